@@ -1,0 +1,5 @@
+import sys
+
+from fedminimax.cli import main
+
+sys.exit(main())

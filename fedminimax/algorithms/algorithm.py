@@ -1,0 +1,57 @@
+"""What an algorithm provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import ClassVar, Generic, Self, TypeVar, cast
+
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.federation import Clients, Reply, Server
+
+
+@dataclass(frozen=True)
+class State:
+    """All that the server remembers between rounds. Algorithms add fields, each a tensor or a number."""
+
+    z: Tensor
+
+
+S = TypeVar("S", bound=State)
+
+
+@dataclass(frozen=True)
+class Algorithm(ABC, Generic[S]):
+    """An algorithm's fields are the settings that it uses, and it holds nothing else.
+
+    `round` runs on the server. The methods that it passes to `server.ask` run on the clients, which know only their
+    arguments and `clients.state`.
+    """
+
+    local_steps: int
+
+    # The vectors like z that each client keeps between rounds. They start at zero.
+    client_state: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def settings(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        return cls(**{name: getattr(config, name) for name in cls.settings()})
+
+    def start(self, z: Tensor) -> S:
+        return cast(S, State(z))
+
+    @abstractmethod
+    def round(self, state: S, server: Server) -> S: ...
+
+    def rate_scale(self, round: int) -> float:
+        """The algorithm's own multiplier on the local rates in a round, counted from 0."""
+        return 1.0
+
+    def survey(self, clients: Clients, start: Tensor) -> Reply:
+        """Take no step, only report on one batch. The trainer asks this for round 0's training loss."""
+        clients.field(start, next(clients.batches(1)))
+        return Reply()

@@ -1,0 +1,55 @@
+"""Local SGDA and Local SGDA+ (Deng, Mahdavi, AISTATS 2021).
+
+Local SGDA is the CDMA paper's CDMA_NC. With replies weighed by sample count it is FedAvg (McMahan et al., 2017).
+
+    K times:  z ← z − η·Gᵢ(z; ξ)
+
+Local SGDA+ takes the dual field at (x̃, y), where x̃ is a snapshot of the server's x.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedminimax.algorithms.algorithm import Algorithm, State
+from fedminimax.federation import Clients, Reply, Server
+
+
+@dataclass(frozen=True)
+class LocalSgda(Algorithm[State]):
+    def round(self, state: State, server: Server) -> State:
+        return State(server.step(state.z, server.ask(self.train, start=state.z)["update"]))
+
+    def train(self, clients: Clients, start: Tensor) -> Reply:
+        z = clients.copies_of(start)
+        for batch in clients.batches(self.local_steps):
+            z = clients.step(z, clients.field(z, batch))
+        return Reply(update=z - start)
+
+
+@dataclass(frozen=True)
+class SnapshotState(State):
+    snapshot: Tensor
+
+
+@dataclass(frozen=True)
+class LocalSgdaPlus(Algorithm[SnapshotState]):
+    snapshot_rounds: int
+
+    def start(self, z: Tensor) -> SnapshotState:
+        return SnapshotState(z, snapshot=z)
+
+    def round(self, state: SnapshotState, server: Server) -> SnapshotState:
+        fresh = server.round % self.snapshot_rounds == 0
+        # A fresh snapshot is the start's own x, which need not be sent twice.
+        answer = server.ask(self.train, start=state.z, snapshot=None if fresh else server.game.x(state.snapshot))
+        return SnapshotState(server.step(state.z, answer["update"]), state.z if fresh else state.snapshot)
+
+    def train(self, clients: Clients, start: Tensor, snapshot: Tensor | None) -> Reply:
+        x, y, join = clients.game.x, clients.game.y, clients.game.join
+        snapshot = x(start) if snapshot is None else snapshot
+        z = clients.copies_of(start)
+        for batch in clients.batches(self.local_steps):
+            at_snapshot = clients.field(join(snapshot, y(z)), batch, track=False)
+            z = clients.step(z, join(x(clients.field(z, batch)), y(at_snapshot)))
+        return Reply(update=z - start)

@@ -1,0 +1,72 @@
+"""From settings to the parts of a run. Bad input is found here, before any work starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedminimax.algorithms import Algorithm
+from fedminimax.communication import Communicator
+from fedminimax.config import Config
+from fedminimax.config.catalog import ALGORITHMS, DATASETS, TASKS
+from fedminimax.config.declaration import flag
+from fedminimax.config.settings import SETTINGS, adapted
+from fedminimax.data import Partition, deal
+from fedminimax.data.partition import settings_of
+from fedminimax.federation import Server
+from fedminimax.federation.engine import Engine
+from fedminimax.federation.game import Game
+from fedminimax.federation.simulation import Simulation
+from fedminimax.federation.worker import Worker
+from fedminimax.randomness import borrowed_generators, seed_for
+from fedminimax.tasks import Task
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: Config  # adapted to the data
+    task: Task
+    partition: Partition
+    algorithm: Algorithm[Any]
+    engine: Engine
+    worker: Worker
+    server: Server
+
+    def unused_settings(self) -> dict[str, str]:
+        """The settings that have no effect on this run, each with the reason."""
+        config = self.config
+        used = {*self.task.settings, *self.algorithm.settings(), *settings_of(config.partition)}
+        unused = {
+            name: f"{flag(setting.used_by)} {getattr(config, setting.used_by)} does not use it"
+            for name, setting in SETTINGS.items()
+            if setting.used_by and name not in used
+        }
+        if config.dataset not in DATASETS:
+            unused["data_dir"] = "--dataset is a path"
+        for name, switch in (("dampening", "momentum"), ("decay_factor", "decay_at")):
+            if not getattr(config, switch):
+                unused[name] = f"{flag(switch)} is off"
+        return unused
+
+    def stored_settings(self) -> dict[str, Any]:
+        """What it takes to repeat the run. Where it was written is no part of that."""
+        left_out = {*self.unused_settings(), "out", "overwrite"}
+        return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
+
+    def warnings(self) -> list[str]:
+        unused = self.unused_settings().items()
+        ignored = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in self.config.given]
+        return [*ignored, *self.task.dataset.warnings]
+
+
+def assemble(config: Config, communicator: Communicator) -> Parts:
+    """Every rank builds the same parts on its own, without communicating."""
+    task_type: type[Task] = TASKS.load(config.task)
+    dataset = task_type.read(config)
+    config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
+    with borrowed_generators(seed_for(config.seed, "model"), communicator.device):
+        task = task_type(config, dataset.to(communicator.device))
+        engine = Engine(Game(task), task.config)
+    config = task.config
+    algorithm = ALGORITHMS.load(config.algorithm).from_config(config)
+    worker = Worker(config, algorithm, engine, partition, communicator.world_size)
+    server = Server(config, engine.game, partition.sizes, Simulation(worker, communicator), communicator)
+    return Parts(config, task, partition, algorithm, engine, worker, server)

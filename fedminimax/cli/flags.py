@@ -1,0 +1,73 @@
+"""The settings as flags."""
+
+import argparse
+import re
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from fedminimax.config import Config, values
+from fedminimax.config.declaration import Setting, flag
+from fedminimax.config.settings import SETTINGS
+from fedminimax.errors import InputError, suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    """Treats `-` and `_` in flags alike, takes no abbreviations, and raises `InputError` instead of exiting."""
+
+    def __init__(self, usage: str, description: str) -> None:
+        super().__init__(
+            prog="fedminimax",
+            usage=f"fedminimax {usage}",
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        # No flag starts with a digit, so -1e-3 and -1,2 are values.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def add_settings(self, names: Iterable[str]) -> None:
+        self.add_argument("--config", metavar="FILE.toml", help="settings from a file; flags win over it")
+        groups: dict[str, Any] = {}
+        for name in names:
+            setting = SETTINGS[name]
+            if setting.group not in groups:
+                groups[setting.group] = self.add_argument_group(setting.group)
+            groups[setting.group].add_argument(flag(name), help=_help(setting), **_shape(setting))
+
+    def parse(self, words: list[str]) -> dict[str, Any]:
+        parsed, unknown = self.parse_known_args([_with_dashes(word) for word in words])
+        if unknown and unknown[0].startswith("-"):
+            typed = unknown[0].partition("=")[0]
+            hint = suggestion(typed, self._option_string_actions) or " --help lists the flags."
+            raise InputError(f"unknown flag {typed}.{hint}")
+        if unknown:
+            raise InputError(f"{unknown[0]!r} belongs to no flag. Join a list with commas, and put a command first.")
+        return vars(parsed)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def config_from(parsed: dict[str, Any]) -> Config:
+    settings = parsed | {name: " ".join(words) for name, words in parsed.items() if isinstance(words, list)}
+    path = settings.pop("config", None)
+    return Config(**settings) if path is None else Config.from_file(path, **settings)
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.lower().replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _shape(setting: Setting) -> dict[str, Any]:
+    if setting.reader is values.boolean:
+        return {"nargs": "?", "const": True, "metavar": "BOOL"}
+    if setting.reader is values.keywords:
+        return {"nargs": "+", "action": "extend", "metavar": "NAME=VALUE"}
+    return {"metavar": "X"}
+
+
+def _help(setting: Setting) -> str:
+    has_default = setting.default not in (None, (), {})
+    return f"{setting.help} [{setting.default}]" if has_default else setting.help

@@ -1,0 +1,63 @@
+"""`fedminimax partition`: the split that a training command would use, as a table and a picture."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedminimax.cli.flags import Parser, config_from
+from fedminimax.config.catalog import TASKS
+from fedminimax.config.settings import SETTINGS
+from fedminimax.errors import InputError
+
+if TYPE_CHECKING:
+    from fedminimax.data import Dataset, Partition
+
+MOST_CLIENTS_LISTED = 50
+
+
+def run(words: list[str]) -> None:
+    flags = Parser(
+        "partition [FLAGS]",
+        "Show how the data is dealt to clients. Takes the flags of training.\n"
+        "--out is the picture: a .png file, or a folder for partition.png (default: this one).",
+    )
+    flags.add_settings(SETTINGS)
+    config = config_from(flags.parse(words))
+
+    from fedminimax.data import deal
+    from fedminimax.data.partition import settings_of
+    from fedminimax.runs.pictures import partition_picture
+    from fedminimax.runs.plan import describe_clients
+    from fedminimax.runs.progress import warn
+
+    dataset = TASKS.load(config.task).read(config)
+    config, partition = deal(config, dataset)
+    for name in sorted(config.given.difference(settings_of(config.partition))):
+        if SETTINGS[name].used_by == "partition":
+            warn(f"--{name.replace('_', '-')} is ignored: --partition {config.partition} does not use it.")
+    for warning in dataset.warnings:
+        warn(warning)
+    path = _save(partition_picture(partition, dataset), Path(config.out or "."))
+    print(describe_clients(config, partition), _table(partition, dataset), f"Picture: {path}", sep="\n")
+
+
+def _save(picture: bytes, out: Path) -> Path:
+    path = out if out.suffix.lower() == ".png" else out / "partition.png"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(picture)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return path
+
+
+def _table(partition: "Partition", dataset: "Dataset") -> str:
+    clients = partition.spread(MOST_CLIENTS_LISTED)
+    counts = partition.class_counts(clients, dataset.train.labels.numpy(), len(dataset.classes))
+    rows = [["client", "rows", *dataset.classes]]
+    for client, row in zip(clients, counts, strict=True):
+        rows.append([partition.name(client), str(row.sum()), *(str(count or ".") for count in row)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    if len(clients) < len(partition):
+        lines.append(f"({len(clients)} of {len(partition):,} clients shown)")
+    return "\n".join(lines)

@@ -1,0 +1,72 @@
+"""The operations that a run needs from its ranks."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedminimax.errors import InputError
+
+
+class Communicator(ABC):
+    """Every rank makes the same calls in the same order. Only tensors and JSON travel, never pickles."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+
+    @abstractmethod
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks. `tensor` may be overwritten."""
+
+    @abstractmethod
+    def concatenate(self, rows: Tensor) -> Tensor:
+        """Every rank's rows in rank order. Ranks may hold different numbers of rows."""
+
+    @abstractmethod
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        """Send each of `outgoing` to its rank and fill each of `incoming` from its rank. Other ranks do not wait."""
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def my_share(self, count: int) -> slice:
+        """This rank's part of `count` items, in the order that `concatenate` restores."""
+        return slice(count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size)
+
+    def gather_json(self, value: Any) -> list[Any]:
+        line = torch.frombuffer(bytearray(json.dumps(value) + "\n", "ascii"), dtype=torch.uint8)
+        lines = self.concatenate(line.to(self.device)).cpu().numpy().tobytes()
+        return [json.loads(line) for line in lines.splitlines()]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raise on every rank if any meets bad input, so that none is left waiting. The block must not communicate."""
+        failure = None
+        try:
+            yield
+        except InputError as error:
+            failure = error
+        for rank, message in enumerate(self.gather_json(failure and str(failure))):
+            if message is not None:
+                raise failure or InputError(f"on rank {rank}: {message}" if rank else message)
+
+
+class SingleProcess(Communicator):
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.world_size, self.device = 0, 1, device
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def concatenate(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        if outgoing or incoming:
+            raise ValueError("a single process has no other rank to exchange with")

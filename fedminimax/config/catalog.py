@@ -1,0 +1,91 @@
+"""The built-in parts by name. An entry is imported only when it is used."""
+
+import pkgutil
+from dataclasses import dataclass
+from typing import Any
+
+from fedminimax.errors import InputError, suggestion
+
+
+def normalised(name: str) -> str:
+    """Names ignore case and treat `-` and `_` alike."""
+    return name.strip().lower().replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    target: str
+    summary: str
+
+
+class Catalog:
+    def __init__(self, kind: str, package: str, *entries: tuple[str, str, str]) -> None:
+        self.kind = kind
+        self.entries = [Entry(name, f"fedminimax.{package}.{target}", summary) for name, target, summary in entries]
+        self.names = [entry.name for entry in self.entries]
+        self._by_key = {normalised(entry.name): entry for entry in self.entries}
+
+    def __contains__(self, name: str) -> bool:
+        return normalised(name) in self._by_key
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self:
+            hint = suggestion(name, self.names)
+            raise InputError(f"unknown {self.kind} {name!r}.{hint} Choose from: {', '.join(self.names)}.")
+        return self._by_key[normalised(name)]
+
+    def load(self, name: str) -> Any:
+        return pkgutil.resolve_name(self[name].target)
+
+
+ALGORITHMS = Catalog(
+    "algorithm",
+    "algorithms",
+    ("CDMA_NC", "local_sgda:LocalSgda", "local descent-ascent steps, then the average"),
+    ("CDMA_ONE", "cdma:CdmaOne", "local steps corrected by the mean field at the round's start"),
+    ("CDMA_ADA", "cdma:CdmaAda", "CDMA_ONE with a recursive estimate of the mean field and falling rates"),
+    ("Local_SGDA", "local_sgda:LocalSgda", "another name for CDMA_NC"),
+    ("Local_SGDA_Plus", "local_sgda:LocalSgdaPlus", "the dual player answers a snapshot of the primal"),
+    ("Extra_Step_Local_SGD", "extra_step:ExtraStep", "local extragradient steps"),
+    ("CODA_Plus", "coda:CodaPlus", "stages with a falling rate and a proximal anchor"),
+    ("CODASCA", "coda:Codasca", "CODA_Plus with control variates for both players"),
+    ("Catalyst_Scaffold_S", "scaffold_s:CatalystScaffoldS", "Scaffold_S with a proximal anchor"),
+    ("Scaffold_S", "scaffold_s:ScaffoldS", "corrected local steps in rounds of random length"),
+    ("FedAvg", "local_sgda:LocalSgda", "local steps, averaged by sample count"),
+    ("FedProx", "fedprox:FedProx", "FedAvg with a pull towards the round's start"),
+    ("SCAFFOLD", "scaffold:Scaffold", "local steps corrected by stored control variates"),
+)
+TASKS = Catalog(
+    "task",
+    "tasks",
+    ("auc", "auc:Auc", "AUC maximisation as a minimax game"),
+    ("classify", "classify:Classify", "plain classification: a game with no dual player"),
+    ("saddle", "saddle:Saddle", "a synthetic quadratic game whose solution is known"),
+)
+DATASETS = Catalog(
+    "dataset",
+    "data",
+    ("digits", "digits:read_digits", "1,797 handwritten 8×8 digits from scikit-learn; needs no network"),
+    ("mnist", "mnist:read_mnist", "70,000 handwritten 28×28 digits"),
+    ("fashion-mnist", "mnist:read_fashion_mnist", "70,000 28×28 pictures of clothing"),
+)
+MODELS = Catalog(
+    "model",
+    "models",
+    ("linear", "classifiers:linear", "one dense layer"),
+    ("mlp", "classifiers:mlp", "dense layers with ReLU; arguments: hidden=200,200"),
+    ("lenet", "classifiers:lenet", "two convolutions and three dense layers; arguments: last_relu=false"),
+    ("cifar-net", "classifiers:cifar_net", "three convolutions and two dense layers"),
+)
+PARTITIONS = Catalog(
+    "partition",
+    "data",
+    ("iid", "partitioners:iid", "equal random shares"),
+    ("label", "partitioners:label", "sorted by label, with a --similarity share scattered at random"),
+    ("dirichlet", "partitioners:dirichlet", "equal sizes, class proportions from Dir(--concentration)"),
+    ("shards", "partitioners:shards", "--classes-per-client classes each"),
+    ("quantity", "partitioners:quantity", "random rows, sizes from Dir(--concentration)"),
+    ("natural", "partitioners:natural", "the clients that the data names"),
+    ("shared", "partitioners:shared", "every client draws from all the data"),
+)

@@ -1,0 +1,32 @@
+"""Defaults that depend on the task, dataset and algorithm. They are kept in `recipes.toml`."""
+
+import functools
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    summary: str
+    # The recipe applies when each setting named here has one of the listed values.
+    when: dict[str, list[str]]
+    settings: dict[str, Any]
+
+
+@functools.cache
+def all_recipes() -> list[Recipe]:
+    tables = tomllib.loads(resources.files(__package__).joinpath("recipes.toml").read_text(encoding="utf-8"))
+    return [Recipe(name, table.pop("summary"), table.pop("when"), table) for name, table in tables.items()]
+
+
+def settings_for(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """What the matching recipes set, later ones winning."""
+    settings: dict[str, Any] = {}
+    for recipe in all_recipes():
+        if all(chosen[name] in accepted for name, accepted in recipe.when.items()):
+            settings |= recipe.settings
+    return settings

@@ -1,0 +1,144 @@
+"""Every setting, declared once. Flags, TOML keys, `--help` and the Python API all come from `Config`."""
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from fedminimax.config import recipes, stored, values
+from fedminimax.config.catalog import ALGORITHMS, PARTITIONS, TASKS
+from fedminimax.config.declaration import NOT_GIVEN, Group, Setting
+from fedminimax.config.values import boolean, name_in, number, one_of, positive_number, several, share, whole
+from fedminimax.errors import InputError
+
+what = Group("What to train")
+data = Group("Data")
+federation = Group("Clients")
+steps = Group("Steps")
+method = Group("Settings of some algorithms")
+optimiser = Group("Local optimiser, for every algorithm")
+run = Group("Run")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of a run. Those left out come from the recipes for its task, dataset and algorithm.
+
+    >>> Config(algorithm="codasca", clients=4).clients_per_round
+    4
+    """
+
+    task: str = what("auc", name_in(TASKS), "the game to play")
+    algorithm: str = what("CDMA_ONE", name_in(ALGORITHMS), "the federated algorithm")
+    model: str | Callable[..., Any] = what("mlp", values.model, "a name, file.py:name or package.module:name", "task")
+    model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
+    loss: str = what("cross_entropy", one_of("cross_entropy", "squared_error"), "or squared_error", "task")
+
+    dataset: str = data("digits", values.dataset, "a name, or the path of an .npz file", "task")
+    data_dir: str = data("data", values.path, "where named datasets are kept", "task")
+    positive: Sequence[str | int] = data((), several(values.text), "positive labels; auc takes the rarest", "task")
+
+    clients: int = federation(20, whole(1, 10_000_000), "how many clients share the data")
+    clients_per_round: int = federation(8, whole(1), "how many candidates each round draws")
+    drop_ratio: float = federation(0, share, "in each phase, up to this share of the candidates does not answer")
+    resample: bool = federation(False, boolean, "draw fresh candidates for each phase of a round")
+    weighting: str = federation("equal", one_of("equal", "samples"), "weigh replies: equal, or by samples")
+    partition: str = federation("label", name_in(PARTITIONS), "how the rows are dealt to clients", "task")
+    similarity: float = federation(0, share, "label: the share of rows scattered at random", "partition")
+    concentration: float = federation(0.5, number(1e-6), "dirichlet, quantity: lower is less even", "partition")
+    classes_per_client: int = federation(2, whole(1), "shards: the classes that each client holds", "partition")
+    partition_seed: int = federation(None, whole(0, 2**32 - 1), "seed of the partition (default: --seed)", "task")
+
+    rounds: int = steps(200, whole(0), "communication rounds")
+    local_steps: int = steps(12, whole(1, 100_000), "steps that a client takes each round")
+    batch_size: int = steps(10, whole(1), "samples a step; a smaller client uses all its samples")
+    primal_lr: float = steps(0.1, positive_number, "the primal player's local rate")
+    dual_lr: float = steps(0.1, positive_number, "the dual player's local rate", "task")
+    server_lr: float = steps(1, positive_number, "the server's multiplier on the mean update")
+
+    prox: float = method(0, number(), "strength of the pull towards the anchor", "algorithm")
+    stage_steps: int = method(4000, whole(1), "local steps between moves of the anchor", "algorithm")
+    snapshot_rounds: int = method(1, whole(1), "Local_SGDA_Plus: rounds between snapshots", "algorithm")
+    step_exp: float = method(0, number(0, 10), "CDMA_ADA: rates fall as 1/(t+1)^this", "algorithm")
+    alpha: float = method(0.9, number(), "CDMA_ADA: weight of the newest field in the estimate", "algorithm")
+    dual_alpha: float = method(None, number(), "CDMA_ADA: the dual player's alpha (default: --alpha)", "algorithm")
+    alpha_exp: float = method(None, number(0, 20), "CDMA_ADA: alpha's exponent (default: 2 × --step-exp)", "algorithm")
+
+    momentum: float = optimiser(0, share, "heavy-ball momentum, reset each round")
+    dampening: float = optimiser(0, share, "the share of each new direction that momentum leaves out")
+    clip: float = optimiser(0, number(), "the largest norm of a step's direction; 0 is off")
+    l1: float = optimiser(0, number(), "adds l1·‖w‖₁ to the loss, for the network's weights w", "task")
+    l2: float = optimiser(0, number(), "adds l2/2·‖w‖² to the loss", "task")
+    weight_decay: float = optimiser(0, number(), "shrinks w by rate × this each step, outside momentum", "task")
+    warmup_rounds: int = optimiser(0, whole(0), "rates rise linearly over this many rounds")
+    decay_at: Sequence[int] = optimiser((), several(whole(0)), "rates shrink after these rounds, as in 100,150")
+    decay_factor: float = optimiser(0.1, number(0, 1, exclusive=True), "the multiplier at each of --decay-at")
+    decay_time: float = optimiser(0, number(), "rates fall as 1/(1 + round/this); 0 is off")
+
+    seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
+    eval_every: int = run(10, whole(1), "rounds between evaluations")
+    out: str | os.PathLike[str] | None = run(None, values.path, "the run folder (default: a new one under runs/)")
+    overwrite: bool = run(False, boolean, "replace the run that --out holds")
+    device: str = run("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
+    fuse: bool = run(True, boolean, "step clients together where the model's layers allow it")
+    client_memory: int = run(1024, whole(0), "MiB of client state held in memory over all ranks; the rest spills")
+
+    given: frozenset[str] = field(init=False, repr=False, compare=False)
+    """The names of the settings that the user chose."""
+
+    def __post_init__(self) -> None:
+        passed = {name: getattr(self, name) for name in SETTINGS}
+        given = _read({name: value for name, value in passed.items() if value is not NOT_GIVEN and value is not None})
+        defaults = {name: setting.default for name, setting in SETTINGS.items() if setting.default is not None}
+        tuned = recipes.settings_for(defaults | given)
+        resolved = _read(defaults | tuned) | given
+        vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given))
+        self._fit_cohort()
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:
+        """The settings of a TOML file, such as a run's `config.toml`. `overrides` win over the file."""
+        from_file = stored.read(Path(path), SETTINGS)
+        try:
+            from_file = _read({name: value for name, value in from_file.items() if name not in overrides})
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        return cls(**from_file, **overrides)
+
+    def _fit_cohort(self) -> None:
+        if self.clients_per_round <= self.clients:
+            return
+        if "clients_per_round" not in self.given:
+            vars(self).update(clients_per_round=self.clients)
+        elif "clients" not in self.given:
+            vars(self).update(clients=self.clients_per_round)
+        else:
+            raise InputError(
+                f"--clients-per-round {self.clients_per_round} is more than the {self.clients} clients. "
+                "Lower it, or raise --clients."
+            )
+
+
+SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in fields(Config) if f.metadata}
+
+
+def adapted(config: Config, **found: Any) -> Config:
+    """`config` with values that only the data could settle. They do not count as given."""
+    result = copy.copy(config)
+    vars(result).update(found)
+    return result
+
+
+def _read(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: SETTINGS[name].read(name, value) for name, value in settings.items()}
+
+
+def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "partition_seed": settings["seed"],
+        "dual_alpha": settings["alpha"],
+        "alpha_exp": 2 * settings["step_exp"],
+        "out": None,
+    }

@@ -1,0 +1,56 @@
+"""Settings as a TOML file."""
+
+import codecs
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedminimax.config.catalog import normalised
+from fedminimax.errors import InputError, suggestion
+
+FORMAT = 1
+
+
+def read(path: Path, known: Collection[str]) -> dict[str, Any]:
+    table = _parse(path.expanduser())
+    if (version := table.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade fedminimax.")
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = normalised(key)
+        if name not in known:
+            hint = " Put settings at the top level, not in a table." if isinstance(value, dict) else ""
+            hint = hint or suggestion(name, known) or " `fedminimax --help` lists them."
+            raise InputError(f"{path}: unknown setting {key!r}.{hint}")
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice. Remove one.")
+        settings[name] = value
+    return settings
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the config file {path}: {error.strerror}. Check the path.") from None
+    # Windows editors and shells write byte-order marks and UTF-16.
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'{path} is not TOML: {error}. Write lines such as algorithm = "CODASCA".') from None
+
+
+def as_toml(settings: Mapping[str, Any]) -> str:
+    return tomli_w.dumps({"format": FORMAT} | {name: _plain(value) for name, value in settings.items()})
+
+
+def _plain(value: Any) -> Any:
+    if callable(value):
+        return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
+    return value

@@ -1,0 +1,44 @@
+"""Loading `file.py:name` and `package.module:name`."""
+
+import importlib
+import importlib.util
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fedminimax.errors import InputError, describe, suggestion
+
+
+def load(reference: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    except Exception as error:
+        raise InputError(f"importing {source} failed with {describe(error)}. Fix it, or check the name.") from error
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        hint = suggestion(name, defined) or f" It has: {', '.join(defined[:12]) or 'no function or class'}."
+        raise InputError(f"{source} defines no {name!r}.{hint}")
+    return getattr(module, name)
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_last(Path.cwd())  # `python -m` searches the working folder; the installed command does not.
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    _search_last(path.parent)  # The file may import its neighbours.
+    spec = importlib.util.spec_from_file_location(f"_fedminimax_user_{zlib.crc32(bytes(path)):x}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search_last(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

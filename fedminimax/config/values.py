@@ -1,0 +1,162 @@
+"""Readers for setting values. Each takes a command-line word, a TOML value or a Python value."""
+
+import ast
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedminimax.config.catalog import DATASETS, MODELS, Catalog, normalised
+from fedminimax.errors import InputError, suggestion
+
+Reader = Callable[[Any], Any]
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Reader:
+    def read(value: Any) -> int:
+        amount = _as_float(value)
+        if not (amount.is_integer() and least <= amount <= most):
+            raise InputError(f"expected a whole number from {least} to {most:,}, got {value!r}.")
+        return int(amount)
+
+    return read
+
+
+def number(least: float = 0, most: float = math.inf, *, exclusive: bool = False) -> Reader:
+    """A finite number in a range; `exclusive` leaves out the lower end."""
+
+    def read(value: Any) -> float:
+        amount = _as_float(value)
+        if not (math.isfinite(amount) and least <= amount <= most) or (exclusive and amount == least):
+            lower = f"above {least:g}" if exclusive else f"of at least {least:g}"
+            upper = f" and at most {most:g}" if math.isfinite(most) else ""
+            raise InputError(f"expected a number {lower}{upper}, got {value!r}.")
+        return amount
+
+    return read
+
+
+positive_number = number(exclusive=True)
+share = number(0, 1)
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise InputError(f"expected true or false, got {value!r}.")
+    return word in ("true", "yes", "1")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike | numbers.Real):
+        value = str(value)
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"expected some text, got {value!r}.")
+    return value.strip()
+
+
+def path(value: Any) -> str:
+    """Made absolute, so that a stored config works from any folder."""
+    return str(Path(text(value)).expanduser().absolute())
+
+
+def several(read_one: Reader) -> Reader:
+    def read(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            value = value.strip("[] ").split(",") if value.strip("[] ") else ()
+        return tuple(map(read_one, value if isinstance(value, Iterable) else [value]))
+
+    return read
+
+
+def one_of(*choices: str) -> Reader:
+    def read(value: Any) -> str:
+        word = text(value)
+        for choice in choices:
+            if normalised(choice) == normalised(word):
+                return choice
+        raise InputError(f"unknown value {word!r}.{suggestion(word, choices)} Choose from: {', '.join(choices)}.")
+
+    return read
+
+
+def name_in(catalog: Catalog) -> Reader:
+    return lambda value: catalog[text(value)].name
+
+
+def dataset(value: Any) -> str:
+    word = text(value)
+    if word in DATASETS or not (Path(word).suffix or os.sep in word or Path(word).exists()):
+        return DATASETS[word].name
+    return _existing(word)
+
+
+def model(value: Any) -> Any:
+    """A built-in name, `file.py:name`, `package.module:name`, or, from Python, the factory itself."""
+    if callable(value):
+        return value
+    word = text(value)
+    source, colon, name = word.rpartition(":")
+    if word.endswith(".py") or (colon and not (source and name)):
+        raise InputError(
+            f"name both the file and the function that builds the model, as in model.py:build; got {word}."
+        )
+    if not colon:
+        return MODELS[word].name
+    return f"{_existing(source)}:{name}" if source.endswith(".py") else word
+
+
+def _existing(word: str) -> str:
+    found = Path(path(word))
+    if not found.exists():
+        neighbours = [entry.name for entry in found.parent.glob(f"*{found.suffix}")]
+        raise InputError(f"{found} does not exist.{suggestion(found.name, neighbours) or ' Check the path.'}")
+    return str(found)
+
+
+def keywords(value: Any) -> dict[str, Any]:
+    """`hidden=64,32 last_relu=true`, or a JSON object, or a table."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.lstrip().startswith("{") else _assignments(value)
+        except ValueError:
+            raise InputError(f"expected NAME=VALUE pairs such as hidden=64,32, or JSON; got {value!r}.") from None
+    if not isinstance(value, Mapping):
+        raise InputError(f"expected a table of names and values, got {value!r}.")
+    return {str(name).replace("-", "_"): _storable(name, item) for name, item in value.items()}
+
+
+def _assignments(words: str) -> dict[str, Any]:
+    pairs = [pair.split("=", 1) for pair in re.split(r"[,;\s]+(?=[A-Za-z_][\w-]*\s*=)", words.strip()) if pair]
+    return {name.strip(): _literal(word.strip()) for name, word in pairs}
+
+
+def _literal(word: str) -> Any:
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    try:
+        return ast.literal_eval(word)
+    except (ValueError, SyntaxError):
+        return word
+
+
+def _storable(name: str, value: Any) -> Any:
+    """The value as config.toml will give it back."""
+    if isinstance(value, list | tuple):
+        return [_storable(name, item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _storable(name, item) for key, item in value.items()}
+    if not isinstance(value, str | int | float):
+        raise InputError(f"{name}={value!r} cannot be stored with the run. Use numbers, text, booleans or lists.")
+    return value

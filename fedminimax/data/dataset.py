@@ -1,0 +1,84 @@
+"""A dataset in memory: one tensor of inputs, indexed directly."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+TEST_SHARE = 0.2
+SPLIT_SEED = 20230207
+
+
+@dataclass(frozen=True)
+class Samples:
+    # uint8 values are pixels. They stay bytes until they are fetched, which takes a quarter of the memory.
+    values: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape[1:])
+
+    def inputs(self, rows: Tensor | slice) -> Tensor:
+        """The rows as a model sees them, pixels scaled to [−1, 1]."""
+        if isinstance(rows, slice):
+            values = self.values[rows].clone()  # A model may change its input in place.
+        else:
+            values = self.values.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
+
+    def select(self, rows: Indices) -> "Samples":
+        return Samples(self.values[rows], self.labels[rows])
+
+    def to(self, device: torch.device) -> "Samples":
+        return Samples(self.values.to(device), self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Samples
+    test: Samples
+    # The name of each label, as the user writes it after --positive.
+    classes: tuple[str, ...]
+    # The client of each training row, where the data names its clients.
+    owners: NDArray[Any] | None = None
+    # What the user should know about how the data was read.
+    warnings: tuple[str, ...] = ()
+    # The folder in which a named dataset was found.
+    data_dir: str | None = None
+
+    @classmethod
+    def split(cls, samples: Samples, classes: tuple[str, ...], owners: NDArray[Any] | None = None) -> Self:
+        """For data that brings no test set."""
+        held_out = held_out_rows(samples.labels.numpy(), owners)
+        train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+        return cls(samples.select(train), samples.select(test), classes, None if owners is None else owners[train])
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, train=self.train.to(device), test=self.test.to(device))
+
+
+def held_out_rows(labels: Indices, owners: NDArray[Any] | None = None) -> NDArray[np.bool_]:
+    """Mark a fifth of each class, leaving every class and client at least one training row."""
+    # NumPy guarantees RandomState's stream for ever, so the test set is the same in every installation.
+    order = np.random.RandomState(SPLIT_SEED).permutation(len(labels))
+    counts = np.bincount(labels)
+    quotas = np.clip(np.rint(TEST_SHARE * counts), 1, None) * (counts > 1)
+    if owners is not None:
+        # Reserve each client's row of the commonest class, so that rare classes still reach the test set.
+        commonest_first = order[np.argsort(-counts[labels[order]], kind="stable")]
+        reserved = commonest_first[np.unique(owners[commonest_first], return_index=True)[1]]
+        order = order[~np.isin(order, reserved)]
+    order = order[np.argsort(labels[order], kind="stable")]
+    place_in_class = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    held_out = np.zeros(len(labels), dtype=bool)
+    held_out[order[place_in_class < quotas[labels[order]]]] = True
+    return held_out

@@ -1,0 +1,45 @@
+"""Downloads that are checked, atomic, and safe when several ranks start them at once."""
+
+import http.client
+import urllib.request
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from filelock import FileLock
+
+from fedminimax.errors import InputError
+from fedminimax.files import write_atomically
+
+TIMEOUT_SECONDS = 30
+
+
+def download(mirror: str, checks: Mapping[str, Callable[[bytes], bool]], folder: Path) -> None:
+    """Put the files named in `checks` into `folder`, keeping those that are there and pass their check."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            for name, check in checks.items():
+                path = folder / name
+                if not (path.is_file() and _passes(check, path.read_bytes())):
+                    write_atomically(path, _fetch(f"{mirror.rstrip('/')}/{name}", check))
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InputError(
+            f"downloading from {mirror} failed ({error}). Put {', '.join(checks)} into {folder}, "
+            "or point --data-dir at a folder that holds them."
+        ) from None
+
+
+def _fetch(url: str, check: Callable[[bytes], bool]) -> bytes:
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        content = response.read()
+    if not _passes(check, content):
+        raise ValueError(f"{url} does not have the published checksum")
+    return content
+
+
+def _passes(check: Callable[[bytes], bool], content: bytes) -> bool:
+    try:
+        return check(content)
+    except (OSError, EOFError, zlib.error):
+        return False

@@ -1,0 +1,89 @@
+"""Who holds which rows, and how the settings choose it."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedminimax.config import Config
+from fedminimax.config.catalog import PARTITIONS
+from fedminimax.config.settings import adapted
+from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.errors import InputError
+from fedminimax.randomness import stream
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Client i holds `rows[starts[i] : starts[i] + sizes[i]]`. Three flat arrays, so a million clients are cheap."""
+
+    rows: Indices
+    starts: Indices
+    sizes: Indices
+    # What the data calls its clients, where it names them.
+    names: NDArray[Any] | None = None
+
+    @classmethod
+    def of_runs(cls, rows: Indices, sizes: Indices) -> Self:
+        return cls(rows, np.cumsum(sizes) - sizes, sizes)
+
+    @classmethod
+    def of_owners(cls, owners: Indices) -> Self:
+        return cls.of_runs(np.argsort(owners, kind="stable"), np.bincount(owners))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, client: int) -> Indices:
+        return self.rows[self.starts[client] : self.starts[client] + self.sizes[client]]
+
+    def name(self, client: int) -> str:
+        return str(client if self.names is None else self.names[client])
+
+    def spread(self, most: int) -> Indices:
+        """All the clients, or `most` of them evenly spaced."""
+        return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)
+
+    def class_counts(self, clients: Indices, labels: Indices, classes: int) -> Indices:
+        """A [clients, classes] table of sample counts."""
+        return np.stack([np.bincount(labels[self[client]], minlength=classes) for client in clients])
+
+
+def deal(config: Config, dataset: Dataset) -> tuple[Config, Partition]:
+    """Partition the training rows. The returned settings are adapted to the data."""
+    config = _fit_clients(config, dataset)
+    options = {name: getattr(config, name) for name in settings_of(config.partition)}
+    rng = stream(config.partition_seed, "partition")
+    return config, PARTITIONS.load(config.partition)(dataset, config.clients, rng, **options)
+
+
+def settings_of(partition: str) -> list[str]:
+    """The settings that a partitioner uses are its keyword-only parameters."""
+    parameters = inspect.signature(PARTITIONS.load(partition)).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def _fit_clients(config: Config, dataset: Dataset) -> Config:
+    partition = config.partition if dataset.owners is None or "partition" in config.given else "natural"
+    clients = config.clients
+    if partition == "natural":
+        if dataset.owners is None:
+            raise InputError("--partition natural needs data that names its clients, such as an .npz with `client`.")
+        clients = len(np.unique(dataset.owners))
+        if "clients" in config.given and config.clients != clients:
+            raise InputError(
+                f"--clients {config.clients}, but the data names {clients} clients. "
+                "Leave --clients out, or deal the rows anew with --partition."
+            )
+    elif partition != "shared" and clients > len(dataset.train):
+        clients = len(dataset.train)
+        if "clients" in config.given:
+            raise InputError(f"--clients {config.clients} is more than the {clients} training rows. Lower it.")
+    if config.clients_per_round > clients and "clients_per_round" in config.given:
+        raise InputError(
+            f"--clients-per-round {config.clients_per_round} is more than the {clients} clients. Lower it."
+        )
+    cohort = min(config.clients_per_round, clients)
+    return adapted(config, partition=partition, clients=clients, clients_per_round=cohort)

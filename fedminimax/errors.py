@@ -1,0 +1,26 @@
+"""The failures that a user can act on. The command line shows them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting or file is wrong. The message names the cause and the fix."""
+
+
+class DivergedError(ArithmeticError):
+    """Training went non-finite. The message names the rate to lower."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the choice nearest to `word`, or nothing if none is near."""
+    by_key = {choice.lower().strip("-"): choice for choice in choices}
+    key = word.lower().strip("-")
+    nearest = difflib.get_close_matches(key, by_key, n=1) or [known for known in by_key if key and key in known]
+    return f" Did you mean {by_key[nearest[0]]}?" if nearest else ""
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception raised by a user's own code or file."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

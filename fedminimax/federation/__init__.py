@@ -1,0 +1,8 @@
+"""The door between server and clients, and all that lies behind it. Algorithms see only the names below."""
+
+from fedminimax.federation.clients import Clients
+from fedminimax.federation.messages import Reply
+from fedminimax.federation.server import Server
+from fedminimax.tasks import Batch
+
+__all__ = ["Batch", "Clients", "Reply", "Server"]

@@ -1,0 +1,131 @@
+"""What an algorithm's client method works with."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.data import Partition
+from fedminimax.data.dataset import Indices
+from fedminimax.federation.engine import Engine
+from fedminimax.federation.game import Buffers
+from fedminimax.federation.local_optimiser import LocalOptimiser
+from fedminimax.federation.messages import Replies, Reply, Request
+from fedminimax.federation.sampling import batch_rows
+from fedminimax.tasks import Batch
+
+
+class Clients:
+    """A group of clients with one batch size. Points and fields are [clients, parameters] matrices.
+
+    The group may be empty: that is how a rank with nothing to do learns the shape of the reply.
+    """
+
+    def __init__(
+        self,
+        ids: list[int],
+        request: Request,
+        state: Mapping[str, Tensor],
+        rates: Tensor,
+        config: Config,
+        engine: Engine,
+        partition: Partition,
+    ) -> None:
+        self.game = engine.game
+        self.state = state
+        self._ids, self._request, self._config, self._engine = ids, request, config, engine
+        self._rows = [partition[client] for client in ids]
+        self._optimiser = LocalOptimiser(config, self.game, rates)
+        self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}
+        self._losses: list[Tensor] = []
+        self._reports: dict[str, Tensor] = {}
+        self._gradients = 0
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def copies_of(self, z: Tensor) -> Tensor:
+        return z.repeat(len(self), 1)
+
+    def batches(self, steps: int) -> Iterator[Batch]:
+        size = min([self._config.batch_size, *map(len, self._rows)])
+        plan = np.empty((steps, len(self), size), dtype=np.int64)
+        for index, (client, rows) in enumerate(zip(self._ids, self._rows, strict=True)):
+            place = (self._request.round, self._request.phase, client)
+            plan[:, index] = batch_rows(rows, steps, size, self._config.seed, place)
+        for step, chosen in enumerate(self._on_device(plan)):
+            yield self._batch(chosen, self._ids, step)
+
+    def field(self, z: Tensor, batch: Batch, *, track: bool = True) -> Tensor:
+        """Gᵢ(z; batch), at each client's own point or at one that they share.
+
+        Pass `track=False` for a step's extra passes: they update neither the buffers nor the training loss.
+        """
+        z = z.expand(len(self), -1)
+        if self._ids:
+            field, loss, buffers = self._engine.measure(z, batch, self._buffers)
+        else:
+            field, loss, buffers = torch.zeros_like(z), z.new_zeros(0), self._buffers
+        self._gradients += batch.labels.numel()
+        if track:
+            if not self._losses:
+                self._reports["field_norm"] = field.norm(dim=1)
+            self._losses.append(loss)
+            self._buffers = buffers
+        return field
+
+    def full_field(self, z: Tensor) -> Tensor:
+        """Gᵢ(z) on all of each client's data."""
+        z = z.expand(len(self), -1)
+        total = torch.zeros_like(z)
+        for members, rows in self._equal_sized_groups():
+            ids = [self._ids[member] for member in members]
+            index = self._on_device(members)
+            point, buffers = z[index], {name: buffer[index] for name, buffer in self._buffers.items()}
+            for step, piece in enumerate(rows.tensor_split(self._pieces(rows.shape[1]), dim=1)):
+                field = self._engine.measure(point, self._batch(piece, ids, step), buffers).field
+                total.index_add_(0, index, field, alpha=piece.shape[1] / rows.shape[1])
+            self._gradients += rows.numel()
+        return total
+
+    def step(self, z: Tensor, direction: Tensor) -> Tensor:
+        """z − η·direction at this round's rates, through the local optimiser, projected."""
+        return self._optimiser.step(z, direction, remember=True)
+
+    def look_ahead(self, z: Tensor, direction: Tensor) -> Tensor:
+        """Where `step` would lead, leaving the optimiser's momentum as it is."""
+        return self._optimiser.step(z, direction, remember=False)
+
+    def package(self, reply: Reply) -> Replies:
+        """Add to an algorithm's reply what travels with every one: buffers and reports."""
+        changes: Buffers = {}
+        if self._losses:
+            self._reports["train_loss"] = torch.stack(self._losses).mean(0)
+            for name, old in self._request.buffers.items():
+                new = self._buffers[name]
+                change = new - old if old.is_floating_point() else new.long() - old.long()
+                changes[name] = change.masked_fill_(new == old, 0)  # An infinite mask would give NaN.
+        return Replies(self._ids, reply.vectors, changes, self._reports, self._gradients)
+
+    def _equal_sized_groups(self) -> Iterator[tuple[Indices, Tensor]]:
+        """Clients with equal numbers of rows, by their place in this group, and those rows."""
+        sizes = np.array([len(rows) for rows in self._rows])
+        for size in np.unique(sizes).tolist():
+            equals = np.flatnonzero(sizes == size)
+            group_size = self._engine.group_size(math.ceil(size / self._pieces(size)))
+            for members in np.array_split(equals, math.ceil(len(equals) / group_size)):
+                yield members, self._on_device(np.stack([self._rows[member] for member in members]))
+
+    def _pieces(self, size: int) -> int:
+        return math.ceil(size / self._engine.piece_size)
+
+    def _on_device(self, indices: Indices) -> Tensor:
+        return torch.from_numpy(indices).to(self.game.task.device)
+
+    def _batch(self, rows: Tensor, ids: list[int], step: int) -> Batch:
+        train = self.game.task.dataset.train
+        place = (self._request.round, self._request.phase, step)
+        return Batch(train.inputs(rows).to(self.game.dtype), train.labels[rows], ids, self._config.seed, place)

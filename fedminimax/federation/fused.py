@@ -1,0 +1,122 @@
+"""Running many clients' copies of one network in a single pass.
+
+Small networks spend their time in dispatch, not arithmetic. Here dense layers become one batched matrix product, and
+convolutions one grouped convolution. Activations travel in one of two layouts:
+
+    stacked       [clients, samples, ...]
+    side by side  [samples, clients × channels, height, width], channels last
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Weights = Mapping[str, Tensor]
+Layout = Literal["stacked", "side by side", "either"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    layout: Layout
+    # Called with the layer, the activations, and the layer's weight and bias where it has them.
+    apply: Callable[..., Tensor]
+    supports: Callable[[Any], bool] = lambda layer: True
+
+
+def _as_it_is(layer: nn.Module, x: Tensor) -> Tensor:
+    return layer.forward(x)
+
+
+def _per_sample(layer: nn.Module, x: Tensor) -> Tensor:
+    return layer.forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+
+def _linear(layer: nn.Linear, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # Computed transposed, so that the weight's gradient comes out in the order in which z holds it.
+    columns = x.flatten(1, -2).mT
+    y = weight @ columns if bias is None else torch.baddbmm(bias.unsqueeze(-1), weight, columns)
+    return y.mT if x.dim() == 3 else y.mT.unflatten(1, x.shape[1:-1])
+
+
+def _convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    bias = None if bias is None else bias.flatten()
+    groups = len(weight) * layer.groups
+    return functional.conv2d(x, weight.flatten(0, 1), bias, layer.stride, layer.padding, layer.dilation, groups)
+
+
+ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
+RULES: dict[type[nn.Module], Rule] = {
+    nn.Linear: Rule("stacked", _linear),
+    nn.Conv2d: Rule("side by side", _convolution, lambda layer: layer.padding_mode == "zeros"),
+    nn.MaxPool2d: Rule("side by side", _as_it_is),
+    nn.AvgPool2d: Rule("side by side", _as_it_is),
+    nn.Flatten: Rule("stacked", _per_sample, lambda layer: layer.start_dim >= 1),
+    nn.Unflatten: Rule("stacked", _per_sample),
+    **{kind: Rule("either", _as_it_is) for kind in ELEMENTWISE},
+}
+
+
+class Fused:
+    """Use `fuse` to make one."""
+
+    def __init__(self, layers: list[tuple[str, nn.Module]]) -> None:
+        self._steps = [
+            (RULES[type(layer)], layer, [name for name, _ in layer.named_parameters(prefix)])
+            for prefix, layer in _pool_before_relu(layers)
+        ]
+
+    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+        clients, layout = len(x), "stacked"
+        for rule, layer, names in self._steps:
+            if rule.layout not in (layout, "either"):
+                x, layout = _side_by_side(x) if layout == "stacked" else _stacked(x, clients), rule.layout
+            x = rule.apply(layer, x, *(weights[name] for name in names))
+        return x if layout == "stacked" else _stacked(x, clients)
+
+
+def fuse(network: nn.Module) -> Fused | None:
+    """The fused form of a plain chain of known layers. Anything that might behave otherwise gives None."""
+    layers = list(_chain(network, ""))
+    known = all(type(layer) in RULES and RULES[type(layer)].supports(layer) for _, layer in layers)
+    parameters = [parameter for _, layer in layers for parameter in layer.parameters()]
+    untied = len(parameters) == len(list(network.parameters()))
+    plain = untied and all(p.requires_grad for p in parameters) and not any(map(_customised, network.modules()))
+    return Fused(layers) if known and plain else None
+
+
+def _chain(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    if type(module) is not nn.Sequential:
+        yield prefix, module
+        return
+    # `named_children` would skip the second use of one layer.
+    for name, child in module._modules.items():
+        assert child is not None
+        yield from _chain(child, f"{prefix}.{name}".lstrip("."))
+
+
+def _customised(module: nn.Module) -> bool:
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(hooks) or "forward" in vars(module)
+
+
+def _pool_before_relu(layers: list[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
+    """The two commute, and pooling first leaves ReLU a quarter of the work."""
+    layers = list(layers)
+    for index in range(len(layers) - 1):
+        if type(layers[index][1]) is nn.ReLU and type(layers[index + 1][1]) is nn.MaxPool2d:
+            layers[index], layers[index + 1] = layers[index + 1], layers[index]
+    return layers
+
+
+def _side_by_side(x: Tensor) -> Tensor:
+    _, samples, *_, height, width = x.shape
+    channels_last = x.reshape(len(x), samples, -1, height, width).permute(1, 3, 4, 0, 2).contiguous()
+    return channels_last.flatten(3).permute(0, 3, 1, 2)
+
+
+def _stacked(x: Tensor, clients: int) -> Tensor:
+    return x.unflatten(1, (clients, -1)).transpose(0, 1)

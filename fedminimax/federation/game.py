@@ -1,0 +1,88 @@
+"""A task's parts as one flat vector z = (x, y)."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedminimax.tasks import Task
+
+Buffers = dict[str, Tensor]
+
+
+class Slot(NamedTuple):
+    part: str
+    name: str  # The parameter's name within its network; empty for a bare variable.
+    parameter: nn.Parameter
+
+
+class Game:
+    """Methods take one point [parameters] or a point for each client [clients, parameters]."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        parts = {**task.primal, **task.dual}
+        self.networks = {name: part.to(task.device) for name, part in parts.items() if isinstance(part, nn.Module)}
+        self.slots = [slot for name, part in parts.items() for slot in _slots(name, part)]
+        self.dtype = self.slots[0].parameter.dtype
+        for slot in self.slots:
+            slot.parameter.data = slot.parameter.data.to(task.device, self.dtype)
+        self._sizes = [slot.parameter.numel() for slot in self.slots]
+        self.size = sum(self._sizes)
+        self.primal_slots = sum(slot.part in task.primal for slot in self.slots)
+        self.primal_size = sum(self._sizes[: self.primal_slots])
+        self._constrained = type(task).project is not Task.project
+
+    def x(self, z: Tensor) -> Tensor:
+        return z[..., : self.primal_size]
+
+    def y(self, z: Tensor) -> Tensor:
+        return z[..., self.primal_size :]
+
+    def join(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([x.expand(*y.shape[:-1], -1), y], -1)
+
+    def per_player(self, primal: float, dual: float) -> Tensor:
+        """A vector like z that holds one number for each player."""
+        vector = torch.full((self.size,), primal, dtype=self.dtype, device=self.task.device)
+        self.y(vector).fill_(dual)
+        return vector
+
+    def on_weights(self, value: float) -> Tensor:
+        """A vector like z that holds `value` on the networks' parameters, and zero on bare variables."""
+        return torch.cat([torch.full_like(s.parameter, value * bool(s.name)).flatten() for s in self.slots])
+
+    def views(self, z: Tensor) -> list[Tensor]:
+        """For each slot, its piece of z in the parameter's shape."""
+        pieces = zip(z.split(self._sizes, -1), self.slots, strict=True)
+        return [piece.view(z.shape[:-1] + slot.parameter.shape) for piece, slot in pieces]
+
+    def project(self, z: Tensor) -> Tensor:
+        """Project z in place."""
+        if self._constrained:
+            views = zip(self.slots, self.views(torch.atleast_2d(z)), strict=True)
+            self.task.project({slot.part: view for slot, view in views if not slot.name})
+        return z
+
+    def read(self) -> tuple[Tensor, Buffers]:
+        """A copy of what the task's parts hold."""
+        z = torch.cat([slot.parameter.detach().flatten() for slot in self.slots])
+        return z, {name: buffer.clone() for name, buffer in self._buffers().items()}
+
+    @torch.no_grad()
+    def write(self, z: Tensor, buffers: Mapping[str, Tensor]) -> None:
+        for slot, view in zip(self.slots, self.views(z), strict=True):
+            slot.parameter.copy_(view)
+        for name, buffer in self._buffers().items():
+            buffer.copy_(buffers[name])
+
+    def _buffers(self) -> Buffers:
+        networks = self.networks.items()
+        return {name: buffer for part, network in networks for name, buffer in network.named_buffers(part)}
+
+
+def _slots(name: str, part: nn.Module | nn.Parameter) -> list[Slot]:
+    if isinstance(part, nn.Module):
+        return [Slot(name, key, parameter) for key, parameter in part.named_parameters() if parameter.requires_grad]
+    return [Slot(name, "", part)]

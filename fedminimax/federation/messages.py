@@ -1,0 +1,62 @@
+"""All that passes between server and clients. It is plain data, so it can cross a network."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from torch import Tensor
+
+from fedminimax.data.dataset import Indices
+from fedminimax.federation.game import Buffers
+
+Argument = Tensor | int | float | None
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    round: int
+    phase: str
+    arguments: dict[str, Argument]
+    buffers: Buffers
+
+    @property
+    def nbytes(self) -> int:
+        values = (*self.arguments.values(), *self.buffers.values())
+        return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+class Reply:
+    """What a client method returns: named vectors with a row for each client.
+
+    Each is a difference or a field, so that zero is the neutral reply. The change to z is named `update`.
+    """
+
+    def __init__(self, **vectors: Tensor) -> None:
+        self.vectors = vectors
+        self.state: dict[str, Tensor] = {}
+
+    def keeping(self, **state: Tensor) -> Self:
+        """The clients' new state. It stays with them, and is committed when the round ends."""
+        self.state = state
+        return self
+
+
+@dataclass(frozen=True)
+class Replies:
+    """A group's replies as the server receives them. Every tensor has a row for each of `clients`."""
+
+    clients: list[int]
+    vectors: dict[str, Tensor]
+    buffer_changes: Buffers
+    # Numbers for the log, such as the training loss.
+    reports: dict[str, Tensor]
+    gradients: int
+
+
+class Transport(Protocol):
+    def deliver(self, request: Request, cohort: Indices) -> Iterator[Replies]:
+        """This rank's share of the cohort's replies: at least one group, though it may have no rows."""
+
+    def commit(self, round: int) -> None:
+        """The round is over, so the clients' new state holds."""

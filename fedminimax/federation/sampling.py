@@ -1,0 +1,37 @@
+"""Which clients answer, and which rows they use."""
+
+import math
+
+import numpy as np
+
+from fedminimax.config import Config
+from fedminimax.data.dataset import Indices
+from fedminimax.randomness import stream
+
+# Above this many rows, a client draws just the rows it needs instead of shuffling them all.
+LARGE_CLIENT = 4096
+
+
+def cohort(config: Config, round: int, phase: str) -> Indices:
+    """Of the round's S candidates, S − ⌊U·drop·S⌋ answer in a phase, with U uniform on [0, 1)."""
+    size = config.clients_per_round
+    drawing = stream(config.seed, "candidates", round, phase if config.resample else "")
+    candidates = drawing.choice(config.clients, size, replace=False)
+    dropping = stream(config.seed, "drop-outs", round, phase)
+    dropped = math.floor(dropping.random() * config.drop_ratio * size)
+    return np.sort(dropping.permutation(candidates)[dropped:])
+
+
+def batch_rows(rows: Indices, steps: int, batch_size: int, seed: int, place: tuple[int, str, int]) -> Indices:
+    """A client's batches at (round, phase, client): [steps, batch_size].
+
+    The client walks its rows in reshuffled passes, each without its incomplete last batch.
+    """
+    if len(rows) == batch_size:
+        return np.broadcast_to(rows, (steps, batch_size))
+    rng = stream(seed, "batches", *place)
+    per_pass = len(rows) // batch_size
+    if len(rows) > LARGE_CLIENT and steps <= per_pass:
+        return rows[rng.choice(len(rows), (steps, batch_size), replace=False)]
+    passes = rng.permuted(rows[None].repeat(math.ceil(steps / per_pass), axis=0), axis=1)
+    return passes[:, : per_pass * batch_size].reshape(-1, batch_size)[:steps]

@@ -1,0 +1,65 @@
+"""The clients' side of the door: turns a request into replies."""
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.data import Partition
+from fedminimax.data.dataset import Indices
+from fedminimax.federation.clients import Clients
+from fedminimax.federation.engine import Engine
+from fedminimax.federation.local_optimiser import scheduled_rates
+from fedminimax.federation.messages import Replies, Reply, Request
+from fedminimax.federation.store import ClientStore
+
+
+class ClientCode(Protocol):
+    """An algorithm, as far as a worker knows it. Its client methods are found by name."""
+
+    @property
+    def client_state(self) -> tuple[str, ...]: ...
+
+    def rate_scale(self, round: int) -> float: ...
+
+
+class Worker:
+    def __init__(self, config: Config, code: ClientCode, engine: Engine, partition: Partition, ranks: int = 1) -> None:
+        self._config, self._code, self._engine, self._partition = config, code, engine, partition
+        blank = engine.game.per_player(0, 0).repeat(len(code.client_state), 1)
+        self.store = ClientStore(blank, (config.client_memory << 20) // ranks)
+
+    def rates(self, round: int) -> tuple[float, float]:
+        return scheduled_rates(self._config, round, self._code.rate_scale(round))
+
+    def answer(self, request: Request, clients: Indices) -> Iterator[Replies]:
+        method = getattr(self._code, request.method)
+        rates = self._engine.game.per_player(*self.rates(request.round))
+        for ids in self._groups(clients):
+            group = Clients(ids, request, self._state(ids), rates, self._config, self._engine, self._partition)
+            reply: Reply = method(group, **request.arguments)
+            if reply.state:
+                state = {**group.state, **reply.state}
+                for client, row in zip(ids, torch.stack(list(state.values()), dim=1), strict=True):
+                    self.store.stage(client, row)
+            yield group.package(reply)
+
+    def _groups(self, clients: Indices) -> Iterator[list[int]]:
+        """Clients step together only if their batches have one size: nothing is ever padded."""
+        if not len(clients):
+            yield []
+        batch_sizes = np.minimum(self._partition.sizes[clients], self._config.batch_size)
+        for batch_size in np.unique(batch_sizes).tolist():
+            equals = clients[batch_sizes == batch_size]
+            for group in np.array_split(equals, math.ceil(len(equals) / self._engine.group_size(batch_size))):
+                yield group.tolist()
+
+    def _state(self, ids: list[int]) -> dict[str, Tensor]:
+        if not self._code.client_state:
+            return {}
+        rows = torch.stack([self.store.read(client) for client in ids]) if ids else self.store.blank[None][:0]
+        return dict(zip(self._code.client_state, rows.unbind(1), strict=True))

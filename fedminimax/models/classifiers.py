@@ -1,0 +1,67 @@
+"""The built-in classifiers. Each is a factory `name(input_shape, outputs, ...)`, as a user's model is."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from fedminimax.errors import InputError
+
+
+def linear(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    return mlp(input_shape, outputs, hidden=())
+
+
+def mlp(input_shape: tuple[int, ...], outputs: int, hidden: int | Sequence[int] = (200, 200)) -> nn.Module:
+    widths = [hidden] if isinstance(hidden, int) else list(hidden)
+    if not all(isinstance(width, int) and width > 0 for width in widths):
+        raise InputError(f"--model-args: hidden takes positive whole numbers, as in hidden=64,32; got {hidden!r}.")
+    return nn.Sequential(nn.Flatten(), *_dense(math.prod(input_shape), *widths, outputs))
+
+
+def lenet(input_shape: tuple[int, ...], outputs: int, last_relu: bool = False) -> nn.Module:
+    """LeNet-5. The CDMA paper ends it with a ReLU, which can cut the score's gradient off for good."""
+    features = nn.Sequential(
+        *_as_image("lenet", input_shape, smallest_side=16),
+        *(nn.Conv2d(_channels(input_shape), 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        nn.Flatten(),
+    )
+    head = _dense(_width(features, input_shape), 120, 84, outputs)
+    return nn.Sequential(*features, *head, *([nn.ReLU()] if last_relu else []))
+
+
+def cifar_net(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    features = nn.Sequential(
+        *_as_image("cifar-net", input_shape, smallest_side=18),
+        *(nn.Conv2d(_channels(input_shape), 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(64, 64, 3), nn.ReLU()),
+        nn.Flatten(),
+    )
+    return nn.Sequential(*features, *_dense(_width(features, input_shape), 64, outputs))
+
+
+def _dense(*widths: int) -> list[nn.Module]:
+    layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return layers[:-1]
+
+
+def _channels(input_shape: tuple[int, ...]) -> int:
+    return input_shape[0] if len(input_shape) == 3 else 1
+
+
+def _as_image(name: str, input_shape: tuple[int, ...], smallest_side: int) -> list[nn.Module]:
+    """The layers, if any, that give the input a channel dimension."""
+    if len(input_shape) not in (2, 3) or min(input_shape[-2:]) < smallest_side:
+        raise InputError(
+            f"--model {name} needs images of shape (channels, height, width) and at least "
+            f"{smallest_side}×{smallest_side} pixels, but the samples have shape {input_shape}. Use --model mlp."
+        )
+    return [nn.Unflatten(1, (1, input_shape[0]))] if len(input_shape) == 2 else []
+
+
+def _width(features: nn.Module, input_shape: tuple[int, ...]) -> int:
+    return features(torch.zeros(1, *input_shape)).shape[1]

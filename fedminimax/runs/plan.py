@@ -1,0 +1,34 @@
+"""A run described in a few lines, before it starts."""
+
+from pathlib import Path
+
+from fedminimax.config import Config
+from fedminimax.data import Partition
+from fedminimax.federation.engine import Engine
+
+
+def describe_clients(config: Config, partition: Partition) -> str:
+    fewest, most = partition.sizes.min(), partition.sizes.max()
+    sizes = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    return f"{len(partition):,} clients with {sizes} rows each ({config.partition} partition)"
+
+
+def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
+    task = engine.game.task
+    config, data = task.config, task.dataset
+    dropping = f", of whom up to {config.drop_ratio:.0%} drop out" if config.drop_ratio else ""
+    rates = f"rates {config.primal_lr:g} and {config.dual_lr:g}" if task.dual else f"rate {config.primal_lr:g}"
+    stepping = "together" if all(engine.fused.values()) else "one by one"
+    lines = {
+        "task": f"{config.task}; {task.summary}",
+        "data": f"{Path(config.dataset).name}; {len(data.train):,} training and {len(data.test):,} test rows "
+        f"of shape {data.train.shape}",
+        "clients": f"{describe_clients(config, partition)}; {config.clients_per_round:,} a round{dropping}",
+        "steps": f"{config.algorithm}; {config.rounds:,} rounds of {config.local_steps} steps, "
+        f"batch {config.batch_size}, {rates}",
+        "compute": f"{engine.game.size:,} parameters; {ranks} rank{'s' * (ranks > 1)} on {task.device.type}; "
+        f"clients step {stepping}",
+    }
+    if "dataset" not in task.settings:
+        del lines["data"]
+    return "\n".join(f"{title:<8} {line}" for title, line in lines.items())

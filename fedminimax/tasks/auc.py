@@ -1,0 +1,74 @@
+"""AUC maximisation as a game (Ying, Wen, Lyu, "Stochastic Online AUC Maximization", NeurIPS 2016).
+
+With a score s in [0, 1] and the positive share p, minimise over (network, a, b) and maximise over α the mean of
+
+    (1−p)(s−a)²·[pos] + p(s−b)²·[neg] + 2(1+α)·(p·s·[neg] − (1−p)·s·[pos]) − p(1−p)·α²
+
+Nothing is divided by a count within the batch, so a client may hold a single class.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from fedminimax.communication import Communicator
+from fedminimax.config import Config
+from fedminimax.config.settings import adapted
+from fedminimax.data import Dataset
+from fedminimax.metrics.roc import roc_curve
+from fedminimax.models.building import build_classifier
+from fedminimax.tasks.scoring import as_rows, constant_outputs, positive_classes, predict
+from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point, Task
+
+
+class Auc(Task):
+    settings = (*LEARNING_SETTINGS, "positive", "dual_lr")
+
+    def __init__(self, config: Config, dataset: Dataset) -> None:
+        super().__init__(adapted(config, positive=config.positive or _rarest_class(dataset)), dataset)
+        self.is_positive = positive_classes(dataset, self.config.positive)
+        self.p = self.is_positive[dataset.train.labels].double().mean().item()
+        self.model = build_classifier(config, dataset.train.inputs(slice(0, 2)), classes=2)
+        self.a, self.b, self.alpha = (nn.Parameter(torch.zeros(1)) for _ in range(3))
+        self.primal = {"network": self.model, "a": self.a, "b": self.b}
+        self.dual = {"alpha": self.alpha}
+        reason = "" if config.positive else " (the rarest; --positive changes it)"
+        labels = ",".join(map(str, self.config.positive))
+        self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"
+
+    def losses(self, point: Point, batch: Batch) -> Losses:
+        scores = logit(as_rows(point.run("network", batch.inputs), batch.labels)).sigmoid()
+        return Losses(self._loss(scores, self.is_positive[batch.labels], point["a"], point["b"], point["alpha"]))
+
+    def _loss(self, s: Tensor, positive: Tensor, a: Tensor, b: Tensor, alpha: Tensor) -> Tensor:
+        p = self.p
+        signed = p - positive.to(s.dtype)  # −(1−p) for a positive, p for a negative
+        spread = signed.abs() * (s - torch.where(positive, a, b)).square()
+        return spread + (1 + alpha) * (2 * signed * s) - p * (1 - p) * alpha.square()
+
+    def evaluate(self, communicator: Communicator) -> Evaluation:
+        logits = logit(predict(self.model, self.dataset.test, communicator).double())
+        scores, positive = logits.sigmoid(), self.is_positive[self.dataset.test.labels]
+        # Saturated scores tie where their logits still rank.
+        roc = roc_curve(logits, positive)
+        test_loss = self._loss(scores, positive, self.a, self.b, self.alpha).mean().item()
+        collapse = constant_outputs(logits) or _saturation(scores, positive)
+        return Evaluation({"auc": roc.auc, "test_loss": test_loss}, roc, collapse)
+
+
+def logit(outputs: Tensor) -> Tensor:
+    """The log-odds of the score, which is softmax(outputs)[1] or the sigmoid of a single output."""
+    if outputs.shape[-1] == 1:
+        return outputs.squeeze(-1)
+    negative, positive, *others = outputs.unbind(-1)
+    return positive - (torch.stack([negative, *others]).logsumexp(0) if others else negative)
+
+
+def _rarest_class(dataset: Dataset) -> tuple[str]:
+    labels, counts = dataset.train.labels.unique(return_counts=True)
+    return (dataset.classes[int(labels[counts == counts.min()].max())],)
+
+
+def _saturation(scores: Tensor, positive: Tensor) -> str:
+    stuck = torch.minimum(scores, 1 - scores).mean() < 1e-3
+    separated = scores[positive].mean() - scores[~positive].mean() > 0.01
+    return "the scores are stuck at 0 or 1 for both classes" if stuck and not separated else ""

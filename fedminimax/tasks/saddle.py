@@ -1,0 +1,59 @@
+"""A synthetic quadratic game whose saddle point is known, for checking algorithms.
+
+Client i holds the loss ½·zᵀHᵢz + hᵢᵀz with Hᵢ = [[Aᵢ, Bᵢ], [Bᵢᵀ, −Cᵢ]], where Aᵢ and Cᵢ are positive definite.
+The saddle of the clients' mean loss solves mean(H)·z = −mean(h).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedminimax.communication import Communicator
+from fedminimax.config import Config
+from fedminimax.data import Dataset, Samples
+from fedminimax.errors import InputError
+from fedminimax.randomness import stream
+from fedminimax.tasks.task import Batch, Evaluation, Losses, Point, Task
+
+SIDE = 5  # The dimension of x, and of y.
+MOST_CLIENTS = 1_000_000
+GAME_SEED = 0  # Every --seed plays the same game.
+
+
+class Saddle(Task):
+    settings = ("dual_lr",)
+
+    @staticmethod
+    def read(config: Config) -> Dataset:
+        """One row for each client: the matrix [H | h]."""
+        if (clients := config.clients) > MOST_CLIENTS:
+            raise InputError(f"--task saddle takes at most {MOST_CLIENTS:,} clients. Lower --clients.")
+        rng = stream(GAME_SEED, "saddle")
+        roots = rng.normal(size=(2, clients, SIDE, SIDE)) * rng.uniform(0.2, 0.6, size=(2, clients, 1, 1))
+        a, c = roots @ roots.swapaxes(-1, -2) + np.eye(SIDE)
+        b, h = rng.normal(scale=0.5, size=(clients, SIDE, SIDE)), rng.normal(size=(clients, 2 * SIDE, 1))
+        rows = np.concatenate([np.block([[a, b], [b.swapaxes(-1, -2), -c]]), h], axis=-1)
+        samples = Samples(torch.from_numpy(rows), torch.zeros(clients, dtype=torch.int64))
+        return Dataset(samples, samples, classes=("game",), owners=np.arange(clients))
+
+    def __init__(self, config: Config, dataset: Dataset) -> None:
+        super().__init__(config, dataset)
+        self.x, self.y = (nn.Parameter(torch.zeros(SIDE, dtype=torch.float64)) for _ in range(2))
+        self.primal, self.dual = {"x": self.x}, {"y": self.y}
+        self.model = nn.ParameterDict({"x": self.x, "y": self.y})
+        self.mean_game = dataset.train.values.mean(0)
+        self.solution = torch.linalg.solve(self.mean_game[:, :-1], -self.mean_game[:, -1])
+        self.summary = f"a synthetic quadratic game in {SIDE} + {SIDE} dimensions"
+
+    def losses(self, point: Point, batch: Batch) -> Losses:
+        return Losses(_quadratic(batch.inputs, torch.cat([point["x"], point["y"]], -1).unsqueeze(1)))
+
+    def evaluate(self, communicator: Communicator) -> Evaluation:
+        z = torch.cat([self.x, self.y])
+        distance = (z - self.solution).norm() / self.solution.norm()  # The players start at zero.
+        return Evaluation({"distance": distance.item(), "test_loss": _quadratic(self.mean_game, z).item()})
+
+
+def _quadratic(game: Tensor, z: Tensor) -> Tensor:
+    curvature, slope = game[..., :-1], game[..., -1]
+    return (z * (0.5 * (curvature * z.unsqueeze(-2)).sum(-1) + slope)).sum(-1)
