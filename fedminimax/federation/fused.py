@@ -68,8 +68,10 @@ class Fused:
             (RULES[type(layer)], layer, [name for name, _ in layer.named_parameters(prefix)])
             for prefix, layer in _pool_before_relu(layers)
         ]
+        self._works_in_place = any(getattr(layer, "inplace", False) for _, layer in layers)
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+        x = x.clone() if self._works_in_place else x  # The batch may be used again.
         clients, layout = len(x), "stacked"
         for rule, layer, names in self._steps:
             if rule.layout not in (layout, "either"):

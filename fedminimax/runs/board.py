@@ -2,12 +2,13 @@
 
 import io
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from matplotlib.image import imread
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 from fedminimax.config import stored
 
@@ -25,9 +26,13 @@ class Board:
     def __init__(self, folder: Path) -> None:
         self._writer = SummaryWriter(str(folder), purge_step=0)
 
-    def add_settings(self, settings: Mapping[str, Any]) -> None:
+    def add_settings(self, settings: Mapping[str, Any], metrics: Iterable[str]) -> None:
         # Indented, the settings are a code block to TensorBoard's Markdown, whatever they hold.
         self._writer.add_text("settings", textwrap.indent(stored.as_toml(settings), "    "), 0)
+        # The HParams table compares runs. `add_hparams` would start a second event file for it.
+        plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
+        for summary in hparams(plain, dict.fromkeys(map(_tag, metrics), 0)):
+            self._writer._get_file_writer().add_summary(summary, 0)
 
     def add_scalars(self, round: int, scalars: Mapping[str, float]) -> None:
         for name, value in scalars.items():
@@ -37,12 +42,6 @@ class Board:
 
     def add_picture(self, name: str, round: int, png: bytes) -> None:
         self._writer.add_image(name, imread(io.BytesIO(png))[..., :3], round, dataformats="HWC")
-
-    def add_outcome(self, settings: Mapping[str, Any], metrics: Mapping[str, float], round: int) -> None:
-        """A line for the HParams table, which compares runs."""
-        plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
-        final = {f"final/{name}": value for name, value in metrics.items()}
-        self._writer.add_hparams(plain, final, run_name=".", global_step=round)
 
     def close(self) -> None:
         self._writer.close()

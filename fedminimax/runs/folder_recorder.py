@@ -51,7 +51,6 @@ class FolderRecorder(Recorder):
         print(describe_run(engine, partition, self._ranks), f"{'out':<8} {self.path}", sep="\n", flush=True)
         self._settings = settings
         self._folder.write_config(settings)
-        self._board.add_settings(settings)
         picture = pictures.partition_picture(partition, engine.game.task.dataset)
         self._folder.write("partition.png", picture)
         self._board.add_picture("partition", 0, picture)
@@ -65,6 +64,8 @@ class FolderRecorder(Recorder):
     def evaluated(self, row: Mapping[str, float], extras: Mapping[str, float], evaluation: Evaluation) -> None:
         assert self._progress is not None
         round, rounds = self._round, self._config.rounds
+        if not self._metrics:
+            self._board.add_settings(self._settings, evaluation.metrics)
         self._metrics = evaluation.metrics
         self._folder.append_metrics(row)
         if evaluation.roc and (round == rounds or round - self._last_picture >= rounds / PICTURES_PER_RUN):
@@ -86,9 +87,8 @@ class FolderRecorder(Recorder):
             self._progress.close()
         self._write_status(_state_after(error), error)
         if error is None:
-            self._board.add_outcome(self._settings, self._metrics, self._round)
             seconds = self._stopwatch.seconds["training"]
-            print(f"Finished {self._round} rounds in {seconds:.1f} s of training: {figures(self._metrics)}")
+            print(f"Finished round {self._round} after {seconds:.1f} s of training: {figures(self._metrics)}")
             print(f"Run folder: {self.path}\nTo see it: tensorboard --logdir {shlex.quote(str(self.path))}", flush=True)
         self._board.close()
 

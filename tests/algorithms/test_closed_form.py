@@ -1,0 +1,60 @@
+"""On a quadratic game with full gradients, corrected methods reach the saddle and the others keep their drift."""
+
+import numpy as np
+import pytest
+
+from tests.support import build, final_metrics, play
+
+CORRECTED = ["CDMA_ONE", "CDMA_ADA", "CODASCA", "SCAFFOLD", "Scaffold_S", "Catalyst_Scaffold_S"]
+UNCORRECTED = ["CDMA_NC", "Local_SGDA", "Local_SGDA_Plus", "CODA_Plus", "FedAvg", "FedProx"]
+EXACT, DRIFTED = 1e-12, 1e-2
+
+
+def distance(algorithm, **settings):
+    return final_metrics(task="saddle", algorithm=algorithm, **settings)["distance"]
+
+
+@pytest.mark.parametrize("algorithm", CORRECTED)
+def test_corrected_methods_reach_the_saddle(algorithm):
+    assert distance(algorithm, rounds=200) < EXACT
+
+
+@pytest.mark.parametrize("algorithm", ["CODASCA", "CDMA_ONE"])
+def test_corrections_stay_exact_under_momentum_and_clipping(algorithm):
+    assert distance(algorithm, rounds=200, momentum=0.5, clip=1) < EXACT
+
+
+def test_a_moving_anchor_does_not_bias_catalyst():
+    assert distance("Catalyst_Scaffold_S", rounds=300, prox=0.5, stage_steps=20) < EXACT
+
+
+@pytest.mark.parametrize("algorithm", UNCORRECTED)
+def test_uncorrected_methods_drift_unless_they_take_one_step(algorithm):
+    assert distance(algorithm, rounds=100) > DRIFTED
+    assert distance(algorithm, local_steps=1, primal_lr=0.1, dual_lr=0.1) < EXACT
+
+
+def test_the_extra_step_keeps_a_bias_of_the_order_of_its_rate():
+    coarse, fine = (distance("Extra_Step_Local_SGD", local_steps=1, primal_lr=lr, dual_lr=lr) for lr in (0.04, 0.02))
+    assert coarse / fine == pytest.approx(2, rel=0.15)
+    assert distance("Extra_Step_Local_SGD", rounds=100) > DRIFTED
+
+
+@pytest.mark.parametrize("algorithm", ["CODASCA", "SCAFFOLD", "CDMA_ONE", "Scaffold_S", "CDMA_NC"])
+def test_under_partial_participation_only_stored_variates_reach_it(algorithm):
+    result = distance(algorithm, clients_per_round=3, rounds=400)
+    assert result < EXACT if algorithm in ("CODASCA", "SCAFFOLD") else result > DRIFTED
+
+
+def test_local_sgda_ends_at_the_fixed_point_of_its_affine_round():
+    parts = build(task="saddle", algorithm="Local_SGDA", rounds=200)
+    rows = parts.task.dataset.train.values.numpy()
+    one_step = np.tile(np.eye(11), (8, 1, 1))
+    one_step[:, :10] -= 0.02 * np.repeat([1, -1], 5)[:, None] * rows
+    one_round = np.linalg.matrix_power(one_step, 10).mean(0)
+    expected = np.linalg.solve(np.eye(10) - one_round[:10, :10], one_round[:10, 10])
+    np.testing.assert_allclose(play(parts).z, expected, atol=1e-12)
+
+
+def test_distance_is_relative_to_the_start():
+    assert distance("CDMA_ONE", rounds=0) == 1

@@ -1,0 +1,81 @@
+"""The program as a shell sees it: launchers, signals, terminals."""
+
+import contextlib
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+
+from tests.support import CHECKOUT, execute, status, torchrun
+
+LAUNCH = CHECKOUT / "launch.sh"
+
+
+@pytest.fixture(autouse=True)
+def active_environment(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("NPROC_PER_NODE", "2")
+
+
+@pytest.mark.parametrize(("ranks", "words"), [(8, "--algorithm CODASKA"), (3, "--clients 5000")])
+def test_under_torchrun_one_rank_reports_bad_input(ranks, words):
+    result = torchrun(ranks, "-m", "fedminimax", *words.split())
+    assert result.stderr.count("error: ") == 1
+    assert "exitcode  : 2" in result.stderr.partition("Root Cause")[2]
+    assert f'File "{CHECKOUT}/fedminimax' not in result.stderr
+
+
+def test_bad_input_on_one_rank_is_reported_once_and_stops_them_all():
+    Path("net.py").write_text(
+        "import os\nfrom fedminimax.models.classifiers import linear\nassert os.environ['RANK'] == '0'"
+    )
+    result = execute(LAUNCH, "--model", "net.py:linear")
+    assert result.returncode == 2
+    assert result.stderr.startswith("error: on rank 1: importing")
+    assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "exit_status", "error_lines"),
+    [("--rounds 2", 0, 0), ("--rouds 2", 2, 1), ("--task saddle --dual-lr 50", 3, 1)],
+)
+def test_the_launcher_keeps_the_exit_status(words, exit_status, error_lines):
+    result = execute(LAUNCH, *words.split(), "--out", "my run")
+    assert (result.returncode, result.stderr.count("\n")) == (exit_status, error_lines), result.stderr
+    if not exit_status:
+        assert status("my run")["ranks"] == 2
+        assert result.stdout.endswith(f"tensorboard --logdir '{Path('my run').absolute()}'\n")
+
+
+@pytest.mark.parametrize(
+    ("program", "number"),
+    [([sys.executable, "-m", "fedminimax"], signal.SIGINT), ([LAUNCH], signal.SIGTERM)],
+    ids=["alone", "launched"],
+)
+def test_a_signal_marks_the_run_interrupted(program, number):
+    command = [*program, "--rounds", "100000", "--out", "run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if "left" in line)
+        process.send_signal(number)
+        errors = process.communicate(timeout=120)[1]
+    assert (process.returncode, status("run")["state"]) == (128 + number, "interrupted")
+    assert "Traceback" not in errors
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left():
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    shown = b""
+    with subprocess.Popen([sys.executable, "-m", "fedminimax", "--rounds", "20"], stdout=terminal):
+        os.close(terminal)
+        with contextlib.suppress(OSError):  # Linux reports the other side's closing as an error.
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    assert b"\r100%|" in shown
+    assert b"round 20/20, 00:00 left, auc 0." in shown

@@ -1,0 +1,75 @@
+import doctest
+from pathlib import Path
+
+import pytest
+
+from fedminimax import Config, InputError
+from fedminimax.config import recipes, settings
+from fedminimax.config.catalog import ALGORITHMS, DATASETS, MODELS, TASKS
+
+
+def test_the_docstrings_example():
+    assert doctest.testmod(settings) == (0, 1)
+
+
+def test_overrides_beat_the_file_which_beats_the_recipe_which_beats_the_default():
+    Path("run.toml").write_text('dataset = "mnist"\nrounds = 7\nlocal-steps = 3')
+    config = Config.from_file("run.toml", rounds=9)
+    assert (config.rounds, config.local_steps, config.clients, config.batch_size) == (9, 3, 500, 10)
+
+
+def test_names_ignore_case_and_dashes():
+    config = Config(algorithm="local-sgda_PLUS", dataset="Fashion_MNIST", model="CIFAR_net", loss="Squared-Error")
+    assert (config.algorithm, config.dataset) == ("Local_SGDA_Plus", "fashion-mnist")
+    assert (config.model, config.loss) == ("cifar-net", "squared_error")
+
+
+def test_defaults_adapt_to_what_was_given():
+    assert Config(clients=4).clients_per_round == 4
+    assert Config(clients_per_round=64).clients == 64
+    assert Config(step_exp=0.2, alpha=5).alpha_exp == 0.4
+    assert Config(step_exp=0.2, alpha=5).dual_alpha == 5
+    assert Config(model="linear").model_args == {}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "hidden=64,32 last_relu=true name=a",
+        "hidden=[64, 32],last-relu=True, name='a'",
+        '{"hidden": [64, 32], "last_relu": true, "name": "a"}',
+        {"hidden": (64, 32), "last_relu": True, "name": "a"},
+    ],
+)
+def test_model_arguments_in_every_spelling(typed):
+    assert Config(model_args=typed).model_args == {"hidden": [64, 32], "last_relu": True, "name": "a"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_files_as_windows_saves_them(encoding):
+    Path("run.toml").write_bytes('# für\r\nAlgorithm = "codasca"\r\ndecay-at = [3, 5]\r\n'.encode(encoding))
+    assert Config.from_file("run.toml") == Config(algorithm="CODASCA", decay_at="3,5")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("round = 3", "unknown setting 'round'. Did you mean rounds?"),
+        ("[steps]\nrounds = 3", "top level"),
+        ("rounds = true", "--rounds: expected a whole number"),
+        ("algorithm = CODASCA", "line 1"),
+        ("local-steps = 1\nlocal_steps = 2", "twice"),
+        ("format = 2", "Upgrade"),
+    ],
+)
+def test_a_wrong_config_file_is_named(content, message):
+    Path("run.toml").write_text(content)
+    with pytest.raises(InputError, match=rf"run\.toml.*{message}"):
+        Config.from_file("run.toml")
+
+
+@pytest.mark.parametrize("recipe", recipes.all_recipes(), ids=lambda recipe: recipe.name)
+def test_recipes_name_real_parts_and_valid_settings(recipe):
+    catalogs = {"algorithm": ALGORITHMS, "dataset": DATASETS, "model": MODELS, "task": TASKS}
+    assert all(set(names) <= set(catalogs[kind].names) for kind, names in recipe.when.items())
+    assert Config(**recipe.settings).given == set(recipe.settings)

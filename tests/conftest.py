@@ -1,0 +1,26 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from tests.support import NO_GPU
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_no_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDMINIMAX_MIRROR", (tmp_path / "no-mirror").as_uri())
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") and NO_GPU not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"CI may skip only for want of a GPU: {report.longrepr}"
+    return report

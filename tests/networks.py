@@ -1,0 +1,42 @@
+"""Models as users write them."""
+
+import math
+
+import torch
+from torch import nn
+
+
+def small(input_shape, outputs):
+    return nn.Sequential(nn.Linear(input_shape[0], 4), nn.Tanh(), nn.Linear(4, outputs))
+
+
+def small_double(input_shape, outputs):
+    return small(input_shape, outputs).double()
+
+
+def normalised(input_shape, outputs, dropout=0.2, momentum=0.1):
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(math.prod(input_shape), 8),
+        nn.BatchNorm1d(8, momentum=momentum),
+        nn.Tanh(),
+        nn.Dropout(dropout),
+        nn.Linear(8, outputs),
+    )
+
+
+class Awkward(nn.Module):
+    """Tied, frozen and unused weights, spectral norm, a recurrent layer, an infinite buffer, a squeezed output."""
+
+    def __init__(self, input_shape, outputs):
+        super().__init__()
+        self.frozen = nn.Linear(math.prod(input_shape), 6).requires_grad_(False)
+        self.first, self.second, self.unused = (nn.Linear(6, 6) for _ in range(3))
+        self.second.weight = self.first.weight
+        self.recurrent = nn.GRU(3, 4, batch_first=True)
+        self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 1))
+        self.register_buffer("floor", torch.tensor(-math.inf))
+
+    def forward(self, x):
+        x = self.second(self.first(self.frozen(x.mul_(2).flatten(1))).tanh()).clamp(min=self.floor)
+        return self.head(self.recurrent(x.view(-1, 2, 3))[0][:, -1]).squeeze(1)

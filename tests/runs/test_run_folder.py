@@ -1,0 +1,167 @@
+import random
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from fedminimax import Config, DivergedError, InputError, train
+from fedminimax.cli import main
+from fedminimax.data import read_dataset
+from fedminimax.models.classifiers import linear, mlp
+from tests.networks import Awkward, normalised
+from tests.support import NETWORKS, metrics, status, weights, write_clients
+
+
+def test_what_a_run_leaves_and_says(capsys):
+    result = train(Config(algorithm="CODASCA", rounds=5, eval_every=2, stage_steps=24, primal_lr=0.09, dual_lr=0.9))
+    folder, rows = result.folder, metrics(result.folder)
+
+    assert folder.parent == Path("runs").absolute()
+    assert rows == result.metrics
+    assert " ".join(rows[0]) == "round seconds bytes_up bytes_down gradients train_loss auc test_loss"
+    assert [row["round"] for row in rows] == [0, 2, 4, 5]
+    assert [row["gradients"] for row in rows] == [8 * 12 * 10 * round for round in (0, 2, 4, 5)]
+    assert rows[0]["seconds"] == rows[0]["bytes_up"] == 0
+    assert np.isfinite([list(row.values()) for row in rows]).all()
+    assert {"format": 1, "state": "finished", "round": 5}.items() <= status(folder).items()
+    assert status(folder)["seconds"]["training"] == rows[-1]["seconds"]
+
+    network, test = mlp((1, 8, 8), 2, hidden=64), read_dataset(result.config).test
+    network.load_state_dict(load_file(folder / "model.safetensors"))
+    scores = network(test.values).softmax(1)[:, 1].detach()
+    assert rows[-1]["auc"] == pytest.approx(roc_auc_score(test.labels == 8, scores), abs=1e-4)
+
+    events = EventAccumulator(str(folder)).Reload()
+    curves = {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+    for tag, column in (("test/auc", "auc"), ("train/loss", "train_loss"), ("test/loss", "test_loss")):
+        assert curves[tag] == pytest.approx({row["round"]: row[column] for row in rows})
+    assert curves["cost/bytes_up"][5] == rows[-1]["bytes_up"]
+    assert curves["rates/dual_lr"] == pytest.approx({0: 0.9, 2: 0.9, 4: 0.3, 5: 0.1})
+    assert min(curves["train/client_drift"][5], curves["train/field_norm"][5]) > 0
+    assert set(events.Tags()["images"]) == {"partition", "roc"}
+    assert b'algorithm = "CODASCA"' in events.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
+
+    output = capsys.readouterr()
+    assert not output.err
+    assert "\r" not in output.out
+    assert output.out.endswith(f"Run folder: {folder}\nTo see it: tensorboard --logdir {folder}\n")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--algorithm CDMA_ADA --step-exp 0.2 --seed 3 --partition dirichlet --decay-at 1 --model-args hidden=5",
+        f"--task classify --dataset clients.npz --model {NETWORKS}:normalised",
+        "--task saddle --clients 3",
+    ],
+)
+def test_the_stored_config_repeats_the_run_from_another_folder(words, capsys, monkeypatch):
+    write_clients()
+    assert main([*words.split(), "--rounds", "3", "--out", "first"]) == 0
+    assert tomllib.loads(Path("first/config.toml").read_text())["format"] == 1
+    monkeypatch.chdir("first")
+    assert main(["--config", "config.toml", "--out", "again"]) == 0
+    assert torch.equal(weights("again"), weights("."))
+    assert Path("again/config.toml").read_text() == Path("config.toml").read_text()
+    assert not capsys.readouterr().err
+
+
+def test_each_launch_gets_its_own_folder(monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "same-second")
+    assert train(Config(rounds=0)).folder != train(Config(rounds=0)).folder
+
+
+def test_a_run_is_replaced_only_on_request_and_other_files_stay():
+    train(Config(rounds=2, out="run"))
+    Path("run/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        train(Config(rounds=1, out="run"))
+    assert status("run")["state"] == "finished"
+    train(Config(rounds=1, out="run", overwrite=True))
+    assert [row["round"] for row in metrics("run")] == [0, 1]
+    assert len(list(Path("run").glob("events.*"))) == 1
+    assert Path("run/notes.txt").read_text() == "mine"
+
+
+def test_a_users_own_config_is_never_overwritten():
+    Path("config.toml").write_text("rounds = 1")
+    with pytest.raises(InputError, match="is not from a run"):
+        train(Config.from_file("config.toml", out=".", overwrite=True))
+    assert Path("config.toml").read_text() == "rounds = 1"
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({"primal_lr": 100}, "--primal-lr"),
+        ({"dual_lr": 30}, "--dual-lr"),
+        ({"dual_lr": 1e9}, "--dual-lr"),
+        ({"task": "classify", "primal_lr": 1e20}, "--primal-lr"),
+        ({"task": "saddle", "primal_lr": 1.5}, "--primal-lr"),
+        ({"task": "saddle", "dual_lr": 1.5}, "--dual-lr"),
+        ({"task": "saddle", "server_lr": 100}, "--server-lr"),
+    ],
+)
+def test_divergence_names_the_rate_to_lower(settings, rate):
+    with pytest.raises(DivergedError, match=f"Lower {rate}"):
+        train(Config(**settings, out="run"))
+    assert status("run")["state"] == "diverged"
+    assert not Path("run/model.safetensors").exists()
+
+
+def biased(input_shape, outputs, dead):
+    network = linear(input_shape, 1)
+    nn.init.constant_(network[1].bias, -40)
+    return network.append(nn.ReLU()) if dead else network
+
+
+@pytest.mark.parametrize(("dead", "symptom"), [(True, "the same output"), (False, "stuck at 0 or 1")])
+def test_collapsed_scores_warn_once(dead, symptom, capsys):
+    result = train(Config(model=biased, model_args={"dead": dead}, rounds=3, eval_every=1))
+    assert capsys.readouterr().err.count(symptom) == 1
+    assert "Lower --primal-lr" in status(result.folder)["warnings"][0]
+
+
+def test_a_crash_is_recorded():
+    def brittle(input_shape, outputs):
+        network = linear(input_shape, outputs)
+        network.register_forward_pre_hook(lambda module, inputs: 1 / 0 if len(inputs[0]) > 100 else None)
+        return network
+
+    with pytest.raises(ZeroDivisionError):
+        train(Config(model=brittle, out="run"))
+    assert (status("run")["state"], status("run")["error"]) == ("failed", "ZeroDivisionError: division by zero")
+
+
+def test_tied_weights_are_saved_under_all_their_keys():
+    result = train(Config(model=Awkward, rounds=1, device="cpu"))
+    torch.testing.assert_close(load_file(result.folder / "model.safetensors"), dict(result.model.state_dict()))
+
+
+def test_evaluating_does_not_change_training_and_the_seed_does():
+    def end(**settings):
+        return weights(train(Config(model=normalised, rounds=3, local_steps=2, **settings)).folder)
+
+    assert torch.equal(end(eval_every=1), end(eval_every=3))
+    assert not torch.equal(end(seed=1), end(seed=2))
+
+
+def test_a_notebooks_generators_are_left_alone():
+    def generators():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = generators()
+    train(Config(model=normalised, rounds=1))
+    assert generators() == before
+
+
+def test_labels_stay_text_in_pictures():
+    labels = ["$\\oops{$", "_hidden"] * 5
+    np.savez("data.npz", x=np.eye(10), y=labels)
+    assert (train(Config(dataset="data.npz", rounds=0)).folder / "partition.png").stat().st_size > 1000

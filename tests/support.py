@@ -1,0 +1,90 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fedminimax import Config
+from fedminimax.assembly import assemble
+from fedminimax.communication import connect
+
+CHECKOUT = Path(__file__).parent.parent
+SHARED = CHECKOUT.parent / "shared/data"
+NETWORKS = CHECKOUT / "tests/networks.py"
+NO_GPU = "needs a GPU"
+TO_ROUNDING = 1e-5
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference data in ../shared")
+needs_fashion = pytest.mark.skipif(
+    not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs Debian's dataset-fashion-mnist"
+)
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"{NO_GPU} ({count})")
+
+
+def build(**settings):
+    config = Config(**{"device": "cpu", **settings})
+    return assemble(config, connect(config.device))
+
+
+def play(parts, server=None):
+    """The server's state after all the rounds, with no run folder."""
+    server = server or parts.server
+    state = parts.algorithm.start(server.game.read()[0])
+    for _ in range(parts.config.rounds):
+        state = parts.algorithm.round(state, server)
+        server.end_round()
+    server.game.write(state.z, server.buffers)
+    return state
+
+
+def final_metrics(**settings):
+    parts = build(**settings)
+    play(parts)
+    parts.task.model.eval()
+    with torch.no_grad():
+        return parts.task.evaluate(connect(parts.config.device)).metrics
+
+
+def gap(actual, expected):
+    return ((actual.cpu().double() - expected.cpu().double()).norm() / expected.double().norm().cpu()).item()
+
+
+def write_clients(sizes=(6, 9, 12, 5, 2, 9), shape=(3,), path="clients.npz"):
+    """A synthetic dataset of unequal clients."""
+    rng = np.random.default_rng(7)
+    client = np.repeat(np.arange(len(sizes)), sizes)
+    x = (rng.normal(size=(len(client), *shape)).T + client / 3).T
+    y = np.arange(len(client)) % 3 == 0
+    np.savez(path, x=x, y=y, client=client, x_test=x[:40], y_test=y[:40])
+    return path
+
+
+def weights(folder):
+    tensors = load_file(Path(folder, "model.safetensors"))
+    return torch.cat([tensors[name].flatten().double() for name in sorted(tensors)])
+
+
+def metrics(folder):
+    with Path(folder, "metrics.csv").open() as file:
+        return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+
+
+def status(folder):
+    return json.loads(Path(folder, "status.json").read_text())
+
+
+def execute(*command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+
+
+def torchrun(ranks, *program, python=sys.executable, **options):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return execute(python, "-m", "torch.distributed.run", *rendezvous, f"--nproc_per_node={ranks}", *program, **options)
