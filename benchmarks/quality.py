@@ -14,10 +14,12 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("algorithms", nargs="*", default=ALGORITHMS.names)
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--rounds", type=int, help="instead of the default")
     options = parser.parse_args()
 
     grid = itertools.product(options.algorithms, SEEDS)
-    runs = ({"dataset": options.dataset, "algorithm": algorithm, "seed": seed} for algorithm, seed in grid)
+    common = {"dataset": options.dataset, "rounds": options.rounds}
+    runs = ({**common, "algorithm": algorithm, "seed": seed} for algorithm, seed in grid)
     curves = auc_curves(runs, options.jobs)
     print("| Algorithm |", " | ".join(f"Seed {seed}" for seed in SEEDS), "|\n|---|" + "---|" * len(SEEDS))
     for algorithm in options.algorithms:

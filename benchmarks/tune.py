@@ -25,8 +25,8 @@ def write_validation_split(name: str, path: Path) -> None:
     np.savez(path, x=split.train.values, y=split.train.labels, x_test=split.test.values, y_test=split.test.labels)
 
 
-def defaults(dataset: str, algorithm: str) -> dict[str, Any]:
-    config = Config(dataset=dataset, algorithm=algorithm)
+def defaults(**chosen: Any) -> dict[str, Any]:
+    config = Config(**chosen)
     return {name: getattr(config, name) for name in SETTINGS if name not in ("out", "partition_seed")}
 
 
@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("algorithms", nargs="+")
     parser.add_argument("--rates", nargs="+", required=True, metavar="PRIMAL/DUAL")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--rounds", type=int, help="instead of the default")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -43,7 +44,7 @@ def main() -> None:
         write_validation_split(options.dataset, path)
         grid = list(itertools.product(options.algorithms, options.rates))
         runs = (
-            defaults(options.dataset, algorithm)
+            defaults(dataset=options.dataset, algorithm=algorithm, rounds=options.rounds)
             | dict(zip(("primal_lr", "dual_lr"), rates.split("/"), strict=True), dataset=path, seed=seed)
             for (algorithm, rates), seed in itertools.product(grid, SEEDS)
         )
