@@ -50,7 +50,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def config_from(parsed: dict[str, Any]) -> Config:
-    settings = parsed | {name: " ".join(words) for name, words in parsed.items() if isinstance(words, list)}
+    settings = dict(parsed)
+    if "model_args" in settings:
+        settings["model_args"] = " ".join(settings["model_args"])
     path = settings.pop("config", None)
     return Config(**settings) if path is None else Config.from_file(path, **settings)
 
