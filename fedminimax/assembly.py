@@ -41,6 +41,8 @@ class Parts:
         }
         if config.dataset not in DATASETS:
             unused["data_dir"] = "--dataset is a path"
+        if config.dataset != "celeba":
+            unused["label"] = "only celeba has attributes"
         for name, switch in (("dampening", "momentum"), ("decay_factor", "decay_at")):
             if not getattr(config, switch):
                 unused[name] = f"{flag(switch)} is off"
@@ -48,7 +50,7 @@ class Parts:
 
     def stored_settings(self) -> dict[str, Any]:
         """What it takes to repeat the run. Where it was written is no part of that."""
-        left_out = {*self.unused_settings(), "out", "overwrite"}
+        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir"}
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:

@@ -15,6 +15,7 @@ torch.set_num_threads(1)
 def own_folder_and_no_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDMINIMAX_MIRROR", (tmp_path / "no-mirror").as_uri())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

@@ -69,6 +69,9 @@ DATASETS = Catalog(
     ("digits", "digits:read_digits", "1,797 handwritten 8×8 digits from scikit-learn; needs no network"),
     ("mnist", "mnist:read_mnist", "70,000 handwritten 28×28 digits"),
     ("fashion-mnist", "mnist:read_fashion_mnist", "70,000 28×28 pictures of clothing"),
+    ("cifar10", "cifar:read_cifar10", "60,000 32×32 colour pictures in 10 classes"),
+    ("cifar100", "cifar:read_cifar100", "60,000 32×32 colour pictures in 100 classes"),
+    ("celeba", "celeba:read_celeba", "202,599 faces with identities and 40 attributes; fetched by hand"),
 )
 MODELS = Catalog(
     "model",

@@ -36,8 +36,11 @@ class Config:
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
     loss: str = what("cross_entropy", one_of("cross_entropy", "squared_error"), "or squared_error", "task")
 
-    dataset: str = data("digits", values.dataset, "a name, or the path of an .npz file", "task")
+    dataset: str = data("digits", values.dataset, "a name, an .npz file or a folder of images", "task")
     data_dir: str = data("data", values.path, "where named datasets are kept", "task")
+    cache_dir: str = data(None, values.path, "decoded images and features (default: ~/.cache/fedminimax)")
+    image_size: int = data(0, whole(0, 1024), "scale and centre-crop images to this side; 0 keeps theirs", "task")
+    label: str = data("", values.optional_text, "celeba: the attribute that is the label, such as Smiling", "task")
     positive: Sequence[str | int] = data((), several(values.text), "positive labels; auc takes the rarest", "task")
 
     clients: int = federation(20, whole(1, 10_000_000), "how many clients share the data")
@@ -140,5 +143,6 @@ def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "partition_seed": settings["seed"],
         "dual_alpha": settings["alpha"],
         "alpha_exp": 2 * settings["step_exp"],
+        "cache_dir": values.path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedminimax")),
         "out": None,
     }

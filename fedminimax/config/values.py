@@ -66,6 +66,10 @@ def text(value: Any) -> str:
     return value.strip()
 
 
+def optional_text(value: Any) -> str:
+    return "" if value == "" else text(value)
+
+
 def path(value: Any) -> str:
     """Made absolute, so that a stored config works from any folder."""
     return str(Path(text(value)).expanduser().absolute())

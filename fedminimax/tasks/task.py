@@ -18,7 +18,7 @@ Player = Mapping[str, nn.Module | nn.Parameter]
 # The settings of every task that trains networks on a dataset.
 LEARNING_SETTINGS = (
     *("model", "model_args", "l1", "l2", "weight_decay"),
-    *("dataset", "data_dir", "partition", "partition_seed"),
+    *("dataset", "data_dir", "image_size", "label", "partition", "partition_seed"),
 )
 
 
