@@ -1,6 +1,7 @@
 """Downloads that are checked, atomic, and safe when several ranks start them at once."""
 
 import http.client
+import os
 import urllib.request
 import zlib
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ TIMEOUT_SECONDS = 30
 
 def download(mirror: str, checks: Mapping[str, Callable[[bytes], bool]], folder: Path) -> None:
     """Put the files named in `checks` into `folder`, keeping those that are there and pass their check."""
+    mirror = os.environ.get("FEDMINIMAX_MIRROR", mirror)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):

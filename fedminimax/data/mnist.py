@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import math
-import os
 import struct
 import zlib
 from dataclasses import dataclass
@@ -90,7 +89,7 @@ def _download(source: Source, data_dir: Path) -> list[Path]:
     folder = data_dir / source.torchvision_folder
     checks = {f"{name}.gz": partial(_matches, digest) for name, digest in zip(FILES, source.digests, strict=True)}
     try:
-        download(os.environ.get("FEDMINIMAX_MIRROR", source.mirror), checks, folder)
+        download(source.mirror, checks, folder)
     except InputError as error:
         raise InputError(f"{source.name} is not in {data_dir}, and {error}") from None
     return [folder / name for name in checks]

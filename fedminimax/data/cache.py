@@ -1,0 +1,84 @@
+"""Images decoded once into a file that the ranks of a node share by memory map."""
+
+import hashlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedminimax.errors import InputError
+
+Pixels = NDArray[np.uint8]
+# What a reader needs besides the pixels, in values that JSON can hold.
+Notes = dict[str, Any]
+Decoder = Callable[[], tuple[Iterable[Pixels], Notes]]
+
+# Raise it when the layout changes, or when the same files would decode to other pixels.
+FORMAT_VERSION = 1
+# A file is the pixels, their description in JSON, and then these: the pixels' length and a checksum.
+FOOTER = struct.Struct("<QI")
+
+
+def cached(cache_dir: Path, key: Sequence[object], decode: Decoder) -> tuple[Tensor, Notes]:
+    """The [N, C, H, W] images that `decode` yields block by block. It runs only if nothing is stored under `key`."""
+    path = cache_dir / f"{hashlib.sha256(json.dumps([FORMAT_VERSION, key]).encode()).hexdigest()[:32]}.images"
+    with suppress(OSError, ValueError):
+        return _map(path)
+    try:
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            with suppress(OSError, ValueError):  # Another rank may have written it while this one waited.
+                return _map(path)
+            _write(path, *decode())
+        return _map(path)
+    except OSError as error:
+        raise InputError(
+            f"cannot keep the decoded images in {cache_dir} ({error.strerror or error}). "
+            "Point --cache-dir at a writable folder with room for them."
+        ) from None
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """The part of a key that changes when a file does."""
+    try:
+        return [(str(path.absolute()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename} ({error.strerror}). Replace or remove it.") from None
+
+
+def _write(path: Path, blocks: Iterable[Pixels], notes: Notes) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            checksum = 0
+            for block in map(np.ascontiguousarray, blocks):
+                file.write(block.data)
+                checksum = zlib.crc32(block.data, checksum)
+            length, description = file.tell(), json.dumps([block.shape[1:], notes]).encode()
+            file.write(description + FOOTER.pack(length, zlib.crc32(description, checksum)))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _map(path: Path) -> tuple[Tensor, Notes]:
+    # Copy-on-write: torch wants writable memory, and nothing that it writes may reach the file.
+    content = np.memmap(path, dtype=np.uint8, mode="c")
+    body, footer = content[: -FOOTER.size], content[-FOOTER.size :]
+    length, checksum = FOOTER.unpack(footer.tobytes().rjust(FOOTER.size))
+    if length >= len(body) or zlib.crc32(body.data) != checksum:
+        raise ValueError(f"{path} is damaged")
+    shape, notes = json.loads(body[length:].tobytes())
+    return torch.from_numpy(body[:length].reshape(-1, *shape)), notes
