@@ -43,6 +43,8 @@ class Parts:
             unused["data_dir"] = "--dataset is a path"
         if config.dataset != "celeba":
             unused["label"] = "only celeba has attributes"
+        for name in ("momentum",) if config.optimiser == "adam" else ("beta1", "beta2"):
+            unused[name] = f"--optimiser is {config.optimiser}"
         for name, switch in (("dampening", "momentum"), ("decay_factor", "decay_at")):
             if not getattr(config, switch):
                 unused[name] = f"{flag(switch)} is off"
@@ -50,13 +52,21 @@ class Parts:
 
     def stored_settings(self) -> dict[str, Any]:
         """What it takes to repeat the run. Where it was written is no part of that."""
-        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir"}
+        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir", "recipe"}
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:
         unused = self.unused_settings().items()
         ignored = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in self.config.given]
+        if self.task.dataset.owners is not None and self.config.partition != "natural":
+            ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
         return [*ignored, *self.task.dataset.warnings]
+
+    def most_spilled_bytes(self) -> int:
+        """How much client state can end up on disk, over all ranks."""
+        config = self.config
+        visited = min(config.clients, config.rounds * config.clients_per_round)
+        return max(0, visited * self.worker.store.blank.nbytes - (config.client_memory << 20))
 
 
 def assemble(config: Config, communicator: Communicator) -> Parts:

@@ -13,6 +13,7 @@ from fedminimax.assembly import Parts, assemble
 from fedminimax.communication import Communicator, connect
 from fedminimax.config import Config
 from fedminimax.errors import DivergedError
+from fedminimax.federation.average import Average
 from fedminimax.randomness import borrowed_generators, seed_for
 from fedminimax.runs import Recorder, Stopwatch, open_recorder
 
@@ -39,7 +40,8 @@ def train(config: Config) -> Result:
         communicator = connect(config.device)
         with communicator.failing_together():
             parts = assemble(config, communicator)
-        recorder = open_recorder(parts.config, communicator, stopwatch)
+        parts.task.prepare(communicator)
+        recorder = open_recorder(parts.config, parts.most_spilled_bytes(), communicator, stopwatch)
     parts.worker.store.spill_folder = recorder.path if recorder.path.is_dir() else None
     with recorder, closing(parts.worker.store), _reproducible(parts.config, communicator.device):
         trainer = Trainer(parts, communicator, recorder, stopwatch)
@@ -52,6 +54,7 @@ class Trainer:
         self.parts, self.communicator, self.recorder, self.stopwatch = parts, communicator, recorder, stopwatch
         self.config, self.server, self.game = parts.config, parts.server, parts.server.game
         self.state = parts.algorithm.start(self.game.project(self.game.read()[0]))
+        self.average = Average(self.game, self.config.ema)
         self.metrics: list[dict[str, float]] = []
         self._last_finite_move: Tensor | None = None
 
@@ -66,7 +69,7 @@ class Trainer:
             self.recorder.round_done(server.round)
             if server.round % self.config.eval_every == 0 or server.round == self.config.rounds:
                 self.evaluate(server.ledger.take_means())
-        self.recorder.save_model(parts.task.model)
+        self.recorder.save_model(parts.task)
 
     def play_round(self) -> None:
         before = self.state.z
@@ -76,10 +79,11 @@ class Trainer:
         if not move.isfinite().all():
             raise self._diverged()
         self._last_finite_move = move
+        self.average.update(self.state.z, self.server.buffers, self.server.round)
 
     def evaluate(self, reports: dict[str, float]) -> None:
         server = self.server
-        self.game.write(self.state.z, server.buffers)
+        self.game.write(self.average.z, self.average.buffers)
         for network in self.game.networks.values():
             network.eval()
         with self.stopwatch("evaluation"), torch.no_grad():

@@ -1,6 +1,7 @@
 """Local SGDA and Local SGDA+ (Deng, Mahdavi, AISTATS 2021).
 
-Local SGDA is the CDMA paper's CDMA_NC. With replies weighed by sample count it is FedAvg (McMahan et al., 2017).
+Local SGDA is the CDMA paper's CDMA_NC. With replies weighed by sample count it is FedAvg (McMahan et al., 2017),
+and with local Adam as well it is FedGAN (Rasouli, Sun, Rajagopal, 2020).
 
     K times:  z ← z − η·Gᵢ(z; ξ)
 

@@ -1,17 +1,27 @@
 """`fedminimax download`, for clusters whose nodes are offline."""
 
 from fedminimax.cli.flags import Parser, config_from
+from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
+from fedminimax.config.values import one_of
 
 
 def run(words: list[str]) -> None:
-    flags = Parser("download NAME [--data-dir DIR]", "Fetch a dataset, unless it is there already, and check it.")
-    flags.add_argument("dataset", metavar="NAME", help=", ".join(DATASETS.names))
+    names = [*DATASETS.names, "inception"]
+    flags = Parser("download NAME [--data-dir DIR]", "Fetch files unless they are there already, and check them.")
+    flags.add_argument("name", metavar="NAME", help=", ".join(names))
     flags.add_settings(["data_dir"])
     parsed = flags.parse(words)
-    config = config_from(parsed | {"dataset": DATASETS[parsed["dataset"]].name})
-    # Named outright, so that a system-wide copy, which other nodes may lack, does not count.
-    config = config_from({"dataset": config.dataset, "data_dir": config.data_dir})
+    name = parsed.pop("name")
+    name = name if name in DATASETS else one_of(*names)(name)
+    # The folder is named outright, so that a system-wide copy, which other nodes may lack, does not count.
+    config = Config(data_dir=config_from(parsed).data_dir)
+    if name == "inception":
+        from fedminimax.metrics.inception import weights_path
+
+        print(f"Inception's weights are ready in {weights_path(config)}.")
+        return
+    config = config.replace(dataset=name)
 
     from fedminimax.data import read_dataset
 

@@ -1,6 +1,7 @@
 """The settings as flags."""
 
 import argparse
+import os
 import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -57,6 +58,11 @@ def config_from(parsed: dict[str, Any]) -> Config:
     return Config(**settings) if path is None else Config.from_file(path, **settings)
 
 
+def is_leader() -> bool:
+    """Known from the environment, before the ranks have met."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def _with_dashes(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.lower().replace("_", "-") + equals + value if word.startswith("--") else word
@@ -71,5 +77,5 @@ def _shape(setting: Setting) -> dict[str, Any]:
 
 
 def _help(setting: Setting) -> str:
-    has_default = setting.default not in (None, (), {})
+    has_default = setting.default not in (None, (), {}, "")
     return f"{setting.help} [{setting.default}]" if has_default else setting.help

@@ -15,7 +15,7 @@ def main(words: list[str]) -> int:
         command, flags = program.split_command(words)
         if command != "train" or train.only_prints(flags):
             return program.main(words)
-        config, _ = train.read(flags)
+        config = train.read(train.parser().parse(flags))
         ranks = _ranks(config.device)
     except InputError as error:
         return program.report(error)

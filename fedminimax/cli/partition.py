@@ -41,6 +41,8 @@ def run(words: list[str]) -> None:
 
 
 def _save(picture: bytes, out: Path) -> Path:
+    if out.suffix.lower() not in ("", ".png") and not out.is_dir():
+        raise InputError(f"--out {out.name}: the picture is a PNG. Name a .png file or a folder.")
     path = out if out.suffix.lower() == ".png" else out / "partition.png"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

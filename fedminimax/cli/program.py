@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from fedminimax.cli import download, listing, partition, train
+from fedminimax.cli import download, listing, partition, sample, score, train
+from fedminimax.cli.flags import is_leader
 from fedminimax.errors import DivergedError, InputError, suggestion
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -15,6 +16,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "list": listing.run,
     "partition": partition.run,
     "download": download.run,
+    "sample": sample.run,
+    "score": score.run,
 }
 BAD_INPUT, DIVERGED = 2, 3
 SECONDS_FOR_RANK_0_TO_REPORT = 10
@@ -31,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(words)
     except KeyboardInterrupt as interruption:
         number = interruption.args[0] if isinstance(interruption, Interrupted) else signal.SIGINT
-        if _is_leader():
+        if is_leader():
             print(f"Stopped by {signal.Signals(number).name}.", file=sys.stderr)
         return 128 + number
     finally:
@@ -50,8 +53,8 @@ def split_command(words: list[str]) -> tuple[str, list[str]]:
 def _run(words: list[str]) -> int:
     try:
         command, words = split_command(words)
-        # Ranks train together. Any other command, and help, is the first rank's alone.
-        if _is_leader() or (command == "train" and not train.only_prints(words)):
+        # Ranks train and score together. Any other command, and help, is the first rank's alone.
+        if is_leader() or (command in ("train", "score") and not train.only_prints(words)):
             COMMANDS[command](words)
     except (InputError, DivergedError) as error:
         return report(error)
@@ -63,13 +66,9 @@ def _run(words: list[str]) -> int:
 
 def report(error: InputError | DivergedError) -> int:
     """Print the error once for all ranks, and return the exit status."""
-    if _is_leader() or _outlives_leader():
+    if is_leader() or _outlives_leader():
         print(f"error: {error}", file=sys.stderr, flush=True)
     return BAD_INPUT if isinstance(error, InputError) else DIVERGED
-
-
-def _is_leader() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def _outlives_leader() -> bool:

@@ -1,6 +1,9 @@
 """`fedminimax train`, which is also what runs with no command word."""
 
-from fedminimax.cli.flags import Parser, config_from
+from typing import Any
+
+from fedminimax.cli import cdma_flags
+from fedminimax.cli.flags import Parser, config_from, is_leader
 from fedminimax.config import Config, stored
 from fedminimax.config.settings import SETTINGS
 from fedminimax.version import __version__
@@ -12,10 +15,12 @@ commands:
   train       train a model (the default)
   list        the algorithms, tasks, datasets, models, partitions and recipes
   partition   show how the data is dealt to clients, without training
-  download    fetch a dataset ahead of time
+  download    fetch a dataset or Inception's weights ahead of time
+  sample      draw images from a finished GAN
+  score       FID and its kin between runs, folders or datasets
 
 Defaults are in [brackets]. The recipes for a task, dataset and algorithm override
-them; --dry-run shows the result."""
+them; --dry-run shows the result. The flags of the CDMA paper's code work too."""
 
 
 def parser() -> Parser:
@@ -23,6 +28,7 @@ def parser() -> Parser:
     flags.add_argument("--version", action="version", version=f"fedminimax {__version__}")
     flags.add_argument("--dry-run", action="store_true", help="check everything, print the settings, and stop")
     flags.add_settings(SETTINGS)
+    cdma_flags.add_to(flags)
     return flags
 
 
@@ -30,20 +36,24 @@ def only_prints(words: list[str]) -> bool:
     return any(word.replace("_", "-") in ("-h", "--help", "--version", "--dry-run") for word in words)
 
 
-def read(words: list[str]) -> tuple[Config, bool]:
-    """The settings, and whether this is a dry run."""
-    parsed = parser().parse(words)
-    dry_run = parsed.pop("dry_run", False)
-    return config_from(parsed), dry_run
+def read(parsed: dict[str, Any]) -> Config:
+    return cdma_flags.translated({name: value for name, value in parsed.items() if name != "dry_run"}, config_from)
 
 
 def run(words: list[str]) -> None:
-    config, dry_run = read(words)
-    if dry_run:
+    parsed = parser().parse(words)
+    config = read(parsed)
+
+    import torch
+
+    from fedminimax.runs.progress import warn
+    from fedminimax.trainer import train
+
+    if cdma_flags.wants_gpu(parsed) and not torch.cuda.is_available() and is_leader():
+        warn("--use_gpu is true, but PyTorch sees no GPU. Training on the processor.")
+    if parsed.get("dry_run"):
         _dry_run(config)
     else:
-        from fedminimax.trainer import train
-
         train(config)
 
 
@@ -51,10 +61,12 @@ def _dry_run(config: Config) -> None:
     from fedminimax.assembly import assemble
     from fedminimax.communication import SingleProcess
     from fedminimax.communication.connect import local_placement
+    from fedminimax.runs.folder import check_out
     from fedminimax.runs.plan import describe_run
     from fedminimax.runs.progress import warn
 
     parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
+    check_out(parts.config, parts.most_spilled_bytes())
     for warning in parts.warnings():
         warn(warning)
     # As comments, so that the whole output is a config file.

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,9 +35,19 @@ class Communicator(ABC):
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    def my_share(self, count: int) -> slice:
-        """This rank's part of `count` items, in the order that `concatenate` restores."""
-        return slice(count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size)
+    def from_leader(self, tensor: Tensor) -> Tensor:
+        return self.sum(tensor.clone() if self.is_leader else torch.zeros_like(tensor))
+
+    def my_pieces(self, count: int, piece_size: int) -> list[slice]:
+        """This rank's share of `count` rows, in the order that `concatenate` restores."""
+        first, end = (count * rank // self.world_size for rank in (self.rank, self.rank + 1))
+        return [slice(start, min(start + piece_size, end)) for start in range(first, end, piece_size)]
+
+    def map_rows(self, compute: Callable[[slice], Tensor], count: int, piece_size: int) -> Tensor:
+        """`compute` on all `count` rows, each rank taking its share."""
+        results = [compute(piece) for piece in self.my_pieces(count, piece_size)]
+        # A rank whose share is empty still has to know the shape of a row.
+        return self.concatenate(torch.cat(results) if results else compute(slice(0, 1))[:0])
 
     def gather_json(self, value: Any) -> list[Any]:
         line = torch.frombuffer(bytearray(json.dumps(value) + "\n", "ascii"), dtype=torch.uint8)

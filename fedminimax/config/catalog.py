@@ -12,6 +12,11 @@ def normalised(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def _key(name: str) -> str:
+    """FashionMNIST is fashion-mnist, and CODA+ is CODA_Plus."""
+    return normalised(name).replace("_", "").replace("+", "plus")
+
+
 @dataclass(frozen=True)
 class Entry:
     name: str
@@ -24,16 +29,16 @@ class Catalog:
         self.kind = kind
         self.entries = [Entry(name, f"fedminimax.{package}.{target}", summary) for name, target, summary in entries]
         self.names = [entry.name for entry in self.entries]
-        self._by_key = {normalised(entry.name): entry for entry in self.entries}
+        self._by_key = {_key(entry.name): entry for entry in self.entries}
 
     def __contains__(self, name: str) -> bool:
-        return normalised(name) in self._by_key
+        return _key(name) in self._by_key
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self:
             hint = suggestion(name, self.names)
             raise InputError(f"unknown {self.kind} {name!r}.{hint} Choose from: {', '.join(self.names)}.")
-        return self._by_key[normalised(name)]
+        return self._by_key[_key(name)]
 
     def load(self, name: str) -> Any:
         return pkgutil.resolve_name(self[name].target)
@@ -54,12 +59,15 @@ ALGORITHMS = Catalog(
     ("Scaffold_S", "scaffold_s:ScaffoldS", "corrected local steps in rounds of random length"),
     ("FedAvg", "local_sgda:LocalSgda", "local steps, averaged by sample count"),
     ("FedProx", "fedprox:FedProx", "FedAvg with a pull towards the round's start"),
+    ("FedGAN", "local_sgda:LocalSgda", "FedAvg with local Adam on both players"),
     ("SCAFFOLD", "scaffold:Scaffold", "local steps corrected by stored control variates"),
 )
 TASKS = Catalog(
     "task",
     "tasks",
     ("auc", "auc:Auc", "AUC maximisation as a minimax game"),
+    ("gan", "gan:Gan", "a generative adversarial network, scored by FID and Inception Score"),
+    ("robust", "robust:Robust", "a classifier against a perturbation of its inputs"),
     ("classify", "classify:Classify", "plain classification: a game with no dual player"),
     ("saddle", "saddle:Saddle", "a synthetic quadratic game whose solution is known"),
 )
@@ -73,14 +81,20 @@ DATASETS = Catalog(
     ("cifar100", "cifar:read_cifar100", "60,000 32×32 colour pictures in 100 classes"),
     ("celeba", "celeba:read_celeba", "202,599 faces with identities and 40 attributes; fetched by hand"),
 )
-MODELS = Catalog(
-    "model",
-    "models",
+_CLASSIFIERS = (
     ("linear", "classifiers:linear", "one dense layer"),
     ("mlp", "classifiers:mlp", "dense layers with ReLU; arguments: hidden=200,200"),
     ("lenet", "classifiers:lenet", "two convolutions and three dense layers; arguments: last_relu=false"),
     ("cifar-net", "classifiers:cifar_net", "three convolutions and two dense layers"),
 )
+_GANS = (
+    ("small-gan", "gans:small_gan", "a GAN with one dense hidden layer a side, for tiny images"),
+    ("dcgan", "gans:dcgan", "a convolutional GAN for any size that halves; arguments: discriminator_norm=true"),
+    ("cdma-gan", "gans:cdma_gan", "the CDMA paper's GAN for 28×28 images, with 7.8 million parameters"),
+)
+MODELS = Catalog("model", "models", *_CLASSIFIERS)
+GANS = Catalog("model", "models", *_GANS)
+ALL_MODELS = Catalog("model", "models", *_CLASSIFIERS, *_GANS)
 PARTITIONS = Catalog(
     "partition",
     "data",

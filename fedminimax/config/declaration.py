@@ -13,6 +13,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def read_flag(name: str, reader: Reader, value: Any) -> Any:
+    try:
+        return reader(value)
+    except InputError as error:
+        raise InputError(f"{flag(name)}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{flag(name)}: {error.strerror}. Check the path.") from None
+
+
 @dataclass(frozen=True)
 class Setting:
     default: Any
@@ -21,12 +30,6 @@ class Setting:
     group: str
     # "algorithm", "task" or "partition" for a setting that only some of those use; empty when every run does.
     used_by: str
-
-    def read(self, name: str, value: Any) -> Any:
-        try:
-            return self.reader(value)
-        except InputError as error:
-            raise InputError(f"{flag(name)}: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,11 @@ def all_recipes() -> list[Recipe]:
     return [Recipe(name, table.pop("summary"), table.pop("when"), table) for name, table in tables.items()]
 
 
-def settings_for(chosen: Mapping[str, Any]) -> dict[str, Any]:
+def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What the matching recipes set, later ones winning."""
     settings: dict[str, Any] = {}
     for recipe in all_recipes():
-        if all(chosen[name] in accepted for name, accepted in recipe.when.items()):
+        so_far = {**defaults, **settings, **given}
+        if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
             settings |= recipe.settings
     return settings

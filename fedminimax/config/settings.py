@@ -9,16 +9,19 @@ from typing import Any, Self
 
 from fedminimax.config import recipes, stored, values
 from fedminimax.config.catalog import ALGORITHMS, PARTITIONS, TASKS
-from fedminimax.config.declaration import NOT_GIVEN, Group, Setting
+from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.values import boolean, name_in, number, one_of, positive_number, several, share, whole
 from fedminimax.errors import InputError
 
+LOSSES = ("cross_entropy", "squared_error", "non_saturating", "hinge", "wgan_gp")
+
 what = Group("What to train")
+gan = Group("GANs")
 data = Group("Data")
 federation = Group("Clients")
 steps = Group("Steps")
 method = Group("Settings of some algorithms")
-optimiser = Group("Local optimiser, for every algorithm")
+local = Group("Local optimiser, for every algorithm")
 run = Group("Run")
 
 
@@ -34,13 +37,23 @@ class Config:
     algorithm: str = what("CDMA_ONE", name_in(ALGORITHMS), "the federated algorithm")
     model: str | Callable[..., Any] = what("mlp", values.model, "a name, file.py:name or package.module:name", "task")
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
-    loss: str = what("cross_entropy", one_of("cross_entropy", "squared_error"), "or squared_error", "task")
+    loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
+    perturbation_penalty: float = what(0.001, number(0, 0.5), "robust: λ, the cost of perturbing the input", "task")
+    ema: float = what(0, number(0, 0.99999), "evaluate and save a moving average of the model with this decay a round")
+
+    width: int = gan(0, whole(0, 4096), "channels of the outermost hidden layers; 0 keeps the model's own", "task")
+    latent_size: int = gan(100, whole(1, 65_536), "how many noise values the generator takes", "task")
+    conditional: bool = gan(False, boolean, "give the generator and the discriminator the class", "task")
+    feature_network: str = gan("auto", one_of("auto", "classifier", "inception"), "or classifier, inception", "task")
+    inception_weights: str = gan("", values.optional_file, "Inception's weights, instead of a download", "task")
+    score_samples: int = gan(5000, whole(10, 200_000), "generated images, and at most as many real, to score", "task")
 
     dataset: str = data("digits", values.dataset, "a name, an .npz file or a folder of images", "task")
     data_dir: str = data("data", values.path, "where named datasets are kept", "task")
     cache_dir: str = data(None, values.path, "decoded images and features (default: ~/.cache/fedminimax)")
     image_size: int = data(0, whole(0, 1024), "scale and centre-crop images to this side; 0 keeps theirs", "task")
     label: str = data("", values.optional_text, "celeba: the attribute that is the label, such as Smiling", "task")
+    augment: bool = data(False, boolean, "shift and mirror training images at random", "task")
     positive: Sequence[str | int] = data((), several(values.text), "positive labels; auc takes the rarest", "task")
 
     clients: int = federation(20, whole(1, 10_000_000), "how many clients share the data")
@@ -69,17 +82,21 @@ class Config:
     dual_alpha: float = method(None, number(), "CDMA_ADA: the dual player's alpha (default: --alpha)", "algorithm")
     alpha_exp: float = method(None, number(0, 20), "CDMA_ADA: alpha's exponent (default: 2 × --step-exp)", "algorithm")
 
-    momentum: float = optimiser(0, share, "heavy-ball momentum, reset each round")
-    dampening: float = optimiser(0, share, "the share of each new direction that momentum leaves out")
-    clip: float = optimiser(0, number(), "the largest norm of a step's direction; 0 is off")
-    l1: float = optimiser(0, number(), "adds l1·‖w‖₁ to the loss, for the network's weights w", "task")
-    l2: float = optimiser(0, number(), "adds l2/2·‖w‖² to the loss", "task")
-    weight_decay: float = optimiser(0, number(), "shrinks w by rate × this each step, outside momentum", "task")
-    warmup_rounds: int = optimiser(0, whole(0), "rates rise linearly over this many rounds")
-    decay_at: Sequence[int] = optimiser((), several(whole(0)), "rates shrink after these rounds, as in 100,150")
-    decay_factor: float = optimiser(0.1, number(0, 1, exclusive=True), "the multiplier at each of --decay-at")
-    decay_time: float = optimiser(0, number(), "rates fall as 1/(1 + round/this); 0 is off")
+    optimiser: str = local("sgd", one_of("sgd", "adam"), "sgd or adam; either forgets between rounds")
+    beta1: float = local(0.9, number(0, 0.99999), "adam: decay of the mean direction")
+    beta2: float = local(0.999, number(0, 0.99999), "adam: decay of the mean square")
+    momentum: float = local(0, share, "sgd: heavy-ball momentum")
+    dampening: float = local(0, share, "the share of each new direction that momentum leaves out")
+    clip: float = local(0, number(), "the largest norm of a step's direction; 0 is off")
+    l1: float = local(0, number(), "adds l1·‖w‖₁ to the loss, for the network's weights w", "task")
+    l2: float = local(0, number(), "adds l2/2·‖w‖² to the loss", "task")
+    weight_decay: float = local(0, number(), "shrinks w by rate × this each step, outside momentum", "task")
+    warmup_rounds: int = local(0, whole(0), "rates rise linearly over this many rounds")
+    decay_at: Sequence[int] = local((), several(whole(0)), "rates shrink after these rounds, as in 100,150")
+    decay_factor: float = local(0.1, number(0, 1, exclusive=True), "the multiplier at each of --decay-at")
+    decay_time: float = local(0, number(), "rates fall as 1/(1 + round/this); 0 is off")
 
+    recipe: str = run("tuned", one_of("tuned", "cdma-code"), "whose defaults: ours, or those of the cdma-code")
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
     eval_every: int = run(10, whole(1), "rounds between evaluations")
     out: str | os.PathLike[str] | None = run(None, values.path, "the run folder (default: a new one under runs/)")
@@ -95,8 +112,9 @@ class Config:
         passed = {name: getattr(self, name) for name in SETTINGS}
         given = _read({name: value for name, value in passed.items() if value is not NOT_GIVEN and value is not None})
         defaults = {name: setting.default for name, setting in SETTINGS.items() if setting.default is not None}
-        tuned = recipes.settings_for(defaults | given)
+        tuned = recipes.settings_for(defaults, given)
         resolved = _read(defaults | tuned) | given
+        resolved["model_args"] = tuned.get("model_args", {}) | resolved["model_args"]
         vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given))
         self._fit_cohort()
 
@@ -109,6 +127,10 @@ class Config:
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         return cls(**from_file, **overrides)
+
+    def replace(self, **changes: Any) -> Self:
+        """The given settings with `changes`. Unlike `dataclasses.replace`, this works the defaults out anew."""
+        return type(self)(**{name: getattr(self, name) for name in self.given} | changes)
 
     def _fit_cohort(self) -> None:
         if self.clients_per_round <= self.clients:
@@ -135,7 +157,7 @@ def adapted(config: Config, **found: Any) -> Config:
 
 
 def _read(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: SETTINGS[name].read(name, value) for name, value in settings.items()}
+    return {name: read_flag(name, SETTINGS[name].reader, value) for name, value in settings.items()}
 
 
 def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:

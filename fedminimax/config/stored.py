@@ -8,6 +8,7 @@ from typing import Any
 
 import tomli_w
 
+from fedminimax.config import values
 from fedminimax.config.catalog import normalised
 from fedminimax.errors import InputError, suggestion
 
@@ -15,7 +16,7 @@ FORMAT = 1
 
 
 def read(path: Path, known: Collection[str]) -> dict[str, Any]:
-    table = _parse(path.expanduser())
+    table = _parse(Path(values.path(path)))
     if (version := table.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade fedminimax.")
     settings: dict[str, Any] = {}
@@ -43,7 +44,8 @@ def _parse(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f'{path} is not TOML: {error}. Write lines such as algorithm = "CODASCA".') from None
+        example = "data-dir = 'C:\\data', in single quotes" if b"\\" in content else 'algorithm = "CODASCA"'
+        raise InputError(f"{path} is not TOML: {error}. Write lines such as {example}.") from None
 
 
 def as_toml(settings: Mapping[str, Any]) -> str:

@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,20 +27,27 @@ def load(reference: str) -> Any:
 
 
 def _import_module(name: str) -> ModuleType:
-    _search_last(Path.cwd())  # `python -m` searches the working folder; the installed command does not.
-    return importlib.import_module(name)
+    with _searching_first(Path.cwd()):  # `python -m` searches the working folder; the installed command does not.
+        return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:
-    _search_last(path.parent)  # The file may import its neighbours.
     spec = importlib.util.spec_from_file_location(f"_fedminimax_user_{zlib.crc32(bytes(path)):x}", path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with _searching_first(path.parent):  # The file may import its neighbours.
+        spec.loader.exec_module(module)
     return module
 
 
-def _search_last(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+@contextmanager
+def _searching_first(folder: Path) -> Iterator[None]:
+    """Afterwards the folder is searched last: it can serve a late import, but cannot shadow one of ours."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))

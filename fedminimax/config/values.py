@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedminimax.config.catalog import DATASETS, MODELS, Catalog, normalised
+from fedminimax.config.catalog import ALL_MODELS, DATASETS, Catalog, normalised
 from fedminimax.errors import InputError, suggestion
 
 Reader = Callable[[Any], Any]
@@ -26,15 +26,14 @@ def whole(least: int, most: int = 2**31 - 1) -> Reader:
     return read
 
 
-def number(least: float = 0, most: float = math.inf, *, exclusive: bool = False) -> Reader:
-    """A finite number in a range; `exclusive` leaves out the lower end."""
+def number(least: float = 0, most: float = 1e30, *, exclusive: bool = False) -> Reader:
+    """A number in a range; `exclusive` leaves out the lower end."""
 
     def read(value: Any) -> float:
         amount = _as_float(value)
-        if not (math.isfinite(amount) and least <= amount <= most) or (exclusive and amount == least):
+        if not least <= amount <= most or (exclusive and amount == least):
             lower = f"above {least:g}" if exclusive else f"of at least {least:g}"
-            upper = f" and at most {most:g}" if math.isfinite(most) else ""
-            raise InputError(f"expected a number {lower}{upper}, got {value!r}.")
+            raise InputError(f"expected a number {lower} and at most {most:g}, got {value!r}.")
         return amount
 
     return read
@@ -72,7 +71,7 @@ def optional_text(value: Any) -> str:
 
 def path(value: Any) -> str:
     """Made absolute, so that a stored config works from any folder."""
-    return str(Path(text(value)).expanduser().absolute())
+    return str(Path(os.path.expanduser(text(value))).absolute())  # noqa: PTH111 - Path's raises on ~typo
 
 
 def several(read_one: Reader) -> Reader:
@@ -117,8 +116,12 @@ def model(value: Any) -> Any:
             f"name both the file and the function that builds the model, as in model.py:build; got {word}."
         )
     if not colon:
-        return MODELS[word].name
+        return ALL_MODELS[word].name
     return f"{_existing(source)}:{name}" if source.endswith(".py") else word
+
+
+def optional_file(value: Any) -> str:
+    return "" if value == "" else _existing(text(value))
 
 
 def _existing(word: str) -> str:
@@ -147,8 +150,8 @@ def _assignments(words: str) -> dict[str, Any]:
 
 
 def _literal(word: str) -> Any:
-    if word.lower() in ("true", "false"):
-        return word.lower() == "true"
+    if word.lower() in ("true", "yes", "on", "false", "no", "off"):
+        return word.lower() in ("true", "yes", "on")
     try:
         return ast.literal_eval(word)
     except (ValueError, SyntaxError):

@@ -62,6 +62,9 @@ class Dataset:
         train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         return cls(samples.select(train), samples.select(test), classes, None if owners is None else owners[train])
 
+    def class_sizes(self) -> tuple[int, ...]:
+        return tuple(self.train.labels.bincount(minlength=len(self.classes)).tolist())
+
     def to(self, device: torch.device) -> Self:
         return replace(self, train=self.train.to(device), test=self.test.to(device))
 

@@ -19,6 +19,9 @@ Array = NDArray[Any]
 KEYS = ("x", "y", "client", "x_test", "y_test")
 SPELLINGS = {"x_train": "x", "y_train": "y", "clients": "client"}
 LARGE_INPUT = 100
+DARKEST_IMAGE = 16
+# What missing values turn into under .astype(str).
+MISSING = ("", "nan", "None", "<NA>", "NaT")
 
 
 def read_npz(path: Path) -> Dataset:
@@ -31,11 +34,15 @@ def read_npz(path: Path) -> Dataset:
     values = dataset.train.values
     if values.is_floating_point() and (largest := max(-values.min().item(), values.max().item())) > LARGE_INPUT:
         warnings.append(f"{path.name}: x reaches {largest:.3g} and is used as given. Standardise it if training fails.")
+    if values.dtype == torch.uint8 and values.max() <= DARKEST_IMAGE:
+        warnings.append(f"{path.name}: x is uint8, so 0 to 255 is scaled to [−1, 1]. If it is no image, save floats.")
+    if unseen := _only_in(dataset.test, dataset.train, dataset.classes):
+        warnings.append(f"{path.name}: no training row has the test label {unseen}.")
     return replace(dataset, warnings=tuple(warnings))
 
 
 def _load(path: Path) -> tuple[dict[str, Array], list[str]]:
-    if not zipfile.is_zipfile(path):
+    if not (zipfile.is_zipfile(path) and _starts_as_zip(path)):
         raise InputError("this is not a whole .npz archive. Save it again with numpy.savez(path, x=inputs, y=labels).")
     arrays: dict[str, Array] = {}
     ignored = []
@@ -54,6 +61,11 @@ def _load(path: Path) -> tuple[dict[str, Array], list[str]]:
                 "Save it with numpy.savez(path, x=inputs, y=labels)."
             )
     return arrays, ignored
+
+
+def _starts_as_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
 
 
 def _member(archive: Any, key: str) -> Array:
@@ -91,7 +103,13 @@ def _dataset(arrays: dict[str, Array]) -> Dataset:
     if (test.shape, test.values.dtype) != (train.shape, train.values.dtype):
         x, x_test = (f"{arrays[key].dtype} of shape {arrays[key].shape}" for key in ("x", "x_test"))
         raise InputError(f"x is {x} but x_test is {x_test}. Prepare both in the same way.")
+    if (unseen := _only_in(test, train, classes)) and (untested := _only_in(train, test, classes)):
+        raise InputError(f"only y has {untested}, and only y_test has {unseen}. Write the labels the same way in both.")
     return Dataset(train, test, classes, owners)
+
+
+def _only_in(first: Samples, second: Samples, classes: tuple[str, ...]) -> str:
+    return ", ".join(classes[label] for label in np.setdiff1d(first.labels, second.labels)[:5])
 
 
 def _inputs(key: str, array: Array) -> Tensor:
@@ -114,7 +132,8 @@ def _channels_first(images: Array) -> Array:
 
 
 def _labels(key: str, array: Array) -> Array:
-    if array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
+    is_table = array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "fiub"
+    if is_table and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
         return array.argmax(axis=1)
     column = _column(key, array)
     if column.dtype.kind == "U":
@@ -133,7 +152,18 @@ def _column(key: str, array: Array) -> Array:
         column = np.char.decode(column, "utf-8", "backslashreplace")
     if column.dtype.kind == "U":
         column = np.char.strip(column)
-    missing = np.isin(column, ("", "nan")) if column.dtype.kind == "U" else ~np.isfinite(column)
+    missing = np.isin(column, MISSING) if column.dtype.kind == "U" else ~np.isfinite(column)
     if missing.any():
-        raise InputError(f"{key}[{missing.argmax()}] is missing. Fill or drop such rows.")
+        row = missing.argmax()
+        raise InputError(f"{key}[{row}] is missing ({str(column[row])!r}). Fill, rename or drop such rows.")
+    if column.dtype.kind == "U":
+        _check_spelling(key, np.unique(column).tolist())
     return column
+
+
+def _check_spelling(key: str, names: list[str]) -> None:
+    first_spellings: dict[str, str] = {}
+    for name in names:
+        # Single letters may well be different classes.
+        if len(name) > 1 and (first := first_spellings.setdefault(name.lower(), name)) != name:
+            raise InputError(f"{key} has both {first!r} and {name!r}. Spell them alike, with numpy.char.lower.")

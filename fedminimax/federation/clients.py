@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.data import Partition
+from fedminimax.data.augment import crop_and_flip
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Buffers
@@ -40,7 +42,7 @@ class Clients:
         self._rows = [partition[client] for client in ids]
         self._optimiser = LocalOptimiser(config, self.game, rates)
         self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}
-        self._losses: list[Tensor] = []
+        self._losses: list[dict[str, Tensor]] = []
         self._reports: dict[str, Tensor] = {}
         self._gradients = 0
 
@@ -66,14 +68,15 @@ class Clients:
         """
         z = z.expand(len(self), -1)
         if self._ids:
-            field, loss, buffers = self._engine.measure(z, batch, self._buffers)
+            field, losses, buffers = self._engine.measure(z, batch, self._buffers)
         else:
-            field, loss, buffers = torch.zeros_like(z), z.new_zeros(0), self._buffers
+            field, buffers = torch.zeros_like(z), self._buffers
+            losses = dict.fromkeys(self._engine.loss_names, z.new_zeros(0))
         self._gradients += batch.labels.numel()
         if track:
             if not self._losses:
                 self._reports["field_norm"] = field.norm(dim=1)
-            self._losses.append(loss)
+            self._losses.append(losses)
             self._buffers = buffers
         return field
 
@@ -103,7 +106,8 @@ class Clients:
         """Add to an algorithm's reply what travels with every one: buffers and reports."""
         changes: Buffers = {}
         if self._losses:
-            self._reports["train_loss"] = torch.stack(self._losses).mean(0)
+            for name in self._engine.loss_names:
+                self._reports[name] = torch.stack([losses[name] for losses in self._losses]).mean(0)
             for name, old in self._request.buffers.items():
                 new = self._buffers[name]
                 change = new - old if old.is_floating_point() else new.long() - old.long()
@@ -128,4 +132,7 @@ class Clients:
     def _batch(self, rows: Tensor, ids: list[int], step: int) -> Batch:
         train = self.game.task.dataset.train
         place = (self._request.round, self._request.phase, step)
-        return Batch(train.inputs(rows).to(self.game.dtype), train.labels[rows], ids, self._config.seed, place)
+        batch = Batch(train.inputs(rows).to(self.game.dtype), train.labels[rows], ids, self._config.seed, place)
+        if self._config.augment:
+            return replace(batch, inputs=crop_and_flip(batch.inputs, batch.streams("augmentation")))
+        return batch

@@ -1,16 +1,16 @@
 """Computing the field G = (∇x loss_x, ∇y loss_y) for a group of clients."""
 
-from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, describe
 from fedminimax.federation.fused import fuse
 from fedminimax.federation.game import Buffers, Game
-from fedminimax.federation.one_by_one import batch_norms, run_one_by_one
+from fedminimax.federation.points import FusedPoint, ResidentPoint
 from fedminimax.tasks import Batch
 
 # A group that outgrows the processor's cache loses to a loop over clients. A GPU is limited only by its memory.
@@ -23,19 +23,22 @@ SMALLEST_PIECE = 64
 
 class Measurement(NamedTuple):
     field: Tensor  # [clients, parameters]
-    loss: Tensor  # [clients]
+    losses: dict[str, Tensor]  # [clients], by their names in the log
     buffers: Buffers  # as the pass left them
 
 
 class Engine:
     def __init__(self, game: Game, config: Config) -> None:
-        if config.batch_size == 1 and any(map(batch_norms, game.networks.values())):
+        if config.batch_size == 1 and game.batch_norms:
             raise InputError("the model has BatchNorm, which cannot train on one sample. Raise --batch-size.")
         self.game = game
-        self.fused = {name: fuse(network) if config.fuse else None for name, network in game.networks.items()}
+        self._fused = {name: fused for name, network in game.networks.items() if (fused := fuse(network))}
+        self.steps_together = config.fuse and len(self._fused) == len(game.networks)
         self._l1 = game.on_weights(config.l1) if config.l1 else None
         self._l2 = game.on_weights(config.l2) if config.l2 else None
-        self._bytes_per_sample = self._measure_activations()
+        self.loss_names = list(self._trial(samples=2).losses)
+        # What a backward pass keeps for each further sample.
+        self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, PIECE_BYTES // self._bytes_per_sample)
 
     def group_size(self, batch_size: int) -> int:
@@ -45,41 +48,60 @@ class Engine:
 
     def measure(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         """Each client's field on its batch. `z` and `buffers` have a row for each client, and are left unchanged."""
-        leaves = [view.requires_grad_() for view in self.game.views(z.detach())]
-        point = _Point(self, leaves, buffers, batch)
-        with torch.enable_grad():
-            primal_losses, dual_losses = self.game.task.losses(point, batch)
-            if dual_losses is None:
-                gradients = _gradients(primal_losses, leaves)
-            else:
-                x, y = leaves[: self.game.primal_slots], leaves[self.game.primal_slots :]
-                gradients = _gradients(primal_losses, x, keep_graph=True) + _gradients(dual_losses, y)
-        field = torch.cat([gradient.reshape(len(z), -1) for gradient in gradients], dim=1)
+        if self.steps_together:
+            result = self._differentiate(FusedPoint(self.game, self._fused, z, buffers), batch)
+        else:
+            result = _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
+        if self._l1 is not None:
+            result.field.addcmul_(self._l1, z.sign())
+        if self._l2 is not None:
+            result.field.addcmul_(self._l2, z)
+        return result
+
+    def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
+        own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
+        return self._differentiate(ResidentPoint(self.game, z[index], own_buffers, own_batch), own_batch)
+
+    @torch.enable_grad()
+    def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
+        primal_losses, dual_losses = self.game.task.losses(point, batch)
+        if dual_losses is None:
+            gradients = _gradients(primal_losses, point.leaves)
+        else:
+            x, y = point.leaves[: self.game.primal_slots], point.leaves[self.game.primal_slots :]
+            gradients = _gradients(primal_losses, x, keep_graph=True) + _gradients(dual_losses, y)
+        field = torch.cat([gradient.reshape(len(batch.clients), -1) for gradient in gradients], dim=1)
         if dual_losses is None:
             self.game.y(field).neg_()
-        if self._l1 is not None:
-            field.addcmul_(self._l1, z.sign())
-        if self._l2 is not None:
-            field.addcmul_(self._l2, z)
-        return Measurement(field, primal_losses.detach().mean(1), point.buffers)
+        named = {"train_loss": primal_losses, "dual_loss": dual_losses}
+        means = {name: losses.detach().mean(1) for name, losses in named.items() if losses is not None}
+        return Measurement(field, means, point.buffers())
 
-    def _measure_activations(self) -> int:
-        """The bytes that a backward pass keeps for each sample: the difference between batches of 2 and of 3."""
-        return max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
-
-    def _saved_bytes(self, samples: int) -> int:
+    def _trial(self, samples: int) -> Measurement:
+        """One pass that leaves no trace."""
         train = self.game.task.dataset.train
         rows = torch.zeros((1, samples), dtype=torch.int64, device=self.game.task.device)
-        batch = Batch(train.inputs(rows).to(self.game.dtype), train.labels[rows], [0], 0, (0, "sizing", 0))
+        batch = Batch(train.inputs(rows).to(self.game.dtype), train.labels[rows], [0], 0, (0, "trial", 0))
         z, buffers = self.game.read()
+        try:
+            trial = self.measure(z[None], batch, {name: buffer[None] for name, buffer in buffers.items()})
+            self.game.write(z, buffers)
+        except Exception as error:
+            raise InputError(
+                f"a training step of --model fails with {describe(error)}. "
+                "In training mode it must give one tensor that can be differentiated."
+            ) from error
+        return trial
+
+    def _saved_bytes(self, samples: int) -> int:
         sizes = []
 
-        def count(tensor: Tensor) -> Any:
+        def count(tensor: Tensor) -> Tensor:
             sizes.append(tensor.numel() * tensor.element_size())
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            self.measure(z[None], batch, {name: buffer[None] for name, buffer in buffers.items()})
+            self._trial(samples)
         return sum(sizes)
 
 
@@ -89,27 +111,9 @@ def _gradients(losses: Tensor, leaves: list[Tensor], keep_graph: bool = False) -
     return torch.autograd.grad(losses, leaves, weights, retain_graph=keep_graph, materialize_grads=True)
 
 
-class _Point:
-    """The `Point` that a task's losses see."""
-
-    def __init__(self, engine: Engine, leaves: list[Tensor], buffers: Buffers, batch: Batch) -> None:
-        self._engine, self._batch, self.buffers = engine, batch, buffers
-        self._calls = 0
-        self._weights: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for slot, leaf in zip(engine.game.slots, leaves, strict=True):
-            self._weights[slot.part][slot.name] = leaf
-
-    def __getitem__(self, variable: str) -> Tensor:
-        return self._weights[variable][""]
-
-    def run(self, network: str, inputs: Tensor) -> Tensor:
-        self._calls += 1
-        if fused := self._engine.fused[network]:
-            return fused(self._weights[network], inputs)
-        prefix = f"{network}."
-        own = {name.removeprefix(prefix): rows for name, rows in self.buffers.items() if name.startswith(prefix)}
-        seeds = self._batch.seeds(f"module call {self._calls}")
-        module = self._engine.game.networks[network]
-        outputs, own = run_one_by_one(module, self._weights[network], own, inputs, seeds)
-        self.buffers = self.buffers | {prefix + name: rows for name, rows in own.items()}
-        return outputs
+def _joined(parts: Sequence[Measurement]) -> Measurement:
+    if len(parts) == 1:
+        return parts[0]
+    fields, *tables = zip(*parts, strict=True)
+    losses, buffers = ({name: torch.cat([row[name] for row in table]) for name in table[0]} for table in tables)
+    return Measurement(torch.cat(fields), losses, buffers)

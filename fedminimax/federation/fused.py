@@ -22,7 +22,7 @@ Layout = Literal["stacked", "side by side", "either"]
 @dataclass(frozen=True)
 class Rule:
     layout: Layout
-    # Called with the layer, the activations, and the layer's weight and bias where it has them.
+    # Called with the layer, the activations, and by name the layer's parameters and buffers.
     apply: Callable[..., Tensor]
     supports: Callable[[Any], bool] = lambda layer: True
 
@@ -48,10 +48,38 @@ def _convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | Non
     return functional.conv2d(x, weight.flatten(0, 1), bias, layer.stride, layer.padding, layer.dilation, groups)
 
 
+def _transposed_convolution(layer: nn.ConvTranspose2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    bias = None if bias is None else bias.flatten()
+    geometry = (layer.stride, layer.padding, layer.output_padding, len(weight) * layer.groups, layer.dilation)
+    return functional.conv_transpose2d(x, weight.flatten(0, 1), bias, *geometry)  # type: ignore[arg-type]
+
+
+def _batch_norm(layer: Any, x: Tensor, num_batches_tracked: Tensor | None = None, **tensors: Tensor) -> Tensor:
+    """Side by side, each client's channels are simply more channels."""
+    # One sample has no batch statistics, so a client that small uses the running ones.
+    training = len(x) > 1 or num_batches_tracked is None
+    if training and num_batches_tracked is not None:
+        num_batches_tracked += 1
+    flat = dict.fromkeys(("running_mean", "running_var")) | {name: rows.flatten() for name, rows in tensors.items()}
+    return functional.batch_norm(x, training=training, momentum=layer.momentum, eps=layer.eps, **flat)
+
+
+def _stacked_batch_norm(layer: nn.BatchNorm1d, x: Tensor, **tensors: Tensor) -> Tensor:
+    return _stacked(_batch_norm(layer, x.transpose(0, 1).flatten(1, 2), **tensors), len(x))
+
+
+def _is_usual_batch_norm(layer: Any) -> bool:
+    return layer.training and layer.momentum is not None
+
+
+USUAL_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
 ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
 RULES: dict[type[nn.Module], Rule] = {
     nn.Linear: Rule("stacked", _linear),
     nn.Conv2d: Rule("side by side", _convolution, lambda layer: layer.padding_mode == "zeros"),
+    nn.ConvTranspose2d: Rule("side by side", _transposed_convolution),
+    nn.BatchNorm1d: Rule("stacked", _stacked_batch_norm, _is_usual_batch_norm),
+    nn.BatchNorm2d: Rule("side by side", _batch_norm, _is_usual_batch_norm),
     nn.MaxPool2d: Rule("side by side", _as_it_is),
     nn.AvgPool2d: Rule("side by side", _as_it_is),
     nn.Flatten: Rule("stacked", _per_sample, lambda layer: layer.start_dim >= 1),
@@ -65,29 +93,35 @@ class Fused:
 
     def __init__(self, layers: list[tuple[str, nn.Module]]) -> None:
         self._steps = [
-            (RULES[type(layer)], layer, [name for name, _ in layer.named_parameters(prefix)])
+            (RULES[type(layer)], layer, {name: f"{prefix}.{name}".lstrip(".") for name in _tensor_names(layer)})
             for prefix, layer in _pool_before_relu(layers)
         ]
         self._works_in_place = any(getattr(layer, "inplace", False) for _, layer in layers)
 
-    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+    def __call__(self, weights: Weights, buffers: Weights, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the outputs and the buffers as the pass left them. Every tensor has a row for each client."""
         x = x.clone() if self._works_in_place else x  # The batch may be used again.
-        clients, layout = len(x), "stacked"
-        for rule, layer, names in self._steps:
+        buffers = {name: rows.clone(memory_format=torch.contiguous_format) for name, rows in buffers.items()}
+        tensors, clients, layout = {**weights, **buffers}, len(x), "stacked"
+        for rule, layer, paths in self._steps:
             if rule.layout not in (layout, "either"):
                 x, layout = _side_by_side(x) if layout == "stacked" else _stacked(x, clients), rule.layout
-            x = rule.apply(layer, x, *(weights[name] for name in names))
-        return x if layout == "stacked" else _stacked(x, clients)
+            x = rule.apply(layer, x, **{name: tensors[path] for name, path in paths.items()})
+        return x if layout == "stacked" else _stacked(x, clients), buffers
 
 
 def fuse(network: nn.Module) -> Fused | None:
     """The fused form of a plain chain of known layers. Anything that might behave otherwise gives None."""
     layers = list(_chain(network, ""))
     known = all(type(layer) in RULES and RULES[type(layer)].supports(layer) for _, layer in layers)
-    parameters = [parameter for _, layer in layers for parameter in layer.parameters()]
-    untied = len(parameters) == len(list(network.parameters()))
-    plain = untied and all(p.requires_grad for p in parameters) and not any(map(_customised, network.modules()))
-    return Fused(layers) if known and plain else None
+    names = [name for _, layer in layers for name in _tensor_names(layer)]
+    untied = len(names) == len(_tensor_names(network)) and set(names) <= USUAL_TENSORS
+    trainable = all(parameter.requires_grad for parameter in network.parameters())
+    return Fused(layers) if known and untied and trainable and not any(map(_customised, network.modules())) else None
+
+
+def _tensor_names(module: nn.Module) -> list[str]:
+    return [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
 
 
 def _chain(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedminimax.models.building import batch_norms
 from fedminimax.tasks import Task
 
 Buffers = dict[str, Tensor]
@@ -24,6 +25,10 @@ class Game:
         self.task = task
         parts = {**task.primal, **task.dual}
         self.networks = {name: part.to(task.device) for name, part in parts.items() if isinstance(part, nn.Module)}
+        self.variables = {name: part for name, part in parts.items() if isinstance(part, nn.Parameter)}
+        # A layer that the model's author left in evaluation mode, such as a frozen BatchNorm, stays in it.
+        self._training = [layer for network in self.networks.values() for layer in network.modules() if layer.training]
+        self.batch_norms = [layer for net in self.networks.values() for layer in batch_norms(net) if layer.training]
         self.slots = [slot for name, part in parts.items() for slot in _slots(name, part)]
         self.dtype = self.slots[0].parameter.dtype
         for slot in self.slots:
@@ -68,7 +73,18 @@ class Game:
     def read(self) -> tuple[Tensor, Buffers]:
         """A copy of what the task's parts hold."""
         z = torch.cat([slot.parameter.detach().flatten() for slot in self.slots])
-        return z, {name: buffer.clone() for name, buffer in self._buffers().items()}
+        return z, self.read_buffers()
+
+    def read_buffers(self) -> Buffers:
+        return {name: buffer.detach().clone() for name, buffer in self._buffers().items()}
+
+    def train(self, batch_size: int) -> None:
+        for layer in self._training:
+            layer.training = True
+        if batch_size == 1:
+            # One sample has no batch statistics, so a client that small uses the running ones.
+            for layer in self.batch_norms:
+                layer.eval()
 
     @torch.no_grad()
     def write(self, z: Tensor, buffers: Mapping[str, Tensor]) -> None:

@@ -1,10 +1,14 @@
-"""How a client turns a direction into a step: rates and their schedules, clipping, momentum and weight decay."""
+"""How a client turns a direction into a step: rates and their schedules, clipping, momentum, Adam and weight decay."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.federation.game import Game
+
+ADAM_EPSILON = 1e-8
 
 
 def scheduled_rates(config: Config, round: int, algorithm_scale: float) -> tuple[float, float]:
@@ -17,24 +21,42 @@ def scheduled_rates(config: Config, round: int, algorithm_scale: float) -> tuple
     return scale * config.primal_lr, scale * config.dual_lr
 
 
+class Memory(NamedTuple):
+    steps: int = 0
+    velocity: Tensor | float = 0
+    squares: Tensor | float = 0
+
+
 class LocalOptimiser:
-    """Serves one group of clients for one phase, so momentum starts afresh each round."""
+    """Serves one group of clients for one phase, so its memory starts afresh each round."""
 
     def __init__(self, config: Config, game: Game, rates: Tensor) -> None:
         self._config, self._game, self._rates = config, game, rates
         self._shrink = 1 - rates * game.on_weights(config.weight_decay) if config.weight_decay else None
-        self._velocity: Tensor | None = None
+        self._rule = self._adam if config.optimiser == "adam" else self._heavy_ball
+        self._memory = Memory()
 
     def step(self, z: Tensor, direction: Tensor, *, remember: bool) -> Tensor:
-        config = self._config
-        if config.clip:
+        if clip := self._config.clip:
             norms = torch.linalg.vector_norm(direction, dim=-1, keepdim=True, dtype=torch.float64)
-            direction = direction * (config.clip / norms.clamp(min=config.clip)).to(z.dtype)
-        if config.momentum:
-            if self._velocity is not None:
-                direction = config.momentum * self._velocity + (1 - config.dampening) * direction
-            if remember:
-                self._velocity = direction
+            direction = direction * (clip / norms.clamp(min=clip)).to(z.dtype)
+        direction, memory = self._rule(direction, self._memory)
+        if remember:
+            self._memory = memory
         if self._shrink is not None:
             z = z * self._shrink
         return self._game.project(torch.addcmul(z, self._rates, direction, value=-1))
+
+    def _heavy_ball(self, direction: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        if not self._config.momentum:
+            return direction, memory
+        if memory.steps:
+            direction = (1 - self._config.dampening) * direction + self._config.momentum * memory.velocity
+        return direction, Memory(memory.steps + 1, direction)
+
+    def _adam(self, direction: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        beta1, beta2, steps = self._config.beta1, self._config.beta2, memory.steps + 1
+        velocity = (1 - beta1) * direction + beta1 * memory.velocity
+        squares = (1 - beta2) * direction.square() + beta2 * memory.squares
+        scale = (squares / (1 - beta2**steps)).sqrt_().add_(ADAM_EPSILON).mul_(1 - beta1**steps)
+        return velocity / scale, Memory(steps, velocity, squares)

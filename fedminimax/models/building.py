@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedminimax.config import Config, user_code
-from fedminimax.config.catalog import MODELS
+from fedminimax.config.catalog import GANS, MODELS, Catalog
 from fedminimax.errors import InputError, describe
 
 
@@ -16,9 +17,7 @@ def build_classifier(config: Config, examples: Tensor, classes: int) -> nn.Modul
     """A network with a score per class, or with a single score when there are two classes."""
     arguments = dict(config.model_args)
     outputs = arguments.pop("outputs", classes)
-    network = _call(config, tuple(examples.shape[1:]), outputs, **arguments)
-    if not isinstance(network, nn.Module):
-        raise InputError(f"{_named(config)} returned {type(network).__name__}. It must return a torch.nn.Module.")
+    network = _call(config, _factory(config, MODELS), tuple(examples.shape[1:]), outputs, **arguments)
     scores = _try_on(config, network, examples)
     shape = tuple(scores.shape) if isinstance(scores, Tensor) else ()
     width = shape[1] if len(shape) == 2 else 1
@@ -30,46 +29,83 @@ def build_classifier(config: Config, examples: Tensor, classes: int) -> nn.Modul
     return network
 
 
+def build_gan(config: Config, image_shape: tuple[int, ...], classes: int) -> nn.Module:
+    """A module with a `generator` and a `discriminator`. `classes` is 0 for an unconditional GAN."""
+    latent_size, outputs = config.latent_size + classes, max(1, classes)
+    factory, arguments = _factory(config, GANS), {"latent_size": latent_size, **config.model_args}
+    if config.width:
+        arguments["width"] = config.width
+    if config.loss == "wgan_gp" and "discriminator_norm" in inspect.signature(factory).parameters:
+        arguments.setdefault("discriminator_norm", False)
+    pair = _call(config, factory, image_shape, outputs, **arguments)
+    parts = dict(pair.named_children())
+    if not {"generator", "discriminator"} <= set(parts):
+        raise InputError(f"{_named(config)} must return a module that has a `generator` and a `discriminator`.")
+    if config.loss == "wgan_gp" and batch_norms(parts["discriminator"]):
+        raise InputError(
+            "WGAN-GP's penalty is per sample, and BatchNorm mixes samples. Take it out of the discriminator."
+        )
+    for name, given, wanted in (("generator", (latent_size,), image_shape), ("discriminator", image_shape, (outputs,))):
+        shape = getattr(_try_on(config, parts[name], torch.zeros(2, *given)), "shape", ())
+        if (shape[1:] or (1,)) != wanted:
+            raise InputError(f"the {name} of {_named(config)} gives shape {tuple(shape[1:])}. It must give {wanted}.")
+    return pair
+
+
+def batch_norms(network: nn.Module) -> list[nn.Module]:
+    return [module for module in network.modules() if isinstance(module, _BatchNorm)]
+
+
 def _named(config: Config) -> str:
     return f"--model {getattr(config.model, '__name__', config.model)}"
 
 
-def _factory(config: Config) -> Callable[..., Any]:
+def _factory(config: Config, built_in: Catalog) -> Callable[..., Any]:
     model = config.model
     if isinstance(model, str):
-        model = MODELS.load(model) if model in MODELS else user_code.load(model)
+        if ":" not in model and model not in built_in:
+            raise InputError(f"--task {config.task} cannot use --model {model}. Use {', '.join(built_in.names)}.")
+        model = built_in.load(model) if model in built_in else user_code.load(model)
     if isinstance(model, nn.Module) or not callable(model):
         raise InputError("--model must be a function or class that builds the model: name(input_shape, outputs).")
     return model
 
 
-def _call(config: Config, *positional: Any, **keywords: Any) -> Any:
-    factory = _factory(config)
+def _call(config: Config, factory: Callable[..., Any], /, *positional: Any, **keywords: Any) -> nn.Module:
     signature = inspect.signature(factory)
     try:
         signature.bind(*positional, **keywords)
     except TypeError as error:
         raise InputError(
-            f"{_named(config)} is called with (input_shape, outputs) and --model-args, but takes "
+            f"{_named(config)} is called with ({', '.join(['input_shape', 'outputs', *keywords])}), but takes "
             f"({', '.join(signature.parameters)}): {error}."
         ) from None
     try:
-        return factory(*positional, **keywords)
+        network = factory(*positional, **keywords)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"building {_named(config)} failed with {describe(error)}. Check --model-args.") from error
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{_named(config)} returned {type(network).__name__}. It must return a torch.nn.Module.")
+    # Ranks take the place of DataParallel, whose prefix would also end up in every saved key.
+    return network.module if isinstance(network, nn.DataParallel) else network
 
 
 def _try_on(config: Config, network: nn.Module, examples: Tensor) -> Any:
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     if not trainable:
         raise InputError(f"{_named(config)} has no parameter to train. Unfreeze one.")
+    # Single layers in evaluation mode were frozen on purpose. A whole model in it was just loaded that way.
+    modes = {layer: layer.training or not network.training for layer in network.modules()}
     try:
         with torch.no_grad():
-            return network.cpu().eval()(examples.to(trainable[0].dtype))
+            return network.eval()(examples.to(trainable[0].device, trainable[0].dtype))
     except Exception as error:
         raise InputError(
             f"{_named(config)} fails on samples of shape {tuple(examples.shape[1:])} with {describe(error)}. "
-            "Size its layers from input_shape."
+            "Size its layers from input_shape, and expect floats."
         ) from error
+    finally:
+        for layer, training in modes.items():
+            layer.training = training

@@ -56,9 +56,11 @@ def _channels(input_shape: tuple[int, ...]) -> int:
 def _as_image(name: str, input_shape: tuple[int, ...], smallest_side: int) -> list[nn.Module]:
     """The layers, if any, that give the input a channel dimension."""
     if len(input_shape) not in (2, 3) or min(input_shape[-2:]) < smallest_side:
+        channels_last = len(input_shape) == 3 and input_shape[2] <= 4
+        fix = "Save x.transpose(0, 3, 1, 2)." if channels_last else "Use --model mlp."
         raise InputError(
             f"--model {name} needs images of shape (channels, height, width) and at least "
-            f"{smallest_side}×{smallest_side} pixels, but the samples have shape {input_shape}. Use --model mlp."
+            f"{smallest_side}×{smallest_side} pixels, but the samples have shape {input_shape}. {fix}"
         )
     return [nn.Unflatten(1, (1, input_shape[0]))] if len(input_shape) == 2 else []
 

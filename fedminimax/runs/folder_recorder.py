@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from fedminimax.config import Config
 from fedminimax.data import Partition
@@ -21,7 +20,7 @@ from fedminimax.runs.plan import describe_run
 from fedminimax.runs.progress import Progress, figures, warn
 from fedminimax.runs.recorder import Recorder
 from fedminimax.runs.stopwatch import Stopwatch
-from fedminimax.tasks import Evaluation
+from fedminimax.tasks import Evaluation, Task
 from fedminimax.version import __version__
 
 # Drawing takes longer than a small model's round, so there is a picture after each such part of the run.
@@ -29,15 +28,16 @@ PICTURES_PER_RUN = 4
 
 
 class FolderRecorder(Recorder):
-    def __init__(self, config: Config, ranks: int, stopwatch: Stopwatch) -> None:
+    def __init__(self, config: Config, ranks: int, spilled_bytes: int, stopwatch: Stopwatch) -> None:
         self._config, self._ranks, self._stopwatch = config, ranks, stopwatch
         self._round, self._last_picture = 0, 0
         self._settings: Mapping[str, Any] = {}
         self._metrics: Mapping[str, float] = {}
+        self._method = ""
         self._warnings: list[str] = []
         self._collapsed = False
         self._progress: Progress | None = None
-        self._folder = RunFolder.create(config)
+        self._folder = RunFolder.create(config, spilled_bytes)
         super().__init__(self._folder.path)
         try:
             self._write_status("running")
@@ -63,14 +63,15 @@ class FolderRecorder(Recorder):
 
     def evaluated(self, row: Mapping[str, float], extras: Mapping[str, float], evaluation: Evaluation) -> None:
         assert self._progress is not None
-        round, rounds = self._round, self._config.rounds
+        round = self._round
         if not self._metrics:
             self._board.add_settings(self._settings, evaluation.metrics)
-        self._metrics = evaluation.metrics
+            if evaluation.method:
+                self._board.add_text("scored_with", evaluation.method)
+                self._progress.say(f"{'scores':<8} {evaluation.method}")
+        self._metrics, self._method = evaluation.metrics, evaluation.method
         self._folder.append_metrics(row)
-        if evaluation.roc and (round == rounds or round - self._last_picture >= rounds / PICTURES_PER_RUN):
-            self._board.add_picture("roc", round, pictures.roc_picture(evaluation.roc))
-            self._last_picture = round
+        self._draw(evaluation)
         self._board.add_scalars(round, {**row, **extras})
         self._progress.show(round, {**evaluation.metrics, "train_loss": row["train_loss"]})
         if round and evaluation.collapse and not self._collapsed:
@@ -79,8 +80,23 @@ class FolderRecorder(Recorder):
             self._warn(f"training has collapsed by round {round}: {evaluation.collapse}. Lower {rate}.")
         self._write_status("running")
 
-    def save_model(self, model: nn.Module) -> None:
-        self._folder.write_model(model)
+    def _draw(self, evaluation: Evaluation) -> None:
+        round, rounds = self._round, self._config.rounds
+        if evaluation.samples is not None:
+            grid = pictures.grid_picture(*evaluation.samples)
+            self._folder.write(f"samples-{round:06}.png", grid)
+            self._board.add_picture("samples", round, grid)
+        if round == rounds or round - self._last_picture >= rounds / PICTURES_PER_RUN:
+            self._last_picture = round
+            if evaluation.roc:
+                self._board.add_picture("roc", round, pictures.roc_picture(evaluation.roc))
+            if evaluation.class_shares:
+                histogram = pictures.class_histogram(evaluation.class_shares)
+                self._folder.write("classes.png", histogram)
+                self._board.add_picture("classes", round, histogram)
+
+    def save_model(self, task: Task) -> None:
+        self._folder.write_model(task.model, task.dataset)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._progress:
@@ -89,6 +105,8 @@ class FolderRecorder(Recorder):
         if error is None:
             seconds = self._stopwatch.seconds["training"]
             print(f"Finished round {self._round} after {seconds:.1f} s of training: {figures(self._metrics)}")
+            if self._method:
+                print(f"Scored with: {self._method}")
             print(f"Run folder: {self.path}\nTo see it: tensorboard --logdir {shlex.quote(str(self.path))}", flush=True)
         self._board.close()
 
@@ -105,6 +123,7 @@ class FolderRecorder(Recorder):
             "ranks": self._ranks,
             "versions": versions | {"torch": torch.__version__, "numpy": np.__version__},
             "seconds": self._stopwatch.seconds,
+            "scored_with": self._method or None,
             "warnings": self._warnings,
             "error": describe(error) if isinstance(error, Exception) else None,
         }

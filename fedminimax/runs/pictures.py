@@ -1,11 +1,13 @@
 """The figures of a run, drawn without pyplot so that a notebook's own plots are left alone."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
 
 from fedminimax.data import Dataset, Partition
 from fedminimax.metrics.roc import Roc
@@ -48,6 +50,32 @@ def roc_picture(roc: Roc) -> bytes:
     axes.plot(roc.false_positive_rate, roc.true_positive_rate)
     axes.set(xlabel="false positive rate", ylabel="true positive rate", title=f"test AUC {roc.auc:.4f}")
     return _png(figure)
+
+
+def class_histogram(shares: Mapping[str, tuple[float, float]]) -> bytes:
+    figure = Figure(figsize=(6, 3), layout="constrained")
+    axes = figure.subplots()
+    edges = np.arange(len(shares) + 1) - 0.5
+    generated, real = zip(*shares.values(), strict=True)
+    axes.stairs(generated, edges, fill=True, label="generated")
+    axes.stairs(real, edges, color="black", label="real")
+    axes.set(xlabel="class, as the feature network sees it", ylabel="share of images")
+    if len(shares) <= MOST_CLASSES_DRAWN:
+        axes.set_xticks(range(len(shares)), [name[:12] for name in shares], parse_math=False)
+    figure.legend(loc="outside upper center", ncols=2)
+    return _png(figure)
+
+
+def grid_picture(images: Tensor, columns: int) -> bytes:
+    """Images of bytes, [count, channels, height, width], in rows with white lines between them."""
+    columns = min(columns, len(images))
+    framed = np.pad(images.cpu().numpy(), [(0, -len(images) % columns), (0, 0), (0, 1), (0, 1)], constant_values=255)
+    _, channels, height, width = framed.shape
+    rows = framed.reshape(-1, columns, channels, height, width).transpose(0, 3, 1, 4, 2)
+    pixels = rows.reshape(-1, columns * width, channels)[:-1, :-1]
+    content = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if channels == 1 else pixels).save(content, format="png")
+    return content.getvalue()
 
 
 def _band_name(classes: Sequence[str]) -> str:

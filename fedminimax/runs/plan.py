@@ -18,7 +18,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
     config, data = task.config, task.dataset
     dropping = f", of whom up to {config.drop_ratio:.0%} drop out" if config.drop_ratio else ""
     rates = f"rates {config.primal_lr:g} and {config.dual_lr:g}" if task.dual else f"rate {config.primal_lr:g}"
-    stepping = "together" if all(engine.fused.values()) else "one by one"
+    stepping = "together" if engine.steps_together else "one by one"
     lines = {
         "task": f"{config.task}; {task.summary}",
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training and {len(data.test):,} test rows "

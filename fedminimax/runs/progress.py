@@ -17,6 +17,9 @@ class Progress:
     def advance(self) -> None:
         self._bar.update()
 
+    def say(self, line: str) -> None:
+        self._bar.write(line, file=sys.stdout)
+
     def show(self, round: int, metrics: Mapping[str, float]) -> None:
         if not self._bar.disable:
             self._bar.set_postfix_str(figures(metrics))
@@ -34,4 +37,4 @@ def warn(message: str) -> None:
 
 
 def figures(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:#.4g}" for name, value in metrics.items())
+    return "  ".join(f"{name} {value:{'d' if isinstance(value, int) else '#.4g'}}" for name, value in metrics.items())

@@ -5,14 +5,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from torch import nn
-
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.data import Partition
 from fedminimax.federation.engine import Engine
 from fedminimax.runs.stopwatch import Stopwatch
-from fedminimax.tasks import Evaluation
+from fedminimax.tasks import Evaluation, Task
 
 
 class Recorder:
@@ -33,16 +31,16 @@ class Recorder:
     def evaluated(self, row: Mapping[str, float], extras: Mapping[str, float], evaluation: Evaluation) -> None:
         """`row` is a row of metrics.csv, and `extras` are for TensorBoard alone."""
 
-    def save_model(self, model: nn.Module) -> None: ...
+    def save_model(self, task: Task) -> None: ...
 
 
-def open_recorder(config: Config, communicator: Communicator, stopwatch: Stopwatch) -> Recorder:
+def open_recorder(config: Config, spilled_bytes: int, communicator: Communicator, stopwatch: Stopwatch) -> Recorder:
     recorder = None
     with communicator.failing_together():
         if communicator.is_leader:
             # The other ranks need not import matplotlib and TensorBoard.
             from fedminimax.runs.folder_recorder import FolderRecorder
 
-            recorder = FolderRecorder(config, communicator.world_size, stopwatch)
+            recorder = FolderRecorder(config, communicator.world_size, spilled_bytes, stopwatch)
     path = communicator.gather_json(recorder and str(recorder.path))[0]
     return recorder or Recorder(Path(path))

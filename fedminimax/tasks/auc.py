@@ -46,7 +46,7 @@ class Auc(Task):
         return spread + (1 + alpha) * (2 * signed * s) - p * (1 - p) * alpha.square()
 
     def evaluate(self, communicator: Communicator) -> Evaluation:
-        logits = logit(predict(self.model, self.dataset.test, communicator).double())
+        logits = logit(predict(self.model, self.dataset.test, communicator))
         scores, positive = logits.sigmoid(), self.is_positive[self.dataset.test.labels]
         # Saturated scores tie where their logits still rank.
         roc = roc_curve(logits, positive)

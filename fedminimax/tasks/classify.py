@@ -1,5 +1,7 @@
 """Classification: a game with no dual player."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,8 @@ from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, 
 
 
 class Classify(Task):
-    settings = (*LEARNING_SETTINGS, "positive", "loss")
+    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "loss")
+    loss_names = ("cross_entropy", "squared_error")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
@@ -34,11 +37,13 @@ class Classify(Task):
         return Losses(self.loss(outputs, self.target_of[batch.labels]))
 
     def evaluate(self, communicator: Communicator) -> Evaluation:
-        outputs = predict(self.model, self.dataset.test, communicator).double()
+        outputs = predict(self.model, self.dataset.test, communicator)
+        return Evaluation(self.measure(outputs), collapse=constant_outputs(outputs) or _one_class(outputs))
+
+    def measure(self, outputs: Tensor) -> dict[str, float]:
         targets = self.target_of[self.dataset.test.labels]
         accuracy = (_per_class(outputs).argmax(-1) == targets).double().mean().item()
-        metrics = {"accuracy": accuracy, "test_loss": self.loss(outputs, targets).mean().item()}
-        return Evaluation(metrics, collapse=constant_outputs(outputs))
+        return {"accuracy": accuracy, "test_loss": self.loss(outputs, targets).mean().item()}
 
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -51,6 +56,11 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs.squeeze(-1).sigmoid() - targets).square()
     one_hot = torch.zeros_like(outputs).scatter_(-1, targets.unsqueeze(-1), 1)
     return (outputs.softmax(-1) - one_hot).square().sum(-1)
+
+
+def _one_class(outputs: Tensor) -> str:
+    certain = _per_class(outputs).softmax(-1).amin(0).max() > 0.99
+    return "the network is certain of one class for every test sample" if certain else ""
 
 
 def _per_class(outputs: Tensor) -> Tensor:

@@ -28,6 +28,8 @@ class Saddle(Task):
         """One row for each client: the matrix [H | h]."""
         if (clients := config.clients) > MOST_CLIENTS:
             raise InputError(f"--task saddle takes at most {MOST_CLIENTS:,} clients. Lower --clients.")
+        if "partition" in config.given and config.partition != "natural":
+            raise InputError("--task saddle gives each client a game of its own. Leave --partition out.")
         rng = stream(GAME_SEED, "saddle")
         roots = rng.normal(size=(2, clients, SIDE, SIDE)) * rng.uniform(0.2, 0.6, size=(2, clients, 1, 1))
         a, c = roots @ roots.swapaxes(-1, -2) + np.eye(SIDE)

@@ -15,14 +15,17 @@ INPUT_VALUES_PER_PASS = 200_000
 
 def positive_classes(dataset: Dataset, positive: Sequence[str | int]) -> Tensor:
     """For each class, whether `--positive` names it."""
+    # The command line splits at commas, which a label may hold.
+    typed = [str(name) for name in positive]
+    names = [label for label in dataset.classes if [part.strip() for part in label.split(",")] == typed] or typed
     chosen = torch.zeros(len(dataset.classes), dtype=torch.bool, device=dataset.train.labels.device)
-    chosen[[_class_index(str(name), dataset.classes) for name in positive]] = True
+    chosen[[_class_index(name, dataset.classes) for name in names]] = True
     for part, samples in (("training", dataset.train), ("test", dataset.test)):
         count = int(chosen[samples.labels].sum())
         if count in (0, len(samples)):
             raise InputError(
-                f"with --positive {','.join(map(str, positive))}, every {part} row is "
-                f"{'positive' if count else 'negative'}. Choose labels so that both kinds occur, or add rows."
+                f"with {','.join(typed)} as the positive label, every {part} row is "
+                f"{'positive' if count else 'negative'}. Add rows of both kinds, or change --positive."
             )
     return chosen
 
@@ -46,24 +49,26 @@ def _same_label(typed: str, known: str) -> bool:
 
 
 def as_rows(outputs: Tensor, labels: Tensor) -> Tensor:
-    """Give a squeezed single output its last dimension back."""
-    return outputs.unsqueeze(-1) if outputs.shape == labels.shape else outputs
+    """A row of outputs for each label, also from a model that squeezes them."""
+    return outputs.reshape(*labels.shape, -1)
+
+
+def rows_per_pass(samples: Samples) -> int:
+    return math.ceil(INPUT_VALUES_PER_PASS / math.prod(samples.shape))
 
 
 @torch.no_grad()
-def predict(network: nn.Module, samples: Samples, communicator: Communicator) -> Tensor:
-    """The network's outputs on all the samples, [samples, outputs]. Each rank computes its share."""
+def predict(network: nn.Module, samples: Samples, communicator: Communicator, shift: Tensor | float = 0) -> Tensor:
+    """The network's outputs on all the samples plus `shift`, [samples, outputs]. Each rank computes its share."""
     dtype = next(parameter for parameter in network.parameters() if parameter.requires_grad).dtype
-    mine = communicator.my_share(len(samples))
-    step = math.ceil(INPUT_VALUES_PER_PASS / math.prod(samples.shape))
-    pieces = [slice(start, min(start + step, mine.stop)) for start in range(mine.start, mine.stop, step)]
-    # A rank whose share is empty still has to know the outputs' width.
-    inputs = (samples.inputs(piece).to(dtype) for piece in pieces or [slice(0, 1)])
-    outputs = torch.cat([network(piece).reshape(len(piece), -1) for piece in inputs])
-    return communicator.concatenate(outputs[: mine.stop - mine.start])
+
+    def compute(rows: slice) -> Tensor:
+        return as_rows(network(samples.inputs(rows).to(dtype) + shift), samples.labels[rows])
+
+    return communicator.map_rows(compute, len(samples), rows_per_pass(samples)).double()
 
 
 def constant_outputs(outputs: Tensor) -> str:
     """A description of the collapse if all samples get the same outputs, else nothing."""
     same = len(outputs) > 1 and (outputs - outputs[0]).abs().max() < 1e-6
-    return "the network gives every test sample the same output" if same else ""
+    return "the network gives every input the same output" if same else ""

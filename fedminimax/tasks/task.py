@@ -2,23 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.data import Dataset, read_dataset
+from fedminimax.errors import InputError
 from fedminimax.metrics.roc import Roc
-from fedminimax.randomness import seed_for
+from fedminimax.randomness import stream
 
 Player = Mapping[str, nn.Module | nn.Parameter]
 
 # The settings of every task that trains networks on a dataset.
 LEARNING_SETTINGS = (
     *("model", "model_args", "l1", "l2", "weight_decay"),
-    *("dataset", "data_dir", "image_size", "label", "partition", "partition_seed"),
+    *("dataset", "data_dir", "image_size", "label", "augment", "partition", "partition_seed"),
 )
 
 
@@ -30,9 +33,18 @@ class Batch:
     run_seed: int
     place: tuple[int, str, int]  # round, phase, step
 
-    def seeds(self, purpose: str) -> list[int]:
-        """A seed for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
-        return [seed_for(self.run_seed, purpose, *self.place, client) for client in self.clients]
+    def of_client(self, index: int) -> "Batch":
+        one = slice(index, index + 1)
+        return Batch(self.inputs[one], self.labels[one], self.clients[one], self.run_seed, self.place)
+
+    def streams(self, purpose: str) -> list[np.random.Generator]:
+        """A generator for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
+        return [stream(self.run_seed, purpose, *self.place, client) for client in self.clients]
+
+    def uniform(self, purpose: str, *shape: int) -> Tensor:
+        """Noise on [0, 1) for each sample: [clients, samples, *shape]."""
+        draws = [rng.random((self.labels.shape[1], *shape), dtype=np.float32) for rng in self.streams(purpose)]
+        return torch.from_numpy(np.stack(draws)).to(self.inputs)
 
 
 class Point(Protocol):
@@ -58,11 +70,19 @@ class Evaluation:
     roc: Roc | None = None
     # Set when the model has stopped telling its inputs apart; says how.
     collapse: str = ""
+    # Generated images as bytes, and how many of them make a row of their grid.
+    samples: tuple[Tensor, int] | None = None
+    # Each class's share of the generated and of the real images.
+    class_shares: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # How the metrics were measured, where they mean nothing without it.
+    method: str = ""
 
 
 class Task(ABC):
     # Which of the settings that only some tasks use are used by this one.
     settings: ClassVar[tuple[str, ...]]
+    # What --loss may be, if the task has a choice.
+    loss_names: ClassVar[tuple[str, ...]] = ()
 
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
@@ -74,6 +94,10 @@ class Task(ABC):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         """`dataset` is on the run's device. A subclass may adapt `self.config` to it."""
+        if self.loss_names and config.loss not in self.loss_names:
+            raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
+        if config.augment and len(dataset.train.shape) != 3:
+            raise InputError("--augment needs images of shape (channels, height, width). Leave it out.")
         self.config = config
         self.dataset = dataset
         self.device = dataset.train.values.device
@@ -87,6 +111,9 @@ class Task(ABC):
 
     def project(self, variables: Mapping[str, Tensor]) -> None:  # noqa: B027 - most games are unconstrained
         """Move constrained variables, each [clients, ...], back into their set, in place."""
+
+    def prepare(self, communicator: Communicator) -> None:  # noqa: B027
+        """Set up what evaluation needs. Every rank calls this once, and it may communicate."""
 
     @abstractmethod
     def evaluate(self, communicator: Communicator) -> Evaluation:

@@ -24,7 +24,7 @@ from tests.support import execute, write_clients
         ("--task classify --loss mse", "cross_entropy, squared_error"),
         ("lst", "Did you mean list?"),
         ("list algorithm", "Did you mean algorithms?"),
-        ("download cifar", "unknown dataset"),
+        ("download minst", "Did you mean mnist?"),
         ("--rounds", "expected one argument"),
         ("--rounds 3 4", "'4' belongs to no flag"),
         ("--rounds ten", "--rounds: expected a whole number"),

@@ -5,7 +5,6 @@ import pytest
 
 from fedminimax import Config, InputError
 from fedminimax.config import recipes, settings
-from fedminimax.config.catalog import ALGORITHMS, DATASETS, MODELS, TASKS
 
 
 def test_the_docstrings_example():
@@ -70,6 +69,5 @@ def test_a_wrong_config_file_is_named(content, message):
 
 @pytest.mark.parametrize("recipe", recipes.all_recipes(), ids=lambda recipe: recipe.name)
 def test_recipes_name_real_parts_and_valid_settings(recipe):
-    catalogs = {"algorithm": ALGORITHMS, "dataset": DATASETS, "model": MODELS, "task": TASKS}
-    assert all(set(names) <= set(catalogs[kind].names) for kind, names in recipe.when.items())
+    assert all(getattr(Config(**{kind: name}), kind) == name for kind, names in recipe.when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)

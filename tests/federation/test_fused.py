@@ -41,8 +41,8 @@ def test_stepping_together_equals_stepping_one_by_one(model, shape, algorithm):
 
     settings = {"model": double, "algorithm": algorithm, "rounds": 3, "local_steps": 2, "batch_size": 4}
     together, alone = (build(dataset=write_clients(shape=shape), fuse=f, **settings) for f in (True, False))
-    assert together.engine.fused["network"]
-    assert not alone.engine.fused["network"]
+    assert together.engine.steps_together
+    assert not alone.engine.steps_together
     start = together.server.game.read()[0]
     assert gap(play(together).z - start, play(alone).z - start) < 1e-10
 
@@ -93,5 +93,5 @@ def test_anything_unusual_is_not_fused(network):
 def test_a_leading_in_place_layer_leaves_the_batch_alone():
     fused = fuse(nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(2, 1, bias=False)))
     inputs = -torch.ones(1, 1, 2)
-    fused({"1.weight": torch.ones(1, 1, 2)}, inputs)
+    fused({"1.weight": torch.ones(1, 1, 2)}, {}, inputs)
     assert (inputs == -1).all()

@@ -1,0 +1,72 @@
+"""The flags of the CDMA paper's code (Xie, Zhang, Shen, Liu, Qian), as aliases of our settings."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from fedminimax.config import Config, values
+from fedminimax.config.catalog import normalised
+from fedminimax.config.declaration import flag, read_flag
+from fedminimax.config.settings import SETTINGS
+from fedminimax.errors import InputError
+
+RENAMED = {
+    "algorithm_to_run": "algorithm",
+    "dataset_name": "dataset",
+    "output_dir": "out",
+    "num_partitions": "clients",
+    "num_nodes": "clients_per_round",
+    "num_rounds": "rounds",
+    "num_local_iterations": "local_steps",
+    "primal_step_size": "primal_lr",
+    "dual_step_size": "dual_lr",
+    "step_size_exp": "step_exp",
+    "primal_alpha": "alpha",
+    "resample_flag": "resample",
+    "print_freq": "eval_every",
+    "train_batch_size": "batch_size",
+    "random_seed_id": "seed",
+    "max_machine_drop_ratio": "drop_ratio",
+    "global_step_size": "server_lr",
+    "algorithm_reg_coef": "prox",
+    "t0": "stage_steps",
+    "latent_vector_len": "latent_size",
+    "hidden_layer_size": "width",
+}
+TRANSLATED = ("use_gpu", "sort_by", "local_step_size")
+WITHOUT_EFFECT = ("master_addr", "local_rank", "num_threads", "pretrained", "test_batch_size")
+# These take --local_step_size there, and the others a rate for each player.
+WITH_ONE_RATE = ("extra_step_local_sgd", "coda_plus", "codasca", "catalyst_scaffold_s")
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    for name in (*RENAMED, *TRANSLATED, *WITHOUT_EFFECT):
+        parser.add_argument(flag(name), help=argparse.SUPPRESS)
+
+
+def wants_gpu(parsed: dict[str, Any]) -> bool:
+    return "use_gpu" in parsed and read_flag("use_gpu", values.boolean, parsed["use_gpu"])
+
+
+def translated(parsed: dict[str, Any], build: Callable[[dict[str, Any]], Config]) -> Config:
+    ours = {name: value for name, value in parsed.items() if name not in (*RENAMED, *TRANSLATED, *WITHOUT_EFFECT)}
+    theirs = {new: read_flag(old, SETTINGS[new].reader, parsed[old]) for old, new in RENAMED.items() if old in parsed}
+    if "use_gpu" in parsed:
+        theirs["device"] = "auto" if wants_gpu(parsed) else "cpu"
+    if "sort_by" in parsed:
+        order = read_flag("sort_by", values.one_of("label", "dirichlet", "none"), parsed["sort_by"])
+        theirs["partition"] = "iid" if order == "none" else order
+        if order == "dirichlet" and "similarity" in ours:
+            theirs["concentration"] = ours.pop("similarity")
+    if "local_step_size" in parsed:
+        rate = read_flag("local_step_size", values.positive_number, parsed["local_step_size"])
+        rates = {"primal_lr": rate, "dual_lr": rate}
+        one_rate = normalised((ours | theirs).get("algorithm", "")) in WITH_ONE_RATE
+        theirs = theirs | rates if one_rate else rates | theirs
+    if twice := sorted(ours.keys() & theirs.keys()):
+        raise InputError(f"{flag(twice[0])} is also set by a flag of the CDMA code. Give one of the two.")
+
+    config = build(({"recipe": "cdma-code"} if "algorithm_to_run" in parsed else {}) | ours | theirs)
+    if "global_step_size" in parsed and config.algorithm.endswith("Scaffold_S"):
+        return config.replace(server_lr=config.server_lr / config.primal_lr)
+    return config

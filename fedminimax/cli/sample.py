@@ -1,0 +1,30 @@
+"""`fedminimax sample`."""
+
+from pathlib import Path
+
+from fedminimax.cli.flags import Parser, config_from
+from fedminimax.config import values
+from fedminimax.config.declaration import read_flag
+
+DESCRIPTION = "Draw images from a finished GAN. A conditional one goes through its classes in turn."
+
+
+def run(words: list[str]) -> None:
+    flags = Parser("sample RUN [--count N] [--out PATH]", DESCRIPTION)
+    flags.add_argument("run", metavar="RUN", help="the run's folder")
+    flags.add_argument("--count", default=100, metavar="N", help="how many images [100]")
+    flags.add_argument(
+        "--out", default="samples.png", metavar="PATH", help="a .png grid, an .npz file, or a new folder [samples.png]"
+    )
+    flags.add_settings(["seed", "device"])
+    parsed = flags.parse(words)
+    folder, out = Path(parsed.pop("run")), Path(read_flag("out", values.path, parsed.pop("out")))
+    count = read_flag("count", values.whole(1, 1_000_000), parsed.pop("count"))
+    config = config_from(parsed)
+
+    from fedminimax.communication.connect import local_placement
+    from fedminimax.runs.samples import write_samples
+    from fedminimax.runs.saved import open_gan
+
+    write_samples(open_gan(folder, local_placement(config.device)[0]).sampler, count, config.seed, out)
+    print(f"Wrote {count:,} image{'s' * (count > 1)} to {out}")

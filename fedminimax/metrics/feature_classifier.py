@@ -1,0 +1,64 @@
+"""A feature network for scoring images offline: a small classifier trained on the dataset itself."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedminimax.communication import Communicator
+from fedminimax.data import Dataset, Samples
+from fedminimax.metrics import cache
+from fedminimax.models.sampler import as_pixels
+from fedminimax.randomness import borrowed_generators
+
+FEATURES = 128
+BATCH_SIZE, MOST_STEPS, MOST_PASSES, RATE = 64, 2000, 20, 3e-3
+CPU = torch.device("cpu")
+
+
+class FeatureClassifier(nn.Module):
+    def __init__(self, shape: tuple[int, ...], classes: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential()
+        channels, *sides = shape
+        while not self.body or min(sides) >= 8:
+            wider = min(64, 16 << len(self.body) // 2)
+            self.body.extend(nn.Sequential(nn.Conv2d(channels, wider, 3, 2, 1), nn.ReLU()))
+            channels, sides = wider, [math.ceil(side / 2) for side in sides]
+        self.body.extend(nn.Sequential(nn.Flatten(), nn.Linear(channels * math.prod(sides), FEATURES), nn.ReLU()))
+        self.head = nn.Linear(FEATURES, classes)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body((pixels.float() / 127.5 - 1).contiguous(memory_format=torch.channels_last))
+        return features, self.head(features)
+
+
+def trained_classifier(dataset: Dataset, cache_dir: str, communicator: Communicator) -> FeatureClassifier:
+    """Rank 0 trains it or finds it in the cache, and the other ranks get its weights."""
+    with communicator.failing_together(), borrowed_generators(0, CPU):
+        network = FeatureClassifier(dataset.train.shape, len(dataset.classes))
+        if communicator.is_leader:
+            train = dataset.train.to(CPU)
+            entry = cache.Entry(cache_dir, "classifier", train.values, train.labels, str(network))
+            if weights := entry.load():
+                network.load_state_dict(weights)
+            else:
+                _fit(network, train)
+                entry.save(network.state_dict())
+    network.requires_grad_(False).to(communicator.device)
+    for parameter in network.parameters():
+        parameter.copy_(communicator.from_leader(parameter))
+    return network.eval()
+
+
+@torch.enable_grad()
+def _fit(network: FeatureClassifier, train: Samples) -> None:
+    steps = min(MOST_STEPS, MOST_PASSES * math.ceil(len(train) / BATCH_SIZE))
+    optimiser = torch.optim.Adam(network.parameters(), RATE)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    for rows in torch.randint(len(train), (steps, BATCH_SIZE)):
+        optimiser.zero_grad()
+        functional.cross_entropy(network(as_pixels(train.values[rows]))[1], train.labels[rows]).backward()
+        optimiser.step()
+        schedule.step()

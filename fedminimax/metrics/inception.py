@@ -1,0 +1,53 @@
+"""The standard feature network: torch-fidelity's port of the 2015 Inception-v3."""
+
+import hashlib
+import io
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
+
+from fedminimax.config import Config
+from fedminimax.data.download import download
+from fedminimax.errors import InputError, describe
+from fedminimax.randomness import borrowed_generators
+
+MIRROR, _, FILE = URL_INCEPTION_V3.rpartition("/")
+# By PyTorch's convention, the file's name ends in the start of its SHA-256.
+DIGEST_START = Path(FILE).stem.rpartition("-")[2]
+
+
+class Inception(nn.Module):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        try:
+            # torch-fidelity would unpickle anything. It gets a copy that is known to hold tensors alone.
+            weights = io.BytesIO()
+            torch.save(torch.load(path, map_location="cpu", weights_only=True), weights)
+            weights.seek(0)
+            with borrowed_generators(0, torch.device("cpu")):
+                layers = ["2048", "logits_unbiased"]
+                self.network = FeatureExtractorInceptionV3("inception", layers, feature_extractor_weights_path=weights)
+        except Exception as error:
+            raise InputError(
+                f"{path} does not hold Inception's weights ({describe(error)[:80]}). Use a copy of {FILE}."
+            ) from None
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network(pixels.expand(-1, 3, -1, -1))
+
+
+def weights_path(config: Config) -> Path:
+    """`--inception-weights`, or the published file in `--data-dir`, downloaded if need be."""
+    if config.inception_weights:
+        return Path(config.inception_weights)
+    try:
+        download(MIRROR, {FILE: _is_published}, Path(config.data_dir))
+    except InputError as error:
+        raise InputError(f"Inception's weights are needed, and {error} --inception-weights names a file.") from None
+    return Path(config.data_dir, FILE)
+
+
+def _is_published(content: bytes) -> bool:
+    return hashlib.sha256(content).hexdigest().startswith(DIGEST_START)

@@ -1,0 +1,90 @@
+"""Generative adversarial networks: x is the generator and y the discriminator. One forward pass serves both.
+
+    non-saturating   D: BCE(D(real), 1) + BCE(D(fake), 0)             G: BCE(D(fake), 1)
+    hinge            D: relu(1 − D(real)) + relu(1 + D(fake))         G: −D(fake)
+    WGAN-GP          D: D(fake) − D(real) + 10·(‖∇D(mix)‖ − 1)²       G: −D(fake)
+
+A conditional discriminator has an output for each class and is read at the sample's own. Fakes take the labels of the
+real batch: were they of classes that the client lacks, its discriminator would learn that those classes are fake.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import relu, softplus
+
+from fedminimax.communication import Communicator
+from fedminimax.config import Config
+from fedminimax.data import Dataset
+from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
+from fedminimax.metrics.real_images import check_images, real_images
+from fedminimax.models.building import build_gan
+from fedminimax.models.sampler import Sampler, generator_input
+from fedminimax.tasks.scoring import as_rows, constant_outputs
+from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point, Task
+
+PENALTY_WEIGHT = 10
+GRID_IMAGES = 100
+KID_SUBSETS = 10  # A tenth of the usual, which would take longer than all the rest of an evaluation.
+EVALUATION_SEED = 0  # Every run is scored and drawn on the same noise.
+
+
+class Gan(Task):
+    settings = (
+        *(*LEARNING_SETTINGS, "dual_lr", "loss", "width", "latent_size", "conditional"),
+        *("feature_network", "inception_weights", "score_samples"),
+    )
+    loss_names = ("non_saturating", "hinge", "wgan_gp")
+
+    def __init__(self, config: Config, dataset: Dataset) -> None:
+        super().__init__(config, dataset)
+        check_images(dataset.train.values, "--task gan")
+        class_sizes = dataset.class_sizes() if config.conditional else ()
+        self.classes = len(class_sizes)
+        self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
+        self.model = build_gan(config, dataset.train.shape, self.classes)
+        generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))
+        self.primal, self.dual = {"generator": generator}, {"discriminator": discriminator}
+        self.sampler = Sampler(generator, config.latent_size, class_sizes)
+        conditioning = f", conditional on {self.classes} classes" if self.classes else ""
+        self.summary = f"{config.loss.replace('_', '-')} loss{conditioning}"
+
+    def losses(self, point: Point, batch: Batch) -> Losses:
+        def judge(images: Tensor) -> Tensor:
+            logits = as_rows(point.run("discriminator", images), batch.labels)
+            return (logits.gather(-1, batch.labels.unsqueeze(-1)) if self.classes else logits).squeeze(-1)
+
+        noise = 2 * batch.uniform("latent", self.config.latent_size) - 1
+        fakes = point.run("generator", generator_input(noise, batch.labels, self.classes))
+        real, fake = judge(batch.inputs), judge(fakes)
+        if self.config.loss == "non_saturating":
+            return Losses(softplus(-fake), softplus(-real) + softplus(fake))
+        if self.config.loss == "hinge":
+            return Losses(-fake, relu(1 - real) + relu(1 + fake))
+        return Losses(-fake, fake - real + PENALTY_WEIGHT * _gradient_penalty(judge, batch, fakes))
+
+    def prepare(self, communicator: Communicator) -> None:
+        config = self.config
+        network = FeatureNetwork(config, self.dataset if self.uses_classifier else None, communicator)
+        real = real_images(self.dataset.train.values, config.score_samples)
+        self.scorer = Scorer(network, real, config.cache_dir, communicator)
+
+    def evaluate(self, communicator: Communicator) -> Evaluation:
+        sampler, count = self.sampler, self.config.score_samples
+        generated = Images(count, sampler.images(sampler.as_in_the_data(count), EVALUATION_SEED))
+        scores = self.scorer.score(generated, KID_SUBSETS)
+        grid = torch.cat(list(sampler.pieces(sampler.in_turn(GRID_IMAGES), EVALUATION_SEED)))
+        return Evaluation(
+            scores.metrics,
+            collapse=constant_outputs(grid.float()),
+            samples=(grid, sampler.grid_columns(GRID_IMAGES)),
+            class_shares=scores.class_shares,
+            method=scores.method,
+        )
+
+
+def _gradient_penalty(judge: Callable[[Tensor], Tensor], batch: Batch, fakes: Tensor) -> Tensor:
+    mix = torch.lerp(batch.inputs, fakes.detach(), batch.uniform("mix", 1, 1, 1)).requires_grad_()
+    (slopes,) = torch.autograd.grad(judge(mix).sum(), mix, create_graph=True)
+    return (slopes.flatten(2).norm(dim=-1) - 1).square()
