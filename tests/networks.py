@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def small(input_shape, outputs):
@@ -26,17 +27,20 @@ def normalised(input_shape, outputs, dropout=0.2, momentum=0.1):
 
 
 class Awkward(nn.Module):
-    """Tied, frozen and unused weights, spectral norm, a recurrent layer, an infinite buffer, a squeezed output."""
+    """Everything that has tripped a trainer that runs modules on weights of its own."""
 
     def __init__(self, input_shape, outputs):
         super().__init__()
         self.frozen = nn.Linear(math.prod(input_shape), 6).requires_grad_(False)
         self.first, self.second, self.unused = (nn.Linear(6, 6) for _ in range(3))
         self.second.weight = self.first.weight
+        self.alias = self.first
+        self.frozen_norm = nn.BatchNorm1d(6).eval()
         self.recurrent = nn.GRU(3, 4, batch_first=True)
         self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 1))
         self.register_buffer("floor", torch.tensor(-math.inf))
 
     def forward(self, x):
-        x = self.second(self.first(self.frozen(x.mul_(2).flatten(1))).tanh()).clamp(min=self.floor)
-        return self.head(self.recurrent(x.view(-1, 2, 3))[0][:, -1]).squeeze(1)
+        x = self.frozen_norm(self.first(self.frozen(x.mul_(2).flatten(1))))
+        x = checkpoint(lambda x: self.second(x).tanh(), x, use_reentrant=False).clamp(min=self.floor)
+        return self.head(self.recurrent(x.view(-1, 2, 3))[0][:, -1]).squeeze()

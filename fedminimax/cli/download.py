@@ -1,7 +1,6 @@
 """`fedminimax download`, for clusters whose nodes are offline."""
 
 from fedminimax.cli.flags import Parser, config_from
-from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
 from fedminimax.config.values import one_of
 
@@ -10,12 +9,13 @@ def run(words: list[str]) -> None:
     names = [*DATASETS.names, "inception"]
     flags = Parser("download NAME [--data-dir DIR]", "Fetch files unless they are there already, and check them.")
     flags.add_argument("name", metavar="NAME", help=", ".join(names))
-    flags.add_settings(["data_dir"])
+    flags.add_settings(["data_dir", "cache_dir"])
     parsed = flags.parse(words)
     name = parsed.pop("name")
     name = name if name in DATASETS else one_of(*names)(name)
     # The folder is named outright, so that a system-wide copy, which other nodes may lack, does not count.
-    config = Config(data_dir=config_from(parsed).data_dir)
+    config = config_from(parsed)
+    config = config.replace(data_dir=config.data_dir)
     if name == "inception":
         from fedminimax.metrics.inception import weights_path
 

@@ -52,7 +52,7 @@ class Config:
     data_dir: str = data("data", values.path, "where named datasets are kept", "task")
     cache_dir: str = data(None, values.path, "decoded images and features (default: ~/.cache/fedminimax)")
     image_size: int = data(0, whole(0, 1024), "scale and centre-crop images to this side; 0 keeps theirs", "task")
-    label: str = data("", values.optional_text, "celeba: the attribute that is the label, such as Smiling", "task")
+    label: str = data("", values.optional_text, "celeba: the label: an attribute such as Smiling, or identity", "task")
     augment: bool = data(False, boolean, "shift and mirror training images at random", "task")
     positive: Sequence[str | int] = data((), several(values.text), "positive labels; auc takes the rarest", "task")
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.errors import InputError
+from fedminimax.files import atomic_file
 
 Pixels = NDArray[np.uint8]
 # What a reader needs besides the pixels, in values that JSON can hold.
@@ -57,20 +57,13 @@ def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
 
 
 def _write(path: Path, blocks: Iterable[Pixels], notes: Notes) -> None:
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            checksum = 0
-            for block in map(np.ascontiguousarray, blocks):
-                file.write(block.data)
-                checksum = zlib.crc32(block.data, checksum)
-            length, description = file.tell(), json.dumps([block.shape[1:], notes]).encode()
-            file.write(description + FOOTER.pack(length, zlib.crc32(description, checksum)))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_file(path, locked=True) as file:
+        checksum = 0
+        for block in map(np.ascontiguousarray, blocks):
+            file.write(block.data)
+            checksum = zlib.crc32(block.data, checksum)
+        length, description = file.tell(), json.dumps([block.shape[1:], notes]).encode()
+        file.write(description + FOOTER.pack(length, zlib.crc32(description, checksum)))
 
 
 def _map(path: Path) -> tuple[Tensor, Notes]:

@@ -25,7 +25,7 @@ TRAIN, VALIDATION, TEST = 0, 1, 2
 def read_celeba(config: Config) -> Dataset:
     root, images, attribute_file, split_file = _find(Path(config.data_dir))
     identity_file = _identity_file(root, config)
-    labels = _for_images(images, attribute_file, _attribute(attribute_file, config.label or DEFAULT_LABEL))
+    labels, classes = _labels(images, root, attribute_file, config.label or DEFAULT_LABEL)
     listed = _column(split_file, allowed=(TRAIN, VALIDATION, TEST))
     splits = _for_images(images, split_file, listed)
     owners = _for_images(images, identity_file, _column(identity_file)) if identity_file else None
@@ -46,7 +46,7 @@ def read_celeba(config: Config) -> Dataset:
     return Dataset(
         Samples(values[: len(train)], torch.from_numpy(labels[train])),
         Samples(values[len(train) :], torch.from_numpy(labels[test])),
-        classes=("0", "1"),
+        classes=classes,
         owners=None if owners is None else owners[train],
         warnings=tuple(warnings),
         data_dir=config.data_dir,
@@ -83,15 +83,26 @@ def _list_file(root: Path, stem: str) -> Path | None:
 
 def _identity_file(root: Path, config: Config) -> Path | None:
     """The list of identities, if they are to be the clients."""
-    path = _list_file(root, IDENTITIES)
     if "partition" in config.given and config.partition == "natural":
-        if not path:
-            raise InputError(
-                f"--partition natural needs {IDENTITIES}.txt, which Kaggle's copy lacks. "
-                f"Put it into {root}, or choose another --partition."
-            )
-        return path
-    return None if config.given & {"clients", "partition", "label"} else path
+        return _required_identities(root, "--partition", "natural")
+    return None if config.given & {"clients", "partition", "label"} else _list_file(root, IDENTITIES)
+
+
+def _required_identities(root: Path, flag: str, value: str) -> Path:
+    if not (path := _list_file(root, IDENTITIES)):
+        raise InputError(
+            f"{flag} {value} needs {IDENTITIES}.txt, which Kaggle's copy lacks. "
+            f"Put it into {root}, or choose another {flag}."
+        )
+    return path
+
+
+def _labels(images: list[Path], root: Path, attribute_file: Path, label: str) -> tuple[Indices, tuple[str, ...]]:
+    if normalised(label) != "identity":
+        return _for_images(images, attribute_file, _attribute(attribute_file, label)), ("0", "1")
+    path = _required_identities(root, "--label", "identity")
+    people, labels = np.unique(_for_images(images, path, _column(path)), return_inverse=True)
+    return labels, tuple(map(str, people))
 
 
 def _attribute(path: Path, label: str) -> dict[str, int]:

@@ -25,6 +25,7 @@ def write_runs(device):
         "2 test rows": {"dataset": "few.npz"},
         "buffers": {"algorithm": "SCAFFOLD", "model": f"{NETWORKS}:normalised", "clients": 5, "client_memory": 0},
         "lenet": {"model": "lenet", "dataset": write_clients(shape=(1, 16, 16)), "task": "classify", "momentum": 0.5},
+        "robust": {"task": "robust", "clients": 5, "augment": True, "ema": 0.5},
         "saddle": {"task": "saddle", "algorithm": "CODASCA", "clients_per_round": 3},
     }
     runs = {name: {**settings, "rounds": 5, "local_steps": 4, "device": device} for name, settings in runs.items()}

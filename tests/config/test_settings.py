@@ -29,19 +29,21 @@ def test_defaults_adapt_to_what_was_given():
     assert Config(step_exp=0.2, alpha=5).alpha_exp == 0.4
     assert Config(step_exp=0.2, alpha=5).dual_alpha == 5
     assert Config(model="linear").model_args == {}
+    assert Config(model_args="outputs=10").model_args == {"hidden": 64, "outputs": 10}
+    assert Config(rounds=3).replace(algorithm="FedProx") == Config(rounds=3, algorithm="FedProx")
 
 
 @pytest.mark.parametrize(
     "typed",
     [
         "hidden=64,32 last_relu=true name=a",
-        "hidden=[64, 32],last-relu=True, name='a'",
+        "hidden=[64, 32],last-relu=yes, name='a'",
         '{"hidden": [64, 32], "last_relu": true, "name": "a"}',
         {"hidden": (64, 32), "last_relu": True, "name": "a"},
     ],
 )
 def test_model_arguments_in_every_spelling(typed):
-    assert Config(model_args=typed).model_args == {"hidden": [64, 32], "last_relu": True, "name": "a"}
+    assert Config(model="linear", model_args=typed).model_args == {"hidden": [64, 32], "last_relu": True, "name": "a"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -63,6 +63,12 @@ def test_both_layouts_give_what_torchvision_reads(root, kaggle, label, column, m
     assert (dataset.classes, dataset.warnings, dataset.data_dir) == (("0", "1"), (), str(Path("data").absolute()))
 
 
+def test_the_identity_can_be_the_label():
+    write()
+    dataset = read(label="Identity")
+    assert [int(dataset.classes[label]) for label in dataset.train.labels] == IDENTITIES[:8]
+
+
 @pytest.mark.parametrize("settings", [{}, {"partition": "natural", "label": "Smiling"}])
 def test_each_identity_is_a_client(settings):
     write()

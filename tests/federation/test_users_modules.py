@@ -1,6 +1,7 @@
 """Buffers, dropout and other things that only users' modules have."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,22 +9,31 @@ from torch import nn
 
 from fedminimax import InputError
 from fedminimax.config.catalog import ALGORITHMS
+from fedminimax.models.classifiers import linear
 from tests.support import NETWORKS, build, gap, play, write_clients
 
 NORMALISED = f"{NETWORKS}:normalised"
 
 
-def test_fedavg_with_batch_norm_equals_torch_sgd_on_each_client():
+@pytest.mark.parametrize(
+    ("settings", "optimiser_type"),
+    [
+        ({"momentum": 0.9, "dampening": 0.2}, partial(torch.optim.SGD, momentum=0.9, dampening=0.2)),
+        ({"optimiser": "adam", "beta1": 0.5}, partial(torch.optim.Adam, betas=(0.5, 0.999))),
+    ],
+    ids=["sgd", "adam"],
+)
+def test_fedavg_with_batch_norm_equals_torchs_optimiser_on_each_client(settings, optimiser_type):
     sizes = (6, 9, 12)
     parts = build(
         **{"task": "classify", "algorithm": "FedAvg", "dataset": write_clients(sizes), "model": NORMALISED},
         **{"model_args": {"dropout": 0}, "rounds": 1, "local_steps": 4, "batch_size": 100},
-        **{"momentum": 0.9, "dampening": 0.2, "l2": 0.01},
+        **{"l2": 0.01, **settings},
     )
     train, states = parts.task.dataset.train, []
     for inputs, labels in zip(train.values.split(sizes), train.labels.split(sizes), strict=True):
         network = copy.deepcopy(parts.task.model).train()
-        optimiser = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9, dampening=0.2, weight_decay=0.01)
+        optimiser = optimiser_type(network.parameters(), lr=0.1, weight_decay=0.01)
         for _ in range(4):
             optimiser.zero_grad()
             nn.functional.cross_entropy(network(inputs), labels).backward()
@@ -32,7 +42,7 @@ def test_fedavg_with_batch_norm_equals_torch_sgd_on_each_client():
     play(parts)
     for name, actual in parts.task.model.state_dict().items():
         expected = sum(size * state[name] for size, state in zip(sizes, states, strict=True)) / sum(sizes)
-        torch.testing.assert_close(actual.float(), expected, atol=1e-6, rtol=1e-5)
+        torch.testing.assert_close(actual.float(), expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS.names if "Scaffold_S" not in name])
@@ -90,6 +100,7 @@ def test_an_awkward_module_trains_as_it_does_under_plain_pytorch():
         **{"rounds": 2, "local_steps": 2},
     )
     network, train = copy.deepcopy(parts.task.model).train(), parts.task.dataset.train
+    network.frozen_norm.eval()
     optimiser = torch.optim.SGD(network.parameters(), lr=0.1)
     for _ in range(4):
         optimiser.zero_grad()
@@ -97,6 +108,21 @@ def test_an_awkward_module_trains_as_it_does_under_plain_pytorch():
         optimiser.step()
     play(parts)
     torch.testing.assert_close(parts.task.model.state_dict(), network.state_dict())
+
+
+@pytest.mark.parametrize("wrap", [torch.jit.script, nn.DataParallel])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_wrapped_module_trains_as_the_bare_one(wrap):
+    ends = [play(build(model=model, rounds=2)).z for model in (linear, lambda *shapes: wrap(linear(*shapes)))]
+    assert gap(*ends) < 1e-6
+
+
+def test_a_model_that_fails_only_in_training_is_refused_at_the_start():
+    def model(input_shape, outputs):
+        return nn.Sequential(nn.Flatten(), nn.Linear(64, outputs), nn.Sigmoid(), nn.Dropout(inplace=True))
+
+    with pytest.raises(InputError, match=r"a training step of --model fails.*inplace"):
+        build(model=model)
 
 
 def test_a_lazy_module_is_sized_from_the_data():

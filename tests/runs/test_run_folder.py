@@ -1,6 +1,7 @@
 import random
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,6 +127,20 @@ def test_collapsed_scores_warn_once(dead, symptom, capsys):
     result = train(Config(model=biased, model_args={"dead": dead}, rounds=3, eval_every=1))
     assert capsys.readouterr().err.count(symptom) == 1
     assert "Lower --primal-lr" in status(result.folder)["warnings"][0]
+
+
+def test_a_classifier_that_is_certain_of_one_class_warns(capsys):
+    train(Config(task="classify", model=biased, model_args={"dead": False}, positive=3, primal_lr=1e-6, rounds=1))
+    assert "certain of one class" in capsys.readouterr().err
+
+
+def test_a_disk_too_small_for_the_client_store_is_refused_at_the_start(monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10**9))
+    settings = {"algorithm": "CODASCA", "model_args": {"hidden": 10_000}, "clients": 1000, "out": "run"}
+    # 1,000 clients × (67 × 10,000 + 5) parameters × 4 bytes, less 1 GiB in memory.
+    with pytest.raises(InputError, match=r"needs up to 1\.6 GB.*has 1\.0 GB free"):
+        train(Config(**settings))
+    assert not Path("run").exists()
 
 
 def test_a_crash_is_recorded():

@@ -41,6 +41,7 @@ def test_a_and_b_and_alpha_settle_at_their_closed_forms_on_one_class_clients():
     [
         (["no", "no", "yes", "no"], None, 0.25),
         (["no", "no", "yes", "no"], "No", 0.75),
+        (["no", "no", "yes, bad", "no"], "yes, bad", 0.25),
         ([0, 1, 0, 1], None, 0.5),
         ([True, True, True, False], "true", 0.75),
         ([-1.0, -1.0, 1.0, 2.0], "-1.0,2", 0.75),
