@@ -19,7 +19,7 @@ from fedminimax.federation import Batch, Clients, Reply, Server
 
 
 def corrected_field(clients: Clients, z: Tensor, batch: Batch, start: Tensor, mean_field: Tensor) -> Tensor:
-    return clients.field(z, batch) - clients.field(start, batch, track=False) + mean_field
+    return clients.field(z, batch).sub_(clients.field(start, batch, track=False)).add_(mean_field)
 
 
 @dataclass(frozen=True)

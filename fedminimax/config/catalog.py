@@ -89,7 +89,8 @@ _CLASSIFIERS = (
 )
 _GANS = (
     ("small-gan", "gans:small_gan", "a GAN with one dense hidden layer a side, for tiny images"),
-    ("dcgan", "gans:dcgan", "a convolutional GAN for any size that halves; arguments: discriminator_norm=true"),
+    ("narrow-dcgan", "gans:narrow_dcgan", "a DCGAN that two cores can train; arguments: hidden=128"),
+    ("dcgan", "gans:dcgan", "Radford et al.'s GAN, for any size that halves; arguments: discriminator_norm=true"),
     ("cdma-gan", "gans:cdma_gan", "the CDMA paper's GAN for 28×28 images, with 7.8 million parameters"),
 )
 MODELS = Catalog("model", "models", *_CLASSIFIERS)

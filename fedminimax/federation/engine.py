@@ -14,10 +14,10 @@ from fedminimax.federation.points import FusedPoint, ResidentPoint
 from fedminimax.tasks import Batch
 
 # A group that outgrows the processor's cache loses to a loop over clients. A GPU is limited only by its memory.
-GROUP_BYTES = {"cpu": 24 << 20, "cuda": 2 << 30}
+GROUP_BYTES = {"cpu": 32 << 20, "cuda": 2 << 30}
 COPIES_OF_Z = 4  # The point, its field, a correction and the next point.
 # All of a client's data goes through in pieces. Batch statistics depend on their size, so the device must not.
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 24 << 20
 SMALLEST_PIECE = 64
 
 

@@ -35,11 +35,25 @@ def _per_sample(layer: nn.Module, x: Tensor) -> Tensor:
     return layer.forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
 
 
+class _Dense(torch.autograd.Function):
+    """x·Wᵀ for each client. Autograd's own backward pass would give W's gradient transposed, which is slow to copy."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(x, weight)
+        return torch.bmm(x, weight.mT)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, weight = context.saved_tensors
+        slope = slope.contiguous()
+        return torch.bmm(slope, weight) if context.needs_input_grad[0] else None, torch.bmm(slope.mT, x)
+
+
 def _linear(layer: nn.Linear, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # Computed transposed, so that the weight's gradient comes out in the order in which z holds it.
-    columns = x.flatten(1, -2).mT
-    y = weight @ columns if bias is None else torch.baddbmm(bias.unsqueeze(-1), weight, columns)
-    return y.mT if x.dim() == 3 else y.mT.unflatten(1, x.shape[1:-1])
+    y = _Dense.apply(x.flatten(1, -2), weight)
+    y = y if bias is None else y + bias.unsqueeze(1)
+    return y if x.dim() == 3 else y.unflatten(1, x.shape[1:-1])
 
 
 def _convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -27,31 +27,44 @@ def small_gan(input_shape: Shape, outputs: int, latent_size: int, width: int = 1
 def dcgan(
     input_shape: Shape, outputs: int, latent_size: int, width: int = 64, discriminator_norm: bool = True
 ) -> nn.Module:
-    """Radford, Metz and Chintala (2016). Each convolution halves or doubles the sides, down to 4×4 or so."""
-    channels, *sides = input_shape
+    """Radford, Metz and Chintala (2016)."""
+    core, up, down = _convolutions(input_shape, width, discriminator_norm)
+    generator = nn.Sequential(nn.Linear(latent_size, core, bias=False), *up)
+    return _pair(generator, nn.Sequential(*down, nn.Linear(core, outputs)))
+
+
+def narrow_dcgan(input_shape: Shape, outputs: int, latent_size: int, width: int = 16, hidden: int = 128) -> nn.Module:
+    """A DCGAN with a hidden dense layer on each side. Without one, so few channels learn textures but no outlines."""
+    core, up, down = _convolutions(input_shape, width, discriminator_norm=False)
+    generator = nn.Sequential(
+        *(nn.Linear(latent_size, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU()),
+        *(nn.Linear(hidden, core, bias=False), *up),
+    )
+    return _pair(
+        generator, nn.Sequential(*down, nn.Linear(core, hidden), nn.LeakyReLU(0.2), nn.Linear(hidden, outputs))
+    )
+
+
+def _convolutions(shape: Shape, width: int, discriminator_norm: bool) -> tuple[int, list[nn.Module], list[nn.Module]]:
+    """The size of the smallest feature map, the layers from it up to an image, and those from an image down to it."""
+    channels, *sides = shape
     widths: list[int] = []
     while all(side % 2 == 0 and side >= 2 * SMALLEST_MAP for side in sides):
         sides = [side // 2 for side in sides]
         widths.append(width << min(len(widths), 4))
     if not widths or min(sides) > LARGEST_MAP:
-        raise InputError(f"--model dcgan cannot halve images of shape {input_shape} far enough. Try --image-size 32.")
-    core = (widths[-1], *sides)
+        raise InputError(f"a DCGAN cannot halve images of shape {shape} far enough. Try --image-size 32.")
 
-    generator = nn.Sequential(nn.Linear(latent_size, math.prod(core), bias=False), nn.Unflatten(1, core))
+    up: list[nn.Module] = [nn.Unflatten(1, (widths[-1], *sides))]
     for wide, narrow in pairwise(reversed(widths)):
-        generator += nn.Sequential(
-            nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False)
-        )
-    generator += nn.Sequential(
-        nn.BatchNorm2d(width), nn.ReLU(), nn.ConvTranspose2d(width, channels, 4, 2, 1), nn.Tanh()
-    )
+        up += [nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False)]
+    up += [nn.BatchNorm2d(width), nn.ReLU(), nn.ConvTranspose2d(width, channels, 4, 2, 1), nn.Tanh()]
 
-    discriminator = nn.Sequential(nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2))
+    down: list[nn.Module] = [nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2)]
     for narrow, wide in pairwise(widths):
         norm = [nn.BatchNorm2d(wide)] if discriminator_norm else []
-        discriminator += nn.Sequential(nn.Conv2d(narrow, wide, 4, 2, 1, bias=not norm), *norm, nn.LeakyReLU(0.2))
-    discriminator += nn.Sequential(nn.Flatten(), nn.Linear(math.prod(core), outputs))
-    return _pair(generator, discriminator)
+        down += [nn.Conv2d(narrow, wide, 4, 2, 1, bias=not norm), *norm, nn.LeakyReLU(0.2)]
+    return widths[-1] * math.prod(sides), up, [*down, nn.Flatten()]
 
 
 def cdma_gan(input_shape: Shape, outputs: int, latent_size: int, width: int = 64) -> nn.Module:

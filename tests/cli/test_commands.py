@@ -59,7 +59,7 @@ from tests.support import execute, write_clients
         (f"--dataset {'x' * 300}", "too long"),
         ("--task saddle --partition shared", "Leave --partition out"),
         ("--out broken.py/run --dry-run", "Choose another --out"),
-        ("--task gan --model mlp", "Use small-gan, dcgan, cdma-gan"),
+        ("--task gan --model mlp", "Use small-gan, narrow-dcgan, dcgan, cdma-gan"),
         ("--model dcgan", "--task auc cannot use --model dcgan"),
         ("--task gan --loss cross_entropy", "Use non_saturating or hinge or wgan_gp"),
         ("--task gan --model cdma-gan", "needs 28×28 images"),

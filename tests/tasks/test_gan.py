@@ -69,7 +69,7 @@ def test_one_forward_pass_gives_the_textbook_gradients(loss, conditional, fuse):
         assert gap(field[client], textbook_field(pair, loss, *own, conditional)) < 1e-10
 
 
-@pytest.mark.parametrize("model", ["small_gan", "dcgan", "cdma_gan"])
+@pytest.mark.parametrize("model", ["small_gan", "narrow_dcgan", "dcgan", "cdma_gan"])
 def test_fused_gans_equal_the_one_by_one_path_buffers_included(model):
     def double(input_shape, outputs, latent_size):
         return getattr(gans, model)(input_shape, outputs, latent_size, width=4).double()
