@@ -15,8 +15,9 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 SHORTCUTS = {
     r"test\.sh": "--collect-only",
     r"round_speed": "--rounds 1 --repeats 1",
+    r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",
     r"benchmarks\.": "--rounds 1",
-    r"fedminimax (list|download|partition)": "",
+    r"fedminimax (list|download|partition|sample|score)": "",
     r"": "--rounds 2",
 }
 
