@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from tqdm import tqdm
 
 from fedminimax.communication import Communicator
 from fedminimax.data import Dataset, Samples
@@ -57,7 +58,8 @@ def _fit(network: FeatureClassifier, train: Samples) -> None:
     steps = min(MOST_STEPS, MOST_PASSES * math.ceil(len(train) / BATCH_SIZE))
     optimiser = torch.optim.Adam(network.parameters(), RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    for rows in torch.randint(len(train), (steps, BATCH_SIZE)):
+    batches = torch.randint(len(train), (steps, BATCH_SIZE))
+    for rows in tqdm(batches, desc="Training the feature classifier, once", delay=1, leave=False, disable=None):
         optimiser.zero_grad()
         functional.cross_entropy(network(as_pixels(train.values[rows]))[1], train.labels[rows]).backward()
         optimiser.step()
