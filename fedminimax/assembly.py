@@ -6,7 +6,7 @@ from typing import Any
 from fedminimax.algorithms import Algorithm
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
-from fedminimax.config.catalog import ALGORITHMS, DATASETS, TASKS
+from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.declaration import flag
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.data import Partition, deal
@@ -39,8 +39,10 @@ class Parts:
             for name, setting in SETTINGS.items()
             if setting.used_by and name not in used
         }
-        if config.dataset not in DATASETS:
-            unused["data_dir"] = "--dataset is a path"
+        if not self.task.dataset.data_dir:
+            unused["data_dir"] = "the data is not read from it"
+        if config.feature_network == "classifier":
+            unused["inception_weights"] = "--feature-network is classifier"
         if config.dataset != "celeba":
             unused["label"] = "only celeba has attributes"
         for name in ("momentum",) if config.optimiser == "adam" else ("beta1", "beta2"):
@@ -60,7 +62,7 @@ class Parts:
         ignored = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in self.config.given]
         if self.task.dataset.owners is not None and self.config.partition != "natural":
             ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
-        return [*ignored, *self.task.dataset.warnings]
+        return [*ignored, *self.task.warnings]
 
     def most_spilled_bytes(self) -> int:
         """How much client state can end up on disk, over all ranks."""

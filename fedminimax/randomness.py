@@ -42,3 +42,10 @@ def borrowed_generators(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def exact_kernels() -> Iterator[None]:
+    """Make cuDNN repeat itself, and keep float32's full precision."""
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
+        yield

@@ -1,8 +1,7 @@
 """The loop over rounds."""
 
 import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +13,9 @@ from fedminimax.communication import Communicator, connect
 from fedminimax.config import Config
 from fedminimax.errors import DivergedError
 from fedminimax.federation.average import Average
-from fedminimax.randomness import borrowed_generators, seed_for
+from fedminimax.randomness import borrowed_generators, exact_kernels, seed_for
 from fedminimax.runs import Recorder, Stopwatch, open_recorder
+from fedminimax.runs.folder import check_out
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,13 @@ def train(config: Config) -> Result:
         communicator = connect(config.device)
         with communicator.failing_together():
             parts = assemble(config, communicator)
+            if communicator.is_leader:
+                check_out(parts.config, parts.most_spilled_bytes())
         parts.task.prepare(communicator)
-        recorder = open_recorder(parts.config, parts.most_spilled_bytes(), communicator, stopwatch)
+        recorder = open_recorder(parts.config, communicator, stopwatch)
     parts.worker.store.spill_folder = recorder.path if recorder.path.is_dir() else None
-    with recorder, closing(parts.worker.store), _reproducible(parts.config, communicator.device):
+    generators = borrowed_generators(seed_for(config.seed, "modules"), communicator.device)
+    with recorder, closing(parts.worker.store), generators, exact_kernels():
         trainer = Trainer(parts, communicator, recorder, stopwatch)
         trainer.run()
     return Result(parts.config, recorder.path, trainer.metrics, parts.task.model)
@@ -112,10 +115,3 @@ class Trainer:
         rate = f"--dual-lr (now {config.dual_lr:g})" if dual_ran_away else f"--primal-lr (now {config.primal_lr:g})"
         server_rate = f"--server-lr (now {config.server_lr:g}) or " if config.server_lr > 1 else ""
         return DivergedError(f"training went non-finite in round {self.server.round}. Lower {server_rate}{rate}.")
-
-
-@contextmanager
-def _reproducible(config: Config, device: torch.device) -> Iterator[None]:
-    exact_kernels = torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
-    with borrowed_generators(seed_for(config.seed, "modules"), device), exact_kernels:
-        yield

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from fedminimax.config import Config, values
-from fedminimax.config.catalog import normalised
 from fedminimax.config.declaration import flag, read_flag
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError
@@ -32,11 +31,13 @@ RENAMED = {
     "t0": "stage_steps",
     "latent_vector_len": "latent_size",
     "hidden_layer_size": "width",
+    "model_reg_coef": "perturbation_penalty",
 }
 TRANSLATED = ("use_gpu", "sort_by", "local_step_size")
 WITHOUT_EFFECT = ("master_addr", "local_rank", "num_threads", "pretrained", "test_batch_size")
-# These take --local_step_size there, and the others a rate for each player.
-WITH_ONE_RATE = ("extra_step_local_sgd", "coda_plus", "codasca", "catalyst_scaffold_s")
+# Some algorithms take --local_step_size there, and the others a rate for each player.
+WITH_GLOBAL_RATE = ("CODASCA", "Catalyst_Scaffold_S", "Scaffold_S", "SCAFFOLD")
+WITH_ONE_RATE = (*WITH_GLOBAL_RATE, "Extra_Step_Local_SGD", "CODA_Plus")
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +49,18 @@ def wants_gpu(parsed: dict[str, Any]) -> bool:
     return "use_gpu" in parsed and read_flag("use_gpu", values.boolean, parsed["use_gpu"])
 
 
+def unused(parsed: dict[str, Any]) -> list[str]:
+    """The given rates that the algorithm does not read there."""
+    name = "algorithm_to_run" if "algorithm_to_run" in parsed else "algorithm"
+    algorithm = read_flag(name, SETTINGS["algorithm"].reader, parsed.get(name, SETTINGS["algorithm"].default))
+    one_rate, two_rates = {"local_step_size"} & set(parsed), {"primal_step_size", "dual_step_size"} & set(parsed)
+    names = (two_rates if algorithm in WITH_ONE_RATE else one_rate) if one_rate and two_rates else set()
+    return sorted(names | ({"global_step_size"} & set(parsed) if algorithm not in WITH_GLOBAL_RATE else set()))
+
+
 def translated(parsed: dict[str, Any], build: Callable[[dict[str, Any]], Config]) -> Config:
-    ours = {name: value for name, value in parsed.items() if name not in (*RENAMED, *TRANSLATED, *WITHOUT_EFFECT)}
+    parsed = {name: value for name, value in parsed.items() if name not in (*unused(parsed), *WITHOUT_EFFECT)}
+    ours = {name: value for name, value in parsed.items() if name not in (*RENAMED, *TRANSLATED)}
     theirs = {new: read_flag(old, SETTINGS[new].reader, parsed[old]) for old, new in RENAMED.items() if old in parsed}
     if "use_gpu" in parsed:
         theirs["device"] = "auto" if wants_gpu(parsed) else "cpu"
@@ -57,12 +68,10 @@ def translated(parsed: dict[str, Any], build: Callable[[dict[str, Any]], Config]
         order = read_flag("sort_by", values.one_of("label", "dirichlet", "none"), parsed["sort_by"])
         theirs["partition"] = "iid" if order == "none" else order
         if order == "dirichlet" and "similarity" in ours:
-            theirs["concentration"] = ours.pop("similarity")
+            theirs["concentration"] = read_flag("similarity", SETTINGS["concentration"].reader, ours.pop("similarity"))
     if "local_step_size" in parsed:
         rate = read_flag("local_step_size", values.positive_number, parsed["local_step_size"])
-        rates = {"primal_lr": rate, "dual_lr": rate}
-        one_rate = normalised((ours | theirs).get("algorithm", "")) in WITH_ONE_RATE
-        theirs = theirs | rates if one_rate else rates | theirs
+        theirs |= {"primal_lr": rate, "dual_lr": rate}
     if twice := sorted(ours.keys() & theirs.keys()):
         raise InputError(f"{flag(twice[0])} is also set by a flag of the CDMA code. Give one of the two.")
 

@@ -26,7 +26,7 @@ them; --dry-run shows the result. The flags of the CDMA paper's code work too.""
 def parser() -> Parser:
     flags = Parser("[COMMAND] [FLAGS]", DESCRIPTION)
     flags.add_argument("--version", action="version", version=f"fedminimax {__version__}")
-    flags.add_argument("--dry-run", action="store_true", help="check everything, print the settings, and stop")
+    flags.add_argument("--dry-run", action="store_true", help="check the data, model and --out; print the settings")
     flags.add_settings(SETTINGS)
     cdma_flags.add_to(flags)
     return flags
@@ -49,8 +49,11 @@ def run(words: list[str]) -> None:
     from fedminimax.runs.progress import warn
     from fedminimax.trainer import train
 
-    if cdma_flags.wants_gpu(parsed) and not torch.cuda.is_available() and is_leader():
-        warn("--use_gpu is true, but PyTorch sees no GPU. Training on the processor.")
+    if is_leader():
+        for name in cdma_flags.unused(parsed):
+            warn(f"--{name} is ignored: the CDMA code does not give it to {config.algorithm}.")
+        if cdma_flags.wants_gpu(parsed) and not torch.cuda.is_available():
+            warn("--use_gpu is true, but PyTorch sees no GPU. Training on the processor.")
     if parsed.get("dry_run"):
         _dry_run(config)
     else:

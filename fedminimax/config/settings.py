@@ -71,7 +71,7 @@ class Config:
     local_steps: int = steps(12, whole(1, 100_000), "steps that a client takes each round")
     batch_size: int = steps(10, whole(1), "samples a step; a smaller client uses all its samples")
     primal_lr: float = steps(0.1, positive_number, "the primal player's local rate")
-    dual_lr: float = steps(0.1, positive_number, "the dual player's local rate", "task")
+    dual_lr: float = steps(0.1, number(), "the dual player's local rate; 0 holds it still", "task")
     server_lr: float = steps(1, positive_number, "the server's multiplier on the mean update")
 
     prox: float = method(0, number(), "strength of the pull towards the anchor", "algorithm")

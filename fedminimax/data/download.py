@@ -13,9 +13,12 @@ from fedminimax.errors import InputError
 from fedminimax.files import write_atomically
 
 TIMEOUT_SECONDS = 30
+ELSEWHERE = "--data-dir at a folder that holds them"
 
 
-def download(mirror: str, checks: Mapping[str, Callable[[bytes], bool]], folder: Path) -> None:
+def download(
+    mirror: str, checks: Mapping[str, Callable[[bytes], bool]], folder: Path, instead: str = ELSEWHERE
+) -> None:
     """Put the files named in `checks` into `folder`, keeping those that are there and pass their check."""
     mirror = os.environ.get("FEDMINIMAX_MIRROR", mirror)
     try:
@@ -27,8 +30,7 @@ def download(mirror: str, checks: Mapping[str, Callable[[bytes], bool]], folder:
                     write_atomically(path, _fetch(f"{mirror.rstrip('/')}/{name}", check))
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(
-            f"downloading from {mirror} failed ({error}). Put {', '.join(checks)} into {folder}, "
-            "or point --data-dir at a folder that holds them."
+            f"downloading from {mirror} failed ({error}). Put {', '.join(checks)} into {folder}, or point {instead}."
         ) from None
 
 

@@ -50,18 +50,23 @@ def first_few(names: Sequence[object], most: int = 3) -> str:
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def read_images(paths: Sequence[Path], cache_dir: Path, shape: Shape | int) -> tuple[Tensor, tuple[str, ...]]:
-    """The images and any warnings. A number for `shape` is the side, and 0 leaves that to the images too."""
+def read_images(
+    paths: Sequence[Path], cache_dir: Path, shape: Shape | int, fallback: int = DEFAULT_SIDE
+) -> tuple[Tensor, tuple[str, ...]]:
+    """The images and any warnings. A number for `shape` is the side, and 0 leaves that to the images too.
+
+    Images that are large or differ in size then get the side `fallback`.
+    """
 
     def decode_all() -> tuple[Iterator[Pixels], Notes]:
-        chosen, warnings = _choose_shape(paths, shape) if isinstance(shape, int) else (shape, [])
+        chosen, warnings = _choose_shape(paths, shape, fallback) if isinstance(shape, int) else (shape, [])
         return _decoded(paths, chosen), {"warnings": warnings}
 
-    images, notes = cached(cache_dir, ["files", shape, stamps(paths)], decode_all)
+    images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths)], decode_all)
     return images, tuple(notes["warnings"])
 
 
-def _choose_shape(paths: Sequence[Path], side: int) -> tuple[Shape, list[str]]:
+def _choose_shape(paths: Sequence[Path], side: int, fallback: int) -> tuple[Shape, list[str]]:
     # A file that fails here fails again in decoding, where all such files are named together.
     headers = {header for block in _in_blocks(read_header, paths) for header in block if isinstance(header, Header)}
     channels = 1 if all(header.grey for header in headers) else 3
@@ -71,8 +76,8 @@ def _choose_shape(paths: Sequence[Path], side: int) -> tuple[Shape, list[str]]:
     if len(sizes) == 1 and (size := next(iter(sizes))):
         return (channels, *size), []
     cause = "differ in size" if len(sizes) > 1 else f"have a side above {LARGEST_KEPT_SIDE}"
-    warning = f"the images {cause}, and are scaled and cropped to {DEFAULT_SIDE}×{DEFAULT_SIDE}."
-    return (channels, DEFAULT_SIDE, DEFAULT_SIDE), [f"{warning} Choose the side with --image-size."]
+    warning = f"the images {cause}, and are scaled and cropped to {fallback}×{fallback}."
+    return (channels, fallback, fallback), [f"{warning} Choose the side with --image-size."]
 
 
 def _decoded(paths: Sequence[Path], shape: Shape) -> Iterator[Pixels]:

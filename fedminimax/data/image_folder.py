@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Samples, held_out_rows
+from fedminimax.data.decoding import Shape
 from fedminimax.data.folder_layout import layout_of
-from fedminimax.data.image_files import SUFFIXES, files_below, first_few, is_image, read_images
+from fedminimax.data.image_files import DEFAULT_SIDE, SUFFIXES, files_below, first_few, is_image, read_images
 from fedminimax.errors import InputError
 
 
@@ -35,11 +36,13 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
     return Dataset(train, test, tuple(codes), warnings=tuple(warnings))
 
 
-def read_all_images(folder: Path, cache_dir: Path, shape: tuple[int, int, int] | None = None) -> Tensor:
-    """Every image below `folder` in the order of their paths, as (channels, height, width) if `shape` is given."""
-    if shape and shape[0] not in (1, 3):
+def read_all_images(
+    folder: Path, cache_dir: Path, shape: Shape | int = 0, fallback: int = DEFAULT_SIDE
+) -> tuple[Tensor, tuple[str, ...]]:
+    """Every image below `folder` in the order of their paths, and any warnings. See `read_images`."""
+    if isinstance(shape, tuple) and shape[0] not in (1, 3):
         raise InputError(f"the images in {folder} cannot be given {shape[0]} channels. Use data that has 1 or 3.")
-    return read_images(_images_and_strays(folder)[0], cache_dir, shape or 0)[0]
+    return read_images(_images_and_strays(folder)[0], cache_dir, shape, fallback)
 
 
 def _images_and_strays(folder: Path) -> tuple[list[Path], list[Path]]:

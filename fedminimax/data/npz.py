@@ -24,9 +24,9 @@ DARKEST_IMAGE = 16
 MISSING = ("", "nan", "None", "<NA>", "NaT")
 
 
-def read_npz(path: Path) -> Dataset:
+def read_npz(path: Path, needs_labels: bool = True) -> Dataset:
     try:
-        arrays, ignored = _load(path)
+        arrays, ignored = _load(path, {"x", "y"} if needs_labels else {"x"})
         dataset = _dataset(arrays)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -41,7 +41,7 @@ def read_npz(path: Path) -> Dataset:
     return replace(dataset, warnings=tuple(warnings))
 
 
-def _load(path: Path) -> tuple[dict[str, Array], list[str]]:
+def _load(path: Path, required: set[str]) -> tuple[dict[str, Array], list[str]]:
     if not (zipfile.is_zipfile(path) and _starts_as_zip(path)):
         raise InputError("this is not a whole .npz archive. Save it again with numpy.savez(path, x=inputs, y=labels).")
     arrays: dict[str, Array] = {}
@@ -55,11 +55,13 @@ def _load(path: Path) -> tuple[dict[str, Array], list[str]]:
                 arrays[name] = _member(archive, key)
             else:
                 ignored.append(key)
-        if missing := {"x", "y"} - set(arrays):
+        if missing := required - set(arrays):
             raise InputError(
                 f"there is no array named {' or '.join(sorted(missing))}, only: {', '.join(archive.files)}. "
                 "Save it with numpy.savez(path, x=inputs, y=labels)."
             )
+    if "y" not in arrays:
+        arrays |= {key.replace("x", "y"): np.zeros(len(arrays[key])) for key in ("x", "x_test") if key in arrays}
     return arrays, ignored
 
 

@@ -43,7 +43,7 @@ def _read(config: Config) -> Dataset:
             f"--dataset {path} is not an .npz file or a folder of images. Save the data with "
             f"numpy.savez(path, x=inputs, y=labels), or choose from: {', '.join(DATASETS.names)}."
         )
-    return read_npz(path)
+    return read_npz(path, needs_labels=config.task != "gan")
 
 
 def _at_image_size(images: Tensor, config: Config) -> Tensor:

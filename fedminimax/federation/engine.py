@@ -1,5 +1,6 @@
 """Computing the field G = (∇x loss_x, ∇y loss_y) for a group of clients."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,9 @@ from fedminimax.tasks import Batch
 # A group that outgrows the processor's cache loses to a loop over clients. A GPU is limited only by its memory.
 GROUP_BYTES = {"cpu": 32 << 20, "cuda": 2 << 30}
 COPIES_OF_Z = 4  # The point, its field, a correction and the next point.
-# All of a client's data goes through in pieces. Batch statistics depend on their size, so the device must not.
-PIECE_BYTES = 24 << 20
+# All of a client's data goes through in pieces. Batch statistics and noise depend on their size, so only the
+# input's shape may decide it.
+INPUT_VALUES_PER_PIECE = 100_000
 SMALLEST_PIECE = 64
 
 
@@ -39,7 +41,7 @@ class Engine:
         self.loss_names = list(self._trial(samples=2).losses)
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
-        self.piece_size = max(SMALLEST_PIECE, PIECE_BYTES // self._bytes_per_sample)
+        self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
 
     def group_size(self, batch_size: int) -> int:
         """How many clients step together. It comes from sizes alone: a timed choice would change results."""

@@ -56,7 +56,7 @@ class LocalOptimiser:
 
     def _adam(self, direction: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
         beta1, beta2, steps = self._config.beta1, self._config.beta2, memory.steps + 1
-        velocity = (1 - beta1) * direction + beta1 * memory.velocity
-        squares = (1 - beta2) * direction.square() + beta2 * memory.squares
-        scale = (squares / (1 - beta2**steps)).sqrt_().add_(ADAM_EPSILON).mul_(1 - beta1**steps)
-        return velocity / scale, Memory(steps, velocity, squares)
+        velocity = direction.mul(1 - beta1).add_(memory.velocity, alpha=beta1)
+        squares = direction.square().mul_(1 - beta2).add_(memory.squares, alpha=beta2)
+        scale = squares.div(1 - beta2**steps).sqrt_().add_(ADAM_EPSILON).mul_(1 - beta1**steps)
+        return torch.div(velocity, scale, out=scale), Memory(steps, velocity, squares)

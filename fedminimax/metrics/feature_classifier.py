@@ -13,7 +13,8 @@ from fedminimax.metrics import cache
 from fedminimax.models.sampler import as_pixels
 from fedminimax.randomness import borrowed_generators
 
-FEATURES = 128
+FEATURES, WIDTHS = 128, (16, 32, 64, 64)
+LARGEST_SIDE = 64  # Larger images are shrunk, or the other ranks could time out while rank 0 trains.
 BATCH_SIZE, MOST_STEPS, MOST_PASSES, RATE = 64, 2000, 20, 3e-3
 CPU = torch.device("cpu")
 
@@ -23,10 +24,14 @@ class FeatureClassifier(nn.Module):
         super().__init__()
         self.body = nn.Sequential()
         channels, *sides = shape
-        while not self.body or min(sides) >= 8:
-            wider = min(64, 16 << len(self.body) // 2)
+        if max(sides) > LARGEST_SIDE:
+            sides = [math.ceil(side * LARGEST_SIDE / max(sides)) for side in sides]
+            self.body.append(nn.AdaptiveAvgPool2d((sides[0], sides[1])))
+        for wider in WIDTHS:
             self.body.extend(nn.Sequential(nn.Conv2d(channels, wider, 3, 2, 1), nn.ReLU()))
             channels, sides = wider, [math.ceil(side / 2) for side in sides]
+            if min(sides) < 8:
+                break
         self.body.extend(nn.Sequential(nn.Flatten(), nn.Linear(channels * math.prod(sides), FEATURES), nn.ReLU()))
         self.head = nn.Linear(FEATURES, classes)
 

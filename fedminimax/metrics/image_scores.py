@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from fedminimax.data import Dataset
 from fedminimax.errors import InputError
 from fedminimax.metrics import cache
 from fedminimax.metrics.feature_classifier import trained_classifier
+from fedminimax.randomness import exact_kernels
 
 INCEPTION_CLASSES = 1008
 KID_SUBSET_SIZE = 1000
@@ -47,7 +49,7 @@ class Scores:
 
 class FeatureNetwork:
     def __init__(self, config: Config, labelled: Dataset | None, communicator: Communicator) -> None:
-        """`labelled` trains the classifier; without it, the network is Inception. Every rank calls this."""
+        """The classifier is trained on `labelled`, which is `config.dataset`. None means Inception. Collective."""
         self._communicator = communicator
         self.classes = labelled.classes if labelled else ()
         self.module: nn.Module
@@ -59,10 +61,12 @@ class FeatureNetwork:
             with communicator.failing_together():
                 self.module = inception.Inception(inception.weights_path(config)).to(communicator.device).eval()
         self.digest = cache.digest(*self.module.state_dict().values())
-        self.name = f"{'classifier' if labelled else 'Inception-v3'} {self.digest[:8]}"
+        code = self.digest[:8]
+        self.name = f"classifier {code} trained on {Path(config.dataset).name}" if labelled else f"Inception-v3 {code}"
         self._images_per_pass = 250 if labelled else 25
 
     @torch.no_grad()
+    @exact_kernels()
     def __call__(self, images: Images) -> Features:
         def compute(rows: slice) -> Tensor:
             return torch.cat(self.module(images.at(rows).to(self._communicator.device)), dim=1)
@@ -82,8 +86,10 @@ def uses_classifier(config: Config, has_labels: bool) -> bool:
 class Scorer:
     """Compares images with a fixed set of real ones. Every rank makes the same calls."""
 
-    def __init__(self, network: FeatureNetwork, real: Tensor, cache_dir: str, communicator: Communicator) -> None:
-        self._network, self._communicator = network, communicator
+    def __init__(
+        self, network: FeatureNetwork, real: Tensor, name: str, cache_dir: str, communicator: Communicator
+    ) -> None:
+        self._network, self._name, self._communicator = network, name, communicator
         entry = cache.Entry(cache_dir, "features", real, network.digest) if communicator.is_leader else None
         self._real = entry.load() if entry else None
         if not communicator.gather_json(bool(self._real))[0]:
@@ -105,7 +111,7 @@ class Scorer:
         shares = dict(zip(classes, zip(_shares(scored.logits), _shares(real.logits), strict=True), strict=False))
         if classes:
             metrics["classes_covered"] = sum(share >= COVERED * of_real > 0 for share, of_real in shares.values())
-        method = f"{self._network.name}, {len(scored.logits):,} images against {len(real.logits):,}"
+        method = f"{self._network.name}, {len(scored.logits):,} images against {len(real.logits):,} of {self._name}"
         return Scores(metrics, shares, method)
 
 

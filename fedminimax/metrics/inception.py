@@ -39,14 +39,14 @@ class Inception(nn.Module):
 
 
 def weights_path(config: Config) -> Path:
-    """`--inception-weights`, or the published file in `--data-dir`, downloaded if need be."""
+    """`--inception-weights`, or the published file in `--cache-dir`, downloaded if need be."""
     if config.inception_weights:
         return Path(config.inception_weights)
     try:
-        download(MIRROR, {FILE: _is_published}, Path(config.data_dir))
+        download(MIRROR, {FILE: _is_published}, Path(config.cache_dir), "--inception-weights at a copy")
     except InputError as error:
-        raise InputError(f"Inception's weights are needed, and {error} --inception-weights names a file.") from None
-    return Path(config.data_dir, FILE)
+        raise InputError(f"Inception's weights are needed, and {error}") from None
+    return Path(config.cache_dir, FILE)
 
 
 def _is_published(content: bytes) -> bool:

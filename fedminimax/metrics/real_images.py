@@ -10,16 +10,20 @@ from fedminimax.models.sampler import as_pixels
 FEWEST_IMAGES = 10  # The Inception Score is a mean over ten parts.
 
 
-def check_images(values: Tensor, needed_by: str) -> None:
+def check_images(values: Tensor, name: str) -> list[str]:
+    """Refuse what cannot be generated or scored, and return any warnings."""
     if values.dim() != 4 or values.shape[1] not in (1, 3):
         raise InputError(
-            f"{needed_by} needs images of shape (1 or 3, height, width), and the samples have shape "
+            f"a GAN or a score needs images of shape (1 or 3, height, width), and {name} has samples of shape "
             f"{tuple(values.shape[1:])}. Save them in that shape, or as uint8."
         )
-    if values.is_floating_point() and max(-values.min(), values.max()) > 1.001:
-        raise InputError(f"{needed_by} needs pixels in [−1, 1]. Scale them to that range, or save them as uint8.")
     if len(values) < FEWEST_IMAGES:
-        raise InputError(f"{needed_by} needs at least {FEWEST_IMAGES} images, and has {len(values)}. Add some.")
+        raise InputError(f"a score needs at least {FEWEST_IMAGES} images, and {name} has {len(values)}. Add some.")
+    if not values.is_floating_point():
+        return []
+    if max(-values.min(), values.max()) > 1.001:
+        raise InputError(f"a GAN or a score needs pixels in [−1, 1]. Scale {name} to that range, or save it as uint8.")
+    return [f"{name} has no negative pixel, and −1 is black. If 0 is, save 2·x − 1."] if values.min() >= 0 else []
 
 
 def real_images(values: Tensor, most: int) -> Tensor:

@@ -31,8 +31,8 @@ class RunFolder:
         self.path = path
 
     @classmethod
-    def create(cls, config: Config, spilled_bytes: int) -> Self:
-        check_out(config, spilled_bytes)
+    def create(cls, config: Config) -> Self:
+        check_out(config)  # Again: setting up can take long enough for another run to move in.
         try:
             return cls(_cleared(Path(config.out)) if config.out else _new_folder(config))
         except OSError as error:
@@ -65,7 +65,7 @@ class RunFolder:
         self.write("model.safetensors", safetensors.torch.save(tensors, {"format": "pt", "fedminimax": data}))
 
 
-def check_out(config: Config, spilled_bytes: int) -> None:
+def check_out(config: Config, spilled_bytes: int = 0) -> None:
     """Refuse a run folder that is taken, or whose disk cannot hold the clients' state. Nothing is written."""
     path = Path(config.out or "runs").absolute()
     nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 - never raises

@@ -28,7 +28,7 @@ PICTURES_PER_RUN = 4
 
 
 class FolderRecorder(Recorder):
-    def __init__(self, config: Config, ranks: int, spilled_bytes: int, stopwatch: Stopwatch) -> None:
+    def __init__(self, config: Config, ranks: int, stopwatch: Stopwatch) -> None:
         self._config, self._ranks, self._stopwatch = config, ranks, stopwatch
         self._round, self._last_picture = 0, 0
         self._settings: Mapping[str, Any] = {}
@@ -37,7 +37,7 @@ class FolderRecorder(Recorder):
         self._warnings: list[str] = []
         self._collapsed = False
         self._progress: Progress | None = None
-        self._folder = RunFolder.create(config, spilled_bytes)
+        self._folder = RunFolder.create(config)
         super().__init__(self._folder.path)
         try:
             self._write_status("running")

@@ -34,13 +34,13 @@ class Recorder:
     def save_model(self, task: Task) -> None: ...
 
 
-def open_recorder(config: Config, spilled_bytes: int, communicator: Communicator, stopwatch: Stopwatch) -> Recorder:
+def open_recorder(config: Config, communicator: Communicator, stopwatch: Stopwatch) -> Recorder:
     recorder = None
     with communicator.failing_together():
         if communicator.is_leader:
             # The other ranks need not import matplotlib and TensorBoard.
             from fedminimax.runs.folder_recorder import FolderRecorder
 
-            recorder = FolderRecorder(config, communicator.world_size, spilled_bytes, stopwatch)
+            recorder = FolderRecorder(config, communicator.world_size, stopwatch)
     path = communicator.gather_json(recorder and str(recorder.path))[0]
     return recorder or Recorder(Path(path))

@@ -9,6 +9,7 @@ real batch: were they of classes that the client lacks, its discriminator would 
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class Gan(Task):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
-        check_images(dataset.train.values, "--task gan")
+        self.warnings += check_images(dataset.train.values, Path(config.dataset).name)
         class_sizes = dataset.class_sizes() if config.conditional else ()
         self.classes = len(class_sizes)
         self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
@@ -68,7 +69,7 @@ class Gan(Task):
         config = self.config
         network = FeatureNetwork(config, self.dataset if self.uses_classifier else None, communicator)
         real = real_images(self.dataset.train.values, config.score_samples)
-        self.scorer = Scorer(network, real, config.cache_dir, communicator)
+        self.scorer = Scorer(network, real, Path(config.dataset).name, config.cache_dir, communicator)
 
     def evaluate(self, communicator: Communicator) -> Evaluation:
         sampler, count = self.sampler, self.config.score_samples
@@ -77,11 +78,16 @@ class Gan(Task):
         grid = torch.cat(list(sampler.pieces(sampler.in_turn(GRID_IMAGES), EVALUATION_SEED)))
         return Evaluation(
             scores.metrics,
-            collapse=constant_outputs(grid.float()),
+            collapse=constant_outputs(grid.float()) or _saturation(grid),
             samples=(grid, sampler.grid_columns(GRID_IMAGES)),
             class_shares=scores.class_shares,
             method=scores.method,
         )
+
+
+def _saturation(images: Tensor) -> str:
+    extreme = ((images == 0) | (images == 255)).float().mean()
+    return "every generated pixel is stuck at black or white" if extreme > 0.999 else ""
 
 
 def _gradient_penalty(judge: Callable[[Tensor], Tensor], batch: Batch, fakes: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
+from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.scoring import as_rows, predict, rows_per_pass
@@ -20,6 +21,9 @@ class Robust(Classify):
     settings = (*Classify.settings, "dual_lr", "perturbation_penalty")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
+        if "dual_lr" not in config.given and config.dual_lr * config.perturbation_penalty > 0.5:
+            # The penalty alone makes δ swing ever wider at a rate above 1/λ.
+            config = adapted(config, dual_lr=0.5 / config.perturbation_penalty)
         super().__init__(config, dataset)
         self.penalty = config.perturbation_penalty
         self.delta = nn.Parameter(torch.zeros(dataset.train.shape))

@@ -100,6 +100,7 @@ class Task(ABC):
             raise InputError("--augment needs images of shape (channels, height, width). Leave it out.")
         self.config = config
         self.dataset = dataset
+        self.warnings = list(dataset.warnings)
         self.device = dataset.train.values.device
 
     @staticmethod

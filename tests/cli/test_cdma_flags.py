@@ -23,7 +23,7 @@ def test_every_flag_keeps_its_meaning():
         "--num_partitions=300 --num_nodes=16 --num_rounds=7 --num_local_iterations=20 --primal_step_size=0.01 "
         "--dual_step_size=0.001 --step_size_exp=0.2 --primal_alpha=0.99 --dual_alpha=0.98 --alpha_exp=.3 "
         "--resample_flag=yes --print_freq=3 --train_batch_size=60 --test_batch_size=100 --random_seed_id=5 "
-        "--sort_by=label --similarity=0.25 --max_machine_drop_ratio=0.5 --global_step_size=1.1 "
+        "--sort_by=label --similarity=0.25 --max_machine_drop_ratio=0.5 --model_reg_coef=0.01 "
         "--algorithm_reg_coef=0.1 --T0=4000 --latent_vector_len=50 --hidden_layer_size=32 --image_size=28 "
         "--master_addr=127.0.0.1 --local_rank=0 --num_threads=501 --pretrained=True"
     )
@@ -32,7 +32,14 @@ def test_every_flag_keeps_its_meaning():
         **{"device": "cpu", "clients": 300, "clients_per_round": 16, "rounds": 7, "local_steps": 20, "seed": 5},
         **{"primal_lr": 0.01, "dual_lr": 0.001, "step_exp": 0.2, "alpha": 0.99, "dual_alpha": 0.98, "alpha_exp": 0.3},
         **{"resample": True, "eval_every": 3, "batch_size": 60, "partition": "label", "similarity": 0.25},
-        **{"drop_ratio": 0.5, "server_lr": 1.1, "prox": 0.1, "stage_steps": 4000, "latent_size": 50, "width": 32},
+        **{
+            "drop_ratio": 0.5,
+            "perturbation_penalty": 0.01,
+            "prox": 0.1,
+            "stage_steps": 4000,
+            "latent_size": 50,
+            "width": 32,
+        },
         **{"image_size": 28, "recipe": "cdma-code"},
     )
 
@@ -46,6 +53,7 @@ CASES = {
     "--algorithm_to_run CDMA_NC --dataset_name CelebA": {"model": "dcgan", "label": "identity"},
     "--num_rounds 3": {"task": "auc", "dataset": "digits", "rounds": 3, "seed": 0},
     "--sort_by dirichlet --similarity 5": {"partition": "dirichlet", "concentration": 5},
+    "--algorithm_to_run CODA_Plus --local_step_size .01 --global_step_size .01": {"server_lr": 1},
     "--sort_by None": {"partition": "iid"},
     "--algorithm_to_run CODASCA --local_step_size .2 --global_step_size 1.1 --primal_step_size 9": {
         **{"primal_lr": 0.2, "dual_lr": 0.2, "server_lr": 1.1}

@@ -75,7 +75,10 @@ def test_a_conditional_generator_draws_the_class_it_is_asked_for(capsys):
         ("sample cut", "is damaged"),
         ("sample unfinished", "when it finishes"),
         ("score run nowhere/", "does not exist"),
-        ("score large.npz run", "Give --image-size"),
+        ("score large.npz run", "Make --image-size fit both"),
+        ("score . digits", "holds a run's own pictures"),
+        ("score run:test digits", "holds a run's own pictures"),
+        ("score run/partition.png digits", "a single file"),
         ("score large.npz large.npz --feature-network classifier", "two or more classes"),
     ],
 )
@@ -87,7 +90,7 @@ def test_bad_input_gets_one_message(words, message, capsys):
         shutil.copytree("run", copy)
     Path("cut/model.safetensors").write_bytes(b"\0" * 50)
     Path("unfinished/model.safetensors").unlink()
-    np.savez("large.npz", x=np.zeros((20, 1, 16, 16)), y=np.zeros(20))
+    np.savez("large.npz", x=np.zeros((20, 1, 16, 16)))
     assert main(words.split()) == 2
     error = capsys.readouterr().err
     assert message in error

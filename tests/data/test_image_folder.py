@@ -136,9 +136,9 @@ def test_only_one_small_size_is_kept(sizes, image_size, shape, warning):
 
 def test_all_images_are_read_whatever_the_layout():
     write("a.png", "test/cat/a.png", "train/a.png", "val/deep/er/a.png")
-    images = read_all_images(Path("pets"), Path("cache"), (3, 2, 5))
+    images = read_all_images(Path("pets"), Path("cache"), (3, 2, 5))[0]
     assert torch.equal(images, torch.arange(4).byte().view(4, 1, 1, 1).expand(4, 3, 2, 5))
-    assert read_all_images(Path("pets"), Path("cache")).shape == (4, 1, 4, 4)
+    assert read_all_images(Path("pets"), Path("cache"))[0].shape == (4, 1, 4, 4)
     with pytest.raises(InputError, match="4 channels"):
         read_all_images(Path("pets"), Path("cache"), (4, 2, 2))
 

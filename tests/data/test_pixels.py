@@ -19,7 +19,7 @@ def noise(*shape):
 def decoded(image, name="a.png", shape=None, **options):
     Path("images").mkdir(exist_ok=True)
     image.save(Path("images", name), **options)
-    return read_all_images(Path("images"), Path("cache"), shape)[-1]
+    return read_all_images(Path("images"), Path("cache"), shape or 0)[0][-1]
 
 
 def row(values, dtype=np.uint8):

@@ -56,7 +56,7 @@ def test_group_and_piece_sizes_do_not_change_results(monkeypatch):
     settings = {"clients": 5, "partition": "quantity", "rounds": 3}
     expected = play(build(**settings)).z
     monkeypatch.setitem(engine.GROUP_BYTES, "cpu", 1)
-    monkeypatch.setattr(engine, "PIECE_BYTES", 1)
+    monkeypatch.setattr(engine, "INPUT_VALUES_PER_PIECE", 1)
     parts = build(**settings)
     assert parts.engine.group_size(10) == 1
     assert parts.engine.piece_size < parts.partition.sizes.max()

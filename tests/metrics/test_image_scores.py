@@ -76,7 +76,7 @@ def scorer_for(name, count):
     config, alone = Config(dataset=name), connect("cpu")
     dataset = read_dataset(config)
     network = FeatureNetwork(config, dataset, alone)
-    return dataset, network, Scorer(network, real_images(dataset.train.values, count), config.cache_dir, alone)
+    return dataset, network, Scorer(network, real_images(dataset.train.values, count), name, config.cache_dir, alone)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -90,7 +90,7 @@ def test_scores_equal_torch_fidelitys_with_the_classifier(ranks, capsys):
     network = FeatureNetwork(Config(), dataset, connect("cpu"))
     expected = reference(blurred, as_pixels(dataset.train.values), feature_extractor=register(network.module))
     assert {name: ours[name] for name in KEYS} == pytest.approx(expected, rel=1e-4)
-    assert ours["scored_with"] == f"{network.name}, 359 images against 1,438"
+    assert ours["scored_with"] == f"{network.name}, 359 images against 1,438 of digits"
 
 
 def write_random_inception(path, monkeypatch):

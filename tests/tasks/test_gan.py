@@ -133,6 +133,23 @@ def test_floats_outside_the_generators_range_are_refused():
         build(task="gan", dataset="data.npz")
 
 
+def test_floats_that_look_like_zero_to_one_are_pointed_out():
+    np.savez("data.npz", x=np.linspace(0, 1, 20 * 64).reshape(20, 1, 8, 8))
+    assert "no negative pixel" in build(task="gan", dataset="data.npz").warnings()[0]
+
+
+def test_a_generator_that_has_blown_up_warns(capsys):
+    train(Config(**QUICK, rounds=1, primal_lr=1e9, algorithm="Local_SGDA", ema=0, dual_lr=0))
+    assert "training has collapsed" in capsys.readouterr().err
+
+
+def test_a_taken_folder_is_refused_before_the_feature_network_is_trained():
+    train(Config(rounds=0, out="run"))
+    with pytest.raises(InputError, match="already holds a run"):
+        train(Config(task="gan", out="run"))
+    assert not Path("cache").exists()
+
+
 def test_the_average_has_its_closed_form_and_leaves_the_discriminator_alone():
     game = build(task="gan").server.game
     average, (z, buffers) = Average(game, decay=0.15), game.read()
@@ -171,6 +188,6 @@ def test_the_default_gan_halves_its_fid_on_digits_and_shows_its_work(capsys):
     assert events.Images("classes")[-1].step == rounds[-1]
     method = status(result.folder)["scored_with"]
     assert method.startswith("classifier ")
-    assert method.endswith("1,000 images against 1,000")
+    assert method.endswith("trained on digits, 1,000 images against 1,000 of digits")
     assert f"Scored with: {method}" in capsys.readouterr().out
     assert Path(result.folder, "classes.png").exists()
