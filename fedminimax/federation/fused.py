@@ -82,6 +82,13 @@ def _stacked_batch_norm(layer: nn.BatchNorm1d, x: Tensor, **tensors: Tensor) -> 
     return _stacked(_batch_norm(layer, x.transpose(0, 1).flatten(1, 2), **tensors), len(x))
 
 
+def _group_norm(layer: nn.GroupNorm, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    y = functional.group_norm(x.flatten(0, 1), layer.num_groups, eps=layer.eps).reshape(x.shape)
+    per_channel = (len(x), 1, layer.num_channels, *[1] * (x.dim() - 3))
+    y = y if weight is None else y * weight.view(per_channel)
+    return y if bias is None else y + bias.view(per_channel)
+
+
 def _is_usual_batch_norm(layer: Any) -> bool:
     return layer.training and layer.momentum is not None
 
@@ -94,6 +101,7 @@ RULES: dict[type[nn.Module], Rule] = {
     nn.ConvTranspose2d: Rule("side by side", _transposed_convolution),
     nn.BatchNorm1d: Rule("stacked", _stacked_batch_norm, _is_usual_batch_norm),
     nn.BatchNorm2d: Rule("side by side", _batch_norm, _is_usual_batch_norm),
+    nn.GroupNorm: Rule("stacked", _group_norm),
     nn.MaxPool2d: Rule("side by side", _as_it_is),
     nn.AvgPool2d: Rule("side by side", _as_it_is),
     nn.Flatten: Rule("stacked", _per_sample, lambda layer: layer.start_dim >= 1),

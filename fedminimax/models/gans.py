@@ -21,7 +21,7 @@ def small_gan(input_shape: Shape, outputs: int, latent_size: int, width: int = 1
         *(nn.Linear(width, pixels), nn.Tanh(), nn.Unflatten(1, input_shape)),
     )
     discriminator = nn.Sequential(nn.Flatten(), nn.Linear(pixels, width), nn.LeakyReLU(0.2), nn.Linear(width, outputs))
-    return _pair(generator, discriminator)
+    return _pair(outputs, generator, discriminator)
 
 
 def dcgan(
@@ -30,7 +30,7 @@ def dcgan(
     """Radford, Metz and Chintala (2016)."""
     core, up, down = _convolutions(input_shape, width, discriminator_norm)
     generator = nn.Sequential(nn.Linear(latent_size, core, bias=False), *up)
-    return _pair(generator, nn.Sequential(*down, nn.Linear(core, outputs)))
+    return _pair(outputs, generator, nn.Sequential(*down, nn.Linear(core, outputs)))
 
 
 def narrow_dcgan(input_shape: Shape, outputs: int, latent_size: int, width: int = 16, hidden: int = 128) -> nn.Module:
@@ -41,7 +41,7 @@ def narrow_dcgan(input_shape: Shape, outputs: int, latent_size: int, width: int 
         *(nn.Linear(hidden, core, bias=False), *up),
     )
     return _pair(
-        generator, nn.Sequential(*down, nn.Linear(core, hidden), nn.LeakyReLU(0.2), nn.Linear(hidden, outputs))
+        outputs, generator, nn.Sequential(*down, nn.Linear(core, hidden), nn.LeakyReLU(0.2), nn.Linear(hidden, outputs))
     )
 
 
@@ -87,8 +87,14 @@ def cdma_gan(input_shape: Shape, outputs: int, latent_size: int, width: int = 64
     for layer in (*generator, *discriminator):
         if isinstance(layer, nn.Linear | nn.ConvTranspose2d):
             nn.init.xavier_uniform_(layer.weight)
-    return _pair(generator, discriminator)
+    return _pair(outputs, generator, discriminator)
 
 
-def _pair(generator: nn.Module, discriminator: nn.Module) -> nn.Module:
+def _pair(outputs: int, generator: nn.Sequential, discriminator: nn.Sequential) -> nn.Module:
+    if outputs > 1:
+        # On a client that holds one class, BatchNorm would subtract the condition along with the batch's mean.
+        for network in (generator, discriminator):
+            for index, layer in enumerate(network):
+                if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                    network[index] = nn.GroupNorm(1, layer.num_features)
     return nn.ModuleDict({"generator": generator, "discriminator": discriminator})

@@ -20,7 +20,7 @@ from fedminimax.config import Config
 from fedminimax.data import Dataset
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
-from fedminimax.models.building import build_gan
+from fedminimax.models.building import batch_norms, build_gan
 from fedminimax.models.sampler import Sampler, generator_input
 from fedminimax.tasks.scoring import as_rows, constant_outputs
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point, Task
@@ -48,6 +48,8 @@ class Gan(Task):
         generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))
         self.primal, self.dual = {"generator": generator}, {"discriminator": discriminator}
         self.sampler = Sampler(generator, config.latent_size, class_sizes)
+        if self.classes and batch_norms(self.model):
+            self.warnings.append("BatchNorm erases the condition on a client that holds one class. Use GroupNorm.")
         conditioning = f", conditional on {self.classes} classes" if self.classes else ""
         self.summary = f"{config.loss.replace('_', '-')} loss{conditioning}"
 
