@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--rates", nargs="+", required=True, metavar="PRIMAL/DUAL")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--rounds", type=int, help="instead of the default")
+    parser.add_argument("--stage-steps", type=int, help="instead of the default")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -44,7 +45,9 @@ def main() -> None:
         write_validation_split(options.dataset, path)
         grid = list(itertools.product(options.algorithms, options.rates))
         runs = (
-            defaults(dataset=options.dataset, algorithm=algorithm, rounds=options.rounds)
+            defaults(
+                dataset=options.dataset, algorithm=algorithm, rounds=options.rounds, stage_steps=options.stage_steps
+            )
             | dict(zip(("primal_lr", "dual_lr"), rates.split("/"), strict=True), dataset=path, seed=seed)
             for (algorithm, rates), seed in itertools.product(grid, SEEDS)
         )
