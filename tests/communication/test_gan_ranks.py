@@ -24,7 +24,11 @@ def write_celeba_layout(pictures):
     for name, picture in zip(names, pictures, strict=True):
         Image.open(picture).resize((178, 218)).save(f"data/celeba/img_align_celeba/{name}")
     lists = {
-        "list_attr_celeba": [str(len(names)), "Male", *(f"{name} {(-1) ** row}" for row, name in enumerate(names))],
+        "list_attr_celeba": [
+            str(len(names)),
+            "Male Young",
+            *(f"{name} {(-1) ** row} 1" for row, name in enumerate(names)),
+        ],
         "list_eval_partition": [f"{name} {2 * (row < 4)}" for row, name in enumerate(names)],
         "identity_CelebA": [f"{name} {row % 9}" for row, name in enumerate(names)],
     }
