@@ -20,6 +20,8 @@ def write_runs(device):
     np.savez("few.npz", x=np.arange(12.0).reshape(6, 2) / 6, y=[0, 1] * 3, x_test=np.eye(2), y_test=[0, 1])
     staged = {"clients": 12, "drop_ratio": 0.5, "prox": 0.1, "stage_steps": 8, "snapshot_rounds": 2}
     runs = {name: {"algorithm": name, **staged} for name in ALGORITHMS.names} | {
+        # Adam turns a rounding error in a near-zero gradient into a whole step, so its steps must be small.
+        "FedGAN": {"algorithm": "FedGAN", "primal_lr": 2e-4, "dual_lr": 2e-4},
         "500 clients": {"algorithm": "CODASCA", "clients": 500, "clients_per_round": 100},
         "2 clients": {"algorithm": "CODASCA", "clients": 2},
         "2 test rows": {"dataset": "few.npz"},
