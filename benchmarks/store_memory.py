@@ -10,7 +10,7 @@ from fedminimax.federation.sampling import cohort
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
 
     settings = Config(task="gan", dataset="fashion-mnist", model="cdma-gan", algorithm="CODASCA", local_steps=2)

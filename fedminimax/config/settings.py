@@ -103,7 +103,7 @@ class Config:
     overwrite: bool = run(False, boolean, "replace the run that --out holds")
     device: str = run("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
     fuse: bool = run(True, boolean, "step clients together where the model's layers allow it")
-    client_memory: int = run(1024, whole(0), "MiB of client state held in memory over all ranks; the rest spills")
+    client_memory: int = run(128, whole(0), "MiB of client state held in memory over all ranks; the rest spills")
 
     given: frozenset[str] = field(init=False, repr=False, compare=False)
     """The names of the settings that the user chose."""

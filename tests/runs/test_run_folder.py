@@ -139,7 +139,7 @@ def test_a_disk_too_small_for_the_client_store_is_refused_at_the_start(monkeypat
     settings = {"algorithm": "CODASCA", "model_args": {"hidden": 10_000}, "clients": 1000, "out": "run"}
     # 1,000 clients × (67 × 10,000 + 5) parameters × 4 bytes, less 1 GiB in memory.
     with pytest.raises(InputError, match=r"needs up to 1\.6 GB.*has 1\.0 GB free"):
-        train(Config(**settings))
+        train(Config(**settings, client_memory=1024))
     assert not Path("run").exists()
 
 
