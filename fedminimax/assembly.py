@@ -7,10 +7,10 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, TASKS
-from fedminimax.config.declaration import flag
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.data import Partition, deal
 from fedminimax.data.partition import settings_of
+from fedminimax.errors import flag
 from fedminimax.federation import Server
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Game
@@ -34,22 +34,12 @@ class Parts:
         """The settings that have no effect on this run, each with the reason."""
         config = self.config
         used = {*self.task.settings, *self.algorithm.settings(), *settings_of(config.partition)}
-        unused = {
-            name: f"{flag(setting.used_by)} {getattr(config, setting.used_by)} does not use it"
-            for name, setting in SETTINGS.items()
-            if setting.used_by and name not in used
-        }
-        if not self.task.dataset.data_dir:
-            unused["data_dir"] = "the data is not read from it"
-        if config.feature_network == "classifier":
-            unused["inception_weights"] = "--feature-network is classifier"
-        if config.dataset != "celeba":
-            unused["label"] = "only celeba has attributes"
-        for name in ("momentum",) if config.optimiser == "adam" else ("beta1", "beta2"):
-            unused[name] = f"--optimiser is {config.optimiser}"
-        for name, switch in (("dampening", "momentum"), ("decay_factor", "decay_at")):
-            if not getattr(config, switch):
-                unused[name] = f"{flag(switch)} is off"
+        unused = {} if self.task.dataset.data_dir else {"data_dir": "the data is not read from it"}
+        for name, setting in SETTINGS.items():
+            if setting.used_by and name not in used:
+                unused[name] = f"{flag(setting.used_by)} {getattr(config, setting.used_by)} does not use it"
+            elif reason := setting.when(config):
+                unused[name] = reason
         return unused
 
     def stored_settings(self) -> dict[str, Any]:
@@ -60,7 +50,7 @@ class Parts:
     def warnings(self) -> list[str]:
         unused = self.unused_settings().items()
         ignored = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in self.config.given]
-        if self.task.dataset.owners is not None and self.config.partition != "natural":
+        if self.task.dataset.train.owners is not None and self.config.partition != "natural":
             ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
         return [*ignored, *self.task.warnings]
 

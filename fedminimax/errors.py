@@ -12,6 +12,10 @@ class DivergedError(ArithmeticError):
     """Training went non-finite. The message names the rate to lower."""
 
 
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean X?" for the choice nearest to `word`, or nothing if none is near."""
     by_key = {choice.lower().strip("-"): choice for choice in choices}

@@ -1,7 +1,7 @@
 """What an algorithm provides."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Generic, Self, TypeVar, cast
 
 from torch import Tensor
@@ -40,6 +40,10 @@ class Algorithm(ABC, Generic[S]):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         return cls(**{name: getattr(config, name) for name in cls.settings()})
+
+    def taking(self, steps: int) -> Self:
+        """The algorithm as clients with this many local steps run it."""
+        return replace(self, local_steps=steps)
 
     def start(self, z: Tensor) -> S:
         return cast(S, State(z))

@@ -23,10 +23,13 @@ def corrected_field(clients: Clients, z: Tensor, batch: Batch, start: Tensor, me
 
 
 @dataclass(frozen=True)
-class Cdma(Algorithm[S]):
+class Collecting(Algorithm[S]):
     def collect(self, clients: Clients, start: Tensor) -> Reply:
         return Reply(field=clients.full_field(start))
 
+
+@dataclass(frozen=True)
+class Cdma(Collecting[S]):
     def train(self, clients: Clients, start: Tensor, mean_field: Tensor) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(self.local_steps):

@@ -8,25 +8,31 @@ form moves z_ref to the server's z after each round that completes another T₀ 
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
-from fedminimax.algorithms.algorithm import Algorithm, S, State
-from fedminimax.algorithms.cdma import corrected_field
+from fedminimax.algorithms.algorithm import S, State
+from fedminimax.algorithms.cdma import Collecting, corrected_field
+from fedminimax.config import Config
+from fedminimax.errors import InputError
 from fedminimax.federation import Clients, Reply, Server
 
 
 @dataclass(frozen=True)
-class RandomRounds(Algorithm[S]):
+class RandomRounds(Collecting[S]):
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        if config.local_epochs:
+            raise InputError(f"{config.algorithm} draws one step count for all clients. Give --local-epochs 0.")
+        return super().from_config(config)
+
     def advance(self, z: Tensor, server: Server, anchor: Tensor | None = None, pull: float = 0) -> tuple[Tensor, int]:
         """The next z, and how many steps the round took."""
         steps = int(server.random("round length").geometric(1 / self.local_steps))
         mean_field = server.ask(self.collect, start=z)["field"]
         answer = server.ask(self.train, start=z, mean_field=mean_field, steps=steps, anchor=anchor, pull=pull)
         return server.step(z, answer["update"]), steps
-
-    def collect(self, clients: Clients, start: Tensor) -> Reply:
-        return Reply(field=clients.full_field(start))
 
     def train(
         self, clients: Clients, start: Tensor, mean_field: Tensor, steps: int, anchor: Tensor | None, pull: float

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fedminimax.config import Config, values
-from fedminimax.config.declaration import flag, read_flag
+from fedminimax.config.declaration import read_flag
 from fedminimax.config.settings import SETTINGS
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, flag
 
 RENAMED = {
     "algorithm_to_run": "algorithm",

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from fedminimax.config import Config, values
-from fedminimax.config.declaration import Setting, flag
+from fedminimax.config.declaration import Setting
 from fedminimax.config.settings import SETTINGS
-from fedminimax.errors import InputError, suggestion
+from fedminimax.errors import InputError, flag, suggestion
 
 
 class Parser(argparse.ArgumentParser):

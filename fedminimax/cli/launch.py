@@ -4,6 +4,7 @@ import os
 import sys
 
 from fedminimax.cli import program, train
+from fedminimax.cli.commands import split_command
 from fedminimax.config.values import whole
 from fedminimax.errors import InputError
 
@@ -12,7 +13,7 @@ MOST_CPU_RANKS = 8
 
 def main(words: list[str]) -> int:
     try:
-        command, flags = program.split_command(words)
+        command, flags = split_command(words)
         if command != "train" or train.only_prints(flags):
             return program.main(words)
         config = train.read(train.parser().parse(flags))

@@ -1,24 +1,17 @@
-"""Choosing the command, and turning its failures into one message and an exit status."""
+"""Running a command, and turning its failures into one message and an exit status."""
 
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 
-from fedminimax.cli import download, listing, partition, sample, score, train
+from fedminimax.cli import train
+from fedminimax.cli.commands import COMMANDS, split_command
 from fedminimax.cli.flags import is_leader
-from fedminimax.errors import DivergedError, InputError, suggestion
+from fedminimax.errors import DivergedError, InputError
 
-COMMANDS: dict[str, Callable[[list[str]], None]] = {
-    "train": train.run,
-    "list": listing.run,
-    "partition": partition.run,
-    "download": download.run,
-    "sample": sample.run,
-    "score": score.run,
-}
 BAD_INPUT, DIVERGED = 2, 3
 SECONDS_FOR_RANK_0_TO_REPORT = 10
 
@@ -39,15 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + number
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
-
-
-def split_command(words: list[str]) -> tuple[str, list[str]]:
-    if not words or words[0].startswith("-"):
-        return "train", words
-    if (command := words[0].lower()) not in COMMANDS:
-        hint = suggestion(command, COMMANDS)
-        raise InputError(f"unknown command {words[0]!r}.{hint} The commands are: {', '.join(COMMANDS)}.")
-    return command, words[1:]
 
 
 def _run(words: list[str]) -> int:

@@ -3,14 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedminimax.config.conditions import Condition, always
 from fedminimax.config.values import Reader
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, flag
 
 NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda _: "..."})()
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def read_flag(name: str, reader: Reader, value: Any) -> Any:
@@ -30,6 +27,10 @@ class Setting:
     group: str
     # "algorithm", "task" or "partition" for a setting that only some of those use; empty when every run does.
     used_by: str
+    # What else it takes for the setting to have an effect.
+    when: Condition
+    # False for a setting that says where or how long a run goes, not what it computes: a resumed run may change it.
+    fixed: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class Group:
     """A heading of `--help`. Calling it declares a setting under that heading."""
 
     title: str
+    # What holds for the group's settings unless they say otherwise.
+    used_by: str = ""
+    when: Condition = always
+    fixed: bool = True
 
-    def __call__(self, default: Any, reader: Reader, help: str, used_by: str = "") -> Any:
-        return field(default=NOT_GIVEN, metadata={"setting": Setting(default, reader, help, self.title, used_by)})
+    def __call__(self, default: Any, reader: Reader, help: str, used_by: str = "", **own: Any) -> Any:
+        shared: dict[str, Any] = {"when": self.when, "fixed": self.fixed}
+        setting = Setting(default, reader, help, self.title, used_by or self.used_by, **shared | own)
+        return field(default=NOT_GIVEN, metadata={"setting": setting})

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from fedminimax.config.data_kinds import kind_of
+
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
     summary: str
-    # The recipe applies when each setting named here has one of the listed values.
+    # The recipe applies when each setting named here has one of the listed values. `data` is the dataset's kind.
     when: dict[str, list[str]]
     settings: dict[str, Any]
 
@@ -26,8 +28,10 @@ def all_recipes() -> list[Recipe]:
 def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What the matching recipes set, later ones winning."""
     settings: dict[str, Any] = {}
+    kind = functools.cache(kind_of)
     for recipe in all_recipes():
         so_far = {**defaults, **settings, **given}
+        so_far["data"] = kind(so_far["dataset"])
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
             settings |= recipe.settings
     return settings

@@ -9,20 +9,29 @@ from typing import Any, Self
 
 from fedminimax.config import recipes, stored, values
 from fedminimax.config.catalog import ALGORITHMS, PARTITIONS, TASKS
+from fedminimax.config.conditions import data_is, equals, on
+from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.values import boolean, name_in, number, one_of, positive_number, several, share, whole
 from fedminimax.errors import InputError
 
 LOSSES = ("cross_entropy", "squared_error", "non_saturating", "hinge", "wgan_gp")
+MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
+HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
+IS_CAN_LOG = data_is("can", otherwise="the data is not a CAN log")
+ADAM, SGD = equals("optimiser", "adam"), equals("optimiser", "sgd")
 
 what = Group("What to train")
 gan = Group("GANs")
 data = Group("Data")
+table = Group("Tables", "task", data_is(*TABULAR, otherwise="the data is not a table"))
+judging = Group("Validation and comparison")
 federation = Group("Clients")
 steps = Group("Steps")
 method = Group("Settings of some algorithms")
 local = Group("Local optimiser, for every algorithm")
 run = Group("Run")
+job = Group("Where and for how long; a resumed run may change these", fixed=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,22 +48,38 @@ class Config:
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
     perturbation_penalty: float = what(0.001, number(0, 0.5), "robust: λ, the cost of perturbing the input", "task")
+    quantize: str = what("none", one_of("none", "int8"), "int8 trains for export with 8-bit weights", "task")
     ema: float = what(0, number(0, 0.99999), "evaluate and save a moving average of the model with this decay a round")
 
     width: int = gan(0, whole(0, 4096), "channels of the outermost hidden layers; 0 keeps the model's own", "task")
     latent_size: int = gan(100, whole(1, 65_536), "how many noise values the generator takes", "task")
     conditional: bool = gan(False, boolean, "give the generator and the discriminator the class", "task")
     feature_network: str = gan("auto", one_of("auto", "classifier", "inception"), "or classifier, inception", "task")
-    inception_weights: str = gan("", values.optional_file, "Inception's weights, instead of a download", "task")
+    inception_weights: str = gan(
+        "", values.optional_file, "Inception's weights, instead of a download", "task", when=MAY_USE_INCEPTION
+    )
     score_samples: int = gan(5000, whole(10, 200_000), "generated images, and at most as many real, to score", "task")
 
-    dataset: str = data("digits", values.dataset, "a name, an .npz file or a folder of images", "task")
-    data_dir: str = data("data", values.path, "where named datasets are kept", "task")
-    cache_dir: str = data(None, values.path, "decoded images and features (default: ~/.cache/fedminimax)")
+    dataset: str = data("digits", values.dataset, "a name, a file, a folder, or file.py:name", "task")
+    data_dir: str = data("data", values.path, "where named datasets are kept", "task", fixed=False)
+    cache_dir: str = data(None, values.path, "decoded images and features (default: ~/.cache/fedminimax)", fixed=False)
     image_size: int = data(0, whole(0, 1024), "scale and centre-crop images to this side; 0 keeps theirs", "task")
-    label: str = data("", values.optional_text, "celeba: the label: an attribute such as Smiling, or identity", "task")
+    label: str = data("", values.optional_text, "a column's name or number (default: last)", "task", when=HAS_COLUMNS)
     augment: bool = data(False, boolean, "shift and mirror training images at random", "task")
     positive: Sequence[str | int] = data((), several(values.text), "positive labels; auc takes the rarest", "task")
+    window: int = data(32, whole(1, 1024), "CAN logs: consecutive frames in a sample", "task", when=IS_CAN_LOG)
+
+    test_data: str = table("", values.optional_file, "a table of test rows, instead of holding a fifth out")
+    drop_columns: Sequence[str] = table((), several(values.text), "columns that the model must not see")
+    client_column: str = table("", values.optional_text, "each of its values is a client")
+    group_column: str = table("", values.optional_text, "rows that share its value stay in one split, fold and client")
+    split_column: str = table("", values.optional_text, "says train, validation or test for each row")
+
+    validation_share: float = judging(0, number(0, 0.9), "the share of the training rows held out to validate", "task")
+    patience: int = judging(0, whole(0), "stop after this many evaluations with no new best; 0 is off", fixed=False)
+    folds: int = judging(0, whole(0, 100), "cross-validate over this many folds; 0 is off", "task")
+    fold: int = judging(0, whole(0, 100), "run only this fold, counted from 1", "task")
+    baselines: bool = judging(False, boolean, "also train on pooled data and on each client alone", "task", fixed=False)
 
     clients: int = federation(20, whole(1, 10_000_000), "how many clients share the data")
     clients_per_round: int = federation(8, whole(1), "how many candidates each round draws")
@@ -67,8 +92,9 @@ class Config:
     classes_per_client: int = federation(2, whole(1), "shards: the classes that each client holds", "partition")
     partition_seed: int = federation(None, whole(0, 2**32 - 1), "seed of the partition (default: --seed)", "task")
 
-    rounds: int = steps(200, whole(0), "communication rounds")
+    rounds: int = steps(200, whole(0), "communication rounds", fixed=False)
     local_steps: int = steps(12, whole(1, 100_000), "steps that a client takes each round")
+    local_epochs: int = steps(0, whole(0, 10_000), "passes over a client's rows each round, instead of --local-steps")
     batch_size: int = steps(10, whole(1), "samples a step; a smaller client uses all its samples")
     primal_lr: float = steps(0.1, positive_number, "the primal player's local rate")
     dual_lr: float = steps(0.1, number(), "the dual player's local rate; 0 holds it still", "task")
@@ -83,27 +109,35 @@ class Config:
     alpha_exp: float = method(None, number(0, 20), "CDMA_ADA: alpha's exponent (default: 2 × --step-exp)", "algorithm")
 
     optimiser: str = local("sgd", one_of("sgd", "adam"), "sgd or adam; either forgets between rounds")
-    beta1: float = local(0.9, number(0, 0.99999), "adam: decay of the mean direction")
-    beta2: float = local(0.999, number(0, 0.99999), "adam: decay of the mean square")
-    momentum: float = local(0, share, "sgd: heavy-ball momentum")
-    dampening: float = local(0, share, "the share of each new direction that momentum leaves out")
+    beta1: float = local(0.9, number(0, 0.99999), "adam: decay of the mean direction", when=ADAM)
+    beta2: float = local(0.999, number(0, 0.99999), "adam: decay of the mean square", when=ADAM)
+    momentum: float = local(0, share, "sgd: heavy-ball momentum", when=SGD)
+    dampening: float = local(0, share, "the share of each new direction that momentum leaves out", when=on("momentum"))
     clip: float = local(0, number(), "the largest norm of a step's direction; 0 is off")
     l1: float = local(0, number(), "adds l1·‖w‖₁ to the loss, for the network's weights w", "task")
     l2: float = local(0, number(), "adds l2/2·‖w‖² to the loss", "task")
     weight_decay: float = local(0, number(), "shrinks w by rate × this each step, outside momentum", "task")
     warmup_rounds: int = local(0, whole(0), "rates rise linearly over this many rounds")
     decay_at: Sequence[int] = local((), several(whole(0)), "rates shrink after these rounds, as in 100,150")
-    decay_factor: float = local(0.1, number(0, 1, exclusive=True), "the multiplier at each of --decay-at")
+    decay_factor: float = local(
+        0.1, number(0, 1, exclusive=True), "the multiplier at each of --decay-at", when=on("decay_at")
+    )
     decay_time: float = local(0, number(), "rates fall as 1/(1 + round/this); 0 is off")
 
     recipe: str = run("tuned", one_of("tuned", "cdma-code"), "whose defaults: ours, or those of the cdma-code")
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
     eval_every: int = run(10, whole(1), "rounds between evaluations")
-    out: str | os.PathLike[str] | None = run(None, values.path, "the run folder (default: a new one under runs/)")
-    overwrite: bool = run(False, boolean, "replace the run that --out holds")
-    device: str = run("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
-    fuse: bool = run(True, boolean, "step clients together where the model's layers allow it")
-    client_memory: int = run(128, whole(0), "MiB of client state held in memory over all ranks; the rest spills")
+
+    out: str | os.PathLike[str] | None = job(None, values.path, "the run folder (default: a new one under runs/)")
+    overwrite: bool = job(False, boolean, "replace the run that --out holds, instead of resuming it")
+    checkpoints: bool = job(True, boolean, "false saves none, so the run cannot be resumed")
+    checkpoint_every: int = job(0, whole(0), "rounds between checkpoints; 0 goes by time alone")
+    checkpoint_time: float = job(600, values.duration, "time between checkpoints, as in 90s or 10m; 0 is off")
+    time_limit: float = job(0, values.duration, "save and stop after this long, as in 8h or 1-12:00:00; 0 is off")
+    timeout: float = job(600, values.duration, "how long a rank waits for the others before it gives up")
+    device: str = job("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
+    fuse: bool = job(True, boolean, "step clients together where the model's layers allow it")
+    client_memory: int = job(128, whole(0), "MiB of client state held in memory over all ranks; the rest spills")
 
     given: frozenset[str] = field(init=False, repr=False, compare=False)
     """The names of the settings that the user chose."""
@@ -117,6 +151,7 @@ class Config:
         resolved["model_args"] = tuned.get("model_args", {}) | resolved["model_args"]
         vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given))
         self._fit_cohort()
+        self._check_folds()
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:
@@ -131,6 +166,12 @@ class Config:
     def replace(self, **changes: Any) -> Self:
         """The given settings with `changes`. Unlike `dataclasses.replace`, this works the defaults out anew."""
         return type(self)(**{name: getattr(self, name) for name in self.given} | changes)
+
+    def _check_folds(self) -> None:
+        if self.folds == 1:
+            raise InputError("--folds 1 leaves nothing to train on. Give 2 or more.")
+        if self.fold > self.folds:
+            raise InputError(f"--fold {self.fold} needs --folds of at least {max(2, self.fold)}. Give or raise it.")
 
     def _fit_cohort(self) -> None:
         if self.clients_per_round <= self.clients:

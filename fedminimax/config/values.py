@@ -50,6 +50,21 @@ def _as_float(value: Any) -> float:
         return math.nan
 
 
+def duration(value: Any) -> float:
+    """Seconds, from a number of them, from 90s, 10m, 1h30m or 2d, or from SLURM's [DAYS-]HOURS:MINUTES:SECONDS."""
+    word, units = str(value).strip().lower(), {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+    term = r"(\d+(?:\.\d+)?)\s*(d|days?|h|hours?|m|mins?|minutes?|s|secs?|seconds?)\s*"
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", word):
+        seconds = float(sum(int(part or 0) * unit for part, unit in zip(clock.groups(), units.values(), strict=True)))
+    elif re.fullmatch(f"(?:{term})+", word):
+        seconds = sum(float(amount) * units[unit[0]] for amount, unit in re.findall(term, word))
+    else:
+        seconds = _as_float(value)
+    if not 0 <= seconds <= 1e9:
+        raise InputError(f"expected a length of time such as 90s, 10m, 8h or 08:00:00, got {value!r}.")
+    return seconds
+
+
 def boolean(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "1", "false", "no", "0"):

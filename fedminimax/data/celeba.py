@@ -44,10 +44,9 @@ def read_celeba(config: Config) -> Dataset:
     side = config.image_size or DEFAULT_SIDE
     values, _ = read_images([images[row] for row in (*train, *test)], Path(config.cache_dir), (3, side, side))
     return Dataset(
-        Samples(values[: len(train)], torch.from_numpy(labels[train])),
+        Samples(values[: len(train)], torch.from_numpy(labels[train]), None if owners is None else owners[train]),
         Samples(values[len(train) :], torch.from_numpy(labels[test])),
         classes=classes,
-        owners=None if owners is None else owners[train],
         warnings=tuple(warnings),
         data_dir=config.data_dir,
     )

@@ -19,6 +19,16 @@ class Samples:
     # uint8 values are pixels. They stay bytes until they are fetched, which takes a quarter of the memory.
     values: Tensor
     labels: Tensor
+    # Each row's client, where the data names its clients.
+    owners: NDArray[Any] | None = None
+    # Rows of one group, such as a patient, stay in one split and on one client.
+    groups: NDArray[Any] | None = None
+
+    @classmethod
+    def joined(cls, first: Self, second: Self) -> Self:
+        pairs = ((first.owners, second.owners), (first.groups, second.groups))
+        names = (None if one is None or other is None else np.concatenate([one, other]) for one, other in pairs)
+        return cls(torch.cat([first.values, second.values]), torch.cat([first.labels, second.labels]), *names)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -36,10 +46,11 @@ class Samples:
         return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
 
     def select(self, rows: Indices) -> "Samples":
-        return Samples(self.values[rows], self.labels[rows])
+        names = (None if column is None else column[rows] for column in (self.owners, self.groups))
+        return Samples(self.values[rows], self.labels[rows], *names)
 
     def to(self, device: torch.device) -> "Samples":
-        return Samples(self.values.to(device), self.labels.to(device))
+        return replace(self, values=self.values.to(device), labels=self.labels.to(device))
 
 
 @dataclass(frozen=True)
@@ -48,25 +59,31 @@ class Dataset:
     test: Samples
     # The name of each label, as the user writes it after --positive.
     classes: tuple[str, ...]
-    # The client of each training row, where the data names its clients.
-    owners: NDArray[Any] | None = None
+    validation: Samples | None = None
+    # Whether the test rows came as such, and were not held out here.
+    own_test: bool = True
+    # How a file's rows become inputs, in values that JSON can hold, with a "kind". It is saved with the model.
+    encoding: dict[str, Any] | None = None
+    # What was read, shown before training.
+    description: str = ""
     # What the user should know about how the data was read.
     warnings: tuple[str, ...] = ()
     # The folder in which a named dataset was found.
     data_dir: str | None = None
 
     @classmethod
-    def split(cls, samples: Samples, classes: tuple[str, ...], owners: NDArray[Any] | None = None) -> Self:
+    def split(cls, samples: Samples, classes: tuple[str, ...]) -> Self:
         """For data that brings no test set."""
-        held_out = held_out_rows(samples.labels.numpy(), owners)
+        held_out = held_out_rows(samples.labels.numpy(), samples.owners)
         train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
-        return cls(samples.select(train), samples.select(test), classes, None if owners is None else owners[train])
+        return cls(samples.select(train), samples.select(test), classes, own_test=False)
 
     def class_sizes(self) -> tuple[int, ...]:
         return tuple(self.train.labels.bincount(minlength=len(self.classes)).tolist())
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, train=self.train.to(device), test=self.test.to(device))
+        validation = self.validation and self.validation.to(device)
+        return replace(self, train=self.train.to(device), validation=validation, test=self.test.to(device))
 
 
 def held_out_rows(labels: Indices, owners: NDArray[Any] | None = None) -> NDArray[np.bool_]:

@@ -33,7 +33,7 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
     if strays:
         names = first_few([path.relative_to(folder) for path in strays])
         warnings.append(f"{folder}: ignored files that are not images, {len(strays):,} in all: {names}.")
-    return Dataset(train, test, tuple(codes), warnings=tuple(warnings))
+    return Dataset(train, test, tuple(codes), own_test=bool(layout.test), warnings=tuple(warnings))
 
 
 def read_all_images(

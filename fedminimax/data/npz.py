@@ -95,9 +95,9 @@ def _dataset(arrays: dict[str, Array]) -> Dataset:
         raise InputError("one of y and y_test holds text and the other numbers. Write the labels the same way in both.")
     names, indices = np.unique(np.concatenate(labels), return_inverse=True)
     classes, codes = tuple(map(str, names)), torch.from_numpy(indices).long()
-    train = Samples(inputs, codes[: len(inputs)])
+    train = Samples(inputs, codes[: len(inputs)], owners)
     if "x_test" not in arrays:
-        dataset = Dataset.split(train, classes, owners)
+        dataset = Dataset.split(train, classes)
         if not len(dataset.test):
             raise InputError("there are too few rows to hold a test set out. Add rows, or x_test and y_test.")
         return dataset
@@ -107,7 +107,7 @@ def _dataset(arrays: dict[str, Array]) -> Dataset:
         raise InputError(f"x is {x} but x_test is {x_test}. Prepare both in the same way.")
     if (unseen := _only_in(test, train, classes)) and (untested := _only_in(train, test, classes)):
         raise InputError(f"only y has {untested}, and only y_test has {unseen}. Write the labels the same way in both.")
-    return Dataset(train, test, classes, owners)
+    return Dataset(train, test, classes)
 
 
 def _only_in(first: Samples, second: Samples, classes: tuple[str, ...]) -> str:

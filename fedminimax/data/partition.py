@@ -66,12 +66,12 @@ def settings_of(partition: str) -> list[str]:
 
 
 def _fit_clients(config: Config, dataset: Dataset) -> Config:
-    partition = config.partition if dataset.owners is None or "partition" in config.given else "natural"
+    partition = config.partition if dataset.train.owners is None or "partition" in config.given else "natural"
     clients = config.clients
     if partition == "natural":
-        if dataset.owners is None:
+        if dataset.train.owners is None:
             raise InputError("--partition natural needs data that names its clients, such as an .npz with `client`.")
-        clients = len(np.unique(dataset.owners))
+        clients = len(np.unique(dataset.train.owners))
         if "clients" in config.given and config.clients != clients:
             raise InputError(
                 f"--clients {config.clients}, but the data names {clients} clients. "

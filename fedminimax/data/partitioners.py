@@ -64,8 +64,8 @@ def quantity(dataset: Dataset, clients: int, rng: Generator, *, concentration: f
 
 
 def natural(dataset: Dataset, clients: int, rng: Generator) -> Partition:
-    assert dataset.owners is not None
-    names, owners = np.unique(dataset.owners, return_inverse=True)
+    assert dataset.train.owners is not None
+    names, owners = np.unique(dataset.train.owners, return_inverse=True)
     return replace(Partition.of_owners(owners), names=names)
 
 

@@ -1,6 +1,7 @@
 """From `--dataset` to its reader."""
 
 import hashlib
+import pkgutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,44 +10,60 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
+from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.data.cache import cached
-from fedminimax.data.dataset import Dataset, Samples
+from fedminimax.data.dataset import Dataset
 from fedminimax.data.image_folder import read_image_folder
 from fedminimax.data.images import resized, resized_blocks
 from fedminimax.data.npz import read_npz
+from fedminimax.data.splitting import check_parts, resplit
 from fedminimax.errors import InputError
+
+# These readers split the rows themselves: an encoding is fitted on training rows, and a log is cut by time.
+SPLITTING_READERS = {
+    "table": "fedminimax.data.tables:read_table",
+    "libsvm": "fedminimax.data.tables:read_libsvm",
+    "can": "fedminimax.data.can:read_can",
+}
 
 
 def read_dataset(config: Config) -> Dataset:
-    dataset = _read(config)
+    kind = kind_of(config.dataset)
+    if config.test_data and kind not in TABULAR:
+        raise InputError(
+            "--test-data goes with a table. Put test rows in an .npz as x_test, or in a folder named test."
+        )
+    if kind in SPLITTING_READERS:
+        dataset = _at_image_size(pkgutil.resolve_name(SPLITTING_READERS[kind])(config), config)
+    else:
+        dataset = resplit(_at_image_size(_read(kind, config), config), config)
+    check_parts(dataset, config)
+    return dataset
+
+
+def _read(kind: str, config: Config) -> Dataset:
+    if kind == "named":
+        return DATASETS.load(config.dataset)(config)
+    if kind == "images":
+        return read_image_folder(Path(config.dataset), config)
+    return read_npz(Path(config.dataset), needs_labels=config.task != "gan")
+
+
+def _at_image_size(dataset: Dataset, config: Config) -> Dataset:
     if not config.image_size:
         return dataset
     shape = dataset.train.shape
     # Floats are used as given, so they may have their channels last.
-    if len(shape) != 3 or shape[2] <= 4 < shape[0]:
+    if len(shape) != 3 or shape[2] <= 4 < shape[0] or dataset.encoding:
         raise InputError(
             f"--image-size needs images of shape (channels, height, width), and a row of {config.dataset} "
             f"has shape {shape}. Leave --image-size out."
         )
-    train, test = (Samples(_at_image_size(part.values, config), part.labels) for part in (dataset.train, dataset.test))
+    train, test = (replace(part, values=_resized(part.values, config)) for part in (dataset.train, dataset.test))
     return replace(dataset, train=train, test=test)
 
 
-def _read(config: Config) -> Dataset:
-    if config.dataset in DATASETS:
-        return DATASETS.load(config.dataset)(config)
-    path = Path(config.dataset)
-    if path.is_dir():
-        return read_image_folder(path, config)
-    if path.suffix.lower() != ".npz":
-        raise InputError(
-            f"--dataset {path} is not an .npz file or a folder of images. Save the data with "
-            f"numpy.savez(path, x=inputs, y=labels), or choose from: {', '.join(DATASETS.names)}."
-        )
-    return read_npz(path, needs_labels=config.task != "gan")
-
-
-def _at_image_size(images: Tensor, config: Config) -> Tensor:
+def _resized(images: Tensor, config: Config) -> Tensor:
     side = config.image_size
     if images.dtype != torch.uint8 or images.shape[2:] == (side, side):
         return resized(images, side)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ class ClientCode(Protocol):
 
     def rate_scale(self, round: int) -> float: ...
 
+    def taking(self, steps: int) -> Self: ...
+
 
 class Worker:
     def __init__(self, config: Config, code: ClientCode, engine: Engine, partition: Partition, ranks: int = 1) -> None:
@@ -37,9 +39,9 @@ class Worker:
         return scheduled_rates(self._config, round, self._code.rate_scale(round))
 
     def answer(self, request: Request, clients: Indices) -> Iterator[Replies]:
-        method = getattr(self._code, request.method)
         rates = self._engine.game.per_player(*self.rates(request.round))
-        for ids in self._groups(clients):
+        for ids, steps in self._groups(clients):
+            method = getattr(self._code.taking(steps), request.method)
             group = Clients(ids, request, self._state(ids), rates, self._config, self._engine, self._partition)
             reply: Reply = method(group, **request.arguments)
             if reply.state:
@@ -48,15 +50,17 @@ class Worker:
                     self.store.stage(client, row)
             yield group.package(reply)
 
-    def _groups(self, clients: Indices) -> Iterator[list[int]]:
-        """Clients step together only if their batches have one size: nothing is ever padded."""
+    def _groups(self, clients: Indices) -> Iterator[tuple[list[int], int]]:
+        """Clients that step together, and their steps. They share a batch size and a step count: nothing is padded."""
+        config, sizes = self._config, self._partition.sizes[clients]
         if not len(clients):
-            yield []
-        batch_sizes = np.minimum(self._partition.sizes[clients], self._config.batch_size)
-        for batch_size in np.unique(batch_sizes).tolist():
-            equals = clients[batch_sizes == batch_size]
+            yield [], 1
+        batch_sizes = np.minimum(sizes, config.batch_size)
+        counts = config.local_epochs * (sizes // batch_sizes) if config.local_epochs else sizes * 0 + config.local_steps
+        for batch_size, steps in sorted({*zip(batch_sizes.tolist(), counts.tolist(), strict=True)}):
+            equals = clients[(batch_sizes == batch_size) & (counts == steps)]
             for group in np.array_split(equals, math.ceil(len(equals) / self._engine.group_size(batch_size))):
-                yield group.tolist()
+                yield group.tolist(), steps
 
     def _state(self, ids: list[int]) -> dict[str, Tensor]:
         if not self._code.client_state:

@@ -60,7 +60,12 @@ class RunFolder:
             name: x.cpu().contiguous().clone() for name, x in model.state_dict().items() if isinstance(x, Tensor)
         }
         # With these the model can be rebuilt where the data is not at hand.
-        facts = {"input_shape": dataset.train.shape, "classes": dataset.classes, "class_sizes": dataset.class_sizes()}
+        facts: dict[str, Any] = {
+            "input_shape": dataset.train.shape,
+            "classes": dataset.classes,
+            "class_sizes": dataset.class_sizes(),
+        }
+        facts["encoding"] = dataset.encoding
         data = json.dumps({"format": FORMAT, **facts})
         self.write("model.safetensors", safetensors.torch.save(tensors, {"format": "pt", "fedminimax": data}))
 

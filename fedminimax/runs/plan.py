@@ -31,4 +31,4 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
     }
     if "dataset" not in task.settings:
         del lines["data"]
-    return "\n".join(f"{title:<8} {line}" for title, line in lines.items())
+    return "\n".join([*data.description.splitlines(), *(f"{title:<8} {line}" for title, line in lines.items())])

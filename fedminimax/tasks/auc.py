@@ -21,7 +21,7 @@ from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, 
 
 
 class Auc(Task):
-    settings = (*LEARNING_SETTINGS, "positive", "dual_lr")
+    settings = (*LEARNING_SETTINGS, "positive", "dual_lr", "quantize")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(adapted(config, positive=config.positive or _rarest_class(dataset)), dataset)

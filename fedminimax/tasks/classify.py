@@ -15,7 +15,7 @@ from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, 
 
 
 class Classify(Task):
-    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "loss")
+    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "loss", "quantize")
     loss_names = ("cross_entropy", "squared_error")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:

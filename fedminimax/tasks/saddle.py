@@ -35,8 +35,8 @@ class Saddle(Task):
         a, c = roots @ roots.swapaxes(-1, -2) + np.eye(SIDE)
         b, h = rng.normal(scale=0.5, size=(clients, SIDE, SIDE)), rng.normal(size=(clients, 2 * SIDE, 1))
         rows = np.concatenate([np.block([[a, b], [b.swapaxes(-1, -2), -c]]), h], axis=-1)
-        samples = Samples(torch.from_numpy(rows), torch.zeros(clients, dtype=torch.int64))
-        return Dataset(samples, samples, classes=("game",), owners=np.arange(clients))
+        samples = Samples(torch.from_numpy(rows), torch.zeros(clients, dtype=torch.int64), owners=np.arange(clients))
+        return Dataset(samples, samples, classes=("game",))
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
+from fedminimax.config.settings import SETTINGS, data, table
 from fedminimax.data import Dataset, read_dataset
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import Roc
@@ -20,8 +21,9 @@ Player = Mapping[str, nn.Module | nn.Parameter]
 
 # The settings of every task that trains networks on a dataset.
 LEARNING_SETTINGS = (
-    *("model", "model_args", "l1", "l2", "weight_decay"),
-    *("dataset", "data_dir", "image_size", "label", "augment", "partition", "partition_seed"),
+    *("model", "model_args", "l1", "l2", "weight_decay", "partition", "partition_seed"),
+    *(name for name, setting in SETTINGS.items() if setting.group in (data.title, table.title) and name != "positive"),
+    *("validation_share", "folds", "fold", "baselines"),
 )
 
 

@@ -80,7 +80,7 @@ def test_each_identity_is_a_client(settings):
 @pytest.mark.parametrize("settings", [{"clients": 2}, {"partition": "iid"}, {"label": "Male"}])
 def test_asking_for_another_split_sets_the_identities_aside(settings):
     write()
-    assert read(**settings).owners is None
+    assert read(**settings).train.owners is None
 
 
 def test_a_subset_keeps_its_labels_and_identities():
@@ -89,7 +89,10 @@ def test_a_subset_keeps_its_labels_and_identities():
         (ROOT / "img_align_celeba" / NAMES[row]).unlink()
     dataset = read(image_size=8)
     assert (rows(dataset.train), rows(dataset.test), dataset.test.shape) == ([1, 2, 4, 5, 6, 7], [9, 11], (3, 8, 8))
-    assert (dataset.train.labels.tolist(), dataset.owners.tolist()) == ([0, 1, 0, 0, 1, 1], [4, 30, 4, 4, 100, 30])
+    assert (dataset.train.labels.tolist(), dataset.train.owners.tolist()) == (
+        [0, 1, 0, 0, 1, 1],
+        [4, 30, 4, 4, 100, 30],
+    )
     assert "9 of the 12" in dataset.warnings[0]
 
 
@@ -99,7 +102,7 @@ def test_a_subset_without_test_images_holds_some_out():
         (ROOT / "img_align_celeba" / name).unlink()
     dataset = read()
     assert sorted(rows(dataset.train) + rows(dataset.test)) == list(range(8))
-    assert dataset.owners.tolist() == [IDENTITIES[row] for row in rows(dataset.train)]
+    assert dataset.train.owners.tolist() == [IDENTITIES[row] for row in rows(dataset.train)]
     assert "held out" in dataset.warnings[1]
 
 

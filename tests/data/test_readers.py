@@ -40,7 +40,7 @@ def test_the_seed_never_changes_the_test_set():
 
 def test_the_split_leaves_every_client_a_row_and_tests_the_rare_class():
     dataset = read_arrays(x=X, y=[1, 1] + [0] * 18, client=[0] * 8 + list(range(1, 13)))
-    assert set(dataset.owners) == set(range(13))
+    assert set(dataset.train.owners) == set(range(13))
     assert dataset.test.labels.bincount().tolist() == [4, 1]
 
 

@@ -1,0 +1,24 @@
+"""The command words."""
+
+from collections.abc import Callable
+
+from fedminimax.cli import download, listing, partition, sample, score, train
+from fedminimax.errors import InputError, suggestion
+
+COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "train": train.run,
+    "list": listing.run,
+    "partition": partition.run,
+    "download": download.run,
+    "sample": sample.run,
+    "score": score.run,
+}
+
+
+def split_command(words: list[str]) -> tuple[str, list[str]]:
+    if not words or words[0].startswith("-"):
+        return "train", words
+    if (command := words[0].lower()) not in COMMANDS:
+        hint = suggestion(command, COMMANDS)
+        raise InputError(f"unknown command {words[0]!r}.{hint} The commands are: {', '.join(COMMANDS)}.")
+    return command, words[1:]

@@ -1,0 +1,27 @@
+"""When a setting has an effect."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fedminimax.config.data_kinds import kind_of
+from fedminimax.errors import flag
+
+# Takes the run's settings. Says why the setting has no effect on that run, or nothing if it has one.
+Condition = Callable[[Any], str]
+
+
+def always(config: Any) -> str:
+    return ""
+
+
+def on(switch: str) -> Condition:
+    return lambda config: "" if getattr(config, switch) else f"{flag(switch)} is off"
+
+
+def equals(name: str, *accepted: str) -> Condition:
+    return lambda config: "" if getattr(config, name) in accepted else f"{flag(name)} is {getattr(config, name)}"
+
+
+def data_is(*kinds: str, otherwise: str) -> Condition:
+    """`kinds` may also hold the names of built-in datasets."""
+    return lambda config: "" if config.dataset in kinds or kind_of(config.dataset) in kinds else otherwise

@@ -1,0 +1,107 @@
+"""Which rows train, validate and test. No choice here depends on `--seed`."""
+
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedminimax.config import Config
+from fedminimax.data.dataset import SPLIT_SEED, TEST_SHARE, Dataset, Indices, Samples
+from fedminimax.errors import InputError
+
+TRAIN, VALIDATION, TEST = range(3)
+Names = NDArray[Any] | None
+
+
+def roles(config: Config, labels: Indices, owners: Names, groups: Names, given: Indices | None = None) -> Indices:
+    """Each row's role: a fifth, or `--fold`, tests, and `--validation-share` of the rest validates.
+
+    Both are stratified by client and label, and a group's rows stay together. `given` is the data's own split, which
+    gains validation rows only if it has none.
+    """
+    if given is None:
+        places = _places(labels, owners, groups, salt=0)
+        testing = (
+            (places * config.folds).astype(int) == max(config.fold, 1) - 1 if config.folds else places < TEST_SHARE
+        )
+        given = np.where(testing, TEST, TRAIN)
+    result = given.copy()
+    if config.validation_share and VALIDATION not in given:
+        rest = np.flatnonzero(given == TRAIN)
+        owners, groups = (None if names is None else names[rest] for names in (owners, groups))
+        places = _places(labels[rest], owners, groups, salt=1)
+        result[rest[(places < config.validation_share) & ~_last_of_its_client(places, owners)]] = VALIDATION
+    return result
+
+
+def resplit(dataset: Dataset, config: Config) -> Dataset:
+    """Apply `--folds` and `--validation-share` to data that came as training and test rows."""
+    if not (config.folds or config.validation_share):
+        return dataset
+    # The data's own test set is never trained on, so folds leave it out.
+    rows = Samples.joined(dataset.train, dataset.test) if config.folds and not dataset.own_test else dataset.train
+    given = None if config.folds else np.full(len(rows), TRAIN)
+    assigned = roles(config, rows.labels.numpy(), rows.owners, rows.groups, given)
+    train, validation, test = by_role(rows, assigned)
+    return replace(dataset, train=train, validation=validation, test=test if config.folds else dataset.test)
+
+
+def by_role(rows: Samples, assigned: Indices) -> tuple[Samples, Samples | None, Samples]:
+    train, validation, test = (rows.select(np.flatnonzero(assigned == role)) for role in (TRAIN, VALIDATION, TEST))
+    return train, validation or None, test
+
+
+def check_parts(dataset: Dataset, config: Config) -> None:
+    for part, samples in (("train on", dataset.train), ("test on", dataset.test)):
+        if not len(samples):
+            raise InputError(f"the split leaves no row to {part}. Add rows{', or lower --folds' * bool(config.folds)}.")
+    if dataset.validation is None and config.patience:
+        raise InputError("--patience needs validation rows, and there are none. Give --validation-share, such as 0.1.")
+
+
+def _places(labels: Indices, owners: Names, groups: Names, salt: int) -> NDArray[np.float64]:
+    """A place in [0, 1) for each row, evenly spaced within each client's class.
+
+    A client's places depend on its own rows alone, so a site can split its data without hearing from the others.
+    """
+    if groups is not None:
+        # A group stands for its rarest label, so that rare classes reach every part.
+        rarest_first = np.argsort(np.bincount(labels)[labels], kind="stable")
+        _, firsts, members = np.unique(groups[rarest_first], return_index=True, return_inverse=True)
+        leaders, places = rarest_first[firsts], np.empty(len(labels))
+        places[rarest_first] = _places(labels[leaders], None if owners is None else owners[leaders], None, salt)[
+            members
+        ]
+        return places
+    names, clients = np.unique(np.zeros(len(labels), int) if owners is None else owners, return_inverse=True)
+    seeds = np.array([zlib.crc32(str(name).encode(), SPLIT_SEED + salt) for name in names], dtype=np.uint64)
+    keys = _scrambled((seeds[clients] << np.uint64(32)) + _ranks(clients, np.arange(len(labels))).astype(np.uint64))
+    strata = np.unique(clients * (labels.max(initial=0) + 1) + labels, return_inverse=True)[1]
+    # A random offset keeps the shares right on average where a stratum has only a row or two.
+    ranks, offsets = _ranks(strata, keys), np.empty(strata.max(initial=0) + 1)
+    offsets[strata[ranks == 0]] = (_scrambled(keys[ranks == 0]) >> np.uint64(32)) / 2**32
+    return (ranks + offsets[strata]) / np.bincount(strata)[strata]
+
+
+def _ranks(sets: Indices, keys: NDArray[Any]) -> Indices:
+    """Each row's rank by key within its set."""
+    order, ranks = np.lexsort((keys, sets)), np.empty(len(sets), dtype=np.int64)
+    ranks[order] = np.arange(len(sets)) - np.searchsorted(sets[order], sets[order])
+    return ranks
+
+
+def _scrambled(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser. Unlike a library's shuffle, it is the same in every installation."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return keys
+
+
+def _last_of_its_client(places: NDArray[np.float64], owners: Names) -> NDArray[np.bool_]:
+    """Marks the rows that stay, so that every client has something to train on."""
+    clients = np.zeros(len(places), int) if owners is None else np.unique(owners, return_inverse=True)[1]
+    highest = np.zeros(clients.max(initial=0) + 1)
+    np.maximum.at(highest, clients, places)
+    return places == highest[clients]
