@@ -7,7 +7,7 @@ from fedminimax.errors import DivergedError, InputError
 from fedminimax.version import __version__
 
 if TYPE_CHECKING:
-    from fedminimax.trainer import Result, train
+    from fedminimax.study import Result, train
 
 __all__ = ["Config", "DivergedError", "InputError", "Result", "__version__", "train"]
 
@@ -15,7 +15,7 @@ __all__ = ["Config", "DivergedError", "InputError", "Result", "__version__", "tr
 def __getattr__(name: str) -> Any:
     # The trainer imports torch, which `--help` and a mistyped flag must not wait for.
     if name in ("Result", "train"):
-        from fedminimax import trainer
+        from fedminimax import study
 
-        return getattr(trainer, name)
+        return getattr(study, name)
     raise AttributeError(f"module 'fedminimax' has no attribute {name!r}")

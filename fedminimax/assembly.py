@@ -1,15 +1,19 @@
 """From settings to the parts of a run. Bad input is found here, before any work starts."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fedminimax.algorithms import Algorithm
 from fedminimax.communication import Communicator
-from fedminimax.config import Config
+from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.data import Partition, deal
 from fedminimax.data.partition import settings_of
+from fedminimax.digest import digest
 from fedminimax.errors import flag
 from fedminimax.federation import Server
 from fedminimax.federation.engine import Engine
@@ -29,6 +33,7 @@ class Parts:
     engine: Engine
     worker: Worker
     server: Server
+    data_digest: str
 
     def unused_settings(self) -> dict[str, str]:
         """The settings that have no effect on this run, each with the reason."""
@@ -44,7 +49,8 @@ class Parts:
 
     def stored_settings(self) -> dict[str, Any]:
         """What it takes to repeat the run. Where it was written is no part of that."""
-        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir", "recipe"}
+        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir"}
+        left_out |= {"checkpoint_time"} - self.config.given  # Only the default adapts to a slow disk.
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:
@@ -54,11 +60,23 @@ class Parts:
             ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
         return [*ignored, *self.task.warnings]
 
-    def most_spilled_bytes(self) -> int:
-        """How much client state can end up on disk, over all ranks."""
+    def identity(self) -> dict[str, Any]:
+        """What all ranks must agree on, and a checkpoint too."""
+        z, buffers = self.engine.game.read()
+        shapes = [(slot.part, slot.name, list(slot.parameter.shape)) for slot in self.engine.game.slots]
+        shapes += [("buffer", name, list(buffer.shape)) for name, buffer in buffers.items()]
+        return {
+            "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
+            "data": self.data_digest,
+            "clients": digest(*map(torch.from_numpy, (self.partition.rows, self.partition.sizes))),
+            "model": digest(str(z.dtype), json.dumps(shapes)),
+        }
+
+    def client_bytes_on_disk(self) -> int:
+        """How much client state the run must be able to keep on disk, over all ranks."""
         config = self.config
-        visited = min(config.clients, config.rounds * config.clients_per_round)
-        return max(0, visited * self.worker.store.blank.nbytes - (config.client_memory << 20))
+        total = min(config.clients, config.rounds * config.clients_per_round) * self.worker.store.blank.nbytes
+        return total if config.checkpoints or total > config.client_memory << 20 else 0
 
 
 def assemble(config: Config, communicator: Communicator) -> Parts:
@@ -73,4 +91,4 @@ def assemble(config: Config, communicator: Communicator) -> Parts:
     algorithm = ALGORITHMS.load(config.algorithm).from_config(config)
     worker = Worker(config, algorithm, engine, partition, communicator.world_size)
     server = Server(config, engine.game, partition.sizes, Simulation(worker, communicator), communicator)
-    return Parts(config, task, partition, algorithm, engine, worker, server)
+    return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest())

@@ -4,12 +4,27 @@ import difflib
 from collections.abc import Iterable
 
 
-class InputError(ValueError):
+class ReportedError(Exception):
+    # Whether all ranks are known to have raised it, so that the first can speak for them.
+    on_every_rank = False
+
+
+class InputError(ReportedError, ValueError):
     """A setting or file is wrong. The message names the cause and the fix."""
 
 
-class DivergedError(ArithmeticError):
+class DiskError(InputError):
+    """A run's files cannot be written."""
+
+
+class DivergedError(ReportedError, ArithmeticError):
     """Training went non-finite. The message names the rate to lower."""
+
+    on_every_rank = True
+
+
+class LostRankError(ReportedError, RuntimeError):
+    """Another rank died, hangs or cannot be reached."""
 
 
 def flag(setting: str) -> str:

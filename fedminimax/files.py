@@ -1,10 +1,14 @@
-"""Writing files so that a reader never sees half of one."""
+"""Writing files so that a reader never takes half of one for whole."""
 
+import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
+
+from fedminimax.errors import DiskError
 
 
 @contextmanager
@@ -21,6 +25,64 @@ def atomic_file(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with atomic_file(path) as file:
+def write_atomically(path: Path, content: bytes, *, locked: bool = False) -> None:
+    with atomic_file(path, locked=locked) as file:
         file.write(content)
+
+
+class Sealed(NamedTuple):
+    """What it takes to tell that a file is still as it was written."""
+
+    name: str
+    size: int
+    crc32: int
+
+    def is_whole_in(self, folder: Path) -> bool:
+        size = crc32 = 0
+        with suppress(OSError), (folder / self.name).open("rb") as file:
+            while piece := file.read(1 << 20):
+                size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
+        return (size, crc32) == (self.size, self.crc32)
+
+
+def write_sealed(path: Path, pieces: Iterable[bytes | memoryview]) -> Sealed:
+    """Write without waiting for the disk. `make_durable` waits."""
+    crc32 = 0
+    try:
+        with path.open("wb") as file:
+            for piece in pieces:
+                file.write(piece)
+                crc32 = zlib.crc32(piece, crc32)
+            return Sealed(path.name, file.tell(), crc32)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def make_durable(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, would survive a power cut."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # Not every file system can do it for a folder.
+            raise
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a failure to write a run's files into a message."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Free some space" if full else "Check the folder and its disk"
+        raise DiskError(
+            f"cannot write to {folder}: {error.strerror}. {fix}, then start the run again to go on from its last "
+            "checkpoint."
+        ) from None

@@ -1,10 +1,12 @@
 import os
+import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
 
-from tests.support import NO_GPU
+from tests.support import NO_GPU, skip_charts
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -17,6 +19,15 @@ def own_folder_and_no_network(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDMINIMAX_MIRROR", (tmp_path / "no-mirror").as_uri())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:  # The tests may themselves be a job.
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def charts_only_on_request(request, monkeypatch):
+    if not request.node.get_closest_marker("charts"):
+        skip_charts(monkeypatch.setattr)
 
 
 @pytest.hookimpl(wrapper=True)

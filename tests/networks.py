@@ -1,6 +1,8 @@
 """Models as users write them."""
 
 import math
+import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -44,3 +46,10 @@ class Awkward(nn.Module):
         x = self.frozen_norm(self.first(self.frozen(x.mul_(2).flatten(1))))
         x = checkpoint(lambda x: self.second(x).tanh(), x, use_reentrant=False).clamp(min=self.floor)
         return self.head(self.recurrent(x.view(-1, 2, 3))[0][:, -1]).squeeze()
+
+
+def gated(input_shape, outputs):
+    """Takes its time while the working folder has a file named crawl."""
+    network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), outputs))
+    network.register_forward_pre_hook(lambda *_: time.sleep(0.02 * Path("crawl").exists()))
+    return network

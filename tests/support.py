@@ -2,6 +2,8 @@ import csv
 import json
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 from fedminimax import Config
 from fedminimax.assembly import assemble
 from fedminimax.communication import connect
+from fedminimax.runs.finding import status_of
 
 CHECKOUT = Path(__file__).parent.parent
 SHARED = CHECKOUT.parent / "shared/data"
@@ -50,7 +53,7 @@ def final_metrics(**settings):
     play(parts)
     parts.task.model.eval()
     with torch.no_grad():
-        return parts.task.evaluate(connect(parts.config.device)).metrics
+        return parts.task.evaluate_all().metrics
 
 
 def gap(actual, expected):
@@ -77,14 +80,64 @@ def metrics(folder):
         return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
 
 
+def without_seconds(folder):
+    return [{**row, "seconds": 0} for row in metrics(folder)]
+
+
+def assert_same_run(actual, expected):
+    assert torch.equal(weights(actual), weights(expected)), actual
+    assert without_seconds(actual) == without_seconds(expected), actual
+
+
 def status(folder):
     return json.loads(Path(folder, "status.json").read_text())
+
+
+def skip_charts(patch):
+    """Matplotlib takes longer than a short run does. `patch` is `setattr`, or monkeypatch's."""
+    from fedminimax.runs import pictures
+
+    dot = pictures.grid_picture(torch.zeros(1, 1, 1, 1, dtype=torch.uint8), 1)
+    for name in ("partition_picture", "roc_picture", "class_histogram"):
+        patch(pictures, name, lambda *_: dot)
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def reached(folder, round):
+    return status_of(Path(folder)).get("round", -1) >= round
 
 
 def execute(*command, **options):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
 
 
-def torchrun(ranks, *program, python=sys.executable, **options):
+def torchrun_command(ranks, *program, python=sys.executable):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return execute(python, "-m", "torch.distributed.run", *rendezvous, f"--nproc_per_node={ranks}", *program, **options)
+    return [python, "-m", "torch.distributed.run", *rendezvous, f"--nproc_per_node={ranks}", *program]
+
+
+def torchrun(ranks, *program, python=sys.executable, **options):
+    return execute(*torchrun_command(ranks, *program, python=python), **options)
+
+
+@contextmanager
+def started(*command, log="log"):
+    """A process in the background, with both of its streams in the file `log`."""
+    with Path(log).open("a") as file:
+        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def ranks_of(launcher):
+    """The process ids of a launcher's ranks, in rank order."""
+    return sorted(map(int, Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()))

@@ -1,11 +1,11 @@
 """The settings as flags."""
 
 import argparse
-import os
 import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from fedminimax.cluster.rank import this_rank
 from fedminimax.config import Config, values
 from fedminimax.config.declaration import Setting
 from fedminimax.config.settings import SETTINGS
@@ -60,7 +60,7 @@ def config_from(parsed: dict[str, Any]) -> Config:
 
 def is_leader() -> bool:
     """Known from the environment, before the ranks have met."""
-    return os.environ.get("RANK", "0") == "0"
+    return this_rank().number == 0
 
 
 def _with_dashes(word: str) -> str:

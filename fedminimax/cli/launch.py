@@ -1,12 +1,16 @@
-"""What `launch.sh` runs: checks the flags, then starts a rank for each GPU or core of this machine."""
+"""What `launch.sh` runs: checks the flags, then starts a rank for each GPU or core of this machine or SLURM job."""
 
 import os
+import signal
 import sys
 
-from fedminimax.cli import program, train
+from fedminimax.cli import batch, program, train
 from fedminimax.cli.commands import split_command
+from fedminimax.cluster import slurm
+from fedminimax.config import Config
 from fedminimax.config.values import whole
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, ReportedError
+from fedminimax.runs.finding import last_status
 
 MOST_CPU_RANKS = 8
 
@@ -14,15 +18,26 @@ MOST_CPU_RANKS = 8
 def main(words: list[str]) -> int:
     try:
         command, flags = split_command(words)
-        if command != "train" or train.only_prints(flags):
+        on_node = os.environ.pop(batch.ON_NODE, "")
+        if command != "train" or train.only_prints(flags) or (slurm.is_one_of_several_tasks() and not on_node):
             return program.main(words)
         config = train.read(train.parser().parse(flags))
-        ranks = _ranks(config.device)
-    except InputError as error:
+        if slurm.in_allocation():
+            return batch.run_job(flags, progress=lambda: last_status(config))
+        return _start_ranks(config, flags, several_nodes=slurm.is_one_of_several_tasks())
+    except ReportedError as error:
         return program.report(error)
-    from fedminimax.communication.torchrun import torchrun
 
-    return torchrun(ranks, ["-m", "fedminimax", *flags])
+
+def _start_ranks(config: Config, flags: list[str], several_nodes: bool) -> int:
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # launch.sh ignores it, and the ranks must not inherit that.
+    ranks = _ranks(config.device)
+    from fedminimax.communication.torchrun import Node, torchrun
+
+    node = None
+    if several_nodes:
+        node = Node(int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_STEP_NUM_TASKS"]), *slurm.meeting_point())
+    return torchrun(ranks, ["-m", "fedminimax", *flags], max(30, config.timeout), node)
 
 
 def _ranks(device: str) -> int:
@@ -31,12 +46,15 @@ def _ranks(device: str) -> int:
             return whole(1, 1024)(chosen)
         except InputError as error:
             raise InputError(f"NPROC_PER_NODE: {error}") from None
+    if tasks := os.environ.get("FEDMINIMAX_RANKS_PER_NODE"):
+        return slurm.counts(tasks)[int(os.environ["SLURM_NODEID"])]
     import torch
 
     if device != "cpu" and torch.cuda.is_available():
         return torch.cuda.device_count()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MOST_CPU_RANKS)
+    # A cluster without cgroups shows a job more cores than are its own.
+    return min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)), MOST_CPU_RANKS)
 
 
 if __name__ == "__main__":

@@ -10,28 +10,25 @@ from types import FrameType
 from fedminimax.cli import train
 from fedminimax.cli.commands import COMMANDS, split_command
 from fedminimax.cli.flags import is_leader
-from fedminimax.errors import DivergedError, InputError
+from fedminimax.cluster.rank import this_rank, under_torchrun
+from fedminimax.cluster.signals import STOPPING, Interrupted, follow_torchrun
+from fedminimax.errors import DiskError, DivergedError, InputError, LostRankError, ReportedError
 
-BAD_INPUT, DIVERGED = 2, 3
+EXIT_STATUS = {LostRankError: 1, InputError: 2, DivergedError: 3}
 SECONDS_FOR_RANK_0_TO_REPORT = 10
-
-
-class Interrupted(KeyboardInterrupt):
-    """Its argument is the signal's number."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    previous_handler = signal.signal(signal.SIGTERM, _interrupt)
+    follow_torchrun()
+    previous = {number: signal.signal(number, _interrupt) for number in STOPPING}
     try:
         return _run(words)
     except KeyboardInterrupt as interruption:
-        number = interruption.args[0] if isinstance(interruption, Interrupted) else signal.SIGINT
-        if is_leader():
-            print(f"Stopped by {signal.Signals(number).name}.", file=sys.stderr)
-        return 128 + number
+        return 128 + (interruption.args[0] if isinstance(interruption, Interrupted) else signal.SIGINT)
     finally:
-        signal.signal(signal.SIGTERM, previous_handler)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _run(words: list[str]) -> int:
@@ -40,7 +37,7 @@ def _run(words: list[str]) -> int:
         # Ranks train and score together. Any other command, and help, is the first rank's alone.
         if is_leader() or (command in ("train", "score") and not train.only_prints(words)):
             COMMANDS[command](words)
-    except (InputError, DivergedError) as error:
+    except ReportedError as error:
         return report(error)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
@@ -48,22 +45,17 @@ def _run(words: list[str]) -> int:
     return 0
 
 
-def report(error: InputError | DivergedError) -> int:
-    """Print the error once for all ranks, and return the exit status."""
-    if is_leader() or _outlives_leader():
+def report(error: ReportedError) -> int:
+    """Print the error once for all ranks, or once a node where they could not agree on it. Returns the exit status."""
+    rank = this_rank()
+    speaks = (rank.number if error.on_every_rank else rank.local_number) == 0
+    if not speaks and under_torchrun():
+        # torchrun stops a node's ranks when one exits, so the others wait to be stopped after the first has spoken.
+        # A rank that is still here afterwards may have met an error that the first did not.
+        time.sleep(SECONDS_FOR_RANK_0_TO_REPORT + rank.local_number)
+    if speaks or (not error.on_every_rank and (under_torchrun() or isinstance(error, DiskError | LostRankError))):
         print(f"error: {error}", file=sys.stderr, flush=True)
-    return BAD_INPUT if isinstance(error, InputError) else DIVERGED
-
-
-def _outlives_leader() -> bool:
-    """torchrun stops all ranks when one exits, so the others wait to be stopped after rank 0 has spoken.
-
-    A rank that is still here afterwards met an error that rank 0 did not, and has to speak for itself.
-    """
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return False
-    time.sleep(SECONDS_FOR_RANK_0_TO_REPORT + int(os.environ["LOCAL_RANK"]))
-    return True
+    return next(status for kind, status in EXIT_STATUS.items() if isinstance(error, kind))
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

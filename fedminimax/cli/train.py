@@ -4,8 +4,10 @@ from typing import Any
 
 from fedminimax.cli import cdma_flags
 from fedminimax.cli.flags import Parser, config_from, is_leader
+from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
 from fedminimax.config.settings import SETTINGS
+from fedminimax.runs.finding import settings_to_carry_on
 from fedminimax.version import __version__
 
 DESCRIPTION = """\
@@ -47,7 +49,7 @@ def run(words: list[str]) -> None:
     import torch
 
     from fedminimax.runs.progress import warn
-    from fedminimax.trainer import train
+    from fedminimax.study import train
 
     if is_leader():
         for name in cdma_flags.unused(parsed):
@@ -68,8 +70,9 @@ def _dry_run(config: Config) -> None:
     from fedminimax.runs.plan import describe_run
     from fedminimax.runs.progress import warn
 
+    config = config.replace(**settings_to_carry_on(config, Launch()))
     parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
-    check_out(parts.config, parts.most_spilled_bytes())
+    check_out(parts.config, parts.client_bytes_on_disk())
     for warning in parts.warnings():
         warn(warning)
     # As comments, so that the whole output is a config file.

@@ -31,6 +31,11 @@ class Communicator(ABC):
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         """Send each of `outgoing` to its rank and fill each of `incoming` from its rank. Other ranks do not wait."""
 
+    @contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        """Within the block, a rank that waits longer for the others raises `LostRankError`."""
+        yield
+
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
@@ -54,6 +59,11 @@ class Communicator(ABC):
         lines = self.concatenate(line.to(self.device)).cpu().numpy().tobytes()
         return [json.loads(line) for line in lines.splitlines()]
 
+    def json_from_leader(self, compute: Callable[[], Any]) -> Any:
+        with self.failing_together():
+            value = compute() if self.is_leader else None
+        return self.gather_json(value)[0]
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """Raise on every rank if any meets bad input, so that none is left waiting. The block must not communicate."""
@@ -64,7 +74,9 @@ class Communicator(ABC):
             failure = error
         for rank, message in enumerate(self.gather_json(failure and str(failure))):
             if message is not None:
-                raise failure or InputError(f"on rank {rank}: {message}" if rank else message)
+                failure = failure or InputError(f"on rank {rank}: {message}" if rank else message)
+                failure.on_every_rank = True
+                raise failure
 
 
 class SingleProcess(Communicator):

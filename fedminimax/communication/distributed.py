@@ -1,28 +1,34 @@
 """A communicator over torch.distributed."""
 
-import atexit
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fedminimax.communication.communicator import Communicator
+from fedminimax.communication.joining import join
+from fedminimax.errors import LostRankError
 
 
 class Distributed(Communicator):
-    def __init__(self, device: torch.device, backend: str) -> None:
+    def __init__(
+        self, device: torch.device, backend: str, meeting_point: Callable[[], tuple[str, int]], seconds: float
+    ) -> None:
         # The group outlives a run, so that one script can train several times.
         if not dist.is_initialized():
-            dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
-            atexit.register(_leave_group)
+            join(device, backend, *meeting_point(), seconds)
         self.rank, self.world_size, self.device = dist.get_rank(), dist.get_world_size(), device
         # Gloo cannot send from GPU memory.
         self._wire = device if dist.get_backend() == "nccl" else torch.device("cpu")
+        self._wait_at_most(seconds)
 
     def sum(self, tensor: Tensor) -> Tensor:
         total = tensor.to(self._wire).contiguous()
-        dist.all_reduce(total)
+        with self._noticing_loss():
+            dist.all_reduce(total)
         return total.to(tensor.device)
 
     def concatenate(self, rows: Tensor) -> Tensor:
@@ -32,19 +38,43 @@ class Distributed(Communicator):
         padded = rows.new_zeros((max(sizes), *rows.shape[1:]), device=self._wire)
         padded[: len(rows)] = rows
         parts = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(parts, padded)
+        with self._noticing_loss():
+            dist.all_gather(parts, padded)
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)]).to(rows.device)
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         arriving = {rank: tensor.to(self._wire) for rank, tensor in incoming.items()}
         operations = [dist.P2POp(dist.isend, tensor.to(self._wire), rank) for rank, tensor in outgoing.items()]
         operations += [dist.P2POp(dist.irecv, tensor, rank) for rank, tensor in arriving.items()]
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        with self._noticing_loss():
+            for work in dist.batch_isend_irecv(operations) if operations else ():
+                # Gloo's sends and receives do not follow the group's timeout. With NCCL this one would stall the host.
+                work.wait(timedelta(seconds=self._seconds if self._wire.type == "cpu" else 0))
         for rank, tensor in incoming.items():
             tensor.copy_(arriving[rank])
 
+    @contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        before = self._seconds
+        self._wait_at_most(seconds or before)
+        try:
+            yield
+        finally:
+            self._wait_at_most(before)
 
-def _leave_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    def _wait_at_most(self, seconds: float) -> None:
+        self._seconds = seconds
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # torch 2.11
+        set_timeout(timedelta(seconds=seconds))
+
+    @contextmanager
+    def _noticing_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            silent = "time" in str(error).lower().replace("runtime", "")
+            cause = f"no answer within --timeout ({self._seconds:g} s)" if silent else "the connection closed"
+            raise LostRankError(
+                f"rank {self.rank} lost contact with another rank: {cause}. A rank has died or hangs, or the network "
+                "is down. Start the run again to go on from its last checkpoint."
+            ) from error

@@ -1,20 +1,38 @@
 """Starting ranks on this machine."""
 
 import logging
+import os
 import sys
+from typing import NamedTuple
 
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from fedminimax.errors import LostRankError, describe
 
-def torchrun(ranks: int, program: list[str]) -> int:
+
+class Node(NamedTuple):
+    """This machine's place among several, and where they meet."""
+
+    number: int
+    nodes: int
+    address: str
+    port: int
+
+
+def torchrun(ranks: int, program: list[str], seconds_to_save: float, node: Node | None = None) -> int:
     """Return the ranks' exit status. The torchrun command answers every failure with 1 and a traceback of its own."""
     logging.disable(logging.ERROR)
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(round(seconds_to_save)))
+    # Port 0 takes a free one, so launches can run side by side.
+    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    if node:
+        options = [f"--node-rank={node.number}", f"--nnodes={node.nodes}"]
+        options += [f"--master-addr={node.address}", f"--master-port={node.port}"]
+    options += [f"--nproc_per_node={ranks}", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
     try:
-        # Port 0 takes a free one, so launches can run side by side.
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        run.main([*rendezvous, f"--nproc_per_node={ranks}", *program])
+        run.main([*options, *program])
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as failure:
@@ -22,4 +40,6 @@ def torchrun(ranks: int, program: list[str]) -> int:
         if first.exitcode < 0:
             print(f"error: rank {rank} was killed by {first.signal_name()}.", file=sys.stderr)
         return first.exitcode if first.exitcode > 0 else 128 - first.exitcode
+    except RuntimeError as error:
+        raise LostRankError(f"the nodes could not meet ({describe(error)}). Check the network between them.") from error
     return 0

@@ -49,10 +49,10 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def as_toml(settings: Mapping[str, Any]) -> str:
-    return tomli_w.dumps({"format": FORMAT} | {name: _plain(value) for name, value in settings.items()})
+    return tomli_w.dumps({"format": FORMAT} | {name: plain(value) for name, value in settings.items()})
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if callable(value):
         return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
     return value

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.digest import digest
+
 Indices = NDArray[np.int64]
 
 TEST_SHARE = 0.2
@@ -80,6 +82,10 @@ class Dataset:
 
     def class_sizes(self) -> tuple[int, ...]:
         return tuple(self.train.labels.bincount(minlength=len(self.classes)).tolist())
+
+    def digest(self) -> str:
+        parts = [part for part in (self.train, self.validation, self.test) if part is not None]
+        return digest(*self.classes, *(tensor for part in parts for tensor in (part.values, part.labels)))
 
     def to(self, device: torch.device) -> Self:
         validation = self.validation and self.validation.to(device)

@@ -1,6 +1,5 @@
 """From `--dataset` to its reader."""
 
-import hashlib
 import pkgutil
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from fedminimax.data.image_folder import read_image_folder
 from fedminimax.data.images import resized, resized_blocks
 from fedminimax.data.npz import read_npz
 from fedminimax.data.splitting import check_parts, resplit
+from fedminimax.digest import digest
 from fedminimax.errors import InputError
 
 # These readers split the rows themselves: an encoding is fitted on training rows, and a log is cut by time.
@@ -68,6 +68,6 @@ def _resized(images: Tensor, config: Config) -> Tensor:
     if images.dtype != torch.uint8 or images.shape[2:] == (side, side):
         return resized(images, side)
     # Through the cache, or every rank would hold its own enlarged copy: 9 GB for CIFAR at 224.
-    key = ["resized", side, images.shape, hashlib.sha256(images.contiguous().numpy().data).hexdigest()]
+    key = ["resized", side, digest(images)]
     blocks = (block.numpy() for block in resized_blocks(images, side))
     return cached(Path(config.cache_dir), key, lambda: (blocks, {}))[0]

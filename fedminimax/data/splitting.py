@@ -57,8 +57,6 @@ def check_parts(dataset: Dataset, config: Config) -> None:
     for part, samples in (("train on", dataset.train), ("test on", dataset.test)):
         if not len(samples):
             raise InputError(f"the split leaves no row to {part}. Add rows{', or lower --folds' * bool(config.folds)}.")
-    if dataset.validation is None and config.patience:
-        raise InputError("--patience needs validation rows, and there are none. Give --validation-share, such as 0.1.")
 
 
 def _places(labels: Indices, owners: Names, groups: Names, salt: int) -> NDArray[np.float64]:

@@ -1,5 +1,7 @@
 """A moving average of the primal player over rounds: a GAN's averaged generator."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fedminimax.federation.game import Buffers, Game
@@ -21,6 +23,12 @@ class Average:
         self.z = self._game.join(self._game.x(z).lerp(self._game.x(self.z), decay), self._game.y(z))
         averaged = (name for name in buffers if name.startswith(self._primal_buffers))
         self.buffers = buffers | {name: _towards(buffers[name], self.buffers[name], decay) for name in averaged}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"z": self.z, "buffers": self.buffers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.z, self.buffers = state["z"], state["buffers"]
 
 
 def _towards(new: Tensor, old: Tensor, decay: float) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,6 +91,12 @@ class Server:
         self._transport.commit(self.round)
         self._asked.clear()
         self.round += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.round, self.buffers, self.ledger = state["round"], state["buffers"], Ledger(**state["ledger"])
 
 
 def _moved(name: str, buffer: Tensor, change: Tensor) -> Tensor:

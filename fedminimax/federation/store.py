@@ -1,39 +1,53 @@
 """The clients' state between rounds."""
 
-import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
-import torch
 from torch import Tensor
 
-from fedminimax.errors import InputError
+from fedminimax.federation.shards import clients_in, read_row, write_shard
+from fedminimax.files import Sealed, writing_to
+
+SHARD_BYTES = 16 << 20
+
+
+@dataclass(eq=False)
+class Shard:
+    file: Sealed
+    # The clients whose newest row on disk is here, each with that row's place counted from the end of the file.
+    places: dict[int, int]
+    # How many of those there were at first.
+    rows: int
+    # A checkpoint names the file, so the store may no longer remove it.
+    pinned: bool = False
 
 
 class ClientStore:
     """A row for each client that has been visited; the others read as zeros.
 
-    Rows past `memory_bytes` go to a nameless file, which the system removes however the process ends. Clients are
-    drawn uniformly, so no row is more worth keeping in memory than another.
+    New rows are held in memory. When that is full, or a checkpoint is due, those that changed go to new shards.
     """
 
     def __init__(self, blank: Tensor, memory_bytes: int) -> None:
         self.blank = blank
-        self.spill_folder: Path | None = None
-        # The round in which each stored row was last written.
-        self.rounds: dict[int, int] = {}
+        self.folder = Path()
         self._capacity = memory_bytes // max(1, blank.nbytes)
+        self._rounds = 0
         self._staged: dict[int, Tensor] = {}
         self._in_memory: dict[int, Tensor] = {}
-        self._offsets: dict[int, int] = {}
-        self._file: IO[bytes] | None = None
+        self._changed: set[int] = set()
+        self._shards: list[Shard] = []
+        self._shard_of: dict[int, Shard] = {}
 
     def read(self, client: int) -> Tensor:
         if client in self._staged:
             return self._staged[client]
-        if client in self._offsets:
-            return self._read_spilled(client)
-        return self._in_memory.get(client, self.blank)
+        if client in self._in_memory:
+            return self._in_memory[client]
+        if shard := self._shard_of.get(client):
+            return read_row(self.folder / shard.file.name, shard.places[client], self.blank)
+        return self.blank
 
     def stage(self, client: int, row: Tensor) -> None:
         self._staged[client] = row
@@ -42,34 +56,62 @@ class ClientStore:
         return self._staged.pop(client)
 
     def commit(self, round: int) -> None:
-        for client, row in self._staged.items():
-            if client in self._in_memory:
-                self._in_memory[client].copy_(row)
-            elif len(self._in_memory) < self._capacity:
-                self._in_memory[client] = row.clone()  # A view would keep its whole group alive.
-            else:
-                self._spill(client, row)
-            self.rounds[client] = round
+        self._rounds = round + 1
+        self._changed.update(self._staged)
+        if len(self._in_memory) + sum(client not in self._in_memory for client in self._staged) > self._capacity:
+            self.flush()
+            self._in_memory.clear()
+        else:
+            # A view would keep its whole group alive.
+            self._in_memory |= {client: row.clone() for client, row in self._staged.items()}
         self._staged.clear()
 
+    def flush(self) -> list[Shard]:
+        """Write the rows that changed. Returns the shards that now hold all the rows between them."""
+        self._write(sorted(self._changed))
+        self._changed.clear()
+        # The last rows of a mostly outdated shard move on, or the disk would fill with shards kept for one row each.
+        sparse = [shard for shard in self._shards if 2 * len(shard.places) < shard.rows]
+        self._write([client for shard in sparse for client in shard.places])
+        self._remove(sparse)
+        return self._shards
+
+    def adopt(self, files: Iterable[Sealed], is_mine: Callable[[int], bool], pinned: bool) -> None:
+        """Take this rank's rows from a checkpoint's shards, which any number of ranks may have written."""
+        for file in sorted(files):
+            places = _places(clients_in(self.folder / file.name))
+            self._add(file, {client: place for client, place in places.items() if is_mine(client)}, pinned)
+        self._remove([shard for shard in self._shards if not shard.places])
+
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        self._remove(self._shards)
 
-    def _spill(self, client: int, row: Tensor) -> None:
-        try:
-            self._file = self._file or tempfile.TemporaryFile(dir=self.spill_folder)  # noqa: SIM115
-            self._file.seek(self._offsets.setdefault(client, len(self._offsets) * self.blank.nbytes))
-            self._file.write(row.cpu().contiguous().view(torch.uint8).numpy().data)
-            self._file.flush()
-        except OSError as error:
-            raise InputError(
-                f"cannot write client state to {self.spill_folder or tempfile.gettempdir()}: {error.strerror}. "
-                "Free some space, choose another --out, or raise --client-memory."
-            ) from None
+    def _write(self, clients: list[int]) -> None:
+        for piece in _batched(clients, max(1, SHARD_BYTES // max(1, self.blank.nbytes))):
+            rows = {client: self.read(client) for client in piece}
+            with writing_to(self.folder):
+                self.folder.mkdir(exist_ok=True)
+                self._add(write_shard(self.folder, self._rounds, rows), _places(piece), pinned=False)
 
-    def _read_spilled(self, client: int) -> Tensor:
-        assert self._file is not None
-        self._file.seek(self._offsets[client])
-        row = torch.frombuffer(bytearray(self._file.read(self.blank.nbytes)), dtype=self.blank.dtype)
-        return row.view_as(self.blank).to(self.blank.device)
+    def _add(self, file: Sealed, places: dict[int, int], pinned: bool) -> None:
+        shard = Shard(file, places, len(places), pinned)
+        for client in places:
+            if older := self._shard_of.get(client):
+                del older.places[client]
+            self._shard_of[client] = shard
+        self._shards.append(shard)
+
+    def _remove(self, shards: list[Shard]) -> None:
+        leaving = set(shards)
+        self._shards = [shard for shard in self._shards if shard not in leaving]
+        for shard in leaving:
+            if not shard.pinned:
+                (self.folder / shard.file.name).unlink(missing_ok=True)
+
+
+def _places(clients: list[int]) -> dict[int, int]:
+    return dict(zip(clients, range(len(clients), 0, -1), strict=True))
+
+
+def _batched(clients: list[int], size: int) -> Iterator[list[int]]:
+    return (clients[start : start + size] for start in range(0, len(clients), size))

@@ -1,6 +1,5 @@
 """Tensors that are slow to compute, kept under a digest of all that they depend on."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,21 +7,11 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from fedminimax.digest import digest
 from fedminimax.errors import InputError
 from fedminimax.files import write_atomically
 
 FORMAT = 1
-
-
-def digest(*parts: Tensor | str) -> str:
-    hasher = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, str):
-            hasher.update(f"{part}\0".encode())
-        else:
-            hasher.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            hasher.update(part.detach().cpu().contiguous().flatten().numpy().data)
-    return hasher.hexdigest()[:32]
 
 
 class Entry:

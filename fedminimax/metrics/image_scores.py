@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.data import Dataset
+from fedminimax.digest import digest
 from fedminimax.errors import InputError
 from fedminimax.metrics import cache
 from fedminimax.metrics.feature_classifier import trained_classifier
@@ -60,7 +61,7 @@ class FeatureNetwork:
 
             with communicator.failing_together():
                 self.module = inception.Inception(inception.weights_path(config)).to(communicator.device).eval()
-        self.digest = cache.digest(*self.module.state_dict().values())
+        self.digest = digest(*self.module.state_dict().values())
         code = self.digest[:8]
         self.name = f"classifier {code} trained on {Path(config.dataset).name}" if labelled else f"Inception-v3 {code}"
         self._images_per_pass = 250 if labelled else 25

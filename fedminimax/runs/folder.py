@@ -1,114 +1,176 @@
-"""The files of a run."""
+"""A run's folder: claiming it, clearing it, and its status."""
 
-import csv
 import itertools
 import json
 import os
+import platform
 import shutil
 import time
+import uuid
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import safetensors.torch
-from torch import Tensor, nn
-
+from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
-from fedminimax.data import Dataset
-from fedminimax.errors import InputError
-from fedminimax.files import write_atomically
+from fedminimax.errors import DivergedError, InputError, describe
+from fedminimax.files import write_atomically, writing_to
+from fedminimax.runs import checkpoint_files
+from fedminimax.runs.finding import status_of
+from fedminimax.version import __version__
 
 # Of the folder as a whole: which files it has, and the columns and keys in them.
 FORMAT = 1
-RUN_FILES = (
-    *("status.json", "config.toml", "metrics.csv", "model.safetensors", "events.out.tfevents.*"),
-    *("partition.png", "classes.png", "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"),
-)
+LOCK = ".lock"
+EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
+SAMPLES = "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"
+RUN_FILES = ("config.toml", "metrics.csv", "model.safetensors", "partition.png", "classes.png", EVENTS, SAMPLES)
+# Only some runs write these, and users give their own files such names. So the status lists those that are the run's.
+OPTIONAL_FILES = ("best.safetensors", "report.json", "folds.csv", "baselines.csv")
+# A run that was just killed may take a moment to let go, and a dead node's lock on NFS lasts until its lease ends.
+SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """Holds the folder's lock until it is closed. The system drops the lock of a process that dies."""
 
-    @classmethod
-    def create(cls, config: Config) -> Self:
-        check_out(config)  # Again: setting up can take long enough for another run to move in.
+    def __init__(self, config: Config, launch: Launch) -> None:
+        check_out(config)
         try:
-            return cls(_cleared(Path(config.out)) if config.out else _new_folder(config))
+            self.path = Path(config.out) if config.out else _new_folder(config)
+            self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Choose another --out.") from None
+        self.warnings: list[str] = []
+        self._launch = launch
+        with writing_to(self.path):
+            self._lock = (self.path / LOCK).open("a")
+            self._acquire(SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK)
+            # Other ranks look for this, to learn whether they see the same folder.
+            self.token = uuid.uuid4().hex
+            self._lock.truncate(0)
+            os.write(self._lock.fileno(), self.token.encode())
+        self.found = status_of(self.path)
+        self._listed = set(self.found.get("files", ()))
+
+    def clear(self) -> None:
+        """Remove what the earlier run wrote, and nothing else."""
+        with writing_to(self.path):
+            _clear(self.path)
+        self.found, self._listed = {}, set()
+
+    def start_afresh(self) -> None:
+        """For a run with no checkpoint to go on from."""
+        if self.found and (self.path / "model.safetensors").exists():
+            raise InputError(
+                f"{self.path} holds a trained model, but no checkpoint to go on from. Choose another --out, or add "
+                "--overwrite to replace it."
+            )
+        self.clear()
 
     def write(self, name: str, content: bytes) -> None:
-        write_atomically(self.path / name, content)
+        with writing_to(self.path):
+            write_atomically(self.path / name, content, locked=True)
+        if name in OPTIONAL_FILES:
+            self._listed.add(name)
+
+    def subfolder(self, name: str) -> Path:
+        """For a run that is part of this one, such as a fold."""
+        self._listed.add(name)
+        return self.path / name
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         self.write("config.toml", stored.as_toml(settings).encode())
 
-    def write_status(self, status: Mapping[str, Any]) -> None:
-        self.write("status.json", json.dumps({"format": FORMAT, **status}, indent=2).encode() + b"\n")
+    def write_status(self, state: str, error: str | None = None, **details: Any) -> None:
+        versions = {"fedminimax": __version__, "python": platform.python_version()}
+        versions |= {name: version(name) for name in ("torch", "numpy")}
+        status = {"format": FORMAT, "state": state, **details, "error": error, "versions": versions}
+        status |= {"launch": self._launch.names, "files": sorted(self._listed)}
+        self.write("status.json", json.dumps(status, indent=2).encode() + b"\n")
 
-    def append_metrics(self, row: Mapping[str, float]) -> None:
-        with (self.path / "metrics.csv").open("a", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            if not file.tell():
-                writer.writerow(row)
-            writer.writerow(row.values())
+    def write_failure(self, error: BaseException, **details: Any) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.write_status("interrupted", **details)
+        else:
+            self.write_status("diverged" if isinstance(error, DivergedError) else "failed", describe(error), **details)
 
-    def write_model(self, model: nn.Module, dataset: Dataset) -> None:
-        # Copies, because safetensors refuses tied weights. Loaders expect "format" to name the framework.
-        tensors = {
-            name: x.cpu().contiguous().clone() for name, x in model.state_dict().items() if isinstance(x, Tensor)
-        }
-        # With these the model can be rebuilt where the data is not at hand.
-        facts: dict[str, Any] = {
-            "input_shape": dataset.train.shape,
-            "classes": dataset.classes,
-            "class_sizes": dataset.class_sizes(),
-        }
-        facts["encoding"] = dataset.encoding
-        data = json.dumps({"format": FORMAT, **facts})
-        self.write("model.safetensors", safetensors.torch.save(tensors, {"format": "pt", "fedminimax": data}))
+    def close(self) -> None:
+        self._lock.close()
+
+    def _acquire(self, seconds: float) -> None:
+        # Not filelock: where there is no flock it falls back to a marker file, which would outlive a killed run.
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                import fcntl
+
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.1)
+            except (ImportError, OSError):
+                return self.warnings.append(f"{self.path} cannot be locked, so a second launch on it is not noticed.")
+        self.close()
+        raise InputError(f"another run is writing to {self.path}. Stop it, or choose another --out.")
 
 
-def check_out(config: Config, spilled_bytes: int = 0) -> None:
-    """Refuse a run folder that is taken, or whose disk cannot hold the clients' state. Nothing is written."""
+def sees(folder: Path, token: str) -> bool:
+    try:
+        return (folder / LOCK).read_text() == token
+    except OSError:
+        return False
+
+
+def check_out(config: Config, client_bytes: int = 0) -> None:
+    """Refuse a folder with someone else's files, or whose disk cannot hold the clients' state. Nothing is written."""
     path = Path(config.out or "runs").absolute()
     nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 - never raises
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"cannot write to {path}: {nearest} is not a writable folder. Choose another --out.")
-    if spilled_bytes > (free := shutil.disk_usage(nearest).free):
+    is_there = bool(config.out) and nearest == path
+    reusable = (
+        sum(file.stat().st_size for file in path.glob("checkpoint/clients-*")) if client_bytes and is_there else 0
+    )
+    if client_bytes > (free := shutil.disk_usage(nearest).free + reusable):
         raise InputError(
-            f"{config.algorithm} needs up to {spilled_bytes / 1e9:,.1f} GB for its clients' state, and the disk of "
-            f"{nearest} has {free / 1e9:,.1f} GB free. Choose another --out, fewer --clients, or more --client-memory."
+            f"{config.algorithm} needs {client_bytes / 1e9:,.1f} GB for its clients' state, and the disk of "
+            f"{nearest} has {free / 1e9:,.1f} GB free. Choose another --out, or fewer --clients."
         )
-    existing = _run_files(path) if config.out and nearest == path else []
-    if existing and not holds_a_run(path):
-        raise InputError(f"{existing[0]} is not from a run, and training would replace it. Choose another --out.")
-    if existing and not config.overwrite:
-        raise InputError(f"{path} already holds a run. Choose another --out, or add --overwrite to replace it.")
-
-
-def _run_files(path: Path) -> list[Path]:
-    return [file for pattern in RUN_FILES for file in path.glob(pattern)]
-
-
-def _cleared(path: Path) -> Path:
-    path.mkdir(parents=True, exist_ok=True)
-    for file in _run_files(path):
-        file.unlink()
-    return path
+    if is_there and not status_of(path):
+        patterns = ("status.json", *RUN_FILES, *OPTIONAL_FILES, f"checkpoint/{checkpoint_files.MANIFESTS}")
+        for file in (file for pattern in patterns for file in path.glob(pattern)):
+            raise InputError(f"{file} is not from a run, and training would replace it. Choose another --out.")
 
 
 def holds_a_run(path: Path) -> bool:
-    try:
-        return "fedminimax" in json.loads((path / "status.json").read_bytes())["versions"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+    return bool(status_of(path))
+
+
+def _clear(path: Path) -> None:
+    """The status stays, so that a folder that is left half cleared is still known for a run's."""
+    if not (status := status_of(path)):
+        return
+    checkpoint_files.prune(path / "checkpoint", kept=[])
+    # Runs from before the list of files gave their event files the usual names.
+    patterns = (*RUN_FILES, *(() if "files" in status else ("events.out.tfevents.*",)))
+    for file in (file for pattern in patterns for suffix in ("", ".partial") for file in path.glob(pattern + suffix)):
+        file.unlink()
+    for part in (path / name for name in status.get("files", ()) if Path(name).name == name != ".."):
+        if part.name in OPTIONAL_FILES:
+            part.unlink(missing_ok=True)
+        elif status_of(part):
+            _clear(part)
+            for name in ("status.json", LOCK):
+                (part / name).unlink(missing_ok=True)
+            with suppress(OSError):  # Unless the user keeps something there.
+                part.rmdir()
 
 
 def _new_folder(config: Config) -> Path:
-    data = f"-{Path(config.dataset).stem}" if config.task != "saddle" else ""
-    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{config.task}{data}-{config.algorithm}"
+    names = [config.task, *([config.dataset] if config.task != "saddle" else []), config.algorithm]
+    stem = "-".join([time.strftime("%Y%m%d-%H%M%S"), *(Path(name.rpartition(":")[2]).stem for name in names)])
     Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute()

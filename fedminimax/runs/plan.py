@@ -18,14 +18,19 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
     config, data = task.config, task.dataset
     dropping = f", of whom up to {config.drop_ratio:.0%} drop out" if config.drop_ratio else ""
     rates = f"rates {config.primal_lr:g} and {config.dual_lr:g}" if task.dual else f"rate {config.primal_lr:g}"
+    validating = f", {len(data.validation):,} validation" if data.validation else ""
+    work = (
+        f"{config.local_epochs} local epoch{'s' * (config.local_epochs > 1)}"
+        if config.local_epochs
+        else f"{config.local_steps} steps"
+    )
     stepping = "together" if engine.steps_together else "one by one"
     lines = {
         "task": f"{config.task}; {task.summary}",
-        "data": f"{Path(config.dataset).name}; {len(data.train):,} training and {len(data.test):,} test rows "
+        "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and {len(data.test):,} test rows "
         f"of shape {data.train.shape}",
         "clients": f"{describe_clients(config, partition)}; {config.clients_per_round:,} a round{dropping}",
-        "steps": f"{config.algorithm}; {config.rounds:,} rounds of {config.local_steps} steps, "
-        f"batch {config.batch_size}, {rates}",
+        "steps": f"{config.algorithm}; {config.rounds:,} rounds of {work}, batch {config.batch_size}, {rates}",
         "compute": f"{engine.game.size:,} parameters; {ranks} rank{'s' * (ranks > 1)} on {task.device.type}; "
         f"clients step {stepping}",
     }

@@ -1,5 +1,6 @@
 """What a run shows while it trains: a bar on a terminal, plain lines anywhere else."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -8,11 +9,13 @@ from tqdm import tqdm
 
 
 class Progress:
-    def __init__(self, rounds: int) -> None:
-        self._rounds = rounds
+    def __init__(self, first: int, rounds: int) -> None:
+        self._first, self._rounds = first, rounds
         self._start = time.perf_counter()
         layout = "{percentage:3.0f}%|{bar}| round {n}/{total}, {remaining} left{postfix}"
-        self._bar = tqdm(total=rounds, file=sys.stdout, disable=None, bar_format=layout, dynamic_ncols=True)
+        self._bar = tqdm(
+            initial=first, total=rounds, file=sys.stdout, disable=None, bar_format=layout, dynamic_ncols=True
+        )
 
     def advance(self) -> None:
         self._bar.update()
@@ -24,8 +27,8 @@ class Progress:
         if not self._bar.disable:
             self._bar.set_postfix_str(figures(metrics))
             return
-        elapsed = time.perf_counter() - self._start
-        left = f"  {tqdm.format_interval(elapsed * (self._rounds - round) / round)} left" if round else ""
+        elapsed, done = time.perf_counter() - self._start, round - self._first
+        left = f"  {tqdm.format_interval(elapsed * (self._rounds - round) / done)} left" if done else ""
         print(f"round {round:>{len(str(self._rounds))}}/{self._rounds}  {figures(metrics)}{left}", flush=True)
 
     def close(self) -> None:
@@ -37,4 +40,8 @@ def warn(message: str) -> None:
 
 
 def figures(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:{'d' if isinstance(value, int) else '#.4g'}}" for name, value in metrics.items())
+    return "  ".join(f"{name} {_figure(value)}" for name, value in metrics.items())
+
+
+def _figure(value: float) -> str:
+    return "undefined" if math.isnan(value) else f"{value:{'d' if isinstance(value, int) else '#.4g'}}"

@@ -1,46 +1,52 @@
 """Where a run's events go. Only rank 0 writes or talks."""
 
 from collections.abc import Mapping
-from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple
 
-from fedminimax.communication import Communicator
-from fedminimax.config import Config
 from fedminimax.data import Partition
 from fedminimax.federation.engine import Engine
-from fedminimax.runs.stopwatch import Stopwatch
 from fedminimax.tasks import Evaluation, Task
+
+Row = dict[str, float]
+
+
+class Opening(NamedTuple):
+    settings: Mapping[str, Any]
+    engine: Engine
+    partition: Partition
+    warnings: list[str]
+    # Where a resumed run stands: its round, its rows of metrics.csv, and the recorder's own state.
+    round: int
+    rows: list[Row]
+    saved: Mapping[str, Any]
+
+
+class Ending(NamedTuple):
+    state: str  # as in status.json
+    # Why the run ended before its last round.
+    reason: str
+    best_round: int | None = None
+    report: Mapping[str, Any] = {}
 
 
 class Recorder:
     """Records nothing, as every rank but the first does. `FolderRecorder` is the first rank's."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None: ...
-
-    def begin(self, settings: Mapping[str, Any], engine: Engine, partition: Partition, warnings: list[str]) -> None: ...
+    def begin(self, opening: Opening) -> None: ...
 
     def round_done(self, round: int) -> None: ...
 
-    def evaluated(self, row: Mapping[str, float], extras: Mapping[str, float], evaluation: Evaluation) -> None:
+    def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
         """`row` is a row of metrics.csv, and `extras` are for TensorBoard alone."""
 
-    def save_model(self, task: Task) -> None: ...
+    def state_dict(self) -> dict[str, Any]:
+        return {}
 
+    def saved(self) -> None:
+        """There is now a checkpoint of the last round."""
 
-def open_recorder(config: Config, communicator: Communicator, stopwatch: Stopwatch) -> Recorder:
-    recorder = None
-    with communicator.failing_together():
-        if communicator.is_leader:
-            # The other ranks need not import matplotlib and TensorBoard.
-            from fedminimax.runs.folder_recorder import FolderRecorder
+    def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None: ...
 
-            recorder = FolderRecorder(config, communicator.world_size, stopwatch)
-    path = communicator.gather_json(recorder and str(recorder.path))[0]
-    return recorder or Recorder(Path(path))
+    def end(self, ending: Ending) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...

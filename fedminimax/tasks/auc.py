@@ -7,33 +7,43 @@ With a score s in [0, 1] and the positive share p, minimise over (network, a, b)
 Nothing is divided by a count within the batch, so a client may hold a single class.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
-from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.config.settings import adapted
-from fedminimax.data import Dataset
+from fedminimax.data import Dataset, Samples
+from fedminimax.errors import InputError
 from fedminimax.metrics.roc import roc_curve
-from fedminimax.models.building import build_classifier
-from fedminimax.tasks.scoring import as_rows, constant_outputs, positive_classes, predict
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point, Task
+from fedminimax.tasks.scoring import as_rows, constant_outputs, logit, only_kind, positive_classes, rarest_class
+from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point
+from fedminimax.tasks.two_classes import TwoClasses
 
 
-class Auc(Task):
+class Auc(TwoClasses):
+    is_positive: Tensor
     settings = (*LEARNING_SETTINGS, "positive", "dual_lr", "quantize")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        super().__init__(adapted(config, positive=config.positive or _rarest_class(dataset)), dataset)
+        super().__init__(adapted(config, positive=config.positive or rarest_class(dataset)), dataset)
         self.is_positive = positive_classes(dataset, self.config.positive)
         self.p = self.is_positive[dataset.train.labels].double().mean().item()
-        self.model = build_classifier(config, dataset.train.inputs(slice(0, 2)), classes=2)
+        self.model = self.classifier(outputs=2)
         self.a, self.b, self.alpha = (nn.Parameter(torch.zeros(1)) for _ in range(3))
         self.primal = {"network": self.model, "a": self.a, "b": self.b}
         self.dual = {"alpha": self.alpha}
         reason = "" if config.positive else " (the rarest; --positive changes it)"
         labels = ",".join(map(str, self.config.positive))
         self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"
+        for part, samples in (("test", dataset.test), ("validation", dataset.validation)):
+            if samples and (kind := only_kind(self.is_positive, samples)):
+                if part == "validation" and config.patience:
+                    raise InputError(
+                        f"--patience has no AUC to go by: every validation row is {kind}. Raise --validation-share."
+                    )
+                self.warnings.append(f"every {part} row is {kind}, so the {part} AUC is undefined.")
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         scores = logit(as_rows(point.run("network", batch.inputs), batch.labels)).sigmoid()
@@ -45,27 +55,16 @@ class Auc(Task):
         spread = signed.abs() * (s - torch.where(positive, a, b)).square()
         return spread + (1 + alpha) * (2 * signed * s) - p * (1 - p) * alpha.square()
 
-    def evaluate(self, communicator: Communicator) -> Evaluation:
-        logits = logit(predict(self.model, self.dataset.test, communicator))
-        scores, positive = logits.sigmoid(), self.is_positive[self.dataset.test.labels]
+    def evaluate(self, samples: Samples) -> Evaluation:
+        logits = logit(self.outputs(self.model, samples))
+        scores, positive = logits.sigmoid(), self.is_positive[samples.labels]
+        test_loss = self._loss(scores, positive, self.a, self.b, self.alpha).mean().item()
+        if only_kind(self.is_positive, samples):
+            return Evaluation({"auc": math.nan, "test_loss": test_loss}, undefined=("auc",))
         # Saturated scores tie where their logits still rank.
         roc = roc_curve(logits, positive)
-        test_loss = self._loss(scores, positive, self.a, self.b, self.alpha).mean().item()
         collapse = constant_outputs(logits) or _saturation(scores, positive)
         return Evaluation({"auc": roc.auc, "test_loss": test_loss}, roc, collapse)
-
-
-def logit(outputs: Tensor) -> Tensor:
-    """The log-odds of the score, which is softmax(outputs)[1] or the sigmoid of a single output."""
-    if outputs.shape[-1] == 1:
-        return outputs.squeeze(-1)
-    negative, positive, *others = outputs.unbind(-1)
-    return positive - (torch.stack([negative, *others]).logsumexp(0) if others else negative)
-
-
-def _rarest_class(dataset: Dataset) -> tuple[str]:
-    labels, counts = dataset.train.labels.unique(return_counts=True)
-    return (dataset.classes[int(labels[counts == counts.min()].max())],)
 
 
 def _saturation(scores: Tensor, positive: Tensor) -> str:

@@ -5,20 +5,25 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fedminimax.communication import Communicator
 from fedminimax.config import Config
-from fedminimax.data import Dataset
+from fedminimax.config.data_kinds import TABULAR, kind_of
+from fedminimax.config.settings import adapted
+from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
-from fedminimax.models.building import build_classifier
-from fedminimax.tasks.scoring import as_rows, constant_outputs, positive_classes, predict
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point, Task
+from fedminimax.metrics.binary import Decision
+from fedminimax.tasks.scoring import as_rows, constant_outputs, positive_classes, rarest_class
+from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point
+from fedminimax.tasks.two_classes import TwoClasses
 
 
-class Classify(Task):
+class Classify(TwoClasses):
     settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "loss", "quantize")
     loss_names = ("cross_entropy", "squared_error")
+    uncalibrated = Decision()
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
+        by_default = not config.positive and len(dataset.classes) == 2 and kind_of(config.dataset) in TABULAR
+        config = adapted(config, positive=rarest_class(dataset)) if by_default else config
         super().__init__(config, dataset)
         if config.positive:
             self.target_of = positive_classes(dataset, config.positive).long()
@@ -28,20 +33,23 @@ class Classify(Task):
         if classes < 2:
             raise InputError(f"every label is {dataset.classes[0]}, and classification needs two classes. Check y.")
         self.loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
-        self.model = build_classifier(config, dataset.train.inputs(slice(0, 2)), classes)
+        self.model = self.classifier(classes)
+        self.is_positive = self.target_of.bool() if classes == 2 else None
         self.primal, self.dual = {"network": self.model}, {}
         self.summary = f"{classes} classes, {config.loss.replace('_', ' ')}"
+        if by_default:
+            self.summary += f", positive label {config.positive[0]} (the rarer; --positive changes it)"
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)
         return Losses(self.loss(outputs, self.target_of[batch.labels]))
 
-    def evaluate(self, communicator: Communicator) -> Evaluation:
-        outputs = predict(self.model, self.dataset.test, communicator)
-        return Evaluation(self.measure(outputs), collapse=constant_outputs(outputs) or _one_class(outputs))
+    def evaluate(self, samples: Samples) -> Evaluation:
+        outputs = self.outputs(self.model, samples)
+        return Evaluation(self.measure(outputs, samples), collapse=constant_outputs(outputs) or _one_class(outputs))
 
-    def measure(self, outputs: Tensor) -> dict[str, float]:
-        targets = self.target_of[self.dataset.test.labels]
+    def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
+        targets = self.target_of[samples.labels]
         accuracy = (_per_class(outputs).argmax(-1) == targets).double().mean().item()
         return {"accuracy": accuracy, "test_loss": self.loss(outputs, targets).mean().item()}
 

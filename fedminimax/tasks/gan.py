@@ -17,7 +17,7 @@ from torch.nn.functional import relu, softplus
 
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
-from fedminimax.data import Dataset
+from fedminimax.data import Dataset, Samples
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
 from fedminimax.models.building import batch_norms, build_gan
@@ -37,10 +37,13 @@ class Gan(Task):
         *("feature_network", "inception_weights", "score_samples"),
     )
     loss_names = ("non_saturating", "hinge", "wgan_gp")
+    higher_is_better = False
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
         self.warnings += check_images(dataset.train.values, Path(config.dataset).name)
+        if dataset.validation is not None:
+            check_images(dataset.validation.values, f"--validation-share {config.validation_share:g}")
         class_sizes = dataset.class_sizes() if config.conditional else ()
         self.classes = len(class_sizes)
         self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
@@ -68,14 +71,25 @@ class Gan(Task):
         return Losses(-fake, fake - real + PENALTY_WEIGHT * _gradient_penalty(judge, batch, fakes))
 
     def prepare(self, communicator: Communicator) -> None:
-        config = self.config
-        network = FeatureNetwork(config, self.dataset if self.uses_classifier else None, communicator)
-        real = real_images(self.dataset.train.values, config.score_samples)
-        self.scorer = Scorer(network, real, Path(config.dataset).name, config.cache_dir, communicator)
+        super().prepare(communicator)
+        config, dataset = self.config, self.dataset
+        network = FeatureNetwork(config, dataset if self.uses_classifier else None, communicator)
 
-    def evaluate(self, communicator: Communicator) -> Evaluation:
+        def scorer(samples: Samples) -> Scorer:
+            real = real_images(samples.values, config.score_samples)
+            return Scorer(network, real, Path(config.dataset).name, config.cache_dir, communicator)
+
+        # The usual FID is against the training images, so those take the test set's place.
+        self.scorer, self.validation_scorer = (
+            scorer(dataset.train),
+            scorer(dataset.validation) if dataset.validation else None,
+        )
+
+    def evaluate(self, samples: Samples) -> Evaluation:
         sampler, count = self.sampler, self.config.score_samples
         generated = Images(count, sampler.images(sampler.as_in_the_data(count), EVALUATION_SEED))
+        if self.validation_scorer and samples is self.dataset.validation:
+            return Evaluation({"fid": self.validation_scorer.score(generated, kid_subsets=1).metrics["fid"]})
         scores = self.scorer.score(generated, KID_SUBSETS)
         grid = torch.cat(list(sampler.pieces(sampler.in_turn(GRID_IMAGES), EVALUATION_SEED)))
         return Evaluation(

@@ -6,10 +6,9 @@ min over the network, max over δ:  loss(network(input + δ), label) − λ·‖
 import torch
 from torch import Tensor, nn
 
-from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.config.settings import adapted
-from fedminimax.data import Dataset
+from fedminimax.data import Dataset, Samples
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.scoring import as_rows, predict, rows_per_pass
 from fedminimax.tasks.task import Batch, Evaluation, Losses, Point
@@ -37,21 +36,21 @@ class Robust(Classify):
             self.loss(outputs, self.target_of[batch.labels]) - self.penalty * delta.flatten(2).square().sum(2)
         )
 
-    def evaluate(self, communicator: Communicator) -> Evaluation:
-        clean, delta = super().evaluate(communicator), self.attack(communicator)
-        attacked = self.measure(predict(self.model, self.dataset.test, communicator, shift=delta))
+    def evaluate(self, samples: Samples) -> Evaluation:
+        clean, delta = super().evaluate(samples), self.attack(samples)
+        attacked = self.measure(predict(self.model, samples, self.communicator, shift=delta), samples)
         robust_loss = attacked["test_loss"] - self.penalty * delta.square().sum().item()
         metrics = {"robust_accuracy": attacked["accuracy"], "robust_loss": robust_loss, **clean.metrics}
         return Evaluation(metrics, collapse=clean.collapse)
 
     @torch.enable_grad()
-    def attack(self, communicator: Communicator) -> Tensor:
-        """Gradient ascent on the whole test set. It starts at zero, so that its strength is the same for every run."""
-        test, delta = self.dataset.test, torch.zeros_like(self.delta, requires_grad=True)
+    def attack(self, samples: Samples) -> Tensor:
+        """Gradient ascent on all the samples. It starts at zero, so that its strength is the same for every run."""
+        communicator, delta = self.communicator, torch.zeros_like(self.delta, requires_grad=True)
         for _ in range(ATTACK_STEPS):
             slope = torch.zeros_like(delta)
-            for rows in communicator.my_pieces(len(test), rows_per_pass(test)):
-                outputs = as_rows(self.model(test.inputs(rows).to(delta.dtype) + delta), test.labels[rows])
-                slope += torch.autograd.grad(self.loss(outputs, self.target_of[test.labels[rows]]).sum(), delta)[0]
-            delta.data += ATTACK_RATE * (communicator.sum(slope) / len(test) - 2 * self.penalty * delta.data)
+            for rows in communicator.my_pieces(len(samples), rows_per_pass(samples)):
+                outputs = as_rows(self.model(samples.inputs(rows).to(delta.dtype) + delta), samples.labels[rows])
+                slope += torch.autograd.grad(self.loss(outputs, self.target_of[samples.labels[rows]]).sum(), delta)[0]
+            delta.data += ATTACK_RATE * (communicator.sum(slope) / len(samples) - 2 * self.penalty * delta.data)
         return delta.detach()

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
@@ -50,7 +49,7 @@ class Saddle(Task):
     def losses(self, point: Point, batch: Batch) -> Losses:
         return Losses(_quadratic(batch.inputs, torch.cat([point["x"], point["y"]], -1).unsqueeze(1)))
 
-    def evaluate(self, communicator: Communicator) -> Evaluation:
+    def evaluate(self, samples: Samples) -> Evaluation:
         z = torch.cat([self.x, self.y])
         distance = (z - self.solution).norm() / self.solution.norm()  # The players start at zero.
         return Evaluation({"distance": distance.item(), "test_loss": _quadratic(self.mean_game, z).item()})

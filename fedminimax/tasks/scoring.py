@@ -20,14 +20,22 @@ def positive_classes(dataset: Dataset, positive: Sequence[str | int]) -> Tensor:
     names = [label for label in dataset.classes if [part.strip() for part in label.split(",")] == typed] or typed
     chosen = torch.zeros(len(dataset.classes), dtype=torch.bool, device=dataset.train.labels.device)
     chosen[[_class_index(name, dataset.classes) for name in names]] = True
-    for part, samples in (("training", dataset.train), ("test", dataset.test)):
-        count = int(chosen[samples.labels].sum())
-        if count in (0, len(samples)):
-            raise InputError(
-                f"with {','.join(typed)} as the positive label, every {part} row is "
-                f"{'positive' if count else 'negative'}. Add rows of both kinds, or change --positive."
-            )
+    if kind := only_kind(chosen, dataset.train):
+        raise InputError(
+            f"with {','.join(typed)} as the positive label, every training row is {kind}. "
+            "Add rows of both kinds, or change --positive."
+        )
     return chosen
+
+
+def only_kind(is_positive: Tensor, samples: Samples) -> str:
+    """Whether the samples are all positive or all negative, in a word. Empty if there are both."""
+    return {0: "negative", len(samples): "positive"}.get(int(is_positive[samples.labels].sum()), "")
+
+
+def rarest_class(dataset: Dataset) -> tuple[str]:
+    labels, counts = dataset.train.labels.unique(return_counts=True)
+    return (dataset.classes[int(labels[counts == counts.min()].max())],)
 
 
 def _class_index(name: str, classes: Sequence[str]) -> int:
@@ -51,6 +59,14 @@ def _same_label(typed: str, known: str) -> bool:
 def as_rows(outputs: Tensor, labels: Tensor) -> Tensor:
     """A row of outputs for each label, also from a model that squeezes them."""
     return outputs.reshape(*labels.shape, -1)
+
+
+def logit(outputs: Tensor) -> Tensor:
+    """The log-odds of the score, which is softmax(outputs)[1] or the sigmoid of a single output."""
+    if outputs.shape[-1] == 1:
+        return outputs.squeeze(-1)
+    negative, positive, *others = outputs.unbind(-1)
+    return positive - (torch.stack([negative, *others]).logsumexp(0) if others else negative)
 
 
 def rows_per_pass(samples: Samples) -> int:

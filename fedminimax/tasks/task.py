@@ -1,21 +1,24 @@
 """What a task provides. Its losses are written once, for any number of clients stacked along the first dimension."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedminimax.communication import Communicator
+from fedminimax.communication import Communicator, SingleProcess
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS, data, table
-from fedminimax.data import Dataset, read_dataset
+from fedminimax.data import Dataset, Samples, read_dataset
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import Roc
+from fedminimax.models.building import build_classifier
 from fedminimax.randomness import stream
+from fedminimax.tasks.scoring import predict
 
 Player = Mapping[str, nn.Module | nn.Parameter]
 
@@ -78,13 +81,20 @@ class Evaluation:
     class_shares: dict[str, tuple[float, float]] = field(default_factory=dict)
     # How the metrics were measured, where they mean nothing without it.
     method: str = ""
+    # The metrics that these samples cannot give, such as an AUC over one class. They are NaN.
+    undefined: tuple[str, ...] = ()
+
+    def is_finite(self) -> bool:
+        return all(math.isfinite(value) for name, value in self.metrics.items() if name not in self.undefined)
 
 
 class Task(ABC):
     # Which of the settings that only some tasks use are used by this one.
-    settings: ClassVar[tuple[str, ...]]
+    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "dual_lr")
     # What --loss may be, if the task has a choice.
     loss_names: ClassVar[tuple[str, ...]] = ()
+    # Validation picks the best model by the first metric that `evaluate` gives.
+    higher_is_better: ClassVar[bool] = True
 
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
@@ -92,7 +102,7 @@ class Task(ABC):
     # What the run saves.
     model: nn.Module
     # A line that tells the user what the task made of the data.
-    summary: str
+    summary: str = ""
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         """`dataset` is on the run's device. A subclass may adapt `self.config` to it."""
@@ -100,10 +110,13 @@ class Task(ABC):
             raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
         if config.augment and len(dataset.train.shape) != 3:
             raise InputError("--augment needs images of shape (channels, height, width). Leave it out.")
+        if config.patience and dataset.validation is None:
+            raise InputError("--patience needs validation rows, and there are none. Try --validation-share 0.1.")
         self.config = config
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
         self.device = dataset.train.values.device
+        self.communicator: Communicator = SingleProcess(self.device)
 
     @staticmethod
     def read(config: Config) -> Dataset:
@@ -115,9 +128,50 @@ class Task(ABC):
     def project(self, variables: Mapping[str, Tensor]) -> None:  # noqa: B027 - most games are unconstrained
         """Move constrained variables, each [clients, ...], back into their set, in place."""
 
-    def prepare(self, communicator: Communicator) -> None:  # noqa: B027
-        """Set up what evaluation needs. Every rank calls this once, and it may communicate."""
-
     @abstractmethod
-    def evaluate(self, communicator: Communicator) -> Evaluation:
-        """Measure the parts, which now hold the server's z. Every rank calls this and takes a share of the work."""
+    def evaluate(self, samples: Samples) -> Evaluation:
+        """Measure the parts, which now hold the server's z, on the test or validation rows. Every rank calls this."""
+
+    def classifier(self, outputs: int) -> nn.Module:
+        """The network that --model names, sized for the data."""
+        return build_classifier(self.config, self.dataset.train.inputs(slice(0, 2)), outputs)
+
+    def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
+        """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
+        return predict(network, samples, self.communicator)
+
+    def prepare(self, communicator: Communicator) -> None:
+        """Set up what evaluation needs. Every rank calls this once, and it may communicate."""
+        self.communicator = communicator
+
+    def saved_facts(self) -> dict[str, Any]:
+        """What to save with the model as it now stands."""
+        return {}
+
+    def report(self) -> dict[str, Any]:
+        """A closer look at the final model."""
+        return {}
+
+    @torch.no_grad()
+    def evaluate_all(self) -> Evaluation:
+        """The test set's evaluation, and after its metrics those of the validation rows."""
+        test = self.evaluate(self.dataset.test)
+        metrics, undefined = _plain(test.metrics), test.undefined
+        if self.dataset.validation is not None:
+            validation = self.evaluate(self.dataset.validation)
+            metrics |= {_validation_name(name): value for name, value in _plain(validation.metrics).items()}
+            undefined += tuple(map(_validation_name, validation.undefined))
+        return replace(test, metrics=metrics, undefined=undefined)
+
+    def merit(self, evaluation: Evaluation) -> float:
+        """How good the model is on the validation rows, higher being better. NaN if there are none."""
+        value = evaluation.metrics.get(_validation_name(next(iter(evaluation.metrics))), math.nan)
+        return value if self.higher_is_better else -value
+
+
+def _validation_name(metric: str) -> str:
+    return f"val_{metric.removeprefix('test_')}"
+
+
+def _plain(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}

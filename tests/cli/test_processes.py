@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pty
-import signal
 import subprocess
 import sys
 import termios
@@ -17,12 +16,11 @@ LAUNCH = CHECKOUT / "launch.sh"
 
 
 @pytest.fixture(autouse=True)
-def active_environment(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+def two_ranks(monkeypatch):
     monkeypatch.setenv("NPROC_PER_NODE", "2")
 
 
-@pytest.mark.parametrize(("ranks", "words"), [(8, "--algorithm CODASKA"), (3, "--clients 5000")])
+@pytest.mark.parametrize(("ranks", "words"), [(8, "--algorithm CODASKA"), (2, "--clients 5000")])
 def test_under_torchrun_one_rank_reports_bad_input(ranks, words):
     result = torchrun(ranks, "-m", "fedminimax", *words.split())
     assert result.stderr.count("error: ") == 1
@@ -50,21 +48,6 @@ def test_the_launcher_keeps_the_exit_status(words, exit_status, error_lines):
     if not exit_status:
         assert status("my run")["ranks"] == 2
         assert result.stdout.endswith(f"tensorboard --logdir '{Path('my run').absolute()}'\n")
-
-
-@pytest.mark.parametrize(
-    ("program", "number"),
-    [([sys.executable, "-m", "fedminimax"], signal.SIGINT), ([LAUNCH], signal.SIGTERM)],
-    ids=["alone", "launched"],
-)
-def test_a_signal_marks_the_run_interrupted(program, number):
-    command = [*program, "--rounds", "100000", "--out", "run"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stdout if "left" in line)
-        process.send_signal(number)
-        errors = process.communicate(timeout=120)[1]
-    assert (process.returncode, status("run")["state"]) == (128 + number, "interrupted")
-    assert "Traceback" not in errors
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left():

@@ -1,6 +1,6 @@
 """DCGANs on real images, on one rank and on two."""
 
-import json
+import itertools
 import math
 import tarfile
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.communication.test_ranks import train_all
+from tests.communication.test_ranks import into, train_all
 from tests.support import SHARED, TO_ROUNDING, gap, metrics, needs_gpus, needs_shared, weights
 
 EIGHT = [
@@ -48,12 +48,10 @@ def test_the_eight_algorithms_agree_on_one_and_two_ranks(device):
     datasets = {"cifar": {"dataset": str(cifar), "clients": 200}, "celeba": {"dataset": "celeba"}}
     runs = {
         f"{name} {algorithm}": {**common, **data, "algorithm": algorithm, "device": device}
-        for name, data in datasets.items()
-        for algorithm in EIGHT
+        for algorithm, (name, data) in zip(EIGHT, itertools.cycle(datasets.items()))
     }
-    Path("runs.json").write_text(json.dumps(runs))
     for ranks in (2, 1):  # Two first, so that they race to fill the caches.
-        train_all(ranks, ranks)
+        train_all(ranks, into(ranks, runs))
 
     for name in runs:
         assert gap(weights(f"2/{name}"), weights(f"1/{name}")) < TO_ROUNDING, name

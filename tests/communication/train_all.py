@@ -6,5 +6,9 @@ from pathlib import Path
 
 from fedminimax import Config, train
 
-for name, settings in json.loads(Path(sys.argv[1]).read_text()).items():
-    train(Config(**settings, out=Path(sys.argv[2], name)))
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import skip_charts
+
+skip_charts(setattr)
+for settings in json.loads(Path(sys.argv[1]).read_text()):
+    train(Config(**settings))

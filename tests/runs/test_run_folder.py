@@ -19,6 +19,7 @@ from tests.networks import Awkward, normalised
 from tests.support import NETWORKS, metrics, status, weights, write_clients
 
 
+@pytest.mark.charts
 def test_what_a_run_leaves_and_says(capsys):
     result = train(Config(algorithm="CODASCA", rounds=5, eval_every=2, stage_steps=24, primal_lr=0.09, dual_lr=0.9))
     folder, rows = result.folder, metrics(result.folder)
@@ -81,13 +82,15 @@ def test_each_launch_gets_its_own_folder(monkeypatch):
 def test_a_run_is_replaced_only_on_request_and_other_files_stay():
     train(Config(rounds=2, out="run"))
     Path("run/notes.txt").write_text("mine")
-    with pytest.raises(InputError, match="--overwrite"):
+    for name in ("best.safetensors", "checkpoint/mine.json", "events.out.tfevents.1.mine"):
+        Path("run", name).write_text("mine")
+    with pytest.raises(InputError, match=r"past --rounds 1.*--overwrite"):
         train(Config(rounds=1, out="run"))
     assert status("run")["state"] == "finished"
     train(Config(rounds=1, out="run", overwrite=True))
     assert [row["round"] for row in metrics("run")] == [0, 1]
-    assert len(list(Path("run").glob("events.*"))) == 1
-    assert Path("run/notes.txt").read_text() == "mine"
+    assert len(list(Path("run").glob("events.*.fedminimax"))) == len(list(Path("run").glob("checkpoint/round-*"))) == 1
+    assert sum(path.read_bytes() == b"mine" for path in Path("run").rglob("*.*")) == 4
 
 
 def test_a_users_own_config_is_never_overwritten():
@@ -137,8 +140,8 @@ def test_a_classifier_that_is_certain_of_one_class_warns(capsys):
 def test_a_disk_too_small_for_the_client_store_is_refused_at_the_start(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10**9))
     settings = {"algorithm": "CODASCA", "model_args": {"hidden": 10_000}, "clients": 1000, "out": "run"}
-    # 1,000 clients × (67 × 10,000 + 5) parameters × 4 bytes, less 1 GiB in memory.
-    with pytest.raises(InputError, match=r"needs up to 1\.6 GB.*has 1\.0 GB free"):
+    # 1,000 clients × (67 × 10,000 + 5) parameters × 4 bytes.
+    with pytest.raises(InputError, match=r"needs 2\.7 GB.*has 1\.0 GB free"):
         train(Config(**settings, client_memory=1024))
     assert not Path("run").exists()
 
@@ -176,6 +179,7 @@ def test_a_notebooks_generators_are_left_alone():
     assert generators() == before
 
 
+@pytest.mark.charts
 def test_labels_stay_text_in_pictures():
     labels = ["$\\oops{$", "_hidden"] * 5
     np.savez("data.npz", x=np.eye(10), y=labels)

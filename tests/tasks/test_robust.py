@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from fedminimax import Config, train
-from fedminimax.communication import connect
 from tests.support import build, gap, play, write_clients
 
 
@@ -38,7 +37,7 @@ def test_the_evaluation_is_a_plain_attack():
     parts = build(task="robust", rounds=10, perturbation_penalty=0.05)
     play(parts)
     with torch.no_grad():
-        metrics = parts.task.evaluate(connect("cpu")).metrics
+        metrics = parts.task.evaluate_all().metrics
     expected = attacked(parts.task.model, parts.task.dataset.test, 0.05)
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 

@@ -1,0 +1,72 @@
+"""`launch.sh` as a SLURM batch script: starts itself on every node, and requeues the job at the time-limit warning."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from fedminimax.cluster import slurm
+from fedminimax.cluster.signals import STOPPING
+from fedminimax.errors import InputError
+
+# Set for the launcher on each node.
+ON_NODE = "FEDMINIMAX_BATCH_NODE"
+# Once one node is done, the others have this long to follow.
+SECONDS_FOR_STRAGGLERS = 60
+
+
+def run_job(flags: list[str], progress: Callable[[], object]) -> int:
+    """`progress` gives another value once the run has saved anything new."""
+    received: list[int] = []
+    step: subprocess.Popen[bytes] | None = None
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        if step:
+            step.send_signal(signal.SIGUSR1)  # srun passes this one on. It answers SIGTERM by killing its tasks.
+
+    for number in STOPPING:
+        signal.signal(number, stop)
+    before = progress()
+    if not received:
+        step = _start_step(flags)
+    status = step.wait() if step else 128 + received[0]
+    if not (received and status > 128):
+        return status
+    if received[0] == signal.SIGUSR1:
+        _requeue(stuck=progress() == before and int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0)
+    return 128 + received[0]
+
+
+def _start_step(flags: list[str]) -> subprocess.Popen[bytes]:
+    nodes = os.environ["SLURM_JOB_NUM_NODES"]
+    master = slurm.address_of(slurm.first_node(os.environ["SLURM_JOB_NODELIST"]))
+    environment = {"MASTER_ADDR": master, "MASTER_PORT": str(_free_port()), **os.environ, ON_NODE: "1"}
+    # The step has one task a node, and torchrun in it starts the ranks that the user asked for as tasks.
+    if "SLURM_NTASKS" in os.environ or "SLURM_NTASKS_PER_NODE" in os.environ:
+        environment["FEDMINIMAX_RANKS_PER_NODE"] = os.environ["SLURM_TASKS_PER_NODE"]
+    options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
+    options += ["--export=ALL", "--kill-on-bad-exit=0", f"--wait={SECONDS_FOR_STRAGGLERS}", "--quiet"]
+    try:
+        command = ["srun", *options, sys.executable, "-m", "fedminimax.cli.launch", *flags]
+        return subprocess.Popen(command, env=environment, start_new_session=True)
+    except OSError as error:
+        raise InputError(f"this is a SLURM job, but srun does not start: {error.strerror}. Put it on PATH.") from None
+
+
+def _free_port() -> int:
+    with socket.create_server(("", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _requeue(stuck: bool) -> None:
+    if stuck:
+        print("error: the job's time ran out before it trained a round. Submit it with more --time.", file=sys.stderr)
+        return
+    job = os.environ["SLURM_JOB_ID"]
+    print(f"Requeueing job {job}.", flush=True)
+    if subprocess.run(["scontrol", "requeue", job]).returncode:
+        print("error: SLURM would not requeue the job. Submit it again with the run's --out.", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""What torchrun, SLURM and the operating system tell a process. Importable without torch."""

@@ -1,0 +1,136 @@
+"""One launch of the program: finds or makes a run's folder, and carries the run on from wherever it stands."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fedminimax.assembly import Parts, assemble
+from fedminimax.cluster.signals import HeldSignals, Interrupted
+from fedminimax.communication import connect
+from fedminimax.config import Config
+from fedminimax.errors import InputError
+from fedminimax.randomness import borrowed_generators, exact_kernels, seed_for
+from fedminimax.runs.checkpoints import Checkpoints
+from fedminimax.runs.finding import launch_of, settings_to_carry_on
+from fedminimax.runs.folder import RunFolder, check_out, sees
+from fedminimax.runs.pace import Pace
+from fedminimax.runs.recorder import Ending, Recorder
+from fedminimax.runs.stopwatch import Stopwatch
+from fedminimax.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Result:
+    config: Config
+    """The settings, as adapted to the data."""
+    folder: Path
+    metrics: list[dict[str, float]]
+    """The rows of `metrics.csv`."""
+    model: nn.Module
+    """The trained network, in evaluation mode."""
+
+
+class Claim(NamedTuple):
+    path: Path
+    # Only rank 0 holds the folder.
+    folder: RunFolder | None
+    visible: bool
+
+
+class Job:
+    """Every rank makes one, and makes the same calls on it."""
+
+    def __init__(self, config: Config) -> None:
+        start, self._launch = time.monotonic(), launch_of(config)
+        self.communicator = connect(config.device, config.timeout)
+        self.config = self.carried_on(config)
+        self._deadline = start + (self.config.time_limit or math.inf)
+        if self.config.device != config.device:
+            with self.communicator.failing_together():
+                self.communicator = connect(self.config.device, self.config.timeout)
+
+    def carried_on(self, config: Config) -> Config:
+        """If `config` continues a run, that run's settings fill in what it leaves out."""
+        found = self.communicator.json_from_leader(lambda: settings_to_carry_on(config, self._launch))
+        with self.communicator.failing_together():
+            return config.replace(**found) if found else config
+
+    def assemble(self, config: Config) -> Parts:
+        communicator = self.communicator
+        with communicator.failing_together():
+            parts = assemble(config, communicator)
+            if communicator.is_leader:
+                check_out(parts.config, parts.client_bytes_on_disk())
+        return parts
+
+    @contextmanager
+    def claiming(self, config: Config) -> Iterator[Claim]:
+        folder = None
+        try:
+            with self.communicator.failing_together():
+                if self.communicator.is_leader:
+                    folder = RunFolder(config, self._launch)
+                    if config.overwrite:
+                        folder.clear()
+            path, token = self.communicator.gather_json(folder and (str(folder.path), folder.token))[0]
+            yield Claim(Path(path), folder, folder is not None or sees(Path(path), token))
+        finally:
+            if folder:
+                folder.close()
+
+    def run(self, config: Config) -> tuple[Result, Ending]:
+        communicator, stopwatch = self.communicator, Stopwatch()
+        with stopwatch("setup"):
+            parts = self.assemble(config)
+            config, identity = parts.config, self._shared_identity(parts)
+            parts.task.prepare(communicator)
+        with (
+            HeldSignals() as signals,
+            self.claiming(config) as claim,
+            closing(Checkpoints(claim.path, claim.visible, identity, parts.worker.store, communicator)) as checkpoints,
+            borrowed_generators(seed_for(config.seed, "modules"), communicator.device),
+            exact_kernels(),
+        ):
+            with stopwatch("setup"):
+                saved = checkpoints.restore(config.rounds)
+                recorder = self._recorder(claim.folder, config, stopwatch, resumed=saved is not None)
+            try:
+                trainer = Trainer(parts, communicator, recorder, checkpoints, stopwatch)
+                trainer.begin(saved)
+                del saved
+                with communicator.waiting_at_most(config.timeout):
+                    ending = trainer.run(Pace(config, self._deadline, signals, communicator))
+            except Interrupted:
+                raise
+            except BaseException as error:
+                recorder.fail(error)
+                raise
+        return Result(config, claim.path, trainer.metrics, parts.task.model), ending
+
+    def _shared_identity(self, parts: Parts) -> dict[str, Any]:
+        identity = parts.identity()
+        contents = self.communicator.gather_json([identity[part] for part in ("data", "clients", "model")])
+        with self.communicator.failing_together():
+            for rank in (rank for rank, theirs in enumerate(contents) if theirs != contents[0]):
+                raise InputError(
+                    f"rank {rank} has other data or another model than rank 0. Give every node the same files and "
+                    "the same versions."
+                )
+        return identity
+
+    def _recorder(self, folder: RunFolder | None, config: Config, stopwatch: Stopwatch, resumed: bool) -> Recorder:
+        with self.communicator.failing_together():
+            if not folder:
+                return Recorder()
+            if not resumed:
+                folder.start_afresh()
+            # The other ranks need not import matplotlib and TensorBoard.
+            from fedminimax.runs.folder_recorder import FolderRecorder
+
+            return FolderRecorder(folder, config, self.communicator.world_size, stopwatch)

@@ -1,0 +1,109 @@
+"""Judging scores for two classes: the AUC's interval, average precision, calibration and a threshold."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Scores = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+Z_95 = 1.959964
+
+
+def has_both(positive: Flags) -> bool:
+    return bool(positive.any() and not positive.all())
+
+
+def auc_with_interval(scores: Scores, positive: Flags) -> tuple[float, tuple[float, float] | None]:
+    """The AUC and its 95% interval, by the variance of DeLong et al. (1988), on the logit scale.
+
+    There is no interval at an AUC of 0 or 1, or for a class of one row, where that variance says nothing.
+    """
+    outranked, outranking = (
+        _share_below(scores[positive], scores[~positive]),
+        _share_below(-scores[~positive], -scores[positive]),
+    )
+    auc = float(outranked.mean())
+    if min(len(outranked), len(outranking)) < 2 or not 0 < auc < 1:
+        return auc, None
+    deviation = math.sqrt(outranked.var(ddof=1) / len(outranked) + outranking.var(ddof=1) / len(outranking))
+    centre, half = math.log(auc / (1 - auc)), Z_95 * deviation / (auc * (1 - auc))
+    low, high = _sigmoid(np.array([centre - half, centre + half])).tolist()
+    return auc, (low, high)
+
+
+def average_precision(scores: Scores, positive: Flags) -> float:
+    _, called, hits = _at_each_threshold(scores, positive)
+    return float((np.diff(hits, prepend=0) * hits / called).sum() / hits[-1])
+
+
+class Decision(NamedTuple):
+    """probability = sigmoid(slope·logit + intercept), and a row is called positive from `threshold` up."""
+
+    slope: float = 1
+    intercept: float = 0
+    threshold: float = 0.5
+
+    @classmethod
+    def fitted(cls, logits: Scores, positive: Flags) -> "Decision":
+        """Platt's scaling, and the threshold with the highest F1."""
+        calibrated = cls(*_platt(logits, positive))
+        cuts, called, hits = _at_each_threshold(calibrated.probability(logits), positive)
+        best = int((hits / (called + hits[-1])).argmax())
+        return calibrated._replace(threshold=float(cuts[best] + np.append(cuts, 0)[best + 1]) / 2)
+
+    def probability(self, logits: Scores) -> Scores:
+        return _sigmoid(self.slope * logits + self.intercept)
+
+    def figures(self, logits: Scores, positive: Flags) -> dict[str, float | None]:
+        """None for a ratio of nothing."""
+        probability = self.probability(logits)
+        called = probability >= self.threshold
+        hits = (called & positive).sum()
+        ratios = {
+            "sensitivity": (hits, positive.sum()),
+            "specificity": ((~called & ~positive).sum(), (~positive).sum()),
+            "precision": (hits, called.sum()),
+            "f1": (2 * hits, called.sum() + positive.sum()),
+            "brier_score": (np.square(probability - positive).sum(), len(positive)),
+        }
+        return {name: float(part / whole) if whole else None for name, (part, whole) in ratios.items()}
+
+
+def _platt(logits: Scores, positive: Flags) -> tuple[float, float]:
+    # Platt's targets stop short of 0 and 1, which keeps the slope finite where the classes do not overlap.
+    targets = np.where(positive, (positive.sum() + 1) / (positive.sum() + 2), 1 / ((~positive).sum() + 2))
+    centre, scale = logits.mean(), logits.std() or 1
+    design = np.stack([(logits - centre) / scale, np.ones(len(logits))], axis=1)
+
+    def loss(weights: Scores) -> float:
+        return float((np.logaddexp(0, design @ weights) - targets * (design @ weights)).sum())
+
+    weights = np.zeros(2)
+    for _ in range(100):  # Newton's method
+        p = _sigmoid(design @ weights)
+        step = np.linalg.solve((design.T * (p * (1 - p))) @ design + 1e-9 * np.eye(2), design.T @ (p - targets))
+        while np.abs(step).max() > 1e-8 and loss(weights - step) > loss(weights):
+            step /= 2
+        weights = weights - step
+        if not np.abs(step).max() > 1e-8:
+            break
+    return float(weights[0] / scale), float(weights[1] - weights[0] * centre / scale)
+
+
+def _at_each_threshold(scores: Scores, positive: Flags) -> tuple[Scores, NDArray[np.int64], NDArray[np.int64]]:
+    """The distinct scores from the top down, with how many rows, and how many positives, score at least that."""
+    cuts, places, counts = np.unique(-scores, return_inverse=True, return_counts=True)
+    return -cuts, counts.cumsum(), np.bincount(places[positive], minlength=len(cuts)).cumsum()
+
+
+def _share_below(scores: Scores, others: Scores) -> Scores:
+    """For each score, the share of `others` below it, a tie counting half."""
+    others = np.sort(others)
+    return (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / (2 * len(others))
+
+
+def _sigmoid(x: Scores) -> Scores:
+    return np.exp(-np.logaddexp(0, -x))

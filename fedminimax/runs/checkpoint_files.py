@@ -1,0 +1,120 @@
+"""A checkpoint on disk.
+
+    round-N.json            the manifest: the state's numbers, and the size and checksum of every file that it needs
+    server-N.safetensors    the state's tensors
+    clients-*.safetensors   shards of the client store, which successive checkpoints share
+
+The manifest is written last and atomically. Until it is there, the checkpoint does not exist.
+"""
+
+import json
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedminimax.errors import InputError
+from fedminimax.files import Sealed, make_durable, write_atomically
+
+FORMAT = 1
+KEPT = 2
+MANIFESTS = "round-[0-9]*.json"
+PATTERNS = (MANIFESTS, f"{MANIFESTS}.partial", "server-[0-9]*.safetensors", "clients-[0-9]*-*.safetensors")
+# Stands in the manifest for a tensor, and holds its name in the server's file.
+TENSOR = "$tensor"
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    round: int
+    # What must be the same for a run to go on from here.
+    identity: Tree
+    state: Tree
+    server: Sealed
+    shards: list[Sealed]
+
+    @classmethod
+    def of(cls, fields: Tree) -> Self:
+        files: Tree = {"server": Sealed(*fields["server"]), "shards": [Sealed(*shard) for shard in fields["shards"]]}
+        return cls(**fields | files)
+
+    @property
+    def files(self) -> list[Sealed]:
+        return [self.server, *self.shards]
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, **vars(self)}
+        make_durable(folder)
+        text = json.dumps(content | {"crc32": _checksum(content)})
+        write_atomically(folder / f"round-{self.round:06}.json", text.encode(), locked=True)
+        make_durable(folder)
+
+
+def manifests(folder: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(folder.glob(MANIFESTS), key=lambda path: (len(path.name), path.name), reverse=True)
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    """None if it is damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content.pop("crc32") != _checksum(content):
+            return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    if (version := content.pop("format")) != FORMAT:
+        raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade fedminimax.")
+    manifest = Manifest.of(content)
+    return manifest if all(Path(file.name).name == file.name for file in manifest.files) else None
+
+
+def prune(folder: Path, kept: list[Path]) -> None:
+    """Remove all our files but those of the `kept` manifests. Manifests go first, so none is left without its files."""
+    needed = {path.name for path in kept}
+    needed |= {file.name for manifest in map(read_manifest, kept) if manifest for file in manifest.files}
+    for pattern in PATTERNS:
+        for path in folder.glob(pattern):
+            if path.name not in needed:
+                path.unlink(missing_ok=True)
+    with suppress(OSError):  # Unless it is empty.
+        folder.rmdir()
+
+
+def packed(state: Tree) -> tuple[Tree, bytes]:
+    """Nested dictionaries, as JSON and the bytes of a safetensors file. A tensor that appears twice is stored once."""
+    names: dict[int, str] = {}
+    tensors: dict[str, Tensor] = {}
+
+    def pack(value: Any, path: str) -> Any:
+        if isinstance(value, dict):
+            return {key: pack(item, f"{path}/{key}") for key, item in value.items()}
+        if not isinstance(value, Tensor):
+            return value
+        if names.setdefault(id(value), path) == path:
+            tensors[path] = value.detach().to("cpu", copy=True).contiguous()
+        return {TENSOR: names[id(value)]}
+
+    return pack(state, ""), safetensors.torch.save(tensors)
+
+
+def unpacked(state: Tree, content: bytes, device: torch.device) -> Tree:
+    tensors = {name: tensor.to(device, copy=True) for name, tensor in safetensors.torch.load(content).items()}
+
+    def unpack(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return tensors[value[TENSOR]] if TENSOR in value else {key: unpack(item) for key, item in value.items()}
+
+    return unpack(state)
+
+
+def _checksum(content: Tree) -> int:
+    return zlib.crc32(json.dumps(content).encode())

@@ -1,0 +1,28 @@
+"""A trained network as a file."""
+
+import json
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from fedminimax.runs.folder import FORMAT
+from fedminimax.tasks import Task
+
+
+def model_file(task: Task, facts: dict[str, Any]) -> bytes:
+    # Copies, because safetensors refuses tied weights.
+    weights = task.model.state_dict().items()
+    tensors = {name: x.cpu().contiguous().clone() for name, x in weights if isinstance(x, Tensor)}
+    # With these the model can be rebuilt and used where the data is not at hand.
+    dataset = task.dataset
+    data = {
+        "format": FORMAT,
+        "input_shape": dataset.train.shape,
+        "input_dtype": str(dataset.train.values.dtype).removeprefix("torch."),
+        "classes": dataset.classes,
+        "class_sizes": dataset.class_sizes(),
+        "encoding": dataset.encoding,
+    }
+    # Loaders expect "format" to name the framework.
+    return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})

@@ -1,0 +1,51 @@
+"""A task's report, and other tables, as text."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MOST_CLIENTS_SHOWN = 20
+
+
+def describe_report(report: Mapping[str, Any]) -> str:
+    test, clients = report["test"], report["clients"]
+    lines = [
+        f"Test set: {test['rows']:,} rows, {test['positives']:,} positive. AUC {_auc(test)}, "
+        f"average precision {shown(test['average_precision'])}."
+    ]
+    if report["threshold"] is not None:
+        origin = "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
+        rates = ", ".join(
+            f"{name} {shown(test[name.lower()])}" for name in ("sensitivity", "specificity", "precision", "F1")
+        )
+        lines.append(f"At probability {report['threshold']:.3g} ({origin}): {rates}.")
+    if clients:
+        rows = [
+            [name, own["rows"], own["positives"], _auc(own), own["average_precision"]]
+            for name, own in list(clients.items())[:MOST_CLIENTS_SHOWN]
+        ]
+        lines.append(table(["client", "rows", "positive", "AUC", "average precision"], rows))
+        if len(clients) > len(rows):
+            lines.append(f"({len(rows)} of {len(clients):,} clients; report.json has them all)")
+    if (worst := report["worst_client"]) is not None:
+        lines.append(f"Worst client: {shown(worst)}, AUC {_auc(clients[worst])}.")
+    return "\n".join(lines)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    cells = [list(header), *([shown(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def shown(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "undefined"
+    if isinstance(value, str):
+        return value if value.isprintable() else repr(value)  # A name from a file must not steer the terminal.
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+
+
+def _auc(figures: Mapping[str, Any]) -> str:
+    interval = figures["auc_interval"]
+    return shown(figures["auc"]) + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")

@@ -1,0 +1,14 @@
+"""The entry to training."""
+
+from fedminimax.config import Config
+from fedminimax.job import Job, Result
+
+
+def train(config: Config) -> Result:
+    """Train, or resume the run that `config.out` holds. Under torchrun, every rank calls this.
+
+    Raises `InputError` before any work starts if a setting or file is wrong, and `DivergedError` if training goes
+    non-finite. SIGINT, SIGTERM and SIGUSR1 take their usual effect once the round is finished and saved.
+    """
+    job = Job(config)
+    return job.run(job.config)[0]

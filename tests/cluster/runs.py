@@ -1,0 +1,21 @@
+"""The run that these tests disturb."""
+
+from pathlib import Path
+
+from tests.support import NETWORKS, reached, wait_until
+
+ROUNDS = 60
+FLAGS = f"--algorithm CODASCA --model {NETWORKS}:gated --local-steps 2 --rounds {ROUNDS} --eval-every 5".split()
+
+
+def slow_down():
+    """Rounds crawl until `speed_up`, so that the run cannot finish before it is disturbed."""
+    Path("crawl").touch()
+
+
+def speed_up():
+    Path("crawl").unlink()
+
+
+def wait_for_round(round, out="run"):
+    wait_until(lambda: any(reached(folder, round) for folder in Path().glob(out)))
