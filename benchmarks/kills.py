@@ -20,9 +20,9 @@ from safetensors.torch import load_file
 
 from fedminimax.runs.finding import status_of
 
-# A checkpoint after every round, with client state that does not fit in memory, so that much of the time is spent saving.
+# A checkpoint every round, and client state that outgrows memory, so that much of the time is spent writing.
 FLAGS = "--algorithm CODASCA --model-args hidden=512 --local-steps 2 --client-memory 4 --ema 0.9 --validation-share 0.1"
-FLAGS += " --checkpoint-every 1 --eval-every 3"
+FLAGS += " --checkpoint-every 1 --eval-every 3 --charts no"
 ROUNDS_PER_KILL = 8
 
 

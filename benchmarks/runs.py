@@ -25,6 +25,6 @@ def _auc_curve(settings: dict[str, Any]) -> list[float]:
     silence = io.StringIO()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
         try:
-            return [row["auc"] for row in train(Config(**settings, out=out)).metrics]
+            return [row["auc"] for row in train(Config(**settings, out=out, charts=False, checkpoints=False)).metrics]
         except DivergedError:
             return [math.nan]

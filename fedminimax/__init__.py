@@ -1,5 +1,6 @@
 """Federated minimax learning: `train(Config(algorithm="CODASCA"))`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from fedminimax.config import Config
@@ -7,15 +8,48 @@ from fedminimax.errors import DivergedError, InputError
 from fedminimax.version import __version__
 
 if TYPE_CHECKING:
+    from fedminimax.algorithms import Algorithm, State
+    from fedminimax.data import Samples
+    from fedminimax.federation import Clients, Reply, Server
+    from fedminimax.serving import TrainedModel, load
     from fedminimax.study import Result, train
+    from fedminimax.tasks import Batch, Evaluation, Losses, Point, Task
 
-__all__ = ["Config", "DivergedError", "InputError", "Result", "__version__", "train"]
+__all__ = [
+    "Algorithm",
+    "Batch",
+    "Clients",
+    "Config",
+    "DivergedError",
+    "Evaluation",
+    "InputError",
+    "Losses",
+    "Point",
+    "Reply",
+    "Result",
+    "Samples",
+    "Server",
+    "State",
+    "Task",
+    "TrainedModel",
+    "__version__",
+    "load",
+    "train",
+]
+
+# These import torch, which `--help` and a mistyped flag must not wait for.
+_LAZY = {
+    "algorithms": ("Algorithm", "State"),
+    "data": ("Samples",),
+    "federation": ("Clients", "Reply", "Server"),
+    "serving": ("TrainedModel", "load"),
+    "study": ("Result", "train"),
+    "tasks": ("Batch", "Evaluation", "Losses", "Point", "Task"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    # The trainer imports torch, which `--help` and a mistyped flag must not wait for.
-    if name in ("Result", "train"):
-        from fedminimax import study
-
-        return getattr(study, name)
+    for package, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fedminimax.{package}"), name)
     raise AttributeError(f"module 'fedminimax' has no attribute {name!r}")

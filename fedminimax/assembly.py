@@ -11,8 +11,9 @@ from fedminimax.communication import Communicator
 from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.settings import SETTINGS, adapted
+from fedminimax.config.user_code import call_with, load_class
 from fedminimax.data import Partition, deal
-from fedminimax.data.partition import settings_of
+from fedminimax.data.partition import alone, settings_of
 from fedminimax.digest import digest
 from fedminimax.errors import flag
 from fedminimax.federation import Server
@@ -81,14 +82,20 @@ class Parts:
 
 def assemble(config: Config, communicator: Communicator) -> Parts:
     """Every rank builds the same parts on its own, without communicating."""
-    task_type: type[Task] = TASKS.load(config.task)
+    task_type: type[Task] = load_class(TASKS, config.task, Task)
+    algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
     dataset = task_type.read(config)
     config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
+    if config.only_client:
+        dataset, partition = alone(config.only_client, dataset, partition)
     with borrowed_generators(seed_for(config.seed, "model"), communicator.device):
-        task = task_type(config, dataset.to(communicator.device))
-        engine = Engine(Game(task), task.config)
+        task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
+        engine = Engine(Game(task.checked()), task.config)
     config = task.config
-    algorithm = ALGORITHMS.load(config.algorithm).from_config(config)
-    worker = Worker(config, algorithm, engine, partition, communicator.world_size)
-    server = Server(config, engine.game, partition.sizes, Simulation(worker, communicator), communicator)
+    algorithm = algorithm_type.from_config(config)
+    taking_part = adapted(
+        config, clients=len(partition), clients_per_round=min(config.clients_per_round, len(partition))
+    )
+    worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size)
+    server = Server(taking_part, engine.game, partition.sizes, Simulation(worker, communicator), communicator)
     return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest())

@@ -13,6 +13,10 @@ class InputError(ReportedError, ValueError):
     """A setting or file is wrong. The message names the cause and the fix."""
 
 
+class OneClassError(InputError):
+    """The training rows are all positive, or all negative."""
+
+
 class DiskError(InputError):
     """A run's files cannot be written."""
 

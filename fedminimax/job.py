@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,14 @@ from fedminimax.assembly import Parts, assemble
 from fedminimax.cluster.signals import HeldSignals, Interrupted
 from fedminimax.communication import connect
 from fedminimax.config import Config
+from fedminimax.data import Partition
 from fedminimax.errors import InputError
 from fedminimax.randomness import borrowed_generators, exact_kernels, seed_for
 from fedminimax.runs.checkpoints import Checkpoints
 from fedminimax.runs.finding import launch_of, settings_to_carry_on
 from fedminimax.runs.folder import RunFolder, check_out, sees
 from fedminimax.runs.pace import Pace
-from fedminimax.runs.recorder import Ending, Recorder
+from fedminimax.runs.recorder import Recorder
 from fedminimax.runs.stopwatch import Stopwatch
 from fedminimax.trainer import Trainer
 
@@ -31,9 +32,22 @@ class Result:
     """The settings, as adapted to the data."""
     folder: Path
     metrics: list[dict[str, float]]
-    """The rows of `metrics.csv`."""
+    """The rows of `metrics.csv`; after cross-validation, a row for each fold."""
     model: nn.Module
-    """The trained network, in evaluation mode."""
+    """The trained network, in evaluation mode; after cross-validation, the last fold's."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run as the study around it sees it."""
+
+    result: Result
+    finished: bool
+    partition: Partition
+    report: Mapping[str, Any]
+    # The final figures on the test set, the task's main one first.
+    headline: dict[str, float]
+    wants_baselines: bool
 
 
 class Claim(NamedTuple):
@@ -84,7 +98,8 @@ class Job:
             if folder:
                 folder.close()
 
-    def run(self, config: Config) -> tuple[Result, Ending]:
+    def run(self, config: Config, title: str = "") -> Outcome:
+        """A run with a `title` is part of a larger one, and says little."""
         communicator, stopwatch = self.communicator, Stopwatch()
         with stopwatch("setup"):
             parts = self.assemble(config)
@@ -99,7 +114,7 @@ class Job:
         ):
             with stopwatch("setup"):
                 saved = checkpoints.restore(config.rounds)
-                recorder = self._recorder(claim.folder, config, stopwatch, resumed=saved is not None)
+                recorder = self._recorder(claim.folder, config, stopwatch, title, resumed=saved is not None)
             try:
                 trainer = Trainer(parts, communicator, recorder, checkpoints, stopwatch)
                 trainer.begin(saved)
@@ -111,7 +126,11 @@ class Job:
             except BaseException as error:
                 recorder.fail(error)
                 raise
-        return Result(config, claim.path, trainer.metrics, parts.task.model), ending
+        result = Result(config, claim.path, trainer.metrics, parts.task.model)
+        wants_baselines = config.baselines and "baselines" not in parts.unused_settings()
+        return Outcome(
+            result, ending.state == "finished", parts.partition, ending.report, ending.headline, wants_baselines
+        )
 
     def _shared_identity(self, parts: Parts) -> dict[str, Any]:
         identity = parts.identity()
@@ -124,7 +143,9 @@ class Job:
                 )
         return identity
 
-    def _recorder(self, folder: RunFolder | None, config: Config, stopwatch: Stopwatch, resumed: bool) -> Recorder:
+    def _recorder(
+        self, folder: RunFolder | None, config: Config, stopwatch: Stopwatch, title: str, resumed: bool
+    ) -> Recorder:
         with self.communicator.failing_together():
             if not folder:
                 return Recorder()
@@ -133,4 +154,4 @@ class Job:
             # The other ranks need not import matplotlib and TensorBoard.
             from fedminimax.runs.folder_recorder import FolderRecorder
 
-            return FolderRecorder(folder, config, self.communicator.world_size, stopwatch)
+            return FolderRecorder(folder, config, self.communicator.world_size, stopwatch, title)

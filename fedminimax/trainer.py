@@ -20,6 +20,8 @@ from fedminimax.runs.pace import Orders, Pace
 from fedminimax.runs.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.stopwatch import Stopwatch
 
+COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "train_loss")
+
 
 class Trainer:
     def __init__(
@@ -131,7 +133,9 @@ class Trainer:
         self._show(self.average.z, self.average.buffers)
         self._save_model("model.safetensors")
         with self.stopwatch("evaluation"), torch.no_grad():
-            return Ending(state, reason, self.best.round, self.task.report())
+            report = self.task.report()
+        final = {name: value for name, value in self.metrics[-1].items() if name not in COMMON_COLUMNS}
+        return Ending(state, reason, self.best.round, report, final)
 
     def _end(self, ending: Ending) -> Ending:
         # No rank leaves before the last word is written, since a launcher may then kill the rest.

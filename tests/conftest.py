@@ -6,7 +6,8 @@ import hypothesis
 import pytest
 import torch
 
-from tests.support import NO_GPU, skip_charts
+from fedminimax.runs import charts, pictures
+from tests.support import NO_GPU
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -26,8 +27,11 @@ def own_folder_and_no_network(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def charts_only_on_request(request, monkeypatch):
+    """Matplotlib takes longer than a short run does."""
     if not request.node.get_closest_marker("charts"):
-        skip_charts(monkeypatch.setattr)
+        dot = pictures.grid_picture(torch.zeros(1, 1, 1, 1, dtype=torch.uint8), 1)
+        for name in ("partition_picture", "roc_picture", "class_histogram"):
+            monkeypatch.setattr(charts, name, lambda *_: dot)
 
 
 @pytest.hookimpl(wrapper=True)

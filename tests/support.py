@@ -93,15 +93,6 @@ def status(folder):
     return json.loads(Path(folder, "status.json").read_text())
 
 
-def skip_charts(patch):
-    """Matplotlib takes longer than a short run does. `patch` is `setattr`, or monkeypatch's."""
-    from fedminimax.runs import pictures
-
-    dot = pictures.grid_picture(torch.zeros(1, 1, 1, 1, dtype=torch.uint8), 1)
-    for name in ("partition_picture", "roc_picture", "class_histogram"):
-        patch(pictures, name, lambda *_: dot)
-
-
 def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -2,11 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
+from inspect import get_annotations
 from typing import ClassVar, Generic, Self, TypeVar, cast
 
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.settings import SETTINGS
+from fedminimax.config.user_code import call_with
+from fedminimax.errors import InputError, flag
 from fedminimax.federation import Clients, Reply, Server
 
 
@@ -15,6 +19,14 @@ class State:
     """All that the server remembers between rounds. Algorithms add fields, each a tensor or a number."""
 
     z: Tensor
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, Tensor | int | float | None):
+                kind = type(value).__name__
+                raise InputError(
+                    f"the state's {name} is a {kind}, which no checkpoint holds. Use a tensor or a number."
+                )
 
 
 S = TypeVar("S", bound=State)
@@ -35,11 +47,18 @@ class Algorithm(ABC, Generic[S]):
 
     @classmethod
     def settings(cls) -> list[str]:
-        return [field.name for field in fields(cls)]
+        return [field.name for field in fields(cls) if field.name in SETTINGS]
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(**{name: getattr(config, name) for name in cls.settings()})
+        """A field that is named like a setting takes that setting's value, and any other that of --algorithm-args."""
+        if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {"client_state"}:
+            raise InputError(f"{cls.__name__} declares settings. Decorate it with @dataclass(frozen=True).")
+        for name in set(config.algorithm_args) & set(cls.settings()):
+            raise InputError(f"--algorithm-args: {name} has a flag of its own. Give it as {flag(name)}.")
+        return call_with(
+            "algorithm", cls, {name: getattr(config, name) for name in cls.settings()} | {**config.algorithm_args}
+        )
 
     def taking(self, steps: int) -> Self:
         """The algorithm as clients with this many local steps run it."""

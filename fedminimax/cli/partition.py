@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config.catalog import TASKS
 from fedminimax.config.settings import SETTINGS
-from fedminimax.errors import InputError
+from fedminimax.config.user_code import load_class
+from fedminimax.errors import InputError, flag
 
 if TYPE_CHECKING:
     from fedminimax.data import Dataset, Partition
@@ -25,19 +26,26 @@ def run(words: list[str]) -> None:
 
     from fedminimax.data import deal
     from fedminimax.data.partition import settings_of
-    from fedminimax.runs.pictures import partition_picture
+    from fedminimax.runs.charts import partition_picture
     from fedminimax.runs.plan import describe_clients
     from fedminimax.runs.progress import warn
+    from fedminimax.tasks import Task
 
-    dataset = TASKS.load(config.task).read(config)
+    dataset = load_class(TASKS, config.task, Task).read(config)
     config, partition = deal(config, dataset)
     for name in sorted(config.given.difference(settings_of(config.partition))):
         if SETTINGS[name].used_by == "partition":
-            warn(f"--{name.replace('_', '-')} is ignored: --partition {config.partition} does not use it.")
+            warn(f"{flag(name)} is ignored: --partition {config.partition} does not use it.")
     for warning in dataset.warnings:
         warn(warning)
     path = _save(partition_picture(partition, dataset), Path(config.out or "."))
-    print(describe_clients(config, partition), _table(partition, dataset), f"Picture: {path}", sep="\n")
+    print(
+        *dataset.description.splitlines(),
+        describe_clients(config, partition),
+        _table(partition, dataset),
+        f"Picture: {path}",
+        sep="\n",
+    )
 
 
 def _save(picture: bytes, out: Path) -> Path:

@@ -10,6 +10,7 @@ import tomli_w
 
 from fedminimax.config import values
 from fedminimax.config.catalog import normalised
+from fedminimax.config.user_code import Reference
 from fedminimax.errors import InputError, suggestion
 
 FORMAT = 1
@@ -53,6 +54,4 @@ def as_toml(settings: Mapping[str, Any]) -> str:
 
 
 def plain(value: Any) -> Any:
-    if callable(value):
-        return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
-    return value
+    return str(Reference.to(value)) if callable(value) else value

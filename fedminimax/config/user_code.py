@@ -2,18 +2,56 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fedminimax.config.catalog import Catalog
 from fedminimax.errors import InputError, describe, suggestion
 
 
+class Reference(str):
+    """The name of a class or function that was given as such. It is stored as text, and loads as that very object."""
+
+    target: Any
+
+    @classmethod
+    def to(cls, target: Any) -> "Reference":
+        reference = cls(f"{target.__module__}:{getattr(target, '__qualname__', type(target).__name__)}")
+        reference.target = target
+        return reference
+
+
+def load_class(catalog: Catalog, name: str, base: type) -> Any:
+    if name in catalog:
+        return catalog.load(name)
+    found = load(name)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"--{catalog.kind} {name} must be a subclass of fedminimax.{base.__name__}.")
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise InputError(f"--{catalog.kind} {name} has no method {' or '.join(missing)}. Add it.")
+    return found
+
+
+def call_with(kind: str, function: Callable[..., Any], keywords: Mapping[str, Any], *positional: Any) -> Any:
+    """Call `function` with what --KIND-args gave."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*positional, **keywords)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters)
+        raise InputError(f"{function.__name__} takes ({takes}): {error}. Check --{kind}-args.") from None
+    return function(*positional, **keywords)
+
+
 def load(reference: str) -> Any:
+    if isinstance(reference, Reference):
+        return reference.target
     source, _, name = reference.rpartition(":")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)

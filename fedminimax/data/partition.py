@@ -1,7 +1,7 @@
 """Who holds which rows, and how the settings choose it."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from fedminimax.config import Config
 from fedminimax.config.catalog import PARTITIONS
 from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import Dataset, Indices
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, suggestion
 from fedminimax.randomness import stream
 
 
@@ -53,10 +53,26 @@ class Partition:
 
 def deal(config: Config, dataset: Dataset) -> tuple[Config, Partition]:
     """Partition the training rows. The returned settings are adapted to the data."""
-    config = _fit_clients(config, dataset)
-    options = {name: getattr(config, name) for name in settings_of(config.partition)}
-    rng = stream(config.partition_seed, "partition")
-    return config, PARTITIONS.load(config.partition)(dataset, config.clients, rng, **options)
+    groups = dataset.train.groups
+    if groups is None or _partitioner(config, dataset) in ("natural", "shared"):
+        return _deal_rows(config, dataset, "training rows")
+    # Each group is dealt as its first row.
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    config, of_groups = _deal_rows(config, replace(dataset, train=dataset.train.select(firsts)), "training groups")
+    owners = np.empty(len(firsts), dtype=np.int64)
+    owners[of_groups.rows] = np.repeat(np.arange(len(of_groups)), of_groups.sizes)
+    return config, Partition.of_owners(owners[members])
+
+
+def alone(name: str, dataset: Dataset, partition: Partition) -> tuple[Dataset, Partition]:
+    """The training rows of one client, as a federation of one."""
+    names = [partition.name(client) for client in range(len(partition))]
+    if name not in names:
+        hint = suggestion(name, names[:1000])
+        raise InputError(f"--only-client: there is no client {name!r}.{hint} `fedminimax partition` lists them.")
+    rows = partition[names.index(name)]
+    whole = Partition.of_owners(np.zeros(len(rows), dtype=np.int64))
+    return replace(dataset, train=dataset.train.select(rows)), replace(whole, names=np.array([name]))
 
 
 def settings_of(partition: str) -> list[str]:
@@ -65,9 +81,19 @@ def settings_of(partition: str) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
-def _fit_clients(config: Config, dataset: Dataset) -> Config:
-    partition = config.partition if dataset.train.owners is None or "partition" in config.given else "natural"
-    clients = config.clients
+def _deal_rows(config: Config, dataset: Dataset, unit: str) -> tuple[Config, Partition]:
+    config = _fit_clients(config, dataset, unit)
+    options = {name: getattr(config, name) for name in settings_of(config.partition)}
+    rng = stream(config.partition_seed, "partition")
+    return config, PARTITIONS.load(config.partition)(dataset, config.clients, rng, **options)
+
+
+def _partitioner(config: Config, dataset: Dataset) -> str:
+    return config.partition if dataset.train.owners is None or "partition" in config.given else "natural"
+
+
+def _fit_clients(config: Config, dataset: Dataset, unit: str) -> Config:
+    partition, clients = _partitioner(config, dataset), config.clients
     if partition == "natural":
         if dataset.train.owners is None:
             raise InputError("--partition natural needs data that names its clients, such as an .npz with `client`.")
@@ -80,7 +106,7 @@ def _fit_clients(config: Config, dataset: Dataset) -> Config:
     elif partition != "shared" and clients > len(dataset.train):
         clients = len(dataset.train)
         if "clients" in config.given:
-            raise InputError(f"--clients {config.clients} is more than the {clients} training rows. Lower it.")
+            raise InputError(f"--clients {config.clients} is more than the {clients} {unit}. Lower it.")
     if config.clients_per_round > clients and "clients_per_round" in config.given:
         raise InputError(
             f"--clients-per-round {config.clients_per_round} is more than the {clients} clients. Lower it."

@@ -15,6 +15,7 @@ from fedminimax.data.dataset import Dataset
 from fedminimax.data.image_folder import read_image_folder
 from fedminimax.data.images import resized, resized_blocks
 from fedminimax.data.npz import read_npz
+from fedminimax.data.own_code import read_from_code
 from fedminimax.data.splitting import check_parts, resplit
 from fedminimax.digest import digest
 from fedminimax.errors import InputError
@@ -46,7 +47,10 @@ def _read(kind: str, config: Config) -> Dataset:
         return DATASETS.load(config.dataset)(config)
     if kind == "images":
         return read_image_folder(Path(config.dataset), config)
-    return read_npz(Path(config.dataset), needs_labels=config.task != "gan")
+    needs_labels = config.task != "gan"
+    if kind == "code":
+        return read_from_code(config.dataset, needs_labels)
+    return read_npz(Path(config.dataset), needs_labels)
 
 
 def _at_image_size(dataset: Dataset, config: Config) -> Dataset:

@@ -67,6 +67,10 @@ class Engine:
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
         primal_losses, dual_losses = self.game.task.losses(point, batch)
+        if primal_losses.shape != batch.labels.shape:
+            raise InputError(
+                f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."
+            )
         if dual_losses is None:
             gradients = _gradients(primal_losses, point.leaves)
         else:
@@ -88,7 +92,11 @@ class Engine:
         try:
             trial = self.measure(z[None], batch, {name: buffer[None] for name, buffer in buffers.items()})
             self.game.write(z, buffers)
+        except InputError:
+            raise
         except Exception as error:
+            if ":" in self.game.task.config.task:
+                raise InputError(f"{type(self.game.task).__name__}.losses fails with {describe(error)}.") from error
             raise InputError(
                 f"a training step of --model fails with {describe(error)}. "
                 "In training mode it must give one tensor that can be differentiated."
@@ -109,8 +117,7 @@ class Engine:
 
 def _gradients(losses: Tensor, leaves: list[Tensor], keep_graph: bool = False) -> tuple[Tensor, ...]:
     """The gradient of each client's mean loss. Clients share no leaf rows, so one backward pass serves them all."""
-    weights = torch.full_like(losses, 1 / losses.shape[1])
-    return torch.autograd.grad(losses, leaves, weights, retain_graph=keep_graph, materialize_grads=True)
+    return torch.autograd.grad(losses.sum() / losses.shape[1], leaves, retain_graph=keep_graph, materialize_grads=True)
 
 
 def _joined(parts: Sequence[Measurement]) -> Measurement:

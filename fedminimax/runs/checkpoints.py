@@ -67,8 +67,8 @@ class Checkpoints:
                 return self._load(manifest, [self._folder / name for name in names[index:]])
         if names:
             raise InputError(
-                f"every checkpoint in {self._folder} is damaged. Restore one from a backup, or add --overwrite to start "
-                "afresh."
+                f"every checkpoint in {self._folder} is damaged. Restore one from a backup, "
+                "or add --overwrite to start afresh."
             )
         return None
 

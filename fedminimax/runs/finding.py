@@ -29,6 +29,10 @@ def status_of(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def stored_settings(folder: Path) -> dict[str, Any]:
+    return stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
+
+
 def last_status(config: Config) -> dict[str, Any]:
     """The status with which this job's run last stopped on a signal, or nothing."""
     folder = _marked_folder(config, launch_of(config).names)
@@ -42,7 +46,7 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
     folder = own_folder or (Path(config.out) if config.out and not config.overwrite else None)
     if not (folder and status_of(folder)):
         return {}
-    found = stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
+    found = stored_settings(folder)
     refuse_changes(folder, found, {name: getattr(config, name) for name in config.given if name in found}, partly=True)
     left_out = {name: value for name, value in found.items() if name not in config.given or name == "model_args"}
     return left_out | {"out": str(folder), "overwrite": False}

@@ -9,16 +9,18 @@ import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
 from fedminimax.errors import DivergedError, InputError, describe
 from fedminimax.files import write_atomically, writing_to
 from fedminimax.runs import checkpoint_files
-from fedminimax.runs.finding import status_of
+from fedminimax.runs.finding import status_of, stored_settings
 from fedminimax.version import __version__
 
 # Of the folder as a whole: which files it has, and the columns and keys in them.
@@ -76,26 +78,30 @@ class RunFolder:
         if name in OPTIONAL_FILES:
             self._listed.add(name)
 
-    def subfolder(self, name: str) -> Path:
+    def list_subfolder(self, name: str) -> None:
         """For a run that is part of this one, such as a fold."""
         self._listed.add(name)
-        return self.path / name
+        self.amend_status("running")
+
+    def read_config(self) -> dict[str, Any]:
+        return stored_settings(self.path)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         self.write("config.toml", stored.as_toml(settings).encode())
 
-    def write_status(self, state: str, error: str | None = None, **details: Any) -> None:
+    def write_status(self, state: str | BaseException, **details: Any) -> None:
+        """`state` may be the exception that ended the run."""
+        error = describe(state) if isinstance(state, Exception) else None
+        if isinstance(state, BaseException):
+            state = "diverged" if isinstance(state, DivergedError) else "failed" if error else "interrupted"
         versions = {"fedminimax": __version__, "python": platform.python_version()}
-        versions |= {name: version(name) for name in ("torch", "numpy")}
+        versions |= {"torch": torch.__version__, "numpy": np.__version__}
         status = {"format": FORMAT, "state": state, **details, "error": error, "versions": versions}
         status |= {"launch": self._launch.names, "files": sorted(self._listed)}
         self.write("status.json", json.dumps(status, indent=2).encode() + b"\n")
 
-    def write_failure(self, error: BaseException, **details: Any) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self.write_status("interrupted", **details)
-        else:
-            self.write_status("diverged" if isinstance(error, DivergedError) else "failed", describe(error), **details)
+    def amend_status(self, state: str | BaseException, **details: Any) -> None:
+        self.write_status(state, **{name: value for name, value in self.found.items() if name != "state"} | details)
 
     def close(self) -> None:
         self._lock.close()

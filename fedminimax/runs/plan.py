@@ -24,13 +24,14 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
         if config.local_epochs
         else f"{config.local_steps} steps"
     )
+    cohort = min(config.clients_per_round, len(partition))
     stepping = "together" if engine.steps_together else "one by one"
     lines = {
-        "task": f"{config.task}; {task.summary}",
-        "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and {len(data.test):,} test rows "
-        f"of shape {data.train.shape}",
-        "clients": f"{describe_clients(config, partition)}; {config.clients_per_round:,} a round{dropping}",
-        "steps": f"{config.algorithm}; {config.rounds:,} rounds of {work}, batch {config.batch_size}, {rates}",
+        "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
+        "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "
+        f"{len(data.test):,} test rows of shape {data.train.shape}",
+        "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
+        "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, batch {config.batch_size}, {rates}",
         "compute": f"{engine.game.size:,} parameters; {ranks} rank{'s' * (ranks > 1)} on {task.device.type}; "
         f"clients step {stepping}",
     }

@@ -9,12 +9,18 @@ from tqdm import tqdm
 
 
 class Progress:
-    def __init__(self, first: int, rounds: int) -> None:
+    def __init__(self, first: int, rounds: int, leave: bool = True) -> None:
         self._first, self._rounds = first, rounds
         self._start = time.perf_counter()
         layout = "{percentage:3.0f}%|{bar}| round {n}/{total}, {remaining} left{postfix}"
         self._bar = tqdm(
-            initial=first, total=rounds, file=sys.stdout, disable=None, bar_format=layout, dynamic_ncols=True
+            initial=first,
+            leave=leave,
+            total=rounds,
+            file=sys.stdout,
+            disable=None,
+            bar_format=layout,
+            dynamic_ncols=True,
         )
 
     def advance(self) -> None:

@@ -1,5 +1,6 @@
 """Where a run's events go. Only rank 0 writes or talks."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -27,6 +28,17 @@ class Ending(NamedTuple):
     reason: str
     best_round: int | None = None
     report: Mapping[str, Any] = {}
+    # The last evaluation's metrics.
+    metrics: Mapping[str, float] = {}
+
+    @property
+    def headline(self) -> Row:
+        """The final figures on the test set, the task's main one first."""
+        figures = {name: value for name, value in self.metrics.items() if not name.startswith("val_")}
+        reported = self.report.get("test", {})
+        for name in (name for name in ("auc", "average_precision", "f1") if name in reported):
+            figures.setdefault(name, math.nan if reported[name] is None else reported[name])
+        return figures
 
 
 class Recorder:

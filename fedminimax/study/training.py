@@ -2,6 +2,8 @@
 
 from fedminimax.config import Config
 from fedminimax.job import Job, Result
+from fedminimax.study.baselines import run_with_baselines
+from fedminimax.study.folds import cross_validate
 
 
 def train(config: Config) -> Result:
@@ -11,4 +13,6 @@ def train(config: Config) -> Result:
     non-finite. SIGINT, SIGTERM and SIGUSR1 take their usual effect once the round is finished and saved.
     """
     job = Job(config)
-    return job.run(job.config)[0]
+    if job.config.folds and not job.config.fold:
+        return cross_validate(job, job.config)
+    return run_with_baselines(job, job.config).result

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedminimax.communication import Communicator
 from fedminimax.data import Dataset, Samples
-from fedminimax.errors import InputError, suggestion
+from fedminimax.errors import InputError, OneClassError, suggestion
 
 INPUT_VALUES_PER_PASS = 200_000
 
@@ -21,7 +21,7 @@ def positive_classes(dataset: Dataset, positive: Sequence[str | int]) -> Tensor:
     chosen = torch.zeros(len(dataset.classes), dtype=torch.bool, device=dataset.train.labels.device)
     chosen[[_class_index(name, dataset.classes) for name in names]] = True
     if kind := only_kind(chosen, dataset.train):
-        raise InputError(
+        raise OneClassError(
             f"with {','.join(typed)} as the positive label, every training row is {kind}. "
             "Add rows of both kinds, or change --positive."
         )

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -139,6 +139,15 @@ class Task(ABC):
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
         return predict(network, samples, self.communicator)
+
+    def checked(self) -> Self:
+        name = type(self).__name__
+        for missing in (part for part in ("primal", "dual", "model") if not hasattr(self, part)):
+            raise InputError(f"{name} does not set self.{missing}. Set primal, dual and model in its __init__.")
+        for key, part in {**self.primal, **self.dual}.items():
+            if not isinstance(part, nn.Module | nn.Parameter):
+                raise InputError(f"{name}'s {key} is a {type(part).__name__}. Make it an nn.Module or an nn.Parameter.")
+        return self
 
     def prepare(self, communicator: Communicator) -> None:
         """Set up what evaluation needs. Every rank calls this once, and it may communicate."""

@@ -5,7 +5,9 @@ from pathlib import Path
 from tests.support import NETWORKS, reached, wait_until
 
 ROUNDS = 60
-FLAGS = f"--algorithm CODASCA --model {NETWORKS}:gated --local-steps 2 --rounds {ROUNDS} --eval-every 5".split()
+FLAGS = (
+    f"--algorithm CODASCA --model {NETWORKS}:gated --local-steps 2 --rounds {ROUNDS} --eval-every 5 --charts no".split()
+)
 
 
 def slow_down():

@@ -35,7 +35,8 @@ def test_a_signal_to_any_process_saves_the_round(unbroken, monkeypatch):
             assert launcher.wait(120) == exit_status
             wait_until(lambda ranks=ranks: not any(map(is_running, ranks)))
         assert status("run")["state"] == "interrupted"
-        assert round < (round := status("run")["round"]) == status("run")["checkpoint_round"] < ROUNDS
+        assert round < status("run")["round"] == status("run")["checkpoint_round"] < ROUNDS
+        round = status("run")["round"]
     speed_up()
     assert execute(LAUNCH, *flags).returncode == 0
     assert_same_run("run", unbroken)

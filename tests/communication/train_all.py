@@ -6,9 +6,5 @@ from pathlib import Path
 
 from fedminimax import Config, train
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from support import skip_charts
-
-skip_charts(setattr)
 for settings in json.loads(Path(sys.argv[1]).read_text()):
-    train(Config(**settings))
+    train(Config(**settings, charts=False))

@@ -1,0 +1,69 @@
+"""fedminimax beside pfl, a plain PyTorch loop and the floor: python -m benchmarks.speed [GROUP ...]"""
+
+import argparse
+import importlib.util
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.speed import page, scaling
+from benchmarks.speed.cases import GPU_CASES, GROUPS, Case, write_synthetic_data
+from benchmarks.speed.racing import Line, race
+from benchmarks.speed.teams import Side, Team
+
+ON_PROCESSOR = [*GROUPS, "growth", "copies", "commands"]
+
+
+def races(cases: list[Case], folder: Path, repeats: int, device: str) -> Iterator[Line]:
+    with ExitStack() as stack:
+        teams: dict[Side, Team] = {}
+
+        def team_of(side: Side) -> Team:
+            return teams.get(side) or teams.setdefault(side, stack.enter_context(closing(Team(side, folder))))
+
+        for case in cases:
+            yield from race(case, team_of, folder, repeats, device)
+
+
+def measure(group: str, folder: Path, repeats: int, only: str) -> Iterator[Line]:
+    if group == "growth":
+        yield from scaling.growth(folder, repeats)
+    elif group == "copies":
+        yield scaling.dataset_copies(folder)
+    elif group == "commands":
+        yield from scaling.command_times(repeats)
+    else:
+        cases, device = (GPU_CASES, "cuda") if group == "gpu" else (GROUPS[group], "cpu")
+        yield from races([case for case in cases if re.search(only, case.name)], folder, repeats, device)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{', '.join(ON_PROCESSOR)} (the default), or gpu")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--only", default="", metavar="PATTERN", help="the cases whose names match")
+    options = parser.parse_args()
+    groups = options.groups or ON_PROCESSOR
+    if unknown := set(groups) - {*ON_PROCESSOR, "gpu"}:
+        parser.error(f"no such group: {', '.join(unknown)}")
+    if "pfl" in groups and not importlib.util.find_spec("pfl"):
+        parser.error('pfl is not installed. Run: pip install ".[benchmark]"')
+
+    lines = []
+    print(page.HEADER)
+    with tempfile.TemporaryDirectory() as folder:
+        write_synthetic_data(Path(folder))
+        for line in (line for group in groups for line in measure(group, Path(folder), options.repeats, options.only)):
+            print(page.row(line), flush=True)
+            lines.append(line)
+    if not (options.groups or options.only):
+        versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "pfl"))
+        page.write_page(lines, f"{len(os.sched_getaffinity(0))} cores, {versions}, {options.repeats} timings each.")
+
+
+if __name__ == "__main__":
+    main()

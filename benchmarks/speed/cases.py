@@ -1,0 +1,110 @@
+"""What is measured, and the target for each ratio."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.speed.teams import Side
+
+OURS, PLAIN, FLOOR = Side("ours"), Side("plain"), Side("floor")
+ONE_THREAD, TWO_RANKS, EIGHT_RANKS = (Side("ours", ranks, 1) for ranks in (1, 2, 8))
+BEST = (OURS, TWO_RANKS)
+PFL = (Side("pfl"), Side("pfl", 2, 1))
+
+
+class Ratio(NamedTuple):
+    """The time of the fastest of `slow` over that of the fastest of `fast`."""
+
+    slow: tuple[Side, ...]
+    fast: tuple[Side, ...]
+    target: float
+    at_most: bool = False
+
+
+class Case(NamedTuple):
+    name: str
+    settings: dict[str, Any]
+    ratios: list[Ratio]
+    rounds: int = 1  # in each timing
+
+
+FEDAVG = {"task": "classify", "algorithm": "FedAvg", "partition": "iid", "drop_ratio": 0, "primal_lr": 0.05}
+LENET = {**FEDAVG, "dataset": "fashion-mnist", "clients_per_round": 16}
+TABLE = {**FEDAVG, "dataset": "table.npz", "model_args": {"hidden": 64}, "clients": 10_000, "clients_per_round": 100}
+GAN = {"task": "gan", "algorithm": "CDMA_NC", "dataset": "fashion-mnist", "drop_ratio": 0, "batch_size": 30, "ema": 0}
+LARGE_GAN = {**GAN, "clients_per_round": 2, "local_steps": 5}
+MODELS = {
+    "linear": "grey.npz",
+    "mlp": "grey.npz",
+    "lenet": "grey.npz",
+    "cifar-net": "colour.npz",
+    "can-cnn": "frames.npz",
+}
+LARGE_MODELS = ("resnet18", "mobilenet-v2", "densenet121")
+
+
+def paper(algorithm: str) -> Case:
+    ratios = [Ratio((PLAIN,), BEST, 2.5), Ratio(BEST, (FLOOR,), 1.3, at_most=True)]
+    return Case(
+        f"{algorithm}, LeNet AUC, the paper's setting", {"dataset": "fashion-mnist", "algorithm": algorithm}, ratios, 4
+    )
+
+
+def model_case(model: str, cohort: int, dataset: str, steps: int = 12) -> Case:
+    settings = {**FEDAVG, "model": model, "dataset": dataset, "clients": 64, "clients_per_round": cohort}
+    settings |= {"local_steps": steps, "primal_lr": 0.01 if steps == 12 else 1e-5}
+    rounds = 4 if cohort == 1 and steps == 12 else 1
+    return Case(f"FedAvg, {model}, {cohort} a round", settings, [Ratio((PLAIN,), (OURS,), 0.95)], rounds)
+
+
+GROUPS = {
+    "pfl": [
+        Case("FedAvg, LeNet, 500 clients, 16 a round", LENET, [Ratio(PFL, BEST, 3)], 2),
+        Case("FedAvg, 48-64-2 MLP, 10,000 clients, 100 a round", TABLE, [Ratio(PFL, BEST, 25)], 2),
+    ],
+    "auc": [paper("CODASCA"), paper("CDMA_ONE")],
+    "gans": [
+        Case("CDMA_NC, narrow-dcgan, 8 a round", GAN, [Ratio((PLAIN,), BEST, 1.5)]),
+        Case("CDMA_NC, dcgan, 2 a round", {**LARGE_GAN, "model": "dcgan"}, [Ratio((PLAIN,), BEST, 1.5)]),
+        Case("CDMA_NC, cdma-gan, 2 a round", {**LARGE_GAN, "model": "cdma-gan"}, [Ratio((PLAIN,), BEST, 1.5)]),
+    ],
+    "ranks": [
+        Case("2 ranks against 1, FedAvg, LeNet", LENET, [Ratio((ONE_THREAD,), (TWO_RANKS,), 1.6)], 3),
+        Case(
+            "8 ranks against 1, FedAvg, LeNet", LENET, [Ratio((EIGHT_RANKS,), (OURS, ONE_THREAD), 2, at_most=True)], 3
+        ),
+    ],
+    "models": [
+        *(model_case(model, cohort, dataset) for model, dataset in MODELS.items() for cohort in (1, 8, 64)),
+        *(model_case(model, 1, "colour.npz", steps=4) for model in LARGE_MODELS),
+        model_case(f"{Path(__file__).parents[2]}/examples/model.py:Residual", 64, "table.npz")._replace(
+            name="FedAvg, a user's residual MLP, 64 a round"
+        ),
+    ],
+}
+GPU_CASES = [
+    Case(
+        "FedAvg, LeNet, 64 a round",
+        {**LENET, "dataset": "grey.npz", "model": "lenet", "clients": 64, "clients_per_round": 64},
+        [Ratio((PLAIN,), (OURS,), 10)],
+        4,
+    ),
+    Case(
+        "CDMA_NC, dcgan at 64×64, 8 a round",
+        {**GAN, "dataset": "colour.npz", "image_size": 64, "model": "dcgan"},
+        [Ratio((PLAIN,), (OURS,), 2)],
+    ),
+]
+
+
+def write_synthetic_data(folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((305_000, 48), dtype=np.float32)
+    y = x[:, 0] + x[:, 1] * x[:, 2] > 0
+    np.savez(folder / "table.npz", x=x[5000:], y=y[5000:], x_test=x[:5000], y_test=y[:5000])
+    for name, shape in {"grey": (1, 28, 28), "colour": (3, 32, 32), "frames": FRAMES}.items():
+        y = np.arange(1920 + 200) % 10
+        x = (rng.integers(128, size=(len(y), *shape)).T + 12 * y).T.astype(np.uint8)
+        x = x / np.float32(127.5) - 1 if name == "frames" else x
+        np.savez(folder / f"{name}.npz", x=x[200:], y=y[200:], x_test=x[:200], y_test=y[:200])

@@ -1,0 +1,96 @@
+"""One rank of a contender. It obeys a line of JSON at a time, and sleeps in between, while the others are timed."""
+
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from benchmarks.speed.plain_loop import Floor, PlainLoop
+from fedminimax import Config
+from fedminimax.assembly import Parts, assemble
+from fedminimax.cluster.signals import HeldSignals
+from fedminimax.communication import SingleProcess
+from fedminimax.communication.connect import local_placement
+from fedminimax.job import Job
+from fedminimax.randomness import exact_kernels
+from fedminimax.runs.checkpoints import Checkpoints
+from fedminimax.runs.pace import Pace
+from fedminimax.runs.recorder import Recorder
+from fedminimax.runs.stopwatch import Stopwatch
+from fedminimax.trainer import Trainer
+
+
+class Ours:
+    """The trainer's own round, with its check for divergence and the ranks' vote."""
+
+    def __init__(self, config: Config) -> None:
+        job = Job(config)
+        self.parts = job.assemble(config)
+        checkpoints = Checkpoints(Path(), True, {}, self.parts.worker.store, job.communicator)
+        self.trainer = Trainer(self.parts, job.communicator, Recorder(), checkpoints, Stopwatch())
+        self.pace = Pace(config, float("inf"), HeldSignals(), job.communicator)
+
+    def play_round(self) -> None:
+        self.trainer.play_round()
+        self.pace.orders(self.parts.server.round)
+
+    def point(self) -> Tensor | None:
+        return self.trainer.state.z
+
+
+class Contender:
+    def start(self, kind: str, settings: dict[str, Any]) -> None:
+        config = Config(**settings)
+        self.side: Any
+        if kind == "ours":
+            self.side = Ours(config)
+            self.parts: Parts = self.side.parts
+            return
+        self.parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
+        if kind == "pfl":
+            from benchmarks.speed.pfl_peer import Pfl
+
+            self.side = Pfl(self.parts)
+        else:
+            self.side = {"plain": PlainLoop, "floor": Floor}[kind](self.parts)
+
+    def play(self, rounds: int) -> float:
+        start = time.perf_counter()
+        with exact_kernels():
+            for _ in range(rounds):
+                self.side.play_round()
+        if self.parts.task.device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / rounds
+
+    def save_move(self, path: str) -> bool:
+        """How far the weights have come from their start."""
+        if (point := self.side.point()) is not None and os.environ.get("RANK", "0") == "0":
+            save_file({"move": (point - self.parts.engine.game.read()[0]).cpu()}, path)
+        return point is not None
+
+    def quality(self) -> float | None:
+        game, task, point = self.parts.engine.game, self.parts.task, self.side.point()
+        if point is None or self.parts.config.task == "gan" or self.parts.server.buffers:
+            return None
+        game.write(point, {})
+        return next(iter(task.evaluate_all().metrics.values()))
+
+    def memory(self) -> int:
+        """Bytes of data, with a page that several processes share divided among them."""
+        sizes = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", Path("/proc/self/smaps_rollup").read_text())
+        return 1024 * sum(map(int, sizes))
+
+
+if __name__ == "__main__":
+    contender, answers, sys.stdout = Contender(), sys.stdout, sys.stderr
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(contender, method)(*arguments)), file=answers, flush=True)

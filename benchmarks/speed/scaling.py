@@ -1,0 +1,80 @@
+"""How time and memory grow with the clients, the cohort, the rounds and the ranks."""
+
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.speed.cases import EIGHT_RANKS, ONE_THREAD, TABLE
+from benchmarks.speed.racing import Line
+from benchmarks.speed.teams import Team
+
+# Every client draws from all the rows, so the data is the same for any number of clients.
+BASE = {**TABLE, "partition": "shared", "clients": 1000, "device": "cpu"}
+GROWN = {
+    "100,000 clients / 1,000": ({"clients": 100_000}, 1, 1.2),
+    "1,000,000 clients / 1,000": ({"clients": 1_000_000}, 1, 1.2),
+    "1,000 a round / 100": ({"clients_per_round": 1000}, 1, 10),
+    "100 rounds / 10": ({}, 10, 10),
+}
+ROUNDS = 10
+FLAT = 1.2
+
+
+def growth(folder: Path, repeats: int) -> list[Line]:
+    lines = []
+    for name, (change, longer, target) in GROWN.items():
+        with ExitStack() as stack:
+            teams = [stack.enter_context(closing(Team(ONE_THREAD, folder))) for _ in range(2)]
+            for team, settings in zip(teams, (BASE | change, BASE), strict=True):
+                team.ask("start", "ours", settings)
+                team.ask("play", 1)
+            counts = list(zip(teams, (longer * ROUNDS, ROUNDS), strict=True))
+            times = [[rounds * team.ask("play", rounds)[0] for team, rounds in counts] for _ in range(repeats)]
+            memory = [team.ask("memory")[0] for team in teams]
+        values = " / ".join(f"{1000 * statistics.median(column):,.0f}" for column in zip(*times, strict=True))
+        lines.append(Line(f"Time, {name}", "", f"{values} ms", [grown / base for grown, base in times], target, True))
+        lines.append(Line(f"Memory, {name}", "", _megabytes(*memory), [memory[0] / memory[1]], FLAT, True))
+    return lines
+
+
+def dataset_copies(folder: Path) -> Line:
+    rows = np.random.default_rng(0).standard_normal((1_000_000, 48), dtype=np.float32)
+    used = []
+    for count in (10_000, len(rows)):
+        np.savez(folder / "rows.npz", x=rows[:count], y=rows[:count, 0] > 0)
+        with closing(Team(EIGHT_RANKS, folder)) as team:
+            team.ask("start", "ours", BASE | {"dataset": "rows.npz", "partition": "iid"})
+            team.ask("play", 20)
+            used.append(sum(team.ask("memory")))
+    added = (used[1] - used[0], rows[10_000:].nbytes)
+    return Line(
+        "Copies of the dataset on 8 ranks",
+        "added memory / added data",
+        _megabytes(*added),
+        [added[0] / added[1]],
+        1.5,
+        True,
+    )
+
+
+def command_times(repeats: int) -> list[Line]:
+    def seconds(words: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "fedminimax", *words.split()], capture_output=True)
+        return time.perf_counter() - start
+
+    commands = ("--help", "list", "--rouds 5")
+    return [
+        Line(f"`fedminimax {words}`", "", "seconds", [seconds(words) for _ in range(repeats)], 0.5, True)
+        for words in commands
+    ]
+
+
+def _megabytes(*sizes: Any) -> str:
+    return " / ".join(f"{size / 1e6:,.0f}" for size in sizes) + " MB"

@@ -1,0 +1,56 @@
+"""Contenders as processes of their own, so that none inherits another's threads or heap."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Side(NamedTuple):
+    kind: str  # ours, plain, floor or pfl
+    ranks: int = 1
+    threads: int = 2
+
+    def __str__(self) -> str:
+        name = {"ours": "fedminimax", "plain": "plain loop"}.get(self.kind, self.kind)
+        return name if self[1:] == (1, 2) else f"{name} {self.ranks}×{self.threads}"
+
+
+class Team:
+    def __init__(self, side: Side, folder: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        search_path = os.pathsep.join([str(Path(__file__).absolute().parents[2]), *sys.path[1:]])
+        shared = os.environ | {"OMP_NUM_THREADS": str(side.threads), "PYTHONPATH": search_path}
+        if side.ranks > 1:
+            shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(side.ranks))
+            # pfl looks for torchrun's run id.
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "benchmark"}
+        self._ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.speed.contender"],
+                env=shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                cwd=folder,
+                text=True,
+            )
+            for rank in range(side.ranks)
+        ]
+
+    def ask(self, method: str, *arguments: Any) -> list[Any]:
+        """Every rank's answer."""
+        for rank in self._ranks:
+            print(json.dumps([method, *arguments]), file=rank.stdin, flush=True)
+        lines = [rank.stdout.readline() for rank in self._ranks if rank.stdout]
+        if not all(lines):
+            raise SystemExit(f"a contender failed at {method}{arguments}")
+        return list(map(json.loads, lines))
+
+    def close(self) -> None:
+        for rank in self._ranks:
+            rank.kill()
+            rank.wait()

@@ -1,0 +1,71 @@
+"""What a run says on the terminal."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from fedminimax.runs.plan import describe_run
+from fedminimax.runs.progress import Progress, figures, warn
+from fedminimax.runs.recorder import Ending, Opening, Row
+from fedminimax.runs.summary import describe_report
+
+
+class Terminal:
+    def __init__(self, folder: Path, rounds: int, ranks: int) -> None:
+        self._folder, self._rounds, self._ranks = folder, rounds, ranks
+        self._progress: Progress | None = None
+
+    def begin(self, opening: Opening, warnings: list[str]) -> None:
+        for warning in warnings:
+            warn(warning)
+        print(describe_run(opening.engine, opening.partition, self._ranks), f"{'out':<8} {self._folder}", sep="\n")
+        if opening.saved:
+            print(f"Resuming from round {opening.round}.")
+        sys.stdout.flush()
+        self._progress = Progress(opening.round, self._rounds)
+
+    def round_done(self) -> None:
+        assert self._progress is not None
+        self._progress.advance()
+
+    def evaluated(self, round: int, metrics: Row, method: str) -> None:
+        assert self._progress is not None
+        if method and not round:
+            self._progress.say(f"{'scores':<8} {method}")
+        self._progress.show(round, metrics)
+
+    def close(self) -> None:
+        if self._progress:
+            self._progress.close()
+
+    def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
+        folder = shlex.quote(str(self._folder))
+        if ending.report:
+            print(describe_report(ending.report))
+        if ending.state == "finished":
+            early = f", {ending.reason}" if ending.reason else ""
+            print(f"Finished round {round} after {seconds:.1f} s of training{early}: {figures(ending.metrics)}")
+        else:
+            resume = f" To go on: fedminimax --out {folder}" if resumable else ""
+            print(f"Stopped by {ending.reason} after round {round}.{resume}", file=sys.stderr)
+        if ending.best_round is not None:
+            print(f"Best by validation: round {ending.best_round}, in best.safetensors")
+        if method:
+            print(f"Scored with: {method}")
+        print(f"Run folder: {self._folder}\nTo see it: tensorboard --logdir {folder}", flush=True)
+
+
+class BriefTerminal(Terminal):
+    """For one run among several: a bar while it lasts, and a line at the end."""
+
+    def __init__(self, title: str, rounds: int) -> None:
+        self._title, self._rounds, self._progress = title, rounds, None
+
+    def begin(self, opening: Opening, warnings: list[str]) -> None:
+        self._progress = Progress(opening.round, self._rounds, leave=False)
+
+    def evaluated(self, round: int, metrics: Row, method: str) -> None: ...
+
+    def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
+        if ending.state == "finished":
+            print(f"{self._title}: {figures(ending.headline)}", flush=True)
