@@ -1,5 +1,13 @@
 """What kind of data `--dataset` names. The kind chooses the reader, the recipes and the settings that apply."""
 
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import re
+import zlib
 from pathlib import Path
 
 from fedminimax.config.catalog import DATASETS
@@ -7,14 +15,105 @@ from fedminimax.config.catalog import DATASETS
 # The kinds that have columns.
 TABULAR = ("table", "libsvm")
 
+PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm")
+LIBSVM_SUFFIXES = (".libsvm", ".svm", ".svmlight")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+NOT_DATA = re.compile(r"(read[-_ ]?me|licen[cs]e|notes?|changelog|citation|codebook|requirements)(?![a-z])", re.I)
+CAN_FRAME = re.compile(r"\d+(?:\.\d+)?,[0-9a-f]{1,8},([0-8])((?:,[0-9a-f]{1,2})*),[RT],*", re.I)
+LIBSVM_ROW = re.compile(r"([^\s:;]+\s+)?(qid:\d+\s+)?(\d+:[-+.\de]+\s*)(\s\d+:[-+.\de]+\s*)*", re.I)
+HEAD_BYTES = 16_384
+
 
 def kind_of(dataset: str) -> str:
-    """One of: named, code, npz, images, table, libsvm, can."""
+    """One of: named, code, npz, images, table, libsvm, can. The table reader says what is wrong with any other file."""
     if dataset in DATASETS:
         return "named"
     path = Path(dataset)
-    if not path.exists() and ":" in path.name:
-        return "code"
-    if path.is_dir():
+    try:
+        if not path.exists() and ":" in path.name:
+            return "code"
+        return _kind_of_folder(path) if path.is_dir() else _kind_of_file(path)
+    except (*UNREADABLE, ValueError):
+        return "table"
+
+
+def plain_name(path: Path) -> Path:
+    """The file's name without the suffix of its compression."""
+    return Path(path.stem if path.suffix.lower() in PACKED_SUFFIXES else path.name)
+
+
+def is_table_name(path: Path) -> bool:
+    """Whether a file in a folder is named like a table, and not like a README or Excel's lock file."""
+    suffix = plain_name(path).suffix.lower()
+    is_prose = suffix == ".txt" and NOT_DATA.match(path.name)
+    return suffix in TABLE_SUFFIXES and not is_prose and not path.name.startswith((".", "~$"))
+
+
+def open_unpacked(path: Path) -> io.BufferedIOBase:
+    """Goes by the first bytes, since browsers unpack downloads and keep their names."""
+    with path.open("rb") as file:
+        start = file.read(10)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(path)
+    if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
+        return bz2.open(path)
+    return lzma.open(path) if start.startswith(b"\xfd7zXZ") else path.open("rb")
+
+
+def wide_encoding(start: bytes) -> str:
+    """The name of the UTF-16 or UTF-32 in which the text starts, or nothing."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = start[:200:2], start[1:200:2]
+    for name, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
+        if 0 not in low and high.count(0) > len(high) / 2:
+            return name
+    return ""
+
+
+def _kind_of_folder(folder: Path) -> str:
+    # The walk ends at the first image, which an image folder soon gives.
+    tables: list[Path] = []
+    for visited, (parent, subfolders, names) in enumerate(os.walk(folder, followlinks=True)):
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__")) and visited < 200]
+        images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")]
+        if not visited:
+            tables = sorted(path for name in names if is_table_name(path := Path(parent, name)))
+        # A plot or two may lie beside the sites' tables.
+        if images and (visited or len(images) >= len(tables)):
+            return "images"
+    if not tables:
         return "images"
-    return "npz" if path.suffix.lower() == ".npz" else "table"
+    return "can" if any(_kind_of_file(path) == "can" for path in tables[:8]) else "table"
+
+
+def _kind_of_file(path: Path) -> str:
+    if path.suffix.lower() == ".npz":
+        return "npz"
+    if plain_name(path).suffix.lower() in LIBSVM_SUFFIXES:
+        return "libsvm"
+    lines = _first_lines(path) if path.is_file() else []
+    if sum(map(_is_can_frame, lines)) > len(lines) / 2:
+        return "can"
+    # A row of zeros is a label alone.
+    rows = [row for line in lines if len((row := line.partition("#")[0].strip()).split()) > 1]
+    return "libsvm" if sum(bool(LIBSVM_ROW.fullmatch(row)) for row in rows) > len(rows) / 2 else "table"
+
+
+def _first_lines(path: Path) -> list[str]:
+    with open_unpacked(path) as file:
+        head = file.read(HEAD_BYTES)
+    text = head.decode(wide_encoding(head) or "utf-8-sig", "replace")
+    if len(head) == HEAD_BYTES:
+        text = text.rpartition(" " if "\n" not in text else "\n")[0]
+    return [line.strip() for line in text.splitlines() if line.strip()][:20]
+
+
+def _is_can_frame(line: str) -> bool:
+    frame = CAN_FRAME.fullmatch(line.replace(" ", ""))
+    return frame is not None and int(frame[1]) == frame[2].count(",")

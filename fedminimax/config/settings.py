@@ -20,6 +20,9 @@ MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
 IS_CAN_LOG = data_is("can", otherwise="the data is not a CAN log")
 ADAM, SGD = equals("optimiser", "adam"), equals("optimiser", "sgd")
+DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
+# The settings that say how a table is written. Commands that read one for a finished run take them too.
+READING_SETTINGS = ("missing", "header", "delimiter", "decimal", "date_order", "text_encoding", "sheet")
 
 what = Group("What to train")
 gan = Group("GANs")
@@ -74,6 +77,15 @@ class Config:
     client_column: str = table("", values.optional_text, "each of its values is a client")
     group_column: str = table("", values.optional_text, "rows that share its value stay in one split, fold and client")
     split_column: str = table("", values.optional_text, "says train, validation or test for each row")
+    categorical: Sequence[str] = table((), several(values.text), "columns to read as categories, whatever they hold")
+    numeric: Sequence[str] = table((), several(values.text), "columns to read as numbers; words in them are missing")
+    missing: Sequence[str] = table((), several(values.text), "more values that mean missing, as in refused,-999")
+    header: str = table("auto", values.header, "yes, none, or the line that holds the column names")
+    delimiter: str = table("auto", values.name_or_mark(**DELIMITERS), f"one of: {', '.join(DELIMITERS)}")
+    decimal: str = table("auto", values.name_or_mark(point=".", comma=","), "point or comma, where 1.234 may be either")
+    date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
+    text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
+    sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the first)")
 
     validation_share: float = judging(0, number(0, 0.9), "the share of the training rows held out to validate", "task")
     patience: int = judging(0, whole(0), "stop after this many evaluations with no new best; 0 is off", fixed=False)

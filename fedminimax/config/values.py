@@ -109,12 +109,40 @@ def one_of(*choices: str) -> Reader:
     return read
 
 
+def name_or_mark(**marks: str) -> Reader:
+    """`auto` or one of the names, which may also be given as the character that it stands for."""
+    names = {mark: name for name, mark in marks.items()} | ({"\\t": "tab"} if "tab" in marks else {})
+    return lambda value: names.get(str(value)) or one_of("auto", *marks)(value)
+
+
+def header(value: Any) -> str:
+    """`auto`, `yes`, `none`, or the number of a line."""
+    word = str(value).strip().lower()
+    word = {"true": "yes", "false": "none", "no": "none"}.get(word, word)
+    if word not in ("auto", "yes", "none") and not re.fullmatch(r"[1-9][0-9]{0,8}", word):
+        raise InputError(f"expected yes, none, auto, or the header's line counted from 1; got {value!r}.")
+    return word
+
+
+def text_encoding(value: Any) -> str:
+    word = optional_text(value)
+    try:
+        "".encode(word or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(f"unknown encoding {word!r}. Give one such as cp1252, cp1251, gbk or shift_jis.") from None
+    return word
+
+
 def name_in(catalog: Catalog) -> Reader:
     return lambda value: catalog[text(value)].name
 
 
 def dataset(value: Any) -> str:
+    """A built-in name, a path, `file.py:name` or `package.module:name`."""
     word = text(value)
+    is_code = re.fullmatch(r".*\.py(:\w*)?|[\w.]*:\w*", word)
+    if is_code and (word.endswith(".py") or not Path(word).exists()):
+        return _code(word, "returns the data, as in data.py:load")
     if word in DATASETS or not (Path(word).suffix or os.sep in word or Path(word).exists()):
         return DATASETS[word].name
     return _existing(word)
@@ -125,13 +153,15 @@ def model(value: Any) -> Any:
     if callable(value):
         return value
     word = text(value)
-    source, colon, name = word.rpartition(":")
-    if word.endswith(".py") or (colon and not (source and name)):
-        raise InputError(
-            f"name both the file and the function that builds the model, as in model.py:build; got {word}."
-        )
-    if not colon:
-        return ALL_MODELS[word].name
+    if word.endswith(".py") or ":" in word:
+        return _code(word, "builds the model, as in model.py:build")
+    return ALL_MODELS[word].name
+
+
+def _code(word: str, purpose: str) -> str:
+    source, _, name = word.rpartition(":")
+    if word.endswith(".py") or not (source and name):
+        raise InputError(f"name both the file and the function that {purpose}; got {word}.")
     return f"{_existing(source)}:{name}" if source.endswith(".py") else word
 
 

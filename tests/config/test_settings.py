@@ -71,5 +71,18 @@ def test_a_wrong_config_file_is_named(content, message):
 
 @pytest.mark.parametrize("recipe", recipes.all_recipes(), ids=lambda recipe: recipe.name)
 def test_recipes_name_real_parts_and_valid_settings(recipe):
-    assert all(getattr(Config(**{kind: name}), kind) == name for kind, names in recipe.when.items() for name in names)
+    when = dict(recipe.when)
+    assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can"}
+    assert all(getattr(Config(**{kind: name}), kind) == name for kind, names in when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)
+
+
+def test_a_dataset_may_be_a_function():
+    Path("data.py").touch()
+    assert Config(dataset="data.py:load").dataset == f"{Path.cwd()}/data.py:load"
+    assert Config(dataset="package.module:load").dataset == "package.module:load"
+
+
+def test_marks_may_be_typed_as_themselves():
+    assert [Config(delimiter=mark).delimiter for mark in (";", "\t", r"\t", "TAB")] == ["semicolon", *["tab"] * 3]
+    assert (Config(decimal=",").decimal, Config(header=False).header, Config(header=3).header) == ("comma", "none", "3")
