@@ -1,0 +1,102 @@
+"""Which columns the model gets, judged on the training rows."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fedminimax.data.tables.columns import Column, infer_column, read_column
+from fedminimax.data.tables.encoding import Encoding, common_values, fit
+from fedminimax.data.tables.notation import Floats
+from fedminimax.data.tables.sites import Rows
+from fedminimax.data.tables.statistics import Counts, Sums
+
+IDENTIFIER = "identifier"
+# Up to this many values, a column such as site_id is a feature like any other.
+FEW_VALUES = 20
+ID_NAME = re.compile(
+    r"(.* )?(id|uuid|guid|mrn|identifier)|id .*|(patient|customer|subject|user|participant|person|account) ?(id|code)?"
+)
+SERIAL_NAME = re.compile(r"(.* )?(number|no|nr|key|index)")
+PROSE_NAME = re.compile(r"(.* )?(comment|note|remark|description|text)s?")
+
+
+@dataclass
+class Features:
+    encodings: list[Encoding] = field(default_factory=list)
+    values: list[Floats | pl.Series] = field(default_factory=list)
+    # The reason for each column that is left out.
+    dropped: dict[str, str] = field(default_factory=dict)
+    identifiers: list[Column] = field(default_factory=list)
+
+
+def choose_features(
+    rows: Rows,
+    names: Sequence[str],
+    used: NDArray[np.bool_],
+    training: NDArray[np.bool_],
+    categorical: Collection[str],
+    numeric: Collection[str],
+) -> Features:
+    """`used` and `training` mark rows. The values returned are those of the used rows."""
+    features = Features()
+    for name in names:
+        kind = "category" if name in categorical else "number" if name in numeric else ""
+        column = read_column(rows, name, kind)[0] if kind else infer_column(rows, name, used)
+        seen = _only(column.values, training)
+        statistics = Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
+        reason = _useless(statistics) or ("" if kind else _unfit(column, seen, statistics))
+        if not reason and isinstance(statistics, Counts) and not common_values(statistics):
+            reason = "no value repeats"
+        if not reason:
+            features.encodings.append(fit(name, column.kind, statistics, words_are_missing=kind == "number"))
+            features.values.append(_only(column.values, used))
+            continue
+        features.dropped[name] = reason
+        if reason == IDENTIFIER:
+            features.identifiers.append(Column(name, column.kind, _only(column.values, used)))
+    return features
+
+
+def _only(values: Floats | pl.Series, rows: NDArray[np.bool_]) -> Floats | pl.Series:
+    return values.filter(rows) if isinstance(values, pl.Series) else values[rows]
+
+
+def _useless(statistics: Sums | Counts) -> str:
+    if not statistics.count:
+        return "empty"
+    varies = len(statistics.rows) > 1 if isinstance(statistics, Counts) else statistics.deviation > 0
+    return "" if varies or statistics.missing else "constant"
+
+
+def _unfit(column: Column, seen: Floats | pl.Series, statistics: Sums | Counts) -> str:
+    name = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).lower()
+    if isinstance(statistics, Counts):
+        return _unfit_text(name, statistics)
+    return IDENTIFIER if column.kind == "number" and _numbers_identify(name, np.asarray(seen)) else ""
+
+
+def _unfit_text(name: str, counts: Counts) -> str:
+    different, total = len(counts.rows), counts.count
+    covered = sum(counts.rows[value] for value in common_values(counts))
+    scattered = different == total >= 5 or (different > FEW_VALUES and (different > total / 3 or covered < total / 2))
+    words = sum(value.count(" ") + 1 for value in counts.rows) / different
+    if words >= 4 and (scattered or PROSE_NAME.fullmatch(name)):
+        return "free text"
+    return IDENTIFIER if scattered or (different > FEW_VALUES and ID_NAME.fullmatch(name)) else ""
+
+
+def _numbers_identify(name: str, values: Floats) -> bool:
+    values = values[~np.isnan(values)]
+    if (values != np.floor(values)).any():
+        return False
+    different, total = len(np.unique(values)), len(values)
+    if ID_NAME.fullmatch(name):
+        return different > min(FEW_VALUES, total / 2)
+    if SERIAL_NAME.fullmatch(name) and different > max(FEW_VALUES, total / 4):
+        return True
+    # Measurements this dense would repeat. Row numbers have gaps only where other splits took rows.
+    return different == total >= 50 and bool(np.ptp(values) < 3 * total)

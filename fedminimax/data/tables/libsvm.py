@@ -1,0 +1,133 @@
+"""LIBSVM files: a label, then `index:value` for each feature that is not zero."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.splitting import TEST, TRAIN, by_role
+from fedminimax.data.tables import description
+from fedminimax.data.tables.contents import as_utf8, unpacked
+from fedminimax.data.tables.delimited import lines_of
+from fedminimax.data.tables.encoding import FORMAT, Encoding, standardised
+from fedminimax.data.tables.labels import UNLABELLED, label_warnings, read_labels
+from fedminimax.data.tables.limits import check_size
+from fedminimax.data.tables.notation import Floats, finite
+from fedminimax.data.tables.splits import UNUSED, split_rows
+from fedminimax.data.tables.statistics import Sums
+from fedminimax.data.tables.words import counted, quoted, shown, some
+from fedminimax.errors import InputError, flag
+
+NEED_COLUMNS = ("client_column", "group_column", "split_column", "drop_columns", "categorical", "numeric", "missing")
+
+
+@dataclass(frozen=True)
+class Sparse:
+    labels: pl.Series
+    # An entry for each `index:value`.
+    rows: Indices
+    indices: Indices
+    values: Floats
+
+    def followed_by(self, other: Self) -> Self:
+        pairs = (self.rows, other.rows + len(self.labels)), (self.indices, other.indices), (self.values, other.values)
+        rows, indices, values = map(np.concatenate, pairs)
+        return type(self)(pl.concat([self.labels, other.labels]), rows, indices, values)
+
+    def columns(self, indices: list[int]) -> Iterator[Floats]:
+        order = np.argsort(self.indices, kind="stable")
+        starts, ends = np.searchsorted(self.indices[order], [indices, np.add(indices, 1)])
+        for start, end in zip(starts, ends, strict=True):
+            column = np.zeros(len(self.labels))
+            column[self.rows[order[start:end]]] = self.values[order[start:end]]
+            yield column
+
+
+def read_libsvm(config: Config) -> Dataset:
+    if asked := [setting for setting in NEED_COLUMNS if getattr(config, setting)]:
+        raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
+    name, sparse, given = shown(Path(config.dataset).name, 80), _read(Path(config.dataset)), None
+    span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
+    warnings = []
+    if config.test_data:
+        test_rows = _read(Path(config.test_data))
+        warnings += _check_indices(Path(config.test_data), test_rows, span)
+        given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
+        sparse = sparse.followed_by(test_rows)
+    labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
+    split = split_rows(config, labels, None, None, given)
+    used, training = split.roles != UNUSED, split.roles == TRAIN
+    present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
+    check_size(f"as a dense table, {name}", len(labels), len(present))
+    sums = {index: Sums.of(column[training]) for index, column in zip(present, sparse.columns(present), strict=True)}
+    kept = [index for index in present if sums[index].deviation]
+    if not kept:
+        raise InputError(f"no feature of {name} varies among the training rows. Write each as index:value.")
+    encoding = {"kind": "libsvm", "format": FORMAT, **span, "indices": kept}
+    encoding |= {"mean": [sums[index].mean for index in kept], "scale": [sums[index].deviation for index in kept]}
+    train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
+    warnings += split.warnings + label_warnings(labels, training, classes)
+    dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
+
+    unlabelled, constant = int((labels == UNLABELLED).sum()), span["last"] - span["first"] + 1 - len(kept)
+    lines = {
+        "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),
+        "numbers": f"{counted(len(kept), 'feature')}, indices {kept[0]:,} to {kept[-1]:,}",
+        "dropped": f"{counted(constant, 'feature')} (constant)" if constant else "",
+    }
+    lines |= description.describe_labels("the first field", dataset, config.positive)
+    return replace(dataset, description=description.described(lines))
+
+
+def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor, list[str]]:
+    sparse = _read(path)
+    check_size(f"as a dense table, {shown(path.name, 80)}", len(sparse.labels), len(encoding["indices"]))
+    warnings = _check_indices(path, sparse, encoding)
+    return pl.DataFrame({"label": sparse.labels}), _inputs(sparse, encoding), warnings
+
+
+def _inputs(sparse: Sparse, encoding: Encoding) -> Tensor:
+    inputs = np.empty((len(sparse.labels), len(encoding["indices"])), np.float32)
+    for place, column in enumerate(sparse.columns(encoding["indices"])):
+        inputs[:, place] = standardised(column, encoding["mean"][place], encoding["scale"][place])
+    return torch.from_numpy(inputs)
+
+
+def _check_indices(path: Path, sparse: Sparse, span: Encoding) -> list[str]:
+    name = shown(path.name, 80)
+    if (sparse.indices < span["first"]).any():
+        raise InputError(f"{name} counts its features from 0, and the training file from 1. Write both the same way.")
+    beyond = np.unique(sparse.indices[sparse.indices > span["last"]])
+    return [f"{name}: ignored feature {some(map(str, beyond))}, which the training file lacks."] if len(beyond) else []
+
+
+def _read(path: Path) -> Sparse:
+    name = shown(path.name, 80)
+    text = lines_of(as_utf8(path, unpacked(path), "")[0]).str.replace("#.*", "").str.strip_chars()
+    lines, text = np.flatnonzero((text != "").to_numpy()) + 1, text.filter(text != "")
+    if text.is_empty():
+        raise InputError(f"{name} has no rows. Export it again.")
+    label = r"^([^\s:]+)(?:\s|$)"
+    words = text.str.replace(label, "").str.replace(r"^\s*qid:\S+", "").str.extract_all(r"\S+")
+    rows = np.repeat(np.arange(len(text)), words.list.len().to_numpy())
+    pairs = words.explode().drop_nulls()
+    index, value = pairs.str.splitn(":", 2).struct.unnest()
+    indices = index.cast(pl.Int32, strict=False).fill_null(-1).to_numpy().astype(np.int64)
+    values, labels = finite(value.cast(pl.Float64, strict=False)), text.str.extract(label)
+    keys = np.sort(rows << 32 | np.maximum(indices, 0))
+    if (wrong := (indices < 0) | np.isnan(values)).any():
+        row, problem = rows[wrong.argmax()], f"{quoted(pairs[int(wrong.argmax())])} is not index:value, as in 3:0.5"
+    elif len(twice := keys[1:][keys[1:] == keys[:-1]]):
+        row, problem = twice[0] >> 32, f"feature {twice[0] & 0xFFFFFFFF} is given twice"
+    elif len(several := labels.str.contains(",", literal=True).arg_true()):
+        row, problem = several[0], f"{quoted(labels[several[0]])} is not one label, as a LIBSVM line starts with"
+    else:
+        return Sparse(labels, rows, indices, values)
+    raise InputError(f"{name}, line {lines[row]}: {problem}. Correct the line.")

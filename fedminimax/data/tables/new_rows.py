@@ -1,0 +1,78 @@
+"""A file's rows as the inputs of a trained model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.data.tables.columns import read_column, stray_error
+from fedminimax.data.tables.encoding import Encoding, check_format, encode
+from fedminimax.data.tables.files import read_tables
+from fedminimax.data.tables.libsvm import encode_libsvm
+from fedminimax.data.tables.notation import Floats
+from fedminimax.data.tables.sites import Rows, check_columns, matched
+from fedminimax.data.tables.table import Reading
+from fedminimax.data.tables.words import counted, name_key, quoted, some
+
+# In standard deviations. A column that lies this far from the training rows is likely in other units.
+FAR = 10
+
+
+def encode_file(path: Path, encoding: Encoding, config: Config) -> tuple[pl.DataFrame, Tensor, list[str]]:
+    """The rows of a file or folder as text, as inputs, and warnings. Of `config`, only READING_SETTINGS count.
+
+    Columns that the training file had are named as they were there, so the label is under `encoding["label"]`.
+    """
+    check_format(encoding)
+    if encoding["kind"] == "libsvm":
+        return encode_libsvm(path, encoding)
+    names, columns, remembered = encoding["names"], encoding["columns"], encoding["reading"]
+    reading = replace(
+        Reading.of(config),
+        missing=[*remembered["missing"], *config.missing],
+        known_names={name_key(name) for name in names},
+        known_values={value for column in columns for value in column.get("values", ())},
+        remembered=remembered,
+    )
+    needed = dict.fromkeys(column["name"] for column in columns)
+    layouts = [names, [name for name in names if name != encoding["label"]], list(needed)]
+    tables = []
+    for table in read_tables(path, reading):
+        # Names such as "column 3" are those that predictions for a file without a header are written under.
+        named = encoding["header"] or (table.has_header and set(needed) <= set(table.columns))
+        tables.append(matched(table, names, named, layouts))
+        check_columns(tables[-1], needed, "the model needs")
+    rows, warnings = Rows(tables, reading), list[str]()
+    inputs = encode(columns, (_values(rows, column, warnings) for column in columns), len(rows))
+    present = dict.fromkeys(name for table in tables for name in table.columns)
+    warnings = rows.warnings() + warnings
+    if len(warnings) > 20:
+        warnings[20:] = [f"{len(warnings) - 20:,} more warnings of these kinds are not shown."]
+    return pl.DataFrame({name: rows.text(name) for name in present}), inputs, warnings
+
+
+def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.Series:
+    name, kind = encoding["name"], encoding["kind"]
+    column, stray = read_column(rows, name, kind)
+    if stray.any() and not encoding["words_are_missing"]:
+        raise stray_error(rows, name, kind, stray)
+    values = column.values
+    if isinstance(values, pl.Series):
+        missing, unseen = values.null_count(), values.filter(~values.is_in(encoding["values"]))
+        if len(unseen):
+            examples = some(map(quoted, unseen.unique(maintain_order=True)), 3)
+            warnings.append(
+                f"{quoted(name)} has categories that were rare or absent in training, in "
+                f"{counted(len(unseen), 'row')}: {examples}. They count as none of the known ones."
+            )
+    else:
+        present = values[~np.isnan(values)]
+        missing = len(values) - len(present)
+        if len(present) and abs(np.median(present) - encoding["mean"]) > FAR * encoding["scale"]:
+            warnings.append(f"{quoted(name)} lies far from its values in training. Check its units and notation.")
+    if missing and not encoding["flag_missing"]:
+        warnings.append(f"{quoted(name)} is missing in {counted(missing, 'row')}, and never was in training.")
+    return values

@@ -1,0 +1,108 @@
+"""Each row's client, group and split, and what leaks between splits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from fedminimax.config import Config
+from fedminimax.data.dataset import Indices
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, roles
+from fedminimax.data.tables.columns import Column
+from fedminimax.data.tables.labels import UNLABELLED
+from fedminimax.data.tables.sites import Rows
+from fedminimax.data.tables.words import as_typed, categories, commonest_spellings, counted, quoted, shown
+from fedminimax.errors import InputError
+
+UNUSED = -1
+NO_CLIENT = "(missing)"
+SPELLINGS = {
+    **dict.fromkeys(("train", "training", "trn", "tr"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "validate", "val", "dev", "development", "eval"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "tst", "te", "holdout", "hold-out"), TEST),
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    # Each row's role, or UNUSED.
+    roles: Indices
+    own_test: bool
+    warnings: list[str]
+
+
+def clients_in(cells: pl.Series) -> Names:
+    keys = categories(cells)
+    spellings = commonest_spellings(cells, keys)
+    names = np.array([*(shown(name, 100) for name in spellings.values()), NO_CLIENT])
+    places = keys.replace_strict(list(spellings), range(len(spellings)), default=-1, return_dtype=pl.Int64)
+    return names[places.to_numpy()]
+
+
+def groups_in(cells: pl.Series) -> Indices:
+    """A number for each group: that of its first row. A row without a group is one of its own."""
+    row, group = pl.col("row"), pl.col("group")
+    frame = pl.DataFrame({"group": categories(cells), "row": np.arange(len(cells))})
+    return frame.select(pl.when(group.is_null()).then(row).otherwise(row.min().over(group))).to_series().to_numpy()
+
+
+def roles_in(rows: Rows, column: str, wanted: np.ndarray) -> Indices:
+    given = categories(rows.text(column)).replace_strict(SPELLINGS, default=UNUSED).to_numpy().astype(np.int64)
+    if (unknown := wanted & (given == UNUSED)).any():
+        raise InputError(
+            f"{rows.cell(int(unknown.argmax()), column)} names no split. "
+            "--split-column needs train, validation or test in every labelled row."
+        )
+    return given
+
+
+def split_rows(config: Config, labels: Indices, owners: Names, groups: Names, given: Indices | None) -> Split:
+    """`given` is the user's own split."""
+    result, warnings = np.where(labels == UNLABELLED, UNUSED, TRAIN if given is None else given), []
+    if given is not None and TEST not in result and not config.folds:
+        if VALIDATION in result:
+            warnings.append("--split-column names no test rows, so its validation rows are the test set.")
+            result[result == VALIDATION] = TEST
+        else:
+            raise InputError("your split has no labelled test rows. Add some, or let a fifth be held out.")
+    if TRAIN not in result:
+        raise InputError("your split has no labelled training rows. Check --split-column.")
+    own_test = given is not None and not config.folds
+    if config.folds:
+        result[result == TEST] = UNUSED
+    rows = np.flatnonzero(result != UNUSED if own_test else result == TRAIN)
+    owners, groups = (None if names is None else names[rows] for names in (owners, groups))
+    result[rows] = roles(config, labels[rows], owners, groups, result[rows] if own_test else None)
+    if TRAIN not in result:
+        raise InputError("the split leaves no row to train on. Add rows, or choose a --group-column with more values.")
+    return Split(result, own_test, warnings)
+
+
+def leaks(assigned: Indices, owners: Names, groups: Names, identifiers: list[Column], group_column: str) -> list[str]:
+    warnings = []
+    if groups is not None:
+        # A split by time puts one patient's earlier and later visits apart on purpose, so this is no error.
+        if count := _spanning(groups, assigned):
+            warnings.append(
+                f"your split parts the rows of {counted(count, 'group')} of {quoted(group_column)}. "
+                "It is kept as given, so the test figures may flatter the model on new groups."
+            )
+        if owners is not None and (count := _spanning(groups, owners)):
+            warnings.append(
+                f"{quoted(group_column)} has {counted(count, 'group')} with rows at several clients. "
+                "Such rows stay at their clients, and in one split."
+            )
+    for column in identifiers:
+        if count := _spanning(column.values, assigned):
+            warnings.append(
+                f"{quoted(column.name)} looks like an identifier, and has {counted(count, 'value')} in more than one "
+                f"split. If rows that share one belong together, give --group-column {as_typed(column.name)}."
+            )
+    return warnings
+
+
+def _spanning(keys: np.ndarray | pl.Series, parts: np.ndarray) -> int:
+    """How many keys are found in several parts."""
+    key = keys if isinstance(keys, pl.Series) else pl.Series(keys, nan_to_null=True)
+    pairs = pl.DataFrame({"key": key, "part": parts}).drop_nulls().unique()
+    return pairs["key"].filter(pairs["key"].is_duplicated()).n_unique()

@@ -1,0 +1,127 @@
+"""A table, or a folder of them, as a dataset. The rows are split first, so the encoding sees training rows only."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedminimax.config import Config
+from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
+from fedminimax.data.tables import description, splits
+from fedminimax.data.tables.encoding import FORMAT, Encoding, encode
+from fedminimax.data.tables.features import choose_features
+from fedminimax.data.tables.files import read_tables, short_names
+from fedminimax.data.tables.labels import UNLABELLED, label_warnings, read_labels
+from fedminimax.data.tables.parsing import SETTING
+from fedminimax.data.tables.purposes import Purposes, purposes_of
+from fedminimax.data.tables.sites import Rows, check_columns, check_no_others, matched, usual_columns
+from fedminimax.data.tables.table import Reading, Table
+from fedminimax.data.tables.words import counted, name_key, quoted, shown, some
+from fedminimax.errors import InputError
+
+
+def read_table(config: Config) -> Dataset:
+    reading = Reading.of(config)
+    sites = read_tables(Path(config.dataset), reading)
+    usual, names = usual_columns(sites)
+    sites = [matched(table, names, usual.has_header, [names]) for table in sites]
+    elsewhere = sorted({name for table in sites for name in table.columns} - set(names))
+    purposes = purposes_of(config, names, elsewhere)
+    for table in sites:
+        special = filter(None, (purposes.label, purposes.client, purposes.group, purposes.split))
+        check_columns(table, dict.fromkeys([*purposes.candidates, *special]), f"{usual.name} has")
+        check_no_others(table, {*names, *purposes.withheld}, usual)
+    rows = Rows(sites + _test_tables(config, reading, usual, names, purposes), reading)
+    is_test = rows.files >= len(sites)
+
+    what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
+    fix = "Name a column of classes with --label, or add one."
+    labels, classes = read_labels(rows.text(purposes.label), what, fix, reading.missing)
+    owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
+    groups = splits.groups_in(rows.text(purposes.group)) if purposes.group else None
+    split = splits.split_rows(config, labels, owners, groups, _own_split(rows, purposes.split, labels, is_test))
+    used, training = split.roles != splits.UNUSED, split.roles == TRAIN
+
+    features = choose_features(rows, purposes.candidates, used, training, purposes.categorical, purposes.numeric)
+    if not features.encodings:
+        reasons = some(f"{shown(name)} ({reason})" for name, reason in features.dropped.items())
+        raise InputError(f"no column is left to learn from: {reasons}. Keep some with --categorical or --numeric.")
+    owners, groups = (None if column is None else column[used] for column in (owners, groups))
+    inputs = encode(features.encodings, features.values, int(used.sum()))
+    train, validation, test = by_role(
+        Samples(inputs, torch.from_numpy(labels[used]), owners, groups), split.roles[used]
+    )
+    if split.own_test and not test_has_owners:
+        test, owners = replace(test, owners=None), None
+    encoding = {"kind": "table", "format": FORMAT, "names": names, "header": usual.has_header, "label": purposes.label}
+    encoding |= {"reading": _how_written(rows, usual), "columns": features.encodings}
+    warnings = rows.warnings() + split.warnings + label_warnings(labels, training, classes)
+    warnings += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
+    if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
+        warnings.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
+    dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
+
+    unlabelled = int((labels == UNLABELLED).sum())
+    source = _source(config, sites, usual)
+    lines = {"table": description.describe_rows(source, dataset, unlabelled, int((~used).sum()) - unlabelled)}
+    lines |= description.describe_columns(features.encodings, purposes.withheld | features.dropped)
+    lines |= description.describe_labels(purposes.label, dataset, config.positive)
+    return replace(dataset, description=description.described(lines))
+
+
+def _test_tables(config: Config, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:
+    if not config.test_data:
+        return []
+    if Path(config.test_data).samefile(config.dataset):
+        raise InputError("--test-data is the training data itself. Name other rows, or leave it out.")
+    reading = replace(reading, known_names={name_key(name) for name in names})
+    tables = [
+        matched(table, names, usual.has_header, [names]) for table in read_tables(Path(config.test_data), reading)
+    ]
+    for table in tables:
+        check_columns(table, dict.fromkeys([*purposes.candidates, purposes.label]), f"{usual.name} has")
+    return tables
+
+
+def _owners(config: Config, rows: Rows, sites: int, column: str) -> tuple[Names, bool]:
+    """Each row's client, and whether that is also known for the rows of --test-data."""
+    if column:
+        return splits.clients_in(rows.text(column)), all(column in table.columns for table in rows.tables)
+    if sites == 1:
+        return None, False
+    names, test_names = (
+        short_names([table.path for table in part]) for part in (rows.tables[:sites], rows.tables[sites:])
+    )
+    if {splits.SPELLINGS.get(name.lower()) for name in names} >= {TRAIN, TEST}:
+        raise InputError(
+            f"each table in {config.dataset} would be a client, but they are named like splits: {some(names)}. "
+            "Give the training file as --dataset and the test file as --test-data."
+        )
+    # A test file belongs to the client whose file has its name.
+    by_file = {table.path.name: name for table, name in zip(rows.tables, names, strict=False)}
+    test_names = [
+        by_file.get(table.path.name, name) for table, name in zip(rows.tables[sites:], test_names, strict=True)
+    ]
+    return np.array(names + test_names)[rows.files], set(test_names) <= set(names)
+
+
+def _own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> Indices | None:
+    if column:
+        return np.where(is_test, TEST, splits.roles_in(rows, column, (labels != UNLABELLED) & ~is_test))
+    return np.where(is_test, TEST, TRAIN) if is_test.any() else None
+
+
+def _how_written(rows: Rows, usual: Table) -> Encoding:
+    reading = rows.reading
+    written = {"missing": list(reading.missing), "delimiter": usual.delimiter}
+    for kind, setting in SETTING.items():
+        ways = {getattr(reading, setting)} - {"auto"} or {way for parser in rows.parsers for way in parser.proven[kind]}
+        written[setting] = ways.pop() if len(ways) == 1 else ""
+    return written | {"text_encoding": reading.text_encoding, "sheet": reading.sheet}
+
+
+def _source(config: Config, sites: list[Table], usual: Table) -> str:
+    files = f", {len(sites):,} files" if len(sites) > 1 else ""
+    return f"{shown(Path(config.dataset).name, 80)}{files}{'' if usual.has_header else ', no header'}"

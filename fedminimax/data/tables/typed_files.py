@@ -1,0 +1,91 @@
+"""Parquet files and Excel workbooks. Their cells become text, so that every format takes the same way from there."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fedminimax.data.tables import limits
+from fedminimax.data.tables.contents import unknown_format
+from fedminimax.data.tables.table import INDEX, Grid, Table
+from fedminimax.data.tables.words import quoted, shown, some
+from fedminimax.errors import InputError, describe
+
+
+def read_parquet(path: Path, data: bytes) -> Table:
+    name = shown(path.name, 80)
+    try:
+        scan = pl.scan_parquet(io.BytesIO(data))
+        limits.check_size(name, scan.select(pl.len()).collect().item(), len(scan.collect_schema()))
+        frame = pl.read_parquet(io.BytesIO(data))
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise InputError(f"{name} is a damaged Parquet file ({shown(describe(error), 100)}). Save it again.") from None
+    columns, unread = {}, []
+    for column in frame.get_columns():
+        if column.dtype.is_nested() or column.dtype == pl.Binary:
+            unread.append(quoted(column.name))
+        else:
+            columns[INDEX if column.name == "__index_level_0__" else column.name] = _as_text(column.alias(""))
+    warnings = (f"{name}: ignored {some(unread)}, whose cells hold lists, records or bytes.",) if unread else ()
+    return Table(path, columns, np.arange(len(frame)) + 1, has_header=True, warnings=warnings)
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.Duration:
+        column = column.dt.total_microseconds() / 1e6
+    return column.cast(pl.String).str.strip_chars().replace("", None)
+
+
+def read_workbook(path: Path, data: bytes, wanted: str) -> Grid:
+    name = shown(path.name, 80)
+    _check_archive(path, data)
+    try:
+        import fastexcel
+    except ImportError:
+        raise InputError(f'reading {name} needs fastexcel. Run pip install ".[xlsx]", or save it as CSV.') from None
+    try:
+        book = fastexcel.read_excel(data)
+        sheets = [_sheet_named(name, wanted, book.sheet_names)] if wanted else book.sheet_names
+        for sheet in sheets:
+            if not (cells := _cells(book, sheet)).is_empty():
+                break
+        else:
+            raise InputError(f"{name} has no rows{' on that sheet' * bool(wanted)}. Save it again, or change --sheet.")
+    except fastexcel.FastExcelError as error:
+        raise InputError(f"{name} is a damaged workbook ({shown(describe(error), 100)}). Save it again.") from None
+    limits.check_size(name, *cells.shape)
+    choice = f"{name}: read the sheet {quoted(sheet)}, of {some(map(quoted, sheets))}. --sheet chooses another."
+    return Grid(cells, np.arange(len(cells)) + 1, warnings=(choice,) if len(sheets) > 1 else ())
+
+
+def _check_archive(path: Path, data: bytes) -> None:
+    try:
+        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+    except zipfile.BadZipFile:
+        raise InputError(f"{shown(path.name, 80)} is cut short or damaged. Save or copy it again.") from None
+    if not any(member.filename.startswith("xl/") for member in members):
+        raise unknown_format(path)
+    if sum(member.file_size for member in members) > limits.MOST_BYTES:
+        raise InputError(f"{path} unpacks to more than the limit of {limits.MOST_BYTES:,} bytes. Save it as CSV.")
+
+
+def _sheet_named(name: str, wanted: str, sheets: list[str]) -> str:
+    known = {str(place): sheet for place, sheet in enumerate(sheets, 1)} | {sheet.lower(): sheet for sheet in sheets}
+    if wanted.lower() not in known:
+        raise InputError(f"{name} has no sheet {quoted(wanted)}. Give --sheet one of: {some(map(shown, sheets), 20)}.")
+    return known[wanted.lower()]
+
+
+def _cells(book: Any, sheet: str) -> pl.DataFrame:
+    texts, numbers = (
+        book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=dtype).to_polars() for dtype in ("string", "float")
+    )
+    # As text, fastexcel rounds numbers to nine decimals. Cells that it has not rounded stay as they are: 007.
+    rounded = [(text.cast(pl.Float64, strict=False) != exact) for text, exact in zip(texts, numbers, strict=True)]
+    return pl.DataFrame(
+        exact.cast(pl.String).zip_with(differs.fill_null(False), text)
+        for text, exact, differs in zip(texts, numbers, rounded, strict=True)
+    )
