@@ -8,6 +8,7 @@ import lzma
 import os
 import re
 import zlib
+from itertools import islice
 from pathlib import Path
 
 from fedminimax.config.catalog import DATASETS
@@ -23,7 +24,7 @@ UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 NOT_DATA = re.compile(r"(read[-_ ]?me|licen[cs]e|notes?|changelog|citation|codebook|requirements)(?![a-z])", re.I)
 CAN_FRAME = re.compile(r"\d+(?:\.\d+)?,[0-9a-f]{1,8},([0-8])((?:,[0-9a-f]{1,2})*),[RT],*", re.I)
-LIBSVM_ROW = re.compile(r"([^\s:;]+\s+)?(qid:\d+\s+)?(\d+:[-+.\de]+\s*)(\s\d+:[-+.\de]+\s*)*", re.I)
+LIBSVM_ROW = re.compile(r"(([^\s:;,]+|[\d,]+) +|[-+.\d]+\t)?(qid:\d+\s+)?(\d+:[-+.\de]+\s*)(\s\d+:[-+.\de]+\s*)*", re.I)
 HEAD_BYTES = 16_384
 
 
@@ -77,19 +78,27 @@ def wide_encoding(start: bytes) -> str:
 
 
 def _kind_of_folder(folder: Path) -> str:
-    # The walk ends at the first image, which an image folder soon gives.
-    tables: list[Path] = []
-    for visited, (parent, subfolders, names) in enumerate(os.walk(folder, followlinks=True)):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__")) and visited < 200]
-        images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")]
-        if not visited:
-            tables = sorted(path for name in names if is_table_name(path := Path(parent, name)))
-        # A plot or two may lie beside the sites' tables.
-        if images and (visited or len(images) >= len(tables)):
-            return "images"
-    if not tables:
+    entries = _some_entries(folder)
+    tables = sorted(path for path in entries if is_table_name(path))
+    # A plot or two may lie beside the sites' tables.
+    if sum(map(_is_image, entries)) >= len(tables) or any(_holds_images(entry, 3) for entry in entries):
         return "images"
     return "can" if any(_kind_of_file(path) == "can" for path in tables[:8]) else "table"
+
+
+def _some_entries(folder: Path) -> list[Path]:
+    """Listing all of a large image folder would take seconds."""
+    with os.scandir(folder) as entries:
+        return [Path(entry) for entry in islice(entries, 200) if not entry.name.startswith((".", "__"))]
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _holds_images(path: Path, depth: int) -> bool:
+    entries = _some_entries(path) if depth and path.is_dir() and os.access(path, os.R_OK) else []
+    return any(map(_is_image, entries)) or any(_holds_images(entry, depth - 1) for entry in entries[:10])
 
 
 def _kind_of_file(path: Path) -> str:

@@ -85,7 +85,7 @@ class Config:
     decimal: str = table("auto", values.name_or_mark(point=".", comma=","), "point or comma, where 1.234 may be either")
     date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
     text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
-    sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the first)")
+    sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the largest)")
 
     validation_share: float = judging(0, number(0, 0.9), "the share of the training rows held out to validate", "task")
     patience: int = judging(0, whole(0), "stop after this many evaluations with no new best; 0 is off", fixed=False)

@@ -56,26 +56,26 @@ def read_delimited(name: str, text: bytes, reading: Reading) -> Grid:
 
 def _records(name: str, text: bytes, mark: str, first_line: int = 1) -> Iterator[Record]:
     """The rows that are not blank."""
-    lines: Iterator[str] = io.TextIOWrapper(io.BytesIO(text), encoding="utf-8", newline="\n")
-    reader = csv.reader(map(str.strip, lines) if mark == " " else lines, delimiter=mark, skipinitialspace=True)
+    taken: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for raw in io.TextIOWrapper(io.BytesIO(text), encoding="utf-8", newline="\n"):
+            taken.append(raw.strip() + "\n" if mark == " " else raw)
+            yield taken[-1]
+
     line = first_line
     try:
-        for fields in reader:
-            # An open quote swallows the rows below it, which then show as lines full of delimiters.
-            if reader.line_num + first_line - line > 1 and _holds_rows(fields, mark):
-                raise csv.Error
+        for fields in csv.reader(lines(), delimiter=mark, skipinitialspace=True):
+            # A stray quote swallows the rows below it, so a row of several lines must be quoted by the rules.
+            if len(taken) > 1:
+                row = re.sub(f'" +(?=[{mark}\n])', '"', "".join(taken))
+                next(csv.reader([row], delimiter=mark, skipinitialspace=True, strict=True))
             if "".join(fields).strip():
                 yield line, fields
-            line = first_line + reader.line_num
+            line += len(taken)
+            taken.clear()
     except csv.Error:
         raise InputError(f'{name}, line {line}: a quote (") is opened and not closed. Close or remove it.') from None
-
-
-def _holds_rows(fields: list[str], mark: str) -> bool:
-    inner_lines = [line for field in fields for line in field.rstrip("\n").split("\n")[1:]]
-    counts = {line.count(mark) for line in inner_lines[:-1] or inner_lines}
-    is_last = fields[-1].endswith("\n") or len(inner_lines) > 2
-    return is_last and mark != " " and len(counts) == 1 and counts.pop() >= max(1, len(fields) - 1)
 
 
 def _commonest_width(records: list[Record]) -> tuple[int, int]:

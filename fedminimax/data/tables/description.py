@@ -1,6 +1,6 @@
 """What was read, in a few lines however large the table is."""
 
-import textwrap
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -18,8 +18,17 @@ TITLES = {"number": "numbers", "date": "dates", "category": "one-hot"}
 
 
 def described(lines: Mapping[str, str]) -> str:
-    wrap = textwrap.TextWrapper(120, subsequent_indent=" " * 9, break_on_hyphens=False)
-    return "\n".join(wrap.fill(f"{title:<8} {line}") for title, line in lines.items() if line)
+    return "\n".join(_wrapped(title, line) for title, line in lines.items() if line)
+
+
+def _wrapped(title: str, line: str) -> str:
+    """Breaks between the items of a list, since names hold spaces."""
+    rows = [f"{title:<8}"]
+    for item in re.split(r"(?<=[,;]) ", line):
+        if len(rows[-1]) > 8 and len(rows[-1]) + len(item) >= 120:
+            rows.append(" " * 8)
+        rows[-1] += f" {item}"
+    return "\n".join(rows)
 
 
 def describe_rows(source: str, dataset: Dataset, unlabelled: int, left_out: int) -> str:

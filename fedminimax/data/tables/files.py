@@ -1,8 +1,8 @@
 """From a file or a folder to tables of text cells."""
 
-import os
 import re
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -41,10 +41,14 @@ def short_names(paths: list[Path]) -> list[str]:
     if len(set(stems)) < len(stems):
         return [shown(path.name, 255) for path in paths]
     parts = [re.findall(r"[^._\- ]+|[._\- ]+", stem) for stem in stems]
-    start, end = (len(os.path.commonprefix([part[::way] for part in parts])) for way in (1, -1))
+    start, end = (_shared_start([part[::way] for part in parts]) for way in (1, -1))
     short = ["".join(part[start : len(part) - end]).strip("._- ") for part in parts]
     serves = len(set(short)) == len(short) and all(len(name) > 1 and not name.isdigit() for name in short)
     return [shown(name, 255) for name in (short if serves else stems)]
+
+
+def _shared_start(lists: list[list[str]]) -> int:
+    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*lists, strict=False))))
 
 
 def _read_file(path: Path, reading: Reading) -> Table:

@@ -37,13 +37,13 @@ class Sparse:
     values: Floats
 
     def followed_by(self, other: Self) -> Self:
-        pairs = (self.rows, other.rows + len(self.labels)), (self.indices, other.indices), (self.values, other.values)
-        rows, indices, values = map(np.concatenate, pairs)
+        rows = np.append(self.rows, other.rows + len(self.labels))
+        indices, values = np.append(self.indices, other.indices), np.append(self.values, other.values)
         return type(self)(pl.concat([self.labels, other.labels]), rows, indices, values)
 
     def columns(self, indices: list[int]) -> Iterator[Floats]:
         order = np.argsort(self.indices, kind="stable")
-        starts, ends = np.searchsorted(self.indices[order], [indices, np.add(indices, 1)])
+        starts, ends = np.searchsorted(self.indices[order], np.add.outer([0, 1], indices))
         for start, end in zip(starts, ends, strict=True):
             column = np.zeros(len(self.labels))
             column[self.rows[order[start:end]]] = self.values[order[start:end]]

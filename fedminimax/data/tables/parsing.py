@@ -1,5 +1,6 @@
 """A table's cells as numbers or dates. Where they can be read in two ways, something must settle which."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ DOUBTS = {
     "date": "may have the day or the month first. Give --date-order dmy or --date-order mdy.",
 }
 # A point that cannot be a thousands separator.
-DECIMAL_POINT = r"^[-+]?0?\.|\.\d{0,2}$|\.\d{4}|\d{4}\.|\..*[eE]"
+DECIMAL_POINT = r"^[-+]?0?\.\d|\d\.\d{0,2}$|\.\d{4}|\d{4}\.|\.\d+[eE]"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Parsed:
     stray: NDArray[np.bool_]
 
 
-def sentinels(missing: list[str] | tuple[str, ...]) -> list[float]:
+def sentinels(missing: Sequence[str]) -> list[float]:
     """The numbers among the values that mean missing."""
     numbers = []
     for word in missing:
@@ -50,7 +51,7 @@ class Parser:
     def parse(self, column: str, kind: str) -> Parsed:
         readings = self._best_readings(column, kind)
         parsed = readings[self._settle(column, kind, readings)] if len(readings) > 1 else readings.popitem()[1]
-        parsed.values[np.isin(parsed.values, sentinels(tuple(self.reading.missing)))] = np.nan
+        parsed.values[np.isin(parsed.values, sentinels(self.reading.missing))] = np.nan
         return parsed
 
     def may_hold_values(self, column: str) -> bool:
@@ -92,8 +93,9 @@ class Parser:
             if not others.str.to_lowercase().is_in(self._missing).all():
                 return None
         if cells.head(100).str.contains(DECIMAL_POINT).any() or cells.str.contains(DECIMAL_POINT).any():
-            self.proven["number"] |= {"point"} if (values % 1 > 0).any() or not unread.any() else set()
-        elif self.table.delimiter and cells.str.contains(".", literal=True).any():
+            # The numbers that a workbook stores say nothing of those typed into it as text.
+            self.proven["number"] |= {"point"} if self.table.delimiter else set()
+        elif cells.str.contains(".", literal=True).any():
             return None
         return Parsed(values, np.zeros(len(values), bool))
 

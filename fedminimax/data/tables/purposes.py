@@ -33,7 +33,7 @@ def purposes_of(config: Config, names: list[str], elsewhere: Sequence[str]) -> P
     categorical, numeric = (set(_several(config, setting, names)) for setting in ("categorical", "numeric"))
     if both := categorical & numeric:
         raise InputError(f"{quoted(min(both))} is in both --categorical and --numeric. Keep it in one.")
-    withheld = {INDEX: "row labels"} if INDEX in names and INDEX != label else {}
+    withheld = {INDEX: "row labels"} if INDEX in names and label != INDEX else {}
     withheld |= dict.fromkeys(dropped, "--drop-columns")
     withheld |= {client: "names the clients", group: "names the groups", split: "names the splits"}
     withheld.pop("", None)

@@ -39,7 +39,7 @@ class Sums:
 
     @property
     def deviation(self) -> float:
-        return math.sqrt(max(0, self.squares / self.count - (self.total / self.count) ** 2))
+        return math.sqrt(max(0.0, float(self.squares / self.count - (self.total / self.count) ** 2)))
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ def read_table(config: Config) -> Dataset:
     encoding |= {"reading": _how_written(rows, usual), "columns": features.encodings}
     warnings = rows.warnings() + split.warnings + label_warnings(labels, training, classes)
     warnings += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
+    if len(usual.columns) > len(names) and not config.label:
+        warnings.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
     if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
         warnings.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))

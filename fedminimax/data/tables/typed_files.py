@@ -36,7 +36,14 @@ def read_parquet(path: Path, data: bytes) -> Table:
 def _as_text(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Duration:
         column = column.dt.total_microseconds() / 1e6
+    if column.dtype.is_float() or column.dtype.is_decimal():
+        return _unmistakable(column.cast(pl.String))
     return column.cast(pl.String).str.strip_chars().replace("", None)
+
+
+def _unmistakable(numbers: pl.Series) -> pl.Series:
+    """A stored 1.234 is written 1.2340, which cannot be taken for a thousand and more."""
+    return numbers.str.replace(r"^(-?[1-9]\d{0,2}\.\d{3})$", "${1}0")
 
 
 def read_workbook(path: Path, data: bytes, wanted: str) -> Grid:
@@ -49,15 +56,17 @@ def read_workbook(path: Path, data: bytes, wanted: str) -> Grid:
     try:
         book = fastexcel.read_excel(data)
         sheets = [_sheet_named(name, wanted, book.sheet_names)] if wanted else book.sheet_names
-        for sheet in sheets:
-            if not (cells := _cells(book, sheet)).is_empty():
-                break
-        else:
-            raise InputError(f"{name} has no rows{' on that sheet' * bool(wanted)}. Save it again, or change --sheet.")
+        # A cover or notes may come before the data.
+        sheet = max(sheets, key=lambda sheet: _size(book.load_sheet(sheet))) if len(sheets) > 1 else sheets[0]
+        cells = _cells(book, sheet)
     except fastexcel.FastExcelError as error:
         raise InputError(f"{name} is a damaged workbook ({shown(describe(error), 100)}). Save it again.") from None
+    if cells.is_empty():
+        raise InputError(f"{name} has no rows{' on that sheet' * bool(wanted)}. Save it again, or change --sheet.")
     limits.check_size(name, *cells.shape)
-    choice = f"{name}: read the sheet {quoted(sheet)}, of {some(map(quoted, sheets))}. --sheet chooses another."
+    choice = (
+        f"{name}: read the largest sheet, {quoted(sheet)}, of {some(map(quoted, sheets))}. --sheet chooses another."
+    )
     return Grid(cells, np.arange(len(cells)) + 1, warnings=(choice,) if len(sheets) > 1 else ())
 
 
@@ -79,13 +88,18 @@ def _sheet_named(name: str, wanted: str, sheets: list[str]) -> str:
     return known[wanted.lower()]
 
 
+def _size(sheet: Any) -> int:
+    return sheet.height * sheet.width
+
+
 def _cells(book: Any, sheet: str) -> pl.DataFrame:
-    texts, numbers = (
-        book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=dtype).to_polars() for dtype in ("string", "float")
+    texts, numbers, truths = (
+        book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=dtype).to_polars()
+        for dtype in ("string", "float", "boolean")
     )
-    # As text, fastexcel rounds numbers to nine decimals. Cells that it has not rounded stay as they are: 007.
-    rounded = [(text.cast(pl.Float64, strict=False) != exact) for text, exact in zip(texts, numbers, strict=True)]
-    return pl.DataFrame(
-        exact.cast(pl.String).zip_with(differs.fill_null(False), text)
-        for text, exact, differs in zip(texts, numbers, rounded, strict=True)
-    )
+    columns = []
+    for text, number, truth in zip(texts, numbers, truths, strict=True):
+        # Only a stored number has both a truth value and digits. As text, fastexcel rounds it to nine decimals.
+        stored = truth.is_not_null() & text.cast(pl.Float64, strict=False).is_not_null()
+        columns.append(_as_text(number).str.strip_suffix(".0").zip_with(stored, text))
+    return pl.DataFrame(columns)

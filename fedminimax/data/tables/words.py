@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import polars as pl
 
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
-MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "\\n", *SPREADSHEET_ERRORS)
+MISSING = ("", "?", "na", "n/a", "n.a", "nan", "null", "<na>", "nat", "\\n", *SPREADSHEET_ERRORS)
 # These can be real categories or labels, so they mean missing only among numbers and dates.
 NO_NUMBER = ("none", "missing", "unknown", "-", "--", "–", "—", ".", "..")
 
@@ -30,7 +30,8 @@ def tidied(cells: pl.Series) -> pl.Series:
 
 
 def folded(cells: pl.Series) -> pl.Series:
-    return tidied(cells).str.to_lowercase()
+    """Tidied, in lower case, and without a full stop after a word."""
+    return tidied(cells).str.to_lowercase().str.replace(r"(\p{L})\.$", "${1}")
 
 
 def missing_words(more: Sequence[str]) -> list[str]:

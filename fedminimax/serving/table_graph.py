@@ -1,0 +1,130 @@
+"""A table's encoding as an ONNX graph, from raw columns to the network's inputs.
+
+Each column that the model uses is an input of shape [rows], under the column's name. Numbers are doubles, since
+float32 cannot tell large ones apart, and dates are doubles too: seconds since 1970 in UTC. NaN is missing. Categories
+are strings, as they stand in the file. A LIBSVM model has one input of doubles, `features`, [rows, indices].
+"""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from fedminimax.data.tables.encoding import LIMIT, Encoding, check_format, width
+from fedminimax.data.tables.parsing import sentinels
+from fedminimax.data.tables.words import missing_words
+
+OUTPUT = "encoded"
+# The first with RegexFullMatch. StringNormalizer, the older way to ignore case, needs a locale on the system.
+OLDEST_OPSET = 20
+SPACE = r"[\s\p{Z}\p{Cc}\x{200b}\x{feff}]"
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.inputs: list[ValueInfoProto] = []
+        self.nodes: list[NodeProto] = []
+
+    def input(self, name: str, element: int, *sides: int) -> str:
+        name = f"{name} (column)" if name == OUTPUT else name
+        self.inputs.append(helper.make_tensor_value_info(name, element, ["rows", *sides]))
+        return name
+
+    def add_with(self, outputs: int, operator: str, *inputs: str, **attributes: Any) -> list[str]:
+        names = [f"encoding/{len(self.nodes)}.{place}" for place in range(outputs)]
+        self.nodes.append(helper.make_node(operator, inputs, names, names[0], **attributes))
+        return names
+
+    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        return self.add_with(1, operator, *inputs, **attributes)[0]
+
+    def constant(self, value: Any, dtype: type = np.float64) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+    def side_by_side(self, vectors: Iterable[str]) -> str:
+        """Float32 [rows, vectors]."""
+        axes = self.constant([1], np.int64)
+        columns = [self.add("Unsqueeze", self.add("Cast", vector, to=TensorProto.FLOAT), axes) for vector in vectors]
+        return self.add("Concat", *columns, axis=1)
+
+
+def table_graph(encoding: Encoding, opset: int) -> ModelProto:
+    """Its one output, `encoded`, is float32 [rows, inputs] and equals what `encode_file` gives."""
+    check_format(encoding)
+    if opset < OLDEST_OPSET:
+        raise ValueError(f"a table's encoding needs opset {OLDEST_OPSET} or later, not {opset}")
+    graph = Graph()
+    if encoding["kind"] == "libsvm":
+        blocks, total = [_features(graph, encoding)], len(encoding["indices"])
+    else:
+        columns, missing = encoding["columns"], encoding["reading"]["missing"]
+        blocks = [(_category if "values" in column else _number)(graph, column, missing) for column in columns]
+        total = sum(map(width, columns))
+    graph.nodes.append(helper.make_node("Concat", blocks, [OUTPUT], "encoding/output", axis=1))
+    output = helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["rows", total])
+    whole = helper.make_graph(graph.nodes, "encoding", graph.inputs, [output])
+    return helper.make_model_gen_version(whole, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def _standardised(graph: Graph, values: str, mean: Any, scale: Any, is_missing: str) -> str:
+    scores = graph.add("Div", graph.add("Sub", values, graph.constant(mean)), graph.constant(scale))
+    limited = graph.add("Clip", scores, graph.constant(-LIMIT), graph.constant(LIMIT))
+    narrow = graph.add("Cast", limited, to=TensorProto.FLOAT)
+    return graph.add("Where", is_missing, graph.constant(0, np.float32), narrow)
+
+
+def _features(graph: Graph, encoding: Encoding) -> str:
+    features = graph.input("features", TensorProto.DOUBLE, encoding["last"] - encoding["first"] + 1)
+    places = graph.constant([index - encoding["first"] for index in encoding["indices"]], np.int64)
+    values = graph.add("Gather", features, places, axis=1)
+    return _standardised(graph, values, encoding["mean"], encoding["scale"], graph.add("IsNaN", values))
+
+
+def _number(graph: Graph, column: Encoding, missing: list[str]) -> str:
+    values = graph.input(column["name"], TensorProto.DOUBLE)
+    is_missing = graph.add("IsNaN", values)
+    for sentinel in sentinels(missing):
+        is_missing = graph.add("Or", is_missing, graph.add("Equal", values, graph.constant(sentinel)))
+    scores = _standardised(graph, values, column["mean"], column["scale"], is_missing)
+    return graph.side_by_side([scores, is_missing] if column["flag_missing"] else [scores])
+
+
+def _category(graph: Graph, column: Encoding, missing: list[str]) -> str:
+    # Each different text is matched once, however many rows have it.
+    texts, _, places = graph.add_with(3, "Unique", graph.input(column["name"], TensorProto.STRING))
+    choices = [[value] for value in column["values"]] + [missing_words(missing)] * column["flag_missing"]
+    matches = [graph.add("RegexFullMatch", texts, pattern=_pattern(words)) for words in choices]
+    return graph.add("Gather", graph.side_by_side(matches), places, axis=0)
+
+
+def _pattern(words: list[str]) -> str:
+    """Matches the texts that fold to one of the words."""
+    word = "|".join(map(_spellings, words))
+    return f"(?i){SPACE}*(?:{word}|'{SPACE}*(?:{word}){SPACE}*'){SPACE}*"
+
+
+def _spellings(word: str) -> str:
+    ending = r"(?:\.0+)?" if re.fullmatch("-?[0-9]+", word) else r"\.?" * word[-1:].isalpha()
+    # Lower case turns İ into two characters, which ignoring case does not undo.
+    return "".join(map(_forms, word)).replace(_forms("i") + _forms("\u0307"), "(?:İ|i\u0307)") + ending
+
+
+def _forms(character: str) -> str:
+    if character == " ":
+        return f"{SPACE}+"
+    forms = sorted({character, unicodedata.normalize("NFD", character), *_variants().get(character, "")})
+    return "(?:" + "|".join("".join(f"\\x{{{ord(part):x}}}" for part in form) for form in forms) + ")"
+
+
+@functools.cache
+def _variants() -> dict[str, str]:
+    """For a character, the others that fold to it: μ has µ, 2 has ² and the full-width ２."""
+    variants: dict[str, str] = {}
+    for variant in map(chr, [*range(0xA1, 0x250), *range(0x2070, 0x2150), *range(0xFF01, 0xFFEF)]):
+        if (plain := unicodedata.normalize("NFKC", variant)) != variant:
+            variants[plain.lower()] = variants.get(plain.lower(), "") + variant
+    return variants
