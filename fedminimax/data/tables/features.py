@@ -21,6 +21,8 @@ ID_NAME = re.compile(
     r"(.* )?(id|uuid|guid|mrn|identifier)|id .*|(patient|customer|subject|user|participant|person|account) ?(id|code)?"
 )
 SERIAL_NAME = re.compile(r"(.* )?(number|no|nr|key|index)")
+# Such as 12 kg, <5 or 10:30.
+MEASURE = re.compile(r"[-<>~]? ?\d[\d.,:]* ?\D{0,8}")
 PROSE_NAME = re.compile(r"(.* )?(comment|note|remark|description|text)s?")
 
 
@@ -86,6 +88,8 @@ def _unfit_text(name: str, counts: Counts) -> str:
     words = sum(value.count(" ") + 1 for value in counts.rows) / different
     if words >= 4 and (scattered or PROSE_NAME.fullmatch(name)):
         return "free text"
+    if scattered and sum(bool(MEASURE.fullmatch(value)) for value in counts.rows) > 0.9 * different:
+        return "numbers mixed with text"
     return IDENTIFIER if scattered or (different > FEW_VALUES and ID_NAME.fullmatch(name)) else ""
 
 

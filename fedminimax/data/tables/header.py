@@ -46,8 +46,13 @@ class Top:
     def _row_of_known_names(self) -> int | None:
         if not self.reading.known_names:
             return None
-        rows = zip(self.text[:MOST_TITLE_ROWS], self.words, strict=False)
-        found = [sum(name_key(cell) in self.reading.known_names for cell in row[words]) for row, words in rows]
+        known, rows = self.reading.known_names, range(min(MOST_TITLE_ROWS, len(self.text)))
+        for row in rows:
+            # Where the names are numbers, only a row of nothing else is the header.
+            keys = [name_key(cell) for cell in self.text[row, self.filled[row]]]
+            if len(set(keys)) == len(keys) > max(1, min(len(known), SAMPLE_COLUMNS) - 2) and set(keys) <= set(known):
+                return row
+        found = [sum(name_key(cell) in known for cell in self.text[row, self.words[row]]) for row in rows]
         best = int(np.argmax(found))
         return best if found[best] > self.words[best].sum() / 2 else None
 
@@ -70,13 +75,15 @@ class Top:
         if row + 1 == len(self.text):
             return not (self.values[row].any() or known or self.reading.known_names)
         typed = self._typed(row)
+        # A word that is found further down too, such as 3+ among 1 and 2, is no sign of a header.
+        below = self.folded[row + 1 :]
+        data = below[self.values[row + 1 :].any(axis=1)]
+        typed &= ~(self.words[row] & (data == self.folded[row]).any(axis=0))
         words, values = (self.words[row] & typed).sum(), (self.values[row] & typed).sum()
         if words and words >= values:
             return True
         # What a header says of a column of categories is not one of them.
-        counts = {
-            column: Counter(self.folded[row + 1 :, column]) for column in np.flatnonzero(self.words[row] & ~typed)
-        }
+        counts = {column: Counter(below[:, column]) for column in np.flatnonzero(self.words[row] & ~typed)}
         repeated = [column for column, count in counts.items() if len(count) <= count.total() / 4]
         recurring = known or sum(self.folded[row, column] in count for column, count in counts.items())
         numbers = pl.Series(self.text[row, self.values[row]].tolist(), dtype=pl.String).cast(pl.Float64, strict=False)
@@ -109,7 +116,8 @@ class Top:
         if (self.words[row] & typed).sum() < 2 or self.values[row].any():
             return False
         names = self.text[row, self.filled[row]]
-        if self.reading.header == "auto" and len(set(names)) >= self.filled[header].sum():
+        undecided = self.reading.header == "auto" and not self.reading.known_names
+        if undecided and len(set(names)) >= self.filled[header].sum():
             first, second = self.lines[header], self.lines[row]
             raise InputError(
                 f"{self.name}: lines {first} and {second} both look like column names. "

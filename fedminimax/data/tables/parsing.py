@@ -1,5 +1,6 @@
 """A table's cells as numbers or dates. Where they can be read in two ways, something must settle which."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +40,11 @@ def sentinels(missing: Sequence[str]) -> list[float]:
     return numbers
 
 
+def _starts_with_one(cells: pl.Series, pattern: str) -> bool:
+    """With thousands of columns, a look at the first cells is much cheaper than a query for each."""
+    return any(re.search(pattern, cell or "") for cell in cells.head(8).to_list())
+
+
 class Parser:
     def __init__(self, table: Table, reading: Reading) -> None:
         self.table, self.reading = table, reading
@@ -56,10 +62,10 @@ class Parser:
 
     def may_hold_values(self, column: str) -> bool:
         """Spares a column of words the work of parsing it."""
-        cells = self.table.columns[column].drop_nulls()
-        if cells.head(1).cast(pl.Float64, strict=False).is_finite().any():
+        cells = self.table.columns[column]
+        if _starts_with_one(cells, r"^-?\d+(\.\d+)?$"):
             return True
-        values = cells.unique(maintain_order=True)
+        values = cells.drop_nulls().unique(maintain_order=True)
         return bool(looks_like_values(values.gather_every(len(values) // 1000 + 1)).any())
 
     def _best_readings(self, column: str, kind: str) -> dict[str, Parsed]:
@@ -92,11 +98,13 @@ class Parser:
             others = cells.filter(unread).drop_nulls()
             if not others.str.to_lowercase().is_in(self._missing).all():
                 return None
-        if cells.head(100).str.contains(DECIMAL_POINT).any() or cells.str.contains(DECIMAL_POINT).any():
-            # The numbers that a workbook stores say nothing of those typed into it as text.
-            self.proven["number"] |= {"point"} if self.table.delimiter else set()
-        elif cells.str.contains(".", literal=True).any():
-            return None
+        if not _starts_with_one(cells, DECIMAL_POINT):
+            if not cells.str.contains(".", literal=True).any():
+                return Parsed(values, np.zeros(len(values), bool))
+            if not cells.str.contains(DECIMAL_POINT).any():
+                return None
+        # The numbers that a workbook stores say nothing of those typed into it as text.
+        self.proven["number"] |= {"point"} if self.table.delimiter else set()
         return Parsed(values, np.zeros(len(values), bool))
 
     def _check_percent(self, column: str, values: Floats) -> None:
@@ -111,16 +119,17 @@ class Parser:
     def _settle(self, column: str, kind: str, readings: dict[str, Parsed]) -> str:
         if (given := getattr(self.reading, SETTING[kind])) != "auto":
             return given
-        if len(ways := self._ways_of_the_file(kind)) == 1:
-            return next(iter(ways))
         first, second = (parsed.values for parsed in readings.values())
         differs = np.abs(first - second) > 0
         row = int(differs.argmax())
         doubt, remembered = f"{self.table.cell(row, column)} {DOUBTS[kind]}", self.reading.remembered
-        same_dialect = remembered.get("delimiter") == self.table.delimiter
-        if remembered.get(SETTING[kind]) and (same_dialect or kind == "date"):
-            self.warnings.append(f"{doubt} It is read as in training: {remembered[SETTING[kind]]}.")
-            return remembered[SETTING[kind]]
+        same_dialect = kind == "date" or remembered.get("delimiter") == self.table.delimiter
+        in_training, ways = remembered.get(SETTING[kind]) if same_dialect else "", self._ways_of_the_file(kind)
+        if len(ways) == 1 and (not in_training or in_training in ways):
+            return next(iter(ways))
+        if in_training and (not ways or in_training in ways):
+            self.warnings.append(f"{doubt} It is read as in training: {in_training}.")
+            return in_training
         if kind == "number" and not ways and self.table.delimiter != "semicolon":
             has_comma = "," in self.table.columns[column][row]
             # Measurements with three decimals have them in every cell, and counts below 1,000 have no separator.
