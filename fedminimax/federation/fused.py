@@ -15,6 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedminimax.models.int8_layers import FoldedNorm1d, FoldedNorm2d, Int8Conv2d, Int8Linear
+from fedminimax.models.quantizers import Grid, grid_of, observe, snapped_weight
+
 Weights = Mapping[str, Tensor]
 Layout = Literal["stacked", "side by side", "either"]
 
@@ -62,6 +65,19 @@ def _convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | Non
     return functional.conv2d(x, weight.flatten(0, 1), bias, layer.stride, layer.padding, layer.dilation, groups)
 
 
+def _int8_linear(layer: nn.Linear, x: Tensor, weight: Tensor, input_ranges: Tensor, **bias: Tensor) -> Tensor:
+    observe(input_ranges, *x.detach().flatten(1).aminmax(dim=1))
+    grid = Grid(*(part.view(-1, *[1] * (x.dim() - 1)) for part in grid_of(input_ranges)))
+    return _linear(layer, grid.snapped(x), snapped_weight(weight, channel_dim=1), **bias)
+
+
+def _int8_convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, input_ranges: Tensor, **bias: Tensor) -> Tensor:
+    places = x.detach().permute(0, 2, 3, 1).flatten(0, 2)
+    observe(input_ranges, places.amin(0).view(len(weight), -1).amin(1), places.amax(0).view(len(weight), -1).amax(1))
+    grid = Grid(*(part.repeat_interleave(layer.in_channels).view(-1, 1, 1) for part in grid_of(input_ranges)))
+    return _convolution(layer, grid.snapped(x), snapped_weight(weight, channel_dim=1), **bias)
+
+
 def _transposed_convolution(layer: nn.ConvTranspose2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else bias.flatten()
     geometry = (layer.stride, layer.padding, layer.output_padding, len(weight) * layer.groups, layer.dilation)
@@ -93,7 +109,7 @@ def _is_usual_batch_norm(layer: Any) -> bool:
     return layer.training and layer.momentum is not None
 
 
-USUAL_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
+USUAL_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked", "input_ranges"}
 ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
 RULES: dict[type[nn.Module], Rule] = {
     nn.Linear: Rule("stacked", _linear),
@@ -107,6 +123,12 @@ RULES: dict[type[nn.Module], Rule] = {
     nn.Flatten: Rule("stacked", _per_sample, lambda layer: layer.start_dim >= 1),
     nn.Unflatten: Rule("stacked", _per_sample),
     **{kind: Rule("either", _as_it_is) for kind in ELEMENTWISE},
+}
+RULES |= {
+    Int8Linear: Rule("stacked", _int8_linear),
+    Int8Conv2d: Rule("side by side", _int8_convolution, RULES[nn.Conv2d].supports),
+    FoldedNorm1d: RULES[nn.BatchNorm1d],
+    FoldedNorm2d: RULES[nn.BatchNorm2d],
 }
 
 

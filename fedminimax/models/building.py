@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedminimax.config import Config, user_code
 from fedminimax.config.catalog import GANS, MODELS, Catalog
 from fedminimax.errors import InputError, describe
+from fedminimax.models.quantizing import quantize
 
 
 def build_classifier(config: Config, examples: Tensor, classes: int) -> nn.Module:
@@ -26,6 +27,8 @@ def build_classifier(config: Config, examples: Tensor, classes: int) -> nn.Modul
             f"{_named(config)} must give a tensor of shape ({len(examples)}, {classes}) for {len(examples)} samples, "
             f"and gives {shape or type(scores).__name__}. End it with a layer of `outputs` units."
         )
+    if config.quantize == "int8":
+        quantize(network, examples)
     return network
 
 
