@@ -24,8 +24,8 @@ def mlp(input_shape: tuple[int, ...], outputs: int, hidden: int | Sequence[int] 
 def lenet(input_shape: tuple[int, ...], outputs: int, last_relu: bool = False) -> nn.Module:
     """LeNet-5. The CDMA paper ends it with a ReLU, which can cut the score's gradient off for good."""
     features = nn.Sequential(
-        *_as_image("lenet", input_shape, smallest_side=16),
-        *(nn.Conv2d(_channels(input_shape), 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *as_image("lenet", input_shape, smallest_side=16),
+        *(nn.Conv2d(channels_of(input_shape), 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
         nn.Flatten(),
     )
@@ -35,8 +35,8 @@ def lenet(input_shape: tuple[int, ...], outputs: int, last_relu: bool = False) -
 
 def cifar_net(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
     features = nn.Sequential(
-        *_as_image("cifar-net", input_shape, smallest_side=18),
-        *(nn.Conv2d(_channels(input_shape), 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *as_image("cifar-net", input_shape, smallest_side=18),
+        *(nn.Conv2d(channels_of(input_shape), 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(64, 64, 3), nn.ReLU()),
         nn.Flatten(),
@@ -44,16 +44,36 @@ def cifar_net(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
     return nn.Sequential(*features, *_dense(_width(features, input_shape), 64, outputs))
 
 
+def can_cnn(input_shape: tuple[int, ...], outputs: int, width: int = 64) -> nn.Module:
+    """Reads each frame of a CAN window, then compares neighbours, and keeps the strongest finding wherever it lies."""
+    if len(input_shape) != 3 or input_shape[1] != 1:
+        raise InputError(
+            f"--model can-cnn needs windows of shape (channels, 1, frames), as a CAN log gives, but the samples have "
+            f"shape {input_shape}. Use --model mlp."
+        )
+    channels, _, frames = input_shape
+    convolutions = (
+        nn.Conv2d(channels, width, 1, bias=False),
+        nn.Conv2d(width, 3 * width // 2, (1, 3), stride=(1, 2), padding=(0, 1), bias=False),
+        nn.Conv2d(3 * width // 2, 2 * width, (1, 3), stride=(1, 2), padding=(0, 1), bias=False),
+    )
+    features = [layer for each in convolutions for layer in (each, nn.BatchNorm2d(each.out_channels), nn.ReLU())]
+    # Unlike an average, a maximum stays on the integer grid, and one injected frame is enough to move it.
+    return nn.Sequential(
+        *features, nn.MaxPool2d((1, math.ceil(frames / 4))), nn.Flatten(), nn.Linear(2 * width, outputs)
+    )
+
+
 def _dense(*widths: int) -> list[nn.Module]:
     layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return layers[:-1]
 
 
-def _channels(input_shape: tuple[int, ...]) -> int:
+def channels_of(input_shape: tuple[int, ...]) -> int:
     return input_shape[0] if len(input_shape) == 3 else 1
 
 
-def _as_image(name: str, input_shape: tuple[int, ...], smallest_side: int) -> list[nn.Module]:
+def as_image(name: str, input_shape: tuple[int, ...], smallest_side: int) -> list[nn.Module]:
     """The layers, if any, that give the input a channel dimension."""
     if len(input_shape) not in (2, 3) or min(input_shape[-2:]) < smallest_side:
         channels_last = len(input_shape) == 3 and input_shape[2] <= 4
