@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedminimax.cli import download, listing, partition, sample, score, train
+from fedminimax.cli import download, export, listing, partition, predict, sample, score, train
 from fedminimax.errors import InputError, suggestion
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -12,6 +12,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "download": download.run,
     "sample": sample.run,
     "score": score.run,
+    "predict": predict.run,
+    "export": export.run,
 }
 
 

@@ -11,7 +11,7 @@ DESCRIPTION = "Draw images from a finished GAN. A conditional one goes through i
 
 def run(words: list[str]) -> None:
     flags = Parser("sample RUN [--count N] [--out PATH]", DESCRIPTION)
-    flags.add_argument("run", metavar="RUN", help="the run's folder")
+    flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
     flags.add_argument("--count", default=100, metavar="N", help="how many images [100]")
     flags.add_argument(
         "--out", default="samples.png", metavar="PATH", help="a .png grid, an .npz file, or a new folder [samples.png]"

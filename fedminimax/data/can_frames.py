@@ -1,15 +1,13 @@
 """Reading a CAN log: `timestamp,hex id,length,that many hex bytes,R or T`, a frame a line."""
 
-import codecs
-import gzip
 import io
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import BinaryIO, cast
 
 import polars as pl
 
+from fedminimax.config.data_kinds import UNREADABLE, open_unpacked, wide_encoding
 from fedminimax.errors import InputError
 
 ID_BITS, MOST_BYTES = 29, 8
@@ -41,22 +39,16 @@ def read_frames(path: Path, needs_flags: bool = True, keep_text: bool = False) -
 def _numbered_lines(path: Path) -> Iterator[pl.DataFrame]:
     """In blocks, because text takes many times the memory of the frames in it."""
     try:
-        with _opened(path) as file:
+        with open_unpacked(path) as stream:
+            encoding = wide_encoding(stream.read(200)) or "utf-8-sig"
+        with io.TextIOWrapper(cast(BinaryIO, open_unpacked(path)), encoding, errors="replace") as file:
             first = 1
             while block := file.read(CHARACTERS_PER_BLOCK) + file.readline():
                 lines = pl.Series("text", block.removesuffix("\n").split("\n"))
                 yield lines.to_frame().with_row_index("line", first)
                 first += len(lines)
-    except (OSError, EOFError, zlib.error) as error:
+    except UNREADABLE as error:
         raise InputError(f"cannot read {path} ({error}). Check the path, or copy the file again.") from None
-
-
-def _opened(path: Path) -> IO[str]:
-    with path.open("rb") as file:
-        is_gzipped = file.read(2) == b"\x1f\x8b"
-    stream = gzip.GzipFile(path) if is_gzipped else path.open("rb")
-    is_wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 
 def _parsed(lines: pl.DataFrame) -> pl.DataFrame:

@@ -1,4 +1,4 @@
-"""Opening a finished run."""
+"""Opening a trained model. It takes the run's settings and a model file, and none of its data."""
 
 import json
 from dataclasses import dataclass
@@ -7,55 +7,118 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 
 from fedminimax.config import Config, stored
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.errors import InputError, describe
-from fedminimax.models.building import build_gan
+from fedminimax.models.building import build_classifier, build_gan
 from fedminimax.models.sampler import Sampler
 from fedminimax.randomness import borrowed_generators
 from fedminimax.runs.folder import FORMAT, holds_a_run
 
-# Rebuilding a generator needs no more, so it works where the run's data is gone.
-MODEL_SETTINGS = ("task", "model", "model_args", "loss", "width", "latent_size", "conditional")
+# Rebuilding a network needs no more, so it works where the run's data is gone.
+MODEL_SETTINGS = ("model", "loss", "quantize", "width", "latent_size", "conditional")
+
+
+@dataclass(frozen=True)
+class Decision:
+    """probability = sigmoid(slope · logit + intercept), and a row is positive from `threshold` up."""
+
+    positive: list[str]
+    slope: float
+    intercept: float
+    threshold: float
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    path: Path
+    settings: dict[str, Any]
+    network: nn.Module
+    input_shape: tuple[int, ...]
+    classes: tuple[str, ...]
+    # How many classes the network tells apart: two where the labels were divided into positive and negative.
+    outcomes: int
+    # Early runs recorded none of these three.
+    input_dtype: str | None
+    encoding: dict[str, Any] | None
+    decision: Decision | None
+    # A GAN's; a classifier has none.
+    sampler: Sampler | None
 
 
 @dataclass(frozen=True)
 class SavedGan:
     settings: dict[str, Any]
-    image_shape: tuple[int, ...]
     sampler: Sampler
 
 
-def open_gan(folder: Path, device: torch.device) -> SavedGan:
-    if not holds_a_run(folder):
-        raise InputError(f"{folder} is not a run folder. Give the folder that training printed.")
-    settings = stored.read(folder / "config.toml", SETTINGS)
-    if settings.get("task") != "gan":
-        raise InputError(f"{folder} trained --task {settings.get('task')}, and has no generator. Give a GAN's run.")
-    weights, data = _read_model(folder / "model.safetensors")
-    config = Config(**{name: settings[name] for name in MODEL_SETTINGS if name in settings})
-    shape, class_sizes = tuple(data["input_shape"]), tuple(data["class_sizes"]) if config.conditional else ()
+def names_a_run(path: Path) -> bool:
+    """Whether `path` is a run's folder or one of its model files."""
+    return holds_a_run(path.parent if path.suffix == ".safetensors" and not path.is_dir() else path)
+
+
+def open_gan(run: Path, device: torch.device) -> SavedGan:
+    model = open_model(run, device)
+    if model.sampler is None:
+        raise InputError(f"{run} trained --task {model.settings['task']}, and has no generator. Give a GAN's run.")
+    return SavedGan(model.settings, model.sampler)
+
+
+def open_model(run: Path, device: torch.device) -> SavedModel:
+    if not names_a_run(run):
+        raise InputError(
+            f"{run} is not a run folder, nor a model file in one. Give the folder that training printed, whole."
+        )
+    path = run / "model.safetensors" if run.is_dir() else run
+    settings = stored.read(path.with_name("config.toml"), SETTINGS)
+    if "model" not in settings:
+        raise InputError(f"{run} trained --task {settings.get('task')}, which has no network. Give another run.")
+    weights, facts = _read_model(path)
+    config = _model_config(settings, path)
+    shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
+    outcomes = 2 if settings.get("positive") else len(classes)
+    sampler = None
     with borrowed_generators(0, device):
-        pair = build_gan(config, shape, len(class_sizes))
+        # Only a task that trains a GAN uses, and so stores, a latent size.
+        if "latent_size" in settings:
+            class_sizes = tuple(facts["class_sizes"]) if config.conditional else ()
+            network = build_gan(config, shape, len(class_sizes))
+            sampler = Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
+        else:
+            network = build_classifier(config, torch.zeros(2, *shape), outcomes)
+    # A module's extra state is no tensor, so it was not saved.
+    extra = {name: value for name, value in network.state_dict().items() if not isinstance(value, Tensor)}
     try:
-        pair.load_state_dict(weights)
+        network.load_state_dict(weights | extra)
     except RuntimeError:
-        raise InputError(f"{folder}'s weights do not fit --model {config.model}. Restore its code as it was.") from None
-    return SavedGan(
-        settings, shape, Sampler(pair.get_submodule("generator").to(device).eval(), config.latent_size, class_sizes)
-    )
+        raise InputError(f"{run}'s weights do not fit --model {config.model}. Restore its code as it was.") from None
+    network.to(device).eval()
+    decision = Decision(**facts["decision"]) if facts.get("decision") else None
+    dtype, encoding = facts.get("input_dtype"), facts.get("encoding")
+    return SavedModel(path, settings, network, shape, classes, outcomes, dtype, encoding, decision, sampler)
 
 
-def _read_model(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+def _model_config(settings: dict[str, Any], path: Path) -> Config:
+    try:
+        config = Config(**{name: settings[name] for name in MODEL_SETTINGS if name in settings})
+    except InputError as error:
+        raise InputError(f"{path.with_name('config.toml')}: {error}") from None
+    # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
+    return adapted(config, task=settings["task"], model_args=settings.get("model_args", {}))
+
+
+def _read_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not path.exists():
-        raise InputError(f"{path.parent} has no {path.name}. A run writes it when it finishes.")
+        when = "if it has validation rows" if path.stem == "best" else "when it finishes"
+        raise InputError(f"{path.parent} has no {path.name}. A run writes it {when}.")
     try:
         with safe_open(path, "pt") as file:
-            data = json.loads((file.metadata() or {})["fedminimax"])
+            facts = json.loads((file.metadata() or {})["fedminimax"])
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged ({describe(error)}). Copy it again.") from None
-    if data["format"] > FORMAT:
-        raise InputError(f"{path} has format {data['format']}, and this release reads {FORMAT}. Upgrade fedminimax.")
-    return weights, data
+    if facts["format"] > FORMAT:
+        raise InputError(f"{path} has format {facts['format']}, and this release reads {FORMAT}. Upgrade fedminimax.")
+    return weights, facts

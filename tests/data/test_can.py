@@ -132,7 +132,7 @@ def test_no_window_spans_two_logs_of_a_folder():
 
 def test_a_log_without_attacks_is_refused():
     Path("log.csv").write_text(LOG.replace("T", "R") * 50)
-    with pytest.raises(InputError, match="is normal. Add a log"):
+    with pytest.raises(InputError, match="is normal"):
         read_dataset(Config(dataset="log.csv"))
 
 

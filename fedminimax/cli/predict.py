@@ -1,0 +1,38 @@
+"""`fedminimax predict`."""
+
+from pathlib import Path
+
+from fedminimax.cli.flags import Parser, config_from
+from fedminimax.config import values
+from fedminimax.config.declaration import read_flag
+from fedminimax.config.settings import READING_SETTINGS
+
+DESCRIPTION = """\
+Score new rows with a trained classifier. The output has a row for each row of FILE, in order:
+its own columns, then `score` and, where the run allows, `probability` and `prediction`."""
+
+
+def run(words: list[str]) -> None:
+    flags = Parser("predict RUN FILE [--out scores.csv]", DESCRIPTION)
+    flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
+    flags.add_argument("file", metavar="FILE", help="a table, a LIBSVM file, a CAN log, an .npz or a folder of images")
+    flags.add_argument("--out", default="scores.csv", metavar="PATH", help="the CSV file to write [scores.csv]")
+    flags.add_settings([*READING_SETTINGS, "device"])
+    parsed = flags.parse(words)
+    run, file = (Path(values.path(parsed.pop(name))) for name in ("run", "file"))
+    out = Path(read_flag("out", values.path, parsed.pop("out")))
+    config = config_from(parsed)
+
+    from fedminimax.communication.connect import local_placement
+    from fedminimax.runs.progress import warn
+    from fedminimax.runs.saved import open_model
+    from fedminimax.serving.predicting import predictions
+    from fedminimax.serving.writing import check_target, write_csv
+
+    check_target(out, ".csv", source=file)
+    reading = {name: getattr(config, name) for name in READING_SETTINGS if name in config.given}
+    table, warnings = predictions(open_model(run, local_placement(config.device)[0]), file, reading)
+    for warning in warnings:
+        warn(warning)
+    write_csv(table, out)
+    print(f"Wrote {len(table):,} row{'s' * (len(table) > 1)} to {out}")

@@ -1,0 +1,43 @@
+"""`export`: a model and its preprocessing as one checked ONNX file."""
+
+import copy
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedminimax.errors import InputError
+from fedminimax.runs.saved import SavedModel
+from fedminimax.serving.pipelines import pipeline_of
+from fedminimax.serving.writing import check_target, result_file
+
+PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+EXPECTED_GAP = 1e-4
+
+
+@dataclass(frozen=True)
+class Exported:
+    inputs: list[str]
+    outputs: list[str]
+    # The largest difference between onnxruntime's and PyTorch's outputs on made-up inputs.
+    gap: float
+    warnings: list[str]
+
+
+def export(model: SavedModel, out: Path) -> Exported:
+    if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
+        raise InputError(f'export needs {", ".join(missing)}. In the checkout, run: pip install ".[onnx]"')
+    check_target(out, ".onnx")
+    from fedminimax.serving import onnx_check, onnx_graph  # These import the optional packages.
+
+    # ONNX runtimes have few float64 kernels.
+    pipeline = pipeline_of(copy.deepcopy(model)).cpu().float()
+    graph, encoder = onnx_graph.graph_of(pipeline)
+    content = graph.SerializeToString()
+    gap = onnx_check.largest_gap(content, encoder, pipeline)
+    with result_file(out) as file:
+        file.write(content)
+    # A generator's pixel may round either way.
+    is_close = gap <= (1 if model.sampler else EXPECTED_GAP)
+    warning = f"on made-up inputs, onnxruntime differs from PyTorch by up to {gap:.2g}. Compare them on your own rows."
+    inputs, outputs = (list(map(onnx_check.signature, values)) for values in (graph.graph.input, graph.graph.output))
+    return Exported(inputs, outputs, gap, [] if is_close else [warning])
