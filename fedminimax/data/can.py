@@ -32,7 +32,7 @@ def read_can(config: Config) -> Dataset:
         )
     warnings += [f"{path.name} is left out: it is shorter than --window." for path in logs if not counts[path]]
     whole = pl.concat(frames.head(counts[path] * size) for path, frames in logs.items())
-    labels = whole["injected"].to_numpy().reshape(-1, size).any(1).astype(np.int64)
+    labels = whole["injected"].to_numpy().reshape(-1, size).max(1).astype(np.int64)
     if labels.min() == labels.max():
         fix = "Lower --window, or add normal traffic" if labels[0] else "Add a log that has frames flagged T"
         raise InputError(f"every window of {size} frames in {config.dataset} is {CLASSES[labels[0]]}. {fix}.")

@@ -32,7 +32,8 @@ def mobilenet_v2(input_shape: Shape, outputs: int) -> nn.Module:
     network = _build("mobilenet_v2", input_shape, outputs, stem="features.0.0")
     if min(input_shape[-2:]) <= SMALL_SIDE:
         # It has no pooling to take out. Its second halving is a stride.
-        next(layer for layer in network.modules() if getattr(layer, "stride", None) == (2, 2)).stride = (1, 1)  # type: ignore[assignment]
+        halving: Any = next(layer for layer in network.modules() if getattr(layer, "stride", None) == (2, 2))
+        halving.stride = (1, 1)
     return network
 
 
@@ -43,8 +44,8 @@ def _build(name: str, input_shape: Shape, outputs: int, stem: str, pool: str = "
     network: nn.Module = get_model(name, weights=None, num_classes=outputs)
     original: Any = network.get_submodule(stem)
     is_small = min(input_shape[-2:]) <= SMALL_SIDE
-    geometry = (3, 1, 1) if is_small else (original.kernel_size, original.stride, original.padding)
-    first = nn.Conv2d(channels_of(input_shape), original.out_channels, *geometry, bias=False)
+    kernel, stride, padding = (3, 1, 1) if is_small else (original.kernel_size, original.stride, original.padding)
+    first = nn.Conv2d(channels_of(input_shape), original.out_channels, kernel, stride, padding, bias=False)
     nn.init.kaiming_normal_(first.weight, mode="fan_out")
     network.set_submodule(stem, first)
     if is_small and pool:

@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, compose, helper
+from onnx import TensorProto, compose, helper, numpy_helper
 
 from fedminimax.errors import InputError, describe
 from fedminimax.serving.answers import clear_of, prediction_names
@@ -92,8 +93,7 @@ def _name_predictions(graph: onnx.GraphProto, names: list[str]) -> None:
     """PyTorch has no strings, so it gave the index of the name."""
     for output in (output for output in graph.output if output.name == "prediction"):
         _rename(graph, {"prediction": "prediction_index"})
-        encoded = [name.encode() for name in names]
-        graph.initializer.append(helper.make_tensor("prediction_names", TensorProto.STRING, [len(names)], encoded))
+        graph.initializer.append(numpy_helper.from_array(np.array(names, dtype=object), "prediction_names"))
         graph.node.append(helper.make_node("Gather", ["prediction_names", "prediction_index"], ["prediction"]))
         output.type.tensor_type.elem_type = TensorProto.STRING
 

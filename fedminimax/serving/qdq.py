@@ -14,13 +14,16 @@ from fedminimax.models.quantizers import Grid
 
 
 class Rounding(nn.Module):
-    def __init__(self, grid: Grid) -> None:
+    """Gives the nearest value of the grid, or with `in_steps` that value divided by the scale."""
+
+    def __init__(self, grid: Grid, in_steps: bool = False) -> None:
         super().__init__()
         self.scale, self.zero_point = nn.Buffer(grid.scale), nn.Buffer(grid.zero_point.to(torch.uint8))
+        self.step = nn.Buffer(torch.ones_like(grid.scale)) if in_steps else self.scale
 
     def forward(self, x: Tensor) -> Tensor:
         levels = _node("QuantizeLinear", torch.uint8, x, self.scale, self.zero_point)
-        return _node("DequantizeLinear", torch.float32, levels, self.scale, self.zero_point)
+        return _node("DequantizeLinear", torch.float32, levels, self.step, self.zero_point)
 
 
 class Stored(nn.Module):
@@ -40,17 +43,23 @@ class Stored(nn.Module):
 class QdqLayer(nn.Module):
     def __init__(self, layer: Int8Layer) -> None:
         super().__init__()
-        kernel = layer.kernel()
-        self.input = Rounding(kernel.input_grid)
-        self.weight = Stored(kernel.weight.to(torch.int8), kernel.weight_scales)
-        self.bias = Stored(kernel.bias.to(torch.int32), kernel.input_grid.scale * kernel.weight_scales)
-        self.output = nn.Identity() if kernel.output_grid is None else Rounding(kernel.output_grid)
+        weight, weight_scales, bias, grid, output_grid = layer.kernel()
         self._product, self._is_dense = layer.product, isinstance(layer, Int8Linear)
+        # A convolution whose output is not rounded has no integer kernel. Its float kernel gets whole numbers, whose
+        # sum does not depend on the order of adding, and the scales come last.
+        in_steps = output_grid is None and not self._is_dense
+        scales, ones = grid.scale * weight_scales, torch.ones_like(weight_scales)
+        self.input = Rounding(grid, in_steps)
+        self.weight = Stored(weight.to(torch.int8), ones if in_steps else weight_scales)
+        self.bias = Stored(bias.to(torch.int32), ones if in_steps else scales)
+        self.scales = nn.Buffer(scales.view(-1, *[1] * (weight.dim() - 2))) if in_steps else None
+        self.output = nn.Identity() if output_grid is None else Rounding(output_grid)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._is_dense and x.dim() != 2:  # Only a matrix makes a Gemm, which adds its bias in integers.
             return self(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
-        return self.output(self._product(self.input(x), self.weight(), self.bias()))
+        y = self._product(self.input(x), self.weight(), self.bias())
+        return self.output(y) if self.scales is None else y * self.scales
 
 
 def to_qdq(network: nn.Module) -> None:

@@ -94,10 +94,7 @@ def test_a_users_int8_model_takes_bytes_and_names_one_of_many_classes():
     trained(dataset="pixels.npz", task="classify", model="own.py:Residual", quantize="int8")
     set_facts(input_dtype="uint8")
     expected, answers = load("run").predict("pixels.npz"), exported()(pixels=x)
-    # The sum is taken in floats, where a rare value can round the other way.
-    gaps = np.abs(answers["probabilities"] - expected.select("^probability_.*$").to_numpy())
-    assert np.quantile(gaps, 0.9) < 1e-4
-    assert gaps.max() < 1e-2
+    np.testing.assert_allclose(answers["probabilities"], expected.select("^probability_.*$"), atol=1e-5, rtol=0)
     assert answers["prediction"].tolist() == expected["prediction"].to_list()
 
 
