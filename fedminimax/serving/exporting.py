@@ -30,7 +30,7 @@ def export(model: SavedModel, out: Path) -> Exported:
     from fedminimax.serving import onnx_check, onnx_graph  # These import the optional packages.
 
     # ONNX runtimes have few float64 kernels.
-    pipeline = pipeline_of(copy.deepcopy(model)).cpu().float()
+    pipeline = pipeline_of(copy.deepcopy(model)).cpu().float().eval()
     graph, encoder = onnx_graph.graph_of(pipeline)
     content = graph.SerializeToString()
     gap = onnx_check.largest_gap(content, encoder, pipeline)

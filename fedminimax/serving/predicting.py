@@ -24,7 +24,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
     rows = read_rows(model, path, reading)
     if not len(rows.values):
         raise InputError(f"{path} has no rows. Give a file with at least one.")
-    outputs = _outputs(model.network, rows.values)
+    outputs = _outputs(model.network.eval(), rows.values)
     columns = _columns(model, outputs)
     columns = columns if rows.samples is None else columns[rows.samples]
     renamed = clear_of(rows.cells.columns, columns.columns)

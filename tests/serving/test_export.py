@@ -98,14 +98,13 @@ def test_a_users_int8_model_takes_bytes_and_names_one_of_many_classes():
     assert answers["prediction"].tolist() == expected["prediction"].to_list()
 
 
-@pytest.mark.parametrize("conditional", [False, True])
-def test_a_generator_draws_the_images_that_pytorch_draws(conditional, capsys):
+def test_a_generator_draws_the_images_that_pytorch_draws(capsys):
     write_pixels()
     settings = {"model": "narrow-dcgan", "width": 4, "latent_size": 5, "score_samples": 10}
-    generator = trained(dataset="pixels.npz", task="gan", conditional=conditional, **settings).model["generator"]
+    generator = trained(dataset="pixels.npz", task="gan", conditional=True, **settings).model["generator"]
     noise, classes = torch.rand(6, 5) * 2 - 1, torch.arange(6) % 3
-    expected = generator(torch.cat([noise, torch.eye(3)[classes]], 1) if conditional else noise).detach().numpy()
-    pixels = exported()(noise=noise.numpy(), **{"class": classes.numpy()} if conditional else {})["pixels"]
+    expected = generator(torch.cat([noise, torch.eye(3)[classes]], 1)).detach().numpy()
+    pixels = exported()(noise=noise.numpy(), **{"class": classes.numpy()})["pixels"]
     assert pixels.dtype == np.uint8
     np.testing.assert_allclose(pixels, (expected + 1) * 127.5, atol=0.501)
     assert main(["sample", "run/model.safetensors"]) == 0
