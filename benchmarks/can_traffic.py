@@ -24,7 +24,7 @@ def traffic(count: int, seed: int = 0) -> pl.DataFrame:
     ids = np.sort(car.choice(np.arange(0x20, 0x600), SENDERS, replace=False))
     periods, lengths = car.choice(PERIODS, SENDERS), car.choice([8, 8, 8, 8, 5, 2], SENDERS)
     constants = car.integers(256, size=(SENDERS, 8)) * (car.random((SENDERS, 8)) < 0.5)
-    seconds = count / (1 / periods).sum() + max(PERIODS)
+    seconds = count / (1 / periods).sum() + 3 * max(PERIODS)
 
     def message(sender: int, times: np.ndarray) -> np.ndarray:
         """A slow signal, a counter and a checksum among constant bytes."""
@@ -36,8 +36,8 @@ def traffic(count: int, seed: int = 0) -> pl.DataFrame:
 
     parts = []
     for sender, period in enumerate(periods):
-        times = np.arange(rng.uniform(0, period), seconds, period)
-        times += rng.normal(0, period / 50, len(times))
+        # Clocks drift. In a fixed order of senders, any injected frame would give itself away by breaking it.
+        times = rng.uniform(0, period) + rng.normal(period, period / 50, int(seconds / period)).cumsum()
         parts.append(_frames(times, ids[sender], lengths[sender], message(sender, times), "R"))
     times = rng.uniform(0, seconds, int(DIAGNOSTIC_SHARE * count))
     parts.append(
