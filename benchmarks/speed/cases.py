@@ -103,7 +103,7 @@ def write_synthetic_data(folder: Path) -> None:
     x = rng.standard_normal((305_000, 48), dtype=np.float32)
     y = x[:, 0] + x[:, 1] * x[:, 2] > 0
     np.savez(folder / "table.npz", x=x[5000:], y=y[5000:], x_test=x[:5000], y_test=y[:5000])
-    for name, shape in {"grey": (1, 28, 28), "colour": (3, 32, 32), "frames": FRAMES}.items():
+    for name, shape in {"grey": (1, 28, 28), "colour": (3, 32, 32), "frames": (12, 1, 32)}.items():
         y = np.arange(1920 + 200) % 10
         x = (rng.integers(128, size=(len(y), *shape)).T + 12 * y).T.astype(np.uint8)
         x = x / np.float32(127.5) - 1 if name == "frames" else x

@@ -51,9 +51,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def config_from(parsed: dict[str, Any]) -> Config:
-    settings = dict(parsed)
-    if "model_args" in settings:
-        settings["model_args"] = " ".join(settings["model_args"])
+    settings = {name: " ".join(value) if name.endswith("_args") else value for name, value in parsed.items()}
     path = settings.pop("config", None)
     return Config(**settings) if path is None else Config.from_file(path, **settings)
 

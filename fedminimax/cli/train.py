@@ -19,6 +19,8 @@ commands:
   partition   show how the data is dealt to clients, without training
   download    fetch a dataset or Inception's weights ahead of time
   sample      draw images from a finished GAN
+  predict     score a file's rows with a trained model
+  export      save a trained model, with its preprocessing, as ONNX
   score       FID and its kin between runs, folders or datasets
 
 Defaults are in [brackets]. The recipes for a task, dataset and algorithm override

@@ -45,8 +45,10 @@ class Config:
     4
     """
 
-    task: str = what("auc", name_in(TASKS), "the game to play")
-    algorithm: str = what("CDMA_ONE", name_in(ALGORITHMS), "the federated algorithm")
+    task: str = what("auc", values.part_in(TASKS), "the game to play: a name, or file.py:Class")
+    task_args: Mapping[str, Any] = what({}, values.keywords, "your own task's arguments, as in margin=2")
+    algorithm: str = what("CDMA_ONE", values.part_in(ALGORITHMS), "the federated algorithm: a name, or file.py:Class")
+    algorithm_args: Mapping[str, Any] = what({}, values.keywords, "your own algorithm's settings, as in beta=0.9")
     model: str | Callable[..., Any] = what("mlp", values.model, "a name, file.py:name or package.module:name", "task")
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
@@ -92,6 +94,7 @@ class Config:
     folds: int = judging(0, whole(0, 100), "cross-validate over this many folds; 0 is off", "task")
     fold: int = judging(0, whole(0, 100), "run only this fold, counted from 1", "task")
     baselines: bool = judging(False, boolean, "also train on pooled data and on each client alone", "task", fixed=False)
+    only_client: str = judging("", values.optional_text, "train on this client's rows alone", "task")
 
     clients: int = federation(20, whole(1, 10_000_000), "how many clients share the data")
     clients_per_round: int = federation(8, whole(1), "how many candidates each round draws")
@@ -147,6 +150,7 @@ class Config:
     checkpoint_time: float = job(600, values.duration, "time between checkpoints, as in 90s or 10m; 0 is off")
     time_limit: float = job(0, values.duration, "save and stop after this long, as in 8h or 1-12:00:00; 0 is off")
     timeout: float = job(600, values.duration, "how long a rank waits for the others before it gives up")
+    charts: bool = job(True, boolean, "false draws none, which saves a short run a second or two")
     device: str = job("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
     fuse: bool = job(True, boolean, "step clients together where the model's layers allow it")
     client_memory: int = job(128, whole(0), "MiB of client state held in memory over all ranks; the rest spills")
@@ -162,6 +166,8 @@ class Config:
         resolved = _read(defaults | tuned) | given
         resolved["model_args"] = tuned.get("model_args", {}) | resolved["model_args"]
         vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given))
+        if "local_steps" in given and "local_epochs" not in given:
+            vars(self).update(local_epochs=0)
         self._fit_cohort()
         self._check_folds()
 

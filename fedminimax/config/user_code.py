@@ -22,6 +22,8 @@ class Reference(str):
 
     @classmethod
     def to(cls, target: Any) -> "Reference":
+        if isinstance(target, Reference):
+            return target
         reference = cls(f"{target.__module__}:{getattr(target, '__qualname__', type(target).__name__)}")
         reference.target = target
         return reference

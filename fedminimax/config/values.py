@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedminimax.config.catalog import ALL_MODELS, DATASETS, Catalog, normalised
+from fedminimax.config.user_code import Reference
 from fedminimax.errors import InputError, suggestion
 
 Reader = Callable[[Any], Any]
@@ -137,8 +138,23 @@ def name_in(catalog: Catalog) -> Reader:
     return lambda value: catalog[text(value)].name
 
 
+def part_in(catalog: Catalog) -> Reader:
+    """A built-in name, `file.py:name`, `package.module:name`, or, from Python, the class itself."""
+
+    def read(value: Any) -> str:
+        if callable(value) or isinstance(value, Reference):
+            return Reference.to(value)
+        word = text(value)
+        is_code = word.endswith(".py") or ":" in word
+        return _code(word, f"is the {catalog.kind}, as in mine.py:Name", "class") if is_code else catalog[word].name
+
+    return read
+
+
 def dataset(value: Any) -> str:
-    """A built-in name, a path, `file.py:name` or `package.module:name`."""
+    """A built-in name, a path, `file.py:name`, `package.module:name`, or, from Python, the function itself."""
+    if callable(value) or isinstance(value, Reference):
+        return Reference.to(value)
     word = text(value)
     is_code = re.fullmatch(r".*\.py(:\w*)?|[\w.]*:\w*", word)
     if is_code and (word.endswith(".py") or not Path(word).exists()):
@@ -158,10 +174,10 @@ def model(value: Any) -> Any:
     return ALL_MODELS[word].name
 
 
-def _code(word: str, purpose: str) -> str:
+def _code(word: str, purpose: str, kind: str = "function") -> str:
     source, _, name = word.rpartition(":")
     if word.endswith(".py") or not (source and name):
-        raise InputError(f"name both the file and the function that {purpose}; got {word}.")
+        raise InputError(f"name both the file and the {kind} that {purpose}; got {word}.")
     return f"{_existing(source)}:{name}" if source.endswith(".py") else word
 
 

@@ -48,7 +48,7 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
         return {}
     found = stored_settings(folder)
     refuse_changes(folder, found, {name: getattr(config, name) for name in config.given if name in found}, partly=True)
-    left_out = {name: value for name, value in found.items() if name not in config.given or name == "model_args"}
+    left_out = {name: value for name, value in found.items() if name not in config.given or isinstance(value, dict)}
     return left_out | {"out": str(folder), "overwrite": False}
 
 

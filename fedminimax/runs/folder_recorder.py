@@ -1,8 +1,6 @@
 """Rank 0's recorder: keeps the run folder, TensorBoard and the terminal in step."""
 
 import json
-import shlex
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,16 +8,14 @@ from typing import Any
 from fedminimax.config import Config
 from fedminimax.errors import InputError
 from fedminimax.files import writing_to
-from fedminimax.runs.pictures import grid_picture
-from fedminimax.runs.terminal import BriefTerminal, Terminal
 from fedminimax.runs.board import Board
 from fedminimax.runs.folder import FORMAT, SAMPLES, RunFolder
 from fedminimax.runs.model_file import model_file
-from fedminimax.runs.plan import describe_run
-from fedminimax.runs.progress import Progress, figures, warn
+from fedminimax.runs.pictures import grid_picture
+from fedminimax.runs.progress import warn
 from fedminimax.runs.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.stopwatch import Stopwatch
-from fedminimax.runs.summary import describe_report
+from fedminimax.runs.terminal import BriefTerminal, Terminal
 from fedminimax.tasks import Evaluation, Task
 
 # Drawing takes longer than a small model's round, so there is a picture after each such part of the run.

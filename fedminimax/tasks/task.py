@@ -26,7 +26,7 @@ Player = Mapping[str, nn.Module | nn.Parameter]
 LEARNING_SETTINGS = (
     *("model", "model_args", "l1", "l2", "weight_decay", "partition", "partition_seed"),
     *(name for name, setting in SETTINGS.items() if setting.group in (data.title, table.title) and name != "positive"),
-    *("validation_share", "folds", "fold", "baselines"),
+    *("validation_share", "folds", "fold", "baselines", "only_client"),
 )
 
 

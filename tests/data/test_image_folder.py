@@ -93,7 +93,7 @@ def test_links_are_followed_but_not_in_circles():
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("rows.csv", "holds no images, only rows.csv"),
+        ("rows.json", "holds no images, only rows.json"),
         ("cat/a.png dog/a.png", "too few images"),
         ("test/cat/a.png val/cat/a.png", "no train folder"),
         ("train/cat/a.png test/Cats/a.png", r"train lacks: Cats\. Did you mean cat\?"),
