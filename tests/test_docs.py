@@ -1,6 +1,5 @@
 """Runs the commands and programs that the docs show, each page in order in one folder."""
 
-import os
 import re
 import shlex
 import sys
@@ -8,42 +7,63 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import CHECKOUT, execute, needs_fashion
+from fedminimax.cli import main
+from tests.cluster.test_slurm import needs_slurm
+from tests.support import CHECKOUT, SHARED, execute, needs_fashion, needs_shared
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 # What is added to a command to keep it short. The first match wins.
 SHORTCUTS = {
-    r"test\.sh": "--collect-only",
-    r"round_speed": "--rounds 1 --repeats 1",
+    r"test\.sh": "--collect-only tests/test_docs.py",
+    r"benchmarks\.speed": "models --only 'linear, 8' --repeats 1",
+    r"benchmarks\.(kills|checkpoint_cost|table_|int8|store_memory)": "--help",  # Minutes each.
+    r"benchmarks\.can_traffic": "--frames 60000",
     r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",
-    r"benchmarks\.": "--rounds 1",
-    r"fedminimax (list|download|partition|sample|score)": "",
+    r"benchmarks\.": "--rounds 1 --jobs 1",
+    r"fedminimax (list|download|partition|sample|score|predict|export)": "",
     r"": "--rounds 2",
 }
+# Other tests start eight ranks.
+REPLACED = {"--nproc_per_node=8": "--standalone --nproc_per_node=1", "./test.sh": shlex.quote(f"{CHECKOUT}/test.sh")}
 
 
-def shortened(command):
-    return next(f"{command} {words}" for pattern, words in SHORTCUTS.items() if re.search(pattern, command))
+def run_line(line):
+    line = line.partition("  #")[0]
+    line = next(f"{line} {words}" for pattern, words in SHORTCUTS.items() if re.search(pattern, line))
+    for old, new in REPLACED.items():
+        line = line.replace(old, new)
+    if line.startswith("fedminimax ") and "--help" not in line:
+        assert main(shlex.split(line)[1:]) == 0, line  # Starting Python anew would take most of the time.
+        return
+    if line.startswith(("sbatch", "srun")):
+        line = f"scripts/local-slurm {line.replace('sbatch', 'sbatch --wait')}"
+    result = execute("bash", "-ec", line)
+    assert result.returncode == 0, line + result.stdout + result.stderr
 
 
 @needs_fashion
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_commands_run_and_its_links_lead_somewhere(page, monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+@needs_shared
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[needs_slurm] * (page.stem == "clusters")) for page in PAGES]
+)
+def test_a_pages_commands_run_and_its_links_lead_somewhere(page, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("FEDMINIMAX_MIRROR", "file:///usr/share/datasets/fashion-mnist")
-    for name in ("launch.sh", "scripts", "benchmarks"):
-        Path(name).symlink_to(CHECKOUT / name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "docs-cache"))
+    for source in (*(CHECKOUT / name for name in ("launch.sh", "scripts", "benchmarks", "examples")), SHARED / "heart"):
+        Path(source.name).symlink_to(source)
+    Path("bank-full.csv").symlink_to(SHARED / "tables/bank-full.csv")
     text = page.read_text()
 
     for language, block in re.findall(r"```(\w*)\n(.*?)```", text, flags=re.DOTALL):
         if file := re.match(r"# (\w+\.py)\n", block):
             Path(file[1]).write_text(block)
-            continue
-        lines = [shortened(line.partition("  #")[0]) for line in block.splitlines()]
-        script = "\n".join(lines).replace("./test.sh", shlex.quote(str(CHECKOUT / "test.sh")))
-        result = execute(*{"python": (sys.executable, "-c", block), "bash": ("bash", "-ec", script)}[language])
-        assert result.returncode == 0, block + result.stdout + result.stderr
+        elif language == "python":
+            result = execute(sys.executable, "-c", block)
+            assert result.returncode == 0, block + result.stdout + result.stderr
+        else:
+            for line in block.splitlines():
+                run_line(line)
 
     targets = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
-    targets += [CHECKOUT / path for path in re.findall(r"`((?:fedminimax|tests|benchmarks)/[\w/.]*)`", text)]
+    targets += [CHECKOUT / path for path in re.findall(r"`((?:fedminimax|tests|benchmarks|scripts)/[\w/.-]*)`", text)]
     assert [target for target in targets if not target.exists()] == []

@@ -29,8 +29,8 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("origin", [wheel, git_url])
-def test_the_headline_command_learns_from_any_folder(origin, tmp_path):
+@pytest.mark.parametrize(("origin", "ranks"), [(wheel, 8), (git_url, 1)])
+def test_the_headline_command_learns_from_any_folder(origin, ranks, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(CHECKOUT / "fedminimax", source / "fedminimax")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
@@ -47,9 +47,9 @@ def test_the_headline_command_learns_from_any_folder(origin, tmp_path):
 
     assert succeed(python, "-c", "import fedminimax; print(fedminimax.__file__)").startswith(f"{tmp_path}/env")
     assert "CODASCA" in succeed("env/bin/fedminimax", "list")
-    result = torchrun(8, "-m", "fedminimax", "--algorithm", "CODASCA", python=python)
+    result = torchrun(ranks, "-m", "fedminimax", "--algorithm", "CODASCA", python=python)
     assert result.returncode == 0, result.stderr
     (folder,) = Path("runs").iterdir()
-    assert status(folder)["ranks"] == 8
+    assert status(folder)["ranks"] == ranks
     assert metrics(folder)[-1]["auc"] >= 0.97
     assert f"tensorboard --logdir {folder.absolute()}" in result.stdout

@@ -112,7 +112,7 @@ class PlainLoop(Planned):
 
 
 class Floor(Planned):
-    """One model on all of a step's samples at once, for each gradient pass that the algorithm makes. It trains nothing."""
+    """One model on all of a step's samples at once, for each gradient pass that the algorithm makes."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)

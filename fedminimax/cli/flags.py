@@ -51,7 +51,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def config_from(parsed: dict[str, Any]) -> Config:
-    settings = {name: " ".join(value) if name.endswith("_args") else value for name, value in parsed.items()}
+    settings: dict[str, Any] = {
+        name: " ".join(value) if name.endswith("_args") else value for name, value in parsed.items()
+    }
     path = settings.pop("config", None)
     return Config(**settings) if path is None else Config.from_file(path, **settings)
 

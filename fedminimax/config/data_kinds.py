@@ -124,5 +124,6 @@ def _first_lines(path: Path) -> list[str]:
 
 
 def _is_can_frame(line: str) -> bool:
-    frame = CAN_FRAME.fullmatch(line.replace(" ", ""))
+    line = re.sub(r"^(\d+),(?=\d+[;\t])", r"\1.", line)  # A decimal comma in the timestamp.
+    frame = CAN_FRAME.fullmatch(re.sub(r'[,;\t"\s]+', ",", line).strip(","))
     return frame is not None and int(frame[1]) == frame[2].count(",")

@@ -37,6 +37,10 @@ def from_arrays(source: str, keys: Iterable[str], fetch: Callable[[str], Array],
     return replace(dataset, warnings=tuple(f"{source}: {warning}" for warning in warnings))
 
 
+def inputs_from_arrays(keys: Iterable[str], fetch: Callable[[str], Array]) -> Tensor:
+    return _inputs("x", _named(list(keys), fetch, {"x"})[0]["x"])
+
+
 def _named(keys: list[str], fetch: Callable[[str], Array], required: set[str]) -> tuple[dict[str, Array], list[str]]:
     arrays: dict[str, Array] = {}
     ignored = []

@@ -12,13 +12,13 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 from tqdm import tqdm
 
+from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.cache import Notes, Pixels, cached, stamps
 from fedminimax.data.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, read_header
 from fedminimax.errors import InputError, describe
 
 Result = TypeVar("Result")
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
 LITTER = ("__macosx", "thumbs.db", "desktop.ini")
 DEFAULT_SIDE = 64
 # Every thread holds a whole photograph, and no more than a block of results waits to be written.
@@ -43,7 +43,7 @@ def files_below(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def first_few(names: Sequence[object], most: int = 3) -> str:

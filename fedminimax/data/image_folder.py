@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.dataset import Dataset, Samples, held_out_rows
 from fedminimax.data.decoding import Shape
 from fedminimax.data.folder_layout import layout_of
-from fedminimax.data.image_files import DEFAULT_SIDE, SUFFIXES, files_below, first_few, is_image, read_images
+from fedminimax.data.image_files import DEFAULT_SIDE, files_below, first_few, is_image, read_images
 from fedminimax.errors import InputError
 
 
@@ -49,5 +50,7 @@ def _images_and_strays(folder: Path) -> tuple[list[Path], list[Path]]:
     files = list(files_below(folder))
     if not (images := [path for path in files if is_image(path)]):
         found = f", only {first_few([path.name for path in files])}" if files else ""
-        raise InputError(f"{folder} holds no images{found}. Name a folder with files ending in {', '.join(SUFFIXES)}.")
+        raise InputError(
+            f"{folder} holds no images{found}. Name a folder with files ending in {', '.join(IMAGE_SUFFIXES)}."
+        )
     return images, [path for path in files if not is_image(path)]

@@ -19,7 +19,7 @@ from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, Scor
 from fedminimax.metrics.real_images import check_images, real_images
 from fedminimax.runs.folder import holds_a_run
 from fedminimax.runs.progress import warn
-from fedminimax.runs.saved import SavedGan, open_gan
+from fedminimax.runs.saved import SavedGan, names_a_run, open_gan
 
 KID_SUBSETS = 100
 INCEPTION_SIDE = 299
@@ -69,7 +69,7 @@ def _source(word: str, device: torch.device) -> Source:
     if name in DATASETS:
         return Source(name, part, None)
     path = Path(name)
-    if holds_a_run(path) and not part:
+    if names_a_run(path) and not part:
         return Source(name, "", open_gan(path, device))
     if not path.exists():
         raise InputError(f"{name} does not exist. Give a run, a folder, an .npz, or: {', '.join(DATASETS.names)}.")

@@ -22,6 +22,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "input_dtype": str(dataset.train.values.dtype).removeprefix("torch."),
         "classes": dataset.classes,
         "class_sizes": dataset.class_sizes(),
+        "outcomes": task.classifiers.get(task.model),
         "encoding": dataset.encoding,
     }
     # Loaders expect "format" to name the framework.

@@ -31,7 +31,8 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "
         f"{len(data.test):,} test rows of shape {data.train.shape}",
         "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
-        "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, batch {config.batch_size}, {rates}",
+        "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
+        f"batch {config.batch_size}, {rates}",
         "compute": f"{engine.game.size:,} parameters; {ranks} rank{'s' * (ranks > 1)} on {task.device.type}; "
         f"clients step {stepping}",
     }

@@ -78,7 +78,9 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     weights, facts = _read_model(path)
     config = _model_config(settings, path)
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
-    outcomes = 2 if settings["task"] == "auc" or settings.get("positive") else len(classes)
+    if ":" in settings["task"] and not facts["outcomes"]:
+        raise InputError(f"{run}'s task built its own model. Load {path.name} into it with safetensors.")
+    outcomes = facts.get("outcomes") or (2 if settings["task"] == "auc" or settings.get("positive") else len(classes))
     sampler = None
     with borrowed_generators(0, device):
         # Only a task that trains a GAN uses, and so stores, a latent size.

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fedminimax.runs.saved import SavedModel
-from fedminimax.tasks.auc import logit
+from fedminimax.tasks.scoring import logit
 
 
 def answers(model: SavedModel, outputs: Tensor) -> dict[str, Tensor]:

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
+from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.config.settings import READING_SETTINGS
-from fedminimax.data import can, npz
+from fedminimax.data import can
 from fedminimax.data.dataset import Indices
-from fedminimax.data.image_files import SUFFIXES, files_below, first_few, is_image, read_images
+from fedminimax.data.image_files import files_below, first_few, is_image, read_images
 from fedminimax.data.images import resized
+from fedminimax.data.npz import read_inputs
 from fedminimax.data.tables import encode_file
 from fedminimax.errors import InputError, flag, suggestion
 from fedminimax.runs.saved import SavedModel
@@ -95,7 +97,7 @@ def _images(model: SavedModel, path: Path, cache_dir: Path) -> Rows:
         raise InputError(f"the model takes arrays of shape {shape}, not images. Give an .npz that holds them as x.")
     files = list(files_below(path)) if path.is_dir() else [path]
     if not (images := [file for file in files if is_image(file)]):
-        raise InputError(f"{path} holds no images. Name a folder with files ending in {', '.join(SUFFIXES)}.")
+        raise InputError(f"{path} holds no images. Name a folder with files ending in {', '.join(IMAGE_SUFFIXES)}.")
     strays = [file.name for file in files if not is_image(file)]
     warnings = [f"{path}: ignored files that are not images: {first_few(strays)}."] if strays else []
     if model.input_dtype == "float32" and model.settings["dataset"] not in DATASETS:
@@ -106,11 +108,7 @@ def _images(model: SavedModel, path: Path, cache_dir: Path) -> Rows:
 
 
 def _arrays(model: SavedModel, path: Path) -> Rows:
-    try:
-        arrays = npz._load(path, {"x"})[0]
-        values = npz._inputs("x", arrays["x"])
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    values = read_inputs(path)
     if model.settings.get("image_size") and values.dim() == 4:
         values = resized(values, model.settings["image_size"])
     if values.shape[1:] != model.input_shape:
@@ -119,5 +117,5 @@ def _arrays(model: SavedModel, path: Path) -> Rows:
     # Bytes are scaled to [−1, 1] and floats are not, so the wrong type would give wrong scores with no sign of it.
     dtype = str(values.dtype).removeprefix("torch.")
     if model.input_dtype not in (None, dtype) and model.settings["dataset"] != "digits":
-        raise InputError(f"{path}: x is {arrays['x'].dtype}, and the model trained on {model.input_dtype}. Convert it.")
+        raise InputError(f"{path}: x is {dtype}, and the model trained on {model.input_dtype}. Convert it.")
     return Rows(pl.DataFrame({"row": np.arange(len(values))}), values, [])

@@ -9,10 +9,8 @@ import polars as pl
 
 from fedminimax.errors import InputError
 from fedminimax.files import atomic_file
-from fedminimax.runs.folder import RUN_FILES, holds_a_run
-
-FORMULA = r"^(?:[\t\r]|\s*[=+\-@])"
-SIGNED_NUMBER = r"^ *[-+](?:\d[\d.,']*|[.,]\d+)(?:[eE][-+]?\d+)?%? *$"
+from fedminimax.runs.folder import OPTIONAL_FILES, RUN_FILES, holds_a_run
+from fedminimax.spreadsheets import FORMULA, SIGNED_NUMBER
 
 
 def check_target(out: Path, suffix: str, source: Path | None = None) -> None:
@@ -21,7 +19,7 @@ def check_target(out: Path, suffix: str, source: Path | None = None) -> None:
         raise InputError(f"--out {out} must be a file that ends in {suffix}. Give such a name.")
     if source and out.exists() and source.exists() and (out.samefile(source) or out.parent.samefile(source)):
         raise InputError(f"--out {out} would replace the input. Choose another --out.")
-    if holds_a_run(out.parent) and any(out.match(pattern) for pattern in RUN_FILES):
+    if holds_a_run(out.parent) and any(out.match(pattern) for pattern in (*RUN_FILES, *OPTIONAL_FILES)):
         raise InputError(f"--out {out} would replace a file of the run. Choose another --out.")
 
 

@@ -116,6 +116,8 @@ class Task(ABC):
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
         self.device = dataset.train.values.device
+        # The networks that `classifier` has built, each with its number of outputs.
+        self.classifiers: dict[nn.Module, int] = {}
         self.communicator: Communicator = SingleProcess(self.device)
 
     @staticmethod
@@ -134,7 +136,9 @@ class Task(ABC):
 
     def classifier(self, outputs: int) -> nn.Module:
         """The network that --model names, sized for the data."""
-        return build_classifier(self.config, self.dataset.train.inputs(slice(0, 2)), outputs)
+        network = build_classifier(self.config, self.dataset.train.inputs(slice(0, 2)), outputs)
+        self.classifiers[network] = outputs
+        return network
 
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
