@@ -16,7 +16,7 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 SHORTCUTS = {
     r"test\.sh": "--collect-only tests/test_docs.py",
     r"benchmarks\.speed": "models --only 'linear, 8' --repeats 1",
-    r"benchmarks\.(kills|checkpoint_cost|table_|int8|store_memory)": "--help",  # Minutes each.
+    r"benchmarks\.(kills|checkpoint_cost|table_|int8)": "--help",  # Minutes each.
     r"benchmarks\.can_traffic": "--frames 60000",
     r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",
     r"benchmarks\.": "--rounds 1 --jobs 1",

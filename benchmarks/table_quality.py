@@ -1,0 +1,74 @@
+"""Default settings on public tables, beside scikit-learn on the same split: python -m benchmarks.table_quality FOLDER
+
+FOLDER holds heart/, and tables/ with the other files.
+"""
+
+import argparse
+import csv
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.neural_network import MLPClassifier
+
+from fedminimax import Config
+from fedminimax.data import read_dataset
+from fedminimax.tasks.scoring import positive_classes
+
+SEEDS = (0, 1, 2)
+TABLES = {
+    "tables/bank-full.csv": "--label y --positive yes --client-column job",
+    "tables/mammography.csv": "",
+    "tables/phishing.libsvm": "",
+    "tables/penguins_raw.csv": "--label Sex",
+    "heart": "--positive 1,2,3,4",
+}
+
+
+def federated(path: Path, flags: list[str], out: Path) -> tuple[float, float]:
+    """The test AUC, and the seconds that the whole command takes."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "fedminimax", "--dataset", str(path), *flags, "--out", str(out), "--overwrite"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    with (out / "metrics.csv").open() as file:
+        return float(list(csv.DictReader(file))[-1]["auc"]), time.perf_counter() - start
+
+
+def pooled(config: Config) -> tuple[float, float]:
+    """scikit-learn's logistic regression and MLP, on the same encoded rows."""
+    data = read_dataset(config)
+    positive = positive_classes(data, config.positive)
+
+    def auc(model: LogisticRegression | MLPClassifier) -> float:
+        with warnings.catch_warnings(action="ignore"):  # A small table may not converge.
+            model.fit(data.train.values.numpy(), positive[data.train.labels].numpy())
+        return roc_auc_score(positive[data.test.labels], model.predict_proba(data.test.values.numpy())[:, 1])
+
+    # Early stopping needs more rows than the small tables have.
+    networks = (MLPClassifier((64,), early_stopping=len(data.train) > 20_000, random_state=seed) for seed in SEEDS)
+    return auc(LogisticRegression(max_iter=1000)), statistics.fmean(map(auc, networks))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    print("| Table | Flags | Federated: mean (range) | Slowest, s | Pooled linear | Pooled MLP |\n|" + "---|" * 6)
+    with tempfile.TemporaryDirectory() as out:
+        for name, flags in TABLES.items():
+            runs = [federated(folder / name, [*flags.split(), "--seed", str(seed)], Path(out)) for seed in SEEDS]
+            aucs, seconds = zip(*runs, strict=True)
+            linear, network = pooled(Config.from_file(Path(out, "config.toml")))
+            ours = f"{statistics.fmean(aucs):.3f} ({min(aucs):.3f} to {max(aucs):.3f})"
+            cells = (f"`{Path(name).name}`", flags and f"`{flags}`", ours, f"{max(seconds):.0f}")
+            print("|", " | ".join(cells), f"| {linear:.3f} | {network:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
