@@ -12,7 +12,7 @@ from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.config.user_code import call_with, load_class
-from fedminimax.data import Partition, deal
+from fedminimax.data import Dataset, Partition, deal
 from fedminimax.data.partition import alone, settings_of
 from fedminimax.digest import digest
 from fedminimax.errors import flag
@@ -80,11 +80,15 @@ class Parts:
         return total if config.checkpoints or total > config.client_memory << 20 else 0
 
 
-def assemble(config: Config, communicator: Communicator) -> Parts:
+def read_data(config: Config) -> Dataset:
+    return load_class(TASKS, config.task, Task).read(config)
+
+
+def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None) -> Parts:
     """Every rank builds the same parts on its own, without communicating."""
     task_type: type[Task] = load_class(TASKS, config.task, Task)
     algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
-    dataset = task_type.read(config)
+    dataset = dataset or read_data(config)
     config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
     if config.only_client:
         dataset, partition = alone(config.only_client, dataset, partition)

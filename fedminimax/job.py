@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fedminimax.assembly import Parts, assemble
+from fedminimax.assembly import Parts, assemble, read_data
 from fedminimax.cluster.signals import HeldSignals, Interrupted
 from fedminimax.communication import connect
 from fedminimax.config import Config
 from fedminimax.data import Partition
 from fedminimax.errors import InputError
+from fedminimax.memory import reusing_memory
 from fedminimax.randomness import borrowed_generators, exact_kernels, seed_for
 from fedminimax.runs.checkpoints import Checkpoints
 from fedminimax.runs.finding import launch_of, settings_to_carry_on
@@ -23,6 +24,7 @@ from fedminimax.runs.folder import RunFolder, check_out, sees
 from fedminimax.runs.pace import Pace
 from fedminimax.runs.recorder import Recorder
 from fedminimax.runs.stopwatch import Stopwatch
+from fedminimax.sharing import read_once_per_node
 from fedminimax.trainer import Trainer
 
 
@@ -77,8 +79,9 @@ class Job:
 
     def assemble(self, config: Config) -> Parts:
         communicator = self.communicator
+        dataset = read_once_per_node(lambda: read_data(config), communicator)
         with communicator.failing_together():
-            parts = assemble(config, communicator)
+            parts = assemble(config, communicator, dataset)
             if communicator.is_leader:
                 check_out(parts.config, parts.client_bytes_on_disk())
         return parts
@@ -111,6 +114,7 @@ class Job:
             closing(Checkpoints(claim.path, claim.visible, identity, parts.worker.store, communicator)) as checkpoints,
             borrowed_generators(seed_for(config.seed, "modules"), communicator.device),
             exact_kernels(),
+            reusing_memory(),
         ):
             with stopwatch("setup"):
                 saved = checkpoints.restore(config.rounds)

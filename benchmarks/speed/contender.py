@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fedminimax.cluster.signals import HeldSignals
 from fedminimax.communication import SingleProcess
 from fedminimax.communication.connect import local_placement
 from fedminimax.job import Job
+from fedminimax.memory import reusing_memory
 from fedminimax.randomness import exact_kernels
 from fedminimax.runs.checkpoints import Checkpoints
 from fedminimax.runs.pace import Pace
@@ -46,12 +48,17 @@ class Ours:
 
 
 class Contender:
+    def __init__(self) -> None:
+        self.training = ExitStack()
+
     def start(self, kind: str, settings: dict[str, Any]) -> None:
+        self.training.close()
         config = Config(**settings)
         self.side: Any
         if kind == "ours":
             self.side = Ours(config)
             self.parts: Parts = self.side.parts
+            self.training.enter_context(reusing_memory())
             return
         self.parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
         if kind == "pfl":

@@ -4,9 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedminimax.cli.flags import Parser, config_from
-from fedminimax.config.catalog import TASKS
 from fedminimax.config.settings import SETTINGS
-from fedminimax.config.user_code import load_class
 from fedminimax.errors import InputError, flag
 
 if TYPE_CHECKING:
@@ -24,14 +22,14 @@ def run(words: list[str]) -> None:
     flags.add_settings(SETTINGS)
     config = config_from(flags.parse(words))
 
+    from fedminimax.assembly import read_data
     from fedminimax.data import deal
     from fedminimax.data.partition import settings_of
     from fedminimax.runs.charts import partition_picture
     from fedminimax.runs.plan import describe_clients
     from fedminimax.runs.progress import warn
-    from fedminimax.tasks import Task
 
-    dataset = load_class(TASKS, config.task, Task).read(config)
+    dataset = read_data(config)
     config, partition = deal(config, dataset)
     for name in sorted(config.given.difference(settings_of(config.partition))):
         if SETTINGS[name].used_by == "partition":

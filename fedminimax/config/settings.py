@@ -141,6 +141,8 @@ class Config:
 
     recipe: str = run("tuned", one_of("tuned", "cdma-code"), "whose defaults: ours, or those of the cdma-code")
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
+    precision: str = run("fp32", one_of("fp32", "bf16", "fp16"), "fp32, or autocast networks to bf16 or fp16")
+    reply_precision: str = run("fp32", one_of("fp32", "bf16"), "bf16 halves the replies and the all-reduce")
     eval_every: int = run(10, whole(1), "rounds between evaluations")
 
     out: str | os.PathLike[str] | None = job(None, values.path, "the run folder (default: a new one under runs/)")

@@ -1,10 +1,10 @@
 """Crop-and-flip augmentation."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedminimax.data.dataset import Indices
+from fedminimax.memory import upload
 
 
 def crop_and_flip(images: Tensor, streams: list[np.random.Generator]) -> Tensor:
@@ -22,4 +22,4 @@ def crop_and_flip(images: Tensor, streams: list[np.random.Generator]) -> Tensor:
 
 
 def _take(images: Tensor, indices: Indices, dim: int) -> Tensor:
-    return images.take_along_dim(torch.from_numpy(indices).to(images.device), dim)
+    return images.take_along_dim(upload(indices, images.device), dim)

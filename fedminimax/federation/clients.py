@@ -17,6 +17,7 @@ from fedminimax.federation.game import Buffers
 from fedminimax.federation.local_optimiser import LocalOptimiser
 from fedminimax.federation.messages import Replies, Reply, Request
 from fedminimax.federation.sampling import batch_rows
+from fedminimax.memory import upload
 from fedminimax.tasks import Batch
 
 
@@ -127,7 +128,7 @@ class Clients:
         return math.ceil(size / self._engine.piece_size)
 
     def _on_device(self, indices: Indices) -> Tensor:
-        return torch.from_numpy(indices).to(self.game.task.device)
+        return upload(indices, self.game.task.device)
 
     def _batch(self, rows: Tensor, ids: list[int], step: int) -> Batch:
         train = self.game.task.dataset.train

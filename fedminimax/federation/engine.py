@@ -1,15 +1,17 @@
 """Computing the field G = (∇x loss_x, ∇y loss_y) for a group of clients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedminimax.config import Config
 from fedminimax.errors import InputError, describe
-from fedminimax.federation.fused import fuse
+from fedminimax.federation.fusion import Fused, fuse
 from fedminimax.federation.game import Buffers, Game
 from fedminimax.federation.points import FusedPoint, ResidentPoint
 from fedminimax.tasks import Batch
@@ -21,6 +23,8 @@ COPIES_OF_Z = 4  # The point, its field, a correction and the next point.
 # input's shape may decide it.
 INPUT_VALUES_PER_PIECE = 100_000
 SMALLEST_PIECE = 64
+# Lifts small gradients clear of fp16's underflow. It is fixed, since adapting it would make the host wait for a GPU.
+FP16_LOSS_SCALE = 256
 
 
 class Measurement(NamedTuple):
@@ -33,12 +37,19 @@ class Engine:
     def __init__(self, game: Game, config: Config) -> None:
         if config.batch_size == 1 and game.batch_norms:
             raise InputError("the model has BatchNorm, which cannot train on one sample. Raise --batch-size.")
+        if config.precision != "fp32" and config.quantize != "none":
+            raise InputError("--quantize does its own rounding, and needs --precision fp32. Leave one of them out.")
         self.game = game
-        self._fused = {name: fused for name, network in game.networks.items() if (fused := fuse(network))}
-        self.steps_together = config.fuse and len(self._fused) == len(game.networks)
         self._l1 = game.on_weights(config.l1) if config.l1 else None
         self._l2 = game.on_weights(config.l2) if config.l2 else None
-        self.loss_names = list(self._trial(samples=2).losses)
+        self._loss_scale = FP16_LOSS_SCALE if config.precision == "fp16" else 1
+        self._fused: dict[str, Fused] = {}
+        self.steps_together = False
+        with _noting_inputs(game.networks) as shapes:
+            self.loss_names = list(self._trial(samples=2).losses)
+        if config.fuse and all(len(seen) == 1 for seen in shapes.values()):
+            self._fused = {name: fused for name in shapes if (fused := fuse(game.networks[name], *shapes[name]))}
+            self.steps_together = len(self._fused) == len(game.networks)
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
@@ -46,12 +57,12 @@ class Engine:
     def group_size(self, batch_size: int) -> int:
         """How many clients step together. It comes from sizes alone: a timed choice would change results."""
         per_client = COPIES_OF_Z * self.game.size * self.game.dtype.itemsize + batch_size * self._bytes_per_sample
-        return max(1, GROUP_BYTES[self.game.task.device.type] // per_client)
+        return max(1, GROUP_BYTES.get(self.game.task.device.type, GROUP_BYTES["cuda"]) // per_client)
 
     def measure(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         """Each client's field on its batch. `z` and `buffers` have a row for each client, and are left unchanged."""
         if self.steps_together:
-            result = self._differentiate(FusedPoint(self.game, self._fused, z, buffers), batch)
+            result = self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
         else:
             result = _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
         if self._l1 is not None:
@@ -67,21 +78,28 @@ class Engine:
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
         primal_losses, dual_losses = self.game.task.losses(point, batch)
-        if primal_losses.shape != batch.labels.shape:
+        if primal_losses.dim() != 2 or len(primal_losses) != len(batch.clients):
             raise InputError(
                 f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."
             )
         if dual_losses is None:
-            gradients = _gradients(primal_losses, point.leaves)
+            gradients = self._gradients(primal_losses, point.leaves)
         else:
             x, y = point.leaves[: self.game.primal_slots], point.leaves[self.game.primal_slots :]
-            gradients = _gradients(primal_losses, x, keep_graph=True) + _gradients(dual_losses, y)
+            gradients = self._gradients(primal_losses, x, keep_graph=True) + self._gradients(dual_losses, y)
         field = torch.cat([gradient.reshape(len(batch.clients), -1) for gradient in gradients], dim=1)
+        if self._loss_scale != 1:
+            field /= self._loss_scale
         if dual_losses is None:
             self.game.y(field).neg_()
         named = {"train_loss": primal_losses, "dual_loss": dual_losses}
         means = {name: losses.detach().mean(1) for name, losses in named.items() if losses is not None}
         return Measurement(field, means, point.buffers())
+
+    def _gradients(self, losses: Tensor, leaves: list[Tensor], keep_graph: bool = False) -> tuple[Tensor, ...]:
+        """The gradient of each client's mean loss. Clients share no leaf rows, so one backward pass serves them all."""
+        total = losses.sum() * (self._loss_scale / losses.shape[1])
+        return torch.autograd.grad(total, leaves, retain_graph=keep_graph, materialize_grads=True)
 
     def _trial(self, samples: int) -> Measurement:
         """One pass that leaves no trace."""
@@ -115,9 +133,19 @@ class Engine:
         return sum(sizes)
 
 
-def _gradients(losses: Tensor, leaves: list[Tensor], keep_graph: bool = False) -> tuple[Tensor, ...]:
-    """The gradient of each client's mean loss. Clients share no leaf rows, so one backward pass serves them all."""
-    return torch.autograd.grad(losses.sum() / losses.shape[1], leaves, retain_graph=keep_graph, materialize_grads=True)
+@contextmanager
+def _noting_inputs(networks: Mapping[str, nn.Module]) -> Iterator[dict[str, set[tuple[int, ...]]]]:
+    """The shapes of the samples that each network is given."""
+    shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in networks}
+
+    def note(name: str, network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        shapes[name].add(tuple(inputs[0].shape[1:]))
+
+    with ExitStack() as hooks:
+        for name, network in networks.items():
+            if not isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
+                hooks.enter_context(network.register_forward_pre_hook(partial(note, name)))
+        yield shapes
 
 
 def _joined(parts: Sequence[Measurement]) -> Measurement:

@@ -1,6 +1,7 @@
 """A task's parts as one flat vector z = (x, y)."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from fedminimax.models.building import batch_norms
 from fedminimax.tasks import Task
 
 Buffers = dict[str, Tensor]
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Slot(NamedTuple):
@@ -38,6 +40,11 @@ class Game:
         self.primal_slots = sum(slot.part in task.primal for slot in self.slots)
         self.primal_size = sum(self._sizes[: self.primal_slots])
         self._constrained = type(task).project is not Task.project
+
+    def computing(self) -> AbstractContextManager[object]:
+        """Within it, networks run at --precision."""
+        dtype = HALVES.get(self.task.config.precision)
+        return torch.autocast(self.task.device.type, dtype) if dtype else nullcontext()
 
     def x(self, z: Tensor) -> Tensor:
         return z[..., : self.primal_size]

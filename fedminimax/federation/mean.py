@@ -1,31 +1,35 @@
 """The weighted mean of a phase's replies, streamed group by group into one all-reduce."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.communication import Communicator
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.messages import Replies
+from fedminimax.memory import upload
 
 # A count crosses the all-reduce as two digits of this base, each of which float32 holds exactly.
 COUNT_BASE = 4096
 
 
 class Mean:
-    def __init__(self, cohort: Indices, weights: Indices, like: Tensor) -> None:
-        self._cohort, self._like = cohort, like
-        self._shares = like.new_tensor(weights / weights.sum())
+    def __init__(self, cohort: Indices, weights: Indices, like: Tensor, wire: torch.dtype) -> None:
+        """Vectors travel as `wire`, and are summed like `like`."""
+        self._cohort, self._like, self._wire = cohort, like, wire
+        self._shares = weights / weights.sum()
         self._sums: dict[tuple[str, str], Tensor] = {}
         self._gradients = 0
 
     def add(self, replies: Replies) -> None:
         places = np.searchsorted(self._cohort, replies.clients)
-        shares, only_first = self._shares[places], self._like.new_tensor(places == 0)
+        shares, only_first = self._on_device(np.stack([self._shares[places], places == 0]))
         for name, rows in replies.vectors.items():
-            self._add("vectors", name, shares, rows)
+            self._add("vectors", name, shares, rows.to(self._wire))
         for name, rows in replies.buffer_changes.items():
             # The mean of counters is no counter: they are copied from the cohort's first client.
             self._add("buffer_changes", name, shares if rows.is_floating_point() else only_first, rows)
@@ -37,14 +41,23 @@ class Mean:
 
     def reduce(self, communicator: Communicator) -> tuple[dict[str, dict[str, Tensor]], Tensor]:
         """The means by kind and name, and the number of gradients taken, over all ranks."""
-        keys = sorted(self._sums)
-        digits = self._like.new_tensor(divmod(self._gradients, COUNT_BASE))
-        flat = communicator.sum(torch.cat([*(self._sums[key].flatten() for key in keys), digits]))
-        *pieces, digits = flat.split([*(self._sums[key].numel() for key in keys), 2])
+        self._sums["gradients", ""] = self._on_device(np.array(divmod(self._gradients, COUNT_BASE)))
+        by_type: dict[torch.dtype, list[tuple[str, str]]] = defaultdict(list)
+        for kind, name in sorted(self._sums):
+            by_type[self._wire if kind == "vectors" else self._like.dtype].append((kind, name))
         means: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for (kind, name), piece in zip(keys, pieces, strict=True):
-            means[kind][name] = piece.view_as(self._sums[kind, name])
-        return means, digits[0].long() * COUNT_BASE + digits[1].long()
+        for dtype, keys in by_type.items():
+            sums = [self._sums[key] for key in keys]
+            if communicator.world_size > 1:
+                flat = communicator.sum(torch.cat([total.flatten() for total in sums]).to(dtype)).to(self._like.dtype)
+                sums = list(map(Tensor.view_as, flat.split([total.numel() for total in sums]), sums))
+            for (kind, name), total in zip(keys, sums, strict=True):
+                means[kind][name] = total
+        high, low = means.pop("gradients")[""].long()
+        return means, high * COUNT_BASE + low
+
+    def _on_device(self, array: NDArray[Any]) -> Tensor:
+        return upload(array, self._like.device, self._like.dtype)
 
     def _add(self, kind: str, name: str, shares: Tensor, rows: Tensor) -> None:
         total = torch.tensordot(shares, rows.to(shares.dtype), dims=1)

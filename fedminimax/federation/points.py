@@ -3,18 +3,22 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
-from fedminimax.federation.fused import Fused
+from fedminimax.federation.fusion import Fused
 from fedminimax.federation.game import Buffers, Game
 from fedminimax.randomness import seed_torch
 from fedminimax.tasks import Batch
 
 
 class FusedPoint:
-    def __init__(self, game: Game, networks: Mapping[str, Fused], z: Tensor, buffers: Buffers) -> None:
+    def __init__(self, game: Game, networks: Mapping[str, Fused], z: Tensor, buffers: Buffers, batch: Batch) -> None:
         self.leaves = [view.requires_grad_() for view in game.views(z.detach())]
-        self._networks, self._buffers = networks, buffers
+        self._game, self._networks, self._buffers = game, networks, buffers
+        self._generators = []
+        if any(network.draws for network in networks.values()):
+            self._generators = [torch.Generator(z.device).manual_seed(seed) for seed in _module_seeds(batch)]
         self._weights: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for slot, leaf in zip(game.slots, self.leaves, strict=True):
             self._weights[slot.part][slot.name] = leaf
@@ -25,9 +29,10 @@ class FusedPoint:
     def run(self, network: str, inputs: Tensor) -> Tensor:
         prefix = f"{network}."
         own = {name.removeprefix(prefix): rows for name, rows in self._buffers.items() if name.startswith(prefix)}
-        outputs, own = self._networks[network](self._weights[network], own, inputs)
+        with self._game.computing():
+            outputs, own = self._networks[network](self._weights[network], own, inputs, self._generators)
         self._buffers = self._buffers | {prefix + name: rows for name, rows in own.items()}
-        return outputs
+        return outputs.to(self._game.dtype)
 
     def buffers(self) -> Buffers:
         return self._buffers
@@ -44,14 +49,20 @@ class ResidentPoint:
         self._game = game
         game.write(z, buffers)
         game.train(batch_size=batch.labels.shape[1])
-        seed_torch(int(batch.streams("modules")[0].integers(2**32)), z.device)
+        seed_torch(_module_seeds(batch)[0], z.device)
 
     def __getitem__(self, variable: str) -> Tensor:
         return self._game.variables[variable][None]
 
     def run(self, network: str, inputs: Tensor) -> Tensor:
         # The copy is for modules that change their input in place: the batch may be used again.
-        return self._game.networks[network](inputs[0].clone())[None]
+        with self._game.computing():
+            outputs = self._game.networks[network](inputs[0].clone())
+        return outputs[None].to(self._game.dtype)
 
     def buffers(self) -> Buffers:
         return {name: buffer[None] for name, buffer in self._game.read_buffers().items()}
+
+
+def _module_seeds(batch: Batch) -> list[int]:
+    return [int(rng.integers(2**32)) for rng in batch.streams("modules")]

@@ -14,7 +14,7 @@ from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.data.dataset import Indices
 from fedminimax.federation import sampling
-from fedminimax.federation.game import Game
+from fedminimax.federation.game import HALVES, Game
 from fedminimax.federation.ledger import Ledger
 from fedminimax.federation.mean import Mean
 from fedminimax.federation.messages import Argument, Reply, Request, Transport
@@ -45,6 +45,7 @@ class Server:
         self.ledger = Ledger()
         z, self.buffers = game.read()
         self._like = z.new_empty(0)
+        self._wire = HALVES.get(config.reply_precision, z.dtype)
         self._config, self._transport, self._communicator = config, transport, communicator
         self._weights = client_sizes if config.weighting == "samples" else np.ones_like(client_sizes)
         self._total_weight = int(self._weights.sum())
@@ -58,15 +59,15 @@ class Server:
         request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers)
         cohort = sampling.cohort(self._config, self.round, request.phase)
 
-        mean = Mean(cohort, self._weights[cohort], self._like)
+        mean = Mean(cohort, self._weights[cohort], self._like, self._wire)
         for replies in self._transport.deliver(request, cohort):
             mean.add(replies)
         means, gradients = mean.reduce(self._communicator)
 
         vectors, changes = means["vectors"], means["buffer_changes"]
         self.buffers = self.buffers | {name: _moved(name, self.buffers[name], changes[name]) for name in changes}
-        sent = [*vectors.values(), *(self.buffers[name] for name in changes)]
-        self.ledger.bytes_up += len(cohort) * sum(tensor.nbytes for tensor in sent)
+        sent = sum(vector.numel() for vector in vectors.values()) * self._wire.itemsize
+        self.ledger.bytes_up += len(cohort) * (sent + sum(self.buffers[name].nbytes for name in changes))
         self.ledger.bytes_down += len(cohort) * request.nbytes
         self.ledger.gradients += gradients
         self.ledger.note(_with_drift(means["reports"], vectors))

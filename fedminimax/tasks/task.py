@@ -15,6 +15,7 @@ from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS, data, table
 from fedminimax.data import Dataset, Samples, read_dataset
 from fedminimax.errors import InputError
+from fedminimax.memory import upload
 from fedminimax.metrics.roc import Roc
 from fedminimax.models.building import build_classifier
 from fedminimax.randomness import stream
@@ -49,7 +50,7 @@ class Batch:
     def uniform(self, purpose: str, *shape: int) -> Tensor:
         """Noise on [0, 1) for each sample: [clients, samples, *shape]."""
         draws = [rng.random((self.labels.shape[1], *shape), dtype=np.float32) for rng in self.streams(purpose)]
-        return torch.from_numpy(np.stack(draws)).to(self.inputs)
+        return upload(np.stack(draws), self.inputs.device, self.inputs.dtype)
 
 
 class Point(Protocol):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -28,11 +30,11 @@ LOCAL, FULL = 2 * (4 + 4 + 4 + 2), sum(SIZES)
         ("CDMA_ONE", 2, 3, FULL + 2 * LOCAL, 2),
     ],
 )
-def test_costs_of_a_round(algorithm, vectors_up, vectors_down, gradients, collectives, monkeypatch):
+def test_costs_of_a_round(algorithm, vectors_up, vectors_down, gradients, collectives):
     sums = []
-    monkeypatch.setattr(SingleProcess, "sum", lambda self, tensor: sums.append(tensor) or tensor)
     settings = {"model": f"{NETWORKS}:small", "rounds": 3, "local_steps": 2, "batch_size": 4}
     parts = build(algorithm=algorithm, dataset=write_clients(SIZES), **settings)
+    parts.server._communicator = SimpleNamespace(world_size=2, sum=lambda tensor: sums.append(tensor) or tensor)
     play(parts)
     vector = 3 * len(SIZES) * PARAMETERS * 4
     expected = {"bytes_up": vectors_up * vector, "bytes_down": vectors_down * vector, "gradients": 3 * gradients}
@@ -41,7 +43,7 @@ def test_costs_of_a_round(algorithm, vectors_up, vectors_down, gradients, collec
 
 
 def test_counts_past_float32s_precision_stay_exact():
-    mean = Mean(np.array([0]), np.array([1]), torch.empty(0))
+    mean = Mean(np.array([0]), np.array([1]), torch.empty(0), torch.float32)
     mean.add(Replies([0], {}, {}, {}, gradients=2**30 + 1))
     assert mean.reduce(SingleProcess(torch.device("cpu")))[1] == 2**30 + 1
 

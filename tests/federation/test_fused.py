@@ -1,10 +1,14 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from fedminimax.config.catalog import MODELS
 from fedminimax.federation import engine
-from fedminimax.federation.fused import fuse
+from fedminimax.federation.fusion import fuse
 from tests.support import TO_ROUNDING, build, gap, play, write_clients
 
 
@@ -21,7 +25,25 @@ def assorted(input_shape, outputs):
     )
 
 
+class AsUsersWrite(nn.Module):
+    def __init__(self, input_shape, outputs):
+        super().__init__()
+        self.stem, self.block, self.gate = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3, padding=1), nn.Linear(4, 4)
+        self.batch_norm, self.layer_norm, self.dropout = nn.BatchNorm2d(4), nn.LayerNorm(6), nn.Dropout(0.3)
+        self.hidden, self.head, self.unused = nn.Linear(40, 6), nn.Linear(6, outputs), nn.Linear(1, 1)
+
+    def forward(self, x):
+        x = functional.max_pool2d(functional.relu(self.stem(x), inplace=True), 2)
+        x = x + self.batch_norm(self.block(self.block(x))) / x.size(1)
+        means = x.mean((2, 3))
+        x = x * torch.sigmoid(self.gate(means)).view(-1, 4, 1, 1)
+        x = self.hidden(torch.cat([x.view(x.size(0), -1), means], dim=1))
+        x = functional.dropout(self.dropout(self.layer_norm(x)).tanh(), 0.2, self.training)
+        return functional.log_softmax(self.head(x), dim=-1)
+
+
 CASES = [
+    (AsUsersWrite, (3, 8, 8)),
     ("linear", (5,)),
     ("mlp", (2, 4)),
     ("lenet", (1, 28, 28)),
@@ -63,9 +85,26 @@ def test_group_and_piece_sizes_do_not_change_results(monkeypatch):
     assert gap(play(parts).z, expected) < TO_ROUNDING
 
 
-class Doubled(nn.Linear):
+class Custom(nn.Module):
+    """Two dense layers, and the `forward` that it is given."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.first, self.second, self.calls, self._forward = nn.Linear(2, 2), nn.Linear(2, 2), 0, forward
+
     def forward(self, x):
-        return 2 * super().forward(x)
+        return self._forward(self, x)
+
+
+def counting(self, x):
+    self.calls += 1
+    return self.first(x) * min(1, self.calls)
+
+
+def aliasing(self, x):
+    y = alias = self.first(x)
+    y += 1
+    return y + alias
 
 
 def hooked():
@@ -74,24 +113,39 @@ def hooked():
     return nn.Sequential(layer)
 
 
-@pytest.mark.parametrize(
-    "network",
-    [
-        nn.Sequential(Doubled(2, 2)),
-        hooked(),
-        nn.Sequential(*[nn.Linear(2, 2)] * 2),
-        nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)),
-        nn.Sequential(nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect")),
-        nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))),
-    ],
-    ids=["subclass", "hook", "tied", "frozen", "reflect", "parametrised"],
-)
-def test_anything_unusual_is_not_fused(network):
-    assert fuse(network) is None
+def tied():
+    network = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    network[1].weight = network[0].weight
+    return network
+
+
+UNUSUAL = {
+    "hook": hooked(),
+    "tied": tied(),
+    "frozen": nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)),
+    "reflect": nn.Sequential(nn.Unflatten(1, (1, 1, 2)), nn.Conv2d(1, 1, 1, padding=(0, 1), padding_mode="reflect")),
+    "parametrised": nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))),
+    "counter": Custom(counting),
+    "aliased +=": Custom(aliasing),
+    "coin toss": Custom(lambda self, x: self.first(x) if random.random() < 0.999 else self.second(x)),
+    "numpy's coin": Custom(lambda self, x: self.first(x) if np.random.rand() < 0.999 else self.second(x)),
+    "branch on data": Custom(lambda self, x: self.first(x) if x.sum() < 100 else self.second(x)),
+    "softmax over samples": Custom(lambda self, x: self.first(x).softmax(0)),
+    "centred on the batch": Custom(lambda self, x: self.first(x - x.mean(0))),
+    "scaled by the batch size": Custom(lambda self, x: self.first(x) / x.size(0)),
+    "detached": Custom(lambda self, x: self.second(self.first(x).detach())),
+    "without gradients": Custom(lambda self, x: self.second(torch.no_grad()(self.first)(x))),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_anything_unusual_is_not_fused(name):
+    assert fuse(Custom(lambda self, x: self.first(x)), (2,))
+    assert fuse(UNUSUAL[name], (2,)) is None
 
 
 def test_a_leading_in_place_layer_leaves_the_batch_alone():
-    fused = fuse(nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(2, 1, bias=False)))
+    fused = fuse(nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(2, 1, bias=False)), (2,))
     inputs = -torch.ones(1, 1, 2)
     fused({"1.weight": torch.ones(1, 1, 2)}, {}, inputs)
     assert (inputs == -1).all()

@@ -42,7 +42,14 @@ class Remote:
 @pytest.mark.parametrize("model", ["mlp", f"{NETWORKS}:normalised"], ids=["fused", "with buffers"])
 @pytest.mark.parametrize("algorithm", ALGORITHMS.names)
 def test_same_model_through_serialised_requests(algorithm, model):
-    settings = {"algorithm": algorithm, "model": model, "rounds": 5, "local_steps": 3, "clients": 6}
+    settings = {
+        "algorithm": algorithm,
+        "model": model,
+        "fuse": model == "mlp",
+        "rounds": 5,
+        "local_steps": 3,
+        "clients": 6,
+    }
     settings |= {"clients_per_round": 4, "drop_ratio": 0.5, "prox": 0.1, "stage_steps": 6, "snapshot_rounds": 2}
     direct, coordinator, site = (build(**settings) for _ in range(3))
     alone = SingleProcess(torch.device("cpu"))

@@ -54,10 +54,10 @@ def test_positive_labels_as_people_write_them(labels, positive, share):
     assert ("the rarest" in task.summary) == (positive is None)
 
 
-def test_a_test_set_of_one_class_is_refused():
-    np.savez("data.npz", x=np.eye(4), y=[0, 0, 0, 1], x_test=np.eye(4), y_test=[0] * 4)
-    with pytest.raises(InputError, match="every test row is negative"):
-        build(dataset="data.npz")
+def test_training_rows_of_one_class_are_refused():
+    np.savez("data.npz", x=np.eye(4), y=[0] * 4, x_test=np.eye(4), y_test=[0, 0, 0, 1])
+    with pytest.raises(InputError, match="every training row is negative"):
+        build(dataset="data.npz", positive=1)
 
 
 def test_a_split_by_label_uses_the_original_classes():

@@ -1,25 +1,16 @@
-"""Running many clients' copies of one network in a single pass.
+"""The fused form of each layer."""
 
-Small networks spend their time in dispatch, not arithmetic. Here dense layers become one batched matrix product, and
-convolutions one grouped convolution. Activations travel in one of two layouts:
-
-    stacked       [clients, samples, ...]
-    side by side  [samples, clients × channels, height, width], channels last
-"""
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedminimax.federation.fusion.layouts import Layout, stacked
 from fedminimax.models.int8_layers import FoldedNorm1d, FoldedNorm2d, Int8Conv2d, Int8Linear
 from fedminimax.models.quantizers import Grid, grid_of, observe, snapped_weight
-
-Weights = Mapping[str, Tensor]
-Layout = Literal["stacked", "side by side", "either"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +19,8 @@ class Rule:
     # Called with the layer, the activations, and by name the layer's parameters and buffers.
     apply: Callable[..., Tensor]
     supports: Callable[[Any], bool] = lambda layer: True
+    # Whether it also takes `generators`, one for each client.
+    draws: bool = False
 
 
 def _as_it_is(layer: nn.Module, x: Tensor) -> Tensor:
@@ -42,21 +35,28 @@ class _Dense(torch.autograd.Function):
     """x·Wᵀ for each client. Autograd's own backward pass would give W's gradient transposed, which is slow to copy."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(x, weight)
-        return torch.bmm(x, weight.mT)
+        y = torch.bmm(x, weight.mT)
+        return y if bias is None else y.add_(bias.unsqueeze(1))
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, Tensor]:
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
         x, weight = context.saved_tensors
-        slope = slope.contiguous()
-        return torch.bmm(slope, weight) if context.needs_input_grad[0] else None, torch.bmm(slope.mT, x)
+        if not x.dtype == weight.dtype == slope.dtype:  # Under autocast.
+            x, weight = x.to(slope.dtype), weight.to(slope.dtype)
+        slope, (needs_x, _, needs_bias) = slope.contiguous(), context.needs_input_grad
+        return (
+            torch.bmm(slope, weight) if needs_x else None,
+            torch.bmm(slope.mT, x),
+            slope.sum(1) if needs_bias else None,
+        )
 
 
 def _linear(layer: nn.Linear, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = _Dense.apply(x.flatten(1, -2), weight)
-    y = y if bias is None else y + bias.unsqueeze(1)
-    return y if x.dim() == 3 else y.unflatten(1, x.shape[1:-1])
+    if x.dim() == 3:
+        return _Dense.apply(x, weight, bias)
+    return _Dense.apply(x.flatten(1, -2), weight, bias).unflatten(1, x.shape[1:-1])
 
 
 def _convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -95,7 +95,7 @@ def _batch_norm(layer: Any, x: Tensor, num_batches_tracked: Tensor | None = None
 
 
 def _stacked_batch_norm(layer: nn.BatchNorm1d, x: Tensor, **tensors: Tensor) -> Tensor:
-    return _stacked(_batch_norm(layer, x.transpose(0, 1).flatten(1, 2), **tensors), len(x))
+    return stacked(_batch_norm(layer, x.transpose(0, 1).flatten(1, 2), **tensors), len(x))
 
 
 def _group_norm(layer: nn.GroupNorm, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
@@ -105,12 +105,29 @@ def _group_norm(layer: nn.GroupNorm, x: Tensor, weight: Tensor | None = None, bi
     return y if bias is None else y + bias.view(per_channel)
 
 
+def _layer_norm(layer: nn.LayerNorm, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    y = functional.layer_norm(x, layer.normalized_shape, eps=layer.eps)
+    per_client = (len(x), *[1] * (x.dim() - 1 - len(layer.normalized_shape)), *layer.normalized_shape)
+    y = y if weight is None else y * weight.view(per_client)
+    return y if bias is None else y + bias.view(per_client)
+
+
+def _dropout(layer: nn.Dropout, x: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """Draws the very masks that the layer would, one client at a time."""
+    if not (layer.training and layer.p):
+        return x
+    masks = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    for mask, generator in zip(masks, generators, strict=True):
+        mask.bernoulli_(1 - layer.p, generator=generator)
+    return x * masks.div_(1 - layer.p)
+
+
 def _is_usual_batch_norm(layer: Any) -> bool:
     return layer.training and layer.momentum is not None
 
 
 USUAL_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked", "input_ranges"}
-ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
+ELEMENTWISE = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Tanh, nn.Sigmoid, nn.Identity)
 RULES: dict[type[nn.Module], Rule] = {
     nn.Linear: Rule("stacked", _linear),
     nn.Conv2d: Rule("side by side", _convolution, lambda layer: layer.padding_mode == "zeros"),
@@ -118,6 +135,10 @@ RULES: dict[type[nn.Module], Rule] = {
     nn.BatchNorm1d: Rule("stacked", _stacked_batch_norm, _is_usual_batch_norm),
     nn.BatchNorm2d: Rule("side by side", _batch_norm, _is_usual_batch_norm),
     nn.GroupNorm: Rule("stacked", _group_norm),
+    nn.LayerNorm: Rule("stacked", _layer_norm),
+    nn.Dropout: Rule("stacked", _dropout, lambda layer: layer.p < 1, draws=True),
+    nn.AdaptiveAvgPool2d: Rule("side by side", _as_it_is),
+    nn.Upsample: Rule("side by side", _as_it_is),
     nn.MaxPool2d: Rule("side by side", _as_it_is),
     nn.AvgPool2d: Rule("side by side", _as_it_is),
     nn.Flatten: Rule("stacked", _per_sample, lambda layer: layer.start_dim >= 1),
@@ -130,73 +151,3 @@ RULES |= {
     FoldedNorm1d: RULES[nn.BatchNorm1d],
     FoldedNorm2d: RULES[nn.BatchNorm2d],
 }
-
-
-class Fused:
-    """Use `fuse` to make one."""
-
-    def __init__(self, layers: list[tuple[str, nn.Module]]) -> None:
-        self._steps = [
-            (RULES[type(layer)], layer, {name: f"{prefix}.{name}".lstrip(".") for name in _tensor_names(layer)})
-            for prefix, layer in _pool_before_relu(layers)
-        ]
-        self._works_in_place = any(getattr(layer, "inplace", False) for _, layer in layers)
-
-    def __call__(self, weights: Weights, buffers: Weights, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the outputs and the buffers as the pass left them. Every tensor has a row for each client."""
-        x = x.clone() if self._works_in_place else x  # The batch may be used again.
-        buffers = {name: rows.clone(memory_format=torch.contiguous_format) for name, rows in buffers.items()}
-        tensors, clients, layout = {**weights, **buffers}, len(x), "stacked"
-        for rule, layer, paths in self._steps:
-            if rule.layout not in (layout, "either"):
-                x, layout = _side_by_side(x) if layout == "stacked" else _stacked(x, clients), rule.layout
-            x = rule.apply(layer, x, **{name: tensors[path] for name, path in paths.items()})
-        return x if layout == "stacked" else _stacked(x, clients), buffers
-
-
-def fuse(network: nn.Module) -> Fused | None:
-    """The fused form of a plain chain of known layers. Anything that might behave otherwise gives None."""
-    layers = list(_chain(network, ""))
-    known = all(type(layer) in RULES and RULES[type(layer)].supports(layer) for _, layer in layers)
-    names = [name for _, layer in layers for name in _tensor_names(layer)]
-    untied = len(names) == len(_tensor_names(network)) and set(names) <= USUAL_TENSORS
-    trainable = all(parameter.requires_grad for parameter in network.parameters())
-    return Fused(layers) if known and untied and trainable and not any(map(_customised, network.modules())) else None
-
-
-def _tensor_names(module: nn.Module) -> list[str]:
-    return [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-
-
-def _chain(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    if type(module) is not nn.Sequential:
-        yield prefix, module
-        return
-    # `named_children` would skip the second use of one layer.
-    for name, child in module._modules.items():
-        assert child is not None
-        yield from _chain(child, f"{prefix}.{name}".lstrip("."))
-
-
-def _customised(module: nn.Module) -> bool:
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(hooks) or "forward" in vars(module)
-
-
-def _pool_before_relu(layers: list[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
-    """The two commute, and pooling first leaves ReLU a quarter of the work."""
-    layers = list(layers)
-    for index in range(len(layers) - 1):
-        if type(layers[index][1]) is nn.ReLU and type(layers[index + 1][1]) is nn.MaxPool2d:
-            layers[index], layers[index + 1] = layers[index + 1], layers[index]
-    return layers
-
-
-def _side_by_side(x: Tensor) -> Tensor:
-    _, samples, *_, height, width = x.shape
-    channels_last = x.reshape(len(x), samples, -1, height, width).permute(1, 3, 4, 0, 2).contiguous()
-    return channels_last.flatten(3).permute(0, 3, 1, 2)
-
-
-def _stacked(x: Tensor, clients: int) -> Tensor:
-    return x.unflatten(1, (clients, -1)).transpose(0, 1)
