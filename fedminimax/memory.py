@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# The options of glibc's mallopt.
-TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
-LARGEST_REUSED_BLOCK = 32 << 20  # glibc allows no more.
+# Options of glibc's mallopt, each with its value while training, and with the value at which glibc's own tuning ends.
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4
+MALLOC = {TRIM_THRESHOLD: (1 << 30, 64 << 20), MMAP_THRESHOLD: (32 << 20, 32 << 20), MMAP_MAX: (0, 65_536)}
 
 
 @contextmanager
@@ -21,18 +21,20 @@ def reusing_memory() -> Iterator[None]:
     """Keep freed tensors' pages for the next step. glibc would hand them back, and each would fault in anew."""
     # Python's collector need not walk through the million objects that importing torch has left.
     gc.freeze()
-    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-    if libc:
-        libc.malloc_trim(0)
-        libc.mallopt(MMAP_THRESHOLD, LARGEST_REUSED_BLOCK)
-        libc.mallopt(TRIM_THRESHOLD, 1 << 30)
+    _tune_malloc(training=True)
     try:
         yield
     finally:
         gc.unfreeze()
-        if libc:
-            libc.mallopt(TRIM_THRESHOLD, 2 * LARGEST_REUSED_BLOCK)  # Where glibc's own tuning ends up.
-            libc.malloc_trim(0)
+        _tune_malloc(training=False)
+
+
+def _tune_malloc(training: bool) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option, (while_training, otherwise) in MALLOC.items():
+            libc.mallopt(option, while_training if training else otherwise)
+        libc.malloc_trim(0)
 
 
 def upload(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -32,7 +32,7 @@ class Clients:
         ids: list[int],
         request: Request,
         state: Mapping[str, Tensor],
-        rates: Tensor,
+        rates: tuple[float, float],
         config: Config,
         engine: Engine,
         partition: Partition,

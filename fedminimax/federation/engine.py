@@ -16,8 +16,8 @@ from fedminimax.federation.game import Buffers, Game
 from fedminimax.federation.points import FusedPoint, ResidentPoint
 from fedminimax.tasks import Batch
 
-# A group that outgrows the processor's cache loses to a loop over clients. A GPU is limited only by its memory.
-GROUP_BYTES = {"cpu": 32 << 20, "cuda": 2 << 30}
+# On a processor, larger groups gain no more. A GPU is limited only by its memory.
+GROUP_BYTES = {"cpu": 128 << 20, "cuda": 2 << 30}
 COPIES_OF_Z = 4  # The point, its field, a correction and the next point.
 # All of a client's data goes through in pieces. Batch statistics and noise depend on their size, so only the
 # input's shape may decide it.
@@ -47,7 +47,14 @@ class Engine:
         self.steps_together = False
         with _noting_inputs(game.networks) as shapes:
             self.loss_names = list(self._trial(samples=2).losses)
-        if config.fuse and all(len(seen) == 1 for seen in shapes.values()):
+        self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
+        self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
+        # A model that fills a group by itself runs faster as it is.
+        if (
+            config.fuse
+            and self._bytes_per_client < self._group_bytes
+            and all(len(seen) == 1 for seen in shapes.values())
+        ):
             self._fused = {name: fused for name in shapes if (fused := fuse(game.networks[name], *shapes[name]))}
             self.steps_together = len(self._fused) == len(game.networks)
         # What a backward pass keeps for each further sample.
@@ -56,8 +63,7 @@ class Engine:
 
     def group_size(self, batch_size: int) -> int:
         """How many clients step together. It comes from sizes alone: a timed choice would change results."""
-        per_client = COPIES_OF_Z * self.game.size * self.game.dtype.itemsize + batch_size * self._bytes_per_sample
-        return max(1, GROUP_BYTES.get(self.game.task.device.type, GROUP_BYTES["cuda"]) // per_client)
+        return max(1, self._group_bytes // (self._bytes_per_client + batch_size * self._bytes_per_sample))
 
     def measure(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         """Each client's field on its batch. `z` and `buffers` have a row for each client, and are left unchanged."""
@@ -90,7 +96,7 @@ class Engine:
         field = torch.cat([gradient.reshape(len(batch.clients), -1) for gradient in gradients], dim=1)
         if self._loss_scale != 1:
             field /= self._loss_scale
-        if dual_losses is None:
+        if dual_losses is None and self.game.task.dual:
             self.game.y(field).neg_()
         named = {"train_loss": primal_losses, "dual_loss": dual_losses}
         means = {name: losses.detach().mean(1) for name, losses in named.items() if losses is not None}

@@ -30,9 +30,11 @@ class Memory(NamedTuple):
 class LocalOptimiser:
     """Serves one group of clients for one phase, so its memory starts afresh each round."""
 
-    def __init__(self, config: Config, game: Game, rates: Tensor) -> None:
+    def __init__(self, config: Config, game: Game, rates: tuple[float, float]) -> None:
         self._config, self._game, self._rates = config, game, rates
-        self._shrink = 1 - rates * game.on_weights(config.weight_decay) if config.weight_decay else None
+        self._shrink = None
+        if config.weight_decay:
+            self._shrink = 1 - game.per_player(*rates) * game.on_weights(config.weight_decay)
         self._rule = self._adam if config.optimiser == "adam" else self._heavy_ball
         self._memory = Memory()
 
@@ -45,7 +47,11 @@ class LocalOptimiser:
             self._memory = memory
         if self._shrink is not None:
             z = z * self._shrink
-        return self._game.project(torch.addcmul(z, self._rates, direction, value=-1))
+        game, (primal_lr, dual_lr) = self._game, self._rates
+        moved = torch.add(z, direction, alpha=-primal_lr)
+        if dual_lr != primal_lr and game.size > game.primal_size:
+            torch.add(game.y(z), game.y(direction), alpha=-dual_lr, out=game.y(moved))
+        return game.project(moved)
 
     def _heavy_ball(self, direction: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
         if not self._config.momentum:

@@ -39,7 +39,7 @@ class Worker:
         return scheduled_rates(self._config, round, self._code.rate_scale(round))
 
     def answer(self, request: Request, clients: Indices) -> Iterator[Replies]:
-        rates = self._engine.game.per_player(*self.rates(request.round))
+        rates = self.rates(request.round)
         for ids, steps in self._groups(clients):
             method = getattr(self._code.taking(steps), request.method)
             group = Clients(ids, request, self._state(ids), rates, self._config, self._engine, self._partition)

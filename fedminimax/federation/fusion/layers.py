@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedminimax.federation.fusion import thin
 from fedminimax.federation.fusion.layouts import Layout, stacked
 from fedminimax.models.int8_layers import FoldedNorm1d, FoldedNorm2d, Int8Conv2d, Int8Linear
 from fedminimax.models.quantizers import Grid, grid_of, observe, snapped_weight
@@ -61,6 +62,8 @@ def _linear(layer: nn.Linear, x: Tensor, weight: Tensor, bias: Tensor | None = N
 
 def _convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else bias.flatten()
+    if x.requires_grad and thin.is_thin(layer, x):
+        return thin.convolution(layer, x, weight, bias)
     groups = len(weight) * layer.groups
     return functional.conv2d(x, weight.flatten(0, 1), bias, layer.stride, layer.padding, layer.dilation, groups)
 
@@ -80,6 +83,8 @@ def _int8_convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, input_ranges:
 
 def _transposed_convolution(layer: nn.ConvTranspose2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else bias.flatten()
+    if thin.is_thin(layer, x):
+        return thin.transposed_convolution(layer, x, weight, bias)
     geometry = (layer.stride, layer.padding, layer.output_padding, len(weight) * layer.groups, layer.dilation)
     return functional.conv_transpose2d(x, weight.flatten(0, 1), bias, *geometry)  # type: ignore[arg-type]
 
