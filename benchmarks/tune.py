@@ -27,7 +27,11 @@ def write_validation_split(name: str, path: Path) -> None:
 
 def defaults(**chosen: Any) -> dict[str, Any]:
     config = Config(**chosen)
-    return {name: getattr(config, name) for name in SETTINGS if name not in ("out", "partition_seed")}
+    return {
+        name: getattr(config, name)
+        for name in SETTINGS
+        if name not in ("out", "partition_seed", "fold", "charts", "checkpoints")
+    }
 
 
 def main() -> None:

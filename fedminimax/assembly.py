@@ -52,6 +52,7 @@ class Parts:
         """What it takes to repeat the run. Where it was written is no part of that."""
         left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir"}
         left_out |= {"checkpoint_time"} - self.config.given  # Only the default adapts to a slow disk.
+        left_out |= {name for name in ("fold", "task_args", "algorithm_args") if not getattr(self.config, name)}
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:
@@ -70,7 +71,7 @@ class Parts:
             "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
             "data": self.data_digest,
             "clients": digest(*map(torch.from_numpy, (self.partition.rows, self.partition.sizes))),
-            "model": digest(str(z.dtype), json.dumps(shapes)),
+            "model": digest(str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z))),
         }
 
     def client_bytes_on_disk(self) -> int:
@@ -97,6 +98,13 @@ def assemble(config: Config, communicator: Communicator, dataset: Dataset | None
         engine = Engine(Game(task.checked()), task.config)
     config = task.config
     algorithm = algorithm_type.from_config(config)
+    # With its defaults stored, the run is repeated and resumed as it began, whatever becomes of them in the code.
+    defaults = {
+        name: value
+        for name, value in vars(algorithm).items()
+        if name not in SETTINGS and isinstance(value, int | float | str)
+    }
+    config = adapted(config, algorithm_args=defaults | {**config.algorithm_args})
     taking_part = adapted(
         config, clients=len(partition), clients_per_round=min(config.clients_per_round, len(partition))
     )

@@ -20,7 +20,8 @@ from fedminimax.memory import reusing_memory
 from fedminimax.randomness import borrowed_generators, exact_kernels, seed_for
 from fedminimax.runs.checkpoints import Checkpoints
 from fedminimax.runs.finding import launch_of, settings_to_carry_on
-from fedminimax.runs.folder import RunFolder, check_out, sees
+from fedminimax.runs.folder import RunFolder, check_out
+from fedminimax.runs.lock import sees
 from fedminimax.runs.pace import Pace
 from fedminimax.runs.recorder import Recorder
 from fedminimax.runs.stopwatch import Stopwatch
@@ -95,6 +96,7 @@ class Job:
                     folder = RunFolder(config, self._launch)
                     if config.overwrite:
                         folder.clear()
+                    folder.check_not_past(config.rounds)
             path, token = self.communicator.gather_json(folder and (str(folder.path), folder.token))[0]
             yield Claim(Path(path), folder, folder is not None or sees(Path(path), token))
         finally:

@@ -19,8 +19,7 @@ from fedminimax.runs.checkpoints import Checkpoints
 from fedminimax.runs.pace import Orders, Pace
 from fedminimax.runs.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.stopwatch import Stopwatch
-
-COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "train_loss")
+from fedminimax.tasks.task import COMMON_COLUMNS
 
 
 class Trainer:
@@ -67,11 +66,11 @@ class Trainer:
         # Saved before an evaluation that is off the schedule, so that a longer run goes on as if it had never stopped.
         self.save()
         if self._is_done():
-            stale = f"{self.best.evaluations_since} evaluations after the best"
+            stale = f"{self.best.evaluations_since} evaluations after the best (--patience)"
             return self._end(self._conclude("finished", stale if server.round < self.config.rounds else ""))
         if not orders.signal:
             return self._end(self._conclude("interrupted", "--time-limit"))
-        self._end(Ending("interrupted", signal.Signals(orders.signal).name))
+        self._end(Ending("interrupted", signal.Signals(orders.signal).name, self.best.round))
         raise Interrupted(orders.signal)
 
     def play_round(self) -> None:
@@ -99,7 +98,7 @@ class Trainer:
         with self.stopwatch("logging"):
             self.recorder.evaluated(row, reports, evaluation)
             if self.best.consider(server.round, task.merit(evaluation), average.z, average.buffers):
-                self._save_model("best.safetensors")
+                self._save_model("best.safetensors", self.best.round)
 
     def save(self) -> None:
         if self.config.checkpoints and self._saved_round != self.server.round:
@@ -129,9 +128,9 @@ class Trainer:
         if self.best.z is not None:
             # Again, since an earlier launch may have written it after the checkpoint from which this one began.
             self._show(self.best.z, self.best.buffers)
-            self._save_model("best.safetensors")
+            self._save_model("best.safetensors", self.best.round)
         self._show(self.average.z, self.average.buffers)
-        self._save_model("model.safetensors")
+        self._save_model("model.safetensors", self.server.round)
         with self.stopwatch("evaluation"), torch.no_grad():
             report = self.task.report()
         final = {name: value for name, value in self.metrics[-1].items() if name not in COMMON_COLUMNS}
@@ -150,8 +149,8 @@ class Trainer:
             network.eval()
 
     @torch.no_grad()
-    def _save_model(self, name: str) -> None:
-        self.recorder.save_model(name, self.task, self.task.saved_facts())
+    def _save_model(self, name: str, round: int | None) -> None:
+        self.recorder.save_model(name, self.task, {"round": round, **self.task.saved_facts()})
 
     def _diverged(self) -> DivergedError:
         config, move = self.config, self._last_finite_move

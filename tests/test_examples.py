@@ -71,6 +71,7 @@ def test_a_dataset_may_be_a_pair_of_tensors_from_the_global_generator():
         ("task", "nn.Parameter(torch", "(torch", "", "weights is a Tensor"),
         ("task", "return Losses(weights", "return Losses(errors.mean())\n        (weights", "", "have shape ()"),
         ("task", 'point["weights"]', 'point["weight"]', "", "HardestClasses.losses fails with KeyError"),
+        ("task", '"accuracy":', '"a, b":', "", "each named by a single word"),
         ("dataset", '"y":', '"labels":', "", "no array named y"),
         ("dataset", "return {", "{", "", "returned NoneType"),
     ],

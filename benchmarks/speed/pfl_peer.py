@@ -50,7 +50,9 @@ class Pfl(Planned):
     def play_round(self) -> None:
         config, self.drawn = self.config, iter(self.cohort("train 1"))
         rounds = NNAlgorithmParams(self.round + 2, 10**9, config.clients_per_round, val_cohort_size=None)
-        steps = NNTrainHyperParams(1, config.primal_lr, config.batch_size)
+        steps = NNTrainHyperParams(
+            local_num_epochs=1, local_learning_rate=config.primal_lr, local_batch_size=config.batch_size
+        )
         self.algorithm.run(rounds, self.backend, self.model, steps, send_metrics_to_platform=False)
         self.round += 1
 

@@ -171,7 +171,7 @@ class Config:
         if "local_steps" in given and "local_epochs" not in given:
             vars(self).update(local_epochs=0)
         self._fit_cohort()
-        self._check_folds()
+        self._check_combinations()
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:
@@ -187,9 +187,13 @@ class Config:
         """The given settings with `changes`. Unlike `dataclasses.replace`, this works the defaults out anew."""
         return type(self)(**{name: getattr(self, name) for name in self.given} | changes)
 
-    def _check_folds(self) -> None:
+    def _check_combinations(self) -> None:
         if self.folds == 1:
             raise InputError("--folds 1 leaves nothing to train on. Give 2 or more.")
+        if "fold" in self.given and not self.fold:
+            raise InputError("--fold counts from 1. Leave it out to run all the folds.")
+        if self.baselines and self.only_client:
+            raise InputError("--only-client is one of the runs that --baselines makes. Leave one of the two out.")
         if self.fold > self.folds:
             raise InputError(f"--fold {self.fold} needs --folds of at least {max(2, self.fold)}. Give or raise it.")
 

@@ -1,5 +1,6 @@
 """A dataset in memory: one tensor of inputs, indexed directly."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -85,7 +86,10 @@ class Dataset:
 
     def digest(self) -> str:
         parts = [part for part in (self.train, self.validation, self.test) if part is not None]
-        return digest(*self.classes, *(tensor for part in parts for tensor in (part.values, part.labels)))
+        return digest(
+            json.dumps([self.classes, self.encoding]),
+            *(tensor for part in parts for tensor in (part.values, part.labels)),
+        )
 
     def to(self, device: torch.device) -> Self:
         validation = self.validation and self.validation.to(device)

@@ -66,7 +66,7 @@ class Decision(NamedTuple):
             "sensitivity": (hits, positive.sum()),
             "specificity": ((~called & ~positive).sum(), (~positive).sum()),
             "precision": (hits, called.sum()),
-            "f1": (2 * hits, called.sum() + positive.sum()),
+            "f1": (2 * hits, called.sum() + positive.sum() if positive.any() else 0),
             "brier_score": (np.square(probability - positive).sum(), len(positive)),
         }
         return {name: float(part / whole) if whole else None for name, (part, whole) in ratios.items()}

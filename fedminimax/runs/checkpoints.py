@@ -15,12 +15,12 @@ from fedminimax.federation.store import ClientStore
 from fedminimax.files import Sealed, make_durable, write_sealed, writing_to
 from fedminimax.runs import checkpoint_files as files
 from fedminimax.runs.checkpoint_files import Manifest, Tree
-from fedminimax.runs.finding import refuse_changes
+from fedminimax.runs.finding import past_the_end, refuse_changes
 
 CHANGES = {
     "data": "the data has changed since its last checkpoint. Restore the data",
     "clients": "the rows are now dealt to other clients, as another release of NumPy may do. Restore that release",
-    "model": "the model's parameters have changed since its last checkpoint. Restore its code",
+    "model": "the model's parameters or the algorithm's state have changed since its last checkpoint. Restore the code",
 }
 
 
@@ -108,10 +108,7 @@ class Checkpoints:
                 if manifest.identity[part] != self._identity[part]:
                     raise InputError(f"cannot resume {self._run}: {change}, or add --overwrite to start afresh.")
             if manifest.round > rounds:
-                raise InputError(
-                    f"{self._run} has reached round {manifest.round}, past --rounds {rounds}. "
-                    "Raise --rounds, choose another --out, or add --overwrite."
-                )
+                raise past_the_end(self._run, manifest.round, rounds)
 
     def _load(self, manifest: Manifest, kept: list[Path]) -> Tree:
         communicator = self._communicator

@@ -11,8 +11,10 @@ from fedminimax.config import Config, stored
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, flag
 
-# A project may move, or be mounted elsewhere on another node. The checkpoint notices if the contents differ.
-FILE_SETTINGS = ("dataset", "test_data", "model", "task", "algorithm", "inception_weights")
+# A project may move, or be mounted elsewhere on another node. Code is known by its file's name, and data by its
+# contents, which the checkpoint compares.
+CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights")
+DATA_SETTINGS = ("dataset", "test_data")
 
 
 def launch_of(config: Config) -> Launch:
@@ -26,7 +28,9 @@ def status_of(folder: Path) -> dict[str, Any]:
         status = json.loads((folder / "status.json").read_bytes())
         return status if "fedminimax" in status["versions"] else {}
     except (OSError, ValueError, KeyError, TypeError):
-        return {}
+        # A damaged status must not strand the checkpoints.
+        has_ours = any(folder.glob("checkpoint/round-[0-9]*.json")) and any(folder.glob("events.*.fedminimax"))
+        return {"files": []} if has_ours else {}
 
 
 def stored_settings(folder: Path) -> dict[str, Any]:
@@ -68,6 +72,13 @@ def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any],
         )
 
 
+def past_the_end(folder: Path, round: int, rounds: int) -> InputError:
+    return InputError(
+        f"{folder} has reached round {round}, past --rounds {rounds}. "
+        "Raise --rounds, choose another --out, or add --overwrite."
+    )
+
+
 def _marked_folder(config: Config, names: tuple[str, ...]) -> Path | None:
     if not names:
         return None
@@ -77,7 +88,9 @@ def _marked_folder(config: Config, names: tuple[str, ...]) -> Path | None:
 
 def _comparable(name: str, value: Any) -> Any:
     plain = json.loads(json.dumps(stored.plain(value)))
-    return Path(plain).name if name in FILE_SETTINGS else plain
+    if name in DATA_SETTINGS and Path(plain).is_absolute():
+        return "(a file)"
+    return Path(plain).name if name in CODE_SETTINGS else plain
 
 
 def _shown(value: Any) -> str:

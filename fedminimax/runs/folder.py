@@ -6,9 +6,8 @@ import os
 import platform
 import shutil
 import time
-import uuid
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,12 @@ from fedminimax.config import Config, stored
 from fedminimax.errors import DivergedError, InputError, describe
 from fedminimax.files import write_atomically, writing_to
 from fedminimax.runs import checkpoint_files
-from fedminimax.runs.finding import status_of, stored_settings
+from fedminimax.runs.finding import past_the_end, status_of, stored_settings
+from fedminimax.runs.lock import LOCK, FolderLock
 from fedminimax.version import __version__
 
 # Of the folder as a whole: which files it has, and the columns and keys in them.
 FORMAT = 1
-LOCK = ".lock"
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 SAMPLES = "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"
 RUN_FILES = ("config.toml", "metrics.csv", "model.safetensors", "partition.png", "classes.png", EVENTS, SAMPLES)
@@ -48,12 +47,11 @@ class RunFolder:
         self.warnings: list[str] = []
         self._launch = launch
         with writing_to(self.path):
-            self._lock = (self.path / LOCK).open("a")
-            self._acquire(SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK)
-            # Other ranks look for this, to learn whether they see the same folder.
-            self.token = uuid.uuid4().hex
-            self._lock.truncate(0)
-            os.write(self._lock.fileno(), self.token.encode())
+            seconds = SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK
+            self._lock = FolderLock(self.path, seconds)
+        self.token = self._lock.token
+        if not self._lock.works:
+            self.warnings.append(f"{self.path} cannot be locked, so a second launch on it is not noticed.")
         self.found = status_of(self.path)
         self._listed = set(self.found.get("files", ()))
 
@@ -62,6 +60,11 @@ class RunFolder:
         with writing_to(self.path):
             _clear(self.path)
         self.found, self._listed = {}, set()
+
+    def check_not_past(self, rounds: int) -> None:
+        """The last checkpoint may lie before a finished model, which a shorter run would replace."""
+        if self.found.get("state") == "finished" and self.found.get("round", 0) > rounds:
+            raise past_the_end(self.path, self.found["round"], rounds)
 
     def start_afresh(self) -> None:
         """For a run with no checkpoint to go on from."""
@@ -77,6 +80,13 @@ class RunFolder:
             write_atomically(self.path / name, content, locked=True)
         if name in OPTIONAL_FILES:
             self._listed.add(name)
+
+    def remove(self, *names: str) -> None:
+        """Remove those of the optional files that this run wrote."""
+        with writing_to(self.path):
+            for name in self._listed.intersection(names):
+                (self.path / name).unlink(missing_ok=True)
+        self._listed -= set(names)
 
     def list_subfolder(self, name: str) -> None:
         """For a run that is part of this one, such as a fold."""
@@ -105,28 +115,6 @@ class RunFolder:
 
     def close(self) -> None:
         self._lock.close()
-
-    def _acquire(self, seconds: float) -> None:
-        # Not filelock: where there is no flock it falls back to a marker file, which would outlive a killed run.
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            try:
-                import fcntl
-
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.1)
-            except (ImportError, OSError):
-                return self.warnings.append(f"{self.path} cannot be locked, so a second launch on it is not noticed.")
-        self.close()
-        raise InputError(f"another run is writing to {self.path}. Stop it, or choose another --out.")
-
-
-def sees(folder: Path, token: str) -> bool:
-    try:
-        return (folder / LOCK).read_text() == token
-    except OSError:
-        return False
 
 
 def check_out(config: Config, client_bytes: int = 0) -> None:
@@ -167,9 +155,10 @@ def _clear(path: Path) -> None:
         if part.name in OPTIONAL_FILES:
             part.unlink(missing_ok=True)
         elif status_of(part):
-            _clear(part)
-            for name in ("status.json", LOCK):
-                (part / name).unlink(missing_ok=True)
+            with closing(FolderLock(part, SECONDS_TO_WAIT_FOR_LOCK)):
+                _clear(part)
+                for name in ("status.json", LOCK):
+                    (part / name).unlink(missing_ok=True)
             with suppress(OSError):  # Unless the user keeps something there.
                 part.rmdir()
 

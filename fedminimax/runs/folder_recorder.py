@@ -27,7 +27,7 @@ class FolderRecorder(Recorder):
         self._folder, self._config, self._ranks, self._stopwatch = folder, config, ranks, stopwatch
         self._terminal = BriefTerminal(title, config.rounds) if title else Terminal(folder.path, config.rounds, ranks)
         self._board: Board | None = None
-        self._round, self._last_picture = 0, 0
+        self._first_round = self._round = self._last_picture = 0
         self._saved_round: int | None = None
         self._settings: Mapping[str, Any] = {}
         self._method = ""
@@ -36,7 +36,7 @@ class FolderRecorder(Recorder):
 
     def begin(self, opening: Opening) -> None:
         folder, saved = self._folder, opening.saved
-        self._settings, self._round = opening.settings, opening.round
+        self._settings, self._first_round, self._round = opening.settings, opening.round, opening.round
         self._warnings = [*opening.warnings, *folder.warnings]
         if saved:
             self._saved_round, self._method, self._last_picture = opening.round, saved["method"], saved["last_picture"]
@@ -55,6 +55,8 @@ class FolderRecorder(Recorder):
                 self._board.add_picture("partition", 0, picture)
 
     def round_done(self, round: int) -> None:
+        if self._round == self._first_round:
+            self._folder.remove("report.json", "baselines.csv")  # They speak of an earlier model.
         self._round = round
         self._terminal.round_done()
 

@@ -10,7 +10,7 @@ from fedminimax.federation.engine import Engine
 def describe_clients(config: Config, partition: Partition) -> str:
     fewest, most = partition.sizes.min(), partition.sizes.max()
     sizes = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
-    return f"{len(partition):,} clients with {sizes} rows each ({config.partition} partition)"
+    return f"{len(partition):,} clients with {sizes} row{'s' * int(most > 1)} each ({config.partition} partition)"
 
 
 def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:

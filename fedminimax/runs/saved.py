@@ -1,6 +1,7 @@
 """Opening a trained model. It takes the run's settings and a model file, and none of its data."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fedminimax.errors import InputError, describe
 from fedminimax.models.building import build_classifier, build_gan
 from fedminimax.models.sampler import Sampler
 from fedminimax.randomness import borrowed_generators
+from fedminimax.runs.finding import status_of
 from fedminimax.runs.folder import FORMAT, holds_a_run
 
 # Rebuilding a network needs no more, so it works where the run's data is gone.
@@ -46,6 +48,8 @@ class SavedModel:
     decision: Decision | None
     # A GAN's; a classifier has none.
     sampler: Sampler | None
+    # What the user should know before relying on it.
+    warning: str
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,13 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     if "model" not in settings:
         raise InputError(f"{run} trained --task {settings.get('task')}, which has no network. Give another run.")
     weights, facts = _read_model(path)
+    status = status_of(path.parent)
+    if path.stem == "model" and facts.get("round", math.inf) < status.get("round", 0):
+        stale = (
+            f"{path} is from round {facts['round']}, and the run has gone on to {status['round']} without finishing."
+        )
+    else:
+        stale = ""
     config = _model_config(settings, path)
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
     if ":" in settings["task"] and not facts["outcomes"]:
@@ -99,7 +110,7 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     network.to(device).eval()
     decision = Decision(**facts["decision"]) if facts.get("decision") else None
     dtype, encoding = facts.get("input_dtype"), facts.get("encoding")
-    return SavedModel(path, settings, network, shape, classes, outcomes, dtype, encoding, decision, sampler)
+    return SavedModel(path, settings, network, shape, classes, outcomes, dtype, encoding, decision, sampler, stale)
 
 
 def _model_config(settings: dict[str, Any], path: Path) -> Config:
@@ -112,8 +123,10 @@ def _model_config(settings: dict[str, Any], path: Path) -> Config:
 
 
 def _read_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.exists() and (fold := path.with_name("fold-1")).is_dir():
+        raise InputError(f"{path.parent} is a cross-validation, with a model for each fold. Give one, such as {fold}.")
     if not path.exists():
-        when = "if it has validation rows" if path.stem == "best" else "when it finishes"
+        when = "if its validation rows can be scored" if path.stem == "best" else "when it finishes"
         raise InputError(f"{path.parent} has no {path.name}. A run writes it {when}.")
     try:
         with safe_open(path, "pt") as file:

@@ -10,7 +10,7 @@ MOST_CLIENTS_SHOWN = 20
 def describe_report(report: Mapping[str, Any]) -> str:
     test, clients = report["test"], report["clients"]
     lines = [
-        f"Test set: {test['rows']:,} rows, {test['positives']:,} positive. AUC {_auc(test)}, "
+        f"Test set: {test['rows']:,} row{'s' * (test['rows'] > 1)}, {test['positives']:,} positive. AUC {_auc(test)}, "
         f"average precision {shown(test['average_precision'])}."
     ]
     if report["threshold"] is not None:

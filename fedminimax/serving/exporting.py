@@ -40,4 +40,4 @@ def export(model: SavedModel, out: Path) -> Exported:
     is_close = gap <= (1 if model.sampler else EXPECTED_GAP)
     warning = f"on made-up inputs, onnxruntime differs from PyTorch by up to {gap:.2g}. Compare them on your own rows."
     inputs, outputs = (list(map(onnx_check.signature, values)) for values in (graph.graph.input, graph.graph.output))
-    return Exported(inputs, outputs, gap, [] if is_close else [warning])
+    return Exported(inputs, outputs, gap, list(filter(None, [model.warning, "" if is_close else warning])))

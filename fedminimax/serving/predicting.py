@@ -29,6 +29,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
     columns = columns if rows.samples is None else columns[rows.samples]
     renamed = clear_of(rows.cells.columns, columns.columns)
     warnings = [*rows.warnings, *(f"the input's column {old!r} is written as {new!r}." for old, new in renamed.items())]
+    warnings += filter(None, [model.warning])
     if lost := int((~outputs.isfinite().all(1)).sum()):
         warnings.append(f"the model's output is not finite for {lost:,} samples. Look for extreme values in them.")
     return rows.cells.rename(renamed).hstack(columns), warnings

@@ -32,14 +32,16 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
             if parent.out_of_time:
                 return replace(federated, finished=False)
         pooled, *alone = outcomes
+        # Only the clients that the data names have test rows of their own.
+        by_client = partition.names is not None and bool(federated.report.get("clients"))
         rows: list[list[str | float]] = [
-            [name, *(_figure(outcome, name) for outcome in (federated, own, pooled))]
+            [name, *(_figure(outcome, name if by_client else None) for outcome in (federated, own, pooled))]
             for name, own in zip(map(partition.name, clients), alone, strict=True)
         ]
         alone_on_all = [figure for figure in map(_figure, alone) if not math.isnan(figure)]
         overall = {"alone": statistics.fmean(alone_on_all or [math.nan]), "pooled": _figure(pooled)}
-        where = "each client's own test rows" if federated.report.get("clients") else "all test rows"
-        parent.say(f"{_metric(federated)} on {where}; in the last line on all test rows, with the mean for alone:")
+        where = "each client's own test rows, and then on all of them" if by_client else "all the test rows"
+        parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone.")
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
     return replace(
@@ -64,7 +66,7 @@ def _metric(outcome: Outcome) -> str:
 
 
 def _figure(outcome: Outcome | None, client: str | None = None) -> float:
-    if outcome and client is not None and outcome.report.get("clients"):
+    if outcome and client is not None:
         figure = outcome.report["clients"].get(client, {}).get("auc")
         return math.nan if figure is None else figure
     return outcome.headline[_metric(outcome)] if outcome else math.nan

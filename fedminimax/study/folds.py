@@ -25,6 +25,8 @@ def cross_validate(job: Job, config: Config) -> Result:
         with job.communicator.failing_together():
             if parent.folder:
                 refuse_changes(parent.path, parent.folder.read_config() or settings, settings)
+                if config.rounds > parent.folder.read_config().get("rounds", 0):
+                    parent.folder.remove("folds.csv")
                 parent.folder.write_config(settings)
                 for warning in first.warnings():
                     warn(warning)
@@ -54,4 +56,6 @@ def _publish(parent: Parent, rows: list[dict[str, float]]) -> None:
         ["deviation", *(float(statistics.stdev(column)) if len(column) > 1 else math.nan for column in columns)]
     )
     parent.publish("folds.csv", names, table)
+    if any(len(column) < len(rows) for column in columns):
+        parent.say("A mean leaves out the folds in which its figure is undefined.")
     parent.say(f"Run folder: {parent.path}")

@@ -4,14 +4,15 @@ import csv
 import io
 import shlex
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from fedminimax.config import Config
-from fedminimax.errors import InputError
+from fedminimax.errors import DiskError, InputError
 from fedminimax.job import Claim, Job
+from fedminimax.runs.finding import status_of
+from fedminimax.runs.folder import RunFolder
 from fedminimax.runs.summary import table
 from fedminimax.spreadsheets import as_text
 
@@ -22,11 +23,17 @@ class Parent:
     def __init__(self, claim: Claim) -> None:
         self.path, self.folder = claim.path, claim.folder
         self.out_of_time = False
+        self._current = self.path
 
     def part(self, config: Config, name: str, **changes: Any) -> Config:
+        self._current = self.path / name
         if self.folder:
             self.folder.list_subfolder(name)
-        return config.replace(out=self.path / name, overwrite=False, charts=False, **changes)
+        return config.replace(out=self._current, charts=False, **changes)
+
+    def position(self) -> dict[str, Any]:
+        """Where the latest part stands."""
+        return {"part": self._current.name, "part_round": status_of(self._current).get("round")}
 
     def say(self, text: str) -> None:
         if self.folder:
@@ -47,6 +54,7 @@ def as_parent(job: Job, config: Config, quiet: bool = False) -> Iterator[Parent]
     """Holds the folder, and keeps its state true of the whole."""
     with job.claiming(config) as claim:
         parent, folder = Parent(claim), claim.folder
+        settings = folder.read_config() if folder else {}
         if folder:
             folder.amend_status("running")
         try:
@@ -54,14 +62,23 @@ def as_parent(job: Job, config: Config, quiet: bool = False) -> Iterator[Parent]
         except BaseException as error:
             if folder:
                 with suppress(InputError):
-                    folder.amend_status(error, updated=time.time())
+                    _record(error, parent, folder, settings)
                 if isinstance(error, KeyboardInterrupt) and not quiet:
                     _say_how_to_go_on(parent)
             raise
         if folder:
-            folder.amend_status("interrupted" if parent.out_of_time else "finished")
+            folder.amend_status("interrupted" if parent.out_of_time else "finished", **parent.position())
             if parent.out_of_time and not quiet:
                 _say_how_to_go_on(parent)
+
+
+def _record(error: BaseException, parent: Parent, folder: RunFolder, settings: dict[str, Any]) -> None:
+    if isinstance(error, InputError) and not isinstance(error, DiskError) and settings:
+        # A refused command leaves the run as it was.
+        folder.write_config(settings)
+        folder.amend_status(folder.found.get("state", "failed"))
+    else:
+        folder.amend_status(error, **parent.position())
 
 
 def _say_how_to_go_on(parent: Parent) -> None:

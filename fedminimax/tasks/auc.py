@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
@@ -27,6 +28,13 @@ class Auc(TwoClasses):
     settings = (*LEARNING_SETTINGS, "positive", "dual_lr", "quantize")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
+        if not config.positive and len(dataset.classes) > 2 and kind_of(config.dataset) in TABULAR:
+            # In a table, the rarest of several labels is as often a slip of the pen as a finding.
+            sizes = [f"{name!r} ({size:,})" for name, size in zip(dataset.classes, dataset.class_sizes(), strict=True)]
+            raise InputError(
+                f"the label has {len(sizes)} values: {', '.join(sizes[:12])}. Name the positive ones with --positive, "
+                "or use --task classify."
+            )
         super().__init__(adapted(config, positive=config.positive or rarest_class(dataset)), dataset)
         self.is_positive = positive_classes(dataset, self.config.positive)
         self.p = self.is_positive[dataset.train.labels].double().mean().item()

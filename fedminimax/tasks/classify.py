@@ -1,5 +1,6 @@
 """Classification: a game with no dual player."""
 
+import math
 from typing import ClassVar
 
 import torch
@@ -47,6 +48,11 @@ class Classify(TwoClasses):
     def evaluate(self, samples: Samples) -> Evaluation:
         outputs = self.outputs(self.model, samples)
         return Evaluation(self.measure(outputs, samples), collapse=constant_outputs(outputs) or _one_class(outputs))
+
+    def merit(self, evaluation: Evaluation) -> float:
+        # Where positives are rare, accuracy sits at the majority's share while the model learns.
+        by_loss = self.is_positive is not None and not self.dual
+        return -evaluation.metrics.get("val_loss", math.nan) if by_loss else super().merit(evaluation)
 
     def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
         targets = self.target_of[samples.labels]

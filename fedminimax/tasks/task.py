@@ -1,6 +1,7 @@
 """What a task provides. Its losses are written once, for any number of clients stacked along the first dimension."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,8 @@ from fedminimax.tasks.scoring import predict
 
 Player = Mapping[str, nn.Module | nn.Parameter]
 
+# The columns of metrics.csv that come before a task's own.
+COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "train_loss")
 # The settings of every task that trains networks on a dataset.
 LEARNING_SETTINGS = (
     *("model", "model_args", "l1", "l2", "weight_decay", "partition", "partition_seed"),
@@ -188,4 +191,9 @@ def _validation_name(metric: str) -> str:
 
 
 def _plain(metrics: Mapping[str, Any]) -> dict[str, float]:
+    if not metrics or any(name in COMMON_COLUMNS or not re.fullmatch(r"[A-Za-z][\w.@/-]*", name) for name in metrics):
+        raise InputError(
+            f"the task's evaluation has the metrics {list(metrics)}. Give at least one, each named by a single word "
+            f"other than {', '.join(COMMON_COLUMNS)}."
+        )
     return {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}

@@ -217,7 +217,7 @@ def test_a_changed_model_is_noticed():
     Path("net.py").write_text(source.format(2))
     train(Config(**SMALL, model="net.py:net", out="run"))
     Path("net.py").write_text(source.format(10))
-    with pytest.raises(InputError, match="the model's parameters have changed"):
+    with pytest.raises(InputError, match="the model's parameters or the algorithm's state have changed"):
         train(Config(out="run"))
 
 
@@ -264,3 +264,38 @@ def test_a_requeued_job_finds_each_of_its_runs(flags, during, monkeypatch, capsy
     monkeypatch.setenv("SLURM_JOB_ID", "8")
     assert (train(config).folder == folder) == bool(flags)
     assert "Resuming" not in capsys.readouterr().out
+
+
+def test_a_model_trained_without_checkpoints_is_not_replaced_by_an_earlier_one():
+    train(Config(rounds=1, out="run"))
+    train(Config(rounds=3, checkpoints=False, out="run"))
+    with pytest.raises(InputError, match="has reached round 3"):
+        train(Config(rounds=2, out="run"))
+
+
+def test_a_damaged_status_strands_nothing():
+    train(Config(**SMALL, out="unbroken"))
+    train(Config(**SMALL | {"rounds": 3}, out="run"))
+    Path("run/status.json").write_text("")
+    train(Config(rounds=8, out="run"))
+    assert_same_run("run", "unbroken")
+
+
+def test_an_unfinished_extension_says_that_the_model_is_the_old_one(during, capsys):
+    train(Config(dataset=write_clients(), rounds=1, out="run"))
+    during(3, send(signal.SIGINT))
+    assert main(["--rounds", "9", "--out", "run"]) == 130
+    assert not Path("run/report.json").exists()
+    assert main(["predict", "run", "clients.npz", "--out", "scores.csv"]) == 0
+    assert "is from round 1, and the run has gone on to 3" in capsys.readouterr().err
+
+
+def test_a_tables_change_of_units_is_noticed():
+    def write(unit):
+        Path("t.csv").write_text("\n".join(["dose,sick", *(f"{unit * (row % 7)},{row % 2}" for row in range(60))]))
+
+    write(1)
+    train(Config(dataset="t.csv", rounds=1, out="run"))
+    write(2)
+    with pytest.raises(InputError, match="the data has changed"):
+        train(Config(rounds=2, out="run"))

@@ -1,5 +1,6 @@
 """The report, baselines and cross-validation."""
 
+import contextlib
 import csv
 import json
 import signal
@@ -10,11 +11,11 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from fedminimax import Config, InputError, train
+from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
 from fedminimax.data import deal, read_dataset
 from fedminimax.trainer import Trainer
-from tests.support import assert_same_run, metrics, status, weights
+from tests.support import assert_same_run, build, metrics, status, weights
 
 SITES = ["=east", "north", "only negatives"]
 
@@ -105,6 +106,13 @@ def test_cross_validation_resumes_and_equals_its_single_folds(monkeypatch, capsy
     )
     with pytest.raises(InputError, match="--folds 3, not 4"):
         train(Config(folds=4, out="run"))
+    stored = Path("run/config.toml").read_text()
+    with pytest.raises(InputError, match="past --rounds 2"):
+        train(Config(rounds=2, out="run"))
+    assert (status("run")["state"], Path("run/config.toml").read_text()) == ("finished", stored)
+    assert read_csv("run/folds.csv") == table
+    with pytest.raises(InputError, match="a model for each fold"):
+        load("run")
 
 
 def test_folds_and_baselines_combine_for_a_task_without_a_report():
@@ -124,3 +132,25 @@ def test_a_group_stays_on_one_client(partition):
     held = [set(data.train.groups[dealt[client]]) for client in range(7)]
     assert sum(map(len, held)) == len(set(data.train.groups))
     assert sorted(dealt.rows) == list(range(len(data.train)))
+
+
+def test_clients_that_are_dealt_anew_are_compared_on_all_rows():
+    train(Config(dataset="sites.npz", partition="iid", clients=2, rounds=1, baselines=True, out="run"))
+    assert float(read_csv("run/baselines.csv")["1"][1]) == metrics("run/alone-1")[-1]["auc"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "message"),
+    [
+        ((["yes", "no"], ["1", "0"]), {"positive": "yes"}, "has the labels '0' and '1', but a.csv has 'no' and 'yes'"),
+        ((["yes", "no"], ["yes", "no", "yse"]), {}, "the label has 3 values"),
+        ((["yes", "no"], ["1", "0"]), {"positive": "yes,1"}, None),
+    ],
+)
+def test_doubtful_labels_are_not_guessed_at(labels, settings, message):
+    Path("folder").mkdir()
+    for name, own in zip("ab", labels, strict=True):
+        rows = (f"{row % 7},{own[row % len(own)]}" for row in range(60))
+        Path(f"folder/{name}.csv").write_text("\n".join(["dose,sick", *rows]))
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        assert "50.0% of the training rows" in build(dataset="folder", **settings).task.summary

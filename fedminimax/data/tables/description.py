@@ -58,17 +58,20 @@ def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) 
     sizes, labels, owners = dataset.class_sizes(), dataset.train.labels.numpy(), dataset.train.owners
     classes = [shown(label) for label in dataset.classes]
     counts = some((f"{label} ({size:,})" for label, size in zip(classes, sizes, strict=True)), 12)
-    chosen = _named_classes(dataset.classes, positive)
+    chosen = named_classes(dataset.classes, positive)
+    label = {"label": f"{shown(name)}; training rows of each class: {counts}"}
+    if not chosen and len(classes) > 2:
+        return label
     how = "" if chosen else ", the rarest label"
     chosen = chosen or [sizes.index(min(filter(None, sizes)))]
     is_positive = np.isin(labels, chosen)
     share = f"{some(classes[index] for index in chosen)}{how}: {is_positive.mean():.1%} of the training rows"
     if owners is not None:
         share += f"; by client: {_shares_by_client(owners, is_positive)}"
-    return {"label": f"{shown(name)}; training rows of each class: {counts}", "positive": share}
+    return label | {"positive": share}
 
 
-def _named_classes(classes: Sequence[str], positive: Sequence[str | int]) -> list[int]:
+def named_classes(classes: Sequence[str], positive: Sequence[str | int]) -> list[int]:
     typed = [str(name) for name in positive]
     wanted = set(label_keys(pl.Series(typed, dtype=pl.String))) | {",".join(typed).lower().replace(" ", "")}
     keys = label_keys(pl.Series(classes))

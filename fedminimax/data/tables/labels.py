@@ -1,5 +1,6 @@
 """From a column of labels to classes."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -68,6 +69,22 @@ def _check_classes(values: pl.Series, numbers: pl.Series, rows: int, what: str, 
             f"{what} has {different:,} different values in {rows:,} rows ({some(map(shown, values), 3)}), "
             f"so it does not hold classes. {fix}"
         )
+
+
+def check_files_agree(
+    labels: Indices, files: Indices, names: Sequence[str], classes: Sequence[str], positive: Sequence[int]
+) -> None:
+    """Refuse files that write their labels in ways of their own, unless `positive` names a label of each."""
+    held = [set(np.unique(labels[files == file]).tolist()) - {UNLABELLED} for file in range(len(names))]
+    # One file for each class, or for a few of many, is a split by label and no mistake.
+    pairs = sorted({tuple(sorted(own)): name for name, own in zip(names, held, strict=True) if len(own) == 2}.items())
+    for (first, name), (second, other) in itertools.combinations(pairs if len(classes) <= 6 else (), 2):
+        if not set(first) & set(second) and not (set(first) & set(positive) and set(second) & set(positive)):
+            one, two = (" and ".join(quoted(classes[label]) for label in pair) for pair in (first, second))
+            raise InputError(
+                f"{name} has the labels {one}, but {other} has {two}. Write them alike, or name the positive label of "
+                "each with --positive, joined by a comma."
+            )
 
 
 def label_warnings(labels: Indices, training: np.ndarray, classes: Sequence[str]) -> list[str]:

@@ -51,7 +51,10 @@ def encode_file(path: Path, encoding: Encoding, config: Config) -> tuple[pl.Data
     warnings = rows.warnings() + warnings
     if len(warnings) > 20:
         warnings[20:] = [f"{len(warnings) - 20:,} more warnings of these kinds are not shown."]
-    return pl.DataFrame({name: rows.text(name) for name in present}), inputs, warnings
+    cells = {name: rows.text(name) for name in present}
+    if path.is_dir() and "file" not in cells:
+        cells = {"file": pl.Series([table.path.name for table in tables]).gather(rows.files), **cells}
+    return pl.DataFrame(cells), inputs, warnings
 
 
 def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.Series:

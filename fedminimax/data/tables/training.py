@@ -13,7 +13,7 @@ from fedminimax.data.tables import description, splits
 from fedminimax.data.tables.encoding import FORMAT, Encoding, encode
 from fedminimax.data.tables.features import choose_features
 from fedminimax.data.tables.files import read_tables, short_names
-from fedminimax.data.tables.labels import UNLABELLED, label_warnings, read_labels
+from fedminimax.data.tables.labels import UNLABELLED, check_files_agree, label_warnings, read_labels
 from fedminimax.data.tables.parsing import SETTING
 from fedminimax.data.tables.purposes import Purposes, purposes_of
 from fedminimax.data.tables.sites import Rows, check_columns, check_no_others, matched, usual_columns
@@ -39,6 +39,9 @@ def read_table(config: Config) -> Dataset:
     what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
     fix = "Name a column of classes with --label, or add one."
     labels, classes = read_labels(rows.text(purposes.label), what, fix, reading.missing)
+    if config.task == "auc" or config.positive:
+        positive = description.named_classes(classes, config.positive)
+        check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
     owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
     groups = splits.groups_in(rows.text(purposes.group)) if purposes.group else None
     split = splits.split_rows(config, labels, owners, groups, _own_split(rows, purposes.split, labels, is_test))
