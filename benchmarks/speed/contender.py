@@ -101,3 +101,4 @@ if __name__ == "__main__":
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         print(json.dumps(getattr(contender, method)(*arguments)), file=answers, flush=True)
+    contender.training.close()

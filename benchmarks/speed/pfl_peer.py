@@ -4,6 +4,7 @@ The data is in memory as tensors, and pfl evaluates nothing, has no callback and
 """
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from torch import Tensor, nn
 
 from benchmarks.speed.plain_loop import Planned
 from fedminimax.assembly import Parts
+
+warnings.filterwarnings("ignore", category=FutureWarning, module="pfl")
 
 
 class WithLoss(nn.Module):

@@ -12,6 +12,9 @@ from fedminimax.communication.communicator import Communicator
 from fedminimax.communication.joining import join
 from fedminimax.errors import LostRankError
 
+# Gloo's ring takes two hops for each rank, which is most of what a small sum costs. A star takes two in all.
+MOST_RANKS_IN_A_STAR, STAR_BYTES = 32, 8 << 20
+
 
 class Distributed(Communicator):
     def __init__(
@@ -27,8 +30,15 @@ class Distributed(Communicator):
 
     def sum(self, tensor: Tensor) -> Tensor:
         total = tensor.to(self._wire).contiguous()
-        with self._noticing_loss():
-            dist.all_reduce(total)
+        if (
+            total.is_cpu
+            and self.world_size <= MOST_RANKS_IN_A_STAR
+            and 0 < total.nbytes * self.world_size <= STAR_BYTES
+        ):
+            self._sum_through_leader(total)
+        else:
+            with self._noticing_loss():
+                dist.all_reduce(total)
         return total.to(tensor.device)
 
     def concatenate(self, rows: Tensor) -> Tensor:
@@ -61,6 +71,17 @@ class Distributed(Communicator):
             yield
         finally:
             self._wait_at_most(before)
+
+    def _sum_through_leader(self, total: Tensor) -> None:
+        if not self.is_leader:
+            self.exchange({0: total}, {})
+            self.exchange({}, {0: total})
+            return
+        others = {rank: torch.empty_like(total) for rank in range(1, self.world_size)}
+        self.exchange({}, others)
+        for theirs in others.values():
+            total += theirs
+        self.exchange(dict.fromkeys(others, total), {})
 
     def _wait_at_most(self, seconds: float) -> None:
         self._seconds = seconds

@@ -17,7 +17,7 @@ from fedminimax.randomness import borrowed_generators
 def read_from_code(reference: str, needs_labels: bool) -> Dataset:
     function, name = user_code.load(reference), Path(reference).name
     try:
-        # Every rank, and every resumed run, must get the same rows.
+        # Every node, and every resumed run, must get the same rows.
         with borrowed_generators(SPLIT_SEED, torch.device("cpu")):
             arrays = function()
     except Exception as error:

@@ -20,6 +20,8 @@ from fedminimax.federation.sampling import batch_rows
 from fedminimax.memory import upload
 from fedminimax.tasks import Batch
 
+VALUES_PER_FETCH = 1 << 19
+
 
 class Clients:
     """A group of clients with one batch size. Points and fields are [clients, parameters] matrices.
@@ -59,8 +61,12 @@ class Clients:
         for index, (client, rows) in enumerate(zip(self._ids, self._rows, strict=True)):
             place = (self._request.round, self._request.phase, client)
             plan[:, index] = batch_rows(rows, steps, size, self._config.seed, place)
-        for step, chosen in enumerate(self._on_device(plan)):
-            yield self._batch(chosen, self._ids, step)
+        # Small batches are fetched several steps at a time.
+        values_per_step = plan[0].size * math.prod(self.game.task.dataset.train.shape)
+        pieces = self._on_device(plan).split(max(1, VALUES_PER_FETCH // max(1, values_per_step)))
+        fetched = (pair for rows in pieces for pair in zip(*self._fetch(rows), strict=True))
+        for step, (inputs, labels) in enumerate(fetched):
+            yield self._batch(inputs, labels, self._ids, step)
 
     def field(self, z: Tensor, batch: Batch, *, track: bool = True) -> Tensor:
         """Gᵢ(z; batch), at each client's own point or at one that they share.
@@ -72,7 +78,7 @@ class Clients:
             field, losses, buffers = self._engine.measure(z, batch, self._buffers)
         else:
             field, buffers = torch.zeros_like(z), self._buffers
-            losses = dict.fromkeys(self._engine.loss_names, z.new_zeros(0))
+            losses = dict.fromkeys(self._engine.loss_names, z.new_zeros(0, 1))
         self._gradients += batch.labels.numel()
         if track:
             if not self._losses:
@@ -90,7 +96,7 @@ class Clients:
             index = self._on_device(members)
             point, buffers = z[index], {name: buffer[index] for name, buffer in self._buffers.items()}
             for step, piece in enumerate(rows.tensor_split(self._pieces(rows.shape[1]), dim=1)):
-                field = self._engine.measure(point, self._batch(piece, ids, step), buffers).field
+                field = self._engine.measure(point, self._batch(*self._fetch(piece), ids, step), buffers).field
                 total.index_add_(0, index, field, alpha=piece.shape[1] / rows.shape[1])
             self._gradients += rows.numel()
         return total
@@ -108,7 +114,7 @@ class Clients:
         changes: Buffers = {}
         if self._losses:
             for name in self._engine.loss_names:
-                self._reports[name] = torch.stack([losses[name] for losses in self._losses]).mean(0)
+                self._reports[name] = torch.cat([losses[name] for losses in self._losses], dim=1).mean(1)
             for name, old in self._request.buffers.items():
                 new = self._buffers[name]
                 change = new - old if old.is_floating_point() else new.long() - old.long()
@@ -130,10 +136,12 @@ class Clients:
     def _on_device(self, indices: Indices) -> Tensor:
         return upload(indices, self.game.task.device)
 
-    def _batch(self, rows: Tensor, ids: list[int], step: int) -> Batch:
+    def _fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         train = self.game.task.dataset.train
-        place = (self._request.round, self._request.phase, step)
-        batch = Batch(train.inputs(rows).to(self.game.dtype), train.labels[rows], ids, self._config.seed, place)
+        return train.inputs(rows).to(self.game.dtype), train.labels[rows]
+
+    def _batch(self, inputs: Tensor, labels: Tensor, ids: list[int], step: int) -> Batch:
+        batch = Batch(inputs, labels, ids, self._config.seed, (self._request.round, self._request.phase, step))
         if self._config.augment:
             return replace(batch, inputs=crop_and_flip(batch.inputs, batch.streams("augmentation")))
         return batch

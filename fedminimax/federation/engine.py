@@ -29,7 +29,7 @@ FP16_LOSS_SCALE = 256
 
 class Measurement(NamedTuple):
     field: Tensor  # [clients, parameters]
-    losses: dict[str, Tensor]  # [clients], by their names in the log
+    losses: dict[str, Tensor]  # [clients, samples], by their names in the log
     buffers: Buffers  # as the pass left them
 
 
@@ -99,8 +99,8 @@ class Engine:
         if dual_losses is None and self.game.task.dual:
             self.game.y(field).neg_()
         named = {"train_loss": primal_losses, "dual_loss": dual_losses}
-        means = {name: losses.detach().mean(1) for name, losses in named.items() if losses is not None}
-        return Measurement(field, means, point.buffers())
+        detached = {name: losses.detach() for name, losses in named.items() if losses is not None}
+        return Measurement(field, detached, point.buffers())
 
     def _gradients(self, losses: Tensor, leaves: list[Tensor], keep_graph: bool = False) -> tuple[Tensor, ...]:
         """The gradient of each client's mean loss. Clients share no leaf rows, so one backward pass serves them all."""

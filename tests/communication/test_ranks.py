@@ -25,7 +25,7 @@ from tests.support import (
 )
 
 SCRIPT = Path(__file__).with_name("train_all.py")
-FEW = ("CDMA_ADA", "500 clients", "2 clients", "2 test rows", "buffers", "lenet", "saddle")
+FEW = ("CDMA_ADA", "500 clients", "large", "2 clients", "2 test rows", "buffers", "lenet", "saddle")
 DISTINCT = [name for name in ALGORITHMS.names if name != "Local_SGDA"]
 
 
@@ -36,6 +36,7 @@ def all_runs(device):
         # Adam turns a rounding error in a near-zero gradient into a whole step, so its steps must be small.
         "FedGAN": {"algorithm": "FedGAN", "primal_lr": 2e-4, "dual_lr": 2e-4},
         "500 clients": {"algorithm": "CODASCA", "clients": 500, "clients_per_round": 100},
+        "large": {"model_args": {"hidden": 8000}, "primal_lr": 0.003, "clients_per_round": 2},
         "2 clients": {"algorithm": "CODASCA", "clients": 2},
         "2 test rows": {"dataset": "few.npz"},
         "buffers": {"algorithm": "SCAFFOLD", "model": f"{NETWORKS}:normalised", "clients": 5, "client_memory": 0},

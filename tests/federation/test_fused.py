@@ -149,3 +149,24 @@ def test_a_leading_in_place_layer_leaves_the_batch_alone():
     inputs = -torch.ones(1, 1, 2)
     fused({"1.weight": torch.ones(1, 1, 2)}, {}, inputs)
     assert (inputs == -1).all()
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("geometry", [(4, 2, 1, 1), ((3, 2), (1, 3), (2, 0), 2)], ids=["dcgan", "odd"])
+def test_thin_convolutions_have_torchs_first_and_second_derivatives(kind, geometry):
+    options = dict(zip(("kernel_size", "stride", "padding", "dilation"), geometry, strict=True))
+    layer = kind(*((2, 5) if kind is nn.Conv2d else (5, 2)), **options).double()
+    x = torch.randn(3, 4, layer.in_channels, 7, 8, dtype=torch.float64, requires_grad=True)
+    weights = {
+        f"0.{name}": torch.randn(3, *own.shape).double().requires_grad_() for name, own in layer.named_parameters()
+    }
+
+    def derivatives(y):
+        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return y, slope, torch.autograd.grad(slope.square().sum(), list(weights.values()))
+
+    alone = (
+        torch.func.functional_call(layer, {name[2:]: rows[i] for name, rows in weights.items()}, x[i]) for i in range(3)
+    )
+    fused = fuse(nn.Sequential(layer), x.shape[2:])
+    torch.testing.assert_close(derivatives(fused(weights, {}, x)[0]), derivatives(torch.stack(list(alone))))
