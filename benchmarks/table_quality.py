@@ -35,7 +35,7 @@ def federated(path: Path, flags: list[str], out: Path) -> tuple[float, float]:
     """The test AUC, and the seconds that the whole command takes."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "fedminimax", "--dataset", str(path), *flags, "--out", str(out), "--overwrite"]
-    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    subprocess.run([*command, "--baselines", "false"], stdout=subprocess.DEVNULL, check=True)
     with (out / "metrics.csv").open() as file:
         return float(list(csv.DictReader(file))[-1]["auc"]), time.perf_counter() - start
 

@@ -34,6 +34,7 @@ def run_job(flags: list[str], progress: Callable[[], object]) -> int:
     if not received:
         step = _start_step(flags)
     status = step.wait() if step else 128 + received[0]
+    status = status if status >= 0 else 128 - status
     if not (received and status > 128):
         return status
     if received[0] == signal.SIGUSR1:
@@ -42,16 +43,19 @@ def run_job(flags: list[str], progress: Callable[[], object]) -> int:
 
 
 def _start_step(flags: list[str]) -> subprocess.Popen[bytes]:
-    nodes = os.environ["SLURM_JOB_NUM_NODES"]
-    master = slurm.address_of(slurm.first_node(os.environ["SLURM_JOB_NODELIST"]))
-    environment = {"MASTER_ADDR": master, "MASTER_PORT": str(_free_port()), **os.environ, ON_NODE: "1"}
+    nodes, environment = os.environ["SLURM_JOB_NUM_NODES"], {**os.environ, ON_NODE: "1"}
+    command = [sys.executable, "-m", "fedminimax.cli.launch", *flags]
     # The step has one task a node, and torchrun in it starts the ranks that the user asked for as tasks.
     if "SLURM_NTASKS" in os.environ or "SLURM_NTASKS_PER_NODE" in os.environ:
         environment["FEDMINIMAX_RANKS_PER_NODE"] = os.environ["SLURM_TASKS_PER_NODE"]
-    options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
-    options += ["--export=ALL", "--kill-on-bad-exit=0", f"--wait={SECONDS_FOR_STRAGGLERS}", "--quiet"]
+    # On the job's only node no step is needed, and a script may then start several launches side by side.
+    if nodes != "1" or "SLURMD_NODENAME" not in os.environ:
+        master = slurm.address_of(slurm.first_node(os.environ["SLURM_JOB_NODELIST"]))
+        environment = {"MASTER_ADDR": master, "MASTER_PORT": str(_free_port()), **environment}
+        options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
+        options += ["--export=ALL", "--kill-on-bad-exit=0", f"--wait={SECONDS_FOR_STRAGGLERS}", "--quiet"]
+        command = ["srun", *options, *command]
     try:
-        command = ["srun", *options, sys.executable, "-m", "fedminimax.cli.launch", *flags]
         return subprocess.Popen(command, env=environment, start_new_session=True)
     except OSError as error:
         raise InputError(f"this is a SLURM job, but srun does not start: {error.strerror}. Put it on PATH.") from None
@@ -67,6 +71,8 @@ def _requeue(stuck: bool) -> None:
         print("error: the job's time ran out before it trained a round. Submit it with more --time.", file=sys.stderr)
         return
     job = os.environ["SLURM_JOB_ID"]
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task's id is also the whole array's.
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     print(f"Requeueing job {job}.", flush=True)
     if subprocess.run(["scontrol", "requeue", job]).returncode:
         print("error: SLURM would not requeue the job. Submit it again with the run's --out.", file=sys.stderr)

@@ -22,7 +22,7 @@ def main(words: list[str]) -> int:
         if command != "train" or train.only_prints(flags) or (slurm.is_one_of_several_tasks() and not on_node):
             return program.main(words)
         config = train.read(train.parser().parse(flags))
-        if slurm.in_allocation():
+        if slurm.in_allocation() and not on_node:
             return batch.run_job(flags, progress=lambda: last_status(config))
         return _start_ranks(config, flags, several_nodes=slurm.is_one_of_several_tasks())
     except ReportedError as error:
@@ -49,7 +49,7 @@ def _ranks(device: str) -> int:
         except InputError as error:
             raise InputError(f"NPROC_PER_NODE: {error}") from None
     if tasks := os.environ.get("FEDMINIMAX_RANKS_PER_NODE"):
-        return slurm.counts(tasks)[int(os.environ["SLURM_NODEID"])]
+        return slurm.counts(tasks)[int(os.environ.get("SLURM_NODEID", 0))]
     import torch
 
     if device != "cpu" and torch.cuda.is_available():

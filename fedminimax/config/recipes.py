@@ -1,6 +1,7 @@
 """Defaults that depend on the task, dataset and algorithm. They are kept in `recipes.toml`."""
 
 import functools
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from fedminimax.config.data_kinds import kind_of
 class Recipe:
     name: str
     summary: str
-    # The recipe applies when each setting named here has one of the listed values. `data` is the dataset's kind.
-    when: dict[str, list[str]]
+    # The recipe applies when each setting named here has one of the listed values. Two more keys describe the dataset:
+    # `data` is its kind, and `folder` whether it is one.
+    when: dict[str, list[Any]]
     settings: dict[str, Any]
 
 
@@ -31,7 +33,7 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     kind = functools.cache(kind_of)
     for recipe in all_recipes():
         so_far = {**defaults, **settings, **given}
-        so_far["data"] = kind(so_far["dataset"])
+        so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
             settings |= recipe.settings
     return settings

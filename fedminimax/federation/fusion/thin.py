@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 from fedminimax.federation.fusion.layouts import side_by_side
 
@@ -60,7 +61,7 @@ class _Transposed(torch.autograd.Function):
     def backward(context: Any, slope: Tensor) -> tuple[Tensor, Tensor, None]:
         (x, weight), layer, slope = context.saved_tensors, context.layer, _channels_last(slope)
         geometry = (layer.stride, layer.padding, layer.dilation, len(weight))
-        weight_slope = nn.grad.conv2d_weight(slope, weight.flatten(0, 1).shape, x, *geometry)
+        weight_slope = conv2d_weight(slope, weight.flatten(0, 1).shape, x, *geometry)
         return _to_features(layer, slope, weight, None), weight_slope.reshape(weight.shape), None
 
 
