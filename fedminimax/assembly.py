@@ -71,7 +71,9 @@ class Parts:
             "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
             "data": self.data_digest,
             "clients": digest(*map(torch.from_numpy, (self.partition.rows, self.partition.sizes))),
-            "model": digest(str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z))),
+            "model": digest(
+                str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *self.task.tuning.digests
+            ),
         }
 
     def client_bytes_on_disk(self) -> int:

@@ -14,6 +14,7 @@ import torch
 
 from fedminimax.communication import Communicator
 from fedminimax.data import Dataset, Samples
+from fedminimax.data.streaming import is_streamed
 
 PARTS = ("train", "validation", "test")
 ALIGNMENT = 64
@@ -27,7 +28,9 @@ def read_once_per_node(read: Callable[[], Dataset], communicator: Communicator) 
         with communicator.failing_together():
             if communicator.rank == reader:
                 dataset = read()
-                if hosts.count(hosts[reader]) > 1 and hasattr(os, "memfd_create"):
+                # Streamed images are shared as they are, through the cache's file.
+                in_memory = not is_streamed(dataset.train.values)
+                if hosts.count(hosts[reader]) > 1 and in_memory and hasattr(os, "memfd_create"):
                     # The file has no name, so it goes when the last rank does, however that ends.
                     file = stack.enter_context(open(os.memfd_create("dataset"), "wb"))  # noqa: PTH123
                     offer = _offer(dataset, file)

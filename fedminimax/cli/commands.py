@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedminimax.cli import download, export, listing, partition, predict, sample, score, train
+from fedminimax.cli import download, evaluate, export, listing, partition, predict, sample, score, train
 from fedminimax.errors import InputError, suggestion
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -13,6 +13,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "sample": sample.run,
     "score": score.run,
     "predict": predict.run,
+    "evaluate": evaluate.run,
     "export": export.run,
 }
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
-from fedminimax.config.settings import READING_SETTINGS
+from fedminimax.config.settings import NEW_ROW_SETTINGS
 
 DESCRIPTION = """\
 Score new rows with a trained classifier. The output has a row for each row of FILE, in order:
-its own columns, then `score` and, where the run allows, `probability` and `prediction`."""
+its own columns, then `score` and, where the run allows, `probability` and `prediction`.
+With several labels, each has its own: `score_LABEL` and so on."""
 
 
 def run(words: list[str]) -> None:
@@ -17,7 +18,7 @@ def run(words: list[str]) -> None:
     flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
     flags.add_argument("file", metavar="FILE", help="a table, a LIBSVM file, a CAN log, an .npz or a folder of images")
     flags.add_argument("--out", default="scores.csv", metavar="PATH", help="the CSV file to write [scores.csv]")
-    flags.add_settings([*READING_SETTINGS, "device"])
+    flags.add_settings([*NEW_ROW_SETTINGS, "device"])
     parsed = flags.parse(words)
     run, file = (Path(values.path(parsed.pop(name))) for name in ("run", "file"))
     out = Path(read_flag("out", values.path, parsed.pop("out")))
@@ -30,7 +31,7 @@ def run(words: list[str]) -> None:
     from fedminimax.serving.writing import check_target, write_csv
 
     check_target(out, ".csv", source=file)
-    reading = {name: getattr(config, name) for name in READING_SETTINGS if name in config.given}
+    reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
     table, warnings = predictions(open_model(run, local_placement(config.device)[0]), file, reading)
     for warning in warnings:
         warn(warning)

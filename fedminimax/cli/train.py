@@ -17,9 +17,10 @@ commands:
   train       train a model (the default)
   list        the algorithms, tasks, datasets, models, partitions and recipes
   partition   show how the data is dealt to clients, without training
-  download    fetch a dataset or Inception's weights ahead of time
+  download    fetch a dataset, a timm model or Inception's weights ahead of time
   sample      draw images from a finished GAN
   predict     score a file's rows with a trained model
+  evaluate    judge a trained model on labelled rows, overall and by subgroup
   export      save a trained model, with its preprocessing, as ONNX
   score       FID and its kin between runs, folders or datasets
 

@@ -1,6 +1,7 @@
 """The built-in parts by name. An entry is imported only when it is used."""
 
 import pkgutil
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,11 @@ from fedminimax.errors import InputError, suggestion
 def normalised(name: str) -> str:
     """Names ignore case and treat `-` and `_` alike."""
     return name.strip().lower().replace("-", "_")
+
+
+def is_hub_name(model: object) -> bool:
+    """Whether a resolved --model or --init is OWNER/NAME on the Hugging Face hub. Paths are absolute by then."""
+    return isinstance(model, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model))
 
 
 def _key(name: str) -> str:

@@ -19,7 +19,11 @@ TABULAR = ("table", "libsvm")
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm")
 LIBSVM_SUFFIXES = (".libsvm", ".svm", ".svmlight")
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+DICOM_SUFFIXES = (".dcm", ".dicom")
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"),
+    *DICOM_SUFFIXES,
+)
 UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 NOT_DATA = re.compile(r"(read[-_ ]?me|licen[cs]e|notes?|changelog|citation|codebook|requirements)(?![a-z])", re.I)

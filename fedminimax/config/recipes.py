@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.data_kinds import kind_of
 
 
@@ -15,8 +16,8 @@ from fedminimax.config.data_kinds import kind_of
 class Recipe:
     name: str
     summary: str
-    # The recipe applies when each setting named here has one of the listed values. Two more keys describe the dataset:
-    # `data` is its kind, and `folder` whether it is one.
+    # The recipe applies when each setting named here has one of the listed values. There are more keys: `data` is the
+    # dataset's kind, `folder` whether it is one, `timm` whether the model is timm's, `trained` whether --init is on.
     when: dict[str, list[Any]]
     settings: dict[str, Any]
 
@@ -34,6 +35,9 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     for recipe in all_recipes():
         so_far = {**defaults, **settings, **given}
         so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
+        so_far |= {"timm": is_hub_name(so_far["model"]), "trained": bool(so_far["init"])}
+        if so_far["image_column"]:
+            so_far["data"] = "listed images"
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
             settings |= recipe.settings
     return settings

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from fedminimax.config import recipes, stored, values
+from fedminimax.config import recipes, starting, stored, values
 from fedminimax.config.catalog import ALGORITHMS, PARTITIONS, TASKS
 from fedminimax.config.conditions import data_is, equals, on
 from fedminimax.config.data_kinds import TABULAR
@@ -15,16 +15,21 @@ from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.values import boolean, name_in, number, one_of, positive_number, several, share, whole
 from fedminimax.errors import InputError
 
-LOSSES = ("cross_entropy", "squared_error", "non_saturating", "hinge", "wgan_gp")
+LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", "non_saturating", "hinge", "wgan_gp")
+RECIPES = ("tuned", "cdma-code", "codasca-cifar")
 MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
 IS_CAN_LOG = data_is("can", otherwise="the data is not a CAN log")
+HAS_IMAGE_FILES = data_is("images", "table", otherwise="the data is not read from image files")
 ADAM, SGD = equals("optimiser", "adam"), equals("optimiser", "sgd")
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 # The settings that say how a table is written. Commands that read one for a finished run take them too.
 READING_SETTINGS = ("missing", "header", "delimiter", "decimal", "date_order", "text_encoding", "sheet")
+IMAGE_SETTINGS = ("image_column", "image_root", "pixel_range")
+NEW_ROW_SETTINGS = (*READING_SETTINGS, *IMAGE_SETTINGS)
 
 what = Group("What to train")
+tuning = Group("Fine-tuning", "task")
 gan = Group("GANs")
 data = Group("Data")
 table = Group("Tables", "task", data_is(*TABULAR, otherwise="the data is not a table"))
@@ -49,12 +54,19 @@ class Config:
     task_args: Mapping[str, Any] = what({}, values.keywords, "your own task's arguments, as in margin=2")
     algorithm: str = what("CDMA_ONE", values.part_in(ALGORITHMS), "the federated algorithm: a name, or file.py:Class")
     algorithm_args: Mapping[str, Any] = what({}, values.keywords, "your own algorithm's settings, as in beta=0.9")
-    model: str | Callable[..., Any] = what("mlp", values.model, "a name, file.py:name or package.module:name", "task")
+    model: str | Callable[..., Any] = what(
+        "mlp", values.model, "a name, timm/NAME, file.py:name or module:name", "task"
+    )
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
+    margin: float = what(1, positive_number, "auc_margin: the margin m", "task", when=equals("loss", "auc_margin"))
     perturbation_penalty: float = what(0.001, number(0, 0.5), "robust: λ, the cost of perturbing the input", "task")
     quantize: str = what("none", one_of("none", "int8"), "int8 trains for export with 8-bit weights", "task")
     ema: float = what(0, number(0, 0.99999), "evaluate and save a moving average of the model with this decay a round")
+
+    init: str = tuning("", starting.starting_point, "start from a run, a .safetensors file, or timm/NAME on the hub")
+    freeze: Sequence[str] = tuning((), several(values.text), "backbone, or the layers to leave as they are")
+    batch_norm: str = tuning("train", one_of("train", "frozen", "group"), "train, frozen statistics, or group norm")
 
     width: int = gan(0, whole(0, 4096), "channels of the outermost hidden layers; 0 keeps the model's own", "task")
     latent_size: int = gan(100, whole(1, 65_536), "how many noise values the generator takes", "task")
@@ -69,9 +81,13 @@ class Config:
     data_dir: str = data("data", values.path, "where named datasets are kept", "task", fixed=False)
     cache_dir: str = data(None, values.path, "decoded images and features (default: ~/.cache/fedminimax)", fixed=False)
     image_size: int = data(0, whole(0, 1024), "scale and centre-crop images to this side; 0 keeps theirs", "task")
-    label: str = data("", values.optional_text, "a column's name or number (default: last)", "task", when=HAS_COLUMNS)
+    pixel_range: Sequence[float] = data(
+        (), values.interval, "black and white in 16-bit images and DICOM, as in 0,4095", "task", when=HAS_IMAGE_FILES
+    )
+    label: str = data("", values.optional_text, "a column, or several: A,B,C (default: last)", "task", when=HAS_COLUMNS)
     augment: bool = data(False, boolean, "shift and mirror training images at random", "task")
-    positive: Sequence[str | int] = data((), several(values.text), "positive labels; auc takes the rarest", "task")
+    positive: Sequence[str | int] = data((), several(values.text), "labels, or 50-99; auc takes the rarest", "task")
+    imratio: float = data(0, number(0, 0.999), "thin the training positives to this share; 0 is off", "task")
     window: int = data(32, whole(1, 1024), "CAN logs: consecutive frames in a sample", "task", when=IS_CAN_LOG)
 
     test_data: str = table("", values.optional_file, "a table of test rows, instead of holding a fifth out")
@@ -79,6 +95,10 @@ class Config:
     client_column: str = table("", values.optional_text, "each of its values is a client")
     group_column: str = table("", values.optional_text, "rows that share its value stay in one split, fold and client")
     split_column: str = table("", values.optional_text, "says train, validation or test for each row")
+    image_column: str = table("", values.optional_text, "holds the path of each row's image, which the model sees")
+    image_root: str = table(
+        "", values.optional_file, "where those paths start (default: the table's folder)", when=on("image_column")
+    )
     categorical: Sequence[str] = table((), several(values.text), "columns to read as categories, whatever they hold")
     numeric: Sequence[str] = table((), several(values.text), "columns to read as numbers; words in them are missing")
     missing: Sequence[str] = table((), several(values.text), "more values that mean missing, as in refused,-999")
@@ -91,8 +111,8 @@ class Config:
 
     validation_share: float = judging(0, number(0, 0.9), "the share of the training rows held out to validate", "task")
     patience: int = judging(0, whole(0), "stop after this many evaluations with no new best; 0 is off", fixed=False)
-    folds: int = judging(0, whole(0, 100), "cross-validate over this many folds; 0 is off", "task")
-    fold: int = judging(0, whole(0, 100), "run only this fold, counted from 1", "task")
+    folds: int | str = judging(0, values.folds, "cross-validate in this many folds; clients leaves each out", "task")
+    fold: int = judging(0, whole(0, 1000), "run only this fold, counted from 1", "task")
     baselines: bool = judging(False, boolean, "also train on pooled data and on each client alone", "task", fixed=False)
     only_client: str = judging("", values.optional_text, "train on this client's rows alone", "task")
 
@@ -139,7 +159,7 @@ class Config:
     )
     decay_time: float = local(0, number(), "rates fall as 1/(1 + round/this); 0 is off")
 
-    recipe: str = run("tuned", one_of("tuned", "cdma-code"), "whose defaults: ours, or those of the cdma-code")
+    recipe: str = run("tuned", one_of(*RECIPES), f"whose defaults: {', '.join(RECIPES)}")
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
     precision: str = run("fp32", one_of("fp32", "bf16", "fp16"), "fp32, or autocast networks to bf16 or fp16")
     reply_precision: str = run("fp32", one_of("fp32", "bf16"), "bf16 halves the replies and the all-reduce")
@@ -164,7 +184,8 @@ class Config:
         passed = {name: getattr(self, name) for name in SETTINGS}
         given = _read({name: value for name, value in passed.items() if value is not NOT_GIVEN and value is not None})
         defaults = {name: setting.default for name, setting in SETTINGS.items() if setting.default is not None}
-        tuned = recipes.settings_for(defaults, given)
+        lent = starting.lent_settings(given, SETTINGS)
+        tuned = recipes.settings_for(defaults, lent | given) | lent
         resolved = _read(defaults | tuned) | given
         resolved["model_args"] = tuned.get("model_args", {}) | resolved["model_args"]
         vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given))
@@ -194,7 +215,7 @@ class Config:
             raise InputError("--fold counts from 1. Leave it out to run all the folds.")
         if self.baselines and self.only_client:
             raise InputError("--only-client is one of the runs that --baselines makes. Leave one of the two out.")
-        if self.fold > self.folds:
+        if isinstance(self.folds, int) and self.fold > self.folds:
             raise InputError(f"--fold {self.fold} needs --folds of at least {max(2, self.fold)}. Give or raise it.")
 
     def _fit_cohort(self) -> None:

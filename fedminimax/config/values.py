@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedminimax.config.catalog import ALL_MODELS, DATASETS, Catalog, normalised
+from fedminimax.config.catalog import ALL_MODELS, DATASETS, Catalog, is_hub_name, normalised
 from fedminimax.config.user_code import Reference
 from fedminimax.errors import InputError, suggestion
 
@@ -125,6 +125,24 @@ def header(value: Any) -> str:
     return word
 
 
+def folds(value: Any) -> int | str:
+    """A number of folds, or `clients`."""
+    if normalised(str(value)) in ("clients", "client", "leave_one_client_out"):
+        return "clients"
+    try:
+        return whole(0, 100)(value)
+    except InputError:
+        raise InputError(f"expected a whole number from 0 to 100, or clients; got {value!r}.") from None
+
+
+def interval(value: Any) -> tuple[float, ...]:
+    """LOW,HIGH, or nothing."""
+    ends = several(number(-1e30))(value)
+    if ends and (len(ends) != 2 or ends[0] >= ends[1]):
+        raise InputError(f"expected the lowest and the highest value, as in 0,4095; got {value!r}.")
+    return ends
+
+
 def text_encoding(value: Any) -> str:
     word = optional_text(value)
     try:
@@ -165,13 +183,21 @@ def dataset(value: Any) -> str:
 
 
 def model(value: Any) -> Any:
-    """A built-in name, `file.py:name`, `package.module:name`, or, from Python, the factory itself."""
+    """A built-in name, one on the hub, `file.py:name`, `package.module:name`, or, from Python, the factory itself."""
     if callable(value):
         return value
     word = text(value)
+    if is_hub_name(word) and not word.endswith(".py"):
+        return word
     if word.endswith(".py") or ":" in word:
         return _code(word, "builds the model, as in model.py:build")
     return ALL_MODELS[word].name
+
+
+def names_hub_model(word: str) -> bool:
+    """A mistyped runs/name is a path, and must not be sent to the hub."""
+    is_local = Path(word).exists() or (Path(word).parent.is_dir() and not word.startswith("timm/"))
+    return is_hub_name(word) and not is_local and not word.endswith((".safetensors", ".pt", ".pth", ".ckpt", ".bin"))
 
 
 def _code(word: str, purpose: str, kind: str = "function") -> str:

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import mmap
 import struct
+import sys
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -27,6 +30,11 @@ Decoder = Callable[[], tuple[Iterable[Pixels], Notes]]
 FORMAT_VERSION = 1
 # A file is the pixels, their description in JSON, and then these: the pixels' length and a checksum.
 FOOTER = struct.Struct("<QI")
+# Without it, Linux refuses a writable map that is larger than the memory.
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+# The files that are mapped, by the address of their first pixel.
+_files: dict[int, Path] = {}
 
 
 def cached(cache_dir: Path, key: Sequence[object], decode: Decoder) -> tuple[Tensor, Notes]:
@@ -46,6 +54,11 @@ def cached(cache_dir: Path, key: Sequence[object], decode: Decoder) -> tuple[Ten
             f"cannot keep the decoded images in {cache_dir} ({error.strerror or error}). "
             "Point --cache-dir at a writable folder with room for them."
         ) from None
+
+
+def file_of(images: Tensor) -> Path | None:
+    """The cache file that these images are read from, if any."""
+    return _files.get(images.untyped_storage().data_ptr()) if images.is_cpu else None
 
 
 def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
@@ -68,10 +81,18 @@ def _write(path: Path, blocks: Iterable[Pixels], notes: Notes) -> None:
 
 def _map(path: Path) -> tuple[Tensor, Notes]:
     # Copy-on-write: torch wants writable memory, and nothing that it writes may reach the file.
-    content = np.memmap(path, dtype=np.uint8, mode="c")
+    with path.open("rb") as file:
+        if sys.platform == "linux":
+            memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | MAP_NORESERVE)
+        else:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    content = np.frombuffer(memory, np.uint8)
     body, footer = content[: -FOOTER.size], content[-FOOTER.size :]
     length, checksum = FOOTER.unpack(footer.tobytes().rjust(FOOTER.size))
     if length >= len(body) or zlib.crc32(body.data) != checksum:
         raise ValueError(f"{path} is damaged")
     shape, notes = json.loads(body[length:].tobytes())
-    return torch.from_numpy(body[:length].reshape(-1, *shape)), notes
+    pixels = body[:length].reshape(-1, *shape)
+    _files[pixels.ctypes.data] = path
+    weakref.finalize(pixels, _files.pop, pixels.ctypes.data, None)
+    return torch.from_numpy(pixels), notes

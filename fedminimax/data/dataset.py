@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.data.streaming import concatenated, fits, taken
 from fedminimax.digest import digest
 
 Indices = NDArray[np.int64]
@@ -31,7 +32,7 @@ class Samples:
     def joined(cls, first: Self, second: Self) -> Self:
         pairs = ((first.owners, second.owners), (first.groups, second.groups))
         names = (None if one is None or other is None else np.concatenate([one, other]) for one, other in pairs)
-        return cls(torch.cat([first.values, second.values]), torch.cat([first.labels, second.labels]), *names)
+        return cls(concatenated(first.values, second.values), torch.cat([first.labels, second.labels]), *names)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -45,15 +46,17 @@ class Samples:
         if isinstance(rows, slice):
             values = self.values[rows].clone()  # A model may change its input in place.
         else:
-            values = self.values.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            values = self.values.index_select(0, rows.flatten().to(self.values.device)).unflatten(0, rows.shape)
+        values = values.to(self.labels.device)
         return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
 
     def select(self, rows: Indices) -> "Samples":
         names = (None if column is None else column[rows] for column in (self.owners, self.groups))
-        return Samples(self.values[rows], self.labels[rows], *names)
+        return Samples(taken(self.values, rows), self.labels[rows], *names)
 
-    def to(self, device: torch.device) -> "Samples":
-        return replace(self, values=self.values.to(device), labels=self.labels.to(device))
+    def to(self, device: torch.device, streamed: bool = False) -> "Samples":
+        """If `streamed`, the values stay where they are, and `inputs` brings them over batch by batch."""
+        return replace(self, values=self.values if streamed else self.values.to(device), labels=self.labels.to(device))
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     # The folder in which a named dataset was found.
     data_dir: str | None = None
+    # Where there are several labels, a class is a combination of them: for each label, 1, 0 or −1 (unknown) by class.
+    findings: dict[str, list[int]] | None = None
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...]) -> Self:
@@ -92,8 +97,12 @@ class Dataset:
         )
 
     def to(self, device: torch.device) -> Self:
-        validation = self.validation and self.validation.to(device)
-        return replace(self, train=self.train.to(device), validation=validation, test=self.test.to(device))
+        parts = (self.train, self.validation, self.test)
+        streamed = not fits(sum(part.values.nbytes for part in parts if part), device)
+        train, test = self.train.to(device, streamed), self.test.to(device, streamed)
+        return replace(
+            self, train=train, validation=self.validation and self.validation.to(device, streamed), test=test
+        )
 
 
 def held_out_rows(labels: Indices, owners: NDArray[Any] | None = None) -> NDArray[np.bool_]:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fedminimax.data.cache import Pixels
+from fedminimax.data.dicom import Levels, dicom_header, dicom_image, is_dicom
 from fedminimax.data.images import covering
 
 Shape = tuple[int, int, int]
@@ -25,6 +26,9 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
+    if is_dicom(path):
+        grey, size = dicom_header(path)
+        return Header(grey, size if max(size) <= LARGEST_KEPT_SIDE else None)
     with Image.open(path) as image:
         grey = _is_grey(image)
         if max(image.size) > LARGEST_KEPT_SIDE:
@@ -34,12 +38,17 @@ def read_header(path: Path) -> Header:
         return Header(grey, (image.height, image.width))
 
 
-def decode(path: Path, shape: Shape) -> Pixels:
+def decode(path: Path, shape: Shape, levels: Levels = ()) -> Pixels:
+    """`levels` are the values of black and white, in images of more than 8 bits and in DICOM."""
     channels, height, width = shape
-    with Image.open(path) as file:
-        _shrink_jpeg(file, DRAFT_MARGIN * max(height, width))
-        ImageOps.exif_transpose(file, in_place=True)
-        image = _over_white(_in_8_bits(file)).convert("L" if channels == 1 else "RGB")
+    mode = "L" if channels == 1 else "RGB"
+    if is_dicom(path):
+        image = dicom_image(path, levels).convert(mode)
+    else:
+        with Image.open(path) as file:
+            _shrink_jpeg(file, DRAFT_MARGIN * max(height, width))
+            ImageOps.exif_transpose(file, in_place=True)
+            image = _over_white(_in_8_bits(file, levels)).convert(mode)
     scaled, (left, top) = covering(image.size, (width, height))
     image = image.resize(scaled, Image.Resampling.BILINEAR).crop((left, top, left + width, top + height))
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
@@ -57,14 +66,17 @@ def _is_grey(image: Image.Image) -> bool:
     return palette[0::3] == palette[1::3] == palette[2::3]
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
+def _in_8_bits(image: Image.Image, levels: Levels) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, not within 0 to {white}")
-    pixels = np.rint(values * (255 / white)).astype(np.uint8)
+    values, (black, white) = np.asarray(image), levels or (0, 1 if image.mode == "F" else 65535)
+    if not black <= values.min() <= values.max() <= white:
+        raise ValueError(
+            f"its values run from {values.min()} to {values.max()}, not within {black:g} to {white:g}; "
+            "see --pixel-range"
+        )
+    pixels = np.rint((values.astype(np.float64) - black) * (255 / (white - black))).astype(np.uint8)
     if "transparency" in image.info:
         pixels[values == image.info["transparency"]] = 255
     return Image.fromarray(pixels)

@@ -5,25 +5,44 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+from warnings import catch_warnings
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 from tqdm import tqdm
 
+from fedminimax.config import Config
+from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.cache import Notes, Pixels, cached, stamps
 from fedminimax.data.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, read_header
+from fedminimax.data.dicom import Levels, is_dicom
 from fedminimax.errors import InputError, describe
 
 Result = TypeVar("Result")
 
-LITTER = ("__macosx", "thumbs.db", "desktop.ini")
-DEFAULT_SIDE = 64
+LITTER = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")
+DEFAULT_SIDE, TIMM_SIDE = 64, 224
+# Twelve bits in a 16-bit file span this many grey levels.
+FAINT = 16
 # Every thread holds a whole photograph, and no more than a block of results waits to be written.
 MOST_THREADS = 8
 FILES_PER_BLOCK = 64
+
+
+class Fault(NamedTuple):
+    path: Path
+    reason: str
+
+
+class UnreadableImagesError(InputError):
+    faults: dict[Path, str]
+
+
+def fallback_side(config: Config) -> int:
+    return TIMM_SIDE if is_hub_name(config.model) else DEFAULT_SIDE
 
 
 def entries(folder: Path) -> list[Path]:
@@ -43,7 +62,9 @@ def files_below(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
+    # A scanner names its files IM0001, or by a number with dots in it.
+    may_be_dicom = not path.suffix.strip(".0123456789") and path.is_file() and os.access(path, os.R_OK)
+    return path.suffix.lower() in IMAGE_SUFFIXES or (may_be_dicom and is_dicom(path))
 
 
 def first_few(names: Sequence[object], most: int = 3) -> str:
@@ -51,7 +72,7 @@ def first_few(names: Sequence[object], most: int = 3) -> str:
 
 
 def read_images(
-    paths: Sequence[Path], cache_dir: Path, shape: Shape | int, fallback: int = DEFAULT_SIDE
+    paths: Sequence[Path], cache_dir: Path, shape: Shape | int, fallback: int = DEFAULT_SIDE, levels: Levels = ()
 ) -> tuple[Tensor, tuple[str, ...]]:
     """The images and any warnings. A number for `shape` is the side, and 0 leaves that to the images too.
 
@@ -60,10 +81,18 @@ def read_images(
 
     def decode_all() -> tuple[Iterator[Pixels], Notes]:
         chosen, warnings = _choose_shape(paths, shape, fallback) if isinstance(shape, int) else (shape, [])
-        return _decoded(paths, chosen), {"warnings": warnings}
+        return _decoded(paths, chosen, levels), {"warnings": warnings}
 
-    images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths)], decode_all)
-    return images, tuple(notes["warnings"])
+    images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths), *levels], decode_all)
+    return images, (*notes["warnings"], *_faintness(paths, images))
+
+
+def _faintness(paths: Sequence[Path], images: Tensor) -> list[str]:
+    some = images[:: max(1, len(images) // FILES_PER_BLOCK)]
+    span = int(some.max() - some.min())
+    if span > FAINT or paths[0].suffix.lower() in (".jpg", ".jpeg"):
+        return []
+    return [f"the images span {span + 1} of 256 grey levels. If their files use few of their bits, give --pixel-range."]
 
 
 def _choose_shape(paths: Sequence[Path], side: int, fallback: int) -> tuple[Shape, list[str]]:
@@ -80,29 +109,33 @@ def _choose_shape(paths: Sequence[Path], side: int, fallback: int) -> tuple[Shap
     return (channels, fallback, fallback), [f"{warning} Choose the side with --image-size."]
 
 
-def _decoded(paths: Sequence[Path], shape: Shape) -> Iterator[Pixels]:
-    failures: list[str] = []
-    for block in _in_blocks(partial(decode, shape=shape), paths):
-        failures += [result for result in block if isinstance(result, str)]
-        if not failures:
+def _decoded(paths: Sequence[Path], shape: Shape, levels: Levels) -> Iterator[Pixels]:
+    faults: list[Fault] = []
+    for block in _in_blocks(partial(decode, shape=shape, levels=levels), paths):
+        faults += [result for result in block if isinstance(result, Fault)]
+        if not faults:
             yield np.stack(block)
-    if failures:
-        raise InputError(
-            f"cannot read {len(failures):,} of the {len(paths):,} images: {first_few(failures)}. "
-            "Replace or remove them."
+    if faults:
+        named = first_few([f"{path} ({reason})" for path, reason in faults])
+        error = UnreadableImagesError(
+            f"cannot read {len(faults):,} of the {len(paths):,} images: {named}. Replace or remove them."
         )
+        error.faults = dict(faults)
+        raise error
 
 
-def _in_blocks(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterator[list[Result | str]]:
-    """What `read` gives for each file, or else the file's name and fault."""
+def _in_blocks(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterator[list[Result | Fault]]:
+    """What `read` gives for each file, or else its fault."""
 
-    def attempt(path: Path) -> Result | str:
+    def attempt(path: Path) -> Result | Fault:
         try:
             return read(path)
+        except InputError:
+            raise
         except UnidentifiedImageError:
-            return f"{path} (not an image)"
-        except Exception as error:  # Each of Pillow's formats fails in its own way.
-            return f"{path} ({describe(error)})"
+            return Fault(path, "not an image")
+        except Exception as error:  # Each format fails in its own way.
+            return Fault(path, str(error) if type(error) is ValueError else describe(error))
 
     Image.init()  # Left to the threads, one could find the list of formats half filled.
     with (
@@ -111,5 +144,7 @@ def _in_blocks(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterato
     ):
         for start in range(0, len(paths), FILES_PER_BLOCK):
             block = paths[start : start + FILES_PER_BLOCK]
-            yield list(pool.map(attempt, block))
+            with catch_warnings(action="ignore", category=UserWarning):  # pydicom remarks on every odd tag.
+                results = list(pool.map(attempt, block))
+            yield results
             bar.update(len(block))

@@ -11,7 +11,7 @@ from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.dataset import Dataset, Samples, held_out_rows
 from fedminimax.data.decoding import Shape
 from fedminimax.data.folder_layout import layout_of
-from fedminimax.data.image_files import DEFAULT_SIDE, files_below, first_few, is_image, read_images
+from fedminimax.data.image_files import DEFAULT_SIDE, fallback_side, files_below, first_few, is_image, read_images
 from fedminimax.errors import InputError
 
 
@@ -27,7 +27,8 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
 
     # Training rows come first in the cache, so that each part is a slice of it and not a copy.
     order, count = np.argsort(in_test, kind="stable"), int((~in_test).sum())
-    values, size_warnings = read_images([rows[row][0] for row in order], Path(config.cache_dir), config.image_size)
+    paths, levels = [rows[row][0] for row in order], tuple(config.pixel_range)
+    values, size_warnings = read_images(paths, Path(config.cache_dir), config.image_size, fallback_side(config), levels)
     ordered_labels = torch.from_numpy(labels[order])
     train, test = (Samples(values[part], ordered_labels[part]) for part in (slice(count), slice(count, None)))
     warnings = [*layout.warnings, *size_warnings]

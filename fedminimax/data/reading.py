@@ -34,6 +34,8 @@ def read_dataset(config: Config) -> Dataset:
         raise InputError(
             "--test-data goes with a table. Put test rows in an .npz as x_test, or in a folder named test."
         )
+    if config.image_column and kind != "table":
+        raise InputError("--image-column needs the table that lists the images. Give its file as --dataset.")
     if kind in SPLITTING_READERS:
         dataset = _at_image_size(pkgutil.resolve_name(SPLITTING_READERS[kind])(config), config)
     else:
@@ -54,7 +56,7 @@ def _read(kind: str, config: Config) -> Dataset:
 
 
 def _at_image_size(dataset: Dataset, config: Config) -> Dataset:
-    if not config.image_size:
+    if not config.image_size or config.image_column:
         return dataset
     shape = dataset.train.shape
     # Floats are used as given, so they may have their channels last.
@@ -64,7 +66,8 @@ def _at_image_size(dataset: Dataset, config: Config) -> Dataset:
             f"has shape {shape}. Leave --image-size out."
         )
     train, test = (replace(part, values=_resized(part.values, config)) for part in (dataset.train, dataset.test))
-    return replace(dataset, train=train, test=test)
+    validation = dataset.validation and replace(dataset.validation, values=_resized(dataset.validation.values, config))
+    return replace(dataset, train=train, validation=validation, test=test)
 
 
 def _resized(images: Tensor, config: Config) -> Tensor:

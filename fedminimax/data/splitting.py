@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedminimax.config import Config
+from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import SPLIT_SEED, TEST_SHARE, Dataset, Indices, Samples
 from fedminimax.errors import InputError
 
-TRAIN, VALIDATION, TEST = range(3)
+UNUSED, TRAIN, VALIDATION, TEST = range(-1, 3)
+MOST_FOLDS = 1000
 Names = NDArray[Any] | None
 
 
@@ -21,12 +23,14 @@ def roles(config: Config, labels: Indices, owners: Names, groups: Names, given: 
     Both are stratified by client and label, and a group's rows stay together. `given` is the data's own split, which
     gains validation rows only if it has none.
     """
-    if given is None:
+    if given is None and isinstance(config.folds, int):
         places = _places(labels, owners, groups, salt=0)
         testing = (
             (places * config.folds).astype(int) == max(config.fold, 1) - 1 if config.folds else places < TEST_SHARE
         )
         given = np.where(testing, TEST, TRAIN)
+    elif given is None:
+        given = _one_client_out(max(config.fold, 1), owners, groups)
     result = given.copy()
     if config.validation_share and VALIDATION not in given:
         rest = np.flatnonzero(given == TRAIN)
@@ -40,11 +44,14 @@ def resplit(dataset: Dataset, config: Config) -> Dataset:
     """Apply `--folds` and `--validation-share` to data that came as training and test rows."""
     if not (config.folds or config.validation_share):
         return dataset
+    if dataset.validation:
+        config = adapted(config, validation_share=0)
     # The data's own test set is never trained on, so folds leave it out.
     rows = Samples.joined(dataset.train, dataset.test) if config.folds and not dataset.own_test else dataset.train
     given = None if config.folds else np.full(len(rows), TRAIN)
     assigned = roles(config, rows.labels.numpy(), rows.owners, rows.groups, given)
     train, validation, test = by_role(rows, assigned)
+    validation = dataset.validation or validation
     return replace(dataset, train=train, validation=validation, test=test if config.folds else dataset.test)
 
 
@@ -57,6 +64,36 @@ def check_parts(dataset: Dataset, config: Config) -> None:
     for part, samples in (("train on", dataset.train), ("test on", dataset.test)):
         if not len(samples):
             raise InputError(f"the split leaves no row to {part}. Add rows{', or lower --folds' * bool(config.folds)}.")
+
+
+def thinning_order(labels: Indices, owners: Names, positive: NDArray[np.bool_]) -> Indices:
+    """The positive rows, such that any first few are spread evenly over classes and clients."""
+    places = _places(labels, owners, None, salt=2)
+    if owners is not None:
+        # A client without negatives would otherwise vanish.
+        places[_last_of_its_client(places, owners) & ~np.isin(owners, owners[~positive])] = -1
+    rows = np.flatnonzero(positive)
+    return rows[np.argsort(places[rows], kind="stable")]
+
+
+def _one_client_out(fold: int, owners: Names, groups: Names) -> Indices:
+    """The client tests. Its groups' rows at other clients are not used, since the model would know those patients."""
+    names = np.unique(owners) if owners is not None else np.array([])
+    if owners is None or not 2 <= len(names) <= MOST_FOLDS:
+        raise InputError(
+            f"--folds clients needs data that names 2 to {MOST_FOLDS:,} clients, and this names {len(names):,}. Give "
+            "--client-column, a folder of tables or an .npz with `client`; or a number of folds."
+        )
+    if fold > len(names):
+        raise InputError(f"--fold {fold} is more than the {len(names)} clients. Lower it.")
+    testing = owners == names[fold - 1]
+    known = testing if groups is None else np.isin(groups, groups[testing])
+    if emptied := [str(name) for name in np.setdiff1d(names, owners[testing | ~known])]:
+        raise InputError(
+            f"every group at {emptied[0]} is also at {names[fold - 1]}, so one cannot validate the other. If each "
+            "client numbers its groups by itself, put the client's name into --group-column's values."
+        )
+    return np.where(testing, TEST, np.where(known, UNUSED, TRAIN))
 
 
 def _places(labels: Indices, owners: Names, groups: Names, salt: int) -> NDArray[np.float64]:

@@ -39,7 +39,7 @@ class Game:
         self.size = sum(self._sizes)
         self.primal_slots = sum(slot.part in task.primal for slot in self.slots)
         self.primal_size = sum(self._sizes[: self.primal_slots])
-        self._constrained = type(task).project is not Task.project
+        self._constrained = task.is_constrained
 
     def computing(self) -> AbstractContextManager[object]:
         """Within it, networks run at --precision."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedminimax.config import Config, user_code
-from fedminimax.config.catalog import GANS, MODELS, Catalog
+from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
 from fedminimax.errors import InputError, describe
+from fedminimax.models.batch_norm import set_batch_norm
+from fedminimax.models.fine_tuning import FineTuning
+from fedminimax.models.hub import hub_model
 from fedminimax.models.quantizing import quantize
 
 
-def build_classifier(config: Config, examples: Tensor, classes: int) -> nn.Module:
+def build_classifier(config: Config, examples: Tensor, classes: int, tuning: FineTuning | None = None) -> nn.Module:
     """A network with a score per class, or with a single score when there are two classes."""
     arguments = dict(config.model_args)
     outputs = arguments.pop("outputs", classes)
@@ -27,6 +31,8 @@ def build_classifier(config: Config, examples: Tensor, classes: int) -> nn.Modul
             f"{_named(config)} must give a tensor of shape ({len(examples)}, {classes}) for {len(examples)} samples, "
             f"and gives {shape or type(scores).__name__}. End it with a layer of `outputs` units."
         )
+    if tuning:
+        tuning.apply(network, examples)
     if config.quantize == "int8":
         quantize(network, examples)
     return network
@@ -44,9 +50,10 @@ def build_gan(config: Config, image_shape: tuple[int, ...], classes: int) -> nn.
     parts = dict(pair.named_children())
     if not {"generator", "discriminator"} <= set(parts):
         raise InputError(f"{_named(config)} must return a module that has a `generator` and a `discriminator`.")
-    if config.loss == "wgan_gp" and batch_norms(parts["discriminator"]):
+    if config.loss == "wgan_gp" and config.batch_norm == "train" and batch_norms(parts["discriminator"]):
         raise InputError(
-            "WGAN-GP's penalty is per sample, and BatchNorm mixes samples. Take it out of the discriminator."
+            "WGAN-GP's penalty is per sample, and BatchNorm mixes samples. Take it out of the discriminator, or give "
+            "--batch-norm group."
         )
     for name, given, wanted in (("generator", (latent_size,), image_shape), ("discriminator", image_shape, (outputs,))):
         shape = getattr(_try_on(config, parts[name], torch.zeros(2, *given)), "shape", ())
@@ -65,6 +72,8 @@ def _named(config: Config) -> str:
 
 def _factory(config: Config, built_in: Catalog) -> Callable[..., Any]:
     model = config.model
+    if is_hub_name(model) and built_in is MODELS:
+        return partial(hub_model, str(model))
     if isinstance(model, str):
         if ":" not in model and model not in built_in:
             raise InputError(f"--task {config.task} cannot use --model {model}. Use {', '.join(built_in.names)}.")
@@ -92,7 +101,9 @@ def _call(config: Config, factory: Callable[..., Any], /, *positional: Any, **ke
     if not isinstance(network, nn.Module):
         raise InputError(f"{_named(config)} returned {type(network).__name__}. It must return a torch.nn.Module.")
     # Ranks take the place of DataParallel, whose prefix would also end up in every saved key.
-    return network.module if isinstance(network, nn.DataParallel) else network
+    network = network.module if isinstance(network, nn.DataParallel) else network
+    set_batch_norm(network, config.batch_norm)
+    return network
 
 
 def _try_on(config: Config, network: nn.Module, examples: Tensor) -> Any:

@@ -14,7 +14,7 @@ from fedminimax.errors import InputError, flag
 # A project may move, or be mounted elsewhere on another node. Code is known by its file's name, and data by its
 # contents, which the checkpoint compares.
 CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights")
-DATA_SETTINGS = ("dataset", "test_data")
+DATA_SETTINGS = ("dataset", "test_data", "image_root", "init")
 
 
 def launch_of(config: Config) -> Launch:

@@ -30,6 +30,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
         "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "
         f"{len(data.test):,} test rows of shape {data.train.shape}",
+        **({"model": "; ".join(task.tuning.notes)} if task.tuning.notes else {}),
         "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
         f"batch {config.batch_size}, {rates}",

@@ -18,9 +18,10 @@ from fedminimax.models.sampler import Sampler
 from fedminimax.randomness import borrowed_generators
 from fedminimax.runs.finding import status_of
 from fedminimax.runs.folder import FORMAT, holds_a_run
+from fedminimax.tasks.two_classes import FINDINGS_FORMAT
 
 # Rebuilding a network needs no more, so it works where the run's data is gone.
-MODEL_SETTINGS = ("model", "loss", "quantize", "width", "latent_size", "conditional")
+MODEL_SETTINGS = ("model", "loss", "quantize", "width", "latent_size", "conditional", "batch_norm")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class SavedModel:
     sampler: Sampler | None
     # What the user should know before relying on it.
     warning: str
+    # Where the network has a logit for each of several labels, their names and decisions.
+    findings: dict[str, Decision | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,16 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     network.to(device).eval()
     decision = Decision(**facts["decision"]) if facts.get("decision") else None
     dtype, encoding = facts.get("input_dtype"), facts.get("encoding")
-    return SavedModel(path, settings, network, shape, classes, outcomes, dtype, encoding, decision, sampler, stale)
+    findings = _findings(facts["findings"], path) if "findings" in facts else None
+    return SavedModel(
+        path, settings, network, shape, classes, outcomes, dtype, encoding, decision, sampler, stale, findings
+    )
+
+
+def _findings(saved: dict[str, Any], path: Path) -> dict[str, Decision | None]:
+    if saved["format"] > FINDINGS_FORMAT:
+        raise InputError(f"{path} holds its labels in a way that this release does not read. Upgrade fedminimax.")
+    return {name: fitted and Decision([name], **fitted) for name, fitted in saved["labels"].items()}
 
 
 def _model_config(settings: dict[str, Any], path: Path) -> Config:

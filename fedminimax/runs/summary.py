@@ -8,6 +8,8 @@ MOST_CLIENTS_SHOWN = 20
 
 
 def describe_report(report: Mapping[str, Any]) -> str:
+    if "labels" in report:
+        return _describe_labels(report)
     test, clients = report["test"], report["clients"]
     lines = [
         f"Test set: {test['rows']:,} row{'s' * (test['rows'] > 1)}, {test['positives']:,} positive. AUC {_auc(test)}, "
@@ -29,6 +31,21 @@ def describe_report(report: Mapping[str, Any]) -> str:
             lines.append(f"({len(rows)} of {len(clients):,} clients; report.json has them all)")
     if (worst := report["worst_client"]) is not None:
         lines.append(f"Worst client: {shown(worst)}, AUC {_auc(clients[worst])}.")
+    return "\n".join(lines)
+
+
+def _describe_labels(report: Mapping[str, Any]) -> str:
+    test, rates = report["test"], ("sensitivity", "specificity", "precision")
+    rows = [
+        [name, own["test"]["rows"], own["test"]["positives"], _auc(own["test"]), *map(own["test"].get, rates)]
+        for name, own in report["labels"].items()
+    ]
+    lines = [
+        f"Test set: {test['rows']:,} rows. Macro AUC {shown(test['auc'])}.",
+        table(["label", "known", "positive", "AUC", *rates], rows),
+    ]
+    if (worst := report["worst_client"]) is not None:
+        lines.append(f"Worst client: {shown(worst)}, macro AUC {shown(report['clients'][worst]['auc'])}.")
     return "\n".join(lines)
 
 

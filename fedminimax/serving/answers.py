@@ -2,17 +2,23 @@
 
 from torch import Tensor
 
-from fedminimax.runs.saved import SavedModel
+from fedminimax.runs.saved import Decision, SavedModel
 from fedminimax.tasks.scoring import logit
 
 
 def answers(model: SavedModel, outputs: Tensor) -> dict[str, Tensor]:
-    """`prediction` is an index into `prediction_names`."""
+    """`prediction` is an index into `prediction_names`. Of several labels, each has its own `score_LABEL` and so on."""
+    if model.findings:
+        labels = zip(model.findings.items(), outputs.unbind(-1), strict=True)
+        return {f"{key}_{name}": x for (name, own), score in labels for key, x in _decided(score, own).items()}
     if model.outcomes > 2:
         probabilities = outputs[:, : model.outcomes].softmax(-1)
         return {"prediction": probabilities.argmax(-1), "score": probabilities.amax(-1), "probabilities": probabilities}
-    # The log-odds, because probabilities saturate and tie.
-    score, decision = logit(outputs), model.decision
+    return _decided(logit(outputs), model.decision)
+
+
+def _decided(score: Tensor, decision: Decision | None) -> dict[str, Tensor]:
+    """The score is the log-odds, because probabilities saturate and tie."""
     if decision is None:
         return {"score": score}
     probability = (decision.slope * score + decision.intercept).sigmoid()

@@ -30,7 +30,11 @@ def largest_gap(content: bytes, encoder: onnx.ModelProto | None, pipeline: Pipel
                 feed = {column.name: _cells(column, count) for column in encoder.graph.input}
                 inputs = [torch.from_numpy(_session(encoder.SerializeToString()).run(["encoded"], feed)[0])]
             with torch.no_grad():
-                expected = {name: x.double().numpy() for name, x in pipeline(*inputs).items() if name != "prediction"}
+                expected = {
+                    name: x.double().numpy()
+                    for name, x in pipeline(*inputs).items()
+                    if not name.startswith("prediction")
+                }
             for wanted, actual in zip(expected.values(), session.run(list(expected), feed), strict=True):
                 scale = 1 if actual.dtype == np.uint8 else np.maximum(1, np.abs(wanted))
                 gaps.append((np.abs(actual.reshape(wanted.shape) - wanted) / scale).max())

@@ -24,7 +24,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
     rows = read_rows(model, path, reading)
     if not len(rows.values):
         raise InputError(f"{path} has no rows. Give a file with at least one.")
-    outputs = _outputs(model.network.eval(), rows.values)
+    outputs = outputs_of(model.network.eval(), rows.values)
     columns = _columns(model, outputs)
     columns = columns if rows.samples is None else columns[rows.samples]
     renamed = clear_of(rows.cells.columns, columns.columns)
@@ -36,7 +36,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
 
 
 @torch.no_grad()
-def _outputs(network: nn.Module, values: Tensor) -> Tensor:
+def outputs_of(network: nn.Module, values: Tensor) -> Tensor:
     samples, weight = Samples(values, torch.empty(len(values))), next(network.parameters())
     size = rows_per_pass(samples)
     with exact_kernels():

@@ -1,7 +1,7 @@
 """Reading the rows to predict on, as the model's training rows were read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,17 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
-from fedminimax.config.settings import READING_SETTINGS
+from fedminimax.config.settings import IMAGE_SETTINGS, NEW_ROW_SETTINGS, READING_SETTINGS
 from fedminimax.data import can
 from fedminimax.data.dataset import Indices
 from fedminimax.data.image_files import files_below, first_few, is_image, read_images
 from fedminimax.data.images import resized
 from fedminimax.data.npz import read_inputs
-from fedminimax.data.tables import encode_file
+from fedminimax.data.tables import encode_file, listed_images
 from fedminimax.errors import InputError, flag, suggestion
+from fedminimax.metrics.binary import Flags
 from fedminimax.runs.saved import SavedModel
+from fedminimax.serving.listed_rows import Chooser, image_shape, read_listed
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Rows:
     # Where rows share a sample, each row's.
     samples: Indices | None = None
 
+    def only(self, chosen: Flags) -> "Rows":
+        return (
+            self
+            if chosen.all()
+            else replace(self, cells=self.cells.filter(chosen), values=self.values[np.flatnonzero(chosen)])
+        )
+
+
+def every_row(cells: pl.DataFrame) -> Flags:
+    return np.ones(len(cells), bool)
+
 
 def input_kind(model: SavedModel) -> str:
     """One of: table, can, pixels, floats."""
@@ -40,6 +53,10 @@ def input_kind(model: SavedModel) -> str:
         if model.encoding["format"] > can.FORMAT:
             raise InputError(f"{model.path} reads CAN logs in a way that this release does not. Upgrade fedminimax.")
         return "can"
+    if model.encoding and model.encoding["kind"] == "images":
+        if model.encoding["format"] > listed_images.FORMAT:
+            raise InputError(f"{model.path} reads images in a way that this release does not. Upgrade fedminimax.")
+        return "pixels"
     if model.encoding:
         return "table"
     if model.input_dtype:
@@ -49,26 +66,35 @@ def input_kind(model: SavedModel) -> str:
     return "floats" if dataset == "digits" or dataset.lower().endswith(".npz") else "pixels"
 
 
-def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> Rows:
-    if unknown := [name for name in reading if name not in READING_SETTINGS]:
-        hint = suggestion(unknown[0], READING_SETTINGS)
-        raise InputError(f"predict has no setting {unknown[0]!r}.{hint} It takes: {', '.join(READING_SETTINGS)}.")
+def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose: Chooser = every_row) -> Rows:
+    if unknown := [name for name in reading if name not in NEW_ROW_SETTINGS]:
+        hint = suggestion(unknown[0], NEW_ROW_SETTINGS)
+        raise InputError(f"predict has no setting {unknown[0]!r}.{hint} It takes: {', '.join(NEW_ROW_SETTINGS)}.")
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the file or folder of the rows to predict on.")
-    config, kind = Config(**reading), input_kind(model)
+    config, kind = Config(**{"pixel_range": model.settings.get("pixel_range", ()), **reading}), input_kind(model)
+    used: tuple[str, ...] = ()
     if kind == "table":
         assert model.encoding is not None
         cells, values, warnings = encode_file(path, model.encoding, config)
-        return Rows(cells, values, list(warnings))
-    if kind == "can":
+        rows, used = Rows(cells, values, list(warnings)).only(choose(cells)), READING_SETTINGS
+    elif kind == "can":
         rows = _frames(path, model.input_shape[-1])
     elif path.is_dir() or is_image(path):
-        rows = _images(model, path, Path(config.cache_dir))
+        rows, used = _images(model, path, config, choose), ("pixel_range",)
     elif path.suffix.lower() == ".npz":
-        rows = _arrays(model, path)
+        values = fitted_arrays(model, path, read_inputs(path))
+        rows = Rows(pl.DataFrame({"row": np.arange(len(values))}), values, [])
+    elif model.encoding or config.image_column:
+        rows, used = Rows(*read_listed(model, path, config, choose)), NEW_ROW_SETTINGS
     else:
-        raise InputError(f"the run trained on images or arrays, and {path.name} is neither. Give a folder or an .npz.")
-    rows.warnings.extend(f"{flag(name)} is ignored: the model does not read tables." for name in reading)
+        raise InputError(
+            f"the run trained on images or arrays, and {path.name} is neither. Give a folder or an .npz, or "
+            "--image-column for a table that lists images."
+        )
+    for name in (name for name in reading if name not in used):
+        reason = "these rows list no images" if name in IMAGE_SETTINGS else "the model does not read tables"
+        rows.warnings.append(f"{flag(name)} is ignored: {reason}.")
     return rows
 
 
@@ -91,10 +117,8 @@ def _frames(path: Path, size: int) -> Rows:
     return Rows(table, values, warnings, table["window"].to_numpy())
 
 
-def _images(model: SavedModel, path: Path, cache_dir: Path) -> Rows:
-    shape = model.input_shape
-    if len(shape) != 3 or shape[0] not in (1, 3):
-        raise InputError(f"the model takes arrays of shape {shape}, not images. Give an .npz that holds them as x.")
+def _images(model: SavedModel, path: Path, config: Config, choose: Chooser) -> Rows:
+    shape = image_shape(model)
     files = list(files_below(path)) if path.is_dir() else [path]
     if not (images := [file for file in files if is_image(file)]):
         raise InputError(f"{path} holds no images. Name a folder with files ending in {', '.join(IMAGE_SUFFIXES)}.")
@@ -104,11 +128,13 @@ def _images(model: SavedModel, path: Path, cache_dir: Path) -> Rows:
         warnings.append("the model trained on floats, and pixels reach it in [−1, 1]. For another scale, give an .npz.")
     names = [image.relative_to(path).as_posix() if path.is_dir() else image.name for image in images]
     printable = [name.encode(errors="backslashreplace").decode() for name in names]
-    return Rows(pl.DataFrame({"file": printable}), read_images(images, cache_dir, shape)[0], warnings)
+    chosen = choose(cells := pl.DataFrame({"file": printable}))
+    images = [image for image, wanted in zip(images, chosen, strict=True) if wanted]
+    values, notes = read_images(images, Path(config.cache_dir), shape, levels=tuple(config.pixel_range))
+    return Rows(cells.filter(chosen), values, [*warnings, *notes])
 
 
-def _arrays(model: SavedModel, path: Path) -> Rows:
-    values = read_inputs(path)
+def fitted_arrays(model: SavedModel, path: Path, values: Tensor) -> Tensor:
     if model.settings.get("image_size") and values.dim() == 4:
         values = resized(values, model.settings["image_size"])
     if values.shape[1:] != model.input_shape:
@@ -118,4 +144,4 @@ def _arrays(model: SavedModel, path: Path) -> Rows:
     dtype = str(values.dtype).removeprefix("torch.")
     if model.input_dtype not in (None, dtype) and model.settings["dataset"] != "digits":
         raise InputError(f"{path}: x is {dtype}, and the model trained on {model.input_dtype}. Convert it.")
-    return Rows(pl.DataFrame({"row": np.arange(len(values))}), values, [])
+    return values

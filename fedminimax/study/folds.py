@@ -4,11 +4,15 @@ import math
 import statistics
 from dataclasses import replace
 
+import numpy as np
+
 from fedminimax.config import Config
+from fedminimax.data import Dataset
 from fedminimax.job import Job, Result
 from fedminimax.runs.finding import refuse_changes
 from fedminimax.runs.plan import describe_run
 from fedminimax.runs.progress import warn
+from fedminimax.runs.summary import shown
 from fedminimax.study.baselines import run_with_baselines
 from fedminimax.study.parent import Parent, as_parent
 
@@ -33,21 +37,31 @@ def cross_validate(job: Job, config: Config) -> Result:
         parent.say(
             f"{describe_run(first.engine, first.partition, job.communicator.world_size)}\n{'out':<8} {parent.path}"
         )
+        count = config.folds if isinstance(config.folds, int) else 0
+        held_out = [] if count else _clients(first.task.dataset)
+        count = count or len(held_out)
         del first
         rows: list[dict[str, float]] = []
-        for fold in range(1, config.folds + 1):
+        for fold in range(1, count + 1):
             part = job.carried_on(parent.part(config, f"fold-{fold}", fold=fold))
-            outcome = run_with_baselines(job, part, title=f"fold {fold} of {config.folds}")
+            tested = f", tested at {shown(held_out[fold - 1])}" if held_out else ""
+            outcome = run_with_baselines(job, part, title=f"fold {fold} of {count}{tested}")
             if not outcome.finished:
                 parent.out_of_time = True
                 break
             rows.append({"fold": fold, **outcome.headline})
         else:
-            _publish(parent, rows)
+            _publish(parent, rows, held_out)
     return replace(outcome.result, config=config, folder=parent.path, metrics=rows)
 
 
-def _publish(parent: Parent, rows: list[dict[str, float]]) -> None:
+def _clients(dataset: Dataset) -> list[str]:
+    """In the order in which the folds leave them out."""
+    parts = (part for part in (dataset.train, dataset.validation, dataset.test) if part)
+    return list(map(str, np.unique(np.concatenate([part.owners for part in parts if part.owners is not None]))))
+
+
+def _publish(parent: Parent, rows: list[dict[str, float]], held_out: list[str]) -> None:
     names = list(dict.fromkeys(name for row in rows for name in row))
     table: list[list[str | float]] = [[row.get(name, math.nan) for name in names] for row in rows]
     columns = [[row[name] for row in rows if not math.isnan(row.get(name, math.nan))] for name in names[1:]]
@@ -55,6 +69,10 @@ def _publish(parent: Parent, rows: list[dict[str, float]]) -> None:
     table.append(
         ["deviation", *(float(statistics.stdev(column)) if len(column) > 1 else math.nan for column in columns)]
     )
+    if held_out:
+        names.insert(1, "held_out")
+        for row, client in zip(table, [*held_out, "", ""], strict=True):
+            row.insert(1, client)
     parent.publish("folds.csv", names, table)
     if any(len(column) < len(rows) for column in columns):
         parent.say("A mean leaves out the folds in which its figure is undefined.")

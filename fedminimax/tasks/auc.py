@@ -4,10 +4,13 @@ With a score s in [0, 1] and the positive share p, minimise over (network, a, b)
 
     (1−p)(s−a)²·[pos] + p(s−b)²·[neg] + 2(1+α)·(p·s·[neg] − (1−p)·s·[pos]) − p(1−p)·α²
 
-Nothing is divided by a count within the batch, so a client may hold a single class.
+Nothing is divided by a count within the batch, so a client may hold a single class. The margin loss (Yuan, Yan, Sonka,
+Yang, ICCV 2021) has 2α·(p(1−p)·m + p·s·[neg] − (1−p)·s·[pos]) as its third term, and α ≥ 0. Of several labels, each has
+its own a, b, α and p.
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -18,61 +21,94 @@ from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import roc_curve
+from fedminimax.tasks.findings import masked_mean
 from fedminimax.tasks.scoring import as_rows, constant_outputs, logit, only_kind, positive_classes, rarest_class
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point
 from fedminimax.tasks.two_classes import TwoClasses
 
 
 class Auc(TwoClasses):
-    is_positive: Tensor
-    settings = (*LEARNING_SETTINGS, "positive", "dual_lr", "quantize")
+    settings = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "margin", "dual_lr", "quantize")
+    loss_names = ("auc_square", "auc_margin")
+    p: float | Tensor
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        if not config.positive and len(dataset.classes) > 2 and kind_of(config.dataset) in TABULAR:
-            # In a table, the rarest of several labels is as often a slip of the pen as a finding.
-            sizes = [f"{name!r} ({size:,})" for name, size in zip(dataset.classes, dataset.class_sizes(), strict=True)]
-            raise InputError(
-                f"the label has {len(sizes)} values: {', '.join(sizes[:12])}. Name the positive ones with --positive, "
-                "or use --task classify."
-            )
-        super().__init__(adapted(config, positive=config.positive or rarest_class(dataset)), dataset)
-        self.is_positive = positive_classes(dataset, self.config.positive)
-        self.p = self.is_positive[dataset.train.labels].double().mean().item()
-        self.model = self.classifier(outputs=2)
-        self.a, self.b, self.alpha = (nn.Parameter(torch.zeros(1)) for _ in range(3))
+        super().__init__(config if dataset.findings else _with_positive(config, dataset), dataset)
+        if self.findings:
+            self.p, self.summary = self.findings.shares, f"{len(self.findings)} labels"
+        else:
+            self.is_positive = positive_classes(dataset, self.config.positive)
+            self.p = self.is_positive[dataset.train.labels].double().mean().item()
+            reason = "" if config.positive else " (the rarest; --positive changes it)"
+            labels = ",".join(map(str, self.config.positive))
+            self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"
+            self._check_sides(self.is_positive)
+        self.margin = config.margin if self.config.loss == "auc_margin" else None
+        self.summary += f", margin {self.margin:g}" if self.margin else ""
+        self.model = self.classifier(outputs=len(self.findings) if self.findings else 2)
+        self.a, self.b, self.alpha = (nn.Parameter(torch.zeros(len(self.findings or [1]))) for _ in range(3))
         self.primal = {"network": self.model, "a": self.a, "b": self.b}
         self.dual = {"alpha": self.alpha}
-        reason = "" if config.positive else " (the rarest; --positive changes it)"
-        labels = ",".join(map(str, self.config.positive))
-        self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"
-        for part, samples in (("test", dataset.test), ("validation", dataset.validation)):
-            if samples and (kind := only_kind(self.is_positive, samples)):
-                if part == "validation" and config.patience:
+
+    def _check_sides(self, is_positive: Tensor) -> None:
+        for part, samples in (("test", self.dataset.test), ("validation", self.dataset.validation)):
+            if samples and (kind := only_kind(is_positive, samples)):
+                if part == "validation" and self.config.patience:
                     raise InputError(
                         f"--patience has no AUC to go by: every validation row is {kind}. Raise --validation-share."
                     )
                 self.warnings.append(f"every {part} row is {kind}, so the {part} AUC is undefined.")
 
     def losses(self, point: Point, batch: Batch) -> Losses:
-        scores = logit(as_rows(point.run("network", batch.inputs), batch.labels)).sigmoid()
-        return Losses(self._loss(scores, self.is_positive[batch.labels], point["a"], point["b"], point["alpha"]))
+        outputs = as_rows(point.run("network", batch.inputs), batch.labels)
+        return Losses(self._loss_of(outputs, batch.labels, point["a"], point["b"], point["alpha"]))
+
+    def _loss_of(self, outputs: Tensor, labels: Tensor, *scalars: Tensor) -> Tensor:
+        if self.findings:
+            scores, marks = self.findings.logits(outputs).sigmoid(), self.findings.marks[labels]
+            return masked_mean(self._loss(scores, marks == 1, *(each.unsqueeze(-2) for each in scalars)), marks)
+        assert self.is_positive is not None
+        return self._loss(logit(outputs).sigmoid(), self.is_positive[labels], *scalars)
 
     def _loss(self, s: Tensor, positive: Tensor, a: Tensor, b: Tensor, alpha: Tensor) -> Tensor:
         p = self.p
         signed = p - positive.to(s.dtype)  # −(1−p) for a positive, p for a negative
         spread = signed.abs() * (s - torch.where(positive, a, b)).square()
-        return spread + (1 + alpha) * (2 * signed * s) - p * (1 - p) * alpha.square()
+        gap = 2 * alpha * (p * (1 - p) * self.margin + signed * s) if self.margin else (1 + alpha) * (2 * signed * s)
+        return spread + gap - p * (1 - p) * alpha.square()
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.margin is not None
+
+    def project(self, variables: Mapping[str, Tensor]) -> None:
+        variables["alpha"].clamp_(min=0)
 
     def evaluate(self, samples: Samples) -> Evaluation:
-        logits = logit(self.outputs(self.model, samples))
-        scores, positive = logits.sigmoid(), self.is_positive[samples.labels]
-        test_loss = self._loss(scores, positive, self.a, self.b, self.alpha).mean().item()
+        outputs = self.outputs(self.model, samples)
+        test_loss = self._loss_of(outputs, samples.labels, self.a, self.b, self.alpha).mean().item()
+        if self.findings:
+            aucs, undefined = self.findings.aucs(outputs, samples)
+            return Evaluation(aucs | {"test_loss": test_loss}, collapse=constant_outputs(outputs), undefined=undefined)
+        assert self.is_positive is not None
         if only_kind(self.is_positive, samples):
             return Evaluation({"auc": math.nan, "test_loss": test_loss}, undefined=("auc",))
+        logits, positive = logit(outputs), self.is_positive[samples.labels]
         # Saturated scores tie where their logits still rank.
         roc = roc_curve(logits, positive)
-        collapse = constant_outputs(logits) or _saturation(scores, positive)
+        collapse = constant_outputs(logits) or _saturation(logits.sigmoid(), positive)
         return Evaluation({"auc": roc.auc, "test_loss": test_loss}, roc, collapse)
+
+
+def _with_positive(config: Config, dataset: Dataset) -> Config:
+    if not config.positive and len(dataset.classes) > 2 and kind_of(config.dataset) in TABULAR:
+        # In a table, the rarest of several labels is as often a slip of the pen as a finding.
+        sizes = [f"{name!r} ({size:,})" for name, size in zip(dataset.classes, dataset.class_sizes(), strict=True)]
+        raise InputError(
+            f"the label has {len(sizes)} values: {', '.join(sizes[:12])}. Name the positive ones with --positive, "
+            "or use --task classify."
+        )
+    return adapted(config, positive=config.positive or rarest_class(dataset))
 
 
 def _saturation(scores: Tensor, positive: Tensor) -> str:

@@ -10,36 +10,44 @@ from fedminimax.config import Config
 from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
+from fedminimax.data.findings import UNKNOWN
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
+from fedminimax.tasks.findings import Loss
 from fedminimax.tasks.scoring import as_rows, constant_outputs, positive_classes, rarest_class
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point
 from fedminimax.tasks.two_classes import TwoClasses
 
 
 class Classify(TwoClasses):
-    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "loss", "quantize")
+    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "quantize")
     loss_names = ("cross_entropy", "squared_error")
     uncalibrated = Decision()
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        by_default = not config.positive and len(dataset.classes) == 2 and kind_of(config.dataset) in TABULAR
-        config = adapted(config, positive=rarest_class(dataset)) if by_default else config
-        super().__init__(config, dataset)
-        if config.positive:
-            self.target_of = positive_classes(dataset, config.positive).long()
+        has_two = len(dataset.classes) == 2 and not dataset.findings
+        by_default = not config.positive and has_two and (kind_of(config.dataset) in TABULAR or config.imratio > 0)
+        super().__init__(adapted(config, positive=rarest_class(dataset)) if by_default else config, dataset)
+        config = self.config
+        self.loss: Loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
+        if self.findings:
+            self.target_of, self.loss, outputs = self.findings.marks, self.findings.each(self.loss), len(self.findings)
         else:
-            self.target_of = torch.arange(len(dataset.classes), device=self.device)
-        classes = int(self.target_of.max()) + 1
-        if classes < 2:
+            self.target_of = self._targets()
+            outputs = int(self.target_of.max()) + 1
+            self.is_positive = self.target_of.bool() if outputs == 2 else None
+        if outputs < 2:
             raise InputError(f"every label is {dataset.classes[0]}, and classification needs two classes. Check y.")
-        self.loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
-        self.model = self.classifier(classes)
-        self.is_positive = self.target_of.bool() if classes == 2 else None
+        self.model = self.classifier(outputs)
         self.primal, self.dual = {"network": self.model}, {}
-        self.summary = f"{classes} classes, {config.loss.replace('_', ' ')}"
+        self.summary = f"{outputs} {'labels' if self.findings else 'classes'}, {config.loss.replace('_', ' ')}"
         if by_default:
             self.summary += f", positive label {config.positive[0]} (the rarer; --positive changes it)"
+
+    def _targets(self) -> Tensor:
+        if self.config.positive:
+            return positive_classes(self.dataset, self.config.positive).long()
+        return torch.arange(len(self.dataset.classes), device=self.device)
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)
@@ -47,6 +55,10 @@ class Classify(TwoClasses):
 
     def evaluate(self, samples: Samples) -> Evaluation:
         outputs = self.outputs(self.model, samples)
+        if self.findings:
+            aucs, undefined = self.findings.aucs(outputs, samples)
+            metrics = aucs | self.measure(outputs, samples)
+            return Evaluation(metrics, collapse=constant_outputs(outputs), undefined=undefined)
         return Evaluation(self.measure(outputs, samples), collapse=constant_outputs(outputs) or _one_class(outputs))
 
     def merit(self, evaluation: Evaluation) -> float:
@@ -56,7 +68,12 @@ class Classify(TwoClasses):
 
     def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
         targets = self.target_of[samples.labels]
-        accuracy = (_per_class(outputs).argmax(-1) == targets).double().mean().item()
+        right = (
+            ((outputs > 0) == targets)[targets != UNKNOWN]
+            if self.findings
+            else _per_class(outputs).argmax(-1) == targets
+        )
+        accuracy = right.double().mean().item()
         return {"accuracy": accuracy, "test_loss": self.loss(outputs, targets).mean().item()}
 
 

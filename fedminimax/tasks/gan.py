@@ -41,6 +41,7 @@ class Gan(Task):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
+        config = self.config
         self.warnings += check_images(dataset.train.values, Path(config.dataset).name)
         if dataset.validation is not None:
             check_images(dataset.validation.values, f"--validation-share {config.validation_share:g}")
@@ -51,7 +52,7 @@ class Gan(Task):
         generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))
         self.primal, self.dual = {"generator": generator}, {"discriminator": discriminator}
         self.sampler = Sampler(generator, config.latent_size, class_sizes)
-        if self.classes and batch_norms(self.model):
+        if self.classes and config.batch_norm == "train" and batch_norms(self.model):
             self.warnings.append("BatchNorm erases the condition on a client that holds one class. Use GroupNorm.")
         conditioning = f", conditional on {self.classes} classes" if self.classes else ""
         self.summary = f"{config.loss.replace('_', '-')} loss{conditioning}"

@@ -41,7 +41,7 @@ class Robust(Classify):
         attacked = self.measure(predict(self.model, samples, self.communicator, shift=delta), samples)
         robust_loss = attacked["test_loss"] - self.penalty * delta.square().sum().item()
         metrics = {"robust_accuracy": attacked["accuracy"], "robust_loss": robust_loss, **clean.metrics}
-        return Evaluation(metrics, collapse=clean.collapse)
+        return Evaluation(metrics, collapse=clean.collapse, undefined=clean.undefined)
 
     @torch.enable_grad()
     def attack(self, samples: Samples) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedminimax.communication import Communicator
 from fedminimax.data import Dataset, Samples
+from fedminimax.data.ranges import expanded
 from fedminimax.errors import InputError, OneClassError, suggestion
 
 INPUT_VALUES_PER_PASS = 200_000
@@ -15,17 +16,21 @@ INPUT_VALUES_PER_PASS = 200_000
 
 def positive_classes(dataset: Dataset, positive: Sequence[str | int]) -> Tensor:
     """For each class, whether `--positive` names it."""
-    # The command line splits at commas, which a label may hold.
-    typed = [str(name) for name in positive]
-    names = [label for label in dataset.classes if [part.strip() for part in label.split(",")] == typed] or typed
     chosen = torch.zeros(len(dataset.classes), dtype=torch.bool, device=dataset.train.labels.device)
-    chosen[[_class_index(name, dataset.classes) for name in names]] = True
+    chosen[class_indices(positive, dataset.classes)] = True
     if kind := only_kind(chosen, dataset.train):
         raise OneClassError(
-            f"with {','.join(typed)} as the positive label, every training row is {kind}. "
+            f"with {','.join(map(str, positive))} as the positive label, every training row is {kind}. "
             "Add rows of both kinds, or change --positive."
         )
     return chosen
+
+
+def class_indices(positive: Sequence[str | int], classes: Sequence[str]) -> list[int]:
+    # The command line splits at commas, which a label may hold.
+    typed = expanded(positive, classes)
+    names = [label for label in classes if [part.strip() for part in label.split(",")] == typed] or typed
+    return [_class_index(name, classes) for name in names]
 
 
 def only_kind(is_positive: Tensor, samples: Samples) -> str:

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from fedminimax.communication import Communicator, SingleProcess
 from fedminimax.config import Config
-from fedminimax.config.settings import SETTINGS, data, table
+from fedminimax.config.settings import SETTINGS, adapted, data, table, tuning
 from fedminimax.data import Dataset, Samples, read_dataset
 from fedminimax.errors import InputError
 from fedminimax.memory import upload
 from fedminimax.metrics.roc import Roc
+from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.building import build_classifier
+from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.randomness import stream
 from fedminimax.tasks.scoring import predict
 
@@ -29,7 +31,11 @@ COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "tr
 # The settings of every task that trains networks on a dataset.
 LEARNING_SETTINGS = (
     *("model", "model_args", "l1", "l2", "weight_decay", "partition", "partition_seed"),
-    *(name for name, setting in SETTINGS.items() if setting.group in (data.title, table.title) and name != "positive"),
+    *(
+        name
+        for name, setting in SETTINGS.items()
+        if setting.group in (tuning.title, data.title, table.title) and name not in ("positive", "imratio")
+    ),
     *("validation_share", "folds", "fold", "baselines", "only_client"),
 )
 
@@ -110,6 +116,8 @@ class Task(ABC):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         """`dataset` is on the run's device. A subclass may adapt `self.config` to it."""
+        if self.loss_names and config.loss not in self.loss_names and "loss" not in config.given:
+            config = adapted(config, loss=self.loss_names[0])
         if self.loss_names and config.loss not in self.loss_names:
             raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
         if config.augment and len(dataset.train.shape) != 3:
@@ -119,7 +127,8 @@ class Task(ABC):
         self.config = config
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
-        self.device = dataset.train.values.device
+        self.device = dataset.train.labels.device
+        self.tuning = FineTuning(config, dataset.encoding)
         # The networks that `classifier` has built, each with its number of outputs.
         self.classifiers: dict[nn.Module, int] = {}
         self.communicator: Communicator = SingleProcess(self.device)
@@ -134,13 +143,17 @@ class Task(ABC):
     def project(self, variables: Mapping[str, Tensor]) -> None:  # noqa: B027 - most games are unconstrained
         """Move constrained variables, each [clients, ...], back into their set, in place."""
 
+    @property
+    def is_constrained(self) -> bool:
+        return type(self).project is not Task.project
+
     @abstractmethod
     def evaluate(self, samples: Samples) -> Evaluation:
         """Measure the parts, which now hold the server's z, on the test or validation rows. Every rank calls this."""
 
     def classifier(self, outputs: int) -> nn.Module:
         """The network that --model names, sized for the data."""
-        network = build_classifier(self.config, self.dataset.train.inputs(slice(0, 2)), outputs)
+        network = build_classifier(self.config, self.dataset.train.inputs(slice(0, 2)), outputs, self.tuning)
         self.classifiers[network] = outputs
         return network
 
@@ -155,6 +168,17 @@ class Task(ABC):
         for key, part in {**self.primal, **self.dual}.items():
             if not isinstance(part, nn.Module | nn.Parameter):
                 raise InputError(f"{name}'s {key} is a {type(part).__name__}. Make it an nn.Module or an nn.Parameter.")
+            if isinstance(part, nn.Module) and "batch_norm" in self.settings:
+                set_batch_norm(part, self.config.batch_norm)  # For networks that the task has built by itself.
+        if self.tuning.is_pending and "init" in self.settings:
+            self.tuning.apply(self.model)
+        for key, part in {**self.primal, **self.dual}.items():
+            if (
+                self.config.freeze
+                and isinstance(part, nn.Module)
+                and not any(x.requires_grad for x in part.parameters())
+            ):
+                raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")
         return self
 
     def prepare(self, communicator: Communicator) -> None:

@@ -1,57 +1,122 @@
-"""What a task that tells positives from negatives saves and reports at the end."""
+"""What a task that tells positives from negatives reads, saves and reports, for one label or for several."""
 
-from typing import Any
+import statistics
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from fedminimax.data import Samples
+from fedminimax.config import Config
+from fedminimax.data import Dataset, Samples, read_dataset
+from fedminimax.data.findings import UNKNOWN
+from fedminimax.data.splitting import Names
 from fedminimax.metrics.binary import Decision, Flags, Scores, auc_with_interval, average_precision, has_both
+from fedminimax.tasks.findings import Findings
 from fedminimax.tasks.scoring import logit
 from fedminimax.tasks.task import Task
+from fedminimax.tasks.thinning import thinned
+
+# Of the model file's `findings`.
+FINDINGS_FORMAT = 1
+
+
+class Scored(NamedTuple):
+    """The rows that are marked for one label."""
+
+    logits: Scores
+    positive: Flags
+    owners: Names
 
 
 class TwoClasses(Task):
-    # For each of the data's classes, whether it is positive. None where the task has more than two.
-    is_positive: Tensor | None
+    # For each of the data's classes, whether it is positive. None where the task has more than two, or several labels.
+    is_positive: Tensor | None = None
     # What holds without validation rows. None if the outputs are no probabilities.
     uncalibrated: Decision | None = None
 
+    def __init__(self, config: Config, dataset: Dataset) -> None:
+        super().__init__(config, dataset)
+        self.findings = Findings(dataset) if dataset.findings else None
+        self.warnings += self.findings.warnings if self.findings else []
+
+    @staticmethod
+    def read(config: Config) -> Dataset:
+        dataset = read_dataset(config)
+        return thinned(dataset, config) if config.imratio else dataset
+
     def saved_facts(self) -> dict[str, Any]:
-        if self.is_positive is None or not (decision := self._fitted()):
+        if self.findings:
+            fitted = (decision and decision._asdict() for decision in self._fitted())
+            return {
+                "findings": {"format": FINDINGS_FORMAT, "labels": dict(zip(self.findings.names, fitted, strict=True))}
+            }
+        if self.is_positive is None or not (decision := self._fitted()[0]):
             return {}
         names = [name for name, chosen in zip(self.dataset.classes, self.is_positive.tolist(), strict=True) if chosen]
         return {"decision": {"positive": names, **decision._asdict()}}
 
     def report(self) -> dict[str, Any]:
-        if self.is_positive is None:
+        if self.is_positive is None and not self.findings:
             return {}
-        test, fitted = self.dataset.test, self._fitted()
-        decision, (logits, positive) = fitted or self.uncalibrated, self._scored(test)
-        clients = {}
-        if test.owners is not None:
-            order = np.argsort(test.owners, kind="stable")
-            names, starts = np.unique(test.owners[order], return_index=True)
+        reports = list(map(self._report, self._scored(self.dataset.test), self._fitted()))
+        if not self.findings:
+            return reports[0]
+        names = sorted({name for report in reports for name in report["clients"]})
+        clients = {
+            name: _macro([each["clients"][name] for each in reports if name in each["clients"]]) for name in names
+        }
+        return {
+            "test": {"rows": len(self.dataset.test), **_macro([report["test"] for report in reports])},
+            "clients": clients,
+            "worst_client": _worst(clients),
+            "labels": dict(zip(self.findings.names, reports, strict=True)),
+        }
+
+    def _report(self, test: Scored, fitted: Decision | None) -> dict[str, Any]:
+        decision, (logits, positive, owners), clients = fitted or self.uncalibrated, test, {}
+        if owners is not None and len(owners):
+            order = np.argsort(owners, kind="stable")
+            names, starts = np.unique(owners[order], return_index=True)
             for name, rows in zip(names, np.split(order, starts[1:]), strict=True):
                 clients[str(name)] = _figures(logits[rows], positive[rows], decision)
-        ranked = [name for name in clients if clients[name]["auc"] is not None]
         return {
             "test": _figures(logits, positive, decision),
             "threshold": decision and decision.threshold,
             "calibrated": fitted is not None,
             "clients": clients,
-            "worst_client": min(ranked, key=lambda name: clients[name]["auc"], default=None),
+            "worst_client": _worst(clients),
         }
 
-    def _fitted(self) -> Decision | None:
+    def _fitted(self) -> list[Decision | None]:
         if self.dataset.validation is None:
-            return None
-        logits, positive = self._scored(self.dataset.validation)
-        return Decision.fitted(logits, positive) if has_both(positive) else None
+            return [None] * (len(self.findings) if self.findings else 1)
+        labels = self._scored(self.dataset.validation)
+        return [Decision.fitted(logits, positive) if has_both(positive) else None for logits, positive, _ in labels]
 
-    def _scored(self, samples: Samples) -> tuple[Scores, Flags]:
-        assert self.is_positive is not None
-        return logit(self.outputs(self.model, samples)).cpu().numpy(), self.is_positive[samples.labels].cpu().numpy()
+    def _scored(self, samples: Samples) -> list[Scored]:
+        outputs, owners = self.outputs(self.model, samples), samples.owners
+        if not self.findings:
+            assert self.is_positive is not None
+            return [Scored(logit(outputs).cpu().numpy(), self.is_positive[samples.labels].cpu().numpy(), owners)]
+        logits, marks = outputs.T.cpu().numpy(), self.findings.marks[samples.labels].T.cpu().numpy()
+        return [
+            Scored(scores[known], own[known] == 1, None if owners is None else owners[known])
+            for scores, own, known in zip(logits, marks, marks != UNKNOWN, strict=True)
+        ]
+
+
+def _worst(clients: dict[str, dict[str, Any]]) -> str | None:
+    ranked = [name for name in clients if clients[name]["auc"] is not None]
+    return min(ranked, key=lambda name: clients[name]["auc"], default=None)
+
+
+def _macro(labels: list[dict[str, Any]]) -> dict[str, float | None]:
+    """The means over the labels for which they are defined."""
+    defined = [figures for figures in labels if figures["auc"] is not None]
+    return {
+        name: statistics.fmean(figures[name] for figures in defined) if defined else None
+        for name in ("auc", "average_precision")
+    }
 
 
 def _figures(logits: Scores, positive: Flags, decision: Decision | None) -> dict[str, Any]:

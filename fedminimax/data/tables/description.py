@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.data.dataset import Dataset
+from fedminimax.data.ranges import expanded
 from fedminimax.data.tables.encoding import Encoding
 from fedminimax.data.tables.labels import label_keys
 from fedminimax.data.tables.words import counted, shown, some
@@ -36,7 +37,7 @@ def describe_rows(source: str, dataset: Dataset, unlabelled: int, left_out: int)
     total = sum(parts.values()) + unlabelled + left_out
     uses = [f"{count:,} {use}" for use, count in parts.items() if count]
     uses += [f"{unlabelled:,} without a label set aside"] * (unlabelled > 0)
-    uses += [f"{left_out:,} of your own test set left out by --folds"] * (left_out > 0)
+    uses += [f"{left_out:,} left out by --folds"] * (left_out > 0)
     return f"{source}; {counted(total, 'row')}: {', '.join(uses)}"
 
 
@@ -72,7 +73,7 @@ def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) 
 
 
 def named_classes(classes: Sequence[str], positive: Sequence[str | int]) -> list[int]:
-    typed = [str(name) for name in positive]
+    typed = expanded(positive, classes)
     wanted = set(label_keys(pl.Series(typed, dtype=pl.String))) | {",".join(typed).lower().replace(" ", "")}
     keys = label_keys(pl.Series(classes))
     return [index for index, key in enumerate(keys) if key in wanted or key.replace(" ", "") in wanted]

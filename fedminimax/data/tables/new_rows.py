@@ -29,32 +29,40 @@ def encode_file(path: Path, encoding: Encoding, config: Config) -> tuple[pl.Data
     check_format(encoding)
     if encoding["kind"] == "libsvm":
         return encode_libsvm(path, encoding)
-    names, columns, remembered = encoding["names"], encoding["columns"], encoding["reading"]
+    columns = encoding["columns"]
+    rows, warnings = rows_like(path, encoding, [column["name"] for column in columns], config), list[str]()
+    inputs = encode(columns, (_values(rows, column, warnings) for column in columns), len(rows))
+    warnings = rows.warnings() + warnings
+    if len(warnings) > 20:
+        warnings[20:] = [f"{len(warnings) - 20:,} more warnings of these kinds are not shown."]
+    return cells_of(rows, path), inputs, warnings
+
+
+def rows_like(path: Path, encoding: Encoding, needed: list[str], config: Config) -> Rows:
+    """Read as the training file was, with its columns named as they were there."""
+    names, remembered = encoding["names"], encoding["reading"]
     reading = replace(
         Reading.of(config),
         missing=[*remembered["missing"], *config.missing],
         known_names={name_key(name) for name in names},
-        known_values={value for column in columns for value in column.get("values", ())},
+        known_values={value for column in encoding["columns"] for value in column.get("values", ())},
         remembered=remembered,
     )
-    needed = dict.fromkeys(column["name"] for column in columns)
-    layouts = [names, [name for name in names if name != encoding["label"]], list(needed)]
+    layouts = [names, [name for name in names if name != encoding["label"]], needed]
     tables = []
     for table in read_tables(path, reading):
         # Names such as "column 3" are those that predictions for a file without a header are written under.
         named = encoding["header"] or (table.has_header and set(needed) <= set(table.columns))
         tables.append(matched(table, names, named, layouts))
         check_columns(tables[-1], needed, "the model needs")
-    rows, warnings = Rows(tables, reading), list[str]()
-    inputs = encode(columns, (_values(rows, column, warnings) for column in columns), len(rows))
-    present = dict.fromkeys(name for table in tables for name in table.columns)
-    warnings = rows.warnings() + warnings
-    if len(warnings) > 20:
-        warnings[20:] = [f"{len(warnings) - 20:,} more warnings of these kinds are not shown."]
-    cells = {name: rows.text(name) for name in present}
+    return Rows(tables, reading)
+
+
+def cells_of(rows: Rows, path: Path) -> pl.DataFrame:
+    cells = {name: rows.text(name) for name in dict.fromkeys(name for table in rows.tables for name in table.columns)}
     if path.is_dir() and "file" not in cells:
-        cells = {"file": pl.Series([table.path.name for table in tables]).gather(rows.files), **cells}
-    return pl.DataFrame(cells), inputs, warnings
+        cells = {"file": pl.Series([table.path.name for table in rows.tables]).gather(rows.files), **cells}
+    return pl.DataFrame(cells)
 
 
 def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.Series:

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config import Config
+from fedminimax.data import splitting
 from fedminimax.data.dataset import Indices
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, roles
 from fedminimax.data.tables.columns import Column
@@ -14,7 +15,7 @@ from fedminimax.data.tables.sites import Rows
 from fedminimax.data.tables.words import as_typed, categories, commonest_spellings, counted, quoted, shown
 from fedminimax.errors import InputError
 
-UNUSED = -1
+UNUSED = splitting.UNUSED
 NO_CLIENT = "(missing)"
 SPELLINGS = {
     **dict.fromkeys(("train", "training", "trn", "tr"), TRAIN),
@@ -75,6 +76,10 @@ def split_rows(config: Config, labels: Indices, owners: Names, groups: Names, gi
     result[rows] = roles(config, labels[rows], owners, groups, result[rows] if own_test else None)
     if TRAIN not in result:
         raise InputError("the split leaves no row to train on. Add rows, or choose a --group-column with more values.")
+    if count := int((result[rows] == UNUSED).sum()):
+        warnings.append(
+            f"a fold leaves out the rows at other clients of the groups that it tests: {count:,} in this one."
+        )
     return Split(result, own_test, warnings)
 
 

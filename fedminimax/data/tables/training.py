@@ -9,11 +9,12 @@ import torch
 from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
-from fedminimax.data.tables import description, splits
+from fedminimax.data.tables import description, listed_images, splits
 from fedminimax.data.tables.encoding import FORMAT, Encoding, encode
-from fedminimax.data.tables.features import choose_features
+from fedminimax.data.tables.features import Features, choose_features
 from fedminimax.data.tables.files import read_tables, short_names
-from fedminimax.data.tables.labels import UNLABELLED, check_files_agree, label_warnings, read_labels
+from fedminimax.data.tables.label_columns import describe_findings, labels_of
+from fedminimax.data.tables.labels import UNLABELLED, check_files_agree, label_warnings
 from fedminimax.data.tables.parsing import SETTING
 from fedminimax.data.tables.purposes import Purposes, purposes_of
 from fedminimax.data.tables.sites import Rows, check_columns, check_no_others, matched, usual_columns
@@ -30,16 +31,14 @@ def read_table(config: Config) -> Dataset:
     elsewhere = sorted({name for table in sites for name in table.columns} - set(names))
     purposes = purposes_of(config, names, elsewhere)
     for table in sites:
-        special = filter(None, (purposes.label, purposes.client, purposes.group, purposes.split))
-        check_columns(table, dict.fromkeys([*purposes.candidates, *special]), f"{usual.name} has")
-        check_no_others(table, {*names, *purposes.withheld}, usual)
+        special = filter(None, (purposes.client, purposes.group, purposes.split))
+        check_columns(table, dict.fromkeys([*purposes.needed, *special]), f"{usual.name} has")
+        check_no_others(table, {*names, *purposes.withheld, *(elsewhere if purposes.image else ())}, usual)
     rows = Rows(sites + _test_tables(config, reading, usual, names, purposes), reading)
     is_test = rows.files >= len(sites)
 
-    what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
-    fix = "Name a column of classes with --label, or add one."
-    labels, classes = read_labels(rows.text(purposes.label), what, fix, reading.missing)
-    if config.task == "auc" or config.positive:
+    labels, classes, findings = labels_of(rows, purposes, config)
+    if (config.task == "auc" or config.positive) and not findings:
         positive = description.named_classes(classes, config.positive)
         check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
     owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
@@ -47,12 +46,20 @@ def read_table(config: Config) -> Dataset:
     split = splits.split_rows(config, labels, owners, groups, _own_split(rows, purposes.split, labels, is_test))
     used, training = split.roles != splits.UNUSED, split.roles == TRAIN
 
-    features = choose_features(rows, purposes.candidates, used, training, purposes.categorical, purposes.numeric)
-    if not features.encodings:
-        reasons = some(f"{shown(name)} ({reason})" for name, reason in features.dropped.items())
-        raise InputError(f"no column is left to learn from: {reasons}. Keep some with --categorical or --numeric.")
+    if purposes.image:
+        inputs, notes = listed_images.read_listed(rows, purposes.image, used, config, config.image_size)
+        features = Features(
+            identifiers=listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
+        )
+    else:
+        features = choose_features(rows, purposes.candidates, used, training, purposes.categorical, purposes.numeric)
+        notes = list(filter(None, [listed_images.hint_at_images(rows, list(features.dropped))]))
+        if not features.encodings:
+            reasons = some(f"{shown(name)} ({reason})" for name, reason in features.dropped.items())
+            fix = notes[0] if notes else "Keep some with --categorical or --numeric."
+            raise InputError(f"no column is left to learn from: {reasons}. {fix}")
+        inputs = encode(features.encodings, features.values, int(used.sum()))
     owners, groups = (None if column is None else column[used] for column in (owners, groups))
-    inputs = encode(features.encodings, features.values, int(used.sum()))
     train, validation, test = by_role(
         Samples(inputs, torch.from_numpy(labels[used]), owners, groups), split.roles[used]
     )
@@ -60,19 +67,28 @@ def read_table(config: Config) -> Dataset:
         test, owners = replace(test, owners=None), None
     encoding = {"kind": "table", "format": FORMAT, "names": names, "header": usual.has_header, "label": purposes.label}
     encoding |= {"reading": _how_written(rows, usual), "columns": features.encodings}
-    warnings = rows.warnings() + split.warnings + label_warnings(labels, training, classes)
+    if purposes.image:
+        encoding |= {"kind": "images", "format": listed_images.FORMAT, "image": purposes.image}
+    warnings = (
+        rows.warnings() + split.warnings + notes + ([] if findings else label_warnings(labels, training, classes))
+    )
     warnings += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
     if len(usual.columns) > len(names) and not config.label:
         warnings.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
     if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
         warnings.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
+    dataset = replace(dataset, findings=findings)
 
     unlabelled = int((labels == UNLABELLED).sum())
     source = _source(config, sites, usual)
     lines = {"table": description.describe_rows(source, dataset, unlabelled, int((~used).sum()) - unlabelled)}
     lines |= description.describe_columns(features.encodings, purposes.withheld | features.dropped)
-    lines |= description.describe_labels(purposes.label, dataset, config.positive)
+    lines |= (
+        describe_findings(dataset)
+        if findings
+        else description.describe_labels(purposes.label, dataset, config.positive)
+    )
     return replace(dataset, description=description.described(lines))
 
 
@@ -86,7 +102,7 @@ def _test_tables(config: Config, reading: Reading, usual: Table, names: list[str
         matched(table, names, usual.has_header, [names]) for table in read_tables(Path(config.test_data), reading)
     ]
     for table in tables:
-        check_columns(table, dict.fromkeys([*purposes.candidates, purposes.label]), f"{usual.name} has")
+        check_columns(table, dict.fromkeys(purposes.needed), f"{usual.name} has")
     return tables
 
 

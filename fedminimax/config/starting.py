@@ -1,0 +1,52 @@
+"""What `--init` names, and the settings that come with it."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedminimax.config import stored, values
+from fedminimax.config.catalog import is_hub_name
+from fedminimax.errors import InputError
+
+# What it takes to build a run's network again, at the size of image that it knows.
+LENT_SETTINGS = ("model", "model_args", "batch_norm", "width", "latent_size", "conditional", "image_size")
+
+
+def starting_point(value: Any) -> str:
+    """The name of a model on the Hugging Face hub, or the path of a safetensors file. A folder stands for its model."""
+    word = re.sub(r"^hf[-_]hub:", "", values.optional_text(value))
+    if not word or values.names_hub_model(word):
+        return word
+    if "/" not in word and not Path(word).exists():
+        raise InputError(
+            f"{word} does not exist. Give a run's folder, a .safetensors file, or a timm model by its whole name on "
+            "the Hugging Face hub, as in timm/resnet18.a1_in1k."
+        )
+    path = Path(values.optional_file(word))
+    if path.is_dir() and not (path / "model.safetensors").exists():
+        raise InputError(f"{path} has no model.safetensors. Give a finished run, or one fold of a cross-validation.")
+    if not path.is_dir() and path.suffix.lower() != ".safetensors":
+        raise InputError(
+            f"{path.name} is not a .safetensors file, and nothing is ever unpickled. Save its state_dict with "
+            "safetensors.torch.save_file."
+        )
+    return str(path / "model.safetensors" if path.is_dir() else path)
+
+
+def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The defaults that `--init` brings: a hub model is its own architecture, and a run has its settings."""
+    if not (init := given.get("init")):
+        return {}
+    if is_hub_name(init):
+        if given.get("model", init) != init:
+            raise InputError(f"--init {init} brings its own network. Leave --model out.")
+        return {"model": init}
+    folder = Path(init).parent
+    if given.get("out") and Path(given["out"]).resolve() == folder.resolve():
+        raise InputError("--out is the folder that --init starts from, which must stay as it is. Choose another --out.")
+    if not ((folder / "config.toml").exists() and (folder / "status.json").exists()):
+        return {}
+    run = stored.read(folder / "config.toml", known)
+    same_model = given.get("model", run.get("model")) == run.get("model")
+    return {name: run[name] for name in LENT_SETTINGS if same_model and run.get(name)}

@@ -1,0 +1,73 @@
+"""The label of a table: one column of classes, or several columns that each say yes, no or unknown."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from fedminimax.config import Config
+from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.data.findings import UNKNOWN, Labelled, combined
+from fedminimax.data.tables.description import named_classes
+from fedminimax.data.tables.labels import UNLABELLED, label_keys, read_labels
+from fedminimax.data.tables.purposes import Purposes
+from fedminimax.data.tables.sites import Rows
+from fedminimax.data.tables.words import quoted, shown, some
+from fedminimax.errors import InputError
+
+MARKS = {
+    **dict.fromkeys(("1", "yes", "y", "true", "t", "positive", "pos", "present"), 1),
+    **dict.fromkeys(("0", "no", "n", "false", "f", "negative", "neg", "absent"), 0),
+    **dict.fromkeys(("-1", "unknown", "uncertain"), UNKNOWN),
+}
+
+
+def labels_of(rows: Rows, purposes: Purposes, config: Config) -> Labelled:
+    if purposes.findings:
+        return _several(rows, purposes.findings, config.positive)
+    what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
+    fix = "Name a column of classes with --label, or add one."
+    labels, classes = read_labels(rows.text(purposes.label), what, fix, rows.reading.missing)
+    is_finding = purposes.image and classes == ("-1", "0", "1") and (config.task == "auc" or config.positive)
+    if is_finding and 0 not in named_classes(classes, config.positive):
+        return Labelled(np.maximum(labels - 1, UNLABELLED), classes[1:])
+    return Labelled(labels, classes)
+
+
+def marks_in(cells: pl.Series, positive: Sequence[str | int], missing: Sequence[str]) -> tuple[Indices, np.ndarray]:
+    """Each cell as 1, 0 or UNKNOWN, and which cells are none of these. With `positive`, other values are 0."""
+    keys = label_keys(cells, missing)
+    values = keys.drop_nulls().unique().sort().to_list()
+    marks = {value: MARKS[value] for value in values if value in MARKS}
+    if positive and values:
+        marks = {value: min(0, marks.get(value, 0)) for value in values}
+        marks |= {values[index]: 1 for index in named_classes(values, positive)}
+    column = keys.replace_strict(marks, default=UNKNOWN, return_dtype=pl.Int64).fill_null(UNKNOWN)
+    return column.to_numpy(), (keys.is_not_null() & ~keys.is_in(list(marks))).to_numpy()
+
+
+def describe_findings(dataset: Dataset) -> dict[str, str]:
+    assert dataset.findings is not None
+    counts = []
+    for name, of_class in dataset.findings.items():
+        marks = np.array(of_class)[dataset.train.labels.numpy()]
+        unknown = f" with {count:,} unknown" if (count := int((marks == UNKNOWN).sum())) else ""
+        counts.append(f"{shown(name)} {(marks == 1).sum():,} of {(marks != UNKNOWN).sum():,}{unknown}")
+    return {"labels": f"positive training rows: {some(counts, 40)}"}
+
+
+def _several(rows: Rows, names: Sequence[str], positive: Sequence[str | int]) -> Labelled:
+    columns = []
+    for name in names:
+        marks, stray = marks_in(rows.text(name), positive, rows.reading.missing)
+        if stray.any():
+            raise InputError(
+                f"{rows.cell(int(stray.argmax()), name)} is not 1, 0, −1 or blank, as each of several labels must be. "
+                "Correct it, or name the positive values with --positive."
+            )
+        columns.append(marks)
+    table = np.stack(columns, axis=1)
+    labelled = (table != UNKNOWN).any(axis=1)
+    known, labels = combined(names, table[labelled]), np.full(len(table), UNLABELLED)
+    labels[labelled] = known.labels
+    return known._replace(labels=labels)

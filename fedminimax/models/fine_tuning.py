@@ -1,0 +1,121 @@
+"""`--init` and `--freeze`: a network that starts from trained weights."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from fedminimax.config import Config
+from fedminimax.config.catalog import is_hub_name
+from fedminimax.digest import digest
+from fedminimax.errors import InputError, describe
+from fedminimax.models import hub
+from fedminimax.models.batch_norm import STATISTICS
+from fedminimax.models.freezing import freeze, head_of
+
+Weights = dict[str, Tensor]
+
+
+class FineTuning:
+    def __init__(self, config: Config, encoding: dict[str, Any] | None) -> None:
+        """`encoding` is that of the data to train on."""
+        self._config, self._encoding = config, encoding
+        self.is_pending = bool(config.init or config.freeze)
+        # What was done, for the user.
+        self.notes: list[str] = []
+        # Frozen weights are in no checkpoint, so a resumed run must find the same ones.
+        self.digests: list[str] = []
+
+    def apply(self, network: nn.Module, examples: Tensor | None = None) -> None:
+        """A network that comes without examples is no classifier, and has no head."""
+        config, self.is_pending = self._config, False
+        head = head_of(network, examples) if examples is not None and (config.init or config.freeze) else set()
+        if config.init:
+            self._load(network, head)
+        if config.freeze:
+            count = freeze(network, config.freeze, head)
+            self.notes.append(f"{count:,} parameters frozen{'' if config.init else ' at random values'}")
+
+    def _load(self, network: nn.Module, head: set[str]) -> None:
+        init = self._config.init
+        weights, facts = _read(hub.fetch(init) if is_hub_name(init) else Path(init))
+        if _inputs_of(facts.get("encoding")) != _inputs_of(self._encoding) and facts:
+            raise InputError(
+                f"--init {init} was trained on other columns or categories than this data gives, so its weights would "
+                "meet the wrong inputs. Use data with the same ones, or leave --init out."
+            )
+        self.digests.append(digest(*(weights[key].double() for key in sorted(weights))))
+        self.notes.append(f"from {init if is_hub_name(init) else Path(*Path(init).parts[-2:])}")
+        own = {key: value for key, value in network.state_dict().items() if isinstance(value, Tensor)}
+        weights = self._without_leftovers(weights, own)
+        self._fit_grey(weights, own)
+        if any(key not in weights or weights[key].shape != own[key].shape for key in head):
+            self.notes.append(_new_head(max(head, key=lambda key: own[key].dim()), weights, own))
+            weights |= {key: own[key] for key in head}
+        self._check(weights, own, facts)
+        network.load_state_dict(weights, strict=False)
+        if not (facts or is_hub_name(self._config.model) or self._encoding):
+            self.notes.append("the file names no normalisation, so pixels reach it in [−1, 1]")
+
+    def _without_leftovers(self, weights: Weights, own: Weights) -> Weights:
+        """Drop what DataParallel, int8 training and a replaced BatchNorm leave in a file."""
+        if all(key.startswith("module.") and key not in own for key in weights):
+            weights = {key.removeprefix("module."): value for key, value in weights.items()}
+        spare = ("input_ranges", *(STATISTICS if self._config.batch_norm == "group" else ()))
+        counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
+        return counters | {key: value for key, value in weights.items() if key in own or not key.endswith(spare)}
+
+    def _fit_grey(self, weights: Weights, own: Weights) -> None:
+        """On a grey image in all three channels, a filter acts as the sum of its three does on one."""
+        first = next((key for key in own if own[key].dim() == 4), "")
+        if first in weights and weights[first].shape[1:2] == (3,) and own[first].shape[1] == 1:
+            weights[first] = weights[first].sum(1, keepdim=True)
+            self.notes.append("grey images stand in for RGB")
+
+    def _check(self, weights: Weights, own: Weights, facts: dict[str, Any]) -> None:
+        shared = [key for key in own if key in weights]
+        faults = {
+            "it lacks {}": [key for key in own if key not in weights],
+            "the model has no {}": [key for key in weights if key not in own],
+            "the shapes differ in {}": [key for key in shared if weights[key].shape != own[key].shape],
+            "it has values that are not finite in {}": [key for key in shared if weights[key].isnan().any()],
+        }
+        if found := [fault.format(_some(keys)) for fault, keys in faults.items() if keys]:
+            shape = f" It took samples of shape {tuple(facts['input_shape'])}: see --image-size." if facts else ""
+            model = getattr(self._config.model, "__name__", self._config.model)
+            raise InputError(
+                f"--init {self._config.init} does not fit --model {model}: {'; '.join(found)}. Give the --model, "
+                f"--model-args and --batch-norm that it was trained with; for timm's weights, --model timm/NAME.{shape}"
+            )
+
+
+def _read(path: Path) -> tuple[Weights, dict[str, Any]]:
+    """The weights, and what a run saved with them."""
+    try:
+        with safe_open(path, "pt") as file:
+            facts = json.loads((file.metadata() or {}).get("fedminimax", "{}"))
+            return {key: file.get_tensor(key) for key in file.keys()}, facts  # noqa: SIM118 - not a dict
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(
+            f"--init {path} is damaged or no safetensors file ({describe(error)}). Copy it again."
+        ) from None
+
+
+def _inputs_of(encoding: dict[str, Any] | None) -> Any:
+    """What each input of a table's model means. Means and scales may differ between sites."""
+    columns = (encoding or {}).get("columns", ())
+    return [(each["name"], each.get("values"), each["flag_missing"]) for each in columns] or (encoding or {}).get(
+        "indices"
+    )
+
+
+def _new_head(key: str, weights: Weights, own: Weights) -> str:
+    was = f"its shape was {tuple(weights[key].shape)}" if key in weights else "the file has none"
+    return f"a new head {key.rpartition('.')[0] or key} of shape {tuple(own[key].shape)}, since {was}"
+
+
+def _some(keys: Collection[str]) -> str:
+    return ", ".join(list(keys)[:3]) + (f" and {len(keys) - 3:,} more" if len(keys) > 3 else "")

@@ -1,0 +1,71 @@
+"""timm's networks, by their names on the Hugging Face hub."""
+
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedminimax.errors import InputError, describe, suggestion
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """A forward pre-hook that takes pixels in [−1, 1] to what the network was trained on. A hook adds no key."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    def __call__(self, network: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        x = inputs[0] / 2 + 0.5
+        grey = x.shape[1] != len(self.mean)
+        channels = [x.mean(1)] * len(self.mean) if grey else x.unbind(1)
+        scales = zip(channels, self.mean, self.deviation, strict=True)
+        return torch.stack([(channel - mean) / deviation for channel, mean, deviation in scales], 1)
+
+
+def hub_model(name: str, input_shape: tuple[int, ...], outputs: int, **arguments: Any) -> nn.Module:
+    """The architecture with random weights. Those of timm's own models are built without the network."""
+    timm = _timm(name)
+    if len(input_shape) != 3 or input_shape[0] not in (1, 3):
+        raise InputError(
+            f"{name} takes grey or colour images, and the samples have shape {input_shape}. For a table of images, "
+            "give --image-column."
+        )
+    owner, _, model = name.partition("/")
+    known = timm.list_pretrained()
+    if owner == "timm" and model not in known and not timm.is_model(model):
+        raise InputError(f"timm has no model {model!r}.{suggestion(model, known)} timm.list_pretrained() names them.")
+    if owner != "timm":
+        fetch(name, "config.json")
+    network = timm.create_model(model if owner == "timm" else f"hf-hub:{name}", num_classes=outputs, **arguments)
+    own = network.pretrained_cfg
+    size = tuple(own["input_size"][1:])
+    if own.get("fixed_input_size") and input_shape[1:] != size and "img_size" not in arguments:
+        raise InputError(f"{name} takes images of {size[0]}×{size[1]} only. Give --image-size {size[0]}.")
+    network.register_forward_pre_hook(Normalisation(tuple(own["mean"]), tuple(own["std"])))
+    return network
+
+
+def fetch(name: str, file: str = "model.safetensors") -> Path:
+    """From the hub's cache if it is there, so that a resumed run and an offline node get the same weights."""
+    _timm(name)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if isinstance(kept := try_to_load_from_cache(name, file), str):
+        return Path(kept)
+    try:
+        return Path(hf_hub_download(name, file))
+    except Exception as error:  # The hub's client and its HTTP library each have their own.
+        raise InputError(
+            f"cannot fetch {file} of {name} from the Hugging Face hub ({describe(error)}). Check the name. For a "
+            f"machine that is offline, run `fedminimax download {name}` on one that shares its HF_HOME."
+        ) from None
+
+
+def _timm(name: str) -> Any:
+    if not importlib.util.find_spec("timm"):
+        raise InputError(f'{name} needs timm. In the checkout, run: pip install ".[timm]"')
+    return importlib.import_module("timm")

@@ -1,0 +1,110 @@
+"""The rows that `evaluate` judges a model on, with what the data says of them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fedminimax.data.folder_layout import layout_of
+from fedminimax.data.image_files import files_below, is_image
+from fedminimax.data.npz import read_labelled
+from fedminimax.data.splitting import TEST, VALIDATION
+from fedminimax.data.tables.labels import label_keys
+from fedminimax.data.tables.splits import SPELLINGS
+from fedminimax.data.tables.table import find_column
+from fedminimax.data.tables.words import categories, quoted, shown, some
+from fedminimax.errors import InputError
+from fedminimax.metrics.binary import Flags
+from fedminimax.runs.saved import SavedModel
+from fedminimax.serving.rows import Rows, fitted_arrays, input_kind, read_rows
+
+# The column that holds the labels of data that has no columns of its own.
+LABEL = "label"
+
+
+def column_of_run(model: SavedModel, setting: str) -> str:
+    """The name of the column that this setting meant in training, or nothing."""
+    typed, names = model.settings.get(setting), (model.encoding or {}).get("names")
+    return find_column(typed, names, setting) if typed and names else ""
+
+
+class Choice:
+    """`--rows`: auto, all, or COLUMN=VALUE. `auto` takes the test rows where the data has the run's split column."""
+
+    def __init__(self, typed: str, model: SavedModel) -> None:
+        if typed not in ("auto", "all") and "=" not in typed:
+            raise InputError(f"--rows takes auto, all or COLUMN=VALUE, as in site=north; got {typed!r}.")
+        self._typed, self._split = typed, column_of_run(model, "split_column")
+        # Which rows were chosen, in words. Empty for all of them.
+        self.description = ""
+
+    def __call__(self, cells: pl.DataFrame) -> Flags:
+        if "=" in self._typed:
+            name, _, value = self._typed.partition("=")
+            column = cells.get_column(find_column(name.strip(), cells.columns, "--rows"))
+            chosen = (categories(column) == categories(pl.Series([value]))[0]).fill_null(False).to_numpy()
+            if not chosen.any():
+                known = some(map(shown, column.drop_nulls().unique().sort()))
+                raise InputError(f"--rows: no row has {quoted(value)} in {quoted(column.name)}. It holds: {known}.")
+            self.description = f"those with {shown(self._typed, 80)}"
+            return chosen
+        if self._typed == "auto" and self._split in cells.columns:
+            roles = (
+                categories(cells.get_column(self._split)).replace_strict(SPELLINGS, default=-1).fill_null(-1).to_numpy()
+            )
+            for role, word in ((TEST, "test"), (VALIDATION, "validation")):
+                if role in roles:
+                    self.description = f"those that {quoted(self._split)} marks as {word}; --rows all takes every row"
+                    return roles == role
+        return np.ones(len(cells), bool)
+
+
+def read_cases(model: SavedModel, path: Path, reading: Mapping[str, Any], choice: Choice) -> Rows:
+    if (kind := input_kind(model)) == "can":
+        raise InputError(
+            "evaluate reads tables, images and arrays, not CAN logs. `fedminimax predict` scores their frames."
+        )
+    if kind != "table" and path.suffix.lower() == ".npz" and path.is_file():
+        return _arrays(model, path, choice)
+    if kind != "table" and path.is_dir():
+        return _folder(model, path, reading, choice)
+    return read_rows(model, path, reading, choice)
+
+
+def _arrays(model: SavedModel, path: Path, choice: Choice) -> Rows:
+    x, y, others, is_test = read_labelled(path)
+    choice.description = "its test rows" * is_test
+    y = y.reshape(len(y), -1)
+    if model.findings and y.shape[1] == len(model.findings):
+        columns = dict(zip(model.findings, y.T, strict=True))
+    elif y.shape[1] == 1 or (y.sum(axis=1) == 1).all():
+        columns = {LABEL: y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)}
+    else:
+        raise InputError(f"{path.name} has {y.shape[1]} labels a row, unlike the run. Give labels like its own.")
+    numbers = {name: cells.astype(int) if cells.dtype == bool else cells for name, cells in (others | columns).items()}
+    cells = pl.DataFrame({name: cells.astype(str) for name, cells in numbers.items()})
+    return Rows(cells, fitted_arrays(model, path, x), []).only(choice(cells))
+
+
+def _folder(model: SavedModel, folder: Path, reading: Mapping[str, Any], choice: Choice) -> Rows:
+    """Its test images, or all if it has none. A subfolder names the class."""
+    layout = layout_of(folder, [file for file in files_below(folder) if is_image(file)])
+    classes = layout.test or layout.train
+    class_of = {file.relative_to(folder).as_posix(): name for name, files in classes.items() for file in files}
+    if label_keys(pl.Series(list(classes))).to_list() == ["image"]:
+        raise InputError(
+            f"{folder} has no subfolder for each class. Arrange it so, or give a table that lists the images."
+        )
+
+    def labelled(cells: pl.DataFrame) -> pl.DataFrame:
+        return cells.with_columns(pl.col("file").replace_strict(class_of, default=None).alias(LABEL))
+
+    def choose(cells: pl.DataFrame) -> Flags:
+        return labelled(cells)[LABEL].is_not_null().to_numpy() & choice(labelled(cells))
+
+    rows = read_rows(model, folder, reading, choose)
+    choice.description = choice.description or "those of its test folder" * bool(layout.test)
+    return replace(rows, cells=labelled(rows.cells))

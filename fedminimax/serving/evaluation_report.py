@@ -1,0 +1,103 @@
+"""An evaluation as text, as files and as a calibration plot."""
+
+import io
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from matplotlib.figure import Figure
+
+from fedminimax.errors import InputError
+from fedminimax.runs.summary import shown, table
+from fedminimax.serving.evaluating import ALL
+from fedminimax.serving.writing import check_target, result_file, write_csv
+
+FILES = ("evaluation.csv", "evaluation.json", "calibration.png")
+MOST_PANELS, PANELS_A_ROW = 20, 4
+
+Evaluation = Mapping[str, Any]
+
+
+def check_folder(folder: Path, data: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file, and evaluate writes {', '.join(FILES)} into a folder. Name one.")
+    for name in FILES:
+        check_target(folder / name, Path(name).suffix, source=data)
+
+
+def describe(evaluation: Evaluation) -> str:
+    figures, group = evaluation["figures"], evaluation["group_column"]
+    several = len({record["label"] for record in figures}) > 1
+    columns = {
+        "auc": "AUC",
+        "sensitivity_at_specificity": f"sensitivity at {100 * evaluation['specificity']:g}% specificity",
+    }
+    columns |= {"ppv": "PPV"} if "ppv" in {key for record in figures for key in record} else {}
+    columns |= {"other_auc": "other's AUC", "auc_difference": "difference"} if evaluation["against"] else {}
+    counts = ["rows", *["groups"] * bool(group), "positives"]
+    rows = [
+        [
+            ALL if record["by"] == ALL else f"{record['by']} = {record['subgroup']}",
+            *[record["label"]] * several,
+            *(record.get(count, "") for count in counts),
+            *(_cell(record, key) for key in columns),
+        ]
+        for record in figures
+    ]
+    unit = f"the groups of {shown(group)}" if group else "the rows"
+    lines = [
+        f"Rows of {Path(evaluation['data']).name}: {evaluation['rows']}."
+        + f" Positive: {shown(figures[0]['label'])}." * (not several),
+        table(["subgroup", *["label"] * several, *counts, *columns.values()], rows),
+        f"In brackets: 95% intervals from {evaluation['resamples']:,} resamples of {unit}.",
+        "PPV is at the run's threshold."
+        if "ppv" in columns
+        else "No PPV: a run chooses its threshold on validation rows.",
+    ]
+    if evaluation["against"]:
+        lines.append(f"The difference is this run's AUC minus that of {Path(evaluation['against']).parent}, paired.")
+    return "\n".join(lines)
+
+
+def write(evaluation: Evaluation, folder: Path) -> None:
+    write_csv(pl.DataFrame(evaluation["figures"], infer_schema_length=None), folder / "evaluation.csv")
+    contents = {"evaluation.json": json.dumps(evaluation, indent=2).encode() + b"\n"}
+    for name, content in (contents | {"calibration.png": calibration_picture(evaluation["calibration"])}).items():
+        with result_file(folder / name) as file:
+            file.write(content)
+
+
+def calibration_picture(curves: Evaluation) -> bytes:
+    names = list(curves)[:MOST_PANELS]
+    across, down = min(len(names), PANELS_A_ROW), math.ceil(len(names) / PANELS_A_ROW)
+    figure = Figure(figsize=(4 * across, 4 * down), layout="constrained")
+    for place, name in enumerate(names, 1):
+        bins, axes = curves[name]["bins"], figure.add_subplot(down, across, place)
+        predicted, observed = ([each[key] for each in bins] for key in ("probability", "positive_share"))
+        # A rare finding would fill only a corner.
+        top = min(1, 1.15 * max(0.01, *predicted, *observed, 0))
+        axes.plot([0, 1], [0, 1], color="0.7", linestyle="--", label="perfect")
+        axes.plot(
+            predicted,
+            observed,
+            marker="o",
+            clip_on=False,
+            label=f"{sum(each['rows'] for each in bins):,} rows in {len(bins)} bins",
+        )
+        given = "predicted probability" if curves[name]["has_probability"] else "sigmoid of the score (not calibrated)"
+        axes.set(xlim=(0, top), ylim=(0, top), xlabel=given, ylabel="observed positive share", aspect="equal")
+        axes.set_title(f"positive: {shown(name)[:36]}", parse_math=False)
+        axes.legend(loc="upper left")
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=120)
+    return content.getvalue()
+
+
+def _cell(record: Mapping[str, Any], key: str) -> str:
+    if key not in record:
+        return ""
+    low, high = record[f"{key}_low"], record[f"{key}_high"]
+    return shown(record[key]) + (f" ({low:.3f} to {high:.3f})" if low is not None and key != "other_auc" else "")
