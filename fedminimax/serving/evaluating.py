@@ -49,6 +49,8 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
     labels = labels_in(cells, model, outputs, config.label, config.positive, missing)
     if other := question.against:
         other_rows, other_outputs = _scored(other, path, config, choice)
+        if len(other_outputs) != len(outputs):
+            raise InputError(f"the two runs find different rows in {path.name}. Say how it is written, with --header.")
         labels = _paired(labels, scores_of(other, other_outputs), other)
         warnings += [*other_rows.warnings, *_doubts(other, path, choice)]
     group_column, groups = _groups(cells, model, config.group_column, warnings)
@@ -101,10 +103,10 @@ def _scored(model: SavedModel, path: Path, config: Config, choice: Choice) -> tu
 def _doubts(model: SavedModel, path: Path, choice: Choice) -> list[str]:
     doubts = [model.warning] if model.warning else []
     trained_on = Path(model.settings["dataset"])
-    if trained_on.is_absolute() and trained_on.exists() and trained_on.samefile(path) and not choice.description:
+    if trained_on.is_absolute() and trained_on.exists() and trained_on.samefile(path) and not choice.is_held_out(model):
         doubts.append(
-            f"{model.path.parent.name} was trained on {path.name}, so these figures include its training rows and "
-            "flatter it. Give other data, or choose rows with --rows."
+            f"{model.path.parent.name} was trained on {path.name}, and any training rows among these flatter it. Give "
+            "other data, or train with --split-column."
         )
     return doubts
 

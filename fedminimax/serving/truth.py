@@ -75,9 +75,7 @@ def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[p
     if typed:
         names = columns_named(typed, cells.columns, "--label")
         if len(names) != len(wanted):
-            raise InputError(
-                f"--label needs a column for each of the run's labels, in order: {some(map(shown, wanted))}."
-            )
+            raise InputError(f"--label needs a column for each of these, in order: {some(map(shown, wanted))}.")
         if model.findings and set(names) == set(wanted):
             names = wanted
         return [cells.get_column(name) for name in names]
@@ -86,7 +84,7 @@ def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[p
         wanted = [LABEL]
     if absent := [name for name in wanted if name_key(name) not in by_key]:
         raise InputError(
-            f"the data has no column {quoted(absent[0])}, and evaluate needs the true labels. Name theirs with --label. "
+            f"the data has no column {quoted(absent[0])}, with the true labels. Name theirs with --label. "
             f"It has: {some(map(shown, cells.columns), 20)}."
         )
     return [cells.get_column(name if name in cells.columns else by_key[name_key(name)]) for name in wanted]
@@ -112,9 +110,10 @@ def _side(
     if not values:
         raise InputError(f"{quoted(column.name)} is empty in these rows. Name the column of the labels with --label.")
     if not given and (unknown := [value for value in values if value not in classes]):
+        other_fix = ", or name the positive ones with --positive" * (model.outcomes == 2)
         raise InputError(
             f"{quoted(column.name)} has the label {some(map(quoted, unknown), 3)}, and the run knows only "
-            f"{some(map(quoted, model.classes))}. Write them alike{', or name the positive ones with --positive' * (model.outcomes == 2)}."
+            f"{some(map(quoted, model.classes))}. Write them alike{other_fix}."
         )
     chosen = named_classes(values, given or trained)
     if given and not chosen:

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from scipy.stats import norm
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from fedminimax.metrics.assessment import Label, assess
+from fedminimax.metrics.resampling import Ranking, area, estimates, sensitivity_at
+
+
+def test_weighted_figures_are_scikit_learns_also_with_ties_and_unknown_rows():
+    rng = np.random.default_rng(0)
+    positive, known, weights = rng.random(200) < 0.3, rng.random(200) < 0.9, rng.poisson(size=(5, 200)).astype(float)
+    scores = (rng.normal(size=200) + positive).round(1)
+    roc = Ranking(scores, positive, known).roc(weights)
+    for place, own in enumerate(weights[:, known]):
+        given = {"y_true": positive[known], "y_score": scores[known], "sample_weight": own}
+        false_rate, true_rate, _ = roc_curve(**given, drop_intermediate=False)
+        assert area(*roc)[place] == pytest.approx(roc_auc_score(**given))
+        assert sensitivity_at(0.8, *roc)[place] == pytest.approx(true_rate[false_rate <= 0.2 + 1e-12].max())
+
+
+def synthetic_patients(rng, shifts):
+    """A hundred patients with one to five scans. Scores have variance 1, of which 0.8 is the patient's."""
+    groups = np.repeat(np.arange(100), rng.integers(1, 6, 100))
+    positive, own = (rng.random(100) < 0.4)[groups], rng.normal(size=100)[groups]
+    scores = [shift * positive + 0.8**0.5 * own + 0.2**0.5 * rng.normal(size=len(groups)) for shift in shifts]
+    return groups, positive, scores
+
+
+def test_intervals_cover_a_known_auc_and_a_known_difference_on_grouped_rows():
+    rng, shifts, trials = np.random.default_rng(0), np.array([1.2, 0.9]), 400
+    first, second = norm.cdf(shifts / 2**0.5)
+    covered = np.zeros(3)
+    for _ in range(trials):
+        groups, positive, scores = synthetic_patients(rng, shifts)
+        one, other = (Ranking(each, positive, np.ones_like(positive)) for each in scores)
+
+        def figures(weights, one=one, other=other):
+            return {"auc": (auc := area(*one.roc(weights))), "difference": auc - area(*other.roc(weights))}
+
+        grouped, by_row = (estimates(figures, units, 200, rng) for units in (groups, np.arange(len(groups))))
+        truths = ((grouped["auc"], first), (grouped["difference"], first - second), (by_row["auc"], first))
+        covered += [estimate.low <= truth <= estimate.high for estimate, truth in truths]
+    print("coverage of the AUC, of the difference, and of the AUC if rows are resampled:", covered / trials)
+    assert covered[:2] / trials == pytest.approx(0.95, abs=0.03)
+    assert covered[2] / trials < 0.85
+
+
+def test_too_few_rows_give_no_interval_and_one_class_no_auc():
+    scores, everyone = np.arange(12.0), np.ones(12, bool)
+    labels = {"apart": scores > 5, "single": scores == 7, "none": scores < 0}
+    found = assess({name: Label(scores, own, everyone) for name, own in labels.items()}, np.arange(12), 0.9, 200, 0)
+    assert [record["auc"] for record in found] == pytest.approx([1, 7 / 11, np.nan, 9 / 11], nan_ok=True)
+    assert np.isnan([record["auc_low"] for record in found]).all()
