@@ -8,7 +8,7 @@ import torch
 
 from fedminimax.algorithms import Algorithm
 from fedminimax.communication import Communicator
-from fedminimax.config import Config, stored
+from fedminimax.config import Config, stored, threats
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.config.user_code import call_with, load_class
@@ -17,10 +17,12 @@ from fedminimax.data.partition import alone, settings_of
 from fedminimax.digest import digest
 from fedminimax.errors import flag
 from fedminimax.federation import Server
+from fedminimax.federation.door import budget_for, server_for
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Game
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.worker import Worker
+from fedminimax.privacy import promise
 from fedminimax.randomness import borrowed_generators, seed_for
 from fedminimax.tasks import Task
 
@@ -60,7 +62,15 @@ class Parts:
         ignored = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in self.config.given]
         if self.task.dataset.train.owners is not None and self.config.partition != "natural":
             ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
-        return [*ignored, *self.task.warnings]
+        config, dataset = self.config, self.task.dataset
+        statistics = [*self.task.statistics, *["the columns' means, scales and categories"] * bool(dataset.encoding)]
+        protected = len(dataset.train if config.dp == "example" else self.partition)
+        return [
+            *ignored,
+            *self.task.warnings,
+            *threats.caveats(config),
+            *promise.caveats(config, statistics, protected),
+        ]
 
     def identity(self) -> dict[str, Any]:
         """What all ranks must agree on, and a checkpoint too."""
@@ -108,6 +118,8 @@ def assemble(config: Config, communicator: Communicator, dataset: Dataset | None
     taking_part = adapted(
         config, clients=len(partition), clients_per_round=min(config.clients_per_round, len(partition))
     )
-    worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size)
-    server = Server(taking_part, engine.game, partition.sizes, Simulation(worker, communicator), communicator)
+    sizes = partition.sizes
+    budget = budget_for(taking_part, algorithm, engine, sizes)
+    worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
+    server = server_for(taking_part, algorithm, engine, worker, sizes, Simulation(worker, communicator), communicator)
     return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest())

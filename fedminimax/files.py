@@ -12,11 +12,11 @@ from fedminimax.errors import DiskError
 
 
 @contextmanager
-def atomic_file(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
+def atomic_file(path: Path, *, locked: bool = False, private: bool = False) -> Iterator[BinaryIO]:
     """Under a lock, the partial file has a fixed name, so that the next try replaces what a killed one left."""
     partial = path.with_name(f"{path.name}.partial" if locked else f"{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -25,8 +25,8 @@ def atomic_file(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes, *, locked: bool = False) -> None:
-    with atomic_file(path, locked=locked) as file:
+def write_atomically(path: Path, content: bytes, *, locked: bool = False, private: bool = False) -> None:
+    with atomic_file(path, locked=locked, private=private) as file:
         file.write(content)
 
 

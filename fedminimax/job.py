@@ -1,5 +1,6 @@
 """One launch of the program: finds or makes a run's folder, and carries the run on from wherever it stands."""
 
+import json
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -14,9 +15,12 @@ from fedminimax.assembly import Parts, assemble, read_data
 from fedminimax.cluster.signals import HeldSignals, Interrupted
 from fedminimax.communication import connect
 from fedminimax.config import Config
+from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Partition
 from fedminimax.errors import InputError
 from fedminimax.memory import reusing_memory
+from fedminimax.privacy.budget import Budget
+from fedminimax.privacy.secret import Secret
 from fedminimax.randomness import borrowed_generators, exact_kernels, seed_for
 from fedminimax.runs.checkpoints import Checkpoints
 from fedminimax.runs.finding import launch_of, settings_to_carry_on
@@ -96,6 +100,7 @@ class Job:
                     folder = RunFolder(config, self._launch)
                     if config.overwrite:
                         folder.clear()
+                        folder.forget_secret()
                     folder.check_not_past(config.rounds)
             path, token = self.communicator.gather_json(folder and (str(folder.path), folder.token))[0]
             yield Claim(Path(path), folder, folder is not None or sees(Path(path), token))
@@ -108,7 +113,7 @@ class Job:
         communicator, stopwatch = self.communicator, Stopwatch()
         with stopwatch("setup"):
             parts = self.assemble(config)
-            config, identity = parts.config, self._shared_identity(parts)
+            config, identity, budget = parts.config, self._shared_identity(parts), parts.server.budget
             parts.task.prepare(communicator)
         with (
             HeldSignals() as signals,
@@ -120,8 +125,13 @@ class Job:
         ):
             with stopwatch("setup"):
                 saved = checkpoints.restore(config.rounds)
+                with communicator.failing_together():
+                    if budget and saved:  # Before the recorder is there to mark the run as failed.
+                        budget.load_state_dict(saved["server"]["budget"])
                 recorder = self._recorder(claim.folder, config, stopwatch, title, resumed=saved is not None)
             try:
+                if budget and not config.privacy_seed:
+                    self._fix_secret(budget, claim.folder, identity)
                 trainer = Trainer(parts, communicator, recorder, checkpoints, stopwatch)
                 trainer.begin(saved)
                 del saved
@@ -148,6 +158,13 @@ class Job:
                     "the same versions."
                 )
         return identity
+
+    def _fix_secret(self, budget: Budget, folder: RunFolder | None, identity: dict[str, Any]) -> None:
+        kept = self.communicator.json_from_leader(lambda: folder and folder.keep_secret(budget.secret.key))
+        # The same noise on anything but the same computation would cancel out of the two results' difference.
+        fixed = {name: value for name, value in identity["settings"].items() if SETTINGS[name].fixed}
+        computation = [identity["data"], identity["clients"], identity["model"], fixed, budget.multipliers]
+        budget.secret = Secret(json.dumps([kept, computation]))
 
     def _recorder(
         self, folder: RunFolder | None, config: Config, stopwatch: Stopwatch, title: str, resumed: bool

@@ -57,7 +57,7 @@ class Trainer:
         while not (self._is_done() or orders.signal or orders.out_of_time):
             with self.stopwatch("training"):
                 self.play_round()
-            self.recorder.round_done(server.round)
+            self.recorder.round_done(server.round, server.pool.study)
             if server.round % self.config.eval_every == 0:
                 self.evaluate(server.ledger.take_means())
             if (orders := pace.orders(server.round)).save:
@@ -76,7 +76,7 @@ class Trainer:
     def play_round(self) -> None:
         before = self.state.z
         self.state = self.parts.algorithm.round(self.state, self.server)
-        self.server.end_round()
+        self.server.end_round(self.state.z)
         move = self.state.z - before
         if not move.sum().isfinite():  # Ten times as fast as asking every element.
             raise self._diverged()
@@ -91,7 +91,7 @@ class Trainer:
         if not evaluation.is_finite():
             raise self._diverged()
         row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
-        row |= {"train_loss": reports.pop("train_loss", math.nan), **evaluation.metrics}
+        row |= {"train_loss": reports.pop("train_loss", math.nan), **evaluation.metrics, **server.figures()}
         self.metrics.append(row)
         primal_lr, dual_lr = self.parts.worker.rates(max(0, server.round - 1))
         reports |= {"primal_lr": primal_lr} | ({"dual_lr": dual_lr} if task.dual else {})

@@ -43,7 +43,7 @@ def play(parts, server=None):
     state = parts.algorithm.start(server.game.read()[0])
     for _ in range(parts.config.rounds):
         state = parts.algorithm.round(state, server)
-        server.end_round()
+        server.end_round(state.z)
     server.game.write(state.z, server.buffers)
     return state
 

@@ -5,6 +5,9 @@
 
 The new cᵢ equals the mean of the K fields along the path, and is computed so. That form stays right under momentum,
 clipping and projection, and at rates so small that z₀ − z is mostly rounding.
+
+A robust rule or privacy noise errs a little in each round, and c would sum those errors for ever. There clients send
+cᵢ − c instead of Δcᵢ, so that c forgets. With every client answering and the plain mean, the two are the same.
 """
 
 from collections.abc import Callable
@@ -27,7 +30,8 @@ def train_with_variates(
         fields += direction
         z = clients.step(z, direction.add_(correction))
     renewed = fields / steps
-    return Reply(update=z - start, variate=renewed - own).keeping(variate=renewed)
+    change = renewed - (own if clients.replies_add_up else variate)
+    return Reply(update=z - start, variate=change).keeping(variate=renewed)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ from fedminimax.config.values import one_of
 
 
 def run(words: list[str]) -> None:
+    catalogs: tuple[catalog.Catalog, ...]
     catalogs = (catalog.ALGORITHMS, catalog.TASKS, catalog.DATASETS, catalog.ALL_MODELS, catalog.PARTITIONS)
+    catalogs += (catalog.AGGREGATORS, catalog.PRE_AGGREGATORS, catalog.ATTACKS)
     sections = {f"{each.kind}s": {entry.name: entry.summary for entry in each.entries} for each in catalogs}
     sections["recipes"] = {recipe.name: recipe.summary for recipe in recipes.all_recipes()}
 

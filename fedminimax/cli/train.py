@@ -15,7 +15,7 @@ Federated minimax learning. Start it under torchrun for several ranks.
 
 commands:
   train       train a model (the default)
-  list        the algorithms, tasks, datasets, models, partitions and recipes
+  list        the algorithms, tasks, datasets, models, aggregators, attacks and recipes
   partition   show how the data is dealt to clients, without training
   download    fetch a dataset or Inception's weights ahead of time
   sample      draw images from a finished GAN

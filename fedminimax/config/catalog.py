@@ -86,6 +86,7 @@ _CLASSIFIERS = (
     ("mlp", "classifiers:mlp", "dense layers with ReLU; arguments: hidden=200,200"),
     ("lenet", "classifiers:lenet", "two convolutions and three dense layers; arguments: last_relu=false"),
     ("cifar-net", "classifiers:cifar_net", "three convolutions and two dense layers"),
+    ("four-conv", "classifiers:four_conv", "four convolutions with BatchNorm and dropout, as in the Zeno++ paper"),
     ("can-cnn", "classifiers:can_cnn", "three convolutions with BatchNorm, for CAN logs; arguments: width=64"),
     ("resnet18", "vision:resnet18", "torchvision's ResNet-18, untrained"),
     ("resnet34", "vision:resnet34", "torchvision's ResNet-34, untrained"),
@@ -112,4 +113,37 @@ PARTITIONS = Catalog(
     ("quantity", "partitioners:quantity", "random rows, sizes from Dir(--concentration)"),
     ("natural", "partitioners:natural", "the clients that the data names"),
     ("shared", "partitioners:shared", "every client draws from all the data"),
+)
+AGGREGATORS = Catalog(
+    "aggregator",
+    "aggregation",
+    ("mean", "rules:mean", "the plain mean, which one hostile client can move anywhere"),
+    ("median", "rules:median", "the median of each coordinate"),
+    ("trimmed_mean", "rules:trimmed_mean", "each coordinate's mean without its f lowest and f highest values"),
+    ("meamed", "rules:meamed", "each coordinate's mean of the n − f values nearest its median"),
+    ("krum", "rules:krum", "the reply that is closest to its n − f − 2 nearest"),
+    ("multi_krum", "rules:multi_krum", "the mean of the n − f best replies by Krum's score"),
+    ("geometric_median", "rules:geometric_median", "the point with the least sum of distances to the replies"),
+    ("centered_clipping", "rules:centered_clipping", "the last result, plus the mean of clipped differences from it"),
+    ("mda", "rules:mda", "the mean of the n − f replies with the smallest diameter"),
+    ("brute", "rules:mda", "another name for mda"),
+)
+PRE_AGGREGATORS = Catalog(
+    "pre-aggregator",
+    "aggregation",
+    ("nnm", "mixing:nnm", "each reply becomes the mean of its n − f nearest"),
+    ("bucketing", "mixing:bucketing", "the means of shuffled groups of --bucket-size"),
+    ("arc", "mixing:arc", "the longest replies are clipped to the length of the next"),
+)
+ATTACKS = Catalog(
+    "attack",
+    "aggregation",
+    ("sign_flip", "attacks:sign_flip", "the client's own reply times −10"),
+    ("label_flip", "attacks:label_flip", "an honest reply from training on flipped labels"),
+    ("little", "attacks:little", "the honest mean, less 1.5 honest deviations"),
+    ("empire", "attacks:empire", "the honest mean, less 1.1 times itself"),
+    ("mimic", "attacks:mimic", "a copy of one honest reply"),
+    ("gaussian", "attacks:gaussian", "standard normal noise"),
+    ("nan", "attacks:nan", "not a number"),
+    ("coordinate", "attacks:coordinate", "the honest mean, with a spike in one coordinate"),
 )

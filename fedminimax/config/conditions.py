@@ -14,8 +14,20 @@ def always(config: Any) -> str:
     return ""
 
 
-def on(switch: str) -> Condition:
-    return lambda config: "" if getattr(config, switch) else f"{flag(switch)} is off"
+def on(*switches: str) -> Condition:
+    return lambda config: "" if any(getattr(config, name) for name in switches) else f"{flag(switches[0])} is off"
+
+
+def either(*conditions: Condition) -> Condition:
+    return lambda config: all(reasons := [each(config) for each in conditions]) * reasons[0]
+
+
+def both(first: Condition, second: Condition) -> Condition:
+    return lambda config: first(config) or second(config)
+
+
+def lists(name: str, item: str) -> Condition:
+    return lambda config: "" if item in getattr(config, name) else f"{flag(name)} has no {item}"
 
 
 def equals(name: str, *accepted: str) -> Condition:

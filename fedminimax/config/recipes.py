@@ -15,8 +15,8 @@ from fedminimax.config.data_kinds import kind_of
 class Recipe:
     name: str
     summary: str
-    # The recipe applies when each setting named here has one of the listed values. Two more keys describe the dataset:
-    # `data` is its kind, and `folder` whether it is one.
+    # The recipe applies when each setting named here has one of the listed values. There are three more keys:
+    # `data` is the dataset's kind, `folder` whether it is one, and `asynchronous` whether there is a --max-delay.
     when: dict[str, list[Any]]
     settings: dict[str, Any]
 
@@ -34,6 +34,7 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     for recipe in all_recipes():
         so_far = {**defaults, **settings, **given}
         so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
+        so_far["asynchronous"] = bool(so_far["max_delay"])
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
             settings |= recipe.settings
     return settings

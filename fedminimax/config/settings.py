@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from fedminimax.config import recipes, stored, values
-from fedminimax.config.catalog import ALGORITHMS, PARTITIONS, TASKS
-from fedminimax.config.conditions import data_is, equals, on
+from fedminimax.config import recipes, stored, threats, values
+from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
+from fedminimax.config.conditions import both, data_is, either, equals, lists, on
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.values import boolean, name_in, number, one_of, positive_number, several, share, whole
@@ -20,6 +20,16 @@ MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
 IS_CAN_LOG = data_is("can", otherwise="the data is not a CAN log")
 ADAM, SGD = equals("optimiser", "adam"), equals("optimiser", "sgd")
+IS_LIBSVM = data_is("libsvm", otherwise="the data is not a LIBSVM file")
+ATTACKED, PRIVATE = on("byzantine"), equals("dp", "example", "client")
+HAS_FACTOR = both(ATTACKED, equals("attack", *threats.USUAL_FACTORS))
+SEARCHES, BUCKETS = both(HAS_FACTOR, equals("attack_factor", "search")), lists("pre_aggregator", "bucketing")
+TOLERATES = either(equals("aggregator", *AGGREGATORS.names[1:]), on("pre_aggregator"), equals("filter", "kardam"))
+CENTERED, ZENO = equals("aggregator", "centered_clipping"), equals("filter", "zeno++")
+SERVER_HAS_ROWS, NOISY = equals("filter", "zeno++", "server_only"), either(PRIVATE, on("step_epsilon"))
+HAS_MOMENTUM = on("momentum", "server_momentum", "worker_momentum")
+WEIGHS = threats.why_equal_weights
+FILTERS = ("none", "zeno++", "kardam", "server_only")
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 # The settings that say how a table is written. Commands that read one for a finished run take them too.
 READING_SETTINGS = ("missing", "header", "delimiter", "decimal", "date_order", "text_encoding", "sheet")
@@ -33,6 +43,9 @@ federation = Group("Clients")
 steps = Group("Steps")
 method = Group("Settings of some algorithms")
 local = Group("Local optimiser, for every algorithm")
+hostile = Group("Hostile clients")
+privacy = Group("Differential privacy")
+late = Group("Asynchronous training")
 run = Group("Run")
 job = Group("Where and for how long; a resumed run may change these", fixed=False)
 
@@ -88,6 +101,8 @@ class Config:
     date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
     text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
     sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the largest)")
+    train_rows: int = table(0, whole(0), "LIBSVM: the first so many rows train, and the rest test", when=IS_LIBSVM)
+    standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=IS_LIBSVM)
 
     validation_share: float = judging(0, number(0, 0.9), "the share of the training rows held out to validate", "task")
     patience: int = judging(0, whole(0), "stop after this many evaluations with no new best; 0 is off", fixed=False)
@@ -100,7 +115,7 @@ class Config:
     clients_per_round: int = federation(8, whole(1), "how many candidates each round draws")
     drop_ratio: float = federation(0, share, "in each phase, up to this share of the candidates does not answer")
     resample: bool = federation(False, boolean, "draw fresh candidates for each phase of a round")
-    weighting: str = federation("equal", one_of("equal", "samples"), "weigh replies: equal, or by samples")
+    weighting: str = federation("equal", one_of("equal", "samples"), "weigh replies: equal, or by samples", when=WEIGHS)
     partition: str = federation("label", name_in(PARTITIONS), "how the rows are dealt to clients", "task")
     similarity: float = federation(0, share, "label: the share of rows scattered at random", "partition")
     concentration: float = federation(0.5, number(1e-6), "dirichlet, quantity: lower is less even", "partition")
@@ -114,6 +129,8 @@ class Config:
     primal_lr: float = steps(0.1, positive_number, "the primal player's local rate")
     dual_lr: float = steps(0.1, number(), "the dual player's local rate; 0 holds it still", "task")
     server_lr: float = steps(1, positive_number, "the server's multiplier on the mean update")
+    server_momentum: float = steps(0, share, "heavy-ball momentum on the aggregated updates")
+    worker_momentum: float = steps(0, share, "each client keeps heavy-ball momentum on its updates, and sends that")
 
     prox: float = method(0, number(), "strength of the pull towards the anchor", "algorithm")
     stage_steps: int = method(4000, whole(1), "local steps between moves of the anchor", "algorithm")
@@ -127,8 +144,8 @@ class Config:
     beta1: float = local(0.9, number(0, 0.99999), "adam: decay of the mean direction", when=ADAM)
     beta2: float = local(0.999, number(0, 0.99999), "adam: decay of the mean square", when=ADAM)
     momentum: float = local(0, share, "sgd: heavy-ball momentum", when=SGD)
-    dampening: float = local(0, share, "the share of each new direction that momentum leaves out", when=on("momentum"))
-    clip: float = local(0, number(), "the largest norm of a step's direction; 0 is off")
+    dampening: float = local(0, share, "the share of each new direction that momentum leaves out", when=HAS_MOMENTUM)
+    clip: float = local(0, number(), "the largest norm of a step's direction, or under --dp of what it protects")
     l1: float = local(0, number(), "adds l1·‖w‖₁ to the loss, for the network's weights w", "task")
     l2: float = local(0, number(), "adds l2/2·‖w‖² to the loss", "task")
     weight_decay: float = local(0, number(), "shrinks w by rate × this each step, outside momentum", "task")
@@ -139,7 +156,31 @@ class Config:
     )
     decay_time: float = local(0, number(), "rates fall as 1/(1 + round/this); 0 is off")
 
-    recipe: str = run("tuned", one_of("tuned", "cdma-code"), "whose defaults: ours, or those of the cdma-code")
+    byzantine: int = hostile(0, whole(0), "how many of the clients attack")
+    attack: str = hostile("sign_flip", name_in(ATTACKS), "what they send; see `list attacks`", when=ATTACKED)
+    attack_factor: float | str = hostile(0, values.factor, "a number, or search; 0 is the usual one", when=HAS_FACTOR)
+    search_probes: int = hostile(16, whole(1, 1000), "how many factors a search tries each round", when=SEARCHES)
+    aggregator: str = hostile("mean", name_in(AGGREGATORS), "how replies are combined; see `list aggregators`")
+    pre_aggregator: Sequence[str] = hostile((), several(name_in(PRE_AGGREGATORS)), "of nnm, bucketing, arc, in order")
+    tolerate: int = hostile(None, whole(0), "f, how many hostile to withstand (default: --byzantine)", when=TOLERATES)
+    bucket_size: int = hostile(2, whole(1), "bucketing: replies in a bucket", when=BUCKETS)
+    clip_radius: float = hostile(0, number(), "centered_clipping: τ; 0 takes the median distance", when=CENTERED)
+    study: bool = hostile(None, boolean, "log each round's geometry (default: with an attack, a rule or step noise)")
+
+    dp: str = privacy("none", one_of("none", "example", "client"), "protect each example, or each client")
+    epsilon: float = privacy(0, number(0, 1e4), "ε, the budget of the whole run", when=PRIVATE, fixed=False)
+    delta: float = privacy(1e-6, number(0, 0.5, exclusive=True), "δ; keep it below 1/rows, or 1/clients", when=NOISY)
+    privacy_seed: str = privacy("", values.optional_text, "makes the noise repeatable, so not private", when=PRIVATE)
+    step_epsilon: float = privacy(0, number(0, 1e4), "Guerraoui et al.'s noise at each step; gives no guarantee")
+
+    max_delay: int = late(0, whole(0, 10_000), "one update a round, from one of the last so many models; 0 is off")
+    filter: str = late("none", one_of(*FILTERS), f"which updates the server takes: {', '.join(FILTERS)}")
+    zeno_rho: float = late(0.002, number(), "zeno++: ρ, the cost of a gradient's length", when=ZENO)
+    zeno_slack: float = late(0.1, number(), "zeno++: ε, how much an update may raise the loss", when=ZENO)
+    server_batch_size: int = late(128, whole(2), "validation rows in the server's own field", when=SERVER_HAS_ROWS)
+    refresh_every: int = late(10, whole(1), "rounds between the server's own fields", when=SERVER_HAS_ROWS)
+
+    recipe: str = run("tuned", one_of("tuned", "cdma-code", "guerraoui"), "whose defaults: tuned, cdma-code, guerraoui")
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
     precision: str = run("fp32", one_of("fp32", "bf16", "fp16"), "fp32, or autocast networks to bf16 or fp16")
     reply_precision: str = run("fp32", one_of("fp32", "bf16"), "bf16 halves the replies and the all-reduce")
@@ -172,6 +213,7 @@ class Config:
             vars(self).update(local_epochs=0)
         self._fit_cohort()
         self._check_combinations()
+        threats.check_combinations(self)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:
@@ -231,5 +273,7 @@ def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "dual_alpha": settings["alpha"],
         "alpha_exp": 2 * settings["step_exp"],
         "cache_dir": values.path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedminimax")),
+        "tolerate": settings["byzantine"],
+        "study": threats.worth_studying(settings),
         "out": None,
     }

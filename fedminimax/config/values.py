@@ -44,6 +44,14 @@ positive_number = number(exclusive=True)
 share = number(0, 1)
 
 
+def factor(value: Any) -> float | str:
+    if str(value).strip().lower() == "search":
+        return "search"
+    if not 0 <= (amount := _as_float(value)) <= 1e30:
+        raise InputError(f"expected a positive number, or search; got {value!r}.")
+    return amount
+
+
 def _as_float(value: Any) -> float:
     try:
         return math.nan if isinstance(value, bool) else float(value)

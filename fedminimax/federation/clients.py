@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.config import Config
+from fedminimax.config import Config, threats
 from fedminimax.data import Partition
 from fedminimax.data.augment import crop_and_flip
 from fedminimax.data.dataset import Indices
@@ -16,8 +19,10 @@ from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Buffers
 from fedminimax.federation.local_optimiser import LocalOptimiser
 from fedminimax.federation.messages import Replies, Reply, Request
-from fedminimax.federation.sampling import batch_rows
+from fedminimax.federation.noise import Noise
+from fedminimax.federation.sampling import batch_rows, hostile_clients
 from fedminimax.memory import upload
+from fedminimax.randomness import stream
 from fedminimax.tasks import Batch
 
 VALUES_PER_FETCH = 1 << 19
@@ -43,7 +48,8 @@ class Clients:
         self.state = state
         self._ids, self._request, self._config, self._engine = ids, request, config, engine
         self._rows = [partition[client] for client in ids]
-        self._optimiser = LocalOptimiser(config, self.game, rates)
+        self._noise = Noise(ids, partial(stream, config.seed, "noise", request.round, request.phase))
+        self._optimiser = LocalOptimiser(config, self.game, rates, self._noise)
         self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}
         self._losses: list[dict[str, Tensor]] = []
         self._reports: dict[str, Tensor] = {}
@@ -51,6 +57,11 @@ class Clients:
 
     def __len__(self) -> int:
         return len(self._ids)
+
+    @property
+    def replies_add_up(self) -> bool:
+        """False under a robust rule or client-level privacy, where a running sum of answers would gather errors."""
+        return threats.replies_add_up(self._config)
 
     def copies_of(self, z: Tensor) -> Tensor:
         return z.repeat(len(self), 1)
@@ -119,7 +130,7 @@ class Clients:
                 new = self._buffers[name]
                 change = new - old if old.is_floating_point() else new.long() - old.long()
                 changes[name] = change.masked_fill_(new == old, 0)  # An infinite mask would give NaN.
-        return Replies(self._ids, reply.vectors, changes, self._reports, self._gradients)
+        return Replies(self._ids, reply.vectors, changes, self._reports, self._gradients, {}, self._noise.seconds)
 
     def _equal_sized_groups(self) -> Iterator[tuple[Indices, Tensor]]:
         """Clients with equal numbers of rows, by their place in this group, and those rows."""
@@ -133,15 +144,22 @@ class Clients:
     def _pieces(self, size: int) -> int:
         return math.ceil(size / self._engine.piece_size)
 
-    def _on_device(self, indices: Indices) -> Tensor:
-        return upload(indices, self.game.task.device)
+    def _on_device(self, array: NDArray[Any]) -> Tensor:
+        return upload(array, self.game.task.device)
 
     def _fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         train = self.game.task.dataset.train
         return train.inputs(rows).to(self.game.dtype), train.labels[rows]
 
     def _batch(self, inputs: Tensor, labels: Tensor, ids: list[int], step: int) -> Batch:
-        batch = Batch(inputs, labels, ids, self._config.seed, (self._request.round, self._request.phase, step))
-        if self._config.augment:
+        place = (self._request.round, self._request.phase, step)
+        return self._prepared(Batch(inputs, labels, ids, self._config.seed, place))
+
+    def _prepared(self, batch: Batch) -> Batch:
+        config, labels = self._config, batch.labels
+        if config.byzantine and config.attack == "label_flip":
+            lying = self._on_device(np.isin(batch.clients, hostile_clients(config))).view(-1, *[1] * (labels.dim() - 1))
+            batch = replace(batch, labels=torch.where(lying, self.game.task.flipped(labels), labels))
+        if config.augment:
             return replace(batch, inputs=crop_and_flip(batch.inputs, batch.streams("augmentation")))
         return batch

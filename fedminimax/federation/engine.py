@@ -46,7 +46,9 @@ class Engine:
         self._fused: dict[str, Fused] = {}
         self.steps_together = False
         with _noting_inputs(game.networks) as shapes:
-            self.loss_names = list(self._trial(samples=2).losses)
+            trial = self._trial(samples=2)
+        self.loss_names, buffers = list(trial.losses), game.read_buffers()
+        self.changing_buffers = [name for name in buffers if not torch.equal(trial.buffers[name][0], buffers[name])]
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
         self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
         # A model that fills a group by itself runs faster as it is.
@@ -67,15 +69,20 @@ class Engine:
 
     def measure(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         """Each client's field on its batch. `z` and `buffers` have a row for each client, and are left unchanged."""
-        if self.steps_together:
-            result = self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
-        else:
-            result = _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
-        if self._l1 is not None:
-            result.field.addcmul_(self._l1, z.sign())
-        if self._l2 is not None:
-            result.field.addcmul_(self._l2, z)
+        result = self.unpenalised(z, batch, buffers)
+        self.penalise(result.field, z)
         return result
+
+    def unpenalised(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
+        if self.steps_together:
+            return self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
+        return _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
+
+    def penalise(self, field: Tensor, z: Tensor) -> Tensor:
+        """Add the gradients of --l1 and --l2, in place."""
+        if self._l1 is not None:
+            field.addcmul_(self._l1, z.sign())
+        return field if self._l2 is None else field.addcmul_(self._l2, z)
 
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}

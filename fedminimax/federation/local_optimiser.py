@@ -1,5 +1,6 @@
 """How a client turns a direction into a step: rates and their schedules, clipping, momentum, Adam and weight decay."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.federation.game import Game
+from fedminimax.federation.noise import Noise
 
 ADAM_EPSILON = 1e-8
 
@@ -21,6 +23,11 @@ def scheduled_rates(config: Config, round: int, algorithm_scale: float) -> tuple
     return scale * config.primal_lr, scale * config.dual_lr
 
 
+def _step_deviation(config: Config) -> float:
+    """Guerraoui et al.'s noise. It is no guarantee: that would take clipping each example, and ε is for one step."""
+    return 2 * config.clip / config.batch_size * math.sqrt(2 * math.log(1.25 / config.delta)) / config.step_epsilon
+
+
 class Memory(NamedTuple):
     steps: int = 0
     velocity: Tensor | float = 0
@@ -30,8 +37,9 @@ class Memory(NamedTuple):
 class LocalOptimiser:
     """Serves one group of clients for one phase, so its memory starts afresh each round."""
 
-    def __init__(self, config: Config, game: Game, rates: tuple[float, float]) -> None:
-        self._config, self._game, self._rates = config, game, rates
+    def __init__(self, config: Config, game: Game, rates: tuple[float, float], noise: Noise) -> None:
+        self._config, self._game, self._rates, self._noise = config, game, rates, noise
+        self._clip = config.clip if config.dp == "none" else 0  # Privacy clips elsewhere.
         self._shrink = None
         if config.weight_decay:
             self._shrink = 1 - game.per_player(*rates) * game.on_weights(config.weight_decay)
@@ -39,9 +47,11 @@ class LocalOptimiser:
         self._memory = Memory()
 
     def step(self, z: Tensor, direction: Tensor, *, remember: bool) -> Tensor:
-        if clip := self._config.clip:
+        if clip := self._clip:
             norms = torch.linalg.vector_norm(direction, dim=-1, keepdim=True, dtype=torch.float64)
             direction = direction * (clip / norms.clamp(min=clip)).to(z.dtype)
+        if self._config.step_epsilon:
+            direction = self._noise.added(direction, [_step_deviation(self._config)] * len(direction))
         direction, memory = self._rule(direction, self._memory)
         if remember:
             self._memory = memory

@@ -35,7 +35,7 @@ class Mean:
             self._add("buffer_changes", name, shares if rows.is_floating_point() else only_first, rows)
         for name, rows in replies.reports.items():
             self._add("reports", name, shares, rows)
-        if "update" in replies.vectors:
+        if replies.reports and "update" in replies.vectors:
             self._add("reports", "squared_update", shares, replies.vectors["update"].norm(dim=1).square())
         self._gradients += replies.gradients
 

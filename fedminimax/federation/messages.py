@@ -1,13 +1,14 @@
 """All that passes between server and clients. It is plain data, so it can cross a network."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from torch import Tensor
 
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.game import Buffers
+from fedminimax.privacy.accounting import Releases
 
 Argument = Tensor | int | float | None
 
@@ -52,11 +53,17 @@ class Replies:
     # Numbers for the log, such as the training loss.
     reports: dict[str, Tensor]
     gradients: int
+    # Under --dp, what each of the clients has released.
+    releases: Releases = field(default_factory=dict)
+    noise_seconds: float = 0
 
 
 class Transport(Protocol):
     def deliver(self, request: Request, cohort: Indices) -> Iterator[Replies]:
         """This rank's share of the cohort's replies: at least one group, though it may have no rows."""
+
+    def reject(self, clients: Indices) -> None:
+        """These clients' replies were not accepted, so they keep the state with which they began the round."""
 
     def commit(self, round: int) -> None:
         """The round is over, so the clients' new state holds."""

@@ -1,25 +1,36 @@
 """Which clients answer, and which rows they use."""
 
+import functools
 import math
 
 import numpy as np
 
 from fedminimax.config import Config
 from fedminimax.data.dataset import Indices
+from fedminimax.privacy.secret import Secret
 from fedminimax.randomness import stream
 
 # Above this many rows, a client draws just the rows it needs instead of shuffling them all.
 LARGE_CLIENT = 4096
 
 
-def cohort(config: Config, round: int, phase: str) -> Indices:
+def cohort(config: Config, round: int, phase: str, secret: Secret | None = None) -> Indices:
     """Of the round's S candidates, S − ⌊U·drop·S⌋ answer in a phase, with U uniform on [0, 1)."""
-    size = config.clients_per_round
-    drawing = stream(config.seed, "candidates", round, phase if config.resample else "")
+    size, draw = config.clients_per_round, secret.stream if secret else functools.partial(stream, config.seed)
+    drawing = draw("candidates", round, phase if config.resample else "")
     candidates = drawing.choice(config.clients, size, replace=False)
     dropping = stream(config.seed, "drop-outs", round, phase)
     dropped = math.floor(dropping.random() * config.drop_ratio * size)
     return np.sort(dropping.permutation(candidates)[dropped:])
+
+
+def hostile_clients(config: Config) -> Indices:
+    return _hostile_clients(config.seed, config.clients, config.byzantine)
+
+
+@functools.lru_cache(maxsize=4)
+def _hostile_clients(seed: int, clients: int, count: int) -> Indices:
+    return stream(seed, "hostile clients").choice(clients, count, replace=False)
 
 
 def batch_rows(rows: Indices, steps: int, batch_size: int, seed: int, place: tuple[int, str, int]) -> Indices:

@@ -1,6 +1,5 @@
 """What an algorithm's `round` works with. `ask` is the one door between server and clients."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.data.dataset import Indices
 from fedminimax.federation import sampling
-from fedminimax.federation.game import HALVES, Game
+from fedminimax.federation.game import Game
 from fedminimax.federation.ledger import Ledger
-from fedminimax.federation.mean import Mean
 from fedminimax.federation.messages import Argument, Reply, Request, Transport
+from fedminimax.federation.pool import Pool
+from fedminimax.privacy.budget import Budget
 from fedminimax.randomness import stream
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The mean of each named vector over the accepted replies."""
+    """Each named vector of the accepted replies, as their mean or by the run's aggregator."""
 
     vectors: Mapping[str, Tensor]
     accepted: int
@@ -37,67 +36,81 @@ class Answer:
 class Server:
     """Every rank holds a copy of the server and makes the same calls, so there is no server process."""
 
-    def __init__(
-        self, config: Config, game: Game, client_sizes: Indices, transport: Transport, communicator: Communicator
-    ) -> None:
-        self.game = game
+    def __init__(self, config: Config, game: Game, transport: Transport, pool: Pool, budget: Budget | None) -> None:
+        self.game, self.pool, self.budget = game, pool, budget
         self.round = 0
         self.ledger = Ledger()
-        z, self.buffers = game.read()
-        self._like = z.new_empty(0)
-        self._wire = HALVES.get(config.reply_precision, z.dtype)
-        self._config, self._transport, self._communicator = config, transport, communicator
-        self._weights = client_sizes if config.weighting == "samples" else np.ones_like(client_sizes)
-        self._total_weight = int(self._weights.sum())
+        self.buffers = game.read_buffers()
+        self._config, self._transport = config, transport
+        self._total_weight = int(pool.weights.sum())
         self._asked: Counter[str] = Counter()
+        self._velocity: Tensor | float = 0
 
     def ask(self, method: Callable[..., Reply], /, **arguments: Argument) -> Answer:
         """Have this phase's clients run one of the algorithm's methods. Only its name and the arguments travel."""
-        # Phases go by name, not by position, so that algorithms being compared train on the same clients and batches.
-        name = method.__name__
-        self._asked[name] += 1
-        request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers)
-        cohort = sampling.cohort(self._config, self.round, request.phase)
+        request, cohort = self._address(method, arguments)
+        pooled = self.pool.collect(self._transport, request, cohort)
+        if self.budget:
+            self.budget.charge(pooled.answered, pooled.releases)
+        if len(pooled.accepted) < len(pooled.answered):
+            self._transport.reject(np.setdiff1d(pooled.answered, pooled.accepted))
 
-        mean = Mean(cohort, self._weights[cohort], self._like, self._wire)
-        for replies in self._transport.deliver(request, cohort):
-            mean.add(replies)
-        means, gradients = mean.reduce(self._communicator)
-
-        vectors, changes = means["vectors"], means["buffer_changes"]
+        vectors, changes, answered = pooled.vectors, pooled.buffer_changes, len(pooled.answered)
         self.buffers = self.buffers | {name: _moved(name, self.buffers[name], changes[name]) for name in changes}
-        sent = sum(vector.numel() for vector in vectors.values()) * self._wire.itemsize
-        self.ledger.bytes_up += len(cohort) * (sent + sum(self.buffers[name].nbytes for name in changes))
-        self.ledger.bytes_down += len(cohort) * request.nbytes
-        self.ledger.gradients += gradients
-        self.ledger.note(_with_drift(means["reports"], vectors))
-        return Answer(vectors, len(cohort), int(self._weights[cohort].sum()) / self._total_weight)
+        sent = sum(vector.numel() for vector in vectors.values()) * self.pool.wire.itemsize
+        self.ledger.bytes_up += answered * (sent + sum(self.buffers[name].nbytes for name in changes))
+        self.ledger.bytes_down += answered * request.nbytes
+        self.ledger.gradients += pooled.gradients
+        self.ledger.note(pooled.reports)
+        return Answer(vectors, len(pooled.accepted), int(self.pool.weights[pooled.accepted].sum()) / self._total_weight)
 
     def peek(self, method: Callable[..., Reply], /, **arguments: Argument) -> dict[str, float]:
         """The reports that asking would bring. Nothing is counted, and the buffers stay as they are."""
-        scratch = copy.copy(self)
-        scratch.ledger = Ledger()
-        scratch.ask(method, **arguments)
-        return scratch.ledger.take_means()
+        if self.budget:
+            return {}  # Private clients report nothing.
+        reports = self.pool.peek(self._transport, *self._address(method, arguments))
+        return {name: value.item() for name, value in reports.items()}
 
     def step(self, z: Tensor, update: Tensor) -> Tensor:
-        """z + server rate · update, projected."""
+        """z + server rate · update, through the server's momentum, projected."""
+        if momentum := self._config.server_momentum:
+            update = self._velocity = (1 - self._config.dampening) * update + momentum * self._velocity
         return self.game.project(torch.add(z, update, alpha=self._config.server_lr))
 
     def random(self, purpose: str) -> np.random.Generator:
         """This round's generator for one of the algorithm's own draws."""
         return stream(self._config.seed, "algorithm", self.round, purpose)
 
-    def end_round(self) -> None:
+    def end_round(self, z: Tensor) -> None:
+        if self.budget:
+            self.budget.end_round()
+        self.pool.end_round(z)
         self._transport.commit(self.round)
         self._asked.clear()
         self.round += 1
 
+    def figures(self) -> dict[str, float]:
+        """The door's own columns of metrics.csv."""
+        return ({"epsilon": self.budget.spent()} if self.budget else {}) | self.pool.figures()
+
     def state_dict(self) -> dict[str, Any]:
-        return {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger)}
+        own = {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger), "velocity": self._velocity}
+        return own | {"pool": self.pool.state_dict(), "budget": self.budget and self.budget.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.budget:
+            self.budget.load_state_dict(state["budget"])
+        self.pool.load_state_dict(state["pool"])
         self.round, self.buffers, self.ledger = state["round"], state["buffers"], Ledger(**state["ledger"])
+        self._velocity = state["velocity"]
+
+    def _address(self, method: Callable[..., Reply], arguments: dict[str, Argument]) -> tuple[Request, Indices]:
+        # Phases go by name, not by position, so that algorithms being compared train on the same clients and batches.
+        name, budget = method.__name__, self.budget
+        self._asked[name] += 1
+        request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers)
+        secret = budget.secret if budget and budget.secret_cohorts else None
+        return request, sampling.cohort(self._config, self.round, request.phase, secret)
 
 
 def _moved(name: str, buffer: Tensor, change: Tensor) -> Tensor:
@@ -106,11 +119,3 @@ def _moved(name: str, buffer: Tensor, change: Tensor) -> Tensor:
         return (buffer.long() + change.round().long()).to(buffer.dtype)
     moved = buffer + change.to(buffer.dtype)
     return moved.clamp_(min=0) if name.endswith("running_var") else moved  # So could rounding, just.
-
-
-def _with_drift(reports: dict[str, Tensor], vectors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Add the clients' root-mean-square distance from their mean."""
-    if "update" in vectors:
-        reports["update_norm"] = vectors["update"].norm()
-        reports["client_drift"] = (reports.pop("squared_update") - reports["update_norm"].square()).clamp(min=0).sqrt()
-    return reports

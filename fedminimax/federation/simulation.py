@@ -26,6 +26,9 @@ class Simulation:
         yield from self._worker.answer(request, cohort[computers == self._communicator.rank])
         self._ship(cohort, computers, owners, take=self._store.unstage)
 
+    def reject(self, clients: Indices) -> None:
+        self._store.discard(clients.tolist())
+
     def commit(self, round: int) -> None:
         self._store.commit(round)
 

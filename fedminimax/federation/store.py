@@ -55,6 +55,10 @@ class ClientStore:
     def unstage(self, client: int) -> Tensor:
         return self._staged.pop(client)
 
+    def discard(self, clients: Iterable[int]) -> None:
+        for client in clients:
+            self._staged.pop(client, None)
+
     def commit(self, round: int) -> None:
         self._rounds = round + 1
         self._changed.update(self._staged)

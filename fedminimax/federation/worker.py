@@ -1,7 +1,8 @@
 """The clients' side of the door: turns a request into replies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol, Self
 
 import numpy as np
@@ -15,7 +16,11 @@ from fedminimax.federation.clients import Clients
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.local_optimiser import scheduled_rates
 from fedminimax.federation.messages import Replies, Reply, Request
+from fedminimax.federation.private_clients import PrivateExamples, PrivateReplies
 from fedminimax.federation.store import ClientStore
+from fedminimax.privacy.budget import Budget
+
+MOMENTUM = "worker momentum"
 
 
 class ClientCode(Protocol):
@@ -30,10 +35,22 @@ class ClientCode(Protocol):
 
 
 class Worker:
-    def __init__(self, config: Config, code: ClientCode, engine: Engine, partition: Partition, ranks: int = 1) -> None:
+    def __init__(
+        self,
+        config: Config,
+        code: ClientCode,
+        engine: Engine,
+        partition: Partition,
+        ranks: int = 1,
+        budget: Budget | None = None,
+    ) -> None:
         self._config, self._code, self._engine, self._partition = config, code, engine, partition
-        blank = engine.game.per_player(0, 0).repeat(len(code.client_state), 1)
-        self.store = ClientStore(blank, (config.client_memory << 20) // ranks)
+        self._remembered = [*code.client_state, *[MOMENTUM] * bool(config.worker_momentum)]
+        blank = engine.game.per_player(0, 0).repeat(len(self._remembered), 1)
+        self.store, self.budget = ClientStore(blank, (config.client_memory << 20) // ranks), budget
+        self._clients: Callable[..., Clients] = Clients
+        if budget:
+            self._clients = partial(PrivateExamples if config.dp == "example" else PrivateReplies, budget)
 
     def rates(self, round: int) -> tuple[float, float]:
         return scheduled_rates(self._config, round, self._code.rate_scale(round))
@@ -42,8 +59,12 @@ class Worker:
         rates = self.rates(request.round)
         for ids, steps in self._groups(clients):
             method = getattr(self._code.taking(steps), request.method)
-            group = Clients(ids, request, self._state(ids), rates, self._config, self._engine, self._partition)
+            group = self._clients(ids, request, self._state(ids), rates, self._config, self._engine, self._partition)
             reply: Reply = method(group, **request.arguments)
+            if MOMENTUM in group.state and "update" in reply.vectors:
+                sent = (1 - self._config.dampening) * reply.vectors["update"]
+                sent += self._config.worker_momentum * group.state[MOMENTUM]
+                reply.vectors["update"] = reply.state[MOMENTUM] = sent
             if reply.state:
                 state = {**group.state, **reply.state}
                 for client, row in zip(ids, torch.stack(list(state.values()), dim=1), strict=True):
@@ -54,7 +75,7 @@ class Worker:
         """Clients that step together, and their steps. They share a batch size and a step count: nothing is padded."""
         config, sizes = self._config, self._partition.sizes[clients]
         if not len(clients):
-            yield [], 1
+            yield [], config.local_steps
         batch_sizes = np.minimum(sizes, config.batch_size)
         counts = config.local_epochs * (sizes // batch_sizes) if config.local_epochs else sizes * 0 + config.local_steps
         for batch_size, steps in sorted({*zip(batch_sizes.tolist(), counts.tolist(), strict=True)}):
@@ -63,7 +84,7 @@ class Worker:
                 yield group.tolist(), steps
 
     def _state(self, ids: list[int]) -> dict[str, Tensor]:
-        if not self._code.client_state:
+        if not self._remembered:
             return {}
         rows = torch.stack([self.store.read(client) for client in ids]) if ids else self.store.blank[None][:0]
-        return dict(zip(self._code.client_state, rows.unbind(1), strict=True))
+        return dict(zip(self._remembered, rows.unbind(1), strict=True))

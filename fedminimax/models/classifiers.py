@@ -44,6 +44,17 @@ def cifar_net(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
     return nn.Sequential(*features, *_dense(_width(features, input_shape), 64, outputs))
 
 
+def four_conv(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    layers, channels = as_image("four-conv", input_shape, smallest_side=4), channels_of(input_shape)
+    for index, inputs in enumerate((channels, 64, 64, 64)):
+        layers += [nn.Conv2d(inputs, 64, 3, padding=1), nn.ReLU(), nn.BatchNorm2d(64)]
+        layers += [nn.MaxPool2d(2), nn.Dropout(0.25)] if index % 2 else []
+    width = 64 * (input_shape[-2] // 4) * (input_shape[-1] // 4)
+    return nn.Sequential(
+        *layers, nn.Flatten(), *_dense(width, 128, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, outputs)
+    )
+
+
 def can_cnn(input_shape: tuple[int, ...], outputs: int, width: int = 64) -> nn.Module:
     """Reads each frame of a CAN window, then compares neighbours, and keeps the strongest finding wherever it lies."""
     if len(input_shape) != 3 or input_shape[1] != 1:

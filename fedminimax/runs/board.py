@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
@@ -23,6 +24,8 @@ TAGS = {
     **{name: f"train/{name}" for name in ("dual_loss", "field_norm", "update_norm", "client_drift")},
     **{name: f"rates/{name}" for name in ("primal_lr", "dual_lr")},
     **{name: f"cost/{name}" for name in ("seconds", "bytes_up", "bytes_down", "gradients")},
+    **{name: f"threats/{name}" for name in ("dropped_replies", "accepted_share", "false_positives", "false_negatives")},
+    "epsilon": "threats/epsilon",
 }
 
 
@@ -63,6 +66,10 @@ class Board:
         for name, value in scalars.items():
             if name != "round":
                 self._add(round, summary=summary.scalar(_tag(name), value))
+
+    def add_study(self, round: int, scalars: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=f"study/{name}", simple_value=value) for name, value in scalars.items()]
+        self._add(round, summary=Summary(value=values))
 
     def add_picture(self, name: str, round: int, png: bytes) -> None:
         pixels = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))

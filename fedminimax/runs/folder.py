@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import platform
+import re
 import shutil
 import time
 from collections.abc import Mapping
@@ -27,9 +28,10 @@ from fedminimax.version import __version__
 FORMAT = 1
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 SAMPLES = "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"
+SECRET = "privacy.secret"
 RUN_FILES = ("config.toml", "metrics.csv", "model.safetensors", "partition.png", "classes.png", EVENTS, SAMPLES)
 # Only some runs write these, and users give their own files such names. So the status lists those that are the run's.
-OPTIONAL_FILES = ("best.safetensors", "report.json", "folds.csv", "baselines.csv")
+OPTIONAL_FILES = ("best.safetensors", "report.json", "folds.csv", "baselines.csv", "study.csv")
 # A run that was just killed may take a moment to let go, and a dead node's lock on NFS lasts until its lease ends.
 SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
 
@@ -87,6 +89,19 @@ class RunFolder:
             for name in self._listed.intersection(names):
                 (self.path / name).unlink(missing_ok=True)
         self._listed -= set(names)
+
+    def keep_secret(self, fresh: str) -> str:
+        """The key of the privacy noise. Rounds that a crash undid must get the same noise again, or they cost twice."""
+        path = self.path / SECRET
+        with writing_to(self.path):
+            if path.exists() and re.fullmatch(r"[0-9a-f]{64}", kept := path.read_text(errors="replace")):
+                return kept
+            write_atomically(path, fresh.encode(), locked=True, private=True)
+        return fresh
+
+    def forget_secret(self) -> None:
+        """Once no round can be repeated. With the key, the noise could be taken off."""
+        (self.path / SECRET).unlink(missing_ok=True)
 
     def list_subfolder(self, name: str) -> None:
         """For a run that is part of this one, such as a fold."""

@@ -15,6 +15,7 @@ from fedminimax.runs.pictures import grid_picture
 from fedminimax.runs.progress import warn
 from fedminimax.runs.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.stopwatch import Stopwatch
+from fedminimax.runs.study_log import StudyLog
 from fedminimax.runs.terminal import BriefTerminal, Terminal
 from fedminimax.tasks import Evaluation, Task
 
@@ -33,6 +34,7 @@ class FolderRecorder(Recorder):
         self._method = ""
         self._warnings: list[str] = []
         self._collapsed = False
+        self._study = StudyLog(folder)
 
     def begin(self, opening: Opening) -> None:
         folder, saved = self._folder, opening.saved
@@ -47,6 +49,7 @@ class FolderRecorder(Recorder):
             self._board = Board(folder.path, opening.round + 1 if saved else 0, kept=saved.get("events", {}))
             if saved:
                 self._rewind(opening.rows)
+                self._study.rewind(opening.round)
             elif self._config.charts:
                 from fedminimax.runs import charts
 
@@ -54,11 +57,16 @@ class FolderRecorder(Recorder):
                 folder.write("partition.png", picture)
                 self._board.add_picture("partition", 0, picture)
 
-    def round_done(self, round: int) -> None:
+    def round_done(self, round: int, study: Row) -> None:
         if self._round == self._first_round:
             self._folder.remove("report.json", "baselines.csv")  # They speak of an earlier model.
         self._round = round
         self._terminal.round_done()
+        if study:
+            assert self._board is not None
+            with writing_to(self._folder.path):
+                self._study.add({"round": round, **study})
+                self._board.add_study(round, study)
 
     def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
         round, board, self._method = self._round, self._board, evaluation.method
@@ -96,6 +104,7 @@ class FolderRecorder(Recorder):
             report = {"format": FORMAT, "round": self._round, **ending.report}
             self._folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
         self._close()
+        self._folder.forget_secret()
         self._write_status(ending.state, reason=ending.reason or None, best_round=ending.best_round)
         seconds, resumable = self._stopwatch.seconds["training"], self._saved_round is not None
         self._terminal.end(ending, self._round, seconds, self._method, resumable)

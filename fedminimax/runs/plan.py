@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedminimax.config import Config
+from fedminimax.config import Config, threats
 from fedminimax.data import Partition
 from fedminimax.federation.engine import Engine
 
@@ -11,6 +11,19 @@ def describe_clients(config: Config, partition: Partition) -> str:
     fewest, most = partition.sizes.min(), partition.sizes.max()
     sizes = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
     return f"{len(partition):,} clients with {sizes} row{'s' * int(most > 1)} each ({config.partition} partition)"
+
+
+def _describe_threats(config: Config) -> dict[str, str]:
+    lines = {}
+    if config.byzantine:
+        lines["attack"] = f"{config.attack} by {config.byzantine:,} of the clients"
+    if threats.is_robust(config):
+        lines["defence"] = f"{', then '.join([*config.pre_aggregator, config.aggregator])}; tolerates {config.tolerate}"
+    if config.max_delay:
+        lines["delay"] = f"an update is from one of the last {config.max_delay:,} models; filter: {config.filter}"
+    if config.dp != "none":
+        lines["privacy"] = f"each {config.dp}, at ε = {config.epsilon:g} and δ = {config.delta:g}; clip {config.clip:g}"
+    return lines
 
 
 def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
@@ -33,6 +46,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
         "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
         f"batch {config.batch_size}, {rates}",
+        **_describe_threats(config),
         "compute": f"{engine.game.size:,} parameters; {ranks} rank{'s' * (ranks > 1)} on {task.device.type}; "
         f"clients step {stepping}",
     }

@@ -46,7 +46,8 @@ class Recorder:
 
     def begin(self, opening: Opening) -> None: ...
 
-    def round_done(self, round: int) -> None: ...
+    def round_done(self, round: int, study: Row) -> None:
+        """`study` is a row of study.csv, or empty."""
 
     def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
         """`row` is a row of metrics.csv, and `extras` are for TensorBoard alone."""

@@ -5,6 +5,7 @@ import statistics
 from dataclasses import replace
 
 from fedminimax.config import Config
+from fedminimax.config.threats import PEACEFUL
 from fedminimax.errors import DivergedError, OneClassError
 from fedminimax.job import Job, Outcome
 from fedminimax.runs.summary import shown
@@ -28,7 +29,9 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         parent.say(f"Training baselines: on pooled data, and on {len(clients)} of {len(partition):,} clients alone.")
         outcomes = []
         for name, settings in changes.items():
-            outcomes.append(_baseline(job, parent, parent.part(config, name, baselines=False, **settings), name))
+            outcomes.append(
+                _baseline(job, parent, parent.part(config, name, baselines=False, **PEACEFUL, **settings), name)
+            )
             if parent.out_of_time:
                 return replace(federated, finished=False)
         pooled, *alone = outcomes

@@ -26,6 +26,7 @@ from fedminimax.tasks.two_classes import TwoClasses
 class Auc(TwoClasses):
     is_positive: Tensor
     settings = (*LEARNING_SETTINGS, "positive", "dual_lr", "quantize")
+    statistics = ("the positive share",)
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if not config.positive and len(dataset.classes) > 2 and kind_of(config.dataset) in TABULAR:

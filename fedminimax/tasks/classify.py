@@ -47,7 +47,11 @@ class Classify(TwoClasses):
 
     def evaluate(self, samples: Samples) -> Evaluation:
         outputs = self.outputs(self.model, samples)
-        return Evaluation(self.measure(outputs, samples), collapse=constant_outputs(outputs) or _one_class(outputs))
+        metrics = self.measure(outputs, samples)
+        if outputs.shape[-1] > 5 and self.is_positive is None:
+            among_best = outputs.topk(5).indices == self.target_of[samples.labels][:, None]
+            metrics["top5_accuracy"] = among_best.any(1).double().mean().item()
+        return Evaluation(metrics, collapse=constant_outputs(outputs) or _one_class(outputs))
 
     def merit(self, evaluation: Evaluation) -> float:
         # Where positives are rare, accuracy sits at the majority's share while the model learns.

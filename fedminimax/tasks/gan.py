@@ -38,6 +38,7 @@ class Gan(Task):
     )
     loss_names = ("non_saturating", "hinge", "wgan_gp")
     higher_is_better = False
+    statistics = ("the size of each class", "the scores, which compare with the training images")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
@@ -45,7 +46,7 @@ class Gan(Task):
         if dataset.validation is not None:
             check_images(dataset.validation.values, f"--validation-share {config.validation_share:g}")
         class_sizes = dataset.class_sizes() if config.conditional else ()
-        self.classes = len(class_sizes)
+        self.classes, self.learns_labels = len(class_sizes), config.conditional
         self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
         self.model = build_gan(config, dataset.train.shape, self.classes)
         generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))

@@ -41,14 +41,18 @@ class Batch:
     clients: list[int]
     run_seed: int
     place: tuple[int, str, int]  # round, phase, step
+    # Where each example is a row of its own, as under example-level privacy: its place among its client's rows.
+    examples: list[int] | None = None
 
     def of_client(self, index: int) -> "Batch":
         one = slice(index, index + 1)
-        return Batch(self.inputs[one], self.labels[one], self.clients[one], self.run_seed, self.place)
+        examples = self.examples and self.examples[one]
+        return Batch(self.inputs[one], self.labels[one], self.clients[one], self.run_seed, self.place, examples)
 
     def streams(self, purpose: str) -> list[np.random.Generator]:
         """A generator for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
-        return [stream(self.run_seed, purpose, *self.place, client) for client in self.clients]
+        owners = zip(self.clients, *[self.examples] if self.examples else [], strict=True)
+        return [stream(self.run_seed, purpose, *self.place, *owner) for owner in owners]
 
     def uniform(self, purpose: str, *shape: int) -> Tensor:
         """Noise on [0, 1) for each sample: [clients, samples, *shape]."""
@@ -107,6 +111,10 @@ class Task(ABC):
     model: nn.Module
     # A line that tells the user what the task made of the data.
     summary: str = ""
+    # Whether the losses depend on the labels.
+    learns_labels: bool = True
+    # What the task takes from the training rows outside its losses. A private run names these as not covered.
+    statistics: tuple[str, ...] = ()
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         """`dataset` is on the run's device. A subclass may adapt `self.config` to it."""
@@ -137,6 +145,10 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, samples: Samples) -> Evaluation:
         """Measure the parts, which now hold the server's z, on the test or validation rows. Every rank calls this."""
+
+    def flipped(self, labels: Tensor) -> Tensor:
+        """The labels on which a client trains under the attack label_flip."""
+        return len(self.dataset.classes) - 1 - labels
 
     def classifier(self, outputs: int) -> nn.Module:
         """The network that --model names, sized for the data."""

@@ -17,6 +17,12 @@ class TwoClasses(Task):
     # What holds without validation rows. None if the outputs are no probabilities.
     uncalibrated: Decision | None = None
 
+    def flipped(self, labels: Tensor) -> Tensor:
+        if self.is_positive is None:
+            return super().flipped(labels)
+        marks = self.is_positive.byte()
+        return marks.argmin().where(self.is_positive[labels], marks.argmax())
+
     def saved_facts(self) -> dict[str, Any]:
         if self.is_positive is None or not (decision := self._fitted()):
             return {}

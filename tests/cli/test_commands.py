@@ -112,6 +112,7 @@ def test_list_has_a_line_for_each_part(capsys):
     assert first_words > {name for each in (ALGORITHMS, TASKS, DATASETS, MODELS, PARTITIONS) for name in each.names}
 
 
+@pytest.mark.charts
 def test_partition_shows_a_table_and_a_picture(capsys):
     assert main(["partition", "--dataset", write_clients((6, 3)), "--out", "split.png"]) == 0
     table = [line.split() for line in capsys.readouterr().out.splitlines()[1:-1]]

@@ -11,8 +11,8 @@ TEN_CLASSES = np.arange(6000) % 10
 
 
 def split(labels, owners=None, **settings):
-    samples = Samples(torch.zeros(len(labels), 1), torch.tensor(labels))
-    return deal(Config(**settings), Dataset(samples, samples, tuple("0123456789"), owners))[1]
+    samples = Samples(torch.zeros(len(labels), 1), torch.tensor(labels), owners)
+    return deal(Config(**settings), Dataset(samples, samples, tuple("0123456789")))[1]
 
 
 def class_counts(labels=TEN_CLASSES, **settings):

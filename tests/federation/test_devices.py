@@ -7,6 +7,7 @@ from fedminimax import Config, InputError, train
 from fedminimax.communication import SingleProcess
 from fedminimax.config.catalog import ALGORITHMS
 from fedminimax.federation import Server
+from fedminimax.federation.pool import Pool
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.worker import Worker
 from tests.support import build, gap, needs_gpus, play
@@ -30,7 +31,8 @@ def on_the_meta_device(parts):
     tables = {name: value.to(meta) for name, value in vars(task).items() if type(value) is torch.Tensor}
     vars(task).update(tables, device=meta, dataset=task.dataset.to(meta))
     worker, alone = Worker(parts.config, parts.algorithm, parts.engine, parts.partition), SingleProcess(meta)
-    return Server(parts.config, game, parts.partition.sizes, Simulation(worker, alone), alone)
+    pool = Pool(parts.config, game, parts.partition.sizes, alone)
+    return Server(parts.config, game, Simulation(worker, alone), pool, budget=None)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)

@@ -90,7 +90,7 @@ def test_clipping_leaves_a_zero_direction_at_zero_and_bounds_a_huge_one():
     parts = build(model="linear", clip=2)
     game = parts.server.game
     directions = torch.stack([game.per_player(0, 0), game.per_player(1e30, 1e30)])
-    moved = LocalOptimiser(parts.config, game, game.per_player(1, 1)).step(0 * directions, directions, remember=True)
+    moved = LocalOptimiser(parts.config, game, (1, 1), noise=None).step(0 * directions, directions, remember=True)
     assert moved.norm(dim=1).tolist() == pytest.approx([0, 2])
 
 

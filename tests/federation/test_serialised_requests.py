@@ -10,6 +10,7 @@ from fedminimax.communication import SingleProcess
 from fedminimax.config.catalog import ALGORITHMS
 from fedminimax.federation import Server
 from fedminimax.federation.messages import Replies, Request
+from fedminimax.federation.pool import Pool
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, play
 
 
@@ -53,7 +54,8 @@ def test_same_model_through_serialised_requests(algorithm, model):
     settings |= {"clients_per_round": 4, "drop_ratio": 0.5, "prox": 0.1, "stage_steps": 6, "snapshot_rounds": 2}
     direct, coordinator, site = (build(**settings) for _ in range(3))
     alone = SingleProcess(torch.device("cpu"))
-    server = Server(coordinator.config, coordinator.engine.game, site.partition.sizes, Remote(site.worker), alone)
+    config, game = coordinator.config, coordinator.engine.game
+    server = Server(config, game, Remote(site.worker), Pool(config, game, site.partition.sizes, alone), budget=None)
 
     state = play(coordinator, server)
     assert gap(state.z, play(direct).z) < TO_ROUNDING

@@ -141,7 +141,7 @@ def test_bad_input_gets_one_message_and_harms_no_file(capsys):
     files = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     for words, message in {
         "predict nowhere pixels.npz": "is not a run folder",
-        "predict run/best.safetensors pixels.npz": "if it has validation rows",
+        "predict run/best.safetensors pixels.npz": "if its validation rows",
         "predict saddle pixels.npz": "has no network",
         "predict future pixels.npz": "Upgrade fedminimax",
         "predict changed pixels.npz": "defines no 'gone'",

@@ -153,4 +153,4 @@ def test_doubtful_labels_are_not_guessed_at(labels, settings, message):
         rows = (f"{row % 7},{own[row % len(own)]}" for row in range(60))
         Path(f"folder/{name}.csv").write_text("\n".join(["dose,sick", *rows]))
     with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
-        assert "50.0% of the training rows" in build(dataset="folder", **settings).task.summary
+        assert build(dataset="folder", **settings).task.p == pytest.approx(0.5, abs=0.02)

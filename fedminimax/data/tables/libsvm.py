@@ -56,11 +56,17 @@ def read_libsvm(config: Config) -> Dataset:
     name, sparse, given = shown(Path(config.dataset).name, 80), _read(Path(config.dataset)), None
     span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
     warnings = []
+    if config.test_data and config.train_rows and "train_rows" in config.given:
+        raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
     if config.test_data:
         test_rows = _read(Path(config.test_data))
         warnings += _check_indices(Path(config.test_data), test_rows, span)
         given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
         sparse = sparse.followed_by(test_rows)
+    elif config.train_rows:
+        if config.train_rows >= len(sparse.labels):
+            raise InputError(f"--train-rows {config.train_rows} leaves none of {name}'s rows to test on. Lower it.")
+        given = np.where(np.arange(len(sparse.labels)) < config.train_rows, TRAIN, TEST)
     labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
     split = split_rows(config, labels, None, None, given)
     used, training = split.roles != UNUSED, split.roles == TRAIN
@@ -72,6 +78,8 @@ def read_libsvm(config: Config) -> Dataset:
         raise InputError(f"no feature of {name} varies among the training rows. Write each as index:value.")
     encoding = {"kind": "libsvm", "format": FORMAT, **span, "indices": kept}
     encoding |= {"mean": [sums[index].mean for index in kept], "scale": [sums[index].deviation for index in kept]}
+    if not config.standardise:
+        encoding |= {"mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
     train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
     warnings += split.warnings + label_warnings(labels, training, classes)
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))

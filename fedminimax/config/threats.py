@@ -1,0 +1,132 @@
+"""What the settings for hostile, private and late clients mean together, and which of them cannot be combined."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from fedminimax.errors import InputError, flag
+
+if TYPE_CHECKING:
+    from fedminimax.config.settings import Config
+
+USUAL_FACTORS = {"little": 1.5, "empire": 1.1, "sign_flip": 10, "gaussian": 1, "coordinate": 1}
+NEED_HONEST_REPLIES = ("little", "empire", "mimic", "coordinate")
+IGNORE_F = ("mean", "median", "geometric_median", "centered_clipping")
+MOST_SUBSETS = 200_000
+# A run with these settings has no attacker, defence or delay.
+PEACEFUL: dict[str, Any] = {"byzantine": 0, "aggregator": "mean", "pre_aggregator": (), "tolerate": 0}
+PEACEFUL |= {"study": False, "max_delay": 0, "filter": "none"}
+
+
+def is_robust(config: "Config") -> bool:
+    return config.aggregator != "mean" or bool(config.pre_aggregator)
+
+
+def gathers(config: "Config") -> bool:
+    """Whether the server looks at single replies, and not only at their mean."""
+    return is_robust(config) or bool(config.byzantine or config.max_delay or config.study)
+
+
+def worth_studying(settings: Mapping[str, Any]) -> bool:
+    contested = settings["byzantine"] or settings["aggregator"] != "mean" or settings["pre_aggregator"]
+    return bool(contested or settings["step_epsilon"]) and not settings["max_delay"]
+
+
+def replies_add_up(config: "Config") -> bool:
+    """Whether the server gets the exact mean of what the clients computed."""
+    return not is_robust(config) and config.dp != "client"
+
+
+def why_equal_weights(config: "Config") -> str:
+    if is_robust(config):
+        return "a robust rule weighs clients equally, since one could lie about its sample count"
+    return "--dp client weighs clients equally" if config.dp == "client" else ""
+
+
+def fewest_replies(config: "Config") -> int:
+    return config.clients_per_round - max(0, math.ceil(config.drop_ratio * config.clients_per_round) - 1)
+
+
+def check_combinations(config: "Config") -> None:
+    if config.dp != "none":
+        _check_privacy(config)
+    if config.step_epsilon and not config.clip:
+        raise InputError("--step-epsilon scales its noise by --clip, which is 0. Give a --clip such as 0.01.")
+    if config.filter != "none" and not config.max_delay:
+        raise InputError(f"--filter {config.filter} judges updates that arrive one by one. Add --max-delay.")
+    if not config.max_delay:
+        return
+    if config.clients_per_round != 1:
+        raise InputError("with --max-delay, updates arrive one by one. Leave --clients-per-round out.")
+    if is_robust(config):
+        raise InputError("with --max-delay, an aggregator has one reply to work on. Use --filter zeno++ or kardam.")
+    if config.byzantine and (config.attack in NEED_HONEST_REPLIES or config.attack_factor == "search"):
+        attack = config.attack if config.attack in NEED_HONEST_REPLIES else "a search for its factor"
+        raise InputError(
+            f"with --max-delay, an attacker sees no honest reply, which {attack} needs. "
+            "Use --attack sign_flip, label_flip, gaussian or nan, with a fixed factor."
+        )
+
+
+def check_counts(config: "Config") -> None:
+    """Once the data has settled the number of clients."""
+    clients, f = config.clients, config.tolerate
+    if config.byzantine >= clients:
+        raise InputError(f"--byzantine {config.byzantine} leaves none of the {clients} clients honest. Lower it.")
+    if config.filter == "kardam" and clients <= 3 * f:
+        raise InputError(
+            f"kardam needs more than {3 * f} clients to tolerate {f}, and there are {clients}. "
+            f"Give --tolerate {(clients - 1) // 3} or less, or use --filter zeno++."
+        )
+    fewest = fewest_replies(config)
+    if is_robust(config) and (problem := _too_few(config, fewest, f)):
+        dropping = " after drop-outs" * (fewest < config.clients_per_round)
+        possible = next((less for less in reversed(range(min(f, fewest))) if not _too_few(config, fewest, less)), None)
+        fix = "" if possible is None else f", or give --tolerate {possible} or less"
+        raise InputError(f"{problem}, and a round may have {fewest} replies{dropping}. Raise --clients-per-round{fix}.")
+    rows = _rows_left(config, config.clients_per_round)
+    if config.aggregator in ("mda", "brute") and math.comb(rows, f) > MOST_SUBSETS:
+        raise InputError(
+            f"mda would compare more than {MOST_SUBSETS:,} subsets to leave {f} of {rows} replies out. "
+            "Lower --clients-per-round or --tolerate, or use multi_krum."
+        )
+
+
+def caveats(config: "Config") -> list[str]:
+    if not (is_robust(config) or config.filter == "kardam"):
+        return []
+    present = config.byzantine if config.max_delay else min(config.byzantine, config.clients_per_round)
+    if present > config.tolerate:
+        return [f"there may be {present} hostile clients, more than --tolerate {config.tolerate}."]
+    if not config.tolerate and config.aggregator not in IGNORE_F:
+        return [f"with --tolerate 0, {config.aggregator} expects no hostile client. Say how many it must withstand."]
+    return []
+
+
+def _check_privacy(config: "Config") -> None:
+    if not config.epsilon:
+        raise InputError("--dp needs --epsilon, the budget of the whole run. Give one, such as --epsilon 3.")
+    if not config.clip:
+        raise InputError("--dp scales its noise by --clip, which is 0. Leave --clip out, or make it positive.")
+    if config.step_epsilon:
+        raise InputError("--step-epsilon gives no guarantee, and --dp adds noise of its own. Give --step-epsilon 0.")
+    for name in ("baselines", "folds"):
+        if getattr(config, name) and not (name == "folds" and config.fold):
+            raise InputError(
+                f"{flag(name)} trains on the same rows again, which --epsilon does not cover. Leave it out."
+            )
+    if config.dp == "example" and config.local_epochs:
+        raise InputError("--dp example samples each batch anew, so there are no epochs. Give --local-steps instead.")
+
+
+def _too_few(config: "Config", replies: int, f: int) -> str:
+    for index, name in enumerate([*config.pre_aggregator, config.aggregator]):
+        rows, needed = _rows_left(config, replies, index), 2 * f + (3 if name.endswith("krum") else 1)
+        if rows < needed and name not in ("mean", "bucketing"):
+            unit = "replies" if rows == replies else f"buckets of {config.bucket_size}"
+            return f"{name} needs {needed} {unit} to tolerate {f} hostile"
+    return ""
+
+
+def _rows_left(config: "Config", replies: int, after: int | None = None) -> int:
+    return math.ceil(replies / config.bucket_size ** list(config.pre_aggregator[:after]).count("bucketing"))

@@ -1,0 +1,107 @@
+"""Fitting the door to a run's settings: its pool and its privacy budget. What cannot work is refused here."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from fedminimax.communication import Communicator, SingleProcess
+from fedminimax.config import Config, threats
+from fedminimax.data.dataset import Indices
+from fedminimax.errors import InputError
+from fedminimax.federation.asynchrony import Asynchronous
+from fedminimax.federation.engine import Engine
+from fedminimax.federation.guard import Guard
+from fedminimax.federation.messages import Replies, Request, Transport
+from fedminimax.federation.pool import Pool
+from fedminimax.federation.server import Server
+from fedminimax.federation.worker import Worker
+from fedminimax.privacy.budget import Budget
+
+
+class ServerCode(Protocol):
+    """An algorithm, as far as the server knows it."""
+
+    @property
+    def client_state(self) -> tuple[str, ...]: ...
+
+    def start(self, z: Tensor) -> Any: ...
+
+    def round(self, state: Any, server: Server) -> Any: ...
+
+
+def budget_for(config: Config, code: ServerCode, engine: Engine, sizes: Indices) -> Budget | None:
+    if config.dp == "none":
+        return None
+    if config.quantize != "none":
+        raise InputError("--quantize learns ranges from the data, which --dp cannot make private. Leave one out.")
+    if engine.game.batch_norms:
+        raise InputError("--dp cannot make BatchNorm's statistics private. Give --batch-norm group, or frozen.")
+    if engine.changing_buffers:
+        raise InputError(
+            f"training changes the buffer {engine.changing_buffers[0]}, which --dp cannot make private. "
+            "Use a layer without running state."
+        )
+    return Budget(config, sizes, clients_remember=bool(code.client_state or config.worker_momentum))
+
+
+def server_for(
+    config: Config,
+    code: ServerCode,
+    engine: Engine,
+    worker: Worker,
+    sizes: Indices,
+    transport: Transport,
+    communicator: Communicator,
+    guarded: bool = False,
+) -> Server:
+    """`guarded` is for a transport that may bring fewer replies than were asked for."""
+    threats.check_counts(config)
+    game, budget = engine.game, worker.budget
+    if config.byzantine and config.attack == "label_flip" and not game.task.learns_labels:
+        raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
+    pool: Pool
+    if config.max_delay:
+        rehearsal = _rehearse(config, code, engine, worker, sizes, rounds=1, budget=None)
+        if code.client_state or rehearsal.vectors != ["update"]:
+            raise InputError(
+                f"--max-delay needs an algorithm that sends one update a round, and {config.algorithm} has variates "
+                "or several phases. Use --algorithm Local_SGDA."
+            )
+        pool = Asynchronous(config, engine, worker, sizes, communicator)
+    else:
+        pool = (Guard if guarded or threats.gathers(config) else Pool)(config, game, sizes, communicator)
+    if budget:
+        _rehearse(config, code, engine, worker, sizes, config.rounds, budget)
+        budget.calibrate()
+    return Server(config, game, transport, pool, budget)
+
+
+class Rehearsal:
+    """A transport to no client. An algorithm's methods run on an empty group, which shows what they would send."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.vectors: list[str] = []
+
+    def deliver(self, request: Request, cohort: Indices) -> Iterator[Replies]:
+        for replies in self._worker.answer(request, np.empty(0, np.int64)):
+            self.vectors += replies.vectors
+            yield replies
+
+    def reject(self, clients: Indices) -> None: ...
+
+    def commit(self, round: int) -> None: ...
+
+
+def _rehearse(
+    config: Config, code: ServerCode, engine: Engine, worker: Worker, sizes: Indices, rounds: int, budget: Budget | None
+) -> Rehearsal:
+    game, rehearsal = engine.game, Rehearsal(worker)
+    server = Server(config, game, rehearsal, Pool(config, game, sizes, SingleProcess(game.task.device)), budget)
+    state = code.start(game.read()[0])
+    for _ in range(rounds):
+        state = code.round(state, server)
+        server.end_round(state.z)
+    return rehearsal

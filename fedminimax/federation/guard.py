@@ -1,0 +1,157 @@
+"""The pool that looks at each reply: attackers forge theirs, non-finite ones are dropped, and a rule takes the rest."""
+
+import math
+import time
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedminimax.aggregation import attacks, defence, rules, study
+from fedminimax.communication import Communicator
+from fedminimax.config import Config, threats
+from fedminimax.config.catalog import ATTACKS
+from fedminimax.data.dataset import Indices
+from fedminimax.federation import sampling
+from fedminimax.federation.game import Game
+from fedminimax.federation.gathered import COUNTERS, Gathered
+from fedminimax.federation.messages import Request, Transport
+from fedminimax.federation.pool import Pool, Pooled
+from fedminimax.memory import upload
+from fedminimax.randomness import stream
+
+Mask = NDArray[np.bool_]
+
+
+class Guard(Pool):
+    """Every rank gathers all the replies and comes to the same result. Some of the cohort may fail to answer."""
+
+    def __init__(self, config: Config, game: Game, client_sizes: Indices, communicator: Communicator) -> None:
+        super().__init__(config, game, client_sizes, communicator)
+        self._start = game.read()[0]
+        self._previous: dict[str, Tensor] = {}
+        self._tally: Counter[str] = Counter()
+        self._seconds: Counter[str] = Counter()
+        self._observed: dict[str, float] = {}
+
+    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Pooled:
+        started = time.perf_counter()
+        groups = list(transport.deliver(request, cohort))
+        noise_seconds, releases = sum(group.noise_seconds for group in groups), groups[0].releases
+        replies = Gathered(groups, self._like, self.wire, self._communicator)
+        del groups
+        gathered = time.perf_counter()
+
+        hostile = np.isin(replies.clients, sampling.hostile_clients(self._config))
+        if hostile.any():
+            for name in replies.rows:
+                self._forge(request, replies, name, hostile)
+        forged = time.perf_counter()
+        finite = _finite(replies)
+        results, accepted = self._judge(request, replies, finite)
+        seconds = {"gradients": gathered - started - noise_seconds, "noise": noise_seconds}
+        self._seconds.update(seconds | {"aggregation": time.perf_counter() - forged})  # type: ignore[arg-type]
+
+        self._note(hostile, finite, accepted)
+        reports = self._reports(replies, results, honest=finite & ~hostile)
+        if self._config.study and "update" in results:
+            updates, loss = replies.rows["update"], float(reports.get("train_loss", math.nan))
+            sides = (_some(updates, ~hostile & finite), _some(updates, hostile))
+            self._observed = {"train_loss": loss, **study.observed(*sides, results["update"])}
+        clients = replies.clients
+        return Pooled(*replies.shaped(results), reports, replies.gradients, releases, clients, clients[accepted])
+
+    def peek(self, transport: Transport, request: Request, cohort: Indices) -> dict[str, Tensor]:
+        replies = Gathered(list(transport.deliver(request, cohort)), self._like, self.wire, self._communicator)
+        return self._reports(replies, {}, _finite(replies))
+
+    def end_round(self, z: Tensor) -> None:
+        seconds = {f"{name}_seconds": float(value) for name, value in self._seconds.items()}
+        self.study = self._observed and {**self._observed, "distance": float((z - self._start).norm()), **seconds}
+        self._observed = {}
+        self._seconds.clear()
+
+    def figures(self) -> dict[str, float]:
+        return {"dropped_replies": self._tally["dropped"]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"previous": self._previous, "tally": self._tally}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._previous, self._tally = state["previous"], Counter(state["tally"])
+
+    def _judge(self, request: Request, replies: Gathered, finite: Mask) -> tuple[dict[str, Tensor], Mask]:
+        """A row for each name, and whose replies count as accepted."""
+        config, dropped = self._config, int((~finite).sum())
+        if not finite.any():
+            # More than the attackers can explain: the model has diverged, which the trainer sees by the NaN.
+            value = torch.nan if dropped > max(config.tolerate, config.byzantine) else 0
+            return {name: rows.new_full(rows.shape[1:], value) for name, rows in replies.rows.items()}, finite
+        results = {}
+        for name, rows in replies.rows.items():
+            clients, f = replies.clients[finite], max(0, config.tolerate - dropped)
+            results[name] = self._aggregate(request, name, clients, f, _some(rows, finite))
+            if defence.remembers(config):
+                self._previous[f"{request.phase}: {name}"] = results[name].clone()
+        return results, finite
+
+    def _aggregate(self, request: Request, name: str, clients: Indices, f: int, rows: Tensor) -> Tensor:
+        robust = threats.is_robust(self._config)
+        if name == COUNTERS:  # The mean of counters is no counter.
+            return rules.median(rows, f) if robust else rows[0]
+        if not robust:
+            return self._mean(clients, rows)
+        previous = self._previous.get(f"{request.phase}: {name}")
+        return defence.aggregate(self._config, rows, f, previous, (request.round, request.phase))
+
+    def _forge(self, request: Request, replies: Gathered, name: str, hostile: Mask) -> None:
+        config, rows = self._config, replies.rows[name]
+        # With no honest client in the cohort, the attackers go by what they computed themselves.
+        honest, mask = rows if hostile.all() else _some(rows, ~hostile), upload(hostile, rows.device)
+        scene = attacks.Scene(honest, rows[mask], stream(config.seed, "attack", request.round, request.phase, name))
+        forgery, usual = ATTACKS.load(config.attack)(scene), threats.USUAL_FACTORS.get(config.attack, 0)
+        aggregate = partial(self._aggregate, request, name, replies.clients, config.tolerate)
+
+        def harm(factor: float) -> float:
+            rows[mask] = forgery(factor)
+            return float((aggregate(rows) - scene.mean).norm().nan_to_num(-1))
+
+        if isinstance(config.attack_factor, str):
+            rows[mask] = forgery(usual and attacks.most_harmful(harm, usual, config.search_probes))
+        else:
+            rows[mask] = forgery(config.attack_factor or usual)
+
+    def _note(self, hostile: Mask, finite: Mask, accepted: Mask) -> None:
+        counted = {"dropped": ~finite, "hostile": hostile, "honest": ~hostile}
+        counted |= {"hostile accepted": hostile & accepted, "honest accepted": ~hostile & accepted}
+        self._tally.update({name: int(mask.sum()) for name, mask in counted.items()})
+
+    def _reports(self, replies: Gathered, results: dict[str, Tensor], honest: Mask) -> dict[str, Tensor]:
+        """The log speaks of the honest clients, as far as they are known."""
+        if not (replies.reports and honest.any()):
+            return {}
+        clients = replies.clients[honest]
+        reports = {name: self._mean(clients, _some(values, honest)) for name, values in replies.reports.items()}
+        if "update" in results:
+            updates = _some(replies.rows["update"], honest)
+            squares = (updates - self._mean(clients, updates)).norm(dim=1).square()
+            reports |= {"update_norm": results["update"].norm(), "client_drift": self._mean(clients, squares).sqrt()}
+        return reports
+
+    def _mean(self, clients: Indices, rows: Tensor) -> Tensor:
+        return upload(self.weights[clients] / self.weights[clients].sum(), rows.device, rows.dtype) @ rows
+
+
+def _finite(replies: Gathered) -> Mask:
+    finite = np.ones(len(replies.clients), dtype=bool)
+    for rows in (*replies.rows.values(), *(values[:, None] for values in replies.reports.values())):
+        finite &= torch.stack(rows.aminmax(dim=1)).isfinite().all(0).cpu().numpy()
+    return finite
+
+
+def _some(rows: Tensor, chosen: Mask) -> Tensor:
+    return rows if chosen.all() else rows[upload(chosen, rows.device)]

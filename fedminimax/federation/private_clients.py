@@ -1,0 +1,118 @@
+"""Clients under `--dp`. An algorithm's method runs on them unchanged."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedminimax.config import threats
+from fedminimax.data.dataset import Indices
+from fedminimax.federation.clients import Clients
+from fedminimax.federation.messages import Replies, Reply
+from fedminimax.federation.noise import Noise, clipping
+from fedminimax.privacy.accounting import ALL_ROWS
+from fedminimax.privacy.budget import Budget
+from fedminimax.tasks import Batch
+
+
+class Private(Clients):
+    """Nothing leaves but the noisy vectors: no loss, and no buffer."""
+
+    def __init__(self, budget: Budget, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._budget, self._place = budget, (self._request.round, self._request.phase)
+        self._noise = Noise(self._ids, lambda client: budget.secret.stream("noise", *self._place, client))
+
+    def _released(self, vectors: dict[str, Tensor], releases: Counter[int]) -> Replies:
+        return Replies(self._ids, vectors, {}, {}, self._gradients, +releases, self._noise.seconds)
+
+
+class PrivateReplies(Private):
+    """Client-level privacy: each vector of a reply is clipped, and gets noise."""
+
+    def package(self, reply: Reply) -> Replies:
+        vectors = {name: self._noisy(name, rows) for name, rows in reply.vectors.items()}
+        return self._released(vectors, Counter({len(vectors): int(bool(vectors))}))
+
+    def _noisy(self, name: str, vectors: Tensor) -> Tensor:
+        config, budget = self._config, self._budget
+        # Any other vector is a field, and its bound is the field that would make such an update.
+        bound = config.clip if name == "update" else config.clip / (config.primal_lr * config.local_steps)
+        rows = vectors.reshape(len(self), vectors.shape[1:].numel()).clone()
+        rows *= clipping(rows, bound)[:, None]
+        sensitivity, sharers = 2 * bound, threats.fewest_replies(config) if budget.shares_noise else 1
+        deviations = [budget.multiplier(client) * sensitivity / math.sqrt(sharers) for client in self._ids]
+        return self._noise.added(rows, deviations).view(vectors.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw(Batch):
+    """A Poisson sample of each client's rows. It shows an algorithm none of them."""
+
+    # For each client, places among its rows.
+    chosen: list[Indices]
+
+
+class PrivateExamples(Private):
+    """Example-level privacy: every field is a noisy sum of clipped per-example fields, as in DP-SGD."""
+
+    def __init__(self, budget: Budget, *arguments: Any) -> None:
+        super().__init__(budget, *arguments)
+        self._sizes = np.array([len(rows) for rows in self._rows], dtype=np.int64)
+        self._expected = np.minimum(self._sizes, self._config.batch_size)
+        # For each draw, how many fields have been taken on it.
+        self._uses: list[int] = []
+        self._full_fields = 0
+        # Latent noise and dropout go by a row's place, so they too must be secret.
+        self._seed = int(budget.secret.stream("modules", *self._place).integers(2**32))
+
+    def batches(self, steps: int) -> Iterator[Batch]:
+        nothing = torch.empty(len(self), 0)
+        rngs = [self._budget.secret.stream("batches", *self._place, client, len(self._uses)) for client in self._ids]
+        for _ in range(steps):
+            counts = [rng.binomial(n, b / n) for rng, n, b in zip(rngs, self._sizes, self._expected, strict=True)]
+            chosen = [
+                rng.choice(n, count, replace=False) for rng, n, count in zip(rngs, self._sizes, counts, strict=True)
+            ]
+            self._uses.append(0)
+            yield Draw(nothing, nothing, self._ids, self._seed, (*self._place, len(self._uses) - 1), chosen=chosen)
+
+    def field(self, z: Tensor, batch: Batch, *, track: bool = True) -> Tensor:
+        assert isinstance(batch, Draw), "under --dp example, a batch must come from clients.batches"
+        self._uses[batch.place[2]] += 1
+        return self._private_mean(z, batch.chosen, batch.place[2], self._expected, all_rows=False)
+
+    def full_field(self, z: Tensor) -> Tensor:
+        self._full_fields += 1
+        return self._private_mean(z, list(map(np.arange, self._sizes)), 0, self._sizes, all_rows=True)
+
+    def package(self, reply: Reply) -> Replies:
+        return self._released(reply.vectors, Counter(filter(None, self._uses)) + Counter({ALL_ROWS: self._full_fields}))
+
+    def _private_mean(self, z: Tensor, chosen: list[Indices], step: int, counts: Indices, all_rows: bool) -> Tensor:
+        """The sum is divided by the expected count, since the true one is secret."""
+        z, bound = z.expand(len(self), -1), self._config.clip
+        total = self._clipped_sum(z, chosen, step) if self._ids else torch.zeros_like(z)
+        total = self._noise.added(total, [bound * self._budget.multiplier(client, all_rows) for client in self._ids])
+        self._gradients += int(counts.sum())
+        return self._engine.penalise(total.div_(self._on_device(counts)[:, None]), z)
+
+    def _clipped_sum(self, z: Tensor, chosen: list[Indices], step: int) -> Tensor:
+        """The engine takes each example for a client with a batch of one."""
+        total, size = torch.zeros_like(z), self._engine.group_size(1)
+        members, places = np.repeat(np.arange(len(self)), list(map(len, chosen))), np.concatenate(chosen)
+        rows = np.concatenate([own[some] for own, some in zip(self._rows, chosen, strict=True)])
+        for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
+            ids, index = [self._ids[member] for member in members[piece]], self._on_device(members[piece])
+            inputs, labels = self._fetch(self._on_device(rows[piece, None]))
+            batch = Batch(inputs, labels, ids, self._seed, (*self._place, step), places[piece].tolist())
+            buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in self._request.buffers.items()}
+            fields = self._engine.unpenalised(z[index], self._prepared(batch), buffers).field
+            factors = clipping(fields, self._config.clip)
+            total.addmm_(factors * (index == torch.arange(len(self), device=index.device)[:, None]), fields)
+        return total

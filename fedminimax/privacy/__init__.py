@@ -1,0 +1,1 @@
+"""Differential privacy: secret randomness, and the accounting of what has been released."""

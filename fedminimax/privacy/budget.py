@@ -1,0 +1,116 @@
+"""A run's privacy budget: how much noise each client adds, and what has been spent."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedminimax.config import Config, threats
+from fedminimax.errors import InputError
+from fedminimax.privacy.accounting import Exposure, Releases
+from fedminimax.privacy.secret import Secret
+
+Indices = NDArray[np.int64]
+
+# Calibrating takes a moment for each size of client. With more sizes, a client adds the noise that a smaller one needs.
+MOST_SIZES = 8
+
+
+class Budget:
+    def __init__(self, config: Config, sizes: Indices, clients_remember: bool) -> None:
+        self._config = config
+        self.secret = Secret(config.privacy_seed)
+        # Where nothing but the mean is seen, the noise of all the replies adds up. Otherwise each needs all of it.
+        self.shares_noise = config.dp == "client" and not threats.gathers(config)
+        # A client's memory would carry the trace of a secret cohort into later rounds, which no accountant covers.
+        self.secret_cohorts = self.shares_noise and not clients_remember
+        if config.dp == "example":
+            floors = _floors(sizes)
+            self._exposures = [_of_examples(config, size) for size in floors.tolist()]
+            self._class_of = np.searchsorted(floors, sizes, side="right") - 1
+        else:
+            sampled = Exposure(config.clients_per_round, len(sizes), poisson=False)
+            self._exposures, self._class_of = [sampled if self.secret_cohorts else Exposure()], np.zeros_like(sizes)
+        self.multipliers = [1.0] * len(self._exposures)
+        self._planned: Releases | None = None
+        # For each kind of draw, how many each client has had. With secret cohorts, one count stands for all.
+        self._counts: dict[int, Indices] = defaultdict(lambda: np.zeros(1 if self.secret_cohorts else len(sizes), int))
+        self._most: dict[int, int] = {}
+        self._from_this_cohort = 0
+
+    def multiplier(self, client: int, all_rows: bool = False) -> float:
+        own = self._class_of[client]
+        return self.multipliers[own] * (self._exposures[own].all_rows_factor if all_rows else 1)
+
+    def charge(self, clients: Indices, releases: Releases) -> None:
+        """Count what each of these clients released in a phase."""
+        if not self.secret_cohorts:
+            self._count(clients, releases)
+            return
+        self._from_this_cohort += sum(kind * count for kind, count in releases.items())
+        if self._config.resample:
+            self.end_round()
+
+    def end_round(self) -> None:
+        if self._from_this_cohort:
+            self._count(np.zeros(1, int), {self._from_this_cohort: 1})
+        self._from_this_cohort = 0
+
+    def calibrate(self) -> None:
+        """Take what has been charged so far, in a rehearsal, as the plan of the run, and start afresh."""
+        config, self._planned, self._most = self._config, self._most, {}
+        self._counts.clear()
+        self.multipliers = [each.multiplier(self._planned, config.epsilon, config.delta) for each in self._exposures]
+
+    def spent(self) -> float:
+        """The ε of the row or client that has been exposed most."""
+        return self._epsilon(self._most)
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {str(kind): torch.from_numpy(each) for kind, each in self._counts.items()}
+        return {"multipliers": self.multipliers, "counts": counts}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run keeps the noise with which it began, so a longer one spends more."""
+        config = self._config
+        if state["counts"]:
+            self.multipliers = state["multipliers"]
+        self._counts.update({int(kind): each.cpu().numpy().copy() for kind, each in state["counts"].items()})
+        self._most = {kind: int(each.max()) for kind, each in self._counts.items()}
+        if (needed := self._epsilon(self._planned or {})) > config.epsilon:
+            raise InputError(
+                f"this run has spent ε = {self.spent():.3g}, and {config.rounds:,} rounds would take it past "
+                f"--epsilon {config.epsilon:g}. Lower --rounds, or give --epsilon {math.ceil(100 * needed) / 100:g}."
+            )
+
+    def _count(self, clients: Indices, releases: Releases) -> None:
+        for kind, count in releases.items():
+            self._counts[kind][clients] += count
+            self._most[kind] = max(self._most.get(kind, 0), int(self._counts[kind][clients].max(initial=0)))
+            if self._planned is not None and self._most[kind] > self._planned.get(kind, 0):
+                raise InputError(
+                    "the algorithm asks for more than its rehearsal did, so the noise is too little for --epsilon. "
+                    "Under --dp, the number of its steps and phases must not depend on the replies."
+                )
+
+    def _epsilon(self, releases: Releases) -> float:
+        pairs = zip(self._exposures, self.multipliers, strict=True)
+        return max(each.epsilon(releases, multiplier, self._config.delta) for each, multiplier in pairs)
+
+
+def _of_examples(config: Config, size: int) -> Exposure:
+    drawn = min(config.batch_size, size)
+    # A field on all the rows is then as exact as the mean of a round's steps, and costs about as much as they do.
+    return Exposure(drawn, size, all_rows_factor=max(1, size / drawn / math.sqrt(config.local_steps)))
+
+
+def _floors(sizes: Indices) -> Indices:
+    """The smallest size in each class of clients."""
+    distinct = np.unique(sizes)
+    if len(distinct) <= MOST_SIZES:
+        return distinct
+    marks = np.geomspace(distinct[0], distinct[-1], MOST_SIZES, endpoint=False)
+    return np.unique(distinct[np.searchsorted(distinct, np.floor(marks))])
