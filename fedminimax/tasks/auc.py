@@ -30,6 +30,7 @@ from fedminimax.tasks.two_classes import TwoClasses
 class Auc(TwoClasses):
     settings = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "margin", "dual_lr", "quantize")
     loss_names = ("auc_square", "auc_margin")
+    statistics = ("the positive share",)
     p: float | Tensor
 
     def __init__(self, config: Config, dataset: Dataset) -> None:

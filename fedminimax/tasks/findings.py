@@ -20,8 +20,9 @@ class Findings:
     def __init__(self, dataset: Dataset) -> None:
         assert dataset.findings is not None
         self.names = list(dataset.findings)
-        # [classes, labels], each 1, 0 or UNKNOWN.
-        self.marks = torch.tensor(list(dataset.findings.values()), device=dataset.train.labels.device).T
+        marks = torch.tensor(list(dataset.findings.values()), device=dataset.train.labels.device).T
+        # [classes, labels], each 1, 0 or UNKNOWN. After the data's classes come their opposites, which it may lack.
+        self.marks = torch.cat([marks, marks.where(marks == UNKNOWN, 1 - marks)])
         training = self.marks[dataset.train.labels]
         # Each label's positive share of the training rows that are marked for it.
         self.shares = (training == 1).sum(0) / (training != UNKNOWN).sum(0)
@@ -41,6 +42,9 @@ class Findings:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def flipped(self, labels: Tensor) -> Tensor:
+        return labels + len(self.marks) // 2
 
     def logits(self, outputs: Tensor) -> Tensor:
         if outputs.shape[-1] != len(self):

@@ -44,6 +44,14 @@ class TwoClasses(Task):
         dataset = read_dataset(config)
         return thinned(dataset, config) if config.imratio else dataset
 
+    def flipped(self, labels: Tensor) -> Tensor:
+        if self.findings:
+            return self.findings.flipped(labels)
+        if self.is_positive is None:
+            return super().flipped(labels)
+        marks = self.is_positive.byte()
+        return marks.argmin().where(self.is_positive[labels], marks.argmax())
+
     def saved_facts(self) -> dict[str, Any]:
         if self.findings:
             fitted = (decision and decision._asdict() for decision in self._fitted())

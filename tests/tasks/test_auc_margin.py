@@ -97,6 +97,13 @@ def test_an_unknown_label_adds_nothing(libauc, task):
     assert gap(field[: leaves[0].numel()], torch.autograd.grad(expected, leaves[0])[0].flatten()) < 1e-5
 
 
+def test_flipping_turns_every_known_label_round():
+    task = build(**write_table(unknown=True)).task
+    labels = task.dataset.train.labels
+    pairs = torch.stack([task.findings.marks[each].flatten() for each in (labels, task.flipped(labels))], 1)
+    assert pairs.unique(dim=0).tolist() == [[-1, -1], [0, 1], [1, 0]]
+
+
 @pytest.mark.parametrize(("margin", "alpha"), [(1.5, 0.5), (0.5, 0)])
 def test_alpha_settles_at_what_the_scores_lack_of_the_margin(margin, alpha):
     np.savez("data.npz", x=[1.0] * 2 + [-1.0] * 6, y=[1] * 2 + [0] * 6, x_test=[1.0, -1.0], y_test=[1, 0])
