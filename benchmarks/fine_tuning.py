@@ -19,13 +19,13 @@ from fedminimax.tasks.scoring import logit
 
 RESNET = "timm/resnet18.a1_in1k"
 DATA = {"image_column": "path", "label": "class", "client_column": "site", "split_column": "split"}
-COMMON = {**DATA, "positive": "5-9", "imratio": 0.1, "rounds": 10, "eval_every": 10, "charts": False}
+COMMON = {**DATA, "positive": "5-9", "imratio": 0.1, "image_size": 64, "rounds": 10, "eval_every": 10, "charts": False}
 CODASCA, FEDAVG = {"algorithm": "CODASCA", "loss": "auc_margin"}, {"algorithm": "FedAvg", "task": "classify"}
 CONTENDERS: dict[str, tuple[dict[str, Any], list[float]]] = {
-    "fine-tuned": ({**CODASCA, "init": RESNET}, [0.01, 0.03]),
-    "scratch": ({**CODASCA, "model": RESNET}, [0.03, 0.1]),
-    "fedavg": ({**FEDAVG, "init": RESNET}, [0.003, 0.01]),
-    "frozen": ({**CODASCA, "init": RESNET, "freeze": "backbone"}, [0.03, 0.1]),
+    "fine-tuned": ({**CODASCA, "init": RESNET}, [0.1, 0.2]),
+    "scratch": ({**CODASCA, "model": RESNET}, [0.1, 0.5]),
+    "fedavg": ({**FEDAVG, "init": RESNET}, [0.02, 0.05]),
+    "frozen": ({**CODASCA, "init": RESNET, "freeze": "backbone"}, [0.1, 0.2]),
 }
 
 
@@ -66,9 +66,8 @@ def main() -> None:
         if found:
             rate, best = max(found.items(), key=lambda pair: pair[1]["val_auc"])
             interval = " to ".join(f"{end:.3f}" for end in best["auc_interval"] or ())
-            print(
-                f"{name}: rate {rate:g}, test AUC {best['auc']:.3f} ({interval}), {best['bytes_up']:,} bytes up, {best['seconds']:.0f} s"
-            )
+            cost = f"{best['bytes_up']:,} bytes up, {best['seconds']:.0f} s"
+            print(f"{name}: rate {rate:g}, test AUC {best['auc']:.3f} ({interval}), {cost}")
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ class Config:
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
     margin: float = what(1, positive_number, "auc_margin: the margin m", "task", when=equals("loss", "auc_margin"))
+    score_start: float = what(0, share, "auc: where a and b, the mean scores of the two sides, start", "task")
     perturbation_penalty: float = what(0.001, number(0, 0.5), "robust: λ, the cost of perturbing the input", "task")
     quantize: str = what("none", one_of("none", "int8"), "int8 trains for export with 8-bit weights", "task")
     ema: float = what(0, number(0, 0.99999), "evaluate and save a moving average of the model with this decay a round")

@@ -56,6 +56,8 @@ def _opened(path: Path, **options: Any) -> Any:
 def _pixels(scan: Any) -> NDArray[Any]:
     try:
         return scan.pixel_array
+    except AttributeError as error:  # A tag is missing, which pydicom names.
+        raise ValueError(str(error)) from None
     except RuntimeError:
         raise ValueError(
             f"no installed decoder reads its {scan.file_meta.TransferSyntaxUID.name}. Try pip install python-gdcm"

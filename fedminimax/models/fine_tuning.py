@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -54,7 +55,8 @@ class FineTuning:
         self._fit_grey(weights, own)
         if any(key not in weights or weights[key].shape != own[key].shape for key in head):
             self.notes.append(_new_head(max(head, key=lambda key: own[key].dim()), weights, own))
-            weights |= {key: own[key] for key in head}
+            # A random head would send noise into the trained layers.
+            weights |= {key: torch.zeros_like(own[key]) for key in head}
         self._check(weights, own, facts)
         network.load_state_dict(weights, strict=False)
         if not (facts or is_hub_name(self._config.model) or self._encoding):

@@ -36,7 +36,7 @@ def hub_model(name: str, input_shape: tuple[int, ...], outputs: int, **arguments
         )
     owner, _, model = name.partition("/")
     known = timm.list_pretrained()
-    if owner == "timm" and model not in known and not timm.is_model(model):
+    if owner == "timm" and model not in known and model not in timm.list_models():
         raise InputError(f"timm has no model {model!r}.{suggestion(model, known)} timm.list_pretrained() names them.")
     if owner != "timm":
         fetch(name, "config.json")

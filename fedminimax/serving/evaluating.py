@@ -46,7 +46,8 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
     choice, missing = Choice(question.rows, model), [*model.settings.get("missing", ()), *config.missing]
     rows, outputs = _scored(model, path, config, choice)
     cells, warnings = rows.cells, [*rows.warnings, *_doubts(model, path, choice)]
-    labels = labels_in(cells, model, outputs, config.label, config.positive, missing)
+    positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
+    labels = labels_in(cells, model, outputs, config.label, positive, missing)
     if other := question.against:
         other_rows, other_outputs = _scored(other, path, config, choice)
         if len(other_outputs) != len(outputs):

@@ -84,7 +84,7 @@ def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[p
         wanted = [LABEL]
     if absent := [name for name in wanted if name_key(name) not in by_key]:
         raise InputError(
-            f"the data has no column {quoted(absent[0])}, with the true labels. Name theirs with --label. "
+            f"the data has no column {quoted(absent[0])}, of true labels. Name it with --label. "
             f"It has: {some(map(shown, cells.columns), 20)}."
         )
     return [cells.get_column(name if name in cells.columns else by_key[name_key(name)]) for name in wanted]

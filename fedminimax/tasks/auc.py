@@ -28,7 +28,7 @@ from fedminimax.tasks.two_classes import TwoClasses
 
 
 class Auc(TwoClasses):
-    settings = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "margin", "dual_lr", "quantize")
+    settings = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "margin", "score_start", "dual_lr", "quantize")
     loss_names = ("auc_square", "auc_margin")
     statistics = ("the positive share",)
     p: float | Tensor
@@ -47,7 +47,8 @@ class Auc(TwoClasses):
         self.margin = config.margin if self.config.loss == "auc_margin" else None
         self.summary += f", margin {self.margin:g}" if self.margin else ""
         self.model = self.classifier(outputs=len(self.findings) if self.findings else 2)
-        self.a, self.b, self.alpha = (nn.Parameter(torch.zeros(len(self.findings or [1]))) for _ in range(3))
+        count, starts = len(self.findings) if self.findings else 1, (config.score_start, config.score_start, 0.0)
+        self.a, self.b, self.alpha = (nn.Parameter(torch.full((count,), start)) for start in starts)
         self.primal = {"network": self.model, "a": self.a, "b": self.b}
         self.dual = {"alpha": self.alpha}
 

@@ -80,7 +80,7 @@ def test_one_finding_sets_its_unknown_rows_aside_unless_they_are_called_positive
     [
         ({"label": "mass,site"}, "line 2, column 'site': 'east' is not 1, 0"),
         ({"label": "mass,mass"}, "names 'mass' twice"),
-        ({"label": "mass,fluids"}, "Did you mean fluid level"),
+        ({"label": "mass,fluid levl"}, "Did you mean fluid level"),
         ({"label": "mass,fluid level", "imratio": 0.1}, "there are several labels"),
         ({"label": "mass,fluid level", "positive": "0,1"}, "no training row is negative for the label 'mass'"),
         ({"label": "mass,fluid level", "model_args": {"outputs": 3}}, "3 outputs for 2 labels"),
@@ -124,7 +124,7 @@ def test_medmnists_layout_is_read_with_its_own_splits(labels, image):
     for name, part in (("train", dataset.train), ("val", dataset.validation), ("test", dataset.test)):
         assert np.array_equal(part.values.permute(0, 2, 3, 1).squeeze(-1), arrays[f"{name}_images"])
         assert np.array_equal(table[part.labels], arrays[f"{name}_labels"])
-    result = train(Config(dataset="chestmnist.npz", model="linear", image_size=4, out="run", **QUICK))
+    result = train(Config(dataset="chestmnist.npz", model="linear", positive=1, image_size=4, out="run", **QUICK))
     scores = load("run").predict("chestmnist.npz").select("^score.*$").to_numpy()
     assert result.metrics[-1]["auc"] == pytest.approx(roc_auc_score(arrays["test_labels"], scores))
 

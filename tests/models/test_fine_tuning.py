@@ -45,6 +45,7 @@ def source():
 def test_a_run_lends_its_network_with_a_new_head_and_grey_as_rgb(source):
     task = build(**SCANS, init="source").task
     assert "a new head head of shape (2, 8), since its shape was (3, 8)" in task.tuning.notes
+    assert not task.model.head.weight.any()
     grey = task.dataset.test.inputs(slice(None))
     torch.testing.assert_close(task.model.eval().body(grey), source.body(grey.expand(-1, 3, -1, -1)))
     same = build(dataset="pixels.npz", task="classify", init="source/model.safetensors").task
@@ -102,7 +103,7 @@ def test_gans_take_these_settings_too():
         ({"init": "source/config.toml"}, "nothing is ever unpickled"),
         ({"init": "images"}, "has no model.safetensors"),
         ({"init": "resnet18"}, "as in timm/resnet18"),
-        ({"init": "cut.safetensors"}, "is damaged"),
+        ({"init": "cut.safetensors", "model": SMALL}, "is damaged"),
         ({"init": RESNET, "model": "resnet18"}, "brings its own network"),
         ({"init": "source", "freeze": "bodi"}, "Did you mean body"),
         ({"init": "source", "freeze": "body,head"}, "leaves nothing to train"),
@@ -133,6 +134,7 @@ def test_a_hub_model_sees_images_as_timms_own_pipeline_gives_them():
     parts = build(**SCANS, init=RESNET, freeze="backbone")
     assert parts.engine.game.size == 512 * 2 + 2 + 3
     assert parts.server.buffers == {}
+    nn.init.normal_(parts.task.model.fc.weight, std=0.1)
     theirs = timm.create_model("resnet18.a1_in1k", checkpoint_path=hub.fetch(RESNET)).eval()
     theirs.fc, test = parts.task.model.fc, parts.task.dataset.test
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]

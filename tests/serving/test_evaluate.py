@@ -102,7 +102,7 @@ def test_copies_of_a_patients_rows_do_not_narrow_the_interval():
 
 
 def test_a_timm_run_predicts_from_files_and_exports_with_its_normalisation():
-    rows = write_scans(40, side=16)
+    rows = write_scans(80, side=16)
     train(Config(**SITES | BOTH | {"model": "timm/test_resnet", "batch_norm": "frozen", "rounds": 1}, out="run"))
     listed, single = load("run").predict("scans.csv"), load("run").predict("images/7.png")
     assert single["score_mass"][0] == pytest.approx(listed["score_mass"][7], abs=1e-5)

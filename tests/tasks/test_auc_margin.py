@@ -34,7 +34,12 @@ def measured(parts, labels=1):
     inputs = train.inputs(slice(None))
     result = parts.engine.measure(z[None], Batch(inputs[None], train.labels[None], [0], 0, (0, "", 0)), {})
     leaves = [view.clone().requires_grad_() for view in game.views(z)]
-    return result.losses["train_loss"].mean(), result.field[0], leaves, functional.linear(inputs, *leaves[:2])
+    return (
+        result.losses["train_loss"].mean(),
+        result.field[0],
+        leaves,
+        functional.linear(inputs.flatten(1), *leaves[:2]),
+    )
 
 
 def field_of(loss, leaves):
