@@ -9,6 +9,7 @@ import torch
 from fedminimax.config import Config
 from fedminimax.config.catalog import normalised
 from fedminimax.data.dataset import Dataset, Indices, Samples, held_out_rows
+from fedminimax.data.findings import Labelled, combined
 from fedminimax.data.image_files import DEFAULT_SIDE, entries, first_few, is_image, read_images
 from fedminimax.errors import InputError, describe, suggestion
 
@@ -25,7 +26,7 @@ TRAIN, VALIDATION, TEST = 0, 1, 2
 def read_celeba(config: Config) -> Dataset:
     root, images, attribute_file, split_file = _find(Path(config.data_dir))
     identity_file = _identity_file(root, config)
-    labels, classes = _labels(images, root, attribute_file, config.label or DEFAULT_LABEL)
+    labels, classes, findings = _labels(images, root, attribute_file, config.label or DEFAULT_LABEL)
     listed = _column(split_file, allowed=(TRAIN, VALIDATION, TEST))
     splits = _for_images(images, split_file, listed)
     owners = _for_images(images, identity_file, _column(identity_file)) if identity_file else None
@@ -49,6 +50,7 @@ def read_celeba(config: Config) -> Dataset:
         classes=classes,
         warnings=tuple(warnings),
         data_dir=config.data_dir,
+        findings=findings,
     )
 
 
@@ -96,12 +98,14 @@ def _required_identities(root: Path, flag: str, value: str) -> Path:
     return path
 
 
-def _labels(images: list[Path], root: Path, attribute_file: Path, label: str) -> tuple[Indices, tuple[str, ...]]:
+def _labels(images: list[Path], root: Path, attribute_file: Path, label: str) -> Labelled:
     if normalised(label) != "identity":
-        return _for_images(images, attribute_file, _attribute(attribute_file, label)), ("0", "1")
+        names = list(dict.fromkeys(name.strip() for name in label.split(",")))
+        columns = [_for_images(images, attribute_file, _attribute(attribute_file, name)) for name in names]
+        return combined(names, np.stack(columns, axis=1)) if len(names) > 1 else Labelled(columns[0], ("0", "1"))
     path = _required_identities(root, "--label", "identity")
     people, labels = np.unique(_for_images(images, path, _column(path)), return_inverse=True)
-    return labels, tuple(map(str, people))
+    return Labelled(labels, tuple(map(str, people)))
 
 
 def _attribute(path: Path, label: str) -> dict[str, int]:

@@ -114,7 +114,7 @@ def _decoded(paths: Sequence[Path], shape: Shape, levels: Levels) -> Iterator[Pi
     for block in _in_blocks(partial(decode, shape=shape, levels=levels), paths):
         faults += [result for result in block if isinstance(result, Fault)]
         if not faults:
-            yield np.stack(block)
+            yield np.stack([result for result in block if not isinstance(result, Fault)])
     if faults:
         named = first_few([f"{path} ({reason})" for path, reason in faults])
         error = UnreadableImagesError(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,10 @@ BYTES_PER_BLOCK = 1 << 26
 def memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16 << 30
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16 << 30
+    with suppress(OSError, ValueError):  # A container may have less.
+        return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return installed
 
 
 def fits(size: int, device: torch.device) -> bool:

@@ -37,7 +37,8 @@ def hub_model(name: str, input_shape: tuple[int, ...], outputs: int, **arguments
     owner, _, model = name.partition("/")
     known = timm.list_pretrained()
     if owner == "timm" and model not in known and model not in timm.list_models():
-        raise InputError(f"timm has no model {model!r}.{suggestion(model, known)} timm.list_pretrained() names them.")
+        hint = suggestion(model, known) or " Check the name, or upgrade timm."
+        raise InputError(f"timm {timm.__version__} has no model {model!r}.{hint}")
     if owner != "timm":
         fetch(name, "config.json")
     network = timm.create_model(model if owner == "timm" else f"hf-hub:{name}", num_classes=outputs, **arguments)

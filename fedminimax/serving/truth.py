@@ -80,7 +80,7 @@ def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[p
             names = wanted
         return [cells.get_column(name) for name in names]
     by_key = {name_key(name): name for name in cells.columns}
-    if not model.findings and set(cells.columns) == {"file", LABEL}:
+    if not model.findings and name_key(wanted[0]) not in by_key and LABEL in cells.columns:
         wanted = [LABEL]
     if absent := [name for name in wanted if name_key(name) not in by_key]:
         raise InputError(
@@ -94,7 +94,7 @@ def _finding(column: pl.Series, positive: Sequence[str | int], missing: Sequence
     marks, stray = marks_in(column, positive, missing)
     if stray.any():
         raise InputError(
-            f"{quoted(column.name)} holds {quoted(column[int(stray.argmax())])}, which is not 1, 0, −1 or blank. Correct "
+            f"{quoted(column.name)} holds {quoted(column[int(stray.argmax())])}, not 1, 0, −1 or blank. Correct "
             "it, or name the positive values with --positive."
         )
     return marks

@@ -137,3 +137,11 @@ def test_a_damaged_list_is_named(stem, old, new, message):
     with pytest.raises(InputError, match=message) as refusal:
         read()
     assert path.name in str(refusal.value)
+
+
+def test_several_attributes_are_several_labels():
+    write()
+    dataset = read(label="Smiling,Male")
+    for name, column in (("Smiling", 2), ("Male", 1)):
+        marks = [dataset.findings[name][label] for label in dataset.train.labels]
+        assert marks == [int(FLAGS[row][column] == 1) for row in rows(dataset.train)]

@@ -8,6 +8,7 @@ import polars as pl
 from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices
 from fedminimax.data.findings import UNKNOWN, Labelled, combined
+from fedminimax.data.tables import description
 from fedminimax.data.tables.description import named_classes
 from fedminimax.data.tables.labels import UNLABELLED, label_keys, read_labels
 from fedminimax.data.tables.purposes import Purposes
@@ -46,8 +47,9 @@ def marks_in(cells: pl.Series, positive: Sequence[str | int], missing: Sequence[
     return column.to_numpy(), (keys.is_not_null() & ~keys.is_in(list(marks))).to_numpy()
 
 
-def describe_findings(dataset: Dataset) -> dict[str, str]:
-    assert dataset.findings is not None
+def describe_labels(column: str, dataset: Dataset, positive: Sequence[str | int]) -> dict[str, str]:
+    if not dataset.findings:
+        return description.describe_labels(column, dataset, positive)
     counts = []
     for name, of_class in dataset.findings.items():
         marks = np.array(of_class)[dataset.train.labels.numpy()]

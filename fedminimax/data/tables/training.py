@@ -13,7 +13,7 @@ from fedminimax.data.tables import description, listed_images, splits
 from fedminimax.data.tables.encoding import FORMAT, Encoding, encode
 from fedminimax.data.tables.features import Features, choose_features
 from fedminimax.data.tables.files import read_tables, short_names
-from fedminimax.data.tables.label_columns import describe_findings, labels_of
+from fedminimax.data.tables.label_columns import describe_labels, labels_of
 from fedminimax.data.tables.labels import UNLABELLED, check_files_agree, label_warnings
 from fedminimax.data.tables.parsing import SETTING
 from fedminimax.data.tables.purposes import Purposes, purposes_of
@@ -48,9 +48,8 @@ def read_table(config: Config) -> Dataset:
 
     if purposes.image:
         inputs, notes = listed_images.read_listed(rows, purposes.image, used, config, config.image_size)
-        features = Features(
-            identifiers=listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
-        )
+        identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
+        features = Features(identifiers=identifiers)
     else:
         features = choose_features(rows, purposes.candidates, used, training, purposes.categorical, purposes.numeric)
         notes = list(filter(None, [listed_images.hint_at_images(rows, list(features.dropped))]))
@@ -69,9 +68,8 @@ def read_table(config: Config) -> Dataset:
     encoding |= {"reading": _how_written(rows, usual), "columns": features.encodings}
     if purposes.image:
         encoding |= {"kind": "images", "format": listed_images.FORMAT, "image": purposes.image}
-    warnings = (
-        rows.warnings() + split.warnings + notes + ([] if findings else label_warnings(labels, training, classes))
-    )
+    warnings = rows.warnings() + split.warnings + notes
+    warnings += [] if findings else label_warnings(labels, training, classes)
     warnings += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
     if len(usual.columns) > len(names) and not config.label:
         warnings.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
@@ -83,12 +81,11 @@ def read_table(config: Config) -> Dataset:
     unlabelled = int((labels == UNLABELLED).sum())
     source = _source(config, sites, usual)
     lines = {"table": description.describe_rows(source, dataset, unlabelled, int((~used).sum()) - unlabelled)}
-    lines |= description.describe_columns(features.encodings, purposes.withheld | features.dropped)
-    lines |= (
-        describe_findings(dataset)
-        if findings
-        else description.describe_labels(purposes.label, dataset, config.positive)
-    )
+    if purposes.image:
+        lines["images"] = f"listed in {shown(purposes.image)}; the model sees no other column"
+    else:
+        lines |= description.describe_columns(features.encodings, purposes.withheld | features.dropped)
+    lines |= describe_labels(purposes.label, dataset, config.positive)
     return replace(dataset, description=description.described(lines))
 
 
