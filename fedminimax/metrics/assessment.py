@@ -48,7 +48,8 @@ def assess(
     records = {name: _counts(label, groups) for name, label in labels.items()}
     if len(labels) > 1:
         records[MACRO] = {"rows": len(groups), "groups": len(np.unique(groups))}
-    for (name, key), estimate in estimates(figures, groups, resamples, stream(seed, "resampling")).items():
+    rng, differences = stream(seed, "resampling"), {(name, "auc_difference") for name in records}
+    for (name, key), estimate in estimates(figures, groups, resamples, rng, differences).items():
         records[name] |= dict(zip((key, f"{key}_low", f"{key}_high"), estimate, strict=True))
     return [{"label": name, **record, **_plain(labels.get(name))} for name, record in records.items()]
 

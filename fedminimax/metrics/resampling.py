@@ -1,14 +1,16 @@
 """Figures with intervals that hold where a patient has many rows: the bootstrap draws groups, each with all its rows.
 
 A resample is a weight for each row, the number of times that its group was drawn. So the scores are sorted once, and
-figures that share their resamples, such as two models' AUCs, are paired.
+figures that share their resamples, such as two models' AUCs, are paired. The resamples give a standard error, and the
+interval is Student's, for a share on the logit scale. Percentiles cover less often where there are few groups.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit, logit, stdtrit
 
 from fedminimax.metrics.binary import Flags, Scores
 
@@ -22,7 +24,7 @@ MOST_UNDEFINED = 0.1
 
 
 class Estimate(NamedTuple):
-    """NaN where undefined. `low` and `high` are the 95% percentile interval."""
+    """NaN where undefined. `low` and `high` are the 95% interval."""
 
     value: float
     low: float
@@ -69,8 +71,9 @@ def estimates(
     groups: NDArray[np.int64],
     resamples: int,
     rng: np.random.Generator,
+    differences: Container[Key] = (),
 ) -> dict[Key, Estimate]:
-    """`figures` gives each figure's value for each row of weights."""
+    """`figures` gives each figure's value for each row of weights. All but the `differences` lie in [0, 1]."""
     names, members = np.unique(groups, return_inverse=True)
     count, step = len(names), max(1, WEIGHTS_PER_PASS // len(groups))
     passes = []
@@ -80,14 +83,17 @@ def estimates(
         times = np.bincount(drawn.ravel(), minlength=size * count).reshape(size, count)
         passes.append(figures(times.astype(np.float64)[:, members]))
     return {
-        key: Estimate(float(value[0]), *_interval(np.concatenate([each[key] for each in passes])))
+        key: _estimate(float(value[0]), np.concatenate([each[key] for each in passes]), count, key not in differences)
         for key, value in figures(np.ones((1, len(groups)))).items()
     }
 
 
-def _interval(values: Scores) -> tuple[float, float]:
-    """None where all resamples agree, as on an AUC of 1: that shows few rows, not certainty."""
-    if np.isnan(values).mean() > MOST_UNDEFINED or np.nanmax(values) - np.nanmin(values) < 1e-12:
-        return np.nan, np.nan
-    low, high = np.nanquantile(values, [0.025, 0.975])
-    return float(low), float(high)
+def _estimate(value: float, resampled: Scores, groups: int, is_share: bool) -> Estimate:
+    """A share of 0 or 1 gets no interval: that all resamples agree on it shows few rows, not certainty."""
+    if groups < 2 or np.isnan(resampled).mean() > MOST_UNDEFINED or (is_share and not 1e-9 < value < 1 - 1e-9):
+        return Estimate(value, np.nan, np.nan)
+    half = stdtrit(groups - 1, 0.975) * np.nanstd(resampled, ddof=1) * np.sqrt(groups / (groups - 1))
+    if not is_share:
+        return Estimate(value, float(value - half), float(value + half))
+    low, high = expit(logit(value) + np.array([-half, half]) / (value * (1 - value))).tolist()
+    return Estimate(value, low, high)

@@ -28,7 +28,7 @@ from fedminimax.serving.truth import labels_in, scores_of
 # Of evaluation.json, and of the columns of evaluation.csv.
 FORMAT = 1
 ALL = "(all)"
-# With fewer, a percentile interval is clearly too narrow.
+# With fewer, the resamples say little about the spread.
 FEWEST_GROUPS = 30
 
 
@@ -69,7 +69,7 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
             records += [{"by": name, "subgroup": value, **record} for record in found]
     if few := {shown(record["subgroup"]): 0 for record in records if record["groups"] < FEWEST_GROUPS}:
         unit = "groups" if group_column else "rows"
-        warnings.append(f"intervals from fewer than {FEWEST_GROUPS} {unit} are too narrow: {some(few)}.")
+        warnings.append(f"intervals from fewer than {FEWEST_GROUPS} {unit} are rough: {some(few)}.")
     if count := int((~labelled).sum()):
         warnings.append(f"left out {counted(count, 'row')} without a label.")
     return {

@@ -28,7 +28,7 @@ def synthetic_patients(rng, shifts):
 
 
 def test_intervals_cover_a_known_auc_and_a_known_difference_on_grouped_rows():
-    rng, shifts, trials = np.random.default_rng(0), np.array([1.2, 0.9]), 400
+    rng, shifts, trials = np.random.default_rng(0), np.array([1.2, 0.9]), 1000
     first, second = norm.cdf(shifts / 2**0.5)
     covered = np.zeros(3)
     for _ in range(trials):
@@ -38,11 +38,13 @@ def test_intervals_cover_a_known_auc_and_a_known_difference_on_grouped_rows():
         def figures(weights, one=one, other=other):
             return {"auc": (auc := area(*one.roc(weights))), "difference": auc - area(*other.roc(weights))}
 
-        grouped, by_row = (estimates(figures, units, 200, rng) for units in (groups, np.arange(len(groups))))
+        grouped, by_row = (
+            estimates(figures, units, 100, rng, {"difference"}) for units in (groups, np.arange(len(groups)))
+        )
         truths = ((grouped["auc"], first), (grouped["difference"], first - second), (by_row["auc"], first))
         covered += [estimate.low <= truth <= estimate.high for estimate, truth in truths]
     print("coverage of the AUC, of the difference, and of the AUC if rows are resampled:", covered / trials)
-    assert covered[:2] / trials == pytest.approx(0.95, abs=0.03)
+    assert covered[:2] / trials == pytest.approx(0.95, abs=0.02)
     assert covered[2] / trials < 0.85
 
 
