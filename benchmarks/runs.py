@@ -5,6 +5,7 @@ import io
 import math
 import multiprocessing
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -16,15 +17,38 @@ from fedminimax import Config, DivergedError, train
 
 def auc_curves(runs: Iterable[dict[str, Any]], jobs: int) -> Iterator[list[float]]:
     """Each run's AUC at every evaluation, in order. A run that diverges gives NaN."""
+    return ([row["auc"] for row in rows] for rows in logs(runs, jobs))
+
+
+def logs(runs: Iterable[dict[str, Any]], jobs: int) -> Iterator[list[dict[str, float]]]:
+    """Each run's rows of metrics.csv, in order. A run that diverges gives one row of NaN."""
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(_auc_curve, runs)
+        yield from pool.map(_log, runs)
 
 
-def _auc_curve(settings: dict[str, Any]) -> list[float]:
+def table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> None:
+    def line(cells: Iterable[Any]) -> None:
+        texts = (
+            cell if not isinstance(cell, float) else "diverged" if math.isnan(cell) else f"{cell:.3f}" for cell in cells
+        )
+        print("|", " | ".join(map(str, texts)), "|", flush=True)
+
+    line(header := list(header))
+    print("|---" * len(header) + "|")
+    for row in rows:
+        line(row)
+    print()
+
+
+def _log(settings: dict[str, Any]) -> list[dict[str, float]]:
     torch.set_num_threads(1)
     silence = io.StringIO()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
         try:
-            return [row["auc"] for row in train(Config(**settings, out=out, charts=False, checkpoints=False)).metrics]
+            return train(Config(**settings, out=out, charts=False, checkpoints=False)).metrics
         except DivergedError:
-            return [math.nan]
+            return [defaultdict(_nan)]
+
+
+def _nan() -> float:
+    return math.nan

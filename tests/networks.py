@@ -53,3 +53,10 @@ def gated(input_shape, outputs):
     network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), outputs))
     network.register_forward_pre_hook(lambda *_: time.sleep(0.02 * Path("crawl").exists()))
     return network
+
+
+def plain_gan(input_shape, outputs, latent_size):
+    """With no BatchNorm."""
+    size = math.prod(input_shape)
+    generator = nn.Sequential(nn.Linear(latent_size, size), nn.Tanh(), nn.Unflatten(1, input_shape))
+    return nn.ModuleDict({"generator": generator, "discriminator": nn.Sequential(nn.Flatten(), nn.Linear(size, 1))})

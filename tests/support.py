@@ -86,7 +86,7 @@ def without_seconds(folder):
 
 def assert_same_run(actual, expected):
     assert torch.equal(weights(actual), weights(expected)), actual
-    assert without_seconds(actual) == without_seconds(expected), actual
+    np.testing.assert_equal(without_seconds(actual), without_seconds(expected), str(actual))
 
 
 def status(folder):

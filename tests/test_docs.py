@@ -16,7 +16,8 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 SHORTCUTS = {
     r"test\.sh": "--collect-only tests/test_docs.py",
     r"benchmarks\.speed": "models --only 'linear, 8' --repeats 1",
-    r"benchmarks\.(kills|checkpoint_cost|table_|int8)": "--help",  # Minutes each.
+    # These take minutes each.
+    r"benchmarks\.(kills|checkpoint_cost|table_|int8|aggregators|attacks|guerraoui|privacy|asynchrony)": "--help",
     r"benchmarks\.can_traffic": "--frames 60000",
     r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",
     r"benchmarks\.": "--rounds 1 --jobs 1",
@@ -51,7 +52,8 @@ def test_a_pages_commands_run_and_its_links_lead_somewhere(page, monkeypatch, tm
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "docs-cache"))
     for source in (*(CHECKOUT / name for name in ("launch.sh", "scripts", "benchmarks", "examples")), SHARED / "heart"):
         Path(source.name).symlink_to(source)
-    Path("bank-full.csv").symlink_to(SHARED / "tables/bank-full.csv")
+    for name in ("bank-full.csv", "phishing.libsvm"):
+        Path(name).symlink_to(SHARED / "tables" / name)
     text = page.read_text()
 
     for language, block in re.findall(r"```(\w*)\n(.*?)```", text, flags=re.DOTALL):

@@ -59,13 +59,14 @@ class Contender:
             self.side = Ours(config)
             self.parts: Parts = self.side.parts
             self.training.enter_context(reusing_memory())
-            return
-        self.parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
+        else:
+            self.parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
+        self.origin = self.parts.engine.game.read()[0]
         if kind == "pfl":
             from benchmarks.speed.pfl_peer import Pfl
 
             self.side = Pfl(self.parts)
-        else:
+        elif kind != "ours":
             self.side = {"plain": PlainLoop, "floor": Floor}[kind](self.parts)
 
     def play(self, rounds: int) -> float:
@@ -80,7 +81,7 @@ class Contender:
     def save_move(self, path: str) -> bool:
         """How far the weights have come from their start."""
         if (point := self.side.point()) is not None and os.environ.get("RANK", "0") == "0":
-            save_file({"move": (point - self.parts.engine.game.read()[0]).cpu()}, path)
+            save_file({"move": (point - self.origin).cpu()}, path)
         return point is not None
 
     def quality(self) -> float | None:

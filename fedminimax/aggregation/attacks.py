@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fedminimax.memory import upload
 
+OCTAVES = 4
+
 
 @dataclass(frozen=True)
 class Scene:
@@ -76,11 +78,11 @@ def coordinate(scene: Scene) -> Forgery:
 def most_harmful(harm: Callable[[float], float], usual: float, probes: int) -> float:
     """The factor with the most `harm`: half the probes go from 1/16 to 16 times the usual, and the rest close in."""
     coarse = math.ceil(probes / 2)
-    step = 8 / max(1, coarse - 1)
+    step = 2 * OCTAVES / max(1, coarse - 1)
     harms = {power: harm(usual * 2**power) for power in (np.arange(coarse) - (coarse - 1) / 2) * step}
     for probe in range(probes - coarse):
         if probe % 2 == 0:
             best, step = max(harms, key=harms.__getitem__), step / 2
-        power = best + (-step if probe % 2 else step)
+        power = np.clip(best + (-step if probe % 2 else step), -OCTAVES, OCTAVES)
         harms[power] = harm(usual * 2**power)
     return float(usual * 2 ** max(harms, key=harms.__getitem__))

@@ -240,6 +240,8 @@ class Config:
             raise InputError(f"--fold {self.fold} needs --folds of at least {max(2, self.fold)}. Give or raise it.")
 
     def _fit_cohort(self) -> None:
+        if self.max_delay and "clients_per_round" not in self.given:
+            vars(self).update(clients_per_round=1)
         if self.clients_per_round <= self.clients:
             return
         if "clients_per_round" not in self.given:

@@ -50,7 +50,7 @@ class Gathered:
 
     def shaped(self, results: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Buffers]:
         """The vectors and the buffers' changes, from one row for each name."""
-        changes = {}
+        changes: Buffers = {}
         for kind, shapes in self._buffer_shapes.items():
             pieces = results[kind].split([shape.numel() for shape in shapes.values()])
             changes |= {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}

@@ -54,7 +54,7 @@ class Guard(Pool):
         finite = _finite(replies)
         results, accepted = self._judge(request, replies, finite)
         seconds = {"gradients": gathered - started - noise_seconds, "noise": noise_seconds}
-        self._seconds.update(seconds | {"aggregation": time.perf_counter() - forged})  # type: ignore[arg-type]
+        self._seconds.update(seconds | {"aggregation": time.perf_counter() - forged})
 
         self._note(hostile, finite, accepted)
         reports = self._reports(replies, results, honest=finite & ~hostile)

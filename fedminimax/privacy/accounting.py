@@ -20,8 +20,27 @@ Releases = Mapping[int, int]
 # One release from all of a client's rows, and not from a sample.
 ALL_ROWS = 0
 
-ORDERS = (1.1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 2.75, 3, 3.25, 3.5, 4, 4.5, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20)
-HIGH_ORDERS = (24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 512, 1024)
+# Fewer than the library's own, since each takes a millisecond and calibration asks often.
+ORDERS = (
+    1.1,
+    *np.arange(1.25, 6, 0.25).tolist(),
+    6,
+    6.5,
+    7,
+    7.5,
+    *range(8, 16),
+    16,
+    18,
+    20,
+    24,
+    28,
+    32,
+    40,
+    48,
+    56,
+    64,
+)
+ORDERS += (96, 128, 192, 256, 512, 1024)
 LEAST_MULTIPLIER, MOST_MULTIPLIER = 1e-2, 1e7
 
 
@@ -40,7 +59,7 @@ class Exposure:
         if not any(releases.values()):
             return 0.0
         divergences = sum(count * self._divergences(kind, multiplier) for kind, count in releases.items())
-        return float(_library().rdp.compute_epsilon(ORDERS + HIGH_ORDERS, divergences, delta)[0])
+        return float(_library().rdp.compute_epsilon(ORDERS, divergences, delta)[0])
 
     def multiplier(self, releases: Releases, epsilon: float, delta: float) -> float:
         """The least noise that keeps these releases within ε, to a thousandth."""
@@ -74,7 +93,7 @@ def _divergences(drawn: int, population: int, poisson: bool, multiplier: float) 
         events.append(library.SampledWithoutReplacementDpEvent(population, drawn, gaussian))
     relation = relations.ADD_OR_REMOVE_ONE if poisson else relations.REPLACE_ONE
     # Sampling never harms, but the bound for a large sample of fixed size is looser than the one without sampling.
-    bounds = [library.rdp.RdpAccountant(ORDERS + HIGH_ORDERS, relation).compose(event).rdp for event in events]
+    bounds = [library.rdp.RdpAccountant(ORDERS, relation).compose(event).rdp for event in events]
     return np.fmin.reduce(bounds)
 
 

@@ -23,9 +23,10 @@ from tests.support import (
     without_seconds,
     write_clients,
 )
+from tests.threats import THREATS
 
 SCRIPT = Path(__file__).with_name("train_all.py")
-FEW = ("CDMA_ADA", "500 clients", "large", "2 clients", "2 test rows", "buffers", "lenet", "saddle")
+FEW = ("CDMA_ADA", "500 clients", "large", "2 clients", "2 test rows", "buffers", "lenet", "saddle", "zeno++")
 DISTINCT = [name for name in ALGORITHMS.names if name != "Local_SGDA"]
 
 
@@ -44,6 +45,7 @@ def all_runs(device):
         "robust": {"task": "robust", "clients": 5, "augment": True, "ema": 0.5},
         "saddle": {"task": "saddle", "algorithm": "CODASCA", "clients_per_round": 3},
     }
+    runs |= THREATS
     gan = {"task": "gan", "model": "small-gan", "width": 8, "score_samples": 20, "primal_lr": 2e-3, "dual_lr": 2e-3}
     runs |= {f"gan {name}": {**gan, **runs[name]} for name in DISTINCT}
     common = {"rounds": 5, "local_steps": 4, "eval_every": 4, "device": device}
@@ -68,7 +70,7 @@ def assert_same_to_rounding(runs, actual, expected):
             counts = ("bytes_up", "bytes_down", "gradients")
             assert [row[count] for count in counts] == [reference[count] for count in counts], name
             # A pixel that rounds the other way moves the scores of twenty images.
-            assert row == pytest.approx(reference, abs=2e-4) or "fid" in row, name
+            assert row == pytest.approx(reference, abs=2e-4, nan_ok=True) or "fid" in row, name
 
 
 def assert_identical(runs, first, second):
@@ -79,7 +81,7 @@ def assert_identical(runs, first, second):
 def test_any_number_of_ranks_gives_one_model_and_carries_on_anothers_run():
     runs = all_runs("cpu")
     train_all(1, into("1", runs))
-    train_all(2, into("2", runs), into("stopped", runs, rounds=3))
+    train_all(2, into("2", runs), into("stopped", runs, stop_after=3))
     shutil.copytree("stopped", "2 then 3")
     train_all(2, into("stopped", runs))
     train_all(3, into("2 then 3", runs))
@@ -107,7 +109,7 @@ def test_two_threads_repeat_themselves(monkeypatch):
 def test_gpus_agree_with_the_processor_and_resume_to_the_bit(ranks):
     runs = all_runs("cuda")
     train_all(1, into("cpu", runs, device="cpu"))
-    train_all(ranks, into("first", runs), into("second", runs, rounds=3), into("second", runs))
+    train_all(ranks, into("first", runs), into("second", runs, stop_after=3), into("second", runs))
     assert_identical(runs, "first", "second")
     del runs["buffers"]  # A GPU draws other dropout masks.
     assert_same_to_rounding(runs, "first", "cpu")

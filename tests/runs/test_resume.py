@@ -20,6 +20,7 @@ from fedminimax.runs import folder as run_folder
 from fedminimax.runs.recorder import Recorder
 from fedminimax.trainer import Trainer
 from tests.support import NETWORKS, assert_same_run, metrics, status, write_clients
+from tests.threats import THREATS
 
 SMALL = {"algorithm": "CODASCA", "rounds": 8, "local_steps": 2, "eval_every": 2}
 GAN = {"task": "gan", "model": "small-gan", "width": 8, "score_samples": 20, "primal_lr": 2e-3, "dual_lr": 2e-3}
@@ -71,6 +72,31 @@ def test_stop_and_resume_is_bit_identical(algorithm, task, during, tmp_path_fact
     assert train(config.replace(out="run")).metrics == metrics("run")
     assert_same_run("run", "unbroken")
     assert status("run")["best_round"] == status("unbroken")["best_round"]
+
+
+@pytest.mark.parametrize("name", THREATS)
+def test_a_crash_changes_nothing_under_attack_privacy_or_delay(name, during):
+    train(crashed_run(during, **{"algorithm": "CDMA_NC"} | THREATS[name]))
+    assert_same_run("run", "unbroken")
+    if Path("unbroken/study.csv").exists():
+        logs = [np.loadtxt(f"{out}/study.csv", delimiter=",", skiprows=1)[:, :-3] for out in ("run", "unbroken")]
+        np.testing.assert_array_equal(*logs)
+        assert logs[0][:, 0].tolist() == list(range(1, 11))
+
+
+def test_rounds_that_a_crash_undid_get_the_same_secret_noise_again(during):
+    config = Config(**SMALL | {"rounds": 10}, checkpoint_every=6, dp="example", epsilon=5, out="run")
+    for round in (5, 9):  # Before the first checkpoint, and after it.
+        during(round, crash)
+        with pytest.raises(MemoryError):
+            train(config)
+        if round == 5:
+            seen = metrics("run")
+    assert Path("run/privacy.secret").stat().st_mode & 0o777 == 0o600
+    seen, final = [*seen, *metrics("run")[len(seen) :]], train(config).metrics
+    assert [row["test_loss"] for row in seen] == [row["test_loss"] for row in final[:5]]
+    assert not Path("run/privacy.secret").exists()
+    assert train(config.replace(overwrite=True)).metrics[-1]["test_loss"] != final[-1]["test_loss"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])

@@ -1,0 +1,46 @@
+"""Our aggregators beside ByzFL's, on 100 synthetic updates of a million numbers: python -m benchmarks.aggregators"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.byzfl_peer import Rule, byzfl, pairs
+from benchmarks.runs import table
+from fedminimax.aggregation import mixing
+
+
+def seconds(rule: Rule, rows: torch.Tensor) -> float:
+    rows = rows.clone()  # Some of ByzFL's rules change their input.
+    start = time.perf_counter()
+    rule(rows)
+    return time.perf_counter() - start
+
+
+def lines(size: int, repeats: int) -> Iterator[list[str]]:
+    updates = torch.randn(100, size, generator=torch.Generator().manual_seed(0))
+    # ByzFL stops after its usual three Weiszfeld iterations, and ours converge.
+    contenders = pairs(f=20, weiszfeld_iterations=3) | {"mda": pairs(f=5, weiszfeld_iterations=3)["mda"]}
+    buckets = partial(mixing.bucketing, size=2, rng=np.random.default_rng(0))
+    contenders["bucketing"] = (buckets, byzfl("aggregators").Bucketing(2))
+    for name, rules in contenders.items():
+        rows = updates[:11] if name == "mda" else updates
+        times = [[seconds(rule, rows) for rule in rules] for _ in range(repeats)]
+        ours, theirs = map(statistics.median, zip(*times, strict=True))
+        yield [f"`{name}`", f"{1000 * ours:,.0f}", f"{1000 * theirs:,.0f}", f"{theirs / ours:.1f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    table(["Rule", "fedminimax, ms", "ByzFL, ms", "Times as fast"], lines(options.size, options.repeats))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Final test AUC on digits with 4 of 20 clients hostile: python -m benchmarks.attacks algorithms|iid|label"""
+
+import argparse
+import itertools
+
+from benchmarks.runs import logs, table
+from fedminimax.config.catalog import AGGREGATORS, ATTACKS
+
+FEDERATION = {"clients": 20, "clients_per_round": 20, "tolerate": 4, "study": False, "eval_every": 1000}
+ALGORITHMS = ("CDMA_NC", "CDMA_ONE", "CODASCA")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["algorithms", "iid", "label"], help="the last two are partitions")
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+
+    if options.table == "algorithms":
+        attacks, rules = ["sign_flip", "nan", "label_flip"], ["mean", "median", "trimmed_mean", "multi_krum"]
+        pairs = itertools.product(ALGORITHMS, rules)
+        lines = {f"{name}, `{rule}`": {"algorithm": name, "aggregator": rule} for name, rule in pairs}
+    else:
+        attacks = ATTACKS.names
+        lines = {f"`{rule}`": {"aggregator": rule} for rule in AGGREGATORS.names if rule != "brute"}
+        if options.table == "label":
+            for mixing in ("nnm", "bucketing", "arc"):
+                lines[f"`{mixing}`, `trimmed_mean`"] = {"pre_aggregator": mixing, "aggregator": "trimmed_mean"}
+    common = FEDERATION | {"rounds": options.rounds, "partition": "label" if options.table == "label" else "iid"}
+    columns = [{}, *({"byzantine": 4, "attack": attack} for attack in attacks)]
+    results = logs((common | line | column for line in lines.values() for column in columns), options.jobs)
+    rows = ([name, *(next(results)[-1]["auc"] for _ in columns)] for name in lines)
+    table(["", "no attack", *(f"`{attack}`" for attack in attacks)], rows)
+
+
+if __name__ == "__main__":
+    main()

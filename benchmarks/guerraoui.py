@@ -1,0 +1,52 @@
+"""Guerraoui et al.'s experiment, noise against attack: python -m benchmarks.guerraoui phishing.libsvm"""
+
+import argparse
+import itertools
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.runs import logs, table
+
+BATCH_SIZES = (10, 25, 50, 100, 250, 500)
+NO_ATTACK, NO_NOISE = {"byzantine": 0, "aggregator": "mean"}, {"step_epsilon": 0}
+CURVES = {
+    "neither": (NO_ATTACK | NO_NOISE, "k:"),
+    "noise alone": (NO_ATTACK, "C2-"),
+    "little alone": (NO_NOISE, "C0--"),
+    "empire alone": (NO_NOISE | {"attack": "empire"}, "C1--"),
+    "noise and little": ({}, "C0-"),
+    "noise and empire": ({"attack": "empire"}, "C1-"),
+}
+PICTURE = Path(__file__).absolute().parents[1] / "docs/images/guerraoui.png"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+
+    common = {"recipe": "guerraoui", "dataset": options.file, "study": False, "eval_every": 1000}
+    grid = itertools.product(CURVES.values(), BATCH_SIZES, range(options.seeds))
+    runs = (common | settings | {"batch_size": size, "seed": seed} for (settings, _), size, seed in grid)
+    finals = [rows[-1]["accuracy"] for rows in logs(runs, options.jobs)]
+    accuracies = np.reshape(finals, (len(CURVES), len(BATCH_SIZES), options.seeds))
+    table(["Batch", *BATCH_SIZES], ([name, *curve] for name, curve in zip(CURVES, accuracies.mean(2), strict=True)))
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for (name, (_, style)), curve in zip(CURVES.items(), accuracies, strict=True):
+        (line,) = axes.plot(BATCH_SIZES, curve.mean(1), style, marker=".", label=name)
+        axes.fill_between(BATCH_SIZES, curve.min(1), curve.max(1), color=line.get_color(), alpha=0.12, linewidth=0)
+    axes.set(xscale="log", xlabel="batch size", ylabel="test accuracy after 1,000 steps")
+    axes.set_xticks(BATCH_SIZES, map(str, BATCH_SIZES))
+    axes.minorticks_off()
+    axes.legend(loc="lower right")
+    figure.savefig(PICTURE, dpi=110)
+
+
+if __name__ == "__main__":
+    main()

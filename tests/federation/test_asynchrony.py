@@ -1,0 +1,120 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from fedminimax import Config, DivergedError, InputError, train
+from fedminimax.config.catalog import ALGORITHMS
+from fedminimax.federation.filters import Arrival, Kardam, Zeno
+from fedminimax.federation.simulation import Simulation
+from tests.support import NETWORKS, TO_ROUNDING, build, gap, play
+
+MAJORITY = {"max_delay": 10, "byzantine": 12, "rounds": 1500, "eval_every": 1500}
+
+
+@pytest.mark.parametrize(("task", "metric", "least"), [("classify", "accuracy", 0.85), ("auc", "auc", 0.9)])
+def test_zeno_learns_against_a_hostile_majority_and_no_filter_does_not(task, metric, least):
+    last = train(Config(**MAJORITY, task=task, filter="zeno++")).metrics[-1]
+    assert last[metric] > least
+    assert last["false_negatives"] < 1 - last["false_positives"]
+    try:
+        last = train(Config(**MAJORITY | {"rounds": 300}, task=task)).metrics[-1]
+    except DivergedError:
+        return
+    assert last[metric] < least - 0.25
+
+
+def test_a_worker_starts_from_one_of_the_last_versions_and_its_update_is_added_to_the_newest(monkeypatch):
+    starts, deliver = [], Simulation.deliver
+    monkeypatch.setattr(Simulation, "deliver", lambda *given: starts.append(given[1].arguments) or deliver(*given))
+    parts = build(task="saddle", max_delay=4, clients=1, partition="natural")
+    versions, game, delays = [parts.algorithm.start(parts.server.game.read()[0])], parts.task.mean_game, Counter()
+    for _ in range(200):
+        state = parts.algorithm.round(versions[-1], parts.server)
+        parts.server.end_round(state.z)
+        start = starts[-1]["start"]
+        delays[[torch.equal(start, version.z) for version in reversed(versions)].index(True)] += 1
+        field = (game[:, :-1] @ start + game[:, -1]) * torch.tensor([1] * 5 + [-1] * 5)
+        assert gap(state.z, versions[-1].z - 0.02 * field) < 1e-12
+        versions.append(state)
+    assert sorted(delays) == [0, 1, 2, 3]
+    assert min(delays.values()) > 30
+
+
+def test_no_delay_is_a_round_of_one_client():
+    settings = {"algorithm": "Local_SGDA", "clients": 20, "partition": "iid", "local_steps": 2, "batch_size": 8}
+    settings |= {"rounds": 6, "clients_per_round": 1, "model": f"{NETWORKS}:normalised"}
+    late, plain = build(**settings, max_delay=1), build(**settings)
+    assert gap(play(late).z, play(plain).z) < TO_ROUNDING
+    torch.testing.assert_close(late.server.buffers, plain.server.buffers)
+
+
+def arrival(z, gradient, client=0, start=None, delay=0):
+    return Arrival(client, 0, (0.1, 0.1), -0.1 * gradient, z if start is None else start, delay, z, {}, None, None)
+
+
+def test_zenos_test_is_the_papers():
+    parts = build(task="classify", model="linear", max_delay=2, filter="zeno++", zeno_slack=0.01)
+    zeno, z, rows = Zeno(parts.config, parts.engine), parts.server.game.read()[0], parts.task.dataset.validation
+    loss = torch.nn.functional.cross_entropy(parts.task.model(rows.inputs(slice(None))), rows.labels)
+    v = torch.cat([slope.flatten() for slope in torch.autograd.grad(loss, list(parts.task.model.parameters()))])
+    across = v.flip(0) - v * (v.flip(0) @ v) / (v @ v)
+    edge = (0.002 - 0.1 * 0.01 / (v @ v).item()) / 0.1  # the cosine at which η⟨v, g⟩ − ρ‖g‖² = −ηε
+    for cosine, taken in ((edge + 0.005, True), (edge - 0.005, False), (1, True), (-1, False)):
+        direction = cosine * v / v.norm() + (1 - cosine**2) ** 0.5 * across / across.norm()
+        verdict = zeno.judge(arrival(z, 1e25 * direction))
+        assert verdict.accepted == taken
+        torch.testing.assert_close(verdict.update, -0.1 * v.norm() * direction * taken)
+
+
+def test_kardam_damps_and_refuses_frequent_and_rough_workers():
+    parts = build(task="saddle", max_delay=2, filter="kardam", clients=4, tolerate=1, partition="natural")
+    kardam, one = Kardam(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
+    torch.testing.assert_close(kardam.judge(arrival(one, one, delay=3)).update, -0.1 * one / 4)
+    assert [kardam.judge(arrival(one, one, client)).accepted for client in (1, 0, 2, 1, 3)] == [1, 0, 1, 0, 1]
+    # Workers 2 and 3 show a coefficient of 2, and the last move was 0.1·‖1‖: a gradient may be 0.2·‖1‖ from the last.
+    assert [kardam.judge(arrival(2 * one, 3 * one, client)).accepted for client in (2, 3)] == [0, 0]
+    assert [kardam.judge(arrival(one, g * one, client)).accepted for client, g in ((0, 1.21), (1, 1.19))] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["zeno++", "kardam", "server_only"])
+def test_filters_keep_attackers_from_the_buffers(name):
+    settings = {"model": "four-conv", "task": "classify", "max_delay": 3, "batch_size": 4, "rounds": 25, "clients": 7}
+    parts = build(**settings, filter=name, byzantine=2, attack="gaussian", attack_factor=1e6, primal_lr=1e-12)
+    before = parts.server.buffers
+    play(parts)
+    for key in (key for key in before if "running" in key):
+        assert 0 < (parts.server.buffers[key] - before[key]).abs().max() < 10
+
+
+def test_the_server_alone_steps_once_for_each_refresh():
+    alone = {"task": "classify", "max_delay": 5, "filter": "server_only"}
+    first, tenth, eleventh = (play(build(**alone, rounds=rounds, byzantine=rounds)).z for rounds in (1, 10, 11))
+    assert torch.equal(first, tenth)
+    assert not torch.equal(tenth, eleventh)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.names)
+def test_only_methods_with_variates_or_two_phases_are_refused(algorithm):
+    settings = {"algorithm": algorithm, "max_delay": 3, "rounds": 5, "batch_size": 4}
+    if "scaffold" in algorithm.lower() or algorithm in ("CODASCA", "CDMA_ONE", "CDMA_ADA"):
+        with pytest.raises(InputError, match="variates or several phases"):
+            build(**settings)
+    else:
+        assert play(build(**settings)).z.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"filter": "kardam", "max_delay": 0}, "Add --max-delay"),
+        ({"clients_per_round": 4}, "one by one"),
+        ({"aggregator": "median"}, "Use --filter"),
+        ({"byzantine": 1, "attack": "little"}, "sees no honest reply"),
+        ({"filter": "kardam", "byzantine": 7}, "more than 21 clients"),
+        ({"filter": "zeno++", "validation_share": 0}, "needs rows at the server"),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        build(**{"max_delay": 5} | settings)
