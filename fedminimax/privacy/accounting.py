@@ -21,26 +21,8 @@ Releases = Mapping[int, int]
 ALL_ROWS = 0
 
 # Fewer than the library's own, since each takes a millisecond and calibration asks often.
-ORDERS = (
-    1.1,
-    *np.arange(1.25, 6, 0.25).tolist(),
-    6,
-    6.5,
-    7,
-    7.5,
-    *range(8, 16),
-    16,
-    18,
-    20,
-    24,
-    28,
-    32,
-    40,
-    48,
-    56,
-    64,
-)
-ORDERS += (96, 128, 192, 256, 512, 1024)
+ORDERS = (1.1, *np.arange(1.25, 6, 0.25).tolist(), 6, 6.5, 7, 7.5, *range(8, 16), 16, 18, 20, 24, 28, 32, 40, 48, 56)
+ORDERS += (64, 96, 128, 192, 256, 512, 1024)
 LEAST_MULTIPLIER, MOST_MULTIPLIER = 1e-2, 1e7
 
 

@@ -74,7 +74,7 @@ def test_recipes_name_real_parts_and_valid_settings(recipe):
     when = dict(recipe.when)
     assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can"}
     assert {*when.pop("folder", ()), *when.pop("asynchronous", ())} <= {True, False}
-    assert all(getattr(Config(**{kind: name}), kind) == name for kind, names in when.items() for name in names)
+    assert all(settings.SETTINGS[kind].reader(name) == name for kind, names in when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)
 
 
