@@ -54,6 +54,14 @@ def decode(path: Path, shape: Shape, levels: Levels = ()) -> Pixels:
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
+def has_levels(path: Path) -> bool:
+    """Whether `levels` have an effect on it."""
+    if is_dicom(path):
+        return True
+    with Image.open(path) as image:
+        return image.mode.startswith(("I", "F"))
+
+
 def _shrink_jpeg(file: Image.Image, least_side: int) -> None:
     most = math.gcd(*file.size, 8)  # A factor that leaves a remainder would pad the image and shift it.
     file.draft(None, (max(least_side, file.width // most), max(least_side, file.height // most)))

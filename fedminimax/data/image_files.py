@@ -17,7 +17,7 @@ from fedminimax.config import Config
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.cache import Notes, Pixels, cached, stamps
-from fedminimax.data.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, read_header
+from fedminimax.data.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, has_levels, read_header
 from fedminimax.data.dicom import Levels, is_dicom
 from fedminimax.errors import InputError, describe
 
@@ -90,7 +90,7 @@ def read_images(
 def _faintness(paths: Sequence[Path], images: Tensor) -> list[str]:
     some = images[:: max(1, len(images) // FILES_PER_BLOCK)]
     span = int(some.max() - some.min())
-    if span > FAINT or paths[0].suffix.lower() in (".jpg", ".jpeg"):
+    if span > FAINT or not has_levels(paths[0]):
         return []
     return [f"the images span {span + 1} of 256 grey levels. If their files use few of their bits, give --pixel-range."]
 
