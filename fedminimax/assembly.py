@@ -63,7 +63,8 @@ class Parts:
         if self.task.dataset.train.owners is not None and self.config.partition != "natural":
             ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
         config, dataset = self.config, self.task.dataset
-        statistics = [*self.task.statistics, *["the columns' means, scales and categories"] * bool(dataset.encoding)]
+        is_encoded = bool(dataset.encoding) and not config.image_column
+        statistics = [*self.task.statistics, *["the columns' means, scales and categories"] * is_encoded]
         protected = len(dataset.train if config.dp == "example" else self.partition)
         return [
             *ignored,

@@ -1,7 +1,7 @@
 """`--init` and `--freeze`: a network that starts from trained weights."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,9 @@ Weights = dict[str, Tensor]
 
 
 class FineTuning:
-    def __init__(self, config: Config, encoding: dict[str, Any] | None) -> None:
-        """`encoding` is that of the data to train on."""
-        self._config, self._encoding = config, encoding
+    def __init__(self, config: Config, encoding: dict[str, Any] | None, labels: Iterable[str]) -> None:
+        """`encoding` is that of the data to train on, and `labels` are its labels' names if it has several."""
+        self._config, self._encoding, self._labels = config, encoding, list(labels)
         self.is_pending = bool(config.init or config.freeze)
         # What was done, for the user.
         self.notes: list[str] = []
@@ -53,14 +53,25 @@ class FineTuning:
         own = {key: value for key, value in network.state_dict().items() if isinstance(value, Tensor)}
         weights = self._without_leftovers(weights, own)
         self._fit_grey(weights, own)
-        if any(key not in weights or weights[key].shape != own[key].shape for key in head):
-            self.notes.append(_new_head(max(head, key=lambda key: own[key].dim()), weights, own))
+        name = max(head, key=lambda key: own[key].dim(), default="")
+        if reason := name and self._why_a_new_head(name, weights, own, facts):
+            self.notes.append(
+                f"a new head {name.rpartition('.')[0] or name} of shape {tuple(own[name].shape)}, since {reason}"
+            )
             # A random head would send noise into the trained layers.
             weights |= {key: torch.zeros_like(own[key]) for key in head}
         self._check(weights, own, facts)
         network.load_state_dict(weights, strict=False)
         if not (facts or is_hub_name(self._config.model) or self._encoding):
             self.notes.append("the file names no normalisation, so pixels reach it in [−1, 1]")
+
+    def _why_a_new_head(self, key: str, weights: Weights, own: Weights, facts: dict[str, Any]) -> str:
+        if key not in weights:
+            return "the file has none"
+        if weights[key].shape != own[key].shape:
+            return f"its shape was {tuple(weights[key].shape)}"
+        same_labels = not facts or list(facts.get("findings", {}).get("labels", ())) == self._labels
+        return "" if same_labels else "its outputs stood for other labels"
 
     def _without_leftovers(self, weights: Weights, own: Weights) -> Weights:
         """Drop what DataParallel, int8 training and a replaced BatchNorm leave in a file."""
@@ -112,11 +123,6 @@ def _inputs_of(encoding: dict[str, Any] | None) -> Any:
     return [(each["name"], each.get("values"), each["flag_missing"]) for each in columns] or (encoding or {}).get(
         "indices"
     )
-
-
-def _new_head(key: str, weights: Weights, own: Weights) -> str:
-    was = f"its shape was {tuple(weights[key].shape)}" if key in weights else "the file has none"
-    return f"a new head {key.rpartition('.')[0] or key} of shape {tuple(own[key].shape)}, since {was}"
 
 
 def _some(keys: Collection[str]) -> str:

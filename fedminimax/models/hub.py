@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedminimax.errors import InputError, describe, suggestion
+from fedminimax.errors import InputError, suggestion
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,9 @@ def fetch(name: str, file: str = "model.safetensors") -> Path:
         return Path(hf_hub_download(name, file))
     except Exception as error:  # The hub's client and its HTTP library each have their own.
         raise InputError(
-            f"cannot fetch {file} of {name} from the Hugging Face hub ({describe(error)}). Check the name. For a "
-            f"machine that is offline, run `fedminimax download {name}` on one that shares its HF_HOME."
+            f"cannot fetch {file} of {name} from the Hugging Face hub ({type(error).__name__}). Check the whole name, "
+            f"as in timm/resnet18.a1_in1k. For a machine that is offline, run `fedminimax download {name}` on one "
+            "that shares its HF_HOME."
         ) from None
 
 

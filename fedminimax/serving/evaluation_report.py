@@ -88,7 +88,7 @@ def calibration_picture(curves: Evaluation) -> bytes:
             label=f"{sum(each['rows'] for each in bins):,} rows in {len(bins)} bins",
         )
         given = "predicted probability" if curves[name]["has_probability"] else "sigmoid of the score (not calibrated)"
-        axes.set(xlim=(0, top), ylim=(0, top), xlabel=given, ylabel="observed positive share", aspect="equal")
+        axes.set(xlim=(0, top), ylim=(0, top), xlabel=given, ylabel="observed positive share")
         axes.set_title(f"positive: {shown(name)[:36]}", parse_math=False)
         axes.legend(loc="upper left")
     content = io.BytesIO()

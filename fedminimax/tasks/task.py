@@ -136,7 +136,7 @@ class Task(ABC):
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
         self.device = dataset.train.labels.device
-        self.tuning = FineTuning(config, dataset.encoding)
+        self.tuning = FineTuning(config, dataset.encoding, dataset.findings or ())
         # The networks that `classifier` has built, each with its number of outputs.
         self.classifiers: dict[nn.Module, int] = {}
         self.communicator: Communicator = SingleProcess(self.device)

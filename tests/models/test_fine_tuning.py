@@ -61,6 +61,7 @@ def test_a_frozen_backbone_is_neither_changed_nor_sent_and_the_run_resumes(sourc
     for key, value in source.body[1].state_dict().items():
         assert torch.equal(saved[f"body.1.{key}"], value)
     assert torch.equal(load("run").network.head.weight, saved["head.weight"])
+    assert "other labels" in build(**SCANS, init="run").task.tuning.notes[1]
 
     train(Config(**settings | {"rounds": 1, "eval_every": 2}, out="resumed"))
     train(Config(out="resumed", rounds=2))

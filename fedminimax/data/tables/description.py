@@ -64,7 +64,7 @@ def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) 
     if not chosen and len(classes) > 2:
         return label
     how = "" if chosen else ", the rarest label"
-    chosen = chosen or [sizes.index(min(filter(None, sizes)))]
+    chosen = chosen or [max(index for index, size in enumerate(sizes) if size == min(filter(None, sizes)))]
     is_positive = np.isin(labels, chosen)
     share = f"{some(classes[index] for index in chosen)}{how}: {is_positive.mean():.1%} of the training rows"
     if owners is not None:
