@@ -36,7 +36,7 @@ def main() -> None:
     accuracies = np.reshape(finals, (len(CURVES), len(BATCH_SIZES), options.seeds))
     table(["Batch", *BATCH_SIZES], ([name, *curve] for name, curve in zip(CURVES, accuracies.mean(2), strict=True)))
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for (name, (_, style)), curve in zip(CURVES.items(), accuracies, strict=True):
         (line,) = axes.plot(BATCH_SIZES, curve.mean(1), style, marker=".", label=name)
@@ -44,7 +44,7 @@ def main() -> None:
     axes.set(xscale="log", xlabel="batch size", ylabel="test accuracy after 1,000 steps")
     axes.set_xticks(BATCH_SIZES, map(str, BATCH_SIZES))
     axes.minorticks_off()
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside right center")
     figure.savefig(PICTURE, dpi=110)
 
 

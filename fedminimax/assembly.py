@@ -62,15 +62,17 @@ class Parts:
         ignored = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in self.config.given]
         if self.task.dataset.train.owners is not None and self.config.partition != "natural":
             ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
-        config, dataset = self.config, self.task.dataset
-        statistics = [*self.task.statistics, *["the columns' means, scales and categories"] * bool(dataset.encoding)]
-        protected = len(dataset.train if config.dp == "example" else self.partition)
-        return [
-            *ignored,
-            *self.task.warnings,
-            *threats.caveats(config),
-            *promise.caveats(config, statistics, protected),
-        ]
+        config, dataset, budget = self.config, self.task.dataset, self.server.budget
+        warnings = [*ignored, *self.task.warnings, *threats.caveats(config)]
+        if budget:
+            encoded = ["the columns' means, scales and categories"] * bool(dataset.encoding)
+            statistics = [*self.task.statistics, *encoded]
+            protected = len(dataset.train if config.dp == "example" else self.partition)
+            warnings += promise.caveats(config, budget, statistics, protected, self.engine.game.size)
+        return warnings
+
+    def noise(self) -> str:
+        return promise.describe_noise(self.config, budget) if (budget := self.server.budget) else ""
 
     def identity(self) -> dict[str, Any]:
         """What all ranks must agree on, and a checkpoint too."""

@@ -99,8 +99,8 @@ class Job:
                 if self.communicator.is_leader:
                     folder = RunFolder(config, self._launch)
                     if config.overwrite:
-                        folder.clear()
                         folder.forget_secret()
+                        folder.clear()
                     folder.check_not_past(config.rounds)
             path, token = self.communicator.gather_json(folder and (str(folder.path), folder.token))[0]
             yield Claim(Path(path), folder, folder is not None or sees(Path(path), token))

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedminimax.assembly import Parts
 from fedminimax.cluster.signals import Interrupted
 from fedminimax.communication import Communicator
+from fedminimax.config.threats import other_cause
 from fedminimax.errors import DivergedError
 from fedminimax.federation.average import Average
 from fedminimax.federation.best import Best
@@ -47,8 +48,9 @@ class Trainer:
             self.load_state_dict(saved)
         warnings = [*parts.warnings(), *self.checkpoints.warnings]
         position = (server.round, self.metrics, saved["recorder"] if saved else {})
+        opening = Opening(parts.stored_settings(), parts.engine, parts.partition, warnings, *position, parts.noise())
         with self.stopwatch("setup"):
-            self.recorder.begin(Opening(parts.stored_settings(), parts.engine, parts.partition, warnings, *position))
+            self.recorder.begin(opening)
         if not saved:
             self.evaluate(server.peek(parts.algorithm.survey, start=self.state.z))
 
@@ -165,4 +167,5 @@ class Trainer:
             dual_ran_away = bool(self.game.y(move).abs().max() > self.game.x(move).abs().max())
         rate = f"--dual-lr (now {config.dual_lr:g})" if dual_ran_away else f"--primal-lr (now {config.primal_lr:g})"
         server_rate = f"--server-lr (now {config.server_lr:g}) or " if config.server_lr > 1 else ""
-        return DivergedError(f"training went non-finite in round {self.server.round}. Lower {server_rate}{rate}.")
+        fix = f"Lower {server_rate}{rate}.{other_cause(config)}"
+        return DivergedError(f"training went non-finite in round {self.server.round}. {fix}")

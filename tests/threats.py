@@ -18,5 +18,5 @@ THREATS = {
     "private clients": PRIVATE | {"dp": "client", "algorithm": "CDMA_ONE", "drop_ratio": 0.5},
     "step noise": HOSTILE | {"attack": "gaussian", "aggregator": "mda", "clip": 0.1, "step_epsilon": 5},
     "zeno++": LATE | {"filter": "zeno++", "refresh_every": 2, "zeno_slack": 0, "algorithm": "CODA_Plus", "prox": 0.1},
-    "kardam": LATE | {"filter": "kardam", "attack": "gaussian", "attack_factor": 0.01},
+    "kardam": LATE | {"filter": "kardam", "attack": "gaussian", "attack_factor": 0.01, "seed": 1},
 }

@@ -1,5 +1,6 @@
 """`fedminimax train`, which is also what runs with no command word."""
 
+from pathlib import Path
 from typing import Any
 
 from fedminimax.cli import cdma_flags
@@ -68,6 +69,7 @@ def _dry_run(config: Config) -> None:
     from fedminimax.assembly import assemble
     from fedminimax.communication import SingleProcess
     from fedminimax.communication.connect import local_placement
+    from fedminimax.runs.checkpoint_files import newest_state
     from fedminimax.runs.folder import check_out
     from fedminimax.runs.plan import describe_run
     from fedminimax.runs.progress import warn
@@ -75,9 +77,11 @@ def _dry_run(config: Config) -> None:
     config = config.replace(**settings_to_carry_on(config, Launch()))
     parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
     check_out(parts.config, parts.client_bytes_on_disk())
+    if parts.server.budget and config.out and not config.overwrite and (saved := newest_state(Path(config.out))):
+        parts.server.budget.load_state_dict(saved["server"]["budget"])
     for warning in parts.warnings():
         warn(warning)
     # As comments, so that the whole output is a config file.
-    for line in describe_run(parts.engine, parts.partition, ranks=1).splitlines():
+    for line in describe_run(parts.engine, parts.partition, 1, parts.noise()).splitlines():
         print(f"# {line}")
     print(stored.as_toml(parts.stored_settings()), end="")

@@ -175,7 +175,7 @@ class Config:
 
     max_delay: int = late(0, whole(0, 10_000), "one update a round, from one of the last so many models; 0 is off")
     filter: str = late("none", one_of(*FILTERS), f"which updates the server takes: {', '.join(FILTERS)}")
-    zeno_rho: float = late(0.002, number(), "zeno++: ρ, the cost of a gradient's length", when=ZENO)
+    zeno_rho: float = late(None, number(), "zeno++: ρ, the cost of length (default: --primal-lr / 50)", when=ZENO)
     zeno_slack: float = late(0.1, number(), "zeno++: ε, how much an update may raise the loss", when=ZENO)
     server_batch_size: int = late(128, whole(2), "validation rows in the server's own field", when=SERVER_HAS_ROWS)
     refresh_every: int = late(10, whole(1), "rounds between the server's own fields", when=SERVER_HAS_ROWS)
@@ -275,6 +275,7 @@ def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "dual_alpha": settings["alpha"],
         "alpha_exp": 2 * settings["step_exp"],
         "cache_dir": values.path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedminimax")),
+        "zeno_rho": settings["primal_lr"] / 50,
         "tolerate": settings["byzantine"],
         "study": threats.worth_studying(settings),
         "out": None,

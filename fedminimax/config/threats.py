@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fedminimax.errors import InputError, flag
+from fedminimax.errors import InputError
 
 if TYPE_CHECKING:
     from fedminimax.config.settings import Config
@@ -69,8 +69,10 @@ def check_combinations(config: "Config") -> None:
 
 
 def check_counts(config: "Config") -> None:
-    """Once the data has settled the number of clients."""
+    """Once a resumed run has filled in its settings, and the data has settled the number of clients."""
     clients, f = config.clients, config.tolerate
+    if config.epsilon and config.dp == "none":
+        raise InputError("--epsilon alone protects nothing. Add --dp example or --dp client, or give --epsilon 0.")
     if config.byzantine >= clients:
         raise InputError(f"--byzantine {config.byzantine} leaves none of the {clients} clients honest. Lower it.")
     if config.filter == "kardam" and clients <= 3 * f:
@@ -82,8 +84,11 @@ def check_counts(config: "Config") -> None:
     if is_robust(config) and (problem := _too_few(config, fewest, f)):
         dropping = " after drop-outs" * (fewest < config.clients_per_round)
         possible = next((less for less in reversed(range(min(f, fewest))) if not _too_few(config, fewest, less)), None)
-        fix = "" if possible is None else f", or give --tolerate {possible} or less"
-        raise InputError(f"{problem}, and a round may have {fewest} replies{dropping}. Raise --clients-per-round{fix}.")
+        fixes = ["raise --clients-per-round"] * (config.clients_per_round < clients)
+        fixes += ["lower --drop-ratio"] * bool(dropping)
+        fixes += ["choose another rule"] if possible is None else [f"give --tolerate {possible} or less"]
+        fix = ", or ".join(fixes).capitalize()
+        raise InputError(f"{problem}, and a round may have {fewest} replies{dropping}. {fix}.")
     rows = _rows_left(config, config.clients_per_round)
     if config.aggregator in ("mda", "brute") and math.comb(rows, f) > MOST_SUBSETS:
         raise InputError(
@@ -93,8 +98,15 @@ def check_counts(config: "Config") -> None:
 
 
 def caveats(config: "Config") -> list[str]:
+    unsafe = "--step-epsilon reproduces an experiment, and gives no privacy guarantee. For one, use --dp."
+    return [unsafe] * bool(config.step_epsilon) + _weak_defences(config)
+
+
+def _weak_defences(config: "Config") -> list[str]:
     if not (is_robust(config) or config.filter == "kardam"):
         return []
+    if config.aggregator == "mean" and config.pre_aggregator:
+        return ["a pre-aggregator is meant to feed a robust rule, and --aggregator is mean."]
     present = config.byzantine if config.max_delay else min(config.byzantine, config.clients_per_round)
     if present > config.tolerate:
         return [f"there may be {present} hostile clients, more than --tolerate {config.tolerate}."]
@@ -103,18 +115,23 @@ def caveats(config: "Config") -> list[str]:
     return []
 
 
+def other_cause(config: "Config") -> str:
+    """What besides its rates may have made a run collapse or diverge, as a sentence to go on with."""
+    if config.byzantine:
+        return f" Or the attack gets through: try another {'--filter' if config.max_delay else '--aggregator'}."
+    return " Or the privacy noise is too much: raise --epsilon, or lower --rounds." * (config.dp != "none")
+
+
 def _check_privacy(config: "Config") -> None:
     if not config.epsilon:
         raise InputError("--dp needs --epsilon, the budget of the whole run. Give one, such as --epsilon 3.")
     if not config.clip:
-        raise InputError("--dp scales its noise by --clip, which is 0. Leave --clip out, or make it positive.")
+        raise InputError("--dp scales its noise by --clip, which is 0. Give one such as --clip 1.")
     if config.step_epsilon:
         raise InputError("--step-epsilon gives no guarantee, and --dp adds noise of its own. Give --step-epsilon 0.")
-    for name in ("baselines", "folds"):
-        if getattr(config, name) and not (name == "folds" and config.fold):
-            raise InputError(
-                f"{flag(name)} trains on the same rows again, which --epsilon does not cover. Leave it out."
-            )
+    if config.baselines or (config.folds and not config.fold):
+        given, fix = ("--baselines", "--baselines false") if config.baselines else ("--folds", "one --fold")
+        raise InputError(f"{given} trains on the same rows again, which --epsilon does not cover. Give {fix}.")
     if config.dp == "example" and config.local_epochs:
         raise InputError("--dp example samples each batch anew, so there are no epochs. Give --local-steps instead.")
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.aggregation import rules
+from fedminimax.aggregation.geometry import norms
 from fedminimax.config import Config
 from fedminimax.errors import InputError
 from fedminimax.federation.engine import Engine
@@ -59,6 +60,10 @@ class ServerOnly(Filter):
 
     def __init__(self, config: Config, engine: Engine) -> None:
         super().__init__(config, engine)
+        if config.optimiser != "sgd":
+            raise InputError(f"--filter {config.filter} steps by its own field's length. Give --optimiser sgd.")
+        if "validation_share" not in engine.game.task.settings:
+            raise InputError(f"--task {config.task} has no rows for the server to hold. Use --filter kardam or none.")
         if not (rows := engine.game.task.dataset.validation):
             raise InputError(f"--filter {config.filter} needs rows at the server. Give --validation-share 0.05.")
         self._rows = rows
@@ -92,16 +97,22 @@ class Zeno(ServerOnly):
         v, g = self.memory["field"].double(), self._gradient(arrival)
         scale = torch.nan_to_num(v.norm() / g.norm(), nan=0, posinf=0)
         g, rates = scale * g, self._engine.game.per_player(*arrival.rates)
-        accepted = bool(v @ (rates * g) - config.zeno_rho * g @ g >= -arrival.rates[0] * config.zeno_slack)
+        rho = config.zeno_rho * arrival.rates[0] / config.primal_lr  # Once η fell below ρ, nothing would pass.
+        accepted = bool(v @ (rates * g) - rho * g @ g >= -arrival.rates[0] * config.zeno_slack)
         update = (-config.local_steps * rates * g * accepted).to(arrival.update.dtype)
         return Verdict(accepted, update, statistics_change)
 
 
 class Kardam(Filter):
-    """Damaskinos, El Mhamdi, Guerraoui, Patra, Taziki, ICML 2018: a Lipschitz filter, a frequency filter, damping."""
+    """Damaskinos, El Mhamdi, Guerraoui, Patra, Taziki, ICML 2018: a Lipschitz filter, a frequency filter, damping.
+
+    The Lipschitz filter divides by the last move, so after one short move it refuses every noisy gradient for good,
+    and before there are coefficients it takes anything. Hence two additions: it is waived after n refusals in a row,
+    and g must always lie among the workers' latest gradients.
+    """
 
     def judge(self, arrival: Arrival) -> Verdict:
-        memory, g, f = self.memory, self._gradient(arrival), self._config.tolerate
+        memory, g, n, f = self.memory, self._gradient(arrival), self._config.clients, self._config.tolerate
         workers: dict[str, dict[str, Any]] = memory.setdefault("workers", {})
         own = workers.setdefault(str(arrival.client), {})
         if own and (moved := float((arrival.start - own["start"]).norm())):
@@ -109,9 +120,10 @@ class Kardam(Filter):
         own |= {"gradient": g, "start": arrival.start}
 
         # No f workers own more than f of the last 2f + 1 accepted updates just when all those are by different ones.
-        recent = memory.get("recent", [])
-        accepted = arrival.client not in recent and self._is_smooth(g, workers)
+        recent, refusals = memory.get("recent", []), memory.get("refusals", n)
+        accepted = arrival.client not in recent and (refusals >= n or self._is_smooth(g)) and self._is_usual(g)
         update = arrival.update * accepted / (1 + arrival.delay)
+        memory["refusals"] = 0 if accepted else refusals + 1
         if accepted:
             memory |= {"recent": [arrival.client, *recent][: 2 * f], "gradient": g, "move": float(update.norm())}
         if arrival.statistics_change is None:
@@ -119,18 +131,23 @@ class Kardam(Filter):
         # The filters say nothing of buffers, so those are the median of what each worker last proposed.
         statistics = arrival.statistics_of(arrival.buffers).nan_to_num(posinf=0, neginf=0)
         own["statistics"] = statistics + arrival.statistics_change
-        proposed = [
-            workers.get(str(client), {}).get("statistics", statistics) for client in range(self._config.clients)
-        ]
+        proposed = [workers.get(str(client), {}).get("statistics", statistics) for client in range(n)]
         return Verdict(accepted, update, rules.median(torch.stack(proposed), f) - statistics)
 
-    def _is_smooth(self, g: Tensor, workers: dict[str, dict[str, Any]]) -> bool:
-        n, f = self._config.clients, self._config.tolerate
-        coefficients = sorted(worker["coefficient"] for worker in workers.values() if "coefficient" in worker)
-        if not (coefficients and self.memory.get("move")):
+    def _is_smooth(self, g: Tensor) -> bool:
+        memory, n, f = self.memory, self._config.clients, self._config.tolerate
+        coefficients = sorted(worker["coefficient"] for worker in memory["workers"].values() if "coefficient" in worker)
+        if not coefficients:
             return True
         quantile = coefficients[math.ceil(len(coefficients) * (n - f) / n) - 1]
-        return float((g - self.memory["gradient"]).norm()) / self.memory["move"] <= quantile
+        return float((g - memory["gradient"]).norm()) <= quantile * memory["move"]
+
+    def _is_usual(self, g: Tensor) -> bool:
+        """Whether it is not one of the f furthest from their median."""
+        latest = torch.stack([worker["gradient"] for worker in self.memory["workers"].values()])
+        f = self._config.tolerate
+        distances = norms(torch.cat([g[None], latest]), centre=rules.median(latest, f))
+        return len(latest) > 2 * f and bool(distances[0] <= distances[1:].kthvalue(len(latest) - f).values)
 
 
 FILTERS = {"none": Filter, "zeno++": Zeno, "kardam": Kardam, "server_only": ServerOnly}

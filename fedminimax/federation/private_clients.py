@@ -37,6 +37,8 @@ class PrivateReplies(Private):
 
     def package(self, reply: Reply) -> Replies:
         vectors = {name: self._noisy(name, rows) for name, rows in reply.vectors.items()}
+        if self._budget.secret_cohorts:
+            self._gradients = 0  # With the clients' sizes, the count would tell who was drawn.
         return self._released(vectors, Counter({len(vectors): int(bool(vectors))}))
 
     def _noisy(self, name: str, vectors: Tensor) -> Tensor:

@@ -81,9 +81,10 @@ class Budget:
         self._counts.update({int(kind): each.cpu().numpy().copy() for kind, each in state["counts"].items()})
         self._most = {kind: int(each.max()) for kind, each in self._counts.items()}
         if (needed := self._epsilon(self._planned or {})) > config.epsilon:
+            fewer = ", or fewer --rounds" * (self.spent() < 0.999 * config.epsilon)
             raise InputError(
-                f"this run has spent ε = {self.spent():.3g}, and {config.rounds:,} rounds would take it past "
-                f"--epsilon {config.epsilon:g}. Lower --rounds, or give --epsilon {math.ceil(100 * needed) / 100:g}."
+                f"this run has spent ε = {self.spent():.3g}, and {config.rounds:,} rounds need more than --epsilon "
+                f"{config.epsilon:g}. Give --epsilon {math.ceil(100 * needed) / 100:g}{fewer}."
             )
 
     def _count(self, clients: Indices, releases: Releases) -> None:

@@ -1,22 +1,40 @@
-"""What a private run tells its user: the promise, and what it does not cover."""
+"""What a private run tells its user: how much noise it adds, and what its promise does not cover."""
 
+import math
 from collections.abc import Sequence
 
 from fedminimax.config import Config
+from fedminimax.privacy.budget import Budget
+
+# Runs still learn where the noise is about as long as the clipped updates.
+HOPELESS_NOISE = 3
 
 
-def caveats(config: Config, statistics: Sequence[str], units: int) -> list[str]:
+def describe_noise(config: Config, budget: Budget) -> str:
+    span = " to ".join(dict.fromkeys(f"{pick(budget.multipliers):.3g}" for pick in (min, max)))
+    if config.dp == "example":
+        return f"multiplier {span}, on every field"
+    where = "shared by a round's replies" if budget.shares_noise else "on every reply"
+    return f"multiplier {span}, {where}; {'with' if budget.secret_cohorts else 'no'} credit for sampling clients"
+
+
+def caveats(config: Config, budget: Budget, statistics: Sequence[str], units: int, parameters: int) -> list[str]:
     """`statistics` are what the run takes from the training rows without noise, and `units` how many it protects."""
-    if config.step_epsilon:
-        return ["--step-epsilon reproduces an experiment, and gives no privacy guarantee. For one, use --dp."]
-    if config.dp == "none":
-        return []
-    public = ["each client's number of rows", "the names of the labels", *statistics]
-    public += ["the validation and test rows", "partition.png", "the log's times and gradient counts"]
-    lines = [f"--dp assumes that these are public, and ε does not cover them: {'; '.join(public)}."]
+    public = ["each client's number of rows", "the names of the labels", *statistics, "the validation and test rows"]
+    lines = [
+        f"--dp assumes that these are public, and ε does not cover them: {'; '.join(public)}.",
+        "checkpoint/, partition.png, the log's times and this description of the data are not private. Keep them.",
+    ]
     if config.privacy_seed:
         lines.append("--privacy-seed is stored with the run, and whoever knows it can take the noise off.")
     if config.delta * units >= 1:
         unit = "row" if config.dp == "example" else "client"
         lines.append(f"--delta {config.delta:g} allows a whole {unit} of the {units:,} to leak. Lower it.")
+    if config.dp == "client" and config.rounds:
+        averaged = config.rounds * config.clients_per_round ** (2 if budget.shares_noise else 1)
+        if (ratio := 2 * budget.multiplier(0) * math.sqrt(parameters / averaged)) > HOPELESS_NOISE:
+            lines.append(
+                f"the run's noise is {ratio:,.0f} times as long as its clipped updates can be. "
+                "Use more clients a round or a smaller model, or raise --epsilon."
+            )
     return lines

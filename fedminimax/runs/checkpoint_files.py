@@ -76,6 +76,15 @@ def read_manifest(path: Path) -> Manifest | None:
     return manifest if all(Path(file.name).name == file.name for file in manifest.files) else None
 
 
+def newest_state(run: Path) -> Tree | None:
+    """The state in a run's newest readable checkpoint, without the clients'."""
+    folder = run / "checkpoint"
+    for manifest in map(read_manifest, manifests(folder)):
+        if manifest and manifest.server.is_whole_in(folder):
+            return unpacked(manifest.state, (folder / manifest.server.name).read_bytes(), torch.device("cpu"))
+    return None
+
+
 def prune(folder: Path, kept: list[Path]) -> None:
     """Remove all our files but those of the `kept` manifests. Manifests go first, so none is left without its files."""
     needed = {path.name for path in kept}

@@ -28,7 +28,7 @@ from fedminimax.version import __version__
 FORMAT = 1
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 SAMPLES = "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"
-SECRET = "privacy.secret"
+SECRET = "checkpoint/privacy.secret"
 RUN_FILES = ("config.toml", "metrics.csv", "model.safetensors", "partition.png", "classes.png", EVENTS, SAMPLES)
 # Only some runs write these, and users give their own files such names. So the status lists those that are the run's.
 OPTIONAL_FILES = ("best.safetensors", "report.json", "folds.csv", "baselines.csv", "study.csv")
@@ -94,13 +94,14 @@ class RunFolder:
         """The key of the privacy noise. Rounds that a crash undid must get the same noise again, or they cost twice."""
         path = self.path / SECRET
         with writing_to(self.path):
+            path.parent.mkdir(exist_ok=True)
+            path.parent.chmod(0o700)
             if path.exists() and re.fullmatch(r"[0-9a-f]{64}", kept := path.read_text(errors="replace")):
                 return kept
             write_atomically(path, fresh.encode(), locked=True, private=True)
         return fresh
 
     def forget_secret(self) -> None:
-        """Once no round can be repeated. With the key, the noise could be taken off."""
         (self.path / SECRET).unlink(missing_ok=True)
 
     def list_subfolder(self, name: str) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from fedminimax.config import Config
+from fedminimax.config.threats import other_cause
 from fedminimax.errors import InputError
 from fedminimax.files import writing_to
 from fedminimax.runs.board import Board
@@ -83,8 +84,8 @@ class FolderRecorder(Recorder):
         self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
         if round and evaluation.collapse and not self._collapsed:
             self._collapsed = True
-            rate = f"--primal-lr (now {self._config.primal_lr:g})"
-            self._warnings.append(f"training has collapsed by round {round}: {evaluation.collapse}. Lower {rate}.")
+            fix = f"Lower --primal-lr (now {self._config.primal_lr:g}).{other_cause(self._config)}"
+            self._warnings.append(f"training has collapsed by round {round}: {evaluation.collapse}. {fix}")
             warn(self._warnings[-1])
         self._write_status("running")
 
@@ -104,7 +105,6 @@ class FolderRecorder(Recorder):
             report = {"format": FORMAT, "round": self._round, **ending.report}
             self._folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
         self._close()
-        self._folder.forget_secret()
         self._write_status(ending.state, reason=ending.reason or None, best_round=ending.best_round)
         seconds, resumable = self._stopwatch.seconds["training"], self._saved_round is not None
         self._terminal.end(ending, self._round, seconds, self._method, resumable)

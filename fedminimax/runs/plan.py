@@ -26,7 +26,7 @@ def _describe_threats(config: Config) -> dict[str, str]:
     return lines
 
 
-def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
+def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = "") -> str:
     task = engine.game.task
     config, data = task.config, task.dataset
     dropping = f", of whom up to {config.drop_ratio:.0%} drop out" if config.drop_ratio else ""
@@ -47,6 +47,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int) -> str:
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
         f"batch {config.batch_size}, {rates}",
         **_describe_threats(config),
+        **({"noise": noise} if noise else {}),
         "compute": f"{engine.game.size:,} parameters; {ranks} rank{'s' * (ranks > 1)} on {task.device.type}; "
         f"clients step {stepping}",
     }

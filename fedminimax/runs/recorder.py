@@ -20,6 +20,8 @@ class Opening(NamedTuple):
     round: int
     rows: list[Row]
     saved: Mapping[str, Any]
+    # A private run's calibration, in words.
+    noise: str = ""
 
 
 class Ending(NamedTuple):

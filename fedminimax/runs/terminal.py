@@ -18,7 +18,8 @@ class Terminal:
     def begin(self, opening: Opening, warnings: list[str]) -> None:
         for warning in warnings:
             warn(warning)
-        print(describe_run(opening.engine, opening.partition, self._ranks), f"{'out':<8} {self._folder}", sep="\n")
+        print(describe_run(opening.engine, opening.partition, self._ranks, opening.noise))
+        print(f"{'out':<8} {self._folder}")
         if opening.saved:
             print(f"Resuming from round {opening.round}.")
         sys.stdout.flush()

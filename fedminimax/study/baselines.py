@@ -12,6 +12,8 @@ from fedminimax.runs.summary import shown
 from fedminimax.study.parent import Parent, as_parent
 
 MOST_CLIENTS_ALONE = 20
+DEALING = ("clients", "partition", "validation_share")
+STEPPING = ("algorithm", "local_steps", "batch_size", "rounds", "eval_every")
 
 
 def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
@@ -21,6 +23,8 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         return federated
     # Every part must take the same label for positive, whichever is rarest among its own rows.
     config = config.replace(out=federated.result.folder, overwrite=False, positive=config.positive or None)
+    if config.max_delay:  # Without the delay, its recipe would no longer apply.
+        config = config.replace(**{name: getattr(federated.result.config, name) for name in DEALING + STEPPING})
     cohort, clients = federated.result.config.clients_per_round, partition.spread(MOST_CLIENTS_ALONE).tolist()
     # Pooled, a step sees as many rows as all of a round's clients do together.
     pooling = {"partition": "iid", "clients": 1, "clients_per_round": 1, "batch_size": config.batch_size * cohort}

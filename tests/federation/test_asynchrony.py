@@ -70,11 +70,21 @@ def test_zenos_test_is_the_papers():
 def test_kardam_damps_and_refuses_frequent_and_rough_workers():
     parts = build(task="saddle", max_delay=2, filter="kardam", clients=4, tolerate=1, partition="natural")
     kardam, one = Kardam(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
+    assert [kardam.judge(arrival(one, one, client)).accepted for client in (2, 3)] == [0, 0]  # Too few to go by.
     torch.testing.assert_close(kardam.judge(arrival(one, one, delay=3)).update, -0.1 * one / 4)
     assert [kardam.judge(arrival(one, one, client)).accepted for client in (1, 0, 2, 1, 3)] == [1, 0, 1, 0, 1]
     # Workers 2 and 3 show a coefficient of 2, and the last move was 0.1·‖1‖: a gradient may be 0.2·‖1‖ from the last.
     assert [kardam.judge(arrival(2 * one, 3 * one, client)).accepted for client in (2, 3)] == [0, 0]
-    assert [kardam.judge(arrival(one, g * one, client)).accepted for client, g in ((0, 1.21), (1, 1.19))] == [0, 1]
+    assert [kardam.judge(arrival(one, g * one, client)).accepted for client, g in ((0, 1.21), (0, 1.19))] == [0, 1]
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_kardam_neither_stalls_nor_lets_a_huge_update_through(seed):
+    settings = {"task": "classify", "max_delay": 10, "byzantine": 2, "attack": "gaussian", "attack_factor": 1e6}
+    first, *_, last = train(Config(**settings, filter="kardam", rounds=400, seed=seed)).metrics
+    assert last["false_negatives"] == 0
+    assert last["accepted_share"] > 0.04
+    assert last["test_loss"] < first["test_loss"]
 
 
 @pytest.mark.parametrize("name", ["zeno++", "kardam", "server_only"])
@@ -112,6 +122,7 @@ def test_only_methods_with_variates_or_two_phases_are_refused(algorithm):
         ({"aggregator": "median"}, "Use --filter"),
         ({"byzantine": 1, "attack": "little"}, "sees no honest reply"),
         ({"filter": "kardam", "byzantine": 7}, "more than 21 clients"),
+        ({"filter": "zeno++", "optimiser": "adam"}, "Give --optimiser sgd"),
         ({"filter": "zeno++", "validation_share": 0}, "needs rows at the server"),
     ],
 )

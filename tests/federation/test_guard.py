@@ -192,3 +192,6 @@ def test_the_baselines_face_no_attack():
         )
     )
     assert Config.from_file("run/pooled/config.toml").byzantine == 0
+    train(Config(clients=2, rounds=2, partition="iid", max_delay=2, baselines=True, out="late"))
+    pooled = Config.from_file("late/pooled/config.toml")
+    assert (pooled.algorithm, pooled.local_steps, pooled.max_delay) == ("Local_SGDA", 1, 0)

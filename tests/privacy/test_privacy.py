@@ -1,3 +1,4 @@
+import json
 import math
 from dataclasses import dataclass
 
@@ -5,8 +6,10 @@ import dp_accounting
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 
 from fedminimax import Algorithm, Config, InputError, Reply, State, train
+from fedminimax.cli import main
 from fedminimax.config.catalog import ALGORITHMS
 from fedminimax.federation.messages import Request
 from fedminimax.federation.noise import Noise
@@ -82,6 +85,7 @@ def test_every_algorithm_spends_just_its_budget(algorithm, dp):
     assert play(parts).z.isfinite().all()
     assert 3.99 < parts.server.figures()["epsilon"] <= 4
     assert parts.server.ledger.take_means() == {}
+    assert (parts.server.ledger.gradients == 0) == parts.server.budget.secret_cohorts
 
 
 @pytest.mark.parametrize("more", [{}, {"aggregator": "median"}], ids=["shared", "local"])
@@ -154,9 +158,12 @@ def test_a_longer_run_needs_a_larger_epsilon(capsys):
     assert "the positive share" in said
     assert all(math.isnan(row["train_loss"]) for row in metrics("run"))
 
-    with pytest.raises(InputError, match=r"has spent ε = 4, and 9 rounds .* give --epsilon") as refusal:
+    with pytest.raises(InputError, match=r"has spent ε = 4, and 9 rounds .* Give --epsilon") as refusal:
         train(Config(out="run", rounds=9))
     assert status("run")["state"] == "finished"
+    assert main(["--out", "run", "--rounds", "9", "--dry-run"]) == 2
+    with safe_open("run/model.safetensors", "pt") as model:
+        assert json.loads(model.metadata()["fedminimax"])["class_sizes"] == []
     needed = float(str(refusal.value).split()[-1].rstrip("."))
     longer = [row["epsilon"] for row in train(Config(out="run", rounds=9, epsilon=needed)).metrics]
     assert longer[:6] == spent
@@ -178,6 +185,7 @@ class Curious(Algorithm):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"dp": "none"}, "alone protects nothing"),
         ({"epsilon": 0}, "needs --epsilon"),
         ({"epsilon": 1e-9, "delta": 1e-12}, "no amount of noise"),
         ({"model": f"{NETWORKS}:normalised"}, "Give --batch-norm group"),

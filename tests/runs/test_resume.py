@@ -92,10 +92,13 @@ def test_rounds_that_a_crash_undid_get_the_same_secret_noise_again(during):
             train(config)
         if round == 5:
             seen = metrics("run")
-    assert Path("run/privacy.secret").stat().st_mode & 0o777 == 0o600
-    seen, final = [*seen, *metrics("run")[len(seen) :]], train(config).metrics
+    assert Path("run/checkpoint").stat().st_mode & 0o777 == 0o700
+    seen += metrics("run")[len(seen) :]
+    during(7, send(signal.SIGINT))  # An orderly stop, short of where the run has been.
+    with pytest.raises(KeyboardInterrupt):
+        train(config)
+    final = train(config).metrics
     assert [row["test_loss"] for row in seen] == [row["test_loss"] for row in final[:5]]
-    assert not Path("run/privacy.secret").exists()
     assert train(config.replace(overwrite=True)).metrics[-1]["test_loss"] != final[-1]["test_loss"]
 
 
