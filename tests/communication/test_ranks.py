@@ -11,6 +11,7 @@ import pytest
 from fedminimax import InputError
 from fedminimax.communication.connect import placement
 from fedminimax.config.catalog import ALGORITHMS
+from tests.scans import write_scans
 from tests.support import (
     NETWORKS,
     TO_ROUNDING,
@@ -32,6 +33,7 @@ DISTINCT = [name for name in ALGORITHMS.names if name != "Local_SGDA"]
 
 def all_runs(device):
     np.savez("few.npz", x=np.arange(12.0).reshape(6, 2) / 6, y=[0, 1] * 3, x_test=np.eye(2), y_test=[0, 1])
+    write_scans(60)
     staged = {"clients": 12, "drop_ratio": 0.5, "prox": 0.1, "stage_steps": 8, "snapshot_rounds": 2}
     runs = {name: {"algorithm": name, **staged} for name in ALGORITHMS.names} | {
         # Adam turns a rounding error in a near-zero gradient into a whole step, so its steps must be small.
@@ -43,6 +45,10 @@ def all_runs(device):
         "buffers": {"algorithm": "SCAFFOLD", "model": f"{NETWORKS}:normalised", "clients": 5, "client_memory": 0},
         "lenet": {"model": "lenet", "dataset": write_clients(shape=(1, 16, 16)), "task": "classify", "momentum": 0.5},
         "robust": {"task": "robust", "clients": 5, "augment": True, "ema": 0.5},
+        "scans": {
+            **{"dataset": "scans.csv", "image_column": "path", "label": "mass,fluid level", "clients": 5},
+            **{"loss": "auc_margin", "model": f"{NETWORKS}:normalised", "freeze": "backbone"},
+        },
         "saddle": {"task": "saddle", "algorithm": "CODASCA", "clients_per_round": 3},
     }
     runs |= THREATS
