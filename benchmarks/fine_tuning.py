@@ -25,7 +25,7 @@ CONTENDERS: dict[str, tuple[dict[str, Any], list[float]]] = {
     "fine-tuned": ({**CODASCA, "init": RESNET}, [0.1, 0.2]),
     "scratch": ({**CODASCA, "model": RESNET}, [0.1, 0.5]),
     "fedavg": ({**FEDAVG, "init": RESNET}, [0.02, 0.05]),
-    "frozen": ({**CODASCA, "init": RESNET, "freeze": "backbone"}, [0.1, 0.2]),
+    "frozen": ({**CODASCA, "init": RESNET, "freeze": "backbone"}, [0.1]),
 }
 
 

@@ -48,6 +48,7 @@ def all_runs(device):
         "scans": {
             **{"dataset": "scans.csv", "image_column": "path", "label": "mass,fluid level", "clients": 5},
             **{"loss": "auc_margin", "model": f"{NETWORKS}:normalised", "freeze": "backbone"},
+            "model_args": {"dropout": 0},
         },
         "saddle": {"task": "saddle", "algorithm": "CODASCA", "clients_per_round": 3},
     }
