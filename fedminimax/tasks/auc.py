@@ -29,7 +29,6 @@ from fedminimax.tasks.two_classes import TwoClasses
 
 class Auc(TwoClasses):
     settings = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "margin", "score_start", "dual_lr", "quantize")
-    loss_names = ("auc_square", "auc_margin")
     statistics = ("the positive share",)
     p: float | Tensor
 
@@ -44,6 +43,8 @@ class Auc(TwoClasses):
             labels = ",".join(map(str, self.config.positive))
             self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"
             self._check_sides(self.is_positive)
+        if not config.loss.startswith("auc_"):
+            self.warnings.append(f"--loss {config.loss} is ignored: --task auc has auc_square and auc_margin.")
         self.margin = config.margin if self.config.loss == "auc_margin" else None
         self.summary += f", margin {self.margin:g}" if self.margin else ""
         self.model = self.classifier(outputs=len(self.findings) if self.findings else 2)

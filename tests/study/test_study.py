@@ -117,7 +117,8 @@ def test_cross_validation_resumes_and_equals_its_single_folds(monkeypatch, capsy
 
 def test_folds_and_baselines_combine_for_a_task_without_a_report():
     result = train(Config(task="classify", clients=2, rounds=1, folds=2, baselines=True, out="run"))
-    assert list(result.metrics[0]) == ["fold", "accuracy", "test_loss", "alone_accuracy", "pooled_accuracy"]
+    own = ["accuracy", "test_loss", "top5_accuracy"]
+    assert list(result.metrics[0]) == ["fold", *own, "alone_accuracy", "pooled_accuracy"]
     assert result.metrics[1]["pooled_accuracy"] == metrics("run/fold-2/pooled")[-1]["accuracy"]
 
 
