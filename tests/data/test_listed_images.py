@@ -112,6 +112,14 @@ def test_each_fold_tests_at_a_client_whose_patients_it_never_saw():
     assert result.metrics[2]["auc"] == pytest.approx(roc_auc_score(scores["mass"].cast(int), scores["score"]))
 
 
+def test_a_client_that_is_left_out_lends_no_validation_rows():
+    rows = write_scans(48)
+    write_rows("scans.csv", [row | {"split": row["split"].replace("test", "val")} for row in rows])
+    dataset = read(client_column="site", split_column="split", folds="clients", fold=1, validation_share=0)
+    assert dataset.test.owners.tolist() == ["east"] * 16
+    assert sorted(dataset.validation.owners) == ["north"] * 4 + ["west"] * 4
+
+
 @pytest.mark.parametrize(("labels", "image"), [(1, (6, 6)), (1, (6, 6, 3)), (5, (6, 6))])
 def test_medmnists_layout_is_read_with_its_own_splits(labels, image):
     rng, arrays = np.random.default_rng(0), {}  # Synthetic arrays under MedMNIST's names.

@@ -71,9 +71,12 @@ def split_rows(config: Config, labels: Indices, owners: Names, groups: Names, gi
     own_test = given is not None and not config.folds
     if config.folds:
         result[result == TEST] = UNUSED
-    rows = np.flatnonzero(result != UNUSED if own_test else result == TRAIN)
+    # A client that is left out must not choose the model or its threshold, so its validation rows test too.
+    rows = np.flatnonzero(result != UNUSED if own_test or config.folds == "clients" else result == TRAIN)
+    validating = result == VALIDATION
     owners, groups = (None if names is None else names[rows] for names in (owners, groups))
     result[rows] = roles(config, labels[rows], owners, groups, result[rows] if own_test else None)
+    result[validating & (result == TRAIN)] = VALIDATION
     if TRAIN not in result:
         raise InputError("the split leaves no row to train on. Add rows, or choose a --group-column with more values.")
     if count := int((result[rows] == UNUSED).sum()):
