@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedminimax.data.findings import UNKNOWN
 from fedminimax.data.tables.description import named_classes
-from fedminimax.data.tables.label_columns import marks_in
+from fedminimax.data.tables.label_columns import check_lists, marks_in
 from fedminimax.data.tables.labels import label_keys
 from fedminimax.data.tables.purposes import columns_named
 from fedminimax.data.tables.words import name_key, quoted, shown, some
@@ -115,6 +115,7 @@ def _side(
             f"{quoted(column.name)} has the label {some(map(quoted, unknown), 3)}, and the run knows only "
             f"{some(map(quoted, model.classes))}. Write them alike{other_fix}."
         )
+    check_lists(column.name, values, given)
     chosen = named_classes(values, given or trained)
     if given and not chosen:
         raise InputError(f"--positive names no value of {quoted(column.name)}. It holds: {some(map(shown, values))}.")

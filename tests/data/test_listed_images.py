@@ -120,6 +120,19 @@ def test_a_client_that_is_left_out_lends_no_validation_rows():
     assert sorted(dataset.validation.owners) == ["north"] * 4 + ["west"] * 4
 
 
+def test_a_positive_in_other_words_or_in_a_list_is_not_taken_for_a_negative():
+    rows = write_scans(40)
+    settings = {"label": "mass,fluid level", "positive": "1,-1"}
+    expected = read(**settings)
+    words = {"1.0": "yes", "0.0": "no", "-1.0": "uncertain", "": ""}
+    write_rows("scans.csv", rows[:20] + [row | {"fluid level": words[row["fluid level"]]} for row in rows[20:]])
+    assert torch.equal(read(**settings).train.labels, expected.train.labels)
+    write_rows("scans.csv", [row | {"mass": ("Mass", "Edema|Mass", "Edema")[row["age"] % 3]} for row in rows])
+    with pytest.raises(InputError, match=r"'Edema\|Mass' would count as negative"):
+        read(positive="Mass")
+    assert read(positive="Mass,Edema|Mass").classes == ("Edema", "Edema|Mass", "Mass")
+
+
 @pytest.mark.parametrize(("labels", "image"), [(1, (6, 6)), (1, (6, 6, 3)), (5, (6, 6))])
 def test_medmnists_layout_is_read_with_its_own_splits(labels, image):
     rng, arrays = np.random.default_rng(0), {}  # Synthetic arrays under MedMNIST's names.

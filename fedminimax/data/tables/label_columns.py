@@ -1,5 +1,6 @@
 """The label of a table: one column of classes, or several columns that each say yes, no or unknown."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from fedminimax.data.tables.description import named_classes
 from fedminimax.data.tables.labels import UNLABELLED, label_keys, read_labels
 from fedminimax.data.tables.purposes import Purposes
 from fedminimax.data.tables.sites import Rows
-from fedminimax.data.tables.words import quoted, shown, some
+from fedminimax.data.tables.words import categories, quoted, shown, some
 from fedminimax.errors import InputError
 
 MARKS = {
@@ -21,6 +22,7 @@ MARKS = {
     **dict.fromkeys(("0", "no", "n", "false", "f", "negative", "neg", "absent"), 0),
     **dict.fromkeys(("-1", "unknown", "uncertain"), UNKNOWN),
 }
+SEPARATOR = re.compile(r"[|;]")
 
 
 def labels_of(rows: Rows, purposes: Purposes, config: Config) -> Labelled:
@@ -29,6 +31,7 @@ def labels_of(rows: Rows, purposes: Purposes, config: Config) -> Labelled:
     what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
     fix = "Name a column of classes with --label, or add one."
     labels, classes = read_labels(rows.text(purposes.label), what, fix, rows.reading.missing)
+    check_lists(purposes.label, classes, config.positive)
     is_finding = purposes.image and classes == ("-1", "0", "1") and (config.task == "auc" or config.positive)
     if is_finding and 0 not in named_classes(classes, config.positive):
         return Labelled(np.maximum(labels - 1, UNLABELLED), classes[1:])
@@ -41,10 +44,24 @@ def marks_in(cells: pl.Series, positive: Sequence[str | int], missing: Sequence[
     values = keys.drop_nulls().unique().sort().to_list()
     marks = {value: MARKS[value] for value in values if value in MARKS}
     if positive and values:
-        marks = {value: min(0, marks.get(value, 0)) for value in values}
+        check_lists(cells.name, values, positive)
+        # Sites differ in their words, and --positive 1 must not make a negative of another's "yes".
+        meant = {MARKS[key] for key in label_keys(pl.Series(list(map(str, positive)))) if key in MARKS}
+        marks = {value: 1 if marks.get(value) in meant else min(0, marks.get(value, 0)) for value in values}
         marks |= {values[index]: 1 for index in named_classes(values, positive)}
     column = keys.replace_strict(marks, default=UNKNOWN, return_dtype=pl.Int64).fill_null(UNKNOWN)
     return column.to_numpy(), (keys.is_not_null() & ~keys.is_in(list(marks))).to_numpy()
+
+
+def check_lists(column: str, values: Sequence[str], positive: Sequence[str | int]) -> None:
+    """Refuse to take `Edema|Effusion` for a negative of Effusion."""
+    for value in filter(SEPARATOR.search, values if positive else ()):
+        parts = categories(pl.Series(SEPARATOR.split(value))).drop_nulls().to_list()
+        if parts and named_classes(parts, positive) and not named_classes([value], positive):
+            raise InputError(
+                f"{quoted(column)} lists several labels in a cell, and {quoted(value)} would count as negative. Give "
+                "each label a column of 1 and 0, and name those with --label."
+            )
 
 
 def describe_labels(column: str, dataset: Dataset, positive: Sequence[str | int]) -> dict[str, str]:
@@ -61,7 +78,7 @@ def describe_labels(column: str, dataset: Dataset, positive: Sequence[str | int]
 def _several(rows: Rows, names: Sequence[str], positive: Sequence[str | int]) -> Labelled:
     columns = []
     for name in names:
-        marks, stray = marks_in(rows.text(name), positive, rows.reading.missing)
+        marks, stray = marks_in(rows.text(name).alias(name), positive, rows.reading.missing)
         if stray.any():
             raise InputError(
                 f"{rows.cell(int(stray.argmax()), name)} is not 1, 0, −1 or blank, as each of several labels must be. "
