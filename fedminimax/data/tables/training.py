@@ -48,6 +48,7 @@ def read_table(config: Config) -> Dataset:
 
     if purposes.image:
         inputs, notes = listed_images.read_listed(rows, purposes.image, used, config, config.image_size)
+        notes += listed_images.doubts(rows, purposes.image, classes, labels[training], config)
         identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
         features = Features(identifiers=identifiers)
     else:
