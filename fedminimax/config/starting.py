@@ -9,8 +9,17 @@ from fedminimax.config import stored, values
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.errors import InputError
 
-# What it takes to build a run's network again, at the size of image that it knows.
-LENT_SETTINGS = ("model", "model_args", "batch_norm", "width", "latent_size", "conditional", "image_size")
+# What it takes to build a run's network again, with images as it knows them.
+LENT_SETTINGS = (
+    "model",
+    "model_args",
+    "batch_norm",
+    "width",
+    "latent_size",
+    "conditional",
+    "image_size",
+    "pixel_range",
+)
 
 
 def starting_point(value: Any) -> str:
