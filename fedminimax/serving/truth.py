@@ -76,8 +76,12 @@ def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[p
         names = columns_named(typed, cells.columns, "--label")
         if len(names) != len(wanted):
             raise InputError(f"--label needs a column for each of these, in order: {some(map(shown, wanted))}.")
-        if model.findings and set(names) == set(wanted):
-            names = wanted
+        if model.findings:
+            # A column that has the name of a label is that label's, wherever it stands in the list.
+            own = {label: name for label in wanted for name in names if name_key(name) == name_key(label)}
+            own |= {label: label for label in wanted if label in names}
+            others = (name for name in names if name not in own.values())
+            names = [own.get(label) or next(others) for label in wanted]
         return [cells.get_column(name) for name in names]
     by_key = {name_key(name): name for name in cells.columns}
     if not model.findings and name_key(wanted[0]) not in by_key and LABEL in cells.columns:

@@ -143,6 +143,13 @@ def test_archives_and_folders_are_judged_class_by_class():
     assert ",'=owl," in Path("evaluation/evaluation.csv").read_text()
 
 
+def test_a_column_with_the_name_of_a_label_is_that_labels():
+    rows = write_scans(60)
+    train(Config(**SITES | BOTH, out="run"))
+    write_rows("new.csv", [row | {"lump": row["mass"]} for row in rows])
+    assert evaluated("new.csv", "--label", "fluid level,lump")[0] == evaluated("scans.csv")[0]
+
+
 def test_mistakes_are_named(capsys):
     rows = write_scans(60)
     train(Config(**SITES, out="run"))
