@@ -12,12 +12,13 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.config.settings import NEW_ROW_SETTINGS
 from fedminimax.data.dataset import Indices
+from fedminimax.data.tables.listed_images import PERSON
 from fedminimax.data.tables.purposes import columns_named
 from fedminimax.data.tables.splits import groups_in
 from fedminimax.data.tables.table import find_column
-from fedminimax.data.tables.words import counted, quoted, shown, some
+from fedminimax.data.tables.words import as_typed, counted, name_key, quoted, shown, some
 from fedminimax.errors import InputError
-from fedminimax.metrics.assessment import Label, assess, calibration
+from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
 from fedminimax.runs.saved import SavedModel
 from fedminimax.serving.cases import Choice, column_of_run, read_cases
 from fedminimax.serving.predicting import outputs_of
@@ -53,7 +54,7 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
         if len(other_outputs) != len(outputs):
             raise InputError(f"the two runs find different rows in {path.name}. Say how it is written, with --header.")
         labels = _paired(labels, scores_of(other, other_outputs), other)
-        warnings += [*other_rows.warnings, *_doubts(other, path, choice)]
+        warnings += [*other_rows.warnings, *_doubts(other, path, choice), *_other_label(model, other)]
     group_column, groups = _groups(cells, model, config.group_column, warnings)
     parts = {(ALL, ALL): np.ones(len(cells), bool)}
     for name in columns_named(question.by, cells.columns, "--by"):
@@ -70,6 +71,9 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
     if few := {shown(record["subgroup"]): 0 for record in records if record["groups"] < FEWEST_GROUPS}:
         unit = "groups" if group_column else "rows"
         warnings.append(f"intervals from fewer than {FEWEST_GROUPS} {unit} are rough: {some(few)}.")
+    lacking = [each for each in records if len(labels) > 1 and each["label"] != MACRO and math.isnan(each["auc"])]
+    if partial := {shown(record["subgroup"]): 0 for record in lacking}:
+        warnings.append(f"the macro AUC leaves out the labels whose AUC is undefined, in: {some(partial)}.")
     if count := int((~labelled).sum()):
         warnings.append(f"left out {counted(count, 'row')} without a label.")
     return {
@@ -112,6 +116,14 @@ def _doubts(model: SavedModel, path: Path, choice: Choice) -> list[str]:
     return doubts
 
 
+def _other_label(model: SavedModel, other: SavedModel) -> list[str]:
+    """Two findings that are both written as 1 and 0 look alike in all but their columns' names."""
+    own, theirs = ((each.encoding or {}).get("label") for each in (model, other))
+    if model.findings or not (own and theirs) or name_key(own) == name_key(theirs):
+        return []
+    return [f"--against {other.path.parent.name} learnt {quoted(theirs)}, and is judged on the run's {quoted(own)}."]
+
+
 def _paired(labels: dict[str, Label], rivals: dict[str, np.ndarray], other: SavedModel) -> dict[str, Label]:
     if not set(labels) <= set(rivals):
         raise InputError(
@@ -129,6 +141,12 @@ def _groups(cells: pl.DataFrame, model: SavedModel, typed: str, warnings: list[s
         warnings.append(
             f"the data has no column {quoted(name)}, so each row counts as independent. See --group-column."
         )
+    for column in (cells.get_column(name) for name in cells.columns if PERSON.fullmatch(name_key(name))):
+        if len(np.unique(groups_in(column))) < len(column):
+            warnings.append(
+                f"{quoted(column.name)} repeats, but each row counts as independent, so the intervals may be too "
+                f"narrow. Give --group-column {as_typed(column.name)}."
+            )
     return "", np.arange(len(cells))
 
 

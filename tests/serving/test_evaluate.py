@@ -150,6 +150,18 @@ def test_a_column_with_the_name_of_a_label_is_that_labels():
     assert evaluated("new.csv", "--label", "fluid level,lump")[0] == evaluated("scans.csv")[0]
 
 
+def test_figures_that_would_mislead_come_with_a_warning():
+    write_scans(60)
+    for out, label in (("run", "mass"), ("fluid", "fluid level"), ("both", "mass,fluid level")):
+        train(Config(**LISTED, label=label, positive=1, out=out))
+    warnings = " ".join(evaluated("scans.csv", "--against", "fluid")[1]["warnings"])
+    assert "fluid learnt 'fluid level'" in warnings
+    assert "--group-column patient" in warnings
+    warnings = " ".join(evaluated("scans.csv", "--by", "mass", "--group-column", "patient", run="both")[1]["warnings"])
+    assert "undefined, in: 0, 1." in warnings
+    assert "--group-column" not in warnings
+
+
 def test_mistakes_are_named(capsys):
     rows = write_scans(60)
     train(Config(**SITES, out="run"))
