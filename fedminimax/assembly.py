@@ -1,6 +1,7 @@
 """From settings to the parts of a run. Bad input is found here, before any work starts."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,13 @@ from fedminimax.federation import Server
 from fedminimax.federation.door import budget_for, server_for
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Game
+from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.privacy import promise
 from fedminimax.randomness import borrowed_generators, seed_for
 from fedminimax.tasks import Task
+from fedminimax.tasks.judge import Judge
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Parts:
     worker: Worker
     server: Server
     data_digest: str
+    judge: Judge
 
     def unused_settings(self) -> dict[str, str]:
         """The settings that have no effect on this run, each with the reason."""
@@ -97,12 +101,23 @@ def read_data(config: Config) -> Dataset:
 
 def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None) -> Parts:
     """Every rank builds the same parts on its own, without communicating."""
-    task_type: type[Task] = load_class(TASKS, config.task, Task)
-    algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
     dataset = dataset or read_data(config)
     config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
     if config.only_client:
         dataset, partition = alone(config.only_client, dataset, partition)
+    return assemble_dealt(config, communicator, dataset, partition)
+
+
+def assemble_dealt(
+    config: Config,
+    communicator: Communicator,
+    dataset: Dataset,
+    partition: Partition,
+    remote: Callable[[Worker], Transport] | None = None,
+) -> Parts:
+    """`remote` makes the transport to clients that are not simulated."""
+    task_type: type[Task] = load_class(TASKS, config.task, Task)
+    algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
     with borrowed_generators(seed_for(config.seed, "model"), communicator.device):
         task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
         engine = Engine(Game(task.checked()), task.config)
@@ -121,5 +136,6 @@ def assemble(config: Config, communicator: Communicator, dataset: Dataset | None
     sizes = partition.sizes
     budget = budget_for(taking_part, algorithm, engine, sizes)
     worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
-    server = server_for(taking_part, algorithm, engine, worker, sizes, Simulation(worker, communicator), communicator)
-    return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest())
+    transport = remote(worker) if remote else Simulation(worker, communicator)
+    server = server_for(taking_part, algorithm, engine, worker, sizes, transport, communicator, guarded=bool(remote))
+    return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest(), judge=task)

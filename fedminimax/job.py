@@ -91,6 +91,9 @@ class Job:
                 check_out(parts.config, parts.client_bytes_on_disk())
         return parts
 
+    def trainer(self, parts: Parts, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch) -> Trainer:
+        return Trainer(parts, self.communicator, recorder, checkpoints, stopwatch)
+
     @contextmanager
     def claiming(self, config: Config) -> Iterator[Claim]:
         folder = None
@@ -114,7 +117,7 @@ class Job:
         with stopwatch("setup"):
             parts = self.assemble(config)
             config, identity, budget = parts.config, self._shared_identity(parts), parts.server.budget
-            parts.task.prepare(communicator)
+            parts.judge.prepare(communicator)
         with (
             HeldSignals() as signals,
             self.claiming(config) as claim,
@@ -132,7 +135,7 @@ class Job:
             try:
                 if budget and not config.privacy_seed:
                     self._fix_secret(budget, claim.folder, identity)
-                trainer = Trainer(parts, communicator, recorder, checkpoints, stopwatch)
+                trainer = self.trainer(parts, recorder, checkpoints, stopwatch)
                 trainer.begin(saved)
                 del saved
                 with communicator.waiting_at_most(config.timeout):

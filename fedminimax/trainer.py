@@ -87,7 +87,7 @@ class Trainer:
         server, task, average = self.server, self.task, self.average
         self._show(average.z, average.buffers)
         with self.stopwatch("evaluation"):
-            evaluation = task.evaluate_all()
+            evaluation = self.parts.judge.evaluate_all()
         if not evaluation.is_finite():
             raise self._diverged()
         row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
@@ -132,7 +132,7 @@ class Trainer:
         self._show(self.average.z, self.average.buffers)
         self._save_model("model.safetensors", self.server.round)
         with self.stopwatch("evaluation"), torch.no_grad():
-            report = self.task.report()
+            report = self.parts.judge.report()
         final = {name: value for name, value in self.metrics[-1].items() if name not in COMMON_COLUMNS}
         return Ending(state, reason, self.best.round, report, final)
 
@@ -150,7 +150,7 @@ class Trainer:
 
     @torch.no_grad()
     def _save_model(self, name: str, round: int | None) -> None:
-        self.recorder.save_model(name, self.task, {"round": round, **self.task.saved_facts()})
+        self.recorder.save_model(name, self.task, {"round": round, **self.parts.judge.saved_facts()})
 
     def _diverged(self) -> DivergedError:
         config, move = self.config, self._last_finite_move

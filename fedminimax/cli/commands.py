@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedminimax.cli import download, export, listing, partition, predict, sample, score, train
+from fedminimax.cli import download, export, listing, partition, predict, sample, score, sites, train
 from fedminimax.errors import InputError, suggestion
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -14,6 +14,9 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "score": score.run,
     "predict": predict.run,
     "export": export.run,
+    "invite": sites.invite,
+    "serve": sites.serve,
+    "join": sites.join,
 }
 
 

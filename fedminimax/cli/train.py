@@ -22,6 +22,9 @@ commands:
   predict     score a file's rows with a trained model
   export      save a trained model, with its preprocessing, as ONNX
   score       FID and its kin between runs, folders or datasets
+  invite      make invitations for real sites, or revoke them
+  serve       coordinate training across the invited sites
+  join        take part as one site, with rows that stay here
 
 Defaults are in [brackets]. The recipes for a task, dataset and algorithm override
 them; --dry-run shows the result. The flags of the CDMA paper's code work too."""

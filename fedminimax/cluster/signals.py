@@ -48,6 +48,12 @@ class HeldSignals:
             raise KeyboardInterrupt
 
 
+def held_signal() -> int:
+    """The signal that is being held back, or 0. A wait that has no end of its own must look for it."""
+    holder = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return holder.received if isinstance(holder, HeldSignals) else 0
+
+
 @functools.cache
 def follow_torchrun() -> None:
     """Stop when torchrun is gone. SIGUSR1 and SIGKILL end it without a word to its ranks."""

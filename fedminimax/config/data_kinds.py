@@ -15,6 +15,8 @@ from fedminimax.config.catalog import DATASETS
 
 # The kinds that have columns.
 TABULAR = ("table", "libsvm")
+# What a run's settings call data that lies at real sites, and its kind.
+AT_SITES = {f"{kind}-at-sites": kind for kind in ("table", "npz", "images", "can", "named", "code")}
 
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm")
@@ -32,6 +34,8 @@ def kind_of(dataset: str) -> str:
     """One of: named, code, npz, images, table, libsvm, can. The table reader says what is wrong with any other file."""
     if dataset in DATASETS:
         return "named"
+    if dataset in AT_SITES:
+        return AT_SITES[dataset]
     path = Path(dataset)
     try:
         if not path.exists() and ":" in path.name:

@@ -101,6 +101,7 @@ class Config:
     date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
     text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
     sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the largest)")
+    fewest_rows: int = table(5, whole(2), "a site, or a folder's file, names only categories with so many rows")
     train_rows: int = table(0, whole(0), "LIBSVM: the first so many rows train, and the rest test", when=IS_LIBSVM)
     standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=IS_LIBSVM)
 

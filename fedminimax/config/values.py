@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedminimax.config.catalog import ALL_MODELS, DATASETS, Catalog, normalised
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.user_code import Reference
 from fedminimax.errors import InputError, suggestion
 
@@ -164,6 +165,8 @@ def dataset(value: Any) -> str:
     if callable(value) or isinstance(value, Reference):
         return Reference.to(value)
     word = text(value)
+    if word in AT_SITES:
+        return word
     is_code = re.fullmatch(r".*\.py(:\w*)?|[\w.]*:\w*", word)
     if is_code and (word.endswith(".py") or not Path(word).exists()):
         return _code(word, "returns the data, as in data.py:load")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
-from fedminimax.config.data_kinds import TABULAR, kind_of
+from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.data.cache import cached
 from fedminimax.data.dataset import Dataset
 from fedminimax.data.image_folder import read_image_folder
@@ -29,6 +29,8 @@ SPLITTING_READERS = {
 
 
 def read_dataset(config: Config) -> Dataset:
+    if config.dataset in AT_SITES:
+        raise InputError("this run's rows lie at its sites. Go on with `fedminimax serve`, or give a --dataset.")
     kind = kind_of(config.dataset)
     if config.test_data and kind not in TABULAR:
         raise InputError(

@@ -31,7 +31,8 @@ SAMPLES = "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"
 SECRET = "privacy.secret"
 RUN_FILES = ("config.toml", "metrics.csv", "model.safetensors", "partition.png", "classes.png", EVENTS, SAMPLES)
 # Only some runs write these, and users give their own files such names. So the status lists those that are the run's.
-OPTIONAL_FILES = ("best.safetensors", "report.json", "folds.csv", "baselines.csv", "study.csv")
+OPTIONAL_FILES: tuple[str, ...] = ("best.safetensors", "report.json", "folds.csv", "baselines.csv", "study.csv")
+OPTIONAL_FILES += ("agreement.json", "sites.csv", "sites.log")
 # A run that was just killed may take a moment to let go, and a dead node's lock on NFS lasts until its lease ends.
 SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
 
@@ -82,6 +83,10 @@ class RunFolder:
             write_atomically(self.path / name, content, locked=True)
         if name in OPTIONAL_FILES:
             self._listed.add(name)
+
+    def adopt(self, *names: str) -> None:
+        """List optional files that are written bit by bit."""
+        self._listed.update(names)
 
     def remove(self, *names: str) -> None:
         """Remove those of the optional files that this run wrote."""

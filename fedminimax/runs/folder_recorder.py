@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.errors import InputError
 from fedminimax.files import writing_to
 from fedminimax.runs.board import Board
@@ -26,7 +27,8 @@ PICTURES_PER_RUN = 4
 class FolderRecorder(Recorder):
     def __init__(self, folder: RunFolder, config: Config, ranks: int, stopwatch: Stopwatch, title: str) -> None:
         self._folder, self._config, self._ranks, self._stopwatch = folder, config, ranks, stopwatch
-        self._terminal = BriefTerminal(title, config.rounds) if title else Terminal(folder.path, config.rounds, ranks)
+        whole = Terminal(folder.path, config.rounds, ranks, serving=config.dataset in AT_SITES)
+        self._terminal = BriefTerminal(title, config.rounds) if title else whole
         self._board: Board | None = None
         self._first_round = self._round = self._last_picture = 0
         self._saved_round: int | None = None

@@ -11,8 +11,9 @@ from fedminimax.runs.summary import describe_report
 
 
 class Terminal:
-    def __init__(self, folder: Path, rounds: int, ranks: int) -> None:
+    def __init__(self, folder: Path, rounds: int, ranks: int, serving: bool = False) -> None:
         self._folder, self._rounds, self._ranks = folder, rounds, ranks
+        self._command = "the same `fedminimax serve`, with" if serving else "fedminimax"
         self._progress: Progress | None = None
 
     def begin(self, opening: Opening, warnings: list[str]) -> None:
@@ -46,7 +47,7 @@ class Terminal:
             early = f", {ending.reason}" if ending.reason else ""
             print(f"Finished round {round} after {seconds:.1f} s of training{early}: {figures(ending.metrics)}")
         else:
-            resume = f" To go on: fedminimax --out {folder}" if resumable else ""
+            resume = f" To go on: {self._command} --out {folder}" if resumable else ""
             print(f"Stopped by {ending.reason} after round {round}.{resume}", file=sys.stderr)
         if ending.best_round is not None:
             print(f"Best by validation: round {ending.best_round}, in best.safetensors")

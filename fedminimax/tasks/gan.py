@@ -92,14 +92,18 @@ class Gan(Task):
         if self.validation_scorer and samples is self.dataset.validation:
             return Evaluation({"fid": self.validation_scorer.score(generated, kid_subsets=1).metrics["fid"]})
         scores = self.scorer.score(generated, KID_SUBSETS)
-        grid = torch.cat(list(sampler.pieces(sampler.in_turn(GRID_IMAGES), EVALUATION_SEED)))
+        grid, columns = self.sample_grid()
         return Evaluation(
             scores.metrics,
             collapse=constant_outputs(grid.float()) or _saturation(grid),
-            samples=(grid, sampler.grid_columns(GRID_IMAGES)),
+            samples=(grid, columns),
             class_shares=scores.class_shares,
             method=scores.method,
         )
+
+    def sample_grid(self) -> tuple[Tensor, int]:
+        pieces = self.sampler.pieces(self.sampler.in_turn(GRID_IMAGES), EVALUATION_SEED)
+        return torch.cat(list(pieces)), self.sampler.grid_columns(GRID_IMAGES)
 
 
 def _saturation(images: Tensor) -> str:

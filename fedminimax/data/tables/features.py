@@ -1,7 +1,7 @@
 """Which columns the model gets, judged on the training rows."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +35,20 @@ class Features:
     identifiers: list[Column] = field(default_factory=list)
 
 
+# From a column, which of its rows train, and whether a flag set its kind: its encoding, or why it is left out.
+Fitting = Callable[[Column, NDArray[np.bool_], bool], Encoding | str]
+
+
+def fit_pooled(column: Column, training: NDArray[np.bool_], forced: bool) -> Encoding | str:
+    seen = only(column.values, training)
+    statistics = Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
+    if reason := useless(statistics) or ("" if forced else unfit(column, seen, statistics)):
+        return reason
+    if isinstance(statistics, Counts) and not common_values(statistics):
+        return "no value repeats"
+    return fit(column.name, column.kind, statistics, words_are_missing=forced)
+
+
 def choose_features(
     rows: Rows,
     names: Sequence[str],
@@ -42,39 +56,43 @@ def choose_features(
     training: NDArray[np.bool_],
     categorical: Collection[str],
     numeric: Collection[str],
+    fitting: Fitting = fit_pooled,
 ) -> Features:
     """`used` and `training` mark rows. The values returned are those of the used rows."""
     features = Features()
     for name in names:
-        kind = "category" if name in categorical else "number" if name in numeric else ""
-        column = read_column(rows, name, kind)[0] if kind else infer_column(rows, name, used)
-        seen = _only(column.values, training)
-        statistics = Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
-        reason = _useless(statistics) or ("" if kind else _unfit(column, seen, statistics))
-        if not reason and isinstance(statistics, Counts) and not common_values(statistics):
-            reason = "no value repeats"
-        if not reason:
-            features.encodings.append(fit(name, column.kind, statistics, words_are_missing=kind == "number"))
-            features.values.append(_only(column.values, used))
+        column, forced = column_of(rows, name, used, categorical, numeric)
+        fitted = fitting(column, training, forced)
+        if not isinstance(fitted, str):
+            features.encodings.append(fitted)
+            features.values.append(only(column.values, used))
             continue
-        features.dropped[name] = reason
-        if reason == IDENTIFIER:
-            features.identifiers.append(Column(name, column.kind, _only(column.values, used)))
+        features.dropped[name] = fitted
+        if fitted == IDENTIFIER:
+            features.identifiers.append(Column(name, column.kind, only(column.values, used)))
     return features
 
 
-def _only(values: Floats | pl.Series, rows: NDArray[np.bool_]) -> Floats | pl.Series:
+def column_of(
+    rows: Rows, name: str, used: NDArray[np.bool_], categorical: Collection[str], numeric: Collection[str]
+) -> tuple[Column, bool]:
+    """The column, and whether a flag set its kind."""
+    kind = "category" if name in categorical else "number" if name in numeric else ""
+    return (read_column(rows, name, kind)[0], True) if kind else (infer_column(rows, name, used), False)
+
+
+def only(values: Floats | pl.Series, rows: NDArray[np.bool_]) -> Floats | pl.Series:
     return values.filter(rows) if isinstance(values, pl.Series) else values[rows]
 
 
-def _useless(statistics: Sums | Counts) -> str:
+def useless(statistics: Sums | Counts) -> str:
     if not statistics.count:
         return "empty"
     varies = len(statistics.rows) > 1 if isinstance(statistics, Counts) else statistics.deviation > 0
     return "" if varies or statistics.missing else "constant"
 
 
-def _unfit(column: Column, seen: Floats | pl.Series, statistics: Sums | Counts) -> str:
+def unfit(column: Column, seen: Floats | pl.Series, statistics: Sums | Counts) -> str:
     name = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).lower()
     if isinstance(statistics, Counts):
         return _unfit_text(name, statistics)

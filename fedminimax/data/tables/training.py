@@ -1,6 +1,7 @@
 """A table, or a folder of them, as a dataset. The rows are split first, so the encoding sees training rows only."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,13 @@ from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.tables import description, splits
 from fedminimax.data.tables.encoding import FORMAT, Encoding, encode
-from fedminimax.data.tables.features import choose_features
+from fedminimax.data.tables.features import choose_features, fit_pooled
 from fedminimax.data.tables.files import read_tables, short_names
 from fedminimax.data.tables.labels import UNLABELLED, check_files_agree, label_warnings, read_labels
 from fedminimax.data.tables.parsing import SETTING
 from fedminimax.data.tables.purposes import Purposes, purposes_of
 from fedminimax.data.tables.sites import Rows, check_columns, check_no_others, matched, usual_columns
+from fedminimax.data.tables.summaries import fit_by_site
 from fedminimax.data.tables.table import Reading, Table
 from fedminimax.data.tables.words import counted, name_key, quoted, shown, some
 from fedminimax.errors import InputError
@@ -33,7 +35,7 @@ def read_table(config: Config) -> Dataset:
         special = filter(None, (purposes.label, purposes.client, purposes.group, purposes.split))
         check_columns(table, dict.fromkeys([*purposes.candidates, *special]), f"{usual.name} has")
         check_no_others(table, {*names, *purposes.withheld}, usual)
-    rows = Rows(sites + _test_tables(config, reading, usual, names, purposes), reading)
+    rows = Rows(sites + read_test_tables(config, reading, usual, names, purposes), reading)
     is_test = rows.files >= len(sites)
 
     what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
@@ -44,10 +46,14 @@ def read_table(config: Config) -> Dataset:
         check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
     owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
     groups = splits.groups_in(rows.text(purposes.group)) if purposes.group else None
-    split = splits.split_rows(config, labels, owners, groups, _own_split(rows, purposes.split, labels, is_test))
+    split = splits.split_rows(config, labels, owners, groups, own_split(rows, purposes.split, labels, is_test))
     used, training = split.roles != splits.UNUSED, split.roles == TRAIN
 
-    features = choose_features(rows, purposes.candidates, used, training, purposes.categorical, purposes.numeric)
+    # Files that stand for sites tell no more of their rows than real sites would.
+    fitting = partial(fit_by_site, sites, config.fewest_rows) if len(sites) > 1 and not purposes.client else fit_pooled
+    features = choose_features(
+        rows, purposes.candidates, used, training, purposes.categorical, purposes.numeric, fitting
+    )
     if not features.encodings:
         reasons = some(f"{shown(name)} ({reason})" for name, reason in features.dropped.items())
         raise InputError(f"no column is left to learn from: {reasons}. Keep some with --categorical or --numeric.")
@@ -59,7 +65,7 @@ def read_table(config: Config) -> Dataset:
     if split.own_test and not test_has_owners:
         test, owners = replace(test, owners=None), None
     encoding = {"kind": "table", "format": FORMAT, "names": names, "header": usual.has_header, "label": purposes.label}
-    encoding |= {"reading": _how_written(rows, usual), "columns": features.encodings}
+    encoding |= {"reading": how_written(rows, usual), "columns": features.encodings}
     warnings = rows.warnings() + split.warnings + label_warnings(labels, training, classes)
     warnings += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
     if len(usual.columns) > len(names) and not config.label:
@@ -76,7 +82,9 @@ def read_table(config: Config) -> Dataset:
     return replace(dataset, description=description.described(lines))
 
 
-def _test_tables(config: Config, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:
+def read_test_tables(
+    config: Config, reading: Reading, usual: Table, names: list[str], purposes: Purposes
+) -> list[Table]:
     if not config.test_data:
         return []
     if Path(config.test_data).samefile(config.dataset):
@@ -112,13 +120,13 @@ def _owners(config: Config, rows: Rows, sites: int, column: str) -> tuple[Names,
     return np.array(names + test_names)[rows.files], set(test_names) <= set(names)
 
 
-def _own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> Indices | None:
+def own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> Indices | None:
     if column:
         return np.where(is_test, TEST, splits.roles_in(rows, column, (labels != UNLABELLED) & ~is_test))
     return np.where(is_test, TEST, TRAIN) if is_test.any() else None
 
 
-def _how_written(rows: Rows, usual: Table) -> Encoding:
+def how_written(rows: Rows, usual: Table) -> Encoding:
     reading = rows.reading
     written = {"missing": list(reading.missing), "delimiter": usual.delimiter}
     for kind, setting in SETTING.items():

@@ -1,0 +1,95 @@
+"""One site's connection. Orders and answers alternate, so a single thread serves it."""
+
+import secrets
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import wire
+from fedminimax.sites.coordinator.journal import Journal
+from fedminimax.sites.wire import ClosedError, Letter, MalformedError
+
+T = TypeVar("T")
+# Part of a conversation: it yields the frames to send, and returns its result.
+Talk = Generator[bytes, None, T]
+
+ANSWERS = {"study": "layout", "survey": "summary", "plan": "ready"}
+ANSWERS |= {"ask": "reply", "evaluate": "figures", "finish": "goodbye"}
+MOST_STALE_IN_A_ROW = 8
+
+
+class DismissedError(Exception):
+    """The site cannot take part. The message tells it why."""
+
+
+class RefusedError(Exception):
+    """The site will not carry an order out. The message is its reason."""
+
+
+def order(tensors: Mapping[str, Tensor] | None = None, **body: Any) -> Letter[pb.Order]:
+    return Letter(pb.Order(number=secrets.randbits(64) | 1, **body), tensors or {})
+
+
+class Line:
+    def __init__(self, name: str, incoming: Iterator[bytes], cut: Callable[[], Any], journal: Journal) -> None:
+        self.name, self.cut, self._incoming, self._journal = name, cut, incoming, journal
+        # What the site has told so far.
+        self.kind = ""
+        self.layout: pb.Layout | None = None
+        self.summary: pb.Summary | None = None
+        # It has missed a deadline and not answered since, so it is not waited for.
+        self.overdue = False
+        self._ending: Exception | None = None
+        self._wake = threading.Event()
+        self._most_tensor_bytes = 0
+
+    def rows(self, part: str) -> int:
+        return sum(getattr(label, part) for label in self.summary.labels) if self.summary else 0
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def end(self, ending: Exception) -> None:
+        """The line's own thread raises it."""
+        self._ending = self._ending or ending
+        self.wake()
+
+    def closed(self) -> None:
+        self.end(ClosedError())
+
+    def wait_for(self, find: Callable[[], T | None]) -> T:
+        while True:
+            self._wake.clear()
+            if self._ending:
+                raise self._ending
+            if found := find():
+                return found
+            self._wake.wait()
+
+    def hello(self) -> pb.Hello:
+        letter = wire.receive(self._incoming, pb.Answer, 0)
+        if letter.kind != "hello":
+            raise MalformedError(f"{letter.kind} before hello")
+        return letter.message.hello
+
+    def call(self, order: Letter[pb.Order], most_tensor_bytes: int = 0) -> Talk[Letter[pb.Answer]]:
+        """The answer to this very order. Any other is passed over."""
+        self._most_tensor_bytes = max(self._most_tensor_bytes, most_tensor_bytes)
+        yield from wire.frames(order)
+        for _ in range(MOST_STALE_IN_A_ROW):
+            answer = wire.receive(self._incoming, pb.Answer, self._most_tensor_bytes)
+            if self._ending:
+                raise self._ending
+            if answer.message.number != order.message.number:
+                self._journal.note(self.name, "sent a stale message, which is ignored")
+                continue
+            self.overdue = False
+            if answer.kind == "refusal":
+                raise RefusedError(answer.message.refusal.reason)
+            if answer.kind != ANSWERS[order.kind]:
+                raise MalformedError(f"{answer.kind} in answer to {order.kind}")
+            return answer
+        raise MalformedError("nothing but stale messages")

@@ -1,0 +1,117 @@
+"""Whether what a site tells is well formed, and whether it fits what the others tell."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from fedminimax.config import Config
+from fedminimax.data.tables import limits
+from fedminimax.data.tables.purposes import Purposes, purposes_of
+from fedminimax.data.tables.sites import check_columns, check_no_others, matched, usual_columns
+from fedminimax.data.tables.summaries import MOST_NAMED
+from fedminimax.data.tables.table import Table
+from fedminimax.data.tables.words import as_typed, quoted
+from fedminimax.errors import InputError
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS
+from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
+
+KINDS = {"number": "numbers", "date": "dates", "category": "text"}
+LARGEST_MOMENT = 1e150
+
+
+def check_layout(kind: str, layout: pb.Layout) -> None:
+    if kind == "table":
+        fits = 2 <= len(set(layout.names)) == len(layout.names) <= limits.MOST_COLUMNS and not layout.is_pixels
+    else:
+        fits = (
+            0 < len(layout.shape) < MOST_DIMENSIONS and 0 < np.prod(layout.shape, dtype=float) <= MOST_VALUES_IN_A_ROW
+        )
+    if not fits:
+        raise MalformedError("a layout that no data has")
+
+
+def check_summary(summary: pb.Summary, names: Sequence[str]) -> None:
+    labels, train = summary.labels, sum(label.train for label in summary.labels)
+    total = sum(getattr(label, part) for label in labels for part in PARTS)
+    if not (train and total <= MOST_ROWS and len({label.name for label in labels}) == len(labels) <= MOST_NAMED):
+        raise MalformedError("impossible counts of labels")
+    if [column.name for column in summary.columns] != list(names):
+        raise MalformedError("statistics of other columns than were asked for")
+    for column in summary.columns:
+        moments, categories = column.moments, column.categories
+        adds_up = column.present + column.missing == train and sum(categories.values()) <= column.present
+        is_sound = len(moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in moments)
+        is_known = column.kind in KINDS or not (column.kind or column.present)
+        if not (adds_up and is_sound and is_known and len(categories) <= MOST_NAMED):
+            raise MalformedError(f"impossible statistics of the column {quoted(column.name)}")
+
+
+def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) -> tuple[str, pb.Survey]:
+    """A site whose layout is that of most, and the survey that goes by it."""
+    if kind != "table":
+        usual = commonest({name: layout.SerializeToString() for name, layout in layouts.items()})
+        return usual, pb.Survey(layout=layouts[usual])
+    tables = [_as_table(name, layout) for name, layout in layouts.items()]
+    table, names = usual_columns(tables)
+    elsewhere = sorted({name for layout in layouts.values() if layout.has_header for name in layout.names} - {*names})
+    withheld = purposes_of(config, names, elsewhere).withheld
+    usual = table.path.name
+    return usual, pb.Survey(layout=layouts[usual], elsewhere=[name for name in elsewhere if name in withheld])
+
+
+def purposes_in(survey: pb.Survey, config: Config) -> Purposes:
+    return purposes_of(config, list(survey.layout.names), survey.elsewhere)
+
+
+def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey, config: Config) -> str:
+    """Empty if there is none."""
+    wanted = survey.layout
+    if not wanted.names:
+        own, theirs = (f"{'uint8' if each.is_pixels else 'float'} {tuple(each.shape)}" for each in (layout, wanted))
+        return f"{name} has samples of {own}, and {usual} of {theirs}. Prepare them alike." * (own != theirs)
+    names, purposes = list(wanted.names), purposes_in(survey, config)
+    try:
+        table = matched(_as_table(name, layout), names, wanted.has_header, [names])
+        needed = filter(None, (*purposes.candidates, purposes.label, purposes.group, purposes.split))
+        check_columns(table, dict.fromkeys(needed), f"{usual} has")
+        check_no_others(table, {*names, *purposes.withheld}, _as_table(usual, wanted))
+    except InputError as error:
+        return str(error)
+    return ""
+
+
+def kind_mismatch(name: str, column: pb.Column, usual: str, kind: str) -> str:
+    if column.kind in ("", kind):
+        return ""
+    return (
+        f"the column {quoted(column.name)} holds {KINDS[column.kind]} at {name}, and {KINDS[kind]} at {usual}. Write "
+        f"it alike, or have the coordinator name {as_typed(column.name)} in --categorical, --numeric or --drop-columns."
+    )
+
+
+def kind_mismatches(summaries: Mapping[str, pb.Summary]) -> dict[str, str]:
+    """For each site that has one, its first."""
+    found: dict[str, str] = {}
+    for columns in zip(*(summary.columns for summary in summaries.values()), strict=True):
+        told = {name: column for name, column in zip(summaries, columns, strict=True) if column.kind}
+        # An identifier may be written in any way, since it is left out.
+        if told and 2 * sum(each.present for each in columns if each.unfit) <= sum(each.present for each in columns):
+            usual = commonest({name: column.kind for name, column in told.items()})
+            for name, column in told.items():
+                if mismatch := kind_mismatch(name, column, usual, told[usual].kind):
+                    found.setdefault(name, mismatch)
+    return found
+
+
+def commonest(values: Mapping[str, str | bytes]) -> str:
+    """The first site with the commonest value."""
+    counts = Counter(values.values())
+    return max(values, key=lambda name: counts[values[name]])
+
+
+def _as_table(name: str, layout: pb.Layout) -> Table:
+    return Table(Path(name), dict.fromkeys(layout.names, pl.Series(["?"])), np.ones(1, np.int64), layout.has_header)

@@ -1,0 +1,107 @@
+"""From the sites' summaries to the plan: classes, encoding and client order, as the simulation of a folder has them."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from fedminimax.config import Config
+from fedminimax.data.tables.description import named_classes
+from fedminimax.data.tables.labels import check_files_agree, read_labels
+from fedminimax.data.tables.summaries import Summary, fit_summaries
+from fedminimax.data.tables.words import quoted, shown, some
+from fedminimax.errors import InputError
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.agreement import MOST_ROWS, PARTS
+from fedminimax.sites.common import classes_of
+from fedminimax.sites.coordinator.matching import kind_mismatch, purposes_in
+
+
+def with_plan(
+    draft: pb.Agreement, invited: Sequence[str], summaries: Mapping[str, pb.Summary], config: Config
+) -> pb.Agreement:
+    if (rows := sum(_rows(label) for summary in summaries.values() for label in summary.labels)) > MOST_ROWS:
+        raise InputError(f"the sites have {rows:,} rows, and the limit is {MOST_ROWS:,}. Have them keep fewer.")
+    agreement, is_table = pb.Agreement(), draft.kind == "table"
+    agreement.CopyFrom(draft)
+    plan = agreement.plan
+    if is_table:
+        _fit_columns(agreement, list(summaries.values()), config)
+    classes = _table_classes(plan.label, summaries, config) if is_table else _joined_classes(summaries)
+    for name, summary in summaries.items():
+        agreement.founders[name].labels.extend(_by_class(summary.labels, classes, is_table))
+    plan.classes.extend(_by_class([label for each in summaries.values() for label in each.labels], classes, is_table))
+    sizes = {name: sum(label.train for label in summary.labels) for name, summary in summaries.items()}
+    plan.sites.extend(sorted({*invited, *summaries}))
+    plan.sizes.extend(sizes.get(name, sum(sizes.values()) // len(sizes)) for name in plan.sites)
+    return agreement
+
+
+def plan_mismatch(name: str, summary: pb.Summary, agreement: pb.Agreement) -> str:
+    """For a site that comes late, or comes back. Empty if there is none."""
+    plan, is_table = agreement.plan, agreement.kind == "table"
+    classes, labels = [label.name for label in plan.classes], [label.name for label in summary.labels]
+    for label, index in zip(labels, classes_of(labels, classes, is_table), strict=True):
+        if index is None:
+            known = some(map(quoted, classes))
+            return f"{name} has the label {quoted(label)}, and the study began with {known}. Write its labels as these."
+    if name in agreement.founders and list(agreement.founders[name].labels) != _by_class(
+        summary.labels, classes, is_table
+    ):
+        return f"{name} has other rows than when the study began. Give it the same file as then."
+    columns = {column.name: column for column in summary.columns}
+    mismatches = (kind_mismatch(name, columns[each.name], "the other sites", each.kind) for each in plan.features)
+    return next(filter(None, mismatches), "")
+
+
+def _fit_columns(agreement: pb.Agreement, summaries: Sequence[pb.Summary], config: Config) -> None:
+    purposes = purposes_in(agreement.survey, config)
+    agreement.plan.label = purposes.label
+    dropped = {}
+    for name, *columns in zip(purposes.candidates, *(summary.columns for summary in summaries), strict=True):
+        kind = next((column.kind for column in columns if column.kind), "number")
+        told = [Summary(c.present, c.missing, shown(c.unfit), list(c.moments), dict(c.categories)) for c in columns]
+        fitted = fit_summaries(name, kind, told, forced=name in purposes.categorical | purposes.numeric)
+        if isinstance(fitted, str):
+            dropped[name] = fitted
+        else:
+            agreement.plan.features.add(**fitted)
+    if not agreement.plan.features:
+        reasons = some(f"{shown(name)} ({reason})" for name, reason in dropped.items())
+        raise InputError(f"no column is left to learn from: {reasons}. Keep some with --categorical or --numeric.")
+    agreement.dropped.update(purposes.withheld | dropped)
+
+
+def _table_classes(column: str, summaries: Mapping[str, pb.Summary], config: Config) -> Sequence[str]:
+    told = [(site, label) for site, summary in enumerate(summaries.values()) for label in summary.labels]
+    rows = np.repeat(np.arange(len(told)), [_rows(label) for _, label in told])
+    cells = pl.Series([label.name for _, label in told]).gather(rows)
+    labels, classes = read_labels(cells, f"the label {quoted(column)}", "Name a column of classes with --label.")
+    if config.task == "auc" or config.positive:
+        sites = np.array([site for site, _ in told])[rows]
+        check_files_agree(labels, sites, list(summaries), classes, named_classes(classes, config.positive))
+    return classes
+
+
+def _joined_classes(summaries: Mapping[str, pb.Summary]) -> Sequence[str]:
+    lists = [[label.name for label in summary.labels] for summary in summaries.values()]
+    names = {name for each in lists for name in each}
+    if len(longest := max(lists, key=len)) == len(names):
+        return longest
+    return sorted(names, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names) else sorted(names)
+
+
+def _by_class(labels: Sequence[pb.Label], classes: Sequence[str], is_table: bool) -> list[pb.Label]:
+    counts = np.zeros((len(classes), len(PARTS)), np.int64)
+    for label, index in zip(labels, classes_of([label.name for label in labels], classes, is_table), strict=True):
+        if index is not None:
+            counts[index] += [getattr(label, part) for part in PARTS]
+    return [
+        pb.Label(name=name, train=train, validation=validation, test=test)
+        for name, (train, validation, test) in zip(classes, counts.tolist(), strict=True)
+    ]
+
+
+def _rows(label: pb.Label) -> int:
+    return label.train + label.validation + label.test

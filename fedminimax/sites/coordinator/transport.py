@@ -1,0 +1,131 @@
+"""The transport to real sites.
+
+A site's state is named by the number of the order that made it, and each request says which state to start from. So a
+reply that came late, was rejected or was undone by a restart leaves no trace, and no site needs to hear of it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.data import Partition
+from fedminimax.data.dataset import Indices
+from fedminimax.data.tables.words import shown
+from fedminimax.errors import InputError
+from fedminimax.federation.game import HALVES
+from fedminimax.federation.messages import Replies, Request
+from fedminimax.federation.worker import Worker
+from fedminimax.runs.checkpoint_files import KEPT
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.coordinator.desk import Desk, Poll
+from fedminimax.sites.coordinator.line import Line, order
+from fedminimax.sites.wire import Letter, MalformedError, check_like, out_of, under
+
+MOST_GRADIENTS = 1 << 40
+
+
+class SiteTransport:
+    def __init__(self, desk: Desk, config: Config, partition: Partition, fewest: int, worker: Worker) -> None:
+        """`fewest` is the number of replies without which no phase can go on. `worker` has no rows."""
+        self._desk, self._config, self._fewest, self._worker = desk, config, fewest, worker
+        self._names, self._sizes = [partition.name(client) for client in range(len(partition))], partition.sizes
+        self._committed = [0] * len(partition)
+        self._staged: dict[int, int] = {}
+        # The round and the states of each checkpoint that is kept. The start needs none.
+        self._checkpoints: list[tuple[int, list[int]]] = [(0, self._committed)]
+        self._named: set[str] = set()
+
+    def deliver(self, request: Request, cohort: Indices) -> Iterator[Replies]:
+        # On an empty group, the algorithm shows what a reply must look like.
+        (blank,) = self._worker.answer(request, np.empty(0, np.int64))
+        wire = HALVES.get(self._config.reply_precision)
+        expected = under("vectors", {name: _a_row_of_nan(rows, wire) for name, rows in blank.vectors.items()})
+        expected |= under("buffers", {name: _a_row_of_nan(rows) for name, rows in blank.buffer_changes.items()})
+        clients = {self._names[client]: client for client in cohort.tolist()}
+        orders = dict(zip(clients, self._orders(request, list(clients.values())), strict=True))
+        title, read = f"round {request.round + 1} ({request.method})", partial(self._read, blank, expected, clients)
+        poll = self._desk.gather(Poll(title, orders, read, sum(tensor.nbytes for tensor in expected.values())))
+        if len(poll.answers) + len(poll.malformed) < min(self._fewest, len(cohort)):
+            why = next((f"{name} says: {shown(why, 400)}" for name, why in poll.refusals.items()), "Some are revoked.")
+            raise InputError(f"{title} needs {self._fewest} replies, and only {len(poll.answers)} can come. {why}")
+        self._named = poll.malformed
+        for name, client in clients.items():
+            if name in poll.answers:
+                yield poll.answers.pop(name)
+            elif name in poll.malformed:  # As a reply that is not finite, it is dropped, and counts against --tolerate.
+                yield self._replies(blank, client, expected, pb.Reply(reports=dict.fromkeys(blank.reports, math.nan)))
+
+    def reject(self, clients: Indices) -> None:
+        for client in clients.tolist():
+            self._staged.pop(client, None)
+            if self._names[client] not in self._named:
+                self._desk.journal.note(self._names[client], "is rejected", "its reply is not finite")
+
+    def commit(self, round: int) -> None:
+        self._committed = [self._staged.pop(client, state) for client, state in enumerate(self._committed)]
+
+    def saved(self, round: int) -> None:
+        self._checkpoints = [*self._checkpoints, (round, self._committed)][-KEPT:]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"states": self._committed, "earlier": self._checkpoints[-1]}
+
+    def load_state_dict(self, state: dict[str, Any], round: int) -> None:
+        self._committed = state["states"]
+        self._checkpoints = [state["earlier"], (round, self._committed)]
+
+    def _orders(self, request: Request, clients: Sequence[int]) -> Iterator[Letter[pb.Order]]:
+        arguments = {name: value for name, value in request.arguments.items() if isinstance(value, Tensor)}
+        tensors = under("arguments", arguments) | under("buffers", request.buffers)
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        scalars = {name: _scalar(value) for name, value in request.arguments.items() if not isinstance(value, Tensor)}
+        kept_round = self._checkpoints[0][0] if self._config.checkpoints else request.round
+        ask = pb.Ask(method=request.method, round=request.round, phase=request.phase, scalars=scalars)
+        for client in clients:
+            ask.state, ask.kept_round = self._staged.get(client, self._committed[client]), kept_round
+            ask.kept_states[:] = [self._committed[client], *(states[client] for _, states in self._checkpoints)]
+            yield order(tensors, ask=ask)
+
+    def _read(
+        self,
+        blank: Replies,
+        expected: dict[str, Tensor],
+        clients: dict[str, int],
+        line: Line,
+        answer: Letter[pb.Answer],
+    ) -> Replies:
+        reply, client = answer.message.reply, clients[line.name]
+        check_like(answer.tensors, expected)
+        if set(reply.reports) != set(blank.reports) or reply.gradients > MOST_GRADIENTS:
+            raise MalformedError("other reports than were expected")
+        if reply.remembers:
+            self._staged[client] = answer.message.number
+        if reply.forgot:
+            self._desk.journal.note(line.name, "has lost its state", "it starts from zero, which biases the variates")
+        self._sizes[client] = line.rows("train")  # Until now, a late site stood with the mean.
+        return self._replies(blank, client, dict(answer.tensors), reply)
+
+    def _replies(self, blank: Replies, client: int, tensors: dict[str, Tensor], reply: pb.Reply) -> Replies:
+        like = self._worker.store.blank
+        tensors = {name: tensor.to(like.device) for name, tensor in tensors.items()}
+        reports = {name: like.new_tensor([reply.reports[name]]) for name in blank.reports}
+        parts: dict[str, Any] = {"vectors": out_of("vectors", tensors), "buffer_changes": out_of("buffers", tensors)}
+        return replace(blank, clients=[client], reports=reports, gradients=reply.gradients, **parts)
+
+
+def _a_row_of_nan(rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    value = math.nan if rows.is_floating_point() else 0
+    return torch.tensor(value, dtype=dtype or rows.dtype).expand(1, *rows.shape[1:])
+
+
+def _scalar(value: int | float | None) -> pb.Scalar:
+    if value is None:
+        return pb.Scalar()
+    return pb.Scalar(whole=int(value)) if isinstance(value, int | np.integer) else pb.Scalar(real=value)

@@ -1,0 +1,131 @@
+"""Who may take part: the coordinator's folder of keys, and the file that each site gets."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fedminimax.errors import InputError, suggestion
+from fedminimax.files import write_atomically
+from fedminimax.sites import certificates
+from fedminimax.sites.addresses import USUAL_PORT, Address
+from fedminimax.sites.certificates import Identity
+
+FORMAT = 1
+REGISTER = "coordinator.json"
+NAME = re.compile(r"[^\W_]([\w .-]{0,58}[^\W_])?")
+MOST_SITES = 1000
+MOST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Invitation:
+    site: str
+    address: Address
+    authority: str
+    identity: Identity
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        fix = "Give the NAME.invitation file that the coordinator sent."
+        fields = _read(path, "invitation", fix)
+        try:
+            identity = Identity(fields["certificate"], fields["key"])
+            certificates.fingerprint(fields["authority"])
+            if NAME.fullmatch(fields["site"]) and certificates.is_whole(identity):
+                return cls(fields["site"], Address.read(fields["address"]), fields["authority"], identity)
+        except (KeyError, ValueError, TypeError, AttributeError):
+            pass
+        raise InputError(f"{path} is damaged. Copy it again, or ask for a new one.")
+
+    def write(self, path: Path) -> None:
+        fields = {"site": self.site, "address": str(self.address), "authority": self.authority}
+        _write(path, "invitation", fields | self.identity._asdict())
+
+
+@dataclass
+class Federation:
+    """The register in the coordinator's folder. A site is known by its certificate, whatever name it may claim."""
+
+    folder: Path
+    address: Address
+    authority: Identity
+    coordinator: Identity
+    # The fingerprint of each site's certificate, unless that was revoked.
+    sites: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / REGISTER
+        fields = _read(path, "federation", "Run `fedminimax invite NAME…` first, or name its folder with --federation.")
+        try:
+            identities = (Identity(*fields[name]) for name in ("authority", "coordinator"))
+            return cls(folder, Address.read(fields["address"]), next(identities), next(identities), {**fields["sites"]})
+        except (KeyError, ValueError, TypeError):
+            raise InputError(f"{path} is damaged. Restore it, or invite all sites anew in another folder.") from None
+
+    @classmethod
+    def read_or_found(cls, folder: Path) -> Self:
+        if (folder / REGISTER).exists():
+            return cls.read(folder)
+        authority = certificates.new_authority()
+        return cls(folder, Address("127.0.0.1", USUAL_PORT), authority, certificates.for_coordinator(authority), {})
+
+    def invite(self, names: Sequence[str]) -> list[Path]:
+        # Names that differ in case would share a file on some systems.
+        taken = [name.casefold() for name in (*self.sites, *names)]
+        for name in names:
+            if not NAME.fullmatch(name):
+                raise InputError(f"{name!r} cannot name a site. Use up to 60 letters and digits, with . _ - between.")
+            if taken.count(name.casefold()) > 1:
+                raise InputError(f"{name} is invited already. To replace its invitation, first give --revoke {name}.")
+        if len(taken) > MOST_SITES:
+            raise InputError(f"a federation has at most {MOST_SITES:,} sites. Invite fewer.")
+        for name in names:
+            identity = certificates.for_site(self.authority)
+            Invitation(name, self.address, self.authority.certificate, identity).write(self._file_of(name))
+            self.sites[name] = certificates.fingerprint(identity.certificate)
+        self._save()
+        return list(map(self._file_of, names))
+
+    def revoke(self, names: Sequence[str]) -> None:
+        for name in (name for name in names if name not in self.sites):
+            listed = ", ".join(self.sites) or "none"
+            raise InputError(f"{name!r} has no invitation.{suggestion(name, self.sites)} Invited: {listed}.")
+        self.sites = {name: mark for name, mark in self.sites.items() if name not in names}
+        self._save()
+        for name in names:
+            self._file_of(name).unlink(missing_ok=True)
+
+    def _file_of(self, name: str) -> Path:
+        return self.folder / f"{name}.invitation"
+
+    def _save(self) -> None:
+        fields = {"address": str(self.address), "authority": self.authority, "coordinator": self.coordinator}
+        _write(self.folder / REGISTER, "federation", fields | {"sites": self.sites})
+
+
+def _write(path: Path, kind: str, fields: dict[str, Any]) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        content = json.dumps({"fedminimax": kind, "format": FORMAT, **fields}, indent=2) + "\n"
+        write_atomically(path, content.encode(), private=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another --federation.") from None
+
+
+def _read(path: Path, kind: str, fix: str) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            fields = json.loads(file.read(MOST_BYTES))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. {fix}") from None
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict) or fields.get("fedminimax") != kind:
+        raise InputError(f"{path} is no {kind} file. {fix}")
+    if (version := fields.get("format")) != FORMAT:
+        raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade fedminimax.")
+    return fields

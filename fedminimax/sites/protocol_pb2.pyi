@@ -1,0 +1,363 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Agreement(_message.Message):
+    __slots__ = ["delivered", "dropped", "format", "founders", "kind", "plan", "study", "survey"]
+    class DeliveredEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class DroppedEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class FoundersEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Summary
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
+    DELIVERED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    FOUNDERS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    delivered: _containers.ScalarMap[str, int]
+    dropped: _containers.ScalarMap[str, str]
+    format: int
+    founders: _containers.MessageMap[str, Summary]
+    kind: str
+    plan: Plan
+    study: Study
+    survey: Survey
+    def __init__(self, format: _Optional[int] = ..., kind: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., founders: _Optional[_Mapping[str, Summary]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., delivered: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "summary"]
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    figures: Figures
+    goodbye: Goodbye
+    hello: Hello
+    layout: Layout
+    number: int
+    ready: Ready
+    refusal: Refusal
+    reply: Reply
+    summary: Summary
+    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+
+class Ask(_message.Message):
+    __slots__ = ["kept_round", "kept_states", "method", "phase", "round", "scalars", "state"]
+    class ScalarsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Scalar
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Scalar, _Mapping]] = ...) -> None: ...
+    KEPT_ROUND_FIELD_NUMBER: _ClassVar[int]
+    KEPT_STATES_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    kept_round: int
+    kept_states: _containers.RepeatedScalarFieldContainer[int]
+    method: str
+    phase: str
+    round: int
+    scalars: _containers.MessageMap[str, Scalar]
+    state: int
+    def __init__(self, method: _Optional[str] = ..., round: _Optional[int] = ..., phase: _Optional[str] = ..., scalars: _Optional[_Mapping[str, Scalar]] = ..., state: _Optional[int] = ..., kept_states: _Optional[_Iterable[int]] = ..., kept_round: _Optional[int] = ...) -> None: ...
+
+class Buckets(_message.Message):
+    __slots__ = ["negatives", "positives"]
+    class NegativesEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class PositivesEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    NEGATIVES_FIELD_NUMBER: _ClassVar[int]
+    POSITIVES_FIELD_NUMBER: _ClassVar[int]
+    negatives: _containers.ScalarMap[int, int]
+    positives: _containers.ScalarMap[int, int]
+    def __init__(self, positives: _Optional[_Mapping[int, int]] = ..., negatives: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ["categories", "kind", "missing", "moments", "name", "present", "unfit"]
+    class CategoriesEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    MOMENTS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
+    UNFIT_FIELD_NUMBER: _ClassVar[int]
+    categories: _containers.ScalarMap[str, int]
+    kind: str
+    missing: int
+    moments: _containers.RepeatedScalarFieldContainer[float]
+    name: str
+    present: int
+    unfit: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ["intercept", "positive", "slope", "threshold"]
+    INTERCEPT_FIELD_NUMBER: _ClassVar[int]
+    POSITIVE_FIELD_NUMBER: _ClassVar[int]
+    SLOPE_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    intercept: float
+    positive: _containers.RepeatedScalarFieldContainer[str]
+    slope: float
+    threshold: float
+    def __init__(self, positive: _Optional[_Iterable[str]] = ..., slope: _Optional[float] = ..., intercept: _Optional[float] = ..., threshold: _Optional[float] = ...) -> None: ...
+
+class Evaluate(_message.Message):
+    __slots__ = ["again", "round"]
+    AGAIN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    again: bool
+    round: int
+    def __init__(self, round: _Optional[int] = ..., again: bool = ...) -> None: ...
+
+class Feature(_message.Message):
+    __slots__ = ["flag_missing", "kind", "mean", "name", "scale", "values", "words_are_missing"]
+    FLAG_MISSING_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WORDS_ARE_MISSING_FIELD_NUMBER: _ClassVar[int]
+    flag_missing: bool
+    kind: str
+    mean: float
+    name: str
+    scale: float
+    values: _containers.RepeatedScalarFieldContainer[str]
+    words_are_missing: bool
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Figures(_message.Message):
+    __slots__ = ["metrics", "test", "validation"]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    TEST_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    metrics: _containers.RepeatedCompositeFieldContainer[Metric]
+    test: Buckets
+    validation: Buckets
+    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ...) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ["decision", "round"]
+    DECISION_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    decision: Decision
+    round: int
+    def __init__(self, round: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ["message_bytes", "piece", "tensors", "version"]
+    MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    message_bytes: int
+    piece: bytes
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    version: int
+    def __init__(self, piece: _Optional[bytes] = ..., version: _Optional[int] = ..., message_bytes: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ["kind"]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    def __init__(self, kind: _Optional[str] = ...) -> None: ...
+
+class Label(_message.Message):
+    __slots__ = ["name", "test", "train", "validation"]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TEST_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    test: int
+    train: int
+    validation: int
+    def __init__(self, name: _Optional[str] = ..., train: _Optional[int] = ..., validation: _Optional[int] = ..., test: _Optional[int] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ["has_header", "is_pixels", "names", "shape"]
+    HAS_HEADER_FIELD_NUMBER: _ClassVar[int]
+    IS_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    has_header: bool
+    is_pixels: bool
+    names: _containers.RepeatedScalarFieldContainer[str]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., has_header: bool = ..., shape: _Optional[_Iterable[int]] = ..., is_pixels: bool = ...) -> None: ...
+
+class Metric(_message.Message):
+    __slots__ = ["name", "value"]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    value: float
+    def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Order(_message.Message):
+    __slots__ = ["ask", "evaluate", "finish", "number", "plan", "study", "survey"]
+    ASK_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    ask: Ask
+    evaluate: Evaluate
+    finish: Finish
+    number: int
+    plan: Plan
+    study: Study
+    survey: Survey
+    def __init__(self, number: _Optional[int] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ["classes", "features", "label", "sites", "sizes"]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    classes: _containers.RepeatedCompositeFieldContainer[Label]
+    features: _containers.RepeatedCompositeFieldContainer[Feature]
+    label: str
+    sites: _containers.RepeatedScalarFieldContainer[str]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sites: _Optional[_Iterable[str]] = ..., sizes: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ["model"]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ["reason"]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ["forgot", "gradients", "remembers", "reports"]
+    class ReportsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    FORGOT_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    REMEMBERS_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    forgot: bool
+    gradients: int
+    remembers: bool
+    reports: _containers.ScalarMap[str, float]
+    def __init__(self, reports: _Optional[_Mapping[str, float]] = ..., gradients: _Optional[int] = ..., remembers: bool = ..., forgot: bool = ...) -> None: ...
+
+class Scalar(_message.Message):
+    __slots__ = ["real", "whole"]
+    REAL_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    real: float
+    whole: int
+    def __init__(self, whole: _Optional[int] = ..., real: _Optional[float] = ...) -> None: ...
+
+class Study(_message.Message):
+    __slots__ = ["given", "settings"]
+    class SettingsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    GIVEN_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    given: _containers.RepeatedScalarFieldContainer[str]
+    settings: _containers.ScalarMap[str, str]
+    def __init__(self, settings: _Optional[_Mapping[str, str]] = ..., given: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Summary(_message.Message):
+    __slots__ = ["columns", "labels"]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    labels: _containers.RepeatedCompositeFieldContainer[Label]
+    def __init__(self, labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ...) -> None: ...
+
+class Survey(_message.Message):
+    __slots__ = ["elsewhere", "layout"]
+    ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    elsewhere: _containers.RepeatedScalarFieldContainer[str]
+    layout: Layout
+    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., elsewhere: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ["dtype", "name", "shape"]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...

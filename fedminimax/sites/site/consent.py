@@ -1,0 +1,111 @@
+"""Which studies a site takes part in, and what it is told about them."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from fedminimax.config import Config, stored
+from fedminimax.config.settings import READING_SETTINGS, adapted
+from fedminimax.data.tables.summaries import FEWEST_SUMMED
+from fedminimax.data.tables.words import quoted, shown
+from fedminimax.errors import InputError, flag
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
+from fedminimax.sites.buckets import BUCKETS
+from fedminimax.sites.wire import MalformedError
+
+# Where the site's files are, and how they are written. These win over the study's.
+OWN = ("test_data", "data_dir", "cache_dir", "inception_weights", "device", *READING_SETTINGS)
+
+
+class RefusalError(InputError):
+    """Its message holds nothing of the site's data, so the coordinator may hear it."""
+
+
+def config_for(study: pb.Study, own: Config, kind: str) -> Config:
+    """The study's settings, if the site's own flags allow them."""
+    try:
+        settings: dict[str, Any] = {name: json.loads(value) for name, value in study.settings.items()}
+    except (ValueError, RecursionError):
+        raise MalformedError("settings that are no JSON") from None
+    for name in sorted(settings.keys() ^ {*terms.SHARED}):
+        raise RefusalError(f"only one end knows the setting {quoted(name)}. Install the same release at both.")
+    settings |= {name: _part(name, str(settings[name]), own) for name in terms.PARTS}
+    # Told where the header is, or how cells are parted, a site could take a row for its columns' names, and send it.
+    settings |= {"header": "none" if settings["header"] == "none" else "auto", "delimiter": "auto"}
+    missing = [*settings["missing"], *own.missing]
+    settings |= {name: getattr(own, name) for name in OWN if name in own.given} | {"missing": missing}
+    try:
+        config = adapted(Config(**settings, dataset=f"{kind}-at-sites"), given=frozenset(study.given))
+        terms.check_possible(config)
+    except InputError as error:
+        raise RefusalError(f"the study's settings do not work here: {shown(str(error), 400)}") from None
+    _check_privacy(config, own)
+    return config
+
+
+def disclosure(config: Config, is_table: bool) -> str:
+    """What will leave the site."""
+    once = "the shape of a sample"
+    if is_table:
+        once = (
+            "the columns' names and kinds; for each, its missing training cells, and their mean and deviation (of "
+            f"{FEWEST_SUMMED} or more values) or the categories that {config.fewest_rows} or more rows have, counted"
+        )
+    if config.dp == "example":
+        rounds = f"model updates with noise added here, within ε = {config.epsilon:g} and δ = {config.delta:g}"
+        caveat = "ε covers the updates alone: not what leaves once, and not the evaluations"
+        if config.privacy_seed:
+            caveat = "the study gives --privacy-seed, so the coordinator can take the noise off; " + caveat
+    else:
+        rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
+        caveat = "without --dp example, a coordinator can infer much about rows from their updates"
+    evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
+    if config.task == "gan":
+        evaluation = "the generator's scores against the training and validation images here"
+    parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
+    label = f"; the label is {config.label or 'the last column'}" * is_table
+    lines = {
+        "study": f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}{label}",
+        "leaves": "no row, and nothing of the model that is trained alone; but",
+        "  once": f"{once}; the labels, with their counts in each split",
+        "  rounds": rounds,
+        "  scores": f"every {config.eval_every:,} rounds, {evaluation}",
+        "beware": caveat,
+    }
+    return "\n".join(
+        textwrap.fill(shown(line, 1000), 120, initial_indent=f"{title:<9}", subsequent_indent=" " * 9)
+        for title, line in lines.items()
+    )
+
+
+def _part(name: str, wanted: str, own: Config) -> Any:
+    """Nothing that the coordinator names is imported or fetched, unless it is built in."""
+    mine = getattr(own, name) if name in own.given else None
+    if mine is None and wanted in terms.PARTS[name]:
+        return wanted
+    if mine is None:
+        raise RefusalError(
+            f"the study's {name} is {shown(wanted, 80)}, and a site runs only built-in parts or those that it names "
+            f"itself. Get that code, read it, and give it to join as {flag(name)}."
+        )
+    # The site's copy of a file may have any path and name.
+    if (":" in wanted, wanted.rpartition(":")[2]) != (":" in mine, mine.rpartition(":")[2]):
+        raise RefusalError(f"the study's {name} is {shown(wanted, 80)}, and the site's {flag(name)} is another.")
+    return mine
+
+
+def _check_privacy(config: Config, own: Config) -> None:
+    if config.fewest_rows < own.fewest_rows:
+        raise RefusalError(
+            f"the study asks for categories of {config.fewest_rows} rows, and the site names none of fewer than "
+            f"{own.fewest_rows}. Change --fewest-rows at either end."
+        )
+    if not own.epsilon:
+        return
+    if config.dp != "example" or config.epsilon > own.epsilon or config.delta > own.delta or config.privacy_seed:
+        raise RefusalError(
+            f"the site insists on --dp example within --epsilon {own.epsilon:g} and --delta {own.delta:g}, and with no "
+            "--privacy-seed. Change the study, or the site's flags."
+        )

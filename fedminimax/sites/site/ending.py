@@ -1,0 +1,108 @@
+"""A site's last steps: it keeps the final model, and compares it with one trained on its own rows alone."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from fedminimax.assembly import Parts, assemble_dealt
+from fedminimax.config import Config, threats
+from fedminimax.config.settings import adapted
+from fedminimax.data import Dataset, Partition
+from fedminimax.errors import DivergedError, OneClassError
+from fedminimax.job import Job
+from fedminimax.metrics.binary import Decision
+from fedminimax.runs.folder import FORMAT
+from fedminimax.runs.model_file import model_file
+from fedminimax.runs.summary import describe_report, table
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.common import figures_of, scored, two_classes
+from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.work import Work
+from fedminimax.sites.wire import check_like
+
+MODEL = "model.safetensors"
+
+
+def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mapping[str, Tensor]) -> None:
+    task = work.task
+    check_like(weights, {name: value for name, value in task.model.state_dict().items() if isinstance(value, Tensor)})
+    task.model.load_state_dict(weights, strict=False)
+    # A conditional generator draws its classes as all the sites together have them.
+    assert folder.agreement is not None
+    facts: dict[str, Any] = {
+        "round": finish.round,
+        "class_sizes": [each.train for each in folder.agreement.plan.classes],
+    }
+    if finish.HasField("decision"):
+        facts["decision"] = {name: getattr(finish.decision, name) for name in Decision._fields}
+        facts["decision"]["positive"] = list(finish.decision.positive)
+    folder.remove("report.json", "baselines.csv")
+    folder.write(MODEL, model_file(task, facts))
+    folder.note("running", round=finish.round, has_model=True)
+
+
+def conclude(work: Work, folder: SiteFolder, compare: bool) -> None:
+    """None of this leaves the site."""
+    metric, federated = _judge_final(work, folder)
+    if compare:
+        row = [folder.status["site"], federated, _alone(work, folder, metric)]
+        print(f"{metric} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([["client", "federated", "alone"], row])
+        folder.write("baselines.csv", text.getvalue().encode())
+    folder.note("finished")
+    print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
+
+
+@torch.no_grad()
+def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
+    """The main metric's name and value."""
+    task = work.task
+    with safe_open(folder.path / MODEL, "pt") as file:
+        facts = json.loads(file.metadata()["fedminimax"])
+        task.model.load_state_dict({name: file.get_tensor(name) for name in file.keys()}, strict=False)  # noqa: SIM118
+    task.model.eval()
+    if not (binary := two_classes(task)):
+        return next(iter(task.evaluate_all().metrics.items()))
+    fitted = facts.get("decision")
+    decision = Decision(*(fitted[name] for name in Decision._fields)) if fitted else binary.uncalibrated
+    test = figures_of(*scored(binary, task.dataset.test), decision)
+    report = {"format": FORMAT, "round": facts["round"], "test": test, "threshold": decision and decision.threshold}
+    report |= {"calibrated": bool(fitted), "clients": {}, "worst_client": None}
+    folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
+    print(describe_report(report))
+    return "auc", math.nan if test["auc"] is None else test["auc"]
+
+
+class Alone(Job):
+    def __init__(self, config: Config, dataset: Dataset, site: str) -> None:
+        super().__init__(config)
+        self._dataset = dataset
+        self._partition = replace(Partition.of_owners(np.zeros(len(dataset.train), np.int64)), names=np.array([site]))
+
+    def assemble(self, config: Config) -> Parts:
+        return assemble_dealt(config, self.communicator, self._dataset, self._partition)
+
+
+def _alone(work: Work, folder: SiteFolder, metric: str) -> float:
+    """NaN if no model can be trained alone, which is itself a finding."""
+    config = work.parts.config
+    # A site needs no noise against itself.
+    plain: dict[str, Any] = {"dp": "none", "clip": 0} if config.dp != "none" else {}
+    plain |= {"clients": 1, "clients_per_round": 1, "charts": False, "checkpoints": False, "overwrite": True}
+    config = adapted(config, out=str(folder.path / "alone"), **threats.PEACEFUL, **plain)
+    print("Training on this site's rows alone, for comparison.", flush=True)
+    try:
+        return Alone(config, work.dataset, folder.status["site"]).run(config, "alone").headline[metric]
+    except (OneClassError, DivergedError) as error:
+        print(f"alone: {'the site holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
+        return math.nan

@@ -1,0 +1,79 @@
+"""A site's folder. It is a run's folder, so `predict` and `export` work on it."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+
+from fedminimax.cluster.launches import Launch
+from fedminimax.config import Config
+from fedminimax.errors import InputError
+from fedminimax.files import writing_to
+from fedminimax.runs.finding import status_of
+from fedminimax.runs.folder import RunFolder
+from fedminimax.sites import agreement as agreed
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.wire import VERSION, Letter, bytes_of
+
+SENT = "sent.jsonl"
+
+
+class SiteFolder:
+    def __init__(self, own: Config, site: str) -> None:
+        self.path = Path(own.out or Path("runs", site)).absolute()
+        found = status_of(self.path)
+        if found and found.get("site") != site:
+            whose = f"the site {found['site']}" if "site" in found else "a run"
+            raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
+        self._run = RunFolder(own.replace(out=self.path), Launch())
+        self.write, self.write_config, self.remove = self._run.write, self._run.write_config, self._run.remove
+        self.status: dict[str, Any] = {name: found[name] for name in ("round", "data", "has_model") if name in found}
+        self.status["site"] = site
+        self.state = found.get("state", "running")
+        self.agreement = agreed.read_agreement(self.path)
+        if not found:
+            self.note("running")
+        with writing_to(self.path):
+            self._sent = (self.path / SENT).open("a", encoding="utf-8")
+
+    def note(self, state: str | BaseException, **status: Any) -> None:
+        self.status |= status
+        self._run.write_status(state, **self.status)
+
+    def bind(self, agreement: pb.Agreement, data: str) -> None:
+        """From now on the folder serves this study, on these rows, alone."""
+        if self.status.get("data", data) != data:
+            raise InputError(f"the rows have changed since {self.path} joined its study. Give the same file as then.")
+        self.agreement = agreement
+        self.write(agreed.FILE, agreed.as_json(agreement))
+        self.note("running", data=data)
+
+    def log(self, answer: Letter[pb.Answer], order: Letter[pb.Order] | None) -> None:
+        """Before it is sent: the message in full, and of its tensors the shapes and a checksum."""
+        entry: dict[str, Any] = {"format": VERSION, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
+        if order and order.kind in ("ask", "evaluate", "finish"):
+            entry["round"] = getattr(order.message, order.kind).round + (order.kind == "ask")
+        entry["bytes"] = answer.message.ByteSize() + sum(tensor.nbytes for tensor in answer.tensors.values())
+        entry |= json_format.MessageToDict(answer.message, preserving_proto_field_name=True)
+        if answer.tensors:
+            checksum = hashlib.sha256()
+            for tensor in answer.tensors.values():
+                checksum.update(bytes_of(tensor))
+            entry["tensors"] = {name: list(tensor.shape[1:]) for name, tensor in answer.tensors.items()}
+            entry["sha256"] = checksum.hexdigest()
+        with writing_to(self.path):
+            print(json.dumps(entry), file=self._sent, flush=True)
+
+    def add_metrics(self, row: dict[str, float]) -> None:
+        """It takes the place of any rows that a restarted coordinator has undone."""
+        path = self.path / "metrics.csv"
+        lines = path.read_text().splitlines()[1:] if path.exists() else []
+        kept = [line for line in lines if (round := line.partition(",")[0]).isdigit() and int(round) < row["round"]]
+        self.write(path.name, "\n".join([",".join(row), *kept, ",".join(map(str, row.values())), ""]).encode())
+
+    def close(self) -> None:
+        self._sent.close()
+        self._run.close()

@@ -1,0 +1,118 @@
+"""`fedminimax join`: connect, answer until the final model has come, and connect again whenever the line is lost."""
+
+import time
+from contextlib import closing, suppress
+
+from fedminimax.config import Config
+from fedminimax.data.tables.words import shown
+from fedminimax.errors import InputError, describe
+from fedminimax.randomness import exact_kernels
+from fedminimax.runs.progress import warn
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.invitations import Invitation
+from fedminimax.sites.site import ending
+from fedminimax.sites.site.connection import Connection
+from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.member import Member
+from fedminimax.sites.site.rows import kind_at_site
+from fedminimax.sites.wire import ClosedError, Letter, MalformedError
+
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.2, 5
+SECONDS_FOR_LAST_WORDS = 10
+# What is wrong with a file may quote its cells, so the coordinator hears only this.
+OWN_TROUBLE = "it has trouble with its data or its disk, and its own terminal says what"
+
+
+def join(invitation: Invitation, own: Config, compare: bool = True, dry_run: bool = False) -> None:
+    """`own` holds the site's flags. A dry run shows the study, and sends nothing of the data."""
+    kind = kind_at_site(own)
+    with closing(SiteFolder(own, invitation.site)) as folder:
+        member = Member(own, invitation.site, kind, folder)
+        visits = Visits(invitation, kind, member, folder, dry_run)
+        try:
+            if folder.agreement and folder.status.get("has_model") and folder.state != "finished" and not dry_run:
+                member.recall(folder.agreement)
+            else:
+                if folder.state == "finished":
+                    print(f"{folder.path} has its final model. Only a longer study will need this site again.")
+                with exact_kernels():
+                    visits.go_on()
+            if member.work:
+                ending.conclude(member.work, folder, compare)
+        except BaseException as error:
+            if folder.state != "finished" or member.work:
+                with suppress(InputError):
+                    folder.note(error)
+            if isinstance(error, KeyboardInterrupt):
+                print("Stopped. The same command goes on from here.", flush=True)
+            raise
+
+
+class Visits:
+    def __init__(self, invitation: Invitation, kind: str, member: Member, folder: SiteFolder, dry_run: bool) -> None:
+        self._invitation, self._member, self._folder, self._dry_run = invitation, member, folder, dry_run
+        self._hello = Letter(pb.Answer(hello=pb.Hello(kind=kind)))
+        self._is_connected: bool | None = None
+
+    def go_on(self) -> None:
+        address, pause = self._invitation.address, SHORTEST_PAUSE
+        while True:
+            try:
+                with Connection(self._invitation) as connection:
+                    return self._converse(connection)
+            except MalformedError as error:
+                raise InputError(
+                    f"the coordinator sent {shown(str(error), 300)}. Use the same release as it."
+                ) from None
+            except ClosedError:
+                if self._is_connected is not False:
+                    how = "Lost the connection to" if self._is_connected else "No coordinator answers yet at"
+                    print(f"{how} {address}. Trying on; Ctrl-C stops.", flush=True)
+                pause = SHORTEST_PAUSE if self._is_connected else min(1.5 * pause, LONGEST_PAUSE)
+                self._is_connected = False
+            time.sleep(pause)
+
+    def _converse(self, connection: Connection) -> None:
+        connection.send(self._hello)
+        order, member, has_refused = connection.receive(0), self._member, False
+        self._folder.log(self._hello, None)  # Only now is it known to have left.
+        self._is_connected = True
+        print(f"Connected to {self._invitation.address} as {self._invitation.site}.", flush=True)
+        if self._dry_run:
+            member.study(order.message.study)
+            return
+        while True:
+            try:
+                self._send(connection, self._answer(order), order)
+            except InputError as error:
+                reason = str(error) if isinstance(error, RefusalError) else OWN_TROUBLE
+                self._send(connection, Letter(pb.Answer(refusal=pb.Refusal(reason=reason))), order)
+                # A site whose ε is spent still evaluates, and gets the final model.
+                if order.kind != "ask" or not isinstance(error, RefusalError):
+                    connection.flush(SECONDS_FOR_LAST_WORDS)
+                    raise
+                if not has_refused:
+                    warn(str(error))
+                has_refused = True
+            if order.kind == "finish":
+                connection.flush(SECONDS_FOR_LAST_WORDS)
+                return
+            del order  # It may hold a large model.
+            order = connection.receive(member.work.most_tensor_bytes if member.work else 0)
+
+    def _answer(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
+        try:
+            return self._member.answer(order)
+        except (InputError, MalformedError):
+            raise
+        except Exception as error:
+            raise InputError(
+                f"the coordinator's {order.kind} fails here with {shown(describe(error), 300)}. Check that both ends "
+                "have the same code and release."
+            ) from error
+
+    def _send(self, connection: Connection, answer: Letter[pb.Answer], order: Letter[pb.Order]) -> None:
+        answer.message.number = order.message.number
+        self._folder.log(answer, order)
+        connection.send(answer)

@@ -1,0 +1,113 @@
+"""A site's answer to each order."""
+
+from fedminimax.config import Config
+from fedminimax.data.tables.words import shown
+from fedminimax.runs.progress import figures, warn
+from fedminimax.sites import agreement as agreed
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
+from fedminimax.sites.common import model_digest
+from fedminimax.sites.site import consent, ending
+from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.rows import SampleRows
+from fedminimax.sites.site.table_rows import TableRows
+from fedminimax.sites.site.work import Work
+from fedminimax.sites.wire import Letter, MalformedError
+
+
+class Member:
+    """Once it has taken a plan, it tells nothing under other settings: two summaries' difference could be a row."""
+
+    def __init__(self, own: Config, site: str, kind: str, folder: SiteFolder) -> None:
+        self._own, self._site, self._kind, self._folder = own, site, kind, folder
+        # What it has been told and has worked out so far.
+        self._draft = pb.Agreement()
+        self._config = own
+        self._rows: TableRows | SampleRows | None = None
+        self._summary: pb.Summary | None = None
+        self.work: Work | None = None
+
+    def answer(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
+        message = order.message
+        match order.kind:
+            case "study":
+                return Letter(pb.Answer(layout=self.study(message.study)))
+            case "survey" if self._rows:
+                return Letter(pb.Answer(summary=self._survey(self._rows, message.survey)))
+            case "plan" if self._rows and self._summary:
+                return Letter(pb.Answer(ready=pb.Ready(model=model_digest(self._plan(self._rows, message.plan).parts))))
+            case "ask" if self.work:
+                return self.work.reply(order)
+            case "evaluate" if self.work:
+                metrics, answer = self.work.figures(order.tensors)
+                if not message.evaluate.again:
+                    self._show(self.work, message.evaluate.round, metrics)
+                return Letter(pb.Answer(figures=answer))
+            case "finish" if self.work:
+                ending.keep_model(self.work, self._folder, message.finish, order.tensors)
+                return Letter(pb.Answer(goodbye=pb.Goodbye()))
+        raise MalformedError(f"{order.kind} out of turn")
+
+    def recall(self, agreement: pb.Agreement) -> None:
+        """Get to work with no coordinator."""
+        for body in ({"study": agreement.study}, {"survey": agreement.survey}, {"plan": agreement.plan}):
+            self.answer(Letter(pb.Order(**body)))  # type: ignore[arg-type]
+
+    def study(self, study: pb.Study) -> pb.Layout:
+        if not self._rows or study != self._draft.study:
+            config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
+            self._insist(not bound or terms.extended(bound.study, config) == study)
+            print(consent.disclosure(config, self._kind == "table"), flush=True)
+            self._rows = self._summary = self.work = None
+            self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
+            is_table = self._kind == "table"
+            self._rows = TableRows(config, self._own, self._site) if is_table else SampleRows(config, self._own)
+        return self._rows.layout
+
+    def _survey(self, rows: TableRows | SampleRows, survey: pb.Survey) -> pb.Summary:
+        self._insist(not self._folder.agreement or self._folder.agreement.survey == survey)
+        if not self._summary or survey != self._draft.survey:
+            self._summary = rows.summary(survey)
+            self._draft.survey.CopyFrom(survey)
+        return self._summary
+
+    def _plan(self, rows: TableRows | SampleRows, plan: pb.Plan) -> Work:
+        folder, draft = self._folder, self._draft
+        self._insist(not folder.agreement or folder.agreement.plan == plan)
+        if self.work:
+            return self.work
+        self._check(plan)
+        draft.plan.CopyFrom(plan)
+        dataset = rows.dataset(tuple(each.name for each in plan.classes), agreed.encoding_of(draft, self._config))
+        folder.bind(draft, dataset.digest())
+        self.work = Work(draft, self._config, self._own, self._site, dataset, folder.path)
+        folder.write_config(self.work.parts.stored_settings())
+        for warning in dataset.warnings:
+            warn(warning)
+        sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
+        print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
+        print(f"{'task':<8} {shown(self.work.task.summary, 200)}\n{'out':<8} {folder.path}", flush=True)
+        return self.work
+
+    def _check(self, plan: pb.Plan) -> None:
+        assert self._summary is not None
+        told = {column.name for column in self._summary.columns}
+        rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
+        has_us = self._site in plan.sites and len(plan.sites) == len(plan.sizes) and all(plan.sizes)
+        if not (has_us and 0 < rows <= agreed.MOST_ROWS and all(each.name in told for each in plan.features)):
+            raise MalformedError("a plan that does not fit this site")
+
+    def _insist(self, is_same: bool) -> None:
+        if not is_same:
+            raise RefusalError(
+                "the site's folder belongs to a study with other settings or sites. Have the coordinator go on with "
+                "that one, or give join another --out for the new one."
+            )
+
+    def _show(self, work: Work, round: int, metrics: dict[str, float]) -> None:
+        metrics = metrics | ({"epsilon": work.allowance.spent()} if work.allowance else {})
+        rounds = self._config.rounds
+        print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
+        self._folder.add_metrics({"round": round, **metrics})
+        self._folder.note("running", round=round, has_model=False)

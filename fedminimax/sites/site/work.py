@@ -1,0 +1,117 @@
+"""A site at work: a `Worker` over its own rows."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from fedminimax.algorithms import Algorithm
+from fedminimax.assembly import assemble_dealt
+from fedminimax.communication import connect
+from fedminimax.config import Config
+from fedminimax.data import Dataset
+from fedminimax.data.tables.words import quoted
+from fedminimax.digest import digest
+from fedminimax.federation.game import HALVES
+from fedminimax.federation.messages import Argument, Request
+from fedminimax.runs.progress import warn
+from fedminimax.sites import agreement as agreed
+from fedminimax.sites import buckets
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.common import scored, two_classes
+from fedminimax.sites.site.allowance import Allowance, Computed
+from fedminimax.sites.site.shelf import Shelf
+from fedminimax.sites.wire import Letter, MalformedError, check_like, out_of, under
+
+# A request may hold as many bytes as this many copies of the model.
+MOST_COPIES = 16
+STATE = "state"
+
+
+class Work:
+    def __init__(
+        self, agreement: pb.Agreement, config: Config, own: Config, site: str, dataset: Dataset, folder: Path
+    ) -> None:
+        self._client, rows = list(agreement.plan.sites).index(site), len(dataset.train)
+        config, partition = agreed.dealt(agreement, config)
+        partition = replace(partition, rows=np.arange(rows), starts=np.zeros_like(partition.sizes))
+        partition.sizes[self._client] = rows
+        communicator = connect(config.device)
+        # Built on the stand-in, the task has the pooled positive share. Then it gets the site's own rows.
+        self.parts = assemble_dealt(config, communicator, agreed.StandIn.of(agreement, config), partition)
+        self.task, self._game, budget = self.parts.task, self.parts.engine.game, self.parts.worker.budget
+        self.dataset, self.task.dataset = dataset, dataset.to(communicator.device)
+        self.task.prepare(communicator)
+        self.allowance = budget and Allowance(folder, config, own, budget, self._client, rows)
+        self._states = Shelf(folder / "states")
+        z, self._buffers = self._game.read()
+        weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
+        self.most_tensor_bytes = MOST_COPIES * (z.nbytes + sum(weight.nbytes for weight in weights))
+
+    def reply(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
+        ask, blank = order.message.ask, self.parts.worker.store.blank
+        request, stored = self._request(ask, order.tensors), self._states.read(_name(ask.state)) if ask.state else None
+        if forgot := bool(ask.state and not stored):
+            warn("the site's state from the last round is gone, so it starts from zero. Was --out changed?")
+        state = stored[STATE].to(blank.device) if stored else blank
+        compute = partial(self._compute, request, state)
+        computed = self.allowance.release(ask, _digest(request, state), compute) if self.allowance else compute()
+        tensors = dict(computed.tensors)
+        if remembers := STATE in tensors:
+            self._states.write(_name(order.message.number), {STATE: tensors.pop(STATE)})
+            self._states.keep_only([*map(_name, (order.message.number, ask.state, *ask.kept_states))])
+        reply = pb.Reply(reports=computed.reports, gradients=computed.gradients, remembers=remembers, forgot=forgot)
+        return Letter(pb.Answer(reply=reply), tensors)
+
+    def figures(self, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
+        like = self.parts.worker.store.blank.new_empty(()).expand(self._game.size)
+        check_like(model, {"z": like, **under("buffers", self._buffers)})
+        self._game.write(model["z"], out_of("buffers", model))
+        for network in self._game.networks.values():
+            network.eval()
+        evaluation, data = self.task.evaluate_all(), self.task.dataset
+        figures = pb.Figures()
+        for name, value in evaluation.metrics.items():
+            figures.metrics.add(name=name, value=None if name in evaluation.undefined else value)
+        if binary := two_classes(self.task):
+            figures.test.CopyFrom(buckets.counted(*scored(binary, data.test)))
+            if data.validation:
+                figures.validation.CopyFrom(buckets.counted(*scored(binary, data.validation)))
+        return evaluation.metrics, figures
+
+    def _request(self, ask: pb.Ask, tensors: Mapping[str, Tensor]) -> Request:
+        is_own = ask.method == Algorithm.survey.__name__ or not hasattr(Algorithm, ask.method)
+        if not (is_own and inspect.isfunction(getattr(type(self.parts.algorithm), ask.method, None))):
+            raise MalformedError(f"a request for {quoted(ask.method)}, which is no client method of the algorithm")
+        tensors = {name: tensor.to(self.task.device) for name, tensor in tensors.items()}
+        check_like(buffers := out_of("buffers", tensors), self._buffers)
+        arguments: dict[str, Argument] = {**out_of("arguments", tensors)}
+        for name, scalar in ask.scalars.items():
+            arguments[name] = getattr(scalar, kind) if (kind := scalar.WhichOneof("value")) else None
+        return Request(ask.method, ask.round, ask.phase, arguments, buffers)
+
+    def _compute(self, request: Request, state: Tensor) -> Computed:
+        worker, wire = self.parts.worker, HALVES.get(self.parts.config.reply_precision)
+        worker.store.stage(self._client, state)
+        (replies,) = worker.answer(request, np.array([self._client]))
+        tensors = under("vectors", {name: rows.to(wire or rows.dtype) for name, rows in replies.vectors.items()})
+        tensors |= under("buffers", replies.buffer_changes)
+        if (renewed := worker.store.unstage(self._client)) is not state:
+            tensors[STATE] = renewed
+        reports = {name: value.item() for name, value in replies.reports.items()}
+        return Computed(tensors, replies.gradients, reports, replies.releases)
+
+
+def _name(number: int) -> str:
+    return f"{number:016x}"
+
+
+def _digest(request: Request, state: Tensor) -> str:
+    parts: list[Tensor | str] = [repr((request.method, request.round, request.phase))]
+    for name, value in (*sorted(request.arguments.items()), *sorted(request.buffers.items()), (STATE, state)):
+        parts += [name, value] if isinstance(value, Tensor) else [name, repr(value)]
+    return digest(*parts)

@@ -1,0 +1,131 @@
+"""Messages and their tensors as a stream of frames. What arrives is measured before any room is made for it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from google.protobuf.message import DecodeError, Message
+from torch import Tensor
+
+from fedminimax.sites import protocol_pb2 as pb
+
+VERSION = 1
+SERVICE, METHOD = "fedminimax.sites.Coordinator", "Join"
+PIECE_BYTES = 1 << 20
+MOST_FRAME_BYTES = 2 << 20
+MOST_MESSAGE_BYTES = 16 << 20
+MOST_DIMENSIONS = 8
+_TYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _TYPES}
+# A silent peer is pinged after ten seconds, and given up twenty later. The pings also keep a firewall's entry alive.
+CONNECTION_OPTIONS = [
+    ("grpc.max_receive_message_length", MOST_FRAME_BYTES),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+]
+
+M = TypeVar("M", pb.Order, pb.Answer)
+Decodable = TypeVar("Decodable", bound=Message)
+
+
+class MalformedError(Exception):
+    """A peer sent what the protocol does not allow. The message says what, as in "a reply of the wrong shape"."""
+
+
+class ClosedError(Exception):
+    """The connection has ended."""
+
+
+@dataclass(frozen=True)
+class Letter(Generic[M]):
+    message: M
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        return self.message.WhichOneof("body") or "nothing"
+
+
+def frames(letter: Letter[M]) -> Iterator[bytes]:
+    message = letter.message.SerializeToString()
+    tensors = [
+        pb.Tensor(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape)
+        for name, tensor in letter.tensors.items()
+    ]
+    frame, pieces, room = pb.Frame(version=VERSION, message_bytes=len(message), tensors=tensors), [], PIECE_BYTES
+    for rest in (memoryview(message), *map(bytes_of, letter.tensors.values())):
+        while len(rest) > room:
+            frame.piece = b"".join([*pieces, rest[:room]])
+            yield frame.SerializeToString()
+            frame, pieces, rest, room = pb.Frame(), [], rest[room:], PIECE_BYTES
+        pieces.append(rest)
+        room -= len(rest)
+    frame.piece = b"".join(pieces)
+    yield frame.SerializeToString()
+
+
+def receive(incoming: Iterator[bytes], kind: type[M], most_tensor_bytes: int) -> Letter[M]:
+    first = _next(incoming)
+    if first.version != VERSION:
+        raise MalformedError(f"protocol version {first.version}, where this release speaks {VERSION}")
+    if any(each.dtype not in DTYPES or len(each.shape) > MOST_DIMENSIONS for each in first.tensors):
+        raise MalformedError("a tensor of an unknown type")
+    # An empty dimension must not hide the size of the others.
+    size = sum(math.prod(filter(None, each.shape)) * DTYPES[each.dtype].itemsize for each in first.tensors)
+    if first.message_bytes > MOST_MESSAGE_BYTES or size > most_tensor_bytes:
+        raise MalformedError(f"an oversized message, of {first.message_bytes + size:,} bytes")
+    message = bytearray(first.message_bytes)
+    tensors = {each.name: torch.empty(tuple(each.shape), dtype=DTYPES[each.dtype]) for each in first.tensors}
+    piece = memoryview(first.piece)
+    for room in (memoryview(message), *map(bytes_of, tensors.values())):
+        while len(room) > len(piece):
+            room[: len(piece)] = piece
+            room, piece = room[len(piece) :], memoryview(_next(incoming).piece)
+            if not piece:
+                raise MalformedError("an empty frame")
+        room[:], piece = piece[: len(room)], piece[len(room) :]
+    if piece or len(tensors) < len(first.tensors):
+        raise MalformedError("a message that is not as its first frame says")
+    return Letter(_decoded(kind, bytes(message)), tensors)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    if not tensor.numel():
+        return memoryview(bytearray())
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def out_of(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+
+
+def check_like(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    if set(tensors) != set(expected):
+        raise MalformedError("other tensors than were expected")
+    for name, like in expected.items():
+        if (tensors[name].shape, tensors[name].dtype) != (like.shape, like.dtype):
+            got, wanted = (f"{each.dtype} of shape {tuple(each.shape)}" for each in (tensors[name], like))
+            raise MalformedError(f"{name} as {got}, and not {wanted}")
+
+
+def _next(incoming: Iterator[bytes]) -> pb.Frame:
+    if (frame := next(incoming, None)) is None:
+        raise ClosedError
+    return _decoded(pb.Frame, frame)
+
+
+def _decoded(kind: type[Decodable], content: bytes) -> Decodable:
+    try:
+        return kind.FromString(content)
+    except DecodeError:
+        raise MalformedError("a message that cannot be decoded") from None
