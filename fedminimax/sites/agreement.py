@@ -89,19 +89,24 @@ def encoding_of(agreement: pb.Agreement, config: Config) -> Encoding | None:
     return table | {"columns": list(map(_column, plan.features))}
 
 
-def dealt(agreement: pb.Agreement, config: Config) -> tuple[Config, Partition]:
-    """The settings for these sites, and which of the stand-in's rows each holds. A late site has only a size."""
-    plan, count = agreement.plan, len(agreement.plan.sites)
-    held = np.zeros((count, len(plan.classes)), np.int64)
+def settings_of(agreement: pb.Agreement, config: Config) -> Config:
+    """`config`, adapted to these sites."""
+    count = len(agreement.plan.sites)
+    cohort = {"clients": count, "clients_per_round": min(config.clients_per_round, count)}
+    return adapted(config, dataset=f"{agreement.kind}-at-sites", partition="natural", **cohort)
+
+
+def partition_of(agreement: pb.Agreement) -> Partition:
+    """Which of the stand-in's rows each site holds. One that was not there at the start has none, but the mean size."""
+    sites = list(agreement.plan.sites)
+    held = np.zeros((len(sites), len(agreement.plan.classes)), np.int64)
     for name, summary in agreement.founders.items():
-        held[list(plan.sites).index(name)] = [label.train for label in summary.labels]
+        held[sites.index(name)] = [label.train for label in summary.labels]
     # The stand-in's rows are in the order of their classes.
-    owners = np.repeat(np.tile(np.arange(count), len(plan.classes)), held.T.flatten())
-    starts = np.where(held.any(1), held.sum(1).cumsum() - held.sum(1), len(owners))
-    partition = Partition(np.argsort(owners, kind="stable"), starts, np.array(plan.sizes, np.int64))
-    settings = {"clients": count, "clients_per_round": min(config.clients_per_round, count)}
-    config = adapted(config, dataset=f"{agreement.kind}-at-sites", partition="natural", **settings)
-    return config, replace(partition, names=np.array(plan.sites))
+    owners, sizes = np.repeat(np.tile(np.arange(len(sites)), held.shape[1]), held.T.flatten()), held.sum(1)
+    starts = np.where(sizes, sizes.cumsum() - sizes, len(owners))
+    sizes = np.where(sizes, sizes, len(owners) // len(agreement.founders))
+    return Partition(np.argsort(owners, kind="stable"), starts, sizes, np.array(sites))
 
 
 def _column(feature: pb.Feature) -> Encoding:

@@ -269,18 +269,16 @@ class Order(_message.Message):
     def __init__(self, number: _Optional[int] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ["classes", "features", "label", "sites", "sizes"]
+    __slots__ = ["classes", "features", "label", "sites"]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
-    SIZES_FIELD_NUMBER: _ClassVar[int]
     classes: _containers.RepeatedCompositeFieldContainer[Label]
     features: _containers.RepeatedCompositeFieldContainer[Feature]
     label: str
     sites: _containers.RepeatedScalarFieldContainer[str]
-    sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sites: _Optional[_Iterable[str]] = ..., sizes: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ...) -> None: ...
+    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ["model"]

@@ -57,7 +57,8 @@ def frames(letter: Letter[M]) -> Iterator[bytes]:
         pb.Tensor(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape)
         for name, tensor in letter.tensors.items()
     ]
-    frame, pieces, room = pb.Frame(version=VERSION, message_bytes=len(message), tensors=tensors), [], PIECE_BYTES
+    frame, room = pb.Frame(version=VERSION, message_bytes=len(message), tensors=tensors), PIECE_BYTES
+    pieces: list[memoryview] = []
     for rest in (memoryview(message), *map(bytes_of, letter.tensors.values())):
         while len(rest) > room:
             frame.piece = b"".join([*pieces, rest[:room]])
@@ -80,7 +81,7 @@ def receive(incoming: Iterator[bytes], kind: type[M], most_tensor_bytes: int) ->
     if first.message_bytes > MOST_MESSAGE_BYTES or size > most_tensor_bytes:
         raise MalformedError(f"an oversized message, of {first.message_bytes + size:,} bytes")
     message = bytearray(first.message_bytes)
-    tensors = {each.name: torch.empty(tuple(each.shape), dtype=DTYPES[each.dtype]) for each in first.tensors}
+    tensors: dict[str, Tensor] = {t.name: torch.empty(tuple(t.shape), dtype=DTYPES[t.dtype]) for t in first.tensors}
     piece = memoryview(first.piece)
     for room in (memoryview(message), *map(bytes_of, tensors.values())):
         while len(room) > len(piece):

@@ -41,7 +41,7 @@ class Coordination(Job):
 
     def assemble(self, config: Config) -> Parts:
         check_counts(config, len(self.agreement.plan.sites), self.desk.hub.rules.quorum)
-        config, partition = agreed.dealt(self.agreement, config)
+        config, partition = agreed.settings_of(self.agreement, config), agreed.partition_of(self.agreement)
         fewest = self.desk.hub.rules.quorum or fewest_replies(config)
 
         def connect(worker: Worker) -> SiteTransport:

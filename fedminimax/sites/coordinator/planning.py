@@ -32,9 +32,7 @@ def with_plan(
     for name, summary in summaries.items():
         agreement.founders[name].labels.extend(_by_class(summary.labels, classes, is_table))
     plan.classes.extend(_by_class([label for each in summaries.values() for label in each.labels], classes, is_table))
-    sizes = {name: sum(label.train for label in summary.labels) for name, summary in summaries.items()}
     plan.sites.extend(sorted({*invited, *summaries}))
-    plan.sizes.extend(sizes.get(name, sum(sizes.values()) // len(sizes)) for name in plan.sites)
     return agreement
 
 

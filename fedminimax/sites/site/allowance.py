@@ -38,8 +38,8 @@ class Allowance:
     def __init__(self, folder: Path, config: Config, own: Config, budget: Budget, client: int, rows: int) -> None:
         self._path, self._config, self._budget = folder / FILE, config, budget
         self._replies = Shelf(folder / "replies")
-        fresh = {"format": FORMAT, "epsilon": config.epsilon, "multipliers": budget.multipliers, "counts": {}}
-        self._account: dict[str, Any] = self._read() or fresh | {"replies": {}, "latest": [-1, []]}
+        fresh: dict[str, Any] = {"format": FORMAT, "epsilon": config.epsilon, "multipliers": budget.multipliers}
+        self._account = self._read() or fresh | {"counts": {}, "replies": {}, "latest": [-1, []]}
         # The limit is the one with which the site joined, and only the site can raise it.
         self._account["epsilon"] = self._limit = own.epsilon or self._account["epsilon"]
         if config.epsilon > self._limit:

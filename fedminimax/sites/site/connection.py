@@ -17,7 +17,7 @@ from fedminimax.sites.wire import ClosedError, Letter
 
 REFUSALS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
 # How gRPC words a certificate that the invitation's authority did not sign, or not for a coordinator.
-UNVERIFIED = ("certificate_verify_failed", "verification check failed", "hostname verification")
+UNVERIFIED = ("certificate", "verification check failed")
 
 
 class Connection:
@@ -65,7 +65,7 @@ class Connection:
                     f"what answers at {self._address} is not the coordinator that made this invitation. Check the "
                     "address and this machine's clock, or ask for a new invitation."
                 ) from None
-            raise ClosedError(details) from None
+            raise ClosedError(shown(details.rpartition(": ")[2], 80)) from None
 
     def flush(self, seconds: float) -> None:
         """Let the last answer arrive before the connection is closed."""

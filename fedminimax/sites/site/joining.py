@@ -65,10 +65,11 @@ class Visits:
                 raise InputError(
                     f"the coordinator sent {shown(str(error), 300)}. Use the same release as it."
                 ) from None
-            except ClosedError:
+            except ClosedError as error:
                 if self._is_connected is not False:
                     how = "Lost the connection to" if self._is_connected else "No coordinator answers yet at"
-                    print(f"{how} {address}. Trying on; Ctrl-C stops.", flush=True)
+                    why = f" ({error})" * bool(str(error))
+                    print(f"{how} {address}{why}. Trying on; Ctrl-C stops.", flush=True)
                 pause = SHORTEST_PAUSE if self._is_connected else min(1.5 * pause, LONGEST_PAUSE)
                 self._is_connected = False
             time.sleep(pause)

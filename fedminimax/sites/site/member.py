@@ -51,8 +51,12 @@ class Member:
 
     def recall(self, agreement: pb.Agreement) -> None:
         """Get to work with no coordinator."""
-        for body in ({"study": agreement.study}, {"survey": agreement.survey}, {"plan": agreement.plan}):
-            self.answer(Letter(pb.Order(**body)))  # type: ignore[arg-type]
+        for order in (
+            pb.Order(study=agreement.study),
+            pb.Order(survey=agreement.survey),
+            pb.Order(plan=agreement.plan),
+        ):
+            self.answer(Letter(order))
 
     def study(self, study: pb.Study) -> pb.Layout:
         if not self._rows or study != self._draft.study:
@@ -94,8 +98,8 @@ class Member:
         assert self._summary is not None
         told = {column.name for column in self._summary.columns}
         rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
-        has_us = self._site in plan.sites and len(plan.sites) == len(plan.sizes) and all(plan.sizes)
-        if not (has_us and 0 < rows <= agreed.MOST_ROWS and all(each.name in told for each in plan.features)):
+        is_told = all(each.name in told for each in plan.features)
+        if not (self._site in plan.sites and 0 < rows <= agreed.MOST_ROWS and is_told):
             raise MalformedError("a plan that does not fit this site")
 
     def _insist(self, is_same: bool) -> None:

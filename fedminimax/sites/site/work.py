@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.assembly import assemble_dealt
 from fedminimax.communication import connect
 from fedminimax.config import Config
-from fedminimax.data import Dataset
+from fedminimax.data import Dataset, Partition
 from fedminimax.data.tables.words import quoted
 from fedminimax.digest import digest
 from fedminimax.federation.game import HALVES
@@ -37,9 +36,9 @@ class Work:
         self, agreement: pb.Agreement, config: Config, own: Config, site: str, dataset: Dataset, folder: Path
     ) -> None:
         self._client, rows = list(agreement.plan.sites).index(site), len(dataset.train)
-        config, partition = agreed.dealt(agreement, config)
-        partition = replace(partition, rows=np.arange(rows), starts=np.zeros_like(partition.sizes))
-        partition.sizes[self._client] = rows
+        config = agreed.settings_of(agreement, config)
+        # As far as this site knows, every client holds its rows.
+        partition = Partition(np.arange(rows), np.zeros(config.clients, np.int64), np.full(config.clients, rows))
         communicator = connect(config.device)
         # Built on the stand-in, the task has the pooled positive share. Then it gets the site's own rows.
         self.parts = assemble_dealt(config, communicator, agreed.StandIn.of(agreement, config), partition)

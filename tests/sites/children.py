@@ -1,0 +1,126 @@
+"""What runs in the processes that the tests fork: the program itself, and changes that make a site misbehave."""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from fedminimax.cli import main
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import wire
+from fedminimax.sites.site.connection import Connection
+from fedminimax.sites.site.work import Work
+from fedminimax.sites.wire import Letter
+
+NETWORK_NAMESPACE = 0x40000000
+
+
+def run(words, log, environment, namespace, changes):
+    os.environ.clear()
+    os.environ.update({name: value for name, value in environment.items() if "proxy" not in name.lower()})
+    with Path(log).open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    if namespace:
+        with Path("/run/netns", namespace).open() as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), NETWORK_NAMESPACE) == 0
+    for change in changes:
+        change()
+    sys.exit(main(words))
+
+
+def _around_replies(wrapper):
+    reply = Work.reply
+    Work.reply = lambda self, order: wrapper(order.message.ask.round, lambda: reply(self, order))
+
+
+def holding():
+    """The site stops before the round that the file `hold` names, for as long as it names it, and says so."""
+
+    def hold(round, reply):
+        while round >= int(Path("hold").read_text() or 0):
+            Path(f"held-at-{round}").touch()
+            time.sleep(0.02)
+        return reply()
+
+    _around_replies(hold)
+
+
+def quick_to_give_up():
+    times = ("keepalive_time_ms", "keepalive_timeout_ms", "ping_timeout_ms")
+    wire.CONNECTION_OPTIONS[:] = [
+        (name, 2000 if name.endswith(times) else 500 if "min_ping" in name else value)
+        for name, value in wire.CONNECTION_OPTIONS
+    ]
+
+
+def tapped():
+    """Every byte that the site gives to gRPC also goes to the file `tap`."""
+    send = Connection.send_frames
+
+    def tap(self, frames):
+        frames = list(frames)
+        with Path("tap").open("ab") as file:
+            file.writelines(frames)
+        send(self, iter(frames))
+
+    Connection.send_frames = tap
+
+
+def rogue():
+    """No reply is right: a wrong shape, a wrong type, a stale one before NaN, and from round 3 on an oversized one."""
+    send, rounds, numbers = Connection.send, [], []
+
+    def note(round, reply):
+        rounds.append(round)
+        return reply()
+
+    def spoil(self, answer):
+        if answer.kind != "reply" or not answer.tensors:
+            return send(self, answer)
+        update = answer.tensors["vectors/update"]
+        if rounds[-1] == 2:
+            stale = pb.Answer(number=numbers[-1], reply=answer.message.reply)
+            send(self, Letter(stale, {"vectors/update": update + 100}))
+        numbers.append(answer.message.number)
+        spoilt = [update[:, 1:], update.int(), update * torch.nan, update.repeat(1, 2000)][min(3, rounds[-1])]
+        return send(self, Letter(answer.message, {"vectors/update": spoilt}))
+
+    _around_replies(note)
+    Connection.send = spoil
+
+
+def poisoning():
+    def flip(round, reply):
+        answer = reply()
+        return Letter(answer.message, {name: -1000 * tensor for name, tensor in answer.tensors.items()})
+
+    _around_replies(flip)
+
+
+def knock(address, invitation):
+    """Ends the process with 0 if the coordinator sends nothing to any client without a certificate of its own."""
+    import grpc
+
+    from fedminimax.sites import certificates
+    from fedminimax.sites.invitations import Invitation
+
+    authority = Invitation.read(Path(invitation)).authority.encode()
+    certificate, key = (text.encode() for text in certificates.for_site(certificates.new_authority()))
+    options = [("grpc.ssl_target_name_override", certificates.COORDINATOR)]
+    channels = {
+        "plaintext": grpc.insecure_channel(address),
+        "no certificate": grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), options),
+        "uninvited": grpc.secure_channel(address, grpc.ssl_channel_credentials(authority, key, certificate), options),
+    }
+    for name, channel in channels.items():
+        hello = wire.frames(Letter(pb.Answer(hello=pb.Hello(kind="table"))))
+        try:
+            next(channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(hello, timeout=120))
+            sys.exit(f"{name} got in")
+        except grpc.RpcError as error:
+            print(name, error.code().name)
+    sys.exit(0)

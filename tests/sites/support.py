@@ -1,0 +1,102 @@
+import importlib
+import multiprocessing
+import os
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from fedminimax.cli import main
+from tests.support import wait_until
+
+# A fork finds its code by name, and there `tests` may be another package's.
+sys.path.append(str(Path(__file__).parent))
+children = importlib.import_module("children")
+# Each program is a fork of one process that has done the imports, which take far longer than a test's run.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        "fedminimax.sites.coordinator.serving",
+        "fedminimax.sites.site.joining",
+        "fedminimax.runs.folder_recorder",
+        "dp_accounting",
+    ]
+)
+NAMES = ("east", "north", "west")
+
+
+class Programs:
+    """Each is known by a name, which is also that of its log."""
+
+    def __init__(self):
+        self.running = {}
+        self.address = ""
+
+    def start(self, name, *words, namespace="", changes=()):
+        Path(f"{name}.log").touch()
+        arguments = (list(map(str, words)), f"{name}.log", dict(os.environ), namespace, changes)
+        self.running[name] = FORKS.Process(target=children.run, args=arguments)
+        self.running[name].start()
+
+    def serve(self, *words, listen="127.0.0.1:0", out="run", **options):
+        Path("serve.log").write_text("")
+        self.start("serve", "serve", "--listen", listen, "--out", out, "--charts", "false", *words, **options)
+        self.address = self.wait_for("serve", r"Listening on (\S+)\.")[1]
+
+    def join(self, site, *words, file=None, address=None, compare=False, **options):
+        data = ["--dataset", file or f"data/{site}.csv", "--baselines", compare]
+        invitation = f"federation/{site}.invitation"
+        self.start(site, "join", invitation, "--address", address or self.address, *data, *words, **options)
+
+    def wait_for(self, name, pattern):
+        wait_until(lambda: not self.running[name].is_alive() or re.search(pattern, log(name)))
+        found = re.search(pattern, log(name))
+        assert found, log(name)
+        return found
+
+    def status(self, name):
+        process = self.running[name]
+        process.join(240)
+        assert process.exitcode is not None, log(name) + log("serve")
+        return self.running.pop(name).exitcode
+
+    def finish(self):
+        for name in list(self.running):
+            assert self.status(name) == 0, log(name)
+
+    def kill(self, name):
+        self.running[name].kill()
+        self.running.pop(name).join()
+
+    def kill_all(self):
+        for name in list(self.running):
+            self.kill(name)
+
+
+def log(name):
+    return Path(f"{name}.log").read_text()
+
+
+def invite(*names):
+    assert main(["invite", *names]) == 0
+
+
+def write_sites(names=NAMES):
+    """Synthetic patients. Each site has a ward of its own that is rare, and all share one that is rare at each."""
+    Path("data").mkdir()
+    for number, site in enumerate(names):
+        rng, rows = np.random.default_rng(number), 120 + 40 * number
+        age, dose = rng.normal(50 + 5 * number, 10, rows).round(6), rng.gamma(2, 2, rows).round(6)
+        wards = rng.choice(["surgery", "cardiology", f"{site} wing"], rows).astype(object)
+        wards[:8] = [f"rare-{site}"] * 4 + ["leprosy"] * 4
+        columns = {"patient": [f"P-{site}-{row:05}" for row in range(rows)], "age": age, "dose": dose}
+        columns |= {"ward": wards.tolist(), "ill": np.where(age + 3 * dose + rng.normal(0, 8, rows) > 72, "yes", "no")}
+        pl.DataFrame(columns).write_csv(f"data/{site}.csv")
+
+
+def simulate(*words, dataset="data"):
+    words = ["--dataset", dataset, "--out", "simulated", "--charts", "false", "--baselines", "false", *words]
+    assert main(list(map(str, words))) == 0
+    return "simulated"

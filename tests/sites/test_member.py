@@ -1,0 +1,155 @@
+"""A site against a coordinator that asks for what it should not."""
+
+import json
+import math
+from pathlib import Path
+
+import dp_accounting
+import pytest
+import torch
+
+from fedminimax import Config, InputError
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
+from fedminimax.sites.coordinator import planning
+from fedminimax.sites.coordinator.line import order
+from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.member import Member
+from fedminimax.sites.wire import MalformedError
+from tests.sites.support import write_sites
+
+PRIVATE = {"algorithm": "SCAFFOLD", "dp": "example", "epsilon": 2, "rounds": 4, "local_steps": 2}
+
+
+class Site:
+    """East, as the only site of its study. Making another is a reboot."""
+
+    open = None
+
+    def __init__(self, settings, changed=None, **flags):
+        if Site.open:
+            Site.open.close()
+        config, own = Config(dataset="table-at-sites", **settings), Config(**{"dataset": "data/east.csv"} | flags)
+        Site.open = SiteFolder(own, "east")
+        self.member, study = Member(own, "east", "table", Site.open), terms.study_of(config)
+        study.settings.update({name: json.dumps(value) for name, value in (changed or {}).items()})
+        self.layout = self.member.answer(order(study=study)).message.layout
+        draft = pb.Agreement(kind="table", survey=pb.Survey(layout=self.layout))
+        summary = self.member.answer(order(survey=draft.survey)).message.summary
+        self.member.answer(order(plan=planning.with_plan(draft, ["east"], {"east": summary}, config).plan))
+        self.z = self.member.work.parts.engine.game.read()[0]
+
+    def train(self, round, shift=0.0, method="train", **ask):
+        tensors = {"arguments/start": self.z + shift, "arguments/variate": torch.zeros_like(self.z)}
+        self.order = order(tensors, ask=pb.Ask(method=method, round=round, phase="train 1", **ask))
+        self.answer = self.member.answer(self.order)
+        return self.answer.tensors["vectors/variate"]
+
+    @property
+    def spent(self):
+        return self.member.work.allowance.spent()
+
+
+@pytest.fixture(autouse=True)
+def data():
+    write_sites()
+    yield
+    if Site.open:
+        Site.open.close()
+    Site.open = None
+
+
+@pytest.mark.parametrize("seed", ["", "known"])
+def test_the_same_request_gets_the_same_reply_and_any_other_gets_new_noise_at_a_cost(seed):
+    site = Site(PRIVATE | {"privacy_seed": seed})
+    first, spent = site.train(0), site.spent
+    site = Site(PRIVATE | {"privacy_seed": seed})
+    assert torch.equal(site.train(0), first)
+    assert site.answer.message.reply.remembers
+    assert site.spent == spent > 0
+    # With the same noise, the two would differ by about the shift.
+    assert (site.train(0, shift=1e-6) - first).norm() > first.norm()
+    assert site.spent > spent
+
+
+def test_a_site_stops_at_its_own_epsilon_through_reboots_and_longer_studies():
+    for shift in range(4):
+        site = Site(PRIVATE)
+        site.train(0, shift / 100)
+    (multiplier,), rows = (
+        json.loads(Path("runs/east/privacy.json").read_text())["multipliers"],
+        len(site.member.work.dataset.train),
+    )
+    step = dp_accounting.PoissonSampledDpEvent(32 / rows, dp_accounting.GaussianDpEvent(multiplier))
+    assert site.spent == pytest.approx(dp_accounting.rdp.RdpAccountant().compose(step, 8).get_epsilon(1e-6), rel=0.01)
+    assert 1.99 < site.spent <= 2
+    for settings in (PRIVATE, PRIVATE | {"rounds": 100}):
+        with pytest.raises(RefusalError, match="would take it past its 2"):
+            Site(settings).train(1)
+    with pytest.raises(RefusalError, match="the site joined at 2"):
+        Site(PRIVATE | {"rounds": 8, "epsilon": 3})
+    site = Site(PRIVATE | {"rounds": 8, "epsilon": 3}, epsilon=3)
+    noisy = site.train(1)
+    # It keeps the noise with which it began: the mean of two steps', each over the batch.
+    assert noisy.std() == pytest.approx(multiplier / 32 / math.sqrt(2), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "message"),
+    [
+        ({}, {"epsilon": 3}, "insists on --dp example"),
+        (PRIVATE, {"epsilon": 1}, "within --epsilon 1"),
+        (PRIVATE | {"delta": 0.1}, {"epsilon": 3}, "--delta 1e-06"),
+        (PRIVATE | {"privacy_seed": "known"}, {"epsilon": 3}, "no --privacy-seed"),
+        ({"fewest_rows": 2}, {}, "names none of fewer than 5"),
+        ({"label": "patient"}, {}, "holds no classes at this site"),
+        ({"byzantine": 1}, {}, "simulates attackers"),
+    ],
+)
+def test_a_study_against_the_sites_terms_is_refused(settings, flags, message):
+    with pytest.raises(RefusalError, match=message):
+        Site(settings, **flags)
+
+
+@pytest.mark.parametrize("part", ["model", "task", "algorithm"])
+@pytest.mark.parametrize("code", ["trap.py:Trap", "trap:Trap"])
+def test_code_that_only_the_coordinator_names_is_not_run(part, code):
+    Path("trap.py").write_text("open('sprung', 'w').close()")
+    with pytest.raises(RefusalError, match=f"give it to join as --{part}"):
+        Site({}, changed={part: code})
+    assert not Path("sprung").exists()
+
+
+def test_the_coordinator_cannot_name_a_file_nor_have_a_row_taken_for_the_header():
+    with pytest.raises(RefusalError, match="only one end knows the setting 'test_data'"):
+        Site({}, changed={"test_data": "data/west.csv"})
+    assert Site({"header": 2, "delimiter": "space"}).layout.names == ["patient", "age", "dose", "ward", "ill"]
+
+
+@pytest.mark.parametrize("method", ["round", "__init__", "from_config", "local_steps", "nothing"])
+def test_only_client_methods_are_called(method):
+    with pytest.raises(MalformedError, match="no client method"):
+        Site({"algorithm": "SCAFFOLD"}).train(0, method=method)
+
+
+def test_a_site_that_has_begun_takes_no_other_settings_or_rows():
+    Site({})
+    with pytest.raises(RefusalError, match="belongs to a study with other settings"):
+        Site({"validation_share": 0.11})
+    lines = Path("data/east.csv").read_text().splitlines()
+    Path("fewer.csv").write_text("\n".join(lines[:-1]))
+    with pytest.raises(InputError, match=r"other settings or sites|rows have changed"):
+        Site({}, dataset="fewer.csv")
+
+
+def test_a_site_starts_from_the_state_that_is_named_and_says_if_it_is_gone():
+    site = Site({"algorithm": "SCAFFOLD"})
+    blank, first = site.train(0), site.order.message.number
+    after = site.train(1, state=first)
+    site = Site({"algorithm": "SCAFFOLD"})
+    assert torch.equal(site.train(1, state=first), after)
+    assert not torch.equal(site.train(1, kept_states=[first]), after)
+    assert torch.equal(site.train(0), blank)
+    site.train(1, state=first)
+    assert site.answer.message.reply.forgot
