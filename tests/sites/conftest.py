@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from tests.sites.support import Programs
@@ -5,6 +7,5 @@ from tests.sites.support import Programs
 
 @pytest.fixture
 def programs():
-    started = Programs()
-    yield started
-    started.kill_all()
+    with closing(Programs()) as started:
+        yield started

@@ -2,6 +2,7 @@ import importlib
 import multiprocessing
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -50,6 +51,16 @@ class Programs:
         invitation = f"federation/{site}.invitation"
         self.start(site, "join", invitation, "--address", address or self.address, *data, *words, **options)
 
+    def follow(self, line):
+        """A line of the docs that runs in the background, or the `wait` for those. Loopback's port is a free one."""
+        words = shlex.split(line)[1:-1]
+        if line == "wait":
+            self.finish()
+        elif words[0] == "serve":
+            self.serve(*words[1:], "--rounds", 2)
+        else:
+            self.start(Path(words[1]).stem, *words, "--address", self.address)
+
     def wait_for(self, name, pattern):
         wait_until(lambda: not self.running[name].is_alive() or re.search(pattern, log(name)))
         found = re.search(pattern, log(name))
@@ -70,7 +81,7 @@ class Programs:
         self.running[name].kill()
         self.running.pop(name).join()
 
-    def kill_all(self):
+    def close(self):
         for name in list(self.running):
             self.kill(name)
 

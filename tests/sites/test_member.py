@@ -122,7 +122,7 @@ def test_code_that_only_the_coordinator_names_is_not_run(part, code):
 
 
 def test_the_coordinator_cannot_name_a_file_nor_have_a_row_taken_for_the_header():
-    with pytest.raises(RefusalError, match="only one end knows the setting 'test_data'"):
+    with pytest.raises(RefusalError, match="takes no setting 'test_data'"):
         Site({}, changed={"test_data": "data/west.csv"})
     assert Site({"header": 2, "delimiter": "space"}).layout.names == ["patient", "age", "dose", "ward", "ill"]
 

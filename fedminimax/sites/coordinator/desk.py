@@ -42,12 +42,13 @@ class Desk:
         self.hub, self.journal = hub, hub.journal
         self._lock = threading.Lock()
         self._poll: Poll[Any] | None = None
+        self._quorum = 0
 
     def gather(self, poll: Poll[T], quorum: int | None = None, patience: float = math.inf) -> Poll[T]:
         """Wait for the quorum, and until the deadline for the others that are connected. Never beyond `patience`."""
         quorum = self.hub.rules.quorum or len(poll.open) if quorum is None else quorum
         self.hub.invited()
-        self._poll = poll
+        self._poll, self._quorum = poll, quorum
         self.hub.wake_all()
         try:
             self._wait(poll, quorum, patience)
@@ -84,7 +85,8 @@ class Desk:
                 except MalformedError as error:
                     self.journal.note(line.name, "is rejected", f"in {poll.title} it sent {error}")
                     poll.malformed.add(line.name)
-        self.hub.changed.set()
+        if not poll.open or len(poll.answers) >= self._quorum:
+            self.hub.changed.set()
 
     def _order_for(self, name: str) -> tuple[Poll[Any], Letter[pb.Order]] | None:
         poll = self._poll

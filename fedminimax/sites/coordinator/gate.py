@@ -39,7 +39,7 @@ def listening(
                     yield from talk(line)
         except RefusedError as error:
             hub.journal.note(name, "does not take part", str(error))
-        except DismissedError as error:
+        except (DismissedError, InputError) as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:800])
         except MalformedError as error:
             hub.journal.note(name, "is cut off", f"it sent {error}")

@@ -55,11 +55,15 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
     if kind != "table":
         usual = commonest({name: layout.SerializeToString() for name, layout in layouts.items()})
         return usual, pb.Survey(layout=layouts[usual])
-    tables = [_as_table(name, layout) for name, layout in layouts.items()]
-    table, names = usual_columns(tables)
+    # A header counts for more than none, but not that of one site with the wrong file.
+    width = Counter(len(layout.names) for layout in layouts.values()).most_common(1)[0][0]
+    table, names = usual_columns([_as_table(name, each) for name, each in layouts.items() if len(each.names) == width])
     elsewhere = sorted({name for layout in layouts.values() if layout.has_header for name in layout.names} - {*names})
-    withheld = purposes_of(config, names, elsewhere).withheld
     usual = table.path.name
+    try:
+        withheld = purposes_of(config, names, elsewhere).withheld
+    except InputError as error:
+        raise InputError(f"at {usual}, {error}") from None
     return usual, pb.Survey(layout=layouts[usual], elsewhere=[name for name in elsewhere if name in withheld])
 
 

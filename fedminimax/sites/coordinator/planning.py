@@ -78,7 +78,10 @@ def _table_classes(column: str, summaries: Mapping[str, pb.Summary], config: Con
     labels, classes = read_labels(cells, f"the label {quoted(column)}", "Name a column of classes with --label.")
     if config.task == "auc" or config.positive:
         sites = np.array([site for site, _ in told])[rows]
-        check_files_agree(labels, sites, list(summaries), classes, named_classes(classes, config.positive))
+        try:
+            check_files_agree(labels, sites, list(summaries), classes, named_classes(classes, config.positive))
+        except InputError as error:
+            raise InputError(f"in the column {quoted(column)}, {error}") from None
     return classes
 
 

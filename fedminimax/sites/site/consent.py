@@ -29,20 +29,19 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         settings: dict[str, Any] = {name: json.loads(value) for name, value in study.settings.items()}
     except (ValueError, RecursionError):
         raise MalformedError("settings that are no JSON") from None
-    for name in sorted(settings.keys() ^ {*terms.SHARED}):
-        raise RefusalError(f"only one end knows the setting {quoted(name)}. Install the same release at both.")
-    settings |= {name: _part(name, str(settings[name]), own) for name in terms.PARTS}
+    for name in sorted(settings.keys() - {*terms.SHARED}):
+        raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
+    settings |= {name: _part(name, str(settings.get(name)), own) for name in terms.PARTS}
     # Told where the header is, or how cells are parted, a site could take a row for its columns' names, and send it.
-    settings |= {"header": "none" if settings["header"] == "none" else "auto", "delimiter": "auto"}
-    missing = [*settings["missing"], *own.missing]
-    settings |= {name: getattr(own, name) for name in OWN if name in own.given} | {"missing": missing}
+    settings |= {"header": "none" if settings.get("header") == "none" else "auto", "delimiter": "auto"}
+    settings |= {name: getattr(own, name) for name in OWN if name in own.given and name != "missing"}
     try:
         config = adapted(Config(**settings, dataset=f"{kind}-at-sites"), given=frozenset(study.given))
         terms.check_possible(config)
     except InputError as error:
         raise RefusalError(f"the study's settings do not work here: {shown(str(error), 400)}") from None
     _check_privacy(config, own)
-    return config
+    return adapted(config, missing=(*config.missing, *own.missing))
 
 
 def disclosure(config: Config, is_table: bool) -> str:

@@ -40,6 +40,8 @@ def join(invitation: Invitation, own: Config, compare: bool = True, dry_run: boo
                     visits.go_on()
             if member.work:
                 ending.conclude(member.work, folder, compare)
+            elif folder.state == "running":
+                folder.note("interrupted")
         except BaseException as error:
             if folder.state != "finished" or member.work:
                 with suppress(InputError):
@@ -82,20 +84,23 @@ class Visits:
         print(f"Connected to {self._invitation.address} as {self._invitation.site}.", flush=True)
         if self._dry_run:
             member.study(order.message.study)
+            print("Nothing of the data was sent. To take part, leave --dry-run out.")
             return
         while True:
             try:
                 self._send(connection, self._answer(order), order)
-            except InputError as error:
-                reason = str(error) if isinstance(error, RefusalError) else OWN_TROUBLE
-                self._send(connection, Letter(pb.Answer(refusal=pb.Refusal(reason=reason))), order)
-                # A site whose ε is spent still evaluates, and gets the final model.
-                if order.kind != "ask" or not isinstance(error, RefusalError):
-                    connection.flush(SECONDS_FOR_LAST_WORDS)
+            except RefusalError as error:
+                self._refuse(connection, order, str(error))
+                if order.kind != "ask":
                     raise
+                # A site whose ε is spent still evaluates, and gets the final model.
                 if not has_refused:
                     warn(str(error))
                 has_refused = True
+            except InputError:
+                if not member.work:  # Later it just leaves, so that a quorum of all waits for it.
+                    self._refuse(connection, order, OWN_TROUBLE)
+                raise
             if order.kind == "finish":
                 connection.flush(SECONDS_FOR_LAST_WORDS)
                 return
@@ -112,6 +117,11 @@ class Visits:
                 f"the coordinator's {order.kind} fails here with {shown(describe(error), 300)}. Check that both ends "
                 "have the same code and release."
             ) from error
+
+    def _refuse(self, connection: Connection, order: Letter[pb.Order], reason: str) -> None:
+        self._send(connection, Letter(pb.Answer(refusal=pb.Refusal(reason=reason))), order)
+        if order.kind != "ask":
+            connection.flush(SECONDS_FOR_LAST_WORDS)
 
     def _send(self, connection: Connection, answer: Letter[pb.Answer], order: Letter[pb.Order]) -> None:
         answer.message.number = order.message.number
