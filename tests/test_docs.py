@@ -3,12 +3,14 @@
 import re
 import shlex
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from fedminimax.cli import main
 from tests.cluster.test_slurm import needs_slurm
+from tests.sites.support import Programs
 from tests.support import CHECKOUT, SHARED, execute, needs_fashion, needs_shared
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -18,6 +20,8 @@ SHORTCUTS = {
     r"benchmarks\.speed": "models --only 'linear, 8' --repeats 1",
     # These take minutes each.
     r"benchmarks\.(kills|checkpoint_cost|table_|int8|aggregators|attacks|guerraoui|privacy|asynchrony)": "--help",
+    r"benchmarks\.sites": "--sites 2 --rounds 3 --megabytes 0.1",
+    r"fedminimax invite": "",
     r"benchmarks\.can_traffic": "--frames 60000",
     r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",
     r"benchmarks\.": "--rounds 1 --jobs 1",
@@ -28,8 +32,11 @@ SHORTCUTS = {
 REPLACED = {"--nproc_per_node=8": "--standalone --nproc_per_node=1", "./test.sh": shlex.quote(f"{CHECKOUT}/test.sh")}
 
 
-def run_line(line):
+def run_line(line, background):
     line = line.partition("  #")[0]
+    if line.endswith(" &") or line == "wait":
+        background.follow(line)
+        return
     line = next(f"{line} {words}" for pattern, words in SHORTCUTS.items() if re.search(pattern, line))
     for old, new in REPLACED.items():
         line = line.replace(old, new)
@@ -63,8 +70,9 @@ def test_a_pages_commands_run_and_its_links_lead_somewhere(page, monkeypatch, tm
             result = execute(sys.executable, "-c", block)
             assert result.returncode == 0, block + result.stdout + result.stderr
         else:
-            for line in block.splitlines():
-                run_line(line)
+            with closing(Programs()) as background:
+                for line in block.splitlines():
+                    run_line(line, background)
 
     targets = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     targets += [CHECKOUT / path for path in re.findall(r"`((?:fedminimax|tests|benchmarks|scripts)/[\w/.-]*)`", text)]

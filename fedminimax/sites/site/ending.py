@@ -36,12 +36,9 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
     task = work.task
     check_like(weights, {name: value for name, value in task.model.state_dict().items() if isinstance(value, Tensor)})
     task.model.load_state_dict(weights, strict=False)
-    # A conditional generator draws its classes as all the sites together have them.
-    assert folder.agreement is not None
-    facts: dict[str, Any] = {
-        "round": finish.round,
-        "class_sizes": [each.train for each in folder.agreement.plan.classes],
-    }
+    facts: dict[str, Any] = {"round": finish.round}
+    if task.config.conditional and folder.agreement:  # The generator draws classes as all the sites have them.
+        facts["class_sizes"] = [label.train for label in folder.agreement.plan.classes]
     if finish.HasField("decision"):
         facts["decision"] = {name: getattr(finish.decision, name) for name in Decision._fields}
         facts["decision"]["positive"] = list(finish.decision.positive)
@@ -97,7 +94,7 @@ def _alone(work: Work, folder: SiteFolder, metric: str) -> float:
     """NaN if no model can be trained alone, which is itself a finding."""
     config = work.parts.config
     # A site needs no noise against itself.
-    plain: dict[str, Any] = {"dp": "none", "clip": 0} if config.dp != "none" else {}
+    plain: dict[str, Any] = {"dp": "none", "epsilon": 0, "clip": 0} if config.dp != "none" else {}
     plain |= {"clients": 1, "clients_per_round": 1, "charts": False, "checkpoints": False, "overwrite": True}
     config = adapted(config, out=str(folder.path / "alone"), **threats.PEACEFUL, **plain)
     print("Training on this site's rows alone, for comparison.", flush=True)
