@@ -106,6 +106,7 @@ def mark_rounds() -> None:
         started = time.perf_counter()
         play(trainer)
         mark = {"start": started, "end": time.perf_counter(), "coordinator": resident("self")}
+        mark["processor"] = time.process_time()
         with Path("marks").open("a") as marks:
             print(json.dumps(mark | {"site": resident(Path("site.pid").read_text())}), file=marks)
 
@@ -148,9 +149,10 @@ def report(marks: list[dict[str, float]], sites: int, computing: float) -> None:
     print(f"{sites} sites on {cores} cores, {rounds} rounds, a model of {megabytes:.3g} MB")
     print(f"moved: {int(last['bytes_down']) / 1e6:,.0f} MB down, {int(last['bytes_up']) / 1e6:,.0f} MB up")
     print(f"a round: {1e3 * playing:,.0f} ms, of which the sites' training on these cores is {1e3 * shared:,.0f} ms")
-    print(
-        f"overhead: {1e3 * (playing - shared):,.0f} ms; {1e3 * (whole - shared):,.0f} ms with evaluations and checkpoints"
-    )
+    print(f"overhead: {1e3 * (playing - shared):,.0f} ms")
+    print(f"overhead with evaluations and checkpoints: {1e3 * (whole - shared):,.0f} ms")
+    own = (marks[-1]["processor"] - marks[0]["processor"]) / (rounds - 1)
+    print(f"the coordinator's processor time: {1e3 * own:,.0f} ms a round")
     for who in ("coordinator", "site"):
         early, late = (marks[index][who] for index in (max(1, rounds // 10), -1))
         print(f"{who}'s memory: {early:,.0f} MB at round {max(1, rounds // 10) + 1}, {late:,.0f} MB at round {rounds}")

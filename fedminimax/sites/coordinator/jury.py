@@ -85,6 +85,9 @@ class Jury:
         fitted = self._fitted()
         decision, tests = fitted or self._binary.uncalibrated, {name: v.figures.test for name, v in verdicts.items()}
         clients = {name: figures_of(*buckets.as_rows([test]), decision) for name, test in tests.items()}
+        for name, figures in clients.items():
+            if figures["auc"] is not None and 0 <= (exact := verdicts[name].metrics.get("auc", math.nan)) <= 1:
+                figures["auc"] = exact
         ranked = [name for name in clients if clients[name]["auc"] is not None]
         return {
             "test": figures_of(*buckets.as_rows(tests.values()), decision),

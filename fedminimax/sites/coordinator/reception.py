@@ -56,7 +56,7 @@ class Reception:
         layout = (yield from line.call(order(study=study))).message.layout
         matching.check_layout(kind, layout)
         line.layout = layout
-        hub.journal.note(name, "has joined", warning=False)
+        hub.journal.note(name, "has joined", f"{len(hub.lines())} of {len(hub.invited())} are here", warning=False)
         hub.changed.set()
 
         agreed = line.wait_for(lambda: self._agreement)

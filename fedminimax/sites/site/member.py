@@ -1,7 +1,8 @@
 """A site's answer to each order."""
 
 from fedminimax.config import Config
-from fedminimax.data.tables.words import shown
+from fedminimax.data.tables.description import MOST_LISTED, described
+from fedminimax.data.tables.words import shown, some
 from fedminimax.runs.progress import figures, warn
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
@@ -67,6 +68,8 @@ class Member:
             self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
             is_table = self._kind == "table"
             self._rows = TableRows(config, self._own, self._site) if is_table else SampleRows(config, self._own)
+            if names := self._rows.layout.names:
+                print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
         return self._rows.layout
 
     def _survey(self, rows: TableRows | SampleRows, survey: pb.Survey) -> pb.Summary:
