@@ -19,10 +19,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedminimax import Config
-from fedminimax.assembly import assemble
 from fedminimax.cli import main as fedminimax
-from fedminimax.communication import connect
+from fedminimax.federation.messages import Replies, Request
+from fedminimax.federation.worker import Worker
 from fedminimax.runs import folder_recorder  # noqa: F401 - imported before the forks
 from fedminimax.sites.coordinator import serving  # noqa: F401
 from fedminimax.sites.site import joining  # noqa: F401
@@ -55,8 +54,7 @@ def main() -> None:
         for number, name in enumerate(names):
             x = np.random.default_rng(number).normal(size=(ROWS, FEATURES))
             np.savez(name, x=x, y=x[:, 0] + x[:, 1] > 1)
-        marks = federate(names, settings)
-        report(marks, sites, computing_seconds(names[0], settings))
+        report(federate(names, settings), sites)
 
 
 def federate(names: list[str], settings: dict[str, object]) -> list[dict[str, float]]:
@@ -91,6 +89,7 @@ def start(name: str, *words: str) -> multiprocessing.Process:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
         mark_rounds()
+        time_training()
         sys.exit(fedminimax(words))
 
     Path(f"{name}.log").touch()
@@ -117,34 +116,27 @@ def resident(process: str) -> float:
     return int(Path("/proc", process, "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def computing_seconds(name: str, settings: dict[str, object]) -> float:
-    """What a round of one site takes in simulation, on one core."""
-    config = Config(**settings | {"dataset": f"{name}.npz", "clients": 1, "clients_per_round": 1})
-    parts = assemble(config, connect("cpu"))
-    state, spent = parts.algorithm.start(parts.engine.game.read()[0]), []
-    answer = parts.worker.answer
+def time_training() -> None:
+    """A site adds the processor time of its local steps to the file `training`."""
+    answer, log = Worker.answer, Path("training").open("a", buffering=1)  # noqa: SIM115 - for the life of the process
 
-    def timed(*arguments):
-        started = time.perf_counter()
-        replies = list(answer(*arguments))
-        spent[-1] += time.perf_counter() - started
+    def timed(worker: Worker, request: Request, clients: np.ndarray) -> list[Replies]:
+        started = time.thread_time()
+        replies = list(answer(worker, request, clients))
+        if len(clients) and request.round:
+            print(time.thread_time() - started, file=log)
         return replies
 
-    parts.worker.answer = timed
-    for _ in range(min(config.rounds, 50)):
-        spent.append(0)
-        state = parts.algorithm.round(state, parts.server)
-        parts.server.end_round(state.z)
-    return statistics.median(spent)
+    Worker.answer = timed
 
 
-def report(marks: list[dict[str, float]], sites: int, computing: float) -> None:
+def report(marks: list[dict[str, float]], sites: int) -> None:
     with Path("run/metrics.csv").open() as file:
         last = list(csv.DictReader(file))[-1]
     rounds, cores = len(marks), min(sites, len(os.sched_getaffinity(0)))
     playing = statistics.fmean(mark["end"] - mark["start"] for mark in marks[1:])
     whole = (marks[-1]["start"] - marks[0]["start"]) / (rounds - 1)
-    shared = computing * sites / cores
+    shared = sum(map(float, Path("training").read_text().split())) / (rounds - 1) / cores
     megabytes = Path("run/model.safetensors").stat().st_size / 1e6
     print(f"{sites} sites on {cores} cores, {rounds} rounds, a model of {megabytes:.3g} MB")
     print(f"moved: {int(last['bytes_down']) / 1e6:,.0f} MB down, {int(last['bytes_up']) / 1e6:,.0f} MB up")
@@ -154,8 +146,8 @@ def report(marks: list[dict[str, float]], sites: int, computing: float) -> None:
     own = (marks[-1]["processor"] - marks[0]["processor"]) / (rounds - 1)
     print(f"the coordinator's processor time: {1e3 * own:,.0f} ms a round")
     for who in ("coordinator", "site"):
-        early, late = (marks[index][who] for index in (max(1, rounds // 10), -1))
-        print(f"{who}'s memory: {early:,.0f} MB at round {max(1, rounds // 10) + 1}, {late:,.0f} MB at round {rounds}")
+        shown = dict.fromkeys(max(1, rounds * tenths // 10) for tenths in (1, 5, 10))
+        print(f"{who}'s memory: " + ", ".join(f"{marks[at - 1][who]:,.0f} MB at round {at}" for at in shown))
 
 
 if __name__ == "__main__":

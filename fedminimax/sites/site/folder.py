@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.wire import VERSION, Letter, bytes_of
 
 SENT = "sent.jsonl"
+SECONDS_BETWEEN_NOTES = 10
 
 
 class SiteFolder:
@@ -34,13 +36,14 @@ class SiteFolder:
         self.status["site"] = site
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
+        self._last_row, self._noted = math.inf, -math.inf
         if not found:
             self.note("running")
         with writing_to(self.path):
             self._sent = (self.path / SENT).open("a", encoding="utf-8")
 
     def note(self, state: str | BaseException, **status: Any) -> None:
-        self.status |= status
+        self.status, self._noted = self.status | status, time.monotonic()
         self._run.write_status(state, **self.status)
 
     def bind(self, agreement: pb.Agreement, data: str) -> None:
@@ -67,12 +70,20 @@ class SiteFolder:
         with writing_to(self.path):
             print(json.dumps(entry), file=self._sent, flush=True)
 
-    def add_metrics(self, row: dict[str, float]) -> None:
-        """It takes the place of any rows that a restarted coordinator has undone."""
-        path = self.path / "metrics.csv"
-        lines = path.read_text().splitlines()[1:] if path.exists() else []
-        kept = [line for line in lines if (round := line.partition(",")[0]).isdigit() and int(round) < row["round"]]
-        self.write(path.name, "\n".join([",".join(row), *kept, ",".join(map(str, row.values())), ""]).encode())
+    def evaluated(self, round: int, metrics: dict[str, float]) -> None:
+        """The row takes the place of any that a restarted coordinator has undone."""
+        path, line = self.path / "metrics.csv", ",".join(map(str, [round, *metrics.values()])) + "\n"
+        with writing_to(self.path):
+            if round > self._last_row:
+                with path.open("a") as file:
+                    file.write(line)
+            else:
+                old = path.read_text().splitlines(keepends=True) if path.exists() else []
+                kept = [row for row in old if (first := row.partition(",")[0]).isdigit() and int(first) < round]
+                self.write(path.name, "".join([",".join(["round", *metrics]) + "\n", *kept, line]).encode())
+        self._last_row, self.status["round"] = round, round
+        if self.status.pop("has_model", False) or time.monotonic() > self._noted + SECONDS_BETWEEN_NOTES:
+            self.note("running")
 
     def close(self) -> None:
         self._sent.close()

@@ -116,5 +116,4 @@ class Member:
         metrics = metrics | ({"epsilon": work.allowance.spent()} if work.allowance else {})
         rounds = self._config.rounds
         print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
-        self._folder.add_metrics({"round": round, **metrics})
-        self._folder.note("running", round=round, has_model=False)
+        self._folder.evaluated(round, metrics)
