@@ -20,7 +20,8 @@ SHORTCUTS = {
     r"benchmarks\.speed": "models --only 'linear, 8' --repeats 1",
     # These take minutes each.
     r"benchmarks\.(kills|checkpoint_cost|table_|int8|aggregators|attacks|guerraoui|privacy|asynchrony)": "--help",
-    r"benchmarks\.sites": "--sites 2 --rounds 3 --megabytes 0.1",
+    r"benchmarks\.sites large": "--rounds 3 --megabytes 0.1",
+    r"benchmarks\.sites": "--help",
     r"fedminimax invite": "",
     r"benchmarks\.can_traffic": "--frames 60000",
     r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",

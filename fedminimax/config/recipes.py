@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.data_kinds import kind_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,6 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
         so_far = {**defaults, **settings, **given}
         so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
         so_far["asynchronous"] = bool(so_far["max_delay"])
-        so_far["at_sites"] = so_far["dataset"] in AT_SITES  # A key for a study across real sites.
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
             settings |= recipe.settings
     return settings

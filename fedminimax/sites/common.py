@@ -12,9 +12,7 @@ from fedminimax.digest import digest
 from fedminimax.metrics.binary import Flags, Scores
 from fedminimax.tasks import Task
 from fedminimax.tasks.scoring import logit
-from fedminimax.tasks.two_classes import TwoClasses, _figures
-
-figures_of = _figures
+from fedminimax.tasks.two_classes import TwoClasses
 
 
 def two_classes(task: Task) -> TwoClasses | None:

@@ -39,10 +39,10 @@ class TwoClasses(Task):
             order = np.argsort(test.owners, kind="stable")
             names, starts = np.unique(test.owners[order], return_index=True)
             for name, rows in zip(names, np.split(order, starts[1:]), strict=True):
-                clients[str(name)] = _figures(logits[rows], positive[rows], decision)
+                clients[str(name)] = figures_of(logits[rows], positive[rows], decision)
         ranked = [name for name in clients if clients[name]["auc"] is not None]
         return {
-            "test": _figures(logits, positive, decision),
+            "test": figures_of(logits, positive, decision),
             "threshold": decision and decision.threshold,
             "calibrated": fitted is not None,
             "clients": clients,
@@ -60,7 +60,7 @@ class TwoClasses(Task):
         return logit(self.outputs(self.model, samples)).cpu().numpy(), self.is_positive[samples.labels].cpu().numpy()
 
 
-def _figures(logits: Scores, positive: Flags, decision: Decision | None) -> dict[str, Any]:
+def figures_of(logits: Scores, positive: Flags, decision: Decision | None) -> dict[str, Any]:
     """Over one class, the AUC and average precision are undefined: None."""
     auc, interval = auc_with_interval(logits, positive) if has_both(positive) else (None, None)
     return {

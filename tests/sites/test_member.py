@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import dp_accounting
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from fedminimax import Config, InputError
+from fedminimax.config.settings import SETTINGS
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.coordinator import planning
@@ -125,6 +127,15 @@ def test_the_coordinator_cannot_name_a_file_nor_have_a_row_taken_for_the_header(
     with pytest.raises(RefusalError, match="takes no setting 'test_data'"):
         Site({}, changed={"test_data": "data/west.csv"})
     assert Site({"header": 2, "delimiter": "space"}).layout.names == ["patient", "age", "dose", "ward", "ill"]
+
+
+def test_no_setting_that_a_site_takes_from_a_study_is_a_path():
+    def is_path(name):
+        with suppress(InputError):
+            return SETTINGS[name].reader("data/east.csv") == str(Path("data/east.csv").absolute())
+
+    assert is_path("test_data")
+    assert list(filter(is_path, terms.SHARED)) == []
 
 
 @pytest.mark.parametrize("method", ["round", "__init__", "from_config", "local_steps", "nothing"])

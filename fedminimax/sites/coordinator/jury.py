@@ -15,12 +15,13 @@ from fedminimax.metrics.binary import Decision, has_both
 from fedminimax.metrics.roc import roc_curve
 from fedminimax.sites import buckets
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.common import figures_of, two_classes
+from fedminimax.sites.common import two_classes
 from fedminimax.sites.coordinator.desk import Desk, Poll
 from fedminimax.sites.coordinator.line import Line, order
 from fedminimax.sites.wire import Letter, MalformedError, under
 from fedminimax.tasks.gan import Gan
 from fedminimax.tasks.task import COMMON_COLUMNS, Evaluation
+from fedminimax.tasks.two_classes import figures_of
 
 METRIC_NAME = re.compile(r"[A-Za-z][\w.@/-]{0,99}")
 MOST_METRICS = 1000

@@ -24,10 +24,11 @@ from fedminimax.runs.folder import FORMAT
 from fedminimax.runs.model_file import model_file
 from fedminimax.runs.summary import describe_report, table
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.common import figures_of, scored, two_classes
+from fedminimax.sites.common import scored, two_classes
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import check_like
+from fedminimax.tasks.two_classes import figures_of
 
 MODEL = "model.safetensors"
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedminimax.assembly import read_data
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.settings import adapted
-from fedminimax.data import Dataset, Samples, read_dataset
+from fedminimax.data import Dataset, Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.data.tables.encoding import Encoding
 from fedminimax.errors import InputError
@@ -47,7 +48,7 @@ class SampleRows:
     """Arrays, images and logs. They need no fitted encoding, so the site reads and splits them as any run would."""
 
     def __init__(self, config: Config, own: Config) -> None:
-        self._dataset = dataset = read_dataset(adapted(config, dataset=own.dataset))
+        self._dataset = dataset = read_data(adapted(config, dataset=own.dataset))
         check_size(len(dataset.train), len(dataset.test), config)
         self.layout = pb.Layout(shape=dataset.train.shape, is_pixels=dataset.train.values.dtype == torch.uint8)
 
