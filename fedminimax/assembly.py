@@ -69,7 +69,8 @@ class Parts:
         config, dataset, budget = self.config, self.task.dataset, self.server.budget
         warnings = [*ignored, *self.task.warnings, *threats.caveats(config)]
         if budget:
-            encoded = ["the columns' means, scales and categories"] * bool(dataset.encoding)
+            is_encoded = bool(dataset.encoding) and not config.image_column
+            encoded = ["the columns' means, scales and categories"] * is_encoded
             statistics = [*self.task.statistics, *encoded]
             protected = len(dataset.train if config.dp == "example" else self.partition)
             warnings += promise.caveats(config, budget, statistics, protected, self.engine.game.size)
@@ -87,7 +88,9 @@ class Parts:
             "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
             "data": self.data_digest,
             "clients": digest(*map(torch.from_numpy, (self.partition.rows, self.partition.sizes))),
-            "model": digest(str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z))),
+            "model": digest(
+                str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *self.task.tuning.digests
+            ),
         }
 
     def client_bytes_on_disk(self) -> int:

@@ -72,8 +72,11 @@ def test_a_wrong_config_file_is_named(content, message):
 @pytest.mark.parametrize("recipe", recipes.all_recipes(), ids=lambda recipe: recipe.name)
 def test_recipes_name_real_parts_and_valid_settings(recipe):
     when = dict(recipe.when)
-    assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can"}
-    assert {*when.pop("folder", ()), *when.pop("asynchronous", ())} <= {True, False}
+    assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can", "listed images"}
+    assert {value for key in ("folder", "asynchronous", "timm", "trained") for value in when.pop(key, ())} <= {
+        True,
+        False,
+    }
     assert all(settings.SETTINGS[kind].reader(name) == name for kind, names in when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)
 
