@@ -35,6 +35,7 @@ JOIN_FLAGS = {
     "model": "the site's own copy of the study's model, as file.py:name",
     "task": "likewise, of its task",
     "algorithm": "likewise, of its algorithm",
+    "init": "likewise, of the weights that it starts from",
     "baselines": "false skips training alone at the end [true]",
 }
 

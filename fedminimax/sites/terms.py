@@ -1,6 +1,7 @@
 """A study's settings: which of them travel, and which cannot work at real sites."""
 
 import json
+from collections.abc import Container
 from pathlib import Path
 
 from fedminimax.config import Config, stored
@@ -10,9 +11,9 @@ from fedminimax.errors import InputError, flag
 from fedminimax.sites import protocol_pb2 as pb
 
 # These do not travel. Most name files or devices, of which each end has its own.
-LOCAL = ("dataset", "test_data", "data_dir", "cache_dir", "inception_weights", "out", "device", "fold")
-# A site runs the built-in parts. Any other it must name itself.
-PARTS = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS}
+LOCAL = ("dataset", "test_data", "image_root", "data_dir", "cache_dir", "inception_weights", "out", "device", "fold")
+# What is built in. Any other code, and any trained weights, a site must name itself.
+PARTS: dict[str, Container[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
 # A resumed run may change these, and the sites must know.
 EXTENSIBLE = ("rounds", "epsilon")
 SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]
@@ -22,7 +23,10 @@ IMPOSSIBLE = {
     "folds": "needs a study for each fold. Cross-validate in simulation, and leave it out here",
     "only_client": "is what each site does by itself at the end. Leave it out",
     "client_column": "deals rows to simulated clients, and each site is one client. Give it as --drop-columns",
+    "imratio": "thins rows to a share that a benchmark wants, and sites train on what they have. Leave it out",
+    "image_column": "does not work at real sites yet. Give each site's images as a folder for each class",
 }
+ONE_LABEL = "real sites pool their counts and scores for one label. Name one column with --label."
 
 
 def check_possible(config: Config) -> None:
@@ -41,8 +45,8 @@ def check_possible(config: Config) -> None:
 
 def study_of(config: Config) -> pb.Study:
     settings = {name: stored.plain(getattr(config, name)) for name in SHARED}
-    # Where the coordinator keeps its code is its own affair.
-    settings |= {name: Path(settings[name]).name for name in PARTS if ".py:" in settings[name]}
+    # Where the coordinator keeps its files is its own affair.
+    settings |= {name: Path(settings[name]).name for name in PARTS if Path(settings[name]).is_absolute()}
     as_json = {name: json.dumps(value) for name, value in settings.items()}
     return pb.Study(settings=as_json, given=sorted(config.given.intersection(SHARED)))
 

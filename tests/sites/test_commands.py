@@ -66,6 +66,8 @@ def test_a_port_that_is_in_use_is_refused(programs):
         ("serve --dp client --epsilon 1", "Use --dp example"),
         ("serve --folds 3", "Cross-validate in simulation"),
         ("serve --partition iid", "stay where they are"),
+        ("serve --imratio 0.1", "train on what they have"),
+        ("serve --image-column path", "a folder for each class"),
         ("serve --task saddle", "reads no data"),
         ("join federation/east.invitation", "--dataset FILE"),
         ("join federation/east.invitation --dataset data", "Give this site's one file"),

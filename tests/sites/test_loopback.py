@@ -62,6 +62,28 @@ def test_a_run_equals_its_simulation(words, programs):
         assert "the coordinator can take the noise off" in log("east")
 
 
+def test_fine_tuning_starts_from_each_sites_own_copy_of_the_weights(programs):
+    for name, seed in (("start", 1), ("other", 2)):
+        Path(simulate("--rounds", 1, "--seed", seed)).rename(name)
+    words = [*FLAGS, "--init", "start", "--freeze", "backbone", "--loss", "auc_margin"]
+    programs.serve(*words)
+    for site, init in zip(NAMES, ("start", "start", "other"), strict=True):
+        programs.join(site, "--init", init)
+    assert programs.status("west") == 2
+    assert "builds another model" in log("west")
+    programs.join("west", "--init", "start")
+    simulated = simulate(*words)
+    programs.finish()
+    assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
+
+
+def test_several_labels_are_refused(programs):
+    programs.serve("--label", "ward,ill", "--quorum", 1, "--join-time", 0)
+    programs.join("east")
+    assert programs.status("serve") == 2
+    assert "Name one column with --label" in log("serve")
+
+
 def test_nothing_that_a_site_sends_holds_any_of_its_rows(programs):
     programs.serve(*FLAGS, "--algorithm", "CODASCA")
     for site in NAMES:

@@ -129,13 +129,16 @@ def test_the_coordinator_cannot_name_a_file_nor_have_a_row_taken_for_the_header(
     assert Site({"header": 2, "delimiter": "space"}).layout.names == ["patient", "age", "dose", "ward", "ill"]
 
 
-def test_no_setting_that_a_site_takes_from_a_study_is_a_path():
+def test_a_study_cannot_have_a_site_open_a_path_or_fetch_weights():
     def is_path(name):
         with suppress(InputError):
-            return SETTINGS[name].reader("data/east.csv") == str(Path("data/east.csv").absolute())
+            return SETTINGS[name].reader("data/w.safetensors") == str(Path("data/w.safetensors").absolute())
 
-    assert is_path("test_data")
-    assert list(filter(is_path, terms.SHARED)) == []
+    Path("data/w.safetensors").touch()
+    assert list(filter(is_path, terms.SHARED)) == ["init"]
+    for changed in ({"init": "data/w.safetensors"}, {"init": "timm/some.net"}, {"model": "timm/some.net"}):
+        with pytest.raises(RefusalError, match=f"give it to join as --{next(iter(changed))}"):
+            Site({}, changed=changed)
 
 
 @pytest.mark.parametrize("method", ["round", "__init__", "from_config", "local_steps", "nothing"])

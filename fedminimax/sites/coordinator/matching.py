@@ -17,6 +17,7 @@ from fedminimax.data.tables.words import as_typed, quoted
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS
+from fedminimax.sites.terms import ONE_LABEL
 from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
 
 KINDS = {"number": "numbers", "date": "dates", "category": "text"}
@@ -61,9 +62,12 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
     elsewhere = sorted({name for layout in layouts.values() if layout.has_header for name in layout.names} - {*names})
     usual = table.path.name
     try:
-        withheld = purposes_of(config, names, elsewhere).withheld
+        purposes = purposes_of(config, names, elsewhere)
     except InputError as error:
         raise InputError(f"at {usual}, {error}") from None
+    if purposes.findings:
+        raise InputError(ONE_LABEL)
+    withheld = purposes.withheld
     return usual, pb.Survey(layout=layouts[usual], elsewhere=[name for name in elsewhere if name in withheld])
 
 

@@ -72,7 +72,7 @@ class Reception:
         self._require(line, self._why_not(line, agreed) or planning.plan_mismatch(name, summary, agreed))
         if (yield from line.call(order(plan=agreed.plan))).message.ready.model != self._model:
             raise hub.dismiss(
-                line, f"{name} builds another model than the coordinator. Use the same code and releases."
+                line, f"{name} builds another model than the coordinator. Use the same code, --init and releases."
             )
 
     def _require(self, line: Line, mismatch: str) -> None:

@@ -31,7 +31,7 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         raise MalformedError("settings that are no JSON") from None
     for name in sorted(settings.keys() - {*terms.SHARED}):
         raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
-    settings |= {name: _part(name, str(settings.get(name)), own) for name in terms.PARTS}
+    settings |= {name: _part(name, str(settings.get(name, "")), own) for name in terms.PARTS}
     # Told where the header is, or how cells are parted, a site could take a row for its columns' names, and send it.
     settings |= {"header": "none" if settings.get("header") == "none" else "auto", "delimiter": "auto"}
     settings |= {name: getattr(own, name) for name in OWN if name in own.given and name != "missing"}
@@ -81,17 +81,19 @@ def disclosure(config: Config, is_table: bool) -> str:
 
 def _part(name: str, wanted: str, own: Config) -> Any:
     """Nothing that the coordinator names is imported or fetched, unless it is built in."""
-    mine = getattr(own, name) if name in own.given else None
-    if mine is None and wanted in terms.PARTS[name]:
+    # Weights on the hub bring their own network.
+    mine = getattr(own, name) if name in own.given or (name == "model" and own.init and own.init == wanted) else None
+    if not mine and wanted in terms.PARTS[name]:
         return wanted
-    if mine is None:
+    if not mine:
         raise RefusalError(
-            f"the study's {name} is {shown(wanted, 80)}, and a site runs only built-in parts or those that it names "
-            f"itself. Get that code, read it, and give it to join as {flag(name)}."
+            f"the study's {name} is {shown(wanted, 80)}, and a site uses only built-in parts or those that it names "
+            f"itself. Get a copy, check it, and give it to join as {flag(name)}."
         )
-    # The site's copy of a file may have any path and name.
-    if (":" in wanted, wanted.rpartition(":")[2]) != (":" in mine, mine.rpartition(":")[2]):
-        raise RefusalError(f"the study's {name} is {shown(wanted, 80)}, and the site's {flag(name)} is another.")
+    # The site's copy of a file may have any path and name. The model's digest shows whether weights are the same.
+    is_same = (":" in wanted, wanted.rpartition(":")[2]) == (":" in mine, mine.rpartition(":")[2])
+    if not (wanted if name == "init" else is_same):
+        raise RefusalError(f"the study's {name} is {shown(wanted or 'none', 80)}, and the site's is another.")
     return mine
 
 

@@ -17,6 +17,8 @@ from fedminimax.data.tables.encoding import Encoding
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import classes_of
+from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.terms import ONE_LABEL
 from fedminimax.sites.wire import MalformedError
 
 
@@ -49,6 +51,8 @@ class SampleRows:
 
     def __init__(self, config: Config, own: Config) -> None:
         self._dataset = dataset = read_data(adapted(config, dataset=own.dataset))
+        if dataset.findings:
+            raise RefusalError(ONE_LABEL)
         check_size(len(dataset.train), len(dataset.test), config)
         self.layout = pb.Layout(shape=dataset.train.shape, is_pixels=dataset.train.values.dtype == torch.uint8)
 
