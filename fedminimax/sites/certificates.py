@@ -1,6 +1,7 @@
 """A federation's own certificate authority. Nothing else is trusted, by the coordinator or by a site."""
 
 import datetime
+import secrets
 from typing import NamedTuple
 
 from cryptography import x509
@@ -22,7 +23,8 @@ class Identity(NamedTuple):
 
 
 def new_authority() -> Identity:
-    return _issue("fedminimax authority", None, [x509.BasicConstraints(ca=True, path_length=0)])
+    # With a name of its own, another federation's coordinator is reported as unknown, and not as a bad signature.
+    return _issue(f"fedminimax {secrets.token_hex(8)}", None, [x509.BasicConstraints(ca=True, path_length=0)])
 
 
 def for_coordinator(authority: Identity) -> Identity:

@@ -90,6 +90,7 @@ def test_a_run_equals_its_simulation(algorithm, programs):
 
 def test_killed_processes_and_a_cut_link_leave_the_model_as_it_would_have_been(programs):
     words = ["--algorithm", "CODASCA", "--rounds", 16, "--eval-every", 2, "--checkpoint-every", 4]
+    words += ["--checkpoint-time", 0]
     serve(programs, *words, out="unbroken")
     for name in HOSPITALS:
         join(programs, name, "--out", f"unbroken-{name}")
