@@ -1,11 +1,10 @@
 """A study's settings: which of them travel, and which cannot work at real sites."""
 
 import json
-from collections.abc import Container
 from pathlib import Path
 
 from fedminimax.config import Config, stored
-from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
+from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS, Catalog
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, flag
 from fedminimax.sites import protocol_pb2 as pb
@@ -13,7 +12,7 @@ from fedminimax.sites import protocol_pb2 as pb
 # These do not travel. Most name files or devices, of which each end has its own.
 LOCAL = ("dataset", "test_data", "image_root", "data_dir", "cache_dir", "inception_weights", "out", "device", "fold")
 # What is built in. Any other code, and any trained weights, a site must name itself.
-PARTS: dict[str, Container[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
+PARTS: dict[str, Catalog | list[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
 # A resumed run may change these, and the sites must know.
 EXTENSIBLE = ("rounds", "epsilon")
 SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]
