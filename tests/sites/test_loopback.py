@@ -62,6 +62,36 @@ def test_a_run_equals_its_simulation(words, programs):
         assert "the coordinator can take the noise off" in log("east")
 
 
+def test_rounds_that_a_restart_repeats_cost_no_epsilon_and_a_longer_study_needs_each_sites_consent(programs):
+    assert main(["invite", "--revoke", "west"]) == 0
+    words = [*FLAGS, "--algorithm", "SCAFFOLD", "--dp", "example", "--epsilon", 3, "--checkpoint-every", 0]
+    Path("hold").write_text("4")
+    programs.serve(*words, "--checkpoint-time", 0)
+    programs.join("east", changes=[children.holding])
+    programs.join("north")
+    wait_until(Path("held-at-4").exists)
+    programs.kill("serve")
+    programs.serve(*words)
+    for site in NAMES[:2]:
+        programs.kill(site)
+        programs.join(site)
+    programs.finish()
+    replies = [(entry["round"], entry["sha256"]) for entry in sent_by("north") if "tensors" in entry]
+    assert len(replies) >= 9
+    assert len(set(replies)) == 5
+    assert 2.99 < metrics("runs/north")[-1]["epsilon"] <= 3
+
+    programs.serve("--rounds", 7, "--epsilon", 4)
+    programs.join("east")
+    assert programs.status("east") == 2
+    assert "To allow it, give join --epsilon 4" in log("east")
+    for site in NAMES[:2]:
+        programs.join(site, "--epsilon", 4)
+    programs.finish()
+    assert metrics("runs/north")[-1]["epsilon"] > 3
+    assert gap(weights("runs/east"), weights("run")) == 0
+
+
 def test_fine_tuning_starts_from_each_sites_own_copy_of_the_weights(programs):
     for name, seed in (("start", 1), ("other", 2)):
         Path(simulate("--rounds", 1, "--seed", seed)).rename(name)

@@ -45,7 +45,7 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
         facts["decision"]["positive"] = list(finish.decision.positive)
     folder.remove("report.json", "baselines.csv")
     folder.write(MODEL, model_file(task, facts))
-    folder.note("running", round=finish.round, has_model=True)
+    folder.note("running", round=finish.round, concluding=True)
 
 
 def conclude(work: Work, folder: SiteFolder, compare: bool) -> None:
@@ -57,7 +57,7 @@ def conclude(work: Work, folder: SiteFolder, compare: bool) -> None:
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([["client", "federated", "alone"], row])
         folder.write("baselines.csv", text.getvalue().encode())
-    folder.note("finished")
+    folder.note("finished", concluding=False)
     print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
 
 

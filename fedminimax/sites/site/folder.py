@@ -32,7 +32,7 @@ class SiteFolder:
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
         self._run = RunFolder(own.replace(out=self.path), Launch())
         self.write, self.write_config, self.remove = self._run.write, self._run.write_config, self._run.remove
-        self.status: dict[str, Any] = {name: found[name] for name in ("round", "data", "has_model") if name in found}
+        self.status: dict[str, Any] = {name: found[name] for name in ("round", "data", "concluding") if name in found}
         self.status["site"] = site
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
@@ -82,7 +82,7 @@ class SiteFolder:
                 kept = [row for row in old if (first := row.partition(",")[0]).isdigit() and int(first) < round]
                 self.write(path.name, "".join([",".join(["round", *metrics]) + "\n", *kept, line]).encode())
         self._last_row, self.status["round"] = round, round
-        if self.status.pop("has_model", False) or time.monotonic() > self._noted + SECONDS_BETWEEN_NOTES:
+        if self.status.pop("concluding", False) or time.monotonic() > self._noted + SECONDS_BETWEEN_NOTES:
             self.note("running")
 
     def close(self) -> None:

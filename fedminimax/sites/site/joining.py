@@ -31,8 +31,8 @@ def join(invitation: Invitation, own: Config, compare: bool = True, dry_run: boo
         member = Member(own, invitation.site, kind, folder)
         visits = Visits(invitation, kind, member, folder, dry_run)
         try:
-            if folder.agreement and folder.status.get("has_model") and folder.state != "finished" and not dry_run:
-                member.recall(folder.agreement)
+            if folder.agreement and folder.status.get("concluding") and not dry_run:
+                member.recall(folder.agreement)  # It was stopped after the model had come.
             else:
                 if folder.state == "finished":
                     print(f"{folder.path} has its final model. Only a longer study will need this site again.")

@@ -59,7 +59,7 @@ class Work:
         state = stored[STATE].to(blank.device) if stored else blank
         compute = partial(self._compute, request, state)
         computed = self.allowance.release(ask, _digest(request, state), compute) if self.allowance else compute()
-        tensors = dict(computed.tensors)
+        tensors = dict(sorted(computed.tensors.items()))  # A stored reply is sent as it was the first time.
         if remembers := STATE in tensors:
             self._states.write(_name(order.message.number), {STATE: tensors.pop(STATE)})
             self._states.keep_only([*map(_name, (order.message.number, ask.state, *ask.kept_states))])
