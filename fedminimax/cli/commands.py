@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedminimax.cli import download, evaluate, export, listing, partition, predict, sample, score, train
+from fedminimax.cli import download, evaluate, export, listing, partition, predict, sample, score, sites, train
 from fedminimax.errors import InputError, suggestion
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -15,6 +15,9 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "predict": predict.run,
     "evaluate": evaluate.run,
     "export": export.run,
+    "invite": sites.invite,
+    "serve": sites.serve,
+    "join": sites.join,
 }
 
 

@@ -24,6 +24,9 @@ commands:
   evaluate    judge a trained model on labelled rows, overall and by subgroup
   export      save a trained model, with its preprocessing, as ONNX
   score       FID and its kin between runs, folders or datasets
+  invite      make invitations for real sites, or revoke them
+  serve       coordinate training across the invited sites
+  join        take part as one site, with rows that stay here
 
 Defaults are in [brackets]. The recipes for a task, dataset and algorithm override
 them; --dry-run shows the result. The flags of the CDMA paper's code work too."""

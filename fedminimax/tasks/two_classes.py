@@ -86,9 +86,9 @@ class TwoClasses(Task):
             order = np.argsort(owners, kind="stable")
             names, starts = np.unique(owners[order], return_index=True)
             for name, rows in zip(names, np.split(order, starts[1:]), strict=True):
-                clients[str(name)] = _figures(logits[rows], positive[rows], decision)
+                clients[str(name)] = figures_of(logits[rows], positive[rows], decision)
         return {
-            "test": _figures(logits, positive, decision),
+            "test": figures_of(logits, positive, decision),
             "threshold": decision and decision.threshold,
             "calibrated": fitted is not None,
             "clients": clients,
@@ -127,7 +127,7 @@ def _macro(labels: list[dict[str, Any]]) -> dict[str, float | None]:
     }
 
 
-def _figures(logits: Scores, positive: Flags, decision: Decision | None) -> dict[str, Any]:
+def figures_of(logits: Scores, positive: Flags, decision: Decision | None) -> dict[str, Any]:
     """Over one class, the AUC and average precision are undefined: None."""
     auc, interval = auc_with_interval(logits, positive) if has_both(positive) else (None, None)
     return {
