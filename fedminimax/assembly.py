@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedminimax.algorithms import Algorithm
@@ -68,6 +69,11 @@ class Parts:
             ignored.append(f"the clients that the data names are ignored: --partition is {self.config.partition}.")
         config, dataset, budget = self.config, self.task.dataset, self.server.budget
         warnings = [*ignored, *self.task.warnings, *threats.caveats(config)]
+        if threats.is_robust(config) and (holders := self._holders_of_positives()) <= len(self.partition) / 2:
+            warnings.append(
+                f"only {holders:,} of the {len(self.partition):,} clients hold positives, and a robust rule will take "
+                "them for attackers. It needs clients whose data are more alike."
+            )
         if budget:
             is_encoded = bool(dataset.encoding) and not config.image_column
             encoded = ["the columns' means, scales and categories"] * is_encoded
@@ -75,6 +81,13 @@ class Parts:
             protected = len(dataset.train if config.dp == "example" else self.partition)
             warnings += promise.caveats(config, budget, statistics, protected, self.engine.game.size)
         return warnings
+
+    def _holders_of_positives(self) -> int:
+        partition, is_positive = self.partition, getattr(self.task, "is_positive", None)
+        if is_positive is None:
+            return len(partition)
+        so_far = np.append(0, is_positive[self.task.dataset.train.labels].cpu().numpy()[partition.rows].cumsum())
+        return int((so_far.take(partition.starts + partition.sizes, mode="clip") > so_far[partition.starts]).sum())
 
     def noise(self) -> str:
         return promise.describe_noise(self.config, budget) if (budget := self.server.budget) else ""

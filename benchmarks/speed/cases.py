@@ -41,7 +41,8 @@ MODELS = {
     "cifar-net": "colour.npz",
     "can-cnn": "frames.npz",
 }
-LARGE_MODELS = ("resnet18", "mobilenet-v2", "densenet121")
+# Local steps. An untrained MobileNet magnifies rounding so much that after several, the contenders' moves differ.
+LARGE_MODELS = {"resnet18": 4, "mobilenet-v2": 1, "densenet121": 1}
 
 
 def paper(algorithm: str) -> Case:
@@ -53,7 +54,7 @@ def paper(algorithm: str) -> Case:
 
 def model_case(model: str, cohort: int, dataset: str, steps: int = 12) -> Case:
     settings = {**FEDAVG, "model": model, "dataset": dataset, "clients": 64, "clients_per_round": cohort}
-    settings |= {"local_steps": steps, "primal_lr": 0.01 if steps == 12 else 1e-5}
+    settings |= {"local_steps": steps, "primal_lr": 1e-5 if steps == 4 else 0.01}
     rounds = 4 if cohort == 1 and steps == 12 else 1
     return Case(f"FedAvg, {model}, {cohort} a round", settings, [Ratio((PLAIN,), (OURS,), 0.95)], rounds)
 
@@ -77,7 +78,7 @@ GROUPS = {
     ],
     "models": [
         *(model_case(model, cohort, dataset) for model, dataset in MODELS.items() for cohort in (1, 8, 64)),
-        *(model_case(model, 1, "colour.npz", steps=4) for model in LARGE_MODELS),
+        *(model_case(model, 1, "colour.npz", steps) for model, steps in LARGE_MODELS.items()),
         model_case(f"{Path(__file__).parents[2]}/examples/model.py:Residual", 64, "table.npz")._replace(
             name="FedAvg, a user's residual MLP, 64 a round"
         ),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from benchmarks.speed.plain_models import Vector, plain_model
 from fedminimax.assembly import Parts
 from fedminimax.federation import sampling
+from fedminimax.randomness import seed_torch
 from fedminimax.tasks import Batch
 
 
@@ -41,6 +42,7 @@ class PlainLoop(Planned):
         super().__init__(parts)
         self.server, self.client = plain_model(parts.task), plain_model(parts.task)
         self.rates = [self.config.primal_lr] * len(self.server.primal) + [self.config.dual_lr] * len(self.server.dual)
+        self.has_dropout = any(isinstance(layer, nn.Dropout) for layer in self.client.modules())
         self.variate = self.zeros()
         self.variates: dict[int, Vector] = {}
 
@@ -95,8 +97,10 @@ class PlainLoop(Planned):
     def batches(self, client: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         for step, rows in enumerate(self.plan(client)):
             inputs, labels, noise = self.inputs[rows], self.labels[rows], None
-            if self.config.task == "gan":
+            if self.config.task == "gan" or self.has_dropout:
                 batch = Batch(inputs[None], labels[None], [client], self.config.seed, (self.round, "train 1", step))
+                seed_torch(int(batch.streams("modules")[0].integers(2**32)), self.device)
+            if self.config.task == "gan":
                 noise = 2 * batch.uniform("latent", self.config.latent_size)[0] - 1
             yield inputs, labels, noise
 

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 from benchmarks.speed.cases import Case, Ratio
 from benchmarks.speed.teams import Side, Team
 
-# Of the first round's move. Rounding differs, and a ReLU that flips magnifies it.
-SAME_WORK = 0.02
+# Of the first round's move. Rounding differs, and a ReLU that flips magnifies it: to 3% in DenseNet-121.
+SAME_WORK = 0.05
 SAME_QUALITY = 0.03
 
 

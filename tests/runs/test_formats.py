@@ -1,0 +1,33 @@
+"""What earlier releases stored. The files under format-1/ never change: a new format gets a new folder."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedminimax import Config, train
+from fedminimax.cli import main
+from tests.support import TO_ROUNDING, gap, metrics, weights
+
+STORED = Path(__file__).with_name("format-1")
+
+
+@pytest.fixture(autouse=True)
+def stored(own_folder_and_no_network):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+
+
+def test_a_run_goes_on_from_its_checkpoint_as_if_it_had_never_stopped():
+    longer = {"dataset": "synthetic.csv", "rounds": 5}
+    train(Config.from_file("run/config.toml", **longer, out="unbroken"))
+    train(Config(**longer, out="run"))
+    assert gap(weights("run"), weights("unbroken")) < TO_ROUNDING
+    assert metrics("run")[:2] == metrics(STORED / "run")
+
+
+def test_its_model_gives_the_scores_that_it_gave():
+    assert main(["predict", "run", "synthetic.csv", "--out", "now.csv"]) == 0
+    now, then = (list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("now.csv", "scores.csv"))
+    for column in ("score", "probability"):
+        assert [float(row[column]) for row in now] == pytest.approx([float(row[column]) for row in then], abs=1e-5)
