@@ -29,7 +29,7 @@ class Site:
 
     open = None
 
-    def __init__(self, settings, changed=None, **flags):
+    def __init__(self, settings, changed=None, planned=True, **flags):
         if Site.open:
             Site.open.close()
         config, own = Config(dataset="table-at-sites", **settings), Config(**{"dataset": "data/east.csv"} | flags)
@@ -39,8 +39,9 @@ class Site:
         self.layout = self.member.answer(order(study=study)).message.layout
         draft = pb.Agreement(kind="table", survey=pb.Survey(layout=self.layout))
         summary = self.member.answer(order(survey=draft.survey)).message.summary
-        self.member.answer(order(plan=planning.with_plan(draft, ["east"], {"east": summary}, config).plan))
-        self.z = self.member.work.parts.engine.game.read()[0]
+        if planned:
+            self.member.answer(order(plan=planning.with_plan(draft, ["east"], {"east": summary}, config).plan))
+            self.z = self.member.work.parts.engine.game.read()[0]
 
     def train(self, round, shift=0.0, method="train", **ask):
         tensors = {"arguments/start": self.z + shift, "arguments/variate": torch.zeros_like(self.z)}
@@ -153,8 +154,23 @@ def test_a_site_that_has_begun_takes_no_other_settings_or_rows():
         Site({"validation_share": 0.11})
     lines = Path("data/east.csv").read_text().splitlines()
     Path("fewer.csv").write_text("\n".join(lines[:-1]))
-    with pytest.raises(InputError, match=r"other settings or sites|rows have changed"):
-        Site({}, dataset="fewer.csv")
+    # Before the summary leaves, whose difference from the first would be the missing row.
+    with pytest.raises(InputError, match="rows have changed"):
+        Site({}, dataset="fewer.csv", planned=False)
+
+
+def test_a_site_that_has_not_begun_tells_no_second_summary_unless_it_is_started_again():
+    site = Site({}, planned=False)
+
+    def ask_again(**settings):
+        site.member.answer(order(study=terms.study_of(Config(dataset="table-at-sites", **settings))))
+        site.member.answer(order(survey=pb.Survey(layout=site.layout)))
+
+    ask_again(positive="yes", primal_lr=0.01)
+    for settings in ({"validation_share": 0.3}, {"label": "ward"}):
+        with pytest.raises(RefusalError, match="other statistics than the site has told"):
+            ask_again(**settings)
+    Site({"validation_share": 0.3})
 
 
 def test_a_site_starts_from_the_state_that_is_named_and_says_if_it_is_gone():

@@ -32,7 +32,8 @@ class SiteFolder:
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
         self._run = RunFolder(own.replace(out=self.path), Launch())
         self.write, self.write_config, self.remove = self._run.write, self._run.write_config, self._run.remove
-        self.status: dict[str, Any] = {name: found[name] for name in ("round", "data", "concluding") if name in found}
+        kept = ("round", "data", "summary", "concluding")
+        self.status: dict[str, Any] = {name: found[name] for name in kept if name in found}
         self.status["site"] = site
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
@@ -46,13 +47,18 @@ class SiteFolder:
         self.status, self._noted = self.status | status, time.monotonic()
         self._run.write_status(state, **self.status)
 
-    def bind(self, agreement: pb.Agreement, data: str) -> None:
+    def check_rows(self, **digests: str) -> None:
+        if any(self.status.get(name, digest) != digest for name, digest in digests.items()):
+            raise InputError(
+                f"the rows have changed since {self.path} joined its study. Give the same file and flags as then."
+            )
+
+    def bind(self, agreement: pb.Agreement, **digests: str) -> None:
         """From now on the folder serves this study, on these rows, alone."""
-        if self.status.get("data", data) != data:
-            raise InputError(f"the rows have changed since {self.path} joined its study. Give the same file as then.")
+        self.check_rows(**digests)
         self.agreement = agreement
         self.write(agreed.FILE, agreed.as_json(agreement))
-        self.note("running", data=data)
+        self.note("running", **digests)
 
     def log(self, answer: Letter[pb.Answer], order: Letter[pb.Order] | None) -> None:
         """Before it is sent: the message in full, and of its tensors the shapes and a checksum."""

@@ -3,6 +3,7 @@
 from fedminimax.config import Config
 from fedminimax.data.tables.description import MOST_LISTED, described
 from fedminimax.data.tables.words import shown, some
+from fedminimax.digest import digest
 from fedminimax.runs.progress import figures, warn
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
@@ -18,7 +19,7 @@ from fedminimax.sites.wire import Letter, MalformedError
 
 
 class Member:
-    """Once it has taken a plan, it tells nothing under other settings: two summaries' difference could be a row."""
+    """It tells one summary, and so does its folder once it has a plan: two summaries' difference could be a row."""
 
     def __init__(self, own: Config, site: str, kind: str, folder: SiteFolder) -> None:
         self._own, self._site, self._kind, self._folder = own, site, kind, folder
@@ -27,6 +28,7 @@ class Member:
         self._config = own
         self._rows: TableRows | SampleRows | None = None
         self._summary: pb.Summary | None = None
+        self._told = ""
         self.work: Work | None = None
 
     def answer(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
@@ -75,9 +77,20 @@ class Member:
     def _survey(self, rows: TableRows | SampleRows, survey: pb.Survey) -> pb.Summary:
         self._insist(not self._folder.agreement or self._folder.agreement.survey == survey)
         if not self._summary or survey != self._draft.survey:
-            self._summary = rows.summary(survey)
+            self._summary = self._as_before(rows.summary(survey))
             self._draft.survey.CopyFrom(survey)
         return self._summary
+
+    def _as_before(self, summary: pb.Summary) -> pb.Summary:
+        told = digest(summary.SerializeToString(deterministic=True).hex())
+        self._folder.check_rows(summary=told)
+        if self._told not in ("", told):
+            raise RefusalError(
+                "the study now asks for other statistics than the site has told, and the two together may give rows "
+                "away. If the change was agreed on, run join again."
+            )
+        self._told = told
+        return summary
 
     def _plan(self, rows: TableRows | SampleRows, plan: pb.Plan) -> Work:
         folder, draft = self._folder, self._draft
@@ -87,7 +100,7 @@ class Member:
         self._check(plan)
         draft.plan.CopyFrom(plan)
         dataset = rows.dataset(tuple(each.name for each in plan.classes), agreed.encoding_of(draft, self._config))
-        folder.bind(draft, dataset.digest())
+        folder.bind(draft, data=dataset.digest(), summary=self._told)
         self.work = Work(draft, self._config, self._own, self._site, dataset, folder.path)
         folder.write_config(self.work.parts.stored_settings())
         for warning in dataset.warnings:
