@@ -258,6 +258,17 @@ def test_a_mismatch_names_the_site_and_the_column_and_the_site_may_try_again(pro
     assert "note" not in Path("runs/west/sent.jsonl").read_text()
 
 
+def test_labels_that_one_site_writes_in_its_own_way_are_warned_of_at_both_ends(programs):
+    pl.read_csv("data/west.csv").with_columns(pl.col("ill").replace("yes", "sick")).write_csv("data/west.csv")
+    programs.serve(*FLAGS, "--rounds", 1, "--positive", "yes")
+    for site in NAMES:
+        programs.join(site)
+    programs.finish()
+    assert "in the column 'ill', only west has 'sick', and only it lacks 'yes'" in log("serve")
+    assert "all the training rows here ('no', 'sick') count as negative" in log("west")
+    assert "count as" not in log("east")
+
+
 def test_a_small_gan_trains_over_two_sites(programs):
     assert main(["invite", "--revoke", "west"]) == 0
     digits = load_digits()

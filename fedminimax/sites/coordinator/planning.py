@@ -1,7 +1,8 @@
 """From the sites' summaries to the plan: classes, encoding and client order, as the simulation of a folder has them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -34,6 +35,22 @@ def with_plan(
     plan.classes.extend(_by_class([label for each in summaries.values() for label in each.labels], classes, is_table))
     plan.sites.extend(sorted({*invited, *summaries}))
     return agreement
+
+
+def label_warnings(agreement: pb.Agreement) -> Iterator[str]:
+    """A site that has a label of its own, and lacks one that all the others have, may just write it differently."""
+    if agreement.kind != "table":
+        return
+    held = {site: {each.name for each in own.labels if _rows(each)} for site, own in sorted(agreement.founders.items())}
+    holders = Counter(label for labels in held.values() for label in labels)
+    for site, labels in held.items():
+        own = [quoted(label) for label in sorted(labels) if holders[label] == 1]
+        lacking = [quoted(label) for label in sorted(holders.keys() - labels) if holders[label] == len(held) - 1]
+        if own and lacking:
+            yield (
+                f"in the column {quoted(agreement.plan.label)}, only {site} has {some(own)}, and only it lacks "
+                f"{some(lacking)}. They count as different classes. If they are not, write them alike and start anew."
+            )
 
 
 def plan_mismatch(name: str, summary: pb.Summary, agreement: pb.Agreement) -> str:

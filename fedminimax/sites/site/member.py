@@ -1,14 +1,16 @@
 """A site's answer to each order."""
 
+from collections.abc import Iterator
+
 from fedminimax.config import Config
 from fedminimax.data.tables.description import MOST_LISTED, described
-from fedminimax.data.tables.words import shown, some
+from fedminimax.data.tables.words import quoted, shown, some
 from fedminimax.digest import digest
 from fedminimax.runs.progress import figures, warn
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.common import model_digest
+from fedminimax.sites.common import model_digest, two_classes
 from fedminimax.sites.site import consent, ending
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
@@ -103,7 +105,7 @@ class Member:
         folder.bind(draft, data=dataset.digest(), summary=self._told)
         self.work = Work(draft, self._config, self._own, self._site, dataset, folder.path)
         folder.write_config(self.work.parts.stored_settings())
-        for warning in dataset.warnings:
+        for warning in (*dataset.warnings, *_one_sided(self.work)):
             warn(warning)
         sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
         print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
@@ -130,3 +132,12 @@ class Member:
         rounds = self._config.rounds
         print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
         self._folder.evaluated(round, metrics)
+
+
+def _one_sided(work: Work) -> Iterator[str]:
+    if (task := two_classes(work.task)) and task.is_positive is not None:
+        held, positive = work.dataset.train.labels.unique().tolist(), task.is_positive.tolist()
+        if len({positive[label] for label in held}) == 1:
+            labels = some(quoted(work.dataset.classes[label]) for label in held)
+            side = "positive" if positive[held[0]] else "negative"
+            yield f"all the training rows here ({labels}) count as {side}. If that is wrong, tell the coordinator."
