@@ -11,6 +11,7 @@ import torch
 from fedminimax.cli import main
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
+from fedminimax.sites.coordinator import reception
 from fedminimax.sites.site.connection import Connection
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Letter
@@ -55,6 +56,10 @@ def quick_to_give_up():
         (name, 2000 if name.endswith(times) else 500 if "min_ping" in name else value)
         for name, value in wire.CONNECTION_OPTIONS
     ]
+
+
+def quick_to_tell():
+    reception.SECONDS_BEFORE_TELLING = 0
 
 
 def tapped():

@@ -7,7 +7,7 @@ import pytest
 
 from fedminimax.cli import main
 from fedminimax.sites.invitations import Federation, Invitation
-from tests.sites.support import NAMES, invite, log, write_sites
+from tests.sites.support import NAMES, children, invite, log, write_sites
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +39,12 @@ def test_the_coordinator_listens_on_loopback_unless_told_otherwise(programs):
     programs.start("serve", "serve")
     programs.wait_for("serve", r"Listening on 127\.0\.0\.1:\d+")
     programs.wait_for("serve", "For other machines, give --listen 0.0.0.0")
+
+
+def test_the_sites_that_hold_up_the_start_are_named(programs):
+    programs.serve(changes=[children.quick_to_tell])
+    programs.join("north")
+    programs.wait_for("serve", "Still waiting for east, west. To start with fewer sites, give --quorum")
 
 
 def test_a_port_that_is_in_use_is_refused(programs):

@@ -11,6 +11,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import FORMAT
 from fedminimax.sites.coordinator import matching, planning
+from fedminimax.sites.coordinator.desk import SECONDS_BEFORE_TELLING
 from fedminimax.sites.coordinator.hub import Hub
 from fedminimax.sites.coordinator.line import Line, Talk, order
 from fedminimax.sites.wire import MalformedError
@@ -110,7 +111,8 @@ class Reception:
 
     def _gather(self, told: Callable[[Line], object], mismatches: Callable[[Lines], dict[str, str]]) -> Lines:
         """The sites that have told something, once there are enough and they agree. The others may try again."""
-        hub, rules = self._hub, self._hub.rules
+        hub, rules, tell_at = self._hub, self._hub.rules, math.inf
+        missing: list[str] = []
         while True:
             invited, connected, now = hub.invited(), hub.lines(), time.monotonic()
             lines = {name: connected[name] for name in sorted(connected) if told(connected[name])}
@@ -124,6 +126,12 @@ class Reception:
                         return lines
                     for name, mismatch in found.items():
                         hub.dismiss(lines[name], mismatch)
+            if (absent := sorted(invited.keys() - lines.keys())) != missing:
+                missing, tell_at = absent, now + SECONDS_BEFORE_TELLING
+            if lines and missing and now >= tell_at:
+                hint = "" if rules.quorum else " To start with fewer sites, give --quorum and --join-time."
+                hub.journal.say(f"Still waiting for {some(missing)}.{hint}")
+                tell_at = math.inf
             hub.wait()
 
 
