@@ -41,6 +41,11 @@ def test_the_coordinator_listens_on_loopback_unless_told_otherwise(programs):
     programs.wait_for("serve", "For other machines, give --listen 0.0.0.0")
 
 
+def test_another_port_than_that_of_the_invitations_is_pointed_out(programs):
+    programs.serve()
+    programs.wait_for("serve", "name 127.0.0.1:7433, so join needs --address")
+
+
 def test_the_sites_that_hold_up_the_start_are_named(programs):
     programs.serve(changes=[children.quick_to_tell])
     programs.join("north")

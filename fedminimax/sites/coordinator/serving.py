@@ -42,6 +42,8 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
             hub.journal.say(
                 f"the invitations name {federation.address}. For other machines, give {hint}.", warning=True
             )
+        elif federation.address.is_loopback and address.port != federation.address.port:
+            hub.journal.say(f"The invitations name {federation.address}, so join needs --address with this port.")
         agreement = reception.agree()
         job = Coordination(reception.config, agreement, desk, reception)
         if _is_finished(job.config):
