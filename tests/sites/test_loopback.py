@@ -223,12 +223,14 @@ def test_training_carries_on_past_a_slow_a_late_and_a_revoked_site(programs):
 
 def test_a_site_that_missed_the_end_gets_the_model_later(programs):
     words = [*FLAGS, "--quorum", 2, "--join-time", 0]
-    programs.serve(*words)
+    programs.serve(*words, changes=[children.all_late_at_the_end])
     for site in NAMES[:2]:
         programs.join(site)
     programs.finish()
     assert "the final model has not reached west" in log("serve")
     programs.serve(*words, "--join-time", "10m")
+    programs.join("east")  # It has the model, and must not be left waiting.
+    programs.wait_for("serve", "east has joined")
     programs.join("west")
     programs.finish()
     assert gap(weights("runs/west"), weights("run")) == 0

@@ -1,6 +1,7 @@
 """`fedminimax serve`, from listening to handing out the final model."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors import safe_open
@@ -93,11 +94,18 @@ def _hand_out(folder: Path, agreement: pb.Agreement, desk: Desk, waiting: bool) 
     lacking = [
         name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != finish.round
     ]
-    poll = Poll("handing out the model", {name: order(weights, finish=finish) for name in lacking}, lambda *_: True)
+
+    def offer(names: Iterable[str]) -> Poll[bool]:
+        return Poll("handing out the model", {name: order(weights, finish=finish) for name in names}, lambda *_: True)
+
+    for line in desk.hub.lines().values():
+        line.overdue = False  # A slow site now holds no other up.
     if waiting:
-        desk.gather(poll, quorum=len(lacking), patience=desk.hub.rules.join_time)
+        poll = desk.gather(offer(lacking), quorum=len(lacking), patience=desk.hub.rules.join_time)
+        # A site that has had the model, and has come all the same, would wait for ever.
+        desk.gather(offer(desk.hub.lines().keys() - lacking), quorum=0)
     else:
-        desk.gather(poll, quorum=0)
+        poll = desk.gather(offer(lacking), quorum=0)
     agreement.delivered.update(dict.fromkeys(poll.answers, finish.round))
     with writing_to(folder):
         write_atomically(folder / agreed.FILE, agreed.as_json(agreement))
