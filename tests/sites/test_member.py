@@ -98,6 +98,11 @@ def test_a_site_stops_at_its_own_epsilon_through_reboots_and_longer_studies():
     assert noisy.std() == pytest.approx(multiplier / 32 / math.sqrt(2), rel=0.15)
 
 
+def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
+    Site(PRIVATE, epsilon=5, planned=False)
+    assert "within ε = 5 " in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("settings", "flags", "message"),
     [

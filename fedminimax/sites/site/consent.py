@@ -44,7 +44,7 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
     return adapted(config, missing=(*config.missing, *own.missing))
 
 
-def disclosure(config: Config, is_table: bool) -> str:
+def disclosure(config: Config, own: Config, is_table: bool) -> str:
     """What will leave the site."""
     once = "the shape of a sample"
     if is_table:
@@ -53,7 +53,8 @@ def disclosure(config: Config, is_table: bool) -> str:
             f"{FEWEST_SUMMED} or more values) or the categories that {config.fewest_rows} or more rows have, counted"
         )
     if config.dp == "example":
-        rounds = f"model updates with noise added here, within ε = {config.epsilon:g} and δ = {config.delta:g}"
+        epsilon = own.epsilon or config.epsilon  # Where the site stops, whatever the study plans.
+        rounds = f"model updates with noise added here, within ε = {epsilon:g} and δ = {config.delta:g}"
         caveat = "ε covers the updates alone: not what leaves once, and not the evaluations"
         if config.privacy_seed:
             caveat = "the study gives --privacy-seed, so the coordinator can take the noise off; " + caveat

@@ -67,7 +67,7 @@ class Member:
         if not self._rows or study != self._draft.study:
             config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
             self._insist(not bound or terms.extended(bound.study, config) == study)
-            print(consent.disclosure(config, self._kind == "table"), flush=True)
+            print(consent.disclosure(config, self._own, self._kind == "table"), flush=True)
             self._rows = self._summary = self.work = None
             self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
             is_table = self._kind == "table"
