@@ -11,6 +11,7 @@ import torch
 from fedminimax.cli import main
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
+from fedminimax.sites.coordinator import reception, serving
 from fedminimax.sites.site.connection import Connection
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Letter
@@ -55,6 +56,22 @@ def quick_to_give_up():
         (name, 2000 if name.endswith(times) else 500 if "min_ping" in name else value)
         for name, value in wire.CONNECTION_OPTIONS
     ]
+
+
+def quick_to_tell():
+    reception.SECONDS_BEFORE_TELLING = 0
+
+
+def all_late_at_the_end():
+    """The coordinator has it that every site missed the last deadline."""
+    hand_out = serving._hand_out
+
+    def late(folder, agreement, desk, waiting):
+        for line in desk.hub.lines().values():
+            line.overdue = True
+        hand_out(folder, agreement, desk, waiting)
+
+    serving._hand_out = late
 
 
 def tapped():

@@ -223,12 +223,14 @@ def test_training_carries_on_past_a_slow_a_late_and_a_revoked_site(programs):
 
 def test_a_site_that_missed_the_end_gets_the_model_later(programs):
     words = [*FLAGS, "--quorum", 2, "--join-time", 0]
-    programs.serve(*words)
+    programs.serve(*words, changes=[children.all_late_at_the_end])
     for site in NAMES[:2]:
         programs.join(site)
     programs.finish()
     assert "the final model has not reached west" in log("serve")
     programs.serve(*words, "--join-time", "10m")
+    programs.join("east")  # It has the model, and must not be left waiting.
+    programs.wait_for("serve", "east has joined")
     programs.join("west")
     programs.finish()
     assert gap(weights("runs/west"), weights("run")) == 0
@@ -256,6 +258,17 @@ def test_a_mismatch_names_the_site_and_the_column_and_the_site_may_try_again(pro
     programs.join("west", "--drop-columns", "note", file="reordered.csv")
     programs.finish()
     assert "note" not in Path("runs/west/sent.jsonl").read_text()
+
+
+def test_labels_that_one_site_writes_in_its_own_way_are_warned_of_at_both_ends(programs):
+    pl.read_csv("data/west.csv").with_columns(pl.col("ill").replace("yes", "sick")).write_csv("data/west.csv")
+    programs.serve(*FLAGS, "--rounds", 1, "--positive", "yes")
+    for site in NAMES:
+        programs.join(site)
+    programs.finish()
+    assert "in the column 'ill', only west has 'sick', and only it lacks 'yes'" in log("serve")
+    assert "all the training rows here ('no', 'sick') count as negative" in log("west")
+    assert "count as" not in log("east")
 
 
 def test_a_small_gan_trains_over_two_sites(programs):

@@ -1,13 +1,16 @@
 """A site's answer to each order."""
 
+from collections.abc import Iterator
+
 from fedminimax.config import Config
 from fedminimax.data.tables.description import MOST_LISTED, described
-from fedminimax.data.tables.words import shown, some
+from fedminimax.data.tables.words import quoted, shown, some
+from fedminimax.digest import digest
 from fedminimax.runs.progress import figures, warn
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.common import model_digest
+from fedminimax.sites.common import model_digest, two_classes
 from fedminimax.sites.site import consent, ending
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
@@ -18,7 +21,7 @@ from fedminimax.sites.wire import Letter, MalformedError
 
 
 class Member:
-    """Once it has taken a plan, it tells nothing under other settings: two summaries' difference could be a row."""
+    """It tells one summary, and so does its folder once it has a plan: two summaries' difference could be a row."""
 
     def __init__(self, own: Config, site: str, kind: str, folder: SiteFolder) -> None:
         self._own, self._site, self._kind, self._folder = own, site, kind, folder
@@ -27,6 +30,7 @@ class Member:
         self._config = own
         self._rows: TableRows | SampleRows | None = None
         self._summary: pb.Summary | None = None
+        self._told = ""
         self.work: Work | None = None
 
     def answer(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
@@ -63,7 +67,7 @@ class Member:
         if not self._rows or study != self._draft.study:
             config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
             self._insist(not bound or terms.extended(bound.study, config) == study)
-            print(consent.disclosure(config, self._kind == "table"), flush=True)
+            print(consent.disclosure(config, self._own, self._kind == "table"), flush=True)
             self._rows = self._summary = self.work = None
             self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
             is_table = self._kind == "table"
@@ -75,9 +79,20 @@ class Member:
     def _survey(self, rows: TableRows | SampleRows, survey: pb.Survey) -> pb.Summary:
         self._insist(not self._folder.agreement or self._folder.agreement.survey == survey)
         if not self._summary or survey != self._draft.survey:
-            self._summary = rows.summary(survey)
+            self._summary = self._as_before(rows.summary(survey))
             self._draft.survey.CopyFrom(survey)
         return self._summary
+
+    def _as_before(self, summary: pb.Summary) -> pb.Summary:
+        told = digest(summary.SerializeToString(deterministic=True).hex())
+        self._folder.check_rows(summary=told)
+        if self._told not in ("", told):
+            raise RefusalError(
+                "the study now asks for other statistics than the site has told, and the two together may give rows "
+                "away. If the change was agreed on, run join again."
+            )
+        self._told = told
+        return summary
 
     def _plan(self, rows: TableRows | SampleRows, plan: pb.Plan) -> Work:
         folder, draft = self._folder, self._draft
@@ -87,10 +102,10 @@ class Member:
         self._check(plan)
         draft.plan.CopyFrom(plan)
         dataset = rows.dataset(tuple(each.name for each in plan.classes), agreed.encoding_of(draft, self._config))
-        folder.bind(draft, dataset.digest())
+        folder.bind(draft, data=dataset.digest(), summary=self._told)
         self.work = Work(draft, self._config, self._own, self._site, dataset, folder.path)
         folder.write_config(self.work.parts.stored_settings())
-        for warning in dataset.warnings:
+        for warning in (*dataset.warnings, *_one_sided(self.work)):
             warn(warning)
         sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
         print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
@@ -117,3 +132,12 @@ class Member:
         rounds = self._config.rounds
         print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
         self._folder.evaluated(round, metrics)
+
+
+def _one_sided(work: Work) -> Iterator[str]:
+    if (task := two_classes(work.task)) and task.is_positive is not None:
+        held, positive = work.dataset.train.labels.unique().tolist(), task.is_positive.tolist()
+        if len({positive[label] for label in held}) == 1:
+            labels = some(quoted(work.dataset.classes[label]) for label in held)
+            side = "positive" if positive[held[0]] else "negative"
+            yield f"all the training rows here ({labels}) count as {side}. If that is wrong, tell the coordinator."
