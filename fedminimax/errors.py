@@ -17,6 +17,10 @@ class OneClassError(InputError):
     """The training rows are all positive, or all negative."""
 
 
+class BusyError(InputError):
+    """Another process is writing to the folder."""
+
+
 class DiskError(InputError):
     """A run's files cannot be written."""
 

@@ -28,6 +28,7 @@ JOIN_FLAGS = {
     "dataset": "this site's table, .npz, folder of images or CAN log",
     "test_data": "a table of test rows, instead of holding a fifth out",
     "out": "the site's folder [runs/NAME]",
+    "label": "refuse a study whose --label is another",
     "drop_columns": "columns that are not read, and whose names are not told",
     "fewest_rows": "refuse a study that asks for rarer categories [5]",
     "epsilon": "insist on --dp example, and never spend more than this",

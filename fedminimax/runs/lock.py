@@ -5,7 +5,7 @@ import time
 import uuid
 from pathlib import Path
 
-from fedminimax.errors import InputError
+from fedminimax.errors import BusyError
 
 LOCK = ".lock"
 
@@ -20,7 +20,7 @@ class FolderLock:
         while not self._try_to_take():
             if time.monotonic() > deadline:
                 self.close()
-                raise InputError(f"another run is writing to {folder}. Stop it, or choose another --out.")
+                raise BusyError(f"another run is writing to {folder}. Stop it, or choose another --out.")
             time.sleep(0.1)
         # Other ranks look for this, to learn whether they see the same folder.
         self.token = uuid.uuid4().hex

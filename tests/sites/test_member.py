@@ -112,6 +112,7 @@ def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
         (PRIVATE | {"privacy_seed": "known"}, {"epsilon": 3}, "no --privacy-seed"),
         ({"fewest_rows": 2}, {}, "names none of fewer than 5"),
         ({"label": "patient"}, {}, "holds no classes at this site"),
+        ({"label": "patient"}, {"label": "sick"}, "insists on another"),
         ({"byzantine": 1}, {}, "simulates attackers"),
     ],
 )

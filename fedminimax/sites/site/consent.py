@@ -8,7 +8,7 @@ from typing import Any
 from fedminimax.config import Config, stored
 from fedminimax.config.settings import READING_SETTINGS, adapted
 from fedminimax.data.tables.summaries import FEWEST_SUMMED
-from fedminimax.data.tables.words import quoted, shown
+from fedminimax.data.tables.words import name_key, quoted, shown
 from fedminimax.errors import InputError, flag
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
@@ -99,6 +99,11 @@ def _part(name: str, wanted: str, own: Config) -> Any:
 
 
 def _check_privacy(config: Config, own: Config) -> None:
+    if own.label and name_key(own.label) != name_key(config.label):
+        raise RefusalError(
+            f"the study's label is {shown(config.label or 'the last column')}, and the site insists on another. "
+            "Give the same --label at both ends."
+        )
     if config.fewest_rows < own.fewest_rows:
         raise RefusalError(
             f"the study asks for categories of {config.fewest_rows} rows, and the site names none of fewer than "

@@ -11,7 +11,7 @@ from google.protobuf import json_format
 
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config
-from fedminimax.errors import InputError
+from fedminimax.errors import BusyError, InputError
 from fedminimax.files import writing_to
 from fedminimax.runs.finding import status_of
 from fedminimax.runs.folder import RunFolder
@@ -30,7 +30,10 @@ class SiteFolder:
         if found and found.get("site") != site:
             whose = f"the site {found['site']}" if "site" in found else "a run"
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
-        self._run = RunFolder(own.replace(out=self.path), Launch())
+        try:
+            self._run = RunFolder(own.replace(out=self.path), Launch())
+        except BusyError:  # Another folder would forget the site's variates and its spent ε.
+            raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
         self.write, self.write_config, self.remove = self._run.write, self._run.write_config, self._run.remove
         kept = ("round", "data", "summary", "concluding")
         self.status: dict[str, Any] = {name: found[name] for name in kept if name in found}
