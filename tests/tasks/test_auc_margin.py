@@ -151,12 +151,17 @@ def test_imratio_thins_the_training_positives_evenly_and_nothing_else():
         ({"imratio": 0.5}, "only removes positives"),
         ({"imratio": 0.1, "task": "classify"}, "Name their labels with --positive"),
         ({"positive": "50-99"}, "50-99 is not a label"),
-        ({"loss": "hinge"}, "Use auc_square or auc_margin"),
     ],
 )
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         build(**settings)
+
+
+def test_another_tasks_loss_is_ignored_with_a_warning():
+    parts = build(loss="hinge")
+    assert parts.task.margin is None
+    assert parts.warnings() == ["--loss hinge is ignored: --task auc has auc_square and auc_margin."]
 
 
 def test_codascas_cifar_recipe_gives_each_client_classes_of_both_sides():
