@@ -19,6 +19,7 @@ from fedminimax.cluster.rank import Rank, this_rank
 from fedminimax.errors import LostRankError, describe
 
 GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+SECONDS_FOR_THREADS = 0.3
 
 
 def join(device: torch.device, backend: str, address: str, port: int, seconds: float) -> None:
@@ -80,3 +81,6 @@ def _interface_for_gloo(address: str, port: int) -> str | None:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+        # Gloo's threads outlive that if any module holds the group. They need the GIL to let go of their last tensors,
+        # and asking for it once Python is shutting down aborts the process.
+        time.sleep(SECONDS_FOR_THREADS)
