@@ -11,7 +11,6 @@ from fedminimax.data.tables.labels import label_keys
 from fedminimax.digest import digest
 from fedminimax.metrics.binary import Flags, Scores
 from fedminimax.tasks import Task
-from fedminimax.tasks.scoring import logit
 from fedminimax.tasks.two_classes import TwoClasses
 
 
@@ -22,8 +21,8 @@ def two_classes(task: Task) -> TwoClasses | None:
 
 @torch.no_grad()
 def scored(task: TwoClasses, samples: Samples) -> tuple[Scores, Flags]:
-    assert task.is_positive is not None
-    return logit(task.outputs(task.model, samples)).cpu().numpy(), task.is_positive[samples.labels].cpu().numpy()
+    ((logits, positive, _),) = task.scored(samples)
+    return logits, positive
 
 
 def classes_of(labels: Sequence[str], classes: Sequence[str], is_table: bool) -> list[int | None]:

@@ -66,7 +66,7 @@ class TwoClasses(Task):
     def report(self) -> dict[str, Any]:
         if self.is_positive is None and not self.findings:
             return {}
-        reports = list(map(self._report, self._scored(self.dataset.test), self._fitted()))
+        reports = list(map(self._report, self.scored(self.dataset.test), self._fitted()))
         if not self.findings:
             return reports[0]
         names = sorted({name for report in reports for name in report["clients"]})
@@ -98,10 +98,10 @@ class TwoClasses(Task):
     def _fitted(self) -> list[Decision | None]:
         if self.dataset.validation is None:
             return [None] * (len(self.findings) if self.findings else 1)
-        labels = self._scored(self.dataset.validation)
+        labels = self.scored(self.dataset.validation)
         return [Decision.fitted(logits, positive) if has_both(positive) else None for logits, positive, _ in labels]
 
-    def _scored(self, samples: Samples) -> list[Scored]:
+    def scored(self, samples: Samples) -> list[Scored]:
         outputs, owners = self.outputs(self.model, samples), samples.owners
         if not self.findings:
             assert self.is_positive is not None
