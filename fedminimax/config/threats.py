@@ -129,7 +129,11 @@ def other_cause(config: "Config") -> str:
     """What besides its rates may have made a run collapse or diverge, as a sentence to go on with."""
     if config.byzantine:
         return f" Or the attack gets through: try another {'--filter' if config.max_delay else '--aggregator'}."
-    return " Or the privacy noise is too much: raise --epsilon, or lower --rounds." * (config.dp != "none")
+    if config.dp != "none":
+        return " Or the privacy noise is too much: raise --epsilon, or lower --rounds."
+    if config.optimiser == "adam" and config.partition == "label":
+        return " Or local Adam has failed, as it can on clients that are sorted by label: try --optimiser sgd."
+    return ""
 
 
 def _check_privacy(config: "Config") -> None:

@@ -100,6 +100,7 @@ def test_default_rates_say_whether_they_are_tuned():
     assert settings.origin_of_rates(Config(algorithm="CODASCA")).startswith("tuned")
     assert "untuned" in settings.origin_of_rates(Config(dataset="cifar10"))
     assert "untuned" in settings.origin_of_rates(Config(algorithm="FedGAN", max_delay=3))
+    assert "untuned" in settings.origin_of_rates(Config(algorithm="FedGAN", server_momentum=0.9))
     assert settings.origin_of_rates(Config(primal_lr=0.1)) == ""
 
 
@@ -109,6 +110,11 @@ def test_rates_tuned_for_plain_steps_are_not_used_for_others(dataset, extra):
     plain, other = (Config(algorithm="FedAvg", dataset=dataset, **given) for given in ({}, extra))
     assert other.primal_lr < plain.primal_lr
     assert "untuned" in settings.origin_of_rates(other)
+
+
+def test_fedgan_leaves_adams_rates_behind_with_adam():
+    plain, fedavg = Config(algorithm="FedGAN", optimiser="sgd", task="gan"), Config(algorithm="FedAvg", task="gan")
+    assert (plain.primal_lr, plain.dual_lr) == (fedavg.primal_lr, fedavg.dual_lr)
 
 
 def test_a_dataset_may_be_a_function():

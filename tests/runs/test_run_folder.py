@@ -132,6 +132,20 @@ def test_collapsed_scores_warn_once(dead, symptom, capsys):
     assert "Lower --primal-lr" in status(result.folder)["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    ("given", "last_words"),
+    [
+        ({"algorithm": "FedGAN"}, "try --optimiser sgd."),
+        ({"algorithm": "FedGAN", "partition": "iid"}, "Lower --primal-lr (now 0.01)."),
+        ({"byzantine": 1, "attack": "sign_flip"}, "try another --aggregator."),
+        ({"dp": "client", "epsilon": 1000}, "raise --epsilon, or lower --rounds."),
+    ],
+)
+def test_a_collapse_names_what_else_may_have_caused_it(given, last_words):
+    result = train(Config(model=biased, model_args={"dead": True}, primal_lr=0.01, rounds=1, **given))
+    assert status(result.folder)["warnings"][-1].endswith(last_words)
+
+
 def test_a_resumed_run_remembers_when_it_collapsed():
     config = Config(model=biased, model_args={"dead": True}, rounds=2, eval_every=1, out="run")
     train(config)
