@@ -18,7 +18,7 @@ def run(words: list[str]) -> None:
     flags = Parser("report RUN... [--out DIR]", DESCRIPTION)
     flags.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run or a sweep, or one that holds some")
     flags.add_argument("--out", default="report", metavar="DIR", help="for the report's files [report]")
-    flags.add_argument("--metric", default="", metavar="NAME", help="a column of metrics.csv [the task's first]")
+    flags.add_argument("--metric", default="", metavar="NAME", help="to show, and to tune by [the task's first]")
     flags.add_argument("--target", metavar="VALUE", help="for the rounds and bytes to reach it [the median result]")
     parsed = flags.parse(words)
     folders, out = [Path(values.path(word)) for word in parsed["runs"]], read_flag("out", values.path, parsed["out"])
@@ -39,10 +39,9 @@ def report(folders: Sequence[Path], out: Path, metric: str = "", target: float |
 
     from fedminimax.reports.writing import PAGE, write
     from fedminimax.runs.progress import warn
-    from fedminimax.runs.summary import shown
 
     for section in write(panels, out):
         print(f"\n{section.table.text()}", flush=True)
-        for warning in section.warnings:
-            warn(shown(warning))
+        for warning in section.table.warnings:
+            warn(warning)
     print(f"\nReport: {out / PAGE}")

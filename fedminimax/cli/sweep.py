@@ -69,6 +69,8 @@ def run(words: list[str]) -> None:
     left = running.left_to_do(plan, chosen)
     share = f" (share {index + 1} of {count})" * (count > 1)
     print(f"{counted(len(chosen), 'run')} in {folder}{share}, {len(chosen) - len(left):,} of them done.", flush=True)
+    if strays := running.strays(plan):
+        print(f"The report leaves out {counted(len(strays), 'run')} there that this sweep does not ask for.")
     if dry_run:
         print(*(f"{plan.label(trial)}\n" for trial in left), sep="", end="")
         return

@@ -127,13 +127,17 @@ def _plain_ticks(axis: Axis) -> None:
 
 
 def _curve(panel: Panel, line: Line, cost: str) -> Curve | None:
-    """Over the rounds that all its seeds have. Where no seed has finished, those that have begun stand in."""
+    """A seed that stopped early keeps its last value. Where no seed has finished, those that have begun stand in."""
     chosen = panel.chosen(line)
     if not (runs := [run for run in chosen.finished or chosen.runs if panel.metric in run.columns]):
         return None
-    rounds = list(set.intersection(*(set(run.columns["round"]) for run in runs)))
+    rounds = np.unique([round for run in runs for round in run.columns["round"]])
+    logged = np.array([np.isin(rounds, run.columns["round"]) for run in runs])
+    stopped = np.array([run.has_finished & (rounds > run.final("round")) for run in runs])
+    if not (shared := (logged | stopped).all(0)).any():
+        return None
     costs, values = (
-        np.array([np.array(run.columns[name])[np.isin(run.columns["round"], rounds)] for run in runs])
+        np.array([np.interp(rounds[shared], run.columns["round"], run.columns[name]) for run in runs])
         for name in (cost, panel.metric)
     )
-    return Curve(line.label, costs.mean(0), values, bool(chosen.finished)) if rounds else None
+    return Curve(line.label, costs.mean(0, where=logged[:, shared]), values, bool(chosen.finished))

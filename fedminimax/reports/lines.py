@@ -43,6 +43,9 @@ class Line:
     def runs(self) -> list[Run]:
         return [run for candidate in self.candidates for run in candidate.runs]
 
+    def count(self, condition: str) -> int:
+        return sum(candidate.count(condition) for candidate in self.candidates)
+
     @property
     def axes(self) -> dict[str, list[Any]]:
         """The tuned settings that take several values."""

@@ -33,7 +33,8 @@ img { max-width: 100%; zoom: .7 }
 """
 CURVES = "Lines are means over seeds, in bands from the lowest to the highest. A cross ends an unfinished line."
 NOTES = {
-    "heat-maps": "Red frames the chosen settings. A star: some seed diverged, collapsed or is not done.",
+    "heat-maps": "Red frames the chosen settings. The worst fifth share the darkest colour. "
+    "A star: some seed diverged, collapsed or is not done.",
     "samples": "The last samples of each line's first seed.",
 }
 
@@ -41,7 +42,6 @@ NOTES = {
 class Section(NamedTuple):
     panel: Panel
     table: Table
-    warnings: list[str]
     # PNG files by what they show.
     curves: Mapping[str, bytes]
     others: Mapping[str, bytes]
@@ -64,7 +64,7 @@ def _section(section: Section) -> str:
         f"<h2>{escape(table.title)}</h2>",
         _table(table.header, table.rows),
         _paragraph(table.caption, "note"),
-        *(_paragraph(warning, "warning") for warning in section.warnings),
+        *(_paragraph(warning, "warning") for warning in table.warnings),
         f'<div class="curves">{curves}</div>',
         _paragraph(CURVES, "note"),
         *(_image(png, name) + _paragraph(NOTES[name], "note") for name, png in section.others.items()),

@@ -9,7 +9,7 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError
 from fedminimax.reports.lines import Candidate, Line, Panel, are_numbers
 from fedminimax.runs.logged import COLLAPSE, Run
-from fedminimax.sweeps.trials import short, spelled
+from fedminimax.sweeps.trials import YARDSTICKS, short, spelled
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,14 @@ def standings(panel: Panel) -> list[Standing]:
 
 
 def warnings(panel: Panel) -> Iterator[str]:
+    yield from _unlike_yardsticks(panel)
     for line in panel.lines:
         chosen, who = panel.chosen(line), f"{line.label}, {panel.title}"
         if not (line.axes and chosen.finished):
             continue
         if math.isnan(chosen.validation(panel.metric)):
             yield f"{who}: its runs have no validation figure for {panel.metric}, so the first settings are shown."
-        elif unfinished := sum(candidate.count("unfinished") for candidate in line.candidates):
+        elif unfinished := line.count("unfinished"):
             yield f"{who}: {unfinished} of its runs have not finished, so the choice of settings may change."
         else:
             yield from (f"{who}: {edge}" for edge in _edges(line, chosen))
@@ -63,10 +64,20 @@ def warnings(panel: Panel) -> Iterator[str]:
     yield from dict.fromkeys(each for run in chosen_runs for each in run.warnings if not each.startswith(COLLAPSE))
 
 
+def _unlike_yardsticks(panel: Panel) -> Iterator[str]:
+    settings = {line.label: run.settings for line in panel.lines for run in line.runs if run.settings}
+    for key in YARDSTICKS:
+        values = {label: short(own.get(key, "")) or "none" for label, own in settings.items()}
+        one_each = {value: label for label, value in reversed(values.items())}
+        if len(one_each) > 1:
+            examples = "; ".join(f"{value} for {label}" for value, label in sorted(one_each.items()))
+            yield f"{panel.title}: the lines differ in {key} ({examples}), so their figures measure different things."
+
+
 def _edges(line: Line, chosen: Candidate) -> Iterator[str]:
     for key, choices in line.axes.items():
         value = chosen.tuned.get(key)
-        if value is None or not are_numbers(choices):
+        if not value or not are_numbers(choices):  # A 0 switches its setting off, and nothing lies beyond that.
             continue
         for end, side, further in ((choices[0], "lowest", -1), (choices[-1], "highest", 1)):
             if value == end and _is_allowed(key, value + further * (1 if isinstance(value, int) else 1e-9)):
@@ -86,6 +97,8 @@ def _standing(panel: Panel, line: Line, target: float) -> Standing:
     finals = [run.final(metric) for run in runs]
     reached = [(run, row) for run in runs if (row := _first_row_at(panel, run, target)) is not None]
     conditions = {name: chosen.count(name) for name in ("diverged", "collapsed", "unfinished")}
+    notes = [f"{count} of {len(chosen.runs)} {name}" for name, count in conditions.items() if count]
+    notes += ["tuning unfinished"] * (line.count("unfinished") > conditions["unfinished"])
     return Standing(
         label=line.label,
         chosen=spelled(chosen.tuned) if runs else "",
@@ -97,7 +110,7 @@ def _standing(panel: Panel, line: Line, target: float) -> Standing:
         reached=len(reached),
         rounds_to_target=_mean([run.columns["round"][row] for run, row in reached]),
         bytes_to_target=_mean([run.columns["bytes"][row] for run, row in reached]),
-        note=", ".join(f"{count} of {len(chosen.runs)} {name}" for name, count in conditions.items() if count),
+        note=", ".join(notes),
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, fields
 from typing import NamedTuple
 
 from fedminimax.reports.lines import Panel
-from fedminimax.reports.standings import Standing, standings, target_of
+from fedminimax.reports.standings import Standing, standings, target_of, warnings
 from fedminimax.runs.summary import shown, table
 from fedminimax.spreadsheets import as_text
 
@@ -28,6 +28,7 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     caption: str
+    warnings: list[str]
 
     @classmethod
     def of(cls, panel: Panel) -> "Table":
@@ -45,12 +46,8 @@ class Table(NamedTuple):
         }
         optional = {"Chosen": [row.chosen for row in rows], "Note": [row.note for row in rows]}
         columns |= {name: cells for name, cells in optional.items() if any(cells)}
-        best = "at the round that validation picks"
-        if not all(row.best_by_validation for row in rows):
-            best = "the peak of the test curve for runs with no validation rows, which flatters them"
-        caption = f"Test figures: mean ± standard deviation over seeds. Best is {best}. Bytes count both ways."
         cells = [[shown(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
-        return cls(shown(panel.title), list(columns), cells, caption)
+        return cls(shown(panel.title), list(columns), cells, _caption(metric, rows), list(map(shown, warnings(panel))))
 
     def text(self) -> str:
         return f"{self.title}\n{table(self.header, self.rows)}"
@@ -58,14 +55,16 @@ class Table(NamedTuple):
     def markdown(self) -> str:
         header, *rows = ("| " + " | ".join(map(_markdown, row)) + " |" for row in (self.header, *self.rows))
         rule = "|---" * len(self.header) + "|"
-        return "\n".join([f"## {_markdown(self.title)}", "", header, rule, *rows, "", self.caption, ""])
+        notes = [self.caption, *(f"Warning: {_markdown(warning)}" for warning in self.warnings)]
+        return "\n\n".join([f"## {_markdown(self.title)}", "\n".join([header, rule, *rows]), *notes]) + "\n"
 
     def latex(self) -> str:
         header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (self.header, *self.rows))
         columns = "l" + "r" * 5 + "l" * (len(self.header) - 6)
         opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{_latex(f'{self.title}. {self.caption}')}}}"]
         body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-        return "\n".join([*opening, SHRINK_TO_FIT + "{%", *body, r"\end{tabular}}", r"\end{table}", ""])
+        comments = [f"% Warning: {_latex(warning)}" for warning in self.warnings]
+        return "\n".join([*comments, *opening, SHRINK_TO_FIT + "{%", *body, r"\end{tabular}}", r"\end{table}", ""])
 
 
 def as_csv(panels: Sequence[Panel]) -> str:
@@ -92,6 +91,18 @@ def figure(value: float, like: float | None = None) -> str:
 def size(count: float) -> str:
     power = min(4, int(math.log10(max(1, count * 1.0005)) // 3)) if math.isfinite(count) else 0
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _caption(metric: str, rows: Sequence[Standing]) -> str:
+    source, best = "Test", "the peak of the test curve for runs with no validation rows, which flatters them"
+    if metric == "train_loss":
+        source, best = "Training", "the lowest point of the curve"
+    elif all(row.best_by_validation for row in rows):
+        best = "at the round that validation picks"
+    return (
+        f"{source} figures: mean ± standard deviation over seeds. Best is {best}. "
+        "Rounds and bytes are means over the seeds that reach the target, and bytes count both ways."
+    )
 
 
 def _to_target(row: Standing, cost: str) -> str:

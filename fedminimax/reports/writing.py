@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from fedminimax.errors import DiskError
 from fedminimax.files import write_atomically
-from fedminimax.reports import curves, heat_maps, sample_grids, standings, tables
+from fedminimax.reports import curves, heat_maps, sample_grids, tables
 from fedminimax.reports.lines import Panel
 from fedminimax.reports.page import Section, page
 
@@ -45,7 +45,7 @@ def _write(panels: Sequence[Panel], out: Path) -> list[Section]:
         maps = heat_maps.heat_maps(panel)
         others = {"heat-maps": heat_maps.picture(panel, maps) if maps else None, "samples": sample_grids.picture(panel)}
         saved = {name: _save(figure, out, f"{stem}-{name}") for name, figure in others.items() if figure}
-        sections.append(Section(panel, tables.Table.of(panel), list(standings.warnings(panel)), drawn, saved))
+        sections.append(Section(panel, tables.Table.of(panel), drawn, saved))
     if len(panels) > 1:
         _save(curves.picture(panels, "bytes", styles), out, "overview")
     texts = {

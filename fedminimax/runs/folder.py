@@ -17,10 +17,11 @@ import torch
 
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
+from fedminimax.config.user_code import code_digests
 from fedminimax.errors import DivergedError, InputError, describe
 from fedminimax.files import write_atomically, writing_to
 from fedminimax.runs import checkpoint_files
-from fedminimax.runs.finding import past_the_end, status_of, stored_settings
+from fedminimax.runs.finding import CODE_SETTINGS, past_the_end, status_of, stored_settings
 from fedminimax.runs.lock import LOCK, FolderLock
 from fedminimax.runs.logged import FORMAT, SAMPLES
 from fedminimax.version import __version__
@@ -46,7 +47,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Choose another --out.") from None
         self.warnings: list[str] = []
-        self._launch = launch
+        self._launch, self._code = launch, code_digests(getattr(config, name) for name in (*CODE_SETTINGS, "dataset"))
         with writing_to(self.path):
             seconds = SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK
             self._lock = FolderLock(self.path, seconds)
@@ -127,6 +128,7 @@ class RunFolder:
         versions |= {"torch": torch.__version__, "numpy": np.__version__}
         status = {"format": FORMAT, "state": state, **details, "error": error, "versions": versions}
         status |= {"launch": self._launch.names, "files": sorted(self._listed)}
+        status |= {"code": sorted({*self.found.get("code", ()), *self._code})}  # A resumed run may have had several.
         self.write("status.json", json.dumps(status, indent=2).encode() + b"\n")
 
     def amend_status(self, state: str | BaseException, **details: Any) -> None:

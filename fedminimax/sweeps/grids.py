@@ -10,12 +10,12 @@ from fedminimax.config import stored, values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, suggestion
+from fedminimax.sweeps.trials import YARDSTICKS
 
 FORMAT = 1
 MOST_RUNS = 20_000
 KEYS = ("name", "seeds", "metric", "target", "compare", "tune")
-# One figure cannot rank runs that differ in these.
-NEVER_TUNED = ("task", "dataset", "fold", "partition_seed")
+NEVER_TUNED = ("task", "dataset", "fold", "partition_seed", *YARDSTICKS)
 
 # A key is a setting's name, or one entry of a setting such as model_args.hidden.
 Axes = dict[str, list[Any]]
@@ -39,6 +39,8 @@ class Grid:
     def under(self, table: Mapping[str, Any]) -> Self:
         """This grid with a table laid over it. What the table says of a setting replaces all that was said before."""
         table = _normalised(table)
+        if isinstance(table.get("seed"), list) or isinstance(table.get("seeds"), int):
+            raise InputError("several seeds are a list of their numbers. Write seeds = [0, 1, 2], or seed = 3 for one.")
         settings = {key: _value(key, value) for key, value in _entries(table, leaving=KEYS).items()}
         compare, tune = (_axes(name, table.get(name, {})) for name in ("compare", "tune"))
         said = [*settings, *compare, *tune]
@@ -95,7 +97,7 @@ def _axes(title: str, table: Any) -> Axes:
         if not isinstance(choices, list):
             raise InputError(f"[{title}] {key} must be a list. Write [{choices!r}], or move the line above [{title}].")
         if title == "tune" and key in NEVER_TUNED:
-            raise InputError(f"validation cannot choose a {key}. Move it to [compare].")
+            raise InputError(f"validation cannot choose {key}, which changes what is measured. Move it to [compare].")
         axes[key] = _distinct(key, [_value(key, choice) for choice in choices])
     return axes
 
@@ -108,6 +110,7 @@ def _entries(table: Mapping[str, Any], leaving: tuple[str, ...] = ()) -> dict[st
             raise InputError(f"a sweep manages its runs' folders, and takes no {name} here. Remove it.")
         if name not in SETTINGS:
             hint = suggestion(name, [*SETTINGS, *KEYS, "group"]) or " `fedminimax --help` lists the settings."
+            hint += f" A setting of your own algorithm is algorithm_args.{name}."
             is_table = isinstance(value, dict)
             raise InputError(f"unknown key {name!r}.{' Lists go under [compare] or [tune].' if is_table else hint}")
         if SETTINGS[name].reader is values.keywords and not isinstance(value, list):

@@ -63,6 +63,8 @@ class Plan:
                 own = [{k: v for k, v in part.items() if uses(k)} for part in (grid.settings, compared, tuned)]
                 self._used.update(*own)
                 self._add_seeds(number, grid, config, own[0] | self._validation(config), *own[1:])
+                checked = Config(**self.settings[self.trials[-1].folder])
+                self._load(ALGORITHMS, config.algorithm, Algorithm).from_config(checked)  # It may refuse them.
             except InputError as error:
                 where = ", ".join(filter(None, [grid.name, spelled(compared | tuned)]))
                 raise InputError(f"for {where}: {error}" if where else str(error)) from None

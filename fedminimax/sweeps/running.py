@@ -23,6 +23,11 @@ def left_to_do(plan: Plan, trials: Sequence[Trial]) -> list[Trial]:
     return list({trial.folder: trial for trial in trials if not _is_settled(plan.folder, trial)}.values())
 
 
+def strays(plan: Plan) -> list[Path]:
+    """The runs in the sweep's folder that it does not ask for."""
+    return [path for path in plan.folder.glob("*,*") if path.name not in plan.settings and status_of(path)]
+
+
 def run(plan: Plan, trials: Sequence[Trial], jobs: int | None) -> list[Ended]:
     """Says a line as each run ends. Returns those that were refused or failed."""
     by_folder, troubles = {plan.folder / trial.folder: trial for trial in trials}, []
@@ -67,7 +72,8 @@ def _outcome(ended: Ended, trial: Trial) -> str:
     if ended.how != "done":
         return {"diverged": "diverged", "busy": "another launch has it"}.get(ended.how, f"{ended.how}: {ended.reason}")
     run = Run.read(ended.folder)
-    metric = trial.metric if trial.metric in run.columns else run.main_metric
+    if (metric := trial.metric or run.main_metric) not in run.metrics:
+        raise InputError(f"the sweep's metric is {metric!r}, and its runs have: {', '.join(run.metrics)}. Change it.")
     # While settings are being chosen, the test figure stays out of sight.
     column = run.judging_column(metric) if trial.tuned else metric
     return figures({column: run.final(column)}) + f" ({run.condition})" * (run.condition != "finished")

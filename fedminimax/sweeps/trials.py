@@ -11,6 +11,11 @@ from fedminimax.files import write_atomically, writing_to
 
 FORMAT = 1
 MANIFEST = "sweep.json"
+# These say what a test figure measures, so one figure cannot rank runs that differ in them.
+YARDSTICKS = (
+    *("label", "positive", "test_data", "split_column"),
+    *("fair_groups", "perturbation_penalty", "feature_network", "score_samples"),
+)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from fedminimax import Config, train
 from fedminimax.cli import main
 from fedminimax.config import stored
 from fedminimax.reports import curves, heat_maps, standings, tables
@@ -81,6 +82,7 @@ def test_settings_that_fail_on_one_seed_lose_to_those_that_never_do(ending):
         ("primal_lr", [0.3, 0.1, 0.2], 0.1, "the best primal_lr, 0.1, is the lowest"),
         ("primal_lr", [0.3, 0.1, 0.2], 0.2, ""),
         ("prox", [0.0, 0.1], 0.0, ""),
+        ("algorithm_args.beta", [0.0, 0.5], 0.0, ""),
         ("local_steps", [1, 2], 1, ""),
         ("optimiser", ["sgd", "adam"], "sgd", ""),
     ],
@@ -128,6 +130,38 @@ def test_lines_are_named_by_what_tells_them_apart_and_tasks_get_panels_of_their_
         "auc on digits": ["CODASCA, primal_lr=0.1", "CODASCA, primal_lr=0.2", "FedAvg"],
         "gan on digits": ["mine (CODASCA)"],
     }
+
+
+def test_a_seed_that_stopped_early_keeps_its_last_value_to_the_end_of_the_curve():
+    write_run("runs/a", [0.5, 0.6], seed=0, patience=1)
+    write_run("runs/b", [0.5, 0.7, 0.8, 0.9], seed=1, patience=1)
+    panels = gather([Path("runs")])
+    (axes,) = curves.picture(panels, "rounds", curves.styles_of(panels)).axes
+    assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 0.5, 10, 0.65, 20, 0.7, 30, 0.75])
+
+
+def test_runs_of_an_edited_algorithm_are_not_seeds_of_the_earlier_one():
+    code = (CHECKOUT / "examples/algorithm.py").read_text()
+    for seed in range(4):
+        Path("mine.py").write_text(code + "# Edited.\n" * (seed > 1))
+        train(Config(task="saddle", algorithm="mine.py:ServerMomentum", rounds=1, seed=seed, out=f"runs/{seed}"))
+    lines = gather([Path("runs")])[0].lines
+    assert [[run.folder.name for run in line.runs] for line in lines] == [["0", "1"], ["2", "3"]]
+    assert all(line.label.startswith("ServerMomentum, code=") for line in lines)
+
+
+@pytest.mark.parametrize(("positive", "is_warned"), [(["8"], False), (["0"], True)])
+def test_the_tables_warn_of_lines_that_measure_different_things(positive, is_warned):
+    write_run("runs/CODASCA", [0.5, 0.6], positive=["8"])
+    write_run("runs/FedAvg", [0.5, 0.9], positive=positive, algorithm="FedAvg")
+    table = tables.Table.of(gather([Path("runs")])[0])
+    for text in (table.markdown(), table.latex()):
+        assert ("differ in positive (0 for FedAvg; 8 for CODASCA)" in text) == is_warned
+
+
+def test_the_table_says_when_a_rival_of_the_chosen_settings_has_not_finished():
+    panel = sweep_of([({"prox": 1.0}, 0.6, 0.6), ({"prox": 2.0}, 0.9, 0.9, "interrupted")])
+    assert tables.Table.of(panel).rows[0][-2:] == ["prox=1", "tuning unfinished"]
 
 
 class Page(HTMLParser):

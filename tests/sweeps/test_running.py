@@ -110,6 +110,20 @@ def test_a_crash_costs_one_run_and_is_reported(capsys):
     assert "1 of 1 unfinished" in Path("runs/s/report/tables.md").read_text()
 
 
+def test_a_misspelt_metric_stops_the_sweep_at_its_first_run_and_costs_no_training(capsys, monkeypatch):
+    monkeypatch.setattr("fedminimax.cli.report.report", lambda *_: None)
+    write_watched("rounds = 1\nseeds = [0, 1, 2]\nmetric = 'distnace'")
+    assert main(["sweep", "s.toml", "--jobs", "1"]) == 2
+    assert [bool(status_of(folder)) for folder in folders()] == [True, False, False]
+    assert "its runs have: distance" in capsys.readouterr().err
+
+    write_watched("rounds = 1\nseeds = [0]")
+    assert main(["sweep", "s.toml", "--dry-run"]) == 0
+    assert capsys.readouterr().out.endswith("1 of them done.\n")
+    assert main(["sweep", "s.toml", "--dry-run", "--seeds", "1"]) == 0
+    assert "leaves out 1 run there" in capsys.readouterr().out
+
+
 @needs_slurm
 def test_the_tasks_of_a_slurm_array_share_the_runs():
     write_watched("rounds = 2\nseeds = [0, 1, 2, 3, 4]")
