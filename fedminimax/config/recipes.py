@@ -20,7 +20,7 @@ class Recipe:
     summary: str
     # The recipe applies when each setting named here has one of the listed values. There are more keys: `data` is the
     # dataset's kind, `folder` whether it is one, `asynchronous` whether there is a --max-delay, `timm` whether the
-    # model is timm's, `trained` whether there is an --init, and `plain_steps` as below.
+    # model is timm's, `trained` whether there is an --init, and `steps` as below.
     when: dict[str, list[Any]]
     settings: dict[str, Any]
     # More settings, each for one algorithm.
@@ -47,7 +47,7 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> tuple
     for recipe in all_recipes():
         so_far = {**defaults, **settings, **given}
         so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
-        so_far |= {"asynchronous": bool(so_far["max_delay"]), "plain_steps": _are_plain_steps(so_far)}
+        so_far |= {"asynchronous": bool(so_far["max_delay"]), "steps": _kind_of_steps(so_far)}
         so_far |= {"timm": is_hub_name(so_far["model"]), "trained": bool(so_far["init"])}
         if so_far["image_column"]:
             so_far["data"] = "listed images"
@@ -57,7 +57,7 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> tuple
     return settings, origin
 
 
-def _are_plain_steps(settings: Mapping[str, Any]) -> bool:
-    """Without anything that calls for other rates."""
-    extras = ("momentum", "server_momentum", "max_delay")
-    return settings["optimiser"] == "sgd" and settings["dp"] == "none" and not any(settings[name] for name in extras)
+def _kind_of_steps(settings: Mapping[str, Any]) -> str:
+    """The optimiser's name, unless something else calls for other rates."""
+    extras = settings["dp"] != "none" or any(settings[name] for name in ("momentum", "server_momentum", "max_delay"))
+    return "other" if extras else str(settings["optimiser"])

@@ -174,6 +174,7 @@ class Config:
     optimiser: str = local("sgd", one_of("sgd", "adam"), "sgd or adam; either forgets between rounds")
     beta1: float = local(0.9, number(0, 0.99999), "adam: decay of the mean direction", when=ADAM)
     beta2: float = local(0.999, number(0, 0.99999), "adam: decay of the mean square", when=ADAM)
+    adam_epsilon: float = local(1e-8, positive_number, "adam: ε; a larger one is less adaptive", when=ADAM)
     momentum: float = local(0, share, "sgd: heavy-ball momentum", when=SGD)
     dampening: float = local(0, share, "the share of each new direction that momentum leaves out", when=HAS_MOMENTUM)
     clip: float = local(0, number(), "the largest norm of a step's direction, or under --dp of what it protects")

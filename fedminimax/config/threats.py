@@ -132,7 +132,7 @@ def other_cause(config: "Config") -> str:
     if config.dp != "none":
         return " Or the privacy noise is too much: raise --epsilon, or lower --rounds."
     if config.optimiser == "adam" and config.partition == "label":
-        return " Or local Adam has failed, as it can on clients that are sorted by label: try --optimiser sgd."
+        return " Or local Adam has failed on clients sorted by label: raise --adam-epsilon, or try --optimiser sgd."
     return ""
 
 

@@ -10,8 +10,6 @@ from fedminimax.config import Config
 from fedminimax.federation.game import Game
 from fedminimax.federation.noise import Noise
 
-ADAM_EPSILON = 1e-8
-
 
 def scheduled_rates(config: Config, round: int, algorithm_scale: float) -> tuple[float, float]:
     """The primal and dual rates of a round, counted from 0."""
@@ -71,5 +69,5 @@ class LocalOptimiser:
         beta1, beta2, steps = self._config.beta1, self._config.beta2, memory.steps + 1
         velocity = direction.mul(1 - beta1).add_(memory.velocity, alpha=beta1)
         squares = direction.square().mul_(1 - beta2).add_(memory.squares, alpha=beta2)
-        scale = squares.div(1 - beta2**steps).sqrt_().add_(ADAM_EPSILON).mul_(1 - beta1**steps)
+        scale = squares.div(1 - beta2**steps).sqrt_().add_(self._config.adam_epsilon).mul_(1 - beta1**steps)
         return torch.div(velocity, scale, out=scale), Memory(steps, velocity, squares)

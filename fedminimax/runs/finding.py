@@ -35,7 +35,10 @@ def status_of(folder: Path) -> dict[str, Any]:
 
 
 def stored_settings(folder: Path) -> dict[str, Any]:
-    return stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
+    found = stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
+    if found.get("optimiser") == "adam":  # A run that does not store its ε had the usual one, whatever a recipe says.
+        found.setdefault("adam_epsilon", SETTINGS["adam_epsilon"].default)
+    return found
 
 
 def last_status(config: Config) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Naive:
             square = config.beta2 * square + (1 - config.beta2) * direction**2
             unbiased = mean / (1 - config.beta1 ** (count + 1)), square / (1 - config.beta2 ** (count + 1))
             decayed = z - eta * config.weight_decay * self.NETWORK * z
-            return decayed - eta * unbiased[0] / (np.sqrt(unbiased[1]) + 1e-8), (count + 1, mean, square)
+            return decayed - eta * unbiased[0] / (np.sqrt(unbiased[1]) + config.adam_epsilon), (count + 1, mean, square)
         if config.momentum and velocity is not None:
             direction = config.momentum * velocity + (1 - config.dampening) * direction
         return z - eta * direction - eta * config.weight_decay * self.NETWORK * z, direction

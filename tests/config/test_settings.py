@@ -73,12 +73,9 @@ def test_a_wrong_config_file_is_named(content, message):
 def test_recipes_name_real_parts_and_valid_settings(recipe):
     when = dict(recipe.when)
     assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can", "listed images"}
-    assert {
-        value for key in ("folder", "asynchronous", "plain_steps", "timm", "trained") for value in when.pop(key, ())
-    } <= {
-        True,
-        False,
-    }
+    assert set(when.pop("steps", ())) <= {"sgd", "adam"}
+    flags = {value for key in ("folder", "asynchronous", "timm", "trained") for value in when.pop(key, ())}
+    assert flags <= {True, False}
     assert all(settings.SETTINGS[kind].reader(name) == name for kind, names in when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)
     for algorithm, own in recipe.by_algorithm.items():
@@ -115,6 +112,14 @@ def test_rates_tuned_for_plain_steps_are_not_used_for_others(dataset, extra):
 def test_fedgan_leaves_adams_rates_behind_with_adam():
     plain, fedavg = Config(algorithm="FedGAN", optimiser="sgd", task="gan"), Config(algorithm="FedAvg", task="gan")
     assert (plain.primal_lr, plain.dual_lr) == (fedavg.primal_lr, fedavg.dual_lr)
+
+
+@pytest.mark.parametrize("dataset", ["digits", "mnist", "fashion-mnist"])
+def test_fedgans_tuned_rates_go_only_with_the_epsilon_that_they_were_tuned_for(dataset):
+    damped, usual = (Config(algorithm="FedGAN", dataset=dataset, **given) for given in ({}, {"adam_epsilon": 1e-8}))
+    assert settings.origin_of_rates(damped).startswith("tuned")
+    assert damped.adam_epsilon > usual.adam_epsilon
+    assert usual.primal_lr == 2e-4
 
 
 def test_a_dataset_may_be_a_function():

@@ -19,8 +19,9 @@ NORMALISED = f"{NETWORKS}:normalised"
     [
         ({"momentum": 0.9, "dampening": 0.2}, partial(torch.optim.SGD, momentum=0.9, dampening=0.2)),
         ({"optimiser": "adam", "beta1": 0.5}, partial(torch.optim.Adam, betas=(0.5, 0.999))),
+        ({"optimiser": "adam", "adam_epsilon": 0.01}, partial(torch.optim.Adam, eps=0.01)),
     ],
-    ids=["sgd", "adam"],
+    ids=["sgd", "adam", "damped adam"],
 )
 def test_fedavg_with_batch_norm_equals_torchs_optimiser_on_each_client(settings, optimiser_type):
     sizes = (6, 9, 12)
