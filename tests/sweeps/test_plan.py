@@ -164,3 +164,11 @@ def test_each_tuned_default_is_a_point_of_the_sweep_that_tunes_it(dataset, sweep
     for algorithm in algorithms:
         points = [{name: getattr(c, name) for name in defaults[algorithm]} for c in tried if c.algorithm == algorithm]
         assert defaults[algorithm] in points, algorithm
+
+
+@pytest.mark.parametrize("dataset", ["mnist", "fashion-mnist"])
+def test_the_robust_default_is_a_point_of_the_sweep_that_tunes_it(dataset):
+    made = Plan(grids.read(CHECKOUT / "benchmarks/sweeps/tune-robust.toml", {})[0], Path("unused").absolute())
+    tried = [Config(**settings) for settings in made.settings.values() if settings["dataset"] == dataset]
+    default = Config(task="robust", dataset=dataset)
+    assert (default.primal_lr, default.dual_lr, default.ema) in [(c.primal_lr, c.dual_lr, c.ema) for c in tried]
