@@ -14,7 +14,7 @@ from torch import nn
 from fedminimax.assembly import Parts, assemble, read_data
 from fedminimax.cluster.signals import HeldSignals, Interrupted
 from fedminimax.communication import connect
-from fedminimax.config import Config
+from fedminimax.config import Config, migrations
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Partition
 from fedminimax.errors import InputError
@@ -165,7 +165,8 @@ class Job:
     def _fix_secret(self, budget: Budget, folder: RunFolder | None, identity: dict[str, Any]) -> None:
         kept = self.communicator.json_from_leader(lambda: folder and folder.keep_secret(budget.secret.key))
         # The same noise on anything but the same computation would cancel out of the two results' difference.
-        fixed = {name: value for name, value in identity["settings"].items() if SETTINGS[name].fixed}
+        settings = migrations.as_in_format_1(identity["settings"])
+        fixed = {name: value for name, value in settings.items() if SETTINGS[name].fixed}
         computation = [identity["data"], identity["clients"], identity["model"], fixed, budget.multipliers]
         budget.secret = Secret(json.dumps([kept, computation]))
 

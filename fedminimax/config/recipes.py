@@ -49,6 +49,7 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> tuple
         so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
         so_far |= {"asynchronous": bool(so_far["max_delay"]), "steps": _kind_of_steps(so_far)}
         so_far |= {"timm": is_hub_name(so_far["model"]), "trained": bool(so_far["init"])}
+        so_far |= {"published": so_far["recipe"] != "tuned"}
         if so_far["image_column"]:
             so_far["data"] = "listed images"
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):

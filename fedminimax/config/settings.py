@@ -17,7 +17,7 @@ from fedminimax.config.values import boolean, name_in, number, one_of, positive_
 from fedminimax.errors import InputError
 
 LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", "non_saturating", "hinge", "wgan_gp")
-RECIPES = ("tuned", "cdma-paper", "cdma-code", "guerraoui", "codasca-cifar")
+RECIPES = ("tuned", "published", "cdma-paper", "cdma-code", "guerraoui", "codasca-cifar")
 MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
 IS_CAN_LOG = data_is("can", otherwise="the data is not a CAN log")
@@ -27,7 +27,8 @@ IS_LIBSVM = data_is("libsvm", otherwise="the data is not a LIBSVM file")
 ATTACKED, PRIVATE = on("byzantine"), equals("dp", "example", "client")
 HAS_FACTOR = both(ATTACKED, equals("attack", *threats.USUAL_FACTORS))
 SEARCHES, BUCKETS = both(HAS_FACTOR, equals("attack_factor", "search")), lists("pre_aggregator", "bucketing")
-TOLERATES = either(equals("aggregator", *AGGREGATORS.names[1:]), on("pre_aggregator"), equals("filter", "kardam"))
+DEFENDS = either(equals("aggregator", *AGGREGATORS.names[1:]), on("pre_aggregator"))
+TOLERATES, FILTERS_UPDATES = either(DEFENDS, equals("filter", "kardam")), equals("filter", "zeno++", "kardam")
 CENTERED, ZENO = equals("aggregator", "centered_clipping"), equals("filter", "zeno++")
 SERVER_HAS_ROWS, NOISY = equals("filter", "zeno++", "server_only"), either(PRIVATE, on("step_epsilon"))
 HAS_MOMENTUM = on("momentum", "server_momentum", "worker_momentum")
@@ -76,6 +77,10 @@ class Config:
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
     margin: float = what(1, positive_number, "auc_margin: the margin m", "task", when=equals("loss", "auc_margin"))
+    score: str = what("logit", one_of("logit", "sigmoid"), "auc: the loss is of the logit, or of its sigmoid", "task")
+    prevalence: str = what(
+        "weighted", one_of("weighted", "pooled"), "auc: p weighs clients as the mean does, or is pooled", "task"
+    )
     score_start: float = what(0, share, "auc: where a and b, the mean scores of the two sides, start", "task")
     perturbation_penalty: float = what(0.001, number(0, 0.5), "robust: λ, the cost of perturbing the input", "task")
     fair_groups: str = what("classes", values.groups, "fair: classes, clients, or a table's column", "task")
@@ -127,6 +132,7 @@ class Config:
     text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
     sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the largest)")
     fewest_rows: int = table(5, whole(2), "a site, or a folder's file, names only categories with so many rows")
+    scaling: str = table("robust", one_of("robust", "standard"), "robust, or standard: by mean and deviation alone")
     train_rows: int = table(0, whole(0), "LIBSVM: the first so many rows train, and the rest test", when=IS_LIBSVM)
     standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=IS_LIBSVM)
 
@@ -195,6 +201,9 @@ class Config:
     aggregator: str = hostile("mean", name_in(AGGREGATORS), "how replies are combined; see `list aggregators`")
     pre_aggregator: Sequence[str] = hostile((), several(name_in(PRE_AGGREGATORS)), "any of nnm, bucketing and arc")
     tolerate: int = hostile(None, whole(0), "f, how many hostile to withstand (default: --byzantine)", when=TOLERATES)
+    strata: bool = hostile(
+        True, boolean, "apply the rule within groups of like clients, where they differ", when=DEFENDS
+    )
     bucket_size: int = hostile(2, whole(1), "bucketing: replies in a bucket", when=BUCKETS)
     clip_radius: float = hostile(0, number(), "centered_clipping: τ; 0 takes the median distance", when=CENTERED)
     study: bool = hostile(None, boolean, "log each round's geometry (default: with an attack, a rule or step noise)")
@@ -207,6 +216,9 @@ class Config:
 
     max_delay: int = late(0, whole(0, 10_000), "one update a round, from one of the last so many models; 0 is off")
     filter: str = late("none", one_of(*FILTERS), f"which updates the server takes: {', '.join(FILTERS)}")
+    filter_rule: str = late(
+        "code", one_of("code", "paper"), "as in its authors' code, or their paper", when=FILTERS_UPDATES
+    )
     zeno_rho: float = late(None, number(), "zeno++: ρ, the cost of length (default: --primal-lr / 50)", when=ZENO)
     zeno_slack: float = late(0.1, number(), "zeno++: ε, how much an update may raise the loss", when=ZENO)
     server_batch_size: int = late(128, whole(2), "validation rows in the server's own field", when=SERVER_HAS_ROWS)

@@ -8,17 +8,19 @@ from typing import Any
 
 import tomli_w
 
-from fedminimax.config import values
+from fedminimax.config import migrations, values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.user_code import Reference
 from fedminimax.errors import InputError, check_format, suggestion
 
-FORMAT = 1
+FORMAT = 2
 
 
 def read(path: Path, known: Collection[str]) -> dict[str, Any]:
     table = parse(Path(values.path(path)))
-    check_format(path, table.pop("format", FORMAT), FORMAT)
+    version = table.pop("format", FORMAT)
+    if version != 1:
+        check_format(path, version, FORMAT)
     settings: dict[str, Any] = {}
     for key, value in table.items():
         name = normalised(key)
@@ -29,7 +31,7 @@ def read(path: Path, known: Collection[str]) -> dict[str, Any]:
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
         settings[name] = value
-    return settings
+    return migrations.completed(settings) if version == 1 else settings
 
 
 def parse(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from fedminimax.communication import Communicator
+from fedminimax.config import migrations
 from fedminimax.errors import InputError
 from fedminimax.federation.store import ClientStore
 from fedminimax.files import Sealed, make_durable, write_sealed, writing_to
@@ -103,7 +104,7 @@ class Checkpoints:
 
     def _check(self, manifest: Manifest, rounds: int) -> None:
         with self._communicator.failing_together():
-            refuse_changes(self._run, manifest.identity["settings"], self._identity["settings"])
+            refuse_changes(self._run, migrations.completed(manifest.identity["settings"]), self._identity["settings"])
             for part, change in CHANGES.items():
                 if manifest.identity[part] != self._identity[part]:
                     raise InputError(f"cannot resume {self._run}: {change}, or add --overwrite to start afresh.")

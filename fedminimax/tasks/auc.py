@@ -28,7 +28,10 @@ from fedminimax.tasks.two_classes import TwoClasses
 
 
 class Auc(TwoClasses):
-    settings = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "margin", "score_start", "dual_lr", "quantize")
+    settings = (
+        *(*LEARNING_SETTINGS, "positive", "imratio", "dual_lr", "quantize"),
+        *("loss", "margin", "score", "prevalence", "score_start"),
+    )
     statistics = ("the positive share",)
     p: float | Tensor
 

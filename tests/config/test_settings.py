@@ -60,7 +60,7 @@ def test_config_files_as_windows_saves_them(encoding):
         ("rounds = true", "--rounds: expected a whole number"),
         ("algorithm = CODASCA", "line 1"),
         ("local-steps = 1\nlocal_steps = 2", "twice"),
-        ("format = 2", "Upgrade"),
+        ("format = 3", "Upgrade"),
     ],
 )
 def test_a_wrong_config_file_is_named(content, message):
@@ -74,7 +74,7 @@ def test_recipes_name_real_parts_and_valid_settings(recipe):
     when = dict(recipe.when)
     assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can", "listed images"}
     assert set(when.pop("steps", ())) <= {"sgd", "adam"}
-    flags = {value for key in ("folder", "asynchronous", "timm", "trained") for value in when.pop(key, ())}
+    flags = {value for key in ("folder", "asynchronous", "timm", "trained", "published") for value in when.pop(key, ())}
     assert flags <= {True, False}
     assert all(settings.SETTINGS[kind].reader(name) == name for kind, names in when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)

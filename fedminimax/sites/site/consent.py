@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from fedminimax.config import Config, stored
+from fedminimax.config import Config, migrations, stored
 from fedminimax.config.settings import READING_SETTINGS, adapted
 from fedminimax.data.tables.summaries import FEWEST_SUMMED
 from fedminimax.data.tables.words import name_key
@@ -32,6 +32,7 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         raise MalformedError("settings that are no JSON") from None
     for name in sorted(settings.keys() - {*terms.SHARED}):
         raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
+    settings = migrations.completed(settings)
     settings |= {name: _part(name, str(settings.get(name, "")), own) for name in terms.PARTS}
     # Told where the header is, or how cells are parted, a site could take a row for its columns' names, and send it.
     settings |= {"header": "none" if settings.get("header") == "none" else "auto", "delimiter": "auto"}

@@ -1,0 +1,33 @@
+"""Settings that runs of format 1 did not store, with the values that make such a run go on as it began."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+Settings = Mapping[str, Any]
+
+
+class Added(NamedTuple):
+    earlier: Any
+    # Whether a run with these stored settings uses it. A run stores only what it uses.
+    is_used: Callable[[Settings], bool]
+
+
+ADDED = {
+    "score": Added("sigmoid", lambda stored: "score_start" in stored),
+    "prevalence": Added("pooled", lambda stored: "score_start" in stored),
+    "scaling": Added("standard", lambda stored: "categorical" in stored),
+    "strata": Added(
+        False, lambda stored: stored.get("aggregator", "mean") != "mean" or bool(stored.get("pre_aggregator"))
+    ),
+    "filter_rule": Added("paper", lambda stored: stored.get("filter") in ("zeno++", "kardam")),
+}
+
+
+def completed(stored: Settings) -> dict[str, Any]:
+    """A run's stored settings, of any format, as this release would store them."""
+    return {name: added.earlier for name, added in ADDED.items() if added.is_used(stored)} | {**stored}
+
+
+def as_in_format_1(settings: Settings) -> dict[str, Any]:
+    """Without what `completed` adds. A digest of these stays the same from release to release."""
+    return {name: value for name, value in settings.items() if name not in ADDED or value != ADDED[name].earlier}
