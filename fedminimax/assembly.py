@@ -23,6 +23,7 @@ from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Game
 from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation import Simulation
+from fedminimax.federation.strata import stratify
 from fedminimax.federation.worker import Worker
 from fedminimax.privacy import promise
 from fedminimax.randomness import borrowed_generators, seed_for
@@ -122,7 +123,8 @@ def assemble_dealt(
         task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
         task.meet(partition)
         engine = Engine(Game(task.checked()), task.config)
-    config = task.config
+    config, strata = task.config, stratify(task, partition)
+    config = adapted(config, clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
     algorithm = algorithm_type.from_config(config)
     # With its defaults stored, the run is repeated and resumed as it began, whatever becomes of them in the code.
     defaults = {
@@ -138,5 +140,5 @@ def assemble_dealt(
     budget = budget_for(taking_part, algorithm, engine, sizes)
     worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
     transport = remote(worker) if remote else Simulation(worker, communicator)
-    server = server_for(taking_part, algorithm, engine, worker, sizes, transport, communicator, guarded=bool(remote))
+    server = server_for(taking_part, algorithm, engine, worker, sizes, strata, transport, communicator, bool(remote))
     return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest(), judge=task)

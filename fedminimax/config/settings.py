@@ -200,7 +200,7 @@ class Config:
     search_probes: int = hostile(16, whole(1, 1000), "how many factors a search tries each round", when=SEARCHES)
     aggregator: str = hostile("mean", name_in(AGGREGATORS), "how replies are combined; see `list aggregators`")
     pre_aggregator: Sequence[str] = hostile((), several(name_in(PRE_AGGREGATORS)), "any of nnm, bucketing and arc")
-    tolerate: int = hostile(None, whole(0), "f, how many hostile to withstand (default: --byzantine)", when=TOLERATES)
+    tolerate: int = hostile(None, whole(0), "f, the hostile to withstand (default: --byzantine, or 1)", when=TOLERATES)
     strata: bool = hostile(
         True, boolean, "apply the rule within groups of like clients, where they differ", when=DEFENDS
     )
@@ -330,7 +330,7 @@ def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "alpha_exp": 2 * settings["step_exp"],
         "cache_dir": values.path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedminimax")),
         "zeno_rho": settings["primal_lr"] / 50,
-        "tolerate": settings["byzantine"],
+        "tolerate": threats.usual_tolerance(settings),
         "study": threats.worth_studying(settings),
         "out": None,
     }

@@ -1,6 +1,8 @@
 """What the settings for hostile, private and late clients mean together, and which of them cannot be combined."""
 
+import bisect
 import math
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +49,23 @@ def weighs_by_samples(config: "Config") -> bool:
     return config.weighting == "samples" and not why_equal_weights(config)
 
 
+def usual_tolerance(settings: Mapping[str, Any]) -> int:
+    """A defence is asked for because someone may attack, whether or not an attacker is simulated."""
+    defends = settings["aggregator"] != "mean" or settings["pre_aggregator"] or settings["filter"] == "kardam"
+    return max(1, settings["byzantine"]) if defends and settings["recipe"] == "tuned" else settings["byzantine"]
+
+
 def fewest_replies(config: "Config") -> int:
-    return config.clients_per_round - max(0, math.ceil(config.drop_ratio * config.clients_per_round) - 1)
+    return _after_drop_outs(config, config.clients_per_round)
+
+
+def candidates_needed(config: "Config") -> int:
+    """The fewest that leave the run's rules enough replies, whoever drops out."""
+
+    def are_enough(candidates: int) -> bool:
+        return not _too_few(config, _after_drop_outs(config, candidates), config.tolerate)
+
+    return bisect.bisect_left(range(sys.maxsize), True, lo=1, key=are_enough)
 
 
 def replies_needed(config: "Config") -> int:
@@ -148,6 +165,10 @@ def _check_privacy(config: "Config") -> None:
         raise InputError(f"{given} trains on the same rows again, which --epsilon does not cover. Give {fix}.")
     if config.dp == "example" and config.local_epochs:
         raise InputError("--dp example samples each batch anew, so there are no epochs. Give --local-steps instead.")
+
+
+def _after_drop_outs(config: "Config", candidates: int) -> int:
+    return candidates - max(0, math.ceil(config.drop_ratio * candidates) - 1)
 
 
 def _too_few(config: "Config", replies: int, f: int) -> str:

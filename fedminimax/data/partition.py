@@ -46,10 +46,10 @@ class Partition:
         """All the clients, or `most` of them evenly spaced."""
         return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)
 
-    def holders_of(self, marked: NDArray[np.bool_]) -> int:
-        """How many clients hold any of the marked rows."""
+    def counts_of(self, marked: NDArray[np.bool_]) -> Indices:
+        """How many of the marked rows each client holds."""
         so_far = np.append(0, marked[self.rows].cumsum())
-        return int((so_far.take(self.starts + self.sizes, mode="clip") > so_far[self.starts]).sum())
+        return so_far.take(self.starts + self.sizes, mode="clip") - so_far[self.starts]
 
     def class_counts(self, clients: Indices, labels: Indices, classes: int) -> Indices:
         """A [clients, classes] table of sample counts."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedminimax.communication import Communicator, SingleProcess
 from fedminimax.config import Config, threats
+from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
 from fedminimax.federation.asynchrony import Asynchronous
@@ -16,6 +17,7 @@ from fedminimax.federation.guard import Guard
 from fedminimax.federation.messages import Replies, Request, Transport
 from fedminimax.federation.pool import Pool
 from fedminimax.federation.server import Server
+from fedminimax.federation.strata import Strata
 from fedminimax.federation.worker import Worker
 from fedminimax.privacy.budget import Budget
 
@@ -52,12 +54,13 @@ def server_for(
     engine: Engine,
     worker: Worker,
     sizes: Indices,
+    strata: Strata,
     transport: Transport,
     communicator: Communicator,
     guarded: bool = False,
 ) -> Server:
     """`guarded` is for a transport that may bring fewer replies than were asked for."""
-    threats.check_counts(config)
+    threats.check_counts(adapted(config, clients_per_round=max(strata.quotas)))  # A rule sees one stratum at a time.
     game, budget = engine.game, worker.budget
     if config.byzantine and config.attack == "label_flip" and not game.task.learns_labels:
         raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
@@ -70,8 +73,10 @@ def server_for(
                 "or several phases. Use --algorithm Local_SGDA."
             )
         pool = Asynchronous(config, engine, worker, sizes, communicator)
+    elif guarded or threats.gathers(config):
+        pool = Guard(config, game, sizes, communicator, strata)
     else:
-        pool = (Guard if guarded or threats.gathers(config) else Pool)(config, game, sizes, communicator)
+        pool = Pool(config, game, sizes, communicator)
     if budget:
         _rehearse(config, code, engine, worker, sizes, config.rounds, budget)
         budget.fix_plan()

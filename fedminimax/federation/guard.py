@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,13 @@ from fedminimax.communication import Communicator
 from fedminimax.config import Config, threats
 from fedminimax.config.catalog import ATTACKS
 from fedminimax.data.dataset import Indices
+from fedminimax.errors import InputError
 from fedminimax.federation import sampling
 from fedminimax.federation.game import Game
 from fedminimax.federation.gathered import COUNTERS, Gathered
 from fedminimax.federation.messages import Request, Transport
 from fedminimax.federation.pool import Pool, Pooled
+from fedminimax.federation.strata import Strata
 from fedminimax.memory import upload
 from fedminimax.randomness import stream
 
@@ -30,8 +33,16 @@ Mask = NDArray[np.bool_]
 class Guard(Pool):
     """Every rank gathers all the replies and comes to the same result. Some of the cohort may fail to answer."""
 
-    def __init__(self, config: Config, game: Game, client_sizes: Indices, communicator: Communicator) -> None:
+    def __init__(
+        self,
+        config: Config,
+        game: Game,
+        client_sizes: Indices,
+        communicator: Communicator,
+        strata: Strata | None = None,
+    ) -> None:
         super().__init__(config, game, client_sizes, communicator)
+        self.strata = strata or self.strata
         self._start = game.read()[0]
         self._previous: dict[str, Tensor] = {}
         self._tally: Counter[str] = Counter()
@@ -45,6 +56,8 @@ class Guard(Pool):
         replies = Gathered(groups, self._like, self.wire, self._communicator)
         del groups
         gathered = time.perf_counter()
+        if len(self.strata) > 1:
+            self._check_strata(request, replies.clients)
 
         hostile = np.isin(replies.clients, sampling.hostile_clients(self._config))
         if hostile.any():
@@ -84,43 +97,74 @@ class Guard(Pool):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._previous, self._tally = state["previous"], Counter(state["tally"])
 
+    def _check_strata(self, request: Request, clients: Indices) -> None:
+        """Real sites may be revoked or refuse. To go on without a stratum would be to unlearn its label."""
+        needed = threats.replies_needed(self._config)
+        for name, inside in zip(self.strata.names, self.strata.among(clients), strict=True):
+            if inside.sum() < needed:
+                raise InputError(
+                    f"round {request.round + 1} ({request.method}) needs {needed} replies from the stratum "
+                    f"{name!r}, and only {inside.sum()} came. Bring its sites back, or start a run without them."
+                )
+
     def _judge(self, request: Request, replies: Gathered, finite: Mask) -> tuple[dict[str, Tensor], Mask]:
         """A row for each name, and whose replies count as accepted."""
         config, dropped = self._config, int((~finite).sum())
-        if not finite.any():
+        strata = [inside & finite for inside in self.strata.among(replies.clients)]
+        if not all(inside.any() for inside in strata):
             # More than the attackers can explain: the model has diverged, which the trainer sees by the NaN.
             value = torch.nan if dropped > max(config.tolerate, config.byzantine) else 0
-            return {name: rows.new_full(rows.shape[1:], value) for name, rows in replies.rows.items()}, finite
-        results = {}
+            results = {name: rows.new_full(rows.shape[1:], value) for name, rows in replies.rows.items()}
+            return results, np.zeros_like(finite)
+        results, f = {}, max(0, config.tolerate - dropped)  # All f may be in any one stratum.
         for name, rows in replies.rows.items():
-            clients, f = replies.clients[finite], max(0, config.tolerate - dropped)
-            results[name] = self._aggregate(request, name, clients, f, _some(rows, finite))
-            if defence.remembers(config):
-                self._previous[f"{request.phase}: {name}"] = results[name].clone()
+            within = []
+            for stratum, inside in enumerate(strata):
+                within.append(self._aggregate(request, name, stratum, replies.clients[inside], f, _some(rows, inside)))
+                if defence.remembers(config):
+                    self._previous[self._key(request, name, stratum)] = within[-1].clone()
+            results[name] = self._combined(within)
         return results, finite
 
-    def _aggregate(self, request: Request, name: str, clients: Indices, f: int, rows: Tensor) -> Tensor:
+    def _aggregate(self, request: Request, name: str, stratum: int, clients: Indices, f: int, rows: Tensor) -> Tensor:
         robust = threats.is_robust(self._config)
         if name == COUNTERS:  # The mean of counters is no counter.
             return rules.median(rows, f) if robust else rows[0]
         if not robust:
             return self._mean(clients, rows)
-        previous = self._previous.get(f"{request.phase}: {name}")
+        previous = self._previous.get(self._key(request, name, stratum))
         return defence.aggregate(self._config, rows, f, previous, (request.round, request.phase))
 
+    def _combined(self, within: list[Tensor]) -> Tensor:
+        if len(within) == 1:
+            return within[0]
+        return upload(self.strata.shares, within[0].device, within[0].dtype) @ torch.stack(within)
+
+    def _key(self, request: Request, name: str, stratum: int) -> str:
+        return f"{request.phase}: {name}" + (f" in stratum {stratum}" if stratum else "")
+
     def _forge(self, request: Request, replies: Gathered, name: str, hostile: Mask) -> None:
-        config, rows = self._config, replies.rows[name]
-        mask = upload(hostile, rows.device)
+        """The attackers know the strata, and aim at the rule in their own."""
+        rng = stream(self._config.seed, "attack", request.round, request.phase, name)
+        for stratum, inside in enumerate(self.strata.among(replies.clients)):
+            if hostile[inside].any():
+                clients, f = replies.clients[inside], self._config.tolerate
+                aggregate = partial(self._aggregate, request, name, stratum, clients, f)
+                self._forge_among(replies.rows[name], inside, hostile & inside, aggregate, rng)
+
+    def _forge_among(
+        self, rows: Tensor, inside: Mask, hostile: Mask, aggregate: Callable[[Tensor], Tensor], rng: np.random.Generator
+    ) -> None:
+        config, mask = self._config, upload(hostile, rows.device)
         own = rows[mask]  # A copy, which forging leaves as it is.
-        # With no honest client in the cohort, the attackers go by what they computed themselves.
-        honest = own if hostile.all() else _some(rows, ~hostile)
-        scene = attacks.Scene(honest, own, stream(config.seed, "attack", request.round, request.phase, name))
+        # With no honest client among them, the attackers go by what they computed themselves.
+        honest = own if hostile[inside].all() else _some(rows, inside & ~hostile)
+        scene = attacks.Scene(honest, own, rng)
         forgery, usual = ATTACKS.load(config.attack)(scene), threats.USUAL_FACTORS.get(config.attack, 0)
-        aggregate = partial(self._aggregate, request, name, replies.clients, config.tolerate)
 
         def harm(factor: float) -> float:
             rows[mask] = forgery(factor)
-            return float((aggregate(rows) - scene.mean).norm().nan_to_num(-1))
+            return float((aggregate(_some(rows, inside)) - scene.mean).norm().nan_to_num(-1))
 
         if isinstance(config.attack_factor, str):
             rows[mask] = forgery(usual and attacks.most_harmful(harm, usual, config.search_probes))
@@ -145,7 +189,8 @@ class Guard(Pool):
         return reports
 
     def _mean(self, clients: Indices, rows: Tensor) -> Tensor:
-        return upload(self.weights[clients] / self.weights[clients].sum(), rows.device, rows.dtype) @ rows
+        weights = self.strata.weights(clients) if len(self.strata) > 1 else self.weights[clients]
+        return upload(weights / weights.sum(), rows.device, rows.dtype) @ rows
 
 
 def _finite(replies: Gathered) -> Mask:

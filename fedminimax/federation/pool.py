@@ -11,6 +11,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.federation.game import HALVES, Buffers, Game
 from fedminimax.federation.mean import Mean
 from fedminimax.federation.messages import Request, Transport
+from fedminimax.federation.strata import Strata
 from fedminimax.privacy.accounting import Releases
 
 
@@ -33,6 +34,7 @@ class Pool:
         self._like = game.per_player(0, 0).new_empty(0)
         self.wire = HALVES.get(config.reply_precision, game.dtype)
         self.sizes = client_sizes
+        self.strata = Strata.single(len(client_sizes), config.clients_per_round)
         self.weights = client_sizes if threats.weighs_by_samples(config) else np.ones_like(client_sizes)
         # The last round's row of the study log.
         self.study: dict[str, float] = {}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fedminimax.config import Config
 from fedminimax.config.step_counts import step_range
 from fedminimax.data.dataset import Indices
+from fedminimax.federation.strata import Strata
 from fedminimax.privacy.secret import Secret
 from fedminimax.randomness import stream
 
@@ -29,9 +30,23 @@ def cohort(
         candidates = drawing.choice(config.clients, size, replace=False)
     else:
         candidates = draw("by chances", round, phase).choice(config.clients, size, p=chances / chances.sum())
+    return np.sort(_answering(config, candidates, stream(config.seed, "drop-outs", round, phase)))
+
+
+def stratified_cohort(config: Config, round: int, phase: str, strata: Strata) -> Indices:
+    """Each stratum gives its quota of candidates, and has its own drop-outs."""
+    drawing = stream(config.seed, "candidates", round, phase if config.resample else "")
     dropping = stream(config.seed, "drop-outs", round, phase)
-    dropped = math.floor(dropping.random() * config.drop_ratio * size)
-    return np.sort(dropping.permutation(candidates)[dropped:])
+    answering = [
+        _answering(config, drawing.choice(members, quota, replace=False), dropping)
+        for members, quota in zip(strata.members, strata.quotas, strict=True)
+    ]
+    return np.sort(np.concatenate(answering))
+
+
+def _answering(config: Config, candidates: Indices, dropping: np.random.Generator) -> Indices:
+    dropped = math.floor(dropping.random() * config.drop_ratio * len(candidates))
+    return dropping.permutation(candidates)[dropped:]
 
 
 def step_counts(config: Config, round: int, clients: Indices, sizes: Indices) -> Indices:

@@ -141,6 +141,10 @@ class Server:
         self._asked[name] += 1
         request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers)
         secret = budget.secret if budget and budget.secret_cohorts else None
+        if len(self.pool.strata) > 1:
+            if chances is not None:
+                raise InputError("the algorithm draws clients by chances of its own, not strata. Give --strata false.")
+            return request, sampling.stratified_cohort(self._config, self.round, request.phase, self.pool.strata)
         on_host = None if chances is None else chances.cpu().double().numpy()
         return request, sampling.cohort(self._config, self.round, request.phase, secret, on_host)
 

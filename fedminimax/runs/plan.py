@@ -6,7 +6,10 @@ from fedminimax.config import Config, threats
 from fedminimax.config.settings import origin_of_rates
 from fedminimax.data import Partition
 from fedminimax.federation.engine import Engine
+from fedminimax.federation.strata import Strata, stratify
 from fedminimax.phrases import counted
+
+MOST_STRATA_NAMED = 3
 
 
 def describe_clients(config: Config, partition: Partition) -> str:
@@ -15,14 +18,28 @@ def describe_clients(config: Config, partition: Partition) -> str:
     return f"{len(partition):,} clients with {sizes} row{'s' * int(most > 1)} each ({config.partition} partition)"
 
 
-def _describe_threats(config: Config) -> dict[str, str]:
+def _describe_strata(strata: Strata) -> str:
+    if len(strata) == 1:
+        return "one, of all the clients"
+    sizes = [len(members) for members in strata.members]
+    if len(strata) > MOST_STRATA_NAMED:
+        return f"{len(strata):,} by label, of {min(sizes):,} to {max(sizes):,} clients; the rule works within each"
+    each = zip(strata.names, strata.quotas, sizes, strict=True)
+    return "; ".join(f"{name}: {quota:,} a round of {size:,} clients" for name, quota, size in each)
+
+
+def _describe_threats(config: Config, strata: Strata) -> dict[str, str]:
     lines = {}
     if config.byzantine:
         lines["attack"] = f"{config.attack} by {config.byzantine:,} of the clients"
     if threats.is_robust(config):
         lines["defence"] = f"{', then '.join([*config.pre_aggregator, config.aggregator])}; tolerates {config.tolerate}"
+        if config.strata:
+            lines["strata"] = _describe_strata(strata)
     if config.max_delay:
         lines["delay"] = f"an update is from one of the last {config.max_delay:,} models; filter: {config.filter}"
+    if config.filter == "kardam":
+        lines["delay"] += f"; tolerates {config.tolerate}"
     if config.dp != "none":
         lines["privacy"] = f"each {config.dp}, at ε = {config.epsilon:g} and δ = {config.delta:g}; clip {config.clip:g}"
     return lines
@@ -36,7 +53,8 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
     validating = f", {len(data.validation):,} validation" if data.validation else ""
     steps = f"{config.local_steps} steps".replace(":", " to ")
     work = counted(config.local_epochs, "local epoch") if config.local_epochs else steps
-    cohort = min(config.clients_per_round, len(partition))
+    strata = stratify(task, partition)
+    cohort = sum(strata.quotas)
     stepping = "together" if engine.steps_together else "one by one"
     lines = {
         "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
@@ -47,7 +65,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
         f"batch {config.batch_size}, {rates}",
         **({"rates": origin} if (origin := origin_of_rates(config)) else {}),
-        **_describe_threats(config),
+        **_describe_threats(config, strata),
         **({"noise": noise} if noise else {}),
         "compute": f"{engine.game.size:,} parameters; {counted(ranks, 'rank')} on {task.device.type}; "
         f"clients step {stepping}",

@@ -171,6 +171,11 @@ class Task(ABC):
         """The labels on which a client trains under the attack label_flip."""
         return len(self.dataset.classes) - 1 - labels
 
+    def told_apart(self) -> dict[str, list[int]]:
+        """The labels that the losses tell apart, each with the data's classes that count as it."""
+        classes = self.dataset.classes if self.learns_labels else ()
+        return {f"label {name}": [index] for index, name in enumerate(classes)}
+
     def classifier(self, outputs: int) -> nn.Module:
         """The network that --model names, sized for the data."""
         network = build_classifier(self.config, self.dataset.train.inputs(slice(0, 2)), outputs, self.tuning)

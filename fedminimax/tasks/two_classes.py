@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.answers import split_synonyms
 from fedminimax.data.findings import UNKNOWN
@@ -53,18 +53,22 @@ class TwoClasses(Task):
         marks = self.is_positive.byte()
         return marks.argmin().where(self.is_positive[labels], marks.argmax())
 
+    def told_apart(self) -> dict[str, list[int]]:
+        if findings := self.dataset.findings:
+            return {
+                f"{name} {side}": np.flatnonzero(np.equal(marks, mark)).tolist()
+                for name, marks in findings.items()
+                for side, mark in (("positive", 1), ("negative", 0))
+            }
+        if self.is_positive is None:
+            return super().told_apart()
+        positive = self.is_positive.cpu().numpy()
+        return {"positive": np.flatnonzero(positive).tolist(), "negative": np.flatnonzero(~positive).tolist()}
+
     def caveats(self, partition: Partition) -> list[str]:
         if self.is_positive is None:
             return []
-        caveats = split_synonyms(self.dataset.classes, self.is_positive.nonzero().flatten().tolist())
-        if threats.is_robust(self.config):
-            holders = partition.holders_of(self.is_positive[self.dataset.train.labels].cpu().numpy())
-            if holders <= len(partition) / 2:
-                caveats.append(
-                    f"only {holders:,} of the {len(partition):,} clients hold positives, and a robust rule will take "
-                    "them for attackers. It needs clients whose data are more alike."
-                )
-        return caveats
+        return split_synonyms(self.dataset.classes, self.is_positive.nonzero().flatten().tolist())
 
     def saved_facts(self) -> dict[str, Any]:
         if self.findings:

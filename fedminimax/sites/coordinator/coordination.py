@@ -20,7 +20,7 @@ from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import model_digest
 from fedminimax.sites.coordinator import journal
-from fedminimax.sites.coordinator.counts import check_counts
+from fedminimax.sites.coordinator.counts import check_counts, check_quorum
 from fedminimax.sites.coordinator.desk import Desk
 from fedminimax.sites.coordinator.jury import Jury
 from fedminimax.sites.coordinator.reception import Reception
@@ -50,6 +50,7 @@ class Coordination(Job):
             return self.transport
 
         parts = assemble_dealt(config, self.communicator, StandIn.of(self.agreement, config), partition, connect)
+        check_quorum(parts.config, parts.server.pool.strata, self.desk.hub.rules.quorum)
         self.jury = Jury(self.desk, parts)
         return replace(parts, judge=self.jury)
 

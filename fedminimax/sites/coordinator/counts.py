@@ -3,6 +3,7 @@
 from fedminimax.config import Config, threats
 from fedminimax.config.settings import adapted
 from fedminimax.errors import InputError
+from fedminimax.federation.strata import Strata
 
 
 def check_counts(config: Config, sites: int, quorum: int) -> None:
@@ -23,4 +24,14 @@ def check_counts(config: Config, sites: int, quorum: int) -> None:
         raise InputError(
             f"--aggregator {config.aggregator} needs {fewest} replies to tolerate {config.tolerate} hostile, and "
             f"--quorum is {quorum}. Raise it, or lower --tolerate."
+        )
+
+
+def check_quorum(config: Config, strata: Strata, quorum: int) -> None:
+    """Once the sites have told their labels. Those that a quorum does not wait for may all be in one stratum."""
+    least = sum(strata.quotas) - (min(strata.quotas) - threats.replies_needed(config))
+    if len(strata) > 1 and 0 < quorum < least:
+        raise InputError(
+            f"the rule works within {len(strata)} strata of like sites, and --quorum {quorum} could leave one of them "
+            f"too few replies. Give --quorum {least}, or leave it out."
         )
