@@ -1,4 +1,4 @@
-"""Final test AUC on digits with 4 of 20 clients hostile: python -m benchmarks.attacks algorithms|iid|label"""
+"""Final test AUC on digits under attack: python -m benchmarks.attacks algorithms|iid|label"""
 
 import argparse
 import itertools
@@ -7,6 +7,8 @@ from benchmarks.runs import logs, table
 from fedminimax.config.catalog import AGGREGATORS, ATTACKS
 
 FEDERATION = {"clients": 20, "clients_per_round": 20, "tolerate": 4, "study": False, "eval_every": 1000}
+# The ten or so holders of the positives are a stratum, of which bucketing needs nine to tolerate two.
+SORTED = {"partition": "label", "clients": 100, "clients_per_round": 20, "tolerate": 2}
 RATES = {"CDMA_NC": 0.3, "CDMA_ONE": 0.1, "CODASCA": 0.3}
 
 
@@ -31,9 +33,9 @@ def main() -> None:
         if options.table == "label":
             for mixing in ("nnm", "bucketing", "arc"):
                 lines[f"`{mixing}`, `trimmed_mean`"] = {"pre_aggregator": mixing, "aggregator": "trimmed_mean"}
-    partition = "label" if options.table == "label" else "iid"
-    common = FEDERATION | trainer("CDMA_ONE") | {"rounds": options.rounds, "partition": partition}
-    columns = [{}, *({"byzantine": 4, "attack": attack} for attack in attacks)]
+    clients = SORTED if options.table == "label" else {"partition": "iid"}
+    common = FEDERATION | clients | trainer("CDMA_ONE") | {"rounds": options.rounds}
+    columns = [{}, *({"byzantine": common["tolerate"], "attack": attack} for attack in attacks)]
     results = logs((common | line | column for line in lines.values() for column in columns), options.jobs)
     rows = ([name, *(next(results)[-1]["auc"] for _ in columns)] for name in lines)
     table(["", "no attack", *(f"`{attack}`" for attack in attacks)], rows)

@@ -10,6 +10,8 @@ THREATS = {
     "searching": HOSTILE
     | {"algorithm": "CODASCA", "attack": "little", "attack_factor": "search", "search_probes": 3}
     | {"aggregator": "centered_clipping", "pre_aggregator": ["bucketing"], "server_momentum": 0.5, **BUFFERS},
+    "strata": {"clients": 60, "byzantine": 1, "attack": "empire", "aggregator": "centered_clipping"}
+    | {"algorithm": "SCAFFOLD", "drop_ratio": 0.3, "partition": "label"},
     "dropping": HOSTILE | {"algorithm": "SCAFFOLD", "attack": "nan", "worker_momentum": 0.5, "weighting": "samples"},
     "everything": HOSTILE
     | PRIVATE

@@ -4,6 +4,7 @@ A rule goes by the majority, so it takes the few clients that hold a label for a
 of its holders. Every stratum is drawn from in each round, and weighs as much as its share of the clients.
 """
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -22,8 +23,8 @@ from fedminimax.tasks import Task
 Mask = NDArray[np.bool_]
 Shares = NDArray[np.float64]
 
-# A rule overlooks a label if the median client's share of it is less than this part of the mean share.
-OVERLOOKED_BELOW = 0.25
+# Of `_richness`. A rule overlooks a label in which the median client is poor. Those rich in it make up its stratum.
+POOR, RICH = 1 / 3, 1 / 2
 # These deal rows without a look at their labels.
 BLIND_PARTITIONS = ("iid", "quantity", "shared")
 OTHERS = "others"
@@ -76,43 +77,46 @@ def stratify(task: Task, partition: Partition) -> Strata:
     counts = np.stack([partition.counts_of(np.isin(classes, own)) for own in labels.values()], axis=1)
     # A real site that joined late has not told its labels.
     known = partition.counts_of(np.ones(len(classes), dtype=bool)) > 0
-    shares = counts / partition.sizes[:, None]
-    overlooked = _overlooked(shares[known], partition.sizes[known])
+    richness = _richness(counts, partition.sizes)
+    overlooked = _overlooked(richness[known], counts[known], partition.sizes[known])
     if not overlooked.any():
         return single
 
-    names = [name for name, chosen in zip(labels, overlooked, strict=True) if chosen]
-    richness = shares[:, overlooked] / shares[known][:, overlooked].mean(0)
+    names, richness = list(itertools.compress(labels, overlooked)), richness[:, overlooked]
     fewest = threats.candidates_needed(config)
     of_client = _grouped(richness, fewest)
     if of_client is None:
         raise _too_few_holders(config, names, richness)
     found, of_client = np.unique(of_client, return_inverse=True)
     if len(found) == 1:
-        return single
+        return Strata.single(config.clients, _cohort(config, 1, fewest))
     quotas = _quotas(np.bincount(of_client), fewest, _cohort(config, len(found), fewest))
     return Strata([[*names, OTHERS][stratum] for stratum in found], of_client, quotas)
 
 
-def _overlooked(shares: Shares, sizes: Indices) -> Mask:
-    """Which labels a rule would overlook. `shares` is [clients, labels]."""
-    mean, median = shares.mean(0), np.quantile(shares, 0.5, axis=0, method="lower")
-    overlooked = median < OVERLOOKED_BELOW * mean
-    if shares.shape[1] == 2:  # Without one of two labels there is nothing to learn.
+def _richness(counts: Indices, sizes: Indices) -> Shares:
+    """[clients, labels]: a client's share of a label, over the mean share at the clients where its rows are."""
+    shares = counts / sizes[:, None]
+    typical = (counts * shares).sum(0) / counts.sum(0).clip(min=1)
+    return np.divide(shares, typical, out=np.zeros_like(shares), where=typical > 0)
+
+
+def _overlooked(richness: Shares, counts: Indices, sizes: Indices) -> Mask:
+    """Which labels a rule would overlook."""
+    median = np.quantile(richness, 0.5, axis=0, method="lower")
+    overlooked = counts.any(0) & (median < POOR)
+    if len(overlooked) == 2:  # Without one of two labels there is nothing to learn.
         return overlooked
     # Of many labels, some are merely rare: they have about as many holders as a deal at random would give them.
-    by_chance = (1 - (1 - mean) ** sizes[:, None]).sum(0)
-    return overlooked & ~((median == 0) & ((shares > 0).sum(0) > by_chance / 2))
+    by_chance = (1 - (1 - counts.sum(0) / sizes.sum()) ** sizes[:, None]).sum(0)
+    return overlooked & ~((median == 0) & (np.count_nonzero(counts, axis=0) > by_chance / 2))
 
 
 def _grouped(richness: Shares, fewest: int) -> Indices | None:
-    """Each client's label, or one past the last for the others. None unless each label can have `fewest` holders.
-
-    `richness` is [clients, labels]: a client's share of the label, over the mean share.
-    """
+    """Each client's label, or one past the last for the others. None unless each label can have `fewest` holders."""
     others = richness.shape[1]
-    strata = np.where(richness.max(1) > 1, richness.argmax(1), others)
-    for label in range(others):
+    strata = np.where(richness.max(1) > RICH, richness.argmax(1), others)
+    for label in range(others):  # A small stratum takes the richest holders that can be spared.
         for client in np.argsort(-richness[:, label], kind="stable")[: np.count_nonzero(richness[:, label])]:
             sizes = np.bincount(strata, minlength=others + 1)
             if sizes[label] >= fewest:
@@ -131,9 +135,8 @@ def _cohort(config: Config, strata: int, fewest: int) -> int:
     least = strata * fewest
     if config.clients_per_round < least and "clients_per_round" in config.given:
         raise InputError(
-            f"the clients' labels differ so much that the rule must work within {strata} strata. Each must give "
-            f"{fewest} clients a round to tolerate {config.tolerate} hostile, and --clients-per-round is "
-            f"{config.clients_per_round}. Give --clients-per-round {least} or more."
+            f"to tolerate {config.tolerate} hostile, the rule needs {fewest} clients a round from each stratum of like "
+            f"clients, and the labels make {strata} of those. Give --clients-per-round {least} or more."
         )
     return min(max(config.clients_per_round, least), config.clients)
 
@@ -156,24 +159,34 @@ def _check_private(config: Config) -> None:
 
 
 def _too_few_holders(config: Config, names: list[str], richness: Shares) -> InputError:
-    def fits(**changes: float) -> bool:
-        return _grouped(richness, threats.candidates_needed(adapted(config, **changes))) is not None
-
     holders, fewest = np.count_nonzero(richness, axis=0), threats.candidates_needed(config)
     if holders.min() < fewest:
-        problem = f"the {names[holders.argmin()]} rows are at only {holders.min():,}"
+        problem = f"only {holders.min():,} can be found for the {names[holders.argmin()]} rows"
     else:
-        problem = f"the clients cannot give each of {len(names):,} such labels a stratum of its own"
-    fixes = []
-    if config.drop_ratio and fits(drop_ratio=0):
-        fixes.append("--drop-ratio 0")
-    if less := next((less for less in range(min(config.tolerate - 1, holders.min()), 0, -1) if fits(tolerate=less)), 0):
-        fixes.append(f"--tolerate {less}")
-    if config.partition != "natural" and fewest <= config.clients:
-        fixes.append("--partition iid")
-    fixes.append("--aggregator mean" + (" with no --pre-aggregator" if config.pre_aggregator else ""))
+        problem = f"there are too few to give each of {len(names):,} such labels its own"
+    mean = "--aggregator mean" + (" with no --pre-aggregator" if config.pre_aggregator else "")
     return InputError(
         "a robust rule takes the few clients that hold a label for attackers, unless they form a stratum. That takes "
         f"{counted(fewest, 'client')} to tolerate {config.tolerate} hostile, and {problem}. "
-        f"Give {', or '.join(fixes)}, which withstands no attack."
+        f"Give {', or '.join([*_fixes(config, richness), mean])}, which withstands no attack."
     )
+
+
+def _fixes(config: Config, richness: Shares) -> list[str]:
+    """Flags with which the rule can work."""
+    fixes = []
+    choices = {"--drop-ratio 0": adapted(config, drop_ratio=0)} if config.drop_ratio else {}
+    for less in range(min(config.tolerate - 1, config.clients // 2), 0, -1):
+        choices[f"--tolerate {less}"] = adapted(config, tolerate=less)
+    for flags, changed in choices.items():
+        fewest = threats.candidates_needed(changed)
+        if (of_client := _grouped(richness, fewest)) is not None:
+            least = len(np.unique(of_client)) * fewest
+            too_small = "clients_per_round" in config.given and config.clients_per_round < least
+            fixes.append(f"{flags} --clients-per-round {least}" if too_small else flags)
+            break
+    fewest = threats.candidates_needed(config)
+    if config.partition not in ("natural", *BLIND_PARTITIONS) and fewest <= config.clients:
+        too_small = config.clients_per_round < fewest
+        fixes.append(f"--partition iid --clients-per-round {fewest}" if too_small else "--partition iid")
+    return fixes

@@ -82,12 +82,6 @@ def test_fields_variates_buffers_and_sample_counts_are_guarded(algorithm):
     assert any("lie about its sample count" in warning for warning in parts.warnings())
 
 
-@pytest.mark.parametrize(("partition", "warned"), [("label", True), ("iid", False), ("shared", False)])
-def test_a_robust_rule_warns_when_few_clients_hold_the_positives(partition, warned):
-    warnings = build(aggregator="median", partition=partition, clients=20).warnings()
-    assert any("take them for attackers" in warning for warning in warnings) == warned
-
-
 def test_a_dropped_reply_is_counted_and_its_client_keeps_no_state():
     parts = build(**SEVEN, algorithm="SCAFFOLD", byzantine=2, attack="nan")
     state = play(parts)
@@ -197,7 +191,7 @@ def test_guerraouis_recipe_learns_logs_each_step_and_promises_nothing(capsys):
 )
 def test_what_cannot_work_is_refused_at_the_start(settings, message):
     with pytest.raises(InputError, match=message):
-        build(**settings)
+        build(**settings, strata=False)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_both_of_cdmas_phases_are_counted_for_each_size_of_client():
     assert 3.99 < budget.spent() <= 4
 
 
-@pytest.mark.parametrize("more", [{}, {"aggregator": "median"}], ids=["shared", "local"])
+@pytest.mark.parametrize("more", [{}, {"aggregator": "median", "strata": False}], ids=["shared", "local"])
 def test_the_noise_in_clients_replies_has_the_calibrated_deviation(more, noiseless):
     parts = build(**SMALL, **more, dp="client", algorithm="SCAFFOLD", clip=0.05, primal_lr=0.1)
     zero = parts.server.game.per_player(0, 0)
