@@ -5,7 +5,7 @@ import argparse
 from benchmarks.runs import logs, table
 
 LINES = [(0, "none"), (0, "server_only"), (2, "none"), (2, "kardam"), (2, "zeno++"), (12, "none"), (12, "zeno++")]
-STRICT = {"byzantine": 12, "filter": "zeno++", "zeno_slack": 0}
+BY_PAPER = [(2, "kardam"), (12, "zeno++")]
 
 
 def main() -> None:
@@ -14,7 +14,8 @@ def main() -> None:
     jobs = parser.parse_args().jobs
 
     common = {"max_delay": 10, "validation_share": 0.05, "eval_every": 10_000}
-    lines = [common | {"byzantine": hostile, "filter": name} for hostile, name in LINES] + [common | STRICT]
+    lines = [common | {"byzantine": hostile, "filter": name} for hostile, name in LINES]
+    lines += [common | {"byzantine": hostile, "filter": name, "filter_rule": "paper"} for hostile, name in BY_PAPER]
     results = logs((line | {"task": task} for line in lines for task in ("classify", "auc")), jobs)
 
     def cells(hostile: int, name: str) -> list[object]:
@@ -23,7 +24,8 @@ def main() -> None:
         return [hostile, f"`{name}`", *figures, auc["auc"]]
 
     header = ["Hostile", "Filter", "Top-1", "Top-5", "False positives", "False negatives", "`--task auc`"]
-    table(header, (cells(*line) for line in [*LINES, (12, "zeno++ --zeno-slack 0")]))
+    by_paper = [(hostile, f"{name} --filter-rule paper") for hostile, name in BY_PAPER]
+    table(header, (cells(*line) for line in [*LINES, *by_paper]))
 
 
 if __name__ == "__main__":

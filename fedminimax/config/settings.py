@@ -219,8 +219,8 @@ class Config:
     filter_rule: str = late(
         "code", one_of("code", "paper"), "as in its authors' code, or their paper", when=FILTERS_UPDATES
     )
-    zeno_rho: float = late(None, number(), "zeno++: ρ, the cost of length (default: --primal-lr / 50)", when=ZENO)
-    zeno_slack: float = late(0.1, number(), "zeno++: ε, how much an update may raise the loss", when=ZENO)
+    zeno_rho: float = late(None, number(), "zeno++: ρ, the cost of length (default: by --filter-rule)", when=ZENO)
+    zeno_slack: float = late(None, number(), "zeno++: ε, the slack (default: by --filter-rule)", when=ZENO)
     server_batch_size: int = late(128, whole(2), "validation rows in the server's own field", when=SERVER_HAS_ROWS)
     refresh_every: int = late(10, whole(1), "rounds between the server's own fields", when=SERVER_HAS_ROWS)
 
@@ -329,7 +329,7 @@ def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "dual_alpha": settings["alpha"],
         "alpha_exp": 2 * settings["step_exp"],
         "cache_dir": values.path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedminimax")),
-        "zeno_rho": settings["primal_lr"] / 50,
+        **threats.zeno_defaults(settings),
         "tolerate": threats.usual_tolerance(settings),
         "study": threats.worth_studying(settings),
         "out": None,

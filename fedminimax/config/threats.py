@@ -55,6 +55,17 @@ def usual_tolerance(settings: Mapping[str, Any]) -> int:
     return max(1, settings["byzantine"]) if defends and settings["recipe"] == "tuned" else settings["byzantine"]
 
 
+def zeno_defaults(settings: Mapping[str, Any]) -> dict[str, float]:
+    if settings["filter_rule"] == "code":
+        return {"zeno_rho": 0.001, "zeno_slack": 0.0}
+    return {"zeno_rho": settings["primal_lr"] / 50, "zeno_slack": 0.1}
+
+
+def versions_kept(config: "Config") -> int:
+    """Of how many models a late update may come. The code of Zeno++ counts delays from 0 to --max-delay."""
+    return config.max_delay + 1 if (config.filter, config.filter_rule) == ("zeno++", "code") else config.max_delay
+
+
 def fewest_replies(config: "Config") -> int:
     return _after_drop_outs(config, config.clients_per_round)
 

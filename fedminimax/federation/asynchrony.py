@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fedminimax.communication import Communicator
-from fedminimax.config import Config
+from fedminimax.config import Config, threats
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.engine import Engine
-from fedminimax.federation.filters import FILTERS, Arrival
+from fedminimax.federation.filters import Arrival, filter_for
 from fedminimax.federation.gathered import STATISTICS, Gathered
 from fedminimax.federation.guard import Guard, Mask
 from fedminimax.federation.messages import Request, Transport
@@ -25,7 +25,7 @@ class Asynchronous(Guard):
         self, config: Config, engine: Engine, worker: Worker, client_sizes: Indices, communicator: Communicator
     ) -> None:
         super().__init__(config, engine.game, client_sizes, communicator)
-        self._filter, self._rates = FILTERS[config.filter](config, engine), worker.rates
+        self._filter, self._rates = filter_for(config, engine), worker.rates
         self._z = self._start
         # The last versions of the model, oldest first, each with the arguments that were sent with it.
         self._versions: list[dict[str, Any]] = []
@@ -34,7 +34,8 @@ class Asynchronous(Guard):
     def collect(self, transport: Transport, request: Request, cohort: Indices) -> Pooled:
         if self._versions and torch.equal(self._versions[-1]["z"], self._z):
             self._versions.pop()  # A refused update made no new version.
-        self._versions = [*self._versions, {"z": self._z, "arguments": request.arguments}][-self._config.max_delay :]
+        newest = {"z": self._z, "arguments": request.arguments}
+        self._versions = [*self._versions, newest][-threats.versions_kept(self._config) :]
         self._delay = int(stream(self._config.seed, "delay", request.round).integers(len(self._versions)))
         # Buffers are sent as they are now. They do not enter a gradient, and changes to old ones would overshoot.
         late = replace(request, arguments=self._versions[-1 - self._delay]["arguments"])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -96,14 +97,28 @@ class Zeno(ServerOnly):
     """Zeno++ (Xie, Koyejo, Gupta, ICML 2020): g is scaled to ‖v‖, and taken if η·⟨v, g⟩ − ρ·‖g‖² ≥ −η·ε."""
 
     def judge(self, arrival: Arrival) -> Verdict:
-        config, statistics_change = self._config, self._refresh(arrival)[1]
-        v, g = self.memory["field"].double(), self._gradient(arrival)
-        scale = torch.nan_to_num(v.norm() / g.norm(), nan=0, posinf=0)
-        g, rates = scale * g, self._engine.game.per_player(*arrival.rates)
-        rho = config.zeno_rho * arrival.rates[0] / config.primal_lr  # Once η fell below ρ, nothing would pass.
-        accepted = bool(v @ (rates * g) - rho * g @ g >= -arrival.rates[0] * config.zeno_slack)
+        statistics_change = self._refresh(arrival)[1]
+        v, sent = self.memory["field"].double(), self._gradient(arrival)
+        scale = torch.nan_to_num(v.norm() / sent.norm(), nan=0, posinf=0)
+        g, rates = scale * sent, self._engine.game.per_player(*arrival.rates)
+        eta = arrival.rates[0]
+        accepted = bool(v @ (rates * g) - self._cost(eta, sent, g) >= -eta * self._config.zeno_slack)
         update = (-arrival.steps * rates * g * accepted).to(arrival.update.dtype)
         return Verdict(accepted, update, statistics_change)
+
+    def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
+        rho = self._config.zeno_rho * eta / self._config.primal_lr  # Once η fell below ρ, nothing would pass.
+        return rho * scaled @ scaled
+
+
+class ZenoAsCoded(Zeno):
+    """As in its authors' code, the ‖g‖ that costs is the one that was sent. So a long update does not pass."""
+
+    # The rate for which ρ is stated. ρ follows the round's rate, so that the test is the same at any.
+    AUTHORS_RATE = 0.1
+
+    def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
+        return self._config.zeno_rho * eta / self.AUTHORS_RATE * (sent @ sent)
 
 
 class Kardam(Filter):
@@ -118,17 +133,15 @@ class Kardam(Filter):
         memory, g, n, f = self.memory, self._gradient(arrival), self._config.clients, self._config.tolerate
         workers: dict[str, dict[str, Any]] = memory.setdefault("workers", {})
         own = workers.setdefault(str(arrival.client), {})
-        if own and (moved := float((arrival.start - own["start"]).norm())):
-            own["coefficient"] = float((g - own["gradient"]).norm()) / moved
-        own |= {"gradient": g, "start": arrival.start}
+        self._note_coefficient(own, g, arrival.start)
+        own["gradient"] = g
 
-        # No f workers own more than f of the last 2f + 1 accepted updates just when all those are by different ones.
         recent, refusals = memory.get("recent", []), memory.get("refusals", n)
         accepted = arrival.client not in recent and (refusals >= n or self._is_smooth(g)) and self._is_usual(g)
         update = arrival.update * accepted / (1 + arrival.delay)
         memory["refusals"] = 0 if accepted else refusals + 1
         if accepted:
-            memory |= {"recent": [arrival.client, *recent][: 2 * f], "gradient": g, "move": float(update.norm())}
+            memory |= {"recent": self._barred([arrival.client, *recent]), "gradient": g, "move": float(update.norm())}
         if arrival.statistics_change is None:
             return Verdict(accepted, update, None)
         # The filters say nothing of buffers, so those are the median of what each worker last proposed.
@@ -137,13 +150,25 @@ class Kardam(Filter):
         proposed = [workers.get(str(client), {}).get("statistics", statistics) for client in range(n)]
         return Verdict(accepted, update, rules.median(torch.stack(proposed), f) - statistics)
 
+    def _note_coefficient(self, own: dict[str, Any], g: Tensor, start: Tensor) -> None:
+        if own and (moved := float((start - own["start"]).norm())):
+            own["coefficient"] = float((g - own["gradient"]).norm()) / moved
+        own["start"] = start
+
+    def _barred(self, senders: list[int]) -> list[int]:
+        """No f workers own more than f of the last 2f + 1 accepted updates just when all are by different ones."""
+        return senders[: 2 * self._config.tolerate]
+
     def _is_smooth(self, g: Tensor) -> bool:
-        memory, n, f = self.memory, self._config.clients, self._config.tolerate
-        coefficients = sorted(worker["coefficient"] for worker in memory["workers"].values() if "coefficient" in worker)
+        workers = self.memory["workers"].values()
+        coefficients = sorted(worker["coefficient"] for worker in workers if "coefficient" in worker)
         if not coefficients:
             return True
-        quantile = coefficients[math.ceil(len(coefficients) * (n - f) / n) - 1]
-        return float((g - memory["gradient"]).norm()) <= quantile * memory["move"]
+        quantile = coefficients[math.ceil(len(coefficients) * self._quantile()) - 1]
+        return float((g - self.memory["gradient"]).norm()) <= quantile * self.memory["move"]
+
+    def _quantile(self) -> Fraction:
+        return Fraction(self._config.clients - self._config.tolerate, self._config.clients)
 
     def _is_usual(self, g: Tensor) -> bool:
         """Whether it is not one of the f furthest from their median."""
@@ -153,4 +178,30 @@ class Kardam(Filter):
         return len(latest) > 2 * f and bool(distances[0] <= distances[1:].kthvalue(len(latest) - f).values)
 
 
-FILTERS = {"none": Filter, "zeno++": Zeno, "kardam": Kardam, "server_only": ServerOnly}
+class KardamAsCoded(Kardam):
+    """As in its authors' code: each worker's largest recent coefficient, the 2/3 quantile, and no frequency filter.
+
+    There a coefficient compares a worker's gradient with its own last, while the test compares it with another's. The
+    two differ by the workers' data, so nearly every honest update fails. Here a coefficient is the test's own ratio.
+    """
+
+    COEFFICIENTS_KEPT = 25
+
+    def _note_coefficient(self, own: dict[str, Any], g: Tensor, start: Tensor) -> None:
+        if move := self.memory.get("move"):
+            ratio = float((g - self.memory["gradient"]).norm()) / move
+            own["ratios"] = [*own.get("ratios", []), ratio][-self.COEFFICIENTS_KEPT :]
+            own["coefficient"] = max(own["ratios"])
+
+    def _barred(self, senders: list[int]) -> list[int]:
+        return []
+
+    def _quantile(self) -> Fraction:
+        return Fraction(2, 3)
+
+
+def filter_for(config: Config, engine: Engine) -> Filter:
+    filters = {"none": Filter, "zeno++": Zeno, "kardam": Kardam, "server_only": ServerOnly}
+    if config.filter_rule == "code":
+        filters |= {"zeno++": ZenoAsCoded, "kardam": KardamAsCoded}
+    return filters[config.filter](config, engine)

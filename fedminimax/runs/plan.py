@@ -37,7 +37,8 @@ def _describe_threats(config: Config, strata: Strata) -> dict[str, str]:
         if config.strata:
             lines["strata"] = _describe_strata(strata)
     if config.max_delay:
-        lines["delay"] = f"an update is from one of the last {config.max_delay:,} models; filter: {config.filter}"
+        versions = threats.versions_kept(config)
+        lines["delay"] = f"an update is from one of the last {versions:,} models; filter: {config.filter}"
     if config.filter == "kardam":
         lines["delay"] += f"; tolerates {config.tolerate}"
     if config.dp != "none":

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from fedminimax import Config, DivergedError, InputError, train
-from fedminimax.federation.filters import Arrival, Kardam, Zeno
+from fedminimax.federation.filters import Arrival, Verdict, Zeno, filter_for
 from fedminimax.federation.simulation import Simulation
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, play
 
 MAJORITY = {"max_delay": 10, "byzantine": 12, "rounds": 1500, "eval_every": 1500}
+PAPER = {"filter_rule": "paper", "primal_lr": 0.1}
 
 
 @pytest.mark.parametrize(("task", "metric", "least"), [("classify", "accuracy", 0.85), ("auc", "auc", 0.9)])
@@ -53,11 +54,48 @@ def arrival(z, gradient, client=0, start=None, delay=0):
     return Arrival(client, 0, (0.1, 0.1), 1, -0.1 * gradient, z if start is None else start, delay, z, {}, None, None)
 
 
-def test_zenos_test_is_the_papers():
-    parts = build(task="classify", model="linear", max_delay=2, filter="zeno++", zeno_slack=0.01)
-    zeno, z, rows = Zeno(parts.config, parts.engine), parts.server.game.read()[0], parts.task.dataset.validation
+def servers_field(parts):
+    rows = parts.task.dataset.validation
     loss = torch.nn.functional.cross_entropy(parts.task.model(rows.inputs(slice(None))), rows.labels)
-    v = torch.cat([slope.flatten() for slope in torch.autograd.grad(loss, list(parts.task.model.parameters()))])
+    return torch.cat([slope.flatten() for slope in torch.autograd.grad(loss, list(parts.task.model.parameters()))])
+
+
+@pytest.mark.parametrize("rate", [0.1, 1e-4])
+def test_zenos_code_charges_for_the_length_that_was_sent(rate):
+    parts = build(task="classify", model="linear", max_delay=2, filter="zeno++", primal_lr=0.5)
+    zeno, z, v = filter_for(parts.config, parts.engine), parts.server.game.read()[0], servers_field(parts)
+    # For g = a·v, 0.1·‖v‖² − 0.001·a²·‖v‖² ≥ 0 up to a = 10.
+    for length, taken in ((9.9, True), (10.1, False), (0.01, True), (-0.01, False)):
+        verdict = zeno.judge(arrival(z, v)._replace(rates=(rate, rate), update=-rate * length * v))
+        assert verdict.accepted == taken
+        torch.testing.assert_close(verdict.update / rate, -v * taken)
+
+
+@pytest.mark.parametrize(("rule", "delays"), [("code", {0, 1, 2}), ("paper", {0, 1})])
+def test_zenos_code_counts_delays_up_to_the_largest(rule, delays, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(Zeno, "judge", lambda _, late: seen.add(late.delay) or Verdict(True, late.update, None))
+    play(build(model="linear", max_delay=2, filter="zeno++", filter_rule=rule, rounds=40))
+    assert seen == delays
+
+
+@pytest.mark.parametrize(
+    ("settings", "rho", "slack"),
+    [
+        ({"task": "classify"}, 0.001, 0),
+        ({"task": "classify", "filter_rule": "paper"}, 0.004, 0.1),
+        ({"task": "classify", "recipe": "published"}, 0.004, 0.1),
+        ({"task": "auc", "recipe": "published"}, 0.004, 0),
+    ],
+)
+def test_zenos_defaults_follow_its_rule(settings, rho, slack):
+    config = Config(**settings, max_delay=2, filter="zeno++", primal_lr=0.2)
+    assert (config.zeno_rho, config.zeno_slack) == (rho, slack)
+
+
+def test_zenos_test_is_the_papers():
+    parts = build(task="classify", model="linear", max_delay=2, filter="zeno++", zeno_slack=0.01, **PAPER)
+    zeno, z, v = filter_for(parts.config, parts.engine), parts.server.game.read()[0], servers_field(parts)
     across = v.flip(0) - v * (v.flip(0) @ v) / (v @ v)
     edge = (0.002 - 0.1 * 0.01 / (v @ v).item()) / 0.1  # the cosine at which η⟨v, g⟩ − ρ‖g‖² = −ηε
     for cosine, taken in ((edge + 0.005, True), (edge - 0.005, False), (1, True), (-1, False)):
@@ -68,8 +106,8 @@ def test_zenos_test_is_the_papers():
 
 
 def test_kardam_damps_and_refuses_frequent_and_rough_workers():
-    parts = build(task="saddle", max_delay=2, filter="kardam", clients=4, tolerate=1, partition="natural")
-    kardam, one = Kardam(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
+    parts = build(task="saddle", max_delay=2, filter="kardam", clients=4, tolerate=1, partition="natural", **PAPER)
+    kardam, one = filter_for(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
     assert [kardam.judge(arrival(one, one, client)).accepted for client in (2, 3)] == [0, 0]  # Too few to go by.
     torch.testing.assert_close(kardam.judge(arrival(one, one, delay=3)).update, -0.1 * one / 4)
     assert [kardam.judge(arrival(one, one, client)).accepted for client in (1, 0, 2, 1, 3)] == [1, 0, 1, 0, 1]
@@ -78,10 +116,40 @@ def test_kardam_damps_and_refuses_frequent_and_rough_workers():
     assert [kardam.judge(arrival(one, g * one, client)).accepted for client, g in ((0, 1.21), (0, 1.19))] == [0, 1]
 
 
-@pytest.mark.parametrize("seed", [1, 3])
-def test_kardam_neither_stalls_nor_lets_a_huge_update_through(seed):
+def test_kardams_code_cuts_at_two_thirds_of_the_workers_largest_recent_ratios():
+    parts = build(task="saddle", max_delay=2, filter="kardam", clients=6, tolerate=0, partition="natural")
+    kardam, one = filter_for(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
+
+    def takes(client, ratio):
+        """The last accepted gradient is 1, and the last move 0.1·‖1‖."""
+        kardam.memory |= {"gradient": one, "move": 0.1 * 10**0.5, "refusals": 0}
+        return kardam.judge(arrival(one, (1 + ratio / 10) * one, client)).accepted
+
+    for client, ratio in enumerate((1, 2, 3, 4, 5, 6)):
+        takes(client, ratio)
+    assert [takes(5, 4.1), takes(5, 3.9), takes(5, 3.9)] == [False, True, True]
+    # Worker 3's ratio of 4 sets the cut until 25 newer ones have pushed it out. Then worker 2's does.
+    for _ in range(24):
+        takes(3, 0.5)
+    assert takes(5, 3.9)
+    takes(3, 0.5)
+    assert [takes(5, 3.1), takes(5, 2.9)] == [False, True]
+    rough = [kardam.judge(arrival(one, 100 * one, 5)).accepted for _ in range(7)]
+    assert rough == [False] * 6 + [True]
+
+
+def test_kardam_takes_most_honest_updates_and_no_flipped_one():
+    settings = {"task": "classify", "model": "linear", "max_delay": 10, "primal_lr": 0.3, "rounds": 400}
+    last = train(Config(**settings, filter="kardam", byzantine=2, charts=False)).metrics[-1]
+    assert last["false_positives"] < 0.25
+    assert last["false_negatives"] == 0
+    assert last["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize(("seed", "rule"), [(1, "code"), (3, "paper")])
+def test_kardam_neither_stalls_nor_lets_a_huge_update_through(seed, rule):
     settings = {"task": "classify", "max_delay": 10, "byzantine": 2, "attack": "gaussian", "attack_factor": 1e6}
-    first, *_, last = train(Config(**settings, filter="kardam", rounds=400, seed=seed)).metrics
+    first, *_, last = train(Config(**settings, filter="kardam", filter_rule=rule, rounds=400, seed=seed)).metrics
     assert last["false_negatives"] == 0
     assert last["accepted_share"] > 0.04
     assert last["test_loss"] < first["test_loss"]
