@@ -6,16 +6,18 @@ are strings, as they stand in the file. A LIBSVM model has one input of doubles,
 """
 
 import functools
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from fedminimax.data.tables.encoding import LIMIT, Encoding, check_format, width
+from fedminimax.data.tables.encoding import Encoding, check_format, scalings_of, width
 from fedminimax.data.tables.parsing import sentinels
+from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.words import missing_words
 
 OUTPUT = "encoded"
@@ -59,7 +61,7 @@ def table_graph(encoding: Encoding, opset: int) -> ModelProto:
         raise ValueError(f"a table's encoding needs opset {OLDEST_OPSET} or later, not {opset}")
     graph = Graph()
     if encoding["kind"] == "libsvm":
-        blocks, total = [_features(graph, encoding)], len(encoding["indices"])
+        blocks, total = _features(graph, encoding), sum(scaling.width for scaling in scalings_of(encoding))
     else:
         columns, missing = encoding["columns"], encoding["reading"]["missing"]
         blocks = [(_category if "values" in column else _number)(graph, column, missing) for column in columns]
@@ -70,27 +72,64 @@ def table_graph(encoding: Encoding, opset: int) -> ModelProto:
     return helper.make_model_gen_version(whole, opset_imports=[helper.make_opsetid("", opset)])
 
 
-def _standardised(graph: Graph, values: str, mean: Any, scale: Any, is_missing: str) -> str:
-    scores = graph.add("Div", graph.add("Sub", values, graph.constant(mean)), graph.constant(scale))
-    limited = graph.add("Clip", scores, graph.constant(-LIMIT), graph.constant(LIMIT))
-    narrow = graph.add("Cast", limited, to=TensorProto.FLOAT)
-    return graph.add("Where", is_missing, graph.constant(0, np.float32), narrow)
+def _levels(graph: Graph, values: str, scalings: Sequence[Scaling]) -> str:
+    """Float32, of the values' shape. Its last side has a scaling for each place, or one for all."""
+    if any(each.knee for each in scalings):
+        logs = _asinh(graph, graph.add("Div", values, graph.constant([each.knee or 1 for each in scalings])))
+        values = graph.add("Where", graph.constant([each.knee > 0 for each in scalings], bool), logs, values)
+    centred = graph.add("Sub", values, graph.constant([each.mean for each in scalings]))
+    scores, limit = graph.add("Div", centred, graph.constant([each.scale for each in scalings])), scalings[0].limit
+    limited = graph.add("Clip", scores, graph.constant(-limit), graph.constant(limit))
+    return graph.add("Cast", limited, to=TensorProto.FLOAT)
 
 
-def _features(graph: Graph, encoding: Encoding) -> str:
+def _asinh(graph: Graph, values: str) -> str:
+    """onnxruntime has Asinh for float32 alone, which loses a small spread around a large mean."""
+    root = graph.add("Sqrt", graph.add("Add", graph.add("Mul", values, values), graph.constant(1)))
+    size = graph.add("Log", graph.add("Add", graph.add("Abs", values), root))
+    return graph.add("Mul", graph.add("Sign", values), size)
+
+
+def _cycle(graph: Graph, values: str, period: int) -> list[str]:
+    rest = graph.add("Mod", values, graph.constant(period), fmod=1)
+    angles = graph.add("Cast", graph.add("Mul", rest, graph.constant(2 * np.pi / period)), to=TensorProto.FLOAT)
+    return [graph.add("Sin", angles), graph.add("Cos", angles)]
+
+
+def _any_of(graph: Graph, conditions: Iterable[str]) -> str:
+    return functools.reduce(functools.partial(graph.add, "Or"), conditions)
+
+
+def _zero_where(graph: Graph, condition: str, values: str) -> str:
+    return graph.add("Where", condition, graph.constant(0, np.float32), values)
+
+
+def _features(graph: Graph, encoding: Encoding) -> list[str]:
     features = graph.input("features", TensorProto.DOUBLE, encoding["last"] - encoding["first"] + 1)
     places = graph.constant([index - encoding["first"] for index in encoding["indices"]], np.int64)
-    values = graph.add("Gather", features, places, axis=1)
-    return _standardised(graph, values, encoding["mean"], encoding["scale"], graph.add("IsNaN", values))
+    values, scalings = graph.add("Gather", features, places, axis=1), scalings_of(encoding)
+    # Each feature's first spike, then each one's second, and so on. Nothing equals the NaN that fills the gaps.
+    layers = itertools.zip_longest(*(each.spikes for each in scalings), fillvalue=np.nan)
+    is_apart = [graph.add("IsNaN", values), *(graph.add("Equal", values, graph.constant(each)) for each in layers)]
+    levels = _zero_where(graph, _any_of(graph, is_apart), _levels(graph, values, scalings))
+    if not (pairs := [(place, spike) for place, each in enumerate(scalings) for spike in each.spikes]):
+        return [levels]
+    owners, spikes = zip(*pairs, strict=True)
+    repeated = graph.add("Gather", values, graph.constant(owners, np.int64), axis=1)
+    return [levels, graph.add("Cast", graph.add("Equal", repeated, graph.constant(spikes)), to=TensorProto.FLOAT)]
 
 
 def _number(graph: Graph, column: Encoding, missing: list[str]) -> str:
-    values = graph.input(column["name"], TensorProto.DOUBLE)
-    is_missing = graph.add("IsNaN", values)
-    for sentinel in sentinels(missing):
-        is_missing = graph.add("Or", is_missing, graph.add("Equal", values, graph.constant(sentinel)))
-    scores = _standardised(graph, values, column["mean"], column["scale"], is_missing)
-    return graph.side_by_side([scores, is_missing] if column["flag_missing"] else [scores])
+    values, scaling = graph.input(column["name"], TensorProto.DOUBLE), Scaling.of(column)
+    is_sentinel = [graph.add("Equal", values, graph.constant(sentinel)) for sentinel in sentinels(missing)]
+    is_missing = _any_of(graph, [graph.add("IsNaN", values), *is_sentinel])
+    is_present = graph.add("Not", is_missing)
+    is_spike = [graph.add("And", is_present, graph.add("Equal", values, graph.constant(x))) for x in scaling.spikes]
+    parts = [_levels(graph, values, [scaling])] if scaling.level else []
+    parts += [part for period in scaling.cycles for part in _cycle(graph, values, period)]
+    is_apart = _any_of(graph, [is_missing, *is_spike])
+    inputs = [*(_zero_where(graph, is_apart, part) for part in parts), *is_spike]
+    return graph.side_by_side([*inputs, is_missing] if column["flag_missing"] else inputs)
 
 
 def _category(graph: Graph, column: Encoding, missing: list[str]) -> str:

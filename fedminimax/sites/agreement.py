@@ -9,6 +9,7 @@ from fedminimax.config.settings import adapted
 from fedminimax.data import can
 from fedminimax.data.tables import encoding
 from fedminimax.data.tables.encoding import Encoding
+from fedminimax.data.tables.scaling import FIELDS, Scaling
 from fedminimax.errors import InputError, check_format
 from fedminimax.sites import protocol_pb2 as pb
 
@@ -44,9 +45,10 @@ def encoding_of(agreement: pb.Agreement, config: Config) -> Encoding | None:
     # Sites may write their files in different ways, so only what a flag has settled is remembered.
     reading: Encoding = {name: getattr(config, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
     reading = {name: "" if way == "auto" else way for name, way in reading.items()}
-    table = {"kind": "table", "format": encoding.FORMAT, "names": list(layout.names), "header": layout.has_header}
-    table |= {"label": plan.label, "reading": reading | {"missing": list(config.missing), "delimiter": ""}}
-    return table | {"columns": list(map(_column, plan.features))}
+    table = {"kind": "table", "format": encoding.FORMATS[config.scaling], "names": list(layout.names)}
+    table |= {"header": layout.has_header, "label": plan.label}
+    table |= {"reading": reading | {"missing": list(config.missing), "delimiter": ""}}
+    return table | {"columns": [_column(feature, config.scaling) for feature in plan.features]}
 
 
 def settings_of(agreement: pb.Agreement, config: Config) -> Config:
@@ -56,8 +58,12 @@ def settings_of(agreement: pb.Agreement, config: Config) -> Config:
     return adapted(config, dataset=f"{agreement.kind}-at-sites", partition="natural", **cohort)
 
 
-def _column(feature: pb.Feature) -> Encoding:
+def _column(feature: pb.Feature, scaling: str) -> Encoding:
     column = {"name": feature.name, "kind": feature.kind, "flag_missing": feature.flag_missing}
     if feature.kind == "category":
         return column | {"values": list(feature.values)}
-    return column | {"mean": feature.mean, "scale": feature.scale, "words_are_missing": feature.words_are_missing}
+    if scaling == "robust":
+        column |= Scaling(**{name: getattr(feature, name) for name in FIELDS}).stored()
+    else:
+        column |= {"mean": feature.mean, "scale": feature.scale}
+    return column | {"words_are_missing": feature.words_are_missing}

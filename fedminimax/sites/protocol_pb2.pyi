@@ -93,6 +93,16 @@ class Ask(_message.Message):
     state: int
     def __init__(self, method: _Optional[str] = ..., round: _Optional[int] = ..., phase: _Optional[str] = ..., scalars: _Optional[_Mapping[str, Scalar]] = ..., state: _Optional[int] = ..., kept_states: _Optional[_Iterable[int]] = ..., kept_round: _Optional[int] = ...) -> None: ...
 
+class Bin(_message.Message):
+    __slots__ = ["deviation", "mean", "rows"]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    deviation: float
+    mean: float
+    rows: int
+    def __init__(self, rows: _Optional[int] = ..., mean: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
+
 class Buckets(_message.Message):
     __slots__ = ["negatives", "positives"]
     class NegativesEntry(_message.Message):
@@ -116,7 +126,7 @@ class Buckets(_message.Message):
     def __init__(self, positives: _Optional[_Mapping[int, int]] = ..., negatives: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ["categories", "kind", "missing", "moments", "name", "present", "unfit"]
+    __slots__ = ["bins", "categories", "kind", "missing", "moments", "name", "present", "timed", "unfit"]
     class CategoriesEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,21 +134,25 @@ class Column(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    BINS_FIELD_NUMBER: _ClassVar[int]
     CATEGORIES_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     MOMENTS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
+    TIMED_FIELD_NUMBER: _ClassVar[int]
     UNFIT_FIELD_NUMBER: _ClassVar[int]
+    bins: _containers.RepeatedCompositeFieldContainer[Bin]
     categories: _containers.ScalarMap[str, int]
     kind: str
     missing: int
     moments: _containers.RepeatedScalarFieldContainer[float]
     name: str
     present: int
+    timed: int
     unfit: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ..., bins: _Optional[_Iterable[_Union[Bin, _Mapping]]] = ..., timed: _Optional[int] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ["intercept", "positive", "slope", "threshold"]
@@ -161,22 +175,32 @@ class Evaluate(_message.Message):
     def __init__(self, round: _Optional[int] = ..., again: bool = ...) -> None: ...
 
 class Feature(_message.Message):
-    __slots__ = ["flag_missing", "kind", "mean", "name", "scale", "values", "words_are_missing"]
+    __slots__ = ["cycles", "flag_missing", "kind", "knee", "level", "limit", "mean", "name", "scale", "spikes", "values", "words_are_missing"]
+    CYCLES_FIELD_NUMBER: _ClassVar[int]
     FLAG_MISSING_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
+    KNEE_FIELD_NUMBER: _ClassVar[int]
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
     MEAN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
+    SPIKES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     WORDS_ARE_MISSING_FIELD_NUMBER: _ClassVar[int]
+    cycles: _containers.RepeatedScalarFieldContainer[int]
     flag_missing: bool
     kind: str
+    knee: float
+    level: bool
+    limit: float
     mean: float
     name: str
     scale: float
+    spikes: _containers.RepeatedScalarFieldContainer[float]
     values: _containers.RepeatedScalarFieldContainer[str]
     words_are_missing: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Figures(_message.Message):
     __slots__ = ["metrics", "test", "validation"]

@@ -62,6 +62,31 @@ def test_a_run_equals_its_simulation(words, programs):
         assert "the coordinator can take the noise off" in log("east")
 
 
+def test_odd_columns_are_encoded_as_in_simulation_and_a_wild_cell_is_named_at_its_site_alone(programs):
+    rng = np.random.default_rng(0)
+    for site in NAMES:
+        table = pl.read_csv(f"data/{site}.csv")
+        rows, age = len(table), table["age"].to_numpy().copy()
+        age[20] = 987_654 if site == "north" else age[20]
+        cost = rng.lognormal(3, 2, rows) * (rng.random(rows) < 0.4)
+        seen = np.datetime_as_string(rng.integers(1e7, size=rows).astype("datetime64[s]"))
+        table.with_columns(age=age, cost=cost, seen=seen).write_csv(f"data/{site}.csv")
+    programs.serve(*FLAGS, "--label", "ill")
+    for site in NAMES:
+        programs.join(site)
+    simulated = simulate(*FLAGS, "--label", "ill")
+    programs.finish()
+    assert encoding_of("run")["columns"] == encoding_of(simulated)["columns"]
+    assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
+    assert "cost (log; 0 flagged)" in log("serve")
+    assert "seen (only hour and weekday)" in log("serve")
+    assert "north.csv, line 22, column 'age': '987654.0' lies far" in log("north")
+    assert "lies far" not in log("serve") + log("east")
+    (summary,) = (entry["summary"] for entry in sent_by("north") if "summary" in entry)
+    (ages,) = (column["bins"] for column in summary["columns"] if column["name"] == "age")
+    assert all(each["rows"] >= 5 and each["mean"] < 100 for each in ages)
+
+
 def test_rounds_that_a_restart_repeats_cost_no_epsilon_and_a_longer_study_needs_each_sites_consent(programs):
     assert main(["invite", "--revoke", "west"]) == 0
     words = [*FLAGS, "--algorithm", "SCAFFOLD", "--dp", "example", "--epsilon", 3, "--checkpoint-every", 0]

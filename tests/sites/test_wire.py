@@ -72,6 +72,13 @@ def test_a_damaged_frame_raises_nothing_else(place, damage):
         {"moments": [float("nan"), 1]},
         {"moments": [1]},
         {"categories": {"a": 11}},
+        {"bins": [{"rows": 6, "mean": 1}, {"rows": 5, "mean": 2}]},
+        {"bins": [{"rows": 0, "mean": 1}]},
+        {"bins": [{"rows": 5, "mean": float("nan")}]},
+        {"bins": [{"rows": 5, "mean": 1, "deviation": -1}]},
+        {"bins": [{"rows": 5, "mean": 1, "deviation": float("inf")}]},
+        {"kind": "date", "bins": [{"rows": 5, "mean": 1e30}]},
+        {"kind": "date", "timed": 11},
     ],
 )
 def test_impossible_statistics_are_refused(column):

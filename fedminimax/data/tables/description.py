@@ -11,11 +11,13 @@ from fedminimax.data.dataset import Dataset
 from fedminimax.data.ranges import expanded
 from fedminimax.data.tables.encoding import Encoding
 from fedminimax.data.tables.labels import label_keys
+from fedminimax.data.tables.scaling import DAY, WEEK, YEAR, Scaling
 from fedminimax.phrases import counted, shown, some
 
 MOST_LISTED = 40
 MOST_CLIENTS = 20
 TITLES = {"number": "numbers", "date": "dates", "category": "one-hot"}
+CYCLES = {DAY: "hour", WEEK: "weekday", YEAR: "season"}
 
 
 def described(lines: Mapping[str, str]) -> str:
@@ -44,8 +46,8 @@ def describe_rows(source: str, dataset: Dataset, unlabelled: int, left_out: int)
 def describe_columns(encodings: Sequence[Encoding], dropped: Mapping[str, str]) -> dict[str, str]:
     kinds, reasons = defaultdict(list), defaultdict(list)
     for column in encodings:
-        size = f" ({len(column['values'])})" if "values" in column else ""
-        kinds[column["kind"]].append(shown(column["name"]) + size)
+        notes = len(column["values"]) if "values" in column else _treatment(column)
+        kinds[column["kind"]].append(shown(column["name"]) + ("" if notes == "" else f" ({notes})"))
     for name, reason in dropped.items():
         reasons[reason].append(shown(name))
     flagged = some((shown(column["name"]) for column in encodings if column["flag_missing"]), MOST_LISTED)
@@ -53,6 +55,20 @@ def describe_columns(encodings: Sequence[Encoding], dropped: Mapping[str, str]) 
         "missing": flagged and f"filled and flagged in {flagged}",
         "dropped": "; ".join(f"{some(names, MOST_LISTED // 2)} ({reason})" for reason, names in reasons.items()),
     }
+
+
+def _treatment(column: Encoding) -> str:
+    """What is done besides standardising."""
+    scaling, notes = Scaling.of(column), []
+    if scaling.knee:
+        notes.append("log")
+    if not scaling.level:
+        notes.append("only " + (" and ".join(CYCLES[period] for period in scaling.cycles) or "flags"))
+    if scaling.spikes:
+        is_date = column["kind"] == "date"
+        days = (str(np.datetime64(int(spike // DAY), "D")) for spike in scaling.spikes)
+        notes.append(" and ".join(days if is_date else (f"{spike:.10g}" for spike in scaling.spikes)) + " flagged")
+    return "; ".join(notes)
 
 
 def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) -> dict[str, str]:

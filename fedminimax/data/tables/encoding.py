@@ -8,7 +8,7 @@ An encoding is saved with the model, so every later release must read it and giv
     label          the label's column
     reading        missing, delimiter, decimal, date_order, text_encoding, sheet: how that file was written
     columns        the columns that give inputs, in order, each with `name`, `kind` and `flag_missing`, and
-        number     mean, scale, words_are_missing: one input, (value − mean) / scale within ±LIMIT; 0 if missing
+        number     mean, scale, words_are_missing: one input, (value − mean) / scale within ±100,000; 0 if missing
         date       the same, of the seconds since 1970
         category   values: an input for each, 1 where the folded cell (`words.folded`) equals it
 
@@ -17,6 +17,15 @@ An encoding is saved with the model, so every later release must read it and giv
     kind, format   "libsvm", 1
     first, last    the range of the training file's indices
     indices        the indices that give inputs, in order, and for each its `mean` and `scale`
+
+`--scaling standard` writes format 1, and `robust` format 2. There a number or a date has more fields, and these inputs:
+
+    level          if true, one: (g − mean) / scale within ±`limit`; g is asinh(value / knee), or the value for knee 0
+    cycles         two for each of these periods, in seconds: the sine and the cosine of 2π · value / period
+    spikes         one for each of these values, 1 where the cell equals it
+
+The level and the cycles are 0 where the cell is missing or a spike. A LIBSVM file has one `limit`, and for each index a
+`knee` and a list of `spikes`. The inputs of all the spikes follow those of all the levels.
 """
 
 import heapq
@@ -30,23 +39,23 @@ from torch import Tensor
 
 from fedminimax.data.tables.limits import MOST_CATEGORIES, check_size
 from fedminimax.data.tables.notation import Floats
+from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.statistics import Counts, Sums
 from fedminimax.errors import InputError
 
 Encoding = dict[str, Any]
 
-FORMAT = 1
-# In standard deviations. No training row comes near it, and it keeps a wild new value finite in float32.
-LIMIT = 1e5
+# For each --scaling.
+FORMATS = {"standard": 1, "robust": 2}
 # A category that a single row has teaches nothing, and would put that row's text into the model file.
 FEWEST_ROWS = 2
 
 
 def check_format(encoding: Encoding) -> None:
-    if encoding.get("kind") not in ("table", "libsvm") or encoding.get("format") != FORMAT:
+    if encoding.get("kind") not in ("table", "libsvm") or encoding.get("format") not in FORMATS.values():
         raise InputError(
             f"the model's encoding is {encoding.get('kind')} in format {encoding.get('format')}, and this release "
-            f"reads tables in format {FORMAT}. Upgrade fedminimax."
+            f"reads tables up to format {max(FORMATS.values())}. Upgrade fedminimax."
         )
 
 
@@ -64,11 +73,16 @@ def common_values(counts: Counts) -> list[str]:
 
 
 def width(column: Encoding) -> int:
-    return (len(column["values"]) if column["kind"] == "category" else 1) + column["flag_missing"]
+    return (len(column["values"]) if column["kind"] == "category" else Scaling.of(column).width) + column[
+        "flag_missing"
+    ]
 
 
-def standardised(values: Floats, mean: float, scale: float) -> Floats:
-    return np.where(np.isnan(values), 0, np.clip((values - mean) / scale, -LIMIT, LIMIT))
+def scalings_of(libsvm: Encoding) -> list[Scaling]:
+    """For each of its indices."""
+    shared = {"limit": libsvm["limit"]} if "limit" in libsvm else {}
+    own = [name for name in ("mean", "scale", "knee", "spikes") if name in libsvm]
+    return [Scaling(**shared, **{name: libsvm[name][place] for name in own}) for place in range(len(libsvm["indices"]))]
 
 
 def encode(columns: list[Encoding], values: Iterable[Floats | pl.Series], rows: int) -> Tensor:
@@ -83,7 +97,8 @@ def encode(columns: list[Encoding], values: Iterable[Floats | pl.Series], rows: 
             inputs[np.flatnonzero(places >= 0), start + places[places >= 0]] = 1
             missing = cells.is_null().to_numpy()
         else:
-            inputs[:, start] = standardised(cells, column["mean"], column["scale"])
+            for place, each in enumerate(Scaling.of(column).inputs(cells), start):
+                inputs[:, place] = each
             missing = np.isnan(cells)
         start += width(column)
         if column["flag_missing"]:

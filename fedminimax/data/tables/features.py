@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedminimax.data.tables.columns import Column, infer_column, read_column
 from fedminimax.data.tables.encoding import Encoding, common_values, fit
 from fedminimax.data.tables.notation import Floats
+from fedminimax.data.tables.outliers import wild_cells, wild_warnings
 from fedminimax.data.tables.sites import Rows
 from fedminimax.data.tables.statistics import Counts, Sums
 
@@ -71,6 +72,17 @@ def choose_features(
         if fitted == IDENTIFIER:
             features.identifiers.append(Column(name, column.kind, only(column.values, used)))
     return features
+
+
+def name_wild_cells(
+    rows: Rows, used: NDArray[np.bool_], encodings: Sequence[Encoding], values: Sequence[Floats | pl.Series]
+) -> list[str]:
+    """Warnings, for an encoding of format 2. `values` are those of the used rows."""
+    places, found = np.flatnonzero(used), []
+    for column, cells in zip(encodings, values, strict=True):
+        if not isinstance(cells, pl.Series) and len(wild := wild_cells(cells, column["spikes"])):
+            found.append((rows.cell(int(places[wild[0]]), column["name"]), len(wild)))
+    return wild_warnings(found)
 
 
 def column_of(

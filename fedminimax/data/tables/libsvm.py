@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.config import Config
@@ -16,10 +17,13 @@ from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tables import description
 from fedminimax.data.tables.contents import as_utf8, unpacked
 from fedminimax.data.tables.delimited import lines_of
-from fedminimax.data.tables.encoding import FORMAT, Encoding, standardised
+from fedminimax.data.tables.encoding import FORMATS, Encoding, scalings_of
+from fedminimax.data.tables.histogram import Histogram
 from fedminimax.data.tables.labels import UNLABELLED, label_warnings, read_labels
 from fedminimax.data.tables.limits import check_size
 from fedminimax.data.tables.notation import Floats, finite
+from fedminimax.data.tables.outliers import wild_cells, wild_warnings
+from fedminimax.data.tables.robust import LIMIT, fit_number
 from fedminimax.data.tables.splits import UNUSED, split_rows
 from fedminimax.data.tables.statistics import Sums
 from fedminimax.errors import InputError, flag
@@ -31,6 +35,8 @@ NEED_COLUMNS = ("client_column", "group_column", "split_column", "drop_columns",
 @dataclass(frozen=True)
 class Sparse:
     labels: pl.Series
+    # The line of its file that each row is on.
+    lines: Indices
     # An entry for each `index:value`.
     rows: Indices
     indices: Indices
@@ -39,7 +45,8 @@ class Sparse:
     def followed_by(self, other: Self) -> Self:
         rows = np.append(self.rows, other.rows + len(self.labels))
         indices, values = np.append(self.indices, other.indices), np.append(self.values, other.values)
-        return type(self)(pl.concat([self.labels, other.labels]), rows, indices, values)
+        labels, lines = pl.concat([self.labels, other.labels]), np.append(self.lines, other.lines)
+        return type(self)(labels, lines, rows, indices, values)
 
     def columns(self, indices: list[int]) -> Iterator[Floats]:
         order = np.argsort(self.indices, kind="stable")
@@ -55,7 +62,7 @@ def read_libsvm(config: Config) -> Dataset:
         raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
     name, sparse, given = shown(Path(config.dataset).name, 80), _read(Path(config.dataset)), None
     span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
-    warnings = []
+    own_rows, warnings = len(sparse.labels), []
     if config.test_data and config.train_rows and "train_rows" in config.given:
         raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
     if config.test_data:
@@ -72,23 +79,24 @@ def read_libsvm(config: Config) -> Dataset:
     used, training = split.roles != UNUSED, split.roles == TRAIN
     present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
     check_size(f"as a dense table, {name}", len(labels), len(present))
-    sums = {index: Sums.of(column[training]) for index, column in zip(present, sparse.columns(present), strict=True)}
-    kept = [index for index in present if sums[index].deviation]
-    if not kept:
-        raise InputError(f"no feature of {name} varies among the training rows. Write each as index:value.")
-    encoding = {"kind": "libsvm", "format": FORMAT, **span, "indices": kept}
-    encoding |= {"mean": [sums[index].mean for index in kept], "scale": [sums[index].deviation for index in kept]}
-    if not config.standardise:
-        encoding |= {"mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
+    # Values that are kept as they are need nothing of format 2.
+    scaling = config.scaling if config.standardise else "standard"
+    fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, config)
+    if not (kept := fitted["indices"]):
+        raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
+    encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
+    if scaling == "robust":
+        warnings += _name_wild_cells(sparse, encoding, config, own_rows)
     train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
     warnings += split.warnings + label_warnings(labels, training, classes)
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
 
     unlabelled, constant = int((labels == UNLABELLED).sum()), span["last"] - span["first"] + 1 - len(kept)
+    reason = "constant, or too rare; see --fewest-rows" if scaling == "robust" else "constant"
     lines = {
         "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),
         "numbers": f"{counted(len(kept), 'feature')}, indices {kept[0]:,} to {kept[-1]:,}",
-        "dropped": f"{counted(constant, 'feature')} (constant)" if constant else "",
+        "dropped": f"{counted(constant, 'feature')} ({reason})" if constant else "",
     }
     lines |= description.describe_labels("the first field", dataset, config.positive)
     return replace(dataset, description=description.described(lines))
@@ -101,10 +109,45 @@ def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor,
     return pl.DataFrame({"label": sparse.labels}), _inputs(sparse, encoding), warnings
 
 
+def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], config: Config) -> Encoding:
+    sums = {index: Sums.of(column[training]) for index, column in zip(indices, sparse.columns(indices), strict=True)}
+    kept = [index for index in indices if sums[index].deviation]
+    if not config.standardise:
+        return {"indices": kept, "mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
+    return {"indices": kept, "mean": [sums[i].mean for i in kept], "scale": [sums[i].deviation for i in kept]}
+
+
+def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], config: Config) -> Encoding:
+    fitted = {}
+    for index, column in zip(indices, sparse.columns(indices), strict=True):
+        histogram = Histogram.of(column[training], config.fewest_rows)
+        if histogram.variety.sum() > 1:
+            fitted[index] = fit_number(histogram).stored()
+    own = {name: [each[name] for each in fitted.values()] for name in ("mean", "scale", "knee", "spikes")}
+    return {"indices": list(fitted), "limit": LIMIT, **own}
+
+
+def _name_wild_cells(sparse: Sparse, encoding: Encoding, config: Config, own_rows: int) -> list[str]:
+    """The rows after the first `own_rows` are those of --test-data."""
+    indices, found = encoding["indices"], []
+    for index, column, spikes in zip(indices, sparse.columns(indices), encoding["spikes"], strict=True):
+        if len(wild := wild_cells(column, spikes)):
+            row = wild[0]
+            name = shown(Path(config.dataset if row < own_rows else config.test_data).name, 80)
+            found.append((f"{name}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}", len(wild)))
+    return wild_warnings(found)
+
+
 def _inputs(sparse: Sparse, encoding: Encoding) -> Tensor:
-    inputs = np.empty((len(sparse.labels), len(encoding["indices"])), np.float32)
+    scalings = scalings_of(encoding)
+    shape = len(sparse.labels), sum(scaling.width for scaling in scalings)
+    check_size("the encoded file", *shape)
+    inputs, next_flag = np.empty(shape, np.float32), len(scalings)
     for place, column in enumerate(sparse.columns(encoding["indices"])):
-        inputs[:, place] = standardised(column, encoding["mean"][place], encoding["scale"][place])
+        inputs[:, place], *flags = scalings[place].inputs(column)
+        for values in flags:
+            inputs[:, next_flag] = values
+            next_flag += 1
     return torch.from_numpy(inputs)
 
 
@@ -137,5 +180,5 @@ def _read(path: Path) -> Sparse:
     elif len(several := labels.str.contains(",", literal=True).arg_true()):
         row, problem = several[0], f"{quoted(labels[several[0]])} is not one label, as a LIBSVM line starts with"
     else:
-        return Sparse(labels, rows, indices, values)
+        return Sparse(labels, lines, rows, indices, values)
     raise InputError(f"{name}, line {lines[row]}: {problem}. Correct the line.")

@@ -13,6 +13,7 @@ from fedminimax.data.tables.encoding import Encoding, check_format, encode
 from fedminimax.data.tables.files import read_tables
 from fedminimax.data.tables.libsvm import encode_libsvm
 from fedminimax.data.tables.notation import Floats
+from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.sites import Rows, check_columns, matched
 from fedminimax.data.tables.table import Reading
 from fedminimax.data.tables.words import name_key
@@ -81,9 +82,9 @@ def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.
                 f"{counted(len(unseen), 'row')}: {examples}. They count as none of the known ones."
             )
     else:
-        present = values[~np.isnan(values)]
-        missing = len(values) - len(present)
-        if len(present) and abs(np.median(present) - encoding["mean"]) > FAR * encoding["scale"]:
+        scaling, missing = Scaling.of(encoding), int(np.isnan(values).sum())
+        scores = scaling.scores(values[scaling.ordinary(values)])
+        if scaling.level and len(scores) and abs(np.median(scores)) > min(FAR, scaling.limit):
             warnings.append(f"{quoted(name)} lies far from its values in training. Check its units and notation.")
     if missing and not encoding["flag_missing"]:
         warnings.append(f"{quoted(name)} is missing in {counted(missing, 'row')}, and never was in training.")

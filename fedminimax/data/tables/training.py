@@ -11,8 +11,8 @@ from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.tables import description, listed_images, splits
-from fedminimax.data.tables.encoding import FORMAT, Encoding, encode
-from fedminimax.data.tables.features import Features, choose_features, fit_pooled
+from fedminimax.data.tables.encoding import FORMATS, Encoding, encode
+from fedminimax.data.tables.features import Features, Fitting, choose_features, fit_pooled, name_wild_cells
 from fedminimax.data.tables.files import read_tables, short_names
 from fedminimax.data.tables.label_columns import describe_labels, labels_of
 from fedminimax.data.tables.labels import UNLABELLED, check_files_agree, label_warnings
@@ -56,9 +56,7 @@ def read_table(config: Config) -> Dataset:
         identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
         features = Features(identifiers=identifiers)
     else:
-        # Files that stand for sites tell no more of their rows than real sites would.
-        by_site = len(sites) > 1 and not purposes.client
-        fitting = partial(fit_by_site, sites, config.fewest_rows) if by_site else fit_pooled
+        fitting = _fitting(config, sites, len(rows), purposes.client)
         kinds = (purposes.categorical, purposes.numeric)
         features = choose_features(rows, purposes.candidates, used, training, *kinds, fitting)
         notes = list(filter(None, [listed_images.hint_at_images(rows, list(features.dropped))]))
@@ -67,14 +65,16 @@ def read_table(config: Config) -> Dataset:
             fix = notes[0] if notes else "Keep some with --categorical or --numeric."
             raise InputError(f"no column is left to learn from: {reasons}. {fix}")
         inputs = encode(features.encodings, features.values, int(used.sum()))
+        if config.scaling == "robust":
+            notes += name_wild_cells(rows, used, features.encodings, features.values)
     owners, groups = (None if column is None else column[used] for column in (owners, groups))
     train, validation, test = by_role(
         Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places), split.roles[used]
     )
     if split.own_test and not test_has_owners:
         test, owners = replace(test, owners=None), None
-    encoding = {"kind": "table", "format": FORMAT, "names": names, "header": usual.has_header, "label": purposes.label}
-    encoding |= {"reading": how_written(rows, usual), "columns": features.encodings}
+    encoding = {"kind": "table", "format": FORMATS[config.scaling], "names": names, "header": usual.has_header}
+    encoding |= {"label": purposes.label, "reading": how_written(rows, usual), "columns": features.encodings}
     if purposes.image:
         encoding |= {"kind": "images", "format": listed_images.FORMAT, "image": purposes.image}
     warnings = rows.warnings() + split.warnings + notes
@@ -112,6 +112,13 @@ def read_test_tables(
     for table in tables:
         check_columns(table, dict.fromkeys(purposes.needed), f"{usual.name} has")
     return tables
+
+
+def _fitting(config: Config, sites: list[Table], rows: int, client_column: str) -> Fitting:
+    # Files that stand for sites tell no more of their rows than real sites would.
+    if len(sites) > 1 and not client_column:
+        return partial(fit_by_site, [len(site) for site in sites], config)
+    return partial(fit_by_site, [rows], config) if config.scaling == "robust" else fit_pooled
 
 
 def _owners(config: Config, rows: Rows, sites: int, column: str) -> tuple[Names, bool]:

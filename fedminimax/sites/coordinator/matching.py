@@ -9,6 +9,7 @@ import polars as pl
 
 from fedminimax.config import Config
 from fedminimax.data.tables import limits
+from fedminimax.data.tables.notation import LARGEST
 from fedminimax.data.tables.purposes import Purposes, purposes_of
 from fedminimax.data.tables.sites import check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tables.summaries import MOST_NAMED
@@ -22,6 +23,8 @@ from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
 
 KINDS = {"number": "numbers", "date": "dates", "category": "text"}
 LARGEST_MOMENT = 1e150
+# In seconds since 1970: well past the year 9999.
+LATEST_DATE = 1e12
 
 
 def check_layout(kind: str, layout: pb.Layout) -> None:
@@ -47,8 +50,14 @@ def check_summary(summary: pb.Summary, names: Sequence[str]) -> None:
         adds_up = column.present + column.missing == train and sum(categories.values()) <= column.present
         is_sound = len(moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in moments)
         is_known = column.kind in KINDS or not (column.kind or column.present)
-        if not (adds_up and is_sound and is_known and len(categories) <= MOST_NAMED):
+        if not (adds_up and is_sound and is_known and len(categories) <= MOST_NAMED and _has_sound_bins(column)):
             raise MalformedError(f"impossible statistics of the column {quoted(column.name)}")
+
+
+def _has_sound_bins(column: pb.Column) -> bool:
+    largest = LATEST_DATE if column.kind == "date" else LARGEST
+    are_sound = all(each.rows and abs(each.mean) <= largest and 0 <= each.deviation <= largest for each in column.bins)
+    return are_sound and max(sum(each.rows for each in column.bins), column.timed) <= column.present
 
 
 def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) -> tuple[str, pb.Survey]:

@@ -9,6 +9,7 @@ import polars as pl
 
 from fedminimax.config import Config
 from fedminimax.data.tables.description import named_classes
+from fedminimax.data.tables.histogram import Bin
 from fedminimax.data.tables.labels import check_files_agree, read_labels
 from fedminimax.data.tables.summaries import Summary, fit_summaries
 from fedminimax.errors import InputError
@@ -76,8 +77,8 @@ def _fit_columns(agreement: pb.Agreement, summaries: Sequence[pb.Summary], confi
     dropped = {}
     for name, *columns in zip(purposes.candidates, *(summary.columns for summary in summaries), strict=True):
         kind = next((column.kind for column in columns if column.kind), "number")
-        told = [Summary(c.present, c.missing, shown(c.unfit), list(c.moments), dict(c.categories)) for c in columns]
-        fitted = fit_summaries(name, kind, told, forced=name in purposes.categorical | purposes.numeric)
+        forced = name in purposes.categorical | purposes.numeric
+        fitted = fit_summaries(name, kind, list(map(_summary, columns)), forced, config.scaling)
         if isinstance(fitted, str):
             dropped[name] = fitted
         else:
@@ -86,6 +87,11 @@ def _fit_columns(agreement: pb.Agreement, summaries: Sequence[pb.Summary], confi
         reasons = some(f"{shown(name)} ({reason})" for name, reason in dropped.items())
         raise InputError(f"no column is left to learn from: {reasons}. Keep some with --categorical or --numeric.")
     agreement.dropped.update(purposes.withheld | dropped)
+
+
+def _summary(told: pb.Column) -> Summary:
+    moments, bins = list(told.moments), [Bin(each.rows, each.mean, each.deviation) for each in told.bins]
+    return Summary(told.present, told.missing, shown(told.unfit), moments, dict(told.categories), bins, told.timed)
 
 
 def _table_classes(column: str, summaries: Mapping[str, pb.Summary], config: Config) -> Sequence[str]:

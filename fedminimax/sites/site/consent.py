@@ -50,9 +50,15 @@ def disclosure(config: Config, own: Config, is_table: bool) -> str:
     """What will leave the site."""
     once = "the shape of a sample"
     if is_table:
+        numbers = f"their mean and deviation (of {FEWEST_SUMMED} or more values)"
+        if config.scaling == "robust":
+            numbers = (
+                f"a histogram (the count, mean and deviation of bins of {config.fewest_rows} or more rows, some of "
+                "which are one repeated value; of dates, also how many have a time of day)"
+            )
         once = (
-            "the columns' names and kinds; for each, its missing training cells, and their mean and deviation (of "
-            f"{FEWEST_SUMMED} or more values) or the categories that {config.fewest_rows} or more rows have, counted"
+            f"the columns' names and kinds; for each, its missing training cells, and {numbers} or the categories "
+            f"that {config.fewest_rows} or more rows have, counted"
         )
     if config.dp == "example":
         epsilon = own.epsilon or config.epsilon  # Where the site stops, whatever the study plans.

@@ -14,7 +14,7 @@ from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, by_role
 from fedminimax.data.tables import splits, training
 from fedminimax.data.tables.columns import read_column, stray_error
 from fedminimax.data.tables.encoding import Encoding, encode
-from fedminimax.data.tables.features import column_of, only
+from fedminimax.data.tables.features import column_of, name_wild_cells, only
 from fedminimax.data.tables.files import read_tables
 from fedminimax.data.tables.labels import UNLABELLED, label_keys
 from fedminimax.data.tables.limits import MOST_CLASSES
@@ -70,19 +70,22 @@ class TableRows:
         summary = pb.Summary(labels=[pb.Label(name=n, train=a, validation=b, test=c) for n, a, b, c in labels])
         for name in purposes.candidates:
             column, forced = column_of(rows, name, roles != splits.UNUSED, purposes.categorical, purposes.numeric)
-            told = summarise(column, roles == TRAIN, forced, config.fewest_rows)
-            summary.columns.add(name=name, kind=column.kind if told.present else "", **vars(told))
+            told = summarise(column, roles == TRAIN, forced, config)
+            fields = vars(told) | {"bins": [each._asdict() for each in told.bins]}
+            summary.columns.add(name=name, kind=column.kind if told.present else "", **fields)
         return summary
 
     def dataset(self, classes: tuple[str, ...], encoding: Encoding | None) -> Dataset:
         assert encoding is not None
         rows, used = self._rows, self._split.roles != splits.UNUSED
-        values = (only(self._values(column, used), used) for column in encoding["columns"])
+        values = [only(self._values(column, used), used) for column in encoding["columns"]]
         inputs = encode(encoding["columns"], values, int(used.sum()))
         labels = torch.from_numpy(class_codes(self._labels, classes, is_table=True)[self._codes[used]])
         train, validation, test = by_role(Samples(inputs, labels), self._split.roles[used])
         encoding = encoding | {"reading": training.how_written(rows, self._table)}
         warnings = (*rows.warnings(), *self._split.warnings)
+        if self._config.scaling == "robust":
+            warnings += tuple(name_wild_cells(rows, used, encoding["columns"], values))
         return Dataset(train, test, classes, validation, self._split.own_test, encoding, warnings=warnings)
 
     def _values(self, encoding: Encoding, used: np.ndarray) -> Floats | pl.Series:

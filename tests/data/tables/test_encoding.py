@@ -16,7 +16,7 @@ from tests.data.tables.support import customers, decoded, encoded, kinds, read, 
 def test_inputs_are_scikit_learns_fitted_on_the_training_rows_alone():
     columns = customers() | {"part": ["train"] * 40 + ["Val"] * 5 + ["TEST "] * 15}
     columns["age"][3], columns["balance"][50], columns["city"][55] = None, 1e5, "Oslo"
-    dataset = read(write(columns), split_column="part")
+    dataset = read(write(columns), split_column="part", scaling="standard")
 
     numbers = np.array([columns["age"], columns["balance"], list(map(seconds, columns["joined"]))], float).T
     scores = np.nan_to_num(StandardScaler().fit(numbers[:40]).transform(numbers))
@@ -170,4 +170,4 @@ def test_an_encoding_of_format_1_keeps_its_meaning():
     inputs = encode_file(Path("new.csv"), json.loads(saved), Config())[1]
     assert inputs.tolist() == [[2, 0, 2, 1, 0, 0], [0, 1, 0, 0, 0, 1], [1e5, 0, 0, 0, 1, 0]]
     with pytest.raises(InputError, match="Upgrade"):
-        encode_file(Path("new.csv"), json.loads(saved) | {"format": 2}, Config())
+        encode_file(Path("new.csv"), json.loads(saved) | {"format": 3}, Config())

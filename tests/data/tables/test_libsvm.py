@@ -19,7 +19,7 @@ def test_a_file_written_by_scikit_learn(zero_based):
     for name, rows in (("train", slice(40)), ("test", slice(40, None))):
         dump_svmlight_file(x[rows], y[rows], name, zero_based=zero_based, comment="synthetic", query_id=y[rows] + 1)
     Path("train.bz2").write_bytes(bz2.compress(Path("train").read_bytes()))
-    dataset = read("train.bz2", test_data="test", validation_share=0)
+    dataset = read("train.bz2", test_data="test", validation_share=0, scaling="standard")
 
     expected = np.delete(StandardScaler().fit(x[:40]).transform(x), 2, axis=1)
     np.testing.assert_allclose(np.concatenate([dataset.train.values, dataset.test.values]), expected, atol=1e-6)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedminimax import InputError
-from tests.data.tables.support import customers, decoded, parts, read, same, write
+from tests.data.tables.support import customers, decoded, kinds, parts, read, same, write
 
 
 def balances(dataset, part):
@@ -84,7 +84,7 @@ def test_a_site_with_other_columns_is_named():
     write({"ward": [1, 2] * 15} | west, "sites/clinic_west_2024.csv")
     with pytest.raises(InputError, match=r"clinic_west_2024\.csv has the column 'ward'.*--drop-columns ward"):
         read("sites")
-    assert read("sites", drop_columns="ward").train.shape == (6,)
+    assert list(kinds(read("sites", drop_columns="ward"))) == ["age", "balance", "city", "joined"]
     del west["age"]
     write(west, "sites/clinic_west_2024.csv")
     with pytest.raises(InputError, match=r"clinic_west_2024\.csv has no column 'age'"):
