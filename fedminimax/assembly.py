@@ -24,6 +24,7 @@ from fedminimax.federation.game import Game
 from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.strata import stratify
+from fedminimax.federation.weighting import simplest_for
 from fedminimax.federation.worker import Worker
 from fedminimax.privacy import promise
 from fedminimax.randomness import borrowed_generators, seed_for
@@ -133,10 +134,9 @@ def assemble_dealt(
         if name not in SETTINGS and isinstance(value, int | float | str)
     }
     config = adapted(config, algorithm_args=defaults | {**config.algorithm_args})
-    taking_part = adapted(
-        config, clients=len(partition), clients_per_round=min(config.clients_per_round, len(partition))
-    )
-    sizes = partition.sizes
+    sizes, cohort = partition.sizes, min(config.clients_per_round, len(partition))
+    weighting = simplest_for(config, sizes, has_variates=bool(algorithm.client_state))
+    taking_part = adapted(config, clients=len(partition), clients_per_round=cohort, weighting=weighting)
     budget = budget_for(taking_part, algorithm, engine, sizes)
     worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
     transport = remote(worker) if remote else Simulation(worker, communicator)

@@ -27,9 +27,13 @@ class DiskError(InputError):
 
 
 class DivergedError(ReportedError, ArithmeticError):
-    """Training went non-finite. The message names the rate to lower."""
+    """Training went non-finite, blew up or collapsed. The message says what to change."""
 
     on_every_rank = True
+
+
+class CollapsedError(DivergedError):
+    """Training reached its end with a model that has collapsed or blown up."""
 
 
 class LostRankError(ReportedError, RuntimeError):

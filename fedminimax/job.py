@@ -17,7 +17,7 @@ from fedminimax.communication import connect
 from fedminimax.config import Config, migrations
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Partition
-from fedminimax.errors import InputError
+from fedminimax.errors import CollapsedError, InputError
 from fedminimax.memory import reusing_memory
 from fedminimax.privacy.budget import Budget
 from fedminimax.privacy.secret import Secret
@@ -41,7 +41,7 @@ class Result:
     metrics: list[dict[str, float]]
     """The rows of `metrics.csv`; after cross-validation, a row for each fold."""
     model: nn.Module
-    """The trained network, in evaluation mode; after cross-validation, the last fold's."""
+    """The network that the run stands for, in evaluation mode; after cross-validation, the last fold's."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +145,8 @@ class Job:
             except BaseException as error:
                 recorder.fail(error)
                 raise
+        if ending.state == "collapsed":
+            raise CollapsedError(ending.reason)
         result = Result(config, claim.path, trainer.metrics, parts.task.model)
         wants_baselines = config.baselines and "baselines" not in parts.unused_settings()
         return Outcome(

@@ -11,16 +11,23 @@ from torch import Tensor
 from fedminimax.assembly import Parts
 from fedminimax.cluster.signals import Interrupted
 from fedminimax.communication import Communicator
-from fedminimax.config.threats import other_cause
+from fedminimax.config.advice import advice
+from fedminimax.config.model_files import BEST, LAST
 from fedminimax.errors import DivergedError
+from fedminimax.federation.auto_rate import MOST_UNDONE_IN_A_ROW
 from fedminimax.federation.average import Average
 from fedminimax.federation.best import Best
 from fedminimax.federation.game import Buffers
 from fedminimax.runs.checkpoints import Checkpoints
+from fedminimax.runs.logged import COLLAPSE
 from fedminimax.runs.pace import Orders, Pace
 from fedminimax.runs.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.stopwatch import Stopwatch
 from fedminimax.tasks.task import COMMON_COLUMNS
+
+RATE_COLUMNS = ("primal_lr", "undone_rounds")
+# A loss of this many times its size in round 0, or than 1, has blown up.
+BLOWN_UP = 1e4
 
 
 class Trainer:
@@ -39,6 +46,8 @@ class Trainer:
         self.average = Average(self.game, self.config.ema)
         self.best = Best()
         self.metrics: list[Row] = []
+        # How the model had collapsed or blown up at the last evaluation, if it had.
+        self._collapse = ""
         self._saved_round: int | None = None
         self._last_finite_move: Tensor | None = None
 
@@ -76,12 +85,14 @@ class Trainer:
         raise Interrupted(orders.signal)
 
     def play_round(self) -> None:
-        before = self.state.z
-        self.state = self.parts.algorithm.round(self.state, self.server)
-        self.server.end_round(self.state.z)
+        before, auto_rate = self.state.z, self.server.auto_rate
+        self.state = self.server.play(self.parts.algorithm, self.state)
         move = self.state.z - before
         if not move.sum().isfinite():  # Ten times as fast as asking every element.
             raise self._diverged()
+        if auto_rate and auto_rate.undone_in_a_row >= MOST_UNDONE_IN_A_ROW:
+            rounds = f"{MOST_UNDONE_IN_A_ROW} rounds up to round {self.server.round}"
+            raise DivergedError(f"the {rounds} all ran away, at ever lower rates. {advice(self.config)}")
         self._last_finite_move = move
         self.average.update(self.state.z, self.server.buffers, self.server.round)
 
@@ -94,13 +105,17 @@ class Trainer:
             raise self._diverged()
         row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
         row |= {"train_loss": reports.pop("train_loss", math.nan), **evaluation.metrics, **server.figures()}
+        rates = self.parts.worker.rates(server.last_rates, max(0, server.round - 1))
+        reports |= {"primal_lr": rates.primal} | ({"dual_lr": rates.dual} if task.dual else {})
+        if server.auto_rate:
+            row |= {"primal_lr": rates.primal, "undone_rounds": server.auto_rate.undone}
         self.metrics.append(row)
-        primal_lr, dual_lr = self.parts.worker.rates(max(0, server.round - 1))
-        reports |= {"primal_lr": primal_lr} | ({"dual_lr": dual_lr} if task.dual else {})
+        self._collapse = (_blow_up(self.metrics[0], row) or evaluation.collapse) if server.round else ""
         with self.stopwatch("logging"):
-            self.recorder.evaluated(row, reports, evaluation)
-            if self.best.consider(server.round, task.merit(evaluation), average.z, average.buffers):
-                self._save_model("best.safetensors", self.best.round)
+            self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
+            merit = math.nan if self._collapse else task.merit(evaluation)
+            if self.best.consider(server.round, merit, average.z, average.buffers):
+                self._save_model(BEST, server.round)
 
     def save(self) -> None:
         if self.config.checkpoints and self._saved_round != self.server.round:
@@ -112,12 +127,14 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
+        parts["collapse"] = self._collapse
         return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in ("server", "average", "best"):
             getattr(self, name).load_state_dict(saved[name])
         self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
+        self._collapse = saved.get("collapse", "")
         self.stopwatch.add(saved["seconds"])
         self._saved_round = self.server.round
 
@@ -125,18 +142,44 @@ class Trainer:
         return self.server.round >= self.config.rounds or 0 < self.config.patience <= self.best.evaluations_since
 
     def _conclude(self, state: str, reason: str) -> Ending:
+        """Save the last model and the best, and report on the one that the run stands for. That one stays shown."""
         if self.metrics[-1]["round"] < self.server.round:
             self.evaluate(self.server.ledger.take_means())
-        if self.best.z is not None:
-            # Again, since an earlier launch may have written it after the checkpoint from which this one began.
-            self._show(self.best.z, self.best.buffers)
-            self._save_model("best.safetensors", self.best.round)
-        self._show(self.average.z, self.average.buffers)
-        self._save_model("model.safetensors", self.server.round)
+        last, best = self.server.round, self.best
+        models = {LAST: (last, self.average.z, self.average.buffers)}
+        if best.round is not None and best.z is not None:
+            # Written again, since an earlier launch may have done so after the checkpoint from which this one began.
+            models[BEST] = (best.round, best.z, best.buffers)
+        facts: dict[str, dict[str, str]] = {name: {} for name in models}
+        if self._collapse:
+            facts[LAST]["collapse"] = f"{COLLAPSE} by round {last}: {self._collapse}. {advice(self.config)}"
+            state, reason = ("collapsed", facts[LAST]["collapse"]) if state == "finished" else (state, reason)
+
+        chosen = self._chosen_model()
+        round, z, buffers = models[chosen]
+        self._show(z, buffers)
         with self.stopwatch("evaluation"), torch.no_grad():
             report = self.parts.judge.report()
-        final = {name: value for name, value in self.metrics[-1].items() if name not in COMMON_COLUMNS}
-        return Ending(state, reason, self.best.round, report, final)
+        metrics, shortfall = self._metrics_of(round), ""
+        if not facts[chosen] and (how := self.task.shortfall(self._metrics_of(0), metrics, report)):
+            shortfall = facts[chosen]["shortfall"] = f"the model of round {round} has not learnt: {how}."
+        for name in sorted(models, key=lambda name: name == chosen):
+            self._show(*models[name][1:])
+            self._save_model(name, models[name][0], **facts[name])
+        return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall)
+
+    def _chosen_model(self) -> str:
+        if self.best.round is None:
+            return LAST
+        if self._collapse:
+            return BEST if self.best.round else LAST
+        return BEST if self.config.patience or self.task.can_choose() else LAST
+
+    def _metrics_of(self, round: int) -> Row:
+        """The task's metrics in that round, and what the server has counted over the whole run."""
+        row = next(row for row in self.metrics if row["round"] == round)
+        own = {name: value for name, value in row.items() if name not in (*COMMON_COLUMNS, *RATE_COLUMNS)}
+        return own | self.server.figures()
 
     def _end(self, ending: Ending) -> Ending:
         # No rank leaves before the last word is written, since a launcher may then kill the rest.
@@ -151,21 +194,26 @@ class Trainer:
             network.eval()
 
     @torch.no_grad()
-    def _save_model(self, name: str, round: int | None) -> None:
-        self.recorder.save_model(name, self.task, {"round": round, **self.parts.judge.saved_facts()})
+    def _save_model(self, name: str, round: int, **facts: str) -> None:
+        self.recorder.save_model(name, self.task, {"round": round, **self.parts.judge.saved_facts(), **facts})
 
     def _diverged(self) -> DivergedError:
-        config, move = self.config, self._last_finite_move
+        move, rates = self._last_finite_move, self.server.last_rates
         if not self.server.round:
             return DivergedError("the untrained model gives non-finite outputs. Check the model and the data's scale.")
         # A NaN spreads to both players within a step, so the blame goes to the one that last moved furthest.
         if not self.task.dual:
             dual_ran_away = False
         elif move is None:
-            dual_ran_away = config.dual_lr > config.primal_lr
+            dual_ran_away = rates.dual > rates.primal
         else:
             dual_ran_away = bool(self.game.y(move).abs().max() > self.game.x(move).abs().max())
-        rate = f"--dual-lr (now {config.dual_lr:g})" if dual_ran_away else f"--primal-lr (now {config.primal_lr:g})"
-        server_rate = f"--server-lr (now {config.server_lr:g}) or " if config.server_lr > 1 else ""
-        fix = f"Lower {server_rate}{rate}.{other_cause(config)}"
+        fix = advice(self.config, dual_ran_away)
         return DivergedError(f"training went non-finite in round {self.server.round}. {fix}")
+
+
+def _blow_up(first: Row, row: Row) -> str:
+    for name in ("test_loss", "train_loss"):
+        if abs(row.get(name, 0)) > BLOWN_UP * max(1, abs(first.get(name, 0))):
+            return f"its {name} has blown up to {row[name]:.3g}"
+    return ""

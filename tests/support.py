@@ -15,6 +15,7 @@ from fedminimax import Config
 from fedminimax.assembly import assemble
 from fedminimax.communication import connect
 from fedminimax.config.catalog import ALGORITHMS
+from fedminimax.federation.average import Average
 from fedminimax.runs.finding import status_of
 
 CHECKOUT = Path(__file__).parent.parent
@@ -48,15 +49,20 @@ def play(parts, server=None):
     server = server or parts.server
     state = parts.algorithm.start(server.game.read()[0])
     for _ in range(parts.config.rounds):
-        state = parts.algorithm.round(state, server)
-        server.end_round(state.z)
+        state = server.play(parts.algorithm, state)
     server.game.write(state.z, server.buffers)
     return state
 
 
 def final_metrics(**settings):
+    """Those of the run's last model, which is its average under --ema."""
     parts = build(**settings)
-    play(parts)
+    server, game = parts.server, parts.server.game
+    state, average = parts.algorithm.start(game.project(game.read()[0])), Average(game, parts.config.ema)
+    for _ in range(parts.config.rounds):
+        state = server.play(parts.algorithm, state)
+        average.update(state.z, server.buffers, server.round)
+    game.write(average.z, average.buffers)
     parts.task.model.eval()
     with torch.no_grad():
         return parts.task.evaluate_all().metrics

@@ -80,5 +80,7 @@ def translated(parsed: dict[str, Any], build: Callable[[dict[str, Any]], Config]
 
     config = build(({"recipe": "cdma-code"} if "algorithm_to_run" in parsed else {}) | ours | theirs)
     if "global_step_size" in parsed and config.algorithm.endswith("Scaffold_S"):
+        if isinstance(config.primal_lr, str):
+            raise InputError("--global_step_size is divided by the local rate, which is auto. Give --local_step_size.")
         return config.replace(server_lr=config.server_lr / config.primal_lr)
     return config

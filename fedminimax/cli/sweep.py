@@ -122,4 +122,7 @@ def _matching(trials: Sequence[Trial], conditions: list[str]) -> Sequence[Trial]
 
 def _progress(plan: "Plan", trials: Sequence[Trial]) -> list[tuple[Any, bool]]:
     statuses = (status_of(plan.folder / trial.folder) for trial in trials)
-    return [(each.get("checkpoint_round") or 0, each.get("state") in ("finished", "diverged")) for each in statuses]
+    return [
+        (each.get("checkpoint_round") or 0, each.get("state") in ("finished", "collapsed", "diverged"))
+        for each in statuses
+    ]

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any, Self
 
-from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.catalog import TASKS, is_hub_name
 from fedminimax.config.data_kinds import kind_of
+from fedminimax.config.values import AUTO
 
-FILES = ("recipes.toml", "tuned.toml", "papers.toml")
+FILES = ("recipes.toml", "papers.toml")
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Recipe:
     summary: str
     # The recipe applies when each setting named here has one of the listed values. There are more keys: `data` is the
     # dataset's kind, `folder` whether it is one, `asynchronous` whether there is a --max-delay, `timm` whether the
-    # model is timm's, `trained` whether there is an --init, and `steps` as below.
+    # model is timm's, `trained` whether there is an --init, `published` whether --recipe names a publication,
+    # `own_task` whether the task is a user's, and `auto` whether the primal rate is automatic.
     when: dict[str, list[Any]]
     settings: dict[str, Any]
     # More settings, each for one algorithm.
@@ -40,25 +42,18 @@ def all_recipes() -> list[Recipe]:
     return [Recipe.read(name, table) for text in texts for name, table in tomllib.loads(text).items()]
 
 
-def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-    """What the matching recipes set, later ones winning, and the summary of the one that sets the primal rate."""
+def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the matching recipes set, later ones winning."""
     settings: dict[str, Any] = {}
-    kind, origin = functools.cache(kind_of), "untuned"
+    kind = functools.cache(kind_of)
     for recipe in all_recipes():
         so_far = {**defaults, **settings, **given}
         so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
-        so_far |= {"asynchronous": bool(so_far["max_delay"]), "steps": _kind_of_steps(so_far)}
+        so_far |= {"asynchronous": bool(so_far["max_delay"]), "auto": so_far["primal_lr"] == AUTO}
         so_far |= {"timm": is_hub_name(so_far["model"]), "trained": bool(so_far["init"])}
-        so_far |= {"published": so_far["recipe"] != "tuned"}
+        so_far |= {"published": so_far["recipe"] != "tuned", "own_task": so_far["task"] not in TASKS}
         if so_far["image_column"]:
             so_far["data"] = "listed images"
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
-            own = recipe.settings | recipe.by_algorithm.get(so_far["algorithm"], {})
-            settings, origin = settings | own, recipe.summary if "primal_lr" in own else origin
-    return settings, origin
-
-
-def _kind_of_steps(settings: Mapping[str, Any]) -> str:
-    """The optimiser's name, unless something else calls for other rates."""
-    extras = settings["dp"] != "none" or any(settings[name] for name in ("momentum", "server_momentum", "max_delay"))
-    return "other" if extras else str(settings["optimiser"])
+            settings |= recipe.settings | recipe.by_algorithm.get(so_far["algorithm"], {})
+    return settings

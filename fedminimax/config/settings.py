@@ -13,7 +13,18 @@ from fedminimax.config.conditions import both, data_is, either, equals, lists, o
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.step_counts import count_or_range
-from fedminimax.config.values import boolean, name_in, number, one_of, positive_number, several, share, whole
+from fedminimax.config.values import (
+    AUTO,
+    boolean,
+    name_in,
+    number,
+    one_of,
+    or_auto,
+    positive_number,
+    several,
+    share,
+    whole,
+)
 from fedminimax.errors import InputError
 
 LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", "non_saturating", "hinge", "wgan_gp")
@@ -32,6 +43,7 @@ TOLERATES, FILTERS_UPDATES = either(DEFENDS, equals("filter", "kardam")), equals
 CENTERED, ZENO = equals("aggregator", "centered_clipping"), equals("filter", "zeno++")
 SERVER_HAS_ROWS, NOISY = equals("filter", "zeno++", "server_only"), either(PRIVATE, on("step_epsilon"))
 HAS_MOMENTUM = on("momentum", "server_momentum", "worker_momentum")
+WEIGHTINGS = ("pooled", "equal", "samples")
 WEIGHS = threats.why_equal_weights
 # A recipe's --clients-per-round for algorithms that ask everyone. The data settles how many that is.
 EVERY_CLIENT = 2**31 - 1
@@ -147,7 +159,9 @@ class Config:
     clients_per_round: int = federation(8, whole(1), "how many candidates each round draws")
     drop_ratio: float = federation(0, share, "in each phase, up to this share of the candidates does not answer")
     resample: bool = federation(False, boolean, "draw fresh candidates for each phase of a round")
-    weighting: str = federation("equal", one_of("equal", "samples"), "weigh replies: equal, or by samples", when=WEIGHS)
+    weighting: str = federation(
+        "pooled", one_of(*WEIGHTINGS), "pooled: every row alike; equal; or samples", when=WEIGHS
+    )
     partition: str = federation("label", name_in(PARTITIONS), "how the rows are dealt to clients", "task")
     similarity: float = federation(0, share, "label: the share of rows scattered at random", "partition")
     concentration: float = federation(0.5, number(1e-6), "dirichlet, quantity: lower is less even", "partition")
@@ -158,8 +172,8 @@ class Config:
     local_steps: int | str = steps(12, count_or_range, "steps that a client takes each round; 2:20 draws them")
     local_epochs: int = steps(0, whole(0, 10_000), "passes over a client's rows each round, instead of --local-steps")
     batch_size: int = steps(10, whole(1), "samples a step; a smaller client uses all its samples")
-    primal_lr: float = steps(0.1, positive_number, "the primal player's local rate")
-    dual_lr: float = steps(0.1, number(), "the dual player's local rate; 0 holds it still", "task")
+    primal_lr: float | str = steps(AUTO, or_auto(positive_number), "the primal player's local rate, or auto")
+    dual_lr: float | str = steps(AUTO, or_auto(number()), "the dual player's, or auto; 0 holds it still", "task")
     server_lr: float = steps(1, positive_number, "the server's multiplier on the mean update")
     dual_server_lr: float = steps(0, number(), "the dual player's own such multiplier; 0 takes --server-lr")
     server_momentum: float = steps(0, share, "heavy-ball momentum on the aggregated updates")
@@ -250,12 +264,11 @@ class Config:
         given = _read({name: value for name, value in passed.items() if value is not NOT_GIVEN and value is not None})
         defaults = {name: setting.default for name, setting in SETTINGS.items() if setting.default is not None}
         lent = starting.lent_settings(given, SETTINGS)
-        tuned, origin = recipes.settings_for(defaults, lent | given)
+        tuned = recipes.settings_for(defaults, lent | given)
         tuned |= lent
         resolved = _read(defaults | tuned) | given
         resolved["model_args"] = tuned.get("model_args", {}) | resolved["model_args"]
         vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given))
-        vars(self).update(_origin_of_rates="" if "primal_lr" in given else origin)
         if "local_steps" in given and "local_epochs" not in given:
             vars(self).update(local_epochs=0)
         self._fit_cohort()
@@ -312,11 +325,6 @@ def adapted(config: Config, **found: Any) -> Config:
     result = copy.copy(config)
     vars(result).update(found)
     return result
-
-
-def origin_of_rates(config: Config) -> str:
-    """How far default rates can be trusted, in a few words. Empty if the user chose them."""
-    return vars(config)["_origin_of_rates"]
 
 
 def _read(settings: Mapping[str, Any]) -> dict[str, Any]:

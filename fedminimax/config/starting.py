@@ -7,6 +7,7 @@ from typing import Any
 
 from fedminimax.config import stored, values
 from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.model_files import model_of
 from fedminimax.errors import InputError
 
 # What it takes to build a run's network again, with images as it knows them.
@@ -33,14 +34,14 @@ def starting_point(value: Any) -> str:
             "the Hugging Face hub, as in timm/resnet18.a1_in1k."
         )
     path = Path(values.optional_file(word))
-    if path.is_dir() and not (path / "model.safetensors").exists():
+    if path.is_dir() and not model_of(path).exists():
         raise InputError(f"{path} has no model.safetensors. Give a finished run, or one fold of a cross-validation.")
     if not path.is_dir() and path.suffix.lower() != ".safetensors":
         raise InputError(
             f"{path.name} is not a .safetensors file, and nothing is ever unpickled. Save its state_dict with "
             "safetensors.torch.save_file."
         )
-    return str(path / "model.safetensors" if path.is_dir() else path)
+    return str(model_of(path) if path.is_dir() else path)
 
 
 def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:

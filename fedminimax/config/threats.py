@@ -15,6 +15,8 @@ USUAL_FACTORS = {"little": 1.5, "empire": 1.1, "sign_flip": 10, "gaussian": 1, "
 NEED_HONEST_REPLIES = ("little", "empire", "mimic", "coordinate")
 IGNORE_F = ("mean", "median", "geometric_median", "centered_clipping")
 MOST_SUBSETS = 200_000
+# The rate for which the authors of Zeno++ state ρ. It follows the round's rate, so that the test is the same at any.
+ZENO_RATE = 0.1
 # A run with these settings has no attacker, defence or delay.
 PEACEFUL: dict[str, Any] = {"byzantine": 0, "aggregator": "mean", "pre_aggregator": (), "tolerate": 0}
 PEACEFUL |= {"study": False, "max_delay": 0, "filter": "none"}
@@ -46,7 +48,12 @@ def why_equal_weights(config: "Config") -> str:
 
 
 def weighs_by_samples(config: "Config") -> bool:
-    return config.weighting == "samples" and not why_equal_weights(config)
+    return config.weighting != "equal" and not why_equal_weights(config)
+
+
+def weighs_rows_alike(config: "Config") -> bool:
+    """Whether the objective is that of the pooled rows. If not, it is the mean of the clients' own."""
+    return weighs_by_samples(config) and (config.weighting == "pooled" or config.clients_per_round > 1)
 
 
 def usual_tolerance(settings: Mapping[str, Any]) -> int:
@@ -58,7 +65,12 @@ def usual_tolerance(settings: Mapping[str, Any]) -> int:
 def zeno_defaults(settings: Mapping[str, Any]) -> dict[str, float]:
     if settings["filter_rule"] == "code":
         return {"zeno_rho": 0.001, "zeno_slack": 0.0}
-    return {"zeno_rho": settings["primal_lr"] / 50, "zeno_slack": 0.1}
+    return {"zeno_rho": zeno_rate(settings["primal_lr"]) / 50, "zeno_slack": 0.1}
+
+
+def zeno_rate(primal_lr: float | str) -> float:
+    """The rate for which the paper's ρ is meant."""
+    return ZENO_RATE if isinstance(primal_lr, str) else primal_lr
 
 
 def versions_kept(config: "Config") -> int:
@@ -151,17 +163,6 @@ def _weak_defences(config: "Config") -> list[str]:
     if not config.tolerate and config.aggregator not in IGNORE_F:
         return [f"with --tolerate 0, {config.aggregator} expects no hostile client. Say how many it must withstand."]
     return []
-
-
-def other_cause(config: "Config") -> str:
-    """What besides its rates may have made a run collapse or diverge, as a sentence to go on with."""
-    if config.byzantine:
-        return f" Or the attack gets through: try another {'--filter' if config.max_delay else '--aggregator'}."
-    if config.dp != "none":
-        return " Or the privacy noise is too much: raise --epsilon, or lower --rounds."
-    if config.optimiser == "adam" and config.partition == "label":
-        return " Or local Adam has failed on clients sorted by label: raise --adam-epsilon, or try --optimiser sgd."
-    return ""
 
 
 def _check_privacy(config: "Config") -> None:

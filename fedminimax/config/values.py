@@ -17,6 +17,8 @@ from fedminimax.errors import InputError, suggestion
 
 Reader = Callable[[Any], Any]
 
+AUTO = "auto"
+
 
 def whole(least: int, most: int = 2**31 - 1) -> Reader:
     def read(value: Any) -> int:
@@ -43,6 +45,16 @@ def number(least: float = 0, most: float = 1e30, *, exclusive: bool = False) -> 
 
 positive_number = number(exclusive=True)
 share = number(0, 1)
+
+
+def or_auto(read_number: Reader) -> Reader:
+    def read(value: Any) -> float | str:
+        try:
+            return AUTO if str(value).strip().lower() == AUTO else read_number(value)
+        except InputError as error:
+            raise InputError(str(error).replace("expected", "expected auto or", 1)) from None
+
+    return read
 
 
 def factor(value: Any) -> float | str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 
 from fedminimax.data.streaming import concatenated, fits, taken
 from fedminimax.digest import digest
+
+if TYPE_CHECKING:
+    from fedminimax.data.partition import Partition
 
 Indices = NDArray[np.int64]
 
@@ -98,6 +101,9 @@ class Dataset:
 
     def class_sizes(self) -> tuple[int, ...]:
         return tuple(self.train.labels.bincount(minlength=len(self.classes)).tolist())
+
+    def mean_class_shares(self, partition: "Partition") -> NDArray[np.float64] | None:
+        return partition.mean_class_shares(self.train.labels.cpu().numpy(), len(self.classes))
 
     def digest(self) -> str:
         parts = [part for part in (self.train, self.validation, self.test) if part is not None]

@@ -14,6 +14,9 @@ from fedminimax.data.dataset import Dataset, Indices
 from fedminimax.errors import InputError, suggestion
 from fedminimax.randomness import stream
 
+# Sizes within this ratio count as equal. Dealing rows evenly leaves them a row apart.
+EVEN_RATIO = 1.05
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -51,9 +54,19 @@ class Partition:
         so_far = np.append(0, marked[self.rows].cumsum())
         return so_far.take(self.starts + self.sizes, mode="clip") - so_far[self.starts]
 
+    def mean_class_shares(self, labels: Indices, classes: int) -> NDArray[np.float64] | None:
+        """Each class's share of a client's rows, as the mean over the clients. None if that is its pooled share."""
+        if are_even(self.sizes):
+            return None
+        return np.bincount(labels[self.rows], np.repeat(1 / self.sizes, self.sizes), classes) / len(self)
+
     def class_counts(self, clients: Indices, labels: Indices, classes: int) -> Indices:
         """A [clients, classes] table of sample counts."""
         return np.stack([np.bincount(labels[self[client]], minlength=classes) for client in clients])
+
+
+def are_even(sizes: Indices) -> bool:
+    return bool(sizes.max() <= EVEN_RATIO * sizes.min())
 
 
 def deal(config: Config, dataset: Dataset) -> tuple[Config, Partition]:

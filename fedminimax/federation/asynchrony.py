@@ -69,7 +69,7 @@ class Asynchronous(Guard):
         arrival = Arrival(
             client=int(replies.clients[0]),
             round=request.round,
-            rates=self._rates(request.round),
+            rates=self._rates(request.rates, request.round),
             steps=int(step_counts(self._config, request.round, replies.clients, self.sizes)[0]),
             update=results["update"],
             start=self._versions[-1 - self._delay]["z"],

@@ -17,8 +17,9 @@ from fedminimax.data.augment import crop_and_flip
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Buffers
+from fedminimax.federation.load import LOAD
 from fedminimax.federation.local_optimiser import LocalOptimiser
-from fedminimax.federation.messages import Replies, Reply, Request
+from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.sampling import batch_rows, hostile_clients
 from fedminimax.memory import upload
@@ -39,7 +40,7 @@ class Clients:
         ids: list[int],
         request: Request,
         state: Mapping[str, Tensor],
-        rates: tuple[float, float],
+        rates: Rates,
         config: Config,
         engine: Engine,
         partition: Partition,
@@ -123,6 +124,8 @@ class Clients:
     def package(self, reply: Reply) -> Replies:
         """Add to an algorithm's reply what travels with every one: buffers and reports."""
         changes: Buffers = {}
+        if (overshoot := self._optimiser.overshoot) and (load := overshoot.load()) is not None:
+            self._reports[LOAD] = load
         if self._losses:
             for name in self._engine.loss_names:
                 self._reports[name] = torch.cat([losses[name] for losses in self._losses], dim=1).mean(1)

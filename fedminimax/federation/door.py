@@ -1,10 +1,8 @@
 """Fitting the door to a run's settings: its pool and its privacy budget. What cannot work is refused here."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from fedminimax.communication import Communicator, SingleProcess
 from fedminimax.config import Config, threats
@@ -16,21 +14,10 @@ from fedminimax.federation.engine import Engine
 from fedminimax.federation.guard import Guard
 from fedminimax.federation.messages import Replies, Request, Transport
 from fedminimax.federation.pool import Pool
-from fedminimax.federation.server import Server
+from fedminimax.federation.server import Server, ServerCode
 from fedminimax.federation.strata import Strata
 from fedminimax.federation.worker import Worker
 from fedminimax.privacy.budget import Budget
-
-
-class ServerCode(Protocol):
-    """An algorithm, as far as the server knows it."""
-
-    @property
-    def client_state(self) -> tuple[str, ...]: ...
-
-    def start(self, z: Tensor) -> Any: ...
-
-    def round(self, state: Any, server: Server) -> Any: ...
 
 
 def budget_for(config: Config, code: ServerCode, engine: Engine, sizes: Indices) -> Budget | None:
@@ -96,6 +83,8 @@ class Rehearsal:
             yield replies
 
     def reject(self, clients: Indices) -> None: ...
+
+    def undo(self) -> None: ...
 
     def commit(self, round: int) -> None: ...
 

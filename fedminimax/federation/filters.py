@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedminimax.aggregation import rules
 from fedminimax.aggregation.geometry import norms
-from fedminimax.config import Config
+from fedminimax.config import Config, threats
 from fedminimax.errors import InputError
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Buffers
@@ -53,7 +53,7 @@ class Filter:
         return Verdict(True, arrival.update, arrival.statistics_change)
 
     def _gradient(self, arrival: Arrival) -> Tensor:
-        steps = -arrival.steps * self._engine.game.per_player(*arrival.rates).double()
+        steps = -arrival.steps * self._engine.game.per_rate(*arrival.rates).double()
         return torch.where(steps == 0, 0, arrival.update / steps)
 
 
@@ -72,7 +72,7 @@ class ServerOnly(Filter):
 
     def judge(self, arrival: Arrival) -> Verdict:
         refreshed, statistics_change = self._refresh(arrival)
-        rates = self._engine.game.per_player(*arrival.rates)
+        rates = self._engine.game.per_rate(*arrival.rates)
         return Verdict(False, -rates * self.memory["field"] * refreshed, statistics_change)
 
     def _refresh(self, arrival: Arrival) -> tuple[bool, Tensor | None]:
@@ -100,25 +100,24 @@ class Zeno(ServerOnly):
         statistics_change = self._refresh(arrival)[1]
         v, sent = self.memory["field"].double(), self._gradient(arrival)
         scale = torch.nan_to_num(v.norm() / sent.norm(), nan=0, posinf=0)
-        g, rates = scale * sent, self._engine.game.per_player(*arrival.rates)
+        g, rates = scale * sent, self._engine.game.per_rate(*arrival.rates)
         eta = arrival.rates[0]
         accepted = bool(v @ (rates * g) - self._cost(eta, sent, g) >= -eta * self._config.zeno_slack)
         update = (-arrival.steps * rates * g * accepted).to(arrival.update.dtype)
         return Verdict(accepted, update, statistics_change)
 
     def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
-        rho = self._config.zeno_rho * eta / self._config.primal_lr  # Once η fell below ρ, nothing would pass.
+        rho = (
+            self._config.zeno_rho * eta / threats.zeno_rate(self._config.primal_lr)
+        )  # Once η fell below ρ, nothing would pass.
         return rho * scaled @ scaled
 
 
 class ZenoAsCoded(Zeno):
     """As in its authors' code, the ‖g‖ that costs is the one that was sent. So a long update does not pass."""
 
-    # The rate for which ρ is stated. ρ follows the round's rate, so that the test is the same at any.
-    AUTHORS_RATE = 0.1
-
     def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
-        return self._config.zeno_rho * eta / self.AUTHORS_RATE * (sent @ sent)
+        return self._config.zeno_rho * eta / threats.ZENO_RATE * (sent @ sent)
 
 
 class Kardam(Filter):

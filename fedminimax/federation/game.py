@@ -39,6 +39,8 @@ class Game:
         self.size = sum(self._sizes)
         self.primal_slots = sum(slot.part in task.primal for slot in self.slots)
         self.primal_size = sum(self._sizes[: self.primal_slots])
+        slow = (size for slot, size in zip(self.slots, self._sizes, strict=True) if slot.part in task.at_dual_rate)
+        self._dual_rate_from = self.primal_size - sum(slow)
         self._constrained = task.is_constrained
 
     def computing(self) -> AbstractContextManager[object]:
@@ -52,6 +54,9 @@ class Game:
     def y(self, z: Tensor) -> Tensor:
         return z[..., self.primal_size :]
 
+    def at_primal_rate(self, z: Tensor) -> Tensor:
+        return z[..., : self._dual_rate_from]
+
     def join(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.cat([x.expand(*y.shape[:-1], -1), y], -1)
 
@@ -61,11 +66,17 @@ class Game:
         self.y(vector).fill_(dual)
         return vector
 
+    def per_rate(self, primal: float, dual: float) -> Tensor:
+        """A vector like z that holds each part's rate."""
+        vector = self.per_player(primal, dual)
+        vector[self._dual_rate_from :] = dual
+        return vector
+
     def moved(self, z: Tensor, direction: Tensor, primal: float, dual: float) -> Tensor:
-        """z + direction, times one number for each player."""
-        result = torch.add(z, direction, alpha=primal)
-        if dual != primal and self.size > self.primal_size:
-            torch.add(self.y(z), self.y(direction), alpha=dual, out=self.y(result))
+        """z + direction, times each part's rate."""
+        result, rest = torch.add(z, direction, alpha=primal), slice(self._dual_rate_from, None)
+        if dual != primal and self.size > self._dual_rate_from:
+            torch.add(z[..., rest], direction[..., rest], alpha=dual, out=result[..., rest])
         return result
 
     def on_weights(self, value: float) -> Tensor:

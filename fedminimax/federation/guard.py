@@ -21,6 +21,7 @@ from fedminimax.errors import InputError
 from fedminimax.federation import sampling
 from fedminimax.federation.game import Game
 from fedminimax.federation.gathered import COUNTERS, Gathered
+from fedminimax.federation.load import LOAD, winsorised
 from fedminimax.federation.messages import Request, Transport
 from fedminimax.federation.pool import Pool, Pooled
 from fedminimax.federation.strata import Strata
@@ -45,6 +46,7 @@ class Guard(Pool):
         self.strata = strata or self.strata
         self._start = game.read()[0]
         self._previous: dict[str, Tensor] = {}
+        self._previous_at_start: dict[str, Tensor] = {}
         self._tally: Counter[str] = Counter()
         self._seconds: Counter[str] = Counter()
         self._observed: dict[str, float] = {}
@@ -70,7 +72,7 @@ class Guard(Pool):
         self._seconds.update(seconds | {"aggregation": time.perf_counter() - forged})
 
         self._note(hostile, finite, accepted)
-        reports = self._reports(replies, results, honest=finite & ~hostile)
+        reports = self._reports(replies, results, honest=finite & ~hostile) | self._load(replies, accepted)
         if self._config.study and "update" in results:
             updates, loss = replies.rows["update"], float(reports.get("train_loss", math.nan))
             sides = (_some(updates, ~hostile & finite), _some(updates, hostile))
@@ -82,7 +84,11 @@ class Guard(Pool):
         replies = Gathered(list(transport.deliver(request, cohort)), self._like, self.wire, self._communicator)
         return self._reports(replies, {}, _finite(replies))
 
+    def undo(self) -> None:
+        self._previous = dict(self._previous_at_start)
+
     def end_round(self, z: Tensor) -> None:
+        self._previous_at_start = dict(self._previous)
         seconds = {f"{name}_seconds": float(value) for name, value in self._seconds.items()}
         self.study = self._observed and {**self._observed, "distance": float((z - self._start).norm()), **seconds}
         self._observed = {}
@@ -96,6 +102,7 @@ class Guard(Pool):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._previous, self._tally = state["previous"], Counter(state["tally"])
+        self._previous_at_start = dict(self._previous)
 
     def _check_strata(self, request: Request, clients: Indices) -> None:
         """Real sites may be revoked or refuse. To go on without a stratum would be to unlearn its label."""
@@ -178,15 +185,28 @@ class Guard(Pool):
 
     def _reports(self, replies: Gathered, results: dict[str, Tensor], honest: Mask) -> dict[str, Tensor]:
         """The log speaks of the honest clients, as far as they are known."""
-        if not (replies.reports and honest.any()):
+        if not ("train_loss" in replies.reports and honest.any()):
             return {}
         clients = replies.clients[honest]
-        reports = {name: self._mean(clients, _some(values, honest)) for name, values in replies.reports.items()}
+        logged = {name: values for name, values in replies.reports.items() if name != LOAD}
+        reports = {name: self._mean(clients, _some(values, honest)) for name, values in logged.items()}
         if "update" in results:
             updates = _some(replies.rows["update"], honest)
             squares = (updates - self._mean(clients, updates)).norm(dim=1).square()
             reports |= {"update_norm": results["update"].norm(), "client_drift": self._mean(clients, squares).sqrt()}
         return reports
+
+    def _load(self, replies: Gathered, accepted: Mask) -> dict[str, Tensor]:
+        """A client whose steps went non-finite is dropped, but is heard here, so that the rate comes down."""
+        if LOAD not in replies.reports:
+            return {}
+        heard = replies.reports[LOAD].isfinite().cpu().numpy()
+        if self._config.filter != "none":  # One reply has no others to be held against.
+            heard &= accepted
+        if not heard.any():
+            return {}
+        loads = winsorised(_some(replies.reports[LOAD], heard), self._config.tolerate)
+        return {LOAD: self._mean(replies.clients[heard], loads)}
 
     def _mean(self, clients: Indices, rows: Tensor) -> Tensor:
         weights = self.strata.weights(clients) if len(self.strata) > 1 else self.weights[clients]

@@ -7,18 +7,21 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.values import AUTO
 from fedminimax.federation.game import Game
+from fedminimax.federation.load import Overshoot
+from fedminimax.federation.messages import Rates
 from fedminimax.federation.noise import Noise
 
 
-def scheduled_rates(config: Config, round: int, algorithm_scale: float) -> tuple[float, float]:
-    """The primal and dual rates of a round, counted from 0."""
+def schedule(config: Config, round: int, algorithm_scale: float = 1) -> float:
+    """The multiplier on both rates in a round, counted from 0."""
     scale = algorithm_scale * config.decay_factor ** sum(round >= milestone for milestone in config.decay_at)
     if config.warmup_rounds:
         scale *= min(1, (round + 1) / config.warmup_rounds)
     if config.decay_time:
         scale /= 1 + round / config.decay_time
-    return scale * config.primal_lr, scale * config.dual_lr
+    return scale
 
 
 def _step_deviation(config: Config) -> float:
@@ -35,7 +38,7 @@ class Memory(NamedTuple):
 class LocalOptimiser:
     """Serves one group of clients for one phase, so its memory starts afresh each round."""
 
-    def __init__(self, config: Config, game: Game, rates: tuple[float, float], noise: Noise) -> None:
+    def __init__(self, config: Config, game: Game, rates: Rates, noise: Noise) -> None:
         self._config, self._game, self._rates, self._noise = config, game, rates, noise
         self._clip = config.clip if config.dp == "none" else 0  # Privacy clips elsewhere.
         self._shrink = None
@@ -43,8 +46,10 @@ class LocalOptimiser:
             self._shrink = 1 - game.per_player(*rates) * game.on_weights(config.weight_decay)
         self._rule = self._adam if config.optimiser == "adam" else self._heavy_ball
         self._memory = Memory()
+        self.overshoot = Overshoot(game, rates.primal) if config.primal_lr == AUTO and config.dp == "none" else None
 
     def step(self, z: Tensor, direction: Tensor, *, remember: bool) -> Tensor:
+        field = direction
         if clip := self._clip:
             norms = torch.linalg.vector_norm(direction, dim=-1, keepdim=True, dtype=torch.float64)
             direction = direction * (clip / norms.clamp(min=clip)).to(z.dtype)
@@ -53,6 +58,8 @@ class LocalOptimiser:
         direction, memory = self._rule(direction, self._memory)
         if remember:
             self._memory = memory
+            if self.overshoot:
+                self.overshoot.add(field, direction)
         if self._shrink is not None:
             z = z * self._shrink
         primal_lr, dual_lr = self._rates

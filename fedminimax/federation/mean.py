@@ -18,7 +18,7 @@ COUNT_BASE = 4096
 
 
 class Mean:
-    def __init__(self, cohort: Indices, weights: Indices, like: Tensor, wire: torch.dtype) -> None:
+    def __init__(self, cohort: Indices, weights: NDArray[Any], like: Tensor, wire: torch.dtype) -> None:
         """Vectors travel as `wire`, and are summed like `like`."""
         self._cohort, self._like, self._wire = cohort, like, wire
         self._shares = weights / weights.sum()
@@ -35,7 +35,7 @@ class Mean:
             self._add("buffer_changes", name, shares if rows.is_floating_point() else only_first, rows)
         for name, rows in replies.reports.items():
             self._add("reports", name, shares, rows)
-        if replies.reports and "update" in replies.vectors:
+        if "train_loss" in replies.reports and "update" in replies.vectors:
             self._add("reports", "squared_update", shares, replies.vectors["update"].norm(dim=1).square())
         self._gradients += replies.gradients
 

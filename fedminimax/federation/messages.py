@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
@@ -13,6 +13,14 @@ from fedminimax.privacy.accounting import Releases
 Argument = Tensor | int | float | None
 
 
+class Rates(NamedTuple):
+    primal: float
+    dual: float
+
+    def times(self, factor: float) -> "Rates":
+        return Rates(factor * self.primal, factor * self.dual)
+
+
 @dataclass(frozen=True)
 class Request:
     method: str
@@ -20,6 +28,8 @@ class Request:
     phase: str
     arguments: dict[str, Argument]
     buffers: Buffers
+    # Before any schedule.
+    rates: Rates
 
     @property
     def nbytes(self) -> int:
@@ -64,6 +74,9 @@ class Transport(Protocol):
 
     def reject(self, clients: Indices) -> None:
         """These clients' replies were not accepted, so they keep the state with which they began the round."""
+
+    def undo(self) -> None:
+        """The round has run away, so all clients keep the state with which they began it."""
 
     def commit(self, round: int) -> None:
         """The round is over, so the clients' new state holds."""

@@ -6,12 +6,13 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.communication import Communicator
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.game import HALVES, Buffers, Game
 from fedminimax.federation.mean import Mean
 from fedminimax.federation.messages import Request, Transport
 from fedminimax.federation.strata import Strata
+from fedminimax.federation.weighting import weighting_for
 from fedminimax.privacy.accounting import Releases
 
 
@@ -35,7 +36,8 @@ class Pool:
         self.wire = HALVES.get(config.reply_precision, game.dtype)
         self.sizes = client_sizes
         self.strata = Strata.single(len(client_sizes), config.clients_per_round)
-        self.weights = client_sizes if threats.weighs_by_samples(config) else np.ones_like(client_sizes)
+        self.weighting = weighting_for(config, client_sizes)
+        self.weights = self.weighting.in_cohort
         # The last round's row of the study log.
         self.study: dict[str, float] = {}
 
@@ -61,6 +63,9 @@ class Pool:
     def peek(self, transport: Transport, request: Request, cohort: Indices) -> dict[str, Tensor]:
         """The reports alone, with no trace left."""
         return self.collect(transport, request, cohort).reports
+
+    def undo(self) -> None:
+        """Forget what this round's replies have taught it."""
 
     def end_round(self, z: Tensor) -> None: ...
 

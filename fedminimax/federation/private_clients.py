@@ -12,13 +12,18 @@ from torch import Tensor
 
 from fedminimax.config import threats
 from fedminimax.config.step_counts import usual_steps
+from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.clients import Clients
+from fedminimax.federation.load import LOAD
 from fedminimax.federation.messages import Replies, Reply
 from fedminimax.federation.noise import Noise, clipping
 from fedminimax.privacy.accounting import ALL_ROWS
 from fedminimax.privacy.budget import Budget
 from fedminimax.tasks import Batch
+
+# Under --dp client the load is an update's length in clips, up to LONGEST_TOLD. It takes this share of the bound.
+LENGTH_SHARE, LONGEST_TOLD = 0.25, 2
 
 
 class Private(Clients):
@@ -29,23 +34,37 @@ class Private(Clients):
         self._budget, self._place = budget, (self._request.round, self._request.phase)
         self._noise = Noise(self._ids, lambda client: budget.secret.stream("noise", *self._place, client))
 
-    def _released(self, vectors: dict[str, Tensor], releases: Counter[int]) -> Replies:
-        return Replies(self._ids, vectors, {}, {}, self._gradients, +releases, self._noise.seconds)
+    def _released(self, vectors: dict[str, Tensor], reports: dict[str, Tensor], releases: Counter[int]) -> Replies:
+        return Replies(self._ids, vectors, {}, reports, self._gradients, +releases, self._noise.seconds)
 
 
 class PrivateReplies(Private):
     """Client-level privacy: each vector of a reply is clipped, and gets noise."""
 
     def package(self, reply: Reply) -> Replies:
-        vectors = {name: self._noisy(name, rows) for name, rows in reply.vectors.items()}
+        vectors, reports = dict(reply.vectors), {}
+        tells_load = self._config.primal_lr == AUTO and "update" in vectors
+        if tells_load:
+            vectors["update"] = self._with_length(vectors["update"])
+        vectors = {name: self._noisy(name, rows) for name, rows in vectors.items()}
+        if tells_load:
+            vectors["update"], lengths = vectors["update"][:, :-1], vectors["update"][:, -1]
+            reports[LOAD] = lengths * (LONGEST_TOLD / (LENGTH_SHARE * self._config.clip))
         if self._budget.secret_cohorts:
             self._gradients = 0  # With the clients' sizes, the count would tell who was drawn.
-        return self._released(vectors, Counter({len(vectors): int(bool(vectors))}))
+        return self._released(vectors, reports, Counter({len(vectors): int(bool(vectors))}))
+
+    def _with_length(self, updates: Tensor) -> Tensor:
+        """The clipped update and its length before, as one vector within the bound: so the length costs no ε."""
+        bound, updates = self._config.clip, updates.clone()
+        lengths = (updates.norm(dim=1) / (LONGEST_TOLD * bound)).nan_to_num_(1).clamp_(max=1)
+        updates *= clipping(updates, bound * math.sqrt(1 - LENGTH_SHARE**2))[:, None]
+        return torch.cat([updates, LENGTH_SHARE * bound * lengths[:, None]], dim=1)
 
     def _noisy(self, name: str, vectors: Tensor) -> Tensor:
         config, budget = self._config, self._budget
         # Any other vector is a field, and its bound is the field that would make such an update.
-        bound = config.clip if name == "update" else config.clip / (config.primal_lr * usual_steps(config))
+        bound = config.clip if name == "update" else config.clip / (self._request.rates.primal * usual_steps(config))
         rows = vectors.reshape(len(self), vectors.shape[1:].numel()).clone()
         rows *= clipping(rows, bound)[:, None]
         sensitivity, sharers = 2 * bound, threats.fewest_replies(config) if budget.shares_noise else 1
@@ -99,7 +118,8 @@ class PrivateExamples(Private):
         return self._private_mean(z, list(map(np.arange, self._sizes)), 0, self._sizes, all_rows=True)
 
     def package(self, reply: Reply) -> Replies:
-        return self._released(reply.vectors, Counter(filter(None, self._uses)) + Counter({ALL_ROWS: self._full_fields}))
+        releases = Counter(filter(None, self._uses)) + Counter({ALL_ROWS: self._full_fields})
+        return self._released(reply.vectors, {}, releases)
 
     def _private_mean(self, z: Tensor, chosen: list[Indices], step: int, counts: Indices, all_rows: bool) -> Tensor:
         """The sum is divided by the expected count, since the true one is secret."""

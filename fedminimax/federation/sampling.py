@@ -10,6 +10,7 @@ from fedminimax.config import Config
 from fedminimax.config.step_counts import step_range
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.strata import Strata
+from fedminimax.federation.weighting import draw_by_inclusion
 from fedminimax.privacy.secret import Secret
 from fedminimax.randomness import stream
 
@@ -18,7 +19,12 @@ LARGE_CLIENT = 4096
 
 
 def cohort(
-    config: Config, round: int, phase: str, secret: Secret | None = None, chances: NDArray[np.float64] | None = None
+    config: Config,
+    round: int,
+    phase: str,
+    secret: Secret | None = None,
+    chances: NDArray[np.float64] | None = None,
+    inclusion: NDArray[np.float64] | None = None,
 ) -> Indices:
     """Of the round's S candidates, S − ⌊U·drop·S⌋ answer in a phase, with U uniform on [0, 1).
 
@@ -27,7 +33,11 @@ def cohort(
     size, draw = config.clients_per_round, secret.stream if secret else functools.partial(stream, config.seed)
     if chances is None:
         drawing = draw("candidates", round, phase if config.resample else "")
-        candidates = drawing.choice(config.clients, size, replace=False)
+        candidates = (
+            drawing.choice(config.clients, size, replace=False)
+            if inclusion is None
+            else draw_by_inclusion(inclusion, drawing)
+        )
     else:
         candidates = draw("by chances", round, phase).choice(config.clients, size, p=chances / chances.sum())
     return np.sort(_answering(config, candidates, stream(config.seed, "drop-outs", round, phase)))

@@ -1,23 +1,29 @@
 """What an algorithm's `round` works with. `ask` is the one door between server and clients."""
 
+import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.config.step_counts import steps_differ, usual_steps
+from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
 from fedminimax.federation import sampling
+from fedminimax.federation.auto_rate import RUNAWAY_LOAD, AutoRate
 from fedminimax.federation.game import Game
 from fedminimax.federation.ledger import Ledger
-from fedminimax.federation.local_optimiser import scheduled_rates
-from fedminimax.federation.messages import Argument, Reply, Request, Transport
+from fedminimax.federation.load import LOAD, UpdateLoad
+from fedminimax.federation.local_optimiser import schedule
+from fedminimax.federation.messages import Argument, Rates, Reply, Request, Transport
 from fedminimax.federation.pool import Pool
+from fedminimax.federation.private_clients import LONGEST_TOLD
 from fedminimax.privacy.budget import Budget
 from fedminimax.randomness import stream
 
@@ -37,6 +43,19 @@ class Answer:
         return self.vectors[name]
 
 
+class ServerCode(Protocol):
+    """An algorithm, as far as the server knows it."""
+
+    @property
+    def client_state(self) -> tuple[str, ...]: ...
+
+    def start(self, z: Tensor) -> Any: ...
+
+    def round(self, state: Any, server: "Server") -> Any: ...
+
+    def rate_scale(self, round: int) -> float: ...
+
+
 class Server:
     """Every rank holds a copy of the server and makes the same calls, so there is no server process."""
 
@@ -44,11 +63,21 @@ class Server:
         self.game, self.pool, self.budget = game, pool, budget
         self.round = 0
         self.ledger = Ledger()
+        self.auto_rate = AutoRate.starting(config) if config.primal_lr == AUTO else None
         self.buffers = game.read_buffers()
         self._config, self._transport = config, transport
-        self._total_weight = int(pool.weights.sum())
+        self._total_weight = int(pool.weighting.in_objective.sum())
         self._asked: Counter[str] = Counter()
         self._velocity: Tensor | float = 0
+        self._update_load = UpdateLoad(config, game)
+        # For each of this round's phases: the load that its clients report, its update, and their steps.
+        self._loads: list[tuple[Tensor | None, Tensor | None, float]] = []
+
+    def play(self, code: ServerCode, state: Any) -> Any:
+        """The algorithm's state after one more round."""
+        state = self._steered(self.auto_rate, code, state) if self.auto_rate else code.round(state, self)
+        self.end_round(state.z)
+        return state
 
     def ask(self, method: Callable[..., Reply], chances: Tensor | None = None, /, **arguments: Argument) -> Answer:
         """Have this phase's clients run one of the algorithm's methods. Only its name and the arguments travel.
@@ -69,9 +98,11 @@ class Server:
         self.ledger.bytes_up += answered * (sent + sum(self.buffers[name].nbytes for name in changes))
         self.ledger.bytes_down += answered * request.nbytes
         self.ledger.gradients += pooled.gradients
+        steps = self._mean_steps(pooled.accepted)
+        self._loads.append((pooled.reports.pop(LOAD, None), vectors.get("update"), steps))
         self.ledger.note(pooled.reports)
-        share = int(self.pool.weights[pooled.accepted].sum()) / self._total_weight
-        return Answer(vectors, len(pooled.accepted), share, self._mean_steps(pooled.accepted))
+        share = int(self.pool.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
+        return Answer(vectors, len(pooled.accepted), share, steps)
 
     def peek(self, method: Callable[..., Reply], /, **arguments: Argument) -> dict[str, float]:
         """The reports that asking would bring. Nothing is counted, and the buffers stay as they are."""
@@ -88,13 +119,27 @@ class Server:
         return self.game.project(self.game.moved(z, update, rate, self._config.dual_server_lr or rate))
 
     @property
+    def rates(self) -> Rates:
+        """This round's, before any schedule."""
+        return self.rates_at(self.auto_rate.rate if self.auto_rate else float(self._config.primal_lr))
+
+    @property
+    def last_rates(self) -> Rates:
+        """Those of the round before."""
+        return self.rates_at(self.auto_rate.last) if self.auto_rate else self.rates
+
+    def rates_at(self, primal: float) -> Rates:
+        dual = self._config.dual_lr
+        return Rates(primal, self.game.task.dual_rate(primal) if dual == AUTO else float(dual))
+
+    @property
     def primal_rate(self) -> float:
         """The clients' primal rate in this round, before the algorithm's `rate_scale`."""
-        return scheduled_rates(self._config, self.round, 1)[0]
+        return schedule(self._config, self.round) * self.rates.primal
 
     @property
     def dual_rate(self) -> float:
-        return scheduled_rates(self._config, self.round, 1)[1]
+        return schedule(self._config, self.round) * self.rates.dual
 
     def random(self, purpose: str) -> np.random.Generator:
         """This round's generator for one of the algorithm's own draws."""
@@ -106,6 +151,7 @@ class Server:
         self.pool.end_round(z)
         self._transport.commit(self.round)
         self._asked.clear()
+        self._loads.clear()
         self.round += 1
 
     def figures(self) -> dict[str, float]:
@@ -114,6 +160,7 @@ class Server:
 
     def state_dict(self) -> dict[str, Any]:
         own = {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger), "velocity": self._velocity}
+        own |= {"auto_rate": vars(self.auto_rate)} if self.auto_rate else {}
         return own | {"pool": self.pool.state_dict(), "budget": self.budget and self.budget.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -122,6 +169,32 @@ class Server:
         self.pool.load_state_dict(state["pool"])
         self.round, self.buffers, self.ledger = state["round"], state["buffers"], Ledger(**state["ledger"])
         self._velocity = state["velocity"]
+        if self.auto_rate:
+            self.auto_rate = AutoRate(**state["auto_rate"])
+
+    def _steered(self, auto_rate: AutoRate, code: ServerCode, state: Any) -> Any:
+        """A round that sets the next one's rate. If it runs away it is undone, but for the bytes and ε that it cost."""
+        before = copy.deepcopy(state)  # An algorithm may change its tensors in place.
+        kept = self.buffers, self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
+        state, factor = code.round(state, self), schedule(self._config, self.round, code.rate_scale(self.round))
+        load = self._load(factor * auto_rate.rate) if state.z.sum().isfinite() else math.inf
+        auto_rate.last = auto_rate.rate
+        if load < RUNAWAY_LOAD:
+            if load:  # A refused update says nothing of the rate.
+                auto_rate.observe(load, self.round, factor)
+            return state
+        auto_rate.back_off()
+        self.buffers, self._velocity, self.ledger.sums, self.ledger.counts = kept
+        self.pool.undo()
+        self._transport.undo()
+        return before
+
+    def _load(self, rate: float) -> float:
+        loads = [float(load) for load, _, _ in self._loads if load is not None]
+        if self._config.dp == "client":  # Noise must not pass for a round that ran away, or for none.
+            return min(max([*loads, 0.1]), LONGEST_TOLD)
+        loads += [self._update_load(update, rate, steps) for _, update, steps in self._loads if update is not None]
+        return max(loads, default=0)
 
     def _mean_steps(self, clients: Indices) -> float:
         if not (steps_differ(self._config) and len(clients)):
@@ -139,14 +212,16 @@ class Server:
         # Phases go by name, not by position, so that algorithms being compared train on the same clients and batches.
         name, budget = method.__name__, self.budget
         self._asked[name] += 1
-        request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers)
+        request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers, self.rates)
         secret = budget.secret if budget and budget.secret_cohorts else None
         if len(self.pool.strata) > 1:
             if chances is not None:
                 raise InputError("the algorithm draws clients by chances of its own, not strata. Give --strata false.")
             return request, sampling.stratified_cohort(self._config, self.round, request.phase, self.pool.strata)
         on_host = None if chances is None else chances.cpu().double().numpy()
-        return request, sampling.cohort(self._config, self.round, request.phase, secret, on_host)
+        return request, sampling.cohort(
+            self._config, self.round, request.phase, secret, on_host, self.pool.weighting.inclusion
+        )
 
 
 def _moved(name: str, buffer: Tensor, change: Tensor) -> Tensor:

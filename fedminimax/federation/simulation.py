@@ -29,6 +29,9 @@ class Simulation:
     def reject(self, clients: Indices) -> None:
         self._store.discard(clients.tolist())
 
+    def undo(self) -> None:
+        self._store.discard_all()
+
     def commit(self, round: int) -> None:
         self._store.commit(round)
 

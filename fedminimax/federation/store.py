@@ -59,6 +59,9 @@ class ClientStore:
         for client in clients:
             self._staged.pop(client, None)
 
+    def discard_all(self) -> None:
+        self._staged.clear()
+
     def commit(self, round: int) -> None:
         self._rounds = round + 1
         self._changed.update(self._staged)

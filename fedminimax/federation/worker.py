@@ -16,8 +16,8 @@ from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.clients import Clients
 from fedminimax.federation.engine import Engine
-from fedminimax.federation.local_optimiser import scheduled_rates
-from fedminimax.federation.messages import Replies, Reply, Request
+from fedminimax.federation.local_optimiser import schedule
+from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.private_clients import PrivateExamples, PrivateReplies
 from fedminimax.federation.sampling import step_counts
 from fedminimax.federation.store import ClientStore
@@ -55,8 +55,8 @@ class Worker:
         if budget:
             self._clients = partial(PrivateExamples if config.dp == "example" else PrivateReplies, budget)
 
-    def rates(self, round: int) -> tuple[float, float]:
-        return scheduled_rates(self._config, round, self._code.rate_scale(round))
+    def rates(self, unscheduled: Rates, round: int) -> Rates:
+        return unscheduled.times(schedule(self._config, round, self._code.rate_scale(round)))
 
     def answer(self, request: Request, clients: Indices) -> Iterator[Replies]:
         answers = self._answers(request, clients)
@@ -67,7 +67,7 @@ class Worker:
         return (replace(replies, releases=blank.releases) for replies in answers)
 
     def _answers(self, request: Request, clients: Indices) -> Iterator[Replies]:
-        rates = self.rates(request.round)
+        rates = self.rates(request.rates, request.round)
         for ids, steps in self._groups(request.round, clients):
             method = getattr(self._code.taking(steps), request.method)
             group = self._clients(ids, request, self._state(ids), rates, self._config, self._engine, self._partition)

@@ -10,6 +10,8 @@ Scores = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 Z_95 = 1.959964
+# For each deviation of the logits. It keeps their order where the validation rows show no sign that it is right.
+LEAST_SLOPE = 1e-3
 
 
 def has_both(positive: Flags) -> bool:
@@ -90,6 +92,8 @@ def _platt(logits: Scores, positive: Flags) -> tuple[float, float]:
         weights = weights - step
         if not np.abs(step).max() > 1e-8:
             break
+    if weights[0] < LEAST_SLOPE:
+        weights = np.array([LEAST_SLOPE, math.log(targets.mean() / (1 - targets.mean()))])
     return float(weights[0] / scale), float(weights[1] - weights[0] * centre / scale)
 
 

@@ -121,6 +121,13 @@ def _read(path: Path) -> tuple[Weights, dict[str, Any]]:
 def _inputs_of(encoding: dict[str, Any] | None) -> Any:
     """What each input of a table's model means. Means and scales may differ between sites."""
     columns = (encoding or {}).get("columns", ())
-    return [(each["name"], each.get("values"), each["flag_missing"]) for each in columns] or (encoding or {}).get(
-        "indices"
+    return list(map(_meaning, columns)) or (encoding or {}).get("indices")
+
+
+def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
+    extras = (
+        column.get("level", True),
+        bool(column.get("knee")),
+        *(list(column.get(name, ())) for name in ("cycles", "spikes")),
     )
+    return column["name"], column.get("values"), column["flag_missing"], extras

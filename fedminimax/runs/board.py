@@ -22,7 +22,7 @@ TAGS = {
     "train_loss": "train/loss",
     "test_loss": "test/loss",
     **{name: f"train/{name}" for name in ("dual_loss", "field_norm", "update_norm", "client_drift")},
-    **{name: f"rates/{name}" for name in ("primal_lr", "dual_lr")},
+    **{name: f"rates/{name}" for name in ("primal_lr", "dual_lr", "undone_rounds")},
     **{name: f"cost/{name}" for name in ("seconds", "bytes_up", "bytes_down", "gradients")},
     **{name: f"threats/{name}" for name in ("dropped_replies", "accepted_share", "false_positives", "false_negatives")},
     "epsilon": "threats/epsilon",

@@ -18,12 +18,12 @@ import torch
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
 from fedminimax.config.user_code import code_digests
-from fedminimax.errors import DivergedError, InputError, describe
+from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
 from fedminimax.files import write_atomically, writing_to
 from fedminimax.runs import checkpoint_files
 from fedminimax.runs.finding import CODE_SETTINGS, past_the_end, status_of, stored_settings
 from fedminimax.runs.lock import LOCK, FolderLock
-from fedminimax.runs.logged import FORMAT, SAMPLES
+from fedminimax.runs.logged import ENDED, FORMAT, SAMPLES
 from fedminimax.version import __version__
 
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
@@ -65,7 +65,7 @@ class RunFolder:
 
     def check_not_past(self, rounds: int) -> None:
         """The last checkpoint may lie before a finished model, which a shorter run would replace."""
-        if self.found.get("state") == "finished" and self.found.get("round", 0) > rounds:
+        if self.found.get("state") in ENDED and self.found.get("round", 0) > rounds:
             raise past_the_end(self.path, self.found["round"], rounds)
 
     def start_afresh(self) -> None:
@@ -123,7 +123,8 @@ class RunFolder:
         """`state` may be the exception that ended the run."""
         error = describe(state) if isinstance(state, Exception) else None
         if isinstance(state, BaseException):
-            state = "diverged" if isinstance(state, DivergedError) else "failed" if error else "interrupted"
+            kinds: dict[type, str] = {CollapsedError: "collapsed", DivergedError: "diverged"}
+            state = kinds.get(type(state), "failed" if error else "interrupted")
         versions = {"fedminimax": __version__, "python": platform.python_version()}
         versions |= {"torch": torch.__version__, "numpy": np.__version__}
         status = {"format": FORMAT, "state": state, **details, "error": error, "versions": versions}

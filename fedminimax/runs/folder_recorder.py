@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from fedminimax.config import Config
+from fedminimax.config.advice import advice
 from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.threats import other_cause
 from fedminimax.errors import InputError
 from fedminimax.files import writing_to
 from fedminimax.runs.board import Board
@@ -89,8 +89,7 @@ class FolderRecorder(Recorder):
             board.add_scalars(round, {**row, **extras})
         self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
         if round and evaluation.collapse and not self._collapse:
-            fix = f"Lower --primal-lr (now {self._config.primal_lr:g}).{other_cause(self._config)}"
-            self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {fix}"
+            self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {advice(self._config)}"
             self._warnings.append(self._collapse)
             warn(self._collapse)
         self._write_status("running")
@@ -109,10 +108,11 @@ class FolderRecorder(Recorder):
 
     def end(self, ending: Ending) -> None:
         if ending.report:
-            report = {"format": FORMAT, "round": self._round, **ending.report}
+            report = {"format": FORMAT, "round": ending.model_round, **ending.report}
             self._folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
         self._close()
-        self._write_status(ending.state, reason=ending.reason or None, best_round=ending.best_round)
+        handed_over = {"best_round": ending.best_round, "model": ending.model, "shortfall": ending.shortfall or None}
+        self._write_status(ending.state, reason=ending.reason or None, **handed_over)
         seconds, resumable = self._stopwatch.seconds["training"], self._saved_round is not None
         self._terminal.end(ending, self._round, seconds, self._method, resumable)
 

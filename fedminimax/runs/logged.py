@@ -16,6 +16,8 @@ SAMPLES = "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"
 COSTS = ("round", "seconds", "bytes_up", "bytes_down", "gradients")
 LOWER_IS_BETTER = re.compile(r"(^|_)(loss|fid|kid|distance|error|epsilon|false)($|_)")
 COLLAPSE = "training has collapsed"
+# The states of a run that has played its last round.
+ENDED = ("finished", "collapsed")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Run:
     def read(cls, folder: Path, rounds: int = 0) -> Self:
         """A run that finished with fewer than these `rounds` is yet to be extended."""
         status = status_of(folder)
-        if status.get("state") == "finished" and status.get("rounds", rounds) < rounds:
+        if status.get("state") in ENDED and status.get("rounds", rounds) < rounds:
             status["state"] = "interrupted"
         if status.get("format", FORMAT) != FORMAT:
             raise InputError(
@@ -40,10 +42,10 @@ class Run:
 
     @property
     def condition(self) -> str:
-        """`finished`, `collapsed` (which has finished too), `diverged` or `unfinished`."""
+        """`finished`, `collapsed` (at its end or on the way there), `diverged` or `unfinished`."""
         state = self.status.get("state")
-        if state == "finished" and self.columns:
-            return "collapsed" if any(each.startswith(COLLAPSE) for each in self.warnings) else "finished"
+        if state in ENDED and self.columns:
+            return "collapsed" if any(each.startswith(COLLAPSE) for each in self.warnings) else state
         return "diverged" if state == "diverged" else "unfinished"
 
     @property

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from fedminimax.config import Config, threats
-from fedminimax.config.settings import origin_of_rates
 from fedminimax.data import Partition
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.strata import Strata, stratify
@@ -50,7 +49,8 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
     task = engine.game.task
     config, data = task.config, task.dataset
     dropping = f", of whom up to {config.drop_ratio:.0%} drop out" if config.drop_ratio else ""
-    rates = f"rates {config.primal_lr:g} and {config.dual_lr:g}" if task.dual else f"rate {config.primal_lr:g}"
+    primal, dual = (rate if isinstance(rate, str) else f"{rate:g}" for rate in (config.primal_lr, config.dual_lr))
+    rates = f"rates {primal} and {dual}" if task.dual else f"rate {primal}"
     validating = f", {len(data.validation):,} validation" if data.validation else ""
     steps = f"{config.local_steps} steps".replace(":", " to ")
     work = counted(config.local_epochs, "local epoch") if config.local_epochs else steps
@@ -65,7 +65,6 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
         "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
         f"batch {config.batch_size}, {rates}",
-        **({"rates": origin} if (origin := origin_of_rates(config)) else {}),
         **_describe_threats(config, strata),
         **({"noise": noise} if noise else {}),
         "compute": f"{engine.game.size:,} parameters; {counted(ranks, 'rank')} on {task.device.type}; "

@@ -26,12 +26,16 @@ class Opening(NamedTuple):
 
 class Ending(NamedTuple):
     state: str  # as in status.json
-    # Why the run ended before its last round.
+    # Why the run ended before its last round, or how it collapsed.
     reason: str
     best_round: int | None = None
     report: Mapping[str, Any] = {}
-    # The last evaluation's metrics.
+    # The metrics of the model that the run stands for, its file and its round.
     metrics: Mapping[str, float] = {}
+    model: str | None = None
+    model_round: int | None = None
+    # A sentence, if that model is no better than knowing nothing.
+    shortfall: str = ""
 
     @property
     def headline(self) -> Row:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config, stored
+from fedminimax.config.model_files import BEST, model_of
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.errors import InputError
 from fedminimax.models.building import build_classifier, build_gan
@@ -52,6 +53,12 @@ class SavedModel:
     warning: str
     # Where the network has a logit for each of several labels, their names and decisions.
     findings: dict[str, Decision | None] | None = None
+    # How it had collapsed or blown up when it was saved, if it had.
+    collapse: str = ""
+
+    def check_sound(self) -> None:
+        if self.collapse:
+            raise InputError(f"{self.path} is of no use, since {self.collapse}")
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         raise InputError(
             f"{run} is not a run folder, nor a model file in one. Give the folder that training printed, whole."
         )
-    path = run / "model.safetensors" if run.is_dir() else run
+    path = model_of(run) if run.is_dir() else run
     settings = stored.read(path.with_name("config.toml"), SETTINGS)
     if "model" not in settings:
         raise InputError(f"{run} trained --task {settings.get('task')}, which has no network. Give another run.")
@@ -89,6 +96,11 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         )
     else:
         stale = ""
+    collapse, shortfall = facts.get("collapse", ""), facts.get("shortfall", "")
+    later = ""
+    if status.get("state") == "collapsed" and not collapse:
+        later = f"{path.parent} collapsed later on, and this is its model of round {facts['round']}."
+    warning = " ".join(filter(None, [stale, collapse, later, shortfall]))
     config = _model_config(settings, path)
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
     if ":" in settings["task"] and not facts["outcomes"]:
@@ -114,7 +126,19 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     dtype, encoding = facts.get("input_dtype"), facts.get("encoding")
     findings = _findings(facts["findings"], path) if "findings" in facts else None
     return SavedModel(
-        path, settings, network, shape, classes, outcomes, dtype, encoding, decision, sampler, stale, findings
+        path,
+        settings,
+        network,
+        shape,
+        classes,
+        outcomes,
+        dtype,
+        encoding,
+        decision,
+        sampler,
+        warning,
+        findings,
+        collapse,
     )
 
 
@@ -138,5 +162,6 @@ def _read_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise InputError(f"{path.parent} is a cross-validation, with a model for each fold. Give one, such as {fold}.")
     if not path.exists():
         when = "if its validation rows can be scored" if path.stem == "best" else "when it finishes"
-        raise InputError(f"{path.parent} has no {path.name}. A run writes it {when}.")
+        best = f" Its best so far is {path.with_name(BEST)}." if path.with_name(BEST).exists() else ""
+        raise InputError(f"{path.parent} has no {path.name}. A run writes it {when}.{best}")
     return read_model_file(path)

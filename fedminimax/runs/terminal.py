@@ -4,6 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from fedminimax.config.model_files import BEST
 from fedminimax.runs.plan import describe_run
 from fedminimax.runs.progress import Progress, figures, warn
 from fedminimax.runs.recorder import Ending, Opening, Row
@@ -46,15 +47,18 @@ class Terminal:
             print(describe_report(ending.report))
         if ending.state == "finished":
             early = f", {ending.reason}" if ending.reason else ""
-            print(f"Finished round {round} after {seconds:.1f} s of training{early}: {figures(ending.metrics)}")
-        else:
+            chosen = f". In round {ending.model_round}" if ending.model_round != round else ""
+            print(f"Finished round {round} after {seconds:.1f} s of training{early}{chosen}: {figures(ending.metrics)}")
+        elif ending.state == "interrupted":
             resume = f" To go on: {self._command} --out {folder}" if resumable else ""
             print(f"Stopped by {ending.reason} after round {round}.{resume}", file=sys.stderr)
         if ending.best_round is not None:
-            print(f"Best by validation: round {ending.best_round}, in best.safetensors")
+            print(f"Best by validation: round {ending.best_round}, in {BEST}. {_stands_for(ending, round)}".strip())
         if method:
             print(f"Scored with: {method}")
         print(f"Run folder: {self._folder}\nTo see it: tensorboard --logdir {folder}", flush=True)
+        if ending.shortfall:
+            warn(ending.shortfall)
 
 
 class BriefTerminal(Terminal):
@@ -71,3 +75,13 @@ class BriefTerminal(Terminal):
     def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
         if ending.state == "finished":
             print(f"{self._title}: {figures(ending.headline)}", flush=True)
+        if ending.shortfall:
+            warn(f"{self._title}: {ending.shortfall}")
+
+
+def _stands_for(ending: Ending, round: int) -> str:
+    if ending.model == BEST:
+        return "The run stands for that model."
+    if ending.state == "finished" and ending.best_round != round:
+        return "The validation rows are too few to go by, so the run stands for its last model."
+    return ""

@@ -26,6 +26,7 @@ class Exported:
 def export(model: SavedModel, out: Path) -> Exported:
     if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
         raise InputError(f'export needs {", ".join(missing)}. In the checkout, run: pip install ".[onnx]"')
+    model.check_sound()
     check_target(out, ".onnx")
     from fedminimax.serving import onnx_check, onnx_graph  # These import the optional packages.
 

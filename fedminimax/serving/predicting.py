@@ -21,6 +21,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
     """The input's own columns and then the model's, and any warnings."""
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax sample`.")
+    model.check_sound()
     rows = read_rows(model, path, reading)
     if not len(rows.values):
         raise InputError(f"{path} has no rows. Give a file with at least one.")

@@ -69,7 +69,7 @@ class Answer(_message.Message):
     def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ["kept_round", "kept_states", "method", "phase", "round", "scalars", "state"]
+    __slots__ = ["kept_round", "kept_states", "method", "phase", "rate", "round", "scalars", "state"]
     class ScalarsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,7 @@ class Ask(_message.Message):
     KEPT_STATES_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     SCALARS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -88,10 +89,11 @@ class Ask(_message.Message):
     kept_states: _containers.RepeatedScalarFieldContainer[int]
     method: str
     phase: str
+    rate: float
     round: int
     scalars: _containers.MessageMap[str, Scalar]
     state: int
-    def __init__(self, method: _Optional[str] = ..., round: _Optional[int] = ..., phase: _Optional[str] = ..., scalars: _Optional[_Mapping[str, Scalar]] = ..., state: _Optional[int] = ..., kept_states: _Optional[_Iterable[int]] = ..., kept_round: _Optional[int] = ...) -> None: ...
+    def __init__(self, method: _Optional[str] = ..., round: _Optional[int] = ..., phase: _Optional[str] = ..., scalars: _Optional[_Mapping[str, Scalar]] = ..., state: _Optional[int] = ..., kept_states: _Optional[_Iterable[int]] = ..., kept_round: _Optional[int] = ..., rate: _Optional[float] = ...) -> None: ...
 
 class Bin(_message.Message):
     __slots__ = ["deviation", "mean", "rows"]
@@ -203,22 +205,26 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Figures(_message.Message):
-    __slots__ = ["metrics", "test", "validation"]
+    __slots__ = ["collapsed", "metrics", "test", "validation"]
+    COLLAPSED_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     TEST_FIELD_NUMBER: _ClassVar[int]
     VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    collapsed: bool
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
     test: Buckets
     validation: Buckets
-    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ...) -> None: ...
+    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ..., collapsed: bool = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ["decision", "round"]
+    __slots__ = ["decision", "round", "shortfall"]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
+    SHORTFALL_FIELD_NUMBER: _ClassVar[int]
     decision: Decision
     round: int
-    def __init__(self, round: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
+    shortfall: str
+    def __init__(self, round: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., shortfall: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ["message_bytes", "piece", "tensors", "version"]
@@ -293,16 +299,18 @@ class Order(_message.Message):
     def __init__(self, number: _Optional[int] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ["classes", "features", "label", "sites"]
+    __slots__ = ["classes", "features", "label", "mean_shares", "sites"]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
+    MEAN_SHARES_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
     classes: _containers.RepeatedCompositeFieldContainer[Label]
     features: _containers.RepeatedCompositeFieldContainer[Feature]
     label: str
+    mean_shares: _containers.RepeatedScalarFieldContainer[float]
     sites: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ...) -> None: ...
+    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ["model"]

@@ -1,11 +1,12 @@
 """What both ends build a task on in place of the pooled rows, which neither has."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples
@@ -23,8 +24,11 @@ class Blanks(Samples):
         return Blanks(self.values[:1].to(device).expand(self.values.shape), self.labels.to(device))
 
 
+@dataclass(frozen=True)
 class StandIn(Dataset):
     """Blank rows with the labels of all sites. A task that is built on them finds the pooled positive share."""
+
+    mean_shares: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, agreement: pb.Agreement, config: Config) -> Self:
@@ -37,12 +41,17 @@ class StandIn(Dataset):
             for counts in ([getattr(label, part) for label in classes] for part in PARTS)
         )
         dataset = cls(train, test, tuple(label.name for label in classes), validation or None, encoding=rule)
+        dataset = replace(dataset, mean_shares=tuple(agreement.plan.mean_shares))
         if not (rule and "columns" in rule):
             return dataset
         lines = {"table": description.describe_rows(counted(len(agreement.founders), "site"), dataset, 0, 0)}
         lines |= description.describe_columns(rule["columns"], dict(sorted(agreement.dropped.items())))
         lines |= description.describe_labels(rule["label"], dataset, config.positive)
         return replace(dataset, description=description.described(lines))
+
+    def mean_class_shares(self, partition: Partition) -> NDArray[np.float64] | None:
+        """A site does not know the others' rows, so the plan tells both ends."""
+        return np.array(self.mean_shares) if self.mean_shares else None
 
     def digest(self) -> str:
         return digest(repr((self.classes, self.encoding, self.train.shape)), self.train.labels)

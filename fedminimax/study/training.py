@@ -10,7 +10,8 @@ def train(config: Config) -> Result:
     """Train, or resume the run that `config.out` holds. Under torchrun, every rank calls this.
 
     Raises `InputError` before any work starts if a setting or file is wrong, and `DivergedError` if training goes
-    non-finite. SIGINT, SIGTERM and SIGUSR1 take their usual effect once the round is finished and saved.
+    non-finite or ends collapsed. SIGINT, SIGTERM and SIGUSR1 take their usual effect once the round is
+    finished and saved.
     """
     job = Job(config)
     if job.config.folds and not job.config.fold:

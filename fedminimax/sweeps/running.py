@@ -10,7 +10,7 @@ import torch
 from fedminimax.cluster.cores import cores
 from fedminimax.errors import DiskError, FailedRunError, InputError
 from fedminimax.runs.finding import status_of
-from fedminimax.runs.logged import Run
+from fedminimax.runs.logged import ENDED, Run
 from fedminimax.runs.progress import figures
 from fedminimax.runs.summary import shown
 from fedminimax.sweeps.plan import Plan
@@ -60,12 +60,12 @@ def _settings(plan: Plan, trials: Sequence[Trial]) -> Iterator[Settings]:
 
 def _is_settled(folder: Path, trial: Trial) -> bool:
     status = status_of(folder / trial.folder)
-    if status.get("state") == "finished" and status["round"] > trial.rounds:
+    if status.get("state") in ENDED and status["round"] > trial.rounds:
         raise InputError(
             f"{folder} has runs of {status['round']} rounds, and the sweep asks for {trial.rounds}. Raise the rounds, "
             "or choose another --out."
         )
-    return status.get("state") == "diverged" or (status.get("state") == "finished" and status["rounds"] >= trial.rounds)
+    return status.get("state") == "diverged" or (status.get("state") in ENDED and status["rounds"] >= trial.rounds)
 
 
 def _outcome(ended: Ended, trial: Trial) -> str:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from fedminimax.cluster.signals import STOPPING
 from fedminimax.config import Config
-from fedminimax.errors import BusyError, DiskError, DivergedError, InputError, describe
+from fedminimax.errors import BusyError, CollapsedError, DiskError, DivergedError, InputError, describe
 
 LOG = "log.txt"
 # Under a launcher these would make a worker take itself for one rank of many.
@@ -127,6 +127,8 @@ def _train(settings: Settings) -> tuple[str, str]:
     with log, redirect_stdout(log), redirect_stderr(log):
         try:
             train(Config(**settings))
+        except CollapsedError as error:  # Its status says so, and its curves are whole.
+            print(f"error: {error}")
         except (DivergedError, InputError) as error:
             kinds = {DivergedError: "diverged", BusyError: "busy", DiskError: "disk"}
             with suppress(OSError):

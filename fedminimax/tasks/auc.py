@@ -1,12 +1,15 @@
 """AUC maximisation as a game (Ying, Wen, Lyu, "Stochastic Online AUC Maximization", NeurIPS 2016).
 
-With a score s in [0, 1] and the positive share p, minimise over (network, a, b) and maximise over α the mean of
+With a score s and the positive share p, minimise over (network, a, b) and maximise over α the mean of
 
     (1−p)(s−a)²·[pos] + p(s−b)²·[neg] + 2(1+α)·(p·s·[neg] − (1−p)·s·[pos]) − p(1−p)·α²
 
 Nothing is divided by a count within the batch, so a client may hold a single class. The margin loss (Yuan, Yan, Sonka,
 Yang, ICCV 2021) has 2α·(p(1−p)·m + p·s·[neg] − (1−p)·s·[pos]) as its third term, and α ≥ 0. Of several labels, each has
 its own a, b, α and p.
+
+The papers' score is the sigmoid of the network's logit, which leaves a saturated network no gradient to come back with.
+So by default s is a quarter of the logit itself, and a, b and α are bounded and step at a rate of their own.
 """
 
 import math
@@ -15,16 +18,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fedminimax.config import Config
+from fedminimax.config import Config, threats
 from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import adapted
-from fedminimax.data import Dataset, Samples
+from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import roc_curve
 from fedminimax.tasks.findings import masked_mean
 from fedminimax.tasks.scoring import as_rows, constant_outputs, logit, only_kind, positive_classes, rarest_class
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point
+from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import TwoClasses
+
+# The curvature in a, b and α is at most 2, whatever the network and the data.
+SCALARS_RATE = 0.1
 
 
 class Auc(TwoClasses):
@@ -55,6 +61,20 @@ class Auc(TwoClasses):
         self.a, self.b, self.alpha = (nn.Parameter(torch.full((count,), start)) for start in starts)
         self.primal = {"network": self.model, "a": self.a, "b": self.b}
         self.dual = {"alpha": self.alpha}
+        self.is_squashed = config.score == "sigmoid"
+        self.at_dual_rate = () if self.is_squashed else ("a", "b")
+
+    def meet(self, partition: Partition) -> None:
+        """The linear terms cancel over the clients only if p weighs them as the mean of their replies does."""
+        follows_clients = self.config.prevalence == "weighted" and not threats.weighs_rows_alike(self.config)
+        if follows_clients and (mean_shares := self.dataset.mean_class_shares(partition)) is not None:
+            shares = torch.from_numpy(mean_shares).to(self.device)
+            self.p = self.findings.shares_under(shares) if self.findings else shares[self.is_positive].sum().item()
+        gain = float(torch.as_tensor(self.p * (1 - self.p)).mean()) * (self.margin or 1) ** 2
+        self.loss_scale = LossScale(gain, gain)
+
+    def dual_rate(self, primal_rate: float) -> float:
+        return SCALARS_RATE
 
     def _check_sides(self, is_positive: Tensor) -> None:
         for part, samples in (("test", self.dataset.test), ("validation", self.dataset.validation)):
@@ -71,10 +91,13 @@ class Auc(TwoClasses):
 
     def _loss_of(self, outputs: Tensor, labels: Tensor, *scalars: Tensor) -> Tensor:
         if self.findings:
-            scores, marks = self.findings.logits(outputs).sigmoid(), self.findings.marks[labels]
+            scores, marks = self._score(self.findings.logits(outputs)), self.findings.marks[labels]
             return masked_mean(self._loss(scores, marks == 1, *(each.unsqueeze(-2) for each in scalars)), marks)
         assert self.is_positive is not None
-        return self._loss(logit(outputs).sigmoid(), self.is_positive[labels], *scalars)
+        return self._loss(self._score(logit(outputs)), self.is_positive[labels], *scalars)
+
+    def _score(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.is_squashed else logits / 4  # The sigmoid's slope at 0.
 
     def _loss(self, s: Tensor, positive: Tensor, a: Tensor, b: Tensor, alpha: Tensor) -> Tensor:
         p = self.p
@@ -85,10 +108,17 @@ class Auc(TwoClasses):
 
     @property
     def is_constrained(self) -> bool:
-        return self.margin is not None
+        return self.margin is not None or not self.is_squashed
 
     def project(self, variables: Mapping[str, Tensor]) -> None:
-        variables["alpha"].clamp_(min=0)
+        if self.is_squashed:
+            variables["alpha"].clamp_(min=0)
+            return
+        # Shifting s, a and b together changes nothing, so these sets hold a solution. They keep s from drifting.
+        reach = self.margin or 1
+        variables["a"].clamp_(0, reach)
+        variables["b"].clamp_(-reach, 0)
+        variables["alpha"].clamp_(*((0, reach) if self.margin else (-1, 0)))
 
     def evaluate(self, samples: Samples) -> Evaluation:
         outputs = self.outputs(self.model, samples)

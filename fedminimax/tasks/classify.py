@@ -1,7 +1,8 @@
 """Classification: a game with no dual player."""
 
 import math
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,9 +14,10 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.findings import UNKNOWN
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
+from fedminimax.tasks import shortfalls
 from fedminimax.tasks.findings import Loss
 from fedminimax.tasks.scoring import as_rows, constant_outputs, positive_classes, rarest_class
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point
+from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import TwoClasses
 
 
@@ -40,6 +42,7 @@ class Classify(TwoClasses):
             raise InputError(f"every label is {dataset.classes[0]}, and classification needs two classes. Check y.")
         self.model = self.classifier(outputs)
         self.primal, self.dual = {"network": self.model}, {}
+        self.loss_scale = self._loss_scale(outputs)
         self.summary = f"{outputs} {'labels' if self.findings else 'classes'}, {config.loss.replace('_', ' ')}"
         if by_default:
             self.summary += f", positive label {config.positive[0]} (the rarer; --positive changes it)"
@@ -48,6 +51,15 @@ class Classify(TwoClasses):
         if self.config.positive:
             return positive_classes(self.dataset, self.config.positive).long()
         return torch.arange(len(self.dataset.classes), device=self.device)
+
+    def _loss_scale(self, outputs: int) -> LossScale:
+        class_sizes = torch.tensor(self.dataset.class_sizes(), dtype=torch.float64, device=self.device)
+        shares, targets = class_sizes / class_sizes.sum(), self.target_of[: len(class_sizes)]
+        prior = self.findings.shares.logit() if self.findings else targets.bincount(shares).clamp(min=1e-9).log()
+        guesses = (torch.zeros_like(prior), prior)
+        return LossScale(
+            *(float(shares @ self.loss(each.double().expand(len(shares), outputs), targets)) for each in guesses)
+        )
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)
@@ -65,12 +77,28 @@ class Classify(TwoClasses):
         if outputs.shape[-1] > 5 and self.is_positive is None:
             among_best = outputs.topk(5).indices == self.target_of[samples.labels][:, None]
             metrics["top5_accuracy"] = among_best.any(1).double().mean().item()
-        return Evaluation(metrics, collapse=constant_outputs(outputs) or _one_class(outputs))
+        return Evaluation(
+            metrics, collapse=constant_outputs(outputs) or _one_class(outputs, self.majority_share(samples))
+        )
+
+    def majority_share(self, samples: Samples) -> float:
+        return int(self.target_of[samples.labels].bincount().max()) / len(samples)
 
     def merit(self, evaluation: Evaluation) -> float:
         # Where positives are rare, accuracy sits at the majority's share while the model learns.
         by_loss = self.is_positive is not None and not self.dual
         return -evaluation.metrics.get("val_loss", math.nan) if by_loss else super().merit(evaluation)
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
+        if "test" in report and not self.dual and not self.findings:  # As in `merit`, accuracy would say little.
+            return shortfalls.against_chance(report) or shortfalls.against_start("test_loss", first, final, False)
+        return self.against_majority(final) or super().shortfall(first, final, report)
+
+    def against_majority(self, final: Mapping[str, float], metric: str = "accuracy") -> str:
+        test = self.dataset.test
+        if self.findings or (majority_share := self.majority_share(test)) == 1:
+            return ""
+        return shortfalls.against_majority(metric, final[metric], majority_share, len(test))
 
     def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
         accuracy = self.is_right(outputs, samples).double().mean().item()
@@ -96,8 +124,9 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return (outputs.softmax(-1) - one_hot).square().sum(-1)
 
 
-def _one_class(outputs: Tensor) -> str:
-    certain = _per_class(outputs).softmax(-1).amin(0).max() > 0.99
+def _one_class(outputs: Tensor, majority_share: float) -> str:
+    # Where the other classes are rare, a sound model too gives them small probabilities.
+    certain = 1 - _per_class(outputs).softmax(-1).amin(0).max() < min(0.01, (1 - majority_share) / 10)
     return "the network is certain of one class for every test sample" if certain else ""
 
 

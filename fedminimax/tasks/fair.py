@@ -19,16 +19,17 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config, threats
-from fedminimax.config.settings import adapted
+from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition, Samples
+from fedminimax.data.partition import are_even
 from fedminimax.errors import InputError
 from fedminimax.memory import upload
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups, Standing
 from fedminimax.tasks.task import AT_SERVER, Batch, Evaluation, Losses, Point
 
-# The recipes' dual rates are for so many groups.
-USUAL_GROUPS = 10
+# A group's weight moves in a round by about this, times its excess loss, over the number of groups squared.
+WEIGHTS_PACE = 1.2
 
 
 class Fair(Classify):
@@ -53,12 +54,17 @@ class Fair(Classify):
         # A group without training rows has no weight: it borrows another's place, and counts for nothing.
         self.place_of = upload((trained.cumsum() - 1).clip(min=0), self.device)
         self.group_factors = upload(trained * rows / sizes.clip(min=1), self.device)
-        by_samples = threats.weighs_by_samples(self.config) and self.config.clients_per_round > 1
-        self.client_factors = np.ones(len(partition)) if by_samples else partition.sizes / partition.sizes.mean()
-        if "dual_lr" not in self.config.given:
-            # With more groups, each weight is smaller and each step on it larger.
-            self.config = adapted(self.config, dual_lr=self.config.dual_lr * (USUAL_GROUPS / count) ** 2)
+        is_pooled = threats.weighs_rows_alike(self.config) and not (
+            self.config.weighting == "pooled" and are_even(partition.sizes)
+        )
+        self.client_factors = np.ones(len(partition)) if is_pooled else partition.sizes / partition.sizes.mean()
+        if self.config.fair_groups == "classes":  # The game weighs them alike, however common they are.
+            self.loss_scale = self.loss_scale._replace(constant=self.loss_scale.untrained)
         self.summary += f"; {count:,} group{'s' * (count > 1)} by {self.config.fair_groups}"
+
+    def dual_rate(self, primal_rate: float) -> float:
+        """With more groups, each weight is smaller and each step on it larger."""
+        return WEIGHTS_PACE / (usual_steps(self.config) * len(self.weights) ** 2)
 
     def _groups(self, partition: Partition) -> Groups:
         dataset, kind = self.dataset, self.config.fair_groups
@@ -95,6 +101,10 @@ class Fair(Classify):
         worst = min((standing.accuracy for standing in standings.values()), default=np.nan)
         undefined = () if standings else ("worst_accuracy",)
         return replace(plain, metrics={"worst_accuracy": worst, **plain.metrics}, undefined=undefined)
+
+    def against_majority(self, final: Mapping[str, float], metric: str = "accuracy") -> str:
+        gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.
+        return "" if gives_way else super().against_majority(final, metric)
 
     def report(self) -> dict[str, Any]:
         standings = self._standings(self.outputs(self.model, self.dataset.test), self.dataset.test)

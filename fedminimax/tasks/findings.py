@@ -43,6 +43,11 @@ class Findings:
     def __len__(self) -> int:
         return len(self.names)
 
+    def shares_under(self, class_shares: Tensor) -> Tensor:
+        """`shares`, were the classes as common as this."""
+        marks = self.marks[: len(class_shares)]
+        return (class_shares @ (marks == 1).double() / (class_shares @ (marks != UNKNOWN).double())).float()
+
     def flipped(self, labels: Tensor) -> Tensor:
         return labels + len(self.marks) // 2
 

@@ -17,7 +17,9 @@ from torch.nn.functional import relu, softplus
 
 from fedminimax.communication import Communicator
 from fedminimax.config import Config
+from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
+from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
 from fedminimax.models.building import batch_norms, build_gan
@@ -41,6 +43,10 @@ class Gan(Task):
     statistics = ("the size of each class", "the scores, which compare with the training images")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
+        if config.primal_lr == AUTO:
+            raise InputError(
+                "--primal-lr auto goes by the loss to be gained, and a GAN's does not fall. Give a number."
+            )
         super().__init__(config, dataset)
         config = self.config
         self.warnings += check_images(dataset.train.values, Path(config.dataset).name)

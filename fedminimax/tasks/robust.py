@@ -3,11 +3,12 @@
 min over the network, max over δ:  loss(network(input + δ), label) − λ·‖δ‖²
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config
-from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.scoring import as_rows, predict, rows_per_pass
@@ -20,14 +21,16 @@ class Robust(Classify):
     settings = (*Classify.settings, "dual_lr", "perturbation_penalty")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        if "dual_lr" not in config.given and config.dual_lr * config.perturbation_penalty > 0.5:
-            # The penalty alone makes δ swing ever wider at a rate above 1/λ.
-            config = adapted(config, dual_lr=0.5 / config.perturbation_penalty)
         super().__init__(config, dataset)
         self.penalty = config.perturbation_penalty
         self.delta = nn.Parameter(torch.zeros(dataset.train.shape))
         self.dual = {"delta": self.delta}
         self.summary += f", λ = {self.penalty:g}"
+
+    def dual_rate(self, primal_rate: float) -> float:
+        """A cheap δ has no best response, and must not outrun the network. A dear one swings at a rate above 1/λ."""
+        penalty = max(self.penalty, 1e-3)
+        return min(20 * penalty, 0.5 / penalty)
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         delta = point["delta"].unsqueeze(1)
@@ -42,6 +45,9 @@ class Robust(Classify):
         robust_loss = attacked["test_loss"] - self.penalty * delta.square().sum().item()
         metrics = {"robust_accuracy": attacked["accuracy"], "robust_loss": robust_loss, **clean.metrics}
         return Evaluation(metrics, collapse=clean.collapse, undefined=clean.undefined)
+
+    def against_majority(self, final: Mapping[str, float], metric: str = "robust_accuracy") -> str:
+        return super().against_majority(final, metric)
 
     @torch.enable_grad()
     def attack(self, samples: Samples) -> Tensor:

@@ -22,12 +22,15 @@ from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.building import build_classifier
 from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.randomness import stream
+from fedminimax.tasks import shortfalls
 from fedminimax.tasks.scoring import predict
 
 Player = Mapping[str, nn.Module | nn.Parameter]
 
 # The columns of metrics.csv that come before a task's own.
 COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "train_loss")
+# With fewer validation rows, or fewer of the rarer side, the best of a run's evaluations is mostly the luckiest.
+FEWEST_TO_CHOOSE, FEWEST_OF_A_SIDE = 50, 20
 # The phase of a batch that the server takes from its own rows.
 AT_SERVER = "server"
 # The settings of every task that trains networks on a dataset.
@@ -88,6 +91,14 @@ class Losses(NamedTuple):
     dual: Tensor | None = None
 
 
+class LossScale(NamedTuple):
+    """How much of the loss there is to gain. The automatic rate measures steps against it."""
+
+    # For a network that says nothing, and for one that knows only how common each class is.
+    untrained: float = 1
+    constant: float = 1
+
+
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
@@ -118,10 +129,13 @@ class Task(ABC):
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
     dual: Player
+    # The last of the primal parts, if they are to step at the dual player's rate.
+    at_dual_rate: tuple[str, ...] = ()
     # What the run saves.
     model: nn.Module
     # A line that tells the user what the task made of the data.
     summary: str = ""
+    loss_scale: LossScale = LossScale()
     # Whether the losses depend on the labels.
     learns_labels: bool = True
     # What the task takes from the training rows outside its losses. A private run names these as not covered.
@@ -158,6 +172,10 @@ class Task(ABC):
 
     def project(self, variables: Mapping[str, Tensor]) -> None:  # noqa: B027 - most games are unconstrained
         """Move constrained variables, each [clients, ...], back into their set, in place."""
+
+    def dual_rate(self, primal_rate: float) -> float:
+        """What `--dual-lr auto` means for this game."""
+        return primal_rate
 
     @property
     def is_constrained(self) -> bool:
@@ -237,6 +255,14 @@ class Task(ABC):
         """How good the model is on the validation rows, higher being better. NaN if there are none."""
         value = evaluation.metrics.get(_validation_name(next(iter(evaluation.metrics))), math.nan)
         return value if self.higher_is_better else -value
+
+    def can_choose(self) -> bool:
+        """Whether there are enough validation rows to prefer an earlier model to the last."""
+        return len(self.dataset.validation or ()) >= FEWEST_TO_CHOOSE
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
+        """How a model with the `final` metrics and this report is no better than knowing nothing, if it is not."""
+        return shortfalls.against_start(next(iter(final)), first, final, self.higher_is_better)
 
 
 def _validation_name(metric: str) -> str:

@@ -1,6 +1,7 @@
 """What a task that tells positives from negatives reads, saves and reports, for one label or for several."""
 
 import statistics
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,10 @@ from fedminimax.data.answers import split_synonyms
 from fedminimax.data.findings import UNKNOWN
 from fedminimax.data.splitting import Names
 from fedminimax.metrics.binary import Decision, Flags, Scores, auc_with_interval, average_precision, has_both
+from fedminimax.tasks import shortfalls
 from fedminimax.tasks.findings import Findings
 from fedminimax.tasks.scoring import logit
-from fedminimax.tasks.task import Task
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Task
 from fedminimax.tasks.thinning import thinned
 
 # Of the model file's `findings`.
@@ -69,6 +71,20 @@ class TwoClasses(Task):
         if self.is_positive is None:
             return []
         return split_synonyms(self.dataset.classes, self.is_positive.nonzero().flatten().tolist())
+
+    def can_choose(self) -> bool:
+        if (validation := self.dataset.validation) is None:
+            return False
+        if self.findings:
+            marks = self.findings.marks[validation.labels]
+        elif self.is_positive is not None:
+            marks = self.is_positive[validation.labels].long()
+        else:
+            return super().can_choose()
+        return super().can_choose() and int(min((marks == 1).sum(), (marks == 0).sum())) >= FEWEST_OF_A_SIDE
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
+        return ("test" in report and shortfalls.against_chance(report)) or super().shortfall(first, final, report)
 
     def saved_facts(self) -> dict[str, Any]:
         if self.findings:

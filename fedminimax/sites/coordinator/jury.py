@@ -67,7 +67,7 @@ class Jury:
                     curves[name] = roc_curve(torch.from_numpy(logits), torch.from_numpy(positive))
                     metrics[name] = curves[name].auc
         undefined = tuple(name for name, value in metrics.items() if math.isnan(value))
-        evaluation = Evaluation(metrics, curves.get("auc"), undefined=undefined)
+        evaluation = Evaluation(metrics, curves.get("auc"), _collapse(self.columns[0], verdicts), undefined=undefined)
         if isinstance(self._task, Gan):
             method = "the mean of the sites' scores, each by its own feature network and against its own images"
             return replace(evaluation, samples=self._task.sample_grid(), method=method)
@@ -132,6 +132,12 @@ def _usual_metrics(verdicts: list[Verdict]) -> list[str]:
     able = {name: sum(bool(verdict.rows_behind(name)) for verdict in verdicts) for name in holders}
     usual = [name for name in holders if able[name] and 2 * holders[name] >= able[name]]
     return usual or list(holders)[:1]
+
+
+def _collapse(metric: str, verdicts: dict[str, Verdict]) -> str:
+    """By the majority of the sites whose rows can tell."""
+    votes = [each.figures.collapsed for each in verdicts.values() if not math.isnan(each.metrics.get(metric, math.nan))]
+    return "the network has stopped telling most sites' rows apart" if 2 * sum(votes) > len(votes) else ""
 
 
 def _mean(name: str, verdicts: list[Verdict]) -> float:

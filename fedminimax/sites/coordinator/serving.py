@@ -6,6 +6,7 @@ from pathlib import Path
 from fedminimax.cluster.launches import Launch
 from fedminimax.cluster.signals import Interrupted
 from fedminimax.config import Config
+from fedminimax.config.model_files import model_of
 from fedminimax.errors import DivergedError, InputError
 from fedminimax.files import write_atomically, writing_to
 from fedminimax.phrases import some
@@ -85,11 +86,11 @@ def _is_finished(config: Config) -> bool:
 
 def _hand_out(folder: Path, agreement: pb.Agreement, desk: Desk, waiting: bool) -> None:
     """Send the final model to the sites that lack it. With `waiting`, also to those that connect in --join-time."""
-    weights, facts = read_model_file(folder / "model.safetensors")
-    finish, invited = pb.Finish(round=facts["round"], decision=facts.get("decision")), desk.hub.invited()
-    lacking = [
-        name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != finish.round
-    ]
+    weights, facts = read_model_file(model_of(folder))
+    finish = pb.Finish(round=facts["round"], decision=facts.get("decision"), shortfall=facts.get("shortfall"))
+    # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
+    invited, last_round = desk.hub.invited(), status_of(folder)["round"]
+    lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]
 
     def offer(names: Iterable[str]) -> Poll[bool]:
         return Poll("handing out the model", {name: order(weights, finish=finish) for name in names}, lambda *_: True)
@@ -102,7 +103,7 @@ def _hand_out(folder: Path, agreement: pb.Agreement, desk: Desk, waiting: bool) 
         desk.gather(offer(desk.hub.lines().keys() - lacking), quorum=0)
     else:
         poll = desk.gather(offer(lacking), quorum=0)
-    agreement.delivered.update(dict.fromkeys(poll.answers, finish.round))
+    agreement.delivered.update(dict.fromkeys(poll.answers, last_round))
     with writing_to(folder):
         write_atomically(folder / agreed.FILE, agreed.as_json(agreement))
     if left := [name for name in lacking if name not in poll.answers]:

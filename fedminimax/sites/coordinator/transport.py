@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
@@ -68,6 +69,9 @@ class SiteTransport:
             if self._names[client] not in self._named:
                 self._desk.journal.note(self._names[client], "is rejected", "its reply is not finite")
 
+    def undo(self) -> None:
+        self._staged.clear()
+
     def commit(self, round: int) -> None:
         self._committed = [self._staged.pop(client, state) for client, state in enumerate(self._committed)]
 
@@ -88,6 +92,8 @@ class SiteTransport:
         scalars = {name: _scalar(value) for name, value in request.arguments.items() if not isinstance(value, Tensor)}
         kept_round = self._checkpoints[0][0] if self._config.checkpoints else request.round
         ask = pb.Ask(method=request.method, round=request.round, phase=request.phase, scalars=scalars)
+        if self._config.primal_lr == AUTO:
+            ask.rate = request.rates.primal
         for client in clients:
             ask.state, ask.kept_round = self._staged.get(client, self._committed[client]), kept_round
             ask.kept_states[:] = [self._committed[client], *(states[client] for _, states in self._checkpoints)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedminimax.config import Config, migrations, stored
 from fedminimax.config.settings import READING_SETTINGS, adapted
+from fedminimax.config.values import AUTO
 from fedminimax.data.tables.summaries import FEWEST_SUMMED
 from fedminimax.data.tables.words import name_key
 from fedminimax.errors import InputError, flag
@@ -68,6 +69,8 @@ def disclosure(config: Config, own: Config, is_table: bool) -> str:
             caveat = "the study gives --privacy-seed, so the coordinator can take the noise off; " + caveat
     else:
         rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
+        if config.primal_lr == AUTO:
+            rounds += ", with one number that says how far the steps overshot"
         caveat = "without --dp example, a coordinator can infer much about rows from their updates"
     evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
     if config.task == "gan":

@@ -14,13 +14,16 @@ from torch import Tensor
 
 from fedminimax.assembly import Parts, assemble_dealt
 from fedminimax.config import Config, threats
+from fedminimax.config.model_files import LAST
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition
 from fedminimax.errors import DivergedError, OneClassError
 from fedminimax.job import Job
 from fedminimax.metrics.binary import Decision
+from fedminimax.phrases import shown
 from fedminimax.runs.logged import FORMAT
 from fedminimax.runs.model_file import model_file, read_model_file
+from fedminimax.runs.progress import warn
 from fedminimax.runs.summary import describe_report, table
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import scored, two_classes
@@ -28,8 +31,6 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import check_like
 from fedminimax.tasks.two_classes import figures_of
-
-MODEL = "model.safetensors"
 
 
 def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mapping[str, Tensor]) -> None:
@@ -42,8 +43,10 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
     if finish.HasField("decision"):
         facts["decision"] = {name: getattr(finish.decision, name) for name in Decision._fields}
         facts["decision"]["positive"] = list(finish.decision.positive)
+    if finish.shortfall:
+        facts["shortfall"] = shown(finish.shortfall, 1000)
     folder.remove("report.json", "baselines.csv")
-    folder.write(MODEL, model_file(task, facts))
+    folder.write(LAST, model_file(task, facts))
     folder.note("running", round=finish.round, concluding=True)
 
 
@@ -56,15 +59,18 @@ def conclude(work: Work, folder: SiteFolder, compare: bool) -> None:
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([["client", "federated", "alone"], row])
         folder.write("baselines.csv", text.getvalue().encode())
-    folder.note("finished", concluding=False)
+    shortfall = read_model_file(folder.path / LAST)[1].get("shortfall")
+    folder.note("finished", concluding=False, shortfall=shortfall)
     print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
+    if shortfall:
+        warn(shortfall)
 
 
 @torch.no_grad()
 def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
     """The main metric's name and value."""
     task = work.task
-    weights, facts = read_model_file(folder.path / MODEL)
+    weights, facts = read_model_file(folder.path / LAST)
     task.model.load_state_dict(weights, strict=False)
     task.model.eval()
     if not (binary := two_classes(task)):

@@ -117,7 +117,10 @@ class Member:
         told = {column.name for column in self._summary.columns}
         rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
         is_told = all(each.name in told for each in plan.features)
-        if not (self._site in plan.sites and 0 < rows <= agreed.MOST_ROWS and is_told):
+        are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(
+            0 <= each <= 1 for each in plan.mean_shares
+        )
+        if not (self._site in plan.sites and 0 < rows <= agreed.MOST_ROWS and is_told and are_shares):
             raise MalformedError("a plan that does not fit this site")
 
     def _insist(self, is_same: bool) -> None:

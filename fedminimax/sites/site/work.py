@@ -1,6 +1,7 @@
 """A site at work: a `Worker` over its own rows."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -59,7 +60,9 @@ class Work:
             warn("the site's state from the last round is gone, so it starts from zero. Was --out changed?")
         state = stored[STATE].to(blank.device) if stored else blank
         compute = partial(self._compute, request, state)
-        computed = self.allowance.release(ask, _digest(request, state), compute) if self.allowance else compute()
+        computed = (
+            self.allowance.release(ask, _digest(request, ask.rate, state), compute) if self.allowance else compute()
+        )
         tensors = dict(sorted(computed.tensors.items()))  # A stored reply is sent as it was the first time.
         if remembers := STATE in tensors:
             self._states.write(_name(order.message.number), {STATE: tensors.pop(STATE)})
@@ -74,7 +77,7 @@ class Work:
         for network in self._game.networks.values():
             network.eval()
         evaluation, data = self.task.evaluate_all(), self.task.dataset
-        figures = pb.Figures()
+        figures = pb.Figures(collapsed=bool(evaluation.collapse))
         for name, value in evaluation.metrics.items():
             figures.metrics.add(name=name, value=None if name in evaluation.undefined else value)
         if binary := two_classes(self.task):
@@ -92,7 +95,11 @@ class Work:
         arguments: dict[str, Argument] = {**out_of("arguments", tensors)}
         for name, scalar in ask.scalars.items():
             arguments[name] = getattr(scalar, kind) if (kind := scalar.WhichOneof("value")) else None
-        return Request(ask.method, ask.round, ask.phase, arguments, buffers)
+        server = self.parts.server
+        if server.auto_rate and not 0 < ask.rate < math.inf:
+            raise MalformedError("a request with an impossible rate")
+        rates = server.rates_at(ask.rate) if server.auto_rate else server.rates
+        return Request(ask.method, ask.round, ask.phase, arguments, buffers, rates)
 
     def _compute(self, request: Request, state: Tensor) -> Computed:
         worker, wire = self.parts.worker, HALVES.get(self.parts.config.reply_precision)
@@ -110,8 +117,10 @@ def _name(number: int) -> str:
     return f"{number:016x}"
 
 
-def _digest(request: Request, state: Tensor) -> str:
+def _digest(request: Request, auto_rate: float, state: Tensor) -> str:
     parts: list[Tensor | str] = [repr((request.method, request.round, request.phase))]
+    if auto_rate:
+        parts.append(repr(auto_rate))
     for name, value in (*sorted(request.arguments.items()), *sorted(request.buffers.items()), (STATE, state)):
         parts += [name, value] if isinstance(value, Tensor) else [name, repr(value)]
     return digest(*parts)

@@ -1,0 +1,67 @@
+"""The primal rate that sets itself. It is one rate for all clients, so none of them is favoured.
+
+The rate is steered to where a round's load (`load.py`) is 1. A round whose load is far above that has run away.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from fedminimax.config import Config
+
+# The most by which the rate grows in a round: while the load is a small part of its aim, and from then on.
+FIRST_GROWTH, GROWTH, SMALL_PART = 3, 1.25, 0.1
+# How much of the earlier rounds is remembered. A round's load depends on who is drawn, so one says little.
+MEMORY = 0.95
+# The aim is 1/√(1 + round/this), to calm the noise. It does not depend on --rounds, so a run can be made longer.
+PATIENT_ROUNDS = 100
+# Half the rate of a round that ran away becomes a ceiling, which rises by RECOVERY each round.
+RUNAWAY_LOAD, RECOVERY = 30, 1.01
+# After so many in a row, the rate is a millionth of what it was, and not the cause.
+MOST_UNDONE_IN_A_ROW = 20
+# Rates lie on a grid, so that the rounding in which numbers of ranks differ does not reach them.
+RATES_PER_DOUBLING = 16
+
+
+@dataclass
+class AutoRate:
+    wanted: float
+    highest: float
+    ceiling: float
+    # The rate of the last round that was played.
+    last: float
+    # Sums over rounds in which the past decays: of the load for each unit of rate, and of 1.
+    steepness: float = 0
+    rounds: float = 0
+    is_near: bool = False
+    undone: int = 0
+    undone_in_a_row: int = 0
+
+    @classmethod
+    def starting(cls, config: Config) -> Self:
+        first, highest = 1e-3, 100.0
+        if config.optimiser == "adam":  # Its steps are as long as the rate in each coordinate, unless ε damps them.
+            first, highest = 3e-5, min(highest, max(3e-3, highest * config.adam_epsilon))
+        if config.dp == "example":  # No load shows the local steps, so none may be much longer than 1.
+            highest = min(highest, 2 / config.clip)
+        return cls(min(first, highest), highest, ceiling=highest, last=min(first, highest))
+
+    @property
+    def rate(self) -> float:
+        return 2 ** (round(RATES_PER_DOUBLING * math.log2(self.wanted)) / RATES_PER_DOUBLING)
+
+    def observe(self, load: float, round: int, schedule: float) -> None:
+        """`schedule` was the round's multiplier on the rate. The rate does not grow to make up for it."""
+        self.steepness = MEMORY * self.steepness + load / self.rate
+        self.rounds = MEMORY * self.rounds + 1
+        self.ceiling, self.undone_in_a_row = min(self.highest, RECOVERY * self.ceiling), 0
+        fitting = self.rounds / max(self.steepness, 1e-30) / math.sqrt(1 + round / PATIENT_ROUNDS)
+        grown = self.wanted * (GROWTH if self.is_near else FIRST_GROWTH)
+        self.is_near |= grown > SMALL_PART * fitting
+        self.wanted = min(fitting, max(self.wanted, fitting * min(1, schedule)), grown, self.ceiling)
+
+    def back_off(self) -> None:
+        self.wanted = self.ceiling = max(self.rate / 2, 1e-30)
+        self.is_near = True
+        self.undone += 1
+        self.undone_in_a_row += 1

@@ -1,0 +1,91 @@
+"""A round's load: how hard its rate drives training, where 1 is about right.
+
+A step η·G promises to lower the loss by η·‖G‖². Steps that promise more than there is to gain are too long, whatever
+the network's size or the inputs' scale, which is the idea of Polyak's step size. So the load is the larger of
+
+    at the clients:  their mean overshoot, Σ η·‖Gₖ − Gₖ₊₁‖²/2, over (1.3 + 0.08·K) times the loss of a constant model
+    at the server:   the promise of the mean update, ‖update‖²/(K·η), over 0.6 times the loss of an untrained one
+
+The overshoot is what noise and curvature take back of the steps' promises. A straight path has little, however long.
+Under --dp neither can be told from the noise, so lengths take their place.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedminimax.config import Config, threats
+from fedminimax.federation.game import Game
+
+# The name under which clients report theirs.
+LOAD = "load"
+OVERSHOOT_A_ROUND, OVERSHOOT_A_STEP, PROMISE = 1.3, 0.08, 0.6
+# Under --dp example, a round's update may be this share of the weights. Fewer than a small layer has count as so long.
+PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.03, 5
+
+
+class Overshoot:
+    """Follows a group's local steps."""
+
+    def __init__(self, game: Game, rate: float) -> None:
+        self._game, self._rate = game, rate
+        self._last: tuple[Tensor, Tensor | float] | None = None
+        self._total: Tensor | float = 0
+        self._steps = 0
+
+    def add(self, field: Tensor, direction: Tensor) -> None:
+        """`direction` is what clipping, momentum or Adam made of the field. It counts as another rate."""
+        own, rate = self._game.at_primal_rate(field), self._rate
+        stretch = 1.0 if direction is field else _norms(self._game.at_primal_rate(direction)) / (_norms(own) + 1e-20)
+        if self._last:
+            self._total = self._total + self._last[1] * _norms(own - self._last[0]).square()
+        self._last, self._steps = (own, rate * stretch), self._steps + 1
+
+    def load(self) -> Tensor | None:
+        """Each client's, or None if there was no step. It is finite, so that a client can say that it ran away."""
+        if not self._last:
+            return None
+        field, rate = self._last
+        overshoot = (self._total + rate * _norms(field).square()) / 2  # No step follows the last to confirm it.
+        allowed = self._game.task.loss_scale.constant * (OVERSHOOT_A_ROUND + OVERSHOOT_A_STEP * self._steps)
+        return (overshoot / allowed).nan_to_num(1e30, 1e30)
+
+
+class UpdateLoad:
+    """The server's side. It reads only the aggregated update, so it costs no privacy."""
+
+    def __init__(self, config: Config, game: Game) -> None:
+        self._config, self._game = config, game
+        # Late updates do not see one another, so those under way add up as one.
+        self._gain = max(1, config.server_lr / (1 - min(config.server_momentum, 0.99))) * (1 + config.max_delay / 2)
+        self._weights_length = _weights_length(game) if config.dp == "example" else 0
+
+    def __call__(self, update: Tensor, rate: float, steps: float) -> float:
+        config = self._config
+        length = float(self._game.at_primal_rate(update).norm())
+        if config.dp == "example":
+            return self._gain * length / (PRIVATE_MOVE * self._weights_length)
+        # There an update's length is set by the clip and the noise, or by attackers against whom nothing is done.
+        if config.dp == "client" or (config.tolerate and not threats.is_robust(config) and config.filter == "none"):
+            return 0
+        if config.optimiser == "adam":
+            rate /= config.adam_epsilon  # The most that Adam makes of it.
+        return self._gain * length**2 / max(steps * rate, 1e-30) / (PROMISE * self._game.task.loss_scale.untrained)
+
+
+def winsorised(loads: Tensor, f: int) -> Tensor:
+    """Within the range of the honest clients' loads, whatever f others report."""
+    ordered, f = loads.sort().values, min(f, (len(loads) - 1) // 2)
+    return loads.clamp(ordered[f], ordered[-1 - f]).clamp(min=0)
+
+
+def _weights_length(game: Game) -> float:
+    """Were all weights as small as those of the layer with the smallest, which noise harms first."""
+    matrices = [slot.parameter.detach() for slot in game.slots if slot.name and slot.parameter.dim() > 1]
+    sizes = [float(matrix.square().mean().sqrt()) for matrix in matrices]
+    return max(SHORTEST_WEIGHTS, math.sqrt(game.primal_size) * min(filter(None, sizes), default=0))
+
+
+def _norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=-1)

@@ -1,0 +1,25 @@
+"""Whether a model is any better than knowing nothing. Each function says how it falls short, or nothing."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def against_chance(report: Mapping[str, Any]) -> str:
+    """By the AUC of each label in the report. One that is clearly above 0.5 is enough."""
+    labels = [each["test"] for each in report["labels"].values()] if "labels" in report else [report["test"]]
+    defined = [test for test in labels if test["auc"] is not None]
+    if not defined or any((test["auc_interval"] or [test["auc"]])[0] > 0.5 for test in defined):
+        return ""
+    return f"its test AUC of {report['test']['auc']:.3f} cannot be told to be better than chance"
+
+
+def against_majority(metric: str, accuracy: float, majority_share: float, rows: int) -> str:
+    if accuracy > majority_share + math.sqrt(majority_share * (1 - majority_share) / rows):  # One standard error.
+        return ""
+    return f"its {metric} of {accuracy:.3f} is no better than always saying the commonest class ({majority_share:.3f})"
+
+
+def against_start(metric: str, first: Mapping[str, float], final: Mapping[str, float], higher_is_better: bool) -> str:
+    gain = (final[metric] - first[metric]) * (1 if higher_is_better else -1)
+    return f"its {metric} of {final[metric]:.4g} is no better than in round 0" if gain <= 0 else ""
