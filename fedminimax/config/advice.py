@@ -33,9 +33,8 @@ def _change(config: Config, dual_ran_away: bool) -> str:
 
 def _other_cause(config: Config) -> str:
     if config.byzantine and not (threats.is_robust(config) or config.filter != "none"):
-        return (
-            f" Nothing holds the attack off: give {'--filter zeno++' if config.max_delay else '--aggregator median'}."
-        )
+        defence = "--filter zeno++" if config.max_delay else "--aggregator median"
+        return f" Nothing holds the attack off: give {defence}."
     if config.byzantine:
         return f" Or the attack gets through: try another {'--filter' if config.max_delay else '--aggregator'}."
     if config.dp != "none":

@@ -44,6 +44,8 @@ class AutoRate:
             first, highest = 3e-5, min(highest, max(3e-3, highest * config.adam_epsilon))
         if config.dp == "example":  # No load shows the local steps, so none may be much longer than 1.
             highest = min(highest, 2 / config.clip)
+        if config.dp != "none":  # Its rounds are few and dear, and clipping bounds the harm of a bold start.
+            first *= 30
         return cls(min(first, highest), highest, ceiling=highest, last=min(first, highest))
 
     @property

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.config import Config, threats
+from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
 from fedminimax.data.augment import crop_and_flip
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Buffers
-from fedminimax.federation.load import LOAD
+from fedminimax.federation.load import LOAD, Overshoot
 from fedminimax.federation.local_optimiser import LocalOptimiser
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
@@ -50,7 +51,10 @@ class Clients:
         self._ids, self._request, self._config, self._engine = ids, request, config, engine
         self._rows = [partition[client] for client in ids]
         self._noise = Noise(ids, partial(stream, config.seed, "noise", request.round, request.phase))
-        self._optimiser = LocalOptimiser(config, self.game, rates, self._noise)
+        self._overshoot = (
+            Overshoot(self.game, rates.primal) if config.primal_lr == AUTO and config.dp == "none" else None
+        )
+        self._optimiser = LocalOptimiser(config, self.game, rates, self._noise, self._overshoot)
         self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}
         self._losses: list[dict[str, Tensor]] = []
         self._reports: dict[str, Tensor] = {}
@@ -119,12 +123,14 @@ class Clients:
 
     def look_ahead(self, z: Tensor, direction: Tensor) -> Tensor:
         """Where `step` would lead, leaving the optimiser's momentum as it is."""
+        if self._overshoot:
+            self._overshoot.note_field(direction)
         return self._optimiser.step(z, direction, remember=False)
 
     def package(self, reply: Reply) -> Replies:
         """Add to an algorithm's reply what travels with every one: buffers and reports."""
         changes: Buffers = {}
-        if (overshoot := self._optimiser.overshoot) and (load := overshoot.load()) is not None:
+        if self._overshoot and (load := self._overshoot.load()) is not None:
             self._reports[LOAD] = load
         if self._losses:
             for name in self._engine.loss_names:
@@ -151,6 +157,8 @@ class Clients:
     def _track(self, field: Tensor, losses: dict[str, Tensor], buffers: Buffers) -> None:
         if not self._losses:
             self._reports["field_norm"] = field.norm(dim=1)
+        if self._overshoot:
+            self._overshoot.note_field(field)
         self._losses.append(losses)
         self._buffers = buffers
 

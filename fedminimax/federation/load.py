@@ -22,34 +22,41 @@ from fedminimax.federation.game import Game
 LOAD = "load"
 OVERSHOOT_A_ROUND, OVERSHOOT_A_STEP, PROMISE = 1.3, 0.08, 0.6
 # Under --dp example, a round's update may be this share of the weights. Fewer than a small layer has count as so long.
-PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.03, 5
+PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
 
 
 class Overshoot:
-    """Follows a group's local steps."""
+    """Follows the fields along a group's local path. An algorithm's direction may smooth away what they show."""
 
     def __init__(self, game: Game, rate: float) -> None:
         self._game, self._rate = game, rate
-        self._last: tuple[Tensor, Tensor | float] | None = None
+        self._last: Tensor | None = None
+        # What clipping, momentum or Adam made of the last step's length. It counts as another rate.
+        self._stretch: Tensor | float = 1
         self._total: Tensor | float = 0
         self._steps = 0
 
-    def add(self, field: Tensor, direction: Tensor) -> None:
-        """`direction` is what clipping, momentum or Adam made of the field. It counts as another rate."""
-        own, rate = self._game.at_primal_rate(field), self._rate
-        stretch = 1.0 if direction is field else _norms(self._game.at_primal_rate(direction)) / (_norms(own) + 1e-20)
-        if self._last:
-            self._total = self._total + self._last[1] * _norms(own - self._last[0]).square()
-        self._last, self._steps = (own, rate * stretch), self._steps + 1
+    def note_field(self, field: Tensor) -> None:
+        own = self._game.at_primal_rate(field)
+        if self._last is None:
+            self._last = own.clone()  # The algorithm may change it in place.
+            return
+        self._total = self._total + self._stretch * _norms(self._last.sub_(own)).square()
+        self._last.copy_(own)
+
+    def note_step(self, direction: Tensor, taken: Tensor) -> None:
+        self._steps += 1
+        if taken is not direction:
+            asked, got = (_norms(self._game.at_primal_rate(each)) for each in (direction, taken))
+            self._stretch = got / (asked + 1e-20)
 
     def load(self) -> Tensor | None:
         """Each client's, or None if there was no step. It is finite, so that a client can say that it ran away."""
-        if not self._last:
+        if self._last is None or not self._steps:
             return None
-        field, rate = self._last
-        overshoot = (self._total + rate * _norms(field).square()) / 2  # No step follows the last to confirm it.
+        total = self._total + self._stretch * _norms(self._last).square()  # No field follows the last to confirm it.
         allowed = self._game.task.loss_scale.constant * (OVERSHOOT_A_ROUND + OVERSHOOT_A_STEP * self._steps)
-        return (overshoot / allowed).nan_to_num(1e30, 1e30)
+        return (total * (self._rate / 2 / allowed)).nan_to_num(1e30, 1e30)
 
 
 class UpdateLoad:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.config.values import AUTO
 from fedminimax.federation.game import Game
 from fedminimax.federation.load import Overshoot
 from fedminimax.federation.messages import Rates
@@ -38,7 +37,7 @@ class Memory(NamedTuple):
 class LocalOptimiser:
     """Serves one group of clients for one phase, so its memory starts afresh each round."""
 
-    def __init__(self, config: Config, game: Game, rates: Rates, noise: Noise) -> None:
+    def __init__(self, config: Config, game: Game, rates: Rates, noise: Noise, overshoot: Overshoot | None) -> None:
         self._config, self._game, self._rates, self._noise = config, game, rates, noise
         self._clip = config.clip if config.dp == "none" else 0  # Privacy clips elsewhere.
         self._shrink = None
@@ -46,10 +45,10 @@ class LocalOptimiser:
             self._shrink = 1 - game.per_player(*rates) * game.on_weights(config.weight_decay)
         self._rule = self._adam if config.optimiser == "adam" else self._heavy_ball
         self._memory = Memory()
-        self.overshoot = Overshoot(game, rates.primal) if config.primal_lr == AUTO and config.dp == "none" else None
+        self._overshoot = overshoot
 
     def step(self, z: Tensor, direction: Tensor, *, remember: bool) -> Tensor:
-        field = direction
+        asked = direction
         if clip := self._clip:
             norms = torch.linalg.vector_norm(direction, dim=-1, keepdim=True, dtype=torch.float64)
             direction = direction * (clip / norms.clamp(min=clip)).to(z.dtype)
@@ -58,8 +57,8 @@ class LocalOptimiser:
         direction, memory = self._rule(direction, self._memory)
         if remember:
             self._memory = memory
-            if self.overshoot:
-                self.overshoot.add(field, direction)
+        if self._overshoot:
+            self._overshoot.note_step(asked, direction)
         if self._shrink is not None:
             z = z * self._shrink
         primal_lr, dual_lr = self._rates

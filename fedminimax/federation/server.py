@@ -23,7 +23,7 @@ from fedminimax.federation.load import LOAD, UpdateLoad
 from fedminimax.federation.local_optimiser import schedule
 from fedminimax.federation.messages import Argument, Rates, Reply, Request, Transport
 from fedminimax.federation.pool import Pool
-from fedminimax.federation.private_clients import LONGEST_TOLD
+from fedminimax.federation.private_clients import HIGHEST_LOAD
 from fedminimax.privacy.budget import Budget
 from fedminimax.randomness import stream
 
@@ -192,7 +192,7 @@ class Server:
     def _load(self, rate: float) -> float:
         loads = [float(load) for load, _, _ in self._loads if load is not None]
         if self._config.dp == "client":  # Noise must not pass for a round that ran away, or for none.
-            return min(max([*loads, 0.1]), LONGEST_TOLD)
+            return min(max([*loads, 0.1]), HIGHEST_LOAD)
         loads += [self._update_load(update, rate, steps) for _, update, steps in self._loads if update is not None]
         return max(loads, default=0)
 

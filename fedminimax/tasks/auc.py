@@ -29,9 +29,6 @@ from fedminimax.tasks.scoring import as_rows, constant_outputs, logit, only_kind
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import TwoClasses
 
-# The curvature in a, b and α is at most 2, whatever the network and the data.
-SCALARS_RATE = 0.1
-
 
 class Auc(TwoClasses):
     settings = (
@@ -74,7 +71,11 @@ class Auc(TwoClasses):
         self.loss_scale = LossScale(gain, gain)
 
     def dual_rate(self, primal_rate: float) -> float:
-        return SCALARS_RATE
+        """The curvature in a, b and α is at most 2, whatever the network and the data.
+
+        Faster, a and b would follow a one-class client's own scores within a round, and take its gradient away.
+        """
+        return 0.1 if self.is_squashed else 0.03
 
     def _check_sides(self, is_positive: Tensor) -> None:
         for part, samples in (("test", self.dataset.test), ("validation", self.dataset.validation)):

@@ -16,6 +16,7 @@ def test_reproduces_the_reference_trajectory(name):
     entry = json.loads((GOLDEN / "expected.json").read_text())[name]
     words = ["--dataset", f"{GOLDEN}/clients.npz", "--model", f"{GOLDEN}/model.py:tiny", "--algorithm", name]
     words += ["--task=auc", "--positive=1", "--clients-per-round=4", "--drop-ratio=0", "--batch-size=1000", "--out=run"]
+    words += ["--recipe=published"]
     assert main(words + [f"--{flag}={value}" for flag, value in entry["flags"].items()]) == 0
 
     actual = {key: tensor.flatten() for key, tensor in load_file("run/model.safetensors").items()}

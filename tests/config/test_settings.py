@@ -74,7 +74,11 @@ def test_recipes_name_real_parts_and_valid_settings(recipe):
     when = dict(recipe.when)
     assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can", "listed images"}
     assert set(when.pop("steps", ())) <= {"sgd", "adam"}
-    flags = {value for key in ("folder", "asynchronous", "timm", "trained", "published") for value in when.pop(key, ())}
+    flags = {
+        value
+        for key in ("folder", "asynchronous", "timm", "trained", "published", "own_task", "auto")
+        for value in when.pop(key, ())
+    }
     assert flags <= {True, False}
     assert all(settings.SETTINGS[kind].reader(name) == name for kind, names in when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)
