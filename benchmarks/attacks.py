@@ -7,7 +7,7 @@ from benchmarks.runs import logs, table
 from fedminimax.config.catalog import AGGREGATORS, ATTACKS
 
 FEDERATION = {"clients": 20, "clients_per_round": 20, "tolerate": 4, "study": False, "eval_every": 1000}
-# The ten or so holders of the positives are a stratum, of which bucketing needs nine to tolerate two.
+# The ten or so holders of the positives are a stratum. The rates are automatic.
 SORTED = {"partition": "label", "clients": 100, "clients_per_round": 20, "tolerate": 2}
 RATES = {"CDMA_NC": 0.3, "CDMA_ONE": 0.1, "CODASCA": 0.3}
 
@@ -27,14 +27,14 @@ def main() -> None:
         attacks, rules = ["sign_flip", "nan", "label_flip"], ["mean", "median", "trimmed_mean", "multi_krum"]
         pairs = itertools.product(RATES, rules)
         lines = {f"{name}, `{rule}`": trainer(name) | {"aggregator": rule} for name, rule in pairs}
-    else:
+    elif options.table == "iid":
         attacks = ATTACKS.names
         lines = {f"`{rule}`": {"aggregator": rule} for rule in AGGREGATORS.names if rule != "brute"}
-        if options.table == "label":
-            for mixing in ("nnm", "bucketing", "arc"):
-                lines[f"`{mixing}`, `trimmed_mean`"] = {"pre_aggregator": mixing, "aggregator": "trimmed_mean"}
-    clients = SORTED if options.table == "label" else {"partition": "iid"}
-    common = FEDERATION | clients | trainer("CDMA_ONE") | {"rounds": options.rounds}
+    else:
+        attacks = ["sign_flip", "little", "label_flip"]
+        lines = {f"`{rule}`": {"aggregator": rule} for rule in ("mean", "median", "trimmed_mean", "multi_krum")}
+    clients = SORTED if options.table == "label" else {"partition": "iid", **trainer("CDMA_ONE")}
+    common = FEDERATION | clients | {"rounds": options.rounds}
     columns = [{}, *({"byzantine": common["tolerate"], "attack": attack} for attack in attacks)]
     results = logs((common | line | column for line in lines.values() for column in columns), options.jobs)
     rows = ([name, *(next(results)[-1]["auc"] for _ in columns)] for name in lines)

@@ -20,7 +20,9 @@ from fedminimax.tasks.scoring import logit
 RESNET = "timm/resnet18.a1_in1k"
 DATA = {"image_column": "path", "label": "class", "client_column": "site", "split_column": "split"}
 COMMON = {**DATA, "positive": "5-9", "imratio": 0.1, "image_size": 64, "rounds": 10, "eval_every": 10, "charts": False}
-CODASCA, FEDAVG = {"algorithm": "CODASCA", "loss": "auc_margin"}, {"algorithm": "FedAvg", "task": "classify"}
+COMMON |= {"recipe": "published"}
+CODASCA = {"algorithm": "CODASCA", "loss": "auc_margin", "dual_lr": 1}
+FEDAVG = {"algorithm": "FedAvg", "task": "classify"}
 CONTENDERS: dict[str, tuple[dict[str, Any], list[float]]] = {
     "fine-tuned": ({**CODASCA, "init": RESNET}, [0.1, 0.2]),
     "scratch": ({**CODASCA, "model": RESNET}, [0.1, 0.5]),

@@ -56,7 +56,9 @@ def _another_journey(windows: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 
 def _exported(quantize: str, options: argparse.Namespace) -> bytes:
-    config = Config(dataset="log.csv", algorithm="FedAvg", window=WINDOW, quantize=quantize, **vars(options))
+    config = Config(
+        dataset="log.csv", algorithm="FedAvg", window=WINDOW, quantize=quantize, primal_lr=1e-3, **vars(options)
+    )
     with contextlib.redirect_stdout(io.StringIO()):
         load(train(config).folder).export("model.onnx")
     return Path("model.onnx").read_bytes()

@@ -9,11 +9,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from fedminimax import Config, DivergedError, train
+from fedminimax.errors import CollapsedError
+from fedminimax.runs.logged import Run
 
 
 def file_options(description: str | None) -> argparse.Namespace:
@@ -50,6 +53,9 @@ def _log(settings: dict[str, Any]) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
         try:
             return train(Config(**settings, out=out, charts=False, checkpoints=False)).metrics
+        except CollapsedError:
+            columns = Run.read(Path(out)).columns
+            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         except DivergedError:
             return [defaultdict(_nan)]
 

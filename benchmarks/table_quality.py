@@ -4,7 +4,7 @@ FOLDER holds heart/, and tables/ with the other files.
 """
 
 import argparse
-import csv
+import json
 import statistics
 import subprocess
 import sys
@@ -36,8 +36,7 @@ def federated(path: Path, flags: list[str], out: Path) -> tuple[float, float]:
     start = time.perf_counter()
     command = [sys.executable, "-m", "fedminimax", "--dataset", str(path), *flags, "--out", str(out), "--overwrite"]
     subprocess.run([*command, "--baselines", "false"], stdout=subprocess.DEVNULL, check=True)
-    with (out / "metrics.csv").open() as file:
-        return float(list(csv.DictReader(file))[-1]["auc"]), time.perf_counter() - start
+    return json.loads((out / "report.json").read_text())["test"]["auc"], time.perf_counter() - start
 
 
 def pooled(config: Config) -> tuple[float, float]:

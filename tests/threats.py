@@ -18,7 +18,8 @@ THREATS = {
     | {"algorithm": "CDMA_ONE", "dp": "example", "attack": "label_flip", "aggregator": "trimmed_mean"}
     | {"model": "linear", "partition": "quantity", "clients": 8, "augment": True},
     "private clients": PRIVATE | {"dp": "client", "algorithm": "CDMA_ONE", "drop_ratio": 0.5},
-    "step noise": HOSTILE | {"attack": "gaussian", "aggregator": "mda", "clip": 0.1, "step_epsilon": 5},
+    "step noise": HOSTILE
+    | {"attack": "gaussian", "aggregator": "mda", "clip": 0.1, "step_epsilon": 5, "strata": False},
     "zeno++": LATE | {"filter": "zeno++", "refresh_every": 2, "zeno_slack": 0, "algorithm": "CODA_Plus", "prox": 0.1},
     "kardam": LATE | {"filter": "kardam", "attack": "gaussian", "attack_factor": 0.01, "seed": 1},
 }

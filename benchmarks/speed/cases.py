@@ -47,9 +47,8 @@ LARGE_MODELS = {"resnet18": 4, "mobilenet-v2": 1, "densenet121": 1}
 
 def paper(algorithm: str) -> Case:
     ratios = [Ratio((PLAIN,), BEST, 2.5), Ratio(BEST, (FLOOR,), 1.3, at_most=True)]
-    return Case(
-        f"{algorithm}, LeNet AUC, the paper's setting", {"dataset": "fashion-mnist", "algorithm": algorithm}, ratios, 4
-    )
+    settings = {"dataset": "fashion-mnist", "algorithm": algorithm, "primal_lr": 0.04, "dual_lr": 0.03}
+    return Case(f"{algorithm}, LeNet AUC, the paper's setting", settings, ratios, 4)
 
 
 def model_case(model: str, cohort: int, dataset: str, steps: int = 12) -> Case:

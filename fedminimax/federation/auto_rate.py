@@ -17,7 +17,7 @@ MEMORY = 0.95
 PATIENT_ROUNDS = 100
 # Half the rate of a round that ran away becomes a ceiling, which rises by RECOVERY each round.
 RUNAWAY_LOAD, RECOVERY = 30, 1.01
-# After so many in a row, the rate is a millionth of what it was, and not the cause.
+# After so many in a row, the rate is at most a millionth of what it was, and not the cause.
 MOST_UNDONE_IN_A_ROW = 20
 # Rates lie on a grid, so that the rounding in which numbers of ranks differ does not reach them.
 RATES_PER_DOUBLING = 16
@@ -63,7 +63,8 @@ class AutoRate:
         self.wanted = min(fitting, max(self.wanted, fitting * min(1, schedule)), grown, self.ceiling)
 
     def back_off(self) -> None:
-        self.wanted = self.ceiling = max(self.rate / 2, 1e-30)
+        # Before any round has held, nothing says that the right rate is near.
+        self.wanted = self.ceiling = max(self.rate / (2 if self.rounds else 10), 1e-30)
         self.is_near = True
         self.undone += 1
         self.undone_in_a_row += 1

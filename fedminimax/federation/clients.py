@@ -18,7 +18,7 @@ from fedminimax.data.augment import crop_and_flip
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.engine import Engine
 from fedminimax.federation.game import Buffers
-from fedminimax.federation.load import LOAD, Overshoot
+from fedminimax.federation.load import LOAD, START_LOSS, Overshoot
 from fedminimax.federation.local_optimiser import LocalOptimiser
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
@@ -130,8 +130,8 @@ class Clients:
     def package(self, reply: Reply) -> Replies:
         """Add to an algorithm's reply what travels with every one: buffers and reports."""
         changes: Buffers = {}
-        if self._overshoot and (load := self._overshoot.load()) is not None:
-            self._reports[LOAD] = load
+        if self._overshoot and self._losses and (load := self._overshoot.load()) is not None:
+            self._reports |= {LOAD: load, START_LOSS: self._losses[0]["train_loss"].mean(1)}
         if self._losses:
             for name in self._engine.loss_names:
                 self._reports[name] = torch.cat([losses[name] for losses in self._losses], dim=1).mean(1)

@@ -21,7 +21,7 @@ from fedminimax.errors import InputError
 from fedminimax.federation import sampling
 from fedminimax.federation.game import Game
 from fedminimax.federation.gathered import COUNTERS, Gathered
-from fedminimax.federation.load import LOAD, winsorised
+from fedminimax.federation.load import TOLD, winsorised
 from fedminimax.federation.messages import Request, Transport
 from fedminimax.federation.pool import Pool, Pooled
 from fedminimax.federation.strata import Strata
@@ -72,7 +72,7 @@ class Guard(Pool):
         self._seconds.update(seconds | {"aggregation": time.perf_counter() - forged})
 
         self._note(hostile, finite, accepted)
-        reports = self._reports(replies, results, honest=finite & ~hostile) | self._load(replies, accepted)
+        reports = self._reports(replies, results, honest=finite & ~hostile) | self._told(replies, accepted)
         if self._config.study and "update" in results:
             updates, loss = replies.rows["update"], float(reports.get("train_loss", math.nan))
             sides = (_some(updates, ~hostile & finite), _some(updates, hostile))
@@ -188,7 +188,7 @@ class Guard(Pool):
         if not ("train_loss" in replies.reports and honest.any()):
             return {}
         clients = replies.clients[honest]
-        logged = {name: values for name, values in replies.reports.items() if name != LOAD}
+        logged = {name: values for name, values in replies.reports.items() if name not in TOLD}
         reports = {name: self._mean(clients, _some(values, honest)) for name, values in logged.items()}
         if "update" in results:
             updates = _some(replies.rows["update"], honest)
@@ -196,17 +196,17 @@ class Guard(Pool):
             reports |= {"update_norm": results["update"].norm(), "client_drift": self._mean(clients, squares).sqrt()}
         return reports
 
-    def _load(self, replies: Gathered, accepted: Mask) -> dict[str, Tensor]:
+    def _told(self, replies: Gathered, accepted: Mask) -> dict[str, Tensor]:
         """A client whose steps went non-finite is dropped, but is heard here, so that the rate comes down."""
-        if LOAD not in replies.reports:
+        if not (told := {name: values for name, values in replies.reports.items() if name in TOLD}):
             return {}
-        heard = replies.reports[LOAD].isfinite().cpu().numpy()
+        heard = torch.stack(list(told.values())).isfinite().all(0).cpu().numpy()
         if self._config.filter != "none":  # One reply has no others to be held against.
             heard &= accepted
         if not heard.any():
             return {}
-        loads = winsorised(_some(replies.reports[LOAD], heard), self._config.tolerate)
-        return {LOAD: self._mean(replies.clients[heard], loads)}
+        clients, f = replies.clients[heard], self._config.tolerate
+        return {name: self._mean(clients, winsorised(_some(values, heard), f)) for name, values in told.items()}
 
     def _mean(self, clients: Indices, rows: Tensor) -> Tensor:
         weights = self.strata.weights(clients) if len(self.strata) > 1 else self.weights[clients]

@@ -7,10 +7,12 @@ the network's size or the inputs' scale, which is the idea of Polyak's step size
     at the server:   the promise of the mean update, ‖update‖²/(K·η), over 0.6 times the loss of an untrained one
 
 The overshoot is what noise and curvature take back of the steps' promises. A straight path has little, however long.
+A model that is far worse than those, as on unscaled inputs, has more to gain: a third of its own loss then counts.
 Under --dp neither can be told from the noise, so lengths take their place.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +20,11 @@ from torch import Tensor
 from fedminimax.config import Config, threats
 from fedminimax.federation.game import Game
 
-# The name under which clients report theirs.
-LOAD = "load"
+# What clients report for the rate: their load, and their loss at the round's start.
+TOLD = LOAD, START_LOSS = "load", "start_loss"
 OVERSHOOT_A_ROUND, OVERSHOOT_A_STEP, PROMISE = 1.3, 0.08, 0.6
+START_SHARE = 1 / 3
+HIGHEST_PRIVATE_LOAD = 2
 # Under --dp example, a round's update may be this share of the weights. Fewer than a small layer has count as so long.
 PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
 
@@ -59,8 +63,15 @@ class Overshoot:
         return (total * (self._rate / 2 / allowed)).nan_to_num(1e30, 1e30)
 
 
-class UpdateLoad:
-    """The server's side. It reads only the aggregated update, so it costs no privacy."""
+class Phase(NamedTuple):
+    # The means of what its clients reported for the rate.
+    told: dict[str, Tensor]
+    update: Tensor | None
+    steps: float
+
+
+class LoadMeter:
+    """The server's side."""
 
     def __init__(self, config: Config, game: Game) -> None:
         self._config, self._game = config, game
@@ -68,23 +79,32 @@ class UpdateLoad:
         self._gain = max(1, config.server_lr / (1 - min(config.server_momentum, 0.99))) * (1 + config.max_delay / 2)
         self._weights_length = _weights_length(game) if config.dp == "example" else 0
 
-    def __call__(self, update: Tensor, rate: float, steps: float) -> float:
-        config = self._config
-        length = float(self._game.at_primal_rate(update).norm())
+    def __call__(self, phase: Phase, rate: float) -> float:
+        """0 if the phase says nothing of the rate."""
+        config, scale = self._config, self._game.task.loss_scale
+        if phase.update is None and LOAD not in phase.told:
+            return 0
+        at_clients = float(phase.told.get(LOAD, 0))
+        if config.dp == "client":  # Noise must not pass for a round that ran away, or for an idle one.
+            return min(max(at_clients, 0.1), HIGHEST_PRIVATE_LOAD)
+        length = 0 if phase.update is None else float(self._game.at_primal_rate(phase.update).norm())
         if config.dp == "example":
             return self._gain * length / (PRIVATE_MOVE * self._weights_length)
-        # There an update's length is set by the clip and the noise, or by attackers against whom nothing is done.
-        if config.dp == "client" or (config.tolerate and not threats.is_robust(config) and config.filter == "none"):
-            return 0
+
+        to_gain = START_SHARE * float(phase.told.get(START_LOSS, 0))
+        at_clients /= max(1, to_gain / scale.constant)
+        if config.tolerate and not threats.is_robust(config) and config.filter == "none":
+            return at_clients  # Nothing keeps attackers from setting the update's length.
         if config.optimiser == "adam":
             rate /= config.adam_epsilon  # The most that Adam makes of it.
-        return self._gain * length**2 / max(steps * rate, 1e-30) / (PROMISE * self._game.task.loss_scale.untrained)
+        promise = self._gain * length**2 / max(phase.steps * rate, 1e-30)
+        return max(at_clients, promise / (PROMISE * max(scale.untrained, to_gain)))
 
 
-def winsorised(loads: Tensor, f: int) -> Tensor:
-    """Within the range of the honest clients' loads, whatever f others report."""
-    ordered, f = loads.sort().values, min(f, (len(loads) - 1) // 2)
-    return loads.clamp(ordered[f], ordered[-1 - f]).clamp(min=0)
+def winsorised(told: Tensor, f: int) -> Tensor:
+    """Within the range of the honest clients' numbers, whatever f others report."""
+    ordered, f = told.sort().values, min(f, (len(told) - 1) // 2)
+    return told.clamp(ordered[f], ordered[-1 - f])
 
 
 def _weights_length(game: Game) -> float:

@@ -37,7 +37,9 @@ class Memory(NamedTuple):
 class LocalOptimiser:
     """Serves one group of clients for one phase, so its memory starts afresh each round."""
 
-    def __init__(self, config: Config, game: Game, rates: Rates, noise: Noise, overshoot: Overshoot | None) -> None:
+    def __init__(
+        self, config: Config, game: Game, rates: Rates, noise: Noise, overshoot: Overshoot | None = None
+    ) -> None:
         self._config, self._game, self._rates, self._noise = config, game, rates, noise
         self._clip = config.clip if config.dp == "none" else 0  # Privacy clips elsewhere.
         self._shrink = None

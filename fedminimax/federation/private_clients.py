@@ -15,7 +15,7 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.clients import Clients
-from fedminimax.federation.load import LOAD
+from fedminimax.federation.load import HIGHEST_PRIVATE_LOAD, LOAD
 from fedminimax.federation.messages import Replies, Reply
 from fedminimax.federation.noise import Noise, clipping
 from fedminimax.privacy.accounting import ALL_ROWS
@@ -24,8 +24,8 @@ from fedminimax.tasks import Batch
 
 # Under --dp client the load is 1 for an update of so many clips, so that few fall short of the clip.
 CLIPS_AIMED_AT = 3
-# The highest load that a client tells, and the share of the bound that this takes.
-HIGHEST_LOAD, LOAD_SHARE = 2, 0.25
+# The share of the bound that telling the load takes.
+LOAD_SHARE = 0.25
 
 
 class Private(Clients):
@@ -51,7 +51,7 @@ class PrivateReplies(Private):
         vectors = {name: self._noisy(name, rows) for name, rows in vectors.items()}
         if tells_load:
             vectors["update"], lengths = vectors["update"][:, :-1], vectors["update"][:, -1]
-            reports[LOAD] = lengths * (HIGHEST_LOAD / (LOAD_SHARE * self._config.clip))
+            reports[LOAD] = lengths * (HIGHEST_PRIVATE_LOAD / (LOAD_SHARE * self._config.clip))
         if self._budget.secret_cohorts:
             self._gradients = 0  # With the clients' sizes, the count would tell who was drawn.
         return self._released(vectors, reports, Counter({len(vectors): int(bool(vectors))}))
@@ -59,7 +59,7 @@ class PrivateReplies(Private):
     def _with_length(self, updates: Tensor) -> Tensor:
         """The clipped update and its length before, as one vector within the bound: so the length costs no ε."""
         bound, updates = self._config.clip, updates.clone()
-        lengths = (updates.norm(dim=1) / (HIGHEST_LOAD * CLIPS_AIMED_AT * bound)).nan_to_num_(1).clamp_(max=1)
+        lengths = (updates.norm(dim=1) / (HIGHEST_PRIVATE_LOAD * CLIPS_AIMED_AT * bound)).nan_to_num_(1).clamp_(max=1)
         updates *= clipping(updates, bound * math.sqrt(1 - LOAD_SHARE**2))[:, None]
         return torch.cat([updates, LOAD_SHARE * bound * lengths[:, None]], dim=1)
 

@@ -19,11 +19,10 @@ from fedminimax.federation import sampling
 from fedminimax.federation.auto_rate import RUNAWAY_LOAD, AutoRate
 from fedminimax.federation.game import Game
 from fedminimax.federation.ledger import Ledger
-from fedminimax.federation.load import LOAD, UpdateLoad
+from fedminimax.federation.load import TOLD, LoadMeter, Phase
 from fedminimax.federation.local_optimiser import schedule
 from fedminimax.federation.messages import Argument, Rates, Reply, Request, Transport
 from fedminimax.federation.pool import Pool
-from fedminimax.federation.private_clients import HIGHEST_LOAD
 from fedminimax.privacy.budget import Budget
 from fedminimax.randomness import stream
 
@@ -69,9 +68,8 @@ class Server:
         self._total_weight = int(pool.weighting.in_objective.sum())
         self._asked: Counter[str] = Counter()
         self._velocity: Tensor | float = 0
-        self._update_load = UpdateLoad(config, game)
-        # For each of this round's phases: the load that its clients report, its update, and their steps.
-        self._loads: list[tuple[Tensor | None, Tensor | None, float]] = []
+        self._load_of = LoadMeter(config, game)
+        self._phases: list[Phase] = []
 
     def play(self, code: ServerCode, state: Any) -> Any:
         """The algorithm's state after one more round."""
@@ -99,7 +97,8 @@ class Server:
         self.ledger.bytes_down += answered * request.nbytes
         self.ledger.gradients += pooled.gradients
         steps = self._mean_steps(pooled.accepted)
-        self._loads.append((pooled.reports.pop(LOAD, None), vectors.get("update"), steps))
+        told = {name: pooled.reports.pop(name) for name in TOLD if name in pooled.reports}
+        self._phases.append(Phase(told, vectors.get("update"), steps))
         self.ledger.note(pooled.reports)
         share = int(self.pool.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
         return Answer(vectors, len(pooled.accepted), share, steps)
@@ -151,7 +150,7 @@ class Server:
         self.pool.end_round(z)
         self._transport.commit(self.round)
         self._asked.clear()
-        self._loads.clear()
+        self._phases.clear()
         self.round += 1
 
     def figures(self) -> dict[str, float]:
@@ -177,10 +176,11 @@ class Server:
         before = copy.deepcopy(state)  # An algorithm may change its tensors in place.
         kept = self.buffers, self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
         state, factor = code.round(state, self), schedule(self._config, self.round, code.rate_scale(self.round))
-        load = self._load(factor * auto_rate.rate) if state.z.sum().isfinite() else math.inf
+        loads = (self._load_of(phase, factor * auto_rate.rate) for phase in self._phases)
+        load = max(loads, default=0) if state.z.sum().isfinite() else math.inf
         auto_rate.last = auto_rate.rate
         if load < RUNAWAY_LOAD:
-            if load:  # A refused update says nothing of the rate.
+            if load > 0:  # A refused update says nothing of the rate.
                 auto_rate.observe(load, self.round, factor)
             return state
         auto_rate.back_off()
@@ -188,13 +188,6 @@ class Server:
         self.pool.undo()
         self._transport.undo()
         return before
-
-    def _load(self, rate: float) -> float:
-        loads = [float(load) for load, _, _ in self._loads if load is not None]
-        if self._config.dp == "client":  # Noise must not pass for a round that ran away, or for none.
-            return min(max([*loads, 0.1]), HIGHEST_LOAD)
-        loads += [self._update_load(update, rate, steps) for _, update, steps in self._loads if update is not None]
-        return max(loads, default=0)
 
     def _mean_steps(self, clients: Indices) -> float:
         if not (steps_differ(self._config) and len(clients)):

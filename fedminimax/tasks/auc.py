@@ -119,7 +119,7 @@ class Auc(TwoClasses):
         reach = self.margin or 1
         variables["a"].clamp_(0, reach)
         variables["b"].clamp_(-reach, 0)
-        variables["alpha"].clamp_(*((0, reach) if self.margin else (-1, 0)))
+        variables["alpha"].clamp_(0 if self.margin else -1, reach)
 
     def evaluate(self, samples: Samples) -> Evaluation:
         outputs = self.outputs(self.model, samples)

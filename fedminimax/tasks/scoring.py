@@ -91,5 +91,5 @@ def predict(network: nn.Module, samples: Samples, communicator: Communicator, sh
 
 def constant_outputs(outputs: Tensor) -> str:
     """A description of the collapse if all samples get the same outputs, else nothing."""
-    same = len(outputs) > 1 and (outputs - outputs[0]).abs().max() < 1e-6
+    same = len(outputs) > 1 and (outputs - outputs[0]).abs().max() <= 1e-6 * outputs.abs().max()
     return "the network gives every input the same output" if same else ""

@@ -15,7 +15,7 @@ from fedminimax.aggregation.defence import aggregate
 from fedminimax.communication import SingleProcess
 from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.federation.guard import Guard
-from fedminimax.federation.messages import Replies, Request
+from fedminimax.federation.messages import Rates, Replies, Request
 
 ROBUST = [name for name in AGGREGATORS.names if name not in ("mean", "brute")]
 WILD = [float("nan"), float("inf"), -float("inf"), 1e30, -1e30, 3e38, -3e38, 0.0, 2.0, 1e-40]
@@ -31,7 +31,7 @@ def through_the_door(rows, **defence):
     game = SimpleNamespace(dtype=rows.dtype, per_player=lambda *_: rows[0], read=lambda: (rows[0], {}))
     cohort, guard = np.arange(len(rows)), Guard(config, game, np.ones(len(rows), int), SingleProcess(rows.device))
     transport = SimpleNamespace(deliver=lambda *_: [Replies(cohort.tolist(), {"update": rows}, {}, {}, 0)])
-    return guard.collect(transport, Request("train", 0, "train 1", {}, {}), cohort).vectors["update"]
+    return guard.collect(transport, Request("train", 0, "train 1", {}, {}, Rates(1, 1)), cohort).vectors["update"]
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ from tests.algorithms.naive import Naive
 from tests.support import FOR_ANY_TASK, NETWORKS, build, gap, play, write_clients
 
 COMMON = {
+    "recipe": "published",
     **{"rounds": 7, "local_steps": 3, "batch_size": 4, "primal_lr": 0.5, "dual_lr": 0.3, "server_lr": 1.1},
     **{"prox": 0.2, "stage_steps": 7, "snapshot_rounds": 3, "step_exp": 0.2, "alpha": 1.4, "dual_alpha": 0.6},
     **{"tracking_rate": 0.7, "server_beta1": 0.8, "server_beta2": 0.9, "server_tau": 0.3},

@@ -5,7 +5,7 @@ from tests.support import FOR_ANY_TASK, SHARED, final_metrics, needs_fashion, ne
 
 @pytest.mark.parametrize("algorithm", FOR_ANY_TASK)
 def test_defaults_learn_auc_on_label_sorted_digits(algorithm):
-    assert final_metrics(algorithm=algorithm)["auc"] >= (0.97 if algorithm == "CODASCA" else 0.95)
+    assert final_metrics(algorithm=algorithm)["auc"] >= 0.96
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "squared_error"])

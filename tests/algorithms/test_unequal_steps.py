@@ -91,7 +91,7 @@ def test_plain_averaging_solves_a_game_weighed_by_steps_and_normalising_the_true
     steps = np.array([1, 2, 5])
     # Client i holds its game as steps[i] rows, so that an epoch is that many steps.
     config = Config(task="saddle", clients=3, local_epochs=1, batch_size=1, rounds=60, device="cpu")
-    config = config.replace(primal_lr=1e-5, dual_lr=1e-5, server_lr=1e4)
+    config = config.replace(primal_lr=1e-5, dual_lr=1e-5, server_lr=1e4, weighting="equal")
     dataset = read_data(config)
     games, repeated = dataset.train.values, replace(dataset, train=dataset.train.select(np.repeat(range(3), steps)))
 

@@ -46,7 +46,7 @@ def test_bad_input_on_one_rank_is_reported_once_and_stops_them_all():
 
 @pytest.mark.parametrize(
     ("words", "exit_status", "error_lines"),
-    [("--rounds 2", 0, 0), ("--rouds 2", 2, 1), ("--task saddle --dual-lr 50", 3, 1)],
+    [("--rounds 30", 0, 0), ("--rouds 2", 2, 1), ("--task saddle --dual-lr 50", 3, 1)],
 )
 def test_the_launcher_keeps_the_exit_status(words, exit_status, error_lines):
     result = execute(LAUNCH, *words.split(), "--out", "my run")

@@ -94,6 +94,7 @@ def test_bad_input_gets_one_message(words, message, capsys):
     Path("cut/model.safetensors").write_bytes(b"\0" * 50)
     Path("unfinished/model.safetensors").unlink()
     np.savez("large.npz", x=np.zeros((20, 1, 16, 16)))
+    capsys.readouterr()
     assert main(words.split()) == 2
     error = capsys.readouterr().err
     assert message in error

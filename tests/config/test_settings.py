@@ -1,10 +1,12 @@
 import doctest
+import itertools
 from pathlib import Path
 
 import pytest
 
 from fedminimax import Config, InputError
 from fedminimax.config import recipes, settings
+from fedminimax.config.catalog import ALGORITHMS
 
 
 def test_the_docstrings_example():
@@ -73,7 +75,6 @@ def test_a_wrong_config_file_is_named(content, message):
 def test_recipes_name_real_parts_and_valid_settings(recipe):
     when = dict(recipe.when)
     assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can", "listed images"}
-    assert set(when.pop("steps", ())) <= {"sgd", "adam"}
     flags = {
         value
         for key in ("folder", "asynchronous", "timm", "trained", "published", "own_task", "auto")
@@ -97,33 +98,9 @@ def test_the_cdma_papers_recipe_has_its_published_settings():
     assert settings_of(*names, task="robust", algorithm="CODASCA") == [8, 0.003162, 0.003162, 400, 12, 10, "mlp"]
 
 
-def test_default_rates_say_whether_they_are_tuned():
-    assert settings.origin_of_rates(Config(algorithm="CODASCA")).startswith("tuned")
-    assert "untuned" in settings.origin_of_rates(Config(dataset="cifar10"))
-    assert "untuned" in settings.origin_of_rates(Config(algorithm="FedGAN", max_delay=3))
-    assert "untuned" in settings.origin_of_rates(Config(algorithm="FedGAN", server_momentum=0.9))
-    assert settings.origin_of_rates(Config(primal_lr=0.1)) == ""
-
-
-@pytest.mark.parametrize("dataset", ["digits", "fashion-mnist"])
-@pytest.mark.parametrize("extra", [{"optimiser": "adam"}, {"momentum": 0.9}, {"server_momentum": 0.9}])
-def test_rates_tuned_for_plain_steps_are_not_used_for_others(dataset, extra):
-    plain, other = (Config(algorithm="FedAvg", dataset=dataset, **given) for given in ({}, extra))
-    assert other.primal_lr < plain.primal_lr
-    assert "untuned" in settings.origin_of_rates(other)
-
-
 def test_fedgan_leaves_adams_rates_behind_with_adam():
     plain, fedavg = Config(algorithm="FedGAN", optimiser="sgd", task="gan"), Config(algorithm="FedAvg", task="gan")
     assert (plain.primal_lr, plain.dual_lr) == (fedavg.primal_lr, fedavg.dual_lr)
-
-
-@pytest.mark.parametrize("dataset", ["digits", "mnist", "fashion-mnist"])
-def test_fedgans_tuned_rates_go_only_with_the_epsilon_that_they_were_tuned_for(dataset):
-    damped, usual = (Config(algorithm="FedGAN", dataset=dataset, **given) for given in ({}, {"adam_epsilon": 1e-8}))
-    assert settings.origin_of_rates(damped).startswith("tuned")
-    assert damped.adam_epsilon > usual.adam_epsilon
-    assert usual.primal_lr == 2e-4
 
 
 def test_a_dataset_may_be_a_function():
@@ -135,3 +112,11 @@ def test_a_dataset_may_be_a_function():
 def test_marks_may_be_typed_as_themselves():
     assert [Config(delimiter=mark).delimiter for mark in (";", "\t", r"\t", "TAB")] == ["semicolon", *["tab"] * 3]
     assert (Config(decimal=",").decimal, Config(header=False).header, Config(header=3).header) == ("comma", "none", "3")
+
+
+@pytest.mark.parametrize("task", ["auc", "classify", "fair", "robust"])
+def test_no_recipe_has_a_rate_for_a_task_that_sets_its_own(task):
+    datasets, extras = ("digits", "mnist", "fashion-mnist", "cifar10"), ({}, {"max_delay": 3}, {"optimiser": "adam"})
+    for algorithm, dataset, extra in itertools.product(ALGORITHMS.names, datasets, extras):
+        config = Config(task=task, algorithm=algorithm, dataset=dataset, **extra)
+        assert (config.primal_lr, config.dual_lr) == ("auto", "auto")

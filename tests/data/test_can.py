@@ -137,7 +137,7 @@ def test_a_log_without_attacks_is_refused():
 
 
 def test_fedavg_on_a_log_is_the_published_experiment():
-    config = Config(dataset=numbered_log(), algorithm="FedAvg", quantize="int8", folds=5)
+    config = Config(dataset=numbered_log(), algorithm="FedAvg", quantize="int8", folds=5, recipe="published")
     federation = (config.task, config.clients, config.clients_per_round, config.partition, config.weighting)
     assert federation == ("classify", 100, 10, "iid", "samples")
     assert (config.optimiser, config.primal_lr, config.batch_size, config.local_epochs) == ("adam", 1e-3, 128, 1)

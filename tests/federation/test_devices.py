@@ -12,6 +12,8 @@ from fedminimax.federation.worker import Worker
 from tests.support import DISTINCT_ALGORITHMS, build, gap, needs_gpus, play
 
 SHORT = {"rounds": 2, "local_steps": 2, "clients_per_round": 3}
+# The automatic rate reads a round's load when it ends.
+SHORT |= {"primal_lr": 0.05, "score": "logit"}
 SETTINGS = [
     *({"algorithm": name, "prox": 0.1} for name in DISTINCT_ALGORITHMS),
     {"task": "gan", "algorithm": "CODASCA", "conditional": True},

@@ -87,7 +87,7 @@ def test_variates_stay_finite_when_the_stages_rate_underflows():
 
 
 def test_clipping_leaves_a_zero_direction_at_zero_and_bounds_a_huge_one():
-    parts = build(model="linear", clip=2)
+    parts = build(model="linear", clip=2, score="sigmoid")
     game = parts.server.game
     directions = torch.stack([game.per_player(0, 0), game.per_player(1e30, 1e30)])
     moved = LocalOptimiser(parts.config, game, (1, 1), noise=None).step(0 * directions, directions, remember=True)

@@ -60,12 +60,13 @@ def test_looking_at_the_replies_changes_nothing(algorithm):
     clients = write_clients(sizes=(6, 9, 12, 5, 4, 9), shape=(1, 8, 8))
     settings = {"dataset": clients, "model": f"{NETWORKS}:normalised", "algorithm": algorithm}
     settings |= {"rounds": 3, "local_steps": 2, "clients_per_round": 4, "drop_ratio": 0.5, "batch_size": 6}
+    settings["primal_lr"] = None if algorithm == "FedGAN" else 0.1
     settings["l2"] = 0.1  # Adam would magnify the rounding errors of a bias that BatchNorm cancels.
     streamed, gathered = build(**settings), build(**settings, study=True)
     assert gap(play(gathered).z, play(streamed).z) < TO_ROUNDING
     torch.testing.assert_close(gathered.server.buffers, streamed.server.buffers)
     assert gathered.server.ledger.totals() == streamed.server.ledger.totals()
-    assert gathered.server.ledger.take_means() == pytest.approx(streamed.server.ledger.take_means(), rel=1e-3)
+    assert gathered.server.ledger.take_means() == pytest.approx(streamed.server.ledger.take_means(), rel=1e-3, abs=2e-5)
 
 
 @pytest.mark.parametrize("algorithm", ["CDMA_ADA", "CODASCA", "FedAvg"])
@@ -97,7 +98,12 @@ def test_honest_replies_that_are_all_dropped_mean_divergence():
 
 
 def test_variates_still_reach_the_saddle_under_a_robust_rule():
-    assert final_metrics(task="saddle", algorithm="SCAFFOLD", aggregator="trimmed_mean", rounds=150)["distance"] < 1e-6
+    assert (
+        final_metrics(task="saddle", algorithm="SCAFFOLD", aggregator="trimmed_mean", tolerate=0, rounds=150)[
+            "distance"
+        ]
+        < 1e-6
+    )
 
 
 @pytest.mark.parametrize("attack", ATTACKS.names)

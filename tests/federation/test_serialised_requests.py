@@ -6,10 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedminimax.communication import SingleProcess
 from fedminimax.federation import Server
-from fedminimax.federation.messages import Replies, Request
-from fedminimax.federation.pool import Pool
+from fedminimax.federation.messages import Rates, Replies, Request
 from tests.support import DISTINCT_ALGORITHMS, NETWORKS, TO_ROUNDING, build, gap, play
 
 
@@ -32,7 +30,8 @@ class Remote:
 
     def deliver(self, request, cohort):
         for client in cohort:
-            for replies in self.worker.answer(Request(**through_bytes(request)), client[None]):
+            fields = through_bytes(request)
+            for replies in self.worker.answer(Request(**fields | {"rates": Rates(*fields["rates"])}), client[None]):
                 yield Replies(**through_bytes(replies))
 
     def commit(self, round):
@@ -53,9 +52,8 @@ def test_same_model_through_serialised_requests(algorithm, model):
     }
     settings |= {"clients_per_round": 4, "drop_ratio": 0.5, "prox": 0.1, "stage_steps": 6, "snapshot_rounds": 2}
     direct, coordinator, site = (build(**settings) for _ in range(3))
-    alone = SingleProcess(torch.device("cpu"))
     config, game = coordinator.config, coordinator.engine.game
-    server = Server(config, game, Remote(site.worker), Pool(config, game, site.partition.sizes, alone), budget=None)
+    server = Server(config, game, Remote(site.worker), coordinator.server.pool, budget=None)
 
     state = play(coordinator, server)
     assert gap(state.z, play(direct).z) < TO_ROUNDING

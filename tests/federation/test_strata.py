@@ -111,7 +111,7 @@ def test_the_result_is_each_stratums_median_by_its_share(monkeypatch):
             yield replace(replies, vectors={"update": sent})
 
     monkeypatch.setattr(Simulation, "deliver", squares)
-    parts = build(**write_sites([20, 20, 20, 0, 0, 0, 0, 0]), algorithm="Local_SGDA", rounds=1)
+    parts = build(**write_sites([20, 20, 20, 0, 0, 0, 0, 0]), algorithm="Local_SGDA", rounds=1, primal_lr=0.1)
     start = parts.server.game.read()[0]
     assert gap(play(parts).z - start, torch.full_like(start, 3 / 8 * 1**2 + 5 / 8 * 5**2)) < TO_ROUNDING
 

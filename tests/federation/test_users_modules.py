@@ -97,7 +97,7 @@ def test_dropout_differs_between_clients_and_steps():
 def test_an_awkward_module_trains_as_it_does_under_plain_pytorch():
     parts = build(
         **{"task": "classify", "algorithm": "FedAvg", "dataset": write_clients((9,)), "model": f"{NETWORKS}:Awkward"},
-        **{"rounds": 2, "local_steps": 2},
+        **{"rounds": 2, "local_steps": 2, "primal_lr": 0.1},
     )
     network, train = copy.deepcopy(parts.task.model).train(), parts.task.dataset.train
     network.frozen_norm.eval()

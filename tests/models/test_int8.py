@@ -51,7 +51,7 @@ def test_weights_round_by_channel_and_pass_their_gradient_on():
 
 def test_one_round_gives_the_mean_of_the_clients_ranges():
     settings = {"algorithm": "CDMA_ONE", "rounds": 1, "local_steps": 3, "batch_size": 100, "clients_per_round": 6}
-    parts = build(dataset=write_clients(), model="linear", quantize="int8", **settings)
+    parts = build(dataset=write_clients(), model="linear", quantize="int8", weighting="equal", **settings)
     play(parts)
     rows = [parts.task.dataset.train.values[parts.partition[client]] for client in range(6)]
     width = sum(x.max().clamp(min=0) - x.min().clamp(max=0) for x in rows) / 6
@@ -99,7 +99,9 @@ def test_every_algorithm_takes_nearly_the_path_it_takes_in_floats(algorithm):
 
 @pytest.mark.parametrize("rounds", [0, 10])
 def test_the_robust_tasks_attack_gets_through_the_rounding(rounds):
-    floats, int8 = (final_metrics(task="robust", quantize=kind, rounds=rounds) for kind in ("none", "int8"))
+    floats, int8 = (
+        final_metrics(task="robust", quantize=kind, rounds=rounds, primal_lr=0.05) for kind in ("none", "int8")
+    )
     harm = [each["robust_loss"] - each["test_loss"] for each in (floats, int8)]
     assert harm[1] == pytest.approx(harm[0], rel=0.3)
 

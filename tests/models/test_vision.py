@@ -21,6 +21,7 @@ def test_for_imagenet_it_is_torchvisions_network_and_it_also_fits_tiny_grey_imag
 def test_the_same_seed_gives_the_same_bits_with_dropout_and_int8():
     data = write_clients(sizes=(4, 4), shape=(8, 8))
     settings = {"model": "MobileNetV2", "quantize": "int8", "algorithm": "FedAvg", "rounds": 1, "local_steps": 1}
+    settings["primal_lr"] = 0.1
     first, second = (build(dataset=data, **settings) for _ in range(2))
     start, end = first.server.game.read()[0], play(first).z
     assert torch.equal(end, play(second).z)

@@ -33,7 +33,9 @@ def noiseless(monkeypatch):
 
 
 def replies(parts, method, clients, **arguments):
-    request = Request(method, 0, f"{method} 1", {"start": parts.server.game.read()[0], **arguments}, {})
+    request = Request(
+        method, 0, f"{method} 1", {"start": parts.server.game.read()[0], **arguments}, {}, parts.server.rates
+    )
     groups = list(parts.worker.answer(request, np.array(clients)))
     return {name: torch.cat([group.vectors[name] for group in groups]) for name in groups[0].vectors}
 
@@ -122,13 +124,13 @@ def test_replacing_an_example_or_a_client_moves_the_sum_by_at_most_twice_the_cli
 def test_without_noise_or_clipping_the_examples_fields_add_up_to_the_usual_one(fuse, noiseless):
     noiseless()
     settings = {"dataset": write_clients(), "rounds": 3, "local_steps": 2, "batch_size": 20, "l2": 0.1, "fuse": fuse}
-    settings["algorithm"] = "CDMA_ONE"
+    settings |= {"algorithm": "CDMA_ONE", "primal_lr": 0.1}
     assert gap(play(build(**settings, dp="example", epsilon=1, clip=1e6)).z, play(build(**settings)).z) < TO_ROUNDING
 
 
 def test_batches_are_poisson_samples_and_cohorts_and_noise_are_secret():
     parts = build(**SMALL, dp="example", batch_size=20, privacy_seed=1)
-    request, size = Request("train", 0, "train 1", {}, {}), len(parts.partition[0])
+    request, size = Request("train", 0, "train 1", {}, {}, parts.server.rates), len(parts.partition[0])
     clients = parts.worker._clients([0], request, {}, (1, 1), parts.config, parts.engine, parts.partition)
     counts = [len(set(batch.chosen[0])) for batch in clients.batches(3000)]
     assert (np.mean(counts), np.var(counts)) == pytest.approx((20, 20 * (1 - 20 / size)), rel=0.1)

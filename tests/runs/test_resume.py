@@ -213,7 +213,7 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(left, small_disk, during):
     ("change", "message"),
     [
         ({"algorithm": "SCAFFOLD"}, "--algorithm CODASCA, not SCAFFOLD"),
-        ({"primal_lr": 0.5, "seed": 1}, "--primal-lr 0.3, not 0.5; --seed 0, not 1"),
+        ({"primal_lr": 0.5, "seed": 1}, "--primal-lr auto, not 0.5; --seed 0, not 1"),
         ({"model_args": "hidden=5"}, "--model-args hidden=64, not hidden=5"),
         ({"recipe": "cdma-code"}, "--recipe tuned, not cdma-code"),
     ],

@@ -50,7 +50,7 @@ def test_what_a_run_leaves_and_says(capsys):
     assert b'algorithm = "CODASCA"' in events.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
 
     output = capsys.readouterr()
-    assert not output.err
+    assert output.err.startswith("warning: the model of round 5 has not learnt")
     assert "\r" not in output.out
     assert output.out.endswith(f"Run folder: {folder}\nTo see it: tensorboard --logdir {folder}\n")
 
@@ -66,12 +66,12 @@ def test_what_a_run_leaves_and_says(capsys):
 def test_the_stored_config_repeats_the_run_from_another_folder(words, capsys, monkeypatch):
     write_clients()
     assert main([*words.split(), "--rounds", "3", "--out", "first"]) == 0
-    assert tomllib.loads(Path("first/config.toml").read_text())["format"] == 1
+    assert tomllib.loads(Path("first/config.toml").read_text())["format"] == 2
     monkeypatch.chdir("first")
     assert main(["--config", "config.toml", "--out", "again"]) == 0
     assert torch.equal(weights("again"), weights("."))
     assert Path("again/config.toml").read_text() == Path("config.toml").read_text()
-    assert not capsys.readouterr().err
+    assert "ignored" not in capsys.readouterr().err
 
 
 def test_each_launch_gets_its_own_folder(monkeypatch):
@@ -103,17 +103,16 @@ def test_a_users_own_config_is_never_overwritten():
 @pytest.mark.parametrize(
     ("settings", "rate"),
     [
-        ({"primal_lr": 100}, "--primal-lr"),
-        ({"dual_lr": 30}, "--dual-lr"),
-        ({"dual_lr": 1e9}, "--dual-lr"),
-        ({"task": "classify", "primal_lr": 1e20}, "--primal-lr"),
-        ({"task": "saddle", "primal_lr": 1.5}, "--primal-lr"),
-        ({"task": "saddle", "dual_lr": 1.5}, "--dual-lr"),
-        ({"task": "saddle", "server_lr": 100}, "--server-lr"),
+        ({"primal_lr": 100}, "give --primal-lr auto --score logit"),
+        ({"primal_lr": 0.1, "dual_lr": 1e9}, "give --primal-lr auto --dual-lr auto --score logit"),
+        ({"task": "classify", "primal_lr": 1e20, "server_lr": 2}, "give --primal-lr auto --server-lr 1"),
+        ({"task": "saddle", "primal_lr": 1.5}, "lower --primal-lr"),
+        ({"task": "saddle", "dual_lr": 1.5}, "lower --dual-lr"),
+        ({"task": "saddle", "server_lr": 100}, "lower --server-lr"),
     ],
 )
 def test_divergence_names_the_rate_to_lower(settings, rate):
-    with pytest.raises(DivergedError, match=f"Lower {rate}"):
+    with pytest.raises(DivergedError, match=rate):
         train(Config(**settings, out="run"))
     assert status("run")["state"] == "diverged"
     assert not Path("run/model.safetensors").exists()
@@ -127,35 +126,37 @@ def biased(input_shape, outputs, dead):
 
 @pytest.mark.parametrize(("dead", "symptom"), [(True, "the same output"), (False, "stuck at 0 or 1")])
 def test_collapsed_scores_warn_once(dead, symptom, capsys):
-    result = train(Config(model=biased, model_args={"dead": dead}, rounds=3, eval_every=1))
+    with pytest.raises(DivergedError, match=symptom):
+        train(Config(model=biased, model_args={"dead": dead}, primal_lr=0.1, rounds=3, eval_every=1, out="run"))
     assert capsys.readouterr().err.count(symptom) == 1
-    assert "Lower --primal-lr" in status(result.folder)["warnings"][0]
+    assert "give --primal-lr auto" in status("run")["warnings"][0]
 
 
 @pytest.mark.parametrize(
     ("given", "last_words"),
     [
-        ({"algorithm": "FedGAN"}, "try --optimiser sgd."),
-        ({"algorithm": "FedGAN", "partition": "iid"}, "Lower --primal-lr (now 0.01)."),
-        ({"byzantine": 1, "attack": "sign_flip"}, "try another --aggregator."),
+        ({"algorithm": "FedGAN"}, "give --optimiser sgd."),
+        ({"algorithm": "FedGAN", "partition": "iid"}, "--score logit."),
+        ({"byzantine": 1, "attack": "sign_flip"}, "give --aggregator median."),
         ({"dp": "client", "epsilon": 1000}, "raise --epsilon, or lower --rounds."),
     ],
 )
 def test_a_collapse_names_what_else_may_have_caused_it(given, last_words):
-    result = train(Config(model=biased, model_args={"dead": True}, primal_lr=0.01, rounds=1, **given))
-    assert status(result.folder)["warnings"][-1].endswith(last_words)
+    with pytest.raises(DivergedError, match=f"{last_words}$"):
+        train(Config(model=biased, model_args={"dead": True}, primal_lr=0.01, rounds=1, **given))
 
 
 def test_a_resumed_run_remembers_when_it_collapsed():
     config = Config(model=biased, model_args={"dead": True}, rounds=2, eval_every=1, out="run")
-    train(config)
-    train(config.replace(rounds=3))
+    for rounds in (2, 3):
+        with pytest.raises(DivergedError, match=f"collapsed by round {rounds}"):
+            train(config.replace(rounds=rounds))
     assert [warning.partition(":")[0] for warning in status("run")["warnings"]] == ["training has collapsed by round 1"]
 
 
-def test_a_classifier_that_is_certain_of_one_class_warns(capsys):
-    train(Config(task="classify", model=biased, model_args={"dead": False}, positive=3, primal_lr=1e-6, rounds=1))
-    assert "certain of one class" in capsys.readouterr().err
+def test_a_classifier_that_is_certain_of_one_class_has_collapsed():
+    with pytest.raises(DivergedError, match="certain of one class"):
+        train(Config(task="classify", model=biased, model_args={"dead": False}, positive=3, primal_lr=1e-6, rounds=1))
 
 
 def test_a_disk_too_small_for_the_client_store_is_refused_at_the_start(monkeypatch):

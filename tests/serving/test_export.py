@@ -45,7 +45,7 @@ def exported(run="run"):
 
 
 def test_a_table_model_takes_raw_columns_and_answers_as_predict_does(capfd):
-    trained(dataset=write_customers("train.csv", 300, seed=0))
+    trained(dataset=write_customers("train.csv", 300, seed=0), primal_lr=1, dual_lr=1)
     set_facts(decision={"positive": ["yes"], "slope": 2.0, "intercept": 0.5, "threshold": 0.4})
     Path("new.csv").write_text("job,age,score\na,79,2.5\nunseen,18,-2\nb,40,\n,33,0.1\n")
     expected = predicted("new.csv")

@@ -46,7 +46,7 @@ class Site:
 
     def train(self, round, shift=0.0, method="train", **ask):
         tensors = {"arguments/start": self.z + shift, "arguments/variate": torch.zeros_like(self.z)}
-        self.order = order(tensors, ask=pb.Ask(method=method, round=round, phase="train 1", **ask))
+        self.order = order(tensors, ask=pb.Ask(method=method, round=round, phase="train 1", **{"rate": 0.1} | ask))
         self.answer = self.member.answer(self.order)
         return self.answer.tensors["vectors/variate"]
 

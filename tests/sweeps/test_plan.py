@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fedminimax import Config, InputError
+from fedminimax import InputError
 from fedminimax.cli import main
-from fedminimax.config import recipes
 from fedminimax.sweeps import grids
 from fedminimax.sweeps.plan import Plan
 from tests.support import CHECKOUT
@@ -92,7 +91,7 @@ def test_files_from_windows_are_read(encoding):
         ("[tune]\nprimal_rl = [0.1]", "Did you mean primal_lr?"),
         ("[tune]\nprimal_lr = []", "empty list"),
         ("[tune]\nprimal_lr = [1, 1.0]", "lists a value twice"),
-        ("[tune]\nprimal_lr = [0.1, -1]", "primal_lr: expected a number above 0"),
+        ("[tune]\nprimal_lr = [0.1, -1]", "primal_lr: expected auto or a number above 0"),
         ("[tune]\nseed = [0, 1]", "Put seeds = [0, 1, 2] above"),
         ("[tune]\ndataset = ['digits', 'mnist']", "Move it to [compare]"),
         ("[tune]\npositive = ['1', '8']", "changes what is measured"),
@@ -148,27 +147,3 @@ def test_the_projects_own_sweeps_are_sound(path, monkeypatch):
     made = Plan(grids.read(path, {})[0], Path("unused").absolute())
     assert len(made.trials) > 1
     assert made.warnings == []
-
-
-@pytest.mark.parametrize(
-    ("dataset", "sweep"), [("digits", "tune-digits"), ("mnist", "tune-lenet"), ("fashion-mnist", "tune-lenet")]
-)
-def test_each_tuned_default_is_a_point_of_the_sweep_that_tunes_it(dataset, sweep):
-    made = Plan(grids.read(CHECKOUT / f"benchmarks/sweeps/{sweep}.toml", {})[0], Path("unused").absolute())
-    defaults = {}
-    for recipe in recipes.all_recipes():
-        defaults |= recipe.by_algorithm if recipe.name.startswith(f"tuned-{dataset}") else {}
-    tried = [Config(**settings) for settings in made.settings.values() if settings["dataset"] == dataset]
-    algorithms = {config.algorithm for config in tried} & defaults.keys()
-    assert algorithms
-    for algorithm in algorithms:
-        points = [{name: getattr(c, name) for name in defaults[algorithm]} for c in tried if c.algorithm == algorithm]
-        assert defaults[algorithm] in points, algorithm
-
-
-@pytest.mark.parametrize("dataset", ["mnist", "fashion-mnist"])
-def test_the_robust_default_is_a_point_of_the_sweep_that_tunes_it(dataset):
-    made = Plan(grids.read(CHECKOUT / "benchmarks/sweeps/tune-robust.toml", {})[0], Path("unused").absolute())
-    tried = [Config(**settings) for settings in made.settings.values() if settings["dataset"] == dataset]
-    default = Config(task="robust", dataset=dataset)
-    assert (default.primal_lr, default.dual_lr, default.ema) in [(c.primal_lr, c.dual_lr, c.ema) for c in tried]

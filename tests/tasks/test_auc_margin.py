@@ -61,16 +61,17 @@ def write_table(unknown):
     if unknown:
         y[::5, 0], y[1::7, 2] = "", -1
     np.savetxt("rows.csv", np.hstack([x, y]), "%s", ",", header="u,v,w,A,B,C", comments="")
-    return {"dataset": "rows.csv", "label": "A,B,C", "model": "linear", "l2": 0, "clients": 2}
+    return {"dataset": "rows.csv", "label": "A,B,C", "model": "linear", "l2": 0, "clients": 2, "score": "sigmoid"}
 
 
 @pytest.mark.parametrize("margin", [1, 0.4])
-@pytest.mark.parametrize("fuse", [True, False])
-def test_the_margin_loss_and_its_gradients_are_libaucs(libauc, margin, fuse):
-    parts = build(model="linear", loss="auc_margin", margin=margin, fuse=fuse)
+@pytest.mark.parametrize(("fuse", "score"), [(True, "sigmoid"), (False, "sigmoid"), (True, "logit")])
+def test_the_margin_loss_and_its_gradients_are_libaucs(libauc, margin, fuse, score):
+    parts = build(model="linear", loss="auc_margin", margin=margin, fuse=fuse, score=score)
     loss, field, leaves, outputs = measured(parts)
     truth = (parts.task.dataset.train.labels == 8).float()
-    expected = their_loss(libauc, outputs.softmax(1)[:, 1], truth, leaves[2:], margin, truth.mean())
+    scores = outputs.softmax(1)[:, 1] if score == "sigmoid" else (outputs[:, 1] - outputs[:, 0]) / 4
+    expected = their_loss(libauc, scores, truth, leaves[2:], margin, truth.mean())
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert gap(field, field_of(expected, leaves)) < 1e-5
 

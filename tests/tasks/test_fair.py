@@ -115,10 +115,11 @@ def test_batches_of_one_row_add_up_to_the_full_field():
         batch_size=1,
         local_epochs=1,
         primal_lr=1e-9,
+        weighting="equal",
         dual_lr=0,
     )
     start, zero = parts.server.game.read()[0], parts.server.game.per_player(0, 0)
-    request = Request("train", 0, "train 1", {"start": start, "variate": zero}, {})
+    request = Request("train", 0, "train 1", {"start": start, "variate": zero}, {}, parts.server.rates)
     # A first variate is the mean of the fields along the path.
     of_rows = torch.cat([each.vectors["variate"] for each in parts.worker.answer(request, np.arange(6))]).mean(0)
     full = build(**LOGISTIC, dataset="clients.npz")

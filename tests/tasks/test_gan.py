@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
-from fedminimax import Config, InputError, train
+from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.federation.average import Average
 from fedminimax.models import gans
 from fedminimax.tasks import Batch
@@ -127,9 +127,9 @@ def test_floats_that_look_like_zero_to_one_are_pointed_out():
     assert "no negative pixel" in build(task="gan", dataset="data.npz").warnings()[0]
 
 
-def test_a_generator_that_has_blown_up_warns(capsys):
-    train(Config(**QUICK, rounds=1, primal_lr=1e9, algorithm="Local_SGDA", ema=0, dual_lr=0))
-    assert "training has collapsed" in capsys.readouterr().err
+def test_a_generator_that_has_blown_up_has_collapsed():
+    with pytest.raises(DivergedError, match=r"training has collapsed.*lower --primal-lr"):
+        train(Config(**QUICK, rounds=1, primal_lr=1e9, algorithm="Local_SGDA", ema=0, dual_lr=0))
 
 
 def test_a_taken_folder_is_refused_before_the_feature_network_is_trained():

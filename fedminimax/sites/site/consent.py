@@ -70,7 +70,7 @@ def disclosure(config: Config, own: Config, is_table: bool) -> str:
     else:
         rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
         if config.primal_lr == AUTO:
-            rounds += ", with one number that says how far the steps overshot"
+            rounds += ", with the loss at the start and a measure of how far the steps overshot"
         caveat = "without --dp example, a coordinator can infer much about rows from their updates"
     evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
     if config.task == "gan":

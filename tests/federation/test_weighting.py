@@ -1,0 +1,53 @@
+"""One objective: the pooled rows' by default, and a loss that follows the weights where they are equal."""
+
+import numpy as np
+import pytest
+import torch
+
+from fedminimax import Config
+from fedminimax.federation.weighting import draw_by_inclusion, weighting_for
+from tests.support import build, gap, play, write_clients
+
+SIZES = np.array([400, 90, 30, 12, 5, 2, 1])
+
+
+@pytest.mark.parametrize("cohort", [1, 3, 6])
+def test_a_cohorts_mean_is_unbiased_for_the_pooled_rows(cohort):
+    weighting, rng = weighting_for(Config(clients=7, clients_per_round=cohort), SIZES), np.random.default_rng(0)
+    say = np.zeros(len(SIZES))
+    for _ in range(4000):
+        drawn = draw_by_inclusion(weighting.inclusion, rng)
+        assert len(set(drawn)) == cohort
+        say[drawn] += weighting.in_cohort[drawn] / weighting.in_cohort[drawn].sum() / 4000
+    assert say == pytest.approx(SIZES / SIZES.sum(), abs=0.015 / cohort)
+
+
+@pytest.mark.parametrize("task", ["auc", "classify", "robust", "fair"])
+def test_a_step_by_unequal_clients_is_a_step_on_the_pooled_rows(task):
+    common = {"dataset": write_clients(), "task": task, "algorithm": "AFL", "batch_size": 100, "rounds": 3}
+    common |= {"model": "linear", "primal_lr": 0.3}
+    assert gap(play(build(**common)).z, play(build(**common, partition="iid", clients=1)).z) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_pooled"),
+    [
+        ({}, True),
+        ({"recipe": "published"}, True),
+        ({"weighting": "equal"}, False),
+        ({"aggregator": "median", "strata": False}, False),
+        ({"dp": "client", "epsilon": 3}, False),
+        ({"weighting": "samples", "clients_per_round": 1}, False),
+    ],
+)
+def test_the_positive_share_follows_the_weights(settings, is_pooled):
+    client, y = np.repeat([0, 1, 2], [10, 20, 70]), np.arange(100) < 15
+    np.savez("a.npz", x=np.zeros((100, 2)), y=y, client=client, x_test=np.zeros((100, 2)), y_test=y)
+    assert build(dataset="a.npz", rounds=1, **settings).task.p == pytest.approx(0.15 if is_pooled else (1 + 0.25) / 3)
+
+
+def test_under_equal_weights_no_shift_of_all_scores_lowers_the_loss():
+    parts = build(dataset=write_clients(sizes=(2, 4, 40)), model="linear", weighting="equal", algorithm="CDMA_ONE")
+    field = parts.server.ask(parts.algorithm.collect, start=torch.zeros(parts.server.game.size))["field"]
+    biases = parts.server.game.views(field)[1]
+    assert biases.abs().max() < 1e-7
