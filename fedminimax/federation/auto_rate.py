@@ -10,13 +10,15 @@ from typing import Self
 from fedminimax.config import Config
 
 # The most by which the rate grows in a round: while the load is a small part of its aim, and from then on.
-FIRST_GROWTH, GROWTH, SMALL_PART = 3, 1.25, 0.1
+FIRST_GROWTH, GROWTH, SMALL_PART = 3, 1.4, 0.1
+# Few networks bear much more than this, and an untrained one's load does not yet show it.
+FIRST_GROWTH_UP_TO = 0.05
 # How much of the earlier rounds is remembered. A round's load depends on who is drawn, so one says little.
 MEMORY = 0.95
 # The aim is 1/√(1 + round/this), to calm the noise. It does not depend on --rounds, so a run can be made longer.
 PATIENT_ROUNDS = 100
 # Half the rate of a round that ran away becomes a ceiling, which rises by RECOVERY each round.
-RUNAWAY_LOAD, RECOVERY = 30, 1.01
+RUNAWAY_LOAD, RECOVERY = 30, 1.02
 # After so many in a row, the rate is at most a millionth of what it was, and not the cause.
 MOST_UNDONE_IN_A_ROW = 20
 # Rates lie on a grid, so that the rounding in which numbers of ranks differ does not reach them.
@@ -59,12 +61,14 @@ class AutoRate:
         self.ceiling, self.undone_in_a_row = min(self.highest, RECOVERY * self.ceiling), 0
         fitting = self.rounds / max(self.steepness, 1e-30) / math.sqrt(1 + round / PATIENT_ROUNDS)
         grown = self.wanted * (GROWTH if self.is_near else FIRST_GROWTH)
-        self.is_near |= grown > SMALL_PART * fitting
+        self.is_near |= grown > min(SMALL_PART * fitting, FIRST_GROWTH_UP_TO)
         self.wanted = min(fitting, max(self.wanted, fitting * min(1, schedule)), grown, self.ceiling)
 
     def back_off(self) -> None:
         # Before any round has held, nothing says that the right rate is near.
-        self.wanted = self.ceiling = max(self.rate / (2 if self.rounds else 10), 1e-30)
+        self.wanted = max(self.rate / (2 if self.rounds else 10), 1e-30)
+        if not self.undone_in_a_row:  # Further ones may be due to the point that they start from.
+            self.ceiling = self.wanted
         self.is_near = True
         self.undone += 1
         self.undone_in_a_row += 1

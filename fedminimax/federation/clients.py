@@ -52,7 +52,9 @@ class Clients:
         self._rows = [partition[client] for client in ids]
         self._noise = Noise(ids, partial(stream, config.seed, "noise", request.round, request.phase))
         self._overshoot = (
-            Overshoot(self.game, rates.primal) if config.primal_lr == AUTO and config.dp == "none" else None
+            Overshoot(self.game, rates.primal, config.clients_per_round)
+            if config.primal_lr == AUTO and config.dp == "none"
+            else None
         )
         self._optimiser = LocalOptimiser(config, self.game, rates, self._noise, self._overshoot)
         self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}

@@ -3,7 +3,7 @@
 A step η·G promises to lower the loss by η·‖G‖². Steps that promise more than there is to gain are too long, whatever
 the network's size or the inputs' scale, which is the idea of Polyak's step size. So the load is the larger of
 
-    at the clients:  their mean overshoot, Σ η·‖Gₖ − Gₖ₊₁‖²/2, over (1.3 + 0.08·K) times the loss of a constant model
+    at the clients:  their mean overshoot, Σ η·‖Gₖ − Gₖ₊₁‖²/2, over (2 + K/10) times the loss of a constant model
     at the server:   the promise of the mean update, ‖update‖²/(K·η), over 0.6 times the loss of an untrained one
 
 The overshoot is what noise and curvature take back of the steps' promises. A straight path has little, however long.
@@ -22,7 +22,7 @@ from fedminimax.federation.game import Game
 
 # What clients report for the rate: their load, and their loss at the round's start.
 TOLD = LOAD, START_LOSS = "load", "start_loss"
-OVERSHOOT_A_ROUND, OVERSHOOT_A_STEP, PROMISE = 1.3, 0.08, 0.6
+OVERSHOOT_A_ROUND, OVERSHOOT_A_STEP, PROMISE = 2, 0.1, 0.6
 START_SHARE = 1 / 3
 HIGHEST_PRIVATE_LOAD = 2
 # Under --dp example, a round's update may be this share of the weights. Fewer than a small layer has count as so long.
@@ -32,8 +32,8 @@ PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
 class Overshoot:
     """Follows the fields along a group's local path. An algorithm's direction may smooth away what they show."""
 
-    def __init__(self, game: Game, rate: float) -> None:
-        self._game, self._rate = game, rate
+    def __init__(self, game: Game, rate: float, cohort: int) -> None:
+        self._game, self._rate, self._cohort = game, rate, cohort
         self._last: Tensor | None = None
         # What clipping, momentum or Adam made of the last step's length. It counts as another rate.
         self._stretch: Tensor | float = 1
@@ -58,7 +58,8 @@ class Overshoot:
         """Each client's, or None if there was no step. It is finite, so that a client can say that it ran away."""
         if self._last is None or not self._steps:
             return None
-        total = self._total + self._stretch * _norms(self._last).square()  # No field follows the last to confirm it.
+        # No field follows the last to confirm it, but the mean over the cohort does.
+        total = self._total + self._stretch * _norms(self._last).square() / self._cohort
         allowed = self._game.task.loss_scale.constant * (OVERSHOOT_A_ROUND + OVERSHOOT_A_STEP * self._steps)
         return (total * (self._rate / 2 / allowed)).nan_to_num(1e30, 1e30)
 

@@ -20,13 +20,13 @@ def write_rows(scale, path="rows.npz"):
 
 def test_the_overshoot_is_that_of_the_formula():
     parts = build(task="classify", model="linear")
-    overshoot, field = Overshoot(parts.server.game, rate=0.5), torch.zeros(1, parts.server.game.size)
+    overshoot, field = Overshoot(parts.server.game, rate=0.5, cohort=8), torch.zeros(1, parts.server.game.size)
     for value in (3, -1, 2):
         field[0, 0] = value  # In place, as an algorithm may.
         overshoot.note_field(field)
         overshoot.note_step(field, field)
     entropy = np.log(10)  # The digits are about equally common.
-    assert overshoot.load().item() == pytest.approx(0.5 * (16 + 9 + 4) / 2 / (entropy * (1.3 + 0.08 * 3)), rel=1e-3)
+    assert overshoot.load().item() == pytest.approx(0.5 * (16 + 9 + 4 / 8) / 2 / (entropy * (2 + 0.1 * 3)), rel=1e-3)
 
 
 def test_the_rate_settles_where_the_load_meets_its_aim():
