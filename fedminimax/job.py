@@ -55,6 +55,7 @@ class Outcome:
     # The final figures on the test set, the task's main one first.
     headline: dict[str, float]
     wants_baselines: bool
+    shortfall: str
 
 
 class Claim(NamedTuple):
@@ -149,9 +150,8 @@ class Job:
             raise CollapsedError(ending.reason)
         result = Result(config, claim.path, trainer.metrics, parts.task.model)
         wants_baselines = config.baselines and "baselines" not in parts.unused_settings()
-        return Outcome(
-            result, ending.state == "finished", parts.partition, ending.report, ending.headline, wants_baselines
-        )
+        finished, report = ending.state == "finished", ending.report
+        return Outcome(result, finished, parts.partition, report, ending.headline, wants_baselines, ending.shortfall)
 
     def _shared_identity(self, parts: Parts) -> dict[str, Any]:
         identity = parts.identity()

@@ -77,7 +77,10 @@ class LoadMeter:
     def __init__(self, config: Config, game: Game) -> None:
         self._config, self._game = config, game
         # Late updates do not see one another, so those under way add up as one.
-        self._gain = max(1, config.server_lr / (1 - min(config.server_momentum, 0.99))) * (1 + config.max_delay / 2)
+        self._gain = max(1, config.server_lr * _amplification(config.server_momentum)) * (1 + config.max_delay / 2)
+        # The most that Adam or the clients' momentum makes of the rate.
+        self._most_stretch = 1 / config.adam_epsilon if config.optimiser == "adam" else _amplification(config.momentum)
+        self._most_stretch *= _amplification(config.worker_momentum)
         self._weights_length = _weights_length(game) if config.dp == "example" else 0
 
     def __call__(self, phase: Phase, rate: float) -> float:
@@ -96,9 +99,7 @@ class LoadMeter:
         at_clients /= max(1, to_gain / scale.constant)
         if config.tolerate and not threats.is_robust(config) and config.filter == "none":
             return at_clients  # Nothing keeps attackers from setting the update's length.
-        if config.optimiser == "adam":
-            rate /= config.adam_epsilon  # The most that Adam makes of it.
-        promise = self._gain * length**2 / max(phase.steps * rate, 1e-30)
+        promise = self._gain * length**2 / max(phase.steps * rate * self._most_stretch, 1e-30)
         return max(at_clients, promise / (PROMISE * max(scale.untrained, to_gain)))
 
 
@@ -106,6 +107,10 @@ def winsorised(told: Tensor, f: int) -> Tensor:
     """Within the range of the honest clients' numbers, whatever f others report."""
     ordered, f = told.sort().values, min(f, (len(told) - 1) // 2)
     return told.clamp(ordered[f], ordered[-1 - f])
+
+
+def _amplification(momentum: float) -> float:
+    return 1 / max(1 - momentum, 0.01)
 
 
 def _weights_length(game: Game) -> float:

@@ -8,6 +8,7 @@ from fedminimax.config import Config
 from fedminimax.config.threats import PEACEFUL
 from fedminimax.errors import DivergedError, OneClassError
 from fedminimax.job import Job, Outcome
+from fedminimax.runs.progress import warn
 from fedminimax.runs.summary import shown
 from fedminimax.study.parent import Parent, as_parent
 
@@ -51,6 +52,8 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone.")
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
+        if federated.shortfall and parent.folder and not title:  # The baselines' lines have buried it.
+            warn(federated.shortfall)
     return replace(
         federated, headline=federated.headline | {f"{k}_{_metric(federated)}": v for k, v in overall.items()}
     )
