@@ -43,7 +43,7 @@ class AutoRate:
     def starting(cls, config: Config) -> Self:
         first, highest = 1e-3, 100.0
         if config.optimiser == "adam":  # Its steps are as long as the rate in each coordinate, unless ε damps them.
-            first, highest = 3e-5, min(highest, max(3e-3, highest * config.adam_epsilon))
+            first, highest = 3e-5, min(highest, max(3e-3, config.adam_epsilon))
         if config.dp == "example":  # No load shows the local steps, so none may be much longer than 1.
             highest = min(highest, 2 / config.clip)
         if config.dp != "none":  # Its rounds are few and dear, and clipping bounds the harm of a bold start.
