@@ -162,7 +162,7 @@ class Trainer:
             report = self.parts.judge.report()
         metrics, shortfall = self._metrics_of(round), ""
         if not facts[chosen] and (how := self.task.shortfall(self._metrics_of(0), metrics, report)):
-            shortfall = facts[chosen]["shortfall"] = f"the model of round {round} has not learnt: {how}."
+            shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(*models[name][1:])
             self._save_model(name, models[name][0], **facts[name])
@@ -195,6 +195,8 @@ class Trainer:
 
     @torch.no_grad()
     def _save_model(self, name: str, round: int, **facts: str) -> None:
+        if not (round or self.config.init):
+            facts.setdefault("shortfall", "the model of round 0 is untrained.")
         self.recorder.save_model(name, self.task, {"round": round, **self.parts.judge.saved_facts(), **facts})
 
     def _diverged(self) -> DivergedError:

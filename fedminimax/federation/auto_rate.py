@@ -17,6 +17,10 @@ FIRST_GROWTH_UP_TO = 0.05
 MEMORY = 0.95
 # The aim is 1/√(1 + round/this), to calm the noise. It does not depend on --rounds, so a run can be made longer.
 PATIENT_ROUNDS = 100
+# A loss that nears 0 bears any rate, until one hard batch wrecks the model. So after these rounds the rate stays
+# below twice the highest that held in them, and that bound falls as 1/√round.
+SEARCHING_ROUNDS = 200
+LOWEST_RATE = 1e-30
 # Half the rate of a round that ran away becomes a ceiling, which rises by RECOVERY each round.
 RUNAWAY_LOAD, RECOVERY = 30, 1.02
 # After so many in a row, the rate is at most a millionth of what it was, and not the cause.
@@ -35,6 +39,7 @@ class AutoRate:
     # Sums over rounds in which the past decays: of the load for each unit of rate, and of 1.
     steepness: float = 0
     rounds: float = 0
+    highest_held: float = 0
     is_near: bool = False
     undone: int = 0
     undone_in_a_row: int = 0
@@ -62,11 +67,16 @@ class AutoRate:
         fitting = self.rounds / max(self.steepness, 1e-30) / math.sqrt(1 + round / PATIENT_ROUNDS)
         grown = self.wanted * (GROWTH if self.is_near else FIRST_GROWTH)
         self.is_near |= grown > min(SMALL_PART * fitting, FIRST_GROWTH_UP_TO)
-        self.wanted = min(fitting, max(self.wanted, fitting * min(1, schedule)), grown, self.ceiling)
+        if round < SEARCHING_ROUNDS:
+            self.highest_held = max(self.highest_held, self.rate)
+        else:
+            self.ceiling = min(self.ceiling, 2 * self.highest_held * math.sqrt(SEARCHING_ROUNDS / round))
+        unscheduled = max(self.wanted, fitting * min(1, schedule))
+        self.wanted = max(LOWEST_RATE, min(fitting, unscheduled, grown, self.ceiling))
 
     def back_off(self) -> None:
         # Before any round has held, nothing says that the right rate is near.
-        self.wanted = max(self.rate / (2 if self.rounds else 10), 1e-30)
+        self.wanted = max(self.rate / (2 if self.rounds else 10), LOWEST_RATE)
         if not self.undone_in_a_row:  # Further ones may be due to the point that they start from.
             self.ceiling = self.wanted
         self.is_near = True

@@ -9,6 +9,7 @@ from fedminimax.runs.plan import describe_run
 from fedminimax.runs.progress import Progress, figures, warn
 from fedminimax.runs.recorder import Ending, Opening, Row
 from fedminimax.runs.summary import describe_report
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, FEWEST_TO_CHOOSE
 
 
 class Terminal:
@@ -83,5 +84,6 @@ def _stands_for(ending: Ending, round: int) -> str:
     if ending.model == BEST:
         return "The run stands for that model."
     if ending.state == "finished" and ending.best_round != round:
-        return "The validation rows are too few to go by, so the run stands for its last model."
+        needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side"
+        return f"The run stands for its last model, since validation has too few to go by: it takes {needed}."
     return ""

@@ -90,8 +90,11 @@ class Classify(TwoClasses):
         return -evaluation.metrics.get("val_loss", math.nan) if by_loss else super().merit(evaluation)
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
-        if "test" in report and not self.dual and not self.findings:  # As in `merit`, accuracy would say little.
-            return shortfalls.against_chance(report) or shortfalls.against_start("test_loss", first, final, False)
+        if "test" in report and not self.dual and not self.findings:  # As in `merit`, accuracy alone says little.
+            # A model that overfits has a higher loss than it began with, and has learnt all the same.
+            no_gain = final["accuracy"] <= first["accuracy"]
+            by_loss = shortfalls.against_start("test_loss", first, final, higher_is_better=False) if no_gain else ""
+            return shortfalls.against_chance(report) or by_loss
         return self.against_majority(final) or super().shortfall(first, final, report)
 
     def against_majority(self, final: Mapping[str, float], metric: str = "accuracy") -> str:

@@ -11,7 +11,8 @@ def against_chance(report: Mapping[str, Any]) -> str:
     defined = [test for test in labels if test["auc"] is not None]
     if not defined or any((test["auc_interval"] or [test["auc"]])[0] > 0.5 for test in defined):
         return ""
-    return f"its test AUC of {report['test']['auc']:.3f} is not clearly better than chance"
+    auc = report["test"]["auc"]
+    return f"its test AUC of {auc:.3f} is {'not clearly' if auc > 0.5 else 'no'} better than chance"
 
 
 def against_majority(metric: str, accuracy: float, majority_share: float, rows: int) -> str:

@@ -145,3 +145,17 @@ def test_a_rate_that_is_given_keeps_the_papers_loss():
 def test_a_gan_refuses_it():
     with pytest.raises(InputError, match="Give a number"):
         build(task="gan", primal_lr="auto")
+
+
+def test_a_loss_that_vanishes_does_not_raise_the_rate_without_end():
+    rule = AutoRate.starting(Config())
+    for round in range(801):
+        rule.observe(load=rule.rate / 0.2 if round < 200 else 1e-9, round=round, schedule=1)
+    assert rule.rate == pytest.approx(2 * 0.2 * np.sqrt(200 / 800), rel=0.1)
+
+
+def test_the_rate_stays_positive_however_high_the_loads():
+    rule = AutoRate.starting(Config())
+    for round in range(2000):
+        rule.observe(load=29, round=round, schedule=1)
+    assert rule.rate > 0

@@ -121,3 +121,10 @@ def test_a_run_that_ends_worse_than_it_began_says_so():
 def test_a_model_that_has_learnt_rare_positives_is_not_doubted(task):
     train(Config(**write_table(rows=3000, share=0.03, signal=1.5, columns=3), task=task, rounds=30, out="run"))
     assert (status("run")["shortfall"], status("run")["warnings"]) == (None, [])
+
+
+def test_the_best_of_a_run_that_diverged_at_once_says_that_it_is_untrained():
+    with pytest.raises(DivergedError, match="non-finite"):
+        train(Config(**write_table(), primal_lr=1e4, out="run"))
+    with pytest.warns(UserWarning, match="untrained"):
+        load("run/best.safetensors").predict("test.csv")

@@ -1,4 +1,4 @@
-"""What earlier releases stored. The files under format-1/ never change: a new format gets a new folder."""
+"""What earlier releases stored. The files under format-N/ never change: a new format gets a new folder."""
 
 import csv
 import shutil
@@ -10,20 +10,20 @@ from fedminimax import Config, train
 from fedminimax.cli import main
 from tests.support import TO_ROUNDING, gap, metrics, weights
 
-STORED = Path(__file__).with_name("format-1")
+
+@pytest.fixture(params=["format-1", "format-2"])
+def stored(request, own_folder_and_no_network):
+    folder = Path(__file__).with_name(request.param)
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    return folder
 
 
-@pytest.fixture(autouse=True)
-def stored(own_folder_and_no_network):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
-
-
-def test_a_run_goes_on_from_its_checkpoint_as_if_it_had_never_stopped():
-    longer = {"dataset": "synthetic.csv", "rounds": 5}
+def test_a_run_goes_on_from_its_checkpoint_as_if_it_had_never_stopped(stored):
+    longer = {"dataset": "synthetic.csv", "rounds": 12}
     train(Config.from_file("run/config.toml", **longer, out="unbroken"))
     train(Config(**longer, out="run"))
     assert gap(weights("run"), weights("unbroken")) < TO_ROUNDING
-    assert metrics("run")[:2] == metrics(STORED / "run")
+    assert metrics("run")[:2] == metrics(stored / "run")
 
 
 def test_a_run_that_stores_no_epsilon_for_adam_keeps_the_usual_one():
@@ -35,7 +35,7 @@ def test_a_run_that_stores_no_epsilon_for_adam_keeps_the_usual_one():
     assert gap(weights("older"), weights("unbroken")) == 0
 
 
-def test_its_model_gives_the_scores_that_it_gave():
+def test_its_model_gives_the_scores_that_it_gave(stored):
     assert main(["predict", "run", "synthetic.csv", "--out", "now.csv"]) == 0
     now, then = (list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("now.csv", "scores.csv"))
     for column in ("score", "probability"):

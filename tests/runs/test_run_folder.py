@@ -50,7 +50,7 @@ def test_what_a_run_leaves_and_says(capsys):
     assert b'algorithm = "CODASCA"' in events.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
 
     output = capsys.readouterr()
-    assert output.err.startswith("warning: the model of round 5 has not learnt")
+    assert output.err.startswith("warning: the model of round 5 falls short")
     assert "\r" not in output.out
     assert output.out.endswith(f"Run folder: {folder}\nTo see it: tensorboard --logdir {folder}\n")
 

@@ -159,5 +159,5 @@ def test_bad_input_gets_one_message_and_harms_no_file(capsys):
         assert main(words.split()) == 2
         error = capsys.readouterr().err
         assert message in error
-        assert re.fullmatch("(warning: the model of round 0 has not learnt.*\n)?error: .*\n", error)
+        assert re.fullmatch("(warning: the model of round 0 falls short.*\n)?error: .*\n", error)
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == files
