@@ -169,11 +169,9 @@ class Trainer:
         return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall)
 
     def _chosen_model(self) -> str:
-        if self.best.round is None:
+        if self.best.round is None or not (self.best.round or self.config.init):  # An untrained model is best by luck.
             return LAST
-        if self._collapse:
-            return BEST if self.best.round else LAST
-        return BEST if self.config.patience or self.task.can_choose() else LAST
+        return BEST if self._collapse or self.config.patience or self.task.can_choose() else LAST
 
     def _metrics_of(self, round: int) -> Row:
         """The task's metrics in that round, and what the server has counted over the whole run."""

@@ -20,7 +20,7 @@ SHORTCUTS = {
     r"benchmarks\.speed": "models --only 'linear, 8' --repeats 1",
     r"benchmarks\.cifar_table": "--most 4",
     r"benchmarks\.auto_rates": "--cells 6 --rounds 3 --jobs 1",
-    r"--init timm": "--rounds 1 --local-steps 1 --batch-size 4",
+    r"--init timm": "--rounds 1 --local-steps 2 --batch-size 4",
     r"sweep benchmarks/": "--dry-run",
     r"^fedminimax sweep": "--rounds 2 --seeds 0 --jobs 1",
     r"fedminimax report": "",

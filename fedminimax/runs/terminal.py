@@ -83,6 +83,8 @@ class BriefTerminal(Terminal):
 def _stands_for(ending: Ending, round: int) -> str:
     if ending.model == BEST:
         return "The run stands for that model."
+    if ending.state == "finished" and ending.best_round == 0 < round:
+        return "The run stands for its last model."
     if ending.state == "finished" and ending.best_round != round:
         needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side"
         return f"The run stands for its last model, since validation has too few to go by: it takes {needed}."

@@ -57,9 +57,10 @@ class Classify(TwoClasses):
         shares, targets = class_sizes / class_sizes.sum(), self.target_of[: len(class_sizes)]
         prior = self.findings.shares.logit() if self.findings else targets.bincount(shares).clamp(min=1e-9).log()
         guesses = (torch.zeros_like(prior), prior)
-        return LossScale(
-            *(float(shares @ self.loss(each.double().expand(len(shares), outputs), targets)) for each in guesses)
-        )
+        losses = (shares @ self.loss(each.double().expand(len(shares), outputs), targets) for each in guesses)
+        # Squared error saturates, so a step that is too long leaves no gradient by which it would show.
+        caution = 3 if self.config.loss == "squared_error" else 1
+        return LossScale(*(float(loss) / caution for loss in losses))
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)

@@ -73,7 +73,7 @@ def test_a_tables_figures_are_scikit_learns_overall_and_by_subgroup():
 @pytest.mark.charts
 def test_several_labels_are_scored_and_judged_each_on_its_known_test_rows():
     rows = write_scans(200)
-    final = train(Config(**SITES | BOTH | {"rounds": 10}, out="run")).metrics[-1]
+    final = train(Config(**SITES | BOTH | {"rounds": 20}, out="run")).metrics[-1]
     scores, (records, evaluation) = predicted("scans.csv"), evaluated("scans.csv", "--by", "site")
     report = json.loads(Path("run/report.json").read_text())
     for name in ("mass", "fluid level"):
