@@ -17,6 +17,7 @@ import torch
 
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
+from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.user_code import code_digests
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
 from fedminimax.files import write_atomically, writing_to
@@ -28,9 +29,9 @@ from fedminimax.version import __version__
 
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 SECRET = "checkpoint/privacy.secret"
-RUN_FILES = ("config.toml", "metrics.csv", "model.safetensors", "partition.png", "classes.png", EVENTS, SAMPLES)
+RUN_FILES = ("config.toml", "metrics.csv", LAST, "partition.png", "classes.png", EVENTS, SAMPLES)
 # Only some runs write these, and users give their own files such names. So the status lists those that are the run's.
-OPTIONAL_FILES: tuple[str, ...] = ("best.safetensors", "report.json", "folds.csv", "baselines.csv", "study.csv")
+OPTIONAL_FILES: tuple[str, ...] = (BEST, "report.json", "folds.csv", "baselines.csv", "study.csv")
 OPTIONAL_FILES += ("agreement.json", "sites.csv", "sites.log")
 # A run that was just killed may take a moment to let go, and a dead node's lock on NFS lasts until its lease ends.
 SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
@@ -70,7 +71,7 @@ class RunFolder:
 
     def start_afresh(self) -> None:
         """For a run with no checkpoint to go on from."""
-        if self.found and (self.path / "model.safetensors").exists():
+        if self.found and (self.path / LAST).exists():
             raise InputError(
                 f"{self.path} holds a trained model, but no checkpoint to go on from. Choose another --out, or add "
                 "--overwrite to replace it."

@@ -25,6 +25,8 @@ class Classify(TwoClasses):
     settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "quantize")
     loss_names = ("cross_entropy", "squared_error")
     uncalibrated = Decision()
+    # The accuracy that must beat always saying the commonest class.
+    accuracy_metric: ClassVar[str] = "accuracy"
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         has_two = len(dataset.classes) == 2 and not dataset.findings
@@ -98,8 +100,8 @@ class Classify(TwoClasses):
             return shortfalls.against_chance(report) or by_loss
         return self.against_majority(final) or super().shortfall(first, final, report)
 
-    def against_majority(self, final: Mapping[str, float], metric: str = "accuracy") -> str:
-        test = self.dataset.test
+    def against_majority(self, final: Mapping[str, float]) -> str:
+        test, metric = self.dataset.test, self.accuracy_metric
         if self.findings or (majority_share := self.majority_share(test)) == 1:
             return ""
         return shortfalls.against_majority(metric, final[metric], majority_share, len(test))

@@ -102,9 +102,9 @@ class Fair(Classify):
         undefined = () if standings else ("worst_accuracy",)
         return replace(plain, metrics={"worst_accuracy": worst, **plain.metrics}, undefined=undefined)
 
-    def against_majority(self, final: Mapping[str, float], metric: str = "accuracy") -> str:
+    def against_majority(self, final: Mapping[str, float]) -> str:
         gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.
-        return "" if gives_way else super().against_majority(final, metric)
+        return "" if gives_way else super().against_majority(final)
 
     def report(self) -> dict[str, Any]:
         standings = self._standings(self.outputs(self.model, self.dataset.test), self.dataset.test)

@@ -3,8 +3,6 @@
 min over the network, max over δ:  loss(network(input + δ), label) − λ·‖δ‖²
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +17,7 @@ ATTACK_STEPS, ATTACK_RATE = 20, 1.0
 
 class Robust(Classify):
     settings = (*Classify.settings, "dual_lr", "perturbation_penalty")
+    accuracy_metric = "robust_accuracy"
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
@@ -45,9 +44,6 @@ class Robust(Classify):
         robust_loss = attacked["test_loss"] - self.penalty * delta.square().sum().item()
         metrics = {"robust_accuracy": attacked["accuracy"], "robust_loss": robust_loss, **clean.metrics}
         return Evaluation(metrics, collapse=clean.collapse, undefined=clean.undefined)
-
-    def against_majority(self, final: Mapping[str, float], metric: str = "robust_accuracy") -> str:
-        return super().against_majority(final, metric)
 
     @torch.enable_grad()
     def attack(self, samples: Samples) -> Tensor:
