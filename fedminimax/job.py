@@ -70,12 +70,10 @@ class Job:
 
     def __init__(self, config: Config) -> None:
         start, self._launch = time.monotonic(), launch_of(config)
-        self.communicator = connect(config.device, config.timeout)
+        self.communicator = connect("cpu", config.timeout)  # A run that is carried on brings its own --device.
         self.config = self.carried_on(config)
+        self.communicator = connect(self.config.device, self.config.timeout)
         self._deadline = start + (self.config.time_limit or math.inf)
-        if self.config.device != config.device:
-            with self.communicator.failing_together():
-                self.communicator = connect(self.config.device, self.config.timeout)
 
     def carried_on(self, config: Config) -> Config:
         """If `config` continues a run, that run's settings fill in what it leaves out."""

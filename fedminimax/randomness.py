@@ -6,10 +6,12 @@ Nothing draws from a global generator, so a draw depends neither on the number o
 import random
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.deterministic
 
 
 def stream(seed: int, purpose: str, *where: int | str) -> np.random.Generator:
@@ -46,6 +48,25 @@ def borrowed_generators(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def exact_kernels() -> Iterator[None]:
-    """Make cuDNN repeat itself, and keep float32's full precision."""
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
+    """Make a GPU repeat itself, and keep float32's full precision."""
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as undo:
+
+        def change(owner: object, name: str, value: object) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        if torch.cuda.is_initialized() and not torch.are_deterministic_algorithms_enabled():
+            # An operation that has no repeatable kernel still runs, and PyTorch names it in a warning.
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+            change(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        change(cudnn, "benchmark", False)
+        # Reading the older flag raises unless it agrees with these two, so it is set with them and never read.
+        allowed = cudnn.conv.fp32_precision == "tf32"
+        for operation in (cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        undo.callback(setattr, cudnn, "allow_tf32", allowed)
+        cudnn.allow_tf32 = False
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield

@@ -60,3 +60,9 @@ def plain_gan(input_shape, outputs, latent_size):
     size = math.prod(input_shape)
     generator = nn.Sequential(nn.Linear(latent_size, size), nn.Tanh(), nn.Unflatten(1, input_shape))
     return nn.ModuleDict({"generator": generator, "discriminator": nn.Sequential(nn.Flatten(), nn.Linear(size, 1))})
+
+
+def upsampling(input_shape, outputs):
+    """On a GPU, the usual backward pass of the second layer adds in whatever order its threads arrive."""
+    layers = [nn.Conv2d(input_shape[0], 8, 3), nn.Upsample(scale_factor=2.5, mode="bilinear"), nn.Tanh()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, outputs))

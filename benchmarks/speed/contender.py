@@ -18,7 +18,7 @@ from fedminimax import Config
 from fedminimax.assembly import Parts, assemble
 from fedminimax.cluster.signals import HeldSignals
 from fedminimax.communication import SingleProcess
-from fedminimax.communication.connect import local_placement
+from fedminimax.communication.devices import local_device
 from fedminimax.job import Job
 from fedminimax.memory import reusing_memory
 from fedminimax.randomness import exact_kernels
@@ -60,7 +60,7 @@ class Contender:
             self.parts: Parts = self.side.parts
             self.training.enter_context(reusing_memory())
         else:
-            self.parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
+            self.parts = assemble(config, SingleProcess(local_device(config.device)))
         self.origin = self.parts.engine.game.read()[0]
         if kind == "pfl":
             from benchmarks.speed.pfl_peer import Pfl

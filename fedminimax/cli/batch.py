@@ -14,6 +14,13 @@ from fedminimax.errors import InputError
 
 # Set for the launcher on each node.
 ON_NODE = "FEDMINIMAX_BATCH_NODE"
+GPUS_BY_TASK = (
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+)
 # Once one node is done, the others have this long to follow.
 SECONDS_FOR_STRAGGLERS = 60
 
@@ -54,11 +61,20 @@ def _start_step(flags: list[str]) -> subprocess.Popen[bytes]:
         environment = {"MASTER_ADDR": master, "MASTER_PORT": str(_free_port()), **environment}
         options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
         options += ["--export=ALL", "--kill-on-bad-exit=0", f"--wait={SECONDS_FOR_STRAGGLERS}", "--quiet"]
-        command = ["srun", *options, *command]
+        command = ["srun", *options, *_all_gpus(), *command]
+        environment = {name: value for name, value in environment.items() if name not in GPUS_BY_TASK}
     try:
         return subprocess.Popen(command, env=environment, start_new_session=True)
     except OSError as error:
         raise InputError(f"this is a SLURM job, but srun does not start: {error.strerror}. Put it on PATH.") from None
+
+
+def _all_gpus() -> list[str]:
+    """A step inherits --gpus-per-task, which would leave each node's one task with one rank's GPUs."""
+    if not (each := os.environ.get("SLURM_GPUS_PER_TASK")):
+        return []
+    kind, colon, count = each.rpartition(":")
+    return [f"--gpus={kind}{colon}{int(count) * sum(slurm.counts(os.environ['SLURM_TASKS_PER_NODE']))}"]
 
 
 def _free_port() -> int:

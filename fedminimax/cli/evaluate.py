@@ -33,14 +33,14 @@ def run(words: list[str]) -> None:
     resamples = read_flag("resamples", values.whole(100, 100_000), parsed.pop("resamples"))
     config = config_from(parsed)
 
-    from fedminimax.communication.connect import local_placement
+    from fedminimax.communication.devices import local_device
     from fedminimax.runs.progress import warn
     from fedminimax.runs.saved import open_model
     from fedminimax.serving import evaluation_report
     from fedminimax.serving.evaluating import Question, evaluate
 
     evaluation_report.check_folder(out, data)
-    device = local_placement(config.device)[0]
+    device = local_device(config.device)
     model, other = open_model(run, device), open_model(Path(values.path(against)), device) if against else None
     evaluation = evaluate(model, data, config, Question(by, rows, specificity, resamples, other))
     for warning in evaluation["warnings"]:

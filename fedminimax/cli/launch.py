@@ -51,11 +51,9 @@ def _ranks(device: str) -> int:
             raise InputError(f"NPROC_PER_NODE: {error}") from None
     if tasks := os.environ.get("FEDMINIMAX_RANKS_PER_NODE"):
         return slurm.counts(tasks)[int(os.environ.get("SLURM_NODEID", 0))]
-    import torch
+    from fedminimax.communication.devices import visible_gpus
 
-    if device != "cpu" and torch.cuda.is_available():
-        return torch.cuda.device_count()
-    return min(cores(), MOST_CPU_RANKS)
+    return (device != "cpu" and visible_gpus()) or min(cores(), MOST_CPU_RANKS)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def run(words: list[str]) -> None:
     out = Path(read_flag("out", values.path, parsed.pop("out")))
     config = config_from(parsed)
 
-    from fedminimax.communication.connect import local_placement
+    from fedminimax.communication.devices import local_device
     from fedminimax.runs.progress import warn
     from fedminimax.runs.saved import open_model
     from fedminimax.serving.predicting import predictions
@@ -33,7 +33,7 @@ def run(words: list[str]) -> None:
 
     check_target(out, ".csv", source=file)
     reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
-    table, warnings = predictions(open_model(run, local_placement(config.device)[0]), file, reading)
+    table, warnings = predictions(open_model(run, local_device(config.device)), file, reading)
     for warning in warnings:
         warn(warning)
     write_csv(table, out)

@@ -23,9 +23,9 @@ def run(words: list[str]) -> None:
     count = read_flag("count", values.whole(1, 1_000_000), parsed.pop("count"))
     config = config_from(parsed)
 
-    from fedminimax.communication.connect import local_placement
+    from fedminimax.communication.devices import local_device
     from fedminimax.runs.samples import write_samples
     from fedminimax.runs.saved import open_gan
 
-    write_samples(open_gan(folder, local_placement(config.device)[0]).sampler, count, config.seed, out)
+    write_samples(open_gan(folder, local_device(config.device)).sampler, count, config.seed, out)
     print(f"Wrote {counted(count, 'image')} to {out}")

@@ -63,14 +63,14 @@ def run(words: list[str]) -> None:
 def _dry_run(config: Config) -> None:
     from fedminimax.assembly import assemble
     from fedminimax.communication import SingleProcess
-    from fedminimax.communication.connect import local_placement
+    from fedminimax.communication.devices import local_device
     from fedminimax.runs.checkpoint_files import newest_state
     from fedminimax.runs.folder import check_out
     from fedminimax.runs.plan import describe_run
     from fedminimax.runs.progress import warn
 
     config = config.replace(**settings_to_carry_on(config, Launch()))
-    parts = assemble(config, SingleProcess(local_placement(config.device)[0]))
+    parts = assemble(config, SingleProcess(local_device(config.device)))
     check_out(parts.config, parts.client_bytes_on_disk())
     if parts.server.budget and config.out and not config.overwrite and (saved := newest_state(Path(config.out))):
         parts.server.budget.keep_noise_of(saved["server"]["budget"])

@@ -1,6 +1,8 @@
-"""Choosing this rank's device and backend, and joining the other ranks."""
+"""Joining the other ranks, and agreeing with them how tensors travel."""
 
 import os
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -8,6 +10,7 @@ from fedminimax.cluster import slurm
 from fedminimax.cluster.rank import this_rank
 from fedminimax.cluster.signals import follow_torchrun
 from fedminimax.communication.communicator import Communicator, SingleProcess
+from fedminimax.communication.devices import local_device, visible_gpus
 from fedminimax.communication.distributed import Distributed
 from fedminimax.errors import InputError
 
@@ -15,31 +18,46 @@ from fedminimax.errors import InputError
 SETUP_SECONDS = 1800
 
 
+class Placement(NamedTuple):
+    on_gpu: bool
+    # Whether it sees a GPU for each rank of its node. NCCL refuses a shared GPU, and needs to reach its neighbours'.
+    sees_one_each: bool
+
+
 def connect(device_setting: str, timeout: float = SETUP_SECONDS) -> Communicator:
     follow_torchrun()
-    device, backend = local_placement(device_setting)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     if this_rank().ranks == 1:
-        return SingleProcess(device)
+        return SingleProcess(_taken(device_setting))
     if "RANK" not in os.environ and "OMP_NUM_THREADS" not in os.environ:
         # srun's tasks may each see all the node's cores.
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
-    return Distributed(device, backend, _meeting_point, max(timeout, SETUP_SECONDS))
+    ranks = Distributed(_meeting_point, max(timeout, SETUP_SECONDS))
+    with ranks.failing_together():
+        device = _taken(device_setting)
+    on_gpu = device.type == "cuda"
+    everyone = ranks.gather_json(Placement(on_gpu, on_gpu and visible_gpus() >= this_rank().local_ranks))
+    with ranks.failing_together():
+        backend = backend_for([Placement(*theirs) for theirs in everyone])
+    ranks.move_to(device, backend)
+    return ranks
 
 
-def local_placement(device_setting: str) -> tuple[torch.device, str]:
-    rank, gpus = this_rank(), torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return placement(device_setting, gpus, rank.local_number, rank.local_ranks)
+def backend_for(ranks: Sequence[Placement]) -> str:
+    """Every rank takes the server's step by itself, so all must round alike."""
+    on_gpu = [rank.on_gpu for rank in ranks]
+    if any(on_gpu) and not all(on_gpu):
+        raise InputError(
+            f"rank {on_gpu.index(True)} has a GPU and rank {on_gpu.index(False)} has none. "
+            "Ask for GPUs on every node, or give --device cpu."
+        )
+    return "nccl" if all(rank.sees_one_each for rank in ranks) else "gloo"
 
 
-def placement(device_setting: str, gpus: int, local_rank: int, local_ranks: int) -> tuple[torch.device, str]:
-    if device_setting == "cuda" and not gpus:
-        raise InputError("--device cuda, but PyTorch sees no GPU. Use --device cpu, or check the driver.")
-    if device_setting == "cpu" or not gpus:
-        return torch.device("cpu"), "gloo"
-    # NCCL refuses two ranks on one GPU.
-    return torch.device("cuda", local_rank % gpus), "nccl" if local_ranks <= gpus else "gloo"
+def _taken(device_setting: str) -> torch.device:
+    device = local_device(device_setting)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def _meeting_point() -> tuple[str, int]:

@@ -1,5 +1,6 @@
 """A communicator over torch.distributed."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fedminimax.communication.communicator import Communicator
+from fedminimax.communication.devices import CPU
 from fedminimax.communication.joining import join
 from fedminimax.errors import LostRankError
 
@@ -17,16 +19,21 @@ MOST_RANKS_IN_A_STAR, STAR_BYTES = 32, 8 << 20
 
 
 class Distributed(Communicator):
-    def __init__(
-        self, device: torch.device, backend: str, meeting_point: Callable[[], tuple[str, int]], seconds: float
-    ) -> None:
+    """The ranks meet on the processor, through gloo, since they can only then agree on anything else."""
+
+    def __init__(self, meeting_point: Callable[[], tuple[str, int]], seconds: float) -> None:
         # The group outlives a run, so that one script can train several times.
         if not dist.is_initialized():
-            join(device, backend, *meeting_point(), seconds)
-        self.rank, self.world_size, self.device = dist.get_rank(), dist.get_world_size(), device
+            join(*meeting_point(), seconds)
+        self.rank, self.world_size, self._seconds = dist.get_rank(), dist.get_world_size(), seconds
+        self.move_to(CPU, "gloo")
+
+    def move_to(self, device: torch.device, backend: str) -> None:
+        """Every rank calls this, with the same backend."""
         # Gloo cannot send from GPU memory.
-        self._wire = device if dist.get_backend() == "nccl" else torch.device("cpu")
-        self._wait_at_most(seconds)
+        self.device, self._wire = device, device if backend == "nccl" else CPU
+        self._group = _nccl_group(device) if backend == "nccl" else None
+        self._wait_at_most(self._seconds)
 
     def sum(self, tensor: Tensor) -> Tensor:
         total = tensor.to(self._wire).contiguous()
@@ -38,7 +45,7 @@ class Distributed(Communicator):
             self._sum_through_leader(total)
         else:
             with self._noticing_loss():
-                dist.all_reduce(total)
+                dist.all_reduce(total, group=self._group)
         return total.to(tensor.device)
 
     def concatenate(self, rows: Tensor) -> Tensor:
@@ -49,13 +56,14 @@ class Distributed(Communicator):
         padded[: len(rows)] = rows
         parts = [torch.empty_like(padded) for _ in sizes]
         with self._noticing_loss():
-            dist.all_gather(parts, padded)
+            dist.all_gather(parts, padded, self._group)
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)]).to(rows.device)
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         arriving = {rank: tensor.to(self._wire) for rank, tensor in incoming.items()}
-        operations = [dist.P2POp(dist.isend, tensor.to(self._wire), rank) for rank, tensor in outgoing.items()]
-        operations += [dist.P2POp(dist.irecv, tensor, rank) for rank, tensor in arriving.items()]
+        leaving = {rank: tensor.to(self._wire) for rank, tensor in outgoing.items()}
+        operations = [dist.P2POp(dist.isend, tensor, rank, self._group) for rank, tensor in leaving.items()]
+        operations += [dist.P2POp(dist.irecv, tensor, rank, self._group) for rank, tensor in arriving.items()]
         with self._noticing_loss():
             for work in dist.batch_isend_irecv(operations) if operations else ():
                 # Gloo's sends and receives do not follow the group's timeout. With NCCL this one would stall the host.
@@ -86,7 +94,7 @@ class Distributed(Communicator):
     def _wait_at_most(self, seconds: float) -> None:
         self._seconds = seconds
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # torch 2.11
-        set_timeout(timedelta(seconds=seconds))
+        set_timeout(timedelta(seconds=seconds), self._group)
 
     @contextmanager
     def _noticing_loss(self) -> Iterator[None]:
@@ -99,3 +107,8 @@ class Distributed(Communicator):
                 f"rank {self.rank} lost contact with another rank: {cause}. A rank has died or hangs, or the network "
                 "is down. Start the run again to go on from its last checkpoint."
             ) from error
+
+
+@functools.cache
+def _nccl_group(device: torch.device) -> dist.ProcessGroup:
+    return dist.new_group(backend="nccl", device_id=device)

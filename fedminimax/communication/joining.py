@@ -11,7 +11,6 @@ import uuid
 from contextlib import suppress
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
@@ -22,7 +21,7 @@ GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 SECONDS_FOR_THREADS = 0.3
 
 
-def join(device: torch.device, backend: str, address: str, port: int, seconds: float) -> None:
+def join(address: str, port: int, seconds: float) -> None:
     rank, timeout = this_rank(), timedelta(seconds=seconds)
     if rank.ranks > rank.local_ranks and (interface := _interface_for_gloo(address, port)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -30,8 +29,7 @@ def join(device: torch.device, backend: str, address: str, port: int, seconds: f
         hosts_store = rank.number == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         store = TCPStore(address, port, is_master=hosts_store, timeout=timeout, wait_for_workers=False)
         fresh = PrefixStore(_fresh_prefix(store, rank, seconds), store)
-        device_id = device if backend == "nccl" else None
-        dist.init_process_group(backend, None, timeout, rank.ranks, rank.number, fresh, device_id=device_id)
+        dist.init_process_group("gloo", None, timeout, rank.ranks, rank.number, fresh)
     except (RuntimeError, TimeoutError) as error:
         raise LostRankError(
             f"rank {rank.number} could not meet the others at {address}:{port} ({describe(error)}). "

@@ -3,12 +3,16 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.memory import upload
+
+VALUES_WORTH_A_THREAD = 10_000
 
 
 class Noise:
@@ -20,12 +24,20 @@ class Noise:
 
     def added(self, rows: Tensor, deviations: Sequence[float]) -> Tensor:
         started, noise = time.perf_counter(), np.empty((len(rows), rows.shape[1:].numel()), np.float32)
-        for client, deviation, row in zip(self._clients, deviations, noise, strict=True):
-            self._generator_of(client).standard_normal(dtype=np.float32, out=row)
-            row *= deviation
+        threads = torch.get_num_threads()
+        spread = _pool(threads).map if threads > 1 and noise.shape[1] >= VALUES_WORTH_A_THREAD else map
+        list(spread(_draw, map(self._generator_of, self._clients), deviations, noise))
         noisy = rows + upload(noise, rows.device).view(rows.shape)
         self.seconds += time.perf_counter() - started
         return noisy
+
+
+def _draw(generator: np.random.Generator, deviation: float, out: NDArray[np.float32]) -> None:
+    generator.standard_normal(dtype=np.float32, out=out)
+    out *= deviation
+
+
+_pool = functools.cache(ThreadPoolExecutor)
 
 
 def clipping(rows: Tensor, bound: float) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 from torch import nn
 
-from fedminimax.communication.connect import local_placement
+from fedminimax.communication.devices import local_device
 from fedminimax.config import Config, values
 from fedminimax.runs.saved import SavedModel, open_model
 from fedminimax.serving.exporting import export
@@ -54,7 +54,7 @@ def load(run: str | os.PathLike[str], /, *, device: str = "cpu") -> TrainedModel
 
     If the run trained a model of your own, this imports the code that its `config.toml` names.
     """
-    return TrainedModel(open_model(Path(values.path(run)), local_placement(Config(device=device).device)[0]))
+    return TrainedModel(open_model(Path(values.path(run)), local_device(Config(device=device).device)))
 
 
 def _warn(notes: list[str]) -> None:

@@ -11,7 +11,8 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.ranges import expanded
 from fedminimax.errors import InputError, OneClassError, suggestion
 
-INPUT_VALUES_PER_PASS = 200_000
+# A processor is fastest while a pass fits in its cache. A GPU needs far more to be busy.
+INPUT_VALUES_PER_PASS, ON_A_GPU = 200_000, 8_000_000
 
 
 def positive_classes(dataset: Dataset, positive: Sequence[str | int]) -> Tensor:
@@ -75,7 +76,7 @@ def logit(outputs: Tensor) -> Tensor:
 
 
 def rows_per_pass(samples: Samples) -> int:
-    return math.ceil(INPUT_VALUES_PER_PASS / math.prod(samples.shape))
+    return math.ceil((ON_A_GPU if samples.labels.is_cuda else INPUT_VALUES_PER_PASS) / math.prod(samples.shape))
 
 
 @torch.no_grad()

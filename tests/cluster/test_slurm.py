@@ -1,6 +1,7 @@
 """Under real SLURM daemons, on a private cluster of two nodes."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,19 @@ def test_plain_srun_starts_the_ranks(unbroken):
     log = on_cluster('srun --nodes=2 python -m fedminimax "$@"', *FLAGS, "--out", "run")
     assert log.count("Run folder:") == 1
     assert_same_run("run", unbroken)
+
+
+@needs_slurm
+def test_each_node_keeps_all_its_gpus_when_they_are_asked_for_by_task():
+    # The real batch script's step, with this in place of each node's launcher.
+    Path("job.py").write_text(
+        "#!/usr/bin/env python\nimport sys\nfrom fedminimax.cli import batch\n"
+        "sys.executable = './python'\nsys.exit(batch.run_job([], lambda: None))\n"
+    )
+    Path("python").write_text('#!/bin/sh\necho "sees $CUDA_VISIBLE_DEVICES."\n')
+    Path("python").chmod(0o755)
+    log = on_cluster("sbatch --wait --nodes=2 --ntasks=3 --gpus-per-task=1 job.py")
+    assert sorted(re.findall(r"sees (.*)\.", log)) == ["0", "0,1"]
 
 
 STEP = {"JOB_ID": 1, "STEP_ID": 0, "STEP_NUM_TASKS": 7, "PROCID": 6, "LOCALID": 2, "NODEID": 2, "NTASKS": 7}

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedminimax import Config, InputError, train
-from fedminimax.communication.connect import placement
+from fedminimax import Config, train
 from tests.scans import write_scans
 from tests.support import (
     DISTINCT_ALGORITHMS,
@@ -137,22 +136,3 @@ def test_gpus_agree_with_the_processor_and_resume_to_the_bit(ranks):
     assert_identical(runs, "first", "second")
     del runs["buffers"]  # A GPU draws other dropout masks.
     assert_same_to_rounding(runs, "first", "cpu")
-
-
-@pytest.mark.parametrize(
-    ("setting", "gpus", "expected"),
-    [
-        ("auto", 0, ("cpu", "gloo")),
-        ("cpu", 4, ("cpu", "gloo")),
-        ("auto", 4, ("cuda:3", "nccl")),
-        ("cuda", 2, ("cuda:1", "gloo")),
-    ],
-)
-def test_nccl_only_when_each_rank_has_its_own_gpu(setting, gpus, expected):
-    device, backend = placement(setting, gpus, local_rank=3, local_ranks=4)
-    assert (str(device), backend) == expected
-
-
-def test_cuda_without_a_gpu_is_refused():
-    with pytest.raises(InputError, match="sees no GPU"):
-        placement("cuda", gpus=0, local_rank=0, local_ranks=1)

@@ -1,15 +1,17 @@
 """What a GPU needs of a round, checked as far as can be without one, and on one if it is there."""
 
+import numpy as np
 import pytest
 import torch
 
 from fedminimax import Config, InputError, train
 from fedminimax.communication import SingleProcess
 from fedminimax.federation import Server
+from fedminimax.federation.noise import Noise
 from fedminimax.federation.pool import Pool
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.worker import Worker
-from tests.support import DISTINCT_ALGORITHMS, build, gap, needs_gpus, play
+from tests.support import DISTINCT_ALGORITHMS, NETWORKS, assert_same_run, build, gap, needs_gpus, play, write_clients
 
 SHORT = {"rounds": 2, "local_steps": 2, "clients_per_round": 3}
 # The automatic rate reads a round's load when it ends.
@@ -53,6 +55,30 @@ def test_a_round_never_waits_for_the_gpu(settings):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert z.isfinite().all()
+
+
+@needs_gpus(1)
+def test_a_network_with_dropout_fuses_on_a_gpu():
+    assert build(model="four-conv", dataset=write_clients(shape=(3, 32, 32)), device="cuda").engine.steps_together
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_gpu_repeats_itself_where_its_usual_kernels_do_not(fuse):
+    dataset = write_clients((40, 50, 60), shape=(3, 16, 16))
+    settings = {"model": f"{NETWORKS}:upsampling", "dataset": dataset, "task": "classify", "fuse": fuse, "rounds": 4}
+    for out in ("first", "second"):
+        train(Config(**settings, device="cuda", out=out))
+    assert_same_run("first", "second")
+
+
+def test_noise_is_the_same_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    noisy = Noise([4, 5], np.random.default_rng).added(torch.zeros(2, 20_000), [1, 2])
+    expected = [
+        scale * np.random.default_rng(seed).standard_normal(20_000, np.float32) for seed, scale in ((4, 1), (5, 2))
+    ]
+    np.testing.assert_array_equal(noisy, expected)
 
 
 def move(**settings):

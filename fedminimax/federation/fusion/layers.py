@@ -118,7 +118,7 @@ def _layer_norm(layer: nn.LayerNorm, x: Tensor, weight: Tensor | None = None, bi
 
 
 def _dropout(layer: nn.Dropout, x: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-    """Draws the very masks that the layer would, one client at a time."""
+    """Draws the masks that the layer would on a processor, one client at a time."""
     if not (layer.training and layer.p):
         return x
     masks = torch.empty(x.shape, dtype=x.dtype, device=x.device)

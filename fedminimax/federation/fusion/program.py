@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fedminimax.communication.devices import CPU
 from fedminimax.federation.fusion.functions import as_layer, fused_call
 from fedminimax.federation.fusion.layers import RULES, USUAL_TENSORS
 from fedminimax.federation.fusion.layouts import Layout, side_by_side, stacked
@@ -102,8 +103,10 @@ def fuse(network: nn.Module, sample_shape: tuple[int, ...]) -> Fused | None:
     if not (parameters and all(parameter.requires_grad for parameter in parameters)):
         return None
     try:
-        with borrowed_generators(0, parameters[0].device), warnings.catch_warnings(action="ignore"):
-            return _checked(copy.deepcopy(network), torch.randn(max(BATCH_SIZES), *sample_shape).to(parameters[0]))
+        # On the processor, where Dropout draws the masks that its fused form does. A GPU's own kernel does not.
+        with borrowed_generators(0, CPU), warnings.catch_warnings(action="ignore"):
+            example = torch.randn(max(BATCH_SIZES), *sample_shape, dtype=parameters[0].dtype)
+            return _checked(copy.deepcopy(network).cpu(), example)
     except Exception:  # Tracing runs the user's code on stand-ins, where it can fail in any way.
         return None
 
@@ -113,8 +116,8 @@ def _checked(network: nn.Module, example: Tensor) -> Fused | None:
     fused = Fused(network, trace(network, example))
     weights = {name: tensor[None] for name, tensor in network.named_parameters()}
     buffers = {name: tensor[None] for name, tensor in network.named_buffers()}
-    actual = fused(weights, buffers, example[None], [torch.Generator(example.device).manual_seed(0)])[0][0]
-    seed_torch(0, example.device)
+    actual = fused(weights, buffers, example[None], [torch.Generator().manual_seed(0)])[0][0]
+    seed_torch(0, CPU)
     expected = network(example.clone())
     network.to("meta")  # The fused form keeps the copy's layers only for their settings.
     return (
