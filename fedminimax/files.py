@@ -10,11 +10,14 @@ from typing import BinaryIO, NamedTuple
 
 from fedminimax.errors import DiskError
 
+# No file of a user's ends so.
+PARTIAL = ".fedminimax.partial"
+
 
 @contextmanager
 def atomic_file(path: Path, *, locked: bool = False, private: bool = False) -> Iterator[BinaryIO]:
     """Under a lock, the partial file has a fixed name, so that the next try replaces what a killed one left."""
-    partial = path.with_name(f"{path.name}.partial" if locked else f"{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(path.name + ("" if locked else f".{os.getpid()}") + PARTIAL)
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
             yield file

@@ -24,7 +24,7 @@ from fedminimax.privacy.secret import Secret
 from fedminimax.randomness import borrowed_generators, exact_kernels, seed_for
 from fedminimax.runs.checkpoints import Checkpoints
 from fedminimax.runs.finding import launch_of, settings_to_carry_on
-from fedminimax.runs.folder import RunFolder, check_out
+from fedminimax.runs.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.lock import sees
 from fedminimax.runs.pace import Pace
 from fedminimax.runs.recorder import Recorder
@@ -83,6 +83,7 @@ class Job:
 
     def assemble(self, config: Config) -> Parts:
         communicator = self.communicator
+        communicator.json_from_leader(lambda: check_apart_from_data(config))
         dataset = read_once_per_node(lambda: read_data(config), communicator)
         with communicator.failing_together():
             parts = assemble(config, communicator, dataset)

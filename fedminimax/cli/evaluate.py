@@ -38,13 +38,14 @@ def run(words: list[str]) -> None:
     from fedminimax.runs.saved import open_model
     from fedminimax.serving import evaluation_report
     from fedminimax.serving.evaluating import Question, evaluate
+    from fedminimax.serving.writing import training_data
 
-    evaluation_report.check_folder(out, data)
     device = local_device(config.device)
     model, other = open_model(run, device), open_model(Path(values.path(against)), device) if against else None
+    outputs = evaluation_report.checked_folder(out, [data, *training_data(model)])
     evaluation = evaluate(model, data, config, Question(by, rows, specificity, resamples, other))
     for warning in evaluation["warnings"]:
         warn(warning)
     print(evaluation_report.describe(evaluation))
-    evaluation_report.write(evaluation, out)
+    evaluation_report.write(evaluation, outputs)
     print(f"Wrote {', '.join(evaluation_report.FILES)} to {out}")

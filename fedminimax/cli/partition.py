@@ -3,9 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedminimax import png
 from fedminimax.cli.flags import Parser, config_from
+from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, flag
+from fedminimax.files import write_atomically
+from fedminimax.outputs import check_apart, check_replaceable
+from fedminimax.runs.finding import status_of
 
 if TYPE_CHECKING:
     from fedminimax.data import Dataset, Partition
@@ -21,6 +26,7 @@ def run(words: list[str]) -> None:
     )
     flags.add_settings(SETTINGS)
     config = config_from(flags.parse(words))
+    path = _checked_path(config)
 
     from fedminimax.assembly import read_data
     from fedminimax.data import deal
@@ -36,7 +42,7 @@ def run(words: list[str]) -> None:
             warn(f"{flag(name)} is ignored: --partition {config.partition} does not use it.")
     for warning in (*dealing_caveats(config, dataset), *dataset.warnings):
         warn(warning)
-    path = _save(partition_picture(partition, dataset), Path(config.out or "."))
+    _save(partition_picture(partition, dataset), path)
     print(
         *dataset.description.splitlines(),
         describe_clients(config, partition),
@@ -46,16 +52,30 @@ def run(words: list[str]) -> None:
     )
 
 
-def _save(picture: bytes, out: Path) -> Path:
+def _checked_path(config: Config) -> Path:
+    out = Path(config.out or ".")
     if out.suffix.lower() not in ("", ".png") and not out.is_dir():
         raise InputError(f"--out {out.name}: the picture is a PNG. Name a .png file or a folder.")
     path = out if out.suffix.lower() == ".png" else out / "partition.png"
+    check_apart(path, (config.dataset, config.test_data))
+    check_replaceable(path, "partition", _is_own)
+    return path
+
+
+def _is_own(path: Path) -> bool:
+    from fedminimax.runs.contents import CHARTS
+
+    # Earlier releases did not sign it. In a run's folder, an unsigned one is the run's.
+    is_earlier = path.name == "partition.png" and png.is_chart(path, CHARTS[path.name]) and not status_of(path.parent)
+    return is_earlier or png.is_signed(path, "partition")
+
+
+def _save(picture: bytes, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(picture)
+        write_atomically(path, png.signed(picture, "partition"))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
-    return path
 
 
 def _table(partition: "Partition", dataset: "Dataset") -> str:

@@ -29,11 +29,14 @@ def run(words: list[str]) -> None:
     from fedminimax.runs.progress import warn
     from fedminimax.runs.saved import open_model
     from fedminimax.serving.predicting import predictions
-    from fedminimax.serving.writing import check_target, write_csv
+    from fedminimax.serving.writing import check_predictions, check_target, training_data, write_csv
 
-    check_target(out, ".csv", source=file)
+    model = open_model(run, local_device(config.device))
+    check_target(out, ".csv", [file, *training_data(model)])
+    check_predictions(out)
     reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
-    table, warnings = predictions(open_model(run, local_device(config.device)), file, reading)
+    table, warnings = predictions(model, file, reading)
+    check_predictions(out, table.columns)
     for warning in warnings:
         warn(warning)
     write_csv(table, out)

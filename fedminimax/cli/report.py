@@ -27,9 +27,10 @@ def run(words: list[str]) -> None:
 
 
 def report(folders: Sequence[Path], out: Path, metric: str = "", target: float | None = None) -> None:
+    from fedminimax.reports.folder import PAGE, report_folder
     from fedminimax.reports.gathering import gather
 
-    panels = gather(folders, metric)
+    outputs, panels = report_folder(out), gather(folders, metric)
     if target is not None:
         metrics = dict.fromkeys(panel.metric for panel in panels)
         if len(metrics) > 1 and not metric:
@@ -37,10 +38,10 @@ def report(folders: Sequence[Path], out: Path, metric: str = "", target: float |
         for panel in (panel for panel in panels if metric in ("", panel.metric)):
             panel.target = target
 
-    from fedminimax.reports.writing import PAGE, write
+    from fedminimax.reports.writing import write
     from fedminimax.runs.progress import warn
 
-    for section in write(panels, out):
+    for section in write(panels, outputs):
         print(f"\n{section.table.text()}", flush=True)
         for warning in section.table.warnings:
             warn(warning)

@@ -5,6 +5,7 @@ from pathlib import Path
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
+from fedminimax.outputs import check_apart
 from fedminimax.phrases import counted
 
 DESCRIPTION = "Draw images from a finished GAN. A conditional one goes through its classes in turn."
@@ -15,7 +16,7 @@ def run(words: list[str]) -> None:
     flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
     flags.add_argument("--count", default=100, metavar="N", help="how many images [100]")
     flags.add_argument(
-        "--out", default="samples.png", metavar="PATH", help="a .png grid, an .npz file, or a new folder [samples.png]"
+        "--out", default="samples.png", metavar="PATH", help="a .png grid, an .npz file, or a folder [samples.png]"
     )
     flags.add_settings(["seed", "device"])
     parsed = flags.parse(words)
@@ -27,5 +28,7 @@ def run(words: list[str]) -> None:
     from fedminimax.runs.samples import write_samples
     from fedminimax.runs.saved import open_gan
 
-    write_samples(open_gan(folder, local_device(config.device)).sampler, count, config.seed, out)
+    gan = open_gan(folder, local_device(config.device))
+    check_apart(out, [gan.settings.get("dataset")])
+    write_samples(gan.sampler, count, config.seed, out)
     print(f"Wrote {counted(count, 'image')} to {out}")

@@ -15,7 +15,9 @@ from fedminimax.config import values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.declaration import read_flag
 from fedminimax.errors import InputError
+from fedminimax.outputs import check_apart
 from fedminimax.phrases import counted
+from fedminimax.reports.folder import report_folder
 from fedminimax.runs.finding import status_of
 from fedminimax.sweeps import grids
 from fedminimax.sweeps.trials import MANIFEST, Trial, read_manifest, short, write_manifest
@@ -63,6 +65,8 @@ def run(words: list[str]) -> None:
     from fedminimax.sweeps.plan import Plan
 
     plan = Plan(read, folder)
+    if not (folder / MANIFEST).exists():
+        check_apart(folder, {each.get(name) for each in plan.settings.values() for name in ("dataset", "test_data")})
     for warning in plan.warnings:
         warn(warning)
     chosen = list({trial.folder: trial for trial in _matching(plan.trials, only)}.values())[index::count]
@@ -103,6 +107,7 @@ def _check_folder(folder: Path) -> None:
         raise InputError(f"{folder} is {'a file' if folder.is_file() else 'one run'}. Choose another --out.")
     if (folder / MANIFEST).exists():
         read_manifest(folder)  # Someone else's file of that name, or a later release's, must not be replaced.
+    report_folder(folder / "report")
 
 
 def _matching(trials: Sequence[Trial], conditions: list[str]) -> Sequence[Trial]:

@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from fedminimax.errors import InputError
 from fedminimax.files import write_atomically
+from fedminimax.outputs import check_replaceable
 
 TIMEOUT_SECONDS = 30
 ELSEWHERE = "--data-dir at a folder that holds them"
@@ -23,11 +24,14 @@ def download(
     mirror = os.environ.get("FEDMINIMAX_MIRROR", mirror)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
+        with FileLock(folder / ".fedminimax.lock"):
             for name, check in checks.items():
                 path = folder / name
                 if not (path.is_file() and _passes(check, path.read_bytes())):
+                    check_replaceable(path, "download", option="folder")
                     write_atomically(path, _fetch(f"{mirror.rstrip('/')}/{name}", check))
+    except InputError:
+        raise
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(
             f"downloading from {mirror} failed ({error}). Put {', '.join(checks)} into {folder}, or point {instead}."

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from fedminimax.errors import InputError
+from fedminimax.outputs import named
 from fedminimax.reports.curves import clipped
 from fedminimax.reports.lines import Panel
 from fedminimax.reports.tables import figure as shown
@@ -18,7 +19,7 @@ def picture(panel: Panel) -> Figure | None:
     for line in panel.lines:
         chosen = panel.chosen(line)
         run = (chosen.finished or chosen.runs)[0]
-        if files := sorted(run.folder.glob(SAMPLES)):
+        if files := named(run.folder, SAMPLES):
             grids[line.label] = run, files[-1]
     if not grids:
         return None

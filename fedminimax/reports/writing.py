@@ -1,22 +1,20 @@
 """A report's files."""
 
 import io
-import re
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from fedminimax.errors import DiskError
-from fedminimax.files import write_atomically
+from fedminimax.outputs import Outputs
 from fedminimax.reports import curves, heat_maps, sample_grids, tables
+from fedminimax.reports.folder import PAGE, stems_of
 from fedminimax.reports.lines import Panel
 from fedminimax.reports.page import Section, page
 
-PAGE = "report.html"
 # A label with dollar signs is not a formula, and publishers refuse a PDF with matplotlib's usual Type 3 fonts.
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,
@@ -26,28 +24,31 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def write(panels: Sequence[Panel], out: Path) -> list[Section]:
+def write(panels: Sequence[Panel], outputs: Outputs) -> list[Section]:
+    """The new report takes the place of the folder's last one. If any file is refused, none is written."""
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        sections, files = _made(panels)
+    outputs.check(*files)
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            return _write(panels, out)
+        for name, content in files.items():
+            outputs.write(name, content)
+        outputs.remove(name for name in outputs.names() if name not in files)
     except OSError as error:
-        raise DiskError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None
+        raise DiskError(f"cannot write to {outputs.folder}: {error.strerror}. Choose another --out.") from None
+    return sections
 
 
-def _write(panels: Sequence[Panel], out: Path) -> list[Section]:
-    styles, sections, stems = curves.styles_of(panels), [], set[str]()
-    for panel in panels:
-        stem = re.sub(r"\W+", "-", panel.title, flags=re.ASCII).strip("-").lower()[:80] or "runs"
-        stems.add(stem := f"{stem}-{len(stems) + 1}" if stem in stems else stem)
-        drawn = {cost: _save(curves.picture([panel], cost, styles), out, f"{stem}-{cost}") for cost in curves.COSTS}
+def _made(panels: Sequence[Panel]) -> tuple[list[Section], dict[str, bytes]]:
+    styles, sections, files = curves.styles_of(panels), [], dict[str, bytes]()
+    for panel, stem in zip(panels, stems_of(panel.title for panel in panels), strict=True):
+        drawn = {cost: _add(curves.picture([panel], cost, styles), files, f"{stem}-{cost}") for cost in curves.COSTS}
         maps = heat_maps.heat_maps(panel)
         others = {"heat-maps": heat_maps.picture(panel, maps) if maps else None, "samples": sample_grids.picture(panel)}
-        saved = {name: _save(figure, out, f"{stem}-{name}") for name, figure in others.items() if figure}
+        saved = {name: _add(figure, files, f"{stem}-{name}") for name, figure in others.items() if figure}
         sections.append(Section(panel, tables.Table.of(panel), drawn, saved))
     if len(panels) > 1:
-        _save(curves.picture(panels, "bytes", styles), out, "overview")
+        _add(curves.picture(panels, "bytes", styles), files, "overview")
     texts = {
         "tables.md": "\n".join(section.table.markdown() for section in sections),
         "tables.tex": "\n".join(
@@ -56,16 +57,13 @@ def _write(panels: Sequence[Panel], out: Path) -> list[Section]:
         "tables.csv": tables.as_csv(panels),
         PAGE: page(sections),
     }
-    for name, text in texts.items():
-        write_atomically(out / name, text.encode(errors="replace"))
-    return sections
+    return sections, files | {name: text.encode(errors="replace") for name, text in texts.items()}
 
 
-def _save(figure: Figure, out: Path, stem: str) -> bytes:
-    """Writes a PNG and a PDF file, and returns the first."""
-    contents = {"png": io.BytesIO(), "pdf": io.BytesIO()}
-    for kind, content in contents.items():
-        figure.savefig(content, format=kind, dpi=140)
+def _add(figure: Figure, files: dict[str, bytes], stem: str) -> bytes:
+    """Adds a PNG and a PDF file, and returns the first."""
+    for kind in ("png", "pdf"):
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=140)
         figure.set_layout_engine("none")  # Laying out takes half of the time, and once is enough.
-        write_atomically(out / f"{stem}.{kind}", content.getvalue())
-    return contents["png"].getvalue()
+        files[f"{stem}.{kind}"] = content.getvalue()
+    return files[f"{stem}.png"]

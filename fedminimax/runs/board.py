@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from fedminimax.config import stored
-from fedminimax.runs.folder import EVENTS
+from fedminimax.runs.contents import EVENTS
 
 # A scalar that is not named here is one of the task's metrics, and goes under test/ or validation/.
 TAGS = {

@@ -20,11 +20,18 @@ from torch import Tensor
 
 from fedminimax.errors import check_format
 from fedminimax.files import Sealed, make_durable, write_atomically
+from fedminimax.outputs import named
 
 FORMAT = 1
 KEPT = 2
-MANIFESTS = "round-[0-9]*.json"
-PATTERNS = (MANIFESTS, f"{MANIFESTS}.partial", "server-[0-9]*.safetensors", "clients-[0-9]*-*.safetensors")
+# Whole names, so that a user's copy such as server-000010-good.safetensors is left alone.
+MANIFESTS = r"round-\d{6,}\.json"
+PATTERNS = (
+    MANIFESTS,
+    rf"{MANIFESTS}(\.fedminimax)?\.partial",
+    r"server-\d{6,}\.safetensors",
+    r"clients-\d{10,}-[0-9a-f]{32}\.safetensors",
+)
 # Stands in the manifest for a tensor, and holds its name in the server's file.
 TENSOR = "$tensor"
 
@@ -59,7 +66,7 @@ class Manifest:
 
 def manifests(folder: Path) -> list[Path]:
     """Newest first."""
-    return sorted(folder.glob(MANIFESTS), key=lambda path: (len(path.name), path.name), reverse=True)
+    return sorted(named(folder, MANIFESTS), key=lambda path: (len(path.name), path.name), reverse=True)
 
 
 def read_manifest(path: Path) -> Manifest | None:
@@ -89,7 +96,7 @@ def prune(folder: Path, kept: list[Path]) -> None:
     needed = {path.name for path in kept}
     needed |= {file.name for manifest in map(read_manifest, kept) if manifest for file in manifest.files}
     for pattern in PATTERNS:
-        for path in folder.glob(pattern):
+        for path in named(folder, pattern):
             if path.name not in needed:
                 path.unlink(missing_ok=True)
     with suppress(OSError):  # Unless it is empty.

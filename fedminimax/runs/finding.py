@@ -11,6 +11,7 @@ from fedminimax.config import Config, stored
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.spellings import respelt
 from fedminimax.errors import InputError, flag
+from fedminimax.outputs import head
 
 # A project may move, or be mounted elsewhere on another node. Code is known by its file's name, and data by its
 # contents, which the checkpoint compares.
@@ -30,7 +31,10 @@ def status_of(folder: Path) -> dict[str, Any]:
         return status if "fedminimax" in status["versions"] else {}
     except (OSError, ValueError, KeyError, TypeError):
         # A damaged status must not strand the checkpoints.
-        has_ours = any(folder.glob("checkpoint/round-[0-9]*.json")) and any(folder.glob("events.*.fedminimax"))
+        manifests = (head(path) for path in folder.glob("checkpoint/round-[0-9]*.json"))
+        has_ours = any(start.startswith(b'{"format": ') for start in manifests) and any(
+            folder.glob("events.*.fedminimax")
+        )
         return {"files": []} if has_ours else {}
 
 

@@ -7,7 +7,7 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -20,19 +20,15 @@ from fedminimax.config import Config, stored
 from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.user_code import code_digests
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
-from fedminimax.files import write_atomically, writing_to
+from fedminimax.files import PARTIAL, write_atomically, writing_to
+from fedminimax.outputs import Outputs, check_apart, named
 from fedminimax.runs import checkpoint_files
+from fedminimax.runs.contents import EXACT_EVENTS, LISTED, SECRET, STATUS, check_contents, outputs_in
 from fedminimax.runs.finding import CODE_SETTINGS, past_the_end, status_of, stored_settings
 from fedminimax.runs.lock import LOCK, FolderLock
-from fedminimax.runs.logged import ENDED, FORMAT, SAMPLES
+from fedminimax.runs.logged import ENDED, FORMAT
 from fedminimax.version import __version__
 
-EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
-SECRET = "checkpoint/privacy.secret"
-RUN_FILES = ("config.toml", "metrics.csv", LAST, "partition.png", "classes.png", EVENTS, SAMPLES)
-# Only some runs write these, and users give their own files such names. So the status lists those that are the run's.
-OPTIONAL_FILES: tuple[str, ...] = (BEST, "report.json", "folds.csv", "baselines.csv", "study.csv")
-OPTIONAL_FILES += ("agreement.json", "sites.csv", "sites.log")
 # A run that was just killed may take a moment to let go, and a dead node's lock on NFS lasts until its lease ends.
 SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
 
@@ -40,8 +36,8 @@ SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
 class RunFolder:
     """Holds the folder's lock until it is closed. The system drops the lock of a process that dies."""
 
-    def __init__(self, config: Config, launch: Launch) -> None:
-        check_out(config)
+    def __init__(self, config: Config, launch: Launch, check: Callable[[Path, Config], None] = check_contents) -> None:
+        check_out(config, check=check)
         try:
             self.path = Path(config.out) if config.out else _new_folder(config)
             self.path.mkdir(parents=True, exist_ok=True)
@@ -53,47 +49,46 @@ class RunFolder:
             seconds = SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK
             self._lock = FolderLock(self.path, seconds)
         self.token = self._lock.token
-        if not self._lock.works:
-            self.warnings.append(f"{self.path} cannot be locked, so a second launch on it is not noticed.")
         self.found = status_of(self.path)
-        self._listed = set(self.found.get("files", ()))
+        self._outputs = outputs_in(self.path)
+        self.owns = self._outputs.owns
+        self._parts = set(self.found.get("files", ())) - set(LISTED)
 
     def clear(self) -> None:
         """Remove what the earlier run wrote, and nothing else."""
         with writing_to(self.path):
-            _clear(self.path)
-        self.found, self._listed = {}, set()
+            _clear(self._outputs)
+        self.found, self._parts = {}, set()
 
     def check_not_past(self, rounds: int) -> None:
-        """The last checkpoint may lie before a finished model, which a shorter run would replace."""
-        if self.found.get("state") in ENDED and self.found.get("round", 0) > rounds:
+        """The last checkpoint may lie before a saved model, which a shorter run would replace."""
+        if self.found.get("round", 0) > rounds and (self.found.get("state") in ENDED or self._has_only_its_best()):
             raise past_the_end(self.path, self.found["round"], rounds)
 
     def start_afresh(self) -> None:
         """For a run with no checkpoint to go on from."""
-        if self.found and (self.path / LAST).exists():
+        if self.owns(LAST) or self._has_only_its_best(checkpoints_lost=bool(self.found.get("checkpoint_round"))):
             raise InputError(
                 f"{self.path} holds a trained model, but no checkpoint to go on from. Choose another --out, or add "
                 "--overwrite to replace it."
             )
         self.clear()
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes, private: bool = False) -> None:
+        """`name` may lie in a sub-folder."""
         with writing_to(self.path):
-            write_atomically(self.path / name, content, locked=True)
-        if name in OPTIONAL_FILES:
-            self._listed.add(name)
+            self._outputs.write(name, content, locked=True, private=private)
 
     def adopt(self, *names: str) -> None:
-        """List optional files that are written bit by bit."""
-        self._listed.update(names)
+        """Record files that are about to be written bit by bit. `contents.OPENINGS` says how each begins."""
+        with writing_to(self.path):
+            for name in names:
+                self._outputs.claim(name)
 
     def remove(self, *names: str) -> None:
-        """Remove those of the optional files that this run wrote."""
+        """Remove those of the files that this run wrote."""
         with writing_to(self.path):
-            for name in self._listed.intersection(names):
-                (self.path / name).unlink(missing_ok=True)
-        self._listed -= set(names)
+            self._outputs.remove(names)
 
     def keep_secret(self, fresh: str) -> str:
         """The key of the privacy noise. Rounds that a crash undid must get the same noise again, or they cost twice."""
@@ -111,7 +106,7 @@ class RunFolder:
 
     def list_subfolder(self, name: str) -> None:
         """For a run that is part of this one, such as a fold."""
-        self._listed.add(name)
+        self._parts.add(name)
         self.amend_status("running")
 
     def read_config(self) -> dict[str, Any]:
@@ -129,9 +124,10 @@ class RunFolder:
         versions = {"fedminimax": __version__, "python": platform.python_version()}
         versions |= {"torch": torch.__version__, "numpy": np.__version__}
         status = {"format": FORMAT, "state": state, **details, "error": error, "versions": versions}
-        status |= {"launch": self._launch.names, "files": sorted(self._listed)}
+        files = self._parts | {name for name in LISTED if name in self._outputs}
+        status |= {"launch": self._launch.names, "files": sorted(files)}
         status |= {"code": sorted({*self.found.get("code", ()), *self._code})}  # A resumed run may have had several.
-        self.write("status.json", json.dumps(status, indent=2).encode() + b"\n")
+        self.write(STATUS, json.dumps(status, indent=2).encode() + b"\n")
 
     def amend_status(self, state: str | BaseException, **details: Any) -> None:
         self.write_status(state, **{name: value for name, value in self.found.items() if name != "state"} | details)
@@ -139,9 +135,14 @@ class RunFolder:
     def close(self) -> None:
         self._lock.close()
 
+    def _has_only_its_best(self, checkpoints_lost: bool = False) -> bool:
+        """Not a run that crashed between checkpoints, since that makes its best model again as it goes on."""
+        return self.owns(BEST) and (checkpoints_lost or self.read_config().get("checkpoints") is False)
 
-def check_out(config: Config, client_bytes: int = 0) -> None:
+
+def check_out(config: Config, client_bytes: int = 0, check: Callable[[Path, Config], None] = check_contents) -> None:
     """Refuse a folder with someone else's files, or whose disk cannot hold the clients' state. Nothing is written."""
+    check_apart_from_data(config)
     path = Path(config.out or "runs").absolute()
     nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 - never raises
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -155,35 +156,41 @@ def check_out(config: Config, client_bytes: int = 0) -> None:
             f"{config.algorithm} needs {client_bytes / 1e9:,.1f} GB for its clients' state, and the disk of "
             f"{nearest} has {free / 1e9:,.1f} GB free. Choose another --out, or fewer --clients."
         )
-    if is_there and not status_of(path):
-        patterns = ("status.json", *RUN_FILES, *OPTIONAL_FILES, f"checkpoint/{checkpoint_files.MANIFESTS}")
-        for file in (file for pattern in patterns for file in path.glob(pattern)):
-            raise InputError(f"{file} is not from a run, and training would replace it. Choose another --out.")
+    if is_there:
+        with writing_to(path):
+            check(path, config)
+
+
+def check_apart_from_data(config: Config) -> None:
+    """Before the data is read, of which an earlier run's files would be taken for a part."""
+    path, data = Path(config.out or "runs").absolute(), (config.dataset, config.test_data)
+    # A run that an earlier release began below its data goes on there, and so do its parts.
+    has_begun = holds_a_run(path.parent) or (holds_a_run(path) and not config.overwrite)
+    if not has_begun or str(path) in data:
+        check_apart(path, data)
 
 
 def holds_a_run(path: Path) -> bool:
     return bool(status_of(path))
 
 
-def _clear(path: Path) -> None:
+def _clear(outputs: Outputs) -> None:
     """The status stays, so that a folder that is left half cleared is still known for a run's."""
-    if not (status := status_of(path)):
+    path, status = outputs.folder, status_of(outputs.folder)
+    if STATUS not in outputs:
         return
     checkpoint_files.prune(path / "checkpoint", kept=[])
-    # Runs from before the list of files gave their event files the usual names.
-    patterns = (*RUN_FILES, *(() if "files" in status else ("events.out.tfevents.*",)))
-    for file in (file for pattern in patterns for suffix in ("", ".partial") for file in path.glob(pattern + suffix)):
+    for file in named(path, EXACT_EVENTS, f".+{re.escape(PARTIAL)}"):
         file.unlink()
-    for part in (path / name for name in status.get("files", ()) if Path(name).name == name != ".."):
-        if part.name in OPTIONAL_FILES:
-            part.unlink(missing_ok=True)
-        elif status_of(part):
-            with closing(FolderLock(part, SECONDS_TO_WAIT_FOR_LOCK)):
-                _clear(part)
-                for name in ("status.json", LOCK):
-                    (part / name).unlink(missing_ok=True)
-            with suppress(OSError):  # Unless the user keeps something there.
-                part.rmdir()
+    outputs.remove(name for name in outputs.names() if name != STATUS)
+    parts = (path / name for name in status.get("files", ()) if not (Path(name).anchor or ".." in Path(name).parts))
+    for part in (part for part in parts if part != path and status_of(part)):
+        with closing(FolderLock(part, SECONDS_TO_WAIT_FOR_LOCK)):
+            _clear(own := outputs_in(part))
+            own.remove([STATUS])
+            (part / LOCK).unlink()
+        with suppress(OSError):  # Unless the user keeps something there.
+            part.rmdir()
 
 
 def _new_folder(config: Config) -> Path:

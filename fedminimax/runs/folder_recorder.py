@@ -10,6 +10,7 @@ from fedminimax.config.advice import advice
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.errors import InputError
 from fedminimax.files import writing_to
+from fedminimax.outputs import named
 from fedminimax.runs.board import Board
 from fedminimax.runs.folder import RunFolder
 from fedminimax.runs.logged import COLLAPSE, FORMAT, SAMPLES
@@ -52,6 +53,7 @@ class FolderRecorder(Recorder):
         self._terminal.begin(opening, self._warnings)
         self._write_status("running")
         folder.write_config(opening.settings)
+        folder.adopt("metrics.csv")
         with writing_to(folder.path):
             self._board = Board(folder.path, opening.round + 1 if saved else 0, kept=saved.get("events", {}))
             if saved:
@@ -125,9 +127,8 @@ class FolderRecorder(Recorder):
     def _rewind(self, rows: list[Row]) -> None:
         """Take back what was logged after the checkpoint."""
         self._folder.write("metrics.csv", _lines([rows[0], *(row.values() for row in rows)]))
-        for path in self._folder.path.glob(SAMPLES):
-            if (round := path.stem.removeprefix("samples-")).isdigit() and int(round) > rows[-1]["round"]:
-                path.unlink()
+        samples = named(self._folder.path, SAMPLES)
+        self._folder.remove(*(path.name for path in samples if int(path.stem.partition("-")[2]) > rows[-1]["round"]))
 
     def _draw(self, evaluation: Evaluation, board: Board) -> None:
         round, rounds = self._round, self._config.rounds

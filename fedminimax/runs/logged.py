@@ -12,7 +12,7 @@ from fedminimax.runs.finding import status_of, stored_settings
 
 # Of the folder as a whole: which files it has, and the columns and keys in them.
 FORMAT = 1
-SAMPLES = "samples-[0-9][0-9][0-9][0-9][0-9][0-9]*.png"
+SAMPLES = r"samples-(\d{6}|[1-9]\d{6,})\.png"
 COSTS = ("round", "seconds", "bytes_up", "bytes_down", "gradients")
 LOWER_IS_BETTER = re.compile(r"(^|_)(loss|fid|kid|distance|error|epsilon|false)($|_)")
 COLLAPSE = "training has collapsed"
@@ -91,5 +91,5 @@ def _columns(path: Path) -> dict[str, list[float]]:
         if not {*COSTS, "train_loss"} < columns.keys():
             raise ValueError
     except (OSError, ValueError, csv.Error):
-        raise InputError(f"{path} is not as the run wrote it. Restore it, or resume the run to renew it.") from None
+        raise InputError(f"{path} is not as the run wrote it. Restore it, or remove it and resume the run.") from None
     return columns | {"bytes": [up + down for up, down in zip(columns["bytes_up"], columns["bytes_down"], strict=True)]}

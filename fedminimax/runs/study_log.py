@@ -23,8 +23,8 @@ class StudyLog:
 
     def rewind(self, round: int) -> None:
         """Take back the rows after `round`, and one that a kill left unfinished."""
-        lines = self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []
-        if lines and lines[0].startswith(b"round,train_loss,honest_norm"):
+        lines = self._path.read_bytes().split(b"\n")[:-1] if self._folder.owns(NAME) else []
+        if lines:
             kept = [line for line in lines[1:] if (first := line.partition(b",")[0]).isdigit() and int(first) <= round]
             self._folder.write(NAME, b"\n".join([lines[0], *kept, b""]))
             self._has_header = True

@@ -3,17 +3,20 @@
 import io
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 from matplotlib.figure import Figure
 
+from fedminimax import png
 from fedminimax.errors import InputError
+from fedminimax.outputs import Outputs, check_apart, head
 from fedminimax.runs.summary import shown, table
 from fedminimax.serving.evaluating import ALL
-from fedminimax.serving.writing import check_target, result_file, write_csv
+from fedminimax.serving.writing import as_csv
 
 FILES = ("evaluation.csv", "evaluation.json", "calibration.png")
 MOST_PANELS, PANELS_A_ROW = 20, 4
@@ -21,11 +24,14 @@ MOST_PANELS, PANELS_A_ROW = 20, 4
 Evaluation = Mapping[str, Any]
 
 
-def check_folder(folder: Path, data: Path) -> None:
+def checked_folder(folder: Path, data: Sequence[object]) -> Outputs:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, and evaluate writes {', '.join(FILES)} into a folder. Name one.")
     for name in FILES:
-        check_target(folder / name, Path(name).suffix, source=data)
+        check_apart(folder / name, data)
+    outputs = Outputs(folder, "evaluate", _unrecorded)
+    outputs.check(*FILES)
+    return outputs
 
 
 def describe(evaluation: Evaluation) -> str:
@@ -62,12 +68,14 @@ def describe(evaluation: Evaluation) -> str:
     return "\n".join(lines)
 
 
-def write(evaluation: Evaluation, folder: Path) -> None:
-    write_csv(pl.DataFrame(evaluation["figures"], infer_schema_length=None), folder / "evaluation.csv")
-    contents = {"evaluation.json": json.dumps(evaluation, indent=2).encode() + b"\n"}
-    for name, content in (contents | {"calibration.png": calibration_picture(evaluation["calibration"])}).items():
-        with result_file(folder / name) as file:
-            file.write(content)
+def write(evaluation: Evaluation, outputs: Outputs) -> None:
+    as_csv(pl.DataFrame(evaluation["figures"], infer_schema_length=None), figures := io.BytesIO())
+    whole, picture = json.dumps(evaluation, indent=2).encode() + b"\n", calibration_picture(evaluation["calibration"])
+    try:
+        for name, content in zip(FILES, (figures.getvalue(), whole, picture), strict=True):
+            outputs.write(name, content)
+    except OSError as error:
+        raise InputError(f"cannot write to {outputs.folder}: {error.strerror}. Choose another --out.") from None
 
 
 def calibration_picture(curves: Evaluation) -> bytes:
@@ -94,6 +102,15 @@ def calibration_picture(curves: Evaluation) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=120)
     return content.getvalue()
+
+
+def _unrecorded(folder: Path) -> Iterator[str]:
+    if re.match(rb'\{\n  "format": 1,\n  "model": .*\n  "against": ', head(folder / "evaluation.json", 8192)):
+        yield "evaluation.json"
+        if head(folder / "evaluation.csv").startswith(b"by,subgroup,"):
+            yield "evaluation.csv"
+        if png.is_chart(folder / "calibration.png"):
+            yield "calibration.png"
 
 
 def _cell(record: Mapping[str, Any], key: str) -> str:

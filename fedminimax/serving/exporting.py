@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedminimax.errors import InputError
+from fedminimax.outputs import check_replaceable, head
 from fedminimax.runs.saved import SavedModel
 from fedminimax.serving.pipelines import pipeline_of
 from fedminimax.serving.writing import check_target, result_file
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 EXPECTED_GAP = 1e-4
+# An ONNX file's `producer_name`, as protobuf writes that field near the start.
+PRODUCER = b"\x12\x0afedminimax"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ def export(model: SavedModel, out: Path) -> Exported:
         raise InputError(f'export needs {", ".join(missing)}. In the checkout, run: pip install ".[onnx]"')
     model.check_sound()
     check_target(out, ".onnx")
+    check_replaceable(out, "export", is_own=lambda path: PRODUCER in head(path, 32))
     from fedminimax.serving import onnx_check, onnx_graph  # These import the optional packages.
 
     # ONNX runtimes have few float64 kernels.

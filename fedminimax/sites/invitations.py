@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from fedminimax.errors import InputError, check_format, suggestion
 from fedminimax.files import write_atomically
+from fedminimax.outputs import check_replaceable
 from fedminimax.sites import certificates
 from fedminimax.sites.addresses import USUAL_PORT, Address
 from fedminimax.sites.certificates import Identity
@@ -84,6 +86,9 @@ class Federation:
         if len(taken) > MOST_SITES:
             raise InputError(f"a federation has at most {MOST_SITES:,} sites. Invite fewer.")
         for name in names:
+            check_replaceable(self._file_of(name), "invite", self._has_issued, "--federation")
+        self._save()  # The authority first, by which an invitation is known if this is cut short.
+        for name in names:
             identity = certificates.for_site(self.authority)
             Invitation(name, self.address, self.authority.certificate, identity).write(self._file_of(name))
             self.sites[name] = certificates.fingerprint(identity.certificate)
@@ -96,8 +101,13 @@ class Federation:
             raise InputError(f"{name!r} has no invitation.{suggestion(name, self.sites)} Invited: {listed}.")
         self.sites = {name: mark for name, mark in self.sites.items() if name not in names}
         self._save()
-        for name in names:
-            self._file_of(name).unlink(missing_ok=True)
+        for path in filter(self._has_issued, map(self._file_of, names)):
+            path.unlink()
+
+    def _has_issued(self, path: Path) -> bool:
+        with suppress(InputError):
+            return Invitation.read(path).authority == self.authority.certificate
+        return False
 
     def _file_of(self, name: str) -> Path:
         return self.folder / f"{name}.invitation"

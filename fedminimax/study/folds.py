@@ -1,15 +1,19 @@
 """Cross-validation: a run for each fold, and a table of their results."""
 
+import filecmp
 import math
 import statistics
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import is_table_name
 from fedminimax.data import Dataset
+from fedminimax.errors import InputError
 from fedminimax.job import Job, Result
-from fedminimax.runs.finding import refuse_changes
+from fedminimax.runs.finding import refuse_changes, status_of, stored_settings
 from fedminimax.runs.plan import describe_run
 from fedminimax.runs.progress import warn
 from fedminimax.runs.summary import shown
@@ -53,6 +57,32 @@ def cross_validate(job: Job, config: Config) -> Result:
         else:
             _publish(parent, rows, held_out)
     return replace(outcome.result, config=config, folder=parent.path, metrics=rows)
+
+
+def check_start(config: Config) -> None:
+    """A fold's test rows must be new to the model that it starts from."""
+    source, goes_on = Path(config.init).parent, config.out and not config.overwrite and status_of(Path(config.out))
+    if goes_on or not (config.init and source.is_absolute() and status_of(source)):
+        return
+    earlier = stored_settings(source)
+    same_fold = all(earlier.get(name) == getattr(config, name) for name in ("dataset", "folds", "fold"))
+    if _share_rows(earlier.get("dataset", ""), config.dataset) and not (config.fold and same_fold):
+        raise InputError(
+            f"--init {source} was trained on {Path(earlier['dataset']).name}, so it has seen rows that --folds tests "
+            "on. Start from a model of other data, or give one --fold with that same fold's model."
+        )
+
+
+def _share_rows(one: str, other: str) -> bool:
+    """Whether two datasets have the same name, one lies in the other, or they have a file in common."""
+    if not (Path(one).is_absolute() and Path(other).is_absolute()):
+        return one == other
+    first, second = Path(one).resolve(), Path(other).resolve()
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        return True
+    ours, theirs = (filter(Path.is_file, (path, *path.glob("*"))) for path in (first, second))
+    by_size = {file.stat().st_size: file for file in theirs if is_table_name(file) or file == second}
+    return any(filecmp.cmp(file, by_size[size], False) for file in ours if (size := file.stat().st_size) in by_size)
 
 
 def _clients(dataset: Dataset) -> list[str]:

@@ -3,7 +3,7 @@
 from fedminimax.config import Config
 from fedminimax.job import Job, Result
 from fedminimax.study.baselines import run_with_baselines
-from fedminimax.study.folds import cross_validate
+from fedminimax.study.folds import check_start, cross_validate
 
 
 def train(config: Config) -> Result:
@@ -14,6 +14,8 @@ def train(config: Config) -> Result:
     finished and saved.
     """
     job = Job(config)
+    if job.config.folds:
+        job.communicator.json_from_leader(lambda: check_start(job.config))
     if job.config.folds and not job.config.fold:
         return cross_validate(job, job.config)
     return run_with_baselines(job, job.config).result

@@ -17,6 +17,8 @@ from tqdm import tqdm
 from fedminimax.cluster.signals import STOPPING
 from fedminimax.config import Config
 from fedminimax.errors import BusyError, CollapsedError, DiskError, DivergedError, InputError, describe
+from fedminimax.outputs import Outputs, head
+from fedminimax.runs.finding import status_of
 
 LOG = "log.txt"
 # Under a launcher these would make a worker take itself for one rank of many.
@@ -115,13 +117,20 @@ def _follow_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _unrecorded(folder: Path) -> list[str]:
+    was_tried = status_of(folder) or head(folder / LOG).startswith((b"error: ", b"warning: ", b"Traceback "))
+    return [LOG] if was_tried else []
+
+
 def _train(settings: Settings) -> tuple[str, str]:
     from fedminimax.study import train
 
     folder = Path(settings["out"])
     try:
-        folder.mkdir(exist_ok=True)
+        Outputs(folder, "sweep", _unrecorded, {LOG: ""}).claim(LOG)
         log = (folder / LOG).open("a", buffering=1, encoding="utf-8")
+    except InputError as error:
+        return "refused", str(error)
     except OSError as error:
         return "disk", f"cannot write to {folder}: {error.strerror}. Check the disk, then start the sweep again."
     with log, redirect_stdout(log), redirect_stderr(log):

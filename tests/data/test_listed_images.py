@@ -58,7 +58,7 @@ def test_missing_and_unreadable_files_are_listed_together_with_their_lines():
     assert "line 5: images/3.png (not an image)\n  scans.csv, line 12: images/10.png (no such file)" in str(
         refusal.value
     )
-    assert len(Path("cache/unreadable.txt").read_text().splitlines()) == 26
+    assert len(Path("cache/unreadable.fedminimax.txt").read_text().splitlines()) == 26
 
 
 def test_forgetting_the_image_column_is_pointed_out():

@@ -95,7 +95,7 @@ def test_a_run_is_replaced_only_on_request_and_other_files_stay():
 
 def test_a_users_own_config_is_never_overwritten():
     Path("config.toml").write_text("rounds = 1")
-    with pytest.raises(InputError, match="is not from a run"):
+    with pytest.raises(InputError, match=r"config\.toml would be replaced"):
         train(Config.from_file("config.toml", out=".", overwrite=True))
     assert Path("config.toml").read_text() == "rounds = 1"
 

@@ -132,6 +132,6 @@ def _listing(lines: list[str], cache_dir: Path) -> str:
     rest = [f"and {len(lines) - MOST_LISTED:,} more"] if len(lines) > MOST_LISTED else []
     with suppress(OSError):
         if rest:
-            (whole := cache_dir / "unreadable.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+            (whole := cache_dir / "unreadable.fedminimax.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
             rest[0] += f", all listed in {whole}"
     return "".join(f"\n  {line}" for line in lines[:MOST_LISTED] + rest)

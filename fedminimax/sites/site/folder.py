@@ -13,6 +13,7 @@ from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config
 from fedminimax.errors import BusyError, InputError
 from fedminimax.files import writing_to
+from fedminimax.runs.contents import check_site_contents
 from fedminimax.runs.finding import status_of
 from fedminimax.runs.folder import RunFolder
 from fedminimax.sites import agreement as agreed
@@ -31,7 +32,7 @@ class SiteFolder:
             whose = f"the site {found['site']}" if "site" in found else "a run"
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
         try:
-            self._run = RunFolder(own.replace(out=self.path), Launch())
+            self._run = RunFolder(own.replace(out=self.path), Launch(), check_site_contents)
         except BusyError:  # Another folder would forget the site's variates and its spent ε.
             raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
         self.write, self.write_config, self.remove = self._run.write, self._run.write_config, self._run.remove
@@ -43,6 +44,7 @@ class SiteFolder:
         self._last_row, self._noted = math.inf, -math.inf
         if not found:
             self.note("running")
+        self._run.adopt(SENT)
         with writing_to(self.path):
             self._sent = (self.path / SENT).open("a", encoding="utf-8")
 

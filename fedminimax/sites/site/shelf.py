@@ -8,6 +8,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedminimax.files import make_durable, write_atomically, writing_to
+from fedminimax.outputs import named
+from fedminimax.runs.contents import SHELVED
 
 FORMAT = 1
 
@@ -15,7 +17,7 @@ FORMAT = 1
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._names = {path.stem for path in folder.glob("*.safetensors")}
+        self._names = {path.stem for path in named(folder, SHELVED)}
         self._last: tuple[str, Mapping[str, Tensor]] = ("", {})
 
     def read(self, name: str) -> Mapping[str, Tensor] | None:
