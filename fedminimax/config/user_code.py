@@ -42,13 +42,17 @@ def load_class(catalog: Catalog, name: str, base: type) -> Any:
 
 def call_with(kind: str, function: Callable[..., Any], keywords: Mapping[str, Any], *positional: Any) -> Any:
     """Call `function` with what --KIND-args gave."""
+    check_call(kind, function, keywords, *positional)
+    return function(*positional, **keywords)
+
+
+def check_call(kind: str, function: Callable[..., Any], keywords: Mapping[str, Any], *positional: Any) -> None:
     signature = inspect.signature(function)
     try:
         signature.bind(*positional, **keywords)
     except TypeError as error:
         takes = ", ".join(signature.parameters)
         raise InputError(f"{function.__name__} takes ({takes}): {error}. Check --{kind}-args.") from None
-    return function(*positional, **keywords)
 
 
 def load(reference: str) -> Any:

@@ -31,9 +31,14 @@ def auc_with_interval(scores: Scores, positive: Flags) -> tuple[float, tuple[flo
     if min(len(outranked), len(outranking)) < 2 or not 0 < auc < 1:
         return auc, None
     deviation = math.sqrt(outranked.var(ddof=1) / len(outranked) + outranking.var(ddof=1) / len(outranking))
-    centre, half = math.log(auc / (1 - auc)), Z_95 * deviation / (auc * (1 - auc))
+    return auc, logit_interval(auc, Z_95 * deviation)
+
+
+def logit_interval(share: float, half_width: float) -> tuple[float, float]:
+    """share ± half_width, taken on the logit scale so that it stays within [0, 1]."""
+    centre, half = math.log(share / (1 - share)), half_width / (share * (1 - share))
     low, high = _sigmoid(np.array([centre - half, centre + half])).tolist()
-    return auc, (low, high)
+    return min(low, share), max(high, share)  # The way there and back rounds, which shows where the width is 0.
 
 
 def average_precision(scores: Scores, positive: Flags) -> float:

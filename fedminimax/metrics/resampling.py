@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit, stdtrit
+from scipy.special import stdtrit
 
-from fedminimax.metrics.binary import Flags, Scores
+from fedminimax.metrics.binary import Flags, Scores, logit_interval
 
 Key = TypeVar("Key", bound=Hashable)
 # [resamples, rows]
@@ -95,5 +95,4 @@ def _estimate(value: float, resampled: Scores, groups: int, is_share: bool) -> E
     half = stdtrit(groups - 1, 0.975) * np.nanstd(resampled, ddof=1) * np.sqrt(groups / (groups - 1))
     if not is_share:
         return Estimate(value, float(value - half), float(value + half))
-    low, high = expit(logit(value) + np.array([-half, half]) / (value * (1 - value))).tolist()
-    return Estimate(value, low, high)
+    return Estimate(value, *logit_interval(value, half))

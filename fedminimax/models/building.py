@@ -14,7 +14,7 @@ from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
 from fedminimax.errors import InputError, describe
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.fine_tuning import FineTuning
-from fedminimax.models.hub import hub_model
+from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.quantizing import quantize
 
 
@@ -62,6 +62,17 @@ def build_gan(config: Config, image_shape: tuple[int, ...], classes: int) -> nn.
     return pair
 
 
+def check_model(config: Config) -> None:
+    """Refuse what is wrong with --model and --model-args whatever the data is. Nothing is built."""
+    if is_hub_name(config.model):
+        check_name(str(config.model))
+    is_gan = config.task == "gan"
+    arguments = {name: value for name, value in config.model_args.items() if name != "outputs"}
+    if is_gan:
+        arguments["latent_size"] = config.latent_size
+    _check_call(config, _factory(config, GANS if is_gan else MODELS), (), 0, **arguments)
+
+
 def batch_norms(network: nn.Module) -> list[nn.Module]:
     return [module for module in network.modules() if isinstance(module, _BatchNorm)]
 
@@ -83,7 +94,7 @@ def _factory(config: Config, built_in: Catalog) -> Callable[..., Any]:
     return model
 
 
-def _call(config: Config, factory: Callable[..., Any], /, *positional: Any, **keywords: Any) -> nn.Module:
+def _check_call(config: Config, factory: Callable[..., Any], /, *positional: Any, **keywords: Any) -> None:
     signature = inspect.signature(factory)
     try:
         signature.bind(*positional, **keywords)
@@ -92,6 +103,10 @@ def _call(config: Config, factory: Callable[..., Any], /, *positional: Any, **ke
             f"{_named(config)} is called with ({', '.join(['input_shape', 'outputs', *keywords])}), but takes "
             f"({', '.join(signature.parameters)}): {error}."
         ) from None
+
+
+def _call(config: Config, factory: Callable[..., Any], /, *positional: Any, **keywords: Any) -> nn.Module:
+    _check_call(config, factory, *positional, **keywords)
     try:
         network = factory(*positional, **keywords)
     except InputError:

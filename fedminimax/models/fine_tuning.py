@@ -43,7 +43,7 @@ class FineTuning:
 
     def _load(self, network: nn.Module, head: set[str]) -> None:
         init = self._config.init
-        weights, facts = _read(hub.fetch(init) if is_hub_name(init) else Path(init))
+        weights, facts = read_init(init)
         if _inputs_of(facts.get("encoding")) != _inputs_of(self._encoding) and facts:
             raise InputError(
                 f"--init {init} was trained on other columns or categories than this data gives, so its weights would "
@@ -106,8 +106,9 @@ class FineTuning:
             )
 
 
-def _read(path: Path) -> tuple[Weights, dict[str, Any]]:
-    """The weights, and what a run saved with them."""
+def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
+    """The weights that --init names, and what a run saved with them."""
+    path = hub.fetch(init) if is_hub_name(init) else Path(init)
     try:
         with safe_open(path, "pt") as file:
             facts = json.loads((file.metadata() or {}).get("fedminimax", "{}"))

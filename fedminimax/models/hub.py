@@ -28,26 +28,28 @@ class Normalisation:
 
 def hub_model(name: str, input_shape: tuple[int, ...], outputs: int, **arguments: Any) -> nn.Module:
     """The architecture with random weights. Those of timm's own models are built without the network."""
-    timm = _timm(name)
     if len(input_shape) != 3 or input_shape[0] not in (1, 3):
         raise InputError(
             f"{name} takes grey or colour images, and the samples have shape {input_shape}. For a table of images, "
             "give --image-column."
         )
-    owner, _, model = name.partition("/")
-    known = timm.list_pretrained()
-    if owner == "timm" and model not in known and model not in timm.list_models():
-        hint = suggestion(model, known) or " Check the name, or upgrade timm."
-        raise InputError(f"timm {timm.__version__} has no model {model!r}.{hint}")
-    if owner != "timm":
-        fetch(name, "config.json")
-    network = timm.create_model(model if owner == "timm" else f"hf-hub:{name}", num_classes=outputs, **arguments)
+    check_name(name)
+    network = _timm(name).create_model(_timms_name(name), num_classes=outputs, **arguments)
     own = network.pretrained_cfg
     size = tuple(own["input_size"][1:])
     if own.get("fixed_input_size") and input_shape[1:] != size and "img_size" not in arguments:
         raise InputError(f"{name} takes images of {size[0]}×{size[1]} only. Give --image-size {size[0]}.")
     network.register_forward_pre_hook(Normalisation(tuple(own["mean"]), tuple(own["std"])))
     return network
+
+
+def check_name(name: str) -> None:
+    timm, (owner, _, model) = _timm(name), name.partition("/")
+    if owner != "timm":
+        fetch(name, "config.json")
+    elif model not in (known := timm.list_pretrained()) and model not in timm.list_models():
+        hint = suggestion(model, known) or " Check the name, or upgrade timm."
+        raise InputError(f"timm {timm.__version__} has no model {model!r}.{hint}")
 
 
 def fetch(name: str, file: str = "model.safetensors") -> Path:
@@ -65,6 +67,10 @@ def fetch(name: str, file: str = "model.safetensors") -> Path:
             f"as in timm/resnet18.a1_in1k. For a machine that is offline, run `fedminimax download {name}` on one "
             "that shares its HF_HOME."
         ) from None
+
+
+def _timms_name(name: str) -> str:
+    return name.removeprefix("timm/") if name.startswith("timm/") else f"hf-hub:{name}"
 
 
 def _timm(name: str) -> Any:

@@ -95,6 +95,14 @@ class Ask(_message.Message):
     state: int
     def __init__(self, method: _Optional[str] = ..., round: _Optional[int] = ..., phase: _Optional[str] = ..., scalars: _Optional[_Mapping[str, Scalar]] = ..., state: _Optional[int] = ..., kept_states: _Optional[_Iterable[int]] = ..., kept_round: _Optional[int] = ..., rate: _Optional[float] = ...) -> None: ...
 
+class Auc(_message.Message):
+    __slots__ = ["interval", "value"]
+    INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    interval: _containers.RepeatedScalarFieldContainer[float]
+    value: float
+    def __init__(self, value: _Optional[float] = ..., interval: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class Bin(_message.Message):
     __slots__ = ["deviation", "mean", "rows"]
     DEVIATION_FIELD_NUMBER: _ClassVar[int]
@@ -205,16 +213,18 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Figures(_message.Message):
-    __slots__ = ["collapsed", "metrics", "test", "validation"]
+    __slots__ = ["collapsed", "metrics", "test", "test_auc", "validation"]
     COLLAPSED_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    TEST_AUC_FIELD_NUMBER: _ClassVar[int]
     TEST_FIELD_NUMBER: _ClassVar[int]
     VALIDATION_FIELD_NUMBER: _ClassVar[int]
     collapsed: bool
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
     test: Buckets
+    test_auc: Auc
     validation: Buckets
-    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ..., collapsed: bool = ...) -> None: ...
+    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ..., collapsed: bool = ..., test_auc: _Optional[_Union[Auc, _Mapping]] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ["decision", "round", "shortfall"]

@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedminimax.metrics.assessment import Label, assess
+from fedminimax.metrics.binary import Decision, auc_with_interval, has_both
 from fedminimax.metrics.resampling import Ranking, area, estimates, sensitivity_at
 
 
@@ -54,3 +59,21 @@ def test_too_few_rows_give_no_interval_and_one_class_no_auc():
     found = assess({name: Label(scores, own, everyone) for name, own in labels.items()}, np.arange(12), 0.9, 200, 0)
     assert [record["auc"] for record in found] == pytest.approx([1, 7 / 11, np.nan, 9 / 11], nan_ok=True)
     assert np.isnan([record["auc_low"] for record in found]).all()
+
+
+@given(
+    st.lists(st.tuples(st.integers(-3, 3), st.booleans(), st.integers(-3, 3)), min_size=2, max_size=12),
+    st.integers(2, 4),
+    st.booleans(),
+)
+def test_every_interval_holds_its_figure(rows, copies, by_copy):
+    """Where each group is a copy of the others, all resamples agree, and an interval has no width."""
+    scores, positive, rival = np.array(rows * copies, float).T
+    groups = np.arange(len(scores)) // (len(rows) if by_copy else 1)
+    label = Label(scores, positive == 1, np.ones(len(scores), bool), Decision(), rival)
+    for record in assess({"one": label, "other": replace(label, scores=rival, rival=scores)}, groups, 0.8, 20, 0):
+        for name in (key.removesuffix("_low") for key in record if key.endswith("_low") and not np.isnan(record[key])):
+            assert record[f"{name}_low"] <= record[name] <= record[f"{name}_high"], name
+    if has_both(label.positive):
+        auc, interval = auc_with_interval(scores, label.positive)
+        assert interval is None or 0 <= interval[0] <= auc <= interval[1] <= 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -11,11 +11,12 @@ from fedminimax.errors import InputError
 from fedminimax.sites import certificates, wire
 from fedminimax.sites.addresses import Address
 from fedminimax.sites.coordinator.hub import Hub
-from fedminimax.sites.coordinator.line import DismissedError, Line, RefusedError, Talk
+from fedminimax.sites.coordinator.line import AdjournedError, DismissedError, Line, RefusedError, Talk
 from fedminimax.sites.invitations import MOST_SITES, Federation
 from fedminimax.sites.wire import ClosedError, MalformedError
 
-SECONDS_TO_CLOSE = 1
+# At most, for the sites to hear why the coordinator ends.
+SECONDS_TO_CLOSE = 5
 
 
 @contextmanager
@@ -39,6 +40,8 @@ def listening(
                     yield from talk(line)
         except RefusedError as error:
             hub.journal.note(name, "does not take part", str(error))
+        except AdjournedError as error:
+            context.abort(grpc.StatusCode.ABORTED, str(error)[:800])
         except (DismissedError, InputError) as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:800])
         except MalformedError as error:
@@ -65,7 +68,6 @@ def listening(
         ) from None
     server.start()
     try:
-        with closing(hub):
-            yield address._replace(port=port)
+        yield address._replace(port=port)
     finally:
         server.stop(SECONDS_TO_CLOSE).wait()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fedminimax.errors import InputError
 from fedminimax.sites.coordinator.journal import Journal
-from fedminimax.sites.coordinator.line import DismissedError, Line
+from fedminimax.sites.coordinator.line import AdjournedError, DismissedError, Line
 from fedminimax.sites.invitations import REGISTER, Federation
 
 SECONDS_BETWEEN_LOOKS = 0.25
@@ -31,6 +31,7 @@ class Hub:
         self._lock = threading.RLock()
         self._lines: dict[str, Line] = {}
         self._replaced: dict[str, Line] = {}
+        self._ending: Exception | None = None
 
     def invited(self) -> dict[str, str]:
         """Each site's fingerprint, as the register now stands. A site that was revoked meanwhile is turned away."""
@@ -63,16 +64,20 @@ class Hub:
         line.end(error := DismissedError(reason))
         return error
 
-    def close(self) -> None:
-        """The sites take this for a lost connection, and wait for a restart."""
-        for line in self.lines().values():
-            self._remove(line)
-            line.closed()
+    def close(self, ending: AdjournedError | DismissedError) -> None:
+        """Tell every site why the coordinator ends, also one that is only now connecting."""
+        with self._lock:
+            self._ending = ending
+            for line in self.lines().values():
+                self._remove(line)
+                line.end(ending)
 
     @contextmanager
     def connecting(self, line: Line) -> Iterator[None]:
         """After a reboot, a site's old connection may still seem alive. The newer one counts."""
         with self._lock:
+            if self._ending:
+                raise self._ending
             if older := self._lines.get(line.name):
                 self.dismiss(older, "another process has joined with this invitation.", quietly=True)
                 # The older one is told why once it listens. No site may tie up more threads than that.
@@ -83,6 +88,7 @@ class Hub:
         try:
             yield
         finally:
+            line.release()
             if self._remove(line):
                 self.journal.note(line.name, "has left", warning=False)
 

@@ -84,14 +84,11 @@ class Jury:
         if not (self._binary and (verdicts := self._hear(again=True))):
             return {}
         fitted = self._fitted()
-        decision, tests = fitted or self._binary.uncalibrated, {name: v.figures.test for name, v in verdicts.items()}
-        clients = {name: figures_of(*buckets.as_rows([test]), decision) for name, test in tests.items()}
-        for name, figures in clients.items():
-            if figures["auc"] is not None and 0 <= (exact := verdicts[name].metrics.get("auc", math.nan)) <= 1:
-                figures["auc"] = exact
+        decision = fitted or self._binary.uncalibrated
+        clients = {name: _site_figures(verdict.figures, decision) for name, verdict in verdicts.items()}
         ranked = [name for name in clients if clients[name]["auc"] is not None]
         return {
-            "test": figures_of(*buckets.as_rows(tests.values()), decision),
+            "test": figures_of(*buckets.as_rows(each.figures.test for each in verdicts.values()), decision),
             "threshold": decision and decision.threshold,
             "calibrated": fitted is not None,
             "clients": clients,
@@ -124,7 +121,18 @@ class Jury:
             raise MalformedError("figures that are not finite")
         if self._binary and not (rows[0] and all(map(buckets.holds, (figures.test, figures.validation), rows))):
             raise MalformedError("buckets that do not hold its rows")
+        interval = figures.test_auc.interval or (0, 1)
+        if not (len(interval) == 2 and 0 <= interval[0] <= figures.test_auc.value <= interval[1] <= 1):
+            raise MalformedError("an AUC outside its interval")
         return Verdict(metrics, *rows, figures)
+
+
+def _site_figures(told: pb.Figures, decision: Decision | None) -> dict[str, Any]:
+    """An AUC and its interval come from the same scores: both from the site's own, or else both from its buckets."""
+    figures = figures_of(*buckets.as_rows([told.test]), decision)
+    if told.HasField("test_auc"):
+        figures |= {"auc": told.test_auc.value, "auc_interval": tuple(told.test_auc.interval) or None}
+    return figures
 
 
 def _usual_metrics(verdicts: list[Verdict]) -> list[str]:

@@ -1,8 +1,9 @@
-"""One site's connection. Orders and answers alternate, so a single thread serves it."""
+"""One site's connection. Orders and answers alternate, so a single thread holds the conversation."""
 
 import secrets
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -25,6 +26,10 @@ class DismissedError(Exception):
     """The site cannot take part. The message tells it why."""
 
 
+class AdjournedError(Exception):
+    """The coordinator stops, and may come back. The message tells the site why."""
+
+
 class RefusedError(Exception):
     """The site will not carry an order out. The message is its reason."""
 
@@ -45,6 +50,8 @@ class Line:
         self._ending: Exception | None = None
         self._wake = threading.Event()
         self._most_tensor_bytes = 0
+        # gRPC's reads cannot be interrupted, and a site that is busy with an order must still be told of an ending.
+        self._reader = ThreadPoolExecutor(1)
 
     def rows(self, part: str) -> int:
         return sum(getattr(label, part) for label in self.summary.labels) if self.summary else 0
@@ -70,7 +77,7 @@ class Line:
             self._wake.wait()
 
     def hello(self) -> pb.Hello:
-        letter = wire.receive(self._incoming, pb.Answer, 0)
+        letter = self._receive()
         if letter.kind != "hello":
             raise MalformedError(f"{letter.kind} before hello")
         return letter.message.hello
@@ -80,9 +87,7 @@ class Line:
         self._most_tensor_bytes = max(self._most_tensor_bytes, most_tensor_bytes)
         yield from wire.frames(order)
         for _ in range(MOST_STALE_IN_A_ROW):
-            answer = wire.receive(self._incoming, pb.Answer, self._most_tensor_bytes)
-            if self._ending:
-                raise self._ending
+            answer = self._receive()
             if answer.message.number != order.message.number:
                 self._journal.note(self.name, "sent a stale message, which is ignored")
                 continue
@@ -93,3 +98,13 @@ class Line:
                 raise MalformedError(f"{answer.kind} in answer to {order.kind}")
             return answer
         raise MalformedError("nothing but stale messages")
+
+    def _receive(self) -> Letter[pb.Answer]:
+        reading = self._reader.submit(wire.receive, self._incoming, pb.Answer, self._most_tensor_bytes)
+        reading.add_done_callback(lambda _: self.wake())
+        self.wait_for(reading.done)
+        return reading.result()
+
+    def release(self) -> None:
+        """A read that is under way ends with the connection."""
+        self._reader.shutdown(wait=False)

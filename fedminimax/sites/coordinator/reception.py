@@ -24,9 +24,14 @@ class Reception:
         """`agreement` is that of a run that goes on."""
         self._hub, self.config = hub, config
         # Replaced as it grows and never changed, since the sites' threads read it.
-        self._agreement = agreement
+        self._agreement, self._is_resumed = agreement, agreement is not None
         self._model = ""
         self._last_call = math.inf
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is a study on disk, which a restart would go on with."""
+        return self._is_resumed or bool(self._model)
 
     def agree(self) -> pb.Agreement:
         """Wait for the sites, and settle the kind of data, the columns, the classes and the encoding."""

@@ -1,5 +1,6 @@
 """`fedminimax serve`, from listening to handing out the final model."""
 
+import signal
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from fedminimax.cluster.launches import Launch
 from fedminimax.cluster.signals import Interrupted
 from fedminimax.config import Config
 from fedminimax.config.model_files import model_of
-from fedminimax.errors import DivergedError, InputError
+from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
 from fedminimax.files import write_atomically, writing_to
 from fedminimax.phrases import some
 from fedminimax.runs.finding import settings_to_carry_on, status_of, stored_settings
@@ -23,7 +24,9 @@ from fedminimax.sites.coordinator.counts import check_counts
 from fedminimax.sites.coordinator.desk import AbandonedError, Desk, Poll
 from fedminimax.sites.coordinator.gate import listening
 from fedminimax.sites.coordinator.hub import Hub, Rules
-from fedminimax.sites.coordinator.line import order
+from fedminimax.sites.coordinator.journal import Journal
+from fedminimax.sites.coordinator.line import AdjournedError, DismissedError, order
+from fedminimax.sites.coordinator.preflight import preflight
 from fedminimax.sites.coordinator.reception import Reception
 from fedminimax.sites.invitations import Federation
 
@@ -33,37 +36,62 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
     terms.check_possible(config)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
     check_out(config)
+    if not agreement:  # A study that goes on is built at once, without waiting for its sites.
+        preflight(config, sorted(federation.sites))
     hub = Hub(federation, rules)
     desk, reception = Desk(hub), Reception(hub, config, agreement)
     with listening(address, federation, hub, reception.greet, desk.serve) as address:
-        hub.journal.say(f"Listening on {address}.")
-        if address.is_loopback and not federation.address.is_loopback:
-            hint = f"--listen 0.0.0.0:{federation.address.port}"
-            hub.journal.say(
-                f"the invitations name {federation.address}. For other machines, give {hint}.", warning=True
-            )
-        elif federation.address.is_loopback and address.port != federation.address.port:
-            hub.journal.say(f"The invitations name {federation.address}, so join needs --address with this port.")
-        agreement = reception.agree()
-        job = Coordination(reception.config, agreement, desk, reception)
-        if _is_finished(job.config):
-            assert job.config.out is not None
-            hub.journal.keep_in(folder := Path(job.config.out))
-            hub.journal.say(f"{folder} has finished. To train on, raise --rounds.")
-            reception.admit(model_digest(job.assemble(job.config)))
-            _hand_out(folder, agreement, desk, waiting=True)
-            return
         try:
-            outcome = job.run(job.config)
-        except AbandonedError as error:
-            hub.journal.say(f"Stopped. To go on: the same `fedminimax serve`, with --out {job.folder.path}")
-            raise Interrupted(*error.args) from None
-        except DivergedError as error:
-            for line in hub.lines().values():
-                hub.dismiss(line, f"the study has ended, since {error}", quietly=True)
+            _announce(address, federation, hub.journal)
+            is_finished = _hold_study(desk, reception)
+        except BaseException as error:
+            hub.close(_ending_of(error, reception.has_begun))
             raise
-        if outcome.finished:
-            _hand_out(outcome.result.folder, agreement, desk, waiting=False)
+        unfinished, finished = "it has reached its --time-limit", "the study has finished, but this site missed its end"
+        hub.close(AdjournedError(finished if is_finished else unfinished))
+
+
+def _announce(address: Address, federation: Federation, journal: Journal) -> None:
+    journal.say(f"Listening on {address}.")
+    if address.is_loopback and not federation.address.is_loopback:
+        hint = f"--listen 0.0.0.0:{federation.address.port}"
+        journal.say(f"the invitations name {federation.address}. For other machines, give {hint}.", warning=True)
+    elif federation.address.is_loopback and address.port != federation.address.port:
+        journal.say(f"The invitations name {federation.address}, so join needs --address with this port.")
+
+
+def _hold_study(desk: Desk, reception: Reception) -> bool:
+    """Returns whether it has finished."""
+    agreement = reception.agree()
+    job = Coordination(reception.config, agreement, desk, reception)
+    if _is_finished(job.config):
+        assert job.config.out is not None
+        desk.journal.keep_in(folder := Path(job.config.out))
+        desk.journal.say(f"{folder} has finished. To train on, raise --rounds.")
+        reception.admit(model_digest(job.assemble(job.config)))
+        _hand_out(folder, agreement, desk, waiting=True)
+        return True
+    try:
+        outcome = job.run(job.config)
+    except AbandonedError as error:
+        desk.journal.say(f"Stopped. To go on: the same `fedminimax serve`, with --out {job.folder.path}")
+        raise Interrupted(*error.args) from None
+    if outcome.finished:
+        _hand_out(outcome.result.folder, agreement, desk, waiting=False)
+    return outcome.finished
+
+
+def _ending_of(error: BaseException, has_begun: bool) -> AdjournedError | DismissedError:
+    """What the sites are told. They wait wherever a restart can go on from here."""
+    if isinstance(error, KeyboardInterrupt):
+        return AdjournedError(f"it got {signal.Signals(error.args[0] if error.args else signal.SIGINT).name}")
+    if isinstance(error, DiskError) or not isinstance(error, ReportedError):  # Its files are its own affair.
+        reason = f"the coordinator failed with {type(error).__name__}, and its own terminal says more"
+    else:
+        reason = str(error)
+    if has_begun and not isinstance(error, DivergedError):
+        return AdjournedError(reason)
+    return DismissedError(f"the study has ended, since {reason}")
 
 
 def _carried_on(config: Config) -> tuple[Config, pb.Agreement | None]:

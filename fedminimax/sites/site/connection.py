@@ -20,6 +20,10 @@ REFUSALS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITI
 UNVERIFIED = ("certificate", "verification check failed")
 
 
+class StoppedError(ClosedError):
+    """The coordinator has stopped, and may come back. The message is its reason."""
+
+
 class Connection:
     """Raises `ClosedError` where trying again may help, and `InputError` where it cannot."""
 
@@ -60,6 +64,8 @@ class Connection:
             details = error.details() or ""
             if error.code() in REFUSALS:
                 raise InputError(f"the coordinator turns this site away: {shown(details, 800)}") from None
+            if error.code() == grpc.StatusCode.ABORTED:
+                raise StoppedError(shown(details, 800).removesuffix(".")) from None
             if any(words in details.lower() for words in UNVERIFIED):
                 raise InputError(
                     f"what answers at {self._address} is not the coordinator that made this invitation. Check the "

@@ -11,7 +11,7 @@ from fedminimax.runs.progress import warn
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.invitations import Invitation
 from fedminimax.sites.site import ending
-from fedminimax.sites.site.connection import Connection
+from fedminimax.sites.site.connection import Connection, StoppedError
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.member import Member
@@ -68,7 +68,9 @@ class Visits:
                     f"the coordinator sent {shown(str(error), 300)}. Use the same release as it."
                 ) from None
             except ClosedError as error:
-                if self._is_connected is not False:
+                if isinstance(error, StoppedError):
+                    print(f"The coordinator has stopped: {error}. Waiting for it to go on; Ctrl-C stops.", flush=True)
+                elif self._is_connected is not False:
                     how = "Lost the connection to" if self._is_connected else "No coordinator answers yet at"
                     why = f" ({error})" * bool(str(error))
                     print(f"{how} {address}{why}. Trying on; Ctrl-C stops.", flush=True)

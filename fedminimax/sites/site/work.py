@@ -17,6 +17,7 @@ from fedminimax.data import Dataset, Partition
 from fedminimax.digest import digest
 from fedminimax.federation.game import HALVES
 from fedminimax.federation.messages import Argument, Request
+from fedminimax.metrics.binary import auc_with_interval, has_both
 from fedminimax.phrases import quoted
 from fedminimax.runs.progress import warn
 from fedminimax.sites import agreement as agreed
@@ -81,7 +82,11 @@ class Work:
         for name, value in evaluation.metrics.items():
             figures.metrics.add(name=name, value=None if name in evaluation.undefined else value)
         if binary := two_classes(self.task):
-            figures.test.CopyFrom(buckets.counted(*scored(binary, data.test)))
+            logits, positive = scored(binary, data.test)
+            figures.test.CopyFrom(buckets.counted(logits, positive))
+            if has_both(positive):
+                auc, interval = auc_with_interval(logits, positive)
+                figures.test_auc.CopyFrom(pb.Auc(value=auc, interval=interval))
             if data.validation:
                 figures.validation.CopyFrom(buckets.counted(*scored(binary, data.validation)))
         return evaluation.metrics, figures

@@ -1,0 +1,66 @@
+"""Refusing a study that no data could make work, before any site is kept waiting.
+
+The study is built once on made-up rows, so it meets the very checks that the real one will. What depends on the data is
+left out of that trial: the labels, trained weights, and code that may fit one shape of sample only.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedminimax.algorithms import Algorithm
+from fedminimax.assembly import assemble_dealt
+from fedminimax.cluster.launches import Launch
+from fedminimax.communication import connect
+from fedminimax.config import Config
+from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
+from fedminimax.config.settings import adapted
+from fedminimax.config.user_code import check_call, load, load_class
+from fedminimax.models.building import check_model
+from fedminimax.models.fine_tuning import read_init
+from fedminimax.runs.folder import RunFolder
+from fedminimax.sites import agreement as agreed
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.stand_in import StandIn, partition_of
+from fedminimax.tasks import Task
+
+# Every built-in model takes such images, but the one for CAN logs.
+IMAGE, WINDOW = (1, 28, 28), (8, 1, 32)
+ROWS_OF_A_CLASS = {"train": 500, "validation": 50, "test": 50}
+
+
+def preflight(config: Config, sites: Sequence[str]) -> None:
+    if config.task in TASKS:
+        check_model(config)
+    else:  # It may call its model in any way.
+        check_call("task", load_class(TASKS, config.task, Task), config.task_args, config, None)
+        load_class(ALGORITHMS, config.algorithm, Algorithm).from_config(config)
+        if ":" in str(config.model):
+            load(str(config.model))
+    agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
+    trial = agreed.settings_of(agreement, _for_any_data(config))
+    assemble_dealt(trial, connect(config.device), StandIn.of(agreement, trial), partition_of(agreement))
+    if config.init:
+        read_init(config.init)
+    if config.out:
+        RunFolder(config, Launch()).close()
+
+
+def _for_any_data(config: Config) -> Config:
+    changes: dict[str, Any] = {"positive": ("1",) if config.positive else (), "init": "", "freeze": ()}
+    if config.task not in TASKS:
+        changes |= {"task": "auc", "task_args": {}, "loss": "auc_square"}
+        if config.algorithm not in ALGORITHMS:  # It may need that very task.
+            changes |= {"algorithm": "Local_SGDA", "algorithm_args": {}}
+    if config.task not in TASKS or str(config.model) not in ALL_MODELS:
+        changes |= {"model": "small-gan" if config.task == "gan" else "linear", "model_args": {}}
+    return adapted(config, **changes)
+
+
+def _made_up(sites: Sequence[str], shape: tuple[int, ...]) -> pb.Agreement:
+    def labels(times: int) -> list[pb.Label]:
+        return [pb.Label(name=name, **{part: times * rows for part, rows in ROWS_OF_A_CLASS.items()}) for name in "01"]
+
+    plan = pb.Plan(sites=sites, classes=labels(len(sites)))
+    founders = dict.fromkeys(sites, pb.Summary(labels=labels(1)))
+    survey = pb.Survey(layout=pb.Layout(shape=shape, is_pixels=True))
+    return pb.Agreement(kind="npz", survey=survey, plan=plan, founders=founders)
