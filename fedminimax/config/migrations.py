@@ -20,6 +20,8 @@ ADDED = {
         False, lambda stored: stored.get("aggregator", "mean") != "mean" or bool(stored.get("pre_aggregator"))
     ),
     "filter_rule": Added("paper", lambda stored: stored.get("filter") in ("zeno++", "kardam")),
+    "stage_anchor": Added("start", lambda stored: stored.get("algorithm") in ("CODA_Plus", "CODASCA")),
+    "clip_value": Added(0, lambda stored: stored.get("algorithm") in ("CODA_Plus", "CODASCA")),
 }
 
 

@@ -181,6 +181,8 @@ class Config:
 
     prox: float = method(0, number(), "strength of the pull towards the anchor", "algorithm")
     stage_steps: int = method(4000, whole(1), "local steps between moves of the anchor", "algorithm")
+    stage_anchor: str = method("start", one_of("start", "mean"), "its start, or the last stage's mean", "algorithm")
+    clip_value: float = method(0, number(), "bounds each element of the primal gradient; 0 is off", "algorithm")
     snapshot_rounds: int = method(1, whole(1), "rounds between snapshots of the primal player", "algorithm")
     step_exp: float = method(0, number(0, 10), "CDMA_ADA: rates fall as 1/(t+1)^this", "algorithm")
     alpha: float = method(0.9, number(), "weight of the newest field in a running estimate", "algorithm")

@@ -1,7 +1,8 @@
-"""FID, Inception Score, KID, precision and recall: features from all ranks, formulas from torch-fidelity."""
+"""FID, Inception Score, KID, precision and recall: features from all ranks, and torch-fidelity's results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from fedminimax.digest import digest
 from fedminimax.errors import InputError
 from fedminimax.metrics import cache
 from fedminimax.metrics.feature_classifier import trained_classifier
+from fedminimax.metrics.manifolds import Manifold, precision_and_recall
 from fedminimax.randomness import exact_kernels
 
 INCEPTION_CLASSES = 1008
@@ -92,22 +94,32 @@ class Scorer:
     ) -> None:
         self._network, self._name, self._communicator = network, name, communicator
         entry = cache.Entry(cache_dir, "features", real, network.digest) if communicator.is_leader else None
-        self._real = entry.load() if entry else None
-        if not communicator.gather_json(bool(self._real))[0]:
-            self._real = network(Images.of(real))._asdict()
+        kept = entry.load() if entry else None
+        if communicator.gather_json(bool(kept))[0]:
+            self._real = _from_leader(kept, communicator)
+        else:
+            self._real = network(Images.of(real))
             with communicator.failing_together():
                 if entry:
-                    entry.save(self._real)
+                    entry.save(self._real._asdict())
 
     def score(self, images: Images, kid_subsets: int) -> Scores:
-        features, scores = self._network(images), None
-        if self._communicator.is_leader:
-            assert self._real is not None
-            scores = vars(self._compare(features, Features(**self._real), kid_subsets))
-        return Scores(**self._communicator.gather_json(scores)[0])
+        communicator, scored = self._communicator, self._network(images)
+        shares = precision_and_recall(Manifold.around(scored.features, communicator), self._manifold, communicator)
+        return Scores(**communicator.json_from_leader(lambda: vars(self._compare(scored, kid_subsets, *shares))))
 
-    def _compare(self, scored: Features, real: Features, kid_subsets: int) -> Scores:
-        metrics = _fidelity_metrics(scored, real, kid_subsets)
+    def fid(self, images: Images) -> float:
+        scored = self._network(images)
+        return self._communicator.json_from_leader(lambda: _fid(scored, self._real))
+
+    @cached_property
+    def _manifold(self) -> Manifold:
+        return Manifold.around(self._real.features, self._communicator)
+
+    def _compare(self, scored: Features, kid_subsets: int, precision: float, recall: float) -> Scores:
+        real = self._real
+        metrics = {"fid": _fid(scored, real), "inception_score": _inception_score(scored)}
+        metrics |= {"kid": _kid(scored, real, kid_subsets), "precision": precision, "recall": recall}
         classes = self._network.classes
         shares = dict(zip(classes, zip(_shares(scored.logits), _shares(real.logits), strict=True), strict=False))
         if classes:
@@ -120,20 +132,30 @@ def _shares(logits: Tensor) -> list[float]:
     return (logits.argmax(1).bincount(minlength=logits.shape[1]).double() / len(logits)).tolist()
 
 
-def _fidelity_metrics(scored: Features, real: Features, kid_subsets: int) -> dict[str, float]:
-    # The import takes seconds, and only rank 0 needs it.
-    from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_prc
+def _from_leader(kept: dict[str, Tensor] | None, communicator: Communicator) -> Features:
+    """What rank 0 has found in its cache, on every rank."""
+    shapes = communicator.gather_json(kept and {name: tensor.shape for name, tensor in kept.items()})[0]
+    own = kept or {name: torch.zeros(shape) for name, shape in shapes.items()}
+    return Features(*(communicator.from_leader(own[name].to(communicator.device)).cpu() for name in Features._fields))
+
+
+# Importing torch-fidelity takes seconds, and only rank 0 needs it.
+def _fid(scored: Features, real: Features) -> float:
+    from torch_fidelity.metric_fid import KEY_METRIC_FID, fid_features_to_statistics, fid_statistics_to_metric
+
+    fid = fid_statistics_to_metric(*map(fid_features_to_statistics, (scored.features, real.features)), verbose=False)
+    return max(0.0, fid[KEY_METRIC_FID])  # Rounding can take it just below zero.
+
+
+def _inception_score(scored: Features) -> float:
+    from torch_fidelity.metric_isc import KEY_METRIC_ISC_MEAN, isc_features_to_metric
+
+    return isc_features_to_metric(scored.logits)[KEY_METRIC_ISC_MEAN]
+
+
+def _kid(scored: Features, real: Features, subsets: int) -> float:
+    from torch_fidelity.metric_kid import KEY_METRIC_KID_MEAN, kid_features_to_metric
 
     pair = (scored.features, real.features)
-    statistics = map(metric_fid.fid_features_to_statistics, pair)
-    fid = metric_fid.fid_statistics_to_metric(*statistics, verbose=False)
-    subset_size = min(KID_SUBSET_SIZE, *map(len, pair))
-    kid = metric_kid.kid_features_to_metric(*pair, kid_subsets=kid_subsets, kid_subset_size=subset_size, verbose=False)
-    prc = metric_prc.prc_features_to_metric(*pair, save_cpu_ram=True, prc_batch_size=1000, verbose=False)
-    return {
-        "fid": max(0.0, fid[metric_fid.KEY_METRIC_FID]),  # Rounding can take it just below zero.
-        "inception_score": metric_isc.isc_features_to_metric(scored.logits)[metric_isc.KEY_METRIC_ISC_MEAN],
-        "kid": kid[metric_kid.KEY_METRIC_KID_MEAN],
-        "precision": prc[metric_prc.KEY_METRIC_PRECISION],
-        "recall": prc[metric_prc.KEY_METRIC_RECALL],
-    }
+    size = min(KID_SUBSET_SIZE, *map(len, pair))
+    return kid_features_to_metric(*pair, kid_subsets=subsets, kid_subset_size=size, verbose=False)[KEY_METRIC_KID_MEAN]

@@ -52,6 +52,10 @@ class FineTuning:
         self.digests.append(digest(*(weights[key].double() for key in sorted(weights))))
         self.notes.append(f"from {init if is_hub_name(init) else Path(*Path(init).parts[-2:])}")
         own = {key: value for key, value in network.state_dict().items() if isinstance(value, Tensor)}
+        if all(key.startswith("module.") and key not in own for key in weights):  # As DataParallel saves them.
+            weights = {key.removeprefix("module."): value for key, value in weights.items()}
+        if is_hub_name(self._config.model) and not facts:
+            weights = self._converted(weights, network)
         weights = self._without_leftovers(weights, own)
         self._fit_grey(weights, own)
         name = max(head, key=lambda key: own[key].dim(), default="")
@@ -66,6 +70,16 @@ class FineTuning:
         if not (facts or is_hub_name(self._config.model) or self._encoding):
             self.notes.append("the file names no normalisation, so pixels reach it in [−1, 1]")
 
+    def _converted(self, weights: Weights, network: nn.Module) -> Weights:
+        init, model = self._config.init, str(self._config.model)
+        try:
+            return hub.in_current_layout(model, weights, network)
+        except Exception as error:
+            raise InputError(
+                f"--init {init} does not fit --model {model}: timm's conversion fails with {describe(error)}. Give the "
+                "--model and --model-args that it was trained with."
+            ) from error
+
     def _why_a_new_head(self, key: str, weights: Weights, own: Weights, facts: dict[str, Any]) -> str:
         if key not in weights:
             return "the file has none"
@@ -75,9 +89,7 @@ class FineTuning:
         return "" if same_labels else "its outputs stood for other labels"
 
     def _without_leftovers(self, weights: Weights, own: Weights) -> Weights:
-        """Drop what DataParallel, int8 training and a replaced BatchNorm leave in a file."""
-        if all(key.startswith("module.") and key not in own for key in weights):
-            weights = {key.removeprefix("module."): value for key, value in weights.items()}
+        """Drop what int8 training and a replaced BatchNorm leave in a file."""
         spare = ("input_ranges", *(STATISTICS if self._config.batch_norm == "group" else ()))
         counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
         return counters | {key: value for key, value in weights.items() if key in own or not key.endswith(spare)}

@@ -1,6 +1,7 @@
 """timm's networks, by their names on the Hugging Face hub."""
 
 import importlib.util
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,15 @@ def check_name(name: str) -> None:
     elif model not in (known := timm.list_pretrained()) and model not in timm.list_models():
         hint = suggestion(model, known) or " Check the name, or upgrade timm."
         raise InputError(f"timm {timm.__version__} has no model {model!r}.{hint}")
+
+
+def in_current_layout(name: str, weights: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """Many of the hub's files are older than their network's code, which converts them as it loads them."""
+    architecture = getattr(network, "pretrained_cfg", {}).get("architecture", "")
+    timm = _timm(name)
+    family = inspect.getmodule(timm.models.model_entrypoint(architecture)) if timm.is_model(architecture) else None
+    convert = getattr(family, "checkpoint_filter_fn", None)
+    return convert(weights, network) if convert else weights
 
 
 def fetch(name: str, file: str = "model.safetensors") -> Path:

@@ -97,7 +97,7 @@ class Gan(Task):
         sampler, count = self.sampler, self.config.score_samples
         generated = Images(count, sampler.images(sampler.as_in_the_data(count), EVALUATION_SEED))
         if self.validation_scorer and samples is self.dataset.validation:
-            return Evaluation({"fid": self.validation_scorer.score(generated, kid_subsets=1).metrics["fid"]})
+            return Evaluation({"fid": self.validation_scorer.fid(generated)})
         scores = self.scorer.score(generated, KID_SUBSETS)
         grid, columns = self.sample_grid()
         return Evaluation(

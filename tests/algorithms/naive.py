@@ -41,7 +41,7 @@ class Naive:
         self.anchor = self.snapshot = self.previous = z
         self.u, self.steps_taken = np.zeros(29), 0
         self.usual_steps = int(np.mean([int(end) for end in str(config.local_steps).split(":")]))
-        self.d, self.d_i = None, {}
+        self.d, self.d_i, self.ends = None, {}, []
         self.m, self.v = 0, config.server_tau**2
 
     def field(self, z, rows):
@@ -103,7 +103,8 @@ class Naive:
             if name == "FedProx":
                 g = g + config.prox * (z - z0)
             if name in ("CODA_Plus", "CODASCA"):
-                g = g + config.prox * self.PRIMAL * (z - self.anchor)
+                bound = np.where(self.PRIMAL, config.clip_value or np.inf, np.inf)
+                g = g.clip(-bound, bound) + config.prox * self.PRIMAL * (z - self.anchor)
             if name in ("Local_SGDA_Plus", "FedSGDA_Plus"):
                 g = np.where(self.PRIMAL, g, self.field(np.where(self.PRIMAL, self.snapshot, z), rows))
             if name == "Extra_Step_Local_SGD":
@@ -135,7 +136,8 @@ class Naive:
     def round(self, t):
         config, name, steps = self.config, self.config.algorithm, self.usual_steps
         if name in ("CODA_Plus", "CODASCA") and t % (config.stage_steps // steps) == 0:
-            self.anchor = self.z
+            stage = self.ends[-(config.stage_steps // steps) :]
+            self.anchor = np.mean(stage, axis=0) if t and config.stage_anchor == "mean" else self.z
         if t % config.snapshot_rounds == 0:
             self.snapshot = self.z
         if name.endswith("Scaffold_S"):
@@ -179,4 +181,5 @@ class Naive:
     def run(self):
         for t in range(self.config.rounds):
             self.round(t)
+            self.ends.append(self.z)
         return self.z

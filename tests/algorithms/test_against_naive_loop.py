@@ -35,6 +35,11 @@ def test_so_it_does_when_each_client_draws_its_steps(algorithm):
     assert_agrees(algorithm, {"clients_per_round": 4, "drop_ratio": 0.6, "local_steps": "1:4", "rounds": 4})
 
 
+@pytest.mark.parametrize("algorithm", ["CODA_Plus", "CODASCA"])
+def test_so_do_stages_with_their_authors_anchor_and_clipping(algorithm):
+    assert_agrees(algorithm, {"clients_per_round": 4, "stage_anchor": "mean", "clip_value": 0.02})
+
+
 def assert_agrees(algorithm, variant):
     path = write_clients()
     settings = COMMON | variant | OWN.get(algorithm, {})

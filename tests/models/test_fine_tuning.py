@@ -151,6 +151,25 @@ def test_a_hub_model_sees_images_as_timms_own_pipeline_gives_them():
         build(**SCANS, model="timm/resnet18.a1_in1")
 
 
+def test_weights_in_an_older_layout_are_converted_as_timm_converts_them():
+    import timm
+
+    name, small = "swin_tiny_patch4_window7_224", {"img_size": 16, "embed_dim": 6, "window_size": 2}
+    small |= {"depths": (1, 1), "num_heads": (1, 2)}
+    theirs = timm.create_model(name, num_classes=2, **small)
+    # Swin's first layout halved the resolution at the end of a stage, had a bare head, and stored its indices.
+    older = {
+        key.replace("layers.1.downsample", "layers.0.downsample").replace("head.fc.", "head."): value
+        for key, value in theirs.state_dict().items()
+    }
+    save_file(older | {"layers.0.blocks.0.attn.relative_position_index": torch.zeros(4, 4)}, "swin.safetensors")
+    write_scans(24, side=16)
+    settings = SCANS | {"model": f"timm/{name}", "init": "swin.safetensors"}
+    torch.testing.assert_close(build(**settings, model_args=small).task.model.state_dict(), theirs.state_dict())
+    with pytest.raises(InputError, match="does not fit"):
+        build(**settings, model_args=small | {"depths": (1,), "num_heads": (1,)})
+
+
 def test_group_norm_keeps_the_activation_that_timm_joins_to_batch_norm():
     from timm.layers import BatchNormAct2d
 

@@ -167,10 +167,12 @@ def test_another_tasks_loss_is_ignored_with_a_warning():
 
 def test_codascas_cifar_recipe_gives_each_client_classes_of_both_sides():
     config = Config(recipe="codasca-cifar")
-    assert (config.dataset, config.model, config.rounds * config.local_steps) == ("cifar100", "densenet121", 20_000)
+    assert (config.dataset, config.rounds * config.local_steps, config.local_steps) == ("cifar100", 20_000, 8)
+    assert (config.model, config.init, config.batch_norm) == (*["timm/densenet121.tv_in1k"] * 2, "train")
+    assert (config.prox, config.stage_anchor, config.clip_value, config.weight_decay) == (1 / 500, "mean", 1, 1e-5)
     y = np.arange(3000) % 100  # A synthetic stand-in.
     np.savez("data.npz", x=np.zeros((3000, 3, 2, 2), np.uint8), y=y)
     parts = build(recipe="codasca-cifar", dataset="data.npz", model="linear")
-    counts = parts.partition.class_counts(range(10), parts.task.dataset.train.labels.numpy(), 100)
+    counts = parts.partition.class_counts(range(4), parts.task.dataset.train.labels.numpy(), 100)
     assert ((counts > 0).sum(0) == 1).all()
     assert counts[:, 50:].sum(1) / counts.sum(1) == pytest.approx(0.1, abs=0.03)
