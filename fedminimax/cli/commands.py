@@ -21,6 +21,7 @@ COMMANDS = {
     "sweep": Command("sweep:run", "train a grid of runs over settings, algorithms and seeds"),
     "report": Command("report:run", "plots and tables that compare runs"),
     "list": Command("listing:run", "the built-in algorithms, tasks, datasets, models and more"),
+    "check": Command("check:run", "what the data holds and where sites differ, without training"),
     "partition": Command("partition:run", "show how the data is dealt to clients, without training"),
     "download": Command("download:run", "fetch a dataset or trained weights ahead of time"),
     "sample": Command("sample:run", "draw images from a finished GAN"),

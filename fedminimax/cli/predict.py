@@ -28,7 +28,7 @@ def run(words: list[str]) -> None:
     from fedminimax.communication.devices import local_device
     from fedminimax.runs.progress import warn
     from fedminimax.runs.saved import open_model
-    from fedminimax.serving.predicting import predictions
+    from fedminimax.serving.predicting import meaning, predictions
     from fedminimax.serving.writing import check_predictions, check_target, training_data, write_csv
 
     model = open_model(run, local_device(config.device))
@@ -39,5 +39,7 @@ def run(words: list[str]) -> None:
     check_predictions(out, table.columns)
     for warning in warnings:
         warn(warning)
+    if said := meaning(model):
+        print(said)
     write_csv(table, out)
     print(f"Wrote {counted(len(table), 'row')} to {out}")

@@ -15,7 +15,7 @@ class Added(NamedTuple):
 ADDED = {
     "score": Added("sigmoid", lambda stored: "score_start" in stored),
     "prevalence": Added("pooled", lambda stored: "score_start" in stored),
-    "scaling": Added("standard", lambda stored: "categorical" in stored),
+    "scaling": Added("exact", lambda stored: "categorical" in stored),
     "strata": Added(
         False, lambda stored: stored.get("aggregator", "mean") != "mean" or bool(stored.get("pre_aggregator"))
     ),

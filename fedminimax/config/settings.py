@@ -44,6 +44,7 @@ CENTERED, ZENO = equals("aggregator", "centered_clipping"), equals("filter", "ze
 SERVER_HAS_ROWS, NOISY = equals("filter", "zeno++", "server_only"), either(PRIVATE, on("step_epsilon"))
 HAS_MOMENTUM = on("momentum", "server_momentum", "worker_momentum")
 WEIGHTINGS = ("pooled", "equal", "samples")
+SCALINGS = ("robust", "standard", "exact")
 WEIGHS = threats.why_equal_weights
 # A recipe's --clients-per-round for algorithms that ask everyone. The data settles how many that is.
 EVERY_CLIENT = 2**31 - 1
@@ -121,7 +122,7 @@ class Config:
     )
     label: str = data("", values.optional_text, "a column, or several: A,B,C (default: last)", "task", when=HAS_COLUMNS)
     augment: bool = data(False, boolean, "shift and mirror training images at random", "task")
-    positive: Sequence[str | int] = data((), several(values.text), "labels, or 50-99; auc takes the rarest", "task")
+    positive: Sequence[str | int] = data((), several(values.text), "labels, or 50-99 (default: 1 or yes)", "task")
     imratio: float = data(0, number(0, 0.999), "thin the training positives to this share; 0 is off", "task")
     window: int = data(32, whole(1, 1024), "CAN logs: consecutive frames in a sample", "task", when=IS_CAN_LOG)
 
@@ -136,15 +137,15 @@ class Config:
     )
     categorical: Sequence[str] = table((), several(values.text), "columns to read as categories, whatever they hold")
     numeric: Sequence[str] = table((), several(values.text), "columns to read as numbers; words in them are missing")
-    missing: Sequence[str] = table((), several(values.text), "more values that mean missing, as in refused,-999")
+    missing: Sequence[str] = table((), several(values.text), "more values that mean missing, as in -999,chol=0")
     header: str = table("auto", values.header, "yes, none, or the line that holds the column names")
     delimiter: str = table("auto", values.name_or_mark(**DELIMITERS), f"one of: {', '.join(DELIMITERS)}")
     decimal: str = table("auto", values.name_or_mark(point=".", comma=","), "point or comma, where 1.234 may be either")
     date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
     text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
     sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the largest)")
-    fewest_rows: int = table(5, whole(2), "a site, or a folder's file, names only categories with so many rows")
-    scaling: str = table("robust", one_of("robust", "standard"), "robust, or standard: by mean and deviation alone")
+    fewest_rows: int = table(5, whole(2), "no statistic of a column that is saved or sent rests on fewer rows")
+    scaling: str = table("robust", one_of(*SCALINGS), "robust; standard: by mean and deviation alone; or exact")
     train_rows: int = table(0, whole(0), "LIBSVM: the first so many rows train, and the rest test", when=IS_LIBSVM)
     standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=IS_LIBSVM)
 

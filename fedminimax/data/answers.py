@@ -1,5 +1,6 @@
 """The words in which labels say yes, no or unknown."""
 
+import re
 from collections.abc import Sequence
 
 from fedminimax.data.findings import UNKNOWN
@@ -10,6 +11,13 @@ MARKS = {
     **dict.fromkeys(("0", "no", "n", "false", "f", "negative", "neg", "absent"), 0),
     **dict.fromkeys(("-1", "unknown", "uncertain"), UNKNOWN),
 }
+
+
+def affirmative(classes: Sequence[str]) -> str:
+    """Of two labels such as 0 and 1, −1 and 1, or no and yes, the one that says yes. Else empty."""
+    words = [re.sub(r"^\+|\.0*$", "", name.lower()) for name in classes]
+    marks = [0 if word == "-1" else MARKS.get(word) for word in words]
+    return classes[marks.index(1)] if marks in ([0, 1], [1, 0]) else ""
 
 
 def split_synonyms(classes: Sequence[str], positive: Sequence[int]) -> list[str]:

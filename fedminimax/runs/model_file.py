@@ -24,7 +24,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "input_shape": dataset.train.shape,
         "input_dtype": str(dataset.train.values.dtype).removeprefix("torch."),
         "classes": dataset.classes,
-        "class_sizes": dataset.class_sizes() if task.config.dp == "none" or task.config.conditional else (),
+        "class_sizes": dataset.class_sizes() if task.config.conditional else (),
         "outcomes": task.classifiers.get(task.model),
         "encoding": dataset.encoding,
     }

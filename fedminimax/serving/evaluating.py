@@ -13,9 +13,10 @@ from fedminimax.config import Config
 from fedminimax.config.settings import NEW_ROW_SETTINGS
 from fedminimax.data.dataset import Indices
 from fedminimax.data.tables.listed_images import PERSON
+from fedminimax.data.tables.missing import blanked, by_column
 from fedminimax.data.tables.purposes import columns_named
 from fedminimax.data.tables.splits import groups_in
-from fedminimax.data.tables.table import find_column
+from fedminimax.data.tables.table import Reading, find_column
 from fedminimax.data.tables.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
@@ -48,6 +49,7 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
     choice, missing = Choice(question.rows, model), [*model.settings.get("missing", ()), *config.missing]
     rows, outputs = _scored(model, path, config, choice)
     cells, warnings = rows.cells, [*rows.warnings, *_doubts(model, path, choice)]
+    cells = _without_missing(cells, model, config)
     positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
     labels = labels_in(cells, model, outputs, config.label, positive, missing)
     warnings += label_doubts(cells, model, config.label, positive)
@@ -105,6 +107,13 @@ def _scored(model: SavedModel, path: Path, config: Config, choice: Choice) -> tu
             f"{model.path}'s output is not finite for {counted(lost, 'row')}. Look for extreme values in them."
         )
     return rows, outputs
+
+
+def _without_missing(cells: pl.DataFrame, model: SavedModel, config: Config) -> pl.DataFrame:
+    """--missing may name the label's column, or a subgroup's."""
+    remembered = (model.encoding or {}).get("reading", {}).get("missing_in", {})
+    missing_in = by_column(replace(Reading.of(config), missing_in=remembered), cells.columns).missing_in
+    return pl.DataFrame([blanked(column, missing_in.get(column.name, ())) for column in cells])
 
 
 def _doubts(model: SavedModel, path: Path, choice: Choice) -> list[str]:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from fedminimax.data import Samples
 from fedminimax.errors import InputError
+from fedminimax.phrases import quoted
 from fedminimax.randomness import exact_kernels
 from fedminimax.runs.saved import SavedModel
 from fedminimax.serving.answers import answers, clear_of, prediction_names
 from fedminimax.serving.rows import read_rows
+from fedminimax.serving.truth import positive_labels
 from fedminimax.tasks.scoring import rows_per_pass
 
 
@@ -34,6 +36,15 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
     if lost := int((~outputs.isfinite().all(1)).sum()):
         warnings.append(f"the model's output is not finite for {lost:,} samples. Look for extreme values in them.")
     return rows.cells.rename(renamed).hstack(columns), warnings
+
+
+def meaning(model: SavedModel) -> str:
+    """Which class the numbers are for, where their columns' names do not say."""
+    if model.findings or model.outcomes > 2:
+        return ""
+    label, positive = (model.encoding or {}).get("label"), " or ".join(map(quoted, positive_labels(model)))
+    columns = "`score` and `probability` are" if model.decision else "`score` is"
+    return f"{columns} for {quoted(label) if label else 'the label'} being {positive}."
 
 
 @torch.no_grad()

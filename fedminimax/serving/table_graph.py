@@ -13,9 +13,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from fedminimax.data.tables.encoding import Encoding, check_format, scalings_of, width
+from fedminimax.data.tables.notation import date_readings
 from fedminimax.data.tables.parsing import sentinels
 from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.words import missing_words
@@ -63,13 +65,25 @@ def table_graph(encoding: Encoding, opset: int) -> ModelProto:
     if encoding["kind"] == "libsvm":
         blocks, total = _features(graph, encoding), sum(scaling.width for scaling in scalings_of(encoding))
     else:
-        columns, missing = encoding["columns"], encoding["reading"]["missing"]
-        blocks = [(_category if "values" in column else _number)(graph, column, missing) for column in columns]
+        columns = encoding["columns"]
+        blocks = [
+            (_category if "values" in each else _number)(graph, each, _missing(encoding, each)) for each in columns
+        ]
         total = sum(map(width, columns))
     graph.nodes.append(helper.make_node("Concat", blocks, [OUTPUT], "encoding/output", axis=1))
     output = helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["rows", total])
     whole = helper.make_graph(graph.nodes, "encoding", graph.inputs, [output])
     return helper.make_model_gen_version(whole, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def _missing(encoding: Encoding, column: Encoding) -> list[str]:
+    """What --missing has named for the column. A date comes as its seconds."""
+    reading = encoding["reading"]
+    words = [*reading["missing"], *reading.get("missing_in", {}).get(column["name"], ())]
+    if words and column["kind"] == "date":
+        seconds = date_readings(pl.Series(words))[reading["date_order"] or "dmy"]
+        return words + [str(each) for each in seconds[~np.isnan(seconds)]]
+    return words
 
 
 def _levels(graph: Graph, values: str, scalings: Sequence[Scaling]) -> str:

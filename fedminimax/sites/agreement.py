@@ -1,5 +1,6 @@
 """What a coordinator and its sites have agreed on: its file, and the settings and encoding that follow from it."""
 
+import math
 from pathlib import Path
 
 from google.protobuf import json_format
@@ -7,9 +8,11 @@ from google.protobuf import json_format
 from fedminimax.config import Config
 from fedminimax.config.settings import adapted
 from fedminimax.data import can
-from fedminimax.data.tables import encoding
+from fedminimax.data.answers import affirmative
+from fedminimax.data.tables import encoding, missing
 from fedminimax.data.tables.encoding import Encoding
 from fedminimax.data.tables.scaling import FIELDS, Scaling
+from fedminimax.data.tables.table import Reading
 from fedminimax.errors import InputError, check_format
 from fedminimax.sites import protocol_pb2 as pb
 
@@ -47,7 +50,9 @@ def encoding_of(agreement: pb.Agreement, config: Config) -> Encoding | None:
     reading = {name: "" if way == "auto" else way for name, way in reading.items()}
     table = {"kind": "table", "format": encoding.FORMATS[config.scaling], "names": list(layout.names)}
     table |= {"header": layout.has_header, "label": plan.label}
-    table |= {"reading": reading | {"missing": list(config.missing), "delimiter": ""}}
+    table |= {
+        "reading": reading | missing.stored(missing.by_column(Reading.of(config), layout.names)) | {"delimiter": ""}
+    }
     return table | {"columns": [_column(feature, config.scaling) for feature in plan.features]}
 
 
@@ -55,7 +60,16 @@ def settings_of(agreement: pb.Agreement, config: Config) -> Config:
     """`config`, adapted to these sites."""
     count = len(agreement.plan.sites)
     cohort = {"clients": count, "clients_per_round": min(config.clients_per_round, count)}
-    return adapted(config, dataset=f"{agreement.kind}-at-sites", partition="natural", **cohort)
+    config = adapted(config, dataset=f"{agreement.kind}-at-sites", partition="natural", **cohort)
+    return config if config.positive else adapted(config, positive=_positive_as_begun(agreement, config))
+
+
+def _positive_as_begun(agreement: pb.Agreement, config: Config) -> tuple[str, ...]:
+    """A study that has no --scaling began when the rarer label was positive, even of no and yes."""
+    classes, has_sides = agreement.plan.classes, config.task == "auc" or agreement.kind == "table"
+    if "scaling" in agreement.study.settings or not has_sides or not affirmative([each.name for each in classes]):
+        return ()
+    return (min(reversed(classes), key=lambda each: each.train or math.inf).name,)
 
 
 def _column(feature: pb.Feature, scaling: str) -> Encoding:

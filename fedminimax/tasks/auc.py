@@ -22,10 +22,11 @@ from fedminimax.config import Config, threats
 from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition, Samples
+from fedminimax.data.answers import affirmative
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import roc_curve
 from fedminimax.tasks.findings import masked_mean
-from fedminimax.tasks.scoring import as_rows, constant_outputs, logit, only_kind, positive_classes, rarest_class
+from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import TwoClasses
 
@@ -45,7 +46,7 @@ class Auc(TwoClasses):
         else:
             self.is_positive = positive_classes(dataset, self.config.positive)
             self.p = self.is_positive[dataset.train.labels].double().mean().item()
-            reason = "" if config.positive else " (the rarest; --positive changes it)"
+            reason = "" if config.positive or affirmative(dataset.classes) else " (the rarest; --positive changes it)"
             labels = ",".join(map(str, self.config.positive))
             self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"
             self._check_sides(self.is_positive)
@@ -145,7 +146,7 @@ def _with_positive(config: Config, dataset: Dataset) -> Config:
             f"the label has {len(sizes)} values: {', '.join(sizes[:12])}. Name the positive ones with --positive, "
             "or use --task classify."
         )
-    return adapted(config, positive=config.positive or rarest_class(dataset))
+    return adapted(config, positive=config.positive or default_positive(dataset))
 
 
 def _saturation(scores: Tensor, positive: Tensor) -> str:

@@ -16,7 +16,7 @@ from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.findings import Loss
-from fedminimax.tasks.scoring import as_rows, constant_outputs, positive_classes, rarest_class
+from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import TwoClasses
 
@@ -31,7 +31,7 @@ class Classify(TwoClasses):
     def __init__(self, config: Config, dataset: Dataset) -> None:
         has_two = len(dataset.classes) == 2 and not dataset.findings
         by_default = not config.positive and has_two and (kind_of(config.dataset) in TABULAR or config.imratio > 0)
-        super().__init__(adapted(config, positive=rarest_class(dataset)) if by_default else config, dataset)
+        super().__init__(adapted(config, positive=default_positive(dataset)) if by_default else config, dataset)
         config = self.config
         self.loss: Loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
         if self.findings:
@@ -47,7 +47,7 @@ class Classify(TwoClasses):
         self.loss_scale = self._loss_scale(outputs)
         self.summary = f"{outputs} {'labels' if self.findings else 'classes'}, {config.loss.replace('_', ' ')}"
         if by_default:
-            self.summary += f", positive label {config.positive[0]} (the rarer; --positive changes it)"
+            self.summary += f", positive label {config.positive[0]} (--positive changes it)"
 
     def _targets(self) -> Tensor:
         if self.config.positive:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedminimax.communication import Communicator
 from fedminimax.data import Dataset, Samples
+from fedminimax.data.answers import affirmative
 from fedminimax.data.ranges import expanded
 from fedminimax.errors import InputError, OneClassError, suggestion
 
@@ -39,7 +40,10 @@ def only_kind(is_positive: Tensor, samples: Samples) -> str:
     return {0: "negative", len(samples): "positive"}.get(int(is_positive[samples.labels].sum()), "")
 
 
-def rarest_class(dataset: Dataset) -> tuple[str]:
+def default_positive(dataset: Dataset) -> tuple[str]:
+    """The label that says yes, or else the rarest."""
+    if label := affirmative(dataset.classes):
+        return (label,)
     labels, counts = dataset.train.labels.unique(return_counts=True)
     return (dataset.classes[int(labels[counts == counts.min()].max())],)
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset
+from fedminimax.data.answers import affirmative
 from fedminimax.data.splitting import thinning_order
 from fedminimax.errors import InputError
-from fedminimax.tasks.scoring import positive_classes, rarest_class
+from fedminimax.tasks.scoring import default_positive, positive_classes
 
 
 def thinned(dataset: Dataset, config: Config) -> Dataset:
@@ -18,8 +19,8 @@ def thinned(dataset: Dataset, config: Config) -> Dataset:
     if not config.positive and len(dataset.classes) != 2:
         raise InputError("--imratio thins the positive rows. Name their labels with --positive.")
     train = dataset.train
-    positive = positive_classes(dataset, config.positive or rarest_class(dataset))[train.labels].numpy()
-    if not config.positive and config.imratio >= 0.5:
+    positive = positive_classes(dataset, config.positive or default_positive(dataset))[train.labels].numpy()
+    if not (config.positive or affirmative(dataset.classes)) and config.imratio >= 0.5:
         raise InputError("--imratio thins the rarer label unless --positive names one. Give it, or a share below 0.5.")
     wanted = round((~positive).sum() * config.imratio / (1 - config.imratio))
     if not 1 <= wanted <= positive.sum():

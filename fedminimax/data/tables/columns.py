@@ -30,7 +30,7 @@ class Column:
 def read_column(rows: Rows, name: str, kind: str) -> tuple[Column, NDArray[np.bool_]]:
     """The column as `kind`, and which of its cells could not be read so."""
     if kind == "category":
-        return Column(name, kind, categories(rows.text(name), rows.reading.missing)), np.zeros(len(rows), bool)
+        return Column(name, kind, categories(rows.known(name), rows.reading.missing)), np.zeros(len(rows), bool)
     parsed = rows.parse(name, kind)
     return Column(name, kind, parsed.values), parsed.stray
 

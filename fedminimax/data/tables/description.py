@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
+from fedminimax.data.answers import affirmative
 from fedminimax.data.dataset import Dataset
 from fedminimax.data.ranges import expanded
 from fedminimax.data.tables.encoding import Encoding
@@ -79,6 +80,8 @@ def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) 
     label = {"label": f"{shown(name)}; training rows of each class: {counts}"}
     if not chosen and len(classes) > 2:
         return label
+    if not chosen and (yes := affirmative(dataset.classes)):
+        chosen = [dataset.classes.index(yes)]
     how = "" if chosen else ", the rarest label"
     chosen = chosen or [max(index for index, size in enumerate(sizes) if size == min(filter(None, sizes)))]
     is_positive = np.isin(labels, chosen)

@@ -6,7 +6,8 @@ An encoding is saved with the model, so every later release must read it and giv
     names          all the columns of the training file, in order
     header         whether those names were in the file
     label          the label's column
-    reading        missing, delimiter, decimal, date_order, text_encoding, sheet: how that file was written
+    reading        missing, delimiter, decimal, date_order, text_encoding, sheet: how that file was written;
+                   and missing_in, where there are any: for a column's name, more values that mean missing in it
     columns        the columns that give inputs, in order, each with `name`, `kind` and `flag_missing`, and
         number     mean, scale, words_are_missing: one input, (value − mean) / scale within ±100,000; 0 if missing
         date       the same, of the seconds since 1970
@@ -18,7 +19,7 @@ An encoding is saved with the model, so every later release must read it and giv
     first, last    the range of the training file's indices
     indices        the indices that give inputs, in order, and for each its `mean` and `scale`
 
-`--scaling standard` writes format 1, and `robust` format 2. There a number or a date has more fields, and these inputs:
+Only `--scaling robust` writes format 2. There a number or a date has more fields, and these inputs:
 
     level          if true, one: (g − mean) / scale within ±`limit`; g is asinh(value / knee), or the value for knee 0
     cycles         two for each of these periods, in seconds: the sine and the cosine of 2π · value / period
@@ -46,8 +47,8 @@ from fedminimax.errors import InputError
 Encoding = dict[str, Any]
 
 # For each --scaling.
-FORMATS = {"standard": 1, "robust": 2}
-# A category that a single row has teaches nothing, and would put that row's text into the model file.
+FORMATS = {"exact": 1, "standard": 1, "robust": 2}
+# A category that a single row has teaches nothing.
 FEWEST_ROWS = 2
 
 

@@ -38,7 +38,7 @@ class Histogram:
 
     @classmethod
     def of(cls, column: Floats, fewest_rows: int) -> Self:
-        """Every bin has `fewest_rows`: thin cells join their neighbours. Rare wild values are left out."""
+        """Thin cells join their neighbours until each bin rests on `fewest_rows`. Rare wild values are left out."""
         values, counts = np.unique(column[~np.isnan(column)] + 0.0, return_counts=True)  # −0.0 becomes 0.0.
         kept = (counts >= fewest_rows) | ~are_wild(values, int(counts.sum()))
         each = cls(counts.astype(float), values, np.zeros(len(values)))[kept]
@@ -98,6 +98,11 @@ class Histogram:
         return both[both.means.argsort(kind="stable")]
 
 
+def resting_on(rows: float, commonest: float) -> float:
+    """The rows that hide each other in a mean. Those of its commonest value do not, since that can be guessed."""
+    return rows - commonest if commonest > 1 else rows
+
+
 def _cells(values: Floats) -> NDArray[np.intp]:
     """Numbers the cells that ascending values lie in, from 0."""
     places = np.sign(values) * (np.frexp(values)[1] - LOWEST_EXPONENT)
@@ -123,12 +128,13 @@ def _repeated(cells: NDArray[np.intp], rows: Floats, fewest_rows: int) -> NDArra
 
 
 def _starts(cells: NDArray[np.intp], rows: Floats, fewest_rows: int) -> list[int]:
-    """Where runs of cells with `fewest_rows` start. The last run also takes what is left over."""
-    firsts, starts, start, gathered = _changes(cells), [], 0, 0.0
+    """Where runs of cells start that rest on `fewest_rows`. The last run also takes what is left over."""
+    firsts, starts, start, gathered, commonest = _changes(cells), [], 0, 0.0, 0.0
     ends = [*firsts.tolist(), len(cells)][1:]
-    for end, count in zip(ends, np.add.reduceat(rows, firsts).tolist(), strict=True):
-        gathered += count
-        if gathered >= fewest_rows:
+    totals, heights = (combine.reduceat(rows, firsts).tolist() for combine in (np.add, np.maximum))
+    for end, total, height in zip(ends, totals, heights, strict=True):
+        gathered, commonest = gathered + total, max(commonest, height)
+        if resting_on(gathered, commonest) >= fewest_rows:
             starts.append(start)
-            start, gathered = end, 0
+            start, gathered, commonest = end, 0, 0
     return starts

@@ -27,7 +27,7 @@ def labels_of(rows: Rows, purposes: Purposes, config: Config) -> Labelled:
         return _several(rows, purposes.findings, config.positive)
     what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
     fix = "Name a column of classes with --label, or add one."
-    labels, classes = read_labels(rows.text(purposes.label), what, fix, rows.reading.missing)
+    labels, classes = read_labels(rows.known(purposes.label), what, fix, rows.reading.missing)
     check_lists(purposes.label, classes, config.positive)
     is_finding = purposes.image and classes == ("-1", "0", "1") and (config.task == "auc" or config.positive)
     if is_finding and 0 not in named_classes(classes, config.positive):
@@ -75,7 +75,7 @@ def describe_labels(column: str, dataset: Dataset, positive: Sequence[str | int]
 def _several(rows: Rows, names: Sequence[str], positive: Sequence[str | int]) -> Labelled:
     columns = []
     for name in names:
-        marks, stray = marks_in(rows.text(name).alias(name), positive, rows.reading.missing)
+        marks, stray = marks_in(rows.known(name).alias(name), positive, rows.reading.missing)
         if stray.any():
             raise InputError(
                 f"{rows.cell(int(stray.argmax()), name)} is not 1, 0, −1 or blank, as each of several labels must be. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +16,9 @@ from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tables import description
+from fedminimax.data.tables.checks.distance import distance_warnings
+from fedminimax.data.tables.checks.findings import first_few, targets_of
+from fedminimax.data.tables.checks.giveaway import Giveaway
 from fedminimax.data.tables.contents import as_utf8, unpacked
 from fedminimax.data.tables.delimited import lines_of
 from fedminimax.data.tables.encoding import FORMATS, Encoding, scalings_of
@@ -24,8 +28,10 @@ from fedminimax.data.tables.limits import check_size
 from fedminimax.data.tables.notation import Floats, finite
 from fedminimax.data.tables.outliers import wild_cells, wild_warnings
 from fedminimax.data.tables.robust import LIMIT, fit_number
+from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.splits import UNUSED, split_rows
 from fedminimax.data.tables.statistics import Sums
+from fedminimax.data.tables.summaries import common_moments
 from fedminimax.errors import InputError, flag
 from fedminimax.phrases import counted, quoted, shown, some
 
@@ -88,11 +94,12 @@ def read_libsvm(config: Config) -> Dataset:
     if scaling == "robust":
         warnings += _name_wild_cells(sparse, encoding, config, own_rows)
     train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
+    warnings += _giveaways(sparse, kept, np.where(used, targets_of(labels, classes, config.positive), UNLABELLED))
     warnings += split.warnings + label_warnings(labels, training, classes)
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
 
     unlabelled, constant = int((labels == UNLABELLED).sum()), span["last"] - span["first"] + 1 - len(kept)
-    reason = "constant, or too rare; see --fewest-rows" if scaling == "robust" else "constant"
+    reason = "constant, or too rare; see --fewest-rows" if config.scaling != "exact" else "constant"
     lines = {
         "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),
         "numbers": f"{counted(len(kept), 'feature')}, indices {kept[0]:,} to {kept[-1]:,}",
@@ -105,13 +112,16 @@ def read_libsvm(config: Config) -> Dataset:
 def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor, list[str]]:
     sparse = _read(path)
     check_size(f"as a dense table, {shown(path.name, 80)}", len(sparse.labels), len(encoding["indices"]))
-    warnings = _check_indices(path, sparse, encoding)
+    warnings = _check_indices(path, sparse, encoding) + _distance_warnings(path, sparse, encoding)
     return pl.DataFrame({"label": sparse.labels}), _inputs(sparse, encoding), warnings
 
 
 def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], config: Config) -> Encoding:
     sums = {index: Sums.of(column[training]) for index, column in zip(indices, sparse.columns(indices), strict=True)}
     kept = [index for index in indices if sums[index].deviation]
+    if config.scaling != "exact":
+        moments = (common_moments(column[training], config.fewest_rows) for column in sparse.columns(kept))
+        kept = [index for index, own in zip(kept, moments, strict=True) if own and own[1]]
     if not config.standardise:
         return {"indices": kept, "mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
     return {"indices": kept, "mean": [sums[i].mean for i in kept], "scale": [sums[i].deviation for i in kept]}
@@ -136,6 +146,24 @@ def _name_wild_cells(sparse: Sparse, encoding: Encoding, config: Config, own_row
             name = shown(Path(config.dataset if row < own_rows else config.test_data).name, 80)
             found.append((f"{name}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}", len(wild)))
     return wild_warnings(found)
+
+
+def _giveaways(sparse: Sparse, indices: list[int], targets: Indices) -> list[str]:
+    tells = Giveaway(targets)
+    found = [str(index) for index, column in zip(indices, sparse.columns(indices), strict=True) if tells(column)]
+    warning = f"feature {some(found)} alone gives the label away. If it is only known after the outcome, remove it."
+    return [warning] if found else []
+
+
+def _distance_warnings(path: Path, sparse: Sparse, encoding: Encoding) -> list[str]:
+    def cell(index: int, column: Floats, row: int) -> str:
+        return f"{shown(path.name, 80)}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}"
+
+    indices, found = encoding["indices"], []
+    for index, column, scaling in zip(indices, sparse.columns(indices), scalings_of(encoding), strict=True):
+        if scaling != Scaling():  # Of values that are kept as they are, the model knows nothing.
+            found += distance_warnings(f"feature {index}", column, scaling, partial(cell, index, column))
+    return first_few(found)
 
 
 def _inputs(sparse: Sparse, encoding: Encoding) -> Tensor:

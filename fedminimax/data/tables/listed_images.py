@@ -19,7 +19,6 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
-from fedminimax.data.dataset import Indices
 from fedminimax.data.decoding import Shape
 from fedminimax.data.image_files import UnreadableImagesError, fallback_side, read_images
 from fedminimax.data.tables.columns import Column
@@ -70,7 +69,7 @@ def identifiers_beside(rows: Rows, column: str, others: Sequence[str], used: NDA
     return [Column(name, "category", categories(rows.text(name)).filter(used)) for name in names]
 
 
-def doubts(rows: Rows, column: str, classes: Sequence[str], training_labels: Indices, config: Config) -> list[str]:
+def doubts(rows: Rows, column: str, config: Config) -> list[str]:
     """Where the defaults are likely wrong for a table of scans."""
     warnings = []
     people = rows.text(column).str.extract(PERSON_IN_PATH).drop_nulls()
@@ -78,11 +77,6 @@ def doubts(rows: Rows, column: str, classes: Sequence[str], training_labels: Ind
         warnings.append(
             f"the paths name patients with several images, such as {quoted(repeated[0])}, and the split may part "
             "them. Put the patient into a column, and give it as --group-column."
-        )
-    if config.task == "auc" and not config.positive and tuple(classes) == ("0", "1") and training_labels.mean() > 0.5:
-        warnings.append(
-            "0 is the rarer label and so counts as positive: scores, sensitivity and PPV are those of the finding's "
-            "absence. For its presence, give --positive 1."
         )
     return warnings
 

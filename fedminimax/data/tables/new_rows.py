@@ -8,19 +8,18 @@ import polars as pl
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.data.tables.checks.distance import distance_warnings
 from fedminimax.data.tables.columns import read_column, stray_error
 from fedminimax.data.tables.encoding import Encoding, check_format, encode
 from fedminimax.data.tables.files import read_tables
 from fedminimax.data.tables.libsvm import encode_libsvm
+from fedminimax.data.tables.missing import by_column
 from fedminimax.data.tables.notation import Floats
 from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.sites import Rows, check_columns, matched
 from fedminimax.data.tables.table import Reading
 from fedminimax.data.tables.words import name_key
 from fedminimax.phrases import counted, quoted, some
-
-# In standard deviations. A column that lies this far from the training rows is likely in other units.
-FAR = 10
 
 
 def encode_file(path: Path, encoding: Encoding, config: Config) -> tuple[pl.DataFrame, Tensor, list[str]]:
@@ -46,6 +45,7 @@ def rows_like(path: Path, encoding: Encoding, needed: list[str], config: Config)
     reading = replace(
         Reading.of(config),
         missing=[*remembered["missing"], *config.missing],
+        missing_in=remembered.get("missing_in", {}),
         known_names={name_key(name) for name in names},
         known_values={value for column in encoding["columns"] for value in column.get("values", ())},
         remembered=remembered,
@@ -57,7 +57,8 @@ def rows_like(path: Path, encoding: Encoding, needed: list[str], config: Config)
         named = encoding["header"] or (table.has_header and set(needed) <= set(table.columns))
         tables.append(matched(table, names, named, layouts))
         check_columns(tables[-1], needed, "the model needs")
-    return Rows(tables, reading)
+    given = by_column(replace(reading, missing=config.missing), names, tables)
+    return Rows(tables, replace(given, missing=[*remembered["missing"], *given.missing]))
 
 
 def cells_of(rows: Rows, path: Path) -> pl.DataFrame:
@@ -82,10 +83,8 @@ def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.
                 f"{counted(len(unseen), 'row')}: {examples}. They count as none of the known ones."
             )
     else:
-        scaling, missing = Scaling.of(encoding), int(np.isnan(values).sum())
-        scores = scaling.scores(values[scaling.ordinary(values)])
-        if scaling.level and len(scores) and abs(np.median(scores)) > min(FAR, scaling.limit):
-            warnings.append(f"{quoted(name)} lies far from its values in training. Check its units and notation.")
+        missing = int(np.isnan(values).sum())
+        warnings += distance_warnings(quoted(name), values, Scaling.of(encoding), lambda row: rows.cell(row, name))
     if missing and not encoding["flag_missing"]:
-        warnings.append(f"{quoted(name)} is missing in {counted(missing, 'row')}, and never was in training.")
+        warnings.append(f"{quoted(name)} is missing in {counted(missing, 'row')}, and seldom or never was in training.")
     return values

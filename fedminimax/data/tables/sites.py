@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from fedminimax.data.tables.parsing import Parsed, Parser
+from fedminimax.data.tables.missing import blanked
+from fedminimax.data.tables.parsing import Parsed, Parser, sentinels
 from fedminimax.data.tables.table import INDEX, Reading, Table
 from fedminimax.data.tables.words import name_key
 from fedminimax.errors import InputError, suggestion
@@ -19,7 +20,7 @@ class Rows:
 
     def __init__(self, tables: list[Table], reading: Reading) -> None:
         self.tables, self.reading = tables, reading
-        self.parsers = [Parser(table, reading) for table in tables]
+        self.parsers = [Parser(self._without_missing(table), reading) for table in tables]
         self.files = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
 
     def __len__(self) -> int:
@@ -29,9 +30,15 @@ class Rows:
         """Null in the files that lack the column."""
         return pl.concat([table.columns.get(column, _nulls(len(table))) for table in self.tables], rechunk=True)
 
+    def known(self, column: str) -> pl.Series:
+        """The text, without what --missing names for this column."""
+        return blanked(self.text(column), self.reading.missing_in.get(column, ()))
+
     def parse(self, column: str, kind: str) -> Parsed:
         parts = [parser.parse(column, kind) for parser in self.parsers]
-        return Parsed(np.concatenate([part.values for part in parts]), np.concatenate([part.stray for part in parts]))
+        values = np.concatenate([part.values for part in parts])
+        values[np.isin(values, sentinels(self.reading.missing_in.get(column, ())))] = np.nan
+        return Parsed(values, np.concatenate([part.stray for part in parts]))
 
     def cell(self, row: int, column: str) -> str:
         file = self.files[row]
@@ -39,6 +46,10 @@ class Rows:
 
     def warnings(self) -> list[str]:
         return [warning for parser in self.parsers for warning in (*parser.table.warnings, *parser.warnings)]
+
+    def _without_missing(self, table: Table) -> Table:
+        missing_in = self.reading.missing_in
+        return replace(table, columns={name: blanked(x, missing_in.get(name, ())) for name, x in table.columns.items()})
 
 
 def _nulls(count: int) -> pl.Series:

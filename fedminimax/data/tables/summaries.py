@@ -1,7 +1,7 @@
 """What a site tells of a column, and the encoding that follows from what all sites tell.
 
 Real sites and the files of a folder go through the same two functions, so a simulation has the real study's encoding.
-With --scaling robust, so does a single file, as the only site.
+Unless --scaling is exact, so does a single file, as the only site.
 """
 
 import heapq
@@ -19,13 +19,13 @@ from fedminimax.config import Config
 from fedminimax.data.tables.columns import Column
 from fedminimax.data.tables.encoding import Encoding, fit
 from fedminimax.data.tables.features import only, unfit, useless
-from fedminimax.data.tables.histogram import Bin, Histogram
+from fedminimax.data.tables.histogram import Bin, Histogram, resting_on
 from fedminimax.data.tables.notation import Floats
 from fedminimax.data.tables.robust import fit_date, fit_number
 from fedminimax.data.tables.scaling import DAY
 from fedminimax.data.tables.statistics import Counts, Sums
 
-# The mean and deviation of two values give both away.
+# For --scaling exact. The mean and deviation of two values give both away.
 FEWEST_SUMMED = 3
 MOST_NAMED = 1000
 RARE = "too rare; see --fewest-rows"
@@ -40,30 +40,41 @@ class Summary:
     missing: int
     # Why the site would leave the column out, such as an identifier. It then tells nothing more.
     unfit: str = ""
-    # With --scaling standard: the mean and the deviation, or nothing.
+    # With --scaling standard or exact: the mean and the deviation, or nothing.
     moments: Sequence[float] = ()
     categories: dict[str, int] = field(default_factory=dict)
-    # With --scaling robust: the histogram, and how many dates have another time of day than the commonest.
+    # With --scaling robust: the histogram, and of dates with times of day, `present` again.
     bins: Sequence[Bin] = ()
     timed: int = 0
 
 
 def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config: Config) -> Summary:
-    seen, fewest_rows = only(column.values, training), config.fewest_rows
-    statistics = Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
+    """Nothing in it rests on fewer than --fewest-rows rows, unless --scaling is exact."""
+    seen, fewest_rows, is_exact = only(column.values, training), config.fewest_rows, config.scaling == "exact"
+    statistics = _statistics(seen)
     summary = Summary(statistics.count, statistics.missing)
     if statistics.count and not forced and (reason := unfit(column, seen, statistics)):
-        return replace(summary, unfit=reason)
-    if isinstance(statistics, Counts):
+        summary = replace(summary, unfit=reason)
+    elif isinstance(statistics, Counts):
         common = ((-rows, value) for value, rows in statistics.rows.items() if rows >= fewest_rows)
-        return replace(summary, categories={value: -rows for rows, value in heapq.nsmallest(MOST_NAMED, common)})
-    if config.scaling == "robust":
-        timed = _timed(np.asarray(seen)) if column.kind == "date" else 0
-        bins = Histogram.of(np.asarray(seen), fewest_rows).bins()
-        return replace(summary, bins=bins, timed=timed if timed >= fewest_rows else 0)
-    if statistics.count < FEWEST_SUMMED:
-        return summary
-    return replace(summary, moments=(statistics.mean, statistics.deviation))
+        summary = replace(summary, categories={value: -rows for rows, value in heapq.nsmallest(MOST_NAMED, common)})
+    elif config.scaling == "robust":
+        is_timed = column.kind == "date" and _is_timed(np.asarray(seen))
+        summary = replace(summary, bins=Histogram.of(np.asarray(seen), fewest_rows).bins(), timed=int(is_timed))
+    elif not is_exact:
+        summary = replace(summary, moments=common_moments(np.asarray(seen), fewest_rows))
+    elif statistics.count >= FEWEST_SUMMED:
+        summary = replace(summary, moments=(statistics.mean, statistics.deviation))
+    return summary if is_exact else _without_small_counts(summary, fewest_rows)
+
+
+def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
+    """The mean and deviation. If too few rows differ from the commonest value, those of that value alone, or none."""
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    if resting_on(counts.sum(), counts.max(initial=0)) >= fewest_rows:
+        sums = Sums.of(column)
+        return sums.mean, sums.deviation
+    return (float(values[counts.argmax()]), 0.0) if counts.max(initial=0) >= fewest_rows else ()
 
 
 def fit_summaries(name: str, kind: str, summaries: Sequence[Summary], forced: bool, scaling: str) -> Encoding | str:
@@ -95,7 +106,30 @@ def fit_by_site(
         summarise(replace(column, values=column.values[start:end]), training[start:end], forced, config)
         for start, end in pairwise(accumulate(sizes, initial=0))
     ]
-    return fit_summaries(column.name, column.kind, summaries, forced, config.scaling)
+    fitted = fit_summaries(column.name, column.kind, summaries, forced, config.scaling)
+    # Summaries hide a few rows so well that their column seems empty or constant. Here the rows are at hand.
+    is_hidden = fitted in ("empty", "constant") and not useless(_statistics(only(column.values, training)))
+    return RARE if is_hidden else fitted
+
+
+def _statistics(seen: Floats | pl.Series) -> Counts | Sums:
+    return Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
+
+
+def _without_small_counts(summary: Summary, fewest_rows: int) -> Summary:
+    """Too few rows are counted with a larger group. Left out, they would show as a difference between the counts."""
+    rows = summary.present + summary.missing
+    if summary.present < fewest_rows:
+        return Summary(0, rows)
+    missing = summary.missing if summary.missing >= fewest_rows else 0
+    present, categories, bins = rows - missing, dict(summary.categories), list(summary.bins)
+    if (rest := present - sum(categories.values()) - sum(each.rows for each in bins)) < fewest_rows:
+        if categories:
+            categories[max(categories, key=categories.__getitem__)] += rest
+        if bins:
+            largest = max(bins)
+            bins[bins.index(largest)] = largest._replace(rows=largest.rows + rest)
+    return Summary(present, missing, summary.unfit, summary.moments, categories, bins, present * summary.timed)
 
 
 def _fit_histograms(name: str, kind: str, summaries: Sequence[Summary], forced: bool) -> Encoding | str:
@@ -106,7 +140,6 @@ def _fit_histograms(name: str, kind: str, summaries: Sequence[Summary], forced: 
     if histogram.variety.sum() == 1 and not has_missing:
         return "constant" if histogram.rows.sum() == present else RARE
     if kind == "date":
-        # Local midnights are two times of day in UTC, summer's and winter's, so up to half may differ.
         scaling = fit_date(name, histogram, has_times=2 * sum(each.timed for each in summaries) > present)
     else:
         scaling = fit_number(histogram)
@@ -115,9 +148,10 @@ def _fit_histograms(name: str, kind: str, summaries: Sequence[Summary], forced: 
     return {"name": name, "kind": kind, "flag_missing": has_missing, **scaling.stored(), "words_are_missing": forced}
 
 
-def _timed(dates: Floats) -> int:
+def _is_timed(dates: Floats) -> bool:
+    """Local midnights are two times of day in UTC, summer's and winter's, so up to half may differ."""
     counts = np.unique(dates[~np.isnan(dates)] % DAY, return_counts=True)[1]
-    return int(counts.sum() - counts.max(initial=0))
+    return bool(counts.sum() > 2 * counts.max(initial=0))
 
 
 def _sums(summary: Summary) -> Sums:

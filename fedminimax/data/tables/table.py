@@ -34,6 +34,8 @@ class Reading:
     known_values: Collection[str] = ()
     # How the training file was written. It counts only where neither a flag nor the file itself decides.
     remembered: Mapping[str, Any] = field(default_factory=dict)
+    # What means missing in one column only, by the column's name.
+    missing_in: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Config) -> Self:

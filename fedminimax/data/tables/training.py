@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
-from fedminimax.data.tables import description, listed_images, splits
+from fedminimax.data.tables import description, listed_images, missing, splits
+from fedminimax.data.tables.checks.findings import findings_in, targets_of
 from fedminimax.data.tables.encoding import FORMATS, Encoding, encode
 from fedminimax.data.tables.features import Features, Fitting, choose_features, fit_pooled, name_wild_cells
 from fedminimax.data.tables.files import read_tables, short_names
@@ -33,6 +35,7 @@ def read_table(config: Config) -> Dataset:
     sites = [matched(table, names, usual.has_header, [names]) for table in sites]
     elsewhere = sorted({name for table in sites for name in table.columns} - set(names))
     purposes = purposes_of(config, names, elsewhere)
+    reading = missing.by_column(reading, [*names, *elsewhere], sites)
     for table in sites:
         special = filter(None, (purposes.client, purposes.group, purposes.split))
         check_columns(table, dict.fromkeys([*purposes.needed, *special]), f"{usual.name} has")
@@ -45,14 +48,14 @@ def read_table(config: Config) -> Dataset:
         positive = description.named_classes(classes, config.positive)
         check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
     owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
-    groups = splits.groups_in(rows.text(purposes.group)) if purposes.group else None
+    groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
     split = splits.split_rows(config, labels, owners, groups, own_split(rows, purposes.split, labels, is_test))
     used, training = split.roles != splits.UNUSED, split.roles == TRAIN
     subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
 
     if purposes.image:
         inputs, notes = listed_images.read_listed(rows, purposes.image, used, config, config.image_size)
-        notes += listed_images.doubts(rows, purposes.image, classes, labels[training], config)
+        notes += listed_images.doubts(rows, purposes.image, config)
         identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
         features = Features(identifiers=identifiers)
     else:
@@ -67,6 +70,9 @@ def read_table(config: Config) -> Dataset:
         inputs = encode(features.encodings, features.values, int(used.sum()))
         if config.scaling == "robust":
             notes += name_wild_cells(rows, used, features.encodings, features.values)
+        targets = {name: np.array(marks)[labels[used]] for name, marks in (findings or {}).items()}
+        targets = targets or {purposes.label: targets_of(labels[used], classes, config.positive)}
+        notes += _checked(features, targets, inputs, None if owners is None else owners[used], int(is_test[used].sum()))
     owners, groups = (None if column is None else column[used] for column in (owners, groups))
     train, validation, test = by_role(
         Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places), split.roles[used]
@@ -118,13 +124,21 @@ def _fitting(config: Config, sites: list[Table], rows: int, client_column: str) 
     # Files that stand for sites tell no more of their rows than real sites would.
     if len(sites) > 1 and not client_column:
         return partial(fit_by_site, [len(site) for site in sites], config)
-    return partial(fit_by_site, [rows], config) if config.scaling == "robust" else fit_pooled
+    return partial(fit_by_site, [rows], config) if config.scaling != "exact" else fit_pooled
+
+
+def _checked(features: Features, targets: dict[str, Indices], inputs: Tensor, owners: Names, others: int) -> list[str]:
+    """The last so many rows are `others`: those of --test-data, which need not belong to a site."""
+    end = len(inputs) - others
+    columns = [(column, values[:end]) for column, values in zip(features.encodings, features.values, strict=True)]
+    targets = {name: marks[:end] for name, marks in targets.items()}
+    return findings_in(columns, targets, inputs[:end], None if owners is None else owners[:end])
 
 
 def _owners(config: Config, rows: Rows, sites: int, column: str) -> tuple[Names, bool]:
     """Each row's client, and whether that is also known for the rows of --test-data."""
     if column:
-        return splits.clients_in(rows.text(column)), all(column in table.columns for table in rows.tables)
+        return splits.clients_in(rows.known(column)), all(column in table.columns for table in rows.tables)
     if sites == 1:
         return None, False
     names, test_names = (
@@ -151,7 +165,7 @@ def own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> 
 
 def how_written(rows: Rows, usual: Table) -> Encoding:
     reading = rows.reading
-    written = {"missing": list(reading.missing), "delimiter": usual.delimiter}
+    written = missing.stored(reading) | {"delimiter": usual.delimiter}
     for kind, setting in SETTING.items():
         ways = {getattr(reading, setting)} - {"auto"} or {way for parser in rows.parsers for way in parser.proven[kind]}
         written[setting] = ways.pop() if len(ways) == 1 else ""

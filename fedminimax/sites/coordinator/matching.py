@@ -9,11 +9,12 @@ import polars as pl
 
 from fedminimax.config import Config
 from fedminimax.data.tables import limits
+from fedminimax.data.tables.missing import by_column
 from fedminimax.data.tables.notation import LARGEST
 from fedminimax.data.tables.purposes import Purposes, purposes_of
 from fedminimax.data.tables.sites import check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tables.summaries import MOST_NAMED
-from fedminimax.data.tables.table import Table
+from fedminimax.data.tables.table import Reading, Table
 from fedminimax.errors import InputError
 from fedminimax.phrases import as_typed, quoted
 from fedminimax.sites import protocol_pb2 as pb
@@ -72,6 +73,7 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
     usual = table.path.name
     try:
         purposes = purposes_of(config, names, elsewhere)
+        by_column(Reading.of(config), [*names, *elsewhere], tables=())
     except InputError as error:
         raise InputError(f"at {usual}, {error}") from None
     if purposes.findings:

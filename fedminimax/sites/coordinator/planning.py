@@ -9,6 +9,7 @@ import polars as pl
 
 from fedminimax.config import Config, threats
 from fedminimax.data.partition import are_even
+from fedminimax.data.tables.checks.findings import findings_in_summaries, first_few
 from fedminimax.data.tables.description import named_classes
 from fedminimax.data.tables.histogram import Bin
 from fedminimax.data.tables.labels import check_files_agree, read_labels
@@ -56,6 +57,16 @@ def label_warnings(agreement: pb.Agreement) -> Iterator[str]:
                 f"in the column {quoted(agreement.plan.label)}, only {site} has {some(own)}, and only it lacks "
                 f"{some(lacking)}. They count as different classes. If they are not, write them alike and start anew."
             )
+
+
+def column_warnings(agreement: pb.Agreement, summaries: Mapping[str, pb.Summary]) -> list[str]:
+    """Sites that seem to write a column in other units, or with a number for no value."""
+    told = {site: {each.name: _summary(each).bins for each in own.columns} for site, own in summaries.items()}
+    found: list[str] = []
+    for feature in agreement.plan.features:
+        column = {"name": feature.name, "kind": feature.kind, "spikes": feature.spikes}
+        found += findings_in_summaries(column, {site: bins[feature.name] for site, bins in told.items()})
+    return first_few(found)
 
 
 def plan_mismatch(name: str, summary: pb.Summary, agreement: pb.Agreement) -> str:

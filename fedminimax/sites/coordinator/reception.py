@@ -43,7 +43,8 @@ class Reception:
             self._hub.wake_all()
             lines = self._gather(lambda line: line.summary, lambda lines: matching.kind_mismatches(_summaries(lines)))
             self._agreement = planning.with_plan(draft, list(self._hub.invited()), _summaries(lines), self.config)
-            for warning in planning.label_warnings(self._agreement):
+            differences = planning.column_warnings(self._agreement, _summaries(lines))
+            for warning in (*planning.label_warnings(self._agreement), *differences):
                 self._hub.journal.say(warning, warning=True)
         return self._agreement
 

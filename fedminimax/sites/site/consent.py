@@ -47,15 +47,25 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
     return adapted(config, missing=(*config.missing, *own.missing))
 
 
+def check_scaling(config: Config, own: Config) -> None:
+    """For a site that has told nothing yet."""
+    if config.scaling == "exact" != own.scaling:
+        raise RefusalError(
+            "the study has --scaling exact, whose means and counts can give a single row away. Change it, or allow it "
+            "with join --scaling exact."
+        )
+
+
 def disclosure(config: Config, own: Config, is_table: bool) -> str:
     """What will leave the site."""
     once = "the shape of a sample"
     if is_table:
-        numbers = f"their mean and deviation (of {FEWEST_SUMMED} or more values)"
+        fewest = FEWEST_SUMMED if config.scaling == "exact" else config.fewest_rows
+        numbers = f"their mean and deviation (of {fewest} or more values)"
         if config.scaling == "robust":
             numbers = (
                 f"a histogram (the count, mean and deviation of bins of {config.fewest_rows} or more rows, some of "
-                "which are one repeated value; of dates, also how many have a time of day)"
+                "which are one repeated value; of dates, also whether they have times of day)"
             )
         once = (
             f"the columns' names and kinds; for each, its missing training cells, and {numbers} or the categories "

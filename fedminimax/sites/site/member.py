@@ -67,6 +67,8 @@ class Member:
         if not self._rows or study != self._draft.study:
             config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
             self._insist(not bound or terms.extended(bound.study, config) == study)
+            if self._kind == "table" and not bound:
+                consent.check_scaling(config, self._own)
             print(consent.disclosure(config, self._own, self._kind == "table"), flush=True)
             self._rows = self._summary = self.work = None
             self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)

@@ -12,12 +12,14 @@ from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, by_role
 from fedminimax.data.tables import splits, training
+from fedminimax.data.tables.checks.findings import findings_at_site, targets_of
 from fedminimax.data.tables.columns import read_column, stray_error
 from fedminimax.data.tables.encoding import Encoding, encode
 from fedminimax.data.tables.features import column_of, name_wild_cells, only
 from fedminimax.data.tables.files import read_tables
 from fedminimax.data.tables.labels import UNLABELLED, label_keys
 from fedminimax.data.tables.limits import MOST_CLASSES
+from fedminimax.data.tables.missing import by_column
 from fedminimax.data.tables.notation import Floats
 from fedminimax.data.tables.purposes import purposes_of
 from fedminimax.data.tables.sites import Rows, check_columns, matched, usual_columns
@@ -49,15 +51,15 @@ class TableRows:
         table, purposes = matched(self._table, names, named, [names]), purposes_of(config, names, survey.elsewhere)
         check_columns(table, dict.fromkeys([*purposes.candidates, purposes.label]), "the study has")
         tests = training.read_test_tables(config, self._reading, replace(table, has_header=named), names, purposes)
-        self._rows = rows = Rows([table, *tests], self._reading)
+        self._rows = rows = Rows([table, *tests], by_column(self._reading, [*names, *survey.elsewhere], [table]))
 
-        keys = label_keys(rows.text(purposes.label), self._reading.missing)
+        keys = label_keys(rows.known(purposes.label), self._reading.missing)
         strata = keys.rank("dense").cast(pl.Int64).fill_null(0).to_numpy() + UNLABELLED
         spellings = by_value(rows.text(purposes.label), tidied).set(keys.is_null(), None)
         self._labels = spellings.drop_nulls().unique().sort().to_list()
         self._codes = spellings.rank("dense").cast(pl.Int64).fill_null(0).to_numpy() + UNLABELLED
         self._check_labels(purposes.label)
-        groups = splits.groups_in(rows.text(purposes.group)) if purposes.group else None
+        groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
         given = training.own_split(rows, purposes.split, strata, rows.files > 0)
         self._split = splits.split_rows(config, strata, np.full(len(rows), self._site), groups, given)
         roles = self._split.roles
@@ -86,6 +88,8 @@ class TableRows:
         warnings = (*rows.warnings(), *self._split.warnings)
         if self._config.scaling == "robust":
             warnings += tuple(name_wild_cells(rows, used, encoding["columns"], values))
+        targets = {encoding["label"]: targets_of(labels.numpy(), classes, self._config.positive)}
+        warnings += tuple(findings_at_site(list(zip(encoding["columns"], values, strict=True)), targets))
         return Dataset(train, test, classes, validation, self._split.own_test, encoding, warnings=warnings)
 
     def _values(self, encoding: Encoding, used: np.ndarray) -> Floats | pl.Series:

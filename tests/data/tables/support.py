@@ -84,3 +84,17 @@ def onnx_feed(path, encoding, delimiter=","):
         else:
             feed[column["name"]] = np.array([np.nan if cell in ("", "?", "NA") else convert(cell) for cell in cells])
     return feed
+
+
+def patients(count=200, seed=0):
+    """Synthetic rows. Old age and high cholesterol go with illness, and costs have a long tail."""
+    rng = np.random.default_rng(seed)
+    age, chol, noise = rng.normal(size=(3, count))
+    return {
+        "age": (55 + 9 * age).round(),
+        "chol": (240 + 45 * chol).round(),
+        "weight": rng.normal(75, 12, count).round(1),
+        "cost": rng.lognormal(4, 1.9, count).round(2),
+        "visits": rng.integers(3, size=count),
+        "ill": (age + chol + noise > -0.5).astype(int),
+    }

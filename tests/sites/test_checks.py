@@ -1,0 +1,91 @@
+"""What a study's start shows about the data, and what it settles, with no network in between."""
+
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+
+from fedminimax import Config
+from fedminimax.sites import agreement as agreed
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
+from fedminimax.sites.coordinator import matching, planning
+from fedminimax.sites.coordinator.line import order
+from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.member import Member
+from tests.data.tables.support import patients, read, write
+
+
+@pytest.fixture
+def begin():
+    def begin(tables, allowing=(), format_1=False, **settings):
+        """The members by name, the agreement, and the coordinator's warnings."""
+        config, members = Config(dataset="table-at-sites", **settings), {}
+        study = terms.study_of(config)
+        if format_1:
+            del study.settings["scaling"]
+        for name, rows in tables.items():
+            own = Config(dataset=write(rows, f"sites/{name}.csv"), **dict(allowing))
+            members[name] = Member(own, name, "table", stack.enter_context(closing(SiteFolder(own, name))))
+        survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, config)[1]
+        summaries = {name: each.answer(order(survey=survey)).message.summary for name, each in members.items()}
+        for summary in summaries.values():
+            matching.check_summary(summary, matching.purposes_in(survey, config).candidates)
+        agreement = planning.with_plan(pb.Agreement(kind="table", study=study, survey=survey), [], summaries, config)
+        for member in members.values():
+            member.answer(order(plan=agreement.plan))
+        return members, agreement, planning.column_warnings(agreement, summaries)
+
+    with ExitStack() as stack:
+        yield begin
+
+
+@pytest.fixture
+def tables():
+    return {name: patients(200, seed) for seed, name in enumerate(("east", "north", "west"))}
+
+
+def test_sites_that_are_alike_hear_nothing_and_take_1_for_positive(begin, tables, capsys):
+    members, _, warnings = begin(tables)
+    assert (warnings, capsys.readouterr().err) == ([], "")
+    assert members["east"].work.task.config.positive == ("1",)
+
+
+def test_the_coordinator_names_units_and_sentinels_and_a_site_its_own_giveaway(begin, tables, capsys):
+    tables["north"]["weight"] *= 2.2
+    tables["west"]["chol"][::4] = 0
+    tables["east"]["visits"] = tables["east"]["ill"]
+    sentinel, units = begin(tables)[2]
+    assert sentinel.startswith("'chol' is 0 in")
+    assert " at west, " in sentinel
+    assert units.startswith("'weight' is typically")
+    assert " at north, " in units
+    assert capsys.readouterr().err.count("'visits' alone gives the label 'ill' away") == 1
+
+
+def test_a_site_says_when_it_lies_far_from_the_pooled_values(begin, tables, capsys):
+    tables["north"]["chol"] /= 38.67
+    begin(tables, scaling="standard")
+    assert capsys.readouterr().err.count("'chol' lies far from its values over all sites") == 1
+
+
+def test_missing_in_one_column_gives_the_simulations_encoding(begin, tables):
+    tables["west"]["chol"][::4] = 0
+    members, agreement, warnings = begin(tables, missing="chol=0")
+    simulated, west = read("sites", missing="chol=0"), members["west"].work.dataset
+    assert not warnings
+    for encoding in (agreed.encoding_of(agreement, Config(dataset="sites", missing="chol=0")), west.encoding):
+        assert encoding["columns"] == simulated.encoding["columns"]
+        assert encoding["reading"]["missing_in"] == {"chol": ["0"]}
+    np.testing.assert_array_equal(west.train.values, simulated.train.values[simulated.train.owners == "west"])
+
+
+def test_a_site_tells_exact_statistics_only_by_its_own_flag(begin, tables):
+    with pytest.raises(RefusalError, match="join --scaling exact"):
+        begin(tables, scaling="exact")
+
+
+def test_a_study_of_format_1_keeps_its_rarer_label(begin, tables):
+    members = begin(tables, allowing={"scaling": "exact"}, format_1=True, scaling="exact")[0]
+    assert members["east"].work.task.config.positive == ("0",)
