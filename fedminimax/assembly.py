@@ -69,6 +69,11 @@ class Parts:
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in config.given]
         warnings += [*dealing_caveats(config, task.dataset), *task.warnings, *task.caveats(partition)]
         warnings += threats.caveats(config)
+        if config.scaling == "exact" and "scaling" not in dict(unused):
+            warnings.append(
+                "with --scaling exact, the model file's means and categories can give a single row away. For a model "
+                "that you will share, train anew with --scaling standard or robust."
+            )
         if budget := self.server.budget:
             warnings += promise.caveats(config, budget, task.dataset, task.statistics, self.engine.game.size)
         return warnings

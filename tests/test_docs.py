@@ -36,7 +36,7 @@ SHORTCUTS = {
     r"benchmarks\.can_traffic": "--frames 60000",
     r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",
     r"benchmarks\.": "--rounds 1 --jobs 1",
-    r"fedminimax (list|download|partition|sample|score|predict|export)": "",
+    r"fedminimax (check|list|download|partition|sample|score|predict|export)": "",
     r"": "--rounds 2",
 }
 # Other tests start eight ranks.

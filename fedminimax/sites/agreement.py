@@ -50,9 +50,8 @@ def encoding_of(agreement: pb.Agreement, config: Config) -> Encoding | None:
     reading = {name: "" if way == "auto" else way for name, way in reading.items()}
     table = {"kind": "table", "format": encoding.FORMATS[config.scaling], "names": list(layout.names)}
     table |= {"header": layout.has_header, "label": plan.label}
-    table |= {
-        "reading": reading | missing.stored(missing.by_column(Reading.of(config), layout.names)) | {"delimiter": ""}
-    }
+    reading |= missing.stored(missing.by_column(Reading.of(config), layout.names))
+    table |= {"reading": reading | {"delimiter": ""}}
     return table | {"columns": [_column(feature, config.scaling) for feature in plan.features]}
 
 

@@ -43,7 +43,7 @@ def begin():
 
 @pytest.fixture
 def tables():
-    return {name: patients(200, seed) for seed, name in enumerate(("east", "north", "west"))}
+    return {name: patients(160, seed) for seed, name in enumerate(("east", "north", "west"))}
 
 
 def test_sites_that_are_alike_hear_nothing_and_take_1_for_positive(begin, tables, capsys):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from fedminimax import Config, load, train
 from fedminimax.assembly import assemble
@@ -16,7 +17,7 @@ def mostly(second, first):
 
 
 def positive(**settings):
-    return assemble(Config(**settings), SingleProcess()).config.positive
+    return assemble(Config(**settings), SingleProcess(torch.device("cpu"))).config.positive
 
 
 @pytest.mark.parametrize("task", ["auc", "classify"])

@@ -120,7 +120,7 @@ def _without_small_counts(summary: Summary, fewest_rows: int) -> Summary:
     """Too few rows are counted with a larger group. Left out, they would show as a difference between the counts."""
     rows = summary.present + summary.missing
     if summary.present < fewest_rows:
-        return Summary(0, rows)
+        return Summary(0, rows if rows >= fewest_rows else 0)
     missing = summary.missing if summary.missing >= fewest_rows else 0
     present, categories, bins = rows - missing, dict(summary.categories), list(summary.bins)
     if (rest := present - sum(categories.values()) - sum(each.rows for each in bins)) < fewest_rows:

@@ -81,7 +81,7 @@ def test_a_table_in_any_form_gives_back_its_values(drawn, form):
     columns = {name: drawn.get(name, ["yes", "no"] * (ROWS // 2)) + plain for name, plain in customers(18).items()}
     path = saved(columns, form)
     Path("test.csv").write_bytes(path.read_bytes())
-    dataset = read(path, test_data="test.csv", validation_share=0, scaling="standard")
+    dataset = read(path, test_data="test.csv", validation_share=0, scaling="exact")
 
     assert [dataset.classes[label].lower() for label in dataset.train.labels] == columns["churn"]
     found = dict(zip(form["order"], decoded(dataset.train.values, dataset.encoding).values(), strict=True))

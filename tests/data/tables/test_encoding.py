@@ -13,10 +13,11 @@ from fedminimax.data.tables.statistics import Counts, Sums
 from tests.data.tables.support import customers, decoded, encoded, kinds, read, seconds, write
 
 
-def test_inputs_are_scikit_learns_fitted_on_the_training_rows_alone():
+@pytest.mark.parametrize("scaling", ["standard", "exact"])
+def test_inputs_are_scikit_learns_fitted_on_the_training_rows_alone(scaling):
     columns = customers() | {"part": ["train"] * 40 + ["Val"] * 5 + ["TEST "] * 15}
-    columns["age"][3], columns["balance"][50], columns["city"][55] = None, 1e5, "Oslo"
-    dataset = read(write(columns), split_column="part", scaling="standard")
+    columns["age"][3:8], columns["balance"][50], columns["city"][55] = [None] * 5, 1e5, "Oslo"
+    dataset = read(write(columns), split_column="part", scaling=scaling)
 
     numbers = np.array([columns["age"], columns["balance"], list(map(seconds, columns["joined"]))], float).T
     scores = np.nan_to_num(StandardScaler().fit(numbers[:40]).transform(numbers))

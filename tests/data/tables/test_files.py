@@ -109,7 +109,7 @@ def with_column(cells, **dialect):
 
 
 def values_of(path, **settings):
-    dataset = read(path, scaling="standard", **settings)  # Its inputs can be worked back.
+    dataset = read(path, scaling="exact", **settings)  # Its inputs can be worked back.
     return decoded(encoded(path, dataset)[1], dataset.encoding)["x"]
 
 

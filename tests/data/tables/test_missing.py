@@ -22,7 +22,7 @@ def table(path, coded):
     rows |= {
         "ward": [*"ab"] * 100,
         "wing": [*"xxyy"] * 50,
-        "born": np.datetime64("1950") + np.arange(200) * 99 * np.timedelta64(1, "D"),
+        "born": np.datetime64("1950-01-01") + 99 * np.arange(200),
     }
     for place, (name, code) in enumerate(CODES.items()):
         rows[name] = [(code if coded else "") if row % 9 == place else cell for row, cell in enumerate(rows[name])]

@@ -63,10 +63,10 @@ def test_enough_rows_are_told():
     assert (means["dose"], means["flag"]) == pytest.approx((153.75 / 110, 4 / 110))
 
 
-def test_exact_scaling_keeps_them_and_says_so():
-    dataset = read(table(True), scaling="exact", **SETTINGS)
-    assert dataset.encoding["columns"][0]["mean"] == 48213.7
-    assert "can give a single row away" in dataset.warnings[0]
+def test_exact_scaling_keeps_them_and_says_so(capsys):
+    train(Config(dataset=table(True), scaling="exact", rounds=1, out="run", **SETTINGS))
+    assert read_model_file(Path("run/model.safetensors"))[1]["encoding"]["columns"][0]["mean"] == 48213.7
+    assert "can give a single row away" in capsys.readouterr().err
 
 
 def test_the_rows_of_a_bins_commonest_value_hide_no_other():
