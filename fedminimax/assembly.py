@@ -11,6 +11,7 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.communication import Communicator
 from fedminimax.config import Config, stored, threats
 from fedminimax.config.catalog import ALGORITHMS, TASKS
+from fedminimax.config.code_digests import digests_of
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.config.user_code import call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
@@ -93,6 +94,7 @@ class Parts:
             "model": digest(
                 str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *self.task.tuning.digests
             ),
+            "code": digests_of(self.config),
         }
 
     def client_bytes_on_disk(self) -> int:
@@ -102,12 +104,17 @@ class Parts:
         return total if config.checkpoints or total > config.client_memory << 20 else 0
 
 
+def with_own_defaults(config: Config) -> Config:
+    return load_class(ALGORITHMS, config.algorithm, Algorithm).with_own_defaults(config)
+
+
 def read_data(config: Config) -> Dataset:
     return load_class(TASKS, config.task, Task).read(config)
 
 
 def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None) -> Parts:
     """Every rank builds the same parts on its own, without communicating."""
+    config = with_own_defaults(config)
     dataset = dataset or read_data(config)
     config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
     if config.only_client:

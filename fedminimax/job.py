@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fedminimax.assembly import Parts, assemble, read_data
+from fedminimax.assembly import Parts, assemble, read_data, with_own_defaults
 from fedminimax.cluster.signals import HeldSignals, Interrupted
 from fedminimax.communication import connect
 from fedminimax.config import Config, migrations
@@ -79,7 +79,7 @@ class Job:
         """If `config` continues a run, that run's settings fill in what it leaves out."""
         found = self.communicator.json_from_leader(lambda: settings_to_carry_on(config, self._launch))
         with self.communicator.failing_together():
-            return config.replace(**found) if found else config
+            return with_own_defaults(config.replace(**found) if found else config)
 
     def assemble(self, config: Config) -> Parts:
         communicator = self.communicator
@@ -154,12 +154,13 @@ class Job:
 
     def _shared_identity(self, parts: Parts) -> dict[str, Any]:
         identity = parts.identity()
-        contents = self.communicator.gather_json([identity[part] for part in ("data", "clients", "model")])
+        identity["first_code"] = identity["code"]  # A checkpoint brings its own.
+        contents = self.communicator.gather_json([identity[part] for part in ("data", "clients", "model", "code")])
         with self.communicator.failing_together():
             for rank in (rank for rank, theirs in enumerate(contents) if theirs != contents[0]):
                 raise InputError(
-                    f"rank {rank} has other data or another model than rank 0. Give every node the same files and "
-                    "the same versions."
+                    f"rank {rank} has other data, another model or other code than rank 0. Give every node the same "
+                    "files and the same versions."
                 )
         return identity
 
@@ -169,6 +170,7 @@ class Job:
         settings = migrations.as_in_format_1(identity["settings"])
         fixed = {name: value for name, value in settings.items() if SETTINGS[name].fixed}
         computation = [identity["data"], identity["clients"], identity["model"], fixed, budget.multipliers]
+        computation += [identity["first_code"]] if identity["first_code"] else []
         budget.secret = Secret(json.dumps([kept, computation]))
 
     def _recorder(

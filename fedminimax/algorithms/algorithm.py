@@ -52,6 +52,12 @@ class Algorithm(ABC, Generic[S]):
         return [field.name for field in fields(cls) if field.name in SETTINGS]
 
     @classmethod
+    def with_own_defaults(cls, config: Config) -> Config:
+        """A field's default takes the place of its flag's. It counts as given, so it is stored, and sent to sites."""
+        defaults = {name: getattr(cls, name) for name in set(cls.settings()) - config.given if hasattr(cls, name)}
+        return config.replace(**defaults) if any(value is not None for value in defaults.values()) else config
+
+    @classmethod
     def from_config(cls, config: Config) -> Self:
         """A field that is named like a setting takes that setting's value, and any other that of --algorithm-args."""
         if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {"client_state"}:

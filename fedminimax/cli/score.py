@@ -9,7 +9,16 @@ FID, Inception Score, KID, precision and recall of the images A against the refe
 
 Each is a GAN's run folder, a folder of images, an .npz file or a dataset's name. A name
 stands for its training images; add :train or :test to any dataset to choose a part."""
-SETTINGS = ("feature_network", "inception_weights", "score_samples", "data_dir", "cache_dir", "image_size", "device")
+SETTINGS = (
+    "feature_network",
+    "inception_weights",
+    "score_samples",
+    "data_dir",
+    "cache_dir",
+    "image_size",
+    "whole_files",
+    "device",
+)
 
 
 def run(words: list[str]) -> None:

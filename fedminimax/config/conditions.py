@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.errors import flag
 
@@ -12,6 +13,10 @@ Condition = Callable[[Any], str]
 
 def always(config: Any) -> str:
     return ""
+
+
+def own_model(config: Any) -> str:
+    return "" if is_own(config.model) else "the model is built in"
 
 
 def on(*switches: str) -> Condition:

@@ -29,7 +29,8 @@ IMAGE_SUFFIXES = (
 UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 NOT_DATA = re.compile(r"(read[-_ ]?me|licen[cs]e|notes?|changelog|citation|codebook|requirements)(?![a-z])", re.I)
-CAN_FRAME = re.compile(r"\d+(?:\.\d+)?,[0-9a-f]{1,8},([0-8])((?:,[0-9a-f]{1,2})*),[RT],*", re.I)
+# Also as a spreadsheet or pandas has rewritten its numbers, or it would pass for a table.
+CAN_FRAME = re.compile(r"[\d.]+(?:e\+?\d+)?,[0-9a-fx.+]{1,10},([0-8])(?:\.0)?((?:,[0-9a-fx.]{1,4})*),[RT],*", re.I)
 LIBSVM_ROW = re.compile(r"(([^\s:;,]+|[\d,]+) +|[-+.\d]+\t)?(qid:\d+\s+)?(\d+:[-+.\de]+\s*)(\s\d+:[-+.\de]+\s*)*", re.I)
 HEAD_BYTES = 16_384
 
@@ -132,6 +133,6 @@ def _first_lines(path: Path) -> list[str]:
 
 
 def _is_can_frame(line: str) -> bool:
-    line = re.sub(r"^(\d+),(?=\d+[;\t])", r"\1.", line)  # A decimal comma in the timestamp.
+    line = re.sub(r"^(\d+),(?=[\dEe+]+[;\t])", r"\1.", line)  # A decimal comma in the timestamp.
     frame = CAN_FRAME.fullmatch(re.sub(r'[,;\t"\s]+', ",", line).strip(","))
     return frame is not None and int(frame[1]) == frame[2].count(",")

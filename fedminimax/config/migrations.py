@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from fedminimax.config.code_digests import is_own
+
 Settings = Mapping[str, Any]
 
 
@@ -22,6 +24,9 @@ ADDED = {
     "filter_rule": Added("paper", lambda stored: stored.get("filter") in ("zeno++", "kardam")),
     "stage_anchor": Added("start", lambda stored: stored.get("algorithm") in ("CODA_Plus", "CODASCA")),
     "clip_value": Added(0, lambda stored: stored.get("algorithm") in ("CODA_Plus", "CODASCA")),
+    "model_output": Added("logits", lambda stored: is_own(stored.get("model", ""))),
+    # It never travels to sites, whose study is of format 1 if it lacks model_output too.
+    "whole_files": Added(False, lambda stored: "pixel_range" in stored and "model_output" not in stored),
 }
 
 

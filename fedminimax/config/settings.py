@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from fedminimax.config import recipes, starting, stored, threats, values
 from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
-from fedminimax.config.conditions import both, data_is, either, equals, lists, on
+from fedminimax.config.conditions import both, data_is, either, equals, lists, on, own_model
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.step_counts import count_or_range
@@ -51,7 +51,7 @@ EVERY_CLIENT = 2**31 - 1
 FILTERS = ("none", "zeno++", "kardam", "server_only")
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 # The settings that say how a table is written. Commands that read one for a finished run take them too.
-READING_SETTINGS = ("missing", "header", "delimiter", "decimal", "date_order", "text_encoding", "sheet")
+READING_SETTINGS = ("missing", "header", "delimiter", "decimal", "date_order", "text_encoding", "sheet", "whole_files")
 IMAGE_SETTINGS = ("image_column", "image_root", "pixel_range")
 NEW_ROW_SETTINGS = (*READING_SETTINGS, *IMAGE_SETTINGS)
 
@@ -88,6 +88,9 @@ class Config:
         "mlp", values.model, "a name, timm/NAME, file.py:name or module:name", "task"
     )
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
+    model_output: str = what(
+        "auto", one_of("auto", "logits"), "auto undoes a final sigmoid or softmax; logits never", "task", when=own_model
+    )
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
     margin: float = what(1, positive_number, "auc_margin: the margin m", "task", when=equals("loss", "auc_margin"))
     score: str = what("logit", one_of("logit", "sigmoid"), "auc: the loss is of the logit, or of its sigmoid", "task")
@@ -120,6 +123,9 @@ class Config:
     pixel_range: Sequence[float] = data(
         (), values.interval, "black and white in 16-bit images and DICOM, as in 0,4095", "task", when=HAS_IMAGE_FILES
     )
+    whole_files: bool = data(
+        True, boolean, "refuse files with further pages, bands or sheets", "task", when=HAS_IMAGE_FILES, fixed=False
+    )
     label: str = data("", values.optional_text, "a column, or several: A,B,C (default: last)", "task", when=HAS_COLUMNS)
     augment: bool = data(False, boolean, "shift and mirror training images at random", "task")
     positive: Sequence[str | int] = data((), several(values.text), "labels, or 50-99 (default: 1 or yes)", "task")
@@ -143,9 +149,9 @@ class Config:
     decimal: str = table("auto", values.name_or_mark(point=".", comma=","), "point or comma, where 1.234 may be either")
     date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
     text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
-    sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: the largest)")
     fewest_rows: int = table(5, whole(2), "no statistic of a column that is saved or sent rests on fewer rows")
     scaling: str = table("robust", one_of(*SCALINGS), "robust; standard: by mean and deviation alone; or exact")
+    sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: that with a table)")
     train_rows: int = table(0, whole(0), "LIBSVM: the first so many rows train, and the rest test", when=IS_LIBSVM)
     standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=IS_LIBSVM)
 

@@ -1,6 +1,7 @@
 """Settings as a TOML file."""
 
 import codecs
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -16,8 +17,19 @@ from fedminimax.errors import InputError, check_format, suggestion
 FORMAT = 2
 
 
+class WrittenFloat(float):
+    """Keeps its digits, for a setting that must tell 2.0 from 2.000."""
+
+    def __init__(self, digits: str) -> None:
+        self._digits = digits
+
+    def __str__(self) -> str:
+        return self._digits
+
+
 def read(path: Path, known: Collection[str]) -> dict[str, Any]:
-    table = parse(Path(values.path(path)))
+    if not (table := parse(Path(values.path(path)))):
+        raise InputError(f'{path} is empty. Write lines such as algorithm = "CODASCA", or leave the file out.')
     version = table.pop("format", FORMAT)
     if version != 1:
         check_format(path, version, FORMAT)
@@ -42,12 +54,16 @@ def parse(path: Path) -> dict[str, Any]:
     # Windows editors and shells write byte-order marks and UTF-16.
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        return tomllib.loads(text, parse_float=WrittenFloat)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         example = "data-dir = 'C:\\data', in single quotes" if b"\\" in content else 'algorithm = "CODASCA"'
-        raise InputError(f"{path} is not TOML: {error}. Write lines such as {example}.") from None
+        # Escaped, the line shows its curly quotes and no-break spaces.
+        place = re.search(r"at line (\d+)", str(error))
+        line = " The line is " + ascii(text.split("\n")[int(place[1]) - 1][:80]) + "." if place else ""
+        raise InputError(f"{path} is not TOML: {error}.{line} Write lines such as {example}.") from None
 
 
 def as_toml(settings: Mapping[str, Any]) -> str:

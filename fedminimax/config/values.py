@@ -23,6 +23,8 @@ AUTO = "auto"
 def whole(least: int, most: int = 2**31 - 1) -> Reader:
     def read(value: Any) -> int:
         amount = _as_float(value)
+        if re.fullmatch(r"[1-9]\d{0,2}\.000", str(value).strip()):
+            raise InputError(f"{value} may mean {amount:g} or {1000 * amount:.0f}. Write the digits alone.")
         if not (amount.is_integer() and least <= amount <= most):
             raise InputError(f"expected a whole number from {least} to {most:,}, got {value!r}.")
         return int(amount)
@@ -108,11 +110,15 @@ def optional_text(value: Any) -> str:
 
 def path(value: Any) -> str:
     """Made absolute, so that a stored config works from any folder."""
-    return str(Path(os.path.expanduser(text(value))).absolute())  # noqa: PTH111 - Path's raises on ~typo
+    if re.search(r"[\b\t\n\f\r]", word := text(value)):
+        raise InputError(f"{word!r} holds a control character. In TOML, put a path with backslashes in single quotes.")
+    return str(Path(os.path.expanduser(word)).absolute())  # noqa: PTH111 - Path's raises on ~typo
 
 
 def several(read_one: Reader) -> Reader:
     def read(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(['"]).*\1,?\s*\]\s*""", value):
+            value = _literal(value.strip())  # A list as Python or JSON writes it.
         if isinstance(value, str):
             value = value.strip("[] ").split(",") if value.strip("[] ") else ()
         return tuple(map(read_one, value if isinstance(value, Iterable) else [value]))
@@ -280,6 +286,8 @@ def _storable(name: str, value: Any) -> Any:
         return [_storable(name, item) for item in value]
     if isinstance(value, Mapping):
         return {str(key): _storable(name, item) for key, item in value.items()}
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"  # As text, both would be true.
     if not isinstance(value, str | int | float):
         raise InputError(f"{name}={value!r} cannot be stored with the run. Use numbers, text, booleans or lists.")
-    return value
+    return float(value) if isinstance(value, float) else value

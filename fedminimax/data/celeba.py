@@ -1,5 +1,6 @@
 """CelebA (Liu, Luo, Wang, Tang), in torchvision's layout or Kaggle's."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -140,7 +141,7 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
-                if fields := line.replace(",", " ").replace('"', "").split():
+                if fields := re.findall(r'[^\s,;"]+', line):
                     yield number, fields
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path} ({describe(error)}). Download it again.") from None

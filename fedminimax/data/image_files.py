@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 from warnings import catch_warnings
@@ -19,6 +18,7 @@ from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.cache import Notes, Pixels, cached, stamps
 from fedminimax.data.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, has_levels, read_header
 from fedminimax.data.dicom import Levels, is_dicom
+from fedminimax.data.surplus import check_nothing_is_lost
 from fedminimax.errors import InputError, describe
 
 Result = TypeVar("Result")
@@ -72,18 +72,24 @@ def first_few(names: Sequence[object], most: int = 3) -> str:
 
 
 def read_images(
-    paths: Sequence[Path], cache_dir: Path, shape: Shape | int, fallback: int = DEFAULT_SIDE, levels: Levels = ()
+    paths: Sequence[Path],
+    cache_dir: Path,
+    shape: Shape | int,
+    fallback: int = DEFAULT_SIDE,
+    levels: Levels = (),
+    whole: bool = True,
 ) -> tuple[Tensor, tuple[str, ...]]:
     """The images and any warnings. A number for `shape` is the side, and 0 leaves that to the images too.
 
-    Images that are large or differ in size then get the side `fallback`.
+    Images that are large or differ in size then get the side `fallback`. With `whole`, a file that holds more than
+    one picture is refused.
     """
 
     def decode_all() -> tuple[Iterator[Pixels], Notes]:
         chosen, warnings = _choose_shape(paths, shape, fallback) if isinstance(shape, int) else (shape, [])
-        return _decoded(paths, chosen, levels), {"warnings": warnings}
+        return _decoded(paths, chosen, levels, whole), {"warnings": warnings}
 
-    images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths), *levels], decode_all)
+    images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths), *levels, whole], decode_all)
     return images, (*notes["warnings"], *_faintness(paths, images))
 
 
@@ -109,9 +115,14 @@ def _choose_shape(paths: Sequence[Path], side: int, fallback: int) -> tuple[Shap
     return (channels, fallback, fallback), [f"{warning} Choose the side with --image-size."]
 
 
-def _decoded(paths: Sequence[Path], shape: Shape, levels: Levels) -> Iterator[Pixels]:
+def _decoded(paths: Sequence[Path], shape: Shape, levels: Levels, whole: bool) -> Iterator[Pixels]:
+    def read(path: Path) -> Pixels:
+        if whole:
+            check_nothing_is_lost(path)
+        return decode(path, shape, levels)
+
     faults: list[Fault] = []
-    for block in _in_blocks(partial(decode, shape=shape, levels=levels), paths):
+    for block in _in_blocks(read, paths):
         faults += [result for result in block if isinstance(result, Fault)]
         if not faults:
             yield np.stack([result for result in block if not isinstance(result, Fault)])

@@ -28,7 +28,9 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
     # Training rows come first in the cache, so that each part is a slice of it and not a copy.
     order, count = np.argsort(in_test, kind="stable"), int((~in_test).sum())
     paths, levels = [rows[row][0] for row in order], tuple(config.pixel_range)
-    values, size_warnings = read_images(paths, Path(config.cache_dir), config.image_size, fallback_side(config), levels)
+    values, size_warnings = read_images(
+        paths, Path(config.cache_dir), config.image_size, fallback_side(config), levels, config.whole_files
+    )
     ordered_labels = torch.from_numpy(labels[order])
     train, test = (Samples(values[part], ordered_labels[part]) for part in (slice(count), slice(count, None)))
     warnings = [*layout.warnings, *size_warnings]
@@ -39,12 +41,12 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
 
 
 def read_all_images(
-    folder: Path, cache_dir: Path, shape: Shape | int = 0, fallback: int = DEFAULT_SIDE
+    folder: Path, cache_dir: Path, shape: Shape | int = 0, fallback: int = DEFAULT_SIDE, whole: bool = True
 ) -> tuple[Tensor, tuple[str, ...]]:
     """Every image below `folder` in the order of their paths, and any warnings. See `read_images`."""
     if isinstance(shape, tuple) and shape[0] not in (1, 3):
         raise InputError(f"the images in {folder} cannot be given {shape[0]} channels. Use data that has 1 or 3.")
-    return read_images(_images_and_strays(folder)[0], cache_dir, shape, fallback)
+    return read_images(_images_and_strays(folder)[0], cache_dir, shape, fallback, whole=whole)
 
 
 def _images_and_strays(folder: Path) -> tuple[list[Path], list[Path]]:

@@ -100,7 +100,7 @@ class Engine:
         else:
             x, y = point.leaves[: self.game.primal_slots], point.leaves[self.game.primal_slots :]
             gradients = self._gradients(primal_losses, x, keep_graph=True) + self._gradients(dual_losses, y)
-        field = torch.cat([gradient.reshape(len(batch.clients), -1) for gradient in gradients], dim=1)
+        field = torch.cat([gradient.to_dense().reshape(len(batch.clients), -1) for gradient in gradients], dim=1)
         if self._loss_scale != 1:
             field /= self._loss_scale
         if dual_losses is None and self.game.task.dual:

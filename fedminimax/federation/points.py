@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedminimax.federation.fusion import Fused
 from fedminimax.federation.game import Buffers, Game
+from fedminimax.models.outputs import check_is_tensor
 from fedminimax.randomness import seed_torch
 from fedminimax.tasks import Batch
 
@@ -58,6 +59,7 @@ class ResidentPoint:
         # The copy is for modules that change their input in place: the batch may be used again.
         with self._game.computing():
             outputs = self._game.networks[network](inputs[0].clone())
+        check_is_tensor(outputs, f"in training mode, the {network}")
         return outputs[None].to(self._game.dtype)
 
     def buffers(self) -> Buffers:

@@ -11,25 +11,38 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedminimax.config import Config, user_code
 from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
+from fedminimax.config.code_digests import is_own
 from fedminimax.errors import InputError, describe
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.models.hub import check_name, hub_model
+from fedminimax.models.outputs import check_is_tensor, give_logits
 from fedminimax.models.quantizing import quantize
 
 
-def build_classifier(config: Config, examples: Tensor, classes: int, tuning: FineTuning | None = None) -> nn.Module:
-    """A network with a score per class, or with a single score when there are two classes."""
+def build_classifier(
+    config: Config, examples: Tensor, classes: int, tuning: FineTuning | None = None, several_labels: bool = False
+) -> nn.Module:
+    """A network with a logit per class, or with a single logit when there are two classes."""
     arguments = dict(config.model_args)
     outputs = arguments.pop("outputs", classes)
     network = _call(config, _factory(config, MODELS), tuple(examples.shape[1:]), outputs, **arguments)
     scores = _try_on(config, network, examples)
-    shape = tuple(scores.shape) if isinstance(scores, Tensor) else ()
+    shape = tuple(scores.shape)
     width = shape[1] if len(shape) == 2 else 1
     if len(shape) not in (1, 2) or shape[0] != len(examples) or width < (1 if classes == 2 else classes):
         raise InputError(
             f"{_named(config)} must give a tensor of shape ({len(examples)}, {classes}) for {len(examples)} samples, "
-            f"and gives {shape or type(scores).__name__}. End it with a layer of `outputs` units."
+            f"and gives {shape}. End it with a layer of `outputs` units."
+        )
+    if (
+        may_give_probabilities(config)
+        and give_logits(network, examples.shape[1:], several_labels)
+        and is_own(config.task)
+    ):
+        raise InputError(
+            f"{_named(config)} ends in probabilities, and your task may expect logits. Leave the last activation out, "
+            "or give --model-output logits to hand its outputs on as they are."
         )
     if tuning:
         tuning.apply(network, examples)
@@ -56,9 +69,11 @@ def build_gan(config: Config, image_shape: tuple[int, ...], classes: int) -> nn.
             "--batch-norm group."
         )
     for name, given, wanted in (("generator", (latent_size,), image_shape), ("discriminator", image_shape, (outputs,))):
-        shape = getattr(_try_on(config, parts[name], torch.zeros(2, *given)), "shape", ())
+        shape = _try_on(config, parts[name], torch.zeros(2, *given)).shape
         if (shape[1:] or (1,)) != wanted:
             raise InputError(f"the {name} of {_named(config)} gives shape {tuple(shape[1:])}. It must give {wanted}.")
+    if may_give_probabilities(config):
+        give_logits(parts["discriminator"], image_shape)
     return pair
 
 
@@ -71,6 +86,8 @@ def check_model(config: Config) -> None:
     if is_gan:
         arguments["latent_size"] = config.latent_size
     _check_call(config, _factory(config, GANS if is_gan else MODELS), (), 0, **arguments)
+def may_give_probabilities(config: Config) -> bool:
+    return is_own(config.model) and config.model_output == "auto"
 
 
 def batch_norms(network: nn.Module) -> list[nn.Module]:
@@ -121,7 +138,7 @@ def _call(config: Config, factory: Callable[..., Any], /, *positional: Any, **ke
     return network
 
 
-def _try_on(config: Config, network: nn.Module, examples: Tensor) -> Any:
+def _try_on(config: Config, network: nn.Module, examples: Tensor) -> Tensor:
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     if not trainable:
         raise InputError(f"{_named(config)} has no parameter to train. Unfreeze one.")
@@ -129,7 +146,7 @@ def _try_on(config: Config, network: nn.Module, examples: Tensor) -> Any:
     modes = {layer: layer.training or not network.training for layer in network.modules()}
     try:
         with torch.no_grad():
-            return network.eval()(examples.to(trainable[0].device, trainable[0].dtype))
+            outputs = network.eval()(examples.to(trainable[0].device, trainable[0].dtype))
     except Exception as error:
         raise InputError(
             f"{_named(config)} fails on samples of shape {tuple(examples.shape[1:])} with {describe(error)}. "
@@ -138,3 +155,5 @@ def _try_on(config: Config, network: nn.Module, examples: Tensor) -> Any:
     finally:
         for layer, training in modes.items():
             layer.training = training
+    check_is_tensor(outputs, _named(config))
+    return outputs

@@ -11,6 +11,7 @@ import torch
 
 from fedminimax.communication import Communicator
 from fedminimax.config import migrations
+from fedminimax.config.code_digests import changed_parts
 from fedminimax.errors import InputError
 from fedminimax.federation.store import ClientStore
 from fedminimax.files import Sealed, make_durable, write_sealed, writing_to
@@ -108,6 +109,13 @@ class Checkpoints:
             for part, change in CHANGES.items():
                 if manifest.identity[part] != self._identity[part]:
                     raise InputError(f"cannot resume {self._run}: {change}, or add --overwrite to start afresh.")
+            for part in changed_parts(manifest.identity.get("code", {}), self._identity.get("code", {})):
+                raise InputError(
+                    f"cannot resume {self._run}: the code of --{part} has changed since its last checkpoint. "
+                    "Restore the code, choose another --out, or add --overwrite to start afresh."
+                )
+            # The privacy noise goes by this, so a run that began without a digest keeps its noise.
+            self._identity["first_code"] = manifest.identity.get("first_code", {})
             if manifest.round > rounds:
                 raise past_the_end(self._run, manifest.round, rounds)
 

@@ -25,7 +25,7 @@ from fedminimax.runs.saved import SavedGan, names_a_run, open_gan
 KID_SUBSETS = 100
 INCEPTION_SIDE = 299
 # A run lends these, so that scoring it against its dataset repeats the run's own scores.
-LENT_SETTINGS = ("image_size", "label", "feature_network", "score_samples")
+LENT_SETTINGS = ("image_size", "whole_files", "label", "feature_network", "score_samples")
 LENT_PATHS = ("data_dir", "inception_weights")
 DEFAULTS: dict[str, Any] = {"task": "gan", "score_samples": SETTINGS["score_samples"].default}
 
@@ -106,7 +106,9 @@ def _images(source: Source, config: Config, read: Read, shape: Shape | None, see
         values = torch.cat(list(sampler.pieces(sampler.as_in_the_data(config.score_samples), seed)))
     elif source.is_folder:
         wanted = (shape[0], shape[1], shape[2]) if shape else config.image_size
-        values, warnings = read_all_images(Path(source.name), Path(config.cache_dir), wanted, INCEPTION_SIDE)
+        values, warnings = read_all_images(
+            Path(source.name), Path(config.cache_dir), wanted, INCEPTION_SIDE, config.whole_files
+        )
     else:
         dataset = read(source.name)
         parts = [source.part] if source.part else ["train"] if source.name in DATASETS else ["train", "test"]

@@ -1,16 +1,25 @@
 """A trained network as a file."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedminimax.config import Config
+from fedminimax.config.code_digests import digests_of, is_own
 from fedminimax.errors import InputError, check_format, describe
+from fedminimax.models.outputs import probe
 from fedminimax.runs.logged import FORMAT
 from fedminimax.tasks import Task
+
+PROBED_OUTPUTS = 16
+# Loose enough for another device's rounding.
+AGREEMENT = 0.01
 
 
 def model_file(task: Task, facts: dict[str, Any]) -> bytes:
@@ -28,8 +37,27 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "outcomes": task.classifiers.get(task.model),
         "encoding": dataset.encoding,
     }
+    data |= _behaviour(task)
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
+
+
+def _behaviour(task: Task) -> dict[str, Any]:
+    """Of a user's classifier, which is rebuilt from code that may have been edited since. It rests on no row."""
+    if is_own(task.config.model) and task.model in task.classifiers:
+        with suppress(Exception):  # The model may insist on inputs of some form.
+            outputs = probe(task.model, task.dataset.train.shape)[:, :PROBED_OUTPUTS].nan_to_num()
+            return {"behaviour": {"code": digests_of(task.config, ["model"]), "outputs": outputs.tolist()}}
+    return {}
+
+
+def behaves_otherwise(network: nn.Module, config: Config, facts: dict[str, Any]) -> bool:
+    """Whether its code has changed, and its outputs with it. Other edits, such as for export, do no harm."""
+    if "behaviour" not in facts or facts["behaviour"]["code"] == digests_of(config, ["model"]):
+        return False
+    then = torch.tensor(facts["behaviour"]["outputs"], dtype=torch.float64)
+    now = probe(network, tuple(facts["input_shape"]))[:, :PROBED_OUTPUTS].nan_to_num()
+    return now.shape != then.shape or bool((now - then).norm() > AGREEMENT * then.norm() + 1e-6)
 
 
 def read_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -17,11 +17,11 @@ from fedminimax.models.sampler import Sampler
 from fedminimax.randomness import borrowed_generators
 from fedminimax.runs.finding import status_of
 from fedminimax.runs.folder import holds_a_run
-from fedminimax.runs.model_file import read_model_file
+from fedminimax.runs.model_file import behaves_otherwise, read_model_file
 from fedminimax.tasks.two_classes import FINDINGS_FORMAT
 
 # Rebuilding a network needs no more, so it works where the run's data is gone.
-MODEL_SETTINGS = ("model", "loss", "quantize", "width", "latent_size", "conditional", "batch_norm")
+MODEL_SETTINGS = ("model", "model_output", "loss", "quantize", "width", "latent_size", "conditional", "batch_norm")
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
             network = build_gan(config, shape, len(class_sizes))
             sampler = Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
         else:
-            network = build_classifier(config, torch.zeros(2, *shape), outcomes)
+            network = build_classifier(config, torch.zeros(2, *shape), outcomes, several_labels="findings" in facts)
     # A module's extra state is no tensor, so it was not saved.
     extra = {name: value for name, value in network.state_dict().items() if not isinstance(value, Tensor)}
     try:
@@ -122,6 +122,8 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     except RuntimeError:
         raise InputError(f"{run}'s weights do not fit --model {config.model}. Restore its code as it was.") from None
     network.to(device).eval()
+    if behaves_otherwise(network, config, facts):
+        raise InputError(f"--model {config.model} now computes something else than {run} trained. Restore its code.")
     decision = Decision(**facts["decision"]) if facts.get("decision") else None
     dtype, encoding = facts.get("input_dtype"), facts.get("encoding")
     findings = _findings(facts["findings"], path) if "findings" in facts else None

@@ -24,6 +24,8 @@ from fedminimax.metrics.binary import Flags
 from fedminimax.runs.saved import SavedModel
 from fedminimax.serving.listed_rows import Chooser, image_shape, read_listed
 
+IMAGE_FILE_SETTINGS = ("pixel_range", "whole_files")
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -72,7 +74,9 @@ def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose:
         raise InputError(f"predict has no setting {unknown[0]!r}.{hint} It takes: {', '.join(NEW_ROW_SETTINGS)}.")
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the file or folder of the rows to predict on.")
-    config, kind = Config(**{"pixel_range": model.settings.get("pixel_range", ()), **reading}), input_kind(model)
+    kind = input_kind(model)
+    as_in_training = {name: model.settings.get(name) for name in IMAGE_FILE_SETTINGS if kind != "table"}
+    config = Config(**as_in_training | dict(reading))
     used: tuple[str, ...] = ()
     if kind == "table":
         assert model.encoding is not None
@@ -81,7 +85,7 @@ def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose:
     elif kind == "can":
         rows = _frames(path, model.input_shape[-1])
     elif path.is_dir() or is_image(path):
-        rows, used = _images(model, path, config, choose), ("pixel_range",)
+        rows, used = _images(model, path, config, choose), IMAGE_FILE_SETTINGS
     elif path.suffix.lower() == ".npz":
         values = fitted_arrays(model, path, read_inputs(path))
         rows = Rows(pl.DataFrame({"row": np.arange(len(values))}), values, [])
@@ -130,7 +134,9 @@ def _images(model: SavedModel, path: Path, config: Config, choose: Chooser) -> R
     printable = [name.encode(errors="backslashreplace").decode() for name in names]
     chosen = choose(cells := pl.DataFrame({"file": printable}))
     images = [image for image, wanted in zip(images, chosen, strict=True) if wanted]
-    values, notes = read_images(images, Path(config.cache_dir), shape, levels=tuple(config.pixel_range))
+    values, notes = read_images(
+        images, Path(config.cache_dir), shape, levels=tuple(config.pixel_range), whole=config.whole_files
+    )
     return Rows(cells.filter(chosen), values, [*warnings, *notes])
 
 

@@ -14,8 +14,10 @@ from typing import Any
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, TASKS
+from fedminimax.config.code_digests import digest_of, is_own
 from fedminimax.config.settings import SETTINGS
-from fedminimax.config.user_code import load_class
+from fedminimax.config.user_code import load, load_class
+from fedminimax.data.image_files import files_below
 from fedminimax.errors import InputError
 from fedminimax.sweeps.grids import Axes, Grid
 from fedminimax.sweeps.trials import Trial, spelled
@@ -27,6 +29,7 @@ DEFAULTS = {"charts": False}
 # A resumed run may change these, but then it is another trial.
 TELL_TRIALS_APART = ("epsilon", "patience")
 LONGEST_NAME = 120
+SOURCES = ("algorithm", "task", "model", "dataset", "test_data", "image_root")
 
 
 class Plan:
@@ -38,6 +41,7 @@ class Plan:
         self._folders = {path.name.rpartition(",")[2]: path.name for path in folder.glob("*,*")}
         self._tuned_problems = {problem for grid in grids if grid.tune for problem in _problems(grid)}
         self._used: set[str] = set()
+        self._contents = functools.cache(_contents)
         self._load, self._portable = functools.cache(load_class), functools.cache(self._portable_path)
         for number, grid in enumerate(grids):
             for compared in _combinations(grid.compare):
@@ -64,7 +68,8 @@ class Plan:
                 self._used.update(*own)
                 self._add_seeds(number, grid, config, own[0] | self._validation(config), *own[1:])
                 checked = Config(**self.settings[self.trials[-1].folder])
-                self._load(ALGORITHMS, config.algorithm, Algorithm).from_config(checked)  # It may refuse them.
+                algorithm = self._load(ALGORITHMS, config.algorithm, Algorithm)
+                algorithm.from_config(algorithm.with_own_defaults(checked))  # It may refuse them.
             except InputError as error:
                 where = ", ".join(filter(None, [grid.name, spelled(compared | tuned)]))
                 raise InputError(f"for {where}: {error}" if where else str(error)) from None
@@ -111,8 +116,11 @@ class Plan:
     def _folder_of(self, common: dict[str, Any], varied: dict[str, Any], algorithm: str) -> str:
         """A run is known by what it computes, so it is found again however the file's grids are changed around it."""
         fixed = {key: value for key, value in common.items() if _tells_apart(key)} | varied
-        fixed = {key: self._portable(value) if isinstance(value, str) else value for key, value in fixed.items()}
-        mark = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:12]
+        named = {key: self._portable(value) if isinstance(value, str) else value for key, value in fixed.items()}
+        # The runs of a sweep that was stored without these contents keep their folders.
+        if (mark := _mark(named)) not in self._folders:
+            sources = {key: self._contents(value) for key, value in fixed.items() if key in SOURCES}
+            mark = _mark(named | {key: contents for key, contents in sources.items() if contents})
         words = re.sub(r"[^\w=,.+-]", "", spelled({"algorithm": algorithm} | varied), flags=re.ASCII)
         return self._folders.setdefault(mark, f"{words[:LONGEST_NAME]},{mark}")
 
@@ -123,8 +131,29 @@ class Plan:
         relative, file = os.path.relpath(value, self.folder), Path(re.sub(r"(?<=\.py):\w+$", "", value))
         if not file.is_file():
             return relative
+        return [Path(value).name, _file_digest(file)]
+
+
+def _contents(value: str) -> list[str]:
+    """Of a folder of data, or of code together with what it imports."""
+    if Path(value).is_absolute() and Path(value).is_dir():
+        return [_mark({file.relative_to(value).as_posix(): _file_digest(file) for file in files_below(Path(value))})]
+    if is_own(value) and not Path(value).exists():
+        load(value)
+        return [Path(value).name, digest_of(value)]
+    return []
+
+
+def _file_digest(file: Path) -> str:
+    try:
         with file.open("rb") as content:
-            return [Path(value).name, hashlib.file_digest(content, "sha256").hexdigest()]
+            return hashlib.file_digest(content, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot read {file} ({error.strerror}). Replace or remove it.") from None
+
+
+def _mark(settings: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _problems(grid: Grid) -> Iterator[tuple[str, str]]:

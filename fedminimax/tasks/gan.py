@@ -22,7 +22,8 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
-from fedminimax.models.building import batch_norms, build_gan
+from fedminimax.models.building import batch_norms, build_gan, may_give_probabilities
+from fedminimax.models.outputs import stays_in_unit_interval
 from fedminimax.models.sampler import Sampler, generator_input
 from fedminimax.tasks.scoring import as_rows, constant_outputs
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point, Task
@@ -57,6 +58,10 @@ class Gan(Task):
         self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
         self.model = build_gan(config, dataset.train.shape, self.classes)
         generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))
+        has_dark_pixels = not dataset.train.values.is_floating_point() or dataset.train.values.min() < 0
+        latent = (config.latent_size + self.classes,)
+        if has_dark_pixels and may_give_probabilities(config) and stays_in_unit_interval(generator, latent):
+            raise InputError("the generator gives values from 0 to 1, and black is −1. End it with Tanh, not Sigmoid.")
         self.primal, self.dual = {"generator": generator}, {"discriminator": discriminator}
         self.sampler = Sampler(generator, config.latent_size, class_sizes)
         if self.classes and config.batch_norm == "train" and batch_norms(self.model):

@@ -196,7 +196,10 @@ class Task(ABC):
 
     def classifier(self, outputs: int) -> nn.Module:
         """The network that --model names, sized for the data."""
-        network = build_classifier(self.config, self.dataset.train.inputs(slice(0, 2)), outputs, self.tuning)
+        several_labels = bool(self.dataset.findings)
+        network = build_classifier(
+            self.config, self.dataset.train.inputs(slice(0, 2)), outputs, self.tuning, several_labels
+        )
         self.classifiers[network] = outputs
         return network
 

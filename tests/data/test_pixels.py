@@ -61,6 +61,44 @@ def test_values_with_no_known_white_are_refused(image):
         decoded(image, "a.tif")
 
 
+def bands(count):
+    return [Image.fromarray(band.numpy()) for band in noise(count, 8, 8)]
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png", "a.webp"])
+def test_a_file_of_several_pictures_is_refused_by_name(name):
+    first, *others = bands(4)
+    with pytest.raises(InputError, match=rf"{name} .it has 4 pages or frames"):
+        decoded(first, name, save_all=True, append_images=others)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "cause"),
+    [("RGBX", "a.tif", "4 bands"), ("RGBA", "a.tif", "varies"), ("RGBA", "a.png", "varies"), ("LA", "a.png", "varies")],
+)
+def test_a_further_band_is_refused_by_name(mode, name, cause):
+    with pytest.raises(InputError, match=rf"{name} .*{cause}"):
+        decoded(Image.merge(mode, bands(len(mode))), name)
+
+
+def test_an_opaque_band_a_drawing_and_a_preview_lose_nothing():
+    colours, white = Image.merge("RGB", bands(3)), Image.new("L", (8, 8), 255)
+    assert decoded(colours.convert("RGBA"), "a.tif").equal(noise(3, 8, 8))
+    drawing = Image.merge("LA", [white.point(lambda _: 0), *bands(1)])
+    assert decoded(drawing, "b.png")[0].equal(255 - noise(1, 8, 8)[0])
+    assert decoded(white, "c.jpg", format="MPO", save_all=True, append_images=bands(1)).min() == 255
+
+
+def test_the_first_page_is_read_on_request_and_is_not_cached_for_other_runs():
+    first, *others = bands(3)
+    Path("images").mkdir()
+    for number in range(10):
+        first.save(f"images/{number}.tif", save_all=True, append_images=others)
+    assert read_dataset(Config(dataset="images", whole_files=False)).train.values[0, 0].equal(noise(3, 8, 8)[0])
+    with pytest.raises(InputError, match="3 pages"):
+        read_dataset(Config(dataset="images"))
+
+
 def test_one_colour_image_gives_all_three_channels():
     decoded(row([[1, 2, 3]]))
     assert decoded(row([9]), "b.png").flatten().tolist() == [9, 9, 9]

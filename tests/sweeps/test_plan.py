@@ -36,6 +36,26 @@ def test_every_combination_runs_on_every_seed():
     }
 
 
+def test_an_edited_folder_or_import_makes_new_runs_and_a_comment_does_not():
+    def folders():
+        made = plan('dataset = "sites"\nmodel = "net.py:build"')
+        Path("out", made.trials[0].folder).mkdir(parents=True, exist_ok=True)
+        return len(list(Path("out").iterdir()))
+
+    Path("sites").mkdir()
+    edits = [
+        ("sites/a.csv", "x,y\n1,0\n"),
+        ("swept_layers.py", "build = print"),
+        ("net.py", "from swept_layers import build"),
+    ]
+    for name, text in edits:
+        Path(name).write_text(text)
+    for count, (name, text) in enumerate(edits, 1):
+        assert folders() == count
+        Path(name).write_text(text + ("  # Mine." if name == "net.py" else "\n2,1"))
+    assert folders() == 3
+
+
 def test_a_line_is_not_repeated_for_settings_that_it_does_not_use():
     made = plan(f"""
         step_exp = 0.2

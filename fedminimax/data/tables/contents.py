@@ -52,7 +52,7 @@ def as_utf8(path: Path, data: bytes, encoding: str) -> tuple[bytes, tuple[str, .
         if not (wide or encoding) and re.search(rb"[\x80-\xff]{4}", data):
             warnings = (f"{shown(path.name)} is read as cp1252. If its text is not Western, give --text-encoding.",)
         data = _decoded(path, data, wide or encoding).encode()
-    data = data.removeprefix(b"\xef\xbb\xbf").removesuffix(b"\x1a")
+    data = data.replace(b"\xef\xbb\xbf", b"").removesuffix(b"\x1a")  # Joined files keep their byte-order marks.
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\0", b""), warnings
 
 

@@ -23,6 +23,8 @@ Record = tuple[int, list[str]]
 SAMPLE_ROWS = 200
 CELLS_PER_BLOCK = 500_000
 NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*\s*")
+# As databases draw it under a header.
+RULE = re.compile(r"[+|]?[-=_]{3}[-=_+| ]*")
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
 
@@ -56,7 +58,7 @@ def read_delimited(name: str, text: bytes, reading: Reading) -> Grid:
 
 
 def _records(name: str, text: bytes, mark: str, first_line: int = 1) -> Iterator[Record]:
-    """The rows that are not blank."""
+    """The rows that are neither blank nor ruled."""
     taken: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -71,7 +73,7 @@ def _records(name: str, text: bytes, mark: str, first_line: int = 1) -> Iterator
             if len(taken) > 1:
                 row = re.sub(f'" +(?=[{mark}\n])', '"', "".join(taken))
                 next(csv.reader([row], delimiter=mark, skipinitialspace=True, strict=True))
-            if "".join(fields).strip():
+            if "".join(fields).strip() and not (len(fields) == 1 and RULE.fullmatch(fields[0])):
                 yield line, fields
             line += len(taken)
             taken.clear()

@@ -10,6 +10,7 @@ import polars as pl
 
 from fedminimax.config.data_kinds import is_table_name, plain_name
 from fedminimax.data.image_files import entries
+from fedminimax.data.tables import asides
 from fedminimax.data.tables.contents import as_utf8, unpacked
 from fedminimax.data.tables.delimited import read_delimited
 from fedminimax.data.tables.header import SAMPLE_ROWS, Top
@@ -17,8 +18,6 @@ from fedminimax.data.tables.table import INDEX, Grid, Reading, Table
 from fedminimax.data.tables.typed_files import read_parquet, read_workbook
 from fedminimax.errors import InputError
 from fedminimax.phrases import quoted, shown, some
-
-TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
 
 def read_tables(path: Path, reading: Reading) -> list[Table]:
@@ -56,7 +55,8 @@ def _read_file(path: Path, reading: Reading) -> Table:
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:1000]):
         table = read_parquet(path, data)
     elif data.startswith(b"PK\3\4"):
-        table = _table(path, read_workbook(path, data, reading.sheet or _remembered(reading, "sheet")), reading)
+        sheet = reading.sheet or _remembered(reading, "sheet")
+        table = _table(path, read_workbook(path, data, sheet, reading.whole_files), reading)
     else:
         data, warnings = as_utf8(path, data, reading.text_encoding or _remembered(reading, "text_encoding"))
         grid = read_delimited(shown(path.name, 80), data, reading)
@@ -77,6 +77,9 @@ def _table(path: Path, grid: Grid, reading: Reading) -> Table:
     kept = np.logical_or.reduce([column.is_not_null().to_numpy() for column in cells])
     kept &= grid.lines >= (int(reading.header) if reading.header.isdigit() else 0)
     cells, lines = cells.filter(kept), grid.lines[kept]
+    if (is_rule := asides.rules(cells, reading.known_values)).any():
+        warnings.append(f"{name}: passed over line {some(map(str, lines[is_rule]))}, taken for a ruled line.")
+        cells, lines = cells.filter(~is_rule), lines[~is_rule]
     if cells.is_empty():
         raise InputError(f"{name} has no rows. Export it again, or change --header.")
     header, start = Top(name, cells, lines[:SAMPLE_ROWS].tolist(), reading).layout()
@@ -84,25 +87,15 @@ def _table(path: Path, grid: Grid, reading: Reading) -> Table:
         warnings.append(f"{name}: passed over line {some(passed)}, taken for a title or units. See --header.")
     kept = np.arange(len(cells)) >= start
     if header is not None:
-        kept &= ~_repeats_of(cells, header)
-    if total := _total(cells):
-        kept[-1] = False
-        warnings.append(f"{name}: passed over line {lines[-1]}, which starts with {quoted(total)}.")
-    columns = [column.alias("") for column in cells.filter(kept)]
-    named = _named(columns, None if header is None else cells.row(header))
-    return Table(path, named, lines[kept], header is not None, grid.delimiter, tuple(warnings))
-
-
-def _repeats_of(cells: pl.DataFrame, header: int) -> np.ndarray:
-    """Files that were joined end to end keep their headers."""
-    same = [column.eq_missing(column[header]).to_numpy() for column in cells.get_columns()[-20:]]
-    return np.logical_and.reduce(same) & any(not name.isdigit() for name in cells.row(header) if name)
-
-
-def _total(cells: pl.DataFrame) -> str:
-    """The word that makes the last row a sum of the others, if there is one."""
-    column = next(column for column in cells if column[-1] is not None)
-    return column[-1] if len(column) > 3 and TOTAL.fullmatch(column[-1]) and (column == column[-1]).sum() == 1 else ""
+        kept &= ~asides.repeats_of(cells, header)
+    names, cells, lines = None if header is None else cells.row(header), cells.filter(kept), lines[kept]
+    if (is_remark := asides.remarks(cells, reading.known_values)).any():
+        word = next(filter(None, cells.row(int(is_remark.argmax()))))
+        passed = [str(line) for line in lines[is_remark]]
+        warnings.append(f"{name}: passed over line {some(passed)}, taken for a note or a total: {quoted(word)}.")
+        cells, lines = cells.filter(~is_remark), lines[~is_remark]
+    named = _named([column.alias("") for column in cells], names)
+    return Table(path, named, lines, header is not None, grid.delimiter, tuple(warnings))
 
 
 def _named(columns: list[pl.Series], header: tuple[str | None, ...] | None) -> dict[str, pl.Series]:

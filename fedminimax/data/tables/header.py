@@ -114,7 +114,9 @@ class Top:
         if row + 1 >= len(self.text):
             return False
         typed = self._typed(row)
-        if (self.words[row] & typed).sum() < 2 or self.values[row].any():
+        # One word may be a stray cell in a row of data, unless the row says nothing else.
+        fewest = 1 if self.words[row].sum() == 1 < len(typed) and not self.filled[row].all() else 2
+        if (self.words[row] & typed).sum() < fewest or self.values[row].any():
             return False
         names = self.text[row, self.filled[row]]
         undecided = self.reading.header == "auto" and not self.reading.known_names

@@ -23,7 +23,7 @@ from fedminimax.data.tables.contents import as_utf8, unpacked
 from fedminimax.data.tables.delimited import lines_of
 from fedminimax.data.tables.encoding import FORMATS, Encoding, scalings_of
 from fedminimax.data.tables.histogram import Histogram
-from fedminimax.data.tables.labels import UNLABELLED, label_warnings, read_labels
+from fedminimax.data.tables.labels import UNLABELLED, label_keys, label_warnings, read_labels
 from fedminimax.data.tables.limits import check_size
 from fedminimax.data.tables.notation import Floats, finite
 from fedminimax.data.tables.outliers import wild_cells, wild_warnings
@@ -187,6 +187,14 @@ def _check_indices(path: Path, sparse: Sparse, span: Encoding) -> list[str]:
     return [f"{name}: ignored feature {some(map(str, beyond))}, which the training file lacks."] if len(beyond) else []
 
 
+def _stray_lines(labels: pl.Series, rows_with_features: Indices) -> pl.Series:
+    """A row of zeros is a label alone, and so is a title of one word."""
+    keys = label_keys(labels)
+    is_word = keys.is_not_null() & keys.str.contains(r"^[-+]?[\d.]+(e[-+]?\d+)?$").not_()
+    rows = np.unique(rows_with_features)
+    return (is_word & (len(rows) > 0 and not is_word.gather(rows).any())).arg_true()
+
+
 def _read(path: Path) -> Sparse:
     name = shown(path.name, 80)
     text = lines_of(as_utf8(path, unpacked(path), "")[0]).str.replace("#.*", "").str.strip_chars()
@@ -207,6 +215,8 @@ def _read(path: Path) -> Sparse:
         row, problem = twice[0] >> 32, f"feature {twice[0] & 0xFFFFFFFF} is given twice"
     elif len(several := labels.str.contains(",", literal=True).arg_true()):
         row, problem = several[0], f"{quoted(labels[several[0]])} is not one label, as a LIBSVM line starts with"
+    elif len(stray := _stray_lines(labels, rows)):
+        row, problem = stray[0], f"{quoted(text[stray[0]])} has no feature, and is no label like those of other lines"
     else:
         return Sparse(labels, lines, rows, indices, values)
     raise InputError(f"{name}, line {lines[row]}: {problem}. Correct the line.")

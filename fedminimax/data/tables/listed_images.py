@@ -46,7 +46,12 @@ def read_listed(
     found = {row: path for row, path in paths.items() if path}
     try:
         images, warnings = read_images(
-            list(found.values()), Path(config.cache_dir), shape, fallback_side(config), tuple(config.pixel_range)
+            list(found.values()),
+            Path(config.cache_dir),
+            shape,
+            fallback_side(config),
+            tuple(config.pixel_range),
+            config.whole_files,
         )
     except UnreadableImagesError as error:
         faults |= {row: error.faults[path] for row, path in found.items() if path in error.faults}

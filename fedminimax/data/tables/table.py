@@ -29,6 +29,7 @@ class Reading:
     date_order: str
     text_encoding: str
     sheet: str
+    whole_files: bool
     # Keys of the column names to expect, and folded values that are known to be no names.
     known_names: Collection[str] = ()
     known_values: Collection[str] = ()

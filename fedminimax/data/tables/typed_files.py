@@ -1,6 +1,7 @@
 """Parquet files and Excel workbooks. Their cells become text, so that every format takes the same way from there."""
 
 import io
+import math
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def _unmistakable(numbers: pl.Series) -> pl.Series:
     return numbers.str.replace(r"^(-?[1-9]\d{0,2}\.\d{3})$", "${1}0")
 
 
-def read_workbook(path: Path, data: bytes, wanted: str) -> Grid:
+def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> Grid:
     name = shown(path.name, 80)
     _check_archive(path, data)
     try:
@@ -56,8 +57,7 @@ def read_workbook(path: Path, data: bytes, wanted: str) -> Grid:
     try:
         book = fastexcel.read_excel(data)
         sheets = [_sheet_named(name, wanted, book.sheet_names)] if wanted else book.sheet_names
-        # A cover or notes may come before the data.
-        sheet = max(sheets, key=lambda sheet: _size(book.load_sheet(sheet))) if len(sheets) > 1 else sheets[0]
+        sheet = _sheet_of_data(name, book, sheets, whole) if len(sheets) > 1 else sheets[0]
         cells = _cells(book, sheet)
     except fastexcel.FastExcelError as error:
         raise InputError(f"{name} is a damaged workbook ({shown(describe(error), 100)}). Save it again.") from None
@@ -88,8 +88,17 @@ def _sheet_named(name: str, wanted: str, sheets: list[str]) -> str:
     return known[wanted.lower()]
 
 
-def _size(sheet: Any) -> int:
-    return sheet.height * sheet.width
+def _sheet_of_data(name: str, book: Any, sheets: list[str], whole: bool) -> str:
+    """The largest. Beside it there may be empty sheets, and a cover or notes of one column."""
+    shapes = {sheet.name: (sheet.height, sheet.width) for sheet in map(book.load_sheet, sheets)}
+    largest = max(sheets, key=lambda sheet: math.prod(shapes[sheet]))
+    tables = [sheet for sheet, (height, width) in shapes.items() if height and width >= min(2, shapes[largest][1])]
+    if whole and len(tables) > 1:
+        raise InputError(
+            f"{name} has a table on each of the sheets {some(map(quoted, tables))}, and one is read. Name it with "
+            "--sheet, or save each as a file of one folder."
+        )
+    return largest
 
 
 def _cells(book: Any, sheet: str) -> pl.DataFrame:

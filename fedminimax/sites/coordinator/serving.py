@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterable
 from pathlib import Path
 
+from fedminimax.assembly import with_own_defaults
 from fedminimax.cluster.launches import Launch
 from fedminimax.cluster.signals import Interrupted
 from fedminimax.config import Config
@@ -102,7 +103,7 @@ def _carried_on(config: Config) -> tuple[Config, pb.Agreement | None]:
         config = config.replace(dataset=f"{agreement.kind}-at-sites")
     else:
         agreement = None
-    return config.replace(**settings_to_carry_on(config, Launch())), agreement
+    return with_own_defaults(config.replace(**settings_to_carry_on(config, Launch()))), agreement
 
 
 def _is_finished(config: Config) -> bool:
