@@ -75,7 +75,7 @@ def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the file or folder of the rows to predict on.")
     kind = input_kind(model)
-    as_in_training = {name: model.settings.get(name) for name in IMAGE_FILE_SETTINGS if kind != "table"}
+    as_in_training = {name: x for name, x in model.settings.items() if name in IMAGE_FILE_SETTINGS and kind != "table"}
     config = Config(**as_in_training | dict(reading))
     used: tuple[str, ...] = ()
     if kind == "table":

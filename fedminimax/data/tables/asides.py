@@ -32,7 +32,7 @@ def rules(cells: pl.DataFrame, known_values: Collection[str]) -> Marks:
     others = cells.filter(~is_rule).head(SAMPLE_ROWS)
     has_numbers = [looks_like_values(column).any() for column in others]
     words = {*known_values, *others.to_numpy().ravel()}
-    for row in rows:
+    for row in rows.tolist():
         filled = [(cell, numbers) for cell, numbers in zip(cells.row(row), has_numbers, strict=True) if cell]
         is_rule[row] = len(filled) > 1 and any(numbers or cell not in words for cell, numbers in filled)
     return is_rule

@@ -91,8 +91,9 @@ def _table(path: Path, grid: Grid, reading: Reading) -> Table:
     names, cells, lines = None if header is None else cells.row(header), cells.filter(kept), lines[kept]
     if (is_remark := asides.remarks(cells, reading.known_values)).any():
         word = next(filter(None, cells.row(int(is_remark.argmax()))))
-        passed = [str(line) for line in lines[is_remark]]
-        warnings.append(f"{name}: passed over line {some(passed)}, taken for a note or a total: {quoted(word)}.")
+        first, *more = map(str, lines[is_remark])
+        likewise = f" Likewise line {some(more)}." * bool(more)
+        warnings.append(f"{name}: passed over line {first}, which starts with {quoted(word)}.{likewise}")
         cells, lines = cells.filter(~is_remark), lines[~is_remark]
     named = _named([column.alias("") for column in cells], names)
     return Table(path, named, lines, header is not None, grid.delimiter, tuple(warnings))
