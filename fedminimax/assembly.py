@@ -21,12 +21,14 @@ from fedminimax.errors import flag
 from fedminimax.federation import Server
 from fedminimax.federation.door import budget_for, server_for
 from fedminimax.federation.engine import Engine
+from fedminimax.federation.footprint import check_round
 from fedminimax.federation.game import Game
 from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.strata import stratify
 from fedminimax.federation.weighting import simplest_for
 from fedminimax.federation.worker import Worker
+from fedminimax.models.sizing import check_trainable
 from fedminimax.privacy import promise
 from fedminimax.randomness import borrowed_generators, seed_for
 from fedminimax.tasks import Task
@@ -135,7 +137,9 @@ def assemble_dealt(
     with borrowed_generators(seed_for(config.seed, "model"), communicator.device):
         task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
         task.meet(partition)
-        engine = Engine(Game(task.checked()), task.config)
+        game = Game(task.checked())
+        check_trainable([slot.parameter for slot in game.slots], communicator.device)
+        engine = Engine(game, task.config)
     config, strata = task.config, stratify(task, partition)
     config = adapted(config, clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
     algorithm = algorithm_type.from_config(config)
@@ -151,6 +155,7 @@ def assemble_dealt(
     taking_part = adapted(config, clients=len(partition), clients_per_round=cohort, weighting=weighting)
     budget = budget_for(taking_part, algorithm, engine, sizes)
     worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
+    check_round(taking_part, engine, sizes, worker.store.blank.nbytes, communicator.world_size, simulated=not remote)
     transport = remote(worker) if remote else Simulation(worker, communicator)
     server = server_for(taking_part, algorithm, engine, worker, sizes, strata, transport, communicator, bool(remote))
     return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest(), judge=task)

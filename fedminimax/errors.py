@@ -26,6 +26,10 @@ class DiskError(InputError):
     """A run's files cannot be written."""
 
 
+class TooLargeError(InputError):
+    """The work does not fit in memory or on disk."""
+
+
 class DivergedError(ReportedError, ArithmeticError):
     """Training went non-finite, blew up or collapsed. The message says what to change."""
 

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedminimax.capacity import check_memory
 from fedminimax.communication import Communicator
+from fedminimax.communication.patience import working_together
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.streaming import is_streamed
 
@@ -25,7 +27,7 @@ def read_once_per_node(read: Callable[[], Dataset], communicator: Communicator) 
     hosts = communicator.gather_json(socket.gethostname())
     reader, dataset, offer = hosts.index(hosts[communicator.rank]), None, None
     with ExitStack() as stack:
-        with communicator.failing_together():
+        with working_together(communicator):
             if communicator.rank == reader:
                 dataset = read()
                 # Streamed images are shared as they are, through the cache's file.
@@ -35,11 +37,13 @@ def read_once_per_node(read: Callable[[], Dataset], communicator: Communicator) 
                     file = stack.enter_context(open(os.memfd_create("dataset"), "wb"))  # noqa: PTH123
                     offer = _offer(dataset, file)
         offer = communicator.gather_json(offer)[reader]
-        with communicator.failing_together():
+        with working_together(communicator):
             return (offer and _accepted(offer)) or dataset or read()
 
 
 def _offer(dataset: Dataset, file: Any) -> dict[str, Any]:
+    size = sum(samples.values.nbytes for part in PARTS if (samples := getattr(dataset, part)))
+    check_memory("sharing the dataset between ranks", size, "Keep fewer rows, use one rank, or get more memory.")
     token = os.urandom(ALIGNMENT // 2).hex()
     file.write(token.encode())
     arrays = []

@@ -8,12 +8,21 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
+from fedminimax.capacity import explaining_memory
 from fedminimax.cli import train
 from fedminimax.cli.commands import COMMANDS, split_command
 from fedminimax.cli.flags import is_leader
 from fedminimax.cluster.rank import this_rank, under_torchrun
 from fedminimax.cluster.signals import STOPPING, Interrupted, follow_torchrun
-from fedminimax.errors import DiskError, DivergedError, FailedRunError, InputError, LostRankError, ReportedError
+from fedminimax.errors import (
+    DiskError,
+    DivergedError,
+    FailedRunError,
+    InputError,
+    LostRankError,
+    ReportedError,
+    TooLargeError,
+)
 
 EXIT_STATUS = {LostRankError: 1, FailedRunError: 1, InputError: 2, DivergedError: 3}
 SECONDS_FOR_RANK_0_TO_REPORT = 10
@@ -39,7 +48,8 @@ def _run(words: list[str]) -> int:
         command, words = split_command(words)
         # Ranks train and score together. Any other command, and help, is the first rank's alone.
         if is_leader() or (command in ("train", "score") and not train.only_prints(words)):
-            COMMANDS[command].run(words)
+            with explaining_memory():
+                COMMANDS[command].run(words)
     except ReportedError as error:
         return report(error)
     except BrokenPipeError:
@@ -56,7 +66,8 @@ def report(error: ReportedError) -> int:
         # torchrun stops a node's ranks when one exits, so the others wait to be stopped after the first has spoken.
         # A rank that is still here afterwards may have met an error that the first did not.
         time.sleep(SECONDS_FOR_RANK_0_TO_REPORT + rank.local_number)
-    if speaks or (not error.on_every_rank and (under_torchrun() or isinstance(error, DiskError | LostRankError))):
+    may_be_alone = under_torchrun() or isinstance(error, DiskError | LostRankError | TooLargeError)
+    if speaks or (may_be_alone and not error.on_every_rank):
         print(f"error: {error}", file=sys.stderr, flush=True)
     return next(status for kind, status in EXIT_STATUS.items() if isinstance(error, kind))
 

@@ -14,7 +14,7 @@ from fedminimax.communication.devices import local_device, visible_gpus
 from fedminimax.communication.distributed import Distributed
 from fedminimax.errors import InputError
 
-# One rank may download or decode a dataset while the others wait.
+# For nodes to start, and for a step of the set-up that shows no progress.
 SETUP_SECONDS = 1800
 
 

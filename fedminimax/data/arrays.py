@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.capacity import check_memory
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.errors import InputError
 
@@ -100,6 +101,8 @@ def _inputs(key: str, array: Array) -> Tensor:
         raise InputError(f"{key} must hold numbers, and holds {array.size} values of type {array.dtype}.")
     if array.dtype == np.uint8 and array.ndim in (3, 4):
         return torch.from_numpy(np.ascontiguousarray(_channels_first(array)))
+    if array.dtype != np.float32:
+        check_memory(f"turning {key} into floats", 4 * array.size, "Keep fewer rows, or get more memory.")
     with np.errstate(over="ignore"):
         values = np.ascontiguousarray(array[:, None] if array.ndim == 1 else array, dtype=np.float32)
     finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)

@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.capacity import check_disk, check_mapping
 from fedminimax.errors import InputError
 from fedminimax.files import atomic_file
+from fedminimax.meter import Meter, say, taking_turns
+from fedminimax.phrases import in_bytes
 
 Pixels = NDArray[np.uint8]
 # What a reader needs besides the pixels, in values that JSON can hold.
@@ -32,6 +34,8 @@ FORMAT_VERSION = 1
 FOOTER = struct.Struct("<QI")
 # Without it, Linux refuses a writable map that is larger than the memory.
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+BLOCK_BYTES = 1 << 26
+WORTH_ANNOUNCING = 10**9
 
 # The files that are mapped, by the address of their first pixel.
 _files: dict[int, Path] = {}
@@ -44,9 +48,11 @@ def cached(cache_dir: Path, key: Sequence[object], decode: Decoder) -> tuple[Ten
         return _map(path)
     try:
         cache_dir.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            with suppress(OSError, ValueError):  # Another rank may have written it while this one waited.
+        with taking_turns(path.with_suffix(".lock"), f"decoding these images into {cache_dir}"):
+            with suppress(FileNotFoundError, PermissionError, ValueError):  # Another rank may have written it by now.
                 return _map(path)
+            for remnant in cache_dir.glob(f"{path.name}*"):  # Damaged or unfinished, it takes room that is needed.
+                remnant.unlink()
             _write(path, *decode())
         return _map(path)
     except OSError as error:
@@ -54,6 +60,15 @@ def cached(cache_dir: Path, key: Sequence[object], decode: Decoder) -> tuple[Ten
             f"cannot keep the decoded images in {cache_dir} ({error.strerror or error}). "
             "Point --cache-dir at a writable folder with room for them."
         ) from None
+
+
+def check_room(cache_dir: Path, size: int) -> None:
+    """For a decoder to call before it starts on `size` bytes of pixels."""
+    work = "keeping the decoded images"
+    check_disk(work, size, cache_dir, "Lower --image-size, or point --cache-dir at a larger disk.")
+    check_mapping(work, size, "Lower --image-size, or raise that limit, which counts mapped files too.")
+    if size >= WORTH_ANNOUNCING:
+        say(f"The decoded images take {in_bytes(size)} in {cache_dir}, where they stay for later runs.")
 
 
 def file_of(images: Tensor) -> Path | None:
@@ -79,6 +94,16 @@ def _write(path: Path, blocks: Iterable[Pixels], notes: Notes) -> None:
         file.write(description + FOOTER.pack(length, zlib.crc32(description, checksum)))
 
 
+def _checksum(content: Pixels) -> int:
+    checksum = 0
+    with Meter("Checking the cached images", len(content)) as meter:
+        for start in range(0, len(content), BLOCK_BYTES):
+            block = content[start : start + BLOCK_BYTES]
+            checksum = zlib.crc32(block.data, checksum)
+            meter.update(len(block))
+    return checksum
+
+
 def _map(path: Path) -> tuple[Tensor, Notes]:
     # Copy-on-write: torch wants writable memory, and nothing that it writes may reach the file.
     with path.open("rb") as file:
@@ -89,7 +114,7 @@ def _map(path: Path) -> tuple[Tensor, Notes]:
     content = np.frombuffer(memory, np.uint8)
     body, footer = content[: -FOOTER.size], content[-FOOTER.size :]
     length, checksum = FOOTER.unpack(footer.tobytes().rjust(FOOTER.size))
-    if length >= len(body) or zlib.crc32(body.data) != checksum:
+    if length >= len(body) or _checksum(body) != checksum:
         raise ValueError(f"{path} is damaged")
     shape, notes = json.loads(body[length:].tobytes())
     pixels = body[:length].reshape(-1, *shape)

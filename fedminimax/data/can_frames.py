@@ -3,11 +3,11 @@
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
 
 import polars as pl
 
 from fedminimax.config.data_kinds import UNREADABLE, open_unpacked, wide_encoding
+from fedminimax.data.unpacking import open_if_it_fits
 from fedminimax.errors import InputError
 
 ID_BITS, MOST_BYTES = 29, 8
@@ -41,7 +41,7 @@ def _numbered_lines(path: Path) -> Iterator[pl.DataFrame]:
     try:
         with open_unpacked(path) as stream:
             encoding = wide_encoding(stream.read(200)) or "utf-8-sig"
-        with io.TextIOWrapper(cast(BinaryIO, open_unpacked(path)), encoding, errors="replace") as file:
+        with io.TextIOWrapper(open_if_it_fits(path, 1, "Give a shorter log."), encoding, errors="replace") as file:
             first = 1
             while block := file.read(CHARACTERS_PER_BLOCK) + file.readline():
                 lines = pl.Series("text", block.removesuffix("\n").split("\n"))

@@ -2,7 +2,6 @@
 
 import hashlib
 import tarfile
-import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -12,17 +11,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedminimax.capacity import check_memory
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import UNREADABLE
 from fedminimax.data.array_pickle import load_dictionary
 from fedminimax.data.cache import Notes, Pixels, cached, stamps
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.download import download
+from fedminimax.data.unpacking import BLOCK_BYTES, open_if_it_fits
 from fedminimax.errors import InputError, describe
 
 MIRROR = "https://www.cs.toronto.edu/~kriz"
 SHAPE = (3, 32, 32)
 IMAGE_BYTES = 3 * 32 * 32
 PUBLISHED_ROWS = (50_000, 10_000)
+FIX = "Delete it and download it again."
 
 
 @dataclass(frozen=True)
@@ -94,34 +97,37 @@ def _download(source: Source, data_dir: Path) -> list[Path]:
     return [data_dir / source.archives[0]]
 
 
-def _matches(md5: str, content: bytes) -> bool:
-    return hashlib.md5(content, usedforsecurity=False).hexdigest() == md5
+def _matches(md5: str, path: Path) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest() == md5
 
 
 def _decode(source: Source, paths: list[Path]) -> tuple[list[Pixels], Notes]:
     try:
         contents = _members(source, paths[0]) if len(paths) == 1 else {path: path.read_bytes() for path in paths}
-    except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
+    except (*UNREADABLE, tarfile.TarError) as error:
         culprit = getattr(error, "filename", None) or paths[0]
-        raise InputError(f"cannot read {culprit} ({describe(error)}). Delete it and download it again.") from None
+        raise InputError(f"cannot read {culprit} ({describe(error)}). {FIX}") from None
     images, labels = zip(*(_batch(source, path, content) for path, content in contents.items()), strict=True)
     return list(images), {"labels": np.concatenate(labels).tolist(), "train_rows": sum(map(len, labels[:-1]))}
 
 
 def _members(source: Source, path: Path) -> dict[Path, bytes]:
     found = {}
-    with tarfile.open(path) as archive:
+    with open_if_it_fits(path, copies=1, fix=FIX) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
             name = PurePosixPath(member.name).name
             if name.removesuffix(".bin") in source.batches and member.isfile():
+                check_memory(f"reading {name} from {path}", 2 * member.size, FIX)
                 file = archive.extractfile(member)
                 assert file is not None
                 found[name] = file.read()
-        archive.fileobj.read(-1)  # gzip verifies its checksum only on reaching the end.
+        while stream.read(BLOCK_BYTES):  # gzip verifies its checksum only on reaching the end.
+            pass
     suffix = ".bin" if any(name.endswith(".bin") for name in found) else ""
     names = [name + suffix for name in source.batches]
     if missing := [name for name in names if name not in found]:
-        raise InputError(f"{path} lacks {', '.join(missing)}. Delete it and download it again.")
+        raise InputError(f"{path} lacks {', '.join(missing)}. {FIX}")
     return {path / name: found[name] for name in names}
 
 
@@ -138,7 +144,5 @@ def _batch(source: Source, path: Path, content: bytes) -> tuple[Pixels, NDArray[
         if labels.dtype.kind not in "iu" or not 0 <= labels.min() <= labels.max() < source.classes:
             raise ValueError(f"its labels are not from 0 to {source.classes - 1}")
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise InputError(
-            f"{path} is not a whole batch of {source.name} ({describe(error)}). Delete it and download it again."
-        ) from None
+        raise InputError(f"{path} is not a whole batch of {source.name} ({describe(error)}). {FIX}") from None
     return images.reshape(-1, *SHAPE), labels

@@ -1,5 +1,6 @@
 """Finding image files, and reading many of them into one tensor through the cache."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +11,16 @@ from warnings import catch_warnings
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
-from tqdm import tqdm
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
-from fedminimax.data.cache import Notes, Pixels, cached, stamps
+from fedminimax.data.cache import Notes, Pixels, cached, check_room, stamps
 from fedminimax.data.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, has_levels, read_header
 from fedminimax.data.dicom import Levels, is_dicom
 from fedminimax.data.surplus import check_nothing_is_lost
 from fedminimax.errors import InputError, describe
+from fedminimax.meter import Meter
 
 Result = TypeVar("Result")
 
@@ -87,6 +88,7 @@ def read_images(
 
     def decode_all() -> tuple[Iterator[Pixels], Notes]:
         chosen, warnings = _choose_shape(paths, shape, fallback) if isinstance(shape, int) else (shape, [])
+        check_room(cache_dir, len(paths) * math.prod(chosen))
         return _decoded(paths, chosen, levels, whole), {"warnings": warnings}
 
     images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths), *levels, whole], decode_all)
@@ -141,7 +143,7 @@ def _in_blocks(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterato
     def attempt(path: Path) -> Result | Fault:
         try:
             return read(path)
-        except InputError:
+        except (InputError, MemoryError):
             raise
         except UnidentifiedImageError:
             return Fault(path, "not an image")
@@ -151,7 +153,7 @@ def _in_blocks(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterato
     Image.init()  # Left to the threads, one could find the list of formats half filled.
     with (
         ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool,
-        tqdm(desc="Reading images", total=len(paths), delay=2, leave=False, disable=None) as bar,
+        Meter("Reading images", len(paths), " images") as bar,
     ):
         for start in range(0, len(paths), FILES_PER_BLOCK):
             block = paths[start : start + FILES_PER_BLOCK]

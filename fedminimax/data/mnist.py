@@ -1,10 +1,8 @@
 """MNIST (LeCun, Cortes, Burges) and Fashion-MNIST (Xiao, Rasul, Vollgraf), from their IDX files."""
 
-import gzip
 import hashlib
 import math
 import struct
-import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +11,10 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import UNREADABLE, open_unpacked
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.download import download
+from fedminimax.data.unpacking import read_unpacked
 from fedminimax.errors import InputError
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
@@ -82,7 +82,8 @@ def _find_file(folder: Path, name: str) -> Path | None:
 
 
 def _belongs_to_other(source: Source, train_labels: bytes) -> bool:
-    return any(_matches(other.digests[1], train_labels) for other in (MNIST, FASHION_MNIST) if other is not source)
+    digest = hashlib.sha256(train_labels).hexdigest()
+    return any(other.digests[1] == digest for other in (MNIST, FASHION_MNIST) if other is not source)
 
 
 def _download(source: Source, data_dir: Path) -> list[Path]:
@@ -95,19 +96,15 @@ def _download(source: Source, data_dir: Path) -> list[Path]:
     return [folder / name for name in checks]
 
 
-def _matches(digest: str, content: bytes) -> bool:
-    return hashlib.sha256(_decompressed(content)).hexdigest() == digest
-
-
-def _decompressed(content: bytes) -> bytes:
-    # Browsers sometimes unpack a download and keep its .gz name, so the name is not trusted.
-    return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+def _matches(digest: str, path: Path) -> bool:
+    with open_unpacked(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == digest
 
 
 def _content(path: Path) -> bytes:
     try:
-        return _decompressed(path.read_bytes())
-    except (OSError, EOFError, zlib.error) as error:
+        return read_unpacked(path, copies=2, fix="Delete it and download it again.")
+    except UNREADABLE as error:
         raise InputError(f"cannot read {path} ({error}). Delete it and download it again.") from None
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedminimax.capacity import check_memory
 from fedminimax.data.arrays import SPELLINGS, Array, from_arrays, inputs_from_arrays
 from fedminimax.data.dataset import Dataset
 from fedminimax.data.medmnist import is_medmnist, read_medmnist
@@ -67,6 +68,8 @@ def _starts_as_zip(path: Path) -> bool:
 
 
 def _member(archive: Any, key: str) -> Array:
+    size = sum(member.file_size for member in archive.zip.infolist() if member.filename.removesuffix(".npy") == key)
+    check_memory(f"unpacking {key}", size, "Keep fewer rows, or get more memory. Image files need not fit in it.")
     try:
         return archive[key]
     except (KeyError, ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:

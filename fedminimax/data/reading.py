@@ -1,24 +1,28 @@
 """From `--dataset` to its reader."""
 
 import pkgutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fedminimax.capacity import check_memory
 from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
 from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
-from fedminimax.data.cache import cached
+from fedminimax.data.cache import Notes, Pixels, cached, check_room
 from fedminimax.data.dataset import Dataset
 from fedminimax.data.image_folder import read_image_folder
 from fedminimax.data.images import resized, resized_blocks
 from fedminimax.data.npz import read_npz
 from fedminimax.data.own_code import read_from_code
 from fedminimax.data.splitting import check_parts, resplit
+from fedminimax.data.streaming import fits
 from fedminimax.digest import digest
 from fedminimax.errors import InputError
+from fedminimax.meter import metered
 
 # These readers split the rows themselves: an encoding is fitted on training rows, and a log is cut by time.
 SPLITTING_READERS = {
@@ -67,16 +71,30 @@ def _at_image_size(dataset: Dataset, config: Config) -> Dataset:
             f"--image-size needs images of shape (channels, height, width), and a row of {config.dataset} "
             f"has shape {shape}. Leave --image-size out."
         )
-    train, test = (replace(part, values=_resized(part.values, config)) for part in (dataset.train, dataset.test))
+    # The room for all that follows is checked with the first part, and not an hour into the work.
+    train_rows, held_out_rows = len(dataset.train), len(dataset.test) + len(dataset.validation or ())
+    is_split_again = config.folds or (config.validation_share and not dataset.validation)
+    is_streamed = not fits(train_rows * shape[0] * config.image_size**2, dataset.train.values.device)
+    further_rows = held_out_rows + (train_rows if is_split_again and is_streamed else 0)
+    train = replace(dataset.train, values=_resized(dataset.train.values, config, further_rows))
+    test = replace(dataset.test, values=_resized(dataset.test.values, config))
     validation = dataset.validation and replace(dataset.validation, values=_resized(dataset.validation.values, config))
     return replace(dataset, train=train, validation=validation, test=test)
 
 
-def _resized(images: Tensor, config: Config) -> Tensor:
-    side = config.image_size
-    if images.dtype != torch.uint8 or images.shape[2:] == (side, side):
+def _resized(images: Tensor, config: Config, further_rows: int = 0) -> Tensor:
+    side, cache_dir = config.image_size, Path(config.cache_dir)
+    if images.shape[2:] == (side, side):
+        return images
+    image_bytes = images.shape[1] * side**2 * images.element_size()
+    if images.dtype != torch.uint8:
+        fix = "Lower --image-size, or save the images as uint8, which need not fit in memory."
+        check_memory(f"scaling {len(images):,} images to {side}×{side}", 2 * len(images) * image_bytes, fix)
         return resized(images, side)
+
+    def scale() -> tuple[Iterator[Pixels], Notes]:
+        check_room(cache_dir, (len(images) + further_rows) * image_bytes)
+        return metered((block.numpy() for block in resized_blocks(images, side)), "Scaling images", len(images)), {}
+
     # Through the cache, or every rank would hold its own enlarged copy: 9 GB for CIFAR at 224.
-    key = ["resized", side, digest(images)]
-    blocks = (block.numpy() for block in resized_blocks(images, side))
-    return cached(Path(config.cache_dir), key, lambda: (blocks, {}))[0]
+    return cached(cache_dir, ["resized", side, digest(images)], scale)[0]

@@ -67,6 +67,10 @@ class Engine:
         """How many clients step together. It comes from sizes alone: a timed choice would change results."""
         return max(1, self._group_bytes // (self._bytes_per_client + batch_size * self._bytes_per_sample))
 
+    def least_bytes_of(self, batch_size: int) -> int:
+        """What a client's batch takes. A layer's output has been counted twice if the next layer also keeps it."""
+        return batch_size * self._bytes_per_sample // 2
+
     def measure(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         """Each client's field on its batch. `z` and `buffers` have a row for each client, and are left unchanged."""
         result = self.unpenalised(z, batch, buffers)

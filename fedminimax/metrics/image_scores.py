@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.communication import Communicator
+from fedminimax.communication.patience import working_together
 from fedminimax.config import Config
 from fedminimax.data import Dataset
 from fedminimax.digest import digest
@@ -61,7 +62,7 @@ class FeatureNetwork:
         else:
             from fedminimax.metrics import inception
 
-            with communicator.failing_together():
+            with working_together(communicator):
                 self.module = inception.Inception(inception.weights_path(config)).to(communicator.device).eval()
         self.digest = digest(*self.module.state_dict().values())
         code = self.digest[:8]

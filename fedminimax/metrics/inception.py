@@ -49,5 +49,5 @@ def weights_path(config: Config) -> Path:
     return Path(config.cache_dir, FILE)
 
 
-def _is_published(content: bytes) -> bool:
-    return hashlib.sha256(content).hexdigest().startswith(DIGEST_START)
+def _is_published(path: Path) -> bool:
+    return hashlib.sha256(path.read_bytes()).hexdigest().startswith(DIGEST_START)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedminimax.capacity import failed_allocation
 from fedminimax.config import Config, user_code
 from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
 from fedminimax.config.code_digests import is_own
@@ -18,6 +19,7 @@ from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.outputs import check_is_tensor, give_logits
 from fedminimax.models.quantizing import quantize
+from fedminimax.models.sizing import built_if_it_fits
 
 
 def build_classifier(
@@ -26,7 +28,10 @@ def build_classifier(
     """A network with a logit per class, or with a single logit when there are two classes."""
     arguments = dict(config.model_args)
     outputs = arguments.pop("outputs", classes)
-    network = _call(config, _factory(config, MODELS), tuple(examples.shape[1:]), outputs, **arguments)
+    # A user's own code may freeze any part of its model.
+    trains_all = tuning and not config.freeze and isinstance(config.model, str) and config.model in MODELS
+    build = partial(_call, config, _factory(config, MODELS), tuple(examples.shape[1:]), outputs, **arguments)
+    network = built_if_it_fits(_named(config), build, examples.device if trains_all else None)
     scores = _try_on(config, network, examples)
     shape = tuple(scores.shape)
     width = shape[1] if len(shape) == 2 else 1
@@ -59,7 +64,7 @@ def build_gan(config: Config, image_shape: tuple[int, ...], classes: int) -> nn.
         arguments["width"] = config.width
     if config.loss == "wgan_gp" and "discriminator_norm" in inspect.signature(factory).parameters:
         arguments.setdefault("discriminator_norm", False)
-    pair = _call(config, factory, image_shape, outputs, **arguments)
+    pair = built_if_it_fits(_named(config), partial(_call, config, factory, image_shape, outputs, **arguments))
     parts = dict(pair.named_children())
     if not {"generator", "discriminator"} <= set(parts):
         raise InputError(f"{_named(config)} must return a module that has a `generator` and a `discriminator`.")
@@ -126,9 +131,9 @@ def _call(config: Config, factory: Callable[..., Any], /, *positional: Any, **ke
     _check_call(config, factory, *positional, **keywords)
     try:
         network = factory(*positional, **keywords)
-    except InputError:
-        raise
     except Exception as error:
+        if isinstance(error, InputError) or failed_allocation(error):
+            raise
         raise InputError(f"building {_named(config)} failed with {describe(error)}. Check --model-args.") from error
     if not isinstance(network, nn.Module):
         raise InputError(f"{_named(config)} returned {type(network).__name__}. It must return a torch.nn.Module.")

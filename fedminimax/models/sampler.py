@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedminimax.capacity import check_memory
+from fedminimax.meter import metered
 from fedminimax.randomness import stream
 
 IMAGES_PER_PASS = 250
@@ -33,6 +35,7 @@ class Sampler:
 
     def images(self, labels: Tensor, seed: int) -> Callable[[slice], Tensor]:
         """An image of bytes for each label, computed a slice at a time. The same seed gives the same noise."""
+        check_memory(f"the noise for {len(labels):,} images", 4 * len(labels) * self.latent_size, "Draw fewer.")
         noise = stream(seed, "samples").random((len(labels), self.latent_size), dtype=np.float32) * 2 - 1
         weight = next(self.generator.parameters())
 
@@ -45,9 +48,8 @@ class Sampler:
 
     def pieces(self, labels: Tensor, seed: int) -> Iterator[Tensor]:
         compute = self.images(labels, seed)
-        return (
-            compute(slice(start, start + IMAGES_PER_PASS)).cpu() for start in range(0, len(labels), IMAGES_PER_PASS)
-        )
+        slices = (slice(start, start + IMAGES_PER_PASS) for start in range(0, len(labels), IMAGES_PER_PASS))
+        return metered((compute(rows).cpu() for rows in slices), "Drawing images", len(labels))
 
     def in_turn(self, count: int) -> Tensor:
         """Labels that go through the classes in turn."""

@@ -34,7 +34,6 @@ class Board:
 
     def __init__(self, folder: Path, first_round: int, kept: Mapping[str, int]) -> None:
         """Of the earlier event files only the `kept` stay, cut back to the sizes that they had at the checkpoint."""
-        self._folder = folder
         earlier = list(folder.glob(EVENTS))
         for path in earlier:
             if path.name not in kept:
@@ -44,13 +43,15 @@ class Board:
                     file.truncate(kept[path.name])
         # TensorBoard reads the files in the order of their names, and clocks differ between nodes.
         stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
-        self._records = RecordWriter((folder / EVENTS.replace("[0-9]*", str(stamp))).open("wb"))
+        self._earlier_sizes = {path.name: path.stat().st_size for path in earlier if path.name in kept}
+        self._file = (folder / EVENTS.replace("[0-9]*", str(stamp))).open("wb")
+        self._records = RecordWriter(self._file)
         self._add(0, file_version="brain.Event:2")
         # A TensorBoard that is already open has read the rounds that were cut.
         self._add(first_round, session_log=SessionLog(status=SessionLog.START))
 
     def sizes(self) -> dict[str, int]:
-        return {path.name: path.stat().st_size for path in self._folder.glob(EVENTS)}
+        return self._earlier_sizes | {Path(self._file.name).name: self._file.tell()}
 
     def add_settings(self, settings: Mapping[str, Any], metrics: Iterable[str]) -> None:
         self.add_text("settings", stored.as_toml(settings))

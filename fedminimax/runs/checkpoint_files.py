@@ -2,12 +2,14 @@
 
     round-N.json            the manifest: the state's numbers, and the size and checksum of every file that it needs
     server-N.safetensors    the state's tensors
+    metrics-*.jsonl         the rows of metrics, to which each checkpoint adds
     clients-*.safetensors   shards of the client store, which successive checkpoints share
 
 The manifest is written last and atomically. Until it is there, the checkpoint does not exist.
 """
 
 import json
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,8 +23,10 @@ from torch import Tensor
 from fedminimax.errors import check_format
 from fedminimax.files import Sealed, make_durable, write_atomically
 from fedminimax.outputs import named
+from fedminimax.runs import history
 
-FORMAT = 1
+# In format 1, the manifest's state holds the rows of metrics.
+FORMAT = 2
 KEPT = 2
 # Whole names, so that a user's copy such as server-000010-good.safetensors is left alone.
 MANIFESTS = r"round-\d{6,}\.json"
@@ -31,6 +35,7 @@ PATTERNS = (
     rf"{MANIFESTS}(\.fedminimax)?\.partial",
     r"server-\d{6,}\.safetensors",
     r"clients-\d{10,}-[0-9a-f]{32}\.safetensors",
+    *map(re.escape, history.NAMES),
 )
 # Stands in the manifest for a tensor, and holds its name in the server's file.
 TENSOR = "$tensor"
@@ -46,15 +51,22 @@ class Manifest:
     state: Tree
     server: Sealed
     shards: list[Sealed]
+    # The start of a file, which later checkpoints make longer.
+    metrics: Sealed | None = None
 
     @classmethod
     def of(cls, fields: Tree) -> Self:
         files: Tree = {"server": Sealed(*fields["server"]), "shards": [Sealed(*shard) for shard in fields["shards"]]}
+        files["metrics"] = fields.get("metrics") and Sealed(*fields["metrics"])
         return cls(**fields | files)
 
     @property
     def files(self) -> list[Sealed]:
         return [self.server, *self.shards]
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in (*self.files, self.metrics) if file]
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, **vars(self)}
@@ -77,13 +89,14 @@ def read_manifest(path: Path) -> Manifest | None:
             return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    check_format(path, content.pop("format"), FORMAT)
+    if (found := content.pop("format")) != 1:
+        check_format(path, found, FORMAT)
     manifest = Manifest.of(content)
-    return manifest if all(Path(file.name).name == file.name for file in manifest.files) else None
+    return manifest if all(Path(name).name == name for name in manifest.names) else None
 
 
 def newest_state(run: Path) -> Tree | None:
-    """The state in a run's newest readable checkpoint, without the clients'."""
+    """The state in a run's newest readable checkpoint, without the clients' and the metrics."""
     folder = run / "checkpoint"
     for manifest in map(read_manifest, manifests(folder)):
         if manifest and manifest.server.is_whole_in(folder):
@@ -94,7 +107,7 @@ def newest_state(run: Path) -> Tree | None:
 def prune(folder: Path, kept: list[Path]) -> None:
     """Remove all our files but those of the `kept` manifests. Manifests go first, so none is left without its files."""
     needed = {path.name for path in kept}
-    needed |= {file.name for manifest in map(read_manifest, kept) if manifest for file in manifest.files}
+    needed |= {name for manifest in map(read_manifest, kept) if manifest for name in manifest.names}
     for pattern in PATTERNS:
         for path in named(folder, pattern):
             if path.name not in needed:

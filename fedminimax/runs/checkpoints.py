@@ -18,6 +18,7 @@ from fedminimax.files import Sealed, make_durable, write_sealed, writing_to
 from fedminimax.runs import checkpoint_files as files
 from fedminimax.runs.checkpoint_files import Manifest, Tree
 from fedminimax.runs.finding import past_the_end, refuse_changes
+from fedminimax.runs.history import History
 
 CHANGES = {
     "data": "the data has changed since its last checkpoint. Restore the data",
@@ -37,6 +38,7 @@ class Checkpoints:
         self._own_disk = None if sees_run else tempfile.TemporaryDirectory(prefix="fedminimax-")
         store.folder = Path(self._own_disk.name) if self._own_disk else self._folder
         self._saved: set[Sealed] = set()
+        self._history = History(self._folder)
         self.warnings: list[str] = []
 
     def save(self, round: int, state: Tree) -> None:
@@ -81,11 +83,12 @@ class Checkpoints:
 
     def _commit(self, round: int, state: Tree) -> None:
         self._folder.mkdir(exist_ok=True)
-        numbers, tensors = files.packed(state)
+        numbers, tensors = files.packed({name: part for name, part in state.items() if name != "metrics"})
         try:
             server = write_sealed(self._folder / f"server-{round:06}.safetensors", [tensors])
             make_durable(self._folder / server.name)
-            Manifest(round, self._identity, numbers, server, sorted(self._saved)).write(self._folder)
+            metrics = self._history.save(state["metrics"])
+            Manifest(round, self._identity, numbers, server, sorted(self._saved), metrics).write(self._folder)
         finally:
             files.prune(self._folder, files.manifests(self._folder)[: files.KEPT])
 
@@ -99,9 +102,10 @@ class Checkpoints:
         manifest = Manifest.of(fields)
         readers = [rank for rank in range(communicator.world_size) if rank not in self._remote_ranks]
         share = manifest.files[readers.index(communicator.rank) :: len(readers)] if self._sees_run else []
-        return (
-            manifest if all(communicator.gather_json(all(file.is_whole_in(self._folder) for file in share))) else None
-        )
+        whole = all(file.is_whole_in(self._folder) for file in share)
+        if communicator.is_leader and manifest.metrics:
+            whole &= self._history.is_whole(manifest.metrics)
+        return manifest if all(communicator.gather_json(whole)) else None
 
     def _check(self, manifest: Manifest, rounds: int) -> None:
         with self._communicator.failing_together():
@@ -131,7 +135,10 @@ class Checkpoints:
         self._saved = set(manifest.shards)
         rank, ranks = communicator.rank, communicator.world_size
         self._store.adopt(manifest.shards, lambda client: client % ranks == rank, pinned=self._sees_run)
-        return files.unpacked(manifest.state, communicator.from_leader(tensor).numpy().tobytes(), communicator.device)
+        state = files.unpacked(manifest.state, communicator.from_leader(tensor).numpy().tobytes(), communicator.device)
+        if metrics := manifest.metrics:
+            state["metrics"] = communicator.json_from_leader(lambda: self._history.restore(metrics))
+        return state
 
     def _carry(self, journeys: list[tuple[Sealed, int, int]]) -> None:
         """Copy each file from one rank's disk to another's."""

@@ -1,7 +1,7 @@
 """Rank 0's recorder: keeps the run folder, TensorBoard and the terminal in step."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from fedminimax.outputs import named
 from fedminimax.runs.board import Board
 from fedminimax.runs.folder import RunFolder
 from fedminimax.runs.logged import COLLAPSE, FORMAT, SAMPLES
+from fedminimax.runs.metrics_log import MetricsLog
 from fedminimax.runs.model_file import model_file
 from fedminimax.runs.pictures import grid_picture
 from fedminimax.runs.progress import warn
@@ -39,7 +40,7 @@ class FolderRecorder(Recorder):
         self._method = ""
         self._warnings: list[str] = []
         self._collapse, self._higher_is_better = "", True
-        self._study = StudyLog(folder)
+        self._metrics, self._study = MetricsLog(folder), StudyLog(folder)
 
     def begin(self, opening: Opening) -> None:
         folder, saved = self._folder, opening.saved
@@ -85,8 +86,7 @@ class FolderRecorder(Recorder):
                 board.add_settings(self._settings, evaluation.metrics)
                 if evaluation.method:
                     board.add_text("scored_with", evaluation.method)
-            with (self._folder.path / "metrics.csv").open("ab") as file:
-                file.write(_lines([row.values()] if round else [row, row.values()]))
+            self._metrics.add(row)
             self._draw(evaluation, board)
             board.add_scalars(round, {**row, **extras})
         self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
@@ -126,7 +126,7 @@ class FolderRecorder(Recorder):
 
     def _rewind(self, rows: list[Row]) -> None:
         """Take back what was logged after the checkpoint."""
-        self._folder.write("metrics.csv", _lines([rows[0], *(row.values() for row in rows)]))
+        self._metrics.rewrite(rows)
         samples = named(self._folder.path, SAMPLES)
         self._folder.remove(*(path.name for path in samples if int(path.stem.partition("-")[2]) > rows[-1]["round"]))
 
@@ -164,7 +164,3 @@ class FolderRecorder(Recorder):
             "warnings": self._warnings,
         }
         self._folder.write_status(state, **details, **more)
-
-
-def _lines(rows: Iterable[Iterable[Any]]) -> bytes:
-    return "".join(",".join(map(str, row)) + "\n" for row in rows).encode()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedminimax import png
+from fedminimax.capacity import check_disk, check_memory
 from fedminimax.errors import InputError
 from fedminimax.files import write_atomically
 from fedminimax.models.sampler import Sampler
@@ -29,6 +30,7 @@ def write_samples(sampler: Sampler, count: int, seed: int, out: Path) -> None:
         raise InputError(f"a grid holds at most {MOST_IN_A_GRID:,} images. Lower --count, or make --out a folder.")
     if kind:
         check_replaceable(out, "sample", _is_own)
+    _check_room(sampler, count, out, in_one_file=bool(kind))
     pieces = sampler.pieces(labels, seed)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -44,6 +46,14 @@ def write_samples(sampler: Sampler, count: int, seed: int, out: Path) -> None:
             _write_folder(pieces, out)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
+
+
+def _check_room(sampler: Sampler, count: int, out: Path, in_one_file: bool) -> None:
+    first, work = next(sampler.pieces(sampler.in_turn(1), seed=0)), f"writing {count:,} images"
+    if in_one_file:
+        check_memory(work, 2 * count * first.nbytes, "Lower --count, or make --out a folder.")
+    else:
+        check_disk(work, count * len(grid_picture(first, columns=1)), out, "Lower --count, or choose another --out.")
 
 
 def _write_folder(pieces: Iterable[Tensor], folder: Path) -> None:

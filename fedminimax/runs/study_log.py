@@ -13,7 +13,7 @@ class StudyLog:
         self._has_header = False
 
     def add(self, row: Mapping[str, float]) -> None:
-        if not self._has_header:
+        if not (self._has_header and self._path.exists()):
             self._folder.write(NAME, ",".join(row).encode() + b"\n")
             self._has_header = True
         with self._path.open("a") as file:

@@ -152,7 +152,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("file", ["round-000006.json", "server-000006.*", "clients-0000000006-*"])
+@pytest.mark.parametrize("file", ["round-000006.json", "server-000006.*", "clients-0000000006-*", "metrics-b.*"])
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 40)], ids=["bit", "cut"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(file, damage, during, capsys):
     config = crashed_run(during)
@@ -174,10 +174,10 @@ def test_with_no_whole_checkpoint_nothing_is_touched(during):
 
 def test_a_checkpoint_from_a_later_release_is_refused(during):
     config, path = crashed_run(during), Path("run/checkpoint/round-000006.json")
-    content = json.loads(path.read_text()) | {"format": 2}
+    content = json.loads(path.read_text()) | {"format": 3}
     del content["crc32"]
     path.write_text(json.dumps(content | {"crc32": zlib.crc32(json.dumps(content).encode())}))
-    with pytest.raises(InputError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"has format 3.*Upgrade"):
         train(config)
 
 

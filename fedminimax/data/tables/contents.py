@@ -1,14 +1,15 @@
 """A file's bytes: unpacked, and as UTF-8 text with one kind of line end."""
 
 import re
+from functools import partial
 from pathlib import Path
 
-from fedminimax.config.data_kinds import UNREADABLE, open_unpacked, plain_name, wide_encoding
+from fedminimax.config.data_kinds import UNREADABLE, plain_name, wide_encoding
 from fedminimax.data.tables import limits
+from fedminimax.data.unpacking import read_unpacked
 from fedminimax.errors import InputError
 from fedminimax.phrases import shown
 
-BLOCK_BYTES = 1 << 24
 OTHER_FORMATS = {
     (".xls", ".ods", ".numbers"): "Save it as .xlsx or CSV.",
     (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst"): "Unpack it, and name the file or folder that it holds.",
@@ -27,18 +28,10 @@ def unpacked(path: Path) -> bytes:
     for suffixes, fix in OTHER_FORMATS.items():
         if plain_name(path).suffix.lower() in suffixes:
             raise unknown_format(path, fix)
-    blocks: list[bytes] = []
     try:
-        size = path.stat().st_size
-        with open_unpacked(path) as file:
-            while size <= limits.MOST_BYTES and (block := file.read(BLOCK_BYTES)):
-                blocks.append(block)
-                size = max(size, file.tell())
+        return read_unpacked(path, limits.COPIES_OF_TEXT, limits.FIX, partial(limits.check_bytes, path))
     except UNREADABLE as error:
         raise InputError(f"cannot read {path} ({error}). Check its permissions, or copy it again.") from None
-    if size > limits.MOST_BYTES:
-        raise InputError(f"{path} holds more than the limit of {limits.MOST_BYTES:,} bytes. Keep fewer rows.")
-    return b"".join(blocks)
 
 
 def as_utf8(path: Path, data: bytes, encoding: str) -> tuple[bytes, tuple[str, ...]]:

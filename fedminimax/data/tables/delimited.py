@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config.settings import DELIMITERS
-from fedminimax.data.tables.limits import check_size
+from fedminimax.data.tables.limits import check_cells
 from fedminimax.data.tables.table import Grid, Reading
 from fedminimax.data.tables.words import name_key
 from fedminimax.errors import InputError
@@ -43,7 +43,7 @@ def read_delimited(name: str, text: bytes, reading: Reading) -> Grid:
     if not head:
         raise InputError(f"{name} has no rows. Export it again{', or lower --header' * reading.header.isdigit()}.")
     width = _commonest_width(head)[0]
-    check_size(name, 1, width)
+    check_cells(name, text.count(b"\n"), width)
     start = next(place for place, (_, fields) in enumerate(head) if _fits(fields, width))
     header = _short_header(name, head, start, width)
     titles = head[: start - len(header)]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedminimax.config.data_kinds import UNREADABLE
 from fedminimax.data.tables import limits
 from fedminimax.data.tables.contents import unknown_format
 from fedminimax.data.tables.table import INDEX, Grid, Table
@@ -20,7 +21,7 @@ def read_parquet(path: Path, data: bytes) -> Table:
     name = shown(path.name, 80)
     try:
         scan = pl.scan_parquet(io.BytesIO(data))
-        limits.check_size(name, scan.select(pl.len()).collect().item(), len(scan.collect_schema()))
+        limits.check_cells(name, scan.select(pl.len()).collect().item(), len(scan.collect_schema()))
         frame = pl.read_parquet(io.BytesIO(data))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"{name} is a damaged Parquet file ({shown(describe(error), 100)}). Save it again.") from None
@@ -72,13 +73,13 @@ def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> Grid:
 
 def _check_archive(path: Path, data: bytes) -> None:
     try:
-        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-    except zipfile.BadZipFile:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        if not any(member.startswith("xl/") for member in archive.namelist()):
+            raise unknown_format(path)
+        limits.check_bytes(path, sum(member.file_size for member in archive.infolist()))
+        limits.check_sheets(shown(path.name, 80), archive)
+    except (zipfile.BadZipFile, *UNREADABLE):
         raise InputError(f"{shown(path.name, 80)} is cut short or damaged. Save or copy it again.") from None
-    if not any(member.filename.startswith("xl/") for member in members):
-        raise unknown_format(path)
-    if sum(member.file_size for member in members) > limits.MOST_BYTES:
-        raise InputError(f"{path} unpacks to more than the limit of {limits.MOST_BYTES:,} bytes. Save it as CSV.")
 
 
 def _sheet_named(name: str, wanted: str, sheets: list[str]) -> str:
