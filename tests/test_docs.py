@@ -28,6 +28,7 @@ SHORTCUTS = {
     r"fedminimax evaluate": "--resamples 100",
     # These take minutes each.
     r"benchmarks\.(kills|checkpoint_cost|table_|int8|aggregators|attacks|guerraoui|privacy|asynchrony)": "--help",
+    r"benchmarks\.checkpoint_growth": "--rounds 1",
     r"benchmarks\.fine_tuning": "--help",
     r"benchmarks\.sites large": "--rounds 3 --megabytes 0.1",
     r"benchmarks\.sites": "--help",

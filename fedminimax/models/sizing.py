@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -16,6 +17,11 @@ COPIES_TO_HOLD, COPIES_TO_TRAIN = 2, 10
 FIX = "Use a smaller model (see --model-args, --width and --image-size), or get more memory."
 
 
+class Weight(NamedTuple):
+    values: int
+    size: int
+
+
 def built_if_it_fits(name: str, build: Callable[[], nn.Module], trained_on: torch.device | None = None) -> nn.Module:
     """`trained_on` is for a model whose weights will all be trained.
 
@@ -24,13 +30,13 @@ def built_if_it_fits(name: str, build: Callable[[], nn.Module], trained_on: torc
     """
     needs = [(CPU, COPIES_TO_HOLD), *([(trained_on, COPIES_TO_TRAIN)] if trained_on else [])]
     most = min(free_memory(device) // copies for device, copies in needs)
-    weights: dict[int, tuple[int, int]] = {}
+    weights: dict[int, Weight] = {}
 
     def weigh(module: nn.Module, key: str, parameter: nn.Parameter) -> None:
         nonlocal most
         if not nn.parameter.is_lazy(parameter) and id(parameter) not in weights:
-            weights[id(parameter)] = (parameter.numel(), parameter.nbytes)
-            if (most := most - parameter.nbytes) < 0:
+            weights[id(parameter)] = _weight_of(parameter)
+            if (most := most - weights[id(parameter)].size) < 0:
                 raise MemoryError
 
     try:
@@ -42,8 +48,8 @@ def built_if_it_fits(name: str, build: Callable[[], nn.Module], trained_on: torc
         failure = error.with_traceback(None)  # Its frames hold the layers so far.
     sizes = list(weights.values())
     with suppress(Exception), torch.device("meta"):
-        sizes = [(parameter.numel(), parameter.nbytes) for parameter in build().parameters()]
-    count, size = sum(count for count, _ in sizes), sum(size for _, size in sizes)
+        sizes = list(map(_weight_of, build().parameters()))
+    count, size = sum(each.values for each in sizes), sum(each.size for each in sizes)
     for device, copies in reversed(needs):
         check_memory(f"{name}, with {count:,} parameters,", copies * size, FIX, device)
     raise failure
@@ -52,5 +58,9 @@ def built_if_it_fits(name: str, build: Callable[[], nn.Module], trained_on: torc
 def check_trainable(weights: list[nn.Parameter], device: torch.device) -> None:
     """For weights that are built already."""
     work = f"training {sum(weight.numel() for weight in weights):,} parameters"
-    further = (COPIES_TO_TRAIN - 1) * sum(weight.nbytes for weight in weights)
+    further = (COPIES_TO_TRAIN - 1) * sum(_weight_of(weight).size for weight in weights)
     check_memory(work, further, FIX, device, this_rank().local_ranks)
+
+
+def _weight_of(parameter: nn.Parameter) -> Weight:
+    return Weight(parameter.numel(), parameter.numel() * parameter.element_size())

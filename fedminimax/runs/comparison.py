@@ -15,6 +15,7 @@ from fedminimax.config.catalog import DATASETS
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.data import Dataset, read_dataset
 from fedminimax.data.image_folder import read_all_images
+from fedminimax.data.streaming import concatenated
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, Scores, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
@@ -112,7 +113,8 @@ def _images(source: Source, config: Config, read: Read, shape: Shape | None, see
     else:
         dataset = read(source.name)
         parts = [source.part] if source.part else ["train"] if source.name in DATASETS else ["train", "test"]
-        values, warnings = torch.cat([getattr(dataset, part).values for part in parts]), dataset.warnings
+        values = functools.reduce(concatenated, (getattr(dataset, part).values for part in parts))
+        warnings = dataset.warnings
     warnings += tuple(check_images(values, source.name))
     if shape and values.shape[1:] != shape:
         raise InputError(

@@ -78,7 +78,7 @@ def _check_archive(path: Path, data: bytes) -> None:
             raise unknown_format(path)
         limits.check_bytes(path, sum(member.file_size for member in archive.infolist()))
         limits.check_sheets(shown(path.name, 80), archive)
-    except (zipfile.BadZipFile, *UNREADABLE):
+    except (zipfile.BadZipFile, RuntimeError, *UNREADABLE):
         raise InputError(f"{shown(path.name, 80)} is cut short or damaged. Save or copy it again.") from None
 
 
