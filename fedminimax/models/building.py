@@ -91,6 +91,8 @@ def check_model(config: Config) -> None:
     if is_gan:
         arguments["latent_size"] = config.latent_size
     _check_call(config, _factory(config, GANS if is_gan else MODELS), (), 0, **arguments)
+
+
 def may_give_probabilities(config: Config) -> bool:
     return is_own(config.model) and config.model_output == "auto"
 
