@@ -12,9 +12,11 @@ from fedminimax.communication import Communicator
 from fedminimax.config import Config, stored, threats
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import SETTINGS, adapted
 from fedminimax.config.user_code import call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
+from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
 from fedminimax.digest import digest
 from fedminimax.errors import flag
@@ -72,13 +74,13 @@ class Parts:
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in config.given]
         warnings += [*dealing_caveats(config, task.dataset), *task.warnings, *task.caveats(partition)]
         warnings += threats.caveats(config)
-        if config.scaling == "exact" and "scaling" not in dict(unused):
+        if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
             warnings.append(
                 "with --scaling exact, the model file's means and categories can give a single row away. For a model "
                 "that you will share, train anew with --scaling standard or robust."
             )
         if budget := self.server.budget:
-            warnings += promise.caveats(config, budget, task.dataset, task.statistics, self.engine.game.size)
+            warnings += promise.caveats(config, budget, len(task.dataset.train), task.statistics, self.engine.game.size)
         return warnings
 
     def noise(self) -> str:
@@ -110,17 +112,24 @@ def with_own_defaults(config: Config) -> Config:
     return load_class(ALGORITHMS, config.algorithm, Algorithm).with_own_defaults(config)
 
 
-def read_data(config: Config) -> Dataset:
-    return load_class(TASKS, config.task, Task).read(config)
+def read_data(config: Config, key: str = "") -> Dataset:
+    """`key` is that of a private run's noise. Without one, the noise is fresh."""
+    return load_class(TASKS, config.task, Task).read(keyed(config, key))
 
 
-def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None) -> Parts:
+def keyed(config: Config, key: str) -> Config:
+    return adapted(config, privacy_seed=config.privacy_seed or key)
+
+
+def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None, key: str = "") -> Parts:
     """Every rank builds the same parts on its own, without communicating."""
     config = with_own_defaults(config)
-    dataset = dataset or read_data(config)
+    dataset = dataset or read_data(config, key)
     config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
     if config.only_client:
         dataset, partition = alone(config.only_client, dataset, partition)
+    if covers_statistics(config):
+        dataset = with_noisy_labels(dataset, partition, keyed(config, key))
     return assemble_dealt(config, communicator, dataset, partition)
 
 

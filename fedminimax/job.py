@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from fedminimax.assembly import Parts, assemble, read_data, with_own_defaults
 from fedminimax.cluster.signals import HeldSignals, Interrupted
 from fedminimax.communication import connect
 from fedminimax.config import Config, migrations
+from fedminimax.config.privacy import working_folder
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Partition
 from fedminimax.errors import CollapsedError, InputError
@@ -27,6 +28,7 @@ from fedminimax.runs.finding import launch_of, settings_to_carry_on
 from fedminimax.runs.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.lock import sees
 from fedminimax.runs.pace import Pace
+from fedminimax.runs.private_part import key_in, open_private_part
 from fedminimax.runs.recorder import Recorder
 from fedminimax.runs.stopwatch import Stopwatch
 from fedminimax.sharing import read_once_per_node
@@ -74,6 +76,8 @@ class Job:
         self.config = self.carried_on(config)
         self.communicator = connect(self.config.device, self.config.timeout)
         self._deadline = start + (self.config.time_limit or math.inf)
+        # Of the privacy noise, where the run has a secret one.
+        self._key = ""
 
     def carried_on(self, config: Config) -> Config:
         """If `config` continues a run, that run's settings fill in what it leaves out."""
@@ -84,9 +88,12 @@ class Job:
     def assemble(self, config: Config) -> Parts:
         communicator = self.communicator
         communicator.json_from_leader(lambda: check_apart_from_data(config))
-        dataset = read_once_per_node(lambda: read_data(config), communicator)
+        if config.dp != "none" and not config.privacy_seed:
+            folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
+            self._key = communicator.json_from_leader(lambda: key_in(folder))
+        dataset = read_once_per_node(lambda: read_data(config, self._key), communicator)
         with communicator.failing_together():
-            parts = assemble(config, communicator, dataset)
+            parts = assemble(config, communicator, dataset, self._key)
             if communicator.is_leader:
                 check_out(parts.config, parts.client_bytes_on_disk())
         return parts
@@ -121,7 +128,12 @@ class Job:
         with (
             HeldSignals() as signals,
             self.claiming(config) as claim,
-            closing(Checkpoints(claim.path, claim.visible, identity, parts.worker.store, communicator)) as checkpoints,
+            closing(
+                Checkpoints(
+                    working_folder(claim.path, config), claim.visible, identity, parts.worker.store, communicator
+                )
+            ) as checkpoints,
+            ExitStack() as opened,
             borrowed_generators(seed_for(config.seed, "modules"), communicator.device),
             exact_kernels(),
             reusing_memory(),
@@ -130,11 +142,12 @@ class Job:
                 saved = checkpoints.restore(config.rounds)
                 with communicator.failing_together():
                     if budget and saved:  # Before the recorder is there to mark the run as failed.
-                        budget.keep_noise_of(saved["server"]["budget"])
-                recorder = self._recorder(claim.folder, config, stopwatch, title, resumed=saved is not None)
+                        budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
+                with communicator.failing_together():
+                    recorder = self._recorder(claim.folder, config, stopwatch, title, saved is not None, opened)
             try:
-                if budget and not config.privacy_seed:
-                    self._fix_secret(budget, claim.folder, identity)
+                if budget and self._key:
+                    self._fix_secret(budget, identity)
                 trainer = self.trainer(parts, recorder, checkpoints, stopwatch)
                 trainer.begin(saved)
                 del saved
@@ -164,24 +177,28 @@ class Job:
                 )
         return identity
 
-    def _fix_secret(self, budget: Budget, folder: RunFolder | None, identity: dict[str, Any]) -> None:
-        kept = self.communicator.json_from_leader(lambda: folder and folder.keep_secret(budget.secret.key))
+    def _fix_secret(self, budget: Budget, identity: dict[str, Any]) -> None:
         # The same noise on anything but the same computation would cancel out of the two results' difference.
         settings = migrations.as_in_format_1(identity["settings"])
         fixed = {name: value for name, value in settings.items() if SETTINGS[name].fixed}
         computation = [identity["data"], identity["clients"], identity["model"], fixed, budget.multipliers]
         computation += [identity["first_code"]] if identity["first_code"] else []
-        budget.secret = Secret(json.dumps([kept, computation]))
+        budget.secret = Secret(json.dumps([self._key, computation]))
 
     def _recorder(
-        self, folder: RunFolder | None, config: Config, stopwatch: Stopwatch, title: str, resumed: bool
+        self, run: RunFolder | None, config: Config, stopwatch: Stopwatch, title: str, resumed: bool, opened: ExitStack
     ) -> Recorder:
-        with self.communicator.failing_together():
-            if not folder:
-                return Recorder()
-            if not resumed:
-                folder.start_afresh()
-            # The other ranks need not import matplotlib and TensorBoard.
-            from fedminimax.runs.folder_recorder import FolderRecorder
+        if not run:
+            return Recorder()
+        # The other ranks need not import matplotlib and TensorBoard.
+        from fedminimax.runs.folder_recorder import FolderRecorder
+        from fedminimax.runs.private_recorder import PrivateRecorder
 
-            return FolderRecorder(folder, config, self.communicator.world_size, stopwatch, title)
+        if not resumed:
+            run.start_afresh()
+        has_private_part = working_folder(run.path, config) != run.path
+        folder = opened.enter_context(closing(open_private_part(run, config))) if has_private_part else run
+        if self._key:
+            folder.keep_secret(self._key)
+        arguments = (config, self.communicator.world_size, stopwatch, title)
+        return PrivateRecorder(run, folder, *arguments) if has_private_part else FolderRecorder(folder, *arguments)

@@ -13,6 +13,8 @@ from fedminimax.cluster.signals import Interrupted
 from fedminimax.communication import Communicator
 from fedminimax.config.advice import advice
 from fedminimax.config.model_files import BEST, LAST
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.digest import digest
 from fedminimax.errors import DivergedError
 from fedminimax.federation.auto_rate import MOST_UNDONE_IN_A_ROW
 from fedminimax.federation.average import Average
@@ -23,6 +25,7 @@ from fedminimax.runs.logged import COLLAPSE
 from fedminimax.runs.pace import Orders, Pace
 from fedminimax.runs.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.stopwatch import Stopwatch
+from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.task import COMMON_COLUMNS
 
 RATE_COLUMNS = ("primal_lr", "undone_rounds")
@@ -113,7 +116,8 @@ class Trainer:
         self._collapse = (_blow_up(self.metrics[0], row) or evaluation.collapse) if server.round else ""
         with self.stopwatch("logging"):
             self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
-            merit = math.nan if self._collapse else task.merit(evaluation)
+            # A choice by exact figures would tell of the validation rows.
+            merit = math.nan if self._collapse or covers_statistics(self.config) else task.merit(evaluation)
             if self.best.consider(server.round, merit, average.z, average.buffers):
                 self._save_model(BEST, server.round)
 
@@ -161,12 +165,24 @@ class Trainer:
         with self.stopwatch("evaluation"), torch.no_grad():
             report = self.parts.judge.report()
         metrics, shortfall = self._metrics_of(round), ""
-        if not facts[chosen] and (how := self.task.shortfall(self._metrics_of(0), metrics, report)):
+        if not facts[chosen] and (how := self.parts.judge.shortfall(self._metrics_of(0), metrics, report)):
             shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(*models[name][1:])
             self._save_model(name, models[name][0], **facts[name])
+        if state == "finished" and covers_statistics(self.config) and self.parts.judge is self.task:
+            self._share(z, buffers)
         return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall)
+
+    def _share(self, z: Tensor, buffers: Buffers) -> None:
+        # Held-out rows that belong to a protected client would be a second release of it.
+        held_out = filter(None, (self.task.dataset.test, self.task.dataset.validation))
+        are_clients_own = self.config.dp == "client" and any(part.owners is not None for part in held_out)
+        counts = None if are_clients_own else exact_counts(self.task)
+        self._show(z, buffers)  # A layer may have changed its weights in passing over those rows.
+        costs = self.server.ledger.totals() | {"epsilon": self.server.figures()["epsilon"]}
+        with self.communicator.failing_together():
+            self.recorder.share(self.task, digest(z, *buffers.values()), counts, costs)
 
     def _chosen_model(self) -> str:
         if self.best.round is None or not (self.best.round or self.config.init):  # An untrained model is best by luck.

@@ -34,6 +34,7 @@ JOIN_FLAGS = {
     "fewest_rows": "refuse a study that asks for statistics of fewer rows [5]",
     "scaling": "exact allows a study whose statistics may rest on a single row",
     "epsilon": "insist on --dp example, and never spend more than this",
+    "statistics_epsilon": "with --epsilon, 0 allows a study that takes exact statistics and scores",
     "delta": "with --epsilon, the largest δ to accept [1e-06]",
     "model": "the site's own copy of the study's model, as file.py:name",
     "task": "likewise, of its task",

@@ -8,6 +8,7 @@ from fedminimax.cli.flags import Parser, config_from, is_leader
 from fedminimax.cli.overview import USAGE, overview
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
+from fedminimax.config.privacy import working_folder
 from fedminimax.config.settings import SETTINGS
 from fedminimax.runs.finding import settings_to_carry_on
 from fedminimax.version import __version__
@@ -67,13 +68,16 @@ def _dry_run(config: Config) -> None:
     from fedminimax.runs.checkpoint_files import newest_state
     from fedminimax.runs.folder import check_out
     from fedminimax.runs.plan import describe_run
+    from fedminimax.runs.private_part import key_in
     from fedminimax.runs.progress import warn
 
     config = config.replace(**settings_to_carry_on(config, Launch()))
-    parts = assemble(config, SingleProcess(local_device(config.device)))
+    folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
+    key = key_in(folder) if config.dp != "none" and not config.privacy_seed else ""
+    parts = assemble(config, SingleProcess(local_device(config.device)), key=key)
     check_out(parts.config, parts.client_bytes_on_disk())
-    if parts.server.budget and config.out and not config.overwrite and (saved := newest_state(Path(config.out))):
-        parts.server.budget.keep_noise_of(saved["server"]["budget"])
+    if parts.server.budget and folder and (saved := newest_state(folder)):
+        parts.server.budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
     for warning in parts.warnings():
         warn(warning)
     # As comments, so that the whole output is a config file.

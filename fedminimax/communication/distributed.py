@@ -111,4 +111,6 @@ class Distributed(Communicator):
 
 @functools.cache
 def _nccl_group(device: torch.device) -> dist.ProcessGroup:
-    return dist.new_group(backend="nccl", device_id=device)
+    group = dist.new_group(backend="nccl", device_id=device)
+    assert isinstance(group, dist.ProcessGroup)  # Every rank is in it.
+    return group

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import PContext, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher import LaunchConfig
+from torch.distributed.launcher.api import LaunchConfig
 
 from fedminimax.errors import LostRankError, describe
 

@@ -12,6 +12,8 @@ class Added(NamedTuple):
     earlier: Any
     # Whether a run with these stored settings uses it. A run stores only what it uses.
     is_used: Callable[[Settings], bool]
+    # Whether a new run that is made from such a run's config.toml takes it too.
+    is_inherited: bool = True
 
 
 ADDED = {
@@ -25,14 +27,16 @@ ADDED = {
     "stage_anchor": Added("start", lambda stored: stored.get("algorithm") in ("CODA_Plus", "CODASCA")),
     "clip_value": Added(0, lambda stored: stored.get("algorithm") in ("CODA_Plus", "CODASCA")),
     "model_output": Added("logits", lambda stored: is_own(stored.get("model", ""))),
+    "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
     # It never travels to sites, whose study is of format 1 if it lacks model_output too.
     "whole_files": Added(False, lambda stored: "pixel_range" in stored and "model_output" not in stored),
 }
 
 
-def completed(stored: Settings) -> dict[str, Any]:
+def completed(stored: Settings, for_a_new_run: bool = False) -> dict[str, Any]:
     """A run's stored settings, of any format, as this release would store them."""
-    return {name: added.earlier for name, added in ADDED.items() if added.is_used(stored)} | {**stored}
+    wanted = ((name, added) for name, added in ADDED.items() if added.is_inherited or not for_a_new_run)
+    return {name: added.earlier for name, added in wanted if added.is_used(stored)} | {**stored}
 
 
 def as_in_format_1(settings: Settings) -> dict[str, Any]:

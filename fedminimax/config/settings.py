@@ -12,6 +12,7 @@ from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIO
 from fedminimax.config.conditions import both, data_is, either, equals, lists, on, own_model
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
+from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
 from fedminimax.config.step_counts import count_or_range
 from fedminimax.config.values import (
     AUTO,
@@ -234,6 +235,9 @@ class Config:
     dp: str = privacy("none", one_of("none", "example", "client"), "example or client: what to protect")
     epsilon: float = privacy(0, number(0, 1e4), "ε, the budget of the whole run", when=PRIVATE, fixed=False)
     delta: float = privacy(1e-6, number(0, 0.5, exclusive=True), "δ; keep it below 1/rows, or 1/clients", when=NOISY)
+    statistics_epsilon: float = privacy(
+        None, number(0, 1e4), "its part for the encoding (default: a third); 0 protects only the weights", when=PRIVATE
+    )
     privacy_seed: str = privacy("", values.optional_text, "makes the noise repeatable, so not private", when=PRIVATE)
     step_epsilon: float = privacy(0, number(0, 1e4), "Guerraoui et al.'s noise at each step; gives no guarantee")
 
@@ -282,6 +286,8 @@ class Config:
             vars(self).update(local_epochs=0)
         self._fit_cohort()
         self._check_combinations()
+        if self.dp != "none":
+            check_privacy(self)
         threats.check_combinations(self)
 
     @classmethod
@@ -347,6 +353,7 @@ def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "alpha_exp": 2 * settings["step_exp"],
         "cache_dir": values.path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedminimax")),
         **threats.zeno_defaults(settings),
+        "statistics_epsilon": usual_statistics_epsilon(settings),
         "tolerate": threats.usual_tolerance(settings),
         "study": threats.worth_studying(settings),
         "out": None,

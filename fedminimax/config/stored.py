@@ -43,7 +43,7 @@ def read(path: Path, known: Collection[str]) -> dict[str, Any]:
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
         settings[name] = value
-    return migrations.completed(settings) if version == 1 else settings
+    return migrations.completed(settings, for_a_new_run=True) if version == 1 else settings
 
 
 def parse(path: Path) -> dict[str, Any]:

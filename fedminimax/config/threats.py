@@ -98,8 +98,6 @@ def replies_needed(config: "Config") -> int:
 
 
 def check_combinations(config: "Config") -> None:
-    if config.dp != "none":
-        _check_privacy(config)
     if config.step_epsilon and not config.clip:
         raise InputError("--step-epsilon scales its noise by --clip, which is 0. Give a --clip such as 0.01.")
     if config.filter != "none" and not config.max_delay:
@@ -163,20 +161,6 @@ def _weak_defences(config: "Config") -> list[str]:
     if not config.tolerate and config.aggregator not in IGNORE_F:
         return [f"with --tolerate 0, {config.aggregator} expects no hostile client. Say how many it must withstand."]
     return []
-
-
-def _check_privacy(config: "Config") -> None:
-    if not config.epsilon:
-        raise InputError("--dp needs --epsilon, the budget of the whole run. Give one, such as --epsilon 3.")
-    if not config.clip:
-        raise InputError("--dp scales its noise by --clip, which is 0. Give one such as --clip 1.")
-    if config.step_epsilon:
-        raise InputError("--step-epsilon gives no guarantee, and --dp adds noise of its own. Give --step-epsilon 0.")
-    if config.baselines or (config.folds and not config.fold):
-        given, fix = ("--baselines", "--baselines false") if config.baselines else ("--folds", "one --fold")
-        raise InputError(f"{given} trains on the same rows again, which --epsilon does not cover. Give {fix}.")
-    if config.dp == "example" and config.local_epochs:
-        raise InputError("--dp example samples each batch anew, so there are no epochs. Give --local-steps instead.")
 
 
 def _after_drop_outs(config: "Config", candidates: int) -> int:

@@ -23,10 +23,12 @@ DARKEST_IMAGE = 16
 MISSING = ("", "nan", "None", "<NA>", "NaT")
 
 
-def from_arrays(source: str, keys: Iterable[str], fetch: Callable[[str], Array], needs_labels: bool) -> Dataset:
+def from_arrays(
+    source: str, keys: Iterable[str], fetch: Callable[[str], Array], needs_labels: bool, stratified: bool = True
+) -> Dataset:
     """`source` names the arrays' origin in warnings."""
     arrays, ignored = _named(list(keys), fetch, {"x", "y"} if needs_labels else {"x"})
-    dataset = _dataset(arrays)
+    dataset = _dataset(arrays, stratified)
     warnings = [f"ignored {', '.join(ignored)}. The arrays read are {', '.join(KEYS)}."] if ignored else []
     values = dataset.train.values
     if values.is_floating_point() and (largest := max(-values.min().item(), values.max().item())) > LARGE_INPUT:
@@ -63,7 +65,7 @@ def _named(keys: list[str], fetch: Callable[[str], Array], required: set[str]) -
     return arrays, ignored
 
 
-def _dataset(arrays: dict[str, Array]) -> Dataset:
+def _dataset(arrays: dict[str, Array], stratified: bool) -> Dataset:
     if ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError("x_test and y_test go together. Add the missing one, or remove both.")
     for first, second in (("x", "y"), ("x", "client"), ("x_test", "y_test")):
@@ -79,7 +81,7 @@ def _dataset(arrays: dict[str, Array]) -> Dataset:
     classes, codes = tuple(map(str, names)), torch.from_numpy(indices).long()
     train = Samples(inputs, codes[: len(inputs)], owners)
     if "x_test" not in arrays:
-        dataset = Dataset.split(train, classes)
+        dataset = Dataset.split(train, classes, stratified)
         if not len(dataset.test):
             raise InputError("there are too few rows to hold a test set out. Add rows, or x_test and y_test.")
         return dataset

@@ -1,6 +1,7 @@
 """A dataset in memory: one tensor of inputs, indexed directly."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -56,6 +57,13 @@ class Samples:
         values = values.to(self.labels.device)
         return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
 
+    def made_up(self) -> "Samples":
+        """Two rows of this shape that rest on no data. Their values, from 0 to 1, are also valid as tokens."""
+        ramp = torch.linspace(0, 1, math.prod(self.shape), device=self.labels.device)
+        zeros = self.labels.new_zeros(2)
+        values = torch.stack([ramp, 1 - ramp]).view(2, *self.shape)
+        return Samples(values, zeros, subgroups=None if self.subgroups is None else zeros)
+
     def select(self, rows: Indices) -> "Samples":
         owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))
         return Samples(taken(self.values, rows), self.labels[rows], owners, groups, self.subgroups_of(rows))
@@ -91,18 +99,34 @@ class Dataset:
     findings: dict[str, list[int]] | None = None
     # The values of the column that --fair-groups names.
     subgroups: Sequence[str] = ()
+    # In a private run, these stand for `label_counts`.
+    noisy_counts: list[list[int]] | None = None
 
     @classmethod
-    def split(cls, samples: Samples, classes: tuple[str, ...]) -> Self:
+    def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:
         """For data that brings no test set."""
-        held_out = held_out_rows(samples.labels.numpy(), samples.owners)
+        held_out = held_out_rows(samples.labels.numpy() * stratified, samples.owners)
         train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         return cls(samples.select(train), samples.select(test), classes, own_test=False)
 
     def class_sizes(self) -> tuple[int, ...]:
+        if self.noisy_counts and not self.findings:
+            return tuple(self.noisy_counts[0])
         return tuple(self.train.labels.bincount(minlength=len(self.classes)).tolist())
 
+    def label_counts(self) -> list[list[int]]:
+        """The training rows of each class, or of each of several labels those that are negative and positive."""
+        return self.noisy_counts or self.counted(np.array(self.class_sizes())).tolist()
+
+    def counted(self, by_class: NDArray[Any]) -> NDArray[Any]:
+        """Counts of the classes, laid out as in `label_counts`."""
+        if not self.findings:
+            return by_class[None]
+        return np.stack([np.equal(list(self.findings.values()), side) @ by_class for side in (0, 1)], axis=1)
+
     def mean_class_shares(self, partition: "Partition") -> NDArray[np.float64] | None:
+        if self.noisy_counts:
+            return None
         return partition.mean_class_shares(self.train.labels.cpu().numpy(), len(self.classes))
 
     def digest(self) -> str:

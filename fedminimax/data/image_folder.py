@@ -12,6 +12,7 @@ from fedminimax.data.dataset import Dataset, Samples, held_out_rows
 from fedminimax.data.decoding import Shape
 from fedminimax.data.folder_layout import layout_of
 from fedminimax.data.image_files import DEFAULT_SIDE, fallback_side, files_below, first_few, is_image, read_images
+from fedminimax.data.splitting import is_stratified
 from fedminimax.errors import InputError
 
 
@@ -21,7 +22,10 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
     codes = {name: code for code, name in enumerate(layout.train)}
     rows = [(path, codes[name]) for part in (layout.train, layout.test) for name in part for path in part[name]]
     labels = np.array([code for _, code in rows])
-    in_test = np.arange(len(rows)) >= sum(map(len, layout.train.values())) if layout.test else held_out_rows(labels)
+    if layout.test:
+        in_test = np.arange(len(rows)) >= sum(map(len, layout.train.values()))
+    else:
+        in_test = held_out_rows(labels * is_stratified(config))
     if not in_test.any():
         raise InputError(f"{folder} has too few images to hold a test set out. Add images, or a test folder.")
 

@@ -18,11 +18,11 @@ from fedminimax.data.medmnist import is_medmnist, read_medmnist
 from fedminimax.errors import InputError
 
 
-def read_npz(path: Path, needs_labels: bool = True) -> Dataset:
+def read_npz(path: Path, needs_labels: bool = True, stratified: bool = True) -> Dataset:
     with _opened(path) as archive:
         if is_medmnist(archive.files):
             return read_medmnist(path.name, archive.files, partial(_member, archive))
-        return from_arrays(path.name, archive.files, partial(_member, archive), needs_labels)
+        return from_arrays(path.name, archive.files, partial(_member, archive), needs_labels, stratified)
 
 
 def read_inputs(path: Path) -> Tensor:

@@ -14,7 +14,7 @@ from fedminimax.errors import InputError, describe
 from fedminimax.randomness import borrowed_generators
 
 
-def read_from_code(reference: str, needs_labels: bool) -> Dataset:
+def read_from_code(reference: str, needs_labels: bool, stratified: bool) -> Dataset:
     function, name = user_code.load(reference), Path(reference).name
     try:
         # Every node, and every resumed run, must get the same rows.
@@ -27,7 +27,7 @@ def read_from_code(reference: str, needs_labels: bool) -> Dataset:
     if not isinstance(arrays, Mapping):
         raise InputError(f"{name} returned {type(arrays).__name__}. Return (x, y), or a dictionary with x and y.")
     try:
-        return from_arrays(name, arrays, lambda key: _array(key, arrays[key]), needs_labels)
+        return from_arrays(name, arrays, lambda key: _array(key, arrays[key]), needs_labels, stratified)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 

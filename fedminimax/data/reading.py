@@ -18,7 +18,7 @@ from fedminimax.data.image_folder import read_image_folder
 from fedminimax.data.images import resized, resized_blocks
 from fedminimax.data.npz import read_npz
 from fedminimax.data.own_code import read_from_code
-from fedminimax.data.splitting import check_parts, resplit
+from fedminimax.data.splitting import check_parts, is_stratified, resplit
 from fedminimax.data.streaming import fits
 from fedminimax.digest import digest
 from fedminimax.errors import InputError
@@ -55,10 +55,10 @@ def _read(kind: str, config: Config) -> Dataset:
         return DATASETS.load(config.dataset)(config)
     if kind == "images":
         return read_image_folder(Path(config.dataset), config)
-    needs_labels = config.task != "gan"
+    needs_labels, stratified = config.task != "gan", is_stratified(config)
     if kind == "code":
-        return read_from_code(config.dataset, needs_labels)
-    return read_npz(Path(config.dataset), needs_labels)
+        return read_from_code(config.dataset, needs_labels, stratified)
+    return read_npz(Path(config.dataset), needs_labels, stratified)
 
 
 def _at_image_size(dataset: Dataset, config: Config) -> Dataset:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import SPLIT_SEED, TEST_SHARE, Dataset, Indices, Samples
 from fedminimax.errors import InputError
@@ -17,12 +18,18 @@ MOST_FOLDS = 1000
 Names = NDArray[Any] | None
 
 
+def is_stratified(config: Config) -> bool:
+    """A private run's split is blind to labels, or one row's label would move other rows."""
+    return not covers_statistics(config)
+
+
 def roles(config: Config, labels: Indices, owners: Names, groups: Names, given: Indices | None = None) -> Indices:
     """Each row's role: a fifth, or `--fold`, tests, and `--validation-share` of the rest validates.
 
     Both are stratified by client and label, and a group's rows stay together. `given` is the data's own split, which
     gains validation rows only if it has none.
     """
+    labels = labels * is_stratified(config)
     if given is None and isinstance(config.folds, int):
         places = _places(labels, owners, groups, salt=0)
         testing = (

@@ -19,6 +19,9 @@ from fedminimax.federation.strata import Strata
 from fedminimax.federation.worker import Worker
 from fedminimax.privacy.budget import Budget
 
+# A private run plans its later rounds by these.
+MOST_REHEARSED = 1000
+
 
 def budget_for(config: Config, code: ServerCode, engine: Engine, sizes: Indices) -> Budget | None:
     if config.dp == "none":
@@ -27,10 +30,13 @@ def budget_for(config: Config, code: ServerCode, engine: Engine, sizes: Indices)
         raise InputError("--quantize learns ranges from the data, which --dp cannot make private. Leave one out.")
     if engine.game.batch_norms:
         raise InputError("--dp cannot make BatchNorm's statistics private. Give --batch-norm group, or frozen.")
-    if engine.changing_buffers:
+    for name in engine.learning_buffers():
         raise InputError(
-            f"training changes the buffer {engine.changing_buffers[0]}, which --dp cannot make private. "
-            "Use a layer without running state."
+            f"the buffer {name} learns from the rows, which --dp cannot make private. Use a layer without such state."
+        )
+    for name in engine.changing_frozen:
+        raise InputError(
+            f"a pass rewrites the frozen weight {name}, which --dp cannot make private. Train it, or drop its max_norm."
         )
     return Budget(config, sizes, clients_remember=bool(code.client_state or config.worker_momentum))
 
@@ -65,9 +71,13 @@ def server_for(
     else:
         pool = Pool(config, game, sizes, communicator)
     if budget:
-        _rehearse(config, code, engine, worker, sizes, config.rounds, budget)
-        budget.fix_plan()
-    return Server(config, game, transport, pool, budget)
+        rounds = min(config.rounds, MOST_REHEARSED)
+        _rehearse(config, code, engine, worker, sizes, rounds, budget)
+        budget.fix_plan(rounds)
+    # Private clients send no buffers, so the server moves those that follow from the weights.
+    return Server(
+        config, game, transport, pool, budget, engine.advanced if budget and engine.changing_buffers else None
+    )
 
 
 class Rehearsal:

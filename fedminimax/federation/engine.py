@@ -45,8 +45,10 @@ class Engine:
         self._loss_scale = FP16_LOSS_SCALE if config.precision == "fp16" else 1
         self._fused: dict[str, Fused] = {}
         self.steps_together = False
+        frozen = {name: weight._version for name, weight in game.frozen().items()}
         with _noting_inputs(game.networks) as shapes:
             trial = self._trial(samples=2)
+        self.changing_frozen = [name for name, weight in game.frozen().items() if weight._version != frozen[name]]
         self.loss_names, buffers = list(trial.losses), game.read_buffers()
         self.changing_buffers = [name for name in buffers if not torch.equal(trial.buffers[name][0], buffers[name])]
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
@@ -88,6 +90,16 @@ class Engine:
             field.addcmul_(self._l1, z.sign())
         return field if self._l2 is None else field.addcmul_(self._l2, z)
 
+    def learning_buffers(self) -> list[str]:
+        """Those that a pass changes by its rows, and not by the weights alone as in spectral norm."""
+        first, second = (self._trial(samples=2, row=row).buffers for row in (0, 1))
+        return [name for name in self.changing_buffers if not torch.allclose(first[name], second[name])]
+
+    def advanced(self, z: Tensor, buffers: Buffers) -> Buffers:
+        """The buffers after one more pass at z, on the rows for trials."""
+        self.game.write(z, buffers)
+        return {name: rows[0] for name, rows in self._trial(samples=2).buffers.items()}
+
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
         return self._differentiate(ResidentPoint(self.game, z[index], own_buffers, own_batch), own_batch)
@@ -118,10 +130,10 @@ class Engine:
         total = losses.sum() * (self._loss_scale / losses.shape[1])
         return torch.autograd.grad(total, leaves, retain_graph=keep_graph, materialize_grads=True)
 
-    def _trial(self, samples: int) -> Measurement:
+    def _trial(self, samples: int, row: int = 0) -> Measurement:
         """One pass that leaves no trace."""
-        train = self.game.task.dataset.train
-        rows = torch.zeros((1, samples), dtype=torch.int64, device=self.game.task.device)
+        train = self.game.task.trial_rows()
+        rows = torch.full((1, samples), row, dtype=torch.int64, device=self.game.task.device)
         inputs, subgroups = train.inputs(rows).to(self.game.dtype), train.subgroups_of(rows)
         batch = Batch(inputs, train.labels[rows], [0], 0, (0, "trial", 0), subgroups=subgroups)
         z, buffers = self.game.read()

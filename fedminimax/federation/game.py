@@ -103,6 +103,10 @@ class Game:
     def read_buffers(self) -> Buffers:
         return {name: buffer.detach().clone() for name, buffer in self._buffers().items()}
 
+    def frozen(self) -> dict[str, nn.Parameter]:
+        weights = (pair for part, network in self.networks.items() for pair in network.named_parameters(part))
+        return {name: weight for name, weight in weights if not weight.requires_grad}
+
     def train(self, batch_size: int) -> None:
         for layer in self._training:
             layer.training = True

@@ -17,7 +17,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
 from fedminimax.federation import sampling
 from fedminimax.federation.auto_rate import RUNAWAY_LOAD, AutoRate
-from fedminimax.federation.game import Game
+from fedminimax.federation.game import Buffers, Game
 from fedminimax.federation.ledger import Ledger
 from fedminimax.federation.load import TOLD, LoadMeter, Phase
 from fedminimax.federation.local_optimiser import schedule
@@ -58,7 +58,17 @@ class ServerCode(Protocol):
 class Server:
     """Every rank holds a copy of the server and makes the same calls, so there is no server process."""
 
-    def __init__(self, config: Config, game: Game, transport: Transport, pool: Pool, budget: Budget | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        game: Game,
+        transport: Transport,
+        pool: Pool,
+        budget: Budget | None,
+        advance: Callable[[Tensor, Buffers], Buffers] | None = None,
+    ) -> None:
+        """`advance` moves the buffers after each round, where clients do not."""
+        self._advance = advance
         self.game, self.pool, self.budget = game, pool, budget
         self.round = 0
         self.ledger = Ledger()
@@ -74,6 +84,8 @@ class Server:
     def play(self, code: ServerCode, state: Any) -> Any:
         """The algorithm's state after one more round."""
         state = self._steered(self.auto_rate, code, state) if self.auto_rate else code.round(state, self)
+        if self._advance:
+            self.buffers = self._advance(state.z, self.buffers)
         self.end_round(state.z)
         return state
 

@@ -1,12 +1,14 @@
-"""From Gaussian releases to (ε, δ) and back, by the Rényi accountant of Google's dp-accounting.
+"""From Gaussian releases to (ε, δ) and back, by Google's dp-accounting.
 
-A noise multiplier is the noise's deviation over the sensitivity of the sum that it is added to.
+A noise multiplier is the noise's deviation over the sensitivity of the sum that it is added to. The accountant of
+privacy loss distributions (PLD) is the tighter one. The Rényi accountant also covers samples of fixed size and any
+number of steps. Each gives an upper bound, so the lower one holds.
 """
 
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,12 @@ ALL_ROWS = 0
 ORDERS = (1.1, *np.arange(1.25, 6, 0.25).tolist(), 6, 6.5, 7, 7.5, *range(8, 16), 16, 18, 20, 24, 28, 32, 40, 48, 56)
 ORDERS += (64, 96, 128, 192, 256, 512, 1024)
 LEAST_MULTIPLIER, MOST_MULTIPLIER = 1e-2, 1e7
+# A PLD lies on a grid. With less noise or a larger ε it takes seconds, and over more draws its rounding adds up.
+LEAST_FOR_PLD, MOST_EPSILON_FOR_PLD, MOST_DRAWS_FOR_PLD = 0.5, 50, 10**6
+# In deviations of one draw's privacy loss. Rounding to it costs about half a percent of ε.
+GRID = 0.25
+# At most so many points for each deviation of an unsampled loss.
+FINEST = 500
 
 
 @dataclass(frozen=True)
@@ -36,12 +44,12 @@ class Exposure:
     poisson: bool = True
     # A release from all the rows has this many times the noise multiplier.
     all_rows_factor: float = 1
+    # The noise multiplier of what was released before the training.
+    statistics: float = math.inf
 
     def epsilon(self, releases: Releases, multiplier: float, delta: float) -> float:
-        if not any(releases.values()):
-            return 0.0
-        divergences = sum(count * self._divergences(kind, multiplier) for kind, count in releases.items())
-        return float(_library().rdp.compute_epsilon(ORDERS, divergences, delta)[0])
+        renyi = self._by_renyi(releases, multiplier, delta)
+        return min(renyi, self._by_pld(releases, multiplier, delta)) if 0 < renyi < MOST_EPSILON_FOR_PLD else renyi
 
     def check_reachable(self, releases: Releases, epsilon: float, delta: float) -> None:
         if self.epsilon(releases, MOST_MULTIPLIER, delta) > epsilon:
@@ -49,21 +57,63 @@ class Exposure:
 
     def multiplier(self, releases: Releases, epsilon: float, delta: float) -> float:
         """The least noise that keeps these releases within a reachable ε, to a thousandth."""
-        from scipy.optimize import brentq
+        # The cheap accountant narrows the search for the dear one.
+        enough = _least(
+            lambda noise: self._by_renyi(releases, noise, delta), epsilon, LEAST_MULTIPLIER, MOST_MULTIPLIER
+        )
+        least = LEAST_MULTIPLIER if enough == MOST_MULTIPLIER else 0.8 * enough
+        return _least(lambda noise: self.epsilon(releases, noise, delta), epsilon, least, enough)
 
-        def excess(logarithm: float) -> float:
-            return math.log(max(1e-9, self.epsilon(releases, math.exp(logarithm), delta)) / epsilon)
+    def _by_renyi(self, releases: Releases, multiplier: float, delta: float) -> float:
+        if not any(releases.values()) and self.statistics == math.inf:
+            return 0.0
+        divergences = np.array(ORDERS) / (2 * self.statistics**2)
+        for kind, count in releases.items():
+            sampling = (1, 1, True) if kind == ALL_ROWS else (self.drawn, self.population, self.poisson)
+            divergences += count * _divergences(*sampling, self._of_kind(kind, multiplier))
+        return float(_library().rdp.compute_epsilon(ORDERS, divergences, delta)[0])
 
-        least, most = math.log(LEAST_MULTIPLIER), math.log(MOST_MULTIPLIER)
-        if excess(least) <= 0:
-            return LEAST_MULTIPLIER
-        return math.exp(brentq(excess, least, most, xtol=2e-4) + 4e-4)
+    def _by_pld(self, releases: Releases, multiplier: float, delta: float) -> float:
+        """A sample of fixed size gets no credit here."""
+        precision, sampled = self.statistics**-2, {}
+        for kind, count in releases.items():
+            if kind != ALL_ROWS and self.poisson and self.drawn < self.population:
+                sampled[self._of_kind(kind, multiplier)] = count
+            else:  # Gaussian releases add up to one.
+                precision += count / self._of_kind(kind, multiplier) ** 2
+        if not any(sampled.values()):
+            return float(_library().get_epsilon_gaussian(precision**-0.5, delta))
+        if min(sampled) < LEAST_FOR_PLD or sum(sampled.values()) > MOST_DRAWS_FOR_PLD:
+            return math.inf
+        rate = self.drawn / self.population
+        deviation = rate * math.sqrt(math.expm1(min(sampled) ** -2))
+        grid = max(GRID * deviation, (math.sqrt(precision) + 1 / min(sampled)) / FINEST)
+        losses = [_losses(noise, rate, grid).self_compose(count) for noise, count in sampled.items() if count]
+        losses += [_losses(precision**-0.5, 1, grid)] if precision else []
+        return float(functools.reduce(lambda first, second: first.compose(second), losses).get_epsilon_for_delta(delta))
 
-    def _divergences(self, kind: int, multiplier: float) -> NDArray[np.float64]:
-        if kind == ALL_ROWS:
-            return _divergences(1, 1, True, multiplier * self.all_rows_factor)
+    def _of_kind(self, kind: int, multiplier: float) -> float:
         # k releases from one draw tell as much as one with 1/√k of the noise.
-        return _divergences(self.drawn, self.population, self.poisson, multiplier / math.sqrt(kind))
+        return multiplier * self.all_rows_factor if kind == ALL_ROWS else multiplier / math.sqrt(kind)
+
+
+def gaussian_multiplier(epsilon: float, delta: float) -> float:
+    """Of a single release, exactly (Balle and Wang, 2018)."""
+    return float(_library().get_sigma_gaussian(epsilon, delta))
+
+
+def _least(epsilon_of: Callable[[float], float], epsilon: float, least: float, most: float) -> float:
+    from scipy.optimize import brentq
+
+    @functools.cache
+    def excess(logarithm: float) -> float:
+        return math.log(max(1e-9, epsilon_of(math.exp(logarithm))) / epsilon)
+
+    if excess(math.log(least)) <= 0:
+        return least
+    if excess(math.log(most)) > 0:
+        return most
+    return math.exp(brentq(excess, math.log(least), math.log(most), xtol=2e-4) + 4e-4)
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,6 +129,13 @@ def _divergences(drawn: int, population: int, poisson: bool, multiplier: float) 
     # Sampling never harms, but the bound for a large sample of fixed size is looser than the one without sampling.
     bounds = [library.rdp.RdpAccountant(ORDERS, relation).compose(event).rdp for event in events]
     return np.fmin.reduce(bounds)
+
+
+@functools.lru_cache(maxsize=64)
+def _losses(multiplier: float, rate: float, grid: float) -> Any:
+    return _library().pld.privacy_loss_distribution.from_gaussian_mechanism(
+        multiplier, sampling_prob=rate, value_discretization_interval=grid
+    )
 
 
 @functools.cache

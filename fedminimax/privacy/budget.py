@@ -1,19 +1,24 @@
 """A run's privacy budget: how much noise each client adds, and what has been spent."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedminimax.config import Config, threats
 from fedminimax.config.step_counts import usual_steps
-from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
 from fedminimax.privacy.accounting import Exposure, Releases
+from fedminimax.privacy.mechanism import gaussian_delta, statistics_multiplier
 from fedminimax.privacy.secret import Secret
+
+Indices = NDArray[np.int64]
 
 # Calibrating takes a moment for each size of client. With more sizes, a client adds the noise that a smaller one needs.
 MOST_SIZES = 8
@@ -34,17 +39,20 @@ class Budget:
         else:
             sampled = Exposure(config.clients_per_round, len(sizes), poisson=False)
             self._exposures, self._class_of = [sampled if self.secret_cohorts else Exposure()], np.zeros_like(sizes)
+        self._delta, statistics = gaussian_delta(config), statistics_multiplier(config)
+        self._exposures = [replace(each, statistics=statistics) for each in self._exposures]
         self._planned: Releases | None = None
         # For each kind of draw, how many each client has had. With secret cohorts, one count stands for all.
         self._counts: dict[int, Indices] = defaultdict(lambda: np.zeros(1 if self.secret_cohorts else len(sizes), int))
         self._most: dict[int, int] = {}
         self._from_this_cohort = 0
+        # In a rehearsal, for each kind: what a client may have had in this round, and the most in any.
+        self._in_this_round, self._most_in_a_round = Counter[int](), Counter[int]()
 
     @cached_property
     def multipliers(self) -> list[float]:
         """For each class of clients. Calibrated at first use, unless a resumed run has brought its own by then."""
-        config = self._config
-        return [each.multiplier(self._planned or {}, config.epsilon, config.delta) for each in self._exposures]
+        return [each.multiplier(self._planned or {}, self._config.epsilon, self._delta) for each in self._exposures]
 
     def multiplier(self, client: int, all_rows: bool = False) -> float:
         own = self._class_of[client]
@@ -57,25 +65,35 @@ class Budget:
             return
         self._from_this_cohort += sum(kind * count for kind, count in releases.items())
         if self._config.resample:
-            self.end_round()
+            self._end_cohort()
 
     def end_round(self) -> None:
-        if self._from_this_cohort:
-            self._count(np.zeros(1, int), {self._from_this_cohort: 1})
-        self._from_this_cohort = 0
+        self._end_cohort()
+        self._most_in_a_round |= self._in_this_round
+        self._in_this_round.clear()
 
-    def fix_plan(self) -> None:
-        """Take what has been charged so far, in a rehearsal, as the plan of the run, and start afresh."""
-        self._planned, self._most = self._most, {}
+    def fix_plan(self, rehearsed: int) -> None:
+        """Plan the run by what has been charged in a rehearsal of its first so many rounds, and start afresh."""
+        left = self._config.rounds - rehearsed
+        self._planned = {
+            kind: count + _most_to_come(count, rehearsed, self._most_in_a_round[kind], left)
+            for kind, count in self._most.items()
+        }
+        self._most = {}
         self._counts.clear()
         for exposure in self._exposures:
-            exposure.check_reachable(self._planned, self._config.epsilon, self._config.delta)
+            exposure.check_reachable(self._planned, self._config.epsilon, self._delta)
 
-    def keep_noise_of(self, state: dict[str, Any]) -> None:
-        """A resumed run keeps the noise with which it began, so a longer one spends more. Too long a one is refused."""
+    def keep_noise_of(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
+        """A resumed run keeps the noise with which it began, so a longer one spends more. Too long a one is refused.
+
+        `settings` are those under which the state was saved.
+        """
         if not state["counts"]:
             return
         config, self.multipliers = self._config, state["multipliers"]
+        if config.rounds <= settings["rounds"] and config.epsilon >= settings["epsilon"]:
+            return
         if (needed := self._epsilon(self._planned or {})) > config.epsilon:
             spent = self._epsilon(_most_in(state))
             fewer = ", or fewer --rounds" * (spent < 0.999 * config.epsilon)
@@ -90,7 +108,7 @@ class Budget:
 
     def cost(self, client: int, releases: Releases) -> float:
         """The ε of these releases by one client."""
-        return self._exposures[self._class_of[client]].epsilon(releases, self.multiplier(client), self._config.delta)
+        return self._exposures[self._class_of[client]].epsilon(releases, self.multiplier(client), self._delta)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {str(kind): torch.from_numpy(each) for kind, each in self._counts.items()}
@@ -101,7 +119,13 @@ class Budget:
         self._counts.update({int(kind): each.cpu().numpy().copy() for kind, each in state["counts"].items()})
         self._most = _most_in(state)
 
+    def _end_cohort(self) -> None:
+        if self._from_this_cohort:
+            self._count(np.zeros(1, int), {self._from_this_cohort: 1})
+        self._from_this_cohort = 0
+
     def _count(self, clients: Indices, releases: Releases) -> None:
+        self._in_this_round.update(releases)
         for kind, count in releases.items():
             self._counts[kind][clients] += count
             self._most[kind] = max(self._most.get(kind, 0), int(self._counts[kind][clients].max(initial=0)))
@@ -113,7 +137,19 @@ class Budget:
 
     def _epsilon(self, releases: Releases) -> float:
         pairs = zip(self._exposures, self.multipliers, strict=True)
-        return max(each.epsilon(releases, multiplier, self._config.delta) for each, multiplier in pairs)
+        return max(each.epsilon(releases, multiplier, self._delta) for each, multiplier in pairs)
+
+
+def _most_to_come(count: int, rounds: int, most_in_a_round: int, left: int) -> int:
+    """A bound on a client's releases in the rounds that are left, if the busiest one has had `count` in `rounds`.
+
+    It allows for chance in the rehearsal and in the rest. A run that exceeded it all the same would be stopped.
+    """
+    if not left:
+        return 0
+    seen = count / most_in_a_round
+    expected = (seen + 4 * math.sqrt(seen)) * left / rounds
+    return most_in_a_round * min(left, math.ceil(expected + 6 * math.sqrt(expected) + 6))
 
 
 def _most_in(state: dict[str, Any]) -> dict[int, int]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fedminimax.config import Config
-from fedminimax.data import Dataset
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.privacy.budget import Budget
 
 # Runs still learn where the noise is about as long as the clipped updates.
@@ -19,18 +19,19 @@ def describe_noise(config: Config, budget: Budget) -> str:
     return f"multiplier {span}, {where}; {'with' if budget.secret_cohorts else 'no'} credit for sampling clients"
 
 
-def caveats(config: Config, budget: Budget, dataset: Dataset, statistics: Sequence[str], parameters: int) -> list[str]:
+def caveats(config: Config, budget: Budget, rows: int, statistics: Sequence[str], parameters: int) -> list[str]:
     """`statistics` are what the task takes from the training rows without noise."""
-    if dataset.encoding and not config.image_column:
-        statistics = [*statistics, "the columns' means, scales and categories"]
-    public = ["each client's number of rows", "the names of the labels", *statistics, "the validation and test rows"]
-    lines = [
-        f"--dp assumes that these are public, and ε does not cover them: {'; '.join(public)}.",
-        "checkpoint/, partition.png, the log's times and this description of the data are not private. Keep them.",
-    ]
+    lines = []
+    if not covers_statistics(config):
+        lines.append(
+            "with --statistics-epsilon 0, ε covers the weights alone. The model file's encoding and threshold, and all "
+            "figures and pictures, are exact and can give a row away. For a model that you will share, train anew."
+        )
+    if statistics:
+        lines.append(f"the task takes these from the rows without noise, outside ε: {'; '.join(statistics)}.")
     if config.privacy_seed:
         lines.append("--privacy-seed is stored with the run, and whoever knows it can take the noise off.")
-    unit, units = ("row", len(dataset.train)) if config.dp == "example" else ("client", budget.clients)
+    unit, units = ("row", rows) if config.dp == "example" else ("client", budget.clients)
     if config.delta * units >= 1:
         lines.append(f"--delta {config.delta:g} allows a whole {unit} of the {units:,} to leak. Lower it.")
     if config.dp == "client" and config.rounds:

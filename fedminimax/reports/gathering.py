@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, suggestion
 from fedminimax.reports.lines import Candidate, Line, Panel, varying
-from fedminimax.runs.finding import status_of
+from fedminimax.runs.finding import is_private_part, status_of
 from fedminimax.runs.logged import Run
 from fedminimax.sweeps.trials import MANIFEST, Trial, read_manifest, short, spelled
 
@@ -51,7 +51,7 @@ def _sources(folder: Path) -> list[Path]:
         if (place / MANIFEST).exists() or (status_of(place) and (place / "metrics.csv").exists()):
             yield place
         elif depth:
-            for part in sorted(part for part in place.glob("[!.]*") if part.is_dir()):
+            for part in sorted(part for part in place.glob("[!.]*") if part.is_dir() and not is_private_part(part)):
                 yield from search(part, depth - 1)
 
     if not folder.exists():

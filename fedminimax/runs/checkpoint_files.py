@@ -100,7 +100,8 @@ def newest_state(run: Path) -> Tree | None:
     folder = run / "checkpoint"
     for manifest in map(read_manifest, manifests(folder)):
         if manifest and manifest.server.is_whole_in(folder):
-            return unpacked(manifest.state, (folder / manifest.server.name).read_bytes(), torch.device("cpu"))
+            state = unpacked(manifest.state, (folder / manifest.server.name).read_bytes(), torch.device("cpu"))
+            return state | {"settings": manifest.identity["settings"]}
     return None
 
 

@@ -138,7 +138,7 @@ class Checkpoints:
         state = files.unpacked(manifest.state, communicator.from_leader(tensor).numpy().tobytes(), communicator.device)
         if metrics := manifest.metrics:
             state["metrics"] = communicator.json_from_leader(lambda: self._history.restore(metrics))
-        return state
+        return state | {"settings": manifest.identity["settings"]}
 
     def _carry(self, journeys: list[tuple[Sealed, int, int]]) -> None:
         """Copy each file from one rank's disk to another's."""

@@ -9,6 +9,7 @@ from fedminimax import png
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import BEST, LAST
+from fedminimax.config.privacy import PRIVATE, working_folder
 from fedminimax.errors import InputError
 from fedminimax.outputs import Outputs, check_replaceable, head, may_begin_with, named
 from fedminimax.runs import checkpoint_files
@@ -20,6 +21,7 @@ STATUS = "status.json"
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 EXACT_EVENTS = r"events\.out\.tfevents\.\d+\.fedminimax"
 SECRET = "checkpoint/privacy.secret"
+NOTICE, RELEASES = "DO-NOT-SHARE.txt", "releases.json"
 # The files that grow, or that may be edited or mended, and how each begins. Every other is known by its digest.
 OPENINGS = {
     STATUS: "",
@@ -51,6 +53,11 @@ def is_a_runs_name(name: str) -> bool:
 
 def check_contents(folder: Path, config: Config) -> None:
     """Refuse if someone else's file has a name that this run, or one of its parts, is going to write."""
+    if working_folder(folder, config) != folder:
+        _check_names(folder, [STATUS, "config.toml", "metrics.csv", LAST, "report.json"])
+        for part in _parts(folder, PRIVATE, may_gather=status_of(folder) == {"files": []}):
+            check_private_contents(part, config)
+        return
     if config.fold or not config.folds:
         _check_run(folder, config, config.charts, config.baselines)
         return
@@ -58,6 +65,11 @@ def check_contents(folder: Path, config: Config) -> None:
     # Folds that were trained one by one, as by a SLURM array, may be gathered. They are not this run's to clear.
     for part in _parts(folder, r"fold-\d+", may_gather=not config.overwrite):
         _check_run(part, config, charts=False, baselines=config.baselines)
+
+
+def check_private_contents(folder: Path, config: Config) -> None:
+    _check_run(folder, config, config.charts, baselines=False)
+    outputs_in(folder).check(NOTICE, RELEASES)
 
 
 def check_site_contents(folder: Path, config: Config) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedminimax.cluster.launches import Launch
-from fedminimax.config import Config, stored
+from fedminimax.config import Config, migrations, stored
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.spellings import respelt
 from fedminimax.errors import InputError, flag
@@ -38,11 +39,15 @@ def status_of(folder: Path) -> dict[str, Any]:
         return {"files": []} if has_ours else {}
 
 
+def is_private_part(folder: Path) -> bool:
+    return folder.name == PRIVATE and PRIVATE in status_of(folder.parent).get("files", ())
+
+
 def stored_settings(folder: Path) -> dict[str, Any]:
     found = stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
     if found.get("optimiser") == "adam":  # A run that does not store its ε had the usual one, whatever a recipe says.
         found.setdefault("adam_epsilon", SETTINGS["adam_epsilon"].default)
-    return found
+    return migrations.completed(found)
 
 
 def last_status(config: Config) -> dict[str, Any]:
@@ -54,6 +59,8 @@ def last_status(config: Config) -> dict[str, Any]:
 
 def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
     """What to lay over the given settings so that they continue their run. Empty for a new run."""
+    if config.out and is_private_part(out := Path(config.out)):
+        raise InputError(f"{out} is the private part of a run. Give that run's folder: --out {out.parent}.")
     own_folder = _marked_folder(config, launch.restarted)
     folder = own_folder or (Path(config.out) if config.out and not config.overwrite else None)
     if not (folder and status_of(folder)):

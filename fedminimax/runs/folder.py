@@ -18,10 +18,11 @@ import torch
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config, stored
 from fedminimax.config.model_files import BEST, LAST
+from fedminimax.config.privacy import PRIVATE, working_folder
 from fedminimax.config.user_code import code_digests
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
 from fedminimax.files import PARTIAL, write_atomically, writing_to
-from fedminimax.outputs import Outputs, check_apart, named
+from fedminimax.outputs import Outputs, check_apart, head, named
 from fedminimax.runs import checkpoint_files
 from fedminimax.runs.contents import EXACT_EVENTS, LISTED, SECRET, STATUS, check_contents, outputs_in
 from fedminimax.runs.finding import CODE_SETTINGS, past_the_end, status_of, stored_settings
@@ -67,7 +68,8 @@ class RunFolder:
 
     def start_afresh(self) -> None:
         """For a run with no checkpoint to go on from."""
-        if self.owns(LAST) or self._has_only_its_best(checkpoints_lost=bool(self.found.get("checkpoint_round"))):
+        has_model = self.owns(LAST) or (PRIVATE in self._parts and outputs_in(self.path / PRIVATE).owns(LAST))
+        if has_model or self._has_only_its_best(checkpoints_lost=bool(self.found.get("checkpoint_round"))):
             raise InputError(
                 f"{self.path} holds a trained model, but no checkpoint to go on from. Choose another --out, or add "
                 "--overwrite to replace it."
@@ -90,19 +92,20 @@ class RunFolder:
         with writing_to(self.path):
             self._outputs.remove(names)
 
-    def keep_secret(self, fresh: str) -> str:
+    def keep_secret(self, key: str) -> None:
         """The key of the privacy noise. Rounds that a crash undid must get the same noise again, or they cost twice."""
         path = self.path / SECRET
         with writing_to(self.path):
             path.parent.mkdir(exist_ok=True)
             path.parent.chmod(0o700)
-            if path.exists() and re.fullmatch(r"[0-9a-f]{64}", kept := path.read_text(errors="replace")):
-                return kept
-            write_atomically(path, fresh.encode(), locked=True, private=True)
-        return fresh
+            if not path.exists():
+                write_atomically(path, key.encode(), locked=True, private=True)
+        if head(path) != key.encode():
+            raise InputError(f"another launch has just begun this run in {self.path}. Run the command again.")
 
     def forget_secret(self) -> None:
-        (self.path / SECRET).unlink(missing_ok=True)
+        for folder in (self.path, *[self.path / PRIVATE] * (PRIVATE in self._parts)):
+            (folder / SECRET).unlink(missing_ok=True)
 
     def list_subfolder(self, name: str) -> None:
         """For a run that is part of this one, such as a fold."""
@@ -118,12 +121,9 @@ class RunFolder:
     def write_status(self, state: str | BaseException, **details: Any) -> None:
         """`state` may be the exception that ended the run."""
         error = describe(state) if isinstance(state, Exception) else None
-        if isinstance(state, BaseException):
-            kinds: dict[type, str] = {CollapsedError: "collapsed", DivergedError: "diverged"}
-            state = kinds.get(type(state), "failed" if error else "interrupted")
         versions = {"fedminimax": __version__, "python": platform.python_version()}
         versions |= {"torch": torch.__version__, "numpy": np.__version__}
-        status = {"format": FORMAT, "state": state, **details, "error": error, "versions": versions}
+        status = {"format": FORMAT, "state": state_of(state), **details, "error": error, "versions": versions}
         files = self._parts | {name for name in LISTED if name in self._outputs}
         status |= {"launch": self._launch.names, "files": sorted(files)}
         status |= {"code": sorted({*self.found.get("code", ()), *self._code})}  # A resumed run may have had several.
@@ -140,6 +140,13 @@ class RunFolder:
         return self.owns(BEST) and (checkpoints_lost or self.read_config().get("checkpoints") is False)
 
 
+def state_of(ending: str | BaseException) -> str:
+    if isinstance(ending, str):
+        return ending
+    kinds: dict[type, str] = {CollapsedError: "collapsed", DivergedError: "diverged"}
+    return kinds.get(type(ending), "failed" if isinstance(ending, Exception) else "interrupted")
+
+
 def check_out(config: Config, client_bytes: int = 0, check: Callable[[Path, Config], None] = check_contents) -> None:
     """Refuse a folder with someone else's files, or whose disk cannot hold the clients' state. Nothing is written."""
     check_apart_from_data(config)
@@ -149,7 +156,9 @@ def check_out(config: Config, client_bytes: int = 0, check: Callable[[Path, Conf
         raise InputError(f"cannot write to {path}: {nearest} is not a writable folder. Choose another --out.")
     is_there = bool(config.out) and nearest == path
     reusable = (
-        sum(file.stat().st_size for file in path.glob("checkpoint/clients-*")) if client_bytes and is_there else 0
+        sum(file.stat().st_size for file in working_folder(path, config).glob("checkpoint/clients-*"))
+        if client_bytes and is_there
+        else 0
     )
     if client_bytes > (free := shutil.disk_usage(nearest).free + reusable):
         raise InputError(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from fedminimax.config import Config
@@ -29,9 +30,12 @@ PICTURES_PER_RUN = 4
 
 
 class FolderRecorder(Recorder):
-    def __init__(self, folder: RunFolder, config: Config, ranks: int, stopwatch: Stopwatch, title: str) -> None:
+    def __init__(
+        self, folder: RunFolder, config: Config, ranks: int, stopwatch: Stopwatch, title: str, home: Path | None = None
+    ) -> None:
+        """`home` is the folder that the user knows, if `folder` is only a part of it."""
         self._folder, self._config, self._ranks, self._stopwatch = folder, config, ranks, stopwatch
-        whole = Terminal(folder.path, config.rounds, ranks, serving=config.dataset in AT_SITES)
+        whole = Terminal(home or folder.path, config.rounds, ranks, serving=config.dataset in AT_SITES)
         self._terminal = BriefTerminal(title, config.rounds) if title else whole
         self._board: Board | None = None
         self._first_round = self._round = self._last_picture = 0

@@ -37,6 +37,5 @@ def classes_of(labels: Sequence[str], classes: Sequence[str], is_table: bool) ->
 
 def model_digest(parts: Parts) -> str:
     """Of the model's layout, and of the weights that do not train and so never travel."""
-    networks = parts.engine.game.networks.values()
-    frozen = (weight for network in networks for weight in network.parameters() if not weight.requires_grad)
+    frozen = parts.engine.game.frozen().values()
     return digest(parts.identity()["model"], *(weight.double() for weight in frozen))

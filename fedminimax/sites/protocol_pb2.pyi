@@ -136,7 +136,7 @@ class Buckets(_message.Message):
     def __init__(self, positives: _Optional[_Mapping[int, int]] = ..., negatives: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ["bins", "categories", "kind", "missing", "moments", "name", "present", "timed", "unfit"]
+    __slots__ = ["bins", "categories", "kind", "missing", "moments", "name", "present", "tally", "timed", "unfit"]
     class CategoriesEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +151,7 @@ class Column(_message.Message):
     MOMENTS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
     TIMED_FIELD_NUMBER: _ClassVar[int]
     UNFIT_FIELD_NUMBER: _ClassVar[int]
     bins: _containers.RepeatedCompositeFieldContainer[Bin]
@@ -160,9 +161,10 @@ class Column(_message.Message):
     moments: _containers.RepeatedScalarFieldContainer[float]
     name: str
     present: int
+    tally: Tally
     timed: int
     unfit: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ..., bins: _Optional[_Iterable[_Union[Bin, _Mapping]]] = ..., timed: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ..., bins: _Optional[_Iterable[_Union[Bin, _Mapping]]] = ..., timed: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ["intercept", "positive", "slope", "threshold"]
@@ -213,18 +215,20 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Figures(_message.Message):
-    __slots__ = ["collapsed", "metrics", "test", "test_auc", "validation"]
+    __slots__ = ["collapsed", "metrics", "noisy", "test", "test_auc", "validation"]
     COLLAPSED_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    NOISY_FIELD_NUMBER: _ClassVar[int]
     TEST_AUC_FIELD_NUMBER: _ClassVar[int]
     TEST_FIELD_NUMBER: _ClassVar[int]
     VALIDATION_FIELD_NUMBER: _ClassVar[int]
     collapsed: bool
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
+    noisy: NoisyCounts
     test: Buckets
     test_auc: Auc
     validation: Buckets
-    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ..., collapsed: bool = ..., test_auc: _Optional[_Union[Auc, _Mapping]] = ...) -> None: ...
+    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ..., collapsed: bool = ..., test_auc: _Optional[_Union[Auc, _Mapping]] = ..., noisy: _Optional[_Union[NoisyCounts, _Mapping]] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ["decision", "round", "shortfall"]
@@ -289,6 +293,16 @@ class Metric(_message.Message):
     name: str
     value: float
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+
+class NoisyCounts(_message.Message):
+    __slots__ = ["deviation", "test", "validation"]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    TEST_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    deviation: float
+    test: _containers.RepeatedScalarFieldContainer[float]
+    validation: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, test: _Optional[_Iterable[float]] = ..., validation: _Optional[_Iterable[float]] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ["ask", "evaluate", "finish", "number", "plan", "study", "survey"]
@@ -391,6 +405,23 @@ class Survey(_message.Message):
     elsewhere: _containers.RepeatedScalarFieldContainer[str]
     layout: Layout
     def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., elsewhere: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Tally(_message.Message):
+    __slots__ = ["deviation", "sums", "words"]
+    class WordsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    deviation: float
+    sums: _containers.RepeatedScalarFieldContainer[float]
+    words: _containers.ScalarMap[str, float]
+    def __init__(self, sums: _Optional[_Iterable[float]] = ..., words: _Optional[_Mapping[str, float]] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ["dtype", "name", "shape"]

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from fedminimax.cluster.signals import STOPPING
 from fedminimax.config import Config
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.errors import BusyError, CollapsedError, DiskError, DivergedError, InputError, describe
 from fedminimax.outputs import Outputs, head
 from fedminimax.runs.finding import status_of
@@ -126,9 +127,11 @@ def _train(settings: Settings) -> tuple[str, str]:
     from fedminimax.study import train
 
     folder = Path(settings["out"])
+    # The log has the exact figures, so a private run's lies with them.
+    path = (folder / PRIVATE if settings.get("dp", "none") != "none" else folder) / LOG
     try:
-        Outputs(folder, "sweep", _unrecorded, {LOG: ""}).claim(LOG)
-        log = (folder / LOG).open("a", buffering=1, encoding="utf-8")
+        Outputs(path.parent, "sweep", _unrecorded, {LOG: ""}).claim(LOG)
+        log = path.open("a", buffering=1, encoding="utf-8")
     except InputError as error:
         return "refused", str(error)
     except OSError as error:
@@ -145,5 +148,5 @@ def _train(settings: Settings) -> tuple[str, str]:
             return kinds.get(type(error), "refused"), str(error)
         except Exception as error:
             traceback.print_exc()
-            return "failed", f"{describe(error)}. The traceback is in {folder / LOG}."
+            return "failed", f"{describe(error)}. The traceback is in {path}."
     return "done", ""

@@ -12,6 +12,7 @@ The papers' score is the sigmoid of the network's logit, which leaves a saturate
 So by default s is a quarter of the logit itself, and a, b and α are bounded and step at a rate of their own.
 """
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -36,7 +37,6 @@ class Auc(TwoClasses):
         *(*LEARNING_SETTINGS, "positive", "imratio", "dual_lr", "quantize"),
         *("loss", "margin", "score", "prevalence", "score_start"),
     )
-    statistics = ("the positive share",)
     p: float | Tensor
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
@@ -45,7 +45,8 @@ class Auc(TwoClasses):
             self.p, self.summary = self.findings.shares, f"{len(self.findings)} labels"
         else:
             self.is_positive = positive_classes(dataset, self.config.positive)
-            self.p = self.is_positive[dataset.train.labels].double().mean().item()
+            sizes = dataset.class_sizes()
+            self.p = sum(itertools.compress(sizes, self.is_positive.tolist())) / sum(sizes)
             reason = "" if config.positive or affirmative(dataset.classes) else " (the rarest; --positive changes it)"
             labels = ",".join(map(str, self.config.positive))
             self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"

@@ -55,9 +55,15 @@ class Classify(TwoClasses):
         return torch.arange(len(self.dataset.classes), device=self.device)
 
     def _loss_scale(self, outputs: int) -> LossScale:
-        class_sizes = torch.tensor(self.dataset.class_sizes(), dtype=torch.float64, device=self.device)
-        shares, targets = class_sizes / class_sizes.sum(), self.target_of[: len(class_sizes)]
-        prior = self.findings.shares.logit() if self.findings else targets.bincount(shares).clamp(min=1e-9).log()
+        shares = torch.tensor(self.dataset.label_counts(), dtype=torch.float64, device=self.device).flatten()
+        shares /= len(self.dataset.train)
+        if self.findings:  # A made-up class for each side of each label, with the other labels unknown.
+            sides = torch.arange(len(shares), device=self.device)[:, None]
+            targets = (sides % 2).where(sides // 2 == torch.arange(outputs, device=self.device), UNKNOWN)
+            prior = self.findings.shares.logit()
+        else:
+            targets = self.target_of
+            prior = targets.bincount(shares).clamp(min=1e-9).log()
         guesses = (torch.zeros_like(prior), prior)
         losses = (shares @ self.loss(each.double().expand(len(shares), outputs), targets) for each in guesses)
         # Squared error saturates, so a step that is too long leaves no gradient by which it would show.

@@ -70,15 +70,12 @@ class Fair(Classify):
         dataset, kind = self.dataset, self.config.fair_groups
         if kind == "clients":
             clients = ClientGroups(dataset, partition)
-            if not all(map(clients.own_rows_in, filter(None, (dataset.test, dataset.validation)))):
-                self.statistics = ("each client's mix of classes",)
             if partition.names is not None and not clients.own_rows_in(dataset.test):
                 self.warnings.append(
                     "the test rows name no client, so a client's accuracy is estimated from its mix of classes, "
                     "and shows no other difference between clients."
                 )
             return clients
-        self.statistics = ("each group's number of rows",)
         if kind == "classes":
             return Classes(dataset, partition, self.target_of)
         if not dataset.subgroups:

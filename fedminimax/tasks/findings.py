@@ -23,9 +23,10 @@ class Findings:
         marks = torch.tensor(list(dataset.findings.values()), device=dataset.train.labels.device).T
         # [classes, labels], each 1, 0 or UNKNOWN. After the data's classes come their opposites, which it may lack.
         self.marks = torch.cat([marks, marks.where(marks == UNKNOWN, 1 - marks)])
-        training = self.marks[dataset.train.labels]
+        # [labels, 2]: the negative and the positive training rows.
+        self.counts = torch.tensor(dataset.label_counts(), device=marks.device)
         # Each label's positive share of the training rows that are marked for it.
-        self.shares = (training == 1).sum(0) / (training != UNKNOWN).sum(0)
+        self.shares = self.counts[:, 1] / self.counts.sum(1)
         for name, kind in self._one_sided(dataset.train):
             raise OneClassError(
                 f"no training row is {kind} for the label {name!r}; blank and −1 count as unknown. Write 1 and 0, "

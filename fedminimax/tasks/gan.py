@@ -41,7 +41,6 @@ class Gan(Task):
     )
     loss_names = ("non_saturating", "hinge", "wgan_gp")
     higher_is_better = False
-    statistics = ("the size of each class", "the scores, which compare with the training images")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if config.primal_lr == AUTO:

@@ -66,6 +66,8 @@ class Classes(RowGroups):
         else:
             names = ["negative", "positive"]
         super().__init__(names, dataset.train, partition)
+        if dataset.noisy_counts:
+            self.sizes = np.bincount(targets, dataset.class_sizes()).astype(np.int64)
 
     def _of(self, rows: Samples | Batch) -> Tensor:
         return self._target_of[rows.labels]

@@ -1,5 +1,6 @@
 """Who evaluates a run's model."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from fedminimax.communication import Communicator
@@ -16,3 +17,5 @@ class Judge(Protocol):
     def saved_facts(self) -> dict[str, Any]: ...
 
     def report(self) -> dict[str, Any]: ...
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str: ...

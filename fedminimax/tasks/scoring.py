@@ -44,8 +44,8 @@ def default_positive(dataset: Dataset) -> tuple[str]:
     """The label that says yes, or else the rarest."""
     if label := affirmative(dataset.classes):
         return (label,)
-    labels, counts = dataset.train.labels.unique(return_counts=True)
-    return (dataset.classes[int(labels[counts == counts.min()].max())],)
+    sizes = dict(zip(dataset.classes, dataset.class_sizes(), strict=True))
+    return (min(reversed(sizes), key=lambda name: sizes[name] or math.inf),)
 
 
 def _class_index(name: str, classes: Sequence[str]) -> int:

@@ -197,11 +197,14 @@ class Task(ABC):
     def classifier(self, outputs: int) -> nn.Module:
         """The network that --model names, sized for the data."""
         several_labels = bool(self.dataset.findings)
-        network = build_classifier(
-            self.config, self.dataset.train.inputs(slice(0, 2)), outputs, self.tuning, several_labels
-        )
+        examples = self.trial_rows().inputs(slice(0, 2))
+        network = build_classifier(self.config, examples, outputs, self.tuning, several_labels)
         self.classifiers[network] = outputs
         return network
+
+    def trial_rows(self) -> Samples:
+        """Rows on which to try a network. Under --dp they are made up, since a pass can leave a trace in it."""
+        return self.dataset.train if self.config.dp == "none" else self.dataset.train.made_up()
 
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
@@ -256,7 +259,7 @@ class Task(ABC):
 
     def merit(self, evaluation: Evaluation) -> float:
         """How good the model is on the validation rows, higher being better. NaN if there are none."""
-        value = evaluation.metrics.get(_validation_name(next(iter(evaluation.metrics))), math.nan)
+        value = evaluation.metrics.get(_validation_name(next(iter(evaluation.metrics), "")), math.nan)
         return value if self.higher_is_better else -value
 
     def can_choose(self) -> bool:

@@ -87,12 +87,16 @@ class TwoClasses(Task):
         return ("test" in report and shortfalls.against_chance(report)) or super().shortfall(first, final, report)
 
     def saved_facts(self) -> dict[str, Any]:
+        return self.facts_of(self._fitted()) if self.findings or self.is_positive is not None else {}
+
+    def facts_of(self, decisions: list[Decision | None]) -> dict[str, Any]:
+        """From each label's decision."""
         if self.findings:
-            fitted = (decision and decision._asdict() for decision in self._fitted())
+            fitted = (decision and decision._asdict() for decision in decisions)
             return {
                 "findings": {"format": FINDINGS_FORMAT, "labels": dict(zip(self.findings.names, fitted, strict=True))}
             }
-        if self.is_positive is None or not (decision := self._fitted()[0]):
+        if self.is_positive is None or not (decision := decisions[0]):
             return {}
         names = [name for name, chosen in zip(self.dataset.classes, self.is_positive.tolist(), strict=True) if chosen]
         return {"decision": {"positive": names, **decision._asdict()}}
@@ -101,6 +105,10 @@ class TwoClasses(Task):
         if self.is_positive is None and not self.findings:
             return {}
         reports = list(map(self._report, self.scored(self.dataset.test), self._fitted()))
+        return self.report_of(reports, len(self.dataset.test))
+
+    def report_of(self, reports: list[dict[str, Any]], test_rows: int) -> dict[str, Any]:
+        """From each label's report."""
         if not self.findings:
             return reports[0]
         names = sorted({name for report in reports for name in report["clients"]})
@@ -108,7 +116,7 @@ class TwoClasses(Task):
             name: _macro([each["clients"][name] for each in reports if name in each["clients"]]) for name in names
         }
         return {
-            "test": {"rows": len(self.dataset.test), **_macro([report["test"] for report in reports])},
+            "test": {"rows": test_rows, **_macro([report["test"] for report in reports])},
             "clients": clients,
             "worst_client": _worst(clients),
             "labels": dict(zip(self.findings.names, reports, strict=True)),

@@ -105,10 +105,18 @@ def useless(statistics: Sums | Counts) -> str:
 
 
 def unfit(column: Column, seen: Floats | pl.Series, statistics: Sums | Counts) -> str:
-    name = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).lower()
+    name = _in_words(column.name)
     if isinstance(statistics, Counts):
         return _unfit_text(name, statistics)
     return IDENTIFIER if column.kind == "number" and _numbers_identify(name, np.asarray(seen)) else ""
+
+
+def is_named_as_identifier(name: str) -> bool:
+    return ID_NAME.fullmatch(_in_words(name)) is not None
+
+
+def _in_words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
 def _unfit_text(name: str, counts: Counts) -> str:

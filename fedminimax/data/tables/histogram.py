@@ -45,7 +45,7 @@ class Histogram:
         cells = _cells(each.means)
         repeated = _repeated(cells, each.rows, fewest_rows)
         rest = each[~repeated]
-        return each[repeated]._with(rest._merged(_starts(cells[~repeated], rest.rows, fewest_rows)))
+        return each[repeated].beside(rest._merged(_starts(cells[~repeated], rest.rows, fewest_rows)))
 
     @classmethod
     def added(cls, bins: Iterable[Bin]) -> Self:
@@ -53,7 +53,7 @@ class Histogram:
         table = np.array(sorted(bins, key=lambda each: (each.mean, each)), float).reshape(-1, 3)
         whole = cls(*table.T)
         values, others = whole[whole.repeated], whole[~whole.repeated]
-        return values._merged(_changes(values.means))._with(others._merged(_changes(_cells(others.means))))
+        return values._merged(_changes(values.means)).beside(others._merged(_changes(_cells(others.means))))
 
     def __getitem__(self, chosen: NDArray[np.bool_] | NDArray[np.intp]) -> Self:
         return type(self)(self.rows[chosen], self.means[chosen], self.deviations[chosen])
@@ -92,7 +92,7 @@ class Histogram:
         squares = np.bincount(runs, self.rows * ((offsets - shifts[runs]) ** 2 + self.deviations**2))
         return type(self)(rows.astype(float), origins + shifts, np.sqrt(squares / rows))
 
-    def _with(self, other: Self) -> Self:
+    def beside(self, other: Self) -> Self:
         pairs = (self.rows, other.rows), (self.means, other.means), (self.deviations, other.deviations)
         both = type(self)(*map(np.concatenate, pairs))
         return both[both.means.argsort(kind="stable")]

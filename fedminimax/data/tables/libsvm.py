@@ -1,6 +1,6 @@
 """LIBSVM files: a label, then `index:value` for each feature that is not zero."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tables import description
 from fedminimax.data.tables.checks.distance import distance_warnings
@@ -25,6 +27,7 @@ from fedminimax.data.tables.encoding import FORMATS, Encoding, scalings_of
 from fedminimax.data.tables.histogram import Histogram
 from fedminimax.data.tables.labels import UNLABELLED, label_keys, label_warnings, read_labels
 from fedminimax.data.tables.limits import check_size
+from fedminimax.data.tables.noisy import scaled, standardised
 from fedminimax.data.tables.notation import Floats, finite
 from fedminimax.data.tables.outliers import wild_cells, wild_warnings
 from fedminimax.data.tables.robust import LIMIT, fit_number
@@ -32,9 +35,12 @@ from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.splits import UNUSED, split_rows
 from fedminimax.data.tables.statistics import Sums
 from fedminimax.data.tables.summaries import common_moments
+from fedminimax.data.tables.tallies import Tally
 from fedminimax.errors import InputError, flag
 from fedminimax.phrases import counted, quoted, shown, some
+from fedminimax.privacy.mechanism import Mechanism
 
+MOST_INDICES = 2**31
 NEED_COLUMNS = ("client_column", "group_column", "split_column", "drop_columns", "categorical", "numeric", "missing")
 
 
@@ -87,7 +93,11 @@ def read_libsvm(config: Config) -> Dataset:
     check_size(f"as a dense table, {name}", len(labels), len(present))
     # Values that are kept as they are need nothing of format 2.
     scaling = config.scaling if config.standardise else "standard"
-    fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, config)
+    if covers_statistics(config):
+        fitted = _fit_noisy(sparse, training, weights_as_dealt(config, labels[training]), scaling, config)
+        span = {"first": 0, "last": max(fitted["indices"], default=0)}
+    else:
+        fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, config)
     if not (kept := fitted["indices"]):
         raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
     encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
@@ -133,8 +143,30 @@ def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_],
         histogram = Histogram.of(column[training], config.fewest_rows)
         if histogram.variety.sum() > 1:
             fitted[index] = fit_number(histogram).stored()
-    own = {name: [each[name] for each in fitted.values()] for name in ("mean", "scale", "knee", "spikes")}
-    return {"indices": list(fitted), "limit": LIMIT, **own}
+    return _joined(fitted, "robust")
+
+
+def _fit_noisy(sparse: Sparse, training: NDArray[np.bool_], weights: Floats, scaling: str, config: Config) -> Encoding:
+    """The file does not say how many features there are, so half of the budget goes to finding the common ones."""
+    mechanism, kept = Mechanism.for_columns(config).part(0.5), training[sparse.rows]
+    owners = (training.cumsum() - 1)[sparse.rows[kept]]
+    indices, places = np.unique(sparse.indices[kept], return_inverse=True)
+    counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))
+    common = mechanism.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
+    fitted = {index: {"mean": 0.0, "scale": 1.0} for index in sorted(map(int, common))}
+    nothing = np.full(len(weights), np.nan), pl.Series([None] * len(weights), dtype=pl.String)
+    for index, column in (
+        zip(fitted, sparse.columns(list(fitted)), strict=True) if config.standardise and fitted else ()
+    ):
+        histogram = Tally.of(str(index), column[training], *nothing, weights, mechanism.part(1 / len(fitted))).numbers()
+        fitted[index] = scaled(histogram).stored() if scaling == "robust" else standardised(histogram)
+    return _joined(fitted, scaling)
+
+
+def _joined(fitted: Mapping[int, Encoding], scaling: str) -> Encoding:
+    names = ("mean", "scale", "knee", "spikes") if scaling == "robust" else ("mean", "scale")
+    own = {name: [each[name] for each in fitted.values()] for name in names}
+    return {"indices": list(fitted), **({"limit": LIMIT} if scaling == "robust" else {}), **own}
 
 
 def _name_wild_cells(sparse: Sparse, encoding: Encoding, config: Config, own_rows: int) -> list[str]:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
-from fedminimax.data.tables import description, listed_images, missing, splits
+from fedminimax.data.tables import description, listed_images, missing, noisy, splits
 from fedminimax.data.tables.checks.findings import findings_in, targets_of
 from fedminimax.data.tables.encoding import FORMATS, Encoding, encode
 from fedminimax.data.tables.features import Features, Fitting, choose_features, fit_pooled, name_wild_cells
@@ -73,6 +75,14 @@ def read_table(config: Config) -> Dataset:
         targets = {name: np.array(marks)[labels[used]] for name, marks in (findings or {}).items()}
         targets = targets or {purposes.label: targets_of(labels[used], classes, config.positive)}
         notes += _checked(features, targets, inputs, None if owners is None else owners[used], int(is_test[used].sum()))
+        if covers_statistics(config):  # The exact features have served the checks, which only the rows' owner sees.
+            weights = weights_as_dealt(config, *(x if x is None else x[training] for x in (labels, owners, groups)))
+            tallies, exact = noisy.tallies_of(rows, purposes, training, weights, config), features
+            features = replace(
+                noisy.noisy_features(rows, purposes, used, tallies, config.scaling), identifiers=exact.identifiers
+            )
+            inputs = encode(features.encodings, features.values, int(used.sum()))
+            notes += noisy.noise_warnings(exact, features)
     owners, groups = (None if column is None else column[used] for column in (owners, groups))
     train, validation, test = by_role(
         Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places), split.roles[used]
@@ -80,7 +90,8 @@ def read_table(config: Config) -> Dataset:
     if split.own_test and not test_has_owners:
         test, owners = replace(test, owners=None), None
     encoding = {"kind": "table", "format": FORMATS[config.scaling], "names": names, "header": usual.has_header}
-    encoding |= {"label": purposes.label, "reading": how_written(rows, usual), "columns": features.encodings}
+    encoding |= {"label": purposes.label, "reading": how_written(rows, usual, config)}
+    encoding |= {"columns": features.encodings}
     if purposes.image:
         encoding |= {"kind": "images", "format": listed_images.FORMAT, "image": purposes.image}
     warnings = rows.warnings() + split.warnings + notes
@@ -163,11 +174,12 @@ def own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> 
     return np.where(is_test, TEST, TRAIN) if is_test.any() else None
 
 
-def how_written(rows: Rows, usual: Table) -> Encoding:
-    reading = rows.reading
+def how_written(rows: Rows, usual: Table, config: Config) -> Encoding:
+    # A single cell can prove a notation, so a private run remembers only what a flag has settled.
+    reading, parsers = rows.reading, () if covers_statistics(config) else rows.parsers
     written = missing.stored(reading) | {"delimiter": usual.delimiter}
     for kind, setting in SETTING.items():
-        ways = {getattr(reading, setting)} - {"auto"} or {way for parser in rows.parsers for way in parser.proven[kind]}
+        ways = {getattr(reading, setting)} - {"auto"} or {way for parser in parsers for way in parser.proven[kind]}
         written[setting] = ways.pop() if len(ways) == 1 else ""
     return written | {"text_encoding": reading.text_encoding, "sheet": reading.sheet}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedminimax.assembly import Parts, assemble_dealt
 from fedminimax.config import Config, threats
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.federation.worker import Worker
 from fedminimax.files import writing_to
 from fedminimax.job import Claim, Job
@@ -23,6 +24,7 @@ from fedminimax.sites.coordinator import journal
 from fedminimax.sites.coordinator.counts import check_counts, check_quorum
 from fedminimax.sites.coordinator.desk import Desk
 from fedminimax.sites.coordinator.jury import Jury
+from fedminimax.sites.coordinator.noisy_jury import NoisyJury
 from fedminimax.sites.coordinator.reception import Reception
 from fedminimax.sites.coordinator.transport import SiteTransport
 from fedminimax.sites.stand_in import StandIn, partition_of
@@ -51,7 +53,7 @@ class Coordination(Job):
 
         parts = assemble_dealt(config, self.communicator, StandIn.of(self.agreement, config), partition, connect)
         check_quorum(parts.config, parts.server.pool.strata, self.desk.hub.rules.quorum)
-        self.jury = Jury(self.desk, parts)
+        self.jury = (NoisyJury if covers_statistics(config) else Jury)(self.desk, parts)
         return replace(parts, judge=self.jury)
 
     def trainer(self, parts: Parts, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch) -> Trainer:
@@ -68,9 +70,6 @@ class Coordination(Job):
             assert claim.folder is not None
             self.folder = claim.folder
             yield claim
-
-    def _fix_secret(self, *_: Any) -> None:
-        """The noise is each site's own."""
 
 
 class SiteTrainer(Trainer):

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -74,11 +75,10 @@ class Jury:
         return evaluation
 
     def saved_facts(self) -> dict[str, Any]:
-        if not (self._binary and (decision := self._fitted())):
-            return {}
-        assert self._binary.is_positive is not None
-        chosen = zip(self._task.dataset.classes, self._binary.is_positive.tolist(), strict=True)
-        return {"decision": {"positive": [name for name, is_chosen in chosen if is_chosen], **decision._asdict()}}
+        return self._binary.facts_of([self._fitted()]) if self._binary else {}
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
+        return self._task.shortfall(first, final, report)
 
     def report(self) -> dict[str, Any]:
         if not (self._binary and (verdicts := self._hear(again=True))):

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config import Config
-from fedminimax.data.tables import limits
+from fedminimax.data.tables import limits, tallies
 from fedminimax.data.tables.missing import by_column
 from fedminimax.data.tables.notation import LARGEST
 from fedminimax.data.tables.purposes import Purposes, purposes_of
@@ -39,7 +39,7 @@ def check_layout(kind: str, layout: pb.Layout) -> None:
         raise MalformedError("a layout that no data has")
 
 
-def check_summary(summary: pb.Summary, names: Sequence[str]) -> None:
+def check_summary(summary: pb.Summary, names: Sequence[str], is_noisy: bool) -> None:
     labels, train = summary.labels, sum(label.train for label in summary.labels)
     total = sum(getattr(label, part) for label in labels for part in PARTS)
     if not (train and total <= MOST_ROWS and len({label.name for label in labels}) == len(labels) <= MOST_NAMED):
@@ -47,12 +47,23 @@ def check_summary(summary: pb.Summary, names: Sequence[str]) -> None:
     if [column.name for column in summary.columns] != list(names):
         raise MalformedError("statistics of other columns than were asked for")
     for column in summary.columns:
-        moments, categories = column.moments, column.categories
-        adds_up = column.present + column.missing == train and sum(categories.values()) <= column.present
-        is_sound = len(moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in moments)
-        is_known = column.kind in KINDS or not (column.kind or column.present)
-        if not (adds_up and is_sound and is_known and len(categories) <= MOST_NAMED and _has_sound_bins(column)):
+        if not (_has_sound_tally(column) if is_noisy else _is_sound(column, train)):
             raise MalformedError(f"impossible statistics of the column {quoted(column.name)}")
+
+
+def _is_sound(column: pb.Column, rows: int) -> bool:
+    moments, categories = column.moments, column.categories
+    adds_up = column.present + column.missing == rows and sum(categories.values()) <= column.present
+    has_moments = len(moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in moments)
+    is_known = column.kind in KINDS or not (column.kind or column.present)
+    return adds_up and has_moments and is_known and len(categories) <= MOST_NAMED and _has_sound_bins(column)
+
+
+def _has_sound_tally(column: pb.Column) -> bool:
+    tally = column.tally
+    numbers = np.abs([*tally.sums, *tally.words.values(), tally.deviation])
+    has_shape = len(tally.sums) == np.prod(tallies.SHAPE) and not column.kind
+    return bool(has_shape and tally.deviation > 0 and (numbers < 2 * MOST_ROWS).all())
 
 
 def _has_sound_bins(column: pb.Column) -> bool:

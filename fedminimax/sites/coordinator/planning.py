@@ -8,12 +8,15 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config import Config, threats
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.partition import are_even
 from fedminimax.data.tables.checks.findings import findings_in_summaries, first_few
 from fedminimax.data.tables.description import named_classes
 from fedminimax.data.tables.histogram import Bin
 from fedminimax.data.tables.labels import check_files_agree, read_labels
+from fedminimax.data.tables.noisy import fit_tally
 from fedminimax.data.tables.summaries import Summary, fit_summaries
+from fedminimax.data.tables.tallies import SHAPE, Tally
 from fedminimax.errors import InputError
 from fedminimax.phrases import quoted, shown, some
 from fedminimax.sites import protocol_pb2 as pb
@@ -93,7 +96,10 @@ def _fit_columns(agreement: pb.Agreement, summaries: Sequence[pb.Summary], confi
     for name, *columns in zip(purposes.candidates, *(summary.columns for summary in summaries), strict=True):
         kind = next((column.kind for column in columns if column.kind), "number")
         forced = name in purposes.categorical | purposes.numeric
-        fitted = fit_summaries(name, kind, list(map(_summary, columns)), forced, config.scaling)
+        if covers_statistics(config):
+            fitted = fit_tally(name, Tally.added([_tally(each.tally) for each in columns]), purposes, config.scaling)
+        else:
+            fitted = fit_summaries(name, kind, list(map(_summary, columns)), forced, config.scaling)
         if isinstance(fitted, str):
             dropped[name] = fitted
         else:
@@ -107,6 +113,10 @@ def _fit_columns(agreement: pb.Agreement, summaries: Sequence[pb.Summary], confi
 def _summary(told: pb.Column) -> Summary:
     moments, bins = list(told.moments), [Bin(each.rows, each.mean, each.deviation) for each in told.bins]
     return Summary(told.present, told.missing, shown(told.unfit), moments, dict(told.categories), bins, told.timed)
+
+
+def _tally(told: pb.Tally) -> Tally:
+    return Tally(np.reshape(told.sums, SHAPE), dict(sorted(told.words.items())), told.deviation)
 
 
 def _table_classes(column: str, summaries: Mapping[str, pb.Summary], config: Config) -> Sequence[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.phrases import counted, some
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
@@ -73,7 +74,8 @@ class Reception:
         self._require(line, self._why_not(line, agreed))
         self._require(line, matching.layout_mismatch(name, layout, "the study", survey, config))
         summary = (yield from line.call(order(survey=survey))).message.summary
-        matching.check_summary(summary, matching.purposes_in(survey, config).candidates if kind == "table" else ())
+        names = matching.purposes_in(survey, config).candidates if kind == "table" else ()
+        matching.check_summary(summary, names, covers_statistics(config))
         line.summary = summary
         hub.changed.set()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedminimax.config import Config, migrations, stored
+from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.settings import READING_SETTINGS, adapted
 from fedminimax.config.values import AUTO
 from fedminimax.data.tables.summaries import FEWEST_SUMMED
@@ -56,6 +57,16 @@ def check_scaling(config: Config, own: Config) -> None:
         )
 
 
+def check_statistics(config: Config, own: Config) -> None:
+    """For a site that has told nothing yet."""
+    allows_exact = "statistics_epsilon" in own.given and not own.statistics_epsilon
+    if own.epsilon and not (covers_statistics(config) or allows_exact):
+        raise RefusalError(
+            "the site insists on privacy, and the study asks for exact statistics and scores. Leave its "
+            "--statistics-epsilon 0 out, or give that to join too."
+        )
+
+
 def disclosure(config: Config, own: Config, is_table: bool) -> str:
     """What will leave the site."""
     once = "the shape of a sample"
@@ -74,9 +85,7 @@ def disclosure(config: Config, own: Config, is_table: bool) -> str:
     if config.dp == "example":
         epsilon = own.epsilon or config.epsilon  # Where the site stops, whatever the study plans.
         rounds = f"model updates with noise added here, within ε = {epsilon:g} and δ = {config.delta:g}"
-        caveat = "ε covers the updates alone: not what leaves once, and not the evaluations"
-        if config.privacy_seed:
-            caveat = "the study gives --privacy-seed, so the coordinator can take the noise off; " + caveat
+        caveat = "ε covers the updates alone: not what leaves once, the evaluations, or the model in alone/"
     else:
         rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
         if config.primal_lr == AUTO:
@@ -85,14 +94,26 @@ def disclosure(config: Config, own: Config, is_table: bool) -> str:
     evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
     if config.task == "gan":
         evaluation = "the generator's scores against the training and validation images here"
+    once, evaluation = (
+        f"{once}; the labels, with their counts in each split",
+        f"every {config.eval_every:,} rounds, {evaluation}",
+    )
+    if covers_statistics(config):
+        once = "the columns' names" if is_table else "the shape of a sample"
+        once += ", the labels' names and the size of each split; with noise, within the same ε, each label's share"
+        once += ", a histogram of each column, and its common categories" * is_table
+        evaluation = "at the end, with noise and within the same ε, how the held-out rows' scores are spread"
+        caveat = f"the folder {PRIVATE}/ and this terminal's text are exact, and must stay here"
+    if config.dp != "none" and config.privacy_seed:
+        caveat = "the study gives --privacy-seed, so the coordinator can take the noise off; " + caveat
     parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
     label = f"; the label is {config.label or 'the last column'}" * is_table
     lines = {
         "study": f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}{label}",
         "leaves": "no row, and nothing of the model that is trained alone; but",
-        "  once": f"{once}; the labels, with their counts in each split",
+        "  once": once,
         "  rounds": rounds,
-        "  scores": f"every {config.eval_every:,} rounds, {evaluation}",
+        "  scores": evaluation,
         "beware": caveat,
     }
     return "\n".join(

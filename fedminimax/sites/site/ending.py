@@ -45,7 +45,7 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
         facts["decision"]["positive"] = list(finish.decision.positive)
     if finish.shortfall:
         facts["shortfall"] = shown(finish.shortfall, 1000)
-    folder.remove("report.json", "baselines.csv")
+    folder.private.remove("report.json", "baselines.csv")
     folder.write(LAST, model_file(task, facts))
     folder.note("running", round=finish.round, concluding=True)
 
@@ -58,7 +58,7 @@ def conclude(work: Work, folder: SiteFolder, compare: bool) -> None:
         print(f"{metric} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([["client", "federated", "alone"], row])
-        folder.write("baselines.csv", text.getvalue().encode())
+        folder.private.write("baselines.csv", text.getvalue().encode())
     shortfall = read_model_file(folder.path / LAST)[1].get("shortfall")
     folder.note("finished", concluding=False, shortfall=shortfall)
     print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
@@ -80,7 +80,7 @@ def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
     test = figures_of(*scored(binary, task.dataset.test), decision)
     report = {"format": FORMAT, "round": facts["round"], "test": test, "threshold": decision and decision.threshold}
     report |= {"calibrated": bool(fitted), "clients": {}, "worst_client": None}
-    folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
+    folder.private.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
     print(describe_report(report))
     return "auc", math.nan if test["auc"] is None else test["auc"]
 
@@ -101,7 +101,7 @@ def _alone(work: Work, folder: SiteFolder, metric: str) -> float:
     # A site needs no noise against itself.
     plain: dict[str, Any] = {"dp": "none", "epsilon": 0, "clip": 0} if config.dp != "none" else {}
     plain |= {"clients": 1, "clients_per_round": 1, "charts": False, "checkpoints": False, "overwrite": True}
-    config = adapted(config, out=str(folder.path / "alone"), **threats.PEACEFUL, **plain)
+    config = adapted(config, out=str(folder.private.path / "alone"), **threats.PEACEFUL, **plain)
     print("Training on this site's rows alone, for comparison.", flush=True)
     try:
         return Alone(config, work.dataset, folder.status["site"]).run(config, "alone").headline[metric]

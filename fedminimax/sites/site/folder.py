@@ -11,11 +11,13 @@ from google.protobuf import json_format
 
 from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.errors import BusyError, InputError
 from fedminimax.files import writing_to
 from fedminimax.runs.contents import check_site_contents
 from fedminimax.runs.finding import status_of
-from fedminimax.runs.folder import RunFolder
+from fedminimax.runs.folder import RunFolder, state_of
+from fedminimax.runs.private_part import key_in, mark, open_private_part
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.wire import VERSION, Letter, bytes_of
@@ -35,9 +37,11 @@ class SiteFolder:
             self._run = RunFolder(own.replace(out=self.path), Launch(), check_site_contents)
         except BusyError:  # Another folder would forget the site's variates and its spent ε.
             raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
-        self.write, self.write_config, self.remove = self._run.write, self._run.write_config, self._run.remove
-        kept = ("round", "data", "summary", "concluding")
-        self.status: dict[str, Any] = {name: found[name] for name in kept if name in found}
+        self.write, self.write_config, self._own = self._run.write, self._run.write_config, own
+        # Where exact figures go. In a private study that is a folder apart.
+        self.private = open_private_part(self._run, own) if PRIVATE in found.get("files", ()) else self._run
+        self.digests = {name: self.private.found[name] for name in ("data", "summary") if name in self.private.found}
+        self.status: dict[str, Any] = {name: found[name] for name in ("round", "concluding") if name in found}
         self.status["site"] = site
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
@@ -50,10 +54,25 @@ class SiteFolder:
 
     def note(self, state: str | BaseException, **status: Any) -> None:
         self.status, self._noted = self.status | status, time.monotonic()
-        self._run.write_status(state, **self.status)
+        if self.private is not self._run:
+            self._run.write_status(state_of(state), **self.status)
+        self.private.write_status(state, **self.status, **self.digests)
+
+    def keep_apart(self) -> str:
+        """For a private study, before its rows are read. Returns the key of the noise on their statistics."""
+        if self.private is self._run:
+            self.private = open_private_part(self._run, self._own)
+            self.note("running")
+        mark(self.private)
+        self.private.keep_secret(key := key_in(self.private.path))
+        return key
+
+    def keep_digests(self, **digests: str) -> None:
+        self.digests |= digests
+        self.note("running")
 
     def check_rows(self, **digests: str) -> None:
-        if any(self.status.get(name, digest) != digest for name, digest in digests.items()):
+        if any(self.digests.get(name, digest) != digest for name, digest in digests.items()):
             raise InputError(
                 f"the rows have changed since {self.path} joined its study. Give the same file and flags as then."
             )
@@ -63,7 +82,7 @@ class SiteFolder:
         self.check_rows(**digests)
         self.agreement = agreement
         self.write(agreed.FILE, agreed.as_json(agreement))
-        self.note("running", **digests)
+        self.keep_digests(**digests)
 
     def log(self, answer: Letter[pb.Answer], order: Letter[pb.Order] | None) -> None:
         """Before it is sent: the message in full, and of its tensors the shapes and a checksum."""
@@ -83,7 +102,7 @@ class SiteFolder:
 
     def evaluated(self, round: int, metrics: dict[str, float]) -> None:
         """The row takes the place of any that a restarted coordinator has undone."""
-        path, line = self.path / "metrics.csv", ",".join(map(str, [round, *metrics.values()])) + "\n"
+        path, line = self.private.path / "metrics.csv", ",".join(map(str, [round, *metrics.values()])) + "\n"
         with writing_to(self.path):
             if round > self._last_row:
                 with path.open("a") as file:
@@ -91,11 +110,12 @@ class SiteFolder:
             else:
                 old = path.read_text().splitlines(keepends=True) if path.exists() else []
                 kept = [row for row in old if (first := row.partition(",")[0]).isdigit() and int(first) < round]
-                self.write(path.name, "".join([",".join(["round", *metrics]) + "\n", *kept, line]).encode())
+                self.private.write(path.name, "".join([",".join(["round", *metrics]) + "\n", *kept, line]).encode())
         self._last_row, self.status["round"] = round, round
         if self.status.pop("concluding", False) or time.monotonic() > self._noted + SECONDS_BETWEEN_NOTES:
             self.note("running")
 
     def close(self) -> None:
         self._sent.close()
-        self._run.close()
+        for folder in {self.private, self._run}:
+            folder.close()

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from fedminimax.assembly import keyed
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.tables.description import MOST_LISTED, described
 from fedminimax.digest import digest
 from fedminimax.phrases import quoted, shown, some
@@ -45,7 +47,7 @@ class Member:
             case "ask" if self.work:
                 return self.work.reply(order)
             case "evaluate" if self.work:
-                metrics, answer = self.work.figures(order.tensors)
+                metrics, answer = self.work.figures(message.evaluate.round, order.tensors)
                 if not message.evaluate.again:
                     self._show(self.work, message.evaluate.round, metrics)
                 return Letter(pb.Answer(figures=answer))
@@ -69,9 +71,13 @@ class Member:
             self._insist(not bound or terms.extended(bound.study, config) == study)
             if self._kind == "table" and not bound:
                 consent.check_scaling(config, self._own)
+            if not bound:
+                consent.check_statistics(config, self._own)
             print(consent.disclosure(config, self._own, self._kind == "table"), flush=True)
             self._rows = self._summary = self.work = None
             self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
+            if covers_statistics(config):
+                config = keyed(config, self._folder.keep_apart())
             is_table = self._kind == "table"
             self._rows = TableRows(config, self._own, self._site) if is_table else SampleRows(config, self._own)
             if names := self._rows.layout.names:
@@ -87,6 +93,8 @@ class Member:
 
     def _as_before(self, summary: pb.Summary) -> pb.Summary:
         told = digest(summary.SerializeToString(deterministic=True).hex())
+        if covers_statistics(self._config) and not self._folder.agreement:
+            self._tell_once(told)
         self._folder.check_rows(summary=told)
         if self._told not in ("", told):
             raise RefusalError(
@@ -95,6 +103,14 @@ class Member:
             )
         self._told = told
         return summary
+
+    def _tell_once(self, told: str) -> None:
+        if self._folder.digests.get("summary", told) != told:
+            raise RefusalError(
+                "the site has spent --statistics-epsilon on other statistics than the study now asks for. Go back to "
+                "the settings and rows of then, or give join another --out, which spends an ε of its own."
+            )
+        self._folder.keep_digests(summary=told)
 
     def _plan(self, rows: TableRows | SampleRows, plan: pb.Plan) -> Work:
         folder, draft = self._folder, self._draft
@@ -105,7 +121,7 @@ class Member:
         draft.plan.CopyFrom(plan)
         dataset = rows.dataset(tuple(each.name for each in plan.classes), agreed.encoding_of(draft, self._config))
         folder.bind(draft, data=dataset.digest(), summary=self._told)
-        self.work = Work(draft, self._config, self._own, self._site, dataset, folder.path)
+        self.work = Work(draft, self._config, self._own, self._site, dataset, folder)
         folder.write_config(self.work.parts.stored_settings())
         for warning in (*dataset.warnings, *_one_sided(self.work)):
             warn(warning)

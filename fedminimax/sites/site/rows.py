@@ -10,11 +10,14 @@ import torch
 from fedminimax.assembly import read_data
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.dataset import Indices
+from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.tables.encoding import Encoding
 from fedminimax.errors import InputError
+from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import classes_of
 from fedminimax.sites.site.consent import RefusalError
@@ -46,10 +49,20 @@ def class_codes(labels: Sequence[str], classes: Sequence[str], is_table: bool) -
     return np.array(codes, np.int64)
 
 
+def label_counts(names: Sequence[str], counts: Indices, config: Config) -> list[pb.Label]:
+    """`counts` is [train, validation and test, labels]. In a private study, all three get the noisy training shares."""
+    if covers_statistics(config):
+        noisy = Mechanism.for_labels(config).noisy("labels", counts[0].astype(float))
+        counts = np.stack([apportioned(rows, noisy) for rows in counts.sum(1).tolist()])
+    rows = zip(names, *counts.tolist(), strict=True)
+    return [pb.Label(name=name, train=a, validation=b, test=c) for name, a, b, c in rows]
+
+
 class SampleRows:
     """Arrays, images and logs. They need no fitted encoding, so the site reads and splits them as any run would."""
 
     def __init__(self, config: Config, own: Config) -> None:
+        self._config = config
         self._dataset = dataset = read_data(adapted(config, dataset=own.dataset))
         if dataset.findings:
             raise RefusalError(ONE_LABEL)
@@ -60,12 +73,11 @@ class SampleRows:
         if survey.layout != self.layout:
             raise MalformedError("a survey of other samples than this site's")
         data = self._dataset
-        counts = (
+        counts = [
             part.labels.bincount(minlength=len(data.classes)).tolist() if part else [0] * len(data.classes)
             for part in (data.train, data.validation, data.test)
-        )
-        rows = zip(data.classes, *counts, strict=True)
-        return pb.Summary(labels=[pb.Label(name=n, train=a, validation=b, test=c) for n, a, b, c in rows])
+        ]
+        return pb.Summary(labels=label_counts(data.classes, np.array(counts), self._config))
 
     def dataset(self, classes: tuple[str, ...], encoding: Encoding | None) -> Dataset:
         data = self._dataset

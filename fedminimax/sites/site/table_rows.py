@@ -8,19 +8,19 @@ import polars as pl
 import torch
 
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, by_role
 from fedminimax.data.tables import splits, training
 from fedminimax.data.tables.checks.findings import findings_at_site, targets_of
-from fedminimax.data.tables.columns import read_column, stray_error
 from fedminimax.data.tables.encoding import Encoding, encode
-from fedminimax.data.tables.features import column_of, name_wild_cells, only
+from fedminimax.data.tables.features import column_of, name_wild_cells
 from fedminimax.data.tables.files import read_tables
 from fedminimax.data.tables.labels import UNLABELLED, label_keys
 from fedminimax.data.tables.limits import MOST_CLASSES
 from fedminimax.data.tables.missing import by_column
-from fedminimax.data.tables.notation import Floats
+from fedminimax.data.tables.noisy import tallies_of, values_under
 from fedminimax.data.tables.purposes import purposes_of
 from fedminimax.data.tables.sites import Rows, check_columns, matched, usual_columns
 from fedminimax.data.tables.summaries import summarise
@@ -30,7 +30,7 @@ from fedminimax.errors import InputError
 from fedminimax.phrases import quoted
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.site.rows import check_size, class_codes
+from fedminimax.sites.site.rows import check_size, class_codes, label_counts
 
 # Labels are named however rare they are. With more rare ones than this, the column holds something else.
 MOST_RARE_LABELS = 10
@@ -68,8 +68,12 @@ class TableRows:
         counts = (
             np.bincount(self._codes[roles == role], minlength=len(self._labels)) for role in (TRAIN, VALIDATION, TEST)
         )
-        labels = zip(self._labels, *(each.tolist() for each in counts), strict=True)
-        summary = pb.Summary(labels=[pb.Label(name=n, train=a, validation=b, test=c) for n, a, b, c in labels])
+        summary = pb.Summary(labels=label_counts(self._labels, np.stack(list(counts)), config))
+        if covers_statistics(config):
+            weights = np.ones(int((roles == TRAIN).sum()))
+            for name, tally in tallies_of(rows, purposes, roles == TRAIN, weights, config).items():
+                summary.columns.add(name=name, tally=vars(tally) | {"sums": tally.sums.flatten()})
+            return summary
         for name in purposes.candidates:
             column, forced = column_of(rows, name, roles != splits.UNUSED, purposes.categorical, purposes.numeric)
             told = summarise(column, roles == TRAIN, forced, config)
@@ -80,23 +84,17 @@ class TableRows:
     def dataset(self, classes: tuple[str, ...], encoding: Encoding | None) -> Dataset:
         assert encoding is not None
         rows, used = self._rows, self._split.roles != splits.UNUSED
-        values = [only(self._values(column, used), used) for column in encoding["columns"]]
+        values = [values_under(column, rows, used) for column in encoding["columns"]]
         inputs = encode(encoding["columns"], values, int(used.sum()))
         labels = torch.from_numpy(class_codes(self._labels, classes, is_table=True)[self._codes[used]])
         train, validation, test = by_role(Samples(inputs, labels), self._split.roles[used])
-        encoding = encoding | {"reading": training.how_written(rows, self._table)}
+        encoding = encoding | {"reading": training.how_written(rows, self._table, self._config)}
         warnings = (*rows.warnings(), *self._split.warnings)
         if self._config.scaling == "robust":
             warnings += tuple(name_wild_cells(rows, used, encoding["columns"], values))
         targets = {encoding["label"]: targets_of(labels.numpy(), classes, self._config.positive)}
         warnings += tuple(findings_at_site(list(zip(encoding["columns"], values, strict=True)), targets))
         return Dataset(train, test, classes, validation, self._split.own_test, encoding, warnings=warnings)
-
-    def _values(self, encoding: Encoding, used: np.ndarray) -> Floats | pl.Series:
-        column, stray = read_column(self._rows, encoding["name"], encoding["kind"])
-        if (stray & used).any() and not encoding["words_are_missing"]:
-            raise stray_error(self._rows, column.name, column.kind, stray & used)
-        return column.values
 
     def _check_labels(self, column: str) -> None:
         counts = np.bincount(self._codes[self._codes != UNLABELLED])

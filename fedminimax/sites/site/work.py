@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -13,21 +12,25 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.assembly import assemble_dealt
 from fedminimax.communication import connect
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
 from fedminimax.digest import digest
 from fedminimax.federation.game import HALVES
 from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.binary import auc_with_interval, has_both
 from fedminimax.phrases import quoted
+from fedminimax.runs.private_part import released
 from fedminimax.runs.progress import warn
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import buckets
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import scored, two_classes
 from fedminimax.sites.site.allowance import Allowance, Computed
+from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.shelf import Shelf
 from fedminimax.sites.stand_in import StandIn
 from fedminimax.sites.wire import Letter, MalformedError, check_like, out_of, under
+from fedminimax.tasks.release import exact_counts
 
 # A request may hold as many bytes as this many copies of the model.
 MOST_COPIES = 16
@@ -36,7 +39,7 @@ STATE = "state"
 
 class Work:
     def __init__(
-        self, agreement: pb.Agreement, config: Config, own: Config, site: str, dataset: Dataset, folder: Path
+        self, agreement: pb.Agreement, config: Config, own: Config, site: str, dataset: Dataset, folder: SiteFolder
     ) -> None:
         self._client, rows = list(agreement.plan.sites).index(site), len(dataset.train)
         config = agreed.settings_of(agreement, config)
@@ -48,8 +51,8 @@ class Work:
         self.task, self._game, budget = self.parts.task, self.parts.engine.game, self.parts.worker.budget
         self.dataset, self.task.dataset = dataset, dataset.to(communicator.device)
         self.task.prepare(communicator)
-        self.allowance = budget and Allowance(folder, config, own, budget, self._client)
-        self._states = Shelf(folder / "states")
+        self.allowance = budget and Allowance(folder.path, config, own, budget, self._client)
+        self._folder, self._states = folder, Shelf(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
         self.most_tensor_bytes = MOST_COPIES * (z.nbytes + sum(weight.nbytes for weight in weights))
@@ -71,13 +74,17 @@ class Work:
         reply = pb.Reply(reports=computed.reports, gradients=computed.gradients, remembers=remembers, forgot=forgot)
         return Letter(pb.Answer(reply=reply), tensors)
 
-    def figures(self, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
+    def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
+        """The site's own metrics, and what it tells."""
         like = self.parts.worker.store.blank.new_empty(()).expand(self._game.size)
         check_like(model, {"z": like, **under("buffers", self._buffers)})
         self._game.write(model["z"], out_of("buffers", model))
         for network in self._game.networks.values():
             network.eval()
         evaluation, data = self.task.evaluate_all(), self.task.dataset
+        if covers_statistics(self.task.config):
+            is_last = round >= self.task.config.rounds
+            return evaluation.metrics, pb.Figures(noisy=self._noisy_counts(model) if is_last else None)
         figures = pb.Figures(collapsed=bool(evaluation.collapse))
         for name, value in evaluation.metrics.items():
             figures.metrics.add(name=name, value=None if name in evaluation.undefined else value)
@@ -90,6 +97,11 @@ class Work:
             if data.validation:
                 figures.validation.CopyFrom(buckets.counted(*scored(binary, data.validation)))
         return evaluation.metrics, figures
+
+    def _noisy_counts(self, model: Mapping[str, Tensor]) -> pb.NoisyCounts:
+        name = digest(*(model[key] for key in sorted(model)))
+        test, validation, deviation = released(self._folder.private, name, exact_counts(self.task), self.task.config)
+        return pb.NoisyCounts(test=test.flatten(), validation=validation.flatten(), deviation=deviation)
 
     def _request(self, ask: pb.Ask, tensors: Mapping[str, Tensor]) -> Request:
         is_own = ask.method == Algorithm.survey.__name__ or not hasattr(Algorithm, ask.method)

@@ -1,0 +1,46 @@
+"""How common each label is, as a private run may know it."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedminimax.config import Config
+from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.partition import Partition, deal
+from fedminimax.data.splitting import Names
+from fedminimax.privacy.mechanism import Floats, Mechanism
+
+
+def row_weights(config: Config, partition: Partition) -> Floats:
+    """Each training row's part in a count, such that a protected row or client counts as 1."""
+    weights = np.ones(len(partition.rows))
+    if config.dp == "client":
+        weights[partition.rows] = np.repeat(1 / partition.sizes, partition.sizes)
+    return weights
+
+
+def weights_as_dealt(config: Config, labels: Indices, owners: Names = None, groups: Names = None) -> Floats:
+    """For a reader, which needs `row_weights` before there is a dataset to deal."""
+    if config.dp != "client":
+        return np.ones(len(labels))
+    rows = Samples(torch.empty(len(labels), 0), torch.from_numpy(labels), owners, groups)
+    return row_weights(config, deal(config, Dataset(rows, rows, ()))[1])
+
+
+def with_noisy_labels(dataset: Dataset, partition: Partition, config: Config) -> Dataset:
+    weights, rows = row_weights(config, partition), len(dataset.train)
+    exact = dataset.counted(np.bincount(dataset.train.labels.numpy(), weights, len(dataset.classes)))
+    noisy = Mechanism.for_labels(config).part(1 / len(exact)).noisy("labels", exact)
+    if dataset.findings:
+        counts = np.rint(noisy * rows / weights.sum().round()).clip(min=1).astype(np.int64)
+    else:
+        counts = apportioned(rows, noisy[0])[None]
+    return replace(dataset, noisy_counts=counts.tolist())
+
+
+def apportioned(rows: int, counts: Floats) -> Indices:
+    """Whole numbers that add up to `rows` in the proportions of noisy `counts`. None is 0 if there are enough rows."""
+    least, shares = int(rows >= len(counts)), counts.clip(min=1e-9)
+    ends = np.rint(shares.cumsum() / shares.sum() * (rows - least * len(counts))).astype(np.int64)
+    return least + np.diff(ends, prepend=0)

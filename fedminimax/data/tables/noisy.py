@@ -1,0 +1,120 @@
+"""The encoding of a private run, which is fitted on its columns' noisy tallies and their names alone."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fedminimax.config import Config
+from fedminimax.data.tables.columns import read_column, stray_error
+from fedminimax.data.tables.encoding import Encoding
+from fedminimax.data.tables.features import IDENTIFIER, Features, is_named_as_identifier, only
+from fedminimax.data.tables.histogram import Histogram
+from fedminimax.data.tables.limits import MOST_CATEGORIES
+from fedminimax.data.tables.notation import Floats
+from fedminimax.data.tables.purposes import Purposes
+from fedminimax.data.tables.robust import LIMIT, fit_date, fit_number
+from fedminimax.data.tables.scaling import Scaling
+from fedminimax.data.tables.sites import Rows
+from fedminimax.data.tables.summaries import BRIEF
+from fedminimax.data.tables.tallies import LIKELY, MISSING, WORDS, Tally
+from fedminimax.errors import InputError
+from fedminimax.phrases import as_typed, quoted, some
+from fedminimax.privacy.mechanism import Mechanism
+
+HIDDEN = "no value shows above the privacy noise"
+# For numbers of which nothing is known: a logarithm that keeps those up to 10¹⁰ within the limit.
+BLIND = Scaling(scale=4, limit=LIMIT, knee=1)
+
+
+def tallies_of(
+    rows: Rows, purposes: Purposes, training: NDArray[np.bool_], weights: Floats, config: Config
+) -> dict[str, Tally]:
+    mechanism, tallies = Mechanism.for_columns(config).part(1 / len(purposes.candidates)), {}
+    for name in purposes.candidates:
+        numbers = dates = np.full(len(rows), np.nan)
+        if name not in purposes.categorical:
+            numbers = (parsed := rows.parse(name, "number")).values
+            if parsed.stray.any() and name not in purposes.numeric:
+                dates = rows.parse(name, "date").values
+        words = only(read_column(rows, name, "category")[0].values, training)
+        assert isinstance(words, pl.Series)
+        tallies[name] = Tally.of(name, numbers[training], dates[training], words, weights, mechanism)
+    return tallies
+
+
+def fit_tally(name: str, tally: Tally, purposes: Purposes, scaling: str) -> Encoding | str:
+    """The column's encoding, or why it is left out."""
+    numbers, (dates, has_times), words = tally.numbers(), tally.dates(), tally.rows_in(WORDS)
+    has_missing, is_forced = bool(tally.rows_in(MISSING, LIKELY)), name in purposes.numeric
+    kind, histogram = ("date", dates) if dates.rows.sum() > numbers.rows.sum() else ("number", numbers)
+    if name in purposes.categorical or (words > histogram.rows.sum() and not is_forced):
+        values = sorted(sorted(tally.words, key=lambda word: -tally.words[word])[:MOST_CATEGORIES])
+        return {"name": name, "kind": "category", "flag_missing": has_missing, "values": values} if values else HIDDEN
+    if is_named_as_identifier(name) and not is_forced:
+        return IDENTIFIER
+    column = {"name": name, "kind": kind, "flag_missing": has_missing or bool(words)}
+    column |= {"words_are_missing": is_forced or bool(words) or not len(histogram)}
+    if scaling != "robust":
+        return column | standardised(histogram)
+    fitted = fit_date(name, histogram, has_times) if kind == "date" else scaled(histogram)
+    return column | fitted.stored() if fitted.width else BRIEF
+
+
+def standardised(histogram: Histogram) -> dict[str, float]:
+    mean, deviation = histogram.moments() if len(histogram) else (0.0, 0.0)
+    return {"mean": mean, "scale": deviation or 1.0}
+
+
+def scaled(histogram: Histogram) -> Scaling:
+    """The noise may hide all values but one, so no column counts as constant."""
+    if not len(histogram):
+        return BLIND
+    if histogram.variety.sum() == 1:
+        return Scaling(mean=math.asinh(histogram.means[0]), limit=LIMIT, knee=1)
+    return fit_number(histogram)
+
+
+def noisy_features(
+    rows: Rows, purposes: Purposes, used: NDArray[np.bool_], tallies: dict[str, Tally], scaling: str
+) -> Features:
+    features = Features()
+    for name, tally in tallies.items():
+        if isinstance(fitted := fit_tally(name, tally, purposes, scaling), str):
+            features.dropped[name] = fitted
+        else:
+            features.encodings.append(fitted)
+            features.values.append(values_under(fitted, rows, used))
+    if not features.encodings:
+        raise InputError("no column shows above the privacy noise. Raise --statistics-epsilon, or add rows.")
+    return features
+
+
+def values_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Floats | pl.Series:
+    """The used rows' values, as the kind of column that an encoding from elsewhere says."""
+    column, stray = read_column(rows, encoding["name"], encoding["kind"])
+    if (stray & used).any() and not encoding["words_are_missing"]:
+        raise stray_error(rows, column.name, column.kind, stray & used, ", or name the column in --categorical")
+    return only(column.values, used)
+
+
+def noise_warnings(exact: Features, noisy: Features) -> Iterator[str]:
+    """For the rows' owner, who can see what the noise has cost."""
+    fitted = {column["name"]: column for column in noisy.encodings}
+    lost = [
+        quoted(name)
+        for name, kind in ((column["name"], column["kind"]) for column in exact.encodings)
+        if name not in fitted or fitted[name]["kind"] != kind or Scaling.of(fitted[name]) == BLIND
+    ]
+    if lost:
+        yield (
+            f"the privacy noise hides the values of {some(lost)}, so the model makes little use of them. Raise "
+            "--statistics-epsilon, or leave columns out, since each takes a part of it."
+        )
+    if kept := [name for name, reason in exact.dropped.items() if reason == IDENTIFIER and name in fitted]:
+        yield (
+            f"{some(map(quoted, kept))} looks like an identifier, but a private run may not go by that. "
+            f"Give --drop-columns {as_typed(','.join(kept[:5]))}."
+        )
