@@ -66,3 +66,30 @@ def upsampling(input_shape, outputs):
     """On a GPU, the usual backward pass of the second layer adds in whatever order its threads arrive."""
     layers = [nn.Conv2d(input_shape[0], 8, 3), nn.Upsample(scale_factor=2.5, mode="bilinear"), nn.Tanh()]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, outputs))
+
+
+class Tokens(nn.Module):
+    """A pass rescales, in place, the embedding of each token that it sees."""
+
+    def __init__(self, input_shape, outputs, frozen=False):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, 8, max_norm=0.5), nn.Linear(8, outputs)
+        self.embedding.requires_grad_(not frozen)
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens.long()).mean(1))
+
+
+def spectral(input_shape, outputs):
+    return nn.Sequential(nn.Flatten(), nn.utils.parametrizations.spectral_norm(nn.Linear(input_shape[0], outputs)))
+
+
+class Centred(nn.Linear):
+    def __init__(self, input_shape, outputs):
+        super().__init__(math.prod(input_shape), outputs)
+        self.register_buffer("centre", torch.zeros(math.prod(input_shape)))
+
+    def forward(self, inputs):
+        if self.training:
+            self.centre.lerp_(inputs.flatten(1).mean(0), 0.1)
+        return super().forward(inputs.flatten(1) - self.centre)

@@ -49,7 +49,7 @@ class Exposure:
 
     def epsilon(self, releases: Releases, multiplier: float, delta: float) -> float:
         renyi = self._by_renyi(releases, multiplier, delta)
-        return min(renyi, self._by_pld(releases, multiplier, delta)) if 0 < renyi < MOST_EPSILON_FOR_PLD else renyi
+        return min(renyi, self._by_pld(releases, multiplier, delta)) if 0 < renyi < 2 * MOST_EPSILON_FOR_PLD else renyi
 
     def check_reachable(self, releases: Releases, epsilon: float, delta: float) -> None:
         if self.epsilon(releases, MOST_MULTIPLIER, delta) > epsilon:
@@ -61,8 +61,10 @@ class Exposure:
         enough = _least(
             lambda noise: self._by_renyi(releases, noise, delta), epsilon, LEAST_MULTIPLIER, MOST_MULTIPLIER
         )
+        if epsilon >= MOST_EPSILON_FOR_PLD or enough == LEAST_MULTIPLIER:
+            return enough
         least = LEAST_MULTIPLIER if enough == MOST_MULTIPLIER else 0.8 * enough
-        return _least(lambda noise: self.epsilon(releases, noise, delta), epsilon, least, enough)
+        return _least(lambda noise: min(self._by_pld(releases, noise, delta), 1e9), epsilon, least, enough)
 
     def _by_renyi(self, releases: Releases, multiplier: float, delta: float) -> float:
         if not any(releases.values()) and self.statistics == math.inf:

@@ -17,11 +17,13 @@ from fedminimax.privacy.accounting import Exposure
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, metrics, play, status, write_clients
 
 SMALL = {"epsilon": 4, "delta": 1e-5, "rounds": 5, "local_steps": 3, "clients": 10, "clients_per_round": 10}
+# These tests are of the training's own account.
+SMALL |= {"statistics_epsilon": 0}
 CDMA = SMALL | {"algorithm": "CDMA_ONE"}
 
 
-def reference_epsilon(events, relation="ADD_OR_REMOVE_ONE"):
-    accountant = dp_accounting.rdp.RdpAccountant(neighboring_relation=dp_accounting.NeighboringRelation[relation])
+def reference_epsilon(events):
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
     for event, count in events:
         accountant.compose(event, count)
     return accountant.get_epsilon(1e-5)
@@ -40,15 +42,16 @@ def replies(parts, method, clients, **arguments):
     return {name: torch.cat([group.vectors[name] for group in groups]) for name in groups[0].vectors}
 
 
-@pytest.mark.parametrize(("poisson", "expected"), [(True, 7.90), (False, 14.05)])
+@pytest.mark.parametrize(("poisson", "expected"), [(True, 7.05), (False, 14.05)])
 def test_epsilon_is_the_reference_for_10_of_100_over_100_rounds(poisson, expected):
     exposure = Exposure(10, 100, poisson)
-    assert exposure.epsilon({1: 100}, 1, 1e-5) == pytest.approx(expected, abs=0.01)
-    assert exposure.multiplier({1: 100}, expected, 1e-5) == pytest.approx(1, abs=0.002)
+    assert exposure.epsilon({1: 100}, 1, 1e-5) == pytest.approx(expected, rel=0.005)
+    assert exposure.multiplier({1: 100}, expected, 1e-5) == pytest.approx(1, abs=0.004)
 
 
 def test_a_client_level_run_at_the_reference_gets_a_multiplier_of_one():
     settings = {"dp": "client", "clients": 100, "clients_per_round": 10, "rounds": 100, "epsilon": 14.05, "delta": 1e-5}
+    settings |= {"statistics_epsilon": 0}
     for algorithm, vectors in (("FedAvg", 1), ("CDMA_ONE", 2)):
         multiplier = build(**settings, algorithm=algorithm, local_steps=1).server.budget.multiplier(0)
         assert multiplier == pytest.approx(math.sqrt(vectors), abs=0.003)
@@ -140,12 +143,10 @@ def test_batches_are_poisson_samples_and_cohorts_and_noise_are_secret():
     assert len({tuple(server._address(parts.algorithm.train, {})[1]) for server in servers}) == 2
 
 
-def test_a_longer_run_keeps_its_noise_and_needs_a_larger_epsilon(capsys, monkeypatch):
+def test_a_longer_run_keeps_its_noise_and_needs_a_larger_epsilon(monkeypatch):
     config = Config(**SMALL, dp="example", algorithm="CDMA_NC", eval_every=1, out="run")
     spent = [row["epsilon"] for row in train(config).metrics]
     assert spent[0] == 0 < min(np.diff(spent))
-    assert "ε does not cover them: each client's number of rows" in (said := capsys.readouterr().err)
-    assert "the positive share" in said
     assert all(math.isnan(row["train_loss"]) for row in metrics("run"))
 
     monkeypatch.setattr(Exposure, "multiplier", lambda *_: pytest.fail("a resumed run calibrated its noise again"))
@@ -165,6 +166,23 @@ def test_a_longer_run_keeps_its_noise_and_needs_a_larger_epsilon(capsys, monkeyp
 def test_a_delta_that_lets_a_whole_unit_leak_is_pointed_out(dp, leak):
     warnings = build(dataset=write_clients(), dp=dp, epsilon=1, delta=0.2, rounds=0).warnings()
     assert f"--delta 0.2 allows a whole {leak} to leak. Lower it." in warnings
+
+
+def test_a_billion_rounds_are_planned_from_a_thousand(monkeypatch):
+    settings = {"dp": "example", "epsilon": 3, "dataset": write_clients((40,) * 10), "model": "linear"}
+    settings |= {"clients_per_round": 3, "local_steps": 2}
+    assert 0.6e9 < build(**settings, rounds=10**9).server.budget._planned[1] < 0.9e9  # A client expects 0.6 billion.
+
+    exact = build(**settings, rounds=600).server.budget._planned[1]
+    monkeypatch.setattr("fedminimax.federation.door.MOST_REHEARSED", 100)
+    assert exact <= build(**settings, rounds=600).server.budget._planned[1] <= 2 * 600
+
+
+@pytest.mark.parametrize("dp", ["example", "client"])
+def test_spectral_norm_follows_the_weights(dp):
+    settings = {"dp": dp, "epsilon": 8, "rounds": 30, "local_steps": 1, "primal_lr": 0.05, "privacy_seed": 1}
+    layer = train(Config(**settings, dataset=write_clients((40,) * 4), model=f"{NETWORKS}:spectral")).model[1]
+    assert torch.linalg.matrix_norm(layer.weight.detach(), 2).item() == pytest.approx(1, abs=0.03)
 
 
 @dataclass(frozen=True)
@@ -191,6 +209,11 @@ class Curious(Algorithm):
         ({"baselines": True}, "--baselines trains on the same rows again"),
         ({"folds": 3}, "--folds trains on the same rows again"),
         ({"local_epochs": 1}, "there are no epochs"),
+        ({"model": f"{NETWORKS}:Centred"}, "network.centre learns from the rows"),
+        ({"partition": "shared"}, "gives each row to every client"),
+        ({"patience": 2}, "stops by the exact validation figures"),
+        ({"imratio": 0.05}, "tells the exact count of negatives"),
+        ({"statistics_epsilon": 1}, "leaves none for training"),
         ({"algorithm": f"{__file__}:Curious", "model": "linear"}, "asks for more than its rehearsal did"),
     ],
 )

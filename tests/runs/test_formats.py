@@ -35,6 +35,16 @@ def test_a_run_that_stores_no_epsilon_for_adam_keeps_the_usual_one():
     assert gap(weights("older"), weights("unbroken")) == 0
 
 
+def test_a_private_run_goes_on_with_its_noise_and_its_account(stored):
+    Path("private-run").rename("begun")
+    shutil.copytree("begun", "finished")
+    assert main(["--out", "finished", "--dataset", "synthetic.csv"]) == 0
+    assert gap(weights("finished"), weights("private-end")) < TO_ROUNDING
+    assert metrics("finished")[-1]["epsilon"] <= metrics("private-end")[-1]["epsilon"] + 1e-9
+    anew = train(Config.from_file("begun/config.toml", dataset="synthetic.csv", out="anew"))
+    assert anew.config.statistics_epsilon > 0
+
+
 def test_its_model_gives_the_scores_that_it_gave(stored):
     assert main(["predict", "run", "synthetic.csv", "--out", "now.csv"]) == 0
     now, then = (list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("now.csv", "scores.csv"))

@@ -94,9 +94,9 @@ def test_rounds_that_a_crash_undid_get_the_same_secret_noise_again(during):
         with pytest.raises(MemoryError):
             train(config)
         if round == 5:
-            seen = metrics("run")
-    assert Path("run/checkpoint").stat().st_mode & 0o777 == 0o700
-    seen += metrics("run")[len(seen) :]
+            seen = metrics("run/private")
+    assert Path("run/private/checkpoint").stat().st_mode & 0o777 == 0o700
+    seen += metrics("run/private")[len(seen) :]
     during(7, send(signal.SIGINT))  # An orderly stop, short of where the run has been.
     with pytest.raises(KeyboardInterrupt):
         train(config)

@@ -42,7 +42,7 @@ def sent_by(site):
     "words",
     [
         "--algorithm Catalyst_Scaffold_S --prox 0.1 --aggregator median --tolerate 1 --reply-precision bf16",
-        "--algorithm CDMA_ADA --dp example --epsilon 3 --privacy-seed known",
+        "--algorithm CDMA_ADA --dp example --epsilon 3 --privacy-seed known --statistics-epsilon 0",
         f"--algorithm SCAFFOLD --task robust --model {NETWORKS}:normalised --clients-per-round 2 --worker-momentum 0.5",
     ],
     ids=["robust rule", "private", "own model with buffers"],
@@ -104,7 +104,7 @@ def test_rounds_that_a_restart_repeats_cost_no_epsilon_and_a_longer_study_needs_
     replies = [(entry["round"], entry["sha256"]) for entry in sent_by("north") if "tensors" in entry]
     assert len(replies) >= 9
     assert len(set(replies)) == 5
-    assert 2.99 < metrics("runs/north")[-1]["epsilon"] <= 3
+    assert 2.99 < metrics("runs/north/private")[-1]["epsilon"] <= 3
 
     programs.serve("--rounds", 7, "--epsilon", 4)
     programs.join("east")
@@ -113,7 +113,7 @@ def test_rounds_that_a_restart_repeats_cost_no_epsilon_and_a_longer_study_needs_
     for site in NAMES[:2]:
         programs.join(site, "--epsilon", 4)
     programs.finish()
-    assert metrics("runs/north")[-1]["epsilon"] > 3
+    assert metrics("runs/north/private")[-1]["epsilon"] > 3
     assert gap(weights("runs/east"), weights("run")) == 0
 
 

@@ -39,7 +39,7 @@ class Site:
         study.settings.update({name: json.dumps(value) for name, value in (changed or {}).items()})
         self.layout = self.member.answer(order(study=study)).message.layout
         draft = pb.Agreement(kind="table", survey=pb.Survey(layout=self.layout))
-        summary = self.member.answer(order(survey=draft.survey)).message.summary
+        self.summary = summary = self.member.answer(order(survey=draft.survey)).message.summary
         if planned:
             self.member.answer(order(plan=planning.with_plan(draft, ["east"], {"east": summary}, config).plan))
             self.z = self.member.work.parts.engine.game.read()[0]
@@ -86,14 +86,17 @@ def test_a_site_stops_at_its_own_epsilon_through_reboots_and_longer_studies():
         len(site.member.work.dataset.train),
     )
     step = dp_accounting.PoissonSampledDpEvent(32 / rows, dp_accounting.GaussianDpEvent(multiplier))
-    assert site.spent == pytest.approx(dp_accounting.rdp.RdpAccountant().compose(step, 8).get_epsilon(1e-6), rel=0.01)
+    statistics = dp_accounting.GaussianDpEvent(dp_accounting.get_sigma_gaussian(0.667, 9e-7))
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3).compose(statistics)
+    assert site.spent == pytest.approx(accountant.compose(step, 8).get_epsilon(9e-7), rel=0.01)
     assert 1.99 < site.spent <= 2
     for settings in (PRIVATE, PRIVATE | {"rounds": 100}):
         with pytest.raises(RefusalError, match="would take it past its 2"):
             Site(settings).train(1)
+    longer = PRIVATE | {"rounds": 8, "epsilon": 3, "statistics_epsilon": 0.667}
     with pytest.raises(RefusalError, match="the site joined at 2"):
-        Site(PRIVATE | {"rounds": 8, "epsilon": 3})
-    site = Site(PRIVATE | {"rounds": 8, "epsilon": 3}, epsilon=3)
+        Site(longer)
+    site = Site(longer, epsilon=3)
     noisy = site.train(1)
     # It keeps the noise with which it began: the mean of two steps', each over the batch.
     assert noisy.std() == pytest.approx(multiplier / 32 / math.sqrt(2), rel=0.15)
@@ -103,7 +106,18 @@ def test_the_account_that_an_earlier_release_stored_still_counts():
     Path("runs/east").mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("format-1") / "privacy.json", "runs/east")
     # It holds two steps, with the noise of a longer study than this one.
-    assert Site(PRIVATE | {"rounds": 2, "batch_size": 32}).spent == pytest.approx(1.0975, rel=1e-3)
+    site = Site(PRIVATE | {"rounds": 2, "batch_size": 32, "statistics_epsilon": 0})
+    (multiplier,) = json.loads(Path("runs/east/privacy.json").read_text())["multipliers"]
+    rate = 32 / len(site.member.work.dataset.train)
+    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
+    assert site.spent == pytest.approx(dp_accounting.pld.PLDAccountant().compose(step, 2).get_epsilon(1e-6), rel=0.01)
+
+
+def test_a_site_spends_its_epsilon_for_statistics_once_through_reboots():
+    first, again = (Site(PRIVATE | more, planned=False).summary for more in ({}, {"positive": "no"}))
+    assert first == again
+    with pytest.raises(RefusalError, match="has spent --statistics-epsilon on other statistics"):
+        Site(PRIVATE | {"drop_columns": "age"}, planned=False)
 
 
 def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
@@ -118,6 +132,7 @@ def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
         (PRIVATE, {"epsilon": 1}, "within --epsilon 1"),
         (PRIVATE | {"delta": 0.1}, {"epsilon": 3}, "--delta 1e-06"),
         (PRIVATE | {"privacy_seed": "known"}, {"epsilon": 3}, "no --privacy-seed"),
+        (PRIVATE | {"statistics_epsilon": 0}, {"epsilon": 3}, "asks for exact statistics"),
         ({"fewest_rows": 2}, {}, "names none of fewer than 5"),
         ({"label": "patient"}, {}, "holds no classes at this site"),
         ({"label": "patient"}, {"label": "sick"}, "insists on another"),

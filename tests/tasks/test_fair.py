@@ -229,7 +229,7 @@ def test_a_group_without_training_rows_is_judged_but_has_no_weight():
 @pytest.mark.parametrize(
     "threat",
     [
-        {"dp": "example", "epsilon": 8},
+        {"dp": "example", "epsilon": 8, "statistics_epsilon": 0},
         {"max_delay": 2, "filter": "zeno++", "batch_size": 8},
         {"byzantine": 1, "attack": "label_flip", "partition": "iid", "aggregator": "median"},
     ],
@@ -239,7 +239,6 @@ def test_a_columns_groups_reach_the_losses_under_threats(threat):
     write_wards()
     parts = build(**TABLE, **threat)
     assert parts.server.game.y(play(parts).z).std() > 0
-    assert ("each group's number of rows" in str(parts.warnings())) == ("dp" in threat)
 
 
 @pytest.mark.parametrize(

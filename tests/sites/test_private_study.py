@@ -1,0 +1,45 @@
+"""What leaves the sites of a private study."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fedminimax.cli import main
+from tests.privacy.planted import FLAGS, SITES, facts_of, patients, shareable, traces_in, traces_in_encoding
+from tests.sites.support import invite, log
+from tests.support import gap, metrics, weights
+
+
+def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(programs):
+    Path("data").mkdir()
+    for seed, site in enumerate(SITES):
+        patients(3000, seed, planted=site == "east").write_csv(f"data/{site}.csv")
+    invite(*SITES)
+    programs.serve(*FLAGS, "--rounds", 12, "--eval-every", 6)
+    for site in SITES:
+        programs.join(site, "--epsilon", 6, compare=site == "east")
+    programs.finish()
+
+    assert not traces_in([*shareable("run"), *shareable("runs"), Path("serve.log")])
+    assert not traces_in_encoding(facts_of("run")["encoding"])
+    assert not Path("run/private").exists()
+    assert facts_of("runs/east")["encoding"]["columns"] == facts_of("run")["encoding"]["columns"]
+    assert gap(weights("runs/east"), weights("run")) == 0
+
+    sent = [json.loads(line) for line in Path("runs/east/sent.jsonl").read_text().splitlines()]
+    (summary,) = (entry["summary"] for entry in sent if "summary" in entry)
+    assert all(column.keys() == {"name", "tally"} for column in summary["columns"])
+    assert [list(entry["figures"]) for entry in sent if "figures" in entry] == [[], [], ["noisy"]]
+    private = {path.name for path in Path("runs/east/private").iterdir()}
+    assert private >= {"alone", "baselines.csv", "metrics.csv", "report.json", "DO-NOT-SHARE.txt"}
+    assert not {"alone", "baselines.csv", "metrics.csv", "report.json"} & {p.name for p in Path("runs/east").iterdir()}
+    assert not {"data", "summary"} & json.loads(Path("runs/east/status.json").read_text()).keys()
+
+    exact = [metrics(f"runs/{site}/private")[-1] for site in SITES]
+    assert all(5.98 < row["epsilon"] <= 6 for row in exact)
+    assert metrics("run")[-1]["auc"] == pytest.approx(sum(row["auc"] for row in exact) / 3, abs=0.04)
+    assert metrics("run")[-1]["auc"] > 0.8
+    assert "with noise, within the same ε" in " ".join(log("east").split())
+    assert main(["predict", "runs/east", "data/east.csv", "--out", "scores.csv"]) == 0
+    assert "probability" in Path("scores.csv").read_text()
