@@ -30,7 +30,8 @@ def git_url(source):
 
 
 @pytest.mark.parametrize(("origin", "ranks"), [(wheel, 2), (git_url, 1)])
-def test_the_headline_command_learns_from_any_folder(origin, ranks, tmp_path):
+def test_the_headline_command_learns_from_any_folder(origin, ranks, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     source = tmp_path / "source"
     shutil.copytree(CHECKOUT / "fedminimax", source / "fedminimax")
     for name in ("pyproject.toml", "README.md", ".gitignore"):

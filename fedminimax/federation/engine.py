@@ -25,6 +25,8 @@ INPUT_VALUES_PER_PIECE = 100_000
 SMALLEST_PIECE = 64
 # Lifts small gradients clear of fp16's underflow. It is fixed, since adapting it would make the host wait for a GPU.
 FP16_LOSS_SCALE = 256
+# Enough for spectral norm to catch up with what a round has done to the weights.
+POWER_ITERATIONS = 10
 
 
 class Measurement(NamedTuple):
@@ -96,9 +98,11 @@ class Engine:
         return [name for name in self.changing_buffers if not torch.allclose(first[name], second[name])]
 
     def advanced(self, z: Tensor, buffers: Buffers) -> Buffers:
-        """The buffers after one more pass at z, on the rows for trials."""
-        self.game.write(z, buffers)
-        return {name: rows[0] for name, rows in self._trial(samples=2).buffers.items()}
+        """The buffers after some more passes at z, on the rows for trials."""
+        for _ in range(POWER_ITERATIONS):
+            self.game.write(z, buffers)
+            buffers = {name: rows[0] for name, rows in self._trial(samples=2).buffers.items()}
+        return buffers
 
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}

@@ -133,13 +133,12 @@ def test_a_positive_in_other_words_or_in_a_list_is_not_taken_for_a_negative():
     assert read(positive="Mass,Edema|Mass").classes == ("Edema", "Edema|Mass", "Mass")
 
 
-def test_patients_in_the_paths_and_a_positive_0_are_pointed_out():
+def test_patients_in_the_paths_are_pointed_out():
     rows = write_scans(40, folder="train/patient007")
     write_rows("scans.csv", [{"path": row["path"], "visit": row["age"], "mass": int(row["age"] > 25)} for row in rows])
-    patients, zero = read().warnings
+    (patients,) = read().warnings
     assert "such as 'patient007'" in patients
-    assert "--positive 1" in zero
-    assert read(group_column="visit", positive=1).warnings == ()
+    assert read(group_column="visit").warnings == ()
 
 
 @pytest.mark.parametrize(("labels", "image"), [(1, (6, 6)), (1, (6, 6, 3)), (5, (6, 6))])

@@ -42,7 +42,7 @@ class Identity:
     classes = ()
 
     def __call__(self, images):
-        return Features(*[images.at(slice(None))] * 2)
+        return Features(images.at(slice(None)), images.at(slice(None)).clone())
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

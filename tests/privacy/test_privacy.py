@@ -128,7 +128,13 @@ def test_without_noise_or_clipping_the_examples_fields_add_up_to_the_usual_one(f
     noiseless()
     settings = {"dataset": write_clients(), "rounds": 3, "local_steps": 2, "batch_size": 20, "l2": 0.1, "fuse": fuse}
     settings |= {"algorithm": "CDMA_ONE", "primal_lr": 0.1}
-    assert gap(play(build(**settings, dp="example", epsilon=1, clip=1e6)).z, play(build(**settings)).z) < TO_ROUNDING
+    assert (
+        gap(
+            play(build(**settings, dp="example", epsilon=1, statistics_epsilon=0, clip=1e6)).z,
+            play(build(**settings)).z,
+        )
+        < TO_ROUNDING
+    )
 
 
 def test_batches_are_poisson_samples_and_cohorts_and_noise_are_secret():

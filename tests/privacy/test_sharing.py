@@ -78,18 +78,21 @@ def test_all_that_has_no_noise_is_the_same_with_and_without_a_row(task, monkeypa
 @pytest.mark.parametrize("kind", ["csv", "npz"])
 def test_one_rows_label_moves_no_row_between_the_splits(kind):
     def splits(first_label):
-        x, y = np.arange(200.0), np.append([first_label] * 9, np.arange(191) % 4 == 0).astype(int)
+        x, y = (
+            np.random.default_rng(0).normal(size=200),
+            np.append([first_label] * 9, np.arange(191) % 4 == 0).astype(int),
+        )
         np.savez("rows.npz", x=x, y=y)
-        pl.DataFrame({"x": x + 0.5, "y": y}).write_csv("rows.csv")
+        pl.DataFrame({"x": x, "y": y}).write_csv("rows.csv")
         data = build(**PRIVATE, dataset=f"rows.{kind}", validation_share=0.2).task.dataset
-        return [part.values[:, 0].tolist() for part in (data.train, data.validation, data.test)]
+        return [part.values[:, 0].argsort().tolist() for part in (data.train, data.validation, data.test)]
 
     assert splits(0) == splits(1)
 
 
 def test_no_pass_over_real_rows_leaves_its_tokens_in_the_model():
     tokens = np.random.default_rng(0).integers(2, 20, (200, 4))
-    tokens[0, 0], held_out = 41, np.full((20, 4), 42)
+    tokens[0, 0], held_out = 41, np.arange(80).reshape(20, 4) % 7 + 42
     np.savez("tokens.npz", x=tokens, y=np.arange(200) % 2, x_test=held_out, y_test=np.arange(20) % 2)
     settings = PRIVATE | {"dataset": "tokens.npz", "model": f"{NETWORKS}:Tokens", "rounds": 1, "primal_lr": 1e-4}
     train(Config(**settings, out="run"))
@@ -120,7 +123,7 @@ def test_a_rare_combination_of_labels_is_not_named():
 
 
 def test_a_generator_draws_its_classes_by_noisy_sizes():
-    settings = PRIVATE | {"task": "gan", "model": f"{NETWORKS}:plain_gan", "conditional": True, "score_samples": 20}
+    settings = PRIVATE | {"task": "gan", "batch_norm": "group", "conditional": True, "score_samples": 20}
     exact = build(**settings, statistics_epsilon=0).task.dataset.class_sizes()
     train(Config(**settings, out="run"))
     noisy = facts_of("run")["class_sizes"]
@@ -192,7 +195,7 @@ def test_a_sweep_keeps_each_runs_log_apart_and_reports_the_noisy_figures():
     patients().write_csv("patients.csv")
     Path("sweep.toml").write_text(
         'dataset = "patients.csv"\nlabel = "ill"\ndrop_columns = ["part"]\ndp = "example"\nrounds = 2\nclients = 2\n'
-        "[grid]\nepsilon = [4, 8]\n"
+        "[compare]\nepsilon = [4, 8]\n"
     )
     assert main(["sweep", "sweep.toml", "--out", "sweep", "--jobs", "1"]) == 0
     assert [path.parent.name for path in Path("sweep").rglob("log.txt")] == ["private"] * 2

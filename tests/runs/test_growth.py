@@ -81,7 +81,9 @@ def test_either_file_of_metrics_can_be_lost(name):
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("meddle", [Path.unlink, lambda path: path.write_text("round\n1\n")], ids=["removed", "edited"])
+@pytest.mark.parametrize(
+    "meddle", [Path.unlink, lambda path: path.write_text("round,note\n1,mine\n")], ids=["removed", "edited"]
+)
 def test_meddling_with_the_metrics_during_a_run_or_after_it_changes_nothing(meddle, monkeypatch):
     train(TINY.replace(rounds=7, out="unbroken"))
     files = ["metrics.csv", "checkpoint/metrics-a.jsonl", "checkpoint/metrics-b.jsonl"]

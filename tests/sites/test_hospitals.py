@@ -8,8 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from fedminimax.cli import main
+from fedminimax.config.model_files import model_of
 from tests.sites.support import children, invite, log, simulate
 from tests.support import SHARED, TO_ROUNDING, assert_same_run, gap, metrics, needs_shared, wait_until, weights
 
@@ -74,7 +77,7 @@ def test_a_run_equals_its_simulation(algorithm, programs):
     last = {row["site"]: float(row["auc"]) for row in rows_of("run/sites.csv") if row["round"] == "10"}
     assert last == pytest.approx({name: expected[name]["auc"] for name in HOSPITALS})
     for name in HOSPITALS:
-        assert gap(weights(f"runs/{name}"), weights("run")) == 0
+        torch.testing.assert_close(*(load_file(model_of(Path(run))) for run in (f"runs/{name}", "run")), rtol=0, atol=0)
         assert [row["round"] for row in metrics(f"runs/{name}")] == [0, 5, 10]
     if compare:
         for row in rows_of(f"{simulated}/baselines.csv")[:-1]:

@@ -23,6 +23,7 @@ from fedminimax.sites.wire import MalformedError
 from tests.sites.support import write_sites
 
 PRIVATE = {"algorithm": "SCAFFOLD", "dp": "example", "epsilon": 2, "rounds": 4, "local_steps": 2}
+PRIVATE |= {"statistics_epsilon": 0.6}
 
 
 class Site:
@@ -86,14 +87,14 @@ def test_a_site_stops_at_its_own_epsilon_through_reboots_and_longer_studies():
         len(site.member.work.dataset.train),
     )
     step = dp_accounting.PoissonSampledDpEvent(32 / rows, dp_accounting.GaussianDpEvent(multiplier))
-    statistics = dp_accounting.GaussianDpEvent(dp_accounting.get_sigma_gaussian(0.667, 9e-7))
+    statistics = dp_accounting.GaussianDpEvent(dp_accounting.get_sigma_gaussian(0.6, 9e-7))
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3).compose(statistics)
     assert site.spent == pytest.approx(accountant.compose(step, 8).get_epsilon(9e-7), rel=0.01)
     assert 1.99 < site.spent <= 2
     for settings in (PRIVATE, PRIVATE | {"rounds": 100}):
         with pytest.raises(RefusalError, match="would take it past its 2"):
             Site(settings).train(1)
-    longer = PRIVATE | {"rounds": 8, "epsilon": 3, "statistics_epsilon": 0.667}
+    longer = PRIVATE | {"rounds": 8, "epsilon": 3}
     with pytest.raises(RefusalError, match="the site joined at 2"):
         Site(longer)
     site = Site(longer, epsilon=3)

@@ -43,7 +43,8 @@ def test_a_and_b_and_alpha_settle_at_their_closed_forms_on_one_class_clients():
         (["no", "no", "yes", "no"], None, 0.25),
         (["no", "no", "yes", "no"], "No", 0.75),
         (["no", "no", "yes, bad", "no"], "yes, bad", 0.25),
-        ([0, 1, 0, 1], None, 0.5),
+        (["well", "well", "ill", "well"], None, 0.25),
+        ([0, 1, 1, 1], None, 0.75),
         ([True, True, True, False], "true", 0.75),
         ([-1.0, -1.0, 1.0, 2.0], "-1.0,2", 0.75),
     ],
@@ -52,7 +53,7 @@ def test_positive_labels_as_people_write_them(labels, positive, share):
     np.savez("data.npz", x=np.eye(4), y=labels, x_test=np.eye(4), y_test=labels)
     task = build(dataset="data.npz", positive=positive).task
     assert task.p == share
-    assert ("the rarest" in task.summary) == (positive is None)
+    assert ("the rarest" in task.summary) == ("ill" in labels)
 
 
 def test_training_rows_of_one_class_are_refused():

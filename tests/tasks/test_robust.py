@@ -23,9 +23,9 @@ def test_a_round_is_descent_on_the_network_and_ascent_on_the_perturbation():
     assert gap(z[-3:], delta) < 1e-5
 
 
-def attacked(network, test, penalty):
+def attacked(network, test, penalty, start=0):
     """Twenty steps of ascent on the whole test set."""
-    delta = torch.zeros(test.shape, requires_grad=True)
+    delta = (torch.zeros(test.shape) + start).requires_grad_()
     for _ in range(21):
         outputs = network(test.values + delta)
         loss = cross_entropy(outputs, test.labels) - penalty * delta.square().sum()
@@ -46,6 +46,11 @@ def test_a_robust_network_beats_a_plain_one_under_attack():
     robust = train(Config(task="robust", device="cpu", eval_every=200))
     plain = train(robust.config.replace(task="classify", rounds=robust.config.rounds))
     test = build().task.dataset.test
-    plain_under_attack = attacked(plain.model, test, robust.config.perturbation_penalty)["robust_accuracy"]
+    # From zero alone, the ascent may or may not find a network's weak spot.
+    starts = 0.2 * torch.randn(10, *test.shape, generator=torch.Generator().manual_seed(0))
+    robust_under_attack, plain_under_attack = (
+        min(attacked(run.model, test, robust.config.perturbation_penalty, start)["robust_accuracy"] for start in starts)
+        for run in (robust, plain)
+    )
     assert plain_under_attack < plain.metrics[-1]["accuracy"] - 0.3  # The attack matters.
-    assert robust.metrics[-1]["robust_accuracy"] > plain_under_attack + 0.2
+    assert robust_under_attack > plain_under_attack + 0.2

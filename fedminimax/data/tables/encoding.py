@@ -83,7 +83,7 @@ def scalings_of(libsvm: Encoding) -> list[Scaling]:
     """For each of its indices."""
     shared = {"limit": libsvm["limit"]} if "limit" in libsvm else {}
     own = [name for name in ("mean", "scale", "knee", "spikes") if name in libsvm]
-    return [Scaling(**shared, **{name: libsvm[name][place] for name in own}) for place in range(len(libsvm["indices"]))]
+    return [Scaling.of(shared | {name: libsvm[name][place] for name in own}) for place in range(len(libsvm["indices"]))]
 
 
 def encode(columns: list[Encoding], values: Iterable[Floats | pl.Series], rows: int) -> Tensor:

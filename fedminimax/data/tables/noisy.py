@@ -1,7 +1,7 @@
 """The encoding of a private run, which is fitted on its columns' noisy tallies and their names alone."""
 
-import math
 from collections.abc import Iterator
+from operator import itemgetter
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ from fedminimax.data.tables.histogram import Histogram
 from fedminimax.data.tables.limits import MOST_CATEGORIES
 from fedminimax.data.tables.notation import Floats
 from fedminimax.data.tables.purposes import Purposes
-from fedminimax.data.tables.robust import LIMIT, fit_date, fit_number
+from fedminimax.data.tables.robust import BLIND, fit_date, fit_number
 from fedminimax.data.tables.scaling import Scaling
 from fedminimax.data.tables.sites import Rows
 from fedminimax.data.tables.summaries import BRIEF
@@ -24,9 +24,9 @@ from fedminimax.errors import InputError
 from fedminimax.phrases import as_typed, quoted, some
 from fedminimax.privacy.mechanism import Mechanism
 
+# An input with less deviation than this hardly counts.
+FAINT = 0.1
 HIDDEN = "no value shows above the privacy noise"
-# For numbers of which nothing is known: a logarithm that keeps those up to 10¹⁰ within the limit.
-BLIND = Scaling(scale=4, limit=LIMIT, knee=1)
 
 
 def tallies_of(
@@ -70,11 +70,7 @@ def standardised(histogram: Histogram) -> dict[str, float]:
 
 def scaled(histogram: Histogram) -> Scaling:
     """The noise may hide all values but one, so no column counts as constant."""
-    if not len(histogram):
-        return BLIND
-    if histogram.variety.sum() == 1:
-        return Scaling(mean=math.asinh(histogram.means[0]), limit=LIMIT, knee=1)
-    return fit_number(histogram)
+    return fit_number(histogram) if histogram.variety.sum() > 1 else BLIND
 
 
 def noisy_features(
@@ -100,13 +96,17 @@ def values_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Flo
     return only(column.values, used)
 
 
+def _is_blurred(column: Encoding, values: Floats | pl.Series) -> bool:
+    return Scaling.of(column) == BLIND and np.nanstd(BLIND.scores(np.asarray(values))) < FAINT
+
+
 def noise_warnings(exact: Features, noisy: Features) -> Iterator[str]:
     """For the rows' owner, who can see what the noise has cost."""
     fitted = {column["name"]: column for column in noisy.encodings}
     lost = [
         quoted(name)
-        for name, kind in ((column["name"], column["kind"]) for column in exact.encodings)
-        if name not in fitted or fitted[name]["kind"] != kind or Scaling.of(fitted[name]) == BLIND
+        for (name, kind), values in zip(map(itemgetter("name", "kind"), exact.encodings), exact.values, strict=True)
+        if name not in fitted or fitted[name]["kind"] != kind or _is_blurred(fitted[name], values)
     ]
     if lost:
         yield (

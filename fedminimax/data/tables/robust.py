@@ -15,6 +15,8 @@ from fedminimax.data.tables.outliers import beyond_gap
 from fedminimax.data.tables.scaling import DAY, WEEK, YEAR, Scaling
 
 LIMIT = 6.0
+# For numbers of which nothing is known: a logarithm that keeps those up to 80,000 within the limit.
+BLIND = Scaling(scale=2, limit=LIMIT, knee=1)
 # Narrower than a wild cell's, since a value that is wrongly taken for a sentinel loses nothing by its own input.
 SENTINEL_GAP = 3
 MOST_SPIKES = 8

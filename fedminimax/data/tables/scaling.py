@@ -28,7 +28,8 @@ class Scaling:
 
     @classmethod
     def of(cls, column: Mapping[str, Any]) -> Self:
-        return cls(**{name: column[name] for name in FIELDS if name in column})
+        own = {name: column[name] for name in FIELDS if name in column}
+        return cls(**own | {name: tuple(own[name]) for name in ("cycles", "spikes") if name in own})
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"cycles": list(self.cycles), "spikes": list(self.spikes)}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fedminimax.data.tables.notation import Floats
-from fedminimax.data.tables.robust import LIMIT
+from fedminimax.data.tables.robust import BLIND, LIMIT
 from fedminimax.data.tables.scaling import Scaling
 
 # The rest are in standard deviations. A median this far out is odd even for a single row.
@@ -26,7 +26,7 @@ def distance_warnings(name: str, values: Floats, scaling: Scaling, cell: Callabl
     """For new rows. `cell` says where a row's cell is and what it holds."""
     if lies_far(values, scaling):
         return [f"{name} lies far from its values in training. Check its units and notation, and see --missing."]
-    if not len(rows := _far_cells(values, scaling)):
+    if scaling == BLIND or not len(rows := _far_cells(values, scaling)):
         return []
     others = f" (there are {len(rows):,} such cells)" if len(rows) > 1 else ""
     return [f"{cell(int(rows[0]))} lies far from the values in training{others}. Correct it, or see --missing."]
@@ -35,7 +35,7 @@ def distance_warnings(name: str, values: Floats, scaling: Scaling, cell: Callabl
 def lies_far(values: Floats, scaling: Scaling) -> bool:
     """Of the column as a whole."""
     scores = scaling.scores(values[scaling.ordinary(values)])
-    if not (scaling.level and len(scores)):
+    if scaling == BLIND or not (scaling.level and len(scores)):
         return False
     middle = abs(float(np.median(scores)))
     if middle > min(FAR_MEDIAN, scaling.limit):
