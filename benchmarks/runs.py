@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from fedminimax import Config, DivergedError, train
+from fedminimax.config.privacy import working_folder
 from fedminimax.errors import CollapsedError
 from fedminimax.runs.logged import Run
 
@@ -54,7 +55,7 @@ def _log(settings: dict[str, Any]) -> list[dict[str, float]]:
         try:
             return train(Config(**settings, out=out, charts=False, checkpoints=False)).metrics
         except CollapsedError:
-            columns = Run.read(Path(out)).columns
+            columns = Run.read(working_folder(Path(out), Config(**settings))).columns
             return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         except DivergedError:
             return [defaultdict(_nan)]

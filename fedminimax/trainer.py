@@ -100,8 +100,8 @@ class Trainer:
         self.average.update(self.state.z, self.server.buffers, self.server.round)
 
     def evaluate(self, reports: Row) -> None:
-        server, task, average = self.server, self.task, self.average
-        self._show(average.z, average.buffers)
+        server, task, (z, buffers) = self.server, self.task, self._latest()
+        self._show(z, buffers)
         with self.stopwatch("evaluation"):
             evaluation = self.parts.judge.evaluate_all()
         if not evaluation.is_finite():
@@ -118,7 +118,7 @@ class Trainer:
             self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
             # A choice by exact figures would tell of the validation rows.
             merit = math.nan if self._collapse or covers_statistics(self.config) else task.merit(evaluation)
-            if self.best.consider(server.round, merit, average.z, average.buffers):
+            if self.best.consider(server.round, merit, z, buffers):
                 self._save_model(BEST, server.round)
 
     def save(self) -> None:
@@ -150,7 +150,7 @@ class Trainer:
         if self.metrics[-1]["round"] < self.server.round:
             self.evaluate(self.server.ledger.take_means())
         last, best = self.server.round, self.best
-        models = {LAST: (last, self.average.z, self.average.buffers)}
+        models = {LAST: (last, *self._latest())}
         if best.round is not None and best.z is not None:
             # Written again, since an earlier launch may have done so after the checkpoint from which this one began.
             models[BEST] = (best.round, best.z, best.buffers)
@@ -200,6 +200,11 @@ class Trainer:
         with self.communicator.failing_together():
             self.recorder.end(ending)
         return ending
+
+    def _latest(self) -> tuple[Tensor, Buffers]:
+        """The averaged model. A mean of spectral norm's vectors would not fit it where noise has turned them about."""
+        average, advance = self.average, self.server.advance
+        return average.z, advance(average.z, self.server.buffers) if advance else average.buffers
 
     def _show(self, z: Tensor, buffers: Buffers) -> None:
         """Put a point into the task's own modules."""

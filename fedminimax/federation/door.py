@@ -75,9 +75,7 @@ def server_for(
         _rehearse(config, code, engine, worker, sizes, rounds, budget)
         budget.fix_plan(rounds)
     # Private clients send no buffers, so the server moves those that follow from the weights.
-    return Server(
-        config, game, transport, pool, budget, engine.advanced if budget and engine.changing_buffers else None
-    )
+    return Server(config, game, transport, pool, budget, engine.advanced if budget and game.read_buffers() else None)
 
 
 class Rehearsal:

@@ -51,8 +51,7 @@ class Engine:
         with _noting_inputs(game.networks) as shapes:
             trial = self._trial(samples=2)
         self.changing_frozen = [name for name, weight in game.frozen().items() if weight._version != frozen[name]]
-        self.loss_names, buffers = list(trial.losses), game.read_buffers()
-        self.changing_buffers = [name for name in buffers if not torch.equal(trial.buffers[name][0], buffers[name])]
+        self.loss_names = list(trial.losses)
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
         self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
         # A model that fills a group by itself runs faster as it is.
@@ -95,13 +94,15 @@ class Engine:
     def learning_buffers(self) -> list[str]:
         """Those that a pass changes by its rows, and not by the weights alone as in spectral norm."""
         first, second = (self._trial(samples=2, row=row).buffers for row in (0, 1))
-        return [name for name in self.changing_buffers if not torch.allclose(first[name], second[name])]
+        return [name for name in first if not torch.allclose(first[name], second[name], equal_nan=True)]
 
     def advanced(self, z: Tensor, buffers: Buffers) -> Buffers:
         """The buffers after some more passes at z, on the rows for trials."""
         for _ in range(POWER_ITERATIONS):
             self.game.write(z, buffers)
-            buffers = {name: rows[0] for name, rows in self._trial(samples=2).buffers.items()}
+            before, buffers = buffers, {name: rows[0] for name, rows in self._trial(samples=2).buffers.items()}
+            if all(torch.equal(buffers[name], before[name]) for name in buffers):
+                break
         return buffers
 
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:

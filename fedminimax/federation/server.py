@@ -68,7 +68,7 @@ class Server:
         advance: Callable[[Tensor, Buffers], Buffers] | None = None,
     ) -> None:
         """`advance` moves the buffers after each round, where clients do not."""
-        self._advance = advance
+        self.advance = advance
         self.game, self.pool, self.budget = game, pool, budget
         self.round = 0
         self.ledger = Ledger()
@@ -84,8 +84,8 @@ class Server:
     def play(self, code: ServerCode, state: Any) -> Any:
         """The algorithm's state after one more round."""
         state = self._steered(self.auto_rate, code, state) if self.auto_rate else code.round(state, self)
-        if self._advance:
-            self.buffers = self._advance(state.z, self.buffers)
+        if self.advance:
+            self.buffers = self.advance(state.z, self.buffers)
         self.end_round(state.z)
         return state
 

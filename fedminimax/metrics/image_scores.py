@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,6 +93,7 @@ class Scorer:
         self, network: FeatureNetwork, real: Tensor, name: str, cache_dir: str, communicator: Communicator
     ) -> None:
         self._network, self._name, self._communicator = network, name, communicator
+        self._manifold: Manifold | None = None
         entry = cache.Entry(cache_dir, "features", real, network.digest) if communicator.is_leader else None
         kept = entry.load() if entry else None
         if communicator.gather_json(bool(kept))[0]:
@@ -106,16 +106,13 @@ class Scorer:
 
     def score(self, images: Images, kid_subsets: int) -> Scores:
         communicator, scored = self._communicator, self._network(images)
+        self._manifold = self._manifold or Manifold.around(self._real.features, communicator)
         shares = precision_and_recall(Manifold.around(scored.features, communicator), self._manifold, communicator)
         return Scores(**communicator.json_from_leader(lambda: vars(self._compare(scored, kid_subsets, *shares))))
 
     def fid(self, images: Images) -> float:
         scored = self._network(images)
         return self._communicator.json_from_leader(lambda: _fid(scored, self._real))
-
-    @cached_property
-    def _manifold(self) -> Manifold:
-        return Manifold.around(self._real.features, self._communicator)
 
     def _compare(self, scored: Features, kid_subsets: int, precision: float, recall: float) -> Scores:
         real = self._real

@@ -82,7 +82,8 @@ def _outputs_of_one_sign(network: nn.Module, shape: tuple[int, ...]) -> Tensor |
     def has_one_sign(outputs: Tensor) -> bool:
         return bool(((outputs >= 0) & (outputs <= 1 + ROUNDING)).all() or (outputs <= 0).all())
 
-    weights = [weight for weight in network.parameters() if weight.is_floating_point()]
+    # Frozen ones may be variances, which must stay positive.
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
     kept, rng, seen = [weight.clone() for weight in weights], torch.Generator().manual_seed(0), list[Tensor]()
     try:
         for scale in WEIGHT_SCALES:
@@ -96,7 +97,8 @@ def _outputs_of_one_sign(network: nn.Module, shape: tuple[int, ...]) -> Tensor |
     finally:
         for weight, value in zip(weights, kept, strict=True):
             weight.copy_(value)
-    return outputs if seen and len((outputs := torch.stack(seen)).unique()) > 2 else None
+    # If most passes failed, the few that are left may have one sign by chance.
+    return outputs if len(seen) >= len(WEIGHT_SCALES) and len((outputs := torch.stack(seen)).unique()) > 2 else None
 
 
 @contextmanager

@@ -79,7 +79,7 @@ def test_a_frozen_backbone_is_neither_changed_nor_sent_and_the_run_resumes(sourc
 
 @pytest.mark.parametrize("kind", ["frozen", "group"])
 def test_batch_norm_frozen_or_replaced_has_no_statistics_to_send(kind, source):
-    result = train(Config(**SCANS, init="source", batch_norm=kind, batch_size=1, primal_lr=0.01, out="run"))
+    result = train(Config(**SCANS, init="source", batch_norm=kind, batch_size=1, primal_lr=0.1, out="run"))
     norm = load("run/model.safetensors").network.body[1]
     assert not list(result.model.buffers())
     assert not torch.equal(norm.weight, source.body[1].weight)

@@ -87,11 +87,11 @@ def test_the_noisy_encoding_of_a_large_table_is_near_the_exact_one():
 
 
 def test_the_owner_is_told_what_the_noise_hides():
-    table = patients(40, planted=False).select("age", "ward", "ill").with_row_index("line")
+    table = patients(40, planted=False).select("age", "ward", "ill").with_row_index("serial_number")
     table.write_csv("rows.csv")
     warnings = " ".join(read_dataset(Config(dataset="rows.csv", **PRIVATE)).warnings)
     assert "the privacy noise hides the values of 'age', 'ward'" in warnings
-    assert "--drop-columns line" in warnings
+    assert "--drop-columns serial_number" in warnings
 
 
 @given(st.integers(0, 1000), st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=6))
