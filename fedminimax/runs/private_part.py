@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,9 @@ def released(private: RunFolder, model: str, exact: Counts, config: Config) -> C
     and each later one half of the rest.
     """
     path = private.path / RELEASES
-    account = json.loads(path.read_bytes()) if private.owns(RELEASES) else {"format": FORMAT, "models": {}}
+    account: dict[str, Any] = {"format": FORMAT, "models": {}}
+    if private.owns(RELEASES):
+        account = json.loads(path.read_bytes())
     check_format(path, account["format"], FORMAT)
     models = account["models"]
     if model not in models:

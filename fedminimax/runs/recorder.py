@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from fedminimax.data import Partition
 from fedminimax.federation.engine import Engine
 from fedminimax.tasks import Evaluation, Task
-
-if TYPE_CHECKING:
-    from fedminimax.tasks.release import Counts
+from fedminimax.tasks.release import Counts
 
 Row = dict[str, float]
 
@@ -69,7 +67,7 @@ class Recorder:
 
     def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None: ...
 
-    def share(self, task: Task, model: str, exact: "Counts | None", costs: Row) -> None:
+    def share(self, task: Task, model: str, exact: Counts | None, costs: Row) -> None:
         """A private run has finished with the task's model, whose digest is `model`. `exact` is of held-out rows."""
 
     def end(self, ending: Ending) -> None: ...

@@ -52,14 +52,14 @@ class Letter(Generic[M]):
 
 
 def frames(letter: Letter[M]) -> Iterator[bytes]:
-    message = letter.message.SerializeToString()
+    head = letter.message.SerializeToString()
     tensors = [
         pb.Tensor(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape)
         for name, tensor in letter.tensors.items()
     ]
-    frame, room = pb.Frame(version=VERSION, message_bytes=len(message), tensors=tensors), PIECE_BYTES
+    frame, room = pb.Frame(version=VERSION, message_bytes=len(head), tensors=tensors), PIECE_BYTES
     pieces: list[memoryview] = []
-    for rest in (memoryview(message), *map(bytes_of, letter.tensors.values())):
+    for rest in (memoryview(head), *map(bytes_of, letter.tensors.values())):
         while len(rest) > room:
             frame.piece = b"".join([*pieces, rest[:room]])
             yield frame.SerializeToString()

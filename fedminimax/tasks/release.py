@@ -6,7 +6,7 @@ gets right and wrong. No other task tells anything.
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,17 +82,13 @@ def release_of(task: Task, counts: Counts, test_rows: int) -> Release:
         return Release(dict(zip(metrics, shares, strict=False)), {}, {})
     assert isinstance(task, TwoClasses)
     scale = math.sqrt(len(counts.test))
-    test, validation, deviation = (each * scale for each in counts)
-    assert isinstance(deviation, float)
-    tests, validations = ([_denoised(each, deviation) for each in np.asarray(part)] for part in (test, validation))
+    deviation = scale * counts.deviation
+    tests, validations = ([_denoised(scale * each, deviation) for each in part] for part in counts[:2])
     for prefix, labels in (("", tests), ("val_", validations)):
         found = {"auc": _mean(map(_auc, labels)), "accuracy": _accuracy(labels[0])}
         metrics |= {prefix + name: value for name, value in found.items() if prefix + name in metrics}
     decisions = [_fitted(each, deviation) if task.dataset.validation else None for each in validations]
-    reports = [
-        _report(own, deviation, fitted or task.uncalibrated) | {"calibrated": fitted is not None}
-        for own, fitted in zip(tests, decisions, strict=True)
-    ]
+    reports = [_report(own, deviation, fitted, task.uncalibrated) for own, fitted in zip(tests, decisions, strict=True)]
     report, facts = task.report_of(reports, test_rows), task.facts_of(decisions)
     report["test"]["rows"] = test_rows
     shortfall, intervals = "", [each["test"]["auc_interval"] for each in reports]
@@ -140,7 +136,7 @@ def _accuracy(counts: Floats) -> float:
     return float(right / counts.sum()) if counts.any() else math.nan
 
 
-def _mean(values: Any) -> float:
+def _mean(values: Iterable[float]) -> float:
     return statistics.fmean([value for value in values if not math.isnan(value)] or [math.nan])
 
 
@@ -148,8 +144,8 @@ def _fitted(counts: Floats, deviation: float) -> Decision | None:
     return Decision.fitted(*_as_rows(counts)) if counts.sum(1).min() >= FEWEST_TO_CALIBRATE * deviation else None
 
 
-def _report(counts: Floats, deviation: float, decision: Decision | None) -> dict[str, Any]:
-    logits, positive = _as_rows(counts)
+def _report(counts: Floats, deviation: float, fitted: Decision | None, uncalibrated: Decision | None) -> dict[str, Any]:
+    (logits, positive), decision = _as_rows(counts), fitted or uncalibrated
     test = figures_of(logits, positive, decision)
     if has_both(positive):
         # The interval takes in how far such noise moves the AUC of these counts.
@@ -158,4 +154,5 @@ def _report(counts: Floats, deviation: float, decision: Decision | None) -> dict
         by_noise = Z_95 * math.sqrt(np.square(np.nan_to_num(errors, nan=0.5)).mean())
         below, above = (math.hypot(by_noise, end - test["auc"]) for end in test["auc_interval"] or [test["auc"]] * 2)
         test["auc_interval"] = (max(0.0, test["auc"] - below), min(1.0, test["auc"] + above))
-    return {"test": test, "threshold": decision and decision.threshold, "clients": {}, "worst_client": None}
+    calibration = {"threshold": decision and decision.threshold, "calibrated": fitted is not None}
+    return {"test": test, **calibration, "clients": {}, "worst_client": None}

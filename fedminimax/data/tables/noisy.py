@@ -97,7 +97,7 @@ def values_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Flo
 
 
 def _is_blurred(column: Encoding, values: Floats | pl.Series) -> bool:
-    return Scaling.of(column) == BLIND and np.nanstd(BLIND.scores(np.asarray(values))) < FAINT
+    return Scaling.of(column) == BLIND and float(np.nanstd(BLIND.scores(np.asarray(values)))) < FAINT
 
 
 def noise_warnings(exact: Features, noisy: Features) -> Iterator[str]:

@@ -28,8 +28,8 @@ class Scaling:
 
     @classmethod
     def of(cls, column: Mapping[str, Any]) -> Self:
-        own = {name: column[name] for name in FIELDS if name in column}
-        return cls(**own | {name: tuple(own[name]) for name in ("cycles", "spikes") if name in own})
+        own: dict[str, Any] = {name: column[name] for name in FIELDS if name in column}
+        return cls(cycles=tuple(own.pop("cycles", ())), spikes=tuple(own.pop("spikes", ())), **own)
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"cycles": list(self.cycles), "spikes": list(self.spikes)}

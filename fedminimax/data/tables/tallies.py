@@ -22,9 +22,9 @@ from fedminimax.privacy.mechanism import Mechanism
 
 # Values that often stand for a flag or for no value. Each has a slot of its own.
 POINTS = np.array([-9999, -999, -99, -9, -1, 0, 1, 999, 9999, 99_999, 999_999], float)
-_POWERS = 2.0 ** np.arange(-64, 65)
-NUMBER_EDGES = np.concatenate([-_POWERS[::-1], _POWERS])
-DATE_EDGES = (np.arange(1850, 2130, 8) - 1970.0) * YEAR
+_POWERS = np.exp2(np.arange(-64, 65, dtype=float))
+NUMBER_EDGES: Floats = np.concatenate([-_POWERS[::-1], _POWERS])
+DATE_EDGES: Floats = (np.arange(1850, 2130, 8, dtype=float) - 1970) * YEAR
 _SIZES = [1, 1, len(POINTS), len(NUMBER_EDGES) - 1, len(DATE_EDGES) - 1, len(DATE_EDGES) - 1]
 _ENDS = np.cumsum(_SIZES).tolist()
 # Dates at midnight, and those with a time of day, are counted apart.
@@ -62,7 +62,7 @@ class Tally:
         slots[at_point] = AT_POINTS.start + POINTS.searchsorted(numbers[at_point])
         in_range = weights * (slots >= NUMBERS.start) / math.sqrt(2)
         parts = (weights, in_range * places, in_range * (2 * places**2 - 1))
-        exact = np.stack([np.bincount(slots, part, SHAPE[1]) for part in parts])
+        exact = np.stack([np.bincount(slots, part, SHAPE[1]) for part in parts], dtype=float)
         counts = pl.DataFrame({"word": words, "weight": weights}).filter(slots == WORDS.start)
         counts = counts.group_by("word").agg(pl.col("weight").sum().round(6))
         mechanism = mechanism.part(1 / SQUARED_LENGTH)

@@ -76,7 +76,9 @@ def read_table(config: Config) -> Dataset:
         targets = targets or {purposes.label: targets_of(labels[used], classes, config.positive)}
         notes += _checked(features, targets, inputs, None if owners is None else owners[used], int(is_test[used].sum()))
         if covers_statistics(config):  # The exact features have served the checks, which only the rows' owner sees.
-            weights = weights_as_dealt(config, *(x if x is None else x[training] for x in (labels, owners, groups)))
+            weights = weights_as_dealt(
+                config, labels[training], *(x if x is None else x[training] for x in (owners, groups))
+            )
             tallies, exact = noisy.tallies_of(rows, purposes, training, weights, config), features
             features = replace(
                 noisy.noisy_features(rows, purposes, used, tallies, config.scaling), identifiers=exact.identifiers

@@ -46,9 +46,7 @@ class NoisyJury(Jury):
 
     def _release(self, verdicts: list[Verdict]) -> Release:
         shape, told = shape_of_counts(self._task), (each.figures.noisy for each in verdicts)
-        counts = [
-            Counts(*(np.reshape(x, shape) for x in (each.test, each.validation)), each.deviation) for each in told
-        ]
+        counts = [Counts(np.reshape(x.test, shape), np.reshape(x.validation, shape), x.deviation) for x in told]
         return release_of(self._task, Counts.added(counts), sum(each.test_rows for each in verdicts))
 
     def _read(self, line: Line, answer: Letter[pb.Answer]) -> Verdict:

@@ -40,7 +40,7 @@ class SiteFolder:
         self.write, self.write_config, self._own = self._run.write, self._run.write_config, own
         # Where exact figures go. In a private study that is a folder apart.
         self.private = open_private_part(self._run, own) if PRIVATE in found.get("files", ()) else self._run
-        self.digests = {name: self.private.found[name] for name in ("data", "summary") if name in self.private.found}
+        self.digests = {name: value for name, value in self.private.found.items() if name in ("data", "summary")}
         self.status: dict[str, Any] = {name: found[name] for name in ("round", "concluding") if name in found}
         self.status["site"] = site
         self.state = found.get("state", "running")
