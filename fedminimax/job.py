@@ -167,7 +167,10 @@ class Job:
 
     def _shared_identity(self, parts: Parts) -> dict[str, Any]:
         identity = parts.identity()
-        identity["first_code"] = identity["code"]  # A checkpoint brings its own.
+        identity |= {
+            "first_code": identity["code"],
+            "first_settings": identity["settings"],
+        }  # A checkpoint has its own.
         contents = self.communicator.gather_json([identity[part] for part in ("data", "clients", "model", "code")])
         with self.communicator.failing_together():
             for rank in (rank for rank, theirs in enumerate(contents) if theirs != contents[0]):
@@ -179,7 +182,7 @@ class Job:
 
     def _fix_secret(self, budget: Budget, identity: dict[str, Any]) -> None:
         # The same noise on anything but the same computation would cancel out of the two results' difference.
-        settings = migrations.as_in_format_1(identity["settings"])
+        settings = migrations.as_in_format_1(identity["first_settings"])
         fixed = {name: value for name, value in settings.items() if SETTINGS[name].fixed}
         computation = [identity["data"], identity["clients"], identity["model"], fixed, budget.multipliers]
         computation += [identity["first_code"]] if identity["first_code"] else []

@@ -118,7 +118,8 @@ class Checkpoints:
                     f"cannot resume {self._run}: the code of --{part} has changed since its last checkpoint. "
                     "Restore the code, choose another --out, or add --overwrite to start afresh."
                 )
-            # The privacy noise goes by this, so a run that began without a digest keeps its noise.
+            # The privacy noise goes by these, so it stays the same when files move.
+            self._identity["first_settings"] = manifest.identity.get("first_settings", manifest.identity["settings"])
             self._identity["first_code"] = manifest.identity.get("first_code", {})
             if manifest.round > rounds:
                 raise past_the_end(self._run, manifest.round, rounds)

@@ -38,10 +38,10 @@ def test_a_run_that_stores_no_epsilon_for_adam_keeps_the_usual_one():
 def test_a_private_run_goes_on_with_its_noise_and_its_account(stored):
     Path("private-run").rename("begun")
     shutil.copytree("begun", "finished")
-    assert main(["--out", "finished", "--dataset", "synthetic.csv"]) == 0
+    assert main(["--out", "finished", "--dataset", "synthetic.csv", "--time-limit", "0"]) == 0
     assert gap(weights("finished"), weights("private-end")) < TO_ROUNDING
     assert metrics("finished")[-1]["epsilon"] <= metrics("private-end")[-1]["epsilon"] + 1e-9
-    anew = train(Config.from_file("begun/config.toml", dataset="synthetic.csv", out="anew"))
+    anew = train(Config.from_file("begun/config.toml", dataset="synthetic.csv", time_limit=0, out="anew"))
     assert anew.config.statistics_epsilon > 0
 
 
