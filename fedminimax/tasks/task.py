@@ -35,7 +35,7 @@ FEWEST_TO_CHOOSE, FEWEST_OF_A_SIDE = 50, 20
 AT_SERVER = "server"
 # The settings of every task that trains networks on a dataset.
 LEARNING_SETTINGS = (
-    *("model", "model_args", "l1", "l2", "weight_decay", "partition", "partition_seed"),
+    *("model", "model_args", "model_output", "l1", "l2", "weight_decay", "partition", "partition_seed"),
     *(
         name
         for name, setting in SETTINGS.items()

@@ -142,3 +142,9 @@ def test_a_tuple_or_a_dictionary_is_named():
     ]:
         with pytest.raises(InputError, match=cause):
             played(model)
+
+
+def test_outputs_that_were_taken_as_they_are_in_training_are_so_when_loaded():
+    Path("net.py").write_text(SIGMOID)
+    trained(dataset=write_clients(), model="net.py:Net", task="classify", model_output="logits")
+    assert fedminimax.load("run").network(torch.full((1, 3), -1e3)).item() in (0, 1)

@@ -31,7 +31,7 @@ def begin():
         survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, config)[1]
         summaries = {name: each.answer(order(survey=survey)).message.summary for name, each in members.items()}
         for summary in summaries.values():
-            matching.check_summary(summary, matching.purposes_in(survey, config).candidates)
+            matching.check_summary(summary, matching.purposes_in(survey, config).candidates, is_noisy=False)
         agreement = planning.with_plan(pb.Agreement(kind="table", study=study, survey=survey), [], summaries, config)
         for member in members.values():
             member.answer(order(plan=agreement.plan))

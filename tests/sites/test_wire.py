@@ -86,9 +86,9 @@ def test_impossible_statistics_are_refused(column):
         columns = [pb.Column(**{"name": "age", "kind": "number", "present": 10} | changes)]
         return pb.Summary(labels=[pb.Label(name="yes", train=10)], columns=columns)
 
-    matching.check_summary(summary(), ["age"])
+    matching.check_summary(summary(), ["age"], is_noisy=False)
     with pytest.raises(MalformedError):
-        matching.check_summary(summary(**column), ["age"])
+        matching.check_summary(summary(**column), ["age"], is_noisy=False)
 
 
 @pytest.mark.parametrize("scale", [0.1, 1, 50])
