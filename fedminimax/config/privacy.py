@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # The sub-folder for all that ε does not cover.
 PRIVATE = "private"
+DEALS_BY_LABELS = ("label", "dirichlet", "shards")
 # Of --epsilon. Gaussian releases add up in squares, so a third costs the training some 7% more noise.
 FOR_COLUMNS_AND_LABELS, FOR_LABELS = 1 / 3, 1 / 10
 
@@ -66,6 +67,8 @@ def _exact_use_of_rows(config: "Config") -> str:
         return "--patience stops by the exact validation figures"
     if config.filter in ("zeno++", "server_only"):
         return f"--filter {config.filter} steers the model by exact gradients on the validation rows"
+    if config.partition in DEALS_BY_LABELS and kind_of(config.dataset) != "named":  # A named dataset is public.
+        return f"--partition {config.partition} lets one row's label move other rows between clients"
     if config.imratio:
         return "--imratio keeps a number of rows that tells the exact count of negatives"
     if config.task == "fair" and config.fair_groups not in ("classes", "clients"):

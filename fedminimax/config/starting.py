@@ -58,5 +58,16 @@ def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str,
     if not ((folder / "config.toml").exists() and (folder / "status.json").exists()):
         return {}
     run = stored.read(folder / "config.toml", known)
+    is_exact = run.get("dp", "none") == "none" or not run.get("statistics_epsilon")
+    if (
+        given.get("dp", "none") != "none"
+        and given.get("statistics_epsilon", 1)
+        and is_exact
+        and run.get("dataset") == given.get("dataset")
+    ):
+        raise InputError(
+            "--init has learnt from these very rows, and its model is not private, so this one would not be either. "
+            "Start from a model of other rows, or leave --init out."
+        )
     same_model = given.get("model", run.get("model")) == run.get("model")
     return {name: run[name] for name in LENT_SETTINGS if same_model and run.get(name)}

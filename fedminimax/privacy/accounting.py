@@ -10,6 +10,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from typing import Any
 
 import numpy as np
@@ -100,8 +101,10 @@ class Exposure:
 
 
 def gaussian_multiplier(epsilon: float, delta: float) -> float:
-    """Of a single release, exactly (Balle and Wang, 2018)."""
-    return float(_library().get_sigma_gaussian(epsilon, delta))
+    """Of a single release (Balle and Wang, 2018). It is rounded up, so that every installation draws the same noise."""
+    return float(
+        Context(prec=4, rounding=ROUND_CEILING).create_decimal(float(_library().get_sigma_gaussian(epsilon, delta)))
+    )
 
 
 def _least(epsilon_of: Callable[[float], float], epsilon: float, least: float, most: float) -> float:

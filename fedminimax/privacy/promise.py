@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fedminimax.config import Config
+from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.privacy.budget import Budget
 
@@ -27,6 +28,8 @@ def caveats(config: Config, budget: Budget, rows: int, statistics: Sequence[str]
             "with --statistics-epsilon 0, ε covers the weights alone. The model file's encoding and threshold, and all "
             "figures and pictures, are exact and can give a row away. For a model that you will share, train anew."
         )
+    if config.init and not is_hub_name(config.init):
+        lines.append("the model includes what --init has learnt, and its encoding. This run's ε does not cover those.")
     if statistics:
         lines.append(f"the task takes these from the rows without noise, outside ε: {'; '.join(statistics)}.")
     if config.privacy_seed:

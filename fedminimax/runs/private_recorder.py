@@ -16,7 +16,7 @@ from fedminimax.runs.logged import FORMAT
 from fedminimax.runs.metrics_log import MetricsLog
 from fedminimax.runs.model_file import model_file
 from fedminimax.runs.private_part import mark, released
-from fedminimax.runs.progress import figures
+from fedminimax.runs.progress import figures, warn
 from fedminimax.runs.recorder import Ending, Opening, Row
 from fedminimax.runs.stopwatch import Stopwatch
 from fedminimax.tasks import Task
@@ -58,6 +58,8 @@ class PrivateRecorder(FolderRecorder):
         if ending.state == "finished":
             noisy = f" With noise: {figures(self._release.metrics)}" if self._release.metrics else ""
             print(f"The run folder may be shared, but for {self._folder.path.name}/ and this text.{noisy}", flush=True)
+            if ending.report.get("calibrated") and not self._release.report.get("calibrated"):
+                warn("the shared model has no calibration, since the noise would swamp it. The private one has.")
 
     def _write_status(self, state: str | BaseException, **more: Any) -> None:
         super()._write_status(state, **more)

@@ -33,7 +33,7 @@ def _describe_groups(groups: Mapping[str, Mapping[str, Any]]) -> str:
 def _describe_scores(report: Mapping[str, Any]) -> str:
     test, clients = report["test"], report["clients"]
     lines = [
-        f"Test set: {counted(test['rows'], 'row')}, {test['positives']:,} positive. AUC {_auc(test)}, "
+        f"Test set: {counted(test['rows'], 'row')}, {shown(test['positives'])} positive. AUC {_auc(test)}, "
         f"average precision {shown(test['average_precision'])}."
     ]
     if report["threshold"] is not None:

@@ -61,7 +61,7 @@ def describe(evaluation: Evaluation) -> str:
         f"In brackets: 95% intervals from {evaluation['resamples']:,} resamples of {unit}.",
         "PPV is at the run's threshold."
         if "ppv" in columns
-        else "No PPV: a run chooses its threshold on validation rows.",
+        else "No PPV: the run had too few validation rows to choose a threshold.",
     ]
     if evaluation["against"]:
         lines.append(f"The difference is this run's AUC minus that of {Path(evaluation['against']).parent}, paired.")

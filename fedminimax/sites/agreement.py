@@ -6,6 +6,7 @@ from pathlib import Path
 from google.protobuf import json_format
 
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
 from fedminimax.data import can
 from fedminimax.data.answers import affirmative
@@ -52,6 +53,7 @@ def encoding_of(agreement: pb.Agreement, config: Config) -> Encoding | None:
     table |= {"header": layout.has_header, "label": plan.label}
     reading |= missing.stored(missing.by_column(Reading.of(config), layout.names))
     table |= {"reading": reading | {"delimiter": ""}}
+    table |= {"noisy": True} if covers_statistics(config) else {}
     return table | {"columns": [_column(feature, config.scaling) for feature in plan.features]}
 
 

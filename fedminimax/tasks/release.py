@@ -23,11 +23,11 @@ from fedminimax.tasks.two_classes import TwoClasses, figures_of
 BUCKETS = 48
 EDGES = np.sinh(np.linspace(-4, 4, BUCKETS + 1)[1:-1]) / 2
 MIDDLES = np.sinh(np.linspace(-4, 4, 2 * BUCKETS + 1)[1::2]) / 2
-# In deviations of the noise: a bucket that surely holds rows, and the rows of each side that a calibration takes.
-SURE, FEWEST_TO_CALIBRATE = 5, 20
+# In deviations of the noise: a bucket that surely holds rows, and the rows that a figure or a calibration takes of each side.
+SURE, FEWEST = 5, 20
 # So many buckets beyond the sure ones are kept, for the thin tails.
 MARGIN = 2
-RESAMPLES = 200
+RESAMPLES, WIDEST_MARGIN = 100, 0.08
 # An interval that reaches higher shows the noise, and not that the model has failed.
 HIGHEST_POOR_AUC = 0.6
 
@@ -78,16 +78,21 @@ def release_of(task: Task, counts: Counts, test_rows: int) -> Release:
     """It goes by the noisy counts and by what is public, and looks at no row."""
     metrics = dict.fromkeys(metric_names(task), math.nan)
     if counts.test.ndim == 1:
-        shares = (float(each[1] / each.sum()) if each.any() else math.nan for each in np.clip(counts[:2], 0, None))
+        parts = np.clip(counts[:2], 0, None)
+        shares = (float(each[1] / each.sum()) if each.sum() > FEWEST * counts.deviation else math.nan for each in parts)
         return Release(dict(zip(metrics, shares, strict=False)), {}, {})
     assert isinstance(task, TwoClasses)
     scale = math.sqrt(len(counts.test))
     deviation = scale * counts.deviation
-    tests, validations = ([_denoised(scale * each, deviation) for each in part] for part in counts[:2])
+    tests, validations = (
+        [_if_telling(_denoised(scale * each, deviation), deviation) for each in part] for part in counts[:2]
+    )
     for prefix, labels in (("", tests), ("val_", validations)):
         found = {"auc": _mean(map(_auc, labels)), "accuracy": _accuracy(labels[0])}
         metrics |= {prefix + name: value for name, value in found.items() if prefix + name in metrics}
-    decisions = [_fitted(each, deviation) if task.dataset.validation else None for each in validations]
+    decisions = [
+        Decision.fitted(*_as_rows(each)) if each.any() and task.dataset.validation else None for each in validations
+    ]
     reports = [_report(own, deviation, fitted, task.uncalibrated) for own, fitted in zip(tests, decisions, strict=True)]
     report, facts = task.report_of(reports, test_rows), task.facts_of(decisions)
     report["test"]["rows"] = test_rows
@@ -140,19 +145,27 @@ def _mean(values: Iterable[float]) -> float:
     return statistics.fmean([value for value in values if not math.isnan(value)] or [math.nan])
 
 
-def _fitted(counts: Floats, deviation: float) -> Decision | None:
-    return Decision.fitted(*_as_rows(counts)) if counts.sum(1).min() >= FEWEST_TO_CALIBRATE * deviation else None
+def _if_telling(counts: Floats, deviation: float) -> Floats:
+    """No rows at all, where the noise or the buckets' width would make the figures misleading."""
+    return counts * (counts.sum(1).min() >= FEWEST * deviation and _margin(counts, deviation) <= WIDEST_MARGIN)
+
+
+def _margin(counts: Floats, deviation: float) -> float:
+    """How far the noise, and the pairs that share a bucket, may have moved the AUC of these counts."""
+    noises = np.random.default_rng(0).normal(0, deviation, (RESAMPLES, *counts.shape))
+    errors = np.array([_auc(_denoised(counts + noise, deviation)) for noise in noises]) - _auc(counts)
+    ties = float(counts.prod(0).sum() / counts.sum(1).prod())
+    return Z_95 * math.sqrt(np.square(np.nan_to_num(errors, nan=0.5)).mean()) + ties**2 / 2
 
 
 def _report(counts: Floats, deviation: float, fitted: Decision | None, uncalibrated: Decision | None) -> dict[str, Any]:
     (logits, positive), decision = _as_rows(counts), fitted or uncalibrated
     test = figures_of(logits, positive, decision)
     if has_both(positive):
-        # The interval takes in how far such noise moves the AUC of these counts.
-        noises = np.random.default_rng(0).normal(0, deviation, (RESAMPLES, *counts.shape))
-        errors = np.array([_auc(_denoised(counts + noise, deviation)) for noise in noises]) - test["auc"]
-        by_noise = Z_95 * math.sqrt(np.square(np.nan_to_num(errors, nan=0.5)).mean())
+        by_noise = _margin(counts, deviation)
         below, above = (math.hypot(by_noise, end - test["auc"]) for end in test["auc_interval"] or [test["auc"]] * 2)
         test["auc_interval"] = (max(0.0, test["auc"] - below), min(1.0, test["auc"] + above))
+    else:
+        test["positives"] = None
     calibration = {"threshold": decision and decision.threshold, "calibrated": fitted is not None}
     return {"test": test, **calibration, "clients": {}, "worst_client": None}

@@ -179,6 +179,26 @@ def test_a_run_does_not_go_on_with_other_noise(damage, folder, more):
     train(config.replace(overwrite=True))
 
 
+@pytest.mark.parametrize("more", [["--epsilon", "2"], ["--dp", "none", "--epsilon", "0"]], ids=["private", "exact"])
+def test_training_goes_on_from_a_private_model_under_its_encoding(more):
+    run(out="first")
+    run("--init", "first", "--baselines", "false", *more)
+    assert facts_of("run")["encoding"]["columns"] == facts_of("first")["encoding"]["columns"]
+
+
+def test_a_private_run_does_not_start_from_an_exact_model_of_its_rows():
+    train(Config(dataset=write_clients(), rounds=1, out="exact"))
+    with pytest.raises(InputError, match="has learnt from these very rows"):
+        Config(**PRIVATE, dataset="clients.npz", init="exact")
+
+
+def test_a_users_rows_are_not_dealt_by_their_labels():
+    np.savez("rows.npz", x=np.zeros((40, 2)), y=np.arange(40) % 2)
+    assert Config(**PRIVATE, dataset="rows.npz").partition == "iid"
+    with pytest.raises(InputError, match="lets one row's label move other rows"):
+        Config(**PRIVATE, dataset="rows.npz", partition="dirichlet")
+
+
 def test_a_users_own_folder_of_that_name_loses_nothing():
     Path("run/private").mkdir(parents=True)
     Path("run/private/metrics.csv").write_text("mine")

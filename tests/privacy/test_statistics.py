@@ -101,7 +101,7 @@ def test_apportioned_rows_add_up(rows, counts):
     assert whole.min() >= (rows >= len(counts))
 
 
-@pytest.mark.parametrize(("rows", "widest"), [(10_000, 0.05), (1000, 0.3), (150, 1)])
+@pytest.mark.parametrize(("rows", "widest"), [(10_000, 0.05), (1000, 0.2)])
 def test_the_noisy_aucs_interval_holds_the_true_one(rows, widest):
     task, rng = build(dataset=write_clients()).task, np.random.default_rng(0)
     true_auc, intervals = 0.5 * math.erfc(-1.6 / 2), []  # Of two normals whose means are 1.6 deviations apart.
@@ -113,6 +113,23 @@ def test_the_noisy_aucs_interval_holds_the_true_one(rows, widest):
     low, high = np.transpose(intervals)
     assert np.mean((low < true_auc) & (true_auc < high)) >= 0.85
     assert np.mean(high - low) < widest
+
+
+@pytest.mark.parametrize(("rows", "spread"), [(60, 1), (10_000, 0.01)], ids=["few rows", "all in two buckets"])
+def test_figures_that_would_mislead_are_undefined(rows, spread):
+    task, rng = build(dataset=write_clients()).task, np.random.default_rng(0)
+    positive = rng.random(rows) < 0.4
+    places = positive * BUCKETS + EDGES.searchsorted(spread * rng.normal(1.6 * positive + 1))
+    counts = np.bincount(places, minlength=2 * BUCKETS).reshape(1, 2, BUCKETS) + rng.normal(0, 2.2, (1, 2, BUCKETS))
+    release = release_of(task, Counts(counts, counts, 2.2), rows)
+    assert math.isnan(release.metrics["auc"])
+    assert release.report["test"]["positives"] is None
+
+
+def test_numbers_among_a_columns_words_keep_their_inputs():
+    grades = np.random.default_rng(0).choice(list("123abcd"), 6000)
+    pl.DataFrame({"grade": grades, "ill": np.arange(6000) % 2}).write_csv("rows.csv")
+    assert read_dataset(Config(dataset="rows.csv", **PRIVATE)).encoding["columns"][0]["values"] == list("123abcd")
 
 
 @pytest.mark.parametrize("positive", [(), ("3", "8")])

@@ -27,7 +27,7 @@ from fedminimax.data.tables.encoding import FORMATS, Encoding, scalings_of
 from fedminimax.data.tables.histogram import Histogram
 from fedminimax.data.tables.labels import UNLABELLED, label_keys, label_warnings, read_labels
 from fedminimax.data.tables.limits import check_size
-from fedminimax.data.tables.noisy import scaled, standardised
+from fedminimax.data.tables.noisy import inherited, scaled, standardised
 from fedminimax.data.tables.notation import Floats, finite
 from fedminimax.data.tables.outliers import wild_cells, wild_warnings
 from fedminimax.data.tables.robust import LIMIT, fit_number
@@ -93,9 +93,12 @@ def read_libsvm(config: Config) -> Dataset:
     check_size(f"as a dense table, {name}", len(labels), len(present))
     # Values that are kept as they are need nothing of format 2.
     scaling = config.scaling if config.standardise else "standard"
-    if covers_statistics(config):
+    features = span["last"] - span["first"] + 1
+    if lent := inherited(config, "libsvm"):
+        fitted, scaling = lent, "robust" if "limit" in lent else "standard"
+    elif covers_statistics(config):
         fitted = _fit_noisy(sparse, training, weights_as_dealt(config, labels[training]), scaling, config)
-        span = {"first": 0, "last": max(fitted["indices"], default=0)}
+        fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
     else:
         fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, config)
     if not (kept := fitted["indices"]):
@@ -108,7 +111,7 @@ def read_libsvm(config: Config) -> Dataset:
     warnings += split.warnings + label_warnings(labels, training, classes)
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
 
-    unlabelled, constant = int((labels == UNLABELLED).sum()), span["last"] - span["first"] + 1 - len(kept)
+    unlabelled, constant = int((labels == UNLABELLED).sum()), max(0, features - len(kept))
     reason = "constant, or too rare; see --fewest-rows" if config.scaling != "exact" else "constant"
     lines = {
         "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),

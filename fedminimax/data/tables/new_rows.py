@@ -86,5 +86,5 @@ def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.
         missing = int(np.isnan(values).sum())
         warnings += distance_warnings(quoted(name), values, Scaling.of(encoding), lambda row: rows.cell(row, name))
     if missing and not encoding["flag_missing"]:
-        warnings.append(f"{quoted(name)} is missing in {counted(missing, 'row')}, and seldom or never was in training.")
+        warnings.append(f"{quoted(name)} is missing in {counted(missing, 'row')}, and the model has no input for that.")
     return values

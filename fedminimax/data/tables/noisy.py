@@ -1,13 +1,18 @@
 """The encoding of a private run, which is fitted on its columns' noisy tallies and their names alone."""
 
-from collections.abc import Iterator
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from operator import itemgetter
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.tables.columns import read_column, stray_error
 from fedminimax.data.tables.encoding import Encoding
 from fedminimax.data.tables.features import IDENTIFIER, Features, is_named_as_identifier, only
@@ -26,7 +31,17 @@ from fedminimax.privacy.mechanism import Mechanism
 
 # An input with less deviation than this hardly counts.
 FAINT = 0.1
+MOST_GRADES = 16
 HIDDEN = "no value shows above the privacy noise"
+
+
+def inherited(config: Config, kind: str) -> Encoding | None:
+    """The encoding of the model that --init names, if either run has noise: no second fit would give the same one."""
+    with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError), safe_open(config.init, "pt") as file:
+        encoding = json.loads(file.metadata()["fedminimax"])["encoding"]
+        if encoding["kind"] == kind and (covers_statistics(config) or encoding.get("noisy")):
+            return encoding
+    return None  # Loading the weights says what is wrong with a damaged file.
 
 
 def tallies_of(
@@ -52,15 +67,26 @@ def fit_tally(name: str, tally: Tally, purposes: Purposes, scaling: str) -> Enco
     kind, histogram = ("date", dates) if dates.rows.sum() > numbers.rows.sum() else ("number", numbers)
     if name in purposes.categorical or (words > histogram.rows.sum() and not is_forced):
         values = sorted(sorted(tally.words, key=lambda word: -tally.words[word])[:MOST_CATEGORIES])
+        values = sorted({*values, *_grades(numbers)})
         return {"name": name, "kind": "category", "flag_missing": has_missing, "values": values} if values else HIDDEN
     if is_named_as_identifier(name) and not is_forced:
         return IDENTIFIER
     column = {"name": name, "kind": kind, "flag_missing": has_missing or bool(words)}
-    column |= {"words_are_missing": is_forced or bool(words) or not len(histogram)}
+    column |= {"words_are_missing": True}  # The noise may hide them.
     if scaling != "robust":
         return column | standardised(histogram)
     fitted = fit_date(name, histogram, has_times) if kind == "date" else scaled(histogram)
     return column | fitted.stored() if fitted.width else BRIEF
+
+
+def _grades(numbers: Histogram) -> Iterator[str]:
+    """The small whole numbers that may stand among a column's words, as in 1, 2 and 3+."""
+    for mean, is_point in zip(numbers.means.tolist(), numbers.repeated, strict=True):
+        if is_point:
+            yield f"{mean:.0f}"
+        elif 2 <= mean < MOST_GRADES:
+            lowest = 2 ** int(math.log2(mean))
+            yield from map(str, range(lowest, 2 * lowest))
 
 
 def standardised(histogram: Histogram) -> dict[str, float]:
@@ -73,12 +99,11 @@ def scaled(histogram: Histogram) -> Scaling:
     return fit_number(histogram) if histogram.variety.sum() > 1 else BLIND
 
 
-def noisy_features(
-    rows: Rows, purposes: Purposes, used: NDArray[np.bool_], tallies: dict[str, Tally], scaling: str
-) -> Features:
+def features_under(columns: Mapping[str, Encoding | str], rows: Rows, used: NDArray[np.bool_]) -> Features:
+    """`columns` has each one's encoding, or why it is left out."""
     features = Features()
-    for name, tally in tallies.items():
-        if isinstance(fitted := fit_tally(name, tally, purposes, scaling), str):
+    for name, fitted in columns.items():
+        if isinstance(fitted, str):
             features.dropped[name] = fitted
         else:
             features.encodings.append(fitted)
@@ -92,7 +117,7 @@ def values_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Flo
     """The used rows' values, as the kind of column that an encoding from elsewhere says."""
     column, stray = read_column(rows, encoding["name"], encoding["kind"])
     if (stray & used).any() and not encoding["words_are_missing"]:
-        raise stray_error(rows, column.name, column.kind, stray & used, ", or name the column in --categorical")
+        raise stray_error(rows, column.name, column.kind, stray & used)
     return only(column.values, used)
 
 

@@ -45,7 +45,7 @@ class Rows:
         return self.tables[file].cell(row - int(np.searchsorted(self.files, file)), column)
 
     def warnings(self) -> list[str]:
-        return [warning for parser in self.parsers for warning in (*parser.table.warnings, *parser.warnings)]
+        return list({each: None for parser in self.parsers for each in (*parser.table.warnings, *parser.warnings)})
 
     def _without_missing(self, table: Table) -> Table:
         missing_in = self.reading.missing_in

@@ -55,6 +55,7 @@ def read_table(config: Config) -> Dataset:
     used, training = split.roles != splits.UNUSED, split.roles == TRAIN
     subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
 
+    lent = noisy.inherited(config, "table")
     if purposes.image:
         inputs, notes = listed_images.read_listed(rows, purposes.image, used, config, config.image_size)
         notes += listed_images.doubts(rows, purposes.image, config)
@@ -75,16 +76,24 @@ def read_table(config: Config) -> Dataset:
         targets = {name: np.array(marks)[labels[used]] for name, marks in (findings or {}).items()}
         targets = targets or {purposes.label: targets_of(labels[used], classes, config.positive)}
         notes += _checked(features, targets, inputs, None if owners is None else owners[used], int(is_test[used].sum()))
-        if covers_statistics(config):  # The exact features have served the checks, which only the rows' owner sees.
-            weights = weights_as_dealt(
-                config, labels[training], *(x if x is None else x[training] for x in (owners, groups))
-            )
-            tallies, exact = noisy.tallies_of(rows, purposes, training, weights, config), features
-            features = replace(
-                noisy.noisy_features(rows, purposes, used, tallies, config.scaling), identifiers=exact.identifiers
+        # The exact features have served the checks, which only the rows' owner sees.
+        if lent or covers_statistics(config):
+            if lent:
+                columns = {column["name"]: column for column in lent["columns"]}
+                for name in sorted(columns.keys() - {*purposes.candidates}):
+                    raise InputError(f"--init was trained on the column {quoted(name)}. Keep it, or leave --init out.")
+            else:
+                members = (None if each is None else each[training] for each in (owners, groups))
+                tallies = noisy.tallies_of(
+                    rows, purposes, training, weights_as_dealt(config, labels[training], *members), config
+                )
+                columns = {name: noisy.fit_tally(name, tallies[name], purposes, config.scaling) for name in tallies}
+            exact, features = (
+                features,
+                replace(noisy.features_under(columns, rows, used), identifiers=features.identifiers),
             )
             inputs = encode(features.encodings, features.values, int(used.sum()))
-            notes += noisy.noise_warnings(exact, features)
+            notes += () if lent else noisy.noise_warnings(exact, features)
     owners, groups = (None if column is None else column[used] for column in (owners, groups))
     train, validation, test = by_role(
         Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places), split.roles[used]
@@ -93,7 +102,8 @@ def read_table(config: Config) -> Dataset:
         test, owners = replace(test, owners=None), None
     encoding = {"kind": "table", "format": FORMATS[config.scaling], "names": names, "header": usual.has_header}
     encoding |= {"label": purposes.label, "reading": how_written(rows, usual, config)}
-    encoding |= {"columns": features.encodings}
+    encoding |= {"columns": features.encodings} | ({"noisy": True} if covers_statistics(config) else {})
+    encoding |= {"format": lent["format"]} if lent else {}
     if purposes.image:
         encoding |= {"kind": "images", "format": listed_images.FORMAT, "image": purposes.image}
     warnings = rows.warnings() + split.warnings + notes
@@ -177,11 +187,12 @@ def own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> 
 
 
 def how_written(rows: Rows, usual: Table, config: Config) -> Encoding:
-    # A single cell can prove a notation, so a private run remembers only what a flag has settled.
-    reading, parsers = rows.reading, () if covers_statistics(config) else rows.parsers
+    reading = rows.reading
     written = missing.stored(reading) | {"delimiter": usual.delimiter}
     for kind, setting in SETTING.items():
-        ways = {getattr(reading, setting)} - {"auto"} or {way for parser in parsers for way in parser.proven[kind]}
+        ways = {getattr(reading, setting)} - {"auto"} or {way for parser in rows.parsers for way in parser.proven[kind]}
+        if covers_statistics(config) and getattr(reading, setting) == "auto":
+            ways -= {"point"}  # Among whole numbers, one row's fraction would show.
         written[setting] = ways.pop() if len(ways) == 1 else ""
     return written | {"text_encoding": reading.text_encoding, "sheet": reading.sheet}
 

@@ -70,6 +70,8 @@ class TableRows:
         )
         summary = pb.Summary(labels=label_counts(self._labels, np.stack(list(counts)), config))
         if covers_statistics(config):
+            for name in purposes.candidates:  # A stray word among numbers is refused, as in any study.
+                column_of(rows, name, roles != splits.UNUSED, purposes.categorical, purposes.numeric)
             weights = np.ones(int((roles == TRAIN).sum()))
             for name, tally in tallies_of(rows, purposes, roles == TRAIN, weights, config).items():
                 summary.columns.add(name=name, tally=vars(tally) | {"sums": tally.sums.flatten()})
