@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 QUICK = {"rounds": 2, "local_steps": 2, "algorithm": "CODASCA", "device": "cpu", "charts": False}
-LISTED = {"dataset": "scans.csv", "image_column": "path", "model": "linear", **QUICK}
+LISTED = {"dataset": "scans.csv", "image_column": "path", "model": "linear", **QUICK, "strict": False}
 
 
 def write_scans(count=120, side=8, table="scans.csv", folder="images", seed=0):

@@ -20,6 +20,8 @@ ADDED = {
     "score": Added("sigmoid", lambda stored: "score_start" in stored),
     "prevalence": Added("pooled", lambda stored: "score_start" in stored),
     "scaling": Added("exact", lambda stored: "categorical" in stored),
+    # It never travels to sites, whose study is of format 1 if it lacks scaling too.
+    "strict": Added(False, lambda stored: "categorical" in stored and "scaling" not in stored, is_inherited=False),
     "strata": Added(
         False, lambda stored: stored.get("aggregator", "mean") != "mean" or bool(stored.get("pre_aggregator"))
     ),

@@ -150,6 +150,7 @@ class Config:
     decimal: str = table("auto", values.name_or_mark(point=".", comma=","), "point or comma, where 1.234 may be either")
     date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
     text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
+    strict: bool = table(True, boolean, "refuse a label with both 1 and yes, and a patient in two splits", fixed=False)
     fewest_rows: int = table(5, whole(2), "no statistic of a column that is saved or sent rests on fewer rows")
     scaling: str = table("robust", one_of(*SCALINGS), "robust; standard: by mean and deviation alone; or exact")
     sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: that with a table)")

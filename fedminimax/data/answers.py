@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from fedminimax.data.findings import UNKNOWN
-from fedminimax.phrases import quoted, some
+from fedminimax.phrases import as_typed, quoted, some
 
 MARKS = {
     **dict.fromkeys(("1", "yes", "y", "true", "t", "positive", "pos", "present"), 1),
@@ -20,14 +20,22 @@ def affirmative(classes: Sequence[str]) -> str:
     return classes[marks.index(1)] if marks in ([0, 1], [1, 0]) else ""
 
 
-def split_synonyms(classes: Sequence[str], positive: Sequence[int]) -> list[str]:
-    """A warning if one label column writes an answer in two ways, as 1 and yes, and only one of them is positive."""
+def split_synonyms(classes: Sequence[str], positive: Sequence[int]) -> str:
+    """What goes wrong if a label writes an answer in two ways, as 1 and yes, which would be told apart. Else empty."""
     marks = [MARKS.get(name.lower()) for name in classes]
-    if marks.count(None) > len(marks) / 2:  # Among other letters, y and t are no answers.
-        return []
-    meant = {marks[index] for index in positive} - {None}
-    left = [quoted(name) for index, name in enumerate(classes) if marks[index] in meant and index not in positive]
-    if not left:
-        return []
-    chosen = some(quoted(classes[index]) for index in positive)
-    return [f"{chosen} counts as positive, but {some(left)} as negative. If they mean the same, give --positive both."]
+    if len(classes) < 3 or marks.count(None) > len(marks) / 2:
+        return ""
+    if None in marks:  # Among other classes, letters such as n and f are no answers.
+        marks = [None if len(name) == 1 and name.isalpha() else mark for name, mark in zip(classes, marks, strict=True)]
+    for answer in (1, 0):
+        alike = [index for index, mark in enumerate(marks) if mark == answer]
+        chosen, left = ([quoted(classes[i]) for i in alike if (i in positive) == side] for side in (True, False))
+        if chosen and left:
+            both = as_typed(",".join(classes[index] for index in sorted({*positive, *alike})))
+            return (
+                f"{some(chosen)} would count as positive, but {some(left)} as negative. "
+                f"Write them alike, or give --positive {both}."
+            )
+        if len(left) > 1 and not positive:
+            return f"{some(left)} would be different classes. Write them alike, or name the positive with --positive."
+    return ""

@@ -26,7 +26,7 @@ from fedminimax.serving.cases import Choice, column_of_run, read_cases
 from fedminimax.serving.predicting import outputs_of
 from fedminimax.serving.rows import Rows
 from fedminimax.serving.subgroups import subgroups
-from fedminimax.serving.truth import label_doubts, labels_in, scores_of
+from fedminimax.serving.truth import labels_in, scores_of
 
 # Of evaluation.json, and of the columns of evaluation.csv.
 FORMAT = 1
@@ -52,7 +52,6 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
     cells = _without_missing(cells, model, config)
     positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
     labels = labels_in(cells, model, outputs, config.label, positive, missing)
-    warnings += label_doubts(cells, model, config.label, positive)
     if other := question.against:
         other_rows, other_outputs = _scored(other, path, config, choice)
         if len(other_outputs) != len(outputs):

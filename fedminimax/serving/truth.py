@@ -72,13 +72,6 @@ def labels_in(
     }
 
 
-def label_doubts(cells: pl.DataFrame, model: SavedModel, label: str, positive: Sequence[str | int]) -> list[str]:
-    if model.findings or model.outcomes != 2:
-        return []
-    values = label_keys(_label_columns(cells, model, label)[0]).drop_nulls().unique().sort().to_list()
-    return split_synonyms(values, named_classes(values, positive or positive_labels(model)))
-
-
 def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[pl.Series]:
     wanted = list(model.findings or [(model.encoding or {}).get("label", LABEL)])
     if typed:
@@ -132,5 +125,8 @@ def _side(
     chosen = named_classes(values, given or trained)
     if given and not chosen:
         raise InputError(f"--positive names no value of {quoted(column.name)}. It holds: {some(map(shown, values))}.")
+    # Labels that the run was trained to tell apart may stay apart.
+    if not set(values) <= set(classes) and (fault := split_synonyms(values, chosen)):
+        raise InputError(f"in the column {quoted(column.name)}, {fault}")
     marks = {value: int(index in chosen) for index, value in enumerate(values)}
     return keys.replace_strict(marks, default=UNKNOWN, return_dtype=pl.Int64).fill_null(UNKNOWN).to_numpy()

@@ -70,7 +70,9 @@ class TwoClasses(Task):
     def caveats(self, partition: Partition) -> list[str]:
         if self.is_positive is None:
             return []
-        return split_synonyms(self.dataset.classes, self.is_positive.nonzero().flatten().tolist())
+        # Tables are refused for this as they are read, unless --strict is false.
+        fault = split_synonyms(self.dataset.classes, self.is_positive.nonzero().flatten().tolist())
+        return [fault] if fault else []
 
     def can_choose(self) -> bool:
         if (validation := self.dataset.validation) is None:

@@ -49,6 +49,7 @@ def all_runs(device):
         "scans": {
             **{"dataset": "scans.csv", "image_column": "path", "label": "mass,fluid level", "clients": 5},
             **{"loss": "auc_margin", "model": f"{NETWORKS}:normalised", "freeze": "backbone"},
+            "strict": False,
             "model_args": {"dropout": 0},
         },
         "fair": {"task": "fair", "algorithm": "Fed_Norm_SGDA", "dual_lr": 0.01, "local_steps": "1:6"},

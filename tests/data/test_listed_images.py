@@ -141,6 +141,14 @@ def test_patients_in_the_paths_are_pointed_out():
     assert read(group_column="visit").warnings == ()
 
 
+def test_a_split_that_parts_the_patients_in_the_paths_is_refused():
+    rows = write_scans(30, folder="patient007") + write_scans(30, folder="patient008")
+    write_rows("scans.csv", [{"path": row["path"], "mass": row["mass"]} for row in rows])
+    with pytest.raises(InputError, match="2 patients whom the paths name, as in 'patient007'"):
+        read(strict=True)
+    assert len(read().test) == 12
+
+
 @pytest.mark.parametrize(("labels", "image"), [(1, (6, 6)), (1, (6, 6, 3)), (5, (6, 6))])
 def test_medmnists_layout_is_read_with_its_own_splits(labels, image):
     rng, arrays = np.random.default_rng(0), {}  # Synthetic arrays under MedMNIST's names.

@@ -183,4 +183,5 @@ def test_mistakes_are_named(capsys):
         assert message in capsys.readouterr().err
     assert evaluated("words.csv", "--positive", "yes")[0] == evaluated("scans.csv")[0]
     write_rows("mixed.csv", rows[:30] + [row | {"mass": "yes" if row["mass"] else "no"} for row in rows[30:]])
-    assert "but 'yes' as negative" in " ".join(evaluated("mixed.csv", "--positive", "1")[1]["warnings"])
+    assert main(["evaluate", "run", "mixed.csv", "--positive", "1"]) == 2
+    assert "but 'yes' as negative. Write them alike, or give --positive 1,yes" in capsys.readouterr().err

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from fedminimax import Config
+from fedminimax import Config, InputError
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
@@ -50,6 +50,12 @@ def test_sites_that_are_alike_hear_nothing_and_take_1_for_positive(begin, tables
     members, _, warnings = begin(tables)
     assert (warnings, capsys.readouterr().err) == ([], "")
     assert members["east"].work.task.config.positive == ("1",)
+
+
+def test_a_yes_beside_a_positive_1_is_refused_before_the_study_begins(begin, tables):
+    tables["west"]["ill"] = ["yes" if ill else "0" for ill in tables["west"]["ill"]]
+    with pytest.raises(InputError, match="but 'yes' as negative"):
+        begin(tables, positive="1")
 
 
 def test_the_coordinator_names_units_and_sentinels_and_a_site_its_own_giveaway(begin, tables, capsys):

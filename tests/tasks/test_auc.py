@@ -6,7 +6,6 @@ from torch import nn
 
 from fedminimax import InputError
 from fedminimax.tasks.auc import logit
-from tests.data.tables.support import customers, write
 from tests.support import build, final_metrics, play
 
 
@@ -66,14 +65,3 @@ def test_a_split_by_label_uses_the_original_classes():
     parts = build(clients=100)
     counts = parts.partition.class_counts(range(100), parts.task.dataset.train.labels.numpy(), 10)
     assert (counts > 0).sum(1).max() == 2
-
-
-@pytest.mark.parametrize("task", ["auc", "classify"])
-@pytest.mark.parametrize(
-    ("labels", "positive", "warned"),
-    [("0 1 no Yes", "1", True), ("0 1 no Yes", "1,yes", False), ("1 y a b c", "1", False)],
-)
-def test_a_yes_that_counts_as_negative_beside_a_positive_1_is_pointed_out(task, labels, positive, warned):
-    table = write(customers() | {"churn": (labels.split() * 15)[:60]})
-    warnings = " ".join(build(task=task, dataset=table, positive=positive).warnings())
-    assert ("'1' counts as positive, but 'Yes' as negative" in warnings) == ("as negative" in warnings) == warned

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
+from fedminimax.data.answers import split_synonyms
 from fedminimax.data.dataset import Indices
 from fedminimax.data.tables.limits import MOST_CLASSES
 from fedminimax.data.tables.parsing import sentinels
@@ -86,6 +87,11 @@ def check_files_agree(
                 f"{name} has the labels {one}, but {other} has {two}. Write them alike, or name the positive label of "
                 "each with --positive, joined by a comma."
             )
+
+
+def check_answers(column: str, classes: Sequence[str], positive: Sequence[int]) -> None:
+    if fault := split_synonyms(classes, positive):
+        raise InputError(f"in the column {quoted(column)}, {fault} If they do differ, give --strict false.")
 
 
 def label_warnings(labels: Indices, training: np.ndarray, classes: Sequence[str]) -> list[str]:

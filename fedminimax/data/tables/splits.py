@@ -109,18 +109,18 @@ def leaks(assigned: Indices, owners: Names, groups: Names, identifiers: list[Col
     warnings = []
     if groups is not None:
         # A split by time puts one patient's earlier and later visits apart on purpose, so this is no error.
-        if count := _spanning(groups, assigned):
+        if count := spanning(groups, assigned):
             warnings.append(
                 f"your split parts the rows of {counted(count, 'group')} of {quoted(group_column)}. "
                 "It is kept as given, so the test figures may flatter the model on new groups."
             )
-        if owners is not None and (count := _spanning(groups, owners)):
+        if owners is not None and (count := spanning(groups, owners)):
             warnings.append(
                 f"{quoted(group_column)} has {counted(count, 'group')} with rows at several clients. "
                 "Such rows stay at their clients, and in one split."
             )
     for column in identifiers:
-        if count := _spanning(column.values, assigned):
+        if count := spanning(column.values, assigned):
             warnings.append(
                 f"{quoted(column.name)} looks like an identifier, and has {counted(count, 'value')} in more than one "
                 f"split. If rows that share one belong together, give --group-column {as_typed(column.name)}."
@@ -128,7 +128,7 @@ def leaks(assigned: Indices, owners: Names, groups: Names, identifiers: list[Col
     return warnings
 
 
-def _spanning(keys: np.ndarray | pl.Series, parts: np.ndarray) -> int:
+def spanning(keys: np.ndarray | pl.Series, parts: np.ndarray) -> int:
     """How many keys are found in several parts."""
     key = keys if isinstance(keys, pl.Series) else pl.Series(keys, nan_to_null=True)
     pairs = pl.DataFrame({"key": key, "part": parts}).drop_nulls().unique()

@@ -19,8 +19,9 @@ from fedminimax.data.tables.encoding import FORMATS, Encoding, encode
 from fedminimax.data.tables.features import Features, Fitting, choose_features, fit_pooled, name_wild_cells
 from fedminimax.data.tables.files import read_tables, short_names
 from fedminimax.data.tables.label_columns import describe_labels, labels_of
-from fedminimax.data.tables.labels import UNLABELLED, check_files_agree, label_warnings
+from fedminimax.data.tables.labels import UNLABELLED, check_answers, check_files_agree, label_warnings
 from fedminimax.data.tables.parsing import SETTING
+from fedminimax.data.tables.patients import check_patients
 from fedminimax.data.tables.purposes import Purposes, purposes_of
 from fedminimax.data.tables.sites import Rows, check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tables.summaries import fit_by_site
@@ -49,10 +50,15 @@ def read_table(config: Config) -> Dataset:
     if (config.task == "auc" or config.positive) and not findings:
         positive = description.named_classes(classes, config.positive)
         check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
+    if config.strict and not findings:
+        check_answers(purposes.label, classes, description.named_classes(classes, config.positive))
     owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
     groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
     split = splits.split_rows(config, labels, owners, groups, own_split(rows, purposes.split, labels, is_test))
     used, training = split.roles != splits.UNUSED, split.roles == TRAIN
+    if config.strict and not (purposes.group or split.own_test):
+        others = [name for name in names if name not in (purposes.label, purposes.client)]
+        check_patients(rows, others, purposes.image, owners, split.roles)
     subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
 
     lent = noisy.inherited(config, "table")

@@ -13,7 +13,7 @@ from fedminimax.data.partition import are_even
 from fedminimax.data.tables.checks.findings import findings_in_summaries, first_few
 from fedminimax.data.tables.description import named_classes
 from fedminimax.data.tables.histogram import Bin
-from fedminimax.data.tables.labels import check_files_agree, read_labels
+from fedminimax.data.tables.labels import check_answers, check_files_agree, read_labels
 from fedminimax.data.tables.noisy import fit_tally
 from fedminimax.data.tables.summaries import Summary, fit_summaries
 from fedminimax.data.tables.tallies import SHAPE, Tally
@@ -130,6 +130,8 @@ def _table_classes(column: str, summaries: Mapping[str, pb.Summary], config: Con
             check_files_agree(labels, sites, list(summaries), classes, named_classes(classes, config.positive))
         except InputError as error:
             raise InputError(f"in the column {quoted(column)}, {error}") from None
+    if config.strict:
+        check_answers(column, classes, named_classes(classes, config.positive))
     return classes
 
 

@@ -51,14 +51,14 @@ def test_columns_that_teach_nothing_are_dropped_with_the_reason():
         "children": ["1", "2", "3+"] * 100,
         "ticked": ["x", ""] * 150,
     }
-    dataset = read(write(columns | customers(300)), drop_columns="12,AGE")
+    dataset = read(write(columns | customers(300)), drop_columns="12,AGE", strict=False)
     assert list(kinds(dataset)) == ["site_id", "children", "ticked", "city", "joined"]
     text = " ".join(dataset.description.split())
     for reason in ("row, code, PatientID (identifier)", "remark (free text)", "unit (constant)", "nothing (empty)"):
         assert reason in text
     assert "weight (numbers mixed with text)" in text
     assert "balance, age (--drop-columns)" in text
-    assert "PatientID" in kinds(read("table.csv", numeric="PatientID"))
+    assert "PatientID" in kinds(read("table.csv", numeric="PatientID", strict=False))
 
 
 def test_only_the_commonest_categories_get_an_input():

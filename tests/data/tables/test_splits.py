@@ -28,7 +28,7 @@ def test_a_groups_rows_stay_in_one_split(folds):
 
 def test_leaks_are_warned_of():
     path = write(visits() | {"part": ["train"] * 100 + ["test"] * 50})
-    assert "--group-column patient" in read(path, label="churn").warnings[0]
+    assert "--group-column patient" in read(path, label="churn", strict=False).warnings[0]
     straddling, spanning = read(path, group_column="patient", split_column="part", client_column="city").warnings
     assert "parts the rows of 1 group" in straddling
     assert "several clients" in spanning
