@@ -38,7 +38,8 @@ ADDED = {
 def completed(stored: Settings, for_a_new_run: bool = False) -> dict[str, Any]:
     """A run's stored settings, of any format, as this release would store them."""
     wanted = ((name, added) for name, added in ADDED.items() if added.is_inherited or not for_a_new_run)
-    return {name: added.earlier for name, added in wanted if added.is_used(stored)} | {**stored}
+    # The stored ones keep their order, so that a file that is written back stays the same.
+    return {**stored} | {name: added.earlier for name, added in wanted if name not in stored and added.is_used(stored)}
 
 
 def as_in_format_1(settings: Settings) -> dict[str, Any]:
