@@ -23,7 +23,7 @@ from fedminimax.tasks.two_classes import TwoClasses, figures_of
 BUCKETS = 48
 EDGES = np.sinh(np.linspace(-4, 4, BUCKETS + 1)[1:-1]) / 2
 MIDDLES = np.sinh(np.linspace(-4, 4, 2 * BUCKETS + 1)[1::2]) / 2
-# In deviations of the noise: a bucket that surely holds rows, and the rows that a figure or a calibration takes of each side.
+# In deviations of the noise: a bucket that surely holds rows, and the rows that any figure takes of each side.
 SURE, FEWEST = 5, 20
 # So many buckets beyond the sure ones are kept, for the thin tails.
 MARGIN = 2

@@ -36,7 +36,7 @@ def test_one_patients_values_are_in_no_file_that_may_be_shared(words):
     assert names == {"config.toml", "status.json", "model.safetensors", "metrics.csv", "report.json", "events.out"}
     events = EventAccumulator("run").Reload()
     assert not events.Tags()["images"]
-    assert [event.value for event in events.Scalars("test/auc")] == pytest.approx([metrics("run")[0]["auc"]])
+    assert {event.step for tag in events.Tags()["scalars"] for event in events.Scalars(tag)} == {4}
     assert "Do not share" in Path("run/private/DO-NOT-SHARE.txt").read_text()
     assert Path("run/private").stat().st_mode & 0o777 == 0o700
     assert main(["predict", "run", "patients.csv", "--out", "scores.csv"]) == 0
@@ -155,7 +155,10 @@ def test_held_out_rows_are_told_of_once_for_each_model_and_each_time_for_half_as
 
 
 def test_the_shared_files_are_a_whole_run_and_the_private_part_is_not_carried_on(capsys):
-    run()
+    run("--rounds", "20", rows=6000)
+    (shown,) = EventAccumulator("run").Reload().Scalars("test/auc")
+    assert shown.value == pytest.approx(noisy := metrics("run")[0]["auc"])
+    assert 0 < abs(noisy - metrics("run/private")[-1]["auc"]) < 0.05
     shutil.copytree("run", "shared", ignore=shutil.ignore_patterns("private"))
     assert main(["predict", "shared", "patients.csv", "--out", "scores.csv"]) == 0
     assert "probability" in pl.read_csv("scores.csv").columns
@@ -163,7 +166,7 @@ def test_the_shared_files_are_a_whole_run_and_the_private_part_is_not_carried_on
     assert main(["--out", "run/private"]) == 2
     assert "Give that run's folder" in capsys.readouterr().err
     before = weights("shared")
-    assert main(["--out", "shared", "--rounds", "9"]) == 2
+    assert main(["--out", "shared", "--rounds", "29"]) == 2
     assert torch.equal(weights("shared"), before)
 
 
