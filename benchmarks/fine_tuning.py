@@ -13,9 +13,9 @@ from typing import Any
 from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config, DivergedError, train
-from fedminimax.assembly import read_data
-from fedminimax.serving.predicting import outputs_of
+from fedminimax.inference.predicting import outputs_of
 from fedminimax.tasks.scoring import logit
+from fedminimax.training.build import read_data
 
 RESNET = "timm/resnet18.a1_in1k"
 DATA = {"image_column": "path", "label": "class", "client_column": "site", "split_column": "split"}

@@ -14,7 +14,7 @@ from sklearn.metrics import f1_score
 
 from benchmarks.can_traffic import traffic, write_log
 from fedminimax import Config, train
-from fedminimax.serving import load
+from fedminimax.inference.trained import load
 
 FRAMES_PER_ROUND = 20_000
 WINDOW = 32

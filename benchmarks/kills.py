@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fedminimax.runs.finding import status_of
+from fedminimax.runs.storage.resume import status_of
 
 # A checkpoint every round, and client state that outgrows memory, so that much of the time is spent writing.
 FLAGS = "--algorithm CODASCA --model-args hidden=512 --local-steps 2 --client-memory 4 --ema 0.9 --validation-share 0.1"

@@ -17,7 +17,7 @@ import torch
 from fedminimax import Config, DivergedError, train
 from fedminimax.config.privacy import working_folder
 from fedminimax.errors import CollapsedError
-from fedminimax.runs.logged import Run
+from fedminimax.runs.storage.logged import Run
 
 
 def file_options(description: str | None) -> argparse.Namespace:

@@ -22,10 +22,10 @@ import torch
 from fedminimax.cli import main as fedminimax
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.worker import Worker
-from fedminimax.runs import folder_recorder  # noqa: F401 - imported before the forks
-from fedminimax.sites.coordinator import serving  # noqa: F401
+from fedminimax.runs.logging import folder_recorder  # noqa: F401 - imported before the forks
+from fedminimax.sites.coordinator import serve  # noqa: F401
 from fedminimax.sites.site import joining  # noqa: F401
-from fedminimax.trainer import Trainer
+from fedminimax.training.trainer import Trainer
 
 FEATURES, ROWS = 20, 200
 MOST_SECONDS = 240

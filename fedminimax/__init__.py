@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from fedminimax.algorithms import Algorithm, State
     from fedminimax.data import Samples
     from fedminimax.federation import Clients, Reply, Server
-    from fedminimax.serving import TrainedModel, load
-    from fedminimax.study import Result, train
+    from fedminimax.inference.trained import TrainedModel, load
     from fedminimax.tasks import Batch, Evaluation, Losses, Point, Task
+    from fedminimax.training.entry import train
+    from fedminimax.training.launch import Result
 
 __all__ = [
     "Algorithm",
@@ -42,8 +43,9 @@ _LAZY = {
     "algorithms": ("Algorithm", "State"),
     "data": ("Samples",),
     "federation": ("Clients", "Reply", "Server"),
-    "serving": ("TrainedModel", "load"),
-    "study": ("Result", "train"),
+    "inference.trained": ("TrainedModel", "load"),
+    "training.entry": ("train",),
+    "training.launch": ("Result",),
     "tasks": ("Batch", "Evaluation", "Losses", "Point", "Task"),
 }
 

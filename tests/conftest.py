@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-from fedminimax.runs import charts, pictures
+from fedminimax.runs.logging import charts, pictures
 from tests.support import NO_GPU
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 from fedminimax import Config
-from fedminimax.assembly import assemble
-from fedminimax.communication import connect
 from fedminimax.config.catalog import ALGORITHMS
-from fedminimax.federation.average import Average
-from fedminimax.runs.finding import status_of
+from fedminimax.distributed.connect import connect
+from fedminimax.runs.storage.resume import status_of
+from fedminimax.training.build import assemble
+from fedminimax.training.model_selection import Average
 
 CHECKOUT = Path(__file__).parent.parent
 SHARED = CHECKOUT.parent / "shared/data"

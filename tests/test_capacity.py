@@ -16,13 +16,16 @@ import torch
 import xlsxwriter
 from PIL import Image
 
-from fedminimax import Config, InputError, capacity
+from fedminimax import Config, InputError
 from fedminimax.cli import main
-from fedminimax.data import read_dataset, streaming, unpacking
-from fedminimax.data.mnist import FILES
+from fedminimax.data import read_dataset
+from fedminimax.data.images import streaming
+from fedminimax.data.sources import unpacking
+from fedminimax.data.sources.mnist import FILES
+from fedminimax.inference.samples import write_samples
 from fedminimax.models.sampler import Sampler
-from fedminimax.runs.samples import write_samples
-from fedminimax.trainer import Trainer
+from fedminimax.training.trainer import Trainer
+from fedminimax.utils import capacity
 from tests.support import build, execute
 
 MB = 10**6
@@ -72,7 +75,7 @@ def test_the_tightest_of_the_cgroup_and_its_ancestors_decides_what_is_streamed(m
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
 @pytest.mark.parametrize("option", ["-v", "-d"])
 def test_ulimit_counts_and_so_does_what_is_in_use(option):
-    code = "from fedminimax.capacity import *; print(memory_of(), free_memory()); check_mapping('it', 10**9, '')"
+    code = "from fedminimax.utils.capacity import *; print(memory_of(), free_memory()); check_mapping('it', 10**9, '')"
     done = execute("bash", "-c", f'ulimit {option} 500000; exec "$0" -c "$1"', sys.executable, code)
     total, free = map(int, done.stdout.split())
     assert total == 512_000_000 > free

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fedminimax import Config, InputError
-from fedminimax.assembly import assemble, read_data
-from fedminimax.communication import SingleProcess
 from fedminimax.config.catalog import ALGORITHMS, TASKS
+from fedminimax.distributed.communicator import SingleProcess
+from fedminimax.training.build import assemble, read_data
 from tests.support import NETWORKS, play
 
 CLIENTS, EPSILON = 4, 4

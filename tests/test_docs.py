@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fedminimax.cli import main
-from tests.cluster.test_slurm import needs_slurm
+from tests.distributed.test_slurm import needs_slurm
 from tests.sites.support import Programs
 from tests.support import CHECKOUT, SHARED, execute, needs_fashion, needs_shared
 
@@ -33,7 +33,7 @@ SHORTCUTS = {
     r"benchmarks\.sites large": "--rounds 3 --megabytes 0.1",
     r"benchmarks\.sites": "--help",
     r"fedminimax invite": "",
-    r"^(sbatch|srun) ": "--dry-run",  # tests/cluster/test_slurm.py trains in both ways.
+    r"^(sbatch|srun) ": "--dry-run",  # tests/distributed/test_slurm.py trains in both ways.
     r"benchmarks\.can_traffic": "--frames 60000",
     r"--task gan|--algorithm_to_run": "--rounds 2 --score-samples 100",
     r"benchmarks\.": "--rounds 1 --jobs 1",

@@ -8,7 +8,7 @@ import torch
 
 from fedminimax import Config, train
 from fedminimax.cli import main
-from tests.communication.test_ranks import into, train_all
+from tests.distributed.test_ranks import into, train_all
 from tests.support import CHECKOUT, TO_ROUNDING, assert_same_run, gap, weights
 
 EXAMPLES = CHECKOUT / "examples"

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from fedminimax import InputError, outputs
-from fedminimax.outputs import Outputs
+from fedminimax import InputError
+from fedminimax.utils import outputs
+from fedminimax.utils.outputs import Outputs
 
 
 def fresh(**options):

@@ -15,18 +15,18 @@ from torch import Tensor
 
 from benchmarks.speed.plain_loop import Floor, PlainLoop
 from fedminimax import Config
-from fedminimax.assembly import Parts, assemble
-from fedminimax.cluster.signals import HeldSignals
-from fedminimax.communication import SingleProcess
-from fedminimax.communication.devices import local_device
-from fedminimax.job import Job
-from fedminimax.memory import reusing_memory
-from fedminimax.randomness import exact_kernels
-from fedminimax.runs.checkpoints import Checkpoints
-from fedminimax.runs.pace import Pace
-from fedminimax.runs.recorder import Recorder
-from fedminimax.runs.stopwatch import Stopwatch
-from fedminimax.trainer import Trainer
+from fedminimax.distributed.communicator import SingleProcess
+from fedminimax.distributed.devices import local_device
+from fedminimax.distributed.signals import HeldSignals
+from fedminimax.runs.logging.recorder import Recorder
+from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.storage.checkpoints import Checkpoints
+from fedminimax.training.build import Parts, assemble
+from fedminimax.training.checkpoint_policy import Pace
+from fedminimax.training.launch import Job
+from fedminimax.training.trainer import Trainer
+from fedminimax.utils.memory import reusing_memory
+from fedminimax.utils.randomness import exact_kernels
 
 
 class Ours:

@@ -18,7 +18,7 @@ from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 
 from benchmarks.speed.plain_loop import Planned
-from fedminimax.assembly import Parts
+from fedminimax.training.build import Parts
 
 warnings.filterwarnings("ignore", category=FutureWarning, module="pfl")
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.speed.plain_models import Vector, plain_model
-from fedminimax.assembly import Parts
 from fedminimax.federation import sampling
-from fedminimax.randomness import seed_torch
 from fedminimax.tasks import Batch
+from fedminimax.training.build import Parts
+from fedminimax.utils.randomness import seed_torch
 
 
 class Planned:

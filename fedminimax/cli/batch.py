@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from types import FrameType
 
-from fedminimax.cluster import slurm
-from fedminimax.cluster.signals import STOPPING
+from fedminimax.distributed import slurm
+from fedminimax.distributed.signals import STOPPING
 from fedminimax.errors import InputError
 
 # Set for the launcher on each node.

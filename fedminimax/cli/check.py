@@ -3,7 +3,7 @@
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import settings
 from fedminimax.config.data_kinds import TABULAR, kind_of
-from fedminimax.phrases import counted, shown, some
+from fedminimax.utils.text import counted, shown, some
 
 DESCRIPTION = """\
 Show what the data holds, without training. A table is checked for sites that differ in units, in
@@ -20,7 +20,7 @@ def run(words: list[str]) -> None:
     flags.add_settings([*FLAGS, "task", "validation_share"])
     config = config_from(flags.parse(words))
 
-    from fedminimax.assembly import read_data
+    from fedminimax.training.build import read_data
 
     dataset = read_data(config)
     classes = zip(dataset.classes, dataset.class_sizes(), strict=True)

@@ -33,12 +33,12 @@ def run(words: list[str]) -> None:
     resamples = read_flag("resamples", values.whole(100, 100_000), parsed.pop("resamples"))
     config = config_from(parsed)
 
-    from fedminimax.communication.devices import local_device
-    from fedminimax.runs.progress import warn
-    from fedminimax.runs.saved import open_model
-    from fedminimax.serving import evaluation_report
-    from fedminimax.serving.evaluating import Question, evaluate
-    from fedminimax.serving.writing import training_data
+    from fedminimax.distributed.devices import local_device
+    from fedminimax.inference import evaluation_report
+    from fedminimax.inference.evaluating import Question, evaluate
+    from fedminimax.inference.writing import training_data
+    from fedminimax.runs.logging.progress import warn
+    from fedminimax.runs.storage.saved import open_model
 
     device = local_device(config.device)
     model, other = open_model(run, device), open_model(Path(values.path(against)), device) if against else None

@@ -18,9 +18,9 @@ def run(words: list[str]) -> None:
 
     import torch
 
-    from fedminimax.runs.progress import warn
-    from fedminimax.runs.saved import open_model
-    from fedminimax.serving.exporting import export
+    from fedminimax.inference.onnx.exporting import export
+    from fedminimax.runs.logging.progress import warn
+    from fedminimax.runs.storage.saved import open_model
 
     exported = export(open_model(run, torch.device("cpu")), out)
     for warning in exported.warnings:

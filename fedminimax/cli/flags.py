@@ -6,10 +6,10 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from fedminimax.cli.help import Formatter, described, metavar
-from fedminimax.cluster.rank import this_rank
 from fedminimax.config import Config, values
 from fedminimax.config.declaration import Setting
 from fedminimax.config.settings import SETTINGS
+from fedminimax.distributed.rank import this_rank
 from fedminimax.errors import InputError, flag, suggestion
 
 

@@ -6,12 +6,12 @@ import sys
 
 from fedminimax.cli import batch, program, train
 from fedminimax.cli.commands import split_command
-from fedminimax.cluster import slurm
-from fedminimax.cluster.cores import cores
 from fedminimax.config import Config
 from fedminimax.config.values import whole
+from fedminimax.distributed import slurm
+from fedminimax.distributed.rank import cores
 from fedminimax.errors import InputError, ReportedError
-from fedminimax.runs.finding import last_status
+from fedminimax.runs.storage.resume import last_status
 
 MOST_CPU_RANKS = 8
 
@@ -35,7 +35,7 @@ def _start_ranks(config: Config, flags: list[str], several_nodes: bool) -> int:
     ranks = _ranks(config.device)
     # torchrun would give each rank one thread, however many cores that leaves idle.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // ranks)))
-    from fedminimax.communication.torchrun import Node, torchrun
+    from fedminimax.distributed.torchrun import Node, torchrun
 
     node = None
     if several_nodes:
@@ -51,7 +51,7 @@ def _ranks(device: str) -> int:
             raise InputError(f"NPROC_PER_NODE: {error}") from None
     if tasks := os.environ.get("FEDMINIMAX_RANKS_PER_NODE"):
         return slurm.counts(tasks)[int(os.environ.get("SLURM_NODEID", 0))]
-    from fedminimax.communication.devices import visible_gpus
+    from fedminimax.distributed.devices import visible_gpus
 
     return (device != "cpu" and visible_gpus()) or min(cores(), MOST_CPU_RANKS)
 

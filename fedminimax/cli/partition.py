@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedminimax import png
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, flag
-from fedminimax.files import write_atomically
-from fedminimax.outputs import check_apart, check_replaceable
-from fedminimax.runs.finding import status_of
+from fedminimax.runs.storage.resume import status_of
+from fedminimax.utils import png
+from fedminimax.utils.files import write_atomically
+from fedminimax.utils.outputs import check_apart, check_replaceable
 
 if TYPE_CHECKING:
     from fedminimax.data import Dataset, Partition
@@ -28,12 +28,12 @@ def run(words: list[str]) -> None:
     config = config_from(flags.parse(words))
     path = _checked_path(config)
 
-    from fedminimax.assembly import read_data
     from fedminimax.data import deal
     from fedminimax.data.partition import dealing_caveats, settings_of
-    from fedminimax.runs.charts import partition_picture
-    from fedminimax.runs.plan import describe_clients
-    from fedminimax.runs.progress import warn
+    from fedminimax.runs.logging.charts import partition_picture
+    from fedminimax.runs.logging.plan import describe_clients
+    from fedminimax.runs.logging.progress import warn
+    from fedminimax.training.build import read_data
 
     dataset = read_data(config)
     config, partition = deal(config, dataset)
@@ -63,7 +63,7 @@ def _checked_path(config: Config) -> Path:
 
 
 def _is_own(path: Path) -> bool:
-    from fedminimax.runs.contents import CHARTS
+    from fedminimax.runs.storage.contents import CHARTS
 
     # Earlier releases did not sign it. In a run's folder, an unsigned one is the run's.
     is_earlier = path.name == "partition.png" and png.is_chart(path, CHARTS[path.name]) and not status_of(path.parent)

@@ -6,7 +6,7 @@ from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
 from fedminimax.config.settings import NEW_ROW_SETTINGS
-from fedminimax.phrases import counted
+from fedminimax.utils.text import counted
 
 DESCRIPTION = """\
 Score new rows with a trained classifier. The output has a row for each row of FILE, in order:
@@ -25,11 +25,11 @@ def run(words: list[str]) -> None:
     out = Path(read_flag("out", values.path, parsed.pop("out")))
     config = config_from(parsed)
 
-    from fedminimax.communication.devices import local_device
-    from fedminimax.runs.progress import warn
-    from fedminimax.runs.saved import open_model
-    from fedminimax.serving.predicting import meaning, predictions
-    from fedminimax.serving.writing import check_predictions, check_target, training_data, write_csv
+    from fedminimax.distributed.devices import local_device
+    from fedminimax.inference.predicting import meaning, predictions
+    from fedminimax.inference.writing import check_predictions, check_target, training_data, write_csv
+    from fedminimax.runs.logging.progress import warn
+    from fedminimax.runs.storage.saved import open_model
 
     model = open_model(run, local_device(config.device))
     check_target(out, ".csv", [file, *training_data(model)])

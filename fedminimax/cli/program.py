@@ -8,12 +8,11 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
-from fedminimax.capacity import explaining_memory
 from fedminimax.cli import train
 from fedminimax.cli.commands import COMMANDS, split_command
 from fedminimax.cli.flags import is_leader
-from fedminimax.cluster.rank import this_rank, under_torchrun
-from fedminimax.cluster.signals import STOPPING, Interrupted, follow_torchrun
+from fedminimax.distributed.rank import this_rank, under_torchrun
+from fedminimax.distributed.signals import STOPPING, Interrupted, follow_torchrun
 from fedminimax.errors import (
     DiskError,
     DivergedError,
@@ -23,6 +22,7 @@ from fedminimax.errors import (
     ReportedError,
     TooLargeError,
 )
+from fedminimax.utils.capacity import explaining_memory
 
 EXIT_STATUS = {LostRankError: 1, FailedRunError: 1, InputError: 2, DivergedError: 3}
 SECONDS_FOR_RANK_0_TO_REPORT = 10

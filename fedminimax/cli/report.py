@@ -27,8 +27,8 @@ def run(words: list[str]) -> None:
 
 
 def report(folders: Sequence[Path], out: Path, metric: str = "", target: float | None = None) -> None:
-    from fedminimax.reports.folder import PAGE, report_folder
-    from fedminimax.reports.gathering import gather
+    from fedminimax.experiments.reports.folder import PAGE, report_folder
+    from fedminimax.experiments.reports.gathering import gather
 
     outputs, panels = report_folder(out), gather(folders, metric)
     if target is not None:
@@ -38,8 +38,8 @@ def report(folders: Sequence[Path], out: Path, metric: str = "", target: float |
         for panel in (panel for panel in panels if metric in ("", panel.metric)):
             panel.target = target
 
-    from fedminimax.reports.writing import write
-    from fedminimax.runs.progress import warn
+    from fedminimax.experiments.reports.writing import write
+    from fedminimax.runs.logging.progress import warn
 
     for section in write(panels, outputs):
         print(f"\n{section.table.text()}", flush=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
-from fedminimax.outputs import check_apart
-from fedminimax.phrases import counted
+from fedminimax.utils.outputs import check_apart
+from fedminimax.utils.text import counted
 
 DESCRIPTION = "Draw images from a finished GAN. A conditional one goes through its classes in turn."
 
@@ -24,9 +24,9 @@ def run(words: list[str]) -> None:
     count = read_flag("count", values.whole(1, 1_000_000), parsed.pop("count"))
     config = config_from(parsed)
 
-    from fedminimax.communication.devices import local_device
-    from fedminimax.runs.samples import write_samples
-    from fedminimax.runs.saved import open_gan
+    from fedminimax.distributed.devices import local_device
+    from fedminimax.inference.samples import write_samples
+    from fedminimax.runs.storage.saved import open_gan
 
     gan = open_gan(folder, local_device(config.device))
     check_apart(out, [gan.settings.get("dataset")])

@@ -31,8 +31,8 @@ def run(words: list[str]) -> None:
     scored, reference, as_json = parsed.pop("scored"), parsed.pop("reference"), parsed.pop("json", False)
     config = config_from(parsed)
 
-    from fedminimax.communication import connect
-    from fedminimax.runs.comparison import compare
+    from fedminimax.distributed.connect import connect
+    from fedminimax.inference.image_comparison import compare
 
     communicator = connect(config.device)
     scores = compare(scored, reference, {name: getattr(config, name) for name in config.given}, communicator)

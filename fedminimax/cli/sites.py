@@ -8,10 +8,10 @@ from typing import Any
 
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.cli.help import metavar
-from fedminimax.cluster.rank import this_rank
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
 from fedminimax.config.settings import READING_SETTINGS, SETTINGS
+from fedminimax.distributed.rank import this_rank
 from fedminimax.errors import InputError, flag
 
 INVITE = """\
@@ -97,8 +97,8 @@ def serve(words: list[str]) -> None:
     federation = Federation.read(folder)
     address = read_flag("listen", partial(Address.read, port=federation.address.port), listen)
 
-    from fedminimax.sites.coordinator import serving
-    from fedminimax.sites.coordinator.hub import Rules
+    from fedminimax.sites.coordinator import serve as serving
+    from fedminimax.sites.coordinator.client_manager import Rules
 
     serving.serve(config, federation, address, Rules(quorum, deadline, join_time))
 

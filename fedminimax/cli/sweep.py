@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 from fedminimax.cli import batch
 from fedminimax.cli.flags import Parser
-from fedminimax.cluster import slurm
-from fedminimax.cluster.signals import Interrupted
 from fedminimax.config import values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.declaration import read_flag
+from fedminimax.distributed import slurm
+from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import InputError
-from fedminimax.outputs import check_apart
-from fedminimax.phrases import counted
-from fedminimax.reports.folder import report_folder
-from fedminimax.runs.finding import status_of
-from fedminimax.sweeps import grids
-from fedminimax.sweeps.trials import MANIFEST, Trial, read_manifest, short, write_manifest
+from fedminimax.experiments.reports.folder import report_folder
+from fedminimax.experiments.sweeps import grids
+from fedminimax.experiments.sweeps.trials import MANIFEST, Trial, read_manifest, short, write_manifest
+from fedminimax.runs.storage.resume import status_of
+from fedminimax.utils.outputs import check_apart
+from fedminimax.utils.text import counted
 
 if TYPE_CHECKING:
-    from fedminimax.sweeps.plan import Plan
+    from fedminimax.experiments.sweeps.plan import Plan
 
 DESCRIPTION = """\
 Train every run of a grid, pick settings by validation, and report on the test set.
@@ -60,9 +60,9 @@ def run(words: list[str]) -> None:
     _check_folder(folder)
     index, count = slurm.array_share()
 
-    from fedminimax.runs.progress import warn
-    from fedminimax.sweeps import running
-    from fedminimax.sweeps.plan import Plan
+    from fedminimax.experiments.sweeps import running
+    from fedminimax.experiments.sweeps.plan import Plan
+    from fedminimax.runs.logging.progress import warn
 
     plan = Plan(read, folder)
     if not (folder / MANIFEST).exists():

@@ -5,12 +5,12 @@ from typing import Any
 
 from fedminimax.cli import cdma_flags
 from fedminimax.cli.flags import Parser, config_from, is_leader
-from fedminimax.cli.overview import USAGE, overview
-from fedminimax.cluster.launches import Launch
+from fedminimax.cli.help import USAGE, overview
 from fedminimax.config import Config, stored
 from fedminimax.config.privacy import working_folder
 from fedminimax.config.settings import SETTINGS
-from fedminimax.runs.finding import settings_to_carry_on
+from fedminimax.distributed.launches import Launch
+from fedminimax.runs.storage.resume import settings_to_carry_on
 from fedminimax.version import __version__
 
 ALL_FLAGS = """\
@@ -47,8 +47,8 @@ def run(words: list[str]) -> None:
 
     import torch
 
-    from fedminimax.runs.progress import warn
-    from fedminimax.study import train
+    from fedminimax.runs.logging.progress import warn
+    from fedminimax.training.entry import train
 
     if is_leader():
         for name in cdma_flags.unused(parsed):
@@ -62,14 +62,14 @@ def run(words: list[str]) -> None:
 
 
 def _dry_run(config: Config) -> None:
-    from fedminimax.assembly import assemble
-    from fedminimax.communication import SingleProcess
-    from fedminimax.communication.devices import local_device
-    from fedminimax.runs.checkpoint_files import newest_state
-    from fedminimax.runs.folder import check_out
-    from fedminimax.runs.plan import describe_run
-    from fedminimax.runs.private_part import key_in
-    from fedminimax.runs.progress import warn
+    from fedminimax.distributed.communicator import SingleProcess
+    from fedminimax.distributed.devices import local_device
+    from fedminimax.runs.logging.plan import describe_run
+    from fedminimax.runs.logging.progress import warn
+    from fedminimax.runs.storage.checkpoint_files import newest_state
+    from fedminimax.runs.storage.folder import check_out
+    from fedminimax.runs.storage.private_part import key_in
+    from fedminimax.training.build import assemble
 
     config = config.replace(**settings_to_carry_on(config, Launch()))
     folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.data.streaming import concatenated, fits, taken
-from fedminimax.digest import digest
+from fedminimax.data.images.streaming import concatenated, fits, taken
+from fedminimax.utils.digest import digest
 
 if TYPE_CHECKING:
     from fedminimax.data.partition import Partition

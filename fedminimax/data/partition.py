@@ -12,7 +12,7 @@ from fedminimax.config.catalog import PARTITIONS
 from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import Dataset, Indices
 from fedminimax.errors import InputError, suggestion
-from fedminimax.randomness import stream
+from fedminimax.utils.randomness import stream
 
 # Sizes within this ratio count as equal. Dealing rows evenly leaves them a row apart.
 EVEN_RATIO = 1.05

@@ -8,27 +8,27 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedminimax.capacity import check_memory
 from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
 from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
-from fedminimax.data.cache import Notes, Pixels, cached, check_room
 from fedminimax.data.dataset import Dataset
-from fedminimax.data.image_folder import read_image_folder
-from fedminimax.data.images import resized, resized_blocks
-from fedminimax.data.npz import read_npz
-from fedminimax.data.own_code import read_from_code
+from fedminimax.data.images.cache import Notes, Pixels, cached, check_room
+from fedminimax.data.images.resizing import resized, resized_blocks
+from fedminimax.data.images.streaming import fits
+from fedminimax.data.sources.image_folder import read_image_folder
+from fedminimax.data.sources.npz import read_npz
+from fedminimax.data.sources.own_code import read_from_code
 from fedminimax.data.splitting import check_parts, is_stratified, resplit
-from fedminimax.data.streaming import fits
-from fedminimax.digest import digest
 from fedminimax.errors import InputError
-from fedminimax.meter import metered
+from fedminimax.utils.capacity import check_memory
+from fedminimax.utils.digest import digest
+from fedminimax.utils.meter import metered
 
 # These readers split the rows themselves: an encoding is fitted on training rows, and a log is cut by time.
 SPLITTING_READERS = {
-    "table": "fedminimax.data.tables:read_table",
-    "libsvm": "fedminimax.data.tables:read_libsvm",
-    "can": "fedminimax.data.can:read_can",
+    "table": "fedminimax.data.tabular:read_table",
+    "libsvm": "fedminimax.data.tabular:read_libsvm",
+    "can": "fedminimax.data.sources.can:read_can",
 }
 
 

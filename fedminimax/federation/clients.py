@@ -11,21 +11,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.compute.engine import Engine
+from fedminimax.compute.game import Buffers
 from fedminimax.config import Config, threats
 from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
-from fedminimax.data.augment import crop_and_flip
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.engine import Engine
-from fedminimax.federation.game import Buffers
+from fedminimax.data.images.augment import crop_and_flip
 from fedminimax.federation.load import LOAD, START_LOSS, Overshoot
 from fedminimax.federation.local_optimiser import LocalOptimiser
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.sampling import batch_rows, hostile_clients
-from fedminimax.memory import upload
-from fedminimax.randomness import stream
 from fedminimax.tasks import Batch
+from fedminimax.utils.memory import upload
+from fedminimax.utils.randomness import stream
 
 VALUES_PER_FETCH = 1 << 19
 

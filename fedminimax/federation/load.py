@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedminimax.compute.game import Game
 from fedminimax.config import Config, threats
-from fedminimax.federation.game import Game
 
 # What clients report for the rate: their load, and their loss at the round's start.
 TOLD = LOAD, START_LOSS = "load", "start_loss"

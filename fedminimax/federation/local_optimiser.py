@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedminimax.compute.game import Game
 from fedminimax.config import Config
-from fedminimax.federation.game import Game
 from fedminimax.federation.load import Overshoot
 from fedminimax.federation.messages import Rates
 from fedminimax.federation.noise import Noise

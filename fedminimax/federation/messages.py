@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
+from fedminimax.compute.game import Buffers
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.game import Buffers
 from fedminimax.privacy.accounting import Releases
 
 Argument = Tensor | int | float | None

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.memory import upload
+from fedminimax.utils.memory import upload
 
 VALUES_WORTH_A_THREAD = 10_000
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from fedminimax.config import Config
 from fedminimax.config.step_counts import step_range
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.strata import Strata
+from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.weighting import draw_by_inclusion
 from fedminimax.privacy.secret import Secret
-from fedminimax.randomness import stream
+from fedminimax.utils.randomness import stream
 
 # Above this many rows, a client draws just the rows it needs instead of shuffling them all.
 LARGE_CLIENT = 4096

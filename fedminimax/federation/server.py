@@ -10,21 +10,21 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+from fedminimax.compute.game import Buffers, Game
 from fedminimax.config import Config
 from fedminimax.config.step_counts import steps_differ, usual_steps
 from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
 from fedminimax.federation import sampling
+from fedminimax.federation.aggregators.mean import Pool
 from fedminimax.federation.auto_rate import RUNAWAY_LOAD, AutoRate
-from fedminimax.federation.game import Buffers, Game
 from fedminimax.federation.ledger import Ledger
 from fedminimax.federation.load import TOLD, LoadMeter, Phase
 from fedminimax.federation.local_optimiser import schedule
 from fedminimax.federation.messages import Argument, Rates, Reply, Request, Transport
-from fedminimax.federation.pool import Pool
 from fedminimax.privacy.budget import Budget
-from fedminimax.randomness import stream
+from fedminimax.utils.randomness import stream
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.communication import Communicator
 from fedminimax.data.dataset import Indices
+from fedminimax.distributed.communicator import Communicator
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.worker import Worker
 

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedminimax.compute.engine import Engine
+from fedminimax.compute.store import ClientStore
 from fedminimax.config import Config
 from fedminimax.config.step_counts import step_range
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.clients import Clients
-from fedminimax.federation.engine import Engine
 from fedminimax.federation.local_optimiser import schedule
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.private_clients import PrivateExamples, PrivateReplies
 from fedminimax.federation.sampling import step_counts
-from fedminimax.federation.store import ClientStore
 from fedminimax.privacy.budget import Budget
 
 MOMENTUM = "worker momentum"

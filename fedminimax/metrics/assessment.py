@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedminimax.metrics.binary import Decision, Flags, Scores, average_precision, has_both
 from fedminimax.metrics.resampling import Ranking, Weights, area, estimates, sensitivity_at, share
-from fedminimax.randomness import stream
+from fedminimax.utils.randomness import stream
 
 MACRO = "(macro)"
 

@@ -7,9 +7,9 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fedminimax.digest import digest
 from fedminimax.errors import InputError
-from fedminimax.files import write_atomically
+from fedminimax.utils.digest import digest
+from fedminimax.utils.files import write_atomically
 
 FORMAT = 1
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
-from fedminimax.communication import Communicator
 from fedminimax.data import Dataset, Samples
+from fedminimax.distributed.communicator import Communicator
 from fedminimax.metrics import cache
 from fedminimax.models.sampler import as_pixels
-from fedminimax.randomness import borrowed_generators
+from fedminimax.utils.randomness import borrowed_generators
 
 FEATURES, WIDTHS = 128, (16, 32, 64, 64)
 LARGEST_SIDE = 64  # Larger images are shrunk, or the other ranks could time out while rank 0 trains.

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedminimax.communication import Communicator
-from fedminimax.communication.patience import working_together
 from fedminimax.config import Config
 from fedminimax.data import Dataset
-from fedminimax.digest import digest
+from fedminimax.distributed.communicator import Communicator
+from fedminimax.distributed.patience import working_together
 from fedminimax.errors import InputError
 from fedminimax.metrics import cache
 from fedminimax.metrics.feature_classifier import trained_classifier
 from fedminimax.metrics.manifolds import Manifold, precision_and_recall
-from fedminimax.randomness import exact_kernels
+from fedminimax.utils.digest import digest
+from fedminimax.utils.randomness import exact_kernels
 
 INCEPTION_CLASSES = 1008
 KID_SUBSET_SIZE = 1000

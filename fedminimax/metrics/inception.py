@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
 
 from fedminimax.config import Config
-from fedminimax.data.download import download
+from fedminimax.data.sources.download import download
 from fedminimax.errors import InputError, describe
-from fedminimax.randomness import borrowed_generators
+from fedminimax.utils.randomness import borrowed_generators
 
 MIRROR, _, FILE = URL_INCEPTION_V3.rpartition("/")
 # By PyTorch's convention, the file's name ends in the start of its SHA-256.

@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fedminimax.communication import Communicator
-from fedminimax.randomness import exact_kernels
+from fedminimax.distributed.communicator import Communicator
+from fedminimax.utils.randomness import exact_kernels
 
 NEIGHBOURS = 3
 TILE_SIDE = 2048

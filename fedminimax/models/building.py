@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedminimax.capacity import failed_allocation
 from fedminimax.config import Config, user_code
 from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
 from fedminimax.config.code_digests import is_own
@@ -20,6 +19,7 @@ from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.outputs import check_is_tensor, give_logits
 from fedminimax.models.quantizing import quantize
 from fedminimax.models.sizing import built_if_it_fits
+from fedminimax.utils.capacity import failed_allocation
 
 
 def build_classifier(

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import is_hub_name
-from fedminimax.digest import digest
 from fedminimax.errors import InputError, describe
 from fedminimax.models import hub
 from fedminimax.models.batch_norm import STATISTICS
 from fedminimax.models.freezing import freeze, head_of
-from fedminimax.phrases import some
+from fedminimax.utils.digest import digest
+from fedminimax.utils.text import some
 
 Weights = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.errors import InputError
-from fedminimax.randomness import borrowed_generators
+from fedminimax.utils.randomness import borrowed_generators
 
 Inverse = Callable[[Tensor], Tensor]
 

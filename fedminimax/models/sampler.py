@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedminimax.capacity import check_memory
-from fedminimax.meter import metered
-from fedminimax.randomness import stream
+from fedminimax.utils.capacity import check_memory
+from fedminimax.utils.meter import metered
+from fedminimax.utils.randomness import stream
 
 IMAGES_PER_PASS = 250
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from fedminimax.capacity import check_memory, failed_allocation, free_memory
-from fedminimax.cluster.rank import this_rank
+from fedminimax.distributed.rank import this_rank
+from fedminimax.utils.capacity import check_memory, failed_allocation, free_memory
 
 CPU = torch.device("cpu")
 # Saving or loading holds every weight twice. The leanest training peaks at 11 copies, and the default at 25.

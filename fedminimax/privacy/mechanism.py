@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics, fits_columns
-from fedminimax.digest import digest
 from fedminimax.privacy.accounting import gaussian_multiplier
 from fedminimax.privacy.secret import Secret
+from fedminimax.utils.digest import digest
 
 Floats = NDArray[np.float64]
 

@@ -8,12 +8,12 @@ from google.protobuf import json_format
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
-from fedminimax.data import can
-from fedminimax.data.answers import affirmative
-from fedminimax.data.tables import encoding, missing
-from fedminimax.data.tables.encoding import Encoding
-from fedminimax.data.tables.scaling import FIELDS, Scaling
-from fedminimax.data.tables.table import Reading
+from fedminimax.data.labels import affirmative
+from fedminimax.data.sources import can
+from fedminimax.data.tabular import encoding, missing
+from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.scaling import FIELDS, Scaling
+from fedminimax.data.tabular.table import Reading
 from fedminimax.errors import InputError, check_format
 from fedminimax.sites import protocol_pb2 as pb
 

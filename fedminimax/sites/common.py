@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import polars as pl
 import torch
 
-from fedminimax.assembly import Parts
 from fedminimax.data import Samples
-from fedminimax.data.tables.labels import label_keys
-from fedminimax.digest import digest
+from fedminimax.data.tabular.labels import label_keys
 from fedminimax.metrics.binary import Flags, Scores
 from fedminimax.tasks import Task
 from fedminimax.tasks.two_classes import TwoClasses
+from fedminimax.training.build import Parts
+from fedminimax.utils.digest import digest
 
 
 def two_classes(task: Task) -> TwoClasses | None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedminimax.errors import InputError, check_format, suggestion
-from fedminimax.files import write_atomically
-from fedminimax.outputs import check_replaceable
 from fedminimax.sites import certificates
 from fedminimax.sites.addresses import USUAL_PORT, Address
 from fedminimax.sites.certificates import Identity
+from fedminimax.utils.files import write_atomically
+from fedminimax.utils.outputs import check_replaceable
 
 FORMAT = 1
 REGISTER = "coordinator.json"

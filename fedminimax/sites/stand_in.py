@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples
-from fedminimax.data.tables import description, encoding
-from fedminimax.digest import digest
-from fedminimax.phrases import counted
+from fedminimax.data.tabular import description, encoding
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import PARTS, encoding_of
+from fedminimax.utils.digest import digest
+from fedminimax.utils.text import counted
 
 
 class Blanks(Samples):

@@ -23,10 +23,10 @@ from fedminimax.config import Config, threats
 from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition, Samples
-from fedminimax.data.answers import affirmative
+from fedminimax.data.labels import affirmative
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import roc_curve
-from fedminimax.tasks.findings import masked_mean
+from fedminimax.tasks.multilabel import masked_mean
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import TwoClasses

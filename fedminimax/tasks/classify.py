@@ -11,11 +11,11 @@ from fedminimax.config import Config
 from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
-from fedminimax.data.findings import UNKNOWN
+from fedminimax.data.labels import UNKNOWN
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
 from fedminimax.tasks import shortfalls
-from fedminimax.tasks.findings import Loss
+from fedminimax.tasks.multilabel import Loss
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import TwoClasses

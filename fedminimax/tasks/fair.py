@@ -23,10 +23,10 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.partition import are_even
 from fedminimax.errors import InputError
-from fedminimax.memory import upload
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups, Standing
 from fedminimax.tasks.task import AT_SERVER, Batch, Evaluation, Losses, Point
+from fedminimax.utils.memory import upload
 
 # A group's weight moves in a round by about this, times its excess loss, over the number of groups squared.
 WEIGHTS_PACE = 1.2

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import relu, softplus
 
-from fedminimax.communication import Communicator
 from fedminimax.config import Config
 from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
+from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images

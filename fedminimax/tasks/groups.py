@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.dataset import Indices
-from fedminimax.memory import upload
 from fedminimax.tasks.task import Batch
+from fedminimax.utils.memory import upload
 
 
 class Standing(NamedTuple):

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
-from fedminimax.randomness import stream
 from fedminimax.tasks.task import Batch, Evaluation, Losses, Point, Task
+from fedminimax.utils.randomness import stream
 
 SIDE = 5  # The dimension of x, and of y.
 MOST_CLIENTS = 1_000_000

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fedminimax.communication import Communicator
 from fedminimax.data import Dataset, Samples
-from fedminimax.data.answers import affirmative
-from fedminimax.data.ranges import expanded
+from fedminimax.data.labels import affirmative, expanded
+from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError, OneClassError, suggestion
 
 # A processor is fastest while a pass fits in its cache. A GPU needs far more to be busy.

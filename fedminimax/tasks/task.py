@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedminimax.communication import Communicator, SingleProcess
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS, adapted, data, table, tuning
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
+from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
-from fedminimax.memory import upload
 from fedminimax.metrics.roc import Roc
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.building import build_classifier
 from fedminimax.models.fine_tuning import FineTuning
-from fedminimax.randomness import stream
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.scoring import predict
+from fedminimax.utils.memory import upload
+from fedminimax.utils.randomness import stream
 
 Player = Mapping[str, nn.Module | nn.Parameter]
 
@@ -282,3 +282,17 @@ def _plain(metrics: Mapping[str, Any]) -> dict[str, float]:
             f"other than {', '.join(COMMON_COLUMNS)}."
         )
     return {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
+
+
+class Judge(Protocol):
+    """The task itself, or the real sites that hold the rows. Each method is as in `Task`."""
+
+    def prepare(self, communicator: Communicator) -> None: ...
+
+    def evaluate_all(self) -> Evaluation: ...
+
+    def saved_facts(self) -> dict[str, Any]: ...
+
+    def report(self) -> dict[str, Any]: ...
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str: ...

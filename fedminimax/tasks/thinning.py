@@ -6,7 +6,7 @@ import numpy as np
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset
-from fedminimax.data.answers import affirmative
+from fedminimax.data.labels import affirmative
 from fedminimax.data.splitting import thinning_order
 from fedminimax.errors import InputError
 from fedminimax.tasks.scoring import default_positive, positive_classes

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
-from fedminimax.data.answers import split_synonyms
-from fedminimax.data.findings import UNKNOWN
+from fedminimax.data.labels import UNKNOWN, split_synonyms
 from fedminimax.data.splitting import Names
 from fedminimax.metrics.binary import Decision, Flags, Scores, auc_with_interval, average_precision, has_both
 from fedminimax.tasks import shortfalls
-from fedminimax.tasks.findings import Findings
+from fedminimax.tasks.multilabel import Findings
 from fedminimax.tasks.scoring import logit
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Task
 from fedminimax.tasks.thinning import thinned

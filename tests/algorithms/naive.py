@@ -6,7 +6,7 @@ It shares only the draws (cohorts, batches, round lengths) with the package. The
 import numpy as np
 
 from fedminimax.federation import sampling
-from fedminimax.randomness import stream
+from fedminimax.utils.randomness import stream
 
 BY_SAMPLES = ("FedAvg", "FedProx", "FedGAN", "FedAdam")
 WITH_DIRECTION = ("Momentum_Local_SGDA", "FedSGDA_M")

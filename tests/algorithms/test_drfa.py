@@ -4,7 +4,7 @@ import torch
 
 from fedminimax import InputError
 from fedminimax.federation import sampling
-from fedminimax.randomness import stream
+from fedminimax.utils.randomness import stream
 from tests.support import build, gap, play, write_clients
 from tests.tasks.test_fair import LOGISTIC, logistic_gradient, logistic_losses, nearest_on_simplex, rows_of
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from fedminimax import Config, InputError, train
-from fedminimax.assembly import assemble, read_data
 from fedminimax.cli import main
-from fedminimax.communication import connect
-from fedminimax.federation.filters import Filter
+from fedminimax.distributed.connect import connect
+from fedminimax.federation.aggregators.filters import Filter
 from fedminimax.federation.sampling import step_counts
+from fedminimax.training.build import assemble, read_data
 from tests.privacy.test_privacy import reference_epsilon
 from tests.support import assert_same_run, build, gap, play, write_clients
 

@@ -9,14 +9,15 @@ from matplotlib.figure import Figure
 
 from fedminimax import Config, InputError, train
 from fedminimax.cli import main
-from fedminimax.data.mnist import FILES
-from fedminimax.reports import curves
-from fedminimax.runs import charts, lock
-from fedminimax.runs.lock import FolderLock
-from fedminimax.serving import evaluation_report
-from fedminimax.sweeps import running, workers
-from fedminimax.trainer import Trainer
-from tests.serving.runs import write_customers
+from fedminimax.data.sources.mnist import FILES
+from fedminimax.experiments.reports import curves
+from fedminimax.experiments.sweeps import running, workers
+from fedminimax.inference import evaluation_report
+from fedminimax.runs.logging import charts
+from fedminimax.runs.storage import lock
+from fedminimax.runs.storage.lock import FolderLock
+from fedminimax.training.trainer import Trainer
+from tests.inference.runs import write_customers
 from tests.support import CHECKOUT, status
 
 MINE = b"name,score\nmy own work,1\n"
@@ -55,7 +56,7 @@ def inputs(own_folder_and_no_network, shelf, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(shelf / "cache"))
     monkeypatch.setattr(curves, "picture", lambda *_: Figure((1, 1)))
     monkeypatch.setattr(evaluation_report, "calibration_picture", lambda _: charts._png(Figure((1, 1))))
-    monkeypatch.setattr("fedminimax.sites.coordinator.serving.listening", lambda *_: pytest.fail("it listens"))
+    monkeypatch.setattr("fedminimax.sites.coordinator.serve.listening", lambda *_: pytest.fail("it listens"))
     monkeypatch.setattr("fedminimax.sites.site.joining.Connection", lambda *_: pytest.fail("it connects"))
 
     def in_this_process(runs, environments):

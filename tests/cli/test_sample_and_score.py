@@ -51,7 +51,7 @@ def test_a_run_its_samples_and_its_log_score_alike(capsys, monkeypatch):
         for name in ("fid", "inception_score", "precision", "recall"):
             assert scores[name] == pytest.approx(logged[name], rel=1e-3)
     assert 0 < score(capsys, "run", "run")["fid"] < logged["fid"] / 10
-    monkeypatch.setattr("fedminimax.runs.comparison.read_dataset", reader := Mock(wraps=read_dataset))
+    monkeypatch.setattr("fedminimax.inference.image_comparison.read_dataset", reader := Mock(wraps=read_dataset))
     assert main(["score", "digits:test", "run"]) == 0
     assert "Scored with: classifier" in capsys.readouterr().out
     assert reader.call_count == 1

@@ -6,7 +6,7 @@ import pytest
 
 from fedminimax import Config, InputError
 from fedminimax.config.data_kinds import kind_of
-from fedminimax.sweeps import grids
+from fedminimax.experiments.sweeps import grids
 
 
 def written(text, name="settings.toml"):

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from fedminimax.data.augment import crop_and_flip
+from fedminimax.data.images.augment import crop_and_flip
 from tests.support import build, play
 
 

@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from fedminimax import Config, InputError
-from fedminimax.data import cache, read_dataset
+from fedminimax.data import read_dataset
+from fedminimax.data.images import cache
 
 PIXELS = np.arange(120, dtype=np.uint8).reshape(5, 2, 3, 4)
 

@@ -7,8 +7,9 @@ import torch
 
 from benchmarks.can_traffic import traffic, write_log
 from fedminimax import Config, InputError
-from fedminimax.data import can_frames, read_dataset
-from fedminimax.data.can_frames import read_frames
+from fedminimax.data import read_dataset
+from fedminimax.data.sources import can
+from fedminimax.data.sources.can import read_frames
 from tests.support import SHARED, build, needs_shared
 
 LOG = "1.25,0316,8,05,21,68,09,21,21,00,6f,R\n1.5,05f0,2,01,ff,T\n1.75,18fef100,0,R\n"
@@ -65,7 +66,7 @@ def test_every_form_of_a_log_gives_the_same_frames(form):
     ],
 )
 def test_a_bad_line_is_named_wherever_a_block_ends(line, fault, monkeypatch):
-    monkeypatch.setattr(can_frames, "CHARACTERS_PER_BLOCK", 45)
+    monkeypatch.setattr(can, "CHARACTERS_PER_BLOCK", 45)
     Path("log.csv").write_text(f"{LOG}\n{line}\n{LOG}")
     with pytest.raises(InputError, match=f"line 5: '{line}' .*{fault}"):
         read_frames(Path("log.csv"))

@@ -11,7 +11,8 @@ import pytest
 import torchvision
 
 from fedminimax import Config, InputError
-from fedminimax.data import cifar, read_dataset
+from fedminimax.data import read_dataset
+from fedminimax.data.sources import cifar
 
 REFERENCES = {"cifar10": torchvision.datasets.CIFAR10, "cifar100": torchvision.datasets.CIFAR100}
 BINARY_FOLDERS = {"cifar10": "cifar-10-batches-bin", "cifar100": "cifar-100-binary"}

@@ -8,8 +8,8 @@ from PIL import Image
 from pydicom.pixels import apply_modality_lut, apply_windowing
 
 from fedminimax import InputError
-from fedminimax.data.dicom import dicom_image
-from fedminimax.data.image_files import UnreadableImagesError, is_image, read_images
+from fedminimax.data.images.dicom import dicom_image
+from fedminimax.data.images.files import UnreadableImagesError, is_image, read_images
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 PICTURE = np.random.default_rng(0).integers(30, 220, (12, 20))

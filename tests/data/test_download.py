@@ -10,7 +10,7 @@ import pytest
 from fedminimax import Config
 from fedminimax.cli import main
 from fedminimax.data import read_dataset
-from fedminimax.data.mnist import FILES
+from fedminimax.data.sources.mnist import FILES
 from tests.support import needs_fashion
 
 pytestmark = needs_fashion

@@ -10,7 +10,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from fedminimax import Config, InputError
 from fedminimax.data import read_dataset
-from fedminimax.data.image_folder import read_all_images
+from fedminimax.data.sources.image_folder import read_all_images
 from tests.support import SHARED, needs_shared
 
 

@@ -9,8 +9,9 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config, InputError, load, train
-from fedminimax.data import read_dataset, streaming
-from fedminimax.data.cache import file_of
+from fedminimax.data import read_dataset
+from fedminimax.data.images import streaming
+from fedminimax.data.images.cache import file_of
 from tests.scans import LISTED, QUICK, marks, write_rows, write_scans
 from tests.support import assert_same_run, build, needs_gpus, weights
 

@@ -8,8 +8,8 @@ from torchvision.transforms.functional import center_crop, pil_to_tensor, resize
 
 from fedminimax import Config, InputError
 from fedminimax.data import read_dataset
-from fedminimax.data.image_folder import read_all_images
-from fedminimax.data.images import resized
+from fedminimax.data.images.resizing import resized
+from fedminimax.data.sources.image_folder import read_all_images
 
 
 def noise(*shape):

@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 
 from fedminimax import Config, InputError
 from fedminimax.data import read_dataset
-from fedminimax.data.mnist import FILES
+from fedminimax.data.sources.mnist import FILES
 from tests.support import SHARED, needs_fashion, needs_shared
 
 X, Y = np.arange(40.0).reshape(20, 2) / 7, np.arange(20) % 2

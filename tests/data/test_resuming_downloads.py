@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedminimax import InputError, meter
-from fedminimax.data import download as downloading
+from fedminimax import InputError
+from fedminimax.data.sources import download as downloading
+from fedminimax.utils import meter
 
 CONTENT = np.random.default_rng(0).bytes(10_000)
 FILE, PARTIAL = Path("data/file"), Path("data/file.fedminimax.partial")

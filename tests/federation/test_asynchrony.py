@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedminimax import Config, DivergedError, InputError, train
-from fedminimax.federation.filters import Arrival, Verdict, Zeno, filter_for
+from fedminimax.federation.aggregators.filters import Arrival, Verdict, Zeno, filter_for
 from fedminimax.federation.simulation import Simulation
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, play
 

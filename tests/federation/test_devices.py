@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fedminimax import Config, InputError, train
-from fedminimax.communication import SingleProcess
+from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.federation import Server
+from fedminimax.federation.aggregators.mean import Pool
 from fedminimax.federation.noise import Noise
-from fedminimax.federation.pool import Pool
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.worker import Worker
 from tests.support import DISTINCT_ALGORITHMS, NETWORKS, assert_same_run, build, gap, needs_gpus, play, write_clients

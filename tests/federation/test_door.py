@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fedminimax.algorithms.scaffold import train_with_variates
-from fedminimax.communication import SingleProcess
 from fedminimax.config.catalog import TASKS
+from fedminimax.distributed.communicator import SingleProcess
+from fedminimax.federation.aggregators.streaming import Mean
 from fedminimax.federation.local_optimiser import LocalOptimiser
-from fedminimax.federation.mean import Mean
 from fedminimax.federation.messages import Replies
 from fedminimax.tasks import Losses
 from fedminimax.tasks.saddle import Saddle

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fedminimax.compute import engine
+from fedminimax.compute.fusion import fuse
 from fedminimax.config.catalog import MODELS
-from fedminimax.federation import engine
-from fedminimax.federation.fusion import fuse
 from tests.support import TO_ROUNDING, build, gap, play, write_clients
 
 

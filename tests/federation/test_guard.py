@@ -11,9 +11,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fedminimax import Config, DivergedError, InputError, train
-from fedminimax.aggregation.study import observed
 from fedminimax.config.catalog import ATTACKS
 from fedminimax.config.threats import replies_needed
+from fedminimax.federation.aggregators.diagnostics import observed
 from fedminimax.federation.sampling import hostile_clients
 from tests.support import (
     DISTINCT_ALGORITHMS,

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from fedminimax.federation import store as store_module
+from fedminimax.compute import store as store_module
+from fedminimax.compute.store import ClientStore
 from fedminimax.federation.sampling import cohort
-from fedminimax.federation.store import ClientStore
 from tests.support import build, play
 
 BLANK = torch.zeros(2, 3)

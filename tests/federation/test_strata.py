@@ -10,10 +10,10 @@ import torch
 from fedminimax import Config, InputError
 from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.data import Partition
+from fedminimax.federation.aggregators.strata import Strata, stratify
 from fedminimax.federation.sampling import stratified_cohort
 from fedminimax.federation.simulation import Simulation
-from fedminimax.federation.strata import Strata, stratify
-from fedminimax.runs.plan import describe_run
+from fedminimax.runs.logging.plan import describe_run
 from fedminimax.sites.coordinator.counts import check_quorum
 from tests.support import TO_ROUNDING, build, final_metrics, gap, play
 

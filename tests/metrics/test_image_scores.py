@@ -10,8 +10,8 @@ from torchvision.transforms.functional import gaussian_blur
 
 from fedminimax import Config, InputError
 from fedminimax.cli import main
-from fedminimax.communication import connect
 from fedminimax.data import read_dataset
+from fedminimax.distributed.connect import connect
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer
 from fedminimax.metrics.inception import Inception
 from fedminimax.metrics.real_images import real_images

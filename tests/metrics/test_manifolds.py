@@ -6,7 +6,7 @@ import torch
 from torch_fidelity.metric_prc import prc_features_to_metric
 
 from fedminimax import Config
-from fedminimax.communication import Communicator
+from fedminimax.distributed.communicator import Communicator
 from fedminimax.metrics import manifolds
 from fedminimax.metrics.image_scores import Features, Images, Scorer
 

@@ -10,8 +10,8 @@ from fedminimax import Config, InputError, load, train
 from fedminimax.models import hub
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.building import batch_norms
+from tests.inference.runs import write_customers, write_pixels
 from tests.scans import LISTED, QUICK, write_scans
-from tests.serving.runs import write_customers, write_pixels
 from tests.support import assert_same_run, build
 
 RESNET = "timm/resnet18.a1_in1k"

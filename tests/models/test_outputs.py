@@ -12,8 +12,8 @@ from torch import nn
 import fedminimax
 from fedminimax import Config, InputError, train
 from fedminimax.models.outputs import give_logits
+from tests.inference.runs import trained
 from tests.networks import plain_gan
-from tests.serving.runs import trained
 from tests.support import CHECKOUT, TO_ROUNDING, build, gap, play, weights, write_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*falls short")

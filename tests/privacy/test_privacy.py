@@ -180,7 +180,7 @@ def test_a_billion_rounds_are_planned_from_a_thousand(monkeypatch):
     assert 0.6e9 < build(**settings, rounds=10**9).server.budget._planned[1] < 0.9e9  # A client expects 0.6 billion.
 
     exact = build(**settings, rounds=600).server.budget._planned[1]
-    monkeypatch.setattr("fedminimax.federation.door.MOST_REHEARSED", 100)
+    monkeypatch.setattr("fedminimax.federation.build_server.MOST_REHEARSED", 100)
     assert exact <= build(**settings, rounds=600).server.budget._planned[1] <= 2 * 600
 
 

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from fedminimax import Config
 from fedminimax.data import read_dataset
 from fedminimax.data.noisy_labels import apportioned
-from fedminimax.data.tables.tallies import SQUARED_LENGTH, Tally
+from fedminimax.data.tabular.tallies import SQUARED_LENGTH, Tally
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.privacy.secret import Secret
 from fedminimax.tasks.release import BUCKETS, EDGES, Counts, exact_counts, release_of

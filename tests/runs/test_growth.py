@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from fedminimax import Config, train
-from fedminimax.runs.checkpoint_files import Manifest
-from fedminimax.trainer import Trainer
+from fedminimax.runs.storage.checkpoint_files import Manifest
+from fedminimax.training.trainer import Trainer
 from tests.support import assert_same_run, metrics, status
 
 TINY = Config(task="saddle", algorithm="Local_SGDA", local_steps=1, eval_every=1, checkpoint_every=1, study=True)

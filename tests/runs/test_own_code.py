@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedminimax import Config, InputError, assembly, train
+from fedminimax import Config, InputError, train
 from fedminimax.config.code_digests import digests_of
-from fedminimax.job import Job
-from fedminimax.runs import checkpoint_files
+from fedminimax.runs.storage import checkpoint_files
+from fedminimax.training import build as assembly
+from fedminimax.training.launch import Job
 from tests.support import CHECKOUT, build, gap, weights, write_clients
 
 ALGORITHM = """

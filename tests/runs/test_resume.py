@@ -16,10 +16,10 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from fedminimax import Config, InputError, train
 from fedminimax.cli import main
 from fedminimax.config.spellings import respelt
-from fedminimax.runs import folder as run_folder
-from fedminimax.runs.recorder import Recorder
-from fedminimax.trainer import Trainer
-from tests.data.tables.support import customers, write
+from fedminimax.runs.logging.recorder import Recorder
+from fedminimax.runs.storage import folder as run_folder
+from fedminimax.training.trainer import Trainer
+from tests.data.tabular.support import customers, write
 from tests.support import DISTINCT_ALGORITHMS, NETWORKS, assert_same_run, metrics, status, write_clients
 from tests.threats import THREATS
 
@@ -117,7 +117,7 @@ def test_a_signal_sets_the_exit_status_and_says_how_to_go_on(number, during, cap
 
 
 def test_a_second_ctrl_c_does_not_wait(during, monkeypatch):
-    monkeypatch.setattr("fedminimax.cluster.signals.SECONDS_BETWEEN_PRESSES", 0)
+    monkeypatch.setattr("fedminimax.distributed.signals.SECONDS_BETWEEN_PRESSES", 0)
     during(2, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     with pytest.raises(KeyboardInterrupt):
         train(Config(**SMALL, out="run"))

@@ -11,7 +11,7 @@ import torch
 from fedminimax.cli import main
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
-from fedminimax.sites.coordinator import reception, serving
+from fedminimax.sites.coordinator import handshake, serve
 from fedminimax.sites.site.connection import Connection
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Letter
@@ -59,19 +59,19 @@ def quick_to_give_up():
 
 
 def quick_to_tell():
-    reception.SECONDS_BEFORE_TELLING = 0
+    handshake.SECONDS_BEFORE_TELLING = 0
 
 
 def all_late_at_the_end():
     """The coordinator has it that every site missed the last deadline."""
-    hand_out = serving._hand_out
+    hand_out = serve._hand_out
 
     def late(folder, agreement, desk, waiting):
         for line in desk.hub.lines().values():
             line.overdue = True
         hand_out(folder, agreement, desk, waiting)
 
-    serving._hand_out = late
+    serve._hand_out = late
 
 
 def tapped():

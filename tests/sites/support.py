@@ -19,9 +19,9 @@ children = importlib.import_module("children")
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        "fedminimax.sites.coordinator.serving",
+        "fedminimax.sites.coordinator.serve",
         "fedminimax.sites.site.joining",
-        "fedminimax.runs.folder_recorder",
+        "fedminimax.runs.logging.folder_recorder",
         "dp_accounting",
     ]
 )

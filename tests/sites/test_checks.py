@@ -10,11 +10,11 @@ from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.coordinator import matching, planning
-from fedminimax.sites.coordinator.line import order
+from fedminimax.sites.coordinator.client_proxy import order
+from fedminimax.sites.site.client import Member
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.member import Member
-from tests.data.tables.support import patients, read, write
+from tests.data.tabular.support import patients, read, write
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import pytest
 
 from fedminimax import Config
 from fedminimax.cli import main
-from fedminimax.cluster.launches import Launch
 from fedminimax.config.catalog import GANS, MODELS
+from fedminimax.distributed.launches import Launch
 from fedminimax.privacy import accounting
-from fedminimax.runs.folder import RunFolder
-from fedminimax.sites.coordinator import serving
+from fedminimax.runs.storage.folder import RunFolder
+from fedminimax.sites.coordinator import serve
 from tests.sites.support import NAMES, children, invite, log, write_sites
 from tests.support import wait_until
 
@@ -44,7 +44,7 @@ def federation(monkeypatch):
     def listening(*_):
         raise ListeningError
 
-    monkeypatch.setattr(serving, "listening", listening)  # Only in this process.
+    monkeypatch.setattr(serve, "listening", listening)  # Only in this process.
     write_sites(SITES)
     invite(*SITES)
     Path("own.py").write_text(OWN_CODE)
@@ -70,7 +70,7 @@ def federation(monkeypatch):
     ],
 )
 def test_what_no_data_could_make_work_is_refused_before_listening(words, message, capsys, monkeypatch):
-    monkeypatch.setattr("fedminimax.runs.folder.SECONDS_TO_WAIT_FOR_LOCK", 0)
+    monkeypatch.setattr("fedminimax.runs.storage.folder.SECONDS_TO_WAIT_FOR_LOCK", 0)
     Path("cut.safetensors").write_bytes(b"cut short")
     with closing(RunFolder(Config(out="busy"), Launch())):
         assert main(["serve", *words.split()]) == 2

@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 
 from fedminimax import Config
 from fedminimax.cli import main
-from fedminimax.data.tables import encode_file
+from fedminimax.data.tabular import encode_file
 from tests.sites.support import NAMES, children, invite, log, simulate, write_sites
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, metrics, play, status, wait_until, weights
 

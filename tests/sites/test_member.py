@@ -15,10 +15,10 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.coordinator import planning
-from fedminimax.sites.coordinator.line import order
+from fedminimax.sites.coordinator.client_proxy import order
+from fedminimax.sites.site.client import Member
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.member import Member
 from fedminimax.sites.wire import MalformedError
 from tests.sites.support import write_sites
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from fedminimax import Batch, Config, InputError
-from fedminimax.assembly import read_data
+from fedminimax.training.build import read_data
 from tests.support import build, gap, play
 from tests.tasks.test_auc import steep
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from fedminimax import Config, DivergedError, InputError, train
-from fedminimax.federation.average import Average
 from fedminimax.models import gans
 from fedminimax.tasks import Batch
+from fedminimax.training.model_selection import Average
 from tests.support import build, gap, play, status, weights
 
 LOSSES = ["non_saturating", "hinge", "wgan_gp"]

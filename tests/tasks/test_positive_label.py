@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fedminimax import Config, load, train
-from fedminimax.assembly import assemble
-from fedminimax.communication import SingleProcess
-from tests.data.tables.support import patients, write
+from fedminimax.distributed.communicator import SingleProcess
+from fedminimax.training.build import assemble
+from tests.data.tabular.support import patients, write
 
 
 def mostly(second, first):

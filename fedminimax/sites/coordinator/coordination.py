@@ -7,28 +7,28 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from fedminimax.assembly import Parts, assemble_dealt
 from fedminimax.config import Config, threats
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.federation.worker import Worker
-from fedminimax.files import writing_to
-from fedminimax.job import Claim, Job
-from fedminimax.runs.checkpoints import Checkpoints
-from fedminimax.runs.folder import RunFolder
-from fedminimax.runs.recorder import Recorder, Row
-from fedminimax.runs.stopwatch import Stopwatch
+from fedminimax.runs.logging.recorder import Recorder, Row
+from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.storage.checkpoints import Checkpoints
+from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import model_digest
 from fedminimax.sites.coordinator import journal
 from fedminimax.sites.coordinator.counts import check_counts, check_quorum
-from fedminimax.sites.coordinator.desk import Desk
-from fedminimax.sites.coordinator.jury import Jury
-from fedminimax.sites.coordinator.noisy_jury import NoisyJury
-from fedminimax.sites.coordinator.reception import Reception
+from fedminimax.sites.coordinator.dispatcher import Desk
+from fedminimax.sites.coordinator.evaluator import Jury
+from fedminimax.sites.coordinator.handshake import Reception
+from fedminimax.sites.coordinator.private_evaluator import NoisyJury
 from fedminimax.sites.coordinator.transport import SiteTransport
 from fedminimax.sites.stand_in import StandIn, partition_of
-from fedminimax.trainer import Trainer
+from fedminimax.training.build import Parts, assemble_dealt
+from fedminimax.training.launch import Claim, Job
+from fedminimax.training.trainer import Trainer
+from fedminimax.utils.files import writing_to
 
 FIGURES = "sites.csv"
 

@@ -3,7 +3,7 @@
 from fedminimax.config import Config, threats
 from fedminimax.config.settings import adapted
 from fedminimax.errors import InputError
-from fedminimax.federation.strata import Strata
+from fedminimax.federation.aggregators.strata import Strata
 
 
 def check_counts(config: Config, sites: int, quorum: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from fedminimax.phrases import shown
+from fedminimax.utils.text import shown
 
 FILE = "sites.log"
 MOST_CHARACTERS = 600

@@ -8,19 +8,19 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config import Config
-from fedminimax.data.tables import limits, tallies
-from fedminimax.data.tables.missing import by_column
-from fedminimax.data.tables.notation import LARGEST
-from fedminimax.data.tables.purposes import Purposes, purposes_of
-from fedminimax.data.tables.sites import check_columns, check_no_others, matched, usual_columns
-from fedminimax.data.tables.summaries import MOST_NAMED
-from fedminimax.data.tables.table import Reading, Table
+from fedminimax.data.tabular import limits, tallies
+from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
+from fedminimax.data.tabular.missing import by_column
+from fedminimax.data.tabular.notation import LARGEST
+from fedminimax.data.tabular.purposes import Purposes, purposes_of
+from fedminimax.data.tabular.summaries import MOST_NAMED
+from fedminimax.data.tabular.table import Reading, Table
 from fedminimax.errors import InputError
-from fedminimax.phrases import as_typed, quoted
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS
 from fedminimax.sites.terms import ONE_LABEL
 from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
+from fedminimax.utils.text import as_typed, quoted
 
 KINDS = {"number": "numbers", "date": "dates", "category": "text"}
 LARGEST_MOMENT = 1e150

@@ -10,19 +10,19 @@ import polars as pl
 from fedminimax.config import Config, threats
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.partition import are_even
-from fedminimax.data.tables.checks.findings import findings_in_summaries, first_few
-from fedminimax.data.tables.description import named_classes
-from fedminimax.data.tables.histogram import Bin
-from fedminimax.data.tables.labels import check_answers, check_files_agree, read_labels
-from fedminimax.data.tables.noisy import fit_tally
-from fedminimax.data.tables.summaries import Summary, fit_summaries
-from fedminimax.data.tables.tallies import SHAPE, Tally
+from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
+from fedminimax.data.tabular.description import named_classes
+from fedminimax.data.tabular.histogram import Bin
+from fedminimax.data.tabular.labels import check_answers, check_files_agree, read_labels
+from fedminimax.data.tabular.noisy import fit_tally
+from fedminimax.data.tabular.summaries import Summary, fit_summaries
+from fedminimax.data.tabular.tallies import SHAPE, Tally
 from fedminimax.errors import InputError
-from fedminimax.phrases import quoted, shown, some
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, PARTS
 from fedminimax.sites.common import classes_of
 from fedminimax.sites.coordinator.matching import kind_mismatch, purposes_in
+from fedminimax.utils.text import quoted, shown, some
 
 
 def with_plan(

@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedminimax.algorithms import Algorithm
-from fedminimax.assembly import assemble_dealt
-from fedminimax.cluster.launches import Launch
-from fedminimax.communication import connect
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
 from fedminimax.config.settings import adapted
 from fedminimax.config.user_code import check_call, load, load_class
+from fedminimax.distributed.connect import connect
+from fedminimax.distributed.launches import Launch
 from fedminimax.models.building import check_model
 from fedminimax.models.fine_tuning import read_init
-from fedminimax.runs.folder import RunFolder
+from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.stand_in import StandIn, partition_of
 from fedminimax.tasks import Task
+from fedminimax.training.build import assemble_dealt
 
 # Every built-in model takes such images, but the one for CAN logs.
 IMAGE, WINDOW = (1, 28, 28), (8, 1, 32)

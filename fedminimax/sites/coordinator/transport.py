@@ -14,20 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedminimax.compute.game import HALVES
 from fedminimax.config import Config
 from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
-from fedminimax.federation.game import HALVES
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.worker import Worker
-from fedminimax.phrases import shown
-from fedminimax.runs.checkpoint_files import KEPT
+from fedminimax.runs.storage.checkpoint_files import KEPT
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.coordinator.desk import Desk, Poll
-from fedminimax.sites.coordinator.line import Line, order
+from fedminimax.sites.coordinator.client_proxy import Line, order
+from fedminimax.sites.coordinator.dispatcher import Desk, Poll
 from fedminimax.sites.wire import Letter, MalformedError, check_like, out_of, under
+from fedminimax.utils.text import shown
 
 MOST_GRADIENTS = 1 << 40
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 import grpc
 
 from fedminimax.errors import InputError
-from fedminimax.phrases import shown
 from fedminimax.sites import certificates, wire
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.invitations import Invitation
 from fedminimax.sites.wire import ClosedError, Letter
+from fedminimax.utils.text import shown
 
 REFUSALS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
 # How gRPC words a certificate that the invitation's authority did not sign, or not for a coordinator.

@@ -9,14 +9,14 @@ from fedminimax.config import Config, migrations, stored
 from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.settings import READING_SETTINGS, adapted
 from fedminimax.config.values import AUTO
-from fedminimax.data.tables.summaries import FEWEST_SUMMED
-from fedminimax.data.tables.words import name_key
+from fedminimax.data.tabular.summaries import FEWEST_SUMMED
+from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, flag
-from fedminimax.phrases import quoted, shown
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.buckets import BUCKETS
 from fedminimax.sites.wire import MalformedError
+from fedminimax.utils.text import quoted, shown
 
 # Where the site's files are, and how they are written. These win over the study's.
 OWN = ("test_data", "data_dir", "cache_dir", "inception_weights", "device", *READING_SETTINGS)

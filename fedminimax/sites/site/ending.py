@@ -12,25 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.assembly import Parts, assemble_dealt
 from fedminimax.config import Config, threats
 from fedminimax.config.model_files import LAST
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition
 from fedminimax.errors import DivergedError, OneClassError
-from fedminimax.job import Job
 from fedminimax.metrics.binary import Decision
-from fedminimax.phrases import shown
-from fedminimax.runs.logged import FORMAT
-from fedminimax.runs.model_file import model_file, read_model_file
-from fedminimax.runs.progress import warn
-from fedminimax.runs.summary import describe_report, table
+from fedminimax.runs.logging.progress import warn
+from fedminimax.runs.logging.summary import describe_report, table
+from fedminimax.runs.storage.logged import FORMAT
+from fedminimax.runs.storage.model_file import model_file, read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import scored, two_classes
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import check_like
 from fedminimax.tasks.two_classes import figures_of
+from fedminimax.training.build import Parts, assemble_dealt
+from fedminimax.training.launch import Job
+from fedminimax.utils.text import shown
 
 
 def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mapping[str, Tensor]) -> None:

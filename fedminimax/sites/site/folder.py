@@ -9,18 +9,18 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from fedminimax.cluster.launches import Launch
 from fedminimax.config import Config
 from fedminimax.config.privacy import PRIVATE
+from fedminimax.distributed.launches import Launch
 from fedminimax.errors import BusyError, InputError
-from fedminimax.files import writing_to
-from fedminimax.runs.contents import check_site_contents
-from fedminimax.runs.finding import status_of
-from fedminimax.runs.folder import RunFolder, state_of
-from fedminimax.runs.private_part import key_in, mark, open_private_part
+from fedminimax.runs.storage.contents import check_site_contents
+from fedminimax.runs.storage.folder import RunFolder, state_of
+from fedminimax.runs.storage.private_part import key_in, mark, open_private_part
+from fedminimax.runs.storage.resume import status_of
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.wire import VERSION, Letter, bytes_of
+from fedminimax.utils.files import writing_to
 
 SENT = "sent.jsonl"
 SECONDS_BETWEEN_NOTES = 10

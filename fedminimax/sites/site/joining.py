@@ -5,18 +5,18 @@ from contextlib import closing, suppress
 
 from fedminimax.config import Config
 from fedminimax.errors import InputError, describe
-from fedminimax.phrases import shown
-from fedminimax.randomness import exact_kernels
-from fedminimax.runs.progress import warn
+from fedminimax.runs.logging.progress import warn
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.invitations import Invitation
 from fedminimax.sites.site import ending
+from fedminimax.sites.site.client import Member
 from fedminimax.sites.site.connection import Connection, StoppedError
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.member import Member
 from fedminimax.sites.site.rows import kind_at_site
 from fedminimax.sites.wire import ClosedError, Letter, MalformedError
+from fedminimax.utils.randomness import exact_kernels
+from fedminimax.utils.text import shown
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.2, 5
 SECONDS_FOR_LAST_WORDS = 10

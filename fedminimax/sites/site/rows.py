@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedminimax.assembly import read_data
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
@@ -15,7 +14,7 @@ from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.data.noisy_labels import apportioned
-from fedminimax.data.tables.encoding import Encoding
+from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.sites import protocol_pb2 as pb
@@ -23,6 +22,7 @@ from fedminimax.sites.common import classes_of
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.terms import ONE_LABEL
 from fedminimax.sites.wire import MalformedError
+from fedminimax.training.build import read_data
 
 
 def kind_at_site(own: Config) -> str:

@@ -12,25 +12,25 @@ from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, by_role
-from fedminimax.data.tables import splits, training
-from fedminimax.data.tables.checks.findings import findings_at_site, targets_of
-from fedminimax.data.tables.encoding import Encoding, encode
-from fedminimax.data.tables.features import column_of, name_wild_cells
-from fedminimax.data.tables.files import read_tables
-from fedminimax.data.tables.labels import UNLABELLED, label_keys
-from fedminimax.data.tables.limits import MOST_CLASSES
-from fedminimax.data.tables.missing import by_column
-from fedminimax.data.tables.noisy import tallies_of, values_under
-from fedminimax.data.tables.purposes import purposes_of
-from fedminimax.data.tables.sites import Rows, check_columns, matched, usual_columns
-from fedminimax.data.tables.summaries import summarise
-from fedminimax.data.tables.table import Reading, find_column
-from fedminimax.data.tables.words import by_value, tidied
+from fedminimax.data.tabular import splits, training
+from fedminimax.data.tabular.checks.all_checks import findings_at_site, targets_of
+from fedminimax.data.tabular.encoding import Encoding, encode
+from fedminimax.data.tabular.features import column_of, name_wild_cells
+from fedminimax.data.tabular.files import read_tables
+from fedminimax.data.tabular.joined import Rows, check_columns, matched, usual_columns
+from fedminimax.data.tabular.labels import UNLABELLED, label_keys
+from fedminimax.data.tabular.limits import MOST_CLASSES
+from fedminimax.data.tabular.missing import by_column
+from fedminimax.data.tabular.noisy import tallies_of, values_under
+from fedminimax.data.tabular.purposes import purposes_of
+from fedminimax.data.tabular.summaries import summarise
+from fedminimax.data.tabular.table import Reading, find_column
+from fedminimax.data.tabular.words import by_value, tidied
 from fedminimax.errors import InputError
-from fedminimax.phrases import quoted
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.rows import check_size, class_codes, label_counts
+from fedminimax.utils.text import quoted
 
 # Labels are named however rare they are. With more rare ones than this, the column holds something else.
 MOST_RARE_LABELS = 10

@@ -9,28 +9,28 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.algorithms import Algorithm
-from fedminimax.assembly import assemble_dealt
-from fedminimax.communication import connect
+from fedminimax.compute.game import HALVES
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
-from fedminimax.digest import digest
-from fedminimax.federation.game import HALVES
+from fedminimax.distributed.connect import connect
 from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.binary import auc_with_interval, has_both
-from fedminimax.phrases import quoted
-from fedminimax.runs.private_part import released
-from fedminimax.runs.progress import warn
+from fedminimax.runs.logging.progress import warn
+from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import buckets
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import scored, two_classes
-from fedminimax.sites.site.allowance import Allowance, Computed
+from fedminimax.sites.site.accountant import Allowance, Computed
 from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.shelf import Shelf
+from fedminimax.sites.site.tensor_store import Shelf
 from fedminimax.sites.stand_in import StandIn
 from fedminimax.sites.wire import Letter, MalformedError, check_like, out_of, under
 from fedminimax.tasks.release import exact_counts
+from fedminimax.training.build import assemble_dealt
+from fedminimax.utils.digest import digest
+from fedminimax.utils.text import quoted
 
 # A request may hold as many bytes as this many copies of the model.
 MOST_COPIES = 16

@@ -1,1 +1,0 @@
-"""Robust rules and attacks: mathematics on a [replies, values] matrix, of whose n rows at most f are hostile."""

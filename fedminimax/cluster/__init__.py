@@ -1,1 +1,0 @@
-"""What torchrun, SLURM and the operating system tell a process. Importable without torch."""

@@ -1,0 +1,191 @@
+"""Computing the field G = (∇x loss_x, ∇y loss_y) for a group of clients."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedminimax.compute.fusion import Fused, fuse
+from fedminimax.compute.game import Buffers, Game
+from fedminimax.compute.points import FusedPoint, ResidentPoint
+from fedminimax.config import Config
+from fedminimax.errors import InputError, describe
+from fedminimax.tasks import Batch
+
+# On a processor, larger groups gain no more. A GPU is limited only by its memory.
+GROUP_BYTES = {"cpu": 128 << 20, "cuda": 2 << 30}
+COPIES_OF_Z = 4  # The point, its field, a correction and the next point.
+# All of a client's data goes through in pieces. Batch statistics and noise depend on their size, so only the
+# input's shape may decide it.
+INPUT_VALUES_PER_PIECE = 100_000
+SMALLEST_PIECE = 64
+# Lifts small gradients clear of fp16's underflow. It is fixed, since adapting it would make the host wait for a GPU.
+FP16_LOSS_SCALE = 256
+# Enough for spectral norm to catch up with what a round has done to the weights.
+POWER_ITERATIONS = 10
+
+
+class Measurement(NamedTuple):
+    field: Tensor  # [clients, parameters]
+    losses: dict[str, Tensor]  # [clients, samples], by their names in the log
+    buffers: Buffers  # as the pass left them
+
+
+class Engine:
+    def __init__(self, game: Game, config: Config) -> None:
+        if config.batch_size == 1 and game.batch_norms:
+            raise InputError("the model has BatchNorm, which cannot train on one sample. Raise --batch-size.")
+        if config.precision != "fp32" and config.quantize != "none":
+            raise InputError("--quantize does its own rounding, and needs --precision fp32. Leave one of them out.")
+        self.game = game
+        self._l1 = game.on_weights(config.l1) if config.l1 else None
+        self._l2 = game.on_weights(config.l2) if config.l2 else None
+        self._loss_scale = FP16_LOSS_SCALE if config.precision == "fp16" else 1
+        self._fused: dict[str, Fused] = {}
+        self.steps_together = False
+        frozen = {name: weight._version for name, weight in game.frozen().items()}
+        with _noting_inputs(game.networks) as shapes:
+            trial = self._trial(samples=2)
+        self.changing_frozen = [name for name, weight in game.frozen().items() if weight._version != frozen[name]]
+        self.loss_names = list(trial.losses)
+        self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
+        self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
+        # A model that fills a group by itself runs faster as it is.
+        if (
+            config.fuse
+            and self._bytes_per_client < self._group_bytes
+            and all(len(seen) == 1 for seen in shapes.values())
+        ):
+            self._fused = {name: fused for name in shapes if (fused := fuse(game.networks[name], *shapes[name]))}
+            self.steps_together = len(self._fused) == len(game.networks)
+        # What a backward pass keeps for each further sample.
+        self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
+        self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
+
+    def group_size(self, batch_size: int) -> int:
+        """How many clients step together. It comes from sizes alone: a timed choice would change results."""
+        return max(1, self._group_bytes // (self._bytes_per_client + batch_size * self._bytes_per_sample))
+
+    def least_bytes_of(self, batch_size: int) -> int:
+        """What a client's batch takes. A layer's output has been counted twice if the next layer also keeps it."""
+        return batch_size * self._bytes_per_sample // 2
+
+    def measure(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
+        """Each client's field on its batch. `z` and `buffers` have a row for each client, and are left unchanged."""
+        result = self.unpenalised(z, batch, buffers)
+        self.penalise(result.field, z)
+        return result
+
+    def unpenalised(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
+        if self.steps_together:
+            return self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
+        return _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
+
+    def penalise(self, field: Tensor, z: Tensor) -> Tensor:
+        """Add the gradients of --l1 and --l2, in place."""
+        if self._l1 is not None:
+            field.addcmul_(self._l1, z.sign())
+        return field if self._l2 is None else field.addcmul_(self._l2, z)
+
+    def learning_buffers(self) -> list[str]:
+        """Those that a pass changes by its rows, and not by the weights alone as in spectral norm."""
+        first, second = (self._trial(samples=2, row=row).buffers for row in (0, 1))
+        return [name for name in first if not torch.allclose(first[name], second[name], equal_nan=True)]
+
+    def advanced(self, z: Tensor, buffers: Buffers) -> Buffers:
+        """The buffers after some more passes at z, on the rows for trials."""
+        for _ in range(POWER_ITERATIONS):
+            self.game.write(z, buffers)
+            before, buffers = buffers, {name: rows[0] for name, rows in self._trial(samples=2).buffers.items()}
+            if all(torch.equal(buffers[name], before[name]) for name in buffers):
+                break
+        return buffers
+
+    def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
+        own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
+        return self._differentiate(ResidentPoint(self.game, z[index], own_buffers, own_batch), own_batch)
+
+    @torch.enable_grad()
+    def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
+        primal_losses, dual_losses = self.game.task.losses(point, batch)
+        if primal_losses.dim() != 2 or len(primal_losses) != len(batch.clients):
+            raise InputError(
+                f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."
+            )
+        if dual_losses is None:
+            gradients = self._gradients(primal_losses, point.leaves)
+        else:
+            x, y = point.leaves[: self.game.primal_slots], point.leaves[self.game.primal_slots :]
+            gradients = self._gradients(primal_losses, x, keep_graph=True) + self._gradients(dual_losses, y)
+        field = torch.cat([gradient.to_dense().reshape(len(batch.clients), -1) for gradient in gradients], dim=1)
+        if self._loss_scale != 1:
+            field /= self._loss_scale
+        if dual_losses is None and self.game.task.dual:
+            self.game.y(field).neg_()
+        named = {"train_loss": primal_losses, "dual_loss": dual_losses}
+        detached = {name: losses.detach() for name, losses in named.items() if losses is not None}
+        return Measurement(field, detached, point.buffers())
+
+    def _gradients(self, losses: Tensor, leaves: list[Tensor], keep_graph: bool = False) -> tuple[Tensor, ...]:
+        """The gradient of each client's mean loss. Clients share no leaf rows, so one backward pass serves them all."""
+        total = losses.sum() * (self._loss_scale / losses.shape[1])
+        return torch.autograd.grad(total, leaves, retain_graph=keep_graph, materialize_grads=True)
+
+    def _trial(self, samples: int, row: int = 0) -> Measurement:
+        """One pass that leaves no trace."""
+        train = self.game.task.trial_rows()
+        rows = torch.full((1, samples), row, dtype=torch.int64, device=self.game.task.device)
+        inputs, subgroups = train.inputs(rows).to(self.game.dtype), train.subgroups_of(rows)
+        batch = Batch(inputs, train.labels[rows], [0], 0, (0, "trial", 0), subgroups=subgroups)
+        z, buffers = self.game.read()
+        try:
+            trial = self.measure(z[None], batch, {name: buffer[None] for name, buffer in buffers.items()})
+            self.game.write(z, buffers)
+        except InputError:
+            raise
+        except Exception as error:
+            if ":" in self.game.task.config.task:
+                raise InputError(f"{type(self.game.task).__name__}.losses fails with {describe(error)}.") from error
+            raise InputError(
+                f"a training step of --model fails with {describe(error)}. "
+                "In training mode it must give one tensor that can be differentiated."
+            ) from error
+        return trial
+
+    def _saved_bytes(self, samples: int) -> int:
+        sizes = []
+
+        def count(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.numel() * tensor.element_size())
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            self._trial(samples)
+        return sum(sizes)
+
+
+@contextmanager
+def _noting_inputs(networks: Mapping[str, nn.Module]) -> Iterator[dict[str, set[tuple[int, ...]]]]:
+    """The shapes of the samples that each network is given."""
+    shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in networks}
+
+    def note(name: str, network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        shapes[name].add(tuple(inputs[0].shape[1:]))
+
+    with ExitStack() as hooks:
+        for name, network in networks.items():
+            if not isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
+                hooks.enter_context(network.register_forward_pre_hook(partial(note, name)))
+        yield shapes
+
+
+def _joined(parts: Sequence[Measurement]) -> Measurement:
+    if len(parts) == 1:
+        return parts[0]
+    fields, *tables = zip(*parts, strict=True)
+    losses, buffers = ({name: torch.cat([row[name] for row in table]) for name in table[0]} for table in tables)
+    return Measurement(torch.cat(fields), losses, buffers)

@@ -1,0 +1,83 @@
+"""A network as a graph of operations, with the shape of every value."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from fedminimax.compute.fusion.layers import RULES
+
+# A value that is the same at both batch sizes is taken for a constant.
+BATCH_SIZES = (2, 3)
+
+
+class NotFusableError(Exception):
+    """The network might behave otherwise when fused."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    nodes: list[fx.Node]
+    # The shape of one sample, for each node that gives a tensor with a row for each sample.
+    shapes: dict[fx.Node, tuple[int, ...]]
+    constants: dict[fx.Node, Any]
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return type(m) in RULES or super().is_leaf_module(m, module_qualified_name)
+
+    def create_node(self, *arguments: Any, **keywords: Any) -> fx.Node:
+        # A graph does not record these.
+        if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise NotFusableError("it switches gradients or precision")
+        return super().create_node(*arguments, **keywords)
+
+
+def trace(network: nn.Module, example: Tensor) -> Trace:
+    """`network` is run, so pass a copy. `example` has three samples."""
+    if any(map(_customised, network.modules())):
+        raise NotFusableError("it has hooks")
+    before = _python_state(network)
+    with torch.enable_grad():
+        graph = _Tracer().trace(network)
+    # A graph holds what Python decided once: a counter or a coin toss in `forward` would be frozen.
+    if _python_state(network) != before:
+        raise NotFusableError("its forward method keeps state or draws random numbers")
+    runs = [_values(network, graph, example[:size].clone()) for size in BATCH_SIZES]
+    shapes, constants = {}, {}
+    for node in graph.nodes:
+        small, large = (run[node] for run in runs)
+        if isinstance(small, Tensor):
+            if (small.shape[:1], large.shape) != (BATCH_SIZES[:1], (BATCH_SIZES[1], *small.shape[1:])):
+                raise NotFusableError(f"{node.name} has no row for each sample")
+            shapes[node] = tuple(small.shape[1:])
+        elif isinstance(small, int | float | torch.Size) and small == large:
+            constants[node] = small
+    return Trace(list(graph.nodes), shapes, constants)
+
+
+def _values(network: nn.Module, graph: fx.Graph, x: Tensor) -> dict[fx.Node, Any]:
+    interpreter = fx.Interpreter(network, garbage_collect_values=False, graph=graph)
+    with torch.no_grad():
+        interpreter.run(x)
+    return dict(interpreter.env)
+
+
+def _customised(module: nn.Module) -> bool:
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(hooks) or "forward" in vars(module)
+
+
+def _python_state(network: nn.Module) -> tuple[Any, ...]:
+    def summary(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return id(value), value._version
+        return (id(value), len(value)) if isinstance(value, list | dict | set) else id(value)
+
+    attributes = [{name: summary(value) for name, value in vars(layer).items()} for layer in network.modules()]
+    buffers = [summary(buffer) for buffer in network.buffers()]
+    return attributes, buffers, random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()

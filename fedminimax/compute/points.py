@@ -1,0 +1,70 @@
+"""The two ways to show a task its point: a whole group fused, or one client in the resident modules."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fedminimax.compute.fusion import Fused
+from fedminimax.compute.game import Buffers, Game
+from fedminimax.models.outputs import check_is_tensor
+from fedminimax.tasks import Batch
+from fedminimax.utils.randomness import seed_torch
+
+
+class FusedPoint:
+    def __init__(self, game: Game, networks: Mapping[str, Fused], z: Tensor, buffers: Buffers, batch: Batch) -> None:
+        self.leaves = [view.requires_grad_() for view in game.views(z.detach())]
+        self._game, self._networks, self._buffers = game, networks, buffers
+        self._generators = []
+        if any(network.draws for network in networks.values()):
+            self._generators = [torch.Generator(z.device).manual_seed(seed) for seed in _module_seeds(batch)]
+        self._weights: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for slot, leaf in zip(game.slots, self.leaves, strict=True):
+            self._weights[slot.part][slot.name] = leaf
+
+    def __getitem__(self, variable: str) -> Tensor:
+        return self._weights[variable][""]
+
+    def run(self, network: str, inputs: Tensor) -> Tensor:
+        prefix = f"{network}."
+        own = {name.removeprefix(prefix): rows for name, rows in self._buffers.items() if name.startswith(prefix)}
+        with self._game.computing():
+            outputs, own = self._networks[network](self._weights[network], own, inputs, self._generators)
+        self._buffers = self._buffers | {prefix + name: rows for name, rows in own.items()}
+        return outputs.to(self._game.dtype)
+
+    def buffers(self) -> Buffers:
+        return self._buffers
+
+
+class ResidentPoint:
+    """Copies one client into the task's own modules, which then run as they do anywhere else.
+
+    `torch.func.functional_call` would save the copy, but silently breaks aliased layers and activation checkpointing.
+    """
+
+    def __init__(self, game: Game, z: Tensor, buffers: Buffers, batch: Batch) -> None:
+        self.leaves: list[Tensor] = [slot.parameter for slot in game.slots]
+        self._game = game
+        game.write(z, buffers)
+        game.train(batch_size=batch.labels.shape[1])
+        seed_torch(_module_seeds(batch)[0], z.device)
+
+    def __getitem__(self, variable: str) -> Tensor:
+        return self._game.variables[variable][None]
+
+    def run(self, network: str, inputs: Tensor) -> Tensor:
+        # The copy is for modules that change their input in place: the batch may be used again.
+        with self._game.computing():
+            outputs = self._game.networks[network](inputs[0].clone())
+        check_is_tensor(outputs, f"in training mode, the {network}")
+        return outputs[None].to(self._game.dtype)
+
+    def buffers(self) -> Buffers:
+        return {name: buffer[None] for name, buffer in self._game.read_buffers().items()}
+
+
+def _module_seeds(batch: Batch) -> list[int]:
+    return [int(rng.integers(2**32)) for rng in batch.streams("modules")]

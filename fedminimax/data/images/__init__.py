@@ -1,0 +1,1 @@
+"""Decoding, resizing, caching and augmenting images."""

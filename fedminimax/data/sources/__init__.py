@@ -1,0 +1,1 @@
+"""A reader for each kind of data but tables."""

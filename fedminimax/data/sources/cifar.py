@@ -1,0 +1,148 @@
+"""CIFAR-10 and CIFAR-100 (Krizhevsky), from pickled or binary batches, unpacked or in their archive."""
+
+import hashlib
+import tarfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedminimax.config import Config
+from fedminimax.config.data_kinds import UNREADABLE
+from fedminimax.data.dataset import Dataset, Samples
+from fedminimax.data.images.cache import Notes, Pixels, cached, stamps
+from fedminimax.data.sources.array_pickle import load_dictionary
+from fedminimax.data.sources.download import download
+from fedminimax.data.sources.unpacking import BLOCK_BYTES, open_if_it_fits
+from fedminimax.errors import InputError, describe
+from fedminimax.utils.capacity import check_memory
+
+MIRROR = "https://www.cs.toronto.edu/~kriz"
+SHAPE = (3, 32, 32)
+IMAGE_BYTES = 3 * 32 * 32
+PUBLISHED_ROWS = (50_000, 10_000)
+FIX = "Delete it and download it again."
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    classes: int
+    # The test batch is last. Binary batches add ".bin".
+    batches: tuple[str, ...]
+    label_key: str
+    # A binary record is these bytes, of which the last is the label, and then the image.
+    label_bytes: int
+    folders: tuple[str, str]
+    # The first is the one downloaded.
+    archives: tuple[str, str]
+    md5: str
+
+
+CIFAR10 = Source(
+    name="cifar10",
+    classes=10,
+    batches=(*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"),
+    label_key="labels",
+    label_bytes=1,
+    folders=("cifar-10-batches-py", "cifar-10-batches-bin"),
+    archives=("cifar-10-python.tar.gz", "cifar-10-binary.tar.gz"),
+    md5="c58f30108f718f92721af3b95e74349a",
+)
+CIFAR100 = Source(
+    name="cifar100",
+    classes=100,
+    batches=("train", "test"),
+    label_key="fine_labels",
+    label_bytes=2,
+    folders=("cifar-100-python", "cifar-100-binary"),
+    archives=("cifar-100-python.tar.gz", "cifar-100-binary.tar.gz"),
+    md5="eb9058c3a382ffc7106e4002c42a8d85",
+)
+
+
+def read(source: Source, config: Config) -> Dataset:
+    data_dir = Path(config.data_dir)
+    paths = _find(source, data_dir) or _download(source, data_dir)
+    values, notes = cached(Path(config.cache_dir), [source.name, stamps(paths)], partial(_decode, source, paths))
+    labels, count = torch.tensor(notes["labels"]), notes["train_rows"]
+    train, test = Samples(values[:count], labels[:count]), Samples(values[count:], labels[count:])
+    warning = f"{source.name} in {data_dir} is not the published set: {count:,} training and {len(test):,} test images."
+    warnings = () if (count, len(test)) == PUBLISHED_ROWS else (warning,)
+    return Dataset(train, test, tuple(map(str, range(source.classes))), warnings=warnings, data_dir=str(data_dir))
+
+
+read_cifar10 = partial(read, CIFAR10)
+read_cifar100 = partial(read, CIFAR100)
+
+
+def _find(source: Source, data_dir: Path) -> list[Path] | None:
+    """All the batches, or else one archive."""
+    roots = (data_dir, data_dir / source.name)
+    folders = [root / folder for root in roots for folder in (*source.folders, ".")]
+    choices = [[folder / (name + suffix) for name in source.batches] for folder in folders for suffix in ("", ".bin")]
+    choices += [[root / archive] for root in roots for archive in source.archives]
+    return next((paths for paths in choices if all(path.is_file() for path in paths)), None)
+
+
+def _download(source: Source, data_dir: Path) -> list[Path]:
+    try:
+        download(MIRROR, {source.archives[0]: partial(_matches, source.md5)}, data_dir)
+    except InputError as error:
+        raise InputError(f"{source.name} is not in {data_dir}, and {error}") from None
+    return [data_dir / source.archives[0]]
+
+
+def _matches(md5: str, path: Path) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest() == md5
+
+
+def _decode(source: Source, paths: list[Path]) -> tuple[list[Pixels], Notes]:
+    try:
+        contents = _members(source, paths[0]) if len(paths) == 1 else {path: path.read_bytes() for path in paths}
+    except (*UNREADABLE, tarfile.TarError) as error:
+        culprit = getattr(error, "filename", None) or paths[0]
+        raise InputError(f"cannot read {culprit} ({describe(error)}). {FIX}") from None
+    images, labels = zip(*(_batch(source, path, content) for path, content in contents.items()), strict=True)
+    return list(images), {"labels": np.concatenate(labels).tolist(), "train_rows": sum(map(len, labels[:-1]))}
+
+
+def _members(source: Source, path: Path) -> dict[Path, bytes]:
+    found = {}
+    with open_if_it_fits(path, copies=1, fix=FIX) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
+        for member in archive:
+            name = PurePosixPath(member.name).name
+            if name.removesuffix(".bin") in source.batches and member.isfile():
+                check_memory(f"reading {name} from {path}", 2 * member.size, FIX)
+                file = archive.extractfile(member)
+                assert file is not None
+                found[name] = file.read()
+        while stream.read(BLOCK_BYTES):  # gzip verifies its checksum only on reaching the end.
+            pass
+    suffix = ".bin" if any(name.endswith(".bin") for name in found) else ""
+    names = [name + suffix for name in source.batches]
+    if missing := [name for name in names if name not in found]:
+        raise InputError(f"{path} lacks {', '.join(missing)}. {FIX}")
+    return {path / name: found[name] for name in names}
+
+
+def _batch(source: Source, path: Path, content: bytes) -> tuple[Pixels, NDArray[Any]]:
+    try:
+        if path.suffix == ".bin":
+            records = np.frombuffer(content, np.uint8).reshape(-1, source.label_bytes + IMAGE_BYTES)
+            images, labels = records[:, source.label_bytes :], records[:, source.label_bytes - 1]
+        else:
+            batch = load_dictionary(content)
+            images, labels = batch["data"], np.asarray(batch[source.label_key])
+        if not len(labels) or images.dtype != np.uint8 or images.shape != (*labels.shape, IMAGE_BYTES):
+            raise ValueError(f"it needs one row of {IMAGE_BYTES} bytes for each label")
+        if labels.dtype.kind not in "iu" or not 0 <= labels.min() <= labels.max() < source.classes:
+            raise ValueError(f"its labels are not from 0 to {source.classes - 1}")
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(f"{path} is not a whole batch of {source.name} ({describe(error)}). {FIX}") from None
+    return images.reshape(-1, *SHAPE), labels

@@ -1,0 +1,162 @@
+"""Folders of images: `CLASS/*`, `train|test/CLASS/*`, or flat."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.config.data_kinds import IMAGE_SUFFIXES
+from fedminimax.data.dataset import Dataset, Samples, held_out_rows
+from fedminimax.data.images.decoding import Shape
+from fedminimax.data.images.files import (
+    DEFAULT_SIDE,
+    entries,
+    fallback_side,
+    files_below,
+    first_few,
+    is_image,
+    read_images,
+)
+from fedminimax.data.splitting import is_stratified
+from fedminimax.errors import InputError, suggestion
+
+# The images of each class, by its name.
+Classes = dict[str, list[Path]]
+
+ONLY_CLASS = "image"
+TRAIN = ("train", "training")
+TEST = ("test", "testing", "val", "valid", "validation")  # In order of preference.
+SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(TRAIN + TEST)})(?![a-z])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Layout:
+    train: Classes
+    # Empty if the folder brings no test set.
+    test: Classes
+    warnings: list[str]
+
+
+def layout_of(folder: Path, images: list[Path]) -> Layout:
+    subfolders = _by_subfolder(folder, images)
+    train_names, test_names = _named(TRAIN, subfolders), _named(TEST, subfolders)
+    if test_names and len(test_names) == len(subfolders):
+        raise InputError(
+            f"{folder} has {', '.join(test_names)} but no train folder with images. "
+            "Add one, or point --dataset at the folder that holds the classes."
+        )
+    if not train_names or (not test_names and _is_one_of_the_classes(folder / train_names[0], subfolders)):
+        classes, warnings = _classes(folder, images)
+        return Layout(classes, {}, warnings + _doubts(folder, subfolders))
+
+    train_name = train_names[0]
+    train, warnings = _classes(folder / train_name, subfolders[train_name])
+    test: Classes = {}
+    # Competitions ship a test folder without labels, which cannot serve a training set that has them.
+    flat = list(train) == [ONLY_CLASS]
+    test_name = next((name for name in test_names if flat or _by_subfolder(folder / name, subfolders[name])), None)
+    if test_name:
+        test, test_warnings = _classes(folder / test_name, subfolders[test_name])
+        warnings += test_warnings
+    if unknown := [name for name in test if name not in train]:
+        raise InputError(
+            f"{folder / str(test_name)} has classes that {train_name} lacks: {first_few(unknown)}."
+            f"{suggestion(unknown[0], train)} Name the class folders alike in both."
+        )
+    if unused := [path.name for path in entries(folder) if path.is_dir() and path.name not in (train_name, test_name)]:
+        tested_on = test_name or "a fifth of it"
+        warnings.append(f"{folder}: ignored {', '.join(unused)}. Training on {train_name}, testing on {tested_on}.")
+    return Layout(train, test, warnings + _loose(folder, images))
+
+
+def _by_subfolder(folder: Path, images: list[Path]) -> Classes:
+    groups: Classes = {}
+    depth = len(folder.parts)
+    for image in images:
+        if len(image.parts) > depth + 1:
+            groups.setdefault(image.parts[depth], []).append(image)
+    return groups
+
+
+def _named(spellings: tuple[str, ...], subfolders: Classes) -> list[str]:
+    return [name for spelling in spellings for name in subfolders if name.lower() == spelling]
+
+
+def _is_one_of_the_classes(train: Path, subfolders: Classes) -> bool:
+    """As in bus/, car/, train/: it has neighbours, and it holds images rather than folders of them."""
+    images = subfolders[train.name]
+    return len(subfolders) > 1 and 2 * sum(image.parent == train for image in images) > len(images)
+
+
+def _classes(folder: Path, images: list[Path]) -> tuple[Classes, list[str]]:
+    if not (classes := _by_subfolder(folder, images)):
+        return {ONLY_CLASS: images}, []
+    empty = [path.name for path in entries(folder) if path.is_dir() and path.name not in classes]
+    warnings = [f"{folder}: ignored folders without images: {first_few(empty)}."] if empty else []
+    return classes, warnings + _loose(folder, images)
+
+
+def _loose(folder: Path, images: list[Path]) -> list[str]:
+    names = [image.name for image in images if image.parent == folder]
+    return [f"{folder}: ignored images that are in no class's folder: {first_few(names)}."] if names else []
+
+
+def _doubts(folder: Path, classes: Classes) -> list[str]:
+    """Signs that the subfolders were not meant as classes."""
+    inner = sorted({image.parent for images in classes.values() for image in images})
+    if len(classes) == 1 and len(inner) > 1:
+        return [f"{folder / next(iter(classes))} is read as one class. If it holds the classes, point --dataset at it."]
+    if suspect := next((path for path in inner if SPLIT_WORD.search(str(path.relative_to(folder)))), None):
+        return [f"{suspect} is read as images of a class. If it is a split, arrange the folder as train|test/CLASS/*."]
+    return []
+
+
+def read_image_folder(folder: Path, config: Config) -> Dataset:
+    images, strays = _images_and_strays(folder)
+    layout = layout_of(folder, images)
+    codes = {name: code for code, name in enumerate(layout.train)}
+    rows = [(path, codes[name]) for part in (layout.train, layout.test) for name in part for path in part[name]]
+    labels = np.array([code for _, code in rows])
+    if layout.test:
+        in_test = np.arange(len(rows)) >= sum(map(len, layout.train.values()))
+    else:
+        in_test = held_out_rows(labels * is_stratified(config))
+    if not in_test.any():
+        raise InputError(f"{folder} has too few images to hold a test set out. Add images, or a test folder.")
+
+    # Training rows come first in the cache, so that each part is a slice of it and not a copy.
+    order, count = np.argsort(in_test, kind="stable"), int((~in_test).sum())
+    paths, levels = [rows[row][0] for row in order], tuple(config.pixel_range)
+    values, size_warnings = read_images(
+        paths, Path(config.cache_dir), config.image_size, fallback_side(config), levels, config.whole_files
+    )
+    ordered_labels = torch.from_numpy(labels[order])
+    train, test = (Samples(values[part], ordered_labels[part]) for part in (slice(count), slice(count, None)))
+    warnings = [*layout.warnings, *size_warnings]
+    if strays:
+        names = first_few([path.relative_to(folder) for path in strays])
+        warnings.append(f"{folder}: ignored files that are not images, {len(strays):,} in all: {names}.")
+    return Dataset(train, test, tuple(codes), own_test=bool(layout.test), warnings=tuple(warnings))
+
+
+def read_all_images(
+    folder: Path, cache_dir: Path, shape: Shape | int = 0, fallback: int = DEFAULT_SIDE, whole: bool = True
+) -> tuple[Tensor, tuple[str, ...]]:
+    """Every image below `folder` in the order of their paths, and any warnings. See `read_images`."""
+    if isinstance(shape, tuple) and shape[0] not in (1, 3):
+        raise InputError(f"the images in {folder} cannot be given {shape[0]} channels. Use data that has 1 or 3.")
+    return read_images(_images_and_strays(folder)[0], cache_dir, shape, fallback, whole=whole)
+
+
+def _images_and_strays(folder: Path) -> tuple[list[Path], list[Path]]:
+    files = list(files_below(folder))
+    if not (images := [path for path in files if is_image(path)]):
+        found = f", only {first_few([path.name for path in files])}" if files else ""
+        raise InputError(
+            f"{folder} holds no images{found}. Name a folder with files ending in {', '.join(IMAGE_SUFFIXES)}."
+        )
+    return images, [path for path in files if not is_image(path)]

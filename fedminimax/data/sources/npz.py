@@ -1,0 +1,80 @@
+"""NumPy archives."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedminimax.data.dataset import Dataset
+from fedminimax.data.sources.arrays import SPELLINGS, Array, from_arrays, inputs_from_arrays
+from fedminimax.data.sources.medmnist import is_medmnist, read_medmnist
+from fedminimax.errors import InputError
+from fedminimax.utils.capacity import check_memory
+
+
+def read_npz(path: Path, needs_labels: bool = True, stratified: bool = True) -> Dataset:
+    with _opened(path) as archive:
+        if is_medmnist(archive.files):
+            return read_medmnist(path.name, archive.files, partial(_member, archive))
+        return from_arrays(path.name, archive.files, partial(_member, archive), needs_labels, stratified)
+
+
+def read_inputs(path: Path) -> Tensor:
+    """All of `x`, in its order; of MedMNIST's, the test images."""
+    with _opened(path) as archive:
+        if is_medmnist(archive.files):
+            return inputs_from_arrays(["x"], lambda _: _member(archive, "test_images"))
+        return inputs_from_arrays(archive.files, partial(_member, archive))
+
+
+def read_labelled(path: Path) -> tuple[Tensor, Array, dict[str, Array], bool]:
+    """Inputs, labels, other arrays with a value for each, and whether they are test rows: all rows, if it has none."""
+    with _opened(path) as archive:
+        keys = {SPELLINGS.get(key.lower(), key.lower()): key for key in archive.files}
+        pairs = (("test_images", "test_labels"), ("x_test", "y_test"), ("x", "y"))
+        if not (pair := next((pair for pair in pairs if set(pair) <= set(keys)), None)):
+            raise InputError(f"there are no arrays x and y, only: {', '.join(archive.files)}. Add the labels as y.")
+        x, y = inputs_from_arrays(["x"], lambda _: _member(archive, keys[pair[0]])), _member(archive, keys[pair[1]])
+        if y.shape[:1] != x.shape[:1]:
+            raise InputError(f"{pair[0]} has {len(x)} rows, and {pair[1]} has shape {y.shape}. Give a label for each.")
+        # Beside a test set, `client` and the like belong to the training rows.
+        own = [name for name in keys if not name.startswith(("x", "y")) and (pair[0] == "x" or "test" in name)]
+        others = {keys[name]: _member(archive, keys[name]) for name in own if name not in pair}
+        return x, y, {key: array for key, array in others.items() if array.shape == (len(x),)}, pair[0] != "x"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        if not (zipfile.is_zipfile(path) and _starts_as_zip(path)):
+            raise InputError(
+                "this is not a whole .npz archive. Save it again with numpy.savez(path, x=inputs, y=labels)."
+            )
+        with np.load(path, allow_pickle=False) as archive:
+            yield archive
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _starts_as_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _member(archive: Any, key: str) -> Array:
+    size = sum(member.file_size for member in archive.zip.infolist() if member.filename.removesuffix(".npy") == key)
+    check_memory(f"unpacking {key}", size, "Keep fewer rows, or get more memory. Image files need not fit in it.")
+    try:
+        return archive[key]
+    except (KeyError, ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{key} holds Python objects, which are never unpickled. Save it with .astype(float) or .astype(str)."
+            ) from None
+        raise InputError(f"{key} is damaged ({error}). Save the file again.") from None

@@ -1,0 +1,102 @@
+"""All the checks of a table that is about to be trained on."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedminimax.data.dataset import Indices
+from fedminimax.data.tabular.checks.direction import reversed_sites
+from fedminimax.data.tabular.checks.distance import lies_far
+from fedminimax.data.tabular.checks.giveaway import Giveaway
+from fedminimax.data.tabular.checks.numbers import Sites, differences
+from fedminimax.data.tabular.description import named_classes
+from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.histogram import Bin
+from fedminimax.data.tabular.notation import Floats
+from fedminimax.data.tabular.scaling import Scaling
+from fedminimax.utils.text import as_typed, quoted
+
+MOST_SHOWN = 10
+MOST_MADE_UP = 10_000
+
+Columns = Sequence[tuple[Encoding, Floats | pl.Series]]
+
+
+def targets_of(labels: Indices, classes: Sequence[str], positive: Sequence[str | int]) -> Indices:
+    """What the model must tell apart: the two sides if `positive` names one, and else the classes."""
+    chosen = named_classes(classes, positive)
+    return np.isin(labels, chosen).astype(np.int64) if chosen else labels
+
+
+def findings_in(
+    columns: Columns, targets: Mapping[str, Indices], inputs: Tensor, owners: NDArray[Any] | None
+) -> list[str]:
+    """`targets` has each row's target under the name of its label, negative where it is unknown."""
+    found = _giveaways(columns, targets)
+    if owners is None or len(sites := Sites.of(owners)) < 2:
+        return found
+    for label, marks in targets.items():
+        if marks.max() == 1:
+            found += reversed_sites(label, marks, inputs, sites)
+    return found + first_few(list(_differences(columns, sites)))
+
+
+def findings_at_site(columns: Columns, targets: Mapping[str, Indices]) -> list[str]:
+    """A real site has only its own rows, and the encoding that all sites' rows gave."""
+    far = [
+        f"{quoted(column['name'])} lies far from its values over all sites. Check its units, and see --missing."
+        for column, values in columns
+        if column["kind"] == "number" and lies_far(np.asarray(values), Scaling.of(column))
+    ]
+    return _giveaways(columns, targets) + first_few(far)
+
+
+def findings_in_summaries(column: Encoding, bins: Mapping[str, Sequence[Bin]]) -> Iterator[str]:
+    """A coordinator has only each site's histogram, so it compares made-up rows that have those histograms."""
+    made_up = {site: _rows_like(own) for site, own in bins.items() if own}
+    if column["kind"] == "number" and len(made_up) > 1:
+        owners = np.repeat(np.arange(len(made_up)), [len(values) for values in made_up.values()])
+        sites = Sites(np.array(list(made_up)), owners)
+        yield from differences(column["name"], np.concatenate(list(made_up.values())), sites, Scaling.of(column))
+
+
+def _giveaways(columns: Columns, targets: Mapping[str, Indices]) -> list[str]:
+    found = []
+    for label, marks in targets.items():
+        tells = Giveaway(marks)
+        for name in (column["name"] for column, values in columns if tells(_as_seen(column, values))):
+            found.append(
+                f"{quoted(name)} alone gives the label {quoted(label)} away. If it is only known after the outcome, "
+                f"the model will fail on new rows: give --drop-columns {as_typed(name)}."
+            )
+    return first_few(found)
+
+
+def first_few(warnings: list[str]) -> list[str]:
+    more = len(warnings) - MOST_SHOWN
+    return warnings[:MOST_SHOWN] + [f"{more:,} more warnings of that kind are not shown."] * (more > 0)
+
+
+def _differences(columns: Columns, sites: Sites) -> Iterator[str]:
+    for column, values in columns:
+        if column["kind"] == "number":
+            yield from differences(column["name"], np.asarray(values), sites, Scaling.of(column))
+
+
+def _rows_like(bins: Sequence[Bin]) -> Floats:
+    """Spread evenly over each bin."""
+    kept = min(1, MOST_MADE_UP / sum(each.rows for each in bins))
+    offsets = (np.linspace(-math.sqrt(3), math.sqrt(3), math.ceil(kept * each.rows)) for each in bins)
+    return np.concatenate([each.mean + each.deviation * own for each, own in zip(bins, offsets, strict=True)])
+
+
+def _as_seen(column: Encoding, values: Floats | pl.Series) -> Floats | pl.Series:
+    """Of an event's date, the model sees whether there is one, and not how late it is."""
+    if isinstance(values, pl.Series) or (scaling := Scaling.of(column)).level:
+        return values
+    return np.where(scaling.ordinary(values), 0, values)

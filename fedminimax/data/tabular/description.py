@@ -1,0 +1,109 @@
+"""What was read, in a few lines however large the table is."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from fedminimax.data.dataset import Dataset
+from fedminimax.data.labels import affirmative, expanded
+from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.labels import label_keys
+from fedminimax.data.tabular.scaling import DAY, WEEK, YEAR, Scaling
+from fedminimax.utils.text import counted, shown, some
+
+MOST_LISTED = 40
+MOST_CLIENTS = 20
+TITLES = {"number": "numbers", "date": "dates", "category": "one-hot"}
+CYCLES = {DAY: "hour", WEEK: "weekday", YEAR: "season"}
+
+
+def described(lines: Mapping[str, str]) -> str:
+    return "\n".join(_wrapped(title, line) for title, line in lines.items() if line)
+
+
+def _wrapped(title: str, line: str) -> str:
+    """Breaks between the items of a list, since names hold spaces."""
+    rows = [f"{title:<8}"]
+    for item in re.split(r"(?<=[,;]) ", line):
+        if len(rows[-1]) > 8 and len(rows[-1]) + len(item) >= 120:
+            rows.append(" " * 8)
+        rows[-1] += f" {item}"
+    return "\n".join(rows)
+
+
+def describe_rows(source: str, dataset: Dataset, unlabelled: int, left_out: int) -> str:
+    parts = {"train": len(dataset.train), "validate": len(dataset.validation or ()), "test": len(dataset.test)}
+    total = sum(parts.values()) + unlabelled + left_out
+    uses = [f"{count:,} {use}" for use, count in parts.items() if count]
+    uses += [f"{unlabelled:,} without a label set aside"] * (unlabelled > 0)
+    uses += [f"{left_out:,} left out by --folds"] * (left_out > 0)
+    return f"{source}; {counted(total, 'row')}: {', '.join(uses)}"
+
+
+def describe_columns(encodings: Sequence[Encoding], dropped: Mapping[str, str]) -> dict[str, str]:
+    kinds, reasons = defaultdict(list), defaultdict(list)
+    for column in encodings:
+        notes = len(column["values"]) if "values" in column else _treatment(column)
+        kinds[column["kind"]].append(shown(column["name"]) + ("" if notes == "" else f" ({notes})"))
+    for name, reason in dropped.items():
+        reasons[reason].append(shown(name))
+    flagged = some((shown(column["name"]) for column in encodings if column["flag_missing"]), MOST_LISTED)
+    return {title: some(kinds[kind], MOST_LISTED) for kind, title in TITLES.items()} | {
+        "missing": flagged and f"filled and flagged in {flagged}",
+        "dropped": "; ".join(f"{some(names, MOST_LISTED // 2)} ({reason})" for reason, names in reasons.items()),
+    }
+
+
+def _treatment(column: Encoding) -> str:
+    """What is done besides standardising."""
+    scaling, notes = Scaling.of(column), []
+    if scaling.knee:
+        notes.append("log")
+    if not scaling.level:
+        notes.append("only " + (" and ".join(CYCLES[period] for period in scaling.cycles) or "flags"))
+    if scaling.spikes:
+        is_date = column["kind"] == "date"
+        days = (str(np.datetime64(int(spike // DAY), "D")) for spike in scaling.spikes)
+        notes.append(" and ".join(days if is_date else (f"{spike:.10g}" for spike in scaling.spikes)) + " flagged")
+    return "; ".join(notes)
+
+
+def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) -> dict[str, str]:
+    sizes, labels, owners = dataset.class_sizes(), dataset.train.labels.numpy(), dataset.train.owners
+    classes = [shown(label) for label in dataset.classes]
+    counts = some((f"{label} ({size:,})" for label, size in zip(classes, sizes, strict=True)), 12)
+    chosen = named_classes(dataset.classes, positive)
+    label = {"label": f"{shown(name)}; training rows of each class: {counts}"}
+    if not chosen and len(classes) > 2:
+        return label
+    if not chosen and (yes := affirmative(dataset.classes)):
+        chosen = [dataset.classes.index(yes)]
+    how = "" if chosen else ", the rarest label"
+    chosen = chosen or [max(index for index, size in enumerate(sizes) if size == min(filter(None, sizes)))]
+    is_positive = np.isin(labels, chosen)
+    share = f"{some(classes[index] for index in chosen)}{how}: {is_positive.mean():.1%} of the training rows"
+    if owners is not None:
+        share += f"; by client: {_shares_by_client(owners, is_positive)}"
+    return label | {"positive": share}
+
+
+def named_classes(classes: Sequence[str], positive: Sequence[str | int]) -> list[int]:
+    typed = expanded(positive, classes)
+    wanted = set(label_keys(pl.Series(typed, dtype=pl.String))) | {",".join(typed).lower().replace(" ", "")}
+    keys = label_keys(pl.Series(classes))
+    return [index for index, key in enumerate(keys) if key in wanted or key.replace(" ", "") in wanted]
+
+
+def _shares_by_client(owners: np.ndarray, is_positive: np.ndarray) -> str:
+    names, clients, sizes = np.unique(owners, return_inverse=True, return_counts=True)
+    shares = np.bincount(clients, is_positive) / sizes
+    if len(names) > MOST_CLIENTS:
+        return (
+            f"{shares.min():.1%} to {shares.max():.1%} over {len(names):,} clients, with a median of "
+            f"{np.median(shares):.1%}; {(shares == 0).sum():,} have no positive row"
+        )
+    clients_shown = zip(map(shown, names), shares, sizes, strict=True)
+    return ", ".join(f"{name} {share:.1%} of {size:,}" for name, share, size in clients_shown)

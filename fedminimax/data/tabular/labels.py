@@ -1,0 +1,100 @@
+"""From a column of labels to classes."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from fedminimax.data.dataset import Indices
+from fedminimax.data.labels import split_synonyms
+from fedminimax.data.tabular.limits import MOST_CLASSES
+from fedminimax.data.tabular.parsing import sentinels
+from fedminimax.data.tabular.words import by_value, categories, commonest_spellings, tidied
+from fedminimax.errors import InputError
+from fedminimax.utils.text import quoted, shown, some
+
+UNLABELLED = -1
+MOST_FRACTIONS = 20
+
+
+def label_keys(cells: pl.Series, missing: Sequence[str] = ()) -> pl.Series:
+    """Equal for cells of one class, and null for those that have none."""
+    # --missing -1 is meant for the features, and must not remove a class.
+    keys = categories(cells, [word for word in missing if not sentinels([word])])
+    return by_value(keys, _numbers_alike)
+
+
+def _numbers_alike(words: pl.Series) -> pl.Series:
+    # 1,000 could be either of two numbers, and 01.10 is a code, so such labels stay as they are written.
+    numbers = (
+        words.str.replace("−", "-").str.replace(r"^([-+]?\d+),(\d\d?)$", "${1}.${2}").cast(pl.Float64, strict=False)
+    )
+    is_number = (numbers.abs() < 1e15).fill_null(False) & ~words.str.contains(r"^0\d")
+    if not is_number.all():
+        return words
+    return (numbers + 0.0).cast(pl.String).str.replace(r"\.0$", "").replace("-0", "0")
+
+
+def read_labels(cells: pl.Series, what: str, fix: str, missing: Sequence[str] = ()) -> tuple[Indices, tuple[str, ...]]:
+    """Each row's class or UNLABELLED, and the classes' names. `what` and `fix` word the refusal of other values."""
+    keys = label_keys(cells, missing)
+    values = keys.drop_nulls().unique().sort()
+    numbers = values.cast(pl.Float64, strict=False)
+    _check_classes(values, numbers, keys.count(), what, fix)
+    if not numbers.null_count():
+        values = values.gather(np.argsort(numbers.to_numpy(), kind="stable"))
+        names = values.to_list()
+    else:
+        if _is_alphabet(cells, values):
+            keys = by_value(cells, tidied).set(keys.is_null(), None)
+            values = keys.drop_nulls().unique().sort()
+        spellings = commonest_spellings(cells, keys)
+        names = [spellings[value] for value in values]
+    codes = keys.replace_strict(values, np.arange(len(values)), default=UNLABELLED, return_dtype=pl.Int64)
+    return codes.to_numpy(writable=True), tuple(names)
+
+
+def _is_alphabet(cells: pl.Series, values: pl.Series) -> bool:
+    """Whether the classes are letters, of which a and A are two, unlike y and Y."""
+    letters = (values.str.len_chars() == 1).all()
+    return letters and tidied(cells.drop_nulls().unique()).n_unique() > len(values) + 5
+
+
+def _check_classes(values: pl.Series, numbers: pl.Series, rows: int, what: str, fix: str) -> None:
+    different = len(values)
+    if different < 2:
+        raise InputError(f"{what} {f'is always {quoted(values[0])}' if different else 'is empty'}. {fix}")
+    continuous = different > MOST_FRACTIONS and (numbers != numbers.floor()).any()
+    if continuous or different > MOST_CLASSES or different > max(4, 0.6 * rows):
+        raise InputError(
+            f"{what} has {different:,} different values in {rows:,} rows ({some(map(shown, values), 3)}), "
+            f"so it does not hold classes. {fix}"
+        )
+
+
+def check_files_agree(
+    labels: Indices, files: Indices, names: Sequence[str], classes: Sequence[str], positive: Sequence[int]
+) -> None:
+    """Refuse files that write their labels in ways of their own, unless `positive` names a label of each."""
+    held = [set(np.unique(labels[files == file]).tolist()) - {UNLABELLED} for file in range(len(names))]
+    # One file for each class, or for a few of many, is a split by label and no mistake.
+    pairs = sorted({tuple(sorted(own)): name for name, own in zip(names, held, strict=True) if len(own) == 2}.items())
+    for (first, name), (second, other) in itertools.combinations(pairs if len(classes) <= 6 else (), 2):
+        if not set(first) & set(second) and not (set(first) & set(positive) and set(second) & set(positive)):
+            one, two = (" and ".join(quoted(classes[label]) for label in pair) for pair in (first, second))
+            raise InputError(
+                f"{name} has the labels {one}, but {other} has {two}. Write them alike, or name the positive label of "
+                "each with --positive, joined by a comma."
+            )
+
+
+def check_answers(column: str, classes: Sequence[str], positive: Sequence[int]) -> None:
+    if fault := split_synonyms(classes, positive):
+        raise InputError(f"in the column {quoted(column)}, {fault} If they do differ, give --strict false.")
+
+
+def label_warnings(labels: Indices, training: np.ndarray, classes: Sequence[str]) -> list[str]:
+    counts = np.bincount(labels[training], minlength=len(classes))
+    rare = [quoted(name) for name, count in zip(classes, counts, strict=True) if count < 2]
+    return [f"at most one training row has the label {some(rare)}. Check its spelling."] if rare else []

@@ -1,0 +1,257 @@
+"""LIBSVM files: a label, then `index:value` for each feature that is not zero."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.noisy_labels import weights_as_dealt
+from fedminimax.data.splitting import TEST, TRAIN, by_role
+from fedminimax.data.tabular import description
+from fedminimax.data.tabular.checks.all_checks import first_few, targets_of
+from fedminimax.data.tabular.checks.distance import distance_warnings
+from fedminimax.data.tabular.checks.giveaway import Giveaway
+from fedminimax.data.tabular.contents import as_utf8, unpacked
+from fedminimax.data.tabular.delimited import lines_of
+from fedminimax.data.tabular.encoding import FORMATS, Encoding, scalings_of
+from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.tabular.labels import UNLABELLED, label_keys, label_warnings, read_labels
+from fedminimax.data.tabular.limits import check_size
+from fedminimax.data.tabular.noisy import inherited, scaled, standardised
+from fedminimax.data.tabular.notation import Floats, finite
+from fedminimax.data.tabular.outliers import wild_cells, wild_warnings
+from fedminimax.data.tabular.robust import LIMIT, fit_number
+from fedminimax.data.tabular.scaling import Scaling
+from fedminimax.data.tabular.splits import UNUSED, split_rows
+from fedminimax.data.tabular.statistics import Sums
+from fedminimax.data.tabular.summaries import common_moments
+from fedminimax.data.tabular.tallies import Tally
+from fedminimax.errors import InputError, flag
+from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.utils.text import counted, quoted, shown, some
+
+MOST_INDICES = 2**31
+NEED_COLUMNS = ("client_column", "group_column", "split_column", "drop_columns", "categorical", "numeric", "missing")
+
+
+@dataclass(frozen=True)
+class Sparse:
+    labels: pl.Series
+    # The line of its file that each row is on.
+    lines: Indices
+    # An entry for each `index:value`.
+    rows: Indices
+    indices: Indices
+    values: Floats
+
+    def followed_by(self, other: Self) -> Self:
+        rows = np.append(self.rows, other.rows + len(self.labels))
+        indices, values = np.append(self.indices, other.indices), np.append(self.values, other.values)
+        labels, lines = pl.concat([self.labels, other.labels]), np.append(self.lines, other.lines)
+        return type(self)(labels, lines, rows, indices, values)
+
+    def columns(self, indices: list[int]) -> Iterator[Floats]:
+        order = np.argsort(self.indices, kind="stable")
+        starts, ends = np.searchsorted(self.indices[order], np.add.outer([0, 1], indices))
+        for start, end in zip(starts, ends, strict=True):
+            column = np.zeros(len(self.labels))
+            column[self.rows[order[start:end]]] = self.values[order[start:end]]
+            yield column
+
+
+def read_libsvm(config: Config) -> Dataset:
+    if asked := [setting for setting in NEED_COLUMNS if getattr(config, setting)]:
+        raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
+    name, sparse, given = shown(Path(config.dataset).name, 80), _read(Path(config.dataset)), None
+    span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
+    own_rows, warnings = len(sparse.labels), []
+    if config.test_data and config.train_rows and "train_rows" in config.given:
+        raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
+    if config.test_data:
+        test_rows = _read(Path(config.test_data))
+        warnings += _check_indices(Path(config.test_data), test_rows, span)
+        given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
+        sparse = sparse.followed_by(test_rows)
+    elif config.train_rows:
+        if config.train_rows >= len(sparse.labels):
+            raise InputError(f"--train-rows {config.train_rows} leaves none of {name}'s rows to test on. Lower it.")
+        given = np.where(np.arange(len(sparse.labels)) < config.train_rows, TRAIN, TEST)
+    labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
+    split = split_rows(config, labels, None, None, given)
+    used, training = split.roles != UNUSED, split.roles == TRAIN
+    present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
+    check_size(f"as a dense table, {name}", len(labels), len(present))
+    # Values that are kept as they are need nothing of format 2.
+    scaling = config.scaling if config.standardise else "standard"
+    features = span["last"] - span["first"] + 1
+    if lent := inherited(config, "libsvm"):
+        fitted, scaling = lent, "robust" if "limit" in lent else "standard"
+    elif covers_statistics(config):
+        fitted = _fit_noisy(sparse, training, weights_as_dealt(config, labels[training]), scaling, config)
+        fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
+    else:
+        fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, config)
+    if not (kept := fitted["indices"]):
+        raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
+    encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
+    if scaling == "robust":
+        warnings += _name_wild_cells(sparse, encoding, config, own_rows)
+    train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
+    warnings += _giveaways(sparse, kept, np.where(used, targets_of(labels, classes, config.positive), UNLABELLED))
+    warnings += split.warnings + label_warnings(labels, training, classes)
+    dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
+
+    unlabelled, constant = int((labels == UNLABELLED).sum()), max(0, features - len(kept))
+    reason = "constant, or too rare; see --fewest-rows" if config.scaling != "exact" else "constant"
+    lines = {
+        "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),
+        "numbers": f"{counted(len(kept), 'feature')}, indices {kept[0]:,} to {kept[-1]:,}",
+        "dropped": f"{counted(constant, 'feature')} ({reason})" if constant else "",
+    }
+    lines |= description.describe_labels("the first field", dataset, config.positive)
+    return replace(dataset, description=description.described(lines))
+
+
+def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor, list[str]]:
+    sparse = _read(path)
+    check_size(f"as a dense table, {shown(path.name, 80)}", len(sparse.labels), len(encoding["indices"]))
+    warnings = _check_indices(path, sparse, encoding) + _distance_warnings(path, sparse, encoding)
+    return pl.DataFrame({"label": sparse.labels}), _inputs(sparse, encoding), warnings
+
+
+def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], config: Config) -> Encoding:
+    sums = {index: Sums.of(column[training]) for index, column in zip(indices, sparse.columns(indices), strict=True)}
+    kept = [index for index in indices if sums[index].deviation]
+    if config.scaling != "exact":
+        moments = (common_moments(column[training], config.fewest_rows) for column in sparse.columns(kept))
+        kept = [index for index, own in zip(kept, moments, strict=True) if own and own[1]]
+    if not config.standardise:
+        return {"indices": kept, "mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
+    return {"indices": kept, "mean": [sums[i].mean for i in kept], "scale": [sums[i].deviation for i in kept]}
+
+
+def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], config: Config) -> Encoding:
+    fitted = {}
+    for index, column in zip(indices, sparse.columns(indices), strict=True):
+        histogram = Histogram.of(column[training], config.fewest_rows)
+        if histogram.variety.sum() > 1:
+            fitted[index] = fit_number(histogram).stored()
+    return _joined(fitted, "robust")
+
+
+def _fit_noisy(sparse: Sparse, training: NDArray[np.bool_], weights: Floats, scaling: str, config: Config) -> Encoding:
+    """The file does not say how many features there are, so half of the budget goes to finding the common ones."""
+    mechanism, kept = Mechanism.for_columns(config).part(0.5), training[sparse.rows]
+    owners = (training.cumsum() - 1)[sparse.rows[kept]]
+    indices, places = np.unique(sparse.indices[kept], return_inverse=True)
+    counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))
+    common = mechanism.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
+    fitted = {index: {"mean": 0.0, "scale": 1.0} for index in sorted(map(int, common))}
+    nothing = np.full(len(weights), np.nan), pl.Series([None] * len(weights), dtype=pl.String)
+    for index, column in (
+        zip(fitted, sparse.columns(list(fitted)), strict=True) if config.standardise and fitted else ()
+    ):
+        histogram = Tally.of(str(index), column[training], *nothing, weights, mechanism.part(1 / len(fitted))).numbers()
+        fitted[index] = scaled(histogram).stored() if scaling == "robust" else standardised(histogram)
+    return _joined(fitted, scaling)
+
+
+def _joined(fitted: Mapping[int, Encoding], scaling: str) -> Encoding:
+    names = ("mean", "scale", "knee", "spikes") if scaling == "robust" else ("mean", "scale")
+    own = {name: [each[name] for each in fitted.values()] for name in names}
+    return {"indices": list(fitted), **({"limit": LIMIT} if scaling == "robust" else {}), **own}
+
+
+def _name_wild_cells(sparse: Sparse, encoding: Encoding, config: Config, own_rows: int) -> list[str]:
+    """The rows after the first `own_rows` are those of --test-data."""
+    indices, found = encoding["indices"], []
+    for index, column, spikes in zip(indices, sparse.columns(indices), encoding["spikes"], strict=True):
+        if len(wild := wild_cells(column, spikes)):
+            row = wild[0]
+            name = shown(Path(config.dataset if row < own_rows else config.test_data).name, 80)
+            found.append((f"{name}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}", len(wild)))
+    return wild_warnings(found)
+
+
+def _giveaways(sparse: Sparse, indices: list[int], targets: Indices) -> list[str]:
+    tells = Giveaway(targets)
+    found = [str(index) for index, column in zip(indices, sparse.columns(indices), strict=True) if tells(column)]
+    warning = f"feature {some(found)} alone gives the label away. If it is only known after the outcome, remove it."
+    return [warning] if found else []
+
+
+def _distance_warnings(path: Path, sparse: Sparse, encoding: Encoding) -> list[str]:
+    def cell(index: int, column: Floats, row: int) -> str:
+        return f"{shown(path.name, 80)}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}"
+
+    indices, found = encoding["indices"], []
+    for index, column, scaling in zip(indices, sparse.columns(indices), scalings_of(encoding), strict=True):
+        if scaling != Scaling():  # Of values that are kept as they are, the model knows nothing.
+            found += distance_warnings(f"feature {index}", column, scaling, partial(cell, index, column))
+    return first_few(found)
+
+
+def _inputs(sparse: Sparse, encoding: Encoding) -> Tensor:
+    scalings = scalings_of(encoding)
+    shape = len(sparse.labels), sum(scaling.width for scaling in scalings)
+    check_size("the encoded file", *shape)
+    inputs, next_flag = np.empty(shape, np.float32), len(scalings)
+    for place, column in enumerate(sparse.columns(encoding["indices"])):
+        inputs[:, place], *flags = scalings[place].inputs(column)
+        for values in flags:
+            inputs[:, next_flag] = values
+            next_flag += 1
+    return torch.from_numpy(inputs)
+
+
+def _check_indices(path: Path, sparse: Sparse, span: Encoding) -> list[str]:
+    name = shown(path.name, 80)
+    if (sparse.indices < span["first"]).any():
+        raise InputError(f"{name} counts its features from 0, and the training file from 1. Write both the same way.")
+    beyond = np.unique(sparse.indices[sparse.indices > span["last"]])
+    return [f"{name}: ignored feature {some(map(str, beyond))}, which the training file lacks."] if len(beyond) else []
+
+
+def _stray_lines(labels: pl.Series, rows_with_features: Indices) -> pl.Series:
+    """A row of zeros is a label alone, and so is a title of one word."""
+    keys = label_keys(labels)
+    is_word = keys.is_not_null() & keys.str.contains(r"^[-+]?[\d.]+(e[-+]?\d+)?$").not_()
+    rows = np.unique(rows_with_features)
+    return (is_word & (len(rows) > 0 and not is_word.gather(rows).any())).arg_true()
+
+
+def _read(path: Path) -> Sparse:
+    name = shown(path.name, 80)
+    text = lines_of(as_utf8(path, unpacked(path), "")[0]).str.replace("#.*", "").str.strip_chars()
+    lines, text = np.flatnonzero((text != "").to_numpy()) + 1, text.filter(text != "")
+    if text.is_empty():
+        raise InputError(f"{name} has no rows. Export it again.")
+    label = r"^([^\s:]+)(?:\s|$)"
+    words = text.str.replace(label, "").str.replace(r"^\s*qid:\S+", "").str.extract_all(r"\S+")
+    rows = np.repeat(np.arange(len(text)), words.list.len().to_numpy())
+    pairs = words.explode().drop_nulls()
+    index, value = pairs.str.splitn(":", 2).struct.unnest()
+    indices = index.cast(pl.Int32, strict=False).fill_null(-1).to_numpy().astype(np.int64)
+    values, labels = finite(value.cast(pl.Float64, strict=False)), text.str.extract(label)
+    keys = np.sort(rows << 32 | np.maximum(indices, 0))
+    if (wrong := (indices < 0) | np.isnan(values)).any():
+        row, problem = rows[wrong.argmax()], f"{quoted(pairs[int(wrong.argmax())])} is not index:value, as in 3:0.5"
+    elif len(twice := keys[1:][keys[1:] == keys[:-1]]):
+        row, problem = twice[0] >> 32, f"feature {twice[0] & 0xFFFFFFFF} is given twice"
+    elif len(several := labels.str.contains(",", literal=True).arg_true()):
+        row, problem = several[0], f"{quoted(labels[several[0]])} is not one label, as a LIBSVM line starts with"
+    elif len(stray := _stray_lines(labels, rows)):
+        row, problem = stray[0], f"{quoted(text[stray[0]])} has no feature, and is no label like those of other lines"
+    else:
+        return Sparse(labels, lines, rows, indices, values)
+    raise InputError(f"{name}, line {lines[row]}: {problem}. Correct the line.")

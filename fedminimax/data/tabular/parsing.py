@@ -1,0 +1,150 @@
+"""A table's cells as numbers or dates. Where they can be read in two ways, something must settle which."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fedminimax.data.tabular.notation import Floats, date_readings, finite, looks_like_values, number_readings
+from fedminimax.data.tabular.table import Reading, Table
+from fedminimax.data.tabular.words import NO_NUMBER, folded, missing_words
+from fedminimax.errors import InputError
+
+SETTING = {"number": "decimal", "date": "date_order"}
+DOUBTS = {
+    "number": "may have a decimal mark or a thousands separator. Give --decimal point or --decimal comma.",
+    "date": "may have the day or the month first. Give --date-order dmy or --date-order mdy.",
+}
+# A point that cannot be a thousands separator.
+DECIMAL_POINT = r"^[-+]?0?\.\d|\d\.\d{0,2}$|\.\d{4}|\d{4}\.|\.\d+[eE]"
+
+
+@dataclass(frozen=True)
+class Parsed:
+    # NaN where the cell is missing or stray.
+    values: Floats
+    # The cells that are neither missing nor readable.
+    stray: NDArray[np.bool_]
+
+
+def sentinels(missing: Sequence[str]) -> list[float]:
+    """The numbers among the values that mean missing."""
+    numbers = []
+    for word in missing:
+        with suppress(ValueError):
+            numbers.append(float(word))
+    return numbers
+
+
+def _starts_with_one(cells: pl.Series, pattern: str) -> bool:
+    """With thousands of columns, a look at the first cells is much cheaper than a query for each."""
+    return any(re.search(pattern, cell or "") for cell in cells.head(8).to_list())
+
+
+class Parser:
+    def __init__(self, table: Table, reading: Reading) -> None:
+        self.table, self.reading = table, reading
+        self.warnings: list[str] = []
+        # For numbers and for dates, the ways of writing that some column allowed no doubt about.
+        self.proven: dict[str, set[str]] = {kind: set() for kind in SETTING}
+        self._surveyed: set[str] = set()
+        self._missing = [*missing_words(reading.missing), *NO_NUMBER]
+
+    def parse(self, column: str, kind: str) -> Parsed:
+        readings = self._best_readings(column, kind)
+        parsed = readings[self._settle(column, kind, readings)] if len(readings) > 1 else readings.popitem()[1]
+        parsed.values[np.isin(parsed.values, sentinels(self.reading.missing))] = np.nan
+        return parsed
+
+    def may_hold_values(self, column: str) -> bool:
+        """Spares a column of words the work of parsing it."""
+        cells = self.table.columns[column]
+        if _starts_with_one(cells, r"^-?\d+(\.\d+)?$"):
+            return True
+        values = cells.drop_nulls().unique(maintain_order=True)
+        return bool(looks_like_values(values.gather_every(len(values) // 1000 + 1)).any())
+
+    def _best_readings(self, column: str, kind: str) -> dict[str, Parsed]:
+        """The reading that leaves the fewest cells unread, or both if they tie and differ."""
+        cells = self.table.columns[column]
+        if kind == "number" and (plain := self._plain_numbers(cells)):
+            return {"point": plain}
+        texts = cells.drop_nulls().unique(maintain_order=True)
+        texts = texts.filter(~folded(texts).is_in(self._missing))
+        if texts.is_empty():
+            return {"": Parsed(np.full(len(cells), np.nan), np.zeros(len(cells), bool))}
+        places = cells.replace_strict(texts, np.arange(len(texts)), default=len(texts)).to_numpy()
+        readings = {}
+        for way, values in (number_readings if kind == "number" else date_readings)(texts).items():
+            readings[way] = Parsed(np.append(values, np.nan)[places], np.append(np.isnan(values), False)[places])
+        (best, first), (_, second) = sorted(readings.items(), key=lambda item: item[1].stray.sum())
+        if kind == "number":
+            self._check_percent(column, first.values)
+        if first.stray.sum() < second.stray.sum():
+            self.proven[kind] |= set() if first.stray.any() else {best}
+        elif (np.abs(first.values - second.values) > 0).any():
+            return readings
+        return {best: first}
+
+    def _plain_numbers(self, cells: pl.Series) -> Parsed | None:
+        """The fast way, for numbers as programs write them."""
+        values = finite(cells.cast(pl.Float64, strict=False))
+        unread = np.isnan(values)
+        if unread.sum() > cells.null_count():
+            others = cells.filter(unread).drop_nulls()
+            if not others.str.to_lowercase().is_in(self._missing).all():
+                return None
+        if not _starts_with_one(cells, DECIMAL_POINT):
+            if not cells.str.contains(".", literal=True).any():
+                return Parsed(values, np.zeros(len(values), bool))
+            if not cells.str.contains(DECIMAL_POINT).any():
+                return None
+        # The numbers that a workbook stores say nothing of those typed into it as text.
+        self.proven["number"] |= {"point"} if self.table.delimiter else set()
+        return Parsed(values, np.zeros(len(values), bool))
+
+    def _check_percent(self, column: str, values: Floats) -> None:
+        percent = self.table.columns[column].str.contains("%", literal=True).fill_null(False).to_numpy()
+        bare = ~percent & (np.abs(values) > 0)
+        if (percent & ~np.isnan(values)).any() and bare.any():
+            raise InputError(
+                f"{self.table.cell(int(bare.argmax()), column)} has no percent sign, and other cells of the column "
+                "have one. Write them alike, or name the column in --drop-columns."
+            )
+
+    def _settle(self, column: str, kind: str, readings: dict[str, Parsed]) -> str:
+        if (given := getattr(self.reading, SETTING[kind])) != "auto":
+            return given
+        first, second = (parsed.values for parsed in readings.values())
+        differs = np.abs(first - second) > 0
+        row = int(differs.argmax())
+        doubt, remembered = f"{self.table.cell(row, column)} {DOUBTS[kind]}", self.reading.remembered
+        same_dialect = kind == "date" or remembered.get("delimiter") == self.table.delimiter
+        in_training, ways = remembered.get(SETTING[kind]) if same_dialect else "", self._ways_of_the_file(kind)
+        if len(ways) == 1 and (not in_training or in_training in ways):
+            return next(iter(ways))
+        if in_training and (not ways or in_training in ways):
+            self.warnings.append(f"{doubt} It is read as in training: {in_training}.")
+            return in_training
+        if kind == "number" and not ways and self.table.delimiter != "semicolon":
+            has_comma = "," in self.table.columns[column][row]
+            # Measurements with three decimals have them in every cell, and counts below 1,000 have no separator.
+            if not has_comma and (differs | ~(np.abs(first) > 0)).all():
+                return "point"
+            # Those who write decimal commas seldom part their fields with commas.
+            if self.table.delimiter == "comma":
+                self.warnings.append(f"{doubt} It is read as {first[row]:g}.")
+                return "point"
+        raise InputError(doubt)
+
+    def _ways_of_the_file(self, kind: str) -> set[str]:
+        if kind not in self._surveyed:
+            self._surveyed.add(kind)
+            for column in filter(self.may_hold_values, self.table.columns):
+                with suppress(InputError):  # The column may be one that is not used.
+                    self._best_readings(column, kind)
+        return self.proven[kind]

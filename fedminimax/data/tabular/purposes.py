@@ -1,0 +1,83 @@
+"""What the flags say that each column is for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedminimax.config import Config
+from fedminimax.data.tabular.table import INDEX, find_column
+from fedminimax.data.tabular.words import name_key
+from fedminimax.errors import InputError, flag
+from fedminimax.utils.text import quoted
+
+
+@dataclass(frozen=True)
+class Purposes:
+    label: str
+    # Each is empty if no column has that purpose.
+    client: str
+    group: str
+    split: str
+    categorical: set[str]
+    numeric: set[str]
+    # The columns, besides the label, that the model must not see, each with the reason.
+    withheld: dict[str, str]
+    candidates: list[str]
+    # The column of image paths, if any. The model then sees no candidate.
+    image: str = ""
+    # All the labels where there are several, `label` being the first.
+    findings: Sequence[str] = ()
+    # The column of --fair-groups, if any. It may have any other purpose too.
+    subgroup: str = ""
+
+    @property
+    def needed(self) -> list[str]:
+        """The columns of a labelled row."""
+        return [*([self.image] if self.image else self.candidates), self.label, *self.findings]
+
+
+def purposes_of(config: Config, names: list[str], elsewhere: Sequence[str]) -> Purposes:
+    """`elsewhere` are the columns that only some files have. They can be dropped."""
+    settings = ("client_column", "group_column", "split_column", "image_column")
+    client, group, split, image = (
+        find_column(typed, names, flag(setting)) if (typed := getattr(config, setting)) else "" for setting in settings
+    )
+    labels = columns_named(config.label, names, "--label")
+    label = labels[0] if labels else ""
+    dropped = _several(config, "drop_columns", [*names, *elsewhere])
+    categorical, numeric = (set(_several(config, setting, names)) for setting in ("categorical", "numeric"))
+    if both := categorical & numeric:
+        raise InputError(f"{quoted(min(both))} is in both --categorical and --numeric. Keep it in one.")
+    withheld = {INDEX: "row labels"} if INDEX in names and label != INDEX else {}
+    withheld |= dict.fromkeys(dropped, "--drop-columns")
+    withheld |= {client: "names the clients", group: "names the groups", split: "names the splits"}
+    withheld |= {image: "names the images"}
+    withheld.pop("", None)
+    for name in (name for name in labels if name in withheld and name != client):
+        raise InputError(f"{quoted(name)} cannot be the label and be left out ({withheld[name]}). Change either flag.")
+    candidates = [name for name in names if name not in withheld and name not in labels]
+    if len(candidates) < (not label) + (not image):
+        raise InputError(
+            f"a label and a feature take two columns, and the table has {len(names)}, of which {len(withheld)} are "
+            "left out. Leave fewer out, or give --delimiter if the columns were not told apart."
+        )
+    label, findings = label or candidates.pop(), labels if len(labels) > 1 else ()
+    by_column = config.task == "fair" and config.fair_groups not in ("classes", "clients")
+    subgroup = find_column(config.fair_groups, names, "--fair-groups") if by_column else ""
+    return Purposes(label, client, group, split, categorical, numeric, withheld, candidates, image, findings, subgroup)
+
+
+def columns_named(typed: str, names: Sequence[str], flag: str) -> list[str]:
+    """The column that `typed` names, or else those that it lists with commas."""
+    is_one = any(name_key(name) == name_key(typed) for name in names)
+    words = [typed] if is_one else [word.strip() for word in typed.split(",")]
+    found = [find_column(word, names, flag) for word in words if word]
+    if twice := [name for name in found if found.count(name) > 1]:
+        raise InputError(f"{flag} names {quoted(twice[0])} twice. Name it once.")
+    return found
+
+
+def _several(config: Config, setting: str, names: list[str]) -> list[str]:
+    typed = list(getattr(config, setting))
+    # The command line splits at commas, which a name may hold.
+    whole = [name for name in names if len(typed) > 1 and [part.strip() for part in name.split(",")] == typed]
+    return whole or [find_column(name, names, flag(setting)) for name in typed]

@@ -1,0 +1,159 @@
+"""What a site tells of a column, and the encoding that follows from what all sites tell.
+
+Real sites and the files of a folder go through the same two functions, so a simulation has the real study's encoding.
+Unless --scaling is exact, so does a single file, as the only site.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from itertools import accumulate, pairwise
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fedminimax.config import Config
+from fedminimax.data.tabular.columns import Column
+from fedminimax.data.tabular.encoding import Encoding, fit
+from fedminimax.data.tabular.features import only, unfit, useless
+from fedminimax.data.tabular.histogram import Bin, Histogram, resting_on
+from fedminimax.data.tabular.notation import Floats
+from fedminimax.data.tabular.robust import fit_date, fit_number
+from fedminimax.data.tabular.scaling import DAY
+from fedminimax.data.tabular.statistics import Counts, Sums
+
+# For --scaling exact. The mean and deviation of two values give both away.
+FEWEST_SUMMED = 3
+MOST_NAMED = 1000
+RARE = "too rare; see --fewest-rows"
+BRIEF = "dates of too short a time to show a cycle"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of a column's training rows."""
+
+    present: int
+    missing: int
+    # Why the site would leave the column out, such as an identifier. It then tells nothing more.
+    unfit: str = ""
+    # With --scaling standard or exact: the mean and the deviation, or nothing.
+    moments: Sequence[float] = ()
+    categories: dict[str, int] = field(default_factory=dict)
+    # With --scaling robust: the histogram, and of dates with times of day, `present` again.
+    bins: Sequence[Bin] = ()
+    timed: int = 0
+
+
+def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config: Config) -> Summary:
+    """Nothing in it rests on fewer than --fewest-rows rows, unless --scaling is exact."""
+    seen, fewest_rows, is_exact = only(column.values, training), config.fewest_rows, config.scaling == "exact"
+    statistics = _statistics(seen)
+    summary = Summary(statistics.count, statistics.missing)
+    if statistics.count and not forced and (reason := unfit(column, seen, statistics)):
+        summary = replace(summary, unfit=reason)
+    elif isinstance(statistics, Counts):
+        common = ((-rows, value) for value, rows in statistics.rows.items() if rows >= fewest_rows)
+        summary = replace(summary, categories={value: -rows for rows, value in heapq.nsmallest(MOST_NAMED, common)})
+    elif config.scaling == "robust":
+        is_timed = column.kind == "date" and _is_timed(np.asarray(seen))
+        summary = replace(summary, bins=Histogram.of(np.asarray(seen), fewest_rows).bins(), timed=int(is_timed))
+    elif not is_exact:
+        summary = replace(summary, moments=common_moments(np.asarray(seen), fewest_rows))
+    elif statistics.count >= FEWEST_SUMMED:
+        summary = replace(summary, moments=(statistics.mean, statistics.deviation))
+    return summary if is_exact else _without_small_counts(summary, fewest_rows)
+
+
+def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
+    """The mean and deviation. If too few rows differ from the commonest value, those of that value alone, or none."""
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    if resting_on(counts.sum(), counts.max(initial=0)) >= fewest_rows:
+        sums = Sums.of(column)
+        return sums.mean, sums.deviation
+    return (float(values[counts.argmax()]), 0.0) if counts.max(initial=0) >= fewest_rows else ()
+
+
+def fit_summaries(name: str, kind: str, summaries: Sequence[Summary], forced: bool, scaling: str) -> Encoding | str:
+    """The column's encoding, or why it is left out."""
+    present, missing = sum(each.present for each in summaries), sum(each.missing for each in summaries)
+    verdicts: Counter[str] = sum((Counter({each.unfit: each.present}) for each in summaries if each.unfit), Counter())
+    if 2 * verdicts.total() > present:
+        return verdicts.most_common(1)[0][0]
+    if scaling == "robust" and kind != "category" and present:
+        return _fit_histograms(name, kind, summaries, forced)
+    told: Counts | Sums
+    if kind == "category":
+        told = Counts(sum((Counter(each.categories) for each in summaries), Counter()), missing)
+    else:
+        told = sum((_sums(each) for each in summaries if each.moments), Sums(0, missing, Fraction(), Fraction()))
+    if present and not told.count:
+        return RARE
+    # One common category still tells its rows from those of the rare ones.
+    if (kind != "category" or told.count == present) and (reason := useless(told)):
+        return reason
+    return fit(name, kind, told, words_are_missing=forced)
+
+
+def fit_by_site(
+    sizes: Sequence[int], config: Config, column: Column, training: NDArray[np.bool_], forced: bool
+) -> Encoding | str:
+    """For a column that starts with the rows of sites of these sizes."""
+    summaries = [
+        summarise(replace(column, values=column.values[start:end]), training[start:end], forced, config)
+        for start, end in pairwise(accumulate(sizes, initial=0))
+    ]
+    fitted = fit_summaries(column.name, column.kind, summaries, forced, config.scaling)
+    # Summaries hide a few rows so well that their column seems empty or constant. Here the rows are at hand.
+    is_hidden = fitted in ("empty", "constant") and not useless(_statistics(only(column.values, training)))
+    return RARE if is_hidden else fitted
+
+
+def _statistics(seen: Floats | pl.Series) -> Counts | Sums:
+    return Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
+
+
+def _without_small_counts(summary: Summary, fewest_rows: int) -> Summary:
+    """Too few rows are counted with a larger group. Left out, they would show as a difference between the counts."""
+    rows = summary.present + summary.missing
+    if summary.present < fewest_rows:
+        return Summary(0, rows if rows >= fewest_rows else 0)
+    missing = summary.missing if summary.missing >= fewest_rows else 0
+    present, categories, bins = rows - missing, dict(summary.categories), list(summary.bins)
+    if (rest := present - sum(categories.values()) - sum(each.rows for each in bins)) < fewest_rows:
+        if categories:
+            categories[max(categories, key=categories.__getitem__)] += rest
+        if bins:
+            largest = max(bins)
+            bins[bins.index(largest)] = largest._replace(rows=largest.rows + rest)
+    return Summary(present, missing, summary.unfit, summary.moments, categories, bins, present * summary.timed)
+
+
+def _fit_histograms(name: str, kind: str, summaries: Sequence[Summary], forced: bool) -> Encoding | str:
+    histogram = Histogram.added(told for each in summaries for told in each.bins)
+    present, has_missing = sum(each.present for each in summaries), any(each.missing for each in summaries)
+    if not len(histogram):
+        return RARE
+    if histogram.variety.sum() == 1 and not has_missing:
+        return "constant" if histogram.rows.sum() == present else RARE
+    if kind == "date":
+        scaling = fit_date(name, histogram, has_times=2 * sum(each.timed for each in summaries) > present)
+    else:
+        scaling = fit_number(histogram)
+    if not scaling.width and not has_missing:
+        return BRIEF
+    return {"name": name, "kind": kind, "flag_missing": has_missing, **scaling.stored(), "words_are_missing": forced}
+
+
+def _is_timed(dates: Floats) -> bool:
+    """Local midnights are two times of day in UTC, summer's and winter's, so up to half may differ."""
+    counts = np.unique(dates[~np.isnan(dates)] % DAY, return_counts=True)[1]
+    return bool(counts.sum() > 2 * counts.max(initial=0))
+
+
+def _sums(summary: Summary) -> Sums:
+    mean, deviation = map(Fraction, summary.moments)
+    return Sums(summary.present, 0, summary.present * mean, summary.present * (mean**2 + deviation**2))

@@ -1,0 +1,94 @@
+"""One file's cells as text, and what is known about how the file is written."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import polars as pl
+
+from fedminimax.config import Config
+from fedminimax.config.settings import READING_SETTINGS
+from fedminimax.data.dataset import Indices
+from fedminimax.data.tabular.words import name_key
+from fedminimax.errors import InputError, suggestion
+from fedminimax.utils.text import quoted, shown
+
+# The name given to the row labels that pandas and R write as a first column.
+INDEX = "(index)"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The flags that say how files are written, and what other files have shown."""
+
+    missing: Sequence[str]
+    header: str
+    delimiter: str
+    decimal: str
+    date_order: str
+    text_encoding: str
+    sheet: str
+    whole_files: bool
+    # Keys of the column names to expect, and folded values that are known to be no names.
+    known_names: Collection[str] = ()
+    known_values: Collection[str] = ()
+    # How the training file was written. It counts only where neither a flag nor the file itself decides.
+    remembered: Mapping[str, Any] = field(default_factory=dict)
+    # What means missing in one column only, by the column's name.
+    missing_in: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(**{name: getattr(config, name) for name in READING_SETTINGS})
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Rows of equal length, among which titles and the header are still to be found."""
+
+    cells: pl.DataFrame
+    lines: Indices
+    delimiter: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    # Stripped of spaces, and null where empty. Not a DataFrame, which takes names such as `*` for patterns.
+    columns: dict[str, pl.Series]
+    # The line of the file on which each row starts.
+    lines: Indices
+    has_header: bool
+    # The delimiter's name. Parquet and Excel files have none.
+    delimiter: str = ""
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def name(self) -> str:
+        return shown(self.path.name, 80)
+
+    def cell(self, row: int, column: str) -> str:
+        """Where a cell is and what it holds, to start a message."""
+        value = self.columns[column][row]
+        place = f"{self.name}, {'line' if self.delimiter else 'row'} {self.lines[row]}, column {quoted(column)}"
+        return f"{place}: {'an empty cell' if value is None else quoted(value)}"
+
+
+def find_column(typed: str, names: Sequence[str], flag: str) -> str:
+    """The column that the user means by a name, or by a number from 1."""
+    if typed in names:
+        return typed
+    if len(alike := [name for name in names if name_key(name) == name_key(typed)]) == 1:
+        return alike[0]
+    if typed.isdecimal() and 1 <= int(typed) <= len(names):
+        return names[int(typed) - 1]
+    listed = ", ".join(map(shown, names[:20])) + ", …" * (len(names) > 20)
+    raise InputError(
+        f"{flag} {shown(typed)} is not a column.{suggestion(typed, map(shown, names))} "
+        f"Give a number from 1 to {len(names)}, or one of: {listed}."
+    )

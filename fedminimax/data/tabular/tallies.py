@@ -1,0 +1,109 @@
+"""A column as noisy counts, from which a private run fits its encoding.
+
+Every cell falls into one slot of a grid that no data moves, so not even the column's kind is taken from the exact
+rows. A slot for a range also sums where in it the values lie, which gives their mean and deviation. Words are counted
+one by one too, and only common ones are told.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.tabular.notation import Floats
+from fedminimax.data.tabular.scaling import DAY, YEAR
+from fedminimax.privacy.mechanism import Mechanism
+
+# Values that often stand for a flag or for no value. Each has a slot of its own.
+POINTS = np.array([-9999, -999, -99, -9, -1, 0, 1, 999, 9999, 99_999, 999_999], float)
+_POWERS = np.exp2(np.arange(-64, 65, dtype=float))
+NUMBER_EDGES: Floats = np.concatenate([-_POWERS[::-1], _POWERS])
+DATE_EDGES: Floats = (np.arange(1850, 2130, 8, dtype=float) - 1970) * YEAR
+_SIZES = [1, 1, len(POINTS), len(NUMBER_EDGES) - 1, len(DATE_EDGES) - 1, len(DATE_EDGES) - 1]
+_ENDS = np.cumsum(_SIZES).tolist()
+# Dates at midnight, and those with a time of day, are counted apart.
+MISSING, WORDS, AT_POINTS, NUMBERS, DAYS, TIMES = (slice(e - n, e) for e, n in zip(_ENDS, _SIZES, strict=True))
+# For each slot: its rows, and the sums of u and of 2u² − 1 over √2, where u runs from −1 to 1 across its range.
+SHAPE = (3, _ENDS[-1])
+# A cell's part in all these sums has at most this squared length, and so has a word's in its slot and its own count.
+SQUARED_LENGTH = 2
+# In deviations of the noise: a slot that surely holds rows, and one that likely does, next to such a slot.
+SURE, LIKELY = 5, 2
+
+
+@dataclass(frozen=True)
+class Tally:
+    sums: Floats
+    words: dict[str, float]
+    # Of the noise on each sum.
+    deviation: float
+
+    @classmethod
+    def of(
+        cls, name: str, numbers: Floats, dates: Floats, words: pl.Series, weights: Floats, mechanism: Mechanism
+    ) -> Self:
+        """A cell is a number unless that is NaN, else a date, else a word unless that is null, and else missing."""
+        slots, places = np.where(words.is_null().to_numpy(), MISSING.start, WORDS.start), np.zeros(len(words))
+        is_timed = np.fmod(dates, DAY) != 0
+        for values, edges, first in (
+            (dates, DATE_EDGES, np.where(is_timed, TIMES.start, DAYS.start)),
+            (numbers, NUMBER_EDGES, np.full(len(words), NUMBERS.start)),
+        ):
+            rows = ~np.isnan(values)
+            own, places[rows] = _located(values[rows], edges)
+            slots[rows] = first[rows] + own
+        at_point = np.isin(numbers, POINTS)
+        slots[at_point] = AT_POINTS.start + POINTS.searchsorted(numbers[at_point])
+        in_range = weights * (slots >= NUMBERS.start) / math.sqrt(2)
+        parts = (weights, in_range * places, in_range * (2 * places**2 - 1))
+        exact = np.stack([np.bincount(slots, part, SHAPE[1]) for part in parts], dtype=float)
+        counts = pl.DataFrame({"word": words, "weight": weights}).filter(slots == WORDS.start)
+        counts = counts.group_by("word").agg(pl.col("weight").sum().round(6))
+        mechanism = mechanism.part(1 / SQUARED_LENGTH)
+        common = mechanism.common(name, dict(counts.iter_rows()), most_values=round(1 / weights.min()))
+        return cls(mechanism.noisy(name, exact), common, mechanism.deviation)
+
+    @classmethod
+    def added(cls, tallies: Sequence[Self]) -> Self:
+        words = sum((Counter(each.words) for each in tallies), Counter[str]())
+        deviation = math.hypot(*(each.deviation for each in tallies))
+        return cls(np.sum([each.sums for each in tallies], axis=0), dict(words), deviation)
+
+    def rows_in(self, slot: slice, least: float = SURE) -> float:
+        """0 where it may all be noise."""
+        rows = float(self.sums[0, slot].sum())
+        return rows if rows > least * self.deviation else 0
+
+    def numbers(self) -> Histogram:
+        rows = self.sums[0, AT_POINTS]
+        points = Histogram(rows, POINTS, np.zeros(len(POINTS)))[rows > SURE * self.deviation]
+        return points.beside(self._ranges(NUMBERS, NUMBER_EDGES))
+
+    def dates(self) -> tuple[Histogram, bool]:
+        """Also whether most have a time of day."""
+        days, times = self._ranges(DAYS, DATE_EDGES), self._ranges(TIMES, DATE_EDGES)
+        return days.beside(times), bool(times.rows.sum() > days.rows.sum())
+
+    def _ranges(self, slots: slice, edges: Floats) -> Histogram:
+        rows, *sums = self.sums[:, slots]
+        runs = (rows <= LIKELY * self.deviation).cumsum()
+        held = (rows > LIKELY * self.deviation) & np.isin(runs, runs[rows > SURE * self.deviation])
+        rows = rows[held]
+        first, second = (math.sqrt(2) * each[held] / rows for each in sums)
+        means = first.clip(-1, 1)
+        # A spread that the noise could hide is taken to be there, since too small a scale would clip most values.
+        variances = ((second + 1) / 2 - means**2).clip(2 * self.deviation / rows, 1)
+        middles, halves = ((edges[1:] + edges[:-1]) / 2)[held], (np.diff(edges) / 2)[held]
+        return Histogram(rows, middles + halves * means, halves * np.sqrt(variances))
+
+
+def _located(values: Floats, edges: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """Each value's range, and its place there from −1 to 1."""
+    ranges = (edges.searchsorted(values, "right") - 1).clip(0, len(edges) - 2)
+    return ranges, (2 * (values - edges[ranges]) / np.diff(edges)[ranges] - 1).clip(-1, 1)

@@ -1,0 +1,115 @@
+"""Parquet files and Excel workbooks. Their cells become text, so that every format takes the same way from there."""
+
+import io
+import math
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fedminimax.config.data_kinds import UNREADABLE
+from fedminimax.data.tabular import limits
+from fedminimax.data.tabular.contents import unknown_format
+from fedminimax.data.tabular.table import INDEX, Grid, Table
+from fedminimax.errors import InputError, describe
+from fedminimax.utils.text import quoted, shown, some
+
+
+def read_parquet(path: Path, data: bytes) -> Table:
+    name = shown(path.name, 80)
+    try:
+        scan = pl.scan_parquet(io.BytesIO(data))
+        limits.check_cells(name, scan.select(pl.len()).collect().item(), len(scan.collect_schema()))
+        frame = pl.read_parquet(io.BytesIO(data))
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise InputError(f"{name} is a damaged Parquet file ({shown(describe(error), 100)}). Save it again.") from None
+    columns, unread = {}, []
+    for column in frame.get_columns():
+        if column.dtype.is_nested() or column.dtype == pl.Binary:
+            unread.append(quoted(column.name))
+        else:
+            columns[INDEX if column.name == "__index_level_0__" else column.name] = _as_text(column.alias(""))
+    warnings = (f"{name}: ignored {some(unread)}, whose cells hold lists, records or bytes.",) if unread else ()
+    return Table(path, columns, np.arange(len(frame)) + 1, has_header=True, warnings=warnings)
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.Duration:
+        column = column.dt.total_microseconds() / 1e6
+    if column.dtype.is_float() or column.dtype.is_decimal():
+        return _unmistakable(column.cast(pl.String))
+    return column.cast(pl.String).str.strip_chars().replace("", None)
+
+
+def _unmistakable(numbers: pl.Series) -> pl.Series:
+    """A stored 1.234 is written 1.2340, which cannot be taken for a thousand and more."""
+    return numbers.str.replace(r"^(-?[1-9]\d{0,2}\.\d{3})$", "${1}0")
+
+
+def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> Grid:
+    name = shown(path.name, 80)
+    _check_archive(path, data)
+    try:
+        import fastexcel
+    except ImportError:
+        raise InputError(f'reading {name} needs fastexcel. Run pip install ".[xlsx]", or save it as CSV.') from None
+    try:
+        book = fastexcel.read_excel(data)
+        sheets = [_sheet_named(name, wanted, book.sheet_names)] if wanted else book.sheet_names
+        sheet = _sheet_of_data(name, book, sheets, whole) if len(sheets) > 1 else sheets[0]
+        cells = _cells(book, sheet)
+    except fastexcel.FastExcelError as error:
+        raise InputError(f"{name} is a damaged workbook ({shown(describe(error), 100)}). Save it again.") from None
+    if cells.is_empty():
+        raise InputError(f"{name} has no rows{' on that sheet' * bool(wanted)}. Save it again, or change --sheet.")
+    limits.check_size(name, *cells.shape)
+    choice = (
+        f"{name}: read the largest sheet, {quoted(sheet)}, of {some(map(quoted, sheets))}. --sheet chooses another."
+    )
+    return Grid(cells, np.arange(len(cells)) + 1, warnings=(choice,) if len(sheets) > 1 else ())
+
+
+def _check_archive(path: Path, data: bytes) -> None:
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        if not any(member.startswith("xl/") for member in archive.namelist()):
+            raise unknown_format(path)
+        limits.check_bytes(path, sum(member.file_size for member in archive.infolist()))
+        limits.check_sheets(shown(path.name, 80), archive)
+    except (zipfile.BadZipFile, RuntimeError, *UNREADABLE):
+        raise InputError(f"{shown(path.name, 80)} is cut short or damaged. Save or copy it again.") from None
+
+
+def _sheet_named(name: str, wanted: str, sheets: list[str]) -> str:
+    known = {str(place): sheet for place, sheet in enumerate(sheets, 1)} | {sheet.lower(): sheet for sheet in sheets}
+    if wanted.lower() not in known:
+        raise InputError(f"{name} has no sheet {quoted(wanted)}. Give --sheet one of: {some(map(shown, sheets), 20)}.")
+    return known[wanted.lower()]
+
+
+def _sheet_of_data(name: str, book: Any, sheets: list[str], whole: bool) -> str:
+    """The largest. Beside it there may be empty sheets, and a cover or notes of one column."""
+    shapes = {sheet.name: (sheet.height, sheet.width) for sheet in map(book.load_sheet, sheets)}
+    largest = max(sheets, key=lambda sheet: math.prod(shapes[sheet]))
+    tables = [sheet for sheet, (height, width) in shapes.items() if height and width >= min(2, shapes[largest][1])]
+    if whole and len(tables) > 1:
+        raise InputError(
+            f"{name} has a table on each of the sheets {some(map(quoted, tables))}, and one is read. Name it with "
+            "--sheet, or save each as a file of one folder."
+        )
+    return largest
+
+
+def _cells(book: Any, sheet: str) -> pl.DataFrame:
+    texts, numbers, truths = (
+        book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=dtype).to_polars()
+        for dtype in ("string", "float", "boolean")
+    )
+    columns = []
+    for text, number, truth in zip(texts, numbers, truths, strict=True):
+        # Only a stored number has both a truth value and digits. As text, fastexcel rounds it to nine decimals.
+        stored = truth.is_not_null() & text.cast(pl.Float64, strict=False).is_not_null()
+        columns.append(_as_text(number).str.strip_suffix(".0").zip_with(stored, text))
+    return pl.DataFrame(columns)

@@ -1,0 +1,134 @@
+"""From folders to panels. A sweep says how its runs belong together, and other runs show it by their settings."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedminimax.config.settings import SETTINGS
+from fedminimax.errors import InputError, suggestion
+from fedminimax.experiments.reports.lines import Candidate, Line, Panel, varying
+from fedminimax.experiments.sweeps.trials import MANIFEST, Trial, read_manifest, short, spelled
+from fedminimax.runs.storage.logged import Run
+from fedminimax.runs.storage.resume import is_private_part, status_of
+
+DEEPEST = 3
+MOST_SETTINGS_IN_A_LABEL = 3
+# Runs that differ only in these are repeats of one line.
+REPEATS = ("seed", "partition_seed", "fold")
+UNNAMED = re.compile(r"\d{8}-\d{6}-")
+
+
+class Found(NamedTuple):
+    line: Line
+    task: str
+    dataset: str
+    metric: str = ""
+    target: float | None = None
+
+
+def gather(folders: Sequence[Path], metric: str = "") -> list[Panel]:
+    sources = dict.fromkeys(source.resolve() for folder in folders for source in _sources(folder))
+    sweeps = [folder for folder in sources if (folder / MANIFEST).exists()]
+    found = [each for sweep in sweeps for each in _sweep_lines(sweep)]
+    found += _loose_lines([Run.read(folder) for folder in sources if folder not in sweeps])
+    by_panel = defaultdict(list)
+    for each in found:
+        by_panel[each.task, each.dataset].append(each)
+    panels = [panel for place, members in by_panel.items() if (panel := _panel(*place, members, metric))]
+    if not panels:
+        raise InputError("none of these runs has logged a round yet. Train them first.")
+    if metric and all(panel.metric != metric for panel in panels):
+        known = list(dict.fromkeys(name for each in found for run in each.line.runs for name in run.metrics))
+        raise InputError(f"no run has the metric {metric!r}.{suggestion(metric, known)} They have: {', '.join(known)}.")
+    return panels
+
+
+def _sources(folder: Path) -> list[Path]:
+    def search(place: Path, depth: int) -> Iterator[Path]:
+        if (place / MANIFEST).exists() or (status_of(place) and (place / "metrics.csv").exists()):
+            yield place
+        elif depth:
+            for part in sorted(part for part in place.glob("[!.]*") if part.is_dir() and not is_private_part(part)):
+                yield from search(part, depth - 1)
+
+    if not folder.exists():
+        hint = suggestion(folder.name, [path.name for path in folder.parent.glob("*")]) or " Check the path."
+        raise InputError(f"{folder} does not exist.{hint}")
+    if not (sources := list(search(folder, DEEPEST))):
+        raise InputError(f"{folder} holds no run. Give the folder of a run or a sweep, or one that holds some.")
+    return sources
+
+
+def _sweep_lines(folder: Path) -> Iterator[Found]:
+    by_line: dict[str, list[Trial]] = defaultdict(list)
+    for trial in read_manifest(folder):
+        by_line[json.dumps([trial.group, trial.compared])].append(trial)
+    for trials in by_line.values():
+        first, candidates = trials[0], dict[str, Candidate]()
+        for trial in trials:
+            candidate = candidates.setdefault(json.dumps(trial.tuned), Candidate(trial.tuned))
+            candidate.runs.append(Run.read(folder / Path(trial.folder).name, trial.rounds))
+        compared = {key: value for key, value in first.compared.items() if key not in ("task", "dataset")}
+        label = spelled(compared if first.name else {"algorithm": first.algorithm} | compared)
+        line = Line(
+            label=", ".join(filter(None, [first.name, label])),
+            compared={"algorithm": first.algorithm} | compared,
+            candidates=list(candidates.values()),
+            origin=(str(folder), first.group),
+        )
+        yield Found(line, first.task, first.dataset, first.metric, first.target)
+
+
+def _loose_lines(runs: list[Run]) -> Iterator[Found]:
+    alike: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        alike[json.dumps(_computed(run), sort_keys=True)].append(run)
+    for repeats in alike.values():
+        settings = repeats[0].settings
+        # The same seed again is no repeat that a band could be drawn over.
+        seeds = {tuple(run.settings.get(key) for key in REPEATS) for run in repeats}
+        for group in [repeats] if len(seeds) == len(repeats) else [[run] for run in repeats]:
+            label, name = short(settings.get("algorithm", "")), group[0].folder.name
+            if len(group) == 1 and not UNNAMED.match(name):
+                label = name if label.lower() in name.lower() else f"{name} ({label})"
+            line = Line(label, {"algorithm": settings.get("algorithm", "")}, [Candidate({}, group)])
+            yield Found(line, settings.get("task", ""), settings.get("dataset", ""))
+
+
+def _computed(run: Run) -> dict[str, Any]:
+    """What decides a run's results, but for its seeds: its settings, and the version of any code of the user's."""
+    counts = (name for name in run.settings if SETTINGS[name].fixed or name in ("rounds", "epsilon", "patience"))
+    return {name: run.settings[name] for name in counts if name not in REPEATS} | {"code": run.status.get("code", [])}
+
+
+def _panel(task: str, dataset: str, members: list[Found], metric: str) -> Panel | None:
+    lines = [each.line for each in members]
+    if not (begun := next((run for line in lines for run in line.runs if run.columns), None)):
+        return None
+    _tell_apart(lines)
+    own = next(filter(None, (each.metric for each in members)), begun.main_metric)
+    is_logged = any(metric in run.metrics for line in lines for run in line.runs)
+    if not is_logged and own not in begun.metrics:
+        raise InputError(f"the sweep's metric is {own!r}, and its runs have: {', '.join(begun.metrics)}. Change it.")
+    target = next((each.target for each in members if each.target is not None), None)
+    title = " on ".join(filter(None, map(short, (task, dataset))))
+    return Panel(title, metric if is_logged else own, None if is_logged and metric != own else target, lines)
+
+
+def _tell_apart(lines: list[Line]) -> None:
+    """Lines with one label get the settings in which they differ, or failing that a number."""
+    for label in [label for label, count in Counter(line.label for line in lines).items() if count > 1]:
+        twins = [line for line in lines if line.label == label]
+        settings = [next((_computed(run) for run in line.runs if run.settings), {}) for line in twins]
+        names = dict.fromkeys(key for own in settings for key in own if not any(key in line.axes for line in twins))
+        keys = list(varying([{key: own.get(key) for key in names} for own in settings]))[:MOST_SETTINGS_IN_A_LABEL]
+        for line, own in zip(twins, settings, strict=True):
+            shown = {key: own[key] for key in keys if key in own}
+            line.label, line.compared = ", ".join(filter(None, [label, spelled(shown)])), line.compared | shown
+    counts, seen = Counter(line.label for line in lines), Counter[str]()
+    for line in (line for line in lines if counts[line.label] > 1):
+        seen[line.label] += 1
+        line.label += f" ({seen[line.label]})"

@@ -1,0 +1,82 @@
+"""A sweep's runs, and the file in its folder that lists them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fedminimax.errors import InputError
+from fedminimax.utils.files import write_atomically, writing_to
+
+FORMAT = 1
+MANIFEST = "sweep.json"
+# These say what a test figure measures, so one figure cannot rank runs that differ in them.
+YARDSTICKS = (
+    *("label", "positive", "test_data", "split_column"),
+    *("fair_groups", "perturbation_penalty", "feature_network", "score_samples"),
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    # Within the sweep's folder. Trials with the same settings share one.
+    folder: str
+    # Which of the file's groups it comes from, and that group's name.
+    group: int
+    name: str
+    task: str
+    dataset: str
+    algorithm: str
+    compared: dict[str, Any]
+    tuned: dict[str, Any]
+    seed: int
+    rounds: int
+    # What the file says that it is judged by.
+    metric: str
+    target: float | None
+
+    def label(self, parts: Iterable[str]) -> str:
+        """`parts` are those of task and dataset that it must name."""
+        named = {part: getattr(self, part) for part in ("algorithm", *parts) if getattr(self, part)}
+        varied = spelled(named | self.compared | self.tuned)
+        return ", ".join(filter(None, [self.name, varied, f"seed {self.seed}"]))
+
+
+def spelled(settings: Mapping[str, Any]) -> str:
+    """Settings as a label shows them. The names of parts speak for themselves."""
+    return ", ".join(
+        short(value) if key in ("task", "dataset", "algorithm") else f"{key.rpartition('_args.')[2]}={short(value)}"
+        for key, value in settings.items()
+    )
+
+
+def short(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(short, value)) or "none"
+    if isinstance(value, dict):
+        return " ".join(f"{key}={short(item)}" for key, item in value.items()) or "none"
+    if isinstance(value, str):
+        return Path(value).name.rpartition(".py:")[2] if Path(value).is_absolute() else value
+    if isinstance(value, float) and float(f"{value:g}") == value:
+        return f"{value:g}"
+    return str(value).lower()
+
+
+def write_manifest(folder: Path, trials: Iterable[Trial]) -> None:
+    content = json.dumps({"format": FORMAT, "trials": list(map(asdict, trials))}, indent=1)
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / MANIFEST, content.encode() + b"\n")
+
+
+def read_manifest(folder: Path) -> list[Trial]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["format"]
+        if version == FORMAT:
+            return [Trial(**trial) for trial in manifest["trials"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or is not a sweep's. Remove it, and run the sweep again.") from None
+    raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade fedminimax.")

@@ -1,0 +1,152 @@
+"""Processes that train one run after another, so that Python and PyTorch start once for each and not for each run."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Generator, Iterator
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from fedminimax.config import Config
+from fedminimax.config.privacy import PRIVATE
+from fedminimax.distributed.signals import STOPPING
+from fedminimax.errors import BusyError, CollapsedError, DiskError, DivergedError, InputError, describe
+from fedminimax.runs.storage.resume import status_of
+from fedminimax.utils.outputs import Outputs, head
+
+LOG = "log.txt"
+# Under a launcher these would make a worker take itself for one rank of many.
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", "SLURM_STEP_NUM_TASKS")
+
+Settings = dict[str, Any]
+
+
+class Ended(NamedTuple):
+    folder: Path
+    # "done", "diverged", "busy", "refused", "failed" or "disk"
+    how: str
+    reason: str = ""
+
+
+class Worker:
+    def __init__(self, environment: dict[str, str]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.environment = environment
+        self.line, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, environment))
+        self._process.start()
+        theirs.close()
+
+    def give(self, settings: Settings) -> None:
+        self._folder = Path(settings["out"])
+        with suppress(OSError):  # If it has died, `take` says so.
+            self.line.send(settings)
+
+    def take(self) -> Ended:
+        try:
+            return Ended(self._folder, *self.line.recv())
+        except (EOFError, OSError):
+            self._process.join()
+            killed = self._process.exitcode == -signal.SIGKILL
+            cause = "was killed, perhaps for its memory. Lower --jobs" if killed else "crashed"
+            return Ended(self._folder, "failed", f"its process {cause}.")
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def stop(self) -> None:
+        """A run that is under way saves itself first."""
+        self.line.close()
+        self._process.terminate()
+
+    def join(self) -> None:
+        self._process.join()
+
+
+def train_all(runs: Iterator[Settings], environments: list[dict[str, str]]) -> Generator[Ended, None, None]:
+    """A worker for each environment. A run is taken from `runs` only when one of them is free."""
+    workers: list[Worker] = []
+    busy: dict[Any, Worker] = {}
+
+    def employ(worker: Worker | None, environment: dict[str, str]) -> None:
+        if (settings := next(runs, None)) is None:
+            return
+        if not (worker and worker.is_alive()):
+            workers.append(worker := Worker(environment))
+        worker.give(settings)
+        busy[worker.line] = worker
+
+    try:
+        for environment in environments:
+            employ(None, environment)
+        while busy:
+            worker = busy.pop(wait(list(busy))[0])
+            yield worker.take()
+            employ(worker, worker.environment)
+    finally:
+        for worker in workers:
+            worker.stop()
+        for worker in workers:
+            worker.join()
+
+
+def _serve(line: Connection, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    for name in RANK_VARIABLES:
+        os.environ.pop(name, None)
+    for number in STOPPING:
+        signal.signal(number, signal.SIG_DFL)  # A run holds the signal until it has saved, and then ends the process.
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a stopped process would leave behind.
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    with suppress(EOFError, OSError):
+        while True:
+            line.send(_train(line.recv()))
+            gc.collect()
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _unrecorded(folder: Path) -> list[str]:
+    was_tried = status_of(folder) or head(folder / LOG).startswith((b"error: ", b"warning: ", b"Traceback "))
+    return [LOG] if was_tried else []
+
+
+def _train(settings: Settings) -> tuple[str, str]:
+    from fedminimax.training.entry import train
+
+    folder = Path(settings["out"])
+    # The log has the exact figures, so a private run's lies with them.
+    path = (folder / PRIVATE if settings.get("dp", "none") != "none" else folder) / LOG
+    try:
+        Outputs(path.parent, "sweep", _unrecorded, {LOG: ""}).claim(LOG)
+        log = path.open("a", buffering=1, encoding="utf-8")
+    except InputError as error:
+        return "refused", str(error)
+    except OSError as error:
+        return "disk", f"cannot write to {folder}: {error.strerror}. Check the disk, then start the sweep again."
+    with log, redirect_stdout(log), redirect_stderr(log):
+        try:
+            train(Config(**settings))
+        except CollapsedError as error:  # Its status says so, and its curves are whole.
+            print(f"error: {error}")
+        except (DivergedError, InputError) as error:
+            kinds = {DivergedError: "diverged", BusyError: "busy", DiskError: "disk"}
+            with suppress(OSError):
+                print(f"error: {error}")
+            return kinds.get(type(error), "refused"), str(error)
+        except Exception as error:
+            traceback.print_exc()
+            return "failed", f"{describe(error)}. The traceback is in {path}."
+    return "done", ""

@@ -1,0 +1,168 @@
+"""`evaluate`: a finished model on labelled rows, overall and by subgroup."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.config.settings import NEW_ROW_SETTINGS
+from fedminimax.data.dataset import Indices
+from fedminimax.data.tabular.listed_images import PERSON
+from fedminimax.data.tabular.missing import blanked, by_column
+from fedminimax.data.tabular.purposes import columns_named
+from fedminimax.data.tabular.splits import groups_in
+from fedminimax.data.tabular.table import Reading, find_column
+from fedminimax.data.tabular.words import name_key
+from fedminimax.errors import InputError
+from fedminimax.inference.cases import Choice, column_of_run, read_cases, subgroups
+from fedminimax.inference.predicting import outputs_of
+from fedminimax.inference.rows import Rows
+from fedminimax.inference.truth import labels_in, scores_of
+from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
+from fedminimax.runs.storage.saved import SavedModel
+from fedminimax.utils.text import as_typed, counted, quoted, shown, some
+
+# Of evaluation.json, and of the columns of evaluation.csv.
+FORMAT = 1
+ALL = "(all)"
+# With fewer, the resamples say little about the spread.
+FEWEST_GROUPS = 30
+
+
+@dataclass(frozen=True)
+class Question:
+    by: str
+    rows: str
+    specificity: float
+    resamples: int
+    against: SavedModel | None
+
+
+def evaluate(model: SavedModel, path: Path, config: Config, question: Question) -> dict[str, Any]:
+    """The content of evaluation.json. Of `config`, only what says how the data is written counts, and the seed."""
+    choice, missing = Choice(question.rows, model), [*model.settings.get("missing", ()), *config.missing]
+    rows, outputs = _scored(model, path, config, choice)
+    cells, warnings = rows.cells, [*rows.warnings, *_doubts(model, path, choice)]
+    cells = _without_missing(cells, model, config)
+    positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
+    labels = labels_in(cells, model, outputs, config.label, positive, missing)
+    if other := question.against:
+        other_rows, other_outputs = _scored(other, path, config, choice)
+        if len(other_outputs) != len(outputs):
+            raise InputError(f"the two runs find different rows in {path.name}. Say how it is written, with --header.")
+        labels = _paired(labels, scores_of(other, other_outputs), other)
+        warnings += [*other_rows.warnings, *_doubts(other, path, choice), *_other_label(model, other)]
+    group_column, groups = _groups(cells, model, config.group_column, warnings)
+    parts = {(ALL, ALL): np.ones(len(cells), bool)}
+    for name in columns_named(question.by, cells.columns, "--by"):
+        parts |= {(name, value): members for value, members in subgroups(cells.get_column(name)).items()}
+
+    labelled, records = np.logical_or.reduce([label.known for label in labels.values()]), []
+    if not labelled.any():
+        raise InputError(f"no row of {path.name} has a label. Name the column of the labels with --label.")
+    for (name, value), members in parts.items():
+        if (members := members & labelled).any():
+            own = {key: label.of(members) for key, label in labels.items()}
+            found = assess(own, groups[members], question.specificity, question.resamples, config.seed)
+            records += [{"by": name, "subgroup": value, **record} for record in found]
+    if few := {shown(record["subgroup"]): 0 for record in records if record["groups"] < FEWEST_GROUPS}:
+        unit = "groups" if group_column else "rows"
+        warnings.append(f"intervals from fewer than {FEWEST_GROUPS} {unit} are rough: {some(few)}.")
+    lacking = [each for each in records if len(labels) > 1 and each["label"] != MACRO and math.isnan(each["auc"])]
+    if partial := {shown(record["subgroup"]): 0 for record in lacking}:
+        warnings.append(f"the macro AUC leaves out the labels whose AUC is undefined, in: {some(partial)}.")
+    if count := int((~labelled).sum()):
+        warnings.append(f"left out {counted(count, 'row')} without a label.")
+    return {
+        "format": FORMAT,
+        "model": str(model.path),
+        "against": other and str(other.path),
+        "data": str(path),
+        "rows": choice.description or "all",
+        "group_column": group_column or None,
+        "specificity": question.specificity,
+        "resamples": question.resamples,
+        "seed": config.seed,
+        "figures": [{key: None if _is_nan(value) else value for key, value in each.items()} for each in records],
+        "calibration": {name: _curve(label) for name, label in labels.items()},
+        "warnings": list(dict.fromkeys(warnings)),
+    }
+
+
+def _scored(model: SavedModel, path: Path, config: Config, choice: Choice) -> tuple[Rows, Tensor]:
+    if model.sampler:
+        raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
+    reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
+    rows = read_cases(model, path, reading, choice)
+    outputs = outputs_of(model.network, rows.values)
+    if lost := int((~outputs.isfinite().all(1)).sum()):
+        raise InputError(
+            f"{model.path}'s output is not finite for {counted(lost, 'row')}. Look for extreme values in them."
+        )
+    return rows, outputs
+
+
+def _without_missing(cells: pl.DataFrame, model: SavedModel, config: Config) -> pl.DataFrame:
+    """--missing may name the label's column, or a subgroup's."""
+    remembered = (model.encoding or {}).get("reading", {}).get("missing_in", {})
+    missing_in = by_column(replace(Reading.of(config), missing_in=remembered), cells.columns).missing_in
+    return pl.DataFrame([blanked(column, missing_in.get(column.name, ())) for column in cells])
+
+
+def _doubts(model: SavedModel, path: Path, choice: Choice) -> list[str]:
+    doubts = [model.warning] if model.warning else []
+    trained_on = Path(model.settings["dataset"])
+    if trained_on.is_absolute() and trained_on.exists() and trained_on.samefile(path) and not choice.is_held_out(model):
+        doubts.append(
+            f"{model.path.parent.name} was trained on {path.name}, and any training rows among these flatter it. Give "
+            "other data, or train with --split-column."
+        )
+    return doubts
+
+
+def _other_label(model: SavedModel, other: SavedModel) -> list[str]:
+    """Two findings that are both written as 1 and 0 look alike in all but their columns' names."""
+    own, theirs = ((each.encoding or {}).get("label") for each in (model, other))
+    if model.findings or not (own and theirs) or name_key(own) == name_key(theirs):
+        return []
+    return [f"--against {other.path.parent.name} learnt {quoted(theirs)}, and is judged on the run's {quoted(own)}."]
+
+
+def _paired(labels: dict[str, Label], rivals: dict[str, np.ndarray], other: SavedModel) -> dict[str, Label]:
+    if not set(labels) <= set(rivals):
+        raise InputError(
+            f"--against {other.path.parent} scores {some(map(quoted, rivals))}, and the run scores "
+            f"{some(map(quoted, labels))}. Give a run with the same positive labels."
+        )
+    return {name: replace(label, rival=rivals[name]) for name, label in labels.items()}
+
+
+def _groups(cells: pl.DataFrame, model: SavedModel, typed: str, warnings: list[str]) -> tuple[str, Indices]:
+    name = find_column(typed, cells.columns, "--group-column") if typed else column_of_run(model, "group_column")
+    if name in cells.columns:
+        return name, groups_in(cells.get_column(name))
+    if name:
+        warnings.append(
+            f"the data has no column {quoted(name)}, so each row counts as independent. See --group-column."
+        )
+    for column in (cells.get_column(name) for name in cells.columns if PERSON.fullmatch(name_key(name))):
+        if len(np.unique(groups_in(column))) < len(column):
+            warnings.append(
+                f"{quoted(column.name)} repeats, but each row counts as independent, so the intervals may be too "
+                f"narrow. Give --group-column {as_typed(column.name)}."
+            )
+    return "", np.arange(len(cells))
+
+
+def _curve(label: Label) -> dict[str, Any]:
+    bins = [dict(zip(("probability", "positive_share", "rows"), each, strict=True)) for each in calibration(label)]
+    return {"has_probability": label.decision is not None, "bins": bins}
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)

@@ -1,0 +1,124 @@
+"""Scoring one source of images against another. A source is a run, a folder or a dataset."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedminimax.config import Config
+from fedminimax.config.catalog import DATASETS
+from fedminimax.config.settings import SETTINGS, adapted
+from fedminimax.data import Dataset, read_dataset
+from fedminimax.data.images.streaming import concatenated
+from fedminimax.data.sources.image_folder import read_all_images
+from fedminimax.distributed.communicator import Communicator
+from fedminimax.errors import InputError
+from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, Scores, uses_classifier
+from fedminimax.metrics.real_images import check_images, real_images
+from fedminimax.runs.logging.progress import warn
+from fedminimax.runs.storage.folder import holds_a_run
+from fedminimax.runs.storage.saved import SavedGan, names_a_run, open_gan
+
+KID_SUBSETS = 100
+INCEPTION_SIDE = 299
+# A run lends these, so that scoring it against its dataset repeats the run's own scores.
+LENT_SETTINGS = ("image_size", "whole_files", "label", "feature_network", "score_samples")
+LENT_PATHS = ("data_dir", "inception_weights")
+DEFAULTS: dict[str, Any] = {"task": "gan", "score_samples": SETTINGS["score_samples"].default}
+
+Shape = tuple[int, ...]
+Read = Callable[[str], Dataset]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    part: str  # "train", "test" or nothing
+    gan: SavedGan | None
+
+    @property
+    def dataset(self) -> str:
+        """The data that it is, or that it was trained on."""
+        return self.gan.settings["dataset"] if self.gan else self.name
+
+    @property
+    def is_folder(self) -> bool:
+        return not (self.gan or self.part or self.name in DATASETS) and Path(self.name).is_dir()
+
+
+def compare(scored: str, reference: str, given: Mapping[str, Any], communicator: Communicator) -> Scores:
+    with communicator.failing_together():
+        sources = [_source(word, communicator.device) for word in (scored, reference)]
+        run = next((source.gan.settings for source in sources if source.gan), {})
+        lent = {name: run[name] for name in LENT_SETTINGS if name in run}
+        lent |= {name: run[name] for name in LENT_PATHS if run.get(name) and Path(run[name]).exists()}
+        settings = Config(**DEFAULTS | lent | dict(given))
+        read = functools.cache(lambda name: read_dataset(settings.replace(dataset=name)))
+        config, labelled = _feature_data(sources, settings, read)
+        shape = labelled.train.shape if labelled else None
+        loaded = [_images(source, config, read, shape, seed) for seed, source in enumerate(sources)]
+        images, warnings = zip(*loaded, strict=True)
+    for warning in dict.fromkeys(warnings[0] + warnings[1]) if communicator.is_leader else ():
+        warn(warning)
+    network = FeatureNetwork(config, labelled, communicator)
+    scorer = Scorer(network, images[1], Path(reference).name, config.cache_dir, communicator)
+    return scorer.score(Images.of(images[0]), KID_SUBSETS)
+
+
+def _source(word: str, device: torch.device) -> Source:
+    name, _, part = word.rpartition(":")
+    name, part = (name, part) if name and part in ("train", "test") else (word, "")
+    if name in DATASETS:
+        return Source(name, part, None)
+    path = Path(name)
+    if names_a_run(path) and not part:
+        return Source(name, "", open_gan(path, device))
+    if not path.exists():
+        raise InputError(f"{name} does not exist. Give a run, a folder, an .npz, or: {', '.join(DATASETS.names)}.")
+    if not (path.is_dir() or path.suffix.lower() == ".npz"):
+        raise InputError(f"{name} is a single file, and a score needs many images. Give a folder or an .npz.")
+    if path.is_dir() and any(holds_a_run(status.parent) for status in path.rglob("status.json")):
+        raise InputError(f"{name} holds a run's own pictures. Give one run's folder, with nothing after it.")
+    return Source(name, part, None)
+
+
+def _feature_data(sources: list[Source], config: Config, read: Read) -> tuple[Config, Dataset | None]:
+    """What the classifier is trained on, if it is used: the reference's data, or else the other source's."""
+    for source in reversed(sources) if uses_classifier(config, has_labels=True) else ():
+        if source.is_folder and not any(entry.is_dir() for entry in Path(source.name).iterdir()):
+            continue
+        dataset = read(source.dataset)
+        if len(dataset.classes) > 1:
+            check_images(dataset.train.values, source.name)
+            return adapted(config, dataset=source.dataset), dataset
+    uses_classifier(config, has_labels=False)  # Refuses a classifier that has nothing to learn from.
+    return config, None
+
+
+def _images(source: Source, config: Config, read: Read, shape: Shape | None, seed: int) -> tuple[Tensor, list[str]]:
+    """The images as bytes, and any warnings."""
+    warnings: tuple[str, ...] = ()
+    if source.gan:
+        sampler = source.gan.sampler
+        values = torch.cat(list(sampler.pieces(sampler.as_in_the_data(config.score_samples), seed)))
+    elif source.is_folder:
+        wanted = (shape[0], shape[1], shape[2]) if shape else config.image_size
+        values, warnings = read_all_images(
+            Path(source.name), Path(config.cache_dir), wanted, INCEPTION_SIDE, config.whole_files
+        )
+    else:
+        dataset = read(source.name)
+        parts = [source.part] if source.part else ["train"] if source.name in DATASETS else ["train", "test"]
+        values = functools.reduce(concatenated, (getattr(dataset, part).values for part in parts))
+        warnings = dataset.warnings
+    warnings += tuple(check_images(values, source.name))
+    if shape and values.shape[1:] != shape:
+        raise InputError(
+            f"{source.name} has images of shape {tuple(values.shape[1:])}, and the classifier takes {shape}. "
+            "Make --image-size fit both, or use --feature-network inception."
+        )
+    return real_images(values, config.score_samples), list(warnings)

@@ -1,0 +1,49 @@
+"""`export`: a model and its preprocessing as one checked ONNX file."""
+
+import copy
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedminimax.errors import InputError
+from fedminimax.inference.onnx.pipelines import pipeline_of
+from fedminimax.inference.writing import check_target, result_file
+from fedminimax.runs.storage.saved import SavedModel
+from fedminimax.utils.outputs import check_replaceable, head
+
+PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+EXPECTED_GAP = 1e-4
+# An ONNX file's `producer_name`, as protobuf writes that field near the start.
+PRODUCER = b"\x12\x0afedminimax"
+
+
+@dataclass(frozen=True)
+class Exported:
+    inputs: list[str]
+    outputs: list[str]
+    # The largest difference between onnxruntime's and PyTorch's outputs on made-up inputs.
+    gap: float
+    warnings: list[str]
+
+
+def export(model: SavedModel, out: Path) -> Exported:
+    if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
+        raise InputError(f'export needs {", ".join(missing)}. In the checkout, run: pip install ".[onnx]"')
+    model.check_sound()
+    check_target(out, ".onnx")
+    check_replaceable(out, "export", is_own=lambda path: PRODUCER in head(path, 32))
+    from fedminimax.inference.onnx import check
+    from fedminimax.inference.onnx import graph as onnx_graph  # These import the optional packages.
+
+    # ONNX runtimes have few float64 kernels.
+    pipeline = pipeline_of(copy.deepcopy(model)).cpu().float().eval()
+    graph, encoder = onnx_graph.graph_of(pipeline)
+    content = graph.SerializeToString()
+    gap = check.largest_gap(content, encoder, pipeline)
+    with result_file(out) as file:
+        file.write(content)
+    # A generator's pixel may round either way.
+    is_close = gap <= (1 if model.sampler else EXPECTED_GAP)
+    warning = f"on made-up inputs, onnxruntime differs from PyTorch by up to {gap:.2g}. Compare them on your own rows."
+    inputs, outputs = (list(map(check.signature, values)) for values in (graph.graph.input, graph.graph.output))
+    return Exported(inputs, outputs, gap, list(filter(None, [model.warning, "" if is_close else warning])))

@@ -1,0 +1,68 @@
+"""A table of predictions: one row for each row of the input, in order."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import torch
+from torch import Tensor, nn
+
+from fedminimax.data import Samples
+from fedminimax.errors import InputError
+from fedminimax.inference.answers import answers, clear_of, prediction_names
+from fedminimax.inference.rows import read_rows
+from fedminimax.inference.truth import positive_labels
+from fedminimax.runs.storage.saved import SavedModel
+from fedminimax.tasks.scoring import rows_per_pass
+from fedminimax.utils.randomness import exact_kernels
+from fedminimax.utils.text import quoted
+
+
+def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tuple[pl.DataFrame, list[str]]:
+    """The input's own columns and then the model's, and any warnings."""
+    if model.sampler:
+        raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax sample`.")
+    model.check_sound()
+    rows = read_rows(model, path, reading)
+    if not len(rows.values):
+        raise InputError(f"{path} has no rows. Give a file with at least one.")
+    outputs = outputs_of(model.network.eval(), rows.values)
+    columns = _columns(model, outputs)
+    columns = columns if rows.samples is None else columns[rows.samples]
+    renamed = clear_of(rows.cells.columns, columns.columns)
+    warnings = [*rows.warnings, *(f"the input's column {old!r} is written as {new!r}." for old, new in renamed.items())]
+    warnings += filter(None, [model.warning])
+    if lost := int((~outputs.isfinite().all(1)).sum()):
+        warnings.append(f"the model's output is not finite for {lost:,} samples. Look for extreme values in them.")
+    return rows.cells.rename(renamed).hstack(columns), warnings
+
+
+def meaning(model: SavedModel) -> str:
+    """Which class the numbers are for, where their columns' names do not say."""
+    if model.findings or model.outcomes > 2:
+        return ""
+    label, positive = (model.encoding or {}).get("label"), " or ".join(map(quoted, positive_labels(model)))
+    columns = "`score` and `probability` are" if model.decision else "`score` is"
+    return f"{columns} for {quoted(label) if label else 'the label'} being {positive}."
+
+
+@torch.no_grad()
+def outputs_of(network: nn.Module, values: Tensor) -> Tensor:
+    samples, weight = Samples(values, torch.empty(len(values))), next(network.parameters())
+    size = rows_per_pass(samples)
+    with exact_kernels():
+        pieces = (samples.inputs(slice(start, start + size)).to(weight) for start in range(0, len(samples), size))
+        return torch.cat([network(piece).reshape(len(piece), -1).cpu() for piece in pieces]).double()
+
+
+def _columns(model: SavedModel, outputs: Tensor) -> pl.DataFrame:
+    columns: dict[str, Any] = {}
+    for name, values in answers(model, outputs).items():
+        if name == "prediction":
+            columns[name] = pl.Series(prediction_names(model)).gather(values.numpy())
+        elif name == "probabilities":
+            columns |= {f"probability_{label}": values[:, index].numpy() for index, label in enumerate(model.classes)}
+        else:
+            columns[name] = values.numpy()
+    return pl.DataFrame(columns)

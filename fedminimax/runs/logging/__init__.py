@@ -1,0 +1,1 @@
+"""What a run shows: CSV files, TensorBoard and the terminal."""

@@ -1,0 +1,88 @@
+"""TensorBoard events."""
+
+import io
+import textwrap
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+
+from fedminimax.config import stored
+from fedminimax.runs.storage.contents import EVENTS
+
+# A scalar that is not named here is one of the task's metrics, and goes under test/ or validation/.
+TAGS = {
+    "train_loss": "train/loss",
+    "test_loss": "test/loss",
+    **{name: f"train/{name}" for name in ("dual_loss", "field_norm", "update_norm", "client_drift")},
+    **{name: f"rates/{name}" for name in ("primal_lr", "dual_lr", "undone_rounds")},
+    **{name: f"cost/{name}" for name in ("seconds", "bytes_up", "bytes_down", "gradients")},
+    **{name: f"threats/{name}" for name in ("dropped_replies", "accepted_share", "false_positives", "false_negatives")},
+    "epsilon": "threats/epsilon",
+}
+
+
+class Board:
+    """Writes each event at once. `SummaryWriter`'s thread would hide a full disk, and what a checkpoint covers."""
+
+    def __init__(self, folder: Path, first_round: int, kept: Mapping[str, int]) -> None:
+        """Of the earlier event files only the `kept` stay, cut back to the sizes that they had at the checkpoint."""
+        earlier = list(folder.glob(EVENTS))
+        for path in earlier:
+            if path.name not in kept:
+                path.unlink()
+            elif path.stat().st_size > kept[path.name]:
+                with path.open("r+b") as file:
+                    file.truncate(kept[path.name])
+        # TensorBoard reads the files in the order of their names, and clocks differ between nodes.
+        stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
+        self._earlier_sizes = {path.name: path.stat().st_size for path in earlier if path.name in kept}
+        self._file = (folder / EVENTS.replace("[0-9]*", str(stamp))).open("wb")
+        self._records = RecordWriter(self._file)
+        self._add(0, file_version="brain.Event:2")
+        # A TensorBoard that is already open has read the rounds that were cut.
+        self._add(first_round, session_log=SessionLog(status=SessionLog.START))
+
+    def sizes(self) -> dict[str, int]:
+        return self._earlier_sizes | {Path(self._file.name).name: self._file.tell()}
+
+    def add_settings(self, settings: Mapping[str, Any], metrics: Iterable[str]) -> None:
+        self.add_text("settings", stored.as_toml(settings))
+        plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
+        for part in summary.hparams(plain, dict.fromkeys(map(_tag, metrics), 0)):
+            self._add(0, summary=part)
+
+    def add_text(self, name: str, text: str) -> None:
+        # Indented, the text is a code block to TensorBoard's Markdown, whatever it holds.
+        self._add(0, summary=summary.text(name, textwrap.indent(text, "    ")))
+
+    def add_scalars(self, round: int, scalars: Mapping[str, float]) -> None:
+        for name, value in scalars.items():
+            if name != "round":
+                self._add(round, summary=summary.scalar(_tag(name), value))
+
+    def add_study(self, round: int, scalars: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=f"study/{name}", simple_value=value) for name, value in scalars.items()]
+        self._add(round, summary=Summary(value=values))
+
+    def add_picture(self, name: str, round: int, png: bytes) -> None:
+        pixels = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))
+        self._add(round, summary=summary.image(name, pixels, dataformats="HWC"))
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _add(self, round: int, **content: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), step=round, **content).SerializeToString())
+        self._records.flush()
+
+
+def _tag(name: str) -> str:
+    return TAGS.get(name) or (f"validation/{name.removeprefix('val_')}" if name.startswith("val_") else f"test/{name}")

@@ -1,0 +1,169 @@
+"""Rank 0's recorder: keeps the run folder, TensorBoard and the terminal in step."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fedminimax.config import Config
+from fedminimax.config.advice import advice
+from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.errors import InputError
+from fedminimax.runs.logging.csv_logs import MetricsLog, StudyLog
+from fedminimax.runs.logging.events import Board
+from fedminimax.runs.logging.pictures import grid_picture
+from fedminimax.runs.logging.progress import warn
+from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row
+from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.terminal import BriefTerminal, Terminal
+from fedminimax.runs.storage.folder import RunFolder
+from fedminimax.runs.storage.logged import COLLAPSE, FORMAT, SAMPLES
+from fedminimax.runs.storage.model_file import model_file
+from fedminimax.tasks import Evaluation, Task
+from fedminimax.utils.files import writing_to
+from fedminimax.utils.outputs import named
+
+# Drawing takes longer than a small model's round, so there is a picture after each such part of the run.
+PICTURES_PER_RUN = 4
+
+
+class FolderRecorder(Recorder):
+    def __init__(
+        self, folder: RunFolder, config: Config, ranks: int, stopwatch: Stopwatch, title: str, home: Path | None = None
+    ) -> None:
+        """`home` is the folder that the user knows, if `folder` is only a part of it."""
+        self._folder, self._config, self._ranks, self._stopwatch = folder, config, ranks, stopwatch
+        whole = Terminal(home or folder.path, config.rounds, ranks, serving=config.dataset in AT_SITES)
+        self._terminal = BriefTerminal(title, config.rounds) if title else whole
+        self._board: Board | None = None
+        self._first_round = self._round = self._last_picture = 0
+        self._saved_round: int | None = None
+        self._settings: Mapping[str, Any] = {}
+        self._method = ""
+        self._warnings: list[str] = []
+        self._collapse, self._higher_is_better = "", True
+        self._metrics, self._study = MetricsLog(folder), StudyLog(folder)
+
+    def begin(self, opening: Opening) -> None:
+        folder, saved = self._folder, opening.saved
+        self._settings, self._first_round, self._round = opening.settings, opening.round, opening.round
+        self._warnings = [*opening.warnings, *folder.warnings]
+        self._higher_is_better = opening.engine.game.task.higher_is_better
+        if saved:
+            self._saved_round, self._method, self._last_picture = opening.round, saved["method"], saved["last_picture"]
+            self._collapse = saved.get("collapse", "")
+            self._warnings += filter(None, [self._collapse])
+        self._terminal.begin(opening, self._warnings)
+        self._write_status("running")
+        folder.write_config(opening.settings)
+        folder.adopt("metrics.csv")
+        with writing_to(folder.path):
+            self._board = Board(folder.path, opening.round + 1 if saved else 0, kept=saved.get("events", {}))
+            if saved:
+                self._rewind(opening.rows)
+                self._study.rewind(opening.round)
+            elif self._config.charts:
+                from fedminimax.runs.logging import charts
+
+                picture = charts.partition_picture(opening.partition, opening.engine.game.task.dataset)
+                folder.write("partition.png", picture)
+                self._board.add_picture("partition", 0, picture)
+
+    def round_done(self, round: int, study: Row) -> None:
+        if self._round == self._first_round:
+            self._folder.remove("report.json", "baselines.csv")  # They speak of an earlier model.
+        self._round = round
+        self._terminal.round_done()
+        if study:
+            assert self._board is not None
+            with writing_to(self._folder.path):
+                self._study.add({"round": round, **study})
+                self._board.add_study(round, study)
+
+    def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
+        round, board, self._method = self._round, self._board, evaluation.method
+        assert board is not None
+        with writing_to(self._folder.path):
+            if not round:
+                board.add_settings(self._settings, evaluation.metrics)
+                if evaluation.method:
+                    board.add_text("scored_with", evaluation.method)
+            self._metrics.add(row)
+            self._draw(evaluation, board)
+            board.add_scalars(round, {**row, **extras})
+        self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
+        if round and evaluation.collapse and not self._collapse:
+            self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {advice(self._config)}"
+            self._warnings.append(self._collapse)
+            warn(self._collapse)
+        self._write_status("running")
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self._board is not None
+        shown = {"method": self._method, "last_picture": self._last_picture, "collapse": self._collapse}
+        return {"events": self._board.sizes(), **shown}
+
+    def saved(self) -> None:
+        self._saved_round = self._round
+        self._write_status("running")
+
+    def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None:
+        self._folder.write(name, model_file(task, facts))
+
+    def end(self, ending: Ending) -> None:
+        if ending.report:
+            report = {"format": FORMAT, "round": ending.model_round, **ending.report}
+            self._folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
+        self._close()
+        handed_over = {"best_round": ending.best_round, "model": ending.model, "shortfall": ending.shortfall or None}
+        self._write_status(ending.state, reason=ending.reason or None, **handed_over)
+        seconds, resumable = self._stopwatch.seconds["training"], self._saved_round is not None
+        self._terminal.end(ending, self._round, seconds, self._method, resumable)
+
+    def fail(self, error: BaseException) -> None:
+        with suppress(OSError):  # The disk may be full.
+            self._close()
+        with suppress(InputError):
+            self._write_status(error)
+
+    def _rewind(self, rows: list[Row]) -> None:
+        """Take back what was logged after the checkpoint."""
+        self._metrics.rewrite(rows)
+        samples = named(self._folder.path, SAMPLES)
+        self._folder.remove(*(path.name for path in samples if int(path.stem.partition("-")[2]) > rows[-1]["round"]))
+
+    def _draw(self, evaluation: Evaluation, board: Board) -> None:
+        round, rounds = self._round, self._config.rounds
+        if evaluation.samples is not None:
+            grid = grid_picture(*evaluation.samples)
+            self._folder.write(f"samples-{round:06}.png", grid)
+            board.add_picture("samples", round, grid)
+        if self._config.charts and (round == rounds or round - self._last_picture >= rounds / PICTURES_PER_RUN):
+            from fedminimax.runs.logging import charts
+
+            self._last_picture = round
+            if evaluation.roc:
+                board.add_picture("roc", round, charts.roc_picture(evaluation.roc))
+            if evaluation.class_shares:
+                histogram = charts.class_histogram(evaluation.class_shares)
+                self._folder.write("classes.png", histogram)
+                board.add_picture("classes", round, histogram)
+
+    def _close(self) -> None:
+        self._terminal.close()
+        if self._board:
+            self._board.close()
+
+    def _write_status(self, state: str | BaseException, **more: Any) -> None:
+        details = {
+            "round": self._round,
+            "rounds": self._config.rounds,
+            "checkpoint_round": self._saved_round,
+            "ranks": self._ranks,
+            "seconds": self._stopwatch.seconds,
+            "scored_with": self._method or None,
+            "higher_is_better": self._higher_is_better,
+            "warnings": self._warnings,
+        }
+        self._folder.write_status(state, **details, **more)

@@ -1,0 +1,75 @@
+"""A run described in a few lines, before it starts."""
+
+from pathlib import Path
+
+from fedminimax.compute.engine import Engine
+from fedminimax.config import Config, threats
+from fedminimax.data import Partition
+from fedminimax.federation.aggregators.strata import Strata, stratify
+from fedminimax.utils.text import counted
+
+MOST_STRATA_NAMED = 3
+
+
+def describe_clients(config: Config, partition: Partition) -> str:
+    fewest, most = partition.sizes.min(), partition.sizes.max()
+    sizes = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    return f"{len(partition):,} clients with {sizes} row{'s' * int(most > 1)} each ({config.partition} partition)"
+
+
+def _describe_strata(strata: Strata) -> str:
+    if len(strata) == 1:
+        return "one, of all the clients"
+    sizes = [len(members) for members in strata.members]
+    if len(strata) > MOST_STRATA_NAMED:
+        return f"{len(strata):,} by label, of {min(sizes):,} to {max(sizes):,} clients; the rule works within each"
+    each = zip(strata.names, strata.quotas, sizes, strict=True)
+    return "; ".join(f"{name}: {quota:,} a round of {size:,} clients" for name, quota, size in each)
+
+
+def _describe_threats(config: Config, strata: Strata) -> dict[str, str]:
+    lines = {}
+    if config.byzantine:
+        lines["attack"] = f"{config.attack} by {config.byzantine:,} of the clients"
+    if threats.is_robust(config):
+        lines["defence"] = f"{', then '.join([*config.pre_aggregator, config.aggregator])}; tolerates {config.tolerate}"
+        if config.strata:
+            lines["strata"] = _describe_strata(strata)
+    if config.max_delay:
+        versions = threats.versions_kept(config)
+        lines["delay"] = f"an update is from one of the last {versions:,} models; filter: {config.filter}"
+    if config.filter == "kardam":
+        lines["delay"] += f"; tolerates {config.tolerate}"
+    if config.dp != "none":
+        lines["privacy"] = f"each {config.dp}, at ε = {config.epsilon:g} and δ = {config.delta:g}; clip {config.clip:g}"
+    return lines
+
+
+def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = "") -> str:
+    task = engine.game.task
+    config, data = task.config, task.dataset
+    dropping = f", of whom up to {config.drop_ratio:.0%} drop out" if config.drop_ratio else ""
+    primal, dual = (rate if isinstance(rate, str) else f"{rate:g}" for rate in (config.primal_lr, config.dual_lr))
+    rates = f"rates {primal} and {dual}" if task.dual else f"rate {primal}"
+    validating = f", {len(data.validation):,} validation" if data.validation else ""
+    steps = f"{config.local_steps} steps".replace(":", " to ")
+    work = counted(config.local_epochs, "local epoch") if config.local_epochs else steps
+    strata = stratify(task, partition)
+    cohort = sum(strata.quotas)
+    stepping = "together" if engine.steps_together else "one by one"
+    lines = {
+        "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
+        "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "
+        f"{len(data.test):,} test rows of shape {data.train.shape}",
+        **({"model": "; ".join(task.tuning.notes)} if task.tuning.notes else {}),
+        "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
+        "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
+        f"batch {config.batch_size}, {rates}",
+        **_describe_threats(config, strata),
+        **({"noise": noise} if noise else {}),
+        "compute": f"{engine.game.size:,} parameters; {counted(ranks, 'rank')} on {task.device.type}; "
+        f"clients step {stepping}",
+    }
+    if "dataset" not in task.settings:
+        del lines["data"]
+    return "\n".join([*data.description.splitlines(), *(f"{title:<8} {line}" for title, line in lines.items())])

@@ -1,0 +1,77 @@
+"""Rank 0's recorder of a private run. The usual record goes to its private part, and only what ε covers beside it."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from fedminimax.config import Config
+from fedminimax.config.model_files import LAST
+from fedminimax.runs.logging.csv_logs import MetricsLog
+from fedminimax.runs.logging.events import Board
+from fedminimax.runs.logging.folder_recorder import FolderRecorder
+from fedminimax.runs.logging.progress import figures, warn
+from fedminimax.runs.logging.recorder import Ending, Opening, Row
+from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.storage.folder import RunFolder, state_of
+from fedminimax.runs.storage.logged import FORMAT
+from fedminimax.runs.storage.model_file import model_file
+from fedminimax.runs.storage.private_part import mark, released
+from fedminimax.tasks import Task
+from fedminimax.tasks.release import Counts, Release, release_of
+from fedminimax.utils.files import writing_to
+
+
+class PrivateRecorder(FolderRecorder):
+    def __init__(
+        self, run: RunFolder, private: RunFolder, config: Config, ranks: int, stopwatch: Stopwatch, title: str
+    ) -> None:
+        super().__init__(private, config, ranks, stopwatch, title, home=run.path)
+        self._run, self._release = run, Release({}, {}, {})
+
+    def begin(self, opening: Opening) -> None:
+        self._run.write_config(opening.settings)
+        super().begin(opening)
+        mark(self._folder)
+
+    def share(self, task: Task, model: str, exact: Counts | None, costs: Row) -> None:
+        run, round = self._run, self._round
+        if exact:
+            self._release = release_of(task, released(self._folder, model, exact, self._config), len(task.dataset.test))
+        metrics, report, facts, how = self._release
+        if how:
+            facts["shortfall"] = f"the model of round {round} falls short: {how}."
+        # How long a round takes depends on its secret draws.
+        row = {"round": round, "seconds": math.nan, **costs, "train_loss": math.nan, **metrics}
+        row["epsilon"] = row.pop("epsilon")
+        run.write(LAST, model_file(task, {"round": round, **facts}))
+        MetricsLog(run).add(row)
+        if report:
+            run.write("report.json", json.dumps({"format": FORMAT, "round": round, **report}, indent=2).encode())
+        with writing_to(run.path), closing(Board(run.path, 0, kept={})) as board:
+            board.add_settings(self._settings, metrics)
+            board.add_scalars(round, {name: value for name, value in row.items() if not math.isnan(value)})
+
+    def end(self, ending: Ending) -> None:
+        super().end(ending)
+        if ending.state == "finished":
+            noisy = f" With noise: {figures(self._release.metrics)}" if self._release.metrics else ""
+            print(f"The run folder may be shared, but for {self._folder.path.name}/ and this text.{noisy}", flush=True)
+            if ending.report.get("calibrated") and not self._release.report.get("calibrated"):
+                warn("the shared model has no calibration, since the noise would swamp it. The private one has.")
+
+    def _write_status(self, state: str | BaseException, **more: Any) -> None:
+        super()._write_status(state, **more)
+        details: Mapping[str, Any] = {
+            "round": self._round,
+            "rounds": self._config.rounds,
+            "checkpoint_round": self._saved_round,
+            "ranks": self._ranks,
+            "higher_is_better": self._higher_is_better,
+            "warnings": [],
+        }
+        if state == "finished":
+            details = {**details, "model": LAST, "shortfall": self._release.facts.get("shortfall")}
+        reason = more.get("reason") if state == "interrupted" else None
+        self._run.write_status(state_of(state), **details, reason=reason)

@@ -1,0 +1,75 @@
+"""Where a run's events go. Only rank 0 writes or talks."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fedminimax.compute.engine import Engine
+from fedminimax.data import Partition
+from fedminimax.tasks import Evaluation, Task
+from fedminimax.tasks.release import Counts
+
+Row = dict[str, float]
+
+
+class Opening(NamedTuple):
+    settings: Mapping[str, Any]
+    engine: Engine
+    partition: Partition
+    warnings: list[str]
+    # Where a resumed run stands: its round, its rows of metrics.csv, and the recorder's own state.
+    round: int
+    rows: list[Row]
+    saved: Mapping[str, Any]
+    # A private run's calibration, in words.
+    noise: str = ""
+
+
+class Ending(NamedTuple):
+    state: str  # as in status.json
+    # Why the run ended before its last round, or how it collapsed.
+    reason: str
+    best_round: int | None = None
+    report: Mapping[str, Any] = {}
+    # The metrics of the model that the run stands for, its file and its round.
+    metrics: Mapping[str, float] = {}
+    model: str | None = None
+    model_round: int | None = None
+    # A sentence, if that model is no better than knowing nothing.
+    shortfall: str = ""
+
+    @property
+    def headline(self) -> Row:
+        """The final figures on the test set, the task's main one first."""
+        figures = {name: value for name, value in self.metrics.items() if not name.startswith("val_")}
+        reported = self.report.get("test", {})
+        for name in (name for name in ("auc", "average_precision", "f1") if name in reported):
+            figures.setdefault(name, math.nan if reported[name] is None else reported[name])
+        return figures
+
+
+class Recorder:
+    """Records nothing, as every rank but the first does. `FolderRecorder` is the first rank's."""
+
+    def begin(self, opening: Opening) -> None: ...
+
+    def round_done(self, round: int, study: Row) -> None:
+        """`study` is a row of study.csv, or empty."""
+
+    def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
+        """`row` is a row of metrics.csv, and `extras` are for TensorBoard alone."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def saved(self) -> None:
+        """There is now a checkpoint of the last round."""
+
+    def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None: ...
+
+    def share(self, task: Task, model: str, exact: Counts | None, costs: Row) -> None:
+        """A private run has finished with the task's model, whose digest is `model`. `exact` is of held-out rows."""
+
+    def end(self, ending: Ending) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...

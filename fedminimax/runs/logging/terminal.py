@@ -1,0 +1,91 @@
+"""What a run says on the terminal."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from fedminimax.config.model_files import BEST
+from fedminimax.runs.logging.plan import describe_run
+from fedminimax.runs.logging.progress import Progress, figures, warn
+from fedminimax.runs.logging.recorder import Ending, Opening, Row
+from fedminimax.runs.logging.summary import describe_report
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, FEWEST_TO_CHOOSE
+
+
+class Terminal:
+    def __init__(self, folder: Path, rounds: int, ranks: int, serving: bool = False) -> None:
+        self._folder, self._rounds, self._ranks = folder, rounds, ranks
+        self._command = "the same `fedminimax serve`, with" if serving else "fedminimax"
+        self._progress: Progress | None = None
+
+    def begin(self, opening: Opening, warnings: list[str]) -> None:
+        for warning in warnings:
+            warn(warning)
+        print(describe_run(opening.engine, opening.partition, self._ranks, opening.noise))
+        print(f"{'out':<8} {self._folder}")
+        if opening.saved:
+            print(f"Resuming from round {opening.round}.")
+        sys.stdout.flush()
+        self._progress = Progress(opening.round, self._rounds)
+
+    def round_done(self) -> None:
+        assert self._progress is not None
+        self._progress.advance()
+
+    def evaluated(self, round: int, metrics: Row, method: str) -> None:
+        assert self._progress is not None
+        if method and not round:
+            self._progress.say(f"{'scores':<8} {method}")
+        self._progress.show(round, metrics)
+
+    def close(self) -> None:
+        if self._progress:
+            self._progress.close()
+
+    def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
+        folder = shlex.quote(str(self._folder))
+        if ending.report:
+            print(describe_report(ending.report))
+        if ending.state == "finished":
+            early = f", {ending.reason}" if ending.reason else ""
+            chosen = f". In round {ending.model_round}" if ending.model_round != round else ""
+            print(f"Finished round {round} after {seconds:.1f} s of training{early}{chosen}: {figures(ending.metrics)}")
+        elif ending.state == "interrupted":
+            resume = f" To go on: {self._command} --out {folder}" if resumable else ""
+            print(f"Stopped by {ending.reason} after round {round}.{resume}", file=sys.stderr)
+        if ending.best_round is not None:
+            print(f"Best by validation: round {ending.best_round}, in {BEST}. {_stands_for(ending, round)}".strip())
+        if method:
+            print(f"Scored with: {method}")
+        print(f"Run folder: {self._folder}\nTo see it: tensorboard --logdir {folder}", flush=True)
+        if ending.shortfall:
+            warn(ending.shortfall)
+
+
+class BriefTerminal(Terminal):
+    """For one run among several: a bar while it lasts, and a line at the end."""
+
+    def __init__(self, title: str, rounds: int) -> None:
+        self._title, self._rounds, self._progress = title, rounds, None
+
+    def begin(self, opening: Opening, warnings: list[str]) -> None:
+        self._progress = Progress(opening.round, self._rounds, leave=False)
+
+    def evaluated(self, round: int, metrics: Row, method: str) -> None: ...
+
+    def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
+        if ending.state == "finished":
+            print(f"{self._title}: {figures(ending.headline)}", flush=True)
+        if ending.shortfall:
+            warn(f"{self._title}: {ending.shortfall}")
+
+
+def _stands_for(ending: Ending, round: int) -> str:
+    if ending.model == BEST:
+        return "The run stands for that model."
+    if ending.state == "finished" and ending.best_round == 0 < round:
+        return "The run stands for its last model."
+    if ending.state == "finished" and ending.best_round != round:
+        needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side"
+        return f"The run stands for its last model, since validation has too few to go by: it takes {needed}."
+    return ""

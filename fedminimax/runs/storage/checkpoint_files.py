@@ -1,0 +1,149 @@
+"""A checkpoint on disk.
+
+    round-N.json            the manifest: the state's numbers, and the size and checksum of every file that it needs
+    server-N.safetensors    the state's tensors
+    metrics-*.jsonl         the rows of metrics, to which each checkpoint adds
+    clients-*.safetensors   shards of the client store, which successive checkpoints share
+
+The manifest is written last and atomically. Until it is there, the checkpoint does not exist.
+"""
+
+import json
+import re
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedminimax.errors import check_format
+from fedminimax.runs.storage import history
+from fedminimax.utils.files import Sealed, make_durable, write_atomically
+from fedminimax.utils.outputs import named
+
+# In format 1, the manifest's state holds the rows of metrics.
+FORMAT = 2
+KEPT = 2
+# Whole names, so that a user's copy such as server-000010-good.safetensors is left alone.
+MANIFESTS = r"round-\d{6,}\.json"
+PATTERNS = (
+    MANIFESTS,
+    rf"{MANIFESTS}(\.fedminimax)?\.partial",
+    r"server-\d{6,}\.safetensors",
+    r"clients-\d{10,}-[0-9a-f]{32}\.safetensors",
+    *map(re.escape, history.NAMES),
+)
+# Stands in the manifest for a tensor, and holds its name in the server's file.
+TENSOR = "$tensor"
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    round: int
+    # What must be the same for a run to go on from here.
+    identity: Tree
+    state: Tree
+    server: Sealed
+    shards: list[Sealed]
+    # The start of a file, which later checkpoints make longer.
+    metrics: Sealed | None = None
+
+    @classmethod
+    def of(cls, fields: Tree) -> Self:
+        files: Tree = {"server": Sealed(*fields["server"]), "shards": [Sealed(*shard) for shard in fields["shards"]]}
+        files["metrics"] = fields.get("metrics") and Sealed(*fields["metrics"])
+        return cls(**fields | files)
+
+    @property
+    def files(self) -> list[Sealed]:
+        return [self.server, *self.shards]
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in (*self.files, self.metrics) if file]
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, **vars(self)}
+        make_durable(folder)
+        text = json.dumps(content | {"crc32": _checksum(content)})
+        write_atomically(folder / f"round-{self.round:06}.json", text.encode(), locked=True)
+        make_durable(folder)
+
+
+def manifests(folder: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(named(folder, MANIFESTS), key=lambda path: (len(path.name), path.name), reverse=True)
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    """None if it is damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content.pop("crc32") != _checksum(content):
+            return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    if (found := content.pop("format")) != 1:
+        check_format(path, found, FORMAT)
+    manifest = Manifest.of(content)
+    return manifest if all(Path(name).name == name for name in manifest.names) else None
+
+
+def newest_state(run: Path) -> Tree | None:
+    """The state in a run's newest readable checkpoint, without the clients' and the metrics."""
+    folder = run / "checkpoint"
+    for manifest in map(read_manifest, manifests(folder)):
+        if manifest and manifest.server.is_whole_in(folder):
+            state = unpacked(manifest.state, (folder / manifest.server.name).read_bytes(), torch.device("cpu"))
+            return state | {"settings": manifest.identity["settings"]}
+    return None
+
+
+def prune(folder: Path, kept: list[Path]) -> None:
+    """Remove all our files but those of the `kept` manifests. Manifests go first, so none is left without its files."""
+    needed = {path.name for path in kept}
+    needed |= {name for manifest in map(read_manifest, kept) if manifest for name in manifest.names}
+    for pattern in PATTERNS:
+        for path in named(folder, pattern):
+            if path.name not in needed:
+                path.unlink(missing_ok=True)
+    with suppress(OSError):  # Unless it is empty.
+        folder.rmdir()
+
+
+def packed(state: Tree) -> tuple[Tree, bytes]:
+    """Nested dictionaries, as JSON and the bytes of a safetensors file. A tensor that appears twice is stored once."""
+    names: dict[int, str] = {}
+    tensors: dict[str, Tensor] = {}
+
+    def pack(value: Any, path: str) -> Any:
+        if isinstance(value, dict):
+            return {key: pack(item, f"{path}/{key}") for key, item in value.items()}
+        if not isinstance(value, Tensor):
+            return value
+        if names.setdefault(id(value), path) == path:
+            tensors[path] = value.detach().to("cpu", copy=True).contiguous()
+        return {TENSOR: names[id(value)]}
+
+    return pack(state, ""), safetensors.torch.save(tensors)
+
+
+def unpacked(state: Tree, content: bytes, device: torch.device) -> Tree:
+    tensors = {name: tensor.to(device, copy=True) for name, tensor in safetensors.torch.load(content).items()}
+
+    def unpack(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return tensors[value[TENSOR]] if TENSOR in value else {key: unpack(item) for key, item in value.items()}
+
+    return unpack(state)
+
+
+def _checksum(content: Tree) -> int:
+    return zlib.crc32(json.dumps(content).encode())

@@ -1,0 +1,77 @@
+"""The folder in which a private run keeps all that its ε does not cover. The rest of the run may be shared."""
+
+import json
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedminimax.config import Config
+from fedminimax.config.privacy import PRIVATE
+from fedminimax.config.settings import adapted
+from fedminimax.distributed.launches import Launch
+from fedminimax.errors import InputError, check_format
+from fedminimax.privacy.accounting import gaussian_multiplier
+from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.privacy.secret import Secret
+from fedminimax.runs.storage import checkpoint_files
+from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, check_private_contents
+from fedminimax.runs.storage.folder import RunFolder
+from fedminimax.tasks.release import Counts
+from fedminimax.utils.files import writing_to
+from fedminimax.utils.outputs import head
+
+FORMAT = 1
+WARNING = """\
+Do not share this folder. It holds exact figures of the rows and the key to the privacy noise, and ε covers none of it.
+Everything else in the folder above may be shared.
+"""
+
+
+def open_private_part(run: RunFolder, config: Config) -> RunFolder:
+    if PRIVATE not in run.found.get("files", ()):
+        run.list_subfolder(PRIVATE)
+    with writing_to(run.path):
+        (path := run.path / PRIVATE).mkdir(exist_ok=True)
+        path.chmod(0o700)
+    return RunFolder(adapted(config, out=str(path)), Launch(), check_private_contents)
+
+
+def mark(private: RunFolder) -> None:
+    private.write(NOTICE, WARNING.encode())
+
+
+def key_in(folder: Path | None) -> str:
+    """The key of the privacy noise that a working folder holds, or a fresh one if its run has not begun."""
+    if not folder or not ((path := folder / SECRET).exists() or checkpoint_files.manifests(path.parent)):
+        return secrets.token_hex(32)
+    if not re.fullmatch(rb"[0-9a-f]{64}", key := head(path)):
+        raise InputError(
+            f"{path} is damaged or gone, and with other noise the same rows would be paid for twice. Restore it, or "
+            "start another run, which spends an ε of its own."
+        )
+    return key.decode()
+
+
+def released(private: RunFolder, model: str, exact: Counts, config: Config) -> Counts:
+    """The held-out rows' counts under the model with this digest, with noise. It is added once for each model.
+
+    Training has not seen those rows, so they have all of ε. The first model takes half of the precision that it allows,
+    and each later one half of the rest.
+    """
+    path = private.path / RELEASES
+    account: dict[str, Any] = {"format": FORMAT, "models": {}}
+    if private.owns(RELEASES):
+        account = json.loads(path.read_bytes())
+    check_format(path, account["format"], FORMAT)
+    models = account["models"]
+    if model not in models:
+        whole = Mechanism(Secret(config.privacy_seed), gaussian_multiplier(config.epsilon, config.delta))
+        mechanism = whole.part(0.5 ** (len(models) + 1))
+        noisy = (mechanism.noisy(f"{model} {part}", getattr(exact, part)) for part in ("test", "validation"))
+        models[model] = [*(each.tolist() for each in noisy), mechanism.deviation]
+        private.write(RELEASES, json.dumps(account).encode())
+    test, validation, deviation = models[model]
+    return Counts(np.array(test), np.array(validation), deviation)

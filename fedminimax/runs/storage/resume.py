@@ -1,0 +1,119 @@
+"""Finding the run that a command carries on, and the settings with which it began. Importable without torch."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedminimax.config import Config, migrations, stored
+from fedminimax.config.privacy import PRIVATE
+from fedminimax.config.settings import SETTINGS
+from fedminimax.config.spellings import respelt
+from fedminimax.distributed.launches import Launch
+from fedminimax.errors import InputError, flag
+from fedminimax.utils.outputs import head
+
+# A project may move, or be mounted elsewhere on another node. Code is known by its file's name, and data by its
+# contents, which the checkpoint compares.
+CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights")
+DATA_SETTINGS = ("dataset", "test_data", "image_root", "init")
+
+
+def launch_of(config: Config) -> Launch:
+    command = stored.as_toml({name: getattr(config, name) for name in sorted(config.given)})
+    return Launch.of(f"{zlib.crc32(command.encode()):08x}")
+
+
+def status_of(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder holds a run."""
+    try:
+        status = json.loads((folder / "status.json").read_bytes())
+        return status if "fedminimax" in status["versions"] else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        # A damaged status must not strand the checkpoints.
+        manifests = (head(path) for path in folder.glob("checkpoint/round-[0-9]*.json"))
+        has_ours = any(start.startswith(b'{"format": ') for start in manifests) and any(
+            folder.glob("events.*.fedminimax")
+        )
+        return {"files": []} if has_ours else {}
+
+
+def is_private_part(folder: Path) -> bool:
+    return folder.name == PRIVATE and PRIVATE in status_of(folder.parent).get("files", ())
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    found = stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
+    if found.get("optimiser") == "adam":  # A run that does not store its ε had the usual one, whatever a recipe says.
+        found.setdefault("adam_epsilon", SETTINGS["adam_epsilon"].default)
+    return migrations.completed(found)
+
+
+def last_status(config: Config) -> dict[str, Any]:
+    """The status with which this job's run last stopped on a signal, or nothing."""
+    folder = _marked_folder(config, launch_of(config).names)
+    status = status_of(folder) if folder else {}
+    return status if status.get("state") == "interrupted" else {}
+
+
+def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
+    """What to lay over the given settings so that they continue their run. Empty for a new run."""
+    if config.out and is_private_part(out := Path(config.out)):
+        raise InputError(f"{out} is the private part of a run. Give that run's folder: --out {out.parent}.")
+    own_folder = _marked_folder(config, launch.restarted)
+    folder = own_folder or (Path(config.out) if config.out and not config.overwrite else None)
+    if not (folder and status_of(folder)):
+        return {}
+    found = stored_settings(folder)
+    # Another spelling counts as left out, since checkpoints and privacy noise go by the first.
+    given = {name: getattr(config, name) for name in config.given if name in found}
+    given = {name: value for name, value in given.items() if not respelt(name, found[name], value)}
+    refuse_changes(folder, found, given, partly=True)
+    left_out = {name: value for name, value in found.items() if name not in given or isinstance(value, dict)}
+    return left_out | {"out": str(folder), "overwrite": False}
+
+
+def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], partly: bool = False) -> None:
+    """With `partly`, a table such as --model-args may leave keys out."""
+    changes = []
+    for name in (name for name, setting in SETTINGS.items() if setting.fixed and name in new):
+        was, now = (_comparable(name, table.get(name, SETTINGS[name].default)) for table in (old, new))
+        if partly and isinstance(now, dict):
+            now = was | now
+        if was != now:
+            changes.append(f"{flag(name)} {_shown(was)}, not {_shown(now)}")
+    if changes:
+        raise InputError(
+            f"{folder} holds a run with {'; '.join(changes)}. To resume it, leave that out. "
+            "To start afresh, choose another --out or add --overwrite."
+        )
+
+
+def past_the_end(folder: Path, round: int, rounds: int) -> InputError:
+    return InputError(
+        f"{folder} has reached round {round}, past --rounds {rounds}. "
+        "Raise --rounds, choose another --out, or add --overwrite."
+    )
+
+
+def _marked_folder(config: Config, names: tuple[str, ...]) -> Path | None:
+    if not names:
+        return None
+    folders = [Path(config.out)] if config.out else sorted(Path("runs").absolute().glob("*"), reverse=True)
+    return next((folder for folder in folders if set(names) & set(status_of(folder).get("launch", ()))), None)
+
+
+def _comparable(name: str, value: Any) -> Any:
+    plain = json.loads(json.dumps(stored.plain(value)))
+    if name in DATA_SETTINGS and Path(plain).is_absolute():
+        return "(a file)"
+    return Path(plain).name if name in CODE_SETTINGS else plain
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={_shown(item)}" for key, item in value.items()) or "(none)"
+    if isinstance(value, list):
+        return ",".join(map(_shown, value)) or "(none)"
+    return str(value).lower() if isinstance(value, bool) else str(value) or "(none)"

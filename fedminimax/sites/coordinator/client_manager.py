@@ -1,0 +1,100 @@
+"""The sites that are connected."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from fedminimax.errors import InputError
+from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, Line
+from fedminimax.sites.coordinator.journal import Journal
+from fedminimax.sites.invitations import REGISTER, Federation
+
+SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class Rules(NamedTuple):
+    # How many answers a phase needs; 0 is all that were asked for.
+    quorum: int
+    # Seconds: how long a phase, and the start, wait for the sites beyond the quorum.
+    deadline: float
+    join_time: float
+
+
+class Hub:
+    """The training thread and the sites' threads all use it."""
+
+    def __init__(self, federation: Federation, rules: Rules) -> None:
+        self.rules, self.journal = rules, Journal()
+        self.changed = threading.Event()
+        self._federation, self._register_version = federation, (0, 0)
+        self._lock = threading.RLock()
+        self._lines: dict[str, Line] = {}
+        self._replaced: dict[str, Line] = {}
+        self._ending: Exception | None = None
+
+    def invited(self) -> dict[str, str]:
+        """Each site's fingerprint, as the register now stands. A site that was revoked meanwhile is turned away."""
+        with self._lock, suppress(OSError, InputError):
+            found = (self._federation.folder / REGISTER).stat()
+            if (version := (found.st_ino, found.st_mtime_ns)) != self._register_version:
+                before, self._federation = self._federation, Federation.read(self._federation.folder)
+                self._register_version = version
+                for name, line in self.lines().items():
+                    if before.sites.get(name) != self._federation.sites.get(name):
+                        self.dismiss(line, "the invitation is revoked.")
+        return self._federation.sites
+
+    def lines(self) -> dict[str, Line]:
+        with self._lock:
+            return dict(self._lines)
+
+    def wait(self) -> None:
+        """Until something may have changed."""
+        self.changed.wait(SECONDS_BETWEEN_LOOKS)
+        self.changed.clear()
+
+    def wake_all(self) -> None:
+        for line in self.lines().values():
+            line.wake()
+
+    def dismiss(self, line: Line, reason: str, quietly: bool = False) -> DismissedError:
+        if self._remove(line) and not quietly:
+            self.journal.note(line.name, "is turned away", reason)
+        line.end(error := DismissedError(reason))
+        return error
+
+    def close(self, ending: AdjournedError | DismissedError) -> None:
+        """Tell every site why the coordinator ends, also one that is only now connecting."""
+        with self._lock:
+            self._ending = ending
+            for line in self.lines().values():
+                self._remove(line)
+                line.end(ending)
+
+    @contextmanager
+    def connecting(self, line: Line) -> Iterator[None]:
+        """After a reboot, a site's old connection may still seem alive. The newer one counts."""
+        with self._lock:
+            if self._ending:
+                raise self._ending
+            if older := self._lines.get(line.name):
+                self.dismiss(older, "another process has joined with this invitation.", quietly=True)
+                # The older one is told why once it listens. No site may tie up more threads than that.
+                if oldest := self._replaced.get(line.name):
+                    oldest.cut()
+                self._replaced[line.name] = older
+            self._lines[line.name] = line
+        try:
+            yield
+        finally:
+            line.release()
+            if self._remove(line):
+                self.journal.note(line.name, "has left", warning=False)
+
+    def _remove(self, line: Line) -> bool:
+        with self._lock:
+            if found := self._lines.get(line.name) is line:
+                del self._lines[line.name]
+        self.changed.set()
+        return found

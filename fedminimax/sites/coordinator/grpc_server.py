@@ -1,0 +1,73 @@
+"""The gRPC server. TLS lets in only what the federation's authority has signed."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import grpc
+
+from fedminimax.errors import InputError
+from fedminimax.sites import certificates, wire
+from fedminimax.sites.addresses import Address
+from fedminimax.sites.coordinator.client_manager import Hub
+from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, Line, RefusedError, Talk
+from fedminimax.sites.invitations import MOST_SITES, Federation
+from fedminimax.sites.wire import ClosedError, MalformedError
+
+# At most, for the sites to hear why the coordinator ends.
+SECONDS_TO_CLOSE = 5
+
+
+@contextmanager
+def listening(
+    address: Address, federation: Federation, hub: Hub, *talks: Callable[[Line], Talk[None]]
+) -> Iterator[Address]:
+    """Holds `talks` with each site that connects, one after another. Gives the address with its real port."""
+
+    def join(incoming: Iterator[bytes], context: Any) -> Talk[None]:
+        mark = certificates.fingerprint(context.auth_context()["x509_pem_cert"][0].decode())
+        name = next((name for name, known in hub.invited().items() if known == mark), "")
+        if not name:
+            hub.journal.note("a site", "was refused", "its invitation is revoked")
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "this invitation is revoked. Ask for a new one.")
+        line = Line(name, incoming, context.cancel, hub.journal)
+        if not context.add_callback(line.closed):
+            return
+        try:
+            with hub.connecting(line), suppress(ClosedError, grpc.RpcError):
+                for talk in talks:
+                    yield from talk(line)
+        except RefusedError as error:
+            hub.journal.note(name, "does not take part", str(error))
+        except AdjournedError as error:
+            context.abort(grpc.StatusCode.ABORTED, str(error)[:800])
+        except (DismissedError, InputError) as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:800])
+        except MalformedError as error:
+            hub.journal.note(name, "is cut off", f"it sent {error}")
+            context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT, f"this site sent {error}. Use the same release as it."[:800]
+            )
+
+    handler = grpc.method_handlers_generic_handler(
+        wire.SERVICE, {wire.METHOD: grpc.stream_stream_rpc_method_handler(join)}
+    )
+    # gRPC would share a port with a second coordinator, and deal the sites between the two.
+    options = [*wire.CONNECTION_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.max_concurrent_streams", 4)]
+    server = grpc.server(ThreadPoolExecutor(2 * MOST_SITES), [handler], options=options)
+    certificate, key = (text.encode() for text in federation.coordinator)
+    credentials = grpc.ssl_server_credentials(
+        [(key, certificate)], federation.authority.certificate.encode(), require_client_auth=True
+    )
+    try:
+        port = server.add_secure_port(str(address), credentials)
+    except RuntimeError:
+        raise InputError(
+            f"cannot listen on {address}: the port is in use, or the address is not this machine's. Change --listen."
+        ) from None
+    server.start()
+    try:
+        yield address._replace(port=port)
+    finally:
+        server.stop(SECONDS_TO_CLOSE).wait()

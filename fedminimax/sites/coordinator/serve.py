@@ -1,0 +1,143 @@
+"""`fedminimax serve`, from listening to handing out the final model."""
+
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedminimax.config import Config
+from fedminimax.config.model_files import model_of
+from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.signals import Interrupted
+from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
+from fedminimax.runs.storage.folder import check_out
+from fedminimax.runs.storage.model_file import read_model_file
+from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stored_settings
+from fedminimax.sites import agreement as agreed
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
+from fedminimax.sites.addresses import Address
+from fedminimax.sites.common import model_digest
+from fedminimax.sites.coordinator.client_manager import Hub, Rules
+from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, order
+from fedminimax.sites.coordinator.coordination import Coordination
+from fedminimax.sites.coordinator.counts import check_counts
+from fedminimax.sites.coordinator.dispatcher import AbandonedError, Desk, Poll
+from fedminimax.sites.coordinator.grpc_server import listening
+from fedminimax.sites.coordinator.handshake import Reception
+from fedminimax.sites.coordinator.journal import Journal
+from fedminimax.sites.coordinator.preflight import preflight
+from fedminimax.sites.invitations import Federation
+from fedminimax.training.build import with_own_defaults
+from fedminimax.utils.files import write_atomically, writing_to
+from fedminimax.utils.text import some
+
+
+def serve(config: Config, federation: Federation, address: Address, rules: Rules) -> None:
+    config, agreement = _carried_on(config)
+    terms.check_possible(config)
+    check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
+    check_out(config)
+    if not agreement:  # A study that goes on is built at once, without waiting for its sites.
+        preflight(config, sorted(federation.sites))
+    hub = Hub(federation, rules)
+    desk, reception = Desk(hub), Reception(hub, config, agreement)
+    with listening(address, federation, hub, reception.greet, desk.serve) as address:
+        try:
+            _announce(address, federation, hub.journal)
+            is_finished = _hold_study(desk, reception)
+        except BaseException as error:
+            hub.close(_ending_of(error, reception.has_begun))
+            raise
+        unfinished, finished = "it has reached its --time-limit", "the study has finished, but this site missed its end"
+        hub.close(AdjournedError(finished if is_finished else unfinished))
+
+
+def _announce(address: Address, federation: Federation, journal: Journal) -> None:
+    journal.say(f"Listening on {address}.")
+    if address.is_loopback and not federation.address.is_loopback:
+        hint = f"--listen 0.0.0.0:{federation.address.port}"
+        journal.say(f"the invitations name {federation.address}. For other machines, give {hint}.", warning=True)
+    elif federation.address.is_loopback and address.port != federation.address.port:
+        journal.say(f"The invitations name {federation.address}, so join needs --address with this port.")
+
+
+def _hold_study(desk: Desk, reception: Reception) -> bool:
+    """Returns whether it has finished."""
+    agreement = reception.agree()
+    job = Coordination(reception.config, agreement, desk, reception)
+    if _is_finished(job.config):
+        assert job.config.out is not None
+        desk.journal.keep_in(folder := Path(job.config.out))
+        desk.journal.say(f"{folder} has finished. To train on, raise --rounds.")
+        reception.admit(model_digest(job.assemble(job.config)))
+        _hand_out(folder, agreement, desk, waiting=True)
+        return True
+    try:
+        outcome = job.run(job.config)
+    except AbandonedError as error:
+        desk.journal.say(f"Stopped. To go on: the same `fedminimax serve`, with --out {job.folder.path}")
+        raise Interrupted(*error.args) from None
+    if outcome.finished:
+        _hand_out(outcome.result.folder, agreement, desk, waiting=False)
+    return outcome.finished
+
+
+def _ending_of(error: BaseException, has_begun: bool) -> AdjournedError | DismissedError:
+    """What the sites are told. They wait wherever a restart can go on from here."""
+    if isinstance(error, KeyboardInterrupt):
+        return AdjournedError(f"it got {signal.Signals(error.args[0] if error.args else signal.SIGINT).name}")
+    if isinstance(error, DiskError) or not isinstance(error, ReportedError):  # Its files are its own affair.
+        reason = f"the coordinator failed with {type(error).__name__}, and its own terminal says more"
+    else:
+        reason = str(error)
+    if has_begun and not isinstance(error, DivergedError):
+        return AdjournedError(reason)
+    return DismissedError(f"the study has ended, since {reason}")
+
+
+def _carried_on(config: Config) -> tuple[Config, pb.Agreement | None]:
+    agreement = agreed.read_agreement(Path(config.out)) if config.out else None
+    if agreement and not agreement.founders:
+        raise InputError(f"{config.out} is a site's folder. Choose another --out.")
+    if agreement and not config.overwrite:
+        config = config.replace(dataset=f"{agreement.kind}-at-sites")
+    else:
+        agreement = None
+    return with_own_defaults(config.replace(**settings_to_carry_on(config, Launch()))), agreement
+
+
+def _is_finished(config: Config) -> bool:
+    if not config.out or config.overwrite or status_of(Path(config.out)).get("state") != "finished":
+        return False
+    stored = stored_settings(Path(config.out))
+    return all(stored[name] == getattr(config, name) for name in ("rounds", "patience"))
+
+
+def _hand_out(folder: Path, agreement: pb.Agreement, desk: Desk, waiting: bool) -> None:
+    """Send the final model to the sites that lack it. With `waiting`, also to those that connect in --join-time."""
+    weights, facts = read_model_file(model_of(folder))
+    finish = pb.Finish(round=facts["round"], decision=facts.get("decision"), shortfall=facts.get("shortfall"))
+    # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
+    invited, last_round = desk.hub.invited(), status_of(folder)["round"]
+    lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]
+
+    def offer(names: Iterable[str]) -> Poll[bool]:
+        return Poll("handing out the model", {name: order(weights, finish=finish) for name in names}, lambda *_: True)
+
+    for line in desk.hub.lines().values():
+        line.overdue = False  # A slow site now holds no other up.
+    if waiting:
+        poll = desk.gather(offer(lacking), quorum=len(lacking), patience=desk.hub.rules.join_time)
+        # A site that has had the model, and has come all the same, would wait for ever.
+        desk.gather(offer(desk.hub.lines().keys() - lacking), quorum=0)
+    else:
+        poll = desk.gather(offer(lacking), quorum=0)
+    agreement.delivered.update(dict.fromkeys(poll.answers, last_round))
+    with writing_to(folder):
+        write_atomically(folder / agreed.FILE, agreed.as_json(agreement))
+    if left := [name for name in lacking if name not in poll.answers]:
+        desk.journal.say(
+            f"the final model has not reached {some(left)}. Serve again with --out {folder}.", warning=True
+        )
+    else:
+        desk.journal.say("Every site has the final model.")

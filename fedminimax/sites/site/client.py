@@ -1,0 +1,164 @@
+"""A site's answer to each order."""
+
+from collections.abc import Iterator
+
+from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.data.tabular.description import MOST_LISTED, described
+from fedminimax.runs.logging.progress import figures, warn
+from fedminimax.sites import agreement as agreed
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
+from fedminimax.sites.common import model_digest, two_classes
+from fedminimax.sites.site import consent, ending
+from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.rows import SampleRows
+from fedminimax.sites.site.table_rows import TableRows
+from fedminimax.sites.site.work import Work
+from fedminimax.sites.wire import Letter, MalformedError
+from fedminimax.training.build import keyed
+from fedminimax.utils.digest import digest
+from fedminimax.utils.text import quoted, shown, some
+
+
+class Member:
+    """It tells one summary, and so does its folder once it has a plan: two summaries' difference could be a row."""
+
+    def __init__(self, own: Config, site: str, kind: str, folder: SiteFolder) -> None:
+        self._own, self._site, self._kind, self._folder = own, site, kind, folder
+        # What it has been told and has worked out so far.
+        self._draft = pb.Agreement()
+        self._config = own
+        self._rows: TableRows | SampleRows | None = None
+        self._summary: pb.Summary | None = None
+        self._told = ""
+        self.work: Work | None = None
+
+    def answer(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
+        message = order.message
+        match order.kind:
+            case "study":
+                return Letter(pb.Answer(layout=self.study(message.study)))
+            case "survey" if self._rows:
+                return Letter(pb.Answer(summary=self._survey(self._rows, message.survey)))
+            case "plan" if self._rows and self._summary:
+                return Letter(pb.Answer(ready=pb.Ready(model=model_digest(self._plan(self._rows, message.plan).parts))))
+            case "ask" if self.work:
+                return self.work.reply(order)
+            case "evaluate" if self.work:
+                metrics, answer = self.work.figures(message.evaluate.round, order.tensors)
+                if not message.evaluate.again:
+                    self._show(self.work, message.evaluate.round, metrics)
+                return Letter(pb.Answer(figures=answer))
+            case "finish" if self.work:
+                ending.keep_model(self.work, self._folder, message.finish, order.tensors)
+                return Letter(pb.Answer(goodbye=pb.Goodbye()))
+        raise MalformedError(f"{order.kind} out of turn")
+
+    def recall(self, agreement: pb.Agreement) -> None:
+        """Get to work with no coordinator."""
+        for order in (
+            pb.Order(study=agreement.study),
+            pb.Order(survey=agreement.survey),
+            pb.Order(plan=agreement.plan),
+        ):
+            self.answer(Letter(order))
+
+    def study(self, study: pb.Study) -> pb.Layout:
+        if not self._rows or study != self._draft.study:
+            config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
+            self._insist(not bound or terms.extended(bound.study, config) == study)
+            if self._kind == "table" and not bound:
+                consent.check_scaling(config, self._own)
+            if not bound:
+                consent.check_statistics(config, self._own)
+            print(consent.disclosure(config, self._own, self._kind == "table"), flush=True)
+            self._rows = self._summary = self.work = None
+            self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
+            if covers_statistics(config):
+                config = keyed(config, self._folder.keep_apart())
+            is_table = self._kind == "table"
+            self._rows = TableRows(config, self._own, self._site) if is_table else SampleRows(config, self._own)
+            if names := self._rows.layout.names:
+                print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
+        return self._rows.layout
+
+    def _survey(self, rows: TableRows | SampleRows, survey: pb.Survey) -> pb.Summary:
+        self._insist(not self._folder.agreement or self._folder.agreement.survey == survey)
+        if not self._summary or survey != self._draft.survey:
+            self._summary = self._as_before(rows.summary(survey))
+            self._draft.survey.CopyFrom(survey)
+        return self._summary
+
+    def _as_before(self, summary: pb.Summary) -> pb.Summary:
+        told = digest(summary.SerializeToString(deterministic=True).hex())
+        if covers_statistics(self._config) and not self._folder.agreement:
+            self._tell_once(told)
+        self._folder.check_rows(summary=told)
+        if self._told not in ("", told):
+            raise RefusalError(
+                "the study now asks for other statistics than the site has told, and the two together may give rows "
+                "away. If the change was agreed on, run join again."
+            )
+        self._told = told
+        return summary
+
+    def _tell_once(self, told: str) -> None:
+        if self._folder.digests.get("summary", told) != told:
+            raise RefusalError(
+                "the site has spent --statistics-epsilon on other statistics than the study now asks for. Go back to "
+                "the settings and rows of then, or give join another --out, which spends an ε of its own."
+            )
+        self._folder.keep_digests(summary=told)
+
+    def _plan(self, rows: TableRows | SampleRows, plan: pb.Plan) -> Work:
+        folder, draft = self._folder, self._draft
+        self._insist(not folder.agreement or folder.agreement.plan == plan)
+        if self.work:
+            return self.work
+        self._check(plan)
+        draft.plan.CopyFrom(plan)
+        dataset = rows.dataset(tuple(each.name for each in plan.classes), agreed.encoding_of(draft, self._config))
+        folder.bind(draft, data=dataset.digest(), summary=self._told)
+        self.work = Work(draft, self._config, self._own, self._site, dataset, folder)
+        folder.write_config(self.work.parts.stored_settings())
+        for warning in (*dataset.warnings, *_one_sided(self.work)):
+            warn(warning)
+        sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
+        print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
+        print(f"{'task':<8} {shown(self.work.task.summary, 200)}\n{'out':<8} {folder.path}", flush=True)
+        return self.work
+
+    def _check(self, plan: pb.Plan) -> None:
+        assert self._summary is not None
+        told = {column.name for column in self._summary.columns}
+        rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
+        is_told = all(each.name in told for each in plan.features)
+        are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(
+            0 <= each <= 1 for each in plan.mean_shares
+        )
+        if not (self._site in plan.sites and 0 < rows <= agreed.MOST_ROWS and is_told and are_shares):
+            raise MalformedError("a plan that does not fit this site")
+
+    def _insist(self, is_same: bool) -> None:
+        if not is_same:
+            raise RefusalError(
+                "the site's folder belongs to a study with other settings or sites. Have the coordinator go on with "
+                "that one, or give join another --out for the new one."
+            )
+
+    def _show(self, work: Work, round: int, metrics: dict[str, float]) -> None:
+        metrics = metrics | ({"epsilon": work.allowance.spent()} if work.allowance else {})
+        rounds = self._config.rounds
+        print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
+        self._folder.evaluated(round, metrics)
+
+
+def _one_sided(work: Work) -> Iterator[str]:
+    if (task := two_classes(work.task)) and task.is_positive is not None:
+        held, positive = work.dataset.train.labels.unique().tolist(), task.is_positive.tolist()
+        if len({positive[label] for label in held}) == 1:
+            labels = some(quoted(work.dataset.classes[label]) for label in held)
+            side = "positive" if positive[held[0]] else "negative"
+            yield f"all the training rows here ({labels}) count as {side}. If that is wrong, tell the coordinator."

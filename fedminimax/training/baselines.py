@@ -1,0 +1,90 @@
+"""What federation is worth: the same training on all the data in one place, and on each client's data alone."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from fedminimax.config import Config
+from fedminimax.config.threats import PEACEFUL
+from fedminimax.errors import DivergedError, OneClassError
+from fedminimax.runs.logging.progress import warn
+from fedminimax.runs.logging.summary import shown
+from fedminimax.training.launch import Job, Outcome
+from fedminimax.training.parent import Parent, as_parent
+
+MOST_CLIENTS_ALONE = 20
+DEALING = ("clients", "partition", "validation_share")
+STEPPING = ("algorithm", "local_steps", "batch_size", "rounds", "eval_every")
+
+
+def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
+    federated = job.run(config, title)
+    config, partition = federated.result.config, federated.partition
+    if not (federated.wants_baselines and federated.finished):
+        return federated
+    # Every part must take the same label for positive, whichever is rarest among its own rows.
+    config = config.replace(out=federated.result.folder, overwrite=False, positive=config.positive or None)
+    if config.max_delay:  # Without the delay, its recipe would no longer apply.
+        config = config.replace(**{name: getattr(federated.result.config, name) for name in DEALING + STEPPING})
+    cohort, clients = federated.result.config.clients_per_round, partition.spread(MOST_CLIENTS_ALONE).tolist()
+    # Pooled, a step sees as many rows as all of a round's clients do together.
+    pooling = {"partition": "iid", "clients": 1, "clients_per_round": 1, "batch_size": config.batch_size * cohort}
+    changes = {"pooled": pooling} | {f"alone-{client}": {"only_client": partition.name(client)} for client in clients}
+    with as_parent(job, config, quiet=bool(title)) as parent:
+        parent.say(f"Training baselines: on pooled data, and on {len(clients)} of {len(partition):,} clients alone.")
+        outcomes = []
+        for name, settings in changes.items():
+            outcomes.append(
+                _baseline(job, parent, parent.part(config, name, baselines=False, **PEACEFUL, **settings), name)
+            )
+            if parent.out_of_time:
+                return replace(federated, finished=False)
+        pooled, *alone = outcomes
+        # Only the clients that the data names have test rows of their own.
+        by_client = partition.names is not None and bool(_of_clients(federated))
+        rows: list[list[str | float]] = [
+            [name, *(_figure(outcome, name if by_client else None) for outcome in (federated, own, pooled))]
+            for name, own in zip(map(partition.name, clients), alone, strict=True)
+        ]
+        alone_on_all = [figure for figure in map(_figure, alone) if not math.isnan(figure)]
+        overall = {"alone": statistics.fmean(alone_on_all or [math.nan]), "pooled": _figure(pooled)}
+        where = "each client's own test rows, and then on all of them" if by_client else "all the test rows"
+        parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone.")
+        rows.append(["(all)", _figure(federated), *overall.values()])
+        parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
+        if federated.shortfall and parent.folder and not title:  # The baselines' lines have buried it.
+            warn(federated.shortfall)
+    return replace(
+        federated, headline=federated.headline | {f"{k}_{_metric(federated)}": v for k, v in overall.items()}
+    )
+
+
+def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | None:
+    """None if that model cannot be trained, which is itself a finding."""
+    title = f"{shown(config.only_client)} alone" if config.only_client else name
+    try:
+        outcome = job.run(job.carried_on(config), title)
+    except (OneClassError, DivergedError) as error:
+        parent.say(f"{title}: {'it holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
+        return None
+    parent.out_of_time = not outcome.finished
+    return outcome
+
+
+def _metric(outcome: Outcome) -> str:
+    return "auc" if outcome.report and "groups" not in outcome.report else next(iter(outcome.headline))
+
+
+def _of_clients(outcome: Outcome) -> dict[str, float | None]:
+    """The metric on each client's own test rows, where the report has it."""
+    if "groups" not in outcome.report:
+        return {name: own.get("auc") for name, own in outcome.report.get("clients", {}).items()}
+    groups = outcome.report["groups"] if outcome.result.config.fair_groups == "clients" else {}
+    return {name: own["accuracy"] for name, own in groups.items() if own["rows"]}
+
+
+def _figure(outcome: Outcome | None, client: str | None = None) -> float:
+    if outcome and client is not None:
+        figure = _of_clients(outcome).get(client)
+        return math.nan if figure is None else figure
+    return outcome.headline[_metric(outcome)] if outcome else math.nan

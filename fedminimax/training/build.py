@@ -1,0 +1,170 @@
+"""From settings to the parts of a run. Bad input is found here, before any work starts."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fedminimax.algorithms import Algorithm
+from fedminimax.compute.engine import Engine
+from fedminimax.compute.footprint import check_round
+from fedminimax.compute.game import Game
+from fedminimax.config import Config, stored, threats
+from fedminimax.config.catalog import ALGORITHMS, TASKS
+from fedminimax.config.code_digests import digests_of
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.config.settings import SETTINGS, adapted
+from fedminimax.config.user_code import call_with, load_class
+from fedminimax.data import Dataset, Partition, deal
+from fedminimax.data.noisy_labels import with_noisy_labels
+from fedminimax.data.partition import alone, dealing_caveats, settings_of
+from fedminimax.distributed.communicator import Communicator
+from fedminimax.errors import flag
+from fedminimax.federation import Server
+from fedminimax.federation.aggregators.strata import stratify
+from fedminimax.federation.build_server import budget_for, server_for
+from fedminimax.federation.messages import Transport
+from fedminimax.federation.simulation import Simulation
+from fedminimax.federation.weighting import simplest_for
+from fedminimax.federation.worker import Worker
+from fedminimax.models.sizing import check_trainable
+from fedminimax.privacy import promise
+from fedminimax.tasks import Task
+from fedminimax.tasks.task import Judge
+from fedminimax.utils.digest import digest
+from fedminimax.utils.randomness import borrowed_generators, seed_for
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: Config  # adapted to the data
+    task: Task
+    partition: Partition
+    algorithm: Algorithm[Any]
+    engine: Engine
+    worker: Worker
+    server: Server
+    data_digest: str
+    judge: Judge
+
+    def unused_settings(self) -> dict[str, str]:
+        """The settings that have no effect on this run, each with the reason."""
+        config = self.config
+        used = {*self.task.settings, *self.algorithm.settings(), *settings_of(config.partition)}
+        unused = {} if self.task.dataset.data_dir else {"data_dir": "the data is not read from it"}
+        for name, setting in SETTINGS.items():
+            if setting.used_by and name not in used:
+                unused[name] = f"{flag(setting.used_by)} {getattr(config, setting.used_by)} does not use it"
+            elif reason := setting.when(config):
+                unused[name] = reason
+        return unused
+
+    def stored_settings(self) -> dict[str, Any]:
+        """What it takes to repeat the run. Where it was written is no part of that."""
+        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir"}
+        left_out |= {"checkpoint_time"} - self.config.given  # Only the default adapts to a slow disk.
+        left_out |= {name for name in ("fold", "task_args", "algorithm_args") if not getattr(self.config, name)}
+        return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
+
+    def warnings(self) -> list[str]:
+        config, task, partition = self.config, self.task, self.partition
+        unused = self.unused_settings().items()
+        warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in config.given]
+        warnings += [*dealing_caveats(config, task.dataset), *task.warnings, *task.caveats(partition)]
+        warnings += threats.caveats(config)
+        if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
+            warnings.append(
+                "with --scaling exact, the model file's means and categories can give a single row away. For a model "
+                "that you will share, train anew with --scaling standard or robust."
+            )
+        if budget := self.server.budget:
+            warnings += promise.caveats(config, budget, len(task.dataset.train), task.statistics, self.engine.game.size)
+        return warnings
+
+    def noise(self) -> str:
+        return promise.describe_noise(self.config, budget) if (budget := self.server.budget) else ""
+
+    def identity(self) -> dict[str, Any]:
+        """What all ranks must agree on, and a checkpoint too."""
+        z, buffers = self.engine.game.read()
+        shapes = [(slot.part, slot.name, list(slot.parameter.shape)) for slot in self.engine.game.slots]
+        shapes += [("buffer", name, list(buffer.shape)) for name, buffer in buffers.items()]
+        return {
+            "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
+            "data": self.data_digest,
+            "clients": digest(*map(torch.from_numpy, (self.partition.rows, self.partition.sizes))),
+            "model": digest(
+                str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *self.task.tuning.digests
+            ),
+            "code": digests_of(self.config),
+        }
+
+    def client_bytes_on_disk(self) -> int:
+        """How much client state the run must be able to keep on disk, over all ranks."""
+        config = self.config
+        total = min(config.clients, config.rounds * config.clients_per_round) * self.worker.store.blank.nbytes
+        return total if config.checkpoints or total > config.client_memory << 20 else 0
+
+
+def with_own_defaults(config: Config) -> Config:
+    return load_class(ALGORITHMS, config.algorithm, Algorithm).with_own_defaults(config)
+
+
+def read_data(config: Config, key: str = "") -> Dataset:
+    """`key` is that of a private run's noise. Without one, the noise is fresh."""
+    return load_class(TASKS, config.task, Task).read(keyed(config, key))
+
+
+def keyed(config: Config, key: str) -> Config:
+    return adapted(config, privacy_seed=config.privacy_seed or key)
+
+
+def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None, key: str = "") -> Parts:
+    """Every rank builds the same parts on its own, without communicating."""
+    config = with_own_defaults(config)
+    dataset = dataset or read_data(config, key)
+    config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
+    if config.only_client:
+        dataset, partition = alone(config.only_client, dataset, partition)
+    if covers_statistics(config):
+        dataset = with_noisy_labels(dataset, partition, keyed(config, key))
+    return assemble_dealt(config, communicator, dataset, partition)
+
+
+def assemble_dealt(
+    config: Config,
+    communicator: Communicator,
+    dataset: Dataset,
+    partition: Partition,
+    remote: Callable[[Worker], Transport] | None = None,
+) -> Parts:
+    """`remote` makes the transport to clients that are not simulated."""
+    task_type: type[Task] = load_class(TASKS, config.task, Task)
+    algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
+    with borrowed_generators(seed_for(config.seed, "model"), communicator.device):
+        task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
+        task.meet(partition)
+        game = Game(task.checked())
+        check_trainable([slot.parameter for slot in game.slots], communicator.device)
+        engine = Engine(game, task.config)
+    config, strata = task.config, stratify(task, partition)
+    config = adapted(config, clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
+    algorithm = algorithm_type.from_config(config)
+    # With its defaults stored, the run is repeated and resumed as it began, whatever becomes of them in the code.
+    defaults = {
+        name: value
+        for name, value in vars(algorithm).items()
+        if name not in SETTINGS and isinstance(value, int | float | str)
+    }
+    config = adapted(config, algorithm_args=defaults | {**config.algorithm_args})
+    sizes, cohort = partition.sizes, min(config.clients_per_round, len(partition))
+    weighting = simplest_for(config, sizes, has_variates=bool(algorithm.client_state))
+    taking_part = adapted(config, clients=len(partition), clients_per_round=cohort, weighting=weighting)
+    budget = budget_for(taking_part, algorithm, engine, sizes)
+    worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
+    check_round(taking_part, engine, sizes, worker.store.blank.nbytes, communicator.world_size, simulated=not remote)
+    transport = remote(worker) if remote else Simulation(worker, communicator)
+    server = server_for(taking_part, algorithm, engine, worker, sizes, strata, transport, communicator, bool(remote))
+    return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest(), judge=task)

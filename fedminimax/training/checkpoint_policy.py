@@ -1,0 +1,53 @@
+"""When to save and when to stop. Clocks and signals differ between ranks, so they vote after every round."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from fedminimax.config import Config
+from fedminimax.distributed.communicator import Communicator
+from fedminimax.distributed.signals import STOPPING, HeldSignals
+
+# Unless --checkpoint-time is given, the interval grows until saving takes no more than this share of the time.
+MOST_TIME_SAVING = 0.02
+
+
+class Orders(NamedTuple):
+    save: bool = False
+    out_of_time: bool = False
+    signal: int = 0  # 0 if there was none
+
+
+class Pace:
+    def __init__(self, config: Config, deadline: float, signals: HeldSignals, communicator: Communicator) -> None:
+        """`deadline` is by `time.monotonic`."""
+        self._config, self._deadline, self._signals, self._communicator = config, deadline, signals, communicator
+        self._last_vote = time.monotonic()
+        self._next_save = self._last_vote + (config.checkpoint_time or math.inf)
+        self._seconds_to_save = 0.0
+
+    def orders(self, round: int) -> Orders:
+        now = time.monotonic()
+        # Stop while there is still time for a round and a save like the last.
+        late = now + (now - self._last_vote) + self._seconds_to_save >= self._deadline
+        self._last_vote = now
+        votes = [now >= self._next_save, late, *(self._signals.received == number for number in STOPPING)]
+        due, late, *signalled = map(bool, self._communicator.sum(torch.tensor(votes, dtype=torch.int32)).tolist())
+        every = self._config.checkpoint_every
+        number = next((number for number, seen in zip(STOPPING, signalled, strict=True) if seen), 0)
+        return Orders(due or bool(every and round % every == 0), late, number)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._last_vote = now = time.monotonic()
+        self._seconds_to_save = now - start
+        interval = self._config.checkpoint_time or math.inf
+        if "checkpoint_time" not in self._config.given:
+            interval = max(interval, self._seconds_to_save / MOST_TIME_SAVING)
+        self._next_save = now + interval

@@ -1,0 +1,207 @@
+"""One launch of the program: finds or makes a run's folder, and carries the run on from wherever it stands."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fedminimax.config import Config, migrations
+from fedminimax.config.privacy import working_folder
+from fedminimax.config.settings import SETTINGS
+from fedminimax.data import Partition
+from fedminimax.distributed.connect import connect
+from fedminimax.distributed.signals import HeldSignals, Interrupted
+from fedminimax.errors import CollapsedError, InputError
+from fedminimax.privacy.budget import Budget
+from fedminimax.privacy.secret import Secret
+from fedminimax.runs.logging.recorder import Recorder
+from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.storage.checkpoints import Checkpoints
+from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
+from fedminimax.runs.storage.lock import sees
+from fedminimax.runs.storage.private_part import key_in, open_private_part
+from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
+from fedminimax.training.build import Parts, assemble, read_data, with_own_defaults
+from fedminimax.training.checkpoint_policy import Pace
+from fedminimax.training.shared_dataset import read_once_per_node
+from fedminimax.training.trainer import Trainer
+from fedminimax.utils.memory import reusing_memory
+from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
+
+
+@dataclass(frozen=True)
+class Result:
+    config: Config
+    """The settings, as adapted to the data."""
+    folder: Path
+    metrics: list[dict[str, float]]
+    """The rows of `metrics.csv`; after cross-validation, a row for each fold."""
+    model: nn.Module
+    """The network that the run stands for, in evaluation mode; after cross-validation, the last fold's."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run as the study around it sees it."""
+
+    result: Result
+    finished: bool
+    partition: Partition
+    report: Mapping[str, Any]
+    # The final figures on the test set, the task's main one first.
+    headline: dict[str, float]
+    wants_baselines: bool
+    shortfall: str
+
+
+class Claim(NamedTuple):
+    path: Path
+    # Only rank 0 holds the folder.
+    folder: RunFolder | None
+    visible: bool
+
+
+class Job:
+    """Every rank makes one, and makes the same calls on it."""
+
+    def __init__(self, config: Config) -> None:
+        start, self._launch = time.monotonic(), launch_of(config)
+        self.communicator = connect("cpu", config.timeout)  # A run that is carried on brings its own --device.
+        self.config = self.carried_on(config)
+        self.communicator = connect(self.config.device, self.config.timeout)
+        self._deadline = start + (self.config.time_limit or math.inf)
+        # Of the privacy noise, where the run has a secret one.
+        self._key = ""
+
+    def carried_on(self, config: Config) -> Config:
+        """If `config` continues a run, that run's settings fill in what it leaves out."""
+        found = self.communicator.json_from_leader(lambda: settings_to_carry_on(config, self._launch))
+        with self.communicator.failing_together():
+            return with_own_defaults(config.replace(**found) if found else config)
+
+    def assemble(self, config: Config) -> Parts:
+        communicator = self.communicator
+        communicator.json_from_leader(lambda: check_apart_from_data(config))
+        if config.dp != "none" and not config.privacy_seed:
+            folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
+            self._key = communicator.json_from_leader(lambda: key_in(folder))
+        dataset = read_once_per_node(lambda: read_data(config, self._key), communicator)
+        with communicator.failing_together():
+            parts = assemble(config, communicator, dataset, self._key)
+            if communicator.is_leader:
+                check_out(parts.config, parts.client_bytes_on_disk())
+        return parts
+
+    def trainer(self, parts: Parts, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch) -> Trainer:
+        return Trainer(parts, self.communicator, recorder, checkpoints, stopwatch)
+
+    @contextmanager
+    def claiming(self, config: Config) -> Iterator[Claim]:
+        folder = None
+        try:
+            with self.communicator.failing_together():
+                if self.communicator.is_leader:
+                    folder = RunFolder(config, self._launch)
+                    if config.overwrite:
+                        folder.forget_secret()
+                        folder.clear()
+                    folder.check_not_past(config.rounds)
+            path, token = self.communicator.gather_json(folder and (str(folder.path), folder.token))[0]
+            yield Claim(Path(path), folder, folder is not None or sees(Path(path), token))
+        finally:
+            if folder:
+                folder.close()
+
+    def run(self, config: Config, title: str = "") -> Outcome:
+        """A run with a `title` is part of a larger one, and says little."""
+        communicator, stopwatch = self.communicator, Stopwatch()
+        with stopwatch("setup"):
+            parts = self.assemble(config)
+            config, identity, budget = parts.config, self._shared_identity(parts), parts.server.budget
+            parts.judge.prepare(communicator)
+        with (
+            HeldSignals() as signals,
+            self.claiming(config) as claim,
+            closing(
+                Checkpoints(
+                    working_folder(claim.path, config), claim.visible, identity, parts.worker.store, communicator
+                )
+            ) as checkpoints,
+            ExitStack() as opened,
+            borrowed_generators(seed_for(config.seed, "modules"), communicator.device),
+            exact_kernels(),
+            reusing_memory(),
+        ):
+            with stopwatch("setup"):
+                saved = checkpoints.restore(config.rounds)
+                with communicator.failing_together():
+                    if budget and saved:  # Before the recorder is there to mark the run as failed.
+                        budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
+                with communicator.failing_together():
+                    recorder = self._recorder(claim.folder, config, stopwatch, title, saved is not None, opened)
+            try:
+                if budget and self._key:
+                    self._fix_secret(budget, identity)
+                trainer = self.trainer(parts, recorder, checkpoints, stopwatch)
+                trainer.begin(saved)
+                del saved
+                with communicator.waiting_at_most(config.timeout):
+                    ending = trainer.run(Pace(config, self._deadline, signals, communicator))
+            except Interrupted:
+                raise
+            except BaseException as error:
+                recorder.fail(error)
+                raise
+        if ending.state == "collapsed":
+            raise CollapsedError(ending.reason)
+        result = Result(config, claim.path, trainer.metrics, parts.task.model)
+        wants_baselines = config.baselines and "baselines" not in parts.unused_settings()
+        finished, report = ending.state == "finished", ending.report
+        return Outcome(result, finished, parts.partition, report, ending.headline, wants_baselines, ending.shortfall)
+
+    def _shared_identity(self, parts: Parts) -> dict[str, Any]:
+        identity = parts.identity()
+        identity |= {
+            "first_code": identity["code"],
+            "first_settings": identity["settings"],
+        }  # A checkpoint has its own.
+        contents = self.communicator.gather_json([identity[part] for part in ("data", "clients", "model", "code")])
+        with self.communicator.failing_together():
+            for rank in (rank for rank, theirs in enumerate(contents) if theirs != contents[0]):
+                raise InputError(
+                    f"rank {rank} has other data, another model or other code than rank 0. Give every node the same "
+                    "files and the same versions."
+                )
+        return identity
+
+    def _fix_secret(self, budget: Budget, identity: dict[str, Any]) -> None:
+        # The same noise on anything but the same computation would cancel out of the two results' difference.
+        settings = migrations.as_in_format_1(identity["first_settings"])
+        fixed = {name: value for name, value in settings.items() if SETTINGS[name].fixed}
+        computation = [identity["data"], identity["clients"], identity["model"], fixed, budget.multipliers]
+        computation += [identity["first_code"]] if identity["first_code"] else []
+        budget.secret = Secret(json.dumps([self._key, computation]))
+
+    def _recorder(
+        self, run: RunFolder | None, config: Config, stopwatch: Stopwatch, title: str, resumed: bool, opened: ExitStack
+    ) -> Recorder:
+        if not run:
+            return Recorder()
+        # The other ranks need not import matplotlib and TensorBoard.
+        from fedminimax.runs.logging.folder_recorder import FolderRecorder
+        from fedminimax.runs.logging.private_recorder import PrivateRecorder
+
+        if not resumed:
+            run.start_afresh()
+        has_private_part = working_folder(run.path, config) != run.path
+        folder = opened.enter_context(closing(open_private_part(run, config))) if has_private_part else run
+        if self._key:
+            folder.keep_secret(self._key)
+        arguments = (config, self.communicator.world_size, stopwatch, title)
+        return PrivateRecorder(run, folder, *arguments) if has_private_part else FolderRecorder(folder, *arguments)

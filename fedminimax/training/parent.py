@@ -1,0 +1,85 @@
+"""A run whose parts, such as folds, are runs in its subfolders."""
+
+import csv
+import io
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from fedminimax.config import Config
+from fedminimax.errors import DiskError, InputError
+from fedminimax.runs.logging.summary import table
+from fedminimax.runs.storage.folder import RunFolder
+from fedminimax.runs.storage.resume import status_of
+from fedminimax.training.launch import Claim, Job
+from fedminimax.utils.text import as_text
+
+
+class Parent:
+    """Only rank 0 writes or talks."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.path, self.folder = claim.path, claim.folder
+        self.out_of_time = False
+        self._current = self.path
+
+    def part(self, config: Config, name: str, **changes: Any) -> Config:
+        self._current = self.path / name
+        if self.folder:
+            self.folder.list_subfolder(name)
+        return config.replace(out=self._current, charts=False, **changes)
+
+    def position(self) -> dict[str, Any]:
+        """Where the latest part stands."""
+        return {"part": self._current.name, "part_round": status_of(self._current).get("round")}
+
+    def say(self, text: str) -> None:
+        if self.folder:
+            print(text, flush=True)
+
+    def publish(self, name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        """Show a table, and keep it as a CSV file."""
+        self.say(table(header, rows))
+        if self.folder:
+            text = io.StringIO()
+            cells = ([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in (header, *rows))
+            csv.writer(text, lineterminator="\n").writerows(cells)
+            self.folder.write(name, text.getvalue().encode())
+
+
+@contextmanager
+def as_parent(job: Job, config: Config, quiet: bool = False) -> Iterator[Parent]:
+    """Holds the folder, and keeps its state true of the whole."""
+    with job.claiming(config) as claim:
+        parent, folder = Parent(claim), claim.folder
+        settings = folder.read_config() if folder else {}
+        if folder:
+            folder.amend_status("running")
+        try:
+            yield parent
+        except BaseException as error:
+            if folder:
+                with suppress(InputError):
+                    _record(error, parent, folder, settings)
+                if isinstance(error, KeyboardInterrupt) and not quiet:
+                    _say_how_to_go_on(parent)
+            raise
+        if folder:
+            folder.amend_status("interrupted" if parent.out_of_time else "finished", **parent.position())
+            if parent.out_of_time and not quiet:
+                _say_how_to_go_on(parent)
+
+
+def _record(error: BaseException, parent: Parent, folder: RunFolder, settings: dict[str, Any]) -> None:
+    if isinstance(error, InputError) and not isinstance(error, DiskError) and settings:
+        # A refused command leaves the run as it was.
+        folder.write_config(settings)
+        folder.amend_status(folder.found.get("state", "failed"))
+    else:
+        folder.amend_status(error, **parent.position())
+
+
+def _say_how_to_go_on(parent: Parent) -> None:
+    print(f"Stopped. To go on: fedminimax --out {shlex.quote(str(parent.path))}", file=sys.stderr)

@@ -1,0 +1,239 @@
+"""The loop over rounds."""
+
+import math
+import signal
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedminimax.compute.game import Buffers
+from fedminimax.config.advice import advice
+from fedminimax.config.model_files import BEST, LAST
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.distributed.communicator import Communicator
+from fedminimax.distributed.signals import Interrupted
+from fedminimax.errors import DivergedError
+from fedminimax.federation.auto_rate import MOST_UNDONE_IN_A_ROW
+from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row
+from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.storage.checkpoints import Checkpoints
+from fedminimax.runs.storage.logged import COLLAPSE
+from fedminimax.tasks.release import exact_counts
+from fedminimax.tasks.task import COMMON_COLUMNS
+from fedminimax.training.build import Parts
+from fedminimax.training.checkpoint_policy import Orders, Pace
+from fedminimax.training.model_selection import Average, Best
+from fedminimax.utils.digest import digest
+
+RATE_COLUMNS = ("primal_lr", "undone_rounds")
+# A loss of this many times its size in round 0, or than 1, has blown up.
+BLOWN_UP = 1e4
+
+
+class Trainer:
+    def __init__(
+        self,
+        parts: Parts,
+        communicator: Communicator,
+        recorder: Recorder,
+        checkpoints: Checkpoints,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self.parts, self.communicator, self.recorder = parts, communicator, recorder
+        self.checkpoints, self.stopwatch = checkpoints, stopwatch
+        self.config, self.task, self.server, self.game = parts.config, parts.task, parts.server, parts.server.game
+        self.state = parts.algorithm.start(self.game.project(self.game.read()[0]))
+        self.average = Average(self.game, self.config.ema)
+        self.best = Best()
+        self.metrics: list[Row] = []
+        # How the model had collapsed or blown up at the last evaluation, if it had.
+        self._collapse = ""
+        self._saved_round: int | None = None
+        self._last_finite_move: Tensor | None = None
+
+    def begin(self, saved: dict[str, Any] | None) -> None:
+        parts, server = self.parts, self.server
+        if saved:
+            self.load_state_dict(saved)
+        warnings = [*parts.warnings(), *self.checkpoints.warnings]
+        position = (server.round, self.metrics, saved["recorder"] if saved else {})
+        opening = Opening(parts.stored_settings(), parts.engine, parts.partition, warnings, *position, parts.noise())
+        with self.stopwatch("setup"):
+            self.recorder.begin(opening)
+        if not saved:
+            self.evaluate(server.peek(parts.algorithm.survey, start=self.state.z))
+
+    def run(self, pace: Pace) -> Ending:
+        server, orders = self.server, Orders()
+        while not (self._is_done() or orders.signal or orders.out_of_time):
+            with self.stopwatch("training"):
+                self.play_round()
+            self.recorder.round_done(server.round, server.pool.study)
+            if server.round % self.config.eval_every == 0:
+                self.evaluate(server.ledger.take_means())
+            if (orders := pace.orders(server.round)).save:
+                with pace.saving():
+                    self.save()
+        # Saved before an evaluation that is off the schedule, so that a longer run goes on as if it had never stopped.
+        self.save()
+        if self._is_done():
+            stale = f"{self.best.evaluations_since} evaluations after the best (--patience)"
+            return self._end(self._conclude("finished", stale if server.round < self.config.rounds else ""))
+        if not orders.signal:
+            return self._end(self._conclude("interrupted", "--time-limit"))
+        self._end(Ending("interrupted", signal.Signals(orders.signal).name, self.best.round))
+        raise Interrupted(orders.signal)
+
+    def play_round(self) -> None:
+        before, auto_rate = self.state.z, self.server.auto_rate
+        self.state = self.server.play(self.parts.algorithm, self.state)
+        move = self.state.z - before
+        if not move.sum().isfinite():  # Ten times as fast as asking every element.
+            raise self._diverged()
+        if auto_rate and auto_rate.undone_in_a_row >= MOST_UNDONE_IN_A_ROW:
+            rounds = f"{MOST_UNDONE_IN_A_ROW} rounds up to round {self.server.round}"
+            raise DivergedError(f"the {rounds} all ran away, at ever lower rates. {advice(self.config)}")
+        self._last_finite_move = move
+        self.average.update(self.state.z, self.server.buffers, self.server.round)
+
+    def evaluate(self, reports: Row) -> None:
+        server, task, (z, buffers) = self.server, self.task, self._latest()
+        self._show(z, buffers)
+        with self.stopwatch("evaluation"):
+            evaluation = self.parts.judge.evaluate_all()
+        if not evaluation.is_finite():
+            raise self._diverged()
+        row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
+        row |= {"train_loss": reports.pop("train_loss", math.nan), **evaluation.metrics, **server.figures()}
+        rates = self.parts.worker.rates(server.last_rates, max(0, server.round - 1))
+        reports |= {"primal_lr": rates.primal} | ({"dual_lr": rates.dual} if task.dual else {})
+        if server.auto_rate:
+            row |= {"primal_lr": rates.primal, "undone_rounds": server.auto_rate.undone}
+        self.metrics.append(row)
+        self._collapse = (_blow_up(self.metrics[0], row) or evaluation.collapse) if server.round else ""
+        with self.stopwatch("logging"):
+            self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
+            # A choice by exact figures would tell of the validation rows.
+            merit = math.nan if self._collapse or covers_statistics(self.config) else task.merit(evaluation)
+            if self.best.consider(server.round, merit, z, buffers):
+                self._save_model(BEST, server.round)
+
+    def save(self) -> None:
+        if self.config.checkpoints and self._saved_round != self.server.round:
+            with self.stopwatch("checkpoints"):
+                self.checkpoints.save(self.server.round, self.state_dict())
+            self._saved_round = self.server.round
+            self.recorder.saved()
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
+        parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
+        parts["collapse"] = self._collapse
+        return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name in ("server", "average", "best"):
+            getattr(self, name).load_state_dict(saved[name])
+        self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
+        self._collapse = saved.get("collapse", "")
+        self.stopwatch.add(saved["seconds"])
+        self._saved_round = self.server.round
+
+    def _is_done(self) -> bool:
+        return self.server.round >= self.config.rounds or 0 < self.config.patience <= self.best.evaluations_since
+
+    def _conclude(self, state: str, reason: str) -> Ending:
+        """Save the last model and the best, and report on the one that the run stands for. That one stays shown."""
+        if self.metrics[-1]["round"] < self.server.round:
+            self.evaluate(self.server.ledger.take_means())
+        last, best = self.server.round, self.best
+        models = {LAST: (last, *self._latest())}
+        if best.round is not None and best.z is not None:
+            # Written again, since an earlier launch may have done so after the checkpoint from which this one began.
+            models[BEST] = (best.round, best.z, best.buffers)
+        facts: dict[str, dict[str, str]] = {name: {} for name in models}
+        if self._collapse:
+            facts[LAST]["collapse"] = f"{COLLAPSE} by round {last}: {self._collapse}. {advice(self.config)}"
+            state, reason = ("collapsed", facts[LAST]["collapse"]) if state == "finished" else (state, reason)
+
+        chosen = self._chosen_model()
+        round, z, buffers = models[chosen]
+        self._show(z, buffers)
+        with self.stopwatch("evaluation"), torch.no_grad():
+            report = self.parts.judge.report()
+        metrics, shortfall = self._metrics_of(round), ""
+        if not facts[chosen] and (how := self.parts.judge.shortfall(self._metrics_of(0), metrics, report)):
+            shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
+        for name in sorted(models, key=lambda name: name == chosen):
+            self._show(*models[name][1:])
+            self._save_model(name, models[name][0], **facts[name])
+        if state == "finished" and covers_statistics(self.config) and self.parts.judge is self.task:
+            self._share(z, buffers)
+        return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall)
+
+    def _share(self, z: Tensor, buffers: Buffers) -> None:
+        # Held-out rows that belong to a protected client would be a second release of it.
+        held_out = filter(None, (self.task.dataset.test, self.task.dataset.validation))
+        are_clients_own = self.config.dp == "client" and any(part.owners is not None for part in held_out)
+        counts = None if are_clients_own else exact_counts(self.task)
+        self._show(z, buffers)  # A layer may have changed its weights in passing over those rows.
+        costs = self.server.ledger.totals() | {"epsilon": self.server.figures()["epsilon"]}
+        with self.communicator.failing_together():
+            self.recorder.share(self.task, digest(z, *buffers.values()), counts, costs)
+
+    def _chosen_model(self) -> str:
+        if self.best.round is None or not (self.best.round or self.config.init):  # An untrained model is best by luck.
+            return LAST
+        return BEST if self._collapse or self.config.patience or self.task.can_choose() else LAST
+
+    def _metrics_of(self, round: int) -> Row:
+        """The task's metrics in that round, and what the server has counted over the whole run."""
+        row = next(row for row in self.metrics if row["round"] == round)
+        own = {name: value for name, value in row.items() if name not in (*COMMON_COLUMNS, *RATE_COLUMNS)}
+        return own | self.server.figures()
+
+    def _end(self, ending: Ending) -> Ending:
+        # No rank leaves before the last word is written, since a launcher may then kill the rest.
+        with self.communicator.failing_together():
+            self.recorder.end(ending)
+        return ending
+
+    def _latest(self) -> tuple[Tensor, Buffers]:
+        """The averaged model. A mean of spectral norm's vectors would not fit it where noise has turned them about."""
+        average, advance = self.average, self.server.advance
+        return average.z, advance(average.z, self.server.buffers) if advance else average.buffers
+
+    def _show(self, z: Tensor, buffers: Buffers) -> None:
+        """Put a point into the task's own modules."""
+        self.game.write(z, buffers)
+        for network in self.game.networks.values():
+            network.eval()
+
+    @torch.no_grad()
+    def _save_model(self, name: str, round: int, **facts: str) -> None:
+        if not (round or self.config.init):
+            facts.setdefault("shortfall", "the model of round 0 is untrained.")
+        self.recorder.save_model(name, self.task, {"round": round, **self.parts.judge.saved_facts(), **facts})
+
+    def _diverged(self) -> DivergedError:
+        move, rates = self._last_finite_move, self.server.last_rates
+        if not self.server.round:
+            return DivergedError("the untrained model gives non-finite outputs. Check the model and the data's scale.")
+        # A NaN spreads to both players within a step, so the blame goes to the one that last moved furthest.
+        if not self.task.dual:
+            dual_ran_away = False
+        elif move is None:
+            dual_ran_away = rates.dual > rates.primal
+        else:
+            dual_ran_away = bool(self.game.y(move).abs().max() > self.game.x(move).abs().max())
+        fix = advice(self.config, dual_ran_away)
+        return DivergedError(f"training went non-finite in round {self.server.round}. {fix}")
+
+
+def _blow_up(first: Row, row: Row) -> str:
+    for name in ("test_loss", "train_loss"):
+        if abs(row.get(name, 0)) > BLOWN_UP * max(1, abs(first.get(name, 0))):
+            return f"its {name} has blown up to {row[name]:.3g}"
+    return ""

@@ -1,0 +1,44 @@
+"""Names, lists and counts as messages show them, and users' text as a spreadsheet must get it."""
+
+import re
+import shlex
+from collections.abc import Iterable
+
+
+def shown(text: str, most: int = 40) -> str:
+    """Short, on one line, and without the characters that a terminal would obey."""
+    cut = text if len(text) <= most else text[: most - 1] + "…"
+    return "".join(character if character.isprintable() else "\ufffd" for character in cut)
+
+
+def quoted(text: str) -> str:
+    return f"'{shown(text)}'"
+
+
+def as_typed(text: str) -> str:
+    """As it is written after a flag."""
+    return shlex.quote(shown(text, 80))
+
+
+def some(items: Iterable[str], most: int = 8) -> str:
+    listed = list(items)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def in_bytes(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} bytes"
+
+
+FORMULA = r"^(?:[\t\r]|\s*[=+\-@])"
+SIGNED_NUMBER = r"^ *[-+](?:\d[\d.,']*|[.,]\d+)(?:[eE][-+]?\d+)?%? *$"
+
+
+def as_text(cell: str) -> str:
+    return f"'{cell}" if re.search(FORMULA, cell) and not re.search(SIGNED_NUMBER, cell) else cell
