@@ -16,9 +16,9 @@ def write_table(folder: Path, out: Path, most: int | None = None) -> None:
         table.writerow(["path", "class", "vehicle", "flies", "site", "split"])
         for split in ("train", "test"):
             for number, pictures in enumerate(sorted((folder / split).iterdir())):
-                findings = (int(pictures.name in VEHICLES), int(pictures.name in FLYING))
+                multilabel = (int(pictures.name in VEHICLES), int(pictures.name in FLYING))
                 for path in sorted(pictures.iterdir())[:most]:
-                    table.writerow([os.path.relpath(path, out.parent), number, *findings, "ABCDE"[number % 5], split])
+                    table.writerow([os.path.relpath(path, out.parent), number, *multilabel, "ABCDE"[number % 5], split])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs that between them have every kind of state and randomness that the door keeps."""
+"""Runs that between them have every kind of state and randomness that the server keeps."""
 
 from tests.support import NETWORKS
 

@@ -21,8 +21,8 @@ from fedminimax.distributed.signals import HeldSignals
 from fedminimax.runs.logging.recorder import Recorder
 from fedminimax.runs.logging.stopwatch import Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
-from fedminimax.training.build import Parts, assemble
-from fedminimax.training.checkpoint_policy import Pace
+from fedminimax.training.build import Components, assemble
+from fedminimax.training.checkpoint_policy import CheckpointPolicy
 from fedminimax.training.launch import Job
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.memory import reusing_memory
@@ -37,11 +37,11 @@ class Ours:
         self.parts = job.assemble(config)
         checkpoints = Checkpoints(Path(), True, {}, self.parts.worker.store, job.communicator)
         self.trainer = Trainer(self.parts, job.communicator, Recorder(), checkpoints, Stopwatch())
-        self.pace = Pace(config, float("inf"), HeldSignals(), job.communicator)
+        self.policy = CheckpointPolicy(config, float("inf"), HeldSignals(), job.communicator)
 
     def play_round(self) -> None:
         self.trainer.play_round()
-        self.pace.orders(self.parts.server.round)
+        self.policy.decision(self.parts.server.round)
 
     def point(self) -> Tensor | None:
         return self.trainer.state.z
@@ -57,7 +57,7 @@ class Contender:
         self.side: Any
         if kind == "ours":
             self.side = Ours(config)
-            self.parts: Parts = self.side.parts
+            self.parts: Components = self.side.parts
             self.training.enter_context(reusing_memory())
         else:
             self.parts = assemble(config, SingleProcess(local_device(config.device)))

@@ -18,7 +18,7 @@ from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 
 from benchmarks.speed.plain_loop import Planned
-from fedminimax.training.build import Parts
+from fedminimax.training.build import Components
 
 warnings.filterwarnings("ignore", category=FutureWarning, module="pfl")
 
@@ -36,7 +36,7 @@ class WithLoss(nn.Module):
 
 
 class Pfl(Planned):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Components) -> None:
         super().__init__(parts)
         self.module = WithLoss(parts.task.model)
         self.model = PyTorchModel(self.module, torch.optim.SGD, torch.optim.SGD(self.module.parameters(), lr=1))

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from benchmarks.speed.plain_models import Vector, plain_model
 from fedminimax.federation import sampling
 from fedminimax.tasks import Batch
-from fedminimax.training.build import Parts
+from fedminimax.training.build import Components
 from fedminimax.utils.randomness import seed_torch
 
 
 class Planned:
     """The trainer's choice of clients and rows."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Components) -> None:
         self.config, self.partition, self.device = parts.config, parts.partition, parts.task.device
         self.inputs, self.labels = parts.task.dataset.train.inputs(slice(None)), parts.task.dataset.train.labels
         self.round = 0
@@ -38,7 +38,7 @@ class Planned:
 
 
 class PlainLoop(Planned):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Components) -> None:
         super().__init__(parts)
         self.server, self.client = plain_model(parts.task), plain_model(parts.task)
         self.rates = [self.config.primal_lr] * len(self.server.primal) + [self.config.dual_lr] * len(self.server.dual)
@@ -118,7 +118,7 @@ class PlainLoop(Planned):
 class Floor(Planned):
     """One model on all of a step's samples at once, for each gradient pass that the algorithm makes."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Components) -> None:
         super().__init__(parts)
         self.model = plain_model(parts.task).to(memory_format=torch.channels_last)  # The faster layout.
 

@@ -34,5 +34,5 @@ def run(words: list[str]) -> None:
     print(f"Found {counted(len(dataset.warnings), 'thing')} to look at." if dataset.warnings else "Found nothing odd.")
     if dataset.train.owners is None:
         print("To compare sites, give a folder with a table for each, or --client-column.")
-    elif len(dataset.classes) > 2 and not (config.positive or dataset.findings):
+    elif len(dataset.classes) > 2 and not (config.positive or dataset.multilabel):
         print("To compare the direction of the label too, name its positive values with --positive.")

@@ -74,13 +74,13 @@ def _dry_run(config: Config) -> None:
     config = config.replace(**settings_to_carry_on(config, Launch()))
     folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
     key = key_in(folder) if config.dp != "none" and not config.privacy_seed else ""
-    parts = assemble(config, SingleProcess(local_device(config.device)), key=key)
-    check_out(parts.config, parts.client_bytes_on_disk())
-    if parts.server.budget and folder and (saved := newest_state(folder)):
-        parts.server.budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
-    for warning in parts.warnings():
+    components = assemble(config, SingleProcess(local_device(config.device)), key=key)
+    check_out(components.config, components.client_bytes_on_disk())
+    if components.server.budget and folder and (saved := newest_state(folder)):
+        components.server.budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
+    for warning in components.warnings():
         warn(warning)
     # As comments, so that the whole output is a config file.
-    for line in describe_run(parts.engine, parts.partition, 1, parts.noise()).splitlines():
+    for line in describe_run(components.engine, components.partition, 1, components.noise()).splitlines():
         print(f"# {line}")
-    print(stored.as_toml(parts.stored_settings()), end="")
+    print(stored.as_toml(components.stored_settings()), end="")

@@ -96,7 +96,7 @@ class Dataset:
     # The folder in which a named dataset was found.
     data_dir: str | None = None
     # Where there are several labels, a class is a combination of them: for each label, 1, 0 or −1 (unknown) by class.
-    findings: dict[str, list[int]] | None = None
+    multilabel: dict[str, list[int]] | None = None
     # The values of the column that --fair-groups names.
     subgroups: Sequence[str] = ()
     # In a private run, these stand for `label_counts`.
@@ -110,7 +110,7 @@ class Dataset:
         return cls(samples.select(train), samples.select(test), classes, own_test=False)
 
     def class_sizes(self) -> tuple[int, ...]:
-        if self.noisy_counts and not self.findings:
+        if self.noisy_counts and not self.multilabel:
             return tuple(self.noisy_counts[0])
         return tuple(self.train.labels.bincount(minlength=len(self.classes)).tolist())
 
@@ -120,9 +120,9 @@ class Dataset:
 
     def counted(self, by_class: NDArray[Any]) -> NDArray[Any]:
         """Counts of the classes, laid out as in `label_counts`."""
-        if not self.findings:
+        if not self.multilabel:
             return by_class[None]
-        return np.stack([np.equal(list(self.findings.values()), side) @ by_class for side in (0, 1)], axis=1)
+        return np.stack([np.equal(list(self.multilabel.values()), side) @ by_class for side in (0, 1)], axis=1)
 
     def mean_class_shares(self, partition: "Partition") -> NDArray[np.float64] | None:
         if self.noisy_counts:

@@ -19,8 +19,8 @@ UNKNOWN = -1
 class Labelled(NamedTuple):
     labels: Indices
     classes: tuple[str, ...]
-    # See `Dataset.findings`.
-    findings: dict[str, list[int]] | None = None
+    # See `Dataset.multilabel`.
+    multilabel: dict[str, list[int]] | None = None
 
 
 def combined(names: Sequence[str], marks: Indices) -> Labelled:

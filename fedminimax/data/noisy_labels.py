@@ -32,7 +32,7 @@ def with_noisy_labels(dataset: Dataset, partition: Partition, config: Config) ->
     weights, rows = row_weights(config, partition), len(dataset.train)
     exact = dataset.counted(np.bincount(dataset.train.labels.numpy(), weights, len(dataset.classes)))
     noisy = Mechanism.for_labels(config).part(1 / len(exact)).noisy("labels", exact)
-    if dataset.findings:
+    if dataset.multilabel:
         counts = np.rint(noisy * rows / weights.sum().round()).clip(min=1).astype(np.int64)
     else:
         counts = apportioned(rows, noisy[0])[None]

@@ -1,4 +1,4 @@
-"""The door between server and clients, and all that lies behind it. Algorithms see only the names below."""
+"""The server, its clients and what passes between them. Algorithms see only the names below."""
 
 from fedminimax.federation.clients import Clients
 from fedminimax.federation.messages import Reply

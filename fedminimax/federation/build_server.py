@@ -1,4 +1,4 @@
-"""Fitting the door to a run's settings: its pool and its privacy budget. What cannot work is refused here."""
+"""Fitting the server to a run's settings: its aggregator and its privacy budget. What cannot work is refused here."""
 
 from collections.abc import Iterator
 
@@ -10,9 +10,9 @@ from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
-from fedminimax.federation.aggregators.asynchrony import Asynchronous
-from fedminimax.federation.aggregators.mean import Pool
-from fedminimax.federation.aggregators.robust import Guard
+from fedminimax.federation.aggregators.asynchrony import AsynchronousAggregator
+from fedminimax.federation.aggregators.mean import MeanAggregator
+from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.messages import Replies, Request, Transport
 from fedminimax.federation.server import Server, ServerCode
@@ -20,10 +20,10 @@ from fedminimax.federation.worker import Worker
 from fedminimax.privacy.budget import Budget
 
 # A private run plans its later rounds by these.
-MOST_REHEARSED = 1000
+MOST_DRY_ROUNDS = 1000
 
 
-def budget_for(config: Config, code: ServerCode, engine: Engine, sizes: Indices) -> Budget | None:
+def build_budget(config: Config, code: ServerCode, engine: Engine, sizes: Indices) -> Budget | None:
     if config.dp == "none":
         return None
     if config.quantize != "none":
@@ -41,7 +41,7 @@ def budget_for(config: Config, code: ServerCode, engine: Engine, sizes: Indices)
     return Budget(config, sizes, clients_remember=bool(code.client_state or config.worker_momentum))
 
 
-def server_for(
+def build_server(
     config: Config,
     code: ServerCode,
     engine: Engine,
@@ -57,28 +57,30 @@ def server_for(
     game, budget = engine.game, worker.budget
     if config.byzantine and config.attack == "label_flip" and not game.task.learns_labels:
         raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
-    pool: Pool
+    aggregator: MeanAggregator
     if config.max_delay:
-        rehearsal = _rehearse(config, code, engine, worker, sizes, rounds=1, budget=None)
-        if code.client_state or rehearsal.vectors != ["update"]:
+        dry_run = _dry_run(config, code, engine, worker, sizes, rounds=1, budget=None)
+        if code.client_state or dry_run.vectors != ["update"]:
             raise InputError(
                 f"--max-delay needs an algorithm that sends one update a round, and {config.algorithm} has variates "
                 "or several phases. Use --algorithm Local_SGDA."
             )
-        pool = Asynchronous(config, engine, worker, sizes, communicator)
+        aggregator = AsynchronousAggregator(config, engine, worker, sizes, communicator)
     elif guarded or threats.gathers(config):
-        pool = Guard(config, game, sizes, communicator, strata)
+        aggregator = RobustAggregator(config, game, sizes, communicator, strata)
     else:
-        pool = Pool(config, game, sizes, communicator)
+        aggregator = MeanAggregator(config, game, sizes, communicator)
     if budget:
-        rounds = min(config.rounds, MOST_REHEARSED)
-        _rehearse(config, code, engine, worker, sizes, rounds, budget)
+        rounds = min(config.rounds, MOST_DRY_ROUNDS)
+        _dry_run(config, code, engine, worker, sizes, rounds, budget)
         budget.fix_plan(rounds)
     # Private clients send no buffers, so the server moves those that follow from the weights.
-    return Server(config, game, transport, pool, budget, engine.advanced if budget and game.read_buffers() else None)
+    return Server(
+        config, game, transport, aggregator, budget, engine.advanced if budget and game.read_buffers() else None
+    )
 
 
-class Rehearsal:
+class DryRunTransport:
     """A transport to no client. An algorithm's methods run on an empty group, which shows what they would send."""
 
     def __init__(self, worker: Worker) -> None:
@@ -97,13 +99,13 @@ class Rehearsal:
     def commit(self, round: int) -> None: ...
 
 
-def _rehearse(
+def _dry_run(
     config: Config, code: ServerCode, engine: Engine, worker: Worker, sizes: Indices, rounds: int, budget: Budget | None
-) -> Rehearsal:
-    game, rehearsal = engine.game, Rehearsal(worker)
-    server = Server(config, game, rehearsal, Pool(config, game, sizes, SingleProcess(game.task.device)), budget)
+) -> DryRunTransport:
+    game, dry_run = engine.game, DryRunTransport(worker)
+    server = Server(config, game, dry_run, MeanAggregator(config, game, sizes, SingleProcess(game.task.device)), budget)
     state = code.start(game.read()[0])
     for _ in range(rounds):
         state = code.round(state, server)
         server.end_round(state.z)
-    return rehearsal
+    return dry_run

@@ -1,4 +1,4 @@
-"""What the door has counted."""
+"""What the server has counted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What an algorithm's `round` works with. `ask` is the one door between server and clients."""
+"""What an algorithm's `round` works with. `ask` is the one way between server and clients."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
 from fedminimax.federation import sampling
-from fedminimax.federation.aggregators.mean import Pool
+from fedminimax.federation.aggregators.mean import MeanAggregator
 from fedminimax.federation.auto_rate import RUNAWAY_LOAD, AutoRate
 from fedminimax.federation.ledger import Ledger
 from fedminimax.federation.load import TOLD, LoadMeter, Phase
@@ -63,19 +63,19 @@ class Server:
         config: Config,
         game: Game,
         transport: Transport,
-        pool: Pool,
+        aggregator: MeanAggregator,
         budget: Budget | None,
         advance: Callable[[Tensor, Buffers], Buffers] | None = None,
     ) -> None:
         """`advance` moves the buffers after each round, where clients do not."""
         self.advance = advance
-        self.game, self.pool, self.budget = game, pool, budget
+        self.game, self.aggregator, self.budget = game, aggregator, budget
         self.round = 0
         self.ledger = Ledger()
         self.auto_rate = AutoRate.starting(config) if config.primal_lr == AUTO else None
         self.buffers = game.read_buffers()
         self._config, self._transport = config, transport
-        self._total_weight = int(pool.weighting.in_objective.sum())
+        self._total_weight = int(aggregator.weighting.in_objective.sum())
         self._asked: Counter[str] = Counter()
         self._velocity: Tensor | float = 0
         self._load_of = LoadMeter(config, game)
@@ -95,7 +95,7 @@ class Server:
         With `chances`, one for each client, the clients are drawn by them with replacement, and each draw weighs alike.
         """
         request, cohort = self._address(method, arguments, chances)
-        collect = self.pool.collect if chances is None else self.pool.collect_drawn
+        collect = self.aggregator.collect if chances is None else self.aggregator.collect_drawn
         pooled = collect(self._transport, request, cohort)
         if self.budget:
             self.budget.charge(pooled.answered, pooled.releases)
@@ -104,7 +104,7 @@ class Server:
 
         vectors, changes, answered = pooled.vectors, pooled.buffer_changes, len(pooled.answered)
         self.buffers = self.buffers | {name: _moved(name, self.buffers[name], changes[name]) for name in changes}
-        sent = sum(vector.numel() for vector in vectors.values()) * self.pool.wire.itemsize
+        sent = sum(vector.numel() for vector in vectors.values()) * self.aggregator.wire.itemsize
         self.ledger.bytes_up += answered * (sent + sum(self.buffers[name].nbytes for name in changes))
         self.ledger.bytes_down += answered * request.nbytes
         self.ledger.gradients += pooled.gradients
@@ -112,14 +112,14 @@ class Server:
         told = {name: pooled.reports.pop(name) for name in TOLD if name in pooled.reports}
         self._phases.append(Phase(told, vectors.get("update"), steps))
         self.ledger.note(pooled.reports)
-        share = int(self.pool.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
+        share = int(self.aggregator.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
         return Answer(vectors, len(pooled.accepted), share, steps)
 
     def peek(self, method: Callable[..., Reply], /, **arguments: Argument) -> dict[str, float]:
         """The reports that asking would bring. Nothing is counted, and the buffers stay as they are."""
         if self.budget:
             return {}  # Private clients report nothing.
-        reports = self.pool.peek(self._transport, *self._address(method, arguments))
+        reports = self.aggregator.peek(self._transport, *self._address(method, arguments))
         return {name: value.item() for name, value in reports.items()}
 
     def step(self, z: Tensor, update: Tensor) -> Tensor:
@@ -159,25 +159,25 @@ class Server:
     def end_round(self, z: Tensor) -> None:
         if self.budget:
             self.budget.end_round()
-        self.pool.end_round(z)
+        self.aggregator.end_round(z)
         self._transport.commit(self.round)
         self._asked.clear()
         self._phases.clear()
         self.round += 1
 
     def figures(self) -> dict[str, float]:
-        """The door's own columns of metrics.csv."""
-        return ({"epsilon": self.budget.spent()} if self.budget else {}) | self.pool.figures()
+        """The server's own columns of metrics.csv."""
+        return ({"epsilon": self.budget.spent()} if self.budget else {}) | self.aggregator.figures()
 
     def state_dict(self) -> dict[str, Any]:
         own = {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger), "velocity": self._velocity}
         own |= {"auto_rate": vars(self.auto_rate)} if self.auto_rate else {}
-        return own | {"pool": self.pool.state_dict(), "budget": self.budget and self.budget.state_dict()}
+        return own | {"pool": self.aggregator.state_dict(), "budget": self.budget and self.budget.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.budget:
             self.budget.load_state_dict(state["budget"])
-        self.pool.load_state_dict(state["pool"])
+        self.aggregator.load_state_dict(state["pool"])
         self.round, self.buffers, self.ledger = state["round"], state["buffers"], Ledger(**state["ledger"])
         self._velocity = state["velocity"]
         if self.auto_rate:
@@ -197,7 +197,7 @@ class Server:
             return state
         auto_rate.back_off()
         self.buffers, self._velocity, self.ledger.sums, self.ledger.counts = kept
-        self.pool.undo()
+        self.aggregator.undo()
         self._transport.undo()
         return before
 
@@ -205,9 +205,9 @@ class Server:
         if not (steps_differ(self._config) and len(clients)):
             return usual_steps(self._config)
         if self.budget and self.budget.secret_cohorts:
-            clients = np.arange(len(self.pool.sizes))  # The cohort's own mean would tell who was drawn.
-        counts = sampling.step_counts(self._config, self.round, clients, self.pool.sizes)
-        return float(np.average(counts, weights=self.pool.weights[clients]))
+            clients = np.arange(len(self.aggregator.sizes))  # The cohort's own mean would tell who was drawn.
+        counts = sampling.step_counts(self._config, self.round, clients, self.aggregator.sizes)
+        return float(np.average(counts, weights=self.aggregator.weights[clients]))
 
     def _address(
         self, method: Callable[..., Reply], arguments: dict[str, Argument], chances: Tensor | None = None
@@ -219,13 +219,13 @@ class Server:
         self._asked[name] += 1
         request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers, self.rates)
         secret = budget.secret if budget and budget.secret_cohorts else None
-        if len(self.pool.strata) > 1:
+        if len(self.aggregator.strata) > 1:
             if chances is not None:
                 raise InputError("the algorithm draws clients by chances of its own, not strata. Give --strata false.")
-            return request, sampling.stratified_cohort(self._config, self.round, request.phase, self.pool.strata)
+            return request, sampling.stratified_cohort(self._config, self.round, request.phase, self.aggregator.strata)
         on_host = None if chances is None else chances.cpu().double().numpy()
         return request, sampling.cohort(
-            self._config, self.round, request.phase, secret, on_host, self.pool.weighting.inclusion
+            self._config, self.round, request.phase, secret, on_host, self.aggregator.weighting.inclusion
         )
 
 

@@ -1,4 +1,4 @@
-"""The clients' side of the door: turns a request into replies."""
+"""The clients' side of a round: turns a request into replies."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -62,7 +62,7 @@ class Worker:
         answers = self._answers(request, clients)
         if not (self.budget and isinstance(self._config.local_steps, str)):
             return answers
-        # Every client is charged for the most steps, as an empty group is, and so as the rehearsal was.
+        # Every client is charged for the most steps, as an empty group is, and so as in the dry run.
         (blank,) = self._answers(request, clients[:0])
         return (replace(replies, releases=blank.releases) for replies in answers)
 

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from fedminimax.runs.storage.saved import Decision, SavedModel
+from fedminimax.runs.storage.saved import SavedDecision, SavedModel
 from fedminimax.tasks.scoring import logit
 
 
 def answers(model: SavedModel, outputs: Tensor) -> dict[str, Tensor]:
     """`prediction` is an index into `prediction_names`. Of several labels, each has its own `score_LABEL` and so on."""
-    if model.findings:
-        labels = zip(model.findings.items(), outputs.unbind(-1), strict=True)
+    if model.multilabel:
+        labels = zip(model.multilabel.items(), outputs.unbind(-1), strict=True)
         return {f"{key}_{name}": x for (name, own), score in labels for key, x in _decided(score, own).items()}
     if model.outcomes > 2:
         probabilities = outputs[:, : model.outcomes].softmax(-1)
@@ -17,7 +17,7 @@ def answers(model: SavedModel, outputs: Tensor) -> dict[str, Tensor]:
     return _decided(logit(outputs), model.decision)
 
 
-def _decided(score: Tensor, decision: Decision | None) -> dict[str, Tensor]:
+def _decided(score: Tensor, decision: SavedDecision | None) -> dict[str, Tensor]:
     """The score is the log-odds, because probabilities saturate and tie."""
     if decision is None:
         return {"score": score}

@@ -19,7 +19,7 @@ from fedminimax.data.tabular.splits import NO_CLIENT, SPELLINGS, clients_in
 from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
-from fedminimax.inference.rows import Rows, fitted_arrays, input_kind, read_rows
+from fedminimax.inference.rows import Inputs, fitted_arrays, input_kind, read_rows
 from fedminimax.metrics.binary import Flags
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.text import quoted, shown, some
@@ -84,7 +84,7 @@ def _tested_clients(model: SavedModel) -> list[str]:
     return list(json.loads(report.read_bytes())["clients"]) if report.exists() else []
 
 
-def read_cases(model: SavedModel, path: Path, reading: Mapping[str, Any], choice: Choice) -> Rows:
+def read_cases(model: SavedModel, path: Path, reading: Mapping[str, Any], choice: Choice) -> Inputs:
     if (kind := input_kind(model)) == "can":
         raise InputError(
             "evaluate reads tables, images and arrays, not CAN logs. `fedminimax predict` scores their frames."
@@ -96,22 +96,22 @@ def read_cases(model: SavedModel, path: Path, reading: Mapping[str, Any], choice
     return read_rows(model, path, reading, choice)
 
 
-def _arrays(model: SavedModel, path: Path, choice: Choice) -> Rows:
+def _arrays(model: SavedModel, path: Path, choice: Choice) -> Inputs:
     x, y, others, is_test = read_labelled(path)
     choice.description = "its test rows" * is_test
     y = y.reshape(len(y), -1)
-    if model.findings and y.shape[1] == len(model.findings):
-        columns = dict(zip(model.findings, y.T, strict=True))
+    if model.multilabel and y.shape[1] == len(model.multilabel):
+        columns = dict(zip(model.multilabel, y.T, strict=True))
     elif y.shape[1] == 1 or (y.sum(axis=1) == 1).all():
         columns = {LABEL: y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)}
     else:
         raise InputError(f"{path.name} has {y.shape[1]} labels a row, unlike the run. Give labels like its own.")
     numbers = {name: cells.astype(int) if cells.dtype == bool else cells for name, cells in (others | columns).items()}
     cells = pl.DataFrame({name: cells.astype(str) for name, cells in numbers.items()})
-    return Rows(cells, fitted_arrays(model, path, x), []).only(choice(cells))
+    return Inputs(cells, fitted_arrays(model, path, x), []).only(choice(cells))
 
 
-def _folder(model: SavedModel, folder: Path, reading: Mapping[str, Any], choice: Choice) -> Rows:
+def _folder(model: SavedModel, folder: Path, reading: Mapping[str, Any], choice: Choice) -> Inputs:
     """Its test images, or all if it has none. A subfolder names the class."""
     layout = layout_of(folder, [file for file in files_below(folder) if is_image(file)])
     classes = layout.test or layout.train

@@ -21,7 +21,7 @@ from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.inference.cases import Choice, column_of_run, read_cases, subgroups
 from fedminimax.inference.predicting import outputs_of
-from fedminimax.inference.rows import Rows
+from fedminimax.inference.rows import Inputs
 from fedminimax.inference.truth import labels_in, scores_of
 from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
 from fedminimax.runs.storage.saved import SavedModel
@@ -94,7 +94,7 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
     }
 
 
-def _scored(model: SavedModel, path: Path, config: Config, choice: Choice) -> tuple[Rows, Tensor]:
+def _scored(model: SavedModel, path: Path, config: Config, choice: Choice) -> tuple[Inputs, Tensor]:
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
     reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
@@ -128,7 +128,7 @@ def _doubts(model: SavedModel, path: Path, choice: Choice) -> list[str]:
 def _other_label(model: SavedModel, other: SavedModel) -> list[str]:
     """Two findings that are both written as 1 and 0 look alike in all but their columns' names."""
     own, theirs = ((each.encoding or {}).get("label") for each in (model, other))
-    if model.findings or not (own and theirs) or name_key(own) == name_key(theirs):
+    if model.multilabel or not (own and theirs) or name_key(own) == name_key(theirs):
         return []
     return [f"--against {other.path.parent.name} learnt {quoted(theirs)}, and is judged on the run's {quoted(own)}."]
 

@@ -17,7 +17,7 @@ from fedminimax.data.images.streaming import concatenated
 from fedminimax.data.sources.image_folder import read_all_images
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
-from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, Scores, uses_classifier
+from fedminimax.metrics.image_scores import FeatureNetwork, Images, ImageScores, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.storage.folder import holds_a_run
@@ -35,7 +35,7 @@ Read = Callable[[str], Dataset]
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageSource:
     name: str
     part: str  # "train", "test" or nothing
     gan: SavedGan | None
@@ -50,7 +50,7 @@ class Source:
         return not (self.gan or self.part or self.name in DATASETS) and Path(self.name).is_dir()
 
 
-def compare(scored: str, reference: str, given: Mapping[str, Any], communicator: Communicator) -> Scores:
+def compare(scored: str, reference: str, given: Mapping[str, Any], communicator: Communicator) -> ImageScores:
     with communicator.failing_together():
         sources = [_source(word, communicator.device) for word in (scored, reference)]
         run = next((source.gan.settings for source in sources if source.gan), {})
@@ -69,24 +69,24 @@ def compare(scored: str, reference: str, given: Mapping[str, Any], communicator:
     return scorer.score(Images.of(images[0]), KID_SUBSETS)
 
 
-def _source(word: str, device: torch.device) -> Source:
+def _source(word: str, device: torch.device) -> ImageSource:
     name, _, part = word.rpartition(":")
     name, part = (name, part) if name and part in ("train", "test") else (word, "")
     if name in DATASETS:
-        return Source(name, part, None)
+        return ImageSource(name, part, None)
     path = Path(name)
     if names_a_run(path) and not part:
-        return Source(name, "", open_gan(path, device))
+        return ImageSource(name, "", open_gan(path, device))
     if not path.exists():
         raise InputError(f"{name} does not exist. Give a run, a folder, an .npz, or: {', '.join(DATASETS.names)}.")
     if not (path.is_dir() or path.suffix.lower() == ".npz"):
         raise InputError(f"{name} is a single file, and a score needs many images. Give a folder or an .npz.")
     if path.is_dir() and any(holds_a_run(status.parent) for status in path.rglob("status.json")):
         raise InputError(f"{name} holds a run's own pictures. Give one run's folder, with nothing after it.")
-    return Source(name, part, None)
+    return ImageSource(name, part, None)
 
 
-def _feature_data(sources: list[Source], config: Config, read: Read) -> tuple[Config, Dataset | None]:
+def _feature_data(sources: list[ImageSource], config: Config, read: Read) -> tuple[Config, Dataset | None]:
     """What the classifier is trained on, if it is used: the reference's data, or else the other source's."""
     for source in reversed(sources) if uses_classifier(config, has_labels=True) else ():
         if source.is_folder and not any(entry.is_dir() for entry in Path(source.name).iterdir()):
@@ -99,7 +99,9 @@ def _feature_data(sources: list[Source], config: Config, read: Read) -> tuple[Co
     return config, None
 
 
-def _images(source: Source, config: Config, read: Read, shape: Shape | None, seed: int) -> tuple[Tensor, list[str]]:
+def _images(
+    source: ImageSource, config: Config, read: Read, shape: Shape | None, seed: int
+) -> tuple[Tensor, list[str]]:
     """The images as bytes, and any warnings."""
     warnings: tuple[str, ...] = ()
     if source.gan:

@@ -40,7 +40,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
 
 def meaning(model: SavedModel) -> str:
     """Which class the numbers are for, where their columns' names do not say."""
-    if model.findings or model.outcomes > 2:
+    if model.multilabel or model.outcomes > 2:
         return ""
     label, positive = (model.encoding or {}).get("label"), " or ".join(map(quoted, positive_labels(model)))
     columns = "`score` and `probability` are" if model.decision else "`score` is"

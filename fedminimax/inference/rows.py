@@ -28,7 +28,7 @@ IMAGE_FILE_SETTINGS = ("pixel_range", "whole_files")
 
 
 @dataclass(frozen=True)
-class Rows:
+class Inputs:
     # What identifies each row to the user.
     cells: pl.DataFrame
     # As `Samples.values`.
@@ -37,7 +37,7 @@ class Rows:
     # Where rows share a sample, each row's.
     samples: Indices | None = None
 
-    def only(self, chosen: Flags) -> "Rows":
+    def only(self, chosen: Flags) -> "Inputs":
         return (
             self
             if chosen.all()
@@ -68,7 +68,7 @@ def input_kind(model: SavedModel) -> str:
     return "floats" if dataset == "digits" or dataset.lower().endswith(".npz") else "pixels"
 
 
-def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose: Chooser = every_row) -> Rows:
+def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose: Chooser = every_row) -> Inputs:
     if unknown := [name for name in reading if name not in NEW_ROW_SETTINGS]:
         hint = suggestion(unknown[0], NEW_ROW_SETTINGS)
         raise InputError(f"predict has no setting {unknown[0]!r}.{hint} It takes: {', '.join(NEW_ROW_SETTINGS)}.")
@@ -81,16 +81,16 @@ def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose:
     if kind == "table":
         assert model.encoding is not None
         cells, values, warnings = encode_file(path, model.encoding, config)
-        rows, used = Rows(cells, values, list(warnings)).only(choose(cells)), READING_SETTINGS
+        rows, used = Inputs(cells, values, list(warnings)).only(choose(cells)), READING_SETTINGS
     elif kind == "can":
         rows = _frames(path, model.input_shape[-1])
     elif path.is_dir() or is_image(path):
         rows, used = _images(model, path, config, choose), IMAGE_FILE_SETTINGS
     elif path.suffix.lower() == ".npz":
         values = fitted_arrays(model, path, read_inputs(path))
-        rows = Rows(pl.DataFrame({"row": np.arange(len(values))}), values, [])
+        rows = Inputs(pl.DataFrame({"row": np.arange(len(values))}), values, [])
     elif model.encoding or config.image_column:
-        rows, used = Rows(*read_listed(model, path, config, choose)), NEW_ROW_SETTINGS
+        rows, used = Inputs(*read_listed(model, path, config, choose)), NEW_ROW_SETTINGS
     else:
         raise InputError(
             f"the run trained on images or arrays, and {path.name} is neither. Give a folder or an .npz, or "
@@ -102,7 +102,7 @@ def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose:
     return rows
 
 
-def _frames(path: Path, size: int) -> Rows:
+def _frames(path: Path, size: int) -> Inputs:
     """A row for each frame, scored by its window. Frames after the last whole window get one that ends with the log."""
     logs, warnings = can.read_logs(path, needs_flags=False, keep_text=True)
     cells, length = pl.col("cells").list, pl.col("length").cast(pl.Int64)
@@ -118,10 +118,10 @@ def _frames(path: Path, size: int) -> Rows:
         tables.append(frames.select(*name, **columns, window=count + pl.int_range(pl.len()) // size))
         count += len(frames) // size + bool(left_over)
     table, values = pl.concat(tables), can.windows_of(pl.concat(windows).drop("cells"), size)
-    return Rows(table, values, warnings, table["window"].to_numpy())
+    return Inputs(table, values, warnings, table["window"].to_numpy())
 
 
-def _images(model: SavedModel, path: Path, config: Config, choose: Chooser) -> Rows:
+def _images(model: SavedModel, path: Path, config: Config, choose: Chooser) -> Inputs:
     shape = image_shape(model)
     files = list(files_below(path)) if path.is_dir() else [path]
     if not (images := [file for file in files if is_image(file)]):
@@ -137,7 +137,7 @@ def _images(model: SavedModel, path: Path, config: Config, choose: Chooser) -> R
     values, notes = read_images(
         images, Path(config.cache_dir), shape, levels=tuple(config.pixel_range), whole=config.whole_files
     )
-    return Rows(cells.filter(chosen), values, [*warnings, *notes])
+    return Inputs(cells.filter(chosen), values, [*warnings, *notes])
 
 
 def fitted_arrays(model: SavedModel, path: Path, values: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ def positive_labels(model: SavedModel) -> list[str]:
 
 def scores_of(model: SavedModel, outputs: Tensor) -> dict[str, np.ndarray]:
     """Log-odds by the name of their label. Of more than two classes, each stands against the rest."""
-    if model.findings:
-        return dict(zip(model.findings, outputs.T.numpy(), strict=True))
+    if model.multilabel:
+        return dict(zip(model.multilabel, outputs.T.numpy(), strict=True))
     if model.outcomes == 2:
         return {",".join(sorted(positive_labels(model))): logit(outputs).numpy()}
     outputs, itself = outputs[:, : model.outcomes], torch.eye(model.outcomes, dtype=torch.bool)
@@ -53,9 +53,9 @@ def labels_in(
 ) -> dict[str, Label]:
     """`label` and `positive` say where and how this data writes the labels, if not as the training data did."""
     scores, columns = scores_of(model, outputs), _label_columns(cells, model, label)
-    if model.findings:
+    if model.multilabel:
         marks = [_finding(column, positive or model.settings.get("positive", ()), missing) for column in columns]
-        decisions = list(model.findings.values())
+        decisions = list(model.multilabel.values())
     elif model.outcomes == 2:
         marks, decisions = [_side(columns[0], model, positive_labels(model), positive, missing)], [model.decision]
     else:
@@ -72,12 +72,12 @@ def labels_in(
 
 
 def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[pl.Series]:
-    wanted = list(model.findings or [(model.encoding or {}).get("label", LABEL)])
+    wanted = list(model.multilabel or [(model.encoding or {}).get("label", LABEL)])
     if typed:
         names = columns_named(typed, cells.columns, "--label")
         if len(names) != len(wanted):
             raise InputError(f"--label needs a column for each of these, in order: {some(map(shown, wanted))}.")
-        if model.findings:
+        if model.multilabel:
             # A column that has the name of a label is that label's, wherever it stands in the list.
             own = {label: name for label in wanted for name in names if name_key(name) == name_key(label)}
             own |= {label: label for label in wanted if label in names}
@@ -85,7 +85,7 @@ def _label_columns(cells: pl.DataFrame, model: SavedModel, typed: str) -> list[p
             names = [own.get(label) or next(others) for label in wanted]
         return [cells.get_column(name) for name in names]
     by_key = {name_key(name): name for name in cells.columns}
-    if not model.findings and name_key(wanted[0]) not in by_key and LABEL in cells.columns:
+    if not model.multilabel and name_key(wanted[0]) not in by_key and LABEL in cells.columns:
         wanted = [LABEL]
     if absent := [name for name in wanted if name_key(name) not in by_key]:
         raise InputError(

@@ -14,7 +14,7 @@ from fedminimax.utils.files import write_atomically
 FORMAT = 1
 
 
-class Entry:
+class CacheEntry:
     def __init__(self, cache_dir: str, kind: str, *depends_on: Tensor | str) -> None:
         self.path = Path(cache_dir, f"{kind}-v{FORMAT}-{digest(*depends_on)}.safetensors")
 

@@ -46,7 +46,7 @@ def trained_classifier(dataset: Dataset, cache_dir: str, communicator: Communica
         network = FeatureClassifier(dataset.train.shape, len(dataset.classes))
         if communicator.is_leader:
             train = dataset.train.to(CPU)
-            entry = cache.Entry(cache_dir, "classifier", train.values, train.labels, str(network))
+            entry = cache.CacheEntry(cache_dir, "classifier", train.values, train.labels, str(network))
             if weights := entry.load():
                 network.load_state_dict(weights)
             else:

@@ -36,13 +36,13 @@ class Images(NamedTuple):
         return cls(len(pixels), pixels.__getitem__)
 
 
-class Features(NamedTuple):
+class ImageFeatures(NamedTuple):
     features: Tensor
     logits: Tensor
 
 
 @dataclass(frozen=True)
-class Scores:
+class ImageScores:
     metrics: dict[str, float]
     # For each class, its share of the scored and of the real images. Only the dataset's classifier knows them.
     class_shares: dict[str, tuple[float, float]]
@@ -70,13 +70,13 @@ class FeatureNetwork:
 
     @torch.no_grad()
     @exact_kernels()
-    def __call__(self, images: Images) -> Features:
+    def __call__(self, images: Images) -> ImageFeatures:
         def compute(rows: slice) -> Tensor:
             return torch.cat(self.module(images.at(rows).to(self._communicator.device)), dim=1)
 
         both = self._communicator.map_rows(compute, images.size, self._images_per_pass).cpu()
         width = both.shape[1] - (len(self.classes) or INCEPTION_CLASSES)
-        return Features(both[:, :width].contiguous(), both[:, width:].contiguous())
+        return ImageFeatures(both[:, :width].contiguous(), both[:, width:].contiguous())
 
 
 def uses_classifier(config: Config, has_labels: bool) -> bool:
@@ -94,7 +94,7 @@ class Scorer:
     ) -> None:
         self._network, self._name, self._communicator = network, name, communicator
         self._manifold: Manifold | None = None
-        entry = cache.Entry(cache_dir, "features", real, network.digest) if communicator.is_leader else None
+        entry = cache.CacheEntry(cache_dir, "features", real, network.digest) if communicator.is_leader else None
         kept = entry.load() if entry else None
         if communicator.gather_json(bool(kept))[0]:
             self._real = _from_leader(kept, communicator)
@@ -104,17 +104,17 @@ class Scorer:
                 if entry:
                     entry.save(self._real._asdict())
 
-    def score(self, images: Images, kid_subsets: int) -> Scores:
+    def score(self, images: Images, kid_subsets: int) -> ImageScores:
         communicator, scored = self._communicator, self._network(images)
         self._manifold = self._manifold or Manifold.around(self._real.features, communicator)
         shares = precision_and_recall(Manifold.around(scored.features, communicator), self._manifold, communicator)
-        return Scores(**communicator.json_from_leader(lambda: vars(self._compare(scored, kid_subsets, *shares))))
+        return ImageScores(**communicator.json_from_leader(lambda: vars(self._compare(scored, kid_subsets, *shares))))
 
     def fid(self, images: Images) -> float:
         scored = self._network(images)
         return self._communicator.json_from_leader(lambda: _fid(scored, self._real))
 
-    def _compare(self, scored: Features, kid_subsets: int, precision: float, recall: float) -> Scores:
+    def _compare(self, scored: ImageFeatures, kid_subsets: int, precision: float, recall: float) -> ImageScores:
         real = self._real
         metrics = {"fid": _fid(scored, real), "inception_score": _inception_score(scored)}
         metrics |= {"kid": _kid(scored, real, kid_subsets), "precision": precision, "recall": recall}
@@ -123,35 +123,37 @@ class Scorer:
         if classes:
             metrics["classes_covered"] = sum(share >= COVERED * of_real > 0 for share, of_real in shares.values())
         method = f"{self._network.name}, {len(scored.logits):,} images against {len(real.logits):,} of {self._name}"
-        return Scores(metrics, shares, method)
+        return ImageScores(metrics, shares, method)
 
 
 def _shares(logits: Tensor) -> list[float]:
     return (logits.argmax(1).bincount(minlength=logits.shape[1]).double() / len(logits)).tolist()
 
 
-def _from_leader(kept: dict[str, Tensor] | None, communicator: Communicator) -> Features:
+def _from_leader(kept: dict[str, Tensor] | None, communicator: Communicator) -> ImageFeatures:
     """What rank 0 has found in its cache, on every rank."""
     shapes = communicator.gather_json(kept and {name: tensor.shape for name, tensor in kept.items()})[0]
     own = kept or {name: torch.zeros(shape) for name, shape in shapes.items()}
-    return Features(*(communicator.from_leader(own[name].to(communicator.device)).cpu() for name in Features._fields))
+    return ImageFeatures(
+        *(communicator.from_leader(own[name].to(communicator.device)).cpu() for name in ImageFeatures._fields)
+    )
 
 
 # Importing torch-fidelity takes seconds, and only rank 0 needs it.
-def _fid(scored: Features, real: Features) -> float:
+def _fid(scored: ImageFeatures, real: ImageFeatures) -> float:
     from torch_fidelity.metric_fid import KEY_METRIC_FID, fid_features_to_statistics, fid_statistics_to_metric
 
     fid = fid_statistics_to_metric(*map(fid_features_to_statistics, (scored.features, real.features)), verbose=False)
     return max(0.0, fid[KEY_METRIC_FID])  # Rounding can take it just below zero.
 
 
-def _inception_score(scored: Features) -> float:
+def _inception_score(scored: ImageFeatures) -> float:
     from torch_fidelity.metric_isc import KEY_METRIC_ISC_MEAN, isc_features_to_metric
 
     return isc_features_to_metric(scored.logits)[KEY_METRIC_ISC_MEAN]
 
 
-def _kid(scored: Features, real: Features, subsets: int) -> float:
+def _kid(scored: ImageFeatures, real: ImageFeatures, subsets: int) -> float:
     from torch_fidelity.metric_kid import KEY_METRIC_KID_MEAN, kid_features_to_metric
 
     pair = (scored.features, real.features)

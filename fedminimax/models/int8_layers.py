@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedminimax.models.quantizers import Grid, grid_of, observe, snapped_weight, weight_scales
+from fedminimax.models.quantizers import QuantizationGrid, grid_of, observe, snapped_weight, weight_scales
 
 LARGEST_BIAS = 2**30  # Leaves half of an int32 accumulator to the products.
 
@@ -32,8 +32,8 @@ class Kernel(NamedTuple):
     weight: Tensor
     weight_scales: Tensor
     bias: Tensor  # in steps of the input's scale times the weight's
-    input_grid: Grid
-    output_grid: Grid | None
+    input_grid: QuantizationGrid
+    output_grid: QuantizationGrid | None
 
 
 class Int8Layer(nn.Module):

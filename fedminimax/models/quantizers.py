@@ -15,7 +15,7 @@ RANGE_MOMENTUM = 0.1
 SMALLEST_SCALE = 1e-12
 
 
-class Grid(NamedTuple):
+class QuantizationGrid(NamedTuple):
     """The values scale · (q − zero_point), for q from 0 to 255."""
 
     scale: Tensor
@@ -39,10 +39,10 @@ def observe(ranges: Tensor, lowest: Tensor, highest: Tensor) -> None:
     ranges.lerp_(seen.to(ranges.dtype), RANGE_MOMENTUM)
 
 
-def grid_of(ranges: Tensor) -> Grid:
+def grid_of(ranges: Tensor) -> QuantizationGrid:
     lowest, highest, weight = ranges.unbind(-1)
     scale = ((highest - lowest) / (weight * ACTIVATION_LEVELS)).clamp(min=SMALLEST_SCALE)
-    return Grid(scale, (-lowest / (weight * scale)).round().clamp(0, ACTIVATION_LEVELS))
+    return QuantizationGrid(scale, (-lowest / (weight * scale)).round().clamp(0, ACTIVATION_LEVELS))
 
 
 def weight_scales(weight: Tensor, channel_dim: int = 0) -> Tensor:

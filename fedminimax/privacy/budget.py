@@ -46,7 +46,7 @@ class Budget:
         self._counts: dict[int, Indices] = defaultdict(lambda: np.zeros(1 if self.secret_cohorts else len(sizes), int))
         self._most: dict[int, int] = {}
         self._from_this_cohort = 0
-        # In a rehearsal, for each kind: what a client may have had in this round, and the most in any.
+        # In a dry run, for each kind: what a client may have had in this round, and the most in any.
         self._in_this_round, self._most_in_a_round = Counter[int](), Counter[int]()
 
     @cached_property
@@ -72,11 +72,11 @@ class Budget:
         self._most_in_a_round |= self._in_this_round
         self._in_this_round.clear()
 
-    def fix_plan(self, rehearsed: int) -> None:
-        """Plan the run by what has been charged in a rehearsal of its first so many rounds, and start afresh."""
-        left = self._config.rounds - rehearsed
+    def fix_plan(self, dry_rounds: int) -> None:
+        """Plan the run by what has been charged in a dry run of its first so many rounds, and start afresh."""
+        left = self._config.rounds - dry_rounds
         self._planned = {
-            kind: count + _most_to_come(count, rehearsed, self._most_in_a_round[kind], left)
+            kind: count + _most_to_come(count, dry_rounds, self._most_in_a_round[kind], left)
             for kind, count in self._most.items()
         }
         self._most = {}
@@ -131,7 +131,7 @@ class Budget:
             self._most[kind] = max(self._most.get(kind, 0), int(self._counts[kind][clients].max(initial=0)))
             if self._planned is not None and self._most[kind] > self._planned.get(kind, 0):
                 raise InputError(
-                    "the algorithm asks for more than its rehearsal did, so the noise is too little for --epsilon. "
+                    "the algorithm asks for more than its dry run did, so the noise is too little for --epsilon. "
                     "Under --dp, the number of its steps and phases must not depend on the replies."
                 )
 
@@ -143,7 +143,7 @@ class Budget:
 def _most_to_come(count: int, rounds: int, most_in_a_round: int, left: int) -> int:
     """A bound on a client's releases in the rounds that are left, if the busiest one has had `count` in `rounds`.
 
-    It allows for chance in the rehearsal and in the rest. A run that exceeded it all the same would be stopped.
+    It allows for chance in the dry run and in the rest. A run that exceeded it all the same would be stopped.
     """
     if not left:
         return 0

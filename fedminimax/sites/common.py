@@ -10,7 +10,7 @@ from fedminimax.data.tabular.labels import label_keys
 from fedminimax.metrics.binary import Flags, Scores
 from fedminimax.tasks import Task
 from fedminimax.tasks.two_classes import TwoClasses
-from fedminimax.training.build import Parts
+from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
 
 
@@ -35,7 +35,7 @@ def classes_of(labels: Sequence[str], classes: Sequence[str], is_table: bool) ->
     return [exact.get(label, alike.get(key)) for label, key in zip(labels, keys[len(classes) :], strict=True)]
 
 
-def model_digest(parts: Parts) -> str:
+def model_digest(components: Components) -> str:
     """Of the model's layout, and of the weights that do not train and so never travel."""
-    frozen = parts.engine.game.frozen().values()
-    return digest(parts.identity()["model"], *(weight.double() for weight in frozen))
+    frozen = components.engine.game.frozen().values()
+    return digest(components.identity()["model"], *(weight.double() for weight in frozen))

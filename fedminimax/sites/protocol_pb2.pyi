@@ -262,6 +262,24 @@ class Hello(_message.Message):
     kind: str
     def __init__(self, kind: _Optional[str] = ...) -> None: ...
 
+class Instruction(_message.Message):
+    __slots__ = ["ask", "evaluate", "finish", "number", "plan", "study", "survey"]
+    ASK_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    ask: Ask
+    evaluate: Evaluate
+    finish: Finish
+    number: int
+    plan: Plan
+    study: Study
+    survey: Survey
+    def __init__(self, number: _Optional[int] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+
 class Label(_message.Message):
     __slots__ = ["name", "test", "train", "validation"]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -303,24 +321,6 @@ class NoisyCounts(_message.Message):
     test: _containers.RepeatedScalarFieldContainer[float]
     validation: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, test: _Optional[_Iterable[float]] = ..., validation: _Optional[_Iterable[float]] = ..., deviation: _Optional[float] = ...) -> None: ...
-
-class Order(_message.Message):
-    __slots__ = ["ask", "evaluate", "finish", "number", "plan", "study", "survey"]
-    ASK_FIELD_NUMBER: _ClassVar[int]
-    EVALUATE_FIELD_NUMBER: _ClassVar[int]
-    FINISH_FIELD_NUMBER: _ClassVar[int]
-    NUMBER_FIELD_NUMBER: _ClassVar[int]
-    PLAN_FIELD_NUMBER: _ClassVar[int]
-    STUDY_FIELD_NUMBER: _ClassVar[int]
-    SURVEY_FIELD_NUMBER: _ClassVar[int]
-    ask: Ask
-    evaluate: Evaluate
-    finish: Finish
-    number: int
-    plan: Plan
-    study: Study
-    survey: Survey
-    def __init__(self, number: _Optional[int] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ["classes", "features", "label", "mean_shares", "sites"]

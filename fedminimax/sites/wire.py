@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import torch
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
+from google.protobuf.message import Message as ProtobufMessage
 from torch import Tensor
 
 from fedminimax.sites import protocol_pb2 as pb
@@ -29,8 +30,8 @@ CONNECTION_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
 ]
 
-M = TypeVar("M", pb.Order, pb.Answer)
-Decodable = TypeVar("Decodable", bound=Message)
+M = TypeVar("M", pb.Instruction, pb.Answer)
+Decodable = TypeVar("Decodable", bound=ProtobufMessage)
 
 
 class MalformedError(Exception):
@@ -42,7 +43,7 @@ class ClosedError(Exception):
 
 
 @dataclass(frozen=True)
-class Letter(Generic[M]):
+class Message(Generic[M]):
     message: M
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
 
@@ -51,15 +52,15 @@ class Letter(Generic[M]):
         return self.message.WhichOneof("body") or "nothing"
 
 
-def frames(letter: Letter[M]) -> Iterator[bytes]:
-    head = letter.message.SerializeToString()
+def frames(message: Message[M]) -> Iterator[bytes]:
+    head = message.message.SerializeToString()
     tensors = [
         pb.Tensor(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape)
-        for name, tensor in letter.tensors.items()
+        for name, tensor in message.tensors.items()
     ]
     frame, room = pb.Frame(version=VERSION, message_bytes=len(head), tensors=tensors), PIECE_BYTES
     pieces: list[memoryview] = []
-    for rest in (memoryview(head), *map(bytes_of, letter.tensors.values())):
+    for rest in (memoryview(head), *map(bytes_of, message.tensors.values())):
         while len(rest) > room:
             frame.piece = b"".join([*pieces, rest[:room]])
             yield frame.SerializeToString()
@@ -70,7 +71,7 @@ def frames(letter: Letter[M]) -> Iterator[bytes]:
     yield frame.SerializeToString()
 
 
-def receive(incoming: Iterator[bytes], kind: type[M], most_tensor_bytes: int) -> Letter[M]:
+def receive(incoming: Iterator[bytes], kind: type[M], most_tensor_bytes: int) -> Message[M]:
     first = _next(incoming)
     if first.version != VERSION:
         raise MalformedError(f"protocol version {first.version}, where this release speaks {VERSION}")
@@ -92,7 +93,7 @@ def receive(incoming: Iterator[bytes], kind: type[M], most_tensor_bytes: int) ->
         room[:], piece = piece[: len(room)], piece[len(room) :]
     if piece or len(tensors) < len(first.tensors):
         raise MalformedError("a message that is not as its first frame says")
-    return Letter(_decoded(kind, bytes(message)), tensors)
+    return Message(_decoded(kind, bytes(message)), tensors)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

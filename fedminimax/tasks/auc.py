@@ -40,9 +40,9 @@ class Auc(TwoClasses):
     p: float | Tensor
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        super().__init__(config if dataset.findings else _with_positive(config, dataset), dataset)
-        if self.findings:
-            self.p, self.summary = self.findings.shares, f"{len(self.findings)} labels"
+        super().__init__(config if dataset.multilabel else _with_positive(config, dataset), dataset)
+        if self.multilabel:
+            self.p, self.summary = self.multilabel.shares, f"{len(self.multilabel)} labels"
         else:
             self.is_positive = positive_classes(dataset, self.config.positive)
             sizes = dataset.class_sizes()
@@ -55,8 +55,8 @@ class Auc(TwoClasses):
             self.warnings.append(f"--loss {config.loss} is ignored: --task auc has auc_square and auc_margin.")
         self.margin = config.margin if self.config.loss == "auc_margin" else None
         self.summary += f", margin {self.margin:g}" if self.margin else ""
-        self.model = self.classifier(outputs=len(self.findings) if self.findings else 2)
-        count, starts = len(self.findings) if self.findings else 1, (config.score_start, config.score_start, 0.0)
+        self.model = self.classifier(outputs=len(self.multilabel) if self.multilabel else 2)
+        count, starts = len(self.multilabel) if self.multilabel else 1, (config.score_start, config.score_start, 0.0)
         self.a, self.b, self.alpha = (nn.Parameter(torch.full((count,), start)) for start in starts)
         self.primal = {"network": self.model, "a": self.a, "b": self.b}
         self.dual = {"alpha": self.alpha}
@@ -68,7 +68,7 @@ class Auc(TwoClasses):
         follows_clients = self.config.prevalence == "weighted" and not threats.weighs_rows_alike(self.config)
         if follows_clients and (mean_shares := self.dataset.mean_class_shares(partition)) is not None:
             shares = torch.from_numpy(mean_shares).to(self.device)
-            self.p = self.findings.shares_under(shares) if self.findings else shares[self.is_positive].sum().item()
+            self.p = self.multilabel.shares_under(shares) if self.multilabel else shares[self.is_positive].sum().item()
         gain = float(torch.as_tensor(self.p * (1 - self.p)).mean()) * (self.margin or 1) ** 2
         self.loss_scale = LossScale(gain, gain)
 
@@ -93,8 +93,8 @@ class Auc(TwoClasses):
         return Losses(self._loss_of(outputs, batch.labels, point["a"], point["b"], point["alpha"]))
 
     def _loss_of(self, outputs: Tensor, labels: Tensor, *scalars: Tensor) -> Tensor:
-        if self.findings:
-            scores, marks = self._score(self.findings.logits(outputs)), self.findings.marks[labels]
+        if self.multilabel:
+            scores, marks = self._score(self.multilabel.logits(outputs)), self.multilabel.marks[labels]
             return masked_mean(self._loss(scores, marks == 1, *(each.unsqueeze(-2) for each in scalars)), marks)
         assert self.is_positive is not None
         return self._loss(self._score(logit(outputs)), self.is_positive[labels], *scalars)
@@ -126,8 +126,8 @@ class Auc(TwoClasses):
     def evaluate(self, samples: Samples) -> Evaluation:
         outputs = self.outputs(self.model, samples)
         test_loss = self._loss_of(outputs, samples.labels, self.a, self.b, self.alpha).mean().item()
-        if self.findings:
-            aucs, undefined = self.findings.aucs(outputs, samples)
+        if self.multilabel:
+            aucs, undefined = self.multilabel.aucs(outputs, samples)
             return Evaluation(aucs | {"test_loss": test_loss}, collapse=constant_outputs(outputs), undefined=undefined)
         assert self.is_positive is not None
         if only_kind(self.is_positive, samples):

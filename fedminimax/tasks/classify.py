@@ -29,13 +29,17 @@ class Classify(TwoClasses):
     accuracy_metric: ClassVar[str] = "accuracy"
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        has_two = len(dataset.classes) == 2 and not dataset.findings
+        has_two = len(dataset.classes) == 2 and not dataset.multilabel
         by_default = not config.positive and has_two and (kind_of(config.dataset) in TABULAR or config.imratio > 0)
         super().__init__(adapted(config, positive=default_positive(dataset)) if by_default else config, dataset)
         config = self.config
         self.loss: Loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
-        if self.findings:
-            self.target_of, self.loss, outputs = self.findings.marks, self.findings.each(self.loss), len(self.findings)
+        if self.multilabel:
+            self.target_of, self.loss, outputs = (
+                self.multilabel.marks,
+                self.multilabel.each(self.loss),
+                len(self.multilabel),
+            )
         else:
             self.target_of = self._targets()
             outputs = int(self.target_of.max()) + 1
@@ -45,7 +49,7 @@ class Classify(TwoClasses):
         self.model = self.classifier(outputs)
         self.primal, self.dual = {"network": self.model}, {}
         self.loss_scale = self._loss_scale(outputs)
-        self.summary = f"{outputs} {'labels' if self.findings else 'classes'}, {config.loss.replace('_', ' ')}"
+        self.summary = f"{outputs} {'labels' if self.multilabel else 'classes'}, {config.loss.replace('_', ' ')}"
         if by_default:
             self.summary += f", positive label {config.positive[0]} (--positive changes it)"
 
@@ -57,10 +61,10 @@ class Classify(TwoClasses):
     def _loss_scale(self, outputs: int) -> LossScale:
         shares = torch.tensor(self.dataset.label_counts(), dtype=torch.float64, device=self.device).flatten()
         shares /= len(self.dataset.train)
-        if self.findings:  # A made-up class for each side of each label, with the other labels unknown.
+        if self.multilabel:  # A made-up class for each side of each label, with the other labels unknown.
             sides = torch.arange(len(shares), device=self.device)[:, None]
             targets = (sides % 2).where(sides // 2 == torch.arange(outputs, device=self.device), UNKNOWN)
-            prior = self.findings.shares.logit()
+            prior = self.multilabel.shares.logit()
         else:
             targets = self.target_of
             prior = targets.bincount(shares).clamp(min=1e-9).log()
@@ -78,8 +82,8 @@ class Classify(TwoClasses):
         return self.evaluate_outputs(self.outputs(self.model, samples), samples)
 
     def evaluate_outputs(self, outputs: Tensor, samples: Samples) -> Evaluation:
-        if self.findings:
-            aucs, undefined = self.findings.aucs(outputs, samples)
+        if self.multilabel:
+            aucs, undefined = self.multilabel.aucs(outputs, samples)
             metrics = aucs | self.measure(outputs, samples)
             return Evaluation(metrics, collapse=constant_outputs(outputs), undefined=undefined)
         metrics = self.measure(outputs, samples)
@@ -99,7 +103,7 @@ class Classify(TwoClasses):
         return -evaluation.metrics.get("val_loss", math.nan) if by_loss else super().merit(evaluation)
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
-        if "test" in report and not self.dual and not self.findings:  # As in `merit`, accuracy alone says little.
+        if "test" in report and not self.dual and not self.multilabel:  # As in `merit`, accuracy alone says little.
             # A model that overfits has a higher loss than it began with, and has learnt all the same.
             no_gain = final["accuracy"] <= first["accuracy"]
             by_loss = shortfalls.against_start("test_loss", first, final, higher_is_better=False) if no_gain else ""
@@ -108,7 +112,7 @@ class Classify(TwoClasses):
 
     def against_majority(self, final: Mapping[str, float]) -> str:
         test, metric = self.dataset.test, self.accuracy_metric
-        if self.findings or (majority_share := self.majority_share(test)) == 1:
+        if self.multilabel or (majority_share := self.majority_share(test)) == 1:
             return ""
         return shortfalls.against_majority(metric, final[metric], majority_share, len(test))
 
@@ -119,7 +123,7 @@ class Classify(TwoClasses):
     def is_right(self, outputs: Tensor, samples: Samples) -> Tensor:
         """For each sample, or with several labels for each known mark."""
         targets = self.target_of[samples.labels]
-        if self.findings:
+        if self.multilabel:
             return ((outputs > 0) == targets)[targets != UNKNOWN]
         return _per_class(outputs).argmax(-1) == targets
 

@@ -24,7 +24,7 @@ from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.partition import are_even
 from fedminimax.errors import InputError
 from fedminimax.tasks.classify import Classify
-from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups, Standing
+from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, GroupAccuracy, Groups
 from fedminimax.tasks.task import AT_SERVER, Batch, Evaluation, Losses, Point
 from fedminimax.utils.memory import upload
 
@@ -36,7 +36,7 @@ class Fair(Classify):
     settings = (*Classify.settings, "dual_lr", "fair_groups")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        if dataset.findings:
+        if dataset.multilabel:
             raise InputError("--task fair needs one class for each row, and there are several labels. Name one.")
         if config.fair_groups == "clients" and config.filter in ("zeno++", "server_only"):
             raise InputError(
@@ -107,14 +107,14 @@ class Fair(Classify):
         standings = self._standings(self.outputs(self.model, self.dataset.test), self.dataset.test)
         trained = (name for name, size in zip(self.groups.names, self.groups.sizes, strict=True) if size)
         weights = dict(zip(trained, self.weights.tolist(), strict=True))
-        unjudged = dict.fromkeys(Standing._fields)
+        unjudged = dict.fromkeys(GroupAccuracy._fields)
         groups = {
             name: {**(standings[name]._asdict() if name in standings else unjudged), "weight": weights.get(name)}
             for name in {**weights, **standings}
         }
         return {"groups": groups, **super().report()}
 
-    def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, Standing]:
+    def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, GroupAccuracy]:
         return self.groups.standings(samples, self.is_right(outputs, samples).cpu().numpy())
 
 

@@ -15,7 +15,7 @@ from fedminimax.tasks.task import Batch
 from fedminimax.utils.memory import upload
 
 
-class Standing(NamedTuple):
+class GroupAccuracy(NamedTuple):
     """How a model serves one group."""
 
     accuracy: float
@@ -33,7 +33,7 @@ class Groups(ABC):
         """Each sample's group, in a shape that broadcasts to [clients, samples]."""
 
     @abstractmethod
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
         """For each group that these samples say anything about."""
 
 
@@ -52,7 +52,7 @@ class RowGroups(Groups):
     def of_batch(self, batch: Batch) -> Tensor:
         return self._of(batch)
 
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
         return _counted(self.names, self._of(samples).cpu().numpy(), right)
 
 
@@ -93,7 +93,7 @@ class ClientGroups(Groups):
         # A model of the pooled rows is the named clients' baseline, so it is judged as they are.
         return samples.owners is not None and (self._partition.names is not None or len(self._partition) == 1)
 
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
         if samples.owners is not None and self.own_rows_in(samples):
             names, owners = np.unique(samples.owners, return_inverse=True)
             return _counted(list(map(str, names)), owners, right)
@@ -101,7 +101,7 @@ class ClientGroups(Groups):
         rows = np.bincount(labels, minlength=classes)
         by_class = np.bincount(labels, right, classes) / rows.clip(min=1)
         hits, judged = self._sum_by_client(by_class), self._sum_by_client(rows > 0)
-        return {self.names[i]: Standing(float(hits[i] / judged[i]), None) for i in np.flatnonzero(judged).tolist()}
+        return {self.names[i]: GroupAccuracy(float(hits[i] / judged[i]), None) for i in np.flatnonzero(judged).tolist()}
 
     def _sum_by_client(self, of_class: NDArray[np.float64] | NDArray[np.bool_]) -> NDArray[np.float64]:
         partition = self._partition
@@ -109,6 +109,6 @@ class ClientGroups(Groups):
         return so_far[partition.starts + partition.sizes] - so_far[partition.starts]
 
 
-def _counted(names: Sequence[str], groups: Indices, right: NDArray[np.bool_]) -> dict[str, Standing]:
+def _counted(names: Sequence[str], groups: Indices, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
     rows, hits = np.bincount(groups), np.bincount(groups, right)
-    return {names[g]: Standing(float(hits[g] / rows[g]), int(rows[g])) for g in np.flatnonzero(rows).tolist()}
+    return {names[g]: GroupAccuracy(float(hits[g] / rows[g]), int(rows[g])) for g in np.flatnonzero(rows).tolist()}

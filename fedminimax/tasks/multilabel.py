@@ -16,11 +16,11 @@ from fedminimax.metrics.roc import roc_curve
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-class Findings:
+class MultiLabel:
     def __init__(self, dataset: Dataset) -> None:
-        assert dataset.findings is not None
-        self.names = list(dataset.findings)
-        marks = torch.tensor(list(dataset.findings.values()), device=dataset.train.labels.device).T
+        assert dataset.multilabel is not None
+        self.names = list(dataset.multilabel)
+        marks = torch.tensor(list(dataset.multilabel.values()), device=dataset.train.labels.device).T
         # [classes, labels], each 1, 0 or UNKNOWN. After the data's classes come their opposites, which it may lack.
         self.marks = torch.cat([marks, marks.where(marks == UNKNOWN, 1 - marks)])
         # [labels, 2]: the negative and the positive training rows.

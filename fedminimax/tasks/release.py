@@ -32,7 +32,7 @@ RESAMPLES, WIDEST_MARGIN = 100, 0.08
 HIGHEST_POOR_AUC = 0.6
 
 
-class Counts(NamedTuple):
+class HeldOutCounts(NamedTuple):
     """[labels, negative and positive, buckets], or [wrong and right]. A row has a part of length at most 1 in them."""
 
     test: Floats
@@ -41,7 +41,7 @@ class Counts(NamedTuple):
     deviation: float = 0
 
     @classmethod
-    def added(cls, parts: Sequence["Counts"]) -> "Counts":
+    def added(cls, parts: Sequence["HeldOutCounts"]) -> "HeldOutCounts":
         tests, validations, deviations = zip(*parts, strict=True)
         return cls(np.sum(tests, axis=0), np.sum(validations, axis=0), math.hypot(*deviations))
 
@@ -57,24 +57,24 @@ class Release(NamedTuple):
 
 
 def shape_of_counts(task: Task) -> tuple[int, ...]:
-    if isinstance(task, TwoClasses) and (task.findings or task.is_positive is not None):
-        return (len(task.findings) if task.findings else 1, 2, BUCKETS)
+    if isinstance(task, TwoClasses) and (task.multilabel or task.is_positive is not None):
+        return (len(task.multilabel) if task.multilabel else 1, 2, BUCKETS)
     return (2,) if isinstance(task, Classify) else (0,)
 
 
 def metric_names(task: Task) -> list[str]:
     shape = shape_of_counts(task)
-    names = ["accuracy"] * (isinstance(task, Classify) and not task.findings) + ["auc"] * (len(shape) == 3)
+    names = ["accuracy"] * (isinstance(task, Classify) and not task.multilabel) + ["auc"] * (len(shape) == 3)
     return names + [f"val_{name}" for name in names if task.dataset.validation]
 
 
 @torch.no_grad()
-def exact_counts(task: Task) -> Counts:
+def exact_counts(task: Task) -> HeldOutCounts:
     """Every rank calls this."""
-    return Counts(_counted(task, task.dataset.test), _counted(task, task.dataset.validation))
+    return HeldOutCounts(_counted(task, task.dataset.test), _counted(task, task.dataset.validation))
 
 
-def release_of(task: Task, counts: Counts, test_rows: int) -> Release:
+def release_of(task: Task, counts: HeldOutCounts, test_rows: int) -> Release:
     """It goes by the noisy counts and by what is public, and looks at no row."""
     metrics = dict.fromkeys(metric_names(task), math.nan)
     if counts.test.ndim == 1:

@@ -155,7 +155,7 @@ class Task(ABC):
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
         self.device = dataset.train.labels.device
-        self.tuning = FineTuning(config, dataset.encoding, dataset.findings or ())
+        self.tuning = FineTuning(config, dataset.encoding, dataset.multilabel or ())
         # The networks that `classifier` has built, each with its number of outputs.
         self.classifiers: dict[nn.Module, int] = {}
         self.communicator: Communicator = SingleProcess(self.device)
@@ -196,7 +196,7 @@ class Task(ABC):
 
     def classifier(self, outputs: int) -> nn.Module:
         """The network that --model names, sized for the data."""
-        several_labels = bool(self.dataset.findings)
+        several_labels = bool(self.dataset.multilabel)
         examples = self.trial_rows().inputs(slice(0, 2))
         network = build_classifier(self.config, examples, outputs, self.tuning, several_labels)
         self.classifiers[network] = outputs
@@ -284,7 +284,7 @@ def _plain(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
 
 
-class Judge(Protocol):
+class Evaluator(Protocol):
     """The task itself, or the real sites that hold the rows. Each method is as in `Task`."""
 
     def prepare(self, communicator: Communicator) -> None: ...

@@ -14,7 +14,7 @@ from fedminimax.tasks.scoring import default_positive, positive_classes
 
 def thinned(dataset: Dataset, config: Config) -> Dataset:
     """Every class and client loses the same share of its positives. Validation and test rows stay as they are."""
-    if dataset.findings:
+    if dataset.multilabel:
         raise InputError("--imratio thins one label's positives, and there are several labels. Leave it out.")
     if not config.positive and len(dataset.classes) != 2:
         raise InputError("--imratio thins the positive rows. Name their labels with --positive.")

@@ -13,13 +13,13 @@ from fedminimax.data.labels import UNKNOWN, split_synonyms
 from fedminimax.data.splitting import Names
 from fedminimax.metrics.binary import Decision, Flags, Scores, auc_with_interval, average_precision, has_both
 from fedminimax.tasks import shortfalls
-from fedminimax.tasks.multilabel import Findings
+from fedminimax.tasks.multilabel import MultiLabel
 from fedminimax.tasks.scoring import logit
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Task
 from fedminimax.tasks.thinning import thinned
 
 # Of the model file's `findings`.
-FINDINGS_FORMAT = 1
+MULTILABEL_FORMAT = 1
 
 
 class Scored(NamedTuple):
@@ -38,8 +38,8 @@ class TwoClasses(Task):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
-        self.findings = Findings(dataset) if dataset.findings else None
-        self.warnings += self.findings.warnings if self.findings else []
+        self.multilabel = MultiLabel(dataset) if dataset.multilabel else None
+        self.warnings += self.multilabel.warnings if self.multilabel else []
 
     @staticmethod
     def read(config: Config) -> Dataset:
@@ -47,18 +47,18 @@ class TwoClasses(Task):
         return thinned(dataset, config) if config.imratio else dataset
 
     def flipped(self, labels: Tensor) -> Tensor:
-        if self.findings:
-            return self.findings.flipped(labels)
+        if self.multilabel:
+            return self.multilabel.flipped(labels)
         if self.is_positive is None:
             return super().flipped(labels)
         marks = self.is_positive.byte()
         return marks.argmin().where(self.is_positive[labels], marks.argmax())
 
     def told_apart(self) -> dict[str, list[int]]:
-        if findings := self.dataset.findings:
+        if multilabel := self.dataset.multilabel:
             return {
                 f"{name} {side}": np.flatnonzero(np.equal(marks, mark)).tolist()
-                for name, marks in findings.items()
+                for name, marks in multilabel.items()
                 for side, mark in (("positive", 1), ("negative", 0))
             }
         if self.is_positive is None:
@@ -76,8 +76,8 @@ class TwoClasses(Task):
     def can_choose(self) -> bool:
         if (validation := self.dataset.validation) is None:
             return False
-        if self.findings:
-            marks = self.findings.marks[validation.labels]
+        if self.multilabel:
+            marks = self.multilabel.marks[validation.labels]
         elif self.is_positive is not None:
             marks = self.is_positive[validation.labels].long()
         else:
@@ -88,14 +88,17 @@ class TwoClasses(Task):
         return ("test" in report and shortfalls.against_chance(report)) or super().shortfall(first, final, report)
 
     def saved_facts(self) -> dict[str, Any]:
-        return self.facts_of(self._fitted()) if self.findings or self.is_positive is not None else {}
+        return self.facts_of(self._fitted()) if self.multilabel or self.is_positive is not None else {}
 
     def facts_of(self, decisions: list[Decision | None]) -> dict[str, Any]:
         """From each label's decision."""
-        if self.findings:
+        if self.multilabel:
             fitted = (decision and decision._asdict() for decision in decisions)
             return {
-                "findings": {"format": FINDINGS_FORMAT, "labels": dict(zip(self.findings.names, fitted, strict=True))}
+                "findings": {
+                    "format": MULTILABEL_FORMAT,
+                    "labels": dict(zip(self.multilabel.names, fitted, strict=True)),
+                }
             }
         if self.is_positive is None or not (decision := decisions[0]):
             return {}
@@ -103,14 +106,14 @@ class TwoClasses(Task):
         return {"decision": {"positive": names, **decision._asdict()}}
 
     def report(self) -> dict[str, Any]:
-        if self.is_positive is None and not self.findings:
+        if self.is_positive is None and not self.multilabel:
             return {}
         reports = list(map(self._report, self.scored(self.dataset.test), self._fitted()))
         return self.report_of(reports, len(self.dataset.test))
 
     def report_of(self, reports: list[dict[str, Any]], test_rows: int) -> dict[str, Any]:
         """From each label's report."""
-        if not self.findings:
+        if not self.multilabel:
             return reports[0]
         names = sorted({name for report in reports for name in report["clients"]})
         clients = {
@@ -120,7 +123,7 @@ class TwoClasses(Task):
             "test": {"rows": test_rows, **_macro([report["test"] for report in reports])},
             "clients": clients,
             "worst_client": _worst(clients),
-            "labels": dict(zip(self.findings.names, reports, strict=True)),
+            "labels": dict(zip(self.multilabel.names, reports, strict=True)),
         }
 
     def _report(self, test: Scored, fitted: Decision | None) -> dict[str, Any]:
@@ -140,16 +143,16 @@ class TwoClasses(Task):
 
     def _fitted(self) -> list[Decision | None]:
         if self.dataset.validation is None:
-            return [None] * (len(self.findings) if self.findings else 1)
+            return [None] * (len(self.multilabel) if self.multilabel else 1)
         labels = self.scored(self.dataset.validation)
         return [Decision.fitted(logits, positive) if has_both(positive) else None for logits, positive, _ in labels]
 
     def scored(self, samples: Samples) -> list[Scored]:
         outputs, owners = self.outputs(self.model, samples), samples.owners
-        if not self.findings:
+        if not self.multilabel:
             assert self.is_positive is not None
             return [Scored(logit(outputs).cpu().numpy(), self.is_positive[samples.labels].cpu().numpy(), owners)]
-        logits, marks = outputs.T.cpu().numpy(), self.findings.marks[samples.labels].T.cpu().numpy()
+        logits, marks = outputs.T.cpu().numpy(), self.multilabel.marks[samples.labels].T.cpu().numpy()
         return [
             Scored(scores[known], own[known] == 1, None if owners is None else owners[known])
             for scores, own, known in zip(logits, marks, marks != UNKNOWN, strict=True)

@@ -24,7 +24,7 @@ from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import flag
 from fedminimax.federation import Server
 from fedminimax.federation.aggregators.strata import stratify
-from fedminimax.federation.build_server import budget_for, server_for
+from fedminimax.federation.build_server import build_budget, build_server
 from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.weighting import simplest_for
@@ -32,13 +32,13 @@ from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
 from fedminimax.privacy import promise
 from fedminimax.tasks import Task
-from fedminimax.tasks.task import Judge
+from fedminimax.tasks.task import Evaluator
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, seed_for
 
 
 @dataclass(frozen=True)
-class Parts:
+class Components:
     config: Config  # adapted to the data
     task: Task
     partition: Partition
@@ -47,7 +47,7 @@ class Parts:
     worker: Worker
     server: Server
     data_digest: str
-    judge: Judge
+    evaluator: Evaluator
 
     def unused_settings(self) -> dict[str, str]:
         """The settings that have no effect on this run, each with the reason."""
@@ -121,7 +121,7 @@ def keyed(config: Config, key: str) -> Config:
     return adapted(config, privacy_seed=config.privacy_seed or key)
 
 
-def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None, key: str = "") -> Parts:
+def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None, key: str = "") -> Components:
     """Every rank builds the same parts on its own, without communicating."""
     config = with_own_defaults(config)
     dataset = dataset or read_data(config, key)
@@ -139,7 +139,7 @@ def assemble_dealt(
     dataset: Dataset,
     partition: Partition,
     remote: Callable[[Worker], Transport] | None = None,
-) -> Parts:
+) -> Components:
     """`remote` makes the transport to clients that are not simulated."""
     task_type: type[Task] = load_class(TASKS, config.task, Task)
     algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
@@ -162,9 +162,9 @@ def assemble_dealt(
     sizes, cohort = partition.sizes, min(config.clients_per_round, len(partition))
     weighting = simplest_for(config, sizes, has_variates=bool(algorithm.client_state))
     taking_part = adapted(config, clients=len(partition), clients_per_round=cohort, weighting=weighting)
-    budget = budget_for(taking_part, algorithm, engine, sizes)
+    budget = build_budget(taking_part, algorithm, engine, sizes)
     worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
     check_round(taking_part, engine, sizes, worker.store.blank.nbytes, communicator.world_size, simulated=not remote)
     transport = remote(worker) if remote else Simulation(worker, communicator)
-    server = server_for(taking_part, algorithm, engine, worker, sizes, strata, transport, communicator, bool(remote))
-    return Parts(config, task, partition, algorithm, engine, worker, server, dataset.digest(), judge=task)
+    server = build_server(taking_part, algorithm, engine, worker, sizes, strata, transport, communicator, bool(remote))
+    return Components(config, task, partition, algorithm, engine, worker, server, dataset.digest(), evaluator=task)

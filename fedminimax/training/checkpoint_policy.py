@@ -16,13 +16,13 @@ from fedminimax.distributed.signals import STOPPING, HeldSignals
 MOST_TIME_SAVING = 0.02
 
 
-class Orders(NamedTuple):
+class StopDecision(NamedTuple):
     save: bool = False
     out_of_time: bool = False
     signal: int = 0  # 0 if there was none
 
 
-class Pace:
+class CheckpointPolicy:
     def __init__(self, config: Config, deadline: float, signals: HeldSignals, communicator: Communicator) -> None:
         """`deadline` is by `time.monotonic`."""
         self._config, self._deadline, self._signals, self._communicator = config, deadline, signals, communicator
@@ -30,7 +30,7 @@ class Pace:
         self._next_save = self._last_vote + (config.checkpoint_time or math.inf)
         self._seconds_to_save = 0.0
 
-    def orders(self, round: int) -> Orders:
+    def decision(self, round: int) -> StopDecision:
         now = time.monotonic()
         # Stop while there is still time for a round and a save like the last.
         late = now + (now - self._last_vote) + self._seconds_to_save >= self._deadline
@@ -39,7 +39,7 @@ class Pace:
         due, late, *signalled = map(bool, self._communicator.sum(torch.tensor(votes, dtype=torch.int32)).tolist())
         every = self._config.checkpoint_every
         number = next((number for number, seen in zip(STOPPING, signalled, strict=True) if seen), 0)
-        return Orders(due or bool(every and round % every == 0), late, number)
+        return StopDecision(due or bool(every and round % every == 0), late, number)
 
     @contextmanager
     def saving(self) -> Iterator[None]:

@@ -87,8 +87,8 @@ def _share_rows(one: str, other: str) -> bool:
 
 def _clients(dataset: Dataset) -> list[str]:
     """In the order in which the folds leave them out."""
-    parts = (part for part in (dataset.train, dataset.validation, dataset.test) if part)
-    return list(map(str, np.unique(np.concatenate([part.owners for part in parts if part.owners is not None]))))
+    components = (part for part in (dataset.train, dataset.validation, dataset.test) if part)
+    return list(map(str, np.unique(np.concatenate([part.owners for part in components if part.owners is not None]))))
 
 
 def _publish(parent: Parent, rows: list[dict[str, float]], held_out: list[str]) -> None:

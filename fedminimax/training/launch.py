@@ -27,8 +27,8 @@ from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, che
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
 from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
-from fedminimax.training.build import Parts, assemble, read_data, with_own_defaults
-from fedminimax.training.checkpoint_policy import Pace
+from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
+from fedminimax.training.checkpoint_policy import CheckpointPolicy
 from fedminimax.training.shared_dataset import read_once_per_node
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.memory import reusing_memory
@@ -85,7 +85,7 @@ class Job:
         with self.communicator.failing_together():
             return with_own_defaults(config.replace(**found) if found else config)
 
-    def assemble(self, config: Config) -> Parts:
+    def assemble(self, config: Config) -> Components:
         communicator = self.communicator
         communicator.json_from_leader(lambda: check_apart_from_data(config))
         if config.dp != "none" and not config.privacy_seed:
@@ -93,13 +93,15 @@ class Job:
             self._key = communicator.json_from_leader(lambda: key_in(folder))
         dataset = read_once_per_node(lambda: read_data(config, self._key), communicator)
         with communicator.failing_together():
-            parts = assemble(config, communicator, dataset, self._key)
+            components = assemble(config, communicator, dataset, self._key)
             if communicator.is_leader:
-                check_out(parts.config, parts.client_bytes_on_disk())
-        return parts
+                check_out(components.config, components.client_bytes_on_disk())
+        return components
 
-    def trainer(self, parts: Parts, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch) -> Trainer:
-        return Trainer(parts, self.communicator, recorder, checkpoints, stopwatch)
+    def trainer(
+        self, components: Components, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch
+    ) -> Trainer:
+        return Trainer(components, self.communicator, recorder, checkpoints, stopwatch)
 
     @contextmanager
     def claiming(self, config: Config) -> Iterator[Claim]:
@@ -122,15 +124,15 @@ class Job:
         """A run with a `title` is part of a larger one, and says little."""
         communicator, stopwatch = self.communicator, Stopwatch()
         with stopwatch("setup"):
-            parts = self.assemble(config)
-            config, identity, budget = parts.config, self._shared_identity(parts), parts.server.budget
-            parts.judge.prepare(communicator)
+            components = self.assemble(config)
+            config, identity, budget = components.config, self._shared_identity(components), components.server.budget
+            components.evaluator.prepare(communicator)
         with (
             HeldSignals() as signals,
             self.claiming(config) as claim,
             closing(
                 Checkpoints(
-                    working_folder(claim.path, config), claim.visible, identity, parts.worker.store, communicator
+                    working_folder(claim.path, config), claim.visible, identity, components.worker.store, communicator
                 )
             ) as checkpoints,
             ExitStack() as opened,
@@ -148,11 +150,11 @@ class Job:
             try:
                 if budget and self._key:
                     self._fix_secret(budget, identity)
-                trainer = self.trainer(parts, recorder, checkpoints, stopwatch)
+                trainer = self.trainer(components, recorder, checkpoints, stopwatch)
                 trainer.begin(saved)
                 del saved
                 with communicator.waiting_at_most(config.timeout):
-                    ending = trainer.run(Pace(config, self._deadline, signals, communicator))
+                    ending = trainer.run(CheckpointPolicy(config, self._deadline, signals, communicator))
             except Interrupted:
                 raise
             except BaseException as error:
@@ -160,13 +162,15 @@ class Job:
                 raise
         if ending.state == "collapsed":
             raise CollapsedError(ending.reason)
-        result = Result(config, claim.path, trainer.metrics, parts.task.model)
-        wants_baselines = config.baselines and "baselines" not in parts.unused_settings()
+        result = Result(config, claim.path, trainer.metrics, components.task.model)
+        wants_baselines = config.baselines and "baselines" not in components.unused_settings()
         finished, report = ending.state == "finished", ending.report
-        return Outcome(result, finished, parts.partition, report, ending.headline, wants_baselines, ending.shortfall)
+        return Outcome(
+            result, finished, components.partition, report, ending.headline, wants_baselines, ending.shortfall
+        )
 
-    def _shared_identity(self, parts: Parts) -> dict[str, Any]:
-        identity = parts.identity()
+    def _shared_identity(self, components: Components) -> dict[str, Any]:
+        identity = components.identity()
         identity |= {
             "first_code": identity["code"],
             "first_settings": identity["settings"],

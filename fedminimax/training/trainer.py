@@ -22,8 +22,8 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.task import COMMON_COLUMNS
-from fedminimax.training.build import Parts
-from fedminimax.training.checkpoint_policy import Orders, Pace
+from fedminimax.training.build import Components
+from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
 from fedminimax.training.model_selection import Average, Best
 from fedminimax.utils.digest import digest
 
@@ -35,16 +35,21 @@ BLOWN_UP = 1e4
 class Trainer:
     def __init__(
         self,
-        parts: Parts,
+        components: Components,
         communicator: Communicator,
         recorder: Recorder,
         checkpoints: Checkpoints,
         stopwatch: Stopwatch,
     ) -> None:
-        self.parts, self.communicator, self.recorder = parts, communicator, recorder
+        self.components, self.communicator, self.recorder = components, communicator, recorder
         self.checkpoints, self.stopwatch = checkpoints, stopwatch
-        self.config, self.task, self.server, self.game = parts.config, parts.task, parts.server, parts.server.game
-        self.state = parts.algorithm.start(self.game.project(self.game.read()[0]))
+        self.config, self.task, self.server, self.game = (
+            components.config,
+            components.task,
+            components.server,
+            components.server.game,
+        )
+        self.state = components.algorithm.start(self.game.project(self.game.read()[0]))
         self.average = Average(self.game, self.config.ema)
         self.best = Best()
         self.metrics: list[Row] = []
@@ -54,41 +59,48 @@ class Trainer:
         self._last_finite_move: Tensor | None = None
 
     def begin(self, saved: dict[str, Any] | None) -> None:
-        parts, server = self.parts, self.server
+        components, server = self.components, self.server
         if saved:
             self.load_state_dict(saved)
-        warnings = [*parts.warnings(), *self.checkpoints.warnings]
+        warnings = [*components.warnings(), *self.checkpoints.warnings]
         position = (server.round, self.metrics, saved["recorder"] if saved else {})
-        opening = Opening(parts.stored_settings(), parts.engine, parts.partition, warnings, *position, parts.noise())
+        opening = Opening(
+            components.stored_settings(),
+            components.engine,
+            components.partition,
+            warnings,
+            *position,
+            components.noise(),
+        )
         with self.stopwatch("setup"):
             self.recorder.begin(opening)
         if not saved:
-            self.evaluate(server.peek(parts.algorithm.survey, start=self.state.z))
+            self.evaluate(server.peek(components.algorithm.survey, start=self.state.z))
 
-    def run(self, pace: Pace) -> Ending:
-        server, orders = self.server, Orders()
-        while not (self._is_done() or orders.signal or orders.out_of_time):
+    def run(self, policy: CheckpointPolicy) -> Ending:
+        server, decision = self.server, StopDecision()
+        while not (self._is_done() or decision.signal or decision.out_of_time):
             with self.stopwatch("training"):
                 self.play_round()
-            self.recorder.round_done(server.round, server.pool.study)
+            self.recorder.round_done(server.round, server.aggregator.study)
             if server.round % self.config.eval_every == 0:
                 self.evaluate(server.ledger.take_means())
-            if (orders := pace.orders(server.round)).save:
-                with pace.saving():
+            if (decision := policy.decision(server.round)).save:
+                with policy.saving():
                     self.save()
         # Saved before an evaluation that is off the schedule, so that a longer run goes on as if it had never stopped.
         self.save()
         if self._is_done():
             stale = f"{self.best.evaluations_since} evaluations after the best (--patience)"
             return self._end(self._conclude("finished", stale if server.round < self.config.rounds else ""))
-        if not orders.signal:
+        if not decision.signal:
             return self._end(self._conclude("interrupted", "--time-limit"))
-        self._end(Ending("interrupted", signal.Signals(orders.signal).name, self.best.round))
-        raise Interrupted(orders.signal)
+        self._end(Ending("interrupted", signal.Signals(decision.signal).name, self.best.round))
+        raise Interrupted(decision.signal)
 
     def play_round(self) -> None:
         before, auto_rate = self.state.z, self.server.auto_rate
-        self.state = self.server.play(self.parts.algorithm, self.state)
+        self.state = self.server.play(self.components.algorithm, self.state)
         move = self.state.z - before
         if not move.sum().isfinite():  # Ten times as fast as asking every element.
             raise self._diverged()
@@ -102,12 +114,12 @@ class Trainer:
         server, task, (z, buffers) = self.server, self.task, self._latest()
         self._show(z, buffers)
         with self.stopwatch("evaluation"):
-            evaluation = self.parts.judge.evaluate_all()
+            evaluation = self.components.evaluator.evaluate_all()
         if not evaluation.is_finite():
             raise self._diverged()
         row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
         row |= {"train_loss": reports.pop("train_loss", math.nan), **evaluation.metrics, **server.figures()}
-        rates = self.parts.worker.rates(server.last_rates, max(0, server.round - 1))
+        rates = self.components.worker.rates(server.last_rates, max(0, server.round - 1))
         reports |= {"primal_lr": rates.primal} | ({"dual_lr": rates.dual} if task.dual else {})
         if server.auto_rate:
             row |= {"primal_lr": rates.primal, "undone_rounds": server.auto_rate.undone}
@@ -129,9 +141,9 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
-        parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
-        parts["collapse"] = self._collapse
-        return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
+        components = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
+        components["collapse"] = self._collapse
+        return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **components}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in ("server", "average", "best"):
@@ -162,14 +174,14 @@ class Trainer:
         round, z, buffers = models[chosen]
         self._show(z, buffers)
         with self.stopwatch("evaluation"), torch.no_grad():
-            report = self.parts.judge.report()
+            report = self.components.evaluator.report()
         metrics, shortfall = self._metrics_of(round), ""
-        if not facts[chosen] and (how := self.parts.judge.shortfall(self._metrics_of(0), metrics, report)):
+        if not facts[chosen] and (how := self.components.evaluator.shortfall(self._metrics_of(0), metrics, report)):
             shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(*models[name][1:])
             self._save_model(name, models[name][0], **facts[name])
-        if state == "finished" and covers_statistics(self.config) and self.parts.judge is self.task:
+        if state == "finished" and covers_statistics(self.config) and self.components.evaluator is self.task:
             self._share(z, buffers)
         return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall)
 
@@ -215,7 +227,7 @@ class Trainer:
     def _save_model(self, name: str, round: int, **facts: str) -> None:
         if not (round or self.config.init):
             facts.setdefault("shortfall", "the model of round 0 is untrained.")
-        self.recorder.save_model(name, self.task, {"round": round, **self.parts.judge.saved_facts(), **facts})
+        self.recorder.save_model(name, self.task, {"round": round, **self.components.evaluator.saved_facts(), **facts})
 
     def _diverged(self) -> DivergedError:
         move, rates = self._last_finite_move, self.server.last_rates

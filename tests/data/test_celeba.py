@@ -143,5 +143,5 @@ def test_several_attributes_are_several_labels():
     write()
     dataset = read(label="Smiling,Male")
     for name, column in (("Smiling", 2), ("Male", 1)):
-        marks = [dataset.findings[name][label] for label in dataset.train.labels]
+        marks = [dataset.multilabel[name][label] for label in dataset.train.labels]
         assert marks == [int(FLAGS[row][column] == 1) for row in rows(dataset.train)]

@@ -158,7 +158,7 @@ def test_medmnists_layout_is_read_with_its_own_splits(labels, image):
         arrays[f"{part}_labels"] = rng.integers(2, size=(count, labels), dtype=np.uint8)
     np.savez_compressed("chestmnist.npz", **arrays)
     dataset = read_dataset(Config(dataset="chestmnist.npz", validation_share=0.3))
-    table = np.array(list(dataset.findings.values())).T if labels > 1 else np.array([[0], [1]])
+    table = np.array(list(dataset.multilabel.values())).T if labels > 1 else np.array([[0], [1]])
     for name, part in (("train", dataset.train), ("val", dataset.validation), ("test", dataset.test)):
         assert np.array_equal(part.values.permute(0, 2, 3, 1).squeeze(-1), arrays[f"{name}_images"])
         assert np.array_equal(table[part.labels], arrays[f"{name}_labels"])

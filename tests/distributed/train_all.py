@@ -8,12 +8,14 @@ from pathlib import Path
 
 from fedminimax import Config, train
 from fedminimax.distributed.rank import this_rank
-from fedminimax.training.checkpoint_policy import Orders, Pace
+from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
 
-usual_orders = Pace.orders
+usual_orders = CheckpointPolicy.orders
 for settings in json.loads(Path(sys.argv[1]).read_text()):
     if (original := settings.pop("copy_of", None)) and this_rank().number == 0:
         shutil.copytree(original, settings["out"])
     last = settings.pop("stop_after", math.inf)
-    Pace.orders = lambda pace, round, last=last: usual_orders(pace, round) if round < last else Orders(out_of_time=True)
+    CheckpointPolicy.orders = lambda policy, round, last=last: (
+        usual_orders(policy, round) if round < last else StopDecision(out_of_time=True)
+    )
     train(Config(**settings, charts=False))

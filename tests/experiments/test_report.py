@@ -53,7 +53,7 @@ def test_seeds_make_one_line_with_the_figures_of_their_mean():
     (row,) = standings.standings(panel)
     assert (row.final, row.deviation, row.best) == pytest.approx((0.8, math.sqrt(0.02), 0.7))
     assert (row.label, row.seeds, row.reached, row.rounds_to_target, row.bytes_to_target) == ("CODASCA", 2, 2, 15, 1500)
-    assert tables.Table.of(panel).rows == [
+    assert tables.ResultsTable.of(panel).rows == [
         ["CODASCA", "0.800 ± 0.141", "0.700", "15", "1.5 kB", "2", "1 of 3 diverged"]
     ]
 
@@ -154,14 +154,14 @@ def test_runs_of_an_edited_algorithm_are_not_seeds_of_the_earlier_one():
 def test_the_tables_warn_of_lines_that_measure_different_things(positive, is_warned):
     write_run("runs/CODASCA", [0.5, 0.6], positive=["8"])
     write_run("runs/FedAvg", [0.5, 0.9], positive=positive, algorithm="FedAvg")
-    table = tables.Table.of(gather([Path("runs")])[0])
+    table = tables.ResultsTable.of(gather([Path("runs")])[0])
     for text in (table.markdown(), table.latex()):
         assert ("differ in positive (0 for FedAvg; 8 for CODASCA)" in text) == is_warned
 
 
 def test_the_table_says_when_a_rival_of_the_chosen_settings_has_not_finished():
     panel = sweep_of([({"prox": 1.0}, 0.6, 0.6), ({"prox": 2.0}, 0.9, 0.9, "interrupted")])
-    assert tables.Table.of(panel).rows[0][-2:] == ["prox=1", "tuning unfinished"]
+    assert tables.ResultsTable.of(panel).rows[0][-2:] == ["prox=1", "tuning unfinished"]
 
 
 class Page(HTMLParser):

@@ -7,7 +7,7 @@ import torch
 from fedminimax import Config, InputError, train
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.federation import Server
-from fedminimax.federation.aggregators.mean import Pool
+from fedminimax.federation.aggregators.mean import MeanAggregator
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.worker import Worker
@@ -35,8 +35,8 @@ def on_the_meta_device(parts):
     tables = {name: value.to(meta) for name, value in vars(task).items() if type(value) is torch.Tensor}
     vars(task).update(tables, device=meta, dataset=task.dataset.to(meta))
     worker, alone = Worker(parts.config, parts.algorithm, parts.engine, parts.partition), SingleProcess(meta)
-    pool = Pool(parts.config, game, parts.partition.sizes, alone)
-    return Server(parts.config, game, Simulation(worker, alone), pool, budget=None)
+    aggregator = MeanAggregator(parts.config, game, parts.partition.sizes, alone)
+    return Server(parts.config, game, Simulation(worker, alone), aggregator, budget=None)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)

@@ -53,7 +53,7 @@ def test_same_model_through_serialised_requests(algorithm, model):
     settings |= {"clients_per_round": 4, "drop_ratio": 0.5, "prox": 0.1, "stage_steps": 6, "snapshot_rounds": 2}
     direct, coordinator, site = (build(**settings) for _ in range(3))
     config, game = coordinator.config, coordinator.engine.game
-    server = Server(config, game, Remote(site.worker), coordinator.server.pool, budget=None)
+    server = Server(config, game, Remote(site.worker), coordinator.server.aggregator, budget=None)
 
     state = play(coordinator, server)
     assert gap(state.z, play(direct).z) < TO_ROUNDING

@@ -166,7 +166,7 @@ def test_the_cache_goes_by_content_and_survives_damage(monkeypatch, capsys):
     first = fid(0)
     assert fid(500) != first
     with monkeypatch.context() as patch:
-        patch.setattr("fedminimax.metrics.cache.Entry.save", lambda *_: pytest.fail("the cache was not used"))
+        patch.setattr("fedminimax.metrics.cache.CacheEntry.save", lambda *_: pytest.fail("the cache was not used"))
         assert fid(0) == first
     for entry in Path("cache/fedminimax").iterdir():
         entry.write_bytes(entry.read_bytes()[:100])

@@ -8,7 +8,7 @@ from torch_fidelity.metric_prc import prc_features_to_metric
 from fedminimax import Config
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.metrics import manifolds
-from fedminimax.metrics.image_scores import Features, Images, Scorer
+from fedminimax.metrics.image_scores import ImageFeatures, Images, Scorer
 
 
 class Threads(Communicator):
@@ -42,7 +42,7 @@ class Identity:
     classes = ()
 
     def __call__(self, images):
-        return Features(images.at(slice(None)), images.at(slice(None)).clone())
+        return ImageFeatures(images.at(slice(None)), images.at(slice(None)).clone())
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

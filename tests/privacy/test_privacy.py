@@ -180,7 +180,7 @@ def test_a_billion_rounds_are_planned_from_a_thousand(monkeypatch):
     assert 0.6e9 < build(**settings, rounds=10**9).server.budget._planned[1] < 0.9e9  # A client expects 0.6 billion.
 
     exact = build(**settings, rounds=600).server.budget._planned[1]
-    monkeypatch.setattr("fedminimax.federation.build_server.MOST_REHEARSED", 100)
+    monkeypatch.setattr("fedminimax.federation.build_server.MOST_DRY_ROUNDS", 100)
     assert exact <= build(**settings, rounds=600).server.budget._planned[1] <= 2 * 600
 
 
@@ -220,7 +220,7 @@ class Curious(Algorithm):
         ({"patience": 2}, "stops by the exact validation figures"),
         ({"imratio": 0.05}, "tells the exact count of negatives"),
         ({"statistics_epsilon": 1}, "leaves none for training"),
-        ({"algorithm": f"{__file__}:Curious", "model": "linear"}, "asks for more than its rehearsal did"),
+        ({"algorithm": f"{__file__}:Curious", "model": "linear"}, "asks for more than its dry run did"),
     ],
 )
 def test_what_cannot_be_made_private_is_refused(settings, message):

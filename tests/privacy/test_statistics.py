@@ -16,7 +16,7 @@ from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.tabular.tallies import SQUARED_LENGTH, Tally
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.privacy.secret import Secret
-from fedminimax.tasks.release import BUCKETS, EDGES, Counts, exact_counts, release_of
+from fedminimax.tasks.release import BUCKETS, EDGES, HeldOutCounts, exact_counts, release_of
 from tests.privacy.planted import patients
 from tests.support import build, play, write_clients
 
@@ -109,7 +109,9 @@ def test_the_noisy_aucs_interval_holds_the_true_one(rows, widest):
         positive = rng.random(rows) < 0.15
         places = positive * BUCKETS + EDGES.searchsorted(rng.normal(1.6 * positive - 1))
         counts = np.bincount(places, minlength=2 * BUCKETS).reshape(1, 2, BUCKETS) + rng.normal(0, 2.2, (1, 2, BUCKETS))
-        intervals.append(release_of(task, Counts(counts, counts, 2.2), rows).report["test"]["auc_interval"] or (0, 1))
+        intervals.append(
+            release_of(task, HeldOutCounts(counts, counts, 2.2), rows).report["test"]["auc_interval"] or (0, 1)
+        )
     low, high = np.transpose(intervals)
     assert np.mean((low < true_auc) & (true_auc < high)) >= 0.85
     assert np.mean(high - low) < widest
@@ -121,7 +123,7 @@ def test_figures_that_would_mislead_are_undefined(rows, spread):
     positive = rng.random(rows) < 0.4
     places = positive * BUCKETS + EDGES.searchsorted(spread * rng.normal(1.6 * positive + 1))
     counts = np.bincount(places, minlength=2 * BUCKETS).reshape(1, 2, BUCKETS) + rng.normal(0, 2.2, (1, 2, BUCKETS))
-    release = release_of(task, Counts(counts, counts, 2.2), rows)
+    release = release_of(task, HeldOutCounts(counts, counts, 2.2), rows)
     assert math.isnan(release.metrics["auc"])
     assert release.report["test"]["positives"] is None
 

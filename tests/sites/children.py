@@ -14,7 +14,7 @@ from fedminimax.sites import wire
 from fedminimax.sites.coordinator import handshake, serve
 from fedminimax.sites.site.connection import Connection
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.wire import Letter
+from fedminimax.sites.wire import Message
 
 NETWORK_NAMESPACE = 0x40000000
 
@@ -35,7 +35,7 @@ def run(words, log, environment, namespace, changes):
 
 def _around_replies(wrapper):
     reply = Work.reply
-    Work.reply = lambda self, order: wrapper(order.message.ask.round, lambda: reply(self, order))
+    Work.reply = lambda self, instruction: wrapper(instruction.message.ask.round, lambda: reply(self, instruction))
 
 
 def holding():
@@ -66,10 +66,10 @@ def all_late_at_the_end():
     """The coordinator has it that every site missed the last deadline."""
     hand_out = serve._hand_out
 
-    def late(folder, agreement, desk, waiting):
-        for line in desk.hub.lines().values():
+    def late(folder, agreement, dispatcher, waiting):
+        for line in dispatcher.manager.lines().values():
             line.overdue = True
-        hand_out(folder, agreement, desk, waiting)
+        hand_out(folder, agreement, dispatcher, waiting)
 
     serve._hand_out = late
 
@@ -101,10 +101,10 @@ def rogue():
         update = answer.tensors["vectors/update"]
         if rounds[-1] == 2:
             stale = pb.Answer(number=numbers[-1], reply=answer.message.reply)
-            send(self, Letter(stale, {"vectors/update": update + 100}))
+            send(self, Message(stale, {"vectors/update": update + 100}))
         numbers.append(answer.message.number)
         spoilt = [update[:, 1:], update.int(), update * torch.nan, update.repeat(1, 2000)][min(3, rounds[-1])]
-        return send(self, Letter(answer.message, {"vectors/update": spoilt}))
+        return send(self, Message(answer.message, {"vectors/update": spoilt}))
 
     _around_replies(note)
     Connection.send = spoil
@@ -113,7 +113,7 @@ def rogue():
 def poisoning():
     def flip(round, reply):
         answer = reply()
-        return Letter(answer.message, {name: -1000 * tensor for name, tensor in answer.tensors.items()})
+        return Message(answer.message, {name: -1000 * tensor for name, tensor in answer.tensors.items()})
 
     _around_replies(flip)
 
@@ -134,7 +134,7 @@ def knock(address, invitation):
         "uninvited": grpc.secure_channel(address, grpc.ssl_channel_credentials(authority, key, certificate), options),
     }
     for name, channel in channels.items():
-        hello = wire.frames(Letter(pb.Answer(hello=pb.Hello(kind="table"))))
+        hello = wire.frames(Message(pb.Answer(hello=pb.Hello(kind="table"))))
         try:
             next(channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(hello, timeout=120))
             sys.exit(f"{name} got in")

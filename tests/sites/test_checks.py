@@ -10,8 +10,8 @@ from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.coordinator import matching, planning
-from fedminimax.sites.coordinator.client_proxy import order
-from fedminimax.sites.site.client import Member
+from fedminimax.sites.coordinator.client_proxy import instruction
+from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
 from tests.data.tabular.support import patients, read, write
@@ -27,14 +27,14 @@ def begin():
             del study.settings["scaling"]
         for name, rows in tables.items():
             own = Config(dataset=write(rows, f"sites/{name}.csv"), **dict(allowing))
-            members[name] = Member(own, name, "table", stack.enter_context(closing(SiteFolder(own, name))))
+            members[name] = SiteClient(own, name, "table", stack.enter_context(closing(SiteFolder(own, name))))
         survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, config)[1]
-        summaries = {name: each.answer(order(survey=survey)).message.summary for name, each in members.items()}
+        summaries = {name: each.answer(instruction(survey=survey)).message.summary for name, each in members.items()}
         for summary in summaries.values():
             matching.check_summary(summary, matching.purposes_in(survey, config).candidates, is_noisy=False)
         agreement = planning.with_plan(pb.Agreement(kind="table", study=study, survey=survey), [], summaries, config)
-        for member in members.values():
-            member.answer(order(plan=agreement.plan))
+        for client in members.values():
+            client.answer(instruction(plan=agreement.plan))
         return members, agreement, planning.column_warnings(agreement, summaries)
 
     with ExitStack() as stack:

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from fedminimax.sites import buckets, wire
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator import matching
-from fedminimax.sites.wire import ClosedError, Letter, MalformedError
+from fedminimax.sites.wire import ClosedError, MalformedError, Message
 from tests.support import CHECKOUT, execute
 
 
@@ -18,7 +18,7 @@ def test_large_tensors_cross_in_bounded_frames():
     tensors = {"large": torch.randn(700, 1000).T, "half": torch.randn(3).bfloat16(), "none": torch.empty(0, 4)}
     tensors |= {"count": torch.tensor(7), "mask": torch.tensor([True, False]), "exact": torch.randn(1 << 18)}
     message = pb.Answer(number=5, refusal=pb.Refusal(reason="long" * 400_000))
-    frames = list(wire.frames(Letter(message, tensors)))
+    frames = list(wire.frames(Message(message, tensors)))
     assert len(frames) == 6
     assert max(map(len, frames)) < wire.MOST_FRAME_BYTES
     stream = iter(frames * 2)
@@ -55,7 +55,7 @@ def test_a_bad_frame_is_refused(frame, message):
 
 @given(strategies.integers(0, 60), strategies.binary(min_size=1, max_size=3))
 def test_a_damaged_frame_raises_nothing_else(place, damage):
-    (frame,) = wire.frames(Letter(pb.Answer(number=1, reply=pb.Reply(reports={"loss": 1})), {"t": torch.ones(2)}))
+    (frame,) = wire.frames(Message(pb.Answer(number=1, reply=pb.Reply(reports={"loss": 1})), {"t": torch.ones(2)}))
     try:
         arrived = wire.receive(iter([frame[:place] + damage + frame[place + len(damage) :]]), pb.Answer, 8)
     except (MalformedError, ClosedError):

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fedminimax.compute.fusion import thin
 from fedminimax.compute.fusion.layouts import Layout, stacked
 from fedminimax.models.int8_layers import FoldedNorm1d, FoldedNorm2d, Int8Conv2d, Int8Linear
-from fedminimax.models.quantizers import Grid, grid_of, observe, snapped_weight
+from fedminimax.models.quantizers import QuantizationGrid, grid_of, observe, snapped_weight
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,16 @@ def _convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | Non
 
 def _int8_linear(layer: nn.Linear, x: Tensor, weight: Tensor, input_ranges: Tensor, **bias: Tensor) -> Tensor:
     observe(input_ranges, *x.detach().flatten(1).aminmax(dim=1))
-    grid = Grid(*(part.view(-1, *[1] * (x.dim() - 1)) for part in grid_of(input_ranges)))
+    grid = QuantizationGrid(*(part.view(-1, *[1] * (x.dim() - 1)) for part in grid_of(input_ranges)))
     return _linear(layer, grid.snapped(x), snapped_weight(weight, channel_dim=1), **bias)
 
 
 def _int8_convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, input_ranges: Tensor, **bias: Tensor) -> Tensor:
     places = x.detach().permute(0, 2, 3, 1).flatten(0, 2)
     observe(input_ranges, places.amin(0).view(len(weight), -1).amin(1), places.amax(0).view(len(weight), -1).amax(1))
-    grid = Grid(*(part.repeat_interleave(layer.in_channels).view(-1, 1, 1) for part in grid_of(input_ranges)))
+    grid = QuantizationGrid(
+        *(part.repeat_interleave(layer.in_channels).view(-1, 1, 1) for part in grid_of(input_ranges))
+    )
     return _convolution(layer, grid.snapped(x), snapped_weight(weight, channel_dim=1), **bias)
 
 

@@ -27,7 +27,7 @@ TRAIN, VALIDATION, TEST = 0, 1, 2
 def read_celeba(config: Config) -> Dataset:
     root, images, attribute_file, split_file = _find(Path(config.data_dir))
     identity_file = _identity_file(root, config)
-    labels, classes, findings = _labels(images, root, attribute_file, config.label or DEFAULT_LABEL)
+    labels, classes, multilabel = _labels(images, root, attribute_file, config.label or DEFAULT_LABEL)
     listed = _column(split_file, allowed=(TRAIN, VALIDATION, TEST))
     splits = _for_images(images, split_file, listed)
     owners = _for_images(images, identity_file, _column(identity_file)) if identity_file else None
@@ -51,7 +51,7 @@ def read_celeba(config: Config) -> Dataset:
         classes=classes,
         warnings=tuple(warnings),
         data_dir=config.data_dir,
-        findings=findings,
+        multilabel=multilabel,
     )
 
 

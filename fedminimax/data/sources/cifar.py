@@ -29,7 +29,7 @@ FIX = "Delete it and download it again."
 
 
 @dataclass(frozen=True)
-class Source:
+class CifarSource:
     name: str
     classes: int
     # The test batch is last. Binary batches add ".bin".
@@ -43,7 +43,7 @@ class Source:
     md5: str
 
 
-CIFAR10 = Source(
+CIFAR10 = CifarSource(
     name="cifar10",
     classes=10,
     batches=(*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"),
@@ -53,7 +53,7 @@ CIFAR10 = Source(
     archives=("cifar-10-python.tar.gz", "cifar-10-binary.tar.gz"),
     md5="c58f30108f718f92721af3b95e74349a",
 )
-CIFAR100 = Source(
+CIFAR100 = CifarSource(
     name="cifar100",
     classes=100,
     batches=("train", "test"),
@@ -65,7 +65,7 @@ CIFAR100 = Source(
 )
 
 
-def read(source: Source, config: Config) -> Dataset:
+def read(source: CifarSource, config: Config) -> Dataset:
     data_dir = Path(config.data_dir)
     paths = _find(source, data_dir) or _download(source, data_dir)
     values, notes = cached(Path(config.cache_dir), [source.name, stamps(paths)], partial(_decode, source, paths))
@@ -80,7 +80,7 @@ read_cifar10 = partial(read, CIFAR10)
 read_cifar100 = partial(read, CIFAR100)
 
 
-def _find(source: Source, data_dir: Path) -> list[Path] | None:
+def _find(source: CifarSource, data_dir: Path) -> list[Path] | None:
     """All the batches, or else one archive."""
     roots = (data_dir, data_dir / source.name)
     folders = [root / folder for root in roots for folder in (*source.folders, ".")]
@@ -89,7 +89,7 @@ def _find(source: Source, data_dir: Path) -> list[Path] | None:
     return next((paths for paths in choices if all(path.is_file() for path in paths)), None)
 
 
-def _download(source: Source, data_dir: Path) -> list[Path]:
+def _download(source: CifarSource, data_dir: Path) -> list[Path]:
     try:
         download(MIRROR, {source.archives[0]: partial(_matches, source.md5)}, data_dir)
     except InputError as error:
@@ -102,7 +102,7 @@ def _matches(md5: str, path: Path) -> bool:
         return hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest() == md5
 
 
-def _decode(source: Source, paths: list[Path]) -> tuple[list[Pixels], Notes]:
+def _decode(source: CifarSource, paths: list[Path]) -> tuple[list[Pixels], Notes]:
     try:
         contents = _members(source, paths[0]) if len(paths) == 1 else {path: path.read_bytes() for path in paths}
     except (*UNREADABLE, tarfile.TarError) as error:
@@ -112,7 +112,7 @@ def _decode(source: Source, paths: list[Path]) -> tuple[list[Pixels], Notes]:
     return list(images), {"labels": np.concatenate(labels).tolist(), "train_rows": sum(map(len, labels[:-1]))}
 
 
-def _members(source: Source, path: Path) -> dict[Path, bytes]:
+def _members(source: CifarSource, path: Path) -> dict[Path, bytes]:
     found = {}
     with open_if_it_fits(path, copies=1, fix=FIX) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
@@ -131,7 +131,7 @@ def _members(source: Source, path: Path) -> dict[Path, bytes]:
     return {path / name: found[name] for name in names}
 
 
-def _batch(source: Source, path: Path, content: bytes) -> tuple[Pixels, NDArray[Any]]:
+def _batch(source: CifarSource, path: Path, content: bytes) -> tuple[Pixels, NDArray[Any]]:
     try:
         if path.suffix == ".bin":
             records = np.frombuffer(content, np.uint8).reshape(-1, source.label_bytes + IMAGE_BYTES)

@@ -47,7 +47,7 @@ def read_medmnist(source: str, keys: Collection[str], fetch: Callable[[str], Arr
     if several:
         codes = train.labels.new_tensor(y)
         train, rest = replace(train, labels=codes[:count]), replace(rest, labels=codes[count:])
-        dataset = replace(dataset, classes=several.classes, findings=several.findings)
+        dataset = replace(dataset, classes=several.classes, multilabel=several.multilabel)
     cuts = (slice(len(images[1])), slice(len(images[1]), None))
     validation, test = (Samples(rest.values[cut], rest.labels[cut]) for cut in cuts)
     return replace(dataset, train=train, validation=validation or None, test=test)

@@ -22,7 +22,7 @@ SYSTEM_DATA_DIR = Path("/usr/share/datasets")
 
 
 @dataclass(frozen=True)
-class Source:
+class IdxSource:
     name: str
     torchvision_folder: str
     mirror: str
@@ -30,7 +30,7 @@ class Source:
     digests: tuple[str, str, str, str]
 
 
-MNIST = Source(
+MNIST = IdxSource(
     "mnist",
     "MNIST/raw",
     "https://ossci-datasets.s3.amazonaws.com/mnist",
@@ -41,7 +41,7 @@ MNIST = Source(
         "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
     ),
 )
-FASHION_MNIST = Source(
+FASHION_MNIST = IdxSource(
     "fashion-mnist",
     "FashionMNIST/raw",
     "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
@@ -54,7 +54,7 @@ FASHION_MNIST = Source(
 )
 
 
-def read(source: Source, config: Config) -> Dataset:
+def read(source: IdxSource, config: Config) -> Dataset:
     data_dir = Path(config.data_dir)
     paths = _find(source, data_dir)
     if not paths and "data_dir" not in config.given and (paths := _find(source, SYSTEM_DATA_DIR)):
@@ -67,7 +67,7 @@ read_mnist = partial(read, MNIST)
 read_fashion_mnist = partial(read, FASHION_MNIST)
 
 
-def _find(source: Source, data_dir: Path) -> list[Path] | None:
+def _find(source: IdxSource, data_dir: Path) -> list[Path] | None:
     for folder in (data_dir / source.torchvision_folder, data_dir / source.name, data_dir):
         paths = [path for name in FILES if (path := _find_file(folder, name))]
         # The two datasets use the same file names, and taking one for the other would go unnoticed.
@@ -81,12 +81,12 @@ def _find_file(folder: Path, name: str) -> Path | None:
     return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
 
 
-def _belongs_to_other(source: Source, train_labels: bytes) -> bool:
+def _belongs_to_other(source: IdxSource, train_labels: bytes) -> bool:
     digest = hashlib.sha256(train_labels).hexdigest()
     return any(other.digests[1] == digest for other in (MNIST, FASHION_MNIST) if other is not source)
 
 
-def _download(source: Source, data_dir: Path) -> list[Path]:
+def _download(source: IdxSource, data_dir: Path) -> list[Path]:
     folder = data_dir / source.torchvision_folder
     checks = {f"{name}.gz": partial(_matches, digest) for name, digest in zip(FILES, source.digests, strict=True)}
     try:

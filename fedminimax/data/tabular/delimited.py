@@ -12,7 +12,7 @@ import polars as pl
 
 from fedminimax.config.settings import DELIMITERS
 from fedminimax.data.tabular.limits import check_cells
-from fedminimax.data.tabular.table import Grid, Reading
+from fedminimax.data.tabular.table import CellGrid, Reading
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted
@@ -28,7 +28,7 @@ RULE = re.compile(r"[+|]?[-=_]{3}[-=_+| ]*")
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
 
-def read_delimited(name: str, text: bytes, reading: Reading) -> Grid:
+def read_delimited(name: str, text: bytes, reading: Reading) -> CellGrid:
     delimiter = reading.delimiter
     if stated := re.match(rb'"?sep=([\t;,| ])"?[;,]*(?=\n)', text, re.IGNORECASE):
         text = text[stated.end() :]
@@ -54,7 +54,7 @@ def read_delimited(name: str, text: bytes, reading: Reading) -> Grid:
     if blocks[0].is_empty():
         blocks = list(_any_rows(name, _records(name, body, mark, first_line), width, warnings))
     rows = pl.concat([_frame(header, width), *blocks] if header else blocks)
-    return Grid(rows.drop("line"), rows["line"].to_numpy(), delimiter, tuple(warnings))
+    return CellGrid(rows.drop("line"), rows["line"].to_numpy(), delimiter, tuple(warnings))
 
 
 def _records(name: str, text: bytes, mark: str, first_line: int = 1) -> Iterator[Record]:

@@ -14,7 +14,7 @@ from fedminimax.data.tabular import asides
 from fedminimax.data.tabular.contents import as_utf8, unpacked
 from fedminimax.data.tabular.delimited import read_delimited
 from fedminimax.data.tabular.header import SAMPLE_ROWS, Top
-from fedminimax.data.tabular.table import INDEX, Grid, Reading, Table
+from fedminimax.data.tabular.table import INDEX, CellGrid, Reading, Table
 from fedminimax.data.tabular.typed_files import read_parquet, read_workbook
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted, shown, some
@@ -70,7 +70,7 @@ def _remembered(reading: Reading, setting: str) -> str:
     return reading.remembered.get(setting, "")
 
 
-def _table(path: Path, grid: Grid, reading: Reading) -> Table:
+def _table(path: Path, grid: CellGrid, reading: Reading) -> Table:
     name, warnings = shown(path.name, 80), list(grid.warnings)
     stripped = pl.all().str.strip_chars()
     cells = grid.cells.select(pl.when(stripped != "").then(stripped))

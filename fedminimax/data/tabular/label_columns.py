@@ -22,8 +22,8 @@ SEPARATOR = re.compile(r"[|;]")
 
 
 def labels_of(rows: Rows, purposes: Purposes, config: Config) -> Labelled:
-    if purposes.findings:
-        return _several(rows, purposes.findings, config.positive)
+    if purposes.multilabel:
+        return _several(rows, purposes.multilabel, config.positive)
     what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
     fix = "Name a column of classes with --label, or add one."
     labels, classes = read_labels(rows.known(purposes.label), what, fix, rows.reading.missing)
@@ -61,10 +61,10 @@ def check_lists(column: str, values: Sequence[str], positive: Sequence[str | int
 
 
 def describe_labels(column: str, dataset: Dataset, positive: Sequence[str | int]) -> dict[str, str]:
-    if not dataset.findings:
+    if not dataset.multilabel:
         return description.describe_labels(column, dataset, positive)
     counts = []
-    for name, of_class in dataset.findings.items():
+    for name, of_class in dataset.multilabel.items():
         marks = np.array(of_class)[dataset.train.labels.numpy()]
         unknown = f" with {count:,} unknown" if (count := int((marks == UNKNOWN).sum())) else ""
         counts.append(f"{shown(name)} {(marks == 1).sum():,} of {(marks != UNKNOWN).sum():,}{unknown}")

@@ -25,14 +25,14 @@ class Purposes:
     # The column of image paths, if any. The model then sees no candidate.
     image: str = ""
     # All the labels where there are several, `label` being the first.
-    findings: Sequence[str] = ()
+    multilabel: Sequence[str] = ()
     # The column of --fair-groups, if any. It may have any other purpose too.
     subgroup: str = ""
 
     @property
     def needed(self) -> list[str]:
         """The columns of a labelled row."""
-        return [*([self.image] if self.image else self.candidates), self.label, *self.findings]
+        return [*([self.image] if self.image else self.candidates), self.label, *self.multilabel]
 
 
 def purposes_of(config: Config, names: list[str], elsewhere: Sequence[str]) -> Purposes:
@@ -60,10 +60,12 @@ def purposes_of(config: Config, names: list[str], elsewhere: Sequence[str]) -> P
             f"a label and a feature take two columns, and the table has {len(names)}, of which {len(withheld)} are "
             "left out. Leave fewer out, or give --delimiter if the columns were not told apart."
         )
-    label, findings = label or candidates.pop(), labels if len(labels) > 1 else ()
+    label, multilabel = label or candidates.pop(), labels if len(labels) > 1 else ()
     by_column = config.task == "fair" and config.fair_groups not in ("classes", "clients")
     subgroup = find_column(config.fair_groups, names, "--fair-groups") if by_column else ""
-    return Purposes(label, client, group, split, categorical, numeric, withheld, candidates, image, findings, subgroup)
+    return Purposes(
+        label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroup
+    )
 
 
 def columns_named(typed: str, names: Sequence[str], flag: str) -> list[str]:

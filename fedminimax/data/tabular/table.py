@@ -44,7 +44,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """Rows of equal length, among which titles and the header are still to be found."""
 
     cells: pl.DataFrame

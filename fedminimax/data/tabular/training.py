@@ -46,11 +46,11 @@ def read_table(config: Config) -> Dataset:
     rows = Rows(sites + read_test_tables(config, reading, usual, names, purposes), reading)
     is_test = rows.files >= len(sites)
 
-    labels, classes, findings = labels_of(rows, purposes, config)
-    if (config.task == "auc" or config.positive) and not findings:
+    labels, classes, multilabel = labels_of(rows, purposes, config)
+    if (config.task == "auc" or config.positive) and not multilabel:
         positive = description.named_classes(classes, config.positive)
         check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
-    if config.strict and not findings:
+    if config.strict and not multilabel:
         check_answers(purposes.label, classes, description.named_classes(classes, config.positive))
     owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
     groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
@@ -79,7 +79,7 @@ def read_table(config: Config) -> Dataset:
         inputs = encode(features.encodings, features.values, int(used.sum()))
         if config.scaling == "robust":
             notes += name_wild_cells(rows, used, features.encodings, features.values)
-        targets = {name: np.array(marks)[labels[used]] for name, marks in (findings or {}).items()}
+        targets = {name: np.array(marks)[labels[used]] for name, marks in (multilabel or {}).items()}
         targets = targets or {purposes.label: targets_of(labels[used], classes, config.positive)}
         notes += _checked(features, targets, inputs, None if owners is None else owners[used], int(is_test[used].sum()))
         # The exact features have served the checks, which only the rows' owner sees.
@@ -113,14 +113,14 @@ def read_table(config: Config) -> Dataset:
     if purposes.image:
         encoding |= {"kind": "images", "format": listed_images.FORMAT, "image": purposes.image}
     warnings = rows.warnings() + split.warnings + notes
-    warnings += [] if findings else label_warnings(labels, training, classes)
+    warnings += [] if multilabel else label_warnings(labels, training, classes)
     warnings += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
     if len(usual.columns) > len(names) and not config.label:
         warnings.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
     if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
         warnings.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
-    dataset = replace(dataset, findings=findings, subgroups=subgroups)
+    dataset = replace(dataset, multilabel=multilabel, subgroups=subgroups)
 
     unlabelled = int((labels == UNLABELLED).sum())
     source = _source(config, sites, usual)

@@ -12,7 +12,7 @@ import polars as pl
 from fedminimax.config.data_kinds import UNREADABLE
 from fedminimax.data.tabular import limits
 from fedminimax.data.tabular.contents import unknown_format
-from fedminimax.data.tabular.table import INDEX, Grid, Table
+from fedminimax.data.tabular.table import INDEX, CellGrid, Table
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.text import quoted, shown, some
 
@@ -48,7 +48,7 @@ def _unmistakable(numbers: pl.Series) -> pl.Series:
     return numbers.str.replace(r"^(-?[1-9]\d{0,2}\.\d{3})$", "${1}0")
 
 
-def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> Grid:
+def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> CellGrid:
     name = shown(path.name, 80)
     _check_archive(path, data)
     try:
@@ -68,7 +68,7 @@ def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> Grid:
     choice = (
         f"{name}: read the largest sheet, {quoted(sheet)}, of {some(map(quoted, sheets))}. --sheet chooses another."
     )
-    return Grid(cells, np.arange(len(cells)) + 1, warnings=(choice,) if len(sheets) > 1 else ())
+    return CellGrid(cells, np.arange(len(cells)) + 1, warnings=(choice,) if len(sheets) > 1 else ())
 
 
 def _check_archive(path: Path, data: bytes) -> None:

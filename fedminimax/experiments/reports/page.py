@@ -6,7 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 from fedminimax.experiments.reports.lines import Panel
-from fedminimax.experiments.reports.tables import Table, figure
+from fedminimax.experiments.reports.tables import ResultsTable, figure
 from fedminimax.experiments.sweeps.trials import spelled
 from fedminimax.runs.logging.summary import shown
 
@@ -41,7 +41,7 @@ NOTES = {
 
 class Section(NamedTuple):
     panel: Panel
-    table: Table
+    table: ResultsTable
     # PNG files by what they show.
     curves: Mapping[str, bytes]
     others: Mapping[str, bytes]

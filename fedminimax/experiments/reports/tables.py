@@ -23,7 +23,7 @@ LATEX = {
 SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
-class Table(NamedTuple):
+class ResultsTable(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -31,7 +31,7 @@ class Table(NamedTuple):
     warnings: list[str]
 
     @classmethod
-    def of(cls, panel: Panel) -> "Table":
+    def of(cls, panel: Panel) -> "ResultsTable":
         rows, metric = standings(panel), panel.metric
         goal = f"{'≥' if panel.higher_is_better else '≤'} {target_of(panel):g}"
         columns = {

@@ -46,7 +46,7 @@ def _made(panels: Sequence[Panel]) -> tuple[list[Section], dict[str, bytes]]:
         maps = heat_maps.heat_maps(panel)
         others = {"heat-maps": heat_maps.picture(panel, maps) if maps else None, "samples": sample_grids.picture(panel)}
         saved = {name: _add(figure, files, f"{stem}-{name}") for name, figure in others.items() if figure}
-        sections.append(Section(panel, tables.Table.of(panel), drawn, saved))
+        sections.append(Section(panel, tables.ResultsTable.of(panel), drawn, saved))
     if len(panels) > 1:
         _add(curves.picture(panels, "bytes", styles), files, "overview")
     texts = {

@@ -35,7 +35,7 @@ class Ended(NamedTuple):
     reason: str = ""
 
 
-class Worker:
+class SweepWorker:
     def __init__(self, environment: dict[str, str]) -> None:
         context = multiprocessing.get_context("spawn")
         self.environment = environment
@@ -72,14 +72,14 @@ class Worker:
 
 def train_all(runs: Iterator[Settings], environments: list[dict[str, str]]) -> Generator[Ended, None, None]:
     """A worker for each environment. A run is taken from `runs` only when one of them is free."""
-    workers: list[Worker] = []
-    busy: dict[Any, Worker] = {}
+    workers: list[SweepWorker] = []
+    busy: dict[Any, SweepWorker] = {}
 
-    def employ(worker: Worker | None, environment: dict[str, str]) -> None:
+    def employ(worker: SweepWorker | None, environment: dict[str, str]) -> None:
         if (settings := next(runs, None)) is None:
             return
         if not (worker and worker.is_alive()):
-            workers.append(worker := Worker(environment))
+            workers.append(worker := SweepWorker(environment))
         worker.give(settings)
         busy[worker.line] = worker
 

@@ -12,15 +12,15 @@ from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.federation.aggregators.filters import Arrival, filter_for
 from fedminimax.federation.aggregators.gathered import STATISTICS, Gathered
-from fedminimax.federation.aggregators.mean import Pooled
-from fedminimax.federation.aggregators.robust import Guard, Mask
+from fedminimax.federation.aggregators.mean import Aggregate
+from fedminimax.federation.aggregators.robust import Mask, RobustAggregator
 from fedminimax.federation.messages import Request, Transport
 from fedminimax.federation.sampling import step_counts
 from fedminimax.federation.worker import Worker
 from fedminimax.utils.randomness import stream
 
 
-class Asynchronous(Guard):
+class AsynchronousAggregator(RobustAggregator):
     def __init__(
         self, config: Config, engine: Engine, worker: Worker, client_sizes: Indices, communicator: Communicator
     ) -> None:
@@ -31,7 +31,7 @@ class Asynchronous(Guard):
         self._versions: list[dict[str, Any]] = []
         self._delay = 0
 
-    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Pooled:
+    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Aggregate:
         if self._versions and torch.equal(self._versions[-1]["z"], self._z):
             self._versions.pop()  # A refused update made no new version.
         newest = {"z": self._z, "arguments": request.arguments}

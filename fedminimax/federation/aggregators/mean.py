@@ -16,7 +16,7 @@ from fedminimax.federation.weighting import weighting_for
 from fedminimax.privacy.accounting import Releases
 
 
-class Pooled(NamedTuple):
+class Aggregate(NamedTuple):
     vectors: dict[str, Tensor]
     buffer_changes: Buffers
     reports: dict[str, Tensor]
@@ -27,7 +27,7 @@ class Pooled(NamedTuple):
     accepted: Indices
 
 
-class Pool:
+class MeanAggregator:
     """The weighted mean of the whole cohort. No rank holds more than a group's replies at a time."""
 
     def __init__(self, config: Config, game: Game, client_sizes: Indices, communicator: Communicator) -> None:
@@ -41,7 +41,7 @@ class Pool:
         # The last round's row of the study log.
         self.study: dict[str, float] = {}
 
-    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Pooled:
+    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Aggregate:
         mean = Mean(cohort, self.weights[cohort], self._like, self.wire)
         for replies in transport.deliver(request, cohort):
             mean.add(replies)
@@ -50,9 +50,9 @@ class Pool:
         if "squared_update" in reports:  # The drift is the clients' root-mean-square distance from their mean.
             reports["update_norm"] = norm = vectors["update"].norm()
             reports["client_drift"] = (reports.pop("squared_update") - norm.square()).clamp(min=0).sqrt()
-        return Pooled(vectors, changes, reports, gradients, replies.releases, cohort, cohort)
+        return Aggregate(vectors, changes, reports, gradients, replies.releases, cohort, cohort)
 
-    def collect_drawn(self, transport: Transport, request: Request, draws: Indices) -> Pooled:
+    def collect_drawn(self, transport: Transport, request: Request, draws: Indices) -> Aggregate:
         """Each client answers once, and weighs as many times as it was drawn."""
         usual, self.weights = self.weights, np.bincount(draws, minlength=len(self.weights))
         try:

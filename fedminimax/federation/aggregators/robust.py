@@ -1,4 +1,4 @@
-"""The pool that looks at each reply: attackers forge theirs, non-finite ones are dropped, and a rule takes the rest."""
+"""Single replies: attackers forge theirs, non-finite ones are dropped, and a rule takes the rest."""
 
 import math
 import time
@@ -21,7 +21,7 @@ from fedminimax.errors import InputError
 from fedminimax.federation import sampling
 from fedminimax.federation.aggregators import attacks, defence, diagnostics, rules
 from fedminimax.federation.aggregators.gathered import COUNTERS, Gathered
-from fedminimax.federation.aggregators.mean import Pool, Pooled
+from fedminimax.federation.aggregators.mean import Aggregate, MeanAggregator
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.load import TOLD, winsorised
 from fedminimax.federation.messages import Request, Transport
@@ -31,7 +31,7 @@ from fedminimax.utils.randomness import stream
 Mask = NDArray[np.bool_]
 
 
-class Guard(Pool):
+class RobustAggregator(MeanAggregator):
     """Every rank gathers all the replies and comes to the same result. Some of the cohort may fail to answer."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Guard(Pool):
         self._seconds: Counter[str] = Counter()
         self._observed: dict[str, float] = {}
 
-    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Pooled:
+    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Aggregate:
         started = time.perf_counter()
         groups = list(transport.deliver(request, cohort))
         noise_seconds, releases = sum(group.noise_seconds for group in groups), groups[0].releases
@@ -78,7 +78,7 @@ class Guard(Pool):
             sides = (_some(updates, ~hostile & finite), _some(updates, hostile))
             self._observed = {"train_loss": loss, **diagnostics.observed(*sides, results["update"])}
         clients = replies.clients
-        return Pooled(*replies.shaped(results), reports, replies.gradients, releases, clients, clients[accepted])
+        return Aggregate(*replies.shaped(results), reports, replies.gradients, releases, clients, clients[accepted])
 
     def peek(self, transport: Transport, request: Request, cohort: Indices) -> dict[str, Tensor]:
         replies = Gathered(list(transport.deliver(request, cohort)), self._like, self.wire, self._communicator)

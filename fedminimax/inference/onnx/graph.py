@@ -38,8 +38,8 @@ def graph_of(pipeline: Pipeline) -> tuple[onnx.ModelProto, onnx.ModelProto | Non
         graph = _after(encoder, graph)
     graph.producer_name, graph.producer_version = "fedminimax", __version__
     facts = {"format": FORMAT, "classes": model.classes, "decision": model.decision and vars(model.decision)}
-    if model.findings:
-        facts |= {"classes": None, "labels": {name: own and vars(own) for name, own in model.findings.items()}}
+    if model.multilabel:
+        facts |= {"classes": None, "labels": {name: own and vars(own) for name, own in model.multilabel.items()}}
     helper.set_model_props(graph, {"fedminimax": json.dumps(facts)})
     return graph, encoder
 

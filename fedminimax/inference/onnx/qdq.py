@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from fedminimax.errors import InputError
 from fedminimax.models.int8_layers import Int8Layer, Int8Linear
-from fedminimax.models.quantizers import Grid
+from fedminimax.models.quantizers import QuantizationGrid
 
 
 class Rounding(nn.Module):
     """Gives the nearest value of the grid, or with `in_steps` that value divided by the scale."""
 
-    def __init__(self, grid: Grid, in_steps: bool = False) -> None:
+    def __init__(self, grid: QuantizationGrid, in_steps: bool = False) -> None:
         super().__init__()
         self.scale, self.zero_point = nn.Buffer(grid.scale), nn.Buffer(grid.zero_point.to(torch.uint8))
         self.step = nn.Buffer(torch.ones_like(grid.scale)) if in_steps else self.scale

@@ -36,7 +36,7 @@ def _line(cells: Iterable[Any]) -> bytes:
 DIAGNOSTICS = "study.csv"
 
 
-class StudyLog:
+class DiagnosticsLog:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._path = folder, folder.path / DIAGNOSTICS
         self._has_header = False

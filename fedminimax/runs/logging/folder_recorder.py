@@ -10,7 +10,7 @@ from fedminimax.config import Config
 from fedminimax.config.advice import advice
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.errors import InputError
-from fedminimax.runs.logging.csv_logs import MetricsLog, StudyLog
+from fedminimax.runs.logging.csv_logs import DiagnosticsLog, MetricsLog
 from fedminimax.runs.logging.events import Board
 from fedminimax.runs.logging.pictures import grid_picture
 from fedminimax.runs.logging.progress import warn
@@ -43,7 +43,7 @@ class FolderRecorder(Recorder):
         self._method = ""
         self._warnings: list[str] = []
         self._collapse, self._higher_is_better = "", True
-        self._metrics, self._study = MetricsLog(folder), StudyLog(folder)
+        self._metrics, self._study = MetricsLog(folder), DiagnosticsLog(folder)
 
     def begin(self, opening: Opening) -> None:
         folder, saved = self._folder, opening.saved

@@ -19,7 +19,7 @@ from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.model_file import model_file
 from fedminimax.runs.storage.private_part import mark, released
 from fedminimax.tasks import Task
-from fedminimax.tasks.release import Counts, Release, release_of
+from fedminimax.tasks.release import HeldOutCounts, Release, release_of
 from fedminimax.utils.files import writing_to
 
 
@@ -35,7 +35,7 @@ class PrivateRecorder(FolderRecorder):
         super().begin(opening)
         mark(self._folder)
 
-    def share(self, task: Task, model: str, exact: Counts | None, costs: Row) -> None:
+    def share(self, task: Task, model: str, exact: HeldOutCounts | None, costs: Row) -> None:
         run, round = self._run, self._round
         if exact:
             self._release = release_of(task, released(self._folder, model, exact, self._config), len(task.dataset.test))

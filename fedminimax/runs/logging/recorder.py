@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fedminimax.compute.engine import Engine
 from fedminimax.data import Partition
 from fedminimax.tasks import Evaluation, Task
-from fedminimax.tasks.release import Counts
+from fedminimax.tasks.release import HeldOutCounts
 
 Row = dict[str, float]
 
@@ -67,7 +67,7 @@ class Recorder:
 
     def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None: ...
 
-    def share(self, task: Task, model: str, exact: Counts | None, costs: Row) -> None:
+    def share(self, task: Task, model: str, exact: HeldOutCounts | None, costs: Row) -> None:
         """A private run has finished with the task's model, whose digest is `model`. `exact` is of held-out rows."""
 
     def end(self, ending: Ending) -> None: ...

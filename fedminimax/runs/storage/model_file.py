@@ -33,7 +33,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "input_shape": dataset.train.shape,
         "input_dtype": str(dataset.train.values.dtype).removeprefix("torch."),
         # Of several labels, the classes are the combinations that occur, however rare.
-        "classes": list(dataset.findings) if dataset.findings and dataset.noisy_counts else dataset.classes,
+        "classes": list(dataset.multilabel) if dataset.multilabel and dataset.noisy_counts else dataset.classes,
         "class_sizes": dataset.class_sizes() if task.config.conditional else (),
         "outcomes": task.classifiers.get(task.model),
         "encoding": dataset.encoding,

@@ -19,7 +19,7 @@ from fedminimax.privacy.secret import Secret
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, check_private_contents
 from fedminimax.runs.storage.folder import RunFolder
-from fedminimax.tasks.release import Counts
+from fedminimax.tasks.release import HeldOutCounts
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.outputs import head
 
@@ -55,7 +55,7 @@ def key_in(folder: Path | None) -> str:
     return key.decode()
 
 
-def released(private: RunFolder, model: str, exact: Counts, config: Config) -> Counts:
+def released(private: RunFolder, model: str, exact: HeldOutCounts, config: Config) -> HeldOutCounts:
     """The held-out rows' counts under the model with this digest, with noise. It is added once for each model.
 
     Training has not seen those rows, so they have all of ε. The first model takes half of the precision that it allows,
@@ -74,4 +74,4 @@ def released(private: RunFolder, model: str, exact: Counts, config: Config) -> C
         models[model] = [*(each.tolist() for each in noisy), mechanism.deviation]
         private.write(RELEASES, json.dumps(account).encode())
     test, validation, deviation = models[model]
-    return Counts(np.array(test), np.array(validation), deviation)
+    return HeldOutCounts(np.array(test), np.array(validation), deviation)

@@ -17,7 +17,7 @@ from fedminimax.models.sampler import Sampler
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.model_file import behaves_otherwise, read_model_file
 from fedminimax.runs.storage.resume import status_of
-from fedminimax.tasks.two_classes import FINDINGS_FORMAT
+from fedminimax.tasks.two_classes import MULTILABEL_FORMAT
 from fedminimax.utils.randomness import borrowed_generators
 
 # Rebuilding a network needs no more, so it works where the run's data is gone.
@@ -25,7 +25,7 @@ MODEL_SETTINGS = ("model", "model_output", "loss", "quantize", "width", "latent_
 
 
 @dataclass(frozen=True)
-class Decision:
+class SavedDecision:
     """probability = sigmoid(slope · logit + intercept), and a row is positive from `threshold` up."""
 
     positive: list[str]
@@ -46,13 +46,13 @@ class SavedModel:
     # Early runs recorded none of these three.
     input_dtype: str | None
     encoding: dict[str, Any] | None
-    decision: Decision | None
+    decision: SavedDecision | None
     # A GAN's; a classifier has none.
     sampler: Sampler | None
     # What the user should know before relying on it.
     warning: str
     # Where the network has a logit for each of several labels, their names and decisions.
-    findings: dict[str, Decision | None] | None = None
+    multilabel: dict[str, SavedDecision | None] | None = None
     # How it had collapsed or blown up when it was saved, if it had.
     collapse: str = ""
 
@@ -124,9 +124,9 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     network.to(device).eval()
     if behaves_otherwise(network, config, facts):
         raise InputError(f"--model {config.model} now computes something else than {run} trained. Restore its code.")
-    decision = Decision(**facts["decision"]) if facts.get("decision") else None
+    decision = SavedDecision(**facts["decision"]) if facts.get("decision") else None
     dtype, encoding = facts.get("input_dtype"), facts.get("encoding")
-    findings = _findings(facts["findings"], path) if "findings" in facts else None
+    multilabel = _multilabel(facts["findings"], path) if "findings" in facts else None
     return SavedModel(
         path,
         settings,
@@ -139,15 +139,15 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         decision,
         sampler,
         warning,
-        findings,
+        multilabel,
         collapse,
     )
 
 
-def _findings(saved: dict[str, Any], path: Path) -> dict[str, Decision | None]:
-    if saved["format"] > FINDINGS_FORMAT:
+def _multilabel(saved: dict[str, Any], path: Path) -> dict[str, SavedDecision | None]:
+    if saved["format"] > MULTILABEL_FORMAT:
         raise InputError(f"{path} holds its labels in a way that this release does not read. Upgrade fedminimax.")
-    return {name: fitted and Decision([name], **fitted) for name, fitted in saved["labels"].items()}
+    return {name: fitted and SavedDecision([name], **fitted) for name, fitted in saved["labels"].items()}
 
 
 def _model_config(settings: dict[str, Any], path: Path) -> Config:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from fedminimax.errors import InputError
-from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, Line
+from fedminimax.sites.coordinator.client_proxy import AdjournedError, ClientProxy, DismissedError
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.invitations import REGISTER, Federation
 
@@ -21,7 +21,7 @@ class Rules(NamedTuple):
     join_time: float
 
 
-class Hub:
+class ClientManager:
     """The training thread and the sites' threads all use it."""
 
     def __init__(self, federation: Federation, rules: Rules) -> None:
@@ -29,8 +29,8 @@ class Hub:
         self.changed = threading.Event()
         self._federation, self._register_version = federation, (0, 0)
         self._lock = threading.RLock()
-        self._lines: dict[str, Line] = {}
-        self._replaced: dict[str, Line] = {}
+        self._lines: dict[str, ClientProxy] = {}
+        self._replaced: dict[str, ClientProxy] = {}
         self._ending: Exception | None = None
 
     def invited(self) -> dict[str, str]:
@@ -40,12 +40,12 @@ class Hub:
             if (version := (found.st_ino, found.st_mtime_ns)) != self._register_version:
                 before, self._federation = self._federation, Federation.read(self._federation.folder)
                 self._register_version = version
-                for name, line in self.lines().items():
+                for name, proxy in self.proxies().items():
                     if before.sites.get(name) != self._federation.sites.get(name):
-                        self.dismiss(line, "the invitation is revoked.")
+                        self.dismiss(proxy, "the invitation is revoked.")
         return self._federation.sites
 
-    def lines(self) -> dict[str, Line]:
+    def proxies(self) -> dict[str, ClientProxy]:
         with self._lock:
             return dict(self._lines)
 
@@ -55,46 +55,46 @@ class Hub:
         self.changed.clear()
 
     def wake_all(self) -> None:
-        for line in self.lines().values():
-            line.wake()
+        for proxy in self.proxies().values():
+            proxy.wake()
 
-    def dismiss(self, line: Line, reason: str, quietly: bool = False) -> DismissedError:
-        if self._remove(line) and not quietly:
-            self.journal.note(line.name, "is turned away", reason)
-        line.end(error := DismissedError(reason))
+    def dismiss(self, proxy: ClientProxy, reason: str, quietly: bool = False) -> DismissedError:
+        if self._remove(proxy) and not quietly:
+            self.journal.note(proxy.name, "is turned away", reason)
+        proxy.end(error := DismissedError(reason))
         return error
 
     def close(self, ending: AdjournedError | DismissedError) -> None:
         """Tell every site why the coordinator ends, also one that is only now connecting."""
         with self._lock:
             self._ending = ending
-            for line in self.lines().values():
-                self._remove(line)
-                line.end(ending)
+            for proxy in self.proxies().values():
+                self._remove(proxy)
+                proxy.end(ending)
 
     @contextmanager
-    def connecting(self, line: Line) -> Iterator[None]:
+    def connecting(self, proxy: ClientProxy) -> Iterator[None]:
         """After a reboot, a site's old connection may still seem alive. The newer one counts."""
         with self._lock:
             if self._ending:
                 raise self._ending
-            if older := self._lines.get(line.name):
+            if older := self._lines.get(proxy.name):
                 self.dismiss(older, "another process has joined with this invitation.", quietly=True)
                 # The older one is told why once it listens. No site may tie up more threads than that.
-                if oldest := self._replaced.get(line.name):
+                if oldest := self._replaced.get(proxy.name):
                     oldest.cut()
-                self._replaced[line.name] = older
-            self._lines[line.name] = line
+                self._replaced[proxy.name] = older
+            self._lines[proxy.name] = proxy
         try:
             yield
         finally:
-            line.release()
-            if self._remove(line):
-                self.journal.note(line.name, "has left", warning=False)
+            proxy.release()
+            if self._remove(proxy):
+                self.journal.note(proxy.name, "has left", warning=False)
 
-    def _remove(self, line: Line) -> bool:
+    def _remove(self, proxy: ClientProxy) -> bool:
         with self._lock:
-            if found := self._lines.get(line.name) is line:
-                del self._lines[line.name]
+            if found := self._lines.get(proxy.name) is proxy:
+                del self._lines[proxy.name]
         self.changed.set()
         return found

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
 from fedminimax.sites.coordinator.journal import Journal
-from fedminimax.sites.wire import ClosedError, Letter, MalformedError
+from fedminimax.sites.wire import ClosedError, MalformedError, Message
 
 T = TypeVar("T")
 # Part of a conversation: it yields the frames to send, and returns its result.
@@ -34,11 +34,11 @@ class RefusedError(Exception):
     """The site will not carry an order out. The message is its reason."""
 
 
-def order(tensors: Mapping[str, Tensor] | None = None, **body: Any) -> Letter[pb.Order]:
-    return Letter(pb.Order(number=secrets.randbits(64) | 1, **body), tensors or {})
+def instruction(tensors: Mapping[str, Tensor] | None = None, **body: Any) -> Message[pb.Instruction]:
+    return Message(pb.Instruction(number=secrets.randbits(64) | 1, **body), tensors or {})
 
 
-class Line:
+class ClientProxy:
     def __init__(self, name: str, incoming: Iterator[bytes], cut: Callable[[], Any], journal: Journal) -> None:
         self.name, self.cut, self._incoming, self._journal = name, cut, incoming, journal
         # What the site has told so far.
@@ -77,29 +77,29 @@ class Line:
             self._wake.wait()
 
     def hello(self) -> pb.Hello:
-        letter = self._receive()
-        if letter.kind != "hello":
-            raise MalformedError(f"{letter.kind} before hello")
-        return letter.message.hello
+        message = self._receive()
+        if message.kind != "hello":
+            raise MalformedError(f"{message.kind} before hello")
+        return message.message.hello
 
-    def call(self, order: Letter[pb.Order], most_tensor_bytes: int = 0) -> Talk[Letter[pb.Answer]]:
+    def call(self, instruction: Message[pb.Instruction], most_tensor_bytes: int = 0) -> Talk[Message[pb.Answer]]:
         """The answer to this very order. Any other is passed over."""
         self._most_tensor_bytes = max(self._most_tensor_bytes, most_tensor_bytes)
-        yield from wire.frames(order)
+        yield from wire.frames(instruction)
         for _ in range(MOST_STALE_IN_A_ROW):
             answer = self._receive()
-            if answer.message.number != order.message.number:
+            if answer.message.number != instruction.message.number:
                 self._journal.note(self.name, "sent a stale message, which is ignored")
                 continue
             self.overdue = False
             if answer.kind == "refusal":
                 raise RefusedError(answer.message.refusal.reason)
-            if answer.kind != ANSWERS[order.kind]:
-                raise MalformedError(f"{answer.kind} in answer to {order.kind}")
+            if answer.kind != ANSWERS[instruction.kind]:
+                raise MalformedError(f"{answer.kind} in answer to {instruction.kind}")
             return answer
         raise MalformedError("nothing but stale messages")
 
-    def _receive(self) -> Letter[pb.Answer]:
+    def _receive(self) -> Message[pb.Answer]:
         reading = self._reader.submit(wire.receive, self._incoming, pb.Answer, self._most_tensor_bytes)
         reading.add_done_callback(lambda _: self.wake())
         self.wait_for(reading.done)

@@ -16,20 +16,20 @@ from fedminimax.metrics.roc import roc_curve
 from fedminimax.sites import buckets
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import two_classes
-from fedminimax.sites.coordinator.client_proxy import Line, order
-from fedminimax.sites.coordinator.dispatcher import Desk, Poll
-from fedminimax.sites.wire import Letter, MalformedError, under
+from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
+from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
+from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.tasks.gan import Gan
 from fedminimax.tasks.task import COMMON_COLUMNS, Evaluation
 from fedminimax.tasks.two_classes import figures_of
-from fedminimax.training.build import Parts
+from fedminimax.training.build import Components
 
 METRIC_NAME = re.compile(r"[A-Za-z][\w.@/-]{0,99}")
 MOST_METRICS = 1000
 LARGEST_METRIC = 1e100
 
 
-class Verdict(NamedTuple):
+class SiteEvaluation(NamedTuple):
     """One site's. A metric that its rows cannot give is NaN."""
 
     metrics: dict[str, float]
@@ -41,16 +41,16 @@ class Verdict(NamedTuple):
         return self.validation_rows if metric.startswith("val_") else self.test_rows
 
 
-class Jury:
+class FederatedEvaluator:
     """An AUC is pooled from the sites' buckets. Any other metric is their mean, weighed by rows."""
 
-    def __init__(self, desk: Desk, parts: Parts) -> None:
-        self._desk, self._task, self._server = desk, parts.task, parts.server
-        self._sites = [parts.partition.name(client) for client in range(len(parts.partition))]
-        self._binary = two_classes(parts.task)
+    def __init__(self, dispatcher: Dispatcher, components: Components) -> None:
+        self._dispatcher, self._task, self._server = dispatcher, components.task, components.server
+        self._sites = [components.partition.name(client) for client in range(len(components.partition))]
+        self._binary = two_classes(components.task)
         # The metrics, which the first evaluation settles.
         self.columns: list[str] = []
-        self.verdicts: dict[str, Verdict] = {}
+        self.verdicts: dict[str, SiteEvaluation] = {}
         self._judged: dict[str, Tensor] = {}
 
     def prepare(self, communicator: Communicator) -> None: ...
@@ -101,18 +101,22 @@ class Jury:
         logits, positive = buckets.as_rows(each.figures.validation for each in self._hear(again=True).values())
         return Decision.fitted(logits, positive) if has_both(positive) else None
 
-    def _hear(self, again: bool) -> dict[str, Verdict]:
+    def _hear(self, again: bool) -> dict[str, SiteEvaluation]:
         """The sites' verdicts on the model that the task now holds."""
         z, buffers = self._server.game.read()
         model, round = {"z": z, **under("buffers", buffers)}, self._server.round
         if not (again and self._judged and all(torch.equal(model[name], self._judged[name]) for name in model)):
-            orders = {site: order(model, evaluate=pb.Evaluate(round=round, again=again)) for site in self._sites}
-            answers = self._desk.gather(Poll(f"the evaluation of round {round}", orders, self._read)).answers
+            instructions = {
+                site: instruction(model, evaluate=pb.Evaluate(round=round, again=again)) for site in self._sites
+            }
+            answers = self._dispatcher.gather(
+                Poll(f"the evaluation of round {round}", instructions, self._read)
+            ).answers
             self.verdicts, self._judged = dict(sorted(answers.items())), model
         return self.verdicts
 
-    def _read(self, line: Line, answer: Letter[pb.Answer]) -> Verdict:
-        figures, rows = answer.message.figures, (line.rows("test"), line.rows("validation"))
+    def _read(self, proxy: ClientProxy, answer: Message[pb.Answer]) -> SiteEvaluation:
+        figures, rows = answer.message.figures, (proxy.rows("test"), proxy.rows("validation"))
         metrics = {each.name: each.value if each.HasField("value") else math.nan for each in figures.metrics}
         are_names = all(METRIC_NAME.fullmatch(name) and name not in COMMON_COLUMNS for name in metrics)
         if not (are_names and 0 < len(metrics) <= MOST_METRICS):
@@ -124,7 +128,7 @@ class Jury:
         interval = figures.test_auc.interval or (0, 1)
         if not (len(interval) == 2 and 0 <= interval[0] <= figures.test_auc.value <= interval[1] <= 1):
             raise MalformedError("an AUC outside its interval")
-        return Verdict(metrics, *rows, figures)
+        return SiteEvaluation(metrics, *rows, figures)
 
 
 def _site_figures(told: pb.Figures, decision: Decision | None) -> dict[str, Any]:
@@ -135,20 +139,20 @@ def _site_figures(told: pb.Figures, decision: Decision | None) -> dict[str, Any]
     return figures
 
 
-def _usual_metrics(verdicts: list[Verdict]) -> list[str]:
+def _usual_metrics(verdicts: list[SiteEvaluation]) -> list[str]:
     holders = Counter(name for verdict in verdicts for name in verdict.metrics)
     able = {name: sum(bool(verdict.rows_behind(name)) for verdict in verdicts) for name in holders}
     usual = [name for name in holders if able[name] and 2 * holders[name] >= able[name]]
     return usual or list(holders)[:1]
 
 
-def _collapse(metric: str, verdicts: dict[str, Verdict]) -> str:
+def _collapse(metric: str, verdicts: dict[str, SiteEvaluation]) -> str:
     """By the majority of the sites whose rows can tell."""
     votes = [each.figures.collapsed for each in verdicts.values() if not math.isnan(each.metrics.get(metric, math.nan))]
     return "the network has stopped telling most sites' rows apart" if 2 * sum(votes) > len(votes) else ""
 
 
-def _mean(name: str, verdicts: list[Verdict]) -> float:
+def _mean(name: str, verdicts: list[SiteEvaluation]) -> float:
     pairs = [(verdict.metrics.get(name, math.nan), verdict.rows_behind(name)) for verdict in verdicts]
     total = sum(rows for value, rows in pairs if not math.isnan(value))
     return sum(value * rows for value, rows in pairs if not math.isnan(value)) / total if total else math.nan

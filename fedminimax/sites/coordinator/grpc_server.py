@@ -10,8 +10,8 @@ import grpc
 from fedminimax.errors import InputError
 from fedminimax.sites import certificates, wire
 from fedminimax.sites.addresses import Address
-from fedminimax.sites.coordinator.client_manager import Hub
-from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, Line, RefusedError, Talk
+from fedminimax.sites.coordinator.client_manager import ClientManager
+from fedminimax.sites.coordinator.client_proxy import AdjournedError, ClientProxy, DismissedError, RefusedError, Talk
 from fedminimax.sites.invitations import MOST_SITES, Federation
 from fedminimax.sites.wire import ClosedError, MalformedError
 
@@ -21,31 +21,31 @@ SECONDS_TO_CLOSE = 5
 
 @contextmanager
 def listening(
-    address: Address, federation: Federation, hub: Hub, *talks: Callable[[Line], Talk[None]]
+    address: Address, federation: Federation, manager: ClientManager, *talks: Callable[[ClientProxy], Talk[None]]
 ) -> Iterator[Address]:
     """Holds `talks` with each site that connects, one after another. Gives the address with its real port."""
 
     def join(incoming: Iterator[bytes], context: Any) -> Talk[None]:
         mark = certificates.fingerprint(context.auth_context()["x509_pem_cert"][0].decode())
-        name = next((name for name, known in hub.invited().items() if known == mark), "")
+        name = next((name for name, known in manager.invited().items() if known == mark), "")
         if not name:
-            hub.journal.note("a site", "was refused", "its invitation is revoked")
+            manager.journal.note("a site", "was refused", "its invitation is revoked")
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "this invitation is revoked. Ask for a new one.")
-        line = Line(name, incoming, context.cancel, hub.journal)
-        if not context.add_callback(line.closed):
+        proxy = ClientProxy(name, incoming, context.cancel, manager.journal)
+        if not context.add_callback(proxy.closed):
             return
         try:
-            with hub.connecting(line), suppress(ClosedError, grpc.RpcError):
+            with manager.connecting(proxy), suppress(ClosedError, grpc.RpcError):
                 for talk in talks:
-                    yield from talk(line)
+                    yield from talk(proxy)
         except RefusedError as error:
-            hub.journal.note(name, "does not take part", str(error))
+            manager.journal.note(name, "does not take part", str(error))
         except AdjournedError as error:
             context.abort(grpc.StatusCode.ABORTED, str(error)[:800])
         except (DismissedError, InputError) as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:800])
         except MalformedError as error:
-            hub.journal.note(name, "is cut off", f"it sent {error}")
+            manager.journal.note(name, "is cut off", f"it sent {error}")
             context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT, f"this site sent {error}. Use the same release as it."[:800]
             )

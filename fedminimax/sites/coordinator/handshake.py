@@ -11,19 +11,19 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import FORMAT
 from fedminimax.sites.coordinator import matching, planning
-from fedminimax.sites.coordinator.client_manager import Hub
-from fedminimax.sites.coordinator.client_proxy import Line, Talk, order
+from fedminimax.sites.coordinator.client_manager import ClientManager
+from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruction
 from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING
 from fedminimax.sites.wire import MalformedError
 from fedminimax.utils.text import counted, some
 
-Lines = dict[str, Line]
+Proxies = dict[str, ClientProxy]
 
 
-class Reception:
-    def __init__(self, hub: Hub, config: Config, agreement: pb.Agreement | None) -> None:
+class Handshake:
+    def __init__(self, manager: ClientManager, config: Config, agreement: pb.Agreement | None) -> None:
         """`agreement` is that of a run that goes on."""
-        self._hub, self.config = hub, config
+        self._manager, self.config = manager, config
         # Replaced as it grows and never changed, since the sites' threads read it.
         self._agreement, self._is_resumed = agreement, agreement is not None
         self._model = ""
@@ -37,115 +37,123 @@ class Reception:
     def agree(self) -> pb.Agreement:
         """Wait for the sites, and settle the kind of data, the columns, the classes and the encoding."""
         if not self._agreement:
-            invited = self._hub.invited()
-            self._hub.journal.say(f"Waiting for {counted(len(invited), 'site')}: {some(sorted(invited))}.")
-            draft = self._draft(self._gather(lambda line: line.layout, self._layout_mismatches))[1]
+            invited = self._manager.invited()
+            self._manager.journal.say(f"Waiting for {counted(len(invited), 'site')}: {some(sorted(invited))}.")
+            draft = self._draft(self._gather(lambda proxy: proxy.layout, self._layout_mismatches))[1]
             self.config, self._agreement = self._config_for(draft.kind), draft
-            self._hub.wake_all()
-            lines = self._gather(lambda line: line.summary, lambda lines: matching.kind_mismatches(_summaries(lines)))
-            self._agreement = planning.with_plan(draft, list(self._hub.invited()), _summaries(lines), self.config)
-            differences = planning.column_warnings(self._agreement, _summaries(lines))
+            self._manager.wake_all()
+            proxies = self._gather(
+                lambda proxy: proxy.summary, lambda proxies: matching.kind_mismatches(_summaries(proxies))
+            )
+            self._agreement = planning.with_plan(draft, list(self._manager.invited()), _summaries(proxies), self.config)
+            differences = planning.column_warnings(self._agreement, _summaries(proxies))
             for warning in (*planning.label_warnings(self._agreement), *differences):
-                self._hub.journal.say(warning, warning=True)
+                self._manager.journal.say(warning, warning=True)
         return self._agreement
 
     def admit(self, model: str) -> None:
         """From now on the sites get the plan, and must arrive at a model with this digest."""
         self._model = model
-        self._hub.wake_all()
+        self._manager.wake_all()
 
-    def greet(self, line: Line) -> Talk[None]:
+    def greet(self, proxy: ClientProxy) -> Talk[None]:
         """In the site's thread. A site that comes late, or comes back, takes the same steps without waiting."""
-        hub, name, kind = self._hub, line.name, line.hello().kind
+        manager, name, kind = self._manager, proxy.name, proxy.hello().kind
         if kind not in AT_SITES.values():
             raise MalformedError("an unknown kind of data")
-        line.kind, agreed = kind, self._agreement
+        proxy.kind, agreed = kind, self._agreement
         if agreed:
-            self._require(line, self._why_not(line, agreed))
+            self._require(proxy, self._why_not(proxy, agreed))
         study = terms.extended(agreed.study, self.config) if agreed else terms.study_of(self._config_for(kind))
-        layout = (yield from line.call(order(study=study))).message.layout
+        layout = (yield from proxy.call(instruction(study=study))).message.layout
         matching.check_layout(kind, layout)
-        line.layout = layout
-        hub.journal.note(name, "has joined", f"{len(hub.lines())} of {len(hub.invited())} are here", warning=False)
-        hub.changed.set()
+        proxy.layout = layout
+        manager.journal.note(
+            name, "has joined", f"{len(manager.proxies())} of {len(manager.invited())} are here", warning=False
+        )
+        manager.changed.set()
 
-        agreed = line.wait_for(lambda: self._agreement)
+        agreed = proxy.wait_for(lambda: self._agreement)
         survey, config = agreed.survey, self.config
-        self._require(line, self._why_not(line, agreed))
-        self._require(line, matching.layout_mismatch(name, layout, "the study", survey, config))
-        summary = (yield from line.call(order(survey=survey))).message.summary
+        self._require(proxy, self._why_not(proxy, agreed))
+        self._require(proxy, matching.layout_mismatch(name, layout, "the study", survey, config))
+        summary = (yield from proxy.call(instruction(survey=survey))).message.summary
         names = matching.purposes_in(survey, config).candidates if kind == "table" else ()
         matching.check_summary(summary, names, covers_statistics(config))
-        line.summary = summary
-        hub.changed.set()
+        proxy.summary = summary
+        manager.changed.set()
 
-        agreed = line.wait_for(lambda: self._agreement if self._model else None)
-        self._require(line, self._why_not(line, agreed) or planning.plan_mismatch(name, summary, agreed))
-        if (yield from line.call(order(plan=agreed.plan))).message.ready.model != self._model:
-            raise hub.dismiss(
-                line, f"{name} builds another model than the coordinator. Use the same code, --init and releases."
+        agreed = proxy.wait_for(lambda: self._agreement if self._model else None)
+        self._require(proxy, self._why_not(proxy, agreed) or planning.plan_mismatch(name, summary, agreed))
+        if (yield from proxy.call(instruction(plan=agreed.plan))).message.ready.model != self._model:
+            raise manager.dismiss(
+                proxy, f"{name} builds another model than the coordinator. Use the same code, --init and releases."
             )
 
-    def _require(self, line: Line, mismatch: str) -> None:
+    def _require(self, proxy: ClientProxy, mismatch: str) -> None:
         if mismatch:
-            raise self._hub.dismiss(line, mismatch)
+            raise self._manager.dismiss(proxy, mismatch)
 
-    def _why_not(self, line: Line, agreed: pb.Agreement) -> str:
-        if agreed.plan.sites and line.name not in agreed.plan.sites:
-            return f"{line.name} was invited after the study began. It can take part in the next one."
-        return _other_kind(line, "the study", agreed.kind)
+    def _why_not(self, proxy: ClientProxy, agreed: pb.Agreement) -> str:
+        if agreed.plan.sites and proxy.name not in agreed.plan.sites:
+            return f"{proxy.name} was invited after the study began. It can take part in the next one."
+        return _other_kind(proxy, "the study", agreed.kind)
 
     def _config_for(self, kind: str) -> Config:
         return self.config.replace(dataset=f"{kind}-at-sites")
 
-    def _draft(self, lines: Lines) -> tuple[str, pb.Agreement]:
+    def _draft(self, proxies: Proxies) -> tuple[str, pb.Agreement]:
         """A site whose data is laid out as that of most, and the agreement so far."""
-        kind = lines[matching.commonest({name: line.kind for name, line in lines.items()})].kind
-        layouts = {name: line.layout for name, line in lines.items() if line.layout and line.kind == kind}
+        kind = proxies[matching.commonest({name: proxy.kind for name, proxy in proxies.items()})].kind
+        layouts = {name: proxy.layout for name, proxy in proxies.items() if proxy.layout and proxy.kind == kind}
         config = self._config_for(kind)
         usual, survey = matching.usual_survey(kind, layouts, config)
         return usual, pb.Agreement(format=FORMAT, kind=kind, study=terms.study_of(config), survey=survey)
 
-    def _layout_mismatches(self, lines: Lines) -> dict[str, str]:
-        usual, draft = self._draft(lines)
+    def _layout_mismatches(self, proxies: Proxies) -> dict[str, str]:
+        usual, draft = self._draft(proxies)
         config = self._config_for(draft.kind)
         found = {
-            name: _other_kind(line, usual, draft.kind)
-            or matching.layout_mismatch(name, line.layout, usual, draft.survey, config)
-            for name, line in lines.items()
-            if line.layout
+            name: _other_kind(proxy, usual, draft.kind)
+            or matching.layout_mismatch(name, proxy.layout, usual, draft.survey, config)
+            for name, proxy in proxies.items()
+            if proxy.layout
         }
         return {name: mismatch for name, mismatch in found.items() if mismatch}
 
-    def _gather(self, told: Callable[[Line], object], mismatches: Callable[[Lines], dict[str, str]]) -> Lines:
+    def _gather(
+        self, told: Callable[[ClientProxy], object], mismatches: Callable[[Proxies], dict[str, str]]
+    ) -> Proxies:
         """The sites that have told something, once there are enough and they agree. The others may try again."""
-        hub, rules, tell_at = self._hub, self._hub.rules, math.inf
+        manager, rules, tell_at = self._manager, self._manager.rules, math.inf
         missing: list[str] = []
         while True:
-            invited, connected, now = hub.invited(), hub.lines(), time.monotonic()
-            lines = {name: connected[name] for name in sorted(connected) if told(connected[name])}
-            if lines and len(lines) >= (rules.quorum or len(invited)):
+            invited, connected, now = manager.invited(), manager.proxies(), time.monotonic()
+            proxies = {name: connected[name] for name in sorted(connected) if told(connected[name])}
+            if proxies and len(proxies) >= (rules.quorum or len(invited)):
                 self._last_call = min(self._last_call, now + rules.join_time)
                 awaited = (
                     invited if now < self._last_call else connected if now < self._last_call + rules.deadline else {}
                 )
-                if awaited.keys() <= lines.keys():
-                    if not (found := mismatches(lines)):
-                        return lines
+                if awaited.keys() <= proxies.keys():
+                    if not (found := mismatches(proxies)):
+                        return proxies
                     for name, mismatch in found.items():
-                        hub.dismiss(lines[name], mismatch)
-            if (absent := sorted(invited.keys() - lines.keys())) != missing:
+                        manager.dismiss(proxies[name], mismatch)
+            if (absent := sorted(invited.keys() - proxies.keys())) != missing:
                 missing, tell_at = absent, now + SECONDS_BEFORE_TELLING
-            if lines and missing and now >= tell_at:
+            if proxies and missing and now >= tell_at:
                 hint = "" if rules.quorum else " To start with fewer sites, give --quorum and --join-time."
-                hub.journal.say(f"Still waiting for {some(missing)}.{hint}")
+                manager.journal.say(f"Still waiting for {some(missing)}.{hint}")
                 tell_at = math.inf
-            hub.wait()
+            manager.wait()
 
 
-def _summaries(lines: Lines) -> dict[str, pb.Summary]:
-    return {name: line.summary for name, line in lines.items() if line.summary}
+def _summaries(proxies: Proxies) -> dict[str, pb.Summary]:
+    return {name: proxy.summary for name, proxy in proxies.items() if proxy.summary}
 
 
-def _other_kind(line: Line, usual: str, kind: str) -> str:
-    return f"{line.name} has {line.kind} data, and {usual} has {kind} data. Check its --dataset." * (line.kind != kind)
+def _other_kind(proxy: ClientProxy, usual: str, kind: str) -> str:
+    return f"{proxy.name} has {proxy.kind} data, and {usual} has {kind} data. Check its --dataset." * (
+        proxy.kind != kind
+    )

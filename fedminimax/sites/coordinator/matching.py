@@ -87,7 +87,7 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
         by_column(Reading.of(config), [*names, *elsewhere], tables=())
     except InputError as error:
         raise InputError(f"at {usual}, {error}") from None
-    if purposes.findings:
+    if purposes.multilabel:
         raise InputError(ONE_LABEL)
     withheld = purposes.withheld
     return usual, pb.Survey(layout=layouts[usual], elsewhere=[name for name in elsewhere if name in withheld])

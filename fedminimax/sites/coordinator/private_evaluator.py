@@ -8,15 +8,15 @@ import numpy as np
 
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS
-from fedminimax.sites.coordinator.client_proxy import Line
-from fedminimax.sites.coordinator.evaluator import Jury, Verdict
-from fedminimax.sites.wire import Letter, MalformedError
+from fedminimax.sites.coordinator.client_proxy import ClientProxy
+from fedminimax.sites.coordinator.evaluator import FederatedEvaluator, SiteEvaluation
+from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks.gan import Gan
-from fedminimax.tasks.release import Counts, Release, metric_names, release_of, shape_of_counts
+from fedminimax.tasks.release import HeldOutCounts, Release, metric_names, release_of, shape_of_counts
 from fedminimax.tasks.task import Evaluation
 
 
-class NoisyJury(Jury):
+class PrivateEvaluator(FederatedEvaluator):
     def evaluate_all(self) -> Evaluation:
         self.columns = metric_names(self._task)
         metrics = self._pooled(again=False).metrics
@@ -44,14 +44,14 @@ class NoisyJury(Jury):
     def _is_last(self) -> bool:
         return self._server.round >= self._task.config.rounds
 
-    def _release(self, verdicts: list[Verdict]) -> Release:
+    def _release(self, verdicts: list[SiteEvaluation]) -> Release:
         shape, told = shape_of_counts(self._task), (each.figures.noisy for each in verdicts)
-        counts = [Counts(np.reshape(x.test, shape), np.reshape(x.validation, shape), x.deviation) for x in told]
-        return release_of(self._task, Counts.added(counts), sum(each.test_rows for each in verdicts))
+        counts = [HeldOutCounts(np.reshape(x.test, shape), np.reshape(x.validation, shape), x.deviation) for x in told]
+        return release_of(self._task, HeldOutCounts.added(counts), sum(each.test_rows for each in verdicts))
 
-    def _read(self, line: Line, answer: Letter[pb.Answer]) -> Verdict:
+    def _read(self, proxy: ClientProxy, answer: Message[pb.Answer]) -> SiteEvaluation:
         figures = answer.message.figures
-        verdict = Verdict({}, line.rows("test"), line.rows("validation"), figures)
+        verdict = SiteEvaluation({}, proxy.rows("test"), proxy.rows("validation"), figures)
         if not self._is_last():
             return verdict
         told, size = figures.noisy, math.prod(shape_of_counts(self._task))

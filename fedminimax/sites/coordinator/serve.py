@@ -17,13 +17,13 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.addresses import Address
 from fedminimax.sites.common import model_digest
-from fedminimax.sites.coordinator.client_manager import Hub, Rules
-from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, order
+from fedminimax.sites.coordinator.client_manager import ClientManager, Rules
+from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, instruction
 from fedminimax.sites.coordinator.coordination import Coordination
 from fedminimax.sites.coordinator.counts import check_counts
-from fedminimax.sites.coordinator.dispatcher import AbandonedError, Desk, Poll
+from fedminimax.sites.coordinator.dispatcher import AbandonedError, Dispatcher, Poll
 from fedminimax.sites.coordinator.grpc_server import listening
-from fedminimax.sites.coordinator.handshake import Reception
+from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.coordinator.preflight import preflight
 from fedminimax.sites.invitations import Federation
@@ -39,17 +39,17 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
     check_out(config)
     if not agreement:  # A study that goes on is built at once, without waiting for its sites.
         preflight(config, sorted(federation.sites))
-    hub = Hub(federation, rules)
-    desk, reception = Desk(hub), Reception(hub, config, agreement)
-    with listening(address, federation, hub, reception.greet, desk.serve) as address:
+    manager = ClientManager(federation, rules)
+    dispatcher, handshake = Dispatcher(manager), Handshake(manager, config, agreement)
+    with listening(address, federation, manager, handshake.greet, dispatcher.serve) as address:
         try:
-            _announce(address, federation, hub.journal)
-            is_finished = _hold_study(desk, reception)
+            _announce(address, federation, manager.journal)
+            is_finished = _hold_study(dispatcher, handshake)
         except BaseException as error:
-            hub.close(_ending_of(error, reception.has_begun))
+            manager.close(_ending_of(error, handshake.has_begun))
             raise
         unfinished, finished = "it has reached its --time-limit", "the study has finished, but this site missed its end"
-        hub.close(AdjournedError(finished if is_finished else unfinished))
+        manager.close(AdjournedError(finished if is_finished else unfinished))
 
 
 def _announce(address: Address, federation: Federation, journal: Journal) -> None:
@@ -61,24 +61,24 @@ def _announce(address: Address, federation: Federation, journal: Journal) -> Non
         journal.say(f"The invitations name {federation.address}, so join needs --address with this port.")
 
 
-def _hold_study(desk: Desk, reception: Reception) -> bool:
+def _hold_study(dispatcher: Dispatcher, handshake: Handshake) -> bool:
     """Returns whether it has finished."""
-    agreement = reception.agree()
-    job = Coordination(reception.config, agreement, desk, reception)
+    agreement = handshake.agree()
+    job = Coordination(handshake.config, agreement, dispatcher, handshake)
     if _is_finished(job.config):
         assert job.config.out is not None
-        desk.journal.keep_in(folder := Path(job.config.out))
-        desk.journal.say(f"{folder} has finished. To train on, raise --rounds.")
-        reception.admit(model_digest(job.assemble(job.config)))
-        _hand_out(folder, agreement, desk, waiting=True)
+        dispatcher.journal.keep_in(folder := Path(job.config.out))
+        dispatcher.journal.say(f"{folder} has finished. To train on, raise --rounds.")
+        handshake.admit(model_digest(job.assemble(job.config)))
+        _hand_out(folder, agreement, dispatcher, waiting=True)
         return True
     try:
         outcome = job.run(job.config)
     except AbandonedError as error:
-        desk.journal.say(f"Stopped. To go on: the same `fedminimax serve`, with --out {job.folder.path}")
+        dispatcher.journal.say(f"Stopped. To go on: the same `fedminimax serve`, with --out {job.folder.path}")
         raise Interrupted(*error.args) from None
     if outcome.finished:
-        _hand_out(outcome.result.folder, agreement, desk, waiting=False)
+        _hand_out(outcome.result.folder, agreement, dispatcher, waiting=False)
     return outcome.finished
 
 
@@ -113,31 +113,33 @@ def _is_finished(config: Config) -> bool:
     return all(stored[name] == getattr(config, name) for name in ("rounds", "patience"))
 
 
-def _hand_out(folder: Path, agreement: pb.Agreement, desk: Desk, waiting: bool) -> None:
+def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, waiting: bool) -> None:
     """Send the final model to the sites that lack it. With `waiting`, also to those that connect in --join-time."""
     weights, facts = read_model_file(model_of(folder))
     finish = pb.Finish(round=facts["round"], decision=facts.get("decision"), shortfall=facts.get("shortfall"))
     # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
-    invited, last_round = desk.hub.invited(), status_of(folder)["round"]
+    invited, last_round = dispatcher.manager.invited(), status_of(folder)["round"]
     lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]
 
     def offer(names: Iterable[str]) -> Poll[bool]:
-        return Poll("handing out the model", {name: order(weights, finish=finish) for name in names}, lambda *_: True)
+        return Poll(
+            "handing out the model", {name: instruction(weights, finish=finish) for name in names}, lambda *_: True
+        )
 
-    for line in desk.hub.lines().values():
-        line.overdue = False  # A slow site now holds no other up.
+    for proxy in dispatcher.manager.proxies().values():
+        proxy.overdue = False  # A slow site now holds no other up.
     if waiting:
-        poll = desk.gather(offer(lacking), quorum=len(lacking), patience=desk.hub.rules.join_time)
+        poll = dispatcher.gather(offer(lacking), quorum=len(lacking), patience=dispatcher.manager.rules.join_time)
         # A site that has had the model, and has come all the same, would wait for ever.
-        desk.gather(offer(desk.hub.lines().keys() - lacking), quorum=0)
+        dispatcher.gather(offer(dispatcher.manager.proxies().keys() - lacking), quorum=0)
     else:
-        poll = desk.gather(offer(lacking), quorum=0)
+        poll = dispatcher.gather(offer(lacking), quorum=0)
     agreement.delivered.update(dict.fromkeys(poll.answers, last_round))
     with writing_to(folder):
         write_atomically(folder / agreed.FILE, agreed.as_json(agreement))
     if left := [name for name in lacking if name not in poll.answers]:
-        desk.journal.say(
+        dispatcher.journal.say(
             f"the final model has not reached {some(left)}. Serve again with --out {folder}.", warning=True
         )
     else:
-        desk.journal.say("Every site has the final model.")
+        dispatcher.journal.say("Every site has the final model.")

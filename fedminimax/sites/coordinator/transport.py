@@ -24,18 +24,20 @@ from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.worker import Worker
 from fedminimax.runs.storage.checkpoint_files import KEPT
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.coordinator.client_proxy import Line, order
-from fedminimax.sites.coordinator.dispatcher import Desk, Poll
-from fedminimax.sites.wire import Letter, MalformedError, check_like, out_of, under
+from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
+from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
+from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under
 from fedminimax.utils.text import shown
 
 MOST_GRADIENTS = 1 << 40
 
 
 class SiteTransport:
-    def __init__(self, desk: Desk, config: Config, partition: Partition, fewest: int, worker: Worker) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, config: Config, partition: Partition, fewest: int, worker: Worker
+    ) -> None:
         """`fewest` is the number of replies without which no phase can go on. `worker` has no rows."""
-        self._desk, self._config, self._fewest, self._worker = desk, config, fewest, worker
+        self._dispatcher, self._config, self._fewest, self._worker = dispatcher, config, fewest, worker
         self._names, self._sizes = [partition.name(client) for client in range(len(partition))], partition.sizes
         self._committed = [0] * len(partition)
         self._staged: dict[int, int] = {}
@@ -50,9 +52,11 @@ class SiteTransport:
         expected = under("vectors", {name: _a_row_of_nan(rows, wire) for name, rows in blank.vectors.items()})
         expected |= under("buffers", {name: _a_row_of_nan(rows) for name, rows in blank.buffer_changes.items()})
         clients = {self._names[client]: client for client in cohort.tolist()}
-        orders = dict(zip(clients, self._orders(request, list(clients.values())), strict=True))
+        instructions = dict(zip(clients, self._orders(request, list(clients.values())), strict=True))
         title, read = f"round {request.round + 1} ({request.method})", partial(self._read, blank, expected, clients)
-        poll = self._desk.gather(Poll(title, orders, read, sum(tensor.nbytes for tensor in expected.values())))
+        poll = self._dispatcher.gather(
+            Poll(title, instructions, read, sum(tensor.nbytes for tensor in expected.values()))
+        )
         if len(poll.answers) + len(poll.malformed) < min(self._fewest, len(cohort)):
             why = next((f"{name} says: {shown(why, 400)}" for name, why in poll.refusals.items()), "Some are revoked.")
             raise InputError(f"{title} needs {self._fewest} replies, and only {len(poll.answers)} can come. {why}")
@@ -67,7 +71,7 @@ class SiteTransport:
         for client in clients.tolist():
             self._staged.pop(client, None)
             if self._names[client] not in self._named:
-                self._desk.journal.note(self._names[client], "is rejected", "its reply is not finite")
+                self._dispatcher.journal.note(self._names[client], "is rejected", "its reply is not finite")
 
     def undo(self) -> None:
         self._staged.clear()
@@ -85,7 +89,7 @@ class SiteTransport:
         self._committed = state["states"]
         self._checkpoints = [state["earlier"], (round, self._committed)]
 
-    def _orders(self, request: Request, clients: Sequence[int]) -> Iterator[Letter[pb.Order]]:
+    def _orders(self, request: Request, clients: Sequence[int]) -> Iterator[Message[pb.Instruction]]:
         arguments = {name: value for name, value in request.arguments.items() if isinstance(value, Tensor)}
         tensors = under("arguments", arguments) | under("buffers", request.buffers)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
@@ -97,25 +101,27 @@ class SiteTransport:
         for client in clients:
             ask.state, ask.kept_round = self._staged.get(client, self._committed[client]), kept_round
             ask.kept_states[:] = [self._committed[client], *(states[client] for _, states in self._checkpoints)]
-            yield order(tensors, ask=ask)
+            yield instruction(tensors, ask=ask)
 
     def _read(
         self,
         blank: Replies,
         expected: dict[str, Tensor],
         clients: dict[str, int],
-        line: Line,
-        answer: Letter[pb.Answer],
+        proxy: ClientProxy,
+        answer: Message[pb.Answer],
     ) -> Replies:
-        reply, client = answer.message.reply, clients[line.name]
+        reply, client = answer.message.reply, clients[proxy.name]
         check_like(answer.tensors, expected)
         if set(reply.reports) != set(blank.reports) or reply.gradients > MOST_GRADIENTS:
             raise MalformedError("other reports than were expected")
         if reply.remembers:
             self._staged[client] = answer.message.number
         if reply.forgot:
-            self._desk.journal.note(line.name, "has lost its state", "it starts from zero, which biases the variates")
-        self._sizes[client] = line.rows("train")  # Until now, a late site stood with the mean.
+            self._dispatcher.journal.note(
+                proxy.name, "has lost its state", "it starts from zero, which biases the variates"
+            )
+        self._sizes[client] = proxy.rows("train")  # Until now, a late site stood with the mean.
         return self._replies(blank, client, dict(answer.tensors), reply)
 
     def _replies(self, blank: Replies, client: int, tensors: dict[str, Tensor], reply: pb.Reply) -> Replies:

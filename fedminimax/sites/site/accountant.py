@@ -19,7 +19,7 @@ from fedminimax.privacy.budget import Budget
 from fedminimax.privacy.secret import Secret
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.site.tensor_store import Shelf
+from fedminimax.sites.site.tensor_store import TensorStore
 from fedminimax.utils.files import make_durable, write_atomically, writing_to
 
 FORMAT = 1
@@ -34,10 +34,10 @@ class Computed(NamedTuple):
     releases: Releases
 
 
-class Allowance:
+class PrivacyAccountant:
     def __init__(self, folder: Path, config: Config, own: Config, budget: Budget, client: int) -> None:
         self._path, self._config, self._budget, self._client = folder / FILE, config, budget, client
-        self._replies = Shelf(folder / "replies")
+        self._replies = TensorStore(folder / "replies")
         blank: dict[str, Any] = {"format": FORMAT, "counts": {}, "replies": {}, "latest": [-1, []]}
         self._account = self._read() or blank | {"epsilon": config.epsilon, "multipliers": budget.multipliers}
         # The limit is the one with which the site joined, and only the site can raise it.

@@ -16,13 +16,13 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.rows import SampleRows
 from fedminimax.sites.site.table_rows import TableRows
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.wire import Letter, MalformedError
+from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.training.build import keyed
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import quoted, shown, some
 
 
-class Member:
+class SiteClient:
     """It tells one summary, and so does its folder once it has a plan: two summaries' difference could be a row."""
 
     def __init__(self, own: Config, site: str, kind: str, folder: SiteFolder) -> None:
@@ -35,35 +35,37 @@ class Member:
         self._told = ""
         self.work: Work | None = None
 
-    def answer(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
-        message = order.message
-        match order.kind:
+    def answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
+        message = instruction.message
+        match instruction.kind:
             case "study":
-                return Letter(pb.Answer(layout=self.study(message.study)))
+                return Message(pb.Answer(layout=self.study(message.study)))
             case "survey" if self._rows:
-                return Letter(pb.Answer(summary=self._survey(self._rows, message.survey)))
+                return Message(pb.Answer(summary=self._survey(self._rows, message.survey)))
             case "plan" if self._rows and self._summary:
-                return Letter(pb.Answer(ready=pb.Ready(model=model_digest(self._plan(self._rows, message.plan).parts))))
+                return Message(
+                    pb.Answer(ready=pb.Ready(model=model_digest(self._plan(self._rows, message.plan).components)))
+                )
             case "ask" if self.work:
-                return self.work.reply(order)
+                return self.work.reply(instruction)
             case "evaluate" if self.work:
-                metrics, answer = self.work.figures(message.evaluate.round, order.tensors)
+                metrics, answer = self.work.figures(message.evaluate.round, instruction.tensors)
                 if not message.evaluate.again:
                     self._show(self.work, message.evaluate.round, metrics)
-                return Letter(pb.Answer(figures=answer))
+                return Message(pb.Answer(figures=answer))
             case "finish" if self.work:
-                ending.keep_model(self.work, self._folder, message.finish, order.tensors)
-                return Letter(pb.Answer(goodbye=pb.Goodbye()))
-        raise MalformedError(f"{order.kind} out of turn")
+                ending.keep_model(self.work, self._folder, message.finish, instruction.tensors)
+                return Message(pb.Answer(goodbye=pb.Goodbye()))
+        raise MalformedError(f"{instruction.kind} out of turn")
 
     def recall(self, agreement: pb.Agreement) -> None:
         """Get to work with no coordinator."""
-        for order in (
-            pb.Order(study=agreement.study),
-            pb.Order(survey=agreement.survey),
-            pb.Order(plan=agreement.plan),
+        for instruction in (
+            pb.Instruction(study=agreement.study),
+            pb.Instruction(survey=agreement.survey),
+            pb.Instruction(plan=agreement.plan),
         ):
-            self.answer(Letter(order))
+            self.answer(Message(instruction))
 
     def study(self, study: pb.Study) -> pb.Layout:
         if not self._rows or study != self._draft.study:
@@ -122,7 +124,7 @@ class Member:
         dataset = rows.dataset(tuple(each.name for each in plan.classes), agreed.encoding_of(draft, self._config))
         folder.bind(draft, data=dataset.digest(), summary=self._told)
         self.work = Work(draft, self._config, self._own, self._site, dataset, folder)
-        folder.write_config(self.work.parts.stored_settings())
+        folder.write_config(self.work.components.stored_settings())
         for warning in (*dataset.warnings, *_one_sided(self.work)):
             warn(warning)
         sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
@@ -149,7 +151,7 @@ class Member:
             )
 
     def _show(self, work: Work, round: int, metrics: dict[str, float]) -> None:
-        metrics = metrics | ({"epsilon": work.allowance.spent()} if work.allowance else {})
+        metrics = metrics | ({"epsilon": work.accountant.spent()} if work.accountant else {})
         rounds = self._config.rounds
         print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
         self._folder.evaluated(round, metrics)

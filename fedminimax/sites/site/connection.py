@@ -12,7 +12,7 @@ from fedminimax.errors import InputError
 from fedminimax.sites import certificates, wire
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.invitations import Invitation
-from fedminimax.sites.wire import ClosedError, Letter
+from fedminimax.sites.wire import ClosedError, Message
 from fedminimax.utils.text import shown
 
 REFUSALS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
@@ -51,15 +51,15 @@ class Connection:
         self._outgoing.put(None)
         self._channel.close()
 
-    def send(self, answer: Letter[pb.Answer]) -> None:
+    def send(self, answer: Message[pb.Answer]) -> None:
         self.send_frames(wire.frames(answer))
 
     def send_frames(self, frames: Iterator[bytes]) -> None:
         self._outgoing.put(frames)
 
-    def receive(self, most_tensor_bytes: int) -> Letter[pb.Order]:
+    def receive(self, most_tensor_bytes: int) -> Message[pb.Instruction]:
         try:
-            return wire.receive(self._call, pb.Order, most_tensor_bytes)
+            return wire.receive(self._call, pb.Instruction, most_tensor_bytes)
         except grpc.RpcError as error:
             details = error.details() or ""
             if error.code() in REFUSALS:

@@ -28,7 +28,7 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import check_like
 from fedminimax.tasks.two_classes import figures_of
-from fedminimax.training.build import Parts, assemble_dealt
+from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Job
 from fedminimax.utils.text import shown
 
@@ -91,13 +91,13 @@ class Alone(Job):
         self._dataset = dataset
         self._partition = replace(Partition.of_owners(np.zeros(len(dataset.train), np.int64)), names=np.array([site]))
 
-    def assemble(self, config: Config) -> Parts:
+    def assemble(self, config: Config) -> Components:
         return assemble_dealt(config, self.communicator, self._dataset, self._partition)
 
 
 def _alone(work: Work, folder: SiteFolder, metric: str) -> float:
     """NaN if no model can be trained alone, which is itself a finding."""
-    config = work.parts.config
+    config = work.components.config
     # A site needs no noise against itself.
     plain: dict[str, Any] = {"dp": "none", "epsilon": 0, "clip": 0} if config.dp != "none" else {}
     plain |= {"clients": 1, "clients_per_round": 1, "charts": False, "checkpoints": False, "overwrite": True}

@@ -19,7 +19,7 @@ from fedminimax.runs.storage.private_part import key_in, mark, open_private_part
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.wire import VERSION, Letter, bytes_of
+from fedminimax.sites.wire import VERSION, Message, bytes_of
 from fedminimax.utils.files import writing_to
 
 SENT = "sent.jsonl"
@@ -84,11 +84,11 @@ class SiteFolder:
         self.write(agreed.FILE, agreed.as_json(agreement))
         self.keep_digests(**digests)
 
-    def log(self, answer: Letter[pb.Answer], order: Letter[pb.Order] | None) -> None:
+    def log(self, answer: Message[pb.Answer], instruction: Message[pb.Instruction] | None) -> None:
         """Before it is sent: the message in full, and of its tensors the shapes and a checksum."""
         entry: dict[str, Any] = {"format": VERSION, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
-        if order and order.kind in ("ask", "evaluate", "finish"):
-            entry["round"] = getattr(order.message, order.kind).round + (order.kind == "ask")
+        if instruction and instruction.kind in ("ask", "evaluate", "finish"):
+            entry["round"] = getattr(instruction.message, instruction.kind).round + (instruction.kind == "ask")
         entry["bytes"] = answer.message.ByteSize() + sum(tensor.nbytes for tensor in answer.tensors.values())
         entry |= json_format.MessageToDict(answer.message, preserving_proto_field_name=True)
         if answer.tensors:

@@ -9,12 +9,12 @@ from fedminimax.runs.logging.progress import warn
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.invitations import Invitation
 from fedminimax.sites.site import ending
-from fedminimax.sites.site.client import Member
+from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.connection import Connection, StoppedError
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.rows import kind_at_site
-from fedminimax.sites.wire import ClosedError, Letter, MalformedError
+from fedminimax.sites.wire import ClosedError, MalformedError, Message
 from fedminimax.utils.randomness import exact_kernels
 from fedminimax.utils.text import shown
 
@@ -28,22 +28,22 @@ def join(invitation: Invitation, own: Config, compare: bool = True, dry_run: boo
     """`own` holds the site's flags. A dry run shows the study, and sends nothing of the data."""
     kind = kind_at_site(own)
     with closing(SiteFolder(own, invitation.site)) as folder:
-        member = Member(own, invitation.site, kind, folder)
-        visits = Visits(invitation, kind, member, folder, dry_run)
+        client = SiteClient(own, invitation.site, kind, folder)
+        visits = Visits(invitation, kind, client, folder, dry_run)
         try:
             if folder.agreement and folder.status.get("concluding") and not dry_run:
-                member.recall(folder.agreement)  # It was stopped after the model had come.
+                client.recall(folder.agreement)  # It was stopped after the model had come.
             else:
                 if folder.state == "finished":
                     print(f"{folder.path} has its final model. Only a longer study will need this site again.")
                 with exact_kernels():
                     visits.go_on()
-            if member.work:
-                ending.conclude(member.work, folder, compare)
+            if client.work:
+                ending.conclude(client.work, folder, compare)
             elif folder.state == "running":
                 folder.note("interrupted")
         except BaseException as error:
-            if folder.state != "finished" or member.work:
+            if folder.state != "finished" or client.work:
                 with suppress(InputError):
                     folder.note(error)
             if isinstance(error, KeyboardInterrupt):
@@ -52,9 +52,11 @@ def join(invitation: Invitation, own: Config, compare: bool = True, dry_run: boo
 
 
 class Visits:
-    def __init__(self, invitation: Invitation, kind: str, member: Member, folder: SiteFolder, dry_run: bool) -> None:
-        self._invitation, self._member, self._folder, self._dry_run = invitation, member, folder, dry_run
-        self._hello = Letter(pb.Answer(hello=pb.Hello(kind=kind)))
+    def __init__(
+        self, invitation: Invitation, kind: str, client: SiteClient, folder: SiteFolder, dry_run: bool
+    ) -> None:
+        self._invitation, self._client, self._folder, self._dry_run = invitation, client, folder, dry_run
+        self._hello = Message(pb.Answer(hello=pb.Hello(kind=kind)))
         self._is_connected: bool | None = None
 
     def go_on(self) -> None:
@@ -80,52 +82,52 @@ class Visits:
 
     def _converse(self, connection: Connection) -> None:
         connection.send(self._hello)
-        order, member, has_refused = connection.receive(0), self._member, False
+        instruction, client, has_refused = connection.receive(0), self._client, False
         self._folder.log(self._hello, None)  # Only now is it known to have left.
         self._is_connected = True
         print(f"Connected to {self._invitation.address} as {self._invitation.site}.", flush=True)
         if self._dry_run:
-            member.study(order.message.study)
+            client.study(instruction.message.study)
             print("Nothing of the data was sent. To take part, leave --dry-run out.")
             return
         while True:
             try:
-                self._send(connection, self._answer(order), order)
+                self._send(connection, self._answer(instruction), instruction)
             except RefusalError as error:
-                self._refuse(connection, order, str(error))
-                if order.kind != "ask":
+                self._refuse(connection, instruction, str(error))
+                if instruction.kind != "ask":
                     raise
                 # A site whose ε is spent still evaluates, and gets the final model.
                 if not has_refused:
                     warn(str(error))
                 has_refused = True
             except InputError:
-                if not member.work:  # Later it just leaves, so that a quorum of all waits for it.
-                    self._refuse(connection, order, OWN_TROUBLE)
+                if not client.work:  # Later it just leaves, so that a quorum of all waits for it.
+                    self._refuse(connection, instruction, OWN_TROUBLE)
                 raise
-            if order.kind == "finish":
+            if instruction.kind == "finish":
                 connection.flush(SECONDS_FOR_LAST_WORDS)
                 return
-            del order  # It may hold a large model.
-            order = connection.receive(member.work.most_tensor_bytes if member.work else 0)
+            del instruction  # It may hold a large model.
+            instruction = connection.receive(client.work.most_tensor_bytes if client.work else 0)
 
-    def _answer(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
+    def _answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
         try:
-            return self._member.answer(order)
+            return self._client.answer(instruction)
         except (InputError, MalformedError):
             raise
         except Exception as error:
             raise InputError(
-                f"the coordinator's {order.kind} fails here with {shown(describe(error), 300)}. Check that both ends "
-                "have the same code and release."
+                f"the coordinator's {instruction.kind} fails here with {shown(describe(error), 300)}. Check that "
+                "both ends have the same code and release."
             ) from error
 
-    def _refuse(self, connection: Connection, order: Letter[pb.Order], reason: str) -> None:
-        self._send(connection, Letter(pb.Answer(refusal=pb.Refusal(reason=reason))), order)
-        if order.kind != "ask":
+    def _refuse(self, connection: Connection, instruction: Message[pb.Instruction], reason: str) -> None:
+        self._send(connection, Message(pb.Answer(refusal=pb.Refusal(reason=reason))), instruction)
+        if instruction.kind != "ask":
             connection.flush(SECONDS_FOR_LAST_WORDS)
 
-    def _send(self, connection: Connection, answer: Letter[pb.Answer], order: Letter[pb.Order]) -> None:
-        answer.message.number = order.message.number
-        self._folder.log(answer, order)
+    def _send(self, connection: Connection, answer: Message[pb.Answer], instruction: Message[pb.Instruction]) -> None:
+        answer.message.number = instruction.message.number
+        self._folder.log(answer, instruction)
         connection.send(answer)

@@ -64,7 +64,7 @@ class SampleRows:
     def __init__(self, config: Config, own: Config) -> None:
         self._config = config
         self._dataset = dataset = read_data(adapted(config, dataset=own.dataset))
-        if dataset.findings:
+        if dataset.multilabel:
             raise RefusalError(ONE_LABEL)
         check_size(len(dataset.train), len(dataset.test), config)
         self.layout = pb.Layout(shape=dataset.train.shape, is_pixels=dataset.train.values.dtype == torch.uint8)

@@ -14,7 +14,7 @@ from fedminimax.utils.outputs import named
 FORMAT = 1
 
 
-class Shelf:
+class TensorStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._names = {path.stem for path in named(folder, SHELVED)}

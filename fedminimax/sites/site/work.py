@@ -22,11 +22,11 @@ from fedminimax.sites import agreement as agreed
 from fedminimax.sites import buckets
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.common import scored, two_classes
-from fedminimax.sites.site.accountant import Allowance, Computed
+from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.tensor_store import Shelf
+from fedminimax.sites.site.tensor_store import TensorStore
 from fedminimax.sites.stand_in import StandIn
-from fedminimax.sites.wire import Letter, MalformedError, check_like, out_of, under
+from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under
 from fedminimax.tasks.release import exact_counts
 from fedminimax.training.build import assemble_dealt
 from fedminimax.utils.digest import digest
@@ -47,36 +47,39 @@ class Work:
         partition = Partition(np.arange(rows), np.zeros(config.clients, np.int64), np.full(config.clients, rows))
         communicator = connect(config.device)
         # Built on the stand-in, the task has the pooled positive share. Then it gets the site's own rows.
-        self.parts = assemble_dealt(config, communicator, StandIn.of(agreement, config), partition)
-        self.task, self._game, budget = self.parts.task, self.parts.engine.game, self.parts.worker.budget
+        self.components = assemble_dealt(config, communicator, StandIn.of(agreement, config), partition)
+        self.task, self._game, budget = self.components.task, self.components.engine.game, self.components.worker.budget
         self.dataset, self.task.dataset = dataset, dataset.to(communicator.device)
         self.task.prepare(communicator)
-        self.allowance = budget and Allowance(folder.path, config, own, budget, self._client)
-        self._folder, self._states = folder, Shelf(folder.path / "states")
+        self.accountant = budget and PrivacyAccountant(folder.path, config, own, budget, self._client)
+        self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
         self.most_tensor_bytes = MOST_COPIES * (z.nbytes + sum(weight.nbytes for weight in weights))
 
-    def reply(self, order: Letter[pb.Order]) -> Letter[pb.Answer]:
-        ask, blank = order.message.ask, self.parts.worker.store.blank
-        request, stored = self._request(ask, order.tensors), self._states.read(_name(ask.state)) if ask.state else None
+    def reply(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
+        ask, blank = instruction.message.ask, self.components.worker.store.blank
+        request, stored = (
+            self._request(ask, instruction.tensors),
+            self._states.read(_name(ask.state)) if ask.state else None,
+        )
         if forgot := bool(ask.state and not stored):
             warn("the site's state from the last round is gone, so it starts from zero. Was --out changed?")
         state = stored[STATE].to(blank.device) if stored else blank
         compute = partial(self._compute, request, state)
         computed = (
-            self.allowance.release(ask, _digest(request, ask.rate, state), compute) if self.allowance else compute()
+            self.accountant.release(ask, _digest(request, ask.rate, state), compute) if self.accountant else compute()
         )
         tensors = dict(sorted(computed.tensors.items()))  # A stored reply is sent as it was the first time.
         if remembers := STATE in tensors:
-            self._states.write(_name(order.message.number), {STATE: tensors.pop(STATE)})
-            self._states.keep_only([*map(_name, (order.message.number, ask.state, *ask.kept_states))])
+            self._states.write(_name(instruction.message.number), {STATE: tensors.pop(STATE)})
+            self._states.keep_only([*map(_name, (instruction.message.number, ask.state, *ask.kept_states))])
         reply = pb.Reply(reports=computed.reports, gradients=computed.gradients, remembers=remembers, forgot=forgot)
-        return Letter(pb.Answer(reply=reply), tensors)
+        return Message(pb.Answer(reply=reply), tensors)
 
     def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
         """The site's own metrics, and what it tells."""
-        like = self.parts.worker.store.blank.new_empty(()).expand(self._game.size)
+        like = self.components.worker.store.blank.new_empty(()).expand(self._game.size)
         check_like(model, {"z": like, **under("buffers", self._buffers)})
         self._game.write(model["z"], out_of("buffers", model))
         for network in self._game.networks.values():
@@ -105,21 +108,21 @@ class Work:
 
     def _request(self, ask: pb.Ask, tensors: Mapping[str, Tensor]) -> Request:
         is_own = ask.method == Algorithm.survey.__name__ or not hasattr(Algorithm, ask.method)
-        if not (is_own and inspect.isfunction(getattr(type(self.parts.algorithm), ask.method, None))):
+        if not (is_own and inspect.isfunction(getattr(type(self.components.algorithm), ask.method, None))):
             raise MalformedError(f"a request for {quoted(ask.method)}, which is no client method of the algorithm")
         tensors = {name: tensor.to(self.task.device) for name, tensor in tensors.items()}
         check_like(buffers := out_of("buffers", tensors), self._buffers)
         arguments: dict[str, Argument] = {**out_of("arguments", tensors)}
         for name, scalar in ask.scalars.items():
             arguments[name] = getattr(scalar, kind) if (kind := scalar.WhichOneof("value")) else None
-        server = self.parts.server
+        server = self.components.server
         if server.auto_rate and not 0 < ask.rate < math.inf:
             raise MalformedError("a request with an impossible rate")
         rates = server.rates_at(ask.rate) if server.auto_rate else server.rates
         return Request(ask.method, ask.round, ask.phase, arguments, buffers, rates)
 
     def _compute(self, request: Request, state: Tensor) -> Computed:
-        worker, wire = self.parts.worker, HALVES.get(self.parts.config.reply_precision)
+        worker, wire = self.components.worker, HALVES.get(self.components.config.reply_precision)
         worker.store.stage(self._client, state)
         (replies,) = worker.answer(request, np.array([self._client]))
         tensors = under("vectors", {name: rows.to(wire or rows.dtype) for name, rows in replies.vectors.items()})
@@ -135,9 +138,9 @@ def _name(number: int) -> str:
 
 
 def _digest(request: Request, auto_rate: float, state: Tensor) -> str:
-    parts: list[Tensor | str] = [repr((request.method, request.round, request.phase))]
+    components: list[Tensor | str] = [repr((request.method, request.round, request.phase))]
     if auto_rate:
-        parts.append(repr(auto_rate))
+        components.append(repr(auto_rate))
     for name, value in (*sorted(request.arguments.items()), *sorted(request.buffers.items()), (STATE, state)):
-        parts += [name, value] if isinstance(value, Tensor) else [name, repr(value)]
-    return digest(*parts)
+        components += [name, value] if isinstance(value, Tensor) else [name, repr(value)]
+    return digest(*components)

@@ -14,7 +14,7 @@ from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.federation.aggregators import attacks, geometry, pre_aggregators, rules
 from fedminimax.federation.aggregators.defence import aggregate
-from fedminimax.federation.aggregators.robust import Guard
+from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.messages import Rates, Replies, Request
 
 ROBUST = [name for name in AGGREGATORS.names if name not in ("mean", "brute")]
@@ -29,7 +29,10 @@ def updates(count, size=40, seed=0):
 def through_the_door(rows, **defence):
     config = Config(clients=len(rows), clients_per_round=len(rows), **defence)
     game = SimpleNamespace(dtype=rows.dtype, per_player=lambda *_: rows[0], read=lambda: (rows[0], {}))
-    cohort, guard = np.arange(len(rows)), Guard(config, game, np.ones(len(rows), int), SingleProcess(rows.device))
+    cohort, guard = (
+        np.arange(len(rows)),
+        RobustAggregator(config, game, np.ones(len(rows), int), SingleProcess(rows.device)),
+    )
     transport = SimpleNamespace(deliver=lambda *_: [Replies(cohort.tolist(), {"update": rows}, {}, {}, 0)])
     return guard.collect(transport, Request("train", 0, "train 1", {}, {}, Rates(1, 1)), cohort).vectors["update"]
 

@@ -79,7 +79,7 @@ def test_fields_variates_buffers_and_sample_counts_are_guarded(algorithm):
     held = [*vars(play(parts)).values(), *parts.server.buffers.values()]
     assert max(tensor.abs().max() for tensor in held) < 100
     assert {int(buffer) for buffer in parts.server.buffers.values() if not buffer.is_floating_point()} == {6}
-    assert parts.server.pool.weights.tolist() == [1] * 7
+    assert parts.server.aggregator.weights.tolist() == [1] * 7
     assert any("lie about its sample count" in warning for warning in parts.warnings())
 
 
@@ -114,7 +114,7 @@ def test_every_attack_has_an_effect_and_a_search_has_no_less(attack):
     assert gap(play(fixed).z, clean) > 1e-6
     searching = build(**settings, byzantine=2, attack=attack, attack_factor="search", search_probes=17)
     play(searching)
-    assert harm(searching.server.pool.study) >= 0.999 * harm(fixed.server.pool.study)
+    assert harm(searching.server.aggregator.study) >= 0.999 * harm(fixed.server.aggregator.study)
 
 
 def harm(study):

@@ -34,7 +34,9 @@ def test_costs_of_a_round(algorithm, vectors_up, vectors_down, gradients, collec
     sums = []
     settings = {"model": f"{NETWORKS}:small", "rounds": 3, "local_steps": 2, "batch_size": 4}
     parts = build(algorithm=algorithm, dataset=write_clients(SIZES), **settings)
-    parts.server.pool._communicator = SimpleNamespace(world_size=2, sum=lambda tensor: sums.append(tensor) or tensor)
+    parts.server.aggregator._communicator = SimpleNamespace(
+        world_size=2, sum=lambda tensor: sums.append(tensor) or tensor
+    )
     play(parts)
     vector = 3 * len(SIZES) * PARAMETERS * 4
     expected = {"bytes_up": vectors_up * vector, "bytes_down": vectors_down * vector, "gradients": 3 * gradients}

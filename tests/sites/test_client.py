@@ -15,8 +15,8 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.coordinator import planning
-from fedminimax.sites.coordinator.client_proxy import order
-from fedminimax.sites.site.client import Member
+from fedminimax.sites.coordinator.client_proxy import instruction
+from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.wire import MalformedError
@@ -36,24 +36,26 @@ class Site:
             Site.open.close()
         config, own = Config(dataset="table-at-sites", **settings), Config(**{"dataset": "data/east.csv"} | flags)
         Site.open = SiteFolder(own, "east")
-        self.member, study = Member(own, "east", "table", Site.open), terms.study_of(config)
+        self.client, study = SiteClient(own, "east", "table", Site.open), terms.study_of(config)
         study.settings.update({name: json.dumps(value) for name, value in (changed or {}).items()})
-        self.layout = self.member.answer(order(study=study)).message.layout
+        self.layout = self.client.answer(instruction(study=study)).message.layout
         draft = pb.Agreement(kind="table", survey=pb.Survey(layout=self.layout))
-        self.summary = summary = self.member.answer(order(survey=draft.survey)).message.summary
+        self.summary = summary = self.client.answer(instruction(survey=draft.survey)).message.summary
         if planned:
-            self.member.answer(order(plan=planning.with_plan(draft, ["east"], {"east": summary}, config).plan))
-            self.z = self.member.work.parts.engine.game.read()[0]
+            self.client.answer(instruction(plan=planning.with_plan(draft, ["east"], {"east": summary}, config).plan))
+            self.z = self.client.work.components.engine.game.read()[0]
 
     def train(self, round, shift=0.0, method="train", **ask):
         tensors = {"arguments/start": self.z + shift, "arguments/variate": torch.zeros_like(self.z)}
-        self.order = order(tensors, ask=pb.Ask(method=method, round=round, phase="train 1", **{"rate": 0.1} | ask))
-        self.answer = self.member.answer(self.order)
+        self.instruction = instruction(
+            tensors, ask=pb.Ask(method=method, round=round, phase="train 1", **{"rate": 0.1} | ask)
+        )
+        self.answer = self.client.answer(self.instruction)
         return self.answer.tensors["vectors/variate"]
 
     @property
     def spent(self):
-        return self.member.work.allowance.spent()
+        return self.client.work.accountant.spent()
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +86,7 @@ def test_a_site_stops_at_its_own_epsilon_through_reboots_and_longer_studies():
         site.train(0, shift / 100)
     (multiplier,), rows = (
         json.loads(Path("runs/east/privacy.json").read_text())["multipliers"],
-        len(site.member.work.dataset.train),
+        len(site.client.work.dataset.train),
     )
     step = dp_accounting.PoissonSampledDpEvent(32 / rows, dp_accounting.GaussianDpEvent(multiplier))
     statistics = dp_accounting.GaussianDpEvent(dp_accounting.get_sigma_gaussian(0.6, 9e-7))
@@ -109,7 +111,7 @@ def test_the_account_that_an_earlier_release_stored_still_counts():
     # It holds two steps, with the noise of a longer study than this one.
     site = Site(PRIVATE | {"rounds": 2, "batch_size": 32, "statistics_epsilon": 0})
     (multiplier,) = json.loads(Path("runs/east/privacy.json").read_text())["multipliers"]
-    rate = 32 / len(site.member.work.dataset.train)
+    rate = 32 / len(site.client.work.dataset.train)
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
     assert site.spent == pytest.approx(dp_accounting.pld.PLDAccountant().compose(step, 2).get_epsilon(1e-6), rel=0.01)
 
@@ -193,8 +195,8 @@ def test_a_site_that_has_not_begun_tells_no_second_summary_unless_it_is_started_
     site = Site({}, planned=False)
 
     def ask_again(**settings):
-        site.member.answer(order(study=terms.study_of(Config(dataset="table-at-sites", **settings))))
-        site.member.answer(order(survey=pb.Survey(layout=site.layout)))
+        site.client.answer(instruction(study=terms.study_of(Config(dataset="table-at-sites", **settings))))
+        site.client.answer(instruction(survey=pb.Survey(layout=site.layout)))
 
     ask_again(positive="yes", primal_lr=0.01)
     for settings in ({"validation_share": 0.3}, {"label": "ward"}):
@@ -205,7 +207,7 @@ def test_a_site_that_has_not_begun_tells_no_second_summary_unless_it_is_started_
 
 def test_a_site_starts_from_the_state_that_is_named_and_says_if_it_is_gone():
     site = Site({"algorithm": "SCAFFOLD"})
-    blank, first = site.train(0), site.order.message.number
+    blank, first = site.train(0), site.instruction.message.number
     after = site.train(1, state=first)
     site = Site({"algorithm": "SCAFFOLD"})
     assert torch.equal(site.train(1, state=first), after)
