@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedminimax.runs.logging import charts, pictures
-from tests.support import NO_GPU
+from tests.support import NO_GPU, SHARED
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -37,6 +37,8 @@ def charts_only_on_request(request, monkeypatch):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("CI") and NO_GPU not in str(report.longrepr):
-        report.outcome, report.longrepr = "failed", f"CI may skip only for want of a GPU: {report.longrepr}"
+    is_fully_equipped = os.environ.get("CI") and SHARED.is_dir()
+    if report.skipped and is_fully_equipped and NO_GPU not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"With ../shared, CI may skip only for want of a GPU: {report.longrepr}"
     return report

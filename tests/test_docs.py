@@ -61,10 +61,12 @@ def run_line(line, background):
     assert result.returncode == 0, line + result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @needs_fashion
 @needs_shared
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, id=page.name, marks=[needs_slurm] * (page.stem == "clusters")) for page in PAGES]
+    "page",
+    [pytest.param(page, id=page.name, marks=needs_slurm if "\nsbatch " in page.read_text() else ()) for page in PAGES],
 )
 def test_a_pages_commands_run_and_its_links_lead_somewhere(page, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("FEDMINIMAX_MIRROR", "file:///usr/share/datasets/fashion-mnist")

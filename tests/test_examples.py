@@ -31,6 +31,7 @@ def test_the_example_task_and_dataset_learn():
     assert (result.config.clients, result.metrics[-1]["auc"] > 0.9) == (3, True)
 
 
+@pytest.mark.slow
 def test_own_parts_get_ranks_and_resume_for_free():
     runs = {"own": {"algorithm": ALGORITHM, "task": TASK, "dataset": DATASET, "model": MODEL, "rounds": 5}}
     train(Config(**runs["own"], out="unbroken"))

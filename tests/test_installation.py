@@ -29,6 +29,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("origin", "ranks"), [(wheel, 2), (git_url, 1)])
 def test_the_headline_command_learns_from_any_folder(origin, ranks, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -68,6 +68,7 @@ def test_defaults_and_translations(line):
     assert settings(read(line), CASES[line]) == CASES[line]
 
 
+@pytest.mark.slow
 @needs_shared
 def test_a_line_for_main_gan_trains_the_papers_gan(capsys):
     words = f"--algorithm_to_run=CODASCA --data_dir={SHARED}/mnist --output_dir=out/ --use_gpu=True --num_nodes=2"

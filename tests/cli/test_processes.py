@@ -26,6 +26,7 @@ def test_a_terminal_without_unicode_gets_escapes(monkeypatch):
     assert (result.returncode, r"NAME=VALUE\u2026" in result.stdout) == (0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "words"), [(8, "--algorithm CODASKA"), (2, "--clients 5000")])
 def test_under_torchrun_one_rank_reports_bad_input(ranks, words):
     result = torchrun(ranks, "-m", "fedminimax", *words.split())
@@ -34,6 +35,7 @@ def test_under_torchrun_one_rank_reports_bad_input(ranks, words):
     assert f'File "{CHECKOUT}/fedminimax' not in result.stderr
 
 
+@pytest.mark.slow
 def test_bad_input_on_one_rank_is_reported_once_and_stops_them_all():
     Path("net.py").write_text(
         "import os\nfrom fedminimax.models.classifiers import linear\nassert os.environ['RANK'] == '0'"
@@ -44,6 +46,7 @@ def test_bad_input_on_one_rank_is_reported_once_and_stops_them_all():
     assert result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "exit_status", "error_lines"),
     [("--rounds 30", 0, 0), ("--rouds 2", 2, 1), ("--task saddle --dual-lr 50", 3, 1)],
@@ -56,6 +59,7 @@ def test_the_launcher_keeps_the_exit_status(words, exit_status, error_lines):
         assert result.stdout.endswith(f"tensorboard --logdir '{Path('my run').absolute()}'\n")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))

@@ -57,6 +57,7 @@ def test_a_run_its_samples_and_its_log_score_alike(capsys, monkeypatch):
     assert reader.call_count == 1
 
 
+@pytest.mark.slow
 def test_a_conditional_generator_draws_the_class_it_is_asked_for(capsys):
     train(Config(**{**QUICK, "rounds": 250, "conditional": True, "eval_every": 250}))
     assert main(["sample", "run", "--out", "images.npz"]) == 0

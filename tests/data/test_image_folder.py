@@ -143,6 +143,7 @@ def test_all_images_are_read_whatever_the_layout():
         read_all_images(Path("pets"), Path("cache"), (4, 2, 2))
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_images_are_read_as_torchvision_reads_them():
     with tarfile.open(SHARED / "cifar10-sample.tar.gz") as archive:

@@ -36,6 +36,7 @@ def write_celeba_layout(pictures):
         Path(f"data/celeba/{stem}.txt").write_text("\n".join(lines))
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpus(1))])
 def test_the_eight_algorithms_agree_on_one_and_two_ranks(device):

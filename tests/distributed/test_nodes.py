@@ -46,6 +46,7 @@ def both_nodes(*flags):
         yield first, second
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_both_nodes_and_a_relaunch_resumes_with_no_shared_disk(unbroken):
     Path("disk").mkdir()
     slow_down()

@@ -98,6 +98,7 @@ def assert_identical(runs, first, second):
         assert_same_run(f"{first}/{name}", f"{second}/{name}")
 
 
+@pytest.mark.slow
 def test_any_number_of_ranks_gives_one_model_and_carries_on_anothers_run():
     runs = all_runs("cpu")
     stateful = only(STATEFUL, runs)
@@ -113,6 +114,7 @@ def test_any_number_of_ranks_gives_one_model_and_carries_on_anothers_run():
     assert_same_to_rounding(runs, "2 then 3", "1")
 
 
+@pytest.mark.slow
 def test_more_ranks_than_clients():
     runs = only(FEW, all_runs("cpu"))
     repeated = only(("500 clients", "large"), runs)
@@ -122,6 +124,7 @@ def test_more_ranks_than_clients():
     assert_identical(repeated, "8 again", "8")
 
 
+@pytest.mark.slow
 def test_two_threads_repeat_themselves(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     runs = only(FEW, all_runs("cpu"))
@@ -129,6 +132,7 @@ def test_two_threads_repeat_themselves(monkeypatch):
     assert_identical(runs, "first", "second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=needs_gpus(1)) for ranks in (1, 2, 3)])
 def test_gpus_agree_with_the_processor_and_resume_to_the_bit(ranks):
     runs = all_runs("cuda")

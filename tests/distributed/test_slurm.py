@@ -24,6 +24,7 @@ def on_cluster(script, *arguments):
     return result.stdout + result.stderr + logs
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_a_job_is_warned_requeued_and_finishes(unbroken):
     slow_down()
@@ -47,6 +48,7 @@ def test_a_job_is_warned_requeued_and_finishes(unbroken):
     assert_same_run(folder, unbroken)
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_plain_srun_starts_the_ranks(unbroken):
     log = on_cluster('srun --nodes=2 python -m fedminimax "$@"', *FLAGS, "--out", "run")
@@ -54,6 +56,7 @@ def test_plain_srun_starts_the_ranks(unbroken):
     assert_same_run("run", unbroken)
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_each_node_keeps_all_its_gpus_when_they_are_asked_for_by_task():
     # The real batch script's step, with this in place of each node's launcher.

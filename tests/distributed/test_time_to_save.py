@@ -2,6 +2,8 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import execute
 
 LAUNCHER = """
@@ -18,6 +20,7 @@ pathlib.Path("outlived").touch()
 """
 
 
+@pytest.mark.slow
 def test_the_launcher_passes_a_signal_on_and_waits_as_long_as_it_is_told_to():
     """Left to itself, torchrun waits 30 s. A shorter time shows the setting at work, and keeps the test short."""
     Path("rank.py").write_text(RANK)

@@ -5,9 +5,12 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.distributed.runs import FLAGS, ROUNDS, slow_down, speed_up, wait_for_round
 from tests.support import CHECKOUT, assert_same_run, execute, ranks_of, started, status, torchrun_command, wait_until
 
+pytestmark = pytest.mark.slow
 LAUNCH = CHECKOUT / "launch.sh"
 
 

@@ -52,6 +52,7 @@ def rounds_played():
     return [tuple(map(int, line.split())) for line in Path("rounds").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_sweep_picks_by_validation_and_reports_an_own_algorithm_beside_the_built_in(capfd):
     Path("s.toml").write_text(f"""
         rounds = 6
@@ -72,6 +73,7 @@ def test_a_sweep_picks_by_validation_and_reports_an_own_algorithm_beside_the_bui
     assert "Traceback" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_sweep_that_is_killed_half_way_finishes_without_repeating_a_round(number, capsys, monkeypatch):
     monkeypatch.setattr("fedminimax.cli.report.report", lambda *_: None)
@@ -101,6 +103,7 @@ def _is_running(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_crash_costs_one_run_and_is_reported(capsys):
     write_watched("rounds = 2\ncompare.algorithm_args.fault = ['killed', 'bug', 'none']")
     assert main(["sweep", "s.toml", "--jobs", "1"]) == 1
@@ -124,6 +127,7 @@ def test_a_misspelt_metric_stops_the_sweep_at_its_first_run_and_costs_no_trainin
     assert "leaves out 1 run there" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_the_tasks_of_a_slurm_array_share_the_runs():
     write_watched("rounds = 2\nseeds = [0, 1, 2, 3, 4]")

@@ -12,6 +12,7 @@ MAJORITY = {"max_delay": 10, "byzantine": 12, "rounds": 1500, "eval_every": 1500
 PAPER = {"filter_rule": "paper", "primal_lr": 0.1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "metric", "least"), [("classify", "accuracy", 0.85), ("auc", "auc", 0.9)])
 def test_zeno_learns_against_a_hostile_majority_and_no_filter_does_not(task, metric, least):
     last = train(Config(**MAJORITY, task=task, filter="zeno++")).metrics[-1]

@@ -39,6 +39,7 @@ def clean_auc(algorithm):
     return final_metrics(**TWENTY, algorithm=algorithm)["auc"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("turn", "algorithm"), list(enumerate(["CDMA_NC", "CDMA_ONE", "CODASCA"])))
 def test_robust_rules_hold_where_the_mean_fails(turn, algorithm):
     attacked = {**TWENTY, "algorithm": algorithm, "byzantine": 4}

@@ -101,6 +101,7 @@ def test_copies_of_a_patients_rows_do_not_narrow_the_interval():
     assert (copied["auc_low"], copied["auc_high"]) == pytest.approx((once["auc_low"], once["auc_high"]))
 
 
+@pytest.mark.slow
 def test_a_timm_run_predicts_from_files_and_exports_with_its_normalisation():
     rows = write_scans(80, side=16)
     train(Config(**SITES | BOTH | {"model": "timm/test_resnet", "batch_norm": "frozen", "rounds": 1}, out="run"))

@@ -65,6 +65,7 @@ def test_a_table_model_takes_raw_columns_and_answers_as_predict_does(capfd):
     assert not errors
 
 
+@pytest.mark.slow
 def test_the_int8_detector_runs_in_integer_kernels_and_is_a_third_of_the_size():
     write_log(frames := traffic(32 * 300), "log.csv")
     feed = {

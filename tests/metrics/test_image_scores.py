@@ -79,6 +79,7 @@ def scorer_for(name, count):
     return dataset, network, Scorer(network, real_images(dataset.train.values, count), name, config.cache_dir, alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_scores_equal_torch_fidelitys_with_the_classifier(ranks, capsys):
     dataset = read_dataset(Config())
@@ -106,6 +107,7 @@ def write_random_inception(path, monkeypatch):
     torch.save(network.state_dict(), path)
 
 
+@pytest.mark.slow
 def test_scores_equal_torch_fidelitys_with_inception_on_fewer_images_than_features(capsys, monkeypatch):
     write_random_inception("weights.pth", monkeypatch)
     images = as_pixels(read_dataset(Config()).train.values[:22])
@@ -133,6 +135,7 @@ def test_a_weights_file_is_never_unpickled():
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 @needs_fashion
 def test_real_images_score_near_zero_and_damage_raises_fid():
     dataset, network, scorer = scorer_for("fashion-mnist", 3000)

@@ -32,6 +32,7 @@ def synthetic_patients(rng, shifts):
     return groups, positive, scores
 
 
+@pytest.mark.slow
 def test_intervals_cover_a_known_auc_and_a_known_difference_on_grouped_rows():
     rng, shifts, trials = np.random.default_rng(0), np.array([1.2, 0.9]), 1000
     first, second = norm.cdf(shifts / 2**0.5)

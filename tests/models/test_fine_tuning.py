@@ -130,6 +130,7 @@ def test_a_tables_model_is_refused_for_other_columns():
         build(dataset="c.csv", init="source")
 
 
+@pytest.mark.slow
 def test_a_hub_model_sees_images_as_timms_own_pipeline_gives_them():
     import timm
 

@@ -17,6 +17,7 @@ from tests.sites.support import children, invite, log, simulate
 from tests.support import SHARED, TO_ROUNDING, assert_same_run, gap, metrics, needs_shared, wait_until, weights
 
 pytestmark = [
+    pytest.mark.slow,
     needs_shared,
     pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2"),
 ]

@@ -296,6 +296,7 @@ def test_labels_that_one_site_writes_in_its_own_way_are_warned_of_at_both_ends(p
     assert "count as" not in log("east")
 
 
+@pytest.mark.slow
 def test_a_small_gan_trains_over_two_sites(programs):
     assert main(["invite", "--revoke", "west"]) == 0
     digits = load_digits()

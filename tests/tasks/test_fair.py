@@ -126,6 +126,7 @@ def test_batches_of_one_row_add_up_to_the_full_field():
     assert gap(of_rows, full.server.ask(full.algorithm.collect, start=start)["field"]) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
@@ -156,6 +157,7 @@ def test_a_convex_game_ends_where_an_independent_solver_does(settings, tolerance
     assert objectives(on_average).max() > best + 0.05
 
 
+@pytest.mark.slow
 @needs_fashion
 def test_it_lifts_the_worst_class_of_fashion_mnist_above_fedavgs():
     settings = {"dataset": "fashion-mnist", "model": "linear", "algorithm": "FedAvg", "rounds": 60, "local_steps": 4}

@@ -163,6 +163,7 @@ def test_evaluating_never_changes_the_trajectory(fuse):
     assert torch.equal(*ends)
 
 
+@pytest.mark.slow
 def test_the_default_gan_halves_its_fid_on_digits_and_shows_its_work(capsys):
     result = train(Config(task="gan", eval_every=250))
     first, last = result.metrics[0], result.metrics[-1]

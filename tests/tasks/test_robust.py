@@ -42,6 +42,7 @@ def test_the_evaluation_is_a_plain_attack():
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_robust_network_beats_a_plain_one_under_attack():
     robust = train(Config(task="robust", device="cpu", eval_every=200))
     plain = train(robust.config.replace(task="classify", rounds=robust.config.rounds))

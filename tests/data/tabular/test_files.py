@@ -226,6 +226,7 @@ def test_limits(limit, size, monkeypatch):
         read("table.csv.gz")
 
 
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_threads_or_the_process():
     dataset = read(write(customers(20_000)), client_column="city")
     program = (
