@@ -22,7 +22,7 @@ from fedminimax.runs.logging.recorder import Recorder
 from fedminimax.runs.logging.stopwatch import Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.training.build import Components, assemble
-from fedminimax.training.checkpoint_policy import CheckpointPolicy
+from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
 from fedminimax.training.launch import Job
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.memory import reusing_memory
@@ -37,7 +37,7 @@ class Ours:
         self.parts = job.assemble(config)
         checkpoints = Checkpoints(Path(), True, {}, self.parts.worker.store, job.communicator)
         self.trainer = Trainer(self.parts, job.communicator, Recorder(), checkpoints, Stopwatch())
-        self.policy = CheckpointPolicy(config, float("inf"), HeldSignals(), job.communicator)
+        self.policy = CheckpointPolicy(Schedule(), HeldSignals(), job.communicator)
 
     def play_round(self) -> None:
         self.trainer.play_round()

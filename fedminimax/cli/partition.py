@@ -31,9 +31,9 @@ def run(words: list[str]) -> None:
     from fedminimax.data import deal
     from fedminimax.data.partition import dealing_caveats, settings_of
     from fedminimax.runs.logging.charts import partition_picture
-    from fedminimax.runs.logging.plan import describe_clients
     from fedminimax.runs.logging.progress import warn
     from fedminimax.training.build import read_data
+    from fedminimax.training.description import describe_clients
 
     dataset = read_data(config)
     config, partition = deal(config, dataset)

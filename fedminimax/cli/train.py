@@ -64,12 +64,12 @@ def run(words: list[str]) -> None:
 def _dry_run(config: Config) -> None:
     from fedminimax.distributed.communicator import SingleProcess
     from fedminimax.distributed.devices import local_device
-    from fedminimax.runs.logging.plan import describe_run
     from fedminimax.runs.logging.progress import warn
     from fedminimax.runs.storage.checkpoint_files import newest_state
     from fedminimax.runs.storage.folder import check_out
     from fedminimax.runs.storage.private_part import key_in
     from fedminimax.training.build import assemble
+    from fedminimax.training.description import describe_run
 
     config = config.replace(**settings_to_carry_on(config, Launch()))
     folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None

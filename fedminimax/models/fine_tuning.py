@@ -1,7 +1,8 @@
 """`--init` and `--freeze`: a network that starts from trained weights."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fedminimax.config import Config
 from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError, describe
 from fedminimax.models import hub
 from fedminimax.models.batch_norm import STATISTICS
@@ -21,11 +22,19 @@ from fedminimax.utils.text import some
 Weights = dict[str, Tensor]
 
 
+@dataclass(frozen=True, kw_only=True)
+class TuningSpec(Spec):
+    model: str | Callable[..., Any]
+    init: str
+    freeze: Sequence[str]
+    batch_norm: str
+
+
 class FineTuning:
-    def __init__(self, config: Config, encoding: dict[str, Any] | None, labels: Iterable[str]) -> None:
+    def __init__(self, spec: TuningSpec, encoding: dict[str, Any] | None, labels: Iterable[str]) -> None:
         """`encoding` is that of the data to train on, and `labels` are its labels' names if it has several."""
-        self._config, self._encoding, self._labels = config, encoding, list(labels)
-        self.is_pending = bool(config.init or config.freeze)
+        self.spec, self._encoding, self._labels = spec, encoding, list(labels)
+        self.is_pending = bool(spec.init or spec.freeze)
         # What was done, for the user.
         self.notes: list[str] = []
         # Frozen weights are in no checkpoint, so a resumed run must find the same ones.
@@ -33,16 +42,16 @@ class FineTuning:
 
     def apply(self, network: nn.Module, examples: Tensor | None = None) -> None:
         """A network that comes without examples is no classifier, and has no head."""
-        config, self.is_pending = self._config, False
-        head = head_of(network, examples) if examples is not None and (config.init or config.freeze) else set()
-        if config.init:
+        spec, self.is_pending = self.spec, False
+        head = head_of(network, examples) if examples is not None and (spec.init or spec.freeze) else set()
+        if spec.init:
             self._load(network, head)
-        if config.freeze:
-            count = freeze(network, config.freeze, head)
-            self.notes.append(f"{count:,} parameters frozen{'' if config.init else ' at random values'}")
+        if spec.freeze:
+            count = freeze(network, spec.freeze, head)
+            self.notes.append(f"{count:,} parameters frozen{'' if spec.init else ' at random values'}")
 
     def _load(self, network: nn.Module, head: set[str]) -> None:
-        init = self._config.init
+        init = self.spec.init
         weights, facts = read_init(init)
         if _inputs_of(facts.get("encoding")) != _inputs_of(self._encoding) and facts:
             raise InputError(
@@ -54,7 +63,7 @@ class FineTuning:
         own = {key: value for key, value in network.state_dict().items() if isinstance(value, Tensor)}
         if all(key.startswith("module.") and key not in own for key in weights):  # As DataParallel saves them.
             weights = {key.removeprefix("module."): value for key, value in weights.items()}
-        if is_hub_name(self._config.model) and not facts:
+        if is_hub_name(self.spec.model) and not facts:
             weights = self._converted(weights, network)
         weights = self._without_leftovers(weights, own)
         self._fit_grey(weights, own)
@@ -67,11 +76,11 @@ class FineTuning:
             weights |= {key: torch.zeros_like(own[key]) for key in head}
         self._check(weights, own, facts)
         network.load_state_dict(weights, strict=False)
-        if not (facts or is_hub_name(self._config.model) or self._encoding):
+        if not (facts or is_hub_name(self.spec.model) or self._encoding):
             self.notes.append("the file names no normalisation, so pixels reach it in [−1, 1]")
 
     def _converted(self, weights: Weights, network: nn.Module) -> Weights:
-        init, model = self._config.init, str(self._config.model)
+        init, model = self.spec.init, str(self.spec.model)
         try:
             return hub.in_current_layout(model, weights, network)
         except Exception as error:
@@ -90,7 +99,7 @@ class FineTuning:
 
     def _without_leftovers(self, weights: Weights, own: Weights) -> Weights:
         """Drop what int8 training and a replaced BatchNorm leave in a file."""
-        spare = ("input_ranges", *(STATISTICS if self._config.batch_norm == "group" else ()))
+        spare = ("input_ranges", *(STATISTICS if self.spec.batch_norm == "group" else ()))
         counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
         return counters | {key: value for key, value in weights.items() if key in own or not key.endswith(spare)}
 
@@ -111,9 +120,9 @@ class FineTuning:
         }
         if found := [fault.format(some(keys, 3)) for fault, keys in faults.items() if keys]:
             shape = f" It took samples of shape {tuple(facts['input_shape'])}: see --image-size." if facts else ""
-            model = getattr(self._config.model, "__name__", self._config.model)
+            model = getattr(self.spec.model, "__name__", self.spec.model)
             raise InputError(
-                f"--init {self._config.init} does not fit --model {model}: {'; '.join(found)}. Give the --model, "
+                f"--init {self.spec.init} does not fit --model {model}: {'; '.join(found)}. Give the --model, "
                 f"--model-args and --batch-norm that it was trained with; for timm's weights, --model timm/NAME.{shape}"
             )
 

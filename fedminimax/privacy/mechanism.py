@@ -41,6 +41,11 @@ class Mechanism:
         return cls._for_statistics(config).part(1 - FOR_LABELS)
 
     @classmethod
+    def for_held_out(cls, config: Config) -> Self:
+        """Training has not seen those rows, so they have all of ε."""
+        return cls(Secret(config.privacy_seed), gaussian_multiplier(config.epsilon, config.delta))
+
+    @classmethod
     def _for_statistics(cls, config: Config) -> Self:
         sensitivity = 2 if config.dp == "client" else 1  # A client is replaced, and a row is left blank.
         deviation = sensitivity * statistics_multiplier(config)

@@ -22,7 +22,7 @@ from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
-from fedminimax.models.building import batch_norms, build_gan, may_give_probabilities
+from fedminimax.models.building import ModelSpec, batch_norms, build_gan, may_give_probabilities
 from fedminimax.models.outputs import stays_in_unit_interval
 from fedminimax.models.sampler import Sampler, generator_input
 from fedminimax.tasks.scoring import as_rows, constant_outputs
@@ -55,11 +55,12 @@ class Gan(Task):
         class_sizes = dataset.class_sizes() if config.conditional else ()
         self.classes, self.learns_labels = len(class_sizes), config.conditional
         self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
-        self.model = build_gan(config, dataset.train.shape, self.classes)
+        spec = ModelSpec.of(config)
+        self.model = build_gan(spec, dataset.train.shape, self.classes)
         generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))
         has_dark_pixels = not dataset.train.values.is_floating_point() or dataset.train.values.min() < 0
         latent = (config.latent_size + self.classes,)
-        if has_dark_pixels and may_give_probabilities(config) and stays_in_unit_interval(generator, latent):
+        if has_dark_pixels and may_give_probabilities(spec) and stays_in_unit_interval(generator, latent):
             raise InputError("the generator gives values from 0 to 1, and black is −1. End it with Tanh, not Sigmoid.")
         self.primal, self.dual = {"generator": generator}, {"discriminator": discriminator}
         self.sampler = Sampler(generator, config.latent_size, class_sizes)

@@ -18,8 +18,8 @@ from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import Roc
 from fedminimax.models.batch_norm import set_batch_norm
-from fedminimax.models.building import build_classifier
-from fedminimax.models.fine_tuning import FineTuning
+from fedminimax.models.building import ModelSpec, build_classifier
+from fedminimax.models.fine_tuning import FineTuning, TuningSpec
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.scoring import predict
 from fedminimax.utils.memory import upload
@@ -155,7 +155,7 @@ class Task(ABC):
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
         self.device = dataset.train.labels.device
-        self.tuning = FineTuning(config, dataset.encoding, dataset.multilabel or ())
+        self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
         # The networks that `classifier` has built, each with its number of outputs.
         self.classifiers: dict[nn.Module, int] = {}
         self.communicator: Communicator = SingleProcess(self.device)
@@ -198,7 +198,7 @@ class Task(ABC):
         """The network that --model names, sized for the data."""
         several_labels = bool(self.dataset.multilabel)
         examples = self.trial_rows().inputs(slice(0, 2))
-        network = build_classifier(self.config, examples, outputs, self.tuning, several_labels)
+        network = build_classifier(ModelSpec.of(self.config), examples, outputs, self.tuning, several_labels)
         self.classifiers[network] = outputs
         return network
 

@@ -8,12 +8,20 @@ from typing import NamedTuple
 
 import torch
 
-from fedminimax.config import Config
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.distributed.signals import STOPPING, HeldSignals
 
-# Unless --checkpoint-time is given, the interval grows until saving takes no more than this share of the time.
+# An interval that may stretch grows until saving takes no more than this share of the time.
 MOST_TIME_SAVING = 0.02
+
+
+class Schedule(NamedTuple):
+    # Between checkpoints; 0 rounds is never.
+    rounds: int = 0
+    seconds: float = math.inf
+    may_stretch: bool = False
+    # When to stop, by `time.monotonic`.
+    deadline: float = math.inf
 
 
 class StopDecision(NamedTuple):
@@ -23,21 +31,20 @@ class StopDecision(NamedTuple):
 
 
 class CheckpointPolicy:
-    def __init__(self, config: Config, deadline: float, signals: HeldSignals, communicator: Communicator) -> None:
-        """`deadline` is by `time.monotonic`."""
-        self._config, self._deadline, self._signals, self._communicator = config, deadline, signals, communicator
+    def __init__(self, schedule: Schedule, signals: HeldSignals, communicator: Communicator) -> None:
+        self._schedule, self._signals, self._communicator = schedule, signals, communicator
         self._last_vote = time.monotonic()
-        self._next_save = self._last_vote + (config.checkpoint_time or math.inf)
+        self._next_save = self._last_vote + schedule.seconds
         self._seconds_to_save = 0.0
 
     def decision(self, round: int) -> StopDecision:
         now = time.monotonic()
         # Stop while there is still time for a round and a save like the last.
-        late = now + (now - self._last_vote) + self._seconds_to_save >= self._deadline
+        late = now + (now - self._last_vote) + self._seconds_to_save >= self._schedule.deadline
         self._last_vote = now
         votes = [now >= self._next_save, late, *(self._signals.received == number for number in STOPPING)]
         due, late, *signalled = map(bool, self._communicator.sum(torch.tensor(votes, dtype=torch.int32)).tolist())
-        every = self._config.checkpoint_every
+        every = self._schedule.rounds
         number = next((number for number, seen in zip(STOPPING, signalled, strict=True) if seen), 0)
         return StopDecision(due or bool(every and round % every == 0), late, number)
 
@@ -47,7 +54,7 @@ class CheckpointPolicy:
         yield
         self._last_vote = now = time.monotonic()
         self._seconds_to_save = now - start
-        interval = self._config.checkpoint_time or math.inf
-        if "checkpoint_time" not in self._config.given:
+        interval = self._schedule.seconds
+        if self._schedule.may_stretch:
             interval = max(interval, self._seconds_to_save / MOST_TIME_SAVING)
         self._next_save = now + interval

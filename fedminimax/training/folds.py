@@ -12,11 +12,11 @@ from fedminimax.config import Config
 from fedminimax.config.data_kinds import is_table_name
 from fedminimax.data import Dataset
 from fedminimax.errors import InputError
-from fedminimax.runs.logging.plan import describe_run
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.logging.summary import shown
 from fedminimax.runs.storage.resume import refuse_changes, status_of, stored_settings
 from fedminimax.training.baselines import run_with_baselines
+from fedminimax.training.description import describe_run
 from fedminimax.training.launch import Job, Result
 from fedminimax.training.parent import Parent, as_parent
 
@@ -87,8 +87,8 @@ def _share_rows(one: str, other: str) -> bool:
 
 def _clients(dataset: Dataset) -> list[str]:
     """In the order in which the folds leave them out."""
-    components = (part for part in (dataset.train, dataset.validation, dataset.test) if part)
-    return list(map(str, np.unique(np.concatenate([part.owners for part in components if part.owners is not None]))))
+    parts = (part for part in (dataset.train, dataset.validation, dataset.test) if part)
+    return list(map(str, np.unique(np.concatenate([part.owners for part in parts if part.owners is not None]))))
 
 
 def _publish(parent: Parent, rows: list[dict[str, float]], held_out: list[str]) -> None:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fedminimax.config import Config, migrations
+from fedminimax.config.advice import advice
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.privacy import working_folder
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Partition
@@ -19,16 +21,18 @@ from fedminimax.distributed.connect import connect
 from fedminimax.distributed.signals import HeldSignals, Interrupted
 from fedminimax.errors import CollapsedError, InputError
 from fedminimax.privacy.budget import Budget
+from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.privacy.secret import Secret
 from fedminimax.runs.logging.recorder import Recorder
 from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.terminal import BriefTerminal, Terminal
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
 from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
 from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
-from fedminimax.training.checkpoint_policy import CheckpointPolicy
+from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
 from fedminimax.training.shared_dataset import read_once_per_node
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.memory import reusing_memory
@@ -154,7 +158,7 @@ class Job:
                 trainer.begin(saved)
                 del saved
                 with communicator.waiting_at_most(config.timeout):
-                    ending = trainer.run(CheckpointPolicy(config, self._deadline, signals, communicator))
+                    ending = trainer.run(CheckpointPolicy(self._schedule(config), signals, communicator))
             except Interrupted:
                 raise
             except BaseException as error:
@@ -168,6 +172,10 @@ class Job:
         return Outcome(
             result, finished, components.partition, report, ending.headline, wants_baselines, ending.shortfall
         )
+
+    def _schedule(self, config: Config) -> Schedule:
+        may_stretch = "checkpoint_time" not in config.given
+        return Schedule(config.checkpoint_every, config.checkpoint_time or math.inf, may_stretch, self._deadline)
 
     def _shared_identity(self, components: Components) -> dict[str, Any]:
         identity = components.identity()
@@ -198,7 +206,7 @@ class Job:
         if not run:
             return Recorder()
         # The other ranks need not import matplotlib and TensorBoard.
-        from fedminimax.runs.logging.folder_recorder import FolderRecorder
+        from fedminimax.runs.logging.folder_recorder import FolderRecorder, RecorderSpec
         from fedminimax.runs.logging.private_recorder import PrivateRecorder
 
         if not resumed:
@@ -207,5 +215,12 @@ class Job:
         folder = opened.enter_context(closing(open_private_part(run, config))) if has_private_part else run
         if self._key:
             folder.keep_secret(self._key)
-        arguments = (config, self.communicator.world_size, stopwatch, title)
-        return PrivateRecorder(run, folder, *arguments) if has_private_part else FolderRecorder(folder, *arguments)
+        spec = RecorderSpec.of(config, ranks=self.communicator.world_size, advice=advice(config))
+        terminal = (
+            BriefTerminal(title, config.rounds)
+            if title
+            else Terminal(run.path, config.rounds, config.dataset in AT_SITES)
+        )
+        if has_private_part:
+            return PrivateRecorder(run, folder, spec, terminal, stopwatch, Mechanism.for_held_out(config))
+        return FolderRecorder(run, spec, terminal, stopwatch)

@@ -24,6 +24,7 @@ from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.task import COMMON_COLUMNS
 from fedminimax.training.build import Components
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
+from fedminimax.training.description import describe_run
 from fedminimax.training.model_selection import Average, Best
 from fedminimax.utils.digest import digest
 
@@ -64,13 +65,11 @@ class Trainer:
             self.load_state_dict(saved)
         warnings = [*components.warnings(), *self.checkpoints.warnings]
         position = (server.round, self.metrics, saved["recorder"] if saved else {})
+        description = describe_run(
+            components.engine, components.partition, self.communicator.world_size, components.noise()
+        )
         opening = Opening(
-            components.stored_settings(),
-            components.engine,
-            components.partition,
-            warnings,
-            *position,
-            components.noise(),
+            components.stored_settings(), self.task, components.partition, description, warnings, *position
         )
         with self.stopwatch("setup"):
             self.recorder.begin(opening)
@@ -141,9 +140,9 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
-        components = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
-        components["collapse"] = self._collapse
-        return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **components}
+        parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
+        parts["collapse"] = self._collapse
+        return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in ("server", "average", "best"):

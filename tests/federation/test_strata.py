@@ -13,8 +13,8 @@ from fedminimax.data import Partition
 from fedminimax.federation.aggregators.strata import Strata, stratify
 from fedminimax.federation.sampling import stratified_cohort
 from fedminimax.federation.simulation import Simulation
-from fedminimax.runs.logging.plan import describe_run
 from fedminimax.sites.coordinator.counts import check_quorum
+from fedminimax.training.description import describe_run
 from tests.support import TO_ROUNDING, build, final_metrics, gap, play
 
 QUICK = {"model": "linear", "rounds": 25, "local_steps": 4, "primal_lr": 0.1, "dual_lr": 0.1, "study": False}

@@ -3,12 +3,10 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from fedminimax.config import Config
-from fedminimax.config.advice import advice
-from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError
 from fedminimax.runs.logging.csv_logs import DiagnosticsLog, MetricsLog
 from fedminimax.runs.logging.events import Board
@@ -16,7 +14,7 @@ from fedminimax.runs.logging.pictures import grid_picture
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.logging.stopwatch import Stopwatch
-from fedminimax.runs.logging.terminal import BriefTerminal, Terminal
+from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.logged import COLLAPSE, FORMAT, SAMPLES
 from fedminimax.runs.storage.model_file import model_file
@@ -28,14 +26,18 @@ from fedminimax.utils.outputs import named
 PICTURES_PER_RUN = 4
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecorderSpec(Spec):
+    rounds: int
+    charts: bool
+    ranks: int
+    # What to change, should training collapse.
+    advice: str
+
+
 class FolderRecorder(Recorder):
-    def __init__(
-        self, folder: RunFolder, config: Config, ranks: int, stopwatch: Stopwatch, title: str, home: Path | None = None
-    ) -> None:
-        """`home` is the folder that the user knows, if `folder` is only a part of it."""
-        self._folder, self._config, self._ranks, self._stopwatch = folder, config, ranks, stopwatch
-        whole = Terminal(home or folder.path, config.rounds, ranks, serving=config.dataset in AT_SITES)
-        self._terminal = BriefTerminal(title, config.rounds) if title else whole
+    def __init__(self, folder: RunFolder, spec: RecorderSpec, terminal: Terminal, stopwatch: Stopwatch) -> None:
+        self._folder, self._spec, self._terminal, self._stopwatch = folder, spec, terminal, stopwatch
         self._board: Board | None = None
         self._first_round = self._round = self._last_picture = 0
         self._saved_round: int | None = None
@@ -49,7 +51,7 @@ class FolderRecorder(Recorder):
         folder, saved = self._folder, opening.saved
         self._settings, self._first_round, self._round = opening.settings, opening.round, opening.round
         self._warnings = [*opening.warnings, *folder.warnings]
-        self._higher_is_better = opening.engine.game.task.higher_is_better
+        self._higher_is_better = opening.task.higher_is_better
         if saved:
             self._saved_round, self._method, self._last_picture = opening.round, saved["method"], saved["last_picture"]
             self._collapse = saved.get("collapse", "")
@@ -63,10 +65,10 @@ class FolderRecorder(Recorder):
             if saved:
                 self._rewind(opening.rows)
                 self._study.rewind(opening.round)
-            elif self._config.charts:
+            elif self._spec.charts:
                 from fedminimax.runs.logging import charts
 
-                picture = charts.partition_picture(opening.partition, opening.engine.game.task.dataset)
+                picture = charts.partition_picture(opening.partition, opening.task.dataset)
                 folder.write("partition.png", picture)
                 self._board.add_picture("partition", 0, picture)
 
@@ -94,7 +96,7 @@ class FolderRecorder(Recorder):
             board.add_scalars(round, {**row, **extras})
         self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
         if round and evaluation.collapse and not self._collapse:
-            self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {advice(self._config)}"
+            self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {self._spec.advice}"
             self._warnings.append(self._collapse)
             warn(self._collapse)
         self._write_status("running")
@@ -134,12 +136,12 @@ class FolderRecorder(Recorder):
         self._folder.remove(*(path.name for path in samples if int(path.stem.partition("-")[2]) > rows[-1]["round"]))
 
     def _draw(self, evaluation: Evaluation, board: Board) -> None:
-        round, rounds = self._round, self._config.rounds
+        round, rounds = self._round, self._spec.rounds
         if evaluation.samples is not None:
             grid = grid_picture(*evaluation.samples)
             self._folder.write(f"samples-{round:06}.png", grid)
             board.add_picture("samples", round, grid)
-        if self._config.charts and (round == rounds or round - self._last_picture >= rounds / PICTURES_PER_RUN):
+        if self._spec.charts and (round == rounds or round - self._last_picture >= rounds / PICTURES_PER_RUN):
             from fedminimax.runs.logging import charts
 
             self._last_picture = round
@@ -158,9 +160,9 @@ class FolderRecorder(Recorder):
     def _write_status(self, state: str | BaseException, **more: Any) -> None:
         details = {
             "round": self._round,
-            "rounds": self._config.rounds,
+            "rounds": self._spec.rounds,
             "checkpoint_round": self._saved_round,
-            "ranks": self._ranks,
+            "ranks": self._spec.ranks,
             "seconds": self._stopwatch.seconds,
             "scored_with": self._method or None,
             "higher_is_better": self._higher_is_better,

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from fedminimax.config import Config
 from fedminimax.config.model_files import LAST
+from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.logging.csv_logs import MetricsLog
 from fedminimax.runs.logging.events import Board
-from fedminimax.runs.logging.folder_recorder import FolderRecorder
+from fedminimax.runs.logging.folder_recorder import FolderRecorder, RecorderSpec
 from fedminimax.runs.logging.progress import figures, warn
 from fedminimax.runs.logging.recorder import Ending, Opening, Row
 from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.model_file import model_file
@@ -25,10 +26,16 @@ from fedminimax.utils.files import writing_to
 
 class PrivateRecorder(FolderRecorder):
     def __init__(
-        self, run: RunFolder, private: RunFolder, config: Config, ranks: int, stopwatch: Stopwatch, title: str
+        self,
+        run: RunFolder,
+        private: RunFolder,
+        spec: RecorderSpec,
+        terminal: Terminal,
+        stopwatch: Stopwatch,
+        mechanism: Mechanism,
     ) -> None:
-        super().__init__(private, config, ranks, stopwatch, title, home=run.path)
-        self._run, self._release = run, Release({}, {}, {})
+        super().__init__(private, spec, terminal, stopwatch)
+        self._run, self._mechanism, self._release = run, mechanism, Release({}, {}, {})
 
     def begin(self, opening: Opening) -> None:
         self._run.write_config(opening.settings)
@@ -38,7 +45,9 @@ class PrivateRecorder(FolderRecorder):
     def share(self, task: Task, model: str, exact: HeldOutCounts | None, costs: Row) -> None:
         run, round = self._run, self._round
         if exact:
-            self._release = release_of(task, released(self._folder, model, exact, self._config), len(task.dataset.test))
+            self._release = release_of(
+                task, released(self._folder, model, exact, self._mechanism), len(task.dataset.test)
+            )
         metrics, report, facts, how = self._release
         if how:
             facts["shortfall"] = f"the model of round {round} falls short: {how}."
@@ -65,9 +74,9 @@ class PrivateRecorder(FolderRecorder):
         super()._write_status(state, **more)
         details: Mapping[str, Any] = {
             "round": self._round,
-            "rounds": self._config.rounds,
+            "rounds": self._spec.rounds,
             "checkpoint_round": self._saved_round,
-            "ranks": self._ranks,
+            "ranks": self._spec.ranks,
             "higher_is_better": self._higher_is_better,
             "warnings": [],
         }

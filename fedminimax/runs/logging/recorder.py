@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fedminimax.compute.engine import Engine
 from fedminimax.data import Partition
 from fedminimax.tasks import Evaluation, Task
 from fedminimax.tasks.release import HeldOutCounts
@@ -14,15 +13,14 @@ Row = dict[str, float]
 
 class Opening(NamedTuple):
     settings: Mapping[str, Any]
-    engine: Engine
+    task: Task
     partition: Partition
+    description: str
     warnings: list[str]
     # Where a resumed run stands: its round, its rows of metrics.csv, and the recorder's own state.
     round: int
     rows: list[Row]
     saved: Mapping[str, Any]
-    # A private run's calibration, in words.
-    noise: str = ""
 
 
 class Ending(NamedTuple):

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from fedminimax.config.model_files import BEST
-from fedminimax.runs.logging.plan import describe_run
 from fedminimax.runs.logging.progress import Progress, figures, warn
 from fedminimax.runs.logging.recorder import Ending, Opening, Row
 from fedminimax.runs.logging.summary import describe_report
@@ -13,15 +12,15 @@ from fedminimax.tasks.task import FEWEST_OF_A_SIDE, FEWEST_TO_CHOOSE
 
 
 class Terminal:
-    def __init__(self, folder: Path, rounds: int, ranks: int, serving: bool = False) -> None:
-        self._folder, self._rounds, self._ranks = folder, rounds, ranks
+    def __init__(self, folder: Path, rounds: int, serving: bool = False) -> None:
+        self._folder, self._rounds = folder, rounds
         self._command = "the same `fedminimax serve`, with" if serving else "fedminimax"
         self._progress: Progress | None = None
 
     def begin(self, opening: Opening, warnings: list[str]) -> None:
         for warning in warnings:
             warn(warning)
-        print(describe_run(opening.engine, opening.partition, self._ranks, opening.noise))
+        print(opening.description)
         print(f"{'out':<8} {self._folder}")
         if opening.saved:
             print(f"Resuming from round {opening.round}.")

@@ -13,9 +13,7 @@ from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.settings import adapted
 from fedminimax.distributed.launches import Launch
 from fedminimax.errors import InputError, check_format
-from fedminimax.privacy.accounting import gaussian_multiplier
 from fedminimax.privacy.mechanism import Mechanism
-from fedminimax.privacy.secret import Secret
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, check_private_contents
 from fedminimax.runs.storage.folder import RunFolder
@@ -55,11 +53,10 @@ def key_in(folder: Path | None) -> str:
     return key.decode()
 
 
-def released(private: RunFolder, model: str, exact: HeldOutCounts, config: Config) -> HeldOutCounts:
+def released(private: RunFolder, model: str, exact: HeldOutCounts, whole: Mechanism) -> HeldOutCounts:
     """The held-out rows' counts under the model with this digest, with noise. It is added once for each model.
 
-    Training has not seen those rows, so they have all of ε. The first model takes half of the precision that it allows,
-    and each later one half of the rest.
+    The first model takes half of the whole precision, and each later one half of the rest.
     """
     path = private.path / RELEASES
     account: dict[str, Any] = {"format": FORMAT, "models": {}}
@@ -68,7 +65,6 @@ def released(private: RunFolder, model: str, exact: HeldOutCounts, config: Confi
     check_format(path, account["format"], FORMAT)
     models = account["models"]
     if model not in models:
-        whole = Mechanism(Secret(config.privacy_seed), gaussian_multiplier(config.epsilon, config.delta))
         mechanism = whole.part(0.5 ** (len(models) + 1))
         noisy = (mechanism.noisy(f"{model} {part}", getattr(exact, part)) for part in ("test", "validation"))
         models[model] = [*(each.tolist() for each in noisy), mechanism.deviation]

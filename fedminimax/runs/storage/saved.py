@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config, stored
 from fedminimax.config.model_files import BEST, model_of
-from fedminimax.config.settings import SETTINGS, adapted
+from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError
-from fedminimax.models.building import build_classifier, build_gan
+from fedminimax.models.building import ModelSpec, build_classifier, build_gan
 from fedminimax.models.sampler import Sampler
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.model_file import behaves_otherwise, read_model_file
@@ -102,6 +102,8 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         later = f"{path.parent} collapsed later on, and this is its model of round {facts['round']}."
     warning = " ".join(filter(None, [stale, collapse, later, shortfall]))
     config = _model_config(settings, path)
+    # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
+    spec = ModelSpec.of(config, task=settings["task"], model_args=settings.get("model_args", {}))
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
     if ":" in settings["task"] and not facts["outcomes"]:
         raise InputError(f"{run}'s task built its own model. Load {path.name} into it with safetensors.")
@@ -111,10 +113,10 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         # Only a task that trains a GAN uses, and so stores, a latent size.
         if "latent_size" in settings:
             class_sizes = tuple(facts["class_sizes"]) if config.conditional else ()
-            network = build_gan(config, shape, len(class_sizes))
+            network = build_gan(spec, shape, len(class_sizes))
             sampler = Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
         else:
-            network = build_classifier(config, torch.zeros(2, *shape), outcomes, several_labels="findings" in facts)
+            network = build_classifier(spec, torch.zeros(2, *shape), outcomes, several_labels="findings" in facts)
     # A module's extra state is no tensor, so it was not saved.
     extra = {name: value for name, value in network.state_dict().items() if not isinstance(value, Tensor)}
     try:
@@ -152,11 +154,9 @@ def _multilabel(saved: dict[str, Any], path: Path) -> dict[str, SavedDecision | 
 
 def _model_config(settings: dict[str, Any], path: Path) -> Config:
     try:
-        config = Config(**{name: settings[name] for name in MODEL_SETTINGS if name in settings})
+        return Config(**{name: settings[name] for name in MODEL_SETTINGS if name in settings})
     except InputError as error:
         raise InputError(f"{path.with_name('config.toml')}: {error}") from None
-    # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
-    return adapted(config, task=settings["task"], model_args=settings.get("model_args", {}))
 
 
 def _read_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -14,7 +14,7 @@ from fedminimax.config.settings import adapted
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.launches import Launch
-from fedminimax.models.building import check_model
+from fedminimax.models.building import ModelSpec, check_model
 from fedminimax.models.fine_tuning import read_init
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
@@ -30,7 +30,7 @@ ROWS_OF_A_CLASS = {"train": 500, "validation": 50, "test": 50}
 
 def preflight(config: Config, sites: Sequence[str]) -> None:
     if config.task in TASKS:
-        check_model(config)
+        check_model(ModelSpec.of(config))
     else:  # It may call its model in any way.
         check_call("task", load_class(TASKS, config.task, Task), config.task_args, config, None)
         load_class(ALGORITHMS, config.algorithm, Algorithm).from_config(config)

@@ -16,6 +16,7 @@ from fedminimax.data import Dataset, Partition
 from fedminimax.distributed.connect import connect
 from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.binary import auc_with_interval, has_both
+from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import agreement as agreed
@@ -103,7 +104,9 @@ class Work:
 
     def _noisy_counts(self, model: Mapping[str, Tensor]) -> pb.NoisyCounts:
         name = digest(*(model[key] for key in sorted(model)))
-        test, validation, deviation = released(self._folder.private, name, exact_counts(self.task), self.task.config)
+        test, validation, deviation = released(
+            self._folder.private, name, exact_counts(self.task), Mechanism.for_held_out(self.task.config)
+        )
         return pb.NoisyCounts(test=test.flatten(), validation=validation.flatten(), deviation=deviation)
 
     def _request(self, ask: pb.Ask, tensors: Mapping[str, Tensor]) -> Request:
@@ -138,9 +141,9 @@ def _name(number: int) -> str:
 
 
 def _digest(request: Request, auto_rate: float, state: Tensor) -> str:
-    components: list[Tensor | str] = [repr((request.method, request.round, request.phase))]
+    parts: list[Tensor | str] = [repr((request.method, request.round, request.phase))]
     if auto_rate:
-        components.append(repr(auto_rate))
+        parts.append(repr(auto_rate))
     for name, value in (*sorted(request.arguments.items()), *sorted(request.buffers.items()), (STATE, state)):
-        components += [name, value] if isinstance(value, Tensor) else [name, repr(value)]
-    return digest(*components)
+        parts += [name, value] if isinstance(value, Tensor) else [name, repr(value)]
+    return digest(*parts)
