@@ -91,7 +91,7 @@ TASKS = Catalog(
 )
 DATASETS = Catalog(
     "dataset",
-    "data",
+    "data.sources",
     ("digits", "digits:read_digits", "1,797 handwritten 8×8 digits from scikit-learn; needs no network"),
     ("mnist", "mnist:read_mnist", "70,000 handwritten 28×28 digits"),
     ("fashion-mnist", "mnist:read_fashion_mnist", "70,000 28×28 pictures of clothing"),
@@ -134,7 +134,7 @@ PARTITIONS = Catalog(
 )
 AGGREGATORS = Catalog(
     "aggregator",
-    "aggregation",
+    "federation.aggregators",
     ("mean", "rules:mean", "the plain mean, which one hostile client can move anywhere"),
     ("median", "rules:median", "the median of each coordinate"),
     ("trimmed_mean", "rules:trimmed_mean", "each coordinate's mean without its f lowest and f highest values"),
@@ -148,14 +148,14 @@ AGGREGATORS = Catalog(
 )
 PRE_AGGREGATORS = Catalog(
     "pre-aggregator",
-    "aggregation",
-    ("nnm", "mixing:nnm", "each reply becomes the mean of its n − f nearest"),
-    ("bucketing", "mixing:bucketing", "the means of shuffled groups of --bucket-size"),
-    ("arc", "mixing:arc", "the longest replies are clipped to the length of the next"),
+    "federation.aggregators",
+    ("nnm", "pre_aggregators:nnm", "each reply becomes the mean of its n − f nearest"),
+    ("bucketing", "pre_aggregators:bucketing", "the means of shuffled groups of --bucket-size"),
+    ("arc", "pre_aggregators:arc", "the longest replies are clipped to the length of the next"),
 )
 ATTACKS = Catalog(
     "attack",
-    "aggregation",
+    "federation.aggregators",
     ("sign_flip", "attacks:sign_flip", "the client's own reply times −10"),
     ("label_flip", "attacks:label_flip", "an honest reply from training on flipped labels"),
     ("little", "attacks:little", "the honest mean, less 1.5 honest deviations"),
