@@ -61,8 +61,8 @@ def test_plain_srun_starts_the_ranks(unbroken):
 def test_each_node_keeps_all_its_gpus_when_they_are_asked_for_by_task():
     # The real batch script's step, with this in place of each node's launcher.
     Path("job.py").write_text(
-        "#!/usr/bin/env python\nimport sys\nfrom fedminimax.cli import batch\n"
-        "sys.executable = './python'\nsys.exit(batch.run_job([], lambda: None))\n"
+        "#!/usr/bin/env python\nimport sys\nfrom fedminimax.cli import launch\n"
+        "sys.executable = './python'\nsys.exit(launch.run_job([], lambda: None))\n"
     )
     Path("python").write_text('#!/bin/sh\necho "sees $CUDA_VISIBLE_DEVICES."\n')
     Path("python").chmod(0o755)

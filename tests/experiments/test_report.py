@@ -14,7 +14,7 @@ from PIL import Image
 from fedminimax import Config, train
 from fedminimax.cli import main
 from fedminimax.config import stored
-from fedminimax.experiments.reports import curves, heat_maps, standings, tables
+from fedminimax.experiments.reports import pictures, tables
 from fedminimax.experiments.reports.gathering import gather
 from fedminimax.experiments.sweeps.trials import Trial, write_manifest
 from tests.support import CHECKOUT
@@ -50,14 +50,14 @@ def test_seeds_make_one_line_with_the_figures_of_their_mean():
     write_run("runs/c", [0.5, 0.9], [0.5, 0.9], state="diverged", seed=2)
     (panel,) = gather([Path("runs")])
     panel.target = 0.7
-    (row,) = standings.standings(panel)
+    (row,) = tables.standings(panel)
     assert (row.final, row.deviation, row.best) == pytest.approx((0.8, math.sqrt(0.02), 0.7))
     assert (row.label, row.seeds, row.reached, row.rounds_to_target, row.bytes_to_target) == ("CODASCA", 2, 2, 15, 1500)
     assert tables.ResultsTable.of(panel).rows == [
         ["CODASCA", "0.800 ± 0.141", "0.700", "15", "1.5 kB", "2", "1 of 3 diverged"]
     ]
 
-    axes = curves.picture([panel], "bytes", curves.styles_of([panel])).axes[0]
+    axes = pictures.curves_picture([panel], "bytes", pictures.styles_of([panel])).axes[0]
     assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 0.5, 1000, 0.775, 2000, 0.75, 3000, 0.8])
     assert {y for x, y in axes.collections[0].get_paths()[0].vertices if x == 1000} == {0.6, 0.95}
 
@@ -65,14 +65,14 @@ def test_seeds_make_one_line_with_the_figures_of_their_mean():
 @pytest.mark.parametrize(("metric", "final"), [("auc", 0.7), ("fid", 0.99)])
 def test_validation_picks_in_the_metrics_direction_whatever_the_test_set_says(metric, final):
     panel = sweep_of([({"prox": 1.0}, 0.99, 0.6), ({"prox": 2.0}, 0.7, 0.9), ({"prox": 3.0}, 0.1, 0.8)], metric)
-    assert standings.standings(panel)[0].final == final
+    assert tables.standings(panel)[0].final == final
 
 
 @pytest.mark.parametrize("ending", [["diverged"], ["finished", ["training has collapsed by round 10"]]])
 def test_settings_that_fail_on_one_seed_lose_to_those_that_never_do(ending):
     fast, slow = {"primal_lr": 1.0}, {"primal_lr": 0.1}
     panel = sweep_of([(fast, 0.99, 0.99), (fast, 0.9, 0.9, *ending), (slow, 0.6, 0.6), (slow, 0.6, 0.6)])
-    assert standings.standings(panel)[0].chosen == "primal_lr=0.1"
+    assert tables.standings(panel)[0].chosen == "primal_lr=0.1"
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_settings_that_fail_on_one_seed_lose_to_those_that_never_do(ending):
     ],
 )
 def test_an_edge_is_warned_of_where_the_grid_could_go_further(key, values, best, warning):
-    warnings = list(standings.warnings(sweep_of([({key: value}, 0.6, 0.6 + (value == best) / 9) for value in values])))
+    warnings = list(tables.warnings(sweep_of([({key: value}, 0.6, 0.6 + (value == best) / 9) for value in values])))
     assert [warning in each for each in warnings] == [True] * bool(warning)
 
 
@@ -103,7 +103,7 @@ def test_a_score_near_one_gets_a_fourth_digit_and_so_does_its_deviation():
 def test_a_heat_map_has_each_pairs_validation_figure_in_its_place():
     pairs = [{"primal_lr": primal, "dual_lr": dual} for primal in (0.2, 0.1) for dual in (0.01, 0.02, 0.03)]
     panel = sweep_of([(pair, 0, sum(pair.values()), "diverged" if pair == pairs[0] else "finished") for pair in pairs])
-    texts = heat_maps.picture(panel, heat_maps.heat_maps(panel)).axes[0].texts
+    texts = pictures.heat_maps_picture(panel, pictures.heat_maps(panel)).axes[0].texts
     assert {text.get_position(): text.get_text() for text in texts} == {
         **{(0, 0): "0.110", (1, 0): "0.120", (2, 0): "0.130"},
         **{(0, 1): "diverged", (1, 1): "0.220", (2, 1): "0.230"},
@@ -114,7 +114,7 @@ def test_a_heat_map_has_each_pairs_validation_figure_in_its_place():
 def test_scores_near_one_are_spread_out_when_a_far_start_would_squeeze_them(start, is_magnified):
     write_run("runs/a", [start, 0.98, 0.995])
     panels = gather([Path("runs")])
-    (axes,) = curves.picture(panels, "rounds", curves.styles_of(panels)).axes
+    (axes,) = pictures.curves_picture(panels, "rounds", pictures.styles_of(panels)).axes
     low, middle, high = axes.transData.transform([(0, 0.97), (0, 0.98), (0, 0.99)])[:, 1]
     assert (high - middle > 1.2 * (middle - low)) == is_magnified
     assert axes.get_ylim()[0] <= start < 0.995 < axes.get_ylim()[1]
@@ -136,7 +136,7 @@ def test_a_seed_that_stopped_early_keeps_its_last_value_to_the_end_of_the_curve(
     write_run("runs/a", [0.5, 0.6], seed=0, patience=1)
     write_run("runs/b", [0.5, 0.7, 0.8, 0.9], seed=1, patience=1)
     panels = gather([Path("runs")])
-    (axes,) = curves.picture(panels, "rounds", curves.styles_of(panels)).axes
+    (axes,) = pictures.curves_picture(panels, "rounds", pictures.styles_of(panels)).axes
     assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 0.5, 10, 0.65, 20, 0.7, 30, 0.75])
 
 
@@ -184,9 +184,9 @@ def test_all_the_files_are_written_and_a_runs_name_stays_text_in_each():
     Image.new("L", (16, 16)).save(Path("runs", name, "samples-000010.png"))
     assert main(["report", "runs", "--out", "out", "--target", "50"]) == 0
 
-    pictures = [f"gan-on-digits-{what}" for what in ("rounds", "bytes", "gradients", "seconds", "samples")]
-    assert all(Path("out", f"{stem}.pdf").read_bytes().startswith(b"%PDF") for stem in pictures)
-    assert all(Image.open(f"out/{stem}.png").width > 300 for stem in pictures)
+    stems = [f"gan-on-digits-{what}" for what in ("rounds", "bytes", "gradients", "seconds", "samples")]
+    assert all(Path("out", f"{stem}.pdf").read_bytes().startswith(b"%PDF") for stem in stems)
+    assert all(Image.open(f"out/{stem}.png").width > 300 for stem in stems)
     page = Page(Path("out/report.html").read_text())
     assert name in page.texts
     assert not page.tags & {"script", "b", "link"}
@@ -202,8 +202,8 @@ def test_all_the_files_are_written_and_a_runs_name_stays_text_in_each():
 
 
 def test_a_run_of_the_first_format_is_read_and_a_line_being_written_is_left_out():
-    shutil.copytree(next((CHECKOUT / "tests/runs/format-1").rglob("status.json")).parent, "old")
-    assert standings.standings(gather([Path("old")])[0])[0].seeds == 1
+    shutil.copytree(CHECKOUT / "tests/runs/format-1/run", "old")
+    assert tables.standings(gather([Path("old")])[0])[0].seeds == 1
     write_run("live", [0.5, 0.6], state="running")
     with Path("live/metrics.csv").open("a") as file:
         file.write("20,2,600,1400,100,0,0.")

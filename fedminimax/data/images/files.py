@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from warnings import catch_warnings
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
 from fedminimax.config import Config
@@ -18,7 +18,6 @@ from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, stamps
 from fedminimax.data.images.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, has_levels, read_header
 from fedminimax.data.images.dicom import Levels, is_dicom
-from fedminimax.data.images.surplus import check_nothing_is_lost
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.meter import Meter
 
@@ -31,6 +30,10 @@ FAINT = 16
 # Every thread holds a whole photograph, and no more than a block of results waits to be written.
 MOST_THREADS = 8
 FILES_PER_BLOCK = 64
+# TIFF's tags.
+SUBFILE_TYPE, SAMPLES_PER_PIXEL = 254, 277
+IS_THUMBNAIL = 1
+FIX = "Save all as the channels of an .npz, or give --whole-files false to read {}"
 
 
 class Fault(NamedTuple):
@@ -161,3 +164,39 @@ def _in_blocks(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterato
                 results = list(pool.map(attempt, block))
             yield results
             bar.update(len(block))
+
+
+def check_nothing_is_lost(path: Path) -> None:
+    """DICOM's frames are counted as it is read."""
+    if is_dicom(path):
+        return
+    with Image.open(path) as image:
+        bands = getattr(image, "tag_v2", {}).get(SAMPLES_PER_PIXEL, 0)
+        if bands > (read := len(set(image.getbands()) - {"X"})):
+            raise ValueError(f"it has {bands} bands, and a picture has {read}. {FIX.format('only those')}")
+        if _alpha_is_a_measurement(image):
+            raise ValueError(
+                f"its last band is marked as transparency, but varies like a picture. {FIX.format('it so')}"
+            )
+        if (pages := _pages(image)) > 1:
+            raise ValueError(f"it has {pages} pages or frames, and a sample is one. {FIX.format('only the first')}")
+
+
+def _pages(image: Image.Image) -> int:
+    if image.format == "MPO":  # A camera's JPEG, followed by its previews.
+        return 1
+    if image.format == "TIFF":
+        kinds = [page.getexif().get(SUBFILE_TYPE, 0) for page in ImageSequence.Iterator(image)]
+        return 1 + sum(not kind & IS_THUMBNAIL for kind in kinds[1:])
+    return getattr(image, "n_frames", 1)
+
+
+def _alpha_is_a_measurement(image: Image.Image) -> bool:
+    """A cut-out is opaque but for its edge, and a drawing has one ink. Laid over white, both keep what they show."""
+    if image.mode not in ("RGBA", "LA"):
+        return False
+    pixels = np.asarray(image)
+    colours, alpha = pixels[..., :-1], pixels[..., -1]
+    veiled = (alpha > 0) & (alpha < 255)
+    varies = veiled.any() and np.ptp(alpha) > 0 and np.ptp(colours[veiled], axis=0).any()
+    return bool(varies and veiled.sum() > (alpha == 255).sum())

@@ -1,9 +1,10 @@
-"""NumPy archives."""
+"""NumPy archives, with arrays named `x` and `y` or as in MedMNIST (Yang et al., 2023)."""
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedminimax.data.dataset import Dataset
+from fedminimax.data.dataset import Dataset, Samples
+from fedminimax.data.labels import UNKNOWN, combined
 from fedminimax.data.sources.arrays import SPELLINGS, Array, from_arrays, inputs_from_arrays
-from fedminimax.data.sources.medmnist import is_medmnist, read_medmnist
 from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
+
+PARTS = ("train", "val", "test")
 
 
 def read_npz(path: Path, needs_labels: bool = True, stratified: bool = True) -> Dataset:
@@ -78,3 +81,43 @@ def _member(archive: Any, key: str) -> Array:
                 f"{key} holds Python objects, which are never unpickled. Save it with .astype(float) or .astype(str)."
             ) from None
         raise InputError(f"{key} is damaged ({error}). Save the file again.") from None
+
+
+def is_medmnist(keys: Collection[str]) -> bool:
+    return "train_images" in keys
+
+
+def read_medmnist(source: str, keys: Collection[str], fetch: Callable[[str], Array]) -> Dataset:
+    if absent := [key for part in PARTS for key in (f"{part}_images", f"{part}_labels") if key not in keys]:
+        raise InputError(f"it has MedMNIST's train_images, but no {', '.join(absent)}. Download it again.")
+    images, labels = ([fetch(f"{part}_{kind}") for part in PARTS] for kind in ("images", "labels"))
+    for part, x, y in zip(PARTS, images, labels, strict=True):
+        if (len(x), x.shape[1:], x.dtype, y.shape[1:]) != (
+            len(y),
+            images[0].shape[1:],
+            images[0].dtype,
+            labels[0].shape[1:],
+        ):
+            raise InputError(
+                f"{part}_images {x.shape} and {part}_labels {y.shape} do not fit the rest. Download it again."
+            )
+    y, several = np.concatenate(labels), None
+    if y.ndim == 2 and y.shape[1] > 1:
+        if not np.isin(y, (UNKNOWN, 0, 1)).all():
+            raise InputError("its labels have several columns, so each value must be 1, 0, or −1 for unknown.")
+        several = combined([str(column) for column in range(y.shape[1])], y.astype(np.int64))
+        y = several.labels
+    count = len(images[0])
+    arrays = {"x": images[0], "y": y[:count], "x_test": np.concatenate(images[1:]), "y_test": y[count:]}
+    if several:
+        # Rare combinations are in one part only, which is no fault of spelling.
+        arrays |= {"y": np.zeros(count), "y_test": np.zeros(len(y) - count)}
+    dataset = from_arrays(source, arrays, arrays.__getitem__, needs_labels=True)
+    train, rest = dataset.train, dataset.test
+    if several:
+        codes = train.labels.new_tensor(y)
+        train, rest = replace(train, labels=codes[:count]), replace(rest, labels=codes[count:])
+        dataset = replace(dataset, classes=several.classes, multilabel=several.multilabel)
+    cuts = (slice(len(images[1])), slice(len(images[1]), None))
+    validation, test = (Samples(rest.values[cut], rest.labels[cut]) for cut in cuts)
+    return replace(dataset, train=train, validation=validation or None, test=test)

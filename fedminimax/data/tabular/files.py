@@ -10,10 +10,9 @@ import polars as pl
 
 from fedminimax.config.data_kinds import is_table_name, plain_name
 from fedminimax.data.images.files import entries
-from fedminimax.data.tabular import asides
 from fedminimax.data.tabular.contents import as_utf8, unpacked
 from fedminimax.data.tabular.delimited import read_delimited
-from fedminimax.data.tabular.header import SAMPLE_ROWS, Top
+from fedminimax.data.tabular.header import SAMPLE_ROWS, Top, remarks, repeats_of, rules
 from fedminimax.data.tabular.table import INDEX, CellGrid, Reading, Table
 from fedminimax.data.tabular.typed_files import read_parquet, read_workbook
 from fedminimax.errors import InputError
@@ -77,7 +76,7 @@ def _table(path: Path, grid: CellGrid, reading: Reading) -> Table:
     kept = np.logical_or.reduce([column.is_not_null().to_numpy() for column in cells])
     kept &= grid.lines >= (int(reading.header) if reading.header.isdigit() else 0)
     cells, lines = cells.filter(kept), grid.lines[kept]
-    if (is_rule := asides.rules(cells, reading.known_values)).any():
+    if (is_rule := rules(cells, reading.known_values)).any():
         warnings.append(f"{name}: passed over line {some(map(str, lines[is_rule]))}, taken for a ruled line.")
         cells, lines = cells.filter(~is_rule), lines[~is_rule]
     if cells.is_empty():
@@ -87,9 +86,9 @@ def _table(path: Path, grid: CellGrid, reading: Reading) -> Table:
         warnings.append(f"{name}: passed over line {some(passed)}, taken for a title or units. See --header.")
     kept = np.arange(len(cells)) >= start
     if header is not None:
-        kept &= ~asides.repeats_of(cells, header)
+        kept &= ~repeats_of(cells, header)
     names, cells, lines = None if header is None else cells.row(header), cells.filter(kept), lines[kept]
-    if (is_remark := asides.remarks(cells, reading.known_values)).any():
+    if (is_remark := remarks(cells, reading.known_values)).any():
         word = next(filter(None, cells.row(int(is_remark.argmax()))))
         first, *more = map(str, lines[is_remark])
         likewise = f" Likewise line {some(more)}." * bool(more)

@@ -1,1 +1,1 @@
-"""Runs side by side: `gathering` finds them, `standings` measures them, and the rest draw and write."""
+"""Runs side by side: `gathering` finds them, `tables` measures them, `pictures` draws and `writing` saves."""

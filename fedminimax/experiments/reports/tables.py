@@ -1,16 +1,20 @@
-"""The standings as text, Markdown, LaTeX and CSV. A label stays text in each."""
+"""How each line of a panel did on the test set, as text, Markdown, LaTeX and CSV. A label stays text in each."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, fields
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
 from typing import NamedTuple
 
-from fedminimax.experiments.reports.lines import Panel
-from fedminimax.experiments.reports.standings import Standing, standings, target_of, warnings
+from fedminimax.config.settings import SETTINGS
+from fedminimax.errors import InputError
+from fedminimax.experiments.reports.gathering import Candidate, Line, Panel, are_numbers
+from fedminimax.experiments.sweeps.trials import YARDSTICKS, short, spelled
 from fedminimax.runs.logging.summary import shown, table
+from fedminimax.runs.storage.logged import COLLAPSE, Run
 from fedminimax.utils.text import as_text
 
 NOTHING = "–"
@@ -21,6 +25,126 @@ LATEX = {
     **{"±": r"$\pm$", "≥": r"$\geq$", "≤": r"$\leq$", NOTHING: "--"},
 }
 SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Figures are means over the seeds that finished, and NaN where there is none."""
+
+    label: str
+    chosen: str
+    seeds: int
+    final: float
+    deviation: float
+    best: float
+    best_by_validation: bool
+    # How many seeds reached the target, and what it took them.
+    reached: int
+    rounds_to_target: float
+    bytes_to_target: float
+    note: str
+
+
+def target_of(panel: Panel) -> float:
+    """Unless one is given, the median of the lines' final values, rounded so that this line reaches it."""
+    if panel.target is not None:
+        return panel.target
+    finals = [value for line in panel.lines if math.isfinite(value := panel.chosen(line).mean(panel.metric))]
+    median = sorted(finals, key=panel.merit)[(len(finals) - 1) // 2] if finals else math.nan
+    if not finals or not median:
+        return median
+    digits = 1 - math.floor(math.log10(abs(median)))
+    return round((math.floor if panel.higher_is_better else math.ceil)(median * 10**digits) / 10**digits, digits)
+
+
+def standings(panel: Panel) -> list[Standing]:
+    """The best first."""
+    rows = [_standing(panel, line, target_of(panel)) for line in panel.lines]
+    return sorted(rows, key=lambda row: -panel.merit(row.final))
+
+
+def warnings(panel: Panel) -> Iterator[str]:
+    yield from _unlike_yardsticks(panel)
+    for line in panel.lines:
+        chosen, who = panel.chosen(line), f"{line.label}, {panel.title}"
+        if not (line.axes and chosen.finished):
+            continue
+        if math.isnan(chosen.validation(panel.metric)):
+            yield f"{who}: its runs have no validation figure for {panel.metric}, so the first settings are shown."
+        elif unfinished := line.count("unfinished"):
+            yield f"{who}: {unfinished} of its runs have not finished, so the choice of settings may change."
+        else:
+            yield from (f"{who}: {edge}" for edge in _edges(line, chosen))
+    chosen_runs = (run for line in panel.lines for run in panel.chosen(line).runs)
+    yield from dict.fromkeys(each for run in chosen_runs for each in run.warnings if not each.startswith(COLLAPSE))
+
+
+def _unlike_yardsticks(panel: Panel) -> Iterator[str]:
+    settings = {line.label: run.settings for line in panel.lines for run in line.runs if run.settings}
+    for key in YARDSTICKS:
+        values = {label: short(own.get(key, "")) or "none" for label, own in settings.items()}
+        one_each = {value: label for label, value in reversed(values.items())}
+        if len(one_each) > 1:
+            examples = "; ".join(f"{value} for {label}" for value, label in sorted(one_each.items()))
+            yield f"{panel.title}: the lines differ in {key} ({examples}), so their figures measure different things."
+
+
+def _edges(line: Line, chosen: Candidate) -> Iterator[str]:
+    for key, choices in line.axes.items():
+        value = chosen.tuned.get(key)
+        if not value or not are_numbers(choices):  # A 0 switches its setting off, and nothing lies beyond that.
+            continue
+        for end, side, further in ((choices[0], "lowest", -1), (choices[-1], "highest", 1)):
+            if value == end and _is_allowed(key, value + further * (1 if isinstance(value, int) else 1e-9)):
+                yield f"the best {key}, {short(value)}, is the {side} that was tried. Widen the grid."
+
+
+def _is_allowed(key: str, value: float) -> bool:
+    try:
+        return key not in SETTINGS or SETTINGS[key].reader(value) is not None
+    except InputError:
+        return False
+
+
+def _standing(panel: Panel, line: Line, target: float) -> Standing:
+    chosen, metric = panel.chosen(line), panel.metric
+    runs = [run for run in chosen.finished if metric in run.columns]
+    finals = [run.final(metric) for run in runs]
+    reached = [(run, row) for run in runs if (row := _first_row_at(panel, run, target)) is not None]
+    conditions = {name: chosen.count(name) for name in ("diverged", "collapsed", "unfinished")}
+    notes = [f"{count} of {len(chosen.runs)} {name}" for name, count in conditions.items() if count]
+    notes += ["tuning unfinished"] * (line.count("unfinished") > conditions["unfinished"])
+    return Standing(
+        label=line.label,
+        chosen=spelled(chosen.tuned) if runs else "",
+        seeds=len(runs),
+        final=_mean(finals),
+        deviation=statistics.stdev(finals) if len(finals) > 1 and all(map(math.isfinite, finals)) else math.nan,
+        best=_mean([_best(panel, run) for run in runs]),
+        best_by_validation=all(_judge(run, metric) != metric for run in runs),
+        reached=len(reached),
+        rounds_to_target=_mean([run.columns["round"][row] for run, row in reached]),
+        bytes_to_target=_mean([run.columns["bytes"][row] for run, row in reached]),
+        note=", ".join(notes),
+    )
+
+
+def _first_row_at(panel: Panel, run: Run, target: float) -> int | None:
+    merits = map(panel.merit, run.columns[panel.metric])
+    return next((row for row, merit in enumerate(merits) if -math.inf < merit >= panel.merit(target)), None)
+
+
+def _best(panel: Panel, run: Run) -> float:
+    merits = list(map(panel.merit, run.columns[_judge(run, panel.metric)]))
+    return run.columns[panel.metric][merits.index(max(merits))]
+
+
+def _judge(run: Run, metric: str) -> str:
+    return column if (column := run.judging_column(metric)) in run.columns else metric
+
+
+def _mean(values: list[float]) -> float:
+    return statistics.fmean(values or [math.nan])
 
 
 class ResultsTable(NamedTuple):

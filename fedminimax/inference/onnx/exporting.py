@@ -32,18 +32,17 @@ def export(model: SavedModel, out: Path) -> Exported:
     model.check_sound()
     check_target(out, ".onnx")
     check_replaceable(out, "export", is_own=lambda path: PRODUCER in head(path, 32))
-    from fedminimax.inference.onnx import check
-    from fedminimax.inference.onnx import graph as onnx_graph  # These import the optional packages.
+    from fedminimax.inference.onnx import graph as onnx_graph  # It imports the optional packages.
 
     # ONNX runtimes have few float64 kernels.
     pipeline = pipeline_of(copy.deepcopy(model)).cpu().float().eval()
     graph, encoder = onnx_graph.graph_of(pipeline)
     content = graph.SerializeToString()
-    gap = check.largest_gap(content, encoder, pipeline)
+    gap = onnx_graph.largest_gap(content, encoder, pipeline)
     with result_file(out) as file:
         file.write(content)
     # A generator's pixel may round either way.
     is_close = gap <= (1 if model.sampler else EXPECTED_GAP)
     warning = f"on made-up inputs, onnxruntime differs from PyTorch by up to {gap:.2g}. Compare them on your own rows."
-    inputs, outputs = (list(map(check.signature, values)) for values in (graph.graph.input, graph.graph.output))
+    inputs, outputs = (list(map(onnx_graph.signature, values)) for values in (graph.graph.input, graph.graph.output))
     return Exported(inputs, outputs, gap, list(filter(None, [model.warning, "" if is_close else warning])))

@@ -1,4 +1,4 @@
-"""From a pipeline to an ONNX graph."""
+"""From a pipeline to an ONNX graph, which is then run in onnxruntime beside the PyTorch model."""
 
 import contextlib
 import copy
@@ -11,21 +11,28 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
+from numpy.typing import NDArray
 from onnx import TensorProto, compose, helper, numpy_helper
+from torch import Tensor, nn
 
 from fedminimax.errors import InputError, describe
-from fedminimax.inference.answers import clear_of, prediction_names
 from fedminimax.inference.onnx.pipelines import Pipeline
-from fedminimax.inference.onnx.qdq import to_qdq
 from fedminimax.inference.onnx.table_graph import table_graph
+from fedminimax.inference.predicting import clear_of, prediction_names
 from fedminimax.inference.rows import input_kind
+from fedminimax.models.int8_layers import Int8Layer, Int8Linear
+from fedminimax.models.quantizers import QuantizationGrid
 from fedminimax.version import __version__
 
 # Of the file's inputs, outputs and metadata.
 FORMAT = 1
 OPSET = 20
 BATCH = "rows"
+# Neither is the size that was traced.
+BATCH_SIZES = (1, 7)
+ERRORS_ONLY = 3
 
 
 def graph_of(pipeline: Pipeline) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
@@ -124,3 +131,124 @@ def _rename(graph: onnx.GraphProto, names: dict[str, str], ends: Iterable[onnx.V
             values[:] = [names.get(name, name) for name in values]
     for value in ends:
         value.name = names.get(value.name, value.name)
+
+
+class Rounding(nn.Module):
+    """Gives the nearest value of the grid, or with `in_steps` that value divided by the scale."""
+
+    def __init__(self, grid: QuantizationGrid, in_steps: bool = False) -> None:
+        super().__init__()
+        self.scale, self.zero_point = nn.Buffer(grid.scale), nn.Buffer(grid.zero_point.to(torch.uint8))
+        self.step = nn.Buffer(torch.ones_like(grid.scale)) if in_steps else self.scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = _node("QuantizeLinear", torch.uint8, x, self.scale, self.zero_point)
+        return _node("DequantizeLinear", torch.float32, levels, self.step, self.zero_point)
+
+
+class Stored(nn.Module):
+    """Whole numbers, with a scale for each output channel."""
+
+    def __init__(self, levels: Tensor, scales: Tensor) -> None:
+        super().__init__()
+        self.levels, self.scales = nn.Buffer(levels), nn.Buffer(scales)
+        # onnxruntime's integer Gemm wants a weight's zero points spelt out.
+        self.zeros = nn.Buffer(torch.zeros_like(scales, dtype=torch.int8)) if levels.dtype == torch.int8 else None
+
+    def forward(self) -> Tensor:
+        zeros = [] if self.zeros is None else [self.zeros]
+        return _node("DequantizeLinear", torch.float32, self.levels, self.scales, *zeros, axis=0)
+
+
+class QdqLayer(nn.Module):
+    def __init__(self, layer: Int8Layer) -> None:
+        super().__init__()
+        weight, weight_scales, bias, grid, output_grid = layer.kernel()
+        self._product, self._is_dense = layer.product, isinstance(layer, Int8Linear)
+        # A convolution whose output is not rounded has no integer kernel. Its float kernel gets whole numbers, whose
+        # sum does not depend on the order of adding, and the scales come last.
+        in_steps = output_grid is None and not self._is_dense
+        scales, ones = grid.scale * weight_scales, torch.ones_like(weight_scales)
+        self.input = Rounding(grid, in_steps)
+        self.weight = Stored(weight.to(torch.int8), ones if in_steps else weight_scales)
+        self.bias = Stored(bias.to(torch.int32), ones if in_steps else scales)
+        self.scales = nn.Buffer(scales.view(-1, *[1] * (weight.dim() - 2))) if in_steps else None
+        self.output = nn.Identity() if output_grid is None else Rounding(output_grid)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._is_dense and x.dim() != 2:  # Only a matrix makes a Gemm, which adds its bias in integers.
+            return self(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+        y = self._product(self.input(x), self.weight(), self.bias())
+        return self.output(y) if self.scales is None else y * self.scales
+
+
+def to_qdq(network: nn.Module) -> None:
+    """Change a network in evaluation mode, in place. Afterwards it can only be traced.
+
+    Runtimes turn QuantizeLinear and DequantizeLinear into integer kernels. Tracing the layers as they train would store
+    their weights as floats.
+    """
+    layers = [layer for layer in network.modules() if isinstance(layer, Int8Layer)]
+    if layers and not any(layer.has_ranges for layer in layers):
+        raise InputError("the int8 model has not seen any data, so it has no ranges. Train it for a round or more.")
+    for layer in [layer for layer in layers if layer.has_ranges]:
+        layer.int8 = QdqLayer(layer)
+        # Tracing cannot branch on a buffer, as these two would.
+        vars(layer).update(forward=layer.int8.forward)
+        if layer.links.norm is not None:
+            vars(layer.links.norm).update(forward=nn.Identity().forward)
+
+
+def _node(operator: str, dtype: torch.dtype, x: Tensor, *others: Tensor, **attributes: Any) -> Tensor:
+    return torch.onnx.ops.symbolic(operator, (x, *others), attributes, dtype=dtype, shape=x.shape)
+
+
+def largest_gap(content: bytes, encoder: onnx.ModelProto | None, pipeline: Pipeline) -> float:
+    """Relative for outputs beyond ±1, which made-up inputs can drive far."""
+    rng, gaps = torch.Generator().manual_seed(1), []
+    try:
+        session = _session(content)
+        for count in BATCH_SIZES:
+            if encoder is None:
+                inputs = list((examples := pipeline.examples(count, rng)).values())
+                feed = {name: tensor.numpy() for name, tensor in examples.items()}
+            else:
+                feed = {column.name: _cells(column, count) for column in encoder.graph.input}
+                inputs = [torch.from_numpy(_session(encoder.SerializeToString()).run(["encoded"], feed)[0])]
+            with torch.no_grad():
+                expected = {
+                    name: x.double().numpy()
+                    for name, x in pipeline(*inputs).items()
+                    if not name.startswith("prediction")
+                }
+            for wanted, actual in zip(expected.values(), session.run(list(expected), feed), strict=True):
+                scale = 1 if actual.dtype == np.uint8 else np.maximum(1, np.abs(wanted))
+                gaps.append((np.abs(actual.reshape(wanted.shape) - wanted) / scale).max())
+    except Exception as error:
+        raise InputError(
+            f"onnxruntime cannot run the exported model: {describe(error)}. Upgrade it, or replace that operator."
+        ) from error
+    return float(np.max(gaps))
+
+
+def signature(value: onnx.ValueInfoProto) -> str:
+    """As in `pixels: uint8 [rows, 3, 32, 32]`."""
+    sizes = ", ".join(size.dim_param or str(size.dim_value) for size in value.type.tensor_type.shape.dim)
+    return f"{value.name}: {_dtype(value).name.replace('object', 'string')} [{sizes}]"
+
+
+def _session(content: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = ERRORS_ONLY, torch.get_num_threads()
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def _cells(column: onnx.ValueInfoProto, count: int) -> NDArray[Any]:
+    shape = (count, *(size.dim_value for size in column.type.tensor_type.shape.dim[1:]))
+    if _dtype(column).kind == "O":
+        return np.full(shape, "", dtype=object)
+    return np.random.default_rng(count).normal(size=shape).astype(_dtype(column))
+
+
+def _dtype(value: onnx.ValueInfoProto) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)

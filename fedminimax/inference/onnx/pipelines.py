@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedminimax.data.sources import can
 from fedminimax.data.sources.can import ID_BITS, MOST_BYTES
-from fedminimax.inference.answers import answers
+from fedminimax.inference.predicting import answers
 from fedminimax.inference.rows import input_kind
 from fedminimax.models.sampler import as_pixels, generator_input
 from fedminimax.runs.storage.saved import SavedModel

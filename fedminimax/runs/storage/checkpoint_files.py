@@ -9,25 +9,27 @@ The manifest is written last and atomically. Until it is there, the checkpoint d
 """
 
 import json
+import os
 import re
 import zlib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from fedminimax.errors import check_format
-from fedminimax.runs.storage import history
 from fedminimax.utils.files import Sealed, make_durable, write_atomically
 from fedminimax.utils.outputs import named
 
 # In format 1, the manifest's state holds the rows of metrics.
 FORMAT = 2
 KEPT = 2
+METRICS_FILES = ("metrics-a.jsonl", "metrics-b.jsonl")
 # Whole names, so that a user's copy such as server-000010-good.safetensors is left alone.
 MANIFESTS = r"round-\d{6,}\.json"
 PATTERNS = (
@@ -35,7 +37,7 @@ PATTERNS = (
     rf"{MANIFESTS}(\.fedminimax)?\.partial",
     r"server-\d{6,}\.safetensors",
     r"clients-\d{10,}-[0-9a-f]{32}\.safetensors",
-    *map(re.escape, history.NAMES),
+    *map(re.escape, METRICS_FILES),
 )
 # Stands in the manifest for a tensor, and holds its name in the server's file.
 TENSOR = "$tensor"
@@ -147,3 +149,57 @@ def unpacked(state: Tree, content: bytes, device: torch.device) -> Tree:
 
 def _checksum(content: Tree) -> int:
     return zlib.crc32(json.dumps(content).encode())
+
+
+class Mark(NamedTuple):
+    """How far a file has been written."""
+
+    file: Sealed
+    rows: int
+
+    @classmethod
+    def start_of(cls, name: str) -> "Mark":
+        return cls(Sealed(name, 0, 0), 0)
+
+
+class History:
+    """The rows of metrics. A save appends the new ones, and its manifest seals the file so far.
+
+    metrics.csv cannot serve, since users edit it. Saves take turns between two files, so that one damaged file never
+    costs both of the checkpoints that are kept.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._next, self._last = map(Mark.start_of, METRICS_FILES)
+
+    def save(self, rows: Sequence[Mapping[str, float]]) -> Sealed:
+        """`rows` are all of the run's so far."""
+        mark = self._next
+        with (self._folder / mark.file.name).open("ab") as file:
+            if file.tell() < mark.file.size:  # Someone has removed it.
+                mark = Mark.start_of(mark.file.name)
+            name, size, crc32 = mark.file
+            lines = "".join(json.dumps(row) + "\n" for row in rows[mark.rows :]).encode()
+            file.truncate(size)  # A save that was killed may have left more.
+            file.write(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        self._next, self._last = self._last, Mark(Sealed(name, size + len(lines), zlib.crc32(lines, crc32)), len(rows))
+        return self._last.file
+
+    def is_whole(self, file: Sealed) -> bool:
+        try:
+            content = self._content(file)
+        except OSError:
+            return False
+        return (len(content), zlib.crc32(content)) == (file.size, file.crc32)
+
+    def restore(self, file: Sealed) -> list[dict[str, float]]:
+        rows = [json.loads(line) for line in self._content(file).splitlines()]
+        other = next(name for name in METRICS_FILES if name != file.name)
+        self._next, self._last = Mark.start_of(other), Mark(file, len(rows))
+        return rows
+
+    def _content(self, file: Sealed) -> bytes:
+        return (self._folder / file.name).read_bytes()[: file.size]

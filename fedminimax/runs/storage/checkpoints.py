@@ -15,8 +15,7 @@ from fedminimax.config.code_digests import changed_parts
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.runs.storage import checkpoint_files as files
-from fedminimax.runs.storage.checkpoint_files import Manifest, Tree
-from fedminimax.runs.storage.history import History
+from fedminimax.runs.storage.checkpoint_files import History, Manifest, Tree
 from fedminimax.runs.storage.resume import past_the_end, refuse_changes
 from fedminimax.utils.files import Sealed, make_durable, write_sealed, writing_to
 

@@ -1,4 +1,4 @@
-"""`fedminimax sweep`."""
+"""The commands over many runs: `sweep` and `report`."""
 
 import shlex
 import signal
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedminimax.cli import batch
+from fedminimax.cli import launch
 from fedminimax.cli.flags import Parser
 from fedminimax.config import values
 from fedminimax.config.catalog import normalised
@@ -15,7 +15,7 @@ from fedminimax.config.declaration import read_flag
 from fedminimax.distributed import slurm
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import InputError
-from fedminimax.experiments.reports.folder import report_folder
+from fedminimax.experiments.reports.folder import PAGE, report_folder
 from fedminimax.experiments.sweeps import grids
 from fedminimax.experiments.sweeps.trials import MANIFEST, Trial, read_manifest, short, write_manifest
 from fedminimax.runs.storage.resume import status_of
@@ -25,7 +25,7 @@ from fedminimax.utils.text import counted
 if TYPE_CHECKING:
     from fedminimax.experiments.sweeps.plan import Plan
 
-DESCRIPTION = """\
+SWEEP = """\
 Train every run of a grid, pick settings by validation, and report on the test set.
 The same command resumes. As a SLURM array, each task trains its share:
 sbatch --array=0-9 launch.sh sweep FILE.toml
@@ -38,10 +38,14 @@ sbatch --array=0-9 launch.sh sweep FILE.toml
 
   [tune]                    # validation picks one combination for each line
   primal_lr = [0.03, 0.1, 0.3]"""
+REPORT = """\
+Compare runs: curves against rounds, bytes, gradients and seconds, tables, heat maps and
+samples, as PNG, PDF, Markdown, CSV, LaTeX and one HTML page. Runs that differ only in their
+seed make one line with a band. Each task and dataset gets pictures and a table of its own."""
 
 
-def run(words: list[str]) -> None:
-    flags = Parser("sweep FILE.toml [--out DIR] [--jobs N]", DESCRIPTION)
+def sweep(words: list[str]) -> None:
+    flags = Parser("sweep FILE.toml [--out DIR] [--jobs N]", SWEEP)
     flags.add_argument("file", metavar="FILE.toml", help="the grid")
     flags.add_argument("--out", metavar="DIR", help="the sweep's folder [runs/ and the file's name]")
     flags.add_argument("--jobs", metavar="N", help="runs at a time [one for each GPU, or else each core]")
@@ -85,20 +89,18 @@ def run(words: list[str]) -> None:
     except Interrupted as interruption:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         if interruption.args[0] == signal.SIGUSR1 and slurm.in_allocation():
-            batch.requeue(progressed=_progress(plan, left) != before)
+            launch.requeue(progressed=_progress(plan, left) != before)
         raise
     _conclude(plan, left=len(running.left_to_do(plan, plan.trials)), troubled=len(troubles))
     running.raise_for(troubles)
 
 
 def _conclude(plan: "Plan", left: int, troubled: int) -> None:
-    from fedminimax.cli.report import report
-
     folder = shlex.quote(str(plan.folder))
     if left > troubled or left == len(plan.settings):
         print(f"{left:,} of the sweep's runs are left. To see it so far: fedminimax report {folder}")
         return
-    report([plan.folder], plan.folder / "report")
+    write_report([plan.folder], plan.folder / "report")
     print(f"To see the runs: tensorboard --logdir {folder}")
 
 
@@ -131,3 +133,36 @@ def _progress(plan: "Plan", trials: Sequence[Trial]) -> list[tuple[Any, bool]]:
         (each.get("checkpoint_round") or 0, each.get("state") in ("finished", "collapsed", "diverged"))
         for each in statuses
     ]
+
+
+def report(words: list[str]) -> None:
+    flags = Parser("report RUN... [--out DIR]", REPORT)
+    flags.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run or a sweep, or one that holds some")
+    flags.add_argument("--out", default="report", metavar="DIR", help="for the report's files [report]")
+    flags.add_argument("--metric", default="", metavar="NAME", help="to show, and to tune by [the task's first]")
+    flags.add_argument("--target", metavar="VALUE", help="for the rounds and bytes to reach it [the median result]")
+    parsed = flags.parse(words)
+    folders, out = [Path(values.path(word)) for word in parsed["runs"]], read_flag("out", values.path, parsed["out"])
+    target = read_flag("target", values.number(-1e30), parsed["target"]) if "target" in parsed else None
+    write_report(folders, Path(out), parsed["metric"].strip(), target)
+
+
+def write_report(folders: Sequence[Path], out: Path, metric: str = "", target: float | None = None) -> None:
+    from fedminimax.experiments.reports.gathering import gather
+
+    outputs, panels = report_folder(out), gather(folders, metric)
+    if target is not None:
+        metrics = dict.fromkeys(panel.metric for panel in panels)
+        if len(metrics) > 1 and not metric:
+            raise InputError(f"--target could be of {' or '.join(metrics)}. Say which with --metric.")
+        for panel in (panel for panel in panels if metric in ("", panel.metric)):
+            panel.target = target
+
+    from fedminimax.experiments.reports.writing import write
+    from fedminimax.runs.logging.progress import warn
+
+    for section in write(panels, outputs):
+        print(f"\n{section.table.text()}", flush=True)
+        for warning in section.table.warnings:
+            warn(warning)
+    print(f"\nReport: {out / PAGE}")
