@@ -1,6 +1,7 @@
 """What an algorithm provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from inspect import get_annotations
 from typing import ClassVar, Generic, Self, TypeVar, cast
@@ -12,7 +13,8 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import call_with
 from fedminimax.errors import InputError, flag
-from fedminimax.federation import Clients, Reply, Server
+from fedminimax.federation import Capability, Clients, Reply, Server, compatibility
+from fedminimax.federation.capabilities import Feature
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Algorithm(ABC, Generic[S]):
 
     # The vectors like z that each client keeps between rounds. They start at zero.
     client_state: ClassVar[tuple[str, ...]] = ()
+    # What it needs of a run, each with the refusal of a run that lacks it.
+    needs: ClassVar[Mapping[Capability, str]] = {}
 
     @classmethod
     def settings(cls) -> list[str]:
@@ -60,7 +64,8 @@ class Algorithm(ABC, Generic[S]):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         """A field that is named like a setting takes that setting's value, and any other that of --algorithm-args."""
-        if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {"client_state"}:
+        compatibility.check(config, Feature(config.algorithm, needs=cls.needs))
+        if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {"client_state", "needs"}:
             raise InputError(f"{cls.__name__} declares settings. Decorate it with @dataclass(frozen=True).")
         for name in set(config.algorithm_args) & set(cls.settings()):
             raise InputError(f"--algorithm-args: {name} has a flag of its own. Give it as {flag(name)}.")

@@ -11,25 +11,30 @@ The task `fair` gives client i the loss N·yᵢ·fᵢ. At even weights its field
 that the clients need, and y never leaves the server.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, State
-from fedminimax.config import Config, threats
-from fedminimax.errors import InputError
-from fedminimax.federation import Clients, Reply, Server
+from fedminimax.federation import Capability, Clients, Reply, Server
 
 
 @dataclass(frozen=True)
 class Drfa(Algorithm[State]):
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        if obstacle := _obstacle(config):
-            raise InputError(f"{config.algorithm} {obstacle}.")
-        return super().from_config(config)
+    needs: ClassVar[Mapping[Capability, str]] = {
+        Capability.CLIENT_WEIGHTS: "{algorithm} draws clients by their weights, and only --task fair with "
+        "--fair-groups clients has those. Give both.",
+        Capability.EQUAL_WEIGHTS: "{algorithm} weighs clients by drawing them. Leave --weighting out.",
+        Capability.EXACT_DATA: "{algorithm} draws clients by their losses, so --dp cannot plan how often each is "
+        "exposed. Use --algorithm Local_SGDA, which plays the same game.",
+        Capability.EXACT_MEAN: "{algorithm} has each client report its own loss, which a robust rule would discard. "
+        "Use --aggregator mean alone.",
+        Capability.COHORT: "{algorithm} has several phases, and --max-delay needs one update a round. "
+        "Use --algorithm Local_SGDA, which plays the same game.",
+    }
 
     def round(self, state: State, server: Server) -> State:
         x, y, join = server.game.x(state.z), server.game.y(state.z), server.game.join
@@ -50,18 +55,3 @@ class Drfa(Algorithm[State]):
 
     def report(self, clients: Clients, point: Tensor) -> Reply:
         return Reply(losses=-clients.game.y(clients.field(point, next(clients.batches(1)), track=False)))
-
-
-def _obstacle(config: Config) -> str:
-    instead = "Use --algorithm Local_SGDA, which plays the same game"
-    if config.task != "fair" or config.fair_groups != "clients":
-        return "draws clients by their weights, and only --task fair with --fair-groups clients has those. Give both"
-    if config.weighting != "equal":
-        return "weighs clients by drawing them. Leave --weighting out"
-    if config.dp != "none":
-        return f"draws clients by their losses, so --dp cannot plan how often each is exposed. {instead}"
-    if threats.is_robust(config):
-        return "has each client report its own loss, which a robust rule would discard. Use --aggregator mean alone"
-    if config.max_delay:
-        return f"has several phases, and --max-delay needs one update a round. {instead}"
-    return ""

@@ -7,27 +7,23 @@ The round ends after each step with probability 1/K, by one draw for all clients
 form moves z_ref to the server's z after each round that completes another T₀ steps.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar
 
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import S, State
 from fedminimax.algorithms.cdma import Collecting, corrected_field
-from fedminimax.config import Config
-from fedminimax.config.step_counts import steps_differ
-from fedminimax.errors import InputError
-from fedminimax.federation import Clients, Reply, Server
+from fedminimax.federation import Capability, Clients, Reply, Server
 
 
 @dataclass(frozen=True)
 class RandomRounds(Collecting[S]):
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        if steps_differ(config):
-            fix = "--local-epochs 0" if config.local_epochs else "--local-steps as one number, its mean"
-            raise InputError(f"{config.algorithm} draws one step count for all clients. Give {fix}.")
-        return super().from_config(config)
+    needs: ClassVar[Mapping[Capability, str]] = {
+        Capability.EQUAL_STEPS: "{algorithm} draws one step count for all clients. "
+        "Give --local-steps as one number, its mean, with --local-epochs 0."
+    }
 
     def advance(self, z: Tensor, server: Server, anchor: Tensor | None = None, pull: float = 0) -> tuple[Tensor, int]:
         """The next z, and how many steps the round took."""

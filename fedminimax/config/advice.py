@@ -1,6 +1,6 @@
 """What to change when training has failed."""
 
-from fedminimax.config import threats
+from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import TASKS
 from fedminimax.config.settings import Config
 from fedminimax.config.values import AUTO
@@ -32,7 +32,7 @@ def _change(config: Config, dual_ran_away: bool) -> str:
 
 
 def _other_cause(config: Config) -> str:
-    if config.byzantine and not (threats.is_robust(config) or config.filter != "none"):
+    if config.byzantine and not (is_robust(config) or config.filter != "none"):
         defence = "--filter zeno++" if config.max_delay else "--aggregator median"
         return f" Nothing holds the attack off: give {defence}."
     if config.byzantine:

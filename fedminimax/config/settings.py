@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from fedminimax.config import recipes, starting, stored, threats, values
+from fedminimax.config import recipes, starting, stored, values
+from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
 from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
 from fedminimax.config.conditions import both, data_is, either, equals, lists, on, own_model
 from fedminimax.config.data_kinds import TABULAR
@@ -37,7 +38,7 @@ HAS_IMAGE_FILES = data_is("images", "table", otherwise="the data is not read fro
 ADAM, SGD = equals("optimiser", "adam"), equals("optimiser", "sgd")
 IS_LIBSVM = data_is("libsvm", otherwise="the data is not a LIBSVM file")
 ATTACKED, PRIVATE = on("byzantine"), equals("dp", "example", "client")
-HAS_FACTOR = both(ATTACKED, equals("attack", *threats.USUAL_FACTORS))
+HAS_FACTOR = both(ATTACKED, equals("attack", *USUAL_FACTORS))
 SEARCHES, BUCKETS = both(HAS_FACTOR, equals("attack_factor", "search")), lists("pre_aggregator", "bucketing")
 DEFENDS = either(equals("aggregator", *AGGREGATORS.names[1:]), on("pre_aggregator"))
 TOLERATES, FILTERS_UPDATES = either(DEFENDS, equals("filter", "kardam")), equals("filter", "zeno++", "kardam")
@@ -46,7 +47,7 @@ SERVER_HAS_ROWS, NOISY = equals("filter", "zeno++", "server_only"), either(PRIVA
 HAS_MOMENTUM = on("momentum", "server_momentum", "worker_momentum")
 WEIGHTINGS = ("pooled", "equal", "samples")
 SCALINGS = ("robust", "standard", "exact")
-WEIGHS = threats.why_equal_weights
+WEIGHS = why_equal_weights
 # A recipe's --clients-per-round for algorithms that ask everyone. The data settles how many that is.
 EVERY_CLIENT = 2**31 - 1
 FILTERS = ("none", "zeno++", "kardam", "server_only")
@@ -289,7 +290,6 @@ class Config:
         self._check_combinations()
         if self.dp != "none":
             check_privacy(self)
-        threats.check_combinations(self)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:
@@ -353,9 +353,7 @@ def _derived_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "dual_alpha": settings["alpha"],
         "alpha_exp": 2 * settings["step_exp"],
         "cache_dir": values.path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedminimax")),
-        **threats.zeno_defaults(settings),
+        **defence_defaults(settings),
         "statistics_epsilon": usual_statistics_epsilon(settings),
-        "tolerate": threats.usual_tolerance(settings),
-        "study": threats.worth_studying(settings),
         "out": None,
     }

@@ -1,44 +1,38 @@
-"""Fitting the server to a run's settings: its aggregator and its privacy budget. What cannot work is refused here."""
+"""Fitting the server to a run's settings: its aggregator and its privacy budget."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from fedminimax.compute.engine import Engine
-from fedminimax.config import Config, threats
-from fedminimax.config.settings import adapted
+from fedminimax.config import Config
+from fedminimax.config.step_counts import step_range
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator, SingleProcess
-from fedminimax.errors import InputError
-from fedminimax.federation.aggregators.asynchrony import AsynchronousAggregator
+from fedminimax.distributed.rank import this_rank
+from fedminimax.federation import compatibility
+from fedminimax.federation.aggregators.asynchrony import AsynchronousAggregator, versions_kept
 from fedminimax.federation.aggregators.mean import MeanAggregator
 from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
+from fedminimax.federation.capabilities import Capability
 from fedminimax.federation.messages import Replies, Request, Transport
 from fedminimax.federation.server import Server, ServerCode
 from fedminimax.federation.worker import Worker
 from fedminimax.privacy.budget import Budget
+from fedminimax.utils.capacity import check_memory
 
 # A private run plans its later rounds by these.
 MOST_DRY_ROUNDS = 1000
+INDEX_BYTES = 8
 
 
 def build_budget(config: Config, code: ServerCode, engine: Engine, sizes: Indices) -> Budget | None:
+    compatibility.check_model(config, engine)
     if config.dp == "none":
         return None
-    if config.quantize != "none":
-        raise InputError("--quantize learns ranges from the data, which --dp cannot make private. Leave one out.")
-    if engine.game.batch_norms:
-        raise InputError("--dp cannot make BatchNorm's statistics private. Give --batch-norm group, or frozen.")
-    for name in engine.learning_buffers():
-        raise InputError(
-            f"the buffer {name} learns from the rows, which --dp cannot make private. Use a layer without such state."
-        )
-    for name in engine.changing_frozen:
-        raise InputError(
-            f"a pass rewrites the frozen weight {name}, which --dp cannot make private. Train it, or drop its max_norm."
-        )
-    return Budget(config, sizes, clients_remember=bool(code.client_state or config.worker_momentum))
+    sees_replies = compatibility.needs(config, Capability.SINGLE_REPLIES)
+    return Budget(config, sizes, sees_replies, clients_remember=bool(code.client_state or config.worker_momentum))
 
 
 def build_server(
@@ -53,20 +47,15 @@ def build_server(
     guarded: bool = False,
 ) -> Server:
     """`guarded` is for a transport that may bring fewer replies than were asked for."""
-    threats.check_counts(adapted(config, clients_per_round=max(strata.quotas)))  # A rule sees one stratum at a time.
+    compatibility.check_counts(config, len(sizes), max(strata.quotas))  # A rule sees one stratum at a time.
     game, budget = engine.game, worker.budget
-    if config.byzantine and config.attack == "label_flip" and not game.task.learns_labels:
-        raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
     aggregator: MeanAggregator
     if config.max_delay:
         dry_run = _dry_run(config, code, engine, worker, sizes, rounds=1, budget=None)
         if code.client_state or dry_run.vectors != ["update"]:
-            raise InputError(
-                f"--max-delay needs an algorithm that sends one update a round, and {config.algorithm} has variates "
-                "or several phases. Use --algorithm Local_SGDA."
-            )
+            compatibility.check(config, compatibility.SEVERAL_VECTORS)
         aggregator = AsynchronousAggregator(config, engine, worker, sizes, communicator)
-    elif guarded or threats.gathers(config):
+    elif guarded or compatibility.needs(config, Capability.SINGLE_REPLIES):
         aggregator = RobustAggregator(config, game, sizes, communicator, strata)
     else:
         aggregator = MeanAggregator(config, game, sizes, communicator)
@@ -109,3 +98,24 @@ def _dry_run(
         state = code.round(state, server)
         server.end_round(state.z)
     return dry_run
+
+
+def check_round(config: Config, engine: Engine, sizes: Indices, state_bytes: int, ranks: int, simulated: bool) -> None:
+    """Refuse a round that cannot fit in memory. `state_bytes` is what each client keeps between rounds."""
+    game, cohort, neighbours = engine.game, config.clients_per_round, this_rank().local_ranks
+    z_bytes, batch_size = game.size * game.dtype.itemsize, min(config.batch_size, int(sizes.max()))
+    # Each part's size, and the setting that it grows with.
+    parts: dict[str, tuple[int, str]] = {}
+    if config.max_delay:
+        versions = min(versions_kept(config), config.rounds)
+        parts[f"keeping {versions:,} versions of the model"] = (versions * z_bytes, "--max-delay")
+    elif compatibility.needs(config, Capability.SINGLE_REPLIES) or not simulated:
+        parts[f"gathering {cohort:,} replies"] = (cohort * z_bytes, "--clients-per-round")
+    if simulated:
+        steps = max(step_range(config))
+        parts[f"a batch of {batch_size:,} samples"] = (engine.least_bytes_of(batch_size), "--batch-size")
+        parts[f"drawing {steps:,} batches"] = (steps * batch_size * INDEX_BYTES, "--local-steps")
+        parts[f"the state of {cohort:,} clients a round"] = (cohort * state_bytes // ranks, "--clients-per-round")
+    work = max(parts, key=lambda work: parts[work][0])
+    size, setting = parts[work]
+    check_memory(work, size, f"Lower {setting}, or use a smaller model.", game.task.device, neighbours)

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Buffers
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
 from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.data.images.augment import crop_and_flip
+from fedminimax.federation import compatibility
+from fedminimax.federation.capabilities import Capability
 from fedminimax.federation.load import LOAD, START_LOSS, Overshoot
 from fedminimax.federation.local_optimiser import LocalOptimiser
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
@@ -68,7 +70,7 @@ class Clients:
     @property
     def replies_add_up(self) -> bool:
         """False under a robust rule or client-level privacy, where a running sum of answers would gather errors."""
-        return threats.replies_add_up(self._config)
+        return compatibility.has(self._config, Capability.EXACT_MEAN)
 
     def copies_of(self, z: Tensor) -> Tensor:
         return z.repeat(len(self), 1)

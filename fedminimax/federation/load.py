@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Game
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import is_robust
 
 # What clients report for the rate: their load, and their loss at the round's start.
 TOLD = LOAD, START_LOSS = "load", "start_loss"
@@ -97,7 +98,7 @@ class LoadMeter:
 
         to_gain = START_SHARE * float(phase.told.get(START_LOSS, 0))
         at_clients /= max(1, to_gain / scale.constant)
-        if config.tolerate and not threats.is_robust(config) and config.filter == "none":
+        if config.tolerate and not is_robust(config) and config.filter == "none":
             return at_clients  # Nothing keeps attackers from setting the update's length.
         promise = self._gain * length**2 / max(phase.steps * rate * self._most_stretch, 1e-30)
         return max(at_clients, promise / (PROMISE * max(scale.untrained, to_gain)))

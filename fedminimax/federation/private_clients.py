@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.config import threats
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
+from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.clients import Clients
 from fedminimax.federation.load import HIGHEST_PRIVATE_LOAD, LOAD
 from fedminimax.federation.messages import Replies, Reply
@@ -69,7 +69,10 @@ class PrivateReplies(Private):
         bound = config.clip if name == "update" else config.clip / (self._request.rates.primal * usual_steps(config))
         rows = vectors.reshape(len(self), vectors.shape[1:].numel()).clone()
         rows *= clipping(rows, bound)[:, None]
-        sensitivity, sharers = 2 * bound, threats.fewest_replies(config) if budget.shares_noise else 1
+        sensitivity, sharers = (
+            2 * bound,
+            Defence.of(config).after_drop_outs(config.clients_per_round) if budget.shares_noise else 1,
+        )
         deviations = [budget.multiplier(client) * sensitivity / math.sqrt(sharers) for client in self._ids]
         return self._noise.added(rows, deviations).view(vectors.shape)
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import weighs_by_samples
 from fedminimax.data.dataset import Indices
 from fedminimax.data.partition import are_even
 
@@ -35,7 +36,7 @@ def simplest_for(config: Config, sizes: Indices, has_variates: bool) -> str:
 
 
 def weighting_for(config: Config, sizes: Indices) -> Weighting:
-    if not threats.weighs_by_samples(config):
+    if not weighs_by_samples(config):
         return Weighting(np.ones_like(sizes), np.ones_like(sizes))
     if config.weighting == "samples" or config.clients_per_round >= len(sizes):
         return Weighting(sizes, sizes)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.errors import InputError
 from fedminimax.privacy.accounting import Exposure, Releases
@@ -25,11 +25,11 @@ MOST_SIZES = 8
 
 
 class Budget:
-    def __init__(self, config: Config, sizes: Indices, clients_remember: bool) -> None:
+    def __init__(self, config: Config, sizes: Indices, sees_replies: bool, clients_remember: bool) -> None:
         self._config, self.clients = config, len(sizes)
         self.secret = Secret(config.privacy_seed)
         # Where nothing but the mean is seen, the noise of all the replies adds up. Otherwise each needs all of it.
-        self.shares_noise = config.dp == "client" and not threats.gathers(config)
+        self.shares_noise = config.dp == "client" and not sees_replies
         # A client's memory would carry the trace of a secret cohort into later rounds, which no accountant covers.
         self.secret_cohorts = self.shares_noise and not clients_remember
         if config.dp == "example":

@@ -19,7 +19,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition, Samples
@@ -65,7 +66,7 @@ class Auc(TwoClasses):
 
     def meet(self, partition: Partition) -> None:
         """The linear terms cancel over the clients only if p weighs them as the mean of their replies does."""
-        follows_clients = self.config.prevalence == "weighted" and not threats.weighs_rows_alike(self.config)
+        follows_clients = self.config.prevalence == "weighted" and not weighs_rows_alike(self.config)
         if follows_clients and (mean_shares := self.dataset.mean_class_shares(partition)) is not None:
             shares = torch.from_numpy(mean_shares).to(self.device)
             self.p = self.multilabel.shares_under(shares) if self.multilabel else shares[self.is_positive].sum().item()

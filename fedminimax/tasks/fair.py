@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.partition import are_even
@@ -54,7 +55,7 @@ class Fair(Classify):
         # A group without training rows has no weight: it borrows another's place, and counts for nothing.
         self.place_of = upload((trained.cumsum() - 1).clip(min=0), self.device)
         self.group_factors = upload(trained * rows / sizes.clip(min=1), self.device)
-        is_pooled = threats.weighs_rows_alike(self.config) and not (
+        is_pooled = weighs_rows_alike(self.config) and not (
             self.config.weighting == "pooled" and are_even(partition.sizes)
         )
         self.client_factors = np.ones(len(partition)) if is_pooled else partition.sizes / partition.sizes.mean()

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 
 from fedminimax.config import Config
-from fedminimax.config.threats import PEACEFUL
+from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.errors import DivergedError, OneClassError
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.logging.summary import shown

@@ -9,9 +9,8 @@ import torch
 
 from fedminimax.algorithms import Algorithm
 from fedminimax.compute.engine import Engine
-from fedminimax.compute.footprint import check_round
 from fedminimax.compute.game import Game
-from fedminimax.config import Config, stored, threats
+from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of
 from fedminimax.config.privacy import covers_statistics
@@ -22,9 +21,9 @@ from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import flag
-from fedminimax.federation import Server
+from fedminimax.federation import Server, compatibility
 from fedminimax.federation.aggregators.strata import stratify
-from fedminimax.federation.build_server import build_budget, build_server
+from fedminimax.federation.build_server import build_budget, build_server, check_round
 from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation import Simulation
 from fedminimax.federation.weighting import simplest_for
@@ -73,7 +72,7 @@ class Components:
         unused = self.unused_settings().items()
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in config.given]
         warnings += [*dealing_caveats(config, task.dataset), *task.warnings, *task.caveats(partition)]
-        warnings += threats.caveats(config)
+        warnings += compatibility.caveats(config)
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
             warnings.append(
                 "with --scaling exact, the model file's means and categories can give a single row away. For a model "
@@ -124,6 +123,7 @@ def keyed(config: Config, key: str) -> Config:
 def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None, key: str = "") -> Components:
     """Every rank builds the same parts on its own, without communicating."""
     config = with_own_defaults(config)
+    compatibility.check(config)
     dataset = dataset or read_data(config, key)
     config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
     if config.only_client:

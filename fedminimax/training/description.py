@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from fedminimax.compute.engine import Engine
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import is_robust
 from fedminimax.data import Partition
+from fedminimax.federation.aggregators.asynchrony import versions_kept
 from fedminimax.federation.aggregators.strata import Strata, stratify
 from fedminimax.utils.text import counted
 
@@ -31,12 +33,12 @@ def _describe_threats(config: Config, strata: Strata) -> dict[str, str]:
     lines = {}
     if config.byzantine:
         lines["attack"] = f"{config.attack} by {config.byzantine:,} of the clients"
-    if threats.is_robust(config):
+    if is_robust(config):
         lines["defence"] = f"{', then '.join([*config.pre_aggregator, config.aggregator])}; tolerates {config.tolerate}"
         if config.strata:
             lines["strata"] = _describe_strata(strata)
     if config.max_delay:
-        versions = threats.versions_kept(config)
+        versions = versions_kept(config)
         lines["delay"] = f"an update is from one of the last {versions:,} models; filter: {config.filter}"
     if config.filter == "kardam":
         lines["delay"] += f"; tolerates {config.tolerate}"

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.config.catalog import ATTACKS
-from fedminimax.config.threats import replies_needed
+from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.diagnostics import observed
 from fedminimax.federation.sampling import hostile_clients
 from tests.support import (
@@ -206,7 +206,7 @@ def test_what_cannot_work_is_refused_at_the_start(settings, message):
     [({}, 1), ({"aggregator": "krum"}, 7), ({"aggregator": "median", "pre_aggregator": "bucketing"}, 9)],
 )
 def test_the_replies_that_a_rule_needs(rules, needed):
-    assert replies_needed(Config(clients_per_round=20, tolerate=2, **rules)) == needed
+    assert Defence.of(Config(tolerate=2, **rules)).replies_needed(20) == needed
 
 
 def test_the_baselines_face_no_attack():

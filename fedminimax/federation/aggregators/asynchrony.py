@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.compute.engine import Engine
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.federation.aggregators.filters import Arrival, filter_for
@@ -18,6 +18,11 @@ from fedminimax.federation.messages import Request, Transport
 from fedminimax.federation.sampling import step_counts
 from fedminimax.federation.worker import Worker
 from fedminimax.utils.randomness import stream
+
+
+def versions_kept(config: Config) -> int:
+    """Of how many models a late update may come. The code of Zeno++ counts delays from 0 to --max-delay."""
+    return config.max_delay + 1 if (config.filter, config.filter_rule) == ("zeno++", "code") else config.max_delay
 
 
 class AsynchronousAggregator(RobustAggregator):
@@ -35,7 +40,7 @@ class AsynchronousAggregator(RobustAggregator):
         if self._versions and torch.equal(self._versions[-1]["z"], self._z):
             self._versions.pop()  # A refused update made no new version.
         newest = {"z": self._z, "arguments": request.arguments}
-        self._versions = [*self._versions, newest][-threats.versions_kept(self._config) :]
+        self._versions = [*self._versions, newest][-versions_kept(self._config) :]
         self._delay = int(stream(self._config.seed, "delay", request.round).integers(len(self._versions)))
         # Buffers are sent as they are now. They do not enter a gradient, and changes to old ones would overshoot.
         late = replace(request, arguments=self._versions[-1 - self._delay]["arguments"])

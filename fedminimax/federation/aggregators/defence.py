@@ -1,24 +1,83 @@
-"""A run's pre-aggregators and aggregator, as one function."""
+"""A run's pre-aggregators and rule, as one function, and how many replies they need."""
+
+import bisect
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedminimax.config import Config
+from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import AGGREGATORS, PRE_AGGREGATORS
+from fedminimax.config.specs import Spec
 from fedminimax.federation.aggregators import pre_aggregators, rules
+from fedminimax.federation.capabilities import Capability, Feature
 from fedminimax.utils.randomness import stream
 
-
-def aggregate(config: Config, rows: Tensor, f: int, previous: Tensor | None, place: tuple[int | str, ...]) -> Tensor:
-    """`previous` is the last result for this phase and name. Nothing is changed, so an attacker may try it out."""
-    for name in config.pre_aggregator:
-        if name == "bucketing":
-            rows = pre_aggregators.bucketing(rows, config.bucket_size, stream(config.seed, "buckets", *place))
-        else:
-            rows = PRE_AGGREGATORS.load(name)(rows, f)
-    if remembers(config):
-        return rules.centered_clipping(rows, f, previous, config.clip_radius)
-    return AGGREGATORS.load(config.aggregator)(rows, f)
+ROBUST_RULE = Feature(
+    "a robust `--aggregator`",
+    is_robust,
+    needs={
+        Capability.COHORT: "with --max-delay, an aggregator has one reply to work on. Use --filter zeno++ or kardam.",
+        Capability.SINGLE_REPLIES: "a robust rule compares single replies, which are hidden. Give --aggregator mean.",
+    },
+    rules_out=[Capability.EXACT_MEAN],
+)
 
 
-def remembers(config: Config) -> bool:
-    return config.aggregator == "centered_clipping"
+@dataclass(frozen=True, kw_only=True)
+class Defence(Spec):
+    aggregator: str
+    pre_aggregator: Sequence[str]
+    tolerate: int
+    bucket_size: int
+    clip_radius: float
+    drop_ratio: float
+    seed: int
+
+    @property
+    def is_robust(self) -> bool:
+        return self.aggregator != "mean" or bool(self.pre_aggregator)
+
+    @property
+    def remembers(self) -> bool:
+        return self.aggregator == "centered_clipping"
+
+    def aggregate(self, rows: Tensor, f: int, previous: Tensor | None, place: tuple[int | str, ...]) -> Tensor:
+        """`previous` is the last result for this phase and name. Nothing is changed, so an attacker may try it out."""
+        for name in self.pre_aggregator:
+            if name == "bucketing":
+                rows = pre_aggregators.bucketing(rows, self.bucket_size, stream(self.seed, "buckets", *place))
+            else:
+                rows = PRE_AGGREGATORS.load(name)(rows, f)
+        if self.remembers:
+            return rules.centered_clipping(rows, f, previous, self.clip_radius)
+        return AGGREGATORS.load(self.aggregator)(rows, f)
+
+    def after_drop_outs(self, candidates: int) -> int:
+        return candidates - max(0, math.ceil(self.drop_ratio * candidates) - 1)
+
+    def candidates_needed(self) -> int:
+        """The fewest that leave the rules enough replies, whoever drops out."""
+
+        def are_enough(candidates: int) -> bool:
+            return not self.shortage(self.after_drop_outs(candidates), self.tolerate)
+
+        return bisect.bisect_left(range(sys.maxsize), True, lo=1, key=are_enough)
+
+    def replies_needed(self, cohort: int) -> int:
+        """The fewest of a cohort with which the rules work."""
+        return next((replies for replies in range(1, cohort) if not self.shortage(replies, self.tolerate)), cohort)
+
+    def shortage(self, replies: int, f: int) -> str:
+        """Why so many replies are too few to tolerate f, or nothing if they are enough."""
+        for index, name in enumerate([*self.pre_aggregator, self.aggregator]):
+            rows, needed = self.rows_left(replies, index), 2 * f + (3 if name.endswith("krum") else 1)
+            if rows < needed and name not in ("mean", "bucketing"):
+                unit = "replies" if rows == replies else f"buckets of {self.bucket_size}"
+                return f"{name} needs {needed} {unit} to tolerate {f} hostile"
+        return ""
+
+    def rows_left(self, replies: int, after: int | None = None) -> int:
+        return math.ceil(replies / self.bucket_size ** list(self.pre_aggregator[:after]).count("bucketing"))

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Buffers
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import ZENO_RATE, zeno_rate
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators import rules
 from fedminimax.federation.aggregators.geometry import norms
@@ -108,7 +109,7 @@ class Zeno(ServerOnly):
 
     def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
         rho = (
-            self._config.zeno_rho * eta / threats.zeno_rate(self._config.primal_lr)
+            self._config.zeno_rho * eta / zeno_rate(self._config.primal_lr)
         )  # Once η fell below ρ, nothing would pass.
         return rho * scaled @ scaled
 
@@ -117,7 +118,7 @@ class ZenoAsCoded(Zeno):
     """As in its authors' code, the ‖g‖ that costs is the one that was sent. So a long update does not pass."""
 
     def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
-        return self._config.zeno_rho * eta / threats.ZENO_RATE * (sent @ sent)
+        return self._config.zeno_rho * eta / ZENO_RATE * (sent @ sent)
 
 
 class Kardam(Filter):

@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.compute.game import Game
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import USUAL_FACTORS, is_robust
 from fedminimax.config.catalog import ATTACKS
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.federation import sampling
-from fedminimax.federation.aggregators import attacks, defence, diagnostics, rules
+from fedminimax.federation.aggregators import attacks, diagnostics, rules
+from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.gathered import COUNTERS, Gathered
 from fedminimax.federation.aggregators.mean import Aggregate, MeanAggregator
 from fedminimax.federation.aggregators.strata import Strata
@@ -43,7 +45,7 @@ class RobustAggregator(MeanAggregator):
         strata: Strata | None = None,
     ) -> None:
         super().__init__(config, game, client_sizes, communicator)
-        self.strata = strata or self.strata
+        self.strata, self._defence = strata or self.strata, Defence.of(config)
         self._start = game.read()[0]
         self._previous: dict[str, Tensor] = {}
         self._previous_at_start: dict[str, Tensor] = {}
@@ -106,7 +108,7 @@ class RobustAggregator(MeanAggregator):
 
     def _check_strata(self, request: Request, clients: Indices) -> None:
         """Real sites may be revoked or refuse. To go on without a stratum would be to unlearn its label."""
-        needed = threats.replies_needed(self._config)
+        needed = self._defence.replies_needed(self._config.clients_per_round)
         for name, inside in zip(self.strata.names, self.strata.among(clients), strict=True):
             if inside.sum() < needed:
                 raise InputError(
@@ -128,19 +130,19 @@ class RobustAggregator(MeanAggregator):
             within = []
             for stratum, inside in enumerate(strata):
                 within.append(self._aggregate(request, name, stratum, replies.clients[inside], f, _some(rows, inside)))
-                if defence.remembers(config):
+                if self._defence.remembers:
                     self._previous[self._key(request, name, stratum)] = within[-1].clone()
             results[name] = self._combined(within)
         return results, finite
 
     def _aggregate(self, request: Request, name: str, stratum: int, clients: Indices, f: int, rows: Tensor) -> Tensor:
-        robust = threats.is_robust(self._config)
+        robust = is_robust(self._config)
         if name == COUNTERS:  # The mean of counters is no counter.
             return rules.median(rows, f) if robust else rows[0]
         if not robust:
             return self._mean(clients, rows)
         previous = self._previous.get(self._key(request, name, stratum))
-        return defence.aggregate(self._config, rows, f, previous, (request.round, request.phase))
+        return self._defence.aggregate(rows, f, previous, (request.round, request.phase))
 
     def _combined(self, within: list[Tensor]) -> Tensor:
         if len(within) == 1:
@@ -167,7 +169,7 @@ class RobustAggregator(MeanAggregator):
         # With no honest client among them, the attackers go by what they computed themselves.
         honest = own if hostile[inside].all() else _some(rows, inside & ~hostile)
         scene = attacks.Scene(honest, own, rng)
-        forgery, usual = ATTACKS.load(config.attack)(scene), threats.USUAL_FACTORS.get(config.attack, 0)
+        forgery, usual = ATTACKS.load(config.attack)(scene), USUAL_FACTORS.get(config.attack, 0)
 
         def harm(factor: float) -> float:
             rows[mask] = forgery(factor)

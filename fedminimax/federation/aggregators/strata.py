@@ -5,18 +5,20 @@ of its holders. Every stratum is drawn from in each round, and weighs as much as
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import is_robust
 from fedminimax.config.settings import adapted
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
+from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.tasks import Task
 from fedminimax.utils.text import counted
 
@@ -67,7 +69,7 @@ def stratify(task: Task, partition: Partition) -> Strata:
     """The run's strata. Their quotas may add up to more than a default --clients-per-round."""
     config = adapted(task.config, clients=len(partition))
     single = Strata.single(len(partition), config.clients_per_round)
-    if not (config.strata and threats.is_robust(config) and (labels := task.told_apart())):
+    if not (config.strata and is_robust(config) and (labels := task.told_apart())):
         return single
     if config.dp != "none":
         _check_private(config)
@@ -83,7 +85,7 @@ def stratify(task: Task, partition: Partition) -> Strata:
         return single
 
     names, richness = list(itertools.compress(labels, overlooked)), richness[:, overlooked]
-    fewest = threats.candidates_needed(config)
+    fewest = Defence.of(config).candidates_needed()
     of_client = _grouped(richness, fewest)
     if of_client is None:
         raise _too_few_holders(config, names, richness)
@@ -159,7 +161,7 @@ def _check_private(config: Config) -> None:
 
 
 def _too_few_holders(config: Config, names: list[str], richness: Shares) -> InputError:
-    holders, fewest = np.count_nonzero(richness, axis=0), threats.candidates_needed(config)
+    holders, fewest = np.count_nonzero(richness, axis=0), Defence.of(config).candidates_needed()
     if holders.min() < fewest:
         problem = f"only {holders.min():,} can be found for the {names[holders.argmin()]} rows"
     else:
@@ -174,18 +176,18 @@ def _too_few_holders(config: Config, names: list[str], richness: Shares) -> Inpu
 
 def _fixes(config: Config, richness: Shares) -> list[str]:
     """Flags with which the rule can work."""
-    fixes = []
-    choices = {"--drop-ratio 0": adapted(config, drop_ratio=0)} if config.drop_ratio else {}
+    fixes, defence = [], Defence.of(config)
+    choices = {"--drop-ratio 0": replace(defence, drop_ratio=0)} if config.drop_ratio else {}
     for less in range(min(config.tolerate - 1, config.clients // 2), 0, -1):
-        choices[f"--tolerate {less}"] = adapted(config, tolerate=less)
+        choices[f"--tolerate {less}"] = replace(defence, tolerate=less)
     for flags, changed in choices.items():
-        fewest = threats.candidates_needed(changed)
+        fewest = changed.candidates_needed()
         if (of_client := _grouped(richness, fewest)) is not None:
             least = len(np.unique(of_client)) * fewest
             too_small = "clients_per_round" in config.given and config.clients_per_round < least
             fixes.append(f"{flags} --clients-per-round {least}" if too_small else flags)
             break
-    fewest = threats.candidates_needed(config)
+    fewest = Defence.of(config).candidates_needed()
     if config.partition not in ("natural", *BLIND_PARTITIONS) and fewest <= config.clients:
         too_small = config.clients_per_round < fewest
         fixes.append(f"--partition iid --clients-per-round {fewest}" if too_small else "--partition iid")

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
+from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.worker import Worker
 from fedminimax.runs.logging.recorder import Recorder, Row
 from fedminimax.runs.logging.stopwatch import Stopwatch
@@ -45,7 +46,7 @@ class Coordination(Job):
     def assemble(self, config: Config) -> Components:
         check_counts(config, len(self.agreement.plan.sites), self.dispatcher.manager.rules.quorum)
         config, partition = agreed.settings_of(self.agreement, config), partition_of(self.agreement)
-        fewest = self.dispatcher.manager.rules.quorum or threats.replies_needed(config)
+        fewest = self.dispatcher.manager.rules.quorum or Defence.of(config).replies_needed(config.clients_per_round)
 
         def connect(worker: Worker) -> SiteTransport:
             self.transport = SiteTransport(self.dispatcher, config, partition, fewest, worker)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.partition import are_even
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
@@ -41,7 +42,7 @@ def with_plan(
     plan.classes.extend(_by_class([label for each in summaries.values() for label in each.labels], classes, is_table))
     plan.sites.extend(sorted({*invited, *summaries}))
     counts = np.array([[label.train for label in own.labels] for _, own in sorted(agreement.founders.items())])
-    if not (threats.weighs_rows_alike(config) or are_even(counts.sum(1))):
+    if not (weighs_rows_alike(config) or are_even(counts.sum(1))):
         plan.mean_shares.extend((counts / counts.sum(1, keepdims=True)).mean(0))
     return agreement
 

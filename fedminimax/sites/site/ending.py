@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config, threats
+from fedminimax.config import Config
+from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.model_files import LAST
 from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition
@@ -101,7 +102,7 @@ def _alone(work: Work, folder: SiteFolder, metric: str) -> float:
     # A site needs no noise against itself.
     plain: dict[str, Any] = {"dp": "none", "epsilon": 0, "clip": 0} if config.dp != "none" else {}
     plain |= {"clients": 1, "clients_per_round": 1, "charts": False, "checkpoints": False, "overwrite": True}
-    config = adapted(config, out=str(folder.private.path / "alone"), **threats.PEACEFUL, **plain)
+    config = adapted(config, out=str(folder.private.path / "alone"), **PEACEFUL, **plain)
     print("Training on this site's rows alone, for comparison.", flush=True)
     try:
         return Alone(config, work.dataset, folder.status["site"]).run(config, "alone").headline[metric]

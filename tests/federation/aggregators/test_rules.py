@@ -13,7 +13,7 @@ from fedminimax import Config
 from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.federation.aggregators import attacks, geometry, pre_aggregators, rules
-from fedminimax.federation.aggregators.defence import aggregate
+from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.messages import Rates, Replies, Request
 
@@ -96,7 +96,9 @@ def test_order_does_not_matter(name, before, f, seed, data):
     rows = updates(2 * f + 4 + seed % 3, seed=seed).double()
     config = Config(aggregator=name, pre_aggregator=before)
     shuffled = rows[data.draw(st.permutations(range(len(rows))))]
-    torch.testing.assert_close(aggregate(config, shuffled, f, None, ()), aggregate(config, rows, f, None, ()))
+    torch.testing.assert_close(
+        Defence.of(config).aggregate(shuffled, f, None, ()), Defence.of(config).aggregate(rows, f, None, ())
+    )
 
 
 @settings(max_examples=300)

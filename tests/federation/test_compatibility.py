@@ -1,0 +1,33 @@
+import pytest
+
+from fedminimax import Config, InputError
+from fedminimax.federation import compatibility
+from fedminimax.federation.capabilities import Capability, Feature
+
+MASKS = Feature("masks", rules_out=[Capability.SINGLE_REPLIES])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"aggregator": "median"}, "Give --aggregator mean"),
+        ({"byzantine": 1}, "--byzantine forges single replies"),
+        ({"max_delay": 2}, "--max-delay takes single replies"),
+        ({"study": True}, "Give --study false"),
+    ],
+)
+def test_a_new_feature_is_refused_beside_all_that_need_what_it_rules_out(settings, message):
+    compatibility.check(Config(**settings))
+    compatibility.check(Config(), MASKS)
+    with pytest.raises(InputError, match=message):
+        compatibility.check(Config(**settings), MASKS)
+
+
+def test_the_table_tells_each_refusal_from_both_sides():
+    rows = [line.split("|")[1:-1] for line in compatibility.combinations_table().splitlines()[2:]]
+    table = {name.strip(): (required.strip(), refused.strip().split("; ")) for name, required, refused in rows}
+    assert table["`--filter`"][0] == "`--max-delay`"
+    assert {"a robust `--aggregator`", "`--dp example`", "`--dp client`"} <= set(table["`--algorithm DRFA`"][1])
+    assert {"`--byzantine`", "`--max-delay`", "`--dp client`"} <= set(table["real sites"][1])
+    assert "real sites" in table["`--byzantine`"][1]
+    assert "real sites" not in table["`--dp example`"][1]
