@@ -67,7 +67,7 @@ def test_zenos_code_charges_for_the_length_that_was_sent(rate):
     zeno, z, v = filter_for(parts.config, parts.engine), parts.server.game.read()[0], servers_field(parts)
     # For g = a·v, 0.1·‖v‖² − 0.001·a²·‖v‖² ≥ 0 up to a = 10.
     for length, taken in ((9.9, True), (10.1, False), (0.01, True), (-0.01, False)):
-        verdict = zeno.evaluator(arrival(z, v)._replace(rates=(rate, rate), update=-rate * length * v))
+        verdict = zeno.judge(arrival(z, v)._replace(rates=(rate, rate), update=-rate * length * v))
         assert verdict.accepted == taken
         torch.testing.assert_close(verdict.update / rate, -v * taken)
 
@@ -101,7 +101,7 @@ def test_zenos_test_is_the_papers():
     edge = (0.002 - 0.1 * 0.01 / (v @ v).item()) / 0.1  # the cosine at which η⟨v, g⟩ − ρ‖g‖² = −ηε
     for cosine, taken in ((edge + 0.005, True), (edge - 0.005, False), (1, True), (-1, False)):
         direction = cosine * v / v.norm() + (1 - cosine**2) ** 0.5 * across / across.norm()
-        verdict = zeno.evaluator(arrival(z, 1e25 * direction))
+        verdict = zeno.judge(arrival(z, 1e25 * direction))
         assert verdict.accepted == taken
         torch.testing.assert_close(verdict.update, -0.1 * v.norm() * direction * taken)
 
@@ -109,12 +109,12 @@ def test_zenos_test_is_the_papers():
 def test_kardam_damps_and_refuses_frequent_and_rough_workers():
     parts = build(task="saddle", max_delay=2, filter="kardam", clients=4, tolerate=1, partition="natural", **PAPER)
     kardam, one = filter_for(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
-    assert [kardam.evaluator(arrival(one, one, client)).accepted for client in (2, 3)] == [0, 0]  # Too few to go by.
-    torch.testing.assert_close(kardam.evaluator(arrival(one, one, delay=3)).update, -0.1 * one / 4)
-    assert [kardam.evaluator(arrival(one, one, client)).accepted for client in (1, 0, 2, 1, 3)] == [1, 0, 1, 0, 1]
+    assert [kardam.judge(arrival(one, one, client)).accepted for client in (2, 3)] == [0, 0]  # Too few to go by.
+    torch.testing.assert_close(kardam.judge(arrival(one, one, delay=3)).update, -0.1 * one / 4)
+    assert [kardam.judge(arrival(one, one, client)).accepted for client in (1, 0, 2, 1, 3)] == [1, 0, 1, 0, 1]
     # Workers 2 and 3 show a coefficient of 2, and the last move was 0.1·‖1‖: a gradient may be 0.2·‖1‖ from the last.
-    assert [kardam.evaluator(arrival(2 * one, 3 * one, client)).accepted for client in (2, 3)] == [0, 0]
-    assert [kardam.evaluator(arrival(one, g * one, client)).accepted for client, g in ((0, 1.21), (0, 1.19))] == [0, 1]
+    assert [kardam.judge(arrival(2 * one, 3 * one, client)).accepted for client in (2, 3)] == [0, 0]
+    assert [kardam.judge(arrival(one, g * one, client)).accepted for client, g in ((0, 1.21), (0, 1.19))] == [0, 1]
 
 
 def test_kardams_code_cuts_at_two_thirds_of_the_workers_largest_recent_ratios():
@@ -124,7 +124,7 @@ def test_kardams_code_cuts_at_two_thirds_of_the_workers_largest_recent_ratios():
     def takes(client, ratio):
         """The last accepted gradient is 1, and the last move 0.1·‖1‖."""
         kardam.memory |= {"gradient": one, "move": 0.1 * 10**0.5, "refusals": 0}
-        return kardam.evaluator(arrival(one, (1 + ratio / 10) * one, client)).accepted
+        return kardam.judge(arrival(one, (1 + ratio / 10) * one, client)).accepted
 
     for client, ratio in enumerate((1, 2, 3, 4, 5, 6)):
         takes(client, ratio)
@@ -135,7 +135,7 @@ def test_kardams_code_cuts_at_two_thirds_of_the_workers_largest_recent_ratios():
     assert takes(5, 3.9)
     takes(3, 0.5)
     assert [takes(5, 3.1), takes(5, 2.9)] == [False, True]
-    rough = [kardam.evaluator(arrival(one, 100 * one, 5)).accepted for _ in range(7)]
+    rough = [kardam.judge(arrival(one, 100 * one, 5)).accepted for _ in range(7)]
     assert rough == [False] * 6 + [True]
 
 
