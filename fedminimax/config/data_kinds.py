@@ -1,9 +1,9 @@
 """What kind of data `--dataset` names. The kind chooses the reader, the recipes and the settings that apply."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import os
 import re
@@ -73,19 +73,6 @@ def open_unpacked(path: Path) -> io.BufferedIOBase:
     return lzma.open(path) if start.startswith(b"\xfd7zXZ") else path.open("rb")
 
 
-def wide_encoding(start: bytes) -> str:
-    """The name of the UTF-16 or UTF-32 in which the text starts, or nothing."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[:200:2], start[1:200:2]
-    for name, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if 0 not in low and high.count(0) > len(high) / 2:
-            return name
-    return ""
-
-
 def _kind_of_folder(folder: Path) -> str:
     entries = _some_entries(folder)
     tables = sorted(path for path in entries if is_table_name(path))
@@ -126,7 +113,7 @@ def _kind_of_file(path: Path) -> str:
 def _first_lines(path: Path) -> list[str]:
     with open_unpacked(path) as file:
         head = file.read(HEAD_BYTES)
-    text = head.decode(wide_encoding(head) or "utf-8-sig", "replace")
+    text = head.decode(json.detect_encoding(head), "replace")
     if len(head) == HEAD_BYTES:
         text = text.rpartition(" " if "\n" not in text else "\n")[0]
     return [line.strip() for line in text.splitlines() if line.strip()][:20]

@@ -1,6 +1,6 @@
 """Settings as a TOML file."""
 
-import codecs
+import json
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -51,10 +51,8 @@ def parse(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    # Windows editors and shells write byte-order marks and UTF-16.
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))  # Windows editors and shells write UTF-16, or a mark.
         return tomllib.loads(text, parse_float=WrittenFloat)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,6 +1,7 @@
 """CAN logs as a dataset. A sample is a window of consecutive frames, and an attack if any of them was injected."""
 
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.config.data_kinds import UNREADABLE, open_unpacked, wide_encoding
+from fedminimax.config.data_kinds import UNREADABLE, open_unpacked
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.files import entries, first_few
 from fedminimax.data.sources.unpacking import open_if_it_fits
@@ -48,7 +49,7 @@ def _numbered_lines(path: Path) -> Iterator[pl.DataFrame]:
     """In blocks, because text takes many times the memory of the frames in it."""
     try:
         with open_unpacked(path) as stream:
-            encoding = wide_encoding(stream.read(200)) or "utf-8-sig"
+            encoding = json.detect_encoding(stream.read(4))
         with io.TextIOWrapper(open_if_it_fits(path, 1, "Give a shorter log."), encoding, errors="replace") as file:
             first = 1
             while block := file.read(CHARACTERS_PER_BLOCK) + file.readline():

@@ -4,12 +4,18 @@ import re
 from functools import partial
 from pathlib import Path
 
-from fedminimax.config.data_kinds import UNREADABLE, plain_name, wide_encoding
+import chardet
+
+from fedminimax.config.data_kinds import UNREADABLE, plain_name
 from fedminimax.data.sources.unpacking import read_unpacked
 from fedminimax.data.tabular import limits
 from fedminimax.errors import InputError
 from fedminimax.utils.text import shown
 
+# A few names in a table cannot tell one code page from another, so only the usual one is ever assumed.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Western words have accents one or two at a time, and none has the pairs in which UTF-8 writes them.
+NOT_WESTERN = rb"[\x80-\xff]{4}|\xc3[\xa0-\xbf]"
 OTHER_FORMATS = {
     (".xls", ".ods", ".numbers"): "Save it as .xlsx or CSV.",
     (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst"): "Unpack it, and name the file or folder that it holds.",
@@ -36,33 +42,21 @@ def unpacked(path: Path) -> bytes:
 
 def as_utf8(path: Path, data: bytes, encoding: str) -> tuple[bytes, tuple[str, ...]]:
     """The text and any warnings. `encoding` is for a file that is not Unicode."""
-    warnings: tuple[str, ...] = ()
-    wide = wide_encoding(data[:200])
-    if not wide and len(re.findall(rb"[\x00-\x08\x0e-\x19]", data[:4096])) > len(data[:4096]) / 20:
+    name, data = shown(path.name), data.removesuffix(b"\x1a")  # DOS marks the end so.
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, compat_names=False)["encoding"]
+    if not found:
         raise unknown_format(path)
-    if wide or not _is_utf8(data):
-        # Western words have accents one or two at a time.
-        if not (wide or encoding) and re.search(rb"[\x80-\xff]{4}", data):
-            warnings = (f"{shown(path.name)} is read as cp1252. If its text is not Western, give --text-encoding.",)
-        data = _decoded(path, data, wide or encoding).encode()
-    data = data.replace(b"\xef\xbb\xbf", b"").removesuffix(b"\x1a")  # Joined files keep their byte-order marks.
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\0", b""), warnings
-
-
-def _is_utf8(data: bytes) -> bool:
+    warnings: tuple[str, ...] = ()
+    if found == "cp1252" and encoding:
+        found = encoding
+    elif found == "cp1252" and re.search(NOT_WESTERN, data):
+        warnings = (f"{name} is read as cp1252. If its text is not Western, give --text-encoding.",)
     try:
-        return data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
-        return False
-
-
-def _decoded(path: Path, data: bytes, encoding: str) -> str:
-    try:
-        return data.decode(encoding or "cp1252")
+        data = data if found == "utf-8" else data.decode(found).encode()
     except UnicodeDecodeError as error:
-        if not encoding:
-            return data.decode("latin-1")
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{shown(path.name)}, line {line}: this is not {encoding}. Save it as UTF-8, or change --text-encoding."
+            f"{name}, line {line}: this is not {found}. Save it as UTF-8, or name its encoding with --text-encoding."
         ) from None
+    data = data.replace(b"\xef\xbb\xbf", b"")  # Joined files keep their byte-order marks.
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\0", b""), warnings

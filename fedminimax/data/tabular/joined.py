@@ -28,7 +28,8 @@ class Rows:
 
     def text(self, column: str) -> pl.Series:
         """Null in the files that lack the column."""
-        return pl.concat([table.columns.get(column, _nulls(len(table))) for table in self.tables], rechunk=True)
+        parts = [table.text(column) if column in table.columns else _nulls(len(table)) for table in self.tables]
+        return pl.concat(parts, rechunk=True)
 
     def known(self, column: str) -> pl.Series:
         """The text, without what --missing names for this column."""

@@ -114,7 +114,7 @@ def _located(rows: Rows, row: int, cell: str, root: str) -> Path | None:
 def _place(rows: Rows, row: int, column: str) -> str:
     """As `Rows.cell`, with the path in full."""
     table, own = rows.tables[rows.files[row]], row - int(np.searchsorted(rows.files, rows.files[row]))
-    path = shown(table.columns[column][own] or "an empty cell", 300)
+    path = shown(table.text(column)[own] or "an empty cell", 300)
     return f"{table.name}, {'line' if table.delimiter else 'row'} {table.lines[own]}: {path}"
 
 

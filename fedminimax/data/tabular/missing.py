@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from fedminimax.data.tabular.table import Reading, Table, find_column
+from fedminimax.data.tabular.table import Reading, Table, find_column, written
 from fedminimax.data.tabular.words import by_value, folded
 from fedminimax.errors import InputError
 
@@ -42,7 +42,7 @@ def blanked(cells: pl.Series, values: Sequence[str]) -> pl.Series:
 
 
 def _is_among(cells: pl.Series, values: Sequence[str]) -> pl.Series:
-    return by_value(cells, folded).is_in(folded(pl.Series(values)).to_list()).fill_null(False)
+    return by_value(written(cells), folded).is_in(folded(pl.Series(values)).to_list()).fill_null(False)
 
 
 def _is_a_cell(typed: str, tables: Sequence[Table]) -> bool:

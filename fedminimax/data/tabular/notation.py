@@ -79,17 +79,17 @@ def _filled_in(seconds: Floats, text: pl.Series, pattern: str) -> Floats:
 
 
 def _seconds(parts: pl.DataFrame) -> Floats:
-    def number(name: str, otherwise: int = 0) -> Floats:
-        return parts[name].cast(pl.Float64, strict=False).fill_null(otherwise).to_numpy()
+    def number(name: str) -> Floats:
+        return parts[name].cast(pl.Float64, strict=False).fill_null(0).to_numpy()
 
-    named_month = parts["month"].str.head(3).replace_strict(MONTHS, range(1, 13), default=0).to_numpy()
-    year, month, day, hour = number("year"), number("month") + named_month, number("day", 1), number("hour")
-    year = year + np.where(year < 69, 2000, 1900) * (parts["year"].str.len_chars().to_numpy() == 2)
-    months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
-    first, following = ((months + later).astype("datetime64[D]").astype(np.int64) for later in (0, 1))
-    half = parts["half"].fill_null("")
-    hour = np.where((half == "").to_numpy(), hour, hour % 12 + 12 * (half == "pm").to_numpy())
+    # As in POSIX, 69 is 1969. Polars would take it for 2069.
+    year = pl.col("year").str.replace(r"^(69|[7-9]\d)$", "19${1}").str.replace(r"^(\d\d)$", "20${1}")
+    date = pl.concat_str(year, pl.col("month").str.head(3), pl.col("day").replace("", "1"), separator=" ")
+    readings = [date.str.to_datetime(form, time_unit="ms", strict=False) for form in ("%Y %m %d", "%Y %b %d")]
+    midnight = parts.select(pl.coalesce(readings).dt.epoch("s").cast(pl.Float64)).to_series().to_numpy()
+    # The clock is added apart, since no format takes 24:00 or 0:30 am.
+    hour, minute, half = number("hour"), number("minute"), parts["half"].fill_null("").to_numpy()
+    hour = np.select([half == "am", half == "pm"], [hour % 12, hour % 12 + 12], hour)
     zone = number("zone_hours") * 60 + np.copysign(number("zone_minutes"), number("zone_hours"))
-    seconds = (((first + day - 1) * 24 + hour) * 60 + number("minute") - zone) * 60 + number("second")
-    exists = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first)
-    return np.where(exists & (hour <= 24) & (number("minute") < 60), seconds, np.nan)
+    seconds = midnight + (hour * 60 + minute - zone) * 60 + number("second")
+    return np.where((hour <= 24) & (minute < 60), seconds, np.nan)

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fedminimax.data.tabular.notation import Floats, date_readings, finite, looks_like_values, number_readings
+from fedminimax.data.tabular.notation import LARGEST, Floats, date_readings, finite, looks_like_values, number_readings
 from fedminimax.data.tabular.table import Reading, Table
 from fedminimax.data.tabular.words import NO_NUMBER, folded, missing_words
 from fedminimax.errors import InputError
@@ -63,6 +63,8 @@ class Parser:
     def may_hold_values(self, column: str) -> bool:
         """Spares a column of words the work of parsing it."""
         cells = self.table.columns[column]
+        if cells.dtype.is_numeric():
+            return bool(cells.cast(pl.Float64).is_finite().any())
         if _starts_with_one(cells, r"^-?\d+(\.\d+)?$"):
             return True
         values = cells.drop_nulls().unique(maintain_order=True)
@@ -70,7 +72,11 @@ class Parser:
 
     def _best_readings(self, column: str, kind: str) -> dict[str, Parsed]:
         """The reading that leaves the fewest cells unread, or both if they tie and differ."""
-        cells = self.table.columns[column]
+        if kind == "number" and (stored := self.table.columns[column]).dtype.is_numeric():
+            numbers = stored.cast(pl.Float64)
+            if not (np.abs(numbers.to_numpy()) >= LARGEST).any():
+                return {"point": Parsed(finite(numbers), np.zeros(len(numbers), bool))}
+        cells = self.table.text(column)
         if kind == "number" and (plain := self._plain_numbers(cells)):
             return {"point": plain}
         texts = cells.drop_nulls().unique(maintain_order=True)
@@ -108,7 +114,7 @@ class Parser:
         return Parsed(values, np.zeros(len(values), bool))
 
     def _check_percent(self, column: str, values: Floats) -> None:
-        percent = self.table.columns[column].str.contains("%", literal=True).fill_null(False).to_numpy()
+        percent = self.table.text(column).str.contains("%", literal=True).fill_null(False).to_numpy()
         bare = ~percent & (np.abs(values) > 0)
         if (percent & ~np.isnan(values)).any() and bare.any():
             raise InputError(
@@ -131,7 +137,7 @@ class Parser:
             self.warnings.append(f"{doubt} It is read as in training: {in_training}.")
             return in_training
         if kind == "number" and not ways and self.table.delimiter != "semicolon":
-            has_comma = "," in self.table.columns[column][row]
+            has_comma = "," in self.table.text(column)[row]
             # Measurements with three decimals have them in every cell, and counts below 1,000 have no separator.
             if not has_comma and (differs | ~(np.abs(first) > 0)).all():
                 return "point"

@@ -1,4 +1,4 @@
-"""One file's cells as text, and what is known about how the file is written."""
+"""One file's cells, and what is known about how the file is written."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from fedminimax.config.settings import READING_SETTINGS
 from fedminimax.data.dataset import Indices
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, suggestion
-from fedminimax.utils.text import quoted, shown
+from fedminimax.utils.text import quoted, shown, some
 
 # The name given to the row labels that pandas and R write as a first column.
 INDEX = "(index)"
@@ -56,7 +56,8 @@ class CellGrid:
 @dataclass(frozen=True)
 class Table:
     path: Path
-    # Stripped of spaces, and null where empty. Not a DataFrame, which takes names such as `*` for patterns.
+    # Text is stripped of spaces, and null where empty. Parquet's numbers keep their type. Not a DataFrame, which takes
+    # names such as `*` for patterns.
     columns: dict[str, pl.Series]
     # The line of the file on which each row starts.
     lines: Indices
@@ -72,11 +73,22 @@ class Table:
     def name(self) -> str:
         return shown(self.path.name, 80)
 
+    def text(self, column: str) -> pl.Series:
+        cells = self.columns[column]
+        return cells if cells.dtype == pl.String else written(cells)
+
     def cell(self, row: int, column: str) -> str:
         """Where a cell is and what it holds, to start a message."""
-        value = self.columns[column][row]
+        value = self.text(column)[row]
         place = f"{self.name}, {'line' if self.delimiter else 'row'} {self.lines[row]}, column {quoted(column)}"
         return f"{place}: {'an empty cell' if value is None else quoted(value)}"
+
+
+def written(cells: pl.Series) -> pl.Series:
+    """Typed cells as text. A stored 1.234 is written 1.2340, which cannot be taken for a thousand and more."""
+    if cells.dtype.is_numeric():
+        return cells.cast(pl.String).str.replace(r"^(-?[1-9]\d{0,2}\.\d{3})$", "${1}0")
+    return cells.cast(pl.String).str.strip_chars().replace("", None)
 
 
 def find_column(typed: str, names: Sequence[str], flag: str) -> str:
@@ -87,7 +99,7 @@ def find_column(typed: str, names: Sequence[str], flag: str) -> str:
         return alike[0]
     if typed.isdecimal() and 1 <= int(typed) <= len(names):
         return names[int(typed) - 1]
-    listed = ", ".join(map(shown, names[:20])) + ", …" * (len(names) > 20)
+    listed = some(map(shown, names), 20)
     raise InputError(
         f"{flag} {shown(typed)} is not a column.{suggestion(typed, map(shown, names))} "
         f"Give a number from 1 to {len(names)}, or one of: {listed}."

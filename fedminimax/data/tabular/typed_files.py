@@ -1,4 +1,4 @@
-"""Parquet files and Excel workbooks. Their cells become text, so that every format takes the same way from there."""
+"""Parquet files and Excel workbooks."""
 
 import io
 import math
@@ -12,7 +12,7 @@ import polars as pl
 from fedminimax.config.data_kinds import UNREADABLE
 from fedminimax.data.tabular import limits
 from fedminimax.data.tabular.contents import unknown_format
-from fedminimax.data.tabular.table import INDEX, CellGrid, Table
+from fedminimax.data.tabular.table import INDEX, CellGrid, Table, written
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.text import quoted, shown, some
 
@@ -30,22 +30,16 @@ def read_parquet(path: Path, data: bytes) -> Table:
         if column.dtype.is_nested() or column.dtype == pl.Binary:
             unread.append(quoted(column.name))
         else:
-            columns[INDEX if column.name == "__index_level_0__" else column.name] = _as_text(column.alias(""))
+            columns[INDEX if column.name == "__index_level_0__" else column.name] = _typed(column.alias(""))
     warnings = (f"{name}: ignored {some(unread)}, whose cells hold lists, records or bytes.",) if unread else ()
     return Table(path, columns, np.arange(len(frame)) + 1, has_header=True, warnings=warnings)
 
 
-def _as_text(column: pl.Series) -> pl.Series:
+def _typed(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Duration:
-        column = column.dt.total_microseconds() / 1e6
-    if column.dtype.is_float() or column.dtype.is_decimal():
-        return _unmistakable(column.cast(pl.String))
-    return column.cast(pl.String).str.strip_chars().replace("", None)
-
-
-def _unmistakable(numbers: pl.Series) -> pl.Series:
-    """A stored 1.234 is written 1.2340, which cannot be taken for a thousand and more."""
-    return numbers.str.replace(r"^(-?[1-9]\d{0,2}\.\d{3})$", "${1}0")
+        return column.dt.total_microseconds() / 1e6
+    # A float32 or a decimal stands for the digits that it shows: 0.1, and not 0.100000001.
+    return column if column.dtype == pl.Float64 or column.dtype.is_integer() else written(column)
 
 
 def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> CellGrid:
@@ -111,5 +105,5 @@ def _cells(book: Any, sheet: str) -> pl.DataFrame:
     for text, number, truth in zip(texts, numbers, truths, strict=True):
         # Only a stored number has both a truth value and digits. As text, fastexcel rounds it to nine decimals.
         stored = truth.is_not_null() & text.cast(pl.Float64, strict=False).is_not_null()
-        columns.append(_as_text(number).str.strip_suffix(".0").zip_with(stored, text))
+        columns.append(written(number).str.strip_suffix(".0").zip_with(stored, text))
     return pl.DataFrame(columns)

@@ -2,6 +2,7 @@ import gzip
 import os
 import sys
 import zipfile
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,12 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from fedminimax import InputError
+from fedminimax import Config, InputError
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.data.tabular import limits
+from fedminimax.data.tabular.files import read_tables
+from fedminimax.data.tabular.notation import date_readings
+from fedminimax.data.tabular.table import Reading
 from tests.data.tabular.support import customers, decoded, encoded, kinds, read, same, seconds, write
 from tests.support import CHECKOUT, execute
 
@@ -168,6 +172,53 @@ def test_other_scripts_need_their_encoding():
     Path("a.csv").write_bytes(("x,y\n" + "1,болен\n2,здоров\n" * 9).encode("cp1251"))
     assert "--text-encoding" in read("a.csv").warnings[0]
     assert read("a.csv", text_encoding="cp1251").classes == ("болен", "здоров")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        *((name, ("12 €", "zürich")) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
+        ("utf-8", ("± 5", "≥5 °c")),
+        ("utf-16-le", ("болен", "здоров")),
+    ],
+)
+def test_the_only_accents_may_come_at_the_end_of_a_long_file(encoding, labels):
+    text = "x,note\n" + "1,plain\n" * 30_000 + "".join(f"2,{label}\n" for label in labels)
+    Path("a.csv").write_bytes(text.encode(encoding))
+    (table,) = read_tables(Path("a.csv"), Reading.of(Config()))
+    assert (tuple(table.columns["note"][-2:]), table.warnings) == (labels, ())
+
+
+def test_text_in_no_assumed_encoding_is_named():
+    Path("a.csv").write_bytes(("x,y\n" + "1,Zurich\n2,Bern\n" * 9 + "3,Zürich\n").encode("cp850"))
+    with pytest.raises(InputError, match=r"line 20: this is not cp1252.*--text-encoding"):
+        read("a.csv")
+    Path("b.csv").write_bytes(("x,y\n" + "1,Zürich\n" * 9).encode() + "2,Genève\n".encode("cp1252") * 9)
+    assert "read as cp1252" in read("b.csv").warnings[0]
+
+
+def test_dates_at_the_edges_of_the_calendar_and_the_clock():
+    known = {
+        "31.12.68": "2068-12-31",
+        "01.01.69": "1969-01-01",
+        "29 Feb 2024 24:00": "2024-03-01",
+        "Sept. 3rd, 2021 12:30 am": "2021-09-03T00:30",
+        "2024-03-01T01:00:00.25+05:30": "2024-02-29T19:30:00.25",
+    }
+    *found, no_such_day = date_readings(pl.Series([*known, "2023-02-29"]))["dmy"]
+    assert found == [datetime.fromisoformat(each).replace(tzinfo=UTC).timestamp() for each in known.values()]
+    assert np.isnan(no_such_day)
+
+
+def test_parquet_numbers_serve_as_values_labels_and_categories():
+    frame = pl.DataFrame({"x": [0.1, -9.0, 1.234] * 9, "ward": [1, 2, 7] * 9, "y": [0.0, 1.0, 1.0] * 9})
+    frame = frame.with_columns(single=pl.col("x").cast(pl.Float32))
+    frame.write_csv("table.csv")
+    frame.write_parquet("table.parquet")
+    flags = {"label": "y", "categorical": "ward", "missing": "x=-9,ward=7,0.1"}
+    assert same(read("table.parquet", **flags), read("table.csv", **flags))
+    frame.with_columns(x=pl.col("x").replace(-9, np.inf)).write_parquet("table.parquet")
+    assert kinds(read("table.parquet", label="y"))["x"] == "category"
 
 
 def write_workbook(columns):
