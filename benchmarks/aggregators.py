@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.byzfl_peer import Rule, byzfl, pairs
+from benchmarks.options import parse
 from benchmarks.runs import table
 from fedminimax.federation.aggregators import pre_aggregators
 
@@ -40,7 +41,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="only these rules")
     parser.add_argument("--size", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
+    options = parse(parser, size=100, repeats=1)
     table(["Rule", "fedminimax, ms", "ByzFL, ms", "Times as fast"], lines(options.names, options.size, options.repeats))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 
+from benchmarks.options import parse
 from benchmarks.runs import logs, table
 from fedminimax.config.catalog import AGGREGATORS, ATTACKS
 
@@ -21,7 +22,7 @@ def main() -> None:
     parser.add_argument("table", choices=["algorithms", "iid", "label"], help="the last two are partitions")
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--jobs", type=int, default=2)
-    options = parser.parse_args()
+    options = parse(parser, rounds=1, jobs=1)
 
     if options.table == "algorithms":
         attacks, rules = ["sign_flip", "nan", "label_flip"], ["mean", "median", "trimmed_mean", "multi_krum"]
@@ -33,6 +34,8 @@ def main() -> None:
     else:
         attacks = ["sign_flip", "little", "label_flip"]
         lines = {f"`{rule}`": {"aggregator": rule} for rule in ("mean", "median", "trimmed_mean", "multi_krum")}
+    if options.quick:
+        lines = dict([lines.popitem()])
     clients = SORTED if options.table == "label" else {"partition": "iid", **trainer("CDMA_ONE")}
     common = FEDERATION | clients | {"rounds": options.rounds}
     columns = [{}, *({"byzantine": common["tolerate"], "attack": attack} for attack in attacks)]

@@ -9,16 +9,16 @@ import contextlib
 import io
 import json
 import math
-import multiprocessing
 import tarfile
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.runs import table
+from benchmarks.options import parse
+from benchmarks.runs import parallel_map, table
 from fedminimax import Config, DivergedError, train
 
 # The middle one of a cell's five fixed rates is its own.
@@ -141,11 +141,11 @@ def _results(folder: Path) -> tuple[Path, Path]:
     return folder / "status.json", folder / "report.json"
 
 
-def compared(cell: Cell, settings: dict[str, Any], pool: ProcessPoolExecutor) -> list[Any]:
+def compared(cell: Cell, settings: dict[str, Any], mapped: Callable[..., Iterator[Any]]) -> list[Any]:
     defaults = Config(**settings)
     same = settings | {name: getattr(defaults, name) for name in SAME_RULES}
     rates = [float(f"{cell.middle_rate * multiple:.1g}") for multiple in MULTIPLES]
-    auto, *fixed = pool.map(outcome, [settings, *(same | {"primal_lr": rate} for rate in rates)])
+    auto, *fixed = mapped(outcome, [settings, *(same | {"primal_lr": rate} for rate in rates)])
     best, rate = max(((each, rate) for each, rate in zip(fixed, rates, strict=True) if each), key=lambda x: x[0].merit)
     names = [cell.data, cell.split, cell.model, cell.task, cell.algorithm, cell.steps, best.metric]
     if auto is None:
@@ -161,14 +161,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="instead of each cell's own")
     parser.add_argument("--seed", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=2)
-    options = parser.parse_args()
+    options = parse(parser, cells=[6], rounds=3, jobs=1)
     cells = [cell._replace(rounds=options.rounds or cell.rounds) for cell in (*SHAPING, *HELD_OUT)]
     numbers = options.cells or range(1, len(cells) + 1)
     header = ["", "Data", "Split", "Model", "Task", "Algorithm", "K", "Metric", "Auto", "Best fixed", "Gap", "Time"]
-    with (
-        tempfile.TemporaryDirectory() as unpacked,
-        ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as unpacked, parallel_map(options.jobs) as mapped:
         if any(cells[number - 1].data == "CIFAR sample" for number in numbers):
             with tarfile.open(options.folder / f"{CIFAR}.tar.gz") as archive:
                 archive.extractall(unpacked, filter="data")
@@ -176,7 +173,7 @@ def main() -> None:
         def line(number: int) -> list[Any]:
             cell = cells[number - 1]
             settings = settings_of(cell, options.folder.absolute(), Path(unpacked), options.seed)
-            return [number, *compared(cell, settings, pool)]
+            return [number, *compared(cell, settings, mapped)]
 
         table(header, map(line, numbers))
 

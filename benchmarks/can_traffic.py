@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from benchmarks.options import parse
+
 SENDERS = 24
 PERIODS = (0.01, 0.01, 0.02, 0.02, 0.05, 0.1)
 ATTACKS = ("dos", "fuzzy", "spoofing")
@@ -83,7 +85,7 @@ def main() -> None:
     parser.add_argument("out")
     parser.add_argument("--frames", type=int, default=200_000)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options = parse(parser, frames=60_000)
     write_log(traffic(options.frames, options.seed), options.out)
 
 

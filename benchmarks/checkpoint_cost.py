@@ -9,15 +9,19 @@ import resource
 import tempfile
 from pathlib import Path
 
+from benchmarks.options import parse
 from fedminimax import Config, train
+
+TINY = {"model": "small-gan", "width": 8, "rounds": 2, "score_samples": 20, "charts": False}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--time-limit", default="11m", help="one interval and a little more, by default")
-    time_limit = parser.parse_args().time_limit
+    options = parse(parser)
 
-    config = Config(task="gan", dataset="fashion-mnist", model="cdma-gan", algorithm="CODASCA", time_limit=time_limit)
+    size = TINY if options.quick else {"dataset": "fashion-mnist", "model": "cdma-gan"}
+    config = Config(task="gan", algorithm="CODASCA", time_limit=options.time_limit, **size)
     with tempfile.TemporaryDirectory(dir=".") as out:
         train(config.replace(out=out))
         status = json.loads(Path(out, "status.json").read_text())

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.options import parse
 from fedminimax import Config, train
 
 MOST_RATIO = 11
@@ -27,9 +28,9 @@ def seconds_of(rounds: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=300, help="of the shorter run")
-    rounds = parser.parse_args().rounds
+    rounds = parse(parser, rounds=1).rounds
 
-    seconds_of(10)
+    seconds_of(min(rounds, 10))
     runs = {count: seconds_of(count) for count in (rounds, 10 * rounds)}
     for count, (whole, saving) in runs.items():
         print(f"{count:,} rounds: {whole:.1f} s, of which {saving:.1f} s went into saving")

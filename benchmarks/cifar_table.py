@@ -5,6 +5,8 @@ import csv
 import os
 from pathlib import Path
 
+from benchmarks.options import parse
+
 VEHICLES = ("airplane", "automobile", "ship", "truck")
 FLYING = ("airplane", "bird")
 
@@ -26,4 +28,5 @@ if __name__ == "__main__":
     flags.add_argument("folder", type=Path)
     flags.add_argument("--out", type=Path, default=Path("scans.csv"))
     flags.add_argument("--most", type=int, help="pictures of each class in each split")
-    write_table(**vars(flags.parse_args()))
+    options = parse(flags, most=4)
+    write_table(options.folder, options.out, options.most)

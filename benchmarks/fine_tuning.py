@@ -12,6 +12,7 @@ from typing import Any
 
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.options import parse
 from fedminimax import Config, DivergedError, train
 from fedminimax.inference.predicting import outputs_of
 from fedminimax.tasks.scoring import logit
@@ -21,6 +22,7 @@ RESNET = "timm/resnet18.a1_in1k"
 DATA = {"image_column": "path", "label": "class", "client_column": "site", "split_column": "split"}
 COMMON = {**DATA, "positive": "5-9", "imratio": 0.1, "image_size": 64, "rounds": 10, "eval_every": 10, "charts": False}
 COMMON |= {"recipe": "published"}
+TINY = {"rounds": 1, "local_steps": 1, "batch_size": 4, "image_size": 32, "imratio": 0.4, "clients_per_round": 2}
 CODASCA = {"algorithm": "CODASCA", "loss": "auc_margin", "dual_lr": 1}
 FEDAVG = {"algorithm": "FedAvg", "task": "classify"}
 CONTENDERS: dict[str, tuple[dict[str, Any], list[float]]] = {
@@ -52,12 +54,12 @@ def main() -> None:
     flags.add_argument("--rates", nargs="+", type=float, help="instead of each contender's own")
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--out", type=Path, default=Path("runs/fine-tuning"))
-    given = flags.parse_args()
+    given = parse(flags, only=["scratch", "frozen"], rates=[0.1])
     for name in given.only:
         settings, rates = CONTENDERS[name]
         found = {}
         for rate in given.rates or rates:
-            own = settings | {"primal_lr": rate, "seed": given.seed}
+            own = settings | {"primal_lr": rate, "seed": given.seed} | (TINY if given.quick else {})
             if figures := outcome(given.table, given.out / f"{name}-{rate:g}-{given.seed}", own):
                 found[rate] = figures
             print(

@@ -13,20 +13,21 @@ import onnxruntime
 from sklearn.metrics import f1_score
 
 from benchmarks.can_traffic import traffic, write_log
+from benchmarks.options import parse
 from fedminimax import Config, train
 from fedminimax.inference.trained import load
 
 FRAMES_PER_ROUND = 20_000
 WINDOW = 32
 BATCH_SIZES = (1, 256)
-REPEATS = 200
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100, help=f"the log has {FRAMES_PER_ROUND:,} frames for each")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    parser.add_argument("--repeats", type=int, default=200, help="of each timing")
+    options = parse(parser, rounds=2, repeats=2)
 
     frames = options.rounds * FRAMES_PER_ROUND
     feed, is_attack = _another_journey(max(BATCH_SIZES) + frames // WINDOW // 5)
@@ -34,7 +35,8 @@ def main() -> None:
         write_log(traffic(frames), "log.csv")
         files = {name: _exported(quantize, options) for name, quantize in (("float", "none"), ("int8", "int8"))}
     sessions = {name: _session(content) for name, content in files.items()}
-    times = [_microseconds(sessions, {name: x[:size] for name, x in feed.items()}) for size in BATCH_SIZES]
+    batches = [{name: x[:size] for name, x in feed.items()} for size in BATCH_SIZES]
+    times = [_microseconds(sessions, batch, options.repeats) for batch in batches]
 
     print("| Model | F1 | File, kB |", " | ".join(f"µs a window, {size} at a time" for size in BATCH_SIZES), "|")
     print("|---|---|---|" + "---|" * len(BATCH_SIZES))
@@ -57,7 +59,13 @@ def _another_journey(windows: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 def _exported(quantize: str, options: argparse.Namespace) -> bytes:
     config = Config(
-        dataset="log.csv", algorithm="FedAvg", window=WINDOW, quantize=quantize, primal_lr=1e-3, **vars(options)
+        dataset="log.csv",
+        algorithm="FedAvg",
+        window=WINDOW,
+        quantize=quantize,
+        primal_lr=1e-3,
+        rounds=options.rounds,
+        seed=options.seed,
     )
     with contextlib.redirect_stdout(io.StringIO()):
         load(train(config).folder).export("model.onnx")
@@ -70,10 +78,12 @@ def _session(content: bytes) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
-def _microseconds(sessions: dict[str, onnxruntime.InferenceSession], feed: dict[str, np.ndarray]) -> dict[str, float]:
+def _microseconds(
+    sessions: dict[str, onnxruntime.InferenceSession], feed: dict[str, np.ndarray], repeats: int
+) -> dict[str, float]:
     """Each session's fastest pass. They take turns, so that a busy moment slows both."""
     fastest = dict.fromkeys(sessions, math.inf)
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for name, session in sessions.items():
             start = time.perf_counter()
             session.run(None, feed)

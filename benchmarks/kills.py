@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.options import parse
 from fedminimax.runs.storage.resume import status_of
 
 # A checkpoint every round, and client state that outgrows memory, so that much of the time is spent writing.
@@ -66,7 +67,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options = parse(parser, kills=1)
 
     os.environ |= {"NPROC_PER_NODE": str(options.ranks), "OMP_NUM_THREADS": "1"}
     program = "fedminimax.cli.launch" if options.ranks > 1 else "fedminimax"

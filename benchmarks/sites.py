@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.options import parse
 from fedminimax.cli import main as fedminimax
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.worker import Worker
@@ -38,7 +39,7 @@ def main() -> None:
     flags.add_argument("--rounds", type=int, help="default: 200 for many, 5 for large")
     flags.add_argument("--algorithm", default="FedAvg")
     flags.add_argument("--megabytes", type=float, default=100, help="of the large model")
-    options = flags.parse_args()
+    options = parse(flags, sites=2, rounds=3, megabytes=0.1)
     is_large = options.case == "large"
     sites, rounds = options.sites or (2 if is_large else 50), options.rounds or (5 if is_large else 200)
     width = round((options.megabytes * 1e6 / 4) ** 0.5)

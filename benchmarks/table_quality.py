@@ -17,6 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
 
+from benchmarks.options import parse
 from fedminimax import Config
 from fedminimax.data import read_dataset
 from fedminimax.tasks.scoring import positive_classes
@@ -39,7 +40,7 @@ def federated(path: Path, flags: list[str], out: Path) -> tuple[float, float]:
     return json.loads((out / "report.json").read_text())["test"]["auc"], time.perf_counter() - start
 
 
-def pooled(config: Config) -> tuple[float, float]:
+def pooled(config: Config, seeds: tuple[int, ...]) -> tuple[float, float]:
     """scikit-learn's logistic regression and MLP, on the same encoded rows."""
     data = read_dataset(config)
     positive = positive_classes(data, config.positive)
@@ -50,20 +51,24 @@ def pooled(config: Config) -> tuple[float, float]:
         return roc_auc_score(positive[data.test.labels], model.predict_proba(data.test.values.numpy())[:, 1])
 
     # Early stopping needs more rows than the small tables have.
-    networks = (MLPClassifier((64,), early_stopping=len(data.train) > 20_000, random_state=seed) for seed in SEEDS)
+    networks = (MLPClassifier((64,), early_stopping=len(data.train) > 20_000, random_state=seed) for seed in seeds)
     return auc(LogisticRegression(max_iter=1000)), statistics.fmean(map(auc, networks))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    options = parse(parser)
+    tables, seeds = TABLES, SEEDS
+    if options.quick:
+        tables, seeds = {"heart": f"{TABLES['heart']} --rounds 2 --charts no"}, SEEDS[:1]
     print("| Table | Flags | Federated: mean (range) | Slowest, s | Pooled linear | Pooled MLP |\n|" + "---|" * 6)
     with tempfile.TemporaryDirectory() as out:
-        for name, flags in TABLES.items():
-            runs = [federated(folder / name, [*flags.split(), "--seed", str(seed)], Path(out)) for seed in SEEDS]
+        for name, flags in tables.items():
+            path = options.folder / name
+            runs = [federated(path, [*flags.split(), "--seed", str(seed)], Path(out)) for seed in seeds]
             aucs, seconds = zip(*runs, strict=True)
-            linear, network = pooled(Config.from_file(Path(out, "config.toml")))
+            linear, network = pooled(Config.from_file(Path(out, "config.toml")), seeds)
             ours = f"{statistics.fmean(aucs):.3f} ({min(aucs):.3f} to {max(aucs):.3f})"
             cells = (f"`{Path(name).name}`", flags and f"`{flags}`", ours, f"{max(seconds):.0f}")
             print("|", " | ".join(cells), f"| {linear:.3f} | {network:.3f} |", flush=True)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import multiprocessing
+import operator
 import resource
 import tempfile
 import time
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from benchmarks.options import parse
 from fedminimax import Config, train
 from fedminimax.data import read_dataset
 
@@ -54,15 +56,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the larger table")
     parser.add_argument("--rounds", type=int, default=200)
-    options = parser.parse_args()
+    options = parse(parser, rows=5000, rounds=1)
 
+    call = operator.call if options.quick else in_fresh_process
     results = []
     print(f"{'rows':>10} {'read, s':>9} {'run, s':>9} {'peak, GB':>9}")
     with tempfile.TemporaryDirectory() as folder:
         for rows in (options.rows // 10, options.rows):
             path = Path(folder, f"synthetic-{rows}.csv")
-            in_fresh_process(write_table, path, rows)
-            results.append(in_fresh_process(measure, path, options.rounds))
+            call(write_table, path, rows)
+            results.append(call(measure, path, options.rounds))
             print(f"{rows:>10,}", *(f"{figure:>9.2f}" for figure in results[-1]))
     print(f"{'ratio':>10}", *(f"{large / small:>9.1f}" for small, large in zip(*results, strict=True)))
 

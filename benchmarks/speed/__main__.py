@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.options import parse
 from benchmarks.speed import page, scaling
 from benchmarks.speed.cases import GPU_CASES, GROUPS, Case, write_synthetic_data
 from benchmarks.speed.racing import Line, race
@@ -46,8 +47,8 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{', '.join(ON_PROCESSOR)} (the default), or gpu")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--only", default="", metavar="PATTERN", help="the cases whose names match")
-    options = parser.parse_args()
-    groups = options.groups or ON_PROCESSOR
+    options = parse(parser, repeats=1, only="linear, 8")
+    groups = options.groups or (["models"] if options.quick else ON_PROCESSOR)
     if unknown := set(groups) - {*ON_PROCESSOR, "gpu"}:
         parser.error(f"no such group: {', '.join(unknown)}")
     if "pfl" in groups and not importlib.util.find_spec("pfl"):
@@ -60,7 +61,7 @@ def main() -> None:
         for line in (line for group in groups for line in measure(group, Path(folder), options.repeats, options.only)):
             print(page.row(line), flush=True)
             lines.append(line)
-    if not (options.groups or options.only):
+    if not (options.groups or options.only or options.quick):
         versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "pfl"))
         page.write_page(lines, f"{len(os.sched_getaffinity(0))} cores, {versions}, {options.repeats} timings each.")
 
