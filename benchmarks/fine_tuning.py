@@ -54,7 +54,7 @@ def main() -> None:
     flags.add_argument("--rates", nargs="+", type=float, help="instead of each contender's own")
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--out", type=Path, default=Path("runs/fine-tuning"))
-    given = parse(flags, only=["scratch", "frozen"], rates=[0.1])
+    given = parse(flags, only=["scratch"], rates=[0.1])
     for name in given.only:
         settings, rates = CONTENDERS[name]
         found = {}
