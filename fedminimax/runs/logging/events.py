@@ -3,7 +3,7 @@
 import io
 import textwrap
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,15 @@ import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from fedminimax.config import stored
 from fedminimax.runs.storage.contents import EVENTS
 
+# TensorBoard orders its charts and the metrics of HParams by tag, so the task's metric is repeated under this one.
+HEADLINE = "0_metric"
 # A scalar that is not named here is one of the task's metrics, and goes under test/ or validation/.
 TAGS = {
     "train_loss": "train/loss",
@@ -53,18 +56,27 @@ class Board:
     def sizes(self) -> dict[str, int]:
         return self._earlier_sizes | {Path(self._file.name).name: self._file.tell()}
 
-    def add_settings(self, settings: Mapping[str, Any], metrics: Iterable[str]) -> None:
+    def add_settings(self, settings: Mapping[str, Any]) -> None:
+        """Without an experiment summary, HParams takes its columns from all runs, and shows first those that vary."""
         self.add_text("settings", stored.as_toml(settings))
-        plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
-        for part in summary.hparams(plain, dict.fromkeys(map(_tag, metrics), 0)):
-            self._add(0, summary=part)
+        columns: dict[str, float | str] = {}
+        for name, value in settings.items():
+            if isinstance(value, Mapping):
+                columns |= {f"{name}.{argument}": _cell(each) for argument, each in value.items()}
+            else:
+                columns[name] = _cell(value)
+        # With an empty trial_id, each run is a row of its own under its folder's name.
+        self._add(0, summary=hparams_pb(columns, trial_id=""))
 
     def add_text(self, name: str, text: str) -> None:
         # Indented, the text is a code block to TensorBoard's Markdown, whatever it holds.
         self._add(0, summary=summary.text(name, textwrap.indent(text, "    ")))
 
-    def add_scalars(self, round: int, scalars: Mapping[str, float]) -> None:
+    def add_scalars(self, round: int, scalars: Mapping[str, float], metric: str) -> None:
+        """`metric` names the scalar by which the task is judged."""
         for name, value in scalars.items():
+            if name in (metric, f"val_{metric}"):
+                self._add(round, summary=summary.scalar(f"{HEADLINE}/{name}", value))
             if name != "round":
                 self._add(round, summary=summary.scalar(_tag(name), value))
 
@@ -82,6 +94,12 @@ class Board:
     def _add(self, round: int, **content: Any) -> None:
         self._records.write(Event(wall_time=time.time(), step=round, **content).SerializeToString())
         self._records.flush()
+
+
+def _cell(value: Any) -> float | str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return value if isinstance(value, int | float) else str(value)
 
 
 def _tag(name: str) -> str:

@@ -59,8 +59,9 @@ class PrivateRecorder(FolderRecorder):
         if report:
             run.write("report.json", json.dumps({"format": FORMAT, "round": round, **report}, indent=2).encode())
         with writing_to(run.path), closing(Board(run.path, 0, kept={})) as board:
-            board.add_settings(self._settings, metrics)
-            board.add_scalars(round, {name: value for name, value in row.items() if not math.isnan(value)})
+            board.add_settings(self._settings)
+            known = {name: value for name, value in row.items() if not math.isnan(value)}
+            board.add_scalars(round, known, metric=next(iter(metrics), ""))
 
     def end(self, ending: Ending) -> None:
         super().end(ending)
