@@ -12,7 +12,7 @@ import torch
 from benchmarks.byzfl_peer import Rule, byzfl, pairs
 from benchmarks.options import parse
 from benchmarks.runs import table
-from fedminimax.federation.aggregators import pre_aggregators
+from fedminimax.federation.aggregators import rules
 
 
 def seconds(rule: Rule, rows: torch.Tensor) -> float:
@@ -26,7 +26,7 @@ def lines(names: list[str], size: int, repeats: int) -> Iterator[list[str]]:
     updates = torch.randn(100, size, generator=torch.Generator().manual_seed(0))
     # ByzFL stops after its usual three Weiszfeld iterations, and ours converge.
     contenders = pairs(f=20, weiszfeld_iterations=3) | {"mda": pairs(f=5, weiszfeld_iterations=3)["mda"]}
-    buckets = partial(pre_aggregators.bucketing, size=2, rng=np.random.default_rng(0))
+    buckets = partial(rules.bucketing, size=2, rng=np.random.default_rng(0))
     contenders["bucketing"] = (buckets, byzfl("aggregators").Bucketing(2))
     for name in names or contenders:
         # At full size, ByzFL's nnm asks for 32 GB.

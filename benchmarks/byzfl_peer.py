@@ -9,7 +9,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from fedminimax.federation.aggregators import pre_aggregators, rules
+from fedminimax.federation.aggregators import rules
 
 Rule = Callable[[Tensor], Tensor]
 
@@ -40,6 +40,6 @@ def pairs(f: int, weiszfeld_iterations: int) -> dict[str, tuple[Rule, Rule]]:
             lambda rows: theirs.CenteredClipping(tau=2.0)(rows),
         ),
         "mda": (partial(rules.mda, f=f), theirs.MDA(f)),
-        "nnm": (partial(pre_aggregators.nnm, f=f), theirs.NNM(f)),
-        "arc": (partial(pre_aggregators.arc, f=f), theirs.ARC(f)),
+        "nnm": (partial(rules.nnm, f=f), theirs.NNM(f)),
+        "arc": (partial(rules.arc, f=f), theirs.ARC(f)),
     }

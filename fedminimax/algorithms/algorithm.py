@@ -8,6 +8,8 @@ from typing import ClassVar, Generic, Self, TypeVar, cast
 
 from torch import Tensor
 
+from fedminimax.compute.game import Game
+from fedminimax.compute.store import Shape
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.step_counts import usual_steps
@@ -46,7 +48,7 @@ class Algorithm(ABC, Generic[S]):
     # On a client, its own count. On the server, the middle of --local-steps.
     local_steps: int
 
-    # The vectors like z that each client keeps between rounds. They start at zero.
+    # What each client keeps between rounds. Each starts at zero, with the shape that `state_shape` gives.
     client_state: ClassVar[tuple[str, ...]] = ()
     # What it needs of a run, each with the refusal of a run that lacks it.
     needs: ClassVar[Mapping[Capability, str]] = {}
@@ -71,6 +73,10 @@ class Algorithm(ABC, Generic[S]):
             raise InputError(f"--algorithm-args: {name} has a flag of its own. Give it as {flag(name)}.")
         settings = {name: getattr(config, name) for name in cls.settings()} | {"local_steps": usual_steps(config)}
         return call_with("algorithm", cls, settings | {**config.algorithm_args})
+
+    def state_shape(self, name: str, game: Game) -> Shape:
+        """The shape of what one client keeps under this name of `client_state`. By default it is that of z."""
+        return (game.size,)
 
     def taking(self, steps: int) -> Self:
         """The algorithm as clients with this many local steps run it."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from fedminimax.compute.fusion import Fused, fuse
 from fedminimax.compute.game import Buffers, Game
 from fedminimax.compute.points import FusedPoint, ResidentPoint
-from fedminimax.config import Config
+from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError, describe
 from fedminimax.tasks import Batch
 
@@ -35,16 +36,26 @@ class Measurement(NamedTuple):
     buffers: Buffers  # as the pass left them
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec(Spec):
+    batch_size: int
+    precision: str
+    quantize: str
+    l1: float
+    l2: float
+    fuse: bool
+
+
 class Engine:
-    def __init__(self, game: Game, config: Config) -> None:
-        if config.batch_size == 1 and game.batch_norms:
+    def __init__(self, game: Game, spec: EngineSpec) -> None:
+        if spec.batch_size == 1 and game.batch_norms:
             raise InputError("the model has BatchNorm, which cannot train on one sample. Raise --batch-size.")
-        if config.precision != "fp32" and config.quantize != "none":
+        if spec.precision != "fp32" and spec.quantize != "none":
             raise InputError("--quantize does its own rounding, and needs --precision fp32. Leave one of them out.")
         self.game = game
-        self._l1 = game.on_weights(config.l1) if config.l1 else None
-        self._l2 = game.on_weights(config.l2) if config.l2 else None
-        self._loss_scale = FP16_LOSS_SCALE if config.precision == "fp16" else 1
+        self._l1 = game.on_weights(spec.l1) if spec.l1 else None
+        self._l2 = game.on_weights(spec.l2) if spec.l2 else None
+        self._loss_scale = FP16_LOSS_SCALE if spec.precision == "fp16" else 1
         self._fused: dict[str, Fused] = {}
         self.steps_together = False
         frozen = {name: weight._version for name, weight in game.frozen().items()}
@@ -55,11 +66,7 @@ class Engine:
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
         self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
         # A model that fills a group by itself runs faster as it is.
-        if (
-            config.fuse
-            and self._bytes_per_client < self._group_bytes
-            and all(len(seen) == 1 for seen in shapes.values())
-        ):
+        if spec.fuse and self._bytes_per_client < self._group_bytes and all(len(seen) == 1 for seen in shapes.values()):
             self._fused = {name: fused for name in shapes if (fused := fuse(game.networks[name], *shapes[name]))}
             self.steps_together = len(self._fused) == len(game.networks)
         # What a backward pass keeps for each further sample.

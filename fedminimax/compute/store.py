@@ -1,6 +1,7 @@
 """The clients' state between rounds: in memory, and on disk in shards, which never change."""
 
 import json
+import math
 import struct
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,10 +12,40 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from fedminimax.errors import InputError
 from fedminimax.utils.files import Sealed, write_sealed, writing_to
 
 HEADER_LENGTH = struct.Struct("<Q")
 DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+Shape = tuple[int, ...]
+
+
+class StateLayout:
+    """A client's named tensors, of any shapes, as its one row of the store."""
+
+    def __init__(self, shapes: Mapping[str, Shape], z: Tensor) -> None:
+        self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
+        self._sizes = [math.prod(shape) for shape in shapes.values()]
+        # Vectors like z are stacked, which is how checkpoints and sites hold them.
+        are_like_z = all(shape == z.shape for shape in self.shapes.values())
+        self.blank = z.new_zeros((len(shapes), len(z)) if are_like_z else (sum(self._sizes),))
+
+    def unpack(self, rows: Tensor) -> dict[str, Tensor]:
+        pieces = zip(self.shapes.items(), rows.flatten(1).split(self._sizes, dim=1), strict=True)
+        return {name: piece.reshape(len(rows), *shape) for (name, shape), piece in pieces}
+
+    def pack(self, state: Mapping[str, Tensor], clients: int) -> Tensor:
+        for name, tensor in state.items():
+            if name not in self.shapes:
+                raise InputError(f"the clients keep {name!r}, which is not declared. Add it to client_state.")
+            if tensor.shape != (clients, *self.shapes[name]):
+                raise InputError(
+                    f"{clients} clients keep {name!r} with the shape {tuple(tensor.shape)}, and it is declared as "
+                    f"{self.shapes[name]} for each. Keep a row for each client, or change state_shape."
+                )
+        pieces = [state[name].reshape(clients, size) for name, size in zip(self.shapes, self._sizes, strict=True)]
+        return torch.cat(pieces, dim=1).to(self.blank.dtype).view(clients, *self.blank.shape)
 
 
 def write_shard(folder: Path, round: int, rows: Mapping[int, Tensor]) -> Sealed:

@@ -132,6 +132,14 @@ PARTITIONS = Catalog(
     ("natural", "partitioners:natural", "the clients that the data names"),
     ("shared", "partitioners:shared", "every client draws from all the data"),
 )
+# In the order in which they encode.
+TRANSFORMS = Catalog(
+    "reply transform",
+    "federation.transforms",
+    ("momentum", "momentum:WorkerMomentum", "a running sum of each client's updates"),
+    ("privacy", "privacy:ClientPrivacy", "each vector is clipped, and gets noise"),
+    ("bf16", "precision:HalfPrecision", "16 bits a value"),
+)
 AGGREGATORS = Catalog(
     "aggregator",
     "federation.aggregators",
@@ -149,13 +157,13 @@ AGGREGATORS = Catalog(
 PRE_AGGREGATORS = Catalog(
     "pre-aggregator",
     "federation.aggregators",
-    ("nnm", "pre_aggregators:nnm", "each reply becomes the mean of its n − f nearest"),
-    ("bucketing", "pre_aggregators:bucketing", "the means of shuffled groups of --bucket-size"),
-    ("arc", "pre_aggregators:arc", "the longest replies are clipped to the length of the next"),
+    ("nnm", "rules:nnm", "each reply becomes the mean of its n − f nearest"),
+    ("bucketing", "rules:bucketing", "the means of shuffled groups of --bucket-size"),
+    ("arc", "rules:arc", "the longest replies are clipped to the length of the next"),
 )
 ATTACKS = Catalog(
     "attack",
-    "federation.aggregators",
+    "federation.simulation",
     ("sign_flip", "attacks:sign_flip", "the client's own reply times −10"),
     ("label_flip", "attacks:label_flip", "an honest reply from training on flipped labels"),
     ("little", "attacks:little", "the honest mean, less 1.5 honest deviations"),

@@ -1,14 +1,19 @@
 """What `--local-steps` means: one count for all clients, or a range such as 2:20."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from fedminimax.config.values import whole
 from fedminimax.errors import InputError
 
-if TYPE_CHECKING:
-    from fedminimax.config.settings import Config
-
 MOST_STEPS = 100_000
+
+
+class Steps(Protocol):
+    @property
+    def local_steps(self) -> int | str: ...
+
+    @property
+    def local_epochs(self) -> int: ...
 
 
 def count_or_range(value: Any) -> int | str:
@@ -24,15 +29,15 @@ def count_or_range(value: Any) -> int | str:
     return fewest if fewest == most else f"{fewest}:{most}"
 
 
-def step_range(config: "Config") -> tuple[int, int]:
-    ends = str(config.local_steps).split(":")
+def step_range(steps: Steps) -> tuple[int, int]:
+    ends = str(steps.local_steps).split(":")
     return int(ends[0]), int(ends[-1])
 
 
-def usual_steps(config: "Config") -> int:
+def usual_steps(steps: Steps) -> int:
     """K wherever one number must stand for all clients, as in a stage's length: the middle of the range."""
-    return sum(step_range(config)) // 2
+    return sum(step_range(steps)) // 2
 
 
-def steps_differ(config: "Config") -> bool:
-    return isinstance(config.local_steps, str) or bool(config.local_epochs)
+def steps_differ(steps: Steps) -> bool:
+    return isinstance(steps.local_steps, str) or bool(steps.local_epochs)

@@ -1,25 +1,42 @@
-"""Fitting the server to a run's settings: its aggregator and its privacy budget."""
+"""From a run's settings to its worker and its server. Below this, each component has only the settings that it uses."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from fedminimax.compute.engine import Engine
+from fedminimax.compute.game import Game
+from fedminimax.compute.store import StateLayout
 from fedminimax.config import Config
+from fedminimax.config.aggregation import is_robust
+from fedminimax.config.catalog import TRANSFORMS
 from fedminimax.config.step_counts import step_range
+from fedminimax.config.values import AUTO
+from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.distributed.rank import this_rank
-from fedminimax.federation import compatibility
-from fedminimax.federation.aggregators.asynchrony import AsynchronousAggregator, versions_kept
+from fedminimax.federation import compatibility, sampling
+from fedminimax.federation.aggregators import Aggregator
+from fedminimax.federation.aggregators.defence import Defence
+from fedminimax.federation.aggregators.filters import Screening, filter_for
 from fedminimax.federation.aggregators.mean import MeanAggregator
 from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
+from fedminimax.federation.auto_rate import RateSpec
 from fedminimax.federation.capabilities import Capability
+from fedminimax.federation.channel import Channel, Interference
+from fedminimax.federation.clients import ClientSpec
+from fedminimax.federation.local_optimiser import OptimiserSpec, RateSchedule
 from fedminimax.federation.messages import Replies, Request, Transport
-from fedminimax.federation.server import Server, ServerCode
-from fedminimax.federation.worker import Worker
-from fedminimax.privacy.budget import Budget
+from fedminimax.federation.sampling import Sampling
+from fedminimax.federation.server import Server, ServerCode, ServerSpec
+from fedminimax.federation.simulation.attacks import Attackers, AttackSpec
+from fedminimax.federation.simulation.delays import Delays, versions_kept
+from fedminimax.federation.transforms import ReplyTransform
+from fedminimax.federation.worker import ClientCode, Worker
+from fedminimax.privacy.budget import Budget, BudgetSpec
+from fedminimax.privacy.mechanism import gaussian_delta, statistics_multiplier
 from fedminimax.utils.capacity import check_memory
 
 # A private run plans its later rounds by these.
@@ -27,12 +44,25 @@ MOST_DRY_ROUNDS = 1000
 INDEX_BYTES = 8
 
 
-def build_budget(config: Config, code: ServerCode, engine: Engine, sizes: Indices) -> Budget | None:
+def build_worker(config: Config, code: ClientCode, engine: Engine, partition: Partition, ranks: int = 1) -> Worker:
     compatibility.check_model(config, engine)
-    if config.dp == "none":
-        return None
-    sees_replies = compatibility.needs(config, Capability.SINGLE_REPLIES)
-    return Budget(config, sizes, sees_replies, clients_remember=bool(code.client_state or config.worker_momentum))
+    game, kinds = engine.game, map(TRANSFORMS.load, TRANSFORMS.names)
+    transforms: list[ReplyTransform] = [kind.of(config) for kind in kinds if kind.feature.is_on(config)]
+    shapes = {name: code.state_shape(name, game) for name in code.client_state}
+    for transform in transforms:
+        shapes |= transform.state_shapes(game)
+    spec = ClientSpec.of(
+        config,
+        sampling=Sampling.of(config),
+        schedule=RateSchedule.of(config),
+        optimiser=OptimiserSpec.of(config),
+        measures_load=config.primal_lr == AUTO and config.dp == "none",
+        flips_labels=bool(config.byzantine) and config.attack == "label_flip",
+        replies_add_up=compatibility.has(config, Capability.EXACT_MEAN),
+    )
+    budget = None if config.dp == "none" else _budget(config, partition.sizes, clients_remember=bool(shapes))
+    layout = StateLayout(shapes, game.per_player(0, 0))
+    return Worker(spec, code, engine, partition, transforms, layout, (config.client_memory << 20) // ranks, budget)
 
 
 def build_server(
@@ -44,29 +74,61 @@ def build_server(
     strata: Strata,
     transport: Transport,
     communicator: Communicator,
-    guarded: bool = False,
+    remote: bool = False,
 ) -> Server:
-    """`guarded` is for a transport that may bring fewer replies than were asked for."""
+    """`remote` is for a transport to real clients, which may bring fewer replies than were asked for."""
+    game, budget, state_bytes = engine.game, worker.budget, worker.store.blank.nbytes
+    _check_memory(config, engine, sizes, state_bytes, communicator.world_size, simulated=not remote)
     compatibility.check_counts(config, len(sizes), max(strata.quotas))  # A rule sees one stratum at a time.
-    game, budget = engine.game, worker.budget
-    aggregator: MeanAggregator
-    if config.max_delay:
-        dry_run = _dry_run(config, code, engine, worker, sizes, rounds=1, budget=None)
-        if code.client_state or dry_run.vectors != ["update"]:
+    is_undefended = bool(config.tolerate) and not is_robust(config) and config.filter == "none"
+    spec = ServerSpec.of(
+        config,
+        schedule=RateSchedule.of(config),
+        rate=RateSpec.of(config, is_undefended=is_undefended),
+        sampling=Sampling.of(config),
+        sizes=sizes,
+        weighting=sampling.weighting_for(config, sizes),
+        strata=strata,
+    )
+    if compatibility.needs(config, Capability.ONE_UPDATE):
+        vectors = _dry_run(spec, code, game, worker, rounds=1, budget=None).vectors
+        if code.client_state or vectors != ["update"]:
             compatibility.check(config, compatibility.SEVERAL_VECTORS)
-        aggregator = AsynchronousAggregator(config, engine, worker, sizes, communicator)
-    elif guarded or compatibility.needs(config, Capability.SINGLE_REPLIES):
-        aggregator = RobustAggregator(config, game, sizes, communicator, strata)
-    else:
-        aggregator = MeanAggregator(config, game, sizes, communicator)
+
+    aggregator: Aggregator = MeanAggregator()
+    interferences: list[Interference] = []
+    if remote or compatibility.needs(config, Capability.SINGLE_REPLIES):
+        z, screening = (
+            game.read()[0],
+            Screening(filter_for(config, engine), worker.work_of) if config.max_delay else None,
+        )
+        aggregator = robust = RobustAggregator(
+            Defence.of(config), strata, z, attackers=config.byzantine, logs_study=config.study, screening=screening
+        )
+        if config.byzantine:
+            hostile = sampling.hostile_clients(spec.sampling)
+            interferences.append(Attackers(AttackSpec.of(config), hostile, strata, robust.trial))
+        if config.max_delay:
+            interferences.append(Delays(z, versions_kept(config), config.seed))
     if budget:
         rounds = min(config.rounds, MOST_DRY_ROUNDS)
-        _dry_run(config, code, engine, worker, sizes, rounds, budget)
+        _dry_run(spec, code, game, worker, rounds, budget)
         budget.fix_plan(rounds)
+    channel = Channel(transport, worker.transforms, worker.store.blank.new_empty(0), communicator, interferences)
     # Private clients send no buffers, so the server moves those that follow from the weights.
-    return Server(
-        config, game, transport, aggregator, budget, engine.advanced if budget and game.read_buffers() else None
+    return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
+
+
+def _budget(config: Config, sizes: Indices, clients_remember: bool) -> Budget:
+    spec = BudgetSpec.of(
+        config,
+        gaussian_delta=gaussian_delta(config),
+        statistics_multiplier=statistics_multiplier(config),
+        fewest_replies=Defence.of(config).after_drop_outs(config.clients_per_round),
+        sees_replies=compatibility.needs(config, Capability.SINGLE_REPLIES),
+        clients_remember=clients_remember,
     )
+    return Budget(spec, sizes)
 
 
 class DryRunTransport:
@@ -78,7 +140,7 @@ class DryRunTransport:
 
     def deliver(self, request: Request, cohort: Indices) -> Iterator[Replies]:
         for replies in self._worker.answer(request, np.empty(0, np.int64)):
-            self.vectors += replies.vectors
+            self.vectors += replies.shapes
             yield replies
 
     def reject(self, clients: Indices) -> None: ...
@@ -89,10 +151,11 @@ class DryRunTransport:
 
 
 def _dry_run(
-    config: Config, code: ServerCode, engine: Engine, worker: Worker, sizes: Indices, rounds: int, budget: Budget | None
+    spec: ServerSpec, code: ServerCode, game: Game, worker: Worker, rounds: int, budget: Budget | None
 ) -> DryRunTransport:
-    game, dry_run = engine.game, DryRunTransport(worker)
-    server = Server(config, game, dry_run, MeanAggregator(config, game, sizes, SingleProcess(game.task.device)), budget)
+    dry_run = DryRunTransport(worker)
+    channel = Channel(dry_run, worker.transforms, worker.store.blank.new_empty(0), SingleProcess(game.task.device))
+    server = Server(spec, game, channel, MeanAggregator(), budget)
     state = code.start(game.read()[0])
     for _ in range(rounds):
         state = code.round(state, server)
@@ -100,7 +163,9 @@ def _dry_run(
     return dry_run
 
 
-def check_round(config: Config, engine: Engine, sizes: Indices, state_bytes: int, ranks: int, simulated: bool) -> None:
+def _check_memory(
+    config: Config, engine: Engine, sizes: Indices, state_bytes: int, ranks: int, simulated: bool
+) -> None:
     """Refuse a round that cannot fit in memory. `state_bytes` is what each client keeps between rounds."""
     game, cohort, neighbours = engine.game, config.clients_per_round, this_rank().local_ranks
     z_bytes, batch_size = game.size * game.dtype.itemsize, min(config.batch_size, int(sizes.max()))

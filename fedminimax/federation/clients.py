@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,23 +13,33 @@ from torch import Tensor
 
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Buffers
-from fedminimax.config import Config
-from fedminimax.config.values import AUTO
+from fedminimax.config.specs import Spec
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.data.images.augment import crop_and_flip
-from fedminimax.federation import compatibility
-from fedminimax.federation.capabilities import Capability
-from fedminimax.federation.load import LOAD, START_LOSS, Overshoot
-from fedminimax.federation.local_optimiser import LocalOptimiser
+from fedminimax.federation.auto_rate import LOAD, START_LOSS, Overshoot
+from fedminimax.federation.local_optimiser import LocalOptimiser, OptimiserSpec, RateSchedule
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
-from fedminimax.federation.sampling import batch_rows, hostile_clients
+from fedminimax.federation.sampling import Sampling, batch_rows, hostile_clients
 from fedminimax.tasks import Batch
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
 VALUES_PER_FETCH = 1 << 19
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientSpec(Spec):
+    seed: int
+    batch_size: int
+    augment: bool
+    sampling: Sampling
+    schedule: RateSchedule
+    optimiser: OptimiserSpec
+    measures_load: bool
+    flips_labels: bool
+    replies_add_up: bool
 
 
 class Clients:
@@ -44,21 +54,18 @@ class Clients:
         request: Request,
         state: Mapping[str, Tensor],
         rates: Rates,
-        config: Config,
+        spec: ClientSpec,
         engine: Engine,
         partition: Partition,
     ) -> None:
         self.game = engine.game
         self.state = state
-        self._ids, self._request, self._config, self._engine = ids, request, config, engine
+        self._ids, self._request, self._spec, self._engine = ids, request, spec, engine
         self._rows = [partition[client] for client in ids]
-        self._noise = Noise(ids, partial(stream, config.seed, "noise", request.round, request.phase))
-        self._overshoot = (
-            Overshoot(self.game, rates.primal, config.clients_per_round)
-            if config.primal_lr == AUTO and config.dp == "none"
-            else None
-        )
-        self._optimiser = LocalOptimiser(config, self.game, rates, self._noise, self._overshoot)
+        self._noise = Noise(ids, partial(stream, spec.seed, "noise", request.round, request.phase))
+        cohort, rules = spec.sampling.clients_per_round, spec.optimiser.rules(self.game, rates, self._noise)
+        self._overshoot = Overshoot(self.game, rates.primal, cohort) if spec.measures_load else None
+        self._optimiser = LocalOptimiser(rules, self.game, rates, self._overshoot)
         self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}
         self._losses: list[dict[str, Tensor]] = []
         self._reports: dict[str, Tensor] = {}
@@ -70,7 +77,7 @@ class Clients:
     @property
     def replies_add_up(self) -> bool:
         """False under a robust rule or client-level privacy, where a running sum of answers would gather errors."""
-        return compatibility.has(self._config, Capability.EXACT_MEAN)
+        return self._spec.replies_add_up
 
     def copies_of(self, z: Tensor) -> Tensor:
         return z.repeat(len(self), 1)
@@ -146,11 +153,11 @@ class Clients:
         return Replies(self._ids, reply.vectors, changes, self._reports, self._gradients, {}, self._noise.seconds)
 
     def _batches(self, steps: int, phase: str) -> Iterator[Batch]:
-        size = min([self._config.batch_size, *map(len, self._rows)])
+        size = min([self._spec.batch_size, *map(len, self._rows)])
         plan = np.empty((steps, len(self), size), dtype=np.int64)
         for index, (client, rows) in enumerate(zip(self._ids, self._rows, strict=True)):
             place = (self._request.round, phase, client)
-            plan[:, index] = batch_rows(rows, steps, size, self._config.seed, place)
+            plan[:, index] = batch_rows(rows, steps, size, self._spec.seed, place)
         # Small batches are fetched several steps at a time.
         values_per_step = plan[0].size * math.prod(self.game.task.dataset.train.shape)
         pieces = self._on_device(plan).split(max(1, VALUES_PER_FETCH // max(1, values_per_step)))
@@ -187,13 +194,14 @@ class Clients:
 
     def _batch(self, inputs: Tensor, labels: Tensor, rows: Tensor, ids: list[int], phase: str, step: int) -> Batch:
         place, subgroups = (self._request.round, phase, step), self.game.task.dataset.train.subgroups_of(rows)
-        return self._prepared(Batch(inputs, labels, ids, self._config.seed, place, subgroups=subgroups))
+        return self._prepared(Batch(inputs, labels, ids, self._spec.seed, place, subgroups=subgroups))
 
     def _prepared(self, batch: Batch) -> Batch:
-        config, labels = self._config, batch.labels
-        if config.byzantine and config.attack == "label_flip":
-            lying = self._on_device(np.isin(batch.clients, hostile_clients(config))).view(-1, *[1] * (labels.dim() - 1))
+        spec, labels = self._spec, batch.labels
+        if spec.flips_labels:
+            hostile = hostile_clients(spec.sampling)
+            lying = self._on_device(np.isin(batch.clients, hostile)).view(-1, *[1] * (labels.dim() - 1))
             batch = replace(batch, labels=torch.where(lying, self.game.task.flipped(labels), labels))
-        if config.augment:
+        if spec.augment:
             return replace(batch, inputs=crop_and_flip(batch.inputs, batch.streams("augmentation")))
         return batch

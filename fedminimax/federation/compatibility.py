@@ -6,67 +6,17 @@ from collections.abc import Iterable
 from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.catalog import ALGORITHMS
+from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
 from fedminimax.config.step_counts import steps_differ
 from fedminimax.errors import InputError, flag
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
+from fedminimax.federation.aggregators.filters import FILTER
 from fedminimax.federation.capabilities import ON_OFFER, Capability, Feature
+from fedminimax.federation.simulation.attacks import ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK
+from fedminimax.federation.simulation.delays import DELAYS
 
 IGNORE_F = ("mean", "median", "geometric_median", "centered_clipping")
 MOST_SUBSETS = 200_000
-NEED_HONEST_REPLIES = ("little", "empire", "mimic", "coordinate")
-BLIND_ATTACKS = "Use --attack sign_flip, label_flip, gaussian or nan, with a fixed factor."
-
-ATTACKERS = Feature(
-    "`--byzantine`",
-    lambda config: config.byzantine,
-    needs={
-        Capability.SIMULATION: "--byzantine simulates attackers. To withstand real ones, give --aggregator and "
-        "--tolerate.",
-        Capability.SINGLE_REPLIES: "--byzantine forges single replies, which are hidden. Leave it out.",
-    },
-)
-INFORMED_ATTACK = Feature(
-    f"`--attack` {', '.join(NEED_HONEST_REPLIES)}",
-    lambda config: config.byzantine and config.attack in NEED_HONEST_REPLIES,
-    needs={
-        Capability.COHORT: "with --max-delay, an attacker sees no honest reply, which {attack} needs. " + BLIND_ATTACKS
-    },
-)
-SEARCHING_ATTACK = Feature(
-    "`--attack-factor search`",
-    lambda config: config.byzantine and config.attack_factor == "search",
-    needs={
-        Capability.COHORT: "with --max-delay, an attacker sees no honest reply, which a search for its factor needs. "
-        + BLIND_ATTACKS
-    },
-)
-DELAYS = Feature(
-    "`--max-delay`",
-    lambda config: config.max_delay,
-    needs={
-        Capability.SIMULATION: "--max-delay simulates late updates. Real ones are a matter of --quorum and --deadline.",
-        Capability.SINGLE_REPLIES: "--max-delay takes single replies, which are hidden. Leave it out.",
-        Capability.ONE_UPDATE: "--max-delay needs an algorithm that sends one update a round, and {algorithm} has "
-        "variates or several phases. Use --algorithm Local_SGDA.",
-    },
-    offers=[Capability.LATE_UPDATES],
-    rules_out=[Capability.COHORT],
-)
-FILTER = Feature(
-    "`--filter`",
-    lambda config: config.filter != "none",
-    needs={Capability.LATE_UPDATES: "--filter {filter} judges updates that arrive one by one. Add --max-delay."},
-)
-CLIENT_PRIVACY = Feature(
-    "`--dp client`",
-    lambda config: config.dp == "client",
-    needs={
-        Capability.SIMULATION: "--dp client shares its noise among clients and hides who answered, but a real "
-        "coordinator sees each reply and its sender. Use --dp example."
-    },
-    rules_out=[Capability.EXACT_MEAN, Capability.EXACT_DATA],
-)
 
 # No setting turns these two on. The sites name the first, and a dry run of the algorithm finds the second.
 REAL_SITES = Feature("real sites", rules_out=[Capability.SIMULATION])
@@ -227,7 +177,8 @@ def combinations_table() -> str:
 
 
 def _declared() -> list[Feature]:
-    return [ROBUST_RULE, ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK, DELAYS, FILTER, CLIENT_PRIVACY, *OF_SETTINGS]
+    of_transforms = [TRANSFORMS.load(name).feature for name in TRANSFORMS.names]
+    return [ROBUST_RULE, ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK, DELAYS, FILTER, *of_transforms, *OF_SETTINGS]
 
 
 def _features_of(config: Config) -> list[Feature]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers
+from fedminimax.compute.store import Shape
 from fedminimax.data.dataset import Indices
 from fedminimax.privacy.accounting import Releases
 
@@ -35,6 +37,13 @@ class Request:
     def nbytes(self) -> int:
         values = (*self.arguments.values(), *self.buffers.values())
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+class Cohort(NamedTuple):
+    """Who is asked in a phase, in ascending order, and what each weighs in the mean."""
+
+    clients: Indices
+    weights: NDArray[Any]
 
 
 class Reply:
@@ -66,6 +75,14 @@ class Replies:
     # Under --dp, what each of the clients has released.
     releases: Releases = field(default_factory=dict)
     noise_seconds: float = 0
+    # Of one client's vectors as the algorithm returned them, before any transform. They need not travel.
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    # A real site sent something else than was expected, so the tensors say nothing.
+    is_malformed: bool = False
+
+    @property
+    def bytes_of_a_row(self) -> int:
+        return sum(rows.shape[1:].numel() * rows.itemsize for rows in self.vectors.values())
 
 
 class Transport(Protocol):

@@ -1,77 +1,140 @@
-"""Which clients answer, how many steps they take, and which rows they use."""
+"""Which clients answer, what their replies weigh, how many steps they take, and which rows they use.
+
+A cohort that is drawn evenly and weighed by size gives small clients too much say, since a reply is weighed only
+against those drawn with it. So for the pooled objective, client i is drawn with the chance πᵢ = min(1, nᵢ/τ), and
+weighs nᵢ/πᵢ = max(nᵢ, τ), where τ makes the chances add up to the cohort's size. Every cohort's weights then add up to
+all the rows, and its mean is unbiased (Horvitz, Thompson, 1952).
+"""
 
 import functools
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedminimax.config import Config
+from fedminimax.config.aggregation import weighs_by_samples
+from fedminimax.config.specs import Spec
 from fedminimax.config.step_counts import step_range
 from fedminimax.data.dataset import Indices
+from fedminimax.data.partition import are_even
 from fedminimax.federation.aggregators.strata import Strata
-from fedminimax.federation.weighting import draw_by_inclusion
 from fedminimax.privacy.secret import Secret
 from fedminimax.utils.randomness import stream
 
 # Above this many rows, a client draws just the rows it needs instead of shuffling them all.
 LARGE_CLIENT = 4096
 
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Spec):
+    seed: int
+    clients: int
+    clients_per_round: int
+    resample: bool
+    drop_ratio: float
+    byzantine: int
+    local_steps: int | str
+    local_epochs: int
+    batch_size: int
+
+
+class Weighting(NamedTuple):
+    # Each client's weight in the objective, and in the mean of a cohort that it is in.
+    in_objective: Indices
+    in_cohort: Indices | Floats
+    # Each client's chance to be drawn. None if all have the same.
+    inclusion: Floats | None = None
+
+
+def simplest_for(config: Config, sizes: Indices, has_variates: bool) -> str:
+    """The --weighting that reaches the run's objective with even draws, if there is one."""
+    if config.weighting != "pooled":
+        return config.weighting
+    # Stored variates remove the bias of an even draw by themselves, and must be summed by size to do so.
+    return "equal" if are_even(sizes) else "samples" if has_variates else "pooled"
+
+
+def weighting_for(config: Config, sizes: Indices) -> Weighting:
+    if not weighs_by_samples(config):
+        return Weighting(np.ones_like(sizes), np.ones_like(sizes))
+    if config.weighting == "samples" or config.clients_per_round >= len(sizes):
+        return Weighting(sizes, sizes)
+    threshold = _threshold(sizes, config.clients_per_round)
+    return Weighting(sizes, np.maximum(sizes, threshold), np.minimum(1, sizes / threshold))
+
+
+def draw_by_inclusion(inclusion: Floats, rng: np.random.Generator) -> Indices:
+    """Systematic sampling (Madow, 1949): lay the chances end to end, shuffled, and take a client at every unit."""
+    order = rng.permutation(len(inclusion))
+    ends = inclusion[order].cumsum()
+    return order[ends[:-1].searchsorted(rng.random() + np.arange(round(ends[-1])), side="right")]
+
+
+def _threshold(sizes: Indices, cohort: int) -> float:
+    """τ. With the k largest clients always drawn, the rest share the other places by size."""
+    rows_of_the_rest = sizes.sum() - np.append(0, np.sort(sizes)[::-1][: cohort - 1].cumsum())
+    return float((rows_of_the_rest / (cohort - np.arange(cohort))).min())
+
 
 def cohort(
-    config: Config,
+    spec: Sampling,
     round: int,
     phase: str,
     secret: Secret | None = None,
-    chances: NDArray[np.float64] | None = None,
-    inclusion: NDArray[np.float64] | None = None,
+    chances: Floats | None = None,
+    inclusion: Floats | None = None,
 ) -> Indices:
     """Of the round's S candidates, S − ⌊U·drop·S⌋ answer in a phase, with U uniform on [0, 1).
 
     With `chances`, one for each client, the phase draws its own S candidates by them, and may draw one several times.
     """
-    size, draw = config.clients_per_round, secret.stream if secret else functools.partial(stream, config.seed)
+    size, draw = spec.clients_per_round, secret.stream if secret else functools.partial(stream, spec.seed)
     if chances is None:
-        drawing = draw("candidates", round, phase if config.resample else "")
+        drawing = draw("candidates", round, phase if spec.resample else "")
         candidates = (
-            drawing.choice(config.clients, size, replace=False)
+            drawing.choice(spec.clients, size, replace=False)
             if inclusion is None
             else draw_by_inclusion(inclusion, drawing)
         )
     else:
-        candidates = draw("by chances", round, phase).choice(config.clients, size, p=chances / chances.sum())
-    return np.sort(_answering(config, candidates, stream(config.seed, "drop-outs", round, phase)))
+        candidates = draw("by chances", round, phase).choice(spec.clients, size, p=chances / chances.sum())
+    return np.sort(_answering(spec, candidates, stream(spec.seed, "drop-outs", round, phase)))
 
 
-def stratified_cohort(config: Config, round: int, phase: str, strata: Strata) -> Indices:
+def stratified_cohort(spec: Sampling, round: int, phase: str, strata: Strata) -> Indices:
     """Each stratum gives its quota of candidates, and has its own drop-outs."""
-    drawing = stream(config.seed, "candidates", round, phase if config.resample else "")
-    dropping = stream(config.seed, "drop-outs", round, phase)
+    drawing = stream(spec.seed, "candidates", round, phase if spec.resample else "")
+    dropping = stream(spec.seed, "drop-outs", round, phase)
     answering = [
-        _answering(config, drawing.choice(members, quota, replace=False), dropping)
+        _answering(spec, drawing.choice(members, quota, replace=False), dropping)
         for members, quota in zip(strata.members, strata.quotas, strict=True)
     ]
     return np.sort(np.concatenate(answering))
 
 
-def _answering(config: Config, candidates: Indices, dropping: np.random.Generator) -> Indices:
-    dropped = math.floor(dropping.random() * config.drop_ratio * len(candidates))
+def _answering(spec: Sampling, candidates: Indices, dropping: np.random.Generator) -> Indices:
+    dropped = math.floor(dropping.random() * spec.drop_ratio * len(candidates))
     return dropping.permutation(candidates)[dropped:]
 
 
-def step_counts(config: Config, round: int, clients: Indices, sizes: Indices) -> Indices:
+def step_counts(spec: Sampling, round: int, clients: Indices, sizes: Indices) -> Indices:
     """The local steps of each of `clients`, of which there is at least one. `sizes` are those of all clients."""
-    if config.local_epochs:
-        return config.local_epochs * (sizes[clients] // np.minimum(sizes[clients], config.batch_size))
-    fewest, most = step_range(config)
+    if spec.local_epochs:
+        return spec.local_epochs * (sizes[clients] // np.minimum(sizes[clients], spec.batch_size))
+    fewest, most = step_range(spec)
     if fewest == most:
         return np.full(len(clients), most)
     # Client i takes the i-th draw, whoever else is asked.
-    return stream(config.seed, "local steps", round).integers(fewest, most + 1, clients.max() + 1)[clients]
+    return stream(spec.seed, "local steps", round).integers(fewest, most + 1, clients.max() + 1)[clients]
 
 
-def hostile_clients(config: Config) -> Indices:
-    return _hostile_clients(config.seed, config.clients, config.byzantine)
+def hostile_clients(spec: Sampling) -> Indices:
+    return _hostile_clients(spec.seed, spec.clients, spec.byzantine)
 
 
 @functools.lru_cache(maxsize=4)

@@ -4,25 +4,26 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Game
-from fedminimax.config import Config
+from fedminimax.config.specs import Spec
 from fedminimax.config.step_counts import steps_differ, usual_steps
 from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
 from fedminimax.federation import sampling
-from fedminimax.federation.aggregators.mean import MeanAggregator
-from fedminimax.federation.auto_rate import RUNAWAY_LOAD, AutoRate
-from fedminimax.federation.ledger import Ledger
-from fedminimax.federation.load import TOLD, LoadMeter, Phase
-from fedminimax.federation.local_optimiser import schedule
-from fedminimax.federation.messages import Argument, Rates, Reply, Request, Transport
+from fedminimax.federation.aggregators import Aggregator
+from fedminimax.federation.aggregators.strata import Strata
+from fedminimax.federation.auto_rate import RUNAWAY_LOAD, TOLD, AutoRate, LoadMeter, Phase, RateSpec
+from fedminimax.federation.channel import Channel
+from fedminimax.federation.local_optimiser import RateSchedule
+from fedminimax.federation.messages import Argument, Cohort, Rates, Reply, Request
+from fedminimax.federation.sampling import Sampling, Weighting
 from fedminimax.privacy.budget import Budget
 from fedminimax.utils.randomness import stream
 
@@ -55,30 +56,72 @@ class ServerCode(Protocol):
     def rate_scale(self, round: int) -> float: ...
 
 
+@dataclass
+class Ledger:
+    """What the server has counted."""
+
+    bytes_up: int = 0
+    bytes_down: int = 0
+    gradients: Tensor | int = 0
+    # Tensors stay on their device until they are read, so that a round never waits for a GPU.
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def note(self, reports: Mapping[str, Tensor]) -> None:
+        for name, value in reports.items():
+            self.sums[name] = self.sums.get(name, 0) + value.double()
+            self.counts[name] = self.counts.get(name, 0) + 1
+
+    def totals(self) -> dict[str, int]:
+        return {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down, "gradients": int(self.gradients)}
+
+    def take_means(self) -> dict[str, float]:
+        """Each report's mean since this was last called."""
+        return {name: self.sums.pop(name).item() / self.counts.pop(name) for name in list(self.sums)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSpec(Spec):
+    seed: int
+    primal_lr: float | str
+    dual_lr: float | str
+    server_lr: float
+    dual_server_lr: float
+    server_momentum: float
+    dampening: float
+    schedule: RateSchedule
+    rate: RateSpec
+    sampling: Sampling
+    # Of the clients.
+    sizes: Indices
+    weighting: Weighting
+    strata: Strata
+
+
 class Server:
     """Every rank holds a copy of the server and makes the same calls, so there is no server process."""
 
     def __init__(
         self,
-        config: Config,
+        spec: ServerSpec,
         game: Game,
-        transport: Transport,
-        aggregator: MeanAggregator,
-        budget: Budget | None,
+        channel: Channel,
+        aggregator: Aggregator,
+        budget: Budget | None = None,
         advance: Callable[[Tensor, Buffers], Buffers] | None = None,
     ) -> None:
         """`advance` moves the buffers after each round, where clients do not."""
         self.advance = advance
-        self.game, self.aggregator, self.budget = game, aggregator, budget
+        self.game, self.channel, self.aggregator, self.budget = game, channel, aggregator, budget
         self.round = 0
         self.ledger = Ledger()
-        self.auto_rate = AutoRate.starting(config) if config.primal_lr == AUTO else None
+        self.auto_rate = AutoRate.starting(spec.rate) if spec.primal_lr == AUTO else None
         self.buffers = game.read_buffers()
-        self._config, self._transport = config, transport
-        self._total_weight = int(aggregator.weighting.in_objective.sum())
+        self._spec, self.strata, self.weighting = spec, spec.strata, spec.weighting
+        self._total_weight = int(self.weighting.in_objective.sum())
         self._asked: Counter[str] = Counter()
         self._velocity: Tensor | float = 0
-        self._load_of = LoadMeter(config, game)
+        self._load_of = LoadMeter(spec.rate, game)
         self._phases: list[Phase] = []
 
     def play(self, code: ServerCode, state: Any) -> Any:
@@ -95,16 +138,15 @@ class Server:
         With `chances`, one for each client, the clients are drawn by them with replacement, and each draw weighs alike.
         """
         request, cohort = self._address(method, arguments, chances)
-        collect = self.aggregator.collect if chances is None else self.aggregator.collect_drawn
-        pooled = collect(self._transport, request, cohort)
+        pooled = self.aggregator.collect(self.channel, request, cohort)
         if self.budget:
             self.budget.charge(pooled.answered, pooled.releases)
         if len(pooled.accepted) < len(pooled.answered):
-            self._transport.reject(np.setdiff1d(pooled.answered, pooled.accepted))
+            self.channel.transport.reject(np.setdiff1d(pooled.answered, pooled.accepted))
 
         vectors, changes, answered = pooled.vectors, pooled.buffer_changes, len(pooled.answered)
         self.buffers = self.buffers | {name: _moved(name, self.buffers[name], changes[name]) for name in changes}
-        sent = sum(vector.numel() for vector in vectors.values()) * self.aggregator.wire.itemsize
+        sent = self.channel.reply_bytes
         self.ledger.bytes_up += answered * (sent + sum(self.buffers[name].nbytes for name in changes))
         self.ledger.bytes_down += answered * request.nbytes
         self.ledger.gradients += pooled.gradients
@@ -112,27 +154,27 @@ class Server:
         told = {name: pooled.reports.pop(name) for name in TOLD if name in pooled.reports}
         self._phases.append(Phase(told, vectors.get("update"), steps))
         self.ledger.note(pooled.reports)
-        share = int(self.aggregator.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
+        share = int(self.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
         return Answer(vectors, len(pooled.accepted), share, steps)
 
     def peek(self, method: Callable[..., Reply], /, **arguments: Argument) -> dict[str, float]:
         """The reports that asking would bring. Nothing is counted, and the buffers stay as they are."""
         if self.budget:
             return {}  # Private clients report nothing.
-        reports = self.aggregator.peek(self._transport, *self._address(method, arguments))
+        reports = self.aggregator.peek(self.channel, *self._address(method, arguments))
         return {name: value.item() for name, value in reports.items()}
 
     def step(self, z: Tensor, update: Tensor) -> Tensor:
         """z + server rate · update, through the server's momentum, projected."""
-        rate = self._config.server_lr
-        if momentum := self._config.server_momentum:
-            update = self._velocity = (1 - self._config.dampening) * update + momentum * self._velocity
-        return self.game.project(self.game.moved(z, update, rate, self._config.dual_server_lr or rate))
+        rate = self._spec.server_lr
+        if momentum := self._spec.server_momentum:
+            update = self._velocity = (1 - self._spec.dampening) * update + momentum * self._velocity
+        return self.game.project(self.game.moved(z, update, rate, self._spec.dual_server_lr or rate))
 
     @property
     def rates(self) -> Rates:
         """This round's, before any schedule."""
-        return self.rates_at(self.auto_rate.rate if self.auto_rate else float(self._config.primal_lr))
+        return self.rates_at(self.auto_rate.rate if self.auto_rate else float(self._spec.primal_lr))
 
     @property
     def last_rates(self) -> Rates:
@@ -140,27 +182,29 @@ class Server:
         return self.rates_at(self.auto_rate.last) if self.auto_rate else self.rates
 
     def rates_at(self, primal: float) -> Rates:
-        dual = self._config.dual_lr
+        dual = self._spec.dual_lr
         return Rates(primal, self.game.task.dual_rate(primal) if dual == AUTO else float(dual))
 
     @property
     def primal_rate(self) -> float:
         """The clients' primal rate in this round, before the algorithm's `rate_scale`."""
-        return schedule(self._config, self.round) * self.rates.primal
+        return self._spec.schedule.at(self.round) * self.rates.primal
 
     @property
     def dual_rate(self) -> float:
-        return schedule(self._config, self.round) * self.rates.dual
+        return self._spec.schedule.at(self.round) * self.rates.dual
 
     def random(self, purpose: str) -> np.random.Generator:
         """This round's generator for one of the algorithm's own draws."""
-        return stream(self._config.seed, "algorithm", self.round, purpose)
+        return stream(self._spec.seed, "algorithm", self.round, purpose)
 
     def end_round(self, z: Tensor) -> None:
         if self.budget:
             self.budget.end_round()
         self.aggregator.end_round(z)
-        self._transport.commit(self.round)
+        for interference in self.channel.interferences:
+            interference.end_round(z)
+        self.channel.transport.commit(self.round)
         self._asked.clear()
         self._phases.clear()
         self.round += 1
@@ -172,12 +216,17 @@ class Server:
     def state_dict(self) -> dict[str, Any]:
         own = {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger), "velocity": self._velocity}
         own |= {"auto_rate": vars(self.auto_rate)} if self.auto_rate else {}
-        return own | {"pool": self.aggregator.state_dict(), "budget": self.budget and self.budget.state_dict()}
+        pool = self.aggregator.state_dict()
+        for interference in self.channel.interferences:
+            pool |= interference.state_dict()
+        return own | {"pool": pool, "budget": self.budget and self.budget.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.budget:
             self.budget.load_state_dict(state["budget"])
         self.aggregator.load_state_dict(state["pool"])
+        for interference in self.channel.interferences:
+            interference.load_state_dict(state["pool"])
         self.round, self.buffers, self.ledger = state["round"], state["buffers"], Ledger(**state["ledger"])
         self._velocity = state["velocity"]
         if self.auto_rate:
@@ -187,7 +236,7 @@ class Server:
         """A round that sets the next one's rate. If it runs away it is undone, but for the bytes and ε that it cost."""
         before = copy.deepcopy(state)  # An algorithm may change its tensors in place.
         kept = self.buffers, self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
-        state, factor = code.round(state, self), schedule(self._config, self.round, code.rate_scale(self.round))
+        state, factor = code.round(state, self), self._spec.schedule.at(self.round, code.rate_scale(self.round))
         loads = (self._load_of(phase, factor * auto_rate.rate) for phase in self._phases)
         load = max(loads, default=0) if state.z.sum().isfinite() else math.inf
         auto_rate.last = auto_rate.rate
@@ -198,35 +247,39 @@ class Server:
         auto_rate.back_off()
         self.buffers, self._velocity, self.ledger.sums, self.ledger.counts = kept
         self.aggregator.undo()
-        self._transport.undo()
+        self.channel.transport.undo()
         return before
 
     def _mean_steps(self, clients: Indices) -> float:
-        if not (steps_differ(self._config) and len(clients)):
-            return usual_steps(self._config)
+        if not (steps_differ(self._spec.sampling) and len(clients)):
+            return usual_steps(self._spec.sampling)
         if self.budget and self.budget.secret_cohorts:
-            clients = np.arange(len(self.aggregator.sizes))  # The cohort's own mean would tell who was drawn.
-        counts = sampling.step_counts(self._config, self.round, clients, self.aggregator.sizes)
-        return float(np.average(counts, weights=self.aggregator.weights[clients]))
+            clients = np.arange(len(self._spec.sizes))  # The cohort's own mean would tell who was drawn.
+        counts = sampling.step_counts(self._spec.sampling, self.round, clients, self._spec.sizes)
+        return float(np.average(counts, weights=self.weighting.in_cohort[clients]))
 
     def _address(
         self, method: Callable[..., Reply], arguments: dict[str, Argument], chances: Tensor | None = None
-    ) -> tuple[Request, Indices]:
+    ) -> tuple[Request, Cohort]:
         if chances is not None and self.budget:
             raise InputError("the algorithm draws clients by chances of its own, which --dp cannot account for.")
         # Phases go by name, not by position, so that algorithms being compared train on the same clients and batches.
         name, budget = method.__name__, self.budget
         self._asked[name] += 1
         request = Request(name, self.round, f"{name} {self._asked[name]}", arguments, self.buffers, self.rates)
-        secret = budget.secret if budget and budget.secret_cohorts else None
-        if len(self.aggregator.strata) > 1:
-            if chances is not None:
+        place = self._spec.sampling, self.round, request.phase
+        if chances is not None:
+            if len(self.strata) > 1:
                 raise InputError("the algorithm draws clients by chances of its own, not strata. Give --strata false.")
-            return request, sampling.stratified_cohort(self._config, self.round, request.phase, self.aggregator.strata)
-        on_host = None if chances is None else chances.cpu().double().numpy()
-        return request, sampling.cohort(
-            self._config, self.round, request.phase, secret, on_host, self.aggregator.weighting.inclusion
-        )
+            # Each client answers once, and weighs as many times as it was drawn.
+            draws = sampling.cohort(*place, chances=chances.cpu().double().numpy())
+            return request, Cohort(*np.unique(draws, return_counts=True))
+        if len(self.strata) > 1:
+            clients = sampling.stratified_cohort(*place, self.strata)
+        else:
+            secret = budget.secret if budget and budget.secret_cohorts else None
+            clients = sampling.cohort(*place, secret, inclusion=self.weighting.inclusion)
+        return request, Cohort(clients, self.weighting.in_cohort[clients])
 
 
 def _moved(name: str, buffer: Tensor, change: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
+from fedminimax.config.specs import Spec
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.errors import InputError
 from fedminimax.privacy.accounting import Exposure, Releases
-from fedminimax.privacy.mechanism import gaussian_delta, statistics_multiplier
 from fedminimax.privacy.secret import Secret
 
 Indices = NDArray[np.int64]
@@ -24,22 +23,44 @@ Indices = NDArray[np.int64]
 MOST_SIZES = 8
 
 
+@dataclass(frozen=True, kw_only=True)
+class BudgetSpec(Spec):
+    dp: str
+    epsilon: float
+    privacy_seed: str
+    rounds: int
+    clients_per_round: int
+    resample: bool
+    batch_size: int
+    local_steps: int | str
+    local_epochs: int
+    # The part of δ that is left for Gaussian noise, and the multiplier on the statistics.
+    gaussian_delta: float
+    statistics_multiplier: float
+    # The fewest replies in a phase, and whether the server sees each of them.
+    fewest_replies: int
+    sees_replies: bool
+    clients_remember: bool
+
+
 class Budget:
-    def __init__(self, config: Config, sizes: Indices, sees_replies: bool, clients_remember: bool) -> None:
-        self._config, self.clients = config, len(sizes)
-        self.secret = Secret(config.privacy_seed)
+    def __init__(self, spec: BudgetSpec, sizes: Indices) -> None:
+        self._spec, self.clients = spec, len(sizes)
+        self.secret = Secret(spec.privacy_seed)
         # Where nothing but the mean is seen, the noise of all the replies adds up. Otherwise each needs all of it.
-        self.shares_noise = config.dp == "client" and not sees_replies
+        self.shares_noise = spec.dp == "client" and not spec.sees_replies
+        self.sharers = spec.fewest_replies if self.shares_noise else 1
         # A client's memory would carry the trace of a secret cohort into later rounds, which no accountant covers.
-        self.secret_cohorts = self.shares_noise and not clients_remember
-        if config.dp == "example":
+        self.secret_cohorts = self.shares_noise and not spec.clients_remember
+        self.protects_examples = spec.dp == "example"
+        if self.protects_examples:
             floors = _floors(sizes)
-            self._exposures = [_of_examples(config, size) for size in floors.tolist()]
+            self._exposures = [_of_examples(spec, size) for size in floors.tolist()]
             self._class_of = np.searchsorted(floors, sizes, side="right") - 1
         else:
-            sampled = Exposure(config.clients_per_round, len(sizes), poisson=False)
+            sampled = Exposure(spec.clients_per_round, len(sizes), poisson=False)
             self._exposures, self._class_of = [sampled if self.secret_cohorts else Exposure()], np.zeros_like(sizes)
-        self._delta, statistics = gaussian_delta(config), statistics_multiplier(config)
+        self._delta, statistics = spec.gaussian_delta, spec.statistics_multiplier
         self._exposures = [replace(each, statistics=statistics) for each in self._exposures]
         self._planned: Releases | None = None
         # For each kind of draw, how many each client has had. With secret cohorts, one count stands for all.
@@ -52,7 +73,7 @@ class Budget:
     @cached_property
     def multipliers(self) -> list[float]:
         """For each class of clients. Calibrated at first use, unless a resumed run has brought its own by then."""
-        return [each.multiplier(self._planned or {}, self._config.epsilon, self._delta) for each in self._exposures]
+        return [each.multiplier(self._planned or {}, self._spec.epsilon, self._delta) for each in self._exposures]
 
     def multiplier(self, client: int, all_rows: bool = False) -> float:
         own = self._class_of[client]
@@ -64,7 +85,7 @@ class Budget:
             self._count(clients, releases)
             return
         self._from_this_cohort += sum(kind * count for kind, count in releases.items())
-        if self._config.resample:
+        if self._spec.resample:
             self._end_cohort()
 
     def end_round(self) -> None:
@@ -74,7 +95,7 @@ class Budget:
 
     def fix_plan(self, dry_rounds: int) -> None:
         """Plan the run by what has been charged in a dry run of its first so many rounds, and start afresh."""
-        left = self._config.rounds - dry_rounds
+        left = self._spec.rounds - dry_rounds
         self._planned = {
             kind: count + _most_to_come(count, dry_rounds, self._most_in_a_round[kind], left)
             for kind, count in self._most.items()
@@ -82,7 +103,7 @@ class Budget:
         self._most = {}
         self._counts.clear()
         for exposure in self._exposures:
-            exposure.check_reachable(self._planned, self._config.epsilon, self._delta)
+            exposure.check_reachable(self._planned, self._spec.epsilon, self._delta)
 
     def keep_noise_of(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         """A resumed run keeps the noise with which it began, so a longer one spends more. Too long a one is refused.
@@ -91,15 +112,15 @@ class Budget:
         """
         if not state["counts"]:
             return
-        config, self.multipliers = self._config, state["multipliers"]
-        if config.rounds <= settings["rounds"] and config.epsilon >= settings["epsilon"]:
+        spec, self.multipliers = self._spec, state["multipliers"]
+        if spec.rounds <= settings["rounds"] and spec.epsilon >= settings["epsilon"]:
             return
-        if (needed := self._epsilon(self._planned or {})) > config.epsilon:
+        if (needed := self._epsilon(self._planned or {})) > spec.epsilon:
             spent = self._epsilon(_most_in(state))
-            fewer = ", or fewer --rounds" * (spent < 0.999 * config.epsilon)
+            fewer = ", or fewer --rounds" * (spent < 0.999 * spec.epsilon)
             raise InputError(
-                f"this run has spent ε = {spent:.3g}, and {config.rounds:,} rounds need more than --epsilon "
-                f"{config.epsilon:g}. Give --epsilon {math.ceil(100 * needed) / 100:g}{fewer}."
+                f"this run has spent ε = {spent:.3g}, and {spec.rounds:,} rounds need more than --epsilon "
+                f"{spec.epsilon:g}. Give --epsilon {math.ceil(100 * needed) / 100:g}{fewer}."
             )
 
     def spent(self) -> float:
@@ -156,10 +177,10 @@ def _most_in(state: dict[str, Any]) -> dict[int, int]:
     return {int(kind): int(each.max()) for kind, each in state["counts"].items()}
 
 
-def _of_examples(config: Config, size: int) -> Exposure:
-    drawn = min(config.batch_size, size)
+def _of_examples(spec: BudgetSpec, size: int) -> Exposure:
+    drawn = min(spec.batch_size, size)
     # A field on all the rows is then as exact as the mean of a round's steps, and costs about as much as they do.
-    return Exposure(drawn, size, all_rows_factor=max(1, size / drawn / math.sqrt(usual_steps(config))))
+    return Exposure(drawn, size, all_rows_factor=max(1, size / drawn / math.sqrt(usual_steps(spec))))
 
 
 def _floors(sizes: Indices) -> Indices:

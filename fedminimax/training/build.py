@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fedminimax.algorithms import Algorithm
-from fedminimax.compute.engine import Engine
+from fedminimax.compute.engine import Engine, EngineSpec
 from fedminimax.compute.game import Game
 from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
@@ -23,10 +23,10 @@ from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import flag
 from fedminimax.federation import Server, compatibility
 from fedminimax.federation.aggregators.strata import stratify
-from fedminimax.federation.build_server import build_budget, build_server, check_round
+from fedminimax.federation.build_server import build_server, build_worker
 from fedminimax.federation.messages import Transport
-from fedminimax.federation.simulation import Simulation
-from fedminimax.federation.weighting import simplest_for
+from fedminimax.federation.sampling import simplest_for
+from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
 from fedminimax.privacy import promise
@@ -148,7 +148,7 @@ def assemble_dealt(
         task.meet(partition)
         game = Game(task.checked())
         check_trainable([slot.parameter for slot in game.slots], communicator.device)
-        engine = Engine(game, task.config)
+        engine = Engine(game, EngineSpec.of(task.config))
     config, strata = task.config, stratify(task, partition)
     config = adapted(config, clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
     algorithm = algorithm_type.from_config(config)
@@ -162,9 +162,7 @@ def assemble_dealt(
     sizes, cohort = partition.sizes, min(config.clients_per_round, len(partition))
     weighting = simplest_for(config, sizes, has_variates=bool(algorithm.client_state))
     taking_part = adapted(config, clients=len(partition), clients_per_round=cohort, weighting=weighting)
-    budget = build_budget(taking_part, algorithm, engine, sizes)
-    worker = Worker(taking_part, algorithm, engine, partition, communicator.world_size, budget)
-    check_round(taking_part, engine, sizes, worker.store.blank.nbytes, communicator.world_size, simulated=not remote)
+    worker = build_worker(taking_part, algorithm, engine, partition, communicator.world_size)
     transport = remote(worker) if remote else Simulation(worker, communicator)
     server = build_server(taking_part, algorithm, engine, worker, sizes, strata, transport, communicator, bool(remote))
     return Components(config, task, partition, algorithm, engine, worker, server, dataset.digest(), evaluator=task)

@@ -6,8 +6,8 @@ from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
 from fedminimax.data import Partition
-from fedminimax.federation.aggregators.asynchrony import versions_kept
 from fedminimax.federation.aggregators.strata import Strata, stratify
+from fedminimax.federation.simulation.delays import versions_kept
 from fedminimax.utils.text import counted
 
 MOST_STRATA_NAMED = 3

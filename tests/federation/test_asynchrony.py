@@ -5,7 +5,7 @@ import torch
 
 from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.federation.aggregators.filters import Arrival, Verdict, Zeno, filter_for
-from fedminimax.federation.simulation import Simulation
+from fedminimax.federation.simulation.transport import Simulation
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, play
 
 MAJORITY = {"max_delay": 10, "byzantine": 12, "rounds": 1500, "eval_every": 1500}

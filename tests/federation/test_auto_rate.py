@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from fedminimax import Config, DivergedError, InputError, train
-from fedminimax.federation.auto_rate import AutoRate
-from fedminimax.federation.load import LOAD, Overshoot
+from fedminimax.federation.auto_rate import LOAD, AutoRate, Overshoot
 from fedminimax.federation.messages import Request
 from tests.support import CHECKOUT, NETWORKS, assert_same_run, build, final_metrics, metrics, play
 

@@ -6,11 +6,9 @@ import torch
 
 from fedminimax import Config, InputError, train
 from fedminimax.distributed.communicator import SingleProcess
-from fedminimax.federation import Server
-from fedminimax.federation.aggregators.mean import MeanAggregator
+from fedminimax.federation.build_server import build_server, build_worker
 from fedminimax.federation.noise import Noise
-from fedminimax.federation.simulation import Simulation
-from fedminimax.federation.worker import Worker
+from fedminimax.federation.simulation.transport import Simulation
 from tests.support import DISTINCT_ALGORITHMS, NETWORKS, assert_same_run, build, gap, needs_gpus, play, write_clients
 
 SHORT = {"rounds": 2, "local_steps": 2, "clients_per_round": 3}
@@ -34,9 +32,10 @@ def on_the_meta_device(parts):
         torch.utils.swap_tensors(tensor, torch.nn.Parameter(moved) if tensor.requires_grad else moved)
     tables = {name: value.to(meta) for name, value in vars(task).items() if type(value) is torch.Tensor}
     vars(task).update(tables, device=meta, dataset=task.dataset.to(meta))
-    worker, alone = Worker(parts.config, parts.algorithm, parts.engine, parts.partition), SingleProcess(meta)
-    aggregator = MeanAggregator(parts.config, game, parts.partition.sizes, alone)
-    return Server(parts.config, game, Simulation(worker, alone), aggregator, budget=None)
+    config, algorithm, engine, partition = parts.config, parts.algorithm, parts.engine, parts.partition
+    worker, alone = build_worker(config, algorithm, engine, partition), SingleProcess(meta)
+    transport = Simulation(worker, alone)
+    return build_server(config, algorithm, engine, worker, partition.sizes, parts.server.strata, transport, alone)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.config.catalog import ATTACKS
 from fedminimax.federation.aggregators.defence import Defence
-from fedminimax.federation.aggregators.diagnostics import observed
+from fedminimax.federation.aggregators.robust import observed
 from fedminimax.federation.sampling import hostile_clients
 from tests.support import (
     DISTINCT_ALGORITHMS,
@@ -80,7 +80,7 @@ def test_fields_variates_buffers_and_sample_counts_are_guarded(algorithm):
     held = [*vars(play(parts)).values(), *parts.server.buffers.values()]
     assert max(tensor.abs().max() for tensor in held) < 100
     assert {int(buffer) for buffer in parts.server.buffers.values() if not buffer.is_floating_point()} == {6}
-    assert parts.server.aggregator.weights.tolist() == [1] * 7
+    assert parts.server.weighting.in_cohort.tolist() == [1] * 7
     assert any("lie about its sample count" in warning for warning in parts.warnings())
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedminimax import Config
 from fedminimax.federation.sampling import LARGE_CLIENT, batch_rows, cohort
-from fedminimax.federation.simulation import balanced
+from fedminimax.federation.simulation.transport import balanced
 
 
 def test_drop_outs_follow_the_papers_rule():

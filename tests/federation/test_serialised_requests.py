@@ -6,7 +6,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedminimax.federation import Server
 from fedminimax.federation.messages import Rates, Replies, Request
 from tests.support import DISTINCT_ALGORITHMS, NETWORKS, TO_ROUNDING, build, gap, play
 
@@ -52,8 +51,8 @@ def test_same_model_through_serialised_requests(algorithm, model):
     }
     settings |= {"clients_per_round": 4, "drop_ratio": 0.5, "prox": 0.1, "stage_steps": 6, "snapshot_rounds": 2}
     direct, coordinator, site = (build(**settings) for _ in range(3))
-    config, game = coordinator.config, coordinator.engine.game
-    server = Server(config, game, Remote(site.worker), coordinator.server.aggregator, budget=None)
+    server = coordinator.server
+    server.channel.transport = Remote(site.worker)
 
     state = play(coordinator, server)
     assert gap(state.z, play(direct).z) < TO_ROUNDING

@@ -7,8 +7,8 @@ import torch
 from fedminimax.algorithms.scaffold import train_with_variates
 from fedminimax.config.catalog import TASKS
 from fedminimax.distributed.communicator import SingleProcess
-from fedminimax.federation.aggregators.streaming import Mean
-from fedminimax.federation.local_optimiser import LocalOptimiser
+from fedminimax.federation.aggregators.mean import Mean
+from fedminimax.federation.local_optimiser import LocalOptimiser, clip
 from fedminimax.federation.messages import Replies
 from fedminimax.tasks import Losses
 from fedminimax.tasks.saddle import Saddle
@@ -34,9 +34,7 @@ def test_costs_of_a_round(algorithm, vectors_up, vectors_down, gradients, collec
     sums = []
     settings = {"model": f"{NETWORKS}:small", "rounds": 3, "local_steps": 2, "batch_size": 4}
     parts = build(algorithm=algorithm, dataset=write_clients(SIZES), **settings)
-    parts.server.aggregator._communicator = SimpleNamespace(
-        world_size=2, sum=lambda tensor: sums.append(tensor) or tensor
-    )
+    parts.server.channel.communicator = SimpleNamespace(world_size=2, sum=lambda tensor: sums.append(tensor) or tensor)
     play(parts)
     vector = 3 * len(SIZES) * PARAMETERS * 4
     expected = {"bytes_up": vectors_up * vector, "bytes_down": vectors_down * vector, "gradients": 3 * gradients}
@@ -89,10 +87,10 @@ def test_variates_stay_finite_when_the_stages_rate_underflows():
 
 
 def test_clipping_leaves_a_zero_direction_at_zero_and_bounds_a_huge_one():
-    parts = build(model="linear", clip=2, score="sigmoid")
+    parts = build(model="linear", score="sigmoid")
     game = parts.server.game
     directions = torch.stack([game.per_player(0, 0), game.per_player(1e30, 1e30)])
-    moved = LocalOptimiser(parts.config, game, (1, 1), noise=None).step(0 * directions, directions, remember=True)
+    moved = LocalOptimiser([clip(2)], game, (1, 1)).step(0 * directions, directions, remember=True)
     assert moved.norm(dim=1).tolist() == pytest.approx([0, 2])
 
 

@@ -12,7 +12,7 @@ from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.data import Partition
 from fedminimax.federation.aggregators.strata import Strata, stratify
 from fedminimax.federation.sampling import stratified_cohort
-from fedminimax.federation.simulation import Simulation
+from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.sites.coordinator.counts import check_quorum
 from fedminimax.training.description import describe_run
 from tests.support import TO_ROUNDING, build, final_metrics, gap, play
@@ -31,7 +31,7 @@ def write_sites(positives, rows=20):
 
 
 def members(parts):
-    return [each.tolist() for each in parts.server.aggregator.strata.members]
+    return [each.tolist() for each in parts.server.strata.members]
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: " ".join(rule.values()))
@@ -59,7 +59,7 @@ def test_each_class_has_a_stratum_and_a_default_cohort_grows_to_fit():
     parts = build(task="classify", aggregator="median")
     labels = parts.task.dataset.train.labels.numpy()
     commonest = [np.bincount(labels[parts.partition[client]]).argmax() for client in range(50)]
-    assert parts.server.aggregator.strata.of_client.tolist() == commonest
+    assert parts.server.strata.of_client.tolist() == commonest
     assert parts.stored_settings()["clients_per_round"] == 30
     assert "; 30 a round" in describe_run(parts.engine, parts.partition, 1)
 
@@ -118,7 +118,7 @@ def test_the_result_is_each_stratums_median_by_its_share(monkeypatch):
 
 def test_every_stratum_keeps_enough_replies_after_drop_outs_and_all_its_clients_take_turns():
     parts = build(aggregator="median", drop_ratio=0.5)
-    strata = parts.server.aggregator.strata
+    strata = parts.server.strata
     cohorts = [stratified_cohort(parts.config, round, "train 1", strata) for round in range(200)]
     assert {count for cohort in cohorts for count in np.bincount(strata.of_client[cohort])} == {3, 4}
     assert set(np.concatenate(cohorts)) == set(range(50))

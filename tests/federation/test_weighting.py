@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedminimax import Config
-from fedminimax.federation.weighting import draw_by_inclusion, weighting_for
+from fedminimax.federation.sampling import draw_by_inclusion, weighting_for
 from tests.support import build, gap, play, write_clients
 
 SIZES = np.array([400, 90, 30, 12, 5, 2, 1])

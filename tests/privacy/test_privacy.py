@@ -12,7 +12,7 @@ from fedminimax import Algorithm, Config, InputError, Reply, State, train
 from fedminimax.cli import main
 from fedminimax.federation.messages import Request
 from fedminimax.federation.noise import Noise
-from fedminimax.federation.simulation import Simulation
+from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.privacy.accounting import Exposure
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, metrics, play, status, write_clients
 
@@ -140,13 +140,13 @@ def test_without_noise_or_clipping_the_examples_fields_add_up_to_the_usual_one(f
 def test_batches_are_poisson_samples_and_cohorts_and_noise_are_secret():
     parts = build(**SMALL, dp="example", batch_size=20, privacy_seed=1)
     request, size = Request("train", 0, "train 1", {}, {}, parts.server.rates), len(parts.partition[0])
-    clients = parts.worker._clients([0], request, {}, (1, 1), parts.config, parts.engine, parts.partition)
+    clients = parts.worker._clients([0], request, {}, (1, 1), parts.worker._spec, parts.engine, parts.partition)
     counts = [len(set(batch.chosen[0])) for batch in clients.batches(3000)]
     assert (np.mean(counts), np.var(counts)) == pytest.approx((20, 20 * (1 - 20 / size)), rel=0.1)
 
     assert gap(*(play(build(**SMALL, dp="example")).z for _ in range(2))) > 1e-3
     servers = [build(dp="client", epsilon=1, rounds=0, algorithm="FedAvg").server for _ in range(2)]
-    assert len({tuple(server._address(parts.algorithm.train, {})[1]) for server in servers}) == 2
+    assert len({tuple(server._address(parts.algorithm.train, {})[1].clients) for server in servers}) == 2
 
 
 def test_a_longer_run_keeps_its_noise_and_needs_a_larger_epsilon(monkeypatch):

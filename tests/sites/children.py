@@ -6,9 +6,11 @@ import sys
 import time
 from pathlib import Path
 
+import signs
 import torch
 
 from fedminimax.cli import main
+from fedminimax.config.catalog import TRANSFORMS
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
 from fedminimax.sites.coordinator import handshake, serve
@@ -56,6 +58,10 @@ def quick_to_give_up():
         (name, 2000 if name.endswith(times) else 500 if "min_ping" in name else value)
         for name, value in wire.CONNECTION_OPTIONS
     ]
+
+
+def sending_signs(put=setattr):
+    signs.register(TRANSFORMS, "ScaledSigns", put)
 
 
 def quick_to_tell():

@@ -62,6 +62,20 @@ def test_a_run_equals_its_simulation(words, programs):
         assert "the coordinator can take the noise off" in log("east")
 
 
+def test_a_new_transform_serves_sites_as_it_does_simulated_clients(programs, monkeypatch):
+    flags, changes = [*FLAGS, "--algorithm", "FedAvg", "--model", "linear"], [children.sending_signs]
+    programs.serve(*flags, changes=changes)
+    for site in NAMES:
+        programs.join(site, changes=changes)
+    children.sending_signs(monkeypatch.setattr)
+    simulated = simulate(*flags)
+    programs.finish()
+    assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
+    # A sign for each weight and for the loss's three variables, and one scale.
+    expected = 5 * len(NAMES) * (len(weights("run")) + 3 + 4)
+    assert metrics("run")[-1]["bytes_up"] == metrics(simulated)[-1]["bytes_up"] == expected
+
+
 def test_odd_columns_are_encoded_as_in_simulation_and_a_wild_cell_is_named_at_its_site_alone(programs):
     rng = np.random.default_rng(0)
     for site in NAMES:
@@ -198,8 +212,8 @@ def test_strangers_and_bad_messages_are_refused_while_the_invited_sites_train_on
     assert metrics("run")[-1]["dropped_replies"] == 3
     # The model is that of a simulation in which west never answers.
     parts = build(dataset="data", algorithm="FedAvg", primal_lr=0.2, dual_lr=0.2, local_steps=3, rounds=5, study=True)
-    deliver = parts.server._transport.deliver
-    parts.server._transport.deliver = lambda request, cohort: deliver(request, cohort[:2])
+    deliver = parts.server.channel.transport.deliver
+    parts.server.channel.transport.deliver = lambda request, cohort: deliver(request, cohort[:2])
     play(parts)
     expected = torch.cat([tensor.flatten() for _, tensor in sorted(parts.task.model.state_dict().items())])
     assert gap(weights("run"), expected) < TO_ROUNDING

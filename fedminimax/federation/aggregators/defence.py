@@ -11,7 +11,7 @@ from torch import Tensor
 from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import AGGREGATORS, PRE_AGGREGATORS
 from fedminimax.config.specs import Spec
-from fedminimax.federation.aggregators import pre_aggregators, rules
+from fedminimax.federation.aggregators import rules
 from fedminimax.federation.capabilities import Capability, Feature
 from fedminimax.utils.randomness import stream
 
@@ -48,7 +48,7 @@ class Defence(Spec):
         """`previous` is the last result for this phase and name. Nothing is changed, so an attacker may try it out."""
         for name in self.pre_aggregator:
             if name == "bucketing":
-                rows = pre_aggregators.bucketing(rows, self.bucket_size, stream(self.seed, "buckets", *place))
+                rows = rules.bucketing(rows, self.bucket_size, stream(self.seed, "buckets", *place))
             else:
                 rows = PRE_AGGREGATORS.load(name)(rows, f)
         if self.remembers:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,12 +13,37 @@ from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Buffers
 from fedminimax.config import Config
 from fedminimax.config.aggregation import ZENO_RATE, zeno_rate
+from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators import rules
 from fedminimax.federation.aggregators.geometry import norms
+from fedminimax.federation.capabilities import Capability, Feature
+from fedminimax.federation.channel import STATISTICS, Gathered
+from fedminimax.federation.messages import Rates, Request
 from fedminimax.tasks.task import AT_SERVER, Batch
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
+
+FILTER = Feature(
+    "`--filter`",
+    lambda config: config.filter != "none",
+    needs={Capability.LATE_UPDATES: "--filter {filter} judges updates that arrive one by one. Add --max-delay."},
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterSpec(Spec):
+    filter: str
+    task: str
+    optimiser: str
+    primal_lr: float | str
+    refresh_every: int
+    server_batch_size: int
+    zeno_rho: float
+    zeno_slack: float
+    clients: int
+    tolerate: int
+    seed: int
 
 
 class Arrival(NamedTuple):
@@ -46,8 +72,9 @@ class Verdict(NamedTuple):
 class Filter:
     """Takes every update."""
 
-    def __init__(self, config: Config, engine: Engine) -> None:
-        self._config, self._engine = config, engine
+    def __init__(self, spec: FilterSpec, engine: Engine) -> None:
+        self._spec, self._engine = spec, engine
+        self.is_on = spec.filter != "none"
         self.memory: dict[str, Any] = {}
 
     def judge(self, arrival: Arrival) -> Verdict:
@@ -61,14 +88,14 @@ class Filter:
 class ServerOnly(Filter):
     """The baseline: takes no update, and steps along its own field v whenever that is refreshed."""
 
-    def __init__(self, config: Config, engine: Engine) -> None:
-        super().__init__(config, engine)
-        if config.optimiser != "sgd":
-            raise InputError(f"--filter {config.filter} steps by its own field's length. Give --optimiser sgd.")
+    def __init__(self, spec: FilterSpec, engine: Engine) -> None:
+        super().__init__(spec, engine)
+        if spec.optimiser != "sgd":
+            raise InputError(f"--filter {spec.filter} steps by its own field's length. Give --optimiser sgd.")
         if "validation_share" not in engine.game.task.settings:
-            raise InputError(f"--task {config.task} has no rows for the server to hold. Use --filter kardam or none.")
+            raise InputError(f"--task {spec.task} has no rows for the server to hold. Use --filter kardam or none.")
         if not (rows := engine.game.task.dataset.validation):
-            raise InputError(f"--filter {config.filter} needs rows at the server. Give --validation-share 0.05.")
+            raise InputError(f"--filter {spec.filter} needs rows at the server. Give --validation-share 0.05.")
         self._rows = rows
 
     def judge(self, arrival: Arrival) -> Verdict:
@@ -78,14 +105,14 @@ class ServerOnly(Filter):
 
     def _refresh(self, arrival: Arrival) -> tuple[bool, Tensor | None]:
         """Whether v is new, and the change to the buffers. Only the server's own passes move those."""
-        config, game, old = self._config, self._engine.game, arrival.buffers
-        new, period = old, arrival.round // config.refresh_every
+        spec, game, old = self._spec, self._engine.game, arrival.buffers
+        new, period = old, arrival.round // spec.refresh_every
         if refreshed := period != self.memory.get("period"):
-            order = stream(config.seed, "server's batch", period).permutation(len(self._rows))
-            rows = upload(order[None, : config.server_batch_size], game.task.device)
+            order = stream(spec.seed, "server's batch", period).permutation(len(self._rows))
+            rows = upload(order[None, : spec.server_batch_size], game.task.device)
             inputs, place = self._rows.inputs(rows).to(game.dtype), (arrival.round, AT_SERVER, 0)
             batch = Batch(
-                inputs, self._rows.labels[rows], [0], config.seed, place, subgroups=self._rows.subgroups_of(rows)
+                inputs, self._rows.labels[rows], [0], spec.seed, place, subgroups=self._rows.subgroups_of(rows)
             )
             measured = self._engine.measure(arrival.z[None], batch, {name: old[name][None] for name in old})
             self.memory, new = {"period": period, "field": measured.field[0]}, measured.buffers
@@ -103,14 +130,13 @@ class Zeno(ServerOnly):
         scale = torch.nan_to_num(v.norm() / sent.norm(), nan=0, posinf=0)
         g, rates = scale * sent, self._engine.game.per_rate(*arrival.rates)
         eta = arrival.rates[0]
-        accepted = bool(v @ (rates * g) - self._cost(eta, sent, g) >= -eta * self._config.zeno_slack)
+        accepted = bool(v @ (rates * g) - self._cost(eta, sent, g) >= -eta * self._spec.zeno_slack)
         update = (-arrival.steps * rates * g * accepted).to(arrival.update.dtype)
         return Verdict(accepted, update, statistics_change)
 
     def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
-        rho = (
-            self._config.zeno_rho * eta / zeno_rate(self._config.primal_lr)
-        )  # Once η fell below ρ, nothing would pass.
+        # Once η fell below ρ, nothing would pass.
+        rho = self._spec.zeno_rho * eta / zeno_rate(self._spec.primal_lr)
         return rho * scaled @ scaled
 
 
@@ -118,7 +144,7 @@ class ZenoAsCoded(Zeno):
     """As in its authors' code, the ‖g‖ that costs is the one that was sent. So a long update does not pass."""
 
     def _cost(self, eta: float, sent: Tensor, scaled: Tensor) -> Tensor:
-        return self._config.zeno_rho * eta / ZENO_RATE * (sent @ sent)
+        return self._spec.zeno_rho * eta / ZENO_RATE * (sent @ sent)
 
 
 class Kardam(Filter):
@@ -130,7 +156,7 @@ class Kardam(Filter):
     """
 
     def judge(self, arrival: Arrival) -> Verdict:
-        memory, g, n, f = self.memory, self._gradient(arrival), self._config.clients, self._config.tolerate
+        memory, g, n, f = self.memory, self._gradient(arrival), self._spec.clients, self._spec.tolerate
         workers: dict[str, dict[str, Any]] = memory.setdefault("workers", {})
         own = workers.setdefault(str(arrival.client), {})
         self._note_coefficient(own, g, arrival.start)
@@ -157,7 +183,7 @@ class Kardam(Filter):
 
     def _barred(self, senders: list[int]) -> list[int]:
         """No f workers own more than f of the last 2f + 1 accepted updates just when all are by different ones."""
-        return senders[: 2 * self._config.tolerate]
+        return senders[: 2 * self._spec.tolerate]
 
     def _is_smooth(self, g: Tensor) -> bool:
         workers = self.memory["workers"].values()
@@ -168,12 +194,12 @@ class Kardam(Filter):
         return float((g - self.memory["gradient"]).norm()) <= quantile * self.memory["move"]
 
     def _quantile(self) -> Fraction:
-        return Fraction(self._config.clients - self._config.tolerate, self._config.clients)
+        return Fraction(self._spec.clients - self._spec.tolerate, self._spec.clients)
 
     def _is_usual(self, g: Tensor) -> bool:
         """Whether it is not one of the f furthest from their median."""
         latest = torch.stack([worker["gradient"] for worker in self.memory["workers"].values()])
-        f = self._config.tolerate
+        f = self._spec.tolerate
         distances = norms(torch.cat([g[None], latest]), centre=rules.median(latest, f))
         return len(latest) > 2 * f and bool(distances[0] <= distances[1:].kthvalue(len(latest) - f).values)
 
@@ -200,8 +226,35 @@ class KardamAsCoded(Kardam):
         return Fraction(2, 3)
 
 
+class Screening:
+    """Puts the one late reply of a round before a filter."""
+
+    def __init__(self, filter: Filter, work_of: Callable[[Request, int], tuple[Rates, int]]) -> None:
+        """`work_of` gives the rates and the number of steps with which a client answers a request."""
+        self.filter, self._work_of = filter, work_of
+
+    def screened(
+        self, request: Request, replies: Gathered, results: dict[str, Tensor]
+    ) -> tuple[dict[str, Tensor], bool]:
+        """What the server adds in the place of the reply, and whether it counts as accepted."""
+        assert replies.lateness
+        client, statistics = int(replies.clients[0]), (replies.statistics_of, results.get(STATISTICS))
+        rates, steps = self._work_of(request, client)
+        verdict = self.filter.judge(
+            Arrival(
+                client, request.round, rates, steps, results["update"], *replies.lateness, request.buffers, *statistics
+            )
+        )
+        if not verdict.accepted:
+            results = {name: torch.zeros_like(row) for name, row in results.items()}
+        results["update"] = verdict.update
+        if verdict.statistics_change is not None:
+            results[STATISTICS] = verdict.statistics_change
+        return results, verdict.accepted
+
+
 def filter_for(config: Config, engine: Engine) -> Filter:
     filters = {"none": Filter, "zeno++": Zeno, "kardam": Kardam, "server_only": ServerOnly}
     if config.filter_rule == "code":
         filters |= {"zeno++": ZenoAsCoded, "kardam": KardamAsCoded}
-    return filters[config.filter](config, engine)
+    return filters[config.filter](FilterSpec.of(config), engine)

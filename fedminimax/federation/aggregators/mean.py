@@ -1,79 +1,81 @@
-"""How a phase's replies become one answer."""
+"""The weighted mean of a phase's replies, streamed group by group into one all-reduce."""
 
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.compute.game import HALVES, Buffers, Game
-from fedminimax.config import Config
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
-from fedminimax.federation.aggregators.strata import Strata
-from fedminimax.federation.aggregators.streaming import Mean
-from fedminimax.federation.messages import Request, Transport
-from fedminimax.federation.weighting import weighting_for
-from fedminimax.privacy.accounting import Releases
+from fedminimax.federation.aggregators import Aggregate, Aggregator
+from fedminimax.federation.channel import Channel
+from fedminimax.federation.messages import Cohort, Replies, Request
+from fedminimax.utils.memory import upload
+
+# A count crosses the all-reduce as two digits of this base, each of which float32 holds exactly.
+COUNT_BASE = 4096
 
 
-class Aggregate(NamedTuple):
-    vectors: dict[str, Tensor]
-    buffer_changes: Buffers
-    reports: dict[str, Tensor]
-    gradients: Tensor
-    # What each of those who answered has released of its data.
-    releases: Releases
-    answered: Indices
-    accepted: Indices
+class MeanAggregator(Aggregator):
+    """No rank holds more than a group's replies at a time, and the whole cohort must answer."""
 
-
-class MeanAggregator:
-    """The weighted mean of the whole cohort. No rank holds more than a group's replies at a time."""
-
-    def __init__(self, config: Config, game: Game, client_sizes: Indices, communicator: Communicator) -> None:
-        self._config, self._communicator = config, communicator
-        self._like = game.per_player(0, 0).new_empty(0)
-        self.wire = HALVES.get(config.reply_precision, game.dtype)
-        self.sizes = client_sizes
-        self.strata = Strata.single(len(client_sizes), config.clients_per_round)
-        self.weighting = weighting_for(config, client_sizes)
-        self.weights = self.weighting.in_cohort
-        # The last round's row of the study log.
-        self.study: dict[str, float] = {}
-
-    def collect(self, transport: Transport, request: Request, cohort: Indices) -> Aggregate:
-        mean = Mean(cohort, self.weights[cohort], self._like, self.wire)
-        for replies in transport.deliver(request, cohort):
+    def collect(self, channel: Channel, request: Request, cohort: Cohort) -> Aggregate:
+        mean = Mean(cohort.clients, cohort.weights, channel.like, channel.summed_as)
+        for replies in channel.stream(request, cohort):
             mean.add(replies)
-        means, gradients = mean.reduce(self._communicator)
+        means, gradients = mean.reduce(channel.communicator)
         vectors, changes, reports = means["vectors"], means["buffer_changes"], means["reports"]
         if "squared_update" in reports:  # The drift is the clients' root-mean-square distance from their mean.
             reports["update_norm"] = norm = vectors["update"].norm()
             reports["client_drift"] = (reports.pop("squared_update") - norm.square()).clamp(min=0).sqrt()
-        return Aggregate(vectors, changes, reports, gradients, replies.releases, cohort, cohort)
+        return Aggregate(vectors, changes, reports, gradients, replies.releases, cohort.clients, cohort.clients)
 
-    def collect_drawn(self, transport: Transport, request: Request, draws: Indices) -> Aggregate:
-        """Each client answers once, and weighs as many times as it was drawn."""
-        usual, self.weights = self.weights, np.bincount(draws, minlength=len(self.weights))
-        try:
-            return self.collect(transport, request, np.unique(draws))
-        finally:
-            self.weights = usual
 
-    def peek(self, transport: Transport, request: Request, cohort: Indices) -> dict[str, Tensor]:
-        """The reports alone, with no trace left."""
-        return self.collect(transport, request, cohort).reports
+class Mean:
+    def __init__(self, cohort: Indices, weights: NDArray[Any], like: Tensor, wire: torch.dtype) -> None:
+        """A rank sums like `like`, and its sums of vectors cross the all-reduce as `wire`."""
+        self._cohort, self._like, self._wire = cohort, like, wire
+        self._shares = weights / weights.sum()
+        self._sums: dict[tuple[str, str], Tensor] = {}
+        self._gradients = 0
 
-    def undo(self) -> None:
-        """Forget what this round's replies have taught it."""
+    def add(self, replies: Replies) -> None:
+        places = np.searchsorted(self._cohort, replies.clients)
+        shares, only_first = self._on_device(np.stack([self._shares[places], places == 0]))
+        for name, rows in replies.vectors.items():
+            self._add("vectors", name, shares, rows)
+        for name, rows in replies.buffer_changes.items():
+            # The mean of counters is no counter: they are copied from the cohort's first client.
+            self._add("buffer_changes", name, shares if rows.is_floating_point() else only_first, rows)
+        for name, rows in replies.reports.items():
+            self._add("reports", name, shares, rows)
+        if "train_loss" in replies.reports and "update" in replies.vectors:
+            self._add("reports", "squared_update", shares, replies.vectors["update"].norm(dim=1).square())
+        self._gradients += replies.gradients
 
-    def end_round(self, z: Tensor) -> None: ...
+    def reduce(self, communicator: Communicator) -> tuple[dict[str, dict[str, Tensor]], Tensor]:
+        """The means by kind and name, and the number of gradients taken, over all ranks."""
+        self._sums["gradients", ""] = self._on_device(np.array(divmod(self._gradients, COUNT_BASE)))
+        by_type: dict[torch.dtype, list[tuple[str, str]]] = defaultdict(list)
+        for kind, name in sorted(self._sums):
+            by_type[self._wire if kind == "vectors" else self._like.dtype].append((kind, name))
+        means: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for dtype, keys in by_type.items():
+            sums = [self._sums[key] for key in keys]
+            if communicator.world_size > 1:
+                flat = communicator.sum(torch.cat([total.flatten() for total in sums]).to(dtype)).to(self._like.dtype)
+                sums = list(map(Tensor.view_as, flat.split([total.numel() for total in sums]), sums))
+            for (kind, name), total in zip(keys, sums, strict=True):
+                means[kind][name] = total
+        high, low = means.pop("gradients")[""].long()
+        return means, high * COUNT_BASE + low
 
-    def figures(self) -> dict[str, float]:
-        """Its columns of metrics.csv."""
-        return {}
+    def _on_device(self, array: NDArray[Any]) -> Tensor:
+        return upload(array, self._like.device, self._like.dtype)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def _add(self, kind: str, name: str, shares: Tensor, rows: Tensor) -> None:
+        total = torch.tensordot(shares, rows.to(shares.dtype), dims=1)
+        self._sums[kind, name] = self._sums[kind, name].add_(total) if (kind, name) in self._sums else total

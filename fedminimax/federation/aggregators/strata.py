@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.settings import adapted
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
@@ -67,8 +66,8 @@ class Strata:
 
 def stratify(task: Task, partition: Partition) -> Strata:
     """The run's strata. Their quotas may add up to more than a default --clients-per-round."""
-    config = adapted(task.config, clients=len(partition))
-    single = Strata.single(len(partition), config.clients_per_round)
+    config, clients = task.config, len(partition)
+    single = Strata.single(clients, config.clients_per_round)
     if not (config.strata and is_robust(config) and (labels := task.told_apart())):
         return single
     if config.dp != "none":
@@ -91,8 +90,8 @@ def stratify(task: Task, partition: Partition) -> Strata:
         raise _too_few_holders(config, names, richness)
     found, of_client = np.unique(of_client, return_inverse=True)
     if len(found) == 1:
-        return Strata.single(config.clients, _cohort(config, 1, fewest))
-    quotas = _quotas(np.bincount(of_client), fewest, _cohort(config, len(found), fewest))
+        return Strata.single(clients, _cohort(config, clients, 1, fewest))
+    quotas = _quotas(np.bincount(of_client), fewest, _cohort(config, clients, len(found), fewest))
     return Strata([[*names, OTHERS][stratum] for stratum in found], of_client, quotas)
 
 
@@ -133,14 +132,14 @@ def _grouped(richness: Shares, fewest: int) -> Indices | None:
     return strata
 
 
-def _cohort(config: Config, strata: int, fewest: int) -> int:
+def _cohort(config: Config, clients: int, strata: int, fewest: int) -> int:
     least = strata * fewest
     if config.clients_per_round < least and "clients_per_round" in config.given:
         raise InputError(
             f"to tolerate {config.tolerate} hostile, the rule needs {fewest} clients a round from each stratum of like "
             f"clients, and the labels make {strata} of those. Give --clients-per-round {least} or more."
         )
-    return min(max(config.clients_per_round, least), config.clients)
+    return min(max(config.clients_per_round, least), clients)
 
 
 def _quotas(sizes: Indices, fewest: int, cohort: int) -> list[int]:
@@ -178,7 +177,7 @@ def _fixes(config: Config, richness: Shares) -> list[str]:
     """Flags with which the rule can work."""
     fixes, defence = [], Defence.of(config)
     choices = {"--drop-ratio 0": replace(defence, drop_ratio=0)} if config.drop_ratio else {}
-    for less in range(min(config.tolerate - 1, config.clients // 2), 0, -1):
+    for less in range(min(config.tolerate - 1, len(richness) // 2), 0, -1):
         choices[f"--tolerate {less}"] = replace(defence, tolerate=less)
     for flags, changed in choices.items():
         fewest = changed.candidates_needed()
@@ -188,7 +187,7 @@ def _fixes(config: Config, richness: Shares) -> list[str]:
             fixes.append(f"{flags} --clients-per-round {least}" if too_small else flags)
             break
     fewest = Defence.of(config).candidates_needed()
-    if config.partition not in ("natural", *BLIND_PARTITIONS) and fewest <= config.clients:
+    if config.partition not in ("natural", *BLIND_PARTITIONS) and fewest <= len(richness):
         too_small = config.clients_per_round < fewest
         fixes.append(f"--partition iid --clients-per-round {fewest}" if too_small else "--partition iid")
     return fixes

@@ -24,7 +24,7 @@ from fedminimax.sites.coordinator.dispatcher import Dispatcher
 from fedminimax.sites.coordinator.evaluator import FederatedEvaluator
 from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.private_evaluator import PrivateEvaluator
-from fedminimax.sites.coordinator.transport import SiteTransport
+from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
 from fedminimax.sites.stand_in import StandIn, partition_of
 from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Claim, Job
@@ -49,11 +49,11 @@ class Coordination(Job):
         fewest = self.dispatcher.manager.rules.quorum or Defence.of(config).replies_needed(config.clients_per_round)
 
         def connect(worker: Worker) -> SiteTransport:
-            self.transport = SiteTransport(self.dispatcher, config, partition, fewest, worker)
+            self.transport = SiteTransport(self.dispatcher, TransportSpec.of(config), partition, fewest, worker)
             return self.transport
 
         components = assemble_dealt(config, self.communicator, StandIn.of(self.agreement, config), partition, connect)
-        check_quorum(components.config, components.server.aggregator.strata, self.dispatcher.manager.rules.quorum)
+        check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
         self.evaluator = (PrivateEvaluator if covers_statistics(config) else FederatedEvaluator)(
             self.dispatcher, components
         )

@@ -6,7 +6,7 @@ reply that came late, was rejected or was undone by a restart leaves no trace, a
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.compute.game import HALVES
-from fedminimax.config import Config
+from fedminimax.config.specs import Spec
 from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
@@ -32,12 +31,18 @@ from fedminimax.utils.text import shown
 MOST_GRADIENTS = 1 << 40
 
 
+@dataclass(frozen=True, kw_only=True)
+class TransportSpec(Spec):
+    checkpoints: bool
+    primal_lr: float | str
+
+
 class SiteTransport:
     def __init__(
-        self, dispatcher: Dispatcher, config: Config, partition: Partition, fewest: int, worker: Worker
+        self, dispatcher: Dispatcher, spec: TransportSpec, partition: Partition, fewest: int, worker: Worker
     ) -> None:
         """`fewest` is the number of replies without which no phase can go on. `worker` has no rows."""
-        self._dispatcher, self._config, self._fewest, self._worker = dispatcher, config, fewest, worker
+        self._dispatcher, self._spec, self._fewest, self._worker = dispatcher, spec, fewest, worker
         self._names, self._sizes = [partition.name(client) for client in range(len(partition))], partition.sizes
         self._committed = [0] * len(partition)
         self._staged: dict[int, int] = {}
@@ -46,10 +51,9 @@ class SiteTransport:
         self._named: set[str] = set()
 
     def deliver(self, request: Request, cohort: Indices) -> Iterator[Replies]:
-        # On an empty group, the algorithm shows what a reply must look like.
+        # On an empty group, the algorithm and the transforms show what a reply must look like.
         (blank,) = self._worker.answer(request, np.empty(0, np.int64))
-        wire = HALVES.get(self._config.reply_precision)
-        expected = under("vectors", {name: _a_row_of_nan(rows, wire) for name, rows in blank.vectors.items()})
+        expected = under("vectors", {name: _a_row_of_nan(rows) for name, rows in blank.vectors.items()})
         expected |= under("buffers", {name: _a_row_of_nan(rows) for name, rows in blank.buffer_changes.items()})
         clients = {self._names[client]: client for client in cohort.tolist()}
         instructions = dict(zip(clients, self._orders(request, list(clients.values())), strict=True))
@@ -64,8 +68,9 @@ class SiteTransport:
         for name, client in clients.items():
             if name in poll.answers:
                 yield poll.answers.pop(name)
-            elif name in poll.malformed:  # As a reply that is not finite, it is dropped, and counts against --tolerate.
-                yield self._replies(blank, client, expected, pb.Reply(reports=dict.fromkeys(blank.reports, math.nan)))
+            elif name in poll.malformed:
+                nothing = pb.Reply(reports=dict.fromkeys(blank.reports, math.nan))
+                yield replace(self._replies(blank, client, expected, nothing), is_malformed=True)
 
     def reject(self, clients: Indices) -> None:
         for client in clients.tolist():
@@ -94,9 +99,9 @@ class SiteTransport:
         tensors = under("arguments", arguments) | under("buffers", request.buffers)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         scalars = {name: _scalar(value) for name, value in request.arguments.items() if not isinstance(value, Tensor)}
-        kept_round = self._checkpoints[0][0] if self._config.checkpoints else request.round
+        kept_round = self._checkpoints[0][0] if self._spec.checkpoints else request.round
         ask = pb.Ask(method=request.method, round=request.round, phase=request.phase, scalars=scalars)
-        if self._config.primal_lr == AUTO:
+        if self._spec.primal_lr == AUTO:
             ask.rate = request.rates.primal
         for client in clients:
             ask.state, ask.kept_round = self._staged.get(client, self._committed[client]), kept_round
@@ -132,9 +137,9 @@ class SiteTransport:
         return replace(blank, clients=[client], reports=reports, gradients=reply.gradients, **parts)
 
 
-def _a_row_of_nan(rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _a_row_of_nan(rows: Tensor) -> Tensor:
     value = math.nan if rows.is_floating_point() else 0
-    return torch.tensor(value, dtype=dtype or rows.dtype).expand(1, *rows.shape[1:])
+    return torch.tensor(value, dtype=rows.dtype).expand(1, *rows.shape[1:])
 
 
 def _scalar(value: int | float | None) -> pb.Scalar:

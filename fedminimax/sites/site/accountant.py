@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.errors import InputError, check_format
 from fedminimax.privacy.accounting import Releases
 from fedminimax.privacy.budget import Budget
@@ -35,17 +34,18 @@ class Computed(NamedTuple):
 
 
 class PrivacyAccountant:
-    def __init__(self, folder: Path, config: Config, own: Config, budget: Budget, client: int) -> None:
-        self._path, self._config, self._budget, self._client = folder / FILE, config, budget, client
+    def __init__(self, folder: Path, budget: Budget, client: int, wanted: float, allowed: float, seed: str) -> None:
+        """`wanted` is the study's ε. `allowed` is the site's own --epsilon, or 0 if it gave none."""
+        self._path, self._seed, self._budget, self._client = folder / FILE, seed, budget, client
         self._replies = TensorStore(folder / "replies")
         blank: dict[str, Any] = {"format": FORMAT, "counts": {}, "replies": {}, "latest": [-1, []]}
-        self._account = self._read() or blank | {"epsilon": config.epsilon, "multipliers": budget.multipliers}
+        self._account = self._read() or blank | {"epsilon": wanted, "multipliers": budget.multipliers}
         # The limit is the one with which the site joined, and only the site can raise it.
-        self._account["epsilon"] = self._limit = own.epsilon or self._account["epsilon"]
-        if config.epsilon > self._limit:
+        self._account["epsilon"] = self._limit = allowed or self._account["epsilon"]
+        if wanted > self._limit:
             raise RefusalError(
-                f"the study now wants ε = {config.epsilon:g}, and the site joined at {self._limit:g}. "
-                f"To allow it, give join --epsilon {config.epsilon:g}."
+                f"the study now wants ε = {wanted:g}, and the site joined at {self._limit:g}. "
+                f"To allow it, give join --epsilon {wanted:g}."
             )
         budget.multipliers = self._account["multipliers"]
         self._write()
@@ -58,7 +58,7 @@ class PrivacyAccountant:
         account = self._account
         if request in account["replies"] and (stored := self._replies.read(request)) is not None:
             return Computed(stored, account["replies"][request]["gradients"], {}, {})
-        self._budget.secret = Secret(self._config.privacy_seed if self._is_first_at(ask) else "")
+        self._budget.secret = Secret(self._seed if self._is_first_at(ask) else "")
         computed = compute()
         if self.spent(computed.releases) > self._limit:
             raise RefusalError(

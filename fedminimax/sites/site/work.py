@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.algorithms import Algorithm
-from fedminimax.compute.game import HALVES
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
@@ -52,7 +51,9 @@ class Work:
         self.task, self._game, budget = self.components.task, self.components.engine.game, self.components.worker.budget
         self.dataset, self.task.dataset = dataset, dataset.to(communicator.device)
         self.task.prepare(communicator)
-        self.accountant = budget and PrivacyAccountant(folder.path, config, own, budget, self._client)
+        self.accountant = budget and PrivacyAccountant(
+            folder.path, budget, self._client, config.epsilon, own.epsilon, config.privacy_seed
+        )
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
@@ -125,11 +126,10 @@ class Work:
         return Request(ask.method, ask.round, ask.phase, arguments, buffers, rates)
 
     def _compute(self, request: Request, state: Tensor) -> Computed:
-        worker, wire = self.components.worker, HALVES.get(self.components.config.reply_precision)
+        worker = self.components.worker
         worker.store.stage(self._client, state)
         (replies,) = worker.answer(request, np.array([self._client]))
-        tensors = under("vectors", {name: rows.to(wire or rows.dtype) for name, rows in replies.vectors.items()})
-        tensors |= under("buffers", replies.buffer_changes)
+        tensors = under("vectors", replies.vectors) | under("buffers", replies.buffer_changes)
         if (renewed := worker.store.unstage(self._client)) is not state:
             tensors[STATE] = renewed
         reports = {name: value.item() for name, value in replies.reports.items()}

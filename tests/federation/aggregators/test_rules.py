@@ -12,10 +12,13 @@ from benchmarks.byzfl_peer import byzfl, pairs
 from fedminimax import Config
 from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.distributed.communicator import SingleProcess
-from fedminimax.federation.aggregators import attacks, geometry, pre_aggregators, rules
+from fedminimax.federation.aggregators import geometry, rules
 from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.robust import RobustAggregator
-from fedminimax.federation.messages import Rates, Replies, Request
+from fedminimax.federation.aggregators.strata import Strata
+from fedminimax.federation.channel import Channel
+from fedminimax.federation.messages import Cohort, Rates, Replies, Request
+from fedminimax.federation.simulation import attacks
 
 ROBUST = [name for name in AGGREGATORS.names if name not in ("mean", "brute")]
 WILD = [float("nan"), float("inf"), -float("inf"), 1e30, -1e30, 3e38, -3e38, 0.0, 2.0, 1e-40]
@@ -26,15 +29,14 @@ def updates(count, size=40, seed=0):
     return torch.randn(count, size, generator=generator) * (0.2 + torch.rand(count, 1, generator=generator))
 
 
-def through_the_door(rows, **defence):
+def aggregated(rows, **defence):
     config = Config(clients=len(rows), clients_per_round=len(rows), **defence)
-    game = SimpleNamespace(dtype=rows.dtype, per_player=lambda *_: rows[0], read=lambda: (rows[0], {}))
-    cohort, guard = (
-        np.arange(len(rows)),
-        RobustAggregator(config, game, np.ones(len(rows), int), SingleProcess(rows.device)),
-    )
-    transport = SimpleNamespace(deliver=lambda *_: [Replies(cohort.tolist(), {"update": rows}, {}, {}, 0)])
-    return guard.collect(transport, Request("train", 0, "train 1", {}, {}, Rates(1, 1)), cohort).vectors["update"]
+    clients = np.arange(len(rows))
+    aggregator = RobustAggregator(Defence.of(config), Strata.single(len(rows), len(rows)), rows[0])
+    transport = SimpleNamespace(deliver=lambda *_: [Replies(clients.tolist(), {"update": rows}, {}, {}, 0)])
+    channel = Channel(transport, [], rows[0], SingleProcess(rows.device))
+    request = Request("train", 0, "train 1", {}, {}, Rates(1, 1))
+    return aggregator.collect(channel, request, Cohort(clients, np.ones(len(rows)))).vectors["update"]
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +86,7 @@ def test_centered_clipping_carries_its_centre_on_as_byzfls_does():
 
 
 def test_buckets_are_means_of_disjoint_groups():
-    means = pre_aggregators.bucketing(torch.eye(7), 3, np.random.default_rng(0))
+    means = rules.bucketing(torch.eye(7), 3, np.random.default_rng(0))
     assert (means > 0).sum(0).tolist() == [1] * 7
     assert (means > 0).sum(1).tolist() == [3, 3, 1]
     assert means.sum(1).tolist() == pytest.approx([1, 1, 1])
@@ -111,7 +113,7 @@ def test_f_arbitrary_updates_move_a_robust_rule_a_bounded_distance(name, before,
         values = st.sampled_from(WILD) | st.floats(width=32)
         rows[index] = torch.tensor(data.draw(values | st.lists(values, min_size=6, max_size=6)))
     rows = rows[data.draw(st.permutations(range(count)))]
-    result = through_the_door(rows, aggregator=name, pre_aggregator=before, tolerate=f)
+    result = aggregated(rows, aggregator=name, pre_aggregator=before, tolerate=f)
     # The loosest of the published bounds is the geometric median's: 2(n − f)/(n − 2f) times the honest radius.
     radius = torch.cat([honest - honest.mean(0), honest]).norm(dim=1).max()
     assert (result - honest.mean(0)).norm() <= 2 * (count - f) / (count - 2 * f) * radius * 6**0.5
@@ -120,7 +122,7 @@ def test_f_arbitrary_updates_move_a_robust_rule_a_bounded_distance(name, before,
 def test_the_mean_has_no_such_bound_but_drops_what_is_not_finite():
     rows = updates(5)
     rows[0, 3], rows[1, 0] = 1e30, torch.nan
-    torch.testing.assert_close(through_the_door(rows), rows[[0, 2, 3, 4]].mean(0))
+    torch.testing.assert_close(aggregated(rows), rows[[0, 2, 3, 4]].mean(0))
 
 
 def test_attacks_agree_with_byzfl():

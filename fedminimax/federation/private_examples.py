@@ -1,6 +1,5 @@
-"""Clients under `--dp`. An algorithm's method runs on them unchanged."""
+"""Clients under `--dp example`. An algorithm's method runs on them unchanged."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,71 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.config.step_counts import usual_steps
-from fedminimax.config.values import AUTO
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.clients import Clients
-from fedminimax.federation.load import HIGHEST_PRIVATE_LOAD, LOAD
 from fedminimax.federation.messages import Replies, Reply
 from fedminimax.federation.noise import Noise, clipping
 from fedminimax.privacy.accounting import ALL_ROWS
 from fedminimax.privacy.budget import Budget
 from fedminimax.tasks import Batch
-
-# Under --dp client the load is 1 for an update of so many clips, so that few fall short of the clip.
-CLIPS_AIMED_AT = 3
-# The share of the bound that telling the load takes.
-LOAD_SHARE = 0.25
-
-
-class Private(Clients):
-    """Nothing leaves but the noisy vectors: no loss, and no buffer."""
-
-    def __init__(self, budget: Budget, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._budget, self._place = budget, (self._request.round, self._request.phase)
-        self._noise = Noise(self._ids, lambda client: budget.secret.stream("noise", *self._place, client))
-
-    def _released(self, vectors: dict[str, Tensor], reports: dict[str, Tensor], releases: Counter[int]) -> Replies:
-        return Replies(self._ids, vectors, {}, reports, self._gradients, +releases, self._noise.seconds)
-
-
-class PrivateReplies(Private):
-    """Client-level privacy: each vector of a reply is clipped, and gets noise."""
-
-    def package(self, reply: Reply) -> Replies:
-        vectors, reports = dict(reply.vectors), {}
-        tells_load = self._config.primal_lr == AUTO and "update" in vectors
-        if tells_load:
-            vectors["update"] = self._with_length(vectors["update"])
-        vectors = {name: self._noisy(name, rows) for name, rows in vectors.items()}
-        if tells_load:
-            vectors["update"], lengths = vectors["update"][:, :-1], vectors["update"][:, -1]
-            reports[LOAD] = lengths * (HIGHEST_PRIVATE_LOAD / (LOAD_SHARE * self._config.clip))
-        if self._budget.secret_cohorts:
-            self._gradients = 0  # With the clients' sizes, the count would tell who was drawn.
-        return self._released(vectors, reports, Counter({len(vectors): int(bool(vectors))}))
-
-    def _with_length(self, updates: Tensor) -> Tensor:
-        """The clipped update and its length before, as one vector within the bound: so the length costs no ε."""
-        bound, updates = self._config.clip, updates.clone()
-        lengths = (updates.norm(dim=1) / (HIGHEST_PRIVATE_LOAD * CLIPS_AIMED_AT * bound)).nan_to_num_(1).clamp_(max=1)
-        updates *= clipping(updates, bound * math.sqrt(1 - LOAD_SHARE**2))[:, None]
-        return torch.cat([updates, LOAD_SHARE * bound * lengths[:, None]], dim=1)
-
-    def _noisy(self, name: str, vectors: Tensor) -> Tensor:
-        config, budget = self._config, self._budget
-        # Any other vector is a field, and its bound is the field that would make such an update.
-        bound = config.clip if name == "update" else config.clip / (self._request.rates.primal * usual_steps(config))
-        rows = vectors.reshape(len(self), vectors.shape[1:].numel()).clone()
-        rows *= clipping(rows, bound)[:, None]
-        sensitivity, sharers = (
-            2 * bound,
-            Defence.of(config).after_drop_outs(config.clients_per_round) if budget.shares_noise else 1,
-        )
-        deviations = [budget.multiplier(client) * sensitivity / math.sqrt(sharers) for client in self._ids]
-        return self._noise.added(rows, deviations).view(vectors.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,13 +26,15 @@ class Draw(Batch):
     chosen: list[Indices]
 
 
-class PrivateExamples(Private):
-    """Example-level privacy: every field is a noisy sum of clipped per-example fields, as in DP-SGD."""
+class PrivateExamples(Clients):
+    """Every field is a noisy sum of clipped per-example fields, as in DP-SGD. No loss and no buffer leaves."""
 
     def __init__(self, budget: Budget, *arguments: Any) -> None:
-        super().__init__(budget, *arguments)
+        super().__init__(*arguments)
+        self._budget, self._place = budget, (self._request.round, self._request.phase)
+        self._noise = Noise(self._ids, lambda client: budget.secret.stream("noise", *self._place, client))
         self._sizes = np.array([len(rows) for rows in self._rows], dtype=np.int64)
-        self._expected = np.minimum(self._sizes, self._config.batch_size)
+        self._expected = np.minimum(self._sizes, self._spec.batch_size)
         # For each draw, how many fields have been taken on it.
         self._uses: list[int] = []
         self._full_fields = 0
@@ -124,11 +67,11 @@ class PrivateExamples(Private):
 
     def package(self, reply: Reply) -> Replies:
         releases = Counter(filter(None, self._uses)) + Counter({ALL_ROWS: self._full_fields})
-        return self._released(reply.vectors, {}, releases)
+        return Replies(self._ids, reply.vectors, {}, {}, self._gradients, releases, self._noise.seconds)
 
     def _private_mean(self, z: Tensor, chosen: list[Indices], step: int, counts: Indices, all_rows: bool) -> Tensor:
         """The sum is divided by the expected count, since the true one is secret."""
-        z, bound = z.expand(len(self), -1), self._config.clip
+        z, bound = z.expand(len(self), -1), self._spec.optimiser.clip
         total = self._clipped_sum(z, chosen, step) if self._ids else torch.zeros_like(z)
         total = self._noise.added(total, [bound * self._budget.multiplier(client, all_rows) for client in self._ids])
         self._gradients += int(counts.sum())
@@ -146,6 +89,6 @@ class PrivateExamples(Private):
             batch = Batch(inputs, labels, ids, self._seed, (*self._place, step), places[piece].tolist(), subgroups)
             buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in self._request.buffers.items()}
             fields = self._engine.unpenalised(z[index], self._prepared(batch), buffers).field
-            factors = clipping(fields, self._config.clip)
+            factors = clipping(fields, self._spec.optimiser.clip)
             total.addmm_(factors * (index == torch.arange(len(self), device=index.device)[:, None]), fields)
         return total

@@ -1,0 +1,1 @@
+"""Simulated clients: their transport, and the attacks and delays that wrap it."""

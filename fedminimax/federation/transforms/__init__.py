@@ -1,0 +1,51 @@
+"""The chain that every reply passes: each transform encodes at the client, and they decode in reverse at the server.
+
+A transform is one file here, and one line of `TRANSFORMS` in the catalog, which gives the order. Simulated clients and
+real sites run the same chain, and a reply is billed as the bytes of the vectors that leave it.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fedminimax.compute.game import Game
+from fedminimax.compute.store import Shape
+from fedminimax.config.specs import Spec
+from fedminimax.federation.capabilities import Feature
+from fedminimax.federation.messages import Replies, Request
+from fedminimax.privacy.budget import Budget
+
+
+@dataclass(frozen=True)
+class Senders:
+    """What a group of clients has at hand as it encodes."""
+
+    request: Request
+    # Each with a row for each client. What a transform assigns here is kept, if the round holds.
+    state: dict[str, Tensor]
+    budget: Budget | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyTransform(Spec, ABC):
+    """Its fields are the settings that it uses."""
+
+    # When it is in the chain, and what it needs and rules out.
+    feature: ClassVar[Feature]
+    # The type in which ranks may add up the decoded vectors, if that is shorter than the model's.
+    summed_as: ClassVar[torch.dtype | None] = None
+
+    def state_shapes(self, game: Game) -> dict[str, Shape]:
+        """What each client keeps for it between rounds. It starts at zero."""
+        return {}
+
+    @abstractmethod
+    def encode(self, replies: Replies, senders: Senders) -> Replies:
+        """The vectors may change their names, shapes and types, but alike for any group, even an empty one."""
+
+    def decode(self, replies: Replies, request: Request) -> Replies:
+        """Back to the names and shapes that `encode` got. A real site may have sent any values."""
+        return replies
