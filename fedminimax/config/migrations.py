@@ -1,14 +1,39 @@
-"""Settings that runs of format 1 did not store, with the values that make such a run go on as it began."""
+"""The formats of stored files, and what it takes to read an earlier one as if this release had written it.
+
+A reader passes a file's content through its `Format`, and knows nothing else of earlier releases.
+"""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedminimax.config.code_digests import is_own
+from fedminimax.errors import InputError
 
 Settings = Mapping[str, Any]
+Content = dict[str, Any]
+
+
+class Format(NamedTuple):
+    # What this release writes. It reads every number from 1 up to this.
+    number: int
+    # Takes the content and its format's number, and fills in what an earlier release left out.
+    upgrade: Callable[[Content, int], Content] = lambda content, found: content
+
+    def check(self, found: object, path: Path) -> None:
+        if found not in range(1, self.number + 1):
+            raise InputError(f"{path} has format {found!r}, and this release reads {self.number}. Upgrade fedminimax.")
+
+    def read(self, content: Mapping[str, Any], path: Path) -> Content:
+        """The content without its `format`, which a file that is written by hand may leave out."""
+        rest = dict(content)
+        self.check(found := rest.pop("format", self.number), path)
+        return self.upgrade(rest, found)
 
 
 class Added(NamedTuple):
+    """A setting that format 1 did not store, with the value that makes such a run go on as it began."""
+
     earlier: Any
     # Whether a run with these stored settings uses it. A run stores only what it uses.
     is_used: Callable[[Settings], bool]
@@ -45,3 +70,31 @@ def completed(stored: Settings, for_a_new_run: bool = False) -> dict[str, Any]:
 def as_in_format_1(settings: Settings) -> dict[str, Any]:
     """Without what `completed` adds. A digest of these stays the same from release to release."""
     return {name: value for name, value in settings.items() if name not in ADDED or value != ADDED[name].earlier}
+
+
+def _config(settings: Content, found: int) -> Content:
+    return completed(settings, for_a_new_run=True) if found == 1 else settings
+
+
+def _status(status: Content, found: int) -> Content:
+    return {"code": [], "higher_is_better": True} | status
+
+
+def _checkpoint(manifest: Content, found: int) -> Content:
+    """Format 1 has no file of metrics, since its state holds the rows."""
+    identity, state = manifest["identity"], {"collapse": ""} | manifest["state"]
+    identity = {"code": {}, "first_code": {}, "first_settings": identity["settings"]} | identity
+    identity["settings"] = completed(identity["settings"])
+    if state["recorder"]:
+        state["recorder"] = {"collapse": ""} | state["recorder"]
+    return {"metrics": None} | manifest | {"identity": identity, "state": state}
+
+
+CONFIG = Format(2, _config)
+STATUS = Format(1, _status)
+CHECKPOINT = Format(2, _checkpoint)
+MODEL = Format(1)
+# A private run's account of the held-out counts that it has released.
+RELEASES = Format(1)
+SWEEP_FILE = Format(1)
+SWEEP_MANIFEST = Format(1)

@@ -12,9 +12,7 @@ import tomli_w
 from fedminimax.config import migrations, values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.user_code import Reference
-from fedminimax.errors import InputError, check_format, suggestion
-
-FORMAT = 2
+from fedminimax.errors import InputError, suggestion
 
 
 class WrittenFloat(float):
@@ -30,9 +28,7 @@ class WrittenFloat(float):
 def read(path: Path, known: Collection[str]) -> dict[str, Any]:
     if not (table := parse(Path(values.path(path)))):
         raise InputError(f'{path} is empty. Write lines such as algorithm = "CODASCA", or leave the file out.')
-    version = table.pop("format", FORMAT)
-    if version != 1:
-        check_format(path, version, FORMAT)
+    migrations.CONFIG.check(version := table.pop("format", migrations.CONFIG.number), path)
     settings: dict[str, Any] = {}
     for key, value in table.items():
         name = normalised(key)
@@ -43,7 +39,7 @@ def read(path: Path, known: Collection[str]) -> dict[str, Any]:
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
         settings[name] = value
-    return migrations.completed(settings, for_a_new_run=True) if version == 1 else settings
+    return migrations.CONFIG.upgrade(settings, version)
 
 
 def parse(path: Path) -> dict[str, Any]:
@@ -65,7 +61,9 @@ def parse(path: Path) -> dict[str, Any]:
 
 
 def as_toml(settings: Mapping[str, Any]) -> str:
-    return tomli_w.dumps({"format": FORMAT} | {name: plain(value) for name, value in settings.items()})
+    return tomli_w.dumps(
+        {"format": migrations.CONFIG.number} | {name: plain(value) for name, value in settings.items()}
+    )
 
 
 def plain(value: Any) -> Any:

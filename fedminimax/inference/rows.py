@@ -61,11 +61,7 @@ def input_kind(model: SavedModel) -> str:
         return "pixels"
     if model.encoding:
         return "table"
-    if model.input_dtype:
-        return "pixels" if model.input_dtype == "uint8" else "floats"
-    # An early run. Only an archive can have held either, and floats serve for both.
-    dataset = model.settings["dataset"]
-    return "floats" if dataset == "digits" or dataset.lower().endswith(".npz") else "pixels"
+    return "pixels" if model.input_dtype == "uint8" else "floats"
 
 
 def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose: Chooser = every_row) -> Inputs:
@@ -148,6 +144,6 @@ def fitted_arrays(model: SavedModel, path: Path, values: Tensor) -> Tensor:
         raise InputError(f"{path}: a row of x {shapes}. Prepare it as the training rows were.")
     # Bytes are scaled to [−1, 1] and floats are not, so the wrong type would give wrong scores with no sign of it.
     dtype = str(values.dtype).removeprefix("torch.")
-    if model.input_dtype not in (None, dtype) and model.settings["dataset"] != "digits":
+    if model.input_dtype != dtype and model.settings["dataset"] != "digits":
         raise InputError(f"{path}: x is {dtype}, and the model trained on {model.input_dtype}. Convert it.")
     return values

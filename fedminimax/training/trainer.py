@@ -148,7 +148,7 @@ class Trainer:
         for name in ("server", "average", "best"):
             getattr(self, name).load_state_dict(saved[name])
         self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
-        self._collapse = saved.get("collapse", "")
+        self._collapse = saved["collapse"]
         self.stopwatch.add(saved["seconds"])
         self._saved_round = self.server.round
 

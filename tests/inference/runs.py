@@ -18,10 +18,10 @@ def trained(**settings):
 
 
 def set_facts(path="run/model.safetensors", **changes):
-    """Edit what a model file says about itself. None removes a key."""
+    """Edit what a model file says about itself."""
     with safe_open(path, "pt") as file:
         facts = json.loads(file.metadata()["fedminimax"]) | changes
-    metadata = {"fedminimax": json.dumps({name: value for name, value in facts.items() if value is not None})}
+    metadata = {"fedminimax": json.dumps(facts)}
     save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata)
 
 

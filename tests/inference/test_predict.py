@@ -112,9 +112,9 @@ def test_cells_that_a_spreadsheet_would_run_stay_text():
     assert rows == [[cell, "-1.0", cell] for cell in ["'" + cell for cell in dangerous] + harmless]
 
 
-def test_an_early_run_and_a_second_model_file_open_from_python():
+def test_a_second_model_file_opens_from_python():
     result = trained(dataset=write_clients(), model="mlp")
-    set_facts(encoding=None, decision=None, input_dtype=None)
+    set_facts(decision=None)
     shutil.move("run/model.safetensors", "run/best.safetensors")
     state = torch.random.get_rng_state()
     model = load("run/best.safetensors")

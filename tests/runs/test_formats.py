@@ -26,15 +26,6 @@ def test_a_run_goes_on_from_its_checkpoint_as_if_it_had_never_stopped(stored):
     assert metrics("run")[:2] == metrics(stored / "run")
 
 
-def test_a_run_that_stores_no_epsilon_for_adam_keeps_the_usual_one():
-    usual = {"algorithm": "FedGAN", "adam_epsilon": 1e-8}
-    train(Config(**usual, rounds=4, out="unbroken"))
-    file = train(Config(**usual, rounds=2, out="older")).folder / "config.toml"
-    file.write_text(file.read_text().replace("adam_epsilon", "# adam_epsilon"))
-    train(Config(algorithm="FedGAN", rounds=4, out="older"))
-    assert gap(weights("older"), weights("unbroken")) == 0
-
-
 def test_a_private_run_goes_on_with_its_noise_and_its_account(stored):
     Path("private-run").rename("begun")
     shutil.copytree("begun", "finished")

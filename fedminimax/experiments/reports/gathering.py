@@ -189,7 +189,7 @@ def _loose_lines(runs: list[Run]) -> Iterator[Found]:
 def _computed(run: Run) -> dict[str, Any]:
     """What decides a run's results, but for its seeds: its settings, and the version of any code of the user's."""
     counts = (name for name in run.settings if SETTINGS[name].fixed or name in ("rounds", "epsilon", "patience"))
-    return {name: run.settings[name] for name in counts if name not in REPEATS} | {"code": run.status.get("code", [])}
+    return {name: run.settings[name] for name in counts if name not in REPEATS} | {"code": run.status["code"]}
 
 
 def _panel(task: str, dataset: str, members: list[Found], metric: str) -> Panel | None:

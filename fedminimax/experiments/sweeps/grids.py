@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from fedminimax.config import stored, values
+from fedminimax.config import migrations, stored, values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, suggestion
 from fedminimax.experiments.sweeps.trials import YARDSTICKS
 
-FORMAT = 1
 MOST_RUNS = 20_000
 KEYS = ("name", "seeds", "metric", "target", "compare", "tune")
 NEVER_TUNED = ("task", "dataset", "fold", "partition_seed", *YARDSTICKS)
@@ -69,10 +68,9 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[list[Grid], str]:
     table = stored.parse(path)
     if not table:
         raise InputError(f"{path} is empty. Give it values to try, as in compare.primal_lr = [0.1, 0.3].")
+    table = migrations.SWEEP_FILE.read(table, path)
     try:
         table = _normalised(table)
-        if (version := table.pop("format", FORMAT)) != FORMAT:
-            raise InputError(f"its format is {version!r}, and this release reads {FORMAT}. Upgrade fedminimax.")
         out, groups = _named("out", values.optional_text, table.pop("out", "")), table.pop("group", [{}])
         if not (groups and isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
             raise InputError("start each group with [[group]], in double brackets.")

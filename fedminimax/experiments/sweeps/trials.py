@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from fedminimax.config import migrations
 from fedminimax.errors import InputError
 from fedminimax.utils.files import write_atomically, writing_to
 
-FORMAT = 1
 MANIFEST = "sweep.json"
 # These say what a test figure measures, so one figure cannot rank runs that differ in them.
 YARDSTICKS = (
@@ -64,7 +64,7 @@ def short(value: Any) -> str:
 
 
 def write_manifest(folder: Path, trials: Iterable[Trial]) -> None:
-    content = json.dumps({"format": FORMAT, "trials": list(map(asdict, trials))}, indent=1)
+    content = json.dumps({"format": migrations.SWEEP_MANIFEST.number, "trials": list(map(asdict, trials))}, indent=1)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / MANIFEST, content.encode() + b"\n")
@@ -74,9 +74,9 @@ def read_manifest(folder: Path) -> list[Trial]:
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
-        version = manifest["format"]
-        if version == FORMAT:
-            return [Trial(**trial) for trial in manifest["trials"]]
+        migrations.SWEEP_MANIFEST.check(manifest["format"], path)
+        return [Trial(**trial) for trial in manifest["trials"]]
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged, or is not a sweep's. Remove it, and run the sweep again.") from None
-    raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade fedminimax.")

@@ -54,7 +54,7 @@ class FolderRecorder(Recorder):
         self._higher_is_better = opening.task.higher_is_better
         if saved:
             self._saved_round, self._method, self._last_picture = opening.round, saved["method"], saved["last_picture"]
-            self._collapse = saved.get("collapse", "")
+            self._collapse = saved["collapse"]
             self._warnings += filter(None, [self._collapse])
         self._terminal.begin(opening, self._warnings)
         self._write_status("running")

@@ -22,12 +22,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedminimax.errors import check_format
+from fedminimax.config import migrations
 from fedminimax.utils.files import Sealed, make_durable, write_atomically
 from fedminimax.utils.outputs import named
 
-# In format 1, the manifest's state holds the rows of metrics.
-FORMAT = 2
 KEPT = 2
 METRICS_FILES = ("metrics-a.jsonl", "metrics-b.jsonl")
 # Whole names, so that a user's copy such as server-000010-good.safetensors is left alone.
@@ -59,7 +57,7 @@ class Manifest:
     @classmethod
     def of(cls, fields: Tree) -> Self:
         files: Tree = {"server": Sealed(*fields["server"]), "shards": [Sealed(*shard) for shard in fields["shards"]]}
-        files["metrics"] = fields.get("metrics") and Sealed(*fields["metrics"])
+        files["metrics"] = fields["metrics"] and Sealed(*fields["metrics"])
         return cls(**fields | files)
 
     @property
@@ -71,7 +69,7 @@ class Manifest:
         return [file.name for file in (*self.files, self.metrics) if file]
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, **vars(self)}
+        content = {"format": migrations.CHECKPOINT.number, **vars(self)}
         make_durable(folder)
         text = json.dumps(content | {"crc32": _checksum(content)})
         write_atomically(folder / f"round-{self.round:06}.json", text.encode(), locked=True)
@@ -91,9 +89,7 @@ def read_manifest(path: Path) -> Manifest | None:
             return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    if (found := content.pop("format")) != 1:
-        check_format(path, found, FORMAT)
-    manifest = Manifest.of(content)
+    manifest = Manifest.of(migrations.CHECKPOINT.read(content, path))
     return manifest if all(Path(name).name == name for name in manifest.names) else None
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from fedminimax.compute.store import ClientStore
-from fedminimax.config import migrations
 from fedminimax.config.code_digests import changed_parts
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
@@ -108,18 +107,17 @@ class Checkpoints:
 
     def _check(self, manifest: Manifest, rounds: int) -> None:
         with self._communicator.failing_together():
-            refuse_changes(self._run, migrations.completed(manifest.identity["settings"]), self._identity["settings"])
+            refuse_changes(self._run, manifest.identity["settings"], self._identity["settings"])
             for part, change in CHANGES.items():
                 if manifest.identity[part] != self._identity[part]:
                     raise InputError(f"cannot resume {self._run}: {change}, or add --overwrite to start afresh.")
-            for part in changed_parts(manifest.identity.get("code", {}), self._identity.get("code", {})):
+            if changed := changed_parts(manifest.identity["code"], self._identity["code"]):
                 raise InputError(
-                    f"cannot resume {self._run}: the code of --{part} has changed since its last checkpoint. "
+                    f"cannot resume {self._run}: the code of --{changed[0]} has changed since its last checkpoint. "
                     "Restore the code, choose another --out, or add --overwrite to start afresh."
                 )
             # The privacy noise goes by these, so it stays the same when files move.
-            self._identity["first_settings"] = manifest.identity.get("first_settings", manifest.identity["settings"])
-            self._identity["first_code"] = manifest.identity.get("first_code", {})
+            self._identity |= {part: manifest.identity[part] for part in ("first_settings", "first_code")}
             if manifest.round > rounds:
                 raise past_the_end(self._run, manifest.round, rounds)
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedminimax.config import Config, stored
+from fedminimax.config import Config, migrations, stored
 from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.privacy import PRIVATE, working_folder
 from fedminimax.config.user_code import code_digests
@@ -24,7 +24,7 @@ from fedminimax.errors import CollapsedError, DivergedError, InputError, describ
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.contents import EXACT_EVENTS, LISTED, SECRET, STATUS, check_contents, outputs_in
 from fedminimax.runs.storage.lock import LOCK, FolderLock
-from fedminimax.runs.storage.logged import ENDED, FORMAT
+from fedminimax.runs.storage.logged import ENDED
 from fedminimax.runs.storage.resume import CODE_SETTINGS, past_the_end, status_of, stored_settings
 from fedminimax.utils.files import PARTIAL, write_atomically, writing_to
 from fedminimax.utils.outputs import Outputs, check_apart, head, named
@@ -123,7 +123,13 @@ class RunFolder:
         error = describe(state) if isinstance(state, Exception) else None
         versions = {"fedminimax": __version__, "python": platform.python_version()}
         versions |= {"torch": torch.__version__, "numpy": np.__version__}
-        status = {"format": FORMAT, "state": state_of(state), **details, "error": error, "versions": versions}
+        status = {
+            "format": migrations.STATUS.number,
+            "state": state_of(state),
+            **details,
+            "error": error,
+            "versions": versions,
+        }
         files = self._parts | {name for name in LISTED if name in self._outputs}
         status |= {"launch": self._launch.names, "files": sorted(files)}
         status |= {"code": sorted({*self.found.get("code", ()), *self._code})}  # A resumed run may have had several.

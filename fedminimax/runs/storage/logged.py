@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from fedminimax.config import migrations
 from fedminimax.errors import InputError
 from fedminimax.runs.storage.resume import status_of, stored_settings
 
-# Of the folder as a whole: which files it has, and the columns and keys in them.
+# Of report.json.
 FORMAT = 1
 SAMPLES = r"samples-(\d{6}|[1-9]\d{6,})\.png"
 COSTS = ("round", "seconds", "bytes_up", "bytes_down", "gradients")
@@ -31,13 +32,9 @@ class Run:
     @classmethod
     def read(cls, folder: Path, rounds: int = 0) -> Self:
         """A run that finished with fewer than these `rounds` is yet to be extended."""
-        status = status_of(folder)
+        status = migrations.STATUS.read(status_of(folder), folder)
         if status.get("state") in ENDED and status.get("rounds", rounds) < rounds:
             status["state"] = "interrupted"
-        if status.get("format", FORMAT) != FORMAT:
-            raise InputError(
-                f"{folder} has format {status['format']!r}, and this release reads {FORMAT}. Upgrade fedminimax."
-            )
         return cls(folder, status, stored_settings(folder), _columns(folder / "metrics.csv"))
 
     @property
@@ -67,7 +64,7 @@ class Run:
         return self.metrics[0]
 
     def higher_is_better(self, metric: str) -> bool:
-        by_task = metric != self.main_metric or self.status.get("higher_is_better", True)
+        by_task = metric != self.main_metric or self.status["higher_is_better"]
         return by_task and not LOWER_IS_BETTER.search(metric)
 
     def judging_column(self, metric: str) -> str:

@@ -10,11 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fedminimax.config import Config
+from fedminimax.config import Config, migrations
 from fedminimax.config.code_digests import digests_of, is_own
-from fedminimax.errors import InputError, check_format, describe
+from fedminimax.errors import InputError, describe
 from fedminimax.models.outputs import probe
-from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.tasks import Task
 
 PROBED_OUTPUTS = 16
@@ -29,7 +28,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     # With these the model can be rebuilt and used where the data is not at hand.
     dataset = task.dataset
     data = {
-        "format": FORMAT,
+        "format": migrations.MODEL.number,
         "input_shape": dataset.train.shape,
         "input_dtype": str(dataset.train.values.dtype).removeprefix("torch."),
         # Of several labels, the classes are the combinations that occur, however rare.
@@ -69,5 +68,5 @@ def read_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged ({describe(error)}). Copy it again.") from None
-    check_format(path, facts["format"], FORMAT)
+    migrations.MODEL.check(facts["format"], path)
     return weights, facts

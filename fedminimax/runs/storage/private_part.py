@@ -4,15 +4,14 @@ import json
 import re
 import secrets
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fedminimax.config import Config
+from fedminimax.config import Config, migrations
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.settings import adapted
 from fedminimax.distributed.launches import Launch
-from fedminimax.errors import InputError, check_format
+from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, check_private_contents
@@ -21,7 +20,6 @@ from fedminimax.tasks.release import HeldOutCounts
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.outputs import head
 
-FORMAT = 1
 WARNING = """\
 Do not share this folder. It holds exact figures of the rows and the key to the privacy noise, and ε covers none of it.
 Everything else in the folder above may be shared.
@@ -59,15 +57,11 @@ def released(private: RunFolder, model: str, exact: HeldOutCounts, whole: Mechan
     The first model takes half of the whole precision, and each later one half of the rest.
     """
     path = private.path / RELEASES
-    account: dict[str, Any] = {"format": FORMAT, "models": {}}
-    if private.owns(RELEASES):
-        account = json.loads(path.read_bytes())
-    check_format(path, account["format"], FORMAT)
-    models = account["models"]
+    models = migrations.RELEASES.read(json.loads(path.read_bytes()), path)["models"] if private.owns(RELEASES) else {}
     if model not in models:
         mechanism = whole.part(0.5 ** (len(models) + 1))
         noisy = (mechanism.noisy(f"{model} {part}", getattr(exact, part)) for part in ("test", "validation"))
         models[model] = [*(each.tolist() for each in noisy), mechanism.deviation]
-        private.write(RELEASES, json.dumps(account).encode())
+        private.write(RELEASES, json.dumps({"format": migrations.RELEASES.number, "models": models}).encode())
     test, validation, deviation = models[model]
     return HeldOutCounts(np.array(test), np.array(validation), deviation)

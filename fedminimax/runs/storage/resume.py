@@ -45,8 +45,6 @@ def is_private_part(folder: Path) -> bool:
 
 def stored_settings(folder: Path) -> dict[str, Any]:
     found = stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
-    if found.get("optimiser") == "adam":  # A run that does not store its ε had the usual one, whatever a recipe says.
-        found.setdefault("adam_epsilon", SETTINGS["adam_epsilon"].default)
     return migrations.completed(found)
 
 

@@ -1,6 +1,5 @@
 """Opening a trained model. It takes the run's settings and a model file, and none of its data."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,8 +42,8 @@ class SavedModel:
     classes: tuple[str, ...]
     # How many classes the network tells apart: two where the labels were divided into positive and negative.
     outcomes: int
-    # Early runs recorded none of these three.
-    input_dtype: str | None
+    input_dtype: str
+    # How a file's rows become inputs. Arrays and folders of images need none.
     encoding: dict[str, Any] | None
     decision: SavedDecision | None
     # A GAN's; a classifier has none.
@@ -90,7 +89,7 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         raise InputError(f"{run} trained --task {settings.get('task')}, which has no network. Give another run.")
     weights, facts = _read_model(path)
     status = status_of(path.parent)
-    if path.stem == "model" and facts.get("round", math.inf) < status.get("round", 0):
+    if path.stem == "model" and facts["round"] < status.get("round", 0):
         stale = (
             f"{path} is from round {facts['round']}, and the run has gone on to {status['round']} without finishing."
         )
@@ -107,7 +106,7 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
     if ":" in settings["task"] and not facts["outcomes"]:
         raise InputError(f"{run}'s task built its own model. Load {path.name} into it with safetensors.")
-    outcomes = facts.get("outcomes") or (2 if settings["task"] == "auc" or settings.get("positive") else len(classes))
+    outcomes = facts["outcomes"] or len(classes)
     sampler = None
     with borrowed_generators(0, device):
         # Only a task that trains a GAN uses, and so stores, a latent size.
@@ -127,7 +126,6 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
     if behaves_otherwise(network, config, facts):
         raise InputError(f"--model {config.model} now computes something else than {run} trained. Restore its code.")
     decision = SavedDecision(**facts["decision"]) if facts.get("decision") else None
-    dtype, encoding = facts.get("input_dtype"), facts.get("encoding")
     multilabel = _multilabel(facts["findings"], path) if "findings" in facts else None
     return SavedModel(
         path,
@@ -136,8 +134,8 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         shape,
         classes,
         outcomes,
-        dtype,
-        encoding,
+        facts["input_dtype"],
+        facts["encoding"],
         decision,
         sampler,
         warning,
