@@ -24,10 +24,11 @@ JOIN = """\
 Take part in a study with rows that stay here. The coordinator gives the settings; the flags below
 say how this site's file is written, and what the site allows. The same command resumes."""
 
-AT_THE_SITES = ("dataset", "test_data")
+AT_THE_SITES = ("dataset", "test_data", "image_root")
 JOIN_FLAGS = {
-    "dataset": "this site's table, .npz, folder of images or CAN log",
+    "dataset": "this site's table, LIBSVM file, .npz, folder of images or CAN log",
     "test_data": "a table of test rows, instead of holding a fifth out",
+    "image_root": "where the paths of the images that its table lists start [the table's folder]",
     "out": "the site's folder [runs/NAME]",
     "label": "refuse a study whose --label is another",
     "drop_columns": "columns that are not read, and whose names are not told",

@@ -16,7 +16,7 @@ from fedminimax.config.catalog import DATASETS
 # The kinds that have columns.
 TABULAR = ("table", "libsvm")
 # What a run's settings call data that lies at real sites, and its kind.
-AT_SITES = {f"{kind}-at-sites": kind for kind in ("table", "npz", "images", "can", "named", "code")}
+AT_SITES = {f"{kind}-at-sites": kind for kind in ("table", "libsvm", "npz", "images", "can", "named", "code")}
 
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm")

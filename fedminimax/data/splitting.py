@@ -73,6 +73,20 @@ def check_parts(dataset: Dataset, config: Config) -> None:
             raise InputError(f"the split leaves no row to {part}. Add rows{', or lower --folds' * bool(config.folds)}.")
 
 
+def kept_at_ratio(imratio: float, labels: Indices, owners: Names, positive: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The training rows that stay under `--imratio`. Every class and client loses the same share of its positives."""
+    wanted = round((~positive).sum() * imratio / (1 - imratio))
+    if not 1 <= wanted <= positive.sum():
+        raise InputError(
+            f"--imratio {imratio:g} takes {wanted:,} positive training rows, and there are {positive.sum():,} "
+            f"({positive.mean():.1%}). It only removes positives: give a share from {1 / ((~positive).sum() + 1):.2g} "
+            "up to that."
+        )
+    kept = ~positive
+    kept[thinning_order(labels, owners, positive)[:wanted]] = True
+    return kept
+
+
 def thinning_order(labels: Indices, owners: Names, positive: NDArray[np.bool_]) -> Indices:
     """The positive rows, such that any first few are spread evenly over classes and clients."""
     places = _places(labels, owners, None, salt=2)

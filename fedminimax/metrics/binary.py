@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedminimax.metrics.roc import roc_curve
+
 Scores = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
@@ -27,7 +29,7 @@ def auc_with_interval(scores: Scores, positive: Flags) -> tuple[float, tuple[flo
         _share_below(scores[positive], scores[~positive]),
         _share_below(-scores[~positive], -scores[positive]),
     )
-    auc = float(outranked.mean())
+    auc = roc_curve(scores, positive).auc
     if min(len(outranked), len(outranking)) < 2 or not 0 < auc < 1:
         return auc, None
     deviation = math.sqrt(outranked.var(ddof=1) / len(outranked) + outranking.var(ddof=1) / len(outranking))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from fedminimax.metrics.binary import Flags, Scores, logit_interval
+from fedminimax.metrics.roc import auc_of_counts
 
 Key = TypeVar("Key", bound=Hashable)
 # [resamples, rows]
@@ -47,7 +48,7 @@ class Ranking:
 
 
 def area(true_rate: Weights, false_rate: Weights) -> Scores:
-    return (np.diff(false_rate, prepend=0) * (true_rate - np.diff(true_rate, prepend=0) / 2)).sum(1)
+    return auc_of_counts(*(np.diff(rate, prepend=0)[:, ::-1] for rate in (false_rate, true_rate)))
 
 
 def sensitivity_at(specificity: float, true_rate: Weights, false_rate: Weights) -> Scores:

@@ -1,21 +1,31 @@
-"""What a coordinator and its sites have agreed on: its file, and the settings and encoding that follow from it."""
+"""What a coordinator and its sites have agreed on: its file, and the settings and schema that follow from it."""
 
 import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 from google.protobuf import json_format
 
 from fedminimax.config import Config
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
-from fedminimax.data.labels import affirmative
+from fedminimax.data import Partition
+from fedminimax.data.dataset import Indices
+from fedminimax.data.labels import UNKNOWN, affirmative
+from fedminimax.data.schema import Layout, Outline, Schema
 from fedminimax.data.sources import can
 from fedminimax.data.tabular import encoding, missing
+from fedminimax.data.tabular.description import describe_rows
 from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.libsvm import libsvm_encoding
 from fedminimax.data.tabular.scaling import FIELDS, Scaling
 from fedminimax.data.tabular.table import Reading
+from fedminimax.data.tabular.training import table_encoding, with_description
 from fedminimax.errors import InputError, check_format
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.training.build import Components
+from fedminimax.utils.digest import digest
+from fedminimax.utils.text import counted
 
 FORMAT = 1
 FILE = "agreement.json"
@@ -23,6 +33,8 @@ PARTS = ("train", "validation", "test")
 # Over all sites. Each end holds a label for every row.
 MOST_ROWS = 50_000_000
 MOST_VALUES_IN_A_ROW = 1 << 24
+# The letters that name a class of several labels.
+MARKS = {"0": 0, "1": 1, "?": UNKNOWN}
 
 
 def as_json(agreement: pb.Agreement) -> bytes:
@@ -40,21 +52,83 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
     return agreement
 
 
-def encoding_of(agreement: pb.Agreement, config: Config) -> Encoding | None:
+def schema_of(agreement: pb.Agreement, config: Config) -> Schema:
+    layout, plan, rule = agreement.survey.layout, agreement.plan, _encoding(agreement, config)
+    shape, classes = tuple(plan.shape or layout.shape), tuple(label.name for label in plan.classes)
+    if plan.features:
+        assert rule is not None
+        is_table = agreement.kind == "table"
+        widths = map(encoding.width, rule["columns"]) if is_table else (x.width for x in encoding.scalings_of(rule))
+        shape = (sum(widths),)
+    multilabel = {name: [MARKS[each[place]] for each in classes] for place, name in enumerate(plan.labels)}
+    return Schema(
+        shape,
+        layout.is_pixels or bool(plan.image),
+        classes,
+        counts_of(plan.classes),
+        rule,
+        multilabel or None,
+        tuple(plan.mean_shares),
+        dict(sorted(plan.subgroups.items())),
+    )
+
+
+def counts_of(labels: Sequence[pb.Label]) -> Indices:
+    """[roles, labels]"""
+    return np.array([[getattr(label, part) for label in labels] for part in PARTS], np.int64)
+
+
+def as_labels(names: Iterable[str], counts: Indices) -> list[pb.Label]:
+    rows = zip(names, *counts.tolist(), strict=True)
+    return [
+        pb.Label(name=name, train=train, validation=validation, test=test) for name, train, validation, test in rows
+    ]
+
+
+def layout_of(layout: pb.Layout) -> Layout:
+    return Layout(list(layout.names), layout.has_header, tuple(layout.shape), layout.is_pixels)
+
+
+def outline_of(agreement: pb.Agreement, config: Config) -> Outline:
+    """What the coordinator builds its task on."""
+    outline = schema_of(agreement, config).outline()
+    if agreement.kind != "table":
+        return outline
+    rows = describe_rows(counted(len(agreement.founders), "site"), outline, 0, 0)
+    return with_description(outline, rows, dict(sorted(agreement.dropped.items())), config.positive)
+
+
+def partition_of(agreement: pb.Agreement) -> Partition:
+    """Which of the outline's rows each site holds. One that was not there at the start has none, but the mean size."""
+    sites = list(agreement.plan.sites)
+    held = np.zeros((len(sites), len(agreement.plan.classes)), np.int64)
+    for name, summary in agreement.founders.items():
+        held[sites.index(name)] = [label.train for label in summary.labels]
+    # The outline's rows are in the order of their classes.
+    owners, sizes = np.repeat(np.tile(np.arange(len(sites)), held.shape[1]), held.T.flatten()), held.sum(1)
+    starts = np.where(sizes, sizes.cumsum() - sizes, len(owners))
+    sizes = np.where(sizes, sizes, len(owners) // len(agreement.founders))
+    return Partition(np.argsort(owners, kind="stable"), starts, sizes, np.array(sites))
+
+
+def model_digest(components: Components) -> str:
+    """Of the model's layout, and of the weights that do not train and so never travel."""
+    frozen = components.engine.game.frozen().values()
+    return digest(components.identity()["model"], *(weight.double() for weight in frozen))
+
+
+def _encoding(agreement: pb.Agreement, config: Config) -> Encoding | None:
     if agreement.kind == "can":
         return {"kind": "can", "format": can.FORMAT, "window": config.window}
+    layout, plan = layout_of(agreement.survey.layout), agreement.plan
+    columns = [_column(feature, config.scaling) for feature in plan.features]
     if agreement.kind != "table":
-        return None
-    layout, plan = agreement.survey.layout, agreement.plan
+        return libsvm_encoding(columns, config.scaling, config.standardise) if columns else None
     # Sites may write their files in different ways, so only what a flag has settled is remembered.
     reading: Encoding = {name: getattr(config, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
     reading = {name: "" if way == "auto" else way for name, way in reading.items()}
-    table = {"kind": "table", "format": encoding.FORMATS[config.scaling], "names": list(layout.names)}
-    table |= {"header": layout.has_header, "label": plan.label}
-    reading |= missing.stored(missing.by_column(Reading.of(config), layout.names))
-    table |= {"reading": reading | {"delimiter": ""}}
-    table |= {"noisy": True} if covers_statistics(config) else {}
-    return table | {"columns": [_column(feature, config.scaling) for feature in plan.features]}
+    reading |= missing.stored(missing.by_column(Reading.of(config), layout.names)) | {"delimiter": ""}
+    return table_encoding(layout, plan.label, plan.image, reading, columns, config)
 
 
 def settings_of(agreement: pb.Agreement, config: Config) -> Config:

@@ -96,12 +96,14 @@ class Ask(_message.Message):
     def __init__(self, method: _Optional[str] = ..., round: _Optional[int] = ..., phase: _Optional[str] = ..., scalars: _Optional[_Mapping[str, Scalar]] = ..., state: _Optional[int] = ..., kept_states: _Optional[_Iterable[int]] = ..., kept_round: _Optional[int] = ..., rate: _Optional[float] = ...) -> None: ...
 
 class Auc(_message.Message):
-    __slots__ = ["interval", "value"]
+    __slots__ = ["interval", "label", "value"]
     INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     interval: _containers.RepeatedScalarFieldContainer[float]
+    label: int
     value: float
-    def __init__(self, value: _Optional[float] = ..., interval: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, value: _Optional[float] = ..., interval: _Optional[_Iterable[float]] = ..., label: _Optional[int] = ...) -> None: ...
 
 class Bin(_message.Message):
     __slots__ = ["deviation", "mean", "rows"]
@@ -215,30 +217,57 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Figures(_message.Message):
-    __slots__ = ["collapsed", "metrics", "noisy", "test", "test_auc", "validation"]
+    __slots__ = ["collapsed", "metrics", "noisy", "test", "test_aucs", "test_groups", "validation", "validation_groups"]
+    class TestGroupsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Hits
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Hits, _Mapping]] = ...) -> None: ...
+    class ValidationGroupsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Hits
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Hits, _Mapping]] = ...) -> None: ...
     COLLAPSED_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     NOISY_FIELD_NUMBER: _ClassVar[int]
-    TEST_AUC_FIELD_NUMBER: _ClassVar[int]
+    TEST_AUCS_FIELD_NUMBER: _ClassVar[int]
     TEST_FIELD_NUMBER: _ClassVar[int]
+    TEST_GROUPS_FIELD_NUMBER: _ClassVar[int]
     VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_GROUPS_FIELD_NUMBER: _ClassVar[int]
     collapsed: bool
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
     noisy: NoisyCounts
-    test: Buckets
-    test_auc: Auc
-    validation: Buckets
-    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Union[Buckets, _Mapping]] = ..., validation: _Optional[_Union[Buckets, _Mapping]] = ..., collapsed: bool = ..., test_auc: _Optional[_Union[Auc, _Mapping]] = ..., noisy: _Optional[_Union[NoisyCounts, _Mapping]] = ...) -> None: ...
+    test: _containers.RepeatedCompositeFieldContainer[Buckets]
+    test_aucs: _containers.RepeatedCompositeFieldContainer[Auc]
+    test_groups: _containers.MessageMap[str, Hits]
+    validation: _containers.RepeatedCompositeFieldContainer[Buckets]
+    validation_groups: _containers.MessageMap[str, Hits]
+    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., validation: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., collapsed: bool = ..., test_aucs: _Optional[_Iterable[_Union[Auc, _Mapping]]] = ..., noisy: _Optional[_Union[NoisyCounts, _Mapping]] = ..., test_groups: _Optional[_Mapping[str, Hits]] = ..., validation_groups: _Optional[_Mapping[str, Hits]] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ["decision", "round", "shortfall"]
+    __slots__ = ["decision", "decisions", "round", "shortfall"]
+    class DecisionsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Decision
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     SHORTFALL_FIELD_NUMBER: _ClassVar[int]
     decision: Decision
+    decisions: _containers.MessageMap[str, Decision]
     round: int
     shortfall: str
-    def __init__(self, round: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., shortfall: _Optional[str] = ...) -> None: ...
+    def __init__(self, round: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., shortfall: _Optional[str] = ..., decisions: _Optional[_Mapping[str, Decision]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ["message_bytes", "piece", "tensors", "version"]
@@ -261,6 +290,14 @@ class Hello(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     kind: str
     def __init__(self, kind: _Optional[str] = ...) -> None: ...
+
+class Hits(_message.Message):
+    __slots__ = ["right", "rows"]
+    RIGHT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    right: int
+    rows: int
+    def __init__(self, rows: _Optional[int] = ..., right: _Optional[int] = ...) -> None: ...
 
 class Instruction(_message.Message):
     __slots__ = ["ask", "evaluate", "finish", "number", "plan", "study", "survey"]
@@ -323,18 +360,35 @@ class NoisyCounts(_message.Message):
     def __init__(self, test: _Optional[_Iterable[float]] = ..., validation: _Optional[_Iterable[float]] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ["classes", "features", "label", "mean_shares", "sites"]
+    __slots__ = ["classes", "features", "image", "label", "labels", "mean_shares", "shape", "sites", "sizes", "subgroups"]
+    class SubgroupsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     MEAN_SHARES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    SUBGROUPS_FIELD_NUMBER: _ClassVar[int]
     classes: _containers.RepeatedCompositeFieldContainer[Label]
     features: _containers.RepeatedCompositeFieldContainer[Feature]
+    image: str
     label: str
+    labels: _containers.RepeatedScalarFieldContainer[str]
     mean_shares: _containers.RepeatedScalarFieldContainer[float]
+    shape: _containers.RepeatedScalarFieldContainer[int]
     sites: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ...) -> None: ...
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    subgroups: _containers.ScalarMap[str, int]
+    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ..., labels: _Optional[_Iterable[str]] = ..., image: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ["model"]
@@ -391,12 +445,27 @@ class Study(_message.Message):
     def __init__(self, settings: _Optional[_Mapping[str, str]] = ..., given: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ["columns", "labels"]
+    __slots__ = ["columns", "labels", "negatives", "positives", "shape", "subgroups"]
+    class SubgroupsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVES_FIELD_NUMBER: _ClassVar[int]
+    POSITIVES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SUBGROUPS_FIELD_NUMBER: _ClassVar[int]
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     labels: _containers.RepeatedCompositeFieldContainer[Label]
-    def __init__(self, labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ...) -> None: ...
+    negatives: _containers.RepeatedCompositeFieldContainer[Label]
+    positives: _containers.RepeatedCompositeFieldContainer[Label]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    subgroups: _containers.ScalarMap[str, int]
+    def __init__(self, labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., negatives: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., positives: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., shape: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ["elsewhere", "layout"]

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS, Catalog
+from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import SETTINGS
-from fedminimax.errors import InputError, flag
+from fedminimax.errors import InputError
 from fedminimax.federation import compatibility
 from fedminimax.sites import protocol_pb2 as pb
 
@@ -17,21 +19,16 @@ PARTS: dict[str, Catalog | list[str]] = {"model": ALL_MODELS, "task": TASKS, "al
 # A resumed run may change these, and the sites must know.
 EXTENSIBLE = ("rounds", "epsilon")
 SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]
-IMPOSSIBLE = {
-    "imratio": "thins rows to a share that a benchmark wants, and sites train on what they have. Leave it out",
-    "image_column": "does not work at real sites yet. Give each site's images as a folder for each class",
-}
-ONE_LABEL = "real sites pool their counts and scores for one label. Name one column with --label."
 
 
 def check_possible(config: Config) -> None:
     compatibility.check(config, compatibility.REAL_SITES)
-    for name in (name for name in IMPOSSIBLE if getattr(config, name)):
-        raise InputError(f"{flag(name)} {IMPOSSIBLE[name]}.")
-    if config.task == "fair":
+    if config.imratio and not config.positive:
+        raise InputError("each site thins its own rows to --imratio, and cannot know the rarer label. Give --positive.")
+    if covers_statistics(config) and AT_SITES.get(config.dataset) == "libsvm":
         raise InputError(
-            "--task fair needs every site's rows and errors in each group, and real sites do not send those. "
-            "Simulate it on a folder of the sites' tables, or use --task classify."
+            "a site would tell exactly which features its LIBSVM file has, which --dp does not cover. Give each site's "
+            "rows as a table."
         )
 
 

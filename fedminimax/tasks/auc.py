@@ -128,14 +128,14 @@ class Auc(TwoClasses):
         outputs = self.outputs(self.model, samples)
         test_loss = self._loss_of(outputs, samples.labels, self.a, self.b, self.alpha).mean().item()
         if self.multilabel:
-            aucs, undefined = self.multilabel.aucs(outputs, samples)
+            aucs, undefined = self.multilabel.evaluate(outputs, samples)
             return Evaluation(aucs | {"test_loss": test_loss}, collapse=constant_outputs(outputs), undefined=undefined)
         assert self.is_positive is not None
         if only_kind(self.is_positive, samples):
             return Evaluation({"auc": math.nan, "test_loss": test_loss}, undefined=("auc",))
         logits, positive = logit(outputs), self.is_positive[samples.labels]
         # Saturated scores tie where their logits still rank.
-        roc = roc_curve(logits, positive)
+        roc = roc_curve(logits.cpu(), positive.cpu())
         collapse = constant_outputs(logits) or _saturation(logits.sigmoid(), positive)
         return Evaluation({"auc": roc.auc, "test_loss": test_loss}, roc, collapse)
 

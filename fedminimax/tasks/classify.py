@@ -83,7 +83,7 @@ class Classify(TwoClasses):
 
     def evaluate_outputs(self, outputs: Tensor, samples: Samples) -> Evaluation:
         if self.multilabel:
-            aucs, undefined = self.multilabel.aucs(outputs, samples)
+            aucs, undefined = self.multilabel.evaluate(outputs, samples)
             metrics = aucs | self.measure(outputs, samples)
             return Evaluation(metrics, collapse=constant_outputs(outputs), undefined=undefined)
         metrics = self.measure(outputs, samples)

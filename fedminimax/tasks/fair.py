@@ -23,9 +23,11 @@ from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.partition import are_even
+from fedminimax.data.schema import Outline
 from fedminimax.errors import InputError
+from fedminimax.metrics.accumulators import Standing
 from fedminimax.tasks.classify import Classify
-from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, GroupAccuracy, Groups
+from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups
 from fedminimax.tasks.task import AT_SERVER, Batch, Evaluation, Losses, Point
 from fedminimax.utils.memory import upload
 
@@ -71,7 +73,7 @@ class Fair(Classify):
         dataset, kind = self.dataset, self.config.fair_groups
         if kind == "clients":
             clients = ClientGroups(dataset, partition)
-            if partition.names is not None and not clients.own_rows_in(dataset.test):
+            if partition.names is not None and not (clients.own_rows_in(dataset.test) or isinstance(dataset, Outline)):
                 self.warnings.append(
                     "the test rows name no client, so a client's accuracy is estimated from its mix of classes, "
                     "and shows no other difference between clients."
@@ -105,17 +107,21 @@ class Fair(Classify):
         return "" if gives_way else super().against_majority(final)
 
     def report(self) -> dict[str, Any]:
-        standings = self._standings(self.outputs(self.model, self.dataset.test), self.dataset.test)
+        return {"groups": self.groups_report(self.standings(self.dataset.test)), **super().report()}
+
+    def groups_report(self, standings: Mapping[str, Standing]) -> dict[str, Any]:
         trained = (name for name, size in zip(self.groups.names, self.groups.sizes, strict=True) if size)
         weights = dict(zip(trained, self.weights.tolist(), strict=True))
-        unjudged = dict.fromkeys(GroupAccuracy._fields)
-        groups = {
+        unjudged = dict.fromkeys(Standing._fields)
+        return {
             name: {**(standings[name]._asdict() if name in standings else unjudged), "weight": weights.get(name)}
             for name in {**weights, **standings}
         }
-        return {"groups": groups, **super().report()}
 
-    def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, GroupAccuracy]:
+    def standings(self, samples: Samples) -> dict[str, Standing]:
+        return self._standings(self.outputs(self.model, samples), samples)
+
+    def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, Standing]:
         return self.groups.standings(samples, self.is_right(outputs, samples).cpu().numpy())
 
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,16 +10,9 @@ from torch import Tensor
 
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.dataset import Indices
+from fedminimax.metrics.accumulators import GroupAccuracy, Standing
 from fedminimax.tasks.task import Batch
 from fedminimax.utils.memory import upload
-
-
-class GroupAccuracy(NamedTuple):
-    """How a model serves one group."""
-
-    accuracy: float
-    # None where the group has no rows of its own, so that its accuracy is an estimate.
-    rows: int | None
 
 
 class Groups(ABC):
@@ -33,7 +25,7 @@ class Groups(ABC):
         """Each sample's group, in a shape that broadcasts to [clients, samples]."""
 
     @abstractmethod
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
         """For each group that these samples say anything about."""
 
 
@@ -42,9 +34,9 @@ class RowGroups(Groups):
 
     def __init__(self, names: Sequence[str], train: Samples, partition: Partition) -> None:
         self.names = names
-        held = np.bincount(self._of(train).cpu().numpy()[partition.rows], minlength=len(names))
+        held = np.bincount(self._of(train).cpu().numpy(), minlength=len(names))
         # Under --partition shared, every client holds every row.
-        self.sizes = held * (partition.sizes.sum() // len(partition.rows))
+        self.sizes = held * (partition.sizes.sum() // len(train))
 
     @abstractmethod
     def _of(self, rows: Samples | Batch) -> Tensor: ...
@@ -52,8 +44,8 @@ class RowGroups(Groups):
     def of_batch(self, batch: Batch) -> Tensor:
         return self._of(batch)
 
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
-        return _counted(self.names, self._of(samples).cpu().numpy(), right)
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
+        return GroupAccuracy().update(self.names, self._of(samples).cpu().numpy(), right).compute()
 
 
 class Classes(RowGroups):
@@ -93,22 +85,17 @@ class ClientGroups(Groups):
         # A model of the pooled rows is the named clients' baseline, so it is judged as they are.
         return samples.owners is not None and (self._partition.names is not None or len(self._partition) == 1)
 
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
         if samples.owners is not None and self.own_rows_in(samples):
             names, owners = np.unique(samples.owners, return_inverse=True)
-            return _counted(list(map(str, names)), owners, right)
+            return GroupAccuracy().update(list(map(str, names)), owners, right).compute()
         labels, classes = samples.labels.cpu().numpy(), len(self._classes)
         rows = np.bincount(labels, minlength=classes)
         by_class = np.bincount(labels, right, classes) / rows.clip(min=1)
         hits, judged = self._sum_by_client(by_class), self._sum_by_client(rows > 0)
-        return {self.names[i]: GroupAccuracy(float(hits[i] / judged[i]), None) for i in np.flatnonzero(judged).tolist()}
+        return {self.names[i]: Standing(float(hits[i] / judged[i]), None) for i in np.flatnonzero(judged).tolist()}
 
     def _sum_by_client(self, of_class: NDArray[np.float64] | NDArray[np.bool_]) -> NDArray[np.float64]:
         partition = self._partition
         so_far = np.append(0.0, of_class[self._labels[partition.rows]].cumsum())
         return so_far[partition.starts + partition.sizes] - so_far[partition.starts]
-
-
-def _counted(names: Sequence[str], groups: Indices, right: NDArray[np.bool_]) -> dict[str, GroupAccuracy]:
-    rows, hits = np.bincount(groups), np.bincount(groups, right)
-    return {names[g]: GroupAccuracy(float(hits[g] / rows[g]), int(rows[g])) for g in np.flatnonzero(rows).tolist()}

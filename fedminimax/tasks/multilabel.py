@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.errors import InputError, OneClassError
-from fedminimax.metrics.roc import roc_curve
+from fedminimax.metrics.accumulators import BinaryScores
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -63,14 +63,16 @@ class MultiLabel:
         """A loss for one logit, as its mean over the labels."""
         return lambda outputs, marks: masked_mean(loss(self.logits(outputs)[..., None], marks.clamp(min=0)), marks)
 
-    def aucs(self, logits: Tensor, samples: Samples) -> tuple[dict[str, float], tuple[str, ...]]:
-        """The macro AUC and then each label's, and which of them are undefined."""
-        aucs = {}
-        for metric, scores, marks in zip(self._metrics, logits.T, self.marks[samples.labels].T, strict=True):
-            known, has_both = marks != UNKNOWN, bool((marks == 1).any() and (marks == 0).any())
-            aucs[metric] = roc_curve(scores[known], marks[known] == 1).auc if has_both else math.nan
+    def aucs(self, scores: Sequence[BinaryScores]) -> dict[str, float]:
+        """The macro AUC and then each label's, NaN where undefined."""
+        aucs = {metric: each.roc().auc for metric, each in zip(self._metrics, scores, strict=True)}
         defined = [auc for auc in aucs.values() if not math.isnan(auc)]
-        aucs = {"auc": statistics.fmean(defined or [math.nan]), **aucs}
+        return {"auc": statistics.fmean(defined or [math.nan]), **aucs}
+
+    def evaluate(self, logits: Tensor, samples: Samples) -> tuple[dict[str, float], tuple[str, ...]]:
+        """The AUCs, and which of them are undefined."""
+        labels = zip(logits.T.cpu().numpy(), self.marks[samples.labels].T.cpu().numpy(), strict=True)
+        aucs = self.aucs([BinaryScores(scores[own != UNKNOWN], own[own != UNKNOWN] == 1) for scores, own in labels])
         return aucs, tuple(metric for metric, auc in aucs.items() if math.isnan(auc))
 
     def _one_sided(self, samples: Samples) -> list[tuple[str, str]]:

@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from fedminimax.data import Samples
-from fedminimax.metrics.binary import Z_95, Decision, Flags, Scores, has_both
+from fedminimax.metrics.accumulators import BinaryScores, Figures
+from fedminimax.metrics.binary import Z_95
+from fedminimax.metrics.roc import auc_of_counts
 from fedminimax.privacy.mechanism import Floats
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.task import Task
-from fedminimax.tasks.two_classes import TwoClasses, figures_of
+from fedminimax.tasks.two_classes import TwoClasses
 
 # Even in asinh(2·logit), with an edge at 0.
 BUCKETS = 48
@@ -57,8 +59,8 @@ class Release(NamedTuple):
 
 
 def shape_of_counts(task: Task) -> tuple[int, ...]:
-    if isinstance(task, TwoClasses) and (task.multilabel or task.is_positive is not None):
-        return (len(task.multilabel) if task.multilabel else 1, 2, BUCKETS)
+    if isinstance(task, TwoClasses) and task.label_count:
+        return (task.label_count, 2, BUCKETS)
     return (2,) if isinstance(task, Classify) else (0,)
 
 
@@ -91,10 +93,12 @@ def release_of(task: Task, counts: HeldOutCounts, test_rows: int) -> Release:
         found = {"auc": _mean(map(_auc, labels)), "accuracy": _accuracy(labels[0])}
         metrics |= {prefix + name: value for name, value in found.items() if prefix + name in metrics}
     decisions = [
-        Decision.fitted(*_as_rows(each)) if each.any() and task.dataset.validation else None for each in validations
+        BinaryScores.of_counts(MIDDLES, each).fitted() if task.dataset.validation else None for each in validations
     ]
-    reports = [_report(own, deviation, fitted, task.uncalibrated) for own, fitted in zip(tests, decisions, strict=True)]
-    report, facts = task.report_of(reports, test_rows), task.facts_of(decisions)
+    report = task.report_of([BinaryScores.of_counts(MIDDLES, each) for each in tests], decisions, test_rows)
+    reports, facts = list(report["labels"].values()) if task.multilabel else [report], task.facts_of(decisions)
+    for each, own in zip(reports, tests, strict=True):
+        _allow_for_noise(each["test"], own, deviation)
     report["test"]["rows"] = test_rows
     shortfall, intervals = "", [each["test"]["auc_interval"] for each in reports]
     if all(interval and interval[0] <= 0.5 and interval[1] < HIGHEST_POOR_AUC for interval in intervals):
@@ -110,7 +114,7 @@ def _counted(task: Task, samples: Samples | None) -> Floats:
     if isinstance(task, Classify) and shape == (2,):
         right = task.is_right(task.outputs(task.model, samples), samples)
         return np.bincount(right.cpu().numpy(), minlength=2).astype(float)
-    places = (positive * BUCKETS + EDGES.searchsorted(logits) for logits, positive, _ in task.scored(samples))
+    places = (each.positive * BUCKETS + EDGES.searchsorted(each.logits) for each in task.scores(samples))
     return np.stack([np.bincount(each, minlength=2 * BUCKETS) for each in places]).reshape(shape) / math.sqrt(shape[0])
 
 
@@ -125,15 +129,8 @@ def _denoised(counts: Floats, deviation: float) -> Floats:
     return np.diff(so_far, prepend=0)
 
 
-def _as_rows(counts: Floats) -> tuple[Scores, Flags]:
-    whole = counts.astype(np.int64)
-    return np.repeat(np.tile(MIDDLES, 2), whole.flatten()), np.repeat([False, True], whole.sum(1))
-
-
 def _auc(counts: Floats) -> float:
-    negatives, positives = counts
-    pairs = negatives.sum() * positives.sum()
-    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else math.nan
+    return float(auc_of_counts(*counts))
 
 
 def _accuracy(counts: Floats) -> float:
@@ -158,14 +155,10 @@ def _margin(counts: Floats, deviation: float) -> float:
     return Z_95 * math.sqrt(np.square(np.nan_to_num(errors, nan=0.5)).mean()) + ties**2 / 2
 
 
-def _report(counts: Floats, deviation: float, fitted: Decision | None, uncalibrated: Decision | None) -> dict[str, Any]:
-    (logits, positive), decision = _as_rows(counts), fitted or uncalibrated
-    test = figures_of(logits, positive, decision)
-    if has_both(positive):
-        by_noise = _margin(counts, deviation)
-        below, above = (math.hypot(by_noise, end - test["auc"]) for end in test["auc_interval"] or [test["auc"]] * 2)
-        test["auc_interval"] = (max(0.0, test["auc"] - below), min(1.0, test["auc"] + above))
-    else:
+def _allow_for_noise(test: Figures, counts: Floats, deviation: float) -> None:
+    if test["auc"] is None:
         test["positives"] = None
-    calibration = {"threshold": decision and decision.threshold, "calibrated": fitted is not None}
-    return {"test": test, **calibration, "clients": {}, "worst_client": None}
+        return
+    by_noise = _margin(counts, deviation)
+    below, above = (math.hypot(by_noise, end - test["auc"]) for end in test["auc_interval"] or [test["auc"]] * 2)
+    test["auc_interval"] = (max(0.0, test["auc"] - below), min(1.0, test["auc"] + above))

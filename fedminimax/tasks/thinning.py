@@ -7,13 +7,13 @@ import numpy as np
 from fedminimax.config import Config
 from fedminimax.data import Dataset
 from fedminimax.data.labels import affirmative
-from fedminimax.data.splitting import thinning_order
+from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
 from fedminimax.tasks.scoring import default_positive, positive_classes
 
 
 def thinned(dataset: Dataset, config: Config) -> Dataset:
-    """Every class and client loses the same share of its positives. Validation and test rows stay as they are."""
+    """Validation and test rows stay as they are."""
     if dataset.multilabel:
         raise InputError("--imratio thins one label's positives, and there are several labels. Leave it out.")
     if not config.positive and len(dataset.classes) != 2:
@@ -22,15 +22,7 @@ def thinned(dataset: Dataset, config: Config) -> Dataset:
     positive = positive_classes(dataset, config.positive or default_positive(dataset))[train.labels].numpy()
     if not (config.positive or affirmative(dataset.classes)) and config.imratio >= 0.5:
         raise InputError("--imratio thins the rarer label unless --positive names one. Give it, or a share below 0.5.")
-    wanted = round((~positive).sum() * config.imratio / (1 - config.imratio))
-    if not 1 <= wanted <= positive.sum():
-        raise InputError(
-            f"--imratio {config.imratio:g} takes {wanted:,} positive training rows, and there are {positive.sum():,} "
-            f"({positive.mean():.1%}). It only removes positives: give a share from {1 / ((~positive).sum() + 1):.2g} "
-            "up to that."
-        )
-    kept = ~positive
-    kept[thinning_order(train.labels.numpy(), train.owners, positive)[:wanted]] = True
-    line = f"{'imratio':<8} kept {wanted:,} of the {positive.sum():,} positive training rows"
+    kept = kept_at_ratio(config.imratio, train.labels.numpy(), train.owners, positive)
+    line = f"{'imratio':<8} kept {positive[kept].sum():,} of the {positive.sum():,} positive training rows"
     description = "\n".join([*dataset.description.splitlines(), line])
     return replace(dataset, train=train.select(np.flatnonzero(kept)), description=description)

@@ -1,17 +1,17 @@
 """What a task that tells positives from negatives reads, saves and reports, for one label or for several."""
 
-import statistics
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.labels import UNKNOWN, split_synonyms
-from fedminimax.data.splitting import Names
-from fedminimax.metrics.binary import Decision, Flags, Scores, auc_with_interval, average_precision, has_both
+from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
+from fedminimax.metrics.binary import Decision, Flags, Scores
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.multilabel import MultiLabel
 from fedminimax.tasks.scoring import logit
@@ -20,14 +20,8 @@ from fedminimax.tasks.thinning import thinned
 
 # Of the model file's `findings`.
 MULTILABEL_FORMAT = 1
-
-
-class Scored(NamedTuple):
-    """The rows that are marked for one label."""
-
-    logits: Scores
-    positive: Flags
-    owners: Names
+# From a label's place and its decision, each client's figures.
+ClientFigures = Callable[[int, Decision | None], Mapping[str, Figures]]
 
 
 class TwoClasses(Task):
@@ -45,6 +39,11 @@ class TwoClasses(Task):
     def read(config: Config) -> Dataset:
         dataset = read_dataset(config)
         return thinned(dataset, config) if config.imratio else dataset
+
+    @property
+    def label_count(self) -> int:
+        """How many labels the task scores as positive or negative. It is 0 for more than two classes."""
+        return len(self.multilabel) if self.multilabel else int(self.is_positive is not None)
 
     def flipped(self, labels: Tensor) -> Tensor:
         if self.multilabel:
@@ -88,7 +87,7 @@ class TwoClasses(Task):
         return ("test" in report and shortfalls.against_chance(report)) or super().shortfall(first, final, report)
 
     def saved_facts(self) -> dict[str, Any]:
-        return self.facts_of(self._fitted()) if self.multilabel or self.is_positive is not None else {}
+        return self.facts_of(self._fitted()) if self.label_count else {}
 
     def facts_of(self, decisions: list[Decision | None]) -> dict[str, Any]:
         """From each label's decision."""
@@ -106,81 +105,63 @@ class TwoClasses(Task):
         return {"decision": {"positive": names, **decision._asdict()}}
 
     def report(self) -> dict[str, Any]:
-        if self.is_positive is None and not self.multilabel:
+        if not self.label_count:
             return {}
-        reports = list(map(self._report, self.scored(self.dataset.test), self._fitted()))
-        return self.report_of(reports, len(self.dataset.test))
+        test = self.dataset.test
+        labels = self._marked(test)
 
-    def report_of(self, reports: list[dict[str, Any]], test_rows: int) -> dict[str, Any]:
-        """From each label's report."""
-        if not self.multilabel:
-            return reports[0]
-        names = sorted({name for report in reports for name in report["clients"]})
-        clients = {
-            name: _macro([each["clients"][name] for each in reports if name in each["clients"]]) for name in names
-        }
-        return {
-            "test": {"rows": test_rows, **_macro([report["test"] for report in reports])},
-            "clients": clients,
-            "worst_client": _worst(clients),
-            "labels": dict(zip(self.multilabel.names, reports, strict=True)),
-        }
+        def by_client(label: int, decision: Decision | None) -> dict[str, Figures]:
+            logits, positive, known = labels[label]
+            if test.owners is None or not known.any():
+                return {}
+            order = np.flatnonzero(known)[np.argsort(test.owners[known], kind="stable")]
+            names, starts = np.unique(test.owners[order], return_index=True)
+            parts = zip(map(str, names), np.split(order, starts[1:]), strict=True)
+            return {name: BinaryScores(logits[rows], positive[rows]).compute(decision) for name, rows in parts}
 
-    def _report(self, test: Scored, fitted: Decision | None) -> dict[str, Any]:
-        decision, (logits, positive, owners), clients = fitted or self.uncalibrated, test, {}
-        if owners is not None and len(owners):
-            order = np.argsort(owners, kind="stable")
-            names, starts = np.unique(owners[order], return_index=True)
-            for name, rows in zip(names, np.split(order, starts[1:]), strict=True):
-                clients[str(name)] = figures_of(logits[rows], positive[rows], decision)
-        return {
-            "test": figures_of(logits, positive, decision),
-            "threshold": decision and decision.threshold,
-            "calibrated": fitted is not None,
-            "clients": clients,
-            "worst_client": _worst(clients),
-        }
+        return self.report_of(_scores_of(labels), self._fitted(), len(test), by_client)
+
+    def report_of(
+        self,
+        tests: Sequence[BinaryScores],
+        fitted: Sequence[Decision | None],
+        test_rows: int,
+        by_client: ClientFigures = lambda *_: {},
+    ) -> dict[str, Any]:
+        """From each label's test scores and its calibration, wherever the rows lie."""
+        reports = []
+        for label, (scores, own) in enumerate(zip(tests, fitted, strict=True)):
+            decision = own or self.uncalibrated
+            reports.append(label_report(scores.compute(decision), decision, bool(own), by_client(label, decision)))
+        if self.multilabel:
+            return multilabel_report(dict(zip(self.multilabel.names, reports, strict=True)), test_rows)
+        return reports[0]
+
+    def scores(self, samples: Samples) -> list[BinaryScores]:
+        """For each label."""
+        return _scores_of(self._marked(samples))
+
+    def aucs(self, scores: Sequence[BinaryScores]) -> dict[str, float]:
+        """By the names of their metrics, and NaN where undefined."""
+        return self.multilabel.aucs(scores) if self.multilabel else {"auc": scores[0].roc().auc}
 
     def _fitted(self) -> list[Decision | None]:
         if self.dataset.validation is None:
-            return [None] * (len(self.multilabel) if self.multilabel else 1)
-        labels = self.scored(self.dataset.validation)
-        return [Decision.fitted(logits, positive) if has_both(positive) else None for logits, positive, _ in labels]
+            return [None] * self.label_count
+        return [each.fitted() for each in self.scores(self.dataset.validation)]
 
-    def scored(self, samples: Samples) -> list[Scored]:
-        outputs, owners = self.outputs(self.model, samples), samples.owners
-        if not self.multilabel:
+    @torch.no_grad()
+    def _marked(self, samples: Samples) -> list[tuple[Scores, Flags, Flags]]:
+        """For each label, the rows' logits, which of them are positive, and which are marked for it at all."""
+        outputs = self.outputs(self.model, samples)
+        if self.multilabel:
+            logits, marks = outputs.T, self.multilabel.marks[samples.labels].T
+        else:
             assert self.is_positive is not None
-            return [Scored(logit(outputs).cpu().numpy(), self.is_positive[samples.labels].cpu().numpy(), owners)]
-        logits, marks = outputs.T.cpu().numpy(), self.multilabel.marks[samples.labels].T.cpu().numpy()
-        return [
-            Scored(scores[known], own[known] == 1, None if owners is None else owners[known])
-            for scores, own, known in zip(logits, marks, marks != UNKNOWN, strict=True)
-        ]
+            logits, marks = logit(outputs)[None], self.is_positive[samples.labels].long()[None]
+        pairs = zip(logits.cpu().numpy(), marks.cpu().numpy(), strict=True)
+        return [(scores, own == 1, own != UNKNOWN) for scores, own in pairs]
 
 
-def _worst(clients: dict[str, dict[str, Any]]) -> str | None:
-    ranked = [name for name in clients if clients[name]["auc"] is not None]
-    return min(ranked, key=lambda name: clients[name]["auc"], default=None)
-
-
-def _macro(labels: list[dict[str, Any]]) -> dict[str, float | None]:
-    """The means over the labels for which they are defined."""
-    defined = [figures for figures in labels if figures["auc"] is not None]
-    return {
-        name: statistics.fmean(figures[name] for figures in defined) if defined else None
-        for name in ("auc", "average_precision")
-    }
-
-
-def figures_of(logits: Scores, positive: Flags, decision: Decision | None) -> dict[str, Any]:
-    """Over one class, the AUC and average precision are undefined: None."""
-    auc, interval = auc_with_interval(logits, positive) if has_both(positive) else (None, None)
-    return {
-        "rows": len(positive),
-        "positives": int(positive.sum()),
-        "auc": auc,
-        "auc_interval": interval,
-        "average_precision": average_precision(logits, positive) if has_both(positive) else None,
-        **(decision.figures(logits, positive) if decision else {}),
-    }
+def _scores_of(labels: Sequence[tuple[Scores, Flags, Flags]]) -> list[BinaryScores]:
+    return [BinaryScores(logits[known], positive[known]) for logits, positive, known in labels]

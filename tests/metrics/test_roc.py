@@ -17,4 +17,4 @@ def test_agrees_with_scikit_learn_ties_included(samples):
     roc = roc_curve(torch.from_numpy(scores), torch.from_numpy(positive))
     assert roc.auc == pytest.approx(metrics.roc_auc_score(positive, scores), abs=1e-12)
     curve = metrics.roc_curve(positive, scores, drop_intermediate=False)[:2]
-    np.testing.assert_allclose(torch.stack([roc.false_positive_rate, roc.true_positive_rate]), curve)
+    np.testing.assert_allclose(np.stack([roc.false_positive_rate, roc.true_positive_rate]), curve)

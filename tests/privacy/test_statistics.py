@@ -142,5 +142,5 @@ def test_without_noise_the_released_figures_are_the_exact_ones(positive):
     released = release_of(task, exact_counts(task)._replace(deviation=1e-9), len(test)).metrics
     assert released["accuracy"] == pytest.approx(task.evaluate_all().metrics["accuracy"])
     if positive:
-        ((logits, marks, _),) = task.scored(test)
+        ((logits, marks),) = (vars(each).values() for each in task.scores(test))
         assert released["auc"] == pytest.approx(roc_auc_score(marks, logits), abs=0.005)

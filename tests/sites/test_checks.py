@@ -81,7 +81,7 @@ def test_missing_in_one_column_gives_the_simulations_encoding(begin, tables):
     members, agreement, warnings = begin(tables, missing="chol=0")
     simulated, west = read("sites", missing="chol=0"), members["west"].work.dataset
     assert not warnings
-    for encoding in (agreed.encoding_of(agreement, Config(dataset="sites", missing="chol=0")), west.encoding):
+    for encoding in (agreed.schema_of(agreement, Config(dataset="sites", missing="chol=0")).encoding, west.encoding):
         assert encoding["columns"] == simulated.encoding["columns"]
         assert encoding["reading"]["missing_in"] == {"chol": ["0"]}
     np.testing.assert_array_equal(west.train.values, simulated.train.values[simulated.train.owners == "west"])

@@ -77,12 +77,11 @@ def test_a_port_that_is_in_use_is_refused(programs):
         ("serve --dp client --epsilon 1", "Use --dp example"),
         ("serve --folds 3", "Cross-validate in simulation"),
         ("serve --partition iid", "stay where they are"),
-        ("serve --imratio 0.1", "train on what they have"),
-        ("serve --image-column path", "a folder for each class"),
+        ("serve --imratio 0.1", "Give --positive"),
+        ("serve --task fair --fair-groups ward --dp example --epsilon 3", "--epsilon does not cover"),
         ("serve --task saddle", "reads no data"),
         ("join federation/east.invitation", "--dataset FILE"),
         ("join federation/east.invitation --dataset data", "Give this site's one file"),
-        ("join federation/east.invitation --dataset rows.libsvm", "Give a table"),
         ("join data/east.csv --dataset data/east.csv", "is no invitation file"),
         ("join federation/coordinator.json --dataset data/east.csv", "is no invitation file"),
         ("join damaged --dataset data/east.csv", "is damaged"),
@@ -90,7 +89,6 @@ def test_a_port_that_is_in_use_is_refused(programs):
     ],
 )
 def test_bad_input_gets_one_message(words, message, capsys):
-    Path("rows.libsvm").write_text("1 1:1\n")
     fields = json.loads(Path("federation/east.invitation").read_text())
     Path("damaged").write_text(json.dumps(fields | {"key": fields["key"][:-60]}))
     Path("newer").write_text(json.dumps(fields | {"format": 2}))

@@ -146,13 +146,6 @@ def test_fine_tuning_starts_from_each_sites_own_copy_of_the_weights(programs):
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
 
 
-def test_several_labels_are_refused(programs):
-    programs.serve("--label", "ward,ill", "--quorum", 1, "--join-time", 0)
-    programs.join("east")
-    assert programs.status("serve") == 2
-    assert "Name one column with --label" in log("serve")
-
-
 def test_nothing_that_a_site_sends_holds_any_of_its_rows(programs):
     programs.serve(*FLAGS, "--algorithm", "CODASCA")
     for site in NAMES:

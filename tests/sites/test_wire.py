@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, strategies
 from sklearn.metrics import roc_auc_score
 
-from fedminimax.sites import buckets, wire
+from fedminimax.metrics.accumulators import BinaryScores
+from fedminimax.sites import figures, wire
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator import matching
 from fedminimax.sites.wire import ClosedError, MalformedError, Message
@@ -96,7 +97,8 @@ def test_the_buckets_of_several_sites_give_the_pooled_auc(scale):
     rng = np.random.default_rng(0)
     positive = rng.random(3000) < 0.2
     logits = scale * (rng.normal(size=3000) + positive + np.repeat([-1, 0, 1], 1000))
-    scores, sides = buckets.as_rows(map(buckets.counted, np.split(logits, 3), np.split(positive, 3)))
+    sites = ([figures.bucketed(each)] for each in map(BinaryScores, np.split(logits, 3), np.split(positive, 3)))
+    scores, sides = vars(figures.pooled_scores(sites, labels=1)[0]).values()
     assert roc_auc_score(sides, scores) == pytest.approx(roc_auc_score(positive, logits), abs=2e-4)
 
 

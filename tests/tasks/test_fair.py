@@ -13,7 +13,6 @@ from fedminimax import Config, InputError, train
 from fedminimax.cli import main
 from fedminimax.config.catalog import ALGORITHMS
 from fedminimax.federation.messages import Request
-from fedminimax.sites import terms
 from fedminimax.tasks.fair import project_onto_simplex
 from tests.support import (
     assert_same_run,
@@ -256,8 +255,3 @@ def test_what_cannot_work_is_refused(settings, message):
     write_wards(1200)
     with pytest.raises(InputError, match=message):
         build(**TABLE | settings)
-
-
-def test_real_sites_refuse_it():
-    with pytest.raises(InputError, match="real sites do not send"):
-        terms.check_possible(Config(algorithm="DRFA"))

@@ -55,6 +55,26 @@ def read_labels(cells: pl.Series, what: str, fix: str, missing: Sequence[str] = 
     return codes.to_numpy(writable=True), tuple(names)
 
 
+def read_spellings(cells: pl.Series, missing: Sequence[str] = ()) -> tuple[Indices, tuple[str, ...], Indices]:
+    """Each row's spelling, the spellings, and each row's stratum. One source of several cannot know the classes."""
+    keys = label_keys(cells, missing)
+    spellings = by_value(cells, tidied).set(keys.is_null(), None)
+    codes, strata = (
+        each.rank("dense").cast(pl.Int64).fill_null(0).to_numpy() + UNLABELLED for each in (spellings, keys)
+    )
+    return codes, tuple(spellings.drop_nulls().unique().sort()), strata
+
+
+def classes_of(labels: Sequence[str], classes: Sequence[str], is_table: bool) -> list[int | None]:
+    """The class of each of a source's labels, or None. In tables, spellings such as Yes and yes are one class."""
+    exact = {name: index for index, name in enumerate(classes)}
+    if not is_table:
+        return [exact.get(label) for label in labels]
+    keys = label_keys(pl.Series([*classes, *labels], dtype=pl.String)).to_list()
+    alike = {key: index for index, key in enumerate(keys[: len(classes)])}
+    return [exact.get(label, alike.get(key)) for label, key in zip(labels, keys[len(classes) :], strict=True)]
+
+
 def _is_alphabet(cells: pl.Series, values: pl.Series) -> bool:
     """Whether the classes are letters, of which a and A are two, unlike y and Y."""
     letters = (values.str.len_chars() == 1).all()

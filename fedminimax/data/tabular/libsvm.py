@@ -1,6 +1,6 @@
 """LIBSVM files: a label, then `index:value` for each feature that is not zero."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,26 +15,29 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.labels import Labelled
 from fedminimax.data.noisy_labels import weights_as_dealt
+from fedminimax.data.schema import Layout, Schema, Summary
 from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tabular import description
 from fedminimax.data.tabular.checks.all_checks import first_few, targets_of
 from fedminimax.data.tabular.checks.distance import distance_warnings
 from fedminimax.data.tabular.checks.giveaway import Giveaway
+from fedminimax.data.tabular.columns import Column
 from fedminimax.data.tabular.contents import as_utf8, unpacked
 from fedminimax.data.tabular.delimited import lines_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, scalings_of
 from fedminimax.data.tabular.histogram import Histogram
-from fedminimax.data.tabular.labels import UNLABELLED, label_keys, label_warnings, read_labels
+from fedminimax.data.tabular.labels import UNLABELLED, label_keys, label_warnings, read_labels, read_spellings
 from fedminimax.data.tabular.limits import check_size
 from fedminimax.data.tabular.noisy import inherited, scaled, standardised
 from fedminimax.data.tabular.notation import Floats, finite
 from fedminimax.data.tabular.outliers import wild_cells, wild_warnings
 from fedminimax.data.tabular.robust import LIMIT, fit_number
 from fedminimax.data.tabular.scaling import Scaling
-from fedminimax.data.tabular.splits import UNUSED, split_rows
+from fedminimax.data.tabular.splits import UNUSED, split_rows, thinned
 from fedminimax.data.tabular.statistics import Sums
-from fedminimax.data.tabular.summaries import common_moments
+from fedminimax.data.tabular.summaries import common_moments, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError, flag
 from fedminimax.privacy.mechanism import Mechanism
@@ -70,22 +73,7 @@ class Sparse:
 
 
 def read_libsvm(config: Config) -> Dataset:
-    if asked := [setting for setting in NEED_COLUMNS if getattr(config, setting)]:
-        raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
-    name, sparse, given = shown(Path(config.dataset).name, 80), _read(Path(config.dataset)), None
-    span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
-    own_rows, warnings = len(sparse.labels), []
-    if config.test_data and config.train_rows and "train_rows" in config.given:
-        raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
-    if config.test_data:
-        test_rows = _read(Path(config.test_data))
-        warnings += _check_indices(Path(config.test_data), test_rows, span)
-        given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
-        sparse = sparse.followed_by(test_rows)
-    elif config.train_rows:
-        if config.train_rows >= len(sparse.labels):
-            raise InputError(f"--train-rows {config.train_rows} leaves none of {name}'s rows to test on. Lower it.")
-        given = np.where(np.arange(len(sparse.labels)) < config.train_rows, TRAIN, TEST)
+    name, (sparse, given, span, own_rows, warnings) = shown(Path(config.dataset).name, 80), _read_parts(config)
     labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
     split = split_rows(config, labels, None, None, given)
     used, training = split.roles != UNUSED, split.roles == TRAIN
@@ -120,6 +108,64 @@ def read_libsvm(config: Config) -> Dataset:
     }
     lines |= description.describe_labels("the first field", dataset, config.positive)
     return replace(dataset, description=description.described(lines))
+
+
+class LibsvmSource:
+    """The file of one site. Each index is a column of numbers, and is named only if enough rows have it."""
+
+    layout = Layout()
+
+    def __init__(self, config: Config, site: str) -> None:
+        self._config, (self._sparse, given, _, _, self._warnings) = config, _read_parts(config)
+        codes, names, strata = read_spellings(self._sparse.labels)
+        self._labelled = Labelled(codes, names)
+        split = split_rows(config, strata, np.full(len(codes), site), None, given)
+        self._split = thinned(split, self._labelled, config.imratio, config.positive)
+
+    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+        sparse, training = self._sparse, self._split.roles == TRAIN
+        found, rows = np.unique(sparse.indices[training[sparse.rows] & (sparse.values != 0)], return_counts=True)
+        common = found[rows >= self._config.fewest_rows].tolist()
+        check_size("as a dense table, the file", len(training), len(common))
+        columns = zip(map(str, common), sparse.columns(common), strict=True)
+        told = {name: told_of(Column(name, "number", values), training, True, self._config) for name, values in columns}
+        return replace(Summary.of(self._labelled, self._split.roles), columns=told)
+
+    def encode(self, schema: Schema) -> Dataset:
+        assert schema.encoding is not None
+        split, (labels, classes, _) = self._split, self._labelled
+        samples = Samples(_inputs(self._sparse, schema.encoding), torch.from_numpy(labels))
+        train, validation, test = by_role(samples, split.roles)
+        warnings = (*self._warnings, *split.warnings)
+        return Dataset(train, test, classes, validation, split.own_test, schema.encoding, warnings=warnings)
+
+
+def libsvm_encoding(columns: Sequence[Encoding], scaling: str, standardise: bool) -> Encoding:
+    """From the encodings of columns that are named by their indices."""
+    fitted = {int(column["name"]): column if standardise else {"mean": 0.0, "scale": 1.0} for column in columns}
+    scaling = scaling if standardise else "standard"
+    return {"kind": "libsvm", "format": FORMATS[scaling], "first": 0, "last": max(fitted), **_joined(fitted, scaling)}
+
+
+def _read_parts(config: Config) -> tuple[Sparse, Indices | None, Encoding, int, list[str]]:
+    """The rows with those of --test-data, their own split if any, the first file's range and rows, and warnings."""
+    if asked := [setting for setting in NEED_COLUMNS if getattr(config, setting)]:
+        raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
+    name, sparse, given = shown(Path(config.dataset).name, 80), _read(Path(config.dataset)), None
+    span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
+    own_rows, warnings = len(sparse.labels), []
+    if config.test_data and config.train_rows and "train_rows" in config.given:
+        raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
+    if config.test_data:
+        test_rows = _read(Path(config.test_data))
+        warnings += _check_indices(Path(config.test_data), test_rows, span)
+        given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
+        sparse = sparse.followed_by(test_rows)
+    elif config.train_rows:
+        if config.train_rows >= len(sparse.labels):
+            raise InputError(f"--train-rows {config.train_rows} leaves none of {name}'s rows to test on. Lower it.")
+        given = np.where(np.arange(len(sparse.labels)) < config.train_rows, TRAIN, TEST)
+    return sparse, given, span, own_rows, warnings
 
 
 def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor, list[str]]:

@@ -1,6 +1,7 @@
 """Each row's client, group and split, and what leaks between splits."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -10,8 +11,10 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.data import splitting
 from fedminimax.data.dataset import Indices
+from fedminimax.data.labels import Labelled
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, roles
 from fedminimax.data.tabular.columns import Column
+from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.joined import Rows, check_columns
 from fedminimax.data.tabular.labels import UNLABELLED
 from fedminimax.data.tabular.words import categories, commonest_spellings
@@ -103,6 +106,19 @@ def split_rows(config: Config, labels: Indices, owners: Names, groups: Names, gi
             f"a fold leaves out the rows at other clients of the groups that it tests: {count:,} in this one."
         )
     return Split(result, own_test, warnings)
+
+
+def thinned(split: Split, labelled: Labelled, imratio: float, positive: Sequence[str | int]) -> Split:
+    """One source among several reaches --imratio by itself, before it tells its counts."""
+    if not imratio:
+        return split
+    if labelled.multilabel:
+        raise InputError("--imratio thins one label's positives, and there are several labels. Leave it out.")
+    training, assigned = np.flatnonzero(split.roles == TRAIN), split.roles.copy()
+    labels = labelled.labels[training]
+    kept = splitting.kept_at_ratio(imratio, labels, None, np.isin(labels, named_classes(labelled.classes, positive)))
+    assigned[training[~kept]] = UNUSED
+    return replace(split, roles=assigned)
 
 
 def leaks(assigned: Indices, owners: Names, groups: Names, identifiers: list[Column], group_column: str) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -33,7 +34,7 @@ BRIEF = "dates of too short a time to show a cycle"
 
 
 @dataclass(frozen=True)
-class Summary:
+class ColumnSummary:
     """Of a column's training rows."""
 
     present: int
@@ -48,11 +49,11 @@ class Summary:
     timed: int = 0
 
 
-def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config: Config) -> Summary:
+def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config: Config) -> ColumnSummary:
     """Nothing in it rests on fewer than --fewest-rows rows, unless --scaling is exact."""
     seen, fewest_rows, is_exact = only(column.values, training), config.fewest_rows, config.scaling == "exact"
     statistics = _statistics(seen)
-    summary = Summary(statistics.count, statistics.missing)
+    summary = ColumnSummary(statistics.count, statistics.missing)
     if statistics.count and not forced and (reason := unfit(column, seen, statistics)):
         summary = replace(summary, unfit=reason)
     elif isinstance(statistics, Counts):
@@ -68,6 +69,12 @@ def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config:
     return summary if is_exact else _without_small_counts(summary, fewest_rows)
 
 
+def told_of(column: Column, training: NDArray[np.bool_], forced: bool, config: Config) -> dict[str, Any]:
+    """The column's kind and summary as plain data."""
+    told = summarise(column, training, forced, config)
+    return vars(told) | {"kind": column.kind if told.present else "", "bins": [each._asdict() for each in told.bins]}
+
+
 def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
     """The mean and deviation. If too few rows differ from the commonest value, those of that value alone, or none."""
     values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
@@ -77,7 +84,9 @@ def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
     return (float(values[counts.argmax()]), 0.0) if counts.max(initial=0) >= fewest_rows else ()
 
 
-def fit_summaries(name: str, kind: str, summaries: Sequence[Summary], forced: bool, scaling: str) -> Encoding | str:
+def fit_summaries(
+    name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool, scaling: str
+) -> Encoding | str:
     """The column's encoding, or why it is left out."""
     present, missing = sum(each.present for each in summaries), sum(each.missing for each in summaries)
     verdicts: Counter[str] = sum((Counter({each.unfit: each.present}) for each in summaries if each.unfit), Counter())
@@ -116,11 +125,11 @@ def _statistics(seen: Floats | pl.Series) -> Counts | Sums:
     return Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
 
 
-def _without_small_counts(summary: Summary, fewest_rows: int) -> Summary:
+def _without_small_counts(summary: ColumnSummary, fewest_rows: int) -> ColumnSummary:
     """Too few rows are counted with a larger group. Left out, they would show as a difference between the counts."""
     rows = summary.present + summary.missing
     if summary.present < fewest_rows:
-        return Summary(0, rows if rows >= fewest_rows else 0)
+        return ColumnSummary(0, rows if rows >= fewest_rows else 0)
     missing = summary.missing if summary.missing >= fewest_rows else 0
     present, categories, bins = rows - missing, dict(summary.categories), list(summary.bins)
     if (rest := present - sum(categories.values()) - sum(each.rows for each in bins)) < fewest_rows:
@@ -129,10 +138,10 @@ def _without_small_counts(summary: Summary, fewest_rows: int) -> Summary:
         if bins:
             largest = max(bins)
             bins[bins.index(largest)] = largest._replace(rows=largest.rows + rest)
-    return Summary(present, missing, summary.unfit, summary.moments, categories, bins, present * summary.timed)
+    return ColumnSummary(present, missing, summary.unfit, summary.moments, categories, bins, present * summary.timed)
 
 
-def _fit_histograms(name: str, kind: str, summaries: Sequence[Summary], forced: bool) -> Encoding | str:
+def _fit_histograms(name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool) -> Encoding | str:
     histogram = Histogram.added(told for each in summaries for told in each.bins)
     present, has_missing = sum(each.present for each in summaries), any(each.missing for each in summaries)
     if not len(histogram):
@@ -154,6 +163,6 @@ def _is_timed(dates: Floats) -> bool:
     return bool(counts.sum() > 2 * counts.max(initial=0))
 
 
-def _sums(summary: Summary) -> Sums:
+def _sums(summary: ColumnSummary) -> Sums:
     mean, deviation = map(Fraction, summary.moments)
     return Sums(summary.present, 0, summary.present * mean, summary.present * (mean**2 + deviation**2))

@@ -1,8 +1,10 @@
 """A table, or a folder of them, as a dataset. The rows are split first, so the encoding sees training rows only."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,131 +13,244 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.images.decoding import Shape
 from fedminimax.data.noisy_labels import weights_as_dealt
+from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.tabular import description, listed_images, missing, noisy, splits
-from fedminimax.data.tabular.checks.all_checks import findings_in, targets_of
+from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode
-from fedminimax.data.tabular.features import Features, Fitting, choose_features, fit_pooled, name_wild_cells
+from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of, fit_pooled, name_wild_cells
 from fedminimax.data.tabular.files import read_tables, short_names
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
-from fedminimax.data.tabular.label_columns import describe_labels, labels_of
+from fedminimax.data.tabular.label_columns import describe_labels, labels_of, spellings_of
 from fedminimax.data.tabular.labels import UNLABELLED, check_answers, check_files_agree, label_warnings
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.patients import check_patients
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
-from fedminimax.data.tabular.summaries import fit_by_site
+from fedminimax.data.tabular.summaries import fit_by_site, told_of
 from fedminimax.data.tabular.table import Reading, Table
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
 
+D = TypeVar("D", bound=Dataset)
+
 
 def read_table(config: Config) -> Dataset:
-    reading = Reading.of(config)
-    sites = read_tables(Path(config.dataset), reading)
-    usual, names = usual_columns(sites)
-    sites = [matched(table, names, usual.has_header, [names]) for table in sites]
-    elsewhere = sorted({name for table in sites for name in table.columns} - set(names))
-    purposes = purposes_of(config, names, elsewhere)
-    reading = missing.by_column(reading, [*names, *elsewhere], sites)
-    for table in sites:
-        special = filter(None, (purposes.client, purposes.group, purposes.split))
-        check_columns(table, dict.fromkeys([*purposes.needed, *special]), f"{usual.name} has")
-        check_no_others(table, {*names, *purposes.withheld, *(elsewhere if purposes.image else ())}, usual)
-    rows = Rows(sites + read_test_tables(config, reading, usual, names, purposes), reading)
-    is_test = rows.files >= len(sites)
+    return TableSource(config, read_tables(Path(config.dataset), Reading.of(config))).pooled()
 
-    labels, classes, multilabel = labels_of(rows, purposes, config)
-    if (config.task == "auc" or config.positive) and not multilabel:
-        positive = description.named_classes(classes, config.positive)
-        check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
-    if config.strict and not multilabel:
-        check_answers(purposes.label, classes, description.named_classes(classes, config.positive))
-    owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
-    groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
-    split = splits.split_rows(config, labels, owners, groups, own_split(rows, purposes.split, labels, is_test))
-    used, training = split.roles != splits.UNUSED, split.roles == TRAIN
-    if config.strict and not (purposes.group or split.own_test):
-        others = [name for name in names if name not in (purposes.label, purposes.client)]
-        check_patients(rows, others, purposes.image, owners, split.roles)
-    subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
 
-    lent = noisy.inherited(config, "table")
-    if purposes.image:
-        inputs, notes = listed_images.read_listed(rows, purposes.image, used, config, config.image_size)
-        notes += listed_images.doubts(rows, purposes.image, config)
-        identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
-        features = Features(identifiers=identifiers)
-    else:
-        fitting = _fitting(config, sites, len(rows), purposes.client)
+class TableSource:
+    """Tables that are all the data, for `pooled`, or the one table of `site`, for `summarise` and `encode`."""
+
+    def __init__(self, config: Config, tables: list[Table], site: str = "") -> None:
+        self._config, self._tables, self._site = config, tables, site
+        self._usual, names = usual_columns(tables)
+        self.layout = Layout(names, self._usual.has_header)
+
+    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+        config = self._config
+        self._match(usual, elsewhere, "the study")
+        rows, purposes = self._rows, self._purposes
+        self._labelled, strata = spellings_of(rows, purposes, config)
+        split = self._split_rows(strata, np.full(len(rows), self._site))
+        self._split = splits.thinned(split, self._labelled, config.imratio, config.positive)
+        summary = Summary.of(self._labelled, self._split.roles)
+        used, training = self._split.roles != splits.UNUSED, self._split.roles == TRAIN
+        if purposes.subgroup:
+            names, places = splits.subgroups_in(rows, purposes.subgroup, used)
+            self._subgroups = np.array(names)[places.numpy()]
+            summary = replace(summary, subgroups=common_groups(self._subgroups[training[used]], config.fewest_rows))
+        if purposes.image:
+            self._check_patients(None)
+            self._own_images = self._images(config.image_size)
+            return replace(summary, shape=self._own_images[0].shape[1:])
+        told = {}
+        for name in purposes.candidates:  # Also in a private study, a stray word among numbers is refused here.
+            column, forced = column_of(rows, name, used, purposes.categorical, purposes.numeric)
+            if not covers_statistics(config):
+                told[name] = told_of(column, training, forced, config)
+        if covers_statistics(config):
+            for name, tally in noisy.tallies_of(rows, purposes, training, np.ones(training.sum()), config).items():
+                told[name] = {"tally": vars(tally) | {"sums": tally.sums.flatten()}}
+        return replace(summary, columns=told)
+
+    def encode(self, schema: Schema) -> Dataset:
+        assert schema.encoding is not None
+        columns, used = schema.encoding["columns"], self._split.roles != splits.UNUSED
+        if not self._purposes.image:
+            features = Features(columns, [noisy.values_under(column, self._rows, used) for column in columns])
+            inputs, notes = self._inputs(features)
+            notes += findings_at_site(list(zip(columns, features.values, strict=True)), self._targets())
+        elif self._own_images[0].shape[1:] == schema.shape:
+            inputs, notes = self._own_images
+        else:
+            channels, height, width = schema.shape
+            inputs, notes = self._images((channels, height, width))
+        samples = Samples(inputs, torch.from_numpy(self._labelled.labels[used]))
+        if self._purposes.subgroup:
+            places = {name: place for place, name in enumerate(schema.subgroups)}
+            own = [places.get(name, places[RARE_GROUP]) for name in self._subgroups.tolist()]
+            samples = replace(samples, subgroups=torch.tensor(own))
+        return replace(self._dataset(samples, schema.encoding, notes), subgroups=[*schema.subgroups])
+
+    def pooled(self) -> Dataset:
+        config, usual, names = self._config, self._usual, list(self.layout.names)
+        sites = self._tables = [matched(table, names, usual.has_header, [names]) for table in self._tables]
+        self._match(self.layout, sorted({name for table in sites for name in table.columns} - set(names)), usual.name)
+        rows, purposes = self._rows, self._purposes
+        labels, classes, multilabel = self._labelled = labels_of(rows, purposes, config)
+        if (config.task == "auc" or config.positive) and not multilabel:
+            positive = description.named_classes(classes, config.positive)
+            check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
+        if config.strict and not multilabel:
+            check_answers(purposes.label, classes, description.named_classes(classes, config.positive))
+        owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
+        split = self._split = self._split_rows(labels, owners)
+        used = split.roles != splits.UNUSED
+        self._check_patients(owners)
+        subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
+
+        lent = noisy.inherited(config, "table")
+        if purposes.image:
+            inputs, notes = self._images(config.image_size)
+            identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
+            features = Features(identifiers=identifiers)
+        else:
+            features, inputs, notes = self._fitted(owners, lent)
+        encoding = table_encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, config)
+        encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
+        owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
+        samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places)
+        if split.own_test and not test_has_owners:
+            owners = None
+        notes += [] if multilabel else label_warnings(labels, split.roles == TRAIN, classes)
+        notes += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
+        if len(usual.columns) > len(names) and not config.label:
+            notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
+        if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
+            notes.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
+        dataset = replace(self._dataset(samples, encoding, notes), subgroups=subgroups)
+        if owners is None:
+            dataset = replace(dataset, test=replace(dataset.test, owners=None))
+
+        unlabelled = int((labels == UNLABELLED).sum())
+        first = description.describe_rows(
+            _source(config, sites, usual), dataset, unlabelled, int((~used).sum()) - unlabelled
+        )
+        return with_description(dataset, first, purposes.withheld | features.dropped, config.positive)
+
+    def _match(self, layout: Layout, elsewhere: Sequence[str], whose: str) -> None:
+        """Name the columns as in `layout`, which is `whose`, and add the rows of --test-data."""
+        config, tables = self._config, self._tables
+        names = self._names = list(layout.names)
+        if self._site:
+            tables = [matched(table, names, layout.has_header, [names]) for table in tables]
+        purposes = self._purposes = purposes_of(config, names, elsewhere)
+        reading = missing.by_column(Reading.of(config), [*names, *elsewhere], tables)
+        for table in tables:
+            special = filter(None, (purposes.client, purposes.group, purposes.split))
+            check_columns(table, dict.fromkeys([*purposes.needed, *special]), f"{whose} has")
+            if not (purposes.image or self._site):  # Of a site's table, the coordinator judges this.
+                check_no_others(table, {*names, *purposes.withheld}, self._usual)
+        usual = replace(self._usual, has_header=layout.has_header)
+        self._rows = Rows(tables + _test_tables(config, reading, usual, names, purposes), reading)
+        self._is_test = self._rows.files >= len(tables)
+
+    def _split_rows(self, strata: Indices, owners: Names) -> splits.Split:
+        rows, purposes = self._rows, self._purposes
+        self._groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
+        given = _own_split(rows, purposes.split, strata, self._is_test)
+        return splits.split_rows(self._config, strata, owners, self._groups, given)
+
+    def _check_patients(self, owners: Names) -> None:
+        purposes = self._purposes
+        if self._config.strict and not (purposes.group or self._split.own_test):
+            others = [name for name in self._names if name not in (purposes.label, purposes.client)]
+            check_patients(self._rows, others, purposes.image, owners, self._split.roles)
+
+    def _images(self, shape: Shape | int) -> tuple[Tensor, list[str]]:
+        rows, column, config = self._rows, self._purposes.image, self._config
+        images, notes = listed_images.read_listed(rows, column, self._split.roles != splits.UNUSED, config, shape)
+        return images, notes + listed_images.doubts(rows, column, config)
+
+    def _inputs(self, features: Features) -> tuple[Tensor, list[str]]:
+        used = self._split.roles != splits.UNUSED
+        inputs = encode(features.encodings, features.values, int(used.sum()))
+        is_robust = self._config.scaling == "robust"
+        return inputs, name_wild_cells(self._rows, used, features.encodings, features.values) if is_robust else []
+
+    def _targets(self) -> dict[str, Indices]:
+        labels, classes, multilabel = self._labelled
+        labels = labels[self._split.roles != splits.UNUSED]
+        if multilabel:
+            return {name: np.array(marks)[labels] for name, marks in multilabel.items()}
+        return {self._purposes.label: targets_of(labels, classes, self._config.positive)}
+
+    def _fitted(self, owners: Names, lent: Encoding | None) -> tuple[Features, Tensor, list[str]]:
+        """The encoding that these rows give, the rows in it, and warnings."""
+        config, rows, purposes = self._config, self._rows, self._purposes
+        used, training = self._split.roles != splits.UNUSED, self._split.roles == TRAIN
+        fitting = _fitting(config, self._tables, len(rows), purposes.client)
         kinds = (purposes.categorical, purposes.numeric)
-        features = choose_features(rows, purposes.candidates, used, training, *kinds, fitting)
-        notes = list(filter(None, [listed_images.hint_at_images(rows, list(features.dropped))]))
-        if not features.encodings:
-            reasons = some(f"{shown(name)} ({reason})" for name, reason in features.dropped.items())
+        exact = choose_features(rows, purposes.candidates, used, training, *kinds, fitting)
+        notes = list(filter(None, [listed_images.hint_at_images(rows, list(exact.dropped))]))
+        if not exact.encodings:
+            reasons = some(f"{shown(name)} ({reason})" for name, reason in exact.dropped.items())
             fix = notes[0] if notes else "Keep some with --categorical or --numeric."
             raise InputError(f"no column is left to learn from: {reasons}. {fix}")
-        inputs = encode(features.encodings, features.values, int(used.sum()))
-        if config.scaling == "robust":
-            notes += name_wild_cells(rows, used, features.encodings, features.values)
-        targets = {name: np.array(marks)[labels[used]] for name, marks in (multilabel or {}).items()}
-        targets = targets or {purposes.label: targets_of(labels[used], classes, config.positive)}
-        notes += _checked(features, targets, inputs, None if owners is None else owners[used], int(is_test[used].sum()))
-        # The exact features have served the checks, which only the rows' owner sees.
-        if lent or covers_statistics(config):
-            if lent:
-                columns = {column["name"]: column for column in lent["columns"]}
-                for name in sorted(columns.keys() - {*purposes.candidates}):
-                    raise InputError(f"--init was trained on the column {quoted(name)}. Keep it, or leave --init out.")
-            else:
-                members = (None if each is None else each[training] for each in (owners, groups))
-                tallies = noisy.tallies_of(
-                    rows, purposes, training, weights_as_dealt(config, labels[training], *members), config
-                )
-                columns = {name: noisy.fit_tally(name, tallies[name], purposes, config.scaling) for name in tallies}
-            exact, features = (
-                features,
-                replace(noisy.features_under(columns, rows, used), identifiers=features.identifiers),
-            )
-            inputs = encode(features.encodings, features.values, int(used.sum()))
-            notes += () if lent else noisy.noise_warnings(exact, features)
-    owners, groups = (None if column is None else column[used] for column in (owners, groups))
-    train, validation, test = by_role(
-        Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places), split.roles[used]
-    )
-    if split.own_test and not test_has_owners:
-        test, owners = replace(test, owners=None), None
-    encoding = {"kind": "table", "format": FORMATS[config.scaling], "names": names, "header": usual.has_header}
-    encoding |= {"label": purposes.label, "reading": how_written(rows, usual, config)}
-    encoding |= {"columns": features.encodings} | ({"noisy": True} if covers_statistics(config) else {})
-    encoding |= {"format": lent["format"]} if lent else {}
-    if purposes.image:
-        encoding |= {"kind": "images", "format": listed_images.FORMAT, "image": purposes.image}
-    warnings = rows.warnings() + split.warnings + notes
-    warnings += [] if multilabel else label_warnings(labels, training, classes)
-    warnings += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
-    if len(usual.columns) > len(names) and not config.label:
-        warnings.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
-    if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
-        warnings.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
-    dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
-    dataset = replace(dataset, multilabel=multilabel, subgroups=subgroups)
+        inputs, wild = self._inputs(exact)
+        own = None if owners is None else owners[used]
+        notes += wild + _checked(exact, self._targets(), inputs, own, int(self._is_test[used].sum()))
+        if not (lent or covers_statistics(config)):
+            return exact, inputs, notes
 
-    unlabelled = int((labels == UNLABELLED).sum())
-    source = _source(config, sites, usual)
-    lines = {"table": description.describe_rows(source, dataset, unlabelled, int((~used).sum()) - unlabelled)}
-    if purposes.image:
-        lines["images"] = f"listed in {shown(purposes.image)}; the model sees no other column"
+        # The exact features have served the checks, which only the rows' owner sees.
+        if lent:
+            columns = {column["name"]: column for column in lent["columns"]}
+            if absent := sorted(columns.keys() - {*purposes.candidates}):
+                raise InputError(f"--init was trained on the column {quoted(absent[0])}. Keep it, or leave --init out.")
+        else:
+            members = (None if each is None else each[training] for each in (owners, self._groups))
+            weights = weights_as_dealt(config, self._labelled.labels[training], *members)
+            tallies = noisy.tallies_of(rows, purposes, training, weights, config)
+            columns = {name: noisy.fit_tally(name, tallies[name], purposes, config.scaling) for name in tallies}
+        features = replace(noisy.features_under(columns, rows, used), identifiers=exact.identifiers)
+        notes += () if lent else noisy.noise_warnings(exact, features)
+        return features, encode(features.encodings, features.values, int(used.sum())), notes
+
+    def _dataset(self, samples: Samples, encoding: Encoding, notes: list[str]) -> Dataset:
+        split, (_, classes, multilabel) = self._split, self._labelled
+        train, validation, test = by_role(samples, split.roles[split.roles != splits.UNUSED])
+        encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._config)}
+        warnings = (*self._rows.warnings(), *split.warnings, *notes)
+        dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=warnings)
+        return replace(dataset, multilabel=multilabel)
+
+
+def table_encoding(
+    layout: Layout, label: str, image: str, reading: Encoding, columns: list[Encoding], config: Config
+) -> Encoding:
+    encoding = {"kind": "table", "format": FORMATS[config.scaling], "names": list(layout.names)}
+    encoding |= {"header": layout.has_header, "label": label, "reading": reading, "columns": columns}
+    encoding |= {"noisy": True} if covers_statistics(config) else {}
+    return encoding | ({"kind": "images", "format": listed_images.FORMAT, "image": image} if image else {})
+
+
+def with_description(dataset: D, first: str, dropped: Mapping[str, str], positive: Sequence[str | int]) -> D:
+    """`first` describes the rows."""
+    encoding, lines = dataset.encoding, {"table": first}
+    assert encoding is not None
+    if "image" in encoding:
+        lines["images"] = f"listed in {shown(encoding['image'])}; the model sees no other column"
     else:
-        lines |= description.describe_columns(features.encodings, purposes.withheld | features.dropped)
-    lines |= describe_labels(purposes.label, dataset, config.positive)
+        lines |= description.describe_columns(encoding["columns"], dropped)
+    lines |= describe_labels(encoding["label"], dataset, positive)
     return replace(dataset, description=description.described(lines))
 
 
-def read_test_tables(
-    config: Config, reading: Reading, usual: Table, names: list[str], purposes: Purposes
-) -> list[Table]:
+def _test_tables(config: Config, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:
     if not config.test_data:
         return []
     if Path(config.test_data).samefile(config.dataset):
@@ -186,13 +301,13 @@ def _owners(config: Config, rows: Rows, sites: int, column: str) -> tuple[Names,
     return np.array(names + test_names)[rows.files], set(test_names) <= set(names)
 
 
-def own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> Indices | None:
+def _own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) -> Indices | None:
     if column:
         return np.where(is_test, TEST, splits.roles_in(rows, column, (labels != UNLABELLED) & ~is_test))
     return np.where(is_test, TEST, TRAIN) if is_test.any() else None
 
 
-def how_written(rows: Rows, usual: Table, config: Config) -> Encoding:
+def _how_written(rows: Rows, usual: Table, config: Config) -> Encoding:
     reading = rows.reading
     written = missing.stored(reading) | {"delimiter": usual.delimiter}
     for kind, setting in SETTING.items():

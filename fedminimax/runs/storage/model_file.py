@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.code_digests import digests_of, is_own
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.errors import InputError, describe
 from fedminimax.models.outputs import probe
 from fedminimax.tasks import Task
@@ -27,12 +28,13 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     tensors = {name: x.cpu().contiguous().clone() for name, x in weights if isinstance(x, Tensor)}
     # With these the model can be rebuilt and used where the data is not at hand.
     dataset = task.dataset
+    is_withheld = dataset.noisy_counts or task.config.dataset in AT_SITES
     data = {
         "format": migrations.MODEL.number,
         "input_shape": dataset.train.shape,
         "input_dtype": str(dataset.train.values.dtype).removeprefix("torch."),
         # Of several labels, the classes are the combinations that occur, however rare.
-        "classes": list(dataset.multilabel) if dataset.multilabel and dataset.noisy_counts else dataset.classes,
+        "classes": list(dataset.multilabel) if dataset.multilabel and is_withheld else dataset.classes,
         "class_sizes": dataset.class_sizes() if task.config.conditional else (),
         "outcomes": task.classifiers.get(task.model),
         "encoding": dataset.encoding,

@@ -1,4 +1,4 @@
-"""One site's connection. Orders and answers alternate, so a single thread holds the conversation."""
+"""One site's connection. Instructions and answers alternate, so a single thread holds the conversation."""
 
 import secrets
 import threading
@@ -31,7 +31,7 @@ class AdjournedError(Exception):
 
 
 class RefusedError(Exception):
-    """The site will not carry an order out. The message is its reason."""
+    """The site will not carry an instruction out. The message is its reason."""
 
 
 def instruction(tensors: Mapping[str, Tensor] | None = None, **body: Any) -> Message[pb.Instruction]:
@@ -50,7 +50,7 @@ class ClientProxy:
         self._ending: Exception | None = None
         self._wake = threading.Event()
         self._most_tensor_bytes = 0
-        # gRPC's reads cannot be interrupted, and a site that is busy with an order must still be told of an ending.
+        # gRPC's reads cannot be interrupted, and a busy site must still be told of an ending.
         self._reader = ThreadPoolExecutor(1)
 
     def rows(self, part: str) -> int:
@@ -60,7 +60,7 @@ class ClientProxy:
         self._wake.set()
 
     def end(self, ending: Exception) -> None:
-        """The line's own thread raises it."""
+        """The proxy's own thread raises it."""
         self._ending = self._ending or ending
         self.wake()
 
@@ -83,7 +83,7 @@ class ClientProxy:
         return message.message.hello
 
     def call(self, instruction: Message[pb.Instruction], most_tensor_bytes: int = 0) -> Talk[Message[pb.Answer]]:
-        """The answer to this very order. Any other is passed over."""
+        """The answer to this very instruction. Any other is passed over."""
         self._most_tensor_bytes = max(self._most_tensor_bytes, most_tensor_bytes)
         yield from wire.frames(instruction)
         for _ in range(MOST_STALE_IN_A_ROW):

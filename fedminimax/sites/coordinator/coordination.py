@@ -9,6 +9,7 @@ from typing import Any
 
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
+from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.worker import Worker
 from fedminimax.runs.logging.recorder import Recorder, Row
@@ -17,7 +18,7 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.common import model_digest
+from fedminimax.sites.agreement import model_digest, outline_of, partition_of
 from fedminimax.sites.coordinator import journal
 from fedminimax.sites.coordinator.counts import check_counts, check_quorum
 from fedminimax.sites.coordinator.dispatcher import Dispatcher
@@ -25,7 +26,7 @@ from fedminimax.sites.coordinator.evaluator import FederatedEvaluator
 from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.private_evaluator import PrivateEvaluator
 from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
-from fedminimax.sites.stand_in import StandIn, partition_of
+from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Claim, Job
 from fedminimax.training.trainer import Trainer
@@ -52,7 +53,13 @@ class Coordination(Job):
             self.transport = SiteTransport(self.dispatcher, TransportSpec.of(config), partition, fewest, worker)
             return self.transport
 
-        components = assemble_dealt(config, self.communicator, StandIn.of(self.agreement, config), partition, connect)
+        components = assemble_dealt(config, self.communicator, outline_of(self.agreement, config), partition, connect)
+        task = components.task
+        if task.dataset.multilabel and task.learns_labels and not isinstance(task, TwoClasses):
+            raise InputError(
+                f"--task {config.task} takes each combination of several labels for a class, and sites do not tell "
+                "which combinations they have. Name one label."
+            )
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
         self.evaluator = (PrivateEvaluator if covers_statistics(config) else FederatedEvaluator)(
             self.dispatcher, components

@@ -25,7 +25,7 @@ class AbandonedError(KeyboardInterrupt):
 
 @dataclass
 class Poll(Generic[T]):
-    """An order leaves `open` when it is answered, so no answer counts twice."""
+    """An instruction leaves `open` when it is answered, so no answer counts twice."""
 
     title: str
     open: dict[str, Message[pb.Instruction]]
@@ -63,7 +63,7 @@ class Dispatcher:
         return poll
 
     def serve(self, proxy: ClientProxy) -> Talk[None]:
-        """In the site's thread. A slow site gets only the latest order."""
+        """In the site's thread. A slow site gets only the latest instruction."""
         while True:
             yield from self._put(proxy, *proxy.wait_for(lambda: self._instruction_for(proxy.name)))
 

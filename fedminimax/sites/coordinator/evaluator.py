@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from fedminimax.distributed.communicator import Communicator
+from fedminimax.metrics.accumulators import BinaryScores, Figures, Standing
 from fedminimax.metrics.binary import Decision, has_both
-from fedminimax.metrics.roc import roc_curve
-from fedminimax.sites import buckets
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.common import two_classes
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
+from fedminimax.sites.figures import pooled_groups, pooled_scores, rows_in, scores_in
 from fedminimax.sites.wire import MalformedError, Message, under
+from fedminimax.tasks.fair import Fair
 from fedminimax.tasks.gan import Gan
 from fedminimax.tasks.task import COMMON_COLUMNS, Evaluation
-from fedminimax.tasks.two_classes import figures_of
+from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components
 
 METRIC_NAME = re.compile(r"[A-Za-z][\w.@/-]{0,99}")
@@ -42,12 +42,15 @@ class SiteEvaluation(NamedTuple):
 
 
 class FederatedEvaluator:
-    """An AUC is pooled from the sites' buckets. Any other metric is their mean, weighed by rows."""
+    """AUCs and groups' accuracies come from the sites' merged accumulators.
+
+    Any other metric is their mean, weighed by rows.
+    """
 
     def __init__(self, dispatcher: Dispatcher, components: Components) -> None:
         self._dispatcher, self._task, self._server = dispatcher, components.task, components.server
         self._sites = [components.partition.name(client) for client in range(len(components.partition))]
-        self._binary = two_classes(components.task)
+        self._binary = self._task if isinstance(self._task, TwoClasses) and self._task.label_count else None
         # The metrics, which the first evaluation settles.
         self.columns: list[str] = []
         self.verdicts: dict[str, SiteEvaluation] = {}
@@ -60,46 +63,62 @@ class FederatedEvaluator:
             return Evaluation({"every site's figures": math.nan})  # The trainer takes this for divergence.
         self.columns = self.columns or _usual_metrics(list(verdicts.values()))
         metrics = {name: _mean(name, list(verdicts.values())) for name in self.columns}
-        curves = {}
-        for name, part in (("auc", "test"), ("val_auc", "validation")):
-            if self._binary and name in metrics:
-                logits, positive = buckets.as_rows(getattr(each.figures, part) for each in verdicts.values())
-                if has_both(positive):
-                    curves[name] = roc_curve(torch.from_numpy(logits), torch.from_numpy(positive))
-                    metrics[name] = curves[name].auc
+        roc = None
+        for part, prefix in (("test", ""), ("validation", "val_")):
+            pooled: dict[str, float] = {}
+            if self._binary and f"{prefix}auc" in metrics:
+                scores = self._scores(part)
+                pooled |= self._binary.aucs(scores)
+                if part == "test" and not self._binary.multilabel and has_both(scores[0].positive):
+                    roc = scores[0].roc()
+            if isinstance(self._task, Fair):
+                pooled["worst_accuracy"] = min((x.accuracy for x in self._standings(part).values()), default=math.nan)
+            metrics |= {prefix + name: value for name, value in pooled.items() if prefix + name in metrics}
         undefined = tuple(name for name, value in metrics.items() if math.isnan(value))
-        evaluation = Evaluation(metrics, curves.get("auc"), _collapse(self.columns[0], verdicts), undefined=undefined)
+        evaluation = Evaluation(metrics, roc, _collapse(self.columns[0], verdicts), undefined=undefined)
         if isinstance(self._task, Gan):
             method = "the mean of the sites' scores, each by its own feature network and against its own images"
             return replace(evaluation, samples=self._task.sample_grid(), method=method)
         return evaluation
 
     def saved_facts(self) -> dict[str, Any]:
-        return self._binary.facts_of([self._fitted()]) if self._binary else {}
+        return self._binary.facts_of(self._fitted()) if self._binary else {}
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         return self._task.shortfall(first, final, report)
 
     def report(self) -> dict[str, Any]:
-        if not (self._binary and (verdicts := self._hear(again=True))):
+        if not ((self._binary or isinstance(self._task, Fair)) and self._hear(again=True)):
             return {}
-        fitted = self._fitted()
-        decision = fitted or self._binary.uncalibrated
-        clients = {name: _site_figures(verdict.figures, decision) for name, verdict in verdicts.items()}
-        ranked = [name for name in clients if clients[name]["auc"] is not None]
-        return {
-            "test": figures_of(*buckets.as_rows(each.figures.test for each in verdicts.values()), decision),
-            "threshold": decision and decision.threshold,
-            "calibrated": fitted is not None,
-            "clients": clients,
-            "worst_client": min(ranked, key=lambda name: clients[name]["auc"], default=None),
-        }
+        report = {"groups": self._task.groups_report(self._standings("test"))} if isinstance(self._task, Fair) else {}
+        if not self._binary:
+            return report
+        rows = sum(each.test_rows for each in self.verdicts.values())
+        return report | self._binary.report_of(self._scores("test"), self._fitted(), rows, self._by_site)
 
-    def _fitted(self) -> Decision | None:
+    def _by_site(self, label: int, decision: Decision | None) -> dict[str, Figures]:
+        """An AUC and its interval come from the same scores: both from the site's own, or else from its buckets."""
+        sites = {}
+        for name, verdict in self.verdicts.items():
+            if rows_in(buckets := verdict.figures.test[label]):
+                sites[name] = scores_in(buckets).compute(decision)
+                if own := next((each for each in verdict.figures.test_aucs if each.label == label), None):
+                    sites[name] |= {"auc": own.value, "auc_interval": tuple(own.interval) or None}
+        return sites
+
+    def _scores(self, part: str) -> list[BinaryScores]:
+        assert self._binary is not None
+        return pooled_scores((getattr(each.figures, part) for each in self.verdicts.values()), self._binary.label_count)
+
+    def _standings(self, part: str) -> dict[str, Standing]:
+        return pooled_groups(getattr(each.figures, f"{part}_groups") for each in self.verdicts.values()).compute()
+
+    def _fitted(self) -> list[Decision | None]:
+        assert self._binary is not None
         if self._task.dataset.validation is None:
-            return None
-        logits, positive = buckets.as_rows(each.figures.validation for each in self._hear(again=True).values())
-        return Decision.fitted(logits, positive) if has_both(positive) else None
+            return [None] * self._binary.label_count
+        self._hear(again=True)
+        return [each.fitted() for each in self._scores("validation")]
 
     def _hear(self, again: bool) -> dict[str, SiteEvaluation]:
         """The sites' verdicts on the model that the task now holds."""
@@ -123,20 +142,25 @@ class FederatedEvaluator:
             raise MalformedError("metrics with impossible names")
         if not all(abs(each.value) < LARGEST_METRIC for each in figures.metrics):
             raise MalformedError("figures that are not finite")
-        if self._binary and not (rows[0] and all(map(buckets.holds, (figures.test, figures.validation), rows))):
+        if self._binary and not (rows[0] and all(map(self._holds, (figures.test, figures.validation), rows))):
             raise MalformedError("buckets that do not hold its rows")
-        interval = figures.test_auc.interval or (0, 1)
-        if not (len(interval) == 2 and 0 <= interval[0] <= figures.test_auc.value <= interval[1] <= 1):
-            raise MalformedError("an AUC outside its interval")
+        for auc in figures.test_aucs:
+            interval = auc.interval or (0, 1)
+            if not (len(interval) == 2 and 0 <= interval[0] <= auc.value <= interval[1] <= 1):
+                raise MalformedError("an AUC outside its interval")
+        names = set(self._task.groups.names) if isinstance(self._task, Fair) else set()
+        for groups, most in zip((figures.test_groups, figures.validation_groups), rows, strict=True):
+            are_hits = all(name in names and each.rows and each.right <= each.rows for name, each in groups.items())
+            if not (are_hits and sum(each.rows for each in groups.values()) <= most):
+                raise MalformedError("groups that do not hold its rows")
         return SiteEvaluation(metrics, *rows, figures)
 
-
-def _site_figures(told: pb.Figures, decision: Decision | None) -> dict[str, Any]:
-    """An AUC and its interval come from the same scores: both from the site's own, or else both from its buckets."""
-    figures = figures_of(*buckets.as_rows([told.test]), decision)
-    if told.HasField("test_auc"):
-        figures |= {"auc": told.test_auc.value, "auc_interval": tuple(told.test_auc.interval) or None}
-    return figures
+    def _holds(self, labels: Sequence[pb.Buckets], rows: int) -> bool:
+        """Of several labels, a row need not be marked for each."""
+        assert self._binary is not None
+        least = 0 if self._binary.multilabel else rows
+        is_complete = len(labels) == (self._binary.label_count if rows else 0)
+        return is_complete and all(least <= rows_in(each) <= rows for each in labels)
 
 
 def _usual_metrics(verdicts: list[SiteEvaluation]) -> list[str]:

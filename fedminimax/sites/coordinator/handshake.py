@@ -78,7 +78,7 @@ class Handshake:
         self._require(proxy, self._why_not(proxy, agreed))
         self._require(proxy, matching.layout_mismatch(name, layout, "the study", survey, config))
         summary = (yield from proxy.call(instruction(survey=survey))).message.summary
-        names = matching.purposes_in(survey, config).candidates if kind == "table" else ()
+        names = matching.columns_asked(kind, survey, summary, config)
         matching.check_summary(summary, names, covers_statistics(config))
         proxy.summary = summary
         manager.changed.set()

@@ -1,5 +1,6 @@
 """Whether what a site tells is well formed, and whether it fits what the others tell."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,8 +18,7 @@ from fedminimax.data.tabular.summaries import MOST_NAMED
 from fedminimax.data.tabular.table import Reading, Table
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS
-from fedminimax.sites.terms import ONE_LABEL
+from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS, counts_of
 from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
 from fedminimax.utils.text import as_typed, quoted
 
@@ -31,6 +31,8 @@ LATEST_DATE = 1e12
 def check_layout(kind: str, layout: pb.Layout) -> None:
     if kind == "table":
         fits = 2 <= len(set(layout.names)) == len(layout.names) <= limits.MOST_COLUMNS and not layout.is_pixels
+    elif kind == "libsvm":
+        fits = layout == pb.Layout()
     else:
         fits = (
             0 < len(layout.shape) < MOST_DIMENSIONS and 0 < np.prod(layout.shape, dtype=float) <= MOST_VALUES_IN_A_ROW
@@ -44,6 +46,16 @@ def check_summary(summary: pb.Summary, names: Sequence[str], is_noisy: bool) -> 
     total = sum(getattr(label, part) for label in labels for part in PARTS)
     if not (train and total <= MOST_ROWS and len({label.name for label in labels}) == len(labels) <= MOST_NAMED):
         raise MalformedError("impossible counts of labels")
+    if summary.positives or summary.negatives:
+        sides = (summary.negatives, summary.positives)
+        is_paired = len(labels) == 1 and [each.name for each in sides[0]] == [each.name for each in sides[1]]
+        is_few = len({each.name for each in sides[0]}) == len(sides[0]) <= MOST_NAMED
+        if not (is_paired and is_few and (counts_of(sides[0]) + counts_of(sides[1]) <= counts_of(labels)).all()):
+            raise MalformedError("impossible counts of labels")
+    if summary.subgroups and not (sum(summary.subgroups.values()) == train and len(summary.subgroups) <= MOST_NAMED):
+        raise MalformedError("impossible counts of groups")
+    if len(summary.shape) not in (0, 3) or not 0 < np.prod(summary.shape, dtype=float) <= MOST_VALUES_IN_A_ROW:
+        raise MalformedError("images of an impossible shape")
     if [column.name for column in summary.columns] != list(names):
         raise MalformedError("statistics of other columns than were asked for")
     for column in summary.columns:
@@ -87,14 +99,23 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
         by_column(Reading.of(config), [*names, *elsewhere], tables=())
     except InputError as error:
         raise InputError(f"at {usual}, {error}") from None
-    if purposes.multilabel:
-        raise InputError(ONE_LABEL)
     withheld = purposes.withheld
     return usual, pb.Survey(layout=layouts[usual], elsewhere=[name for name in elsewhere if name in withheld])
 
 
 def purposes_in(survey: pb.Survey, config: Config) -> Purposes:
     return purposes_of(config, list(survey.layout.names), survey.elsewhere)
+
+
+def columns_asked(kind: str, survey: pb.Survey, summary: pb.Summary, config: Config) -> Sequence[str]:
+    """The columns that a site's summary must have. A LIBSVM file has the indices that it has."""
+    if kind == "libsvm":
+        return [name for name in dict.fromkeys(x.name for x in summary.columns) if re.fullmatch(r"\d{1,10}", name)]
+    if kind != "table":
+        return ()
+    if bool(summary.shape) != bool(config.image_column):
+        raise MalformedError("images of an impossible shape")
+    return () if config.image_column else purposes_in(survey, config).candidates
 
 
 def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey, config: Config) -> str:
@@ -106,9 +127,10 @@ def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey,
     names, purposes = list(wanted.names), purposes_in(survey, config)
     try:
         table = matched(_as_table(name, layout), names, wanted.has_header, [names])
-        needed = filter(None, (*purposes.candidates, purposes.label, purposes.group, purposes.split))
+        needed = filter(None, (*purposes.needed, purposes.group, purposes.split, purposes.subgroup))
         check_columns(table, dict.fromkeys(needed), f"{usual} has")
-        check_no_others(table, {*names, *purposes.withheld}, _as_table(usual, wanted))
+        if not purposes.image:
+            check_no_others(table, {*names, *purposes.withheld}, _as_table(usual, wanted))
     except InputError as error:
         return str(error)
     return ""
@@ -126,8 +148,12 @@ def kind_mismatch(name: str, column: pb.Column, usual: str, kind: str) -> str:
 def kind_mismatches(summaries: Mapping[str, pb.Summary]) -> dict[str, str]:
     """For each site that has one, its first."""
     found: dict[str, str] = {}
-    for columns in zip(*(summary.columns for summary in summaries.values()), strict=True):
-        told = {name: column for name, column in zip(summaries, columns, strict=True) if column.kind}
+    by_name: dict[str, dict[str, pb.Column]] = {}
+    for name, summary in summaries.items():
+        for column in summary.columns:
+            by_name.setdefault(column.name, {})[name] = column
+    for by_site in by_name.values():
+        columns, told = by_site.values(), {name: column for name, column in by_site.items() if column.kind}
         # An identifier may be written in any way, since it is left out.
         if told and 2 * sum(each.present for each in columns if each.unfit) <= sum(each.present for each in columns):
             usual = commonest({name: column.kind for name, column in told.items()})

@@ -19,7 +19,7 @@ from fedminimax.models.fine_tuning import read_init
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.stand_in import StandIn, partition_of
+from fedminimax.sites.agreement import outline_of, partition_of
 from fedminimax.tasks import Task
 from fedminimax.training.build import assemble_dealt
 
@@ -38,7 +38,7 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
             load(str(config.model))
     agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
     trial = agreed.settings_of(agreement, _for_any_data(config))
-    assemble_dealt(trial, connect(config.device), StandIn.of(agreement, trial), partition_of(agreement))
+    assemble_dealt(trial, connect(config.device), outline_of(agreement, trial), partition_of(agreement))
     if config.init:
         read_init(config.init)
     if config.out:
@@ -47,6 +47,8 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
 
 def _for_any_data(config: Config) -> Config:
     changes: dict[str, Any] = {"positive": ("1",) if config.positive else (), "init": "", "freeze": ()}
+    if config.fair_groups != "clients":
+        changes |= {"fair_groups": "classes"}
     if config.task not in TASKS:
         changes |= {"task": "auc", "task_args": {}, "loss": "auc_square"}
         if config.algorithm not in ALGORITHMS:  # It may need that very task.

@@ -16,7 +16,7 @@ from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.addresses import Address
-from fedminimax.sites.common import model_digest
+from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.coordinator.client_manager import ClientManager, Rules
 from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, instruction
 from fedminimax.sites.coordinator.coordination import Coordination
@@ -117,6 +117,9 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     """Send the final model to the sites that lack it. With `waiting`, also to those that connect in --join-time."""
     weights, facts = read_model_file(model_of(folder))
     finish = pb.Finish(round=facts["round"], decision=facts.get("decision"), shortfall=facts.get("shortfall"))
+    for name, decision in facts.get("findings", {}).get("labels", {}).items():
+        if decision:
+            finish.decisions[name].CopyFrom(pb.Decision(**decision))
     # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
     invited, last_round = dispatcher.manager.invited(), status_of(folder)["round"]
     lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]

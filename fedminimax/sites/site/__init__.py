@@ -1,1 +1,1 @@
-"""A site's end. It answers the coordinator's orders from its own rows, as far as its own terms allow."""
+"""A site's end. It answers the coordinator's instructions from its own rows, as far as its own terms allow."""

@@ -1,22 +1,24 @@
-"""A site's answer to each order."""
+"""A site's answer to each instruction."""
 
+import math
 from collections.abc import Iterator
 
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.tabular.description import MOST_LISTED, described
 from fedminimax.runs.logging.progress import figures, warn
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.common import model_digest, two_classes
+from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.site import consent, ending
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.rows import SampleRows
-from fedminimax.sites.site.table_rows import TableRows
+from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import MalformedError, Message
+from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import keyed
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import quoted, shown, some
@@ -30,7 +32,7 @@ class SiteClient:
         # What it has been told and has worked out so far.
         self._draft = pb.Agreement()
         self._config = own
-        self._rows: TableRows | SampleRows | None = None
+        self._rows: OwnRows | None = None
         self._summary: pb.Summary | None = None
         self._told = ""
         self.work: Work | None = None
@@ -71,22 +73,21 @@ class SiteClient:
         if not self._rows or study != self._draft.study:
             config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
             self._insist(not bound or terms.extended(bound.study, config) == study)
-            if self._kind == "table" and not bound:
+            if self._kind in TABULAR and not (bound or config.image_column):
                 consent.check_scaling(config, self._own)
             if not bound:
                 consent.check_statistics(config, self._own)
-            print(consent.disclosure(config, self._own, self._kind == "table"), flush=True)
+            print(consent.disclosure(config, self._own, self._kind), flush=True)
             self._rows = self._summary = self.work = None
             self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
             if covers_statistics(config):
                 config = keyed(config, self._folder.keep_apart())
-            is_table = self._kind == "table"
-            self._rows = TableRows(config, self._own, self._site) if is_table else SampleRows(config, self._own)
+            self._rows = OwnRows(config, self._own, self._site)
             if names := self._rows.layout.names:
                 print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
         return self._rows.layout
 
-    def _survey(self, rows: TableRows | SampleRows, survey: pb.Survey) -> pb.Summary:
+    def _survey(self, rows: OwnRows, survey: pb.Survey) -> pb.Summary:
         self._insist(not self._folder.agreement or self._folder.agreement.survey == survey)
         if not self._summary or survey != self._draft.survey:
             self._summary = self._as_before(rows.summary(survey))
@@ -114,18 +115,18 @@ class SiteClient:
             )
         self._folder.keep_digests(summary=told)
 
-    def _plan(self, rows: TableRows | SampleRows, plan: pb.Plan) -> Work:
+    def _plan(self, rows: OwnRows, plan: pb.Plan) -> Work:
         folder, draft = self._folder, self._draft
         self._insist(not folder.agreement or folder.agreement.plan == plan)
         if self.work:
             return self.work
         self._check(plan)
         draft.plan.CopyFrom(plan)
-        dataset = rows.dataset(tuple(each.name for each in plan.classes), agreed.encoding_of(draft, self._config))
+        dataset = rows.dataset(agreed.schema_of(draft, self._config))
         folder.bind(draft, data=dataset.digest(), summary=self._told)
         self.work = Work(draft, self._config, self._own, self._site, dataset, folder)
         folder.write_config(self.work.components.stored_settings())
-        for warning in (*dataset.warnings, *_one_sided(self.work)):
+        for warning in (*dataset.warnings, *_one_sided(self.work), *self.work.withheld()):
             warn(warning)
         sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
         print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
@@ -136,11 +137,17 @@ class SiteClient:
         assert self._summary is not None
         told = {column.name for column in self._summary.columns}
         rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
-        is_told = all(each.name in told for each in plan.features)
-        are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(
-            0 <= each <= 1 for each in plan.mean_shares
+        is_told = all(each.name.isdecimal() if self._kind == "libsvm" else each.name in told for each in plan.features)
+        are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(0 <= x <= 1 for x in plan.mean_shares)
+        are_marks = not plan.labels or all(
+            len(each.name) == len(plan.labels) and set(each.name) <= set(agreed.MARKS) for each in plan.classes
         )
-        if not (self._site in plan.sites and 0 < rows <= agreed.MOST_ROWS and is_told and are_shares):
+        is_shape = (
+            len(plan.shape) == len(self._summary.shape) and 0 < math.prod(plan.shape) <= agreed.MOST_VALUES_IN_A_ROW
+        )
+        are_sizes = len(plan.sizes) in (0, len(plan.sites)) and sum(plan.subgroups.values()) <= rows
+        fits = is_told and are_shares and are_marks and is_shape and are_sizes
+        if not (self._site in plan.sites and 0 < rows <= agreed.MOST_ROWS and fits):
             raise MalformedError("a plan that does not fit this site")
 
     def _insist(self, is_same: bool) -> None:
@@ -158,7 +165,7 @@ class SiteClient:
 
 
 def _one_sided(work: Work) -> Iterator[str]:
-    if (task := two_classes(work.task)) and task.is_positive is not None:
+    if isinstance(task := work.task, TwoClasses) and task.is_positive is not None:
         held, positive = work.dataset.train.labels.unique().tolist(), task.is_positive.tolist()
         if len({positive[label] for label in held}) == 1:
             labels = some(quoted(work.dataset.classes[label]) for label in held)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedminimax.config import Config, migrations, stored
+from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.settings import READING_SETTINGS, adapted
 from fedminimax.config.values import AUTO
@@ -14,12 +15,12 @@ from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, flag
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.buckets import BUCKETS
+from fedminimax.sites.figures import BUCKETS
 from fedminimax.sites.wire import MalformedError
 from fedminimax.utils.text import quoted, shown
 
 # Where the site's files are, and how they are written. These win over the study's.
-OWN = ("test_data", "data_dir", "cache_dir", "inception_weights", "device", *READING_SETTINGS)
+OWN = ("test_data", "image_root", "data_dir", "cache_dir", "inception_weights", "device", *READING_SETTINGS)
 
 
 class RefusalError(InputError):
@@ -67,10 +68,13 @@ def check_statistics(config: Config, own: Config) -> None:
         )
 
 
-def disclosure(config: Config, own: Config, is_table: bool) -> str:
+def disclosure(config: Config, own: Config, kind: str) -> str:
     """What will leave the site."""
-    once = "the shape of a sample"
+    is_table, has_columns = kind == "table", kind in TABULAR and not config.image_column
+    once = layout = "the shape of a sample"
     if is_table:
+        once = layout = "the columns' names and the images' shape" if config.image_column else "the columns' names"
+    if has_columns:
         fewest = FEWEST_SUMMED if config.scaling == "exact" else config.fewest_rows
         numbers = f"their mean and deviation (of {fewest} or more values)"
         if config.scaling == "robust":
@@ -82,6 +86,8 @@ def disclosure(config: Config, own: Config, is_table: bool) -> str:
             f"the columns' names and kinds; for each, its missing training cells, and {numbers} or the categories "
             f"that {config.fewest_rows} or more rows have, counted"
         )
+        if not is_table:
+            once = f"the features that {config.fewest_rows} or more training rows have, and for each {numbers}"
     if config.dp == "example":
         epsilon = own.epsilon or config.epsilon  # Where the site stops, whatever the study plans.
         rounds = f"model updates with noise added here, within ε = {epsilon:g} and δ = {config.delta:g}"
@@ -94,14 +100,25 @@ def disclosure(config: Config, own: Config, is_table: bool) -> str:
     evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
     if config.task == "gan":
         evaluation = "the generator's scores against the training and validation images here"
-    once, evaluation = (
-        f"{once}; the labels, with their counts in each split",
-        f"every {config.eval_every:,} rounds, {evaluation}",
-    )
+    once += "; the labels, with their counts in each split"
+    if "," in config.label or not is_table:  # Arrays may hold several labels too.
+        enough = f"{config.fewest_rows} or more rows"
+        once += f"; of several labels, each one's positives and negatives where they are {enough}"
+        evaluation += f"; of several labels, the same for each whose sides have none or {enough}"
+    if config.task == "fair":
+        once += "; to the other sites too, the number of training rows"
+        if config.fair_groups not in ("classes", "clients"):
+            once += f"; the values of {config.fair_groups} that {config.fewest_rows} or more rows have, counted"
+        evaluation += f"; the rows and the right answers in each group of {config.fewest_rows} or more rows"
+    evaluation = f"every {config.eval_every:,} rounds, {evaluation}"
     if covers_statistics(config):
-        once = "the columns' names" if is_table else "the shape of a sample"
-        once += ", the labels' names and the size of each split; with noise, within the same ε, each label's share"
-        once += ", a histogram of each column, and its common categories" * is_table
+        once = (
+            f"{layout}, the labels' names and the size of each split; with noise, within the same ε, each label's share"
+        )
+        if has_columns:
+            once += ", a histogram of each column, and its common categories"
+        if config.task == "fair":
+            once += "; the other sites learn the number of training rows"
         evaluation = "at the end, with noise and within the same ε, how the held-out rows' scores are spread"
         caveat = f"the folder {PRIVATE}/ and this terminal's text are exact, and must stay here"
     if config.dp != "none" and config.privacy_seed:

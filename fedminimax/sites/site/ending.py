@@ -24,11 +24,10 @@ from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.model_file import model_file, read_model_file
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.common import scored, two_classes
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import check_like
-from fedminimax.tasks.two_classes import figures_of
+from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Job
 from fedminimax.utils.text import shown
@@ -44,6 +43,11 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
     if finish.HasField("decision"):
         facts["decision"] = {name: getattr(finish.decision, name) for name in Decision._fields}
         facts["decision"]["positive"] = list(finish.decision.positive)
+    if isinstance(task, TwoClasses) and task.multilabel:
+        told = (finish.decisions.get(name) for name in task.multilabel.names)
+        facts |= task.facts_of(
+            [Decision(each.slope, each.intercept, each.threshold) if each else None for each in told]
+        )
     if finish.shortfall:
         facts["shortfall"] = shown(finish.shortfall, 1000)
     folder.private.remove("report.json", "baselines.csv")
@@ -74,16 +78,15 @@ def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
     weights, facts = read_model_file(folder.path / LAST)
     task.model.load_state_dict(weights, strict=False)
     task.model.eval()
-    if not (binary := two_classes(task)):
+    if not (isinstance(task, TwoClasses) and task.label_count):
         return next(iter(task.evaluate_all().metrics.items()))
-    fitted = facts.get("decision")
-    decision = Decision(*(fitted[name] for name in Decision._fields)) if fitted else binary.uncalibrated
-    test = figures_of(*scored(binary, task.dataset.test), decision)
-    report = {"format": FORMAT, "round": facts["round"], "test": test, "threshold": decision and decision.threshold}
-    report |= {"calibrated": bool(fitted), "clients": {}, "worst_client": None}
+    saved = facts["findings"]["labels"].values() if task.multilabel else [facts.get("decision")]
+    fitted = [Decision(*(each[name] for name in Decision._fields)) if each else None for each in saved]
+    report = {"format": FORMAT, "round": facts["round"]}
+    report |= task.report_of(task.scores(task.dataset.test), fitted, len(task.dataset.test))
     folder.private.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
     print(describe_report(report))
-    return "auc", math.nan if test["auc"] is None else test["auc"]
+    return "auc", math.nan if report["test"]["auc"] is None else report["test"]["auc"]
 
 
 class Alone(Job):

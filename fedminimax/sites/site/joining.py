@@ -1,4 +1,4 @@
-"""`fedminimax join`: connect, answer until the final model has come, and connect again whenever the line is lost."""
+"""`fedminimax join`: connect, answer until the final model has come, and connect again whenever the link is lost."""
 
 import time
 from contextlib import closing, suppress

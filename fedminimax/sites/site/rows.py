@@ -1,87 +1,107 @@
-"""A site's own rows: what it tells of them, and the dataset that they become under the plan."""
+"""A site's own rows: their source, what may be told of its summary, and the dataset that they become under the plan."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fedminimax.config import Config
-from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import adapted
-from fedminimax.data import Dataset, Samples
-from fedminimax.data.dataset import Indices
-from fedminimax.data.noisy_labels import apportioned
-from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data import Dataset
+from fedminimax.data.schema import ArraySource, Schema, Source, Summary
+from fedminimax.data.tabular.files import read_tables
+from fedminimax.data.tabular.labels import classes_of
+from fedminimax.data.tabular.libsvm import LibsvmSource
+from fedminimax.data.tabular.limits import MOST_CLASSES
+from fedminimax.data.tabular.table import Reading, find_column
+from fedminimax.data.tabular.training import TableSource
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.common import classes_of
+from fedminimax.sites.agreement import as_labels, layout_of
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.terms import ONE_LABEL
 from fedminimax.sites.wire import MalformedError
 from fedminimax.training.build import read_data
+from fedminimax.utils.text import quoted
+
+# Labels are named however rare they are. With more rare ones than this, the column holds something else.
+MOST_RARE_LABELS = 10
 
 
 def kind_at_site(own: Config) -> str:
     kind = kind_of(own.dataset)
-    if own.dataset in AT_SITES or kind not in AT_SITES.values():
-        raise InputError("a LIBSVM file's encoding is fitted to that one file, so sites cannot share it. Give a table.")
+    if own.dataset in AT_SITES:
+        raise InputError(f"--dataset {own.dataset} names no rows. Give this site's own file.")
     if kind == "table" and Path(own.dataset).is_dir():
         raise InputError(f"{own.dataset} is a folder, whose tables would each be a site. Give this site's one file.")
     return kind
 
 
-def check_size(train: int, test: int, config: Config) -> None:
-    if train < config.fewest_rows or not test:
-        raise InputError(
-            f"the site has {train} training and {test} test rows. It needs a test row, and {config.fewest_rows} "
-            "training rows (--fewest-rows) to hide each among. Add rows."
-        )
-
-
-def class_codes(labels: Sequence[str], classes: Sequence[str], is_table: bool) -> Indices:
-    codes = classes_of(labels, classes, is_table)
-    if None in codes:
-        raise MalformedError("a plan that lacks one of this site's labels")
-    return np.array(codes, np.int64)
-
-
-def label_counts(names: Sequence[str], counts: Indices, config: Config) -> list[pb.Label]:
-    """`counts` is [train, validation and test, labels]. In a private study, all three get the noisy training shares."""
-    if covers_statistics(config):
-        noisy = Mechanism.for_labels(config).noisy("labels", counts[0].astype(float))
-        counts = np.stack([apportioned(rows, noisy) for rows in counts.sum(1).tolist()])
-    rows = zip(names, *counts.tolist(), strict=True)
-    return [pb.Label(name=name, train=a, validation=b, test=c) for name, a, b, c in rows]
-
-
-class SampleRows:
-    """Arrays, images and logs. They need no fitted encoding, so the site reads and splits them as any run would."""
-
-    def __init__(self, config: Config, own: Config) -> None:
-        self._config = config
-        self._dataset = dataset = read_data(adapted(config, dataset=own.dataset))
-        if dataset.multilabel:
-            raise RefusalError(ONE_LABEL)
-        check_size(len(dataset.train), len(dataset.test), config)
-        self.layout = pb.Layout(shape=dataset.train.shape, is_pixels=dataset.train.values.dtype == torch.uint8)
+class OwnRows:
+    def __init__(self, config: Config, own: Config, site: str) -> None:
+        self._config, self._kind = adapted(config, dataset=own.dataset), kind_of(own.dataset)
+        if config.image_column and self._kind != "table":
+            raise RefusalError("the study has --image-column, and the site's data is no table. Check its --dataset.")
+        self._source: Source
+        if self._kind == "table":
+            self._source = _table(self._config, own, site)
+        elif self._kind == "libsvm":
+            self._source = LibsvmSource(self._config, site)
+        else:
+            self._source = ArraySource(read_data(self._config))
+        self.layout = pb.Layout(**vars(self._source.layout))
 
     def summary(self, survey: pb.Survey) -> pb.Summary:
-        if survey.layout != self.layout:
+        config = self._config
+        if self._kind != "table" and survey.layout != self.layout:
             raise MalformedError("a survey of other samples than this site's")
-        data = self._dataset
-        counts = [
-            part.labels.bincount(minlength=len(data.classes)).tolist() if part else [0] * len(data.classes)
-            for part in (data.train, data.validation, data.test)
-        ]
-        return pb.Summary(labels=label_counts(data.classes, np.array(counts), self._config))
+        self._exact = summary = self._source.summarise(layout_of(survey.layout), list(survey.elsewhere))
+        self._check(summary)
+        if covers_statistics(config):
+            summary = summary.with_noise(Mechanism.for_labels(config))
+        else:
+            summary = summary.without_small_counts(config.fewest_rows)
+        told = pb.Summary(shape=summary.shape, subgroups=summary.subgroups)
+        for name, fields in summary.columns.items():
+            told.columns.add(name=name, **fields)
+        if summary.is_multilabel:
+            told.labels.extend(as_labels([""], np.array(summary.sizes)[:, None]))
+            told.negatives.extend(as_labels(summary.labels, summary.counts[..., 0]))
+            told.positives.extend(as_labels(summary.labels, summary.counts[..., 1]))
+        else:
+            told.labels.extend(as_labels(summary.labels, summary.counts))
+        return told
 
-    def dataset(self, classes: tuple[str, ...], encoding: Encoding | None) -> Dataset:
-        data = self._dataset
-        codes = torch.from_numpy(class_codes(data.classes, classes, is_table=False))
-        train, test = (Samples(part.values, codes[part.labels]) for part in (data.train, data.test))
-        validation = data.validation and Samples(data.validation.values, codes[data.validation.labels])
-        return replace(data, train=train, validation=validation, test=test, classes=classes)
+    def dataset(self, schema: Schema) -> Dataset:
+        labels, is_multilabel = list(self._exact.labels), self._exact.is_multilabel
+        codes = [] if is_multilabel else classes_of(labels, schema.classes, self._kind in TABULAR)
+        if None in codes or list(schema.multilabel or ()) != (labels if is_multilabel else []):
+            raise MalformedError("a plan that lacks one of this site's labels")
+        return schema.relabelled(self._source.encode(schema), [code for code in codes if code is not None])
+
+    def _check(self, summary: Summary) -> None:
+        config, (train, _, test) = self._config, summary.sizes
+        rare = (summary.counts.sum(0) < config.fewest_rows).sum()
+        has_classes = len(summary.labels) <= MOST_CLASSES and rare <= MOST_RARE_LABELS
+        if self._kind in TABULAR and not (summary.is_multilabel or has_classes):
+            raise RefusalError(
+                f"the study's label is {quoted(config.label or 'the usual column')}, which holds no classes at this "
+                "site, so its values are not told. Have the coordinator name another with --label."
+            )
+        if train < config.fewest_rows or not test:
+            raise InputError(
+                f"the site has {train} training and {test} test rows. It needs a test row, and {config.fewest_rows} "
+                "training rows (--fewest-rows) to hide each among. Add rows."
+            )
+
+
+def _table(config: Config, own: Config, site: str) -> TableSource:
+    """Without the columns that the site keeps to itself."""
+    (table,) = read_tables(Path(own.dataset), Reading.of(config))
+    hidden = {find_column(typed, list(table.columns), "--drop-columns") for typed in own.drop_columns}
+    table = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in hidden})
+    if len(table.columns) < 2:
+        raise InputError(f"{table.name} has no label and feature apart. Check --dataset, or give --delimiter.")
+    return TableSource(config, [table], site)

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,26 +12,27 @@ from torch import Tensor
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.data import Dataset, Partition
+from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.distributed.connect import connect
 from fedminimax.federation.messages import Argument, Request
-from fedminimax.metrics.binary import auc_with_interval, has_both
+from fedminimax.metrics.accumulators import BinaryScores
+from fedminimax.metrics.binary import Flags, auc_with_interval, has_both
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import agreement as agreed
-from fedminimax.sites import buckets
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.common import scored, two_classes
+from fedminimax.sites.figures import bucketed
 from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.tensor_store import TensorStore
-from fedminimax.sites.stand_in import StandIn
 from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under
+from fedminimax.tasks.fair import Fair
 from fedminimax.tasks.release import exact_counts
+from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import assemble_dealt
 from fedminimax.utils.digest import digest
-from fedminimax.utils.text import quoted
+from fedminimax.utils.text import quoted, some
 
 # A request may hold as many bytes as this many copies of the model.
 MOST_COPIES = 16
@@ -43,13 +45,17 @@ class Work:
     ) -> None:
         self._client, rows = list(agreement.plan.sites).index(site), len(dataset.train)
         config = agreed.settings_of(agreement, config)
-        # As far as this site knows, every client holds its rows.
-        partition = Partition(np.arange(rows), np.zeros(config.clients, np.int64), np.full(config.clients, rows))
+        # Unless the plan tells their sizes, every client holds this site's rows as far as it knows.
+        sizes = np.array(agreement.plan.sizes or [rows] * config.clients)
+        sizes[self._client] = rows
+        partition = Partition(np.arange(rows), np.zeros_like(sizes), sizes, np.array(agreement.plan.sites))
         communicator = connect(config.device)
-        # Built on the stand-in, the task has the pooled positive share. Then it gets the site's own rows.
-        self.components = assemble_dealt(config, communicator, StandIn.of(agreement, config), partition)
+        # Built on the schema, the task has the pooled positive share. Then it gets the site's own rows.
+        outline = agreed.schema_of(agreement, config).outline()
+        outline = replace(outline, classes=dataset.classes, multilabel=dataset.multilabel)
+        self.components = assemble_dealt(config, communicator, outline, partition)
         self.task, self._game, budget = self.components.task, self.components.engine.game, self.components.worker.budget
-        self.dataset, self.task.dataset = dataset, dataset.to(communicator.device)
+        self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
         self.task.prepare(communicator)
         self.accountant = budget and PrivacyAccountant(
             folder.path, budget, self._client, config.epsilon, own.epsilon, config.privacy_seed
@@ -90,18 +96,53 @@ class Work:
         if covers_statistics(self.task.config):
             is_last = round >= self.task.config.rounds
             return evaluation.metrics, pb.Figures(noisy=self._noisy_counts(model) if is_last else None)
-        figures = pb.Figures(collapsed=bool(evaluation.collapse))
-        for name, value in evaluation.metrics.items():
-            figures.metrics.add(name=name, value=None if name in evaluation.undefined else value)
-        if binary := two_classes(self.task):
-            logits, positive = scored(binary, data.test)
-            figures.test.CopyFrom(buckets.counted(logits, positive))
-            if has_both(positive):
-                auc, interval = auc_with_interval(logits, positive)
-                figures.test_auc.CopyFrom(pb.Auc(value=auc, interval=interval))
-            if data.validation:
-                figures.validation.CopyFrom(buckets.counted(*scored(binary, data.validation)))
+        figures, metrics = pb.Figures(collapsed=bool(evaluation.collapse)), dict(evaluation.metrics)
+        undefined = set(evaluation.undefined)
+        for part, prefix, samples in (("test", "", data.test), ("validation", "val_", data.validation)):
+            for name, value in (self._accumulate(figures, part, samples) if samples else {}).items():
+                if prefix + name in metrics:  # No metric may rest on rows that are withheld.
+                    metrics[prefix + name] = value
+                    undefined |= {prefix + name} if math.isnan(value) else set()
+        for name, value in metrics.items():
+            figures.metrics.add(name=name, value=None if name in undefined else value)
         return evaluation.metrics, figures
+
+    def withheld(self) -> Iterator[str]:
+        """Warnings of the labels that the study's figures lack."""
+        data, config = self.dataset, self.task.config
+        for part, samples in (("training", data.train), ("test", data.test), ("validation", data.validation)):
+            if samples and data.multilabel and not covers_statistics(config):
+                marks = {name: np.array(own)[samples.labels.numpy()] for name, own in data.multilabel.items()}
+                if rare := [quoted(name) for name, own in marks.items() if self._is_rare(own[own >= 0] == 1)]:
+                    lacking = "positive share" if part == "training" else f"{part} AUC"
+                    yield (
+                        f"fewer than {config.fewest_rows} {part} rows are on one side of {some(rare)}, so they are not "
+                        f"told, and the study's {lacking} lacks them. A lower --fewest-rows at both ends tells them."
+                    )
+
+    def _is_rare(self, positive: Flags) -> bool:
+        return any(0 < side.sum() < self.task.config.fewest_rows for side in (positive, ~positive))
+
+    def _accumulate(self, figures: pb.Figures, part: str, samples: Samples) -> dict[str, float]:
+        """Add these rows' accumulators to `figures`. Returns metrics as they follow from what is told."""
+        task, metrics = self.task, dict[str, float]()
+        if isinstance(task, TwoClasses) and task.label_count:
+            scores = task.scores(samples)
+            if task.multilabel:
+                scores = [BinaryScores() if self._is_rare(each.positive) else each for each in scores]
+                metrics |= task.aucs(scores)
+            getattr(figures, part).extend(map(bucketed, scores))
+            for label, each in enumerate(scores if part == "test" else ()):
+                if has_both(each.positive):
+                    auc, interval = auc_with_interval(each.logits, each.positive)
+                    figures.test_aucs.add(label=label, value=auc, interval=interval)
+        if isinstance(task, Fair):
+            told = getattr(figures, f"{part}_groups")
+            for name, (accuracy, rows) in task.standings(samples).items():
+                if rows and rows >= task.config.fewest_rows:
+                    told[name].CopyFrom(pb.Hits(rows=rows, right=round(accuracy * rows)))
+            metrics["worst_accuracy"] = min((each.right / each.rows for each in told.values()), default=math.nan)
+        return metrics
 
     def _noisy_counts(self, model: Mapping[str, Tensor]) -> pb.NoisyCounts:
         name = digest(*(model[key] for key in sorted(model)))
@@ -134,6 +175,15 @@ class Work:
             tensors[STATE] = renewed
         reports = {name: value.item() for name, value in replies.reports.items()}
         return Computed(tensors, replies.gradients, reports, replies.releases)
+
+
+def _held_by(site: str, dataset: Dataset) -> Dataset:
+    """With the site named as the client of its held-out rows."""
+
+    def owned(part: Samples) -> Samples:
+        return replace(part, owners=np.full(len(part), site))
+
+    return replace(dataset, test=owned(dataset.test), validation=dataset.validation and owned(dataset.validation))
 
 
 def _name(number: int) -> str:

@@ -9,7 +9,7 @@ from fedminimax import Config, train
 from fedminimax.data.tabular.histogram import Histogram
 from fedminimax.runs.storage.model_file import read_model_file
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.site.table_rows import TableRows
+from fedminimax.sites.site.rows import OwnRows
 from tests.data.tabular.support import read, write
 
 ROWS = 120
@@ -36,7 +36,7 @@ def table(planted, path="table.csv"):
 def test_a_site_tells_the_same_with_and_without_them(scaling):
     def told(planted):
         config = Config(dataset="table-at-sites", scaling=scaling, **SETTINGS)
-        rows = TableRows(config, Config(dataset=table(planted)), "east")
+        rows = OwnRows(config, Config(dataset=table(planted)), "east")
         return {column.name: column for column in rows.summary(pb.Survey(layout=rows.layout)).columns}
 
     with_them, without = told(True), told(False)

@@ -1,0 +1,217 @@
+"""What rows that lie apart have in common.
+
+A source summarises its rows, the summaries add up to a schema, and each source encodes its rows by that schema. A task
+is built on the schema's outline, so it is the same game wherever it is built.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.labels import UNKNOWN, Labelled
+from fedminimax.data.noisy_labels import apportioned
+from fedminimax.data.partition import Partition
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
+from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.utils.digest import digest
+
+ROLES = (TRAIN, VALIDATION, TEST)
+# The order in which one of several labels is counted.
+SIDES = (0, 1, UNKNOWN)
+# The group of the rows whose own is too rare to be named.
+RARE_GROUP = "(rare)"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A table's columns, or the samples of a source that needs no encoding."""
+
+    names: Sequence[str] = ()
+    has_header: bool = False
+    shape: Sequence[int] = ()
+    is_pixels: bool = False
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What one source tells of its rows."""
+
+    # The classes, or the names of several labels.
+    labels: Sequence[str]
+    # [roles, classes], or [roles, labels, sides]. Which of several labels occur together is not told.
+    counts: Indices
+    # For each column, the fields of its `ColumnSummary` and its kind, or else its noisy tally.
+    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Of the images that a table lists.
+    shape: Sequence[int] = ()
+    # The training rows with each value of the column that --fair-groups names.
+    subgroups: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, labelled: Labelled, roles: Indices) -> Self:
+        labels, classes, multilabel = labelled
+        counts = np.stack([np.bincount(labels[roles == role], minlength=len(classes)) for role in ROLES])
+        if not multilabel:
+            return cls(classes, counts)
+        marks = np.array(list(multilabel.values())).T
+        return cls(list(multilabel), np.stack([counts @ (marks == side) for side in SIDES], axis=-1))
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.counts.ndim == 3
+
+    @property
+    def sizes(self) -> list[int]:
+        """The rows of each role."""
+        return (self.counts[:, 0] if self.is_multilabel else self.counts).sum(1).tolist()
+
+    def with_noise(self, mechanism: Mechanism) -> Self:
+        """The sizes stay exact, and every role gets the noisy shares of the training rows."""
+        exact = self.counts[0].astype(float)
+        if not self.is_multilabel:
+            noisy = mechanism.noisy("labels", exact)
+            return replace(self, counts=np.stack([apportioned(rows, noisy) for rows in self.sizes]))
+        known = mechanism.part(1 / len(exact)).noisy("labels", exact[:, :2])
+        sides = np.column_stack([known, self.sizes[0] - known.sum(1)])
+        return replace(self, counts=np.array([[apportioned(rows, each) for each in sides] for rows in self.sizes]))
+
+    def without_small_counts(self, fewest_rows: int) -> Self:
+        """Of several labels, too few rows on a side count with the largest, or they would show as a difference."""
+        if not self.is_multilabel:
+            return self
+        kept = np.where(self.counts >= fewest_rows, self.counts, 0)
+        largest = np.where(kept.any(-1), kept.argmax(-1), SIDES.index(UNKNOWN))
+        rest = (self.counts - kept).sum(-1, keepdims=True)
+        return replace(self, counts=kept + rest * (np.arange(len(SIDES)) == largest[..., None]))
+
+
+def common_groups(values: NDArray[np.str_], fewest_rows: int) -> dict[str, int]:
+    """The rows of each value. Those of rare values are counted together, or with the commonest if they are too few."""
+    names, rows = np.unique(values, return_counts=True)
+    common = dict(zip(names[rows >= fewest_rows].tolist(), rows[rows >= fewest_rows].tolist(), strict=True))
+    if rest := len(values) - sum(common.values()):
+        group = max(common, key=common.__getitem__) if common and rest < fewest_rows else RARE_GROUP
+        common[group] = common.get(group, 0) + rest
+    return common
+
+
+def combinations_with(counts: Indices) -> dict[tuple[int, ...], Indices]:
+    """Combinations of marks, each with its rows in each role, that give several labels these `Summary.counts`.
+
+    A task goes by each label's counts alone, so any such combinations serve as its classes.
+    """
+    found: dict[tuple[int, ...], Indices] = {}
+    for role, ends in enumerate(counts.cumsum(-1)):
+        cuts = np.unique(np.append(ends, 0))
+        for start, rows in zip(cuts, np.diff(cuts), strict=False):
+            marks = tuple(SIDES[side] for side in (ends <= start).sum(1))
+            found.setdefault(marks, np.zeros(len(counts), np.int64))[role] += rows
+    return found
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the sources' summaries add up to."""
+
+    shape: tuple[int, ...]
+    is_pixels: bool
+    classes: tuple[str, ...]
+    # [roles, classes]
+    counts: Indices
+    # These two are as in `Dataset`.
+    encoding: dict[str, Any] | None = None
+    multilabel: dict[str, list[int]] | None = None
+    # Each class's share of a source's training rows, as the mean over the sources. Only where the loss needs it.
+    mean_shares: tuple[float, ...] = ()
+    subgroups: Mapping[str, int] = field(default_factory=dict)
+
+    def outline(self) -> "Outline":
+        row = torch.linspace(-1, 1, math.prod(self.shape)).view(self.shape)
+        row = (127.5 * (row + 1)).byte() if self.is_pixels else row
+        train, validation, test = (
+            _Labels(row.expand(int(counts.sum()), *self.shape), torch.repeat_interleave(torch.from_numpy(counts)))
+            for counts in self.counts
+        )
+        if self.subgroups:
+            train = replace(train, subgroups=torch.repeat_interleave(torch.tensor(list(self.subgroups.values()))))
+        known: dict[str, Any] = {
+            "encoding": self.encoding,
+            "multilabel": self.multilabel,
+            "subgroups": [*self.subgroups],
+        }
+        return Outline(train, test, self.classes, validation or None, mean_shares=self.mean_shares, **known)
+
+    def relabelled(self, dataset: Dataset, codes: Sequence[int]) -> Dataset:
+        """A source's rows in these classes. `codes` has the place of each of its own, if there is one label.
+
+        Of several labels, the source's own combinations follow the schema's.
+        """
+        classes, multilabel = self.classes, self.multilabel
+        if multilabel and dataset.multilabel:
+            codes = range(len(classes), len(classes) + len(dataset.classes))
+            classes += dataset.classes
+            multilabel = {name: marks + dataset.multilabel[name] for name, marks in multilabel.items()}
+        places = torch.tensor(list(codes))
+
+        def relabel(part: Samples) -> Samples:
+            return Samples(part.values, places[part.labels], subgroups=part.subgroups)
+
+        train, test = (relabel(part) for part in (dataset.train, dataset.test))
+        validation = dataset.validation and relabel(dataset.validation)
+        return replace(dataset, train=train, validation=validation, test=test, classes=classes, multilabel=multilabel)
+
+
+class _Labels(Samples):
+    """Rows of which only the labels are known. One ramp of values stands for all their inputs, and takes no memory."""
+
+    def to(self, device: torch.device, *_: Any) -> Samples:
+        values = self.values[:1].to(device).expand(self.values.shape)
+        return replace(super().to(device, streamed=True), values=values)
+
+
+@dataclass(frozen=True)
+class Outline(Dataset):
+    """A schema in the form that `Task.__init__` is promised: `train.labels` has the pooled counts of the classes."""
+
+    mean_shares: tuple[float, ...] = ()
+
+    def mean_class_shares(self, partition: Partition) -> NDArray[np.float64] | None:
+        return np.array(self.mean_shares) if self.mean_shares else None
+
+    def digest(self) -> str:
+        return digest(repr((self.classes, self.encoding, self.train.shape)), self.train.labels)
+
+
+class Source(Protocol):
+    """One holder's rows."""
+
+    layout: Layout
+
+    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+        """Split the rows. `usual` is the layout of most sources, and `elsewhere` are columns that only some have."""
+
+    def encode(self, schema: Schema) -> Dataset:
+        """The rows as the model's inputs, still in the classes of their own summary."""
+
+
+class ArraySource:
+    """Any dataset that needs no fitted encoding, such as arrays, folders of images and logs."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self.layout = Layout(shape=dataset.train.shape, is_pixels=dataset.train.values.dtype == torch.uint8)
+
+    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+        data = self._dataset
+        parts = [part.labels.numpy() if part else np.empty(0, int) for part in (data.train, data.validation, data.test)]
+        labelled = Labelled(np.concatenate(parts), data.classes, data.multilabel)
+        return Summary.of(labelled, np.repeat(ROLES, list(map(len, parts))))
+
+    def encode(self, schema: Schema) -> Dataset:
+        return self._dataset

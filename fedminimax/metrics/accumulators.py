@@ -1,0 +1,125 @@
+"""Metrics that take rows with `update`, take each other with `merge`, and give their figures with `compute`.
+
+The figures do not depend on how the rows were parted, so one process and many sites report through the same code.
+"""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedminimax.metrics.binary import Decision, Flags, Scores, auc_with_interval, average_precision, has_both
+from fedminimax.metrics.roc import Roc, roc_curve
+
+Figures = dict[str, Any]
+
+
+@dataclass
+class BinaryScores:
+    """The logits of the rows that are marked for one label, and which of those rows are positive."""
+
+    logits: Scores = field(default_factory=lambda: np.empty(0))
+    positive: Flags = field(default_factory=lambda: np.empty(0, bool))
+
+    @classmethod
+    def of_counts(cls, logits: Scores, counts: NDArray[Any]) -> Self:
+        """`counts` has the negative and the positive rows at each of `logits`."""
+        whole = counts.astype(np.int64)
+        return cls(np.repeat(np.tile(logits, 2), whole.flatten()), np.repeat([False, True], whole.sum(1)))
+
+    def update(self, logits: Scores, positive: Flags) -> None:
+        self.logits, self.positive = np.append(self.logits, logits), np.append(self.positive, positive)
+
+    def merge(self, others: Iterable["BinaryScores"]) -> Self:
+        parts: list[BinaryScores] = [self, *others]
+        self.logits = np.concatenate([each.logits for each in parts])
+        self.positive = np.concatenate([each.positive for each in parts])
+        return self
+
+    def compute(self, decision: Decision | None = None) -> Figures:
+        """Over one class, the AUC and average precision are undefined: None."""
+        logits, positive, is_ranked = self.logits, self.positive, has_both(self.positive)
+        auc, interval = auc_with_interval(logits, positive) if is_ranked else (None, None)
+        return {
+            "rows": len(positive),
+            "positives": int(positive.sum()),
+            "auc": auc,
+            "auc_interval": interval,
+            "average_precision": average_precision(logits, positive) if is_ranked else None,
+            **(decision.figures(logits, positive) if decision else {}),
+        }
+
+    def roc(self) -> Roc:
+        return roc_curve(self.logits, self.positive)
+
+    def fitted(self) -> Decision | None:
+        return Decision.fitted(self.logits, self.positive) if has_both(self.positive) else None
+
+
+class Standing(NamedTuple):
+    """How a model serves one group."""
+
+    accuracy: float
+    # None where the group has no rows of its own, so that its accuracy is an estimate.
+    rows: int | None
+
+
+@dataclass
+class GroupAccuracy:
+    """Each group's rows, and how many of them the model gets right."""
+
+    rows: Counter[str] = field(default_factory=Counter)
+    right: Counter[str] = field(default_factory=Counter)
+
+    def update(self, names: Sequence[str], groups: NDArray[np.int64], is_right: Flags) -> Self:
+        """`groups` has each row's place in `names`."""
+        for counts, members in ((self.rows, groups), (self.right, groups[is_right])):
+            found, sizes = np.unique(members, return_counts=True)
+            counts.update({names[group]: size for group, size in zip(found.tolist(), sizes.tolist(), strict=True)})
+        return self
+
+    def merge(self, others: Iterable["GroupAccuracy"]) -> Self:
+        for other in others:
+            self.rows.update(other.rows)
+            self.right.update(other.right)
+        return self
+
+    def compute(self) -> dict[str, Standing]:
+        return {name: Standing(self.right[name] / rows, rows) for name, rows in self.rows.items()}
+
+
+def label_report(test: Figures, decision: Decision | None, is_fitted: bool, clients: Mapping[str, Figures]) -> Figures:
+    """What report.json says of one label."""
+    calibration = {"threshold": decision and decision.threshold, "calibrated": is_fitted}
+    return {"test": test, **calibration, "clients": dict(clients), "worst_client": _worst(clients)}
+
+
+def multilabel_report(labels: Mapping[str, Figures], test_rows: int) -> Figures:
+    """From each label's report."""
+    reports = list(labels.values())
+    names = sorted({name for report in reports for name in report["clients"]})
+    clients = {name: _macro([each["clients"][name] for each in reports if name in each["clients"]]) for name in names}
+    return {
+        "test": {"rows": test_rows, **_macro([report["test"] for report in reports])},
+        "clients": clients,
+        "worst_client": _worst(clients),
+        "labels": dict(labels),
+    }
+
+
+def _worst(clients: Mapping[str, Figures]) -> str | None:
+    ranked = [name for name in clients if clients[name]["auc"] is not None]
+    return min(ranked, key=lambda name: clients[name]["auc"], default=None)
+
+
+def _macro(labels: list[Figures]) -> dict[str, float | None]:
+    """The means over the labels for which they are defined."""
+    defined = [figures for figures in labels if figures["auc"] is not None]
+    return {
+        name: statistics.fmean(figures[name] for figures in defined) if defined else None
+        for name in ("auc", "average_precision")
+    }
