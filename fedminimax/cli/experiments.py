@@ -75,12 +75,13 @@ def sweep(words: list[str]) -> None:
         warn(warning)
     chosen = list({trial.folder: trial for trial in _matching(plan.trials, only)}.values())[index::count]
     left = running.left_to_do(plan, chosen)
-    share = f" (share {index + 1} of {count})" * (count > 1)
+    share = f" (share {index + 1} of {count})" if count > 1 else ""
     print(f"{counted(len(chosen), 'run')} in {folder}{share}, {len(chosen) - len(left):,} of them done.", flush=True)
     if strays := running.strays(plan):
         print(f"The report leaves out {counted(len(strays), 'run')} there that this sweep does not ask for.")
     if dry_run:
-        print(*(f"{plan.label(trial)}\n" for trial in left), sep="", end="")
+        for trial in left:
+            print(plan.label(trial))
         return
     write_manifest(folder, plan.trials)
     before = _progress(plan, left)
@@ -155,8 +156,9 @@ def write_report(folders: Sequence[Path], out: Path, metric: str = "", target: f
         metrics = dict.fromkeys(panel.metric for panel in panels)
         if len(metrics) > 1 and not metric:
             raise InputError(f"--target could be of {' or '.join(metrics)}. Say which with --metric.")
-        for panel in (panel for panel in panels if metric in ("", panel.metric)):
-            panel.target = target
+        for panel in panels:
+            if metric in ("", panel.metric):
+                panel.target = target
 
     from fedminimax.experiments.reports.writing import write
     from fedminimax.runs.logging.progress import warn

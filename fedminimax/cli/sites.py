@@ -81,8 +81,9 @@ def serve(words: list[str]) -> None:
     flags.add_argument("--join-time", metavar="TIME", help="how long the start waits for the rest [--deadline]")
     flags.add_settings(SETTINGS)
     parsed = flags.parse(words)
-    for name in (name for name in AT_THE_SITES if name in parsed):
-        raise InputError(f"the coordinator holds no rows. Leave {flag(name)} out: each site gives its own to join.")
+    for name in AT_THE_SITES:
+        if name in parsed:
+            raise InputError(f"the coordinator holds no rows. Leave {flag(name)} out: each site gives its own to join.")
     _check_one_process("serve")
     folder, listen = _folder(parsed), parsed.pop("listen", "127.0.0.1")
     quorum = read_flag("quorum", values.whole(0), 0 if parsed["quorum"] == "all" else parsed["quorum"])

@@ -66,6 +66,7 @@ def _dry_run(config: Config) -> None:
     from fedminimax.distributed.devices import local_device
     from fedminimax.runs.logging.progress import warn
     from fedminimax.runs.storage.checkpoint_files import newest_state
+    from fedminimax.runs.storage.contents import FolderSpec
     from fedminimax.runs.storage.folder import check_out
     from fedminimax.runs.storage.private_part import key_in
     from fedminimax.training.build import assemble
@@ -75,7 +76,7 @@ def _dry_run(config: Config) -> None:
     folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
     key = key_in(folder) if config.dp != "none" and not config.privacy_seed else ""
     components = assemble(config, SingleProcess(local_device(config.device)), key=key)
-    check_out(components.config, components.client_bytes_on_disk())
+    check_out(FolderSpec.of(components.config), components.client_bytes_on_disk())
     if components.server.budget and folder and (saved := newest_state(folder)):
         components.server.budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
     for warning in components.warnings():

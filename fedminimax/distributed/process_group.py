@@ -156,8 +156,8 @@ def _fresh_prefix(store: TCPStore, rank: Rank, seconds: float) -> str:
     while missing := [other for other in missing if not store.check([f"{mine}/rank {other}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"rank {missing[0]} did not come within {seconds:g} s")
-        for key in (f"fedminimax/rank {other}" for other in missing):
-            if store.check([key]):
+        for other in missing:
+            if store.check([key := f"fedminimax/rank {other}"]):
                 store.set(f"fedminimax/answer to {store.get(key).decode()}", mine)
         time.sleep(0.02)
     return mine

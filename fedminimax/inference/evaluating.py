@@ -150,8 +150,8 @@ def _groups(cells: pl.DataFrame, model: SavedModel, typed: str, warnings: list[s
         warnings.append(
             f"the data has no column {quoted(name)}, so each row counts as independent. See --group-column."
         )
-    for column in (cells.get_column(name) for name in cells.columns if PERSON.fullmatch(name_key(name))):
-        if len(np.unique(groups_in(column))) < len(column):
+    for column in cells:
+        if PERSON.fullmatch(name_key(column.name)) and len(np.unique(groups_in(column))) < len(column):
             warnings.append(
                 f"{quoted(column.name)} repeats, but each row counts as independent, so the intervals may be too "
                 f"narrow. Give --group-column {as_typed(column.name)}."

@@ -43,12 +43,12 @@ def describe(evaluation: Evaluation) -> str:
     }
     columns |= {"ppv": "PPV"} if "ppv" in {key for record in figures for key in record} else {}
     columns |= {"other_auc": "other's AUC", "auc_difference": "difference"} if evaluation["against"] else {}
-    counts = ["rows", *["groups"] * bool(group), "positives"]
+    plain = ["rows", "groups", "positives"] if group else ["rows", "positives"]
+    plain = ["label", *plain] if several else plain
     rows = [
         [
             ALL if record["by"] == ALL else f"{record['by']} = {record['subgroup']}",
-            *[record["label"]] * several,
-            *(record.get(count, "") for count in counts),
+            *(record.get(key, "") for key in plain),
             *(_cell(record, key) for key in columns),
         ]
         for record in figures
@@ -56,8 +56,8 @@ def describe(evaluation: Evaluation) -> str:
     unit = f"the groups of {shown(group)}" if group else "the rows"
     lines = [
         f"Rows of {Path(evaluation['data']).name}: {evaluation['rows']}."
-        + f" Positive: {shown(figures[0]['label'])}." * (not several),
-        table(["subgroup", *["label"] * several, *counts, *columns.values()], rows),
+        + ("" if several else f" Positive: {shown(figures[0]['label'])}."),
+        table(["subgroup", *plain, *columns.values()], rows),
         f"In brackets: 95% intervals from {evaluation['resamples']:,} resamples of {unit}.",
         "PPV is at the run's threshold."
         if "ppv" in columns

@@ -62,8 +62,9 @@ def compare(scored: str, reference: str, given: Mapping[str, Any], communicator:
         shape = labelled.train.shape if labelled else None
         loaded = [_images(source, config, read, shape, seed) for seed, source in enumerate(sources)]
         images, warnings = zip(*loaded, strict=True)
-    for warning in dict.fromkeys(warnings[0] + warnings[1]) if communicator.is_leader else ():
-        warn(warning)
+    if communicator.is_leader:
+        for warning in dict.fromkeys(warnings[0] + warnings[1]):
+            warn(warning)
     network = FeatureNetwork(config, labelled, communicator)
     scorer = Scorer(network, images[1], Path(reference).name, config.cache_dir, communicator)
     return scorer.score(Images.of(images[0]), KID_SUBSETS)
@@ -88,7 +89,9 @@ def _source(word: str, device: torch.device) -> ImageSource:
 
 def _feature_data(sources: list[ImageSource], config: Config, read: Read) -> tuple[Config, Dataset | None]:
     """What the classifier is trained on, if it is used: the reference's data, or else the other source's."""
-    for source in reversed(sources) if uses_classifier(config, has_labels=True) else ():
+    if not uses_classifier(config, has_labels=True):
+        return config, None
+    for source in reversed(sources):
         if source.is_folder and not any(entry.is_dir() for entry in Path(source.name).iterdir()):
             continue
         dataset = read(source.dataset)

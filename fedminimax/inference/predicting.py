@@ -56,11 +56,12 @@ def clear_of(names: list[str], ours: list[str]) -> dict[str, str]:
     """New names for columns that clash with ours. Spreadsheets and databases ignore case, so this does too."""
     reserved = {name.lower() for name in ours}
     taken, renamed = reserved | {name.lower() for name in names}, {}
-    for name in (name for name in names if name.lower() in reserved):
-        renamed[name] = name
-        while renamed[name].lower() in taken:
-            renamed[name] = f"input_{renamed[name]}"
-        taken.add(renamed[name].lower())
+    for name in names:
+        if name.lower() in reserved:
+            renamed[name] = name
+            while renamed[name].lower() in taken:
+                renamed[name] = f"input_{renamed[name]}"
+            taken.add(renamed[name].lower())
     return renamed
 
 

@@ -59,9 +59,9 @@ def _check_room(sampler: Sampler, count: int, out: Path, in_one_file: bool) -> N
 def _write_folder(pieces: Iterable[Tensor], folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     earlier = {path for path in named(folder, r"\d{6}\.png") if _is_own(path) or not path.stat().st_size}
-    for path in (path for path in named(folder, "[^.].*") if path not in earlier):
+    if others := [path.name for path in named(folder, "[^.].*") if path not in earlier]:
         raise InputError(
-            f"{folder} is not empty, and {path.name} would mix with the new images. Move it, or choose another --out."
+            f"{folder} is not empty, and {others[0]} would mix with the new images. Move it, or choose another --out."
         )
     for path in earlier:
         path.unlink()

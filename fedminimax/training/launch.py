@@ -27,6 +27,7 @@ from fedminimax.runs.logging.recorder import Recorder
 from fedminimax.runs.logging.stopwatch import Stopwatch
 from fedminimax.runs.logging.terminal import BriefTerminal, Terminal
 from fedminimax.runs.storage.checkpoints import Checkpoints
+from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
@@ -91,7 +92,7 @@ class Job:
 
     def assemble(self, config: Config) -> Components:
         communicator = self.communicator
-        communicator.json_from_leader(lambda: check_apart_from_data(config))
+        communicator.json_from_leader(lambda: check_apart_from_data(FolderSpec.of(config)))
         if config.dp != "none" and not config.privacy_seed:
             folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
             self._key = communicator.json_from_leader(lambda: key_in(folder))
@@ -99,7 +100,7 @@ class Job:
         with communicator.failing_together():
             components = assemble(config, communicator, dataset, self._key)
             if communicator.is_leader:
-                check_out(components.config, components.client_bytes_on_disk())
+                check_out(FolderSpec.of(components.config), components.client_bytes_on_disk())
         return components
 
     def trainer(
@@ -113,7 +114,7 @@ class Job:
         try:
             with self.communicator.failing_together():
                 if self.communicator.is_leader:
-                    folder = RunFolder(config, self._launch)
+                    folder = RunFolder(FolderSpec.of(config), self._launch)
                     if config.overwrite:
                         folder.forget_secret()
                         folder.clear()
@@ -212,7 +213,7 @@ class Job:
         if not resumed:
             run.start_afresh()
         has_private_part = working_folder(run.path, config) != run.path
-        folder = opened.enter_context(closing(open_private_part(run, config))) if has_private_part else run
+        folder = opened.enter_context(closing(open_private_part(run))) if has_private_part else run
         if self._key:
             folder.keep_secret(self._key)
         spec = RecorderSpec.of(config, ranks=self.communicator.world_size, advice=advice(config))

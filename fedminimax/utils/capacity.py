@@ -105,7 +105,7 @@ def explaining_memory() -> Iterator[None]:
 
 def _check(limit: Limit, work: str, size: int, fix: str, ranks: int = 1) -> None:
     if size > limit.room(ranks):
-        each = f" for each of {ranks} ranks" * (limit.is_shared and ranks > 1)
+        each = f" for each of {ranks} ranks" if limit.is_shared and ranks > 1 else ""
         raise TooLargeError(
             f"{work} needs at least {in_bytes(size)} of memory, and {limit.holder} has "
             f"{in_bytes(limit.room(ranks))} left{each}, of {in_bytes(limit.total)}. {fix}"

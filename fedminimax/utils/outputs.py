@@ -45,8 +45,9 @@ class Outputs:
         self._read()
         self._is_recorded = bool(self._marks)
         if not self._is_recorded:
-            for name in (name for name in unrecorded(folder) if (folder / name).is_file()):
-                self._marks[name].add(self._opening_of(name) or _digest_of(folder / name))
+            for name in unrecorded(folder):
+                if (folder / name).is_file():
+                    self._marks[name].add(self._opening_of(name) or _digest_of(folder / name))
 
     def __contains__(self, name: str) -> bool:
         return name in self._marks
@@ -68,8 +69,9 @@ class Outputs:
 
     def check(self, *names: str) -> None:
         """Refuse to go on if someone else's file has one of these names."""
-        for name in (name for name in names if not self.owns(name)):
-            check_replaceable(self.folder / name, self._command)
+        for name in names:
+            if not self.owns(name):
+                check_replaceable(self.folder / name, self._command)
 
     def claim(self, name: str) -> None:
         """For one of the `openings`, before the caller writes it bit by bit."""
@@ -150,7 +152,9 @@ def check_replaceable(
 def check_apart(out: Path, data: Iterable[object]) -> None:
     """Refuse an output that is one of the `data`, or that would be read with them next time. Names are passed over."""
     place = Path(os.path.realpath(out))
-    for source in (Path(each) for each in data if isinstance(each, str | Path) and os.path.isabs(each)):  # noqa: PTH117
+    for each in data:
+        if not isinstance(each, str | Path) or not (source := Path(each)).is_absolute():
+            continue
         if _is_same(place, source):
             raise InputError(f"--out {out} would replace the input {source}. Choose another --out.")
         if source.is_dir() and any(_is_same(folder, source) for folder in place.parents):

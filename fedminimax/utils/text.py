@@ -26,7 +26,7 @@ def some(items: Iterable[str], most: int = 8) -> str:
 
 
 def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def in_bytes(size: float) -> str:

@@ -14,6 +14,7 @@ from fedminimax.cli import main
 from fedminimax.config.catalog import GANS, MODELS
 from fedminimax.distributed.launches import Launch
 from fedminimax.privacy import accounting
+from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites.coordinator import serve
 from tests.sites.support import NAMES, children, invite, log, write_sites
@@ -72,7 +73,7 @@ def federation(monkeypatch):
 def test_what_no_data_could_make_work_is_refused_before_listening(words, message, capsys, monkeypatch):
     monkeypatch.setattr("fedminimax.runs.storage.folder.SECONDS_TO_WAIT_FOR_LOCK", 0)
     Path("cut.safetensors").write_bytes(b"cut short")
-    with closing(RunFolder(Config(out="busy"), Launch())):
+    with closing(RunFolder(FolderSpec.of(Config(out="busy")), Launch())):
         assert main(["serve", *words.split()]) == 2
     assert message in capsys.readouterr().err
 

@@ -39,7 +39,7 @@ def read_frames(path: Path, needs_flags: bool = True, keep_text: bool = False) -
         _check(frames, path, needs_flags)
         numbers = (pl.col("id").cast(pl.Int32), pl.col("length", *BYTES).cast(pl.UInt8))
         if len(frames):
-            blocks.append(frames.select("time", *numbers, "injected", *["cells"] * keep_text))
+            blocks.append(frames.select("time", *numbers, pl.col(["injected", "cells"] if keep_text else "injected")))
     if not blocks:
         raise NotALogError(f"{path} is empty. Give a CAN log, with lines such as {EXAMPLE}.")
     return pl.concat(blocks)

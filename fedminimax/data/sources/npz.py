@@ -17,6 +17,7 @@ from fedminimax.data.labels import UNKNOWN, combined
 from fedminimax.data.sources.arrays import SPELLINGS, Array, from_arrays, inputs_from_arrays
 from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
+from fedminimax.utils.outputs import head
 
 PARTS = ("train", "val", "test")
 
@@ -55,7 +56,7 @@ def read_labelled(path: Path) -> tuple[Tensor, Array, dict[str, Array], bool]:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        if not (zipfile.is_zipfile(path) and _starts_as_zip(path)):
+        if not (zipfile.is_zipfile(path) and head(path, 2) == b"PK"):
             raise InputError(
                 "this is not a whole .npz archive. Save it again with numpy.savez(path, x=inputs, y=labels)."
             )
@@ -63,11 +64,6 @@ def _opened(path: Path) -> Iterator[Any]:
             yield archive
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def _starts_as_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"PK"
 
 
 def _member(archive: Any, key: str) -> Array:

@@ -44,7 +44,7 @@ def infer_column(rows: Rows, name: str, used: NDArray[np.bool_]) -> Column:
             if not stray.any():
                 return Column(name, kind, parsed.values)
             if _meant_as_values(Parsed(parsed.values[used], stray[used]), rows.text(name).filter(stray)):
-                keep = f"--numeric {as_typed(name)} to take every word as missing, " * (kind == "number")
+                keep = f"--numeric {as_typed(name)} to take every word as missing, " if kind == "number" else ""
                 fixes = f", {keep}or name the column in --categorical or --drop-columns"
                 raise stray_error(rows, name, kind, stray, fixes)
     return read_column(rows, name, "category")[0]

@@ -41,7 +41,8 @@ def read_delimited(name: str, text: bytes, reading: Reading) -> CellGrid:
     mark = DELIMITERS[delimiter]
     head = list(islice(_records(name, text, mark), SAMPLE_ROWS))
     if not head:
-        raise InputError(f"{name} has no rows. Export it again{', or lower --header' * reading.header.isdigit()}.")
+        other_fix = ", or lower --header" if reading.header.isdigit() else ""
+        raise InputError(f"{name} has no rows. Export it again{other_fix}.")
     width = _commonest_width(head)[0]
     check_cells(name, text.count(b"\n"), width)
     start = next(place for place, (_, fields) in enumerate(head) if _fits(fields, width))

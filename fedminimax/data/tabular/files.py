@@ -91,7 +91,7 @@ def _table(path: Path, grid: CellGrid, reading: Reading) -> Table:
     if (is_remark := remarks(cells, reading.known_values)).any():
         word = next(filter(None, cells.row(int(is_remark.argmax()))))
         first, *more = map(str, lines[is_remark])
-        likewise = f" Likewise line {some(more)}." * bool(more)
+        likewise = f" Likewise line {some(more)}." if more else ""
         warnings.append(f"{name}: passed over line {first}, which starts with {quoted(word)}.{likewise}")
         cells, lines = cells.filter(~is_remark), lines[~is_remark]
     named = _named([column.alias("") for column in cells], names)

@@ -160,7 +160,7 @@ def rules(cells: pl.DataFrame, known_values: Collection[str]) -> Marks:
 
 def repeats_of(cells: pl.DataFrame, header: int) -> Marks:
     """Files that were joined end to end keep their headers."""
-    rows = np.arange(len(cells) * any(not name.isdigit() for name in cells.row(header) if name))
+    rows = np.arange(0 if all(name.isdigit() for name in cells.row(header) if name) else len(cells))
     for column in cells.get_columns()[-20:]:
         folded = column.gather(np.r_[header, rows]).str.to_lowercase()
         rows = rows[folded[1:].eq_missing(folded[0]).to_numpy()]
@@ -190,7 +190,8 @@ def remarks(cells: pl.DataFrame, known_values: Collection[str]) -> Marks:
 
 def _leave_gaps(columns: list[pl.Series], suspects: Marks) -> Marks:
     gaps = np.zeros(len(suspects), bool)
-    for empty in (column.is_null().to_numpy() for column in columns):
+    for column in columns:
+        empty = column.is_null().to_numpy()
         if not empty[~suspects].any():
             gaps |= empty
     return gaps

@@ -87,9 +87,12 @@ def matched(table: Table, names: Sequence[str], named: bool, layouts: Sequence[S
         }
         return replace(table, columns=renamed)
     columns = [cells for name, cells in table.columns.items() if name != INDEX]
-    for layout in ([name for name in layout if name != INDEX] for layout in layouts):
+    for listed in layouts:
+        layout = [name for name in listed if name != INDEX]
         if len(layout) <= len(columns) and all(cells.null_count() == len(table) for cells in columns[len(layout) :]):
-            by_position = (f"{table.name} has no header, so its columns are taken in the usual order.",) * named
+            by_position = (
+                (f"{table.name} has no header, so its columns are taken in the usual order.",) if named else ()
+            )
             return replace(
                 table, columns=dict(zip(layout, columns, strict=False)), warnings=table.warnings + by_position
             )

@@ -50,16 +50,17 @@ def check_cells(name: str, rows: int, columns: int) -> None:
 def check_sheets(name: str, workbook: zipfile.ZipFile) -> None:
     """A sheet is read as a full grid, so one stray cell in a far corner can make a small file need terabytes."""
     check_memory(f"unpacking {name}", sum(member.file_size for member in workbook.infolist()), FIX)
-    for member in (member for member in workbook.namelist() if re.fullmatch(r"xl/worksheets/[^/]+\.xml", member)):
-        with workbook.open(member) as sheet:
-            corner = DIMENSION.search(start := sheet.read(4096))
-            if not corner or _column_number(corner[1]) * int(corner[2]) * CELL_BYTES <= free_memory():
-                continue
-            rows = columns = 0
-            for cell in FILLED_CELL.finditer(start + sheet.read()):
-                rows, columns = max(rows, int(cell[2])), max(columns, _column_number(cell[1]))
-        work = f"{name}, whose cells reach row {rows:,} and column {columns:,},"
-        check_memory(work, rows * columns * CELL_BYTES, "Delete any stray cells, or keep fewer rows or columns.")
+    for member in workbook.namelist():
+        if re.fullmatch(r"xl/worksheets/[^/]+\.xml", member):
+            with workbook.open(member) as sheet:
+                corner = DIMENSION.search(start := sheet.read(4096))
+                if not corner or _column_number(corner[1]) * int(corner[2]) * CELL_BYTES <= free_memory():
+                    continue
+                rows = columns = 0
+                for cell in FILLED_CELL.finditer(start + sheet.read()):
+                    rows, columns = max(rows, int(cell[2])), max(columns, _column_number(cell[1]))
+            work = f"{name}, whose cells reach row {rows:,} and column {columns:,},"
+            check_memory(work, rows * columns * CELL_BYTES, "Delete any stray cells, or keep fewer rows or columns.")
 
 
 def _column_number(letters: bytes) -> int:

@@ -57,7 +57,7 @@ def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> CellGrid
     except fastexcel.FastExcelError as error:
         raise InputError(f"{name} is a damaged workbook ({shown(describe(error), 100)}). Save it again.") from None
     if cells.is_empty():
-        raise InputError(f"{name} has no rows{' on that sheet' * bool(wanted)}. Save it again, or change --sheet.")
+        raise InputError(f"{name} has no rows{' on that sheet' if wanted else ''}. Save it again, or change --sheet.")
     limits.check_size(name, *cells.shape)
     choice = (
         f"{name}: read the largest sheet, {quoted(sheet)}, of {some(map(quoted, sheets))}. --sheet chooses another."

@@ -38,7 +38,9 @@ def _unrecorded(folder: Path) -> Iterator[str]:
     yield PAGE
     titles = re.findall("<h2>(.*)</h2>", (folder / PAGE).read_text("utf-8", errors="replace"))
     stems = "|".join(stems_of(map(html.unescape, titles)))
-    pictures = f"({stems})-(rounds|bytes|gradients|seconds|heat-maps|samples)" + "|overview" * (len(titles) > 1)
+    pictures = f"({stems})-(rounds|bytes|gradients|seconds|heat-maps|samples)"
+    if len(titles) > 1:
+        pictures += "|overview"
     for path in filter(png.is_chart, named(folder, rf"({pictures})\.png")):
         yield path.name
         if (pdf := path.with_suffix(".pdf")).is_file() and b"/Creator (Matplotlib" in pdf.read_bytes():

@@ -217,6 +217,7 @@ def _tell_apart(lines: list[Line]) -> None:
             shown = {key: own[key] for key in keys if key in own}
             line.label, line.compared = ", ".join(filter(None, [label, spelled(shown)])), line.compared | shown
     counts, seen = Counter(line.label for line in lines), Counter[str]()
-    for line in (line for line in lines if counts[line.label] > 1):
-        seen[line.label] += 1
-        line.label += f" ({seen[line.label]})"
+    for line in lines:
+        if counts[line.label] > 1:
+            seen[line.label] += 1
+            line.label += f" ({seen[line.label]})"

@@ -104,7 +104,7 @@ def _draw_curves(axes: Axes, panel: Panel, cost: str, styles: Styles) -> None:
         axes.margins(x=0.01)
         axes.locator_params(axis="x", nbins=6)  # Labels such as "120 MB" would touch.
     if cost in ("bytes", "gradients"):
-        axes.xaxis.set_major_formatter(EngFormatter(unit="B" * (cost == "bytes")))
+        axes.xaxis.set_major_formatter(EngFormatter(unit="B" if cost == "bytes" else ""))
     _frame(axes, panel, [curve.values for curve in curves if curve.is_whole])
 
 
@@ -203,7 +203,7 @@ def _of_tuning(panel: Panel) -> Iterator[HeatMap]:
         if len(line.axes) == 1:
             by_setting[next(iter(line.axes))].append(line)
         elif line.axes:
-            best_over = ", best of the rest" * (len(line.axes) > 2)
+            best_over = ", best of the rest" if len(line.axes) > 2 else ""
             yield HeatMap(line.label, shows + best_over, dict(list(line.axes.items())[:2]), cells(line))
     for key, lines in by_setting.items():
         own = [cell for line in lines for cell in cells(line)]
@@ -219,7 +219,9 @@ def _of_comparisons(panel: Panel) -> Iterator[HeatMap]:
     for lines in groups.values():
         axes = varying([line.compared for line in lines])
         algorithms = axes.pop("algorithm") if len(axes) == 3 and "algorithm" in axes else [None]
-        for algorithm in algorithms if len(axes) == 2 else ():
+        if len(axes) != 2:
+            continue
+        for algorithm in algorithms:
             chosen = [(line, panel.chosen(line)) for line in lines if algorithm in (None, line.compared["algorithm"])]
             cells = [Cell(line.compared, candidate.mean(panel.metric), candidate) for line, candidate in chosen]
             yield HeatMap(short(algorithm or panel.title), f"test {panel.metric}", axes, cells)
@@ -263,7 +265,7 @@ def _text(cell: Cell) -> str:
     candidate = cell.candidate
     if not candidate.finished:
         return "diverged" if candidate.count("diverged") else tables.NOTHING
-    return tables.figure(cell.value) + "*" * (candidate.count("finished") < len(candidate.runs))
+    return tables.figure(cell.value) + ("*" if candidate.count("finished") < len(candidate.runs) else "")
 
 
 def samples_picture(panel: Panel) -> Figure | None:
@@ -286,7 +288,7 @@ def samples_picture(panel: Panel) -> Figure | None:
                 axes.imshow(image.convert("RGB"), interpolation="nearest")
         except OSError:
             raise InputError(f"{file} is not a whole picture. Remove it.") from None
-        state = f", {run.condition}" * (run.condition != "finished")
+        state = f", {run.condition}" if run.condition != "finished" else ""
         axes.set_title(
             f"{clipped(label)}\n{panel.metric} {tables.figure(run.final(panel.metric))}{state}", fontsize="small"
         )

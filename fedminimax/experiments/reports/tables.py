@@ -113,7 +113,8 @@ def _standing(panel: Panel, line: Line, target: float) -> Standing:
     reached = [(run, row) for run in runs if (row := _first_row_at(panel, run, target)) is not None]
     conditions = {name: chosen.count(name) for name in ("diverged", "collapsed", "unfinished")}
     notes = [f"{count} of {len(chosen.runs)} {name}" for name, count in conditions.items() if count]
-    notes += ["tuning unfinished"] * (line.count("unfinished") > conditions["unfinished"])
+    if line.count("unfinished") > conditions["unfinished"]:
+        notes.append("tuning unfinished")
     return Standing(
         label=line.label,
         chosen=spelled(chosen.tuned) if runs else "",
@@ -161,7 +162,7 @@ class ResultsTable(NamedTuple):
         columns = {
             "": [row.label for row in rows],
             f"Final {metric}": [
-                figure(row.final) + f" ± {figure(row.deviation, row.final)}" * (row.seeds > 1) for row in rows
+                figure(row.final) + (f" ± {figure(row.deviation, row.final)}" if row.seeds > 1 else "") for row in rows
             ],
             "Best": [figure(row.best) for row in rows],
             f"Rounds to {goal}": [_to_target(row, f"{row.rounds_to_target:,.0f}") for row in rows],
@@ -230,7 +231,9 @@ def _caption(metric: str, rows: Sequence[Standing]) -> str:
 
 
 def _to_target(row: Standing, cost: str) -> str:
-    return cost + f" ({row.reached} of {row.seeds})" * (row.reached < row.seeds) if row.reached else NOTHING
+    if not row.reached:
+        return NOTHING
+    return f"{cost} ({row.reached} of {row.seeds})" if row.reached < row.seeds else cost
 
 
 def _markdown(cell: str) -> str:

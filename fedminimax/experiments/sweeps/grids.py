@@ -43,8 +43,9 @@ class Grid:
         settings = {key: _value(key, value) for key, value in _entries(table, leaving=KEYS).items()}
         compare, tune = (_axes(name, table.get(name, {})) for name in ("compare", "tune"))
         said = [*settings, *compare, *tune]
-        for key in (key for key in said if said.count(key) > 1):
-            raise InputError(f"{key} is given twice. Keep one of: a single value, [compare], or [tune].")
+        for key in said:
+            if said.count(key) > 1:
+                raise InputError(f"{key} is given twice. Keep one of: a single value, [compare], or [tune].")
         if "seed" in settings and "seeds" in table:
             raise InputError("seed and seeds are both given. Keep seeds.")
         seeds = table.get("seeds", settings.pop("seed", self.seeds))
@@ -88,8 +89,11 @@ def _axes(title: str, table: Any) -> Axes:
     if not isinstance(table, dict):
         raise InputError(f"{title} must be a table. Write [{title}], and under it lines such as prox = [0, 0.1].")
     table = _normalised(table)
-    for key in (key for key in table if key in (*KEYS, "seed")):
-        raise InputError(f"[{title}] cannot hold {key}. Put {'seeds = [0, 1, 2]' if 'seed' in key else 'it'} above.")
+    for key in table:
+        if key in (*KEYS, "seed"):
+            raise InputError(
+                f"[{title}] cannot hold {key}. Put {'seeds = [0, 1, 2]' if 'seed' in key else 'it'} above."
+            )
     axes = {}
     for key, choices in _entries(table).items():
         if not isinstance(choices, list):
@@ -103,7 +107,9 @@ def _axes(title: str, table: Any) -> Axes:
 def _entries(table: Mapping[str, Any], leaving: tuple[str, ...] = ()) -> dict[str, Any]:
     """The table's settings, with those that are tables themselves taken apart."""
     entries: dict[str, Any] = {}
-    for name, value in ((name, value) for name, value in table.items() if name not in leaving):
+    for name, value in table.items():
+        if name in leaving:
+            continue
         if name in ("out", "overwrite"):
             raise InputError(f"a sweep manages its runs' folders, and takes no {name} here. Remove it.")
         if name not in SETTINGS:
@@ -126,7 +132,7 @@ def _value(key: str, value: Any) -> Any:
     try:
         read = SETTINGS[key].reader(value)
     except InputError as error:
-        hint = " To try several, put the list under [compare] or [tune]." * isinstance(value, list)
+        hint = " To try several, put the list under [compare] or [tune]." if isinstance(value, list) else ""
         raise InputError(f"{key}: {error}{hint}") from None
     return list(read) if isinstance(read, tuple) else read
 

@@ -48,8 +48,9 @@ class Plan:
                 self._add_line(number, grid, compared)
         self._varied_parts = [part for part in ("task", "dataset") if len({getattr(t, part) for t in self.trials}) > 1]
         asked = {key for grid in grids for key in grid.settings | grid.compare | grid.tune}
-        for key in sorted(key for key in asked - self._used if key.startswith("algorithm_args.")):
-            raise InputError(f"no algorithm of the sweep takes {key}. Check its name.")
+        for key in sorted(asked - self._used):
+            if key.startswith("algorithm_args."):
+                raise InputError(f"no algorithm of the sweep takes {key}. Check its name.")
         self.warnings = [f"{key} is ignored: no run of the sweep uses it." for key in sorted(asked - self._used)]
 
     def label(self, trial: Trial) -> str:
@@ -158,7 +159,8 @@ def _mark(settings: Mapping[str, Any]) -> str:
 
 def _problems(grid: Grid) -> Iterator[tuple[str, str]]:
     """The tasks and datasets of a grid's lines."""
-    for settings in (grid.settings | compared for compared in _combinations(grid.compare)):
+    for compared in _combinations(grid.compare):
+        settings = grid.settings | compared
         config = Config(**{key: settings[key] for key in ("task", "dataset", "recipe", "algorithm") if key in settings})
         yield config.task, config.dataset
 

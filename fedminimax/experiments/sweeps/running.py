@@ -38,7 +38,8 @@ def run(plan: Plan, trials: Sequence[Trial], jobs: int | None) -> list[Ended]:
                 raise DiskError(ended.reason)
             trial = by_folder[ended.folder]
             print(f"[{count}/{len(trials)}] {shown(plan.label(trial))}: {_outcome(ended, trial)}", flush=True)
-            troubles += [ended] * (ended.how in ("refused", "failed"))
+            if ended.how in ("refused", "failed"):
+                troubles.append(ended)
     return troubles
 
 
@@ -76,7 +77,7 @@ def _outcome(ended: Ended, trial: Trial) -> str:
         raise InputError(f"the sweep's metric is {metric!r}, and its runs have: {', '.join(run.metrics)}. Change it.")
     # While settings are being chosen, the test figure stays out of sight.
     column = run.judging_column(metric) if trial.tuned else metric
-    return figures({column: run.final(column)}) + f" ({run.condition})" * (run.condition != "finished")
+    return figures({column: run.final(column)}) + (f" ({run.condition})" if run.condition != "finished" else "")
 
 
 def _environments(jobs: int | None, on_processor: bool) -> list[dict[str, str]]:

@@ -100,11 +100,12 @@ def _tidy(model: onnx.ModelProto) -> None:
 
 def _name_predictions(graph: onnx.GraphProto, names: list[str]) -> None:
     """PyTorch has no strings, so it gave the index of the name."""
-    for output in (output for output in graph.output if output.name == "prediction"):
-        _rename(graph, {"prediction": "prediction_index"})
-        graph.initializer.append(numpy_helper.from_array(np.array(names, dtype=object), "prediction_names"))
-        graph.node.append(helper.make_node("Gather", ["prediction_names", "prediction_index"], ["prediction"]))
-        output.type.tensor_type.elem_type = TensorProto.STRING
+    for output in graph.output:
+        if output.name == "prediction":
+            _rename(graph, {"prediction": "prediction_index"})
+            graph.initializer.append(numpy_helper.from_array(np.array(names, dtype=object), "prediction_names"))
+            graph.node.append(helper.make_node("Gather", ["prediction_names", "prediction_index"], ["prediction"]))
+            output.type.tensor_type.elem_type = TensorProto.STRING
 
 
 def _encoder(encoding: dict[str, Any], results: list[str]) -> onnx.ModelProto:

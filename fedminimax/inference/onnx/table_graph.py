@@ -149,7 +149,9 @@ def _number(graph: Graph, column: Encoding, missing: list[str]) -> str:
 def _category(graph: Graph, column: Encoding, missing: list[str]) -> str:
     # Each different text is matched once, however many rows have it.
     texts, _, places = graph.add_with(3, "Unique", graph.input(column["name"], TensorProto.STRING))
-    choices = [[value] for value in column["values"]] + [missing_words(missing)] * column["flag_missing"]
+    choices = [[value] for value in column["values"]]
+    if column["flag_missing"]:
+        choices.append(missing_words(missing))
     matches = [graph.add("RegexFullMatch", texts, pattern=_pattern(words)) for words in choices]
     return graph.add("Gather", graph.side_by_side(matches), places, axis=0)
 
@@ -161,7 +163,7 @@ def _pattern(words: list[str]) -> str:
 
 
 def _spellings(word: str) -> str:
-    ending = r"(?:\.0+)?" if re.fullmatch("-?[0-9]+", word) else r"\.?" * word[-1:].isalpha()
+    ending = r"(?:\.0+)?" if re.fullmatch("-?[0-9]+", word) else r"\.?" if word[-1:].isalpha() else ""
     # Lower case turns İ into two characters, which ignoring case does not undo.
     return "".join(map(_forms, word)).replace(_forms("i") + _forms("\u0307"), "(?:İ|i\u0307)") + ending
 

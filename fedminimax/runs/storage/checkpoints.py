@@ -43,8 +43,8 @@ class Checkpoints:
         communicator = self._communicator
         with communicator.failing_together(), writing_to(self._store.folder):
             shards = self._store.flush()
-            for shard in shards if self._sees_run else ():
-                if not shard.pinned:
+            for shard in shards:
+                if self._sees_run and not shard.pinned:
                     make_durable(self._folder / shard.file.name)
                     shard.pinned = True
         mine = [shard.file for shard in shards]

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.privacy import PRIVATE, working_folder
+from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.lock import LOCK, is_lock
@@ -43,6 +46,35 @@ SHELVED = r"([0-9a-f]{16}){1,2}\.safetensors"
 ACCOUNT = rb'\{"format": \d+, "counts": '
 
 
+@dataclass(frozen=True, kw_only=True)
+class FolderSpec(Spec):
+    """Where a run's folder is, what it must stay apart from, and which files the run is going to write there."""
+
+    out: str
+    overwrite: bool
+    dataset: str
+    test_data: str
+    task: str
+    algorithm: str
+    model: str
+    inception_weights: str
+    folds: int | str
+    fold: int
+    validation_share: float
+    split_column: str
+    charts: bool
+    study: bool
+    baselines: bool
+    has_private_part: bool
+    site_trains_alone: bool
+
+    @classmethod
+    def of(cls, config: Config, **resolved: Any) -> Self:
+        is_private = working_folder(Path(), config) != Path()
+        trains_alone = config.baselines or "baselines" not in config.given
+        return super().of(config, has_private_part=is_private, site_trains_alone=trains_alone, **resolved)
+
+
 def outputs_in(folder: Path) -> Outputs:
     return Outputs(folder, "train", _unrecorded, OPENINGS)
 
@@ -51,54 +83,55 @@ def is_a_runs_name(name: str) -> bool:
     return name in (*OPENINGS, *TABLES, *CHARTS, LAST, BEST) or re.fullmatch(SAMPLES, name) is not None
 
 
-def check_contents(folder: Path, config: Config) -> None:
+def check_contents(folder: Path, spec: FolderSpec) -> None:
     """Refuse if someone else's file has a name that this run, or one of its parts, is going to write."""
-    if working_folder(folder, config) != folder:
+    if spec.has_private_part:
         _check_names(folder, [STATUS, "config.toml", "metrics.csv", LAST, "report.json"])
         for part in _parts(folder, PRIVATE, may_gather=status_of(folder) == {"files": []}):
-            check_private_contents(part, config)
+            check_private_contents(part, spec)
         return
-    if config.fold or not config.folds:
-        _check_run(folder, config, config.charts, config.baselines)
+    if spec.fold or not spec.folds:
+        _check_run(folder, spec, spec.charts, spec.baselines)
         return
     _check_names(folder, [STATUS, "config.toml", "folds.csv"])
     # Folds that were trained one by one, as by a SLURM array, may be gathered. They are not this run's to clear.
-    for part in _parts(folder, r"fold-\d+", may_gather=not config.overwrite):
-        _check_run(part, config, charts=False, baselines=config.baselines)
+    for part in _parts(folder, r"fold-\d+", may_gather=not spec.overwrite):
+        _check_run(part, spec, charts=False, baselines=spec.baselines)
 
 
-def check_private_contents(folder: Path, config: Config) -> None:
-    _check_run(folder, config, config.charts, baselines=False)
+def check_private_contents(folder: Path, spec: FolderSpec) -> None:
+    _check_run(folder, spec, spec.charts, baselines=False)
     outputs_in(folder).check(NOTICE, RELEASES)
 
 
-def check_site_contents(folder: Path, config: Config) -> None:
+def check_site_contents(folder: Path, spec: FolderSpec) -> None:
     _check_names(folder, list(AT_A_SITE))
     if "site" not in status_of(folder):
         check_replaceable(folder / "privacy.json", "join", lambda path: re.match(ACCOUNT, head(path)))
         for path in (*named(folder / "states", SHELVED), *named(folder / "replies", SHELVED)):
             check_replaceable(path, "join")
-    if config.baselines or "baselines" not in config.given:
+    if spec.site_trains_alone:
         for part in _parts(folder, "alone", may_gather="site" in status_of(folder)):
-            _check_run(part, config, charts=False, baselines=False)
+            _check_run(part, spec, charts=False, baselines=False)
 
 
-def _check_run(folder: Path, config: Config, charts: bool, baselines: bool) -> None:
-    is_gan = config.task == "gan"
+def _check_run(folder: Path, spec: FolderSpec, charts: bool, baselines: bool) -> None:
+    is_gan = spec.task == "gan"
     writes = {
         "partition.png": charts,
         "classes.png": charts and is_gan,
-        BEST: config.validation_share or config.split_column,
-        "report.json": config.task not in ("gan", "saddle"),
-        "study.csv": config.study,
+        BEST: spec.validation_share or spec.split_column,
+        "report.json": spec.task not in ("gan", "saddle"),
+        "study.csv": spec.study,
         "baselines.csv": baselines,
-        **dict.fromkeys(("agreement.json", "sites.csv", "sites.log"), config.dataset in AT_SITES),
+        **dict.fromkeys(("agreement.json", "sites.csv", "sites.log"), spec.dataset in AT_SITES),
         **{path.name: is_gan for path in named(folder, SAMPLES)},
     }
     _check_names(folder, [STATUS, "config.toml", "metrics.csv", LAST, *(name for name in writes if writes[name])])
     # With its status damaged, a run no longer knows its parts.
-    for part in _parts(folder, r"pooled|alone-\d+", may_gather=status_of(folder) == {"files": []}) if baselines else ():
-        _check_run(part, config, charts=False, baselines=False)
+    if baselines:
+        for part in _parts(folder, r"pooled|alone-\d+", may_gather=status_of(folder) == {"files": []}):
+            _check_run(part, spec, charts=False, baselines=False)
 
 
 def _check_names(folder: Path, names: list[str]) -> None:

@@ -15,14 +15,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedminimax.config import Config, migrations, stored
+from fedminimax.config import migrations, stored
 from fedminimax.config.model_files import BEST, LAST
-from fedminimax.config.privacy import PRIVATE, working_folder
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.user_code import code_digests
 from fedminimax.distributed.launches import Launch
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
 from fedminimax.runs.storage import checkpoint_files
-from fedminimax.runs.storage.contents import EXACT_EVENTS, LISTED, SECRET, STATUS, check_contents, outputs_in
+from fedminimax.runs.storage.contents import (
+    EXACT_EVENTS,
+    LISTED,
+    SECRET,
+    STATUS,
+    FolderSpec,
+    check_contents,
+    outputs_in,
+)
 from fedminimax.runs.storage.lock import LOCK, FolderLock
 from fedminimax.runs.storage.logged import ENDED
 from fedminimax.runs.storage.resume import CODE_SETTINGS, past_the_end, status_of, stored_settings
@@ -33,19 +41,22 @@ from fedminimax.version import __version__
 # A run that was just killed may take a moment to let go, and a dead node's lock on NFS lasts until its lease ends.
 SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
 
+Check = Callable[[Path, FolderSpec], None]
+
 
 class RunFolder:
     """Holds the folder's lock until it is closed. The system drops the lock of a process that dies."""
 
-    def __init__(self, config: Config, launch: Launch, check: Callable[[Path, Config], None] = check_contents) -> None:
-        check_out(config, check=check)
+    def __init__(self, spec: FolderSpec, launch: Launch, check: Check = check_contents) -> None:
+        check_out(spec, check=check)
+        self.spec = spec
         try:
-            self.path = Path(config.out) if config.out else _new_folder(config)
+            self.path = Path(spec.out) if spec.out else _new_folder(spec)
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Choose another --out.") from None
         self.warnings: list[str] = []
-        self._launch, self._code = launch, code_digests(getattr(config, name) for name in (*CODE_SETTINGS, "dataset"))
+        self._launch, self._code = launch, code_digests(getattr(spec, name) for name in (*CODE_SETTINGS, "dataset"))
         with writing_to(self.path):
             seconds = SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK
             self._lock = FolderLock(self.path, seconds)
@@ -104,8 +115,9 @@ class RunFolder:
             raise InputError(f"another launch has just begun this run in {self.path}. Run the command again.")
 
     def forget_secret(self) -> None:
-        for folder in (self.path, *[self.path / PRIVATE] * (PRIVATE in self._parts)):
-            (folder / SECRET).unlink(missing_ok=True)
+        (self.path / SECRET).unlink(missing_ok=True)
+        if PRIVATE in self._parts:
+            (self.path / PRIVATE / SECRET).unlink(missing_ok=True)
 
     def list_subfolder(self, name: str) -> None:
         """For a run that is part of this one, such as a fold."""
@@ -153,34 +165,32 @@ def state_of(ending: str | BaseException) -> str:
     return kinds.get(type(ending), "failed" if isinstance(ending, Exception) else "interrupted")
 
 
-def check_out(config: Config, client_bytes: int = 0, check: Callable[[Path, Config], None] = check_contents) -> None:
+def check_out(spec: FolderSpec, client_bytes: int = 0, check: Check = check_contents) -> None:
     """Refuse a folder with someone else's files, or whose disk cannot hold the clients' state. Nothing is written."""
-    check_apart_from_data(config)
-    path = Path(config.out or "runs").absolute()
+    check_apart_from_data(spec)
+    path = Path(spec.out or "runs").absolute()
     nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 - never raises
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"cannot write to {path}: {nearest} is not a writable folder. Choose another --out.")
-    is_there = bool(config.out) and nearest == path
-    reusable = (
-        sum(file.stat().st_size for file in working_folder(path, config).glob("checkpoint/clients-*"))
-        if client_bytes and is_there
-        else 0
-    )
+    is_there = bool(spec.out) and nearest == path
+    working = path / PRIVATE if spec.has_private_part else path
+    shards = working.glob("checkpoint/clients-*") if client_bytes and is_there else ()
+    reusable = sum(file.stat().st_size for file in shards)
     if client_bytes > (free := shutil.disk_usage(nearest).free + reusable):
         raise InputError(
-            f"{config.algorithm} needs {client_bytes / 1e9:,.1f} GB for its clients' state, and the disk of "
+            f"{spec.algorithm} needs {client_bytes / 1e9:,.1f} GB for its clients' state, and the disk of "
             f"{nearest} has {free / 1e9:,.1f} GB free. Choose another --out, or fewer --clients."
         )
     if is_there:
         with writing_to(path):
-            check(path, config)
+            check(path, spec)
 
 
-def check_apart_from_data(config: Config) -> None:
+def check_apart_from_data(spec: FolderSpec) -> None:
     """Before the data is read, of which an earlier run's files would be taken for a part."""
-    path, data = Path(config.out or "runs").absolute(), (config.dataset, config.test_data)
+    path, data = Path(spec.out or "runs").absolute(), (spec.dataset, spec.test_data)
     # A run that an earlier release began below its data goes on there, and so do its parts.
-    has_begun = holds_a_run(path.parent) or (holds_a_run(path) and not config.overwrite)
+    has_begun = holds_a_run(path.parent) or (holds_a_run(path) and not spec.overwrite)
     if not has_begun or str(path) in data:
         check_apart(path, data)
 
@@ -199,17 +209,18 @@ def _clear(outputs: Outputs) -> None:
         file.unlink()
     outputs.remove(name for name in outputs.names() if name != STATUS)
     parts = (path / name for name in status.get("files", ()) if not (Path(name).anchor or ".." in Path(name).parts))
-    for part in (part for part in parts if part != path and status_of(part)):
-        with closing(FolderLock(part, SECONDS_TO_WAIT_FOR_LOCK)):
-            _clear(own := outputs_in(part))
-            own.remove([STATUS])
-            (part / LOCK).unlink()
-        with suppress(OSError):  # Unless the user keeps something there.
-            part.rmdir()
+    for part in parts:
+        if part != path and status_of(part):
+            with closing(FolderLock(part, SECONDS_TO_WAIT_FOR_LOCK)):
+                _clear(own := outputs_in(part))
+                own.remove([STATUS])
+                (part / LOCK).unlink()
+            with suppress(OSError):  # Unless the user keeps something there.
+                part.rmdir()
 
 
-def _new_folder(config: Config) -> Path:
-    names = [config.task, *([config.dataset] if config.task != "saddle" else []), config.algorithm]
+def _new_folder(spec: FolderSpec) -> Path:
+    names = [spec.task, *([spec.dataset] if spec.task != "saddle" else []), spec.algorithm]
     stem = "-".join([time.strftime("%Y%m%d-%H%M%S"), *(Path(name.rpartition(":")[2]).stem for name in names)])
     Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):

@@ -3,13 +3,13 @@
 import json
 import re
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedminimax.config import Config, migrations
+from fedminimax.config import migrations
 from fedminimax.config.privacy import PRIVATE
-from fedminimax.config.settings import adapted
 from fedminimax.distributed.launches import Launch
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
@@ -26,13 +26,13 @@ Everything else in the folder above may be shared.
 """
 
 
-def open_private_part(run: RunFolder, config: Config) -> RunFolder:
+def open_private_part(run: RunFolder) -> RunFolder:
     if PRIVATE not in run.found.get("files", ()):
         run.list_subfolder(PRIVATE)
     with writing_to(run.path):
         (path := run.path / PRIVATE).mkdir(exist_ok=True)
         path.chmod(0o700)
-    return RunFolder(adapted(config, out=str(path)), Launch(), check_private_contents)
+    return RunFolder(replace(run.spec, out=str(path)), Launch(), check_private_contents)
 
 
 def mark(private: RunFolder) -> None:

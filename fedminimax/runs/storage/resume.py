@@ -75,8 +75,10 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
 def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], partly: bool = False) -> None:
     """With `partly`, a table such as --model-args may leave keys out."""
     changes = []
-    for name in (name for name, setting in SETTINGS.items() if setting.fixed and name in new):
-        was, now = (_comparable(name, table.get(name, SETTINGS[name].default)) for table in (old, new))
+    for name, setting in SETTINGS.items():
+        if not setting.fixed or name not in new:
+            continue
+        was, now = (_comparable(name, table.get(name, setting.default)) for table in (old, new))
         if partly and isinstance(now, dict):
             now = was | now
         if was != now:

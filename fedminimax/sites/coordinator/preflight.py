@@ -16,6 +16,7 @@ from fedminimax.distributed.connect import connect
 from fedminimax.distributed.launches import Launch
 from fedminimax.models.building import ModelSpec, check_model
 from fedminimax.models.fine_tuning import read_init
+from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
@@ -42,7 +43,7 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
     if config.init:
         read_init(config.init)
     if config.out:
-        RunFolder(config, Launch()).close()
+        RunFolder(FolderSpec.of(config), Launch()).close()
 
 
 def _for_any_data(config: Config) -> Config:

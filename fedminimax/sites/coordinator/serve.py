@@ -9,6 +9,7 @@ from fedminimax.config.model_files import model_of
 from fedminimax.distributed.launches import Launch
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
+from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import check_out
 from fedminimax.runs.storage.model_file import read_model_file
 from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stored_settings
@@ -36,7 +37,7 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
     config, agreement = _carried_on(config)
     terms.check_possible(config)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
-    check_out(config)
+    check_out(FolderSpec.of(config))
     if not agreement:  # A study that goes on is built at once, without waiting for its sites.
         preflight(config, sorted(federation.sites))
     manager = ClientManager(federation, rules)

@@ -13,7 +13,7 @@ from fedminimax.config import Config
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.launches import Launch
 from fedminimax.errors import BusyError, InputError
-from fedminimax.runs.storage.contents import check_site_contents
+from fedminimax.runs.storage.contents import FolderSpec, check_site_contents
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.private_part import key_in, mark, open_private_part
 from fedminimax.runs.storage.resume import status_of
@@ -34,12 +34,12 @@ class SiteFolder:
             whose = f"the site {found['site']}" if "site" in found else "a run"
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
         try:
-            self._run = RunFolder(own.replace(out=self.path), Launch(), check_site_contents)
+            self._run = RunFolder(FolderSpec.of(own.replace(out=self.path)), Launch(), check_site_contents)
         except BusyError:  # Another folder would forget the site's variates and its spent ε.
             raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
         self.write, self.write_config, self._own = self._run.write, self._run.write_config, own
         # Where exact figures go. In a private study that is a folder apart.
-        self.private = open_private_part(self._run, own) if PRIVATE in found.get("files", ()) else self._run
+        self.private = open_private_part(self._run) if PRIVATE in found.get("files", ()) else self._run
         self.digests = {name: value for name, value in self.private.found.items() if name in ("data", "summary")}
         self.status: dict[str, Any] = {name: found[name] for name in ("round", "concluding") if name in found}
         self.status["site"] = site
@@ -61,7 +61,7 @@ class SiteFolder:
     def keep_apart(self) -> str:
         """For a private study, before its rows are read. Returns the key of the noise on their statistics."""
         if self.private is self._run:
-            self.private = open_private_part(self._run, self._own)
+            self.private = open_private_part(self._run)
             self.note("running")
         mark(self.private)
         self.private.keep_secret(key := key_in(self.private.path))
