@@ -89,20 +89,20 @@ def evaluate(words: list[str]) -> None:
     config = config_from(parsed)
 
     from fedminimax.distributed.devices import local_device
-    from fedminimax.inference import evaluating, evaluation_report
+    from fedminimax.inference import evaluating
     from fedminimax.inference.writing import training_data
     from fedminimax.runs.logging.progress import warn
     from fedminimax.runs.storage.saved import open_model
 
     device = local_device(config.device)
     model, other = open_model(evaluate, device), open_model(Path(values.path(against)), device) if against else None
-    outputs = evaluation_report.checked_folder(out, [data, *training_data(model)])
+    outputs = evaluating.checked_folder(out, [data, *training_data(model)])
     evaluation = evaluating.evaluate(model, data, config, evaluating.Question(by, rows, specificity, resamples, other))
     for warning in evaluation["warnings"]:
         warn(warning)
-    print(evaluation_report.describe(evaluation))
-    evaluation_report.write(evaluation, outputs)
-    print(f"Wrote {', '.join(evaluation_report.FILES)} to {out}")
+    print(evaluating.describe(evaluation))
+    evaluating.write(evaluation, outputs)
+    print(f"Wrote {', '.join(evaluating.FILES)} to {out}")
 
 
 def export(words: list[str]) -> None:

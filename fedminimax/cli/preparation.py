@@ -11,9 +11,8 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.config.values import one_of
 from fedminimax.errors import InputError, flag
 from fedminimax.runs.storage.resume import status_of
-from fedminimax.utils import png
 from fedminimax.utils.files import write_atomically
-from fedminimax.utils.outputs import check_apart, check_replaceable
+from fedminimax.utils.outputs import check_apart, check_replaceable, is_chart, is_signed_png, signed_png
 from fedminimax.utils.text import counted, shown, some
 
 if TYPE_CHECKING:
@@ -150,14 +149,14 @@ def _is_own(path: Path) -> bool:
     from fedminimax.runs.storage.contents import CHARTS
 
     # Earlier releases did not sign it. In a run's folder, an unsigned one is the run's.
-    is_earlier = path.name == "partition.png" and png.is_chart(path, CHARTS[path.name]) and not status_of(path.parent)
-    return is_earlier or png.is_signed(path, "partition")
+    is_earlier = path.name == "partition.png" and is_chart(path, CHARTS[path.name]) and not status_of(path.parent)
+    return is_earlier or is_signed_png(path, "partition")
 
 
 def _save(picture: bytes, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, png.signed(picture, "partition"))
+        write_atomically(path, signed_png(picture, "partition"))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
 

@@ -13,10 +13,9 @@ from torch import Tensor
 from fedminimax.errors import InputError
 from fedminimax.models.sampler import Sampler
 from fedminimax.runs.logging.pictures import grid_picture
-from fedminimax.utils import png
 from fedminimax.utils.capacity import check_disk, check_memory
 from fedminimax.utils.files import write_atomically
-from fedminimax.utils.outputs import check_replaceable, named
+from fedminimax.utils.outputs import check_replaceable, is_signed_png, named, signed_png
 
 MOST_IN_A_GRID = 10_000
 ARCHIVE_COMMENT = b"fedminimax sample"
@@ -70,12 +69,12 @@ def _write_folder(pieces: Iterable[Tensor], folder: Path) -> None:
 
 
 def _picture(images: Tensor, columns: int) -> bytes:
-    return png.signed(grid_picture(images, columns), "sample")
+    return signed_png(grid_picture(images, columns), "sample")
 
 
 def _is_own(path: Path) -> bool:
     if path.suffix.lower() == ".png":
-        return png.is_signed(path, "sample")
+        return is_signed_png(path, "sample")
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return archive.comment == ARCHIVE_COMMENT
     return False

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset
-from fedminimax.distributed.communicator import Communicator
-from fedminimax.distributed.patience import working_together
+from fedminimax.distributed.communicator import Communicator, working_together
 from fedminimax.errors import InputError
 from fedminimax.metrics import cache
 from fedminimax.metrics.feature_classifier import trained_classifier

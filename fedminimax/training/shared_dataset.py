@@ -14,8 +14,7 @@ import torch
 
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.images.streaming import is_streamed
-from fedminimax.distributed.communicator import Communicator
-from fedminimax.distributed.patience import working_together
+from fedminimax.distributed.communicator import Communicator, working_together
 from fedminimax.utils.capacity import check_memory
 
 PARTS = ("train", "validation", "test")

@@ -8,6 +8,8 @@ import hashlib
 import json
 import os
 import re
+import struct
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -18,6 +20,9 @@ from fedminimax.utils.files import write_atomically
 
 # A record's marks: a file's digest, the way that a changing file begins, and a sub-folder with a record of its own.
 DIGEST, OPENING, FOLDER = "sha256:", "opening:", "folder"
+# The signature and the IHDR chunk, with which every PNG begins.
+PNG_HEADER_BYTES = 33
+PNG_SIZE = slice(16, 24)
 
 
 class Outputs:
@@ -198,3 +203,22 @@ def _digest_of(path: Path) -> str:
 def _line(name: str, mark: str) -> bytes:
     """It begins with the line break, so that it never joins one that was cut short."""
     return b"\n" + json.dumps([name, mark]).encode()
+
+
+def signed_png(png: bytes, command: str) -> bytes:
+    return png[:PNG_HEADER_BYTES] + _signature(command) + png[PNG_HEADER_BYTES:]
+
+
+def is_signed_png(path: Path, command: str) -> bool:
+    return head(path)[PNG_HEADER_BYTES:].startswith(_signature(command))
+
+
+def is_chart(path: Path, size: tuple[int, int] | None = None) -> bool:
+    """Whether it is as Matplotlib saves them, with this width and height."""
+    start = head(path)
+    return b"tEXtSoftware\0Matplotlib" in start and (not size or start[PNG_SIZE] == struct.pack(">II", *size))
+
+
+def _signature(command: str) -> bytes:
+    text = f"Source\0fedminimax {command}".encode()
+    return struct.pack(">I", len(text)) + b"tEXt" + text + struct.pack(">I", zlib.crc32(b"tEXt" + text))

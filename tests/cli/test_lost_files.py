@@ -12,7 +12,7 @@ from fedminimax.cli import main
 from fedminimax.data.sources.mnist import FILES
 from fedminimax.experiments.reports import pictures
 from fedminimax.experiments.sweeps import running, workers
-from fedminimax.inference import evaluation_report
+from fedminimax.inference import evaluating
 from fedminimax.runs.logging import charts
 from fedminimax.runs.storage import lock
 from fedminimax.runs.storage.lock import FolderLock
@@ -55,7 +55,7 @@ def inputs(own_folder_and_no_network, shelf, monkeypatch):
     """Two runs, a sweep's file and a federation. Pictures are blank, and nothing listens or connects."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(shelf / "cache"))
     monkeypatch.setattr(pictures, "curves_picture", lambda *_: Figure((1, 1)))
-    monkeypatch.setattr(evaluation_report, "calibration_picture", lambda _: charts._png(Figure((1, 1))))
+    monkeypatch.setattr(evaluating, "calibration_picture", lambda _: charts._png(Figure((1, 1))))
     monkeypatch.setattr("fedminimax.sites.coordinator.serve.listening", lambda *_: pytest.fail("it listens"))
     monkeypatch.setattr("fedminimax.sites.site.joining.Connection", lambda *_: pytest.fail("it connects"))
 

@@ -9,7 +9,7 @@ import torch
 
 from fedminimax import Config, InputError
 from fedminimax.data import read_dataset
-from fedminimax.distributed import patience
+from fedminimax.distributed import communicator
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import LostRankError
 from fedminimax.training.shared_dataset import read_once_per_node
@@ -45,7 +45,7 @@ class Rank(Communicator):
 
 @pytest.fixture
 def on_three_ranks(monkeypatch):
-    monkeypatch.setattr(patience, "SECONDS_BETWEEN_SIGNS", 0.02)
+    monkeypatch.setattr(communicator, "SECONDS_BETWEEN_SIGNS", 0.02)
 
     def run(read):
         barrier, table = threading.Barrier(3, timeout=TIMEOUT), {}

@@ -12,7 +12,7 @@ from sklearn.calibration import calibration_curve
 
 from fedminimax import Config, load, train
 from fedminimax.cli import main
-from fedminimax.inference import evaluation_report
+from fedminimax.inference import evaluating
 from tests.inference.runs import numbers, predicted, trained, write_customers, write_pixels
 from tests.scans import LISTED, marks, write_rows, write_scans
 
@@ -23,7 +23,7 @@ BOTH = {"label": "mass,fluid level"}
 @pytest.fixture(autouse=True)
 def no_plot(request, monkeypatch):
     if not request.node.get_closest_marker("charts"):
-        monkeypatch.setattr(evaluation_report, "calibration_picture", lambda _: b"")
+        monkeypatch.setattr(evaluating, "calibration_picture", lambda _: b"")
 
 
 def evaluated(data, *flags, run="run"):

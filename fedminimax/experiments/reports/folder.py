@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fedminimax.errors import InputError
-from fedminimax.utils import png
-from fedminimax.utils.outputs import Outputs, head, named
+from fedminimax.utils.outputs import Outputs, head, is_chart, named
 
 PAGE = "report.html"
 TEXTS = ("tables.md", "tables.tex", "tables.csv", PAGE)
@@ -41,7 +40,7 @@ def _unrecorded(folder: Path) -> Iterator[str]:
     pictures = f"({stems})-(rounds|bytes|gradients|seconds|heat-maps|samples)"
     if len(titles) > 1:
         pictures += "|overview"
-    for path in filter(png.is_chart, named(folder, rf"({pictures})\.png")):
+    for path in filter(is_chart, named(folder, rf"({pictures})\.png")):
         yield path.name
         if (pdf := path.with_suffix(".pdf")).is_file() and b"/Creator (Matplotlib" in pdf.read_bytes():
             yield pdf.name

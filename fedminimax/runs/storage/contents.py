@@ -17,8 +17,7 @@ from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.lock import LOCK, is_lock
 from fedminimax.runs.storage.logged import SAMPLES
 from fedminimax.runs.storage.resume import status_of, stored_settings
-from fedminimax.utils import png
-from fedminimax.utils.outputs import Outputs, check_replaceable, head, may_begin_with, named
+from fedminimax.utils.outputs import Outputs, check_replaceable, head, is_chart, may_begin_with, named
 
 STATUS = "status.json"
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
@@ -180,7 +179,7 @@ def _unrecorded(folder: Path) -> Iterator[str]:
         return
     found = [name for name, opening in (OPENINGS | TABLES).items() if may_begin_with(folder / name, opening)]
     found += [name for name in (LAST, BEST) if b'"fedminimax"' in head(folder / name)]
-    found += [name for name, size in CHARTS.items() if png.is_chart(folder / name, size)]
+    found += [name for name, size in CHARTS.items() if is_chart(folder / name, size)]
     with suppress(InputError):
         if "latent_size" in stored_settings(folder):
             found += [path.name for path in named(folder, SAMPLES) if head(path).startswith(b"\x89PNG")]
