@@ -36,7 +36,7 @@ def test_a_step_by_unequal_clients_is_a_step_on_the_pooled_rows(task):
         ({"recipe": "published"}, True),
         ({"weighting": "equal"}, False),
         ({"aggregator": "median", "strata": False}, False),
-        ({"dp": "client", "epsilon": 3}, False),
+        ({"dp": "client", "epsilon": 3, "statistics_epsilon": 0}, False),
         ({"weighting": "samples", "clients_per_round": 1}, False),
     ],
 )
