@@ -11,7 +11,14 @@ class ReportedError(Exception):
 
 
 class InputError(ReportedError, ValueError):
-    """A setting or file is wrong. The message names the cause and the fix."""
+    """A setting or file is wrong. The message names the cause and the fix. This is a `ValueError`.
+
+    >>> try:
+    ...     Config(rounds=-1)
+    ... except InputError as error:
+    ...     print(error)
+    --rounds: ...
+    """
 
 
 class OneClassError(InputError):
@@ -31,7 +38,14 @@ class TooLargeError(InputError):
 
 
 class DivergedError(ReportedError, ArithmeticError):
-    """Training went non-finite, blew up or collapsed. The message says what to change."""
+    """Training went non-finite, blew up or collapsed. The message says what to change.
+
+    >>> try:
+    ...     train(Config(task="saddle", primal_lr=1e9))
+    ... except DivergedError:
+    ...     print("Lower the rate.")
+    Lower the rate.
+    """
 
     on_every_rank = True
 

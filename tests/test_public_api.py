@@ -1,24 +1,51 @@
-"""The docs' tables of what is public are the promise. Rows and members may be added to them, and never removed."""
+"""What users were promised. Names and members may be added to this list, and never removed."""
 
+import doctest
 import re
+from contextlib import redirect_stdout
 from dataclasses import dataclass
+from io import StringIO
+
+import numpy as np
+import pytest
+import torch
 
 import fedminimax
 from fedminimax import Algorithm, Config, Evaluation, Reply
-from tests.support import CHECKOUT, build, play
+from tests.support import build, play
 
-
-def promised(page, heading):
-    section = (CHECKOUT / "docs" / page).read_text().partition(f"# {heading}\n")[2].partition("\n#")[0]
-    rows = re.findall(r"^\| (.+?) \|(.*)\|$", section, flags=re.MULTILINE)[1:]
-    return {name.strip("`"): re.findall(r"`(\w+)`", members) for names, members in rows for name in names.split(", ")}
-
-
-PROMISED = promised("running.md", "The public API") | promised("extending.md", "What is promised")
+EXPORTED = {
+    "__version__": "",
+    "train": "",
+    "load": "",
+    "InputError": "",
+    "DivergedError": "",
+    "Config": "from_file replace",
+    "Result": "config folder metrics model",
+    "TrainedModel": "network settings classes predict export",
+    "Algorithm": "local_steps client_state start round rate_scale",
+    "State": "z",
+    "Reply": "keeping",
+    "Server": "ask step round random game",
+    "Clients": "copies_of batches field full_field step state replies_add_up game __len__",
+    "Task": "config dataset primal dual model losses evaluate project statistics higher_is_better classifier outputs",
+    "Samples": "labels shape inputs __len__",
+    "Batch": "inputs labels uniform",
+    "Point": "run __getitem__",
+    "Losses": "primal dual",
+    "Evaluation": "metrics",
+}
+# What those members give, and the name whose docstring describes it.
+REACHED = {
+    "an answer": ("Server", "accepted share __getitem__"),
+    "a game": ("Server", "x y join per_player"),
+    "a dataset": ("Task", "classes train"),
+}
+DOCUMENTED = [name for name in EXPORTED if name != "__version__"]
 
 
 def test_just_the_promised_names_are_exported():
-    assert sorted(fedminimax.__all__) == sorted(name for name in PROMISED if " " not in name)
+    assert sorted(fedminimax.__all__) == sorted(EXPORTED)
 
 
 def test_every_promised_member_is_there():
@@ -39,6 +66,27 @@ def test_every_promised_member_is_there():
     dataset = parts.task.dataset
     seen |= {"Task": parts.task, "a dataset": dataset, "Samples": dataset.train, "Evaluation": Evaluation({})}
     seen["Result"] = fedminimax.train(Config(rounds=0))
-    for name, members in PROMISED.items():
+    for name, members in (EXPORTED | {name: members for name, (_, members) in REACHED.items()}).items():
         holder = seen[name] if name in seen else getattr(fedminimax, name)
-        assert [member for member in members if not hasattr(holder, member)] == [], name
+        assert [member for member in members.split() if not hasattr(holder, member)] == [], name
+
+
+@pytest.mark.parametrize(("name", "members"), [*((name, EXPORTED[name]) for name in DOCUMENTED), *REACHED.values()])
+def test_a_docstring_names_every_promised_member(name, members):
+    words = re.findall(r"\w+", getattr(fedminimax, name).__doc__)
+    assert [member for member in members.split() if member not in words and not member.startswith("__")] == []
+
+
+def quiet_train(config):
+    with redirect_stdout(StringIO()):
+        return fedminimax.train(config)
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_a_docstrings_example_runs(name):
+    names = {each: getattr(fedminimax, each) for each in DOCUMENTED}
+    names |= {"dataclass": dataclass, "np": np, "torch": torch, "train": quiet_train, "__name__": "__main__"}
+    example = doctest.DocTestParser().get_doctest(getattr(fedminimax, name).__doc__, names, name, None, 0)
+    outcome = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(example)
+    assert outcome.attempted
+    assert not outcome.failed

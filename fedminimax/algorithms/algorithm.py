@@ -21,7 +21,19 @@ from fedminimax.federation.capabilities import Feature
 
 @dataclass(frozen=True)
 class State:
-    """All that the server remembers between rounds. Algorithms add fields, each a tensor or a number."""
+    """All that the server remembers between rounds, and so all that a checkpoint holds of an algorithm.
+
+    A subclass adds fields, each a tensor or a number.
+
+    Args:
+        z: The parameters of both players, as one vector.
+
+    >>> @dataclass(frozen=True)
+    ... class WithVelocity(State):
+    ...     velocity: torch.Tensor
+    >>> WithVelocity(z=torch.ones(2), velocity=torch.zeros(2)).z
+    tensor([1., 1.])
+    """
 
     z: Tensor
 
@@ -39,10 +51,34 @@ S = TypeVar("S", bound=State)
 
 @dataclass(frozen=True)
 class Algorithm(ABC, Generic[S]):
-    """An algorithm's fields are the settings that it uses, and it holds nothing else.
+    """A federated algorithm. Subclass it as a frozen dataclass, whose fields are its settings and all that it holds.
 
-    `round` runs on the server. The methods that it passes to `server.ask` run on the clients, which know only their
-    arguments and `clients.state`.
+    A field that is named like a flag, such as `prox`, takes that flag's value, and its default becomes the flag's. Any
+    other field comes from `--algorithm-args`. The automatic rate needs no code of yours.
+
+    Methods to write:
+        round(state, server): Runs on the server, and returns the next `State`.
+        METHOD(clients, **arguments): Runs on a group of `Clients` when `round` asks for it, and returns a `Reply`. It
+            knows only its arguments and `clients.state`.
+        start(z): Optional. Returns the first state.
+        rate_scale(round): Optional. Returns a multiplier on the local rates.
+
+    Attributes:
+        local_steps: On a client, its own number of steps. On the server, the middle of `--local-steps`.
+        client_state: The names of the vectors like z that each client keeps between rounds. They start at zero.
+
+    >>> @dataclass(frozen=True)
+    ... class LocalSteps(Algorithm):
+    ...     def round(self, state, server):
+    ...         answer = server.ask(self.train, start=state.z)
+    ...         return State(server.step(state.z, answer["update"]))
+    ...
+    ...     def train(self, clients, start):
+    ...         z = clients.copies_of(start)
+    ...         for batch in clients.batches(self.local_steps):
+    ...             z = clients.step(z, clients.field(z, batch))
+    ...         return Reply(update=z - start)
+    >>> result = train(Config(algorithm=LocalSteps, rounds=2))
     """
 
     # On a client, its own count. On the server, the middle of --local-steps.

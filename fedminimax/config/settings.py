@@ -78,8 +78,18 @@ job = Group("Where and for how long; a resumed run may change these", fixed=Fals
 class Config:
     """The settings of a run. Those left out come from the recipes for its task, dataset and algorithm.
 
-    >>> Config(algorithm="codasca", clients=4).clients_per_round
-    4
+    Each setting is a keyword and an attribute, named as its flag is, with `_` for `-`. `task`, `algorithm`, `dataset`
+    and `model` may also be the class or function itself, though a stored run can name only one that can be imported.
+
+    Methods:
+        from_file(path, **overrides): Reads a TOML file, such as a run's `config.toml`.
+        replace(**changes): Changes some settings, and works the defaults out anew.
+
+    >>> config = Config(algorithm="codasca", clients=4)
+    >>> config.algorithm, config.clients_per_round
+    ('CODASCA', 4)
+    >>> config.replace(clients=40).clients_per_round
+    8
     """
 
     task: str = what("auc", values.part_in(TASKS), "the game to play: a name, or file.py:Class")

@@ -25,6 +25,19 @@ SPLIT_SEED = 20230207
 
 @dataclass(frozen=True)
 class Samples:
+    """The rows of one split. `len(samples)` counts them.
+
+    Attributes:
+        labels: Each row's class number.
+        shape: The shape of one row.
+
+    Methods:
+        inputs(rows): Returns a slice of the rows as the model sees them.
+
+    >>> def accuracy(network: torch.nn.Module, samples: Samples) -> float:
+    ...     return (network(samples.inputs(slice(None))).argmax(1) == samples.labels).double().mean().item()
+    """
+
     # uint8 values are pixels. They stay bytes until they are fetched, which takes a quarter of the memory.
     values: Tensor
     labels: Tensor

@@ -45,7 +45,24 @@ class ClientSpec(Spec):
 class Clients:
     """A group of clients with one batch size. Points and fields are [clients, parameters] matrices.
 
-    The group may be empty: that is how a rank with nothing to do learns the shape of the reply.
+    `len(clients)` may be 0: that is how a rank with nothing to do learns the shape of the reply.
+
+    Methods:
+        copies_of(z): Returns a matrix with z in each row.
+        batches(steps): Yields a `Batch` for each step.
+        field(z, batch, track=True): Returns each client's field on the batch. Pass `track=False` for a step's extra
+            passes, which must not update BatchNorm.
+        full_field(z): Returns each client's field on all its rows.
+        step(z, direction): Returns the next point, through the local optimiser and the projection.
+
+    Attributes:
+        state: The vectors that `Algorithm.client_state` names.
+        replies_add_up: False under a robust rule or `--dp client`, where a sum over rounds would gather errors.
+        game: As the server's.
+
+    >>> def one_step(self, clients: Clients, start: torch.Tensor) -> Reply:
+    ...     z = clients.copies_of(start)
+    ...     return Reply(update=clients.step(z, clients.full_field(z)) - start)
     """
 
     def __init__(

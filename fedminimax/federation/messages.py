@@ -49,7 +49,14 @@ class Cohort(NamedTuple):
 class Reply:
     """What a client method returns: named vectors with a row for each client.
 
-    Each is a difference or a field, so that zero is the neutral reply. The change to z is named `update`.
+    Args:
+        **vectors: Each is a difference or a field, so that zero is the neutral reply. The change to z is named
+            `update`.
+
+    Methods:
+        keeping(**state): Adds the clients' new state, which stays with them and is committed when the round ends.
+
+    >>> reply = Reply(update=torch.zeros(3, 5)).keeping(variate=torch.ones(3, 5))
     """
 
     def __init__(self, **vectors: Tensor) -> None:

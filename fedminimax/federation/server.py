@@ -99,7 +99,24 @@ class ServerSpec(Spec):
 
 
 class Server:
-    """Every rank holds a copy of the server and makes the same calls, so there is no server process."""
+    """What an algorithm's `round` works with. Every rank holds a copy and makes the same calls.
+
+    Methods:
+        ask(method, **arguments): Has this phase's clients run one of the algorithm's methods. The arguments are
+            tensors, numbers or `None`. In the answer, `[name]` is the aggregate of that vector, `accepted` counts the
+            clients, and `share` is their share of all clients.
+        step(z, update): Returns z + `--server-lr` · update, projected.
+        random(purpose): Returns a NumPy generator for this round. Draw from nothing else, or ranks will disagree.
+
+    Attributes:
+        round: The round, counted from 0.
+        game: Its `x(z)` and `y(z)` are the players' parts of z, `join(x, y)` puts them together, and `per_player(a, b)`
+            is a vector like z with a number for each player.
+
+    >>> def round(self, state: State, server: Server) -> State:
+    ...     answer = server.ask(self.train, start=state.z)
+    ...     return State(server.step(state.z, answer["update"]))
+    """
 
     def __init__(
         self,

@@ -18,7 +18,49 @@ from fedminimax.runs.storage.saved import SavedModel, open_model
 
 
 class TrainedModel:
-    """Use `load` to get one."""
+    """A trained network with its preprocessing. Use `load` to get one.
+
+    Attributes:
+        network: The module, in evaluation mode. It takes encoded rows, or pixels in [−1, 1]. A GAN's has a `generator`
+            and a `discriminator`.
+        settings: The run's `config.toml`.
+        classes: The labels of the training data.
+
+    Methods:
+        predict(path, **reading): Returns the table of `fedminimax predict` as a polars `DataFrame`, with no cell
+            altered. `reading` takes that command's flags, as in `delimiter=";"`.
+        export(path): Writes one ONNX file of opset 20. A model that branches on its values cannot be exported.
+
+    A prediction has a row for each input row, in order. It starts with a table's own columns, an image's `file`, an
+    array's `row`, or a CAN frame's fields and `window`. Each frame gets the answer of its window. An input column with
+    the name of a new one gets the prefix `input_`.
+
+    Columns of a prediction:
+        score: The log-odds of the positive side. Of more classes, the probability of the likeliest.
+        probability: The score, calibrated on the validation rows if there were any.
+        prediction: The side of the threshold that those rows chose, or the likeliest class.
+        probability_CLASS: Of more than two classes, the softmax.
+        score_LABEL, probability_LABEL, prediction_LABEL: The same for each of several labels.
+
+    The ONNX outputs are those columns, with one matrix `probabilities` for the classes, or a generator's `pixels`. The
+    metadata key `fedminimax` holds JSON with the `format`, the `classes` and the `decision`, or the `labels`, each with
+    its own. The first dimension of every input is the number of rows.
+
+    ONNX inputs:
+        COLUMN: One for each column of a table that the model uses. Numbers are float64, and dates float64 seconds since
+            1970 in UTC, both with NaN for missing. Categories are strings, with "" for missing.
+        features: Of LIBSVM, float64 with a column for each index from the first to the training file's last.
+        pixels: Of images, uint8 [rows, channels, height, width], already at the model's size.
+        x: Of arrays and `digits`, float32 as in training.
+        id, length, data: Of CAN logs, int32 and uint8 [rows, window], and uint8 [rows, window, 8], zero past the
+            length.
+        noise, class: Of a GAN, float32 uniform on [−1, 1], and if it is conditional an int64 index into the classes.
+
+    >>> _ = train(Config(task="classify", rounds=2, out="runs/digits"))
+    >>> np.savez("new.npz", x=np.zeros((3, 1, 8, 8), np.float32))
+    >>> load("runs/digits").predict("new.npz")["row"].to_list()
+    [0, 1, 2]
+    """
 
     def __init__(self, saved: SavedModel) -> None:
         self._saved = saved
@@ -50,9 +92,17 @@ class TrainedModel:
 
 
 def load(run: str | os.PathLike[str], /, *, device: str = "cpu") -> TrainedModel:
-    """The model of a run folder, or one of the model files in it. The training data is not needed.
+    """Open a trained model as a `TrainedModel`. The training data is not needed.
 
     If the run trained a model of your own, this imports the code that its `config.toml` names.
+
+    Args:
+        run: A run folder, or one of the model files in it.
+        device: Where the network runs: "cpu", "cuda" or "auto".
+
+    >>> _ = train(Config(rounds=2, out="runs/short"))
+    >>> load("runs/short").settings["rounds"]
+    2
     """
     return TrainedModel(open_model(Path(values.path(run)), local_device(Config(device=device).device)))
 

@@ -47,6 +47,18 @@ LEARNING_SETTINGS = (
 
 @dataclass(frozen=True)
 class Batch:
+    """One batch for each client of a group.
+
+    Attributes:
+        inputs, labels: Tensors of [clients, samples, ...].
+
+    Methods:
+        uniform(purpose, *shape): Returns noise on [0, 1) for each sample, the same at every use of the batch.
+
+    >>> def jittered(batch: Batch) -> torch.Tensor:
+    ...     return batch.inputs + 0.1 * batch.uniform("jitter", *batch.inputs.shape[2:])
+    """
+
     inputs: Tensor  # [clients, samples, ...]
     labels: Tensor  # [clients, samples]
     clients: list[int]
@@ -75,7 +87,15 @@ class Batch:
 
 
 class Point(Protocol):
-    """Each client's own value of z, seen through the names in `Task.primal` and `Task.dual`."""
+    """Each client's own value of z, seen through the names in `Task.primal` and `Task.dual`.
+
+    Methods:
+        point[name]: Returns a bare parameter as [clients, ...].
+        run(name, inputs): Runs each client's network on its own inputs, of [clients, samples, ...].
+
+    >>> def perturbed_logits(point: Point, batch: Batch) -> torch.Tensor:
+    ...     return point.run("network", batch.inputs + point["perturbation"][:, None])
+    """
 
     def __getitem__(self, variable: str) -> Tensor:
         """[clients, *the variable's shape]"""
@@ -85,7 +105,15 @@ class Point(Protocol):
 
 
 class Losses(NamedTuple):
-    """What each player descends, for each sample: [clients, samples]. No `dual` means a zero-sum game."""
+    """What each player descends, for each sample: [clients, samples].
+
+    Args:
+        primal: The primal player's losses.
+        dual: The dual player's. Leave it out for a zero-sum game.
+
+    >>> Losses(torch.ones(3, 10)).dual is None
+    True
+    """
 
     primal: Tensor
     dual: Tensor | None = None
@@ -101,6 +129,15 @@ class LossScale(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
+    """How good a model is on some rows.
+
+    Args:
+        metrics: The figures by name. Validation and TensorBoard go by the first.
+
+    >>> Evaluation({"accuracy": 0.9, "test_loss": 0.3}).metrics["accuracy"]
+    0.9
+    """
+
     metrics: dict[str, float]
     roc: Roc | None = None
     # Set when the model has stopped telling its inputs apart; says how.
@@ -119,6 +156,45 @@ class Evaluation:
 
 
 class Task(ABC):
+    """A game: its players, their losses, and how a model is judged.
+
+    A subclass's `__init__(config, dataset, **task_args)` calls this one, and sets `primal`, `dual` and `model`.
+
+    Attributes:
+        config: The run's `Config`.
+        dataset: Its `classes` are the labels, and its `train` the training `Samples`.
+        primal, dual: Each player's modules and parameters, by name.
+        model: The module that the run saves.
+        higher_is_better: Whether the first metric, by which validation goes, should rise.
+        statistics: What the task takes from the training rows outside its losses, which a private run must name.
+
+    Methods to write:
+        losses(point, batch): Returns the `Losses` at a `Point` on a `Batch`.
+        evaluate(samples): Returns an `Evaluation` on the test or validation `Samples`.
+        project(variables): Optional. Moves bare parameters, each [clients, ...], back into their set in place.
+
+    Methods to call:
+        classifier(outputs): Returns the network that `--model` names.
+        outputs(network, samples): Returns the network's outputs on all the samples, computed across the ranks.
+
+    >>> class Plain(Task):
+    ...     def __init__(self, config, dataset):
+    ...         super().__init__(config, dataset)
+    ...         self.model = self.classifier(outputs=len(dataset.classes))
+    ...         self.primal, self.dual = {"network": self.model}, {}
+    ...
+    ...     def losses(self, point, batch):
+    ...         logits = point.run("network", batch.inputs).transpose(1, 2)
+    ...         return Losses(torch.nn.functional.cross_entropy(logits, batch.labels, reduction="none"))
+    ...
+    ...     def evaluate(self, samples):
+    ...         right = self.outputs(self.model, samples).argmax(1) == samples.labels
+    ...         return Evaluation({"accuracy": right.double().mean().item()})
+    >>> result = train(Config(task=Plain, rounds=2))
+    >>> "accuracy" in result.metrics[-1]
+    True
+    """
+
     # Which of the settings that only some tasks use are used by this one.
     settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "dual_lr")
     # What --loss may be, if the task has a choice.

@@ -7,11 +7,21 @@ from fedminimax.training.launch import Job, Result
 
 
 def train(config: Config) -> Result:
-    """Train, or resume the run that `config.out` holds. Under torchrun, every rank calls this.
+    """Train, or resume the run that `config.out` holds, and return its `Result`.
 
-    Raises `InputError` before any work starts if a setting or file is wrong, and `DivergedError` if training goes
-    non-finite or ends collapsed. SIGINT, SIGTERM and SIGUSR1 take their usual effect once the round is
-    finished and saved.
+    Under torchrun, every rank calls this. SIGINT, SIGTERM and SIGUSR1 take their usual effect once the round is
+    finished and saved. An allocation that fails raises Python's or PyTorch's own error.
+
+    Args:
+        config: The run's settings.
+
+    Raises:
+        InputError: A setting or file is wrong. This is found before any work starts.
+        DivergedError: Training went non-finite or ended collapsed.
+
+    >>> result = train(Config(algorithm="CODASCA", rounds=20, out="runs/first"))
+    >>> result.metrics[-1]["auc"] > result.metrics[0]["auc"]
+    True
     """
     job = Job(config)
     if job.config.folds:

@@ -42,13 +42,53 @@ from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` returns.
+
+    Attributes:
+        config: The settings, as adapted to the data.
+        folder: The run folder.
+        metrics: The rows of `metrics.csv`. After cross-validation, there is a row for each fold.
+        model: The network that the run stands for, in evaluation mode. After cross-validation, the last fold's.
+
+    Files in the folder:
+        config.toml: Every setting that the run uses, in format 2. `--config` on it repeats the run. Its defaults then
+            count as given, so start afresh for another algorithm or dataset.
+        metrics.csv: A row for round 0, for every `--eval-every` rounds, and for the last round.
+        status.json: The `state` (running, finished, interrupted, collapsed, diverged or failed), the rounds reached,
+            the `model` file that the run stands for, versions, timings, warnings and any error. Its format, 1, covers
+            the rest of the folder.
+        model.safetensors: The last network under its own `state_dict` keys, a GAN's under `generator.` and
+            `discriminator.`. Its metadata has the input shape, the classes, and any encoding and calibration.
+        best.safetensors: The network that validation chose.
+        report.json: For two classes, the AUC with its interval, average precision, sensitivity, specificity, precision,
+            F1 and Brier score. It has `labels` for several labels, and `groups` for `fair`.
+        study.csv: Under `--study`, each round's geometry: the length and largest coordinate of the honest mean, the
+            hostile mean and the aggregate, the cosines between them, the spreads, and rank 0's timings.
+        checkpoint/: The last two checkpoints, in format 2. Each is a manifest with checksums, which is written last,
+            the server's tensors, the metrics so far, and shards of the clients' state.
+        events.out.tfevents.*: TensorBoard's log. It also has `client_drift`, the root-mean-square distance of the
+            clients from their mean, `update_norm`, and `field_norm` at a client's first step.
+
+    Columns of `metrics.csv`:
+        seconds: The training time so far, without start-up or evaluation.
+        bytes_up, bytes_down: The size of all tensors so far that answering clients sent and were sent.
+        gradients: The per-sample gradients so far.
+        train_loss: The mean loss over the local steps since the last row. A GAN's is its generator's.
+        auc, val_auc, …: The task's metrics on the test rows, and with `val_` on the validation rows.
+        primal_lr, undone_rounds: The automatic rate, and how many rounds it has undone.
+        epsilon, dropped_replies: The ε that has been spent, and the replies that were not finite.
+        accepted_share, false_positives, false_negatives: Of a filter, the share of updates taken, of honest ones
+            refused, and of hostile ones taken.
+
+    >>> result = train(Config(rounds=2, eval_every=1))
+    >>> [row["round"] for row in result.metrics], (result.folder / "metrics.csv").exists()
+    ([0, 1, 2], True)
+    """
+
     config: Config
-    """The settings, as adapted to the data."""
     folder: Path
     metrics: list[dict[str, float]]
-    """The rows of `metrics.csv`; after cross-validation, a row for each fold."""
     model: nn.Module
-    """The network that the run stands for, in evaluation mode; after cross-validation, the last fold's."""
 
 
 @dataclass(frozen=True)
