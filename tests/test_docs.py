@@ -1,5 +1,6 @@
 """Runs the commands and programs that the manual shows, each section in order in one folder."""
 
+import os
 import re
 import runpy
 import shlex
@@ -71,7 +72,7 @@ def run_line(line, background):
     if words[0] == "fedminimax":
         assert main(words[1:]) == 0, line
     elif words[:2] == ["python", "-m"]:
-        with mock.patch.object(sys, "argv", words[2:]):
+        with mock.patch.object(sys, "argv", words[2:]), mock.patch.dict(os.environ):
             runpy.run_module(words[2], run_name="__main__", alter_sys=True)
     else:
         if words[0] in ("sbatch", "srun"):

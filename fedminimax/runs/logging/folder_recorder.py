@@ -93,7 +93,7 @@ class FolderRecorder(Recorder):
                     board.add_text("scored_with", evaluation.method)
             self._metrics.add(row)
             self._draw(evaluation, board)
-            board.add_scalars(round, {**row, **extras}, metric=next(iter(evaluation.metrics)))
+            board.add_scalars(round, {**row, **extras}, metric=next(iter(evaluation.metrics), ""))
         self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
         if round and evaluation.collapse and not self._collapse:
             self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {self._spec.advice}"
