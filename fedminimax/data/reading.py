@@ -18,7 +18,7 @@ from fedminimax.data.images.streaming import fits
 from fedminimax.data.sources.image_folder import read_image_folder
 from fedminimax.data.sources.npz import read_npz
 from fedminimax.data.sources.own_code import read_from_code
-from fedminimax.data.splitting import check_parts, is_stratified, resplit
+from fedminimax.data.splitting import SplitSpec, check_parts, is_stratified, resplit
 from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
 from fedminimax.utils.digest import digest
@@ -45,8 +45,8 @@ def read_dataset(config: Config) -> Dataset:
     if kind in SPLITTING_READERS:
         dataset = _at_image_size(pkgutil.resolve_name(SPLITTING_READERS[kind])(config), config)
     else:
-        dataset = resplit(_at_image_size(_read(kind, config), config), config)
-    check_parts(dataset, config)
+        dataset = resplit(_at_image_size(_read(kind, config), config), SplitSpec.of(config))
+    check_parts(dataset, SplitSpec.of(config))
     return dataset
 
 

@@ -1,15 +1,15 @@
 """Which rows train, validate and test. No choice here depends on `--seed`."""
 
 import zlib
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.settings import adapted
+from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import SPLIT_SEED, TEST_SHARE, Dataset, Indices, Samples
 from fedminimax.errors import InputError
 
@@ -23,43 +23,53 @@ def is_stratified(config: Config) -> bool:
     return not covers_statistics(config)
 
 
-def roles(config: Config, labels: Indices, owners: Names, groups: Names, given: Indices | None = None) -> Indices:
+@dataclass(frozen=True, kw_only=True)
+class SplitSpec(Spec):
+    folds: int | str
+    fold: int
+    validation_share: float
+    stratified: bool
+
+    @classmethod
+    def of(cls, config: Config, **resolved: Any) -> Self:
+        return super().of(config, stratified=is_stratified(config), **resolved)
+
+
+def roles(spec: SplitSpec, labels: Indices, owners: Names, groups: Names, given: Indices | None = None) -> Indices:
     """Each row's role: a fifth, or `--fold`, tests, and `--validation-share` of the rest validates.
 
     Both are stratified by client and label, and a group's rows stay together. `given` is the data's own split, which
     gains validation rows only if it has none.
     """
-    labels = labels * is_stratified(config)
-    if given is None and isinstance(config.folds, int):
+    labels = labels * spec.stratified
+    if given is None and isinstance(spec.folds, int):
         places = _places(labels, owners, groups, salt=0)
-        testing = (
-            (places * config.folds).astype(int) == max(config.fold, 1) - 1 if config.folds else places < TEST_SHARE
-        )
+        testing = (places * spec.folds).astype(int) == max(spec.fold, 1) - 1 if spec.folds else places < TEST_SHARE
         given = np.where(testing, TEST, TRAIN)
     elif given is None:
-        given = _one_client_out(max(config.fold, 1), owners, groups)
+        given = _one_client_out(max(spec.fold, 1), owners, groups)
     result = given.copy()
-    if config.validation_share and VALIDATION not in given:
+    if spec.validation_share and VALIDATION not in given:
         rest = np.flatnonzero(given == TRAIN)
         owners, groups = (None if names is None else names[rest] for names in (owners, groups))
         places = _places(labels[rest], owners, groups, salt=1)
-        result[rest[(places < config.validation_share) & ~_last_of_its_client(places, owners)]] = VALIDATION
+        result[rest[(places < spec.validation_share) & ~_last_of_its_client(places, owners)]] = VALIDATION
     return result
 
 
-def resplit(dataset: Dataset, config: Config) -> Dataset:
+def resplit(dataset: Dataset, spec: SplitSpec) -> Dataset:
     """Apply `--folds` and `--validation-share` to data that came as training and test rows."""
-    if not (config.folds or config.validation_share):
+    if not (spec.folds or spec.validation_share):
         return dataset
     if dataset.validation:
-        config = adapted(config, validation_share=0)
+        spec = replace(spec, validation_share=0)
     # The data's own test set is never trained on, so folds leave it out.
-    rows = Samples.joined(dataset.train, dataset.test) if config.folds and not dataset.own_test else dataset.train
-    given = None if config.folds else np.full(len(rows), TRAIN)
-    assigned = roles(config, rows.labels.numpy(), rows.owners, rows.groups, given)
+    rows = Samples.joined(dataset.train, dataset.test) if spec.folds and not dataset.own_test else dataset.train
+    given = None if spec.folds else np.full(len(rows), TRAIN)
+    assigned = roles(spec, rows.labels.numpy(), rows.owners, rows.groups, given)
     train, validation, test = by_role(rows, assigned)
     validation = dataset.validation or validation
-    return replace(dataset, train=train, validation=validation, test=test if config.folds else dataset.test)
+    return replace(dataset, train=train, validation=validation, test=test if spec.folds else dataset.test)
 
 
 def by_role(rows: Samples, assigned: Indices) -> tuple[Samples, Samples | None, Samples]:
@@ -67,10 +77,10 @@ def by_role(rows: Samples, assigned: Indices) -> tuple[Samples, Samples | None, 
     return train, validation or None, test
 
 
-def check_parts(dataset: Dataset, config: Config) -> None:
+def check_parts(dataset: Dataset, spec: SplitSpec) -> None:
     for part, samples in (("train on", dataset.train), ("test on", dataset.test)):
         if not len(samples):
-            raise InputError(f"the split leaves no row to {part}. Add rows{', or lower --folds' * bool(config.folds)}.")
+            raise InputError(f"the split leaves no row to {part}. Add rows{', or lower --folds' * bool(spec.folds)}.")
 
 
 def kept_at_ratio(imratio: float, labels: Indices, owners: Names, positive: NDArray[np.bool_]) -> NDArray[np.bool_]:

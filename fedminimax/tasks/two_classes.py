@@ -1,6 +1,7 @@
 """What a task that tells positives from negatives reads, saves and reports, for one label or for several."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,15 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
-from fedminimax.data.labels import UNKNOWN, split_synonyms
+from fedminimax.data.labels import UNKNOWN, affirmative, split_synonyms
+from fedminimax.data.splitting import kept_at_ratio
+from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
 from fedminimax.metrics.binary import Decision, Flags, Scores
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.multilabel import MultiLabel
-from fedminimax.tasks.scoring import logit
+from fedminimax.tasks.scoring import default_positive, logit, positive_classes
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Task
-from fedminimax.tasks.thinning import thinned
 
 # Of the model file's `findings`.
 MULTILABEL_FORMAT = 1
@@ -38,7 +40,7 @@ class TwoClasses(Task):
     @staticmethod
     def read(config: Config) -> Dataset:
         dataset = read_dataset(config)
-        return thinned(dataset, config) if config.imratio else dataset
+        return _thinned(dataset, config.imratio, config.positive) if config.imratio else dataset
 
     @property
     def label_count(self) -> int:
@@ -165,3 +167,19 @@ class TwoClasses(Task):
 
 def _scores_of(labels: Sequence[tuple[Scores, Flags, Flags]]) -> list[BinaryScores]:
     return [BinaryScores(logits[known], positive[known]) for logits, positive, known in labels]
+
+
+def _thinned(dataset: Dataset, imratio: float, named: Sequence[str | int]) -> Dataset:
+    """Make positives rare among the training rows. Validation and test rows stay as they are."""
+    if dataset.multilabel:
+        raise InputError("--imratio thins one label's positives, and there are several labels. Leave it out.")
+    if not named and len(dataset.classes) != 2:
+        raise InputError("--imratio thins the positive rows. Name their labels with --positive.")
+    train = dataset.train
+    positive = positive_classes(dataset, named or default_positive(dataset))[train.labels].numpy()
+    if not (named or affirmative(dataset.classes)) and imratio >= 0.5:
+        raise InputError("--imratio thins the rarer label unless --positive names one. Give it, or a share below 0.5.")
+    kept = kept_at_ratio(imratio, train.labels.numpy(), train.owners, positive)
+    line = f"{'imratio':<8} kept {positive[kept].sum():,} of the {positive.sum():,} positive training rows"
+    description = "\n".join([*dataset.description.splitlines(), line])
+    return replace(dataset, train=train.select(np.flatnonzero(kept)), description=description)

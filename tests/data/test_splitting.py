@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fedminimax import Config
 from fedminimax.data import read_dataset
-from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, roles
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, SplitSpec, roles
 
 
 def as_set(samples):
@@ -31,7 +31,7 @@ def test_folds_test_every_row_once_and_never_part_a_group(rows, folds, grouped):
     labels, owners, groups = np.array(rows).T
     groups = groups if grouped else None
     configs = [Config(folds=folds, fold=fold + 1, validation_share=0.3) for fold in range(folds)]
-    assigned = np.array([roles(config, labels, owners, groups) for config in configs])
+    assigned = np.array([roles(SplitSpec.of(config), labels, owners, groups) for config in configs])
     assert ((assigned == TEST).sum(0) == 1).all()
     for fold in assigned:
         if grouped:
@@ -47,10 +47,13 @@ def test_folds_test_every_row_once_and_never_part_a_group(rows, folds, grouped):
 def test_a_clients_split_depends_on_its_own_rows_alone(rows):
     labels, owners, _ = np.array(rows).T
     config, own = Config(validation_share=0.2), owners == owners[0]
-    assert (roles(config, labels, owners, None)[own] == roles(config, labels[own], owners[own], None)).all()
+    assert (
+        roles(SplitSpec.of(config), labels, owners, None)[own]
+        == roles(SplitSpec.of(config), labels[own], owners[own], None)
+    ).all()
 
 
 def test_clients_of_one_row_still_give_a_fifth():
     count = 20_000
-    assigned = roles(Config(), np.zeros(count, int), np.arange(count), None)
+    assigned = roles(SplitSpec.of(Config()), np.zeros(count, int), np.arange(count), None)
     assert abs((assigned == TEST).mean() - 0.2) < 4 * np.sqrt(0.16 / count)

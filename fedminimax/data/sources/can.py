@@ -15,7 +15,7 @@ from fedminimax.config.data_kinds import UNREADABLE, open_unpacked
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.files import entries, first_few
 from fedminimax.data.sources.unpacking import open_if_it_fits
-from fedminimax.data.splitting import by_role, roles
+from fedminimax.data.splitting import SplitSpec, by_role, roles
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted
 
@@ -146,7 +146,7 @@ def read_can(config: Config) -> Dataset:
 
     blocks = np.arange(len(labels)) // max(1, len(labels) // BLOCKS)
     samples = Samples(windows_of(whole, size), torch.from_numpy(labels))
-    train, validation, test = by_role(samples, roles(config, labels, None, blocks))
+    train, validation, test = by_role(samples, roles(SplitSpec.of(config), labels, None, blocks))
     description = (
         f"{sum(map(len, logs.values())):,} CAN frames in {counted(len(logs), 'log')}: "
         f"{len(labels):,} windows of {size}, {labels.mean():.1%} of them attacks, "

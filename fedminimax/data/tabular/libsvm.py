@@ -18,7 +18,7 @@ from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.labels import Labelled
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import Layout, Schema, Summary
-from fedminimax.data.splitting import TEST, TRAIN, by_role
+from fedminimax.data.splitting import TEST, TRAIN, SplitSpec, by_role
 from fedminimax.data.tabular import description
 from fedminimax.data.tabular.checks.all_checks import first_few, targets_of
 from fedminimax.data.tabular.checks.distance import distance_warnings
@@ -37,7 +37,7 @@ from fedminimax.data.tabular.robust import LIMIT, fit_number
 from fedminimax.data.tabular.scaling import Scaling
 from fedminimax.data.tabular.splits import UNUSED, split_rows, thinned
 from fedminimax.data.tabular.statistics import Sums
-from fedminimax.data.tabular.summaries import common_moments, told_of
+from fedminimax.data.tabular.summaries import SummarySpec, common_moments, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError, flag
 from fedminimax.privacy.mechanism import Mechanism
@@ -75,7 +75,7 @@ class Sparse:
 def read_libsvm(config: Config) -> Dataset:
     name, (sparse, given, span, own_rows, warnings) = shown(Path(config.dataset).name, 80), _read_parts(config)
     labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
-    split = split_rows(config, labels, None, None, given)
+    split = split_rows(SplitSpec.of(config), labels, None, None, given)
     used, training = split.roles != UNUSED, split.roles == TRAIN
     present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
     check_size(f"as a dense table, {name}", len(labels), len(present))
@@ -119,7 +119,7 @@ class LibsvmSource:
         self._config, (self._sparse, given, _, _, self._warnings) = config, _read_parts(config)
         codes, names, strata = read_spellings(self._sparse.labels)
         self._labelled = Labelled(codes, names)
-        split = split_rows(config, strata, np.full(len(codes), site), None, given)
+        split = split_rows(SplitSpec.of(config), strata, np.full(len(codes), site), None, given)
         self._split = thinned(split, self._labelled, config.imratio, config.positive)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
@@ -127,8 +127,8 @@ class LibsvmSource:
         found, rows = np.unique(sparse.indices[training[sparse.rows] & (sparse.values != 0)], return_counts=True)
         common = found[rows >= self._config.fewest_rows].tolist()
         check_size("as a dense table, the file", len(training), len(common))
-        columns = zip(map(str, common), sparse.columns(common), strict=True)
-        told = {name: told_of(Column(name, "number", values), training, True, self._config) for name, values in columns}
+        columns, spec = zip(map(str, common), sparse.columns(common), strict=True), SummarySpec.of(self._config)
+        told = {name: told_of(Column(name, "number", values), training, True, spec) for name, values in columns}
         return replace(Summary.of(self._labelled, self._split.roles), columns=told)
 
     def encode(self, schema: Schema) -> Dataset:

@@ -8,11 +8,10 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.data import splitting
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import Labelled
-from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, roles
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, SplitSpec, roles
 from fedminimax.data.tabular.columns import Column
 from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.joined import Rows, check_columns
@@ -79,10 +78,10 @@ def roles_in(rows: Rows, column: str, wanted: np.ndarray) -> Indices:
     return given
 
 
-def split_rows(config: Config, labels: Indices, owners: Names, groups: Names, given: Indices | None) -> Split:
+def split_rows(spec: SplitSpec, labels: Indices, owners: Names, groups: Names, given: Indices | None) -> Split:
     """`given` is the user's own split."""
     result, warnings = np.where(labels == UNLABELLED, UNUSED, TRAIN if given is None else given), []
-    if given is not None and TEST not in result and not config.folds:
+    if given is not None and TEST not in result and not spec.folds:
         if VALIDATION in result:
             warnings.append("--split-column names no test rows, so its validation rows are the test set.")
             result[result == VALIDATION] = TEST
@@ -90,14 +89,14 @@ def split_rows(config: Config, labels: Indices, owners: Names, groups: Names, gi
             raise InputError("your split has no labelled test rows. Add some, or let a fifth be held out.")
     if TRAIN not in result:
         raise InputError("your split has no labelled training rows. Check --split-column.")
-    own_test = given is not None and not config.folds
-    if config.folds:
+    own_test = given is not None and not spec.folds
+    if spec.folds:
         result[result == TEST] = UNUSED
     # A client that is left out must not choose the model or its threshold, so its validation rows test too.
-    rows = np.flatnonzero(result != UNUSED if own_test or config.folds == "clients" else result == TRAIN)
+    rows = np.flatnonzero(result != UNUSED if own_test or spec.folds == "clients" else result == TRAIN)
     validating = result == VALIDATION
     owners, groups = (None if names is None else names[rows] for names in (owners, groups))
-    result[rows] = roles(config, labels[rows], owners, groups, result[rows] if own_test else None)
+    result[rows] = roles(spec, labels[rows], owners, groups, result[rows] if own_test else None)
     result[validating & (result == TRAIN)] = VALIDATION
     if TRAIN not in result:
         raise InputError("the split leaves no row to train on. Add rows, or choose a --group-column with more values.")

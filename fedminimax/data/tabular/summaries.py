@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
+from fedminimax.config.specs import Spec
 from fedminimax.data.tabular.columns import Column
 from fedminimax.data.tabular.encoding import Encoding, fit
 from fedminimax.data.tabular.features import only, unfit, useless
@@ -31,6 +31,12 @@ FEWEST_SUMMED = 3
 MOST_NAMED = 1000
 RARE = "too rare; see --fewest-rows"
 BRIEF = "dates of too short a time to show a cycle"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummarySpec(Spec):
+    fewest_rows: int
+    scaling: str
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,9 @@ class ColumnSummary:
     timed: int = 0
 
 
-def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config: Config) -> ColumnSummary:
+def summarise(column: Column, training: NDArray[np.bool_], forced: bool, spec: SummarySpec) -> ColumnSummary:
     """Nothing in it rests on fewer than --fewest-rows rows, unless --scaling is exact."""
-    seen, fewest_rows, is_exact = only(column.values, training), config.fewest_rows, config.scaling == "exact"
+    seen, fewest_rows, is_exact = only(column.values, training), spec.fewest_rows, spec.scaling == "exact"
     statistics = _statistics(seen)
     summary = ColumnSummary(statistics.count, statistics.missing)
     if statistics.count and not forced and (reason := unfit(column, seen, statistics)):
@@ -59,7 +65,7 @@ def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config:
     elif isinstance(statistics, Counts):
         common = ((-rows, value) for value, rows in statistics.rows.items() if rows >= fewest_rows)
         summary = replace(summary, categories={value: -rows for rows, value in heapq.nsmallest(MOST_NAMED, common)})
-    elif config.scaling == "robust":
+    elif spec.scaling == "robust":
         is_timed = column.kind == "date" and _is_timed(np.asarray(seen))
         summary = replace(summary, bins=Histogram.of(np.asarray(seen), fewest_rows).bins(), timed=int(is_timed))
     elif not is_exact:
@@ -69,9 +75,9 @@ def summarise(column: Column, training: NDArray[np.bool_], forced: bool, config:
     return summary if is_exact else _without_small_counts(summary, fewest_rows)
 
 
-def told_of(column: Column, training: NDArray[np.bool_], forced: bool, config: Config) -> dict[str, Any]:
+def told_of(column: Column, training: NDArray[np.bool_], forced: bool, spec: SummarySpec) -> dict[str, Any]:
     """The column's kind and summary as plain data."""
-    told = summarise(column, training, forced, config)
+    told = summarise(column, training, forced, spec)
     return vars(told) | {"kind": column.kind if told.present else "", "bins": [each._asdict() for each in told.bins]}
 
 
@@ -108,14 +114,14 @@ def fit_summaries(
 
 
 def fit_by_site(
-    sizes: Sequence[int], config: Config, column: Column, training: NDArray[np.bool_], forced: bool
+    sizes: Sequence[int], spec: SummarySpec, column: Column, training: NDArray[np.bool_], forced: bool
 ) -> Encoding | str:
     """For a column that starts with the rows of sites of these sizes."""
     summaries = [
-        summarise(replace(column, values=column.values[start:end]), training[start:end], forced, config)
+        summarise(replace(column, values=column.values[start:end]), training[start:end], forced, spec)
         for start, end in pairwise(accumulate(sizes, initial=0))
     ]
-    fitted = fit_summaries(column.name, column.kind, summaries, forced, config.scaling)
+    fitted = fit_summaries(column.name, column.kind, summaries, forced, spec.scaling)
     # Summaries hide a few rows so well that their column seems empty or constant. Here the rows are at hand.
     is_hidden = fitted in ("empty", "constant") and not useless(_statistics(only(column.values, training)))
     return RARE if is_hidden else fitted

@@ -16,7 +16,7 @@ from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
-from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
+from fedminimax.data.splitting import TEST, TRAIN, Names, SplitSpec, by_role
 from fedminimax.data.tabular import description, listed_images, missing, noisy, splits
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode
@@ -28,7 +28,7 @@ from fedminimax.data.tabular.labels import UNLABELLED, check_answers, check_file
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.patients import check_patients
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
-from fedminimax.data.tabular.summaries import fit_by_site, told_of
+from fedminimax.data.tabular.summaries import SummarySpec, fit_by_site, told_of
 from fedminimax.data.tabular.table import Reading, Table
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
@@ -70,7 +70,7 @@ class TableSource:
         for name in purposes.candidates:  # Also in a private study, a stray word among numbers is refused here.
             column, forced = column_of(rows, name, used, purposes.categorical, purposes.numeric)
             if not covers_statistics(config):
-                told[name] = told_of(column, training, forced, config)
+                told[name] = told_of(column, training, forced, SummarySpec.of(config))
         if covers_statistics(config):
             for name, tally in noisy.tallies_of(rows, purposes, training, np.ones(training.sum()), config).items():
                 told[name] = {"tally": vars(tally) | {"sums": tally.sums.flatten()}}
@@ -162,7 +162,7 @@ class TableSource:
         rows, purposes = self._rows, self._purposes
         self._groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
         given = _own_split(rows, purposes.split, strata, self._is_test)
-        return splits.split_rows(self._config, strata, owners, self._groups, given)
+        return splits.split_rows(SplitSpec.of(self._config), strata, owners, self._groups, given)
 
     def _check_patients(self, owners: Names) -> None:
         purposes = self._purposes
@@ -267,8 +267,8 @@ def _test_tables(config: Config, reading: Reading, usual: Table, names: list[str
 def _fitting(config: Config, sites: list[Table], rows: int, client_column: str) -> Fitting:
     # Files that stand for sites tell no more of their rows than real sites would.
     if len(sites) > 1 and not client_column:
-        return partial(fit_by_site, [len(site) for site in sites], config)
-    return partial(fit_by_site, [rows], config) if config.scaling != "exact" else fit_pooled
+        return partial(fit_by_site, [len(site) for site in sites], SummarySpec.of(config))
+    return partial(fit_by_site, [rows], SummarySpec.of(config)) if config.scaling != "exact" else fit_pooled
 
 
 def _checked(features: Features, targets: dict[str, Indices], inputs: Tensor, owners: Names, others: int) -> list[str]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedminimax.config.specs import Spec
+from fedminimax.data import Dataset
+from fedminimax.data.schema import Outline
 from fedminimax.errors import InputError
 from fedminimax.runs.logging.csv_logs import DiagnosticsLog, MetricsLog
 from fedminimax.runs.logging.events import Board
@@ -65,7 +67,7 @@ class FolderRecorder(Recorder):
             if saved:
                 self._rewind(opening.rows)
                 self._study.rewind(opening.round)
-            elif self._spec.charts:
+            elif self._spec.charts and _has_own_classes(opening.task.dataset):
                 from fedminimax.runs.logging import charts
 
                 picture = charts.partition_picture(opening.partition, opening.task.dataset)
@@ -169,3 +171,8 @@ class FolderRecorder(Recorder):
             "warnings": self._warnings,
         }
         self._folder.write_status(state, **details, **more)
+
+
+def _has_own_classes(dataset: Dataset) -> bool:
+    """Real sites do not tell which of several labels occur together."""
+    return not (isinstance(dataset, Outline) and dataset.multilabel)

@@ -1,7 +1,7 @@
 """The transport to real sites.
 
-A site's state is named by the number of the order that made it, and each request says which state to start from. So a
-reply that came late, was rejected or was undone by a restart leaves no trace, and no site needs to hear of it.
+A site's state is named by the number of the instruction that made it, and each request says which state to start from.
+So a reply that came late, was rejected or was undone by a restart leaves no trace, and no site needs to hear of it.
 """
 
 import math
@@ -56,7 +56,7 @@ class SiteTransport:
         expected = under("vectors", {name: _a_row_of_nan(rows) for name, rows in blank.vectors.items()})
         expected |= under("buffers", {name: _a_row_of_nan(rows) for name, rows in blank.buffer_changes.items()})
         clients = {self._names[client]: client for client in cohort.tolist()}
-        instructions = dict(zip(clients, self._orders(request, list(clients.values())), strict=True))
+        instructions = dict(zip(clients, self._instructions(request, list(clients.values())), strict=True))
         title, read = f"round {request.round + 1} ({request.method})", partial(self._read, blank, expected, clients)
         poll = self._dispatcher.gather(
             Poll(title, instructions, read, sum(tensor.nbytes for tensor in expected.values()))
@@ -94,7 +94,7 @@ class SiteTransport:
         self._committed = state["states"]
         self._checkpoints = [state["earlier"], (round, self._committed)]
 
-    def _orders(self, request: Request, clients: Sequence[int]) -> Iterator[Message[pb.Instruction]]:
+    def _instructions(self, request: Request, clients: Sequence[int]) -> Iterator[Message[pb.Instruction]]:
         arguments = {name: value for name, value in request.arguments.items() if isinstance(value, Tensor)}
         tensors = under("arguments", arguments) | under("buffers", request.buffers)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}

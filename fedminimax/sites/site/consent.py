@@ -33,7 +33,8 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         settings: dict[str, Any] = {name: json.loads(value) for name, value in study.settings.items()}
     except (ValueError, RecursionError):
         raise MalformedError("settings that are no JSON") from None
-    for name in sorted(settings.keys() - {*terms.SHARED}):
+    if unknown := settings.keys() - {*terms.SHARED}:
+        name = min(unknown)
         raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
     settings = migrations.completed(settings)
     settings |= {name: _part(name, str(settings.get(name, "")), own) for name in terms.PARTS}

@@ -114,10 +114,10 @@ class Work:
             if samples and data.multilabel and not covers_statistics(config):
                 marks = {name: np.array(own)[samples.labels.numpy()] for name, own in data.multilabel.items()}
                 if rare := [quoted(name) for name, own in marks.items() if self._is_rare(own[own >= 0] == 1)]:
-                    lacking = "positive share" if part == "training" else f"{part} AUC"
+                    lacking, lost = ("positive share", "them") if part == "training" else (f"{part} AUC", "this site")
                     yield (
                         f"fewer than {config.fewest_rows} {part} rows are on one side of {some(rare)}, so they are not "
-                        f"told, and the study's {lacking} lacks them. A lower --fewest-rows at both ends tells them."
+                        f"told, and the study's {lacking} lacks {lost}. See --fewest-rows."
                     )
 
     def _is_rare(self, positive: Flags) -> bool:
