@@ -26,12 +26,29 @@ def own_folder_and_no_network(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut would show the difference. Programs that a test starts still sync their files."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture
+def shared_cache(own_folder_and_no_network, tmp_path_factory, monkeypatch):
+    """Tests that score images, and are not about the cache, train each feature classifier only once."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "shared-cache"))
+
+
+@pytest.fixture(autouse=True)
 def charts_only_on_request(request, monkeypatch):
     """Matplotlib takes longer than a short run does."""
     if not request.node.get_closest_marker("charts"):
         dot = pictures.grid_picture(torch.zeros(1, 1, 1, 1, dtype=torch.uint8), 1)
         for name in ("partition_picture", "roc_picture", "class_histogram"):
             monkeypatch.setattr(charts, name, lambda *_: dot)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 @pytest.hookimpl(wrapper=True)

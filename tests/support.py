@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import subprocess
 import sys
 import time
@@ -54,18 +55,32 @@ def play(parts, server=None):
     return state
 
 
-def final_metrics(**settings):
-    """Those of the run's last model, which is its average under --ema."""
+def metrics_along_the_way(every, **settings):
+    """Those of the run's model, which is its average under --ema, every so many rounds and at the end."""
     parts = build(**settings)
-    server, game = parts.server, parts.server.game
+    server, game, model = parts.server, parts.server.game, parts.task.model
     state, average = parts.algorithm.start(game.project(game.read()[0])), Average(game, parts.config.ema)
-    for _ in range(parts.config.rounds):
+
+    def evaluate():
+        game.write(average.z, average.buffers)
+        modes = {module: module.training for module in model.modules()}
+        model.eval()
+        with torch.no_grad():
+            metrics = parts.task.evaluate_all().metrics
+        for module, training in modes.items():
+            module.training = training
+        return metrics
+
+    for round in range(1, parts.config.rounds + 1):
         state = server.play(parts.algorithm, state)
         average.update(state.z, server.buffers, server.round)
-    game.write(average.z, average.buffers)
-    parts.task.model.eval()
-    with torch.no_grad():
-        return parts.task.evaluate_all().metrics
+        if round % every == 0 and round < parts.config.rounds:
+            yield evaluate()
+    yield evaluate()
+
+
+def final_metrics(**settings):
+    return next(metrics_along_the_way(every=math.inf, **settings))
 
 
 def gap(actual, expected):
@@ -120,9 +135,12 @@ def execute(*command, **options):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
 
 
+def torchrun_options(ranks):
+    return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+
+
 def torchrun_command(ranks, *program, python=sys.executable):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [python, "-m", "torch.distributed.run", *rendezvous, f"--nproc_per_node={ranks}", *program]
+    return [python, "-m", "torch.distributed.run", *torchrun_options(ranks), *program]
 
 
 def torchrun(ranks, *program, python=sys.executable, **options):

@@ -36,7 +36,7 @@ def test_own_parts_get_ranks_and_resume_for_free():
     runs = {"own": {"algorithm": ALGORITHM, "task": TASK, "dataset": DATASET, "model": MODEL, "rounds": 5}}
     train(Config(**runs["own"], out="unbroken"))
     train(Config(**runs["own"] | {"rounds": 2}, out="resumed/own"))
-    train_all(2, into("resumed", runs))
+    train_all(2, into("resumed", runs), forked=True)
     assert gap(weights("resumed/own"), weights("unbroken")) < TO_ROUNDING
 
 

@@ -70,7 +70,8 @@ def test_defaults_and_translations(line):
 
 @pytest.mark.slow
 @needs_shared
-def test_a_line_for_main_gan_trains_the_papers_gan(capsys):
+def test_a_line_for_main_gan_trains_the_papers_gan(capsys, monkeypatch):
+    monkeypatch.setattr("fedminimax.metrics.feature_classifier.MOST_STEPS", 5)  # No score is looked at.
     words = f"--algorithm_to_run=CODASCA --data_dir={SHARED}/mnist --output_dir=out/ --use_gpu=True --num_nodes=2"
     words += " --num_rounds=1 --num_local_iterations=2 --local_step_size=0.01 --score-samples=100"
     assert main(words.split()) == 0

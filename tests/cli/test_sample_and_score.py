@@ -11,6 +11,7 @@ from fedminimax import Config, train
 from fedminimax.cli import main
 from fedminimax.data import read_dataset
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
 QUICK = {"task": "gan", "rounds": 2, "score_samples": 200, "device": "cpu", "out": "run"}
 
 

@@ -52,7 +52,7 @@ def test_the_eight_algorithms_agree_on_one_and_two_ranks(device):
         f"{name} {algorithm}": {**common, **data, "algorithm": algorithm, "device": device}
         for algorithm, (name, data) in zip(EIGHT, itertools.cycle(datasets.items()))
     }
-    train_all(2, into(2, runs))  # First, so that they race to fill the caches.
+    train_all(2, into(2, runs), forked=device == "cpu")  # First, so that they race to fill the caches.
     train_here(into(1, runs))
 
     for name in runs:

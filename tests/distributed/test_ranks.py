@@ -18,13 +18,23 @@ from tests.support import (
     gap,
     needs_gpus,
     torchrun,
+    torchrun_options,
     weights,
     without_seconds,
     write_clients,
 )
 from tests.threats import THREATS
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
 SCRIPT = Path(__file__).with_name("train_all.py")
+FORKING_TORCHRUN = Path(__file__).with_name("forking_torchrun.py")
+SCORED_IMAGES = 20
+# A pixel that rounds the other way moves the scores of so few images, and may move one image across a border.
+IMAGE_TOLERANCES = {
+    **{name: {"rel": 1e-2} for name in ("fid", "inception_score", "kid")},
+    **{name: {"abs": 1.01 / SCORED_IMAGES} for name in ("precision", "recall")},
+    "classes_covered": {"abs": 1},
+}
 FEW = ("CDMA_ADA", "500 clients", "large", "2 clients", "2 test rows", "buffers", "lenet", "saddle", "zeno++")
 # An algorithm sees only z, so a few stand for all on a GAN: two phases, client state, and Adam.
 ON_A_GAN = ("CDMA_ONE", "CODASCA", "FedGAN")
@@ -56,7 +66,8 @@ def all_runs(device):
         "saddle": {"task": "saddle", "algorithm": "CODASCA", "clients_per_round": 3},
     }
     runs |= THREATS
-    gan = {"task": "gan", "model": "small-gan", "width": 8, "score_samples": 20, "primal_lr": 2e-3, "dual_lr": 2e-3}
+    gan = {"task": "gan", "model": "small-gan", "width": 8, "primal_lr": 2e-3, "dual_lr": 2e-3}
+    gan["score_samples"] = SCORED_IMAGES
     runs |= {f"gan {name}": {**gan, **runs[name]} for name in ON_A_GAN}
     common = {"rounds": 5, "local_steps": 4, "eval_every": 4, "device": device}
     return {name: {**common, **settings} for name, settings in runs.items()}
@@ -66,9 +77,14 @@ def into(out, runs, **changes):
     return [{**settings, **changes, "out": f"{out}/{name}"} for name, settings in runs.items()]
 
 
-def train_all(ranks, *batches):
+def train_all(ranks, *batches, forked=False):
     Path("runs.json").write_text(json.dumps([settings for batch in batches for settings in batch]))
-    result = torchrun(ranks, SCRIPT, "runs.json") if ranks > 1 else execute(sys.executable, SCRIPT, "runs.json")
+    if ranks == 1:
+        result = execute(sys.executable, SCRIPT, "runs.json")
+    elif forked:
+        result = execute(sys.executable, FORKING_TORCHRUN, *torchrun_options(ranks), SCRIPT, "runs.json")
+    else:
+        result = torchrun(ranks, SCRIPT, "runs.json")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Run folder:") == sum(map(len, batches))
 
@@ -89,8 +105,11 @@ def assert_same_to_rounding(runs, actual, expected):
         for row, reference in zip(*(without_seconds(f"{out}/{name}") for out in (actual, expected)), strict=True):
             counts = ("bytes_up", "bytes_down", "gradients")
             assert [row[count] for count in counts] == [reference[count] for count in counts], name
-            # A pixel that rounds the other way moves the scores of twenty images.
-            assert row == pytest.approx(reference, abs=2e-4, nan_ok=True) or "fid" in row, name
+            assert row.keys() == reference.keys(), name
+            tolerances = IMAGE_TOLERANCES if "fid" in row else {}
+            for column, value in reference.items():
+                tolerance = tolerances.get(column, {"abs": 2e-4})
+                assert row[column] == pytest.approx(value, nan_ok=True, **tolerance), (name, column)
 
 
 def assert_identical(runs, first, second):
@@ -119,7 +138,7 @@ def test_more_ranks_than_clients():
     runs = only(FEW, all_runs("cpu"))
     repeated = only(("500 clients", "large"), runs)
     train_here(into("1", runs))
-    train_all(8, into("8", runs), into("8 again", repeated))
+    train_all(8, into("8", runs), into("8 again", repeated), forked=True)
     assert_same_to_rounding(runs, "8", "1")
     assert_identical(repeated, "8 again", "8")
 
@@ -127,6 +146,7 @@ def test_more_ranks_than_clients():
 @pytest.mark.slow
 def test_two_threads_repeat_themselves(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # A thread that spins takes the core of the one it waits for.
     runs = only(FEW, all_runs("cpu"))
     train_all(1, into("first", runs), into("second", runs))
     assert_identical(runs, "first", "second")

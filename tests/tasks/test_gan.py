@@ -16,6 +16,7 @@ from fedminimax.tasks import Batch
 from fedminimax.training.model_selection import Average
 from tests.support import build, gap, play, status, weights
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
 LOSSES = ["non_saturating", "hinge", "wgan_gp"]
 QUICK = {"task": "gan", "local_steps": 2, "clients_per_round": 3, "score_samples": 100}
 
@@ -165,7 +166,7 @@ def test_evaluating_never_changes_the_trajectory(fuse):
 
 @pytest.mark.slow
 def test_the_default_gan_halves_its_fid_on_digits_and_shows_its_work(capsys):
-    result = train(Config(task="gan", eval_every=250))
+    result = train(Config(task="gan", rounds=200, eval_every=100))  # benchmarks/defaults.py plays all its rounds.
     first, last = result.metrics[0], result.metrics[-1]
     assert last["fid"] < first["fid"] / 2
     assert last["classes_covered"] == 10
