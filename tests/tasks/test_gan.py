@@ -136,7 +136,7 @@ def test_a_generator_that_has_blown_up_has_collapsed():
 def test_a_taken_folder_is_refused_before_the_feature_network_is_trained():
     train(Config(rounds=0, out="run"))
     with pytest.raises(InputError, match="holds a run with --task auc, not gan"):
-        train(Config(task="gan", out="run"))
+        train(Config(task="gan", out="run", cache_dir="cache"))
     assert not Path("cache").exists()
 
 
