@@ -5,8 +5,8 @@ import pytest
 from tests.support import FOR_ANY_TASK, SHARED, final_metrics, metrics_along_the_way, needs_fashion, needs_shared
 
 
-def reaches(auc, **settings):
-    return any(metrics["auc"] >= auc for metrics in metrics_along_the_way(every=10, **settings))
+def reaches(auc, every=10, **settings):
+    return any(metrics["auc"] >= auc for metrics in metrics_along_the_way(every, **settings))
 
 
 @pytest.mark.slow
@@ -27,10 +27,10 @@ def test_classification_learns_ten_classes(loss):
 @pytest.mark.slow
 @needs_fashion
 def test_codasca_reaches_its_target_in_the_papers_setting():
-    assert reaches(0.96, algorithm="CODASCA", dataset="fashion-mnist")
+    assert reaches(0.96, every=25, algorithm="CODASCA", dataset="fashion-mnist")
 
 
 @pytest.mark.slow
 @needs_shared
 def test_lenet_learns_mnist():
-    assert reaches(0.95, algorithm="CODASCA", dataset="mnist", data_dir=SHARED, rounds=100)
+    assert reaches(0.95, every=25, algorithm="CODASCA", dataset="mnist", data_dir=SHARED, rounds=100)

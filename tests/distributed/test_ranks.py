@@ -31,7 +31,7 @@ FORKING_TORCHRUN = Path(__file__).with_name("forking_torchrun.py")
 SCORED_IMAGES = 20
 # A pixel that rounds the other way moves the scores of so few images, and may move one image across a border.
 IMAGE_TOLERANCES = {
-    **{name: {"rel": 1e-2} for name in ("fid", "inception_score", "kid")},
+    **{name: {"rel": 1e-3} for name in ("fid", "inception_score", "kid")},
     **{name: {"abs": 1.01 / SCORED_IMAGES} for name in ("precision", "recall")},
     "classes_covered": {"abs": 1},
 }
@@ -99,10 +99,16 @@ def only(names, runs):
     return {name: runs[name] for name in names}
 
 
+def exact_rows(folder):
+    """The noise on a private run's released figures goes by its model's bits, so its exact figures are compared."""
+    private = Path(folder, "private")
+    return without_seconds(private if private.exists() else folder)
+
+
 def assert_same_to_rounding(runs, actual, expected):
     for name in runs:
         assert gap(weights(f"{actual}/{name}"), weights(f"{expected}/{name}")) < TO_ROUNDING, name
-        for row, reference in zip(*(without_seconds(f"{out}/{name}") for out in (actual, expected)), strict=True):
+        for row, reference in zip(*(exact_rows(f"{out}/{name}") for out in (actual, expected)), strict=True):
             counts = ("bytes_up", "bytes_down", "gradients")
             assert [row[count] for count in counts] == [reference[count] for count in counts], name
             assert row.keys() == reference.keys(), name
