@@ -62,7 +62,7 @@ def test_a_range_is_stored_and_resumed(capsys):
 
 def test_privacy_charges_every_client_for_the_most_steps():
     settings = {"dataset": write_clients((40, 40)), "model": "linear", "batch_size": 8, "rounds": 4, "delta": 1e-5}
-    parts = build(**settings, algorithm="Local_SGDA", local_steps="1:9", dp="example", epsilon=4)
+    parts = build(**settings, algorithm="Local_SGDA", local_steps="1:9", dp="example", epsilon=4, statistics_epsilon=0)
     play(parts)
     budget = parts.server.budget
     step = dp_accounting.PoissonSampledDpEvent(8 / 40, dp_accounting.GaussianDpEvent(budget.multiplier(0)))
