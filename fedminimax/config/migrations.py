@@ -96,5 +96,7 @@ CHECKPOINT = Format(2, _checkpoint)
 MODEL = Format(1)
 # A private run's account of the held-out counts that it has released.
 RELEASES = Format(1)
+# A site's account of the ε that it has spent.
+ACCOUNT = Format(1)
 SWEEP_FILE = Format(1)
 SWEEP_MANIFEST = Format(1)

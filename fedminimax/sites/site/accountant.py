@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedminimax.errors import InputError, check_format
+from fedminimax.config import migrations
+from fedminimax.errors import InputError
 from fedminimax.privacy.accounting import Releases
 from fedminimax.privacy.budget import Budget
 from fedminimax.privacy.secret import Secret
@@ -21,7 +22,6 @@ from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.tensor_store import TensorStore
 from fedminimax.utils.files import make_durable, write_atomically, writing_to
 
-FORMAT = 1
 FILE = "privacy.json"
 
 
@@ -38,7 +38,7 @@ class PrivacyAccountant:
         """`wanted` is the study's ε. `allowed` is the site's own --epsilon, or 0 if it gave none."""
         self._path, self._seed, self._budget, self._client = folder / FILE, seed, budget, client
         self._replies = TensorStore(folder / "replies")
-        blank: dict[str, Any] = {"format": FORMAT, "counts": {}, "replies": {}, "latest": [-1, []]}
+        blank: dict[str, Any] = {"format": migrations.ACCOUNT.number, "counts": {}, "replies": {}, "latest": [-1, []]}
         self._account = self._read() or blank | {"epsilon": wanted, "multipliers": budget.multipliers}
         # The limit is the one with which the site joined, and only the site can raise it.
         self._account["epsilon"] = self._limit = allowed or self._account["epsilon"]
@@ -95,7 +95,7 @@ class PrivacyAccountant:
             version = account["format"]
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{self._path} is damaged, so the ε that was spent is unknown. Restore it.") from None
-        check_format(self._path, version, FORMAT)
+        migrations.ACCOUNT.check(version, self._path)
         return account
 
     def _write(self) -> None:
