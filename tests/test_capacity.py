@@ -19,7 +19,7 @@ from PIL import Image
 from fedminimax import Config, InputError
 from fedminimax.cli import main
 from fedminimax.data import read_dataset
-from fedminimax.data.images import streaming
+from fedminimax.data.images import cache
 from fedminimax.data.sources import unpacking
 from fedminimax.data.sources.mnist import FILES
 from fedminimax.inference.samples import write_samples
@@ -69,7 +69,7 @@ def disk(monkeypatch):
 def test_the_tightest_of_the_cgroup_and_its_ancestors_decides_what_is_streamed(membership, mount, root, files, cgroup):
     cgroup(membership, mount, files, root)
     assert capacity.memory_of() == MB
-    assert [streaming.fits(size, torch.device("cpu")) for size in (MB // 4, MB // 4 + 1)] == [True, False]
+    assert [cache.fits(size, torch.device("cpu")) for size in (MB // 4, MB // 4 + 1)] == [True, False]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")

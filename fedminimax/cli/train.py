@@ -9,7 +9,7 @@ from fedminimax.cli.help import USAGE, overview
 from fedminimax.config import Config, stored
 from fedminimax.config.privacy import working_folder
 from fedminimax.config.settings import SETTINGS
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.runs.storage.resume import settings_to_carry_on
 from fedminimax.version import __version__
 

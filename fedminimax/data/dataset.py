@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.data.images.streaming import concatenated, fits, taken
+from fedminimax.data.images.cache import concatenated, fits, taken
 from fedminimax.utils.digest import digest
 
 if TYPE_CHECKING:

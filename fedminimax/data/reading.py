@@ -12,9 +12,8 @@ from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
 from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.data.dataset import Dataset
-from fedminimax.data.images.cache import Notes, Pixels, cached, check_room
-from fedminimax.data.images.resizing import resized, resized_blocks
-from fedminimax.data.images.streaming import fits
+from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, fits
+from fedminimax.data.images.decoding import resized, resized_blocks
 from fedminimax.data.sources.image_folder import read_image_folder
 from fedminimax.data.sources.npz import read_npz
 from fedminimax.data.sources.own_code import read_from_code

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
-from fedminimax.config.settings import SETTINGS, adapted
+from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Dataset, read_dataset
-from fedminimax.data.images.streaming import concatenated
+from fedminimax.data.images.cache import concatenated
 from fedminimax.data.sources.image_folder import read_all_images
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
@@ -58,15 +58,15 @@ def compare(scored: str, reference: str, given: Mapping[str, Any], communicator:
         lent |= {name: run[name] for name in LENT_PATHS if run.get(name) and Path(run[name]).exists()}
         settings = Config(**DEFAULTS | lent | dict(given))
         read = functools.cache(lambda name: read_dataset(settings.replace(dataset=name)))
-        config, labelled = _feature_data(sources, settings, read)
+        name, labelled = _feature_data(sources, settings, read)
         shape = labelled.train.shape if labelled else None
-        loaded = [_images(source, config, read, shape, seed) for seed, source in enumerate(sources)]
+        loaded = [_images(source, settings, read, shape, seed) for seed, source in enumerate(sources)]
         images, warnings = zip(*loaded, strict=True)
     if communicator.is_leader:
         for warning in dict.fromkeys(warnings[0] + warnings[1]):
             warn(warning)
-    network = FeatureNetwork(config, labelled, communicator)
-    scorer = Scorer(network, images[1], Path(reference).name, config.cache_dir, communicator)
+    network = FeatureNetwork(settings.replace(dataset=name) if labelled else settings, labelled, communicator)
+    scorer = Scorer(network, images[1], Path(reference).name, settings.cache_dir, communicator)
     return scorer.score(Images.of(images[0]), KID_SUBSETS)
 
 
@@ -87,19 +87,19 @@ def _source(word: str, device: torch.device) -> ImageSource:
     return ImageSource(name, part, None)
 
 
-def _feature_data(sources: list[ImageSource], config: Config, read: Read) -> tuple[Config, Dataset | None]:
+def _feature_data(sources: list[ImageSource], config: Config, read: Read) -> tuple[str, Dataset | None]:
     """What the classifier is trained on, if it is used: the reference's data, or else the other source's."""
     if not uses_classifier(config, has_labels=True):
-        return config, None
+        return "", None
     for source in reversed(sources):
         if source.is_folder and not any(entry.is_dir() for entry in Path(source.name).iterdir()):
             continue
         dataset = read(source.dataset)
         if len(dataset.classes) > 1:
             check_images(dataset.train.values, source.name)
-            return adapted(config, dataset=source.dataset), dataset
+            return source.dataset, dataset
     uses_classifier(config, has_labels=False)  # Refuses a classifier that has nothing to learn from.
-    return config, None
+    return "", None
 
 
 def _images(

@@ -14,8 +14,8 @@ from fedminimax.config.catalog import DATASETS
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.config.settings import IMAGE_SETTINGS, NEW_ROW_SETTINGS, READING_SETTINGS
 from fedminimax.data.dataset import Indices
+from fedminimax.data.images.decoding import resized
 from fedminimax.data.images.files import files_below, first_few, is_image, read_images
-from fedminimax.data.images.resizing import resized
 from fedminimax.data.sources import can
 from fedminimax.data.sources.npz import read_inputs
 from fedminimax.data.tabular import encode_file, listed_images

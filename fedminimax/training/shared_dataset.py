@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from fedminimax.data import Dataset, Samples
-from fedminimax.data.images.streaming import is_streamed
+from fedminimax.data.images.cache import is_streamed
 from fedminimax.distributed.communicator import Communicator, working_together
 from fedminimax.utils.capacity import check_memory
 

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.data import read_dataset
-from fedminimax.data.images import streaming
+from fedminimax.data.images import cache
 from fedminimax.data.images.cache import file_of
 from tests.scans import LISTED, QUICK, marks, write_rows, write_scans
 from tests.support import assert_same_run, build, needs_gpus, weights
@@ -176,7 +176,7 @@ def test_images_too_many_for_memory_stay_in_the_cache_and_train_the_same(monkeyp
     for number, settings in enumerate(runs):
         assert not file_of(build(**settings).task.dataset.train.values)
         train(Config(**settings, out=f"held-{number}"))
-    monkeypatch.setattr(streaming, "memory_of", lambda device: 1000)
+    monkeypatch.setattr(cache, "memory_of", lambda device: 1000)
     for number, settings in enumerate(runs):
         dataset = build(**settings).task.dataset
         assert file_of(dataset.train.values)
@@ -190,7 +190,7 @@ def test_images_too_many_for_the_gpu_come_over_batch_by_batch(monkeypatch):
     write_scans()
     settings = LISTED | {"device": "cuda"}
     train(Config(**settings, out="held"))
-    monkeypatch.setattr(streaming, "GPU_SHARE", 0)
+    monkeypatch.setattr(cache, "GPU_SHARE", 0)
     assert build(**settings).task.dataset.train.values.is_cpu
     train(Config(**settings, out="streamed"))
     assert torch.equal(weights("streamed"), weights("held"))

@@ -8,7 +8,7 @@ from torchvision.transforms.functional import center_crop, pil_to_tensor, resize
 
 from fedminimax import Config, InputError
 from fedminimax.data import read_dataset
-from fedminimax.data.images.resizing import resized
+from fedminimax.data.images.decoding import resized
 from fedminimax.data.sources.image_folder import read_all_images
 
 

@@ -12,7 +12,7 @@ import pytest
 from fedminimax import Config
 from fedminimax.cli import main
 from fedminimax.config.catalog import GANS, MODELS
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.privacy import accounting
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder

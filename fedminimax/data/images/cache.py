@@ -1,4 +1,7 @@
-"""Images decoded once into a file that the ranks of a node share by memory map."""
+"""Images decoded once into a file that the ranks of a node share by memory map.
+
+Those too large for memory stay in that file, and only a batch at a time is read.
+"""
 
 import hashlib
 import json
@@ -7,7 +10,7 @@ import struct
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,9 +21,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.errors import InputError
-from fedminimax.utils.capacity import check_disk, check_mapping
+from fedminimax.utils.capacity import check_disk, check_mapping, check_memory, memory_of
+from fedminimax.utils.digest import digest
 from fedminimax.utils.files import atomic_file
-from fedminimax.utils.meter import Meter, say, taking_turns
+from fedminimax.utils.meter import Meter, metered, say, taking_turns
 from fedminimax.utils.text import in_bytes
 
 Pixels = NDArray[np.uint8]
@@ -39,6 +43,8 @@ WORTH_ANNOUNCING = 10**9
 
 # The files that are mapped, by the address of their first pixel.
 _files: dict[int, Path] = {}
+# Splitting in memory holds the rows twice, and the model needs room too.
+HOST_SHARE, GPU_SHARE = 0.25, 0.5
 
 
 def cached(cache_dir: Path, key: Sequence[object], decode: Decoder) -> tuple[Tensor, Notes]:
@@ -121,3 +127,46 @@ def _map(path: Path) -> tuple[Tensor, Notes]:
     _files[pixels.ctypes.data] = path
     weakref.finalize(pixels, _files.pop, pixels.ctypes.data, None)
     return torch.from_numpy(pixels), notes
+
+
+def fits(size: int, device: torch.device) -> bool:
+    return size <= memory_of(device) * (GPU_SHARE if device.type == "cuda" else HOST_SHARE)
+
+
+def is_streamed(values: Tensor) -> bool:
+    return file_of(values) is not None and not fits(values.untyped_storage().nbytes(), values.device)
+
+
+def taken(values: Tensor, rows: NDArray[np.int64]) -> Tensor:
+    """values[rows]"""
+    if len(rows) and is_streamed(values):
+        return _through_cache([(values, rows)])
+    _check_copy(len(rows) * values[:1].nbytes, values.device)
+    return values[rows]
+
+
+def concatenated(first: Tensor, second: Tensor) -> Tensor:
+    if is_streamed(first) and file_of(second):
+        return _through_cache([(values, np.arange(len(values))) for values in (first, second)])
+    _check_copy(first.nbytes + second.nbytes, first.device)
+    return torch.cat([first, second])
+
+
+def _check_copy(size: int, device: torch.device) -> None:
+    if size > BLOCK_BYTES:
+        check_memory("splitting the rows", size, "Keep fewer rows, or get more memory.", device)
+
+
+def _through_cache(parts: Sequence[tuple[Tensor, NDArray[np.int64]]]) -> Tensor:
+    def blocks() -> Iterator[Pixels]:
+        for values, rows in parts:
+            step = max(1, BLOCK_BYTES // values[0].nbytes)
+            yield from (values[rows[start : start + step]].numpy() for start in range(0, len(rows), step))
+
+    def copy() -> tuple[Iterator[Pixels], Notes]:
+        check_room(files[0].parent, sum(len(rows) * values[0].nbytes for values, rows in parts))
+        return metered(blocks(), "Splitting the images", sum(len(rows) for _, rows in parts)), {}
+
+    files = [Path(str(file_of(values))) for values, _ in parts]
+    places = [(values.storage_offset(), digest(torch.from_numpy(rows))) for values, rows in parts]
+    return cached(files[0].parent, ["rows", [file.name for file in files], places], copy)[0]

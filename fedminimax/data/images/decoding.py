@@ -1,21 +1,28 @@
-"""One image file, as a viewer shows it: upright, over white, in 8 bits."""
+"""One image file as a viewer shows it: upright, over white, in 8 bits.
+
+Files and arrays are scaled and cropped alike, with the geometry of torchvision's Resize followed by CenterCrop.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
 
 from fedminimax.data.images.cache import Pixels
 from fedminimax.data.images.dicom import Levels, dicom_header, dicom_image, is_dicom
-from fedminimax.data.images.resizing import covering
 
 Shape = tuple[int, int, int]
 
 LARGEST_KEPT_SIDE = 256
 # JPEG can shrink while it decodes, far faster. Stopping at this multiple of the target leaves the result as sharp.
 DRAFT_MARGIN = 4
+VALUES_PER_BLOCK = 2**24
 
 
 @dataclass(frozen=True)
@@ -94,3 +101,28 @@ def _over_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def covering(size: tuple[int, int], target: tuple[int, int]) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The least size of these proportions that covers `target`, and the offset that centres `target` in it."""
+    scaled = max(target[0], target[1] * size[0] // size[1]), max(target[1], target[0] * size[1] // size[0])
+    return scaled, (round((scaled[0] - target[0]) / 2), round((scaled[1] - target[1]) / 2))
+
+
+def resized(samples_values: Tensor, side: int) -> Tensor:
+    """[N, C, H, W] bytes or floats as [N, C, side, side] of the same type."""
+    if samples_values.shape[2:] == (side, side):
+        return samples_values
+    return torch.cat(list(resized_blocks(samples_values, side)))
+
+
+def resized_blocks(images: Tensor, side: int) -> Iterator[Tensor]:
+    """In blocks, because bytes are scaled as floats, which take four times the memory."""
+    _, channels, height, width = images.shape
+    scaled, (top, left) = covering((height, width), (side, side))
+    values_per_image = channels * max(height * width, scaled[0] * scaled[1])
+    for block in images.split(max(1, VALUES_PER_BLOCK // values_per_image)):
+        floats = block.to(torch.promote_types(images.dtype, torch.float32))
+        floats = functional.interpolate(floats, scaled, mode="bilinear", antialias=True)
+        floats = floats[..., top : top + side, left : left + side]
+        yield (floats if images.is_floating_point() else floats.round()).to(images.dtype)

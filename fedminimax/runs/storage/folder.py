@@ -19,7 +19,7 @@ from fedminimax.config import migrations, stored
 from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.user_code import code_digests
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.contents import (

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedminimax.config import migrations
 from fedminimax.config.privacy import PRIVATE
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.storage import checkpoint_files

@@ -10,7 +10,7 @@ from fedminimax.config import Config, migrations, stored
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.spellings import respelt
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError, flag
 from fedminimax.utils.outputs import head
 

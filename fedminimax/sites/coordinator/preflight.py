@@ -13,7 +13,7 @@ from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
 from fedminimax.config.settings import adapted
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.distributed.connect import connect
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.models.building import ModelSpec, check_model
 from fedminimax.models.fine_tuning import read_init
 from fedminimax.runs.storage.contents import FolderSpec

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedminimax.config import Config
 from fedminimax.config.model_files import model_of
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
 from fedminimax.runs.storage.contents import FolderSpec

@@ -11,7 +11,7 @@ from google.protobuf import json_format
 
 from fedminimax.config import Config
 from fedminimax.config.privacy import PRIVATE
-from fedminimax.distributed.launches import Launch
+from fedminimax.distributed.rank import Launch
 from fedminimax.errors import BusyError, InputError
 from fedminimax.runs.storage.contents import FolderSpec, check_site_contents
 from fedminimax.runs.storage.folder import RunFolder, state_of
