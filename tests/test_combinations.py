@@ -76,6 +76,7 @@ def fault_in(parts):
     return ", ".join(fault for fault, found in faults.items() if found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threat", THREATS)
 @pytest.mark.parametrize("task", TASKS.names)
 def test_every_algorithm_runs_or_is_refused_with_its_reason(task, threat):

@@ -25,6 +25,7 @@ def test_without_momentum_the_example_algorithm_is_local_sgda():
     assert gap(weights("some"), weights("expected")) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_example_task_and_dataset_learn():
     assert train(Config(task=TASK, partition="iid", rounds=40)).metrics[-1]["worst_accuracy"] > 0.7
     result = train(Config(dataset=DATASET, model=MODEL, rounds=40))

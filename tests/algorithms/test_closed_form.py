@@ -30,10 +30,12 @@ def test_corrections_stay_exact_under_momentum_and_clipping(algorithm):
     assert reaches_the_saddle(algorithm, rounds=200, momentum=0.5, clip=1)
 
 
+@pytest.mark.slow
 def test_a_moving_anchor_does_not_bias_catalyst():
     assert reaches_the_saddle("Catalyst_Scaffold_S", rounds=300, prox=0.5, stage_steps=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", UNCORRECTED)
 def test_uncorrected_methods_drift_unless_they_take_one_step(algorithm):
     assert distance(algorithm, rounds=100) > DRIFTED
@@ -66,6 +68,7 @@ def test_the_extra_step_keeps_a_bias_of_the_order_of_its_rate():
     assert distance("Extra_Step_Local_SGD", rounds=100) > DRIFTED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["CODASCA", "SCAFFOLD", "CDMA_ONE", "Scaffold_S", "CDMA_NC"])
 def test_under_partial_participation_only_stored_variates_reach_it(algorithm):
     settings = {"clients_per_round": 3, "rounds": 400}

@@ -22,6 +22,7 @@ def one_referral_centre(y, rng):
     return np.where(y, 0, rng.integers(1, 20, len(y)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sites", "more"),
     [

@@ -98,6 +98,7 @@ NAMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_users_files_under_the_names_that_a_command_writes_are_refused_and_kept(command, capsys):
     words = COMMANDS[command].replace("OUT", "out")

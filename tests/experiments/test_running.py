@@ -113,6 +113,7 @@ def test_a_crash_costs_one_run_and_is_reported(capsys):
     assert "1 of 1 unfinished" in Path("runs/s/report/tables.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_misspelt_metric_stops_the_sweep_at_its_first_run_and_costs_no_training(capsys, monkeypatch):
     monkeypatch.setattr("fedminimax.cli.experiments.write_report", lambda *_: None)
     write_watched("rounds = 1\nseeds = [0, 1, 2]\nmetric = 'distnace'")

@@ -147,6 +147,7 @@ def test_kardam_takes_most_honest_updates_and_no_flipped_one():
     assert last["accuracy"] > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "rule"), [(1, "code"), (3, "paper")])
 def test_kardam_neither_stalls_nor_lets_a_huge_update_through(seed, rule):
     settings = {"task": "classify", "max_delay": 10, "byzantine": 2, "attack": "gaussian", "attack_factor": 1e6}

@@ -96,6 +96,7 @@ def test_a_run_that_cannot_recover_says_so():
         train(Config(**write_rows(1e15), rounds=50))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lie", [0, -1e30, 1e30])
 def test_hostile_clients_cannot_steer_the_rate(lie):
     def final_rate(liars):

@@ -37,6 +37,7 @@ class Remote:
         self.worker.store.commit(round)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["mlp", f"{NETWORKS}:normalised"], ids=["fused", "with buffers"])
 @pytest.mark.parametrize("algorithm", DISTINCT_ALGORITHMS)
 def test_same_model_through_serialised_requests(algorithm, model):

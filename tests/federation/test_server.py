@@ -71,6 +71,7 @@ def test_the_server_variate_is_the_weighted_mean_of_the_clients():
     torch.testing.assert_close(state.variate, expected)
 
 
+@pytest.mark.slow
 def test_scaffold_reaches_the_saddle_when_clients_take_unequal_numbers_of_steps(monkeypatch):
     def train(self, clients, start, variate):
         return train_with_variates(clients, start, variate, 1 + 2 * clients._ids[0], clients.field)

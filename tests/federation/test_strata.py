@@ -124,6 +124,7 @@ def test_every_stratum_keeps_enough_replies_after_drop_outs_and_all_its_clients_
     assert set(np.concatenate(cohorts)) == set(range(50))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "fixes"),
     [

@@ -89,6 +89,7 @@ def test_the_int8_detector_runs_in_integer_kernels_and_is_a_third_of_the_size():
     assert (operators.count("QLinearConv"), operators.count("QGemm")) == (3, 1)
 
 
+@pytest.mark.slow
 def test_a_users_int8_model_takes_bytes_and_names_one_of_many_classes():
     Path("own.py").write_text(OWN_MODELS)
     x, _ = write_pixels(labels=("cat", "dog", "Émeu"))
@@ -99,6 +100,7 @@ def test_a_users_int8_model_takes_bytes_and_names_one_of_many_classes():
     assert answers["prediction"].tolist() == expected["prediction"].to_list()
 
 
+@pytest.mark.slow
 def test_a_generator_draws_the_images_that_pytorch_draws(capsys):
     write_pixels()
     settings = {"model": "narrow-dcgan", "width": 4, "latent_size": 5, "score_samples": 10}

@@ -160,6 +160,7 @@ def test_real_images_score_near_zero_and_damage_raises_fid():
     assert scores["only footwear"]["recall"] < 0.4 < 0.7 < scores["only footwear"]["precision"]
 
 
+@pytest.mark.slow
 def test_the_cache_goes_by_content_and_survives_damage(monkeypatch, capsys):
     def fid(shift):
         data = read_dataset(Config()).train

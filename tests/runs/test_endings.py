@@ -95,6 +95,7 @@ def test_a_run_that_collapses_late_still_hands_over_its_best():
         load("run/model.safetensors").predict("test.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "settings", "words"),
     [

@@ -77,6 +77,7 @@ def test_stop_and_resume_is_bit_identical(algorithm, is_gan, during, tmp_path_fa
     assert status("run")["best_round"] == status("unbroken")["best_round"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", THREATS)
 def test_a_crash_changes_nothing_under_attack_privacy_or_delay(name, during):
     train(crashed_run(during, **{"algorithm": "CDMA_NC"} | THREATS[name]))

@@ -15,6 +15,7 @@ def validation_auc(config, file):
     return roc_auc_score(rows.labels == 8, network(rows.values).diff().detach())
 
 
+@pytest.mark.slow
 def test_training_stops_when_validation_stops_improving_and_keeps_the_best():
     config = Config(partition="iid", validation_share=0.2, patience=2, eval_every=3, rounds=500, out="run")
     curve = [row["val_auc"] for row in train(config).metrics]

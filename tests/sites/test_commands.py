@@ -34,6 +34,7 @@ def test_a_new_invitation_replaces_a_revoked_one():
     assert str(Invitation.read(Path("federation/east.invitation")).address) == "study.example.org:7433"
 
 
+@pytest.mark.slow
 def test_the_coordinator_listens_on_loopback_unless_told_otherwise(programs):
     invite("south", "--address", "study.example.org:0")
     programs.start("serve", "serve")

@@ -111,6 +111,7 @@ def test_a_refusal_after_the_summaries_ends_the_sites_with_its_reason(programs):
     assert all(f"the study has ended, since {reason}" in log(site) for site in SITES)
 
 
+@pytest.mark.slow
 def test_sites_hear_why_the_coordinator_stops_even_in_mid_round_and_go_on_when_it_is_back(programs):
     words = ["--rounds", 3, "--model", "own.py:Faint", "--primal-lr", 0.01, "--algorithm", "Local_SGDA"]
     Path("hold").write_text("1")
@@ -132,6 +133,7 @@ def test_sites_hear_why_the_coordinator_stops_even_in_mid_round_and_go_on_when_i
     programs.finish()
 
 
+@pytest.mark.slow
 def test_a_sites_auc_and_interval_are_its_own_also_where_buckets_cannot_tell_its_rows_apart(programs):
     programs.serve("--rounds", 1, "--model", "own.py:Faint", "--primal-lr", 0.01)
     for site in SITES:

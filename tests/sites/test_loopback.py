@@ -76,6 +76,7 @@ def test_a_new_transform_serves_sites_as_it_does_simulated_clients(programs, mon
     assert metrics("run")[-1]["bytes_up"] == metrics(simulated)[-1]["bytes_up"] == expected
 
 
+@pytest.mark.slow
 def test_odd_columns_are_encoded_as_in_simulation_and_a_wild_cell_is_named_at_its_site_alone(programs):
     rng = np.random.default_rng(0)
     for site in NAMES:
@@ -101,6 +102,7 @@ def test_odd_columns_are_encoded_as_in_simulation_and_a_wild_cell_is_named_at_it
     assert all(each["rows"] >= 5 and each["mean"] < 100 for each in ages)
 
 
+@pytest.mark.slow
 def test_rounds_that_a_restart_repeats_cost_no_epsilon_and_a_longer_study_needs_each_sites_consent(programs):
     assert main(["invite", "--revoke", "west"]) == 0
     words = [*FLAGS, "--algorithm", "SCAFFOLD", "--dp", "example", "--epsilon", 3, "--checkpoint-every", 0]
@@ -131,6 +133,7 @@ def test_rounds_that_a_restart_repeats_cost_no_epsilon_and_a_longer_study_needs_
     assert gap(weights("runs/east"), weights("run")) == 0
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_each_sites_own_copy_of_the_weights(programs):
     for name, seed in (("start", 1), ("other", 2)):
         Path(simulate("--rounds", 1, "--seed", seed)).rename(name)
@@ -220,6 +223,7 @@ def test_a_robust_rule_withstands_a_site_that_poisons_its_replies(programs):
     assert metrics("run")[-1]["auc"] > 0.8
 
 
+@pytest.mark.slow
 def test_training_carries_on_past_a_slow_a_late_and_a_revoked_site(programs):
     Path("hold").write_text("2")
     words = ["--algorithm", "CODASCA", "--rounds", 100_000, "--eval-every", 1, "--checkpoint-every", 0]

@@ -110,6 +110,7 @@ def test_flipping_turns_every_known_label_round():
     assert pairs.unique(dim=0).tolist() == [[-1, -1], [0, 1], [1, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("margin", "alpha"), [(1.5, 0.5), (0.5, 0)])
 def test_alpha_settles_at_what_the_scores_lack_of_the_margin(margin, alpha):
     np.savez("data.npz", x=[1.0] * 2 + [-1.0] * 6, y=[1] * 2 + [0] * 6, x_test=[1.0, -1.0], y_test=[1, 0])

@@ -209,6 +209,7 @@ def test_clients_without_test_rows_are_judged_in_their_mix_of_classes():
     assert "mix of classes" in status("clients")["warnings"][0]
 
 
+@pytest.mark.slow
 def test_baselines_compare_the_worst_client_and_each_clients_own_accuracy():
     write_wards()
     train(Config(**TABLE | {"fair_groups": "clients"}, baselines=True, out="run"))
@@ -227,6 +228,7 @@ def test_a_group_without_training_rows_is_judged_but_has_no_weight():
     assert metrics("run")[-1]["worst_accuracy"] == north["accuracy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "threat",
     [

@@ -69,6 +69,7 @@ def test_one_forward_pass_gives_the_textbook_gradients(loss, conditional, fuse):
         assert gap(field[client], textbook_field(pair, loss, *own, conditional)) < 1e-10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["small_gan", "narrow_dcgan", "dcgan", "cdma_gan"])
 def test_fused_gans_equal_the_one_by_one_path_buffers_included(model):
     def double(input_shape, outputs, latent_size):
@@ -158,6 +159,7 @@ def test_the_average_is_what_is_saved_and_it_does_not_feed_back():
     assert not torch.equal(plain["generator.0.weight"], averaged["generator.0.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [True, False])
 def test_evaluating_never_changes_the_trajectory(fuse):
     ends = [weights(train(Config(**QUICK, rounds=3, eval_every=every, fuse=fuse)).folder) for every in (1, 3)]

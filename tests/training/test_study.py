@@ -57,6 +57,7 @@ def test_an_auc_over_one_class_is_undefined_and_no_divergence(capsys):
     assert "every test row is negative" in output.err
 
 
+@pytest.mark.slow
 def test_baselines_are_the_runs_that_one_would_make_by_hand():
     config = Config(dataset="sites.npz", rounds=15, batch_size=8)
     train(config.replace(baselines=True, out="run"))

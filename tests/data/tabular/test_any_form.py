@@ -74,6 +74,7 @@ def saved(columns, form):
     return path
 
 
+@pytest.mark.slow
 @settings(max_examples=40, suppress_health_check=[HealthCheck.too_slow])
 @given(VALUES, FORMS)
 def test_a_table_in_any_form_gives_back_its_values(drawn, form):
