@@ -73,8 +73,8 @@ def all_late_at_the_end():
     hand_out = serve._hand_out
 
     def late(folder, agreement, dispatcher, waiting):
-        for line in dispatcher.manager.lines().values():
-            line.overdue = True
+        for proxy in dispatcher.manager.proxies().values():
+            proxy.overdue = True
         hand_out(folder, agreement, dispatcher, waiting)
 
     serve._hand_out = late
