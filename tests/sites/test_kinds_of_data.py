@@ -138,6 +138,17 @@ def test_the_task_fair_equals_its_simulation(words, programs):
     assert all(each["rows"] >= 5 for figures in told("east", "figures") for each in figures["test_groups"].values())
 
 
+def test_libsvm_files_that_count_from_0_and_from_1_are_refused(programs):
+    for site in NAMES:
+        first = int(site != "east")
+        Path(f"{site}.libsvm").write_text("".join(f"{row % 2} {first}:{row} {first + 1}:1\n" for row in range(60)))
+    programs.serve(*FLAGS)
+    for site in NAMES:
+        programs.join(site, file=f"{site}.libsvm")
+    assert programs.status("serve") == 2
+    assert "east counts its features from 0, and north from 1" in log("serve")
+
+
 def test_libsvm_files_share_an_encoding_without_their_rare_features_and_each_is_thinned(programs):
     rng, labels = np.random.default_rng(0), {}
     for site in NAMES:

@@ -140,6 +140,15 @@ class LibsvmSource:
         return Dataset(train, test, classes, validation, split.own_test, schema.encoding, warnings=warnings)
 
 
+def check_same_base(indices: Mapping[str, Sequence[int]]) -> None:
+    """Refuse sites of which one counts its features from 0, and another seems to count the same ones from 1."""
+    from_zero = {site: max(own) for site, own in indices.items() if 0 in own}
+    for site, last in from_zero.items():
+        for other, own in indices.items():
+            if other not in from_zero and max(own, default=0) == last + 1:
+                raise InputError(f"{site} counts its features from 0, and {other} from 1. Write them the same way.")
+
+
 def libsvm_encoding(columns: Sequence[Encoding], scaling: str, standardise: bool) -> Encoding:
     """From the encodings of columns that are named by their indices."""
     fitted = {int(column["name"]): column if standardise else {"mean": 0.0, "scale": 1.0} for column in columns}

@@ -20,6 +20,7 @@ from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.data.tabular.histogram import Bin
 from fedminimax.data.tabular.label_columns import FINDING, has_unknown_class
 from fedminimax.data.tabular.labels import check_answers, check_files_agree, classes_of, read_labels
+from fedminimax.data.tabular.libsvm import check_same_base
 from fedminimax.data.tabular.noisy import fit_tally
 from fedminimax.data.tabular.summaries import ColumnSummary, fit_summaries
 from fedminimax.data.tabular.tallies import SHAPE, Tally
@@ -41,6 +42,7 @@ def with_plan(
     if kind == "table":
         _fit_table(agreement, list(summaries.values()), config)
     elif kind == "libsvm":
+        check_same_base({name: [int(each.name) for each in own.columns] for name, own in summaries.items()})
         _fit_indices(agreement, list(summaries.values()), config)
     plan.labels.extend(
         _several_labels(summaries[commonest({x: repr(_several_labels(y)) for x, y in summaries.items()})])
