@@ -89,6 +89,7 @@ def start(name: str, *words: str) -> multiprocessing.Process:
         with Path(f"{name}.log").open("w") as log:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # The parent may have had its own redirected.
         mark_rounds()
         time_training()
         sys.exit(fedminimax(words))
