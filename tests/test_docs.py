@@ -71,7 +71,7 @@ def run_line(line, background):
     # Starting Python anew would take most of the time.
     if words[0] == "fedminimax":
         assert main(words[1:]) == 0, line
-    elif words[:2] == ["python", "-m"]:
+    elif words[:2] == ["python", "-m"] and words[2] != "benchmarks.sites":  # It forks, so it needs its own process.
         with mock.patch.object(sys, "argv", words[2:]), mock.patch.dict(os.environ):
             runpy.run_module(words[2], run_name="__main__", alter_sys=True)
     else:
