@@ -191,8 +191,9 @@ def test_the_only_accents_may_come_at_the_end_of_a_long_file(encoding, labels):
 
 def test_text_in_no_assumed_encoding_is_named():
     Path("a.csv").write_bytes(("x,y\n" + "1,Zurich\n2,Bern\n" * 9 + "3,Zürich\n").encode("cp850"))
+    assert "give --text-encoding" in read("a.csv").warnings[0]
     with pytest.raises(InputError, match=r"line 20: this is not cp1252.*--text-encoding"):
-        read("a.csv")
+        read("a.csv", text_encoding="cp1252")
     Path("b.csv").write_bytes(("x,y\n" + "1,Zürich\n" * 9).encode() + "2,Genève\n".encode("cp1252") * 9)
     assert "read as cp1252" in read("b.csv").warnings[0]
 
