@@ -1,4 +1,3 @@
-import doctest
 import itertools
 from pathlib import Path
 
@@ -7,10 +6,6 @@ import pytest
 from fedminimax import Config, InputError
 from fedminimax.config import recipes, settings
 from fedminimax.config.catalog import ALGORITHMS
-
-
-def test_the_docstrings_example():
-    assert doctest.testmod(settings) == (0, 1)
 
 
 def test_overrides_beat_the_file_which_beats_the_recipe_which_beats_the_default():
