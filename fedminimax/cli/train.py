@@ -1,13 +1,11 @@
 """`fedminimax train`, which is also what runs with no command word."""
 
-from pathlib import Path
 from typing import Any
 
 from fedminimax.cli import cdma_flags
 from fedminimax.cli.flags import Parser, config_from, is_leader
 from fedminimax.cli.help import USAGE, overview
 from fedminimax.config import Config, stored
-from fedminimax.config.privacy import working_folder
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.rank import Launch
 from fedminimax.runs.storage.resume import settings_to_carry_on
@@ -68,13 +66,12 @@ def _dry_run(config: Config) -> None:
     from fedminimax.runs.storage.checkpoint_files import newest_state
     from fedminimax.runs.storage.contents import FolderSpec
     from fedminimax.runs.storage.folder import check_out
-    from fedminimax.runs.storage.private_part import key_in
+    from fedminimax.runs.storage.private_part import earlier_folder, key_for
     from fedminimax.training.build import assemble
     from fedminimax.training.description import describe_run
 
     config = config.replace(**settings_to_carry_on(config, Launch()))
-    folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
-    key = key_in(folder) if config.dp != "none" and not config.privacy_seed else ""
+    folder, key = earlier_folder(config), key_for(config)
     components = assemble(config, SingleProcess(local_device(config.device)), key=key)
     check_out(FolderSpec.of(components.config), components.client_bytes_on_disk())
     if components.server.budget and folder and (saved := newest_state(folder)):

@@ -65,8 +65,11 @@ def shape_of_counts(task: Task) -> tuple[int, ...]:
 
 
 def metric_names(task: Task) -> list[str]:
-    shape = shape_of_counts(task)
-    names = ["accuracy"] * (isinstance(task, Classify) and not task.multilabel) + ["auc"] * (len(shape) == 3)
+    names = []
+    if isinstance(task, Classify) and not task.multilabel:
+        names.append("accuracy")
+    if isinstance(task, TwoClasses) and task.label_count:
+        names.append("auc")
     return names + [f"val_{name}" for name in names if task.dataset.validation]
 
 

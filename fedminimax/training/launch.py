@@ -30,7 +30,7 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.storage.lock import sees
-from fedminimax.runs.storage.private_part import key_in, open_private_part
+from fedminimax.runs.storage.private_part import key_for, open_private_part
 from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
 from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
@@ -133,9 +133,7 @@ class Job:
     def assemble(self, config: Config) -> Components:
         communicator = self.communicator
         communicator.json_from_leader(lambda: check_apart_from_data(FolderSpec.of(config)))
-        if config.dp != "none" and not config.privacy_seed:
-            folder = working_folder(Path(config.out), config) if config.out and not config.overwrite else None
-            self._key = communicator.json_from_leader(lambda: key_in(folder))
+        self._key = communicator.json_from_leader(lambda: key_for(config))
         dataset = read_once_per_node(lambda: read_data(config, self._key), communicator)
         with communicator.failing_together():
             components = assemble(config, communicator, dataset, self._key)

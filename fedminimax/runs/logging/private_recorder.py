@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -73,7 +72,7 @@ class PrivateRecorder(FolderRecorder):
 
     def _write_status(self, state: str | BaseException, **more: Any) -> None:
         super()._write_status(state, **more)
-        details: Mapping[str, Any] = {
+        details: dict[str, Any] = {
             "round": self._round,
             "rounds": self._spec.rounds,
             "checkpoint_round": self._saved_round,
@@ -82,6 +81,6 @@ class PrivateRecorder(FolderRecorder):
             "warnings": [],
         }
         if state == "finished":
-            details = {**details, "model": LAST, "shortfall": self._release.facts.get("shortfall")}
+            details |= {"model": LAST, "shortfall": self._release.facts.get("shortfall")}
         reason = more.get("reason") if state == "interrupted" else None
         self._run.write_status(state_of(state), **details, reason=reason)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedminimax.config import migrations
-from fedminimax.config.privacy import PRIVATE
+from fedminimax.config import Config, migrations
+from fedminimax.config.privacy import PRIVATE, working_folder
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
@@ -37,6 +37,16 @@ def open_private_part(run: RunFolder) -> RunFolder:
 
 def mark(private: RunFolder) -> None:
     private.write(NOTICE, WARNING.encode())
+
+
+def earlier_folder(config: Config) -> Path | None:
+    """The working folder that this launch goes on from, if there can be one."""
+    return working_folder(Path(config.out), config) if config.out and not config.overwrite else None
+
+
+def key_for(config: Config) -> str:
+    """Empty if the run has no secret noise."""
+    return key_in(earlier_folder(config)) if config.dp != "none" and not config.privacy_seed else ""
 
 
 def key_in(folder: Path | None) -> str:
