@@ -298,8 +298,6 @@ class Config:
             vars(self).update(local_epochs=0)
         self._fit_cohort()
         self._check_combinations()
-        if self.dp != "none":
-            check_privacy(self)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:
@@ -315,6 +313,13 @@ class Config:
         """The given settings with `changes`. Unlike `dataclasses.replace`, this works the defaults out anew."""
         return type(self)(**{name: getattr(self, name) for name in self.given} | changes)
 
+    def settled(self, **found: Any) -> Self:
+        """These settings with values that only the data could settle. They are checked, and do not count as given."""
+        result = copy.copy(self)
+        vars(result).update(_read(found))
+        result._check_combinations()
+        return result
+
     def _check_combinations(self) -> None:
         if self.folds == 1:
             raise InputError("--folds 1 leaves nothing to train on. Give 2 or more.")
@@ -326,6 +331,8 @@ class Config:
             raise InputError("--only-client is one of the runs that --baselines makes. Leave one of the two out.")
         if isinstance(self.folds, int) and self.fold > self.folds:
             raise InputError(f"--fold {self.fold} needs --folds of at least {max(2, self.fold)}. Give or raise it.")
+        if self.dp != "none":
+            check_privacy(self)
 
     def _fit_cohort(self) -> None:
         if self.max_delay and "clients_per_round" not in self.given:
