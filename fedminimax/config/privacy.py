@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.errors import InputError
@@ -17,9 +17,18 @@ DEALS_BY_LABELS = ("label", "dirichlet", "shards")
 FOR_COLUMNS_AND_LABELS, FOR_LABELS = 1 / 3, 1 / 10
 
 
-def covers_statistics(config: "Config") -> bool:
+class Coverage(Protocol):
+    """The settings, or any spec that holds these two."""
+
+    @property
+    def dp(self) -> str: ...
+    @property
+    def statistics_epsilon(self) -> float: ...
+
+
+def covers_statistics(settings: Coverage) -> bool:
     """Whether nothing that may be shared is exact. Otherwise ε covers at most the weights."""
-    return config.dp != "none" and config.statistics_epsilon > 0
+    return settings.dp != "none" and settings.statistics_epsilon > 0
 
 
 def working_folder(run: Path, config: "Config") -> Path:

@@ -9,7 +9,7 @@ from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.partition import Partition, deal
 from fedminimax.data.splitting import Names
-from fedminimax.privacy.mechanism import Floats, Mechanism
+from fedminimax.privacy.mechanism import Floats, PrivacySpec
 
 
 def row_weights(config: Config, partition: Partition) -> Floats:
@@ -31,7 +31,7 @@ def weights_as_dealt(config: Config, labels: Indices, owners: Names = None, grou
 def with_noisy_labels(dataset: Dataset, partition: Partition, config: Config) -> Dataset:
     weights, rows = row_weights(config, partition), len(dataset.train)
     exact = dataset.counted(np.bincount(dataset.train.labels.numpy(), weights, len(dataset.classes)))
-    noisy = Mechanism.for_labels(config).part(1 / len(exact)).noisy("labels", exact)
+    noisy = PrivacySpec.of(config).for_labels().part(1 / len(exact)).noisy("labels", exact)
     if dataset.multilabel:
         counts = np.rint(noisy * rows / weights.sum().round()).clip(min=1).astype(np.int64)
     else:

@@ -36,7 +36,6 @@ from fedminimax.federation.simulation.delays import Delays, versions_kept
 from fedminimax.federation.transforms import ReplyTransform
 from fedminimax.federation.worker import ClientCode, Worker
 from fedminimax.privacy.budget import Budget, BudgetSpec
-from fedminimax.privacy.mechanism import gaussian_delta, statistics_multiplier
 from fedminimax.utils.capacity import check_memory
 
 # A private run plans its later rounds by these.
@@ -122,8 +121,6 @@ def build_server(
 def _budget(config: Config, sizes: Indices, clients_remember: bool) -> Budget:
     spec = BudgetSpec.of(
         config,
-        gaussian_delta=gaussian_delta(config),
-        statistics_multiplier=statistics_multiplier(config),
         fewest_replies=Defence.of(config).after_drop_outs(config.clients_per_round),
         sees_replies=compatibility.needs(config, Capability.SINGLE_REPLIES),
         clients_remember=clients_remember,

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedminimax.config.specs import Spec
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.errors import InputError
 from fedminimax.privacy.accounting import Exposure, Releases
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
 
 Indices = NDArray[np.int64]
@@ -24,19 +24,13 @@ MOST_SIZES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class BudgetSpec(Spec):
-    dp: str
-    epsilon: float
-    privacy_seed: str
+class BudgetSpec(PrivacySpec):
     rounds: int
     clients_per_round: int
     resample: bool
     batch_size: int
     local_steps: int | str
     local_epochs: int
-    # The part of δ that is left for Gaussian noise, and the multiplier on the statistics.
-    gaussian_delta: float
-    statistics_multiplier: float
     # The fewest replies in a phase, and whether the server sees each of them.
     fewest_replies: int
     sees_replies: bool
@@ -45,7 +39,7 @@ class BudgetSpec(Spec):
 
 class Budget:
     def __init__(self, spec: BudgetSpec, sizes: Indices) -> None:
-        self._spec, self.clients = spec, len(sizes)
+        self.spec, self.clients = spec, len(sizes)
         self.secret = Secret(spec.privacy_seed)
         # Where nothing but the mean is seen, the noise of all the replies adds up. Otherwise each needs all of it.
         self.shares_noise = spec.dp == "client" and not spec.sees_replies
@@ -73,7 +67,7 @@ class Budget:
     @cached_property
     def multipliers(self) -> list[float]:
         """For each class of clients. Calibrated at first use, unless a resumed run has brought its own by then."""
-        return [each.multiplier(self._planned or {}, self._spec.epsilon, self._delta) for each in self._exposures]
+        return [each.multiplier(self._planned or {}, self.spec.epsilon, self._delta) for each in self._exposures]
 
     def multiplier(self, client: int, all_rows: bool = False) -> float:
         own = self._class_of[client]
@@ -85,7 +79,7 @@ class Budget:
             self._count(clients, releases)
             return
         self._from_this_cohort += sum(kind * count for kind, count in releases.items())
-        if self._spec.resample:
+        if self.spec.resample:
             self._end_cohort()
 
     def end_round(self) -> None:
@@ -95,7 +89,7 @@ class Budget:
 
     def fix_plan(self, dry_rounds: int) -> None:
         """Plan the run by what has been charged in a dry run of its first so many rounds, and start afresh."""
-        left = self._spec.rounds - dry_rounds
+        left = self.spec.rounds - dry_rounds
         self._planned = {
             kind: count + _most_to_come(count, dry_rounds, self._most_in_a_round[kind], left)
             for kind, count in self._most.items()
@@ -103,7 +97,7 @@ class Budget:
         self._most = {}
         self._counts.clear()
         for exposure in self._exposures:
-            exposure.check_reachable(self._planned, self._spec.epsilon, self._delta)
+            exposure.check_reachable(self._planned, self.spec.epsilon, self._delta)
 
     def keep_noise_of(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         """A resumed run keeps the noise with which it began, so a longer one spends more. Too long a one is refused.
@@ -112,7 +106,7 @@ class Budget:
         """
         if not state["counts"]:
             return
-        spec, self.multipliers = self._spec, state["multipliers"]
+        spec, self.multipliers = self.spec, state["multipliers"]
         if spec.rounds <= settings["rounds"] and spec.epsilon >= settings["epsilon"]:
             return
         if (needed := self._epsilon(self._planned or {})) > spec.epsilon:

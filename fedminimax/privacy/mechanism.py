@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics, fits_columns
+from fedminimax.config.specs import Spec
 from fedminimax.privacy.accounting import gaussian_multiplier
 from fedminimax.privacy.secret import Secret
 from fedminimax.utils.digest import digest
@@ -31,25 +31,6 @@ class Mechanism:
     secret: Secret
     deviation: float
     threshold_delta: float = 0
-
-    @classmethod
-    def for_labels(cls, config: Config) -> Self:
-        return cls._for_statistics(config).part(FOR_LABELS if fits_columns(vars(config)) else 1)
-
-    @classmethod
-    def for_columns(cls, config: Config) -> Self:
-        return cls._for_statistics(config).part(1 - FOR_LABELS)
-
-    @classmethod
-    def for_held_out(cls, config: Config) -> Self:
-        """Training has not seen those rows, so they have all of ε."""
-        return cls(Secret(config.privacy_seed), gaussian_multiplier(config.epsilon, config.delta))
-
-    @classmethod
-    def _for_statistics(cls, config: Config) -> Self:
-        sensitivity = 2 if config.dp == "client" else 1  # A client is replaced, and a row is left blank.
-        deviation = sensitivity * statistics_multiplier(config)
-        return cls(Secret(config.privacy_seed), deviation, FOR_THRESHOLDS * config.delta)
 
     def part(self, share: float) -> Self:
         """Releases whose shares add up to 1 cost as much as a single one."""
@@ -72,11 +53,40 @@ class Mechanism:
         return {value: count for value, count in zip(values, counts.tolist(), strict=True) if count > threshold}
 
 
-def gaussian_delta(config: Config) -> float:
-    return config.delta * (1 - FOR_THRESHOLDS if covers_statistics(config) else 1)
+@dataclass(frozen=True, kw_only=True)
+class PrivacySpec(Spec):
+    """How a run's ε and δ are shared out, and the mechanism for each share."""
 
+    dp: str
+    epsilon: float
+    delta: float
+    statistics_epsilon: float
+    privacy_seed: str
+    dataset: str
+    image_column: str
 
-def statistics_multiplier(config: Config) -> float:
-    if not covers_statistics(config):
-        return math.inf
-    return gaussian_multiplier(config.statistics_epsilon, gaussian_delta(config))
+    @property
+    def gaussian_delta(self) -> float:
+        """The part of δ that is left for Gaussian noise."""
+        return self.delta * (1 - FOR_THRESHOLDS if covers_statistics(self) else 1)
+
+    @property
+    def statistics_multiplier(self) -> float:
+        if not covers_statistics(self):
+            return math.inf
+        return gaussian_multiplier(self.statistics_epsilon, self.gaussian_delta)
+
+    def for_labels(self) -> Mechanism:
+        return self._for_statistics().part(FOR_LABELS if fits_columns(vars(self)) else 1)
+
+    def for_columns(self) -> Mechanism:
+        return self._for_statistics().part(1 - FOR_LABELS)
+
+    def for_held_out(self) -> Mechanism:
+        """Training has not seen those rows, so they have all of ε."""
+        return Mechanism(Secret(self.privacy_seed), gaussian_multiplier(self.epsilon, self.delta))
+
+    def _for_statistics(self) -> Mechanism:
+        sensitivity = 2 if self.dp == "client" else 1  # A client is replaced, and a row is left blank.
+        deviation = sensitivity * self.statistics_multiplier
+        return Mechanism(Secret(self.privacy_seed), deviation, FOR_THRESHOLDS * self.delta)

@@ -79,11 +79,12 @@ class Components:
                 "that you will share, train anew with --scaling standard or robust."
             )
         if budget := self.server.budget:
-            warnings += promise.caveats(config, budget, len(task.dataset.train), task.statistics, self.engine.game.size)
+            rows, parameters = len(task.dataset.train), self.engine.game.size
+            warnings += promise.caveats(budget, config.init, rows, task.statistics, parameters)
         return warnings
 
     def noise(self) -> str:
-        return promise.describe_noise(self.config, budget) if (budget := self.server.budget) else ""
+        return promise.describe_noise(budget) if (budget := self.server.budget) else ""
 
     def identity(self) -> dict[str, Any]:
         """What all ranks must agree on, and a checkpoint too."""

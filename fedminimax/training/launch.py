@@ -21,7 +21,7 @@ from fedminimax.distributed.connect import connect
 from fedminimax.distributed.signals import HeldSignals, Interrupted
 from fedminimax.errors import CollapsedError, InputError
 from fedminimax.privacy.budget import Budget
-from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
 from fedminimax.runs.logging.recorder import Recorder
 from fedminimax.runs.logging.stopwatch import Stopwatch
@@ -261,5 +261,5 @@ class Job:
             else Terminal(run.path, config.rounds, config.dataset in AT_SITES)
         )
         if has_private_part:
-            return PrivateRecorder(run, folder, spec, terminal, stopwatch, Mechanism.for_held_out(config))
+            return PrivateRecorder(run, folder, spec, terminal, stopwatch, PrivacySpec.of(config).for_held_out())
         return FolderRecorder(run, spec, terminal, stopwatch)

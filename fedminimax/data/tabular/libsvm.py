@@ -40,7 +40,7 @@ from fedminimax.data.tabular.statistics import Sums
 from fedminimax.data.tabular.summaries import SummarySpec, common_moments, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError, flag
-from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.utils.text import counted, quoted, shown, some
 
 MOST_INDICES = 2**31
@@ -206,7 +206,7 @@ def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_],
 
 def _fit_noisy(sparse: Sparse, training: NDArray[np.bool_], weights: Floats, scaling: str, config: Config) -> Encoding:
     """The file does not say how many features there are, so half of the budget goes to finding the common ones."""
-    mechanism, kept = Mechanism.for_columns(config).part(0.5), training[sparse.rows]
+    mechanism, kept = PrivacySpec.of(config).for_columns().part(0.5), training[sparse.rows]
     owners = (training.cumsum() - 1)[sparse.rows[kept]]
     indices, places = np.unique(sparse.indices[kept], return_inverse=True)
     counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))

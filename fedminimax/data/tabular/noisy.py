@@ -26,7 +26,7 @@ from fedminimax.data.tabular.scaling import Scaling
 from fedminimax.data.tabular.summaries import BRIEF
 from fedminimax.data.tabular.tallies import LIKELY, MISSING, WORDS, Tally
 from fedminimax.errors import InputError
-from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.utils.text import as_typed, quoted, some
 
 # An input with less deviation than this hardly counts.
@@ -47,7 +47,7 @@ def inherited(config: Config, kind: str) -> Encoding | None:
 def tallies_of(
     rows: Rows, purposes: Purposes, training: NDArray[np.bool_], weights: Floats, config: Config
 ) -> dict[str, Tally]:
-    mechanism, tallies = Mechanism.for_columns(config).part(1 / len(purposes.candidates)), {}
+    mechanism, tallies = PrivacySpec.of(config).for_columns().part(1 / len(purposes.candidates)), {}
     for name in purposes.candidates:
         numbers = dates = np.full(len(rows), np.nan)
         if name not in purposes.categorical:

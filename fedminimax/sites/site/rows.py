@@ -18,7 +18,7 @@ from fedminimax.data.tabular.limits import MOST_CLASSES
 from fedminimax.data.tabular.table import Reading, find_column
 from fedminimax.data.tabular.training import TableSource
 from fedminimax.errors import InputError
-from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import as_labels, layout_of
 from fedminimax.sites.site.consent import RefusalError
@@ -60,7 +60,7 @@ class OwnRows:
         self._exact = summary = self._source.summarise(layout_of(survey.layout), list(survey.elsewhere))
         self._check(summary)
         if covers_statistics(config):
-            summary = summary.with_noise(Mechanism.for_labels(config))
+            summary = summary.with_noise(PrivacySpec.of(config).for_labels())
         else:
             summary = summary.without_small_counts(config.fewest_rows)
         told = pb.Summary(shape=summary.shape, subgroups=summary.subgroups)

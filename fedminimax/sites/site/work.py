@@ -17,7 +17,7 @@ from fedminimax.distributed.connect import connect
 from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Flags, auc_with_interval, has_both
-from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import agreement as agreed
@@ -147,7 +147,7 @@ class Work:
     def _noisy_counts(self, model: Mapping[str, Tensor]) -> pb.NoisyCounts:
         name = digest(*(model[key] for key in sorted(model)))
         test, validation, deviation = released(
-            self._folder.private, name, exact_counts(self.task), Mechanism.for_held_out(self.task.config)
+            self._folder.private, name, exact_counts(self.task), PrivacySpec.of(self.task.config).for_held_out()
         )
         return pb.NoisyCounts(test=test.flatten(), validation=validation.flatten(), deviation=deviation)
 
