@@ -66,9 +66,9 @@ def _dry_run(config: Config) -> None:
     from fedminimax.runs.storage.checkpoint_files import newest_state
     from fedminimax.runs.storage.contents import FolderSpec
     from fedminimax.runs.storage.folder import check_out
-    from fedminimax.runs.storage.private_part import earlier_folder, key_for
     from fedminimax.training.build import assemble
     from fedminimax.training.description import describe_run
+    from fedminimax.training.launch import earlier_folder, key_for
 
     config = config.replace(**settings_to_carry_on(config, Launch()))
     folder, key = earlier_folder(config), key_for(config)

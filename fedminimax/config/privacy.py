@@ -31,9 +31,14 @@ def covers_statistics(settings: Coverage) -> bool:
     return settings.dp != "none" and settings.statistics_epsilon > 0
 
 
+def has_private_part(settings: Coverage, dataset: object) -> bool:
+    """A coordinator needs none, since it hears nothing that is exact."""
+    return covers_statistics(settings) and dataset not in AT_SITES
+
+
 def working_folder(run: Path, config: "Config") -> Path:
-    """Where a run keeps its checkpoints and its exact figures. A coordinator hears nothing that is exact."""
-    return run / PRIVATE if covers_statistics(config) and config.dataset not in AT_SITES else run
+    """Where a run keeps its checkpoints and its exact figures."""
+    return run / PRIVATE if has_private_part(config, config.dataset) else run
 
 
 def fits_columns(settings: Mapping[str, Any]) -> bool:

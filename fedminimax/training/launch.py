@@ -30,7 +30,7 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.storage.lock import sees
-from fedminimax.runs.storage.private_part import key_for, open_private_part
+from fedminimax.runs.storage.private_part import key_in, open_private_part
 from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
 from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
@@ -250,8 +250,7 @@ class Job:
 
         if not resumed:
             run.start_afresh()
-        has_private_part = working_folder(run.path, config) != run.path
-        folder = opened.enter_context(closing(open_private_part(run))) if has_private_part else run
+        folder = opened.enter_context(closing(open_private_part(run))) if run.spec.has_private_part else run
         if self._key:
             folder.keep_secret(self._key)
         spec = RecorderSpec.of(config, ranks=self.communicator.world_size, advice=advice(config))
@@ -260,6 +259,16 @@ class Job:
             if title
             else Terminal(run.path, config.rounds, config.dataset in AT_SITES)
         )
-        if has_private_part:
+        if run.spec.has_private_part:
             return PrivateRecorder(run, folder, spec, terminal, stopwatch, PrivacySpec.of(config).for_held_out())
         return FolderRecorder(run, spec, terminal, stopwatch)
+
+
+def earlier_folder(config: Config) -> Path | None:
+    """The working folder that this launch goes on from, if there can be one."""
+    return working_folder(Path(config.out), config) if config.out and not config.overwrite else None
+
+
+def key_for(config: Config) -> str:
+    """Empty if the run has no secret noise."""
+    return key_in(earlier_folder(config)) if config.dp != "none" and not config.privacy_seed else ""

@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedminimax.cli import main
-from fedminimax.runs.storage.model_file import read_model_file
+from fedminimax.runs.storage.saved import read_model_file
 from tests.sites.support import NAMES, invite, log, simulate, write_sites
 from tests.support import TO_ROUNDING, gap, metrics, weights
 

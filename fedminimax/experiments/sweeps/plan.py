@@ -60,7 +60,7 @@ class Plan:
         """A line has only the settings that its task and algorithm use, so no run is repeated under another name."""
         for tuned in _combinations(grid.tune):
             try:
-                config = Config(**_nested(grid.settings | compared | tuned))
+                config = config_of(grid.settings | compared | tuned)
                 uses = self._uses(config)
                 unused = (key for key in compared | tuned if not uses(key))
                 if any((compared | tuned)[key] != (grid.compare | grid.tune)[key][0] for key in unused):
@@ -68,7 +68,7 @@ class Plan:
                 own = [{k: v for k, v in part.items() if uses(k)} for part in (grid.settings, compared, tuned)]
                 self._used.update(*own)
                 self._add_seeds(number, grid, config, own[0] | self._validation(config), *own[1:])
-                checked = Config(**self.settings[self.trials[-1].folder])
+                checked = config_of(self.settings[self.trials[-1].folder])
                 algorithm = self._load(ALGORITHMS, config.algorithm, Algorithm)
                 algorithm.from_config(algorithm.with_own_defaults(checked))  # It may refuse them.
             except InputError as error:
@@ -133,6 +133,11 @@ class Plan:
         if not file.is_file():
             return relative
         return [Path(value).name, _file_digest(file)]
+
+
+def config_of(entries: Mapping[str, Any]) -> Config:
+    """A key may name one entry of a setting, as model_args.hidden does."""
+    return Config(**_nested(entries))
 
 
 def _contents(value: str) -> list[str]:

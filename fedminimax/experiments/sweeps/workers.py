@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from fedminimax.config import Config
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.signals import STOPPING
 from fedminimax.errors import BusyError, CollapsedError, DiskError, DivergedError, InputError, describe
@@ -124,6 +123,8 @@ def _unrecorded(folder: Path) -> list[str]:
 
 
 def _train(settings: Settings) -> tuple[str, str]:
+    # These import torch, which reads the environment that the worker has only just set.
+    from fedminimax.experiments.sweeps.plan import config_of
     from fedminimax.training.entry import train
 
     folder = Path(settings["out"])
@@ -138,7 +139,7 @@ def _train(settings: Settings) -> tuple[str, str]:
         return "disk", f"cannot write to {folder}: {error.strerror}. Check the disk, then start the sweep again."
     with log, redirect_stdout(log), redirect_stderr(log):
         try:
-            train(Config(**settings))
+            train(config_of(settings))
         except CollapsedError as error:  # Its status says so, and its curves are whole.
             print(f"error: {error}")
         except (DivergedError, InputError) as error:

@@ -19,7 +19,7 @@ from fedminimax.runs.logging.stopwatch import Stopwatch
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.logged import COLLAPSE, FORMAT, SAMPLES
-from fedminimax.runs.storage.model_file import model_file
+from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Evaluation, Task
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.outputs import named

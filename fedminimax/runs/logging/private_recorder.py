@@ -16,8 +16,8 @@ from fedminimax.runs.logging.stopwatch import Stopwatch
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.logged import FORMAT
-from fedminimax.runs.storage.model_file import model_file
 from fedminimax.runs.storage.private_part import mark, released
+from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Task
 from fedminimax.tasks.release import HeldOutCounts, Release, release_of
 from fedminimax.utils.files import writing_to

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
 
-from fedminimax.config import Config
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import BEST, LAST
-from fedminimax.config.privacy import PRIVATE, working_folder
+from fedminimax.config.privacy import PRIVATE, has_private_part
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError
 from fedminimax.runs.storage import checkpoint_files
@@ -64,14 +62,12 @@ class FolderSpec(Spec):
     charts: bool
     study: bool
     baselines: bool
-    has_private_part: bool
-    site_trains_alone: bool
+    dp: str
+    statistics_epsilon: float
 
-    @classmethod
-    def of(cls, config: Config, **resolved: Any) -> Self:
-        is_private = working_folder(Path(), config) != Path()
-        trains_alone = config.baselines or "baselines" not in config.given
-        return super().of(config, has_private_part=is_private, site_trains_alone=trains_alone, **resolved)
+    @property
+    def has_private_part(self) -> bool:
+        return has_private_part(self, self.dataset)
 
 
 def outputs_in(folder: Path) -> Outputs:
@@ -103,13 +99,13 @@ def check_private_contents(folder: Path, spec: FolderSpec) -> None:
     outputs_in(folder).check(NOTICE, RELEASES)
 
 
-def check_site_contents(folder: Path, spec: FolderSpec) -> None:
+def check_site_contents(folder: Path, spec: FolderSpec, trains_alone: bool) -> None:
     _check_names(folder, list(AT_A_SITE))
     if "site" not in status_of(folder):
         check_replaceable(folder / "privacy.json", "join", lambda path: re.match(ACCOUNT, head(path)))
         for path in (*named(folder / "states", SHELVED), *named(folder / "replies", SHELVED)):
             check_replaceable(path, "join")
-    if spec.site_trains_alone:
+    if trains_alone:
         for part in _parts(folder, "alone", may_gather="site" in status_of(folder)):
             _check_run(part, spec, charts=False, baselines=False)
 
@@ -145,7 +141,7 @@ def _check_names(folder: Path, names: list[str]) -> None:
         check_replaceable(path, "train", lambda path: holds_a_run and re.fullmatch(EXACT_EVENTS, path.name))
     for path in named(checkpoint, *checkpoint_files.PATTERNS):
         check_replaceable(path, "train", lambda path: holds_a_run and _is_of_a_checkpoint(path))
-    check_replaceable(folder / SECRET, "train", lambda path: holds_a_run or _is_key(path))  # It precedes the status.
+    check_replaceable(folder / SECRET, "train", lambda path: holds_a_run or is_key(path))  # It precedes the status.
 
 
 def _parts(folder: Path, pattern: str, may_gather: bool) -> Iterator[Path]:
@@ -169,7 +165,7 @@ def _is_of_a_checkpoint(path: Path) -> bool:
     )
 
 
-def _is_key(path: Path) -> bool:
+def is_key(path: Path) -> bool:
     return re.fullmatch(rb"[0-9a-f]{64}", head(path)) is not None
 
 

@@ -135,15 +135,9 @@ class RunFolder:
         error = describe(state) if isinstance(state, Exception) else None
         versions = {"fedminimax": __version__, "python": platform.python_version()}
         versions |= {"torch": torch.__version__, "numpy": np.__version__}
-        status = {
-            "format": migrations.STATUS.number,
-            "state": state_of(state),
-            **details,
-            "error": error,
-            "versions": versions,
-        }
+        status = {"format": migrations.STATUS.number, "state": state_of(state), **details, "error": error}
         files = self._parts | {name for name in LISTED if name in self._outputs}
-        status |= {"launch": self._launch.names, "files": sorted(files)}
+        status |= {"versions": versions, "launch": self._launch.names, "files": sorted(files)}
         status |= {"code": sorted({*self.found.get("code", ()), *self._code})}  # A resumed run may have had several.
         self.write(STATUS, json.dumps(status, indent=2).encode() + b"\n")
 
@@ -223,11 +217,9 @@ def _new_folder(spec: FolderSpec) -> Path:
     names = [spec.task, *([spec.dataset] if spec.task != "saddle" else []), spec.algorithm]
     stem = "-".join([time.strftime("%Y%m%d-%H%M%S"), *(Path(name.rpartition(":")[2]).stem for name in names)])
     Path("runs").mkdir(exist_ok=True)
-    for attempt in itertools.count(1):
-        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute()
-        try:
+    path, attempts = Path("runs", stem).absolute(), itertools.count(2)
+    while True:
+        with suppress(FileExistsError):
             path.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return path
+            return path
+        path = path.with_name(f"{stem}-{next(attempts)}")

@@ -1,20 +1,19 @@
 """The folder in which a private run keeps all that its ε does not cover. The rest of the run may be shared."""
 
 import json
-import re
 import secrets
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedminimax.config import Config, migrations
-from fedminimax.config.privacy import PRIVATE, working_folder
+from fedminimax.config import migrations
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.storage import checkpoint_files
-from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, check_private_contents
+from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, check_private_contents, is_key
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.tasks.release import HeldOutCounts
 from fedminimax.utils.files import writing_to
@@ -39,26 +38,16 @@ def mark(private: RunFolder) -> None:
     private.write(NOTICE, WARNING.encode())
 
 
-def earlier_folder(config: Config) -> Path | None:
-    """The working folder that this launch goes on from, if there can be one."""
-    return working_folder(Path(config.out), config) if config.out and not config.overwrite else None
-
-
-def key_for(config: Config) -> str:
-    """Empty if the run has no secret noise."""
-    return key_in(earlier_folder(config)) if config.dp != "none" and not config.privacy_seed else ""
-
-
 def key_in(folder: Path | None) -> str:
     """The key of the privacy noise that a working folder holds, or a fresh one if its run has not begun."""
     if not folder or not ((path := folder / SECRET).exists() or checkpoint_files.manifests(path.parent)):
         return secrets.token_hex(32)
-    if not re.fullmatch(rb"[0-9a-f]{64}", key := head(path)):
+    if not is_key(path):
         raise InputError(
             f"{path} is damaged or gone, and with other noise the same rows would be paid for twice. Restore it, or "
             "start another run, which spends an ε of its own."
         )
-    return key.decode()
+    return head(path).decode()
 
 
 def released(private: RunFolder, model: str, exact: HeldOutCounts, whole: Mechanism) -> HeldOutCounts:

@@ -11,8 +11,8 @@ from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import check_out
-from fedminimax.runs.storage.model_file import read_model_file
 from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stored_settings
+from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms

@@ -22,7 +22,7 @@ from fedminimax.metrics.binary import Decision
 from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
-from fedminimax.runs.storage.model_file import model_file, read_model_file
+from fedminimax.runs.storage.saved import model_file, read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work

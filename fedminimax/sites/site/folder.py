@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,9 @@ class SiteFolder:
         if found and found.get("site") != site:
             whose = f"the site {found['site']}" if "site" in found else "a run"
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
+        check = partial(check_site_contents, trains_alone=own.baselines or "baselines" not in own.given)
         try:
-            self._run = RunFolder(FolderSpec.of(own.replace(out=self.path)), Launch(), check_site_contents)
+            self._run = RunFolder(FolderSpec.of(own.replace(out=self.path)), Launch(), check)
         except BusyError:  # Another folder would forget the site's variates and its spent ε.
             raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
         self.write, self.write_config, self._own = self._run.write, self._run.write_config, own

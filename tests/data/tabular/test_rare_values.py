@@ -7,7 +7,7 @@ import pytest
 
 from fedminimax import Config, train
 from fedminimax.data.tabular.histogram import Histogram
-from fedminimax.runs.storage.model_file import read_model_file
+from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.rows import OwnRows
 from tests.data.tabular.support import read, write
