@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable
-from pathlib import Path
 
 
 class ReportedError(Exception):
@@ -72,11 +71,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     key = word.lower().strip("-")
     nearest = difflib.get_close_matches(key, by_key, n=1) or [known for known in by_key if key and key in known]
     return f" Did you mean {by_key[nearest[0]]}?" if nearest else ""
-
-
-def check_format(path: Path, found: object, known: int) -> None:
-    if found != known:
-        raise InputError(f"{path} has format {found!r}, and this release reads {known}. Upgrade fedminimax.")
 
 
 def describe(error: BaseException) -> str:

@@ -45,7 +45,7 @@ ADDED = {
     "score": Added("sigmoid", lambda stored: "score_start" in stored),
     "prevalence": Added("pooled", lambda stored: "score_start" in stored),
     "scaling": Added("exact", lambda stored: "categorical" in stored),
-    # It never travels to sites, whose study is of format 1 if it lacks scaling too.
+    # A study at sites may lack it in any format, and is of format 1 if it lacks scaling too.
     "strict": Added(False, lambda stored: "categorical" in stored and "scaling" not in stored, is_inherited=False),
     "strata": Added(
         False, lambda stored: stored.get("aggregator", "mean") != "mean" or bool(stored.get("pre_aggregator"))
@@ -98,5 +98,9 @@ MODEL = Format(1)
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.
 ACCOUNT = Format(1)
+# What the ends of a study have agreed on, the files of keys, and the states and replies that a site keeps.
+AGREEMENT = Format(1)
+INVITATION = Format(1)
+SITE_TENSORS = Format(1)
 SWEEP_FILE = Format(1)
 SWEEP_MANIFEST = Format(1)

@@ -96,7 +96,8 @@ def build_server(
 
     aggregator: Aggregator = MeanAggregator()
     interferences: list[Interference] = []
-    if remote or compatibility.needs(config, Capability.SINGLE_REPLIES):
+    # Noise that the replies share covers only the mean of them all.
+    if (remote and not (budget and budget.shares_noise)) or compatibility.needs(config, Capability.SINGLE_REPLIES):
         z, screening = (
             game.read()[0],
             Screening(filter_for(config, engine), worker.work_of) if config.max_delay else None,
@@ -113,7 +114,8 @@ def build_server(
         rounds = min(config.rounds, MOST_DRY_ROUNDS)
         _dry_run(spec, code, game, worker, rounds, budget)
         budget.fix_plan(rounds)
-    channel = Channel(transport, worker.transforms, worker.store.blank.new_empty(0), communicator, interferences)
+    like = worker.store.blank.new_empty(0)
+    channel = Channel(transport, worker.transforms, like, communicator, interferences, budget)
     # Private clients send no buffers, so the server moves those that follow from the weights.
     return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
 
@@ -151,7 +153,8 @@ def _dry_run(
     spec: ServerSpec, code: ServerCode, game: Game, worker: Worker, rounds: int, budget: Budget | None
 ) -> DryRunTransport:
     dry_run = DryRunTransport(worker)
-    channel = Channel(dry_run, worker.transforms, worker.store.blank.new_empty(0), SingleProcess(game.task.device))
+    like = worker.store.blank.new_empty(0)
+    channel = Channel(dry_run, worker.transforms, like, SingleProcess(like.device), budget=worker.budget)
     server = Server(spec, game, channel, MeanAggregator(), budget)
     state = code.start(game.read()[0])
     for _ in range(rounds):

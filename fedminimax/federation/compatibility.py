@@ -7,6 +7,8 @@ from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
+from fedminimax.config.data_kinds import kind_of
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.step_counts import steps_differ
 from fedminimax.errors import InputError, flag
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
@@ -69,6 +71,30 @@ OF_SETTINGS = (
     _simulated_only("only_client", "is what each site does by itself at the end. Leave it out"),
     _simulated_only(
         "client_column", "deals rows to simulated clients, and each site is one client. Give it as --drop-columns"
+    ),
+    Feature(
+        "`--imratio` without `--positive`",
+        lambda config: config.imratio and not config.positive,
+        {
+            Capability.SIMULATION: "each site thins its own rows to --imratio, and cannot know the rarer label. Give "
+            "--positive."
+        },
+    ),
+    Feature(
+        "`--dp client` without `--statistics-epsilon 0`",
+        lambda config: config.dp == "client" and covers_statistics(config),
+        {
+            Capability.SIMULATION: "the encoding and the scores come from each site's own statistics, which --dp "
+            "client cannot hide at real sites. Declare them public with --statistics-epsilon 0, or use --dp example."
+        },
+    ),
+    Feature(
+        "a LIBSVM file under `--dp`, without `--statistics-epsilon 0`",
+        lambda config: covers_statistics(config) and kind_of(config.dataset) == "libsvm",
+        {
+            Capability.SIMULATION: "a site would tell exactly which features its LIBSVM file has, which --dp does not "
+            "cover. Give each site's rows as a table."
+        },
     ),
 )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf import json_format
 
-from fedminimax.config import Config
+from fedminimax.config import Config, migrations
 from fedminimax.config.settings import adapted
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
@@ -21,13 +21,12 @@ from fedminimax.data.tabular.libsvm import libsvm_encoding
 from fedminimax.data.tabular.scaling import FIELDS, Scaling
 from fedminimax.data.tabular.table import Reading
 from fedminimax.data.tabular.training import table_encoding, with_description
-from fedminimax.errors import InputError, check_format
+from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import counted
 
-FORMAT = 1
 FILE = "agreement.json"
 PARTS = ("train", "validation", "test")
 # Over all sites. Each end holds a label for every row.
@@ -48,7 +47,7 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
         agreement = json_format.Parse(path.read_bytes(), pb.Agreement(), ignore_unknown_fields=True)
     except (OSError, ValueError, json_format.ParseError):
         raise InputError(f"{path} is damaged. Restore it, or choose another --out.") from None
-    check_format(path, agreement.format, FORMAT)
+    migrations.AGREEMENT.check(agreement.format, path)
     return agreement
 
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fedminimax.errors import InputError, check_format, suggestion
+from fedminimax.config import migrations
+from fedminimax.errors import InputError, suggestion
 from fedminimax.sites import certificates
 from fedminimax.sites.addresses import USUAL_PORT, Address
 from fedminimax.sites.certificates import Identity
 from fedminimax.utils.files import write_atomically
 from fedminimax.utils.outputs import check_replaceable
 
-FORMAT = 1
 REGISTER = "coordinator.json"
 NAME = re.compile(r"[^\W_]([\w .-]{0,58}[^\W_])?")
 MOST_SITES = 1000
@@ -120,7 +120,7 @@ class Federation:
 def _write(path: Path, kind: str, fields: dict[str, Any]) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        content = json.dumps({"fedminimax": kind, "format": FORMAT, **fields}, indent=2) + "\n"
+        content = json.dumps({"fedminimax": kind, "format": migrations.INVITATION.number, **fields}, indent=2) + "\n"
         write_atomically(path, content.encode(), private=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose another --federation.") from None
@@ -136,5 +136,4 @@ def _read(path: Path, kind: str, fix: str) -> dict[str, Any]:
         fields = None
     if not isinstance(fields, dict) or fields.get("fedminimax") != kind:
         raise InputError(f"{path} is no {kind} file. {fix}")
-    check_format(path, fields.get("format"), FORMAT)
-    return fields
+    return migrations.INVITATION.read(fields, path)

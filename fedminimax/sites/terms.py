@@ -1,15 +1,11 @@
-"""A study's settings: which of them travel, and which cannot work at real sites."""
+"""A study's settings: which of them travel, and how."""
 
 import json
 from pathlib import Path
 
 from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS, Catalog
-from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import SETTINGS
-from fedminimax.errors import InputError
-from fedminimax.federation import compatibility
 from fedminimax.sites import protocol_pb2 as pb
 
 # These do not travel. Most name files or devices, of which each end has its own.
@@ -17,19 +13,8 @@ LOCAL = ("dataset", "test_data", "image_root", "data_dir", "cache_dir", "incepti
 # What is built in. Any other code, and any trained weights, a site must name itself.
 PARTS: dict[str, Catalog | list[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
 # A resumed run may change these, and the sites must know.
-EXTENSIBLE = ("rounds", "epsilon")
+EXTENSIBLE = ("rounds", "epsilon", "strict")
 SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]
-
-
-def check_possible(config: Config) -> None:
-    compatibility.check(config, compatibility.REAL_SITES)
-    if config.imratio and not config.positive:
-        raise InputError("each site thins its own rows to --imratio, and cannot know the rarer label. Give --positive.")
-    if covers_statistics(config) and AT_SITES.get(config.dataset) == "libsvm":
-        raise InputError(
-            "a site would tell exactly which features its LIBSVM file has, which --dp does not cover. Give each site's "
-            "rows as a table."
-        )
 
 
 def study_of(config: Config) -> pb.Study:

@@ -28,6 +28,7 @@ def test_the_table_tells_each_refusal_from_both_sides():
     table = {name.strip(): (required.strip(), refused.strip().split("; ")) for name, required, refused in rows}
     assert table["`--filter`"][0] == "`--max-delay`"
     assert {"a robust `--aggregator`", "`--dp example`", "`--dp client`"} <= set(table["`--algorithm DRFA`"][1])
-    assert {"`--byzantine`", "`--max-delay`", "`--dp client`"} <= set(table["real sites"][1])
+    assert {"`--byzantine`", "`--max-delay`"} <= set(table["real sites"][1])
+    assert "`--dp client`" not in table["real sites"][1]
     assert "real sites" in table["`--byzantine`"][1]
     assert "real sites" not in table["`--dp example`"][1]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import dp_accounting
+import polars as pl
 import pytest
 import torch
 
@@ -123,6 +124,26 @@ def test_a_site_spends_its_epsilon_for_statistics_once_through_reboots():
         Site(PRIVATE | {"drop_columns": "age"}, planned=False)
 
 
+def test_under_client_privacy_a_site_clips_adds_no_noise_and_is_told_so(capsys):
+    settings = PRIVATE | {"dp": "client", "statistics_epsilon": 0, "clip": 0.001, "primal_lr": 0.1}
+    site = Site(settings)
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "the coordinator sees each clipped reply" in shown
+    assert "cover only the weights that it publishes" in shown
+    assert site.train(0).norm() == pytest.approx(0.001 / (0.1 * 2))
+    assert site.answer.tensors["vectors/update"].norm() == pytest.approx(0.001)
+    assert not site.answer.message.reply.reports
+
+
+def test_a_split_that_parts_a_patient_is_refused_as_in_simulation():
+    table = pl.read_csv("data/east.csv")
+    table.with_columns(patient=pl.format("P-{}", pl.int_range(pl.len()) // 2)).write_csv("data/east.csv")
+    with pytest.raises(InputError, match=r"would part the rows of .* Give --group-column patient"):
+        Site({}, planned=False)
+    for settings in ({"group_column": "patient"}, {"strict": False}):
+        assert sum(label.test for label in Site(settings, planned=False).summary.labels) > 0
+
+
 def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
     Site(PRIVATE, epsilon=5, planned=False)
     assert "within ε = 5 " in capsys.readouterr().out
@@ -132,6 +153,8 @@ def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
     ("settings", "flags", "message"),
     [
         ({}, {"epsilon": 3}, "insists on --dp example"),
+        (PRIVATE | {"dp": "client", "statistics_epsilon": 0}, {"epsilon": 3}, "insists on --dp example"),
+        (PRIVATE | {"dp": "client"}, {}, "cannot hide at real sites"),
         (PRIVATE, {"epsilon": 1}, "within --epsilon 1"),
         (PRIVATE | {"delta": 0.1}, {"epsilon": 3}, "--delta 1e-06"),
         (PRIVATE | {"privacy_seed": "known"}, {"epsilon": 3}, "no --privacy-seed"),

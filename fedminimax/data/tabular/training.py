@@ -62,8 +62,8 @@ class TableSource:
             names, places = splits.subgroups_in(rows, purposes.subgroup, used)
             self._subgroups = np.array(names)[places.numpy()]
             summary = replace(summary, subgroups=common_groups(self._subgroups[training[used]], config.fewest_rows))
+        self._check_patients(None)
         if purposes.image:
-            self._check_patients(None)
             self._own_images = self._images(config.image_size)
             return replace(summary, shape=self._own_images[0].shape[1:])
         told = {}

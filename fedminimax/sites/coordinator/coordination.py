@@ -16,6 +16,7 @@ from fedminimax.runs.logging.recorder import Recorder, Row
 from fedminimax.runs.logging.stopwatch import Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.folder import RunFolder
+from fedminimax.runs.storage.private_part import key_for
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import model_digest, outline_of, partition_of
@@ -48,6 +49,8 @@ class Coordination(Job):
         check_counts(config, len(self.agreement.plan.sites), self.dispatcher.manager.rules.quorum)
         config, partition = agreed.settings_of(self.agreement, config), partition_of(self.agreement)
         fewest = self.dispatcher.manager.rules.quorum or Defence.of(config).replies_needed(config.clients_per_round)
+        if config.dp == "client":  # The noise is added here, and a restart must add the same again.
+            fewest, self._key = config.clients_per_round, key_for(config)
 
         def connect(worker: Worker) -> SiteTransport:
             self.transport = SiteTransport(self.dispatcher, TransportSpec.of(config), partition, fewest, worker)

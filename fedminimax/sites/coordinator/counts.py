@@ -18,6 +18,11 @@ def check_counts(config: Config, sites: int, quorum: int) -> None:
     if quorum > cohort:
         fix = ", or raise --clients-per-round" * (quorum <= sites)
         raise InputError(f"--quorum {quorum} is more than the {cohort} sites that a round asks. Lower it{fix}.")
+    if config.dp == "client" and (quorum or cohort) < sites:
+        raise InputError(
+            "under --dp client, every round needs every site: a site knows when it is asked, and the noise is set for "
+            f"all the replies. Give --clients-per-round {sites}, and leave --quorum out."
+        )
     compatibility.check_counts(config, sites, cohort)
     if 0 < quorum < (fewest := Defence.of(config).replies_needed(cohort)):
         raise InputError(

@@ -36,6 +36,8 @@ class SiteEvaluation(NamedTuple):
     test_rows: int
     validation_rows: int
     figures: pb.Figures
+    # In a private study, what its noisy counts give.
+    report: Mapping[str, Any] = {}
 
     def rows_behind(self, metric: str) -> int:
         return self.validation_rows if metric.startswith("val_") else self.test_rows

@@ -4,12 +4,11 @@ import math
 import time
 from collections.abc import Callable
 
-from fedminimax.config import Config
+from fedminimax.config import Config, migrations
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.agreement import FORMAT
 from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_manager import ClientManager
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruction
@@ -108,7 +107,9 @@ class Handshake:
         layouts = {name: proxy.layout for name, proxy in proxies.items() if proxy.layout and proxy.kind == kind}
         config = self._config_for(kind)
         usual, survey = matching.usual_survey(kind, layouts, config)
-        return usual, pb.Agreement(format=FORMAT, kind=kind, study=terms.study_of(config), survey=survey)
+        return usual, pb.Agreement(
+            format=migrations.AGREEMENT.number, kind=kind, study=terms.study_of(config), survey=survey
+        )
 
     def _layout_mismatches(self, proxies: Proxies) -> dict[str, str]:
         usual, draft = self._draft(proxies)

@@ -17,6 +17,9 @@ from fedminimax.tasks.task import Evaluation
 
 
 class PrivateEvaluator(FederatedEvaluator):
+    # What the sites' counts give together, and the verdicts that held them. Working it out takes many resamples.
+    _last: tuple[dict[str, SiteEvaluation], Release] | None = None
+
     def evaluate_all(self) -> Evaluation:
         self.columns = metric_names(self._task)
         metrics = self._pooled(again=False).metrics
@@ -32,14 +35,14 @@ class PrivateEvaluator(FederatedEvaluator):
     def report(self) -> dict[str, Any]:
         if not (report := self._pooled().report):
             return {}
-        clients = {name: self._release([verdict]).report["test"] for name, verdict in self.verdicts.items()}
-        return report | {"clients": clients}
+        return report | {"clients": {name: verdict.report["test"] for name, verdict in self.verdicts.items()}}
 
     def _pooled(self, again: bool = True) -> Release:
-        verdicts = list(self._hear(again).values())
-        if verdicts and self._is_last():
-            return self._release(verdicts)
-        return Release(dict.fromkeys(metric_names(self._task), math.nan), {}, {})
+        if not ((verdicts := self._hear(again)) and self._is_last()):
+            return Release(dict.fromkeys(metric_names(self._task), math.nan), {}, {})
+        if not self._last or self._last[0] is not verdicts:
+            self._last = verdicts, self._release(list(verdicts.values()))
+        return self._last[1]
 
     def _is_last(self) -> bool:
         return self._server.round >= self._task.config.rounds
@@ -58,4 +61,5 @@ class PrivateEvaluator(FederatedEvaluator):
         is_sound = np.abs([*told.test, *told.validation]).sum() < MOST_ROWS and 0 < told.deviation < MOST_ROWS
         if not (len(told.test) == len(told.validation) == size and is_sound):
             raise MalformedError("impossible noisy counts")
-        return verdict._replace(metrics=self._release([verdict]).metrics)
+        own = self._release([verdict])
+        return verdict._replace(metrics=own.metrics, report=own.report)

@@ -9,13 +9,13 @@ from fedminimax.config.model_files import model_of
 from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
+from fedminimax.federation import compatibility
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import check_out
 from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stored_settings
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites import terms
 from fedminimax.sites.addresses import Address
 from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.coordinator.client_manager import ClientManager, Rules
@@ -35,7 +35,7 @@ from fedminimax.utils.text import some
 
 def serve(config: Config, federation: Federation, address: Address, rules: Rules) -> None:
     config, agreement = _carried_on(config)
-    terms.check_possible(config)
+    compatibility.check(config, compatibility.REAL_SITES)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
     check_out(FolderSpec.of(config))
     if not agreement:  # A study that goes on is built at once, without waiting for its sites.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from fedminimax.config import Config
+from fedminimax.config import Config, migrations
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.tabular.description import MOST_LISTED, described
@@ -72,14 +72,17 @@ class SiteClient:
     def study(self, study: pb.Study) -> pb.Layout:
         if not self._rows or study != self._draft.study:
             config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
-            self._insist(not bound or terms.extended(bound.study, config) == study)
+            self._insist(not bound or terms.extended(bound.study, config) == terms.extended(study, config))
             if self._kind in TABULAR and not (bound or config.image_column):
                 consent.check_scaling(config, self._own)
             if not bound:
                 consent.check_statistics(config, self._own)
             print(consent.disclosure(config, self._own, self._kind), flush=True)
             self._rows = self._summary = self.work = None
-            self._config, self._draft = config, pb.Agreement(format=agreed.FORMAT, kind=self._kind, study=study)
+            self._config, self._draft = (
+                config,
+                pb.Agreement(format=migrations.AGREEMENT.number, kind=self._kind, study=study),
+            )
             if covers_statistics(config):
                 config = keyed(config, self._folder.keep_apart())
             self._rows = OwnRows(config, self._own, self._site)

@@ -13,6 +13,7 @@ from fedminimax.config.values import AUTO
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, flag
+from fedminimax.federation import compatibility
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.figures import BUCKETS
@@ -43,7 +44,7 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
     settings |= {name: getattr(own, name) for name in OWN if name in own.given and name != "missing"}
     try:
         config = adapted(Config(**settings, dataset=f"{kind}-at-sites"), given=frozenset(study.given))
-        terms.check_possible(config)
+        compatibility.check(config, compatibility.REAL_SITES)
     except InputError as error:
         raise RefusalError(f"the study's settings do not work here: {shown(str(error), 400)}") from None
     _check_privacy(config, own)
@@ -93,6 +94,15 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
         epsilon = own.epsilon or config.epsilon  # Where the site stops, whatever the study plans.
         rounds = f"model updates with noise added here, within ε = {epsilon:g} and δ = {config.delta:g}"
         caveat = "ε covers the updates alone: not what leaves once, the evaluations, or the model in alone/"
+    elif config.dp == "client":
+        rounds = f"model updates and gradients or changes of variates, clipped to {config.clip:g} and with no noise"
+        if config.primal_lr == AUTO:
+            rounds += ", with each update's length before"
+        caveat = (
+            "the coordinator sees each clipped reply, can infer much about rows from it, and is trusted to add the "
+            f"noise. ε = {config.epsilon:g} and δ = {config.delta:g} cover only the weights that it publishes: not "
+            "what it sees, what leaves once, or the evaluations"
+        )
     else:
         rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
         if config.primal_lr == AUTO:
@@ -123,7 +133,8 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
         evaluation = "at the end, with noise and within the same ε, how the held-out rows' scores are spread"
         caveat = f"the folder {PRIVATE}/ and this terminal's text are exact, and must stay here"
     if config.dp != "none" and config.privacy_seed:
-        caveat = "the study gives --privacy-seed, so the coordinator can take the noise off; " + caveat
+        who = "the coordinator" if config.dp == "example" else "every site"
+        caveat = f"the study gives --privacy-seed, so {who} can take the noise off; {caveat}"
     parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
     label = f"; the label is {config.label or 'the last column'}" * is_table
     lines = {

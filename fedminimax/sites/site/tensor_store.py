@@ -4,14 +4,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import safetensors.torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fedminimax.config import migrations
 from fedminimax.runs.storage.contents import SHELVED
 from fedminimax.utils.files import make_durable, write_atomically, writing_to
 from fedminimax.utils.outputs import named
-
-FORMAT = 1
 
 
 class TensorStore:
@@ -24,13 +23,15 @@ class TensorStore:
         if name == self._last[0]:
             return self._last[1]
         try:
-            return safetensors.torch.load(self._path(name).read_bytes())
+            with safe_open(path := self._path(name), "pt") as file:
+                migrations.SITE_TENSORS.check(int(file.metadata()["fedminimax"]), path)
+            return safetensors.torch.load(path.read_bytes())
         except (OSError, SafetensorError):
             return None
 
     def write(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-        content = safetensors.torch.save(copies, {"fedminimax": str(FORMAT)})
+        content = safetensors.torch.save(copies, {"fedminimax": str(migrations.SITE_TENSORS.number)})
         with writing_to(self._folder):
             self._folder.mkdir(mode=0o700, exist_ok=True)
             write_atomically(self._path(name), content, locked=True, private=True)

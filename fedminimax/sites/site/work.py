@@ -57,9 +57,11 @@ class Work:
         self.task, self._game, budget = self.components.task, self.components.engine.game, self.components.worker.budget
         self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
         self.task.prepare(communicator)
-        self.accountant = budget and PrivacyAccountant(
-            folder.path, budget, self._client, config.epsilon, own.epsilon, config.privacy_seed
-        )
+        self.accountant = None
+        if budget and budget.protects_examples:  # Under --dp client, the coordinator adds the noise and counts it.
+            self.accountant = PrivacyAccountant(
+                folder.path, budget, self._client, config.epsilon, own.epsilon, config.privacy_seed
+            )
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
