@@ -16,7 +16,6 @@ from fedminimax.runs.logging.recorder import Recorder, Row
 from fedminimax.runs.logging.stopwatch import Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.folder import RunFolder
-from fedminimax.runs.storage.private_part import key_for
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import model_digest, outline_of, partition_of
@@ -29,7 +28,7 @@ from fedminimax.sites.coordinator.private_evaluator import PrivateEvaluator
 from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt
-from fedminimax.training.launch import Claim, Job
+from fedminimax.training.launch import Claim, Job, key_for
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.files import writing_to
 
