@@ -19,8 +19,8 @@ from sklearn.neural_network import MLPClassifier
 
 from benchmarks.options import parse
 from fedminimax import Config
-from fedminimax.data import read_dataset
 from fedminimax.tasks.scoring import positive_classes
+from fedminimax.training.build import read_data
 
 SEEDS = (0, 1, 2)
 TABLES = {
@@ -42,7 +42,7 @@ def federated(path: Path, flags: list[str], out: Path) -> tuple[float, float]:
 
 def pooled(config: Config, seeds: tuple[int, ...]) -> tuple[float, float]:
     """scikit-learn's logistic regression and MLP, on the same encoded rows."""
-    data = read_dataset(config)
+    data = read_data(config)
     positive = positive_classes(data, config.positive)
 
     def auc(model: LogisticRegression | MLPClassifier) -> float:

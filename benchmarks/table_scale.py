@@ -18,7 +18,7 @@ import polars as pl
 
 from benchmarks.options import parse
 from fedminimax import Config, train
-from fedminimax.data import read_dataset
+from fedminimax.training.build import read_data
 
 
 def write_table(path: Path, rows: int) -> None:
@@ -42,7 +42,7 @@ def measure(path: Path, rounds: int) -> tuple[float, float, float]:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         train(config)
     trained, peak = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    read_dataset(config)
+    read_data(config)
     return time.perf_counter() - trained, trained - start, peak / 1e9
 
 

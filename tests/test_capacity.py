@@ -18,12 +18,12 @@ from PIL import Image
 
 from fedminimax import Config, InputError
 from fedminimax.cli import main
-from fedminimax.data import read_dataset
 from fedminimax.data.images import cache
 from fedminimax.data.sources import unpacking
 from fedminimax.data.sources.mnist import FILES
 from fedminimax.inference.samples import write_samples
 from fedminimax.models.sampler import Sampler
+from fedminimax.training.build import read_data
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils import capacity
 from tests.support import build, execute
@@ -192,13 +192,13 @@ def test_a_small_file_that_unpacks_to_too_much_is_refused(kind, memory):
     config = Config(**write())
     memory(5 * MB)
     with pytest.raises(InputError, match=message) as refusal:
-        read_dataset(config)
+        read_data(config)
     assert "of 5.0 MB" in str(refusal.value)
 
 
 def test_formatting_in_a_far_corner_of_a_sheet_costs_nothing(memory):
     memory(5 * MB)
-    assert len(read_dataset(Config(**workbook(None))).test) == 8
+    assert len(read_data(Config(**workbook(None))).test) == 8
 
 
 @pytest.mark.parametrize("line", [b"1.25,7,0\n", b"1.5,0a,1,ff,R\n"], ids=["table", "CAN log"])
@@ -208,7 +208,7 @@ def test_a_gzip_of_5_gb_is_refused_from_its_start(line, memory, monkeypatch):
     Path("big.csv.gz").write_bytes(gzip.compress(line * (5 * MB // len(line))) * 1000)
     memory(100 * MB)
     with pytest.raises(InputError, match=r"big\.csv\.gz, which holds [\d.]+ [MG]B or more, needs at least"):
-        read_dataset(Config(dataset="big.csv.gz"))
+        read_data(Config(dataset="big.csv.gz"))
 
 
 def test_images_that_the_disk_cannot_hold_are_refused_before_any_is_written(disk, memory):
@@ -219,18 +219,18 @@ def test_images_that_the_disk_cannot_hold_are_refused_before_any_is_written(disk
     disk(9 * MB)
     for settings in ({"dataset": "images"}, arrays):
         with pytest.raises(InputError, match=r"needs 10\.0 MB in .*cache, whose disk has 9\.0 MB free. Lower --image-"):
-            read_dataset(Config(**settings, image_size=1000, validation_share=0, cache_dir="cache"))
+            read_data(Config(**settings, image_size=1000, validation_share=0, cache_dir="cache"))
     memory(MB)  # Now the split is another copy on the disk.
     with pytest.raises(InputError, match=r"needs 18\.0 MB"):
-        read_dataset(Config(**arrays, image_size=1000, validation_share=0.2, cache_dir="cache"))
+        read_data(Config(**arrays, image_size=1000, validation_share=0.2, cache_dir="cache"))
     assert not list(Path("cache").glob("*.images*"))
 
 
 def test_images_in_the_cache_need_no_more_room(disk):
     config = Config(**npz_archive((10, 4, 4), np.uint8), image_size=8)
-    first = read_dataset(config)
+    first = read_data(config)
     disk(0)
-    assert read_dataset(config).digest() == first.digest()
+    assert read_data(config).digest() == first.digest()
 
 
 @pytest.mark.parametrize(("out", "message"), [("all.npz", r"at least 2\.0 GB of memory"), ("all", "whose disk has")])

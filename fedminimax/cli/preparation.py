@@ -71,8 +71,9 @@ def download(words: list[str]) -> None:
     config = config.replace(dataset=name)
 
     from fedminimax.data import read_dataset
+    from fedminimax.data.specs import DataSpec
 
-    dataset = read_dataset(config)
+    dataset = read_dataset(DataSpec.of(config))
     place = f"in {dataset.data_dir}" if dataset.data_dir else "and needs no download"
     print(f"{config.dataset} is ready {place}: {len(dataset.train):,} training and {len(dataset.test):,} test rows.")
 
@@ -111,19 +112,18 @@ def partition(words: list[str]) -> None:
     config = config_from(flags.parse(words))
     path = _checked_path(config)
 
-    from fedminimax.data import deal
     from fedminimax.data.partition import dealing_caveats, settings_of
     from fedminimax.runs.logging.charts import partition_picture
     from fedminimax.runs.logging.progress import warn
-    from fedminimax.training.build import read_data
+    from fedminimax.training.build import deal_data, read_data
     from fedminimax.training.description import describe_clients
 
     dataset = read_data(config)
-    config, partition = deal(config, dataset)
+    config, partition = deal_data(config, dataset)
     for name in sorted(config.given.difference(settings_of(config.partition))):
         if SETTINGS[name].used_by == "partition":
             warn(f"{flag(name)} is ignored: --partition {config.partition} does not use it.")
-    for warning in (*dealing_caveats(config, dataset), *dataset.warnings):
+    for warning in (*dealing_caveats(config.partition, dataset), *dataset.warnings):
         warn(warning)
     _save(partition_picture(partition, dataset), path)
     print(

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 PRIVATE = "private"
 DEALS_BY_LABELS = ("label", "dirichlet", "shards")
 # Of --epsilon. Gaussian releases add up in squares, so a third costs the training some 7% more noise.
-FOR_COLUMNS_AND_LABELS, FOR_LABELS = 1 / 3, 1 / 10
+FOR_COLUMNS_AND_LABELS, FOR_LABELS_ALONE = 1 / 3, 1 / 10
 
 
 class Coverage(Protocol):
@@ -48,7 +48,9 @@ def fits_columns(settings: Mapping[str, Any]) -> bool:
 def usual_statistics_epsilon(settings: Mapping[str, Any]) -> float:
     if settings["dp"] == "none":
         return 0
-    return float(f"{settings['epsilon'] * (FOR_COLUMNS_AND_LABELS if fits_columns(settings) else FOR_LABELS):.3g}")
+    return float(
+        f"{settings['epsilon'] * (FOR_COLUMNS_AND_LABELS if fits_columns(settings) else FOR_LABELS_ALONE):.3g}"
+    )
 
 
 def check_privacy(config: "Config") -> None:

@@ -13,6 +13,10 @@ class Spec:
 
     @classmethod
     def of(cls, config: "Config", **resolved: Any) -> Self:
-        """`resolved` are the fields that no setting gives, or that the data has settled."""
-        named = (field.name for field in fields(cls) if field.name not in resolved)
-        return cls(**{name: getattr(config, name) for name in named}, **resolved)
+        """`resolved` are the fields that no setting gives, or that the data has settled. A field may be a spec."""
+        for field in (field for field in fields(cls) if field.name not in resolved):
+            if isinstance(field.type, type) and issubclass(field.type, Spec):
+                resolved[field.name] = field.type.of(config)
+            elif hasattr(config, field.name):
+                resolved[field.name] = getattr(config, field.name)
+        return cls(**resolved)

@@ -1,14 +1,17 @@
 """What `--init` names, and the settings that come with it."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from fedminimax.config import stored, values
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.model_files import model_of
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, describe
 
 # What it takes to build a run's network again, with images as it knows them.
 LENT_SETTINGS = (
@@ -42,6 +45,17 @@ def starting_point(value: Any) -> str:
             "safetensors.torch.save_file."
         )
     return str(model_of(path) if path.is_dir() else path)
+
+
+def facts_of(path: Path) -> dict[str, Any]:
+    """What a run saved with the weights in this file. Weights from elsewhere come with nothing."""
+    try:
+        with safe_open(path, "pt") as file:
+            return json.loads((file.metadata() or {}).get("fedminimax", "{}"))
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(
+            f"--init {path} is damaged or no safetensors file ({describe(error)}). Copy it again."
+        ) from None
 
 
 def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:

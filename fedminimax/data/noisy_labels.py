@@ -5,33 +5,33 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.partition import Partition, deal
+from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import Names
 from fedminimax.privacy.mechanism import Floats, PrivacySpec
 
 
-def row_weights(config: Config, partition: Partition) -> Floats:
+def row_weights(dp: str, partition: Partition) -> Floats:
     """Each training row's part in a count, such that a protected row or client counts as 1."""
     weights = np.ones(len(partition.rows))
-    if config.dp == "client":
+    if dp == "client":
         weights[partition.rows] = np.repeat(1 / partition.sizes, partition.sizes)
     return weights
 
 
-def weights_as_dealt(config: Config, labels: Indices, owners: Names = None, groups: Names = None) -> Floats:
+def weights_as_dealt(spec: DataSpec, labels: Indices, owners: Names = None, groups: Names = None) -> Floats:
     """For a reader, which needs `row_weights` before there is a dataset to deal."""
-    if config.dp != "client":
+    if spec.privacy.dp != "client":
         return np.ones(len(labels))
     rows = Samples(torch.empty(len(labels), 0), torch.from_numpy(labels), owners, groups)
-    return row_weights(config, deal(config, Dataset(rows, rows, ()))[1])
+    return row_weights("client", deal(spec.deal, Dataset(rows, rows, ()))[1])
 
 
-def with_noisy_labels(dataset: Dataset, partition: Partition, config: Config) -> Dataset:
-    weights, rows = row_weights(config, partition), len(dataset.train)
+def with_noisy_labels(dataset: Dataset, partition: Partition, spec: PrivacySpec) -> Dataset:
+    weights, rows = row_weights(spec.dp, partition), len(dataset.train)
     exact = dataset.counted(np.bincount(dataset.train.labels.numpy(), weights, len(dataset.classes)))
-    noisy = PrivacySpec.of(config).for_labels().part(1 / len(exact)).noisy("labels", exact)
+    noisy = spec.for_labels().part(1 / len(exact)).noisy("labels", exact)
     if dataset.multilabel:
         counts = np.rint(noisy * rows / weights.sum().round()).clip(min=1).astype(np.int64)
     else:

@@ -7,10 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
 from fedminimax.config.catalog import PARTITIONS
-from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.data.specs import DealSpec
 from fedminimax.errors import InputError, suggestion
 from fedminimax.utils.randomness import stream
 
@@ -69,23 +68,23 @@ def are_even(sizes: Indices) -> bool:
     return bool(sizes.max() <= EVEN_RATIO * sizes.min())
 
 
-def deal(config: Config, dataset: Dataset) -> tuple[Config, Partition]:
-    """Partition the training rows. The returned settings are adapted to the data."""
+def deal(spec: DealSpec, dataset: Dataset) -> tuple[DealSpec, Partition]:
+    """Partition the training rows. The returned spec has the partition, clients and cohort that the data allows."""
     groups = dataset.train.groups
-    if groups is None or _partitioner(config, dataset) in ("natural", "shared"):
-        return _deal_rows(config, dataset, "training rows")
+    if groups is None or _partitioner(spec, dataset) in ("natural", "shared"):
+        return _deal_rows(spec, dataset, "training rows")
     # Each group is dealt as its first row.
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
-    config, of_groups = _deal_rows(config, replace(dataset, train=dataset.train.select(firsts)), "training groups")
+    spec, of_groups = _deal_rows(spec, replace(dataset, train=dataset.train.select(firsts)), "training groups")
     owners = np.empty(len(firsts), dtype=np.int64)
     owners[of_groups.rows] = np.repeat(np.arange(len(of_groups)), of_groups.sizes)
-    return config, Partition.of_owners(owners[members])
+    return spec, Partition.of_owners(owners[members])
 
 
-def dealing_caveats(config: Config, dataset: Dataset) -> list[str]:
-    if dataset.train.owners is None or config.partition == "natural":
+def dealing_caveats(partition: str, dataset: Dataset) -> list[str]:
+    if dataset.train.owners is None or partition == "natural":
         return []
-    return [f"the clients that the data names are ignored: --partition is {config.partition}."]
+    return [f"the clients that the data names are ignored: --partition is {partition}."]
 
 
 def alone(name: str, dataset: Dataset, partition: Partition) -> tuple[Dataset, Partition]:
@@ -105,35 +104,33 @@ def settings_of(partition: str) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
-def _deal_rows(config: Config, dataset: Dataset, unit: str) -> tuple[Config, Partition]:
-    config = _fit_clients(config, dataset, unit)
-    options = {name: getattr(config, name) for name in settings_of(config.partition)}
-    rng = stream(config.partition_seed, "partition")
-    return config, PARTITIONS.load(config.partition)(dataset, config.clients, rng, **options)
+def _deal_rows(spec: DealSpec, dataset: Dataset, unit: str) -> tuple[DealSpec, Partition]:
+    spec = _fit_clients(spec, dataset, unit)
+    options = {name: getattr(spec, name) for name in settings_of(spec.partition)}
+    rng = stream(spec.partition_seed, "partition")
+    return spec, PARTITIONS.load(spec.partition)(dataset, spec.clients, rng, **options)
 
 
-def _partitioner(config: Config, dataset: Dataset) -> str:
-    return config.partition if dataset.train.owners is None or "partition" in config.given else "natural"
+def _partitioner(spec: DealSpec, dataset: Dataset) -> str:
+    return spec.partition if dataset.train.owners is None or "partition" in spec.given else "natural"
 
 
-def _fit_clients(config: Config, dataset: Dataset, unit: str) -> Config:
-    partition, clients = _partitioner(config, dataset), config.clients
+def _fit_clients(spec: DealSpec, dataset: Dataset, unit: str) -> DealSpec:
+    partition, clients = _partitioner(spec, dataset), spec.clients
     if partition == "natural":
         if dataset.train.owners is None:
             raise InputError("--partition natural needs data that names its clients, such as an .npz with `client`.")
         clients = len(np.unique(dataset.train.owners))
-        if "clients" in config.given and config.clients != clients:
+        if "clients" in spec.given and spec.clients != clients:
             raise InputError(
-                f"--clients {config.clients}, but the data names {clients} clients. "
+                f"--clients {spec.clients}, but the data names {clients} clients. "
                 "Leave --clients out, or deal the rows anew with --partition."
             )
     elif partition != "shared" and clients > len(dataset.train):
         clients = len(dataset.train)
-        if "clients" in config.given:
-            raise InputError(f"--clients {config.clients} is more than the {clients} {unit}. Lower it.")
-    if config.clients_per_round > clients and "clients_per_round" in config.given:
-        raise InputError(
-            f"--clients-per-round {config.clients_per_round} is more than the {clients} clients. Lower it."
-        )
-    cohort = min(config.clients_per_round, clients)
-    return adapted(config, partition=partition, clients=clients, clients_per_round=cohort)
+        if "clients" in spec.given:
+            raise InputError(f"--clients {spec.clients} is more than the {clients} {unit}. Lower it.")
+    if spec.clients_per_round > clients and "clients_per_round" in spec.given:
+        raise InputError(f"--clients-per-round {spec.clients_per_round} is more than the {clients} clients. Lower it.")
+    cohort = min(spec.clients_per_round, clients)
+    return replace(spec, partition=partition, clients=clients, clients_per_round=cohort)

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
 from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.data.dataset import Dataset
@@ -17,7 +16,8 @@ from fedminimax.data.images.decoding import resized, resized_blocks
 from fedminimax.data.sources.image_folder import read_image_folder
 from fedminimax.data.sources.npz import read_npz
 from fedminimax.data.sources.own_code import read_from_code
-from fedminimax.data.splitting import SplitSpec, check_parts, is_stratified, resplit
+from fedminimax.data.specs import DataSpec, ImageSpec
+from fedminimax.data.splitting import check_parts, resplit
 from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
 from fedminimax.utils.digest import digest
@@ -31,58 +31,60 @@ SPLITTING_READERS = {
 }
 
 
-def read_dataset(config: Config) -> Dataset:
-    if config.dataset in AT_SITES:
+def read_dataset(spec: DataSpec) -> Dataset:
+    if spec.dataset in AT_SITES:
         raise InputError("this run's rows lie at its sites. Go on with `fedminimax serve`, or give a --dataset.")
-    kind = kind_of(config.dataset)
-    if config.test_data and kind not in TABULAR:
+    kind = kind_of(spec.dataset)
+    if spec.test_data and kind not in TABULAR:
         raise InputError(
             "--test-data goes with a table. Put test rows in an .npz as x_test, or in a folder named test."
         )
-    if config.image_column and kind != "table":
+    if spec.columns.image_column and kind != "table":
         raise InputError("--image-column needs the table that lists the images. Give its file as --dataset.")
     if kind in SPLITTING_READERS:
-        dataset = _at_image_size(pkgutil.resolve_name(SPLITTING_READERS[kind])(config), config)
+        dataset = _at_image_size(pkgutil.resolve_name(SPLITTING_READERS[kind])(spec), spec)
     else:
-        dataset = resplit(_at_image_size(_read(kind, config), config), SplitSpec.of(config))
-    check_parts(dataset, SplitSpec.of(config))
+        dataset = resplit(_at_image_size(_read(kind, spec), spec), spec.split)
+    check_parts(dataset, spec.split)
     return dataset
 
 
-def _read(kind: str, config: Config) -> Dataset:
+def _read(kind: str, spec: DataSpec) -> Dataset:
     if kind == "named":
-        return DATASETS.load(config.dataset)(config)
+        return DATASETS.load(spec.dataset)(spec)
     if kind == "images":
-        return read_image_folder(Path(config.dataset), config)
-    needs_labels, stratified = config.task != "gan", is_stratified(config)
+        return read_image_folder(Path(spec.dataset), spec)
+    needs_labels, stratified = spec.columns.task != "gan", spec.split.stratified
     if kind == "code":
-        return read_from_code(config.dataset, needs_labels, stratified)
-    return read_npz(Path(config.dataset), needs_labels, stratified)
+        return read_from_code(spec.dataset, needs_labels, stratified)
+    return read_npz(Path(spec.dataset), needs_labels, stratified)
 
 
-def _at_image_size(dataset: Dataset, config: Config) -> Dataset:
-    if not config.image_size or config.image_column:
+def _at_image_size(dataset: Dataset, spec: DataSpec) -> Dataset:
+    if not spec.images.image_size or spec.columns.image_column:
         return dataset
     shape = dataset.train.shape
     # Floats are used as given, so they may have their channels last.
     if len(shape) != 3 or shape[2] <= 4 < shape[0] or dataset.encoding:
         raise InputError(
-            f"--image-size needs images of shape (channels, height, width), and a row of {config.dataset} "
+            f"--image-size needs images of shape (channels, height, width), and a row of {spec.dataset} "
             f"has shape {shape}. Leave --image-size out."
         )
     # The room for all that follows is checked with the first part, and not an hour into the work.
     train_rows, held_out_rows = len(dataset.train), len(dataset.test) + len(dataset.validation or ())
-    is_split_again = config.folds or (config.validation_share and not dataset.validation)
-    is_streamed = not fits(train_rows * shape[0] * config.image_size**2, dataset.train.values.device)
+    is_split_again = spec.split.folds or (spec.split.validation_share and not dataset.validation)
+    is_streamed = not fits(train_rows * shape[0] * spec.images.image_size**2, dataset.train.values.device)
     further_rows = held_out_rows + (train_rows if is_split_again and is_streamed else 0)
-    train = replace(dataset.train, values=_resized(dataset.train.values, config, further_rows))
-    test = replace(dataset.test, values=_resized(dataset.test.values, config))
-    validation = dataset.validation and replace(dataset.validation, values=_resized(dataset.validation.values, config))
+    train = replace(dataset.train, values=_resized(dataset.train.values, spec.images, further_rows))
+    test = replace(dataset.test, values=_resized(dataset.test.values, spec.images))
+    validation = dataset.validation and replace(
+        dataset.validation, values=_resized(dataset.validation.values, spec.images)
+    )
     return replace(dataset, train=train, validation=validation, test=test)
 
 
-def _resized(images: Tensor, config: Config, further_rows: int = 0) -> Tensor:
-    side, cache_dir = config.image_size, Path(config.cache_dir)
+def _resized(images: Tensor, spec: ImageSpec, further_rows: int = 0) -> Tensor:
+    side, cache_dir = spec.image_size, Path(spec.cache_dir)
     if images.shape[2:] == (side, side):
         return images
     image_bytes = images.shape[1] * side**2 * images.element_size()

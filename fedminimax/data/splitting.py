@@ -1,38 +1,19 @@
 """Which rows train, validate and test. No choice here depends on `--seed`."""
 
 import zlib
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
-from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import SPLIT_SEED, TEST_SHARE, Dataset, Indices, Samples
+from fedminimax.data.specs import SplitSpec
 from fedminimax.errors import InputError
 
 UNUSED, TRAIN, VALIDATION, TEST = range(-1, 3)
 MOST_FOLDS = 1000
 Names = NDArray[Any] | None
-
-
-def is_stratified(config: Config) -> bool:
-    """A private run's split is blind to labels, or one row's label would move other rows."""
-    return not covers_statistics(config)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SplitSpec(Spec):
-    folds: int | str
-    fold: int
-    validation_share: float
-    stratified: bool
-
-    @classmethod
-    def of(cls, config: Config, **resolved: Any) -> Self:
-        return super().of(config, stratified=is_stratified(config), **resolved)
 
 
 def roles(spec: SplitSpec, labels: Indices, owners: Names, groups: Names, given: Indices | None = None) -> Indices:

@@ -17,11 +17,12 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.config.settings import NEW_ROW_SETTINGS
 from fedminimax.data.dataset import Indices
+from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.listed_images import PERSON
 from fedminimax.data.tabular.missing import blanked, by_column
 from fedminimax.data.tabular.purposes import columns_named
 from fedminimax.data.tabular.splits import groups_in
-from fedminimax.data.tabular.table import Reading, find_column
+from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.inference.cases import Choice, column_of_run, read_cases, subgroups

@@ -15,6 +15,7 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Dataset, read_dataset
 from fedminimax.data.images.cache import concatenated
 from fedminimax.data.sources.image_folder import read_all_images
+from fedminimax.data.specs import DataSpec, ImageSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, ImageScores, Scorer, uses_classifier
@@ -57,7 +58,7 @@ def compare(scored: str, reference: str, given: Mapping[str, Any], communicator:
         lent = {name: run[name] for name in LENT_SETTINGS if name in run}
         lent |= {name: run[name] for name in LENT_PATHS if run.get(name) and Path(run[name]).exists()}
         settings = Config(**DEFAULTS | lent | dict(given))
-        read = functools.cache(lambda name: read_dataset(settings.replace(dataset=name)))
+        read = functools.cache(lambda name: read_dataset(DataSpec.of(settings.replace(dataset=name))))
         name, labelled = _feature_data(sources, settings, read)
         shape = labelled.train.shape if labelled else None
         loaded = [_images(source, settings, read, shape, seed) for seed, source in enumerate(sources)]
@@ -112,9 +113,7 @@ def _images(
         values = torch.cat(list(sampler.pieces(sampler.as_in_the_data(config.score_samples), seed)))
     elif source.is_folder:
         wanted = (shape[0], shape[1], shape[2]) if shape else config.image_size
-        values, warnings = read_all_images(
-            Path(source.name), Path(config.cache_dir), wanted, INCEPTION_SIDE, config.whole_files
-        )
+        values, warnings = read_all_images(Path(source.name), ImageSpec.of(config), wanted, INCEPTION_SIDE)
     else:
         dataset = read(source.name)
         parts = [source.part] if source.part else ["train"] if source.name in DATASETS else ["train", "test"]

@@ -18,6 +18,7 @@ from fedminimax.data.images.decoding import resized
 from fedminimax.data.images.files import files_below, first_few, is_image, read_images
 from fedminimax.data.sources import can
 from fedminimax.data.sources.npz import read_inputs
+from fedminimax.data.specs import ImageSpec, Reading
 from fedminimax.data.tabular import encode_file, listed_images
 from fedminimax.errors import InputError, flag, suggestion
 from fedminimax.inference.listed_rows import Chooser, image_shape, read_listed
@@ -76,7 +77,7 @@ def read_rows(model: SavedModel, path: Path, reading: Mapping[str, Any], choose:
     used: tuple[str, ...] = ()
     if kind == "table":
         assert model.encoding is not None
-        cells, values, warnings = encode_file(path, model.encoding, config)
+        cells, values, warnings = encode_file(path, model.encoding, Reading.of(config))
         rows, used = Inputs(cells, values, list(warnings)).only(choose(cells)), READING_SETTINGS
     elif kind == "can":
         rows = _frames(path, model.input_shape[-1])
@@ -130,9 +131,7 @@ def _images(model: SavedModel, path: Path, config: Config, choose: Chooser) -> I
     printable = [name.encode(errors="backslashreplace").decode() for name in names]
     chosen = choose(cells := pl.DataFrame({"file": printable}))
     images = [image for image, wanted in zip(images, chosen, strict=True) if wanted]
-    values, notes = read_images(
-        images, Path(config.cache_dir), shape, levels=tuple(config.pixel_range), whole=config.whole_files
-    )
+    values, notes = read_images(images, ImageSpec.of(config), shape)
     return Inputs(cells.filter(chosen), values, [*warnings, *notes])
 
 

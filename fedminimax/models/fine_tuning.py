@@ -1,17 +1,17 @@
 """`--init` and `--freeze`: a network that starts from trained weights."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.specs import Spec
+from fedminimax.config.starting import facts_of
 from fedminimax.errors import InputError, describe
 from fedminimax.models import hub
 from fedminimax.models.batch_norm import STATISTICS
@@ -130,14 +130,8 @@ class FineTuning:
 def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
     """The weights that --init names, and what a run saved with them."""
     path = hub.fetch(init) if is_hub_name(init) else Path(init)
-    try:
-        with safe_open(path, "pt") as file:
-            facts = json.loads((file.metadata() or {}).get("fedminimax", "{}"))
-            return {key: file.get_tensor(key) for key in file.keys()}, facts  # noqa: SIM118 - not a dict
-    except (OSError, SafetensorError, ValueError) as error:
-        raise InputError(
-            f"--init {path} is damaged or no safetensors file ({describe(error)}). Copy it again."
-        ) from None
+    facts = facts_of(path)
+    return load_file(path), facts
 
 
 def _inputs_of(encoding: dict[str, Any] | None) -> Any:

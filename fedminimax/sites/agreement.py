@@ -14,12 +14,12 @@ from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import UNKNOWN, affirmative
 from fedminimax.data.schema import Layout, Outline, Schema
 from fedminimax.data.sources import can
+from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.tabular import encoding, missing
 from fedminimax.data.tabular.description import describe_rows
 from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.data.tabular.libsvm import libsvm_encoding
 from fedminimax.data.tabular.scaling import FIELDS, Scaling
-from fedminimax.data.tabular.table import Reading
 from fedminimax.data.tabular.training import table_encoding, with_description
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
@@ -127,7 +127,7 @@ def _encoding(agreement: pb.Agreement, config: Config) -> Encoding | None:
     reading: Encoding = {name: getattr(config, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
     reading = {name: "" if way == "auto" else way for name, way in reading.items()}
     reading |= missing.stored(missing.by_column(Reading.of(config), layout.names)) | {"delimiter": ""}
-    return table_encoding(layout, plan.label, plan.image, reading, columns, config)
+    return table_encoding(layout, plan.label, plan.image, reading, columns, DataSpec.of(config))
 
 
 def settings_of(agreement: pb.Agreement, config: Config) -> Config:

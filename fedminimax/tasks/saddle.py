@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Samples
+from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.tasks.task import Batch, Evaluation, Losses, Point, Task
 from fedminimax.utils.randomness import stream
@@ -24,11 +25,11 @@ class Saddle(Task):
     higher_is_better = learns_labels = False
 
     @staticmethod
-    def read(config: Config) -> Dataset:
+    def read(spec: DataSpec) -> Dataset:
         """One row for each client: the matrix [H | h]."""
-        if (clients := config.clients) > MOST_CLIENTS:
+        if (clients := spec.deal.clients) > MOST_CLIENTS:
             raise InputError(f"--task saddle takes at most {MOST_CLIENTS:,} clients. Lower --clients.")
-        if "partition" in config.given and config.partition != "natural":
+        if "partition" in spec.given and spec.deal.partition != "natural":
             raise InputError("--task saddle gives each client a game of its own. Leave --partition out.")
         rng = stream(GAME_SEED, "saddle")
         roots = rng.normal(size=(2, clients, SIDE, SIDE)) * rng.uniform(0.2, 0.6, size=(2, clients, 1, 1))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS, adapted, data, table, tuning
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
+from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
 from fedminimax.metrics.roc import Roc
@@ -237,8 +238,8 @@ class Task(ABC):
         self.communicator: Communicator = SingleProcess(self.device)
 
     @staticmethod
-    def read(config: Config) -> Dataset:
-        return read_dataset(config)
+    def read(spec: DataSpec) -> Dataset:
+        return read_dataset(spec)
 
     def meet(self, partition: Partition) -> None:  # noqa: B027 - most games are the same for any clients
         """Learn who holds which rows. This is the last chance to add to the players."""

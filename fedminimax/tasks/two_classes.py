@@ -11,6 +11,7 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.labels import UNKNOWN, affirmative, split_synonyms
+from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
@@ -38,9 +39,9 @@ class TwoClasses(Task):
         self.warnings += self.multilabel.warnings if self.multilabel else []
 
     @staticmethod
-    def read(config: Config) -> Dataset:
-        dataset = read_dataset(config)
-        return _thinned(dataset, config.imratio, config.positive) if config.imratio else dataset
+    def read(spec: DataSpec) -> Dataset:
+        dataset = read_dataset(spec)
+        return _thinned(dataset, spec.imratio, spec.columns.positive) if spec.imratio else dataset
 
     @property
     def label_count(self) -> int:

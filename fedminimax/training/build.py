@@ -19,6 +19,7 @@ from fedminimax.config.user_code import call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
 from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
+from fedminimax.data.specs import DataSpec, DealSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import flag
 from fedminimax.federation import Server, compatibility
@@ -30,6 +31,7 @@ from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
 from fedminimax.privacy import promise
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.tasks import Task
 from fedminimax.tasks.task import Evaluator
 from fedminimax.utils.digest import digest
@@ -71,7 +73,7 @@ class Components:
         config, task, partition = self.config, self.task, self.partition
         unused = self.unused_settings().items()
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in config.given]
-        warnings += [*dealing_caveats(config, task.dataset), *task.warnings, *task.caveats(partition)]
+        warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings, *task.caveats(partition)]
         warnings += compatibility.caveats(config)
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
             warnings.append(
@@ -112,13 +114,20 @@ def with_own_defaults(config: Config) -> Config:
     return load_class(ALGORITHMS, config.algorithm, Algorithm).with_own_defaults(config)
 
 
-def read_data(config: Config, key: str = "") -> Dataset:
+def data_spec(config: Config, key: str = "") -> DataSpec:
     """`key` is that of a private run's noise. Without one, the noise is fresh."""
-    return load_class(TASKS, config.task, Task).read(keyed(config, key))
+    return DataSpec.of(config, privacy=PrivacySpec.of(config, privacy_seed=config.privacy_seed or key))
 
 
-def keyed(config: Config, key: str) -> Config:
-    return adapted(config, privacy_seed=config.privacy_seed or key)
+def read_data(config: Config, key: str = "") -> Dataset:
+    return load_class(TASKS, config.task, Task).read(data_spec(config, key))
+
+
+def deal_data(config: Config, dataset: Dataset) -> tuple[Config, Partition]:
+    """Who holds which rows, and the settings with what the data has settled."""
+    dealt, partition = deal(DealSpec.of(config), dataset)
+    found = {name: getattr(dealt, name) for name in ("partition", "clients", "clients_per_round")}
+    return config.settled(data_dir=dataset.data_dir or config.data_dir, **found), partition
 
 
 def assemble(config: Config, communicator: Communicator, dataset: Dataset | None = None, key: str = "") -> Components:
@@ -126,11 +135,11 @@ def assemble(config: Config, communicator: Communicator, dataset: Dataset | None
     config = with_own_defaults(config)
     compatibility.check(config)
     dataset = dataset or read_data(config, key)
-    config, partition = deal(adapted(config, data_dir=dataset.data_dir or config.data_dir), dataset)
+    config, partition = deal_data(config, dataset)
     if config.only_client:
         dataset, partition = alone(config.only_client, dataset, partition)
     if covers_statistics(config):
-        dataset = with_noisy_labels(dataset, partition, keyed(config, key))
+        dataset = with_noisy_labels(dataset, partition, data_spec(config, key).privacy)
     return assemble_dealt(config, communicator, dataset, partition)
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from fedminimax import Config, train
 from fedminimax.cli import main
 from fedminimax.data import read_dataset
+from fedminimax.data.specs import DataSpec
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 QUICK = {"task": "gan", "rounds": 2, "score_samples": 200, "device": "cpu", "out": "run"}
@@ -27,7 +28,7 @@ def score(capsys, *words):
 
 @pytest.mark.parametrize("conditional", [False, True])
 def test_samples_as_a_grid_a_folder_and_an_archive_need_no_data(conditional):
-    data = read_dataset(Config()).train
+    data = read_dataset(DataSpec.of(Config())).train
     np.savez("data.npz", x=data.values, y=data.labels)
     train(Config(**QUICK, dataset="data.npz", model="small-gan", conditional=conditional))
     Path("data.npz").unlink()
@@ -62,7 +63,7 @@ def test_a_run_its_samples_and_its_log_score_alike(capsys, monkeypatch):
 def test_a_conditional_generator_draws_the_class_it_is_asked_for(capsys):
     train(Config(**{**QUICK, "rounds": 250, "conditional": True, "eval_every": 250}))
     assert main(["sample", "run", "--out", "images.npz"]) == 0
-    archive, real = np.load("images.npz"), read_dataset(Config()).train
+    archive, real = np.load("images.npz"), read_dataset(DataSpec.of(Config())).train
     distances = np.linalg.norm(
         archive["x"].reshape(100, 1, 64) / 127.5 - 1 - real.values.view(1, -1, 64).numpy(), axis=2
     )

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from fedminimax import Config, InputError
-from fedminimax.data import read_dataset
 from fedminimax.data.images import cache
+from fedminimax.training.build import read_data
 
 PIXELS = np.arange(120, dtype=np.uint8).reshape(5, 2, 3, 4)
 
@@ -68,7 +68,7 @@ def test_a_damaged_file_is_rebuilt(damage):
 def test_both_parts_lie_in_the_mapped_file(settings):
     write_folder()
     np.savez("data.npz", x=PIXELS, y=[0] * 5)
-    dataset = read_dataset(Config(cache_dir="mapped", **settings))
+    dataset = read_data(Config(cache_dir="mapped", **settings))
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(Path.cwd() / "mapped") in line]
     spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     assert all(any(part.values.data_ptr() in span for span in spans) for part in (dataset.train, dataset.test))
@@ -76,7 +76,7 @@ def test_both_parts_lie_in_the_mapped_file(settings):
 
 def test_a_changed_file_is_noticed():
     def shades():
-        dataset = read_dataset(Config(dataset="images"))
+        dataset = read_data(Config(dataset="images"))
         return sorted(image.max().item() for part in (dataset.train, dataset.test) for image in part.values)
 
     write_folder()
@@ -89,4 +89,4 @@ def test_a_changed_file_is_noticed():
 def test_an_unwritable_folder_names_the_flag():
     write_folder()
     with pytest.raises(InputError, match="Point --cache-dir at"):
-        read_dataset(Config(dataset="images", cache_dir="images/0.bmp/cache"))
+        read_data(Config(dataset="images", cache_dir="images/0.bmp/cache"))

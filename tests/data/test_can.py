@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.can_traffic import traffic, write_log
 from fedminimax import Config, InputError
-from fedminimax.data import read_dataset
 from fedminimax.data.sources import can
 from fedminimax.data.sources.can import read_frames
+from fedminimax.training.build import read_data
 from tests.support import SHARED, build, needs_shared
 
 LOG = "1.25,0316,8,05,21,68,09,21,21,00,6f,R\n1.5,05f0,2,01,ff,T\n1.75,18fef100,0,R\n"
@@ -88,7 +88,7 @@ def test_the_real_excerpt_parses_and_is_too_short_to_train_on():
     assert read_frames(path).rows() == expected
     assert sorted(row[2] for row in expected) == [2] + [8] * 23
     with pytest.raises(InputError, match=r"only 24 .*--window"):
-        read_dataset(Config(dataset=path))
+        read_data(Config(dataset=path))
 
 
 def test_a_window_holds_its_frames_and_is_an_attack_if_any_is():
@@ -99,7 +99,7 @@ def test_a_window_holds_its_frames_and_is_an_attack_if_any_is():
         rows = frames[start : start + 5].rows()
         columns = [[255 * (row[1] >> bit & 1) for bit in range(29)] + [31 * row[2], *row[3:11]] for row in rows]
         expected.append((np.array(columns).T.ravel().tolist(), any(row[-1] == "T" for row in rows)))
-    data = read_dataset(Config(dataset="log.csv", window=5))
+    data = read_data(Config(dataset="log.csv", window=5))
     parts = (data.train, data.validation, data.test)
     found = [pair for part in parts for pair in zip(part.values.flatten(1).tolist(), part.labels.tolist(), strict=True)]
     assert sorted(found) == sorted(expected)
@@ -109,7 +109,7 @@ def test_a_window_holds_its_frames_and_is_an_attack_if_any_is():
 def test_folds_share_no_frame_keep_blocks_of_time_whole_and_all_have_attacks():
     tested = []
     for fold in range(1, 6):
-        data = read_dataset(Config(dataset=numbered_log(), window=4, folds=5, fold=fold))
+        data = read_data(Config(dataset=numbered_log(), window=4, folds=5, fold=fold))
         parts = (data.train, data.validation, data.test)
         assert sorted(torch.cat([identifiers(part).flatten() for part in parts]).tolist()) == list(range(8000))
         for part in parts:
@@ -124,7 +124,7 @@ def test_no_window_spans_two_logs_of_a_folder():
     for index, name in enumerate(("a.csv", "b.csv")):
         numbered_log(f"logs/{name}", count=403, first=1000 * index)
     Path("logs/notes.txt").write_text("recorded in the rain")
-    data = read_dataset(Config(dataset="logs", window=4, validation_share=0))
+    data = read_data(Config(dataset="logs", window=4, validation_share=0))
     windows = torch.cat([identifiers(data.train), identifiers(data.test)])
     assert len(windows) == 200
     assert (windows.diff() == 1).all()
@@ -134,7 +134,7 @@ def test_no_window_spans_two_logs_of_a_folder():
 def test_a_log_without_attacks_is_refused():
     Path("log.csv").write_text(LOG.replace("T", "R") * 50)
     with pytest.raises(InputError, match="is normal"):
-        read_dataset(Config(dataset="log.csv"))
+        read_data(Config(dataset="log.csv"))
 
 
 def test_fedavg_on_a_log_is_the_published_experiment():

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.transforms import CenterCrop, Compose, PILToTensor, Resize
 
 from fedminimax import Config, InputError
-from fedminimax.data import deal, read_dataset
+from fedminimax.training.build import deal_data, read_data
 
 ROOT = Path("data/celeba")
 NAMES = [f"{number:06}.jpg" for number in range(1, 13)]
@@ -38,7 +38,7 @@ def write(root=ROOT, kaggle=False):
 
 
 def read(**settings):
-    return read_dataset(Config(dataset="celeba", **settings))
+    return read_data(Config(dataset="celeba", **settings))
 
 
 def rows(samples):
@@ -72,7 +72,7 @@ def test_the_identity_can_be_the_label():
 @pytest.mark.parametrize("settings", [{}, {"partition": "natural", "label": "Smiling"}])
 def test_each_identity_is_a_client(settings):
     write()
-    _, partition = deal(Config(dataset="celeba", **settings), read(**settings))
+    _, partition = deal_data(Config(dataset="celeba", **settings), read(**settings))
     held = {partition.name(client): partition[client].tolist() for client in range(len(partition))}
     assert held == {"4": [1, 4, 5], "30": [0, 2, 7], "100": [3, 6]}
 

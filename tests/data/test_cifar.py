@@ -11,8 +11,9 @@ import pytest
 import torchvision
 
 from fedminimax import Config, InputError
-from fedminimax.data import read_dataset
 from fedminimax.data.sources import cifar
+from fedminimax.data.specs import DataSpec
+from fedminimax.training.build import read_data
 
 REFERENCES = {"cifar10": torchvision.datasets.CIFAR10, "cifar100": torchvision.datasets.CIFAR100}
 BINARY_FOLDERS = {"cifar10": "cifar-10-batches-bin", "cifar100": "cifar-100-binary"}
@@ -41,7 +42,7 @@ def pack(folder, archive):
 
 
 def read(name="cifar10"):
-    return read_dataset(Config(dataset=name))
+    return read_data(Config(dataset=name))
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -148,5 +149,5 @@ def test_only_the_published_archive_is_kept_from_a_download(source, monkeypatch)
     assert not list(Path("data").glob("cifar*"))
 
     source = replace(source, md5=hashlib.md5(archive.read_bytes()).hexdigest())
-    assert len(cifar.read(source, Config()).test) == 3
+    assert len(cifar.read(source, DataSpec.of(Config())).test) == 3
     assert Path("data", reference.filename).read_bytes() == archive.read_bytes()

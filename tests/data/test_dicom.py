@@ -7,9 +7,10 @@ import pytest
 from PIL import Image
 from pydicom.pixels import apply_modality_lut, apply_windowing
 
-from fedminimax import InputError
+from fedminimax import Config, InputError
 from fedminimax.data.images.dicom import dicom_image
 from fedminimax.data.images.files import UnreadableImagesError, is_image, read_images
+from fedminimax.data.specs import ImageSpec
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 PICTURE = np.random.default_rng(0).integers(30, 220, (12, 20))
@@ -25,7 +26,7 @@ def write_dicom(path, stored, bits=16, photometric="MONOCHROME2", **tags):
 
 
 def read(path, shape=0, levels=()):
-    return read_images([Path(path)], Path("cache"), shape, levels=levels)[0][0].int().numpy()
+    return read_images([Path(path)], ImageSpec.of(Config(pixel_range=levels)), shape)[0][0].int().numpy()
 
 
 @pytest.mark.parametrize("shape", [0, (3, 8, 8)])
@@ -51,7 +52,7 @@ def test_one_picture_gives_one_tensor_in_every_form(shape):
 
 def test_twelve_bits_in_a_16_bit_file_get_a_warning_and_a_range():
     Image.fromarray((PICTURE * 16).astype(np.uint16)).save("12.png")
-    assert "--pixel-range" in read_images([Path("12.png")], Path("cache"), 0)[1][0]
+    assert "--pixel-range" in read_images([Path("12.png")], ImageSpec.of(Config()), 0)[1][0]
     assert np.array_equal(read("12.png", levels=(0, 4080))[0], PICTURE)
     with pytest.raises(InputError, match="not within 0 to 1000"):
         read("12.png", levels=(0, 1000))
@@ -73,7 +74,7 @@ def test_windows_are_pydicoms(function):
 def test_pydicoms_samples_are_read_or_refused_with_the_reason():
     files = sorted(SAMPLES.glob("*.dcm"))
     with pytest.raises(UnreadableImagesError) as refusal:
-        read_images(files, Path("cache"), 16)
+        read_images(files, ImageSpec.of(Config()), 16)
     faults = {path.name: reason for path, reason in refusal.value.faults.items()}
     reasons = {"rtplan": "no image", "rtdose": "15 frames", "no_meta": "header", "MR_truncated": "less than expected"}
     for name, reason in reasons.items():

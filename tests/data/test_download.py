@@ -9,8 +9,8 @@ import pytest
 
 from fedminimax import Config
 from fedminimax.cli import main
-from fedminimax.data import read_dataset
 from fedminimax.data.sources.mnist import FILES
+from fedminimax.training.build import read_data
 from tests.support import needs_fashion
 
 pytestmark = needs_fashion
@@ -37,7 +37,7 @@ def requests(monkeypatch):
 
 def test_readers_that_start_together_download_each_file_once(requests):
     with ThreadPoolExecutor(4) as pool:
-        datasets = list(pool.map(read_dataset, [Config(dataset="fashion-mnist", data_dir="data")] * 4))
+        datasets = list(pool.map(read_data, [Config(dataset="fashion-mnist", data_dir="data")] * 4))
     assert [len(dataset.test) for dataset in datasets] == [10_000] * 4
     assert requests == [f"/{name}.gz" for name in FILES]
 

@@ -9,8 +9,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
 from fedminimax import Config, InputError
-from fedminimax.data import read_dataset
 from fedminimax.data.sources.image_folder import read_all_images
+from fedminimax.data.specs import ImageSpec
+from fedminimax.training.build import read_data
 from tests.support import SHARED, needs_shared
 
 
@@ -22,7 +23,7 @@ def write(*names):
 
 
 def read(**settings):
-    return read_dataset(Config(dataset="pets", **settings))
+    return read_data(Config(dataset="pets", **settings))
 
 
 def rows(dataset, part):
@@ -112,7 +113,7 @@ def test_corrupt_images_are_counted_and_named_and_nothing_is_cached():
     for n in range(66, 70):
         Path(f"pets/{n}.png").write_text("<html>" * (n % 2))
     with pytest.raises(InputError, match=r"5 of the 71 images: .*00\.jpg .*truncated.*66\.png .*67\.png .*2 more"):
-        read_all_images(Path("pets"), Path("cache"))
+        read_all_images(Path("pets"), ImageSpec.of(Config()))
     assert [path.suffix for path in Path("cache").iterdir() if path.suffix != ".lock"] == []
 
 
@@ -136,11 +137,11 @@ def test_only_one_small_size_is_kept(sizes, image_size, shape, warning):
 
 def test_all_images_are_read_whatever_the_layout():
     write("a.png", "test/cat/a.png", "train/a.png", "val/deep/er/a.png")
-    images = read_all_images(Path("pets"), Path("cache"), (3, 2, 5))[0]
+    images = read_all_images(Path("pets"), ImageSpec.of(Config()), (3, 2, 5))[0]
     assert torch.equal(images, torch.arange(4).byte().view(4, 1, 1, 1).expand(4, 3, 2, 5))
-    assert read_all_images(Path("pets"), Path("cache"))[0].shape == (4, 1, 4, 4)
+    assert read_all_images(Path("pets"), ImageSpec.of(Config()))[0].shape == (4, 1, 4, 4)
     with pytest.raises(InputError, match="4 channels"):
-        read_all_images(Path("pets"), Path("cache"), (4, 2, 2))
+        read_all_images(Path("pets"), ImageSpec.of(Config()), (4, 2, 2))
 
 
 @pytest.mark.slow
@@ -148,7 +149,7 @@ def test_all_images_are_read_whatever_the_layout():
 def test_real_images_are_read_as_torchvision_reads_them():
     with tarfile.open(SHARED / "cifar10-sample.tar.gz") as archive:
         archive.extractall(filter="data")
-    dataset = read_dataset(Config(dataset="cifar10-sample"))
+    dataset = read_data(Config(dataset="cifar10-sample"))
     reference = ImageFolder("cifar10-sample/test", pil_to_tensor)
     assert (list(dataset.classes), dataset.test.labels.tolist()) == (reference.classes, reference.targets)
     assert torch.equal(dataset.test.values, torch.stack([image for image, _ in reference]))

@@ -9,15 +9,15 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config, InputError, load, train
-from fedminimax.data import read_dataset
 from fedminimax.data.images import cache
 from fedminimax.data.images.cache import file_of
+from fedminimax.training.build import read_data
 from tests.scans import LISTED, QUICK, marks, write_rows, write_scans
 from tests.support import assert_same_run, build, needs_gpus, weights
 
 
 def read(**settings):
-    return read_dataset(Config(**LISTED | settings))
+    return read_data(Config(**LISTED | settings))
 
 
 def test_each_row_has_its_image_label_client_and_split():
@@ -157,7 +157,7 @@ def test_medmnists_layout_is_read_with_its_own_splits(labels, image):
         arrays[f"{part}_images"] = rng.integers(256, size=(count, *image), dtype=np.uint8)
         arrays[f"{part}_labels"] = rng.integers(2, size=(count, labels), dtype=np.uint8)
     np.savez_compressed("chestmnist.npz", **arrays)
-    dataset = read_dataset(Config(dataset="chestmnist.npz", validation_share=0.3))
+    dataset = read_data(Config(dataset="chestmnist.npz", validation_share=0.3))
     table = np.array(list(dataset.multilabel.values())).T if labels > 1 else np.array([[0], [1]])
     for name, part in (("train", dataset.train), ("val", dataset.validation), ("test", dataset.test)):
         assert np.array_equal(part.values.permute(0, 2, 3, 1).squeeze(-1), arrays[f"{name}_images"])

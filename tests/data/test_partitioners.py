@@ -5,14 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedminimax import Config, InputError
-from fedminimax.data import Dataset, Samples, deal
+from fedminimax.data import Dataset, Samples
+from fedminimax.training.build import deal_data
 
 TEN_CLASSES = np.arange(6000) % 10
 
 
 def split(labels, owners=None, **settings):
     samples = Samples(torch.zeros(len(labels), 1), torch.tensor(labels), owners)
-    return deal(Config(**settings), Dataset(samples, samples, tuple("0123456789")))[1]
+    return deal_data(Config(**settings), Dataset(samples, samples, tuple("0123456789")))[1]
 
 
 def class_counts(labels=TEN_CLASSES, **settings):

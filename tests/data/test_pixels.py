@@ -7,9 +7,10 @@ from PIL import ExifTags, Image
 from torchvision.transforms.functional import center_crop, pil_to_tensor, resize, to_pil_image
 
 from fedminimax import Config, InputError
-from fedminimax.data import read_dataset
 from fedminimax.data.images.decoding import resized
 from fedminimax.data.sources.image_folder import read_all_images
+from fedminimax.data.specs import ImageSpec
+from fedminimax.training.build import read_data
 
 
 def noise(*shape):
@@ -19,7 +20,7 @@ def noise(*shape):
 def decoded(image, name="a.png", shape=None, **options):
     Path("images").mkdir(exist_ok=True)
     image.save(Path("images", name), **options)
-    return read_all_images(Path("images"), Path("cache"), shape or 0)[0][-1]
+    return read_all_images(Path("images"), ImageSpec.of(Config()), shape or 0)[0][-1]
 
 
 def row(values, dtype=np.uint8):
@@ -94,9 +95,9 @@ def test_the_first_page_is_read_on_request_and_is_not_cached_for_other_runs():
     Path("images").mkdir()
     for number in range(10):
         first.save(f"images/{number}.tif", save_all=True, append_images=others)
-    assert read_dataset(Config(dataset="images", whole_files=False)).train.values[0, 0].equal(noise(3, 8, 8)[0])
+    assert read_data(Config(dataset="images", whole_files=False)).train.values[0, 0].equal(noise(3, 8, 8)[0])
     with pytest.raises(InputError, match="3 pages"):
-        read_dataset(Config(dataset="images"))
+        read_data(Config(dataset="images"))
 
 
 def test_one_colour_image_gives_all_three_channels():
@@ -132,10 +133,10 @@ def test_a_large_photograph_loses_nothing_to_fast_decoding():
 
 
 def test_image_size_applies_to_floats_and_bytes():
-    assert torch.equal(read_dataset(Config(image_size=16)).test.values, resize(read_dataset(Config()).test.values, 16))
+    assert torch.equal(read_data(Config(image_size=16)).test.values, resize(read_data(Config()).test.values, 16))
     for x in (noise(4, 3, 6, 8), 255 - noise(4, 3, 6, 8)):
         np.savez("data.npz", x=x.numpy(), y=[0, 1, 0, 1], x_test=x[2:].numpy(), y_test=[0, 1])
-        dataset = read_dataset(Config(dataset="data.npz", image_size=12))
+        dataset = read_data(Config(dataset="data.npz", image_size=12))
         torch.testing.assert_close(dataset.train.values, center_crop(resize(x, 12), 12), atol=1, rtol=0)
         assert torch.equal(dataset.test.values, dataset.train.values[2:])
 
@@ -144,4 +145,4 @@ def test_image_size_applies_to_floats_and_bytes():
 def test_image_size_is_refused_for_other_data(shape):
     np.savez("data.npz", x=np.zeros((10, *shape)), y=np.arange(10) % 2)
     with pytest.raises(InputError, match="--image-size needs images"):
-        read_dataset(Config(dataset="data.npz", image_size=4))
+        read_data(Config(dataset="data.npz", image_size=4))

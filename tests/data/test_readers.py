@@ -7,15 +7,15 @@ import torch
 from sklearn.datasets import load_digits
 
 from fedminimax import Config, InputError
-from fedminimax.data import read_dataset
 from fedminimax.data.sources.mnist import FILES
+from fedminimax.training.build import read_data
 from tests.support import SHARED, needs_fashion, needs_shared
 
 X, Y = np.arange(40.0).reshape(20, 2) / 7, np.arange(20) % 2
 
 
 def read(**settings):
-    return read_dataset(Config(**settings))
+    return read_data(Config(**settings))
 
 
 def read_arrays(**arrays):

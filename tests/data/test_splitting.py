@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedminimax import Config
-from fedminimax.data import read_dataset
-from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, SplitSpec, roles
+from fedminimax.data.specs import SplitSpec
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, roles
+from fedminimax.training.build import read_data
 
 
 def as_set(samples):
@@ -14,7 +15,7 @@ def as_set(samples):
 
 def test_validation_rows_come_from_the_training_rows_whatever_the_seed():
     plain, first, second = (
-        read_dataset(Config(validation_share=s, seed=seed)) for s, seed in ((0, 0), (0.2, 0), (0.2, 1))
+        read_data(Config(validation_share=s, seed=seed)) for s, seed in ((0, 0), (0.2, 0), (0.2, 1))
     )
     assert plain.validation is None
     assert torch.equal(first.test.values, plain.test.values)

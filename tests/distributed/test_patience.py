@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from fedminimax import Config, InputError
-from fedminimax.data import read_dataset
 from fedminimax.distributed import communicator
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import LostRankError
+from fedminimax.training.build import read_data
 from fedminimax.training.shared_dataset import read_once_per_node
 from fedminimax.utils.meter import Meter
 from tests.support import write_clients
@@ -70,7 +70,7 @@ def slowly(result, is_advancing=True):
 
 
 def test_they_wait_past_the_timeout_while_it_gets_further(on_three_ranks):
-    dataset = read_dataset(Config(dataset=write_clients()))
+    dataset = read_data(Config(dataset=write_clients()))
     assert [rank.result().digest() for rank in on_three_ranks(slowly(dataset))] == [dataset.digest()] * 3
 
 
@@ -79,5 +79,5 @@ def test_they_all_hear_why_it_failed_in_the_end(on_three_ranks):
 
 
 def test_they_give_up_on_one_that_stands_still(on_three_ranks):
-    ranks = on_three_ranks(slowly(read_dataset(Config(dataset=write_clients())), is_advancing=False))
+    ranks = on_three_ranks(slowly(read_data(Config(dataset=write_clients())), is_advancing=False))
     assert [type(rank.exception()) for rank in ranks] == [LostRankError] * 3

@@ -10,12 +10,12 @@ from torchvision.transforms.functional import gaussian_blur
 
 from fedminimax import Config, InputError
 from fedminimax.cli import main
-from fedminimax.data import read_dataset
 from fedminimax.distributed.connect import connect
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer
 from fedminimax.metrics.inception import Inception
 from fedminimax.metrics.real_images import real_images
 from fedminimax.models.sampler import as_pixels
+from fedminimax.training.build import read_data
 from tests.support import needs_fashion, torchrun
 
 KEYS = {
@@ -74,7 +74,7 @@ def score(*words, ranks=1, capsys):
 
 def scorer_for(name, count):
     config, alone = Config(dataset=name), connect("cpu")
-    dataset = read_dataset(config)
+    dataset = read_data(config)
     network = FeatureNetwork(config, dataset, alone)
     return dataset, network, Scorer(network, real_images(dataset.train.values, count), name, config.cache_dir, alone)
 
@@ -82,7 +82,7 @@ def scorer_for(name, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_scores_equal_torch_fidelitys_with_the_classifier(ranks, capsys):
-    dataset = read_dataset(Config())
+    dataset = read_data(Config())
     blurred = as_pixels(gaussian_blur(dataset.test.values, 3, 0.6))
     np.savez("blurred.npz", x=blurred, y=np.zeros(len(blurred)), x_test=blurred, y_test=np.zeros(len(blurred)))
 
@@ -110,7 +110,7 @@ def write_random_inception(path, monkeypatch):
 @pytest.mark.slow
 def test_scores_equal_torch_fidelitys_with_inception_on_fewer_images_than_features(capsys, monkeypatch):
     write_random_inception("weights.pth", monkeypatch)
-    images = as_pixels(read_dataset(Config()).train.values[:22])
+    images = as_pixels(read_data(Config()).train.values[:22])
     np.savez("data.npz", x=images[:10], y=np.zeros(10), x_test=images[10:], y_test=np.zeros(12))
 
     ours = score("data.npz:train", "data.npz:test", "--inception-weights", "weights.pth", capsys=capsys)
@@ -163,7 +163,7 @@ def test_real_images_score_near_zero_and_damage_raises_fid():
 @pytest.mark.slow
 def test_the_cache_goes_by_content_and_survives_damage(monkeypatch, capsys):
     def fid(shift):
-        data = read_dataset(Config()).train
+        data = read_data(Config()).train
         np.savez("data.npz", x=as_pixels(data.values[shift:]), y=data.labels[shift:])
         return score("digits:test", "data.npz", "--score-samples", "300", capsys=capsys)["fid"]
 

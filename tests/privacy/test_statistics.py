@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config
-from fedminimax.data import read_dataset
 from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.tabular.tallies import SQUARED_LENGTH, Tally
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.privacy.secret import Secret
 from fedminimax.tasks.release import BUCKETS, EDGES, HeldOutCounts, exact_counts, release_of
+from fedminimax.training.build import read_data
 from tests.privacy.planted import patients
 from tests.support import build, play, write_clients
 
@@ -76,7 +76,7 @@ def test_the_noisy_encoding_of_a_large_table_is_near_the_exact_one():
         "ill": rng.integers(2, size=rows),
     }
     pl.DataFrame(columns, nan_to_null=True).write_csv("rows.csv")
-    exact, noisy = (read_dataset(Config(dataset="rows.csv", **more)).encoding["columns"] for more in ({}, PRIVATE))
+    exact, noisy = (read_data(Config(dataset="rows.csv", **more)).encoding["columns"] for more in ({}, PRIVATE))
     for ours, theirs in zip(noisy, exact, strict=True):
         for name in ("name", "kind", "flag_missing", "values", "level", "cycles", "spikes"):
             assert ours.get(name) == theirs.get(name), (ours["name"], name)
@@ -89,7 +89,7 @@ def test_the_noisy_encoding_of_a_large_table_is_near_the_exact_one():
 def test_the_owner_is_told_what_the_noise_hides():
     table = patients(40, planted=False).select("age", "ward", "ill").with_row_index("serial_number")
     table.write_csv("rows.csv")
-    warnings = " ".join(read_dataset(Config(dataset="rows.csv", **PRIVATE)).warnings)
+    warnings = " ".join(read_data(Config(dataset="rows.csv", **PRIVATE)).warnings)
     assert "the privacy noise hides the values of 'age', 'ward'" in warnings
     assert "--drop-columns serial_number" in warnings
 
@@ -131,7 +131,7 @@ def test_figures_that_would_mislead_are_undefined(rows, spread):
 def test_numbers_among_a_columns_words_keep_their_inputs():
     grades = np.random.default_rng(0).choice(list("123abcd"), 6000)
     pl.DataFrame({"grade": grades, "ill": np.arange(6000) % 2}).write_csv("rows.csv")
-    assert read_dataset(Config(dataset="rows.csv", **PRIVATE)).encoding["columns"][0]["values"] == list("123abcd")
+    assert read_data(Config(dataset="rows.csv", **PRIVATE)).encoding["columns"][0]["values"] == list("123abcd")
 
 
 @pytest.mark.parametrize("positive", [(), ("3", "8")])

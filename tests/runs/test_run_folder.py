@@ -13,8 +13,8 @@ from torch import nn
 
 from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.cli import main
-from fedminimax.data import read_dataset
 from fedminimax.models.classifiers import linear, mlp
+from fedminimax.training.build import read_data
 from tests.networks import Awkward, normalised
 from tests.support import NETWORKS, metrics, status, weights, write_clients
 
@@ -34,7 +34,7 @@ def test_what_a_run_leaves_and_says(capsys):
     assert {"format": 1, "state": "finished", "round": 5}.items() <= status(folder).items()
     assert status(folder)["seconds"]["training"] == rows[-1]["seconds"]
 
-    network, test = mlp((1, 8, 8), 2, hidden=64), read_dataset(result.config).test
+    network, test = mlp((1, 8, 8), 2, hidden=64), read_data(result.config).test
     network.load_state_dict(load_file(folder / "model.safetensors"))
     scores = network(test.values).softmax(1)[:, 1].detach()
     assert rows[-1]["auc"] == pytest.approx(roc_auc_score(test.labels == 8, scores), abs=1e-4)

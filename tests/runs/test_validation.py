@@ -4,13 +4,13 @@ from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config, InputError, train
-from fedminimax.data import read_dataset
 from fedminimax.models.classifiers import mlp
+from fedminimax.training.build import read_data
 from tests.support import metrics, status
 
 
 def validation_auc(config, file):
-    network, rows = mlp((1, 8, 8), 2, hidden=64), read_dataset(config).validation
+    network, rows = mlp((1, 8, 8), 2, hidden=64), read_data(config).validation
     network.load_state_dict(load_file(file))
     return roc_auc_score(rows.labels == 8, network(rows.values).diff().detach())
 

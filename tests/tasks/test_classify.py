@@ -4,8 +4,8 @@ from sklearn.metrics import accuracy_score, log_loss
 from torch.nn import functional
 
 from fedminimax import Config, train
-from fedminimax.data import read_dataset
 from fedminimax.tasks.classify import cross_entropy, squared_error
+from fedminimax.training.build import read_data
 
 OUTPUTS, TARGETS = torch.linspace(-4, 9, 12).sin().view(4, 3), torch.tensor([0, 1, 1, 0])
 
@@ -24,7 +24,7 @@ def test_squared_error_of_an_undecided_model():
 @pytest.mark.parametrize("positive", [None, [1, 7]])
 def test_metrics_agree_with_scikit_learn(positive):
     result = train(Config(task="classify", positive=positive, rounds=3, device="cpu"))
-    test = read_dataset(result.config).test
+    test = read_data(result.config).test
     labels = torch.isin(test.labels, torch.tensor(positive)) if positive else test.labels
     probabilities = result.model(test.values).double().softmax(1).detach()
     assert result.metrics[-1]["accuracy"] == pytest.approx(accuracy_score(labels, probabilities.argmax(1)))

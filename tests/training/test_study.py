@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
-from fedminimax.data import deal, read_dataset
+from fedminimax.training.build import deal_data, read_data
 from fedminimax.training.trainer import Trainer
 from tests.support import assert_same_run, build, metrics, status, weights
 
@@ -36,7 +36,7 @@ def read_csv(path):
 
 def test_the_report_has_each_client_and_names_the_worst(capsys):
     result = train(Config(dataset="sites.npz", rounds=10, validation_share=0.2, out="run"))
-    report, test = json.loads(Path("run/report.json").read_text()), read_dataset(result.config).test
+    report, test = json.loads(Path("run/report.json").read_text()), read_data(result.config).test
     scores = result.model(test.values).diff().detach()
     expected = {
         name: roc_auc_score(test.labels[test.owners == name], scores[test.owners == name]) for name in SITES[:2]
@@ -61,7 +61,7 @@ def test_an_auc_over_one_class_is_undefined_and_no_divergence(capsys):
 def test_baselines_are_the_runs_that_one_would_make_by_hand():
     config = Config(dataset="sites.npz", rounds=15, batch_size=8)
     train(config.replace(baselines=True, out="run"))
-    data = read_dataset(config)
+    data = read_data(config)
     own = data.train.select(np.flatnonzero(data.train.owners == "north"))
     for name, rows, batch_size in (("pooled", data.train, 24), ("alone-1", own, 8)):
         clients = {"client": rows.owners} if rows is own else {}
@@ -129,8 +129,8 @@ def test_a_group_stays_on_one_client(partition):
     rows = [f"p{rng.integers(60)},{rng.normal()},{rng.integers(2)}" for _ in range(400)]
     Path("visits.csv").write_text("\n".join(["patient,value,sick", *rows]))
     config = Config(dataset="visits.csv", group_column="patient", clients=7, partition=partition)
-    data = read_dataset(config)
-    dealt = deal(config, data)[1]
+    data = read_data(config)
+    dealt = deal_data(config, data)[1]
     held = [set(data.train.groups[dealt[client]]) for client in range(7)]
     assert sum(map(len, held)) == len(set(data.train.groups))
     assert sorted(dealt.rows) == list(range(len(data.train)))

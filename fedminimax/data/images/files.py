@@ -12,19 +12,17 @@ import numpy as np
 from PIL import Image, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from fedminimax.config import Config
-from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, stamps
 from fedminimax.data.images.decoding import LARGEST_KEPT_SIDE, Header, Shape, decode, has_levels, read_header
 from fedminimax.data.images.dicom import Levels, is_dicom
+from fedminimax.data.specs import ImageSpec
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.meter import Meter
 
 Result = TypeVar("Result")
 
 LITTER = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")
-DEFAULT_SIDE, TIMM_SIDE = 64, 224
 # Twelve bits in a 16-bit file span this many grey levels.
 FAINT = 16
 # Every thread holds a whole photograph, and no more than a block of results waits to be written.
@@ -43,10 +41,6 @@ class Fault(NamedTuple):
 
 class UnreadableImagesError(InputError):
     faults: dict[Path, str]
-
-
-def fallback_side(config: Config) -> int:
-    return TIMM_SIDE if is_hub_name(config.model) else DEFAULT_SIDE
 
 
 def entries(folder: Path) -> list[Path]:
@@ -76,25 +70,20 @@ def first_few(names: Sequence[object], most: int = 3) -> str:
 
 
 def read_images(
-    paths: Sequence[Path],
-    cache_dir: Path,
-    shape: Shape | int,
-    fallback: int = DEFAULT_SIDE,
-    levels: Levels = (),
-    whole: bool = True,
+    paths: Sequence[Path], spec: ImageSpec, shape: Shape | int = 0, fallback: int = 0
 ) -> tuple[Tensor, tuple[str, ...]]:
     """The images and any warnings. A number for `shape` is the side, and 0 leaves that to the images too.
 
-    Images that are large or differ in size then get the side `fallback`. With `whole`, a file that holds more than
-    one picture is refused.
+    Images that are large or differ in size then get the side `fallback`, or else the spec's.
     """
+    cache_dir, levels, fallback = Path(spec.cache_dir), tuple(spec.pixel_range), fallback or spec.fallback_side
 
     def decode_all() -> tuple[Iterator[Pixels], Notes]:
         chosen, warnings = _choose_shape(paths, shape, fallback) if isinstance(shape, int) else (shape, [])
         check_room(cache_dir, len(paths) * math.prod(chosen))
-        return _decoded(paths, chosen, levels, whole), {"warnings": warnings}
+        return _decoded(paths, chosen, levels, spec.whole_files), {"warnings": warnings}
 
-    images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths), *levels, whole], decode_all)
+    images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths), *levels, spec.whole_files], decode_all)
     return images, (*notes["warnings"], *_faintness(paths, images))
 
 

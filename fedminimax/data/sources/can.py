@@ -10,12 +10,12 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.config.data_kinds import UNREADABLE, open_unpacked
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.files import entries, first_few
 from fedminimax.data.sources.unpacking import open_if_it_fits
-from fedminimax.data.splitting import SplitSpec, by_role, roles
+from fedminimax.data.specs import DataSpec
+from fedminimax.data.splitting import by_role, roles
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted
 
@@ -128,13 +128,13 @@ BLOCKS = 200
 WINDOWS_PER_PASS = 4096
 
 
-def read_can(config: Config) -> Dataset:
-    logs, warnings = read_logs(Path(config.dataset))
-    size = config.window
+def read_can(spec: DataSpec) -> Dataset:
+    logs, warnings = read_logs(Path(spec.dataset))
+    size = spec.window
     counts = {path: len(frames) // size for path, frames in logs.items()}
     if not any(counts.values()):
         raise InputError(
-            f"{config.dataset} has only {max(map(len, logs.values())):,} consecutive frames, and a sample takes "
+            f"{spec.dataset} has only {max(map(len, logs.values())):,} consecutive frames, and a sample takes "
             f"{size}. Give a longer log, or lower --window."
         )
     warnings += [f"{path.name} is left out: it is shorter than --window." for path in logs if not counts[path]]
@@ -142,11 +142,11 @@ def read_can(config: Config) -> Dataset:
     labels = whole["injected"].to_numpy().reshape(-1, size).max(1).astype(np.int64)
     if labels.min() == labels.max():
         fix = "Lower --window, or add normal traffic" if labels[0] else "Add a log that has frames flagged T"
-        raise InputError(f"every window of {size} frames in {config.dataset} is {CLASSES[labels[0]]}. {fix}.")
+        raise InputError(f"every window of {size} frames in {spec.dataset} is {CLASSES[labels[0]]}. {fix}.")
 
     blocks = np.arange(len(labels)) // max(1, len(labels) // BLOCKS)
     samples = Samples(windows_of(whole, size), torch.from_numpy(labels))
-    train, validation, test = by_role(samples, roles(SplitSpec.of(config), labels, None, blocks))
+    train, validation, test = by_role(samples, roles(spec.split, labels, None, blocks))
     description = (
         f"{sum(map(len, logs.values())):,} CAN frames in {counted(len(logs), 'log')}: "
         f"{len(labels):,} windows of {size}, {labels.mean():.1%} of them attacks, "

@@ -7,11 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedminimax.config import Config
 from fedminimax.config.catalog import normalised
 from fedminimax.data.dataset import Dataset, Indices, Samples, held_out_rows
-from fedminimax.data.images.files import DEFAULT_SIDE, entries, first_few, is_image, read_images
+from fedminimax.data.images.files import entries, first_few, is_image, read_images
 from fedminimax.data.labels import Labelled, combined
+from fedminimax.data.specs import (
+    DEFAULT_SIDE,
+    DataSpec,
+)
 from fedminimax.errors import InputError, describe, suggestion
 
 IMAGES, ATTRIBUTES, SPLITS, IDENTITIES = (
@@ -24,10 +27,10 @@ DEFAULT_LABEL = "Male"
 TRAIN, VALIDATION, TEST = 0, 1, 2
 
 
-def read_celeba(config: Config) -> Dataset:
-    root, images, attribute_file, split_file = _find(Path(config.data_dir))
-    identity_file = _identity_file(root, config)
-    labels, classes, multilabel = _labels(images, root, attribute_file, config.label or DEFAULT_LABEL)
+def read_celeba(spec: DataSpec) -> Dataset:
+    root, images, attribute_file, split_file = _find(Path(spec.data_dir))
+    identity_file = _identity_file(root, spec)
+    labels, classes, multilabel = _labels(images, root, attribute_file, spec.columns.label or DEFAULT_LABEL)
     listed = _column(split_file, allowed=(TRAIN, VALIDATION, TEST))
     splits = _for_images(images, split_file, listed)
     owners = _for_images(images, identity_file, _column(identity_file)) if identity_file else None
@@ -43,14 +46,14 @@ def read_celeba(config: Config) -> Dataset:
     if not (len(train) and len(test)):
         raise InputError(f"{root} has too few images to train and test on. Add some marked 0 and 2 in {split_file}.")
 
-    side = config.image_size or DEFAULT_SIDE
-    values, _ = read_images([images[row] for row in (*train, *test)], Path(config.cache_dir), (3, side, side))
+    side = spec.images.image_size or DEFAULT_SIDE
+    values, _ = read_images([images[row] for row in (*train, *test)], spec.images, (3, side, side))
     return Dataset(
         Samples(values[: len(train)], torch.from_numpy(labels[train]), None if owners is None else owners[train]),
         Samples(values[len(train) :], torch.from_numpy(labels[test])),
         classes=classes,
         warnings=tuple(warnings),
-        data_dir=config.data_dir,
+        data_dir=spec.data_dir,
         multilabel=multilabel,
     )
 
@@ -83,11 +86,11 @@ def _list_file(root: Path, stem: str) -> Path | None:
     return next((path for path in (root / f"{stem}.txt", root / f"{stem}.csv") if path.is_file()), None)
 
 
-def _identity_file(root: Path, config: Config) -> Path | None:
+def _identity_file(root: Path, spec: DataSpec) -> Path | None:
     """The list of identities, if they are to be the clients."""
-    if "partition" in config.given and config.partition == "natural":
+    if "partition" in spec.given and spec.deal.partition == "natural":
         return _required_identities(root, "--partition", "natural")
-    return None if config.given & {"clients", "partition", "label"} else _list_file(root, IDENTITIES)
+    return None if spec.given & {"clients", "partition", "label"} else _list_file(root, IDENTITIES)
 
 
 def _required_identities(root: Path, flag: str, value: str) -> Path:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
 from fedminimax.config.data_kinds import UNREADABLE
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.cache import Notes, Pixels, cached, stamps
 from fedminimax.data.sources.download import download
 from fedminimax.data.sources.unpacking import BLOCK_BYTES, open_if_it_fits
+from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.capacity import check_memory
 
@@ -66,10 +66,10 @@ CIFAR100 = CifarSource(
 )
 
 
-def read(source: CifarSource, config: Config) -> Dataset:
-    data_dir = Path(config.data_dir)
+def read(source: CifarSource, spec: DataSpec) -> Dataset:
+    data_dir = Path(spec.data_dir)
     paths = _find(source, data_dir) or _download(source, data_dir)
-    values, notes = cached(Path(config.cache_dir), [source.name, stamps(paths)], partial(_decode, source, paths))
+    values, notes = cached(Path(spec.images.cache_dir), [source.name, stamps(paths)], partial(_decode, source, paths))
     labels, count = torch.tensor(notes["labels"]), notes["train_rows"]
     train, test = Samples(values[:count], labels[:count]), Samples(values[count:], labels[count:])
     warning = f"{source.name} in {data_dir} is not the published set: {count:,} training and {len(test):,} test images."

@@ -8,20 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.dataset import Dataset, Samples, held_out_rows
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.images.files import (
-    DEFAULT_SIDE,
     entries,
-    fallback_side,
     files_below,
     first_few,
     is_image,
     read_images,
 )
-from fedminimax.data.splitting import is_stratified
+from fedminimax.data.specs import DataSpec, ImageSpec
 from fedminimax.errors import InputError, suggestion
 
 # The images of each class, by its name.
@@ -115,7 +112,7 @@ def _doubts(folder: Path, classes: Classes) -> list[str]:
     return []
 
 
-def read_image_folder(folder: Path, config: Config) -> Dataset:
+def read_image_folder(folder: Path, spec: DataSpec) -> Dataset:
     images, strays = _images_and_strays(folder)
     layout = layout_of(folder, images)
     codes = {name: code for code, name in enumerate(layout.train)}
@@ -124,16 +121,13 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
     if layout.test:
         in_test = np.arange(len(rows)) >= sum(map(len, layout.train.values()))
     else:
-        in_test = held_out_rows(labels * is_stratified(config))
+        in_test = held_out_rows(labels * spec.split.stratified)
     if not in_test.any():
         raise InputError(f"{folder} has too few images to hold a test set out. Add images, or a test folder.")
 
     # Training rows come first in the cache, so that each part is a slice of it and not a copy.
     order, count = np.argsort(in_test, kind="stable"), int((~in_test).sum())
-    paths, levels = [rows[row][0] for row in order], tuple(config.pixel_range)
-    values, size_warnings = read_images(
-        paths, Path(config.cache_dir), config.image_size, fallback_side(config), levels, config.whole_files
-    )
+    values, size_warnings = read_images([rows[row][0] for row in order], spec.images, spec.images.image_size)
     ordered_labels = torch.from_numpy(labels[order])
     train, test = (Samples(values[part], ordered_labels[part]) for part in (slice(count), slice(count, None)))
     warnings = [*layout.warnings, *size_warnings]
@@ -144,12 +138,12 @@ def read_image_folder(folder: Path, config: Config) -> Dataset:
 
 
 def read_all_images(
-    folder: Path, cache_dir: Path, shape: Shape | int = 0, fallback: int = DEFAULT_SIDE, whole: bool = True
+    folder: Path, spec: ImageSpec, shape: Shape | int = 0, fallback: int = 0
 ) -> tuple[Tensor, tuple[str, ...]]:
     """Every image below `folder` in the order of their paths, and any warnings. See `read_images`."""
     if isinstance(shape, tuple) and shape[0] not in (1, 3):
         raise InputError(f"the images in {folder} cannot be given {shape[0]} channels. Use data that has 1 or 3.")
-    return read_images(_images_and_strays(folder)[0], cache_dir, shape, fallback, whole=whole)
+    return read_images(_images_and_strays(folder)[0], spec, shape, fallback)
 
 
 def _images_and_strays(folder: Path) -> tuple[list[Path], list[Path]]:

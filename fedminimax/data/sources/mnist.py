@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.config.data_kinds import UNREADABLE, open_unpacked
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.sources.download import download
 from fedminimax.data.sources.unpacking import read_unpacked
+from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
@@ -54,10 +54,10 @@ FASHION_MNIST = IdxSource(
 )
 
 
-def read(source: IdxSource, config: Config) -> Dataset:
-    data_dir = Path(config.data_dir)
+def read(source: IdxSource, spec: DataSpec) -> Dataset:
+    data_dir = Path(spec.data_dir)
     paths = _find(source, data_dir)
-    if not paths and "data_dir" not in config.given and (paths := _find(source, SYSTEM_DATA_DIR)):
+    if not paths and "data_dir" not in spec.given and (paths := _find(source, SYSTEM_DATA_DIR)):
         data_dir = SYSTEM_DATA_DIR
     paths = paths or _download(source, data_dir)
     return Dataset(_samples(*paths[:2]), _samples(*paths[2:]), tuple("0123456789"), data_dir=str(data_dir))

@@ -10,10 +10,11 @@ import polars as pl
 
 from fedminimax.config.data_kinds import is_table_name, plain_name
 from fedminimax.data.images.files import entries
+from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.contents import as_utf8, read_parquet, read_workbook, unpacked
 from fedminimax.data.tabular.delimited import read_delimited
 from fedminimax.data.tabular.header import SAMPLE_ROWS, Top, remarks, repeats_of, rules
-from fedminimax.data.tabular.table import INDEX, CellGrid, Reading, Table
+from fedminimax.data.tabular.table import INDEX, CellGrid, Table
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted, shown, some
 

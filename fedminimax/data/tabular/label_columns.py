@@ -7,9 +7,9 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from fedminimax.config import Config
 from fedminimax.data.dataset import Dataset, Indices
 from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, combined
+from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.tabular import description
 from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.joined import Rows
@@ -23,36 +23,35 @@ SEPARATOR = re.compile(r"[|;]")
 FINDING = ("-1", "0", "1")
 
 
-def labels_of(rows: Rows, purposes: Purposes, config: Config) -> Labelled:
+def labels_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> Labelled:
     if purposes.multilabel:
-        return _several(rows, purposes.multilabel, config.positive)
-    what = f"the label {quoted(purposes.label)}{'' if config.label else ', the last column,'}"
+        return _several(rows, purposes.multilabel, spec.positive)
+    what = f"the label {quoted(purposes.label)}{'' if spec.label else ', the last column,'}"
     fix = "Name a column of classes with --label, or add one."
     labels, classes = read_labels(rows.known(purposes.label), what, fix, rows.reading.missing)
-    check_lists(purposes.label, classes, config.positive)
-    if classes == FINDING and has_unknown_class(config):
+    check_lists(purposes.label, classes, spec.positive)
+    if classes == FINDING and has_unknown_class(spec):
         return Labelled(np.maximum(labels - 1, UNLABELLED), classes[1:])
     return Labelled(labels, classes)
 
 
-def spellings_of(rows: Rows, purposes: Purposes, config: Config) -> tuple[Labelled, Indices]:
+def spellings_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> tuple[Labelled, Indices]:
     """For one source among several. Also each row's stratum, in which spellings of one class count alike."""
     if purposes.multilabel:
-        labelled = _several(rows, purposes.multilabel, config.positive)
+        labelled = _several(rows, purposes.multilabel, spec.positive)
         return labelled, labelled.labels
     codes, names, strata = read_spellings(rows.known(purposes.label), rows.reading.missing)
     keys = label_keys(pl.Series(names, dtype=pl.String)).to_numpy()
-    if has_unknown_class(config) and {"-1", "0"} <= set(keys) <= set(FINDING):
+    if has_unknown_class(spec) and {"-1", "0"} <= set(keys) <= set(FINDING):
         is_known = keys != "-1"
         codes = np.append(np.where(is_known, is_known.cumsum() - 1, UNLABELLED), UNLABELLED)[codes]
         names, strata = tuple(compress(names, is_known)), np.where(codes == UNLABELLED, UNLABELLED, strata)
     return Labelled(codes, names), strata
 
 
-def has_unknown_class(config: Config) -> bool:
+def has_unknown_class(spec: ColumnSpec) -> bool:
     """Whether −1 beside 0 and 1 means unknown, as it does in tables of scans."""
-    has_sides = config.task == "auc" or config.positive
-    return bool(config.image_column and has_sides and 0 not in named_classes(FINDING, config.positive))
+    return bool(spec.image_column and spec.has_sides and 0 not in named_classes(FINDING, spec.positive))
 
 
 def marks_in(cells: pl.Series, positive: Sequence[str | int], missing: Sequence[str]) -> tuple[Indices, np.ndarray]:

@@ -12,13 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.config import Config
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.labels import Labelled
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import Layout, Schema, Summary
-from fedminimax.data.splitting import TEST, TRAIN, SplitSpec, by_role
+from fedminimax.data.specs import DataSpec
+from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tabular import description
 from fedminimax.data.tabular.checks.all_checks import first_few, targets_of
 from fedminimax.data.tabular.checks.distance import distance_warnings
@@ -37,10 +36,10 @@ from fedminimax.data.tabular.robust import LIMIT, fit_number
 from fedminimax.data.tabular.scaling import Scaling
 from fedminimax.data.tabular.splits import UNUSED, split_rows, thinned
 from fedminimax.data.tabular.statistics import Sums
-from fedminimax.data.tabular.summaries import SummarySpec, common_moments, told_of
+from fedminimax.data.tabular.summaries import common_moments, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError, flag
-from fedminimax.privacy.mechanism import PrivacySpec
+from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.text import counted, quoted, shown, some
 
 MOST_INDICES = 2**31
@@ -72,41 +71,41 @@ class Sparse:
             yield column
 
 
-def read_libsvm(config: Config) -> Dataset:
-    name, (sparse, given, span, own_rows, warnings) = shown(Path(config.dataset).name, 80), _read_parts(config)
+def read_libsvm(spec: DataSpec) -> Dataset:
+    name, (sparse, given, span, own_rows, warnings) = shown(Path(spec.dataset).name, 80), _read_parts(spec)
     labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
-    split = split_rows(SplitSpec.of(config), labels, None, None, given)
+    split = split_rows(spec.split, labels, None, None, given)
     used, training = split.roles != UNUSED, split.roles == TRAIN
     present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
     check_size(f"as a dense table, {name}", len(labels), len(present))
     # Values that are kept as they are need nothing of format 2.
-    scaling = config.scaling if config.standardise else "standard"
+    scaling = spec.summary.scaling if spec.standardise else "standard"
     features = span["last"] - span["first"] + 1
-    if lent := inherited(config, "libsvm"):
+    if lent := inherited(spec, "libsvm"):
         fitted, scaling = lent, "robust" if "limit" in lent else "standard"
-    elif covers_statistics(config):
-        fitted = _fit_noisy(sparse, training, weights_as_dealt(config, labels[training]), scaling, config)
+    elif spec.noise:
+        fitted = _fit_noisy(sparse, training, weights_as_dealt(spec, labels[training]), spec.noise, spec)
         fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
     else:
-        fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, config)
+        fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, spec)
     if not (kept := fitted["indices"]):
         raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
     encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
     if scaling == "robust":
-        warnings += _name_wild_cells(sparse, encoding, config, own_rows)
+        warnings += _name_wild_cells(sparse, encoding, spec, own_rows)
     train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
-    warnings += _giveaways(sparse, kept, np.where(used, targets_of(labels, classes, config.positive), UNLABELLED))
+    warnings += _giveaways(sparse, kept, np.where(used, targets_of(labels, classes, spec.columns.positive), UNLABELLED))
     warnings += split.warnings + label_warnings(labels, training, classes)
     dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
 
     unlabelled, constant = int((labels == UNLABELLED).sum()), max(0, features - len(kept))
-    reason = "constant, or too rare; see --fewest-rows" if config.scaling != "exact" else "constant"
+    reason = "constant, or too rare; see --fewest-rows" if spec.summary.scaling != "exact" else "constant"
     lines = {
         "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),
         "numbers": f"{counted(len(kept), 'feature')}, indices {kept[0]:,} to {kept[-1]:,}",
         "dropped": f"{counted(constant, 'feature')} ({reason})" if constant else "",
     }
-    lines |= description.describe_labels("the first field", dataset, config.positive)
+    lines |= description.describe_labels("the first field", dataset, spec.columns.positive)
     return replace(dataset, description=description.described(lines))
 
 
@@ -115,19 +114,19 @@ class LibsvmSource:
 
     layout = Layout()
 
-    def __init__(self, config: Config, site: str) -> None:
-        self._config, (self._sparse, given, _, _, self._warnings) = config, _read_parts(config)
+    def __init__(self, spec: DataSpec, site: str) -> None:
+        self._spec, (self._sparse, given, _, _, self._warnings) = spec, _read_parts(spec)
         codes, names, strata = read_spellings(self._sparse.labels)
         self._labelled = Labelled(codes, names)
-        split = split_rows(SplitSpec.of(config), strata, np.full(len(codes), site), None, given)
-        self._split = thinned(split, self._labelled, config.imratio, config.positive)
+        split = split_rows(spec.split, strata, np.full(len(codes), site), None, given)
+        self._split = thinned(split, self._labelled, spec.imratio, spec.columns.positive)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
         sparse, training = self._sparse, self._split.roles == TRAIN
         found, rows = np.unique(sparse.indices[training[sparse.rows] & (sparse.values != 0)], return_counts=True)
-        common = found[rows >= self._config.fewest_rows].tolist()
+        common = found[rows >= self._spec.summary.fewest_rows].tolist()
         check_size("as a dense table, the file", len(training), len(common))
-        columns, spec = zip(map(str, common), sparse.columns(common), strict=True), SummarySpec.of(self._config)
+        columns, spec = zip(map(str, common), sparse.columns(common), strict=True), self._spec.summary
         told = {name: told_of(Column(name, "number", values), training, True, spec) for name, values in columns}
         return replace(Summary.of(self._labelled, self._split.roles), columns=told)
 
@@ -156,24 +155,25 @@ def libsvm_encoding(columns: Sequence[Encoding], scaling: str, standardise: bool
     return {"kind": "libsvm", "format": FORMATS[scaling], "first": 0, "last": max(fitted), **_joined(fitted, scaling)}
 
 
-def _read_parts(config: Config) -> tuple[Sparse, Indices | None, Encoding, int, list[str]]:
+def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, int, list[str]]:
     """The rows with those of --test-data, their own split if any, the first file's range and rows, and warnings."""
-    if asked := [setting for setting in NEED_COLUMNS if getattr(config, setting)]:
+    typed = vars(spec.columns) | vars(spec.reading)
+    if asked := [setting for setting in NEED_COLUMNS if typed[setting]]:
         raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
-    name, sparse, given = shown(Path(config.dataset).name, 80), _read(Path(config.dataset)), None
+    name, sparse, given = shown(Path(spec.dataset).name, 80), _read(Path(spec.dataset)), None
     span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
     own_rows, warnings = len(sparse.labels), []
-    if config.test_data and config.train_rows and "train_rows" in config.given:
+    if spec.test_data and spec.train_rows and "train_rows" in spec.given:
         raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
-    if config.test_data:
-        test_rows = _read(Path(config.test_data))
-        warnings += _check_indices(Path(config.test_data), test_rows, span)
+    if spec.test_data:
+        test_rows = _read(Path(spec.test_data))
+        warnings += _check_indices(Path(spec.test_data), test_rows, span)
         given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
         sparse = sparse.followed_by(test_rows)
-    elif config.train_rows:
-        if config.train_rows >= len(sparse.labels):
-            raise InputError(f"--train-rows {config.train_rows} leaves none of {name}'s rows to test on. Lower it.")
-        given = np.where(np.arange(len(sparse.labels)) < config.train_rows, TRAIN, TEST)
+    elif spec.train_rows:
+        if spec.train_rows >= len(sparse.labels):
+            raise InputError(f"--train-rows {spec.train_rows} leaves none of {name}'s rows to test on. Lower it.")
+        given = np.where(np.arange(len(sparse.labels)) < spec.train_rows, TRAIN, TEST)
     return sparse, given, span, own_rows, warnings
 
 
@@ -184,38 +184,39 @@ def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor,
     return pl.DataFrame({"label": sparse.labels}), _inputs(sparse, encoding), warnings
 
 
-def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], config: Config) -> Encoding:
+def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
     sums = {index: Sums.of(column[training]) for index, column in zip(indices, sparse.columns(indices), strict=True)}
     kept = [index for index in indices if sums[index].deviation]
-    if config.scaling != "exact":
-        moments = (common_moments(column[training], config.fewest_rows) for column in sparse.columns(kept))
+    if spec.summary.scaling != "exact":
+        moments = (common_moments(column[training], spec.summary.fewest_rows) for column in sparse.columns(kept))
         kept = [index for index, own in zip(kept, moments, strict=True) if own and own[1]]
-    if not config.standardise:
+    if not spec.standardise:
         return {"indices": kept, "mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
     return {"indices": kept, "mean": [sums[i].mean for i in kept], "scale": [sums[i].deviation for i in kept]}
 
 
-def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], config: Config) -> Encoding:
+def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
     fitted = {}
     for index, column in zip(indices, sparse.columns(indices), strict=True):
-        histogram = Histogram.of(column[training], config.fewest_rows)
+        histogram = Histogram.of(column[training], spec.summary.fewest_rows)
         if histogram.variety.sum() > 1:
             fitted[index] = fit_number(histogram).stored()
     return _joined(fitted, "robust")
 
 
-def _fit_noisy(sparse: Sparse, training: NDArray[np.bool_], weights: Floats, scaling: str, config: Config) -> Encoding:
+def _fit_noisy(
+    sparse: Sparse, training: NDArray[np.bool_], weights: Floats, noise: Mechanism, spec: DataSpec
+) -> Encoding:
     """The file does not say how many features there are, so half of the budget goes to finding the common ones."""
-    mechanism, kept = PrivacySpec.of(config).for_columns().part(0.5), training[sparse.rows]
+    mechanism, kept = noise.part(0.5), training[sparse.rows]
+    scaling = spec.summary.scaling if spec.standardise else "standard"
     owners = (training.cumsum() - 1)[sparse.rows[kept]]
     indices, places = np.unique(sparse.indices[kept], return_inverse=True)
     counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))
     common = mechanism.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
     fitted = {index: {"mean": 0.0, "scale": 1.0} for index in sorted(map(int, common))}
     nothing = np.full(len(weights), np.nan), pl.Series([None] * len(weights), dtype=pl.String)
-    for index, column in (
-        zip(fitted, sparse.columns(list(fitted)), strict=True) if config.standardise and fitted else ()
-    ):
+    for index, column in zip(fitted, sparse.columns(list(fitted)), strict=True) if spec.standardise and fitted else ():
         histogram = Tally.of(str(index), column[training], *nothing, weights, mechanism.part(1 / len(fitted))).numbers()
         fitted[index] = scaled(histogram).stored() if scaling == "robust" else standardised(histogram)
     return _joined(fitted, scaling)
@@ -227,13 +228,13 @@ def _joined(fitted: Mapping[int, Encoding], scaling: str) -> Encoding:
     return {"indices": list(fitted), **({"limit": LIMIT} if scaling == "robust" else {}), **own}
 
 
-def _name_wild_cells(sparse: Sparse, encoding: Encoding, config: Config, own_rows: int) -> list[str]:
+def _name_wild_cells(sparse: Sparse, encoding: Encoding, spec: DataSpec, own_rows: int) -> list[str]:
     """The rows after the first `own_rows` are those of --test-data."""
     indices, found = encoding["indices"], []
     for index, column, spikes in zip(indices, sparse.columns(indices), encoding["spikes"], strict=True):
         if len(wild := wild_cells(column, spikes)):
             row = wild[0]
-            name = shown(Path(config.dataset if row < own_rows else config.test_data).name, 80)
+            name = shown(Path(spec.dataset if row < own_rows else spec.test_data).name, 80)
             found.append((f"{name}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}", len(wild)))
     return wild_warnings(found)
 

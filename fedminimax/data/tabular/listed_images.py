@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.images.decoding import Shape
-from fedminimax.data.images.files import UnreadableImagesError, fallback_side, read_images
+from fedminimax.data.images.files import UnreadableImagesError, read_images
+from fedminimax.data.specs import ColumnSpec, ImageSpec
 from fedminimax.data.tabular.columns import Column
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.words import categories, name_key
@@ -34,32 +34,25 @@ PERSON_IN_PATH = r"(?i)\b((?:patient|subject|sub)[-_]?\d+)"
 
 
 def read_listed(
-    rows: Rows, column: str, wanted: NDArray[np.bool_], config: Config, shape: Shape | int
+    rows: Rows, column: str, wanted: NDArray[np.bool_], spec: ImageSpec, shape: Shape | int
 ) -> tuple[Tensor, list[str]]:
     """The images of the `wanted` rows, and warnings. Every row whose file is missing or unreadable is named."""
     if column.lower().endswith(IMAGE_SUFFIXES):
         raise InputError(f"the first image, {quoted(column)}, was taken for a column's name. Give --header none.")
-    paths = {row: _located(rows, row, cell, config.image_root) for row, cell in _cells(rows, column, wanted)}
+    paths = {row: _located(rows, row, cell, spec.image_root) for row, cell in _cells(rows, column, wanted)}
     faults = {row: "no such file" for row, path in paths.items() if path is None}
     if len(faults) > len(paths) / 2:
-        raise _not_found(rows, column, list(faults), len(paths), config.image_root)
+        raise _not_found(rows, column, list(faults), len(paths), spec.image_root)
     found = {row: path for row, path in paths.items() if path}
     try:
-        images, warnings = read_images(
-            list(found.values()),
-            Path(config.cache_dir),
-            shape,
-            fallback_side(config),
-            tuple(config.pixel_range),
-            config.whole_files,
-        )
+        images, warnings = read_images(list(found.values()), spec, shape)
     except UnreadableImagesError as error:
         faults |= {row: error.faults[path] for row, path in found.items() if path in error.faults}
     if faults:
         lines = [f"{_place(rows, row, column)} ({fault})" for row, fault in sorted(faults.items())]
         raise InputError(
             f"cannot read {len(faults):,} of the {len(paths):,} listed images. Replace the files, or remove their "
-            f"rows:{_listing(lines, Path(config.cache_dir))}"
+            f"rows:{_listing(lines, Path(spec.cache_dir))}"
         )
     return images, list(warnings)
 
@@ -74,11 +67,11 @@ def identifiers_beside(rows: Rows, column: str, others: Sequence[str], used: NDA
     return [Column(name, "category", categories(rows.text(name)).filter(used)) for name in names]
 
 
-def doubts(rows: Rows, column: str, config: Config) -> list[str]:
+def doubts(rows: Rows, column: str, spec: ColumnSpec) -> list[str]:
     """Where the defaults are likely wrong for a table of scans."""
     warnings = []
     people = rows.text(column).str.extract(PERSON_IN_PATH).drop_nulls()
-    if not (config.group_column or config.split_column) and (repeated := people.filter(people.is_duplicated())).len():
+    if not (spec.group_column or spec.split_column) and (repeated := people.filter(people.is_duplicated())).len():
         warnings.append(
             f"the paths name patients with several images, such as {quoted(repeated[0])}, and the split may part "
             "them. Put the patient into a column, and give it as --group-column."

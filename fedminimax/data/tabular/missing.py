@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from fedminimax.data.tabular.table import Reading, Table, find_column, written
+from fedminimax.data.specs import Reading
+from fedminimax.data.tabular.table import Table, find_column, written
 from fedminimax.data.tabular.words import by_value, folded
 from fedminimax.errors import InputError
 

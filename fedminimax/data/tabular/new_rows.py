@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from torch import Tensor
 
-from fedminimax.config import Config
+from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.checks.distance import distance_warnings
 from fedminimax.data.tabular.columns import read_column, stray_error
 from fedminimax.data.tabular.encoding import Encoding, check_format, encode
@@ -17,13 +17,12 @@ from fedminimax.data.tabular.libsvm import encode_libsvm
 from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.notation import Floats
 from fedminimax.data.tabular.scaling import Scaling
-from fedminimax.data.tabular.table import Reading
 from fedminimax.data.tabular.words import name_key
 from fedminimax.utils.text import counted, quoted, some
 
 
-def encode_file(path: Path, encoding: Encoding, config: Config) -> tuple[pl.DataFrame, Tensor, list[str]]:
-    """The rows of a file or folder as text, as inputs, and warnings. Of `config`, only READING_SETTINGS count.
+def encode_file(path: Path, encoding: Encoding, flags: Reading) -> tuple[pl.DataFrame, Tensor, list[str]]:
+    """The rows of a file or folder as text, as inputs, and warnings.
 
     Columns that the training file had are named as they were there, so the label is under `encoding["label"]`.
     """
@@ -31,7 +30,7 @@ def encode_file(path: Path, encoding: Encoding, config: Config) -> tuple[pl.Data
     if encoding["kind"] == "libsvm":
         return encode_libsvm(path, encoding)
     columns = encoding["columns"]
-    rows, warnings = rows_like(path, encoding, [column["name"] for column in columns], config), list[str]()
+    rows, warnings = rows_like(path, encoding, [column["name"] for column in columns], flags), list[str]()
     inputs = encode(columns, (_values(rows, column, warnings) for column in columns), len(rows))
     warnings = rows.warnings() + warnings
     if len(warnings) > 20:
@@ -39,12 +38,12 @@ def encode_file(path: Path, encoding: Encoding, config: Config) -> tuple[pl.Data
     return cells_of(rows, path), inputs, warnings
 
 
-def rows_like(path: Path, encoding: Encoding, needed: list[str], config: Config) -> Rows:
+def rows_like(path: Path, encoding: Encoding, needed: list[str], flags: Reading) -> Rows:
     """Read as the training file was, with its columns named as they were there."""
     names, remembered = encoding["names"], encoding["reading"]
     reading = replace(
-        Reading.of(config),
-        missing=[*remembered["missing"], *config.missing],
+        flags,
+        missing=[*remembered["missing"], *flags.missing],
         missing_in=remembered.get("missing_in", {}),
         known_names={name_key(name) for name in names},
         known_values={value for column in encoding["columns"] for value in column.get("values", ())},
@@ -57,7 +56,7 @@ def rows_like(path: Path, encoding: Encoding, needed: list[str], config: Config)
         named = encoding["header"] or (table.has_header and set(needed) <= set(table.columns))
         tables.append(matched(table, names, named, layouts))
         check_columns(tables[-1], needed, "the model needs")
-    given = by_column(replace(reading, missing=config.missing), names, tables)
+    given = by_column(replace(reading, missing=flags.missing), names, tables)
     return Rows(tables, replace(given, missing=[*remembered["missing"], *given.missing]))
 
 

@@ -1,18 +1,17 @@
 """The encoding of a private run, which is fitted on its columns' noisy tallies and their names alone."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from fedminimax.config import Config
-from fedminimax.config.privacy import covers_statistics
+from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.starting import facts_of
+from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.columns import read_column, stray_error
 from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.data.tabular.features import IDENTIFIER, Features, is_named_as_identifier, only
@@ -26,7 +25,7 @@ from fedminimax.data.tabular.scaling import Scaling
 from fedminimax.data.tabular.summaries import BRIEF
 from fedminimax.data.tabular.tallies import LIKELY, MISSING, WORDS, Tally
 from fedminimax.errors import InputError
-from fedminimax.privacy.mechanism import PrivacySpec
+from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.text import as_typed, quoted, some
 
 # An input with less deviation than this hardly counts.
@@ -35,19 +34,18 @@ MOST_GRADES = 16
 HIDDEN = "no value shows above the privacy noise"
 
 
-def inherited(config: Config, kind: str) -> Encoding | None:
+def inherited(spec: DataSpec, kind: str) -> Encoding | None:
     """The encoding of the model that --init names, if either run has noise: no second fit would give the same one."""
-    with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError), safe_open(config.init, "pt") as file:
-        encoding = json.loads(file.metadata()["fedminimax"])["encoding"]
-        if encoding["kind"] == kind and (covers_statistics(config) or encoding.get("noisy")):
-            return encoding
-    return None  # Loading the weights says what is wrong with a damaged file.
+    if not spec.init or is_hub_name(spec.init):
+        return None
+    encoding = facts_of(Path(spec.init)).get("encoding") or {}
+    return encoding if encoding.get("kind") == kind and (spec.noise or encoding.get("noisy")) else None
 
 
 def tallies_of(
-    rows: Rows, purposes: Purposes, training: NDArray[np.bool_], weights: Floats, config: Config
+    rows: Rows, purposes: Purposes, training: NDArray[np.bool_], weights: Floats, noise: Mechanism
 ) -> dict[str, Tally]:
-    mechanism, tallies = PrivacySpec.of(config).for_columns().part(1 / len(purposes.candidates)), {}
+    mechanism, tallies = noise.part(1 / len(purposes.candidates)), {}
     for name in purposes.candidates:
         numbers = dates = np.full(len(rows), np.nan)
         if name not in purposes.categorical:

@@ -9,8 +9,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.notation import LARGEST, Floats, date_readings, finite, looks_like_values, number_readings
-from fedminimax.data.tabular.table import Reading, Table
+from fedminimax.data.tabular.table import Table
 from fedminimax.data.tabular.words import NO_NUMBER, folded, missing_words
 from fedminimax.errors import InputError
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedminimax.config import Config
+from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.tabular.table import INDEX, find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, flag
@@ -35,16 +35,16 @@ class Purposes:
         return [*([self.image] if self.image else self.candidates), self.label, *self.multilabel]
 
 
-def purposes_of(config: Config, names: list[str], elsewhere: Sequence[str]) -> Purposes:
+def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) -> Purposes:
     """`elsewhere` are the columns that only some files have. They can be dropped."""
     settings = ("client_column", "group_column", "split_column", "image_column")
     client, group, split, image = (
-        find_column(typed, names, flag(setting)) if (typed := getattr(config, setting)) else "" for setting in settings
+        find_column(typed, names, flag(setting)) if (typed := getattr(spec, setting)) else "" for setting in settings
     )
-    labels = columns_named(config.label, names, "--label")
+    labels = columns_named(spec.label, names, "--label")
     label = labels[0] if labels else ""
-    dropped = _several(config, "drop_columns", [*names, *elsewhere])
-    categorical, numeric = (set(_several(config, setting, names)) for setting in ("categorical", "numeric"))
+    dropped = _several(spec, "drop_columns", [*names, *elsewhere])
+    categorical, numeric = (set(_several(spec, setting, names)) for setting in ("categorical", "numeric"))
     if both := categorical & numeric:
         raise InputError(f"{quoted(min(both))} is in both --categorical and --numeric. Keep it in one.")
     withheld = {INDEX: "row labels"} if INDEX in names and label != INDEX else {}
@@ -61,8 +61,8 @@ def purposes_of(config: Config, names: list[str], elsewhere: Sequence[str]) -> P
             "left out. Leave fewer out, or give --delimiter if the columns were not told apart."
         )
     label, multilabel = label or candidates.pop(), labels if len(labels) > 1 else ()
-    by_column = config.task == "fair" and config.fair_groups not in ("classes", "clients")
-    subgroup = find_column(config.fair_groups, names, "--fair-groups") if by_column else ""
+    by_column = spec.task == "fair" and spec.fair_groups not in ("classes", "clients")
+    subgroup = find_column(spec.fair_groups, names, "--fair-groups") if by_column else ""
     return Purposes(
         label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroup
     )
@@ -78,8 +78,8 @@ def columns_named(typed: str, names: Sequence[str], flag: str) -> list[str]:
     return found
 
 
-def _several(config: Config, setting: str, names: list[str]) -> list[str]:
-    typed = list(getattr(config, setting))
+def _several(spec: ColumnSpec, setting: str, names: list[str]) -> list[str]:
+    typed = list(getattr(spec, setting))
     # The command line splits at commas, which a name may hold.
     whole = [name for name in names if len(typed) > 1 and [part.strip() for part in name.split(",")] == typed]
     return whole or [find_column(name, names, flag(setting)) for name in typed]

@@ -11,7 +11,8 @@ from torch import Tensor
 from fedminimax.data import splitting
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import Labelled
-from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, SplitSpec, roles
+from fedminimax.data.specs import SplitSpec
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, roles
 from fedminimax.data.tabular.columns import Column
 from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.joined import Rows, check_columns

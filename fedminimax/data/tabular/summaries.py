@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fedminimax.config.specs import Spec
+from fedminimax.data.specs import SummarySpec
 from fedminimax.data.tabular.columns import Column
 from fedminimax.data.tabular.encoding import Encoding, fit
 from fedminimax.data.tabular.features import only, unfit, useless
@@ -31,12 +31,6 @@ FEWEST_SUMMED = 3
 MOST_NAMED = 1000
 RARE = "too rare; see --fewest-rows"
 BRIEF = "dates of too short a time to show a cycle"
-
-
-@dataclass(frozen=True, kw_only=True)
-class SummarySpec(Spec):
-    fewest_rows: int
-    scaling: str
 
 
 @dataclass(frozen=True)

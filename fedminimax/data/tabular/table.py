@@ -1,14 +1,11 @@
-"""One file's cells, and what is known about how the file is written."""
+"""One file's cells."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
 
 import polars as pl
 
-from fedminimax.config import Config
-from fedminimax.config.settings import READING_SETTINGS
 from fedminimax.data.dataset import Indices
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, suggestion
@@ -16,31 +13,6 @@ from fedminimax.utils.text import quoted, shown, some
 
 # The name given to the row labels that pandas and R write as a first column.
 INDEX = "(index)"
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The flags that say how files are written, and what other files have shown."""
-
-    missing: Sequence[str]
-    header: str
-    delimiter: str
-    decimal: str
-    date_order: str
-    text_encoding: str
-    sheet: str
-    whole_files: bool
-    # Keys of the column names to expect, and folded values that are known to be no names.
-    known_names: Collection[str] = ()
-    known_values: Collection[str] = ()
-    # How the training file was written. It counts only where neither a flag nor the file itself decides.
-    remembered: Mapping[str, Any] = field(default_factory=dict)
-    # What means missing in one column only, by the column's name.
-    missing_in: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        return cls(**{name: getattr(config, name) for name in READING_SETTINGS})
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
-from fedminimax.data.splitting import TEST, TRAIN, Names, SplitSpec, by_role
+from fedminimax.data.specs import DataSpec, Reading
+from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.tabular import description, listed_images, missing, noisy, splits
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode
@@ -28,8 +27,8 @@ from fedminimax.data.tabular.labels import UNLABELLED, check_answers, check_file
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.patients import check_patients
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
-from fedminimax.data.tabular.summaries import SummarySpec, fit_by_site, told_of
-from fedminimax.data.tabular.table import Reading, Table
+from fedminimax.data.tabular.summaries import fit_by_site, told_of
+from fedminimax.data.tabular.table import Table
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
@@ -37,42 +36,43 @@ from fedminimax.utils.text import counted, quoted, shown, some
 D = TypeVar("D", bound=Dataset)
 
 
-def read_table(config: Config) -> Dataset:
-    return TableSource(config, read_tables(Path(config.dataset), Reading.of(config))).pooled()
+def read_table(spec: DataSpec) -> Dataset:
+    return TableSource(spec, read_tables(Path(spec.dataset), spec.reading)).pooled()
 
 
 class TableSource:
     """Tables that are all the data, for `pooled`, or the one table of `site`, for `summarise` and `encode`."""
 
-    def __init__(self, config: Config, tables: list[Table], site: str = "") -> None:
-        self._config, self._tables, self._site = config, tables, site
+    def __init__(self, spec: DataSpec, tables: list[Table], site: str = "") -> None:
+        self._spec, self._tables, self._site = spec, tables, site
         self._usual, names = usual_columns(tables)
         self.layout = Layout(names, self._usual.has_header)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
-        config = self._config
+        spec = self._spec
         self._match(usual, elsewhere, "the study")
         rows, purposes = self._rows, self._purposes
-        self._labelled, strata = spellings_of(rows, purposes, config)
+        self._labelled, strata = spellings_of(rows, purposes, spec.columns)
         split = self._split_rows(strata, np.full(len(rows), self._site))
-        self._split = splits.thinned(split, self._labelled, config.imratio, config.positive)
+        self._split = splits.thinned(split, self._labelled, spec.imratio, spec.columns.positive)
         summary = Summary.of(self._labelled, self._split.roles)
         used, training = self._split.roles != splits.UNUSED, self._split.roles == TRAIN
         if purposes.subgroup:
             names, places = splits.subgroups_in(rows, purposes.subgroup, used)
             self._subgroups = np.array(names)[places.numpy()]
-            summary = replace(summary, subgroups=common_groups(self._subgroups[training[used]], config.fewest_rows))
+            common = common_groups(self._subgroups[training[used]], spec.summary.fewest_rows)
+            summary = replace(summary, subgroups=common)
         self._check_patients(None)
         if purposes.image:
-            self._own_images = self._images(config.image_size)
+            self._own_images = self._images(spec.images.image_size)
             return replace(summary, shape=self._own_images[0].shape[1:])
         told = {}
         for name in purposes.candidates:  # Also in a private study, a stray word among numbers is refused here.
             column, forced = column_of(rows, name, used, purposes.categorical, purposes.numeric)
-            if not covers_statistics(config):
-                told[name] = told_of(column, training, forced, SummarySpec.of(config))
-        if covers_statistics(config):
-            for name, tally in noisy.tallies_of(rows, purposes, training, np.ones(training.sum()), config).items():
+            if not spec.noise:
+                told[name] = told_of(column, training, forced, spec.summary)
+        if spec.noise:
+            for name, tally in noisy.tallies_of(rows, purposes, training, np.ones(training.sum()), spec.noise).items():
                 told[name] = {"tally": vars(tally) | {"sums": tally.sums.flatten()}}
         return replace(summary, columns=told)
 
@@ -96,30 +96,30 @@ class TableSource:
         return replace(self._dataset(samples, schema.encoding, notes), subgroups=[*schema.subgroups])
 
     def pooled(self) -> Dataset:
-        config, usual, names = self._config, self._usual, list(self.layout.names)
+        spec, usual, names = self._spec, self._usual, list(self.layout.names)
         sites = self._tables = [matched(table, names, usual.has_header, [names]) for table in self._tables]
         self._match(self.layout, sorted({name for table in sites for name in table.columns} - set(names)), usual.name)
         rows, purposes = self._rows, self._purposes
-        labels, classes, multilabel = self._labelled = labels_of(rows, purposes, config)
-        if (config.task == "auc" or config.positive) and not multilabel:
-            positive = description.named_classes(classes, config.positive)
+        labels, classes, multilabel = self._labelled = labels_of(rows, purposes, spec.columns)
+        if spec.columns.has_sides and not multilabel:
+            positive = description.named_classes(classes, spec.columns.positive)
             check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
-        if config.strict and not multilabel:
-            check_answers(purposes.label, classes, description.named_classes(classes, config.positive))
-        owners, test_has_owners = _owners(config, rows, len(sites), purposes.client)
+        if spec.strict and not multilabel:
+            check_answers(purposes.label, classes, description.named_classes(classes, spec.columns.positive))
+        owners, test_has_owners = _owners(spec, rows, len(sites), purposes.client)
         split = self._split = self._split_rows(labels, owners)
         used = split.roles != splits.UNUSED
         self._check_patients(owners)
         subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
 
-        lent = noisy.inherited(config, "table")
+        lent = noisy.inherited(spec, "table")
         if purposes.image:
-            inputs, notes = self._images(config.image_size)
+            inputs, notes = self._images(spec.images.image_size)
             identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
             features = Features(identifiers=identifiers)
         else:
             features, inputs, notes = self._fitted(owners, lent)
-        encoding = table_encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, config)
+        encoding = table_encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
         samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places)
@@ -127,7 +127,7 @@ class TableSource:
             owners = None
         notes += [] if multilabel else label_warnings(labels, split.roles == TRAIN, classes)
         notes += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
-        if len(usual.columns) > len(names) and not config.label:
+        if len(usual.columns) > len(names) and not spec.columns.label:
             notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
         if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
             notes.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
@@ -137,48 +137,48 @@ class TableSource:
 
         unlabelled = int((labels == UNLABELLED).sum())
         first = description.describe_rows(
-            _source(config, sites, usual), dataset, unlabelled, int((~used).sum()) - unlabelled
+            _source(spec, sites, usual), dataset, unlabelled, int((~used).sum()) - unlabelled
         )
-        return with_description(dataset, first, purposes.withheld | features.dropped, config.positive)
+        return with_description(dataset, first, purposes.withheld | features.dropped, spec.columns.positive)
 
     def _match(self, layout: Layout, elsewhere: Sequence[str], whose: str) -> None:
         """Name the columns as in `layout`, which is `whose`, and add the rows of --test-data."""
-        config, tables = self._config, self._tables
+        spec, tables = self._spec, self._tables
         names = self._names = list(layout.names)
         if self._site:
             tables = [matched(table, names, layout.has_header, [names]) for table in tables]
-        purposes = self._purposes = purposes_of(config, names, elsewhere)
-        reading = missing.by_column(Reading.of(config), [*names, *elsewhere], tables)
+        purposes = self._purposes = purposes_of(spec.columns, names, elsewhere)
+        reading = missing.by_column(spec.reading, [*names, *elsewhere], tables)
         for table in tables:
             special = filter(None, (purposes.client, purposes.group, purposes.split))
             check_columns(table, dict.fromkeys([*purposes.needed, *special]), f"{whose} has")
             if not (purposes.image or self._site):  # Of a site's table, the coordinator judges this.
                 check_no_others(table, {*names, *purposes.withheld}, self._usual)
         usual = replace(self._usual, has_header=layout.has_header)
-        self._rows = Rows(tables + _test_tables(config, reading, usual, names, purposes), reading)
+        self._rows = Rows(tables + _test_tables(spec, reading, usual, names, purposes), reading)
         self._is_test = self._rows.files >= len(tables)
 
     def _split_rows(self, strata: Indices, owners: Names) -> splits.Split:
         rows, purposes = self._rows, self._purposes
         self._groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
         given = _own_split(rows, purposes.split, strata, self._is_test)
-        return splits.split_rows(SplitSpec.of(self._config), strata, owners, self._groups, given)
+        return splits.split_rows(self._spec.split, strata, owners, self._groups, given)
 
     def _check_patients(self, owners: Names) -> None:
         purposes = self._purposes
-        if self._config.strict and not (purposes.group or self._split.own_test):
+        if self._spec.strict and not (purposes.group or self._split.own_test):
             others = [name for name in self._names if name not in (purposes.label, purposes.client)]
             check_patients(self._rows, others, purposes.image, owners, self._split.roles)
 
     def _images(self, shape: Shape | int) -> tuple[Tensor, list[str]]:
-        rows, column, config = self._rows, self._purposes.image, self._config
-        images, notes = listed_images.read_listed(rows, column, self._split.roles != splits.UNUSED, config, shape)
-        return images, notes + listed_images.doubts(rows, column, config)
+        rows, column, spec = self._rows, self._purposes.image, self._spec
+        images, notes = listed_images.read_listed(rows, column, self._split.roles != splits.UNUSED, spec.images, shape)
+        return images, notes + listed_images.doubts(rows, column, spec.columns)
 
     def _inputs(self, features: Features) -> tuple[Tensor, list[str]]:
         used = self._split.roles != splits.UNUSED
         inputs = encode(features.encodings, features.values, int(used.sum()))
-        is_robust = self._config.scaling == "robust"
+        is_robust = self._spec.summary.scaling == "robust"
         return inputs, name_wild_cells(self._rows, used, features.encodings, features.values) if is_robust else []
 
     def _targets(self) -> dict[str, Indices]:
@@ -186,13 +186,13 @@ class TableSource:
         labels = labels[self._split.roles != splits.UNUSED]
         if multilabel:
             return {name: np.array(marks)[labels] for name, marks in multilabel.items()}
-        return {self._purposes.label: targets_of(labels, classes, self._config.positive)}
+        return {self._purposes.label: targets_of(labels, classes, self._spec.columns.positive)}
 
     def _fitted(self, owners: Names, lent: Encoding | None) -> tuple[Features, Tensor, list[str]]:
         """The encoding that these rows give, the rows in it, and warnings."""
-        config, rows, purposes = self._config, self._rows, self._purposes
+        spec, rows, purposes = self._spec, self._rows, self._purposes
         used, training = self._split.roles != splits.UNUSED, self._split.roles == TRAIN
-        fitting = _fitting(config, self._tables, len(rows), purposes.client)
+        fitting = _fitting(spec, self._tables, len(rows), purposes.client)
         kinds = (purposes.categorical, purposes.numeric)
         exact = choose_features(rows, purposes.candidates, used, training, *kinds, fitting)
         notes = list(filter(None, [listed_images.hint_at_images(rows, list(exact.dropped))]))
@@ -203,19 +203,19 @@ class TableSource:
         inputs, wild = self._inputs(exact)
         own = None if owners is None else owners[used]
         notes += wild + _checked(exact, self._targets(), inputs, own, int(self._is_test[used].sum()))
-        if not (lent or covers_statistics(config)):
-            return exact, inputs, notes
 
-        # The exact features have served the checks, which only the rows' owner sees.
+        # Where they are replaced, the exact features have served the checks, which only the rows' owner sees.
         if lent:
             columns = {column["name"]: column for column in lent["columns"]}
             if absent := sorted(columns.keys() - {*purposes.candidates}):
                 raise InputError(f"--init was trained on the column {quoted(absent[0])}. Keep it, or leave --init out.")
-        else:
+        elif spec.noise:
             members = (None if each is None else each[training] for each in (owners, self._groups))
-            weights = weights_as_dealt(config, self._labelled.labels[training], *members)
-            tallies = noisy.tallies_of(rows, purposes, training, weights, config)
-            columns = {name: noisy.fit_tally(name, tallies[name], purposes, config.scaling) for name in tallies}
+            weights = weights_as_dealt(spec, self._labelled.labels[training], *members)
+            tallies = noisy.tallies_of(rows, purposes, training, weights, spec.noise)
+            columns = {name: noisy.fit_tally(name, tallies[name], purposes, spec.summary.scaling) for name in tallies}
+        else:
+            return exact, inputs, notes
         features = replace(noisy.features_under(columns, rows, used), identifiers=exact.identifiers)
         notes += () if lent else noisy.noise_warnings(exact, features)
         return features, encode(features.encodings, features.values, int(used.sum())), notes
@@ -223,18 +223,18 @@ class TableSource:
     def _dataset(self, samples: Samples, encoding: Encoding, notes: list[str]) -> Dataset:
         split, (_, classes, multilabel) = self._split, self._labelled
         train, validation, test = by_role(samples, split.roles[split.roles != splits.UNUSED])
-        encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._config)}
+        encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
         warnings = (*self._rows.warnings(), *split.warnings, *notes)
         dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=warnings)
         return replace(dataset, multilabel=multilabel)
 
 
 def table_encoding(
-    layout: Layout, label: str, image: str, reading: Encoding, columns: list[Encoding], config: Config
+    layout: Layout, label: str, image: str, reading: Encoding, columns: list[Encoding], spec: DataSpec
 ) -> Encoding:
-    encoding = {"kind": "table", "format": FORMATS[config.scaling], "names": list(layout.names)}
+    encoding = {"kind": "table", "format": FORMATS[spec.summary.scaling], "names": list(layout.names)}
     encoding |= {"header": layout.has_header, "label": label, "reading": reading, "columns": columns}
-    encoding |= {"noisy": True} if covers_statistics(config) else {}
+    encoding |= {"noisy": True} if spec.noise else {}
     return encoding | ({"kind": "images", "format": listed_images.FORMAT, "image": image} if image else {})
 
 
@@ -250,25 +250,23 @@ def with_description(dataset: D, first: str, dropped: Mapping[str, str], positiv
     return replace(dataset, description=description.described(lines))
 
 
-def _test_tables(config: Config, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:
-    if not config.test_data:
+def _test_tables(spec: DataSpec, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:
+    if not spec.test_data:
         return []
-    if Path(config.test_data).samefile(config.dataset):
+    if Path(spec.test_data).samefile(spec.dataset):
         raise InputError("--test-data is the training data itself. Name other rows, or leave it out.")
     reading = replace(reading, known_names={name_key(name) for name in names})
-    tables = [
-        matched(table, names, usual.has_header, [names]) for table in read_tables(Path(config.test_data), reading)
-    ]
+    tables = [matched(table, names, usual.has_header, [names]) for table in read_tables(Path(spec.test_data), reading)]
     for table in tables:
         check_columns(table, dict.fromkeys(purposes.needed), f"{usual.name} has")
     return tables
 
 
-def _fitting(config: Config, sites: list[Table], rows: int, client_column: str) -> Fitting:
+def _fitting(spec: DataSpec, sites: list[Table], rows: int, client_column: str) -> Fitting:
     # Files that stand for sites tell no more of their rows than real sites would.
     if len(sites) > 1 and not client_column:
-        return partial(fit_by_site, [len(site) for site in sites], SummarySpec.of(config))
-    return partial(fit_by_site, [rows], SummarySpec.of(config)) if config.scaling != "exact" else fit_pooled
+        return partial(fit_by_site, [len(site) for site in sites], spec.summary)
+    return partial(fit_by_site, [rows], spec.summary) if spec.summary.scaling != "exact" else fit_pooled
 
 
 def _checked(features: Features, targets: dict[str, Indices], inputs: Tensor, owners: Names, others: int) -> list[str]:
@@ -279,7 +277,7 @@ def _checked(features: Features, targets: dict[str, Indices], inputs: Tensor, ow
     return findings_in(columns, targets, inputs[:end], None if owners is None else owners[:end])
 
 
-def _owners(config: Config, rows: Rows, sites: int, column: str) -> tuple[Names, bool]:
+def _owners(spec: DataSpec, rows: Rows, sites: int, column: str) -> tuple[Names, bool]:
     """Each row's client, and whether that is also known for the rows of --test-data."""
     if column:
         return splits.clients_in(rows.known(column)), all(column in table.columns for table in rows.tables)
@@ -290,7 +288,7 @@ def _owners(config: Config, rows: Rows, sites: int, column: str) -> tuple[Names,
     )
     if {splits.SPELLINGS.get(name.lower()) for name in names} >= {TRAIN, TEST}:
         raise InputError(
-            f"each table in {config.dataset} would be a client, but they are named like splits: {some(names)}. "
+            f"each table in {spec.dataset} would be a client, but they are named like splits: {some(names)}. "
             "Give the training file as --dataset and the test file as --test-data."
         )
     # A test file belongs to the client whose file has its name.
@@ -307,17 +305,17 @@ def _own_split(rows: Rows, column: str, labels: Indices, is_test: np.ndarray) ->
     return np.where(is_test, TEST, TRAIN) if is_test.any() else None
 
 
-def _how_written(rows: Rows, usual: Table, config: Config) -> Encoding:
+def _how_written(rows: Rows, usual: Table, spec: DataSpec) -> Encoding:
     reading = rows.reading
     written = missing.stored(reading) | {"delimiter": usual.delimiter}
     for kind, setting in SETTING.items():
         ways = {getattr(reading, setting)} - {"auto"} or {way for parser in rows.parsers for way in parser.proven[kind]}
-        if covers_statistics(config) and getattr(reading, setting) == "auto":
+        if spec.noise and getattr(reading, setting) == "auto":
             ways -= {"point"}  # Among whole numbers, one row's fraction would show.
         written[setting] = ways.pop() if len(ways) == 1 else ""
     return written | {"text_encoding": reading.text_encoding, "sheet": reading.sheet}
 
 
-def _source(config: Config, sites: list[Table], usual: Table) -> str:
+def _source(spec: DataSpec, sites: list[Table], usual: Table) -> str:
     files = f", {len(sites):,} files" if len(sites) > 1 else ""
-    return f"{shown(Path(config.dataset).name, 80)}{files}{'' if usual.has_header else ', no header'}"
+    return f"{shown(Path(spec.dataset).name, 80)}{files}{'' if usual.has_header else ', no header'}"

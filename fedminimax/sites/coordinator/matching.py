@@ -9,13 +9,14 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config import Config
+from fedminimax.data.specs import ColumnSpec, Reading
 from fedminimax.data.tabular import limits, tallies
 from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.notation import LARGEST
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
 from fedminimax.data.tabular.summaries import MOST_NAMED
-from fedminimax.data.tabular.table import Reading, Table
+from fedminimax.data.tabular.table import Table
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS, counts_of
@@ -95,7 +96,7 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
     elsewhere = sorted({name for layout in layouts.values() if layout.has_header for name in layout.names} - {*names})
     usual = table.path.name
     try:
-        purposes = purposes_of(config, names, elsewhere)
+        purposes = purposes_of(ColumnSpec.of(config), names, elsewhere)
         by_column(Reading.of(config), [*names, *elsewhere], tables=())
     except InputError as error:
         raise InputError(f"at {usual}, {error}") from None
@@ -104,7 +105,7 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
 
 
 def purposes_in(survey: pb.Survey, config: Config) -> Purposes:
-    return purposes_of(config, list(survey.layout.names), survey.elsewhere)
+    return purposes_of(ColumnSpec.of(config), list(survey.layout.names), survey.elsewhere)
 
 
 def columns_asked(kind: str, survey: pb.Survey, summary: pb.Summary, config: Config) -> Sequence[str]:

@@ -11,9 +11,9 @@ from fedminimax.config import Config
 from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.data.images.files import fallback_side
 from fedminimax.data.partition import are_even
 from fedminimax.data.schema import RARE_GROUP, combinations_with
+from fedminimax.data.specs import ColumnSpec, ImageSpec
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
 from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.encoding import Encoding
@@ -135,7 +135,7 @@ def _fit_table(agreement: pb.Agreement, summaries: Sequence[pb.Summary], config:
     plan, purposes = agreement.plan, purposes_in(agreement.survey, config)
     plan.label, plan.image = purposes.label, purposes.image
     if purposes.image:  # The shape that all the images together would be read in.
-        sizes, side = {tuple(each.shape[1:]) for each in summaries}, fallback_side(config)
+        sizes, side = {tuple(each.shape[1:]) for each in summaries}, ImageSpec.of(config).fallback_side
         plan.shape.extend(
             [max(each.shape[0] for each in summaries), *(sizes.pop() if len(sizes) == 1 else (side, side))]
         )
@@ -191,7 +191,7 @@ def _table_classes(column: str, summaries: Mapping[str, Sequence[pb.Label]], con
     rows = np.repeat(np.arange(len(told)), [_rows(label) for _, label in told])
     cells = pl.Series([label.name for _, label in told]).gather(rows)
     labels, classes = read_labels(cells, f"the label {quoted(column)}", "Name a column of classes with --label.")
-    if classes == FINDING and has_unknown_class(config):
+    if classes == FINDING and has_unknown_class(ColumnSpec.of(config)):
         raise InputError(
             f"in the column {quoted(column)}, some sites write 0 for negative, and one has −1 but no 0. If −1 means "
             "unknown there, leave those cells blank; if it means negative, write 0."

@@ -19,7 +19,6 @@ from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks.two_classes import TwoClasses
-from fedminimax.training.build import keyed
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import quoted, shown, some
 
@@ -79,13 +78,10 @@ class SiteClient:
                 consent.check_statistics(config, self._own)
             print(consent.disclosure(config, self._own, self._kind), flush=True)
             self._rows = self._summary = self.work = None
-            self._config, self._draft = (
-                config,
-                pb.Agreement(format=migrations.AGREEMENT.number, kind=self._kind, study=study),
-            )
-            if covers_statistics(config):
-                config = keyed(config, self._folder.keep_apart())
-            self._rows = OwnRows(config, self._own, self._site)
+            self._config = config
+            self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self._kind, study=study)
+            key = self._folder.keep_apart() if covers_statistics(config) else ""
+            self._rows = OwnRows(config, self._own, self._site, key)
             if names := self._rows.layout.names:
                 print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
         return self._rows.layout

@@ -6,24 +6,26 @@ from pathlib import Path
 import numpy as np
 
 from fedminimax.config import Config
+from fedminimax.config.catalog import TASKS
 from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.settings import adapted
+from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset
 from fedminimax.data.schema import ArraySource, Schema, Source, Summary
+from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.files import read_tables
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.data.tabular.libsvm import LibsvmSource
 from fedminimax.data.tabular.limits import MOST_CLASSES
-from fedminimax.data.tabular.table import Reading, find_column
+from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.training import TableSource
 from fedminimax.errors import InputError
-from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import as_labels, layout_of
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.wire import MalformedError
-from fedminimax.training.build import read_data
+from fedminimax.tasks import Task
+from fedminimax.training.build import data_spec
 from fedminimax.utils.text import quoted
 
 # Labels are named however rare they are. With more rare ones than this, the column holds something else.
@@ -40,17 +42,19 @@ def kind_at_site(own: Config) -> str:
 
 
 class OwnRows:
-    def __init__(self, config: Config, own: Config, site: str) -> None:
-        self._config, self._kind = adapted(config, dataset=own.dataset), kind_of(own.dataset)
+    def __init__(self, config: Config, own: Config, site: str, key: str) -> None:
+        """`key` is that of a private study's noise."""
+        self._config, self._kind = config, kind_of(own.dataset)
+        spec = self._spec = replace(data_spec(config, key), dataset=own.dataset)
         if config.image_column and self._kind != "table":
             raise RefusalError("the study has --image-column, and the site's data is no table. Check its --dataset.")
         self._source: Source
         if self._kind == "table":
-            self._source = _table(self._config, own, site)
+            self._source = _table(spec, own, site)
         elif self._kind == "libsvm":
-            self._source = LibsvmSource(self._config, site)
+            self._source = LibsvmSource(spec, site)
         else:
-            self._source = ArraySource(read_data(self._config))
+            self._source = ArraySource(load_class(TASKS, config.task, Task).read(spec))
         self.layout = pb.Layout(**vars(self._source.layout))
 
     def summary(self, survey: pb.Survey) -> pb.Summary:
@@ -60,7 +64,7 @@ class OwnRows:
         self._exact = summary = self._source.summarise(layout_of(survey.layout), list(survey.elsewhere))
         self._check(summary)
         if covers_statistics(config):
-            summary = summary.with_noise(PrivacySpec.of(config).for_labels())
+            summary = summary.with_noise(self._spec.privacy.for_labels())
         else:
             summary = summary.without_small_counts(config.fewest_rows)
         told = pb.Summary(shape=summary.shape, subgroups=summary.subgroups)
@@ -97,11 +101,11 @@ class OwnRows:
             )
 
 
-def _table(config: Config, own: Config, site: str) -> TableSource:
+def _table(spec: DataSpec, own: Config, site: str) -> TableSource:
     """Without the columns that the site keeps to itself."""
-    (table,) = read_tables(Path(own.dataset), Reading.of(config))
+    (table,) = read_tables(Path(own.dataset), spec.reading)
     hidden = {find_column(typed, list(table.columns), "--drop-columns") for typed in own.drop_columns}
     table = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in hidden})
     if len(table.columns) < 2:
         raise InputError(f"{table.name} has no label and feature apart. Check --dataset, or give --delimiter.")
-    return TableSource(config, [table], site)
+    return TableSource(spec, [table], site)

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from fedminimax import Config
-from fedminimax.data import read_dataset
+from fedminimax.data.specs import Reading
 from fedminimax.data.tabular import encode_file
+from fedminimax.training.build import read_data
 
 NAMES = ["age", "balance", "city", "joined", "churn"]
 CITIES = ["Zürich", "New York", "Lyon"]
@@ -33,11 +34,11 @@ def write(columns, path="table.csv", header=True, **dialect):
 
 
 def read(path, **settings):
-    return read_dataset(Config(dataset=str(path), **settings))
+    return read_data(Config(dataset=str(path), **settings))
 
 
 def encoded(path, dataset, **settings):
-    return encode_file(Path(path), dataset.encoding, Config(**settings))
+    return encode_file(Path(path), dataset.encoding, Reading.of(Config(**settings)))
 
 
 def parts(dataset):

@@ -12,10 +12,10 @@ import xlsxwriter
 
 from fedminimax import Config, InputError
 from fedminimax.config.data_kinds import kind_of
+from fedminimax.data.specs import Reading
 from fedminimax.data.tabular import limits
 from fedminimax.data.tabular.files import read_tables
 from fedminimax.data.tabular.notation import date_readings
-from fedminimax.data.tabular.table import Reading
 from tests.data.tabular.support import customers, decoded, encoded, kinds, read, same, seconds, write
 from tests.support import CHECKOUT, execute
 
@@ -283,7 +283,7 @@ def test_the_bits_do_not_depend_on_threads_or_the_process():
     dataset = read(write(customers(20_000)), client_column="city")
     program = (
         "import numpy, fedminimax.data; config = fedminimax.Config(dataset='table.csv', client_column='city');"
-        "numpy.save('inputs', fedminimax.data.read_dataset(config).train.values)"
+        "numpy.save('inputs', fedminimax.data.read_dataset(fedminimax.data.specs.DataSpec.of(config)).train.values)"
     )
     result = execute(
         sys.executable, "-c", program, env=os.environ | {"POLARS_MAX_THREADS": "7", "PYTHONPATH": CHECKOUT}

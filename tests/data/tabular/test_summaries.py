@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from fedminimax import Config
-from fedminimax.data import read_dataset
+from fedminimax.training.build import read_data
 
 
 def columns_of(files, **settings):
@@ -17,7 +17,7 @@ def columns_of(files, **settings):
         table = pl.DataFrame({key: [*cells, *cells[:2]] for key, cells in columns.items()})
         table = table.with_columns(split=pl.Series(["train"] * 20 + ["test"] * 2), y=pl.Series([0, 1] * 11))
         table.write_csv(f"sites/{name}.csv")
-    dataset = read_dataset(Config(dataset="sites", split_column="split", validation_share=0, **settings))
+    dataset = read_data(Config(dataset="sites", split_column="split", validation_share=0, **settings))
     return {column["name"]: column for column in dataset.encoding["columns"]}
 
 

@@ -1,0 +1,132 @@
+"""What the settings say of the data. They stand together here, since the readers are imported only when used."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.config.specs import Spec
+from fedminimax.privacy.mechanism import Mechanism, PrivacySpec
+
+DEFAULT_SIDE, TIMM_SIDE = 64, 224
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Spec):
+    """The flags that say how files are written, and what other files have shown."""
+
+    missing: Sequence[str]
+    header: str
+    delimiter: str
+    decimal: str
+    date_order: str
+    text_encoding: str
+    sheet: str
+    whole_files: bool
+    # Keys of the column names to expect, and folded values that are known to be no names.
+    known_names: Collection[str] = ()
+    known_values: Collection[str] = ()
+    # How the training file was written. It counts only where neither a flag nor the file itself decides.
+    remembered: Mapping[str, Any] = field(default_factory=dict)
+    # What means missing in one column only, by the column's name.
+    missing_in: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnSpec(Spec):
+    """What the columns are for, as the user has typed it."""
+
+    label: str
+    positive: Sequence[str | int]
+    client_column: str
+    group_column: str
+    split_column: str
+    image_column: str
+    drop_columns: Sequence[str]
+    categorical: Sequence[str]
+    numeric: Sequence[str]
+    task: str
+    fair_groups: str
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether the classes are divided into positive and negative."""
+        return self.task == "auc" or bool(self.positive)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummarySpec(Spec):
+    fewest_rows: int
+    scaling: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSpec(Spec):
+    image_size: int
+    image_root: str
+    pixel_range: Sequence[float]
+    whole_files: bool
+    cache_dir: str
+    model: str | Callable[..., Any]
+
+    @property
+    def fallback_side(self) -> int:
+        """For images that are large or differ in size."""
+        return TIMM_SIDE if is_hub_name(self.model) else DEFAULT_SIDE
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSpec(Spec):
+    folds: int | str
+    fold: int
+    validation_share: float
+    dp: str
+    statistics_epsilon: float
+
+    @property
+    def stratified(self) -> bool:
+        """A private run's split is blind to labels, or one row's label would move other rows."""
+        return not covers_statistics(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DealSpec(Spec):
+    partition: str
+    partition_seed: int
+    clients: int
+    clients_per_round: int
+    similarity: float
+    concentration: float
+    classes_per_client: int
+    # The data may overrule a default, but not these settings.
+    given: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSpec(Spec):
+    """What a source is opened with. It hands each step of its work that step's own spec."""
+
+    dataset: str
+    data_dir: str
+    test_data: str
+    imratio: float
+    window: int
+    train_rows: int
+    standardise: bool
+    strict: bool
+    init: str
+    given: frozenset[str]
+    reading: Reading
+    columns: ColumnSpec
+    summary: SummarySpec
+    images: ImageSpec
+    split: SplitSpec
+    deal: DealSpec
+    privacy: PrivacySpec
+
+    @cached_property
+    def noise(self) -> Mechanism | None:
+        """For the columns' statistics, if ε covers them."""
+        return self.privacy.for_columns() if covers_statistics(self.privacy) else None
