@@ -29,8 +29,9 @@ def is_own(part: Any) -> bool:
 def digests_of(config: Any, parts: Iterable[str] = PARTS) -> dict[str, str]:
     """For each part that is the user's own, and has been loaded."""
     digests = {}
-    for name in (name for name in parts if is_own(getattr(config, name))):
-        part = getattr(config, name)
+    for name in parts:
+        if not is_own(part := getattr(config, name)):
+            continue
         part = part.target if isinstance(part, Reference) else part
         if isinstance(part, str):
             digests[name] = digest_of(part)
@@ -82,7 +83,9 @@ def _runs_only_as_script(node: ast.stmt) -> bool:
 
 
 def _imported(tree: ast.AST, file: Path, root: Path) -> Iterator[Path]:
-    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
         level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
         start = file.parent.joinpath(*[".."] * (level - 1)).resolve() if level else root
         for words in (f"{package}.{alias.name}".strip(".").split(".") for alias in node.names):

@@ -24,7 +24,7 @@ def on(*switches: str) -> Condition:
 
 
 def either(*conditions: Condition) -> Condition:
-    return lambda config: all(reasons := [each(config) for each in conditions]) * reasons[0]
+    return lambda config: conditions[0](config) if all(each(config) for each in conditions) else ""
 
 
 def both(first: Condition, second: Condition) -> Condition:

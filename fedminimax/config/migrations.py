@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedminimax.config.code_digests import is_own
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.errors import InputError
 
 Settings = Mapping[str, Any]
@@ -81,10 +82,12 @@ def _status(status: Content, found: int) -> Content:
 
 
 def _checkpoint(manifest: Content, found: int) -> Content:
-    """Format 1 has no file of metrics, since its state holds the rows."""
+    """Format 1 has no file of metrics, since its state holds the rows, and has a digest of a study's clients."""
     identity, state = manifest["identity"], {"collapse": ""} | manifest["state"]
     identity = {"code": {}, "first_code": {}, "first_settings": identity["settings"]} | identity
     identity["settings"] = completed(identity["settings"])
+    if identity["settings"].get("dataset") in AT_SITES:
+        identity["clients"] = ""
     if state["recorder"]:
         state["recorder"] = {"collapse": ""} | state["recorder"]
     return {"metrics": None} | manifest | {"identity": identity, "state": state}

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -47,6 +47,7 @@ class Samples:
     groups: NDArray[Any] | None = None
     # Each row's place in `Dataset.subgroups`, where there are any.
     subgroups: Tensor | None = None
+    is_remote: ClassVar[bool] = False
 
     @classmethod
     def joined(cls, first: Self, second: Self) -> Self:
@@ -61,6 +62,17 @@ class Samples:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.values.shape[1:])
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.labels.device
+
+    def class_counts(self, classes: int) -> Tensor:
+        return self.labels.bincount(minlength=classes)
+
     def inputs(self, rows: Tensor | slice) -> Tensor:
         """The rows as a model sees them, pixels scaled to [−1, 1]."""
         if isinstance(rows, slice):
@@ -70,12 +82,11 @@ class Samples:
         values = values.to(self.labels.device)
         return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
 
-    def made_up(self) -> "Samples":
-        """Two rows of this shape that rest on no data. Their values, from 0 to 1, are also valid as tokens."""
-        ramp = torch.linspace(0, 1, math.prod(self.shape), device=self.labels.device)
-        zeros = self.labels.new_zeros(2)
-        values = torch.stack([ramp, 1 - ramp]).view(2, *self.shape)
-        return Samples(values, zeros, subgroups=None if self.subgroups is None else zeros)
+    def probes(self) -> "Samples":
+        """Two inputs of this shape that rest on no data. Their values, from 0 to 1, are also valid as tokens."""
+        ramp = torch.linspace(0, 1, math.prod(self.shape), device=self.device)
+        zeros = torch.zeros(2, dtype=torch.int64, device=self.device)
+        return Samples(torch.stack([ramp, 1 - ramp]).view(2, *self.shape), zeros, subgroups=zeros)
 
     def select(self, rows: Indices) -> "Samples":
         owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))
@@ -125,7 +136,11 @@ class Dataset:
     def class_sizes(self) -> tuple[int, ...]:
         if self.noisy_counts and not self.multilabel:
             return tuple(self.noisy_counts[0])
-        return tuple(self.train.labels.bincount(minlength=len(self.classes)).tolist())
+        return tuple(self.train.class_counts(len(self.classes)).tolist())
+
+    def subgroup_sizes(self) -> Indices:
+        assert self.train.subgroups is not None
+        return self.train.subgroups.bincount(minlength=len(self.subgroups)).cpu().numpy()
 
     def label_counts(self) -> list[list[int]]:
         """The training rows of each class, or of each of several labels those that are negative and positive."""
@@ -152,7 +167,7 @@ class Dataset:
 
     def to(self, device: torch.device) -> Self:
         parts = (self.train, self.validation, self.test)
-        streamed = not fits(sum(part.values.nbytes for part in parts if part), device)
+        streamed = not (self.train.is_remote or fits(sum(part.values.nbytes for part in parts if part), device))
         train, test = self.train.to(device, streamed), self.test.to(device, streamed)
         return replace(
             self, train=train, validation=self.validation and self.validation.to(device, streamed), test=test

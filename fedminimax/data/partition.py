@@ -1,16 +1,19 @@
 """Who holds which rows, and how the settings choose it."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fedminimax.config.catalog import PARTITIONS
-from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.specs import DealSpec
 from fedminimax.errors import InputError, suggestion
+from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import stream
 
 # Sizes within this ratio count as equal. Dealing rows evenly leaves them a row apart.
@@ -48,10 +51,13 @@ class Partition:
         """All the clients, or `most` of them evenly spaced."""
         return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)
 
-    def counts_of(self, marked: NDArray[np.bool_]) -> Indices:
-        """How many of the marked rows each client holds."""
-        so_far = np.append(0, marked[self.rows].cumsum())
-        return so_far.take(self.starts + self.sizes, mode="clip") - so_far[self.starts]
+    def counts_of(self, train: Samples, classes: Sequence[int]) -> Indices:
+        """How many rows of these classes each client holds."""
+        so_far = np.append(0, np.isin(train.labels.cpu().numpy(), classes)[self.rows].cumsum())
+        return so_far.take(self.starts + self.sizes) - so_far[self.starts]
+
+    def digest(self) -> str:
+        return digest(torch.from_numpy(self.rows), torch.from_numpy(self.sizes))
 
     def mean_class_shares(self, labels: Indices, classes: int) -> NDArray[np.float64] | None:
         """Each class's share of a client's rows, as the mean over the clients. None if that is its pooled share."""

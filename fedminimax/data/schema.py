@@ -1,10 +1,9 @@
 """What rows that lie apart have in common.
 
 A source summarises its rows, the summaries add up to a schema, and each source encodes its rows by that schema. A task
-is built on the schema's outline, so it is the same game wherever it is built.
+is built on the schema, so it is the same game wherever it is built.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
@@ -12,12 +11,15 @@ from typing import Any, Protocol, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
 
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.labels import UNKNOWN, Labelled
 from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.partition import Partition
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
+from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.digest import digest
 
@@ -131,21 +133,12 @@ class Schema:
     mean_shares: tuple[float, ...] = ()
     subgroups: Mapping[str, int] = field(default_factory=dict)
 
-    def outline(self) -> "Outline":
-        row = torch.linspace(-1, 1, math.prod(self.shape)).view(self.shape)
-        row = (127.5 * (row + 1)).byte() if self.is_pixels else row
-        train, validation, test = (
-            _Labels(row.expand(int(counts.sum()), *self.shape), torch.repeat_interleave(torch.from_numpy(counts)))
-            for counts in self.counts
-        )
-        if self.subgroups:
-            train = replace(train, subgroups=torch.repeat_interleave(torch.tensor(list(self.subgroups.values()))))
-        known: dict[str, Any] = {
-            "encoding": self.encoding,
-            "multilabel": self.multilabel,
-            "subgroups": [*self.subgroups],
-        }
-        return Outline(train, test, self.classes, validation or None, mean_shares=self.mean_shares, **known)
+    def without_rows(self) -> "RemoteDataset":
+        """What a task is built on where the rows lie at sites."""
+        dtype = torch.uint8 if self.is_pixels else torch.float32
+        train, validation, test = (RemoteSamples(self.shape, dtype, torch.from_numpy(each)) for each in self.counts)
+        known: dict[str, Any] = {"encoding": self.encoding, "multilabel": self.multilabel, "schema": self}
+        return RemoteDataset(train, test, self.classes, validation or None, subgroups=[*self.subgroups], **known)
 
     def relabelled(self, dataset: Dataset, codes: Sequence[int]) -> Dataset:
         """A source's rows in these classes. `codes` has the place of each of its own, if there is one label.
@@ -167,25 +160,67 @@ class Schema:
         return replace(dataset, train=train, validation=validation, test=test, classes=classes, multilabel=multilabel)
 
 
-class _Labels(Samples):
-    """Rows of which only the labels are known. One ramp of values stands for all their inputs, and takes no memory."""
+class RemoteSamples(Samples):
+    """A split whose rows lie at the sites. Only their shape and the counts of their classes are known."""
 
-    def to(self, device: torch.device, *_: Any) -> Samples:
-        values = self.values[:1].to(device).expand(self.values.shape)
-        return replace(super().to(device, streamed=True), values=values)
+    is_remote = True
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, counts: Tensor) -> None:
+        self._shape, self._dtype, self._counts = shape, dtype, counts
+
+    def __len__(self) -> int:
+        return int(self._counts.sum())
+
+    def __repr__(self) -> str:
+        return f"RemoteSamples({len(self):,} rows of shape {self._shape})"
+
+    shape = property(lambda self: self._shape)
+    dtype = property(lambda self: self._dtype)
+    device = property(lambda self: self._counts.device)
+    labels = property(lambda self: torch.repeat_interleave(self._counts))
+
+    @property
+    def values(self) -> Tensor:
+        raise InputError(
+            "the task reads the rows' inputs while it is built, and no end of a study has them all. "
+            "Use them only in its losses and evaluation."
+        )
+
+    def class_counts(self, classes: int) -> Tensor:
+        return pad(self._counts, (0, classes - len(self._counts)))
+
+    def to(self, device: torch.device, streamed: bool = False) -> Samples:
+        return RemoteSamples(self._shape, self._dtype, self._counts.to(device))
 
 
-@dataclass(frozen=True)
-class Outline(Dataset):
-    """A schema in the form that `Task.__init__` is promised: `train.labels` has the pooled counts of the classes."""
+@dataclass(frozen=True, kw_only=True)
+class RemoteDataset(Dataset):
+    """Answers from the schema all that a task may ask while it is built."""
 
-    mean_shares: tuple[float, ...] = ()
+    schema: Schema
+
+    def subgroup_sizes(self) -> Indices:
+        return np.array(list(self.schema.subgroups.values()))
 
     def mean_class_shares(self, partition: Partition) -> NDArray[np.float64] | None:
-        return np.array(self.mean_shares) if self.mean_shares else None
+        return np.array(self.schema.mean_shares) if self.schema.mean_shares else None
 
     def digest(self) -> str:
         return digest(repr((self.classes, self.encoding, self.train.shape)), self.train.labels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SitePartition(Partition):
+    """Clients that are sites. Its rows are those of the one site that is at hand, if any."""
+
+    # [sites, classes]: the training rows that each site has told of.
+    told: Indices
+
+    def counts_of(self, train: Samples, classes: Sequence[int]) -> Indices:
+        return self.told[:, classes].sum(1)
+
+    def digest(self) -> str:
+        return ""  # The stored agreement says who holds what.
 
 
 class Source(Protocol):

@@ -79,6 +79,8 @@ class Clients:
         self.state = state
         self._ids, self._request, self._spec, self._engine = ids, request, spec, engine
         self._rows = [partition[client] for client in ids]
+        # An empty group needs only the rows' shape, which a coordinator has too.
+        self._train = self.game.task.dataset.train if ids else self.game.task.trial_rows()
         self._noise = Noise(ids, partial(stream, spec.seed, "noise", request.round, request.phase))
         cohort, rules = spec.sampling.clients_per_round, spec.optimiser.rules(self.game, rates, self._noise)
         self._overshoot = Overshoot(self.game, rates.primal, cohort) if spec.measures_load else None
@@ -176,7 +178,7 @@ class Clients:
             place = (self._request.round, phase, client)
             plan[:, index] = batch_rows(rows, steps, size, self._spec.seed, place)
         # Small batches are fetched several steps at a time.
-        values_per_step = plan[0].size * math.prod(self.game.task.dataset.train.shape)
+        values_per_step = plan[0].size * math.prod(self._train.shape)
         pieces = self._on_device(plan).split(max(1, VALUES_PER_FETCH // max(1, values_per_step)))
         fetched = (each for rows in pieces for each in zip(*self._fetch(rows), strict=True))
         for step, (inputs, labels, rows) in enumerate(fetched):
@@ -206,11 +208,10 @@ class Clients:
         return upload(array, self.game.task.device)
 
     def _fetch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        train = self.game.task.dataset.train
-        return train.inputs(rows).to(self.game.dtype), train.labels[rows], rows
+        return self._train.inputs(rows).to(self.game.dtype), self._train.labels[rows], rows
 
     def _batch(self, inputs: Tensor, labels: Tensor, rows: Tensor, ids: list[int], phase: str, step: int) -> Batch:
-        place, subgroups = (self._request.round, phase, step), self.game.task.dataset.train.subgroups_of(rows)
+        place, subgroups = (self._request.round, phase, step), self._train.subgroups_of(rows)
         return self._prepared(Batch(inputs, labels, ids, self._spec.seed, place, subgroups=subgroups))
 
     def _prepared(self, batch: Batch) -> Batch:

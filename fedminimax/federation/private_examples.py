@@ -85,7 +85,7 @@ class PrivateExamples(Clients):
         for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
             ids, index = [self._ids[member] for member in members[piece]], self._on_device(members[piece])
             inputs, labels, fetched = self._fetch(self._on_device(rows[piece, None]))
-            subgroups = self.game.task.dataset.train.subgroups_of(fetched)
+            subgroups = self._train.subgroups_of(fetched)
             batch = Batch(inputs, labels, ids, self._seed, (*self._place, step), places[piece].tolist(), subgroups)
             buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in self._request.buffers.items()}
             fields = self._engine.unpenalised(z[index], self._prepared(batch), buffers).field

@@ -12,13 +12,21 @@ FEWEST_IMAGES = 10  # The Inception Score is a mean over ten parts.
 
 def check_images(values: Tensor, name: str) -> list[str]:
     """Refuse what cannot be generated or scored, and return any warnings."""
-    if values.dim() != 4 or values.shape[1] not in (1, 3):
+    check_shape(tuple(values.shape[1:]), len(values), name)
+    return check_range(values, name)
+
+
+def check_shape(shape: tuple[int, ...], count: int, name: str) -> None:
+    if len(shape) != 3 or shape[0] not in (1, 3):
         raise InputError(
             f"a GAN or a score needs images of shape (1 or 3, height, width), and {name} has samples of shape "
-            f"{tuple(values.shape[1:])}. Save them in that shape, or as uint8."
+            f"{shape}. Save them in that shape, or as uint8."
         )
-    if len(values) < FEWEST_IMAGES:
-        raise InputError(f"a score needs at least {FEWEST_IMAGES} images, and {name} has {len(values)}. Add some.")
+    if count < FEWEST_IMAGES:
+        raise InputError(f"a score needs at least {FEWEST_IMAGES} images, and {name} has {count}. Add some.")
+
+
+def check_range(values: Tensor, name: str) -> list[str]:
     if not values.is_floating_point():
         return []
     if max(-values.min(), values.max()) > 1.001:

@@ -9,10 +9,9 @@ from google.protobuf import json_format
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.settings import adapted
-from fedminimax.data import Partition
-from fedminimax.data.dataset import Indices
+from fedminimax.data.dataset import Dataset, Indices
 from fedminimax.data.labels import UNKNOWN, affirmative
-from fedminimax.data.schema import Layout, Outline, Schema
+from fedminimax.data.schema import Layout, Schema, SitePartition
 from fedminimax.data.sources import can
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.tabular import encoding, missing
@@ -29,7 +28,7 @@ from fedminimax.utils.text import counted
 
 FILE = "agreement.json"
 PARTS = ("train", "validation", "test")
-# Over all sites. Each end holds a label for every row.
+# Over all sites.
 MOST_ROWS = 50_000_000
 MOST_VALUES_IN_A_ROW = 1 << 24
 # The letters that name a class of several labels.
@@ -88,26 +87,23 @@ def layout_of(layout: pb.Layout) -> Layout:
     return Layout(list(layout.names), layout.has_header, tuple(layout.shape), layout.is_pixels)
 
 
-def outline_of(agreement: pb.Agreement, config: Config) -> Outline:
+def dataset_of(agreement: pb.Agreement, config: Config) -> Dataset:
     """What the coordinator builds its task on."""
-    outline = schema_of(agreement, config).outline()
+    dataset = schema_of(agreement, config).without_rows()
     if agreement.kind != "table":
-        return outline
-    rows = describe_rows(counted(len(agreement.founders), "site"), outline, 0, 0)
-    return with_description(outline, rows, dict(sorted(agreement.dropped.items())), config.positive)
+        return dataset
+    rows = describe_rows(counted(len(agreement.founders), "site"), dataset, 0, 0)
+    return with_description(dataset, rows, dict(sorted(agreement.dropped.items())), config.positive)
 
 
-def partition_of(agreement: pb.Agreement) -> Partition:
-    """Which of the outline's rows each site holds. One that was not there at the start has none, but the mean size."""
+def partition_of(agreement: pb.Agreement) -> SitePartition:
+    """A site that was not there at the start has told no counts, and is taken to have the mean size."""
     sites = list(agreement.plan.sites)
-    held = np.zeros((len(sites), len(agreement.plan.classes)), np.int64)
+    told = np.zeros((len(sites), len(agreement.plan.classes)), np.int64)
     for name, summary in agreement.founders.items():
-        held[sites.index(name)] = [label.train for label in summary.labels]
-    # The outline's rows are in the order of their classes.
-    owners, sizes = np.repeat(np.tile(np.arange(len(sites)), held.shape[1]), held.T.flatten()), held.sum(1)
-    starts = np.where(sizes, sizes.cumsum() - sizes, len(owners))
-    sizes = np.where(sizes, sizes, len(owners) // len(agreement.founders))
-    return Partition(np.argsort(owners, kind="stable"), starts, sizes, np.array(sites))
+        told[sites.index(name)] = [label.train for label in summary.labels]
+    sizes = np.where(told.any(1), told.sum(1), told.sum() // len(agreement.founders))
+    return SitePartition(np.arange(0), np.zeros_like(sizes), sizes, np.array(sites), told=told)
 
 
 def model_digest(components: Components) -> str:

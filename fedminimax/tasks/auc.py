@@ -15,6 +15,7 @@ So by default s is a quarter of the logit itself, and a, b and α are bounded an
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,6 @@ from torch import Tensor, nn
 from fedminimax.config import Config
 from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.data_kinds import TABULAR, kind_of
-from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.labels import affirmative
 from fedminimax.errors import InputError
@@ -41,7 +41,7 @@ class Auc(TwoClasses):
     p: float | Tensor
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        super().__init__(config if dataset.multilabel else _with_positive(config, dataset), dataset)
+        super().__init__(config, dataset)
         if self.multilabel:
             self.p, self.summary = self.multilabel.shares, f"{len(self.multilabel)} labels"
         else:
@@ -63,6 +63,18 @@ class Auc(TwoClasses):
         self.dual = {"alpha": self.alpha}
         self.is_squashed = config.score == "sigmoid"
         self.at_dual_rate = () if self.is_squashed else ("a", "b")
+
+    def defaults(self, config: Config, dataset: Dataset) -> dict[str, Any]:
+        if config.positive or dataset.multilabel:
+            return {}
+        if len(dataset.classes) > 2 and kind_of(config.dataset) in TABULAR:
+            # In a table, the rarest of several labels is as often a slip of the pen as a finding.
+            sizes = [f"{name!r} ({size:,})" for name, size in zip(dataset.classes, dataset.class_sizes(), strict=True)]
+            raise InputError(
+                f"the label has {len(sizes)} values: {', '.join(sizes[:12])}. Name the positive ones with --positive, "
+                "or use --task classify."
+            )
+        return {"positive": default_positive(dataset)}
 
     def meet(self, partition: Partition) -> None:
         """The linear terms cancel over the clients only if p weighs them as the mean of their replies does."""
@@ -138,17 +150,6 @@ class Auc(TwoClasses):
         roc = roc_curve(logits.cpu(), positive.cpu())
         collapse = constant_outputs(logits) or _saturation(logits.sigmoid(), positive)
         return Evaluation({"auc": roc.auc, "test_loss": test_loss}, roc, collapse)
-
-
-def _with_positive(config: Config, dataset: Dataset) -> Config:
-    if not config.positive and len(dataset.classes) > 2 and kind_of(config.dataset) in TABULAR:
-        # In a table, the rarest of several labels is as often a slip of the pen as a finding.
-        sizes = [f"{name!r} ({size:,})" for name, size in zip(dataset.classes, dataset.class_sizes(), strict=True)]
-        raise InputError(
-            f"the label has {len(sizes)} values: {', '.join(sizes[:12])}. Name the positive ones with --positive, "
-            "or use --task classify."
-        )
-    return adapted(config, positive=config.positive or default_positive(dataset))
 
 
 def _saturation(scores: Tensor, positive: Tensor) -> str:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.config.data_kinds import TABULAR, kind_of
-from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.errors import InputError
@@ -29,17 +28,12 @@ class Classify(TwoClasses):
     accuracy_metric: ClassVar[str] = "accuracy"
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        has_two = len(dataset.classes) == 2 and not dataset.multilabel
-        by_default = not config.positive and has_two and (kind_of(config.dataset) in TABULAR or config.imratio > 0)
-        super().__init__(adapted(config, positive=default_positive(dataset)) if by_default else config, dataset)
-        config = self.config
+        super().__init__(config, dataset)
+        by_default, config = self.config.positive != config.positive, self.config
         self.loss: Loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
         if self.multilabel:
-            self.target_of, self.loss, outputs = (
-                self.multilabel.marks,
-                self.multilabel.each(self.loss),
-                len(self.multilabel),
-            )
+            self.target_of, outputs = self.multilabel.marks, len(self.multilabel)
+            self.loss = self.multilabel.each(self.loss)
         else:
             self.target_of = self._targets()
             outputs = int(self.target_of.max()) + 1
@@ -52,6 +46,12 @@ class Classify(TwoClasses):
         self.summary = f"{outputs} {'labels' if self.multilabel else 'classes'}, {config.loss.replace('_', ' ')}"
         if by_default:
             self.summary += f", positive label {config.positive[0]} (--positive changes it)"
+
+    def defaults(self, config: Config, dataset: Dataset) -> dict[str, Any]:
+        found, has_two = super().defaults(config, dataset), len(dataset.classes) == 2 and not dataset.multilabel
+        if not config.positive and has_two and (kind_of(config.dataset) in TABULAR or config.imratio > 0):
+            found["positive"] = default_positive(dataset)
+        return found
 
     def _targets(self) -> Tensor:
         if self.config.positive:
@@ -95,7 +95,7 @@ class Classify(TwoClasses):
         )
 
     def majority_share(self, samples: Samples) -> float:
-        return int(self.target_of[samples.labels].bincount().max()) / len(samples)
+        return int(self.target_of.bincount(samples.class_counts(len(self.target_of))).max()) / len(samples)
 
     def merit(self, evaluation: Evaluation) -> float:
         # Where positives are rare, accuracy sits at the majority's share while the model learns.

@@ -23,13 +23,13 @@ from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.partition import are_even
-from fedminimax.data.schema import Outline
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import Standing
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups
 from fedminimax.tasks.task import AT_SERVER, Batch, Evaluation, Losses, Point
 from fedminimax.utils.memory import upload
+from fedminimax.utils.text import counted
 
 # A group's weight moves in a round by about this, times its excess loss, over the number of groups squared.
 WEIGHTS_PACE = 1.2
@@ -57,13 +57,12 @@ class Fair(Classify):
         # A group without training rows has no weight: it borrows another's place, and counts for nothing.
         self.place_of = upload((trained.cumsum() - 1).clip(min=0), self.device)
         self.group_factors = upload(trained * rows / sizes.clip(min=1), self.device)
-        is_pooled = weighs_rows_alike(self.config) and not (
-            self.config.weighting == "pooled" and are_even(partition.sizes)
-        )
+        is_plain_mean = self.config.weighting == "pooled" and are_even(partition.sizes)
+        is_pooled = weighs_rows_alike(self.config) and not is_plain_mean
         self.client_factors = np.ones(len(partition)) if is_pooled else partition.sizes / partition.sizes.mean()
         if self.config.fair_groups == "classes":  # The game weighs them alike, however common they are.
             self.loss_scale = self.loss_scale._replace(constant=self.loss_scale.untrained)
-        self.summary += f"; {count:,} group{'s' * (count > 1)} by {self.config.fair_groups}"
+        self.summary += f"; {counted(count, 'group')} by {self.config.fair_groups}"
 
     def dual_rate(self, primal_rate: float) -> float:
         """With more groups, each weight is smaller and each step on it larger."""
@@ -73,17 +72,17 @@ class Fair(Classify):
         dataset, kind = self.dataset, self.config.fair_groups
         if kind == "clients":
             clients = ClientGroups(dataset, partition)
-            if partition.names is not None and not (clients.own_rows_in(dataset.test) or isinstance(dataset, Outline)):
+            if partition.names is not None and not (clients.own_rows_in(dataset.test) or dataset.test.is_remote):
                 self.warnings.append(
                     "the test rows name no client, so a client's accuracy is estimated from its mix of classes, "
                     "and shows no other difference between clients."
                 )
             return clients
         if kind == "classes":
-            return Classes(dataset, partition, self.target_of)
+            return Classes(dataset, self.target_of)
         if not dataset.subgroups:
             raise InputError(f"--fair-groups {kind} would be a column, which needs a table. Give classes or clients.")
-        return ColumnValues(dataset.subgroups, dataset.train, partition)
+        return ColumnValues(dataset.subgroups, dataset.subgroup_sizes())
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         y, groups = point["weights"], self.groups.of_batch(batch)

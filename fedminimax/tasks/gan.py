@@ -21,7 +21,7 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
-from fedminimax.metrics.real_images import check_images, real_images
+from fedminimax.metrics.real_images import check_range, check_shape, real_images
 from fedminimax.models.building import ModelSpec, batch_norms, build_gan, may_give_probabilities
 from fedminimax.models.outputs import stays_in_unit_interval
 from fedminimax.models.sampler import Sampler, generator_input
@@ -49,25 +49,28 @@ class Gan(Task):
             )
         super().__init__(config, dataset)
         config = self.config
-        self.warnings += check_images(dataset.train.values, Path(config.dataset).name)
-        if dataset.validation is not None:
-            check_images(dataset.validation.values, f"--validation-share {config.validation_share:g}")
+        check_shape(dataset.train.shape, len(dataset.train), Path(config.dataset).name)
+        if validation := dataset.validation:
+            check_shape(validation.shape, len(validation), f"--validation-share {config.validation_share:g}")
         class_sizes = dataset.class_sizes() if config.conditional else ()
         self.classes, self.learns_labels = len(class_sizes), config.conditional
         self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
-        spec = ModelSpec.of(config)
-        self.model = build_gan(spec, dataset.train.shape, self.classes)
+        self.model = build_gan(ModelSpec.of(config), dataset.train.shape, self.classes)
         generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))
-        has_dark_pixels = not dataset.train.values.is_floating_point() or dataset.train.values.min() < 0
-        latent = (config.latent_size + self.classes,)
-        if has_dark_pixels and may_give_probabilities(spec) and stays_in_unit_interval(generator, latent):
-            raise InputError("the generator gives values from 0 to 1, and black is −1. End it with Tanh, not Sigmoid.")
+        latent, is_own = (config.latent_size + self.classes,), may_give_probabilities(ModelSpec.of(config))
+        self._lacks_dark = is_own and stays_in_unit_interval(generator, latent)
         self.primal, self.dual = {"generator": generator}, {"discriminator": discriminator}
         self.sampler = Sampler(generator, config.latent_size, class_sizes)
         if self.classes and config.batch_norm == "train" and batch_norms(self.model):
             self.warnings.append("BatchNorm erases the condition on a client that holds one class. Use GroupNorm.")
         conditioning = f", conditional on {self.classes} classes" if self.classes else ""
         self.summary = f"{config.loss.replace('_', '-')} loss{conditioning}"
+
+    def check_rows(self) -> None:
+        values = self.dataset.train.values
+        self.warnings += check_range(values, Path(self.config.dataset).name)
+        if self._lacks_dark and (not values.is_floating_point() or values.min() < 0):
+            raise InputError("the generator gives values from 0 to 1, and black is −1. End it with Tanh, not Sigmoid.")
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         def judge(images: Tensor) -> Tensor:

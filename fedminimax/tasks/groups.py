@@ -17,7 +17,7 @@ from fedminimax.utils.memory import upload
 
 class Groups(ABC):
     names: Sequence[str]
-    # How many training rows the clients hold of each.
+    # The training rows of each.
     sizes: Indices
 
     @abstractmethod
@@ -32,11 +32,8 @@ class Groups(ABC):
 class RowGroups(Groups):
     """Each row says which group it is in."""
 
-    def __init__(self, names: Sequence[str], train: Samples, partition: Partition) -> None:
-        self.names = names
-        held = np.bincount(self._of(train).cpu().numpy(), minlength=len(names))
-        # Under --partition shared, every client holds every row.
-        self.sizes = held * (partition.sizes.sum() // len(train))
+    def __init__(self, names: Sequence[str], sizes: Indices) -> None:
+        self.names, self.sizes = names, sizes
 
     @abstractmethod
     def _of(self, rows: Samples | Batch) -> Tensor: ...
@@ -51,15 +48,13 @@ class RowGroups(Groups):
 class Classes(RowGroups):
     """The classes that the network tells apart."""
 
-    def __init__(self, dataset: Dataset, partition: Partition, target_of: Tensor) -> None:
+    def __init__(self, dataset: Dataset, target_of: Tensor) -> None:
         self._target_of, targets = target_of, target_of.tolist()
         if len(set(targets)) == len(targets):
             names = [name for _, name in sorted(zip(targets, dataset.classes, strict=True))]
         else:
             names = ["negative", "positive"]
-        super().__init__(names, dataset.train, partition)
-        if dataset.noisy_counts:
-            self.sizes = np.bincount(targets, dataset.class_sizes()).astype(np.int64)
+        super().__init__(names, np.bincount(targets, dataset.class_sizes()).astype(np.int64))
 
     def _of(self, rows: Samples | Batch) -> Tensor:
         return self._target_of[rows.labels]
@@ -76,7 +71,7 @@ class ClientGroups(Groups):
 
     def __init__(self, dataset: Dataset, partition: Partition) -> None:
         self.names, self.sizes = [partition.name(client) for client in range(len(partition))], partition.sizes
-        self._partition, self._labels, self._classes = partition, dataset.train.labels.cpu().numpy(), dataset.classes
+        self._partition, self._train, self._classes = partition, dataset.train, dataset.classes
 
     def of_batch(self, batch: Batch) -> Tensor:
         return upload(np.array(batch.clients), batch.labels.device, torch.int64)[:, None]
@@ -97,5 +92,5 @@ class ClientGroups(Groups):
 
     def _sum_by_client(self, of_class: NDArray[np.float64] | NDArray[np.bool_]) -> NDArray[np.float64]:
         partition = self._partition
-        so_far = np.append(0.0, of_class[self._labels[partition.rows]].cumsum())
+        so_far = np.append(0.0, of_class[self._train.labels.cpu().numpy()[partition.rows]].cumsum())
         return so_far[partition.starts + partition.sizes] - so_far[partition.starts]

@@ -20,14 +20,15 @@ class MultiLabel:
     def __init__(self, dataset: Dataset) -> None:
         assert dataset.multilabel is not None
         self.names = list(dataset.multilabel)
-        marks = torch.tensor(list(dataset.multilabel.values()), device=dataset.train.labels.device).T
+        marks = torch.tensor(list(dataset.multilabel.values()), device=dataset.train.device).T
         # [classes, labels], each 1, 0 or UNKNOWN. After the data's classes come their opposites, which it may lack.
         self.marks = torch.cat([marks, marks.where(marks == UNKNOWN, 1 - marks)])
         # [labels, 2]: the negative and the positive training rows.
         self.counts = torch.tensor(dataset.label_counts(), device=marks.device)
         # Each label's positive share of the training rows that are marked for it.
         self.shares = self.counts[:, 1] / self.counts.sum(1)
-        for name, kind in self._one_sided(dataset.train):
+        if lacking := self._one_sided(dataset.train):
+            name, kind = lacking[0]
             raise OneClassError(
                 f"no training row is {kind} for the label {name!r}; blank and −1 count as unknown. Write 1 and 0, "
                 "or leave it out of --label."
@@ -76,7 +77,7 @@ class MultiLabel:
         return aucs, tuple(metric for metric, auc in aucs.items() if math.isnan(auc))
 
     def _one_sided(self, samples: Samples) -> list[tuple[str, str]]:
-        marks = self.marks[samples.labels]
+        marks = self.marks[samples.class_counts(len(self.marks)) > 0]
         lacking = {kind: (~(marks == mark).any(0)).tolist() for kind, mark in (("positive", 1), ("negative", 0))}
         return [(name, kind) for place, name in enumerate(self.names) for kind in lacking if lacking[kind][place]]
 

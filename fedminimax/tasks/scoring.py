@@ -17,7 +17,7 @@ INPUT_VALUES_PER_PASS, ON_A_GPU = 200_000, 8_000_000
 
 def positive_classes(dataset: Dataset, positive: Sequence[str | int]) -> Tensor:
     """For each class, whether `--positive` names it."""
-    chosen = torch.zeros(len(dataset.classes), dtype=torch.bool, device=dataset.train.labels.device)
+    chosen = torch.zeros(len(dataset.classes), dtype=torch.bool, device=dataset.train.device)
     chosen[class_indices(positive, dataset.classes)] = True
     if kind := only_kind(chosen, dataset.train):
         raise OneClassError(
@@ -36,7 +36,8 @@ def class_indices(positive: Sequence[str | int], classes: Sequence[str]) -> list
 
 def only_kind(is_positive: Tensor, samples: Samples) -> str:
     """Whether the samples are all positive or all negative, in a word. Empty if there are both."""
-    return {0: "negative", len(samples): "positive"}.get(int(is_positive[samples.labels].sum()), "")
+    positives = int(samples.class_counts(len(is_positive))[is_positive].sum())
+    return {0: "negative", len(samples): "positive"}.get(positives, "")
 
 
 def default_positive(dataset: Dataset) -> tuple[str]:
@@ -62,7 +63,7 @@ def _same_label(typed: str, known: str) -> bool:
     try:
         return float(typed) == float(known)
     except ValueError:
-        return typed.lower() == known.lower()
+        return typed.lower() == known.strip().lower()
 
 
 def as_rows(outputs: Tensor, labels: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config
-from fedminimax.config.settings import SETTINGS, adapted, data, table, tuning
+from fedminimax.config.settings import SETTINGS, data, table, tuning
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
@@ -219,9 +219,8 @@ class Task(ABC):
     statistics: tuple[str, ...] = ()
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        """`dataset` is on the run's device. A subclass may adapt `self.config` to it."""
-        if self.loss_names and config.loss not in self.loss_names and "loss" not in config.given:
-            config = adapted(config, loss=self.loss_names[0])
+        """`dataset` is on the run's device. In a study of real sites it has shapes and counts, but no inputs yet."""
+        config = config.settled(**self.defaults(config, dataset))
         if self.loss_names and config.loss not in self.loss_names:
             raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
         if config.augment and len(dataset.train.shape) != 3:
@@ -231,7 +230,7 @@ class Task(ABC):
         self.config = config
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
-        self.device = dataset.train.labels.device
+        self.device = dataset.train.device
         self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
         # The networks that `classifier` has built, each with its number of outputs.
         self.classifiers: dict[nn.Module, int] = {}
@@ -240,6 +239,14 @@ class Task(ABC):
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
         return read_dataset(spec)
+
+    def defaults(self, config: Config, dataset: Dataset) -> dict[str, Any]:
+        """For the settings that were left out and that the game or the data settles. The run stores them."""
+        is_foreign = self.loss_names and config.loss not in self.loss_names and "loss" not in config.given
+        return {"loss": self.loss_names[0]} if is_foreign else {}
+
+    def check_rows(self) -> None:  # noqa: B027 - most games take any values
+        """Refuse inputs that the game cannot use. It is called wherever rows lie, once the task has them."""
 
     def meet(self, partition: Partition) -> None:  # noqa: B027 - most games are the same for any clients
         """Learn who holds which rows. This is the last chance to add to the players."""
@@ -280,8 +287,9 @@ class Task(ABC):
         return network
 
     def trial_rows(self) -> Samples:
-        """Rows on which to try a network. Under --dp they are made up, since a pass can leave a trace in it."""
-        return self.dataset.train if self.config.dp == "none" else self.dataset.train.made_up()
+        """On which to try a network. Under --dp they are no real rows, since a pass can leave a trace in it."""
+        train = self.dataset.train
+        return train.probes() if train.is_remote or self.config.dp != "none" else train
 
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
@@ -289,21 +297,18 @@ class Task(ABC):
 
     def checked(self) -> Self:
         name = type(self).__name__
-        for missing in (part for part in ("primal", "dual", "model") if not hasattr(self, part)):
-            raise InputError(f"{name} does not set self.{missing}. Set primal, dual and model in its __init__.")
-        for key, part in {**self.primal, **self.dual}.items():
+        if missing := [part for part in ("primal", "dual", "model") if not hasattr(self, part)]:
+            raise InputError(f"{name} does not set self.{missing[0]}. Set primal, dual and model in __init__.")
+        parts = {**self.primal, **self.dual}
+        for key, part in parts.items():
             if not isinstance(part, nn.Module | nn.Parameter):
                 raise InputError(f"{name}'s {key} is a {type(part).__name__}. Make it an nn.Module or an nn.Parameter.")
             if isinstance(part, nn.Module) and "batch_norm" in self.settings:
                 set_batch_norm(part, self.config.batch_norm)  # For networks that the task has built by itself.
         if self.tuning.is_pending and "init" in self.settings:
             self.tuning.apply(self.model)
-        for key, part in {**self.primal, **self.dual}.items():
-            if (
-                self.config.freeze
-                and isinstance(part, nn.Module)
-                and not any(x.requires_grad for x in part.parameters())
-            ):
+        for key, part in parts.items() if self.config.freeze else ():
+            if isinstance(part, nn.Module) and not any(x.requires_grad for x in part.parameters()):
                 raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")
         return self
 

@@ -48,6 +48,14 @@ class TwoClasses(Task):
         """How many labels the task scores as positive or negative. It is 0 for more than two classes."""
         return len(self.multilabel) if self.multilabel else int(self.is_positive is not None)
 
+    @property
+    def marks(self) -> Tensor:
+        """[classes, labels], each 1, 0 or UNKNOWN. Only for a task with a `label_count`."""
+        if self.multilabel:
+            return self.multilabel.marks
+        assert self.is_positive is not None
+        return self.is_positive.long()[:, None]
+
     def flipped(self, labels: Tensor) -> Tensor:
         if self.multilabel:
             return self.multilabel.flipped(labels)
@@ -76,15 +84,10 @@ class TwoClasses(Task):
         return [fault] if fault else []
 
     def can_choose(self) -> bool:
-        if (validation := self.dataset.validation) is None:
-            return False
-        if self.multilabel:
-            marks = self.multilabel.marks[validation.labels]
-        elif self.is_positive is not None:
-            marks = self.is_positive[validation.labels].long()
-        else:
+        if (validation := self.dataset.validation) is None or not self.label_count:
             return super().can_choose()
-        return super().can_choose() and int(min((marks == 1).sum(), (marks == 0).sum())) >= FEWEST_OF_A_SIDE
+        rows = validation.class_counts(len(self.marks))[:, None]
+        return super().can_choose() and all((rows * (self.marks == side)).sum() >= FEWEST_OF_A_SIDE for side in (0, 1))
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         return ("test" in report and shortfalls.against_chance(report)) or super().shortfall(first, final, report)
@@ -96,12 +99,8 @@ class TwoClasses(Task):
         """From each label's decision."""
         if self.multilabel:
             fitted = (decision and decision._asdict() for decision in decisions)
-            return {
-                "findings": {
-                    "format": MULTILABEL_FORMAT,
-                    "labels": dict(zip(self.multilabel.names, fitted, strict=True)),
-                }
-            }
+            labels = dict(zip(self.multilabel.names, fitted, strict=True))
+            return {"findings": {"format": MULTILABEL_FORMAT, "labels": labels}}
         if self.is_positive is None or not (decision := decisions[0]):
             return {}
         names = [name for name, chosen in zip(self.dataset.classes, self.is_positive.tolist(), strict=True) if chosen]
@@ -157,12 +156,8 @@ class TwoClasses(Task):
     def _marked(self, samples: Samples) -> list[tuple[Scores, Flags, Flags]]:
         """For each label, the rows' logits, which of them are positive, and which are marked for it at all."""
         outputs = self.outputs(self.model, samples)
-        if self.multilabel:
-            logits, marks = outputs.T, self.multilabel.marks[samples.labels].T
-        else:
-            assert self.is_positive is not None
-            logits, marks = logit(outputs)[None], self.is_positive[samples.labels].long()[None]
-        pairs = zip(logits.cpu().numpy(), marks.cpu().numpy(), strict=True)
+        logits = outputs.T if self.multilabel else logit(outputs)[None]
+        pairs = zip(logits.cpu().numpy(), self.marks[samples.labels].T.cpu().numpy(), strict=True)
         return [(scores, own == 1, own != UNKNOWN) for scores, own in pairs]
 
 

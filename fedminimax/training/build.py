@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from fedminimax.algorithms import Algorithm
 from fedminimax.compute.engine import Engine, EngineSpec
 from fedminimax.compute.game import Game
@@ -96,7 +94,7 @@ class Components:
         return {
             "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
             "data": self.data_digest,
-            "clients": digest(*map(torch.from_numpy, (self.partition.rows, self.partition.sizes))),
+            "clients": self.partition.digest(),
             "model": digest(
                 str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *self.task.tuning.digests
             ),
@@ -140,7 +138,9 @@ def assemble(config: Config, communicator: Communicator, dataset: Dataset | None
         dataset, partition = alone(config.only_client, dataset, partition)
     if covers_statistics(config):
         dataset = with_noisy_labels(dataset, partition, data_spec(config, key).privacy)
-    return assemble_dealt(config, communicator, dataset, partition)
+    components = assemble_dealt(config, communicator, dataset, partition)
+    components.task.check_rows()
+    return components
 
 
 def assemble_dealt(
@@ -168,7 +168,7 @@ def assemble_dealt(
         for name, value in vars(algorithm).items()
         if name not in SETTINGS and isinstance(value, int | float | str)
     }
-    config = adapted(config, algorithm_args=defaults | {**config.algorithm_args})
+    config = config.settled(algorithm_args=defaults | {**config.algorithm_args})
     sizes, cohort = partition.sizes, min(config.clients_per_round, len(partition))
     weighting = simplest_for(config, sizes, has_variates=bool(algorithm.client_state))
     taking_part = adapted(config, clients=len(partition), clients_per_round=cohort, weighting=weighting)

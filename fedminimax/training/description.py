@@ -16,7 +16,9 @@ MOST_STRATA_NAMED = 3
 def describe_clients(config: Config, partition: Partition) -> str:
     fewest, most = partition.sizes.min(), partition.sizes.max()
     sizes = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
-    return f"{len(partition):,} clients with {sizes} row{'s' * int(most > 1)} each ({config.partition} partition)"
+    return (
+        f"{len(partition):,} clients with {sizes} {'rows' if most > 1 else 'row'} each ({config.partition} partition)"
+    )
 
 
 def _describe_strata(strata: Strata) -> str:

@@ -218,16 +218,14 @@ class Job:
 
     def _shared_identity(self, components: Components) -> dict[str, Any]:
         identity = components.identity()
-        identity |= {
-            "first_code": identity["code"],
-            "first_settings": identity["settings"],
-        }  # A checkpoint has its own.
+        # A checkpoint brings its own of these two.
+        identity |= {"first_code": identity["code"], "first_settings": identity["settings"]}
         contents = self.communicator.gather_json([identity[part] for part in ("data", "clients", "model", "code")])
         with self.communicator.failing_together():
-            for rank in (rank for rank, theirs in enumerate(contents) if theirs != contents[0]):
+            if others := [rank for rank, theirs in enumerate(contents) if theirs != contents[0]]:
                 raise InputError(
-                    f"rank {rank} has other data, another model or other code than rank 0. Give every node the same "
-                    "files and the same versions."
+                    f"rank {others[0]} has other data, another model or other code than rank 0. Give every node the "
+                    "same files and the same versions."
                 )
         return identity
 

@@ -44,12 +44,8 @@ class Trainer:
     ) -> None:
         self.components, self.communicator, self.recorder = components, communicator, recorder
         self.checkpoints, self.stopwatch = checkpoints, stopwatch
-        self.config, self.task, self.server, self.game = (
-            components.config,
-            components.task,
-            components.server,
-            components.server.game,
-        )
+        self.config, self.task, self.server = components.config, components.task, components.server
+        self.game = components.server.game
         self.state = components.algorithm.start(self.game.project(self.game.read()[0]))
         self.average = Average(self.game, self.config.ema)
         self.best = Best()

@@ -72,7 +72,7 @@ def _treatment(column: Encoding) -> str:
 
 
 def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) -> dict[str, str]:
-    sizes, labels, owners = dataset.class_sizes(), dataset.train.labels.numpy(), dataset.train.owners
+    sizes, owners = dataset.class_sizes(), dataset.train.owners
     classes = [shown(label) for label in dataset.classes]
     counts = some((f"{label} ({size:,})" for label, size in zip(classes, sizes, strict=True)), 12)
     chosen = named_classes(dataset.classes, positive)
@@ -83,10 +83,10 @@ def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) 
         chosen = [dataset.classes.index(yes)]
     how = "" if chosen else ", the rarest label"
     chosen = chosen or [max(index for index, size in enumerate(sizes) if size == min(filter(None, sizes)))]
-    is_positive = np.isin(labels, chosen)
-    share = f"{some(classes[index] for index in chosen)}{how}: {is_positive.mean():.1%} of the training rows"
+    positives = sum(sizes[index] for index in chosen)
+    share = f"{some(classes[index] for index in chosen)}{how}: {positives / sum(sizes):.1%} of the training rows"
     if owners is not None:
-        share += f"; by client: {_shares_by_client(owners, is_positive)}"
+        share += f"; by client: {_shares_by_client(owners, np.isin(dataset.train.labels, chosen))}"
     return label | {"positive": share}
 
 

@@ -84,10 +84,9 @@ def describe_labels(column: str, dataset: Dataset, positive: Sequence[str | int]
     if not dataset.multilabel:
         return description.describe_labels(column, dataset, positive)
     counts = []
-    for name, of_class in dataset.multilabel.items():
-        marks = np.array(of_class)[dataset.train.labels.numpy()]
-        unknown = f" with {count:,} unknown" if (count := int((marks == UNKNOWN).sum())) else ""
-        counts.append(f"{shown(name)} {(marks == 1).sum():,} of {(marks != UNKNOWN).sum():,}{unknown}")
+    for name, (negatives, positives) in zip(dataset.multilabel, dataset.label_counts(), strict=True):
+        unknown = f" with {count:,} unknown" if (count := len(dataset.train) - negatives - positives) else ""
+        counts.append(f"{shown(name)} {positives:,} of {negatives + positives:,}{unknown}")
     return {"labels": f"positive training rows: {some(counts, 40)}"}
 
 

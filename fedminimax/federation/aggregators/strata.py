@@ -74,10 +74,12 @@ def stratify(task: Task, partition: Partition) -> Strata:
         _check_private(config)
         return single
 
-    classes = task.dataset.train.labels.cpu().numpy()
-    counts = np.stack([partition.counts_of(np.isin(classes, own)) for own in labels.values()], axis=1)
-    # A real site that joined late has not told its labels.
-    known = partition.counts_of(np.ones(len(classes), dtype=bool)) > 0
+    train = task.dataset.train
+    counts = np.stack([partition.counts_of(train, own) for own in labels.values()], axis=1)
+    # A site that joined late has not told its labels, and no site hears another's.
+    known = partition.counts_of(train, range(len(task.dataset.classes))) > 0
+    if not known.any():
+        return single
     richness = _richness(counts, partition.sizes)
     overlooked = _overlooked(richness[known], counts[known], partition.sizes[known])
     if not overlooked.any():

@@ -17,7 +17,6 @@ MOST_CLASSES_DRAWN = 20
 def partition_picture(partition: Partition, dataset: Dataset) -> bytes:
     """A column for each client, stacked by class."""
     clients = partition.spread(MOST_CLIENTS_DRAWN)
-    counts = partition.class_counts(clients, dataset.train.labels.cpu().numpy(), len(dataset.classes))
     # Many classes are drawn as ranges of neighbours.
     bands = np.array_split(np.arange(len(dataset.classes)), min(len(dataset.classes), MOST_CLASSES_DRAWN))
     colours = colormaps["tab10" if len(bands) <= 10 else "tab20"]
@@ -27,7 +26,7 @@ def partition_picture(partition: Partition, dataset: Dataset) -> bytes:
     edges, bottom = np.append(clients, len(partition)) - 0.5, np.zeros(len(clients))
     layers = []
     for index, band in enumerate(bands):
-        top = bottom + counts[:, band].sum(axis=1)
+        top = bottom + partition.counts_of(dataset.train, band.tolist())[clients]
         layers.append(axes.stairs(top, edges, baseline=bottom, fill=True, color=colours(index), linewidth=0))
         bottom = top
     shown = f" ({len(clients)} of {len(partition):,} shown)" if len(clients) < len(partition) else ""

@@ -8,7 +8,6 @@ from typing import Any
 
 from fedminimax.config.specs import Spec
 from fedminimax.data import Dataset
-from fedminimax.data.schema import Outline
 from fedminimax.errors import InputError
 from fedminimax.runs.logging.csv_logs import DiagnosticsLog, MetricsLog
 from fedminimax.runs.logging.events import Board
@@ -175,4 +174,4 @@ class FolderRecorder(Recorder):
 
 def _has_own_classes(dataset: Dataset) -> bool:
     """Real sites do not tell which of several labels occur together."""
-    return not (isinstance(dataset, Outline) and dataset.multilabel)
+    return not (dataset.train.is_remote and dataset.multilabel)

@@ -188,7 +188,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     data = {
         "format": migrations.MODEL.number,
         "input_shape": dataset.train.shape,
-        "input_dtype": str(dataset.train.values.dtype).removeprefix("torch."),
+        "input_dtype": str(dataset.train.dtype).removeprefix("torch."),
         # Of several labels, the classes are the combinations that occur, however rare.
         "classes": list(dataset.multilabel) if dataset.multilabel and is_withheld else dataset.classes,
         "class_sizes": dataset.class_sizes() if task.config.conditional else (),

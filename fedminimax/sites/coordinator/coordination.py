@@ -18,7 +18,7 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.agreement import model_digest, outline_of, partition_of
+from fedminimax.sites.agreement import dataset_of, model_digest, partition_of
 from fedminimax.sites.coordinator import journal
 from fedminimax.sites.coordinator.counts import check_counts, check_quorum
 from fedminimax.sites.coordinator.dispatcher import Dispatcher
@@ -55,7 +55,7 @@ class Coordination(Job):
             self.transport = SiteTransport(self.dispatcher, TransportSpec.of(config), partition, fewest, worker)
             return self.transport
 
-        components = assemble_dealt(config, self.communicator, outline_of(self.agreement, config), partition, connect)
+        components = assemble_dealt(config, self.communicator, dataset_of(self.agreement, config), partition, connect)
         task = components.task
         if task.dataset.multilabel and task.learns_labels and not isinstance(task, TwoClasses):
             raise InputError(

@@ -1,7 +1,7 @@
 """Refusing a study that no data could make work, before any site is kept waiting.
 
-The study is built once on made-up rows, so it meets the very checks that the real one will. What depends on the data is
-left out of that trial: the labels, trained weights, and code that may fit one shape of sample only.
+The study is built once on a trial schema, so it meets the very checks that the real one will. What depends on the data
+is left out of that trial: the labels, trained weights, and code that may fit one shape of sample only.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.agreement import outline_of, partition_of
+from fedminimax.sites.agreement import dataset_of, partition_of
 from fedminimax.tasks import Task
 from fedminimax.training.build import assemble_dealt
 
@@ -39,7 +39,7 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
             load(str(config.model))
     agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
     trial = agreed.settings_of(agreement, _for_any_data(config))
-    assemble_dealt(trial, connect(config.device), outline_of(agreement, trial), partition_of(agreement))
+    assemble_dealt(trial, connect(config.device), dataset_of(agreement, trial), partition_of(agreement))
     if config.init:
         read_init(config.init)
     if config.out:

@@ -12,7 +12,8 @@ from torch import Tensor
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.data import Dataset, Partition, Samples
+from fedminimax.data import Dataset, Samples
+from fedminimax.data.schema import SitePartition
 from fedminimax.distributed.connect import connect
 from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.accumulators import BinaryScores
@@ -48,14 +49,15 @@ class Work:
         # Unless the plan tells their sizes, every client holds this site's rows as far as it knows.
         sizes = np.array(agreement.plan.sizes or [rows] * config.clients)
         sizes[self._client] = rows
-        partition = Partition(np.arange(rows), np.zeros_like(sizes), sizes, np.array(agreement.plan.sites))
+        names, untold = np.array(agreement.plan.sites), np.zeros((len(sizes), len(dataset.classes)), np.int64)
+        partition = SitePartition(np.arange(rows), np.zeros_like(sizes), sizes, names, told=untold)
         communicator = connect(config.device)
         # Built on the schema, the task has the pooled positive share. Then it gets the site's own rows.
-        outline = agreed.schema_of(agreement, config).outline()
-        outline = replace(outline, classes=dataset.classes, multilabel=dataset.multilabel)
-        self.components = assemble_dealt(config, communicator, outline, partition)
+        schema = replace(agreed.schema_of(agreement, config), classes=dataset.classes, multilabel=dataset.multilabel)
+        self.components = assemble_dealt(config, communicator, schema.without_rows(), partition)
         self.task, self._game, budget = self.components.task, self.components.engine.game, self.components.worker.budget
         self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
+        self.task.check_rows()
         self.task.prepare(communicator)
         self.accountant = None
         if budget and budget.protects_examples:  # Under --dp client, the coordinator adds the noise and counts it.
