@@ -12,8 +12,8 @@ from unittest import mock
 
 import fedminimax
 from fedminimax.cli import cdma_flags
-from fedminimax.cli.commands import COMMANDS
-from fedminimax.cli.help import metavar
+from fedminimax.cli.flags import metavar
+from fedminimax.cli.program import COMMANDS, run_command
 from fedminimax.config import catalog, recipes
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import flag
@@ -55,7 +55,7 @@ def own_help(command: str) -> str:
         contextlib.redirect_stdout(io.StringIO()) as printed,
         contextlib.suppress(SystemExit),
     ):
-        COMMANDS[command].run(["--help"])
+        run_command(command, ["--help"])
     first_group = next(iter(SETTINGS.values())).group
     own, rest, _ = printed.getvalue().partition(f"\n{first_group}:\n")
     return f"```text\n{own.strip()}\n```" + ("\n\nIt also takes the [settings](settings.md)." if rest else "")

@@ -18,8 +18,7 @@ from fedminimax import Config
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.distributed.devices import local_device
 from fedminimax.distributed.signals import HeldSignals
-from fedminimax.runs.logging.recorder import Recorder
-from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.recorder import Recorder, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.training.build import Components, assemble
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedminimax.cli import launch
-from fedminimax.cli.flags import Parser
+from fedminimax.cli.flags import Parser, path
 from fedminimax.config import values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.declaration import read_flag
@@ -19,6 +19,7 @@ from fedminimax.experiments.reports.folder import PAGE, report_folder
 from fedminimax.experiments.sweeps import grids
 from fedminimax.experiments.sweeps.trials import MANIFEST, Trial, read_manifest, short, write_manifest
 from fedminimax.runs.storage.resume import status_of
+from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import check_apart
 from fedminimax.utils.text import counted
 
@@ -46,47 +47,43 @@ seed make one line with a band. Each task and dataset gets pictures and a table 
 
 def sweep(words: list[str]) -> None:
     flags = Parser("sweep FILE.toml [--out DIR] [--jobs N]", SWEEP)
-    flags.add_argument("file", metavar="FILE.toml", help="the grid")
-    flags.add_argument("--out", metavar="DIR", help="the sweep's folder [runs/ and the file's name]")
-    flags.add_argument("--jobs", metavar="N", help="runs at a time [one for each GPU, or else each core]")
-    flags.add_argument("--only", nargs="+", metavar="NAME=VALUE", help="train only these now, as in seed=0,1")
-    flags.add_argument("--dry-run", action="store_true", help="check the file, and list the runs that are left")
+    flags.add("file", "FILE.toml", "the grid", path)
+    flags.add("--out", "DIR", "the sweep's folder [runs/ and the file's name]")
+    flags.add("--jobs", "N", "runs at a time [one for each GPU, or else each core]", values.whole(1, 4096))
+    flags.add("--only", "NAME=VALUE", "train only these now, as in seed=0,1", list, [], nargs="+")
+    flags.add_switch("--dry-run", "check the file, and list the runs that are left")
     flags.add_argument("--seeds", metavar="N,N", help="instead of the file's")
     flags.add_argument("--rounds", metavar="N", help="instead of the file's; more extend finished runs")
     flags.add_argument("--data-dir", metavar="DIR", help="instead of the file's")
     flags.add_argument("--device", metavar="NAME", help="instead of the file's: auto, cpu or cuda")
-    parsed = flags.parse(words)
-    file, out = Path(read_flag("file", values.path, parsed.pop("file"))), parsed.pop("out", "")
-    jobs = read_flag("jobs", values.whole(1, 4096), parsed.pop("jobs")) if "jobs" in parsed else None
-    only, dry_run = parsed.pop("only", []), parsed.pop("dry_run", False)
-    read, own_out = grids.read(file, overrides=parsed)
-    folder = Path(read_flag("out", values.path, out or own_out or Path("runs", file.stem)))
+    own, overrides = flags.read(words)
+    read, out = grids.read(own.file, overrides)
+    folder = read_flag("out", path, own.out or out or Path("runs", own.file.stem))
     _check_folder(folder)
     index, count = slurm.array_share()
 
     from fedminimax.experiments.sweeps import running
     from fedminimax.experiments.sweeps.plan import Plan
-    from fedminimax.runs.logging.progress import warn
 
     plan = Plan(read, folder)
     if not (folder / MANIFEST).exists():
         check_apart(folder, {each.get(name) for each in plan.settings.values() for name in ("dataset", "test_data")})
     for warning in plan.warnings:
         warn(warning)
-    chosen = list({trial.folder: trial for trial in _matching(plan.trials, only)}.values())[index::count]
+    chosen = list({trial.folder: trial for trial in _matching(plan.trials, own.only)}.values())[index::count]
     left = running.left_to_do(plan, chosen)
     share = f" (share {index + 1} of {count})" if count > 1 else ""
     print(f"{counted(len(chosen), 'run')} in {folder}{share}, {len(chosen) - len(left):,} of them done.", flush=True)
     if strays := running.strays(plan):
         print(f"The report leaves out {counted(len(strays), 'run')} there that this sweep does not ask for.")
-    if dry_run:
+    if own.dry_run:
         for trial in left:
             print(plan.label(trial))
         return
     write_manifest(folder, plan.trials)
     before = _progress(plan, left)
     try:
-        troubles = running.run(plan, left, jobs)
+        troubles = running.run(plan, left, own.jobs)
     except Interrupted as interruption:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         if interruption.args[0] == signal.SIGUSR1 and slurm.in_allocation():
@@ -138,14 +135,12 @@ def _progress(plan: "Plan", trials: Sequence[Trial]) -> list[tuple[Any, bool]]:
 
 def report(words: list[str]) -> None:
     flags = Parser("report RUN... [--out DIR]", REPORT)
-    flags.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run or a sweep, or one that holds some")
-    flags.add_argument("--out", default="report", metavar="DIR", help="for the report's files [report]")
-    flags.add_argument("--metric", default="", metavar="NAME", help="to show, and to tune by [the task's first]")
-    flags.add_argument("--target", metavar="VALUE", help="for the rounds and bytes to reach it [the median result]")
-    parsed = flags.parse(words)
-    folders, out = [Path(values.path(word)) for word in parsed["runs"]], read_flag("out", values.path, parsed["out"])
-    target = read_flag("target", values.number(-1e30), parsed["target"]) if "target" in parsed else None
-    write_report(folders, Path(out), parsed["metric"].strip(), target)
+    flags.add("runs", "RUN", "the folder of a run or a sweep, or one that holds some", list, nargs="+")
+    flags.add("--out", "DIR", "for the report's files", path, "report")
+    flags.add("--metric", "NAME", "to show, and to tune by [the task's first]", str.strip, "")
+    flags.add("--target", "VALUE", "for the rounds and bytes to reach it [the median result]", values.number(-1e30))
+    own, _ = flags.read(words)
+    write_report(list(map(path, own.runs)), own.out, own.metric, own.target)
 
 
 def write_report(folders: Sequence[Path], out: Path, metric: str = "", target: float | None = None) -> None:
@@ -161,7 +156,6 @@ def write_report(folders: Sequence[Path], out: Path, metric: str = "", target: f
                 panel.target = target
 
     from fedminimax.experiments.reports.writing import write
-    from fedminimax.runs.logging.progress import warn
 
     for section in write(panels, outputs):
         print(f"\n{section.table.text()}", flush=True)

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from fedminimax.cli.flags import Parser, config_from
+from fedminimax.cli.flags import Parser, config_from, path
 from fedminimax.config import values
-from fedminimax.config.declaration import read_flag
 from fedminimax.config.settings import NEW_ROW_SETTINGS
+from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import check_apart
 from fedminimax.utils.text import counted
 
@@ -25,6 +25,7 @@ FID, Inception Score, KID, precision and recall of the images A against the refe
 
 Each is a GAN's run folder, a folder of images, an .npz file or a dataset's name. A name
 stands for its training images; add :train or :test to any dataset to choose a part."""
+RUN = "the run's folder, or a model file in it"
 SCORE_SETTINGS = (
     "feature_network",
     "inception_weights",
@@ -39,26 +40,23 @@ SCORE_SETTINGS = (
 
 def predict(words: list[str]) -> None:
     flags = Parser("predict RUN FILE [--out scores.csv]", PREDICT)
-    flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
-    flags.add_argument("file", metavar="FILE", help="a table, a LIBSVM file, a CAN log, an .npz or a folder of images")
-    flags.add_argument("--out", default="scores.csv", metavar="PATH", help="the CSV file to write [scores.csv]")
+    flags.add("run", "RUN", RUN, path)
+    flags.add("file", "FILE", "a table, a LIBSVM file, a CAN log, an .npz or a folder of images", path)
+    flags.add("--out", "PATH", "the CSV file to write", path, "scores.csv")
     flags.add_settings([*NEW_ROW_SETTINGS, "device"])
-    parsed = flags.parse(words)
-    predict, file = (Path(values.path(parsed.pop(name))) for name in ("run", "file"))
-    out = Path(read_flag("out", values.path, parsed.pop("out")))
-    config = config_from(parsed)
+    own, given = flags.read(words)
+    config, out = config_from(given), own.out
 
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference.predicting import meaning, predictions
     from fedminimax.inference.writing import check_predictions, check_target, training_data, write_csv
-    from fedminimax.runs.logging.progress import warn
     from fedminimax.runs.storage.saved import open_model
 
-    model = open_model(predict, local_device(config.device))
-    check_target(out, ".csv", [file, *training_data(model)])
+    model = open_model(own.run, local_device(config.device))
+    check_target(out, ".csv", [own.file, *training_data(model)])
     check_predictions(out)
     reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
-    table, warnings = predictions(model, file, reading)
+    table, warnings = predictions(model, own.file, reading)
     check_predictions(out, table.columns)
     for warning in warnings:
         warn(warning)
@@ -70,34 +68,28 @@ def predict(words: list[str]) -> None:
 
 def evaluate(words: list[str]) -> None:
     flags = Parser("evaluate RUN DATA [--by COLUMN] [--against RUN] [--out DIR]", EVALUATE)
-    flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
-    flags.add_argument("data", metavar="DATA", help="a table, a LIBSVM file, an .npz or a folder of images by class")
-    flags.add_argument("--by", default="", metavar="COLUMN", help="the columns of the subgroups, as in site,sex")
-    flags.add_argument("--against", default="", metavar="RUN", help="another run, for the paired difference in AUC")
-    flags.add_argument(
-        "--rows", default="auto", metavar="WHICH", help="all, or COLUMN=VALUE [the test rows, if marked]"
-    )
-    flags.add_argument("--specificity", default=0.9, metavar="SHARE", help="at which to give the sensitivity [0.9]")
-    flags.add_argument("--resamples", default=2000, metavar="N", help="of the bootstrap [2000]")
-    flags.add_argument("--out", default="evaluation", metavar="DIR", help="for the figures and the plot [evaluation]")
+    flags.add("run", "RUN", RUN, path)
+    flags.add("data", "DATA", "a table, a LIBSVM file, an .npz or a folder of images by class", path)
+    flags.add("--by", "COLUMN", "the columns of the subgroups, as in site,sex", default="")
+    flags.add("--against", "RUN", "another run, for the paired difference in AUC", path)
+    flags.add("--rows", "WHICH", "all, or COLUMN=VALUE [the test rows, if marked]")
+    flags.add("--specificity", "SHARE", "at which to give the sensitivity", values.share, 0.9)
+    flags.add("--resamples", "N", "of the bootstrap", values.whole(100, 100_000), 2000)
+    flags.add("--out", "DIR", "for the figures and the plot", path, "evaluation")
     flags.add_settings(["label", "positive", "group_column", *NEW_ROW_SETTINGS, "seed", "device"])
-    parsed = flags.parse(words)
-    evaluate, data, out = (Path(read_flag(name, values.path, parsed.pop(name))) for name in ("run", "data", "out"))
-    by, rows, against = (parsed.pop(name) for name in ("by", "rows", "against"))
-    specificity = read_flag("specificity", values.share, parsed.pop("specificity"))
-    resamples = read_flag("resamples", values.whole(100, 100_000), parsed.pop("resamples"))
-    config = config_from(parsed)
+    own, given = flags.read(words)
+    config, data, out = config_from(given), own.data, own.out
 
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference import evaluating
     from fedminimax.inference.writing import training_data
-    from fedminimax.runs.logging.progress import warn
     from fedminimax.runs.storage.saved import open_model
 
     device = local_device(config.device)
-    model, other = open_model(evaluate, device), open_model(Path(values.path(against)), device) if against else None
+    model, other = open_model(own.run, device), open_model(own.against, device) if own.against else None
     outputs = evaluating.checked_folder(out, [data, *training_data(model)])
-    evaluation = evaluating.evaluate(model, data, config, evaluating.Question(by, rows, specificity, resamples, other))
+    question = evaluating.Question(own.by, own.rows or "auto", own.specificity, own.resamples, other)
+    evaluation = evaluating.evaluate(model, data, config, question)
     for warning in evaluation["warnings"]:
         warn(warning)
     print(evaluating.describe(evaluation))
@@ -107,21 +99,18 @@ def evaluate(words: list[str]) -> None:
 
 def export(words: list[str]) -> None:
     flags = Parser("export RUN [--out model.onnx]", EXPORT)
-    flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
-    flags.add_argument("--out", default="model.onnx", metavar="PATH", help="the file to write [model.onnx]")
-    parsed = flags.parse(words)
-    export, out = Path(values.path(parsed["run"])), Path(read_flag("out", values.path, parsed["out"]))
+    flags.add("run", "RUN", RUN, path)
+    flags.add("--out", "PATH", "the file to write", path, "model.onnx")
+    own, _ = flags.read(words)
 
-    import torch
-
+    from fedminimax.distributed.devices import CPU
     from fedminimax.inference.onnx import exporting
-    from fedminimax.runs.logging.progress import warn
     from fedminimax.runs.storage.saved import open_model
 
-    exported = exporting.export(open_model(export, torch.device("cpu")), out)
+    exported = exporting.export(open_model(own.run, CPU), own.out)
     for warning in exported.warnings:
         warn(warning)
-    print(f"Wrote {out} ({out.stat().st_size / 1000:,.0f} kB)")
+    print(f"Wrote {own.out} ({own.out.stat().st_size / 1000:,.0f} kB)")
     for title, signatures in (("inputs", exported.inputs), ("outputs", exported.outputs)):
         print(title, *signatures, sep="\n  ")
     print(f"On made-up inputs, onnxruntime is within {exported.gap:.1g} of PyTorch.")
@@ -129,22 +118,18 @@ def export(words: list[str]) -> None:
 
 def sample(words: list[str]) -> None:
     flags = Parser("sample RUN [--count N] [--out PATH]", SAMPLE)
-    flags.add_argument("run", metavar="RUN", help="the run's folder, or a model file in it")
-    flags.add_argument("--count", default=100, metavar="N", help="how many images [100]")
-    flags.add_argument(
-        "--out", default="samples.png", metavar="PATH", help="a .png grid, an .npz file, or a folder [samples.png]"
-    )
+    flags.add("run", "RUN", RUN, Path)
+    flags.add("--count", "N", "how many images", values.whole(1, 1_000_000), 100)
+    flags.add("--out", "PATH", "a .png grid, an .npz file, or a folder", path, "samples.png")
     flags.add_settings(["seed", "device"])
-    parsed = flags.parse(words)
-    folder, out = Path(parsed.pop("run")), Path(read_flag("out", values.path, parsed.pop("out")))
-    count = read_flag("count", values.whole(1, 1_000_000), parsed.pop("count"))
-    config = config_from(parsed)
+    own, given = flags.read(words)
+    config, count, out = config_from(given), own.count, own.out
 
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference.samples import write_samples
     from fedminimax.runs.storage.saved import open_gan
 
-    gan = open_gan(folder, local_device(config.device))
+    gan = open_gan(own.run, local_device(config.device))
     check_apart(out, [gan.settings.get("dataset")])
     write_samples(gan.sampler, count, config.seed, out)
     print(f"Wrote {counted(count, 'image')} to {out}")
@@ -152,22 +137,21 @@ def sample(words: list[str]) -> None:
 
 def score(words: list[str]) -> None:
     flags = Parser("score A B [FLAGS]", SCORE)
-    flags.add_argument("scored", metavar="A")
-    flags.add_argument("reference", metavar="B")
-    flags.add_argument("--json", action="store_true", help="print one JSON object")
+    flags.add("scored", "A", "the images to score")
+    flags.add("reference", "B", "the images to compare them with")
+    flags.add_switch("--json", "print one JSON object")
     flags.add_settings(SCORE_SETTINGS)
-    parsed = flags.parse(words)
-    scored, reference, as_json = parsed.pop("scored"), parsed.pop("reference"), parsed.pop("json", False)
-    config = config_from(parsed)
+    own, given = flags.read(words)
+    config = config_from(given)
 
     from fedminimax.distributed.connect import connect
     from fedminimax.inference.image_comparison import compare
 
     communicator = connect(config.device)
-    scores = compare(scored, reference, {name: getattr(config, name) for name in config.given}, communicator)
+    scores = compare(own.scored, own.reference, {name: getattr(config, name) for name in config.given}, communicator)
     if not communicator.is_leader:
         return
-    if as_json:
+    if own.json:
         print(json.dumps({**scores.metrics, "class_shares": scores.class_shares, "scored_with": scores.method}))
         return
     for name, value in scores.metrics.items():

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 
 from fedminimax.cli import program, train
-from fedminimax.cli.commands import split_command
 from fedminimax.config import Config
+from fedminimax.config.declaration import read_named
 from fedminimax.config.values import whole
 from fedminimax.distributed import slurm
 from fedminimax.distributed.rank import cores
@@ -106,9 +106,9 @@ def requeue(progressed: bool) -> None:
 
 def main(words: list[str]) -> int:
     try:
-        command, flags = split_command(words)
+        command, flags = program.split_command(words)
         on_node = os.environ.pop(ON_NODE, "")
-        if command != "train" or train.only_prints(flags) or (slurm.is_one_of_several_tasks() and not on_node):
+        if command != "train" or program.only_prints(flags) or (slurm.is_one_of_several_tasks() and not on_node):
             return program.main(words)
         config = train.read(train.parser().parse(flags))
         if slurm.in_allocation() and not on_node:
@@ -133,10 +133,7 @@ def _start_ranks(config: Config, flags: list[str], several_nodes: bool) -> int:
 
 def _ranks(device: str) -> int:
     if chosen := os.environ.get("NPROC_PER_NODE"):
-        try:
-            return whole(1, 1024)(chosen)
-        except InputError as error:
-            raise InputError(f"NPROC_PER_NODE: {error}") from None
+        return read_named("NPROC_PER_NODE", whole(1, 1024), chosen)
     if tasks := os.environ.get("FEDMINIMAX_RANKS_PER_NODE"):
         return slurm.counts(tasks)[int(os.environ.get("SLURM_NODEID", 0))]
     from fedminimax.distributed.devices import visible_gpus

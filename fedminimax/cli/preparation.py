@@ -10,6 +10,7 @@ from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.values import one_of
 from fedminimax.errors import InputError, flag
+from fedminimax.runs.logging.summary import table
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.utils.files import write_atomically
 from fedminimax.utils.outputs import check_apart, check_replaceable, is_chart, is_signed_png, signed_png
@@ -24,16 +25,13 @@ numbers that stand for no value or in the direction of the label, and for a colu
 label away. The sites are a folder's files, or the values of --client-column."""
 
 CHECK_GROUPS = (settings.data.title, settings.table.title)
-CHECK_SETTINGS = [
-    name for name, setting in settings.SETTINGS.items() if setting.group in CHECK_GROUPS and name != "dataset"
-]
+CHECK_SETTINGS = [name for name, setting in SETTINGS.items() if setting.group in CHECK_GROUPS and name != "dataset"]
 MOST_CLIENTS_LISTED = 50
 
 
 def list_parts(words: list[str]) -> None:
-    catalogs: tuple[catalog.Catalog, ...]
-    catalogs = (catalog.ALGORITHMS, catalog.TASKS, catalog.DATASETS, catalog.ALL_MODELS, catalog.PARTITIONS)
-    catalogs += (catalog.AGGREGATORS, catalog.PRE_AGGREGATORS, catalog.ATTACKS)
+    catalogs = [catalog.ALGORITHMS, catalog.TASKS, catalog.DATASETS, catalog.ALL_MODELS, catalog.PARTITIONS]
+    catalogs += [catalog.AGGREGATORS, catalog.PRE_AGGREGATORS, catalog.ATTACKS]
     sections = {f"{each.kind}s": {entry.name: entry.summary for entry in each.entries} for each in catalogs}
     sections["recipes"] = {recipe.name: recipe.summary for recipe in recipes.all_recipes()}
 
@@ -114,9 +112,9 @@ def partition(words: list[str]) -> None:
 
     from fedminimax.data.partition import dealing_caveats, settings_of
     from fedminimax.runs.logging.charts import partition_picture
-    from fedminimax.runs.logging.progress import warn
     from fedminimax.training.build import deal_data, read_data
     from fedminimax.training.description import describe_clients
+    from fedminimax.utils.meter import warn
 
     dataset = read_data(config)
     config, partition = deal_data(config, dataset)
@@ -126,13 +124,8 @@ def partition(words: list[str]) -> None:
     for warning in (*dealing_caveats(config.partition, dataset), *dataset.warnings):
         warn(warning)
     _save(partition_picture(partition, dataset), path)
-    print(
-        *dataset.description.splitlines(),
-        describe_clients(config, partition),
-        _table(partition, dataset),
-        f"Picture: {path}",
-        sep="\n",
-    )
+    print(*dataset.description.splitlines(), describe_clients(config, partition), sep="\n")
+    print(f"{_table(partition, dataset)}\nPicture: {path}")
 
 
 def _checked_path(config: Config) -> Path:
@@ -164,11 +157,11 @@ def _save(picture: bytes, path: Path) -> None:
 def _table(partition: "Partition", dataset: "Dataset") -> str:
     clients = partition.spread(MOST_CLIENTS_LISTED)
     counts = partition.class_counts(clients, dataset.train.labels.numpy(), len(dataset.classes))
-    rows = [["client", "rows", *dataset.classes]]
-    for client, row in zip(clients, counts, strict=True):
-        rows.append([partition.name(client), str(row.sum()), *(str(count or ".") for count in row)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    rows = [
+        [partition.name(client), int(row.sum()), *(int(count) or "." for count in row)]
+        for client, row in zip(clients, counts, strict=True)
+    ]
+    lines = [table(["client", "rows", *map(shown, dataset.classes)], rows)]
     if len(clients) < len(partition):
         lines.append(f"({len(clients)} of {len(partition):,} clients shown)")
     return "\n".join(lines)

@@ -1,15 +1,14 @@
-"""Running a command, and turning its failures into one message and an exit status."""
+"""The commands: running one, and turning its failures into one message and an exit status."""
 
 import io
 import os
+import pkgutil
 import signal
 import sys
 import time
 from collections.abc import Sequence
 from types import FrameType
 
-from fedminimax.cli import train
-from fedminimax.cli.commands import COMMANDS, split_command
 from fedminimax.cli.flags import is_leader
 from fedminimax.distributed.rank import this_rank, under_torchrun
 from fedminimax.distributed.signals import STOPPING, Interrupted, follow_torchrun
@@ -21,11 +20,30 @@ from fedminimax.errors import (
     LostRankError,
     ReportedError,
     TooLargeError,
+    suggestion,
 )
 from fedminimax.utils.capacity import explaining_memory
 
 EXIT_STATUS = {LostRankError: 1, FailedRunError: 1, InputError: 2, DivergedError: 3}
 SECONDS_FOR_RANK_0_TO_REPORT = 10
+# For each command, the function in this package that takes its words, and its line in `--help`.
+COMMANDS = {
+    "train": ("train:run", "train a model, or resume its run (the default)"),
+    "sweep": ("experiments:sweep", "train a grid of runs over settings, algorithms and seeds"),
+    "report": ("experiments:report", "plots and tables that compare runs"),
+    "list": ("preparation:list_parts", "the built-in algorithms, tasks, datasets, models and more"),
+    "check": ("preparation:check", "what the data holds and where sites differ, without training"),
+    "partition": ("preparation:partition", "show how the data is dealt to clients, without training"),
+    "download": ("preparation:download", "fetch a dataset or trained weights ahead of time"),
+    "sample": ("inference:sample", "draw images from a finished GAN"),
+    "score": ("inference:score", "FID and its kin between runs, folders or datasets"),
+    "predict": ("inference:predict", "score a file's rows with a trained model"),
+    "evaluate": ("inference:evaluate", "judge a trained model on labelled rows, also by subgroup"),
+    "export": ("inference:export", "save a trained model, with its preprocessing, as ONNX"),
+    "invite": ("sites:invite", "make invitations for real sites, or revoke them"),
+    "serve": ("sites:serve", "coordinate training across the invited sites"),
+    "join": ("sites:join", "take part as one site, with rows that stay here"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,9 +65,9 @@ def _run(words: list[str]) -> int:
     try:
         command, words = split_command(words)
         # Ranks train and score together. Any other command, and help, is the first rank's alone.
-        if is_leader() or (command in ("train", "score") and not train.only_prints(words)):
+        if is_leader() or (command in ("train", "score") and not only_prints(words)):
             with explaining_memory():
-                COMMANDS[command].run(words)
+                run_command(command, words)
     except ReportedError as error:
         return report(error)
     except BrokenPipeError:
@@ -74,3 +92,21 @@ def report(error: ReportedError) -> int:
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     raise Interrupted(number)
+
+
+def split_command(words: list[str]) -> tuple[str, list[str]]:
+    if not words or words[0].startswith("-"):
+        return "train", words
+    if (command := words[0].lower()) not in COMMANDS:
+        hint = suggestion(command, COMMANDS)
+        raise InputError(f"unknown command {words[0]!r}.{hint} The commands are: {', '.join(COMMANDS)}.")
+    return command, words[1:]
+
+
+def only_prints(words: list[str]) -> bool:
+    return any(word.replace("_", "-") in ("-h", "--help", "--version", "--dry-run") for word in words)
+
+
+def run_command(command: str, words: list[str]) -> None:
+    """A command is imported only when it runs."""
+    pkgutil.resolve_name(f"{__package__}.{COMMANDS[command][0]}")(words)

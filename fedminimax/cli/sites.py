@@ -3,11 +3,8 @@
 import shlex
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-from fedminimax.cli.flags import Parser, config_from
-from fedminimax.cli.help import metavar
+from fedminimax.cli.flags import Parser, config_from, metavar, path
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
 from fedminimax.config.settings import READING_SETTINGS, SETTINGS
@@ -47,11 +44,11 @@ JOIN_FLAGS = {
 
 def invite(words: list[str]) -> None:
     flags = _parser("invite NAME… [--address HOST:PORT]", INVITE)
-    flags.add_argument("names", nargs="*", default=[], metavar="NAME", help="the sites' names")
-    flags.add_argument("--address", metavar="HOST:PORT", help="where sites reach the coordinator [127.0.0.1:7433]")
-    flags.add_argument("--revoke", nargs="*", metavar="NAME", help="shut these sites out, also from a running study")
-    parsed = flags.parse(words)
-    names, revoked = parsed["names"], parsed.get("revoke")
+    flags.add("names", "NAME", "the sites' names", list, [], nargs="*")
+    flags.add("--address", "HOST:PORT", "where sites reach the coordinator [127.0.0.1:7433]")
+    flags.add("--revoke", "NAME", "shut these sites out, also from a running study", list, nargs="*")
+    own, _ = flags.read(words)
+    names, revoked = own.names, own.revoke
     if revoked == []:  # As in `invite va --revoke`.
         names, revoked = [], names
     if not (names or revoked):
@@ -60,9 +57,9 @@ def invite(words: list[str]) -> None:
     from fedminimax.sites.addresses import Address
     from fedminimax.sites.invitations import Federation
 
-    federation = (Federation.read if revoked else Federation.read_or_found)(_folder(parsed))
-    if "address" in parsed:
-        federation.address = read_flag("address", Address.read, parsed["address"])
+    federation = (Federation.read if revoked else Federation.read_or_found)(own.federation)
+    if own.address is not None:
+        federation.address = read_flag("address", Address.read, own.address)
     if revoked:
         federation.revoke(revoked)
         print(f"Revoked {', '.join(revoked)}.")
@@ -75,73 +72,67 @@ def invite(words: list[str]) -> None:
 
 def serve(words: list[str]) -> None:
     flags = _parser("serve [FLAGS]", SERVE)
-    flags.add_argument("--listen", metavar="HOST:PORT", help="0.0.0.0 lets other machines in [127.0.0.1, invited port]")
-    flags.add_argument("--quorum", default=0, metavar="N", help="replies with which a round may go on [all]")
-    flags.add_argument("--deadline", default="5m", metavar="TIME", help="how long each phase waits for the rest [5m]")
-    flags.add_argument("--join-time", metavar="TIME", help="how long the start waits for the rest [--deadline]")
+    flags.add("--listen", "HOST:PORT", "0.0.0.0 lets other machines in [127.0.0.1, invited port]")
+    flags.add("--quorum", "N", "replies with which a round may go on", _quorum, "all")
+    flags.add("--deadline", "TIME", "how long each phase waits for the rest", values.duration, "5m")
+    flags.add("--join-time", "TIME", "how long the start waits for the rest [--deadline]", values.duration)
     flags.add_settings(SETTINGS)
-    parsed = flags.parse(words)
+    own, given = flags.read(words)
     for name in AT_THE_SITES:
-        if name in parsed:
+        if name in given:
             raise InputError(f"the coordinator holds no rows. Leave {flag(name)} out: each site gives its own to join.")
     _check_one_process("serve")
-    folder, listen = _folder(parsed), parsed.pop("listen", "127.0.0.1")
-    quorum = read_flag("quorum", values.whole(0), 0 if parsed["quorum"] == "all" else parsed["quorum"])
-    deadline = read_flag("deadline", values.duration, parsed.pop("deadline"))
-    join_time = read_flag("join_time", values.duration, parsed.pop("join_time", deadline))
-    del parsed["quorum"]
+    join_time = own.deadline if own.join_time is None else own.join_time
     # A simulation's config.toml names its data, which is not here.
-    config = config_from(parsed | {"dataset": "table-at-sites", "test_data": None, "baselines": None})
+    config = config_from(given | {"dataset": "table-at-sites", "test_data": None, "baselines": None})
 
     from fedminimax.sites.addresses import Address
     from fedminimax.sites.invitations import Federation
 
-    federation = Federation.read(folder)
-    address = read_flag("listen", partial(Address.read, port=federation.address.port), listen)
+    federation = Federation.read(own.federation)
+    address = read_flag("listen", partial(Address.read, port=federation.address.port), own.listen or "127.0.0.1")
 
     from fedminimax.sites.coordinator import serve as serving
     from fedminimax.sites.coordinator.client_manager import Rules
 
-    serving.serve(config, federation, address, Rules(quorum, deadline, join_time))
+    serving.serve(config, federation, address, Rules(own.quorum, own.deadline, join_time))
 
 
 def join(words: list[str]) -> None:
     flags = Parser("join INVITATION --dataset FILE", JOIN)
-    flags.add_argument("invitation", metavar="INVITATION", help="the file that the coordinator sent")
-    flags.add_argument("--address", metavar="HOST:PORT", help="the coordinator's, if the invitation's is out of date")
-    flags.add_argument("--dry-run", action="store_true", help="show the study and what would leave; send none of it")
+    flags.add("invitation", "INVITATION", "the file that the coordinator sent", path)
+    flags.add("--address", "HOST:PORT", "the coordinator's, if the invitation's is out of date")
+    flags.add_switch("--dry-run", "show the study and what would leave; send none of it")
     for name, help in JOIN_FLAGS.items():
         flags.add_argument(flag(name), metavar=metavar(name), help=help)
     flags.add_settings([*READING_SETTINGS, "data_dir", "cache_dir", "inception_weights", "device"])
-    parsed = flags.parse(words)
+    arguments, given = flags.read(words)
     _check_one_process("join")
-    path, address = Path(values.path(parsed.pop("invitation"))), parsed.pop("address", None)
-    dry_run = parsed.pop("dry_run", False)
-    own = config_from(parsed)
+    own = config_from(given)
     if "dataset" not in own.given:
         raise InputError("join needs this site's rows. Give them as --dataset FILE.")
 
     from fedminimax.sites.addresses import Address
     from fedminimax.sites.invitations import Invitation
 
-    invitation = Invitation.read(path)
-    if address:
+    invitation = Invitation.read(arguments.invitation)
+    if arguments.address:
         read = partial(Address.read, port=invitation.address.port)
-        invitation = replace(invitation, address=read_flag("address", read, address))
+        invitation = replace(invitation, address=read_flag("address", read, arguments.address))
 
     from fedminimax.sites.site import joining
 
-    joining.join(invitation, own, compare=own.baselines or "baselines" not in own.given, dry_run=dry_run)
+    joining.join(invitation, own, compare=own.baselines or "baselines" not in own.given, dry_run=arguments.dry_run)
 
 
 def _parser(usage: str, description: str) -> Parser:
     flags = Parser(usage, description)
-    flags.add_argument("--federation", default="federation", metavar="DIR", help="the keys' folder [federation]")
+    flags.add("--federation", "DIR", "the keys' folder", path, "federation")
     return flags
 
 
-def _folder(parsed: dict[str, Any]) -> Path:
-    return Path(read_flag("federation", values.path, parsed.pop("federation")))
+def _quorum(word: str) -> int:
+    return 0 if word == "all" else values.whole(0)(word)
 
 
 def _check_one_process(command: str) -> None:

@@ -1,19 +1,58 @@
 """`fedminimax train`, which is also what runs with no command word."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from fedminimax.cli import cdma_flags
-from fedminimax.cli.flags import Parser, config_from, is_leader
-from fedminimax.cli.help import USAGE, overview
+from fedminimax.cli.flags import Parser, config_from, is_leader, metavar
+from fedminimax.cli.program import COMMANDS
 from fedminimax.config import Config, stored
+from fedminimax.config.catalog import TASKS
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.rank import Launch
+from fedminimax.errors import flag
 from fedminimax.runs.storage.resume import settings_to_carry_on
 from fedminimax.version import __version__
 
+USAGE = "[COMMAND] [FLAGS]"
+EXAMPLES = (
+    "fedminimax --algorithm CODASCA",
+    "fedminimax --task gan --dataset fashion-mnist --out runs/gan",
+    "fedminimax --dataset visits.csv --label ill --client-column hospital",
+    "torchrun --nproc_per_node=8 -m fedminimax --dataset mnist --rounds 100",
+)
+USUAL_SETTINGS = {
+    "task": ", ".join(TASKS.names),
+    "algorithm": "one of `fedminimax list algorithms`, or file.py:Class",
+    "dataset": "a built-in one, a table, an .npz or a folder of images",
+    "model": "one of `fedminimax list models`, or file.py:name",
+    "clients": "how many share the data",
+    "rounds": "how long to train",
+    "primal_lr": "the model's rate; its adversary's is --dual-lr",
+    "out": "the run's folder; give it again to resume",
+}
 ALL_FLAGS = """\
 Every flag of training follows, with its default in [brackets]. The recipes for a task, dataset and algorithm
 override those; --dry-run shows the result."""
+
+
+def overview() -> str:
+    """The first screen of `--help`, which is all of `-h`."""
+    commands = {name: summary for name, (_, summary) in COMMANDS.items()}
+    flags = {f"{flag(name)} {metavar(name)}": line for name, line in USUAL_SETTINGS.items()}
+    flags["--dry-run"] = "check it all and print the settings, without training"
+    paragraphs = (
+        "Federated minimax learning: one process, or any number of ranks under torchrun.",
+        "\n  ".join(("Examples:", *EXAMPLES)),
+        _table("Commands, each with a --help of its own:", commands),
+        _table("The flags that most runs need:", flags),
+    )
+    return "\n\n".join(paragraphs)
+
+
+def _table(title: str, rows: Mapping[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n  ".join((title, *(f"{name:<{width}}  {line}" for name, line in rows.items())))
 
 
 def parser() -> Parser:
@@ -26,10 +65,6 @@ def parser() -> Parser:
     flags.add_settings(SETTINGS)
     cdma_flags.add_to(flags)
     return flags
-
-
-def only_prints(words: list[str]) -> bool:
-    return any(word.replace("_", "-") in ("-h", "--help", "--version", "--dry-run") for word in words)
 
 
 def read(parsed: dict[str, Any]) -> Config:
@@ -45,8 +80,8 @@ def run(words: list[str]) -> None:
 
     import torch
 
-    from fedminimax.runs.logging.progress import warn
     from fedminimax.training.entry import train
+    from fedminimax.utils.meter import warn
 
     if is_leader():
         for name in cdma_flags.unused(parsed):
@@ -62,13 +97,13 @@ def run(words: list[str]) -> None:
 def _dry_run(config: Config) -> None:
     from fedminimax.distributed.communicator import SingleProcess
     from fedminimax.distributed.devices import local_device
-    from fedminimax.runs.logging.progress import warn
     from fedminimax.runs.storage.checkpoint_files import newest_state
     from fedminimax.runs.storage.contents import FolderSpec
     from fedminimax.runs.storage.folder import check_out
     from fedminimax.training.build import assemble
     from fedminimax.training.description import describe_run
     from fedminimax.training.launch import earlier_folder, key_for
+    from fedminimax.utils.meter import warn
 
     config = config.replace(**settings_to_carry_on(config, Launch()))
     folder, key = earlier_folder(config), key_for(config)

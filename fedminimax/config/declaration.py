@@ -11,12 +11,16 @@ NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda _: "..."})()
 
 
 def read_flag(name: str, reader: Reader, value: Any) -> Any:
+    return read_named(flag(name), reader, value)
+
+
+def read_named(name: str, reader: Reader, value: Any) -> Any:
     try:
         return reader(value)
     except InputError as error:
-        raise InputError(f"{flag(name)}: {error}") from None
+        raise InputError(f"{name}: {error}") from None
     except OSError as error:
-        raise InputError(f"{flag(name)}: {error.strerror}. Check the path.") from None
+        raise InputError(f"{name}: {error.strerror}. Check the path.") from None
 
 
 @dataclass(frozen=True)

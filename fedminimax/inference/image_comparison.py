@@ -20,9 +20,9 @@ from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, Images, ImageScores, Scorer, uses_classifier
 from fedminimax.metrics.real_images import check_images, real_images
-from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.saved import SavedGan, names_a_run, open_gan
+from fedminimax.utils.meter import warn
 
 KID_SUBSETS = 100
 INCEPTION_SIDE = 299

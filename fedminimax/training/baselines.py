@@ -7,10 +7,10 @@ from dataclasses import replace
 from fedminimax.config import Config
 from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.errors import DivergedError, OneClassError
-from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.logging.summary import shown
 from fedminimax.training.launch import Job, Outcome
 from fedminimax.training.parent import Parent, as_parent
+from fedminimax.utils.meter import warn
 
 MOST_CLIENTS_ALONE = 20
 DEALING = ("clients", "partition", "validation_share")

@@ -12,13 +12,13 @@ from fedminimax.config import Config
 from fedminimax.config.data_kinds import is_table_name
 from fedminimax.data import Dataset
 from fedminimax.errors import InputError
-from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.logging.summary import shown
 from fedminimax.runs.storage.resume import refuse_changes, status_of, stored_settings
 from fedminimax.training.baselines import run_with_baselines
 from fedminimax.training.description import describe_run
 from fedminimax.training.launch import Job, Result
 from fedminimax.training.parent import Parent, as_parent
+from fedminimax.utils.meter import warn
 
 
 def cross_validate(job: Job, config: Config) -> Result:

@@ -23,8 +23,7 @@ from fedminimax.errors import CollapsedError, InputError
 from fedminimax.privacy.budget import Budget
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
-from fedminimax.runs.logging.recorder import Recorder
-from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.recorder import Recorder, Stopwatch
 from fedminimax.runs.logging.terminal import BriefTerminal, Terminal
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.contents import FolderSpec

@@ -16,8 +16,7 @@ from fedminimax.distributed.communicator import Communicator
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DivergedError
 from fedminimax.federation.auto_rate import MOST_UNDONE_IN_A_ROW
-from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row
-from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.tasks.release import exact_counts

@@ -1,4 +1,4 @@
-"""Showing how far long work has come: a bar on a terminal, and a line now and then in a log."""
+"""Showing how far long work has come, as a bar or as lines in a log, and saying things beside the bar."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sized
@@ -68,3 +68,7 @@ def taking_turns(lock_file: Path, work: str) -> Iterator[None]:
 
 def say(line: str) -> None:
     tqdm.write(line, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")

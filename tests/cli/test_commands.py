@@ -9,8 +9,8 @@ from torch.distributed.run import get_args_parser
 
 import fedminimax
 from fedminimax.cli import main, train
-from fedminimax.cli.commands import COMMANDS
-from fedminimax.cli.help import EXAMPLES
+from fedminimax.cli.program import COMMANDS
+from fedminimax.cli.train import EXAMPLES
 from fedminimax.config.catalog import ALGORITHMS, DATASETS, MODELS, PARTITIONS, TASKS
 from tests.support import execute, write_clients
 

@@ -95,7 +95,7 @@ def test_ranks_resume_a_run_of_the_processor_beside_a_gpu():
 THROUGH_NCCL = """
 import os, torch
 from fedminimax.distributed.devices import local_device
-from fedminimax.distributed.process_group import Distributed
+from fedminimax.distributed.connect import Distributed
 
 ranks = Distributed(lambda: (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60)
 torch.cuda.set_device(device := local_device("cuda"))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from fedminimax.config import migrations, stored, values
 from fedminimax.config.catalog import normalised
+from fedminimax.config.declaration import read_named
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, suggestion
 from fedminimax.experiments.sweeps.trials import YARDSTICKS
@@ -54,13 +55,13 @@ class Grid:
             return {key: value for key, value in earlier.items() if key not in said}
 
         return type(self)(
-            name=_named("name", values.optional_text, table.get("name", self.name)),
+            name=read_named("name", values.optional_text, table.get("name", self.name)),
             settings=unsaid(self.settings) | settings,
             compare=unsaid(self.compare) | compare,
             tune=unsaid(self.tune) | tune,
-            seeds=tuple(_distinct("seeds", list(_named("seeds", values.several(SETTINGS["seed"].reader), seeds)))),
-            metric=_named("metric", values.optional_text, table.get("metric", self.metric)),
-            target=_named("target", values.number(-1e30), table["target"]) if "target" in table else self.target,
+            seeds=tuple(_distinct("seeds", list(read_named("seeds", values.several(SETTINGS["seed"].reader), seeds)))),
+            metric=read_named("metric", values.optional_text, table.get("metric", self.metric)),
+            target=read_named("target", values.number(-1e30), table["target"]) if "target" in table else self.target,
         )
 
 
@@ -72,7 +73,7 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[list[Grid], str]:
     table = migrations.SWEEP_FILE.read(table, path)
     try:
         table = _normalised(table)
-        out, groups = _named("out", values.optional_text, table.pop("out", "")), table.pop("group", [{}])
+        out, groups = read_named("out", values.optional_text, table.pop("out", "")), table.pop("group", [{}])
         if not (groups and isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
             raise InputError("start each group with [[group]], in double brackets.")
         common = Grid().under(table)
@@ -118,7 +119,7 @@ def _entries(table: Mapping[str, Any], leaving: tuple[str, ...] = ()) -> dict[st
             is_table = isinstance(value, dict)
             raise InputError(f"unknown key {name!r}.{' Lists go under [compare] or [tune].' if is_table else hint}")
         if SETTINGS[name].reader is values.keywords and not isinstance(value, list):
-            entries |= {f"{name}.{key}": item for key, item in _named(name, values.keywords, value).items()}
+            entries |= {f"{name}.{key}": item for key, item in read_named(name, values.keywords, value).items()}
         elif SETTINGS[name].reader is values.keywords:
             raise InputError(f"{name} takes a list for each of its entries, as in {name}.hidden = [32, 64].")
         else:
@@ -135,13 +136,6 @@ def _value(key: str, value: Any) -> Any:
         hint = " To try several, put the list under [compare] or [tune]." if isinstance(value, list) else ""
         raise InputError(f"{key}: {error}{hint}") from None
     return list(read) if isinstance(read, tuple) else read
-
-
-def _named(key: str, reader: values.Reader, value: Any) -> Any:
-    try:
-        return reader(value)
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
 
 
 def _distinct(key: str, choices: list[Any]) -> list[Any]:

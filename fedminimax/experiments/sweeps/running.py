@@ -12,8 +12,7 @@ from fedminimax.errors import DiskError, FailedRunError, InputError
 from fedminimax.experiments.sweeps.plan import Plan
 from fedminimax.experiments.sweeps.trials import Trial
 from fedminimax.experiments.sweeps.workers import Ended, Settings, train_all
-from fedminimax.runs.logging.progress import figures
-from fedminimax.runs.logging.summary import shown
+from fedminimax.runs.logging.summary import figures, shown
 from fedminimax.runs.storage.logged import ENDED, Run
 from fedminimax.runs.storage.resume import status_of
 

@@ -39,8 +39,8 @@ class SweepWorker:
         context = multiprocessing.get_context("spawn")
         self.environment = environment
         self.line, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, environment))
-        self._process.start()
+        self.process = context.Process(target=_serve, args=(theirs, environment))
+        self.process.start()
         theirs.close()
 
     def give(self, settings: Settings) -> None:
@@ -52,21 +52,10 @@ class SweepWorker:
         try:
             return Ended(self._folder, *self.line.recv())
         except (EOFError, OSError):
-            self._process.join()
-            killed = self._process.exitcode == -signal.SIGKILL
+            self.process.join()
+            killed = self.process.exitcode == -signal.SIGKILL
             cause = "was killed, perhaps for its memory. Lower --jobs" if killed else "crashed"
             return Ended(self._folder, "failed", f"its process {cause}.")
-
-    def is_alive(self) -> bool:
-        return self._process.is_alive()
-
-    def stop(self) -> None:
-        """A run that is under way saves itself first."""
-        self.line.close()
-        self._process.terminate()
-
-    def join(self) -> None:
-        self._process.join()
 
 
 def train_all(runs: Iterator[Settings], environments: list[dict[str, str]]) -> Generator[Ended, None, None]:
@@ -77,7 +66,7 @@ def train_all(runs: Iterator[Settings], environments: list[dict[str, str]]) -> G
     def employ(worker: SweepWorker | None, environment: dict[str, str]) -> None:
         if (settings := next(runs, None)) is None:
             return
-        if not (worker and worker.is_alive()):
+        if not (worker and worker.process.is_alive()):
             workers.append(worker := SweepWorker(environment))
         worker.give(settings)
         busy[worker.line] = worker
@@ -91,9 +80,10 @@ def train_all(runs: Iterator[Settings], environments: list[dict[str, str]]) -> G
             employ(worker, worker.environment)
     finally:
         for worker in workers:
-            worker.stop()
+            worker.line.close()
+            worker.process.terminate()  # A run that is under way saves itself first.
         for worker in workers:
-            worker.join()
+            worker.process.join()
 
 
 def _serve(line: Connection, environment: dict[str, str]) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -85,8 +84,9 @@ class Board:
         self._add(round, summary=Summary(value=values))
 
     def add_picture(self, name: str, round: int, png: bytes) -> None:
-        pixels = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))
-        self._add(round, summary=summary.image(name, pixels, dataformats="HWC"))
+        width, height = Image.open(io.BytesIO(png)).size
+        image = Summary.Image(height=height, width=width, encoded_image_string=png)
+        self._add(round, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
 
     def close(self) -> None:
         self._records.close()

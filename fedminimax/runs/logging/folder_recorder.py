@@ -12,15 +12,14 @@ from fedminimax.errors import InputError
 from fedminimax.runs.logging.csv_logs import DiagnosticsLog, MetricsLog
 from fedminimax.runs.logging.events import Board
 from fedminimax.runs.logging.pictures import grid_picture
-from fedminimax.runs.logging.progress import warn
-from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row
-from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Stopwatch
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.logged import COLLAPSE, FORMAT, SAMPLES
 from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Evaluation, Task
 from fedminimax.utils.files import writing_to
+from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import named
 
 # Drawing takes longer than a small model's round, so there is a picture after each such part of the run.

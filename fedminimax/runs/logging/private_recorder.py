@@ -10,9 +10,8 @@ from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.logging.csv_logs import MetricsLog
 from fedminimax.runs.logging.events import Board
 from fedminimax.runs.logging.folder_recorder import FolderRecorder, RecorderSpec
-from fedminimax.runs.logging.progress import figures, warn
-from fedminimax.runs.logging.recorder import Ending, Opening, Row
-from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.recorder import Ending, Opening, Row, Stopwatch
+from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.logged import FORMAT
@@ -21,6 +20,7 @@ from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Task
 from fedminimax.tasks.release import HeldOutCounts, Release, release_of
 from fedminimax.utils.files import writing_to
+from fedminimax.utils.meter import warn
 
 
 class PrivateRecorder(FolderRecorder):

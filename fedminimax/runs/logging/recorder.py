@@ -1,7 +1,9 @@
-"""Where a run's events go. Only rank 0 writes or talks."""
+"""Where a run's events go, and how long its phases take. Only rank 0 writes or talks."""
 
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fedminimax.data import Partition
@@ -71,3 +73,19 @@ class Recorder:
     def end(self, ending: Ending) -> None: ...
 
     def fail(self, error: BaseException) -> None: ...
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(("setup", "training", "evaluation", "logging", "checkpoints"), 0.0)
+
+    def add(self, earlier: Mapping[str, float]) -> None:
+        self.seconds = {phase: seconds + earlier.get(phase, 0) for phase, seconds in self.seconds.items()}
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[phase] += time.perf_counter() - start

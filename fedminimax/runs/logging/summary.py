@@ -20,7 +20,7 @@ def _describe_groups(groups: Mapping[str, Mapping[str, Any]]) -> str:
     accuracies = {name: math.inf if own["accuracy"] is None else own["accuracy"] for name, own in groups.items()}
     worst = sorted(groups, key=accuracies.__getitem__)[:MOST_CLIENTS_SHOWN]
     is_counted = any(own["rows"] for own in groups.values())
-    columns = ["rows"] * is_counted + ["accuracy", "weight"]
+    columns = ["rows", "accuracy", "weight"] if is_counted else ["accuracy", "weight"]
     lines = [
         f"Groups on the test set, worst first{'' if is_counted else '; each is judged in its own mix of classes'}:",
         table(["group", *columns], [[name, *map(groups[name].get, columns)] for name in worst]),
@@ -82,6 +82,14 @@ def shown(value: Any) -> str:
     if isinstance(value, str):
         return value if value.isprintable() else repr(value)  # A name from a file must not steer the terminal.
     return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+
+
+def figures(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {_figure(value)}" for name, value in metrics.items())
+
+
+def _figure(value: float) -> str:
+    return "undefined" if math.isnan(value) else f"{value:{'d' if isinstance(value, int) else '#.4g'}}"
 
 
 def _auc(figures: Mapping[str, Any]) -> str:

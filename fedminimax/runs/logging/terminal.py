@@ -1,21 +1,27 @@
-"""What a run says on the terminal."""
+"""What a run says as it trains: a bar on a terminal, and plain lines anywhere else."""
 
 import shlex
 import sys
+import time
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from fedminimax.config.model_files import BEST
-from fedminimax.runs.logging.progress import Progress, figures, warn
 from fedminimax.runs.logging.recorder import Ending, Opening, Row
-from fedminimax.runs.logging.summary import describe_report
+from fedminimax.runs.logging.summary import describe_report, figures
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, FEWEST_TO_CHOOSE
+from fedminimax.utils.meter import warn
+
+LAYOUT = "{percentage:3.0f}%|{bar}| round {n}/{total}, {remaining} left{postfix}"
 
 
 class Terminal:
     def __init__(self, folder: Path, rounds: int, serving: bool = False) -> None:
         self._folder, self._rounds = folder, rounds
         self._command = "the same `fedminimax serve`, with" if serving else "fedminimax"
-        self._progress: Progress | None = None
+        self._bar = tqdm(disable=True)
 
     def begin(self, opening: Opening, warnings: list[str]) -> None:
         for warning in warnings:
@@ -25,21 +31,23 @@ class Terminal:
         if opening.saved:
             print(f"Resuming from round {opening.round}.")
         sys.stdout.flush()
-        self._progress = Progress(opening.round, self._rounds)
+        self._open_bar(opening.round, leave=True)
 
     def round_done(self) -> None:
-        assert self._progress is not None
-        self._progress.advance()
+        self._bar.update()
 
     def evaluated(self, round: int, metrics: Row, method: str) -> None:
-        assert self._progress is not None
         if method and not round:
-            self._progress.say(f"{'scores':<8} {method}")
-        self._progress.show(round, metrics)
+            tqdm.write(f"{'scores':<8} {method}", file=sys.stdout)
+        if not self._bar.disable:
+            self._bar.set_postfix_str(figures(metrics))
+            return
+        elapsed, done = time.perf_counter() - self._start, round - self._first
+        left = f"  {tqdm.format_interval(elapsed * (self._rounds - round) / done)} left" if done else ""
+        print(f"round {round:>{len(str(self._rounds))}}/{self._rounds}  {figures(metrics)}{left}", flush=True)
 
     def close(self) -> None:
-        if self._progress:
-            self._progress.close()
+        self._bar.close()
 
     def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
         folder = shlex.quote(str(self._folder))
@@ -60,15 +68,21 @@ class Terminal:
         if ending.shortfall:
             warn(ending.shortfall)
 
+    def _open_bar(self, first: int, leave: bool) -> None:
+        self._first, self._start = first, time.perf_counter()
+        style: dict[str, Any] = {"bar_format": LAYOUT, "dynamic_ncols": True, "leave": leave}
+        self._bar = tqdm(initial=first, total=self._rounds, file=sys.stdout, disable=None, **style)
+
 
 class BriefTerminal(Terminal):
     """For one run among several: a bar while it lasts, and a line at the end."""
 
     def __init__(self, title: str, rounds: int) -> None:
-        self._title, self._rounds, self._progress = title, rounds, None
+        super().__init__(Path(), rounds)
+        self._title = title
 
     def begin(self, opening: Opening, warnings: list[str]) -> None:
-        self._progress = Progress(opening.round, self._rounds, leave=False)
+        self._open_bar(opening.round, leave=False)
 
     def evaluated(self, round: int, metrics: Row, method: str) -> None: ...
 

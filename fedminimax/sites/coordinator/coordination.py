@@ -12,8 +12,7 @@ from fedminimax.config.privacy import covers_statistics
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.worker import Worker
-from fedminimax.runs.logging.recorder import Recorder, Row
-from fedminimax.runs.logging.stopwatch import Stopwatch
+from fedminimax.runs.logging.recorder import Recorder, Row, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed

@@ -7,7 +7,7 @@ from fedminimax.config import Config, migrations
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.tabular.description import MOST_LISTED, described
-from fedminimax.runs.logging.progress import figures, warn
+from fedminimax.runs.logging.summary import figures
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
@@ -20,6 +20,7 @@ from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.utils.digest import digest
+from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, shown, some
 
 

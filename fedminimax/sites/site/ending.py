@@ -19,7 +19,6 @@ from fedminimax.config.settings import adapted
 from fedminimax.data import Dataset, Partition
 from fedminimax.errors import DivergedError, OneClassError
 from fedminimax.metrics.binary import Decision
-from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.saved import model_file, read_model_file
@@ -30,6 +29,7 @@ from fedminimax.sites.wire import check_like
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Job
+from fedminimax.utils.meter import warn
 from fedminimax.utils.text import shown
 
 

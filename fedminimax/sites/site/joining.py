@@ -5,7 +5,6 @@ from contextlib import closing, suppress
 
 from fedminimax.config import Config
 from fedminimax.errors import InputError, describe
-from fedminimax.runs.logging.progress import warn
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.invitations import Invitation
 from fedminimax.sites.site import ending
@@ -15,6 +14,7 @@ from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.rows import kind_at_site
 from fedminimax.sites.wire import ClosedError, MalformedError, Message
+from fedminimax.utils.meter import warn
 from fedminimax.utils.randomness import exact_kernels
 from fedminimax.utils.text import shown
 

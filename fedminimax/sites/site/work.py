@@ -19,7 +19,6 @@ from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Flags, auc_with_interval, has_both
 from fedminimax.privacy.mechanism import PrivacySpec
-from fedminimax.runs.logging.progress import warn
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
@@ -33,6 +32,7 @@ from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import assemble_dealt
 from fedminimax.utils.digest import digest
+from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, some
 
 # A request may hold as many bytes as this many copies of the model.
