@@ -1,6 +1,7 @@
 """`fedminimax invite`, `serve` and `join`."""
 
 import shlex
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -54,8 +55,7 @@ def invite(words: list[str]) -> None:
     if not (names or revoked):
         raise InputError("name the sites, as in `fedminimax invite north south`.")
 
-    from fedminimax.sites.addresses import Address
-    from fedminimax.sites.invitations import Federation
+    from fedminimax.sites.invitations import Address, Federation
 
     federation = (Federation.read if revoked else Federation.read_or_found)(own.federation)
     if own.address is not None:
@@ -86,8 +86,7 @@ def serve(words: list[str]) -> None:
     # A simulation's config.toml names its data, which is not here.
     config = config_from(given | {"dataset": "table-at-sites", "test_data": None, "baselines": None})
 
-    from fedminimax.sites.addresses import Address
-    from fedminimax.sites.invitations import Federation
+    from fedminimax.sites.invitations import Address, Federation
 
     federation = Federation.read(own.federation)
     address = read_flag("listen", partial(Address.read, port=federation.address.port), own.listen or "127.0.0.1")
@@ -112,8 +111,7 @@ def join(words: list[str]) -> None:
     if "dataset" not in own.given:
         raise InputError("join needs this site's rows. Give them as --dataset FILE.")
 
-    from fedminimax.sites.addresses import Address
-    from fedminimax.sites.invitations import Invitation
+    from fedminimax.sites.invitations import Address, Invitation
 
     invitation = Invitation.read(arguments.invitation)
     if arguments.address:
@@ -121,8 +119,10 @@ def join(words: list[str]) -> None:
         invitation = replace(invitation, address=read_flag("address", read, arguments.address))
 
     from fedminimax.sites.site import joining
+    from fedminimax.sites.site.client import SiteClient
 
-    joining.join(invitation, own, compare=own.baselines or "baselines" not in own.given, dry_run=arguments.dry_run)
+    with closing(SiteClient(own, invitation.site)) as client:
+        joining.join(invitation, client, arguments.dry_run)
 
 
 def _parser(usage: str, description: str) -> Parser:

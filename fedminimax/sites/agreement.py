@@ -1,6 +1,5 @@
-"""What a coordinator and its sites have agreed on: its file, and the settings and schema that follow from it."""
+"""What a coordinator and its sites have agreed on: its file, and the schema that follows from it."""
 
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,9 +7,8 @@ import numpy as np
 from google.protobuf import json_format
 
 from fedminimax.config import Config, migrations
-from fedminimax.config.settings import adapted
 from fedminimax.data.dataset import Dataset, Indices
-from fedminimax.data.labels import UNKNOWN, affirmative
+from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import Layout, Schema, SitePartition
 from fedminimax.data.sources import can
 from fedminimax.data.specs import DataSpec, Reading
@@ -124,22 +122,6 @@ def _encoding(agreement: pb.Agreement, config: Config) -> Encoding | None:
     reading = {name: "" if way == "auto" else way for name, way in reading.items()}
     reading |= missing.stored(missing.by_column(Reading.of(config), layout.names)) | {"delimiter": ""}
     return table_encoding(layout, plan.label, plan.image, reading, columns, DataSpec.of(config))
-
-
-def settings_of(agreement: pb.Agreement, config: Config) -> Config:
-    """`config`, adapted to these sites."""
-    count = len(agreement.plan.sites)
-    cohort = {"clients": count, "clients_per_round": min(config.clients_per_round, count)}
-    config = adapted(config, dataset=f"{agreement.kind}-at-sites", partition="natural", **cohort)
-    return config if config.positive else adapted(config, positive=_positive_as_begun(agreement, config))
-
-
-def _positive_as_begun(agreement: pb.Agreement, config: Config) -> tuple[str, ...]:
-    """A study that has no --scaling began when the rarer label was positive, even of no and yes."""
-    classes, has_sides = agreement.plan.classes, config.task == "auc" or agreement.kind == "table"
-    if "scaling" in agreement.study.settings or not has_sides or not affirmative([each.name for each in classes]):
-        return ()
-    return (min(reversed(classes), key=lambda each: each.train or math.inf).name,)
 
 
 def _column(feature: pb.Feature, scaling: str) -> Encoding:

@@ -1,17 +1,17 @@
-"""Who may take part: the coordinator's folder of keys, and the file that each site gets."""
+"""Who may take part, and where: the coordinator's folder of keys, and the file that each site gets."""
 
+import ipaddress
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from fedminimax.config import migrations
 from fedminimax.errors import InputError, suggestion
 from fedminimax.sites import certificates
-from fedminimax.sites.addresses import USUAL_PORT, Address
 from fedminimax.sites.certificates import Identity
 from fedminimax.utils.files import write_atomically
 from fedminimax.utils.outputs import check_replaceable
@@ -20,6 +20,29 @@ REGISTER = "coordinator.json"
 NAME = re.compile(r"[^\W_]([\w .-]{0,58}[^\W_])?")
 MOST_SITES = 1000
 MOST_BYTES = 1 << 20
+USUAL_PORT = 7433
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def read(cls, value: Any, port: int = USUAL_PORT) -> "Address":
+        found = re.fullmatch(r"([A-Za-z0-9][\w.-]*|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?", str(value).strip(), re.ASCII)
+        if not found or found[1].isdigit() or int(found[2] or 0) > 65_535:
+            raise InputError(f"expected HOST or HOST:PORT, as in 127.0.0.1:{USUAL_PORT}; got {value!r}.")
+        return cls(found[1], int(found[2] or port))
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
-"""A study's settings: which of them travel, and how."""
+"""A study's settings: which of them travel, and what its sites settle."""
 
 import json
+import math
 from pathlib import Path
 
 from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS, Catalog
 from fedminimax.config.settings import SETTINGS
+from fedminimax.data.labels import affirmative
 from fedminimax.sites import protocol_pb2 as pb
 
 # These do not travel. Most name files or devices, of which each end has its own.
@@ -25,7 +27,27 @@ def study_of(config: Config) -> pb.Study:
     return pb.Study(settings=as_json, given=sorted(config.given.intersection(SHARED)))
 
 
-def extended(study: pb.Study, config: Config) -> pb.Study:
-    """The same study, for as long as `config` says."""
-    changes = {name: json.dumps(getattr(config, name)) for name in EXTENSIBLE}
+def extended(study: pb.Study, later: pb.Study) -> pb.Study:
+    """The same study, with what a resumed one may change as it is in `later`."""
+    changes = {name: later.settings[name] for name in EXTENSIBLE if name in later.settings}
     return pb.Study(settings={**study.settings, **changes}, given=study.given)
+
+
+def settings_of(agreement: pb.Agreement, config: Config) -> Config:
+    """`config`, adapted to these sites."""
+    count = len(agreement.plan.sites)
+    return config.settled(
+        dataset=f"{agreement.kind}-at-sites",
+        partition="natural",
+        clients=count,
+        clients_per_round=min(config.clients_per_round, count),
+        positive=config.positive or _positive_as_begun(agreement, config),
+    )
+
+
+def _positive_as_begun(agreement: pb.Agreement, config: Config) -> tuple[str, ...]:
+    """A study that has no --scaling began when the rarer label was positive, even of no and yes."""
+    classes, has_sides = agreement.plan.classes, config.task == "auc" or agreement.kind == "table"
+    if "scaling" in agreement.study.settings or not has_sides or not affirmative([each.name for each in classes]):
+        return ()
+    return (min(reversed(classes), key=lambda each: each.train or math.inf).name,)

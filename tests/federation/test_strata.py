@@ -13,7 +13,7 @@ from fedminimax.data import Partition
 from fedminimax.federation.aggregators.strata import Strata, stratify
 from fedminimax.federation.sampling import stratified_cohort
 from fedminimax.federation.simulation.transport import Simulation
-from fedminimax.sites.coordinator.counts import check_quorum
+from fedminimax.sites.coordinator.coordination import check_quorum
 from fedminimax.training.description import describe_run
 from tests.support import TO_ROUNDING, build, final_metrics, gap, play
 

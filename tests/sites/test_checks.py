@@ -13,7 +13,6 @@ from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_proxy import instruction
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.site.folder import SiteFolder
 from tests.data.tabular.support import patients, read, write
 
 
@@ -27,7 +26,7 @@ def begin():
             del study.settings["scaling"]
         for name, rows in tables.items():
             own = Config(dataset=write(rows, f"sites/{name}.csv"), **dict(allowing))
-            members[name] = SiteClient(own, name, "table", stack.enter_context(closing(SiteFolder(own, name))))
+            members[name] = stack.enter_context(closing(SiteClient(own, name)))
         survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, config)[1]
         summaries = {name: each.answer(instruction(survey=survey)).message.summary for name, each in members.items()}
         for summary in summaries.values():

@@ -19,7 +19,6 @@ from fedminimax.sites.coordinator import planning
 from fedminimax.sites.coordinator.client_proxy import instruction
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.wire import MalformedError
 from tests.sites.support import write_sites
 
@@ -36,8 +35,8 @@ class Site:
         if Site.open:
             Site.open.close()
         config, own = Config(dataset="table-at-sites", **settings), Config(**{"dataset": "data/east.csv"} | flags)
-        Site.open = SiteFolder(own, "east")
-        self.client, study = SiteClient(own, "east", "table", Site.open), terms.study_of(config)
+        self.client = Site.open = SiteClient(own, "east")
+        study = terms.study_of(config)
         study.settings.update({name: json.dumps(value) for name, value in (changed or {}).items()})
         self.layout = self.client.answer(instruction(study=study)).message.layout
         draft = pb.Agreement(kind="table", survey=pb.Survey(layout=self.layout))

@@ -1,4 +1,4 @@
-"""The usual job and trainer, with the sites in the place of the data."""
+"""Setting the coordinator up: the usual job and trainer, with the sites in the place of the data."""
 
 import csv
 import math
@@ -10,20 +10,21 @@ from typing import Any
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.errors import InputError
+from fedminimax.federation import compatibility
 from fedminimax.federation.aggregators.defence import Defence
+from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.worker import Worker
 from fedminimax.runs.logging.recorder import Recorder, Row, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
 from fedminimax.sites.agreement import dataset_of, model_digest, partition_of
 from fedminimax.sites.coordinator import journal
-from fedminimax.sites.coordinator.counts import check_counts, check_quorum
 from fedminimax.sites.coordinator.dispatcher import Dispatcher
-from fedminimax.sites.coordinator.evaluator import FederatedEvaluator
+from fedminimax.sites.coordinator.evaluator import FederatedEvaluator, PrivateEvaluator
 from fedminimax.sites.coordinator.handshake import Handshake
-from fedminimax.sites.coordinator.private_evaluator import PrivateEvaluator
 from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt
@@ -45,7 +46,7 @@ class Coordination(Job):
 
     def assemble(self, config: Config) -> Components:
         check_counts(config, len(self.agreement.plan.sites), self.dispatcher.manager.rules.quorum)
-        config, partition = agreed.settings_of(self.agreement, config), partition_of(self.agreement)
+        config, partition = terms.settings_of(self.agreement, config), partition_of(self.agreement)
         fewest = self.dispatcher.manager.rules.quorum or Defence.of(config).replies_needed(config.clients_per_round)
         if config.dp == "client":  # The noise is added here, and a restart must add the same again.
             fewest, self._key = config.clients_per_round, key_for(config)
@@ -118,3 +119,38 @@ class SiteTrainer(Trainer):
         super().load_state_dict(saved)
         self._transport.load_state_dict(saved["sites"], self.server.round)
         self._evaluator.columns, self._figures_bytes = saved["sites"]["columns"], saved["sites"]["figures_bytes"]
+
+
+def check_counts(config: Config, sites: int, quorum: int) -> None:
+    """Whether the numbers of sites, of those asked and of those awaited fit together."""
+    if not sites:
+        raise InputError("no site is invited. Run `fedminimax invite NAME…` first.")
+    if "clients" in config.given and config.clients != sites:
+        raise InputError(f"--clients {config.clients}, but {sites} sites are invited. Leave --clients out.")
+    if "clients_per_round" in config.given and config.clients_per_round > sites:
+        raise InputError(f"--clients-per-round {config.clients_per_round} is more than the {sites} sites. Lower it.")
+    cohort = min(config.clients_per_round, sites)
+    if quorum > cohort:
+        fix = ", or raise --clients-per-round" * (quorum <= sites)
+        raise InputError(f"--quorum {quorum} is more than the {cohort} sites that a round asks. Lower it{fix}.")
+    if config.dp == "client" and (quorum or cohort) < sites:
+        raise InputError(
+            "under --dp client, every round needs every site: a site knows when it is asked, and the noise is set for "
+            f"all the replies. Give --clients-per-round {sites}, and leave --quorum out."
+        )
+    compatibility.check_counts(config, sites, cohort)
+    if 0 < quorum < (fewest := Defence.of(config).replies_needed(cohort)):
+        raise InputError(
+            f"--aggregator {config.aggregator} needs {fewest} replies to tolerate {config.tolerate} hostile, and "
+            f"--quorum is {quorum}. Raise it, or lower --tolerate."
+        )
+
+
+def check_quorum(config: Config, strata: Strata, quorum: int) -> None:
+    """Once the sites have told their labels. Those that a quorum does not wait for may all be in one stratum."""
+    least = sum(strata.quotas) - (min(strata.quotas) - Defence.of(config).replies_needed(config.clients_per_round))
+    if len(strata) > 1 and 0 < quorum < least:
+        raise InputError(
+            f"the rule works within {len(strata)} strata of like sites, and --quorum {quorum} could leave one of them "
+            f"too few replies. Give --quorum {least}, or leave it out."
+        )

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +15,14 @@ from fedminimax.distributed.communicator import Communicator
 from fedminimax.metrics.accumulators import BinaryScores, Figures, Standing
 from fedminimax.metrics.binary import Decision, has_both
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.agreement import MOST_ROWS
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.figures import pooled_groups, pooled_scores, rows_in, scores_in
 from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.tasks.fair import Fair
 from fedminimax.tasks.gan import Gan
+from fedminimax.tasks.release import HeldOutCounts, Release, metric_names, release_of, shape_of_counts
 from fedminimax.tasks.task import COMMON_COLUMNS, Evaluation
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components
@@ -163,6 +166,57 @@ class FederatedEvaluator:
         least = 0 if self._binary.multilabel else rows
         is_complete = len(labels) == (self._binary.label_count if rows else 0)
         return is_complete and all(least <= rows_in(each) <= rows for each in labels)
+
+
+class PrivateEvaluator(FederatedEvaluator):
+    """The sites keep their figures, and tell noisy counts under the last model alone."""
+
+    # What the sites' counts give together, and the verdicts that held them. Working it out takes many resamples.
+    _last: tuple[dict[str, SiteEvaluation], Release] | None = None
+
+    def evaluate_all(self) -> Evaluation:
+        self.columns = metric_names(self._task)
+        metrics = self._pooled(again=False).metrics
+        samples = self._task.sample_grid() if isinstance(self._task, Gan) else None
+        return Evaluation(metrics, samples=samples, undefined=tuple(metrics))
+
+    def saved_facts(self) -> dict[str, Any]:
+        return self._pooled().facts
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
+        return self._pooled().shortfall
+
+    def report(self) -> dict[str, Any]:
+        if not (report := self._pooled().report):
+            return {}
+        return report | {"clients": {name: verdict.report["test"] for name, verdict in self.verdicts.items()}}
+
+    def _pooled(self, again: bool = True) -> Release:
+        if not ((verdicts := self._hear(again)) and self._is_last()):
+            return Release(dict.fromkeys(metric_names(self._task), math.nan), {}, {})
+        if not self._last or self._last[0] is not verdicts:
+            self._last = verdicts, self._release(list(verdicts.values()))
+        return self._last[1]
+
+    def _is_last(self) -> bool:
+        return self._server.round >= self._task.config.rounds
+
+    def _release(self, verdicts: list[SiteEvaluation]) -> Release:
+        shape, told = shape_of_counts(self._task), (each.figures.noisy for each in verdicts)
+        counts = [HeldOutCounts(np.reshape(x.test, shape), np.reshape(x.validation, shape), x.deviation) for x in told]
+        return release_of(self._task, HeldOutCounts.added(counts), sum(each.test_rows for each in verdicts))
+
+    def _read(self, proxy: ClientProxy, answer: Message[pb.Answer]) -> SiteEvaluation:
+        figures = answer.message.figures
+        verdict = SiteEvaluation({}, proxy.rows("test"), proxy.rows("validation"), figures)
+        if not self._is_last():
+            return verdict
+        told, size = figures.noisy, math.prod(shape_of_counts(self._task))
+        is_sound = np.abs([*told.test, *told.validation]).sum() < MOST_ROWS and 0 < told.deviation < MOST_ROWS
+        if not (len(told.test) == len(told.validation) == size and is_sound):
+            raise MalformedError("impossible noisy counts")
+        own = self._release([verdict])
+        return verdict._replace(metrics=own.metrics, report=own.report)
 
 
 def _usual_metrics(verdicts: list[SiteEvaluation]) -> list[str]:

@@ -9,10 +9,9 @@ import grpc
 
 from fedminimax.errors import InputError
 from fedminimax.sites import certificates, wire
-from fedminimax.sites.addresses import Address
 from fedminimax.sites.coordinator.client_manager import ClientManager
 from fedminimax.sites.coordinator.client_proxy import AdjournedError, ClientProxy, DismissedError, RefusedError, Talk
-from fedminimax.sites.invitations import MOST_SITES, Federation
+from fedminimax.sites.invitations import MOST_SITES, Address, Federation
 from fedminimax.sites.wire import ClosedError, MalformedError
 
 # At most, for the sites to hear why the coordinator ends.

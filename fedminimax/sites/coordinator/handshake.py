@@ -63,7 +63,8 @@ class Handshake:
         proxy.kind, agreed = kind, self._agreement
         if agreed:
             self._require(proxy, self._why_not(proxy, agreed))
-        study = terms.extended(agreed.study, self.config) if agreed else terms.study_of(self._config_for(kind))
+        study = terms.study_of(self._config_for(kind))
+        study = terms.extended(agreed.study, study) if agreed else study
         layout = (yield from proxy.call(instruction(study=study))).message.layout
         matching.check_layout(kind, layout)
         proxy.layout = layout

@@ -10,7 +10,7 @@ from typing import Any
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
-from fedminimax.config.settings import adapted
+from fedminimax.config.starting import LENT_SETTINGS
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.rank import Launch
@@ -18,8 +18,8 @@ from fedminimax.models.building import ModelSpec, check_model
 from fedminimax.models.fine_tuning import read_init
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder
-from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
 from fedminimax.sites.agreement import dataset_of, partition_of
 from fedminimax.tasks import Task
 from fedminimax.training.build import assemble_dealt
@@ -38,7 +38,7 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
         if ":" in str(config.model):
             load(str(config.model))
     agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
-    trial = agreed.settings_of(agreement, _for_any_data(config))
+    trial = terms.settings_of(agreement, _for_any_data(config))
     assemble_dealt(trial, connect(config.device), dataset_of(agreement, trial), partition_of(agreement))
     if config.init:
         read_init(config.init)
@@ -56,7 +56,8 @@ def _for_any_data(config: Config) -> Config:
             changes |= {"algorithm": "Local_SGDA", "algorithm_args": {}}
     if config.task not in TASKS or str(config.model) not in ALL_MODELS:
         changes |= {"model": "small-gan" if config.task == "gan" else "linear", "model_args": {}}
-    return adapted(config, **changes)
+    # --init is left out, but not the network that it names.
+    return config.replace(**{name: getattr(config, name) for name in LENT_SETTINGS} | changes)
 
 
 def _made_up(sites: Sequence[str], shape: tuple[int, ...]) -> pb.Agreement:

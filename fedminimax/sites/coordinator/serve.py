@@ -16,18 +16,16 @@ from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stor
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.addresses import Address
 from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.coordinator.client_manager import ClientManager, Rules
 from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, instruction
-from fedminimax.sites.coordinator.coordination import Coordination
-from fedminimax.sites.coordinator.counts import check_counts
+from fedminimax.sites.coordinator.coordination import Coordination, check_counts
 from fedminimax.sites.coordinator.dispatcher import AbandonedError, Dispatcher, Poll
 from fedminimax.sites.coordinator.grpc_server import listening
 from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.coordinator.preflight import preflight
-from fedminimax.sites.invitations import Federation
+from fedminimax.sites.invitations import Address, Federation
 from fedminimax.training.build import with_own_defaults
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some

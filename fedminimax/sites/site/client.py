@@ -1,13 +1,22 @@
-"""A site's answer to each instruction."""
+"""Setting a site up by the coordinator's instructions, and its answer to each."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
 
 from fedminimax.config import Config, migrations
-from fedminimax.config.data_kinds import TABULAR
+from fedminimax.config.aggregation import PEACEFUL
+from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.config.privacy import covers_statistics
+from fedminimax.data import Dataset, Partition
 from fedminimax.data.tabular.description import MOST_LISTED, described
+from fedminimax.errors import DivergedError, InputError, OneClassError
 from fedminimax.runs.logging.summary import figures
+from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
@@ -19,6 +28,8 @@ from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks.two_classes import TwoClasses
+from fedminimax.training.build import Components, assemble_dealt
+from fedminimax.training.launch import Job
 from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, shown, some
@@ -27,8 +38,12 @@ from fedminimax.utils.text import quoted, shown, some
 class SiteClient:
     """It tells one summary, and so does its folder once it has a plan: two summaries' difference could be a row."""
 
-    def __init__(self, own: Config, site: str, kind: str, folder: SiteFolder) -> None:
-        self._own, self._site, self._kind, self._folder = own, site, kind, folder
+    def __init__(self, own: Config, site: str) -> None:
+        """`own` holds the site's flags."""
+        self._own, self._site, self.kind = own, site, _kind_at_site(own)
+        self._compares = own.baselines or "baselines" not in own.given
+        out = str(Path(own.out or Path("runs", site)).absolute())
+        self.folder = SiteFolder(FolderSpec.of(own, out=out), site, self._compares)
         # What it has been told and has worked out so far.
         self._draft = pb.Agreement()
         self._config = own
@@ -56,7 +71,7 @@ class SiteClient:
                     self._show(self.work, message.evaluate.round, metrics)
                 return Message(pb.Answer(figures=answer))
             case "finish" if self.work:
-                ending.keep_model(self.work, self._folder, message.finish, instruction.tensors)
+                ending.keep_model(self.work, self.folder, message.finish, instruction.tensors)
                 return Message(pb.Answer(goodbye=pb.Goodbye()))
         raise MalformedError(f"{instruction.kind} out of turn")
 
@@ -69,26 +84,32 @@ class SiteClient:
         ):
             self.answer(Message(instruction))
 
+    def conclude(self, work: Work) -> None:
+        ending.conclude(work, self.folder, partial(self._train_alone, work) if self._compares else None)
+
+    def close(self) -> None:
+        self.folder.close()
+
     def study(self, study: pb.Study) -> pb.Layout:
         if not self._rows or study != self._draft.study:
-            config, bound = consent.config_for(study, self._own, self._kind), self._folder.agreement
-            self._insist(not bound or terms.extended(bound.study, config) == terms.extended(study, config))
-            if self._kind in TABULAR and not (bound or config.image_column):
+            config, bound = consent.config_for(study, self._own, self.kind), self.folder.agreement
+            self._insist(not bound or terms.extended(bound.study, study) == study)
+            if self.kind in TABULAR and not (bound or config.image_column):
                 consent.check_scaling(config, self._own)
             if not bound:
                 consent.check_statistics(config, self._own)
-            print(consent.disclosure(config, self._own, self._kind), flush=True)
+            print(consent.disclosure(config, self._own, self.kind), flush=True)
             self._rows = self._summary = self.work = None
             self._config = config
-            self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self._kind, study=study)
-            key = self._folder.keep_apart() if covers_statistics(config) else ""
+            self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
+            key = self.folder.keep_apart() if covers_statistics(config) else ""
             self._rows = OwnRows(config, self._own, self._site, key)
             if names := self._rows.layout.names:
                 print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
         return self._rows.layout
 
     def _survey(self, rows: OwnRows, survey: pb.Survey) -> pb.Summary:
-        self._insist(not self._folder.agreement or self._folder.agreement.survey == survey)
+        self._insist(not self.folder.agreement or self.folder.agreement.survey == survey)
         if not self._summary or survey != self._draft.survey:
             self._summary = self._as_before(rows.summary(survey))
             self._draft.survey.CopyFrom(survey)
@@ -96,9 +117,9 @@ class SiteClient:
 
     def _as_before(self, summary: pb.Summary) -> pb.Summary:
         told = digest(summary.SerializeToString(deterministic=True).hex())
-        if covers_statistics(self._config) and not self._folder.agreement:
+        if covers_statistics(self._config) and not self.folder.agreement:
             self._tell_once(told)
-        self._folder.check_rows(summary=told)
+        self.folder.check_rows(summary=told)
         if self._told not in ("", told):
             raise RefusalError(
                 "the study now asks for other statistics than the site has told, and the two together may give rows "
@@ -108,15 +129,15 @@ class SiteClient:
         return summary
 
     def _tell_once(self, told: str) -> None:
-        if self._folder.digests.get("summary", told) != told:
+        if self.folder.digests.get("summary", told) != told:
             raise RefusalError(
                 "the site has spent --statistics-epsilon on other statistics than the study now asks for. Go back to "
                 "the settings and rows of then, or give join another --out, which spends an ε of its own."
             )
-        self._folder.keep_digests(summary=told)
+        self.folder.keep_digests(summary=told)
 
     def _plan(self, rows: OwnRows, plan: pb.Plan) -> Work:
-        folder, draft = self._folder, self._draft
+        folder, draft = self.folder, self._draft
         self._insist(not folder.agreement or folder.agreement.plan == plan)
         if self.work:
             return self.work
@@ -133,11 +154,26 @@ class SiteClient:
         print(f"{'task':<8} {shown(self.work.task.summary, 200)}\n{'out':<8} {folder.path}", flush=True)
         return self.work
 
+    def _train_alone(self, work: Work) -> dict[str, float]:
+        """The test figures, or none if no model can be trained alone, which is itself a finding."""
+        settings = work.components.stored_settings() | PEACEFUL | {"clients": 1, "clients_per_round": 1}
+        settings |= {"out": self.folder.private.path / "alone", "overwrite": True}
+        settings |= {"charts": False, "checkpoints": False}
+        if self._config.dp != "none":  # A site needs no noise against itself.
+            settings |= {"dp": "none", "epsilon": 0, "clip": 0}
+        config = self._config.replace(**settings)
+        print("Training on this site's rows alone, for comparison.", flush=True)
+        try:
+            return Alone(config, work.dataset, self._site).run(config, "alone").headline
+        except (OneClassError, DivergedError) as error:
+            print(f"alone: {'the site holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
+            return {}
+
     def _check(self, plan: pb.Plan) -> None:
         assert self._summary is not None
         told = {column.name for column in self._summary.columns}
         rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
-        is_told = all(each.name.isdecimal() if self._kind == "libsvm" else each.name in told for each in plan.features)
+        is_told = all(each.name.isdecimal() if self.kind == "libsvm" else each.name in told for each in plan.features)
         are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(0 <= x <= 1 for x in plan.mean_shares)
         are_marks = not plan.labels or all(
             len(each.name) == len(plan.labels) and set(each.name) <= set(agreed.MARKS) for each in plan.classes
@@ -161,7 +197,7 @@ class SiteClient:
         metrics = metrics | ({"epsilon": work.accountant.spent()} if work.accountant else {})
         rounds = self._config.rounds
         print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
-        self._folder.evaluated(round, metrics)
+        self.folder.evaluated(round, metrics)
 
 
 def _one_sided(work: Work) -> Iterator[str]:
@@ -171,3 +207,22 @@ def _one_sided(work: Work) -> Iterator[str]:
             labels = some(quoted(work.dataset.classes[label]) for label in held)
             side = "positive" if positive[held[0]] else "negative"
             yield f"all the training rows here ({labels}) count as {side}. If that is wrong, tell the coordinator."
+
+
+def _kind_at_site(own: Config) -> str:
+    kind = kind_of(own.dataset)
+    if own.dataset in AT_SITES:
+        raise InputError(f"--dataset {own.dataset} names no rows. Give this site's own file.")
+    if kind == "table" and Path(own.dataset).is_dir():
+        raise InputError(f"{own.dataset} is a folder, whose tables would each be a site. Give this site's one file.")
+    return kind
+
+
+class Alone(Job):
+    def __init__(self, config: Config, dataset: Dataset, site: str) -> None:
+        super().__init__(config)
+        self._dataset = dataset
+        self._partition = replace(Partition.of_owners(np.zeros(len(dataset.train), np.int64)), names=np.array([site]))
+
+    def assemble(self, config: Config) -> Components:
+        return assemble_dealt(config, self.communicator, self._dataset, self._partition)

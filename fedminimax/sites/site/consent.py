@@ -8,7 +8,7 @@ from typing import Any
 from fedminimax.config import Config, migrations, stored
 from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.privacy import PRIVATE, covers_statistics
-from fedminimax.config.settings import READING_SETTINGS, adapted
+from fedminimax.config.settings import READING_SETTINGS, SETTINGS
 from fedminimax.config.values import AUTO
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
 from fedminimax.data.tabular.words import name_key
@@ -41,14 +41,17 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
     settings |= {name: _part(name, str(settings.get(name, "")), own) for name in terms.PARTS}
     # Told where the header is, or how cells are parted, a site could take a row for its columns' names, and send it.
     settings |= {"header": "none" if settings.get("header") == "none" else "auto", "delimiter": "auto"}
-    settings |= {name: getattr(own, name) for name in OWN if name in own.given and name != "missing"}
+    settings |= {name: getattr(own, name) for name in own.given.intersection(OWN) - {"missing"}}
+    given = settings.keys() & {*study.given, *own.given.intersection(OWN)}
     try:
-        config = adapted(Config(**settings, dataset=f"{kind}-at-sites"), given=frozenset(study.given))
+        settings["missing"] = (*SETTINGS["missing"].reader(settings.get("missing", ())), *own.missing)
+        # The others are the coordinator's defaults, which the data or the task may still overrule.
+        config = Config(**{name: settings[name] for name in given}, dataset=f"{kind}-at-sites").settled(**settings)
         compatibility.check(config, compatibility.REAL_SITES)
     except InputError as error:
         raise RefusalError(f"the study's settings do not work here: {shown(str(error), 400)}") from None
     _check_privacy(config, own)
-    return adapted(config, missing=(*config.missing, *own.missing))
+    return config
 
 
 def check_scaling(config: Config, own: Config) -> None:

@@ -4,20 +4,13 @@ import csv
 import io
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
-from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.model_files import LAST
-from fedminimax.config.settings import adapted
-from fedminimax.data import Dataset, Partition
-from fedminimax.errors import DivergedError, OneClassError
 from fedminimax.metrics.binary import Decision
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
@@ -27,8 +20,6 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import check_like
 from fedminimax.tasks.two_classes import TwoClasses
-from fedminimax.training.build import Components, assemble_dealt
-from fedminimax.training.launch import Job
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import shown
 
@@ -55,11 +46,11 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
     folder.note("running", round=finish.round, concluding=True)
 
 
-def conclude(work: Work, folder: SiteFolder, compare: bool) -> None:
+def conclude(work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[str, float]] | None) -> None:
     """None of this leaves the site."""
     metric, federated = _judge_final(work, folder)
-    if compare:
-        row = [folder.status["site"], federated, _alone(work, folder, metric)]
+    if train_alone:
+        row = [folder.status["site"], federated, train_alone().get(metric, math.nan)]
         print(f"{metric} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([["client", "federated", "alone"], row])
@@ -87,28 +78,3 @@ def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
     folder.private.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
     print(describe_report(report))
     return "auc", math.nan if report["test"]["auc"] is None else report["test"]["auc"]
-
-
-class Alone(Job):
-    def __init__(self, config: Config, dataset: Dataset, site: str) -> None:
-        super().__init__(config)
-        self._dataset = dataset
-        self._partition = replace(Partition.of_owners(np.zeros(len(dataset.train), np.int64)), names=np.array([site]))
-
-    def assemble(self, config: Config) -> Components:
-        return assemble_dealt(config, self.communicator, self._dataset, self._partition)
-
-
-def _alone(work: Work, folder: SiteFolder, metric: str) -> float:
-    """NaN if no model can be trained alone, which is itself a finding."""
-    config = work.components.config
-    # A site needs no noise against itself.
-    plain: dict[str, Any] = {"dp": "none", "epsilon": 0, "clip": 0} if config.dp != "none" else {}
-    plain |= {"clients": 1, "clients_per_round": 1, "charts": False, "checkpoints": False, "overwrite": True}
-    config = adapted(config, out=str(folder.private.path / "alone"), **PEACEFUL, **plain)
-    print("Training on this site's rows alone, for comparison.", flush=True)
-    try:
-        return Alone(config, work.dataset, folder.status["site"]).run(config, "alone").headline[metric]
-    except (OneClassError, DivergedError) as error:
-        print(f"alone: {'the site holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
-        return math.nan

@@ -10,7 +10,6 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from fedminimax.config import Config
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import BusyError, InputError
@@ -28,18 +27,17 @@ SECONDS_BETWEEN_NOTES = 10
 
 
 class SiteFolder:
-    def __init__(self, own: Config, site: str) -> None:
-        self.path = Path(own.out or Path("runs", site)).absolute()
+    def __init__(self, spec: FolderSpec, site: str, trains_alone: bool) -> None:
+        self.path = Path(spec.out)
         found = status_of(self.path)
         if found and found.get("site") != site:
             whose = f"the site {found['site']}" if "site" in found else "a run"
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
-        check = partial(check_site_contents, trains_alone=own.baselines or "baselines" not in own.given)
         try:
-            self._run = RunFolder(FolderSpec.of(own.replace(out=self.path)), Launch(), check)
+            self._run = RunFolder(spec, Launch(), partial(check_site_contents, trains_alone=trains_alone))
         except BusyError:  # Another folder would forget the site's variates and its spent ε.
             raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
-        self.write, self.write_config, self._own = self._run.write, self._run.write_config, own
+        self.write, self.write_config = self._run.write, self._run.write_config
         # Where exact figures go. In a private study that is a folder apart.
         self.private = open_private_part(self._run) if PRIVATE in found.get("files", ()) else self._run
         self.digests = {name: value for name, value in self.private.found.items() if name in ("data", "summary")}

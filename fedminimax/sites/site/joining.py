@@ -1,18 +1,14 @@
 """`fedminimax join`: connect, answer until the final model has come, and connect again whenever the link is lost."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 
-from fedminimax.config import Config
 from fedminimax.errors import InputError, describe
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.invitations import Invitation
-from fedminimax.sites.site import ending
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.connection import Connection, StoppedError
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.rows import kind_at_site
 from fedminimax.sites.wire import ClosedError, MalformedError, Message
 from fedminimax.utils.meter import warn
 from fedminimax.utils.randomness import exact_kernels
@@ -24,39 +20,34 @@ SECONDS_FOR_LAST_WORDS = 10
 OWN_TROUBLE = "it has trouble with its data or its disk, and its own terminal says what"
 
 
-def join(invitation: Invitation, own: Config, compare: bool = True, dry_run: bool = False) -> None:
-    """`own` holds the site's flags. A dry run shows the study, and sends nothing of the data."""
-    kind = kind_at_site(own)
-    with closing(SiteFolder(own, invitation.site)) as folder:
-        client = SiteClient(own, invitation.site, kind, folder)
-        visits = Visits(invitation, kind, client, folder, dry_run)
-        try:
-            if folder.agreement and folder.status.get("concluding") and not dry_run:
-                client.recall(folder.agreement)  # It was stopped after the model had come.
-            else:
-                if folder.state == "finished":
-                    print(f"{folder.path} has its final model. Only a longer study will need this site again.")
-                with exact_kernels():
-                    visits.go_on()
-            if client.work:
-                ending.conclude(client.work, folder, compare)
-            elif folder.state == "running":
-                folder.note("interrupted")
-        except BaseException as error:
-            if folder.state != "finished" or client.work:
-                with suppress(InputError):
-                    folder.note(error)
-            if isinstance(error, KeyboardInterrupt):
-                print("Stopped. The same command goes on from here.", flush=True)
-            raise
+def join(invitation: Invitation, client: SiteClient, dry_run: bool = False) -> None:
+    """A dry run shows the study, and sends nothing of the data."""
+    folder = client.folder
+    try:
+        if folder.agreement and folder.status.get("concluding") and not dry_run:
+            client.recall(folder.agreement)  # It was stopped after the model had come.
+        else:
+            if folder.state == "finished":
+                print(f"{folder.path} has its final model. Only a longer study will need this site again.")
+            with exact_kernels():
+                Visits(invitation, client, dry_run).go_on()
+        if client.work:
+            client.conclude(client.work)
+        elif folder.state == "running":
+            folder.note("interrupted")
+    except BaseException as error:
+        if folder.state != "finished" or client.work:
+            with suppress(InputError):
+                folder.note(error)
+        if isinstance(error, KeyboardInterrupt):
+            print("Stopped. The same command goes on from here.", flush=True)
+        raise
 
 
 class Visits:
-    def __init__(
-        self, invitation: Invitation, kind: str, client: SiteClient, folder: SiteFolder, dry_run: bool
-    ) -> None:
-        self._invitation, self._client, self._folder, self._dry_run = invitation, client, folder, dry_run
-        self._hello = Message(pb.Answer(hello=pb.Hello(kind=kind)))
+    def __init__(self, invitation: Invitation, client: SiteClient, dry_run: bool) -> None:
+        self._invitation, self._client, self._folder, self._dry_run = invitation, client, client.folder, dry_run
+        self._hello = Message(pb.Answer(hello=pb.Hello(kind=client.kind)))
         self._is_connected: bool | None = None
 
     def go_on(self) -> None:

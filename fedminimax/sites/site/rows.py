@@ -7,7 +7,7 @@ import numpy as np
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import TASKS
-from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
+from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset
@@ -30,15 +30,6 @@ from fedminimax.utils.text import quoted
 
 # Labels are named however rare they are. With more rare ones than this, the column holds something else.
 MOST_RARE_LABELS = 10
-
-
-def kind_at_site(own: Config) -> str:
-    kind = kind_of(own.dataset)
-    if own.dataset in AT_SITES:
-        raise InputError(f"--dataset {own.dataset} names no rows. Give this site's own file.")
-    if kind == "table" and Path(own.dataset).is_dir():
-        raise InputError(f"{own.dataset} is a folder, whose tables would each be a site. Give this site's one file.")
-    return kind
 
 
 class OwnRows:

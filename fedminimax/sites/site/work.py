@@ -22,6 +22,7 @@ from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import terms
 from fedminimax.sites.figures import bucketed
 from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.folder import SiteFolder
@@ -45,7 +46,7 @@ class Work:
         self, agreement: pb.Agreement, config: Config, own: Config, site: str, dataset: Dataset, folder: SiteFolder
     ) -> None:
         self._client, rows = list(agreement.plan.sites).index(site), len(dataset.train)
-        config = agreed.settings_of(agreement, config)
+        config = terms.settings_of(agreement, config)
         # Unless the plan tells their sizes, every client holds this site's rows as far as it knows.
         sizes = np.array(agreement.plan.sizes or [rows] * config.clients)
         sizes[self._client] = rows
