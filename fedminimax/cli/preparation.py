@@ -64,7 +64,7 @@ def download(words: list[str]) -> None:
     if name == "inception":
         from fedminimax.metrics.inception import weights_path
 
-        print(f"Inception's weights are ready in {weights_path(config)}.")
+        print(f"Inception's weights are ready in {weights_path(config.inception_weights, config.cache_dir)}.")
         return
     config = config.replace(dataset=name)
 

@@ -18,7 +18,7 @@ from fedminimax.data.sources.image_folder import read_all_images
 from fedminimax.data.specs import DataSpec, ImageSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
-from fedminimax.metrics.image_scores import FeatureNetwork, Images, ImageScores, Scorer, uses_classifier
+from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, ImageScores, Scorer
 from fedminimax.metrics.real_images import check_images, real_images
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.saved import SavedGan, names_a_run, open_gan
@@ -59,14 +59,14 @@ def compare(scored: str, reference: str, given: Mapping[str, Any], communicator:
         lent |= {name: run[name] for name in LENT_PATHS if run.get(name) and Path(run[name]).exists()}
         settings = Config(**DEFAULTS | lent | dict(given))
         read = functools.cache(lambda name: read_dataset(DataSpec.of(settings.replace(dataset=name))))
-        name, labelled = _feature_data(sources, settings, read)
+        name, labelled = _feature_data(sources, FeatureSpec.of(settings), read)
         shape = labelled.train.shape if labelled else None
         loaded = [_images(source, settings, read, shape, seed) for seed, source in enumerate(sources)]
         images, warnings = zip(*loaded, strict=True)
     if communicator.is_leader:
         for warning in dict.fromkeys(warnings[0] + warnings[1]):
             warn(warning)
-    network = FeatureNetwork(settings.replace(dataset=name) if labelled else settings, labelled, communicator)
+    network = FeatureNetwork(FeatureSpec.of(settings, dataset=name), labelled, communicator)
     scorer = Scorer(network, images[1], Path(reference).name, settings.cache_dir, communicator)
     return scorer.score(Images.of(images[0]), KID_SUBSETS)
 
@@ -88,9 +88,9 @@ def _source(word: str, device: torch.device) -> ImageSource:
     return ImageSource(name, part, None)
 
 
-def _feature_data(sources: list[ImageSource], config: Config, read: Read) -> tuple[str, Dataset | None]:
+def _feature_data(sources: list[ImageSource], spec: FeatureSpec, read: Read) -> tuple[str, Dataset | None]:
     """What the classifier is trained on, if it is used: the reference's data, or else the other source's."""
-    if not uses_classifier(config, has_labels=True):
+    if not spec.uses_classifier(has_labels=True):
         return "", None
     for source in reversed(sources):
         if source.is_folder and not any(entry.is_dir() for entry in Path(source.name).iterdir()):
@@ -99,7 +99,7 @@ def _feature_data(sources: list[ImageSource], config: Config, read: Read) -> tup
         if len(dataset.classes) > 1:
             check_images(dataset.train.values, source.name)
             return source.dataset, dataset
-    uses_classifier(config, has_labels=False)  # Refuses a classifier that has nothing to learn from.
+    spec.uses_classifier(has_labels=False)  # Refuses a classifier that has nothing to learn from.
     return "", None
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedminimax.config import Config
+from fedminimax.config.specs import Spec
 from fedminimax.data import Dataset
 from fedminimax.distributed.communicator import Communicator, working_together
 from fedminimax.errors import InputError
@@ -49,22 +49,39 @@ class ImageScores:
     method: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class FeatureSpec(Spec):
+    """Which network gives the features of images, and where its weights are found."""
+
+    feature_network: str
+    inception_weights: str
+    dataset: str
+    cache_dir: str
+
+    def uses_classifier(self, has_labels: bool) -> bool:
+        if self.feature_network == "classifier" and not has_labels:
+            raise InputError("--feature-network classifier needs images in two or more classes. Use inception.")
+        by_default = self.feature_network == "auto" and has_labels and not self.inception_weights
+        return self.feature_network == "classifier" or by_default
+
+
 class FeatureNetwork:
-    def __init__(self, config: Config, labelled: Dataset | None, communicator: Communicator) -> None:
-        """The classifier is trained on `labelled`, which is `config.dataset`. None means Inception. Collective."""
+    def __init__(self, spec: FeatureSpec, labelled: Dataset | None, communicator: Communicator) -> None:
+        """The classifier is trained on `labelled`, which is `spec.dataset`. None means Inception. Collective."""
         self._communicator = communicator
         self.classes = labelled.classes if labelled else ()
         self.module: nn.Module
         if labelled:
-            self.module = trained_classifier(labelled, config.cache_dir, communicator)
+            self.module = trained_classifier(labelled, spec.cache_dir, communicator)
         else:
             from fedminimax.metrics import inception
 
             with working_together(communicator):
-                self.module = inception.Inception(inception.weights_path(config)).to(communicator.device).eval()
+                path = inception.weights_path(spec.inception_weights, spec.cache_dir)
+                self.module = inception.Inception(path).to(communicator.device).eval()
         self.digest = digest(*self.module.state_dict().values())
         code = self.digest[:8]
-        self.name = f"classifier {code} trained on {Path(config.dataset).name}" if labelled else f"Inception-v3 {code}"
+        self.name = f"classifier {code} trained on {Path(spec.dataset).name}" if labelled else f"Inception-v3 {code}"
         self._images_per_pass = 250 if labelled else 25
 
     @torch.no_grad()
@@ -76,13 +93,6 @@ class FeatureNetwork:
         both = self._communicator.map_rows(compute, images.size, self._images_per_pass).cpu()
         width = both.shape[1] - (len(self.classes) or INCEPTION_CLASSES)
         return ImageFeatures(both[:, :width].contiguous(), both[:, width:].contiguous())
-
-
-def uses_classifier(config: Config, has_labels: bool) -> bool:
-    if config.feature_network == "classifier" and not has_labels:
-        raise InputError("--feature-network classifier needs images in two or more classes. Use inception.")
-    by_default = config.feature_network == "auto" and has_labels and not config.inception_weights
-    return config.feature_network == "classifier" or by_default
 
 
 class Scorer:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
 
-from fedminimax.config import Config
 from fedminimax.data.sources.download import download
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.randomness import borrowed_generators
@@ -38,15 +37,15 @@ class Inception(nn.Module):
         return self.network(pixels.expand(-1, 3, -1, -1))
 
 
-def weights_path(config: Config) -> Path:
+def weights_path(given: str, cache_dir: str) -> Path:
     """`--inception-weights`, or the published file in `--cache-dir`, downloaded if need be."""
-    if config.inception_weights:
-        return Path(config.inception_weights)
+    if given:
+        return Path(given)
     try:
-        download(MIRROR, {FILE: _is_published}, Path(config.cache_dir), "--inception-weights at a copy")
+        download(MIRROR, {FILE: _is_published}, Path(cache_dir), "--inception-weights at a copy")
     except InputError as error:
         raise InputError(f"Inception's weights are needed, and {error}") from None
-    return Path(config.cache_dir, FILE)
+    return Path(cache_dir, FILE)
 
 
 def _is_published(path: Path) -> bool:

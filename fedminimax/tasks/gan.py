@@ -20,7 +20,7 @@ from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
-from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer, uses_classifier
+from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer
 from fedminimax.metrics.real_images import check_range, check_shape, real_images
 from fedminimax.models.building import ModelSpec, batch_norms, build_gan, may_give_probabilities
 from fedminimax.models.outputs import stays_in_unit_interval
@@ -54,7 +54,7 @@ class Gan(Task):
             check_shape(validation.shape, len(validation), f"--validation-share {config.validation_share:g}")
         class_sizes = dataset.class_sizes() if config.conditional else ()
         self.classes, self.learns_labels = len(class_sizes), config.conditional
-        self.uses_classifier = uses_classifier(config, has_labels=len(dataset.classes) > 1)
+        self.uses_classifier = FeatureSpec.of(config).uses_classifier(has_labels=len(dataset.classes) > 1)
         self.model = build_gan(ModelSpec.of(config), dataset.train.shape, self.classes)
         generator, discriminator = (self.model.get_submodule(name) for name in ("generator", "discriminator"))
         latent, is_own = (config.latent_size + self.classes,), may_give_probabilities(ModelSpec.of(config))
@@ -89,7 +89,7 @@ class Gan(Task):
     def prepare(self, communicator: Communicator) -> None:
         super().prepare(communicator)
         config, dataset = self.config, self.dataset
-        network = FeatureNetwork(config, dataset if self.uses_classifier else None, communicator)
+        network = FeatureNetwork(FeatureSpec.of(config), dataset if self.uses_classifier else None, communicator)
 
         def scorer(samples: Samples) -> Scorer:
             real = real_images(samples.values, config.score_samples)

@@ -11,7 +11,7 @@ from torchvision.transforms.functional import gaussian_blur
 from fedminimax import Config, InputError
 from fedminimax.cli import main
 from fedminimax.distributed.connect import connect
-from fedminimax.metrics.image_scores import FeatureNetwork, Images, Scorer
+from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer
 from fedminimax.metrics.inception import Inception
 from fedminimax.metrics.real_images import real_images
 from fedminimax.models.sampler import as_pixels
@@ -75,7 +75,7 @@ def score(*words, ranks=1, capsys):
 def scorer_for(name, count):
     config, alone = Config(dataset=name), connect("cpu")
     dataset = read_data(config)
-    network = FeatureNetwork(config, dataset, alone)
+    network = FeatureNetwork(FeatureSpec.of(config), dataset, alone)
     return dataset, network, Scorer(network, real_images(dataset.train.values, count), name, config.cache_dir, alone)
 
 
@@ -88,7 +88,7 @@ def test_scores_equal_torch_fidelitys_with_the_classifier(ranks, capsys):
 
     ours = score("blurred.npz:test", "digits", ranks=ranks, capsys=capsys)
 
-    network = FeatureNetwork(Config(), dataset, connect("cpu"))
+    network = FeatureNetwork(FeatureSpec.of(Config()), dataset, connect("cpu"))
     expected = reference(blurred, as_pixels(dataset.train.values), feature_extractor=register(network.module))
     assert {name: ours[name] for name in KEYS} == pytest.approx(expected, rel=1e-4)
     assert ours["scored_with"] == f"{network.name}, 359 images against 1,438 of digits"
