@@ -106,11 +106,11 @@ _CLASSIFIERS = (
     ("cifar-net", "classifiers:cifar_net", "three convolutions and two dense layers"),
     ("four-conv", "classifiers:four_conv", "four convolutions with BatchNorm and dropout, as in the Zeno++ paper"),
     ("can-cnn", "classifiers:can_cnn", "three convolutions with BatchNorm, for CAN logs; arguments: width=64"),
-    ("resnet18", "vision:resnet18", "torchvision's ResNet-18, untrained"),
-    ("resnet34", "vision:resnet34", "torchvision's ResNet-34, untrained"),
-    ("resnet50", "vision:resnet50", "torchvision's ResNet-50, untrained"),
-    ("densenet121", "vision:densenet121", "torchvision's DenseNet-121, untrained"),
-    ("mobilenet-v2", "vision:mobilenet_v2", "torchvision's MobileNetV2, untrained"),
+    ("resnet18", "classifiers:resnet18", "torchvision's ResNet-18, untrained"),
+    ("resnet34", "classifiers:resnet34", "torchvision's ResNet-34, untrained"),
+    ("resnet50", "classifiers:resnet50", "torchvision's ResNet-50, untrained"),
+    ("densenet121", "classifiers:densenet121", "torchvision's DenseNet-121, untrained"),
+    ("mobilenet-v2", "classifiers:mobilenet_v2", "torchvision's MobileNetV2, untrained"),
 )
 _GANS = (
     ("small-gan", "gans:small_gan", "a GAN with one dense hidden layer a side, for tiny images"),

@@ -12,8 +12,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.metrics.binary import Decision, Flags, Scores, auc_with_interval, average_precision, has_both
-from fedminimax.metrics.roc import Roc, roc_curve
+from fedminimax.metrics.binary import (
+    Decision,
+    Flags,
+    Roc,
+    Scores,
+    auc_with_interval,
+    average_precision,
+    has_both,
+    roc_curve,
+)
 
 Figures = dict[str, Any]
 

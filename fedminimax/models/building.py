@@ -18,8 +18,8 @@ from fedminimax.errors import InputError, describe
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.models.hub import check_name, hub_model
-from fedminimax.models.outputs import check_is_tensor, give_logits
-from fedminimax.models.quantizing import quantize
+from fedminimax.models.int8 import quantize
+from fedminimax.models.outputs import check_is_tensor, evaluating, give_logits
 from fedminimax.models.sizing import built_if_it_fits
 from fedminimax.utils.capacity import failed_allocation
 
@@ -163,17 +163,16 @@ def _try_on(spec: ModelSpec, network: nn.Module, examples: Tensor) -> Tensor:
     if not trainable:
         raise InputError(f"{_named(spec)} has no parameter to train. Unfreeze one.")
     # Single layers in evaluation mode were frozen on purpose. A whole model in it was just loaded that way.
-    modes = {layer: layer.training or not network.training for layer in network.modules()}
+    if not network.training:
+        for layer in network.modules():
+            layer.training = True
     try:
-        with torch.no_grad():
-            outputs = network.eval()(examples.to(trainable[0].device, trainable[0].dtype))
+        with torch.no_grad(), evaluating(network):
+            outputs = network(examples.to(trainable[0].device, trainable[0].dtype))
     except Exception as error:
         raise InputError(
             f"{_named(spec)} fails on samples of shape {tuple(examples.shape[1:])} with {describe(error)}. "
             "Size its layers from input_shape, and expect floats."
         ) from error
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
     check_is_tensor(outputs, _named(spec))
     return outputs

@@ -1,25 +1,31 @@
 """`--init` and `--freeze`: a network that starts from trained weights."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.specs import Spec
 from fedminimax.config.starting import facts_of
-from fedminimax.errors import InputError, describe
+from fedminimax.errors import InputError, describe, suggestion
 from fedminimax.models import hub
-from fedminimax.models.batch_norm import STATISTICS
-from fedminimax.models.freezing import freeze, head_of
+from fedminimax.models.batch_norm import STATISTICS, fix_statistics
+from fedminimax.models.outputs import evaluating
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import some
 
 Weights = dict[str, Tensor]
+
+BACKBONE = "backbone"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,3 +153,46 @@ def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
         *(list(column.get(name, ())) for name in ("cycles", "spikes")),
     )
     return column["name"], column.get("values"), column["flag_missing"], extras
+
+
+def head_of(network: nn.Module, examples: Tensor) -> set[str]:
+    """The keys of the last layer with parameters that an input passes through."""
+    layers = {name: layer for name, layer in network.named_modules() if list(layer.parameters(recurse=False))}
+    order = list(layers)
+
+    def note(name: str, *_: Any) -> None:
+        order.append(name)
+
+    with ExitStack() as hooks, torch.no_grad(), evaluating(network):
+        for name, layer in layers.items():
+            if name and not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        network(examples.to(next(network.parameters()), copy=True))
+    return {key for key, _ in layers[order[-1]].named_parameters(order[-1], recurse=False)}
+
+
+def freeze(network: nn.Module, names: Sequence[str], head: set[str]) -> int:
+    """Freeze the layers or parameters with these names, which may hold `*`. Returns how many values that is."""
+    trainable = {key: parameter for key, parameter in network.named_parameters() if parameter.requires_grad}
+    chosen = {key for name in names for key in _keys(name, network, head)} & set(trainable)
+    if chosen == set(trainable):
+        raise InputError(f"--freeze {','.join(names)} leaves nothing to train. Name fewer layers.")
+    for key in chosen:
+        trainable[key].requires_grad_(False)
+    for name, layer in network.named_modules():
+        if isinstance(layer, _BatchNorm) and layer.track_running_stats and f"{name}.weight" in chosen:
+            fix_statistics(name, layer)
+    return sum(trainable[key].numel() for key in chosen)
+
+
+def _keys(name: str, network: nn.Module, head: set[str]) -> list[str]:
+    keys = [key for key, _ in network.named_parameters()]
+    if found := [key for key in keys if fnmatchcase(key, name) or fnmatchcase(key, f"{name}.*")]:
+        return found
+    if name.lower() == BACKBONE and head:
+        return [key for key in keys if key not in head]
+    choices = [*([BACKBONE] if head else []), *dict.fromkeys(key.partition(".")[0] for key in keys)]
+    raise InputError(
+        f"--freeze {name} names no layer of the model.{suggestion(name, choices)} Choose from: "
+        f"{', '.join(choices[:20])}; or a part of one, as in {keys[0]}."
+    )

@@ -41,7 +41,7 @@ def probe(network: nn.Module, shape: tuple[int, ...]) -> Tensor:
     weight = next(parameter for parameter in network.parameters() if parameter.is_floating_point())
     ramp = torch.linspace(0, 1, math.prod(shape))
     inputs = torch.stack([ramp, 1 - ramp]).view(2, *shape).to(weight)
-    with torch.no_grad(), borrowed_generators(0, weight.device), _evaluating(network):
+    with torch.no_grad(), borrowed_generators(0, weight.device), evaluating(network):
         return network(inputs).reshape(2, -1).cpu().double()
 
 
@@ -102,7 +102,8 @@ def _outputs_of_one_sign(network: nn.Module, shape: tuple[int, ...]) -> Tensor |
 
 
 @contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each layer has its own mode again."""
     modes = {layer: layer.training for layer in network.modules()}
     network.eval()
     try:

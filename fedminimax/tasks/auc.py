@@ -26,7 +26,7 @@ from fedminimax.config.data_kinds import TABULAR, kind_of
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.labels import affirmative
 from fedminimax.errors import InputError
-from fedminimax.metrics.roc import roc_curve
+from fedminimax.metrics.binary import roc_curve
 from fedminimax.tasks.multilabel import masked_mean
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point

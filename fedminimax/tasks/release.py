@@ -14,8 +14,7 @@ import torch
 
 from fedminimax.data import Samples
 from fedminimax.metrics.accumulators import BinaryScores, Figures
-from fedminimax.metrics.binary import Z_95
-from fedminimax.metrics.roc import auc_of_counts
+from fedminimax.metrics.binary import Z_95, auc_of_counts
 from fedminimax.privacy.mechanism import Floats
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.task import Task

@@ -17,7 +17,7 @@ from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
-from fedminimax.metrics.roc import Roc
+from fedminimax.metrics.binary import Roc
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.building import ModelSpec, build_classifier
 from fedminimax.models.fine_tuning import FineTuning, TuningSpec

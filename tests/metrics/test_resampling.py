@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from fedminimax.metrics.assessment import Label, assess
+from fedminimax.metrics.assessment import Label, Ranking, area, assess, estimates, sensitivity_at
 from fedminimax.metrics.binary import Decision, auc_with_interval, has_both
-from fedminimax.metrics.resampling import Ranking, area, estimates, sensitivity_at
 
 
 def test_weighted_figures_are_scikit_learns_also_with_ties_and_unknown_rows():

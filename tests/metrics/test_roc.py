@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from fedminimax.metrics.roc import roc_curve
+from fedminimax.metrics.binary import roc_curve
 
 tied_or_not = st.integers(-2, 2).map(float) | st.floats(-1e6, 1e6)
 

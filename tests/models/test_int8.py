@@ -5,9 +5,7 @@ import torch
 from torch import nn
 
 from fedminimax import InputError
-from fedminimax.models.int8_layers import Int8Layer
-from fedminimax.models.quantizers import WEIGHT_LEVELS, grid_of, observe, snapped_weight
-from fedminimax.models.quantizing import quantize
+from fedminimax.models.int8 import WEIGHT_LEVELS, Int8Layer, grid_of, observe, quantize, snapped_weight
 from tests.support import DISTINCT_ALGORITHMS, build, final_metrics, gap, play, write_clients
 
 

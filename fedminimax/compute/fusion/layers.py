@@ -10,8 +10,16 @@ from torch.nn import functional
 
 from fedminimax.compute.fusion import thin
 from fedminimax.compute.fusion.layouts import Layout, stacked
-from fedminimax.models.int8_layers import FoldedNorm1d, FoldedNorm2d, Int8Conv2d, Int8Linear
-from fedminimax.models.quantizers import QuantizationGrid, grid_of, observe, snapped_weight
+from fedminimax.models.int8 import (
+    FoldedNorm1d,
+    FoldedNorm2d,
+    Int8Conv2d,
+    Int8Linear,
+    QuantizationGrid,
+    grid_of,
+    observe,
+    snapped_weight,
+)
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,7 @@ from fedminimax.inference.onnx.pipelines import Pipeline
 from fedminimax.inference.onnx.table_graph import table_graph
 from fedminimax.inference.predicting import clear_of, prediction_names
 from fedminimax.inference.rows import input_kind
-from fedminimax.models.int8_layers import Int8Layer, Int8Linear
-from fedminimax.models.quantizers import QuantizationGrid
+from fedminimax.models.int8 import Int8Layer, Int8Linear, QuantizationGrid
 from fedminimax.version import __version__
 
 # Of the file's inputs, outputs and metadata.

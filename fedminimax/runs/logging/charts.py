@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from fedminimax.data import Dataset, Partition
-from fedminimax.metrics.roc import Roc
+from fedminimax.metrics.binary import Roc
 
 MOST_CLIENTS_DRAWN = 500
 MOST_CLASSES_DRAWN = 20
