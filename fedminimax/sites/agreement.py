@@ -14,9 +14,8 @@ from fedminimax.data.sources import can
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.tabular import encoding, missing
 from fedminimax.data.tabular.description import describe_rows
-from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.encoding import FIELDS, Encoding, Scaling
 from fedminimax.data.tabular.libsvm import libsvm_encoding
-from fedminimax.data.tabular.scaling import FIELDS, Scaling
 from fedminimax.data.tabular.training import table_encoding, with_description
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb

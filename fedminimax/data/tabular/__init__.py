@@ -1,7 +1,7 @@
 """Tables and LIBSVM files: from a file as people save it to a network's inputs.
 
-A file becomes text cells (`files`), cells become numbers, dates and categories (`columns`), the training rows give
-`statistics` or a `histogram`, and those give the `encoding` that is saved with the model.
+A file becomes text cells (`files`), cells become numbers, dates and categories (`features`), the training rows give
+`summaries`, and those give the `encoding` that is saved with the model.
 """
 
 from fedminimax.data.tabular.libsvm import read_libsvm

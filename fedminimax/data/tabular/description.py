@@ -9,9 +9,8 @@ import polars as pl
 
 from fedminimax.data.dataset import Dataset
 from fedminimax.data.labels import affirmative, expanded
-from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Encoding, Scaling
 from fedminimax.data.tabular.labels import label_keys
-from fedminimax.data.tabular.scaling import DAY, WEEK, YEAR, Scaling
 from fedminimax.utils.text import counted, shown, some
 
 MOST_LISTED = 40
@@ -36,11 +35,9 @@ def _wrapped(title: str, line: str) -> str:
 
 def describe_rows(source: str, dataset: Dataset, unlabelled: int, left_out: int) -> str:
     parts = {"train": len(dataset.train), "validate": len(dataset.validation or ()), "test": len(dataset.test)}
-    total = sum(parts.values()) + unlabelled + left_out
+    parts |= {"without a label set aside": unlabelled, "left out by --folds": left_out}
     uses = [f"{count:,} {use}" for use, count in parts.items() if count]
-    uses += [f"{unlabelled:,} without a label set aside"] * (unlabelled > 0)
-    uses += [f"{left_out:,} left out by --folds"] * (left_out > 0)
-    return f"{source}; {counted(total, 'row')}: {', '.join(uses)}"
+    return f"{source}; {counted(sum(parts.values()), 'row')}: {', '.join(uses)}"
 
 
 def describe_columns(encodings: Sequence[Encoding], dropped: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""From statistics to an encoding, and from an encoding to inputs.
+"""From a column's values to its inputs, by an encoding.
 
 An encoding is saved with the model, so every later release must read it and give the same inputs. Format 1 of a table:
 
@@ -30,19 +30,24 @@ The level and the cycles are 0 where the cell is missing or a spike. A LIBSVM fi
 """
 
 import heapq
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.data.tabular.limits import MOST_CATEGORIES, check_size
-from fedminimax.data.tabular.notation import Floats
-from fedminimax.data.tabular.scaling import Scaling
-from fedminimax.data.tabular.statistics import Counts, Sums
+from fedminimax.data.tabular.parsing import Floats
 from fedminimax.errors import InputError
+
+DAY = 86_400
+WEEK = 7 * DAY
+# The Gregorian calendar's mean year.
+YEAR = 31_556_952
 
 Encoding = dict[str, Any]
 
@@ -50,6 +55,56 @@ Encoding = dict[str, Any]
 FORMATS = {"exact": 1, "standard": 1, "robust": 2}
 # A category that a single row has teaches nothing.
 FEWEST_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Of a column of numbers or dates. The defaults are those of format 1."""
+
+    mean: float = 0.0
+    scale: float = 1.0
+    # In standard deviations. This one only keeps a wild new value finite in float32.
+    limit: float = 1e5
+    knee: float = 0.0
+    level: bool = True
+    cycles: Sequence[int] = ()
+    spikes: Sequence[float] = ()
+
+    @classmethod
+    def of(cls, column: Mapping[str, Any]) -> Self:
+        own: dict[str, Any] = {name: column[name] for name in FIELDS if name in column}
+        return cls(cycles=tuple(own.pop("cycles", ())), spikes=tuple(own.pop("spikes", ())), **own)
+
+    def stored(self) -> dict[str, Any]:
+        return vars(self) | {"cycles": list(self.cycles), "spikes": list(self.spikes)}
+
+    @property
+    def width(self) -> int:
+        return self.level + 2 * len(self.cycles) + len(self.spikes)
+
+    def scores(self, values: Floats) -> Floats:
+        """Before they are limited."""
+        return ((np.arcsinh(values / self.knee) if self.knee else values) - self.mean) / self.scale
+
+    def ordinary(self, values: Floats) -> NDArray[np.bool_]:
+        ordinary = ~np.isnan(values)
+        for spike in self.spikes:
+            ordinary &= values != spike
+        return ordinary
+
+    def inputs(self, values: Floats) -> Iterator[Floats]:
+        ordinary = self.ordinary(values)
+        if self.level:
+            yield np.where(ordinary, np.clip(self.scores(values), -self.limit, self.limit), 0)
+        for period in self.cycles:
+            angles = np.fmod(values, period) * (2 * np.pi / period)
+            yield np.where(ordinary, np.sin(angles), 0)
+            yield np.where(ordinary, np.cos(angles), 0)
+        for spike in self.spikes:
+            yield np.equal(values, spike).astype(float)
+
+
+FIELDS = [field.name for field in fields(Scaling)]
 
 
 def check_format(encoding: Encoding) -> None:
@@ -60,23 +115,14 @@ def check_format(encoding: Encoding) -> None:
         )
 
 
-def fit(name: str, kind: str, statistics: Sums | Counts, words_are_missing: bool = False) -> Encoding:
-    column = {"name": name, "kind": kind, "flag_missing": statistics.missing > 0}
-    if isinstance(statistics, Counts):
-        return column | {"values": common_values(statistics)}
-    scale = statistics.deviation or 1.0
-    return column | {"mean": statistics.mean, "scale": scale, "words_are_missing": words_are_missing}
-
-
-def common_values(counts: Counts) -> list[str]:
-    frequent = ((-rows, value) for value, rows in counts.rows.items() if rows >= FEWEST_ROWS)
+def common_values(counts: Mapping[str, int]) -> list[str]:
+    frequent = ((-rows, value) for value, rows in counts.items() if rows >= FEWEST_ROWS)
     return sorted(value for _, value in heapq.nsmallest(MOST_CATEGORIES, frequent))
 
 
 def width(column: Encoding) -> int:
-    return (len(column["values"]) if column["kind"] == "category" else Scaling.of(column).width) + column[
-        "flag_missing"
-    ]
+    own = len(column["values"]) if column["kind"] == "category" else Scaling.of(column).width
+    return own + column["flag_missing"]
 
 
 def scalings_of(libsvm: Encoding) -> list[Scaling]:

@@ -1,19 +1,27 @@
-"""Which columns the model gets, judged on the training rows."""
+"""Which columns the model gets, and as what.
+
+Whether a column holds numbers, dates or categories is a matter of how the file is written. Whether it is a feature is
+judged on the training rows.
+"""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fedminimax.data.tabular.columns import Column, infer_column, read_column
-from fedminimax.data.tabular.encoding import Encoding, common_values, fit
+from fedminimax.data.tabular.encoding import Encoding, common_values
 from fedminimax.data.tabular.joined import Rows
-from fedminimax.data.tabular.notation import Floats
-from fedminimax.data.tabular.outliers import wild_cells, wild_warnings
-from fedminimax.data.tabular.statistics import Counts, Sums
+from fedminimax.data.tabular.parsing import Floats, Parsed
+from fedminimax.data.tabular.words import categories
+from fedminimax.errors import InputError
+from fedminimax.utils.text import as_typed, counted
+
+# Up to this many different numbers beside words, such as 1, 2 and 3+, lose nothing as categories.
+FEW_NUMBERS = 10
+FEW_WORDS = 20
 
 IDENTIFIER = "identifier"
 # Up to this many values, a column such as site_id is a feature like any other.
@@ -25,6 +33,55 @@ SERIAL_NAME = re.compile(r"(.* )?(number|no|nr|key|index)")
 # Such as 12 kg, <5 or 10:30.
 MEASURE = re.compile(r"[-<>~]? ?\d[\d.,:]* ?\D{0,8}")
 PROSE_NAME = re.compile(r"(.* )?(comment|note|remark|description|text)s?")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    # number, date or category.
+    kind: str
+    # Numbers and dates are NaN where missing. Categories are folded text, null where missing.
+    values: Floats | pl.Series
+
+
+def read_column(rows: Rows, name: str, kind: str) -> tuple[Column, NDArray[np.bool_]]:
+    """The column as `kind`, and which of its cells could not be read so."""
+    if kind == "category":
+        return Column(name, kind, categories(rows.known(name), rows.reading.missing)), np.zeros(len(rows), bool)
+    parsed = rows.parse(name, kind)
+    return Column(name, kind, parsed.values), parsed.stray
+
+
+def infer_column(rows: Rows, name: str, used: NDArray[np.bool_]) -> Column:
+    """The column as what its `used` cells are."""
+    if any(parser.may_hold_values(name) for parser in rows.parsers):
+        for kind in ("number", "date"):
+            parsed = rows.parse(name, kind)
+            stray = parsed.stray & used
+            if not stray.any():
+                return Column(name, kind, parsed.values)
+            if _meant_as_values(Parsed(parsed.values[used], stray[used]), rows.text(name).filter(stray)):
+                keep = f"--numeric {as_typed(name)} to take every word as missing, " if kind == "number" else ""
+                fixes = f", {keep}or name the column in --categorical or --drop-columns"
+                raise stray_error(rows, name, kind, stray, fixes)
+    return read_column(rows, name, "category")[0]
+
+
+def _meant_as_values(parsed: Parsed, words: pl.Series) -> bool:
+    values = parsed.values[~np.isnan(parsed.values)]
+    share, different = len(values) / (len(values) + len(words)), len(np.unique(values))
+    if different <= FEW_NUMBERS:
+        return share >= 0.98 or (len(words) == 1 and share >= 0.8)
+    return share >= 0.9 or words.n_unique() <= min(FEW_WORDS, different)
+
+
+def stray_error(rows: Rows, name: str, kind: str, stray: NDArray[np.bool_], other_fixes: str = "") -> InputError:
+    row, count = int(stray.argmax()), int(stray.sum())
+    others = f" (there are {counted(count, 'such cell')})" if count > 1 else ""
+    return InputError(
+        f"{rows.cell(row, name)} is not a {kind}, which the column otherwise holds{others}. "
+        f"Correct it, or give --missing {as_typed(rows.text(name)[row])}{other_fixes}."
+    )
 
 
 @dataclass
@@ -40,16 +97,6 @@ class Features:
 Fitting = Callable[[Column, NDArray[np.bool_], bool], Encoding | str]
 
 
-def fit_pooled(column: Column, training: NDArray[np.bool_], forced: bool) -> Encoding | str:
-    seen = only(column.values, training)
-    statistics = Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
-    if reason := useless(statistics) or ("" if forced else unfit(column, seen, statistics)):
-        return reason
-    if isinstance(statistics, Counts) and not common_values(statistics):
-        return "no value repeats"
-    return fit(column.name, column.kind, statistics, words_are_missing=forced)
-
-
 def choose_features(
     rows: Rows,
     names: Sequence[str],
@@ -57,7 +104,7 @@ def choose_features(
     training: NDArray[np.bool_],
     categorical: Collection[str],
     numeric: Collection[str],
-    fitting: Fitting = fit_pooled,
+    fitting: Fitting,
 ) -> Features:
     """`used` and `training` mark rows. The values returned are those of the used rows."""
     features = Features()
@@ -74,17 +121,6 @@ def choose_features(
     return features
 
 
-def name_wild_cells(
-    rows: Rows, used: NDArray[np.bool_], encodings: Sequence[Encoding], values: Sequence[Floats | pl.Series]
-) -> list[str]:
-    """Warnings, for an encoding of format 2. `values` are those of the used rows."""
-    places, found = np.flatnonzero(used), []
-    for column, cells in zip(encodings, values, strict=True):
-        if not isinstance(cells, pl.Series) and len(wild := wild_cells(cells, column["spikes"])):
-            found.append((rows.cell(int(places[wild[0]]), column["name"]), len(wild)))
-    return wild_warnings(found)
-
-
 def column_of(
     rows: Rows, name: str, used: NDArray[np.bool_], categorical: Collection[str], numeric: Collection[str]
 ) -> tuple[Column, bool]:
@@ -97,17 +133,11 @@ def only(values: Floats | pl.Series, rows: NDArray[np.bool_]) -> Floats | pl.Ser
     return values.filter(rows) if isinstance(values, pl.Series) else values[rows]
 
 
-def useless(statistics: Sums | Counts) -> str:
-    if not statistics.count:
-        return "empty"
-    varies = len(statistics.rows) > 1 if isinstance(statistics, Counts) else statistics.deviation > 0
-    return "" if varies or statistics.missing else "constant"
-
-
-def unfit(column: Column, seen: Floats | pl.Series, statistics: Sums | Counts) -> str:
+def unfit(column: Column, seen: Floats | pl.Series, counts: Mapping[str, int]) -> str:
+    """Why the values that are `seen` are no feature, if so. `counts` has the rows of each, if they are text."""
     name = _in_words(column.name)
-    if isinstance(statistics, Counts):
-        return _unfit_text(name, statistics)
+    if column.kind == "category":
+        return _unfit_text(name, counts)
     return IDENTIFIER if column.kind == "number" and _numbers_identify(name, np.asarray(seen)) else ""
 
 
@@ -119,14 +149,14 @@ def _in_words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
-def _unfit_text(name: str, counts: Counts) -> str:
-    different, total = len(counts.rows), counts.count
-    covered = sum(counts.rows[value] for value in common_values(counts))
+def _unfit_text(name: str, counts: Mapping[str, int]) -> str:
+    different, total = len(counts), sum(counts.values())
+    covered = sum(counts[value] for value in common_values(counts))
     scattered = different == total >= 5 or (different > FEW_VALUES and (different > total / 3 or covered < total / 2))
-    words = sum(value.count(" ") + 1 for value in counts.rows) / different
+    words = sum(value.count(" ") + 1 for value in counts) / different
     if words >= 4 and (scattered or PROSE_NAME.fullmatch(name)):
         return "free text"
-    if scattered and sum(bool(MEASURE.fullmatch(value)) for value in counts.rows) > 0.9 * different:
+    if scattered and sum(bool(MEASURE.fullmatch(value)) for value in counts) > 0.9 * different:
         return "numbers mixed with text"
     return IDENTIFIER if scattered or (different > FEW_VALUES and ID_NAME.fullmatch(name)) else ""
 

@@ -13,7 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fedminimax.data.specs import Reading
-from fedminimax.data.tabular.notation import looks_like_values
+from fedminimax.data.tabular.parsing import looks_like_values
 from fedminimax.data.tabular.words import NO_NUMBER, categories, name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted

@@ -1,7 +1,9 @@
-"""A column of numbers in bins of a grid that no data moves: a cell for each sign and power of two.
+"""A column of numbers in bins of a grid that no data moves, a cell for each sign and power of two; and its outliers.
 
 A bin holds its rows' count, mean and deviation, so the grid can be coarse and still show a small spread around a large
 mean. The histograms of several sites add up cell by cell, and repeated values value by value.
+
+Outliers are parted from the rest by a wide gap. A heavy tail has no such gap: it thins out by degrees.
 """
 
 import math
@@ -12,13 +14,20 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.data.tabular.notation import Floats
-from fedminimax.data.tabular.outliers import are_wild
+from fedminimax.data.tabular.parsing import Floats
 
 # Beside a value that fills this much of a cell, the cell's mean and deviation could give a lone other value away.
 DOMINANT = 0.25
 # Below the exponent of any float, so that cells ascend with their values.
 LOWEST_EXPONENT = -1100
+
+# A wild value lies this many times as far from the middle as any ordinary value on its side.
+WILD_GAP = 10
+# More different values than these, and than this share, are a second cluster.
+FEW_VALUES = 4
+FEW_SHARE = 0.01
+# In fewer rows, wide gaps come by chance.
+FEWEST_JUDGED = 10
 
 
 class Bin(NamedTuple):
@@ -138,3 +147,41 @@ def _starts(cells: NDArray[np.intp], rows: Floats, fewest_rows: int) -> list[int
             starts.append(start)
             start, gathered, commonest = end, 0, 0
     return starts
+
+
+def beyond_gap(values: Floats, reach: Floats, weights: Floats, gap: float, for_tails: float = 0) -> NDArray[np.bool_]:
+    """Marks the outliers among ascending `values`, each of which stands for `weights` different ones within ±`reach`.
+
+    Repeats carry no weight, so a sentinel cannot become the middle however many rows have it. With `for_tails`, the
+    gap must also exceed that power of the tail's length, in typical distances, since long tails have wide gaps.
+    """
+    outlying = np.zeros(len(values), bool)
+    if len(values) < 2:
+        return outlying
+    middle = _median_place(weights)
+    distances = np.abs(values - values[middle])
+    extents = distances + reach
+    order = np.argsort(extents, kind="stable")
+    order = order[extents[order] > 0]
+    typical = max(extents[order[_median_place(weights[order])]], reach[middle])
+    if distances.max() <= gap * typical:
+        return outlying
+    few = max(FEW_VALUES, FEW_SHARE * weights.sum())
+    for outward in (np.arange(middle, len(values)), np.arange(middle, -1, -1)):
+        inner, side = np.maximum.accumulate(np.maximum(extents[outward[:-1]], typical)), outward[1:]
+        is_wide = distances[side] > inner * np.maximum(gap, inner**for_tails / typical**for_tails)
+        leaves_few = np.cumsum(weights[side][::-1])[::-1] <= few
+        outlying[side] = np.logical_or.accumulate(is_wide & leaves_few)
+    return outlying
+
+
+def are_wild(different: Floats, rows: int) -> NDArray[np.bool_]:
+    """Of the different values, in ascending order, that so many rows hold."""
+    if rows < FEWEST_JUDGED:
+        return np.zeros(len(different), bool)
+    return beyond_gap(different, np.zeros(len(different)), np.ones(len(different)), WILD_GAP, for_tails=0.5)
+
+
+def _median_place(weights: Floats) -> int:
+    running = weights.cumsum()
+    return int(running.searchsorted(running[-1] / 2))

@@ -20,23 +20,20 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tabular import description
 from fedminimax.data.tabular.checks.all_checks import first_few, targets_of
-from fedminimax.data.tabular.checks.distance import distance_warnings
+from fedminimax.data.tabular.checks.distance import distance_warnings, wild_warnings
 from fedminimax.data.tabular.checks.giveaway import Giveaway
-from fedminimax.data.tabular.columns import Column
-from fedminimax.data.tabular.contents import as_utf8, unpacked
 from fedminimax.data.tabular.delimited import lines_of
-from fedminimax.data.tabular.encoding import FORMATS, Encoding, scalings_of
+from fedminimax.data.tabular.encoding import FORMATS, Encoding, Scaling, scalings_of
+from fedminimax.data.tabular.features import Column
+from fedminimax.data.tabular.files import as_utf8, unpacked
 from fedminimax.data.tabular.histogram import Histogram
 from fedminimax.data.tabular.labels import UNLABELLED, label_keys, label_warnings, read_labels, read_spellings
 from fedminimax.data.tabular.limits import check_size
 from fedminimax.data.tabular.noisy import inherited, scaled, standardised
-from fedminimax.data.tabular.notation import Floats, finite
-from fedminimax.data.tabular.outliers import wild_cells, wild_warnings
+from fedminimax.data.tabular.parsing import Floats, finite
 from fedminimax.data.tabular.robust import LIMIT, fit_number
-from fedminimax.data.tabular.scaling import Scaling
 from fedminimax.data.tabular.splits import UNUSED, split_rows, thinned
-from fedminimax.data.tabular.statistics import Sums
-from fedminimax.data.tabular.summaries import common_moments, told_of
+from fedminimax.data.tabular.summaries import common_moments, moments_of, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError, flag
 from fedminimax.privacy.mechanism import Mechanism
@@ -185,14 +182,14 @@ def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor,
 
 
 def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
-    sums = {index: Sums.of(column[training]) for index, column in zip(indices, sparse.columns(indices), strict=True)}
-    kept = [index for index in indices if sums[index].deviation]
+    exact = dict(zip(indices, (moments_of(column[training]) for column in sparse.columns(indices)), strict=True))
+    kept = [index for index, (_, deviation) in exact.items() if deviation]
     if spec.summary.scaling != "exact":
         moments = (common_moments(column[training], spec.summary.fewest_rows) for column in sparse.columns(kept))
         kept = [index for index, own in zip(kept, moments, strict=True) if own and own[1]]
     if not spec.standardise:
         return {"indices": kept, "mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
-    return {"indices": kept, "mean": [sums[i].mean for i in kept], "scale": [sums[i].deviation for i in kept]}
+    return {"indices": kept, "mean": [exact[i][0] for i in kept], "scale": [exact[i][1] for i in kept]}
 
 
 def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
@@ -230,13 +227,15 @@ def _joined(fitted: Mapping[int, Encoding], scaling: str) -> Encoding:
 
 def _name_wild_cells(sparse: Sparse, encoding: Encoding, spec: DataSpec, own_rows: int) -> list[str]:
     """The rows after the first `own_rows` are those of --test-data."""
+
+    def cell(index: int, column: Floats, row: int) -> str:
+        name = shown(Path(spec.dataset if row < own_rows else spec.test_data).name, 80)
+        return f"{name}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}"
+
     indices, found = encoding["indices"], []
     for index, column, spikes in zip(indices, sparse.columns(indices), encoding["spikes"], strict=True):
-        if len(wild := wild_cells(column, spikes)):
-            row = wild[0]
-            name = shown(Path(spec.dataset if row < own_rows else spec.test_data).name, 80)
-            found.append((f"{name}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}", len(wild)))
-    return wild_warnings(found)
+        found += wild_warnings(column, spikes, partial(cell, index, column))
+    return first_few(found)
 
 
 def _giveaways(sparse: Sparse, indices: list[int], targets: Indices) -> list[str]:

@@ -21,7 +21,7 @@ from fedminimax.config.data_kinds import IMAGE_SUFFIXES
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.images.files import UnreadableImagesError, read_images
 from fedminimax.data.specs import ColumnSpec, ImageSpec
-from fedminimax.data.tabular.columns import Column
+from fedminimax.data.tabular.features import Column
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.words import categories, name_key
 from fedminimax.errors import InputError

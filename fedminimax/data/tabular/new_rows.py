@@ -9,14 +9,13 @@ from torch import Tensor
 
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.checks.distance import distance_warnings
-from fedminimax.data.tabular.columns import read_column, stray_error
-from fedminimax.data.tabular.encoding import Encoding, check_format, encode
+from fedminimax.data.tabular.encoding import Encoding, Scaling, check_format, encode
+from fedminimax.data.tabular.features import read_column, stray_error
 from fedminimax.data.tabular.files import read_tables
 from fedminimax.data.tabular.joined import Rows, check_columns, matched
 from fedminimax.data.tabular.libsvm import encode_libsvm
 from fedminimax.data.tabular.missing import by_column
-from fedminimax.data.tabular.notation import Floats
-from fedminimax.data.tabular.scaling import Scaling
+from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.words import name_key
 from fedminimax.utils.text import counted, quoted, some
 

@@ -12,16 +12,21 @@ from numpy.typing import NDArray
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.starting import facts_of
 from fedminimax.data.specs import DataSpec
-from fedminimax.data.tabular.columns import read_column, stray_error
-from fedminimax.data.tabular.encoding import Encoding
-from fedminimax.data.tabular.features import IDENTIFIER, Features, is_named_as_identifier, only
+from fedminimax.data.tabular.encoding import Encoding, Scaling
+from fedminimax.data.tabular.features import (
+    IDENTIFIER,
+    Features,
+    is_named_as_identifier,
+    only,
+    read_column,
+    stray_error,
+)
 from fedminimax.data.tabular.histogram import Histogram
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.limits import MOST_CATEGORIES
-from fedminimax.data.tabular.notation import Floats
+from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.robust import BLIND, fit_date, fit_number
-from fedminimax.data.tabular.scaling import Scaling
 from fedminimax.data.tabular.summaries import BRIEF
 from fedminimax.data.tabular.tallies import LIKELY, MISSING, WORDS, Tally
 from fedminimax.errors import InputError

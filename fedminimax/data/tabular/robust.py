@@ -9,10 +9,9 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.data.tabular.histogram import Histogram
-from fedminimax.data.tabular.notation import Floats
-from fedminimax.data.tabular.outliers import beyond_gap
-from fedminimax.data.tabular.scaling import DAY, WEEK, YEAR, Scaling
+from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Scaling
+from fedminimax.data.tabular.histogram import Histogram, beyond_gap
+from fedminimax.data.tabular.parsing import Floats
 
 LIMIT = 6.0
 # For numbers of which nothing is known: a logarithm that keeps those up to 80,000 within the limit.

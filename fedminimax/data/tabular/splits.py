@@ -13,8 +13,8 @@ from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import Labelled
 from fedminimax.data.specs import SplitSpec
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, roles
-from fedminimax.data.tabular.columns import Column
 from fedminimax.data.tabular.description import named_classes
+from fedminimax.data.tabular.features import Column
 from fedminimax.data.tabular.joined import Rows, check_columns
 from fedminimax.data.tabular.labels import UNLABELLED
 from fedminimax.data.tabular.words import categories, commonest_spellings

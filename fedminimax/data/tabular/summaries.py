@@ -5,26 +5,24 @@ Unless --scaling is exact, so does a single file, as the only site.
 """
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from fedminimax.data.specs import SummarySpec
-from fedminimax.data.tabular.columns import Column
-from fedminimax.data.tabular.encoding import Encoding, fit
-from fedminimax.data.tabular.features import only, unfit, useless
+from fedminimax.data.tabular.encoding import DAY, Encoding, common_values
+from fedminimax.data.tabular.features import Column, only, unfit
 from fedminimax.data.tabular.histogram import Bin, Histogram, resting_on
-from fedminimax.data.tabular.notation import Floats
+from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.robust import fit_date, fit_number
-from fedminimax.data.tabular.scaling import DAY
-from fedminimax.data.tabular.statistics import Counts, Sums
 
 # For --scaling exact. The mean and deviation of two values give both away.
 FEWEST_SUMMED = 3
@@ -48,24 +46,76 @@ class ColumnSummary:
     bins: Sequence[Bin] = ()
     timed: int = 0
 
+    @classmethod
+    def of(cls, seen: Floats | pl.Series) -> Self:
+        """The moments or the categories, with nothing hidden."""
+        if isinstance(seen, pl.Series):
+            counts = dict(seen.drop_nulls().alias("value").value_counts().iter_rows())
+            return cls(seen.count(), seen.null_count(), categories=counts)
+        present = int(np.count_nonzero(~np.isnan(seen)))
+        return cls(present, len(seen) - present, moments=moments_of(seen) if present else ())
+
+    @classmethod
+    def added(cls, summaries: Sequence[Self]) -> Self:
+        """Only the rows of which the moments or a category are told count as present."""
+        missing = sum(each.missing for each in summaries)
+        present, total, squares = 0, Fraction(), Fraction()
+        for each in summaries:
+            if each.moments:
+                mean, deviation = map(Fraction, each.moments)
+                present += each.present
+                total += each.present * mean
+                squares += each.present * (mean**2 + deviation**2)
+        if present:
+            return cls(present, missing, moments=_moments(present, total, squares))
+        categories = sum((Counter(each.categories) for each in summaries), Counter[str]())
+        return cls(categories.total(), missing, categories=categories)
+
+    @property
+    def useless(self) -> str:
+        """Why nothing can be learnt from the column, if so."""
+        if not self.present:
+            return "empty"
+        varies = self.moments[1] > 0 if self.moments else len(self.categories) > 1
+        return "" if varies or self.missing else "constant"
+
+    def encoding(self, name: str, kind: str, words_are_missing: bool) -> Encoding:
+        column = {"name": name, "kind": kind, "flag_missing": self.missing > 0}
+        if kind == "category":
+            return column | {"values": common_values(self.categories)}
+        mean, deviation = self.moments
+        return column | {"mean": mean, "scale": deviation or 1.0, "words_are_missing": words_are_missing}
+
+
+def moments_of(column: Floats) -> tuple[float, float]:
+    """The mean and the deviation of a column that has a value."""
+    values = column[~np.isnan(column)]
+    offsets = values - values[0]
+    return _moments(len(values), Fraction(offsets.sum()), Fraction(np.square(offsets).sum()), float(values[0]))
+
+
+def _moments(rows: int, total: Fraction, squares: Fraction, origin: float = 0) -> tuple[float, float]:
+    """From sums of the distances from `origin`. As floats, they would lose a small spread around a large mean."""
+    return float(Fraction(origin) + total / rows), math.sqrt(max(0.0, float(squares / rows - (total / rows) ** 2)))
+
 
 def summarise(column: Column, training: NDArray[np.bool_], forced: bool, spec: SummarySpec) -> ColumnSummary:
     """Nothing in it rests on fewer than --fewest-rows rows, unless --scaling is exact."""
     seen, fewest_rows, is_exact = only(column.values, training), spec.fewest_rows, spec.scaling == "exact"
-    statistics = _statistics(seen)
-    summary = ColumnSummary(statistics.count, statistics.missing)
-    if statistics.count and not forced and (reason := unfit(column, seen, statistics)):
+    exact = ColumnSummary.of(seen)
+    summary = ColumnSummary(exact.present, exact.missing)
+    if exact.present and not forced and (reason := unfit(column, seen, exact.categories)):
         summary = replace(summary, unfit=reason)
-    elif isinstance(statistics, Counts):
-        common = ((-rows, value) for value, rows in statistics.rows.items() if rows >= fewest_rows)
+    elif column.kind == "category":
+        common = ((-rows, value) for value, rows in exact.categories.items() if rows >= fewest_rows)
         summary = replace(summary, categories={value: -rows for rows, value in heapq.nsmallest(MOST_NAMED, common)})
     elif spec.scaling == "robust":
         is_timed = column.kind == "date" and _is_timed(np.asarray(seen))
         summary = replace(summary, bins=Histogram.of(np.asarray(seen), fewest_rows).bins(), timed=int(is_timed))
     elif not is_exact:
         summary = replace(summary, moments=common_moments(np.asarray(seen), fewest_rows))
-    elif statistics.count >= FEWEST_SUMMED:
-        summary = replace(summary, moments=(statistics.mean, statistics.deviation))
+    elif exact.present >= FEWEST_SUMMED:
+        summary = exact
     return summary if is_exact else _without_small_counts(summary, fewest_rows)
 
 
@@ -79,8 +129,7 @@ def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
     """The mean and deviation. If too few rows differ from the commonest value, those of that value alone, or none."""
     values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
     if resting_on(counts.sum(), counts.max(initial=0)) >= fewest_rows:
-        sums = Sums.of(column)
-        return sums.mean, sums.deviation
+        return moments_of(column)
     return (float(values[counts.argmax()]), 0.0) if counts.max(initial=0) >= fewest_rows else ()
 
 
@@ -88,23 +137,30 @@ def fit_summaries(
     name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool, scaling: str
 ) -> Encoding | str:
     """The column's encoding, or why it is left out."""
-    present, missing = sum(each.present for each in summaries), sum(each.missing for each in summaries)
+    present = sum(each.present for each in summaries)
     verdicts: Counter[str] = sum((Counter({each.unfit: each.present}) for each in summaries if each.unfit), Counter())
     if 2 * verdicts.total() > present:
         return verdicts.most_common(1)[0][0]
     if scaling == "robust" and kind != "category" and present:
         return _fit_histograms(name, kind, summaries, forced)
-    told: Counts | Sums
-    if kind == "category":
-        told = Counts(sum((Counter(each.categories) for each in summaries), Counter()), missing)
-    else:
-        told = sum((_sums(each) for each in summaries if each.moments), Sums(0, missing, Fraction(), Fraction()))
-    if present and not told.count:
+    told = ColumnSummary.added(summaries)
+    if present and not told.present:
         return RARE
     # One common category still tells its rows from those of the rare ones.
-    if (kind != "category" or told.count == present) and (reason := useless(told)):
+    if (kind != "category" or told.present == present) and told.useless:
+        return told.useless
+    return told.encoding(name, kind, words_are_missing=forced)
+
+
+def fit_pooled(column: Column, training: NDArray[np.bool_], forced: bool) -> Encoding | str:
+    """For --scaling exact, where the rows stand for no sites and nothing is hidden."""
+    seen = only(column.values, training)
+    exact = ColumnSummary.of(seen)
+    if reason := exact.useless or ("" if forced else unfit(column, seen, exact.categories)):
         return reason
-    return fit(name, kind, told, words_are_missing=forced)
+    if column.kind == "category" and not common_values(exact.categories):
+        return "no value repeats"
+    return exact.encoding(column.name, column.kind, words_are_missing=forced)
 
 
 def fit_by_site(
@@ -117,12 +173,8 @@ def fit_by_site(
     ]
     fitted = fit_summaries(column.name, column.kind, summaries, forced, spec.scaling)
     # Summaries hide a few rows so well that their column seems empty or constant. Here the rows are at hand.
-    is_hidden = fitted in ("empty", "constant") and not useless(_statistics(only(column.values, training)))
+    is_hidden = fitted in ("empty", "constant") and not ColumnSummary.of(only(column.values, training)).useless
     return RARE if is_hidden else fitted
-
-
-def _statistics(seen: Floats | pl.Series) -> Counts | Sums:
-    return Counts.of(seen) if isinstance(seen, pl.Series) else Sums.of(seen)
 
 
 def _without_small_counts(summary: ColumnSummary, fewest_rows: int) -> ColumnSummary:
@@ -161,8 +213,3 @@ def _is_timed(dates: Floats) -> bool:
     """Local midnights are two times of day in UTC, summer's and winter's, so up to half may differ."""
     counts = np.unique(dates[~np.isnan(dates)] % DAY, return_counts=True)[1]
     return bool(counts.sum() > 2 * counts.max(initial=0))
-
-
-def _sums(summary: ColumnSummary) -> Sums:
-    mean, deviation = map(Fraction, summary.moments)
-    return Sums(summary.present, 0, summary.present * mean, summary.present * (mean**2 + deviation**2))

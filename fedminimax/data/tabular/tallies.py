@@ -15,9 +15,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fedminimax.data.tabular.encoding import DAY, YEAR
 from fedminimax.data.tabular.histogram import Histogram
-from fedminimax.data.tabular.notation import Floats
-from fedminimax.data.tabular.scaling import DAY, YEAR
+from fedminimax.data.tabular.parsing import Floats
 from fedminimax.privacy.mechanism import Mechanism
 
 # Values that often stand for a flag or for no value. Each has a slot of its own.

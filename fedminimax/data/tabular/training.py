@@ -17,9 +17,9 @@ from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_g
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.tabular import description, listed_images, missing, noisy, splits
-from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, targets_of
+from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode
-from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of, fit_pooled, name_wild_cells
+from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of
 from fedminimax.data.tabular.files import read_tables, short_names
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.label_columns import describe_labels, labels_of, spellings_of
@@ -27,7 +27,7 @@ from fedminimax.data.tabular.labels import UNLABELLED, check_answers, check_file
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.patients import check_patients
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
-from fedminimax.data.tabular.summaries import fit_by_site, told_of
+from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
 from fedminimax.data.tabular.table import Table
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError

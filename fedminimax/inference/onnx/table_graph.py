@@ -16,10 +16,8 @@ import numpy as np
 import polars as pl
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from fedminimax.data.tabular.encoding import Encoding, check_format, scalings_of, width
-from fedminimax.data.tabular.notation import date_readings
-from fedminimax.data.tabular.parsing import sentinels
-from fedminimax.data.tabular.scaling import Scaling
+from fedminimax.data.tabular.encoding import Encoding, Scaling, check_format, scalings_of, width
+from fedminimax.data.tabular.parsing import date_readings, sentinels
 from fedminimax.data.tabular.words import missing_words
 
 OUTPUT = "encoded"

@@ -13,7 +13,7 @@ from fedminimax.data.specs import ColumnSpec, Reading
 from fedminimax.data.tabular import limits, tallies
 from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.missing import by_column
-from fedminimax.data.tabular.notation import LARGEST
+from fedminimax.data.tabular.parsing import LARGEST
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
 from fedminimax.data.tabular.summaries import MOST_NAMED
 from fedminimax.data.tabular.table import Table

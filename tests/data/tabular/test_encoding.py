@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from fedminimax import Config, InputError
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular import encode_file
-from fedminimax.data.tabular.statistics import Counts, Sums
+from fedminimax.data.tabular.summaries import ColumnSummary
 from tests.data.tabular.support import customers, decoded, encoded, kinds, read, seconds, write
 
 
@@ -33,9 +33,10 @@ def test_inputs_are_scikit_learns_fitted_on_the_training_rows_alone(scaling):
 
 def test_the_statistics_of_sites_add_up_even_around_a_large_mean():
     values = 1e15 + np.array([1, 2, np.nan, 3, 4, 5])
-    sums = Sums.of(values[:3]) + Sums.of(values[3:])
-    assert (sums.count, sums.missing, sums.mean, sums.deviation) == (5, 1, 1e15 + 3, 2**0.5)
-    assert Counts.of(pl.Series(["a", None])) + Counts.of(pl.Series(["a", "b"])) == Counts({"a": 2, "b": 1}, 1)
+    both = ColumnSummary.added([ColumnSummary.of(values[:3]), ColumnSummary.of(values[3:])])
+    assert both == ColumnSummary(5, 1, moments=(1e15 + 3, 2**0.5))
+    both = ColumnSummary.added([ColumnSummary.of(pl.Series(cells)) for cells in (["a", None], ["a", "b"])])
+    assert both == ColumnSummary(3, 1, categories={"a": 2, "b": 1})
 
 
 def test_columns_that_teach_nothing_are_dropped_with_the_reason():

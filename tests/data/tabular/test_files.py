@@ -15,7 +15,7 @@ from fedminimax.config.data_kinds import kind_of
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular import limits
 from fedminimax.data.tabular.files import read_tables
-from fedminimax.data.tabular.notation import date_readings
+from fedminimax.data.tabular.parsing import date_readings
 from tests.data.tabular.support import customers, decoded, encoded, kinds, read, same, seconds, write
 from tests.support import CHECKOUT, execute
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.data.dataset import Indices
-from fedminimax.data.tabular.checks.direction import reversed_sites
-from fedminimax.data.tabular.checks.distance import lies_far
+from fedminimax.data.tabular.checks.distance import lies_far, wild_warnings
 from fedminimax.data.tabular.checks.giveaway import Giveaway
-from fedminimax.data.tabular.checks.numbers import Sites, differences
+from fedminimax.data.tabular.checks.sites import Sites, differences, reversed_sites
 from fedminimax.data.tabular.description import named_classes
-from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.encoding import Encoding, Scaling
 from fedminimax.data.tabular.histogram import Bin
-from fedminimax.data.tabular.notation import Floats
-from fedminimax.data.tabular.scaling import Scaling
+from fedminimax.data.tabular.joined import Rows
+from fedminimax.data.tabular.parsing import Floats
 from fedminimax.utils.text import as_typed, quoted
 
 MOST_SHOWN = 10
@@ -43,7 +43,11 @@ def findings_in(
     for label, marks in targets.items():
         if marks.max() == 1:
             found += reversed_sites(label, marks, inputs, sites)
-    return found + first_few(list(_differences(columns, sites)))
+    unlike: list[str] = []
+    for column, values in columns:
+        if column["kind"] == "number":
+            unlike += differences(column["name"], np.asarray(values), sites, Scaling.of(column))
+    return found + first_few(unlike)
 
 
 def findings_at_site(columns: Columns, targets: Mapping[str, Indices]) -> list[str]:
@@ -65,6 +69,21 @@ def findings_in_summaries(column: Encoding, bins: Mapping[str, Sequence[Bin]]) -
         yield from differences(column["name"], np.concatenate(list(made_up.values())), sites, Scaling.of(column))
 
 
+def name_wild_cells(
+    rows: Rows, used: NDArray[np.bool_], encodings: Sequence[Encoding], values: Sequence[Floats | pl.Series]
+) -> list[str]:
+    """For an encoding of format 2. `values` are those of the used rows."""
+
+    def cell(name: str, row: int) -> str:
+        return rows.cell(int(np.flatnonzero(used)[row]), name)
+
+    found = []
+    for column, cells in zip(encodings, values, strict=True):
+        if not isinstance(cells, pl.Series):
+            found += wild_warnings(cells, column["spikes"], partial(cell, column["name"]))
+    return first_few(found)
+
+
 def _giveaways(columns: Columns, targets: Mapping[str, Indices]) -> list[str]:
     found = []
     for label, marks in targets.items():
@@ -79,13 +98,7 @@ def _giveaways(columns: Columns, targets: Mapping[str, Indices]) -> list[str]:
 
 def first_few(warnings: list[str]) -> list[str]:
     more = len(warnings) - MOST_SHOWN
-    return warnings[:MOST_SHOWN] + [f"{more:,} more warnings of that kind are not shown."] * (more > 0)
-
-
-def _differences(columns: Columns, sites: Sites) -> Iterator[str]:
-    for column, values in columns:
-        if column["kind"] == "number":
-            yield from differences(column["name"], np.asarray(values), sites, Scaling.of(column))
+    return [*warnings[:MOST_SHOWN], f"{more:,} more warnings of that kind are not shown."] if more > 0 else warnings
 
 
 def _rows_like(bins: Sequence[Bin]) -> Floats:

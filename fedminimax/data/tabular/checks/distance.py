@@ -1,13 +1,14 @@
-"""Whether a column's values lie far from those that its scaling was fitted on. This needs only the scaling."""
+"""Values that lie far from the rest of their column, or from those that its scaling was fitted on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from fedminimax.data.tabular.notation import Floats
+from fedminimax.data.tabular.encoding import Scaling
+from fedminimax.data.tabular.histogram import are_wild
+from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.robust import BLIND, LIMIT
-from fedminimax.data.tabular.scaling import Scaling
 
 # The rest are in standard deviations. A median this far out is odd even for a single row.
 FAR_MEDIAN = 10
@@ -28,8 +29,24 @@ def distance_warnings(name: str, values: Floats, scaling: Scaling, cell: Callabl
         return [f"{name} lies far from its values in training. Check its units and notation, and see --missing."]
     if scaling == BLIND or not len(rows := _far_cells(values, scaling)):
         return []
-    others = f" (there are {len(rows):,} such cells)" if len(rows) > 1 else ""
-    return [f"{cell(int(rows[0]))} lies far from the values in training{others}. Correct it, or see --missing."]
+    return [f"{cell(int(rows[0]))} lies far from the values in training{_others(rows)}. Correct it, or see --missing."]
+
+
+def wild_warnings(values: Floats, spikes: Collection[float], cell: Callable[[int], str]) -> list[str]:
+    """For the rows that a robust scaling was fitted on. A value that has an input of its own does no harm."""
+    present = values[~np.isnan(values)]
+    different = np.unique(present)
+    wild = [value for value in different[are_wild(different, len(present))] if value not in spikes]
+    if not len(rows := np.flatnonzero(np.isin(values, wild))):
+        return []
+    return [
+        f"{cell(int(rows[0]))} lies far from the other values{_others(rows)}. Its effect on the model is limited. "
+        "If it is a mistake, correct it; if it stands for no value, name it in --missing."
+    ]
+
+
+def _others(rows: np.ndarray) -> str:
+    return f" (there are {len(rows):,} such cells)" if len(rows) > 1 else ""
 
 
 def lies_far(values: Floats, scaling: Scaling) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.data.dataset import Indices
-from fedminimax.data.tabular.notation import Floats
+from fedminimax.data.tabular.parsing import Floats
 
 # Of the balanced accuracy.
 GIVES_AWAY = 0.98
