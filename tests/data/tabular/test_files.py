@@ -2,7 +2,7 @@ import gzip
 import os
 import sys
 import zipfile
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -249,6 +249,21 @@ def test_numbers_typed_into_a_workbook_do_not_change_its_stored_ones():
     dataset = read(path)
     found = decoded(encoded(path, dataset)[1], dataset.encoding)
     assert (found["x"][0], found["z"][0]) == pytest.approx((1.234, 1234))
+
+
+@pytest.mark.parametrize("date_1904", [False, True])
+def test_a_workbooks_dates_are_dates_however_they_are_shown(date_1904):
+    moments = [datetime(2021, 3, 1, 10, 30) + timedelta(days=day) for day in range(12)]
+    formats = [14, 22, "dd/mm/yy", "mm/dd/yy", "mmm-yy", "yyyymmdd", "[$-F800]dddd, mmmm dd, yyyy"]
+    with xlsxwriter.Workbook("book.xlsx", {"date_1904": date_1904}) as book:
+        sheet = book.add_worksheet()
+        for place, form in enumerate(formats):
+            sheet.write_column(0, place, [f"seen {place}", *moments], book.add_format({"num_format": form}))
+        sheet.write_column(0, len(formats), ["y", *["a", "b"] * 6])
+    dataset = read("book.xlsx", scaling="exact")
+    assert list(kinds(dataset).values()) == ["date"] * len(formats)
+    for found in decoded(encoded("book.xlsx", dataset)[1], dataset.encoding).values():
+        assert found == pytest.approx(list(map(seconds, moments)), abs=1)
 
 
 def test_a_workbook_needs_the_extra(monkeypatch):
