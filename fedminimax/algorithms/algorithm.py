@@ -1,22 +1,19 @@
 """What an algorithm provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, fields, replace
 from inspect import get_annotations
-from typing import ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from torch import Tensor
 
 from fedminimax.compute.game import Game
 from fedminimax.compute.store import Shape
-from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS
-from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import call_with
 from fedminimax.errors import InputError, flag
-from fedminimax.federation import Capability, Clients, Reply, Server, compatibility
-from fedminimax.federation.capabilities import Feature
+from fedminimax.federation import Capability, Clients, Reply, Server
 
 
 @dataclass(frozen=True)
@@ -94,21 +91,19 @@ class Algorithm(ABC, Generic[S]):
         return [field.name for field in fields(cls) if field.name in SETTINGS]
 
     @classmethod
-    def with_own_defaults(cls, config: Config) -> Config:
-        """A field's default takes the place of its flag's. It counts as given, so it is stored, and sent to sites."""
-        defaults = {name: getattr(cls, name) for name in set(cls.settings()) - config.given if hasattr(cls, name)}
-        return config.replace(**defaults) if any(value is not None for value in defaults.values()) else config
+    def own_defaults(cls, given: Set[str]) -> dict[str, Any]:
+        """A field's default takes the place of its flag's, unless that flag is `given`."""
+        defaults = {name: getattr(cls, name, None) for name in set(cls.settings()) - given}
+        return {name: value for name, value in defaults.items() if value is not None}
 
     @classmethod
-    def from_config(cls, config: Config) -> Self:
-        """A field that is named like a setting takes that setting's value, and any other that of --algorithm-args."""
-        compatibility.check(config, Feature(config.algorithm, needs=cls.needs))
+    def of(cls, settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> Self:
+        """`settings` are for the fields that are named like flags, and `arguments` for the others."""
         if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {"client_state", "needs"}:
             raise InputError(f"{cls.__name__} declares settings. Decorate it with @dataclass(frozen=True).")
-        for name in set(config.algorithm_args) & set(cls.settings()):
+        for name in set(arguments) & set(settings):
             raise InputError(f"--algorithm-args: {name} has a flag of its own. Give it as {flag(name)}.")
-        settings = {name: getattr(config, name) for name in cls.settings()} | {"local_steps": usual_steps(config)}
-        return call_with("algorithm", cls, settings | {**config.algorithm_args})
+        return call_with("algorithm", cls, {**settings, **arguments})
 
     def state_shape(self, name: str, game: Game) -> Shape:
         """The shape of what one client keeps under this name of `client_state`. By default it is that of z."""

@@ -9,28 +9,22 @@ A reply travels multiplied by the usual step count K. So it is as long as any ot
 attacks and filters expect, and with equal steps this is Local SGDA under all of them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar
 
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, State
-from fedminimax.config import Config
-from fedminimax.config.step_counts import steps_differ
-from fedminimax.errors import InputError
-from fedminimax.federation import Clients, Reply, Server
+from fedminimax.federation import Capability, Clients, Reply, Server
 
 
 @dataclass(frozen=True)
 class FedNormSgda(Algorithm[State]):
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        if config.max_delay and steps_differ(config):
-            raise InputError(
-                f"{config.algorithm} evens out the replies of a round, and with --max-delay there is only one. "
-                "Use --algorithm Local_SGDA."
-            )
-        return super().from_config(config)
+    needs: ClassVar[Mapping[Capability, str]] = {
+        Capability.MEAN_STEPS: "{algorithm} evens out the replies of a round, and with --max-delay there is only one. "
+        "Use --algorithm Local_SGDA."
+    }
 
     def round(self, state: State, server: Server) -> State:
         answer = server.ask(self.train, start=state.z, usual_steps=self.local_steps)

@@ -38,9 +38,9 @@ class Measurement(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSpec(Spec):
+    task: str
     batch_size: int
     precision: str
-    quantize: str
     l1: float
     l2: float
     fuse: bool
@@ -50,9 +50,7 @@ class Engine:
     def __init__(self, game: Game, spec: EngineSpec) -> None:
         if spec.batch_size == 1 and game.batch_norms:
             raise InputError("the model has BatchNorm, which cannot train on one sample. Raise --batch-size.")
-        if spec.precision != "fp32" and spec.quantize != "none":
-            raise InputError("--quantize does its own rounding, and needs --precision fp32. Leave one of them out.")
-        self.game = game
+        self.game, self._has_own_task = game, ":" in spec.task
         self._l1 = game.on_weights(spec.l1) if spec.l1 else None
         self._l2 = game.on_weights(spec.l2) if spec.l2 else None
         self._loss_scale = FP16_LOSS_SCALE if spec.precision == "fp16" else 1
@@ -155,7 +153,7 @@ class Engine:
         except InputError:
             raise
         except Exception as error:
-            if ":" in self.game.task.config.task:
+            if self._has_own_task:
                 raise InputError(f"{type(self.game.task).__name__}.losses fails with {describe(error)}.") from error
             raise InputError(
                 f"a training step of --model fails with {describe(error)}. "

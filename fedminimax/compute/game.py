@@ -23,8 +23,8 @@ class Slot(NamedTuple):
 class Game:
     """Methods take one point [parameters] or a point for each client [clients, parameters]."""
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, precision: str) -> None:
+        self.task, self._half = task, HALVES.get(precision)
         parts = {**task.primal, **task.dual}
         self.networks = {name: part.to(task.device) for name, part in parts.items() if isinstance(part, nn.Module)}
         self.variables = {name: part for name, part in parts.items() if isinstance(part, nn.Parameter)}
@@ -45,8 +45,7 @@ class Game:
 
     def computing(self) -> AbstractContextManager[object]:
         """Within it, networks run at --precision."""
-        dtype = HALVES.get(self.task.config.precision)
-        return torch.autocast(self.task.device.type, dtype) if dtype else nullcontext()
+        return torch.autocast(self.task.device.type, self._half) if self._half else nullcontext()
 
     def x(self, z: Tensor) -> Tensor:
         return z[..., : self.primal_size]

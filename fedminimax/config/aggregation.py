@@ -33,6 +33,11 @@ def weighs_rows_alike(config: "Config") -> bool:
     return weighs_by_samples(config) and (config.weighting == "pooled" or config.clients_per_round > 1)
 
 
+def versions_kept(config: "Config") -> int:
+    """Of how many models a late update may come. The code of Zeno++ counts delays from 0 to --max-delay."""
+    return config.max_delay + 1 if (config.filter, config.filter_rule) == ("zeno++", "code") else config.max_delay
+
+
 def defence_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     attackers, has_rule = settings["byzantine"], settings["aggregator"] != "mean" or bool(settings["pre_aggregator"])
     # A defence is asked for because someone may attack, whether or not an attacker is simulated.

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 # The sub-folder for all that ε does not cover.
 PRIVATE = "private"
-DEALS_BY_LABELS = ("label", "dirichlet", "shards")
 # Of --epsilon. Gaussian releases add up in squares, so a third costs the training some 7% more noise.
 FOR_COLUMNS_AND_LABELS, FOR_LABELS_ALONE = 1 / 3, 1 / 10
 
@@ -58,35 +57,5 @@ def check_privacy(config: "Config") -> None:
         raise InputError("--dp needs --epsilon, the budget of the whole run. Give one, such as --epsilon 3.")
     if not config.clip:
         raise InputError("--dp scales its noise by --clip, which is 0. Give one such as --clip 1.")
-    if config.step_epsilon:
-        raise InputError("--step-epsilon gives no guarantee, and --dp adds noise of its own. Give --step-epsilon 0.")
-    if config.baselines or (config.folds and not config.fold):
-        given, fix = ("--baselines", "--baselines false") if config.baselines else ("--folds", "one --fold")
-        raise InputError(f"{given} trains on the same rows again, which --epsilon does not cover. Give {fix}.")
-    if config.dp == "example" and config.local_epochs:
-        raise InputError("--dp example samples each batch anew, so there are no epochs. Give --local-steps instead.")
-    if config.partition == "shared":
-        raise InputError(
-            "--partition shared gives each row to every client, which --epsilon does not cover. Change it."
-        )
     if config.statistics_epsilon >= config.epsilon:
         raise InputError("--statistics-epsilon is a part of --epsilon, and leaves none for training. Lower it.")
-    if covers_statistics(config) and (exact := _exact_use_of_rows(config)):
-        raise InputError(
-            f"{exact}, which --epsilon does not cover. Leave it out, or declare all but the training public with "
-            "--statistics-epsilon 0."
-        )
-
-
-def _exact_use_of_rows(config: "Config") -> str:
-    if config.patience:
-        return "--patience stops by the exact validation figures"
-    if config.filter in ("zeno++", "server_only"):
-        return f"--filter {config.filter} steers the model by exact gradients on the validation rows"
-    if config.partition in DEALS_BY_LABELS and kind_of(config.dataset) != "named":  # A named dataset is public.
-        return f"--partition {config.partition} lets one row's label move other rows between clients"
-    if config.imratio:
-        return "--imratio keeps a number of rows that tells the exact count of negatives"
-    if config.task == "fair" and config.fair_groups not in ("classes", "clients"):
-        return f"--fair-groups {config.fair_groups} makes a group of every value of a column, however rare"
-    return ""

@@ -8,7 +8,7 @@ from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Game
 from fedminimax.compute.store import StateLayout
 from fedminimax.config import Config
-from fedminimax.config.aggregation import is_robust
+from fedminimax.config.aggregation import is_robust, versions_kept, weighs_by_samples
 from fedminimax.config.catalog import TRANSFORMS
 from fedminimax.config.step_counts import step_range
 from fedminimax.config.values import AUTO
@@ -19,7 +19,7 @@ from fedminimax.distributed.rank import this_rank
 from fedminimax.federation import compatibility, sampling
 from fedminimax.federation.aggregators import Aggregator
 from fedminimax.federation.aggregators.defence import Defence
-from fedminimax.federation.aggregators.filters import Screening, filter_for
+from fedminimax.federation.aggregators.filters import FilterSpec, Screening, filter_for
 from fedminimax.federation.aggregators.mean import MeanAggregator
 from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
@@ -32,7 +32,7 @@ from fedminimax.federation.messages import Replies, Request, Transport
 from fedminimax.federation.sampling import Sampling
 from fedminimax.federation.server import Server, ServerCode, ServerSpec
 from fedminimax.federation.simulation.attacks import Attackers, AttackSpec
-from fedminimax.federation.simulation.delays import Delays, versions_kept
+from fedminimax.federation.simulation.delays import Delays
 from fedminimax.federation.transforms import ReplyTransform
 from fedminimax.federation.worker import ClientCode, Worker
 from fedminimax.privacy.budget import Budget, BudgetSpec
@@ -43,23 +43,26 @@ MOST_DRY_ROUNDS = 1000
 INDEX_BYTES = 8
 
 
-def build_worker(config: Config, code: ClientCode, engine: Engine, partition: Partition, ranks: int = 1) -> Worker:
+def build_worker(
+    config: Config, code: ClientCode, engine: Engine, partition: Partition, cohort: int, ranks: int = 1
+) -> Worker:
+    """The clients of `partition` take part, `cohort` of them in a round."""
     compatibility.check_model(config, engine)
     game, kinds = engine.game, map(TRANSFORMS.load, TRANSFORMS.names)
-    transforms: list[ReplyTransform] = [kind.of(config) for kind in kinds if kind.feature.is_on(config)]
+    transforms: list[ReplyTransform] = [kind.of(config) for kind in kinds if kind.feature.is_on(vars(config))]
     shapes = {name: code.state_shape(name, game) for name in code.client_state}
     for transform in transforms:
         shapes |= transform.state_shapes(game)
     spec = ClientSpec.of(
         config,
-        sampling=Sampling.of(config),
+        sampling=Sampling.of(config, clients=len(partition), clients_per_round=cohort),
         schedule=RateSchedule.of(config),
         optimiser=OptimiserSpec.of(config),
         measures_load=config.primal_lr == AUTO and config.dp == "none",
         flips_labels=bool(config.byzantine) and config.attack == "label_flip",
         replies_add_up=compatibility.has(config, Capability.EXACT_MEAN),
     )
-    budget = None if config.dp == "none" else _budget(config, partition.sizes, clients_remember=bool(shapes))
+    budget = None if config.dp == "none" else _budget(config, partition.sizes, cohort, clients_remember=bool(shapes))
     layout = StateLayout(shapes, game.per_player(0, 0))
     return Worker(spec, code, engine, partition, transforms, layout, (config.client_memory << 20) // ranks, budget)
 
@@ -69,24 +72,25 @@ def build_server(
     code: ServerCode,
     engine: Engine,
     worker: Worker,
-    sizes: Indices,
     strata: Strata,
     transport: Transport,
     communicator: Communicator,
     remote: bool = False,
 ) -> Server:
     """`remote` is for a transport to real clients, which may bring fewer replies than were asked for."""
-    game, budget, state_bytes = engine.game, worker.budget, worker.store.blank.nbytes
-    _check_memory(config, engine, sizes, state_bytes, communicator.world_size, simulated=not remote)
+    game, budget, sizes = engine.game, worker.budget, worker.sizes
+    cohort = worker.sampling.clients_per_round
+    _check_memory(config, engine, worker, communicator.world_size, simulated=not remote)
     compatibility.check_counts(config, len(sizes), max(strata.quotas))  # A rule sees one stratum at a time.
     is_undefended = bool(config.tolerate) and not is_robust(config) and config.filter == "none"
+    weighting = config.weighting if weighs_by_samples(config) else "equal"
     spec = ServerSpec.of(
         config,
         schedule=RateSchedule.of(config),
         rate=RateSpec.of(config, is_undefended=is_undefended),
-        sampling=Sampling.of(config),
+        sampling=worker.sampling,
         sizes=sizes,
-        weighting=sampling.weighting_for(config, sizes),
+        weighting=sampling.weighting_for(weighting, sizes, cohort, has_variates=bool(code.client_state)),
         strata=strata,
     )
     if compatibility.needs(config, Capability.ONE_UPDATE):
@@ -98,10 +102,9 @@ def build_server(
     interferences: list[Interference] = []
     # Noise that the replies share covers only the mean of them all.
     if (remote and not (budget and budget.shares_noise)) or compatibility.needs(config, Capability.SINGLE_REPLIES):
-        z, screening = (
-            game.read()[0],
-            Screening(filter_for(config, engine), worker.work_of) if config.max_delay else None,
-        )
+        z, screening = game.read()[0], None
+        if config.max_delay:
+            screening = Screening(filter_for(FilterSpec.of(config, clients=len(sizes)), engine), worker.work_of)
         aggregator = robust = RobustAggregator(
             Defence.of(config), strata, z, attackers=config.byzantine, logs_study=config.study, screening=screening
         )
@@ -120,10 +123,11 @@ def build_server(
     return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
 
 
-def _budget(config: Config, sizes: Indices, clients_remember: bool) -> Budget:
+def _budget(config: Config, sizes: Indices, cohort: int, clients_remember: bool) -> Budget:
     spec = BudgetSpec.of(
         config,
-        fewest_replies=Defence.of(config).after_drop_outs(config.clients_per_round),
+        clients_per_round=cohort,
+        fewest_replies=Defence.of(config).after_drop_outs(cohort),
         sees_replies=compatibility.needs(config, Capability.SINGLE_REPLIES),
         clients_remember=clients_remember,
     )
@@ -163,12 +167,10 @@ def _dry_run(
     return dry_run
 
 
-def _check_memory(
-    config: Config, engine: Engine, sizes: Indices, state_bytes: int, ranks: int, simulated: bool
-) -> None:
-    """Refuse a round that cannot fit in memory. `state_bytes` is what each client keeps between rounds."""
-    game, cohort, neighbours = engine.game, config.clients_per_round, this_rank().local_ranks
-    z_bytes, batch_size = game.size * game.dtype.itemsize, min(config.batch_size, int(sizes.max()))
+def _check_memory(config: Config, engine: Engine, worker: Worker, ranks: int, simulated: bool) -> None:
+    """Refuse a round that cannot fit in memory."""
+    game, cohort, state_bytes = engine.game, worker.sampling.clients_per_round, worker.store.blank.nbytes
+    z_bytes, batch_size = game.size * game.dtype.itemsize, min(config.batch_size, int(worker.sizes.max()))
     # Each part's size, and the setting that it grows with.
     parts: dict[str, tuple[int, str]] = {}
     if config.max_delay:
@@ -183,4 +185,4 @@ def _check_memory(
         parts[f"the state of {cohort:,} clients a round"] = (cohort * state_bytes // ranks, "--clients-per-round")
     work = max(parts, key=lambda work: parts[work][0])
     size, setting = parts[work]
-    check_memory(work, size, f"Lower {setting}, or use a smaller model.", game.task.device, neighbours)
+    check_memory(work, size, f"Lower {setting}, or use a smaller model.", game.task.device, this_rank().local_ranks)

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from fedminimax.config import Config
+from inspect import signature
+from typing import Any
 
 
 class Capability(Enum):
@@ -18,13 +16,27 @@ class Capability(Enum):
     ONE_UPDATE = "one update a round, and no variates"
     EQUAL_STEPS = "one step count for all clients"
     EQUAL_WEIGHTS = "equal weights"
+    MEAN_STEPS = "a round's mean step count, where clients differ in theirs"
+    EPOCHS = "batches that walk through a client's rows"
+    PLAIN_STEPS = "local steps as long as their fields"
+    FULL_PRECISION = "networks that run in their own precision"
     EXACT_DATA = "the use of the rows without noise"
+    EXACT_STATISTICS = "the use of labels, counts and figures without noise"
     # A run has these only if one of its features offers them.
     LATE_UPDATES = "updates that arrive one by one"
     CLIENT_WEIGHTS = "a dual weight for each client"
 
 
 ON_OFFER = (Capability.LATE_UPDATES, Capability.CLIENT_WEIGHTS)
+# How the refusal ends of whatever needs EXACT_STATISTICS.
+OUTSIDE_EPSILON = (
+    ", which --epsilon does not cover. Leave it out, or declare all but the training public with "
+    "--statistics-epsilon 0."
+)
+
+
+# The name of the setting that turns a feature on, or a test whose parameters are named as the settings that decide it.
+Switch = str | Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -32,8 +44,13 @@ class Feature:
     """Something that a run may have. `compatibility.py` checks a run's features against one another."""
 
     name: str
-    is_on: Callable[["Config"], object] = lambda config: True
+    when: Switch = lambda: True
     # For each need, the refusal of a run that lacks it: a cause and a fix, which may name settings in braces.
     needs: Mapping[Capability, str] = field(default_factory=dict)
     offers: Collection[Capability] = ()
     rules_out: Collection[Capability] = ()
+
+    def is_on(self, settings: Mapping[str, Any]) -> bool:
+        if isinstance(self.when, str):
+            return bool(settings[self.when])
+        return bool(self.when(*(settings[name] for name in signature(self.when).parameters)))

@@ -8,16 +8,16 @@ from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
 from fedminimax.config.data_kinds import kind_of
-from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.step_counts import steps_differ
-from fedminimax.errors import InputError, flag
+from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
-from fedminimax.federation.aggregators.filters import FILTER
-from fedminimax.federation.capabilities import ON_OFFER, Capability, Feature
+from fedminimax.federation.aggregators.filters import FILTER, SERVERS_FIELD
+from fedminimax.federation.aggregators.strata import BLIND_PARTITIONS
+from fedminimax.federation.capabilities import ON_OFFER, OUTSIDE_EPSILON, Capability, Feature, Switch
 from fedminimax.federation.simulation.attacks import ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK
 from fedminimax.federation.simulation.delays import DELAYS
 
 IGNORE_F = ("mean", "median", "geometric_median", "centered_clipping")
+DEALS_BY_LABELS = ("label", "dirichlet", "shards")
 MOST_SUBSETS = 200_000
 
 # No setting turns these two on. The sites name the first, and a dry run of the algorithm finds the second.
@@ -25,76 +25,117 @@ REAL_SITES = Feature("real sites", rules_out=[Capability.SIMULATION])
 SEVERAL_VECTORS = Feature("an algorithm with variates or several phases", rules_out=[Capability.ONE_UPDATE])
 
 
-def _simulated_only(setting: str, why: str) -> Feature:
-    needs = {Capability.SIMULATION: f"{flag(setting)} {why}."}
-    return Feature(f"`{flag(setting)}`", lambda config: getattr(config, setting), needs)
+def _simulated_only(name: str, when: Switch, why: str) -> Feature:
+    return Feature(f"`{name}`", when, {Capability.SIMULATION: f"{name} {why}."})
+
+
+def _not_private(name: str, when: Switch, refusal: str) -> Feature:
+    return Feature(name, when, {Capability.EXACT_DATA: refusal})
+
+
+def _by_exact_rows(name: str, when: Switch, why: str) -> Feature:
+    return Feature(name, when, {Capability.EXACT_STATISTICS: why + OUTSIDE_EPSILON})
 
 
 # The features that are a matter of settings alone, with no component of the federation to declare them.
 OF_SETTINGS = (
-    Feature("`--dp example`", lambda config: config.dp == "example", rules_out=[Capability.EXACT_DATA]),
+    Feature("`--dp example`", lambda dp: dp == "example", rules_out=[Capability.EXACT_DATA, Capability.EPOCHS]),
+    Feature(
+        "`--dp` without `--statistics-epsilon 0`",
+        lambda dp, statistics_epsilon: dp != "none" and statistics_epsilon,
+        rules_out=[Capability.EXACT_STATISTICS],
+    ),
+    Feature("`--optimiser adam`", lambda optimiser: optimiser != "sgd", rules_out=[Capability.PLAIN_STEPS]),
+    Feature("`--precision` bf16, fp16", lambda precision: precision != "fp32", rules_out=[Capability.FULL_PRECISION]),
+    Feature(
+        "`--weighting` pooled, samples", lambda weighting: weighting != "equal", rules_out=[Capability.EQUAL_WEIGHTS]
+    ),
+    Feature(
+        "a range of `--local-steps`",
+        lambda local_steps: isinstance(local_steps, str),
+        rules_out=[Capability.EQUAL_STEPS],
+    ),
+    Feature(
+        "`--local-epochs`",
+        "local_epochs",
+        {Capability.EPOCHS: "--dp example samples each batch anew, so there are no epochs. Give --local-steps."},
+        rules_out=[Capability.EQUAL_STEPS],
+    ),
+    Feature(
+        "`--max-delay` with unequal steps",
+        lambda max_delay, local_steps, local_epochs: max_delay and (isinstance(local_steps, str) or local_epochs),
+        rules_out=[Capability.MEAN_STEPS],
+    ),
     Feature(
         "`--study`",
-        lambda config: config.study,
+        "study",
         {Capability.SINGLE_REPLIES: "--study logs single replies, which are hidden. Give --study false."},
     ),
     Feature(
         "`--quantize`",
-        lambda config: config.quantize != "none",
+        lambda quantize: quantize != "none",
         {
             Capability.EXACT_DATA: "--quantize learns ranges from the data, which --dp cannot make private. "
-            "Leave one out."
+            "Leave one out.",
+            Capability.FULL_PRECISION: "--quantize does its own rounding, and needs --precision fp32. "
+            "Leave one of them out.",
         },
-    ),
-    Feature("`--local-epochs` or a range of `--local-steps`", steps_differ, rules_out=[Capability.EQUAL_STEPS]),
-    Feature(
-        "`--weighting` pooled, samples",
-        lambda config: config.weighting != "equal",
-        rules_out=[Capability.EQUAL_WEIGHTS],
     ),
     Feature(
         "`--task fair --fair-groups clients`",
-        lambda config: config.task == "fair" and config.fair_groups == "clients",
+        lambda task, fair_groups: task == "fair" and fair_groups == "clients",
         offers=[Capability.CLIENT_WEIGHTS],
     ),
-    Feature(
-        "`--task saddle`",
-        lambda config: config.task == "saddle",
-        {Capability.SIMULATION: "--task saddle makes up its own clients, and reads no data. Simulate it."},
+    _not_private(
+        "`--step-epsilon`",
+        "step_epsilon",
+        "--step-epsilon gives no guarantee, and --dp adds noise of its own. Give --step-epsilon 0.",
     ),
-    Feature(
-        "`--partition`",
-        lambda config: "partition" in config.given and config.partition != "natural",
-        {Capability.SIMULATION: "--partition deals rows anew, and a site's rows stay where they are. Leave it out."},
+    _not_private(
+        "`--baselines`",
+        "baselines",
+        "--baselines trains on the same rows again, which --epsilon does not cover. Give --baselines false.",
     ),
-    _simulated_only("folds", "needs a study for each fold. Cross-validate in simulation, and leave it out here"),
-    _simulated_only("only_client", "is what each site does by itself at the end. Leave it out"),
+    _not_private(
+        "`--folds` without `--fold`",
+        lambda folds, fold: folds and not fold,
+        "--folds trains on the same rows again, which --epsilon does not cover. Give one --fold.",
+    ),
+    _not_private(
+        "`--partition shared`",
+        lambda partition: partition == "shared",
+        "--partition shared gives each row to every client, which --epsilon does not cover. Change it.",
+    ),
+    _by_exact_rows("`--patience`", "patience", "--patience stops by the exact validation figures"),
+    _by_exact_rows(
+        f"`--partition` {', '.join(DEALS_BY_LABELS)} of your own data",
+        lambda partition, dataset: partition in DEALS_BY_LABELS and kind_of(dataset) != "named",  # Those are public.
+        "--partition {partition} lets one row's label move other rows between clients",
+    ),
+    _by_exact_rows(
+        "`--imratio`", "imratio", "--imratio keeps a number of rows that tells the exact count of negatives"
+    ),
+    _by_exact_rows(
+        "`--task fair --fair-groups COLUMN`",
+        lambda task, fair_groups: task == "fair" and fair_groups not in ("classes", "clients"),
+        "--fair-groups {fair_groups} makes a group of every value of a column, however rare",
+    ),
     _simulated_only(
-        "client_column", "deals rows to simulated clients, and each site is one client. Give it as --drop-columns"
+        "--task saddle", lambda task: task == "saddle", "makes up its own clients, and reads no data. Simulate it"
     ),
-    Feature(
-        "`--imratio` without `--positive`",
-        lambda config: config.imratio and not config.positive,
-        {
-            Capability.SIMULATION: "each site thins its own rows to --imratio, and cannot know the rarer label. Give "
-            "--positive."
-        },
+    _simulated_only(
+        "--partition",
+        lambda partition, given: "partition" in given and partition != "natural",
+        "deals rows anew, and a site's rows stay where they are. Leave it out",
     ),
-    Feature(
-        "`--dp client` without `--statistics-epsilon 0`",
-        lambda config: config.dp == "client" and covers_statistics(config),
-        {
-            Capability.SIMULATION: "the encoding and the scores come from each site's own statistics, which --dp "
-            "client cannot hide at real sites. Declare them public with --statistics-epsilon 0, or use --dp example."
-        },
+    _simulated_only(
+        "--folds", "folds", "needs a study for each fold. Cross-validate in simulation, and leave it out here"
     ),
-    Feature(
-        "a LIBSVM file under `--dp`, without `--statistics-epsilon 0`",
-        lambda config: covers_statistics(config) and kind_of(config.dataset) == "libsvm",
-        {
-            Capability.SIMULATION: "a site would tell exactly which features its LIBSVM file has, which --dp does not "
-            "cover. Give each site's rows as a table."
-        },
+    _simulated_only("--only-client", "only_client", "is what each site does by itself at the end. Leave it out"),
+    _simulated_only(
+        "--client-column",
+        "client_column",
+        "deals rows to simulated clients, and each site is one client. Give it as --drop-columns",
     ),
 )
 
@@ -122,10 +163,17 @@ def needs(config: Config, capability: Capability) -> bool:
 
 def check_model(config: Config, engine: Engine) -> None:
     """What only the task and its model can tell."""
-    if config.byzantine and config.attack == "label_flip" and not engine.game.task.learns_labels:
+    task = engine.game.task
+    if config.byzantine and config.attack == "label_flip" and not task.learns_labels:
         raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
     if has(config, Capability.EXACT_DATA):
         return
+    # By the settings alone, since even a refusal that depended on the labels would tell of them.
+    if config.strata and is_robust(config) and config.partition not in BLIND_PARTITIONS and task.told_apart():
+        raise InputError(
+            "a robust rule needs strata where few clients hold a label, and under --dp they would give the labels "
+            "away. Give --aggregator mean with no --pre-aggregator, or --strata false if most clients hold every label."
+        )
     if engine.game.batch_norms:
         raise InputError("--dp cannot make BatchNorm's statistics private. Give --batch-norm group, or frozen.")
     if buffers := list(engine.learning_buffers()):
@@ -204,11 +252,12 @@ def combinations_table() -> str:
 
 def _declared() -> list[Feature]:
     of_transforms = [TRANSFORMS.load(name).feature for name in TRANSFORMS.names]
-    return [ROBUST_RULE, ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK, DELAYS, FILTER, *of_transforms, *OF_SETTINGS]
+    attacks = [ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK]
+    return [ROBUST_RULE, *attacks, DELAYS, FILTER, SERVERS_FIELD, *of_transforms, *OF_SETTINGS]
 
 
 def _features_of(config: Config) -> list[Feature]:
-    return [feature for feature in _declared() if feature.is_on(config)]
+    return [feature for feature in _declared() if feature.is_on(vars(config))]
 
 
 def _have(features: Iterable[Feature], capability: Capability) -> bool:

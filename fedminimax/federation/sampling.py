@@ -14,8 +14,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
-from fedminimax.config.aggregation import weighs_by_samples
 from fedminimax.config.specs import Spec
 from fedminimax.config.step_counts import step_range
 from fedminimax.data.dataset import Indices
@@ -33,6 +31,7 @@ Floats = NDArray[np.float64]
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Spec):
     seed: int
+    # Those who take part, and how many of them a round draws.
     clients: int
     clients_per_round: int
     resample: bool
@@ -51,20 +50,14 @@ class Weighting(NamedTuple):
     inclusion: Floats | None = None
 
 
-def simplest_for(config: Config, sizes: Indices, has_variates: bool) -> str:
-    """The --weighting that reaches the run's objective with even draws, if there is one."""
-    if config.weighting != "pooled":
-        return config.weighting
-    # Stored variates remove the bias of an even draw by themselves, and must be summed by size to do so.
-    return "equal" if are_even(sizes) else "samples" if has_variates else "pooled"
-
-
-def weighting_for(config: Config, sizes: Indices) -> Weighting:
-    if not weighs_by_samples(config):
+def weighting_for(name: str, sizes: Indices, cohort: int, has_variates: bool = False) -> Weighting:
+    """`name` is a --weighting. The pooled objective is reached with even draws wherever that is possible."""
+    if name == "equal" or (name == "pooled" and are_even(sizes)):
         return Weighting(np.ones_like(sizes), np.ones_like(sizes))
-    if config.weighting == "samples" or config.clients_per_round >= len(sizes):
+    # Stored variates remove the bias of an even draw by themselves, and must be summed by size to do so.
+    if name == "samples" or has_variates or cohort >= len(sizes):
         return Weighting(sizes, sizes)
-    threshold = _threshold(sizes, config.clients_per_round)
+    threshold = _threshold(sizes, cohort)
     return Weighting(sizes, np.maximum(sizes, threshold), np.minimum(1, sizes / threshold))
 
 

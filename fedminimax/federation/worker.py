@@ -50,6 +50,7 @@ class Worker:
         budget: Budget | None = None,
     ) -> None:
         self._spec, self._code, self._engine, self._partition, self._layout = spec, code, engine, partition, layout
+        self.sampling, self.sizes = spec.sampling, partition.sizes
         self.transforms, self.store, self.budget = transforms, ClientStore(layout.blank, memory_bytes), budget
         self._clients: Callable[..., Clients] = Clients
         if budget and budget.protects_examples:
@@ -60,12 +61,12 @@ class Worker:
 
     def work_of(self, request: Request, client: int) -> tuple[Rates, int]:
         """The rates and the number of steps with which a client answers."""
-        steps = step_counts(self._spec.sampling, request.round, np.array([client]), self._partition.sizes)
+        steps = step_counts(self.sampling, request.round, np.array([client]), self.sizes)
         return self.rates(request.rates, request.round), int(steps[0])
 
     def answer(self, request: Request, clients: Indices) -> Iterator[Replies]:
         answers = self._answers(request, clients)
-        if not (self.budget and isinstance(self._spec.sampling.local_steps, str)):
+        if not (self.budget and isinstance(self.sampling.local_steps, str)):
             return answers
         # Every client is charged for the most steps, as an empty group is, and so as in the dry run.
         (blank,) = self._answers(request, clients[:0])
@@ -90,7 +91,7 @@ class Worker:
 
     def _groups(self, round: int, clients: Indices) -> Iterator[tuple[list[int], int]]:
         """Clients that step together, and their steps. They share a batch size and a step count: nothing is padded."""
-        spec, sizes = self._spec.sampling, self._partition.sizes
+        spec, sizes = self.sampling, self.sizes
         if not len(clients):
             yield [], max(step_range(spec))
             return

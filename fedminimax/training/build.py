@@ -12,7 +12,8 @@ from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.settings import SETTINGS, adapted
+from fedminimax.config.settings import SETTINGS
+from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
 from fedminimax.data.noisy_labels import with_noisy_labels
@@ -21,10 +22,10 @@ from fedminimax.data.specs import DataSpec, DealSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import flag
 from fedminimax.federation import Server, compatibility
-from fedminimax.federation.aggregators.strata import stratify
+from fedminimax.federation.aggregators.strata import StrataSpec, stratify
 from fedminimax.federation.build_server import build_server, build_worker
+from fedminimax.federation.capabilities import Feature
 from fedminimax.federation.messages import Transport
-from fedminimax.federation.sampling import simplest_for
 from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
@@ -109,7 +110,16 @@ class Components:
 
 
 def with_own_defaults(config: Config) -> Config:
-    return load_class(ALGORITHMS, config.algorithm, Algorithm).with_own_defaults(config)
+    """The algorithm's defaults count as given, so they are stored, and sent to sites."""
+    defaults = load_class(ALGORITHMS, config.algorithm, Algorithm).own_defaults(config.given)
+    return config.replace(**defaults) if defaults else config
+
+
+def build_algorithm(kind: type[Algorithm[Any]], config: Config) -> Algorithm[Any]:
+    """It is refused if it does not combine with the run's other features."""
+    compatibility.check(config, Feature(config.algorithm, needs=kind.needs))
+    settings = {name: getattr(config, name) for name in kind.settings()} | {"local_steps": usual_steps(config)}
+    return kind.of(settings, config.algorithm_args)
 
 
 def data_spec(config: Config, key: str = "") -> DataSpec:
@@ -156,12 +166,13 @@ def assemble_dealt(
     with borrowed_generators(seed_for(config.seed, "model"), communicator.device):
         task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
         task.meet(partition)
-        game = Game(task.checked())
+        game = Game(task.checked(), config.precision)
         check_trainable([slot.parameter for slot in game.slots], communicator.device)
         engine = Engine(game, EngineSpec.of(task.config))
-    config, strata = task.config, stratify(task, partition)
-    config = adapted(config, clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
-    algorithm = algorithm_type.from_config(config)
+    config, strata = task.config, stratify(task, partition, StrataSpec.of(task.config))
+    cohort = sum(strata.quotas)
+    config = config.settled(clients_per_round=max(config.clients_per_round, cohort))
+    algorithm = build_algorithm(algorithm_type, config)
     # With its defaults stored, the run is repeated and resumed as it began, whatever becomes of them in the code.
     defaults = {
         name: value
@@ -169,10 +180,7 @@ def assemble_dealt(
         if name not in SETTINGS and isinstance(value, int | float | str)
     }
     config = config.settled(algorithm_args=defaults | {**config.algorithm_args})
-    sizes, cohort = partition.sizes, min(config.clients_per_round, len(partition))
-    weighting = simplest_for(config, sizes, has_variates=bool(algorithm.client_state))
-    taking_part = adapted(config, clients=len(partition), clients_per_round=cohort, weighting=weighting)
-    worker = build_worker(taking_part, algorithm, engine, partition, communicator.world_size)
+    worker = build_worker(config, algorithm, engine, partition, cohort, communicator.world_size)
     transport = remote(worker) if remote else Simulation(worker, communicator)
-    server = build_server(taking_part, algorithm, engine, worker, sizes, strata, transport, communicator, bool(remote))
+    server = build_server(config, algorithm, engine, worker, strata, transport, communicator, bool(remote))
     return Components(config, task, partition, algorithm, engine, worker, server, dataset.digest(), evaluator=task)

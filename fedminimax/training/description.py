@@ -4,10 +4,9 @@ from pathlib import Path
 
 from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
-from fedminimax.config.aggregation import is_robust
+from fedminimax.config.aggregation import is_robust, versions_kept
 from fedminimax.data import Partition
-from fedminimax.federation.aggregators.strata import Strata, stratify
-from fedminimax.federation.simulation.delays import versions_kept
+from fedminimax.federation.aggregators.strata import Strata, StrataSpec, stratify
 from fedminimax.utils.text import counted
 
 MOST_STRATA_NAMED = 3
@@ -58,7 +57,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
     validating = f", {len(data.validation):,} validation" if data.validation else ""
     steps = f"{config.local_steps} steps".replace(":", " to ")
     work = counted(config.local_epochs, "local epoch") if config.local_epochs else steps
-    strata = stratify(task, partition)
+    strata = stratify(task, partition, StrataSpec.of(config))
     cohort = sum(strata.quotas)
     stepping = "together" if engine.steps_together else "one by one"
     lines = {

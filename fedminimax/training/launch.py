@@ -20,6 +20,7 @@ from fedminimax.data import Partition
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.signals import HeldSignals, Interrupted
 from fedminimax.errors import CollapsedError, InputError
+from fedminimax.federation import compatibility
 from fedminimax.privacy.budget import Budget
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
@@ -127,7 +128,9 @@ class Job:
         """If `config` continues a run, that run's settings fill in what it leaves out."""
         found = self.communicator.json_from_leader(lambda: settings_to_carry_on(config, self._launch))
         with self.communicator.failing_together():
-            return with_own_defaults(config.replace(**found) if found else config)
+            config = with_own_defaults(config.replace(**found) if found else config)
+            compatibility.check(config)
+        return config
 
     def assemble(self, config: Config) -> Components:
         communicator = self.communicator

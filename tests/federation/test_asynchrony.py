@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedminimax import Config, DivergedError, InputError, train
-from fedminimax.federation.aggregators.filters import Arrival, Verdict, Zeno, filter_for
+from fedminimax.federation.aggregators.filters import Arrival, FilterSpec, Verdict, Zeno, filter_for
 from fedminimax.federation.simulation.transport import Simulation
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, play
 
@@ -55,6 +55,10 @@ def arrival(z, gradient, client=0, start=None, delay=0):
     return Arrival(client, 0, (0.1, 0.1), 1, -0.1 * gradient, z if start is None else start, delay, z, {}, None, None)
 
 
+def filter_of(parts):
+    return filter_for(FilterSpec.of(parts.config), parts.engine)
+
+
 def servers_field(parts):
     rows = parts.task.dataset.validation
     loss = torch.nn.functional.cross_entropy(parts.task.model(rows.inputs(slice(None))), rows.labels)
@@ -64,7 +68,7 @@ def servers_field(parts):
 @pytest.mark.parametrize("rate", [0.1, 1e-4])
 def test_zenos_code_charges_for_the_length_that_was_sent(rate):
     parts = build(task="classify", model="linear", max_delay=2, filter="zeno++", primal_lr=0.5)
-    zeno, z, v = filter_for(parts.config, parts.engine), parts.server.game.read()[0], servers_field(parts)
+    zeno, z, v = filter_of(parts), parts.server.game.read()[0], servers_field(parts)
     # For g = a·v, 0.1·‖v‖² − 0.001·a²·‖v‖² ≥ 0 up to a = 10.
     for length, taken in ((9.9, True), (10.1, False), (0.01, True), (-0.01, False)):
         verdict = zeno.judge(arrival(z, v)._replace(rates=(rate, rate), update=-rate * length * v))
@@ -96,7 +100,7 @@ def test_zenos_defaults_follow_its_rule(settings, rho, slack):
 
 def test_zenos_test_is_the_papers():
     parts = build(task="classify", model="linear", max_delay=2, filter="zeno++", zeno_slack=0.01, **PAPER)
-    zeno, z, v = filter_for(parts.config, parts.engine), parts.server.game.read()[0], servers_field(parts)
+    zeno, z, v = filter_of(parts), parts.server.game.read()[0], servers_field(parts)
     across = v.flip(0) - v * (v.flip(0) @ v) / (v @ v)
     edge = (0.002 - 0.1 * 0.01 / (v @ v).item()) / 0.1  # the cosine at which η⟨v, g⟩ − ρ‖g‖² = −ηε
     for cosine, taken in ((edge + 0.005, True), (edge - 0.005, False), (1, True), (-1, False)):
@@ -108,7 +112,7 @@ def test_zenos_test_is_the_papers():
 
 def test_kardam_damps_and_refuses_frequent_and_rough_workers():
     parts = build(task="saddle", max_delay=2, filter="kardam", clients=4, tolerate=1, partition="natural", **PAPER)
-    kardam, one = filter_for(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
+    kardam, one = filter_of(parts), torch.ones(10, dtype=torch.float64)
     assert [kardam.judge(arrival(one, one, client)).accepted for client in (2, 3)] == [0, 0]  # Too few to go by.
     torch.testing.assert_close(kardam.judge(arrival(one, one, delay=3)).update, -0.1 * one / 4)
     assert [kardam.judge(arrival(one, one, client)).accepted for client in (1, 0, 2, 1, 3)] == [1, 0, 1, 0, 1]
@@ -119,7 +123,7 @@ def test_kardam_damps_and_refuses_frequent_and_rough_workers():
 
 def test_kardams_code_cuts_at_two_thirds_of_the_workers_largest_recent_ratios():
     parts = build(task="saddle", max_delay=2, filter="kardam", clients=6, tolerate=0, partition="natural")
-    kardam, one = filter_for(parts.config, parts.engine), torch.ones(10, dtype=torch.float64)
+    kardam, one = filter_of(parts), torch.ones(10, dtype=torch.float64)
 
     def takes(client, ratio):
         """The last accepted gradient is 1, and the last move 0.1·‖1‖."""

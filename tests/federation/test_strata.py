@@ -10,7 +10,7 @@ import torch
 from fedminimax import Config, InputError
 from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.data import Partition
-from fedminimax.federation.aggregators.strata import Strata, stratify
+from fedminimax.federation.aggregators.strata import Strata, StrataSpec, stratify
 from fedminimax.federation.sampling import stratified_cohort
 from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.sites.coordinator.coordination import check_quorum
@@ -166,7 +166,8 @@ def test_a_site_that_has_not_told_its_labels_goes_with_the_others():
     parts = build(**write_sites([20, 20, 20, 0, 0, 0, 0]))
     rows, starts, sizes = parts.partition.rows, parts.partition.starts, parts.partition.sizes
     with_late = Partition(rows, np.append(starts, len(rows)), np.append(sizes, 20))
-    assert stratify(parts.task, with_late).of_client.tolist() == [0, 0, 0, 1, 1, 1, 1, 1]
+    strata = stratify(parts.task, with_late, StrataSpec.of(parts.config))
+    assert strata.of_client.tolist() == [0, 0, 0, 1, 1, 1, 1, 1]
 
 
 def test_a_run_stops_rather_than_go_on_without_a_stratum(monkeypatch):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from fedminimax import Config
 from fedminimax.federation.sampling import draw_by_inclusion, weighting_for
 from tests.support import build, gap, play, write_clients
 
@@ -13,7 +12,7 @@ SIZES = np.array([400, 90, 30, 12, 5, 2, 1])
 
 @pytest.mark.parametrize("cohort", [1, 3, 6])
 def test_a_cohorts_mean_is_unbiased_for_the_pooled_rows(cohort):
-    weighting, rng = weighting_for(Config(clients=7, clients_per_round=cohort), SIZES), np.random.default_rng(0)
+    weighting, rng = weighting_for("pooled", SIZES, cohort), np.random.default_rng(0)
     say = np.zeros(len(SIZES))
     for _ in range(4000):
         drawn = draw_by_inclusion(weighting.inclusion, rng)

@@ -199,7 +199,7 @@ def test_a_users_rows_are_not_dealt_by_their_labels():
     np.savez("rows.npz", x=np.zeros((40, 2)), y=np.arange(40) % 2)
     assert Config(**PRIVATE, dataset="rows.npz").partition == "iid"
     with pytest.raises(InputError, match="lets one row's label move other rows"):
-        Config(**PRIVATE, dataset="rows.npz", partition="dirichlet")
+        train(Config(**PRIVATE, dataset="rows.npz", partition="dirichlet"))
 
 
 def test_a_users_own_folder_of_that_name_loses_nothing():

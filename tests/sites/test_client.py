@@ -196,7 +196,7 @@ def test_a_study_cannot_have_a_site_open_a_path_or_fetch_weights():
             Site({}, changed=changed)
 
 
-@pytest.mark.parametrize("method", ["round", "__init__", "from_config", "local_steps", "nothing"])
+@pytest.mark.parametrize("method", ["round", "__init__", "of", "local_steps", "nothing"])
 def test_only_client_methods_are_called(method):
     with pytest.raises(MalformedError, match="no client method"):
         Site({"algorithm": "SCAFFOLD"}).train(0, method=method)

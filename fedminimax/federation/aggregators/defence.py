@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import AGGREGATORS, PRE_AGGREGATORS
 from fedminimax.config.specs import Spec
 from fedminimax.federation.aggregators import rules
@@ -17,7 +16,7 @@ from fedminimax.utils.randomness import stream
 
 ROBUST_RULE = Feature(
     "a robust `--aggregator`",
-    is_robust,
+    lambda aggregator, pre_aggregator: aggregator != "mean" or pre_aggregator,
     needs={
         Capability.COHORT: "with --max-delay, an aggregator has one reply to work on. Use --filter zeno++ or kardam.",
         Capability.SINGLE_REPLIES: "a robust rule compares single replies, which are hidden. Give --aggregator mean.",

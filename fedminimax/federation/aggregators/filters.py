@@ -11,13 +11,12 @@ from torch import Tensor
 
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Buffers
-from fedminimax.config import Config
 from fedminimax.config.aggregation import ZENO_RATE, zeno_rate
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators import rules
 from fedminimax.federation.aggregators.geometry import norms
-from fedminimax.federation.capabilities import Capability, Feature
+from fedminimax.federation.capabilities import OUTSIDE_EPSILON, Capability, Feature
 from fedminimax.federation.channel import STATISTICS, Gathered
 from fedminimax.federation.messages import Rates, Request
 from fedminimax.tasks.task import AT_SERVER, Batch
@@ -26,16 +25,25 @@ from fedminimax.utils.randomness import stream
 
 FILTER = Feature(
     "`--filter`",
-    lambda config: config.filter != "none",
+    lambda filter: filter != "none",
     needs={Capability.LATE_UPDATES: "--filter {filter} judges updates that arrive one by one. Add --max-delay."},
+)
+SERVERS_FIELD = Feature(
+    "`--filter` zeno++, server_only",
+    lambda filter: filter in ("zeno++", "server_only"),
+    needs={
+        Capability.PLAIN_STEPS: "--filter {filter} steps by its own field's length. Give --optimiser sgd.",
+        Capability.EXACT_STATISTICS: "--filter {filter} steers the model by exact gradients on the validation rows"
+        + OUTSIDE_EPSILON,
+    },
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class FilterSpec(Spec):
     filter: str
+    filter_rule: str
     task: str
-    optimiser: str
     primal_lr: float | str
     refresh_every: int
     server_batch_size: int
@@ -90,8 +98,6 @@ class ServerOnly(Filter):
 
     def __init__(self, spec: FilterSpec, engine: Engine) -> None:
         super().__init__(spec, engine)
-        if spec.optimiser != "sgd":
-            raise InputError(f"--filter {spec.filter} steps by its own field's length. Give --optimiser sgd.")
         if "validation_share" not in engine.game.task.settings:
             raise InputError(f"--task {spec.task} has no rows for the server to hold. Use --filter kardam or none.")
         if not (rows := engine.game.task.dataset.validation):
@@ -253,8 +259,8 @@ class Screening:
         return results, verdict.accepted
 
 
-def filter_for(config: Config, engine: Engine) -> Filter:
+def filter_for(spec: FilterSpec, engine: Engine) -> Filter:
     filters = {"none": Filter, "zeno++": Zeno, "kardam": Kardam, "server_only": ServerOnly}
-    if config.filter_rule == "code":
+    if spec.filter_rule == "code":
         filters |= {"zeno++": ZenoAsCoded, "kardam": KardamAsCoded}
-    return filters[config.filter](FilterSpec.of(config), engine)
+    return filters[spec.filter](spec, engine)

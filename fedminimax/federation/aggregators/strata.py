@@ -12,8 +12,6 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.config import Config
-from fedminimax.config.aggregation import is_robust
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.errors import InputError
@@ -29,6 +27,19 @@ POOR, RICH = 1 / 3, 1 / 2
 # These deal rows without a look at their labels.
 BLIND_PARTITIONS = ("iid", "quantity", "shared")
 OTHERS = "others"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrataSpec(Defence):
+    strata: bool
+    dp: str
+    partition: str
+    clients_per_round: int
+    given: frozenset[str]
+
+    def forbids(self, cohort: int) -> bool:
+        """Whether the user has asked for fewer clients a round than that. A default grows to fit."""
+        return "clients_per_round" in self.given and self.clients_per_round < cohort
 
 
 @dataclass(frozen=True)
@@ -64,14 +75,12 @@ class Strata:
         return self.shares[strata] / np.bincount(strata)[strata]
 
 
-def stratify(task: Task, partition: Partition) -> Strata:
+def stratify(task: Task, partition: Partition, spec: StrataSpec) -> Strata:
     """The run's strata. Their quotas may add up to more than a default --clients-per-round."""
-    config, clients = task.config, len(partition)
-    single = Strata.single(clients, config.clients_per_round)
-    if not (config.strata and is_robust(config) and (labels := task.told_apart())):
-        return single
-    if config.dp != "none":
-        _check_private(config)
+    clients = len(partition)
+    single = Strata.single(clients, spec.clients_per_round)
+    # Strata would give a private run's labels away.
+    if not (spec.strata and spec.is_robust and spec.dp == "none" and (labels := task.told_apart())):
         return single
 
     train = task.dataset.train
@@ -86,14 +95,14 @@ def stratify(task: Task, partition: Partition) -> Strata:
         return single
 
     names, richness = list(itertools.compress(labels, overlooked)), richness[:, overlooked]
-    fewest = Defence.of(config).candidates_needed()
+    fewest = spec.candidates_needed()
     of_client = _grouped(richness, fewest)
     if of_client is None:
-        raise _too_few_holders(config, names, richness)
+        raise _too_few_holders(spec, names, richness)
     found, of_client = np.unique(of_client, return_inverse=True)
     if len(found) == 1:
-        return Strata.single(clients, _cohort(config, clients, 1, fewest))
-    quotas = _quotas(np.bincount(of_client), fewest, _cohort(config, clients, len(found), fewest))
+        return Strata.single(clients, _cohort(spec, clients, 1, fewest))
+    quotas = _quotas(np.bincount(of_client), fewest, _cohort(spec, clients, len(found), fewest))
     return Strata([[*names, OTHERS][stratum] for stratum in found], of_client, quotas)
 
 
@@ -134,14 +143,14 @@ def _grouped(richness: Shares, fewest: int) -> Indices | None:
     return strata
 
 
-def _cohort(config: Config, clients: int, strata: int, fewest: int) -> int:
+def _cohort(spec: StrataSpec, clients: int, strata: int, fewest: int) -> int:
     least = strata * fewest
-    if config.clients_per_round < least and "clients_per_round" in config.given:
+    if spec.forbids(least):
         raise InputError(
-            f"to tolerate {config.tolerate} hostile, the rule needs {fewest} clients a round from each stratum of like "
+            f"to tolerate {spec.tolerate} hostile, the rule needs {fewest} clients a round from each stratum of like "
             f"clients, and the labels make {strata} of those. Give --clients-per-round {least} or more."
         )
-    return min(max(config.clients_per_round, least), clients)
+    return min(max(spec.clients_per_round, least), clients)
 
 
 def _quotas(sizes: Indices, fewest: int, cohort: int) -> list[int]:
@@ -152,44 +161,34 @@ def _quotas(sizes: Indices, fewest: int, cohort: int) -> list[int]:
     return quotas.tolist()
 
 
-def _check_private(config: Config) -> None:
-    """By the settings alone, since even a refusal that depended on the labels would tell of them."""
-    if config.partition not in BLIND_PARTITIONS:
-        raise InputError(
-            "a robust rule needs strata where few clients hold a label, and under --dp they would give the labels "
-            "away. Give --aggregator mean with no --pre-aggregator, or --strata false if most clients hold every label."
-        )
-
-
-def _too_few_holders(config: Config, names: list[str], richness: Shares) -> InputError:
-    holders, fewest = np.count_nonzero(richness, axis=0), Defence.of(config).candidates_needed()
+def _too_few_holders(spec: StrataSpec, names: list[str], richness: Shares) -> InputError:
+    holders, fewest = np.count_nonzero(richness, axis=0), spec.candidates_needed()
     if holders.min() < fewest:
         problem = f"only {holders.min():,} can be found for the {names[holders.argmin()]} rows"
     else:
         problem = f"there are too few to give each of {len(names):,} such labels its own"
-    mean = "--aggregator mean" + (" with no --pre-aggregator" if config.pre_aggregator else "")
+    mean = "--aggregator mean" + (" with no --pre-aggregator" if spec.pre_aggregator else "")
     return InputError(
         "a robust rule takes the few clients that hold a label for attackers, unless they form a stratum. That takes "
-        f"{counted(fewest, 'client')} to tolerate {config.tolerate} hostile, and {problem}. "
-        f"Give {', or '.join([*_fixes(config, richness), mean])}, which withstands no attack."
+        f"{counted(fewest, 'client')} to tolerate {spec.tolerate} hostile, and {problem}. "
+        f"Give {', or '.join([*_fixes(spec, richness), mean])}, which withstands no attack."
     )
 
 
-def _fixes(config: Config, richness: Shares) -> list[str]:
+def _fixes(spec: StrataSpec, richness: Shares) -> list[str]:
     """Flags with which the rule can work."""
-    fixes, defence = [], Defence.of(config)
-    choices = {"--drop-ratio 0": replace(defence, drop_ratio=0)} if config.drop_ratio else {}
-    for less in range(min(config.tolerate - 1, len(richness) // 2), 0, -1):
-        choices[f"--tolerate {less}"] = replace(defence, tolerate=less)
+    fixes = []
+    choices = {"--drop-ratio 0": replace(spec, drop_ratio=0)} if spec.drop_ratio else {}
+    for less in range(min(spec.tolerate - 1, len(richness) // 2), 0, -1):
+        choices[f"--tolerate {less}"] = replace(spec, tolerate=less)
     for flags, changed in choices.items():
         fewest = changed.candidates_needed()
         if (of_client := _grouped(richness, fewest)) is not None:
             least = len(np.unique(of_client)) * fewest
-            too_small = "clients_per_round" in config.given and config.clients_per_round < least
-            fixes.append(f"{flags} --clients-per-round {least}" if too_small else flags)
+            fixes.append(f"{flags} --clients-per-round {least}" if spec.forbids(least) else flags)
             break
-    fewest = Defence.of(config).candidates_needed()
-    if config.partition not in ("natural", *BLIND_PARTITIONS) and fewest <= len(richness):
-        too_small = config.clients_per_round < fewest
+    fewest = spec.candidates_needed()
+    if spec.partition not in ("natural", *BLIND_PARTITIONS) and fewest <= len(richness):
+        too_small = spec.clients_per_round < fewest
         fixes.append(f"--partition iid --clients-per-round {fewest}" if too_small else "--partition iid")
     return fixes

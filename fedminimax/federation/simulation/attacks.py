@@ -26,7 +26,7 @@ BLIND_ATTACKS = "Use --attack sign_flip, label_flip, gaussian or nan, with a fix
 
 ATTACKERS = Feature(
     "`--byzantine`",
-    lambda config: config.byzantine,
+    "byzantine",
     needs={
         Capability.SIMULATION: "--byzantine simulates attackers. To withstand real ones, give --aggregator and "
         "--tolerate.",
@@ -35,14 +35,14 @@ ATTACKERS = Feature(
 )
 INFORMED_ATTACK = Feature(
     f"`--attack` {', '.join(NEED_HONEST_REPLIES)}",
-    lambda config: config.byzantine and config.attack in NEED_HONEST_REPLIES,
+    lambda byzantine, attack: byzantine and attack in NEED_HONEST_REPLIES,
     needs={
         Capability.COHORT: "with --max-delay, an attacker sees no honest reply, which {attack} needs. " + BLIND_ATTACKS
     },
 )
 SEARCHING_ATTACK = Feature(
     "`--attack-factor search`",
-    lambda config: config.byzantine and config.attack_factor == "search",
+    lambda byzantine, attack_factor: byzantine and attack_factor == "search",
     needs={
         Capability.COHORT: "with --max-delay, an attacker sees no honest reply, which a search for its factor needs. "
         + BLIND_ATTACKS

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.federation.capabilities import Capability, Feature
 from fedminimax.federation.channel import Gathered, Interference, Lateness
 from fedminimax.federation.messages import Request
@@ -15,7 +14,7 @@ from fedminimax.utils.randomness import stream
 
 DELAYS = Feature(
     "`--max-delay`",
-    lambda config: config.max_delay,
+    "max_delay",
     needs={
         Capability.SIMULATION: "--max-delay simulates late updates. Real ones are a matter of --quorum and --deadline.",
         Capability.SINGLE_REPLIES: "--max-delay takes single replies, which are hidden. Leave it out.",
@@ -25,11 +24,6 @@ DELAYS = Feature(
     offers=[Capability.LATE_UPDATES],
     rules_out=[Capability.COHORT],
 )
-
-
-def versions_kept(config: Config) -> int:
-    """Of how many models a late update may come. The code of Zeno++ counts delays from 0 to --max-delay."""
-    return config.max_delay + 1 if (config.filter, config.filter_rule) == ("zeno++", "code") else config.max_delay
 
 
 class Delays(Interference):

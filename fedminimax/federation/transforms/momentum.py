@@ -16,7 +16,7 @@ class WorkerMomentum(ReplyTransform):
     worker_momentum: float
     dampening: float
 
-    feature = Feature("`--worker-momentum`", lambda config: config.worker_momentum)
+    feature = Feature("`--worker-momentum`", "worker_momentum")
 
     def state_shapes(self, game: Game) -> dict[str, Shape]:
         return {MOMENTUM: (game.size,)}

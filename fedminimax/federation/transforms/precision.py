@@ -11,7 +11,7 @@ from fedminimax.privacy.budget import Budget
 
 
 class HalfPrecision(ReplyTransform):
-    feature = Feature("`--reply-precision bf16`", lambda config: config.reply_precision == "bf16")
+    feature = Feature("`--reply-precision bf16`", lambda reply_precision: reply_precision == "bf16")
     summed_as = torch.bfloat16
 
     def encode(self, replies: Replies, senders: Senders) -> Replies:

@@ -32,7 +32,7 @@ class ClientPrivacy(ReplyTransform):
     local_epochs: int
 
     feature = Feature(
-        "`--dp client`", lambda config: config.dp == "client", rules_out=[Capability.EXACT_MEAN, Capability.EXACT_DATA]
+        "`--dp client`", lambda dp: dp == "client", rules_out=[Capability.EXACT_MEAN, Capability.EXACT_DATA]
     )
 
     def encode(self, replies: Replies, senders: Senders) -> Replies:

@@ -22,7 +22,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import dataset_of, partition_of
 from fedminimax.tasks import Task
-from fedminimax.training.build import assemble_dealt
+from fedminimax.training.build import assemble_dealt, build_algorithm
 
 # Every built-in model takes such images, but the one for CAN logs.
 IMAGE, WINDOW = (1, 28, 28), (8, 1, 32)
@@ -34,7 +34,7 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
         check_model(ModelSpec.of(config))
     else:  # It may call its model in any way.
         check_call("task", load_class(TASKS, config.task, Task), config.task_args, config, None)
-        load_class(ALGORITHMS, config.algorithm, Algorithm).from_config(config)
+        build_algorithm(load_class(ALGORITHMS, config.algorithm, Algorithm), config)
         if ":" in str(config.model):
             load(str(config.model))
     agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
