@@ -6,7 +6,7 @@ is built on the schema, so it is the same game wherever it is built.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,10 @@ from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.digest import digest
+
+if TYPE_CHECKING:
+    from fedminimax.data.tabular.summaries import ColumnSummary
+    from fedminimax.data.tabular.tallies import Tally
 
 ROLES = (TRAIN, VALIDATION, TEST)
 # The order in which one of several labels is counted.
@@ -48,8 +52,9 @@ class Summary:
     labels: Sequence[str]
     # [roles, classes], or [roles, labels, sides]. Which of several labels occur together is not told.
     counts: Indices
-    # For each column, the fields of its `ColumnSummary` and its kind, or else its noisy tally.
-    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # By the columns' names. A private run tells noisy tallies instead.
+    columns: Mapping[str, "ColumnSummary"] = field(default_factory=dict)
+    tallies: Mapping[str, "Tally"] = field(default_factory=dict)
     # Of the images that a table lists.
     shape: Sequence[int] = ()
     # The training rows with each value of the column that --fair-groups names.

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from google.protobuf import json_format
 
-from fedminimax.config import Config, migrations
+from fedminimax.config import migrations
 from fedminimax.data.dataset import Dataset, Indices
-from fedminimax.data.labels import UNKNOWN
+from fedminimax.data.pooling import MARKS
 from fedminimax.data.schema import Layout, Schema, SitePartition
 from fedminimax.data.sources import can
-from fedminimax.data.specs import DataSpec, Reading
+from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular import encoding, missing
 from fedminimax.data.tabular.description import describe_rows
 from fedminimax.data.tabular.encoding import FIELDS, Encoding, Scaling
@@ -28,8 +28,6 @@ PARTS = ("train", "validation", "test")
 # Over all sites.
 MOST_ROWS = 50_000_000
 MOST_VALUES_IN_A_ROW = 1 << 24
-# The letters that name a class of several labels.
-MARKS = {"0": 0, "1": 1, "?": UNKNOWN}
 
 
 def as_json(agreement: pb.Agreement) -> bytes:
@@ -47,8 +45,8 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
     return agreement
 
 
-def schema_of(agreement: pb.Agreement, config: Config) -> Schema:
-    layout, plan, rule = agreement.survey.layout, agreement.plan, _encoding(agreement, config)
+def schema_of(agreement: pb.Agreement, spec: DataSpec) -> Schema:
+    layout, plan, rule = agreement.survey.layout, agreement.plan, _encoding(agreement, spec)
     shape, classes = tuple(plan.shape or layout.shape), tuple(label.name for label in plan.classes)
     if plan.features:
         assert rule is not None
@@ -84,13 +82,13 @@ def layout_of(layout: pb.Layout) -> Layout:
     return Layout(list(layout.names), layout.has_header, tuple(layout.shape), layout.is_pixels)
 
 
-def dataset_of(agreement: pb.Agreement, config: Config) -> Dataset:
+def dataset_of(agreement: pb.Agreement, spec: DataSpec) -> Dataset:
     """What the coordinator builds its task on."""
-    dataset = schema_of(agreement, config).without_rows()
+    dataset = schema_of(agreement, spec).without_rows()
     if agreement.kind != "table":
         return dataset
     rows = describe_rows(counted(len(agreement.founders), "site"), dataset, 0, 0)
-    return with_description(dataset, rows, dict(sorted(agreement.dropped.items())), config.positive)
+    return with_description(dataset, rows, dict(sorted(agreement.dropped.items())), spec.columns.positive)
 
 
 def partition_of(agreement: pb.Agreement) -> SitePartition:
@@ -109,18 +107,18 @@ def model_digest(components: Components) -> str:
     return digest(components.identity()["model"], *(weight.double() for weight in frozen))
 
 
-def _encoding(agreement: pb.Agreement, config: Config) -> Encoding | None:
+def _encoding(agreement: pb.Agreement, spec: DataSpec) -> Encoding | None:
     if agreement.kind == "can":
-        return {"kind": "can", "format": can.FORMAT, "window": config.window}
+        return {"kind": "can", "format": can.FORMAT, "window": spec.window}
     layout, plan = layout_of(agreement.survey.layout), agreement.plan
-    columns = [_column(feature, config.scaling) for feature in plan.features]
+    columns = [_column(feature, spec.summary.scaling) for feature in plan.features]
     if agreement.kind != "table":
-        return libsvm_encoding(columns, config.scaling, config.standardise) if columns else None
+        return libsvm_encoding(columns, spec.summary.scaling, spec.standardise) if columns else None
     # Sites may write their files in different ways, so only what a flag has settled is remembered.
-    reading: Encoding = {name: getattr(config, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
-    reading = {name: "" if way == "auto" else way for name, way in reading.items()}
-    reading |= missing.stored(missing.by_column(Reading.of(config), layout.names)) | {"delimiter": ""}
-    return table_encoding(layout, plan.label, plan.image, reading, columns, DataSpec.of(config))
+    ways = {name: getattr(spec.reading, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
+    reading: Encoding = {name: "" if way == "auto" else way for name, way in ways.items()}
+    reading |= missing.stored(missing.by_column(spec.reading, layout.names)) | {"delimiter": ""}
+    return table_encoding(layout, plan.label, plan.image, reading, columns, spec)
 
 
 def _column(feature: pb.Feature, scaling: str) -> Encoding:

@@ -3,11 +3,14 @@
 import json
 import math
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from fedminimax.config import Config, stored
+from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS, Catalog
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data.labels import affirmative
+from fedminimax.data.specs import DataSpec
 from fedminimax.sites import protocol_pb2 as pb
 
 # These do not travel. Most name files or devices, of which each end has its own.
@@ -17,6 +20,18 @@ PARTS: dict[str, Catalog | list[str]] = {"model": ALL_MODELS, "task": TASKS, "al
 # A resumed run may change these, and the sites must know.
 EXTENSIBLE = ("rounds", "epsilon", "strict")
 SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]
+
+
+class Terms(NamedTuple):
+    """What the coordinator needs of its settings to reach an agreement."""
+
+    study: pb.Study
+    data: DataSpec
+    weighs_rows_alike: bool
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(study_of(config), DataSpec.of(config), weighs_rows_alike(config))
 
 
 def study_of(config: Config) -> pb.Study:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fedminimax import Config, InputError
+from fedminimax.data.specs import DataSpec
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
@@ -13,6 +14,7 @@ from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_proxy import instruction
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.summaries import summary_in
 from tests.data.tabular.support import patients, read, write
 
 
@@ -21,20 +23,21 @@ def begin():
     def begin(tables, allowing=(), format_1=False, **settings):
         """The members by name, the agreement, and the coordinator's warnings."""
         config, members = Config(dataset="table-at-sites", **settings), {}
-        study = terms.study_of(config)
+        study, spec, _ = own_terms = terms.Terms.of(config)
         if format_1:
             del study.settings["scaling"]
         for name, rows in tables.items():
             own = Config(dataset=write(rows, f"sites/{name}.csv"), **dict(allowing))
             members[name] = stack.enter_context(closing(SiteClient(own, name)))
-        survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, config)[1]
-        summaries = {name: each.answer(instruction(survey=survey)).message.summary for name, each in members.items()}
-        for summary in summaries.values():
-            matching.check_summary(summary, matching.purposes_in(survey, config).candidates, is_noisy=False)
-        agreement = planning.with_plan(pb.Agreement(kind="table", study=study, survey=survey), [], summaries, config)
+        survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, spec)[1]
+        told = {name: each.answer(instruction(survey=survey)).message.summary for name, each in members.items()}
+        names = matching.purposes_in(survey, spec).candidates
+        summaries = {name: summary_in(summary, names, is_noisy=False) for name, summary in told.items()}
+        draft = pb.Agreement(kind="table", study=study, survey=survey)
+        agreement, warnings = planning.with_plan(draft, [], summaries, own_terms)
         for client in members.values():
             client.answer(instruction(plan=agreement.plan))
-        return members, agreement, planning.column_warnings(agreement, summaries)
+        return members, agreement, warnings
 
     with ExitStack() as stack:
         yield begin
@@ -80,7 +83,8 @@ def test_missing_in_one_column_gives_the_simulations_encoding(begin, tables):
     members, agreement, warnings = begin(tables, missing="chol=0")
     simulated, west = read("sites", missing="chol=0"), members["west"].work.dataset
     assert not warnings
-    for encoding in (agreed.schema_of(agreement, Config(dataset="sites", missing="chol=0")).encoding, west.encoding):
+    spec = DataSpec.of(Config(dataset="sites", missing="chol=0"))
+    for encoding in (agreed.schema_of(agreement, spec).encoding, west.encoding):
         assert encoding["columns"] == simulated.encoding["columns"]
         assert encoding["reading"]["missing_in"] == {"chol": ["0"]}
     np.testing.assert_array_equal(west.train.values, simulated.train.values[simulated.train.owners == "west"])

@@ -19,6 +19,7 @@ from fedminimax.sites.coordinator import planning
 from fedminimax.sites.coordinator.client_proxy import instruction
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.summaries import summary_in
 from fedminimax.sites.wire import MalformedError
 from tests.sites.support import write_sites
 
@@ -42,7 +43,9 @@ class Site:
         draft = pb.Agreement(kind="table", survey=pb.Survey(layout=self.layout))
         self.summary = summary = self.client.answer(instruction(survey=draft.survey)).message.summary
         if planned:
-            self.client.answer(instruction(plan=planning.with_plan(draft, ["east"], {"east": summary}, config).plan))
+            told = summary_in(summary, [each.name for each in summary.columns], is_noisy=config.statistics_epsilon > 0)
+            agreement, _ = planning.with_plan(draft, ["east"], {"east": told}, terms.Terms.of(config))
+            self.client.answer(instruction(plan=agreement.plan))
             self.z = self.client.work.components.engine.game.read()[0]
 
     def train(self, round, shift=0.0, method="train", **ask):

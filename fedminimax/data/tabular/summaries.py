@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -45,6 +45,8 @@ class ColumnSummary:
     # With --scaling robust: the histogram, and of dates with times of day, `present` again.
     bins: Sequence[Bin] = ()
     timed: int = 0
+    # Number, date or category, as the site has read the column. Empty if no value is present.
+    kind: str = ""
 
     @classmethod
     def of(cls, seen: Floats | pl.Series) -> Self:
@@ -119,10 +121,10 @@ def summarise(column: Column, training: NDArray[np.bool_], forced: bool, spec: S
     return summary if is_exact else _without_small_counts(summary, fewest_rows)
 
 
-def told_of(column: Column, training: NDArray[np.bool_], forced: bool, spec: SummarySpec) -> dict[str, Any]:
-    """The column's kind and summary as plain data."""
+def told_of(column: Column, training: NDArray[np.bool_], forced: bool, spec: SummarySpec) -> ColumnSummary:
+    """With its kind, which other sites may read differently."""
     told = summarise(column, training, forced, spec)
-    return vars(told) | {"kind": column.kind if told.present else "", "bins": [each._asdict() for each in told.bins]}
+    return replace(told, kind=column.kind if told.present else "")
 
 
 def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:

@@ -72,8 +72,8 @@ class TableSource:
             if not spec.noise:
                 told[name] = told_of(column, training, forced, spec.summary)
         if spec.noise:
-            for name, tally in noisy.tallies_of(rows, purposes, training, np.ones(training.sum()), spec.noise).items():
-                told[name] = {"tally": vars(tally) | {"sums": tally.sums.flatten()}}
+            tallies = noisy.tallies_of(rows, purposes, training, np.ones(training.sum()), spec.noise)
+            return replace(summary, tallies=tallies)
         return replace(summary, columns=told)
 
     def encode(self, schema: Schema) -> Dataset:

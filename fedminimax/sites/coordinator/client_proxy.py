@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fedminimax.data.schema import Summary
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
+from fedminimax.sites.agreement import PARTS
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.wire import ClosedError, MalformedError, Message
 
@@ -44,7 +46,7 @@ class ClientProxy:
         # What the site has told so far.
         self.kind = ""
         self.layout: pb.Layout | None = None
-        self.summary: pb.Summary | None = None
+        self.summary: Summary | None = None
         # It has missed a deadline and not answered since, so it is not waited for.
         self.overdue = False
         self._ending: Exception | None = None
@@ -54,7 +56,7 @@ class ClientProxy:
         self._reader = ThreadPoolExecutor(1)
 
     def rows(self, part: str) -> int:
-        return sum(getattr(label, part) for label in self.summary.labels) if self.summary else 0
+        return self.summary.sizes[PARTS.index(part)] if self.summary else 0
 
     def wake(self) -> None:
         self._wake.set()

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
+from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.federation import compatibility
 from fedminimax.federation.aggregators.defence import Defence
@@ -55,7 +56,8 @@ class Coordination(Job):
             self.transport = SiteTransport(self.dispatcher, TransportSpec.of(config), partition, fewest, worker)
             return self.transport
 
-        components = assemble_dealt(config, self.communicator, dataset_of(self.agreement, config), partition, connect)
+        dataset = dataset_of(self.agreement, DataSpec.of(config))
+        components = assemble_dealt(config, self.communicator, dataset, partition, connect)
         task = components.task
         if task.dataset.multilabel and task.learns_labels and not isinstance(task, TwoClasses):
             raise InputError(

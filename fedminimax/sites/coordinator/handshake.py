@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable
+from functools import cache
 
-from fedminimax.config import Config, migrations
+from fedminimax.config import migrations
 from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.privacy import covers_statistics
+from fedminimax.data.schema import Summary
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites import terms
 from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_manager import ClientManager
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruction
 from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING
+from fedminimax.sites.summaries import summary_in
+from fedminimax.sites.terms import Terms, extended
 from fedminimax.sites.wire import MalformedError
 from fedminimax.utils.text import counted, some
 
@@ -20,9 +22,9 @@ Proxies = dict[str, ClientProxy]
 
 
 class Handshake:
-    def __init__(self, manager: ClientManager, config: Config, agreement: pb.Agreement | None) -> None:
-        """`agreement` is that of a run that goes on."""
-        self._manager, self.config = manager, config
+    def __init__(self, manager: ClientManager, terms: Callable[[str], Terms], agreement: pb.Agreement | None) -> None:
+        """`terms` gives those for a kind of data. `agreement` is that of a run that goes on."""
+        self._manager, self._terms = manager, cache(terms)
         # Replaced as it grows and never changed, since the sites' threads read it.
         self._agreement, self._is_resumed = agreement, agreement is not None
         self._model = ""
@@ -38,15 +40,12 @@ class Handshake:
         if not self._agreement:
             invited = self._manager.invited()
             self._manager.journal.say(f"Waiting for {counted(len(invited), 'site')}: {some(sorted(invited))}.")
-            draft = self._draft(self._gather(lambda proxy: proxy.layout, self._layout_mismatches))[1]
-            self.config, self._agreement = self._config_for(draft.kind), draft
+            self._agreement = draft = self._draft(self._gather(lambda proxy: proxy.layout, self._layout_mismatches))[1]
             self._manager.wake_all()
-            proxies = self._gather(
-                lambda proxy: proxy.summary, lambda proxies: matching.kind_mismatches(_summaries(proxies))
-            )
-            self._agreement = planning.with_plan(draft, list(self._manager.invited()), _summaries(proxies), self.config)
-            differences = planning.column_warnings(self._agreement, _summaries(proxies))
-            for warning in (*planning.label_warnings(self._agreement), *differences):
+            proxies = self._gather(lambda proxy: proxy.summary, lambda told: matching.kind_mismatches(_summaries(told)))
+            sites, terms = list(self._manager.invited()), self._terms(draft.kind)
+            self._agreement, warnings = planning.with_plan(draft, sites, _summaries(proxies), terms)
+            for warning in warnings:
                 self._manager.journal.say(warning, warning=True)
         return self._agreement
 
@@ -63,8 +62,8 @@ class Handshake:
         proxy.kind, agreed = kind, self._agreement
         if agreed:
             self._require(proxy, self._why_not(proxy, agreed))
-        study = terms.study_of(self._config_for(kind))
-        study = terms.extended(agreed.study, study) if agreed else study
+        terms = self._terms(kind)
+        study = extended(agreed.study, terms.study) if agreed else terms.study
         layout = (yield from proxy.call(instruction(study=study))).message.layout
         matching.check_layout(kind, layout)
         proxy.layout = layout
@@ -74,13 +73,12 @@ class Handshake:
         manager.changed.set()
 
         agreed = proxy.wait_for(lambda: self._agreement)
-        survey, config = agreed.survey, self.config
+        survey, spec = agreed.survey, terms.data
         self._require(proxy, self._why_not(proxy, agreed))
-        self._require(proxy, matching.layout_mismatch(name, layout, "the study", survey, config))
-        summary = (yield from proxy.call(instruction(survey=survey))).message.summary
-        names = matching.columns_asked(kind, survey, summary, config)
-        matching.check_summary(summary, names, covers_statistics(config))
-        proxy.summary = summary
+        self._require(proxy, matching.layout_mismatch(name, layout, "the study", survey, spec))
+        told = (yield from proxy.call(instruction(survey=survey))).message.summary
+        names = matching.columns_asked(kind, survey, told, spec)
+        proxy.summary = summary = summary_in(told, names, is_noisy=spec.noise is not None)
         manager.changed.set()
 
         agreed = proxy.wait_for(lambda: self._agreement if self._model else None)
@@ -99,25 +97,19 @@ class Handshake:
             return f"{proxy.name} was invited after the study began. It can take part in the next one."
         return _other_kind(proxy, "the study", agreed.kind)
 
-    def _config_for(self, kind: str) -> Config:
-        return self.config.replace(dataset=f"{kind}-at-sites")
-
     def _draft(self, proxies: Proxies) -> tuple[str, pb.Agreement]:
         """A site whose data is laid out as that of most, and the agreement so far."""
         kind = proxies[matching.commonest({name: proxy.kind for name, proxy in proxies.items()})].kind
         layouts = {name: proxy.layout for name, proxy in proxies.items() if proxy.layout and proxy.kind == kind}
-        config = self._config_for(kind)
-        usual, survey = matching.usual_survey(kind, layouts, config)
-        return usual, pb.Agreement(
-            format=migrations.AGREEMENT.number, kind=kind, study=terms.study_of(config), survey=survey
-        )
+        terms = self._terms(kind)
+        usual, survey = matching.usual_survey(kind, layouts, terms.data)
+        return usual, pb.Agreement(format=migrations.AGREEMENT.number, kind=kind, study=terms.study, survey=survey)
 
     def _layout_mismatches(self, proxies: Proxies) -> dict[str, str]:
         usual, draft = self._draft(proxies)
-        config = self._config_for(draft.kind)
         found = {
             name: _other_kind(proxy, usual, draft.kind)
-            or matching.layout_mismatch(name, proxy.layout, usual, draft.survey, config)
+            or matching.layout_mismatch(name, proxy.layout, usual, draft.survey, self._terms(draft.kind).data)
             for name, proxy in proxies.items()
             if proxy.layout
         }
@@ -151,11 +143,11 @@ class Handshake:
             manager.wait()
 
 
-def _summaries(proxies: Proxies) -> dict[str, pb.Summary]:
+def _summaries(proxies: Proxies) -> dict[str, Summary]:
     return {name: proxy.summary for name, proxy in proxies.items() if proxy.summary}
 
 
 def _other_kind(proxy: ClientProxy, usual: str, kind: str) -> str:
-    return f"{proxy.name} has {proxy.kind} data, and {usual} has {kind} data. Check its --dataset." * (
-        proxy.kind != kind
-    )
+    if proxy.kind == kind:
+        return ""
+    return f"{proxy.name} has {proxy.kind} data, and {usual} has {kind} data. Check its --dataset."

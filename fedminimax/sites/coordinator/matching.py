@@ -1,4 +1,4 @@
-"""Whether what a site tells is well formed, and whether it fits what the others tell."""
+"""Whether a site's data fits that of the others."""
 
 import re
 from collections import Counter
@@ -8,25 +8,19 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedminimax.config import Config
-from fedminimax.data.specs import ColumnSpec, Reading
-from fedminimax.data.tabular import limits, tallies
+from fedminimax.data.schema import Summary
+from fedminimax.data.specs import DataSpec
+from fedminimax.data.tabular import limits
 from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.missing import by_column
-from fedminimax.data.tabular.parsing import LARGEST
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
-from fedminimax.data.tabular.summaries import MOST_NAMED
 from fedminimax.data.tabular.table import Table
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS, counts_of
+from fedminimax.sites.agreement import MOST_VALUES_IN_A_ROW
+from fedminimax.sites.summaries import KINDS
 from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
 from fedminimax.utils.text import as_typed, quoted
-
-KINDS = {"number": "numbers", "date": "dates", "category": "text"}
-LARGEST_MOMENT = 1e150
-# In seconds since 1970: well past the year 9999.
-LATEST_DATE = 1e12
 
 
 def check_layout(kind: str, layout: pb.Layout) -> None:
@@ -42,50 +36,7 @@ def check_layout(kind: str, layout: pb.Layout) -> None:
         raise MalformedError("a layout that no data has")
 
 
-def check_summary(summary: pb.Summary, names: Sequence[str], is_noisy: bool) -> None:
-    labels, train = summary.labels, sum(label.train for label in summary.labels)
-    total = sum(getattr(label, part) for label in labels for part in PARTS)
-    if not (train and total <= MOST_ROWS and len({label.name for label in labels}) == len(labels) <= MOST_NAMED):
-        raise MalformedError("impossible counts of labels")
-    if summary.positives or summary.negatives:
-        sides = (summary.negatives, summary.positives)
-        is_paired = len(labels) == 1 and [each.name for each in sides[0]] == [each.name for each in sides[1]]
-        is_few = len({each.name for each in sides[0]}) == len(sides[0]) <= MOST_NAMED
-        if not (is_paired and is_few and (counts_of(sides[0]) + counts_of(sides[1]) <= counts_of(labels)).all()):
-            raise MalformedError("impossible counts of labels")
-    if summary.subgroups and not (sum(summary.subgroups.values()) == train and len(summary.subgroups) <= MOST_NAMED):
-        raise MalformedError("impossible counts of groups")
-    if len(summary.shape) not in (0, 3) or not 0 < np.prod(summary.shape, dtype=float) <= MOST_VALUES_IN_A_ROW:
-        raise MalformedError("images of an impossible shape")
-    if [column.name for column in summary.columns] != list(names):
-        raise MalformedError("statistics of other columns than were asked for")
-    for column in summary.columns:
-        if not (_has_sound_tally(column) if is_noisy else _is_sound(column, train)):
-            raise MalformedError(f"impossible statistics of the column {quoted(column.name)}")
-
-
-def _is_sound(column: pb.Column, rows: int) -> bool:
-    moments, categories = column.moments, column.categories
-    adds_up = column.present + column.missing == rows and sum(categories.values()) <= column.present
-    has_moments = len(moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in moments)
-    is_known = column.kind in KINDS or not (column.kind or column.present)
-    return adds_up and has_moments and is_known and len(categories) <= MOST_NAMED and _has_sound_bins(column)
-
-
-def _has_sound_tally(column: pb.Column) -> bool:
-    tally = column.tally
-    numbers = np.abs([*tally.sums, *tally.words.values(), tally.deviation])
-    has_shape = len(tally.sums) == np.prod(tallies.SHAPE) and not column.kind
-    return bool(has_shape and tally.deviation > 0 and (numbers < 2 * MOST_ROWS).all())
-
-
-def _has_sound_bins(column: pb.Column) -> bool:
-    largest = LATEST_DATE if column.kind == "date" else LARGEST
-    are_sound = all(each.rows and abs(each.mean) <= largest and 0 <= each.deviation <= largest for each in column.bins)
-    return are_sound and max(sum(each.rows for each in column.bins), column.timed) <= column.present
-
-
-def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) -> tuple[str, pb.Survey]:
+def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], spec: DataSpec) -> tuple[str, pb.Survey]:
     """A site whose layout is that of most, and the survey that goes by it."""
     if kind != "table":
         usual = commonest({name: layout.SerializeToString() for name, layout in layouts.items()})
@@ -96,36 +47,36 @@ def usual_survey(kind: str, layouts: Mapping[str, pb.Layout], config: Config) ->
     elsewhere = sorted({name for layout in layouts.values() if layout.has_header for name in layout.names} - {*names})
     usual = table.path.name
     try:
-        purposes = purposes_of(ColumnSpec.of(config), names, elsewhere)
-        by_column(Reading.of(config), [*names, *elsewhere], tables=())
+        purposes = purposes_of(spec.columns, names, elsewhere)
+        by_column(spec.reading, [*names, *elsewhere], tables=())
     except InputError as error:
         raise InputError(f"at {usual}, {error}") from None
     withheld = purposes.withheld
     return usual, pb.Survey(layout=layouts[usual], elsewhere=[name for name in elsewhere if name in withheld])
 
 
-def purposes_in(survey: pb.Survey, config: Config) -> Purposes:
-    return purposes_of(ColumnSpec.of(config), list(survey.layout.names), survey.elsewhere)
+def purposes_in(survey: pb.Survey, spec: DataSpec) -> Purposes:
+    return purposes_of(spec.columns, list(survey.layout.names), survey.elsewhere)
 
 
-def columns_asked(kind: str, survey: pb.Survey, summary: pb.Summary, config: Config) -> Sequence[str]:
+def columns_asked(kind: str, survey: pb.Survey, summary: pb.Summary, spec: DataSpec) -> Sequence[str]:
     """The columns that a site's summary must have. A LIBSVM file has the indices that it has."""
     if kind == "libsvm":
         return [name for name in dict.fromkeys(x.name for x in summary.columns) if re.fullmatch(r"\d{1,10}", name)]
     if kind != "table":
         return ()
-    if bool(summary.shape) != bool(config.image_column):
+    if bool(summary.shape) != bool(spec.columns.image_column):
         raise MalformedError("images of an impossible shape")
-    return () if config.image_column else purposes_in(survey, config).candidates
+    return () if spec.columns.image_column else purposes_in(survey, spec).candidates
 
 
-def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey, config: Config) -> str:
+def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey, spec: DataSpec) -> str:
     """Empty if there is none."""
     wanted = survey.layout
     if not wanted.names:
         own, theirs = (f"{'uint8' if each.is_pixels else 'float'} {tuple(each.shape)}" for each in (layout, wanted))
         return f"{name} has samples of {own}, and {usual} of {theirs}. Prepare them alike." * (own != theirs)
-    names, purposes = list(wanted.names), purposes_in(survey, config)
+    names, purposes = list(wanted.names), purposes_in(survey, spec)
     try:
         table = matched(_as_table(name, layout), names, wanted.has_header, [names])
         needed = filter(None, (*purposes.needed, purposes.group, purposes.split, purposes.subgroup))
@@ -137,30 +88,24 @@ def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey,
     return ""
 
 
-def kind_mismatch(name: str, column: pb.Column, usual: str, kind: str) -> str:
-    if column.kind in ("", kind):
-        return ""
+def kind_mismatch(column: str, name: str, kind: str, usual: str, usual_kind: str) -> str:
     return (
-        f"the column {quoted(column.name)} holds {KINDS[column.kind]} at {name}, and {KINDS[kind]} at {usual}. Write "
-        f"it alike, or have the coordinator name {as_typed(column.name)} in --categorical, --numeric or --drop-columns."
+        f"the column {quoted(column)} holds {KINDS[kind]} at {name}, and {KINDS[usual_kind]} at {usual}. Write it "
+        f"alike, or have the coordinator name {as_typed(column)} in --categorical, --numeric or --drop-columns."
     )
 
 
-def kind_mismatches(summaries: Mapping[str, pb.Summary]) -> dict[str, str]:
+def kind_mismatches(summaries: Mapping[str, Summary]) -> dict[str, str]:
     """For each site that has one, its first."""
     found: dict[str, str] = {}
-    by_name: dict[str, dict[str, pb.Column]] = {}
-    for name, summary in summaries.items():
-        for column in summary.columns:
-            by_name.setdefault(column.name, {})[name] = column
-    for by_site in by_name.values():
-        columns, told = by_site.values(), {name: column for name, column in by_site.items() if column.kind}
+    for column in dict.fromkeys(column for summary in summaries.values() for column in summary.columns):
+        told = {name: own for name, summary in summaries.items() if (own := summary.columns.get(column)) and own.kind}
         # An identifier may be written in any way, since it is left out.
-        if told and 2 * sum(each.present for each in columns if each.unfit) <= sum(each.present for each in columns):
-            usual = commonest({name: column.kind for name, column in told.items()})
-            for name, column in told.items():
-                if mismatch := kind_mismatch(name, column, usual, told[usual].kind):
-                    found.setdefault(name, mismatch)
+        if told and 2 * sum(x.present for x in told.values() if x.unfit) <= sum(x.present for x in told.values()):
+            usual = commonest({name: own.kind for name, own in told.items()})
+            for name, own in told.items():
+                if own.kind != told[usual].kind:
+                    found.setdefault(name, kind_mismatch(column, name, own.kind, usual, told[usual].kind))
     return found
 
 

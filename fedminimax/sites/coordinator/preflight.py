@@ -12,6 +12,7 @@ from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
 from fedminimax.config.starting import LENT_SETTINGS
 from fedminimax.config.user_code import check_call, load, load_class
+from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.rank import Launch
 from fedminimax.models.building import ModelSpec, check_model
@@ -39,7 +40,7 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
             load(str(config.model))
     agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
     trial = terms.settings_of(agreement, _for_any_data(config))
-    assemble_dealt(trial, connect(config.device), dataset_of(agreement, trial), partition_of(agreement))
+    assemble_dealt(trial, connect(config.device), dataset_of(agreement, DataSpec.of(trial)), partition_of(agreement))
     if config.init:
         read_init(config.init)
     if config.out:

@@ -26,6 +26,7 @@ from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.coordinator.preflight import preflight
 from fedminimax.sites.invitations import Address, Federation
+from fedminimax.sites.terms import Terms
 from fedminimax.training.build import with_own_defaults
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some
@@ -39,11 +40,12 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
     if not agreement:  # A study that goes on is built at once, without waiting for its sites.
         preflight(config, sorted(federation.sites))
     manager = ClientManager(federation, rules)
-    dispatcher, handshake = Dispatcher(manager), Handshake(manager, config, agreement)
+    dispatcher = Dispatcher(manager)
+    handshake = Handshake(manager, lambda kind: Terms.of(_for_kind(config, kind)), agreement)
     with listening(address, federation, manager, handshake.greet, dispatcher.serve) as address:
         try:
             _announce(address, federation, manager.journal)
-            is_finished = _hold_study(dispatcher, handshake)
+            is_finished = _hold_study(config, dispatcher, handshake)
         except BaseException as error:
             manager.close(_ending_of(error, handshake.has_begun))
             raise
@@ -60,10 +62,10 @@ def _announce(address: Address, federation: Federation, journal: Journal) -> Non
         journal.say(f"The invitations name {federation.address}, so join needs --address with this port.")
 
 
-def _hold_study(dispatcher: Dispatcher, handshake: Handshake) -> bool:
+def _hold_study(config: Config, dispatcher: Dispatcher, handshake: Handshake) -> bool:
     """Returns whether it has finished."""
     agreement = handshake.agree()
-    job = Coordination(handshake.config, agreement, dispatcher, handshake)
+    job = Coordination(_for_kind(config, agreement.kind), agreement, dispatcher, handshake)
     if _is_finished(job.config):
         assert job.config.out is not None
         dispatcher.journal.keep_in(folder := Path(job.config.out))
@@ -99,10 +101,15 @@ def _carried_on(config: Config) -> tuple[Config, pb.Agreement | None]:
     if agreement and not agreement.founders:
         raise InputError(f"{config.out} is a site's folder. Choose another --out.")
     if agreement and not config.overwrite:
-        config = config.replace(dataset=f"{agreement.kind}-at-sites")
+        config = _for_kind(config, agreement.kind)
     else:
         agreement = None
     return with_own_defaults(config.replace(**settings_to_carry_on(config, Launch()))), agreement
+
+
+def _for_kind(config: Config, kind: str) -> Config:
+    """The defaults depend on the kind of data, which only the sites can tell."""
+    return config.replace(dataset=f"{kind}-at-sites")
 
 
 def _is_finished(config: Config) -> bool:

@@ -16,6 +16,7 @@ from fedminimax.config import migrations
 from fedminimax.errors import InputError
 from fedminimax.privacy.accounting import Releases
 from fedminimax.privacy.budget import Budget
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.consent import RefusalError
@@ -34,9 +35,10 @@ class Computed(NamedTuple):
 
 
 class PrivacyAccountant:
-    def __init__(self, folder: Path, budget: Budget, client: int, wanted: float, allowed: float, seed: str) -> None:
-        """`wanted` is the study's ε. `allowed` is the site's own --epsilon, or 0 if it gave none."""
-        self._path, self._seed, self._budget, self._client = folder / FILE, seed, budget, client
+    def __init__(self, folder: Path, budget: Budget, client: int, spec: PrivacySpec, allowed: float) -> None:
+        """`spec` is the study's. `allowed` is the site's own --epsilon, or 0 if it gave none."""
+        self._path, self._seed, self._budget, self._client = folder / FILE, spec.privacy_seed, budget, client
+        wanted = spec.epsilon
         self._replies = TensorStore(folder / "replies")
         blank: dict[str, Any] = {"format": migrations.ACCOUNT.number, "counts": {}, "replies": {}, "latest": [-1, []]}
         self._account = self._read() or blank | {"epsilon": wanted, "multipliers": budget.multipliers}

@@ -13,7 +13,10 @@ from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
+from fedminimax.data.pooling import MARKS
+from fedminimax.data.schema import Schema, SitePartition
 from fedminimax.data.tabular.description import MOST_LISTED, described
+from fedminimax.distributed.connect import connect
 from fedminimax.errors import DivergedError, InputError, OneClassError
 from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.storage.contents import FolderSpec
@@ -28,7 +31,7 @@ from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks.two_classes import TwoClasses
-from fedminimax.training.build import Components, assemble_dealt
+from fedminimax.training.build import Components, assemble_dealt, data_spec
 from fedminimax.training.launch import Job
 from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
@@ -103,7 +106,9 @@ class SiteClient:
             self._config = config
             self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
             key = self.folder.keep_apart() if covers_statistics(config) else ""
-            self._rows = OwnRows(config, self._own, self._site, key)
+            self._rows = OwnRows(
+                replace(data_spec(config, key), dataset=self._own.dataset), self._site, self._own.drop_columns
+            )
             if names := self._rows.layout.names:
                 print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
         return self._rows.layout
@@ -143,9 +148,10 @@ class SiteClient:
             return self.work
         self._check(plan)
         draft.plan.CopyFrom(plan)
-        dataset = rows.dataset(agreed.schema_of(draft, self._config))
+        schema = agreed.schema_of(draft, data_spec(self._config))
+        dataset = rows.dataset(schema)
         folder.bind(draft, data=dataset.digest(), summary=self._told)
-        self.work = Work(draft, self._config, self._own, self._site, dataset, folder)
+        self.work = Work(self._assemble(schema, dataset), dataset, self._site, folder, self._own.epsilon)
         folder.write_config(self.work.components.stored_settings())
         for warning in (*dataset.warnings, *_one_sided(self.work), *self.work.withheld()):
             warn(warning)
@@ -153,6 +159,17 @@ class SiteClient:
         print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
         print(f"{'task':<8} {shown(self.work.task.summary, 200)}\n{'out':<8} {folder.path}", flush=True)
         return self.work
+
+    def _assemble(self, schema: Schema, dataset: Dataset) -> Components:
+        """Built on the schema, the task has the pooled positive share. `Work` then gives it the site's own rows."""
+        config, plan, rows = terms.settings_of(self._draft, self._config), self._draft.plan, len(dataset.train)
+        # Unless the plan tells their sizes, every client holds this site's rows as far as it knows.
+        names, sizes = np.array(plan.sites), np.array(plan.sizes or [rows] * config.clients)
+        sizes[names == self._site] = rows
+        untold = np.zeros((len(sizes), len(dataset.classes)), np.int64)
+        partition = SitePartition(np.arange(rows), np.zeros_like(sizes), sizes, names, told=untold)
+        schema = replace(schema, classes=dataset.classes, multilabel=dataset.multilabel)
+        return assemble_dealt(config, connect(config.device), schema.without_rows(), partition)
 
     def _train_alone(self, work: Work) -> dict[str, float]:
         """The test figures, or none if no model can be trained alone, which is itself a finding."""
@@ -176,7 +193,7 @@ class SiteClient:
         is_told = all(each.name.isdecimal() if self.kind == "libsvm" else each.name in told for each in plan.features)
         are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(0 <= x <= 1 for x in plan.mean_shares)
         are_marks = not plan.labels or all(
-            len(each.name) == len(plan.labels) and set(each.name) <= set(agreed.MARKS) for each in plan.classes
+            len(each.name) == len(plan.labels) and set(each.name) <= set(MARKS) for each in plan.classes
         )
         is_shape = (
             len(plan.shape) == len(self._summary.shape) and 0 < math.prod(plan.shape) <= agreed.MOST_VALUES_IN_A_ROW

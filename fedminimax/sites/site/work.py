@@ -10,19 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.algorithms import Algorithm
-from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Samples
-from fedminimax.data.schema import SitePartition
-from fedminimax.distributed.connect import connect
 from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Flags, auc_with_interval, has_both
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.private_part import released
-from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites import terms
 from fedminimax.sites.figures import bucketed
 from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.folder import SiteFolder
@@ -31,7 +26,7 @@ from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, u
 from fedminimax.tasks.fair import Fair
 from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.two_classes import TwoClasses
-from fedminimax.training.build import assemble_dealt
+from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, some
@@ -42,28 +37,18 @@ STATE = "state"
 
 
 class Work:
-    def __init__(
-        self, agreement: pb.Agreement, config: Config, own: Config, site: str, dataset: Dataset, folder: SiteFolder
-    ) -> None:
-        self._client, rows = list(agreement.plan.sites).index(site), len(dataset.train)
-        config = terms.settings_of(agreement, config)
-        # Unless the plan tells their sizes, every client holds this site's rows as far as it knows.
-        sizes = np.array(agreement.plan.sizes or [rows] * config.clients)
-        sizes[self._client] = rows
-        names, untold = np.array(agreement.plan.sites), np.zeros((len(sizes), len(dataset.classes)), np.int64)
-        partition = SitePartition(np.arange(rows), np.zeros_like(sizes), sizes, names, told=untold)
-        communicator = connect(config.device)
-        # Built on the schema, the task has the pooled positive share. Then it gets the site's own rows.
-        schema = replace(agreed.schema_of(agreement, config), classes=dataset.classes, multilabel=dataset.multilabel)
-        self.components = assemble_dealt(config, communicator, schema.without_rows(), partition)
-        self.task, self._game, budget = self.components.task, self.components.engine.game, self.components.worker.budget
+    def __init__(self, components: Components, dataset: Dataset, site: str, folder: SiteFolder, limit: float) -> None:
+        """`limit` is the site's own --epsilon, or 0 if it gave none."""
+        self.components, self._client = components, np.asarray(components.partition.names).tolist().index(site)
+        self.task, self._game, budget = components.task, components.engine.game, components.worker.budget
+        communicator = components.server.channel.communicator
         self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
         self.task.check_rows()
         self.task.prepare(communicator)
         self.accountant = None
         if budget and budget.protects_examples:  # Under --dp client, the coordinator adds the noise and counts it.
             self.accountant = PrivacyAccountant(
-                folder.path, budget, self._client, config.epsilon, own.epsilon, config.privacy_seed
+                folder.path, budget, self._client, PrivacySpec.of(self.task.config), limit
             )
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
@@ -72,10 +57,8 @@ class Work:
 
     def reply(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
         ask, blank = instruction.message.ask, self.components.worker.store.blank
-        request, stored = (
-            self._request(ask, instruction.tensors),
-            self._states.read(_name(ask.state)) if ask.state else None,
-        )
+        request = self._request(ask, instruction.tensors)
+        stored = self._states.read(_name(ask.state)) if ask.state else None
         if forgot := bool(ask.state and not stored):
             warn("the site's state from the last round is gone, so it starts from zero. Was --out changed?")
         state = stored[STATE].to(blank.device) if stored else blank

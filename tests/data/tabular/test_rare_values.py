@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fedminimax import Config, train
+from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.histogram import Histogram
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import protocol_pb2 as pb
@@ -35,8 +36,7 @@ def table(planted, path="table.csv"):
 @pytest.mark.parametrize("scaling", ["robust", "standard"])
 def test_a_site_tells_the_same_with_and_without_them(scaling):
     def told(planted):
-        config = Config(dataset="table-at-sites", scaling=scaling, **SETTINGS)
-        rows = OwnRows(config, Config(dataset=table(planted)), "east")
+        rows = OwnRows(DataSpec.of(Config(dataset=table(planted), scaling=scaling, **SETTINGS)), "east")
         return {column.name: column for column in rows.summary(pb.Survey(layout=rows.layout)).columns}
 
     with_them, without = told(True), told(False)

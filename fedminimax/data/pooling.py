@@ -1,0 +1,183 @@
+"""Adding up the summaries of sources that lie apart: their classes, and the encoding of their columns."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from fedminimax.config.data_kinds import TABULAR
+from fedminimax.data.dataset import Indices
+from fedminimax.data.labels import UNKNOWN
+from fedminimax.data.schema import RARE_GROUP, Summary, combinations_with
+from fedminimax.data.specs import DataSpec
+from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
+from fedminimax.data.tabular.description import named_classes
+from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.histogram import Bin
+from fedminimax.data.tabular.label_columns import FINDING, has_unknown_class
+from fedminimax.data.tabular.labels import check_answers, check_files_agree, classes_of, read_labels
+from fedminimax.data.tabular.libsvm import check_same_base
+from fedminimax.data.tabular.noisy import fit_tally
+from fedminimax.data.tabular.purposes import Purposes
+from fedminimax.data.tabular.summaries import ColumnSummary, fit_summaries
+from fedminimax.data.tabular.tallies import Tally
+from fedminimax.errors import InputError
+from fedminimax.utils.text import quoted, shown, some
+
+# The letters that name a class of several labels.
+MARKS = {"0": 0, "1": 1, "?": UNKNOWN}
+
+
+@dataclass(frozen=True)
+class Pooled:
+    classes: Sequence[str]
+    # For each source, [roles, classes].
+    counts: dict[str, Indices]
+    # The names of several labels.
+    labels: Sequence[str]
+    # The encoding of each column that is kept, and the reason for each that is not.
+    columns: list[Encoding]
+    dropped: dict[str, str]
+    # The shape in which the images that a table lists are read.
+    shape: Sequence[int]
+    subgroups: Mapping[str, int]
+    warnings: list[str]
+
+
+def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | None, spec: DataSpec) -> Pooled:
+    """`summaries` are by the sources' names, and `purposes` are those of a table's columns."""
+    told, shape = list(summaries.values()), list[int]()
+    columns, dropped = list[Encoding](), dict[str, str]()
+    if purposes and purposes.image:
+        sizes, side = {tuple(each.shape[1:]) for each in told}, spec.images.fallback_side
+        shape = [max(each.shape[0] for each in told), *(sizes.pop() if len(sizes) == 1 else (side, side))]
+    elif purposes:
+        fitted = {name: _fit_column(name, told, purposes, spec.summary.scaling) for name in purposes.candidates}
+        columns, dropped = _kept(fitted, "Keep some with --categorical or --numeric.")
+    elif kind == "libsvm":
+        check_same_base({name: list(map(int, own.columns)) for name, own in summaries.items()})
+        columns, dropped = _kept(_fit_indices(told, spec.summary.scaling), "Add rows, or lower --fewest-rows.")
+
+    labels = Counter(map(_several_labels, told)).most_common(1)[0][0]
+    for name, summary in summaries.items():
+        if mismatch := other_labels(name, summary, labels):
+            raise InputError(mismatch)
+    by_class = {name: _by_class(summary) for name, summary in summaries.items()}
+    is_column, label = kind in TABULAR and not labels, purposes.label if purposes else "the first field"
+    classes = _table_classes(label, by_class, spec) if is_column else _joined_classes(by_class)
+    counts = {name: counts_in(summary, classes, kind) for name, summary in summaries.items()}
+    groups = sum((Counter(each.subgroups) for each in told), Counter[str]())
+    warnings = [*(_label_warnings(label, classes, counts) if is_column else ()), *_column_warnings(columns, summaries)]
+    return Pooled(classes, counts, labels, columns, dropped, shape, groups and {RARE_GROUP: 0, **groups}, warnings)
+
+
+def counts_in(summary: Summary, classes: Sequence[str], kind: str) -> Indices:
+    """[roles, classes], without the rows of any other class."""
+    own, counts = _by_class(summary), np.zeros((len(summary.counts), len(classes)), np.int64)
+    places = classes_of(own.labels, classes, kind in TABULAR and not summary.is_multilabel)
+    for place, rows in zip(places, own.counts.T, strict=True):
+        if place is not None:
+            counts[:, place] += rows
+    return counts
+
+
+def other_labels(name: str, summary: Summary, labels: Sequence[str]) -> str:
+    """Empty if the source has these several labels, or a single one where there are none."""
+    if _several_labels(summary) == tuple(labels):
+        return ""
+    own, usual = (some(map(quoted, each)) if each else "one label" for each in (_several_labels(summary), labels))
+    return f"{name} has {own}, and the study has {usual}. Give every site the same labels, in the same order."
+
+
+def _several_labels(summary: Summary) -> tuple[str, ...]:
+    return tuple(summary.labels) if summary.is_multilabel else ()
+
+
+def _by_class(summary: Summary) -> Summary:
+    """With combinations of several labels as its classes."""
+    if not summary.is_multilabel:
+        return summary
+    found, letters = combinations_with(summary.counts), {mark: letter for letter, mark in MARKS.items()}
+    return Summary(["".join(letters[mark] for mark in marks) for marks in found], np.stack(list(found.values()), 1))
+
+
+def _fit_column(name: str, summaries: Sequence[Summary], purposes: Purposes, scaling: str) -> Encoding | str:
+    if summaries[0].tallies:
+        return fit_tally(name, Tally.added([each.tallies[name] for each in summaries]), purposes, scaling)
+    columns = [each.columns[name] for each in summaries]
+    kind = next((column.kind for column in columns if column.kind), "number")
+    return fit_summaries(name, kind, columns, name in purposes.categorical | purposes.numeric, scaling)
+
+
+def _fit_indices(summaries: Sequence[Summary], scaling: str) -> dict[str, Encoding | str]:
+    """In a source that does not name an index, its value counts as 0 in every row."""
+    sizes = [summary.sizes[0] for summary in summaries]
+    zeros = [ColumnSummary(rows, 0, moments=(0.0, 0.0), bins=[Bin(rows, 0.0, 0.0)]) for rows in sizes]
+    fitted = {}
+    for name in sorted({name for own in summaries for name in own.columns}, key=int):
+        columns = [own.columns.get(name, zero) for own, zero in zip(summaries, zeros, strict=True)]
+        fitted[name] = fit_summaries(name, "number", columns, True, scaling)
+    return fitted
+
+
+def _kept(fitted: Mapping[str, Encoding | str], fix: str) -> tuple[list[Encoding], dict[str, str]]:
+    dropped = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
+    if len(dropped) == len(fitted):
+        reasons = some(f"{shown(name)} ({reason})" for name, reason in dropped.items()) or "none is common"
+        raise InputError(f"no column is left to learn from: {reasons}. {fix}")
+    return [each for each in fitted.values() if not isinstance(each, str)], dropped
+
+
+def _table_classes(column: str, summaries: Mapping[str, Summary], spec: DataSpec) -> Sequence[str]:
+    counts = np.concatenate([own.counts.sum(0) for own in summaries.values()])
+    rows = np.repeat(np.arange(len(counts)), counts)
+    cells = pl.Series([label for own in summaries.values() for label in own.labels]).gather(rows)
+    labels, classes = read_labels(cells, f"the label {quoted(column)}", "Name a column of classes with --label.")
+    if classes == FINDING and has_unknown_class(spec.columns):
+        raise InputError(
+            f"in the column {quoted(column)}, some sites write 0 for negative, and one has −1 but no 0. If −1 means "
+            "unknown there, leave those cells blank; if it means negative, write 0."
+        )
+    positive = named_classes(classes, spec.columns.positive)
+    if spec.columns.has_sides:
+        sources = np.repeat(np.arange(len(summaries)), [sum(own.sizes) for own in summaries.values()])
+        try:
+            check_files_agree(labels, sources, list(summaries), classes, positive)
+        except InputError as error:
+            raise InputError(f"in the column {quoted(column)}, {error}") from None
+    if spec.strict:
+        check_answers(column, classes, positive)
+    return classes
+
+
+def _joined_classes(summaries: Mapping[str, Summary]) -> Sequence[str]:
+    names = {name for own in summaries.values() for name in own.labels}
+    if len(longest := max((own.labels for own in summaries.values()), key=len)) == len(names):
+        return longest
+    return sorted(names, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names) else sorted(names)
+
+
+def _label_warnings(column: str, classes: Sequence[str], counts: Mapping[str, Indices]) -> Iterator[str]:
+    """A source that has a label of its own, and lacks one that all the others have, may just write it differently."""
+    held = {name: {classes[place] for place in np.flatnonzero(counts[name].sum(0))} for name in sorted(counts)}
+    holders = Counter(label for labels in held.values() for label in labels)
+    for name, labels in held.items():
+        own = [quoted(label) for label in sorted(labels) if holders[label] == 1]
+        lacking = [quoted(label) for label in sorted(holders.keys() - labels) if holders[label] == len(held) - 1]
+        if own and lacking:
+            yield (
+                f"in the column {quoted(column)}, only {name} has {some(own)}, and only it lacks {some(lacking)}. "
+                "They count as different classes. If they are not, write them alike and start anew."
+            )
+
+
+def _column_warnings(columns: Sequence[Encoding], summaries: Mapping[str, Summary]) -> list[str]:
+    """Sources that seem to write a column in other units, or with a number for no value."""
+    found: list[str] = []
+    for column in columns:
+        told = {name: own.columns.get(column["name"]) for name, own in summaries.items()}
+        found += findings_in_summaries(column, {name: own.bins for name, own in told.items() if own})
+    return first_few(found)
