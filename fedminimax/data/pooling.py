@@ -162,7 +162,7 @@ def _joined_classes(summaries: Mapping[str, Summary]) -> Sequence[str]:
 
 def _label_warnings(column: str, classes: Sequence[str], counts: Mapping[str, Indices]) -> Iterator[str]:
     """A source that has a label of its own, and lacks one that all the others have, may just write it differently."""
-    held = {name: {classes[place] for place in np.flatnonzero(counts[name].sum(0))} for name in sorted(counts)}
+    held = {name: {classes[place] for place in np.flatnonzero(counts[name].sum(0)).tolist()} for name in sorted(counts)}
     holders = Counter(label for labels in held.values() for label in labels)
     for name, labels in held.items():
         own = [quoted(label) for label in sorted(labels) if holders[label] == 1]

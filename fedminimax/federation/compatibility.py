@@ -137,6 +137,30 @@ OF_SETTINGS = (
         "client_column",
         "deals rows to simulated clients, and each site is one client. Give it as --drop-columns",
     ),
+    Feature(
+        "`--imratio` without `--positive`",
+        lambda imratio, positive: imratio and not positive,
+        {
+            Capability.SIMULATION: "each site thins its own rows to --imratio, and cannot know the rarer label. Give "
+            "--positive."
+        },
+    ),
+    Feature(
+        "`--dp client` without `--statistics-epsilon 0`",
+        lambda dp, statistics_epsilon: dp == "client" and statistics_epsilon,
+        {
+            Capability.SIMULATION: "the encoding and the scores come from each site's own statistics, which --dp "
+            "client cannot hide at real sites. Declare them public with --statistics-epsilon 0, or use --dp example."
+        },
+    ),
+    Feature(
+        "a LIBSVM file under `--dp`, without `--statistics-epsilon 0`",
+        lambda dp, statistics_epsilon, dataset: dp != "none" and statistics_epsilon and kind_of(dataset) == "libsvm",
+        {
+            Capability.SIMULATION: "a site would tell exactly which features its LIBSVM file has, which --dp does not "
+            "cover. Give each site's rows as a table."
+        },
+    ),
 )
 
 

@@ -17,6 +17,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.coordinator import planning
 from fedminimax.sites.coordinator.client_proxy import instruction
+from fedminimax.sites.site import consent
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.summaries import summary_in
@@ -144,6 +145,12 @@ def test_a_split_that_parts_a_patient_is_refused_as_in_simulation():
         Site({}, planned=False)
     for settings in ({"group_column": "patient"}, {"strict": False}):
         assert sum(label.test for label in Site(settings, planned=False).summary.labels) > 0
+
+
+def test_a_site_keeps_its_libsvm_features_from_a_private_study():
+    study = terms.study_of(Config(dataset="libsvm-at-sites", **PRIVATE))
+    with pytest.raises(RefusalError, match="which features its LIBSVM file has"):
+        consent.config_for(study, Config(), "libsvm")
 
 
 def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
