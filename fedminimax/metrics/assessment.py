@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import (
     Decision,
     Flags,
+    Roc,
     Scores,
     auc_of_counts,
-    average_precision,
     has_both,
     logit_interval,
 )
@@ -99,16 +100,16 @@ class _Measure:
 
     def __call__(self, weights: Weights) -> dict[str, Scores]:
         roc, positive, known = self._ranking.roc(weights), self._label.positive, self._label.known
-        figures = {"auc": area(*roc), "sensitivity_at_specificity": sensitivity_at(self._specificity, *roc)}
+        figures = {"auc": area(roc), "sensitivity_at_specificity": roc.sensitivity_at(self._specificity)}
         if (called := self._called) is not None:
             figures |= {
-                "sensitivity": share(weights, called, known & positive),
-                "specificity": share(weights, ~called, known & ~positive),
-                "ppv": share(weights, positive, known & called),
-                "npv": share(weights, ~positive, known & ~called),
+                "sensitivity": _share(weights, called, known & positive),
+                "specificity": _share(weights, ~called, known & ~positive),
+                "ppv": _share(weights, positive, known & called),
+                "npv": _share(weights, ~positive, known & ~called),
             }
         if self._rival:
-            figures["other_auc"] = area(*self._rival.roc(weights))
+            figures["other_auc"] = area(self._rival.roc(weights))
             figures["auc_difference"] = figures["auc"] - figures["other_auc"]
         return figures
 
@@ -125,14 +126,9 @@ def _plain(label: Label | None) -> dict[str, float | None]:
     """The figures that come without an interval."""
     if label is None:
         return {}
-    scores, positive = label.scores[label.known], label.positive[label.known]
-    figures: dict[str, float | None] = {
-        "average_precision": average_precision(scores, positive) if has_both(positive) else None
-    }
-    if label.decision:
-        figures["brier_score"] = label.decision.figures(scores, positive)["brier_score"]
-        figures["threshold"] = label.decision.threshold
-    return figures
+    figures = BinaryScores(label.scores[label.known], label.positive[label.known]).compute(label.decision)
+    decided = {"brier_score": figures["brier_score"], "threshold": label.decision.threshold} if label.decision else {}
+    return {"average_precision": figures["average_precision"], **decided}
 
 
 class Estimate(NamedTuple):
@@ -147,35 +143,23 @@ class Ranking:
     """One label's rows in the order of their scores."""
 
     def __init__(self, scores: Scores, positive: Flags, known: Flags) -> None:
-        self._order = np.argsort(-scores, kind="stable")
-        self._starts = np.unique(-scores[self._order], return_index=True)[1]
-        self._sides = [(known & side)[self._order] for side in (positive, ~positive)]
+        self._order = np.argsort(scores, kind="stable")
+        self._starts = np.unique(scores[self._order], return_index=True)[1]
+        self._sides = [(known & side)[self._order] for side in (~positive, positive)]
 
-    def roc(self, weights: Weights) -> tuple[Weights, Weights]:
-        """The true and the false positive rate at each distinct score, from the top down."""
+    def roc(self, weights: Weights) -> Roc:
         ordered = weights[:, self._order]
-        hits, false_alarms = (np.add.reduceat(ordered * side, self._starts, axis=1).cumsum(1) for side in self._sides)
-        return ratio(hits, hits[:, -1:]), ratio(false_alarms, false_alarms[:, -1:])
+        return Roc(*(np.add.reduceat(ordered * side, self._starts, axis=1) for side in self._sides))
 
 
-def area(true_rate: Weights, false_rate: Weights) -> Scores:
-    return auc_of_counts(*(np.diff(rate, prepend=0)[:, ::-1] for rate in (false_rate, true_rate)))
+def area(roc: Roc) -> Scores:
+    return auc_of_counts(roc.negatives, roc.positives)
 
 
-def sensitivity_at(specificity: float, true_rate: Weights, false_rate: Weights) -> Scores:
-    """The highest that a threshold with at least this specificity gives."""
-    allowed = false_rate <= 1 - specificity + 1e-12
-    return np.where(np.isnan(false_rate[:, 0]), np.nan, (true_rate * allowed).max(1))
-
-
-def share(weights: Weights, part: Flags, whole: Flags) -> Scores:
+def _share(weights: Weights, part: Flags, whole: Flags) -> Scores:
     """The share of the rows in `whole` that are also in `part`."""
-    return ratio(weights @ (part & whole), weights @ whole)
-
-
-def ratio(part: Scores, whole: Scores) -> Scores:
     with np.errstate(invalid="ignore"):
-        return part / whole
+        return (weights @ (part & whole)) / (weights @ whole)
 
 
 def estimates(

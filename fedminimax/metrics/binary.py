@@ -27,22 +27,31 @@ def auc_of_counts(negatives: NDArray[Any], positives: NDArray[Any]) -> NDArray[n
 
 @dataclass(frozen=True)
 class Roc:
-    """Each side's rows at each distinct score, from the lowest up. Tied rows form one straight segment."""
+    """Each side's rows at each distinct score, from the lowest up. Tied rows form one straight segment.
 
-    negatives: NDArray[np.int64]
-    positives: NDArray[np.int64]
+    The rows may be weighted, and a leading dimension then holds a curve for each set of weights.
+    """
+
+    negatives: NDArray[Any]
+    positives: NDArray[Any]
 
     @property
     def auc(self) -> float:
         return float(auc_of_counts(self.negatives, self.positives))
 
     @property
-    def false_positive_rate(self) -> NDArray[np.float64]:
+    def false_positive_rate(self) -> Scores:
         return _share_from_the_top(self.negatives)
 
     @property
-    def true_positive_rate(self) -> NDArray[np.float64]:
+    def true_positive_rate(self) -> Scores:
         return _share_from_the_top(self.positives)
+
+    def sensitivity_at(self, specificity: float) -> Scores:
+        """The highest that a threshold with at least this specificity gives."""
+        false_rate = self.false_positive_rate
+        allowed = false_rate <= 1 - specificity + 1e-12
+        return np.where(np.isnan(false_rate[..., 0]), np.nan, (self.true_positive_rate * allowed).max(-1))
 
 
 def roc_curve(scores: ArrayLike, positive: ArrayLike) -> Roc:
@@ -51,8 +60,10 @@ def roc_curve(scores: ArrayLike, positive: ArrayLike) -> Roc:
     return Roc(*(np.bincount(places[side], minlength=len(distinct)) for side in (~is_positive, is_positive)))
 
 
-def _share_from_the_top(counts: NDArray[np.int64]) -> NDArray[np.float64]:
-    return np.append(0, counts[::-1].cumsum()) / counts.sum()
+def _share_from_the_top(counts: NDArray[Any]) -> Scores:
+    running = np.insert(counts[..., ::-1].cumsum(-1), 0, 0, axis=-1)
+    with np.errstate(invalid="ignore"):
+        return running / running[..., -1:]
 
 
 def has_both(positive: Flags) -> bool:

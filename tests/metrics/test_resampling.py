@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from fedminimax.metrics.assessment import Label, Ranking, area, assess, estimates, sensitivity_at
+from fedminimax.metrics.assessment import Label, Ranking, area, assess, estimates
 from fedminimax.metrics.binary import Decision, auc_with_interval, has_both
 
 
@@ -19,8 +19,8 @@ def test_weighted_figures_are_scikit_learns_also_with_ties_and_unknown_rows():
     for place, own in enumerate(weights[:, known]):
         given = {"y_true": positive[known], "y_score": scores[known], "sample_weight": own}
         false_rate, true_rate, _ = roc_curve(**given, drop_intermediate=False)
-        assert area(*roc)[place] == pytest.approx(roc_auc_score(**given))
-        assert sensitivity_at(0.8, *roc)[place] == pytest.approx(true_rate[false_rate <= 0.2 + 1e-12].max())
+        assert area(roc)[place] == pytest.approx(roc_auc_score(**given))
+        assert roc.sensitivity_at(0.8)[place] == pytest.approx(true_rate[false_rate <= 0.2 + 1e-12].max())
 
 
 def synthetic_patients(rng, shifts):
@@ -41,7 +41,7 @@ def test_intervals_cover_a_known_auc_and_a_known_difference_on_grouped_rows():
         one, other = (Ranking(each, positive, np.ones_like(positive)) for each in scores)
 
         def figures(weights, one=one, other=other):
-            return {"auc": (auc := area(*one.roc(weights))), "difference": auc - area(*other.roc(weights))}
+            return {"auc": (auc := area(one.roc(weights))), "difference": auc - area(other.roc(weights))}
 
         grouped, by_row = (
             estimates(figures, units, 100, rng, {"difference"}) for units in (groups, np.arange(len(groups)))
