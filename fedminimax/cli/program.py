@@ -1,5 +1,7 @@
 """The commands: running one, and turning its failures into one message and an exit status."""
 
+import atexit
+import gc
 import io
 import os
 import pkgutil
@@ -50,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may have letters that the terminal lacks.
+    if arguments is None:  # The command is the whole process.
+        atexit.register(_collect_once)
     follow_torchrun()
     previous = {number: signal.signal(number, _interrupt) for number in STOPPING}
     try:
@@ -88,6 +92,12 @@ def report(error: ReportedError) -> int:
     if speaks or (may_be_alone and not error.on_every_rank):
         print(f"error: {error}", file=sys.stderr, flush=True)
     return next(status for kind, status in EXIT_STATUS.items() if isinstance(error, kind))
+
+
+def _collect_once() -> None:
+    """As it exits, Python would walk several times through all that importing torch has left, which takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
