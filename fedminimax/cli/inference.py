@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from fedminimax.cli.flags import Parser, config_from, path
-from fedminimax.config import values
+from fedminimax.config import Config, values
 from fedminimax.config.settings import NEW_ROW_SETTINGS
 from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import check_apart
@@ -55,7 +56,7 @@ def predict(words: list[str]) -> None:
     model = open_model(own.run, local_device(config.device))
     check_target(out, ".csv", [own.file, *training_data(model)])
     check_predictions(out)
-    reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
+    reading = _reading(config)
     table, warnings = predictions(model, own.file, reading)
     check_predictions(out, table.columns)
     for warning in warnings:
@@ -88,8 +89,10 @@ def evaluate(words: list[str]) -> None:
     device = local_device(config.device)
     model, other = open_model(own.run, device), open_model(own.against, device) if own.against else None
     outputs = evaluating.checked_folder(out, [data, *training_data(model)])
-    question = evaluating.Question(own.by, own.rows or "auto", own.specificity, own.resamples, other)
-    evaluation = evaluating.evaluate(model, data, config, question)
+    asked = {"by": own.by, "rows": own.rows or "auto", "specificity": own.specificity, "resamples": own.resamples}
+    positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
+    question = evaluating.Question.of(config, **asked, against=other, positive=positive, flags=_reading(config))
+    evaluation = evaluating.evaluate(model, data, question)
     for warning in evaluation["warnings"]:
         warn(warning)
     print(evaluating.describe(evaluation))
@@ -144,11 +147,16 @@ def score(words: list[str]) -> None:
     own, given = flags.read(words)
     config = config_from(given)
 
+    from fedminimax.data.specs import DataSpec
     from fedminimax.distributed.connect import connect
-    from fedminimax.inference.image_comparison import compare
+    from fedminimax.inference.image_comparison import ComparisonSpec, compare, lent_settings, open_source
 
     communicator = connect(config.device)
-    scores = compare(own.scored, own.reference, {name: getattr(config, name) for name in config.given}, communicator)
+    with communicator.failing_together():
+        sources = [open_source(word, communicator.device) for word in (own.scored, own.reference)]
+        config = Config(**lent_settings(sources) | {name: getattr(config, name) for name in config.given})
+    spec = ComparisonSpec.of(config)
+    scores = compare(sources, spec, lambda name: DataSpec.of(config.replace(dataset=name)), communicator)
     if not communicator.is_leader:
         return
     if own.json:
@@ -159,3 +167,7 @@ def score(words: list[str]) -> None:
     if scores.class_shares:
         print(f"{'class shares':<16}", "  ".join(f"{name}: {a:.0%}" for name, (a, _) in scores.class_shares.items()))
     print(f"Scored with: {scores.method}")
+
+
+def _reading(config: Config) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}

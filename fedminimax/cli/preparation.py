@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import Config, catalog, recipes, settings
-from fedminimax.config.catalog import DATASETS, is_hub_name
-from fedminimax.config.data_kinds import TABULAR, kind_of
+from fedminimax.config.catalog import DATASETS, TABULAR, is_hub_name
+from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.values import one_of
 from fedminimax.errors import InputError, flag

@@ -99,6 +99,21 @@ DATASETS = Catalog(
     ("cifar100", "cifar:read_cifar100", "60,000 32×32 colour pictures in 100 classes"),
     ("celeba", "celeba:read_celeba", "202,599 faces with identities and 40 attributes; fetched by hand"),
 )
+_ARRAYS = (
+    ("named", "reading:NamedSource", "one of the datasets above"),
+    ("code", "sources.own_code:CodeSource", "arrays that a user's function returns"),
+    ("npz", "sources.npz:NpzSource", "a NumPy archive"),
+    ("images", "sources.image_folder:ImageFolderSource", "a folder of images"),
+    ("can", "sources.can:CanSource", "CAN logs"),
+)
+_FITTED = (
+    ("table", "tabular.training:TableSource", "a table, or a folder of them"),
+    ("libsvm", "tabular.libsvm:LibsvmSource", "a LIBSVM file"),
+)
+# A further kind is that of the files whose suffix is its name.
+SOURCES = Catalog("kind of data", "data", *_ARRAYS, *_FITTED)
+# The kinds that have columns, to which an encoding is fitted.
+TABULAR = tuple(name for name, *_ in _FITTED)
 _CLASSIFIERS = (
     ("linear", "classifiers:linear", "one dense layer"),
     ("mlp", "classifiers:mlp", "dense layers with ReLU; arguments: hidden=200,200"),

@@ -11,12 +11,12 @@ import zlib
 from itertools import islice
 from pathlib import Path
 
-from fedminimax.config.catalog import DATASETS
+from fedminimax.config.catalog import DATASETS, SOURCES
 
-# The kinds that have columns.
-TABULAR = ("table", "libsvm")
+# The other kinds are told by what a file or folder holds.
+BY_SUFFIX = {f".{kind}": kind for kind in SOURCES.names if kind not in ("named", "code", "images", "can", "table")}
 # What a run's settings call data that lies at real sites, and its kind.
-AT_SITES = {f"{kind}-at-sites": kind for kind in ("table", "libsvm", "npz", "images", "can", "named", "code")}
+AT_SITES = {f"{kind}-at-sites": kind for kind in SOURCES.names}
 
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm")
@@ -36,7 +36,7 @@ HEAD_BYTES = 16_384
 
 
 def kind_of(dataset: str) -> str:
-    """One of: named, code, npz, images, table, libsvm, can. The table reader says what is wrong with any other file."""
+    """A name in `SOURCES`. The table reader says what is wrong with any other file."""
     if dataset in DATASETS:
         return "named"
     if dataset in AT_SITES:
@@ -98,8 +98,8 @@ def _holds_images(path: Path, depth: int) -> bool:
 
 
 def _kind_of_file(path: Path) -> str:
-    if path.suffix.lower() == ".npz":
-        return "npz"
+    if path.suffix.lower() in BY_SUFFIX:
+        return BY_SUFFIX[path.suffix.lower()]
     if plain_name(path).suffix.lower() in LIBSVM_SUFFIXES:
         return "libsvm"
     lines = _first_lines(path) if path.is_file() else []

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
+from fedminimax.config.catalog import TABULAR
+from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.errors import InputError
 
 if TYPE_CHECKING:

@@ -9,9 +9,8 @@ from typing import Any, Self
 
 from fedminimax.config import recipes, starting, stored, values
 from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
-from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
+from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TABULAR, TASKS
 from fedminimax.config.conditions import both, data_is, either, equals, lists, on, own_model
-from fedminimax.config.data_kinds import TABULAR
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
 from fedminimax.config.step_counts import count_or_range

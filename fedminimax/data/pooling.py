@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from fedminimax.config.data_kinds import TABULAR
+from fedminimax.config.catalog import SOURCES, TABULAR
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import RARE_GROUP, Summary, combinations_with
@@ -16,13 +16,11 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
 from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.encoding import Encoding
-from fedminimax.data.tabular.histogram import Bin
 from fedminimax.data.tabular.label_columns import FINDING, has_unknown_class
 from fedminimax.data.tabular.labels import check_answers, check_files_agree, classes_of, read_labels
-from fedminimax.data.tabular.libsvm import check_same_base
 from fedminimax.data.tabular.noisy import fit_tally
 from fedminimax.data.tabular.purposes import Purposes
-from fedminimax.data.tabular.summaries import ColumnSummary, fit_summaries
+from fedminimax.data.tabular.summaries import fit_summaries
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted, shown, some
@@ -57,9 +55,8 @@ def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | N
     elif purposes:
         fitted = {name: _fit_column(name, told, purposes, spec.summary.scaling) for name in purposes.candidates}
         columns, dropped = _kept(fitted, "Keep some with --categorical or --numeric.")
-    elif kind == "libsvm":
-        check_same_base({name: list(map(int, own.columns)) for name, own in summaries.items()})
-        columns, dropped = _kept(_fit_indices(told, spec.summary.scaling), "Add rows, or lower --fewest-rows.")
+    elif kind in TABULAR:
+        columns, dropped = _kept(SOURCES.load(kind).fit(spec, summaries), "Add rows, or lower --fewest-rows.")
 
     labels = Counter(map(_several_labels, told)).most_common(1)[0][0]
     for name, summary in summaries.items():
@@ -110,17 +107,6 @@ def _fit_column(name: str, summaries: Sequence[Summary], purposes: Purposes, sca
     columns = [each.columns[name] for each in summaries]
     kind = next((column.kind for column in columns if column.kind), "number")
     return fit_summaries(name, kind, columns, name in purposes.categorical | purposes.numeric, scaling)
-
-
-def _fit_indices(summaries: Sequence[Summary], scaling: str) -> dict[str, Encoding | str]:
-    """In a source that does not name an index, its value counts as 0 in every row."""
-    sizes = [summary.sizes[0] for summary in summaries]
-    zeros = [ColumnSummary(rows, 0, moments=(0.0, 0.0), bins=[Bin(rows, 0.0, 0.0)]) for rows in sizes]
-    fitted = {}
-    for name in sorted({name for own in summaries for name in own.columns}, key=int):
-        columns = [own.columns.get(name, zero) for own, zero in zip(summaries, zeros, strict=True)]
-        fitted[name] = fit_summaries(name, "number", columns, True, scaling)
-    return fitted
 
 
 def _kept(fitted: Mapping[str, Encoding | str], fix: str) -> tuple[list[Encoding], dict[str, str]]:

@@ -1,6 +1,5 @@
-"""From `--dataset` to its reader."""
+"""From `--dataset`, or a file of new rows, to the source that reads it."""
 
-import pkgutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedminimax.config.catalog import DATASETS
-from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
+from fedminimax.config.catalog import DATASETS, SOURCES, TABULAR
+from fedminimax.config.data_kinds import AT_SITES, BY_SUFFIX, kind_of
 from fedminimax.data.dataset import Dataset
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, fits
 from fedminimax.data.images.decoding import resized, resized_blocks
-from fedminimax.data.sources.image_folder import read_image_folder
-from fedminimax.data.sources.npz import read_npz
-from fedminimax.data.sources.own_code import read_from_code
+from fedminimax.data.images.files import is_image
+from fedminimax.data.source import ArraySource, Encoding, Inputs, NewRows, Source
 from fedminimax.data.specs import DataSpec, ImageSpec
 from fedminimax.data.splitting import check_parts, resplit
 from fedminimax.errors import InputError
@@ -23,12 +21,11 @@ from fedminimax.utils.capacity import check_memory
 from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import metered
 
-# These readers split the rows themselves: an encoding is fitted on training rows, and a log is cut by time.
-SPLITTING_READERS = {
-    "table": "fedminimax.data.tabular:read_table",
-    "libsvm": "fedminimax.data.tabular:read_libsvm",
-    "can": "fedminimax.data.sources.can:read_can",
-}
+
+class NamedSource(ArraySource):
+    @classmethod
+    def read(cls, spec: DataSpec) -> Dataset:
+        return DATASETS.load(spec.dataset)(spec)
 
 
 def read_dataset(spec: DataSpec) -> Dataset:
@@ -41,23 +38,34 @@ def read_dataset(spec: DataSpec) -> Dataset:
         )
     if spec.columns.image_column and kind != "table":
         raise InputError("--image-column needs the table that lists the images. Give its file as --dataset.")
-    if kind in SPLITTING_READERS:
-        dataset = _at_image_size(pkgutil.resolve_name(SPLITTING_READERS[kind])(spec), spec)
-    else:
-        dataset = resplit(_at_image_size(_read(kind, spec), spec), spec.split)
+    source: type[Source] = SOURCES.load(kind)
+    dataset = _at_image_size(source.read(spec), spec)
+    if not source.splits_itself:
+        dataset = resplit(dataset, spec.split)
     check_parts(dataset, spec.split)
     return dataset
 
 
-def _read(kind: str, spec: DataSpec) -> Dataset:
-    if kind == "named":
-        return DATASETS.load(spec.dataset)(spec)
-    if kind == "images":
-        return read_image_folder(Path(spec.dataset), spec)
-    needs_labels, stratified = spec.columns.task != "gan", spec.split.stratified
-    if kind == "code":
-        return read_from_code(spec.dataset, needs_labels, stratified)
-    return read_npz(Path(spec.dataset), needs_labels, stratified)
+def read_new_rows(new: NewRows) -> Inputs:
+    """A model of plain arrays or images takes them in any form, and any other only what it was trained on."""
+    if not new.path.exists():
+        raise InputError(f"{new.path} does not exist. Give the file or folder of the rows to predict on.")
+    check_encoding(new.encoding)
+    if new.encoding and new.encoding["kind"] != "images":
+        kind = new.encoding["kind"]
+    elif new.path.is_dir() or is_image(new.path):
+        kind = "images"
+    elif (kind := BY_SUFFIX.get(new.path.suffix.lower(), "table")) in TABULAR:
+        kind = "table"  # It may list images.
+    return SOURCES.load(kind).new_rows(new)
+
+
+def check_encoding(encoding: Encoding | None) -> None:
+    if encoding and (encoding["kind"] not in SOURCES or encoding["format"] > SOURCES.load(encoding["kind"]).format):
+        raise InputError(
+            f"the model's encoding is {encoding['kind']} in format {encoding['format']}, which this release does not "
+            "read. Upgrade fedminimax."
+        )
 
 
 def _at_image_size(dataset: Dataset, spec: DataSpec) -> Dataset:

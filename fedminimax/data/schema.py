@@ -6,7 +6,7 @@ is built on the schema, so it is the same game wherever it is built.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -226,32 +226,3 @@ class SitePartition(Partition):
 
     def digest(self) -> str:
         return ""  # The stored agreement says who holds what.
-
-
-class Source(Protocol):
-    """One holder's rows."""
-
-    layout: Layout
-
-    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
-        """Split the rows. `usual` is the layout of most sources, and `elsewhere` are columns that only some have."""
-
-    def encode(self, schema: Schema) -> Dataset:
-        """The rows as the model's inputs, still in the classes of their own summary."""
-
-
-class ArraySource:
-    """Any dataset that needs no fitted encoding, such as arrays, folders of images and logs."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
-        self.layout = Layout(shape=dataset.train.shape, is_pixels=dataset.train.values.dtype == torch.uint8)
-
-    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
-        data = self._dataset
-        parts = [part.labels.numpy() if part else np.empty(0, int) for part in (data.train, data.validation, data.test)]
-        labelled = Labelled(np.concatenate(parts), data.classes, data.multilabel)
-        return Summary.of(labelled, np.repeat(ROLES, list(map(len, parts))))
-
-    def encode(self, schema: Schema) -> Dataset:
-        return self._dataset

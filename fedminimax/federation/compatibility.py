@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
+from fedminimax.config.catalog import ALGORITHMS, TABULAR, TRANSFORMS
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
@@ -155,7 +155,9 @@ OF_SETTINGS = (
     ),
     Feature(
         "a LIBSVM file under `--dp`, without `--statistics-epsilon 0`",
-        lambda dp, statistics_epsilon, dataset: dp != "none" and statistics_epsilon and kind_of(dataset) == "libsvm",
+        lambda dp, statistics_epsilon, dataset: (
+            dp != "none" and statistics_epsilon and kind_of(dataset) in {*TABULAR} - {"table"}
+        ),
         {
             Capability.SIMULATION: "a site would tell exactly which features its LIBSVM file has, which --dp does not "
             "cover. Give each site's rows as a table."

@@ -1,31 +1,19 @@
-"""The rows that `evaluate` judges a model on, with what the data says of them."""
+"""Which rows `evaluate` judges a model on, and their subgroups."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fedminimax.data.images.files import files_below, is_image
-from fedminimax.data.sources.image_folder import layout_of
-from fedminimax.data.sources.npz import read_labelled
 from fedminimax.data.splitting import TEST, VALIDATION
-from fedminimax.data.tabular.labels import label_keys
 from fedminimax.data.tabular.splits import NO_CLIENT, SPELLINGS, clients_in
 from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
-from fedminimax.inference.rows import Inputs, fitted_arrays, input_kind, read_rows
 from fedminimax.metrics.binary import Flags
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.text import quoted, shown, some
-
-# The column that holds the labels of data that has no columns of its own.
-LABEL = "label"
 
 
 def column_of_run(model: SavedModel, setting: str) -> str:
@@ -82,54 +70,6 @@ class Choice:
 def _tested_clients(model: SavedModel) -> list[str]:
     report = model.path.with_name("report.json")
     return list(json.loads(report.read_bytes())["clients"]) if report.exists() else []
-
-
-def read_cases(model: SavedModel, path: Path, reading: Mapping[str, Any], choice: Choice) -> Inputs:
-    if (kind := input_kind(model)) == "can":
-        raise InputError(
-            "evaluate reads tables, images and arrays, not CAN logs. `fedminimax predict` scores their frames."
-        )
-    if kind != "table" and path.suffix.lower() == ".npz" and path.is_file():
-        return _arrays(model, path, choice)
-    if kind != "table" and path.is_dir():
-        return _folder(model, path, reading, choice)
-    return read_rows(model, path, reading, choice)
-
-
-def _arrays(model: SavedModel, path: Path, choice: Choice) -> Inputs:
-    x, y, others, is_test = read_labelled(path)
-    choice.description = "its test rows" * is_test
-    y = y.reshape(len(y), -1)
-    if model.multilabel and y.shape[1] == len(model.multilabel):
-        columns = dict(zip(model.multilabel, y.T, strict=True))
-    elif y.shape[1] == 1 or (y.sum(axis=1) == 1).all():
-        columns = {LABEL: y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)}
-    else:
-        raise InputError(f"{path.name} has {y.shape[1]} labels a row, unlike the run. Give labels like its own.")
-    numbers = {name: cells.astype(int) if cells.dtype == bool else cells for name, cells in (others | columns).items()}
-    cells = pl.DataFrame({name: cells.astype(str) for name, cells in numbers.items()})
-    return Inputs(cells, fitted_arrays(model, path, x), []).only(choice(cells))
-
-
-def _folder(model: SavedModel, folder: Path, reading: Mapping[str, Any], choice: Choice) -> Inputs:
-    """Its test images, or all if it has none. A subfolder names the class."""
-    layout = layout_of(folder, [file for file in files_below(folder) if is_image(file)])
-    classes = layout.test or layout.train
-    class_of = {file.relative_to(folder).as_posix(): name for name, files in classes.items() for file in files}
-    if label_keys(pl.Series(list(classes))).to_list() == ["image"]:
-        raise InputError(
-            f"{folder} has no subfolder for each class. Arrange it so, or give a table that lists the images."
-        )
-
-    def labelled(cells: pl.DataFrame) -> pl.DataFrame:
-        return cells.with_columns(pl.col("file").replace_strict(class_of, default=None).alias(LABEL))
-
-    def choose(cells: pl.DataFrame) -> Flags:
-        return labelled(cells)[LABEL].is_not_null().to_numpy() & choice(labelled(cells))
-
-    rows = read_rows(model, folder, reading, choose)
-    choice.description = choice.description or "those of its test folder" * bool(layout.test)
-    return replace(rows, cells=labelled(rows.cells))
 
 
 # A column of numbers with more values than this, such as an age, is cut at its quartiles.

@@ -14,9 +14,9 @@ import polars as pl
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fedminimax.config import Config
-from fedminimax.config.settings import NEW_ROW_SETTINGS
+from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import Indices
+from fedminimax.data.source import Inputs
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.listed_images import PERSON
 from fedminimax.data.tabular.missing import blanked, by_column
@@ -25,9 +25,9 @@ from fedminimax.data.tabular.splits import groups_in
 from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
-from fedminimax.inference.cases import Choice, column_of_run, read_cases, subgroups
+from fedminimax.inference.cases import Choice, column_of_run, subgroups
 from fedminimax.inference.predicting import outputs_of
-from fedminimax.inference.rows import Inputs
+from fedminimax.inference.rows import read_rows, rows_for
 from fedminimax.inference.truth import labels_in, scores_of
 from fedminimax.inference.writing import as_csv
 from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
@@ -47,30 +47,37 @@ MOST_PANELS, PANELS_A_ROW = 20, 4
 Evaluation = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Question:
+@dataclass(frozen=True, kw_only=True)
+class Question(Spec):
     by: str
     rows: str
     specificity: float
     resamples: int
     against: SavedModel | None
+    seed: int
+    # Where and how this data has its labels and groups, if not as the training data did.
+    label: str
+    positive: Sequence[str | int]
+    group_column: str
+    # The given ones of NEW_ROW_SETTINGS.
+    flags: Mapping[str, Any]
 
 
-def evaluate(model: SavedModel, path: Path, config: Config, question: Question) -> dict[str, Any]:
-    """The content of evaluation.json. Of `config`, only what says how the data is written counts, and the seed."""
-    choice, missing = Choice(question.rows, model), [*model.settings.get("missing", ()), *config.missing]
-    rows, outputs = _scored(model, path, config, choice)
+def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any]:
+    """The content of evaluation.json."""
+    choice, reading = Choice(question.rows, model), rows_for(model, path, question.flags).reading
+    missing = [*model.settings.get("missing", ()), *reading.missing]
+    rows, outputs = _scored(model, path, question.flags, choice)
     cells, warnings = rows.cells, [*rows.warnings, *_doubts(model, path, choice)]
-    cells = _without_missing(cells, model, config)
-    positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
-    labels = labels_in(cells, model, outputs, config.label, positive, missing)
+    cells = _without_missing(cells, model, reading)
+    labels = labels_in(cells, model, outputs, question.label, question.positive, missing)
     if other := question.against:
-        other_rows, other_outputs = _scored(other, path, config, choice)
+        other_rows, other_outputs = _scored(other, path, question.flags, choice)
         if len(other_outputs) != len(outputs):
             raise InputError(f"the two runs find different rows in {path.name}. Say how it is written, with --header.")
         labels = _paired(labels, scores_of(other, other_outputs), other)
         warnings += [*other_rows.warnings, *_doubts(other, path, choice), *_other_label(model, other)]
-    group_column, groups = _groups(cells, model, config.group_column, warnings)
+    group_column, groups = _groups(cells, model, question.group_column, warnings)
     parts = {(ALL, ALL): np.ones(len(cells), bool)}
     for name in columns_named(question.by, cells.columns, "--by"):
         parts |= {(name, value): members for value, members in subgroups(cells.get_column(name)).items()}
@@ -81,7 +88,7 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
     for (name, value), members in parts.items():
         if (members := members & labelled).any():
             own = {key: label.of(members) for key, label in labels.items()}
-            found = assess(own, groups[members], question.specificity, question.resamples, config.seed)
+            found = assess(own, groups[members], question.specificity, question.resamples, question.seed)
             records += [{"by": name, "subgroup": value, **record} for record in found]
     if few := {shown(record["subgroup"]): 0 for record in records if record["groups"] < FEWEST_GROUPS}:
         unit = "groups" if group_column else "rows"
@@ -100,18 +107,18 @@ def evaluate(model: SavedModel, path: Path, config: Config, question: Question) 
         "group_column": group_column or None,
         "specificity": question.specificity,
         "resamples": question.resamples,
-        "seed": config.seed,
+        "seed": question.seed,
         "figures": [{key: None if _is_nan(value) else value for key, value in each.items()} for each in records],
         "calibration": {name: _curve(label) for name, label in labels.items()},
         "warnings": list(dict.fromkeys(warnings)),
     }
 
 
-def _scored(model: SavedModel, path: Path, config: Config, choice: Choice) -> tuple[Inputs, Tensor]:
+def _scored(model: SavedModel, path: Path, flags: Mapping[str, Any], choice: Choice) -> tuple[Inputs, Tensor]:
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
-    reading = {name: getattr(config, name) for name in NEW_ROW_SETTINGS if name in config.given}
-    rows = read_cases(model, path, reading, choice)
+    rows = read_rows(replace(rows_for(model, path, flags), choose=choice, labelled=True), flags)
+    choice.description = choice.description or rows.part
     outputs = outputs_of(model.network, rows.values)
     if lost := int((~outputs.isfinite().all(1)).sum()):
         raise InputError(
@@ -120,10 +127,10 @@ def _scored(model: SavedModel, path: Path, config: Config, choice: Choice) -> tu
     return rows, outputs
 
 
-def _without_missing(cells: pl.DataFrame, model: SavedModel, config: Config) -> pl.DataFrame:
+def _without_missing(cells: pl.DataFrame, model: SavedModel, reading: Reading) -> pl.DataFrame:
     """--missing may name the label's column, or a subgroup's."""
     remembered = (model.encoding or {}).get("reading", {}).get("missing_in", {})
-    missing_in = by_column(replace(Reading.of(config), missing_in=remembered), cells.columns).missing_in
+    missing_in = by_column(replace(reading, missing_in=remembered), cells.columns).missing_in
     return pl.DataFrame([blanked(column, missing_in.get(column.name, ())) for column in cells])
 
 

@@ -1,17 +1,17 @@
 """Scoring one source of images against another. A source is a run, a folder or a dataset."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedminimax.config import Config
 from fedminimax.config.catalog import DATASETS
 from fedminimax.config.settings import SETTINGS
+from fedminimax.config.specs import Spec
 from fedminimax.data import Dataset, read_dataset
 from fedminimax.data.images.cache import concatenated
 from fedminimax.data.sources.image_folder import read_all_images
@@ -35,11 +35,22 @@ Shape = tuple[int, ...]
 Read = Callable[[str], Dataset]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ComparisonSpec(Spec):
+    score_samples: int
+    features: FeatureSpec
+    images: ImageSpec
+
+
 @dataclass(frozen=True)
 class ImageSource:
     name: str
     part: str  # "train", "test" or nothing
     gan: SavedGan | None
+
+    @property
+    def word(self) -> str:
+        return f"{self.name}:{self.part}" if self.part else self.name
 
     @property
     def dataset(self) -> str:
@@ -51,27 +62,32 @@ class ImageSource:
         return not (self.gan or self.part or self.name in DATASETS) and Path(self.name).is_dir()
 
 
-def compare(scored: str, reference: str, given: Mapping[str, Any], communicator: Communicator) -> ImageScores:
+def lent_settings(sources: Sequence[ImageSource]) -> dict[str, Any]:
+    """The defaults of a comparison."""
+    run = next((source.gan.settings for source in sources if source.gan), {})
+    lent = DEFAULTS | {name: run[name] for name in LENT_SETTINGS if name in run}
+    return lent | {name: run[name] for name in LENT_PATHS if run.get(name) and Path(run[name]).exists()}
+
+
+def compare(
+    sources: Sequence[ImageSource], spec: ComparisonSpec, data: Callable[[str], DataSpec], communicator: Communicator
+) -> ImageScores:
+    """The first source against the second. `data` says how to read the dataset of a name."""
     with communicator.failing_together():
-        sources = [_source(word, communicator.device) for word in (scored, reference)]
-        run = next((source.gan.settings for source in sources if source.gan), {})
-        lent = {name: run[name] for name in LENT_SETTINGS if name in run}
-        lent |= {name: run[name] for name in LENT_PATHS if run.get(name) and Path(run[name]).exists()}
-        settings = Config(**DEFAULTS | lent | dict(given))
-        read = functools.cache(lambda name: read_dataset(DataSpec.of(settings.replace(dataset=name))))
-        name, labelled = _feature_data(sources, FeatureSpec.of(settings), read)
+        read = functools.cache(lambda name: read_dataset(data(name)))
+        name, labelled = _feature_data(sources, spec.features, read)
         shape = labelled.train.shape if labelled else None
-        loaded = [_images(source, settings, read, shape, seed) for seed, source in enumerate(sources)]
+        loaded = [_images(source, spec, read, shape, seed) for seed, source in enumerate(sources)]
         images, warnings = zip(*loaded, strict=True)
     if communicator.is_leader:
         for warning in dict.fromkeys(warnings[0] + warnings[1]):
             warn(warning)
-    network = FeatureNetwork(FeatureSpec.of(settings, dataset=name), labelled, communicator)
-    scorer = Scorer(network, images[1], Path(reference).name, settings.cache_dir, communicator)
+    network = FeatureNetwork(replace(spec.features, dataset=name), labelled, communicator)
+    scorer = Scorer(network, images[1], Path(sources[1].word).name, spec.images.cache_dir, communicator)
     return scorer.score(Images.of(images[0]), KID_SUBSETS)
 
 
-def _source(word: str, device: torch.device) -> ImageSource:
+def open_source(word: str, device: torch.device) -> ImageSource:
     name, _, part = word.rpartition(":")
     name, part = (name, part) if name and part in ("train", "test") else (word, "")
     if name in DATASETS:
@@ -88,7 +104,7 @@ def _source(word: str, device: torch.device) -> ImageSource:
     return ImageSource(name, part, None)
 
 
-def _feature_data(sources: list[ImageSource], spec: FeatureSpec, read: Read) -> tuple[str, Dataset | None]:
+def _feature_data(sources: Sequence[ImageSource], spec: FeatureSpec, read: Read) -> tuple[str, Dataset | None]:
     """What the classifier is trained on, if it is used: the reference's data, or else the other source's."""
     if not spec.uses_classifier(has_labels=True):
         return "", None
@@ -104,16 +120,16 @@ def _feature_data(sources: list[ImageSource], spec: FeatureSpec, read: Read) -> 
 
 
 def _images(
-    source: ImageSource, config: Config, read: Read, shape: Shape | None, seed: int
+    source: ImageSource, spec: ComparisonSpec, read: Read, shape: Shape | None, seed: int
 ) -> tuple[Tensor, list[str]]:
     """The images as bytes, and any warnings."""
     warnings: tuple[str, ...] = ()
     if source.gan:
         sampler = source.gan.sampler
-        values = torch.cat(list(sampler.pieces(sampler.as_in_the_data(config.score_samples), seed)))
+        values = torch.cat(list(sampler.pieces(sampler.as_in_the_data(spec.score_samples), seed)))
     elif source.is_folder:
-        wanted = (shape[0], shape[1], shape[2]) if shape else config.image_size
-        values, warnings = read_all_images(Path(source.name), ImageSpec.of(config), wanted, INCEPTION_SIDE)
+        wanted = (shape[0], shape[1], shape[2]) if shape else spec.images.image_size
+        values, warnings = read_all_images(Path(source.name), spec.images, wanted, INCEPTION_SIDE)
     else:
         dataset = read(source.name)
         parts = [source.part] if source.part else ["train"] if source.name in DATASETS else ["train", "test"]
@@ -125,4 +141,4 @@ def _images(
             f"{source.name} has images of shape {tuple(values.shape[1:])}, and the classifier takes {shape}. "
             "Make --image-size fit both, or use --feature-network inception."
         )
-    return real_images(values, config.score_samples), list(warnings)
+    return real_images(values, spec.score_samples), list(warnings)

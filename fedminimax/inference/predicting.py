@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedminimax.data import Samples
 from fedminimax.errors import InputError
-from fedminimax.inference.rows import read_rows
+from fedminimax.inference.rows import read_rows, rows_for
 from fedminimax.inference.truth import positive_labels
 from fedminimax.runs.storage.saved import SavedDecision, SavedModel
 from fedminimax.tasks.scoring import logit, rows_per_pass
@@ -70,7 +70,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax sample`.")
     model.check_sound()
-    rows = read_rows(model, path, reading)
+    rows = read_rows(rows_for(model, path, reading), reading)
     if not len(rows.values):
         raise InputError(f"{path} has no rows. Give a file with at least one.")
     outputs = outputs_of(model.network.eval(), rows.values)

@@ -10,7 +10,9 @@ from typing import Any
 import polars as pl
 from torch import nn
 
-from fedminimax.config import Config, values
+from fedminimax.config import values
+from fedminimax.config.declaration import read_flag
+from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.devices import local_device
 from fedminimax.inference.onnx.exporting import export
 from fedminimax.inference.predicting import predictions
@@ -104,7 +106,8 @@ def load(run: str | os.PathLike[str], /, *, device: str = "cpu") -> TrainedModel
     >>> load("runs/short").settings["rounds"]
     2
     """
-    return TrainedModel(open_model(Path(values.path(run)), local_device(Config(device=device).device)))
+    device = read_flag("device", SETTINGS["device"].reader, device)
+    return TrainedModel(open_model(Path(values.path(run)), local_device(device)))
 
 
 def _warn(notes: list[str]) -> None:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fedminimax.data.labels import UNKNOWN, split_synonyms
+from fedminimax.data.source import LABEL
 from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.label_columns import check_lists, marks_in
 from fedminimax.data.tabular.labels import label_keys
 from fedminimax.data.tabular.purposes import columns_named
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
-from fedminimax.inference.cases import LABEL
 from fedminimax.metrics.assessment import Label
 from fedminimax.metrics.binary import Decision
 from fedminimax.runs.storage.saved import SavedModel

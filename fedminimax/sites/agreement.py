@@ -7,16 +7,14 @@ import numpy as np
 from google.protobuf import json_format
 
 from fedminimax.config import migrations
+from fedminimax.config.catalog import SOURCES
 from fedminimax.data.dataset import Dataset, Indices
 from fedminimax.data.pooling import MARKS
 from fedminimax.data.schema import Layout, Schema, SitePartition
-from fedminimax.data.sources import can
 from fedminimax.data.specs import DataSpec
-from fedminimax.data.tabular import encoding, missing
 from fedminimax.data.tabular.description import describe_rows
 from fedminimax.data.tabular.encoding import FIELDS, Encoding, Scaling
-from fedminimax.data.tabular.libsvm import libsvm_encoding
-from fedminimax.data.tabular.training import table_encoding, with_description
+from fedminimax.data.tabular.training import with_description
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.training.build import Components
@@ -46,16 +44,13 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
 
 
 def schema_of(agreement: pb.Agreement, spec: DataSpec) -> Schema:
-    layout, plan, rule = agreement.survey.layout, agreement.plan, _encoding(agreement, spec)
-    shape, classes = tuple(plan.shape or layout.shape), tuple(label.name for label in plan.classes)
-    if plan.features:
-        assert rule is not None
-        is_table = agreement.kind == "table"
-        widths = map(encoding.width, rule["columns"]) if is_table else (x.width for x in encoding.scalings_of(rule))
-        shape = (sum(widths),)
+    layout, plan = layout_of(agreement.survey.layout), agreement.plan
+    columns = [_column(feature, spec.summary.scaling) for feature in plan.features]
+    rule, shape = SOURCES.load(agreement.kind).planned(spec, layout, columns, plan.label, plan.image)
+    classes = tuple(label.name for label in plan.classes)
     multilabel = {name: [MARKS[each[place]] for each in classes] for place, name in enumerate(plan.labels)}
     return Schema(
-        shape,
+        tuple(plan.shape) or shape,
         layout.is_pixels or bool(plan.image),
         classes,
         counts_of(plan.classes),
@@ -105,20 +100,6 @@ def model_digest(components: Components) -> str:
     """Of the model's layout, and of the weights that do not train and so never travel."""
     frozen = components.engine.game.frozen().values()
     return digest(components.identity()["model"], *(weight.double() for weight in frozen))
-
-
-def _encoding(agreement: pb.Agreement, spec: DataSpec) -> Encoding | None:
-    if agreement.kind == "can":
-        return {"kind": "can", "format": can.FORMAT, "window": spec.window}
-    layout, plan = layout_of(agreement.survey.layout), agreement.plan
-    columns = [_column(feature, spec.summary.scaling) for feature in plan.features]
-    if agreement.kind != "table":
-        return libsvm_encoding(columns, spec.summary.scaling, spec.standardise) if columns else None
-    # Sites may write their files in different ways, so only what a flag has settled is remembered.
-    ways = {name: getattr(spec.reading, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
-    reading: Encoding = {name: "" if way == "auto" else way for name, way in ways.items()}
-    reading |= missing.stored(missing.by_column(spec.reading, layout.names)) | {"delimiter": ""}
-    return table_encoding(layout, plan.label, plan.image, reading, columns, spec)
 
 
 def _column(feature: pb.Feature, scaling: str) -> Encoding:

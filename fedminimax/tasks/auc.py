@@ -22,7 +22,8 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import weighs_rows_alike
-from fedminimax.config.data_kinds import TABULAR, kind_of
+from fedminimax.config.catalog import TABULAR
+from fedminimax.config.data_kinds import kind_of
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.labels import affirmative
 from fedminimax.errors import InputError

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.config.data_kinds import TABULAR, kind_of
+from fedminimax.config.catalog import TABULAR
+from fedminimax.config.data_kinds import kind_of
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.errors import InputError

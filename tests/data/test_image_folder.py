@@ -113,7 +113,7 @@ def test_corrupt_images_are_counted_and_named_and_nothing_is_cached():
     for n in range(66, 70):
         Path(f"pets/{n}.png").write_text("<html>" * (n % 2))
     with pytest.raises(InputError, match=r"5 of the 71 images: .*00\.jpg .*truncated.*66\.png .*67\.png .*2 more"):
-        read_all_images(Path("pets"), ImageSpec.of(Config()))
+        read_all_images(Path("pets"), ImageSpec.of(Config(cache_dir="cache")))
     assert [path.suffix for path in Path("cache").iterdir() if path.suffix != ".lock"] == []
 
 

@@ -14,10 +14,8 @@ import torch
 from safetensors import safe_open
 from sklearn.datasets import load_digits
 
-from fedminimax import Config
 from fedminimax.cli import main
-from fedminimax.data.specs import Reading
-from fedminimax.data.tabular import encode_file
+from tests.data.tabular.support import encoded_by
 from tests.sites.support import NAMES, children, invite, log, simulate, write_sites
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, metrics, play, status, wait_until, weights
 
@@ -157,7 +155,7 @@ def test_nothing_that_a_site_sends_holds_any_of_its_rows(programs):
     programs.finish()
     table, inputs = (
         pl.read_csv("data/east.csv"),
-        encode_file(Path("data/east.csv"), encoding_of("run"), Reading.of(Config()))[1],
+        encoded_by(encoding_of("run"), "data/east.csv")[1],
     )
     traces = [word.encode() for word in ("P-east", "p-east", "rare-east", "leprosy")]
     for row, encoded in zip(table.select("age", "dose").rows(), inputs.numpy(), strict=True):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.data.dataset import Dataset, Samples
+from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
 
@@ -23,12 +24,10 @@ DARKEST_IMAGE = 16
 MISSING = ("", "nan", "None", "<NA>", "NaT")
 
 
-def from_arrays(
-    source: str, keys: Iterable[str], fetch: Callable[[str], Array], needs_labels: bool, stratified: bool = True
-) -> Dataset:
+def from_arrays(source: str, keys: Iterable[str], fetch: Callable[[str], Array], spec: DataSpec) -> Dataset:
     """`source` names the arrays' origin in warnings."""
-    arrays, ignored = _named(list(keys), fetch, {"x", "y"} if needs_labels else {"x"})
-    dataset = _dataset(arrays, stratified)
+    arrays, ignored = named_arrays(list(keys), fetch, {"x"} if spec.columns.task == "gan" else {"x", "y"})
+    dataset = _dataset(arrays, spec.split.stratified)
     warnings = [f"ignored {', '.join(ignored)}. The arrays read are {', '.join(KEYS)}."] if ignored else []
     values = dataset.train.values
     if values.is_floating_point() and (largest := max(-values.min().item(), values.max().item())) > LARGE_INPUT:
@@ -40,11 +39,9 @@ def from_arrays(
     return replace(dataset, warnings=tuple(f"{source}: {warning}" for warning in warnings))
 
 
-def inputs_from_arrays(keys: Iterable[str], fetch: Callable[[str], Array]) -> Tensor:
-    return _inputs("x", _named(list(keys), fetch, {"x"})[0]["x"])
-
-
-def _named(keys: list[str], fetch: Callable[[str], Array], required: set[str]) -> tuple[dict[str, Array], list[str]]:
+def named_arrays(
+    keys: list[str], fetch: Callable[[str], Array], required: set[str]
+) -> tuple[dict[str, Array], list[str]]:
     arrays: dict[str, Array] = {}
     ignored = []
     for key in keys:
@@ -73,7 +70,7 @@ def _dataset(arrays: dict[str, Array], stratified: bool) -> Dataset:
             counts = f"{first} has {len(arrays[first])} rows and {second} has {len(arrays[second])}"
             raise InputError(f"{counts}. They need one row per sample each.")
     owners = _column("client", arrays["client"]) if "client" in arrays else None
-    inputs = _inputs("x", arrays["x"])
+    inputs = as_inputs("x", arrays["x"])
     labels = [_labels(key, arrays[key]) for key in ("y", "y_test") if key in arrays]
     if len({column.dtype.kind for column in labels}) > 1:
         raise InputError("one of y and y_test holds text and the other numbers. Write the labels the same way in both.")
@@ -85,7 +82,7 @@ def _dataset(arrays: dict[str, Array], stratified: bool) -> Dataset:
         if not len(dataset.test):
             raise InputError("there are too few rows to hold a test set out. Add rows, or x_test and y_test.")
         return dataset
-    test = Samples(_inputs("x_test", arrays["x_test"]), codes[len(inputs) :])
+    test = Samples(as_inputs("x_test", arrays["x_test"]), codes[len(inputs) :])
     if (test.shape, test.values.dtype) != (train.shape, train.values.dtype):
         x, x_test = (f"{arrays[key].dtype} of shape {arrays[key].shape}" for key in ("x", "x_test"))
         raise InputError(f"x is {x} but x_test is {x_test}. Prepare both in the same way.")
@@ -98,7 +95,7 @@ def _only_in(first: Samples, second: Samples, classes: tuple[str, ...]) -> str:
     return ", ".join(classes[label] for label in np.setdiff1d(first.labels, second.labels)[:5])
 
 
-def _inputs(key: str, array: Array) -> Tensor:
+def as_inputs(key: str, array: Array) -> Tensor:
     if array.dtype.kind not in "fiub" or not array.size:
         raise InputError(f"{key} must hold numbers, and holds {array.size} values of type {array.dtype}.")
     if array.dtype == np.uint8 and array.ndim in (3, 4):

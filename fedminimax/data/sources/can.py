@@ -13,6 +13,8 @@ from torch import Tensor
 from fedminimax.config.data_kinds import UNREADABLE, open_unpacked
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.files import entries, first_few
+from fedminimax.data.schema import Layout
+from fedminimax.data.source import ArraySource, Encoding, Inputs, NewRows
 from fedminimax.data.sources.unpacking import open_if_it_fits
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import by_role, roles
@@ -121,39 +123,73 @@ def _check(frames: pl.DataFrame, path: Path, needs_flags: bool) -> None:
         raise InputError(f"{path}, line {line:,}: {text[:80]!r} {reason}. Remove it, or write it like {EXAMPLE}.")
 
 
-FORMAT = 1
 CLASSES = ("normal", "attack")
 # Attacks come in bursts and stop long before a log ends, so one cut in time could leave the test set without any.
 BLOCKS = 200
 WINDOWS_PER_PASS = 4096
 
 
-def read_can(spec: DataSpec) -> Dataset:
-    logs, warnings = read_logs(Path(spec.dataset))
-    size = spec.window
-    counts = {path: len(frames) // size for path, frames in logs.items()}
-    if not any(counts.values()):
-        raise InputError(
-            f"{spec.dataset} has only {max(map(len, logs.values())):,} consecutive frames, and a sample takes "
-            f"{size}. Give a longer log, or lower --window."
-        )
-    warnings += [f"{path.name} is left out: it is shorter than --window." for path in logs if not counts[path]]
-    whole = pl.concat(frames.head(counts[path] * size) for path, frames in logs.items())
-    labels = whole["injected"].to_numpy().reshape(-1, size).max(1).astype(np.int64)
-    if labels.min() == labels.max():
-        fix = "Lower --window, or add normal traffic" if labels[0] else "Add a log that has frames flagged T"
-        raise InputError(f"every window of {size} frames in {spec.dataset} is {CLASSES[labels[0]]}. {fix}.")
+class CanSource(ArraySource):
+    splits_itself = True  # A log is cut by time.
 
-    blocks = np.arange(len(labels)) // max(1, len(labels) // BLOCKS)
-    samples = Samples(windows_of(whole, size), torch.from_numpy(labels))
-    train, validation, test = by_role(samples, roles(spec.split, labels, None, blocks))
-    description = (
-        f"{sum(map(len, logs.values())):,} CAN frames in {counted(len(logs), 'log')}: "
-        f"{len(labels):,} windows of {size}, {labels.mean():.1%} of them attacks, "
-        f"split in {blocks[-1] + 1} blocks of time"
-    )
-    encoding = {"kind": "can", "format": FORMAT, "window": size}
-    return Dataset(train, test, CLASSES, validation, False, encoding, description, tuple(warnings))
+    @classmethod
+    def read(cls, spec: DataSpec) -> Dataset:
+        logs, warnings = read_logs(Path(spec.dataset))
+        size = spec.window
+        counts = {path: len(frames) // size for path, frames in logs.items()}
+        if not any(counts.values()):
+            raise InputError(
+                f"{spec.dataset} has only {max(map(len, logs.values())):,} consecutive frames, and a sample takes "
+                f"{size}. Give a longer log, or lower --window."
+            )
+        warnings += [f"{path.name} is left out: it is shorter than --window." for path in logs if not counts[path]]
+        whole = pl.concat(frames.head(counts[path] * size) for path, frames in logs.items())
+        labels = whole["injected"].to_numpy().reshape(-1, size).max(1).astype(np.int64)
+        if labels.min() == labels.max():
+            fix = "Lower --window, or add normal traffic" if labels[0] else "Add a log that has frames flagged T"
+            raise InputError(f"every window of {size} frames in {spec.dataset} is {CLASSES[labels[0]]}. {fix}.")
+
+        blocks = np.arange(len(labels)) // max(1, len(labels) // BLOCKS)
+        samples = Samples(windows_of(whole, size), torch.from_numpy(labels))
+        train, validation, test = by_role(samples, roles(spec.split, labels, None, blocks))
+        description = (
+            f"{sum(map(len, logs.values())):,} CAN frames in {counted(len(logs), 'log')}: "
+            f"{len(labels):,} windows of {size}, {labels.mean():.1%} of them attacks, "
+            f"split in {blocks[-1] + 1} blocks of time"
+        )
+        return Dataset(train, test, CLASSES, validation, False, cls._encoding(spec), description, tuple(warnings))
+
+    @classmethod
+    def new_rows(cls, new: NewRows) -> Inputs:
+        """A row for each frame, scored by its window. Frames after the last whole one get one that ends the log."""
+        if new.labelled:
+            raise InputError(
+                "evaluate reads tables, images and arrays, not CAN logs. `fedminimax predict` scores their frames."
+            )
+        path, size = new.path, new.shape[-1]
+        logs, warnings = read_logs(path, needs_flags=False, keep_text=True)
+        cells, length = pl.col("cells").list, pl.col("length").cast(pl.Int64)
+        columns = {"timestamp": cells.get(0), "id": cells.get(1), "length": cells.get(2)}
+        columns |= {"data": cells.slice(3, length).list.join(" "), "flag": cells.get(3 + length, null_on_oob=True)}
+        tables, windows, count = [], [], 0
+        for file, frames in logs.items():
+            if len(frames) < size:
+                raise InputError(f"{file} has {len(frames)} frames, and the model reads {size} at a time. Add frames.")
+            left_over = len(frames) % size
+            windows += [frames.head(len(frames) - left_over), frames.tail(size * bool(left_over))]
+            name = [pl.lit(file.name).alias("file")] if path.is_dir() else []
+            tables.append(frames.select(*name, **columns, window=count + pl.int_range(pl.len()) // size))
+            count += len(frames) // size + bool(left_over)
+        table, values = pl.concat(tables), windows_of(pl.concat(windows).drop("cells"), size)
+        return Inputs(table, values, warnings, samples=table["window"].to_numpy())
+
+    @classmethod
+    def planned(cls, spec: DataSpec, layout: Layout, *_: object) -> tuple[Encoding, tuple[int, ...]]:
+        return cls._encoding(spec), tuple(layout.shape)
+
+    @classmethod
+    def _encoding(cls, spec: DataSpec) -> Encoding:
+        return {"kind": "can", "format": cls.format, "window": spec.window}
 
 
 def read_logs(

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,55 +13,83 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.data.dataset import Dataset, Samples
+from fedminimax.data.images.decoding import resized
 from fedminimax.data.labels import UNKNOWN, combined
-from fedminimax.data.sources.arrays import SPELLINGS, Array, from_arrays, inputs_from_arrays
+from fedminimax.data.source import LABEL, ArraySource, Inputs, NewRows
+from fedminimax.data.sources.arrays import SPELLINGS, Array, as_inputs, from_arrays, named_arrays
+from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
 from fedminimax.utils.outputs import head
 
+Fetch = Callable[[str], Array]
+
 PARTS = ("train", "val", "test")
 
 
-def read_npz(path: Path, needs_labels: bool = True, stratified: bool = True) -> Dataset:
-    with _opened(path) as archive:
-        if is_medmnist(archive.files):
-            return read_medmnist(path.name, archive.files, partial(_member, archive))
-        return from_arrays(path.name, archive.files, partial(_member, archive), needs_labels, stratified)
+class NpzSource(ArraySource):
+    @classmethod
+    def read(cls, spec: DataSpec) -> Dataset:
+        with _opened(path := Path(spec.dataset)) as (keys, fetch):
+            return (_read_medmnist if "train_images" in keys else from_arrays)(path.name, keys, fetch, spec)
+
+    @classmethod
+    def new_rows(cls, new: NewRows) -> Inputs:
+        """All of `x`, in its order. Of MedMNIST's, or where labels are needed, the test rows if there are any."""
+        with _opened(new.path) as (keys, fetch):
+            if new.labelled:
+                x, columns, part = _labelled(keys, fetch, new.multilabel)
+            else:
+                array = fetch("test_images") if "train_images" in keys else named_arrays(keys, fetch, {"x"})[0]["x"]
+                x, columns, part = as_inputs("x", array), {"row": np.arange(len(array))}, ""
+            return Inputs(*new.among(columns, _fitted(x, new)), [], part=part)
 
 
-def read_inputs(path: Path) -> Tensor:
-    """All of `x`, in its order; of MedMNIST's, the test images."""
-    with _opened(path) as archive:
-        if is_medmnist(archive.files):
-            return inputs_from_arrays(["x"], lambda _: _member(archive, "test_images"))
-        return inputs_from_arrays(archive.files, partial(_member, archive))
+def _labelled(keys: list[str], fetch: Fetch, multilabel: Sequence[str]) -> tuple[Tensor, dict[str, Array], str]:
+    """The inputs, as text the labels and the other arrays with a value for each, and which rows they are."""
+    named = {SPELLINGS.get(key.lower(), key.lower()): key for key in keys}
+    pairs = (("test_images", "test_labels"), ("x_test", "y_test"), ("x", "y"))
+    if not (pair := next((pair for pair in pairs if set(pair) <= set(named)), None)):
+        raise InputError(f"there are no arrays x and y, only: {', '.join(keys)}. Add the labels as y.")
+    x, y, is_test = as_inputs("x", np.atleast_1d(fetch(named[pair[0]]))), fetch(named[pair[1]]), pair[0] != "x"
+    if y.shape[:1] != x.shape[:1]:
+        raise InputError(f"{pair[0]} has {len(x)} rows, and {pair[1]} has shape {y.shape}. Give a label for each.")
+    # Beside a test set, `client` and the like belong to the training rows.
+    own = [name for name in named if not name.startswith(("x", "y")) and ("test" in name or not is_test)]
+    others = {named[name]: fetch(named[name]) for name in own if name not in pair}
+    columns, y = {key: array for key, array in others.items() if array.shape == (len(x),)}, y.reshape(len(y), -1)
+    if y.shape[1] == len(multilabel):
+        columns |= dict(zip(multilabel, y.T, strict=True))
+    elif y.shape[1] == 1 or (y.sum(axis=1) == 1).all():
+        columns[LABEL] = y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)
+    else:
+        raise InputError(f"it has {y.shape[1]} labels a row, unlike the run. Give labels like its own.")
+    text = {name: (cells.astype(int) if cells.dtype == bool else cells).astype(str) for name, cells in columns.items()}
+    return x, text, "its test rows" if is_test else ""
 
 
-def read_labelled(path: Path) -> tuple[Tensor, Array, dict[str, Array], bool]:
-    """Inputs, labels, other arrays with a value for each, and whether they are test rows: all rows, if it has none."""
-    with _opened(path) as archive:
-        keys = {SPELLINGS.get(key.lower(), key.lower()): key for key in archive.files}
-        pairs = (("test_images", "test_labels"), ("x_test", "y_test"), ("x", "y"))
-        if not (pair := next((pair for pair in pairs if set(pair) <= set(keys)), None)):
-            raise InputError(f"there are no arrays x and y, only: {', '.join(archive.files)}. Add the labels as y.")
-        x, y = inputs_from_arrays(["x"], lambda _: _member(archive, keys[pair[0]])), _member(archive, keys[pair[1]])
-        if y.shape[:1] != x.shape[:1]:
-            raise InputError(f"{pair[0]} has {len(x)} rows, and {pair[1]} has shape {y.shape}. Give a label for each.")
-        # Beside a test set, `client` and the like belong to the training rows.
-        own = [name for name in keys if not name.startswith(("x", "y")) and (pair[0] == "x" or "test" in name)]
-        others = {keys[name]: _member(archive, keys[name]) for name in own if name not in pair}
-        return x, y, {key: array for key, array in others.items() if array.shape == (len(x),)}, pair[0] != "x"
+def _fitted(values: Tensor, new: NewRows) -> Tensor:
+    if new.images.image_size and values.dim() == 4:
+        values = resized(values, new.images.image_size)
+    if values.shape[1:] != new.shape:
+        shapes = f"has shape {tuple(values.shape[1:])}, and the model takes {new.shape}"
+        raise InputError(f"a row of x {shapes}. Prepare it as the training rows were.")
+    # Bytes are scaled to [−1, 1] and floats are not, so the wrong type would give wrong scores with no sign of it.
+    dtype = str(values.dtype).removeprefix("torch.")
+    if new.dtype != dtype and new.run_dataset != "digits":
+        raise InputError(f"x is {dtype}, and the model trained on {new.dtype}. Convert it.")
+    return values
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[tuple[list[str], Fetch]]:
     try:
         if not (zipfile.is_zipfile(path) and head(path, 2) == b"PK"):
             raise InputError(
                 "this is not a whole .npz archive. Save it again with numpy.savez(path, x=inputs, y=labels)."
             )
         with np.load(path, allow_pickle=False) as archive:
-            yield archive
+            yield archive.files, partial(_member, archive)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -79,21 +107,13 @@ def _member(archive: Any, key: str) -> Array:
         raise InputError(f"{key} is damaged ({error}). Save the file again.") from None
 
 
-def is_medmnist(keys: Collection[str]) -> bool:
-    return "train_images" in keys
-
-
-def read_medmnist(source: str, keys: Collection[str], fetch: Callable[[str], Array]) -> Dataset:
+def _read_medmnist(source: str, keys: list[str], fetch: Fetch, spec: DataSpec) -> Dataset:
     if absent := [key for part in PARTS for key in (f"{part}_images", f"{part}_labels") if key not in keys]:
         raise InputError(f"it has MedMNIST's train_images, but no {', '.join(absent)}. Download it again.")
     images, labels = ([fetch(f"{part}_{kind}") for part in PARTS] for kind in ("images", "labels"))
     for part, x, y in zip(PARTS, images, labels, strict=True):
-        if (len(x), x.shape[1:], x.dtype, y.shape[1:]) != (
-            len(y),
-            images[0].shape[1:],
-            images[0].dtype,
-            labels[0].shape[1:],
-        ):
+        fits = (x.shape[1:], x.dtype, y.shape[1:]) == (images[0].shape[1:], images[0].dtype, labels[0].shape[1:])
+        if len(x) != len(y) or not fits:
             raise InputError(
                 f"{part}_images {x.shape} and {part}_labels {y.shape} do not fit the rest. Download it again."
             )
@@ -108,7 +128,7 @@ def read_medmnist(source: str, keys: Collection[str], fetch: Callable[[str], Arr
     if several:
         # Rare combinations are in one part only, which is no fault of spelling.
         arrays |= {"y": np.zeros(count), "y_test": np.zeros(len(y) - count)}
-    dataset = from_arrays(source, arrays, arrays.__getitem__, needs_labels=True)
+    dataset = from_arrays(source, arrays, arrays.__getitem__, spec)
     train, rest = dataset.train, dataset.test
     if several:
         codes = train.labels.new_tensor(y)

@@ -42,7 +42,6 @@ from torch import Tensor
 
 from fedminimax.data.tabular.limits import MOST_CATEGORIES, check_size
 from fedminimax.data.tabular.parsing import Floats
-from fedminimax.errors import InputError
 
 DAY = 86_400
 WEEK = 7 * DAY
@@ -105,14 +104,6 @@ class Scaling:
 
 
 FIELDS = [field.name for field in fields(Scaling)]
-
-
-def check_format(encoding: Encoding) -> None:
-    if encoding.get("kind") not in ("table", "libsvm") or encoding.get("format") not in FORMATS.values():
-        raise InputError(
-            f"the model's encoding is {encoding.get('kind')} in format {encoding.get('format')}, and this release "
-            f"reads tables up to format {max(FORMATS.values())}. Upgrade fedminimax."
-        )
 
 
 def common_values(counts: Mapping[str, int]) -> list[str]:

@@ -1,5 +1,6 @@
 """LIBSVM files: a label, then `index:value` for each feature that is not zero."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,10 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.config.settings import READING_SETTINGS
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.labels import Labelled
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import Layout, Schema, Summary
+from fedminimax.data.source import LABEL, Inputs, NewRows, Site, Source
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tabular import description
@@ -26,20 +29,21 @@ from fedminimax.data.tabular.delimited import lines_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, Scaling, scalings_of
 from fedminimax.data.tabular.features import Column
 from fedminimax.data.tabular.files import as_utf8, unpacked
-from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.tabular.histogram import Bin, Histogram
 from fedminimax.data.tabular.labels import UNLABELLED, label_keys, label_warnings, read_labels, read_spellings
 from fedminimax.data.tabular.limits import check_size
 from fedminimax.data.tabular.noisy import inherited, scaled, standardised
 from fedminimax.data.tabular.parsing import Floats, finite
 from fedminimax.data.tabular.robust import LIMIT, fit_number
 from fedminimax.data.tabular.splits import UNUSED, split_rows, thinned
-from fedminimax.data.tabular.summaries import common_moments, moments_of, told_of
+from fedminimax.data.tabular.summaries import ColumnSummary, common_moments, fit_summaries, moments_of, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError, flag
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.text import counted, quoted, shown, some
 
 MOST_INDICES = 2**31
+UNSCALED = {"mean": 0.0, "scale": 1.0}
 NEED_COLUMNS = ("client_column", "group_column", "split_column", "drop_columns", "categorical", "numeric", "missing")
 
 
@@ -68,54 +72,16 @@ class Sparse:
             yield column
 
 
-def read_libsvm(spec: DataSpec) -> Dataset:
-    name, (sparse, given, span, own_rows, warnings) = shown(Path(spec.dataset).name, 80), _read_parts(spec)
-    labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
-    split = split_rows(spec.split, labels, None, None, given)
-    used, training = split.roles != UNUSED, split.roles == TRAIN
-    present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
-    check_size(f"as a dense table, {name}", len(labels), len(present))
-    # Values that are kept as they are need nothing of format 2.
-    scaling = spec.summary.scaling if spec.standardise else "standard"
-    features = span["last"] - span["first"] + 1
-    if lent := inherited(spec, "libsvm"):
-        fitted, scaling = lent, "robust" if "limit" in lent else "standard"
-    elif spec.noise:
-        fitted = _fit_noisy(sparse, training, weights_as_dealt(spec, labels[training]), spec.noise, spec)
-        fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
-    else:
-        fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, spec)
-    if not (kept := fitted["indices"]):
-        raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
-    encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
-    if scaling == "robust":
-        warnings += _name_wild_cells(sparse, encoding, spec, own_rows)
-    train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
-    warnings += _giveaways(sparse, kept, np.where(used, targets_of(labels, classes, spec.columns.positive), UNLABELLED))
-    warnings += split.warnings + label_warnings(labels, training, classes)
-    dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
+class LibsvmSource(Source):
+    """Each index is a column of numbers, which a site names only if enough of its rows have it."""
 
-    unlabelled, constant = int((labels == UNLABELLED).sum()), max(0, features - len(kept))
-    reason = "constant, or too rare; see --fewest-rows" if spec.summary.scaling != "exact" else "constant"
-    lines = {
-        "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),
-        "numbers": f"{counted(len(kept), 'feature')}, indices {kept[0]:,} to {kept[-1]:,}",
-        "dropped": f"{counted(constant, 'feature')} ({reason})" if constant else "",
-    }
-    lines |= description.describe_labels("the first field", dataset, spec.columns.positive)
-    return replace(dataset, description=description.described(lines))
+    format, splits_itself = max(FORMATS.values()), True
 
-
-class LibsvmSource:
-    """The file of one site. Each index is a column of numbers, and is named only if enough rows have it."""
-
-    layout = Layout()
-
-    def __init__(self, spec: DataSpec, site: str) -> None:
+    def __init__(self, spec: DataSpec, site: Site) -> None:
         self._spec, (self._sparse, given, _, _, self._warnings) = spec, _read_parts(spec)
         codes, names, strata = read_spellings(self._sparse.labels)
         self._labelled = Labelled(codes, names)
-        split = split_rows(spec.split, strata, np.full(len(codes), site), None, given)
+        split = split_rows(spec.split, strata, np.full(len(codes), site.name), None, given)
         self._split = thinned(split, self._labelled, spec.imratio, spec.columns.positive)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
@@ -135,8 +101,81 @@ class LibsvmSource:
         warnings = (*self._warnings, *split.warnings)
         return Dataset(train, test, classes, validation, split.own_test, schema.encoding, warnings=warnings)
 
+    @classmethod
+    def read(cls, spec: DataSpec) -> Dataset:
+        name, (sparse, given, span, own_rows, warnings) = shown(Path(spec.dataset).name, 80), _read_parts(spec)
+        labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
+        split = split_rows(spec.split, labels, None, None, given)
+        used, training = split.roles != UNUSED, split.roles == TRAIN
+        present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
+        check_size(f"as a dense table, {name}", len(labels), len(present))
+        scaling = _scaling(spec)
+        features = span["last"] - span["first"] + 1
+        if lent := inherited(spec, "libsvm"):
+            fitted, scaling = lent, "robust" if "limit" in lent else "standard"
+        elif spec.noise:
+            fitted = _fit_noisy(sparse, training, weights_as_dealt(spec, labels[training]), spec.noise, spec)
+            fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
+        else:
+            fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, spec)
+        if not (kept := fitted["indices"]):
+            raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
+        encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
+        if scaling == "robust":
+            warnings += _name_wild_cells(sparse, encoding, spec, own_rows)
+        train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
+        warnings += _giveaways(
+            sparse, kept, np.where(used, targets_of(labels, classes, spec.columns.positive), UNLABELLED)
+        )
+        warnings += split.warnings + label_warnings(labels, training, classes)
+        dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
 
-def check_same_base(indices: Mapping[str, Sequence[int]]) -> None:
+        unlabelled, constant = int((labels == UNLABELLED).sum()), max(0, features - len(kept))
+        reason = "constant, or too rare; see --fewest-rows" if spec.summary.scaling != "exact" else "constant"
+        lines = {
+            "table": description.describe_rows(f"{name}, LIBSVM", dataset, unlabelled, int((~used).sum()) - unlabelled),
+            "numbers": f"{counted(len(kept), 'feature')}, indices {kept[0]:,} to {kept[-1]:,}",
+            "dropped": f"{counted(constant, 'feature')} ({reason})" if constant else "",
+        }
+        lines |= description.describe_labels("the first field", dataset, spec.columns.positive)
+        return replace(dataset, description=description.described(lines))
+
+    @classmethod
+    def new_rows(cls, new: NewRows) -> Inputs:
+        assert new.encoding is not None
+        path, sparse, encoding = new.path, _read(new.path), new.encoding
+        check_size(f"as a dense table, {shown(path.name, 80)}", len(sparse.labels), len(encoding["indices"]))
+        warnings = _check_indices(path, sparse, encoding) + _distance_warnings(path, sparse, encoding)
+        return Inputs(*new.among({LABEL: sparse.labels}, _inputs(sparse, encoding)), warnings, READING_SETTINGS)
+
+    @classmethod
+    def is_column(cls, name: str) -> bool:
+        return bool(re.fullmatch(r"\d{1,10}", name))
+
+    @classmethod
+    def fit(cls, spec: DataSpec, summaries: Mapping[str, Summary]) -> dict[str, Encoding | str]:
+        """At a site that does not name an index, its value counts as 0 in every row."""
+        _check_same_base({site: list(map(int, own.columns)) for site, own in summaries.items()})
+        told, sizes = [own.columns for own in summaries.values()], [own.sizes[0] for own in summaries.values()]
+        zeros, fitted = [ColumnSummary(rows, 0, moments=(0.0, 0.0), bins=[Bin(rows, 0.0, 0.0)]) for rows in sizes], {}
+        for name in sorted({name for own in told for name in own}, key=int):
+            columns = [own.get(name, zero) for own, zero in zip(told, zeros, strict=True)]
+            fitted[name] = fit_summaries(name, "number", columns, True, spec.summary.scaling)
+        return fitted
+
+    @classmethod
+    def planned(
+        cls, spec: DataSpec, layout: Layout, columns: list[Encoding], *_: object
+    ) -> tuple[Encoding | None, tuple[int, ...]]:
+        if not columns:
+            return None, ()
+        fitted = {int(column["name"]): column if spec.standardise else UNSCALED for column in columns}
+        encoding = {"kind": "libsvm", "format": FORMATS[_scaling(spec)], "first": 0, "last": max(fitted)}
+        encoding |= _joined(fitted, _scaling(spec))
+        return encoding, (sum(scaling.width for scaling in scalings_of(encoding)),)
+
+
+def _check_same_base(indices: Mapping[str, Sequence[int]]) -> None:
     """Refuse sites of which one counts its features from 0, and another seems to count the same ones from 1."""
     from_zero = {site: max(own) for site, own in indices.items() if 0 in own}
     for site, last in from_zero.items():
@@ -145,11 +184,9 @@ def check_same_base(indices: Mapping[str, Sequence[int]]) -> None:
                 raise InputError(f"{site} counts its features from 0, and {other} from 1. Write them the same way.")
 
 
-def libsvm_encoding(columns: Sequence[Encoding], scaling: str, standardise: bool) -> Encoding:
-    """From the encodings of columns that are named by their indices."""
-    fitted = {int(column["name"]): column if standardise else {"mean": 0.0, "scale": 1.0} for column in columns}
-    scaling = scaling if standardise else "standard"
-    return {"kind": "libsvm", "format": FORMATS[scaling], "first": 0, "last": max(fitted), **_joined(fitted, scaling)}
+def _scaling(spec: DataSpec) -> str:
+    """Values that are kept as they are need nothing of format 2."""
+    return spec.summary.scaling if spec.standardise else "standard"
 
 
 def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, int, list[str]]:
@@ -172,13 +209,6 @@ def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, int, 
             raise InputError(f"--train-rows {spec.train_rows} leaves none of {name}'s rows to test on. Lower it.")
         given = np.where(np.arange(len(sparse.labels)) < spec.train_rows, TRAIN, TEST)
     return sparse, given, span, own_rows, warnings
-
-
-def encode_libsvm(path: Path, encoding: Encoding) -> tuple[pl.DataFrame, Tensor, list[str]]:
-    sparse = _read(path)
-    check_size(f"as a dense table, {shown(path.name, 80)}", len(sparse.labels), len(encoding["indices"]))
-    warnings = _check_indices(path, sparse, encoding) + _distance_warnings(path, sparse, encoding)
-    return pl.DataFrame({"label": sparse.labels}), _inputs(sparse, encoding), warnings
 
 
 def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
@@ -206,12 +236,12 @@ def _fit_noisy(
 ) -> Encoding:
     """The file does not say how many features there are, so half of the budget goes to finding the common ones."""
     mechanism, kept = noise.part(0.5), training[sparse.rows]
-    scaling = spec.summary.scaling if spec.standardise else "standard"
+    scaling = _scaling(spec)
     owners = (training.cumsum() - 1)[sparse.rows[kept]]
     indices, places = np.unique(sparse.indices[kept], return_inverse=True)
     counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))
     common = mechanism.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
-    fitted = {index: {"mean": 0.0, "scale": 1.0} for index in sorted(map(int, common))}
+    fitted = dict.fromkeys(sorted(map(int, common)), UNSCALED)
     nothing = np.full(len(weights), np.nan), pl.Series([None] * len(weights), dtype=pl.String)
     for index, column in zip(fitted, sparse.columns(list(fitted)), strict=True) if spec.standardise and fitted else ():
         histogram = Tally.of(str(index), column[training], *nothing, weights, mechanism.part(1 / len(fitted))).numbers()

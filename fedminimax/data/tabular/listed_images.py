@@ -27,7 +27,6 @@ from fedminimax.data.tabular.words import categories, name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import as_typed, counted, quoted, shown
 
-FORMAT = 1
 MOST_LISTED = 20
 PERSON = re.compile(r"(patient|subject|participant|person|case|lesion)-?(id|code|no|number)?|mrn|pid")
 PERSON_IN_PATH = r"(?i)\b((?:patient|subject|sub)[-_]?\d+)"

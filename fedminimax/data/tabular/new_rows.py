@@ -1,43 +1,66 @@
-"""A file's rows as the inputs of a trained model."""
+"""A table's rows as the inputs of a trained model."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from torch import Tensor
 
+from fedminimax.config.settings import NEW_ROW_SETTINGS, READING_SETTINGS
+from fedminimax.data.source import Inputs, NewRows
 from fedminimax.data.specs import Reading
+from fedminimax.data.tabular import listed_images
 from fedminimax.data.tabular.checks.distance import distance_warnings
-from fedminimax.data.tabular.encoding import Encoding, Scaling, check_format, encode
-from fedminimax.data.tabular.features import read_column, stray_error
+from fedminimax.data.tabular.encoding import Encoding, Scaling, encode
 from fedminimax.data.tabular.files import read_tables
 from fedminimax.data.tabular.joined import Rows, check_columns, matched
-from fedminimax.data.tabular.libsvm import encode_libsvm
 from fedminimax.data.tabular.missing import by_column
+from fedminimax.data.tabular.noisy import values_under
 from fedminimax.data.tabular.parsing import Floats
+from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.words import name_key
+from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, some
 
 
-def encode_file(path: Path, encoding: Encoding, flags: Reading) -> tuple[pl.DataFrame, Tensor, list[str]]:
-    """The rows of a file or folder as text, as inputs, and warnings.
-
-    Columns that the training file had are named as they were there, so the label is under `encoding["label"]`.
-    """
-    check_format(encoding)
-    if encoding["kind"] == "libsvm":
-        return encode_libsvm(path, encoding)
+def encoded_rows(new: NewRows, encoding: Encoding) -> Inputs:
+    """Columns that the training file had are named as they were there, so the label is under `encoding["label"]`."""
     columns = encoding["columns"]
-    rows, warnings = rows_like(path, encoding, [column["name"] for column in columns], flags), list[str]()
+    rows, warnings = _rows_like(new.path, encoding, [column["name"] for column in columns], new.reading), list[str]()
     inputs = encode(columns, (_values(rows, column, warnings) for column in columns), len(rows))
     warnings = rows.warnings() + warnings
     if len(warnings) > 20:
         warnings[20:] = [f"{len(warnings) - 20:,} more warnings of these kinds are not shown."]
-    return cells_of(rows, path), inputs, warnings
+    return Inputs(*new.among(_cells_of(rows, new.path), inputs), warnings, READING_SETTINGS)
 
 
-def rows_like(path: Path, encoding: Encoding, needed: list[str], flags: Reading) -> Rows:
+def listed_rows(new: NewRows) -> Inputs:
+    """The images that the chosen rows list."""
+    if new.image_column:
+        rows = Rows(read_tables(new.path, new.reading), new.reading)
+        column = find_column(new.image_column, list(rows.tables[0].columns), "--image-column")
+    elif new.encoding:
+        column = new.encoding["image"]
+        rows = _rows_like(new.path, new.encoding, [column], new.reading)
+    else:
+        raise InputError(
+            f"the run trained on images or arrays, and {new.path.name} is neither. Give a folder or an .npz, or "
+            "--image-column for a table that lists images."
+        )
+    spec, warnings = new.images, rows.warnings()
+    # Another site may number its files as the training site did, so the table's own folder comes first.
+    if not spec.image_root and (root := new.run_image_root):
+        if new.path.resolve() == Path(new.run_dataset).resolve():
+            spec = replace(spec, image_root=root)
+        elif listed_images.has_images_in(root, rows, column) and not listed_images.has_images_in("", rows, column):
+            spec = replace(spec, image_root=root)
+            warnings.append(f"the images are read from {root}, as in training. --image-root names another folder.")
+    cells, chosen = new.select(_cells_of(rows, new.path))
+    images, notes = listed_images.read_listed(rows, column, chosen, spec, new.image_shape)
+    return Inputs(cells.filter(chosen), images, warnings + notes, NEW_ROW_SETTINGS)
+
+
+def _rows_like(path: Path, encoding: Encoding, needed: list[str], flags: Reading) -> Rows:
     """Read as the training file was, with its columns named as they were there."""
     names, remembered = encoding["names"], encoding["reading"]
     reading = replace(
@@ -59,19 +82,15 @@ def rows_like(path: Path, encoding: Encoding, needed: list[str], flags: Reading)
     return Rows(tables, replace(given, missing=[*remembered["missing"], *given.missing]))
 
 
-def cells_of(rows: Rows, path: Path) -> pl.DataFrame:
+def _cells_of(rows: Rows, path: Path) -> dict[str, pl.Series]:
     cells = {name: rows.text(name) for name in dict.fromkeys(name for table in rows.tables for name in table.columns)}
     if path.is_dir() and "file" not in cells:
         cells = {"file": pl.Series([table.path.name for table in rows.tables]).gather(rows.files), **cells}
-    return pl.DataFrame(cells)
+    return cells
 
 
 def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.Series:
-    name, kind = encoding["name"], encoding["kind"]
-    column, stray = read_column(rows, name, kind)
-    if stray.any() and not encoding["words_are_missing"]:
-        raise stray_error(rows, name, kind, stray)
-    values = column.values
+    name, values = encoding["name"], values_under(encoding, rows, np.ones(len(rows), bool))
     if isinstance(values, pl.Series):
         missing, unseen = values.null_count(), values.filter(~values.is_in(encoding["values"]))
         if len(unseen):

@@ -14,21 +14,24 @@ from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
+from fedminimax.data.source import Inputs, NewRows, Site, Source
+from fedminimax.data.sources.image_folder import ImageFolderSource
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.tabular import description, listed_images, missing, noisy, splits
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
-from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode
+from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
 from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of
 from fedminimax.data.tabular.files import read_tables, short_names
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.label_columns import describe_labels, labels_of, spellings_of
 from fedminimax.data.tabular.labels import UNLABELLED, check_answers, check_files_agree, label_warnings
+from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.patients import check_patients
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
 from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
-from fedminimax.data.tabular.table import Table
+from fedminimax.data.tabular.table import Table, find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
@@ -36,17 +39,36 @@ from fedminimax.utils.text import counted, quoted, shown, some
 D = TypeVar("D", bound=Dataset)
 
 
-def read_table(spec: DataSpec) -> Dataset:
-    return TableSource(spec, read_tables(Path(spec.dataset), spec.reading)).pooled()
+class TableSource(Source):
+    """The one table of a site, or without a site the tables that are all the data."""
 
+    format, splits_itself = max(FORMATS.values()), True
 
-class TableSource:
-    """Tables that are all the data, for `pooled`, or the one table of `site`, for `summarise` and `encode`."""
-
-    def __init__(self, spec: DataSpec, tables: list[Table], site: str = "") -> None:
-        self._spec, self._tables, self._site = spec, tables, site
+    def __init__(self, spec: DataSpec, site: Site | None = None) -> None:
+        tables = read_tables(Path(spec.dataset), spec.reading)
+        if site:
+            tables = [_without(site.hidden, *tables)]
+        self._spec, self._tables, self._site = spec, tables, site.name if site else ""
         self._usual, names = usual_columns(tables)
         self.layout = Layout(names, self._usual.has_header)
+
+    @classmethod
+    def read(cls, spec: DataSpec) -> Dataset:
+        return cls(spec)._pooled()
+
+    @classmethod
+    def new_rows(cls, new: NewRows) -> Inputs:
+        return encoded_rows(new, new.encoding) if new.encoding and "image" not in new.encoding else listed_rows(new)
+
+    @classmethod
+    def planned(
+        cls, spec: DataSpec, layout: Layout, columns: list[Encoding], label: str, image: str
+    ) -> tuple[Encoding, tuple[int, ...]]:
+        # Sites may write their files in different ways, so only what a flag has settled is remembered.
+        ways = {name: getattr(spec.reading, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
+        reading: Encoding = {name: "" if way == "auto" else way for name, way in ways.items()}
+        reading |= missing.stored(missing.by_column(spec.reading, layout.names)) | {"delimiter": ""}
+        return _encoding(layout, label, image, reading, columns, spec), (sum(map(width, columns)),)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
         spec = self._spec
@@ -95,7 +117,7 @@ class TableSource:
             samples = replace(samples, subgroups=torch.tensor(own))
         return replace(self._dataset(samples, schema.encoding, notes), subgroups=[*schema.subgroups])
 
-    def pooled(self) -> Dataset:
+    def _pooled(self) -> Dataset:
         spec, usual, names = self._spec, self._usual, list(self.layout.names)
         sites = self._tables = [matched(table, names, usual.has_header, [names]) for table in self._tables]
         self._match(self.layout, sorted({name for table in sites for name in table.columns} - set(names)), usual.name)
@@ -119,7 +141,7 @@ class TableSource:
             features = Features(identifiers=identifiers)
         else:
             features, inputs, notes = self._fitted(owners, lent)
-        encoding = table_encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
+        encoding = _encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
         samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places)
@@ -229,13 +251,13 @@ class TableSource:
         return replace(dataset, multilabel=multilabel)
 
 
-def table_encoding(
+def _encoding(
     layout: Layout, label: str, image: str, reading: Encoding, columns: list[Encoding], spec: DataSpec
 ) -> Encoding:
     encoding = {"kind": "table", "format": FORMATS[spec.summary.scaling], "names": list(layout.names)}
     encoding |= {"header": layout.has_header, "label": label, "reading": reading, "columns": columns}
     encoding |= {"noisy": True} if spec.noise else {}
-    return encoding | ({"kind": "images", "format": listed_images.FORMAT, "image": image} if image else {})
+    return encoding | ({"kind": "images", "format": ImageFolderSource.format, "image": image} if image else {})
 
 
 def with_description(dataset: D, first: str, dropped: Mapping[str, str], positive: Sequence[str | int]) -> D:
@@ -248,6 +270,14 @@ def with_description(dataset: D, first: str, dropped: Mapping[str, str], positiv
         lines |= description.describe_columns(encoding["columns"], dropped)
     lines |= describe_labels(encoding["label"], dataset, positive)
     return replace(dataset, description=description.described(lines))
+
+
+def _without(hidden: Sequence[str], table: Table) -> Table:
+    names = {find_column(typed, list(table.columns), "--drop-columns") for typed in hidden}
+    table = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in names})
+    if len(table.columns) < 2:
+        raise InputError(f"{table.name} has no label and feature apart. Check --dataset, or give --delimiter.")
+    return table
 
 
 def _test_tables(spec: DataSpec, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:

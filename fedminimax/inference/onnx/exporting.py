@@ -5,6 +5,7 @@ import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedminimax.data.reading import check_encoding
 from fedminimax.errors import InputError
 from fedminimax.inference.onnx.pipelines import pipeline_of
 from fedminimax.inference.writing import check_target, result_file
@@ -30,6 +31,7 @@ def export(model: SavedModel, out: Path) -> Exported:
     if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
         raise InputError(f'export needs {", ".join(missing)}. In the checkout, run: pip install ".[onnx]"')
     model.check_sound()
+    check_encoding(model.encoding)
     check_target(out, ".onnx")
     check_replaceable(out, "export", is_own=lambda path: PRODUCER in head(path, 32))
     from fedminimax.inference.onnx import graph as onnx_graph  # It imports the optional packages.

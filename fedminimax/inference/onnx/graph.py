@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor, nn
 
+from fedminimax.config.catalog import TABULAR
 from fedminimax.errors import InputError, describe
 from fedminimax.inference.onnx.pipelines import Pipeline
 from fedminimax.inference.onnx.table_graph import table_graph
 from fedminimax.inference.predicting import clear_of, prediction_names
-from fedminimax.inference.rows import input_kind
 from fedminimax.models.int8 import Int8Layer, Int8Linear, QuantizationGrid
 from fedminimax.version import __version__
 
@@ -39,7 +39,7 @@ def graph_of(pipeline: Pipeline) -> tuple[onnx.ModelProto, onnx.ModelProto | Non
     model, encoder = pipeline.model, None
     graph = _traced(copy.deepcopy(pipeline))
     _name_predictions(graph.graph, prediction_names(model))
-    if model.encoding and not model.sampler and input_kind(model) == "table":
+    if model.encoding and not model.sampler and model.encoding["kind"] in TABULAR:
         encoder = _encoder(model.encoding, [output.name for output in graph.graph.output])
         graph = _after(encoder, graph)
     graph.producer_name, graph.producer_version = "fedminimax", __version__

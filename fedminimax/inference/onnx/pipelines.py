@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from fedminimax.data.sources import can
 from fedminimax.data.sources.can import ID_BITS, MOST_BYTES
 from fedminimax.inference.predicting import answers
-from fedminimax.inference.rows import input_kind
 from fedminimax.models.sampler import as_pixels, generator_input
 from fedminimax.runs.storage.saved import SavedModel
 
@@ -75,5 +74,6 @@ class Generating(Pipeline):
 def pipeline_of(model: SavedModel) -> Pipeline:
     if model.sampler:
         return Generating(model)
-    special: dict[str, type[Classifying]] = {"pixels": ClassifyingPixels, "can": ClassifyingFrames}
-    return special.get(input_kind(model), Classifying)(model)
+    if model.encoding and model.encoding["kind"] == "can":
+        return ClassifyingFrames(model)
+    return ClassifyingPixels(model) if model.input_dtype == "uint8" else Classifying(model)

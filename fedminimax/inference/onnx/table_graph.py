@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from fedminimax.data.tabular.encoding import Encoding, Scaling, check_format, scalings_of, width
+from fedminimax.data.tabular.encoding import Encoding, Scaling, scalings_of, width
 from fedminimax.data.tabular.parsing import date_readings, sentinels
 from fedminimax.data.tabular.words import missing_words
 
@@ -56,7 +56,6 @@ class Graph:
 
 def table_graph(encoding: Encoding, opset: int) -> ModelProto:
     """Its one output, `encoded`, is float32 [rows, inputs] and equals what `encode_file` gives."""
-    check_format(encoding)
     if opset < OLDEST_OPSET:
         raise ValueError(f"a table's encoding needs opset {OLDEST_OPSET} or later, not {opset}")
     graph = Graph()

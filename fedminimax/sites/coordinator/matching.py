@@ -1,6 +1,5 @@
 """Whether a site's data fits that of the others."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from fedminimax.config.catalog import SOURCES, TABULAR
 from fedminimax.data.schema import Summary
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular import limits
@@ -26,7 +26,7 @@ from fedminimax.utils.text import as_typed, quoted
 def check_layout(kind: str, layout: pb.Layout) -> None:
     if kind == "table":
         fits = 2 <= len(set(layout.names)) == len(layout.names) <= limits.MOST_COLUMNS and not layout.is_pixels
-    elif kind == "libsvm":
+    elif kind in TABULAR:
         fits = layout == pb.Layout()
     else:
         fits = (
@@ -61,10 +61,8 @@ def purposes_in(survey: pb.Survey, spec: DataSpec) -> Purposes:
 
 def columns_asked(kind: str, survey: pb.Survey, summary: pb.Summary, spec: DataSpec) -> Sequence[str]:
     """The columns that a site's summary must have. A LIBSVM file has the indices that it has."""
-    if kind == "libsvm":
-        return [name for name in dict.fromkeys(x.name for x in summary.columns) if re.fullmatch(r"\d{1,10}", name)]
     if kind != "table":
-        return ()
+        return list(filter(SOURCES.load(kind).is_column, dict.fromkeys(each.name for each in summary.columns)))
     if bool(summary.shape) != bool(spec.columns.image_column):
         raise MalformedError("images of an impossible shape")
     return () if spec.columns.image_column else purposes_in(survey, spec).candidates

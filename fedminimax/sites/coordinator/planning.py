@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedminimax.config.data_kinds import TABULAR
+from fedminimax.config.catalog import TABULAR
 from fedminimax.data.partition import are_even
 from fedminimax.data.pooling import added_up, counts_in, other_labels
 from fedminimax.data.schema import Summary

@@ -10,7 +10,8 @@ import numpy as np
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.aggregation import PEACEFUL
-from fedminimax.config.data_kinds import AT_SITES, TABULAR, kind_of
+from fedminimax.config.catalog import SOURCES, TABULAR
+from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
 from fedminimax.data.pooling import MARKS
@@ -190,7 +191,7 @@ class SiteClient:
         assert self._summary is not None
         told = {column.name for column in self._summary.columns}
         rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
-        is_told = all(each.name.isdecimal() if self.kind == "libsvm" else each.name in told for each in plan.features)
+        is_told = all(each.name in told or SOURCES.load(self.kind).is_column(each.name) for each in plan.features)
         are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(0 <= x <= 1 for x in plan.mean_shares)
         are_marks = not plan.labels or all(
             len(each.name) == len(plan.labels) and set(each.name) <= set(MARKS) for each in plan.classes

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedminimax.config import Config, migrations, stored
-from fedminimax.config.data_kinds import TABULAR
+from fedminimax.config.catalog import TABULAR
 from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.settings import READING_SETTINGS, SETTINGS
 from fedminimax.config.values import AUTO

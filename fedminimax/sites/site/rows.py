@@ -1,21 +1,16 @@
 """A site's own rows: their source, what may be told of its summary, and the dataset that they become under the plan."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
-from fedminimax.config.catalog import TASKS
-from fedminimax.config.data_kinds import TABULAR, kind_of
+from fedminimax.config.catalog import SOURCES, TABULAR, TASKS
+from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset
-from fedminimax.data.schema import ArraySource, Schema, Source, Summary
+from fedminimax.data.schema import Schema, Summary
+from fedminimax.data.source import Site, Source
 from fedminimax.data.specs import DataSpec
-from fedminimax.data.tabular.files import read_tables
 from fedminimax.data.tabular.labels import classes_of
-from fedminimax.data.tabular.libsvm import LibsvmSource
 from fedminimax.data.tabular.limits import MOST_CLASSES
-from fedminimax.data.tabular.table import find_column
-from fedminimax.data.tabular.training import TableSource
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import layout_of
@@ -35,13 +30,8 @@ class OwnRows:
         self._spec, self._kind = spec, kind_of(spec.dataset)
         if spec.columns.image_column and self._kind != "table":
             raise RefusalError("the study has --image-column, and the site's data is no table. Check its --dataset.")
-        self._source: Source
-        if self._kind == "table":
-            self._source = _table(spec, site, hidden)
-        elif self._kind == "libsvm":
-            self._source = LibsvmSource(spec, site)
-        else:
-            self._source = ArraySource(load_class(TASKS, spec.columns.task, Task).read(spec))
+        here = Site(site, hidden, load_class(TASKS, spec.columns.task, Task).read)
+        self._source: Source = SOURCES.load(self._kind)(spec, here)
         self.layout = pb.Layout(**vars(self._source.layout))
 
     def summary(self, survey: pb.Survey) -> pb.Summary:
@@ -75,12 +65,3 @@ class OwnRows:
                 f"the site has {train} training and {test} test rows. It needs a test row, and {fewest_rows} "
                 "training rows (--fewest-rows) to hide each among. Add rows."
             )
-
-
-def _table(spec: DataSpec, site: str, hidden: Sequence[str]) -> TableSource:
-    (table,) = read_tables(Path(spec.dataset), spec.reading)
-    found = {find_column(typed, list(table.columns), "--drop-columns") for typed in hidden}
-    table = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in found})
-    if len(table.columns) < 2:
-        raise InputError(f"{table.name} has no label and feature apart. Check --dataset, or give --delimiter.")
-    return TableSource(spec, [table], site)

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from fedminimax import Config
-from fedminimax.data.specs import Reading
-from fedminimax.data.tabular import encode_file
+from fedminimax.data.reading import read_new_rows
+from fedminimax.data.source import NewRows
 from fedminimax.training.build import read_data
 
 NAMES = ["age", "balance", "city", "joined", "churn"]
@@ -37,8 +37,13 @@ def read(path, **settings):
     return read_data(Config(dataset=str(path), **settings))
 
 
+def encoded_by(encoding, path, **settings):
+    rows = read_new_rows(NewRows.of(Config(**settings), path=Path(path), encoding=encoding))
+    return rows.cells, rows.values, rows.warnings
+
+
 def encoded(path, dataset, **settings):
-    return encode_file(Path(path), dataset.encoding, Reading.of(Config(**settings)))
+    return encoded_by(dataset.encoding, path, **settings)
 
 
 def parts(dataset):

@@ -7,11 +7,9 @@ import pytest
 import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from fedminimax import Config, InputError
-from fedminimax.data.specs import Reading
-from fedminimax.data.tabular import encode_file
+from fedminimax import InputError
 from fedminimax.data.tabular.summaries import ColumnSummary
-from tests.data.tabular.support import customers, decoded, encoded, kinds, read, seconds, write
+from tests.data.tabular.support import customers, decoded, encoded, encoded_by, kinds, read, seconds, write
 
 
 @pytest.mark.parametrize("scaling", ["standard", "exact"])
@@ -170,7 +168,7 @@ def test_an_encoding_of_format_1_keeps_its_meaning():
         {"name": "d", "kind": "date", "flag_missing": false, "mean": 0, "scale": 86400, "words_are_missing": false},
         {"name": "c", "kind": "category", "flag_missing": true, "values": ["a b", "7"]}]}"""
     Path("new.csv").write_text("n,d,c\n5,03/01/1970,A  B.\n-9,,?\n1e30,1970-01-01,7.0\n")
-    inputs = encode_file(Path("new.csv"), json.loads(saved), Reading.of(Config()))[1]
+    inputs = encoded_by(json.loads(saved), "new.csv")[1]
     assert inputs.tolist() == [[2, 0, 2, 1, 0, 0], [0, 1, 0, 0, 0, 1], [1e5, 0, 0, 0, 1, 0]]
     with pytest.raises(InputError, match="Upgrade"):
-        encode_file(Path("new.csv"), json.loads(saved) | {"format": 3}, Reading.of(Config()))
+        encoded_by(json.loads(saved) | {"format": 3}, "new.csv")

@@ -8,11 +8,8 @@ import numpy as np
 import pytest
 from scipy.stats import zscore
 
-from fedminimax import Config
-from fedminimax.data.specs import Reading
-from fedminimax.data.tabular import encode_file
 from fedminimax.data.tabular.histogram import Histogram
-from tests.data.tabular.support import encoded, read, seconds, write
+from tests.data.tabular.support import encoded, encoded_by, read, seconds, write
 
 ROWS = 600
 
@@ -186,12 +183,10 @@ def test_an_encoding_of_format_2_keeps_its_meaning():
         [0, 0, 0, 1, -6, 0, 0, 1],
         [6, 0, 0, 0, 0, 0, 1, 0],
     ]
-    np.testing.assert_allclose(
-        encode_file(Path("new.csv"), json.loads(saved), Reading.of(Config()))[1], expected, atol=1e-6
-    )
+    np.testing.assert_allclose(encoded_by(json.loads(saved), "new.csv")[1], expected, atol=1e-6)
 
     saved = """{"kind": "libsvm", "format": 2, "first": 1, "last": 3, "indices": [1, 3], "limit": 6,
     "mean": [1, 0], "scale": [2, 1], "knee": [0, 4], "spikes": [[0], [9]]}"""
     Path("new.libsvm").write_text("1 1:99 3:3\n0 3:9\n")
-    found = encode_file(Path("new.libsvm"), json.loads(saved), Reading.of(Config()))[1]
+    found = encoded_by(json.loads(saved), "new.libsvm")[1]
     np.testing.assert_allclose(found, [[6, np.log(2), 0, 0], [0, 0, 1, 1]], atol=1e-6)

@@ -1,0 +1,154 @@
+"""What every kind of data does: it gives a dataset, takes part in a study, and encodes new rows for a trained model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedminimax.config.specs import Spec
+from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.data.images.decoding import Shape
+from fedminimax.data.labels import Labelled
+from fedminimax.data.schema import ROLES, Layout, Schema, Summary
+from fedminimax.data.specs import DataSpec, ImageSpec, Reading
+from fedminimax.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Encoding = dict[str, Any]
+Flags = NDArray[np.bool_]
+
+# The column that holds the labels of data that has no columns of its own.
+LABEL = "label"
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    # The columns that it keeps to itself.
+    hidden: Sequence[str]
+    # Reads a dataset as the study's task does.
+    read: Callable[[DataSpec], Dataset]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    # What identifies each row to the user.
+    cells: "pl.DataFrame"
+    # As `Samples.values`.
+    values: Tensor
+    warnings: list[str]
+    # The settings that had an effect.
+    settings: Collection[str] = ()
+    # Where rows share a sample, each row's.
+    samples: Indices | None = None
+    # Which of the data's rows these are, in words, if it has a test set of its own.
+    part: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewRows(Spec):
+    """A file or folder to encode as a trained model's rows were."""
+
+    path: Path
+    reading: Reading
+    images: ImageSpec
+    image_column: str
+    # Marks the rows to read, given the cells of all.
+    choose: Callable[["pl.DataFrame"], Flags] | None = None
+    # Whether the cells must hold the rows' labels.
+    labelled: bool = False
+    # The rest is what the model was trained on.
+    encoding: Encoding | None
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+    multilabel: Sequence[str] = ()
+    run_dataset: str = ""
+    run_image_root: str = ""
+
+    @property
+    def image_shape(self) -> Shape:
+        shape = self.shape
+        if len(shape) != 3 or shape[0] not in (1, 3):
+            raise InputError(f"the model takes arrays of shape {shape}, not images. Give an .npz that holds them as x.")
+        return shape
+
+    def select(self, columns: Mapping[str, Any]) -> tuple["pl.DataFrame", Flags]:
+        """All the rows' cells, and which rows are chosen."""
+        import polars as pl  # Training on arrays starts sooner without it.
+
+        cells = pl.DataFrame(columns)
+        return cells, self.choose(cells) if self.choose else np.ones(len(cells), bool)
+
+    def among(self, columns: Mapping[str, Any], values: Tensor) -> tuple["pl.DataFrame", Tensor]:
+        """The chosen rows' cells and values."""
+        cells, chosen = self.select(columns)
+        return (cells, values) if chosen.all() else (cells.filter(chosen), values[np.flatnonzero(chosen)])
+
+
+class Source(ABC):
+    """A kind of data. An instance is made from a `DataSpec` and a `Site`, and holds that site's rows."""
+
+    # The newest format of an encoding of this kind.
+    format = 1
+    # Whether `read` applies --folds and --validation-share, as it must if an encoding is fitted on training rows.
+    splits_itself = False
+    layout = Layout()
+
+    @classmethod
+    @abstractmethod
+    def read(cls, spec: DataSpec) -> Dataset:
+        """Rows that are all the data."""
+
+    @classmethod
+    def new_rows(cls, new: NewRows) -> Inputs:
+        raise InputError(f"a trained model cannot read {new.path.name}. Save its rows as x in an .npz.")
+
+    @abstractmethod
+    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+        """Split the rows. `usual` is the layout of most sites, and `elsewhere` are columns that only some have."""
+
+    @abstractmethod
+    def encode(self, schema: Schema) -> Dataset:
+        """The rows as the model's inputs, still in the classes of their own summary."""
+
+    @classmethod
+    def is_column(cls, name: str) -> bool:
+        """Whether a summary may have this column though no layout names it."""
+        return False
+
+    @classmethod
+    def fit(cls, spec: DataSpec, summaries: Mapping[str, Summary]) -> dict[str, Encoding | str]:
+        """From the summaries by site, the encoding of each such column, or why it is left out."""
+        return {}
+
+    @classmethod
+    def planned(
+        cls, spec: DataSpec, layout: Layout, columns: list[Encoding], label: str, image: str
+    ) -> tuple[Encoding | None, tuple[int, ...]]:
+        """The encoding of a study that has agreed on these columns, and the shape of a row under it."""
+        return None, tuple(layout.shape)
+
+
+class ArraySource(Source):
+    """Rows that need no fitted encoding, such as arrays, folders of images and logs."""
+
+    def __init__(self, spec: DataSpec, site: Site) -> None:
+        data = self._dataset = site.read(spec)
+        self.layout = Layout(shape=data.train.shape, is_pixels=data.train.values.dtype == torch.uint8)
+
+    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+        data = self._dataset
+        parts = [part.labels.numpy() if part else np.empty(0, int) for part in (data.train, data.validation, data.test)]
+        labelled = Labelled(np.concatenate(parts), data.classes, data.multilabel)
+        return Summary.of(labelled, np.repeat(ROLES, list(map(len, parts))))
+
+    def encode(self, schema: Schema) -> Dataset:
+        return self._dataset
