@@ -10,6 +10,7 @@ from fedminimax.compute.store import StateLayout
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust, versions_kept, weighs_by_samples
 from fedminimax.config.catalog import TRANSFORMS
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.step_counts import step_range
 from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
@@ -100,8 +101,7 @@ def build_server(
 
     aggregator: Aggregator = MeanAggregator()
     interferences: list[Interference] = []
-    # Noise that the replies share covers only the mean of them all.
-    if (remote and not (budget and budget.shares_noise)) or compatibility.needs(config, Capability.SINGLE_REPLIES):
+    if remote or compatibility.needs(config, Capability.SINGLE_REPLIES):
         z, screening = game.read()[0], None
         if config.max_delay:
             screening = Screening(filter_for(FilterSpec.of(config, clients=len(sizes)), engine), worker.work_of)
@@ -118,7 +118,7 @@ def build_server(
         _dry_run(spec, code, game, worker, rounds, budget)
         budget.fix_plan(rounds)
     like = worker.store.blank.new_empty(0)
-    channel = Channel(transport, worker.transforms, like, communicator, interferences, budget)
+    channel = Channel(transport, worker.transforms, like, communicator, interferences)
     # Private clients send no buffers, so the server moves those that follow from the weights.
     return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
 
@@ -128,7 +128,7 @@ def _budget(config: Config, sizes: Indices, cohort: int, clients_remember: bool)
         config,
         clients_per_round=cohort,
         fewest_replies=Defence.of(config).after_drop_outs(cohort),
-        sees_replies=compatibility.needs(config, Capability.SINGLE_REPLIES),
+        sees_replies=config.dataset in AT_SITES or compatibility.needs(config, Capability.SINGLE_REPLIES),
         clients_remember=clients_remember,
     )
     return Budget(spec, sizes)
@@ -158,7 +158,7 @@ def _dry_run(
 ) -> DryRunTransport:
     dry_run = DryRunTransport(worker)
     like = worker.store.blank.new_empty(0)
-    channel = Channel(dry_run, worker.transforms, like, SingleProcess(like.device), budget=worker.budget)
+    channel = Channel(dry_run, worker.transforms, like, SingleProcess(like.device))
     server = Server(spec, game, channel, MeanAggregator(), budget)
     state = code.start(game.read()[0])
     for _ in range(rounds):

@@ -17,7 +17,6 @@ from fedminimax.compute.game import Buffers
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.federation.messages import Cohort, Replies, Request, Transport
 from fedminimax.federation.transforms import ReplyTransform
-from fedminimax.privacy.budget import Budget
 from fedminimax.utils.memory import upload
 
 # A model's buffers are judged as two more vectors. No algorithm's vector can have these names.
@@ -110,11 +109,10 @@ class Channel:
         like: Tensor,
         communicator: Communicator,
         interferences: Sequence[Interference] = (),
-        budget: Budget | None = None,
     ) -> None:
         """`like` has the model's type and device. `interferences` act on gathered replies, the innermost first."""
         self.transport, self.like, self.communicator, self.interferences = transport, like, communicator, interferences
-        self._transforms, self._budget = transforms, budget
+        self._transforms = transforms
         self.summed_as = next((each.summed_as for each in reversed(transforms) if each.summed_as), like.dtype)
         # Of one client's vectors in the last phase, as they travelled.
         self.reply_bytes = 0
@@ -142,7 +140,7 @@ class Channel:
             nans = {name: self.like.new_full((1, *shape), math.nan) for name, shape in replies.shapes.items()}
             return replace(replies, vectors=nans)
         for transform in reversed(self._transforms):
-            replies = transform.decode(replies, request, self._budget)
+            replies = transform.decode(replies, request)
         return replies
 
 

@@ -6,7 +6,7 @@ import torch
 
 from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.federation.auto_rate import LOAD, AutoRate, Overshoot
-from fedminimax.federation.messages import Cohort, Request
+from fedminimax.federation.messages import Request
 from tests.support import CHECKOUT, NETWORKS, assert_same_run, build, final_metrics, metrics, play
 
 
@@ -120,7 +120,7 @@ def test_a_private_clients_load_shares_the_bound_of_its_update():
     parts = build(dp="client", epsilon=3, clip=0.01, partition="iid", rounds=2)
     parts.server.budget.multipliers = [0]
     request = Request("train", 0, "train 1", {"start": parts.server.game.read()[0]}, {}, parts.server.rates_at(1))
-    (replies,) = parts.server.channel.stream(request, Cohort(np.arange(4), np.ones(4)))
+    (replies,) = parts.worker.answer(request, np.arange(4))
     # Each update is far longer than the clip, so each tells the highest load, 2, as a quarter of the bound.
     assert replies.reports[LOAD].tolist() == pytest.approx([2] * 4)
     assert replies.vectors["update"].norm(dim=1).tolist() == pytest.approx([0.01 * np.sqrt(1 - 1 / 16)] * 4)

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from fedminimax import Algorithm, Config, InputError, Reply, State, train
 from fedminimax.cli import main
-from fedminimax.federation.messages import Cohort, Request
+from fedminimax.federation.messages import Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.privacy.accounting import Exposure
@@ -38,7 +38,7 @@ def replies(parts, method, clients, **arguments):
     request = Request(
         method, 0, f"{method} 1", {"start": parts.server.game.read()[0], **arguments}, {}, parts.server.rates
     )
-    groups = list(parts.server.channel.stream(request, Cohort(np.array(clients), np.ones(len(clients)))))
+    groups = list(parts.worker.answer(request, np.array(clients)))
     return {name: torch.cat([group.vectors[name] for group in groups]) for name in groups[0].vectors}
 
 

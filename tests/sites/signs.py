@@ -25,7 +25,7 @@ class ScaledSigns(ReplyTransform):
         senders.state.update(error=wanted - scale * signs, sent=senders.state["sent"] + 1)
         return replace(replies, vectors={"signs": signs, "scale": scale})
 
-    def decode(self, replies, request, budget):
+    def decode(self, replies, request):
         if "signs" not in replies.vectors:
             return replies
         return replace(replies, vectors={"update": replies.vectors["scale"] * replies.vectors["signs"]})

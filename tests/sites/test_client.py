@@ -127,15 +127,21 @@ def test_a_site_spends_its_epsilon_for_statistics_once_through_reboots():
         Site(PRIVATE | {"drop_columns": "age"}, planned=False)
 
 
-def test_under_client_privacy_a_site_clips_adds_no_noise_and_is_told_so(capsys):
+def test_under_client_privacy_a_site_adds_all_the_noise_and_keeps_its_own_account(capsys):
     settings = PRIVATE | {"dp": "client", "statistics_epsilon": 0, "clip": 0.001, "primal_lr": 0.1}
     site = Site(settings)
-    shown = " ".join(capsys.readouterr().out.split())
-    assert "the coordinator sees each clipped reply" in shown
-    assert "cover only the weights that it publishes" in shown
-    assert site.train(0).norm() == pytest.approx(0.001 / (0.1 * 2))
-    assert site.answer.tensors["vectors/update"].norm() == pytest.approx(0.001)
-    assert not site.answer.message.reply.reports
+    assert "for all of the site's rows together" in " ".join(capsys.readouterr().out.split())
+    first = site.train(0)
+    # Two vectors in each of four rounds act as one Gaussian release with an eighth of the variance.
+    multiplier = math.sqrt(8) * dp_accounting.get_sigma_gaussian(2, 1e-6)
+    assert site.answer.tensors["vectors/update"].std() == pytest.approx(multiplier * 2 * 0.001, rel=0.1)
+    site = Site(settings)
+    assert torch.equal(site.train(0), first)
+    for round in (1, 2, 3):
+        site.train(round)
+    assert site.spent == pytest.approx(2, abs=0.01)
+    with pytest.raises(RefusalError, match="past its 2"):
+        site.train(3, shift=1.0)
 
 
 def test_a_split_that_parts_a_patient_is_refused_as_in_simulation():

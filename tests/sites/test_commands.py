@@ -76,8 +76,6 @@ def test_a_port_that_is_in_use_is_refused(programs):
         ("serve --byzantine 1", "simulates attackers"),
         ("serve --max-delay 3", "simulates late updates"),
         ("serve --dp client --epsilon 1", "Declare them public with --statistics-epsilon 0"),
-        ("serve --dp client --epsilon 1 --statistics-epsilon 0 --quorum 2", "every round needs every site"),
-        ("serve --dp client --epsilon 1 --statistics-epsilon 0 --clients-per-round 2", "every round needs every site"),
         ("serve --folds 3", "Cross-validate in simulation"),
         ("serve --partition iid", "stay where they are"),
         ("serve --imratio 0.1", "Give --positive"),

@@ -1,15 +1,13 @@
 """What leaves the sites of a private study."""
 
 import json
-import math
 from pathlib import Path
 
-import dp_accounting
 import pytest
 
 from fedminimax.cli import main
 from tests.privacy.planted import FLAGS, SITES, facts_of, patients, shareable, traces_in, traces_in_encoding
-from tests.sites.support import NAMES, children, invite, log, simulate, write_sites
+from tests.sites.support import NAMES, invite, log, simulate, write_sites
 from tests.support import TO_ROUNDING, gap, metrics, weights
 
 
@@ -50,39 +48,14 @@ def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(pr
 WHOLE_SITES = ["--dp", "client", "--epsilon", 3, "--statistics-epsilon", 0, "--local-steps", 2, "--rounds", 3]
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        "",
-        pytest.param("--algorithm SCAFFOLD --aggregator median --strata false --primal-lr 0.1", marks=pytest.mark.slow),
-    ],
-    ids=["shared noise", "noise on every reply"],
-)
-def test_client_privacy_equals_its_simulation(words, programs):
+def test_client_privacy_equals_a_simulation_in_which_single_replies_are_seen(programs):
     write_sites()
     invite(*NAMES)
-    flags = [*WHOLE_SITES, "--privacy-seed", "known", *words.split()]
+    flags = [*WHOLE_SITES, "--privacy-seed", "known"]
     programs.serve(*flags)
     for site in NAMES:
         programs.join(site)
-    simulated = simulate(*flags)
+    simulated = simulate(*flags, "--study", "true")
     programs.finish()
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
-    assert 2.99 < metrics("run")[-1]["epsilon"] == metrics(simulated)[-1]["epsilon"] <= 3
-
-
-@pytest.mark.slow
-def test_client_privacy_keeps_its_key_and_all_its_noise_whatever_a_site_sends(programs):
-    write_sites()
-    invite(*NAMES)
-    flags = [*WHOLE_SITES, "--algorithm", "FedAvg", "--primal-lr", 0.1, "--ema", 0]
-    start = simulate(*flags, "--rounds", 0)
-    programs.serve(*flags)
-    for site in NAMES:
-        programs.join(site, changes=[children.rogue] * (site == "west"))
-    programs.finish()
-    assert "west is rejected" in log("serve")
-    assert Path("run/checkpoint/privacy.secret").exists()
-    # Three Gaussian releases act as one with a third of the variance. One site moves the mean by 2 × 0.1 / 3.
-    multiplier = math.sqrt(3) * dp_accounting.get_sigma_gaussian(3, 1e-6)
-    assert (weights("run") - weights(start)).std() == pytest.approx(math.sqrt(3) * multiplier * 0.2 / 3, rel=0.1)
+    assert 2.99 < metrics("runs/east")[-1]["epsilon"] == metrics(simulated)[-1]["epsilon"] <= 3

@@ -46,6 +46,6 @@ class ReplyTransform(Spec, ABC):
     def encode(self, replies: Replies, senders: Senders) -> Replies:
         """The vectors may change their names, shapes and types, but alike for any group, even an empty one."""
 
-    def decode(self, replies: Replies, request: Request, budget: Budget | None) -> Replies:
+    def decode(self, replies: Replies, request: Request) -> Replies:
         """Back to the names and shapes that `encode` got. A real site may have sent any values."""
         return replies

@@ -7,7 +7,6 @@ import torch
 from fedminimax.federation.capabilities import Feature
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.transforms import ReplyTransform, Senders
-from fedminimax.privacy.budget import Budget
 
 
 class HalfPrecision(ReplyTransform):
@@ -17,5 +16,5 @@ class HalfPrecision(ReplyTransform):
     def encode(self, replies: Replies, senders: Senders) -> Replies:
         return replace(replies, vectors={name: rows.bfloat16() for name, rows in replies.vectors.items()})
 
-    def decode(self, replies: Replies, request: Request, budget: Budget | None) -> Replies:
+    def decode(self, replies: Replies, request: Request) -> Replies:
         return replace(replies, vectors={name: rows.float() for name, rows in replies.vectors.items()})

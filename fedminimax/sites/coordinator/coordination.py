@@ -29,7 +29,7 @@ from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt
-from fedminimax.training.launch import Claim, Job, key_for
+from fedminimax.training.launch import Claim, Job
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.files import writing_to
 
@@ -49,8 +49,6 @@ class Coordination(Job):
         check_counts(config, len(self.agreement.plan.sites), self.dispatcher.manager.rules.quorum)
         config, partition = terms.settings_of(self.agreement, config), partition_of(self.agreement)
         fewest = self.dispatcher.manager.rules.quorum or Defence.of(config).replies_needed(config.clients_per_round)
-        if config.dp == "client":  # The noise is added here, and a restart must add the same again.
-            fewest, self._key = config.clients_per_round, key_for(config)
 
         def connect(worker: Worker) -> SiteTransport:
             self.transport = SiteTransport(self.dispatcher, TransportSpec.of(config), partition, fewest, worker)
@@ -135,11 +133,6 @@ def check_counts(config: Config, sites: int, quorum: int) -> None:
     if quorum > cohort:
         fix = ", or raise --clients-per-round" * (quorum <= sites)
         raise InputError(f"--quorum {quorum} is more than the {cohort} sites that a round asks. Lower it{fix}.")
-    if config.dp == "client" and (quorum or cohort) < sites:
-        raise InputError(
-            "under --dp client, every round needs every site: a site knows when it is asked, and the noise is set for "
-            f"all the replies. Give --clients-per-round {sites}, and leave --quorum out."
-        )
     compatibility.check_counts(config, sites, cohort)
     if 0 < quorum < (fewest := Defence.of(config).replies_needed(cohort)):
         raise InputError(

@@ -64,15 +64,13 @@ class SiteTransport:
         if len(poll.answers) + len(poll.malformed) < min(self._fewest, len(cohort)):
             why = next((f"{name} says: {shown(why, 400)}" for name, why in poll.refusals.items()), "Some are revoked.")
             raise InputError(f"{title} needs {self._fewest} replies, and only {len(poll.answers)} can come. {why}")
-        self._named, budget = poll.malformed, self._worker.budget
-        # Under --dp client, a malformed reply is clipped to zero, since the others' sum needs its share of the noise.
-        is_dropped = not budget or budget.protects_examples
+        self._named = poll.malformed
         for name, client in clients.items():
             if name in poll.answers:
                 yield poll.answers.pop(name)
             elif name in poll.malformed:
                 nothing = pb.Reply(reports=dict.fromkeys(blank.reports, math.nan))
-                yield replace(self._replies(blank, client, expected, nothing), is_malformed=is_dropped)
+                yield replace(self._replies(blank, client, expected, nothing), is_malformed=True)
 
     def reject(self, clients: Indices) -> None:
         for client in clients.tolist():

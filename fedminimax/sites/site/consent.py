@@ -93,19 +93,11 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
         )
         if not is_table:
             once = f"the features that {config.fewest_rows} or more training rows have, and for each {numbers}"
-    if config.dp == "example":
+    if config.dp != "none":
         epsilon = own.epsilon or config.epsilon  # Where the site stops, whatever the study plans.
         rounds = f"model updates with noise added here, within ε = {epsilon:g} and δ = {config.delta:g}"
+        rounds += " for all of the site's rows together" if config.dp == "client" else " for each row"
         caveat = "ε covers the updates alone: not what leaves once, the evaluations, or the model in alone/"
-    elif config.dp == "client":
-        rounds = f"model updates and gradients or changes of variates, clipped to {config.clip:g} and with no noise"
-        if config.primal_lr == AUTO:
-            rounds += ", with each update's length before"
-        caveat = (
-            "the coordinator sees each clipped reply, can infer much about rows from it, and is trusted to add the "
-            f"noise. ε = {config.epsilon:g} and δ = {config.delta:g} cover only the weights that it publishes: not "
-            "what it sees, what leaves once, or the evaluations"
-        )
     else:
         rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
         if config.primal_lr == AUTO:
@@ -136,8 +128,7 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
         evaluation = "at the end, with noise and within the same ε, how the held-out rows' scores are spread"
         caveat = f"the folder {PRIVATE}/ and this terminal's text are exact, and must stay here"
     if config.dp != "none" and config.privacy_seed:
-        who = "the coordinator" if config.dp == "example" else "every site"
-        caveat = f"the study gives --privacy-seed, so {who} can take the noise off; {caveat}"
+        caveat = f"the study gives --privacy-seed, so the coordinator can take the noise off; {caveat}"
     parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
     label = f"; the label is {config.label or 'the last column'}" * is_table
     lines = {

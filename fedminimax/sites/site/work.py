@@ -45,11 +45,9 @@ class Work:
         self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
         self.task.check_rows()
         self.task.prepare(communicator)
-        self.accountant = None
-        if budget and budget.protects_examples:  # Under --dp client, the coordinator adds the noise and counts it.
-            self.accountant = PrivacyAccountant(
-                folder.path, budget, self._client, PrivacySpec.of(self.task.config), limit
-            )
+        self.accountant = budget and PrivacyAccountant(
+            folder.path, budget, self._client, PrivacySpec.of(self.task.config), limit
+        )
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
