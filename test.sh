@@ -7,12 +7,14 @@ set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")"
 tier=(-m "not slow")
+workers=2
 arguments=()
 for argument; do
     if [[ $argument == --all || $argument == tests/* ]]; then tier=(); fi
-    if [[ $argument != --all ]]; then arguments+=("$argument"); fi
+    # The slow tests often wait for a timeout or a scheduler, and a third worker then has the core.
+    if [[ $argument == --all ]]; then workers=3; else arguments+=("$argument"); fi
 done
 
 python=$(scripts/find-python dev)
 unset PYTHONDONTWRITEBYTECODE # The tests start Python some hundred times.
-exec "$python" -m pytest --numprocesses 2 --dist worksteal "${tier[@]}" "${arguments[@]}"
+exec "$python" -m pytest --numprocesses "$workers" --dist worksteal "${tier[@]}" "${arguments[@]}"

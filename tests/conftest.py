@@ -7,11 +7,14 @@ import pytest
 import torch
 
 from fedminimax.runs.logging import charts, pictures
-from tests.support import NO_GPU, SHARED
+from tests.support import CHECKOUT, NO_GPU, SHARED
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Pytest's workers inherit these too. A library's spare threads would spin on the core that another test needs.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT / "tests/startup"), os.getenv("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +22,6 @@ def own_folder_and_no_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDMINIMAX_MIRROR", (tmp_path / "no-mirror").as_uri())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     for name in [name for name in os.environ if name.startswith("SLURM_")]:  # The tests may themselves be a job.
         monkeypatch.delenv(name)

@@ -22,6 +22,7 @@ from fedminimax.training.model_selection import Average
 CHECKOUT = Path(__file__).parent.parent
 SHARED = CHECKOUT.parent / "shared/data"
 NETWORKS = CHECKOUT / "tests/networks.py"
+FORKING_TORCHRUN = CHECKOUT / "tests/distributed/forking_torchrun.py"
 NO_GPU = "needs a GPU"
 TO_ROUNDING = 1e-5
 # The algorithms that play any game. DRFA has a task of its own, which is its default, and refuses most threats.
@@ -145,6 +146,10 @@ def torchrun_command(ranks, *program, python=sys.executable):
 
 def torchrun(ranks, *program, python=sys.executable, **options):
     return execute(*torchrun_command(ranks, *program, python=python), **options)
+
+
+def forking_torchrun(ranks, script, *arguments):
+    return execute(sys.executable, FORKING_TORCHRUN, *torchrun_options(ranks), script, *arguments)
 
 
 @contextmanager

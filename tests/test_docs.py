@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from fedminimax.cli import main
-from tests.distributed.test_slurm import needs_slurm
+from tests.distributed.test_slurm import needs_slurm, on_cluster
 from tests.sites.support import Programs
 from tests.support import CHECKOUT, SHARED, execute, needs_fashion, needs_shared
 
@@ -64,6 +64,8 @@ def run_line(line, background):
     if line.endswith(" &") or line == "wait":
         background.follow(line)
         return
+    if line == "python -m benchmarks.kills":  # tests/distributed/test_torchrun.py runs this very command.
+        return
     line = next(f"{line} {words}" for pattern, words in SHORTCUTS.items() if re.search(pattern, line))
     for old, new in REPLACED.items():
         line = line.replace(old, new)
@@ -74,9 +76,9 @@ def run_line(line, background):
     elif words[:2] == ["python", "-m"] and words[2] != "benchmarks.sites":  # It forks, so it needs its own process.
         with mock.patch.object(sys, "argv", words[2:]), mock.patch.dict(os.environ):
             runpy.run_module(words[2], run_name="__main__", alter_sys=True)
+    elif words[0] in ("sbatch", "srun"):
+        on_cluster(line)
     else:
-        if words[0] in ("sbatch", "srun"):
-            line = f"scripts/local-slurm {line.replace('sbatch', 'sbatch --wait')}"
         result = execute("bash", "-ec", line)
         assert result.returncode == 0, line + result.stdout + result.stderr
 

@@ -52,7 +52,7 @@ def test_bad_input_on_one_rank_is_reported_once_and_stops_them_all():
     [("--rounds 30", 0, 0), ("--rouds 2", 2, 1), ("--task saddle --dual-lr 50", 3, 1)],
 )
 def test_the_launcher_keeps_the_exit_status(words, exit_status, error_lines):
-    result = execute(LAUNCH, *words.split(), "--out", "my run")
+    result = execute(LAUNCH, *words.split(), "--charts", "no", "--out", "my run")
     assert (result.returncode, result.stderr.count("\n")) == (exit_status, error_lines), result.stderr
     if not exit_status:
         assert status("my run")["ranks"] == 2
@@ -64,7 +64,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     shown = b""
-    with subprocess.Popen([sys.executable, "-m", "fedminimax", "--rounds", "20"], stdout=terminal):
+    with subprocess.Popen([sys.executable, "-m", "fedminimax", "--rounds", "20", "--charts", "no"], stdout=terminal):
         os.close(terminal)
         with contextlib.suppress(OSError):  # Linux reports the other side's closing as an error.
             while chunk := os.read(screen, 4096):

@@ -1,7 +1,7 @@
 """torchrun, with ranks that are forks of it, so that the imports are done once.
 
-Such ranks share a hash seed and the state of their generators, which could hide a difference between them. So the main
-comparison of rank counts starts each rank as a program of its own.
+Such ranks share a hash seed and the state of their generators, which could hide a difference between them. So in the
+main comparison of rank counts, every run begins on two ranks that are programs of their own.
 """
 
 import sys

@@ -15,10 +15,10 @@ from tests.support import (
     TO_ROUNDING,
     assert_same_run,
     execute,
+    forking_torchrun,
     gap,
     needs_gpus,
     torchrun,
-    torchrun_options,
     weights,
     without_seconds,
     write_clients,
@@ -27,7 +27,6 @@ from tests.threats import THREATS
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 SCRIPT = Path(__file__).with_name("train_all.py")
-FORKING_TORCHRUN = Path(__file__).with_name("forking_torchrun.py")
 SCORED_IMAGES = 20
 # A pixel that rounds the other way moves the scores of so few images, and may move one image across a border.
 IMAGE_TOLERANCES = {
@@ -82,7 +81,7 @@ def train_all(ranks, *batches, forked=False):
     if ranks == 1:
         result = execute(sys.executable, SCRIPT, "runs.json")
     elif forked:
-        result = execute(sys.executable, FORKING_TORCHRUN, *torchrun_options(ranks), SCRIPT, "runs.json")
+        result = forking_torchrun(ranks, SCRIPT, "runs.json")
     else:
         result = torchrun(ranks, SCRIPT, "runs.json")
     assert result.returncode == 0, result.stderr
@@ -133,7 +132,7 @@ def test_any_number_of_ranks_gives_one_model_and_carries_on_anothers_run():
         {**settings, "copy_of": f"2 then 3/{name}", "out": f"resumed/{name}"} for name, settings in stateful.items()
     ]
     train_all(2, stopped, resumed, into("2", stateful))
-    train_all(3, into("2 then 3", runs))
+    train_all(3, into("2 then 3", runs), forked=True)
     assert_identical(stateful, "resumed", "2")
     assert_same_to_rounding(stateful, "2", "1")
     assert_same_to_rounding(runs, "2 then 3", "1")

@@ -15,9 +15,17 @@ from tests.support import CHECKOUT, assert_same_run, execute, status
 needs_slurm = pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("slurmctld"), reason="needs root, and Debian's slurm-wlm and munge"
 )
+# `sbatch --wait` would look only after 2, 10 and 42 seconds.
+UNTIL_ALL_COMPLETE = """
+while squeue -h | grep -q .; do sleep 0.2; done
+scontrol show job
+[[ $(squeue -h --states=all --format=%T | sort -u) == COMPLETED ]]
+"""
 
 
 def on_cluster(script, *arguments):
+    """The output of the script and of its jobs, which must all succeed."""
+    script += UNTIL_ALL_COMPLETE
     result = execute(CHECKOUT / "scripts/local-slurm", "timeout", "400", "bash", "-ec", script, "bash", *arguments)
     logs = "".join(path.read_text() for path in Path().glob("slurm-*.out"))
     assert result.returncode == 0, result.stdout + result.stderr + logs
@@ -35,8 +43,6 @@ def test_a_job_is_warned_requeued_and_finishes(unbroken):
         scancel --batch --signal=USR1 $job
         until grep -q Requeueing slurm-$job.out; do squeue -h | grep -q .; sleep 0.1; done
         rm crawl
-        while squeue -h | grep -q .; do sleep 0.5; done
-        scontrol show job $job
         """,
         *(CHECKOUT / "launch.sh", *FLAGS),
     )
@@ -66,7 +72,7 @@ def test_each_node_keeps_all_its_gpus_when_they_are_asked_for_by_task():
     )
     Path("python").write_text('#!/bin/sh\necho "sees $CUDA_VISIBLE_DEVICES."\n')
     Path("python").chmod(0o755)
-    log = on_cluster("sbatch --wait --nodes=2 --ntasks=3 --gpus-per-task=1 job.py")
+    log = on_cluster("sbatch --nodes=2 --ntasks=3 --gpus-per-task=1 job.py")
     assert sorted(re.findall(r"sees (.*)\.", log)) == ["0", "0,1"]
 
 

@@ -65,7 +65,7 @@ def test_torchrun_restarts_a_killed_and_then_a_hung_rank(unbroken):
 
 
 def test_kills_at_any_moment_change_nothing(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=os.pathsep)
     result = execute(sys.executable, "-m", "benchmarks.kills", "--kills", "3")
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("3 kills")

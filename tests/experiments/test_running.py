@@ -132,7 +132,7 @@ def test_a_misspelt_metric_stops_the_sweep_at_its_first_run_and_costs_no_trainin
 @needs_slurm
 def test_the_tasks_of_a_slurm_array_share_the_runs():
     write_watched("rounds = 2\nseeds = [0, 1, 2, 3, 4]")
-    on_cluster('sbatch --wait --array=1-2 "$@"', CHECKOUT / "launch.sh", "sweep", "s.toml")
+    on_cluster('sbatch --array=1-2 "$@"', CHECKOUT / "launch.sh", "sweep", "s.toml")
     seeds_by_process = {}
     for process, seed, _ in rounds_played():
         seeds_by_process.setdefault(process, []).append(seed)

@@ -34,6 +34,7 @@ def members(parts):
     return [each.tolist() for each in parts.server.strata.members]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: " ".join(rule.values()))
 def test_every_rule_learns_on_clients_sorted_by_label(rule):
     assert final_metrics(**QUICK, **rule)["auc"] > 0.85

@@ -16,7 +16,7 @@ from fedminimax.metrics.inception import Inception
 from fedminimax.metrics.real_images import real_images
 from fedminimax.models.sampler import as_pixels
 from fedminimax.training.build import read_data
-from tests.support import needs_fashion, torchrun
+from tests.support import forking_torchrun, needs_fashion
 
 KEYS = {
     "fid": "frechet_inception_distance",
@@ -67,7 +67,8 @@ def register(module):
 def score(*words, ranks=1, capsys):
     words = ["score", *words, "--json", "--device", "cpu"]
     if ranks > 1:
-        return json.loads(torchrun(ranks, "-m", "fedminimax", *words).stdout)
+        Path("score.py").write_text(f"from fedminimax.cli import main\nassert main({words}) == 0")
+        return json.loads(forking_torchrun(ranks, "score.py").stdout)
     assert main(words) == 0
     return json.loads(capsys.readouterr().out)
 

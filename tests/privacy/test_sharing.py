@@ -214,6 +214,7 @@ def test_a_users_own_folder_of_that_name_loses_nothing():
     assert [path.name for path in Path("run/private").iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_each_runs_log_apart_and_reports_the_noisy_figures():
     patients().write_csv("patients.csv")
     Path("sweep.toml").write_text(

@@ -49,6 +49,7 @@ def report(folder):
     return json.loads(Path(folder, "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_images_with_several_labels_and_a_trained_network_equal_their_simulation(programs):
     write_scans()
     words, own = [*SCANS, "--model", "mlp", "--fewest-rows", 2], ["--image-root", "scans"]
@@ -117,6 +118,7 @@ def test_a_private_study_of_several_labels_tells_noisy_counts_alone(programs):
     assert {key for figures in told("east", "figures") for key in figures} == {"noisy"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["--fair-groups classes", "--algorithm DRFA", "--fair-groups shift"])
 def test_the_task_fair_equals_its_simulation(words, programs):
     write_sites()
@@ -149,6 +151,7 @@ def test_libsvm_files_that_count_from_0_and_from_1_are_refused(programs):
     assert "east counts its features from 0, and north from 1" in log("serve")
 
 
+@pytest.mark.slow
 def test_libsvm_files_share_an_encoding_without_their_rare_features_and_each_is_thinned(programs):
     rng, labels = np.random.default_rng(0), {}
     for site in NAMES:
