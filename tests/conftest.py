@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedminimax.runs.logging import charts, pictures
-from tests.support import CHECKOUT, NO_GPU, SHARED
+from tests.support import CHECKOUT, NO_GPU
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -56,8 +56,7 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    is_fully_equipped = os.environ.get("CI") and SHARED.is_dir()
-    if report.skipped and is_fully_equipped and NO_GPU not in str(report.longrepr):
+    if report.skipped and os.environ.get("FULLY_EQUIPPED") and NO_GPU not in str(report.longrepr):
         report.outcome = "failed"
-        report.longrepr = f"With ../shared, CI may skip only for want of a GPU: {report.longrepr}"
+        report.longrepr = f"As root and with ../shared, .ci/run may skip only for want of a GPU: {report.longrepr}"
     return report

@@ -1,13 +1,19 @@
 import pytest
+from filelock import FileLock
 
 from tests.distributed.runs import FLAGS
 from tests.support import torchrun
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory):
-    """The run of `FLAGS` on two ranks, left in peace."""
-    folder = tmp_path_factory.mktemp("unbroken")
-    result = torchrun(2, "-m", "fedminimax", *FLAGS, "--out", folder)
-    assert result.returncode == 0, result.stderr
-    return folder
+def unbroken(tmp_path_factory, request):
+    """The run of `FLAGS` on two ranks, left in peace. Pytest's workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    common = own.parent if hasattr(request.config, "workerinput") else own
+    with FileLock(common / "unbroken.lock"):
+        if not (common / "unbroken").exists():
+            folder = tmp_path_factory.mktemp("unbroken")
+            result = torchrun(2, "-m", "fedminimax", *FLAGS, "--out", folder)
+            assert result.returncode == 0, result.stderr
+            folder.rename(common / "unbroken")
+    return common / "unbroken"

@@ -5,9 +5,10 @@ from pathlib import Path
 from tests.support import NETWORKS, reached, wait_until
 
 ROUNDS = 60
-FLAGS = (
-    f"--algorithm CODASCA --model {NETWORKS}:gated --local-steps 2 --rounds {ROUNDS} --eval-every 5 --charts no".split()
-)
+FLAGS = [
+    *("--dataset", f"{Path(__file__).with_name('rows.py')}:noisy_plane", "--model", f"{NETWORKS}:gated"),
+    *f"--algorithm CODASCA --local-steps 2 --rounds {ROUNDS} --eval-every 5 --charts no".split(),
+]
 
 
 def slow_down():
