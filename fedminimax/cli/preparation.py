@@ -12,7 +12,7 @@ from fedminimax.config.values import one_of
 from fedminimax.errors import InputError, flag
 from fedminimax.runs.logging.summary import table
 from fedminimax.runs.storage.resume import status_of
-from fedminimax.utils.files import write_atomically
+from fedminimax.utils.files import result_file
 from fedminimax.utils.outputs import check_apart, check_replaceable, is_chart, is_signed_png, signed_png
 from fedminimax.utils.text import counted, shown, some
 
@@ -123,7 +123,8 @@ def partition(words: list[str]) -> None:
             warn(f"{flag(name)} is ignored: --partition {config.partition} does not use it.")
     for warning in (*dealing_caveats(config.partition, dataset), *dataset.warnings):
         warn(warning)
-    _save(partition_picture(partition, dataset), path)
+    with result_file(path) as file:
+        file.write(signed_png(partition_picture(partition, dataset), "partition"))
     print(*dataset.description.splitlines(), describe_clients(config, partition), sep="\n")
     print(f"{_table(partition, dataset)}\nPicture: {path}")
 
@@ -144,14 +145,6 @@ def _is_own(path: Path) -> bool:
     # Earlier releases did not sign it. In a run's folder, an unsigned one is the run's.
     is_earlier = path.name == "partition.png" and is_chart(path, CHARTS[path.name]) and not status_of(path.parent)
     return is_earlier or is_signed_png(path, "partition")
-
-
-def _save(picture: bytes, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, signed_png(picture, "partition"))
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
 
 
 def _table(partition: "Partition", dataset: "Dataset") -> str:

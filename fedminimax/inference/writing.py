@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +13,7 @@ from fedminimax.errors import InputError
 from fedminimax.runs.storage.contents import is_a_runs_name
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.saved import SavedModel
-from fedminimax.utils.files import atomic_file
+from fedminimax.utils.files import result_file
 from fedminimax.utils.outputs import check_apart, check_replaceable, head
 from fedminimax.utils.text import FORMULA, SIGNED_NUMBER, as_text
 
@@ -54,16 +54,6 @@ def check_predictions(out: Path, columns: Sequence[str] | None = None) -> None:
         return False
 
     check_replaceable(out, "predict", is_own)
-
-
-@contextmanager
-def result_file(out: Path) -> Iterator[BinaryIO]:
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(out) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}. Choose another --out.") from None
 
 
 def write_csv(table: pl.DataFrame, out: Path) -> None:

@@ -7,9 +7,8 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fedminimax.errors import InputError
 from fedminimax.utils.digest import digest
-from fedminimax.utils.files import write_atomically
+from fedminimax.utils.files import result_file
 
 FORMAT = 1
 
@@ -27,8 +26,5 @@ class CacheEntry:
 
     def save(self, tensors: Mapping[str, Tensor]) -> None:
         content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.path, content)
-        except OSError as error:
-            raise InputError(f"cannot write {self.path}: {error.strerror}. Choose another --cache-dir.") from None
+        with result_file(self.path, "--cache-dir") as file:
+            file.write(content)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from fedminimax.errors import DiskError
+from fedminimax.errors import DiskError, InputError
 
 # No file of a user's ends so.
 PARTIAL = ".fedminimax.partial"
@@ -31,6 +31,17 @@ def atomic_file(path: Path, *, locked: bool = False, private: bool = False) -> I
 def write_atomically(path: Path, content: bytes, *, locked: bool = False, private: bool = False) -> None:
     with atomic_file(path, locked=locked, private=private) as file:
         file.write(content)
+
+
+@contextmanager
+def result_file(out: Path, option: str = "--out") -> Iterator[BinaryIO]:
+    """An `atomic_file` and its folders, at a place that the user has chosen with `option`."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(out) as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}. Choose another {option}.") from None
 
 
 class Sealed(NamedTuple):

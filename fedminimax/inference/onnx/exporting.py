@@ -8,8 +8,9 @@ from pathlib import Path
 from fedminimax.data.reading import check_encoding
 from fedminimax.errors import InputError
 from fedminimax.inference.onnx.pipelines import pipeline_of
-from fedminimax.inference.writing import check_target, result_file
+from fedminimax.inference.writing import check_target
 from fedminimax.runs.storage.saved import SavedModel
+from fedminimax.utils.files import result_file
 from fedminimax.utils.outputs import check_replaceable, head
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
