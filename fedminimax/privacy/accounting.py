@@ -14,7 +14,6 @@ from decimal import ROUND_CEILING, Context
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedminimax.errors import InputError
 
@@ -70,11 +69,20 @@ class Exposure:
     def _by_renyi(self, releases: Releases, multiplier: float, delta: float) -> float:
         if not any(releases.values()) and self.statistics == math.inf:
             return 0.0
-        divergences = np.array(ORDERS) / (2 * self.statistics**2)
-        for kind, count in releases.items():
-            sampling = (1, 1, True) if kind == ALL_ROWS else (self.drawn, self.population, self.poisson)
-            divergences += count * _divergences(*sampling, self._of_kind(kind, multiplier))
-        return float(_library().rdp.compute_epsilon(ORDERS, divergences, delta)[0])
+        least, known = math.inf, {1.0: 0.0}
+        # Fractional orders and high ones take long. A divergence grows with its order, which rules most of them out.
+        for order in sorted(ORDERS, key=lambda order: (order % 1 > 0, order)):
+            of_statistics, below = order / (2 * self.statistics**2), max(each for each in known if each < order)
+            if _from_divergence(order, of_statistics + known[below], delta) < least:
+                total = sum(count * self._divergence(order, kind, multiplier) for kind, count in releases.items())
+                least = min(least, _from_divergence(order, of_statistics + total, delta))
+                if order % 1 == 0:  # The bound for a fractional order can be loose.
+                    known[order] = total
+        return least
+
+    def _divergence(self, order: float, kind: int, multiplier: float) -> float:
+        sampling = (1, 1, True) if kind == ALL_ROWS else (self.drawn, self.population, self.poisson)
+        return _divergence(order, *sampling, self._of_kind(kind, multiplier))
 
     def _by_pld(self, releases: Releases, multiplier: float, delta: float) -> float:
         """A sample of fixed size gets no credit here."""
@@ -121,8 +129,12 @@ def _least(epsilon_of: Callable[[float], float], epsilon: float, least: float, m
     return math.exp(brentq(excess, math.log(least), math.log(most), xtol=2e-4) + 4e-4)
 
 
-@functools.lru_cache(maxsize=256)
-def _divergences(drawn: int, population: int, poisson: bool, multiplier: float) -> NDArray[np.float64]:
+def _from_divergence(order: float, divergence: float, delta: float) -> float:
+    return float(_library().rdp.compute_epsilon([order], [divergence], delta)[0])
+
+
+@functools.lru_cache(maxsize=256 * len(ORDERS))
+def _divergence(order: float, drawn: int, population: int, poisson: bool, multiplier: float) -> float:
     library = _library()
     gaussian, relations = library.GaussianDpEvent(multiplier), library.NeighboringRelation
     events = [gaussian]
@@ -132,8 +144,8 @@ def _divergences(drawn: int, population: int, poisson: bool, multiplier: float) 
         events.append(library.SampledWithoutReplacementDpEvent(population, drawn, gaussian))
     relation = relations.ADD_OR_REMOVE_ONE if poisson else relations.REPLACE_ONE
     # Sampling never harms, but the bound for a large sample of fixed size is looser than the one without sampling.
-    bounds = [library.rdp.RdpAccountant(ORDERS, relation).compose(event).rdp for event in events]
-    return np.fmin.reduce(bounds)
+    bounds = [library.rdp.RdpAccountant([order], relation).compose(event).rdp[0] for event in events]
+    return float(np.fmin.reduce(bounds))
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,7 +13,7 @@ from fedminimax.cli import main
 from fedminimax.federation.messages import Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.simulation.transport import Simulation
-from fedminimax.privacy.accounting import Exposure
+from fedminimax.privacy.accounting import ORDERS, Exposure
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, metrics, play, status, write_clients
 
 SMALL = {"epsilon": 4, "delta": 1e-5, "rounds": 5, "local_steps": 3, "clients": 10, "clients_per_round": 10}
@@ -47,6 +47,19 @@ def test_epsilon_is_the_reference_for_10_of_100_over_100_rounds(poisson, expecte
     exposure = Exposure(10, 100, poisson)
     assert exposure.epsilon({1: 100}, 1, 1e-5) == pytest.approx(expected, rel=0.005)
     assert exposure.multiplier({1: 100}, expected, 1e-5) == pytest.approx(1, abs=0.004)
+
+
+@pytest.mark.parametrize(
+    ("poisson", "multiplier", "rounds"), [(False, 0.7, 10**6), (False, 8, 100), (False, 200, 10), (True, 0.4, 60)]
+)
+def test_the_orders_that_are_skipped_could_not_have_given_a_lower_epsilon(poisson, multiplier, rounds):
+    gaussian, relations = dp_accounting.GaussianDpEvent(multiplier), dp_accounting.NeighboringRelation
+    if poisson:
+        relation, event = relations.ADD_OR_REMOVE_ONE, dp_accounting.PoissonSampledDpEvent(0.2, gaussian)
+    else:
+        relation, event = relations.REPLACE_ONE, dp_accounting.SampledWithoutReplacementDpEvent(100, 20, gaussian)
+    expected = dp_accounting.rdp.RdpAccountant(ORDERS, relation).compose(event, rounds).get_epsilon(1e-6)
+    assert Exposure(20, 100, poisson).epsilon({1: rounds}, multiplier, 1e-6) == pytest.approx(expected)
 
 
 def test_a_client_level_run_at_the_reference_gets_a_multiplier_of_one():
