@@ -26,7 +26,7 @@ from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.auto_rate import RateSpec
 from fedminimax.federation.capabilities import Capability
-from fedminimax.federation.channel import Channel, Interference
+from fedminimax.federation.channel import Channel
 from fedminimax.federation.clients import ClientSpec
 from fedminimax.federation.local_optimiser import OptimiserSpec, RateSchedule
 from fedminimax.federation.messages import Replies, Request, Transport
@@ -100,25 +100,23 @@ def build_server(
             compatibility.check(config, compatibility.SEVERAL_VECTORS)
 
     aggregator: Aggregator = MeanAggregator()
-    interferences: list[Interference] = []
+    channel = Channel(transport, worker.transforms, worker.store.blank.new_empty(0), communicator)
     if remote or compatibility.needs(config, Capability.SINGLE_REPLIES):
-        z, screening = game.read()[0], None
+        defence, z, screening = Defence.of(config), game.read()[0], None
         if config.max_delay:
             screening = Screening(filter_for(FilterSpec.of(config, clients=len(sizes)), engine), worker.work_of)
         aggregator = robust = RobustAggregator(
-            Defence.of(config), strata, z, attackers=config.byzantine, logs_study=config.study, screening=screening
+            defence, strata, z, channel.memory, attackers=config.byzantine, logs_study=config.study, screening=screening
         )
         if config.byzantine:
             hostile = sampling.hostile_clients(spec.sampling)
-            interferences.append(Attackers(AttackSpec.of(config), hostile, strata, robust.trial))
+            channel.interferences.append(Attackers(AttackSpec.of(config), hostile, strata, robust.trial))
         if config.max_delay:
-            interferences.append(Delays(z, versions_kept(config), config.seed))
+            channel.interferences.append(Delays(z, versions_kept(config), config.seed))
     if budget:
         rounds = min(config.rounds, MOST_DRY_ROUNDS)
         _dry_run(spec, code, game, worker, rounds, budget)
         budget.fix_plan(rounds)
-    like = worker.store.blank.new_empty(0)
-    channel = Channel(transport, worker.transforms, like, communicator, interferences)
     # Private clients send no buffers, so the server moves those that follow from the weights.
     return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
 

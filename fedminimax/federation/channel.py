@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fedminimax.compute.game import Buffers
 from fedminimax.distributed.communicator import Communicator
-from fedminimax.federation.messages import Cohort, Replies, Request, Transport
+from fedminimax.federation.messages import Cohort, Memory, Replies, Request, Transport
 from fedminimax.federation.transforms import ReplyTransform
 from fedminimax.utils.memory import upload
 
@@ -87,35 +87,38 @@ class Gathered:
         return torch.cat([buffers[name].flatten() for name in self._buffer_shapes[STATISTICS]])
 
 
-class Interference(ABC):
+class ServerPart:
+    """What the server tells of each round's end, and saves with its own state."""
+
+    def end_round(self, z: Tensor) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Interference(ServerPart, ABC):
     """Wraps the transport of a simulation, to change what is asked or what comes back."""
 
     @abstractmethod
     def around(self, deliver: Callable[[Request], Gathered], request: Request) -> Gathered: ...
 
-    def end_round(self, z: Tensor) -> None: ...  # noqa: B027
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...  # noqa: B027
-
 
 class Channel:
     def __init__(
-        self,
-        transport: Transport,
-        transforms: Sequence[ReplyTransform],
-        like: Tensor,
-        communicator: Communicator,
-        interferences: Sequence[Interference] = (),
+        self, transport: Transport, transforms: Sequence[ReplyTransform], like: Tensor, communicator: Communicator
     ) -> None:
-        """`like` has the model's type and device. `interferences` act on gathered replies, the innermost first."""
-        self.transport, self.like, self.communicator, self.interferences = transport, like, communicator, interferences
+        """`like` has the model's type and device."""
+        self.transport, self.like, self.communicator = transport, like, communicator
+        # They act on gathered replies, the innermost first.
+        self.interferences: list[Interference] = []
         self._transforms = transforms
         self.summed_as = next((each.summed_as for each in reversed(transforms) if each.summed_as), like.dtype)
         # Of one client's vectors in the last phase, as they travelled.
         self.reply_bytes = 0
+        # It is saved, and goes back with a round that is undone.
+        self.memory: Memory = {}
 
     def stream(self, request: Request, cohort: Cohort) -> Iterator[Replies]:
         """This rank's share of the replies, group by group."""
@@ -134,6 +137,11 @@ class Channel:
         for interference in () if undisturbed else self.interferences:
             deliver = partial(interference.around, deliver)
         return deliver(request)
+
+    def finished(self, vectors: dict[str, Tensor], request: Request) -> dict[str, Tensor]:
+        for transform in reversed(self._transforms):
+            vectors = transform.finish(vectors, request, self.memory)
+        return vectors
 
     def _decoded(self, replies: Replies, request: Request) -> Replies:
         if replies.is_malformed:  # As a reply that is not finite, it is dropped, and counts against --tolerate.

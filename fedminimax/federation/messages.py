@@ -13,6 +13,8 @@ from fedminimax.data.dataset import Indices
 from fedminimax.privacy.accounting import Releases
 
 Argument = Tensor | int | float | None
+# What rules and transforms keep at the server, of earlier aggregates.
+Memory = dict[str, Tensor]
 
 
 class Rates(NamedTuple):

@@ -81,33 +81,25 @@ def cohort(
     secret: Secret | None = None,
     chances: Floats | None = None,
     inclusion: Floats | None = None,
+    strata: Strata | None = None,
 ) -> Indices:
     """Of the round's S candidates, S − ⌊U·drop·S⌋ answer in a phase, with U uniform on [0, 1).
 
     With `chances`, one for each client, the phase draws its own S candidates by them, and may draw one several times.
+    Each of several `strata` gives its quota of candidates, and has its own drop-outs.
     """
     size, draw = spec.clients_per_round, secret.stream if secret else functools.partial(stream, spec.seed)
-    if chances is None:
-        drawing = draw("candidates", round, phase if spec.resample else "")
-        candidates = (
-            drawing.choice(spec.clients, size, replace=False)
-            if inclusion is None
-            else draw_by_inclusion(inclusion, drawing)
-        )
+    drawing = draw("candidates", round, phase if spec.resample else "")
+    if chances is not None:
+        groups = [draw("by chances", round, phase).choice(spec.clients, size, p=chances / chances.sum())]
+    elif strata and len(strata) > 1:
+        groups = [drawing.choice(*each, replace=False) for each in zip(strata.members, strata.quotas, strict=True)]
+    elif inclusion is not None:
+        groups = [draw_by_inclusion(inclusion, drawing)]
     else:
-        candidates = draw("by chances", round, phase).choice(spec.clients, size, p=chances / chances.sum())
-    return np.sort(_answering(spec, candidates, stream(spec.seed, "drop-outs", round, phase)))
-
-
-def stratified_cohort(spec: Sampling, round: int, phase: str, strata: Strata) -> Indices:
-    """Each stratum gives its quota of candidates, and has its own drop-outs."""
-    drawing = stream(spec.seed, "candidates", round, phase if spec.resample else "")
+        groups = [drawing.choice(spec.clients, size, replace=False)]
     dropping = stream(spec.seed, "drop-outs", round, phase)
-    answering = [
-        _answering(spec, drawing.choice(members, quota, replace=False), dropping)
-        for members, quota in zip(strata.members, strata.quotas, strict=True)
-    ]
-    return np.sort(np.concatenate(answering))
+    return np.sort(np.concatenate([_answering(spec, candidates, dropping) for candidates in groups]))
 
 
 def _answering(spec: Sampling, candidates: Indices, dropping: np.random.Generator) -> Indices:
@@ -126,13 +118,9 @@ def step_counts(spec: Sampling, round: int, clients: Indices, sizes: Indices) ->
     return stream(spec.seed, "local steps", round).integers(fewest, most + 1, clients.max() + 1)[clients]
 
 
-def hostile_clients(spec: Sampling) -> Indices:
-    return _hostile_clients(spec.seed, spec.clients, spec.byzantine)
-
-
 @functools.lru_cache(maxsize=4)
-def _hostile_clients(seed: int, clients: int, count: int) -> Indices:
-    return stream(seed, "hostile clients").choice(clients, count, replace=False)
+def hostile_clients(spec: Sampling) -> Indices:
+    return stream(spec.seed, "hostile clients").choice(spec.clients, spec.byzantine, replace=False)
 
 
 def batch_rows(rows: Indices, steps: int, batch_size: int, seed: int, place: tuple[int, str, int]) -> Indices:

@@ -22,7 +22,7 @@ from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.auto_rate import RUNAWAY_LOAD, TOLD, AutoRate, LoadMeter, Phase, RateSpec
 from fedminimax.federation.channel import Channel
 from fedminimax.federation.local_optimiser import RateSchedule
-from fedminimax.federation.messages import Argument, Cohort, Rates, Reply, Request
+from fedminimax.federation.messages import Argument, Cohort, Memory, Rates, Reply, Request
 from fedminimax.federation.sampling import Sampling, Weighting
 from fedminimax.privacy.budget import Budget
 from fedminimax.utils.randomness import stream
@@ -140,6 +140,7 @@ class Server:
         self._velocity: Tensor | float = 0
         self._load_of = LoadMeter(spec.rate, game)
         self._phases: list[Phase] = []
+        self._parts = [aggregator, *channel.interferences]
 
     def play(self, code: ServerCode, state: Any) -> Any:
         """The algorithm's state after one more round."""
@@ -161,7 +162,8 @@ class Server:
         if len(pooled.accepted) < len(pooled.answered):
             self.channel.transport.reject(np.setdiff1d(pooled.answered, pooled.accepted))
 
-        vectors, changes, answered = pooled.vectors, pooled.buffer_changes, len(pooled.answered)
+        vectors = self.channel.finished(pooled.vectors, request)
+        changes, answered = pooled.buffer_changes, len(pooled.answered)
         self.buffers = self.buffers | {name: _moved(name, self.buffers[name], changes[name]) for name in changes}
         sent = self.channel.reply_bytes
         self.ledger.bytes_up += answered * (sent + sum(self.buffers[name].nbytes for name in changes))
@@ -218,9 +220,8 @@ class Server:
     def end_round(self, z: Tensor) -> None:
         if self.budget:
             self.budget.end_round()
-        self.aggregator.end_round(z)
-        for interference in self.channel.interferences:
-            interference.end_round(z)
+        for part in self._parts:
+            part.end_round(z)
         self.channel.transport.commit(self.round)
         self._asked.clear()
         self._phases.clear()
@@ -233,17 +234,18 @@ class Server:
     def state_dict(self) -> dict[str, Any]:
         own = {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger), "velocity": self._velocity}
         own |= {"auto_rate": vars(self.auto_rate)} if self.auto_rate else {}
-        pool = self.aggregator.state_dict()
-        for interference in self.channel.interferences:
-            pool |= interference.state_dict()
-        return own | {"pool": pool, "budget": self.budget and self.budget.state_dict()}
+        pool = {name: value for part in self._parts for name, value in part.state_dict().items()}
+        return own | {
+            "pool": pool | {"previous": self.channel.memory},
+            "budget": self.budget and self.budget.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.budget:
             self.budget.load_state_dict(state["budget"])
-        self.aggregator.load_state_dict(state["pool"])
-        for interference in self.channel.interferences:
-            interference.load_state_dict(state["pool"])
+        for part in self._parts:
+            part.load_state_dict(state["pool"])
+        self._remember(state["pool"].get("previous", {}))
         self.round, self.buffers, self.ledger = state["round"], state["buffers"], Ledger(**state["ledger"])
         self._velocity = state["velocity"]
         if self.auto_rate:
@@ -251,7 +253,7 @@ class Server:
 
     def _steered(self, auto_rate: AutoRate, code: ServerCode, state: Any) -> Any:
         """A round that sets the next one's rate. If it runs away it is undone, but for the bytes and ε that it cost."""
-        before = copy.deepcopy(state)  # An algorithm may change its tensors in place.
+        before, memory = copy.deepcopy(state), dict(self.channel.memory)  # An algorithm may change tensors in place.
         kept = self.buffers, self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
         state, factor = code.round(state, self), self._spec.schedule.at(self.round, code.rate_scale(self.round))
         loads = (self._load_of(phase, factor * auto_rate.rate) for phase in self._phases)
@@ -263,9 +265,13 @@ class Server:
             return state
         auto_rate.back_off()
         self.buffers, self._velocity, self.ledger.sums, self.ledger.counts = kept
-        self.aggregator.undo()
+        self._remember(memory)
         self.channel.transport.undo()
         return before
+
+    def _remember(self, memory: Memory) -> None:
+        self.channel.memory.clear()
+        self.channel.memory.update(memory)
 
     def _mean_steps(self, clients: Indices) -> float:
         if not (steps_differ(self._spec.sampling) and len(clients)):
@@ -291,11 +297,8 @@ class Server:
             # Each client answers once, and weighs as many times as it was drawn.
             draws = sampling.cohort(*place, chances=chances.cpu().double().numpy())
             return request, Cohort(*np.unique(draws, return_counts=True))
-        if len(self.strata) > 1:
-            clients = sampling.stratified_cohort(*place, self.strata)
-        else:
-            secret = budget.secret if budget and budget.secret_cohorts else None
-            clients = sampling.cohort(*place, secret, inclusion=self.weighting.inclusion)
+        secret = budget.secret if budget and budget.secret_cohorts else None
+        clients = sampling.cohort(*place, secret, inclusion=self.weighting.inclusion, strata=self.strata)
         return request, Cohort(clients, self.weighting.in_cohort[clients])
 
 

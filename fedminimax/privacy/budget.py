@@ -1,8 +1,8 @@
-"""A run's privacy budget: how much noise each client adds, and what has been spent."""
+"""A run's privacy budget: how much noise each client adds, what has been spent, and what it does not cover."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.errors import InputError
 from fedminimax.privacy.accounting import Exposure, Releases
@@ -21,6 +23,8 @@ Indices = NDArray[np.int64]
 
 # Calibrating takes a moment for each size of client. With more sizes, a client adds the noise that a smaller one needs.
 MOST_SIZES = 8
+# Runs still learn where the noise is about as long as the clipped updates.
+HOPELESS_NOISE = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +128,42 @@ class Budget:
     def cost(self, client: int, releases: Releases) -> float:
         """The ε of these releases by one client."""
         return self._exposures[self._class_of[client]].epsilon(releases, self.multiplier(client), self._delta)
+
+    def describe(self) -> str:
+        span = " to ".join(dict.fromkeys(f"{pick(self.multipliers):.3g}" for pick in (min, max)))
+        if self.protects_examples:
+            return f"multiplier {span}, on every field"
+        where = "shared by a round's replies" if self.shares_noise else "on every reply"
+        return f"multiplier {span}, {where}; {'with' if self.secret_cohorts else 'no'} credit for sampling clients"
+
+    def caveats(self, init: str, rows: int, statistics: Sequence[str], parameters: int) -> list[str]:
+        """What the promise does not cover. `statistics` are what the task takes from the rows without noise."""
+        spec, lines = self.spec, []
+        if not covers_statistics(spec):
+            lines.append(
+                "with --statistics-epsilon 0, ε covers the weights alone. The model file's encoding and threshold, and "
+                "all figures and pictures, are exact and can give a row away. For a model that you will share, train "
+                "anew."
+            )
+        if init and not is_hub_name(init):
+            lines.append(
+                "the model includes what --init has learnt, and its encoding. This run's ε does not cover those."
+            )
+        if statistics:
+            lines.append(f"the task takes these from the rows without noise, outside ε: {'; '.join(statistics)}.")
+        if spec.privacy_seed:
+            lines.append("--privacy-seed is stored with the run, and whoever knows it can take the noise off.")
+        unit, units = ("row", rows) if spec.dp == "example" else ("client", self.clients)
+        if spec.delta * units >= 1:
+            lines.append(f"--delta {spec.delta:g} allows a whole {unit} of the {units:,} to leak. Lower it.")
+        if spec.dp == "client" and spec.rounds:
+            averaged = spec.rounds * spec.clients_per_round ** (2 if self.shares_noise else 1)
+            if (ratio := 2 * self.multiplier(0) * math.sqrt(parameters / averaged)) > HOPELESS_NOISE:
+                lines.append(
+                    f"the run's noise is {ratio:,.0f} times as long as its clipped updates can be. "
+                    "Use more clients a round or a smaller model, or raise --epsilon."
+                )
+        return lines
 
     def state_dict(self) -> dict[str, Any]:
         counts = {str(kind): torch.from_numpy(each) for kind, each in self._counts.items()}

@@ -29,7 +29,6 @@ from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
-from fedminimax.privacy import promise
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.tasks import Task
 from fedminimax.tasks.task import Evaluator
@@ -81,11 +80,11 @@ class Components:
             )
         if budget := self.server.budget:
             rows, parameters = len(task.dataset.train), self.engine.game.size
-            warnings += promise.caveats(budget, config.init, rows, task.statistics, parameters)
+            warnings += budget.caveats(config.init, rows, task.statistics, parameters)
         return warnings
 
     def noise(self) -> str:
-        return promise.describe_noise(budget) if (budget := self.server.budget) else ""
+        return budget.describe() if (budget := self.server.budget) else ""
 
     def identity(self) -> dict[str, Any]:
         """What all ranks must agree on, and a checkpoint too."""

@@ -68,7 +68,7 @@ def test_a_round_that_runs_away_leaves_no_trace_but_its_cost(settings):
 
     def memory():
         rows = torch.stack([parts.worker.store.read(client) for client in range(4)])
-        centres = server.aggregator.state_dict().get("previous", {})
+        centres = server.channel.memory
         return rows, dict(server.buffers), server.state_dict()["velocity"], dict(centres), dict(server.ledger.sums)
 
     before, sent, spent = memory(), server.ledger.bytes_up, server.figures().get("epsilon")

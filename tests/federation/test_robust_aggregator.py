@@ -14,7 +14,7 @@ from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.config.catalog import ATTACKS
 from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.robust import observed
-from fedminimax.federation.sampling import hostile_clients
+from fedminimax.federation.sampling import Sampling, hostile_clients
 from tests.support import (
     DISTINCT_ALGORITHMS,
     NETWORKS,
@@ -73,7 +73,7 @@ def test_looking_at_the_replies_changes_nothing(algorithm):
 @pytest.mark.parametrize("algorithm", ["CDMA_ADA", "CODASCA", "FedAvg"])
 def test_fields_variates_buffers_and_sample_counts_are_guarded(algorithm):
     sizes = np.full(7, 8)
-    sizes[hostile_clients(Config(clients=7, byzantine=2))] = 500
+    sizes[hostile_clients(Sampling.of(Config(clients=7, byzantine=2)))] = 500
     settings = {"dataset": write_clients(sizes, shape=(1, 8, 8)), "model": f"{NETWORKS}:normalised", "rounds": 3}
     settings |= {"algorithm": algorithm, "clients_per_round": 7, "local_steps": 2, "weighting": "samples"}
     parts = build(**settings, byzantine=2, attack="gaussian", attack_factor=1e20, aggregator="trimmed_mean")
@@ -88,7 +88,7 @@ def test_a_dropped_reply_is_counted_and_its_client_keeps_no_state():
     parts = build(**SEVEN, algorithm="SCAFFOLD", byzantine=2, attack="nan")
     state = play(parts)
     variates = torch.stack([parts.worker.store.read(client)[0] for client in range(7)])
-    assert set(np.flatnonzero(variates.norm(dim=1) == 0)) == set(hostile_clients(parts.config))
+    assert set(np.flatnonzero(variates.norm(dim=1) == 0)) == set(hostile_clients(parts.worker.sampling))
     assert gap(state.variate, variates.mean(0)) < TO_ROUNDING
     assert parts.server.figures() == {"dropped_replies": 6}
 

@@ -9,9 +9,9 @@ import torch
 
 from fedminimax import Config, InputError
 from fedminimax.config.catalog import AGGREGATORS
-from fedminimax.data import Partition
+from fedminimax.data.schema import SitePartition
 from fedminimax.federation.aggregators.strata import Strata, StrataSpec, stratify
-from fedminimax.federation.sampling import stratified_cohort
+from fedminimax.federation.sampling import cohort
 from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.sites.coordinator.coordination import check_quorum
 from fedminimax.training.description import describe_run
@@ -120,8 +120,8 @@ def test_the_result_is_each_stratums_median_by_its_share(monkeypatch):
 def test_every_stratum_keeps_enough_replies_after_drop_outs_and_all_its_clients_take_turns():
     parts = build(aggregator="median", drop_ratio=0.5)
     strata = parts.server.strata
-    cohorts = [stratified_cohort(parts.config, round, "train 1", strata) for round in range(200)]
-    assert {count for cohort in cohorts for count in np.bincount(strata.of_client[cohort])} == {3, 4}
+    cohorts = [cohort(parts.config, round, "train 1", strata=strata) for round in range(200)]
+    assert {count for each in cohorts for count in np.bincount(strata.of_client[each])} == {3, 4}
     assert set(np.concatenate(cohorts)) == set(range(50))
 
 
@@ -165,8 +165,8 @@ def test_a_private_run_never_looks_at_the_labels_for_strata():
 
 def test_a_site_that_has_not_told_its_labels_goes_with_the_others():
     parts = build(**write_sites([20, 20, 20, 0, 0, 0, 0]))
-    rows, starts, sizes = parts.partition.rows, parts.partition.starts, parts.partition.sizes
-    with_late = Partition(rows, np.append(starts, len(rows)), np.append(sizes, 20))
+    told = np.array([[0, 20]] * 3 + [[20, 0]] * 4 + [[0, 0]])
+    with_late = SitePartition(np.arange(0), np.zeros(8, int), np.full(8, 20), told=told)
     strata = stratify(parts.task, with_late, StrataSpec.of(parts.config))
     assert strata.of_client.tolist() == [0, 0, 0, 1, 1, 1, 1, 1]
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from fedminimax import InputError, Reply
+from fedminimax import Config, InputError, Reply, train
 from fedminimax.algorithms.local_sgda import LocalSgda
 from fedminimax.config.catalog import AGGREGATORS, TRANSFORMS
 from fedminimax.federation import compatibility
 from fedminimax.federation.local_optimiser import LocalOptimiser, adam, clip, heavy_ball, weight_decay
 from tests.sites.signs import register
-from tests.support import NETWORKS, build, play, write_clients
+from tests.support import NETWORKS, assert_same_run, build, play, write_clients
 
 # One step at the rate 0.02 from z = 0, so client i's update is −0.02 times the field's constant term.
 SADDLE = {"task": "saddle", "algorithm": "Local_SGDA", "rounds": 1, "local_steps": 1}
@@ -50,6 +50,37 @@ def test_a_new_transforms_feature_is_checked_and_listed():
     with pytest.raises(InputError, match="DRFA has each client report its own loss"):
         build(algorithm="DRFA")
     assert "| signs |  | `--algorithm DRFA` |" in compatibility.combinations_table()
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    register(TRANSFORMS, "SignsBothWays", monkeypatch.setattr)
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_a_transform_keeps_state_at_the_server_unless_the_round_is_undone():
+    parts = build(**SADDLE)
+    updates = first_updates(parts)
+    mean = (updates.sign() * updates.abs().mean(1, keepdim=True)).mean(0)
+    z = play(parts).z
+    torch.testing.assert_close(z, mean.sign() * mean.abs().mean())
+    torch.testing.assert_close(parts.server.channel.memory, {"error": mean - z})
+
+    parts = build(algorithm="FedAvg", partition="iid", clients=4, rounds=1)
+    state, before = play(parts), dict(parts.server.channel.memory)
+    parts.server.auto_rate.wanted = 1e4
+    parts.server.play(parts.algorithm, state)
+    assert parts.server.auto_rate.undone == 1
+    torch.testing.assert_close(parts.server.channel.memory, before, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_a_run_with_state_at_both_ends_resumes_to_the_bit():
+    config = Config(**SADDLE | {"rounds": 4}, eval_every=2, charts=False)
+    train(config.replace(out="whole"))
+    train(config.replace(out="parted", rounds=2))
+    train(config.replace(out="parted"))
+    assert_same_run("parted", "whole")
 
 
 def test_a_new_rule_gets_the_single_replies(monkeypatch):

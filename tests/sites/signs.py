@@ -31,6 +31,18 @@ class ScaledSigns(ReplyTransform):
         return replace(replies, vectors={"update": replies.vectors["scale"] * replies.vectors["signs"]})
 
 
+class SignsBothWays(ScaledSigns):
+    """The server compresses the mean update alike, and keeps its own error."""
+
+    def finish(self, vectors, request, memory):
+        if "update" not in vectors:
+            return vectors
+        wanted = vectors["update"] + memory.get("error", 0)
+        update = wanted.sign() * wanted.abs().mean()
+        memory["error"] = wanted - update
+        return {"update": update}
+
+
 def midrange(rows, f):
     return (rows.amin(0) + rows.amax(0)) / 2
 

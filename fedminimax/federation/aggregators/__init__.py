@@ -1,13 +1,13 @@
 """How the server combines a phase's replies into one answer: by their streaming mean, or by a rule that sees each."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.channel import Channel
+from fedminimax.federation.channel import Channel, ServerPart
 from fedminimax.federation.messages import Cohort, Request
 from fedminimax.privacy.accounting import Releases
 
@@ -23,7 +23,7 @@ class Aggregate(NamedTuple):
     accepted: Indices
 
 
-class Aggregator(ABC):
+class Aggregator(ServerPart, ABC):
     def __init__(self) -> None:
         # The last round's row of the study log.
         self.study: dict[str, float] = {}
@@ -35,16 +35,6 @@ class Aggregator(ABC):
         """The reports alone, with no trace left."""
         return self.collect(channel, request, cohort).reports
 
-    def undo(self) -> None:  # noqa: B027
-        """Forget what this round's replies have taught it."""
-
-    def end_round(self, z: Tensor) -> None: ...  # noqa: B027
-
     def figures(self) -> dict[str, float]:
         """Its columns of metrics.csv."""
         return {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...  # noqa: B027

@@ -15,7 +15,6 @@ from fedminimax.config.aggregation import ZENO_RATE, zeno_rate
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators import rules
-from fedminimax.federation.aggregators.geometry import norms
 from fedminimax.federation.capabilities import OUTSIDE_EPSILON, Capability, Feature
 from fedminimax.federation.channel import STATISTICS, Gathered
 from fedminimax.federation.messages import Rates, Request
@@ -206,7 +205,7 @@ class Kardam(Filter):
         """Whether it is not one of the f furthest from their median."""
         latest = torch.stack([worker["gradient"] for worker in self.memory["workers"].values()])
         f = self._spec.tolerate
-        distances = norms(torch.cat([g[None], latest]), centre=rules.median(latest, f))
+        distances = rules.norms(torch.cat([g[None], latest]), centre=rules.median(latest, f))
         return len(latest) > 2 * f and bool(distances[0] <= distances[1:].kthvalue(len(latest) - f).values)
 
 

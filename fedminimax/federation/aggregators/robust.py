@@ -19,7 +19,7 @@ from fedminimax.federation.aggregators.filters import Screening
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.auto_rate import TOLD, winsorised
 from fedminimax.federation.channel import COUNTERS, Channel, Gathered, Mask, rows_of
-from fedminimax.federation.messages import Cohort, Request
+from fedminimax.federation.messages import Cohort, Memory, Request
 from fedminimax.utils.memory import upload
 
 
@@ -31,6 +31,7 @@ class RobustAggregator(Aggregator):
         defence: Defence,
         strata: Strata,
         z: Tensor,
+        memory: Memory,
         *,
         attackers: int = 0,
         logs_study: bool = False,
@@ -38,10 +39,8 @@ class RobustAggregator(Aggregator):
     ) -> None:
         """`attackers` is how many are simulated, and `screening` is for updates that arrive one by one."""
         super().__init__()
-        self._defence, self._strata, self._start = defence, strata, z
+        self._defence, self._strata, self._start, self._memory = defence, strata, z, memory
         self._attackers, self._logs_study, self._screening = attackers, logs_study, screening
-        self._previous: dict[str, Tensor] = {}
-        self._previous_at_start: dict[str, Tensor] = {}
         self._tally: Counter[str] = Counter()
         self._seconds: Counter[str] = Counter()
         self._observed: dict[str, float] = {}
@@ -75,11 +74,7 @@ class RobustAggregator(Aggregator):
         weights = self._weights(replies, self._strata.among(replies.clients)[stratum])
         return self._aggregate(request, name, stratum, weights, self._defence.tolerate, rows)
 
-    def undo(self) -> None:
-        self._previous = dict(self._previous_at_start)
-
     def end_round(self, z: Tensor) -> None:
-        self._previous_at_start = dict(self._previous)
         seconds = {f"{name}_seconds": float(value) for name, value in self._seconds.items()}
         self.study = self._observed and {**self._observed, "distance": float((z - self._start).norm()), **seconds}
         self._observed = {}
@@ -99,11 +94,10 @@ class RobustAggregator(Aggregator):
 
     def state_dict(self) -> dict[str, Any]:
         of_filter = {"filter": self._screening.filter.memory} if self._screening else {}
-        return {"previous": self._previous, "tally": self._tally, **of_filter}
+        return {"tally": self._tally, **of_filter}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._previous, self._tally = state["previous"], Counter(state["tally"])
-        self._previous_at_start = dict(self._previous)
+        self._tally = Counter(state["tally"])
         if self._screening:
             self._screening.filter.memory = state["filter"]
 
@@ -133,7 +127,7 @@ class RobustAggregator(Aggregator):
                 weights = self._weights(replies, inside)
                 within.append(self._aggregate(request, name, stratum, weights, f, rows_of(rows, inside)))
                 if self._defence.remembers:
-                    self._previous[self._key(request, name, stratum)] = within[-1].clone()
+                    self._memory[self._key(request, name, stratum)] = within[-1].clone()
             results[name] = self._combined(within)
         return results, finite
 
@@ -145,7 +139,7 @@ class RobustAggregator(Aggregator):
             return rules.median(rows, f) if robust else rows[0]
         if not robust:
             return _mean(weights, rows)
-        previous = self._previous.get(self._key(request, name, stratum))
+        previous = self._memory.get(self._key(request, name, stratum))
         return self._defence.aggregate(rows, f, previous, (request.round, request.phase))
 
     def _combined(self, within: list[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from fedminimax.compute.game import Game
 from fedminimax.compute.store import Shape
 from fedminimax.config.specs import Spec
 from fedminimax.federation.capabilities import Feature
-from fedminimax.federation.messages import Replies, Request
+from fedminimax.federation.messages import Memory, Replies, Request
 from fedminimax.privacy.budget import Budget
 
 
@@ -49,3 +49,10 @@ class ReplyTransform(Spec, ABC):
     def decode(self, replies: Replies, request: Request) -> Replies:
         """Back to the names and shapes that `encode` got. A real site may have sent any values."""
         return replies
+
+    def finish(self, vectors: dict[str, Tensor], request: Request, memory: Memory) -> dict[str, Tensor]:
+        """What the algorithm gets in the place of the aggregated vectors. Every rank has the same.
+
+        The server keeps what is assigned in `memory`, if the round holds. Never change its tensors in place.
+        """
+        return vectors

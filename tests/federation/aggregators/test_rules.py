@@ -12,7 +12,7 @@ from benchmarks.byzfl_peer import byzfl, pairs
 from fedminimax import Config
 from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.distributed.communicator import SingleProcess
-from fedminimax.federation.aggregators import geometry, rules
+from fedminimax.federation.aggregators import rules
 from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
@@ -32,7 +32,7 @@ def updates(count, size=40, seed=0):
 def aggregated(rows, **defence):
     config = Config(clients=len(rows), clients_per_round=len(rows), **defence)
     clients = np.arange(len(rows))
-    aggregator = RobustAggregator(Defence.of(config), Strata.single(len(rows), len(rows)), rows[0])
+    aggregator = RobustAggregator(Defence.of(config), Strata.single(len(rows), len(rows)), rows[0], {})
     transport = SimpleNamespace(deliver=lambda *_: [Replies(clients.tolist(), {"update": rows}, {}, {}, 0)])
     channel = Channel(transport, [], rows[0], SingleProcess(rows.device))
     request = Request("train", 0, "train 1", {}, {}, Rates(1, 1))
@@ -41,7 +41,7 @@ def aggregated(rows, **defence):
 
 @pytest.fixture(autouse=True)
 def several_pieces(monkeypatch):
-    monkeypatch.setitem(geometry.VALUES_PER_PIECE, "cpu", 150)
+    monkeypatch.setitem(rules.VALUES_PER_PIECE, "cpu", 150)
 
 
 @pytest.mark.parametrize("name", [name for name in pairs(1, 1) if name not in ("multi_krum", "mda")])
