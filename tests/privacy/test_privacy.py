@@ -50,7 +50,7 @@ def test_epsilon_is_the_reference_for_10_of_100_over_100_rounds(poisson, expecte
 
 
 @pytest.mark.parametrize(
-    ("poisson", "multiplier", "rounds"), [(False, 0.7, 10**6), (False, 8, 100), (False, 200, 10), (True, 0.4, 60)]
+    ("poisson", "multiplier", "rounds"), [(False, 0.7, 10**6), (False, 8, 100), (False, 2, 3), (True, 0.4, 60)]
 )
 def test_the_orders_that_are_skipped_could_not_have_given_a_lower_epsilon(poisson, multiplier, rounds):
     gaussian, relations = dp_accounting.GaussianDpEvent(multiplier), dp_accounting.NeighboringRelation
