@@ -119,8 +119,8 @@ class Federation:
         return list(map(self._file_of, names))
 
     def revoke(self, names: Sequence[str]) -> None:
-        for name in (name for name in names if name not in self.sites):
-            listed = ", ".join(self.sites) or "none"
+        if unknown := [name for name in names if name not in self.sites]:
+            name, listed = unknown[0], ", ".join(self.sites) or "none"
             raise InputError(f"{name!r} has no invitation.{suggestion(name, self.sites)} Invited: {listed}.")
         self.sites = {name: mark for name, mark in self.sites.items() if name not in names}
         self._save()

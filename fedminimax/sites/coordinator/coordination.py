@@ -63,9 +63,8 @@ class Coordination(Job):
                 "which combinations they have. Name one label."
             )
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
-        self.evaluator = (PrivateEvaluator if covers_statistics(config) else FederatedEvaluator)(
-            self.dispatcher, components
-        )
+        evaluator_type = PrivateEvaluator if covers_statistics(config) else FederatedEvaluator
+        self.evaluator = evaluator_type(self.dispatcher, components)
         return replace(components, evaluator=self.evaluator)
 
     def trainer(
@@ -131,7 +130,7 @@ def check_counts(config: Config, sites: int, quorum: int) -> None:
         raise InputError(f"--clients-per-round {config.clients_per_round} is more than the {sites} sites. Lower it.")
     cohort = min(config.clients_per_round, sites)
     if quorum > cohort:
-        fix = ", or raise --clients-per-round" * (quorum <= sites)
+        fix = ", or raise --clients-per-round" if quorum <= sites else ""
         raise InputError(f"--quorum {quorum} is more than the {cohort} sites that a round asks. Lower it{fix}.")
     compatibility.check_counts(config, sites, cohort)
     if 0 < quorum < (fewest := Defence.of(config).replies_needed(cohort)):

@@ -42,8 +42,8 @@ class Journal:
         self._seen[site, event] += 1
         count = self._seen[site, event]
         if count <= ALWAYS_TOLD or count.bit_count() == 1:
-            again = f" ({count:,} times so far)" * (count >= ALWAYS_TOLD)
-            self.say(f"{site} {event}{again}{': ' * bool(detail)}{detail.removesuffix('.')}.", warning)
+            again = f" ({count:,} times so far)" if count >= ALWAYS_TOLD else ""
+            self.say(f"{site} {event}{again}{': ' if detail else ''}{detail.removesuffix('.')}.", warning)
 
     def _flush(self) -> None:
         if self._path:

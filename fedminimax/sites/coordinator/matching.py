@@ -73,7 +73,7 @@ def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey,
     wanted = survey.layout
     if not wanted.names:
         own, theirs = (f"{'uint8' if each.is_pixels else 'float'} {tuple(each.shape)}" for each in (layout, wanted))
-        return f"{name} has samples of {own}, and {usual} of {theirs}. Prepare them alike." * (own != theirs)
+        return f"{name} has samples of {own}, and {usual} of {theirs}. Prepare them alike." if own != theirs else ""
     names, purposes = list(wanted.names), purposes_in(survey, spec)
     try:
         table = matched(_as_table(name, layout), names, wanted.has_header, [names])

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.aggregation import PEACEFUL
-from fedminimax.config.catalog import SOURCES, TABULAR
+from fedminimax.config.catalog import SOURCES
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
@@ -64,9 +64,8 @@ class SiteClient:
             case "survey" if self._rows:
                 return Message(pb.Answer(summary=self._survey(self._rows, message.survey)))
             case "plan" if self._rows and self._summary:
-                return Message(
-                    pb.Answer(ready=pb.Ready(model=model_digest(self._plan(self._rows, message.plan).components)))
-                )
+                work = self._plan(self._rows, message.plan)
+                return Message(pb.Answer(ready=pb.Ready(model=model_digest(work.components))))
             case "ask" if self.work:
                 return self.work.reply(instruction)
             case "evaluate" if self.work:
@@ -81,12 +80,8 @@ class SiteClient:
 
     def recall(self, agreement: pb.Agreement) -> None:
         """Get to work with no coordinator."""
-        for instruction in (
-            pb.Instruction(study=agreement.study),
-            pb.Instruction(survey=agreement.survey),
-            pb.Instruction(plan=agreement.plan),
-        ):
-            self.answer(Message(instruction))
+        for step in ("study", "survey", "plan"):
+            self.answer(Message(pb.Instruction(**{step: getattr(agreement, step)})))
 
     def conclude(self, work: Work) -> None:
         ending.conclude(work, self.folder, partial(self._train_alone, work) if self._compares else None)
@@ -98,18 +93,14 @@ class SiteClient:
         if not self._rows or study != self._draft.study:
             config, bound = consent.config_for(study, self._own, self.kind), self.folder.agreement
             self._insist(not bound or terms.extended(bound.study, study) == study)
-            if self.kind in TABULAR and not (bound or config.image_column):
-                consent.check_scaling(config, self._own)
             if not bound:
-                consent.check_statistics(config, self._own)
+                consent.check_statistics(config, self._own, self.kind)
             print(consent.disclosure(config, self._own, self.kind), flush=True)
             self._rows = self._summary = self.work = None
             self._config = config
             self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
-            key = self.folder.keep_apart() if covers_statistics(config) else ""
-            self._rows = OwnRows(
-                replace(data_spec(config, key), dataset=self._own.dataset), self._site, self._own.drop_columns
-            )
+            spec = data_spec(config, self.folder.keep_apart() if covers_statistics(config) else "")
+            self._rows = OwnRows(replace(spec, dataset=self._own.dataset), self._site, self._own.drop_columns)
             if names := self._rows.layout.names:
                 print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
         return self._rows.layout
@@ -124,7 +115,12 @@ class SiteClient:
     def _as_before(self, summary: pb.Summary) -> pb.Summary:
         told = digest(summary.SerializeToString(deterministic=True).hex())
         if covers_statistics(self._config) and not self.folder.agreement:
-            self._tell_once(told)
+            if self.folder.digests.get("summary", told) != told:
+                raise RefusalError(
+                    "the site has spent --statistics-epsilon on other statistics than the study now asks for. Go back "
+                    "to the settings and rows of then, or give join another --out, which spends an ε of its own."
+                )
+            self.folder.keep_digests(summary=told)
         self.folder.check_rows(summary=told)
         if self._told not in ("", told):
             raise RefusalError(
@@ -133,14 +129,6 @@ class SiteClient:
             )
         self._told = told
         return summary
-
-    def _tell_once(self, told: str) -> None:
-        if self.folder.digests.get("summary", told) != told:
-            raise RefusalError(
-                "the site has spent --statistics-epsilon on other statistics than the study now asks for. Go back to "
-                "the settings and rows of then, or give join another --out, which spends an ε of its own."
-            )
-        self.folder.keep_digests(summary=told)
 
     def _plan(self, rows: OwnRows, plan: pb.Plan) -> Work:
         folder, draft = self.folder, self._draft
@@ -190,7 +178,7 @@ class SiteClient:
     def _check(self, plan: pb.Plan) -> None:
         assert self._summary is not None
         told = {column.name for column in self._summary.columns}
-        rows = sum(getattr(label, part) for label in plan.classes for part in agreed.PARTS)
+        rows = agreed.counts_of(plan.classes).sum()
         is_told = all(each.name in told or SOURCES.load(self.kind).is_column(each.name) for each in plan.features)
         are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(0 <= x <= 1 for x in plan.mean_shares)
         are_marks = not plan.labels or all(

@@ -54,17 +54,13 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
     return config
 
 
-def check_scaling(config: Config, own: Config) -> None:
+def check_statistics(config: Config, own: Config, kind: str) -> None:
     """For a site that has told nothing yet."""
-    if config.scaling == "exact" != own.scaling:
+    if kind in TABULAR and not config.image_column and config.scaling == "exact" != own.scaling:
         raise RefusalError(
             "the study has --scaling exact, whose means and counts can give a single row away. Change it, or allow it "
             "with join --scaling exact."
         )
-
-
-def check_statistics(config: Config, own: Config) -> None:
-    """For a site that has told nothing yet."""
     allows_exact = "statistics_epsilon" in own.given and not own.statistics_epsilon
     if own.epsilon and not (covers_statistics(config) or allows_exact):
         raise RefusalError(
@@ -130,7 +126,7 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
     if config.dp != "none" and config.privacy_seed:
         caveat = f"the study gives --privacy-seed, so the coordinator can take the noise off; {caveat}"
     parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
-    label = f"; the label is {config.label or 'the last column'}" * is_table
+    label = f"; the label is {config.label or 'the last column'}" if is_table else ""
     lines = {
         "study": f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}{label}",
         "leaves": "no row, and nothing of the model that is trained alone; but",

@@ -65,7 +65,7 @@ class Visits:
                     print(f"The coordinator has stopped: {error}. Waiting for it to go on; Ctrl-C stops.", flush=True)
                 elif self._is_connected is not False:
                     how = "Lost the connection to" if self._is_connected else "No coordinator answers yet at"
-                    why = f" ({error})" * bool(str(error))
+                    why = f" ({error})" if str(error) else ""
                     print(f"{how} {address}{why}. Trying on; Ctrl-C stops.", flush=True)
                 pause = SHORTEST_PAUSE if self._is_connected else min(1.5 * pause, LONGEST_PAUSE)
                 self._is_connected = False
