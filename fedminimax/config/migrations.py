@@ -93,6 +93,10 @@ def _checkpoint(manifest: Content, found: int) -> Content:
     return {"metrics": None} | manifest | {"identity": identity, "state": state}
 
 
+def _account(account: Content, found: int) -> Content:
+    return account | {"replies": {name: {"reports": {}} | each for name, each in account["replies"].items()}}
+
+
 CONFIG = Format(2, _config)
 STATUS = Format(1, _status)
 CHECKPOINT = Format(2, _checkpoint)
@@ -100,7 +104,7 @@ MODEL = Format(1)
 # A private run's account of the held-out counts that it has released.
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.
-ACCOUNT = Format(1)
+ACCOUNT = Format(1, _account)
 # What the ends of a study have agreed on, the files of keys, and the states and replies that a site keeps.
 AGREEMENT = Format(1)
 INVITATION = Format(1)

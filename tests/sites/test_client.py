@@ -84,6 +84,17 @@ def test_the_same_request_gets_the_same_reply_and_any_other_gets_new_noise_at_a_
     assert site.spent > spent
 
 
+def test_a_stored_reply_still_has_the_load_that_steers_the_automatic_rate():
+    settings = PRIVATE | {"dp": "client", "statistics_epsilon": 0, "primal_lr": "auto"}
+    reports = []
+    for _ in range(2):
+        site = Site(settings)
+        site.train(0)
+        reports.append(dict(site.answer.message.reply.reports))
+    assert reports[0]
+    assert reports[1] == reports[0]
+
+
 def test_a_site_stops_at_its_own_epsilon_through_reboots_and_longer_studies():
     for shift in range(4):
         site = Site(PRIVATE)

@@ -58,8 +58,8 @@ class PrivacyAccountant:
     def release(self, ask: pb.Ask, request: str, compute: Callable[[], Computed]) -> Computed:
         """`request` is a digest of all that the computation depends on."""
         account = self._account
-        if request in account["replies"] and (stored := self._replies.read(request)) is not None:
-            return Computed(stored, account["replies"][request]["gradients"], {}, {})
+        if (known := account["replies"].get(request)) and (stored := self._replies.read(request)) is not None:
+            return Computed(stored, known["gradients"], known["reports"], {})
         self._budget.secret = Secret(self._seed if self._is_first_at(ask) else "")
         computed = compute()
         if self.spent(computed.releases) > self._limit:
@@ -73,7 +73,7 @@ class PrivacyAccountant:
         account["replies"] = {
             name: each for name, each in account["replies"].items() if each["round"] >= ask.kept_round
         }
-        account["replies"][request] = {"round": ask.round, "gradients": computed.gradients}
+        account["replies"][request] = {"round": ask.round, "gradients": computed.gradients, "reports": computed.reports}
         self._write()
         self._replies.keep_only(account["replies"])
         return computed
@@ -97,8 +97,7 @@ class PrivacyAccountant:
             version = account["format"]
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{self._path} is damaged, so the ε that was spent is unknown. Restore it.") from None
-        migrations.ACCOUNT.check(version, self._path)
-        return account
+        return {"format": version} | migrations.ACCOUNT.read(account, self._path)
 
     def _write(self) -> None:
         with writing_to(self._path.parent):
