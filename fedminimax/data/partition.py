@@ -76,14 +76,18 @@ def are_even(sizes: Indices) -> bool:
 
 def deal(spec: DealSpec, dataset: Dataset) -> tuple[DealSpec, Partition]:
     """Partition the training rows. The returned spec has the partition, clients and cohort that the data allows."""
-    groups = dataset.train.groups
-    if groups is None or _partitioner(spec, dataset) in ("natural", "shared"):
-        return _deal_rows(spec, dataset, "training rows")
-    # Each group is dealt as its first row.
-    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
-    spec, of_groups = _deal_rows(spec, replace(dataset, train=dataset.train.select(firsts)), "training groups")
-    owners = np.empty(len(firsts), dtype=np.int64)
-    owners[of_groups.rows] = np.repeat(np.arange(len(of_groups)), of_groups.sizes)
+    train, members = dataset.train, None
+    name = spec.partition if train.owners is None or "partition" in spec.given else "natural"
+    if train.groups is not None and name not in ("natural", "shared"):  # Each group is dealt as its first row.
+        _, firsts, members = np.unique(train.groups, return_index=True, return_inverse=True)
+        dataset = replace(dataset, train=train.select(firsts))
+    spec = _fit_clients(spec, name, dataset, "training rows" if members is None else "training groups")
+    options = {setting: getattr(spec, setting) for setting in settings_of(name)}
+    dealt = PARTITIONS.load(name)(dataset, spec.clients, stream(spec.partition_seed, "partition"), **options)
+    if members is None:
+        return spec, dealt
+    owners = np.empty(len(dataset.train), dtype=np.int64)
+    owners[dealt.rows] = np.repeat(np.arange(len(dealt)), dealt.sizes)
     return spec, Partition.of_owners(owners[members])
 
 
@@ -110,19 +114,8 @@ def settings_of(partition: str) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
-def _deal_rows(spec: DealSpec, dataset: Dataset, unit: str) -> tuple[DealSpec, Partition]:
-    spec = _fit_clients(spec, dataset, unit)
-    options = {name: getattr(spec, name) for name in settings_of(spec.partition)}
-    rng = stream(spec.partition_seed, "partition")
-    return spec, PARTITIONS.load(spec.partition)(dataset, spec.clients, rng, **options)
-
-
-def _partitioner(spec: DealSpec, dataset: Dataset) -> str:
-    return spec.partition if dataset.train.owners is None or "partition" in spec.given else "natural"
-
-
-def _fit_clients(spec: DealSpec, dataset: Dataset, unit: str) -> DealSpec:
-    partition, clients = _partitioner(spec, dataset), spec.clients
+def _fit_clients(spec: DealSpec, partition: str, dataset: Dataset, unit: str) -> DealSpec:
+    clients = spec.clients
     if partition == "natural":
         if dataset.train.owners is None:
             raise InputError("--partition natural needs data that names its clients, such as an .npz with `client`.")

@@ -14,10 +14,16 @@ from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import RARE_GROUP, Summary, combinations_with
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
-from fedminimax.data.tabular.description import named_classes
 from fedminimax.data.tabular.encoding import Encoding
-from fedminimax.data.tabular.label_columns import FINDING, has_unknown_class
-from fedminimax.data.tabular.labels import check_answers, check_files_agree, classes_of, read_labels
+from fedminimax.data.tabular.labels import (
+    FINDING,
+    check_answers,
+    check_files_agree,
+    classes_of,
+    has_unknown_class,
+    named_classes,
+    read_labels,
+)
 from fedminimax.data.tabular.noisy import fit_tally
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.summaries import fit_summaries

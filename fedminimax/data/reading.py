@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from fedminimax.config.catalog import DATASETS, SOURCES, TABULAR
 from fedminimax.config.data_kinds import AT_SITES, BY_SUFFIX, kind_of
-from fedminimax.data.dataset import Dataset
+from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, fits
 from fedminimax.data.images.decoding import resized, resized_blocks
 from fedminimax.data.images.files import is_image
@@ -83,27 +82,24 @@ def _at_image_size(dataset: Dataset, spec: DataSpec) -> Dataset:
     is_split_again = spec.split.folds or (spec.split.validation_share and not dataset.validation)
     is_streamed = not fits(train_rows * shape[0] * spec.images.image_size**2, dataset.train.values.device)
     further_rows = held_out_rows + (train_rows if is_split_again and is_streamed else 0)
-    train = replace(dataset.train, values=_resized(dataset.train.values, spec.images, further_rows))
-    test = replace(dataset.test, values=_resized(dataset.test.values, spec.images))
-    validation = dataset.validation and replace(
-        dataset.validation, values=_resized(dataset.validation.values, spec.images)
-    )
+    train, test = _resized(dataset.train, spec.images, further_rows), _resized(dataset.test, spec.images)
+    validation = dataset.validation and _resized(dataset.validation, spec.images)
     return replace(dataset, train=train, validation=validation, test=test)
 
 
-def _resized(images: Tensor, spec: ImageSpec, further_rows: int = 0) -> Tensor:
-    side, cache_dir = spec.image_size, Path(spec.cache_dir)
+def _resized(part: Samples, spec: ImageSpec, further_rows: int = 0) -> Samples:
+    images, side, cache_dir = part.values, spec.image_size, Path(spec.cache_dir)
     if images.shape[2:] == (side, side):
-        return images
+        return part
     image_bytes = images.shape[1] * side**2 * images.element_size()
     if images.dtype != torch.uint8:
         fix = "Lower --image-size, or save the images as uint8, which need not fit in memory."
         check_memory(f"scaling {len(images):,} images to {side}×{side}", 2 * len(images) * image_bytes, fix)
-        return resized(images, side)
+        return replace(part, values=resized(images, side))
 
     def scale() -> tuple[Iterator[Pixels], Notes]:
         check_room(cache_dir, (len(images) + further_rows) * image_bytes)
         return metered((block.numpy() for block in resized_blocks(images, side)), "Scaling images", len(images)), {}
 
     # Through the cache, or every rank would hold its own enlarged copy: 9 GB for CIFAR at 224.
-    return cached(cache_dir, ["resized", side, digest(images)], scale)[0]
+    return replace(part, values=cached(cache_dir, ["resized", side, digest(images)], scale)[0])

@@ -25,10 +25,9 @@ from fedminimax.data.tabular.splits import groups_in
 from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
-from fedminimax.inference.cases import Choice, column_of_run, subgroups
+from fedminimax.inference.cases import Choice, column_of_run, labels_in, scores_of, subgroups
 from fedminimax.inference.predicting import outputs_of
 from fedminimax.inference.rows import read_rows, rows_for
-from fedminimax.inference.truth import labels_in, scores_of
 from fedminimax.inference.writing import as_csv
 from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
 from fedminimax.runs.logging import summary

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fedminimax.data import Samples
 from fedminimax.errors import InputError
+from fedminimax.inference.cases import positive_labels
 from fedminimax.inference.rows import read_rows, rows_for
-from fedminimax.inference.truth import positive_labels
 from fedminimax.runs.storage.saved import SavedDecision, SavedModel
 from fedminimax.tasks.scoring import logit, rows_per_pass
 from fedminimax.utils.randomness import exact_kernels

@@ -41,11 +41,8 @@ def weights_path(given: str, cache_dir: str) -> Path:
     """`--inception-weights`, or the published file in `--cache-dir`, downloaded if need be."""
     if given:
         return Path(given)
-    try:
-        download(MIRROR, {FILE: _is_published}, Path(cache_dir), "--inception-weights at a copy")
-    except InputError as error:
-        raise InputError(f"Inception's weights are needed, and {error}") from None
-    return Path(cache_dir, FILE)
+    why, instead = "Inception's weights are needed", "--inception-weights at a copy"
+    return download(MIRROR, {FILE: _is_published}, Path(cache_dir), why, instead)[0]
 
 
 def _is_published(path: Path) -> bool:

@@ -45,7 +45,7 @@ def server(monkeypatch):
 
 
 def download():
-    downloading.download("", {"file": lambda path: path.read_bytes() == CONTENT}, FILE.parent)
+    downloading.download("", {"file": lambda path: path.read_bytes() == CONTENT}, FILE.parent, "it is needed")
     assert FILE.read_bytes() == CONTENT
     assert not PARTIAL.exists()
 

@@ -12,7 +12,7 @@ from tests.support import SHARED, needs_shared
 
 
 def assert_same_inputs(path, dataset, feed):
-    model = table_graph(dataset.encoding, 20)
+    model = table_graph(dataset.encoding)
     onnx.checker.check_model(model, full_check=True)
     (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(["encoded"], feed)
     assert found.dtype == np.float32

@@ -19,6 +19,7 @@ from fedminimax.data.images.dicom import Levels, is_dicom
 from fedminimax.data.specs import ImageSpec
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.meter import Meter
+from fedminimax.utils.text import some
 
 Result = TypeVar("Result")
 
@@ -63,10 +64,6 @@ def is_image(path: Path) -> bool:
     # A scanner names its files IM0001, or by a number with dots in it.
     may_be_dicom = not path.suffix.strip(".0123456789") and path.is_file() and os.access(path, os.R_OK)
     return path.suffix.lower() in IMAGE_SUFFIXES or (may_be_dicom and is_dicom(path))
-
-
-def first_few(names: Sequence[object], most: int = 3) -> str:
-    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def read_images(
@@ -121,7 +118,7 @@ def _decoded(paths: Sequence[Path], shape: Shape, levels: Levels, whole: bool) -
         if not faults:
             yield np.stack([result for result in block if not isinstance(result, Fault)])
     if faults:
-        named = first_few([f"{path} ({reason})" for path, reason in faults])
+        named = some((f"{path} ({reason})" for path, reason in faults), 3)
         error = UnreadableImagesError(
             f"cannot read {len(faults):,} of the {len(paths):,} images: {named}. Replace or remove them."
         )

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fedminimax.config.data_kinds import UNREADABLE, open_unpacked
 from fedminimax.data.dataset import Dataset, Samples
-from fedminimax.data.images.files import entries, first_few
+from fedminimax.data.images.files import entries
 from fedminimax.data.schema import Layout
 from fedminimax.data.source import ArraySource, Encoding, Inputs, NewRows
 from fedminimax.data.sources.unpacking import open_if_it_fits
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import by_role, roles
 from fedminimax.errors import InputError
-from fedminimax.utils.text import counted
+from fedminimax.utils.text import counted, some
 
 ID_BITS, MOST_BYTES = 29, 8
 BYTES = [f"byte{place}" for place in range(MOST_BYTES)]
@@ -31,17 +31,17 @@ class NotALogError(InputError):
     """No line of the file is a frame."""
 
 
-def read_frames(path: Path, needs_flags: bool = True, keep_text: bool = False) -> pl.DataFrame:
-    """The columns `time`, `id`, `length`, `BYTES` (0 past the length) and `injected`; also `cells`, if asked for."""
+def read_frames(path: Path, to_predict: bool = False) -> pl.DataFrame:
+    """The columns `time`, `id`, `length`, `BYTES` (0 past the length) and `injected`; to predict on, also `cells`."""
     blocks: list[pl.DataFrame] = []
     for lines in _numbered_lines(path):
         frames = _parsed(lines)
         if not blocks:
             frames = _without_heading(frames, path)
-        _check(frames, path, needs_flags)
+        _check(frames, path, needs_flags=not to_predict)
         numbers = (pl.col("id").cast(pl.Int32), pl.col("length", *BYTES).cast(pl.UInt8))
         if len(frames):
-            blocks.append(frames.select("time", *numbers, pl.col(["injected", "cells"] if keep_text else "injected")))
+            blocks.append(frames.select("time", *numbers, pl.col(["injected", "cells"] if to_predict else "injected")))
     if not blocks:
         raise NotALogError(f"{path} is empty. Give a CAN log, with lines such as {EXAMPLE}.")
     return pl.concat(blocks)
@@ -167,7 +167,7 @@ class CanSource(ArraySource):
                 "evaluate reads tables, images and arrays, not CAN logs. `fedminimax predict` scores their frames."
             )
         path, size = new.path, new.shape[-1]
-        logs, warnings = read_logs(path, needs_flags=False, keep_text=True)
+        logs, warnings = read_logs(path, to_predict=True)
         cells, length = pl.col("cells").list, pl.col("length").cast(pl.Int64)
         columns = {"timestamp": cells.get(0), "id": cells.get(1), "length": cells.get(2)}
         columns |= {"data": cells.slice(3, length).list.join(" "), "flag": cells.get(3 + length, null_on_oob=True)}
@@ -192,21 +192,19 @@ class CanSource(ArraySource):
         return {"kind": "can", "format": cls.format, "window": spec.window}
 
 
-def read_logs(
-    path: Path, needs_flags: bool = True, keep_text: bool = False
-) -> tuple[dict[Path, pl.DataFrame], list[str]]:
+def read_logs(path: Path, to_predict: bool = False) -> tuple[dict[Path, pl.DataFrame], list[str]]:
     """The frames of a log, or of each log in a folder, and any warnings."""
     logs, ignored = {}, []
     for file in [file for file in entries(path) if file.is_file()] if path.is_dir() else [path]:
         try:
-            logs[file] = read_frames(file, needs_flags, keep_text)
+            logs[file] = read_frames(file, to_predict)
         except NotALogError:
             if file == path:
                 raise
             ignored.append(file.name)
     if not logs:
         raise InputError(f"{path} holds no CAN log. Name a log, or the folder that the logs lie in.")
-    warnings = [f"{path}: ignored files that are not CAN logs: {first_few(ignored)}."] if ignored else []
+    warnings = [f"{path}: ignored files that are not CAN logs: {some(ignored, 3)}."] if ignored else []
     warnings += [
         f"{file.name}: time runs backwards at {steps:,} frames. Windows follow the order of the lines."
         for file, frames in logs.items()

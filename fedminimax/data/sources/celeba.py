@@ -9,13 +9,14 @@ import torch
 
 from fedminimax.config.catalog import normalised
 from fedminimax.data.dataset import Dataset, Indices, Samples, held_out_rows
-from fedminimax.data.images.files import entries, first_few, is_image, read_images
+from fedminimax.data.images.files import entries, is_image, read_images
 from fedminimax.data.labels import Labelled, combined
 from fedminimax.data.specs import (
     DEFAULT_SIDE,
     DataSpec,
 )
 from fedminimax.errors import InputError, describe, suggestion
+from fedminimax.utils.text import some
 
 IMAGES, ATTRIBUTES, SPLITS, IDENTITIES = (
     "img_align_celeba",
@@ -153,5 +154,5 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
 def _for_images(images: list[Path], path: Path, column: Mapping[str, int]) -> Indices:
     """Matched by name, since the images may be a subset and the lists in any order."""
     if missing := [image.name for image in images if image.stem not in column]:
-        raise InputError(f"{path} has no line for {first_few(missing)}. Download it again, or remove those images.")
+        raise InputError(f"{path} has no line for {some(missing, 3)}. Download it again, or remove those images.")
     return np.array([column[image.stem] for image in images], dtype=np.int64)

@@ -68,7 +68,8 @@ CIFAR100 = CifarSource(
 
 def read(source: CifarSource, spec: DataSpec) -> Dataset:
     data_dir = Path(spec.data_dir)
-    paths = _find(source, data_dir) or _download(source, data_dir)
+    checks = {source.archives[0]: partial(_matches, source.md5)}
+    paths = _find(source, data_dir) or download(MIRROR, checks, data_dir, f"{source.name} is not in {data_dir}")
     values, notes = cached(Path(spec.images.cache_dir), [source.name, stamps(paths)], partial(_decode, source, paths))
     labels, count = torch.tensor(notes["labels"]), notes["train_rows"]
     train, test = Samples(values[:count], labels[:count]), Samples(values[count:], labels[count:])
@@ -88,14 +89,6 @@ def _find(source: CifarSource, data_dir: Path) -> list[Path] | None:
     choices = [[folder / (name + suffix) for name in source.batches] for folder in folders for suffix in ("", ".bin")]
     choices += [[root / archive] for root in roots for archive in source.archives]
     return next((paths for paths in choices if all(path.is_file() for path in paths)), None)
-
-
-def _download(source: CifarSource, data_dir: Path) -> list[Path]:
-    try:
-        download(MIRROR, {source.archives[0]: partial(_matches, source.md5)}, data_dir)
-    except InputError as error:
-        raise InputError(f"{source.name} is not in {data_dir}, and {error}") from None
-    return [data_dir / source.archives[0]]
 
 
 def _matches(md5: str, path: Path) -> bool:

@@ -26,8 +26,8 @@ BLOCK_BYTES = 1 << 20
 ELSEWHERE = "--data-dir at a folder that holds them"
 
 
-def download(mirror: str, checks: Mapping[str, Check], folder: Path, instead: str = ELSEWHERE) -> None:
-    """Put the files named in `checks` into `folder`, unless they are there."""
+def download(mirror: str, checks: Mapping[str, Check], folder: Path, why: str, instead: str = ELSEWHERE) -> list[Path]:
+    """Put the files named in `checks` into `folder`, unless they are there. `why` starts the message of a failure."""
     mirror = os.environ.get("FEDMINIMAX_MIRROR", mirror)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -37,15 +37,16 @@ def download(mirror: str, checks: Mapping[str, Check], folder: Path, instead: st
                     _fetch(f"{mirror.rstrip('/')}/{name}", path, check)
                 elif not _passes(check, path):
                     raise InputError(f"{path} is not the published file. Move or delete it, and it is downloaded.")
-    except InputError:
-        raise
+    except InputError as error:
+        raise InputError(f"{why}, and {error}") from None
     except (OSError, ValueError, HTTPException) as error:
         kept = sum(_size(_partial(folder / name)) for name in checks)
         again = f"Try again to go on from the {in_bytes(kept)} that came. Or put" if kept else "Put"
         raise InputError(
-            f"downloading from {mirror} failed ({error}). {again} {', '.join(checks)} into {folder}, "
+            f"{why}, and downloading from {mirror} failed ({error}). {again} {', '.join(checks)} into {folder}, "
             f"or point {instead}."
         ) from None
+    return [folder / name for name in checks]
 
 
 def _fetch(url: str, path: Path, check: Check) -> None:

@@ -17,13 +17,13 @@ from fedminimax.data.images.decoding import Shape
 from fedminimax.data.images.files import (
     entries,
     files_below,
-    first_few,
     is_image,
     read_images,
 )
 from fedminimax.data.source import LABEL, ArraySource, Inputs, NewRows
 from fedminimax.data.specs import DataSpec, ImageSpec
 from fedminimax.errors import InputError, suggestion
+from fedminimax.utils.text import some
 
 # The images of each class, by its name.
 Classes = dict[str, list[Path]]
@@ -66,7 +66,7 @@ def layout_of(folder: Path, images: list[Path]) -> FolderLayout:
         warnings += test_warnings
     if unknown := [name for name in test if name not in train]:
         raise InputError(
-            f"{folder / str(test_name)} has classes that {train_name} lacks: {first_few(unknown)}."
+            f"{folder / str(test_name)} has classes that {train_name} lacks: {some(unknown, 3)}."
             f"{suggestion(unknown[0], train)} Name the class folders alike in both."
         )
     if unused := [path.name for path in entries(folder) if path.is_dir() and path.name not in (train_name, test_name)]:
@@ -98,13 +98,13 @@ def _classes(folder: Path, images: list[Path]) -> tuple[Classes, list[str]]:
     if not (classes := _by_subfolder(folder, images)):
         return {ONLY_CLASS: images}, []
     empty = [path.name for path in entries(folder) if path.is_dir() and path.name not in classes]
-    warnings = [f"{folder}: ignored folders without images: {first_few(empty)}."] if empty else []
+    warnings = [f"{folder}: ignored folders without images: {some(empty, 3)}."] if empty else []
     return classes, warnings + _loose(folder, images)
 
 
 def _loose(folder: Path, images: list[Path]) -> list[str]:
     names = [image.name for image in images if image.parent == folder]
-    return [f"{folder}: ignored images that are in no class's folder: {first_few(names)}."] if names else []
+    return [f"{folder}: ignored images that are in no class's folder: {some(names, 3)}."] if names else []
 
 
 def _doubts(folder: Path, classes: Classes) -> list[str]:
@@ -178,7 +178,7 @@ def read_all_images(
 def _images_and_strays(folder: Path) -> tuple[list[Path], list[Path]]:
     files = list(files_below(folder))
     if not (images := [path for path in files if is_image(path)]):
-        found = f", only {first_few([path.name for path in files])}" if files else ""
+        found = f", only {some([path.name for path in files], 3)}" if files else ""
         raise InputError(
             f"{folder} holds no images{found}. Name a folder with files ending in {', '.join(IMAGE_SUFFIXES)}."
         )
@@ -186,5 +186,5 @@ def _images_and_strays(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _strays(folder: Path, strays: list[Path]) -> list[str]:
-    names = first_few([path.relative_to(folder) for path in strays])
+    names = some([str(path.relative_to(folder)) for path in strays], 3)
     return [f"{folder}: ignored files that are not images, {len(strays):,} in all: {names}."] if strays else []

@@ -87,13 +87,8 @@ def _belongs_to_other(source: IdxSource, train_labels: bytes) -> bool:
 
 
 def _download(source: IdxSource, data_dir: Path) -> list[Path]:
-    folder = data_dir / source.torchvision_folder
     checks = {f"{name}.gz": partial(_matches, digest) for name, digest in zip(FILES, source.digests, strict=True)}
-    try:
-        download(source.mirror, checks, folder)
-    except InputError as error:
-        raise InputError(f"{source.name} is not in {data_dir}, and {error}") from None
-    return [folder / name for name in checks]
+    return download(source.mirror, checks, data_dir / source.torchvision_folder, f"{source.name} is not in {data_dir}")
 
 
 def _matches(digest: str, path: Path) -> bool:

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import polars as pl
 
 from fedminimax.data.dataset import Dataset
-from fedminimax.data.labels import affirmative, expanded
+from fedminimax.data.labels import affirmative
 from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Encoding, Scaling
-from fedminimax.data.tabular.labels import label_keys
+from fedminimax.data.tabular.labels import named_classes
 from fedminimax.utils.text import counted, shown, some
 
 MOST_LISTED = 40
@@ -69,6 +68,12 @@ def _treatment(column: Encoding) -> str:
 
 
 def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) -> dict[str, str]:
+    if dataset.multilabel:
+        several = []
+        for each, (negatives, positives) in zip(dataset.multilabel, dataset.label_counts(), strict=True):
+            unknown = f" with {count:,} unknown" if (count := len(dataset.train) - negatives - positives) else ""
+            several.append(f"{shown(each)} {positives:,} of {negatives + positives:,}{unknown}")
+        return {"labels": f"positive training rows: {some(several, MOST_LISTED)}"}
     sizes, owners = dataset.class_sizes(), dataset.train.owners
     classes = [shown(label) for label in dataset.classes]
     counts = some((f"{label} ({size:,})" for label, size in zip(classes, sizes, strict=True)), 12)
@@ -85,13 +90,6 @@ def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) 
     if owners is not None:
         share += f"; by client: {_shares_by_client(owners, np.isin(dataset.train.labels, chosen))}"
     return label | {"positive": share}
-
-
-def named_classes(classes: Sequence[str], positive: Sequence[str | int]) -> list[int]:
-    typed = expanded(positive, classes)
-    wanted = set(label_keys(pl.Series(typed, dtype=pl.String))) | {",".join(typed).lower().replace(" ", "")}
-    keys = label_keys(pl.Series(classes))
-    return [index for index, key in enumerate(keys) if key in wanted or key.replace(" ", "") in wanted]
 
 
 def _shares_by_client(owners: np.ndarray, is_positive: np.ndarray) -> str:

@@ -35,7 +35,7 @@ from fedminimax.data.tabular.limits import check_size
 from fedminimax.data.tabular.noisy import inherited, scaled, standardised
 from fedminimax.data.tabular.parsing import Floats, finite
 from fedminimax.data.tabular.robust import LIMIT, fit_number
-from fedminimax.data.tabular.splits import UNUSED, split_rows, thinned
+from fedminimax.data.tabular.splits import split_rows, thinned
 from fedminimax.data.tabular.summaries import ColumnSummary, common_moments, fit_summaries, moments_of, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError, flag
@@ -50,7 +50,8 @@ NEED_COLUMNS = ("client_column", "group_column", "split_column", "drop_columns",
 @dataclass(frozen=True)
 class Sparse:
     labels: pl.Series
-    # The line of its file that each row is on.
+    # The name of each row's file, and its line there.
+    files: pl.Series
     lines: Indices
     # An entry for each `index:value`.
     rows: Indices
@@ -60,16 +61,19 @@ class Sparse:
     def followed_by(self, other: Self) -> Self:
         rows = np.append(self.rows, other.rows + len(self.labels))
         indices, values = np.append(self.indices, other.indices), np.append(self.values, other.values)
-        labels, lines = pl.concat([self.labels, other.labels]), np.append(self.lines, other.lines)
-        return type(self)(labels, lines, rows, indices, values)
+        labels, files = pl.concat([self.labels, other.labels]), pl.concat([self.files, other.files])
+        return type(self)(labels, files, np.append(self.lines, other.lines), rows, indices, values)
 
-    def columns(self, indices: list[int]) -> Iterator[Floats]:
+    def cell(self, index: int, column: Floats, row: int) -> str:
+        return f"{self.files[int(row)]}, line {self.lines[row]}, feature {index}: {column[row]:.10g}"
+
+    def columns(self, indices: list[int]) -> Iterator[tuple[int, Floats]]:
         order = np.argsort(self.indices, kind="stable")
         starts, ends = np.searchsorted(self.indices[order], np.add.outer([0, 1], indices))
-        for start, end in zip(starts, ends, strict=True):
+        for index, start, end in zip(indices, starts, ends, strict=True):
             column = np.zeros(len(self.labels))
             column[self.rows[order[start:end]]] = self.values[order[start:end]]
-            yield column
+            yield index, column
 
 
 class LibsvmSource(Source):
@@ -78,19 +82,19 @@ class LibsvmSource(Source):
     format, splits_itself = max(FORMATS.values()), True
 
     def __init__(self, spec: DataSpec, site: Site) -> None:
-        self._spec, (self._sparse, given, _, _, self._warnings) = spec, _read_parts(spec)
+        self._spec, (self._sparse, given, _, self._warnings) = spec, _read_parts(spec)
         codes, names, strata = read_spellings(self._sparse.labels)
         self._labelled = Labelled(codes, names)
         split = split_rows(spec.split, strata, np.full(len(codes), site.name), None, given)
         self._split = thinned(split, self._labelled, spec.imratio, spec.columns.positive)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
-        sparse, training = self._sparse, self._split.roles == TRAIN
+        sparse, training = self._sparse, self._split.training
         found, rows = np.unique(sparse.indices[training[sparse.rows] & (sparse.values != 0)], return_counts=True)
         common = found[rows >= self._spec.summary.fewest_rows].tolist()
         check_size("as a dense table, the file", len(training), len(common))
-        columns, spec = zip(map(str, common), sparse.columns(common), strict=True), self._spec.summary
-        told = {name: told_of(Column(name, "number", values), training, True, spec) for name, values in columns}
+        columns = (Column(str(index), "number", values) for index, values in sparse.columns(common))
+        told = {column.name: told_of(column, training, True, self._spec.summary) for column in columns}
         return replace(Summary.of(self._labelled, self._split.roles), columns=told)
 
     def encode(self, schema: Schema) -> Dataset:
@@ -103,10 +107,10 @@ class LibsvmSource(Source):
 
     @classmethod
     def read(cls, spec: DataSpec) -> Dataset:
-        name, (sparse, given, span, own_rows, warnings) = shown(Path(spec.dataset).name, 80), _read_parts(spec)
+        name, (sparse, given, span, warnings) = shown(Path(spec.dataset).name, 80), _read_parts(spec)
         labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
         split = split_rows(spec.split, labels, None, None, given)
-        used, training = split.roles != UNUSED, split.roles == TRAIN
+        used, training = split.used, split.training
         present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
         check_size(f"as a dense table, {name}", len(labels), len(present))
         scaling = _scaling(spec)
@@ -117,12 +121,12 @@ class LibsvmSource(Source):
             fitted = _fit_noisy(sparse, training, weights_as_dealt(spec, labels[training]), spec.noise, spec)
             fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
         else:
-            fitted = (_fit_robust if scaling == "robust" else _fit_standard)(sparse, present, training, spec)
+            fitted = _fit_exact(sparse, present, training, spec)
         if not (kept := fitted["indices"]):
             raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
         encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
         if scaling == "robust":
-            warnings += _name_wild_cells(sparse, encoding, spec, own_rows)
+            warnings += _name_wild_cells(sparse, encoding)
         train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
         warnings += _giveaways(
             sparse, kept, np.where(used, targets_of(labels, classes, spec.columns.positive), UNLABELLED)
@@ -145,7 +149,7 @@ class LibsvmSource(Source):
         assert new.encoding is not None
         path, sparse, encoding = new.path, _read(new.path), new.encoding
         check_size(f"as a dense table, {shown(path.name, 80)}", len(sparse.labels), len(encoding["indices"]))
-        warnings = _check_indices(path, sparse, encoding) + _distance_warnings(path, sparse, encoding)
+        warnings = _check_indices(path, sparse, encoding) + _distance_warnings(sparse, encoding)
         return Inputs(*new.among({LABEL: sparse.labels}, _inputs(sparse, encoding)), warnings, READING_SETTINGS)
 
     @classmethod
@@ -189,14 +193,14 @@ def _scaling(spec: DataSpec) -> str:
     return spec.summary.scaling if spec.standardise else "standard"
 
 
-def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, int, list[str]]:
-    """The rows with those of --test-data, their own split if any, the first file's range and rows, and warnings."""
+def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, list[str]]:
+    """The rows with those of --test-data, their own split if any, the first file's range, and warnings."""
     typed = vars(spec.columns) | vars(spec.reading)
     if asked := [setting for setting in NEED_COLUMNS if typed[setting]]:
         raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
     name, sparse, given = shown(Path(spec.dataset).name, 80), _read(Path(spec.dataset)), None
     span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
-    own_rows, warnings = len(sparse.labels), []
+    warnings = []
     if spec.test_data and spec.train_rows and "train_rows" in spec.given:
         raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
     if spec.test_data:
@@ -208,27 +212,22 @@ def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, int, 
         if spec.train_rows >= len(sparse.labels):
             raise InputError(f"--train-rows {spec.train_rows} leaves none of {name}'s rows to test on. Lower it.")
         given = np.where(np.arange(len(sparse.labels)) < spec.train_rows, TRAIN, TEST)
-    return sparse, given, span, own_rows, warnings
+    return sparse, given, span, warnings
 
 
-def _fit_standard(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
-    exact = dict(zip(indices, (moments_of(column[training]) for column in sparse.columns(indices)), strict=True))
-    kept = [index for index, (_, deviation) in exact.items() if deviation]
-    if spec.summary.scaling != "exact":
-        moments = (common_moments(column[training], spec.summary.fewest_rows) for column in sparse.columns(kept))
-        kept = [index for index, own in zip(kept, moments, strict=True) if own and own[1]]
-    if not spec.standardise:
-        return {"indices": kept, "mean": [0.0] * len(kept), "scale": [1.0] * len(kept)}
-    return {"indices": kept, "mean": [exact[i][0] for i in kept], "scale": [exact[i][1] for i in kept]}
-
-
-def _fit_robust(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
-    fitted = {}
-    for index, column in zip(indices, sparse.columns(indices), strict=True):
-        histogram = Histogram.of(column[training], spec.summary.fewest_rows)
-        if histogram.variety.sum() > 1:
-            fitted[index] = fit_number(histogram).stored()
-    return _joined(fitted, "robust")
+def _fit_exact(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
+    """Without the features that do not vary among enough rows."""
+    scaling, fewest_rows, fitted = _scaling(spec), spec.summary.fewest_rows, {}
+    for index, column in sparse.columns(indices):
+        seen = column[training]
+        if scaling == "robust":
+            if (histogram := Histogram.of(seen, fewest_rows)).variety.sum() > 1:
+                fitted[index] = fit_number(histogram).stored()
+        else:
+            moments = moments_of(seen) if spec.summary.scaling == "exact" else common_moments(seen, fewest_rows)
+            if moments and moments[1]:
+                fitted[index] = {"mean": moments[0], "scale": moments[1]} if spec.standardise else UNSCALED
+    return _joined(fitted, scaling)
 
 
 def _fit_noisy(
@@ -243,7 +242,7 @@ def _fit_noisy(
     common = mechanism.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
     fitted = dict.fromkeys(sorted(map(int, common)), UNSCALED)
     nothing = np.full(len(weights), np.nan), pl.Series([None] * len(weights), dtype=pl.String)
-    for index, column in zip(fitted, sparse.columns(list(fitted)), strict=True) if spec.standardise and fitted else ():
+    for index, column in sparse.columns(list(fitted)) if spec.standardise and fitted else ():
         histogram = Tally.of(str(index), column[training], *nothing, weights, mechanism.part(1 / len(fitted))).numbers()
         fitted[index] = scaled(histogram).stored() if scaling == "robust" else standardised(histogram)
     return _joined(fitted, scaling)
@@ -255,34 +254,25 @@ def _joined(fitted: Mapping[int, Encoding], scaling: str) -> Encoding:
     return {"indices": list(fitted), **({"limit": LIMIT} if scaling == "robust" else {}), **own}
 
 
-def _name_wild_cells(sparse: Sparse, encoding: Encoding, spec: DataSpec, own_rows: int) -> list[str]:
-    """The rows after the first `own_rows` are those of --test-data."""
-
-    def cell(index: int, column: Floats, row: int) -> str:
-        name = shown(Path(spec.dataset if row < own_rows else spec.test_data).name, 80)
-        return f"{name}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}"
-
-    indices, found = encoding["indices"], []
-    for index, column, spikes in zip(indices, sparse.columns(indices), encoding["spikes"], strict=True):
-        found += wild_warnings(column, spikes, partial(cell, index, column))
+def _name_wild_cells(sparse: Sparse, encoding: Encoding) -> list[str]:
+    found = []
+    for (index, column), spikes in zip(sparse.columns(encoding["indices"]), encoding["spikes"], strict=True):
+        found += wild_warnings(column, spikes, partial(sparse.cell, index, column))
     return first_few(found)
 
 
 def _giveaways(sparse: Sparse, indices: list[int], targets: Indices) -> list[str]:
     tells = Giveaway(targets)
-    found = [str(index) for index, column in zip(indices, sparse.columns(indices), strict=True) if tells(column)]
+    found = [str(index) for index, column in sparse.columns(indices) if tells(column)]
     warning = f"feature {some(found)} alone gives the label away. If it is only known after the outcome, remove it."
     return [warning] if found else []
 
 
-def _distance_warnings(path: Path, sparse: Sparse, encoding: Encoding) -> list[str]:
-    def cell(index: int, column: Floats, row: int) -> str:
-        return f"{shown(path.name, 80)}, line {sparse.lines[row]}, feature {index}: {column[row]:.10g}"
-
-    indices, found = encoding["indices"], []
-    for index, column, scaling in zip(indices, sparse.columns(indices), scalings_of(encoding), strict=True):
+def _distance_warnings(sparse: Sparse, encoding: Encoding) -> list[str]:
+    found = []
+    for (index, column), scaling in zip(sparse.columns(encoding["indices"]), scalings_of(encoding), strict=True):
         if scaling != Scaling():  # Of values that are kept as they are, the model knows nothing.
-            found += distance_warnings(f"feature {index}", column, scaling, partial(cell, index, column))
+            found += distance_warnings(f"feature {index}", column, scaling, partial(sparse.cell, index, column))
     return first_few(found)
 
 
@@ -291,7 +281,7 @@ def _inputs(sparse: Sparse, encoding: Encoding) -> Tensor:
     shape = len(sparse.labels), sum(scaling.width for scaling in scalings)
     check_size("the encoded file", *shape)
     inputs, next_flag = np.empty(shape, np.float32), len(scalings)
-    for place, column in enumerate(sparse.columns(encoding["indices"])):
+    for place, (_, column) in enumerate(sparse.columns(encoding["indices"])):
         inputs[:, place], *flags = scalings[place].inputs(column)
         for values in flags:
             inputs[:, next_flag] = values
@@ -338,5 +328,5 @@ def _read(path: Path) -> Sparse:
     elif len(stray := _stray_lines(labels, rows)):
         row, problem = stray[0], f"{quoted(text[stray[0]])} has no feature, and is no label like those of other lines"
     else:
-        return Sparse(labels, lines, rows, indices, values)
+        return Sparse(labels, pl.repeat(name, len(lines), eager=True), lines, rows, indices, values)
     raise InputError(f"{name}, line {lines[row]}: {problem}. Correct the line.")

@@ -1,5 +1,6 @@
 """Each row's client, group and split, and what leaks between splits."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,20 +9,19 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from fedminimax.data import splitting
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import Labelled
+from fedminimax.data.source import Flags
 from fedminimax.data.specs import SplitSpec
-from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names, roles
-from fedminimax.data.tabular.description import named_classes
-from fedminimax.data.tabular.features import Column
+from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, kept_at_ratio, roles
+from fedminimax.data.tabular.features import FEW_VALUES, Column
 from fedminimax.data.tabular.joined import Rows, check_columns
-from fedminimax.data.tabular.labels import UNLABELLED
-from fedminimax.data.tabular.words import categories, commonest_spellings
+from fedminimax.data.tabular.labels import UNLABELLED, named_classes
+from fedminimax.data.tabular.listed_images import PERSON_IN_PATH
+from fedminimax.data.tabular.words import categories, commonest_spellings, name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import as_typed, counted, quoted, shown
 
-UNUSED = splitting.UNUSED
 NO_CLIENT = "(missing)"
 MOST_SUBGROUPS = 1000
 SPELLINGS = {
@@ -29,6 +29,8 @@ SPELLINGS = {
     **dict.fromkeys(("validation", "valid", "validate", "val", "dev", "development", "eval"), VALIDATION),
     **dict.fromkeys(("test", "testing", "tst", "te", "holdout", "hold-out"), TEST),
 }
+# Not customers or accounts, whose later rows a model is often meant to score.
+PATIENT = re.compile(r"(patient|subject|participant)-?(id|code|no|nbr|number)?|mrn")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ class Split:
     roles: Indices
     own_test: bool
     warnings: list[str]
+
+    @property
+    def used(self) -> Flags:
+        return self.roles != UNUSED
+
+    @property
+    def training(self) -> Flags:
+        return self.roles == TRAIN
 
 
 def clients_in(cells: pl.Series) -> Names:
@@ -114,9 +124,9 @@ def thinned(split: Split, labelled: Labelled, imratio: float, positive: Sequence
         return split
     if labelled.multilabel:
         raise InputError("--imratio thins one label's positives, and there are several labels. Leave it out.")
-    training, assigned = np.flatnonzero(split.roles == TRAIN), split.roles.copy()
+    training, assigned = np.flatnonzero(split.training), split.roles.copy()
     labels = labelled.labels[training]
-    kept = splitting.kept_at_ratio(imratio, labels, None, np.isin(labels, named_classes(labelled.classes, positive)))
+    kept = kept_at_ratio(imratio, labels, None, np.isin(labels, named_classes(labelled.classes, positive)))
     assigned[training[~kept]] = UNUSED
     return replace(split, roles=assigned)
 
@@ -125,18 +135,18 @@ def leaks(assigned: Indices, owners: Names, groups: Names, identifiers: list[Col
     warnings = []
     if groups is not None:
         # A split by time puts one patient's earlier and later visits apart on purpose, so this is no error.
-        if count := spanning(groups, assigned):
+        if count := _spanning(groups, assigned):
             warnings.append(
                 f"your split parts the rows of {counted(count, 'group')} of {quoted(group_column)}. "
                 "It is kept as given, so the test figures may flatter the model on new groups."
             )
-        if owners is not None and (count := spanning(groups, owners)):
+        if owners is not None and (count := _spanning(groups, owners)):
             warnings.append(
                 f"{quoted(group_column)} has {counted(count, 'group')} with rows at several clients. "
                 "Such rows stay at their clients, and in one split."
             )
     for column in identifiers:
-        if count := spanning(column.values, assigned):
+        if count := _spanning(column.values, assigned):
             warnings.append(
                 f"{quoted(column.name)} looks like an identifier, and has {counted(count, 'value')} in more than one "
                 f"split. If rows that share one belong together, give --group-column {as_typed(column.name)}."
@@ -144,8 +154,35 @@ def leaks(assigned: Indices, owners: Names, groups: Names, identifiers: list[Col
     return warnings
 
 
-def spanning(keys: np.ndarray | pl.Series, parts: np.ndarray) -> int:
+def _spanning(keys: np.ndarray | pl.Series, parts: np.ndarray) -> int:
     """How many keys are found in several parts."""
     key = keys if isinstance(keys, pl.Series) else pl.Series(keys, nan_to_null=True)
     pairs = pl.DataFrame({"key": key, "part": parts}).drop_nulls().unique()
     return pairs["key"].filter(pairs["key"].is_duplicated()).n_unique()
+
+
+def check_patients(rows: Rows, names: Sequence[str], image: str, owners: Names, roles: Indices) -> None:
+    """Refuse a split that parts the patients of one of these columns, or those in the paths of `image`."""
+    for name in (name for name in names if PATIENT.fullmatch(name_key(name))):
+        patients = categories(rows.known(name), rows.reading.missing)
+        # With few values, a column such as `subject` may well hold categories.
+        if patients.n_unique() > FEW_VALUES and (count := _parted(patients, owners, roles)):
+            raise _refusal(f"of {quoted(name)}", count, f"Give --group-column {as_typed(name)}")
+    if image:
+        patients = rows.text(image).str.extract(PERSON_IN_PATH)
+        if patients.drop_nulls().n_unique() > 1 and (count := _parted(patients, owners, roles)):
+            fix = "Put the patient into a column, and give it as --group-column"
+            raise _refusal(f"whom the paths name, as in {quoted(patients.drop_nulls()[0])}", count, fix)
+
+
+def _parted(patients: pl.Series, owners: Names, roles: Indices) -> int:
+    if owners is not None:  # Each site may number its patients from 1.
+        patients = pl.Series(owners).cast(pl.String) + "/" + patients
+    return _spanning(patients.filter(roles != UNUSED), roles[roles != UNUSED])
+
+
+def _refusal(which: str, count: int, fix: str) -> InputError:
+    return InputError(
+        f"the split would part the rows of {counted(count, 'patient')} {which}, and so test the model on people whom "
+        f"it has seen. {fix}. If that is meant, give --strict false."
+    )

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -24,19 +23,23 @@ from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
 from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of
 from fedminimax.data.tabular.files import read_tables, short_names
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
-from fedminimax.data.tabular.label_columns import describe_labels, labels_of, spellings_of
-from fedminimax.data.tabular.labels import UNLABELLED, check_answers, check_files_agree, label_warnings
+from fedminimax.data.tabular.labels import (
+    UNLABELLED,
+    check_answers,
+    check_files_agree,
+    label_warnings,
+    labels_of,
+    named_classes,
+    spellings_of,
+)
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
-from fedminimax.data.tabular.patients import check_patients
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
 from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
 from fedminimax.data.tabular.table import Table, find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
-
-D = TypeVar("D", bound=Dataset)
 
 
 class TableSource(Source):
@@ -78,7 +81,7 @@ class TableSource(Source):
         split = self._split_rows(strata, np.full(len(rows), self._site))
         self._split = splits.thinned(split, self._labelled, spec.imratio, spec.columns.positive)
         summary = Summary.of(self._labelled, self._split.roles)
-        used, training = self._split.roles != splits.UNUSED, self._split.roles == TRAIN
+        used, training = self._split.used, self._split.training
         if purposes.subgroup:
             names, places = splits.subgroups_in(rows, purposes.subgroup, used)
             self._subgroups = np.array(names)[places.numpy()]
@@ -100,7 +103,7 @@ class TableSource(Source):
 
     def encode(self, schema: Schema) -> Dataset:
         assert schema.encoding is not None
-        columns, used = schema.encoding["columns"], self._split.roles != splits.UNUSED
+        columns, used = schema.encoding["columns"], self._split.used
         if not self._purposes.image:
             features = Features(columns, [noisy.values_under(column, self._rows, used) for column in columns])
             inputs, notes = self._inputs(features)
@@ -124,13 +127,13 @@ class TableSource(Source):
         rows, purposes = self._rows, self._purposes
         labels, classes, multilabel = self._labelled = labels_of(rows, purposes, spec.columns)
         if spec.columns.has_sides and not multilabel:
-            positive = description.named_classes(classes, spec.columns.positive)
+            positive = named_classes(classes, spec.columns.positive)
             check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
         if spec.strict and not multilabel:
-            check_answers(purposes.label, classes, description.named_classes(classes, spec.columns.positive))
+            check_answers(purposes.label, classes, named_classes(classes, spec.columns.positive))
         owners, test_has_owners = _owners(spec, rows, len(sites), purposes.client)
         split = self._split = self._split_rows(labels, owners)
-        used = split.roles != splits.UNUSED
+        used = split.used
         self._check_patients(owners)
         subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
 
@@ -147,7 +150,7 @@ class TableSource(Source):
         samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places)
         if split.own_test and not test_has_owners:
             owners = None
-        notes += [] if multilabel else label_warnings(labels, split.roles == TRAIN, classes)
+        notes += [] if multilabel else label_warnings(labels, split.training, classes)
         notes += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
         if len(usual.columns) > len(names) and not spec.columns.label:
             notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
@@ -157,10 +160,10 @@ class TableSource(Source):
         if owners is None:
             dataset = replace(dataset, test=replace(dataset.test, owners=None))
 
+        files = f", {len(sites):,} files" if len(sites) > 1 else ""
+        source = f"{shown(Path(spec.dataset).name, 80)}{files}{'' if usual.has_header else ', no header'}"
         unlabelled = int((labels == UNLABELLED).sum())
-        first = description.describe_rows(
-            _source(spec, sites, usual), dataset, unlabelled, int((~used).sum()) - unlabelled
-        )
+        first = description.describe_rows(source, dataset, unlabelled, int((~used).sum()) - unlabelled)
         return with_description(dataset, first, purposes.withheld | features.dropped, spec.columns.positive)
 
     def _match(self, layout: Layout, elsewhere: Sequence[str], whose: str) -> None:
@@ -190,22 +193,22 @@ class TableSource(Source):
         purposes = self._purposes
         if self._spec.strict and not (purposes.group or self._split.own_test):
             others = [name for name in self._names if name not in (purposes.label, purposes.client)]
-            check_patients(self._rows, others, purposes.image, owners, self._split.roles)
+            splits.check_patients(self._rows, others, purposes.image, owners, self._split.roles)
 
     def _images(self, shape: Shape | int) -> tuple[Tensor, list[str]]:
         rows, column, spec = self._rows, self._purposes.image, self._spec
-        images, notes = listed_images.read_listed(rows, column, self._split.roles != splits.UNUSED, spec.images, shape)
+        images, notes = listed_images.read_listed(rows, column, self._split.used, spec.images, shape)
         return images, notes + listed_images.doubts(rows, column, spec.columns)
 
     def _inputs(self, features: Features) -> tuple[Tensor, list[str]]:
-        used = self._split.roles != splits.UNUSED
+        used = self._split.used
         inputs = encode(features.encodings, features.values, int(used.sum()))
         is_robust = self._spec.summary.scaling == "robust"
         return inputs, name_wild_cells(self._rows, used, features.encodings, features.values) if is_robust else []
 
     def _targets(self) -> dict[str, Indices]:
         labels, classes, multilabel = self._labelled
-        labels = labels[self._split.roles != splits.UNUSED]
+        labels = labels[self._split.used]
         if multilabel:
             return {name: np.array(marks)[labels] for name, marks in multilabel.items()}
         return {self._purposes.label: targets_of(labels, classes, self._spec.columns.positive)}
@@ -213,7 +216,7 @@ class TableSource(Source):
     def _fitted(self, owners: Names, lent: Encoding | None) -> tuple[Features, Tensor, list[str]]:
         """The encoding that these rows give, the rows in it, and warnings."""
         spec, rows, purposes = self._spec, self._rows, self._purposes
-        used, training = self._split.roles != splits.UNUSED, self._split.roles == TRAIN
+        used, training = self._split.used, self._split.training
         fitting = _fitting(spec, self._tables, len(rows), purposes.client)
         kinds = (purposes.categorical, purposes.numeric)
         exact = choose_features(rows, purposes.candidates, used, training, *kinds, fitting)
@@ -244,7 +247,7 @@ class TableSource(Source):
 
     def _dataset(self, samples: Samples, encoding: Encoding, notes: list[str]) -> Dataset:
         split, (_, classes, multilabel) = self._split, self._labelled
-        train, validation, test = by_role(samples, split.roles[split.roles != splits.UNUSED])
+        train, validation, test = by_role(samples, split.roles[split.used])
         encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
         warnings = (*self._rows.warnings(), *split.warnings, *notes)
         dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=warnings)
@@ -260,7 +263,9 @@ def _encoding(
     return encoding | ({"kind": "images", "format": ImageFolderSource.format, "image": image} if image else {})
 
 
-def with_description(dataset: D, first: str, dropped: Mapping[str, str], positive: Sequence[str | int]) -> D:
+def with_description(
+    dataset: Dataset, first: str, dropped: Mapping[str, str], positive: Sequence[str | int]
+) -> Dataset:
     """`first` describes the rows."""
     encoding, lines = dataset.encoding, {"table": first}
     assert encoding is not None
@@ -268,7 +273,7 @@ def with_description(dataset: D, first: str, dropped: Mapping[str, str], positiv
         lines["images"] = f"listed in {shown(encoding['image'])}; the model sees no other column"
     else:
         lines |= description.describe_columns(encoding["columns"], dropped)
-    lines |= describe_labels(encoding["label"], dataset, positive)
+    lines |= description.describe_labels(encoding["label"], dataset, positive)
     return replace(dataset, description=description.described(lines))
 
 
@@ -344,8 +349,3 @@ def _how_written(rows: Rows, usual: Table, spec: DataSpec) -> Encoding:
             ways -= {"point"}  # Among whole numbers, one row's fraction would show.
         written[setting] = ways.pop() if len(ways) == 1 else ""
     return written | {"text_encoding": reading.text_encoding, "sheet": reading.sheet}
-
-
-def _source(spec: DataSpec, sites: list[Table], usual: Table) -> str:
-    files = f", {len(sites):,} files" if len(sites) > 1 else ""
-    return f"{shown(Path(spec.dataset).name, 80)}{files}{'' if usual.has_header else ', no header'}"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fedminimax.data.reading import check_encoding
 from fedminimax.errors import InputError
-from fedminimax.inference.onnx.pipelines import pipeline_of
 from fedminimax.inference.writing import check_target
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.files import result_file
@@ -38,7 +37,7 @@ def export(model: SavedModel, out: Path) -> Exported:
     from fedminimax.inference.onnx import graph as onnx_graph  # It imports the optional packages.
 
     # ONNX runtimes have few float64 kernels.
-    pipeline = pipeline_of(copy.deepcopy(model)).cpu().float().eval()
+    pipeline = onnx_graph.pipeline_of(copy.deepcopy(model)).cpu().float().eval()
     graph, encoder = onnx_graph.graph_of(pipeline)
     content = graph.SerializeToString()
     gap = onnx_graph.largest_gap(content, encoder, pipeline)

@@ -22,7 +22,7 @@ from fedminimax.data.tabular.words import missing_words
 
 OUTPUT = "encoded"
 # The first with RegexFullMatch. StringNormalizer, the older way to ignore case, needs a locale on the system.
-OLDEST_OPSET = 20
+OPSET = 20
 SPACE = r"[\s\p{Z}\p{Cc}\x{200b}\x{feff}]"
 
 
@@ -54,10 +54,8 @@ class Graph:
         return self.add("Concat", *columns, axis=1)
 
 
-def table_graph(encoding: Encoding, opset: int) -> ModelProto:
-    """Its one output, `encoded`, is float32 [rows, inputs] and equals what `encode_file` gives."""
-    if opset < OLDEST_OPSET:
-        raise ValueError(f"a table's encoding needs opset {OLDEST_OPSET} or later, not {opset}")
+def table_graph(encoding: Encoding) -> ModelProto:
+    """Its one output, `encoded`, is float32 [rows, inputs] and equals what `read_new_rows` gives."""
     graph = Graph()
     if encoding["kind"] == "libsvm":
         blocks, total = _features(graph, encoding), sum(scaling.width for scaling in scalings_of(encoding))
@@ -70,7 +68,7 @@ def table_graph(encoding: Encoding, opset: int) -> ModelProto:
     graph.nodes.append(helper.make_node("Concat", blocks, [OUTPUT], "encoding/output", axis=1))
     output = helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["rows", total])
     whole = helper.make_graph(graph.nodes, "encoding", graph.inputs, [output])
-    return helper.make_model_gen_version(whole, opset_imports=[helper.make_opsetid("", opset)])
+    return helper.make_model_gen_version(whole, opset_imports=[helper.make_opsetid("", OPSET)])
 
 
 def _missing(encoding: Encoding, column: Encoding) -> list[str]:

@@ -39,7 +39,7 @@ def test_a_value_is_missing_in_its_column_alone_and_the_model_remembers_it():
     assert encoded("a.csv", blank, missing=TYPED)[1].equal(expected)
 
     Path("c.csv").write_text(Path("a.csv").read_text().replace("refused", ""))
-    session = onnxruntime.InferenceSession(table_graph(coded.encoding, 20).SerializeToString())
+    session = onnxruntime.InferenceSession(table_graph(coded.encoding).SerializeToString())
     np.testing.assert_allclose(session.run(None, onnx_feed("c.csv", coded.encoding))[0], expected, atol=1e-5)
 
 
