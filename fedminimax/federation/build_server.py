@@ -155,8 +155,7 @@ def _dry_run(
     spec: ServerSpec, code: ServerCode, game: Game, worker: Worker, rounds: int, budget: Budget | None
 ) -> DryRunTransport:
     dry_run = DryRunTransport(worker)
-    like = worker.store.blank.new_empty(0)
-    channel = Channel(dry_run, worker.transforms, like, SingleProcess(like.device))
+    channel = Channel(dry_run, worker.transforms, worker.store.blank.new_empty(0), SingleProcess(game.task.device))
     server = Server(spec, game, channel, MeanAggregator(), budget)
     state = code.start(game.read()[0])
     for _ in range(rounds):

@@ -95,7 +95,8 @@ def test_buckets_are_means_of_disjoint_groups():
 @settings(max_examples=150)
 @given(st.sampled_from(ROBUST), st.sampled_from(["", "nnm", "arc"]), st.integers(1, 3), st.integers(0, 999), st.data())
 def test_order_does_not_matter(name, before, f, seed, data):
-    assume((before, name) != ("nnm", "meamed"))  # Equal rows tie around the median, and rounding then decides.
+    # Mixing makes rows equal. They tie in a rule that picks some of them, and rounding or the order then decides.
+    assume(before != "nnm" or name not in ("meamed", "krum", "multi_krum", "mda"))
     rows = updates(2 * f + 4 + seed % 3, seed=seed).double()
     config = Config(aggregator=name, pre_aggregator=before)
     shuffled = rows[data.draw(st.permutations(range(len(rows))))]
