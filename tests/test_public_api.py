@@ -39,7 +39,7 @@ EXPORTED = {
 REACHED = {
     "an answer": ("Server", "accepted share __getitem__"),
     "a game": ("Server", "x y join per_player"),
-    "a dataset": ("Task", "classes train"),
+    "a dataset": ("Task", "classes class_sizes train"),
 }
 DOCUMENTED = [name for name in EXPORTED if name != "__version__"]
 

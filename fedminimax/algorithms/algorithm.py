@@ -101,7 +101,7 @@ class Algorithm(ABC, Generic[S]):
         """`settings` are for the fields that are named like flags, and `arguments` for the others."""
         if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {"client_state", "needs"}:
             raise InputError(f"{cls.__name__} declares settings. Decorate it with @dataclass(frozen=True).")
-        for name in set(arguments) & set(settings):
+        if name := min(set(arguments) & set(settings), default=""):
             raise InputError(f"--algorithm-args: {name} has a flag of its own. Give it as {flag(name)}.")
         return call_with("algorithm", cls, {**settings, **arguments})
 

@@ -352,13 +352,6 @@ class Config:
 SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in fields(Config) if f.metadata}
 
 
-def adapted(config: Config, **found: Any) -> Config:
-    """`config` with values that only the data could settle. They do not count as given."""
-    result = copy.copy(config)
-    vars(result).update(found)
-    return result
-
-
 def _read(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: read_flag(name, SETTINGS[name].reader, value) for name, value in settings.items()}
 

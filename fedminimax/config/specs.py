@@ -14,7 +14,9 @@ class Spec:
     @classmethod
     def of(cls, config: "Config", **resolved: Any) -> Self:
         """`resolved` are the fields that no setting gives, or that the data has settled. A field may be a spec."""
-        for field in (field for field in fields(cls) if field.name not in resolved):
+        for field in fields(cls):
+            if field.name in resolved:
+                continue
             if isinstance(field.type, type) and issubclass(field.type, Spec):
                 resolved[field.name] = field.type.of(config)
             elif hasattr(config, field.name):

@@ -27,7 +27,7 @@ def combined(names: Sequence[str], marks: Indices) -> Labelled:
     """`marks` is [rows, labels]. A class is named as in `Edema+Effusion?`, where `?` is unknown."""
     combinations, labels = np.unique(marks, axis=0, return_inverse=True)
     classes = tuple(
-        "+".join(name + "?" * (mark == UNKNOWN) for name, mark in zip(names, row, strict=True) if mark) or "(none)"
+        "+".join(name if mark == 1 else f"{name}?" for name, mark in zip(names, row, strict=True) if mark) or "(none)"
         for row in combinations.tolist()
     )
     return Labelled(labels.reshape(-1), classes, dict(zip(names, combinations.T.tolist(), strict=True)))

@@ -61,7 +61,8 @@ def by_role(rows: Samples, assigned: Indices) -> tuple[Samples, Samples | None, 
 def check_parts(dataset: Dataset, spec: SplitSpec) -> None:
     for part, samples in (("train on", dataset.train), ("test on", dataset.test)):
         if not len(samples):
-            raise InputError(f"the split leaves no row to {part}. Add rows{', or lower --folds' * bool(spec.folds)}.")
+            fix = "Add rows, or lower --folds" if spec.folds else "Add rows"
+            raise InputError(f"the split leaves no row to {part}. {fix}.")
 
 
 def kept_at_ratio(imratio: float, labels: Indices, owners: Names, positive: NDArray[np.bool_]) -> NDArray[np.bool_]:

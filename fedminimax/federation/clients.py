@@ -112,6 +112,7 @@ class Clients:
         """Gᵢ(z; batch), at each client's own point or at one that they share.
 
         Pass `track=False` for a step's extra passes: they update neither the buffers nor the training loss.
+        Tracking is the default because BatchNorm suffers less from two updates a step than from none.
         """
         z = z.expand(len(self), -1)
         if self._ids:

@@ -204,7 +204,7 @@ def _side(
     if not values:
         raise InputError(f"{quoted(column.name)} is empty in these rows. Name the column of the labels with --label.")
     if not given and (unknown := [value for value in values if value not in classes]):
-        other_fix = ", or name the positive ones with --positive" * (model.outcomes == 2)
+        other_fix = ", or name the positive ones with --positive" if model.outcomes == 2 else ""
         raise InputError(
             f"{quoted(column.name)} has the label {some(map(quoted, unknown), 3)}, and the run knows only "
             f"{some(map(quoted, model.classes))}. Write them alike{other_fix}."

@@ -36,7 +36,8 @@ def rows_for(model: SavedModel, path: Path, flags: Mapping[str, Any]) -> NewRows
 
 def read_rows(new: NewRows, flags: Mapping[str, Any]) -> Inputs:
     rows = read_new_rows(new)
-    for name in (name for name in flags if name not in rows.settings):
-        reason = "these rows list no images" if name in IMAGE_SETTINGS else "the model does not read tables"
-        rows.warnings.append(f"{flag(name)} is ignored: {reason}.")
+    for name in flags:
+        if name not in rows.settings:
+            reason = "these rows list no images" if name in IMAGE_SETTINGS else "the model does not read tables"
+            rows.warnings.append(f"{flag(name)} is ignored: {reason}.")
     return rows

@@ -256,7 +256,9 @@ def _links(network: nn.Module, examples: Tensor) -> Iterator[tuple[str, str | No
     def is_only_call(node: fx.Node, kinds: Any) -> bool:
         return kind(node) in kinds and calls[node.target] == 1
 
-    for node in (node for node in traced.graph.nodes if is_only_call(node, INT8_FORMS)):
+    for node in traced.graph.nodes:
+        if not is_only_call(node, INT8_FORMS):
+            continue
         norm, following = None, _only_user(node)
         # On a sequence, BatchNorm1d and Linear take different dimensions for the channels.
         same_channels = kind(node) is not nn.Linear or values.env[node].dim() == 2

@@ -115,7 +115,7 @@ class Budget:
             return
         if (needed := self._epsilon(self._planned or {})) > spec.epsilon:
             spent = self._epsilon(_most_in(state))
-            fewer = ", or fewer --rounds" * (spent < 0.999 * spec.epsilon)
+            fewer = ", or fewer --rounds" if spent < 0.999 * spec.epsilon else ""
             raise InputError(
                 f"this run has spent ε = {spent:.3g}, and {spec.rounds:,} rounds need more than --epsilon "
                 f"{spec.epsilon:g}. Give --epsilon {math.ceil(100 * needed) / 100:g}{fewer}."

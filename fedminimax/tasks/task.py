@@ -163,7 +163,8 @@ class Task(ABC):
 
     Attributes:
         config: The run's `Config`.
-        dataset: Its `classes` are the labels, and its `train` the training `Samples`.
+        dataset: Its `classes` are the labels, `class_sizes()` counts the training rows of each, and `train` is the
+            training `Samples`. While a study's task is built, those have a shape and labels, but no inputs.
         primal, dual: Each player's modules and parameters, by name.
         model: The module that the run saves.
         higher_is_better: Whether the first metric, by which validation goes, should rise.

@@ -64,6 +64,7 @@ class Result:
             F1 and Brier score. It has `labels` for several labels, and `groups` for `fair`.
         study.csv: Under `--study`, each round's geometry: the length and largest coordinate of the honest mean, the
             hostile mean and the aggregate, the cosines between them, the spreads, and rank 0's timings.
+        partition.png, classes.png: Each client's classes, and the classes of a GAN's images beside the real ones.
         checkpoint/: The last two checkpoints, in format 2. Each is a manifest with checksums, which is written last,
             the server's tensors, the metrics so far, and shards of the clients' state.
         events.out.tfevents.*: TensorBoard's log. It also has `client_drift`, the root-mean-square distance of the

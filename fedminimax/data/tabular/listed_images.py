@@ -95,8 +95,8 @@ def _cells(rows: Rows, column: str, wanted: NDArray[np.bool_]) -> list[tuple[int
 def _located(rows: Rows, row: int, cell: str, root: str) -> Path | None:
     """Also with Windows' separators, and for a name without its extension where only one file has it."""
     folder = root or rows.tables[rows.files[row]].path.parent
-    for path in (Path(folder, name) for name in (cell, cell.replace("\\", "/")) if cell):
-        if os.path.isfile(path):  # noqa: PTH113 - never raises
+    for name in (cell, cell.replace("\\", "/")):
+        if cell and os.path.isfile(path := Path(folder, name)):  # noqa: PTH113 - never raises
             return path
     stem = Path(folder, cell.replace("\\", "/"))
     completed = [name for suffix in IMAGE_SUFFIXES if cell and os.path.isfile(name := f"{stem}{suffix}")]  # noqa: PTH113

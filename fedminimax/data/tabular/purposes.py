@@ -52,7 +52,7 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     withheld |= {client: "names the clients", group: "names the groups", split: "names the splits"}
     withheld |= {image: "names the images"}
     withheld.pop("", None)
-    for name in (name for name in labels if name in withheld and name != client):
+    if name := next((name for name in labels if name in withheld and name != client), ""):
         raise InputError(f"{quoted(name)} cannot be the label and be left out ({withheld[name]}). Change either flag.")
     candidates = [name for name in names if name not in withheld and name not in labels]
     if len(candidates) < (not label) + (not image):

@@ -163,7 +163,9 @@ def _spanning(keys: np.ndarray | pl.Series, parts: np.ndarray) -> int:
 
 def check_patients(rows: Rows, names: Sequence[str], image: str, owners: Names, roles: Indices) -> None:
     """Refuse a split that parts the patients of one of these columns, or those in the paths of `image`."""
-    for name in (name for name in names if PATIENT.fullmatch(name_key(name))):
+    for name in names:
+        if not PATIENT.fullmatch(name_key(name)):
+            continue
         patients = categories(rows.known(name), rows.reading.missing)
         # With few values, a column such as `subject` may well hold categories.
         if patients.n_unique() > FEW_VALUES and (count := _parted(patients, owners, roles)):

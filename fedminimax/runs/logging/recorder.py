@@ -43,8 +43,9 @@ class Ending(NamedTuple):
         """The final figures on the test set, the task's main one first."""
         figures = {name: value for name, value in self.metrics.items() if not name.startswith("val_")}
         reported = self.report.get("test", {})
-        for name in (name for name in ("auc", "average_precision", "f1") if name in reported):
-            figures.setdefault(name, math.nan if reported[name] is None else reported[name])
+        for name in ("auc", "average_precision", "f1"):
+            if name in reported:
+                figures.setdefault(name, math.nan if reported[name] is None else reported[name])
         return figures
 
 

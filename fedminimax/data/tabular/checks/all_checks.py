@@ -88,11 +88,12 @@ def _giveaways(columns: Columns, targets: Mapping[str, Indices]) -> list[str]:
     found = []
     for label, marks in targets.items():
         tells = Giveaway(marks)
-        for name in (column["name"] for column, values in columns if tells(_as_seen(column, values))):
-            found.append(
-                f"{quoted(name)} alone gives the label {quoted(label)} away. If it is only known after the outcome, "
-                f"the model will fail on new rows: give --drop-columns {as_typed(name)}."
-            )
+        names = [column["name"] for column, values in columns if tells(_as_seen(column, values))]
+        found += [
+            f"{quoted(name)} alone gives the label {quoted(label)} away. If it is only known after the outcome, "
+            f"the model will fail on new rows: give --drop-columns {as_typed(name)}."
+            for name in names
+        ]
     return first_few(found)
 
 

@@ -1,0 +1,28 @@
+"""Below the code that builds a run, a component takes only the settings that it uses."""
+
+import ast
+
+from tests.support import CHECKOUT
+
+PACKAGE = CHECKOUT / "fedminimax"
+BUILDERS = (
+    *("__init__.py", "cli/", "config/", "experiments/sweeps/plan.py"),
+    *(f"training/{name}.py" for name in ("entry", "build", "launch", "folds", "baselines", "parent", "description")),
+    *("federation/build_server.py", "federation/compatibility.py"),
+    # They store, compare or reopen a run's settings.
+    *("runs/storage/resume.py", "runs/storage/saved.py", "inference/rows.py"),
+    # They set up the two ends of a study, and send or show its settings.
+    *(f"sites/coordinator/{name}.py" for name in ("serve", "preflight", "coordination")),
+    *("sites/terms.py", "sites/site/client.py", "sites/site/consent.py"),
+)
+
+
+def imports_config(path):
+    imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
+    return any(alias.name == "Config" for node in imports for alias in node.names)
+
+
+def test_only_builders_and_tasks_take_the_whole_settings():
+    takers = [path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if imports_config(path)]
+    assert "training/build.py" in takers
+    assert [name for name in takers if not name.startswith((*BUILDERS, "tasks/"))] == []
