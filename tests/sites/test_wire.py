@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.sites import figures, wire
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.coordinator import matching
+from fedminimax.sites.summaries import summary_in
 from fedminimax.sites.wire import ClosedError, MalformedError, Message
 from tests.support import CHECKOUT, execute
 
@@ -87,9 +87,9 @@ def test_impossible_statistics_are_refused(column):
         columns = [pb.Column(**{"name": "age", "kind": "number", "present": 10} | changes)]
         return pb.Summary(labels=[pb.Label(name="yes", train=10)], columns=columns)
 
-    matching.check_summary(summary(), ["age"], is_noisy=False)
+    summary_in(summary(), ["age"], is_noisy=False)
     with pytest.raises(MalformedError):
-        matching.check_summary(summary(**column), ["age"], is_noisy=False)
+        summary_in(summary(**column), ["age"], is_noisy=False)
 
 
 @pytest.mark.parametrize("scale", [0.1, 1, 50])
