@@ -1,6 +1,9 @@
+import copy
+import functools
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -33,6 +36,16 @@ def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def digits_parsed_once():
+    """Most tests read them, and scikit-learn would parse its text file each time."""
+    from fedminimax.data.sources import digits
+
+    parsed = functools.cache(digits.load_digits)
+    with mock.patch.object(digits, "load_digits", lambda **options: copy.deepcopy(parsed(**options))):
+        yield
+
+
 @pytest.fixture
 def shared_cache(own_folder_and_no_network, tmp_path_factory, monkeypatch):
     """Tests that score images, and are not about the cache, train each feature classifier only once."""
@@ -49,8 +62,11 @@ def charts_only_on_request(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    """The longest tests go first, so that no worker is left alone with one at the end.
+
+    Those of several ranks lead. They wait the most, and the other workers then still have much to compute.
+    """
+    items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path.parent.name != "distributed"))
 
 
 @pytest.hookimpl(wrapper=True)
