@@ -13,8 +13,8 @@ from pathlib import Path
 
 from fedminimax.config.catalog import DATASETS, SOURCES
 
-# The other kinds are told by what a file or folder holds.
-BY_SUFFIX = {f".{kind}": kind for kind in SOURCES.names if kind not in ("named", "code", "images", "can", "table")}
+# These kinds are told by what a file or folder holds, and the others by a file's suffix.
+NO_SUFFIXES = ("named", "code", "images", "can", "table")
 # What a run's settings call data that lies at real sites, and its kind.
 AT_SITES = {f"{kind}-at-sites": kind for kind in SOURCES.names}
 
@@ -48,6 +48,11 @@ def kind_of(dataset: str) -> str:
         return _kind_of_folder(path) if path.is_dir() else _kind_of_file(path)
     except (*UNREADABLE, ValueError):
         return "table"
+
+
+def kind_by_suffix(path: Path) -> str | None:
+    kind = path.suffix.lower().removeprefix(".")
+    return kind if kind in SOURCES.names and kind not in NO_SUFFIXES else None
 
 
 def plain_name(path: Path) -> Path:
@@ -98,8 +103,8 @@ def _holds_images(path: Path, depth: int) -> bool:
 
 
 def _kind_of_file(path: Path) -> str:
-    if path.suffix.lower() in BY_SUFFIX:
-        return BY_SUFFIX[path.suffix.lower()]
+    if kind := kind_by_suffix(path):
+        return kind
     if plain_name(path).suffix.lower() in LIBSVM_SUFFIXES:
         return "libsvm"
     lines = _first_lines(path) if path.is_file() else []

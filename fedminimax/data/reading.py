@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from fedminimax.config.catalog import DATASETS, SOURCES, TABULAR
-from fedminimax.config.data_kinds import AT_SITES, BY_SUFFIX, kind_of
+from fedminimax.config.data_kinds import AT_SITES, kind_by_suffix, kind_of
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, fits
 from fedminimax.data.images.decoding import resized, resized_blocks
@@ -54,7 +54,7 @@ def read_new_rows(new: NewRows) -> Inputs:
         kind = new.encoding["kind"]
     elif new.path.is_dir() or is_image(new.path):
         kind = "images"
-    elif (kind := BY_SUFFIX.get(new.path.suffix.lower(), "table")) in TABULAR:
+    elif (kind := kind_by_suffix(new.path) or "table") in TABULAR:
         kind = "table"  # It may list images.
     return SOURCES.load(kind).new_rows(new)
 
