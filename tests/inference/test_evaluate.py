@@ -182,6 +182,8 @@ def test_mistakes_are_named(capsys):
     for words, message in mistakes.items():
         assert main(["evaluate", "run", *words.split()]) == 2
         assert message in capsys.readouterr().err
+    assert main(["evaluate", "run", "scans.csv", "--against", ""]) == 2
+    assert "--against: expected some text" in capsys.readouterr().err
     assert evaluated("words.csv", "--positive", "yes")[0] == evaluated("scans.csv")[0]
     write_rows("mixed.csv", rows[:30] + [row | {"mass": "yes" if row["mass"] else "no"} for row in rows[30:]])
     assert main(["evaluate", "run", "mixed.csv", "--positive", "1"]) == 2
