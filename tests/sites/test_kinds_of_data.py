@@ -140,6 +140,22 @@ def test_the_task_fair_equals_its_simulation(words, programs):
     assert all(each["rows"] >= 5 for figures in told("east", "figures") for each in figures["test_groups"].values())
 
 
+@pytest.mark.slow
+def test_a_site_refuses_a_gans_images_outside_their_range_and_may_join_with_them_scaled(programs):
+    assert main(["invite", "--revoke", "west"]) == 0
+    x, y = np.random.default_rng(0).uniform(-1, 1, (60, 1, 8, 8)), np.arange(60) % 2
+    np.savez("east", x=16 * x, y=y)
+    np.savez("north", x=x, y=y)
+    programs.serve("--task", "gan", "--model", "small-gan", "--score-samples", 20, "--rounds", 1)
+    programs.join("north", file="north.npz")
+    programs.join("east", file="east.npz")
+    assert programs.status("east") == 2
+    assert "needs pixels in [−1, 1]. Scale east.npz to that range" in log("east")
+    np.savez("east", x=x, y=y)
+    programs.join("east", file="east.npz")
+    programs.finish()
+
+
 def test_libsvm_files_that_count_from_0_and_from_1_are_refused(programs):
     for site in NAMES:
         first = int(site != "east")

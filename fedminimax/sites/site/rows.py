@@ -1,6 +1,7 @@
 """A site's own rows: their source, what may be told of its summary, and the dataset that they become under the plan."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from fedminimax.config.catalog import SOURCES, TABULAR, TASKS
 from fedminimax.config.data_kinds import kind_of
@@ -12,6 +13,7 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.data.tabular.limits import MOST_CLASSES
 from fedminimax.errors import InputError
+from fedminimax.metrics.real_images import check_range
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import layout_of
 from fedminimax.sites.site.consent import RefusalError
@@ -30,8 +32,7 @@ class OwnRows:
         self._spec, self._kind = spec, kind_of(spec.dataset)
         if spec.columns.image_column and self._kind != "table":
             raise RefusalError("the study has --image-column, and the site's data is no table. Check its --dataset.")
-        here = Site(site, hidden, load_class(TASKS, spec.columns.task, Task).read)
-        self._source: Source = SOURCES.load(self._kind)(spec, here)
+        self._source: Source = SOURCES.load(self._kind)(spec, Site(site, hidden, _read))
         self.layout = pb.Layout(**vars(self._source.layout))
 
     def summary(self, survey: pb.Survey) -> pb.Summary:
@@ -65,3 +66,11 @@ class OwnRows:
                 f"the site has {train} training and {test} test rows. It needs a test row, and {fewest_rows} "
                 "training rows (--fewest-rows) to hide each among. Add rows."
             )
+
+
+def _read(spec: DataSpec) -> Dataset:
+    dataset = load_class(TASKS, spec.columns.task, Task).read(spec)
+    # The task checks its rows only once the folder is bound to them, and the folder would then refuse the mended file.
+    if spec.columns.task == "gan":
+        check_range(dataset.train.values, Path(spec.dataset).name)
+    return dataset
