@@ -75,6 +75,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "pretrained": {"init": RESNET, "clients": 2, "batch_size": 24},
     "frozen pretrained": {"init": RESNET, "freeze": "backbone", "clients": 2, "batch_size": 24},
 }
+UNBOUNDED = {"radius": 0, "perturbation_penalty": 0.15}
 ANIMALS = {"positive": "bird,cat,deer,dog,frog,horse"}
 # Settings like these were tried while the rule was shaped.
 SHAPING = [
@@ -88,7 +89,7 @@ SHAPING = [
     Cell("digits", "one class each", "MLP", "FedAvg", 12, 100, task="classify"),
     Cell("digits", "one class each", "MLP", "SCAFFOLD", 12, 100, task="classify"),
     Cell("digits", "iid", "MLP", "FedAvg", 12, 100, task="classify"),
-    Cell("digits", "one class each", "MLP", "CDMA_ONE", 12, 100, 0.03, task="robust"),
+    Cell("digits", "one class each", "MLP", "CDMA_ONE", 12, 100, 0.03, task="robust", more=UNBOUNDED),
     Cell("bank", "by job", "MLP", "CDMA_ONE", 12, 100, 0.3),
     Cell("bank", "iid", "MLP", "FedAvg", 12, 100, task="classify"),
     Cell("Fashion-MNIST", "one class each", "LeNet", "CODASCA", 12, 100),

@@ -33,6 +33,7 @@ FEDAVG = {"task": "classify", "algorithm": "FedAvg", "partition": "iid", "drop_r
 LENET = {**FEDAVG, "dataset": "fashion-mnist", "clients_per_round": 16}
 TABLE = {**FEDAVG, "dataset": "table.npz", "model_args": {"hidden": 64}, "clients": 10_000, "clients_per_round": 100}
 GAN = {"task": "gan", "algorithm": "CDMA_NC", "dataset": "fashion-mnist", "drop_ratio": 0, "batch_size": 30, "ema": 0}
+GAN |= {"primal_lr": 0.01, "dual_lr": 0.01}
 LARGE_GAN = {**GAN, "clients_per_round": 2, "local_steps": 5}
 MODELS = {
     "linear": "grey.npz",

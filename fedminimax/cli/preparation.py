@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fedminimax.cli.flags import Parser, config_from
 from fedminimax.config import Config, catalog, recipes, settings
-from fedminimax.config.catalog import DATASETS, TABULAR, is_hub_name
+from fedminimax.config.catalog import DATASETS, DINOV2, TABULAR, is_hub_name
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.values import one_of
@@ -45,13 +45,13 @@ def list_parts(words: list[str]) -> None:
 
 
 def download(words: list[str]) -> None:
-    names = [*DATASETS.names, "inception"]
+    names = [*DATASETS.names, "inception", "dinov2"]
     flags = Parser("download NAME [--data-dir DIR]", "Fetch files unless they are there already, and check them.")
     flags.add_argument("name", metavar="NAME", help=f"{', '.join(names)}, or timm/NAME")
     flags.add_settings(["data_dir", "cache_dir"])
     parsed = flags.parse(words)
     name = parsed.pop("name")
-    if is_hub_name(name):
+    if is_hub_name(name := DINOV2 if name == "dinov2" else name):
         from fedminimax.models.hub import fetch
 
         fetch(name, "config.json")

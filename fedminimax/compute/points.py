@@ -1,10 +1,11 @@
 """The two ways to show a task its point: a whole group fused, or one client in the resident modules."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedminimax.compute.fusion import Fused
 from fedminimax.compute.game import Buffers, Game
@@ -27,12 +28,13 @@ class FusedPoint:
     def __getitem__(self, variable: str) -> Tensor:
         return self._weights[variable][""]
 
-    def run(self, network: str, inputs: Tensor) -> Tensor:
+    def run(self, network: str, inputs: Tensor, *, track: bool = True) -> Tensor:
         prefix = f"{network}."
         own = {name.removeprefix(prefix): rows for name, rows in self._buffers.items() if name.startswith(prefix)}
         with self._game.computing():
             outputs, own = self._networks[network](self._weights[network], own, inputs, self._generators)
-        self._buffers = self._buffers | {prefix + name: rows for name, rows in own.items()}
+        if track:
+            self._buffers = self._buffers | {prefix + name: rows for name, rows in own.items()}
         return outputs.to(self._game.dtype)
 
     def buffers(self) -> Buffers:
@@ -55,15 +57,29 @@ class ResidentPoint:
     def __getitem__(self, variable: str) -> Tensor:
         return self._game.variables[variable][None]
 
-    def run(self, network: str, inputs: Tensor) -> Tensor:
-        # The copy is for modules that change their input in place: the batch may be used again.
-        with self._game.computing():
-            outputs = self._game.networks[network](inputs[0].clone())
+    def run(self, network: str, inputs: Tensor, *, track: bool = True) -> Tensor:
+        module = self._game.networks[network]
+        with self._game.computing(), nullcontext() if track else _on_copies_of_buffers(module):
+            # The copy is for modules that change their input in place: the batch may be used again.
+            outputs = module(inputs[0].clone())
         check_is_tensor(outputs, f"in training mode, the {network}")
         return outputs[None].to(self._game.dtype)
 
     def buffers(self) -> Buffers:
         return {name: buffer[None] for name, buffer in self._game.read_buffers().items()}
+
+
+@contextmanager
+def _on_copies_of_buffers(network: nn.Module) -> Iterator[None]:
+    """Writing the old values back would spoil the backward pass, which may have kept the buffers."""
+    own = [(layer, name, buffer) for layer in network.modules() for name, buffer in layer.named_buffers(recurse=False)]
+    for layer, name, buffer in own:
+        setattr(layer, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for layer, name, buffer in own:
+            setattr(layer, name, buffer)
 
 
 def _module_seeds(batch: Batch) -> list[int]:

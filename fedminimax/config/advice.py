@@ -18,7 +18,7 @@ def advice(config: Config, dual_ran_away: bool = False) -> str:
 
 def _change(config: Config, dual_ran_away: bool) -> str:
     lower = [f"--server-lr (now {config.server_lr:g})"] if config.server_lr > 1 else []
-    if config.task in TASKS and config.task not in ("gan", "saddle"):
+    if config.task in TASKS and config.task != "saddle":
         wanted = SELF_TUNING | (SELF_TUNING_AUC if config.task == "auc" else {})
         flags = [f"{flag(name)} {value}" for name, value in wanted.items() if getattr(config, name) != value]
         if lower:

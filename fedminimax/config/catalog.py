@@ -118,6 +118,7 @@ _CLASSIFIERS = (
     ("linear", "classifiers:linear", "one dense layer"),
     ("mlp", "classifiers:mlp", "dense layers with ReLU; arguments: hidden=200,200"),
     ("lenet", "classifiers:lenet", "two convolutions and three dense layers; arguments: last_relu=false"),
+    ("strided-cnn", "classifiers:strided_cnn", "two strided convolutions and two dense layers, for --threat pgd"),
     ("cifar-net", "classifiers:cifar_net", "three convolutions and two dense layers"),
     ("four-conv", "classifiers:four_conv", "four convolutions with BatchNorm and dropout, as in the Zeno++ paper"),
     ("can-cnn", "classifiers:can_cnn", "three convolutions with BatchNorm, for CAN logs; arguments: width=64"),
@@ -131,11 +132,14 @@ _GANS = (
     ("small-gan", "gans:small_gan", "a GAN with one dense hidden layer a side, for tiny images"),
     ("narrow-dcgan", "gans:narrow_dcgan", "a DCGAN that two cores can train; arguments: hidden=128"),
     ("dcgan", "gans:dcgan", "Radford et al.'s GAN, for any size that halves; arguments: discriminator_norm=true"),
+    ("resnet-gan", "gans:resnet_gan", "a residual GAN, for colour images of 32 or 64 pixels"),
     ("cdma-gan", "gans:cdma_gan", "the CDMA paper's GAN for 28×28 images, with 7.8 million parameters"),
 )
 MODELS = Catalog("model", "models", *_CLASSIFIERS)
 GANS = Catalog("model", "models", *_GANS)
 ALL_MODELS = Catalog("model", "models", *_CLASSIFIERS, *_GANS)
+FEATURE_NETWORKS = ("auto", "classifier", "inception", "dinov2")
+DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
 PARTITIONS = Catalog(
     "partition",
     "data",

@@ -48,6 +48,7 @@ ADDED = {
     "scaling": Added("exact", lambda stored: "categorical" in stored),
     # A study at sites may lack it in any format, and is of format 1 if it lacks scaling too.
     "strict": Added(False, lambda stored: "categorical" in stored and "scaling" not in stored, is_inherited=False),
+    "radius": Added(0, lambda stored: "perturbation_penalty" in stored),
     "strata": Added(
         False, lambda stored: stored.get("aggregator", "mean") != "mean" or bool(stored.get("pre_aggregator"))
     ),

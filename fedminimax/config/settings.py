@@ -28,7 +28,8 @@ from fedminimax.config.values import (
 )
 from fedminimax.errors import InputError
 
-LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", "non_saturating", "hinge", "wgan_gp")
+GAN_LOSSES = ("non_saturating", "relativistic", "hinge", "wgan_gp")
+LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", *GAN_LOSSES)
 RECIPES = ("tuned", "published", "cdma-paper", "cdma-code", "guerraoui", "codasca-cifar")
 MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
@@ -109,7 +110,12 @@ class Config:
         "weighted", one_of("weighted", "pooled"), "auc: p weighs clients as the mean does, or is pooled", "task"
     )
     score_start: float = what(0, share, "auc: where a and b, the mean scores of the two sides, start", "task")
-    perturbation_penalty: float = what(0.001, number(0, 0.5), "robust: λ, the cost of perturbing the input", "task")
+    threat: str = what("shared", one_of("shared", "pgd"), "robust: shared by all rows, or pgd for each", "task")
+    radius: float = what(0, number(), "robust: the most that a pixel of [0, 1] is moved; 0 is no bound", "task")
+    pgd_steps: int = what(5, whole(1, 1000), "pgd: the training attack's steps", "task", when=equals("threat", "pgd"))
+    perturbation_penalty: float = what(
+        0.001, number(0, 0.5), "shared: λ, the cost of perturbing the input", "task", when=equals("threat", "shared")
+    )
     fair_groups: str = what("classes", values.groups, "fair: classes, clients, or a table's column", "task")
     quantize: str = what("none", one_of("none", "int8"), "int8 trains for export with 8-bit weights", "task")
     ema: float = what(0, number(0, 0.99999), "evaluate and save a moving average of the model with this decay a round")
@@ -121,7 +127,11 @@ class Config:
     width: int = gan(0, whole(0, 4096), "channels of the outermost hidden layers; 0 keeps the model's own", "task")
     latent_size: int = gan(100, whole(1, 65_536), "how many noise values the generator takes", "task")
     conditional: bool = gan(False, boolean, "give the generator and the discriminator the class", "task")
-    feature_network: str = gan("auto", one_of("auto", "classifier", "inception"), "classifier or inception", "task")
+    r1: float = gan(0, number(), "γ in γ/2·‖∇D(real)‖², a penalty for the discriminator; 0 is off", "task")
+    r2: float = gan(0, number(), "the same on generated images", "task")
+    spectral_norm: bool = gan(False, boolean, "divide the discriminator's weights by their spectral norms", "task")
+    diff_augment: bool = gan(False, boolean, "the discriminator sees all images recoloured, shifted and cut", "task")
+    feature_network: str = gan("auto", values.feature_network, "classifier, inception, dinov2 or timm/NAME", "task")
     inception_weights: str = gan(
         "", values.optional_file, "Inception's weights, instead of a download", "task", when=MAY_USE_INCEPTION
     )

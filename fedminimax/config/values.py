@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedminimax.config.catalog import ALL_MODELS, DATASETS, Catalog, is_hub_name, normalised
+from fedminimax.config.catalog import ALL_MODELS, DATASETS, FEATURE_NETWORKS, Catalog, is_hub_name, normalised
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.user_code import Reference
 from fedminimax.errors import InputError, suggestion
@@ -227,6 +227,15 @@ def model(value: Any) -> Any:
     if word.endswith(".py") or ":" in word:
         return _code(word, "builds the model, as in model.py:build")
     return ALL_MODELS[word].name
+
+
+def feature_network(value: Any) -> str:
+    if (word := text(value)).startswith("timm/") and is_hub_name(word):
+        return word
+    try:
+        return one_of(*FEATURE_NETWORKS)(word)
+    except InputError as error:
+        raise InputError(f"{error} Or give timm/NAME, as in timm/resnet18.a1_in1k.") from None
 
 
 def names_hub_model(word: str) -> bool:

@@ -11,6 +11,9 @@ the network's size or the inputs' scale, which is the idea of Polyak's step size
 The overshoot is what noise and curvature take back of the steps' promises. A straight path has little, however long.
 A model that is far worse than those, as on unscaled inputs, has more to gain: a third of its own loss then counts.
 Under --dp neither can be told from the noise, so lengths take their place.
+
+In a contest such as a GAN no loss is to be gained, and the discriminator grows as sharp as any rate allows. So in place
+of the promise, the server takes how far the round has moved the generator, against the length of its weights.
 """
 
 import math
@@ -50,6 +53,9 @@ START_SHARE = 1 / 3
 HIGHEST_PRIVATE_LOAD = 2
 # Under --dp example, a round's update may be this share of the weights. Fewer than a small layer has count as so long.
 PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
+# In a contest, K steps may move x by √K times this share of its length. The load stays near 0 until the discriminator
+# has learnt something, so only a bound keeps the first rounds from throwing the generator far off.
+CONTEST_MOVE, HIGHEST_IN_A_CONTEST = 0.014, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +126,7 @@ class LoadMeter:
         self._most_stretch = 1 / spec.adam_epsilon if spec.optimiser == "adam" else _amplification(spec.momentum)
         self._most_stretch *= _amplification(spec.worker_momentum)
         self._weights_length = _weights_length(game) if spec.dp == "example" else 0
+        self._longest_move = CONTEST_MOVE * float(game.x(game.read()[0]).norm()) if game.task.is_contest else 0
 
     def __call__(self, phase: Phase, rate: float) -> float:
         """0 if the phase says nothing of the rate."""
@@ -137,6 +144,9 @@ class LoadMeter:
         at_clients /= max(1, to_gain / scale.constant)
         if spec.is_undefended:
             return at_clients
+        if self._longest_move and phase.update is not None:
+            move = self._gain * float(self._game.x(phase.update).norm())
+            return max(at_clients, move / (self._longest_move * math.sqrt(max(phase.steps, 1))))
         promise = self._gain * length**2 / max(phase.steps * rate * self._most_stretch, 1e-30)
         return max(at_clients, promise / (PROMISE * max(scale.untrained, to_gain)))
 
@@ -178,8 +188,8 @@ class AutoRate:
     undone_in_a_row: int = 0
 
     @classmethod
-    def starting(cls, spec: RateSpec) -> Self:
-        first, highest = 1e-3, 100.0
+    def starting(cls, spec: RateSpec, is_contest: bool = False) -> Self:
+        first, highest = 1e-3, HIGHEST_IN_A_CONTEST if is_contest else 100.0
         if spec.optimiser == "adam":  # Its steps are as long as the rate in each coordinate, unless ε damps them.
             first, highest = 3e-5, min(highest, max(3e-3, spec.adam_epsilon))
         if spec.dp == "example":  # No load shows the local steps, so none may be much longer than 1.

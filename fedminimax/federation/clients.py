@@ -120,7 +120,7 @@ class Clients:
         else:
             field, buffers = torch.zeros_like(z), self._buffers
             losses = dict.fromkeys(self._engine.loss_names, z.new_zeros(0, 1))
-        self._gradients += batch.labels.numel()
+        self._gradients += batch.labels.numel() * self.game.task.gradients_per_sample
         if track:
             self._track(field, losses, buffers)
         return field
@@ -143,7 +143,7 @@ class Clients:
                         losses[name].index_add_(0, index, values.mean(1, keepdim=True).to(z.dtype), alpha=share)
             if track:
                 buffers = {name: buffer.index_copy(0, index, own[name]) for name, buffer in buffers.items()}
-            self._gradients += rows.numel()
+            self._gradients += rows.numel() * self.game.task.gradients_per_sample
         if track:
             self._track(total, losses, buffers)
         return total

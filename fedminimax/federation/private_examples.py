@@ -74,7 +74,7 @@ class PrivateExamples(Clients):
         z, bound = z.expand(len(self), -1), self._spec.optimiser.clip
         total = self._clipped_sum(z, chosen, step) if self._ids else torch.zeros_like(z)
         total = self._noise.added(total, [bound * self._budget.multiplier(client, all_rows) for client in self._ids])
-        self._gradients += int(counts.sum())
+        self._gradients += int(counts.sum()) * self.game.task.gradients_per_sample
         return self._engine.penalise(total.div_(self._on_device(counts)[:, None]), z)
 
     def _clipped_sum(self, z: Tensor, chosen: list[Indices], step: int) -> Tensor:

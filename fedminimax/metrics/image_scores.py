@@ -8,12 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedminimax.config.catalog import DINOV2, is_hub_name
 from fedminimax.config.specs import Spec
 from fedminimax.data import Dataset
 from fedminimax.distributed.communicator import Communicator, working_together
 from fedminimax.errors import InputError
 from fedminimax.metrics import cache
 from fedminimax.metrics.feature_classifier import trained_classifier
+from fedminimax.metrics.hub_features import HubFeatures
 from fedminimax.metrics.manifolds import Manifold, precision_and_recall
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import exact_kernels
@@ -60,28 +62,33 @@ class FeatureSpec(Spec):
 
     def uses_classifier(self, has_labels: bool) -> bool:
         if self.feature_network == "classifier" and not has_labels:
-            raise InputError("--feature-network classifier needs images in two or more classes. Use inception.")
+            raise InputError("--feature-network classifier needs images in two or more classes. Use dinov2.")
         by_default = self.feature_network == "auto" and has_labels and not self.inception_weights
         return self.feature_network == "classifier" or by_default
 
 
 class FeatureNetwork:
     def __init__(self, spec: FeatureSpec, labelled: Dataset | None, communicator: Communicator) -> None:
-        """The classifier is trained on `labelled`, which is `spec.dataset`. None means Inception. Collective."""
+        """The classifier is trained on `labelled`, which is `spec.dataset`. None means a pretrained one. Collective."""
         self._communicator = communicator
         self.classes = labelled.classes if labelled else ()
         self.module: nn.Module
         if labelled:
             self.module = trained_classifier(labelled, spec.cache_dir, communicator)
+            name, self._logit_count = f"classifier {{}} trained on {Path(spec.dataset).name}", len(self.classes)
+        elif is_hub_name(name := DINOV2 if spec.feature_network == "dinov2" else spec.feature_network):
+            with working_together(communicator):
+                self.module = HubFeatures(name).to(communicator.device).eval()
+            name, self._logit_count = name + " {}", self.module.logit_count
         else:
             from fedminimax.metrics import inception
 
             with working_together(communicator):
                 path = inception.weights_path(spec.inception_weights, spec.cache_dir)
                 self.module = inception.Inception(path).to(communicator.device).eval()
+            name, self._logit_count = "Inception-v3 {}", INCEPTION_CLASSES
         self.digest = digest(*self.module.state_dict().values())
-        code = self.digest[:8]
-        self.name = f"classifier {code} trained on {Path(spec.dataset).name}" if labelled else f"Inception-v3 {code}"
+        self.name = name.replace("{}", self.digest[:8], 1)
         self._images_per_pass = 250 if labelled else 25
 
     @torch.no_grad()
@@ -91,7 +98,7 @@ class FeatureNetwork:
             return torch.cat(self.module(images.at(rows).to(self._communicator.device)), dim=1)
 
         both = self._communicator.map_rows(compute, images.size, self._images_per_pass).cpu()
-        width = both.shape[1] - (len(self.classes) or INCEPTION_CLASSES)
+        width = both.shape[1] - self._logit_count
         return ImageFeatures(both[:, :width].contiguous(), both[:, width:].contiguous())
 
 
@@ -125,11 +132,13 @@ class Scorer:
 
     def _compare(self, scored: ImageFeatures, kid_subsets: int, precision: float, recall: float) -> ImageScores:
         real = self._real
-        metrics = {"fid": _fid(scored, real), "inception_score": _inception_score(scored)}
+        metrics = {"fid": _fid(scored, real)}
+        if scored.logits.shape[1]:  # A network that was trained without labels has no classes to be sure of.
+            metrics["inception_score"] = _inception_score(scored)
         metrics |= {"kid": _kid(scored, real, kid_subsets), "precision": precision, "recall": recall}
-        classes = self._network.classes
-        shares = dict(zip(classes, zip(_shares(scored.logits), _shares(real.logits), strict=True), strict=False))
-        if classes:
+        shares = {}
+        if classes := self._network.classes:
+            shares = dict(zip(classes, zip(_shares(scored.logits), _shares(real.logits), strict=True), strict=True))
             metrics["classes_covered"] = sum(share >= COVERED * of_real > 0 for share, of_real in shares.values())
         method = f"{self._network.name}, {len(scored.logits):,} images against {len(real.logits):,} of {self._name}"
         return ImageScores(metrics, shares, method)

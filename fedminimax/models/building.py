@@ -21,6 +21,7 @@ from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.int8 import quantize
 from fedminimax.models.outputs import check_is_tensor, evaluating, give_logits
 from fedminimax.models.sizing import built_if_it_fits
+from fedminimax.models.spectral_norm import normalise_spectrally
 from fedminimax.utils.capacity import failed_allocation
 
 
@@ -37,6 +38,9 @@ class ModelSpec(Spec):
     loss: str
     width: int
     latent_size: int
+    r1: float
+    r2: float
+    spectral_norm: bool
 
 
 def build_classifier(
@@ -75,17 +79,20 @@ def build_gan(spec: ModelSpec, image_shape: tuple[int, ...], classes: int) -> nn
     factory, arguments = _factory(spec, GANS), {"latent_size": latent_size, **spec.model_args}
     if spec.width:
         arguments["width"] = spec.width
-    if spec.loss == "wgan_gp" and "discriminator_norm" in inspect.signature(factory).parameters:
+    has_penalty = spec.loss == "wgan_gp" or spec.r1 or spec.r2
+    if has_penalty and "discriminator_norm" in inspect.signature(factory).parameters:
         arguments.setdefault("discriminator_norm", False)
     pair = built_if_it_fits(_named(spec), partial(_call, spec, factory, image_shape, outputs, **arguments))
     parts = dict(pair.named_children())
     if not {"generator", "discriminator"} <= set(parts):
         raise InputError(f"{_named(spec)} must return a module that has a `generator` and a `discriminator`.")
-    if spec.loss == "wgan_gp" and spec.batch_norm == "train" and batch_norms(parts["discriminator"]):
+    if has_penalty and spec.batch_norm == "train" and batch_norms(parts["discriminator"]):
         raise InputError(
-            "WGAN-GP's penalty is per sample, and BatchNorm mixes samples. Take it out of the discriminator, or give "
-            "--batch-norm group."
+            "the gradient penalty is per sample, and BatchNorm mixes samples. Take it out of the discriminator, or "
+            "give --batch-norm group."
         )
+    if spec.spectral_norm and not normalise_spectrally(parts["discriminator"]):
+        raise InputError(f"{_named(spec)} has no nn.Linear or nn.Conv2d for --spectral-norm. Leave that out.")
     for name, given, wanted in (("generator", (latent_size,), image_shape), ("discriminator", image_shape, (outputs,))):
         shape = _try_on(spec, parts[name], torch.zeros(2, *given)).shape
         if (shape[1:] or (1,)) != wanted:

@@ -42,6 +42,17 @@ def lenet(input_shape: Shape, outputs: int, last_relu: bool = False) -> nn.Modul
     return nn.Sequential(*features, *head, *([nn.ReLU()] if last_relu else []))
 
 
+def strided_cnn(input_shape: Shape, outputs: int) -> nn.Module:
+    """Wong and Kolter's (ICML 2018). At about LeNet's cost, it has the channels that withstanding an attack takes."""
+    features = nn.Sequential(
+        *_as_image("strided-cnn", input_shape, smallest_side=4),
+        *(nn.Conv2d(_channels_of(input_shape), 16, 4, 2, 1), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
+        nn.Flatten(),
+    )
+    return nn.Sequential(*features, *_dense(_width(features, input_shape), 100, outputs))
+
+
 def cifar_net(input_shape: Shape, outputs: int) -> nn.Module:
     features = nn.Sequential(
         *_as_image("cifar-net", input_shape, smallest_side=18),

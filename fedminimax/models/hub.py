@@ -34,14 +34,18 @@ def hub_model(name: str, input_shape: tuple[int, ...], outputs: int, **arguments
             f"{name} takes grey or colour images, and the samples have shape {input_shape}. For a table of images, "
             "give --image-column."
         )
-    check_name(name)
-    network = _timm(name).create_model(_timms_name(name), num_classes=outputs, **arguments)
+    network = architecture(name, num_classes=outputs, **arguments)
     own = network.pretrained_cfg
     size = tuple(own["input_size"][1:])
     if own.get("fixed_input_size") and input_shape[1:] != size and "img_size" not in arguments:
         raise InputError(f"{name} takes images of {size[0]}×{size[1]} only. Give --image-size {size[0]}.")
     network.register_forward_pre_hook(Normalisation(tuple(own["mean"]), tuple(own["std"])))
     return network
+
+
+def architecture(name: str, **arguments: Any) -> Any:
+    check_name(name)
+    return _timm(name).create_model(_timms_name(name), **arguments)
 
 
 def check_name(name: str) -> None:

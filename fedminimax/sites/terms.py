@@ -2,12 +2,13 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from fedminimax.config import Config, stored
 from fedminimax.config.aggregation import weighs_rows_alike
-from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS, Catalog
+from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, FEATURE_NETWORKS, TASKS, Catalog
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
@@ -16,7 +17,8 @@ from fedminimax.sites import protocol_pb2 as pb
 # These do not travel. Most name files or devices, of which each end has its own.
 LOCAL = ("dataset", "test_data", "image_root", "data_dir", "cache_dir", "inception_weights", "out", "device", "fold")
 # What is built in. Any other code, and any trained weights, a site must name itself.
-PARTS: dict[str, Catalog | list[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
+PARTS: dict[str, Catalog | Sequence[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
+PARTS["feature_network"] = FEATURE_NETWORKS
 # A resumed run may change these, and the sites must know.
 EXTENSIBLE = ("rounds", "epsilon", "strict")
 SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]

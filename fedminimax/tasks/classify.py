@@ -118,12 +118,12 @@ class Classify(TwoClasses):
         return shortfalls.against_majority(metric, final[metric], majority_share, len(test))
 
     def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
-        accuracy = self.is_right(outputs, samples).double().mean().item()
+        accuracy = self.is_right(outputs, samples.labels).double().mean().item()
         return {"accuracy": accuracy, "test_loss": self.loss(outputs, self.target_of[samples.labels]).mean().item()}
 
-    def is_right(self, outputs: Tensor, samples: Samples) -> Tensor:
+    def is_right(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """For each sample, or with several labels for each known mark."""
-        targets = self.target_of[samples.labels]
+        targets = self.target_of[labels]
         if self.multilabel:
             return ((outputs > 0) == targets)[targets != UNKNOWN]
         return _per_class(outputs).argmax(-1) == targets

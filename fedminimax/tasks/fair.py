@@ -121,7 +121,7 @@ class Fair(Classify):
         return self._standings(self.outputs(self.model, samples), samples)
 
     def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, Standing]:
-        return self.groups.standings(samples, self.is_right(outputs, samples).cpu().numpy())
+        return self.groups.standings(samples, self.is_right(outputs, samples.labels).cpu().numpy())
 
 
 def project_onto_simplex(rows: Tensor) -> None:

@@ -1,52 +1,64 @@
 """Generative adversarial networks: x is the generator and y the discriminator. One forward pass serves both.
 
     non-saturating   D: BCE(D(real), 1) + BCE(D(fake), 0)             G: BCE(D(fake), 1)
+    relativistic     D: softplus(D(fake) − D(real))                   G: softplus(D(real) − D(fake))
     hinge            D: relu(1 − D(real)) + relu(1 + D(fake))         G: −D(fake)
     WGAN-GP          D: D(fake) − D(real) + 10·(‖∇D(mix)‖ − 1)²       G: −D(fake)
+
+R1 and R2 add γ/2·‖∇D‖² at the real and at the fake images to D's loss (Mescheder, Geiger, Nowozin, ICML 2018).
 
 A conditional discriminator has an output for each class and is read at the sample's own. Fakes take the labels of the
 real batch: were they of classes that the client lacks, its discriminator would learn that those classes are fake.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import relu, softplus
 
 from fedminimax.config import Config
-from fedminimax.config.values import AUTO
+from fedminimax.config.settings import GAN_LOSSES
 from fedminimax.data import Dataset, Samples
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer
+from fedminimax.metrics.memorisation import FEWEST_HELD_OUT, copying, memorisation
 from fedminimax.metrics.real_images import check_range, check_shape, real_images
 from fedminimax.models.building import ModelSpec, batch_norms, build_gan, may_give_probabilities
 from fedminimax.models.outputs import stays_in_unit_interval
 from fedminimax.models.sampler import Sampler, generator_input
+from fedminimax.tasks.diff_augment import DRAWS, diff_augment
 from fedminimax.tasks.scoring import as_rows, constant_outputs
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, Point, Task
+from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point, Task
 
+LOGISTIC = ("non_saturating", "relativistic")
 PENALTY_WEIGHT = 10
 GRID_IMAGES = 100
 KID_SUBSETS = 10  # A tenth of the usual, which would take longer than all the rest of an evaluation.
+MOST_SEARCHED = 2000  # Of the generated and of the held-out images, for their nearest training images.
+# Below this recall, a generator's images are all alike, or all unlike the real ones.
+LEAST_RECALL = 0.01
+# At this loss of the generator's, the discriminator gives its images a chance of about e⁻¹⁰.
+HOPELESS_LOSS = 10
 EVALUATION_SEED = 0  # Every run is scored and drawn on the same noise.
 
 
 class Gan(Task):
     settings = (
         *(*LEARNING_SETTINGS, "dual_lr", "loss", "width", "latent_size", "conditional"),
+        *("r1", "r2", "spectral_norm", "diff_augment"),
         *("feature_network", "inception_weights", "score_samples"),
     )
-    loss_names = ("non_saturating", "hinge", "wgan_gp")
-    higher_is_better = False
+    loss_names = GAN_LOSSES
+    higher_is_better, is_contest = False, True
+    loss_scale = LossScale(constant=8)  # The discriminator's overshoot is only to guard against a runaway.
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        if config.primal_lr == AUTO:
-            raise InputError(
-                "--primal-lr auto goes by the loss to be gained, and a GAN's does not fall. Give a number."
-            )
         super().__init__(config, dataset)
         config = self.config
         check_shape(dataset.train.shape, len(dataset.train), Path(config.dataset).name)
@@ -73,18 +85,26 @@ class Gan(Task):
             raise InputError("the generator gives values from 0 to 1, and black is −1. End it with Tanh, not Sigmoid.")
 
     def losses(self, point: Point, batch: Batch) -> Losses:
+        config = self.config
+        draws = batch.uniform("diff_augment", DRAWS) if config.diff_augment else None
+
         def judge(images: Tensor) -> Tensor:
-            logits = as_rows(point.run("discriminator", images), batch.labels)
+            seen = images if draws is None else diff_augment(images, draws)
+            logits = as_rows(point.run("discriminator", seen), batch.labels)
             return (logits.gather(-1, batch.labels.unsqueeze(-1)) if self.classes else logits).squeeze(-1)
 
-        noise = 2 * batch.uniform("latent", self.config.latent_size) - 1
+        noise = 2 * batch.uniform("latent", config.latent_size) - 1
         fakes = point.run("generator", generator_input(noise, batch.labels, self.classes))
-        real, fake = judge(batch.inputs), judge(fakes)
-        if self.config.loss == "non_saturating":
-            return Losses(softplus(-fake), softplus(-real) + softplus(fake))
-        if self.config.loss == "hinge":
-            return Losses(-fake, relu(1 - real) + relu(1 + fake))
-        return Losses(-fake, fake - real + PENALTY_WEIGHT * _gradient_penalty(judge, batch, fakes))
+        reals = batch.inputs.detach().requires_grad_(bool(config.r1))
+        real, fake = judge(reals), judge(fakes)
+        generator, discriminator = _adversarial(config.loss, real, fake)
+        if config.loss == "wgan_gp":
+            mix = torch.lerp(batch.inputs, fakes.detach(), batch.uniform("mix", 1, 1, 1)).requires_grad_()
+            discriminator = discriminator + PENALTY_WEIGHT * (_slopes(judge(mix), mix).norm(dim=-1) - 1).square()
+        for gamma, logits, images in ((config.r1, real, reals), (config.r2, fake, fakes)):
+            if gamma:
+                discriminator = discriminator + gamma / 2 * _slopes(logits, images).square().sum(-1)
+        return Losses(generator, discriminator)
 
     def prepare(self, communicator: Communicator) -> None:
         super().prepare(communicator)
@@ -116,6 +136,34 @@ class Gan(Task):
             method=scores.method,
         )
 
+    def report(self) -> dict[str, Any]:
+        data, sampler, count = self.dataset, self.sampler, min(self.config.score_samples, MOST_SEARCHED)
+        if len(data.test) < FEWEST_HELD_OUT:
+            return {}
+        generated = torch.cat(list(sampler.pieces(sampler.as_in_the_data(count), EVALUATION_SEED)))
+        held_out = real_images(data.test.values, MOST_SEARCHED).cpu()
+        share, self.nearest_pairs = memorisation(generated, held_out, data.train.values, self.communicator)
+        return {"memorised": share}
+
+    def relapse(self, history: Sequence[Mapping[str, float]]) -> str:
+        names = ("fid", "train_loss", "classes_covered", "recall")
+        fids, losses, covered, recalls = ([row.get(name, 0) for row in history] for name in names)
+        # The other losses have no fixed zero.
+        if self.config.loss in LOGISTIC and losses[-1] > HOPELESS_LOSS and fids[-1] > 1.5 * min(fids):
+            return f"the discriminator has won, and the FID has risen from {min(fids):.3g} to {fids[-1]:.3g}"
+        if max(covered) >= 0.8 * len(self.dataset.classes) and covered[-1] < max(covered) / 2:
+            return f"its images cover {covered[-1]:g} classes, where they covered {max(covered):g}"
+        if max(recalls) > 20 * LEAST_RECALL and recalls[-1] < LEAST_RECALL:
+            return f"its recall has fallen from {max(recalls):.2f} to nearly 0"
+        return ""
+
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
+        if how := copying(report.get("memorised", 0)) or super().shortfall(first, final, report):
+            return how
+        if 2 * final.get("classes_covered", math.inf) < (classes := np.count_nonzero(self.dataset.class_sizes())):
+            return f"its images cover {final['classes_covered']:g} of the {classes} classes"
+        return "almost no real image is like any of its own, by their recall" if final["recall"] < LEAST_RECALL else ""
+
     def sample_grid(self) -> tuple[Tensor, int]:
         pieces = self.sampler.pieces(self.sampler.in_turn(GRID_IMAGES), EVALUATION_SEED)
         return torch.cat(list(pieces)), self.sampler.grid_columns(GRID_IMAGES)
@@ -126,7 +174,17 @@ def _saturation(images: Tensor) -> str:
     return "every generated pixel is stuck at black or white" if extreme > 0.999 else ""
 
 
-def _gradient_penalty(judge: Callable[[Tensor], Tensor], batch: Batch, fakes: Tensor) -> Tensor:
-    mix = torch.lerp(batch.inputs, fakes.detach(), batch.uniform("mix", 1, 1, 1)).requires_grad_()
-    (slopes,) = torch.autograd.grad(judge(mix).sum(), mix, create_graph=True)
-    return (slopes.flatten(2).norm(dim=-1) - 1).square()
+def _adversarial(loss: str, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]:
+    """The generator's loss and the discriminator's, from the logits."""
+    if loss == "non_saturating":
+        return softplus(-fake), softplus(-real) + softplus(fake)
+    if loss == "relativistic":
+        return softplus(real - fake), softplus(fake - real)
+    if loss == "hinge":
+        return -fake, relu(1 - real) + relu(1 + fake)
+    return -fake, fake - real
+
+
+def _slopes(logits: Tensor, images: Tensor) -> Tensor:
+    """Of each logit in its own image: [clients, samples, pixels]."""
+    return torch.autograd.grad(logits.sum(), images, create_graph=True)[0].flatten(2)

@@ -114,7 +114,7 @@ def _counted(task: Task, samples: Samples | None) -> Floats:
         return np.zeros(shape)
     assert isinstance(task, TwoClasses)
     if isinstance(task, Classify) and shape == (2,):
-        right = task.is_right(task.outputs(task.model, samples), samples)
+        right = task.is_right(task.outputs(task.model, samples), samples.labels)
         return np.bincount(right.cpu().numpy(), minlength=2).astype(float)
     places = (each.positive * BUCKETS + EDGES.searchsorted(each.logits) for each in task.scores(samples))
     return np.stack([np.bincount(each, minlength=2 * BUCKETS) for each in places]).reshape(shape) / math.sqrt(shape[0])

@@ -1,58 +1,110 @@
-"""A network that is robust to one perturbation δ, added to every sample (Deng, Mahdavi, AISTATS 2021).
+"""A classifier that holds out against perturbations of its inputs.
 
-min over the network, max over δ:  loss(network(input + δ), label) − λ·‖δ‖²
+    --threat shared (Deng, Mahdavi, AISTATS 2021):  the dual player is one δ, which is added to every sample
+        min over the network, max over δ:  loss(network(input + δ), label) − λ·‖δ‖²
+
+    --threat pgd (Madry et al., ICLR 2018):  each sample gets its own δ anew, so there is no dual player
+        min over the network:  max over δ of loss(network(input + δ), label)
+
+No element of δ exceeds --radius. The shared δ has no such bound in its paper, nor here at a radius of 0.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config
+from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Samples
+from fedminimax.errors import InputError
+from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Attack, Box, ascent, slope
 from fedminimax.tasks.classify import Classify
-from fedminimax.tasks.scoring import as_rows, predict, rows_per_pass
+from fedminimax.tasks.scoring import as_rows
 from fedminimax.tasks.task import Batch, Evaluation, Losses, Point
+from fedminimax.utils.randomness import stream
 
-ATTACK_STEPS, ATTACK_RATE = 20, 1.0
+# While training, so many rows are attacked. The report attacks them all.
+MOST_ATTACKED = 500
+# Against the whole radius from the start, a network learns to ignore its input.
+WARM_UP_STEPS = 400
 
 
 class Robust(Classify):
-    settings = (*Classify.settings, "dual_lr", "perturbation_penalty")
+    settings = (*Classify.settings, "dual_lr", "threat", "radius", "pgd_steps", "perturbation_penalty")
     accuracy_metric = "robust_accuracy"
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
+        self.box, self.is_shared = Box.around(dataset.train, config.radius), config.threat == "shared"
         self.penalty = config.perturbation_penalty
-        self.delta = nn.Parameter(torch.zeros(dataset.train.shape))
-        self.dual = {"delta": self.delta}
-        self.summary += f", λ = {self.penalty:g}"
+        if self.is_shared:
+            self.delta = nn.Parameter(torch.zeros(dataset.train.shape))
+            self.dual = {"delta": self.delta}
+            self.summary += f", λ = {self.penalty:g}"
+        elif config.radius:
+            self.gradients_per_sample = 1 + config.pgd_steps
+        else:
+            raise InputError("--threat pgd needs a bound on the perturbation. Give a --radius above 0.")
+        if config.radius:
+            self.summary += f", {config.threat} perturbation within {config.radius:g}"
 
     def dual_rate(self, primal_rate: float) -> float:
-        """A cheap δ has no best response, and must not outrun the network. A dear one swings at a rate above 1/λ."""
+        """A step of 0.5/λ is δ's best response. Unbounded, a cheap δ has none, and must not outrun the network."""
         penalty = max(self.penalty, 1e-3)
-        return min(20 * penalty, 0.5 / penalty)
+        return 0.5 / penalty if self.box.radius else min(20 * penalty, 0.5 / penalty)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.is_shared and self.box.radius > 0
+
+    def project(self, variables: Mapping[str, Tensor]) -> None:
+        variables["delta"].clamp_(-self.box.radius, self.box.radius)
 
     def losses(self, point: Point, batch: Batch) -> Losses:
-        delta = point["delta"].unsqueeze(1)
-        outputs = as_rows(point.run("network", batch.inputs + delta), batch.labels)
-        return Losses(
-            self.loss(outputs, self.target_of[batch.labels]) - self.penalty * delta.flatten(2).square().sum(2)
-        )
+        def losses_of(inputs: Tensor, track: bool = False) -> Tensor:
+            return self._losses_at(point.run("network", inputs, track=track), batch.labels)
+
+        if self.is_shared:
+            delta = point["delta"].unsqueeze(1)
+            cost = self.penalty * delta.flatten(2).square().sum(2)
+            return Losses(losses_of(self.box.perturbed(batch.inputs, delta), track=True) - cost)
+        steps_taken = (batch.place[0] + 1) * usual_steps(self.config)
+        box = self.box._replace(radius=self.box.radius * min(1, steps_taken / WARM_UP_STEPS))
+        start = box.radius * (2 * batch.uniform("perturbation", *batch.inputs.shape[2:]) - 1)
+        steps = self.config.pgd_steps
+        delta = ascent(lambda at: slope(losses_of, box.perturbed(batch.inputs, at)), start, box, steps)
+        return Losses(losses_of(box.perturbed(batch.inputs, delta), track=True))
 
     def evaluate(self, samples: Samples) -> Evaluation:
-        clean, delta = super().evaluate(samples), self.attack(samples)
-        attacked = self.measure(predict(self.model, samples, self.communicator, shift=delta), samples)
-        robust_loss = attacked["test_loss"] - self.penalty * delta.square().sum().item()
-        metrics = {"robust_accuracy": attacked["accuracy"], "robust_loss": robust_loss, **clean.metrics}
-        return Evaluation(metrics, collapse=clean.collapse, undefined=clean.undefined)
+        clean, method = super().evaluate(samples), ""
+        if self.box.radius:
+            count = min(len(samples), MOST_ATTACKED)
+            samples = samples.select(np.sort(stream(ATTACK_SEED, "attacked").permutation(len(samples))[:count]))
+            method = f"an attack of {ATTACK_STEPS} steps from {RESTARTS} starts, on at most {MOST_ATTACKED:,} rows"
+        metrics = self._under_attack(samples) | clean.metrics
+        return Evaluation(metrics, collapse=clean.collapse, undefined=clean.undefined, method=method)
 
-    @torch.enable_grad()
-    def attack(self, samples: Samples) -> Tensor:
-        """Gradient ascent on all the samples. It starts at zero, so that its strength is the same for every run."""
-        communicator, delta = self.communicator, torch.zeros_like(self.delta, requires_grad=True)
-        for _ in range(ATTACK_STEPS):
-            slope = torch.zeros_like(delta)
-            for rows in communicator.my_pieces(len(samples), rows_per_pass(samples)):
-                outputs = as_rows(self.model(samples.inputs(rows).to(delta.dtype) + delta), samples.labels[rows])
-                slope += torch.autograd.grad(self.loss(outputs, self.target_of[samples.labels[rows]]).sum(), delta)[0]
-            delta.data += ATTACK_RATE * (communicator.sum(slope) / len(samples) - 2 * self.penalty * delta.data)
-        return delta.detach()
+    def report(self) -> dict[str, Any]:
+        test, report = self.dataset.test, super().report()
+        return report | {"attack": {"rows": len(test), **self._under_attack(test)}} if self.box.radius else report
+
+    def _under_attack(self, samples: Samples) -> dict[str, float]:
+        attack = Attack(self.model, self.box, self._losses_at, self._are_wrong, samples, self.communicator)
+        if not self.is_shared:
+            tried = [(attack.on_each(), 0.0)]
+        else:
+            deltas = attack.shared() if self.box.radius else [attack.as_published(self.penalty)]
+            tried = [(attack.outputs_at(delta), self.penalty * delta.square().sum().item()) for delta in deltas]
+        measured = [(self.measure(outputs, samples), cost) for outputs, cost in tried]
+        worst, cost = min(measured, key=lambda each: each[0]["accuracy"])
+        return {"robust_accuracy": worst["accuracy"], "robust_loss": worst["test_loss"] - cost}
+
+    def _losses_at(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(as_rows(outputs, labels), self.target_of[labels])
+
+    def _are_wrong(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Of several labels no row is simply wrong, so their attack goes by the loss alone."""
+        return torch.zeros_like(labels, dtype=torch.bool) if self.multilabel else ~self.is_right(outputs, labels)

@@ -84,12 +84,12 @@ def rows_per_pass(samples: Samples) -> int:
 
 
 @torch.no_grad()
-def predict(network: nn.Module, samples: Samples, communicator: Communicator, shift: Tensor | float = 0) -> Tensor:
-    """The network's outputs on all the samples plus `shift`, [samples, outputs]. Each rank computes its share."""
+def predict(network: nn.Module, samples: Samples, communicator: Communicator) -> Tensor:
+    """The network's outputs on all the samples, [samples, outputs]. Each rank computes its share."""
     dtype = next(parameter for parameter in network.parameters() if parameter.requires_grad).dtype
 
     def compute(rows: slice) -> Tensor:
-        return as_rows(network(samples.inputs(rows).to(dtype) + shift), samples.labels[rows])
+        return as_rows(network(samples.inputs(rows).to(dtype)), samples.labels[rows])
 
     return communicator.map_rows(compute, len(samples), rows_per_pass(samples)).double()
 

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -92,7 +92,8 @@ class Point(Protocol):
 
     Methods:
         point[name]: Returns a bare parameter as [clients, ...].
-        run(name, inputs): Runs each client's network on its own inputs, of [clients, samples, ...].
+        run(name, inputs, track=True): Runs each client's network on its own inputs, of [clients, samples, ...]. Pass
+            `track=False` for an extra pass, which must not update BatchNorm.
 
     >>> def perturbed_logits(point: Point, batch: Batch) -> torch.Tensor:
     ...     return point.run("network", batch.inputs + point["perturbation"][:, None])
@@ -101,7 +102,7 @@ class Point(Protocol):
     def __getitem__(self, variable: str) -> Tensor:
         """[clients, *the variable's shape]"""
 
-    def run(self, network: str, inputs: Tensor) -> Tensor:
+    def run(self, network: str, inputs: Tensor, *, track: bool = True) -> Tensor:
         """Each client's network on its own inputs: [clients, samples, ...] to [clients, samples, ...]."""
 
 
@@ -209,11 +210,17 @@ class Task(ABC):
     dual: Player
     # The last of the primal parts, if they are to step at the dual player's rate.
     at_dual_rate: tuple[str, ...] = ()
+    # Whether two networks keep each other's losses from falling. The automatic rate then goes by the steps of both.
+    is_contest: ClassVar[bool] = False
     # What the run saves.
     model: nn.Module
     # A line that tells the user what the task made of the data.
     summary: str = ""
     loss_scale: LossScale = LossScale()
+    # The backward passes that one sample's losses take.
+    gradients_per_sample: int = 1
+    # Pairs of a generated image and its nearest training image, once `report` has found them. They may not be shared.
+    nearest_pairs: Tensor | None = None
     # Whether the losses depend on the labels.
     learns_labels: bool = True
     # What the task takes from the training rows outside its losses. A private run names these as not covered.
@@ -348,6 +355,10 @@ class Task(ABC):
     def can_choose(self) -> bool:
         """Whether there are enough validation rows to prefer an earlier model to the last."""
         return len(self.dataset.validation or ()) >= FEWEST_TO_CHOOSE
+
+    def relapse(self, history: Sequence[Mapping[str, float]]) -> str:
+        """How the last of these evaluations has lost what an earlier one had, if that makes it a collapse."""
+        return ""
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         """How a model with the `final` metrics and this report is no better than knowing nothing, if it is not."""

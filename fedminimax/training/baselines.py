@@ -72,7 +72,7 @@ def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | 
 
 
 def _metric(outcome: Outcome) -> str:
-    return "auc" if outcome.report and "groups" not in outcome.report else next(iter(outcome.headline))
+    return "auc" if "test" in outcome.report and "groups" not in outcome.report else next(iter(outcome.headline))
 
 
 def _of_clients(outcome: Outcome) -> dict[str, float | None]:

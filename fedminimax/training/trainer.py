@@ -118,7 +118,8 @@ class Trainer:
         if server.auto_rate:
             row |= {"primal_lr": rates.primal, "undone_rounds": server.auto_rate.undone}
         self.metrics.append(row)
-        self._collapse = (_blow_up(self.metrics[0], row) or evaluation.collapse) if server.round else ""
+        if server.round:
+            self._collapse = _blow_up(self.metrics[0], row) or evaluation.collapse or task.relapse(self.metrics)
         with self.stopwatch("logging"):
             self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
             # A choice by exact figures would tell of the validation rows.
@@ -177,7 +178,7 @@ class Trainer:
             self._save_model(name, models[name][0], **facts[name])
         if state == "finished" and covers_statistics(self.config) and self.components.evaluator is self.task:
             self._share(z, buffers)
-        return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall)
+        return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall, self.task.nearest_pairs)
 
     def _share(self, z: Tensor, buffers: Buffers) -> None:
         # Held-out rows that belong to a protected client would be a second release of it.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedminimax import Config, DivergedError, InputError, train
+from fedminimax import Config, DivergedError, train
 from fedminimax.federation.auto_rate import LOAD, AutoRate, Overshoot
 from fedminimax.federation.messages import Request
 from tests.support import CHECKOUT, NETWORKS, assert_same_run, build, final_metrics, metrics, play
@@ -140,11 +140,6 @@ def test_a_rate_that_is_given_keeps_the_papers_loss():
     given, automatic = Config(primal_lr=0.3, dual_lr=0.2), Config()
     assert (given.score, given.ema, build(primal_lr=0.3, dual_lr=0.2).server.rates) == ("sigmoid", 0, (0.3, 0.2))
     assert (automatic.score, automatic.primal_lr, automatic.dual_lr) == ("logit", "auto", "auto")
-
-
-def test_a_gan_refuses_it():
-    with pytest.raises(InputError, match="Give a number"):
-        build(task="gan", primal_lr="auto")
 
 
 def test_a_loss_that_vanishes_does_not_raise_the_rate_without_end():

@@ -64,7 +64,7 @@ def federation(monkeypatch):
         ("--algorithm DRFA --task auc", "DRFA"),
         ("--task own.py:Faint", "must be a subclass of fedminimax.Task"),
         ("--task classify --loss hinge", "has no --loss hinge"),
-        ("--task gan --primal-lr auto", "Give a number"),
+        ("--task robust --threat pgd --radius 0", "Give a --radius"),
         ("--model four-conv --dp example --epsilon 3", "BatchNorm"),
         ("--init cut.safetensors", "is damaged"),
         ("--out busy --overwrite", "another run"),

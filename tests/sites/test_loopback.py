@@ -315,7 +315,7 @@ def test_a_small_gan_trains_over_two_sites(programs):
     digits = load_digits()
     for site, rows in (("east", digits.target < 5), ("north", digits.target >= 5)):
         np.savez(site, x=digits.images[rows, None][:300] / 8 - 1, y=digits.target[rows][:300])
-    words = ["--task", "gan", "--model", "small-gan", "--latent-size", 16, "--dual-lr", 0.02, "--score-samples", 100]
+    words = ["--task", "gan", "--model", "small-gan", "--latent-size", 16, "--score-samples", 100]
     programs.serve(*words, "--rounds", 60, "--ema", 0, "--checkpoint-every", 0)
     for site in NAMES[:2]:
         programs.join(site, file=f"{site}.npz")
@@ -323,4 +323,7 @@ def test_a_small_gan_trains_over_two_sites(programs):
     first, last = metrics("run")
     assert last["fid"] < 0.7 * first["fid"]
     assert Path("run/samples-000060.png").exists()
+    assert json.loads(Path("runs/east/report.json").read_text())["memorised"] < 0.1
+    assert Path("runs/east/private/nearest.png").exists()
+    assert not list(Path("run").rglob("nearest.png"))
     assert main(["sample", "runs/east", "--count", "4", "--out", "drawn.png"]) == 0

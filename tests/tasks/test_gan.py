@@ -1,4 +1,5 @@
 import copy
+import json
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.support import build, gap, play, status, weights
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 LOSSES = ["non_saturating", "hinge", "wgan_gp"]
+RATES = ["primal_lr", "undone_rounds"]
 QUICK = {"task": "gan", "local_steps": 2, "clients_per_round": 3, "score_samples": 100}
 
 
@@ -130,7 +132,7 @@ def test_floats_that_look_like_zero_to_one_are_pointed_out():
 
 
 def test_a_generator_that_has_blown_up_has_collapsed():
-    with pytest.raises(DivergedError, match=r"training has collapsed.*lower --primal-lr"):
+    with pytest.raises(DivergedError, match=r"training has collapsed.*give --primal-lr auto"):
         train(Config(**QUICK, rounds=1, primal_lr=1e9, algorithm="Local_SGDA", ema=0, dual_lr=0))
 
 
@@ -168,11 +170,12 @@ def test_evaluating_never_changes_the_trajectory(fuse):
 
 @pytest.mark.slow
 def test_the_default_gan_halves_its_fid_on_digits_and_shows_its_work(capsys):
-    result = train(Config(task="gan", rounds=200, eval_every=100))  # benchmarks/defaults.py plays all its rounds.
+    result = train(Config(task="gan", rounds=200))  # benchmarks/gans.py plays all its rounds.
     first, last = result.metrics[0], result.metrics[-1]
     assert last["fid"] < first["fid"] / 2
     assert last["classes_covered"] == 10
-    assert list(last)[6:] == ["fid", "inception_score", "kid", "precision", "recall", "classes_covered"]
+    assert json.loads((result.folder / "report.json").read_text())["memorised"] < 0.03
+    assert list(last)[6:] == ["fid", "inception_score", "kid", "precision", "recall", "classes_covered", *RATES]
 
     rounds = [row["round"] for row in result.metrics]
     assert [Image.open(result.folder / f"samples-{round:06}.png").size for round in rounds] == [(89, 89)] * len(rounds)

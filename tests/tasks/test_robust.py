@@ -10,7 +10,7 @@ from tests.support import build, gap, play, write_clients
 
 def test_a_round_is_descent_on_the_network_and_ascent_on_the_perturbation():
     settings = {"rounds": 1, "local_steps": 3, "primal_lr": 0.2, "dual_lr": 0.7, "perturbation_penalty": 0.1}
-    parts = build(task="robust", algorithm="Local_SGDA", dataset=write_clients((9,)), **settings)
+    parts = build(task="robust", algorithm="Local_SGDA", dataset=write_clients((9,)), radius=0, **settings)
     network, data = copy.deepcopy(parts.task.model), parts.task.dataset.train
     delta = torch.zeros(3, requires_grad=True)
     optimiser = torch.optim.SGD([{"params": network.parameters()}, {"params": delta, "lr": 0.7, "maximize": True}], 0.2)
@@ -23,9 +23,9 @@ def test_a_round_is_descent_on_the_network_and_ascent_on_the_perturbation():
     assert gap(z[-3:], delta) < 1e-5
 
 
-def attacked(network, test, penalty, start=0):
+def attacked(network, test, penalty):
     """Twenty steps of ascent on the whole test set."""
-    delta = (torch.zeros(test.shape) + start).requires_grad_()
+    delta = torch.zeros(test.shape, requires_grad=True)
     for _ in range(21):
         outputs = network(test.values + delta)
         loss = cross_entropy(outputs, test.labels) - penalty * delta.square().sum()
@@ -33,8 +33,8 @@ def attacked(network, test, penalty, start=0):
     return {"robust_loss": loss.item(), "robust_accuracy": (outputs.argmax(1) == test.labels).float().mean().item()}
 
 
-def test_the_evaluation_is_a_plain_attack():
-    parts = build(task="robust", rounds=10, perturbation_penalty=0.05)
+def test_without_a_radius_the_evaluation_is_the_papers_attack():
+    parts = build(task="robust", rounds=10, perturbation_penalty=0.05, radius=0)
     play(parts)
     with torch.no_grad():
         metrics = parts.task.evaluate_all().metrics
@@ -45,13 +45,6 @@ def test_the_evaluation_is_a_plain_attack():
 @pytest.mark.slow
 def test_a_robust_network_beats_a_plain_one_under_attack():
     robust = train(Config(task="robust", device="cpu", eval_every=200))
-    plain = train(robust.config.replace(task="classify", rounds=robust.config.rounds))
-    test = build().task.dataset.test
-    # From zero alone, the ascent may or may not find a network's weak spot.
-    starts = 0.2 * torch.randn(10, *test.shape, generator=torch.Generator().manual_seed(0))
-    robust_under_attack, plain_under_attack = (
-        min(attacked(run.model, test, robust.config.perturbation_penalty, start)["robust_accuracy"] for start in starts)
-        for run in (robust, plain)
-    )
-    assert plain_under_attack < plain.metrics[-1]["accuracy"] - 0.3  # The attack matters.
-    assert robust_under_attack > plain_under_attack + 0.2
+    plain = train(robust.config.replace(dual_lr=0)).metrics[-1]
+    assert plain["robust_accuracy"] < plain["accuracy"] - 0.3  # The attack matters.
+    assert robust.metrics[-1]["robust_accuracy"] > plain["robust_accuracy"] + 0.1

@@ -20,6 +20,7 @@ from fedminimax.models.int8 import (
     observe,
     snapped_weight,
 )
+from fedminimax.models.spectral_norm import SpectralConv2d, SpectralLinear, normalised
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,13 @@ def _int8_convolution(layer: nn.Conv2d, x: Tensor, weight: Tensor, input_ranges:
     return _convolution(layer, grid.snapped(x), snapped_weight(weight, channel_dim=1), **bias)
 
 
+def _spectrally(plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def apply(layer: nn.Module, x: Tensor, weight: Tensor, singular_vector: Tensor, **bias: Tensor) -> Tensor:
+        return plain(layer, x, normalised(weight, singular_vector, layer.training), **bias)
+
+    return apply
+
+
 def _transposed_convolution(layer: nn.ConvTranspose2d, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else bias.flatten()
     if thin.is_thin(layer, x):
@@ -141,7 +149,8 @@ def _is_usual_batch_norm(layer: Any) -> bool:
     return layer.training and layer.momentum is not None
 
 
-USUAL_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked", "input_ranges"}
+USUAL_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
+USUAL_TENSORS |= {"input_ranges", "singular_vector"}
 ELEMENTWISE = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Tanh, nn.Sigmoid, nn.Identity)
 RULES: dict[type[nn.Module], Rule] = {
     nn.Linear: Rule("stacked", _linear),
@@ -163,6 +172,8 @@ RULES: dict[type[nn.Module], Rule] = {
 RULES |= {
     Int8Linear: Rule("stacked", _int8_linear),
     Int8Conv2d: Rule("side by side", _int8_convolution, RULES[nn.Conv2d].supports),
+    SpectralLinear: Rule("stacked", _spectrally(_linear)),
+    SpectralConv2d: Rule("side by side", _spectrally(_convolution), RULES[nn.Conv2d].supports),
     FoldedNorm1d: RULES[nn.BatchNorm1d],
     FoldedNorm2d: RULES[nn.BatchNorm2d],
 }

@@ -6,6 +6,16 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from fedminimax.runs.storage.contents import NEAREST
+from fedminimax.runs.storage.folder import RunFolder
+from fedminimax.runs.storage.private_part import keep_apart
+
+PAIR_COLUMNS = 8
+
+
+def keep_nearest_pairs(folder: RunFolder, pairs: Tensor) -> None:
+    keep_apart(folder, NEAREST, grid_picture(pairs, PAIR_COLUMNS))
+
 
 def grid_picture(images: Tensor, columns: int) -> bytes:
     """Images of bytes, [count, channels, height, width], in rows with white lines between them."""

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fedminimax.data import Partition
 from fedminimax.tasks import Evaluation, Task
 from fedminimax.tasks.release import HeldOutCounts
@@ -37,6 +39,8 @@ class Ending(NamedTuple):
     model_round: int | None = None
     # A sentence, if that model is no better than knowing nothing.
     shortfall: str = ""
+    # As in `Task`.
+    nearest_pairs: Tensor | None = None
 
     @property
     def headline(self) -> Row:

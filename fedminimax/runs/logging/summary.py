@@ -12,7 +12,14 @@ MOST_CLIENTS_SHOWN = 20
 def describe_report(report: Mapping[str, Any]) -> str:
     if "labels" in report:
         return _describe_labels(report)
+    if "memorised" in report:
+        return (
+            f"Memorisation: {report['memorised']:.1%} of the generated images are closer to a training image than 99% "
+            "of the held-out ones are. The nearest pairs are in private/nearest.png."
+        )
     parts = [_describe_scores(report)] if "test" in report else []
+    if attack := report.get("attack"):
+        parts.append(f"Under attack on all {attack['rows']:,} test rows: accuracy {attack['robust_accuracy']:.3f}.")
     return "\n".join([*parts, _describe_groups(report["groups"])] if "groups" in report else parts)
 
 

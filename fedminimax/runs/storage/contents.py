@@ -21,7 +21,7 @@ STATUS = "status.json"
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 EXACT_EVENTS = r"events\.out\.tfevents\.\d+\.fedminimax"
 SECRET = "checkpoint/privacy.secret"
-NOTICE, RELEASES = "DO-NOT-SHARE.txt", "releases.json"
+NOTICE, RELEASES, NEAREST = "DO-NOT-SHARE.txt", "releases.json", "nearest.png"
 # The files that grow, or that may be edited or mended, and how each begins. Every other is known by its digest.
 OPENINGS = {
     STATUS: "",
@@ -116,7 +116,9 @@ def _check_run(folder: Path, spec: FolderSpec, charts: bool, baselines: bool) ->
         "partition.png": charts,
         "classes.png": charts and is_gan,
         BEST: spec.validation_share or spec.split_column,
-        "report.json": spec.task not in ("gan", "saddle"),
+        "report.json": spec.task != "saddle",
+        NEAREST: is_gan and spec.has_private_part,
+        **dict.fromkeys((f"{PRIVATE}/{NEAREST}", f"{PRIVATE}/{NOTICE}"), is_gan),
         "study.csv": spec.study,
         "baselines.csv": baselines,
         **dict.fromkeys(("agreement.json", "sites.csv", "sites.log"), spec.dataset in AT_SITES),

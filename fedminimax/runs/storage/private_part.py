@@ -38,6 +38,17 @@ def mark(private: RunFolder) -> None:
     private.write(NOTICE, WARNING.encode())
 
 
+def keep_apart(run: RunFolder, name: str, content: bytes) -> None:
+    """Write a file that shows rows. A run without --dp gets a private folder for such files alone."""
+    if run.owns(NOTICE):
+        run.write(name, content, private=True)
+        return
+    with writing_to(run.path):
+        (run.path / PRIVATE).mkdir(mode=0o700, exist_ok=True)
+    run.write(f"{PRIVATE}/{NOTICE}", b"Do not share this folder. It shows some of the training rows.\n")
+    run.write(f"{PRIVATE}/{name}", content, private=True)
+
+
 def key_in(folder: Path | None) -> str:
     """The key of the privacy noise that a working folder holds, or a fresh one if its run has not begun."""
     if not folder or not ((path := folder / SECRET).exists() or checkpoint_files.manifests(path.parent)):

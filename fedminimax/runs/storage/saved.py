@@ -28,7 +28,10 @@ from fedminimax.tasks.two_classes import MULTILABEL_FORMAT
 from fedminimax.utils.randomness import borrowed_generators
 
 # Rebuilding a network needs no more, so it works where the run's data is gone.
-MODEL_SETTINGS = ("model", "model_output", "loss", "quantize", "width", "latent_size", "conditional", "batch_norm")
+MODEL_SETTINGS = (
+    *("model", "model_output", "loss", "quantize", "batch_norm"),
+    *("width", "latent_size", "conditional", "r1", "r2", "spectral_norm"),
+)
 PROBED_OUTPUTS = 16
 # Loose enough for another device's rounding.
 AGREEMENT = 0.01

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fedminimax.config.model_files import LAST
 from fedminimax.metrics.binary import Decision
+from fedminimax.metrics.memorisation import copying
+from fedminimax.runs.logging.pictures import keep_nearest_pairs
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.saved import model_file, read_model_file
@@ -19,6 +21,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import check_like
+from fedminimax.tasks.gan import Gan
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import shown
@@ -49,17 +52,34 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
 def conclude(work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[str, float]] | None) -> None:
     """None of this leaves the site."""
     metric, federated = _judge_final(work, folder)
+    copied = _check_memorisation(work, folder)
     if train_alone:
         row = [folder.status["site"], federated, train_alone().get(metric, math.nan)]
         print(f"{metric} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([["client", "federated", "alone"], row])
         folder.private.write("baselines.csv", text.getvalue().encode())
-    shortfall = read_model_file(folder.path / LAST)[1].get("shortfall")
+    shortfall = copied or read_model_file(folder.path / LAST)[1].get("shortfall")
     folder.note("finished", concluding=False, shortfall=shortfall)
     print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
     if shortfall:
         warn(shortfall)
+
+
+@torch.no_grad()
+def _check_memorisation(work: Work, folder: SiteFolder) -> str:
+    """Only a site can tell whether the generator copies its images. Returns a sentence if it does."""
+    task = work.task
+    if not (isinstance(task, Gan) and (report := task.report()) and task.nearest_pairs is not None):
+        return ""
+    _keep_report({"round": folder.status["round"]} | report, folder)
+    keep_nearest_pairs(folder.private, task.nearest_pairs)
+    return (how := copying(report["memorised"])) and f"the model falls short at this site: {how}."
+
+
+def _keep_report(report: Mapping[str, Any], folder: SiteFolder) -> None:
+    folder.private.write("report.json", json.dumps({"format": FORMAT, **report}, indent=2).encode() + b"\n")
+    print(describe_report(report))
 
 
 @torch.no_grad()
@@ -73,8 +93,6 @@ def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
         return next(iter(task.evaluate_all().metrics.items()))
     saved = facts["findings"]["labels"].values() if task.multilabel else [facts.get("decision")]
     fitted = [Decision(*(each[name] for name in Decision._fields)) if each else None for each in saved]
-    report = {"format": FORMAT, "round": facts["round"]}
-    report |= task.report_of(task.scores(task.dataset.test), fitted, len(task.dataset.test))
-    folder.private.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
-    print(describe_report(report))
+    report = task.report_of(task.scores(task.dataset.test), fitted, len(task.dataset.test))
+    _keep_report({"round": facts["round"]} | report, folder)
     return "auc", math.nan if report["test"]["auc"] is None else report["test"]["auc"]
