@@ -81,6 +81,11 @@ class Gan(Task):
     def check_rows(self) -> None:
         values = self.dataset.train.values
         self.warnings += check_range(values, Path(self.config.dataset).name)
+        if len(self.dataset.test) < FEWEST_HELD_OUT:
+            self.warnings.append(
+                f"with fewer than {FEWEST_HELD_OUT} held-out images, the generator cannot be checked for copies of the "
+                "training images. Treat it as private as they are."
+            )
         if self._lacks_dark and (not values.is_floating_point() or values.min() < 0):
             raise InputError("the generator gives values from 0 to 1, and black is −1. End it with Tanh, not Sigmoid.")
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config
 from fedminimax.config.step_counts import usual_steps
+from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
 from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Attack, Box, ascent, slope
@@ -39,6 +40,9 @@ class Robust(Classify):
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
         self.box, self.is_shared = Box.around(dataset.train, config.radius), config.threat == "shared"
+        if self.box.is_image and config.radius > 1:
+            radius = config.radius
+            raise InputError(f"--radius is for pixels from 0 to 1. For {radius:g} of 255, give {radius / 255:.3g}.")
         self.penalty = config.perturbation_penalty
         if self.is_shared:
             self.delta = nn.Parameter(torch.zeros(dataset.train.shape))
@@ -46,6 +50,8 @@ class Robust(Classify):
             self.summary += f", λ = {self.penalty:g}"
         elif config.radius:
             self.gradients_per_sample = 1 + config.pgd_steps
+            if "dual_lr" in config.given and config.dual_lr != AUTO:
+                self.warnings.append("--dual-lr is ignored, since --threat pgd has no dual player.")
         else:
             raise InputError("--threat pgd needs a bound on the perturbation. Give a --radius above 0.")
         if config.radius:

@@ -86,6 +86,11 @@ def test_a_generator_that_replays_is_flagged_and_its_pairs_are_kept_apart(capsys
     assert not Path("run/private/nearest.png").exists()
 
 
+def test_a_run_that_cannot_check_says_so():
+    np.savez("few.npz", x=np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8), y=np.arange(40) % 2)
+    assert "cannot be checked for copies" in str(build(task="gan", dataset="few.npz", clients=4).warnings())
+
+
 def test_a_private_run_shares_neither_the_pairs_nor_the_figure():
     train(Config(**QUICK, dp="example", epsilon=3, batch_norm="group", local_steps=1))
     assert [path.as_posix() for path in Path("run").rglob("nearest.png")] == ["run/private/nearest.png"]

@@ -94,6 +94,15 @@ def test_torchattacks_finds_no_more_than_our_attack():
     assert theirs - 0.06 < metrics["robust_accuracy"] <= theirs  # Ours has restarts, and keeps the worst step.
 
 
+def test_a_radius_in_bytes_is_refused():
+    with pytest.raises(InputError, match=r"For 8 of 255, give 0\.0314"):
+        build(**PGD, radius=8)
+
+
+def test_a_dual_rate_is_said_to_be_ignored():
+    assert "--dual-lr is ignored" in str(build(**PGD, dual_lr=0.1).warnings())
+
+
 def test_pgd_without_a_bound_is_refused():
     with pytest.raises(InputError, match="Give a --radius"):
         build(**PGD, radius=0)
