@@ -93,6 +93,11 @@ def test_a_penalty_is_refused_with_batch_norm_in_the_discriminator():
         build(task="gan", model="dcgan", image_size=16, r1=1, model_args="discriminator_norm=yes")
 
 
+def test_r1_is_the_narrow_dcgans_default_where_clients_do_not_drift():
+    cases = [{}, {"algorithm": "FedAvg", "partition": "iid"}, {"algorithm": "FedAvg"}, {"primal_lr": 0.05}]
+    assert [Config(task="gan", dataset="mnist", **case).r1 for case in cases] == [1, 1, 0, 0]
+
+
 def augmented(images, **changes):
     names = ["brightness", "saturation", "contrast", "right", "down", "row", "column"]
     draws = dict(zip(names, UNCHANGED, strict=True)) | changes
