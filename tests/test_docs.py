@@ -36,6 +36,9 @@ SHORTCUTS = {
     r"fedminimax evaluate": "--resamples 100",
     r"^(sbatch|srun) ": "--dry-run",  # tests/distributed/test_slurm.py trains in both ways.
     r"--task gan --dataset fashion": "--dry-run",  # Its scores would first train a classifier on all the images.
+    r"--dataset mnist": "--dry-run",  # No mirror has it.
+    r"score .*timm/": "--score-samples 10",
+    r"--task robust": "--rounds 1 --local-steps 1 --charts no",
     r"--task gan": "--rounds 1 --local-steps 1 --score-samples 100",
     r"fedminimax (check|download|partition|sample|score|predict|export|report|invite)": "",
     r"": "--rounds 2 --charts no",
