@@ -36,7 +36,7 @@ SHORTCUTS = {
     r"fedminimax evaluate": "--resamples 100",
     r"^(sbatch|srun) ": "--dry-run",  # tests/distributed/test_slurm.py trains in both ways.
     r"--task gan --dataset fashion": "--dry-run",  # Its scores would first train a classifier on all the images.
-    r"--dataset mnist": "--dry-run",  # No mirror has it.
+    r"--dataset mnist": "--dry-run",  # Its report would attack all the test images.
     r"score .*timm/": "--score-samples 10",
     r"--task robust": "--rounds 1 --local-steps 1 --charts no",
     r"--task gan": "--rounds 1 --local-steps 1 --score-samples 100",

@@ -126,7 +126,7 @@ class LoadMeter:
         self._most_stretch = 1 / spec.adam_epsilon if spec.optimiser == "adam" else _amplification(spec.momentum)
         self._most_stretch *= _amplification(spec.worker_momentum)
         self._weights_length = _weights_length(game) if spec.dp == "example" else 0
-        self._longest_move = CONTEST_MOVE * float(game.x(game.read()[0]).norm()) if game.task.is_contest else 0
+        self._first_length = game.x(game.read()[0]).norm() if game.task.is_contest else None
 
     def __call__(self, phase: Phase, rate: float) -> float:
         """0 if the phase says nothing of the rate."""
@@ -144,9 +144,9 @@ class LoadMeter:
         at_clients /= max(1, to_gain / scale.constant)
         if spec.is_undefended:
             return at_clients
-        if self._longest_move and phase.update is not None:
-            move = self._gain * float(self._game.x(phase.update).norm())
-            return max(at_clients, move / (self._longest_move * math.sqrt(max(phase.steps, 1))))
+        if self._first_length is not None and phase.update is not None:
+            move = self._gain * float(self._game.x(phase.update).norm() / self._first_length.clamp(min=1))
+            return max(at_clients, move / (CONTEST_MOVE * math.sqrt(max(phase.steps, 1))))
         promise = self._gain * length**2 / max(phase.steps * rate * self._most_stretch, 1e-30)
         return max(at_clients, promise / (PROMISE * max(scale.untrained, to_gain)))
 

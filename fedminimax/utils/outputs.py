@@ -53,6 +53,8 @@ class Outputs:
             for name in unrecorded(folder):
                 if (folder / name).is_file():
                     self._marks[name].add(self._opening_of(name) or _digest_of(folder / name))
+                    if below := name.rpartition("/")[0]:
+                        self._marks[below].add(FOLDER)
 
     def __contains__(self, name: str) -> bool:
         return name in self._marks
@@ -77,6 +79,7 @@ class Outputs:
         for name in names:
             if not self.owns(name):
                 check_replaceable(self.folder / name, self._command)
+                check_replaceable((self.folder / name).with_name(self._record), self._command, is_own=_is_record)
 
     def claim(self, name: str) -> None:
         """For one of the `openings`, before the caller writes it bit by bit."""

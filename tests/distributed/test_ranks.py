@@ -101,7 +101,7 @@ def only(names, runs):
 def exact_rows(folder):
     """The noise on a private run's released figures goes by its model's bits, so its exact figures are compared."""
     private = Path(folder, "private")
-    return without_seconds(private if private.exists() else folder)
+    return without_seconds(private if (private / "metrics.csv").exists() else folder)
 
 
 def assert_same_to_rounding(runs, actual, expected):

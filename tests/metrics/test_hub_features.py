@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms.functional import normalize
 
 from fedminimax import Config, InputError
 from fedminimax.cli import main
@@ -20,7 +21,7 @@ importlib.import_module("huggingface_hub.constants")
 
 
 def pictures(count, seed=0):
-    """Smooth synthetic ones, on which the ways of resizing agree."""
+    """Synthetic ones, far enough from black and white that resizing does not overshoot them."""
     coarse = 60 + 130 * torch.rand(count, 3, 4, 4, generator=torch.Generator().manual_seed(seed))
     return torch.nn.functional.interpolate(coarse, 32, mode="bilinear").byte()
 
@@ -34,12 +35,13 @@ def test_the_features_are_those_of_timms_own_loader_on_images_that_pillow_resize
     ours = FeatureNetwork(FeatureSpec.of(Config(feature_network=name)), None, connect("cpu"))
     from_file = {"file": hub.fetch(on_hub)}
     theirs = timm.create_model(on_hub[5:], pretrained=True, pretrained_cfg_overlay=from_file, num_classes=0, **options)
-    resized = [Image.fromarray(image.permute(1, 2, 0).numpy()).resize((224, 224), Image.BICUBIC) for image in images]
-    inputs = (torch.tensor(np.stack(resized)) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
-        [0.229, 0.224, 0.225]
-    )
+    planes = [
+        Image.fromarray(plane.numpy()).resize((224, 224), Image.BICUBIC) for plane in (images / 255).flatten(0, 1)
+    ]
+    resized = torch.tensor(np.stack(planes)).view(3, 3, 224, 224)
+    inputs = normalize(resized, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     with torch.no_grad():
-        assert gap(ours(Images.of(images)).features, theirs.eval()(inputs.permute(0, 3, 1, 2))) < 0.03
+        assert gap(ours(Images.of(images)).features, theirs.eval()(inputs)) < 1e-3
     assert ours.name.startswith(on_hub)
 
 

@@ -95,6 +95,9 @@ def test_a_private_run_shares_neither_the_pairs_nor_the_figure():
     train(Config(**QUICK, dp="example", epsilon=3, batch_norm="group", local_steps=1))
     assert [path.as_posix() for path in Path("run").rglob("nearest.png")] == ["run/private/nearest.png"]
     assert not Path("run/report.json").exists()
+    train(Config(**QUICK, overwrite=True))
+    train(Config(**QUICK, dp="example", epsilon=3, batch_norm="group", local_steps=1, overwrite=True))
+    assert "key to the privacy noise" in Path("run/private/DO-NOT-SHARE.txt").read_text()
 
 
 def test_a_users_own_picture_of_that_name_is_refused_and_kept():

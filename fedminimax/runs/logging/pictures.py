@@ -9,12 +9,13 @@ from torch import Tensor
 from fedminimax.runs.storage.contents import NEAREST
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.private_part import keep_apart
+from fedminimax.utils.outputs import signed_png
 
 PAIR_COLUMNS = 8
 
 
 def keep_nearest_pairs(folder: RunFolder, pairs: Tensor) -> None:
-    keep_apart(folder, NEAREST, grid_picture(pairs, PAIR_COLUMNS))
+    keep_apart(folder, NEAREST, signed_png(grid_picture(pairs, PAIR_COLUMNS), "train"))
 
 
 def grid_picture(images: Tensor, columns: int) -> bytes:

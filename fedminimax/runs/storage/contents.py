@@ -15,13 +15,14 @@ from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.lock import LOCK, is_lock
 from fedminimax.runs.storage.logged import SAMPLES
 from fedminimax.runs.storage.resume import status_of, stored_settings
-from fedminimax.utils.outputs import Outputs, check_replaceable, head, is_chart, may_begin_with, named
+from fedminimax.utils.outputs import Outputs, check_replaceable, head, is_chart, is_signed_png, may_begin_with, named
 
 STATUS = "status.json"
 EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 EXACT_EVENTS = r"events\.out\.tfevents\.\d+\.fedminimax"
 SECRET = "checkpoint/privacy.secret"
 NOTICE, RELEASES, NEAREST = "DO-NOT-SHARE.txt", "releases.json", "nearest.png"
+SHOWS_ROWS = b"Do not share this folder. It shows some of the training rows.\n"
 # The files that grow, or that may be edited or mended, and how each begins. Every other is known by its digest.
 OPENINGS = {
     STATUS: "",
@@ -181,6 +182,13 @@ def _unrecorded(folder: Path) -> Iterator[str]:
     with suppress(InputError):
         if "latent_size" in stored_settings(folder):
             found += [path.name for path in named(folder, SAMPLES) if head(path).startswith(b"\x89PNG")]
+    if is_signed_png(folder / NEAREST, "train"):
+        found.append(NEAREST)
+    # A private run's part is a folder of its own.
+    if PRIVATE not in status.get("files", ()) and is_signed_png(folder / PRIVATE / NEAREST, "train"):
+        found.append(f"{PRIVATE}/{NEAREST}")
+        if head(folder / PRIVATE / NOTICE) == SHOWS_ROWS:
+            found.append(f"{PRIVATE}/{NOTICE}")
     # A run that was killed had no time to list its latest files.
     unlisted = set(LISTED) - set(status.get("files", ())) if status.get("state", "running") != "running" else set()
     yield from (name for name in found if name not in unlisted)

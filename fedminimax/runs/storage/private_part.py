@@ -13,7 +13,7 @@ from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.storage import checkpoint_files
-from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, check_private_contents, is_key
+from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, SHOWS_ROWS, check_private_contents, is_key
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.tasks.release import HeldOutCounts
 from fedminimax.utils.files import writing_to
@@ -45,7 +45,7 @@ def keep_apart(run: RunFolder, name: str, content: bytes) -> None:
         return
     with writing_to(run.path):
         (run.path / PRIVATE).mkdir(mode=0o700, exist_ok=True)
-    run.write(f"{PRIVATE}/{NOTICE}", b"Do not share this folder. It shows some of the training rows.\n")
+    run.write(f"{PRIVATE}/{NOTICE}", SHOWS_ROWS)
     run.write(f"{PRIVATE}/{name}", content, private=True)
 
 
