@@ -16,7 +16,7 @@ from benchmarks.speed.cases import GPU_CASES, GROUPS, Case, write_synthetic_data
 from benchmarks.speed.racing import Line, race
 from benchmarks.speed.teams import Side, Team
 
-ON_PROCESSOR = [*GROUPS, "growth", "copies", "commands"]
+ON_PROCESSOR = [*GROUPS, "unequal", "growth", "copies", "commands"]
 
 
 def races(cases: list[Case], folder: Path, repeats: int, device: str) -> Iterator[Line]:
@@ -33,6 +33,8 @@ def races(cases: list[Case], folder: Path, repeats: int, device: str) -> Iterato
 def measure(group: str, folder: Path, repeats: int, only: str) -> Iterator[Line]:
     if group == "growth":
         yield from scaling.growth(folder, repeats)
+    elif group == "unequal":
+        yield from scaling.unequal_clients(folder, repeats)
     elif group == "copies":
         yield scaling.dataset_copies(folder)
     elif group == "commands":

@@ -44,6 +44,14 @@ MODELS = {
 }
 # Local steps. An untrained MobileNet magnifies rounding so much that after several, the contenders' moves differ.
 LARGE_MODELS = {"resnet18": 4, "mobilenet-v2": 1, "densenet121": 1}
+USERS_NETWORKS = {
+    "an embedding": "Embedded",
+    "Conv1d": "convolutional",
+    "a transformer layer": "transformer",
+    "a GRU": "Recurrent",
+    "tied weights": "tied",
+    "frozen weights": "frozen",
+}
 
 
 def paper(algorithm: str) -> Case:
@@ -59,6 +67,11 @@ def model_case(model: str, cohort: int, dataset: str, steps: int = 12) -> Case:
     return Case(f"FedAvg, {model}, {cohort} a round", settings, [Ratio((PLAIN,), (OURS,), 0.95)], rounds)
 
 
+def users_case(name: str, factory: str) -> Case:
+    case = model_case(f"{Path(__file__).with_name('networks.py')}:{factory}", 32, "table.npz")
+    return case._replace(name=f"FedAvg, a user's network with {name}, 32 a round", ratios=[Ratio((PLAIN,), (OURS,), 3)])
+
+
 GROUPS = {
     "pfl": [
         Case("FedAvg, LeNet, 500 clients, 16 a round", LENET, [Ratio(PFL, BEST, 3)], 2),
@@ -70,6 +83,7 @@ GROUPS = {
         Case("CDMA_NC, dcgan, 2 a round", {**LARGE_GAN, "model": "dcgan"}, [Ratio((PLAIN,), BEST, 1.5)]),
         Case("CDMA_NC, cdma-gan, 2 a round", {**LARGE_GAN, "model": "cdma-gan"}, [Ratio((PLAIN,), BEST, 1.5)]),
     ],
+    "users": [users_case(*each) for each in USERS_NETWORKS.items()],
     "ranks": [
         Case("2 ranks against 1, FedAvg, LeNet", LENET, [Ratio((ONE_THREAD,), (TWO_RANKS,), 1.6)], 3),
         Case(
@@ -104,6 +118,7 @@ def write_synthetic_data(folder: Path) -> None:
     x = rng.standard_normal((305_000, 48), dtype=np.float32)
     y = x[:, 0] + x[:, 1] * x[:, 2] > 0
     np.savez(folder / "table.npz", x=x[5000:], y=y[5000:], x_test=x[:5000], y_test=y[:5000])
+    np.savez(folder / "small-table.npz", x=x[5000:37_000], y=y[5000:37_000], x_test=x[:5000], y_test=y[:5000])
     for name, shape in {"grey": (1, 28, 28), "colour": (3, 32, 32), "frames": (12, 1, 32)}.items():
         y = np.arange(1920 + 200) % 10
         x = (rng.integers(128, size=(len(y), *shape)).T + 12 * y).T.astype(np.uint8)

@@ -17,7 +17,7 @@ class Classifier(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.network = copy.deepcopy(task.model).train()
-        self.primal: Vector = [*self.network.parameters()]
+        self.primal: Vector = [weight for weight in self.network.parameters() if weight.requires_grad]
         self.dual: Vector = []
 
     @property

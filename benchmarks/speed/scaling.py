@@ -22,6 +22,8 @@ GROWN = {
     "1,000 a round / 100": ({"clients_per_round": 1000}, 1, 10),
     "100 rounds / 10": ({}, 10, 10),
 }
+SMALL_CLIENTS = {"dataset": "small-table.npz", "model_args": {"hidden": 64}, "batch_size": 32, "device": "cpu"}
+SMALL_CLIENTS |= {"clients": 1000, "clients_per_round": 100}
 ROUNDS = 10
 FLAT = 1.2
 
@@ -40,6 +42,20 @@ def growth(folder: Path, repeats: int) -> list[Line]:
         values = " / ".join(f"{1000 * statistics.median(column):,.0f}" for column in zip(*times, strict=True))
         lines.append(Line(f"Time, {name}", "", f"{values} ms", [grown / base for grown, base in times], target, True))
         lines.append(Line(f"Memory, {name}", "", _megabytes(*memory), [memory[0] / memory[1]], FLAT, True))
+    return lines
+
+
+def unequal_clients(folder: Path, repeats: int) -> list[Line]:
+    lines = []
+    with closing(Team(ONE_THREAD, folder)) as unequal, closing(Team(ONE_THREAD, folder)) as equal:
+        for algorithm in ("CDMA_ONE", "CODASCA"):
+            for team, partition in ((unequal, "quantity"), (equal, "iid")):
+                team.ask("start", "ours", SMALL_CLIENTS | {"algorithm": algorithm, "partition": partition})
+                team.ask("play", ROUNDS)
+            times = [[team.ask("play", ROUNDS)[0] for team in (unequal, equal)] for _ in range(repeats)]
+            values = " / ".join(f"{1000 * statistics.median(column):,.0f}" for column in zip(*times, strict=True))
+            name = f"{algorithm}, 1,000 clients of about 32 rows, 100 a round"
+            lines.append(Line(name, "unequal / equal sizes", f"{values} ms", [a / b for a, b in times], 1.3, True))
     return lines
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedminimax.compute.fusion import Fused, fuse
+from fedminimax.compute.fusion import Fused, Mapped, NotFusableError, fuse, mapped
 from fedminimax.compute.game import Buffers, Game
 from fedminimax.compute.points import FusedPoint, ResidentPoint
 from fedminimax.config.specs import Spec
@@ -19,6 +19,8 @@ from fedminimax.tasks import Batch
 
 # On a processor, larger groups gain no more. A GPU is limited only by its memory.
 GROUP_BYTES = {"cpu": 128 << 20, "cuda": 2 << 30}
+# vmap saves dispatch and no arithmetic, so a batch whose backward pass keeps more than this gains nothing from it.
+MOST_MAPPED_BYTES = {"cpu": 8 << 20, "cuda": 128 << 20}
 COPIES_OF_Z = 4  # The point, its field, a correction and the next point.
 # All of a client's data goes through in pieces. Batch statistics and noise depend on their size, so only the
 # input's shape may decide it.
@@ -28,6 +30,9 @@ SMALLEST_PIECE = 64
 FP16_LOSS_SCALE = 256
 # Enough for spectral norm to catch up with what a round has done to the weights.
 POWER_ITERATIONS = 10
+
+# For each shape of sample that a network is given, a batch of such samples.
+Examples = dict[tuple[int, ...], Tensor]
 
 
 class Measurement(NamedTuple):
@@ -54,19 +59,26 @@ class Engine:
         self._l1 = game.on_weights(spec.l1) if spec.l1 else None
         self._l2 = game.on_weights(spec.l2) if spec.l2 else None
         self._loss_scale = FP16_LOSS_SCALE if spec.precision == "fp16" else 1
-        self._fused: dict[str, Fused] = {}
-        self.steps_together = False
+        self._fused: dict[str, Fused | Mapped] = {}
+        self.steps_together = self._is_mapped = False
         frozen = {name: weight._version for name, weight in game.frozen().items()}
-        with _noting_inputs(game.networks) as shapes:
+        with _noting_inputs(game.networks) as examples:
             trial = self._trial(samples=2)
         self.changing_frozen = [name for name, weight in game.frozen().items() if weight._version != frozen[name]]
         self.loss_names = list(trial.losses)
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
         self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
-        # A model that fills a group by itself runs faster as it is.
-        if spec.fuse and self._bytes_per_client < self._group_bytes and all(len(seen) == 1 for seen in shapes.values()):
-            self._fused = {name: fused for name in shapes if (fused := fuse(game.networks[name], *shapes[name]))}
-            self.steps_together = len(self._fused) == len(game.networks)
+        # Why clients step one by one, if they do.
+        self.why_apart = ""
+        try:
+            self._fused = {name: self._for_groups(name, seen, spec) for name, seen in examples.items()}
+        except NotFusableError as reason:
+            self.why_apart = str(reason)
+        self.steps_together = not self.why_apart and spec.fuse
+        self._is_mapped = any(isinstance(network, Mapped) for network in self._fused.values())
+        # Whether rows of no weight may fill a batch up. Neither its statistics nor its noise may depend on them.
+        is_plain = not (self._is_mapped or self._has_own_task or game.batch_norms or game.read_buffers())
+        self.takes_padding = self.steps_together and is_plain and not any(each.draws for each in self._fused.values())
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
@@ -86,7 +98,9 @@ class Engine:
         return result
 
     def unpenalised(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
-        if self.steps_together:
+        if self._is_mapped:
+            self.game.train(batch_size=batch.labels.shape[1])
+        if self.steps_together and not (self._is_mapped and len(z) == 1):
             return self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
         return _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
 
@@ -110,6 +124,21 @@ class Engine:
                 break
         return buffers
 
+    def _for_groups(self, name: str, examples: Examples, spec: EngineSpec) -> Fused | Mapped:
+        network, device = self.game.networks[name], self.game.task.device.type
+        if not spec.fuse:
+            raise NotFusableError("--fuse is false")
+        if not examples:
+            raise NotFusableError(f"the {name} is scripted, or was not run on a trial batch")
+        # A model that fills a group by itself runs faster as it is.
+        if self._bytes_per_client < self._group_bytes:
+            if len(examples) == 1 and (fused := fuse(network, *examples)):
+                return fused
+            two, three = map(self._saved_bytes, (2, 3))
+            if two + (spec.batch_size - 2) * (three - two) <= MOST_MAPPED_BYTES.get(device, 0):
+                return mapped(network, list(examples.values()))
+        raise NotFusableError(f"the {name} is too large to gain from stepping together")
+
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
         return self._differentiate(ResidentPoint(self.game, z[index], own_buffers, own_batch), own_batch)
@@ -121,6 +150,9 @@ class Engine:
             raise InputError(
                 f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."
             )
+        if batch.padding:
+            primal_losses = primal_losses * batch.padding.weights
+            dual_losses = None if dual_losses is None else dual_losses * batch.padding.weights
         if dual_losses is None:
             gradients = self._gradients(primal_losses, point.leaves)
         else:
@@ -174,18 +206,17 @@ class Engine:
 
 
 @contextmanager
-def _noting_inputs(networks: Mapping[str, nn.Module]) -> Iterator[dict[str, set[tuple[int, ...]]]]:
-    """The shapes of the samples that each network is given."""
-    shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in networks}
+def _noting_inputs(networks: Mapping[str, nn.Module]) -> Iterator[dict[str, Examples]]:
+    examples: dict[str, Examples] = {name: {} for name in networks}
 
     def note(name: str, network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        shapes[name].add(tuple(inputs[0].shape[1:]))
+        examples[name][tuple(inputs[0].shape[1:])] = inputs[0].detach().clone()
 
     with ExitStack() as hooks:
         for name, network in networks.items():
             if not isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
                 hooks.enter_context(network.register_forward_pre_hook(partial(note, name)))
-        yield shapes
+        yield examples
 
 
 def _joined(parts: Sequence[Measurement]) -> Measurement:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from fedminimax.compute.fusion import Fused
+from fedminimax.compute.fusion import Fused, Mapped
 from fedminimax.compute.game import Buffers, Game
 from fedminimax.models.outputs import check_is_tensor
 from fedminimax.tasks import Batch
@@ -15,7 +15,9 @@ from fedminimax.utils.randomness import seed_torch
 
 
 class FusedPoint:
-    def __init__(self, game: Game, networks: Mapping[str, Fused], z: Tensor, buffers: Buffers, batch: Batch) -> None:
+    def __init__(
+        self, game: Game, networks: Mapping[str, Fused | Mapped], z: Tensor, buffers: Buffers, batch: Batch
+    ) -> None:
         self.leaves = [view.requires_grad_() for view in game.views(z.detach())]
         self._game, self._networks, self._buffers = game, networks, buffers
         self._generators = []

@@ -9,7 +9,7 @@ from fedminimax.compute.game import Game
 from fedminimax.compute.store import StateLayout
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust, versions_kept, weighs_by_samples
-from fedminimax.config.catalog import TRANSFORMS
+from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.step_counts import step_range
 from fedminimax.config.values import AUTO
@@ -62,6 +62,8 @@ def build_worker(
         measures_load=config.primal_lr == AUTO and config.dp == "none",
         flips_labels=bool(config.byzantine) and config.attack == "label_flip",
         replies_add_up=compatibility.has(config, Capability.EXACT_MEAN),
+        # A user's algorithm may read a batch, and augmentation draws for all of it at once.
+        pads=engine.takes_padding and config.algorithm in ALGORITHMS and not config.augment,
     )
     budget = None if config.dp == "none" else _budget(config, partition.sizes, cohort, clients_remember=bool(shapes))
     layout = StateLayout(shapes, game.per_player(0, 0))

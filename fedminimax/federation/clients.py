@@ -1,7 +1,7 @@
 """What an algorithm's client method works with."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,10 +23,13 @@ from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.sampling import Sampling, batch_rows, hostile_clients
 from fedminimax.tasks import Batch
+from fedminimax.tasks.task import Padding
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
 VALUES_PER_FETCH = 1 << 19
+# Padding a batch up to this size costs less than one more group does.
+FREE_PADDING = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +43,12 @@ class ClientSpec(Spec):
     measures_load: bool
     flips_labels: bool
     replies_add_up: bool
+    # Whether clients with unequal batches may be in one group.
+    pads: bool
 
 
 class Clients:
-    """A group of clients with one batch size. Points and fields are [clients, parameters] matrices.
+    """A group of clients that step together. Points and fields are [clients, parameters] matrices.
 
     `len(clients)` may be 0: that is how a rank with nothing to do learns the shape of the reply.
 
@@ -120,7 +125,7 @@ class Clients:
         else:
             field, buffers = torch.zeros_like(z), self._buffers
             losses = dict.fromkeys(self._engine.loss_names, z.new_zeros(0, 1))
-        self._gradients += batch.labels.numel() * self.game.task.gradients_per_sample
+        self._gradients += batch.samples * self.game.task.gradients_per_sample
         if track:
             self._track(field, losses, buffers)
         return field
@@ -129,21 +134,24 @@ class Clients:
         """Gᵢ(z) on all of each client's data. Pass `track=True` where it is a step's own pass."""
         z, buffers = z.expand(len(self), -1), dict(self._buffers)
         total, losses = torch.zeros_like(z), {name: z.new_zeros(len(self), 1) for name in self._engine.loss_names}
-        for members, rows in self._equal_sized_groups():
-            ids = [self._ids[member] for member in members]
+        for members, pieces in self._groups_of_like_size():
+            ids, sizes = [self._ids[member] for member in members], [len(self._rows[member]) for member in members]
             index = self._on_device(members)
             point, own = z[index], {name: buffer[index] for name, buffer in self._buffers.items()}
-            for step, piece in enumerate(rows.tensor_split(self._pieces(rows.shape[1]), dim=1)):
-                batch = self._batch(*self._fetch(piece), ids, self._request.phase, step)
-                measured, share = self._engine.measure(point, batch, own), piece.shape[1] / rows.shape[1]
-                total.index_add_(0, index, measured.field, alpha=share)
+            for step, piece in enumerate(pieces):
+                counts = np.array([len(rows) for rows in piece])
+                fetched = self._fetch(self._on_device(_filled_up(piece)))
+                batch = self._batch(*fetched, ids, self._request.phase, step, self._padding(counts))
+                measured = self._engine.measure(point, batch, own)
+                shares = upload((counts / sizes)[:, None], z.device, z.dtype)
+                total.index_add_(0, index, measured.field.mul_(shares))
                 if track:
                     own = measured.buffers
                     for name, values in measured.losses.items():
-                        losses[name].index_add_(0, index, values.mean(1, keepdim=True).to(z.dtype), alpha=share)
+                        losses[name].index_add_(0, index, values.mean(1, keepdim=True).to(z.dtype) * shares)
             if track:
                 buffers = {name: buffer.index_copy(0, index, own[name]) for name, buffer in buffers.items()}
-            self._gradients += rows.numel() * self.game.task.gradients_per_sample
+            self._gradients += sum(sizes) * self.game.task.gradients_per_sample
         if track:
             self._track(total, losses, buffers)
         return total
@@ -173,17 +181,19 @@ class Clients:
         return Replies(self._ids, reply.vectors, changes, self._reports, self._gradients, {}, self._noise.seconds)
 
     def _batches(self, steps: int, phase: str) -> Iterator[Batch]:
-        size = min([self._spec.batch_size, *map(len, self._rows)])
-        plan = np.empty((steps, len(self), size), dtype=np.int64)
-        for index, (client, rows) in enumerate(zip(self._ids, self._rows, strict=True)):
-            place = (self._request.round, phase, client)
-            plan[:, index] = batch_rows(rows, steps, size, self._spec.seed, place)
+        sizes = [min(self._spec.batch_size, len(rows)) for rows in self._rows]
+        plan = np.empty((steps, len(self), max(sizes, default=self._spec.batch_size)), dtype=np.int64)
+        for index, (client, rows, size) in enumerate(zip(self._ids, self._rows, sizes, strict=True)):
+            plan[:, index, :size] = batch_rows(rows, steps, size, self._spec.seed, (self._request.round, phase, client))
+            if size < plan.shape[2]:
+                plan[:, index, size:] = rows[0]
+        padding = self._padding(np.array(sizes))
         # Small batches are fetched several steps at a time.
         values_per_step = plan[0].size * math.prod(self._train.shape)
         pieces = self._on_device(plan).split(max(1, VALUES_PER_FETCH // max(1, values_per_step)))
         fetched = (each for rows in pieces for each in zip(*self._fetch(rows), strict=True))
         for step, (inputs, labels, rows) in enumerate(fetched):
-            yield self._batch(inputs, labels, rows, self._ids, phase, step)
+            yield self._batch(inputs, labels, rows, self._ids, phase, step, padding)
 
     def _track(self, field: Tensor, losses: dict[str, Tensor], buffers: Buffers) -> None:
         if not self._losses:
@@ -193,17 +203,23 @@ class Clients:
         self._losses.append(losses)
         self._buffers = buffers
 
-    def _equal_sized_groups(self) -> Iterator[tuple[Indices, Tensor]]:
-        """Clients with equal numbers of rows, by their place in this group, and those rows."""
-        sizes = np.array([len(rows) for rows in self._rows])
-        for size in np.unique(sizes).tolist():
-            equals = np.flatnonzero(sizes == size)
-            group_size = self._engine.group_size(math.ceil(size / self._pieces(size)))
-            for members in np.array_split(equals, math.ceil(len(equals) / group_size)):
-                yield members, self._on_device(np.stack([self._rows[member] for member in members]))
+    def _groups_of_like_size(self) -> Iterator[tuple[Indices, Iterable[Sequence[Indices]]]]:
+        """Clients whose rows go through together, by their place in this group, and each one's rows in each piece."""
+        sizes = np.array([len(rows) for rows in self._rows], dtype=np.int64)
+        pieces = -(-sizes // self._engine.piece_size)
+        kinds = np.stack([pieces, size_classes(sizes, self._spec.pads)], axis=1)
+        for kind in np.unique(kinds, axis=0):
+            alike, count = np.flatnonzero((kinds == kind).all(1)), int(kind[0])
+            group_size = self._engine.group_size(math.ceil(sizes[alike].max() / count))
+            for members in np.array_split(alike, math.ceil(len(alike) / group_size)):
+                own = (self._rows[member] for member in members)
+                yield members, zip(*(np.array_split(rows, count) if count > 1 else [rows] for rows in own), strict=True)
 
-    def _pieces(self, size: int) -> int:
-        return math.ceil(size / self._engine.piece_size)
+    def _padding(self, counts: Indices) -> Padding | None:
+        if not len(counts) or counts.min() == (most := counts.max()):
+            return None
+        weights = (np.arange(most) < counts[:, None]) * (most / counts[:, None])
+        return Padding(upload(weights, self.game.task.device, self.game.dtype), int(counts.sum()))
 
     def _on_device(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.game.task.device)
@@ -211,9 +227,18 @@ class Clients:
     def _fetch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._train.inputs(rows).to(self.game.dtype), self._train.labels[rows], rows
 
-    def _batch(self, inputs: Tensor, labels: Tensor, rows: Tensor, ids: list[int], phase: str, step: int) -> Batch:
+    def _batch(
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        rows: Tensor,
+        ids: list[int],
+        phase: str,
+        step: int,
+        padding: Padding | None,
+    ) -> Batch:
         place, subgroups = (self._request.round, phase, step), self._train.subgroups_of(rows)
-        return self._prepared(Batch(inputs, labels, ids, self._spec.seed, place, subgroups=subgroups))
+        return self._prepared(Batch(inputs, labels, ids, self._spec.seed, place, subgroups=subgroups, padding=padding))
 
     def _prepared(self, batch: Batch) -> Batch:
         spec, labels = self._spec, batch.labels
@@ -224,3 +249,16 @@ class Clients:
         if spec.augment:
             return replace(batch, inputs=crop_and_flip(batch.inputs, batch.streams("augmentation")))
         return batch
+
+
+def size_classes(sizes: Indices, pads: bool) -> Indices:
+    """Batches of one class may go through together. With padding, a class reaches from a power of 2 to the next."""
+    return np.frexp(np.maximum(sizes, FREE_PADDING) - 1)[1].astype(np.int64) if pads else sizes
+
+
+def _filled_up(rows: Sequence[Indices]) -> Indices:
+    """Each client's rows, with its first repeated up to the length of the longest."""
+    matrix = np.empty((len(rows), max(map(len, rows))), dtype=np.int64)
+    for line, own in zip(matrix, rows, strict=True):
+        line[: len(own)], line[len(own) :] = own, own[0]
+    return matrix

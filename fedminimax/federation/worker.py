@@ -16,7 +16,7 @@ from fedminimax.compute.store import ClientStore, Shape, StateLayout
 from fedminimax.config.step_counts import step_range
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.clients import Clients, ClientSpec
+from fedminimax.federation.clients import Clients, ClientSpec, size_classes
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.private_examples import PrivateExamples
 from fedminimax.federation.sampling import step_counts
@@ -90,15 +90,17 @@ class Worker:
             yield replies
 
     def _groups(self, round: int, clients: Indices) -> Iterator[tuple[list[int], int]]:
-        """Clients that step together, and their steps. They share a batch size and a step count: nothing is padded."""
+        """Clients that step together, and their steps. They share a step count, and a class of batch size."""
         spec, sizes = self.sampling, self.sizes
         if not len(clients):
             yield [], max(step_range(spec))
             return
         batch_sizes, counts = np.minimum(sizes[clients], spec.batch_size), step_counts(spec, round, clients, sizes)
-        for batch_size, steps in sorted({*zip(batch_sizes.tolist(), counts.tolist(), strict=True)}):
-            equals = clients[(batch_sizes == batch_size) & (counts == steps)]
-            for group in np.array_split(equals, math.ceil(len(equals) / self._engine.group_size(batch_size))):
+        classes = size_classes(batch_sizes, self._spec.pads)
+        for size_class, steps in sorted({*zip(classes.tolist(), counts.tolist(), strict=True)}):
+            is_alike = (classes == size_class) & (counts == steps)
+            group_size = self._engine.group_size(int(batch_sizes[is_alike].max()))
+            for group in np.array_split(clients[is_alike], math.ceil(is_alike.sum() / group_size)):
                 yield group.tolist(), steps
 
     def _state(self, ids: list[int]) -> dict[str, Tensor]:

@@ -46,6 +46,15 @@ LEARNING_SETTINGS = (
 )
 
 
+class Padding(NamedTuple):
+    """Clients with unequal batches step together by repeating rows, which then have no weight."""
+
+    # [clients, samples]. The plain mean of a client's losses times these is the mean over its own samples.
+    weights: Tensor
+    # How many samples are their own, of all the clients.
+    samples: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """One batch for each client of a group.
@@ -68,6 +77,11 @@ class Batch:
     # Where each example is a row of its own, as under example-level privacy: its place among its client's rows.
     examples: list[int] | None = None
     subgroups: Tensor | None = None  # [clients, samples], where the data has them
+    padding: Padding | None = None
+
+    @property
+    def samples(self) -> int:
+        return self.padding.samples if self.padding else self.labels.numel()
 
     def of_client(self, index: int) -> "Batch":
         one = slice(index, index + 1)

@@ -59,7 +59,9 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
     work = counted(config.local_epochs, "local epoch") if config.local_epochs else steps
     strata = stratify(task, partition, StrataSpec.of(config))
     cohort = sum(strata.quotas)
-    stepping = "together" if engine.steps_together else "one by one"
+    stepping = (
+        "together" if engine.steps_together else "one by one" + (engine.why_apart and f", since {engine.why_apart}")
+    )
     lines = {
         "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "

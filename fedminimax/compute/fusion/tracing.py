@@ -39,13 +39,13 @@ class _Tracer(fx.Tracer):
 
 def trace(network: nn.Module, example: Tensor) -> Trace:
     """`network` is run, so pass a copy. `example` has three samples."""
-    if any(map(_customised, network.modules())):
+    if any(map(is_customised, network.modules())):
         raise NotFusableError("it has hooks")
-    before = _python_state(network)
+    before = _state(network)
     with torch.enable_grad():
         graph = _Tracer().trace(network)
     # A graph holds what Python decided once: a counter or a coin toss in `forward` would be frozen.
-    if _python_state(network) != before:
+    if _state(network) != before:
         raise NotFusableError("its forward method keeps state or draws random numbers")
     runs = [_values(network, graph, example[:size].clone()) for size in BATCH_SIZES]
     shapes, constants = {}, {}
@@ -67,17 +67,22 @@ def _values(network: nn.Module, graph: fx.Graph, x: Tensor) -> dict[fx.Node, Any
     return dict(interpreter.env)
 
 
-def _customised(module: nn.Module) -> bool:
+def is_customised(module: nn.Module) -> bool:
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return any(hooks) or "forward" in vars(module)
 
 
-def _python_state(network: nn.Module) -> tuple[Any, ...]:
-    def summary(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return id(value), value._version
-        return (id(value), len(value)) if isinstance(value, list | dict | set) else id(value)
+def python_state(network: nn.Module) -> tuple[Any, ...]:
+    """What a pass might change, beside the network's weights and buffers and PyTorch's generator."""
+    attributes = [{name: _summary(value) for name, value in vars(layer).items()} for layer in network.modules()]
+    return attributes, random.getstate(), repr(np.random.get_state())
 
-    attributes = [{name: summary(value) for name, value in vars(layer).items()} for layer in network.modules()]
-    buffers = [summary(buffer) for buffer in network.buffers()]
-    return attributes, buffers, random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()
+
+def _state(network: nn.Module) -> tuple[Any, ...]:
+    return python_state(network), list(map(_summary, network.buffers())), torch.get_rng_state().tolist()
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return id(value), value._version
+    return (id(value), len(value)) if isinstance(value, list | dict | set) else id(value)
