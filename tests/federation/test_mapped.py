@@ -42,6 +42,9 @@ def tied():
 
 MAPPED = {
     "embedding": lambda: Headed(lambda x, table: table((3 * x).long() % 9).mean((1, 2)), nn.Embedding(9, 4)),
+    "padded tokens": lambda: Headed(
+        lambda x, table: table(x.long().abs() % 9).mean((1, 2)), nn.Embedding(9, 4, padding_idx=0)
+    ),
     "conv1d": lambda: pooled(nn.Conv1d(6, 5, 3, padding=1), nn.BatchNorm1d(5), nn.ReLU(inplace=True), nn.Dropout1d()),
     "transformer": lambda: pooled(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.2, batch_first=True)),
     "gru": lambda: recurrent(nn.GRU, hidden_size=2, num_layers=2, bidirectional=True),
@@ -101,7 +104,10 @@ def hooked():
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (Odd(lambda _, x: x if x.sum() < 1e9 else -x), "the layer layers.0.0 (Odd) cannot be vmapped"),
+        (
+            Odd(lambda _, x: x if x.sum() < 1e9 else -x),
+            "the layer layers.0.0 (Odd) does something that torch.vmap cannot",
+        ),
         (Odd(lambda _, x: x + torch.randn_like(x)), "the layer layers.0.0 (Odd) draws random numbers other than"),
         (hooked(), "the layer layers.0.0 (Identity) has hooks"),
         (Odd(counting), "keeps state"),

@@ -3,7 +3,7 @@
 import copy
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedminimax.compute.fusion.tracing import NotFusableError, is_customised, python_state
-from fedminimax.errors import describe
 from fedminimax.utils.randomness import borrowed_generators, seed_torch
 
 Weights = Mapping[str, Tensor]
@@ -28,7 +27,7 @@ class Mapped:
 
     def __init__(self, network: nn.Module, draws: bool) -> None:
         self._network, self.draws = network, draws
-        self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
+        self._is_spelt_out = draws or any(isinstance(each, nn.RNNBase | nn.Embedding) for each in network.modules())
         warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over some rare operations.
         # Every place that holds a tensor, with its name. Tied weights have several places and one name.
         names = {id(tensor): name for name, tensor in (*network.named_parameters(), *network.named_buffers())}
@@ -44,7 +43,7 @@ class Mapped:
                 return outputs, {name: table[key] for table, key, name in self._places if name in buffers}
 
         tensors = {**weights, **{name: rows.clone() for name, rows in buffers.items()}}
-        spelling = _SpeltOut() if self._is_recurrent or self.draws else nullcontext()
+        spelling = _SpeltOut() if self._is_spelt_out else nullcontext()
         # The other kernels of attention cannot be mapped.
         with sdpa_kernel(SDPBackend.MATH), spelling, _OwnMasks(generators) if self.draws else nullcontext():
             outputs, left = torch.vmap(of_one_client, randomness="different" if self.draws else "error")(tensors, x)
@@ -69,7 +68,7 @@ class _SpeltOut(TorchFunctionMode):
         if function in (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu):
             with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
                 return getattr(torch.ops.aten, function.__name__).input.decompose(*arguments)
-        return (_dropout if function is functional.dropout else function)(*arguments, **keywords or {})
+        return DEFINITIONS.get(function, function)(*arguments, **keywords or {})
 
 
 def _dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
@@ -78,6 +77,15 @@ def _dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
         return functional.dropout(x, p, training, inplace)
     mask = torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
     return x.mul_(mask) if inplace else x * mask
+
+
+def _embedding(tokens: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+    """vmap's own would hold only the first client's padding still."""
+    rows = functional.embedding(tokens, weight, **options)
+    return rows if padding_idx is None else rows.detach().where((tokens == padding_idx % len(weight))[..., None], rows)
+
+
+DEFINITIONS: dict[Any, Callable[..., Tensor]] = {functional.dropout: _dropout, functional.embedding: _embedding}
 
 
 class _OwnMasks(TorchDispatchMode):
@@ -110,7 +118,7 @@ def mapped(network: nn.Module, examples: Sequence[Tensor]) -> Mapped:
             trial = copy.deepcopy(network)
             return Mapped(network, draws=any([_check(trial, example) for example in examples]))  # noqa: C419 - all run
     except Exception as error:  # The user's code meets stand-ins, where it can fail in any way.
-        why = str(error) if isinstance(error, NotFusableError) else f"cannot be vmapped ({describe(error)[:80]})"
+        why = str(error) if isinstance(error, NotFusableError) else "does something that torch.vmap cannot"
         raise NotFusableError(f"{_innermost_layer(trial, error)} {why}") from None
 
 
