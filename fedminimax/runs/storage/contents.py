@@ -113,13 +113,15 @@ def check_site_contents(folder: Path, spec: FolderSpec, trains_alone: bool) -> N
 
 def _check_run(folder: Path, spec: FolderSpec, charts: bool, baselines: bool) -> None:
     is_gan = spec.task == "gan"
+    # The part of a private run that is being overwritten goes with it.
+    is_private = spec.has_private_part or PRIVATE in status_of(folder).get("files", ())
     writes = {
         "partition.png": charts,
         "classes.png": charts and is_gan,
         BEST: spec.validation_share or spec.split_column,
         "report.json": spec.task != "saddle",
         NEAREST: is_gan and spec.has_private_part,
-        **dict.fromkeys((f"{PRIVATE}/{NEAREST}", f"{PRIVATE}/{NOTICE}"), is_gan),
+        **dict.fromkeys((f"{PRIVATE}/{NEAREST}", f"{PRIVATE}/{NOTICE}"), is_gan and not is_private),
         "study.csv": spec.study,
         "baselines.csv": baselines,
         **dict.fromkeys(("agreement.json", "sites.csv", "sites.log"), spec.dataset in AT_SITES),
