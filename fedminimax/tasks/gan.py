@@ -166,7 +166,8 @@ class Gan(Task):
         if how := copying(report.get("memorised", 0)) or super().shortfall(first, final, report):
             return how
         if 2 * final.get("classes_covered", math.inf) < (classes := np.count_nonzero(self.dataset.class_sizes())):
-            return f"its images cover {final['classes_covered']:g} of the {classes} classes"
+            remedy = "" if self.config.r1 else ". If more rounds do not help, give --r1 1 in a new run"
+            return f"its images cover {final['classes_covered']:g} of the {classes} classes{remedy}"
         return "almost no real image is like any of its own, by their recall" if final["recall"] < LEAST_RECALL else ""
 
     def sample_grid(self) -> tuple[Tensor, int]:
