@@ -115,9 +115,10 @@ def test_a_site_stops_at_its_own_epsilon_through_reboots_and_longer_studies():
     with pytest.raises(RefusalError, match="the site joined at 2"):
         Site(longer)
     site = Site(longer, epsilon=3)
-    noisy = site.train(1)
+    # From one start, replies differ by their noise. A single reply's values would also vary with the field.
+    deviation = torch.stack([site.train(round) for round in (1, 2, 3)]).var(0).mean().sqrt()
     # It keeps the noise with which it began: the mean of two steps', each over the batch.
-    assert noisy.std() == pytest.approx(multiplier / 32 / math.sqrt(2), rel=0.15)
+    assert deviation == pytest.approx(multiplier / 32 / math.sqrt(2), rel=0.15)
 
 
 def test_the_account_that_an_earlier_release_stored_still_counts():
