@@ -36,10 +36,10 @@ JOIN_FLAGS = {
     "statistics_epsilon": "with --epsilon, 0 allows a study that takes exact statistics and scores",
     "delta": "with --epsilon, the largest δ to accept [1e-06]",
     "model": "the site's own copy of the study's model, as file.py:name",
-    "feature_network": "the timm/NAME that the study scores a GAN with, to allow its download",
     "task": "likewise, of its task",
     "algorithm": "likewise, of its algorithm",
     "init": "likewise, of the weights that it starts from",
+    "feature_network": "the timm/NAME that the study scores a GAN with, to allow its download",
     "baselines": "false skips training alone at the end [true]",
 }
 
