@@ -16,6 +16,7 @@ from fedminimax import Config
 from fedminimax.config.catalog import ALGORITHMS
 from fedminimax.distributed.connect import connect
 from fedminimax.runs.storage.resume import status_of
+from fedminimax.tasks import Batch
 from fedminimax.training.build import assemble
 from fedminimax.training.model_selection import Average
 
@@ -44,6 +45,15 @@ def needs_gpus(count):
 def build(**settings):
     config = Config(**{"device": "cpu", **settings})
     return assemble(config, connect(config.device))
+
+
+def measured_on_two_clients(parts, round=0):
+    """A batch of six rows for each, in float64, and the engine's measurement on it at the starting point."""
+    data, rows = parts.task.dataset.train, torch.arange(12).view(2, 6)
+    batch = Batch(data.inputs(rows).double(), data.labels[rows], [3, 8], 0, (round, "train 1", 0))
+    z, buffers = parts.server.game.read()
+    stacked = {name: buffer.expand(2, *buffer.shape) for name, buffer in buffers.items()}
+    return batch, parts.engine.measure(z.expand(2, -1), batch, stacked)
 
 
 def play(parts, server=None):

@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy
 from torchvision.transforms import Normalize
 
 from fedminimax import InputError
-from fedminimax.tasks import Batch, robust
-from tests.support import build, gap, play
+from fedminimax.tasks import robust
+from tests.support import build, gap, measured_on_two_clients, play
 
 PGD = {"task": "robust", "threat": "pgd", "algorithm": "Local_SGDA"}
 
@@ -19,19 +19,12 @@ def normalised(input_shape, outputs):
     return nn.Sequential(*layers).double()
 
 
-def field_on(parts, batch):
-    z, buffers = parts.server.game.read()
-    return parts.engine.measure(z.expand(2, -1), batch, {name: x.expand(2, *x.shape) for name, x in buffers.items()})
-
-
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_step_is_madrys_and_its_inner_passes_leave_batch_norm_alone(fuse):
     parts = build(**PGD, model=normalised, radius=0.1, pgd_steps=5, fuse=fuse)
     assert parts.engine.steps_together == fuse
-    data, rows = parts.task.dataset.train, torch.arange(12).view(2, 6)
-    batch = Batch(data.inputs(rows).double(), data.labels[rows], [3, 8], 0, (robust.WARM_UP_STEPS, "train 1", 0))
     trained, attacked = (copy.deepcopy(parts.task.model).train() for _ in range(2))
-    measured = field_on(parts, batch)
+    batch, measured = measured_on_two_clients(parts, robust.WARM_UP_STEPS)
 
     # In pixels of [0, 1], as the paper has it.
     clean, labels = (batch.inputs[0] + 1) / 2, batch.labels[0]

@@ -13,9 +13,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from fedminimax import Config, DivergedError, InputError, train
 from fedminimax.models import gans
-from fedminimax.tasks import Batch
 from fedminimax.training.model_selection import Average
-from tests.support import build, gap, play, status, weights
+from tests.support import build, gap, measured_on_two_clients, play, status, weights
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 LOSSES = ["non_saturating", "hinge", "wgan_gp"]
@@ -57,12 +56,8 @@ def textbook_field(pair, loss, real, labels, noise, mixing, conditional):
 def test_one_forward_pass_gives_the_textbook_gradients(loss, conditional, fuse):
     parts = build(task="gan", model=double_dcgan, image_size=16, loss=loss, conditional=conditional, fuse=fuse)
     assert parts.engine.steps_together == fuse
-    data, rows = parts.task.dataset.train, torch.arange(12).view(2, 6)
-    batch = Batch(data.inputs(rows).double(), data.labels[rows], [3, 8], 0, (0, "train 1", 0))
-    pair, (z, buffers) = copy.deepcopy(parts.task.model).train(), parts.server.game.read()
-
-    stacked = {name: buffer.expand(2, *buffer.shape) for name, buffer in buffers.items()}
-    field = parts.engine.measure(z.expand(2, -1), batch, stacked).field
+    pair = copy.deepcopy(parts.task.model).train()
+    batch, (field, _, _) = measured_on_two_clients(parts)
 
     noise, mixing = 2 * batch.uniform("latent", 16) - 1, batch.uniform("mix", 1, 1, 1)
     assert -1 <= noise.min() < -0.9 < 0.9 < noise.max() < 1

@@ -11,9 +11,8 @@ from fedminimax.cli import main
 from fedminimax.federation import auto_rate
 from fedminimax.models import gans
 from fedminimax.models.spectral_norm import normalise_spectrally
-from fedminimax.tasks import Batch
 from fedminimax.tasks.diff_augment import diff_augment
-from tests.support import build, gap, play
+from tests.support import build, gap, measured_on_two_clients, play
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 QUICK = {"task": "gan", "local_steps": 2, "clients_per_round": 3, "score_samples": 100, "rounds": 2}
@@ -32,11 +31,8 @@ def double_dcgan(input_shape, outputs, latent_size):
 def test_r3gans_losses_give_the_textbook_gradients(fuse):
     parts = build(task="gan", model=double_dcgan, image_size=16, loss="relativistic", r1=0.7, r2=3, fuse=fuse)
     assert parts.engine.steps_together == fuse
-    data, rows = parts.task.dataset.train, torch.arange(12).view(2, 6)
-    batch = Batch(data.inputs(rows).double(), data.labels[rows], [3, 8], 0, (0, "train 1", 0))
-    pair, (z, buffers) = copy.deepcopy(parts.task.model).train(), parts.server.game.read()
-    stacked = {name: buffer.expand(2, *buffer.shape) for name, buffer in buffers.items()}
-    field = parts.engine.measure(z.expand(2, -1), batch, stacked).field
+    pair = copy.deepcopy(parts.task.model).train()
+    batch, (field, _, _) = measured_on_two_clients(parts)
 
     def penalty(images):
         """One sample at a time."""
