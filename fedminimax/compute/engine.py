@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fedminimax.compute.fusion import Fused, Mapped, NotFusableError, fuse, mapped
-from fedminimax.compute.game import Buffers, Game
+from fedminimax.compute.game import Buffers, Game, Measurement
+from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
 from fedminimax.compute.points import FusedPoint, ResidentPoint
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError, describe
@@ -35,12 +35,6 @@ POWER_ITERATIONS = 10
 Examples = dict[tuple[int, ...], Tensor]
 
 
-class Measurement(NamedTuple):
-    field: Tensor  # [clients, parameters]
-    losses: dict[str, Tensor]  # [clients, samples], by their names in the log
-    buffers: Buffers  # as the pass left them
-
-
 @dataclass(frozen=True, kw_only=True)
 class EngineSpec(Spec):
     task: str
@@ -61,6 +55,7 @@ class Engine:
         self._loss_scale = FP16_LOSS_SCALE if spec.precision == "fp16" else 1
         self._fused: dict[str, Fused | Mapped] = {}
         self.steps_together = self._is_mapped = False
+        self.graphs: Graphs | None = None
         frozen = {name: weight._version for name, weight in game.frozen().items()}
         with _noting_inputs(game.networks) as examples:
             trial = self._trial(samples=2)
@@ -74,7 +69,7 @@ class Engine:
             self._fused = {name: self._for_groups(name, seen, spec) for name, seen in examples.items()}
         except NotFusableError as reason:
             self.why_apart = str(reason)
-        self.steps_together = not self.why_apart and spec.fuse
+        self.steps_together = not self.why_apart
         self._is_mapped = any(isinstance(network, Mapped) for network in self._fused.values())
         # Whether rows of no weight may fill a batch up. Neither its statistics nor its noise may depend on them.
         is_plain = not (self._is_mapped or self._has_own_task or game.batch_norms or game.read_buffers())
@@ -82,9 +77,11 @@ class Engine:
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
+        if game.task.device.type == "cuda" and (draws := self.replayable_draws()) is not None:
+            self.graphs = Graphs(self._together, draws)
 
     def group_size(self, batch_size: int) -> int:
-        """How many clients step together. It comes from sizes alone: a timed choice would change results."""
+        """The most clients that step together."""
         return max(1, self._group_bytes // (self._bytes_per_client + batch_size * self._bytes_per_sample))
 
     def least_bytes_of(self, batch_size: int) -> int:
@@ -98,10 +95,12 @@ class Engine:
         return result
 
     def unpenalised(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
+        if self.graphs is not None:
+            return self.graphs(z, batch, buffers)
         if self._is_mapped:
             self.game.train(batch_size=batch.labels.shape[1])
         if self.steps_together and not (self._is_mapped and len(z) == 1):
-            return self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
+            return self._together(z, batch, buffers)
         return _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
 
     def penalise(self, field: Tensor, z: Tensor) -> Tensor:
@@ -124,6 +123,15 @@ class Engine:
                 break
         return buffers
 
+    def replayable_draws(self) -> list[Draw] | None:
+        """The noise that a pass takes, if a CUDA graph can stand for the pass. Users' own Python must run each time."""
+        if not self.steps_together or self._is_mapped or self._has_own_task:
+            return None
+        try:
+            return draws_of(self._together, *self._trial_arguments(samples=2))
+        except NotReplayableError:
+            return None
+
     def _for_groups(self, name: str, examples: Examples, spec: EngineSpec) -> Fused | Mapped:
         network, device = self.game.networks[name], self.game.task.device.type
         if not spec.fuse:
@@ -139,6 +147,9 @@ class Engine:
                 return mapped(network, list(examples.values()))
         raise NotFusableError(f"the {name} is too large to gain from stepping together")
 
+    def _together(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
+        return self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
+
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
         return self._differentiate(ResidentPoint(self.game, z[index], own_buffers, own_batch), own_batch)
@@ -146,7 +157,7 @@ class Engine:
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
         primal_losses, dual_losses = self.game.task.losses(point, batch)
-        if primal_losses.dim() != 2 or len(primal_losses) != len(batch.clients):
+        if primal_losses.dim() != 2 or len(primal_losses) != len(batch.labels):
             raise InputError(
                 f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."
             )
@@ -158,7 +169,7 @@ class Engine:
         else:
             x, y = point.leaves[: self.game.primal_slots], point.leaves[self.game.primal_slots :]
             gradients = self._gradients(primal_losses, x, keep_graph=True) + self._gradients(dual_losses, y)
-        field = torch.cat([gradient.to_dense().reshape(len(batch.clients), -1) for gradient in gradients], dim=1)
+        field = torch.cat([gradient.to_dense().reshape(len(batch.labels), -1) for gradient in gradients], dim=1)
         if self._loss_scale != 1:
             field /= self._loss_scale
         if dual_losses is None and self.game.task.dual:
@@ -172,16 +183,20 @@ class Engine:
         total = losses.sum() * (self._loss_scale / losses.shape[1])
         return torch.autograd.grad(total, leaves, retain_graph=keep_graph, materialize_grads=True)
 
-    def _trial(self, samples: int, row: int = 0) -> Measurement:
-        """One pass that leaves no trace."""
+    def _trial_arguments(self, samples: int, row: int = 0) -> tuple[Tensor, Batch, Buffers]:
         train = self.game.task.trial_rows()
         rows = torch.full((1, samples), row, dtype=torch.int64, device=self.game.task.device)
         inputs, subgroups = train.inputs(rows).to(self.game.dtype), train.subgroups_of(rows)
         batch = Batch(inputs, train.labels[rows], [0], 0, (0, "trial", 0), subgroups=subgroups)
         z, buffers = self.game.read()
+        return z[None], batch, {name: buffer[None] for name, buffer in buffers.items()}
+
+    def _trial(self, samples: int, row: int = 0) -> Measurement:
+        """One pass that leaves no trace."""
+        z, batch, buffers = self._trial_arguments(samples, row)
         try:
-            trial = self.measure(z[None], batch, {name: buffer[None] for name, buffer in buffers.items()})
-            self.game.write(z, buffers)
+            trial = self.measure(z, batch, buffers)
+            self.game.write(z[0], {name: rows[0] for name, rows in buffers.items()})
         except InputError:
             raise
         except Exception as error:

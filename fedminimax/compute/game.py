@@ -14,6 +14,12 @@ Buffers = dict[str, Tensor]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+class Measurement(NamedTuple):
+    field: Tensor  # [clients, parameters]
+    losses: dict[str, Tensor]  # [clients, samples], by their names in the log
+    buffers: Buffers  # as the pass left them
+
+
 class Slot(NamedTuple):
     part: str
     name: str  # The parameter's name within its network; empty for a bare variable.

@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from fedminimax import Config, InputError, train
+from fedminimax.compute import graphs
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.federation.build_server import build_server, build_worker
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.simulation.transport import Simulation
+from fedminimax.utils.randomness import exact_kernels
 from tests.support import DISTINCT_ALGORITHMS, NETWORKS, assert_same_run, build, gap, needs_gpus, play, write_clients
 
 SHORT = {"rounds": 2, "local_steps": 2, "clients_per_round": 3}
@@ -54,6 +56,45 @@ def test_a_round_never_waits_for_the_gpu(settings):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert z.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "draws"),
+    [
+        ({}, []),
+        ({"task": "gan", "loss": "wgan_gp", "latent_size": 7}, [("latent", (7,)), ("mix", (1, 1, 1))]),
+        # The radius grows with the round, the factors go by the client, and so do dropout's masks.
+        ({"task": "robust", "threat": "pgd", "radius": 0.1}, None),
+        ({"task": "fair"}, None),
+        ({"model": f"{NETWORKS}:normalised"}, None),
+        ({"fuse": False}, None),
+    ],
+    ids=str,
+)
+def test_only_a_pass_that_follows_from_its_tensors_may_be_a_graph(settings, draws):
+    assert build(**settings).engine.replayable_draws() == draws
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "CDMA_ONE", "partition": "quantity"},
+        {"algorithm": "CODASCA", "precision": "bf16"},
+        {"task": "gan", "model": "dcgan", "width": 8, "conditional": True, "r1": 1, "diff_augment": True},
+        {"task": "classify", "quantize": "int8"},
+    ],
+    ids=str,
+)
+def test_a_cuda_graph_gives_the_bits_of_the_pass_that_it_recorded(settings, monkeypatch):
+    settings = settings | {"rounds": 6, "primal_lr": 0.01, "device": "cuda"}
+    torch.cuda.init()
+    with exact_kernels():
+        replayed = play(parts := build(**settings)).z
+        assert len(parts.engine.graphs)
+        monkeypatch.setattr(graphs, "MOST_GRAPHS", 0)
+        assert torch.equal(play(parts := build(**settings)).z, replayed)
+        assert not len(parts.engine.graphs)
 
 
 @needs_gpus(1)
