@@ -10,7 +10,7 @@ from fedminimax.version import __version__
 if TYPE_CHECKING:
     from fedminimax.algorithms import Algorithm, State
     from fedminimax.data import Samples
-    from fedminimax.federation import Clients, Reply, Server
+    from fedminimax.federation import Clients, Reply, Server, with_unequal_steps
     from fedminimax.inference.trained import TrainedModel, load
     from fedminimax.tasks import Batch, Evaluation, Losses, Point, Task
     from fedminimax.training.entry import train
@@ -36,13 +36,14 @@ __all__ = [
     "__version__",
     "load",
     "train",
+    "with_unequal_steps",
 ]
 
 # These import torch, which `--help` and a mistyped flag must not wait for.
 _LAZY = {
     "algorithms": ("Algorithm", "State"),
     "data": ("Samples",),
-    "federation": ("Clients", "Reply", "Server"),
+    "federation": ("Clients", "Reply", "Server", "with_unequal_steps"),
     "inference.trained": ("TrainedModel", "load"),
     "training.entry": ("train",),
     "training.launch": ("Result",),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, S, State
-from fedminimax.federation import Batch, Clients, Reply, Server
+from fedminimax.federation import Batch, Clients, Reply, Server, with_unequal_steps
 
 
 def corrected_field(clients: Clients, z: Tensor, batch: Batch, start: Tensor, mean_field: Tensor) -> Tensor:
@@ -24,12 +24,14 @@ def corrected_field(clients: Clients, z: Tensor, batch: Batch, start: Tensor, me
 
 @dataclass(frozen=True)
 class Collecting(Algorithm[S]):
+    @with_unequal_steps
     def collect(self, clients: Clients, start: Tensor) -> Reply:
         return Reply(field=clients.full_field(start))
 
 
 @dataclass(frozen=True)
 class Cdma(Collecting[S]):
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, mean_field: Tensor) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(self.local_steps):
@@ -77,6 +79,7 @@ class CdmaAda(Cdma[AdaState]):
         answer = server.ask(self.train, start=state.z, mean_field=mean_field)
         return AdaState(server.step(state.z, answer["update"]), previous=state.z, mean_field=mean_field)
 
+    @with_unequal_steps
     def collect(self, clients: Clients, start: Tensor, previous: Tensor | None = None, round: int = 0) -> Reply:
         field = clients.full_field(start)
         if previous is not None:

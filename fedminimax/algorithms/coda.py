@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, State
 from fedminimax.algorithms.scaffold import train_with_variates
-from fedminimax.federation import Batch, Clients, Reply, Server
+from fedminimax.federation import Batch, Clients, Reply, Server, with_unequal_steps
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class CodaPlus(Staged[StageState]):
         answer = server.ask(self.train, start=state.z, anchor=anchor)
         return replace(state, z=server.step(state.z, answer["update"]))
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, anchor: Tensor | None) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(self.local_steps):
@@ -114,6 +115,7 @@ class Codasca(Staged[CodascaState]):
         variate = state.variate + answer.share * answer["variate"]
         return replace(state, z=server.step(state.z, answer["update"]), variate=variate)
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, anchor: Tensor | None, variate: Tensor) -> Reply:
         field = partial(self.anchored_field, clients, anchor)
         return train_with_variates(clients, start, variate, self.local_steps, field)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedminimax.algorithms.local_sgda import LocalSgda
-from fedminimax.federation import Clients, Reply
+from fedminimax.federation import Clients, Reply, with_unequal_steps
 
 
 @dataclass(frozen=True)
 class ExtraStep(LocalSgda):
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor) -> Reply:
         z = clients.copies_of(start)
         batches = clients.batches(2 * self.local_steps)

@@ -16,7 +16,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, State
-from fedminimax.federation import Capability, Clients, Reply, Server
+from fedminimax.federation import Capability, Clients, Reply, Server, with_unequal_steps
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,9 @@ class FedNormSgda(Algorithm[State]):
         answer = server.ask(self.train, start=state.z, usual_steps=self.local_steps)
         return State(server.step(state.z, answer["update"] * (answer.steps / self.local_steps)))
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, usual_steps: int) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(self.local_steps):
             z = clients.step(z, clients.field(z, batch))
-        return Reply(update=(z - start) * (usual_steps / self.local_steps))
+        return Reply(update=(z - start) * (usual_steps / clients.steps))

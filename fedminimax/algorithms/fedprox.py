@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedminimax.algorithms.local_sgda import LocalSgda
-from fedminimax.federation import Clients, Reply
+from fedminimax.federation import Clients, Reply, with_unequal_steps
 
 
 @dataclass(frozen=True)
 class FedProx(LocalSgda):
     prox: float
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(self.local_steps):

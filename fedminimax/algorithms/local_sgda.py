@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, S, State
-from fedminimax.federation import Clients, Reply, Server
+from fedminimax.federation import Clients, Reply, Server, with_unequal_steps
 
 
 @dataclass(frozen=True)
 class PlainSteps(Algorithm[S]):
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(self.local_steps):
@@ -51,6 +52,7 @@ class LocalSgdaPlus(Algorithm[SnapshotState]):
         answer = server.ask(self.train, start=state.z, snapshot=None if fresh else server.game.x(state.snapshot))
         return SnapshotState(server.step(state.z, answer["update"]), state.z if fresh else state.snapshot)
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, snapshot: Tensor | None) -> Reply:
         x, y, join = clients.game.x, clients.game.y, clients.game.join
         snapshot = x(start) if snapshot is None else snapshot

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, State
-from fedminimax.federation import Batch, Clients, Reply, Server
+from fedminimax.federation import Batch, Clients, Reply, Server, with_unequal_steps
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,13 @@ class SharedDirection(Algorithm[DirectionState]):
         answer = server.ask(self.train, start=state.z, direction=state.direction if server.round else None)
         return DirectionState(server.step(state.z, answer["update"]), answer["direction"])
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, direction: Tensor | None) -> Reply:
         z = clients.copies_of(start)
         d = clients.field(z, clients.batch_of_round(), track=False) if direction is None else direction.expand_as(z)
         for batch in clients.batches(self.local_steps):
-            z, d = self.advance(clients, z, d, batch)
+            z, renewed = self.advance(clients, z, d, batch)
+            d = clients.unless_done(renewed, d)
         return Reply(update=z - start, direction=d)
 
     @abstractmethod

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, State
-from fedminimax.federation import Clients, Reply, Server
+from fedminimax.federation import Clients, Reply, Server, with_unequal_steps
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,11 @@ class Sagda(Algorithm[State]):
         variate = server.ask(self.collect, start=state.z)["variate"]
         return State(server.step(state.z, server.ask(self.train, start=state.z, variate=variate)["update"]))
 
+    @with_unequal_steps
     def collect(self, clients: Clients, start: Tensor) -> Reply:
         return Reply(variate=_own_variate(clients, start))
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, variate: Tensor) -> Reply:
         z, correction = clients.copies_of(start), variate - _own_variate(clients, start)
         for batch in clients.batches(self.local_steps):

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, State
-from fedminimax.federation import Batch, Clients, Reply, Server
+from fedminimax.federation import Batch, Clients, Reply, Server, with_unequal_steps
 
 
 def train_with_variates(
@@ -27,9 +27,9 @@ def train_with_variates(
     z, correction, fields = clients.copies_of(start), variate - own, torch.zeros_like(own)
     for batch in clients.batches(steps):
         direction = field(z, batch)
-        fields += direction
+        fields += clients.unless_done(direction, 0)
         z = clients.step(z, direction.add_(correction))
-    renewed = fields / steps
+    renewed = fields / clients.steps
     change = renewed - (own if clients.replies_add_up else variate)
     return Reply(update=z - start, variate=change).keeping(variate=renewed)
 
@@ -50,5 +50,6 @@ class Scaffold(Algorithm[VariateState]):
         answer = server.ask(self.train, start=state.z, variate=state.variate)
         return VariateState(server.step(state.z, answer["update"]), state.variate + answer.share * answer["variate"])
 
+    @with_unequal_steps
     def train(self, clients: Clients, start: Tensor, variate: Tensor) -> Reply:
         return train_with_variates(clients, start, variate, self.local_steps, clients.field)

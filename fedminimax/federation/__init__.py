@@ -2,8 +2,9 @@
 
 from fedminimax.federation.capabilities import Capability
 from fedminimax.federation.clients import Clients
+from fedminimax.federation.grouping import with_unequal_steps
 from fedminimax.federation.messages import Reply
 from fedminimax.federation.server import Server
 from fedminimax.tasks import Batch
 
-__all__ = ["Batch", "Capability", "Clients", "Reply", "Server"]
+__all__ = ["Batch", "Capability", "Clients", "Reply", "Server", "with_unequal_steps"]

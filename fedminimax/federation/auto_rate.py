@@ -20,11 +20,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Game
 from fedminimax.config.specs import Spec
+from fedminimax.utils.memory import upload
 
 # The most by which the rate grows in a round: while the load is a small part of its aim, and from then on.
 FIRST_GROWTH, GROWTH, SMALL_PART = 3, 1.4, 0.1
@@ -76,36 +78,41 @@ class RateSpec(Spec):
 class Overshoot:
     """Follows the fields along a group's local path. An algorithm's direction may smooth away what they show."""
 
-    def __init__(self, game: Game, rate: float, cohort: int) -> None:
+    def __init__(self, game: Game, rate: float, cohort: int, clients: int) -> None:
         self._game, self._rate, self._cohort = game, rate, cohort
         self._last: Tensor | None = None
+        self._total = torch.zeros(clients, dtype=game.dtype, device=game.task.device)
         # What clipping, momentum or Adam made of the last step's length. It counts as another rate.
-        self._stretch: Tensor | float = 1
-        self._total: Tensor | float = 0
-        self._steps = 0
+        self._stretch = torch.ones_like(self._total)
+        self._steps, self._has_stepped = np.zeros(clients), False
 
     def note_field(self, field: Tensor) -> None:
+        """It may have rows for only the first clients, which still step."""
         own = self._game.at_primal_rate(field)
         if self._last is None:
             self._last = own.clone()  # The algorithm may change it in place.
             return
-        self._total = self._total + self._stretch * _norms(self._last.sub_(own)).square()
-        self._last.copy_(own)
+        last, total, stretch = self._last, self._total, self._stretch
+        if (stepping := len(own)) < len(last):
+            last, total, stretch = last[:stepping], total[:stepping], stretch[:stepping]
+        total.addcmul_(stretch, _norms(last.sub_(own)).square_())
+        last.copy_(own)
 
-    def note_step(self, direction: Tensor, taken: Tensor) -> None:
-        self._steps += 1
+    def note_step(self, direction: Tensor, taken: Tensor, stepping: int | None = None) -> None:
+        self._steps[:stepping] += 1
+        self._has_stepped = True
         if taken is not direction:
-            asked, got = (_norms(self._game.at_primal_rate(each)) for each in (direction, taken))
-            self._stretch = got / (asked + 1e-20)
+            asked, got = (_norms(self._game.at_primal_rate(each[:stepping])) for each in (direction, taken))
+            self._stretch[:stepping] = got / (asked + 1e-20)
 
     def load(self) -> Tensor | None:
         """Each client's, or None if there was no step. It is finite, so that a client can say that it ran away."""
-        if self._last is None or not self._steps:
+        if self._last is None or not self._has_stepped:
             return None
         # No field follows the last to confirm it, but the mean over the cohort does.
         total = self._total + self._stretch * _norms(self._last).square() / self._cohort
         allowed = self._game.task.loss_scale.constant * (OVERSHOOT_A_ROUND + OVERSHOOT_A_STEP * self._steps)
-        return (total * (self._rate / 2 / allowed)).nan_to_num(1e30, 1e30)
+        return (total * upload(self._rate / 2 / allowed, total.device, total.dtype)).nan_to_num(1e30, 1e30)
 
 
 class Phase(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Buffers
@@ -18,6 +19,7 @@ from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.data.images.augment import crop_and_flip
 from fedminimax.federation.auto_rate import LOAD, START_LOSS, Overshoot
+from fedminimax.federation.grouping import size_classes
 from fedminimax.federation.local_optimiser import LocalOptimiser, OptimiserSpec, RateSchedule
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
@@ -28,8 +30,6 @@ from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
 VALUES_PER_FETCH = 1 << 19
-# Padding a batch up to this size costs less than one more group does.
-FREE_PADDING = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +59,12 @@ class Clients:
             passes, which must not update BatchNorm.
         full_field(z): Returns each client's field on all its rows.
         step(z, direction): Returns the next point, through the local optimiser and the projection.
+        unless_done(new, old): Under `with_unequal_steps`, puts `old` back into the rows of `new` whose clients have
+            taken their steps, and returns it.
 
     Attributes:
         state: The vectors that `Algorithm.client_state` names.
+        steps: The clients' own local steps, as one number or as a column.
         replies_add_up: False under a robust rule or `--dp client`, where a sum over rounds would gather errors.
         game: As the server's.
 
@@ -73,6 +76,7 @@ class Clients:
     def __init__(
         self,
         ids: list[int],
+        steps: Indices,
         request: Request,
         state: Mapping[str, Tensor],
         rates: Rates,
@@ -80,7 +84,9 @@ class Clients:
         engine: Engine,
         partition: Partition,
     ) -> None:
+        """Those with the most `steps` come first, so the clients that still step are always the first rows."""
         self.game = engine.game
+        self._steps, self._stepping = steps, len(ids)
         self.state = state
         self._ids, self._request, self._spec, self._engine = ids, request, spec, engine
         self._rows = [partition[client] for client in ids]
@@ -88,7 +94,7 @@ class Clients:
         self._train = self.game.task.dataset.train if ids else self.game.task.trial_rows()
         self._noise = Noise(ids, partial(stream, spec.seed, "noise", request.round, request.phase))
         cohort, rules = spec.sampling.clients_per_round, spec.optimiser.rules(self.game, rates, self._noise)
-        self._overshoot = Overshoot(self.game, rates.primal, cohort) if spec.measures_load else None
+        self._overshoot = Overshoot(self.game, rates.primal, cohort, len(ids)) if spec.measures_load else None
         self._optimiser = LocalOptimiser(rules, self.game, rates, self._overshoot)
         self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}
         self._losses: list[dict[str, Tensor]] = []
@@ -103,15 +109,23 @@ class Clients:
         """False under a robust rule or client-level privacy, where a running sum of answers would gather errors."""
         return self._spec.replies_add_up
 
+    @property
+    def steps(self) -> int | Tensor:
+        most, fewest = int(self._steps[0]), int(self._steps[-1])
+        return most if most == fewest else upload(self._steps[:, None], self.game.task.device, self.game.dtype)
+
     def copies_of(self, z: Tensor) -> Tensor:
         return z.repeat(len(self), 1)
 
     def batches(self, steps: int) -> Iterator[Batch]:
-        return self._batches(steps, self._request.phase)
+        for batch in self._batches(steps * self._steps // self._steps[0], self._request.phase):
+            self._stepping = len(batch.clients)
+            yield batch
+        self._stepping = len(self)
 
     def batch_of_round(self) -> Batch:
         """One more batch, which is the same in every phase of the round."""
-        return next(self._batches(1, "round"))
+        return next(self._batches(np.ones_like(self._steps), "round"))
 
     def field(self, z: Tensor, batch: Batch, *, track: bool = True) -> Tensor:
         """Gᵢ(z; batch), at each client's own point or at one that they share.
@@ -119,16 +133,18 @@ class Clients:
         Pass `track=False` for a step's extra passes: they update neither the buffers nor the training loss.
         Tracking is the default because BatchNorm suffers less from two updates a step than from none.
         """
-        z = z.expand(len(self), -1)
+        z, buffers, stepping = z.expand(len(self), -1), self._buffers, len(batch.clients)
+        if some_are_done := stepping < len(self):
+            z, buffers = z[:stepping], {name: rows[:stepping] for name, rows in buffers.items()}
         if self._ids:
-            field, losses, buffers = self._engine.measure(z, batch, self._buffers)
+            field, losses, buffers = self._engine.measure(z, batch, buffers)
         else:
-            field, buffers = torch.zeros_like(z), self._buffers
+            field = torch.zeros_like(z)
             losses = dict.fromkeys(self._engine.loss_names, z.new_zeros(0, 1))
         self._gradients += batch.samples * self.game.task.gradients_per_sample
         if track:
             self._track(field, losses, buffers)
-        return field
+        return pad(field, (0, 0, 0, len(self) - stepping)) if some_are_done else field
 
     def full_field(self, z: Tensor, *, track: bool = False) -> Tensor:
         """Gᵢ(z) on all of each client's data. Pass `track=True` where it is a step's own pass."""
@@ -158,13 +174,18 @@ class Clients:
 
     def step(self, z: Tensor, direction: Tensor) -> Tensor:
         """z − η·direction at this round's rates, through the local optimiser, projected."""
-        return self._optimiser.step(z, direction, remember=True)
+        return self.unless_done(self._optimiser.step(z, direction, remember=True, stepping=self._stepping), z)
 
     def look_ahead(self, z: Tensor, direction: Tensor) -> Tensor:
         """Where `step` would lead, leaving the optimiser's momentum as it is."""
         if self._overshoot:
-            self._overshoot.note_field(direction)
-        return self._optimiser.step(z, direction, remember=False)
+            self._overshoot.note_field(direction[: self._stepping])
+        return self.unless_done(self._optimiser.step(z, direction, remember=False, stepping=self._stepping), z)
+
+    def unless_done(self, new: Tensor, old: Tensor | float) -> Tensor:
+        if self._stepping < len(self):
+            new[self._stepping :] = old[self._stepping :] if isinstance(old, Tensor) else old
+        return new
 
     def package(self, reply: Reply) -> Replies:
         """Add to an algorithm's reply what travels with every one: buffers and reports."""
@@ -173,27 +194,34 @@ class Clients:
             self._reports |= {LOAD: load, START_LOSS: self._losses[0]["train_loss"].mean(1)}
         if self._losses:
             for name in self._engine.loss_names:
-                self._reports[name] = torch.cat([losses[name] for losses in self._losses], dim=1).mean(1)
+                self._reports[name] = _mean_of_each([losses[name] for losses in self._losses], len(self))
             for name, old in self._request.buffers.items():
                 new = self._buffers[name]
                 change = new - old if old.is_floating_point() else new.long() - old.long()
                 changes[name] = change.masked_fill_(new == old, 0)  # An infinite mask would give NaN.
         return Replies(self._ids, reply.vectors, changes, self._reports, self._gradients, {}, self._noise.seconds)
 
-    def _batches(self, steps: int, phase: str) -> Iterator[Batch]:
-        sizes = [min(self._spec.batch_size, len(rows)) for rows in self._rows]
-        plan = np.empty((steps, len(self), max(sizes, default=self._spec.batch_size)), dtype=np.int64)
+    def _batches(self, counts: Indices, phase: str) -> Iterator[Batch]:
+        spec, steps = self._spec, int(counts[0])
+        sizes = [min(spec.batch_size, len(rows)) for rows in self._rows]
+        plan = np.zeros((steps, len(self), max(sizes, default=spec.batch_size)), dtype=np.int64)
+        is_taken = np.arange(steps)[:, None] < counts[: len(self)]
         for index, (client, rows, size) in enumerate(zip(self._ids, self._rows, sizes, strict=True)):
-            plan[:, index, :size] = batch_rows(rows, steps, size, self._spec.seed, (self._request.round, phase, client))
+            own = int(counts[index])
+            plan[:own, index, :size] = batch_rows(rows, own, size, spec.seed, (self._request.round, phase, client))
             if size < plan.shape[2]:
                 plan[:, index, size:] = rows[0]
-        padding = self._padding(np.array(sizes))
+        padding, stepping = self._padding(np.array(sizes)), is_taken.sum(1).tolist()
+        taken, start = self._on_device(plan[is_taken]), 0
         # Small batches are fetched several steps at a time.
-        values_per_step = plan[0].size * math.prod(self._train.shape)
-        pieces = self._on_device(plan).split(max(1, VALUES_PER_FETCH // max(1, values_per_step)))
-        fetched = (each for rows in pieces for each in zip(*self._fetch(rows), strict=True))
-        for step, (inputs, labels, rows) in enumerate(fetched):
-            yield self._batch(inputs, labels, rows, self._ids, phase, step, padding)
+        at_a_time = max(1, VALUES_PER_FETCH // max(1, math.prod((*plan.shape[1:], *self._train.shape))))
+        for first in range(0, steps, at_a_time):
+            lengths = stepping[first : first + at_a_time]
+            fetched = [each.split_with_sizes(lengths) for each in self._fetch(taken[start : start + sum(lengths)])]
+            start += sum(lengths)
+            for step, (count, inputs, labels, places) in enumerate(zip(lengths, *fetched, strict=True), first):
+                own_padding = padding and Padding(padding.weights[:count], sum(sizes[:count]))
+                yield self._batch(inputs, labels, places, self._ids[:count], phase, step, own_padding)
 
     def _track(self, field: Tensor, losses: dict[str, Tensor], buffers: Buffers) -> None:
         if not self._losses:
@@ -201,6 +229,8 @@ class Clients:
         if self._overshoot:
             self._overshoot.note_field(field)
         self._losses.append(losses)
+        if len(field) < len(self):
+            buffers = {name: _with_rest(rows, self._buffers[name]) for name, rows in buffers.items()}
         self._buffers = buffers
 
     def _groups_of_like_size(self) -> Iterator[tuple[Indices, Iterable[Sequence[Indices]]]]:
@@ -251,9 +281,19 @@ class Clients:
         return batch
 
 
-def size_classes(sizes: Indices, pads: bool) -> Indices:
-    """Batches of one class may go through together. With padding, a class reaches from a power of 2 to the next."""
-    return np.frexp(np.maximum(sizes, FREE_PADDING) - 1)[1].astype(np.int64) if pads else sizes
+def _with_rest(first: Tensor, all_rows: Tensor) -> Tensor:
+    return torch.cat([first, all_rows[len(first) :]])
+
+
+def _mean_of_each(losses: Sequence[Tensor], clients: int) -> Tensor:
+    """Each client's mean over the passes that it was in. A pass has rows for the first clients."""
+    if all(len(rows) == clients for rows in losses):
+        return torch.cat(list(losses), dim=1).mean(1)
+    sums, counts = losses[0].new_zeros(clients), np.zeros(clients)
+    for rows in losses:
+        sums[: len(rows)] += rows.sum(1)
+        counts[: len(rows)] += rows.shape[1]
+    return sums / upload(counts, sums.device, sums.dtype)
 
 
 def _filled_up(rows: Sequence[Indices]) -> Indices:

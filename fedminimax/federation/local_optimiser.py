@@ -122,13 +122,14 @@ class LocalOptimiser:
         self._rules, self._game, self._rates, self._overshoot = rules, game, rates, overshoot
         self._memories: list[Any] = [None] * len(rules)
 
-    def step(self, z: Tensor, direction: Tensor, *, remember: bool) -> Tensor:
+    def step(self, z: Tensor, direction: Tensor, *, remember: bool, stepping: int | None = None) -> Tensor:
+        """Only the first `stepping` rows count towards the load."""
         step = Step(z, direction)
         for place, rule in enumerate(self._rules):
             step, memory = rule(step, self._memories[place])
             if remember:
                 self._memories[place] = memory
         if self._overshoot:
-            self._overshoot.note_step(direction, step.direction)
+            self._overshoot.note_step(direction, step.direction, stepping)
         primal_lr, dual_lr = self._rates
         return self._game.project(self._game.moved(step.z, step.direction, -primal_lr, -dual_lr))

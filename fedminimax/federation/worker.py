@@ -1,6 +1,5 @@
 """The clients' side of a round: turns a request into replies, and encodes them."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,8 @@ from fedminimax.compute.store import ClientStore, Shape, StateLayout
 from fedminimax.config.step_counts import step_range
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.clients import Clients, ClientSpec, size_classes
+from fedminimax.federation.clients import Clients, ClientSpec
+from fedminimax.federation.grouping import groups, takes_unequal_steps
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.private_examples import PrivateExamples
 from fedminimax.federation.sampling import step_counts
@@ -74,10 +74,10 @@ class Worker:
 
     def _answers(self, request: Request, clients: Indices) -> Iterator[Replies]:
         rates = self.rates(request.rates, request.round)
-        for ids, steps in self._groups(request.round, clients):
-            method = getattr(self._code.taking(steps), request.method)
+        for ids, steps in self._groups(request, clients):
+            method = getattr(self._code.taking(int(steps[0])), request.method)
             state = self._state(ids)
-            group = self._clients(ids, request, state, rates, self._spec, self._engine, self._partition)
+            group = self._clients(ids, steps, request, state, rates, self._spec, self._engine, self._partition)
             reply: Reply = method(group, **request.arguments)
             shapes = {name: tuple(rows.shape[1:]) for name, rows in reply.vectors.items()}
             replies = replace(group.package(reply), shapes=shapes)
@@ -89,19 +89,19 @@ class Worker:
                     self.store.stage(client, row)
             yield replies
 
-    def _groups(self, round: int, clients: Indices) -> Iterator[tuple[list[int], int]]:
-        """Clients that step together, and their steps. They share a step count, and a class of batch size."""
+    def _groups(self, request: Request, clients: Indices) -> Iterator[tuple[list[int], Indices]]:
+        """Clients that step together, and their steps. An empty group has the most that there can be."""
         spec, sizes = self.sampling, self.sizes
         if not len(clients):
-            yield [], max(step_range(spec))
+            yield [], np.array([max(step_range(spec))])
             return
-        batch_sizes, counts = np.minimum(sizes[clients], spec.batch_size), step_counts(spec, round, clients, sizes)
-        classes = size_classes(batch_sizes, self._spec.pads)
-        for size_class, steps in sorted({*zip(classes.tolist(), counts.tolist(), strict=True)}):
-            is_alike = (classes == size_class) & (counts == steps)
-            group_size = self._engine.group_size(int(batch_sizes[is_alike].max()))
-            for group in np.array_split(clients[is_alike], math.ceil(is_alike.sum() / group_size)):
-                yield group.tolist(), steps
+        batch_sizes, steps = (
+            np.minimum(sizes[clients], spec.batch_size),
+            step_counts(spec, request.round, clients, sizes),
+        )
+        mixes = self._clients is Clients and takes_unequal_steps(getattr(self._code, request.method))
+        for group in groups(batch_sizes, steps, self._engine.group_size, pads=self._spec.pads, mixes_steps=mixes):
+            yield clients[group].tolist(), steps[group]
 
     def _state(self, ids: list[int]) -> dict[str, Tensor]:
         if not self._layout.shapes:

@@ -19,7 +19,10 @@ def write_rows(scale, path="rows.npz"):
 
 def test_the_overshoot_is_that_of_the_formula():
     parts = build(task="classify", model="linear")
-    overshoot, field = Overshoot(parts.server.game, rate=0.5, cohort=8), torch.zeros(1, parts.server.game.size)
+    overshoot, field = (
+        Overshoot(parts.server.game, rate=0.5, cohort=8, clients=1),
+        torch.zeros(1, parts.server.game.size),
+    )
     for value in (3, -1, 2):
         field[0, 0] = value  # In place, as an algorithm may.
         overshoot.note_field(field)
