@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fedminimax.compute.backbone import Backbone, frozen_backbone
 from fedminimax.compute.fusion import Fused, Mapped, NotFusableError, fuse, mapped
 from fedminimax.compute.game import Buffers, Game, Measurement
 from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
@@ -56,6 +57,7 @@ class Engine:
         self._fused: dict[str, Fused | Mapped] = {}
         self.steps_together = self._is_mapped = False
         self.graphs: Graphs | None = None
+        self.backbones: dict[str, Backbone] = {}
         frozen = {name: weight._version for name, weight in game.frozen().items()}
         with _noting_inputs(game.networks) as examples:
             trial = self._trial(samples=2)
@@ -63,6 +65,8 @@ class Engine:
         self.loss_names = list(trial.losses)
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
         self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
+        if spec.fuse:
+            self._find_backbones(examples)
         # Why clients step one by one, if they do.
         self.why_apart = ""
         try:
@@ -132,12 +136,22 @@ class Engine:
         except NotReplayableError:
             return None
 
+    def _find_backbones(self, examples: Mapping[str, Examples]) -> None:
+        task = self.game.task
+        rows = sum(len(split or ()) for split in (task.dataset.train, task.dataset.validation, task.dataset.test))
+        for name, network in self.game.networks.items():
+            example = examples[name].get(task.dataset.train.shape)
+            if example is not None and (backbone := frozen_backbone(network, example, rows)):
+                self.backbones[name], task.shortcuts[network] = backbone, backbone.on_slice
+
     def _for_groups(self, name: str, examples: Examples, spec: EngineSpec) -> Fused | Mapped:
         network, device = self.game.networks[name], self.game.task.device.type
         if not spec.fuse:
             raise NotFusableError("--fuse is false")
         if not examples:
             raise NotFusableError(f"the {name} is scripted, or was not run on a trial batch")
+        if name in self.backbones:
+            raise NotFusableError(f"the {name} is mostly a frozen backbone")
         # A model that fills a group by itself runs faster as it is.
         if self._bytes_per_client < self._group_bytes:
             if len(examples) == 1 and (fused := fuse(network, *examples)):
@@ -152,7 +166,9 @@ class Engine:
 
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
-        return self._differentiate(ResidentPoint(self.game, z[index], own_buffers, own_batch), own_batch)
+        return self._differentiate(
+            ResidentPoint(self.game, self.backbones, z[index], own_buffers, own_batch), own_batch
+        )
 
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:

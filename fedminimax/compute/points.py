@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from fedminimax.compute.backbone import Backbone
 from fedminimax.compute.fusion import Fused, Mapped
 from fedminimax.compute.game import Buffers, Game
 from fedminimax.models.outputs import check_is_tensor
@@ -49,9 +50,11 @@ class ResidentPoint:
     `torch.func.functional_call` would save the copy, but silently breaks aliased layers and activation checkpointing.
     """
 
-    def __init__(self, game: Game, z: Tensor, buffers: Buffers, batch: Batch) -> None:
+    def __init__(
+        self, game: Game, backbones: Mapping[str, Backbone], z: Tensor, buffers: Buffers, batch: Batch
+    ) -> None:
         self.leaves: list[Tensor] = [slot.parameter for slot in game.slots]
-        self._game = game
+        self._game, self._backbones, self._origin = game, backbones, batch.origin
         game.write(z, buffers)
         game.train(batch_size=batch.labels.shape[1])
         seed_torch(_module_seeds(batch)[0], z.device)
@@ -61,9 +64,13 @@ class ResidentPoint:
 
     def run(self, network: str, inputs: Tensor, *, track: bool = True) -> Tensor:
         module = self._game.networks[network]
+        backbone, rows = self._backbones.get(network), self._origin and self._origin.rows_of(inputs)
         with self._game.computing(), nullcontext() if track else _on_copies_of_buffers(module):
-            # The copy is for modules that change their input in place: the batch may be used again.
-            outputs = module(inputs[0].clone())
+            if backbone and rows is not None:
+                outputs = backbone.outputs(self._game.task.dataset.train, rows[0])
+            else:
+                # The copy is for modules that change their input in place: the batch may be used again.
+                outputs = module(inputs[0].clone())
         check_is_tensor(outputs, f"in training mode, the {network}")
         return outputs[None].to(self._game.dtype)
 

@@ -25,7 +25,7 @@ from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.sampling import Sampling, batch_rows, hostile_clients
 from fedminimax.tasks import Batch
-from fedminimax.tasks.task import Padding
+from fedminimax.tasks.task import Origin, Padding
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
@@ -156,7 +156,7 @@ class Clients:
             point, own = z[index], {name: buffer[index] for name, buffer in self._buffers.items()}
             for step, piece in enumerate(pieces):
                 counts = np.array([len(rows) for rows in piece])
-                fetched = self._fetch(self._on_device(_filled_up(piece)))
+                fetched = self._fetch(self._planned(_filled_up(piece)))
                 batch = self._batch(*fetched, ids, self._request.phase, step, self._padding(counts))
                 measured = self._engine.measure(point, batch, own)
                 shares = upload((counts / sizes)[:, None], z.device, z.dtype)
@@ -212,7 +212,7 @@ class Clients:
             if size < plan.shape[2]:
                 plan[:, index, size:] = rows[0]
         padding, stepping = self._padding(np.array(sizes)), is_taken.sum(1).tolist()
-        taken, start = self._on_device(plan[is_taken]), 0
+        taken, start = self._planned(plan[is_taken]), 0
         # Small batches are fetched several steps at a time.
         at_a_time = max(1, VALUES_PER_FETCH // max(1, math.prod((*plan.shape[1:], *self._train.shape))))
         for first in range(0, steps, at_a_time):
@@ -254,6 +254,12 @@ class Clients:
     def _on_device(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.game.task.device)
 
+    def _planned(self, rows: Indices) -> Tensor:
+        """Training rows that are about to be fetched."""
+        for backbone in self._engine.backbones.values() if self._ids else ():
+            backbone.expect(self._train, rows)
+        return self._on_device(rows)
+
     def _fetch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._train.inputs(rows).to(self.game.dtype), self._train.labels[rows], rows
 
@@ -268,7 +274,8 @@ class Clients:
         padding: Padding | None,
     ) -> Batch:
         place, subgroups = (self._request.round, phase, step), self._train.subgroups_of(rows)
-        return self._prepared(Batch(inputs, labels, ids, self._spec.seed, place, subgroups=subgroups, padding=padding))
+        origin = Origin.of(inputs, rows)
+        return self._prepared(Batch(inputs, labels, ids, self._spec.seed, place, None, subgroups, padding, origin))
 
     def _prepared(self, batch: Batch) -> Batch:
         spec, labels = self._spec, batch.labels

@@ -1,7 +1,7 @@
 """What the tasks that score samples have in common."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -84,12 +84,18 @@ def rows_per_pass(samples: Samples) -> int:
 
 
 @torch.no_grad()
-def predict(network: nn.Module, samples: Samples, communicator: Communicator) -> Tensor:
+def predict(
+    network: nn.Module,
+    samples: Samples,
+    communicator: Communicator,
+    shortcut: Callable[[Samples, slice], Tensor] | None = None,
+) -> Tensor:
     """The network's outputs on all the samples, [samples, outputs]. Each rank computes its share."""
     dtype = next(parameter for parameter in network.parameters() if parameter.requires_grad).dtype
 
     def compute(rows: slice) -> Tensor:
-        return as_rows(network(samples.inputs(rows).to(dtype)), samples.labels[rows])
+        outputs = shortcut(samples, rows) if shortcut else network(samples.inputs(rows).to(dtype))
+        return as_rows(outputs, samples.labels[rows])
 
     return communicator.map_rows(compute, len(samples), rows_per_pass(samples)).double()
 

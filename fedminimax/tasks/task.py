@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -55,6 +55,22 @@ class Padding(NamedTuple):
     samples: int
 
 
+class Origin(NamedTuple):
+    """The training rows, [clients, samples], that some inputs were fetched from."""
+
+    rows: Tensor
+    inputs: Tensor
+    version: int
+
+    @classmethod
+    def of(cls, inputs: Tensor, rows: Tensor) -> Self:
+        return cls(rows, inputs, inputs._version)
+
+    def rows_of(self, inputs: Tensor) -> Tensor | None:
+        """None if these are other inputs, or have been changed since."""
+        return self.rows if inputs is self.inputs and inputs._version == self.version else None
+
+
 @dataclass(frozen=True)
 class Batch:
     """One batch for each client of a group.
@@ -78,6 +94,7 @@ class Batch:
     examples: list[int] | None = None
     subgroups: Tensor | None = None  # [clients, samples], where the data has them
     padding: Padding | None = None
+    origin: Origin | None = None
 
     @property
     def samples(self) -> int:
@@ -88,7 +105,9 @@ class Batch:
         examples = self.examples and self.examples[one]
         subgroups = None if self.subgroups is None else self.subgroups[one]
         inputs, labels, clients = self.inputs[one], self.labels[one], self.clients[one]
-        return Batch(inputs, labels, clients, self.run_seed, self.place, examples, subgroups)
+        rows = self.origin and self.origin.rows_of(self.inputs)
+        origin = None if rows is None else Origin.of(inputs, rows[one])
+        return Batch(inputs, labels, clients, self.run_seed, self.place, examples, subgroups, origin=origin)
 
     def streams(self, purpose: str) -> list[np.random.Generator]:
         """A generator for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
@@ -256,6 +275,8 @@ class Task(ABC):
         self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
         # The networks that `classifier` has built, each with its number of outputs.
         self.classifiers: dict[nn.Module, int] = {}
+        # For a network whose frozen part need not run again: its outputs on some of a split's rows.
+        self.shortcuts: dict[nn.Module, Callable[[Samples, slice], Tensor]] = {}
         self.communicator: Communicator = SingleProcess(self.device)
 
     @staticmethod
@@ -315,7 +336,8 @@ class Task(ABC):
 
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
-        return predict(network, samples, self.communicator)
+        is_held_out = samples is self.dataset.test or samples is self.dataset.validation
+        return predict(network, samples, self.communicator, self.shortcuts.get(network) if is_held_out else None)
 
     def checked(self) -> Self:
         name = type(self).__name__

@@ -5,13 +5,15 @@ Nothing draws from a global generator, so a draw depends neither on the number o
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.utils.deterministic
+
+T = TypeVar("T")
 
 
 def stream(seed: int, purpose: str, *where: int | str) -> np.random.Generator:
@@ -29,6 +31,14 @@ def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def draws_from_torch(work: Callable[[], T], device: torch.device, seed: int = 0) -> tuple[T, bool]:
+    """What `work` gives from this seed, and whether it drew anything. Call it inside `borrowed_generators`."""
+    seed_torch(seed, device)
+    untouched = torch.rand((), device=device)
+    seed_torch(seed, device)
+    return work(), bool(torch.rand((), device=device) != untouched)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedminimax.compute.fusion.tracing import NotFusableError, is_customised, python_state
-from fedminimax.utils.randomness import borrowed_generators, seed_torch
+from fedminimax.utils.randomness import borrowed_generators, draws_from_torch
 
 Weights = Mapping[str, Tensor]
 AGREEMENT = 1e-3
@@ -148,14 +148,10 @@ def _alone(network: nn.Module, start: Weights, example: Tensor, seed: int) -> tu
     with torch.no_grad():
         for name, tensor in (*network.named_parameters(), *network.named_buffers()):
             tensor.copy_(start.get(name, tensor))
-    seed_torch(seed, example.device)
-    untouched = torch.rand((), device=example.device)
-    seed_torch(seed, example.device)
     before = python_state(network), [weight._version for weight in network.parameters()]
-    outputs = network(example.clone())
+    outputs, draws = draws_from_torch(lambda: network(example.clone()), example.device, seed)
     if (python_state(network), [weight._version for weight in network.parameters()]) != before:
         raise NotFusableError("keeps state, changes its weights, or draws from Python's generators in a pass")
-    draws = bool(torch.rand((), device=example.device) != untouched)
     slopes = _slopes(outputs, [weight for weight in network.parameters() if weight.requires_grad], ())
     return draws, [outputs, slopes, *(buffer.clone() for buffer in network.buffers())]
 
