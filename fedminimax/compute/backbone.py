@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from fedminimax.utils.randomness import borrowed_generators, draws_from_torch
 
 # A smaller network gains more from stepping many clients together.
 FEWEST_FROZEN = 200_000
+# Than those of an evaluation, since a pass reads all the backbone's weights.
+WIDER_PASSES = 3
+KNOWN, UNKNOWN, WANTED = range(3)
 
 
 class _ReachedError(Exception):
@@ -28,21 +32,23 @@ class _ReachedError(Exception):
 class Backbone:
     """A network, cut where its trainable part begins. Use `frozen_backbone` to make one."""
 
-    def __init__(self, network: nn.Module, head: Sequence[nn.Module], dtype: torch.dtype) -> None:
-        self._network, self._head, self._dtype = network, head, dtype
+    def __init__(
+        self, network: nn.Module, head: Sequence[nn.Module], dtype: torch.dtype, layout: torch.memory_format
+    ) -> None:
+        self._network, self._head, self._dtype, self._layout = network, head, dtype, layout
         self._stores: dict[int, _Store] = {}
 
     def expect(self, samples: Samples, rows: Indices | slice) -> None:
         """Name rows before asking for their outputs. Naming many at a time lets them share passes."""
         if id(samples) not in self._stores:
             self._stores[id(samples)] = _Store(samples)
-        self._stores[id(samples)].is_wanted[rows] = True
+        self._stores[id(samples)].want(rows)
 
     def outputs(self, samples: Samples, rows: Tensor | slice) -> Tensor:
         """What the network gives on rows that were expected."""
         store = self._stores[id(samples)]
-        for places, slots, inputs in store.missing():
-            store.keep(places, self.features(inputs.to(self._dtype))[slots])
+        for missing, places, inputs in store.missing():
+            store.keep(missing, self.features(inputs.to(self._dtype))[places])
         x = store.features[rows].clone()  # The head may work in place.
         for layer in self._head:
             x = layer(x)
@@ -59,7 +65,7 @@ class Backbone:
 
         with self._head[0].register_forward_pre_hook(stop, prepend=True):
             try:
-                self._network(inputs.clone())
+                self._network(inputs.clone(memory_format=self._layout))
             except _ReachedError as reached:
                 (features,) = reached.args
                 return features
@@ -74,19 +80,24 @@ class _Store:
     """
 
     def __init__(self, samples: Samples) -> None:
-        self._samples, self._width = samples, min(len(samples), rows_per_pass(samples))
+        self._samples, self._width = samples, min(len(samples), WIDER_PASSES * rows_per_pass(samples))
         self.features = torch.empty(0)
-        self.is_wanted, self._is_known = np.zeros((2, len(samples)), dtype=bool)
+        # How badly each row's features are needed, with a column for each place in a pass.
+        self._need = np.full((-(-len(samples) // self._width), self._width), KNOWN, dtype=np.int8)
+        self._need.ravel()[: len(samples)] = UNKNOWN
+
+    def want(self, rows: Indices | slice) -> None:
+        need = self._need.ravel()
+        need[rows] = np.where(need[rows] == KNOWN, KNOWN, WANTED)
 
     def missing(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each pass: its rows, their places in it, and its inputs."""
-        while len(rows := np.flatnonzero(self.is_wanted & ~self._is_known)):
-            slots, first = np.unique(rows % self._width, return_index=True)
-            filled = np.full(self._width, rows[0])
-            filled[slots] = rows[first]
-            places, on_device, whole = (upload(each, self._samples.device) for each in (rows[first], slots, filled))
-            yield places, on_device, self._samples.inputs(whole)
-            self._is_known[rows[first]] = True
+        """For each pass: its rows, their places in it, and its inputs. Spare places go to rows not wanted yet."""
+        while self._need.max() == WANTED:
+            whole = self._need.argmax(0) * self._width + np.arange(self._width)
+            places = np.flatnonzero(self._need.ravel()[whole] != KNOWN)
+            self._need.ravel()[whole] = KNOWN
+            rows, own, every = (upload(each, self._samples.device) for each in (whole[places], places, whole))
+            yield rows, own, self._samples.inputs(every)
 
     def keep(self, rows: Tensor, features: Tensor) -> None:
         if not len(self.features):
@@ -98,9 +109,11 @@ def frozen_backbone(network: nn.Module, example: Tensor, rows: int) -> Backbone 
     """None unless a row's features are sure to stay the same, and those of all `rows` fit in memory."""
     if sum(weight.numel() for weight in network.parameters() if not weight.requires_grad) < FEWEST_FROZEN:
         return None
+    # Channels last is a quarter faster on a processor, but fails in a network that takes a `view` of its feature maps.
+    layouts = [torch.channels_last] if example.dim() == 4 and example.is_cpu else []
     with borrowed_generators(0, example.device):
-        for head in _heads(network):
-            backbone = Backbone(network, head, example.dtype)
+        for head, layout in product(_heads(network), [*layouts, torch.contiguous_format]):
+            backbone = Backbone(network, head, example.dtype, layout)
             with suppress(Exception):  # The user's code can fail in any way on a pass that is cut short.
                 if _is_fixed(backbone, network, example) and _ends_in(head, network, example):
                     return backbone if fits(rows * backbone.features(example)[0].nbytes, example.device) else None

@@ -18,6 +18,7 @@ COMMON = {"rounds": 3, "local_steps": 3, "batch_size": 5, "primal_lr": 0.05, "fr
 @pytest.fixture(autouse=True)
 def small_backbones_in_small_passes(monkeypatch):
     monkeypatch.setattr(backbone, "FEWEST_FROZEN", 1)
+    monkeypatch.setattr(backbone, "WIDER_PASSES", 1)
     monkeypatch.setattr(scoring, "INPUT_VALUES_PER_PASS", 7 * 3 * 8 * 8)
 
 
@@ -41,6 +42,11 @@ def changed(**parts):
         return network
 
     return factory
+
+
+class Viewing(Network):
+    def forward(self, x):
+        return self.head(self.body[:-1](x).view(len(x), -1))
 
 
 class Doubled(Network):
@@ -88,12 +94,23 @@ def check_equals_running_it_each_time(**settings):
         {"algorithm": "CODASCA", "local_steps": "1:4"},
         {"model": changed(head=lambda: [nn.Dropout(inplace=True)])},
         {"model": changed(head=lambda: [nn.Linear(144, 144), nn.BatchNorm1d(144), nn.ReLU()])},
+        {"model": Viewing},
         {"augment": True},
         {"task": "robust", "threat": "pgd", "pgd_steps": 1},
         {"algorithm": Editing},
         {"algorithm": Editing, "algorithm_args": {"in_place": True}},
     ],
-    ids=["all rows", "unequal steps", "dropout", "deep head", "augmented", "attacked", "edited", "edited in place"],
+    ids=[
+        "all rows",
+        "unequal steps",
+        "dropout",
+        "deep head",
+        "view",
+        "augmented",
+        "attacked",
+        "edited",
+        "edited in place",
+    ],
 )
 def test_kept_features_give_the_same_training(settings):
     assert check_equals_running_it_each_time(**settings)
@@ -115,7 +132,9 @@ def test_a_backbone_whose_features_may_change_or_not_suffice_runs_each_time(mode
 
 
 def test_a_row_passes_through_it_once():
-    parts = build(**COMMON | {"clients_per_round": 1}, algorithm="CDMA_ONE", dataset=write_clients([70], SHAPE), model=Network)
+    parts = build(
+        **COMMON | {"clients_per_round": 1}, algorithm="CDMA_ONE", dataset=write_clients([70], SHAPE), model=Network
+    )
     passed, task = [], parts.task
     task.model.body.register_forward_hook(lambda layer, inputs, outputs: passed.append(len(outputs)))
     for _ in range(2):
