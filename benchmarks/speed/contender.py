@@ -65,6 +65,10 @@ class Contender:
             from benchmarks.speed.pfl_peer import Pfl
 
             self.side = Pfl(self.parts)
+        elif kind.startswith("Opacus"):
+            from benchmarks.speed.opacus_peer import Opacus
+
+            self.side = Opacus(self.parts, mode=kind.partition(" with ")[2].split()[0])
         elif kind != "ours":
             self.side = {"plain": PlainLoop, "floor": Floor}[kind](self.parts)
 

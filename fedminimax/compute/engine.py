@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedminimax.compute.backbone import Backbone, frozen_backbone
 from fedminimax.compute.fusion import Fused, Mapped, NotFusableError, fuse, mapped
+from fedminimax.compute.fusion.layers import SharedWeight
 from fedminimax.compute.game import Buffers, Game, Measurement
 from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
 from fedminimax.compute.points import FusedPoint, ResidentPoint
@@ -64,7 +65,6 @@ class Engine:
         self.changing_frozen = [name for name, weight in game.frozen().items() if weight._version != frozen[name]]
         self.loss_names = list(trial.losses)
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
-        self._bytes_per_client = COPIES_OF_Z * game.size * game.dtype.itemsize
         if spec.fuse:
             self._find_backbones(examples)
         # Why clients step one by one, if they do.
@@ -75,18 +75,23 @@ class Engine:
             self.why_apart = str(reason)
         self.steps_together = not self.why_apart
         self._is_mapped = any(isinstance(network, Mapped) for network in self._fused.values())
+        # The faster paths below need to know all that a pass does, which they cannot of a user's own Python.
+        self._is_known = self.steps_together and not (self._is_mapped or self._has_own_task)
         # Whether rows of no weight may fill a batch up. Neither its statistics nor its noise may depend on them.
-        is_plain = not (self._is_mapped or self._has_own_task or game.batch_norms or game.read_buffers())
-        self.takes_padding = self.steps_together and is_plain and not any(each.draws for each in self._fused.values())
+        has_statistics = bool(game.batch_norms or game.read_buffers())
+        self.takes_padding = self._is_known and not (has_statistics or any(net.draws for net in self._fused.values()))
+        # A GAN's penalties reach the weights through a backward pass too, which a `SharedWeight` does not follow.
+        self.shares_weights = self._is_known and not game.task.is_contest
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
         if game.task.device.type == "cuda" and (draws := self.replayable_draws()) is not None:
             self.graphs = Graphs(self._together, draws)
 
-    def group_size(self, batch_size: int) -> int:
-        """The most clients that step together."""
-        return max(1, self._group_bytes // (self._bytes_per_client + batch_size * self._bytes_per_sample))
+    def group_size(self, batch_size: int, parameters: int | None = None) -> int:
+        """The most clients that step together, if each has its own copy of so many `parameters`, or of all."""
+        own = COPIES_OF_Z * (parameters or self.game.size) * self.game.dtype.itemsize
+        return max(1, self._group_bytes // (own + batch_size * self._bytes_per_sample))
 
     def least_bytes_of(self, batch_size: int) -> int:
         """What a client's batch takes. A layer's output has been counted twice if the next layer also keeps it."""
@@ -106,6 +111,10 @@ class Engine:
         if self.steps_together and not (self._is_mapped and len(z) == 1):
             return self._together(z, batch, buffers)
         return _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
+
+    def at_weights(self, weights: Sequence[Tensor | SharedWeight], batch: Batch, buffers: Buffers) -> Measurement:
+        """For clients that step together, given each slot's weights. The field leaves out those that are shared."""
+        return self._differentiate(FusedPoint(self.game, self._fused, weights, buffers, batch), batch)
 
     def penalise(self, field: Tensor, z: Tensor) -> Tensor:
         """Add the gradients of --l1 and --l2, in place."""
@@ -128,13 +137,21 @@ class Engine:
         return buffers
 
     def replayable_draws(self) -> list[Draw] | None:
-        """The noise that a pass takes, if a CUDA graph can stand for the pass. Users' own Python must run each time."""
-        if not self.steps_together or self._is_mapped or self._has_own_task:
+        """The noise that a pass takes, if a CUDA graph can stand for the pass."""
+        if not self._is_known:
             return None
         try:
-            return draws_of(self._together, *self._trial_arguments(samples=2))
+            return draws_of(self._together, *self.trial_arguments(samples=2))
         except NotReplayableError:
             return None
+
+    def trial_arguments(self, samples: int, row: int = 0) -> tuple[Tensor, Batch, Buffers]:
+        train = self.game.task.trial_rows()
+        rows = torch.full((1, samples), row, dtype=torch.int64, device=self.game.task.device)
+        inputs, subgroups = train.inputs(rows).to(self.game.dtype), train.subgroups_of(rows)
+        batch = Batch(inputs, train.labels[rows], [0], 0, (0, "trial", 0), subgroups=subgroups)
+        z, buffers = self.game.read()
+        return z[None], batch, {name: buffer[None] for name, buffer in buffers.items()}
 
     def _find_backbones(self, examples: Mapping[str, Examples]) -> None:
         task = self.game.task
@@ -153,7 +170,7 @@ class Engine:
         if name in self.backbones:
             raise NotFusableError(f"the {name} is mostly a frozen backbone")
         # A model that fills a group by itself runs faster as it is.
-        if self._bytes_per_client < self._group_bytes:
+        if COPIES_OF_Z * self.game.size * self.game.dtype.itemsize < self._group_bytes:
             if len(examples) == 1 and (fused := fuse(network, *examples)):
                 return fused
             two, three = map(self._saved_bytes, (2, 3))
@@ -162,13 +179,12 @@ class Engine:
         raise NotFusableError(f"the {name} is too large to gain from stepping together")
 
     def _together(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
-        return self._differentiate(FusedPoint(self.game, self._fused, z, buffers, batch), batch)
+        return self.at_weights(self.game.views(z.detach()), batch, buffers)
 
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
-        return self._differentiate(
-            ResidentPoint(self.game, self.backbones, z[index], own_buffers, own_batch), own_batch
-        )
+        point = ResidentPoint(self.game, self.backbones, z[index], own_buffers, own_batch)
+        return self._differentiate(point, own_batch)
 
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
@@ -189,7 +205,7 @@ class Engine:
         if self._loss_scale != 1:
             field /= self._loss_scale
         if dual_losses is None and self.game.task.dual:
-            self.game.y(field).neg_()
+            field[:, field.shape[1] - self.game.dual_size :].neg_()
         named = {"train_loss": primal_losses, "dual_loss": dual_losses}
         detached = {name: losses.detach() for name, losses in named.items() if losses is not None}
         return Measurement(field, detached, point.buffers())
@@ -199,17 +215,9 @@ class Engine:
         total = losses.sum() * (self._loss_scale / losses.shape[1])
         return torch.autograd.grad(total, leaves, retain_graph=keep_graph, materialize_grads=True)
 
-    def _trial_arguments(self, samples: int, row: int = 0) -> tuple[Tensor, Batch, Buffers]:
-        train = self.game.task.trial_rows()
-        rows = torch.full((1, samples), row, dtype=torch.int64, device=self.game.task.device)
-        inputs, subgroups = train.inputs(rows).to(self.game.dtype), train.subgroups_of(rows)
-        batch = Batch(inputs, train.labels[rows], [0], 0, (0, "trial", 0), subgroups=subgroups)
-        z, buffers = self.game.read()
-        return z[None], batch, {name: buffer[None] for name, buffer in buffers.items()}
-
     def _trial(self, samples: int, row: int = 0) -> Measurement:
         """One pass that leaves no trace."""
-        z, batch, buffers = self._trial_arguments(samples, row)
+        z, batch, buffers = self.trial_arguments(samples, row)
         try:
             trial = self.measure(z, batch, buffers)
             self.game.write(z[0], {name: rows[0] for name, rows in buffers.items()})

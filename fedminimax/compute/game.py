@@ -45,6 +45,7 @@ class Game:
         self.size = sum(self._sizes)
         self.primal_slots = sum(slot.part in task.primal for slot in self.slots)
         self.primal_size = sum(self._sizes[: self.primal_slots])
+        self.dual_size = self.size - self.primal_size
         slow = (size for slot, size in zip(self.slots, self._sizes, strict=True) if slot.part in task.at_dual_rate)
         self._dual_rate_from = self.primal_size - sum(slow)
         self._constrained = task.is_constrained

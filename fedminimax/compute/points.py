@@ -1,8 +1,9 @@
 """The two ways to show a task its point: a whole group fused, or one client in the resident modules."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +18,16 @@ from fedminimax.utils.randomness import seed_torch
 
 class FusedPoint:
     def __init__(
-        self, game: Game, networks: Mapping[str, Fused | Mapped], z: Tensor, buffers: Buffers, batch: Batch
+        self, game: Game, networks: Mapping[str, Fused | Mapped], weights: Sequence[Any], buffers: Buffers, batch: Batch
     ) -> None:
-        self.leaves = [view.requires_grad_() for view in game.views(z.detach())]
+        """`weights` are those of each slot, with a row for each client, or else a `SharedWeight`."""
+        self.leaves = [each.requires_grad_() for each in weights if isinstance(each, Tensor)]
         self._game, self._networks, self._buffers = game, networks, buffers
         self._generators = []
         if any(network.draws for network in networks.values()):
-            self._generators = [torch.Generator(z.device).manual_seed(seed) for seed in _module_seeds(batch)]
+            self._generators = [torch.Generator(game.task.device).manual_seed(seed) for seed in _module_seeds(batch)]
         self._weights: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for slot, leaf in zip(game.slots, self.leaves, strict=True):
+        for slot, leaf in zip(game.slots, weights, strict=True):
             self._weights[slot.part][slot.name] = leaf
 
     def __getitem__(self, variable: str) -> Tensor:

@@ -86,7 +86,7 @@ class Clients:
     ) -> None:
         """Those with the most `steps` come first, so the clients that still step are always the first rows."""
         self.game = engine.game
-        self._steps, self._stepping = steps, len(ids)
+        self._steps, self._stepping, self._seed = steps, len(ids), spec.seed
         self.state = state
         self._ids, self._request, self._spec, self._engine = ids, request, spec, engine
         self._rows = [partition[client] for client in ids]
@@ -157,7 +157,7 @@ class Clients:
             for step, piece in enumerate(pieces):
                 counts = np.array([len(rows) for rows in piece])
                 fetched = self._fetch(self._planned(_filled_up(piece)))
-                batch = self._batch(*fetched, ids, self._request.phase, step, self._padding(counts))
+                batch = self._batch(*fetched, ids, self._request.phase, step, padding=self._padding(counts))
                 measured = self._engine.measure(point, batch, own)
                 shares = upload((counts / sizes)[:, None], z.device, z.dtype)
                 total.index_add_(0, index, measured.field.mul_(shares))
@@ -221,7 +221,7 @@ class Clients:
             start += sum(lengths)
             for step, (count, inputs, labels, places) in enumerate(zip(lengths, *fetched, strict=True), first):
                 own_padding = padding and Padding(padding.weights[:count], sum(sizes[:count]))
-                yield self._batch(inputs, labels, places, self._ids[:count], phase, step, own_padding)
+                yield self._batch(inputs, labels, places, self._ids[:count], phase, step, padding=own_padding)
 
     def _track(self, field: Tensor, losses: dict[str, Tensor], buffers: Buffers) -> None:
         if not self._losses:
@@ -264,18 +264,11 @@ class Clients:
         return self._train.inputs(rows).to(self.game.dtype), self._train.labels[rows], rows
 
     def _batch(
-        self,
-        inputs: Tensor,
-        labels: Tensor,
-        rows: Tensor,
-        ids: list[int],
-        phase: str,
-        step: int,
-        padding: Padding | None,
+        self, inputs: Tensor, labels: Tensor, rows: Tensor, ids: list[int], phase: str, step: int, **more: Any
     ) -> Batch:
-        place, subgroups = (self._request.round, phase, step), self._train.subgroups_of(rows)
-        origin = Origin.of(inputs, rows)
-        return self._prepared(Batch(inputs, labels, ids, self._spec.seed, place, None, subgroups, padding, origin))
+        place = (self._request.round, phase, step)
+        more |= {"subgroups": self._train.subgroups_of(rows), "origin": Origin.of(inputs, rows)}
+        return self._prepared(Batch(inputs, labels, ids, self._seed, place, **more))
 
     def _prepared(self, batch: Batch) -> Batch:
         spec, labels = self._spec, batch.labels

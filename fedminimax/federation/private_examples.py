@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedminimax.compute.examples import ExampleClipper
 from fedminimax.data.dataset import Indices
 from fedminimax.federation.clients import Clients
 from fedminimax.federation.messages import Replies, Reply
-from fedminimax.federation.noise import Noise, clipping
+from fedminimax.federation.noise import Noise
 from fedminimax.privacy.accounting import ALL_ROWS
 from fedminimax.privacy.budget import Budget
 from fedminimax.tasks import Batch
@@ -29,9 +30,9 @@ class Draw(Batch):
 class PrivateExamples(Clients):
     """Every field is a noisy sum of clipped per-example fields, as in DP-SGD. No loss and no buffer leaves."""
 
-    def __init__(self, budget: Budget, *arguments: Any) -> None:
+    def __init__(self, budget: Budget, clipper: ExampleClipper, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._budget, self._place = budget, (self._request.round, self._request.phase)
+        self._budget, self._clipper, self._place = budget, clipper, (self._request.round, self._request.phase)
         self._noise = Noise(self._ids, lambda client: budget.secret.stream("noise", *self._place, client))
         self._sizes = np.array([len(rows) for rows in self._rows], dtype=np.int64)
         self._expected = np.minimum(self._sizes, self._spec.batch_size)
@@ -78,17 +79,14 @@ class PrivateExamples(Clients):
         return self._engine.penalise(total.div_(self._on_device(counts)[:, None]), z)
 
     def _clipped_sum(self, z: Tensor, chosen: list[Indices], step: int) -> Tensor:
-        """The engine takes each example for a client with a batch of one."""
-        total, size = torch.zeros_like(z), self._engine.group_size(1)
         members, places = np.repeat(np.arange(len(self)), list(map(len, chosen))), np.concatenate(chosen)
         rows = np.concatenate([own[some] for own, some in zip(self._rows, chosen, strict=True)])
+        total, size = torch.zeros_like(z), self._clipper.at_a_time
         for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
-            ids, index = [self._ids[member] for member in members[piece]], self._on_device(members[piece])
-            inputs, labels, fetched = self._fetch(self._on_device(rows[piece, None]))
-            subgroups = self._train.subgroups_of(fetched)
-            batch = Batch(inputs, labels, ids, self._seed, (*self._place, step), places[piece].tolist(), subgroups)
+            owners = members[piece]
+            ids, spanned = [self._ids[owner] for owner in owners], slice(owners[0], owners[-1] + 1)
+            fetched = self._fetch(self._planned(rows[piece, None]))
+            batch = self._batch(*fetched, ids, self._request.phase, step, examples=places[piece].tolist())
             buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in self._request.buffers.items()}
-            fields = self._engine.unpenalised(z[index], self._prepared(batch), buffers).field
-            factors = clipping(fields, self._spec.optimiser.clip)
-            total.addmm_(factors * (index == torch.arange(len(self), device=index.device)[:, None]), fields)
+            total[spanned] += self._clipper.clipped_sum(z[spanned], owners - owners[0], batch, buffers)
         return total

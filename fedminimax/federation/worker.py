@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.compute.engine import Engine
+from fedminimax.compute.examples import ExampleClipper
 from fedminimax.compute.game import Game
 from fedminimax.compute.store import ClientStore, Shape, StateLayout
 from fedminimax.config.step_counts import step_range
@@ -54,7 +55,7 @@ class Worker:
         self.transforms, self.store, self.budget = transforms, ClientStore(layout.blank, memory_bytes), budget
         self._clients: Callable[..., Clients] = Clients
         if budget and budget.protects_examples:
-            self._clients = partial(PrivateExamples, budget)
+            self._clients = partial(PrivateExamples, budget, ExampleClipper(engine, spec.optimiser.clip))
 
     def rates(self, unscheduled: Rates, round: int) -> Rates:
         return unscheduled.times(self._spec.schedule.at(round, self._code.rate_scale(round)))

@@ -1,5 +1,6 @@
 """The fused form of each layer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,17 @@ class _Dense(torch.autograd.Function):
         )
 
 
-def _linear(layer: nn.Linear, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+class SharedWeight(ABC):
+    """Stands for a dense layer's weights where several rows of a group have the same ones. It gets no gradient."""
+
+    @abstractmethod
+    def times(self, x: Tensor) -> Tensor: ...
+
+
+def _linear(layer: nn.Linear, x: Tensor, weight: Tensor | SharedWeight, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, SharedWeight):
+        assert bias is not None
+        return weight.times(x) + bias.view(len(x), *[1] * (x.dim() - 2), -1)
     if x.dim() == 3:
         return _Dense.apply(x, weight, bias)
     return _Dense.apply(x.flatten(1, -2), weight, bias).unflatten(1, x.shape[1:-1])
