@@ -164,7 +164,7 @@ def as_utf8(path: Path, data: bytes, encoding: str) -> tuple[bytes, tuple[str, .
     warnings: tuple[str, ...] = ()
     if found in WESTERN and encoding:
         found = encoding
-    elif found in WESTERN and re.search(NOT_WESTERN, data):
+    elif found in WESTERN and not data.isascii() and re.search(NOT_WESTERN, data):
         warnings = (f"{name} is read as {found}. If its text is not Western, give --text-encoding.",)
     try:
         data = data if found == "utf-8" else data.decode(found).encode()

@@ -116,8 +116,12 @@ def _other_units(
 
 def _ranges(values: Floats, owners: Indices, sites: int) -> tuple[Indices, Indices, Floats]:
     """The sites that can be judged, their numbers of values, and their QUANTILES."""
-    order = np.lexsort((values, owners))
-    values, owners, rows = values[order], owners[order], np.bincount(owners, minlength=sites)
+    rows = np.bincount(owners, minlength=sites)
+    # Site by site, which is ten times as fast as one sort by two keys.
+    values = values[owners.astype(np.min_scalar_type(sites)).argsort(kind="stable")]
+    for own in np.split(values, rows.cumsum()[:-1]):
+        own.sort()
+    owners = np.repeat(np.arange(sites), rows)
     steps = np.bincount(owners[1:][(values[1:] != values[:-1]) & (owners[1:] == owners[:-1])], minlength=sites)
     judged = np.flatnonzero((rows >= FEWEST_VALUES) & (steps + 1 >= FEWEST_DIFFERENT))
     places = (rows.cumsum() - rows)[judged] + np.outer(QUANTILES, rows[judged]).astype(int)
