@@ -18,6 +18,7 @@ EXPORTED = {
     "__version__": "",
     "train": "",
     "load": "",
+    "with_unequal_steps": "",
     "InputError": "",
     "DivergedError": "",
     "Config": "from_file replace",
@@ -27,7 +28,8 @@ EXPORTED = {
     "State": "z",
     "Reply": "keeping",
     "Server": "ask step round random game",
-    "Clients": "copies_of batches field full_field step state replies_add_up game __len__",
+    "Clients": "copies_of batches field field_change full_field step steps unless_done state "
+    "replies_add_up game __len__",
     "Task": "config dataset primal dual model losses evaluate project statistics higher_is_better classifier outputs",
     "Samples": "labels shape inputs __len__",
     "Batch": "inputs labels uniform",

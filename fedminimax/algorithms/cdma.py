@@ -15,11 +15,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import Algorithm, S, State
-from fedminimax.federation import Batch, Clients, Reply, Server, with_unequal_steps
-
-
-def corrected_field(clients: Clients, z: Tensor, batch: Batch, start: Tensor, mean_field: Tensor) -> Tensor:
-    return clients.field(z, batch).sub_(clients.field(start, batch, track=False)).add_(mean_field)
+from fedminimax.federation import Clients, Reply, Server, with_unequal_steps
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Cdma(Collecting[S]):
     def train(self, clients: Clients, start: Tensor, mean_field: Tensor) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(self.local_steps):
-            z = clients.step(z, corrected_field(clients, z, batch, start, mean_field))
+            z = clients.step(z, clients.field_change(z, start, batch).add_(mean_field))
         return Reply(update=z - start)
 
 

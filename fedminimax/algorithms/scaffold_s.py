@@ -14,7 +14,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from fedminimax.algorithms.algorithm import S, State
-from fedminimax.algorithms.cdma import Collecting, corrected_field
+from fedminimax.algorithms.cdma import Collecting
 from fedminimax.federation import Capability, Clients, Reply, Server
 
 
@@ -37,7 +37,7 @@ class RandomRounds(Collecting[S]):
     ) -> Reply:
         z = clients.copies_of(start)
         for batch in clients.batches(steps):
-            direction = corrected_field(clients, z, batch, start, mean_field)
+            direction = clients.field_change(z, start, batch).add_(mean_field)
             z = clients.step(z, direction if anchor is None else direction + pull * (z - anchor))
         return Reply(update=z - start)
 

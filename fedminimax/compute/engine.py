@@ -45,6 +45,7 @@ class EngineSpec(Spec):
     l1: float
     l2: float
     fuse: bool
+    cuda_graphs: bool
 
 
 class Engine:
@@ -85,7 +86,7 @@ class Engine:
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
-        if game.task.device.type == "cuda" and (draws := self.replayable_draws()) is not None:
+        if spec.cuda_graphs and game.task.device.type == "cuda" and (draws := self.replayable_draws()) is not None:
             self.graphs = Graphs(self._together, draws)
 
     def group_size(self, batch_size: int, parameters: int | None = None) -> int:
@@ -102,6 +103,17 @@ class Engine:
         result = self.unpenalised(z, batch, buffers)
         self.penalise(result.field, z)
         return result
+
+    def measure_change(self, z: Tensor, start: Tensor, batch: Batch, buffers: Buffers) -> tuple[Measurement, Tensor]:
+        """The measurement at z, and the field at `start` on the same batch: in one pass, where there is room."""
+        clients, samples = batch.labels.shape[:2]
+        if buffers or not self._is_known or 2 * clients > self.group_size(samples):
+            here = self.measure(z, batch, buffers)
+            return here, self.measure(start, batch, here.buffers).field
+        field, losses, _ = self.measure(torch.cat([z, start]), batch.twice(), {})
+        return Measurement(field[:clients], {name: rows[:clients] for name, rows in losses.items()}, {}), field[
+            clients:
+        ]
 
     def unpenalised(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         if self.graphs is not None:

@@ -288,6 +288,7 @@ class Config:
     charts: bool = job(True, boolean, "false draws none, which saves a short run a second or two")
     device: str = job("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
     fuse: bool = job(True, boolean, "step clients together, and keep a frozen backbone's outputs, where possible")
+    cuda_graphs: bool = job(False, boolean, "on a GPU, replay each pass as a CUDA graph, where possible")
     client_memory: int = job(128, whole(0), "MiB of client state held in memory over all ranks; the rest spills")
 
     given: frozenset[str] = field(init=False, repr=False, compare=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedminimax.compute.engine import Engine
-from fedminimax.compute.game import Buffers
+from fedminimax.compute.game import Buffers, Measurement
 from fedminimax.config.specs import Spec
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
@@ -57,6 +57,7 @@ class Clients:
         batches(steps): Yields a `Batch` for each step.
         field(z, batch, track=True): Returns each client's field on the batch. Pass `track=False` for a step's extra
             passes, which must not update BatchNorm.
+        field_change(z, start, batch): Returns the field at z less that at `start`, sooner than two calls would.
         full_field(z): Returns each client's field on all its rows.
         step(z, direction): Returns the next point, through the local optimiser and the projection.
         unless_done(new, old): Under `with_unequal_steps`, puts `old` back into the rows of `new` whose clients have
@@ -133,18 +134,25 @@ class Clients:
         Pass `track=False` for a step's extra passes: they update neither the buffers nor the training loss.
         Tracking is the default because BatchNorm suffers less from two updates a step than from none.
         """
-        z, buffers, stepping = z.expand(len(self), -1), self._buffers, len(batch.clients)
-        if some_are_done := stepping < len(self):
-            z, buffers = z[:stepping], {name: rows[:stepping] for name, rows in buffers.items()}
         if self._ids:
-            field, losses, buffers = self._engine.measure(z, batch, buffers)
+            measured = self._engine.measure(self._of_stepping(z, batch), batch, self._buffers_for(batch))
         else:
-            field = torch.zeros_like(z)
-            losses = dict.fromkeys(self._engine.loss_names, z.new_zeros(0, 1))
+            nothing = torch.zeros_like(z.expand(0, -1))
+            measured = Measurement(nothing, dict.fromkeys(self._engine.loss_names, z.new_zeros(0, 1)), self._buffers)
         self._gradients += batch.samples * self.game.task.gradients_per_sample
         if track:
-            self._track(field, losses, buffers)
-        return pad(field, (0, 0, 0, len(self) - stepping)) if some_are_done else field
+            self._track(*measured)
+        return self._for_all(measured.field)
+
+    def field_change(self, z: Tensor, start: Tensor, batch: Batch) -> Tensor:
+        """Gᵢ(z; batch) − Gᵢ(start; batch). Only the first is tracked."""
+        if not self._ids:
+            return self.field(z, batch)
+        points = self._of_stepping(z, batch), self._of_stepping(start, batch)
+        measured, at_start = self._engine.measure_change(*points, batch, self._buffers_for(batch))
+        self._gradients += 2 * batch.samples * self.game.task.gradients_per_sample
+        self._track(*measured)
+        return self._for_all(measured.field.sub_(at_start))
 
     def full_field(self, z: Tensor, *, track: bool = False) -> Tensor:
         """Gᵢ(z) on all of each client's data. Pass `track=True` where it is a step's own pass."""
@@ -222,6 +230,17 @@ class Clients:
             for step, (count, inputs, labels, places) in enumerate(zip(lengths, *fetched, strict=True), first):
                 own_padding = padding and Padding(padding.weights[:count], sum(sizes[:count]))
                 yield self._batch(inputs, labels, places, self._ids[:count], phase, step, padding=own_padding)
+
+    def _of_stepping(self, z: Tensor, batch: Batch) -> Tensor:
+        rows = z.expand(len(self), -1)
+        return rows if len(batch.clients) == len(self) else rows[: len(batch.clients)]
+
+    def _buffers_for(self, batch: Batch) -> Buffers:
+        return {name: rows[: len(batch.clients)] for name, rows in self._buffers.items()}
+
+    def _for_all(self, field: Tensor) -> Tensor:
+        done = len(self) - field.shape[0]
+        return pad(field, (0, 0, 0, done)) if done else field
 
     def _track(self, field: Tensor, losses: dict[str, Tensor], buffers: Buffers) -> None:
         if not self._losses:

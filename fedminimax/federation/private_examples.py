@@ -62,6 +62,9 @@ class PrivateExamples(Clients):
         self._uses[batch.place[2]] += 1
         return self._private_mean(z, batch.chosen, batch.place[2], self._expected, all_rows=False)
 
+    def field_change(self, z: Tensor, start: Tensor, batch: Batch) -> Tensor:
+        return self.field(z, batch).sub_(self.field(start, batch))
+
     def full_field(self, z: Tensor, *, track: bool = False) -> Tensor:
         self._full_fields += 1
         return self._private_mean(z, list(map(np.arange, self._sizes)), 0, self._sizes, all_rows=True)

@@ -109,6 +109,17 @@ class Batch:
         origin = None if rows is None else Origin.of(inputs, rows[one])
         return Batch(inputs, labels, clients, self.run_seed, self.place, examples, subgroups, origin=origin)
 
+    def twice(self) -> "Batch":
+        """For a group that has each of these clients in two rows."""
+
+        def doubled(rows: Tensor) -> Tensor:
+            return torch.cat([rows, rows])
+
+        subgroups = None if self.subgroups is None else doubled(self.subgroups)
+        padding = self.padding and Padding(doubled(self.padding.weights), 2 * self.padding.samples)
+        inputs, labels, examples = doubled(self.inputs), doubled(self.labels), self.examples and 2 * self.examples
+        return Batch(inputs, labels, 2 * self.clients, self.run_seed, self.place, examples, subgroups, padding)
+
     def streams(self, purpose: str) -> list[np.random.Generator]:
         """A generator for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
         owners = zip(self.clients, *[self.examples] if self.examples else [], strict=True)
