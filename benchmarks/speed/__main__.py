@@ -1,4 +1,4 @@
-"""fedminimax beside pfl, a plain PyTorch loop and the floor: python -m benchmarks.speed [GROUP ...]"""
+"""fedminimax beside pfl, Opacus, a plain PyTorch loop and the floor: python -m benchmarks.speed [GROUP ...]"""
 
 import argparse
 import importlib.util
@@ -16,7 +16,8 @@ from benchmarks.speed.cases import GPU_CASES, GROUPS, Case, write_synthetic_data
 from benchmarks.speed.racing import Line, race
 from benchmarks.speed.teams import Side, Team
 
-ON_PROCESSOR = [*GROUPS, "unequal", "growth", "copies", "commands"]
+ON_PROCESSOR = [*GROUPS, "unequal", "frozen", "growth", "copies", "commands"]
+PACKAGES = {"pfl": "pfl", "opacus": "opacus", "frozen": "timm"}
 
 
 def races(cases: list[Case], folder: Path, repeats: int, device: str) -> Iterator[Line]:
@@ -35,6 +36,8 @@ def measure(group: str, folder: Path, repeats: int, only: str) -> Iterator[Line]
         yield from scaling.growth(folder, repeats)
     elif group == "unequal":
         yield from scaling.unequal_clients(folder, repeats)
+    elif group == "frozen":
+        yield scaling.frozen_backbone(folder)
     elif group == "copies":
         yield scaling.dataset_copies(folder)
     elif group == "commands":
@@ -53,8 +56,9 @@ def main() -> None:
     groups = options.groups or (["models"] if options.quick else ON_PROCESSOR)
     if unknown := set(groups) - {*ON_PROCESSOR, "gpu"}:
         parser.error(f"no such group: {', '.join(unknown)}")
-    if "pfl" in groups and not importlib.util.find_spec("pfl"):
-        parser.error('pfl is not installed. Run: pip install ".[benchmark]"')
+    for package in (PACKAGES[group] for group in groups if group in PACKAGES):
+        if not importlib.util.find_spec(package):
+            parser.error(f'{package} is not installed. Run: pip install ".[benchmark]"')
 
     lines = []
     print(page.HEADER)
@@ -64,7 +68,7 @@ def main() -> None:
             print(page.row(line), flush=True)
             lines.append(line)
     if not (options.groups or options.only or options.quick):
-        versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "pfl"))
+        versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "pfl", "opacus"))
         page.write_page(lines, f"{len(os.sched_getaffinity(0))} cores, {versions}, {options.repeats} timings each.")
 
 

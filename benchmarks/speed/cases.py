@@ -10,6 +10,8 @@ from benchmarks.speed.teams import Side
 OURS, PLAIN, FLOOR = Side("ours"), Side("plain"), Side("floor")
 ONE_THREAD, TWO_RANKS, EIGHT_RANKS = (Side("ours", ranks, 1) for ranks in (1, 2, 8))
 BEST = (OURS, TWO_RANKS)
+OPACUS = tuple(Side(f"Opacus with {mode}") for mode in ("hooks", "expanded weights", "ghost clipping"))
+WITH_GRAPHS, WITHOUT_GRAPHS = (Side("ours", switch=("cuda_graphs", value)) for value in (True, False))
 PFL = (Side("pfl"), Side("pfl", 2, 1))
 
 
@@ -27,6 +29,10 @@ class Case(NamedTuple):
     settings: dict[str, Any]
     ratios: list[Ratio]
     rounds: int = 1  # in each timing
+    # Further rounds before the timings, in which kernels are made for each size of batch.
+    warm_up: int = 0
+    # Whether each contender draws its own batches and noise, so that only their quality can agree.
+    is_noisy: bool = False
 
 
 FEDAVG = {"task": "classify", "algorithm": "FedAvg", "partition": "iid", "drop_ratio": 0, "primal_lr": 0.05}
@@ -72,10 +78,20 @@ def users_case(name: str, factory: str) -> Case:
     return case._replace(name=f"FedAvg, a user's network with {name}, 32 a round", ratios=[Ratio((PLAIN,), (OURS,), 3)])
 
 
+def private_case(name: str, **settings: Any) -> Case:
+    settings |= {**FEDAVG, "dp": "example", "epsilon": 8, "clients": 20, "batch_size": 32, "primal_lr": 0.2}
+    return Case(f"FedAvg with `--dp example`, {name}, 8 a round", settings, [Ratio(OPACUS, (OURS,), 3)], 1, 5, True)
+
+
 GROUPS = {
+    "opacus": [
+        private_case("48-64-2 MLP", dataset="small-table.npz", model_args={"hidden": 64}),
+        private_case("784-200-200-10 MLP", dataset="fashion-mnist", model="mlp"),
+        private_case("LeNet", dataset="fashion-mnist", model="lenet"),
+    ],
     "pfl": [
         Case("FedAvg, LeNet, 500 clients, 16 a round", LENET, [Ratio(PFL, BEST, 3)], 2),
-        Case("FedAvg, 48-64-2 MLP, 10,000 clients, 100 a round", TABLE, [Ratio(PFL, BEST, 25)], 2),
+        Case("FedAvg, 48-64-2 MLP, 10,000 clients, 100 a round", TABLE, [Ratio(PFL, BEST, 30)], 2),
     ],
     "auc": [paper("CODASCA"), paper("CDMA_ONE")],
     "gans": [
@@ -98,17 +114,23 @@ GROUPS = {
         ),
     ],
 }
+
+
+def on_a_gpu(target: float) -> list[Ratio]:
+    return [Ratio((PLAIN,), (ours,), target) for ours in (WITHOUT_GRAPHS, WITH_GRAPHS)]
+
+
 GPU_CASES = [
     Case(
         "FedAvg, LeNet, 64 a round",
         {**LENET, "dataset": "grey.npz", "model": "lenet", "clients": 64, "clients_per_round": 64},
-        [Ratio((PLAIN,), (OURS,), 10)],
-        4,
+        on_a_gpu(10),
+        2,
     ),
     Case(
         "CDMA_NC, dcgan at 64×64, 8 a round",
         {**GAN, "dataset": "colour.npz", "image_size": 64, "model": "dcgan"},
-        [Ratio((PLAIN,), (OURS,), 2)],
+        on_a_gpu(2),
     ),
 ]
 

@@ -94,6 +94,9 @@ class Contender:
         game.write(point, {})
         return next(iter(task.evaluate_all().metrics.values()))
 
+    def gradients(self) -> int:
+        return int(self.parts.server.ledger.gradients)
+
     def memory(self) -> int:
         """Bytes of data, with a page that several processes share divided among them."""
         sizes = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", Path("/proc/self/smaps_rollup").read_text())

@@ -12,7 +12,7 @@ from benchmarks.speed.teams import Side, Team
 
 # Of the first round's move. Rounding differs, and a ReLU that flips magnifies it: to 3% in DenseNet-121.
 SAME_WORK = 0.05
-SAME_QUALITY = 0.03
+SAME_QUALITY, SAME_NOISY_QUALITY = 0.03, 0.1
 
 
 class Line(NamedTuple):
@@ -35,11 +35,13 @@ def race(case: Case, team_of: Callable[[Side], Team], folder: Path, repeats: int
     teams = {side: team_of(side) for ratio in case.ratios for side in (*ratio.slow, *ratio.fast)}
     moves = {}
     for side, team in teams.items():
-        team.ask("start", side.kind, {**case.settings, "device": device})
+        team.ask("start", side.kind, {**case.settings, **dict([side.switch] if side.switch else []), "device": device})
         team.ask("play", 1)
-        if team.ask("save_move", str(folder / "move"))[0]:
+        if not case.is_noisy and team.ask("save_move", str(folder / "move"))[0]:
             moves[side] = load_file(folder / "move")["move"]
-    first = next(iter(moves.values()))
+        if case.warm_up:
+            team.ask("play", case.warm_up)
+    first = next(iter(moves.values()), None)
     for side, move in moves.items():
         if not (gap := (((move - first) ** 2).sum() / (first**2).sum()) ** 0.5) < SAME_WORK:
             raise SystemExit(f"{case.name}: {side} is {gap:.1e} of a round's move away, so it did other work")
@@ -49,7 +51,7 @@ def race(case: Case, team_of: Callable[[Side], Team], folder: Path, repeats: int
         for side, team in teams.items():
             times[side].append(max(team.ask("play", case.rounds)))
     reached = [quality for team in teams.values() if (quality := team.ask("quality")[0]) is not None]
-    if reached and max(reached) - min(reached) > SAME_QUALITY:
+    if reached and max(reached) - min(reached) > (SAME_NOISY_QUALITY if case.is_noisy else SAME_QUALITY):
         raise SystemExit(f"{case.name}: the contenders end at unlike quality: {reached}")
     return [_line(case, ratio, times) for ratio in case.ratios]
 

@@ -1,9 +1,12 @@
 """How time and memory grow with the clients, the cohort, the rounds and the ranks."""
 
+import itertools
+import json
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -24,6 +27,15 @@ GROWN = {
 }
 SMALL_CLIENTS = {"dataset": "small-table.npz", "model_args": {"hidden": 64}, "batch_size": 32, "device": "cpu"}
 SMALL_CLIENTS |= {"clients": 1000, "clients_per_round": 100}
+# The settings of the unequal clients, and of the equal ones.
+UNEQUAL_STEPS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "12 steps": ({}, {}),
+    "2 to 20 steps": ({"local_steps": "2:20"}, {"local_steps": 11}),
+    "one epoch": ({"local_epochs": 1}, {"local_epochs": 1}),
+    "five epochs": ({"local_epochs": 5}, {"local_epochs": 5}),
+}
+FROZEN = "--dataset scans.npz --model timm/resnet18 --freeze backbone --algorithm CODASCA --rounds 50 --device cpu "
+FROZEN += "--clients 20 --clients-per-round 8 --local-steps 4 --batch-size 32 --eval-every 5"
 ROUNDS = 10
 FLAT = 1.2
 
@@ -45,18 +57,37 @@ def growth(folder: Path, repeats: int) -> list[Line]:
     return lines
 
 
-def unequal_clients(folder: Path, repeats: int) -> list[Line]:
-    lines = []
+def unequal_clients(folder: Path, repeats: int) -> Iterator[Line]:
     with closing(Team(ONE_THREAD, folder)) as unequal, closing(Team(ONE_THREAD, folder)) as equal:
-        for algorithm in ("CDMA_ONE", "CODASCA"):
-            for team, partition in ((unequal, "quantity"), (equal, "iid")):
-                team.ask("start", "ours", SMALL_CLIENTS | {"algorithm": algorithm, "partition": partition})
-                team.ask("play", ROUNDS)
+        for algorithm, (steps, (own, usual)) in itertools.product(("CDMA_ONE", "CODASCA"), UNEQUAL_STEPS.items()):
+            for team, settings in ((unequal, own | {"partition": "quantity"}), (equal, usual | {"partition": "iid"})):
+                team.ask("start", "ours", SMALL_CLIENTS | settings | {"algorithm": algorithm})
+                team.ask("play", 2)
             times = [[team.ask("play", ROUNDS)[0] for team in (unequal, equal)] for _ in range(repeats)]
             values = " / ".join(f"{1000 * statistics.median(column):,.0f}" for column in zip(*times, strict=True))
-            name = f"{algorithm}, 1,000 clients of about 32 rows, 100 a round"
-            lines.append(Line(name, "unequal / equal sizes", f"{values} ms", [a / b for a, b in times], 1.3, True))
-    return lines
+            name = f"{algorithm}, 100 of 1,000 clients of about 32 rows, {steps}"
+            if not own:
+                yield Line(name, "unequal / equal sizes", f"{values} ms", [a / b for a, b in times], 1.3, True)
+                continue
+            work = unequal.ask("gradients")[0] / equal.ask("gradients")[0]
+            ratios, values = [a / b / work for a, b in times], f"{values} ms, for {work:.2f} of the gradients"
+            yield Line(name, "unequal / equal, for each sample's gradient", values, ratios, 1.5, True)
+
+
+def frozen_backbone(folder: Path) -> Line:
+    """Whole runs, since the first rounds pay for the others. Speed does not depend on the weights, which are random."""
+    rng = np.random.default_rng(0)
+    np.savez(folder / "scans.npz", x=rng.integers(256, size=(5000, 3, 64, 64), dtype=np.uint8), y=np.arange(5000) % 2)
+    seconds = []
+    for fuse in ("false", "true"):
+        words = f"{FROZEN} --fuse {fuse} --out frozen-{fuse}".split()
+        subprocess.run([sys.executable, "-m", "fedminimax", *words], capture_output=True, check=True, cwd=folder)
+        spent = json.loads((folder / f"frozen-{fuse}/status.json").read_text())["seconds"]
+        seconds.append(spent["training"] + spent["evaluation"])
+    name = "CODASCA, ResNet-18 with `--freeze backbone`, 50 rounds on 4,000 images of 64×64"
+    return Line(
+        name, "`--fuse false` / fedminimax", "{:.0f} / {:.0f} s".format(*seconds), [seconds[0] / seconds[1]], 10, False
+    )
 
 
 def dataset_copies(folder: Path) -> Line:

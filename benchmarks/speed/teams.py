@@ -8,15 +8,21 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedminimax.errors import flag
+
 
 class Side(NamedTuple):
-    kind: str  # ours, plain, floor or pfl
+    kind: str  # ours, plain, floor, pfl, or Opacus with one of its modes
     ranks: int = 1
     threads: int = 2
+    # A switch of ours, and its value.
+    switch: tuple[str, bool] | None = None
 
     def __str__(self) -> str:
         name = {"ours": "fedminimax", "plain": "plain loop"}.get(self.kind, self.kind)
-        return name if self[1:] == (1, 2) else f"{name} {self.ranks}×{self.threads}"
+        if self.switch:
+            name += f" `{flag(self.switch[0])} {str(self.switch[1]).lower()}`"
+        return name if (self.ranks, self.threads) == (1, 2) else f"{name} {self.ranks}×{self.threads}"
 
 
 class Team:
