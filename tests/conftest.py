@@ -61,11 +61,15 @@ def charts_only_on_request(request, monkeypatch):
             monkeypatch.setattr(charts, name, lambda *_: dot)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left alone with one at the end.
 
     Those of several ranks lead. They wait the most, and the other workers then still have much to compute.
     """
+    for item in items:
+        if any(NO_GPU in mark.kwargs["reason"] for mark in item.iter_markers("skipif")):
+            item.add_marker("gpu")
     items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path.parent.name != "distributed"))
 
 

@@ -13,7 +13,7 @@ from fedminimax.data.images import cache
 from fedminimax.data.images.cache import file_of
 from fedminimax.training.build import read_data
 from tests.scans import LISTED, QUICK, marks, write_rows, write_scans
-from tests.support import assert_same_run, build, needs_gpus, weights
+from tests.support import assert_same_run, build
 
 
 def read(**settings):
@@ -183,14 +183,3 @@ def test_images_too_many_for_memory_stay_in_the_cache_and_train_the_same(monkeyp
         assert file_of(dataset.test.values)
         train(Config(**settings, out=f"streamed-{number}"))
         assert_same_run(f"streamed-{number}", f"held-{number}")
-
-
-@needs_gpus(1)
-def test_images_too_many_for_the_gpu_come_over_batch_by_batch(monkeypatch):
-    write_scans()
-    settings = LISTED | {"device": "cuda"}
-    train(Config(**settings, out="held"))
-    monkeypatch.setattr(cache, "GPU_SHARE", 0)
-    assert build(**settings).task.dataset.train.values.is_cpu
-    train(Config(**settings, out="streamed"))
-    assert torch.equal(weights("streamed"), weights("held"))

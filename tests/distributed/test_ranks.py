@@ -160,7 +160,7 @@ def test_two_threads_repeat_themselves(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=needs_gpus(1)) for ranks in (1, 2, 3)])
 def test_gpus_agree_with_the_processor_and_resume_to_the_bit(ranks):
-    runs = all_runs("cuda")
+    runs = {name: settings | {"cuda_graphs": True} for name, settings in all_runs("cuda").items() if name != "scans"}
     train_all(1, into("cpu", runs, device="cpu"))
     train_all(ranks, into("first", runs), into("second", runs, stop_after=3), into("second", runs))
     assert_identical(runs, "first", "second")

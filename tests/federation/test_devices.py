@@ -1,17 +1,33 @@
 """What a GPU needs of a round, checked as far as can be without one, and on one if it is there."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from fedminimax import Config, InputError, train
 from fedminimax.compute import graphs
+from fedminimax.data.images import cache
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.federation.build_server import build_server, build_worker
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.utils.randomness import exact_kernels
-from tests.support import DISTINCT_ALGORITHMS, NETWORKS, assert_same_run, build, gap, needs_gpus, play, write_clients
+from tests.support import (
+    CHECKOUT,
+    DISTINCT_ALGORITHMS,
+    NETWORKS,
+    assert_same_run,
+    build,
+    execute,
+    gap,
+    needs_gpus,
+    play,
+    write_clients,
+)
 
 SHORT = {"rounds": 2, "local_steps": 2, "clients_per_round": 3}
 # The automatic rate reads a round's load when it ends.
@@ -87,7 +103,7 @@ def test_only_a_pass_that_follows_from_its_tensors_may_be_a_graph(settings, draw
     ids=str,
 )
 def test_a_cuda_graph_gives_the_bits_of_the_pass_that_it_recorded(settings, monkeypatch):
-    settings = settings | {"rounds": 6, "primal_lr": 0.01, "device": "cuda"}
+    settings = settings | {"rounds": 6, "primal_lr": 0.01, "device": "cuda", "cuda_graphs": True}
     torch.cuda.init()
     with exact_kernels():
         replayed = play(parts := build(**settings)).z
@@ -110,6 +126,32 @@ def test_a_gpu_repeats_itself_where_its_usual_kernels_do_not(fuse):
     for out in ("first", "second"):
         train(Config(**settings, device="cuda", out=out))
     assert_same_run("first", "second")
+
+
+@needs_gpus(1)
+def test_images_too_many_for_the_gpu_come_over_batch_by_batch(monkeypatch):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)):
+        (folder := Path("images", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    settings = {"dataset": "images", "image_size": 16, "model": "lenet", "clients": 3, "rounds": 2, "device": "cuda"}
+    train(Config(**settings, out="held"))
+    monkeypatch.setattr(cache, "GPU_SHARE", 0)
+    assert build(**settings).task.dataset.train.values.is_cpu
+    train(Config(**settings, out="streamed"))
+    assert_same_run("streamed", "held")
+
+
+@pytest.mark.slow
+def test_the_gpus_tests_and_benchmark_need_no_table_reader():
+    modules = [
+        path.relative_to(CHECKOUT) for path in CHECKOUT.glob("tests/**/test_*.py") if "needs_gpus(" in path.read_text()
+    ]
+    imports = ", ".join(["benchmarks.speed.contender", *(".".join(path.with_suffix("").parts) for path in modules)])
+    program = f"import sys; sys.modules.update(polars=None, chardet=None); import {imports}, fedminimax as f; "
+    result = execute(
+        sys.executable, "-c", f"{program} f.train(f.Config(rounds=1, out={str(Path.cwd() / 'run')!r}))", cwd=CHECKOUT
+    )
+    assert result.returncode == 0, result.stderr
 
 
 def test_noise_is_the_same_on_any_number_of_threads(monkeypatch):
