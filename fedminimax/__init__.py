@@ -10,9 +10,12 @@ from fedminimax.version import __version__
 if TYPE_CHECKING:
     from fedminimax.algorithms import Algorithm, State
     from fedminimax.data import Samples
+    from fedminimax.experiments.entry import report, sweep
     from fedminimax.federation import Clients, Reply, Server, with_unequal_steps
+    from fedminimax.federation.compressors import Compressor
     from fedminimax.inference.trained import TrainedModel, load
     from fedminimax.tasks import Batch, Evaluation, Losses, Point, Task
+    from fedminimax.training.callbacks import Event
     from fedminimax.training.entry import train
     from fedminimax.training.launch import Result
 
@@ -20,9 +23,11 @@ __all__ = [
     "Algorithm",
     "Batch",
     "Clients",
+    "Compressor",
     "Config",
     "DivergedError",
     "Evaluation",
+    "Event",
     "InputError",
     "Losses",
     "Point",
@@ -35,6 +40,8 @@ __all__ = [
     "TrainedModel",
     "__version__",
     "load",
+    "report",
+    "sweep",
     "train",
     "with_unequal_steps",
 ]
@@ -44,6 +51,9 @@ _LAZY = {
     "algorithms": ("Algorithm", "State"),
     "data": ("Samples",),
     "federation": ("Clients", "Reply", "Server", "with_unequal_steps"),
+    "experiments.entry": ("report", "sweep"),
+    "federation.compressors": ("Compressor",),
+    "training.callbacks": ("Event",),
     "inference.trained": ("TrainedModel", "load"),
     "training.entry": ("train",),
     "training.launch": ("Result",),
@@ -52,6 +62,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("algorithms", "tasks"):
+        return importlib.import_module(f"fedminimax.{name}")
     for package, names in _LAZY.items():
         if name in names:
             return getattr(importlib.import_module(f"fedminimax.{package}"), name)

@@ -79,7 +79,7 @@ def commands_page() -> list[str]:
 def parts_page() -> list[str]:
     blocks = ["# Built-in parts"]
     catalogs = [catalog.ALGORITHMS, catalog.TASKS, catalog.DATASETS, catalog.ALL_MODELS, catalog.PARTITIONS]
-    for each in (*catalogs, catalog.AGGREGATORS, catalog.PRE_AGGREGATORS, catalog.ATTACKS):
+    for each in (*catalogs, catalog.AGGREGATORS, catalog.PRE_AGGREGATORS, catalog.ATTACKS, catalog.COMPRESSORS):
         rows = ((f"`{entry.name}`", entry.summary) for entry in each.entries)
         blocks += [f"## {each.kind.capitalize()}s", table(("Name", "What it is"), rows)]
     rows = ((f"`{recipe.name}`", recipe.summary) for recipe in recipes.all_recipes())
@@ -114,7 +114,10 @@ def api_page() -> list[str]:
     blocks = [
         "# The Python API",
         "These names of `fedminimax`, its `__version__`, and the members listed here will keep working in every "
-        "release. Every other member and every submodule is private, even without an underscore. Your code makes only "
+        "release. So will the built-in algorithms and tasks by name, as in `fedminimax.algorithms.CODASCA` and "
+        "`fedminimax.tasks.Auc`, with [the methods that a subclass may replace]"
+        "(../extending.md#changing-a-built-in-part). "
+        "Every other member and every submodule is private, even without an underscore. Your code makes only "
         "`Config`, `State`, `Reply`, `Losses` and `Evaluation` itself.",
         "The examples leave out what training prints, and assume these imports:",
         "```pycon\n>>> from dataclasses import dataclass\n>>> import numpy as np, torch\n"

@@ -74,8 +74,8 @@ def test_a_dataset_may_be_a_pair_of_tensors_from_the_global_generator():
         ("task", "return Losses(weights", "return Losses(errors.mean())\n        (weights", "", "have shape ()"),
         ("task", 'point["weights"]', 'point["weight"]', "", "HardestClasses.losses fails with KeyError"),
         ("task", '"accuracy":', '"a, b":', "", "each named by a single word"),
-        ("dataset", '"y":', '"labels":', "", "no array named y"),
-        ("dataset", "return {", "{", "", "returned NoneType"),
+        ("dataset", '"y":', '"marks":', "", "no row has a label"),
+        ("dataset", "return {", "{", "", "is a NoneType"),
     ],
 )
 def test_a_mistake_in_ones_own_code_is_named(file, old, new, flags, message, capsys):
@@ -85,3 +85,36 @@ def test_a_mistake_in_ones_own_code_is_named(file, old, new, flags, message, cap
     name = {"algorithm": "ServerMomentum", "task": "HardestClasses", "dataset": "three_sites"}[file]
     assert main([f"--{file}", f"mine.py:{name}", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def example(name):
+    assert len((EXAMPLES / name).read_text().splitlines()) < 60
+    return runpy.run_path(str(EXAMPLES / name))
+
+
+@pytest.mark.slow
+def test_the_adversary_lifts_the_accuracy_on_unlabelled_target_rows():
+    accuracy = example("domain_adversarial.py")["accuracy"]
+    assert accuracy(0.3) > accuracy(0) + 0.1
+
+
+@pytest.mark.slow
+def test_the_text_encoder_learns_and_sends_only_its_adapters_and_head():
+    last = example("text_lora.py")["main"](rounds=12, charts=False).metrics[-1]
+    # Two adapters of rank 4 in each of 6 layers of 384, the head, and a, b and α.
+    trained = 6 * 2 * 2 * 4 * 384 + 385 + 3
+    assert last["bytes_up"] == 12 * 8 * 2 * 4 * trained
+    assert last["auc"] > 0.7
+
+
+@pytest.mark.slow
+def test_the_search_prunes_some_runs_and_finishes_others():
+    states = [trial.state.name for trial in example("optuna_search.py")["search"](trials=5).trials]
+    assert {"COMPLETE", "PRUNED"} <= set(states)
+
+
+def test_the_example_compressor_learns():
+    assert (
+        train(Config(compress=example("compressor.py")["TopSigns"], algorithm="FedAvg", rounds=40)).metrics[-1]["auc"]
+        > 0.8
+    )

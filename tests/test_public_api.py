@@ -18,23 +18,27 @@ EXPORTED = {
     "__version__": "",
     "train": "",
     "load": "",
+    "sweep": "",
+    "report": "",
+    "Compressor": "encode decode",
+    "Event": "round metrics model folder",
     "with_unequal_steps": "",
     "InputError": "",
     "DivergedError": "",
     "Config": "from_file replace",
-    "Result": "config folder metrics model",
+    "Result": "config folder metrics model dual",
     "TrainedModel": "network settings classes predict export",
-    "Algorithm": "local_steps client_state start round rate_scale",
+    "Algorithm": "local_steps client_state fields_sent start round rate_scale",
     "State": "z",
     "Reply": "keeping",
-    "Server": "ask step round random game",
+    "Server": "ask step round random log game",
     "Clients": "copies_of batches field field_change full_field step steps unless_done state "
-    "replies_add_up game __len__",
+    "ids random log replies_add_up game __len__",
     "Task": "config dataset primal dual model losses evaluate project statistics higher_is_better classifier outputs",
-    "Samples": "labels shape inputs __len__",
-    "Batch": "inputs labels uniform",
+    "Samples": "labels targets fields shape inputs __len__",
+    "Batch": "inputs labels targets fields uniform",
     "Point": "run __getitem__",
-    "Losses": "primal dual",
+    "Losses": "primal dual logged",
     "Evaluation": "metrics",
 }
 # What those members give, and the name whose docstring describes it.
@@ -67,7 +71,7 @@ def test_every_promised_member_is_there():
     play(parts)
     dataset = parts.task.dataset
     seen |= {"Task": parts.task, "a dataset": dataset, "Samples": dataset.train, "Evaluation": Evaluation({})}
-    seen["Result"] = fedminimax.train(Config(rounds=0))
+    seen["Result"] = fedminimax.train(Config(rounds=0), callbacks=[lambda event: seen.update(Event=event)])
     for name, members in (EXPORTED | {name: members for name, (_, members) in REACHED.items()}).items():
         holder = seen[name] if name in seen else getattr(fedminimax, name)
         assert [member for member in members.split() if not hasattr(holder, member)] == [], name
@@ -79,9 +83,9 @@ def test_a_docstring_names_every_promised_member(name, members):
     assert [member for member in members.split() if member not in words and not member.startswith("__")] == []
 
 
-def quiet_train(config):
+def quiet_train(config, **more):
     with redirect_stdout(StringIO()):
-        return fedminimax.train(config)
+        return fedminimax.train(config, **more)
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)

@@ -51,7 +51,8 @@ class Algorithm(ABC, Generic[S]):
     """A federated algorithm. Subclass it as a frozen dataclass, whose fields are its settings and all that it holds.
 
     A field that is named like a flag, such as `prox`, takes that flag's value, and its default becomes the flag's. Any
-    other field comes from `--algorithm-args`. The automatic rate needs no code of yours.
+    other field comes from `--algorithm-args`. The automatic rate needs no code of yours. You may also subclass a
+    built-in one, as in `from fedminimax.algorithms import CODASCA`, and it then keeps that one's defaults.
 
     Methods to write:
         round(state, server): Runs on the server, and returns the next `State`.
@@ -63,6 +64,8 @@ class Algorithm(ABC, Generic[S]):
     Attributes:
         local_steps: On a client, its own number of steps. On the server, the middle of `--local-steps`.
         client_state: The names of the vectors like z that each client keeps between rounds. They start at zero.
+        fields_sent: The names of the reply's vectors that estimate a field, by default `field`. `--compress` sends how
+            those have changed, and treats any other as a change of which nothing may be lost.
 
     >>> @dataclass(frozen=True)
     ... class LocalSteps(Algorithm):
@@ -83,6 +86,8 @@ class Algorithm(ABC, Generic[S]):
 
     # What each client keeps between rounds. Each starts at zero, with the shape that `state_shape` gives.
     client_state: ClassVar[tuple[str, ...]] = ()
+    # The vectors that estimate a field, and so do not shrink as training converges. Compression treats them apart.
+    fields_sent: ClassVar[tuple[str, ...]] = ("field",)
     # What it needs of a run, each with the refusal of a run that lacks it.
     needs: ClassVar[Mapping[Capability, str]] = {}
 
@@ -99,7 +104,11 @@ class Algorithm(ABC, Generic[S]):
     @classmethod
     def of(cls, settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> Self:
         """`settings` are for the fields that are named like flags, and `arguments` for the others."""
-        if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {"client_state", "needs"}:
+        if "__dataclass_fields__" not in vars(cls) and set(get_annotations(cls)) - {
+            "client_state",
+            "fields_sent",
+            "needs",
+        }:
             raise InputError(f"{cls.__name__} declares settings. Decorate it with @dataclass(frozen=True).")
         if name := min(set(arguments) & set(settings), default=""):
             raise InputError(f"--algorithm-args: {name} has a flag of its own. Give it as {flag(name)}.")

@@ -28,6 +28,8 @@ class DirectionState(State):
 
 @dataclass(frozen=True)
 class SharedDirection(Algorithm[DirectionState]):
+    fields_sent = ("direction",)
+
     def start(self, z: Tensor) -> DirectionState:
         return DirectionState(z, direction=torch.zeros_like(z))
 

@@ -15,6 +15,8 @@ from fedminimax.federation import Clients, Reply, Server, with_unequal_steps
 
 @dataclass(frozen=True)
 class Sagda(Algorithm[State]):
+    fields_sent = ("variate",)
+
     def round(self, state: State, server: Server) -> State:
         variate = server.ask(self.collect, start=state.z)["variate"]
         return State(server.step(state.z, server.ask(self.train, start=state.z, variate=variate)["update"]))

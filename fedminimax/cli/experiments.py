@@ -4,23 +4,19 @@ import shlex
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedminimax.cli import launch
 from fedminimax.cli.flags import Parser, path
 from fedminimax.config import values
 from fedminimax.config.catalog import normalised
-from fedminimax.config.declaration import read_flag
 from fedminimax.distributed import slurm
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import InputError
-from fedminimax.experiments.reports.folder import PAGE, report_folder
-from fedminimax.experiments.sweeps import grids
-from fedminimax.experiments.sweeps.trials import MANIFEST, Trial, read_manifest, short, write_manifest
+from fedminimax.experiments import entry
+from fedminimax.experiments.reports.look import COSTS
+from fedminimax.experiments.sweeps.trials import Trial, short, write_manifest
 from fedminimax.runs.storage.resume import status_of
-from fedminimax.utils.meter import warn
-from fedminimax.utils.outputs import check_apart
 from fedminimax.utils.text import counted
 
 if TYPE_CHECKING:
@@ -57,19 +53,12 @@ def sweep(words: list[str]) -> None:
     flags.add_argument("--data-dir", metavar="DIR", help="instead of the file's")
     flags.add_argument("--device", metavar="NAME", help="instead of the file's: auto, cpu or cuda")
     own, overrides = flags.read(words)
-    read, out = grids.read(own.file, overrides)
-    folder = read_flag("out", path, own.out or out or Path("runs", own.file.stem))
-    _check_folder(folder)
     index, count = slurm.array_share()
+    plan = entry.planned(own.file, overrides, own.out)
+    folder = plan.folder
 
     from fedminimax.experiments.sweeps import running
-    from fedminimax.experiments.sweeps.plan import Plan
 
-    plan = Plan(read, folder)
-    if not (folder / MANIFEST).exists():
-        check_apart(folder, {each.get(name) for each in plan.settings.values() for name in ("dataset", "test_data")})
-    for warning in plan.warnings:
-        warn(warning)
     chosen = list({trial.folder: trial for trial in _matching(plan.trials, own.only)}.values())[index::count]
     left = running.left_to_do(plan, chosen)
     share = f" (share {index + 1} of {count})" if count > 1 else ""
@@ -98,16 +87,8 @@ def _conclude(plan: "Plan", left: int, troubled: int) -> None:
     if left > troubled or left == len(plan.settings):
         print(f"{left:,} of the sweep's runs are left. To see it so far: fedminimax report {folder}")
         return
-    write_report([plan.folder], plan.folder / "report")
+    entry.report(plan.folder, out=plan.folder / "report")
     print(f"To see the runs: tensorboard --logdir {folder}")
-
-
-def _check_folder(folder: Path) -> None:
-    if status_of(folder) or folder.is_file():
-        raise InputError(f"{folder} is {'a file' if folder.is_file() else 'one run'}. Choose another --out.")
-    if (folder / MANIFEST).exists():
-        read_manifest(folder)  # Someone else's file of that name, or a later release's, must not be replaced.
-    report_folder(folder / "report")
 
 
 def _matching(trials: Sequence[Trial], conditions: list[str]) -> Sequence[Trial]:
@@ -139,26 +120,11 @@ def report(words: list[str]) -> None:
     flags.add("--out", "DIR", "for the report's files", path, "report")
     flags.add("--metric", "NAME", "to show, and to tune by [the task's first]", str.strip, "")
     flags.add("--target", "VALUE", "for the rounds and bytes to reach it [the median result]", values.number(-1e30))
-    own, _ = flags.read(words)
-    write_report(list(map(path, own.runs)), own.out, own.metric, own.target)
-
-
-def write_report(folders: Sequence[Path], out: Path, metric: str = "", target: float | None = None) -> None:
-    from fedminimax.experiments.reports.gathering import gather
-
-    outputs, panels = report_folder(out), gather(folders, metric)
-    if target is not None:
-        metrics = dict.fromkeys(panel.metric for panel in panels)
-        if len(metrics) > 1 and not metric:
-            raise InputError(f"--target could be of {' or '.join(metrics)}. Say which with --metric.")
-        for panel in panels:
-            if metric in ("", panel.metric):
-                panel.target = target
-
-    from fedminimax.experiments.reports.writing import write
-
-    for section in write(panels, outputs):
-        print(f"\n{section.table.text()}", flush=True)
-        for warning in section.table.warnings:
-            warn(warning)
-    print(f"\nReport: {out / PAGE}")
+    flags.add("--x", "COST,…", f"to draw against: {', '.join(COSTS)} [all but downlink]")
+    flags.add("--x-scale", "SCALE", "linear, log or auto [auto]")
+    flags.add("--y-scale", "SCALE", "likewise")
+    flags.add("--labels", "OLD=NEW", "new labels for the lines", list, nargs="+")
+    flags.add("--order", "LABEL", "the lines that come first", list, nargs="+")
+    flags.add("--size", "W,H", "of each picture, in inches")
+    own = vars(flags.read(words)[0])
+    entry.report(*own.pop("runs"), **own)

@@ -27,6 +27,7 @@ FID, Inception Score, KID, precision and recall of the images A against the refe
 Each is a GAN's run folder, a folder of images, an .npz file or a dataset's name. A name
 stands for its training images; add :train or :test to any dataset to choose a part."""
 RUN = "the run's folder, or a model file in it"
+CLIENT = "use this client's own model, after --personal or --fine-tune-steps"
 SCORE_SETTINGS = (
     "feature_network",
     "inception_weights",
@@ -43,6 +44,7 @@ def predict(words: list[str]) -> None:
     flags = Parser("predict RUN FILE [--out scores.csv]", PREDICT)
     flags.add("run", "RUN", RUN, path)
     flags.add("file", "FILE", "a table, a LIBSVM file, a CAN log, an .npz or a folder of images", path)
+    flags.add("--client", "NAME", CLIENT)
     flags.add("--out", "PATH", "the CSV file to write", path, "scores.csv")
     flags.add_settings([*NEW_ROW_SETTINGS, "device"])
     own, given = flags.read(words)
@@ -53,7 +55,7 @@ def predict(words: list[str]) -> None:
     from fedminimax.inference.writing import check_predictions, check_target, training_data, write_csv
     from fedminimax.runs.storage.saved import open_model
 
-    model = open_model(own.run, local_device(config.device))
+    model = open_model(own.run, local_device(config.device), own.client)
     check_target(out, ".csv", [own.file, *training_data(model)])
     check_predictions(out)
     reading = _reading(config)
@@ -72,6 +74,7 @@ def evaluate(words: list[str]) -> None:
     flags.add("run", "RUN", RUN, path)
     flags.add("data", "DATA", "a table, a LIBSVM file, an .npz or a folder of images by class", path)
     flags.add("--by", "COLUMN", "the columns of the subgroups, as in site,sex", default="")
+    flags.add("--client", "NAME", CLIENT)
     flags.add("--against", "RUN", "another run, for the paired difference in AUC", path)
     flags.add("--rows", "WHICH", "all, or COLUMN=VALUE [the test rows, if marked]")
     flags.add("--specificity", "SHARE", "at which to give the sensitivity", values.share, 0.9)
@@ -87,7 +90,8 @@ def evaluate(words: list[str]) -> None:
     from fedminimax.runs.storage.saved import open_model
 
     device = local_device(config.device)
-    model, other = open_model(own.run, device), open_model(own.against, device) if own.against else None
+    model = open_model(own.run, device, own.client)
+    other = open_model(own.against, device) if own.against else None
     outputs = evaluating.checked_folder(out, [data, *training_data(model)])
     asked = {"by": own.by, "rows": own.rows or "auto", "specificity": own.specificity, "resamples": own.resamples}
     positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
@@ -103,6 +107,7 @@ def evaluate(words: list[str]) -> None:
 def export(words: list[str]) -> None:
     flags = Parser("export RUN [--out model.onnx]", EXPORT)
     flags.add("run", "RUN", RUN, path)
+    flags.add("--client", "NAME", CLIENT)
     flags.add("--out", "PATH", "the file to write", path, "model.onnx")
     own, _ = flags.read(words)
 
@@ -110,7 +115,7 @@ def export(words: list[str]) -> None:
     from fedminimax.inference.onnx import exporting
     from fedminimax.runs.storage.saved import open_model
 
-    exported = exporting.export(open_model(own.run, CPU), own.out)
+    exported = exporting.export(open_model(own.run, CPU, own.client), own.out)
     for warning in exported.warnings:
         warn(warning)
     print(f"Wrote {own.out} ({own.out.stat().st_size / 1000:,.0f} kB)")

@@ -38,6 +38,8 @@ JOIN_FLAGS = {
     "model": "the site's own copy of the study's model, as file.py:name",
     "task": "likewise, of its task",
     "algorithm": "likewise, of its algorithm",
+    "aggregator": "likewise, of its aggregator",
+    "compress": "likewise, of its compressor",
     "init": "likewise, of the weights that it starts from",
     "feature_network": "the timm/NAME that the study scores a GAN with, to allow its download",
     "baselines": "false skips training alone at the end [true]",

@@ -15,6 +15,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.data.images.cache import fits
 from fedminimax.models.outputs import evaluating
 from fedminimax.tasks.scoring import rows_per_pass
+from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import borrowed_generators, draws_from_torch
 
@@ -48,7 +49,7 @@ class Backbone:
         """What the network gives on rows that were expected."""
         store = self._stores[id(samples)]
         for missing, places, inputs in store.missing():
-            store.keep(missing, self.features(inputs.to(self._dtype))[places])
+            store.keep(missing, self.features(in_precision(inputs, self._dtype))[places])
         x = store.features[rows].clone()  # The head may work in place.
         for layer in self._head:
             x = layer(x)

@@ -1,6 +1,5 @@
 """Computing the field G = (∇x loss_x, ∇y loss_y) for a group of clients."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,8 +15,11 @@ from fedminimax.compute.game import Buffers, Game, Measurement
 from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
 from fedminimax.compute.points import FusedPoint, ResidentPoint
 from fedminimax.config.specs import Spec
+from fedminimax.data.dataset import WEIGHT
 from fedminimax.errors import InputError, describe
-from fedminimax.tasks import Batch
+from fedminimax.tasks import Batch, Losses
+from fedminimax.tasks.task import logged
+from fedminimax.utils.inputs import in_precision
 
 # On a processor, larger groups gain no more. A GPU is limited only by its memory.
 GROUP_BYTES = {"cpu": 128 << 20, "cuda": 2 << 30}
@@ -65,6 +67,10 @@ class Engine:
             trial = self._trial(samples=2)
         self.changing_frozen = [name for name, weight in game.frozen().items() if weight._version != frozen[name]]
         self.loss_names = list(trial.losses)
+        # Tables of indices, such as a transformer's positions, which a model neither saves nor changes.
+        self.constant_buffers = {
+            name for name, was in game.unsaved_indices().items() if was.equal(trial.buffers[name][0])
+        }
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
         if spec.fuse:
             self._find_backbones(examples)
@@ -85,7 +91,7 @@ class Engine:
         self.shares_weights = self._is_known and not game.task.is_contest
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
-        self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // math.prod(game.task.dataset.train.shape))
+        self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // game.task.dataset.train.row_size)
         if spec.cuda_graphs and game.task.device.type == "cuda" and (draws := self.replayable_draws()) is not None:
             self.graphs = Graphs(self._together, draws)
 
@@ -160,8 +166,7 @@ class Engine:
     def trial_arguments(self, samples: int, row: int = 0) -> tuple[Tensor, Batch, Buffers]:
         train = self.game.task.trial_rows()
         rows = torch.full((1, samples), row, dtype=torch.int64, device=self.game.task.device)
-        inputs, subgroups = train.inputs(rows).to(self.game.dtype), train.subgroups_of(rows)
-        batch = Batch(inputs, train.labels[rows], [0], 0, (0, "trial", 0), subgroups=subgroups)
+        batch = Batch.of(train, in_precision(train.inputs(rows), self.game.dtype), rows, [0], 0, (0, "trial", 0))
         z, buffers = self.game.read()
         return z[None], batch, {name: buffer[None] for name, buffer in buffers.items()}
 
@@ -200,14 +205,15 @@ class Engine:
 
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
-        primal_losses, dual_losses = self.game.task.losses(point, batch)
+        primal_losses, dual_losses, more = Losses(*self.game.task.losses(point, batch))
         if primal_losses.dim() != 2 or len(primal_losses) != len(batch.labels):
             raise InputError(
                 f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."
             )
-        if batch.padding:
-            primal_losses = primal_losses * batch.padding.weights
-            dual_losses = None if dual_losses is None else dual_losses * batch.padding.weights
+        for weights in (batch.padding and batch.padding.weights, batch.fields.get(WEIGHT)):
+            if weights is not None:
+                primal_losses = primal_losses * weights
+                dual_losses = None if dual_losses is None else dual_losses * weights
         if dual_losses is None:
             gradients = self._gradients(primal_losses, point.leaves)
         else:
@@ -219,6 +225,12 @@ class Engine:
         if dual_losses is None and self.game.task.dual:
             field[:, field.shape[1] - self.game.dual_size :].neg_()
         named = {"train_loss": primal_losses, "dual_loss": dual_losses}
+        for name, values in more.items():
+            if values.shape[:1] != primal_losses.shape[:1]:
+                raise InputError(
+                    f"the task logs {name} in the shape {tuple(values.shape)}. Give a row for each client."
+                )
+            named[logged(name)] = values.reshape(len(values), -1).to(primal_losses.dtype)
         detached = {name: losses.detach() for name, losses in named.items() if losses is not None}
         return Measurement(field, detached, point.buffers())
 
@@ -266,7 +278,7 @@ def _noting_inputs(networks: Mapping[str, nn.Module]) -> Iterator[dict[str, Exam
     with ExitStack() as hooks:
         for name, network in networks.items():
             if not isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
-                hooks.enter_context(network.register_forward_pre_hook(partial(note, name)))
+                hooks.enter_context(network.register_forward_pre_hook(partial(note, name), prepend=True))
         yield examples
 
 

@@ -109,6 +109,10 @@ class Game:
     def read_buffers(self) -> Buffers:
         return {name: buffer.detach().clone() for name, buffer in self._buffers().items()}
 
+    def unsaved_indices(self) -> Buffers:
+        saved = {f"{part}.{name}" for part, network in self.networks.items() for name in network.state_dict()}
+        return {name: each for name, each in self._buffers().items() if not (each.is_floating_point() or name in saved)}
+
     def frozen(self) -> dict[str, nn.Parameter]:
         weights = (pair for part, network in self.networks.items() for pair in network.named_parameters(part))
         return {name: weight for name, weight in weights if not weight.requires_grad}

@@ -8,7 +8,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ Pass = Callable[[Tensor, Batch, Buffers], Measurement]
 # The purpose of some noise, and its shape for one sample.
 Draw = tuple[str, tuple[int, ...]]
 
+# Marks the name of one of a batch's fields among a pass's tensors.
+FIELD = object()
 # Recording costs a few passes, which a rare shape of group would not earn back.
 PASSES_BEFORE_RECORDING = 3
 # Each graph keeps its inputs and outputs. Passes beyond these limits run as they are.
@@ -101,12 +103,16 @@ class Graphs:
         weights = batch.padding and batch.padding.weights
         own = {"z": z, "inputs": batch.inputs, "labels": batch.labels, "subgroups": batch.subgroups, "weights": weights}
         noise = {draw: batch.uniform(draw[0], *draw[1]) for draw in self._draws}
-        return {name: each for table in (own, buffers, noise) for name, each in table.items() if each is not None}
+        fields = {(FIELD, name): column for name, column in batch.fields.items()}
+        return {
+            name: each for table in (own, buffers, noise, fields) for name, each in table.items() if each is not None
+        }
 
     def _run(self, tensors: dict[Hashable, Tensor], buffers: list[str]) -> Measurement:
         padding = Padding(tensors["weights"], 0) if "weights" in tensors else None
         batch = Batch(tensors["inputs"], tensors["labels"], [], 0, (0, "", 0), None, tensors.get("subgroups"), padding)
-        own = {name: tensors[name] for name in buffers}
+        fields = {key[1]: x for key, x in tensors.items() if isinstance(key, tuple) and key[0] is FIELD}
+        batch, own = replace(batch, fields=fields), {name: tensors[name] for name in buffers}
         return self._measure(tensors["z"], _anonymous(batch, tensors.__getitem__), own)
 
     def _recorded(self, inputs: dict[Hashable, Tensor], buffers: list[str]) -> _Graph:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from fedminimax.compute.backbone import Backbone
 from fedminimax.compute.fusion import Fused, Mapped
 from fedminimax.compute.game import Buffers, Game
-from fedminimax.models.outputs import check_is_tensor
+from fedminimax.models.adapters import each_tensor
 from fedminimax.tasks import Batch
+from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.randomness import seed_torch
 
 
@@ -73,8 +74,7 @@ class ResidentPoint:
             else:
                 # The copy is for modules that change their input in place: the batch may be used again.
                 outputs = module(inputs[0].clone())
-        check_is_tensor(outputs, f"in training mode, the {network}")
-        return outputs[None].to(self._game.dtype)
+        return each_tensor(outputs, lambda rows: in_precision(rows[None], self._game.dtype))
 
     def buffers(self) -> Buffers:
         return {name: buffer[None] for name, buffer in self._game.read_buffers().items()}

@@ -1,7 +1,6 @@
 """What to change when training has failed."""
 
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.catalog import TASKS
 from fedminimax.config.settings import Config
 from fedminimax.config.values import AUTO
 from fedminimax.errors import flag
@@ -18,8 +17,8 @@ def advice(config: Config, dual_ran_away: bool = False) -> str:
 
 def _change(config: Config, dual_ran_away: bool) -> str:
     lower = [f"--server-lr (now {config.server_lr:g})"] if config.server_lr > 1 else []
-    if config.task in TASKS and config.task != "saddle":
-        wanted = SELF_TUNING | (SELF_TUNING_AUC if config.task == "auc" else {})
+    if config.task_kind not in ("", "saddle"):
+        wanted = SELF_TUNING | (SELF_TUNING_AUC if config.task_kind == "auc" else {})
         flags = [f"{flag(name)} {value}" for name, value in wanted.items() if getattr(config, name) != value]
         if lower:
             flags.append("--server-lr 1")

@@ -77,6 +77,7 @@ ALGORITHMS = Catalog(
     ("FedAdam", "fedadam:FedAdam", "FedAvg with Adam on the server"),
     ("AFL", "local_sgda:LocalSgda", "one step a round by every client, as for --task fair"),
     ("DRFA", "drfa:Drfa", "draws clients by their weights under --task fair, which the server moves"),
+    ("FedMM", "fedmm:FedMm", "local steps on an augmented Lagrangian, for domain-adversarial training"),
     ("Fed_Norm_SGDA", "fed_norm_sgda:FedNormSgda", "Local_SGDA that evens out unequal numbers of local steps"),
 )
 TASKS = Catalog(
@@ -87,6 +88,7 @@ TASKS = Catalog(
     ("robust", "robust:Robust", "a classifier against a perturbation of its inputs"),
     ("fair", "fair:Fair", "a classifier for its worst class, client or subgroup"),
     ("classify", "classify:Classify", "plain classification: a game with no dual player"),
+    ("regress", "regress:Regress", "regression on real-valued targets, with no dual player"),
     ("saddle", "saddle:Saddle", "a synthetic quadratic game whose solution is known"),
 )
 DATASETS = Catalog(
@@ -101,7 +103,7 @@ DATASETS = Catalog(
 )
 _ARRAYS = (
     ("named", "reading:NamedSource", "one of the datasets above"),
-    ("code", "sources.own_code:CodeSource", "arrays that a user's function returns"),
+    ("code", "sources.own_code:CodeSource", "arrays or a Dataset, from Python or from a user's function"),
     ("npz", "sources.npz:NpzSource", "a NumPy archive"),
     ("images", "sources.image_folder:ImageFolderSource", "a folder of images"),
     ("can", "sources.can:CanSource", "CAN logs"),
@@ -156,8 +158,18 @@ TRANSFORMS = Catalog(
     "reply transform",
     "federation.transforms",
     ("momentum", "momentum:WorkerMomentum", "a running sum of each client's updates"),
+    ("personal", "personal:WithoutPersonal", "the personal layers' part of each vector stays behind"),
     ("privacy", "privacy:ClientPrivacy", "each vector is clipped, and gets noise"),
     ("bf16", "precision:HalfPrecision", "16 bits a value"),
+    ("compress", "compression:Compression", "a compressor, with error feedback"),
+)
+COMPRESSORS = Catalog(
+    "compressor",
+    "federation",
+    ("topk", "compressors:TopK", "the given share of the values, the largest"),
+    ("randk", "compressors:RandK", "the given share of the values, drawn at random"),
+    ("bits", "compressors:Bits", "every value in 1 to 8 bits"),
+    ("lowrank", "compressors:LowRank", "each weight matrix as a product of the given rank"),
 )
 AGGREGATORS = Catalog(
     "aggregator",

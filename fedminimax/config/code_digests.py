@@ -5,6 +5,7 @@ import dis
 import hashlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -12,18 +13,18 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from fedminimax.config.catalog import is_hub_name
-from fedminimax.config.user_code import Reference
+from fedminimax.config.user_code import Reference, is_module
 
 # A dataset's code is not among these: the rows that it gives are compared.
-PARTS = ("algorithm", "task", "model")
+PARTS = ("algorithm", "task", "model", "aggregator", "attack", "compress")
 PACKAGE = __name__.partition(".")[0]
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 SCRIPT_TEST = "__name__ == '__main__'"
 
 
 def is_own(part: Any) -> bool:
-    return callable(part) or (isinstance(part, str) and ":" in part and not is_hub_name(part))
+    """As in topk:0.05, a number may follow the name of a built-in part."""
+    return callable(part) or (isinstance(part, str) and bool(re.search(r":(?![\d.])", part)))
 
 
 def digests_of(config: Any, parts: Iterable[str] = PARTS) -> dict[str, str]:
@@ -120,6 +121,8 @@ def _object(value: Any, seen: set[int]) -> Any:
     if id(value) in seen:
         return None
     seen.add(id(value))
+    if is_module(value):  # The code of its layers. Their shapes are compared elsewhere.
+        return _object(tuple(dict.fromkeys(map(type, value.modules()))), seen)
     if inspect.ismodule(value):
         return _module(value.__name__)
     if not isinstance(value, type | FunctionType):

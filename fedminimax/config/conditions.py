@@ -15,8 +15,8 @@ def always(config: Any) -> str:
     return ""
 
 
-def own_model(config: Any) -> str:
-    return "" if is_own(config.model) else "the model is built in"
+def own(part: str) -> Condition:
+    return lambda config: "" if is_own(getattr(config, part)) else f"{flag(part)} names no code of yours"
 
 
 def on(*switches: str) -> Condition:

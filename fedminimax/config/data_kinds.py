@@ -8,6 +8,7 @@ import lzma
 import os
 import re
 import zlib
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from fedminimax.config.catalog import DATASETS, SOURCES
 NO_SUFFIXES = ("named", "code", "images", "can", "table")
 # What a run's settings call data that lies at real sites, and its kind.
 AT_SITES = {f"{kind}-at-sites": kind for kind in SOURCES.names}
+# Likewise, rows that were given from Python.
+GIVEN_AS_OBJECTS = {"memory:rows": "code", "memory:frame": "table"}
 
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm")
@@ -39,8 +42,8 @@ def kind_of(dataset: str) -> str:
     """A name in `SOURCES`. The table reader says what is wrong with any other file."""
     if dataset in DATASETS:
         return "named"
-    if dataset in AT_SITES:
-        return AT_SITES[dataset]
+    if kind := (AT_SITES | GIVEN_AS_OBJECTS).get(dataset):
+        return kind
     path = Path(dataset)
     try:
         if not path.exists() and ":" in path.name:
@@ -48,6 +51,18 @@ def kind_of(dataset: str) -> str:
         return _kind_of_folder(path) if path.is_dir() else _kind_of_file(path)
     except (*UNREADABLE, ValueError):
         return "table"
+
+
+def is_frame(value: object) -> bool:
+    """Whether it is a data frame of pandas or polars, neither of which need be imported to tell."""
+    return any(kind.__name__ in ("DataFrame", "LazyFrame") for kind in type(value).__mro__)
+
+
+def holds_frames(value: object) -> bool:
+    """Whether it is a data frame, one with its labels beside it, or several of those."""
+    if isinstance(value, Mapping) and "x" not in value:
+        value = list(value.values())
+    return holds_frames(value[0]) if isinstance(value, list | tuple) and value else is_frame(value)
 
 
 def kind_by_suffix(path: Path) -> str | None:

@@ -102,6 +102,7 @@ CONFIG = Format(2, _config)
 STATUS = Format(1, _status)
 CHECKPOINT = Format(2, _checkpoint)
 MODEL = Format(1)
+PERSONAL_MODELS = Format(1)
 # A private run's account of the held-out counts that it has released.
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.

@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 LAST, BEST = "model.safetensors", "best.safetensors"
+# Each client's own weights.
+PERSONAL = "personal.safetensors"
 
 
 def model_of(run: Path) -> Path:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any, Self
 
-from fedminimax.config.catalog import TASKS, is_hub_name
+from fedminimax.config.catalog import ALGORITHMS, TASKS, is_hub_name
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.values import AUTO
 
@@ -22,7 +22,8 @@ class Recipe:
     # The recipe applies when each setting named here has one of the listed values. There are more keys: `data` is the
     # dataset's kind, `folder` whether it is one, `asynchronous` whether there is a --max-delay, `timm` whether the
     # model is timm's, `trained` whether there is an --init, `published` whether --recipe names a publication,
-    # `own_task` whether the task is a user's, and `auto` whether the primal rate is automatic.
+    # `own_task` whether the task is a user's that extends no built-in one, `auto` whether the primal rate is automatic,
+    # and `personalised` whether there are --personal layers. A subclass of a built-in part counts as that part.
     when: dict[str, list[Any]]
     settings: dict[str, Any]
     # More settings, each for one algorithm.
@@ -52,6 +53,11 @@ def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
         so_far |= {"asynchronous": bool(so_far["max_delay"]), "auto": so_far["primal_lr"] == AUTO}
         so_far |= {"timm": is_hub_name(so_far["model"]), "trained": bool(so_far["init"])}
         so_far |= {"published": so_far["recipe"] != "tuned", "own_task": so_far["task"] not in TASKS}
+        if so_far["own_task"] and so_far["base_task"]:
+            so_far |= {"task": so_far["base_task"], "own_task": False}
+        if so_far["algorithm"] not in ALGORITHMS and so_far["base_algorithm"]:
+            so_far["algorithm"] = so_far["base_algorithm"]
+        so_far["personalised"] = bool(so_far["personal"])
         if so_far["image_column"]:
             so_far["data"] = "listed images"
         if all(so_far[name] in accepted for name, accepted in recipe.when.items()):

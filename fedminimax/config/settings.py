@@ -10,7 +10,7 @@ from typing import Any, Self
 from fedminimax.config import recipes, starting, stored, values
 from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
 from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TABULAR, TASKS
-from fedminimax.config.conditions import both, data_is, either, equals, lists, on, own_model
+from fedminimax.config.conditions import both, data_is, either, equals, lists, on, own
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
 from fedminimax.config.step_counts import count_or_range
@@ -21,6 +21,7 @@ from fedminimax.config.values import (
     number,
     one_of,
     or_auto,
+    part_in,
     positive_number,
     several,
     share,
@@ -29,7 +30,7 @@ from fedminimax.config.values import (
 from fedminimax.errors import InputError
 
 GAN_LOSSES = ("non_saturating", "relativistic", "hinge", "wgan_gp")
-LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", *GAN_LOSSES)
+LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", "huber", *GAN_LOSSES)
 RECIPES = ("tuned", "published", "cdma-paper", "cdma-code", "guerraoui", "codasca-cifar")
 MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
@@ -38,9 +39,9 @@ HAS_IMAGE_FILES = data_is("images", "table", otherwise="the data is not read fro
 ADAM, SGD = equals("optimiser", "adam"), equals("optimiser", "sgd")
 IS_LIBSVM = data_is("libsvm", otherwise="the data is not a LIBSVM file")
 ATTACKED, PRIVATE = on("byzantine"), equals("dp", "example", "client")
-HAS_FACTOR = both(ATTACKED, equals("attack", *USUAL_FACTORS))
+HAS_FACTOR = both(ATTACKED, either(equals("attack", *USUAL_FACTORS), own("attack")))
 SEARCHES, BUCKETS = both(HAS_FACTOR, equals("attack_factor", "search")), lists("pre_aggregator", "bucketing")
-DEFENDS = either(equals("aggregator", *AGGREGATORS.names[1:]), on("pre_aggregator"))
+DEFENDS = either(equals("aggregator", *AGGREGATORS.names[1:]), own("aggregator"), on("pre_aggregator"))
 TOLERATES, FILTERS_UPDATES = either(DEFENDS, equals("filter", "kardam")), equals("filter", "zeno++", "kardam")
 CENTERED, ZENO = equals("aggregator", "centered_clipping"), equals("filter", "zeno++")
 SERVER_HAS_ROWS, NOISY = equals("filter", "zeno++", "server_only"), either(PRIVATE, on("step_epsilon"))
@@ -65,6 +66,7 @@ table = Group("Tables", "task", data_is(*TABULAR, otherwise="the data is not a t
 judging = Group("Validation and comparison")
 federation = Group("Clients")
 steps = Group("Steps")
+sending = Group("What clients send, and what they keep")
 method = Group("Settings of some algorithms")
 local = Group("Local optimiser, for every algorithm")
 hostile = Group("Hostile clients")
@@ -79,7 +81,9 @@ class Config:
     """The settings of a run. Those left out come from the recipes for its task, dataset and algorithm.
 
     Each setting is a keyword and an attribute, named as its flag is, with `_` for `-`. `task`, `algorithm`, `dataset`
-    and `model` may also be the class or function itself, though a stored run can name only one that can be imported.
+    and `model` may also be the class or function itself, as may an `aggregator`, `attack`, `partition`, `compress` and
+    each of `metrics`. `dataset` also takes the rows themselves, and `model` a module, which is copied. A stored run can
+    name only what can be imported.
 
     Methods:
         from_file(path, **overrides): Reads a TOML file, such as a run's `config.toml`.
@@ -92,16 +96,26 @@ class Config:
     8
     """
 
-    task: str = what("auc", values.part_in(TASKS), "the game to play: a name, or file.py:Class")
+    task: str = what("auc", part_in(TASKS), "the game to play: a name, or file.py:Class")
     task_args: Mapping[str, Any] = what({}, values.keywords, "your own task's arguments, as in margin=2")
-    algorithm: str = what("CDMA_ONE", values.part_in(ALGORITHMS), "the federated algorithm: a name, or file.py:Class")
+    base_task: str = what(
+        "", values.optional(name_in(TASKS)), "whose defaults your task takes (default: its parent's)", when=own("task")
+    )
+    algorithm: str = what("CDMA_ONE", part_in(ALGORITHMS), "the federated algorithm: a name, or file.py:Class")
     algorithm_args: Mapping[str, Any] = what({}, values.keywords, "your own algorithm's settings, as in beta=0.9")
+    base_algorithm: str = what(
+        "", values.optional(name_in(ALGORITHMS)), "likewise, for your algorithm", when=own("algorithm")
+    )
     model: str | Callable[..., Any] = what(
         "mlp", values.model, "a name, timm/NAME, file.py:name or module:name", "task"
     )
     model_args: Mapping[str, Any] = what({}, values.keywords, "the model's arguments, as in hidden=64,32", "task")
     model_output: str = what(
-        "auto", one_of("auto", "logits"), "auto undoes a final sigmoid or softmax; logits never", "task", when=own_model
+        "auto",
+        one_of("auto", "logits"),
+        "auto undoes a final sigmoid or softmax; logits never",
+        "task",
+        when=own("model"),
     )
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task")
     margin: float = what(1, positive_number, "auc_margin: the margin m", "task", when=equals("loss", "auc_margin"))
@@ -182,6 +196,7 @@ class Config:
     folds: int | str = judging(0, values.folds, "cross-validate in this many folds; clients leaves each out", "task")
     fold: int = judging(0, whole(0, 1000), "run only this fold, counted from 1", "task")
     baselines: bool = judging(False, boolean, "also train on pooled data and on each client alone", "task", fixed=False)
+    metrics: Sequence[str] = judging((), values.functions, "more of them, each file.py:name(outputs, targets)", "task")
     only_client: str = judging("", values.optional_text, "train on this client's rows alone", "task")
 
     clients: int = federation(20, whole(1, 10_000_000), "how many clients share the data")
@@ -191,7 +206,7 @@ class Config:
     weighting: str = federation(
         "pooled", one_of(*WEIGHTINGS), "pooled: every row alike; equal; or samples", when=WEIGHS
     )
-    partition: str = federation("label", name_in(PARTITIONS), "how the rows are dealt to clients", "task")
+    partition: str = federation("label", part_in(PARTITIONS), "how rows are dealt: a name, or file.py:name", "task")
     similarity: float = federation(0, share, "label: the share of rows scattered at random", "partition")
     concentration: float = federation(0.5, number(1e-6), "dirichlet, quantity: lower is less even", "partition")
     classes_per_client: int = federation(2, whole(1), "shards: the classes that each client holds", "partition")
@@ -207,6 +222,14 @@ class Config:
     dual_server_lr: float = steps(0, number(), "the dual player's own such multiplier; 0 takes --server-lr")
     server_momentum: float = steps(0, share, "heavy-ball momentum on the aggregated updates")
     worker_momentum: float = steps(0, share, "each client keeps heavy-ball momentum on its updates, and sends that")
+
+    compress: str = sending("", values.compressor, "topk:0.05, randk:0.05, bits:4, lowrank:2 or file.py:Class")
+    compress_args: Mapping[str, Any] = sending({}, values.keywords, "your compressor's arguments", when=own("compress"))
+    error_feedback: bool = sending(True, boolean, "clients send later what compression left out", when=on("compress"))
+    personal: Sequence[str] = sending((), several(values.text), "head, or the layers that stay with each client")
+    fine_tune_steps: int = sending(
+        0, whole(0, 100_000), "each client's own steps after training, on its personal layers or on all", fixed=False
+    )
 
     prox: float = method(0, number(), "strength of the pull towards the anchor", "algorithm")
     stage_steps: int = method(4000, whole(1), "local steps between moves of the anchor", "algorithm")
@@ -240,10 +263,10 @@ class Config:
     decay_time: float = local(0, number(), "rates fall as 1/(1 + round/this); 0 is off")
 
     byzantine: int = hostile(0, whole(0), "how many of the clients attack")
-    attack: str = hostile("sign_flip", name_in(ATTACKS), "what they send; see `list attacks`", when=ATTACKED)
+    attack: str = hostile("sign_flip", part_in(ATTACKS), "one of `list attacks`, or file.py:name", when=ATTACKED)
     attack_factor: float | str = hostile(0, values.factor, "a number, or search; 0 is the usual one", when=HAS_FACTOR)
     search_probes: int = hostile(16, whole(1, 1000), "how many factors a search tries each round", when=SEARCHES)
-    aggregator: str = hostile("mean", name_in(AGGREGATORS), "how replies are combined; see `list aggregators`")
+    aggregator: str = hostile("mean", part_in(AGGREGATORS), "one of `list aggregators`, or file.py:name")
     pre_aggregator: Sequence[str] = hostile((), several(name_in(PRE_AGGREGATORS)), "any of nnm, bucketing and arc")
     tolerate: int = hostile(None, whole(0), "f, the hostile to withstand (default: --byzantine, or 1)", when=TOLERATES)
     strata: bool = hostile(
@@ -286,6 +309,7 @@ class Config:
     time_limit: float = job(0, values.duration, "save and stop after this long, as in 8h or 1-12:00:00; 0 is off")
     timeout: float = job(600, values.duration, "how long a rank waits for the others before it gives up")
     charts: bool = job(True, boolean, "false draws none, which saves a short run a second or two")
+    quiet: bool = job(False, boolean, "print nothing but warnings and errors")
     device: str = job("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
     fuse: bool = job(True, boolean, "step clients together, and keep a frozen backbone's outputs, where possible")
     cuda_graphs: bool = job(False, boolean, "on a GPU, replay each pass as a CUDA graph, where possible")
@@ -308,6 +332,11 @@ class Config:
             vars(self).update(local_epochs=0)
         self._fit_cohort()
         self._check_combinations()
+
+    @property
+    def task_kind(self) -> str:
+        """The built-in task that this one is or extends. Empty for a user's task that extends none."""
+        return self.task if self.task in TASKS else self.base_task
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:

@@ -9,7 +9,7 @@ DATA_WORDS = (
     *("positive", "drop_columns", "categorical", "numeric", "missing"),
 )
 # The other lists whose order means nothing.
-UNORDERED = ("freeze", "decay_at")
+UNORDERED = ("freeze", "personal", "decay_at")
 
 
 def respelt(setting: str, stored: Any, given: Any) -> bool:

@@ -67,4 +67,6 @@ def as_toml(settings: Mapping[str, Any]) -> str:
 
 
 def plain(value: Any) -> Any:
-    return str(Reference.to(value)) if callable(value) else value
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    return str(Reference.to(value)) if callable(value) or isinstance(value, Reference) else value

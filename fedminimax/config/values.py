@@ -10,8 +10,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedminimax.config.catalog import ALL_MODELS, DATASETS, FEATURE_NETWORKS, Catalog, is_hub_name, normalised
-from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.config.catalog import (
+    ALL_MODELS,
+    COMPRESSORS,
+    DATASETS,
+    FEATURE_NETWORKS,
+    Catalog,
+    is_hub_name,
+    normalised,
+)
+from fedminimax.config.data_kinds import AT_SITES, GIVEN_AS_OBJECTS, holds_frames
 from fedminimax.config.user_code import Reference
 from fedminimax.errors import InputError, suggestion
 
@@ -185,29 +193,64 @@ def text_encoding(value: Any) -> str:
     return word
 
 
+def optional(read: Reader) -> Reader:
+    return lambda value: "" if value == "" else read(value)
+
+
 def name_in(catalog: Catalog) -> Reader:
     return lambda value: catalog[text(value)].name
 
 
 def part_in(catalog: Catalog) -> Reader:
-    """A built-in name, `file.py:name`, `package.module:name`, or, from Python, the class itself."""
+    """A built-in name, `file.py:name`, `package.module:name`, or, from Python, the class or function itself."""
 
     def read(value: Any) -> str:
         if callable(value) or isinstance(value, Reference):
             return Reference.to(value)
         word = text(value)
         is_code = word.endswith(".py") or ":" in word
-        return _code(word, f"is the {catalog.kind}, as in mine.py:Name", "class") if is_code else catalog[word].name
+        return _code(word, f"is the {catalog.kind}, as in mine.py:Name", "name") if is_code else catalog[word].name
 
     return read
 
 
-def dataset(value: Any) -> str:
-    """A built-in name, a path, `file.py:name`, `package.module:name`, or, from Python, the function itself."""
+def functions(value: Any) -> tuple[str, ...]:
+    """Several of `file.py:name`, or from Python the functions themselves, in a list or under their names."""
+
+    def one(each: Any) -> str:
+        is_object = callable(each) or isinstance(each, Reference)
+        return Reference.to(each) if is_object else _code(text(each), "is the metric, as in mine.py:error")
+
+    if isinstance(value, Mapping):
+        return tuple(Reference.to(function, text(name)) for name, function in value.items())
+    return several(one)(value)
+
+
+def compressor(value: Any) -> str:
+    """NAME:AMOUNT, `file.py:Class`, `package.module:Class`, or, from Python, the class itself."""
     if callable(value) or isinstance(value, Reference):
         return Reference.to(value)
+    name, _, amount = (word := optional_text(value)).partition(":")
+    if word.lower() in ("", "none"):
+        return ""
+    if name not in COMPRESSORS and (word.endswith(".py") or amount[:1].isidentifier() or ".py:" in word):
+        return _code(word, "compresses, as in mine.py:Name", "class")
+    name = COMPRESSORS[name].name
+    read = {"bits": whole(1, 8), "lowrank": whole(1, 4096)}.get(name, number(0, 1, exclusive=True))
+    try:
+        return f"{name}:{read(amount):g}"
+    except InputError as error:
+        raise InputError(f"after {name}: {error} Write as in topk:0.05, bits:4 or lowrank:2.") from None
+
+
+def dataset(value: Any) -> str:
+    """A built-in name, a path, `file.py:name`, `package.module:name`, or, from Python, the function or the rows."""
+    if isinstance(value, Reference) or (callable(value) and not hasattr(value, "__getitem__")):
+        return Reference.to(value)
+    if not isinstance(value, str | os.PathLike | numbers.Real):
+        return Reference.to(value, "frame" if holds_frames(value) else "rows")
     word = text(value)
-    if word in AT_SITES:
+    if word in AT_SITES or word in GIVEN_AS_OBJECTS:
         return word
     is_code = re.fullmatch(r".*\.py(:\w*)?|[\w.]*:\w*", word)
     if is_code and (word.endswith(".py") or not Path(word).exists()):
@@ -218,7 +261,7 @@ def dataset(value: Any) -> str:
 
 
 def model(value: Any) -> Any:
-    """A built-in name, one on the hub, `file.py:name`, `package.module:name`, or, from Python, the factory itself."""
+    """A built-in name, one on the hub, `file.py:name`, `package.module:name`, or from Python a factory or a module."""
     if callable(value):
         return value
     word = text(value)

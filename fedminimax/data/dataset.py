@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedminimax.data.images.cache import concatenated, fits, taken
 from fedminimax.utils.digest import digest
+from fedminimax.utils.inputs import Part, made_up, packed
 
 if TYPE_CHECKING:
     from fedminimax.data.partition import Partition
@@ -21,6 +22,12 @@ Indices = NDArray[np.int64]
 
 TEST_SHARE = 0.2
 SPLIT_SEED = 20230207
+# The fields that mean something to every task: a factor on the row's loss, and a label that is a real number.
+WEIGHT, TARGET = "weight", "target"
+# The label of a row that has none.
+UNLABELLED = -1
+# A token becomes so many values in a network, at the least.
+VALUES_OF_A_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,9 @@ class Samples:
     """The rows of one split. `len(samples)` counts them.
 
     Attributes:
-        labels: Each row's class number.
+        labels: Each row's class number, or −1 if it has none. Of real-valued labels, it is the row's decile.
+        targets: Labels that were given as floats, and otherwise `labels`.
+        fields: The rows' other numbers, by name.
         shape: The shape of one row.
 
     Methods:
@@ -47,13 +56,19 @@ class Samples:
     groups: NDArray[Any] | None = None
     # Each row's place in `Dataset.subgroups`, where there are any.
     subgroups: Tensor | None = None
+    fields: Mapping[str, Tensor] = field(default_factory=dict)
+    # Where a row has several named inputs, `values` holds them packed.
+    parts: tuple[Part, ...] = ()
     is_remote: ClassVar[bool] = False
+    is_lazy: ClassVar[bool] = False
 
     @classmethod
     def joined(cls, first: Self, second: Self) -> Self:
         pairs = ((first.owners, second.owners), (first.groups, second.groups))
         owners, groups = (None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs)
-        return cls(concatenated(first.values, second.values), torch.cat([first.labels, second.labels]), owners, groups)
+        values, labels = concatenated(first.values, second.values), torch.cat([first.labels, second.labels])
+        fields = {name: torch.cat([rows, second.fields[name]]) for name, rows in first.fields.items()}
+        return replace(first, values=values, labels=labels, owners=owners, groups=groups, subgroups=None, fields=fields)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -71,7 +86,17 @@ class Samples:
         return self.labels.device
 
     def class_counts(self, classes: int) -> Tensor:
-        return self.labels.bincount(minlength=classes)
+        return (self.labels - UNLABELLED).bincount(minlength=classes + 1)[1:]
+
+    @property
+    def targets(self) -> Tensor:
+        return self.fields.get(TARGET, self.labels)
+
+    @property
+    def row_size(self) -> int:
+        """A row's values, as a measure of the work that it takes."""
+        sizes = [(part.size, part.type) for part in self.parts] or [(math.prod(self.shape), self.dtype)]
+        return sum(size * (VALUES_OF_A_TOKEN if dtype == torch.int64 else 1) for size, dtype in sizes)
 
     def inputs(self, rows: Tensor | slice) -> Tensor:
         """The rows as a model sees them, pixels scaled to [−1, 1]."""
@@ -79,18 +104,35 @@ class Samples:
             values = self.values[rows].clone()  # A model may change its input in place.
         else:
             values = self.values.index_select(0, rows.flatten().to(self.values.device)).unflatten(0, rows.shape)
-        values = values.to(self.labels.device)
-        return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
+        return scaled(values.to(self.labels.device))
+
+    def drawn(self, rows: Tensor, place: tuple[int | str, ...], steps: Sequence[int]) -> Tensor:
+        """The inputs of a matrix of rows to train on. Random transforms go by `place` and each line's step."""
+        return self.inputs(rows)
+
+    def fields_of(self, rows: Tensor | Indices) -> dict[str, Tensor]:
+        return {name: column[rows] for name, column in self.fields.items()}
+
+    def fingerprint(self) -> Tensor:
+        """What stands for the inputs in a digest."""
+        return self.values
 
     def probes(self) -> "Samples":
         """Two inputs of this shape that rest on no data. Their values, from 0 to 1, are also valid as tokens."""
         ramp = torch.linspace(0, 1, math.prod(self.shape), device=self.device)
         zeros = torch.zeros(2, dtype=torch.int64, device=self.device)
-        return Samples(torch.stack([ramp, 1 - ramp]).view(2, *self.shape), zeros, subgroups=zeros)
+        values = torch.stack([ramp, 1 - ramp]).view(2, *self.shape)
+        if self.parts or self.dtype == torch.int64:
+            values = packed(made_up(values, self.parts)) if self.parts else values.round().long()
+        fields = {name: column.new_ones(2, *column.shape[1:]) for name, column in self.fields.items()}
+        return Samples(values, zeros, subgroups=zeros, fields=fields, parts=self.parts)
 
     def select(self, rows: Indices) -> "Samples":
         owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))
-        return Samples(taken(self.values, rows), self.labels[rows], owners, groups, self.subgroups_of(rows))
+        columns: dict[str, Any] = {"subgroups": self.subgroups_of(rows), "fields": self.fields_of(rows)}
+        return replace(
+            self, values=taken(self.values, rows), labels=self.labels[rows], owners=owners, groups=groups, **columns
+        )
 
     def subgroups_of(self, rows: Tensor | Indices) -> Tensor | None:
         return None if self.subgroups is None else self.subgroups[rows]
@@ -99,7 +141,20 @@ class Samples:
         """If `streamed`, the values stay where they are, and `inputs` brings them over batch by batch."""
         values = self.values if streamed else self.values.to(device)
         subgroups = None if self.subgroups is None else self.subgroups.to(device)
-        return replace(self, values=values, labels=self.labels.to(device), subgroups=subgroups)
+        fields = {name: column.to(device) for name, column in self.fields.items()}
+        return replace(self, values=values, labels=self.labels.to(device), subgroups=subgroups, fields=fields)
+
+
+def scaled(values: Tensor) -> Tensor:
+    return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
+
+
+def deciles(targets: NDArray[Any], stratified: bool) -> tuple[Indices, tuple[str, ...]]:
+    """Classes by which real-valued targets are split and dealt. A private run has one, since one row moves them all."""
+    first = targets.reshape(len(targets), -1)[:, 0]
+    edges = np.quantile(first, np.arange(1, 10) / 10) if stratified else []
+    tenths, labels = np.unique(np.searchsorted(edges, first), return_inverse=True)
+    return labels, tuple(f"decile {tenth + 1}" for tenth in tenths)
 
 
 @dataclass(frozen=True)
@@ -125,13 +180,22 @@ class Dataset:
     subgroups: Sequence[str] = ()
     # In a private run, these stand for `label_counts`.
     noisy_counts: list[list[int]] | None = None
+    # Whether some training rows have no label, though others do.
+    lacks_labels: bool = False
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:
         """For data that brings no test set."""
-        held_out = held_out_rows(samples.labels.numpy() * stratified, samples.owners)
+        held_out = (labels := samples.labels.numpy()) != UNLABELLED
+        owners = None if samples.owners is None else samples.owners[held_out]
+        held_out[held_out] = held_out_rows(labels[held_out] * stratified, owners)
         train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         return cls(samples.select(train), samples.select(test), classes, own_test=False)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a row is one tensor in memory and one class."""
+        return not (self.train.is_lazy or self.train.parts or self.train.fields or self.lacks_labels)
 
     def class_sizes(self) -> tuple[int, ...]:
         if self.noisy_counts and not self.multilabel:
@@ -161,7 +225,8 @@ class Dataset:
         parts = [part for part in (self.train, self.validation, self.test) if part is not None]
         return digest(
             json.dumps([self.classes, self.encoding]),
-            *(tensor for part in parts for tensor in (part.values, part.labels)),
+            *(tensor for part in parts for tensor in (part.fingerprint(), part.labels)),
+            *(column for part in parts for column in part.fields.values()),
             *(part.subgroups for part in parts if part.subgroups is not None),
         )
 

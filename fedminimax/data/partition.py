@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedminimax.config.catalog import PARTITIONS
+from fedminimax.config.user_code import call_part, load_part
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.specs import DealSpec
 from fedminimax.errors import InputError, suggestion
@@ -66,8 +67,8 @@ class Partition:
         return np.bincount(labels[self.rows], np.repeat(1 / self.sizes, self.sizes), classes) / len(self)
 
     def class_counts(self, clients: Indices, labels: Indices, classes: int) -> Indices:
-        """A [clients, classes] table of sample counts."""
-        return np.stack([np.bincount(labels[self[client]], minlength=classes) for client in clients])
+        """A [clients, classes] table of sample counts. A row with no label is in none."""
+        return np.stack([np.bincount(labels[self[client]] + 1, minlength=classes + 1)[1:] for client in clients])
 
 
 def are_even(sizes: Indices) -> bool:
@@ -83,7 +84,12 @@ def deal(spec: DealSpec, dataset: Dataset) -> tuple[DealSpec, Partition]:
         dataset = replace(dataset, train=train.select(firsts))
     spec = _fit_clients(spec, name, dataset, "training rows" if members is None else "training groups")
     options = {setting: getattr(spec, setting) for setting in settings_of(name)}
-    dealt = PARTITIONS.load(name)(dataset, spec.clients, stream(spec.partition_seed, "partition"), **options)
+    partitioner, rng = load_part(PARTITIONS, name), stream(spec.partition_seed, "partition")
+    if name in PARTITIONS:
+        dealt = partitioner(dataset, spec.clients, rng, **options)
+    else:
+        labels = dataset.train.labels.numpy().copy()
+        dealt = _of_users_owners(call_part("partition", partitioner, labels, spec.clients, rng), len(labels), spec)
     if members is None:
         return spec, dealt
     owners = np.empty(len(dataset.train), dtype=np.int64)
@@ -110,8 +116,19 @@ def alone(name: str, dataset: Dataset, partition: Partition) -> tuple[Dataset, P
 
 def settings_of(partition: str) -> list[str]:
     """The settings that a partitioner uses are its keyword-only parameters."""
+    if partition not in PARTITIONS:
+        return []
     parameters = inspect.signature(PARTITIONS.load(partition)).parameters.values()
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def _of_users_owners(returned: Any, rows: int, spec: DealSpec) -> Partition:
+    owners = np.asarray(returned, dtype=object if isinstance(returned, list) else None)
+    if owners.shape != (rows,) or not set(owners.astype(str)) <= set(map(str, range(spec.clients))):
+        raise InputError(f"your partition must return {rows:,} whole numbers: each row's client, below {spec.clients}.")
+    if empty := np.setdiff1d(range(spec.clients), owners.astype(np.int64)).tolist():
+        raise InputError(f"your partition leaves client {empty[0]} without rows. Give each some, or lower --clients.")
+    return Partition.of_owners(owners.astype(np.int64))
 
 
 def _fit_clients(spec: DealSpec, partition: str, dataset: Dataset, unit: str) -> DealSpec:

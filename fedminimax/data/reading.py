@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from fedminimax.config.catalog import DATASETS, SOURCES, TABULAR
-from fedminimax.config.data_kinds import AT_SITES, kind_by_suffix, kind_of
+from fedminimax.config.data_kinds import AT_SITES, holds_frames, kind_by_suffix, kind_of
 from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, fits
 from fedminimax.data.images.decoding import resized, resized_blocks
@@ -47,6 +47,8 @@ def read_dataset(spec: DataSpec) -> Dataset:
 
 def read_new_rows(new: NewRows) -> Inputs:
     """A model of plain arrays or images takes them in any form, and any other only what it was trained on."""
+    if new.objects is not None:
+        return _read_given(new)
     if not new.path.exists():
         raise InputError(f"{new.path} does not exist. Give the file or folder of the rows to predict on.")
     check_encoding(new.encoding)
@@ -57,6 +59,17 @@ def read_new_rows(new: NewRows) -> Inputs:
     elif (kind := kind_by_suffix(new.path) or "table") in TABULAR:
         kind = "table"  # It may list images.
     return SOURCES.load(kind).new_rows(new)
+
+
+def _read_given(new: NewRows) -> Inputs:
+    check_encoding(new.encoding)
+    has_columns = bool(new.encoding and (new.encoding["kind"] == "table" or "image" in new.encoding))
+    if holds_frames(new.objects) and has_columns:
+        return SOURCES.load("table").new_rows(new)
+    if new.encoding and new.encoding["kind"] != "images":
+        wanted = "a data frame with its columns" if has_columns else "a file of that kind"
+        raise InputError(f"the model was trained on data of the kind {new.encoding['kind']}. Give {wanted}.")
+    return SOURCES.load("code").new_rows(new)
 
 
 def check_encoding(encoding: Encoding | None) -> None:
@@ -72,6 +85,8 @@ def _at_image_size(dataset: Dataset, spec: DataSpec) -> Dataset:
         return dataset
     shape = dataset.train.shape
     # Floats are used as given, so they may have their channels last.
+    if dataset.train.is_lazy:
+        raise InputError("--image-size would load all of the Dataset. Resize in its own transform, and leave it out.")
     if len(shape) != 3 or shape[2] <= 4 < shape[0] or dataset.encoding:
         raise InputError(
             f"--image-size needs images of shape (channels, height, width), and a row of {spec.dataset} "

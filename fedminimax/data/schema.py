@@ -158,7 +158,7 @@ class Schema:
         places = torch.tensor(list(codes))
 
         def relabel(part: Samples) -> Samples:
-            return Samples(part.values, places[part.labels], subgroups=part.subgroups)
+            return replace(part, labels=places[part.labels], owners=None, groups=None)
 
         train, test = (relabel(part) for part in (dataset.train, dataset.test))
         validation = dataset.validation and relabel(dataset.validation)
@@ -179,6 +179,7 @@ class RemoteSamples(Samples):
     def __repr__(self) -> str:
         return f"RemoteSamples({len(self):,} rows of shape {self._shape})"
 
+    fields = property(lambda self: {})
     shape = property(lambda self: self._shape)
     dtype = property(lambda self: self._dtype)
     device = property(lambda self: self._counts.device)

@@ -18,6 +18,7 @@ from fedminimax.data.labels import Labelled
 from fedminimax.data.schema import ROLES, Layout, Schema, Summary
 from fedminimax.data.specs import DataSpec, ImageSpec, Reading
 from fedminimax.errors import InputError
+from fedminimax.utils.inputs import Part
 
 if TYPE_CHECKING:
     import polars as pl
@@ -58,6 +59,8 @@ class NewRows(Spec):
     """A file or folder to encode as a trained model's rows were."""
 
     path: Path
+    # Rows from Python, of which `path` is then only the name.
+    objects: Any = None
     reading: Reading
     images: ImageSpec
     image_column: str
@@ -69,6 +72,7 @@ class NewRows(Spec):
     encoding: Encoding | None
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
+    parts: Sequence[Part] = ()
     multilabel: Sequence[str] = ()
     run_dataset: str = ""
     run_image_root: str = ""
@@ -142,7 +146,12 @@ class ArraySource(Source):
 
     def __init__(self, spec: DataSpec, site: Site) -> None:
         data = self._dataset = site.read(spec)
-        self.layout = Layout(shape=data.train.shape, is_pixels=data.train.values.dtype == torch.uint8)
+        if data.train.parts or data.train.fields or data.lacks_labels or data.train.dtype == torch.int64:
+            raise InputError(
+                "sites agree on rows of floats or pixels with one class each. Simulate integer or named inputs, "
+                "weights, further fields and rows without a label."
+            )
+        self.layout = Layout(shape=data.train.shape, is_pixels=data.train.dtype == torch.uint8)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
         data = self._dataset

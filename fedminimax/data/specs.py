@@ -48,12 +48,18 @@ class ColumnSpec(Spec):
     categorical: Sequence[str]
     numeric: Sequence[str]
     task: str
+    task_kind: str
     fair_groups: str
+
+    @property
+    def may_be_real(self) -> bool:
+        """Whether the task takes labels that are real numbers."""
+        return self.task_kind in ("regress", "")
 
     @property
     def has_sides(self) -> bool:
         """Whether the classes are divided into positive and negative."""
-        return self.task == "auc" or bool(self.positive)
+        return self.task_kind == "auc" or bool(self.positive)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.data.dataset import SPLIT_SEED, TEST_SHARE, Dataset, Indices, Samples
+from fedminimax.data.dataset import SPLIT_SEED, TEST_SHARE, UNLABELLED, Dataset, Indices, Samples
 from fedminimax.data.specs import SplitSpec
 from fedminimax.errors import InputError
 
@@ -48,6 +48,7 @@ def resplit(dataset: Dataset, spec: SplitSpec) -> Dataset:
     rows = Samples.joined(dataset.train, dataset.test) if spec.folds and not dataset.own_test else dataset.train
     given = None if spec.folds else np.full(len(rows), TRAIN)
     assigned = roles(spec, rows.labels.numpy(), rows.owners, rows.groups, given)
+    assigned[rows.labels.numpy() == UNLABELLED] = TRAIN
     train, validation, test = by_role(rows, assigned)
     validation = dataset.validation or validation
     return replace(dataset, train=train, validation=validation, test=test if spec.folds else dataset.test)

@@ -1,12 +1,15 @@
 """From a run's settings to its worker and its server. Below this, each component has only the settings that it uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Game
-from fedminimax.compute.store import StateLayout
+from fedminimax.compute.personal import OWN, PersonalLayers
+from fedminimax.compute.store import Shape, StateLayout
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust, versions_kept, weighs_by_samples
 from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
@@ -34,26 +37,28 @@ from fedminimax.federation.sampling import Sampling
 from fedminimax.federation.server import Server, ServerCode, ServerSpec
 from fedminimax.federation.simulation.attacks import Attackers, AttackSpec
 from fedminimax.federation.simulation.delays import Delays
-from fedminimax.federation.transforms import ReplyTransform
+from fedminimax.federation.transforms import ReplyTransform, Traffic
 from fedminimax.federation.worker import ClientCode, Worker
 from fedminimax.privacy.budget import Budget, BudgetSpec
 from fedminimax.utils.capacity import check_memory
 
 # A private run plans its later rounds by these.
 MOST_DRY_ROUNDS = 1000
+# In so many rounds, an algorithm has shown every vector that it sends.
+ROUNDS_SEEN = 32
 INDEX_BYTES = 8
 
 
+class Code(ClientCode, ServerCode, Protocol):
+    """An algorithm."""
+
+
 def build_worker(
-    config: Config, code: ClientCode, engine: Engine, partition: Partition, cohort: int, ranks: int = 1
+    config: Config, code: Code, engine: Engine, partition: Partition, strata: Strata, ranks: int = 1
 ) -> Worker:
-    """The clients of `partition` take part, `cohort` of them in a round."""
+    """The clients of `partition` take part, as many in a round as the strata's quotas say."""
     compatibility.check_model(config, engine)
-    game, kinds = engine.game, map(TRANSFORMS.load, TRANSFORMS.names)
-    transforms: list[ReplyTransform] = [kind.of(config) for kind in kinds if kind.feature.is_on(vars(config))]
-    shapes = {name: code.state_shape(name, game) for name in code.client_state}
-    for transform in transforms:
-        shapes |= transform.state_shapes(game)
+    game, cohort, personal = engine.game, sum(strata.quotas), PersonalLayers(config.personal, engine.game)
     spec = ClientSpec.of(
         config,
         sampling=Sampling.of(config, clients=len(partition), clients_per_round=cohort),
@@ -65,9 +70,27 @@ def build_worker(
         # A user's algorithm may read a batch, and augmentation draws for all of it at once.
         pads=engine.takes_padding and config.algorithm in ALGORITHMS and not config.augment,
     )
-    budget = None if config.dp == "none" else _budget(config, partition.sizes, cohort, clients_remember=bool(shapes))
-    layout = StateLayout(shapes, game.per_player(0, 0))
-    return Worker(spec, code, engine, partition, transforms, layout, (config.client_memory << 20) // ranks, budget)
+
+    def worker_with(transforms: Sequence[ReplyTransform]) -> Worker:
+        shapes = {name: code.state_shape(name, game) for name in code.client_state}
+        shapes |= {OWN: (personal.state_size,)} if personal.state_size else {}
+        for transform in transforms:
+            shapes |= transform.state_shapes(game)
+        budget = None if config.dp == "none" else _budget(config, partition.sizes, cohort, bool(shapes))
+        layout, memory = StateLayout(shapes, game.per_player(0, 0)), (config.client_memory << 20) // ranks
+        return Worker(spec, code, engine, partition, transforms, layout, memory, personal, budget)
+
+    def vectors_after(transforms: Sequence[ReplyTransform]) -> dict[tuple[str, str], Shape]:
+        worker = worker_with(transforms)
+        return _dry_run(_server_spec(config, code, worker, strata), code, game, worker, ROUNDS_SEEN, None).shapes
+
+    chain: list[ReplyTransform] = []
+    fields = code.fields_sent if cohort >= len(partition) and spec.replies_add_up and not config.max_delay else ()
+    for kind in map(TRANSFORMS.load, TRANSFORMS.names):
+        if kind.feature.is_on(config):
+            traffic = Traffic(game, personal, fields, config.dataset in AT_SITES, partial(vectors_after, tuple(chain)))
+            chain.append(kind.of(config, **{"traffic": traffic} if "traffic" in kind.__dataclass_fields__ else {}))
+    return worker_with(chain)
 
 
 def build_server(
@@ -82,20 +105,9 @@ def build_server(
 ) -> Server:
     """`remote` is for a transport to real clients, which may bring fewer replies than were asked for."""
     game, budget, sizes = engine.game, worker.budget, worker.sizes
-    cohort = worker.sampling.clients_per_round
     _check_memory(config, engine, worker, communicator.world_size, simulated=not remote)
     compatibility.check_counts(config, len(sizes), max(strata.quotas))  # A rule sees one stratum at a time.
-    is_undefended = bool(config.tolerate) and not is_robust(config) and config.filter == "none"
-    weighting = config.weighting if weighs_by_samples(config) else "equal"
-    spec = ServerSpec.of(
-        config,
-        schedule=RateSchedule.of(config),
-        rate=RateSpec.of(config, is_undefended=is_undefended),
-        sampling=worker.sampling,
-        sizes=sizes,
-        weighting=sampling.weighting_for(weighting, sizes, cohort, has_variates=bool(code.client_state)),
-        strata=strata,
-    )
+    spec = _server_spec(config, code, worker, strata)
     if compatibility.needs(config, Capability.ONE_UPDATE):
         vectors = _dry_run(spec, code, game, worker, rounds=1, budget=None).vectors
         if code.client_state or vectors != ["update"]:
@@ -123,6 +135,21 @@ def build_server(
     return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
 
 
+def _server_spec(config: Config, code: ServerCode, worker: Worker, strata: Strata) -> ServerSpec:
+    sizes, cohort = worker.sizes, worker.sampling.clients_per_round
+    is_undefended = bool(config.tolerate) and not is_robust(config) and config.filter == "none"
+    weighting = config.weighting if weighs_by_samples(config) else "equal"
+    return ServerSpec.of(
+        config,
+        schedule=RateSchedule.of(config),
+        rate=RateSpec.of(config, is_undefended=is_undefended),
+        sampling=worker.sampling,
+        sizes=sizes,
+        weighting=sampling.weighting_for(weighting, sizes, cohort, has_variates=bool(code.client_state)),
+        strata=strata,
+    )
+
+
 def _budget(config: Config, sizes: Indices, cohort: int, clients_remember: bool) -> Budget:
     spec = BudgetSpec.of(
         config,
@@ -140,10 +167,13 @@ class DryRunTransport:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self.vectors: list[str] = []
+        # Of one client's vectors as they would travel, by phase and name.
+        self.shapes: dict[tuple[str, str], Shape] = {}
 
     def deliver(self, request: Request, cohort: Indices) -> Iterator[Replies]:
         for replies in self._worker.answer(request, np.empty(0, np.int64)):
             self.vectors += replies.shapes
+            self.shapes |= {(request.phase, name): tuple(rows.shape[1:]) for name, rows in replies.vectors.items()}
             yield replies
 
     def reject(self, clients: Indices) -> None: ...

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from inspect import signature
-from typing import Any
 
 
 class Capability(Enum):
@@ -20,6 +19,7 @@ class Capability(Enum):
     EPOCHS = "batches that walk through a client's rows"
     PLAIN_STEPS = "local steps as long as their fields"
     FULL_PRECISION = "networks that run in their own precision"
+    WHOLE_REPLIES = "replies as vectors of floats, for a compressor to work on"
     EXACT_DATA = "the use of the rows without noise"
     EXACT_STATISTICS = "the use of labels, counts and figures without noise"
     # A run has these only if one of its features offers them.
@@ -50,7 +50,7 @@ class Feature:
     offers: Collection[Capability] = ()
     rules_out: Collection[Capability] = ()
 
-    def is_on(self, settings: Mapping[str, Any]) -> bool:
+    def is_on(self, settings: object) -> bool:
         if isinstance(self.when, str):
-            return bool(settings[self.when])
-        return bool(self.when(*(settings[name] for name in signature(self.when).parameters)))
+            return bool(getattr(settings, self.when))
+        return bool(self.when(*(getattr(settings, name) for name in signature(self.when).parameters)))

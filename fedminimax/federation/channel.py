@@ -117,13 +117,17 @@ class Channel:
         self.summed_as = next((each.summed_as for each in reversed(transforms) if each.summed_as), like.dtype)
         # Of one client's vectors in the last phase, as they travelled.
         self.reply_bytes = 0
+        # Of all the messages of the last phase.
+        self.framing_bytes = 0
         # It is saved, and goes back with a round that is undone.
         self.memory: Memory = {}
 
     def stream(self, request: Request, cohort: Cohort) -> Iterator[Replies]:
         """This rank's share of the replies, group by group."""
+        self.framing_bytes = 0
         for replies in self.transport.deliver(request, cohort.clients):
             self.reply_bytes = replies.bytes_of_a_row
+            self.framing_bytes += replies.framing_bytes
             yield self._decoded(replies, request)
 
     def gather(self, request: Request, cohort: Cohort, *, undisturbed: bool = False) -> Gathered:
@@ -138,9 +142,9 @@ class Channel:
             deliver = partial(interference.around, deliver)
         return deliver(request)
 
-    def finished(self, vectors: dict[str, Tensor], request: Request) -> dict[str, Tensor]:
+    def finished(self, vectors: dict[str, Tensor], request: Request, share: float) -> dict[str, Tensor]:
         for transform in reversed(self._transforms):
-            vectors = transform.finish(vectors, request, self.memory)
+            vectors = transform.finish(vectors, request, share, self.memory)
         return vectors
 
     def _decoded(self, replies: Replies, request: Request) -> Replies:

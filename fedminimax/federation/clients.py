@@ -18,6 +18,7 @@ from fedminimax.config.specs import Spec
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
 from fedminimax.data.images.augment import crop_and_flip
+from fedminimax.errors import InputError
 from fedminimax.federation.auto_rate import LOAD, START_LOSS, Overshoot
 from fedminimax.federation.grouping import size_classes
 from fedminimax.federation.local_optimiser import LocalOptimiser, OptimiserSpec, RateSchedule
@@ -25,7 +26,8 @@ from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.sampling import Sampling, batch_rows, hostile_clients
 from fedminimax.tasks import Batch
-from fedminimax.tasks.task import Origin, Padding
+from fedminimax.tasks.task import Origin, Padding, logged
+from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
@@ -62,8 +64,11 @@ class Clients:
         step(z, direction): Returns the next point, through the local optimiser and the projection.
         unless_done(new, old): Under `with_unequal_steps`, puts `old` back into the rows of `new` whose clients have
             taken their steps, and returns it.
+        random(purpose): Returns a NumPy generator for each client. A resumed run, on any ranks, gets the same draws.
+        log(**scalars): Logs a number, or one for each client. Its mean becomes a column of `metrics.csv`.
 
     Attributes:
+        ids: Each client's number.
         state: The vectors that `Algorithm.client_state` names.
         steps: The clients' own local steps, as one number or as a column.
         replies_add_up: False under a robust rule or `--dp client`, where a sum over rounds would gather errors.
@@ -100,6 +105,8 @@ class Clients:
         self._buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in request.buffers.items()}
         self._losses: list[dict[str, Tensor]] = []
         self._reports: dict[str, Tensor] = {}
+        self._logged: dict[str, list[Tensor]] = {}
+        self._generators: dict[str, list[np.random.Generator]] = {}
         self._gradients = 0
 
     def __len__(self) -> int:
@@ -114,6 +121,30 @@ class Clients:
     def steps(self) -> int | Tensor:
         most, fewest = int(self._steps[0]), int(self._steps[-1])
         return most if most == fewest else upload(self._steps[:, None], self.game.task.device, self.game.dtype)
+
+    @property
+    def ids(self) -> list[int]:
+        return list(self._ids)
+
+    @property
+    def buffers(self) -> Buffers:
+        """As the tracked passes have left them."""
+        return self._buffers
+
+    def random(self, purpose: str) -> list[np.random.Generator]:
+        if purpose not in self._generators:
+            place = (self._request.round, self._request.phase, purpose)
+            self._generators[purpose] = [stream(self._spec.seed, "client's own", *place, each) for each in self._ids]
+        return self._generators[purpose]
+
+    def log(self, **scalars: Tensor | float) -> None:
+        for name, value in scalars.items():
+            values = torch.as_tensor(value, dtype=self.game.dtype, device=self.game.task.device).detach()
+            if values.dim() and values.shape != (len(self),):
+                raise InputError(
+                    f"clients.log got {name} of shape {tuple(values.shape)}. Give a number for each client."
+                )
+            self._logged.setdefault(logged(name), []).append(values.expand(len(self))[: self._stepping, None].clone())
 
     def copies_of(self, z: Tensor) -> Tensor:
         return z.repeat(len(self), 1)
@@ -164,8 +195,9 @@ class Clients:
             point, own = z[index], {name: buffer[index] for name, buffer in self._buffers.items()}
             for step, piece in enumerate(pieces):
                 counts = np.array([len(rows) for rows in piece])
-                fetched = self._fetch(self._planned(_filled_up(piece)))
-                batch = self._batch(*fetched, ids, self._request.phase, step, padding=self._padding(counts))
+                rows, phase = self._planned(_filled_up(piece)), self._request.phase
+                inputs = self._fetch(rows, phase, [step] * len(rows))
+                batch = self._batch(inputs, rows, ids, phase, step, padding=self._padding(counts))
                 measured = self._engine.measure(point, batch, own)
                 shares = upload((counts / sizes)[:, None], z.device, z.dtype)
                 total.index_add_(0, index, measured.field.mul_(shares))
@@ -198,12 +230,15 @@ class Clients:
     def package(self, reply: Reply) -> Replies:
         """Add to an algorithm's reply what travels with every one: buffers and reports."""
         changes: Buffers = {}
+        self._reports |= {name: _mean_of_each(values, len(self)) for name, values in self._logged.items()}
         if self._overshoot and self._losses and (load := self._overshoot.load()) is not None:
             self._reports |= {LOAD: load, START_LOSS: self._losses[0]["train_loss"].mean(1)}
         if self._losses:
             for name in self._engine.loss_names:
                 self._reports[name] = _mean_of_each([losses[name] for losses in self._losses], len(self))
             for name, old in self._request.buffers.items():
+                if name in self._engine.constant_buffers:
+                    continue
                 new = self._buffers[name]
                 change = new - old if old.is_floating_point() else new.long() - old.long()
                 changes[name] = change.masked_fill_(new == old, 0)  # An infinite mask would give NaN.
@@ -220,16 +255,17 @@ class Clients:
             if size < plan.shape[2]:
                 plan[:, index, size:] = rows[0]
         padding, stepping = self._padding(np.array(sizes)), is_taken.sum(1).tolist()
-        taken, start = self._planned(plan[is_taken]), 0
+        taken, of_step, start = self._planned(plan[is_taken]), is_taken.nonzero()[0].tolist(), 0
         # Small batches are fetched several steps at a time.
         at_a_time = max(1, VALUES_PER_FETCH // max(1, math.prod((*plan.shape[1:], *self._train.shape))))
         for first in range(0, steps, at_a_time):
             lengths = stepping[first : first + at_a_time]
-            fetched = [each.split_with_sizes(lengths) for each in self._fetch(taken[start : start + sum(lengths)])]
-            start += sum(lengths)
-            for step, (count, inputs, labels, places) in enumerate(zip(lengths, *fetched, strict=True), first):
+            piece = slice(start, start := start + sum(lengths))
+            fetched = (self._fetch(taken[piece], phase, of_step[piece]), taken[piece])
+            each_step = zip(lengths, *(each.split_with_sizes(lengths) for each in fetched), strict=True)
+            for step, (count, inputs, places) in enumerate(each_step, first):
                 own_padding = padding and Padding(padding.weights[:count], sum(sizes[:count]))
-                yield self._batch(inputs, labels, places, self._ids[:count], phase, step, padding=own_padding)
+                yield self._batch(inputs, places, self._ids[:count], phase, step, padding=own_padding)
 
     def _of_stepping(self, z: Tensor, batch: Batch) -> Tensor:
         rows = z.expand(len(self), -1)
@@ -279,15 +315,15 @@ class Clients:
             backbone.expect(self._train, rows)
         return self._on_device(rows)
 
-    def _fetch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self._train.inputs(rows).to(self.game.dtype), self._train.labels[rows], rows
+    def _fetch(self, rows: Tensor, phase: str, steps: Sequence[int]) -> Tensor:
+        """The inputs of a matrix of rows, each line of which is for one of the `steps`."""
+        return in_precision(self._train.drawn(rows, (self._seed, self._request.round, phase), steps), self.game.dtype)
 
-    def _batch(
-        self, inputs: Tensor, labels: Tensor, rows: Tensor, ids: list[int], phase: str, step: int, **more: Any
-    ) -> Batch:
+    def _batch(self, inputs: Tensor, rows: Tensor, ids: list[int], phase: str, step: int, **more: Any) -> Batch:
         place = (self._request.round, phase, step)
-        more |= {"subgroups": self._train.subgroups_of(rows), "origin": Origin.of(inputs, rows)}
-        return self._prepared(Batch(inputs, labels, ids, self._seed, place, **more))
+        # A Dataset may transform its rows anew each time.
+        origin = None if self._train.is_lazy else Origin.of(inputs, rows)
+        return self._prepared(Batch.of(self._train, inputs, rows, ids, self._seed, place, origin=origin, **more))
 
     def _prepared(self, batch: Batch) -> Batch:
         spec, labels = self._spec, batch.labels

@@ -7,6 +7,7 @@ from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import ALGORITHMS, TABULAR, TRANSFORMS
+from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
@@ -83,7 +84,7 @@ OF_SETTINGS = (
     ),
     Feature(
         "`--task fair --fair-groups clients`",
-        lambda task, fair_groups: task == "fair" and fair_groups == "clients",
+        lambda task_kind, fair_groups: task_kind == "fair" and fair_groups == "clients",
         offers=[Capability.CLIENT_WEIGHTS],
     ),
     _not_private(
@@ -108,8 +109,9 @@ OF_SETTINGS = (
     ),
     _by_exact_rows("`--patience`", "patience", "--patience stops by the exact validation figures"),
     _by_exact_rows(
-        f"`--partition` {', '.join(DEALS_BY_LABELS)} of your own data",
-        lambda partition, dataset: partition in DEALS_BY_LABELS and kind_of(dataset) != "named",  # Those are public.
+        f"`--partition` {', '.join(DEALS_BY_LABELS)} or file.py:name, of your own data",
+        # The named datasets are public.
+        lambda partition, dataset: (partition in DEALS_BY_LABELS or is_own(partition)) and kind_of(dataset) != "named",
         "--partition {partition} lets one row's label move other rows between clients",
     ),
     _by_exact_rows(
@@ -117,11 +119,33 @@ OF_SETTINGS = (
     ),
     _by_exact_rows(
         "`--task fair --fair-groups COLUMN`",
-        lambda task, fair_groups: task == "fair" and fair_groups not in ("classes", "clients"),
+        lambda task_kind, fair_groups: task_kind == "fair" and fair_groups not in ("classes", "clients"),
         "--fair-groups {fair_groups} makes a group of every value of a column, however rare",
     ),
+    _by_exact_rows(
+        "`--task regress`", lambda task_kind: task_kind == "regress", "--task regress scales by the exact targets"
+    ),
+    _by_exact_rows("`--metrics`", "metrics", "--metrics are exact figures"),
+    Feature(
+        "`--personal`, `--fine-tune-steps`",
+        lambda personal, fine_tune_steps: personal or fine_tune_steps,
+        {
+            Capability.EXACT_DATA: "each client's own model learns from its rows without noise, which --epsilon does "
+            "not cover. Leave --personal and --fine-tune-steps out.",
+            Capability.SIMULATION: "the shared model takes the mean of the clients' own layers, which real sites do "
+            "not send. Leave --personal and --fine-tune-steps out, and train on at a site with --init.",
+        },
+    ),
+    _simulated_only("--metrics", "metrics", "needs all the held-out rows in one place. Use `evaluate` at each site"),
     _simulated_only(
-        "--task saddle", lambda task: task == "saddle", "makes up its own clients, and reads no data. Simulate it"
+        "--task regress",
+        lambda task_kind: task_kind == "regress",
+        "needs targets, and sites agree on classes. Simulate it",
+    ),
+    _simulated_only(
+        "--task saddle",
+        lambda task_kind: task_kind == "saddle",
+        "makes up its own clients, and reads no data. Simulate it",
     ),
     _simulated_only(
         "--partition",
@@ -283,7 +307,7 @@ def _declared() -> list[Feature]:
 
 
 def _features_of(config: Config) -> list[Feature]:
-    return [feature for feature in _declared() if feature.is_on(vars(config))]
+    return [feature for feature in _declared() if feature.is_on(config)]
 
 
 def _have(features: Iterable[Feature], capability: Capability) -> bool:

@@ -34,8 +34,11 @@ def with_unequal_steps(method: Method) -> Method:
     return method
 
 
-def takes_unequal_steps(method: Callable[..., Any]) -> bool:
-    return hasattr(method, "takes_unequal_steps")
+def takes_unequal_steps(algorithm: object, method: str) -> bool:
+    """Not if a user's subclass has only inherited the method, since it may have changed what that calls."""
+    kind = type(algorithm)
+    is_vouched_for = method in vars(kind) or kind.__module__.startswith("fedminimax.")
+    return is_vouched_for and hasattr(getattr(algorithm, method), "takes_unequal_steps")
 
 
 def size_classes(sizes: Indices, pads: bool) -> Indices:

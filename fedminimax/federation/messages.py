@@ -88,6 +88,8 @@ class Replies:
     shapes: dict[str, Shape] = field(default_factory=dict)
     # A real site sent something else than was expected, so the tensors say nothing.
     is_malformed: bool = False
+    # What a real site's message took beside its tensors, where that is counted.
+    framing_bytes: int = 0
 
     @property
     def bytes_of_a_row(self) -> int:

@@ -88,8 +88,9 @@ class PrivateExamples(Clients):
         for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
             owners = members[piece]
             ids, spanned = [self._ids[owner] for owner in owners], slice(owners[0], owners[-1] + 1)
-            fetched = self._fetch(self._planned(rows[piece, None]))
-            batch = self._batch(*fetched, ids, self._request.phase, step, examples=places[piece].tolist())
+            taken, phase = self._planned(rows[piece, None]), self._request.phase
+            inputs = self._fetch(taken, phase, [step] * len(taken))
+            batch = self._batch(inputs, taken, ids, phase, step, examples=places[piece].tolist())
             buffers = {name: buffer.expand(len(ids), *buffer.shape) for name, buffer in self._request.buffers.items()}
             total[spanned] += self._clipper.clipped_sum(z[spanned], owners - owners[0], batch, buffers)
         return total

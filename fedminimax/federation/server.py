@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Game
@@ -25,6 +26,7 @@ from fedminimax.federation.local_optimiser import RateSchedule
 from fedminimax.federation.messages import Argument, Cohort, Memory, Rates, Reply, Request
 from fedminimax.federation.sampling import Sampling, Weighting
 from fedminimax.privacy.budget import Budget
+from fedminimax.tasks.task import logged
 from fedminimax.utils.randomness import stream
 
 
@@ -107,6 +109,7 @@ class Server:
             clients, and `share` is their share of all clients.
         step(z, update): Returns z + `--server-lr` · update, projected.
         random(purpose): Returns a NumPy generator for this round. Draw from nothing else, or ranks will disagree.
+        log(**scalars): Logs numbers. The mean of each between two evaluations becomes a column of `metrics.csv`.
 
     Attributes:
         round: The round, counted from 0.
@@ -162,18 +165,19 @@ class Server:
         if len(pooled.accepted) < len(pooled.answered):
             self.channel.transport.reject(np.setdiff1d(pooled.answered, pooled.accepted))
 
-        vectors = self.channel.finished(pooled.vectors, request)
+        share = int(self.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
+        vectors = self.channel.finished(pooled.vectors, request, share)
         changes, answered = pooled.buffer_changes, len(pooled.answered)
         self.buffers = self.buffers | {name: _moved(name, self.buffers[name], changes[name]) for name in changes}
         sent = self.channel.reply_bytes
         self.ledger.bytes_up += answered * (sent + sum(self.buffers[name].nbytes for name in changes))
+        self.ledger.bytes_up += self.channel.framing_bytes
         self.ledger.bytes_down += answered * request.nbytes
         self.ledger.gradients += pooled.gradients
         steps = self._mean_steps(pooled.accepted)
         told = {name: pooled.reports.pop(name) for name in TOLD if name in pooled.reports}
         self._phases.append(Phase(told, vectors.get("update"), steps))
         self.ledger.note(pooled.reports)
-        share = int(self.weighting.in_objective[pooled.accepted].sum()) / self._total_weight
         return Answer(vectors, len(pooled.accepted), share, steps)
 
     def peek(self, method: Callable[..., Reply], /, **arguments: Argument) -> dict[str, float]:
@@ -216,6 +220,12 @@ class Server:
     def random(self, purpose: str) -> np.random.Generator:
         """This round's generator for one of the algorithm's own draws."""
         return stream(self._spec.seed, "algorithm", self.round, purpose)
+
+    def log(self, **scalars: Tensor | float) -> None:
+        for name, value in scalars.items():
+            if (number := torch.as_tensor(value, dtype=torch.float64).detach()).numel() != 1:
+                raise InputError(f"server.log got {name} of shape {tuple(number.shape)}. Give one number.")
+            self.ledger.note({logged(name): number.reshape(()).to(self.game.task.device)})
 
     def end_round(self, z: Tensor) -> None:
         if self.budget:

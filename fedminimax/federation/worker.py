@@ -12,6 +12,7 @@ from torch import Tensor
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.examples import ExampleClipper
 from fedminimax.compute.game import Game
+from fedminimax.compute.personal import PersonalLayers
 from fedminimax.compute.store import ClientStore, Shape, StateLayout
 from fedminimax.config.step_counts import step_range
 from fedminimax.data import Partition
@@ -19,6 +20,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.federation.clients import Clients, ClientSpec
 from fedminimax.federation.grouping import groups, takes_unequal_steps
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
+from fedminimax.federation.personal import PersonalClients
 from fedminimax.federation.private_examples import PrivateExamples
 from fedminimax.federation.sampling import step_counts
 from fedminimax.federation.transforms import ReplyTransform, Senders
@@ -30,6 +32,9 @@ class ClientCode(Protocol):
 
     @property
     def client_state(self) -> tuple[str, ...]: ...
+
+    @property
+    def fields_sent(self) -> tuple[str, ...]: ...
 
     def state_shape(self, name: str, game: Game) -> Shape: ...
 
@@ -48,13 +53,17 @@ class Worker:
         transforms: Sequence[ReplyTransform],
         layout: StateLayout,
         memory_bytes: int,
+        personal: PersonalLayers,
         budget: Budget | None = None,
     ) -> None:
         self._spec, self._code, self._engine, self._partition, self._layout = spec, code, engine, partition, layout
         self.sampling, self.sizes = spec.sampling, partition.sizes
         self.transforms, self.store, self.budget = transforms, ClientStore(layout.blank, memory_bytes), budget
         self._clients: Callable[..., Clients] = Clients
-        if budget and budget.protects_examples:
+        self.personal = personal
+        if personal.state_size:
+            self._clients = partial(PersonalClients, personal, engine.game.read()[0])
+        elif budget and budget.protects_examples:
             self._clients = partial(PrivateExamples, budget, ExampleClipper(engine, spec.optimiser.clip))
 
     def rates(self, unscheduled: Rates, round: int) -> Rates:
@@ -73,11 +82,16 @@ class Worker:
         (blank,) = self._answers(request, clients[:0])
         return (replace(replies, releases=blank.releases) for replies in answers)
 
+    def plain_clients(self, request: Request, client: int, steps: int) -> Clients:
+        """One client outside any round, with no state."""
+        rates = self.rates(request.rates, max(0, request.round - 1))
+        return Clients([client], np.array([steps]), request, {}, rates, self._spec, self._engine, self._partition)
+
     def _answers(self, request: Request, clients: Indices) -> Iterator[Replies]:
         rates = self.rates(request.rates, request.round)
         for ids, steps in self._groups(request, clients):
             method = getattr(self._code.taking(int(steps[0])), request.method)
-            state = self._state(ids)
+            state = self.state_of(ids)
             group = self._clients(ids, steps, request, state, rates, self._spec, self._engine, self._partition)
             reply: Reply = method(group, **request.arguments)
             shapes = {name: tuple(rows.shape[1:]) for name, rows in reply.vectors.items()}
@@ -100,11 +114,11 @@ class Worker:
             np.minimum(sizes[clients], spec.batch_size),
             step_counts(spec, request.round, clients, sizes),
         )
-        mixes = self._clients is Clients and takes_unequal_steps(getattr(self._code, request.method))
+        mixes = not (self.budget and self.budget.protects_examples) and takes_unequal_steps(self._code, request.method)
         for group in groups(batch_sizes, steps, self._engine.group_size, pads=self._spec.pads, mixes_steps=mixes):
             yield clients[group].tolist(), steps[group]
 
-    def _state(self, ids: list[int]) -> dict[str, Tensor]:
+    def state_of(self, ids: list[int]) -> dict[str, Tensor]:
         if not self._layout.shapes:
             return {}
         rows = torch.stack([self.store.read(client) for client in ids]) if ids else self.store.blank[None][:0]

@@ -151,7 +151,11 @@ def labels_in(
         marks = [_side(columns[0], model, [name], (), missing) for name in model.classes]
         decisions = [None] * len(marks)
     # A network trained on cross-entropy gives probabilities by itself.
-    usual = Decision() if model.settings["task"] in ("classify", "robust", "fair") else None
+    usual = (
+        Decision()
+        if model.settings.get("base_task", model.settings["task"]) in ("classify", "robust", "fair")
+        else None
+    )
     return {
         name: Label(
             own, mark == 1, mark != UNKNOWN, Decision(each.slope, each.intercept, each.threshold) if each else usual

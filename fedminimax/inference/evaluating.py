@@ -114,6 +114,8 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
 
 
 def _scored(model: SavedModel, path: Path, flags: Mapping[str, Any], choice: Choice) -> tuple[Inputs, Tensor]:
+    if model.targets:
+        raise InputError(f"{model.path.parent} is a regression, and evaluate judges classes. Use `fedminimax predict`.")
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
     rows = read_rows(replace(rows_for(model, path, flags), choose=choice, labelled=True), flags)

@@ -14,12 +14,17 @@ from fedminimax.inference.cases import positive_labels
 from fedminimax.inference.rows import read_rows, rows_for
 from fedminimax.runs.storage.saved import SavedDecision, SavedModel
 from fedminimax.tasks.scoring import logit, rows_per_pass
+from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.randomness import exact_kernels
 from fedminimax.utils.text import quoted
 
 
 def answers(model: SavedModel, outputs: Tensor) -> dict[str, Tensor]:
     """`prediction` is an index into `prediction_names`. Of several labels, each has its own `score_LABEL` and so on."""
+    if model.targets:
+        mean, deviation = (outputs.new_tensor(model.targets[name]) for name in ("mean", "deviation"))
+        columns = (outputs * deviation + mean).unbind(-1)
+        return {"estimate" if len(columns) == 1 else f"estimate_{n}": column for n, column in enumerate(columns)}
     if model.multilabel:
         labels = zip(model.multilabel.items(), outputs.unbind(-1), strict=True)
         return {f"{key}_{name}": x for (name, own), score in labels for key, x in _decided(score, own).items()}
@@ -65,8 +70,8 @@ def clear_of(names: list[str], ours: list[str]) -> dict[str, str]:
     return renamed
 
 
-def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tuple[pl.DataFrame, list[str]]:
-    """The input's own columns and then the model's, and any warnings."""
+def predictions(model: SavedModel, path: Path | Any, reading: Mapping[str, Any]) -> tuple[pl.DataFrame, list[str]]:
+    """The input's own columns and then the model's, and any warnings. `path` may be the rows themselves."""
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax sample`.")
     model.check_sound()
@@ -86,7 +91,7 @@ def predictions(model: SavedModel, path: Path, reading: Mapping[str, Any]) -> tu
 
 def meaning(model: SavedModel) -> str:
     """Which class the numbers are for, where their columns' names do not say."""
-    if model.multilabel or model.outcomes > 2:
+    if model.multilabel or model.targets or model.outcomes > 2:
         return ""
     label, positive = (model.encoding or {}).get("label"), " or ".join(map(quoted, positive_labels(model)))
     columns = "`score` and `probability` are" if model.decision else "`score` is"
@@ -98,7 +103,8 @@ def outputs_of(network: nn.Module, values: Tensor) -> Tensor:
     samples, weight = Samples(values, torch.empty(len(values))), next(network.parameters())
     size = rows_per_pass(samples)
     with exact_kernels():
-        pieces = (samples.inputs(slice(start, start + size)).to(weight) for start in range(0, len(samples), size))
+        rows = (samples.inputs(slice(start, start + size)) for start in range(0, len(samples), size))
+        pieces = (in_precision(piece.to(weight.device), weight.dtype) for piece in rows)
         return torch.cat([network(piece).reshape(len(piece), -1).cpu() for piece in pieces]).double()
 
 

@@ -15,8 +15,8 @@ from fedminimax.runs.storage.saved import SavedModel
 AS_IN_TRAINING = ("image_size", "pixel_range", "whole_files")
 
 
-def rows_for(model: SavedModel, path: Path, flags: Mapping[str, Any]) -> NewRows:
-    """`flags` say how the rows are written."""
+def rows_for(model: SavedModel, rows: Path | Any, flags: Mapping[str, Any]) -> NewRows:
+    """`rows` are a path, or the rows themselves. `flags` say how they are written."""
     if unknown := [name for name in flags if name not in NEW_ROW_SETTINGS]:
         hint = suggestion(unknown[0], NEW_ROW_SETTINGS)
         raise InputError(f"predict has no setting {unknown[0]!r}.{hint} It takes: {', '.join(NEW_ROW_SETTINGS)}.")
@@ -24,7 +24,9 @@ def rows_for(model: SavedModel, path: Path, flags: Mapping[str, Any]) -> NewRows
     lent = {name: run[name] for name in AS_IN_TRAINING if name in run and not has_columns}
     return NewRows.of(
         Config(**lent | dict(flags)),
-        path=path,
+        path=rows if isinstance(rows, Path) else Path("the data"),
+        objects=None if isinstance(rows, Path) else rows,
+        parts=model.input_parts,
         encoding=model.encoding,
         shape=model.input_shape,
         dtype=model.input_dtype,

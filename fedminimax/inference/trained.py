@@ -29,8 +29,9 @@ class TrainedModel:
         classes: The labels of the training data.
 
     Methods:
-        predict(path, **reading): Returns the table of `fedminimax predict` as a polars `DataFrame`, with no cell
-            altered. `reading` takes that command's flags, as in `delimiter=";"`.
+        predict(rows, **reading): Returns the table of `fedminimax predict` as a polars `DataFrame`, with no cell
+            altered. `rows` is a path, or any object that `dataset` takes. `reading` takes that command's flags, as
+            in `delimiter=";"`.
         export(path): Writes one ONNX file of opset 20. A model that branches on its values cannot be exported.
 
     A prediction has a row for each input row, in order. It starts with a table's own columns, an image's `file`, an
@@ -42,6 +43,7 @@ class TrainedModel:
         probability: The score, calibrated on the validation rows if there were any.
         prediction: The side of the threshold that those rows chose, or the likeliest class.
         probability_CLASS: Of more than two classes, the softmax.
+        estimate: Of a regression, the target. Of several targets, `estimate_0` and so on.
         score_LABEL, probability_LABEL, prediction_LABEL: The same for each of several labels.
 
     The ONNX outputs are those columns, with one matrix `probabilities` for the classes, or a generator's `pixels`. The
@@ -82,9 +84,10 @@ class TrainedModel:
         """The labels of the training data."""
         return self._saved.classes
 
-    def predict(self, path: str | os.PathLike[str], /, **reading: Any) -> pl.DataFrame:
+    def predict(self, rows: Any, /, **reading: Any) -> pl.DataFrame:
         """What `fedminimax predict` writes, with no cell altered. `reading` takes that command's flags for tables."""
-        table, notes = predictions(self._saved, Path(values.path(path)), reading)
+        rows = Path(values.path(rows)) if isinstance(rows, str | os.PathLike) else rows
+        table, notes = predictions(self._saved, rows, reading)
         _warn(notes)
         return table
 
@@ -93,7 +96,15 @@ class TrainedModel:
         _warn(export(self._saved, Path(values.path(path))).warnings)
 
 
-def load(run: str | os.PathLike[str], /, *, device: str = "cpu") -> TrainedModel:
+def load(
+    run: str | os.PathLike[str],
+    /,
+    *,
+    device: str = "cpu",
+    client: str | int | None = None,
+    model: Any = None,
+    task: Any = None,
+) -> TrainedModel:
     """Open a trained model as a `TrainedModel`. The training data is not needed.
 
     If the run trained a model of your own, this imports the code that its `config.toml` names.
@@ -101,13 +112,17 @@ def load(run: str | os.PathLike[str], /, *, device: str = "cpu") -> TrainedModel
     Args:
         run: A run folder, or one of the model files in it.
         device: Where the network runs: "cpu", "cuda" or "auto".
+        client: The client whose own model to open, after `--personal` or `--fine-tune-steps`.
+        model: For a run that was given a module, or a function that cannot be imported: one like it. It is copied.
+        task: Likewise, the class of a task that built its own model.
 
     >>> _ = train(Config(rounds=2, out="runs/short"))
     >>> load("runs/short").settings["rounds"]
     2
     """
     device = read_flag("device", SETTINGS["device"].reader, device)
-    return TrainedModel(open_model(Path(values.path(run)), local_device(device)))
+    name = None if client is None else str(client)
+    return TrainedModel(open_model(Path(values.path(run)), local_device(device), name, model=model, task=task))
 
 
 def _warn(notes: list[str]) -> None:

@@ -21,6 +21,7 @@ from fedminimax.models import hub
 from fedminimax.models.batch_norm import STATISTICS, fix_statistics
 from fedminimax.models.outputs import evaluating
 from fedminimax.utils.digest import digest
+from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.text import some
 
 Weights = dict[str, Tensor]
@@ -167,7 +168,8 @@ def head_of(network: nn.Module, examples: Tensor) -> set[str]:
         for name, layer in layers.items():
             if name and not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        network(examples.to(next(network.parameters()), copy=True))
+        weight = next(network.parameters())
+        network(in_precision(examples.to(weight.device, copy=True), weight.dtype))
     return {key for key, _ in layers[order[-1]].named_parameters(order[-1], recurse=False)}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from fedminimax.config import Config, stored
 from fedminimax.config.aggregation import weighs_rows_alike
-from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, FEATURE_NETWORKS, TASKS, Catalog
+from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ALL_MODELS, FEATURE_NETWORKS, TASKS, Catalog
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
@@ -18,7 +18,9 @@ from fedminimax.sites import protocol_pb2 as pb
 LOCAL = ("dataset", "test_data", "image_root", "data_dir", "cache_dir", "inception_weights", "out", "device", "fold")
 # What is built in. Any other code, and any trained weights, a site must name itself.
 PARTS: dict[str, Catalog | Sequence[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
-PARTS["feature_network"] = FEATURE_NETWORKS
+PARTS |= {"feature_network": FEATURE_NETWORKS, "aggregator": AGGREGATORS, "compress": [""]}
+# Code that a site has no use for. A study may name only what is built in.
+NO_CODE = ("attack", "partition")
 # A resumed run may change these, and the sites must know.
 EXTENSIBLE = ("rounds", "epsilon", "strict")
 SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]
@@ -64,7 +66,7 @@ def settings_of(agreement: pb.Agreement, config: Config) -> Config:
 
 def _positive_as_begun(agreement: pb.Agreement, config: Config) -> tuple[str, ...]:
     """A study that has no --scaling began when the rarer label was positive, even of no and yes."""
-    classes, has_sides = agreement.plan.classes, config.task == "auc" or agreement.kind == "table"
+    classes, has_sides = agreement.plan.classes, config.task_kind == "auc" or agreement.kind == "table"
     if "scaling" in agreement.study.settings or not has_sides or not affirmative([each.name for each in classes]):
         return ()
     return (min(reversed(classes), key=lambda each: each.train or math.inf).name,)

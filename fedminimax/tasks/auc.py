@@ -25,6 +25,7 @@ from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.data import Dataset, Partition, Samples
+from fedminimax.data.dataset import WEIGHT
 from fedminimax.data.labels import affirmative
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import roc_curve
@@ -49,6 +50,8 @@ class Auc(TwoClasses):
             self.is_positive = positive_classes(dataset, self.config.positive)
             sizes = dataset.class_sizes()
             self.p = sum(itertools.compress(sizes, self.is_positive.tolist())) / sum(sizes)
+            if (weights := dataset.train.fields.get(WEIGHT)) is not None and config.dp == "none":
+                self.p = float(weights[self.is_positive[dataset.train.labels]].sum() / weights.sum())
             reason = "" if config.positive or affirmative(dataset.classes) else " (the rarest; --positive changes it)"
             labels = ",".join(map(str, self.config.positive))
             self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"

@@ -50,7 +50,8 @@ EVALUATION_SEED = 0  # Every run is scored and drawn on the same noise.
 
 class Gan(Task):
     settings = (
-        *(*LEARNING_SETTINGS, "dual_lr", "loss", "width", "latent_size", "conditional"),
+        *(name for name in LEARNING_SETTINGS if name != "metrics"),
+        *("dual_lr", "loss", "width", "latent_size", "conditional"),
         *("r1", "r2", "spectral_norm", "diff_augment"),
         *("feature_network", "inception_weights", "score_samples"),
     )

@@ -10,6 +10,7 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.labels import affirmative, expanded
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError, OneClassError, suggestion
+from fedminimax.utils.inputs import in_precision
 
 # A processor is fastest while a pass fits in its cache. A GPU needs far more to be busy.
 INPUT_VALUES_PER_PASS, ON_A_GPU = 200_000, 8_000_000
@@ -80,7 +81,7 @@ def logit(outputs: Tensor) -> Tensor:
 
 
 def rows_per_pass(samples: Samples) -> int:
-    return math.ceil((ON_A_GPU if samples.labels.is_cuda else INPUT_VALUES_PER_PASS) / math.prod(samples.shape))
+    return math.ceil((ON_A_GPU if samples.labels.is_cuda else INPUT_VALUES_PER_PASS) / samples.row_size)
 
 
 @torch.no_grad()
@@ -94,7 +95,7 @@ def predict(
     dtype = next(parameter for parameter in network.parameters() if parameter.requires_grad).dtype
 
     def compute(rows: slice) -> Tensor:
-        outputs = shortcut(samples, rows) if shortcut else network(samples.inputs(rows).to(dtype))
+        outputs = shortcut(samples, rows) if shortcut else network(in_precision(samples.inputs(rows), dtype))
         return as_rows(outputs, samples.labels[rows])
 
     return communicator.map_rows(compute, len(samples), rows_per_pass(samples)).double()

@@ -13,16 +13,20 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS, data, table, tuning
+from fedminimax.config.user_code import call_part, load
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
+from fedminimax.data.dataset import TARGET
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Roc
+from fedminimax.models.adapters import take_named
 from fedminimax.models.batch_norm import set_batch_norm
-from fedminimax.models.building import ModelSpec, build_classifier
+from fedminimax.models.building import Form, ModelSpec, build_classifier
 from fedminimax.models.fine_tuning import FineTuning, TuningSpec
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.scoring import predict
+from fedminimax.utils.inputs import unpacked
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
@@ -34,6 +38,7 @@ COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "tr
 FEWEST_TO_CHOOSE, FEWEST_OF_A_SIDE = 50, 20
 # The phase of a batch that the server takes from its own rows.
 AT_SERVER = "server"
+LOGGED = "logged/"
 # The settings of every task that trains networks on a dataset.
 LEARNING_SETTINGS = (
     *("model", "model_args", "model_output", "l1", "l2", "weight_decay", "partition", "partition_seed"),
@@ -42,7 +47,7 @@ LEARNING_SETTINGS = (
         for name, setting in SETTINGS.items()
         if setting.group in (tuning.title, data.title, table.title) and name not in ("positive", "imratio")
     ),
-    *("validation_share", "folds", "fold", "baselines", "only_client"),
+    *("validation_share", "folds", "fold", "baselines", "only_client", "metrics"),
 )
 
 
@@ -76,7 +81,8 @@ class Batch:
     """One batch for each client of a group.
 
     Attributes:
-        inputs, labels: Tensors of [clients, samples, ...].
+        inputs, labels, targets: Tensors of [clients, samples, ...], as in `Samples`.
+        fields: The rows' other numbers, and each of several inputs, by name. `inputs` then has those packed.
 
     Methods:
         uniform(purpose, *shape): Returns noise on [0, 1) for each sample, the same at every use of the batch.
@@ -95,6 +101,18 @@ class Batch:
     subgroups: Tensor | None = None  # [clients, samples], where the data has them
     padding: Padding | None = None
     origin: Origin | None = None
+    fields: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, samples: Samples, inputs: Tensor, rows: Tensor, *whose_and_when: Any, **more: Any) -> Self:
+        """`inputs` are those of the `rows`."""
+        fields = samples.fields_of(rows) | (unpacked(inputs, samples.parts) if samples.parts else {})
+        more |= {"subgroups": samples.subgroups_of(rows), "fields": fields}
+        return cls(inputs, samples.labels[rows], *whose_and_when, **more)
+
+    @property
+    def targets(self) -> Tensor:
+        return self.fields.get(TARGET, self.labels)
 
     @property
     def samples(self) -> int:
@@ -107,7 +125,8 @@ class Batch:
         inputs, labels, clients = self.inputs[one], self.labels[one], self.clients[one]
         rows = self.origin and self.origin.rows_of(self.inputs)
         origin = None if rows is None else Origin.of(inputs, rows[one])
-        return Batch(inputs, labels, clients, self.run_seed, self.place, examples, subgroups, origin=origin)
+        fields = {name: column[one] for name, column in self.fields.items()}
+        return Batch(inputs, labels, clients, self.run_seed, self.place, examples, subgroups, None, origin, fields)
 
     def twice(self) -> "Batch":
         """For a group that has each of these clients in two rows."""
@@ -118,7 +137,10 @@ class Batch:
         subgroups = None if self.subgroups is None else doubled(self.subgroups)
         padding = self.padding and Padding(doubled(self.padding.weights), 2 * self.padding.samples)
         inputs, labels, examples = doubled(self.inputs), doubled(self.labels), self.examples and 2 * self.examples
-        return Batch(inputs, labels, 2 * self.clients, self.run_seed, self.place, examples, subgroups, padding)
+        fields = {name: doubled(column) for name, column in self.fields.items()}
+        return Batch(
+            inputs, labels, 2 * self.clients, self.run_seed, self.place, examples, subgroups, padding, None, fields
+        )
 
     def streams(self, purpose: str) -> list[np.random.Generator]:
         """A generator for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
@@ -128,7 +150,9 @@ class Batch:
     def uniform(self, purpose: str, *shape: int) -> Tensor:
         """Noise on [0, 1) for each sample: [clients, samples, *shape]."""
         draws = [rng.random((self.labels.shape[1], *shape), dtype=np.float32) for rng in self.streams(purpose)]
-        return upload(np.stack(draws), self.inputs.device, self.inputs.dtype)
+        return upload(
+            np.stack(draws), self.inputs.device, self.inputs.dtype if self.inputs.is_floating_point() else None
+        )
 
 
 class Point(Protocol):
@@ -137,7 +161,8 @@ class Point(Protocol):
     Methods:
         point[name]: Returns a bare parameter as [clients, ...].
         run(name, inputs, track=True): Runs each client's network on its own inputs, of [clients, samples, ...]. Pass
-            `track=False` for an extra pass, which must not update BatchNorm.
+            `track=False` for an extra pass, which must not update BatchNorm. A network that your task has built may
+            return a tuple or a dictionary.
 
     >>> def perturbed_logits(point: Point, batch: Batch) -> torch.Tensor:
     ...     return point.run("network", batch.inputs + point["perturbation"][:, None])
@@ -156,6 +181,7 @@ class Losses(NamedTuple):
     Args:
         primal: The primal player's losses.
         dual: The dual player's. Leave it out for a zero-sum game.
+        logged: More figures by name, for each sample or client. The mean of each becomes a column of `metrics.csv`.
 
     >>> Losses(torch.ones(3, 10)).dual is None
     True
@@ -163,6 +189,7 @@ class Losses(NamedTuple):
 
     primal: Tensor
     dual: Tensor | None = None
+    logged: Mapping[str, Tensor] = {}
 
 
 class LossScale(NamedTuple):
@@ -204,7 +231,8 @@ class Evaluation:
 class Task(ABC):
     """A game: its players, their losses, and how a model is judged.
 
-    A subclass's `__init__(config, dataset, **task_args)` calls this one, and sets `primal`, `dual` and `model`.
+    A subclass's `__init__(config, dataset, **task_args)` calls this one, and sets `primal`, `dual` and `model`. You may
+    also subclass a built-in task, as in `from fedminimax.tasks import Auc`, and it then keeps that one's defaults.
 
     Attributes:
         config: The run's `Config`.
@@ -275,13 +303,20 @@ class Task(ABC):
         config = config.settled(**self.defaults(config, dataset))
         if self.loss_names and config.loss not in self.loss_names:
             raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
-        if config.augment and len(dataset.train.shape) != 3:
+        is_float = dataset.train.dtype.is_floating_point or dataset.train.dtype == torch.uint8
+        if config.task_kind in ("robust", "gan") and not is_float:
+            raise InputError(f"--task {config.task_kind} needs one input of floats or pixels. Give x as such.")
+        if config.augment and (len(dataset.train.shape) != 3 or not is_float):
             raise InputError("--augment needs images of shape (channels, height, width). Leave it out.")
         if config.patience and dataset.validation is None:
             raise InputError("--patience needs validation rows, and there are none. Try --validation-share 0.1.")
         self.config = config
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
+        added = config.metrics if "metrics" in self.settings else ()
+        self._added_metrics = [(re.split("[:.]", each)[-1], load(each)) for each in added]
+        if any(name == "<lambda>" for name, _ in self._added_metrics):
+            raise InputError('a metric needs a name. Give a dictionary, as in metrics={"error": lambda ...}.')
         self.device = dataset.train.device
         self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
         # The networks that `classifier` has built, each with its number of outputs.
@@ -332,11 +367,15 @@ class Task(ABC):
         classes = self.dataset.classes if self.learns_labels else ()
         return {f"label {name}": [index] for index, name in enumerate(classes)}
 
-    def classifier(self, outputs: int) -> nn.Module:
+    def classifier(self, outputs: int, are_logits: bool = True) -> nn.Module:
         """The network that --model names, sized for the data."""
-        several_labels = bool(self.dataset.multilabel)
-        examples = self.trial_rows().inputs(slice(0, 2))
-        network = build_classifier(ModelSpec.of(self.config), examples, outputs, self.tuning, several_labels)
+        rows = self.trial_rows()
+
+        def are_whole() -> bool:
+            return not rows.is_lazy and bool(rows.values.float().frac().eq(0).all())
+
+        form = Form(rows.parts, are_whole, several_labels=bool(self.dataset.multilabel), are_logits=are_logits)
+        network = build_classifier(ModelSpec.of(self.config), rows.inputs(slice(0, 2)), outputs, self.tuning, form)
         self.classifiers[network] = outputs
         return network
 
@@ -358,8 +397,12 @@ class Task(ABC):
         for key, part in parts.items():
             if not isinstance(part, nn.Module | nn.Parameter):
                 raise InputError(f"{name}'s {key} is a {type(part).__name__}. Make it an nn.Module or an nn.Parameter.")
+            if isinstance(part, nn.Module) and self.dataset.train.parts:
+                take_named(part, self.dataset.train.parts, takes_only_these=False)
             if isinstance(part, nn.Module) and "batch_norm" in self.settings:
                 set_batch_norm(part, self.config.batch_norm)  # For networks that the task has built by itself.
+        if self.dataset.train.parts and self.model not in parts.values():
+            take_named(self.model, self.dataset.train.parts, takes_only_these=False)
         if self.tuning.is_pending and "init" in self.settings:
             self.tuning.apply(self.model)
         for key, part in parts.items() if self.config.freeze else ():
@@ -386,13 +429,30 @@ class Task(ABC):
     @torch.no_grad()
     def evaluate_all(self) -> Evaluation:
         """The test set's evaluation, and after its metrics those of the validation rows."""
-        test = self.evaluate(self.dataset.test)
+        test = self.with_added_metrics(self.dataset.test)
         metrics, undefined = _plain(test.metrics), test.undefined
         if self.dataset.validation is not None:
-            validation = self.evaluate(self.dataset.validation)
+            validation = self.with_added_metrics(self.dataset.validation)
             metrics |= {_validation_name(name): value for name, value in _plain(validation.metrics).items()}
             undefined += tuple(map(_validation_name, validation.undefined))
         return replace(test, metrics=metrics, undefined=undefined)
+
+    def with_added_metrics(self, samples: Samples) -> Evaluation:
+        """The task's evaluation, followed by what --metrics names. One of those may be undefined."""
+        evaluation, added = self.evaluate(samples), dict[str, float]()
+        if self._added_metrics:
+            outputs, targets = (each.cpu() for each in self.predictions(samples))
+        for name, function in self._added_metrics:
+            value = call_part("metric", function, outputs.clone(), targets.clone())
+            found = value if isinstance(value, Mapping) else {name: value}
+            added |= {key: call_part("metric", float, number) for key, number in found.items()}
+        if taken := added.keys() & evaluation.metrics:
+            raise InputError(f"the task has a metric {min(taken)} already. Give yours another name.")
+        return replace(evaluation, metrics=evaluation.metrics | added, undefined=(*evaluation.undefined, *added))
+
+    def predictions(self, samples: Samples) -> tuple[Tensor, Tensor]:
+        """What a function of --metrics gets: the model's outputs, and what they should say."""
+        return self.outputs(self.model, samples), samples.targets
 
     def merit(self, evaluation: Evaluation) -> float:
         """How good the model is on the validation rows, higher being better. NaN if there are none."""
@@ -412,6 +472,12 @@ class Task(ABC):
         return shortfalls.against_start(next(iter(final)), first, final, self.higher_is_better)
 
 
+def logged(name: str) -> str:
+    """The name under which a user's own scalar travels among the reports."""
+    _plain({name: 0})
+    return LOGGED + name
+
+
 def _validation_name(metric: str) -> str:
     return f"val_{metric.removeprefix('test_')}"
 
@@ -419,8 +485,8 @@ def _validation_name(metric: str) -> str:
 def _plain(metrics: Mapping[str, Any]) -> dict[str, float]:
     if not metrics or any(name in COMMON_COLUMNS or not re.fullmatch(r"[A-Za-z][\w.@/-]*", name) for name in metrics):
         raise InputError(
-            f"the task's evaluation has the metrics {list(metrics)}. Give at least one, each named by a single word "
-            f"other than {', '.join(COMMON_COLUMNS)}."
+            f"the task's evaluation or log has the figures {list(metrics)}. Give at least one, each named by a single "
+            f"word other than {', '.join(COMMON_COLUMNS)}."
         )
     return {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
 

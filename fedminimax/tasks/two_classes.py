@@ -56,6 +56,12 @@ class TwoClasses(Task):
         assert self.is_positive is not None
         return self.is_positive.long()[:, None]
 
+    def predictions(self, samples: Samples) -> tuple[Tensor, Tensor]:
+        outputs, targets = super().predictions(samples)
+        if self.multilabel:
+            return outputs, self.marks[samples.labels]
+        return outputs, targets if self.is_positive is None else self.is_positive[samples.labels].long()
+
     def flipped(self, labels: Tensor) -> Tensor:
         if self.multilabel:
             return self.multilabel.flipped(labels)

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import replace
+from typing import Any
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import PEACEFUL
@@ -13,6 +14,8 @@ from fedminimax.training.parent import Parent, as_parent
 from fedminimax.utils.meter import warn
 
 MOST_CLIENTS_ALONE = 20
+# A baseline has one client, which sends nothing and shares nothing.
+PLAIN: dict[str, Any] = {"compress": "", "personal": (), "fine_tune_steps": 0}
 DEALING = ("clients", "partition", "validation_share")
 STEPPING = ("algorithm", "local_steps", "batch_size", "rounds", "eval_every")
 
@@ -35,7 +38,7 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         outcomes = []
         for name, settings in changes.items():
             outcomes.append(
-                _baseline(job, parent, parent.part(config, name, baselines=False, **PEACEFUL, **settings), name)
+                _baseline(job, parent, parent.part(config, name, baselines=False, **PEACEFUL | PLAIN, **settings), name)
             )
             if parent.out_of_time:
                 return replace(federated, finished=False)
@@ -63,7 +66,7 @@ def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | 
     """None if that model cannot be trained, which is itself a finding."""
     title = f"{shown(config.only_client)} alone" if config.only_client else name
     try:
-        outcome = job.run(job.carried_on(config), title)
+        outcome = job.run(job.carried_on(config), title, calls_back=False)
     except (OneClassError, DivergedError) as error:
         parent.say(f"{title}: {'it holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
         return None

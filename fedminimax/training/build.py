@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from fedminimax.algorithms import Algorithm
 from fedminimax.compute.engine import Engine, EngineSpec
 from fedminimax.compute.game import Game
@@ -14,7 +16,7 @@ from fedminimax.config.code_digests import digests_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import SETTINGS
 from fedminimax.config.step_counts import usual_steps
-from fedminimax.config.user_code import call_with, load_class
+from fedminimax.config.user_code import base_of, call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
 from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
@@ -35,6 +37,11 @@ from fedminimax.tasks.task import Evaluator
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, seed_for
 
+STORED_IF_SET = (
+    *("fold", "task_args", "algorithm_args", "base_task", "base_algorithm", "metrics"),
+    *("compress", "compress_args", "personal", "fine_tune_steps"),
+)
+
 
 @dataclass(frozen=True)
 class Components:
@@ -47,6 +54,10 @@ class Components:
     server: Server
     data_digest: str
     evaluator: Evaluator
+
+    @property
+    def is_personalised(self) -> bool:
+        return bool(self.config.personal or self.config.fine_tune_steps)
 
     def unused_settings(self) -> dict[str, str]:
         """The settings that have no effect on this run, each with the reason."""
@@ -62,9 +73,9 @@ class Components:
 
     def stored_settings(self) -> dict[str, Any]:
         """What it takes to repeat the run. Where it was written is no part of that."""
-        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir"}
+        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir", "quiet"}
         left_out |= {"checkpoint_time"} - self.config.given  # Only the default adapts to a slow disk.
-        left_out |= {name for name in ("fold", "task_args", "algorithm_args") if not getattr(self.config, name)}
+        left_out |= {name for name in STORED_IF_SET if not getattr(self.config, name)}
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:
@@ -91,13 +102,14 @@ class Components:
         z, buffers = self.engine.game.read()
         shapes = [(slot.part, slot.name, list(slot.parameter.shape)) for slot in self.engine.game.slots]
         shapes += [("buffer", name, list(buffer.shape)) for name, buffer in buffers.items()]
+        # No checkpoint holds a module's frozen weights, and no seed makes them again.
+        frozen = self.engine.game.frozen().values() if isinstance(self.config.model, nn.Module) else ()
+        starts = [*self.task.tuning.digests, *(digest(weight.float()) for weight in frozen)]
         return {
             "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
             "data": self.data_digest,
             "clients": self.partition.digest(),
-            "model": digest(
-                str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *self.task.tuning.digests
-            ),
+            "model": digest(str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *starts),
             "code": digests_of(self.config),
         }
 
@@ -108,9 +120,18 @@ class Components:
         return total if config.checkpoints or total > config.client_memory << 20 else 0
 
 
+def bases_of(task: str, algorithm: str) -> dict[str, str]:
+    """The built-in task and algorithm that the user's own extend."""
+    parts = {"base_task": (TASKS, task, Task), "base_algorithm": (ALGORITHMS, algorithm, Algorithm)}
+    own = {setting: part for setting, part in parts.items() if part[1] not in part[0]}
+    return {setting: base_of(part[0], load_class(*part)) for setting, part in own.items()}
+
+
 def with_own_defaults(config: Config) -> Config:
-    """The algorithm's defaults count as given, so they are stored, and sent to sites."""
+    """What the user's classes settle counts as given, so it is stored, and sent to sites."""
     defaults = load_class(ALGORITHMS, config.algorithm, Algorithm).own_defaults(config.given)
+    bases = bases_of(config.task, config.algorithm)
+    defaults |= {setting: base for setting, base in bases.items() if base and setting not in config.given}
     return config.replace(**defaults) if defaults else config
 
 
@@ -169,8 +190,7 @@ def assemble_dealt(
         check_trainable([slot.parameter for slot in game.slots], communicator.device)
         engine = Engine(game, EngineSpec.of(task.config))
     config, strata = task.config, stratify(task, partition, StrataSpec.of(task.config))
-    cohort = sum(strata.quotas)
-    config = config.settled(clients_per_round=max(config.clients_per_round, cohort))
+    config = config.settled(clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
     algorithm = build_algorithm(algorithm_type, config)
     # With its defaults stored, the run is repeated and resumed as it began, whatever becomes of them in the code.
     defaults = {
@@ -179,7 +199,7 @@ def assemble_dealt(
         if name not in SETTINGS and isinstance(value, int | float | str)
     }
     config = config.settled(algorithm_args=defaults | {**config.algorithm_args})
-    worker = build_worker(config, algorithm, engine, partition, cohort, communicator.world_size)
+    worker = build_worker(config, algorithm, engine, partition, strata, communicator.world_size)
     transport = remote(worker) if remote else Simulation(worker, communicator)
     server = build_server(config, algorithm, engine, worker, strata, transport, communicator, bool(remote))
     return Components(config, task, partition, algorithm, engine, worker, server, dataset.digest(), evaluator=task)

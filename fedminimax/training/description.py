@@ -30,6 +30,16 @@ def _describe_strata(strata: Strata) -> str:
     return "; ".join(f"{name}: {quota:,} a round of {size:,} clients" for name, quota, size in each)
 
 
+def _describe_replies(config: Config) -> dict[str, str]:
+    lines = {}
+    if config.compress:
+        lines["replies"] = f"{Path(config.compress).name}, {'with' if config.error_feedback else 'no'} error feedback"
+    if config.personal or config.fine_tune_steps:
+        layers = f"each client keeps its own {', '.join(config.personal)}" if config.personal else "no layer"
+        lines["personal"] = f"{layers}; {counted(config.fine_tune_steps, 'step')} of fine-tuning at the end"
+    return lines
+
+
 def _describe_threats(config: Config, strata: Strata) -> dict[str, str]:
     lines = {}
     if config.byzantine:
@@ -62,14 +72,16 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
     stepping = (
         "together" if engine.steps_together else "one by one" + (engine.why_apart and f", since {engine.why_apart}")
     )
+    form = ", ".join(part.name for part in data.train.parts) or f"shape {data.train.shape}"
     lines = {
         "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "
-        f"{len(data.test):,} test rows of shape {data.train.shape}",
+        f"{len(data.test):,} test rows of {form}",
         **({"model": "; ".join(task.tuning.notes)} if task.tuning.notes else {}),
         "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
         f"batch {config.batch_size}, {rates}",
+        **_describe_replies(config),
         **_describe_threats(config, strata),
         **({"noise": noise} if noise else {}),
         "compute": f"{engine.game.size:,} parameters; {counted(ranks, 'rank')} on {task.device.type}; "

@@ -3,13 +3,13 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.advice import advice
@@ -25,7 +25,7 @@ from fedminimax.privacy.budget import Budget
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
 from fedminimax.runs.logging.recorder import Recorder, Stopwatch
-from fedminimax.runs.logging.terminal import BriefTerminal, Terminal
+from fedminimax.runs.logging.terminal import BriefTerminal, QuietTerminal, Terminal
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
@@ -33,8 +33,9 @@ from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
 from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
 from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
+from fedminimax.training.callbacks import Callback, Callbacks, checked
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
-from fedminimax.training.shared_dataset import read_once_per_node
+from fedminimax.training.shared_dataset import as_on_the_first_rank, read_once_per_node
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.memory import reusing_memory
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
@@ -49,6 +50,7 @@ class Result:
         folder: The run folder.
         metrics: The rows of `metrics.csv`. After cross-validation, there is a row for each fold.
         model: The network that the run stands for, in evaluation mode. After cross-validation, the last fold's.
+        dual: The dual player beside that network, by the names of its parts: tensors such as `alpha`, or modules.
 
     Files in the folder:
         config.toml: Every setting that the run uses, in format 2. `--config` on it repeats the run. Its defaults then
@@ -64,6 +66,8 @@ class Result:
             F1 and Brier score. It has `labels` for several labels, and `groups` for `fair`.
         study.csv: Under `--study`, each round's geometry: the length and largest coordinate of the honest mean, the
             hostile mean and the aggregate, the cosines between them, the spreads, and rank 0's timings.
+        personal.safetensors, personal.csv: Under `--personal` or `--fine-tune-steps`, each client's own weights, with a
+            first dimension for the clients, and how its own model and the shared one do on its test rows.
         partition.png, classes.png: Each client's classes, and the classes of a GAN's images beside the real ones.
         checkpoint/: The last two checkpoints, in format 2. Each is a manifest with checksums, which is written last,
             the server's tensors, the metrics so far, and shards of the clients' state.
@@ -72,10 +76,12 @@ class Result:
 
     Columns of `metrics.csv`:
         seconds: The training time so far, without start-up or evaluation.
-        bytes_up, bytes_down: The size of all tensors so far that answering clients sent and were sent.
+        bytes_up, bytes_down: The size of all tensors so far that answering clients sent and were sent. Under
+            `--compress` at real sites, `bytes_up` counts the whole messages.
         gradients: The per-sample gradients so far.
         train_loss: The mean loss over the local steps since the last row. A GAN's is its generator's.
         auc, val_auc, …: The task's metrics on the test rows, and with `val_` on the validation rows.
+        personal_auc, …: The mean over the clients of the first metric, each by its own model on its own rows.
         primal_lr, undone_rounds: The automatic rate, and how many rounds it has undone.
         epsilon, dropped_replies: The ε that has been spent, and the replies that were not finite.
         accepted_share, false_positives, false_negatives: Of a filter, the share of updates taken, of honest ones
@@ -90,6 +96,7 @@ class Result:
     folder: Path
     metrics: list[dict[str, float]]
     model: nn.Module
+    dual: Mapping[str, Tensor | nn.Module]
 
 
 @dataclass(frozen=True)
@@ -116,7 +123,8 @@ class Claim(NamedTuple):
 class Job:
     """Every rank makes one, and makes the same calls on it."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, callbacks: Sequence[Callback] = ()) -> None:
+        self._callbacks = checked(callbacks)
         start, self._launch = time.monotonic(), launch_of(config)
         self.communicator = connect("cpu", config.timeout)  # A run that is carried on brings its own --device.
         self.config = self.carried_on(config)
@@ -138,6 +146,8 @@ class Job:
         communicator.json_from_leader(lambda: check_apart_from_data(FolderSpec.of(config)))
         self._key = communicator.json_from_leader(lambda: key_for(config))
         dataset = read_once_per_node(lambda: read_data(config, self._key), communicator)
+        if isinstance(config.model, nn.Module) and communicator.world_size > 1:
+            config = config.settled(model=as_on_the_first_rank(config.model, communicator))
         with communicator.failing_together():
             components = assemble(config, communicator, dataset, self._key)
             if communicator.is_leader:
@@ -166,7 +176,7 @@ class Job:
             if folder:
                 folder.close()
 
-    def run(self, config: Config, title: str = "") -> Outcome:
+    def run(self, config: Config, title: str = "", calls_back: bool = True) -> Outcome:
         """A run with a `title` is part of a larger one, and says little."""
         communicator, stopwatch = self.communicator, Stopwatch()
         with stopwatch("setup"):
@@ -197,7 +207,8 @@ class Job:
                 if budget and self._key:
                     self._fix_secret(budget, identity)
                 trainer = self.trainer(components, recorder, checkpoints, stopwatch)
-                trainer.begin(saved)
+                callbacks = Callbacks(self._callbacks if calls_back else (), claim.path, communicator)
+                trainer.begin(saved, callbacks)
                 del saved
                 with communicator.waiting_at_most(config.timeout):
                     ending = trainer.run(CheckpointPolicy(self._schedule(config), signals, communicator))
@@ -206,9 +217,13 @@ class Job:
             except BaseException as error:
                 recorder.fail(error)
                 raise
+        if callbacks.error:
+            raise callbacks.error
         if ending.state == "collapsed":
             raise CollapsedError(ending.reason)
-        result = Result(config, claim.path, trainer.metrics, components.task.model)
+        task, columns = components.task, dict.fromkeys((name for row in trainer.metrics for name in row), math.nan)
+        dual = {name: part if isinstance(part, nn.Module) else part.detach() for name, part in task.dual.items()}
+        result = Result(config, claim.path, [columns | row for row in trainer.metrics], task.model, dual)
         wants_baselines = config.baselines and "baselines" not in components.unused_settings()
         finished, report = ending.state == "finished", ending.report
         return Outcome(
@@ -255,11 +270,9 @@ class Job:
         if self._key:
             folder.keep_secret(self._key)
         spec = RecorderSpec.of(config, ranks=self.communicator.world_size, advice=advice(config))
-        terminal = (
-            BriefTerminal(title, config.rounds)
-            if title
-            else Terminal(run.path, config.rounds, config.dataset in AT_SITES)
-        )
+        terminal = Terminal(run.path, config.rounds, config.dataset in AT_SITES)
+        if config.quiet or title:
+            terminal = (QuietTerminal if config.quiet else BriefTerminal)(title, config.rounds)
         if run.spec.has_private_part:
             return PrivateRecorder(run, folder, spec, terminal, stopwatch, PrivacySpec.of(config).for_held_out())
         return FolderRecorder(run, spec, terminal, stopwatch)

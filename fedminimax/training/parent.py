@@ -20,8 +20,8 @@ from fedminimax.utils.text import as_text
 class Parent:
     """Only rank 0 writes or talks."""
 
-    def __init__(self, claim: Claim) -> None:
-        self.path, self.folder = claim.path, claim.folder
+    def __init__(self, claim: Claim, is_quiet: bool) -> None:
+        self.path, self.folder, self._is_quiet = claim.path, claim.folder, is_quiet
         self.out_of_time = False
         self._current = self.path
 
@@ -36,7 +36,7 @@ class Parent:
         return {"part": self._current.name, "part_round": status_of(self._current).get("round")}
 
     def say(self, text: str) -> None:
-        if self.folder:
+        if self.folder and not self._is_quiet:
             print(text, flush=True)
 
     def publish(self, name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
@@ -53,7 +53,7 @@ class Parent:
 def as_parent(job: Job, config: Config, quiet: bool = False) -> Iterator[Parent]:
     """Holds the folder, and keeps its state true of the whole."""
     with job.claiming(config) as claim:
-        parent, folder = Parent(claim), claim.folder
+        parent, folder = Parent(claim, config.quiet), claim.folder
         settings = folder.read_config() if folder else {}
         if folder:
             folder.amend_status("running")

@@ -1,23 +1,27 @@
-"""One copy of the dataset for each node: one rank reads it, and the others map the same memory."""
+"""What ranks start from: one copy of the dataset for each node, which one rank reads, and one rank's model."""
 
+import copy
 import itertools
 import mmap
 import os
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.images.cache import is_streamed
 from fedminimax.distributed.communicator import Communicator, working_together
+from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
 
 PARTS = ("train", "validation", "test")
+COLUMNS = ("values", "labels", "owners", "groups", "subgroups")
 ALIGNMENT = 64
 
 
@@ -30,7 +34,7 @@ def read_once_per_node(read: Callable[[], Dataset], communicator: Communicator) 
             if communicator.rank == reader:
                 dataset = read()
                 # Streamed images are shared as they are, through the cache's file.
-                in_memory = not is_streamed(dataset.train.values)
+                in_memory = dataset.is_plain and not is_streamed(dataset.train.values)
                 if hosts.count(hosts[reader]) > 1 and in_memory and hasattr(os, "memfd_create"):
                     # The file has no name, so it goes when the last rank does, however that ends.
                     file = stack.enter_context(open(os.memfd_create("dataset"), "wb"))  # noqa: PTH123
@@ -40,20 +44,32 @@ def read_once_per_node(read: Callable[[], Dataset], communicator: Communicator) 
             return (offer and _accepted(offer)) or dataset or read()
 
 
+def as_on_the_first_rank(model: nn.Module, communicator: Communicator) -> nn.Module:
+    """A copy with rank 0's weights. A script without a seed builds other ones on each rank."""
+    model = copy.deepcopy(model)
+    tensors = [*model.parameters(), *model.buffers()]
+    shapes = communicator.gather_json([list(tensor.shape) for tensor in tensors])
+    with communicator.failing_together():
+        if any(theirs != shapes[0] for theirs in shapes):
+            raise InputError("the ranks have built unlike models. Give every rank the same.")
+    for tensor in tensors:
+        values = tensor.detach().to(communicator.device, torch.float64 if tensor.is_floating_point() else torch.int64)
+        tensor.detach().copy_(communicator.from_leader(values))
+    return model
+
+
 def _offer(dataset: Dataset, file: Any) -> dict[str, Any]:
     size = sum(samples.values.nbytes for part in PARTS if (samples := getattr(dataset, part)))
     check_memory("sharing the dataset between ranks", size, "Keep fewer rows, use one rank, or get more memory.")
     token = os.urandom(ALIGNMENT // 2).hex()
     file.write(token.encode())
     arrays = []
-    for part, column in itertools.product(PARTS, fields(Samples)):
-        if (values := getattr(getattr(dataset, part), column.name, None)) is not None:
+    for part, column in itertools.product(PARTS, COLUMNS):
+        if (values := getattr(getattr(dataset, part), column, None)) is not None:
             array = np.ascontiguousarray(values)
             array = array.astype(str) if array.dtype == object else array
             file.write(bytes(-file.tell() % ALIGNMENT))
-            arrays.append(
-                [part, column.name, isinstance(values, torch.Tensor), array.dtype.str, array.shape, file.tell()]
-            )
+            arrays.append([part, column, isinstance(values, torch.Tensor), array.dtype.str, array.shape, file.tell()])
             file.write(array.view(np.uint8).data)
     file.flush()
     rest = {name: value for name, value in vars(dataset).items() if name not in PARTS}

@@ -3,6 +3,7 @@
 import math
 import signal
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +15,19 @@ from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.distributed.signals import Interrupted
-from fedminimax.errors import DivergedError
+from fedminimax.errors import DivergedError, InputError
 from fedminimax.federation.auto_rate import MOST_UNDONE_IN_A_ROW
 from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.tasks.release import exact_counts
-from fedminimax.tasks.task import COMMON_COLUMNS
+from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED
 from fedminimax.training.build import Components
+from fedminimax.training.callbacks import Callbacks
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
 from fedminimax.training.description import describe_run
 from fedminimax.training.model_selection import Average, Best
+from fedminimax.training.personalisation import Personalisation
 from fedminimax.utils.digest import digest
 
 RATE_COLUMNS = ("primal_lr", "undone_rounds")
@@ -48,14 +51,16 @@ class Trainer:
         self.state = components.algorithm.start(self.game.project(self.game.read()[0]))
         self.average = Average(self.game, self.config.ema)
         self.best = Best()
+        self.callbacks = Callbacks((), Path(), communicator)
+        self.personal = Personalisation(components, communicator) if components.is_personalised else None
         self.metrics: list[Row] = []
         # How the model had collapsed or blown up at the last evaluation, if it had.
         self._collapse = ""
         self._saved_round: int | None = None
         self._last_finite_move: Tensor | None = None
 
-    def begin(self, saved: dict[str, Any] | None) -> None:
-        components, server = self.components, self.server
+    def begin(self, saved: dict[str, Any] | None, callbacks: Callbacks | None = None) -> None:
+        components, server, self.callbacks = self.components, self.server, callbacks or self.callbacks
         if saved:
             self.load_state_dict(saved)
         warnings = [*components.warnings(), *self.checkpoints.warnings]
@@ -73,7 +78,7 @@ class Trainer:
 
     def run(self, policy: CheckpointPolicy) -> Ending:
         server, decision = self.server, StopDecision()
-        while not (self._is_done() or decision.signal or decision.out_of_time):
+        while not (self._is_done() or self._is_interrupted() or decision.signal or decision.out_of_time):
             with self.stopwatch("training"):
                 self.play_round()
             self.recorder.round_done(server.round, server.aggregator.study)
@@ -86,7 +91,10 @@ class Trainer:
         self.save()
         if self._is_done():
             stale = f"{self.best.evaluations_since} evaluations after the best (--patience)"
-            return self._end(self._conclude("finished", stale if server.round < self.config.rounds else ""))
+            early = "as a callback asked" if self.callbacks.stopped else stale
+            return self._end(self._conclude("finished", early if server.round < self.config.rounds else ""))
+        if self._is_interrupted():
+            return self._end(self._conclude("interrupted", "a callback"))
         if not decision.signal:
             return self._end(self._conclude("interrupted", "--time-limit"))
         self._end(Ending("interrupted", signal.Signals(decision.signal).name, self.best.round))
@@ -105,10 +113,15 @@ class Trainer:
         self.average.update(self.state.z, self.server.buffers, self.server.round)
 
     def evaluate(self, reports: Row) -> None:
-        server, task, (z, buffers) = self.server, self.task, self._latest()
-        self._show(z, buffers)
+        server, task = self.server, self.task
         with self.stopwatch("evaluation"):
+            z, buffers = self._latest()
+            personal = self.personal.figures(z, buffers) if self.personal else {}
+            self._show(z, buffers)
             evaluation = self.components.evaluator.evaluate_all()
+        evaluation = replace(
+            evaluation, metrics=evaluation.metrics | personal, undefined=(*evaluation.undefined, *personal)
+        )
         if not evaluation.is_finite():
             raise self._diverged()
         row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
@@ -117,6 +130,10 @@ class Trainer:
         reports |= {"primal_lr": rates.primal} | ({"dual_lr": rates.dual} if task.dual else {})
         if server.auto_rate:
             row |= {"primal_lr": rates.primal, "undone_rounds": server.auto_rate.undone}
+        own = {name.removeprefix(LOGGED): value for name, value in reports.items() if name.startswith(LOGGED)}
+        if taken := own.keys() & row:
+            raise InputError(f"{min(taken)} is logged, and is a column of metrics.csv already. Give it another name.")
+        row |= dict(sorted(own.items()))
         self.metrics.append(row)
         if server.round:
             self._collapse = _blow_up(self.metrics[0], row) or evaluation.collapse or task.relapse(self.metrics)
@@ -124,8 +141,11 @@ class Trainer:
             self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
             # A choice by exact figures would tell of the validation rows.
             merit = math.nan if self._collapse or covers_statistics(self.config) else task.merit(evaluation)
+            if self.personal and personal:
+                merit = self.personal.merit(personal)
             if self.best.consider(server.round, merit, z, buffers):
                 self._save_model(BEST, server.round)
+        self.callbacks.call(row, task.model)
 
     def save(self) -> None:
         if self.config.checkpoints and self._saved_round != self.server.round:
@@ -149,7 +169,13 @@ class Trainer:
         self._saved_round = self.server.round
 
     def _is_done(self) -> bool:
-        return self.server.round >= self.config.rounds or 0 < self.config.patience <= self.best.evaluations_since
+        is_stopped = self.callbacks.stopped and not self._is_interrupted()
+        is_stale = 0 < self.config.patience <= self.best.evaluations_since
+        return self.server.round >= self.config.rounds or is_stale or is_stopped
+
+    def _is_interrupted(self) -> bool:
+        """A private run that a callback ends shares no model, since the choice of its round went by exact figures."""
+        return self.callbacks.failed or (self.callbacks.stopped and covers_statistics(self.config))
 
     def _conclude(self, state: str, reason: str) -> Ending:
         """Save the last model and the best, and report on the one that the run stands for. That one stays shown."""
@@ -173,6 +199,14 @@ class Trainer:
         metrics, shortfall = self._metrics_of(round), ""
         if not facts[chosen] and (how := self.components.evaluator.shortfall(self._metrics_of(0), metrics, report)):
             shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
+        if self.personal and state == "finished":
+            with self.stopwatch("evaluation"):
+                finals, files = self.personal.finish(z, buffers)
+            metrics |= finals
+            with self.communicator.failing_together():
+                for name, content in files.items():
+                    self.recorder.write(name, content)
+            shortfall = self.personal.shortfall(self._metrics_of(0), metrics)
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(*models[name][1:])
             self._save_model(name, models[name][0], **facts[name])
@@ -191,6 +225,8 @@ class Trainer:
             self.recorder.share(self.task, digest(z, *buffers.values()), counts, costs)
 
     def _chosen_model(self) -> str:
+        if self.personal:  # The clients' own layers are those of the last round.
+            return LAST
         if self.best.round is None or not (self.best.round or self.config.init):  # An untrained model is best by luck.
             return LAST
         return BEST if self._collapse or self.config.patience or self.task.can_choose() else LAST
@@ -210,6 +246,8 @@ class Trainer:
     def _latest(self) -> tuple[Tensor, Buffers]:
         """The averaged model. A mean of spectral norm's vectors would not fit it where noise has turned them about."""
         average, advance = self.average, self.server.advance
+        if self.personal:
+            return self.personal.shared(average.z, average.buffers)
         return average.z, advance(average.z, self.server.buffers) if advance else average.buffers
 
     def _show(self, z: Tensor, buffers: Buffers) -> None:

@@ -33,6 +33,13 @@ def seed_torch(seed: int, device: torch.device) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
+def seed_all(seed: int, device: torch.device) -> None:
+    """Likewise, and Python's and NumPy's too."""
+    random.seed(seed)
+    np.random.seed(seed)
+    seed_torch(seed, device)
+
+
 def draws_from_torch(work: Callable[[], T], device: torch.device, seed: int = 0) -> tuple[T, bool]:
     """What `work` gives from this seed, and whether it drew anything. Call it inside `borrowed_generators`."""
     seed_torch(seed, device)
@@ -47,9 +54,7 @@ def borrowed_generators(seed: int, device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            random.seed(seed)
-            np.random.seed(seed)
-            seed_torch(seed, device)
+            seed_all(seed, device)
             yield
     finally:
         random.setstate(python_state)

@@ -38,6 +38,7 @@ class Naive:
         self.rows = [np.flatnonzero(owners == client) for client in range(owners.max() + 1)]
         self.weights = np.array([len(rows) if config.algorithm in BY_SAMPLES else 1 for rows in self.rows])
         self.c, self.c_i = np.zeros(29), np.zeros((len(self.rows), 29))
+        self.multipliers = self.c_i.copy()
         self.anchor = self.snapshot = self.previous = z
         self.u, self.steps_taken = np.zeros(29), 0
         self.usual_steps = int(np.mean([int(end) for end in str(config.local_steps).split(":")]))
@@ -100,6 +101,8 @@ class Naive:
                 g = g - self.field_at_start(client, t) + self.u
             if name == "Catalyst_Scaffold_S":
                 g = g + config.prox * (z - self.anchor)
+            if name == "FedMM":
+                g = g + config.prox * (z - z0) + self.multipliers[client]
             if name == "FedProx":
                 g = g + config.prox * (z - z0)
             if name in ("CODA_Plus", "CODASCA"):
@@ -116,6 +119,9 @@ class Naive:
                 self.c_i[client] = np.mean(fields, axis=0)
             else:
                 self.c_i[client] += (z0 - z) / (steps * eta) - self.c
+        if name == "FedMM":
+            self.multipliers[client] += config.prox * (z - z0)
+            return z - z0 + self.multipliers[client] / (config.prox * 1.02 ** (t / 100))
         return z - z0
 
     def update_along_direction(self, client, t, steps):

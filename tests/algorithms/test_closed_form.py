@@ -25,6 +25,10 @@ def test_corrected_methods_reach_the_saddle(algorithm):
     assert reaches_the_saddle(algorithm, rounds=200)
 
 
+def test_fedmm_reaches_the_saddle():
+    assert reaches_the_saddle("FedMM", rounds=600)
+
+
 @pytest.mark.parametrize("algorithm", ["CODASCA", "CDMA_ONE"])
 def test_corrections_stay_exact_under_momentum_and_clipping(algorithm):
     assert reaches_the_saddle(algorithm, rounds=200, momentum=0.5, clip=1)

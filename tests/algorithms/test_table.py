@@ -17,7 +17,12 @@ TABLE = {
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS.names)
 def test_the_vectors_and_the_state_are_as_listed(algorithm):
-    settings = {"dataset": write_clients([6]), "algorithm": algorithm, "local_steps": 1, "prox": 0}
+    settings = {
+        "dataset": write_clients([6]),
+        "algorithm": algorithm,
+        "local_steps": 1,
+        "prox": int(algorithm == "FedMM"),
+    }
     one, two = (build(**settings, rounds=rounds) for rounds in (1, 2))
     play(one)
     size = play(two).z.nbytes

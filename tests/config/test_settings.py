@@ -72,7 +72,7 @@ def test_recipes_name_real_parts_and_valid_settings(recipe):
     assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can", "listed images"}
     flags = {
         value
-        for key in ("folder", "asynchronous", "timm", "trained", "published", "own_task", "auto")
+        for key in ("folder", "asynchronous", "timm", "trained", "published", "own_task", "auto", "personalised")
         for value in when.pop(key, ())
     }
     assert flags <= {True, False}

@@ -87,7 +87,7 @@ def test_ignored_arrays_and_unscaled_inputs_are_pointed_out():
         ({"x": X, "y": Y[:5]}, "x has 20 rows and y has 5"),
         ({"x": X, "y": Y, "client": Y[:5]}, "x has 20 rows and client has 5"),
         ({"x": X, "y": Y, "x_test": X}, "go together"),
-        ({"x": X, "y": Y, "x_test": X[:, :1], "y_test": Y}, r"x_test is float64 of shape \(20, 1\)"),
+        ({"x": X, "y": Y, "x_test": X[:, :1], "y_test": Y}, r"x_test is float32 of shape \(20, 1\)"),
         ({"x": X, "y": Y, "x_test": X, "y_test": Y.astype(str)}, "text and the other numbers"),
         ({"x": np.where(X == 1, np.nan, X), "y": Y}, r"x\[3\] holds NaN"),
         ({"x": X, "y": np.where(Y, np.nan, 0)}, r"y\[1\] is missing"),

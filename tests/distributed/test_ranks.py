@@ -38,7 +38,7 @@ FEW = ("CDMA_ADA", "500 clients", "large", "2 clients", "2 test rows", "buffers"
 # An algorithm sees only z, so a few stand for all on a GAN: two phases, client state, and Adam.
 ON_A_GAN = ("CDMA_ONE", "CODASCA", "FedGAN")
 # Between them, these have every kind of state that ranks share out or keep apart.
-STATEFUL = ("500 clients", "buffers", "robust", "gan CODASCA", *THREATS)
+STATEFUL = ("500 clients", "buffers", "robust", "gan CODASCA", "rand-k", "low rank", "personal", "lazy", *THREATS)
 
 
 def all_runs(device):
@@ -62,6 +62,16 @@ def all_runs(device):
             "model_args": {"dropout": 0},
         },
         "fair": {"task": "fair", "algorithm": "Fed_Norm_SGDA", "dual_lr": 0.01, "local_steps": "1:6"},
+        "rand-k": {"algorithm": "CODASCA", "compress": "randk:0.3", "clients": 6, "clients_per_round": 4},
+        "low rank": {"compress": "lowrank:2", "clients": 5, "clients_per_round": 5},
+        "personal": {
+            "personal": "head",
+            "task": "classify",
+            "algorithm": "SCAFFOLD",
+            "clients": 12,
+            "partition": "iid",
+        },
+        "lazy": {"dataset": f"{NETWORKS.with_name('datasets.py')}:jittered_clients", "batch_size": 4},
         "saddle": {"task": "saddle", "algorithm": "CODASCA", "clients_per_round": 3},
     }
     runs |= THREATS

@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from matplotlib.lines import Line2D
 from PIL import Image
 
 from fedminimax import Config, train
@@ -16,6 +17,7 @@ from fedminimax.cli import main
 from fedminimax.config import stored
 from fedminimax.experiments.reports import pictures, tables
 from fedminimax.experiments.reports.gathering import gather
+from fedminimax.experiments.reports.look import Look
 from fedminimax.experiments.sweeps.trials import Trial, write_manifest
 from tests.support import CHECKOUT
 
@@ -57,7 +59,7 @@ def test_seeds_make_one_line_with_the_figures_of_their_mean():
         ["CODASCA", "0.800 ± 0.141", "0.700", "15", "1.5 kB", "2", "1 of 3 diverged"]
     ]
 
-    axes = pictures.curves_picture([panel], "bytes", pictures.styles_of([panel])).axes[0]
+    axes = pictures.curves_picture([panel], "bytes", pictures.styles_of([panel]), Look()).axes[0]
     assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 0.5, 1000, 0.775, 2000, 0.75, 3000, 0.8])
     assert {y for x, y in axes.collections[0].get_paths()[0].vertices if x == 1000} == {0.6, 0.95}
 
@@ -114,7 +116,7 @@ def test_a_heat_map_has_each_pairs_validation_figure_in_its_place():
 def test_scores_near_one_are_spread_out_when_a_far_start_would_squeeze_them(start, is_magnified):
     write_run("runs/a", [start, 0.98, 0.995])
     panels = gather([Path("runs")])
-    (axes,) = pictures.curves_picture(panels, "rounds", pictures.styles_of(panels)).axes
+    (axes,) = pictures.curves_picture(panels, "rounds", pictures.styles_of(panels), Look()).axes
     low, middle, high = axes.transData.transform([(0, 0.97), (0, 0.98), (0, 0.99)])[:, 1]
     assert (high - middle > 1.2 * (middle - low)) == is_magnified
     assert axes.get_ylim()[0] <= start < 0.995 < axes.get_ylim()[1]
@@ -136,7 +138,7 @@ def test_a_seed_that_stopped_early_keeps_its_last_value_to_the_end_of_the_curve(
     write_run("runs/a", [0.5, 0.6], seed=0, patience=1)
     write_run("runs/b", [0.5, 0.7, 0.8, 0.9], seed=1, patience=1)
     panels = gather([Path("runs")])
-    (axes,) = pictures.curves_picture(panels, "rounds", pictures.styles_of(panels)).axes
+    (axes,) = pictures.curves_picture(panels, "rounds", pictures.styles_of(panels), Look()).axes
     assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 0.5, 10, 0.65, 20, 0.7, 30, 0.75])
 
 
@@ -190,7 +192,7 @@ def test_all_the_files_are_written_and_a_runs_name_stays_text_in_each():
     page = Page(Path("out/report.html").read_text())
     assert name in page.texts
     assert not page.tags & {"script", "b", "link"}
-    assert [address[:22] for address in page.addresses] == ["data:image/png;base64,"] * 5
+    assert [address[:22] for address in page.addresses] == ["data:image/png;base64,"] * 6
     assert list(csv.reader(Path("out/tables.csv").read_text().splitlines()))[1][3] == f"'{name}"
     assert (
         r"=1+1 \textless{}script\textgreater{}alert(1)\textless{}b\textgreater{} \& \$\textbackslash{}frac\$ 5\% a\_b "
@@ -228,3 +230,39 @@ def test_wrong_input_is_refused_with_the_fix(words, message, capsys):
     write_run("edited", [0.5, "0;6"])
     assert main(["report", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def drawn(**look):
+    write_run("runs/a", [0.5, 0.99, 0.999], algorithm="FedAvg", dual_lr=0.1, seed=0)
+    write_run("runs/b", [0.5, 0.9, 0.99], dual_lr=0.01, prox=0.5, seed=1)
+    panels, look = gather([Path("runs")]), Look.read(**look)
+    look.arrange(panels)
+    return pictures.curves_picture(panels, look.x[0], pictures.styles_of(panels), look)
+
+
+def test_an_axis_that_is_not_linear_says_so_and_lines_differ_in_dash_and_marker():
+    (axes,) = drawn(x_scale="log").axes
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("rounds (log scale)", "auc (log scale of the gap to 1)")
+    assert [len({look(line) for line in axes.lines}) for look in (Line2D.get_linestyle, Line2D.get_marker)] == [2, 2]
+
+
+def test_the_axes_labels_order_and_size_are_the_users():
+    figure = drawn(x="bytes_up", y_scale="linear", labels=["b (CODASCA)=ours"], order="ours", size="3.5,2.5")
+    (axes,) = figure.axes
+    assert (axes.get_yscale(), axes.get_ylabel(), list(figure.get_size_inches())) == ("linear", "auc", [3.5, 2.5])
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["ours", "a (FedAvg)"]
+    assert axes.lines[0].get_xydata().tolist() == [[0, 0.5], [300, 0.9], [600, 0.99]]
+
+
+def test_a_report_lists_every_setting_in_which_its_lines_differ(capsys):
+    drawn()
+    assert main(["report", "runs", "--x", "uplink", "--labels", "a (FedAvg)=<b>"]) == 0
+    assert re.search(r"dual_lr +0.1 +0.01", capsys.readouterr().out)
+    assert (
+        "| algorithm | FedAvg | CODASCA |\n| dual_lr | 0.1 | 0.01 |\n| prox | – | 0.5 |\n"
+        in Path("report/tables.md").read_text()
+    )
+    assert "<th>&lt;b&gt;</th>" in Path("report/report.html").read_text()
+    assert sorted(path.name for path in Path("report").glob("*.pdf")) == ["auc-on-digits-uplink.pdf"]
+    assert main(["report", "runs", "--order", "FedAvg"]) == 2
+    assert "They are: a (FedAvg); b (CODASCA)" in capsys.readouterr().err

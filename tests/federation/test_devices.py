@@ -51,7 +51,7 @@ def on_the_meta_device(parts):
     tables = {name: value.to(meta) for name, value in vars(task).items() if type(value) is torch.Tensor}
     vars(task).update(tables, device=meta, dataset=task.dataset.to(meta))
     config, algorithm, engine, partition = parts.config, parts.algorithm, parts.engine, parts.partition
-    worker, alone = build_worker(config, algorithm, engine, partition, config.clients_per_round), SingleProcess(meta)
+    worker, alone = build_worker(config, algorithm, engine, partition, parts.server.strata), SingleProcess(meta)
     transport = Simulation(worker, alone)
     return build_server(config, algorithm, engine, worker, parts.server.strata, transport, alone)
 

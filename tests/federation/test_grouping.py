@@ -28,7 +28,7 @@ def check_equals_a_group_for_each_count(monkeypatch, **settings):
     settings = {**COMMON, "dataset": write_clients(SIZES), "model": plain, **settings}
     mixed, apart = build(**settings), build(**settings)
     start, ours = mixed.server.game.read()[0], vars(play(mixed))
-    monkeypatch.setattr(worker, "takes_unequal_steps", lambda method: False)
+    monkeypatch.setattr(worker, "takes_unequal_steps", lambda *_: False)
     theirs = vars(play(apart))
     assert gap(ours["z"] - start, theirs["z"] - start) < 1e-10
     assert mixed.server.ledger.totals() == apart.server.ledger.totals()

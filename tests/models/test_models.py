@@ -52,7 +52,7 @@ def test_a_users_file_gets_the_shape_outputs_and_arguments(reference, monkeypatc
         (lambda shape, outputs: nn.Linear(8, outputs), r"gives \(2, 1, 8, 10\)"),
         (lambda shape, outputs: classifiers.linear(shape, 3), r"shape \(2, 10\)"),
         (lambda shape, outputs: nn.Flatten(), "no parameter to train"),
-        (nn.Linear(1, 1), "function or class"),
+        (nn.Linear(1, 1), "fails on samples"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(model, message):

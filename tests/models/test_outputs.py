@@ -130,20 +130,6 @@ def test_sparse_embeddings_train_as_dense_ones(privacy):
     assert gap(*(played(partial(Tokens, sparse=sparse), **privacy) for sparse in (True, False))) < TO_ROUNDING
 
 
-def test_a_tuple_or_a_dictionary_is_named():
-    class Auxiliary(Ending):
-        def forward(self, x):
-            return (super().forward(x), x) if self.training else super().forward(x)
-
-    for model, cause in [
-        (partial(Ending, end=lambda x: (x, x)), "returns a tuple"),
-        (partial(Ending, end=lambda x: {"logits": x, "features": x}), "returns a dict with logits, features"),
-        (Auxiliary, "in training mode, the network returns a tuple"),
-    ]:
-        with pytest.raises(InputError, match=cause):
-            played(model)
-
-
 def test_outputs_that_were_taken_as_they_are_in_training_are_so_when_loaded():
     Path("net.py").write_text(SIGMOID)
     trained(dataset=write_clients(), model="net.py:Net", task="classify", model_output="logits")

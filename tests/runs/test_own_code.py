@@ -56,7 +56,7 @@ def test_edited_code_is_refused_and_edited_comments_are_not(own):
 def test_of_a_script_only_what_the_part_uses_counts():
     def digest(script):
         exec(script, names := {"__name__": "__main__"})
-        return digests_of(SimpleNamespace(algorithm="FedAvg", task="auc", model=names["Net"]))
+        return digests_of(SimpleNamespace(model=names["Net"]), ["model"])
 
     script = "ROUNDS, GAIN = 5, 2\ndef scaled(x):\n  return GAIN * x\nclass Net:\n  def forward(_, x): return scaled(x)"
     assert digest(script) == digest(script.replace("5", "9").replace("(x):\n", "(x):\n  'Mine.'  # Too.\n"))

@@ -147,3 +147,17 @@ def knock(address, invitation):
         except grpc.RpcError as error:
             print(name, error.code().name)
     sys.exit(0)
+
+
+def weighing_replies():
+    """The site writes down the bytes of each reply with vectors, as gRPC is given them, with its five for a frame."""
+    send = Connection.send_frames
+
+    def weighed(self, frames):
+        frames = list(frames)
+        if any(tensor.name.startswith("vectors/") for tensor in pb.Frame.FromString(frames[0]).tensors):
+            with Path(f"weighed-{os.getpid()}").open("a") as file:
+                print(sum(5 + len(frame) for frame in frames), file=file)
+        send(self, iter(frames))
+
+    Connection.send_frames = weighed

@@ -34,7 +34,7 @@ class ScaledSigns(ReplyTransform):
 class SignsBothWays(ScaledSigns):
     """The server compresses the mean update alike, and keeps its own error."""
 
-    def finish(self, vectors, request, memory):
+    def finish(self, vectors, request, share, memory):
         if "update" not in vectors:
             return vectors
         wanted = vectors["update"] + memory.get("error", 0)

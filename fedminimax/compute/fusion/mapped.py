@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedminimax.compute.fusion.tracing import NotFusableError, is_customised, python_state
+from fedminimax.models.adapters import Adapter, AsNamed
 from fedminimax.utils.randomness import borrowed_generators, draws_from_torch
 
 Weights = Mapping[str, Tensor]
@@ -110,7 +111,9 @@ class _OwnMasks(TorchDispatchMode):
 def mapped(network: nn.Module, examples: Sequence[Tensor]) -> Mapped:
     """`examples` are batches that the network takes. If it might behave otherwise when mapped, the error says why."""
     for name, layer in network.named_modules():
-        if is_customised(layer):
+        if any(isinstance(hook, AsNamed) for hook in layer._forward_pre_hooks.values()):
+            raise NotFusableError(f"{_named(name, layer)} takes several inputs")
+        if is_customised(layer, harmless=Adapter):
             raise NotFusableError(f"{_named(name, layer)} has hooks")
     trial = network
     try:
@@ -150,6 +153,8 @@ def _alone(network: nn.Module, start: Weights, example: Tensor, seed: int) -> tu
             tensor.copy_(start.get(name, tensor))
     before = python_state(network), [weight._version for weight in network.parameters()]
     outputs, draws = draws_from_torch(lambda: network(example.clone()), example.device, seed)
+    if not isinstance(outputs, Tensor):
+        raise NotFusableError("gives several outputs")
     if (python_state(network), [weight._version for weight in network.parameters()]) != before:
         raise NotFusableError("keeps state, changes its weights, or draws from Python's generators in a pass")
     slopes = _slopes(outputs, [weight for weight in network.parameters() if weight.requires_grad], ())

@@ -67,9 +67,9 @@ def _values(network: nn.Module, graph: fx.Graph, x: Tensor) -> dict[fx.Node, Any
     return dict(interpreter.env)
 
 
-def is_customised(module: nn.Module) -> bool:
+def is_customised(module: nn.Module, harmless: type | tuple[type, ...] = ()) -> bool:
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(hooks) or "forward" in vars(module)
+    return not all(isinstance(hook, harmless) for each in hooks for hook in each.values()) or "forward" in vars(module)
 
 
 def python_state(network: nn.Module) -> tuple[Any, ...]:

@@ -13,10 +13,9 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.data.dataset import Dataset, Samples
-from fedminimax.data.images.decoding import resized
 from fedminimax.data.labels import UNKNOWN, combined
 from fedminimax.data.source import LABEL, ArraySource, Inputs, NewRows
-from fedminimax.data.sources.arrays import SPELLINGS, Array, as_inputs, from_arrays, named_arrays
+from fedminimax.data.sources.arrays import SPELLINGS, Array, as_in_training, as_inputs, from_arrays, named_arrays
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.utils.capacity import check_memory
@@ -41,8 +40,8 @@ class NpzSource(ArraySource):
                 x, columns, part = _labelled(keys, fetch, new.multilabel)
             else:
                 array = fetch("test_images") if "train_images" in keys else named_arrays(keys, fetch, {"x"})[0]["x"]
-                x, columns, part = as_inputs("x", array), {"row": np.arange(len(array))}, ""
-            return Inputs(*new.among(columns, _fitted(x, new)), [], part=part)
+                x, columns, part = as_inputs("x", array, new.dtype == "int64"), {"row": np.arange(len(array))}, ""
+            return Inputs(*new.among(columns, as_in_training(x, new)), [], part=part)
 
 
 def _labelled(keys: list[str], fetch: Fetch, multilabel: Sequence[str]) -> tuple[Tensor, dict[str, Array], str]:
@@ -66,19 +65,6 @@ def _labelled(keys: list[str], fetch: Fetch, multilabel: Sequence[str]) -> tuple
         raise InputError(f"it has {y.shape[1]} labels a row, unlike the run. Give labels like its own.")
     text = {name: (cells.astype(int) if cells.dtype == bool else cells).astype(str) for name, cells in columns.items()}
     return x, text, "its test rows" if is_test else ""
-
-
-def _fitted(values: Tensor, new: NewRows) -> Tensor:
-    if new.images.image_size and values.dim() == 4:
-        values = resized(values, new.images.image_size)
-    if values.shape[1:] != new.shape:
-        shapes = f"has shape {tuple(values.shape[1:])}, and the model takes {new.shape}"
-        raise InputError(f"a row of x {shapes}. Prepare it as the training rows were.")
-    # Bytes are scaled to [−1, 1] and floats are not, so the wrong type would give wrong scores with no sign of it.
-    dtype = str(values.dtype).removeprefix("torch.")
-    if new.dtype != dtype and new.run_dataset != "digits":
-        raise InputError(f"x is {dtype}, and the model trained on {new.dtype}. Convert it.")
-    return values
 
 
 @contextmanager

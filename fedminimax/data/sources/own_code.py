@@ -1,6 +1,5 @@
-"""A dataset that a user's function returns."""
+"""Rows that are given from Python, or that a user's function returns."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,38 +7,64 @@ import numpy as np
 import torch
 
 from fedminimax.config import user_code
+from fedminimax.config.code_digests import is_own
+from fedminimax.config.data_kinds import GIVEN_AS_OBJECTS, is_frame
 from fedminimax.data.dataset import SPLIT_SEED, Dataset
-from fedminimax.data.source import ArraySource
-from fedminimax.data.sources.arrays import Array, from_arrays
+from fedminimax.data.lazy import LazySamples
+from fedminimax.data.source import ArraySource, Inputs, NewRows
+from fedminimax.data.sources.arrays import as_in_training, from_splits, inputs_of
+from fedminimax.data.sources.objects import splits_of
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError, describe
+from fedminimax.utils.inputs import packed, unpacked
 from fedminimax.utils.randomness import borrowed_generators
 
 
 class CodeSource(ArraySource):
     @classmethod
     def read(cls, spec: DataSpec) -> Dataset:
-        function, name = user_code.load(spec.dataset), Path(spec.dataset).name
+        is_given, given = spec.dataset in GIVEN_AS_OBJECTS, user_code.load(spec.dataset)
+        name = "the data" if is_given else Path(spec.dataset).name
+        given = given if is_given else _called(given, name)
+        # Built-in networks take floats, and so does any network on a function's plain arrays, as on an .npz.
+        is_plain = not is_given and _are_plain_arrays(given)
+        keeps_integers = not is_plain and (is_own(spec.images.model) or not spec.columns.task_kind)
         try:
-            # Every node, and every resumed run, must get the same rows.
-            with borrowed_generators(SPLIT_SEED, torch.device("cpu")):
-                arrays = function()
-        except Exception as error:
-            raise InputError(f"calling {name} with no arguments failed with {describe(error)}. Fix it.") from error
-        if isinstance(arrays, tuple) and len(arrays) == 2:
-            arrays = dict(zip("xy", arrays, strict=True))
-        if not isinstance(arrays, Mapping):
-            raise InputError(f"{name} returned {type(arrays).__name__}. Return (x, y), or a dictionary with x and y.")
-        try:
-            return from_arrays(name, arrays, lambda key: _array(key, arrays[key]), spec)
+            return from_splits(name, *splits_of(given, keeps_integers), spec, keeps_integers)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 
+    @classmethod
+    def new_rows(cls, new: NewRows) -> Inputs:
+        splits, _ = splits_of(new.objects, new.dtype == "int64")
+        if len(splits) > 1:
+            raise InputError("the rows come in several splits. Give the one to predict on.")
+        (arrays,) = splits.values()
+        samples = inputs_of("x", arrays, new.dtype == "int64", torch.zeros(arrays.size))
+        samples = samples.in_memory() if isinstance(samples, LazySamples) else samples
+        values, own = samples.values, {part.name: part for part in samples.parts}
+        if lacking := [part for part in new.parts if own.get(part.name) != part]:
+            name, dtype, shape = lacking[0]
+            raise InputError(f"the model takes {name} as {dtype} of shape {tuple(shape)}. Give it so, in a dictionary.")
+        if new.parts:
+            named = unpacked(values, samples.parts)
+            values = packed({part.name: named[part.name] for part in new.parts})
+        cells = {"row": np.arange(len(values))} | ({} if arrays.client is None else {"client": arrays.client})
+        return Inputs(*new.among(cells, as_in_training(values, new)), [])
 
-def _array(key: str, value: Any) -> Array:
+
+def _called(function: Any, name: str) -> Any:
     try:
-        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{key} is no array ({describe(error)}). Give its rows one shape.") from None
-    # A data frame's column of text arrives as objects.
-    return array.astype(str) if array.dtype == object and not key.lower().startswith("x") else array
+        # Every node, and every resumed run, must get the same rows.
+        with borrowed_generators(SPLIT_SEED, torch.device("cpu")):
+            returned = function()
+    except Exception as error:
+        raise InputError(f"calling {name} with no arguments failed with {describe(error)}. Fix it.") from error
+    if is_frame(returned):
+        raise InputError(f"{name} returns a data frame. Give the frame itself as the dataset, or save it as Parquet.")
+    return returned
+
+
+def _are_plain_arrays(given: Any) -> bool:
+    values = given.values() if isinstance(given, dict) else given if isinstance(given, tuple) else [None]
+    return all(hasattr(value, "__array__") or isinstance(value, list) for value in values)

@@ -185,9 +185,13 @@ def read_parquet(path: Path, data: bytes) -> Table:
         frame = pl.read_parquet(io.BytesIO(data))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"{name} is a damaged Parquet file ({shown(describe(error), 100)}). Save it again.") from None
-    columns, unread = {}, []
+    return typed_table(path, frame)
+
+
+def typed_table(path: Path, frame: pl.DataFrame) -> Table:
+    name, columns, unread = shown(path.name, 80), {}, []
     for column in frame.get_columns():
-        if column.dtype.is_nested() or column.dtype == pl.Binary:
+        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
             unread.append(quoted(column.name))
         else:
             columns[INDEX if column.name == "__index_level_0__" else column.name] = _typed(column.alias(""))

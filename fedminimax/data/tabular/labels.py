@@ -8,18 +8,18 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from fedminimax.data.dataset import Indices
+from fedminimax.data.dataset import UNLABELLED as UNLABELLED
+from fedminimax.data.dataset import Indices, deciles
 from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, combined, expanded, split_synonyms
 from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.limits import MOST_CLASSES
-from fedminimax.data.tabular.parsing import sentinels
+from fedminimax.data.tabular.parsing import Floats, sentinels
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.words import by_value, categories, commonest_spellings, tidied
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted, shown, some
 
-UNLABELLED = -1
 MOST_FRACTIONS = 20
 SEPARATOR = re.compile(r"[|;]")
 FINDING = ("-1", "0", "1")
@@ -138,12 +138,27 @@ def labels_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> Labelled:
     if purposes.multilabel:
         return _several(rows, purposes.multilabel, spec.positive)
     what = f"the label {quoted(purposes.label)}{'' if spec.label else ', the last column,'}"
-    fix = "Name a column of classes with --label, or add one."
+    fix = "Name a column of classes with --label, or add one. To predict a number, give --task regress."
     labels, classes = read_labels(rows.known(purposes.label), what, fix, rows.reading.missing)
     check_lists(purposes.label, classes, spec.positive)
     if classes == FINDING and has_unknown_class(spec):
         return Labelled(np.maximum(labels - 1, UNLABELLED), classes[1:])
     return Labelled(labels, classes)
+
+
+def numbers_of(rows: Rows, purposes: Purposes) -> tuple[Labelled, Floats]:
+    """For regression: each row's target, which is NaN if it has none, and its decile."""
+    if purposes.multilabel:
+        raise InputError("--task regress takes one column of a table as its --label. Name one.")
+    parsed = rows.parse(purposes.label, "number")
+    values, stray = parsed.values, parsed.stray
+    if stray.any():
+        raise InputError(f"{rows.cell(int(stray.argmax()), purposes.label)} is no number. Mend it, or see --label.")
+    if not (known := ~np.isnan(values)).any():
+        raise InputError(f"the label {quoted(purposes.label)} is empty. Name another with --label.")
+    labels = np.full(len(values), UNLABELLED)
+    labels[known], classes = deciles(values[known], stratified=True)
+    return Labelled(labels, classes), values
 
 
 def spellings_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> tuple[Labelled, Indices]:

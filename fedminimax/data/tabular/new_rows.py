@@ -9,7 +9,7 @@ import polars as pl
 from fedminimax.config.settings import NEW_ROW_SETTINGS, READING_SETTINGS
 from fedminimax.data.source import Inputs, NewRows
 from fedminimax.data.specs import Reading
-from fedminimax.data.tabular import listed_images
+from fedminimax.data.tabular import frames, listed_images
 from fedminimax.data.tabular.checks.distance import distance_warnings
 from fedminimax.data.tabular.encoding import Encoding, Scaling, encode
 from fedminimax.data.tabular.files import read_tables
@@ -17,7 +17,7 @@ from fedminimax.data.tabular.joined import Rows, check_columns, matched
 from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.noisy import values_under
 from fedminimax.data.tabular.parsing import Floats
-from fedminimax.data.tabular.table import find_column
+from fedminimax.data.tabular.table import Table, find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, some
@@ -26,7 +26,7 @@ from fedminimax.utils.text import counted, quoted, some
 def encoded_rows(new: NewRows, encoding: Encoding) -> Inputs:
     """Columns that the training file had are named as they were there, so the label is under `encoding["label"]`."""
     columns = encoding["columns"]
-    rows, warnings = _rows_like(new.path, encoding, [column["name"] for column in columns], new.reading), list[str]()
+    rows, warnings = _rows_like(new, encoding, [column["name"] for column in columns]), list[str]()
     inputs = encode(columns, (_values(rows, column, warnings) for column in columns), len(rows))
     warnings = rows.warnings() + warnings
     if len(warnings) > 20:
@@ -37,11 +37,11 @@ def encoded_rows(new: NewRows, encoding: Encoding) -> Inputs:
 def listed_rows(new: NewRows) -> Inputs:
     """The images that the chosen rows list."""
     if new.image_column:
-        rows = Rows(read_tables(new.path, new.reading), new.reading)
+        rows = Rows(_tables(new, new.reading), new.reading)
         column = find_column(new.image_column, list(rows.tables[0].columns), "--image-column")
     elif new.encoding:
         column = new.encoding["image"]
-        rows = _rows_like(new.path, new.encoding, [column], new.reading)
+        rows = _rows_like(new, new.encoding, [column])
     else:
         raise InputError(
             f"the run trained on images or arrays, and {new.path.name} is neither. Give a folder or an .npz, or "
@@ -60,9 +60,13 @@ def listed_rows(new: NewRows) -> Inputs:
     return Inputs(cells.filter(chosen), images, warnings + notes, NEW_ROW_SETTINGS)
 
 
-def _rows_like(path: Path, encoding: Encoding, needed: list[str], flags: Reading) -> Rows:
+def _tables(new: NewRows, reading: Reading) -> list[Table]:
+    return read_tables(new.path, reading) if new.objects is None else frames.tables_of(new.objects)
+
+
+def _rows_like(new: NewRows, encoding: Encoding, needed: list[str]) -> Rows:
     """Read as the training file was, with its columns named as they were there."""
-    names, remembered = encoding["names"], encoding["reading"]
+    names, remembered, flags = encoding["names"], encoding["reading"], new.reading
     reading = replace(
         flags,
         missing=[*remembered["missing"], *flags.missing],
@@ -73,7 +77,7 @@ def _rows_like(path: Path, encoding: Encoding, needed: list[str], flags: Reading
     )
     layouts = [names, [name for name in names if name != encoding["label"]], needed]
     tables = []
-    for table in read_tables(path, reading):
+    for table in _tables(new, reading):
         # Names such as "column 3" are those that predictions for a file without a header are written under.
         named = encoding["header"] or (table.has_header and set(needed) <= set(table.columns))
         tables.append(matched(table, names, named, layouts))

@@ -61,7 +61,7 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
             "left out. Leave fewer out, or give --delimiter if the columns were not told apart."
         )
     label, multilabel = label or candidates.pop(), labels if len(labels) > 1 else ()
-    by_column = spec.task == "fair" and spec.fair_groups not in ("classes", "clients")
+    by_column = spec.task_kind == "fair" and spec.fair_groups not in ("classes", "clients")
     subgroup = find_column(spec.fair_groups, names, "--fair-groups") if by_column else ""
     return Purposes(
         label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroup

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.config.data_kinds import GIVEN_AS_OBJECTS
+from fedminimax.config.user_code import load
+from fedminimax.data.dataset import TARGET, Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
@@ -17,7 +19,7 @@ from fedminimax.data.source import Inputs, NewRows, Site, Source
 from fedminimax.data.sources.image_folder import ImageFolderSource
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
-from fedminimax.data.tabular import description, listed_images, missing, noisy, splits
+from fedminimax.data.tabular import description, frames, listed_images, missing, noisy, splits
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
 from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of
@@ -30,6 +32,7 @@ from fedminimax.data.tabular.labels import (
     label_warnings,
     labels_of,
     named_classes,
+    numbers_of,
     spellings_of,
 )
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
@@ -48,7 +51,8 @@ class TableSource(Source):
     format, splits_itself = max(FORMATS.values()), True
 
     def __init__(self, spec: DataSpec, site: Site | None = None) -> None:
-        tables = read_tables(Path(spec.dataset), spec.reading)
+        is_given = spec.dataset in GIVEN_AS_OBJECTS
+        tables = frames.tables_of(load(spec.dataset)) if is_given else read_tables(Path(spec.dataset), spec.reading)
         if site:
             tables = [_without(site.hidden, *tables)]
         self._spec, self._tables, self._site = spec, tables, site.name if site else ""
@@ -125,7 +129,11 @@ class TableSource(Source):
         sites = self._tables = [matched(table, names, usual.has_header, [names]) for table in self._tables]
         self._match(self.layout, sorted({name for table in sites for name in table.columns} - set(names)), usual.name)
         rows, purposes = self._rows, self._purposes
-        labels, classes, multilabel = self._labelled = labels_of(rows, purposes, spec.columns)
+        if spec.columns.task_kind == "regress":
+            self._labelled, targets = numbers_of(rows, purposes)
+        else:
+            self._labelled, targets = labels_of(rows, purposes, spec.columns), None
+        labels, classes, multilabel = self._labelled
         if spec.columns.has_sides and not multilabel:
             positive = named_classes(classes, spec.columns.positive)
             check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
@@ -147,10 +155,11 @@ class TableSource(Source):
         encoding = _encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
-        samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places)
+        fields = {} if targets is None else {TARGET: torch.from_numpy(targets[used])}
+        samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places, fields)
         if split.own_test and not test_has_owners:
             owners = None
-        notes += [] if multilabel else label_warnings(labels, split.training, classes)
+        notes += [] if multilabel or fields else label_warnings(labels, split.training, classes)
         notes += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
         if len(usual.columns) > len(names) and not spec.columns.label:
             notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
@@ -286,12 +295,12 @@ def _without(hidden: Sequence[str], table: Table) -> Table:
 
 
 def _test_tables(spec: DataSpec, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:
-    if not spec.test_data:
-        return []
-    if Path(spec.test_data).samefile(spec.dataset):
-        raise InputError("--test-data is the training data itself. Name other rows, or leave it out.")
-    reading = replace(reading, known_names={name_key(name) for name in names})
-    tables = [matched(table, names, usual.has_header, [names]) for table in read_tables(Path(spec.test_data), reading)]
+    tables = frames.tables_of(load(spec.dataset), "test") if spec.dataset in GIVEN_AS_OBJECTS else []
+    if spec.test_data:
+        if Path(spec.dataset).exists() and Path(spec.test_data).samefile(spec.dataset):
+            raise InputError("--test-data is the training data itself. Name other rows, or leave it out.")
+        tables += read_tables(Path(spec.test_data), replace(reading, known_names={name_key(name) for name in names}))
+    tables = [matched(table, names, usual.has_header, [names]) for table in tables]
     for table in tables:
         check_columns(table, dict.fromkeys(purposes.needed), f"{usual.name} has")
     return tables

@@ -37,7 +37,7 @@ def _unrecorded(folder: Path) -> Iterator[str]:
     yield PAGE
     titles = re.findall("<h2>(.*)</h2>", (folder / PAGE).read_text("utf-8", errors="replace"))
     stems = "|".join(stems_of(map(html.unescape, titles)))
-    pictures = f"({stems})-(rounds|bytes|gradients|seconds|heat-maps|samples)"
+    pictures = f"({stems})-(rounds|bytes|uplink|downlink|gradients|seconds|heat-maps|samples)"
     if len(titles) > 1:
         pictures += "|overview"
     for path in filter(is_chart, named(folder, rf"({pictures})\.png")):

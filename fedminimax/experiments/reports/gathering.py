@@ -76,6 +76,8 @@ class Panel:
     metric: str
     target: float | None
     lines: list[Line]
+    # Whether the user has chosen the order of its lines.
+    is_ordered: bool = False
 
     @cached_property
     def higher_is_better(self) -> bool:
@@ -85,6 +87,14 @@ class Panel:
     def merit(self, value: float) -> float:
         """Higher is better, and an undefined value is worst."""
         return -math.inf if math.isnan(value) else value if self.higher_is_better else -value
+
+    def differences(self) -> dict[str, list[Any]]:
+        """Each setting that is not the same in all the lines, with each line's value, or None where it is not used."""
+        runs = [next((run for run in self.chosen(line).runs if run.settings), None) for line in self.lines]
+        settings = [_computed(run) if run else {} for run in runs]
+        names = [name for name in SETTINGS if any(name in own for own in settings)]
+        differing = varying([{name: own.get(name) for name in names} for own in settings if own])
+        return {name: [own.get(name) for own in settings] for name in differing}
 
     def chosen(self, line: Line) -> Candidate:
         """The best mean on the validation rows. Settings that finish on every seed come before those that do not."""

@@ -22,16 +22,16 @@ from PIL import Image
 from fedminimax.errors import InputError
 from fedminimax.experiments.reports import tables
 from fedminimax.experiments.reports.gathering import Candidate, Line, Panel, varying
+from fedminimax.experiments.reports.look import COSTS, Look
 from fedminimax.experiments.sweeps.trials import short
 from fedminimax.runs.storage.logged import SAMPLES, Run
 from fedminimax.utils.outputs import named
 
-COSTS = {
-    "rounds": ("round", "rounds"),
-    "bytes": ("bytes", "bytes sent, both ways"),
-    "gradients": ("gradients", "per-sample gradient evaluations"),
-    "seconds": ("seconds", "seconds of training"),
-}
+DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (1, 2.5)))
+MARKERS = "osD^vP<>*hX"
+MARKERS_ON_A_LINE = 6
+# What the title of an axis says of its scale.
+SCALES = {"linear": "", "log": " (log scale)", "function": " (log scale of the gap to 1)"}
 LONGEST_LABEL = 44
 LABELS_IN_A_COLUMN = 26
 # An axis is logarithmic when what it must show differs by this factor.
@@ -53,26 +53,35 @@ class Curve(NamedTuple):
 def styles_of(panels: Sequence[Panel]) -> Styles:
     """A label looks the same in every picture."""
     labels = dict.fromkeys(line.label for panel in panels for line in panel.lines)
-    looks = itertools.cycle(itertools.product(("-", "--", "-.", ":"), range(10)))
+    # The counts of colours, dashes and markers share no factor, and each tells neighbours apart in grey too.
+    looks = zip(*map(itertools.cycle, (range(10), DASHES, MARKERS)), strict=False)
     return {
-        label: {"color": colormaps["tab10"](colour), "linestyle": dashes}
-        for label, (dashes, colour) in zip(labels, looks, strict=False)
+        label: {"color": colormaps["tab10"](colour), "linestyle": dashes, "marker": marker, "markersize": 4}
+        for label, (colour, dashes, marker) in zip(labels, looks, strict=False)
     }
 
 
-def curves_picture(panels: Sequence[Panel], cost: str, styles: Styles) -> Figure:
-    """The panels two abreast, with one legend."""
+def curves_picture(panels: Sequence[Panel], cost: str, styles: Styles, look: Look) -> Figure:
+    """The panels two abreast, with one legend. In a picture of a given size, it goes where it hides the least."""
     labels = list(dict.fromkeys(line.label for panel in panels for line in panel.lines))
     columns, legend_columns = min(2, len(panels)), -(-len(labels) // LABELS_IN_A_COLUMN)
-    rows, legend_width = -(-len(panels) // columns), 0.6 + 0.07 * min(LONGEST_LABEL, max(map(len, labels)))
-    height = max(3.5 * rows, 0.4 + 0.2 * len(labels) / legend_columns)
-    figure = Figure(figsize=(4.6 * columns + legend_width * legend_columns, height), layout="constrained")
-    for place, panel in enumerate(panels, start=1):
-        _draw_curves(figure.add_subplot(rows, columns, place), panel, cost, styles)
-    handles = [Line2D([], [], **styles[label]) for label in labels]
-    legend = figure.legend(
-        handles, ["."] * len(labels), loc="outside right center", ncols=legend_columns, frameon=False, fontsize="small"
+    rows, legend_width = -(-len(panels) // columns), 0.8 + 0.07 * min(LONGEST_LABEL, max(map(len, labels)))
+    width, height = (
+        4.6 * columns + legend_width * legend_columns,
+        max(3.5 * rows, 0.4 + 0.2 * len(labels) / legend_columns),
     )
+    if look.size:
+        width, height = look.size[0] * columns, look.size[1] * rows
+    figure = Figure(figsize=(width, height), layout="constrained")
+    for place, panel in enumerate(panels, start=1):
+        _draw_curves(figure.add_subplot(rows, columns, place), panel, cost, styles, look)
+    entries = [Line2D([], [], **styles[label]) for label in labels], ["."] * len(labels)
+    style: dict[str, Any] = {"ncols": legend_columns, "fontsize": "small", "handlelength": 3}
+    if look.size:
+        legend = figure.axes[0].legend(*entries, loc="best", **style)
+        legend.set_in_layout(False)
+    else:
+        legend = figure.legend(*entries, loc="outside right center", frameon=False, **style)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(clipped(label))  # Given at once, one that starts with an underscore would be left out.
     return figure
@@ -83,42 +92,50 @@ def clipped(label: str) -> str:
     return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL // 2 - 1]}…{label[-LONGEST_LABEL // 2 :]}"
 
 
-def _draw_curves(axes: Axes, panel: Panel, cost: str, styles: Styles) -> None:
+def _draw_curves(axes: Axes, panel: Panel, cost: str, styles: Styles, look: Look) -> None:
     column, cost_title = COSTS[cost]
     curves = [curve for line in panel.lines if (curve := _curve(panel, line, column))]
-    for curve in curves:
+    for place, curve in enumerate(curves):
         style, mean = styles[curve.label], curve.values.mean(0)
-        axes.plot(curve.cost, mean, linewidth=1.4, **style)
+        # A few markers, staggered so that lines which coincide do not hide them.
+        every = max(1, len(mean) // MARKERS_ON_A_LINE)
+        axes.plot(curve.cost, mean, linewidth=1.4, markevery=(place % every, every), **style)
         band = (curve.values.min(0), curve.values.max(0))
         axes.fill_between(curve.cost, *band, color=style["color"], alpha=0.12, linewidth=0)
         if not curve.is_whole:
             axes.plot(curve.cost[-1], mean[-1], "x", color=style["color"], clip_on=True)
-    axes.set(title=clipped(panel.title), xlabel=cost_title, ylabel=panel.metric)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     ends = [curve.cost[-1] for curve in curves if curve.cost[-1] > 0]
-    if ends and max(ends) > WIDE * min(ends):
+    if ends and (look.x_scale == "log" or (look.x_scale == "auto" and max(ends) > WIDE * min(ends))):
         axes.set_xscale("log", nonpositive="mask")
         _plain_ticks(axes.xaxis)
     else:
         axes.margins(x=0.01)
-        axes.locator_params(axis="x", nbins=6)  # Labels such as "120 MB" would touch.
-    if cost in ("bytes", "gradients"):
-        axes.xaxis.set_major_formatter(EngFormatter(unit="B" if cost == "bytes" else ""))
-    _frame(axes, panel, [curve.values for curve in curves if curve.is_whole])
+        # Labels such as "120 MB" would touch.
+        axes.locator_params(axis="x", nbins=min(6, int(1.2 * look.size[0])) if look.size else 6)
+    if column not in ("round", "seconds"):
+        axes.xaxis.set_major_formatter(EngFormatter(unit="B" if column.startswith("bytes") else ""))
+    _frame(axes, panel, [curve.values for curve in curves if curve.is_whole], look.y_scale)
+    axes.set(xlabel=cost_title + SCALES[axes.get_xscale()], ylabel=panel.metric + SCALES[axes.get_yscale()])
+    axes.set_title(clipped(panel.title))
 
 
-def _frame(axes: Axes, panel: Panel, lines: list[NDArray[np.float64]]) -> None:
+def _frame(axes: Axes, panel: Panel, lines: list[NDArray[np.float64]], scale: str) -> None:
     """Show the means and the best seeds of the lines that finished. A run that diverged would squeeze them flat."""
     best_of = np.max if panel.higher_is_better else np.min
     edges = [edge for seeds in lines for edge in (seeds.mean(0), best_of(seeds, axis=0))]
     if not (values := [value for edge in edges for value in edge if np.isfinite(value)]):
         return
     low, high = min(values), max(values)
-    if not panel.higher_is_better and low > 0 and high > WIDE / 2 * low:
+    if scale == "log" and low <= 0:
+        raise InputError(f"{panel.metric} goes down to {low:.3g}, which no logarithmic axis shows. Change --y-scale.")
+    if scale == "log" or (scale == "auto" and not panel.higher_is_better and low > 0 and high > WIDE / 2 * low):
         axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
         _plain_ticks(axes.yaxis)
-    elif panel.higher_is_better and low >= 0 and high <= 1 and 1 - low > WIDE / 2 * (CEILING - high):
+    elif (
+        scale == "auto" and panel.higher_is_better and low >= 0 and high <= 1 and 1 - low > WIDE / 2 * (CEILING - high)
+    ):
         _magnify_near_one(axes, low, high)
     elif high > low:
         axes.set_ylim(low - 0.04 * (high - low), high + 0.04 * (high - low))

@@ -18,6 +18,7 @@ from fedminimax.runs.storage.logged import COLLAPSE, Run
 from fedminimax.utils.text import as_text
 
 NOTHING = "–"
+DIFFERENCES = f"The settings that differ between the lines, with {NOTHING} for one that a line does not use:"
 LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
@@ -58,9 +59,9 @@ def target_of(panel: Panel) -> float:
 
 
 def standings(panel: Panel) -> list[Standing]:
-    """The best first."""
+    """The best first, unless the user has chosen an order."""
     rows = [_standing(panel, line, target_of(panel)) for line in panel.lines]
-    return sorted(rows, key=lambda row: -panel.merit(row.final))
+    return rows if panel.is_ordered else sorted(rows, key=lambda row: -panel.merit(row.final))
 
 
 def warnings(panel: Panel) -> Iterator[str]:
@@ -154,6 +155,8 @@ class ResultsTable(NamedTuple):
     rows: list[list[str]]
     caption: str
     warnings: list[str]
+    # The settings in which the lines differ: a header, and a row for each line. Empty if there are none.
+    differences: list[list[str]]
 
     @classmethod
     def of(cls, panel: Panel) -> "ResultsTable":
@@ -172,16 +175,17 @@ class ResultsTable(NamedTuple):
         optional = {"Chosen": [row.chosen for row in rows], "Note": [row.note for row in rows]}
         columns |= {name: cells for name, cells in optional.items() if any(cells)}
         cells = [[shown(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
-        return cls(shown(panel.title), list(columns), cells, _caption(metric, rows), list(map(shown, warnings(panel))))
+        notes = _caption(metric, rows), list(map(shown, warnings(panel)))
+        return cls(shown(panel.title), list(columns), cells, *notes, _differences(panel))
 
     def text(self) -> str:
-        return f"{self.title}\n{table(self.header, self.rows)}"
+        settings = [DIFFERENCES, table(self.differences[0], self.differences[1:])] if self.differences else []
+        return "\n".join([self.title, table(self.header, self.rows), *settings])
 
     def markdown(self) -> str:
-        header, *rows = ("| " + " | ".join(map(_markdown, row)) + " |" for row in (self.header, *self.rows))
-        rule = "|---" * len(self.header) + "|"
         notes = [self.caption, *(f"Warning: {_markdown(warning)}" for warning in self.warnings)]
-        return "\n\n".join([f"## {_markdown(self.title)}", "\n".join([header, rule, *rows]), *notes]) + "\n"
+        notes += [DIFFERENCES, _in_markdown(self.differences)] if self.differences else []
+        return "\n\n".join([f"## {_markdown(self.title)}", _in_markdown([self.header, *self.rows]), *notes]) + "\n"
 
     def latex(self) -> str:
         header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (self.header, *self.rows))
@@ -189,7 +193,22 @@ class ResultsTable(NamedTuple):
         opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{_latex(f'{self.title}. {self.caption}')}}}"]
         body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
         comments = [f"% Warning: {_latex(warning)}" for warning in self.warnings]
+        comments += [f"% {_latex(' | '.join(row))}" for row in self.differences]
         return "\n".join([*comments, *opening, SHRINK_TO_FIT + "{%", *body, r"\end{tabular}}", r"\end{table}", ""])
+
+
+def _differences(panel: Panel) -> list[list[str]]:
+    """A row for each setting, since there are usually more of those than lines."""
+    rows = [
+        [name, *(NOTHING if value is None else short(value) or "none" for value in values)]
+        for name, values in panel.differences().items()
+    ]
+    return [list(map(shown, row)) for row in (["", *(line.label for line in panel.lines)], *rows)] if rows else []
+
+
+def _in_markdown(cells: Sequence[Sequence[str]]) -> str:
+    header, *rows = ("| " + " | ".join(map(_markdown, row)) + " |" for row in cells)
+    return "\n".join([header, "|---" * len(cells[0]) + "|", *rows])
 
 
 def as_csv(panels: Sequence[Panel]) -> str:

@@ -14,6 +14,7 @@ from fedminimax.errors import DiskError
 from fedminimax.experiments.reports import pictures, tables
 from fedminimax.experiments.reports.folder import PAGE, stems_of
 from fedminimax.experiments.reports.gathering import Panel
+from fedminimax.experiments.reports.look import Look
 from fedminimax.experiments.reports.tables import ResultsTable, figure
 from fedminimax.experiments.sweeps.trials import spelled
 from fedminimax.runs.logging.summary import shown
@@ -76,11 +77,13 @@ def _section(section: Section) -> str:
         for each in line.candidates
         for run in each.runs
     ]
+    differences = table.differences
     parts = [
         f"<h2>{escape(table.title)}</h2>",
         _table(table.header, table.rows),
         _paragraph(table.caption, "note"),
         *(_paragraph(warning, "warning") for warning in table.warnings),
+        *([_paragraph(tables.DIFFERENCES, "note"), _table(differences[0], differences[1:])] if differences else []),
         f'<div class="curves">{curves}</div>',
         _paragraph(CURVES, "note"),
         *(_image(png, name) + _paragraph(NOTES[name], "note") for name, png in section.others.items()),
@@ -106,11 +109,11 @@ def _image(png: bytes, description: str) -> str:
     return f'<div><img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}"></div>'
 
 
-def write(panels: Sequence[Panel], outputs: Outputs) -> list[Section]:
+def write(panels: Sequence[Panel], outputs: Outputs, look: Look) -> list[Section]:
     """The new report takes the place of the folder's last one. If any file is refused, none is written."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        sections, files = _made(panels)
+        sections, files = _made(panels, look)
     outputs.check(*files)
     try:
         for name, content in files.items():
@@ -121,12 +124,11 @@ def write(panels: Sequence[Panel], outputs: Outputs) -> list[Section]:
     return sections
 
 
-def _made(panels: Sequence[Panel]) -> tuple[list[Section], dict[str, bytes]]:
+def _made(panels: Sequence[Panel], look: Look) -> tuple[list[Section], dict[str, bytes]]:
     styles, sections, files = pictures.styles_of(panels), [], dict[str, bytes]()
     for panel, stem in zip(panels, stems_of(panel.title for panel in panels), strict=True):
         drawn = {
-            cost: _add(pictures.curves_picture([panel], cost, styles), files, f"{stem}-{cost}")
-            for cost in pictures.COSTS
+            cost: _add(pictures.curves_picture([panel], cost, styles, look), files, f"{stem}-{cost}") for cost in look.x
         }
         maps = pictures.heat_maps(panel)
         others = {
@@ -136,7 +138,11 @@ def _made(panels: Sequence[Panel]) -> tuple[list[Section], dict[str, bytes]]:
         saved = {name: _add(figure, files, f"{stem}-{name}") for name, figure in others.items() if figure}
         sections.append(Section(panel, tables.ResultsTable.of(panel), drawn, saved))
     if len(panels) > 1:
-        _add(pictures.curves_picture(panels, "bytes", styles), files, "overview")
+        _add(
+            pictures.curves_picture(panels, "bytes" if "bytes" in look.x else look.x[0], styles, look),
+            files,
+            "overview",
+        )
     texts = {
         "tables.md": "\n".join(section.table.markdown() for section in sections),
         "tables.tex": "\n".join(

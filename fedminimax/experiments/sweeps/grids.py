@@ -1,6 +1,8 @@
 """A sweep file as grids: one for each [[group]], or one for the whole file."""
 
 import math
+import numbers
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,9 +67,9 @@ class Grid:
         )
 
 
-def read(path: Path, overrides: Mapping[str, Any]) -> tuple[list[Grid], str]:
-    """The file's grids, and its `out` if it has one. `overrides` win over all of it."""
-    table = stored.parse(path)
+def read(source: Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[list[Grid], str]:
+    """The grids of a file or of its like, and its `out` if it has one. `overrides` win over all of it."""
+    path, table = (source, stored.parse(source)) if isinstance(source, Path) else (Path("the grid"), _as_read(source))
     if not table:
         raise InputError(f"{path} is empty. Give it values to try, as in compare.primal_lr = [0.1, 0.3].")
     table = migrations.SWEEP_FILE.read(table, path)
@@ -84,6 +86,20 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[list[Grid], str]:
     if sum(map(len, grids)) > MOST_RUNS:
         raise InputError(f"{path} asks for more than {MOST_RUNS:,} runs. Give fewer values, or split it.")
     return grids, out
+
+
+def _as_read(value: Any) -> Any:
+    """As a file would give it."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_read(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(_as_read, value))
+    if isinstance(value, str | os.PathLike | numbers.Real):
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    raise InputError(
+        f"the grid holds a {type(value).__name__}, and each run is a process of its own. Name code as file.py:name, "
+        "and data by a file or by a function that returns it."
+    )
 
 
 def _axes(title: str, table: Any) -> Axes:

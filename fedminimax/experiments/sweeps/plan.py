@@ -22,7 +22,7 @@ from fedminimax.errors import InputError
 from fedminimax.experiments.sweeps.grids import Axes, Grid
 from fedminimax.experiments.sweeps.trials import Trial, spelled
 from fedminimax.tasks import Task
-from fedminimax.training.build import build_algorithm
+from fedminimax.training.build import build_algorithm, with_own_defaults
 
 VALIDATION_SHARE = 0.1
 # A run's charts would take longer than a small run does, and the report has its own.
@@ -30,7 +30,18 @@ DEFAULTS = {"charts": False}
 # A resumed run may change these, but then it is another trial.
 TELL_TRIALS_APART = ("epsilon", "patience")
 LONGEST_NAME = 120
-SOURCES = ("algorithm", "task", "model", "dataset", "test_data", "image_root")
+SOURCES = (
+    "algorithm",
+    "task",
+    "model",
+    "dataset",
+    "test_data",
+    "image_root",
+    "aggregator",
+    "attack",
+    "partition",
+    "compress",
+)
 
 
 class Plan:
@@ -71,7 +82,7 @@ class Plan:
                 self._add_seeds(number, grid, config, own[0] | self._validation(config), *own[1:])
                 checked = config_of(self.settings[self.trials[-1].folder])
                 algorithm = self._load(ALGORITHMS, config.algorithm, Algorithm)
-                build_algorithm(algorithm, checked.replace(**algorithm.own_defaults(checked.given)))  # It may refuse.
+                build_algorithm(algorithm, with_own_defaults(checked))  # It may refuse.
             except InputError as error:
                 where = ", ".join(filter(None, [grid.name, spelled(compared | tuned)]))
                 raise InputError(f"for {where}: {error}" if where else str(error)) from None

@@ -3,13 +3,16 @@
 import bisect
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
 from fedminimax.config.catalog import AGGREGATORS, PRE_AGGREGATORS
 from fedminimax.config.specs import Spec
+from fedminimax.config.user_code import call_part, load_part
+from fedminimax.errors import InputError
 from fedminimax.federation.aggregators import rules
 from fedminimax.federation.capabilities import Capability, Feature
 from fedminimax.utils.randomness import stream
@@ -39,6 +42,10 @@ class Defence(Spec):
     def is_robust(self) -> bool:
         return self.aggregator != "mean" or bool(self.pre_aggregator)
 
+    @cached_property
+    def rule(self) -> Callable[..., Tensor]:
+        return load_part(AGGREGATORS, self.aggregator)
+
     @property
     def remembers(self) -> bool:
         return self.aggregator == "centered_clipping"
@@ -52,7 +59,12 @@ class Defence(Spec):
                 rows = PRE_AGGREGATORS.load(name)(rows, f)
         if self.remembers:
             return rules.centered_clipping(rows, f, previous, self.clip_radius)
-        return AGGREGATORS.load(self.aggregator)(rows, f)
+        if self.aggregator in AGGREGATORS:
+            return self.rule(rows, f)
+        result = call_part("aggregator", self.rule, rows.clone(), f)  # The rows are used again.
+        if not isinstance(result, Tensor) or result.shape != rows.shape[1:]:
+            raise InputError(f"--aggregator {self.aggregator} must return one row, of shape {tuple(rows.shape[1:])}.")
+        return result
 
     def after_drop_outs(self, candidates: int) -> int:
         return candidates - max(0, math.ceil(self.drop_ratio * candidates) - 1)

@@ -19,6 +19,7 @@ from fedminimax.federation.capabilities import OUTSIDE_EPSILON, Capability, Feat
 from fedminimax.federation.channel import STATISTICS, Gathered
 from fedminimax.federation.messages import Rates, Request
 from fedminimax.tasks.task import AT_SERVER, Batch
+from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
@@ -115,10 +116,8 @@ class ServerOnly(Filter):
         if refreshed := period != self.memory.get("period"):
             order = stream(spec.seed, "server's batch", period).permutation(len(self._rows))
             rows = upload(order[None, : spec.server_batch_size], game.task.device)
-            inputs, place = self._rows.inputs(rows).to(game.dtype), (arrival.round, AT_SERVER, 0)
-            batch = Batch(
-                inputs, self._rows.labels[rows], [0], spec.seed, place, subgroups=self._rows.subgroups_of(rows)
-            )
+            inputs, place = in_precision(self._rows.inputs(rows), game.dtype), (arrival.round, AT_SERVER, 0)
+            batch = Batch.of(self._rows, inputs, rows, [0], spec.seed, place)
             measured = self._engine.measure(arrival.z[None], batch, {name: old[name][None] for name in old})
             self.memory, new = {"period": period, "field": measured.field[0]}, measured.buffers
         if arrival.statistics_change is None:

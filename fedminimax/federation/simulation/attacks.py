@@ -1,5 +1,6 @@
 """What hostile clients send. They see the honest rows, whose mean is μ and whose deviation is σ, per coordinate."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from torch import Tensor
 from fedminimax.config.aggregation import USUAL_FACTORS
 from fedminimax.config.catalog import ATTACKS
 from fedminimax.config.specs import Spec
+from fedminimax.config.user_code import call_part, load_part
 from fedminimax.data.dataset import Indices
+from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.capabilities import Capability, Feature
 from fedminimax.federation.channel import Gathered, Interference, Mask, rows_of
@@ -112,6 +115,14 @@ def coordinate(scene: Scene) -> Forgery:
     return lambda factor: mean + factor * spike
 
 
+def _users_forgery(attack: Callable[..., Tensor], scene: Scene, factor: float) -> Tensor:
+    """Each probe of a search gets the same rows and the same draws."""
+    rows = call_part("attack", attack, scene.honest.clone(), scene.own.clone(), factor, copy.deepcopy(scene.rng))
+    if not isinstance(rows, Tensor) or rows.shape not in (scene.own.shape, scene.own.shape[1:]):
+        raise InputError(f"your attack must return one row, or one for each attacker: {tuple(scene.own.shape)}.")
+    return rows.to(scene.own)
+
+
 def most_harmful(harm: Callable[[float], float], usual: float, probes: int) -> float:
     """The factor with the most `harm`: half the probes go from 1/16 to 16 times the usual, and the rest close in."""
     coarse = math.ceil(probes / 2)
@@ -142,6 +153,7 @@ class Attackers(Interference):
 
     def __init__(self, spec: AttackSpec, hostile: Indices, strata: Strata, trial: Trial) -> None:
         self._spec, self._hostile, self._strata, self._trial = spec, hostile, strata, trial
+        self._attack = load_part(ATTACKS, spec.attack)
 
     def around(self, deliver: Callable[[Request], Gathered], request: Request) -> Gathered:
         replies = deliver(request)
@@ -165,7 +177,10 @@ class Attackers(Interference):
         # With no honest client among them, the attackers go by what they computed themselves.
         honest = own if hostile[inside].all() else rows_of(rows, inside & ~hostile)
         scene = Scene(honest, own, rng)
-        forgery, usual = ATTACKS.load(spec.attack)(scene), USUAL_FACTORS.get(spec.attack, 0)
+        if spec.attack in ATTACKS:
+            forgery, usual = self._attack(scene), USUAL_FACTORS.get(spec.attack, 0)
+        else:
+            forgery, usual = partial(_users_forgery, self._attack, scene), 1
 
         def harm(factor: float) -> float:
             rows[mask] = forgery(factor)

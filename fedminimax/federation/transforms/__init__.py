@@ -5,18 +5,44 @@ real sites run the same chain, and a reply is billed as the bytes of the vectors
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Game
+from fedminimax.compute.personal import PersonalLayers
 from fedminimax.compute.store import Shape
 from fedminimax.config.specs import Spec
 from fedminimax.federation.capabilities import Feature
 from fedminimax.federation.messages import Memory, Replies, Request
 from fedminimax.privacy.budget import Budget
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What a run's replies hold. A transform gets it by declaring a field `traffic`."""
+
+    game: Game
+    personal: PersonalLayers
+    # Those that estimate a field, if every client is asked in each round and the server gets their exact mean.
+    fields_of_all: Collection[str]
+    is_remote: bool
+    # Plays some rounds without clients, and through the transforms before this one.
+    dry_run: Callable[[], dict[tuple[str, str], Shape]]
+
+    @cached_property
+    def vectors(self) -> dict[tuple[str, str], Shape]:
+        """The shape of one client's, by phase and name, as they reach the transform."""
+        return self.dry_run()
+
+    @cached_property
+    def weights(self) -> list[Shape]:
+        """The shapes of the parts of z that travel."""
+        return [tuple(slot.parameter.shape) for n, slot in enumerate(self.game.slots) if n not in self.personal.slots]
 
 
 @dataclass(frozen=True)
@@ -50,9 +76,10 @@ class ReplyTransform(Spec, ABC):
         """Back to the names and shapes that `encode` got. A real site may have sent any values."""
         return replies
 
-    def finish(self, vectors: dict[str, Tensor], request: Request, memory: Memory) -> dict[str, Tensor]:
+    def finish(self, vectors: dict[str, Tensor], request: Request, share: float, memory: Memory) -> dict[str, Tensor]:
         """What the algorithm gets in the place of the aggregated vectors. Every rank has the same.
 
+        `share` is that of all the clients' weight that has answered.
         The server keeps what is assigned in `memory`, if the round holds. Never change its tensors in place.
         """
         return vectors

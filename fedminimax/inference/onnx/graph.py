@@ -99,6 +99,10 @@ class Generating(Pipeline):
 
 
 def pipeline_of(model: SavedModel) -> Pipeline:
+    if model.input_parts:
+        raise InputError(
+            "the model takes several inputs, which export cannot name. Use torch.onnx.export on its network."
+        )
     if model.sampler:
         return Generating(model)
     if model.encoding and model.encoding["kind"] == "can":

@@ -1,5 +1,6 @@
 """metrics.csv, which has a row for every evaluation, and study.csv, which has a row of diagnostics for every round."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,20 +14,26 @@ class MetricsLog:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._path = folder, folder.path / METRICS
         self._rows: list[Row] = []
+        self._columns: dict[str, None] = {}
         self._size = 0
 
     def add(self, row: Row) -> None:
         self._rows.append(row)
-        if self._size and self._path.exists() and self._path.stat().st_size == self._size:
+        is_as_left = self._size and self._path.exists() and self._path.stat().st_size == self._size
+        if is_as_left and row.keys() <= self._columns.keys():
             with self._path.open("ab") as file:
-                self._size += file.write(_line(row.values()))
-        else:  # It is the first row, or someone has edited or removed the file.
+                self._size += file.write(self._line_of(row))
+        else:  # It is the first row, it has a new column, or someone has edited or removed the file.
             self.rewrite(self._rows)
 
     def rewrite(self, rows: list[Row]) -> None:
-        content = b"".join(map(_line, [rows[0], *(row.values() for row in rows)]))
+        self._columns = dict.fromkeys(name for row in rows for name in row)
+        content = b"".join([_line(self._columns), *map(self._line_of, rows)])
         self._folder.write(METRICS, content)
         self._rows, self._size = list(rows), len(content)
+
+    def _line_of(self, row: Row) -> bytes:
+        return _line(row.get(name, math.nan) for name in self._columns)
 
 
 def _line(cells: Iterable[Any]) -> bytes:

@@ -16,6 +16,7 @@ from torch.utils.tensorboard import summary
 
 from fedminimax.config import stored
 from fedminimax.runs.storage.contents import EVENTS
+from fedminimax.tasks.task import LOGGED
 
 # TensorBoard orders its charts and the metrics of HParams by tag, so the task's metric is repeated under this one.
 HEADLINE = "0_metric"
@@ -103,4 +104,6 @@ def _cell(value: Any) -> float | str:
 
 
 def _tag(name: str) -> str:
+    if name.startswith(LOGGED):
+        return name
     return TAGS.get(name) or (f"validation/{name.removeprefix('val_')}" if name.startswith("val_") else f"test/{name}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from fedminimax.config.model_files import PERSONAL
 from fedminimax.config.specs import Spec
 from fedminimax.data import Dataset
 from fedminimax.errors import InputError
@@ -18,6 +19,7 @@ from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.logged import COLLAPSE, FORMAT, SAMPLES
 from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Evaluation, Task
+from fedminimax.tasks.task import LOGGED
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import named
@@ -74,7 +76,9 @@ class FolderRecorder(Recorder):
 
     def round_done(self, round: int, study: Row) -> None:
         if self._round == self._first_round:
-            self._folder.remove("report.json", "baselines.csv")  # They speak of an earlier model.
+            self._folder.remove(
+                "report.json", "baselines.csv", "personal.csv", PERSONAL
+            )  # They speak of an earlier model.
         self._round = round
         self._terminal.round_done()
         if study:
@@ -93,7 +97,8 @@ class FolderRecorder(Recorder):
                     board.add_text("scored_with", evaluation.method)
             self._metrics.add(row)
             self._draw(evaluation, board)
-            board.add_scalars(round, {**row, **extras}, metric=next(iter(evaluation.metrics), ""))
+            own = {name: value for name, value in row.items() if LOGGED + name not in extras}
+            board.add_scalars(round, own | extras, metric=next(iter(evaluation.metrics), ""))
         self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
         if round and evaluation.collapse and not self._collapse:
             self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {self._spec.advice}"
@@ -112,6 +117,9 @@ class FolderRecorder(Recorder):
 
     def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None:
         self._folder.write(name, model_file(task, facts))
+
+    def write(self, name: str, content: bytes) -> None:
+        self._folder.write(name, content)
 
     def end(self, ending: Ending) -> None:
         if ending.report:

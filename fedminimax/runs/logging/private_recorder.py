@@ -66,7 +66,7 @@ class PrivateRecorder(FolderRecorder):
         super().end(ending)
         if ending.state == "finished":
             noisy = f" With noise: {figures(self._release.metrics)}" if self._release.metrics else ""
-            print(f"The run folder may be shared, but for {self._folder.path.name}/ and this text.{noisy}", flush=True)
+            self._terminal.say(f"The run folder may be shared, but for {self._folder.path.name}/ and this text.{noisy}")
             if ending.report.get("calibrated") and not self._release.report.get("calibrated"):
                 warn("the shared model has no calibration, since the noise would swamp it. The private one has.")
 

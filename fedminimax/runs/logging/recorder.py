@@ -72,6 +72,9 @@ class Recorder:
 
     def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None: ...
 
+    def write(self, name: str, content: bytes) -> None:
+        """A further file of the run's."""
+
     def share(self, task: Task, model: str, exact: HeldOutCounts | None, costs: Row) -> None:
         """A private run has finished with the task's model, whose digest is `model`. `exact` is of held-out rows."""
 

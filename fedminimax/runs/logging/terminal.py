@@ -46,6 +46,9 @@ class Terminal:
         left = f"  {tqdm.format_interval(elapsed * (self._rounds - round) / done)} left" if done else ""
         print(f"round {round:>{len(str(self._rounds))}}/{self._rounds}  {figures(metrics)}{left}", flush=True)
 
+    def say(self, text: str) -> None:
+        print(text, flush=True)
+
     def close(self) -> None:
         self._bar.close()
 
@@ -91,6 +94,20 @@ class BriefTerminal(Terminal):
             print(f"{self._title}: {figures(ending.headline)}", flush=True)
         if ending.shortfall:
             warn(f"{self._title}: {ending.shortfall}")
+
+
+class QuietTerminal(BriefTerminal):
+    """Only warnings."""
+
+    def say(self, text: str) -> None: ...
+
+    def begin(self, opening: Opening, warnings: list[str]) -> None:
+        for warning in () if self._title else warnings:
+            warn(warning)
+
+    def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
+        if ending.shortfall:
+            warn(": ".join(filter(None, [self._title, ending.shortfall])))
 
 
 def _stands_for(ending: Ending, round: int) -> str:

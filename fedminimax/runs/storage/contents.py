@@ -1,13 +1,13 @@
 """What a run's folder holds, and which of it is the run's."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.model_files import BEST, LAST
+from fedminimax.config.model_files import BEST, LAST, PERSONAL
 from fedminimax.config.privacy import PRIVATE, has_private_part
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError
@@ -35,9 +35,10 @@ OPENINGS = {
     "sent.jsonl": '{"format": ',
 }
 TABLES = {"report.json": '{\n  "format": ', "folds.csv": "fold,", "baselines.csv": "client,federated,alone"}
+TABLES |= {"personal.csv": "client,rows,"}
 CHARTS = {"partition.png": (900, 360), "classes.png": (600, 300)}
 # Only some runs write these, so the status lists them, for a copy of the folder that has left the record behind.
-LISTED = (BEST, *TABLES, "study.csv", "agreement.json", "sites.csv", "sites.log")
+LISTED = (BEST, PERSONAL, *TABLES, "study.csv", "agreement.json", "sites.csv", "sites.log")
 AT_A_SITE = (STATUS, "config.toml", "metrics.csv", LAST, "report.json", "baselines.csv", "agreement.json", "sent.jsonl")
 # A site's tensors are named by an order's number or by a digest.
 SHELVED = r"([0-9a-f]{16}){1,2}\.safetensors"
@@ -53,8 +54,15 @@ class FolderSpec(Spec):
     dataset: str
     test_data: str
     task: str
+    task_kind: str
+    personal: Sequence[str]
+    fine_tune_steps: int
     algorithm: str
     model: str
+    aggregator: str
+    attack: str
+    compress: str
+    partition: str
     inception_weights: str
     folds: int | str
     fold: int
@@ -76,7 +84,7 @@ def outputs_in(folder: Path) -> Outputs:
 
 
 def is_a_runs_name(name: str) -> bool:
-    return name in (*OPENINGS, *TABLES, *CHARTS, LAST, BEST) or re.fullmatch(SAMPLES, name) is not None
+    return name in (*OPENINGS, *TABLES, *CHARTS, LAST, BEST, PERSONAL) or re.fullmatch(SAMPLES, name) is not None
 
 
 def check_contents(folder: Path, spec: FolderSpec) -> None:
@@ -112,16 +120,17 @@ def check_site_contents(folder: Path, spec: FolderSpec, trains_alone: bool) -> N
 
 
 def _check_run(folder: Path, spec: FolderSpec, charts: bool, baselines: bool) -> None:
-    is_gan = spec.task == "gan"
+    is_gan = spec.task_kind == "gan"
     # The part of a private run that is being overwritten goes with it.
     is_private = spec.has_private_part or PRIVATE in status_of(folder).get("files", ())
     writes = {
         "partition.png": charts,
         "classes.png": charts and is_gan,
         BEST: spec.validation_share or spec.split_column,
-        "report.json": spec.task != "saddle",
+        "report.json": spec.task_kind != "saddle",
         NEAREST: is_gan and spec.has_private_part,
         **dict.fromkeys((f"{PRIVATE}/{NEAREST}", f"{PRIVATE}/{NOTICE}"), is_gan and not is_private),
+        **dict.fromkeys((PERSONAL, "personal.csv"), spec.personal or spec.fine_tune_steps),
         "study.csv": spec.study,
         "baselines.csv": baselines,
         **dict.fromkeys(("agreement.json", "sites.csv", "sites.log"), spec.dataset in AT_SITES),
@@ -179,7 +188,7 @@ def _unrecorded(folder: Path) -> Iterator[str]:
     if not (status := status_of(folder)):
         return
     found = [name for name, opening in (OPENINGS | TABLES).items() if may_begin_with(folder / name, opening)]
-    found += [name for name in (LAST, BEST) if b'"fedminimax"' in head(folder / name)]
+    found += [name for name in (LAST, BEST, PERSONAL) if b'"fedminimax"' in head(folder / name)]
     found += [name for name, size in CHARTS.items() if is_chart(folder / name, size)]
     with suppress(InputError):
         if "latent_size" in stored_settings(folder):

@@ -16,7 +16,7 @@ from fedminimax.utils.outputs import head
 
 # A project may move, or be mounted elsewhere on another node. Code is known by its file's name, and data by its
 # contents, which the checkpoint compares.
-CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights")
+CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights", "aggregator", "attack", "partition", "compress")
 DATA_SETTINGS = ("dataset", "test_data", "image_root", "init")
 
 
@@ -108,6 +108,8 @@ def _comparable(name: str, value: Any) -> Any:
     plain = json.loads(json.dumps(stored.plain(value)))
     if name in DATA_SETTINGS and Path(plain).is_absolute():
         return "(a file)"
+    if name == "metrics":
+        return [Path(each).name for each in plain]
     return Path(plain).name if name in CODE_SETTINGS else plain
 
 

@@ -1,5 +1,6 @@
 """A trained model's file. Opening it takes the run's settings, and none of its data."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,18 +14,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fedminimax.config import Config, migrations, stored
+from fedminimax.config.catalog import TASKS
 from fedminimax.config.code_digests import digests_of, is_own
 from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.model_files import BEST, model_of
+from fedminimax.config.model_files import BEST, LAST, PERSONAL, model_of
 from fedminimax.config.settings import SETTINGS
-from fedminimax.errors import InputError, describe
-from fedminimax.models.building import ModelSpec, build_classifier, build_gan
+from fedminimax.config.user_code import load_class
+from fedminimax.data import Dataset, Samples
+from fedminimax.errors import InputError, describe, suggestion
+from fedminimax.models.adapters import take_named
+from fedminimax.models.building import Form, ModelSpec, build_classifier, build_gan
 from fedminimax.models.outputs import probe
 from fedminimax.models.sampler import Sampler
 from fedminimax.runs.storage.folder import holds_a_run
-from fedminimax.runs.storage.resume import status_of
+from fedminimax.runs.storage.resume import DATA_SETTINGS, status_of
 from fedminimax.tasks import Task
 from fedminimax.tasks.two_classes import MULTILABEL_FORMAT
+from fedminimax.utils.inputs import Part
 from fedminimax.utils.randomness import borrowed_generators
 
 # Rebuilding a network needs no more, so it works where the run's data is gone.
@@ -32,6 +38,8 @@ MODEL_SETTINGS = (
     *("model", "model_output", "loss", "quantize", "batch_norm"),
     *("width", "latent_size", "conditional", "r1", "r2", "spectral_norm"),
 )
+# These name files or code that may be gone.
+NOT_FOR_REBUILDING = (*DATA_SETTINGS, "algorithm", "aggregator", "attack", "partition", "compress", "metrics")
 PROBED_OUTPUTS = 16
 # Loose enough for another device's rounding.
 AGREEMENT = 0.01
@@ -68,6 +76,10 @@ class SavedModel:
     multilabel: dict[str, SavedDecision | None] | None = None
     # How it had collapsed or blown up when it was saved, if it had.
     collapse: str = ""
+    # Where a row has several named inputs.
+    input_parts: tuple[Part, ...] = ()
+    # Of a regression: the `mean` and `deviation` that take its outputs to the targets' units.
+    targets: dict[str, list[float]] | None = None
 
     def check_sound(self) -> None:
         if self.collapse:
@@ -92,7 +104,8 @@ def open_gan(run: Path, device: torch.device) -> SavedGan:
     return SavedGan(model.settings, model.sampler)
 
 
-def open_model(run: Path, device: torch.device) -> SavedModel:
+def open_model(run: Path, device: torch.device, client: str | None = None, **code: Any) -> SavedModel:
+    """`code` is the `model` or the `task`, where the one that the settings name cannot be imported."""
     if not names_a_run(run):
         raise InputError(
             f"{run} is not a run folder, nor a model file in one. Give the folder that training printed, whole."
@@ -103,36 +116,38 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         raise InputError(f"{run} trained --task {settings.get('task')}, which has no network. Give another run.")
     _check_there(path)
     weights, facts = read_model_file(path)
+    settings |= {name: part for name, part in code.items() if part is not None}
+    if client is not None:
+        own, round = _weights_of_client(client, path)
+        # The shared model's calibration and caveats are not this one's.
+        weights, facts = read_model_file(path.with_name(LAST))
+        weights, facts = weights | own, {name: x for name, x in facts.items() if name not in ("decision", "shortfall")}
+        if round != facts["round"]:
+            raise InputError(f"{run} has gone on since it saved its clients' models. Let it finish.")
     config = _model_config(settings, path)
-    # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
-    spec = ModelSpec.of(config, task=settings["task"], model_args=settings.get("model_args", {}))
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
-    if ":" in settings["task"] and not facts["outcomes"]:
-        raise InputError(f"{run}'s task built its own model. Load {path.name} into it with safetensors.")
+    parts = tuple(Part(name, dtype, tuple(shape)) for name, dtype, shape in facts.get("input_parts", ()))
     outcomes = facts["outcomes"] or len(classes)
-    sampler = None
     with borrowed_generators(0, device):
-        # Only a task that trains a GAN uses, and so stores, a latent size.
-        if "latent_size" in settings:
-            class_sizes = tuple(facts["class_sizes"]) if config.conditional else ()
-            network = build_gan(spec, shape, len(class_sizes))
-            sampler = Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
-        else:
-            network = build_classifier(spec, torch.zeros(2, *shape), outcomes, several_labels="findings" in facts)
+        network, sampler = _rebuilt(settings, config, facts, parts)
     # A module's extra state is no tensor, so it was not saved.
     extra = {name: value for name, value in network.state_dict().items() if not isinstance(value, Tensor)}
     try:
         network.load_state_dict(weights | extra)
     except RuntimeError:
-        raise InputError(f"{run}'s weights do not fit --model {config.model}. Restore its code as it was.") from None
+        raise InputError(
+            f"{run}'s weights do not fit --model {stored.plain(config.model)}. Restore its code as it was."
+        ) from None
     network.to(device).eval()
     if _behaves_otherwise(network, config, facts):
-        raise InputError(f"--model {config.model} now computes something else than {run} trained. Restore its code.")
+        raise InputError(
+            f"--model {stored.plain(config.model)} now computes something else than {run} trained. Restore its code."
+        )
     decision = SavedDecision(**facts["decision"]) if facts.get("decision") else None
     multilabel = _multilabel(facts["findings"], path) if "findings" in facts else None
     return SavedModel(
         path,
-        settings,
+        {name: stored.plain(value) for name, value in settings.items()},
         network,
         shape,
         classes,
@@ -144,7 +159,61 @@ def open_model(run: Path, device: torch.device) -> SavedModel:
         " ".join(_caveats(path, facts)),
         multilabel,
         facts.get("collapse", ""),
+        parts,
+        facts.get("targets"),
     )
+
+
+def _rebuilt(
+    settings: dict[str, Any], config: Config, facts: dict[str, Any], parts: tuple[Part, ...]
+) -> tuple[nn.Module, Sampler | None]:
+    """With weights that mean nothing."""
+    task, shape = settings["task"], tuple(facts["input_shape"])
+    kind = settings.get("base_task", "") if is_own(task) else task
+    # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
+    spec = ModelSpec.of(config, task=task, task_kind=kind, model_args=settings.get("model_args", {}))
+    rows = torch.zeros(2, *shape, dtype=getattr(torch, facts["input_dtype"]))
+    examples = Samples(rows, torch.zeros(2, dtype=torch.int64), parts=parts).probes()
+    # Only a task that trains a GAN uses, and so stores, a latent size.
+    if "latent_size" in settings:
+        class_sizes = tuple(facts["class_sizes"]) if config.conditional else ()
+        network = build_gan(spec, shape, len(class_sizes))
+        return network, Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
+    if facts["outcomes"]:
+        form = Form(parts, lambda: True, several_labels="findings" in facts, are_logits="targets" not in facts)
+        return build_classifier(spec, examples.values, facts["outcomes"], form=form), None
+    if isinstance(config.model, nn.Module):
+        network = copy.deepcopy(config.model)
+    else:
+        network = _own_tasks_model(settings, Dataset(examples, examples, tuple(facts["classes"])))
+    if parts:
+        take_named(network, parts, takes_only_these=False)
+    return network, None
+
+
+def _own_tasks_model(settings: dict[str, Any], stand_in: Dataset) -> nn.Module:
+    """The task builds it again, on two made-up rows."""
+    own = {name: value for name, value in settings.items() if name not in NOT_FOR_REBUILDING}
+    config = Config(task=own.pop("task")).settled(**own)
+    kind = load_class(TASKS, config.task, Task)
+    try:
+        model: nn.Module = kind(config, stand_in, **config.task_args).model
+    except Exception as error:
+        raise InputError(
+            f"{kind.__name__} cannot build its model without the data ({describe(error)}). From Python, give a module "
+            "like it to load, as model=."
+        ) from error
+    return model
+
+
+def _weights_of_client(client: str, path: Path) -> tuple[dict[str, Tensor], int]:
+    """Those that are the client's own, and their round."""
+    if not (file := path.with_name(PERSONAL)).exists():
+        raise InputError(f"{path.parent} has no {PERSONAL}. A run with --personal or --fine-tune-steps writes it last.")
+    tensors, facts = read_model_file(file, migrations.PERSONAL_MODELS)
+    if client not in (names := facts["clients"]):
+        raise InputError(f"the run has no client {client!r}.{suggestion(client, names[:1000])} See personal.csv.")
+    return {name: rows[names.index(client)] for name, rows in tensors.items()}, facts["round"]
 
 
 def _caveats(path: Path, facts: dict[str, Any]) -> Iterator[str]:
@@ -198,6 +267,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "outcomes": task.classifiers.get(task.model),
         "encoding": dataset.encoding,
     }
+    data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     data |= _behaviour(task)
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
@@ -221,7 +291,7 @@ def _behaves_otherwise(network: nn.Module, config: Config, facts: dict[str, Any]
     return now.shape != then.shape or bool((now - then).norm() > AGREEMENT * then.norm() + 1e-6)
 
 
-def read_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_model_file(path: Path, kind: migrations.Format = migrations.MODEL) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The weights, and the facts that were saved with them."""
     try:
         with safe_open(path, "pt") as file:
@@ -229,5 +299,5 @@ def read_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged ({describe(error)}). Copy it again.") from None
-    migrations.MODEL.check(facts["format"], path)
+    kind.check(facts["format"], path)
     return weights, facts

@@ -25,7 +25,7 @@ from fedminimax.runs.storage.checkpoint_files import KEPT
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
-from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under
+from fedminimax.sites.wire import MalformedError, Message, check_like, frames, out_of, under
 from fedminimax.utils.text import shown
 
 MOST_GRADIENTS = 1 << 40
@@ -34,6 +34,7 @@ MOST_GRADIENTS = 1 << 40
 @dataclass(frozen=True, kw_only=True)
 class TransportSpec(Spec):
     checkpoints: bool
+    compress: str
     primal_lr: float | str
 
 
@@ -127,7 +128,12 @@ class SiteTransport:
                 proxy.name, "has lost its state", "it starts from zero, which biases the variates"
             )
         self._sizes[client] = proxy.rows("train")  # Until now, a late site stood with the mean.
-        return self._replies(blank, client, dict(answer.tensors), reply)
+        replies = self._replies(blank, client, dict(answer.tensors), reply)
+        if not self._spec.compress:
+            return replies
+        # Beside a compressed vector, the names and the reports are no longer a trifle.
+        framing = sum(map(len, frames(answer))) - sum(tensor.nbytes for tensor in answer.tensors.values())
+        return replace(replies, framing_bytes=framing)
 
     def _replies(self, blank: Replies, client: int, tensors: dict[str, Tensor], reply: pb.Reply) -> Replies:
         like = self._worker.store.blank

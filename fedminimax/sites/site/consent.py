@@ -7,6 +7,7 @@ from typing import Any
 
 from fedminimax.config import Config, migrations, stored
 from fedminimax.config.catalog import TABULAR
+from fedminimax.config.code_digests import is_own
 from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.settings import READING_SETTINGS, SETTINGS
 from fedminimax.config.values import AUTO
@@ -18,6 +19,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.figures import BUCKETS
 from fedminimax.sites.wire import MalformedError
+from fedminimax.training.build import bases_of
 from fedminimax.utils.text import quoted, shown
 
 # Where the site's files are, and how they are written. These win over the study's.
@@ -39,6 +41,10 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
     settings = migrations.completed(settings)
     settings |= {name: _part(name, str(settings.get(name, "")), own) for name in terms.PARTS}
+    if code := [name for name in terms.NO_CODE if is_own(settings.get(name))]:
+        raise RefusalError(f"the study's {code[0]} is code of its own, which no site runs. Leave it out.")
+    # What the site is told will leave goes by the kind of its task, so that is not the coordinator's to say.
+    settings["base_task"] = bases_of(settings["task"], settings["algorithm"]).get("base_task", "")
     # Told where the header is, or how cells are parted, a site could take a row for its columns' names, and send it.
     settings |= {"header": "none" if settings.get("header") == "none" else "auto", "delimiter": "auto"}
     settings |= {name: getattr(own, name) for name in own.given.intersection(OWN) - {"missing"}}
@@ -100,14 +106,14 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
             rounds += ", with the loss at the start and a measure of how far the steps overshot"
         caveat = "without --dp example, a coordinator can infer much about rows from their updates"
     evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
-    if config.task == "gan":
+    if config.task_kind == "gan":
         evaluation = "the generator's scores against the training and validation images here"
     once += "; the labels, with their counts in each split"
     if "," in config.label or not is_table:  # Arrays may hold several labels too.
         enough = f"{config.fewest_rows} or more rows"
         once += f"; of several labels, each one's positives and negatives where they are {enough}"
         evaluation += f"; of several labels, the same for each whose sides have none or {enough}"
-    if config.task == "fair":
+    if config.task_kind == "fair":
         once += "; to the other sites too, the number of training rows"
         if config.fair_groups not in ("classes", "clients"):
             once += f"; the values of {config.fair_groups} that {config.fewest_rows} or more rows have, counted"
@@ -119,7 +125,7 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
         )
         if has_columns:
             once += ", a histogram of each column, and its common categories"
-        if config.task == "fair":
+        if config.task_kind == "fair":
             once += "; the other sites learn the number of training rows"
         evaluation = "at the end, with noise and within the same ε, how the held-out rows' scores are spread"
         caveat = f"the folder {PRIVATE}/ and this terminal's text are exact, and must stay here"
@@ -145,7 +151,7 @@ def _part(name: str, wanted: str, own: Config) -> Any:
     """Nothing that the coordinator names is imported or fetched, unless it is built in."""
     # Weights on the hub bring their own network.
     mine = getattr(own, name) if name in own.given or (name == "model" and own.init and own.init == wanted) else None
-    if not mine and wanted in terms.PARTS[name]:
+    if not mine and (wanted in terms.PARTS[name] or (name == "compress" and not is_own(wanted))):
         return wanted
     if not mine:
         raise RefusalError(

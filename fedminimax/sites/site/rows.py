@@ -71,6 +71,6 @@ class OwnRows:
 def _read(spec: DataSpec) -> Dataset:
     dataset = load_class(TASKS, spec.columns.task, Task).read(spec)
     # The task checks its rows only once the folder is bound to them, and the folder would then refuse the mended file.
-    if spec.columns.task == "gan":
+    if spec.columns.task_kind == "gan":
         check_range(dataset.train.values, Path(spec.dataset).name)
     return dataset

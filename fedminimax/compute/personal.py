@@ -1,0 +1,66 @@
+"""The layers that `--personal` names, and how a client's state holds them."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from fedminimax.compute.game import Buffers, Game
+from fedminimax.errors import InputError, suggestion
+from fedminimax.models.fine_tuning import head_of
+
+HEAD = "head"
+# In a client's state: 1 if it has been drawn, and then its weights and its statistics.
+OWN = "personal layers"
+
+
+class PersonalLayers:
+    """Which values of z, and which buffers, stay with each client."""
+
+    def __init__(self, names: Sequence[str], game: Game) -> None:
+        keys = {key for name in names for key in _keys(name, game)}
+        self.slots = [number for number, slot in enumerate(game.slots) if f"{slot.part}.{slot.name}" in keys]
+        if names and len(self.slots) >= sum(bool(slot.name) for slot in game.slots):
+            raise InputError("--personal leaves nothing to share. Name fewer layers, or give --fine-tune-steps alone.")
+        floats = {name: buffer for name, buffer in game.read_buffers().items() if buffer.is_floating_point()}
+        self.buffers = {name: buffer.shape for name, buffer in floats.items() if name in keys}
+        mask = torch.cat([torch.full((s.parameter.numel(),), n in self.slots) for n, s in enumerate(game.slots)])
+        places = (each.nonzero().flatten().to(game.task.device) for each in (mask, ~mask))
+        self.places, self.shared_places = places
+        self._sizes = [1, len(self.places), *(shape.numel() for shape in self.buffers.values())]
+        self.state_size = sum(self._sizes) if names else 0
+
+    def packed(self, weights: Tensor, buffers: Buffers) -> Tensor:
+        """The clients' state."""
+        statistics = (buffers[name].flatten(1).to(weights.dtype) for name in self.buffers)
+        return torch.cat([weights.new_ones(len(weights), 1), weights, *statistics], dim=1)
+
+    def unpacked(self, state: Tensor, z: Tensor, buffers: Buffers) -> tuple[Tensor, Buffers]:
+        """Each client's weights and statistics. One that has not been drawn yet has those of `z` and `buffers`."""
+        first = self.packed(z[None, self.places], {name: buffers[name][None] for name in self.buffers})
+        _, weights, *statistics = state.where(state[:, :1] > 0, first).split(self._sizes, dim=1)
+        pairs = zip(self.buffers.items(), statistics, strict=True)
+        return weights, {
+            name: rows.reshape(len(state), *shape).to(buffers[name].dtype) for (name, shape), rows in pairs
+        }
+
+
+def _keys(name: str, game: Game) -> list[str]:
+    """Of the weights and buffers that a name or pattern stands for, each with its network's name in front."""
+    trained = [f"{slot.part}.{slot.name}" for slot in game.slots if slot.name]
+    keys, patterns = [*trained, *game.read_buffers()], (name, f"{name}.*")
+    found = [k for k in keys if any(fnmatchcase(each, p) for each in (k, k.partition(".")[2]) for p in patterns)]
+    if not found and name.lower() == HEAD:
+        task = game.task
+        for part, network in game.networks.items():
+            if network in task.classifiers:
+                found += [f"{part}.{key}" for key in head_of(network, task.trial_rows().inputs(slice(0, 2)))]
+    if not set(found) & set(keys):
+        layers = list(dict.fromkeys(key.partition(".")[2].rpartition(".")[0] or key for key in keys))
+        choices = [*([HEAD] if game.task.classifiers else []), *layers]
+        raise InputError(
+            f"--personal {name} names no layer that is trained.{suggestion(name, choices)} Choose from: "
+            f"{', '.join(choices[:20])}."
+        )
+    return found

@@ -1,0 +1,85 @@
+"""What a user may choose of a report's curves. Importable without Matplotlib."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from fedminimax.config import values
+from fedminimax.config.declaration import read_flag
+from fedminimax.errors import InputError, suggestion
+from fedminimax.experiments.reports.gathering import Panel
+
+# Each with its column of metrics.csv, and its axis's title.
+COSTS = {
+    "rounds": ("round", "rounds"),
+    "bytes": ("bytes", "bytes sent, both ways"),
+    "uplink": ("bytes_up", "bytes sent by the clients"),
+    "downlink": ("bytes_down", "bytes sent to the clients"),
+    "gradients": ("gradients", "per-sample gradient evaluations"),
+    "seconds": ("seconds", "seconds of training"),
+}
+SCALE = values.one_of("auto", "linear", "log")
+
+
+@dataclass(frozen=True)
+class Look:
+    x: Sequence[str] = ("rounds", "bytes", "uplink", "gradients", "seconds")
+    x_scale: str = "auto"
+    y_scale: str = "auto"
+    # New labels by the old ones, and the labels that come first.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    order: Sequence[str] = ()
+    # A picture's width and height in inches. Empty leaves them to its legend.
+    size: Sequence[float] = ()
+
+    @classmethod
+    def read(cls, **given: Any) -> Self:
+        readers = {"x": _costs, "x_scale": SCALE, "y_scale": SCALE, "labels": _labels, "order": _words, "size": _size}
+        return cls(
+            **{name: read_flag(name, readers[name], value) for name, value in given.items() if value is not None}
+        )
+
+    def arrange(self, panels: Sequence[Panel]) -> None:
+        """Rename and sort the lines. `order` takes their old labels or their new ones."""
+        known = list(dict.fromkeys(line.label for panel in panels for line in panel.lines))
+        for label in (*self.labels, *(each for each in self.order if each not in self.labels.values())):
+            if label not in known:
+                raise InputError(
+                    f"no line is labelled {label!r}.{suggestion(label, known)} They are: {'; '.join(known)}."
+                )
+        if len(set(renamed := [self.labels.get(label, label) for label in known])) < len(renamed):
+            raise InputError("--labels gives two lines the same label. Change one.")
+        places = {self.labels.get(label, label): place for place, label in enumerate(self.order)}
+        for panel in panels:
+            for line in panel.lines:
+                line.label = self.labels.get(line.label, line.label)
+            panel.lines.sort(key=lambda line: places.get(line.label, len(places)))
+            panel.is_ordered = bool(places)
+
+
+def _costs(value: Any) -> tuple[str, ...]:
+    """By their names, or by their columns'."""
+    names = {column: name for name, (column, _) in COSTS.items()}
+    costs = values.several(lambda word: names.get(word) or values.one_of(*COSTS)(word))(value)
+    return tuple(costs or Look.x)
+
+
+def _words(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(map(values.text, value))
+
+
+def _labels(value: Any) -> dict[str, str]:
+    """A mapping, or words such as `CODASCA, prox=0.1:=ours`. A label may itself hold `=`."""
+    if isinstance(value, Mapping):
+        return {values.text(old): values.text(new) for old, new in value.items()}
+    pairs = [word.rpartition(":=" if ":=" in word else "=") for word in _words(value)]
+    if not all(old.strip() and new.strip() for old, _, new in pairs):
+        raise InputError("expected OLD=NEW for each line, as in CODASCA=ours. If NEW holds =, write OLD:=NEW.")
+    return {old.strip(): new.strip() for old, _, new in pairs}
+
+
+def _size(value: Any) -> tuple[float, ...]:
+    sides = values.several(values.number(1.5, 40))(value.replace("x", ",") if isinstance(value, str) else value)
+    if len(sides) != 2:
+        raise InputError(f"expected the width and the height in inches, as in 3.5,2.8; got {value!r}.")
+    return sides

@@ -1,0 +1,82 @@
+"""Hooks that let a user's network take its inputs as it likes them, and give one tensor. No weight changes its name."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedminimax.errors import InputError
+from fedminimax.utils.inputs import PACKED, Part, in_precision, made_up, unpacked
+
+
+class Adapter:
+    """A hook that keeps no state, and so does not stand in the way of stepping clients together."""
+
+
+class AsIntegers(Adapter):
+    """Made-up inputs, and the whole numbers of an .npz, arrive as floats."""
+
+    def __call__(self, network: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(x.long() if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs)
+
+
+@dataclass(frozen=True)
+class AsNamed:
+    """Unpacks the inputs. They go by name, or in their order if the network knows none of the names."""
+
+    parts: Sequence[Part]
+    # Whether the network takes nothing else, so that a tensor of floats can only be made up.
+    takes_only_these: bool
+
+    def __call__(self, network: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        rows = inputs[0] if len(inputs) == 1 and not keywords and isinstance(inputs[0], Tensor) else None
+        size = sum(part.size * part.type.itemsize for part in self.parts)
+        if rows is None or rows.shape[1:] != (size,) or not (rows.dtype == PACKED or self.takes_only_these):
+            return None
+        named = unpacked(rows, self.parts) if rows.dtype == PACKED else made_up(rows, self.parts)
+        precision = next(weight.dtype for weight in network.parameters() if weight.is_floating_point())
+        named = {name: in_precision(x, precision) for name, x in named.items()}
+        known = inspect.signature(network.forward).parameters
+        if any(each.kind is each.VAR_KEYWORD for each in known.values()):
+            return (), named
+        if named.keys() & known.keys():
+            return (), {name: x for name, x in named.items() if name in known}
+        return ((named,) if len(known) == 1 else tuple(named.values())), {}
+
+
+@dataclass(frozen=True)
+class OneOutput(Adapter):
+    key: str | int
+
+    def __call__(self, network: nn.Module, inputs: Any, outputs: Any) -> Any:
+        return outputs if isinstance(outputs, Tensor) else outputs[self.key]
+
+
+def take_named(network: nn.Module, parts: Sequence[Part], takes_only_these: bool) -> None:
+    if not any(isinstance(hook, AsNamed) for hook in network._forward_pre_hooks.values()):
+        network.register_forward_pre_hook(AsNamed(parts, takes_only_these), with_kwargs=True)
+
+
+def give_one_output(network: nn.Module, outputs: Any, fits: Callable[[Tensor], bool], name: str) -> None:
+    """Of a tuple, a dictionary or a Hugging Face result: `logits`, or else the first tensor that has their shape."""
+    items = dict(outputs) if isinstance(outputs, Mapping) else {}
+    items |= dict(enumerate(outputs)) if isinstance(outputs, tuple | list) else {}
+    fitting = [key for key, value in items.items() if isinstance(value, Tensor) and fits(value)]
+    if "logits" not in items and not fitting:
+        shapes = ", ".join(f"{key}: {tuple(x.shape)}" for key, x in items.items() if isinstance(x, Tensor))
+        raise InputError(
+            f"{name} returns a {type(outputs).__name__} ({shapes or 'with no tensor'}), and no part of it has an "
+            "output for each class. Return such a tensor, alone or under the key logits."
+        )
+    network.register_forward_hook(OneOutput("logits" if "logits" in items else fitting[0]))
+
+
+def each_tensor(outputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A network's outputs, of any nesting, as plain tuples and dictionaries."""
+    if isinstance(outputs, Mapping):
+        return {key: each_tensor(value, change) for key, value in outputs.items()}
+    if isinstance(outputs, tuple | list):
+        return tuple(each_tensor(value, change) for value in outputs)
+    return change(outputs) if isinstance(outputs, Tensor) else outputs
