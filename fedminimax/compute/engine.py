@@ -205,7 +205,9 @@ class Engine:
 
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
-        primal_losses, dual_losses, more = Losses(*self.game.task.losses(point, batch))
+        if isinstance(found := self.game.task.losses(point, batch), Tensor):
+            raise InputError("the task's losses returns a tensor. Wrap it, as in `return Losses(loss)`.")
+        primal_losses, dual_losses, more = Losses(*found)
         if primal_losses.dim() != 2 or len(primal_losses) != len(batch.labels):
             raise InputError(
                 f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."

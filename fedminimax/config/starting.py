@@ -58,6 +58,21 @@ def facts_of(path: Path) -> dict[str, Any]:
         ) from None
 
 
+def inputs_of(encoding: dict[str, Any] | None) -> Any:
+    """What each input of a table's model means. Means and scales may differ between sites."""
+    columns = (encoding or {}).get("columns", ())
+    return list(map(_meaning, columns)) or (encoding or {}).get("indices")
+
+
+def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
+    extras = (
+        column.get("level", True),
+        bool(column.get("knee")),
+        *(list(column.get(name, ())) for name in ("cycles", "spikes")),
+    )
+    return column["name"], column.get("values"), column["flag_missing"], extras
+
+
 def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """The defaults that `--init` brings: a hub model is its own architecture, and a run has its settings."""
     if not (init := given.get("init")):

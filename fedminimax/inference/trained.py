@@ -40,7 +40,8 @@ class TrainedModel:
 
     Columns of a prediction:
         score: The log-odds of the positive side. Of more classes, the probability of the likeliest.
-        probability: The score, calibrated on the validation rows if there were any.
+        probability: The score, calibrated on the validation rows. A client's own model lacks this and the prediction,
+            and so does a model of `auc` that had no such rows.
         prediction: The side of the threshold that those rows chose, or the likeliest class.
         probability_CLASS: Of more than two classes, the softmax.
         estimate: Of a regression, the target. Of several targets, `estimate_0` and so on.

@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.specs import Spec
-from fedminimax.config.starting import facts_of
+from fedminimax.config.starting import facts_of, inputs_of
 from fedminimax.errors import InputError, describe, suggestion
 from fedminimax.models import hub
 from fedminimax.models.batch_norm import STATISTICS, fix_statistics
@@ -60,7 +60,7 @@ class FineTuning:
     def _load(self, network: nn.Module, head: set[str]) -> None:
         init = self.spec.init
         weights, facts = read_init(init)
-        if _inputs_of(facts.get("encoding")) != _inputs_of(self._encoding) and facts:
+        if inputs_of(facts.get("encoding")) != inputs_of(self._encoding) and facts:
             raise InputError(
                 f"--init {init} was trained on other columns or categories than this data gives, so its weights would "
                 "meet the wrong inputs. Use data with the same ones, or leave --init out."
@@ -139,21 +139,6 @@ def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
     path = hub.fetch(init) if is_hub_name(init) else Path(init)
     facts = facts_of(path)
     return load_file(path), facts
-
-
-def _inputs_of(encoding: dict[str, Any] | None) -> Any:
-    """What each input of a table's model means. Means and scales may differ between sites."""
-    columns = (encoding or {}).get("columns", ())
-    return list(map(_meaning, columns)) or (encoding or {}).get("indices")
-
-
-def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
-    extras = (
-        column.get("level", True),
-        bool(column.get("knee")),
-        *(list(column.get(name, ())) for name in ("cycles", "spikes")),
-    )
-    return column["name"], column.get("values"), column["flag_missing"], extras
 
 
 def head_of(network: nn.Module, examples: Tensor) -> set[str]:

@@ -17,7 +17,7 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.dataset import TARGET
 from fedminimax.errors import InputError
 from fedminimax.tasks.scoring import as_rows, constant_outputs
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point, Task
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point, Task
 
 
 class Regress(Task):
@@ -59,6 +59,10 @@ class Regress(Task):
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         return f"its R² of {final['r2']:.3f} is no better than always saying the mean" if final["r2"] <= 0 else ""
+
+    def can_choose(self) -> bool:
+        """Each row's error tells more than a right or wrong answer does."""
+        return len(self.dataset.validation or ()) >= FEWEST_OF_A_SIDE
 
     def saved_facts(self) -> dict[str, Any]:
         return {"targets": {"mean": self.mean.tolist(), "deviation": self.deviation.tolist()}}

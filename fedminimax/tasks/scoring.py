@@ -15,6 +15,8 @@ from fedminimax.utils.inputs import in_precision
 # A processor is fastest while a pass fits in its cache. A GPU needs far more to be busy.
 INPUT_VALUES_PER_PASS, ON_A_GPU = 200_000, 8_000_000
 
+MOST_SCARCE_CLASSES = 20
+
 
 def positive_classes(dataset: Dataset, positive: Sequence[str | int]) -> Tensor:
     """For each class, whether `--positive` names it."""
@@ -46,6 +48,11 @@ def default_positive(dataset: Dataset) -> tuple[str]:
     if label := affirmative(dataset.classes):
         return (label,)
     sizes = dict(zip(dataset.classes, dataset.class_sizes(), strict=True))
+    if len(sizes) > MOST_SCARCE_CLASSES and sum(sizes.values()) < 5 * len(sizes):
+        raise InputError(
+            f"the label has {len(sizes):,} values in {sum(sizes.values()):,} training rows, so it seems to be a "
+            "quantity. Give --task regress, or name the positive values with --positive."
+        )
     return (min(reversed(sizes), key=lambda name: sizes[name] or math.inf),)
 
 

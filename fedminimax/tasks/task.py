@@ -445,7 +445,10 @@ class Task(ABC):
         for name, function in self._added_metrics:
             value = call_part("metric", function, outputs.clone(), targets.clone())
             found = value if isinstance(value, Mapping) else {name: value}
-            added |= {key: call_part("metric", float, number) for key, number in found.items()}
+            try:
+                added |= {key: float(number) for key, number in found.items()}
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(f"your metric {name} must return one number. Take a mean over the rows.") from None
         if taken := added.keys() & evaluation.metrics:
             raise InputError(f"the task has a metric {min(taken)} already. Give yours another name.")
         return replace(evaluation, metrics=evaluation.metrics | added, undefined=(*evaluation.undefined, *added))

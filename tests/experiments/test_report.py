@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from fedminimax.experiments.reports import pictures, tables
 from fedminimax.experiments.reports.gathering import gather
 from fedminimax.experiments.reports.look import Look
 from fedminimax.experiments.sweeps.trials import Trial, write_manifest
-from tests.support import CHECKOUT
+from tests.support import CHECKOUT, execute
 
 
 def write_run(folder, test, validation=None, metric="auc", state="finished", warnings=(), **settings):
@@ -266,3 +267,16 @@ def test_a_report_lists_every_setting_in_which_its_lines_differ(capsys):
     assert sorted(path.name for path in Path("report").glob("*.pdf")) == ["auc-on-digits-uplink.pdf"]
     assert main(["report", "runs", "--order", "FedAvg"]) == 2
     assert "They are: a (FedAvg); b (CODASCA)" in capsys.readouterr().err
+
+
+def test_a_report_by_uplink_bytes_counts_those_in_its_table(capsys):
+    drawn()
+    assert main(["report", "runs", "--x", "uplink", "--target", "0.9"]) == 0
+    assert re.search(r"Uplink bytes to ≥ 0.9.*\n.* 300 B", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_a_sweep_from_a_plain_script_runs_that_script_once():
+    Path("script.py").write_text("from fedminimax import sweep\nprint('begun')\nsweep({'rounds': 1}, jobs=1)\n")
+    result = execute(sys.executable, "script.py")
+    assert (result.returncode, result.stdout.count("begun")) == (0, 1), result.stderr

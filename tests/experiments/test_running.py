@@ -76,7 +76,7 @@ def test_a_sweep_picks_by_validation_and_reports_an_own_algorithm_beside_the_bui
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_sweep_that_is_killed_half_way_finishes_without_repeating_a_round(number, capsys, monkeypatch):
-    monkeypatch.setattr("fedminimax.cli.experiments.write_report", lambda *_: None)
+    monkeypatch.setattr("fedminimax.experiments.entry.report", lambda *_, **__: None)
     write_watched("rounds = 40\nseeds = [0, 1, 2, 3]")
     Path("slow-2").touch()
     with started(sys.executable, "-m", "fedminimax", "sweep", "s.toml", "--jobs", 1) as sweep:
@@ -115,7 +115,7 @@ def test_a_crash_costs_one_run_and_is_reported(capsys):
 
 @pytest.mark.slow
 def test_a_misspelt_metric_stops_the_sweep_at_its_first_run_and_costs_no_training(capsys, monkeypatch):
-    monkeypatch.setattr("fedminimax.cli.experiments.write_report", lambda *_: None)
+    monkeypatch.setattr("fedminimax.experiments.entry.report", lambda *_, **__: None)
     write_watched("rounds = 1\nseeds = [0, 1, 2]\nmetric = 'distnace'")
     assert main(["sweep", "s.toml", "--jobs", "1"]) == 2
     assert [bool(status_of(folder)) for folder in folders()] == [True, False, False]

@@ -126,7 +126,7 @@ def test_a_tables_model_is_refused_for_other_columns():
     train(Config(dataset=write_customers("a.csv", 100, 0), out="source", **QUICK))
     build(dataset=write_customers("b.csv", 100, 1), init="source")
     Path("c.csv").write_text(Path("b.csv").read_text().replace("age,", "weight,"))
-    with pytest.raises(InputError, match="other columns"):
+    with pytest.raises(InputError, match="trained on the column 'age'"):
         build(dataset="c.csv", init="source")
 
 

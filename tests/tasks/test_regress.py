@@ -54,3 +54,8 @@ def test_a_table_from_the_command_line_to_onnx():
 def test_what_is_no_regression_is_refused(dataset, message):
     with pytest.raises(InputError, match=message):
         train(Config(task="regress", dataset=dataset))
+
+
+def test_a_quantity_is_not_taken_for_classes():
+    with pytest.raises(InputError, match="Give --task regress"):
+        train(Config(dataset=(X, Y[:, 0].long()), rounds=1))

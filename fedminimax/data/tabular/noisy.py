@@ -41,10 +41,15 @@ HIDDEN = "no value shows above the privacy noise"
 
 def inherited(spec: DataSpec, kind: str) -> Encoding | None:
     """The encoding of the model that --init names, if either run has noise: no second fit would give the same one."""
+    encoding = encoding_of_init(spec, kind)
+    return encoding if encoding and (spec.noise or encoding.get("noisy")) else None
+
+
+def encoding_of_init(spec: DataSpec, kind: str) -> Encoding | None:
     if not spec.init or is_hub_name(spec.init):
         return None
     encoding = facts_of(Path(spec.init)).get("encoding") or {}
-    return encoding if encoding.get("kind") == kind and (spec.noise or encoding.get("noisy")) else None
+    return encoding if encoding.get("kind") == kind else None
 
 
 def tallies_of(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.config.data_kinds import GIVEN_AS_OBJECTS
+from fedminimax.config.starting import inputs_of
 from fedminimax.config.user_code import load
 from fedminimax.data.dataset import TARGET, Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
@@ -152,6 +153,10 @@ class TableSource(Source):
             features = Features(identifiers=identifiers)
         else:
             features, inputs, notes = self._fitted(owners, lent)
+            start = noisy.encoding_of_init(spec, "table")
+            if start and inputs_of(start) != inputs_of({"columns": features.encodings}):
+                # As with one site's rows under its study's model: they lack some categories, or have no gaps.
+                features, inputs, notes = self._fitted(owners, lent := start)
         encoding = _encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))

@@ -78,6 +78,8 @@ class Panel:
     lines: list[Line]
     # Whether the user has chosen the order of its lines.
     is_ordered: bool = False
+    # The column that its table counts.
+    counted_bytes: str = "bytes"
 
     @cached_property
     def higher_is_better(self) -> bool:

@@ -41,6 +41,8 @@ class Look:
 
     def arrange(self, panels: Sequence[Panel]) -> None:
         """Rename and sort the lines. `order` takes their old labels or their new ones."""
+        for panel in panels if "uplink" in self.x and "bytes" not in self.x else ():
+            panel.counted_bytes = "bytes_up"
         known = list(dict.fromkeys(line.label for panel in panels for line in panel.lines))
         for label in (*self.labels, *(each for each in self.order if each not in self.labels.values())):
             if label not in known:

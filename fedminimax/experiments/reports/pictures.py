@@ -35,7 +35,7 @@ SCALES = {"linear": "", "log": " (log scale)", "function": " (log scale of the g
 LONGEST_LABEL = 44
 LABELS_IN_A_COLUMN = 26
 # An axis is logarithmic when what it must show differs by this factor.
-WIDE = 20
+WIDE = 10
 # Just above a perfect AUC or accuracy, so that one has a place on a logarithmic axis.
 CEILING = 1.002
 

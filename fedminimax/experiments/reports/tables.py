@@ -126,7 +126,7 @@ def _standing(panel: Panel, line: Line, target: float) -> Standing:
         best_by_validation=all(_judge(run, metric) != metric for run in runs),
         reached=len(reached),
         rounds_to_target=_mean([run.columns["round"][row] for run, row in reached]),
-        bytes_to_target=_mean([run.columns["bytes"][row] for run, row in reached]),
+        bytes_to_target=_mean([run.columns[panel.counted_bytes][row] for run, row in reached]),
         note=", ".join(notes),
     )
 
@@ -162,6 +162,7 @@ class ResultsTable(NamedTuple):
     def of(cls, panel: Panel) -> "ResultsTable":
         rows, metric = standings(panel), panel.metric
         goal = f"{'≥' if panel.higher_is_better else '≤'} {target_of(panel):g}"
+        counted = "Bytes" if panel.counted_bytes == "bytes" else "Uplink bytes"
         columns = {
             "": [row.label for row in rows],
             f"Final {metric}": [
@@ -169,7 +170,7 @@ class ResultsTable(NamedTuple):
             ],
             "Best": [figure(row.best) for row in rows],
             f"Rounds to {goal}": [_to_target(row, f"{row.rounds_to_target:,.0f}") for row in rows],
-            f"Bytes to {goal}": [_to_target(row, size(row.bytes_to_target)) for row in rows],
+            f"{counted} to {goal}": [_to_target(row, size(row.bytes_to_target)) for row in rows],
             "Seeds": [str(row.seeds) for row in rows],
         }
         optional = {"Chosen": [row.chosen for row in rows], "Note": [row.note for row in rows]}
@@ -245,7 +246,8 @@ def _caption(metric: str, rows: Sequence[Standing]) -> str:
         best = "at the round that validation picks"
     return (
         f"{source} figures: mean ± standard deviation over seeds. Best is {best}. "
-        "Rounds and bytes are means over the seeds that reach the target, and bytes count both ways."
+        "Rounds and bytes are means over the seeds that reach the target, and bytes count both ways "
+        "unless they are named uplink."
     )
 
 

@@ -52,7 +52,7 @@ def spelled(settings: Mapping[str, Any]) -> str:
 
 
 def short(value: Any) -> str:
-    if isinstance(value, list):
+    if isinstance(value, list) or value == "":
         return ",".join(map(short, value)) or "none"
     if isinstance(value, dict):
         return " ".join(f"{key}={short(item)}" for key, item in value.items()) or "none"

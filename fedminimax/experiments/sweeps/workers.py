@@ -4,12 +4,14 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -40,7 +42,12 @@ class SweepWorker:
         self.environment = environment
         self.line, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, environment))
-        self.process.start()
+        # A new process would first run the caller's script again, and a run needs nothing of it.
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            self.process.start()
+        finally:
+            sys.modules["__main__"] = script
         theirs.close()
 
     def give(self, settings: Settings) -> None:
