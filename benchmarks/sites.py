@@ -34,16 +34,23 @@ MOST_SECONDS = 240
 
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("case", choices=["many", "large"])
+    flags.add_argument("case", choices=["many", "large", "heart"], help="heart has the size of that table's model")
     flags.add_argument("--sites", type=int, help="default: 50 for many, 2 for large")
     flags.add_argument("--rounds", type=int, help="default: 200 for many, 5 for large")
+    flags.add_argument("--secure-aggregation", default="false")
     flags.add_argument("--algorithm", default="FedAvg")
     flags.add_argument("--megabytes", type=float, default=100, help="of the large model")
     options = parse(flags, sites=2, rounds=3, megabytes=0.1)
     is_large = options.case == "large"
     sites, rounds = options.sites or (2 if is_large else 50), options.rounds or (5 if is_large else 200)
     width = round((options.megabytes * 1e6 / 4) ** 0.5)
-    settings = {"algorithm": options.algorithm, "rounds": rounds, "clients_per_round": sites, "local_steps": 1}
+    settings = {
+        "algorithm": options.algorithm,
+        "rounds": rounds,
+        "clients_per_round": sites,
+        "local_steps": 12 if options.case == "heart" else 1,
+    }
+    settings["secure_aggregation"] = options.secure_aggregation
     settings |= {
         "model_args": f"hidden={width},{width}" if is_large else "hidden=64",
         "primal_lr": 0.01,
@@ -58,7 +65,7 @@ def main() -> None:
         report(federate(names, settings), sites)
 
 
-def federate(names: list[str], settings: dict[str, object]) -> list[dict[str, float]]:
+def federate(names: list[str], settings: dict[str, object], suffix: str = ".npz") -> list[dict[str, float]]:
     """For each round, when it ended and the memory in use."""
     with contextlib.redirect_stdout(None):
         fedminimax(["invite", *names])
@@ -71,7 +78,7 @@ def federate(names: list[str], settings: dict[str, object]) -> list[dict[str, fl
                 sys.exit(Path("serve.log").read_text())
             time.sleep(0.05)
         for name in names:
-            own = ["--dataset", f"{name}.npz", "--address", listening[1], "--baselines", "false"]
+            own = ["--dataset", name + suffix, "--address", listening[1], "--baselines", "false", "--state-dir", "."]
             processes.append(start(name, "join", f"federation/{name}.invitation", *own))
         Path("site.pid").write_text(str(processes[1].pid))
         for process in processes:
@@ -141,7 +148,10 @@ def report(marks: list[dict[str, float]], sites: int) -> None:
     shared = sum(map(float, Path("training").read_text().split())) / (rounds - 1) / cores
     megabytes = Path("run/model.safetensors").stat().st_size / 1e6
     print(f"{sites} sites on {cores} cores, {rounds} rounds, a model of {megabytes:.3g} MB")
-    print(f"moved: {int(last['bytes_down']) / 1e6:,.0f} MB down, {int(last['bytes_up']) / 1e6:,.0f} MB up")
+    sent = sum(
+        json.loads(line)["bytes"] for log in Path("runs").glob("*/sent.jsonl") for line in log.read_text().splitlines()
+    )
+    print(f"moved: {int(last['bytes_down']) / 1e6:,.1f} MB of models down, and {sent / 1e6:,.1f} MB in all up")
     print(f"a round: {1e3 * playing:,.0f} ms, of which the sites' training on these cores is {1e3 * shared:,.0f} ms")
     print(f"overhead: {1e3 * (playing - shared):,.0f} ms")
     print(f"overhead with evaluations and checkpoints: {1e3 * (whole - shared):,.0f} ms")

@@ -43,6 +43,8 @@ SHORTCUTS = {
     r"fedminimax (check|download|partition|sample|score|predict|export|report|invite)": "",
     r"": "--rounds 2 --charts no",
 }
+# These need a process of their own.
+FORKING = ("benchmarks.sites", "benchmarks.flamby")
 # Other tests start eight ranks.
 REPLACED = {
     "--nproc_per_node=8": "--standalone --nproc_per_node=1",
@@ -76,7 +78,7 @@ def run_line(line, background):
     # Starting Python anew would take most of the time.
     if words[0] == "fedminimax":
         assert main(words[1:]) == 0, line
-    elif words[:2] == ["python", "-m"] and words[2] != "benchmarks.sites":  # It forks, so it needs its own process.
+    elif words[:2] == ["python", "-m"] and words[2] not in FORKING:
         with mock.patch.object(sys, "argv", words[2:]), mock.patch.dict(os.environ):
             runpy.run_module(words[2], run_name="__main__", alter_sys=True)
     elif words[0] in ("sbatch", "srun"):

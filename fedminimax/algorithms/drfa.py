@@ -32,6 +32,8 @@ class Drfa(Algorithm[State]):
         "exposed. Use --algorithm Local_SGDA, which plays the same game.",
         Capability.EXACT_MEAN: "{algorithm} has each client report its own loss, which a robust rule would discard. "
         "Use --aggregator mean alone.",
+        Capability.UNEVEN_DRAWS: "{algorithm} may draw a single site, and has each report its own loss, so masks would "
+        "hide nothing. Use --algorithm Local_SGDA, which plays the same game, or give --secure-aggregation false.",
         Capability.COHORT: "{algorithm} has several phases, and --max-delay needs one update a round. "
         "Use --algorithm Local_SGDA, which plays the same game.",
     }

@@ -32,6 +32,7 @@ SECONDS_FOR_RANK_0_TO_REPORT = 10
 COMMANDS = {
     "train": ("train:run", "train a model, or resume its run (the default)"),
     "sweep": ("experiments:sweep", "train a grid of runs over settings, algorithms and seeds"),
+    "status": ("status:run", "where a run or a study stands, and which sites are connected"),
     "report": ("experiments:report", "plots and tables that compare runs"),
     "list": ("preparation:list_parts", "the built-in algorithms, tasks, datasets, models and more"),
     "check": ("preparation:check", "what the data holds and where sites differ, without training"),

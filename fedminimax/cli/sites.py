@@ -1,7 +1,7 @@
 """`fedminimax invite`, `serve` and `join`."""
 
+import re
 import shlex
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,7 @@ from fedminimax.errors import InputError, flag
 
 INVITE = """\
 Make an invitation for each site, and the first time also the federation's certificates.
-An invitation holds the site's private key: send it by a way that you trust."""
+An invitation is a token for one use: send it by a way that you trust. The site makes its own keys."""
 SERVE = """\
 Coordinate training across the invited sites. It takes the flags of training, without the data,
 and writes the usual run folder. The same command with the same --out resumes."""
@@ -35,6 +35,7 @@ JOIN_FLAGS = {
     "epsilon": "insist on --dp example, and never spend more than this",
     "statistics_epsilon": "with --epsilon, 0 allows a study that takes exact statistics and scores",
     "delta": "with --epsilon, the largest δ to accept [1e-06]",
+    "secure_aggregation": "true refuses a study without masks",
     "model": "the site's own copy of the study's model, as file.py:name",
     "task": "likewise, of its task",
     "algorithm": "likewise, of its algorithm",
@@ -97,14 +98,19 @@ def serve(words: list[str]) -> None:
     from fedminimax.sites.coordinator import serve as serving
     from fedminimax.sites.coordinator.client_manager import Rules
 
-    serving.serve(config, federation, address, Rules(own.quorum, own.deadline, join_time))
+    serving.serve(config, federation, address, Rules(own.quorum, own.deadline, join_time, own.join_time is not None))
 
 
 def join(words: list[str]) -> None:
     flags = Parser("join INVITATION --dataset FILE", JOIN)
     flags.add("invitation", "INVITATION", "the file that the coordinator sent", path)
     flags.add("--address", "HOST:PORT", "the coordinator's, if the invitation's is out of date")
-    flags.add_switch("--dry-run", "show the study and what would leave; send none of it")
+    flags.add_switch("--dry-run", "check the link, the releases and the data, and show what would leave")
+    flags.add("--roster", "FINGERPRINT", "refuse any other sites or keys than this stands for", _fingerprint)
+    flags.add("--fewest-sites", "N", "refuse a sum over fewer sites [3]", values.whole(3))
+    flags.add_switch("--share-figures", "under masks, let the coordinator see this site's own scores")
+    flags.add("--total-epsilon", "X", "the most that this data spends in all studies [one's ε]", values.positive_number)
+    flags.add("--state-dir", "DIR", "for the site's keys and its data's ε [~/.local/state/fedminimax]", path)
     for name, help in JOIN_FLAGS.items():
         flags.add_argument(flag(name), metavar=metavar(name), help=help)
     flags.add_settings([*READING_SETTINGS, "data_dir", "cache_dir", "inception_weights", "device"])
@@ -122,16 +128,23 @@ def join(words: list[str]) -> None:
         invitation = replace(invitation, address=read_flag("address", read, arguments.address))
 
     from fedminimax.sites.site import joining
-    from fedminimax.sites.site.client import SiteClient
+    from fedminimax.sites.site.consent import Insistence
+    from fedminimax.sites.site.keys import usual_state_dir
 
-    with closing(SiteClient(own, invitation.site)) as client:
-        joining.join(invitation, client, arguments.dry_run)
+    insists = Insistence(**{name: value for name in Insistence._fields if (value := getattr(arguments, name))})
+    joining.join(invitation, own, arguments.state_dir or usual_state_dir(), insists, arguments.dry_run)
 
 
 def _parser(usage: str, description: str) -> Parser:
     flags = Parser(usage, description)
     flags.add("--federation", "DIR", "the keys' folder", path, "federation")
     return flags
+
+
+def _fingerprint(word: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{4}(-[0-9a-f]{4}){7}", word := word.strip().lower()):
+        raise InputError("expected a roster as join shows it: eight groups of four digits, with hyphens.")
+    return word
 
 
 def _quorum(word: str) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedminimax.config.code_digests import is_own
-from fedminimax.config.data_kinds import kind_of
+from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.errors import flag
 
 # Takes the run's settings. Says why the setting has no effect on that run, or nothing if it has one.
@@ -13,6 +13,10 @@ Condition = Callable[[Any], str]
 
 def always(config: Any) -> str:
     return ""
+
+
+def at_sites(config: Any) -> str:
+    return "" if config.dataset in AT_SITES else "the clients are simulated"
 
 
 def own(part: str) -> Condition:

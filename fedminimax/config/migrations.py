@@ -57,6 +57,7 @@ ADDED = {
     "clip_value": Added(0, lambda stored: stored.get("algorithm") in ("CODA_Plus", "CODASCA")),
     "model_output": Added("logits", lambda stored: is_own(stored.get("model", ""))),
     "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
+    "secure_aggregation": Added(False, lambda stored: stored.get("dataset") in AT_SITES, is_inherited=False),
     # It never travels to sites, whose study is of format 1 if it lacks model_output too.
     "whole_files": Added(False, lambda stored: "pixel_range" in stored and "model_output" not in stored),
 }
@@ -107,9 +108,14 @@ PERSONAL_MODELS = Format(1)
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.
 ACCOUNT = Format(1, _account)
-# What the ends of a study have agreed on, the files of keys, and the states and replies that a site keeps.
-AGREEMENT = Format(1)
-INVITATION = Format(1)
+# What the ends of a study have agreed on. One of format 1 has neither masks nor an id.
+AGREEMENT = Format(2)
+# Invitations and their register. An invitation of format 1 is no token: the site connects with it.
+INVITATION = Format(2)
+# A site's own keys and its data's account; the keys that it has seen, and the sums that it has helped to open.
+SITE_STATE = Format(1)
+MASKS = Format(1)
+# The states and replies that a site keeps, and the sums that a coordinator does.
 SITE_TENSORS = Format(1)
 SWEEP_FILE = Format(1)
 SWEEP_MANIFEST = Format(1)

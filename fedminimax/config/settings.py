@@ -10,7 +10,7 @@ from typing import Any, Self
 from fedminimax.config import recipes, starting, stored, values
 from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
 from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TABULAR, TASKS
-from fedminimax.config.conditions import both, data_is, either, equals, lists, on, own
+from fedminimax.config.conditions import at_sites, both, data_is, either, equals, lists, on, own
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
 from fedminimax.config.step_counts import count_or_range
@@ -226,6 +226,12 @@ class Config:
     compress: str = sending("", values.compressor, "topk:0.05, randk:0.05, bits:4, lowrank:2 or file.py:Class")
     compress_args: Mapping[str, Any] = sending({}, values.keywords, "your compressor's arguments", when=own("compress"))
     error_feedback: bool = sending(True, boolean, "clients send later what compression left out", when=on("compress"))
+    secure_aggregation: bool = sending(
+        False,
+        boolean,
+        "for serve: hide all but sums (default: from 3 sites on, unless a rule is robust)",
+        when=at_sites,
+    )
     personal: Sequence[str] = sending((), several(values.text), "head, or the layers that stay with each client")
     fine_tune_steps: int = sending(
         0, whole(0, 100_000), "each client's own steps after training, on its personal layers or on all", fixed=False

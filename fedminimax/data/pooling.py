@@ -56,8 +56,7 @@ def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | N
     told, shape = list(summaries.values()), list[int]()
     columns, dropped = list[Encoding](), dict[str, str]()
     if purposes and purposes.image:
-        sizes, side = {tuple(each.shape[1:]) for each in told}, spec.images.fallback_side
-        shape = [max(each.shape[0] for each in told), *(sizes.pop() if len(sizes) == 1 else (side, side))]
+        shape = common_shape(told, spec)
     elif purposes:
         fitted = {name: _fit_column(name, told, purposes, spec.summary.scaling) for name in purposes.candidates}
         columns, dropped = _kept(fitted, "Keep some with --categorical or --numeric.")
@@ -68,18 +67,24 @@ def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | N
     for name, summary in summaries.items():
         if mismatch := other_labels(name, summary, labels):
             raise InputError(mismatch)
-    by_class = {name: _by_class(summary) for name, summary in summaries.items()}
+    classed = {name: by_class(summary) for name, summary in summaries.items()}
     is_column, label = kind in TABULAR and not labels, purposes.label if purposes else "the first field"
-    classes = _table_classes(label, by_class, spec) if is_column else _joined_classes(by_class)
+    classes = _table_classes(label, classed, spec) if is_column else _joined_classes(classed)
     counts = {name: counts_in(summary, classes, kind) for name, summary in summaries.items()}
     groups = sum((Counter(each.subgroups) for each in told), Counter[str]())
     warnings = [*(_label_warnings(label, classes, counts) if is_column else ()), *_column_warnings(columns, summaries)]
     return Pooled(classes, counts, labels, columns, dropped, shape, groups and {RARE_GROUP: 0, **groups}, warnings)
 
 
+def common_shape(summaries: Sequence[Summary], spec: DataSpec) -> list[int]:
+    """In which all sources read the images that their tables list."""
+    sizes, side = {tuple(each.shape[1:]) for each in summaries}, spec.images.fallback_side
+    return [max(each.shape[0] for each in summaries), *(sizes.pop() if len(sizes) == 1 else (side, side))]
+
+
 def counts_in(summary: Summary, classes: Sequence[str], kind: str) -> Indices:
     """[roles, classes], without the rows of any other class."""
-    own, counts = _by_class(summary), np.zeros((len(summary.counts), len(classes)), np.int64)
+    own, counts = by_class(summary), np.zeros((len(summary.counts), len(classes)), np.int64)
     places = classes_of(own.labels, classes, kind in TABULAR and not summary.is_multilabel)
     for place, rows in zip(places, own.counts.T, strict=True):
         if place is not None:
@@ -99,7 +104,7 @@ def _several_labels(summary: Summary) -> tuple[str, ...]:
     return tuple(summary.labels) if summary.is_multilabel else ()
 
 
-def _by_class(summary: Summary) -> Summary:
+def by_class(summary: Summary) -> Summary:
     """With combinations of several labels as its classes."""
     if not summary.is_multilabel:
         return summary

@@ -27,6 +27,7 @@ from fedminimax.federation.aggregators.filters import FilterSpec, Screening, fil
 from fedminimax.federation.aggregators.mean import MeanAggregator
 from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
+from fedminimax.federation.aggregators.summed import SECURE_AGGREGATION, SummedAggregator
 from fedminimax.federation.auto_rate import RateSpec
 from fedminimax.federation.capabilities import Capability
 from fedminimax.federation.channel import Channel
@@ -115,7 +116,9 @@ def build_server(
 
     aggregator: Aggregator = MeanAggregator()
     channel = Channel(transport, worker.transforms, worker.store.blank.new_empty(0), communicator)
-    if remote or compatibility.needs(config, Capability.SINGLE_REPLIES):
+    if remote and SECURE_AGGREGATION.is_on(config):
+        aggregator = SummedAggregator()
+    elif remote or compatibility.needs(config, Capability.SINGLE_REPLIES):
         defence, z, screening = Defence.of(config), game.read()[0], None
         if config.max_delay:
             screening = Screening(filter_for(FilterSpec.of(config, clients=len(sizes)), engine), worker.work_of)
@@ -151,11 +154,14 @@ def _server_spec(config: Config, code: ServerCode, worker: Worker, strata: Strat
 
 
 def _budget(config: Config, sizes: Indices, cohort: int, clients_remember: bool) -> Budget:
+    at_sites = config.dataset in AT_SITES
     spec = BudgetSpec.of(
         config,
         clients_per_round=cohort,
         fewest_replies=Defence.of(config).after_drop_outs(cohort),
-        sees_replies=config.dataset in AT_SITES or compatibility.needs(config, Capability.SINGLE_REPLIES),
+        sees_replies=(at_sites and not config.secure_aggregation)
+        or compatibility.needs(config, Capability.SINGLE_REPLIES),
+        knows_cohorts=at_sites,
         clients_remember=clients_remember,
     )
     return Budget(spec, sizes)
@@ -201,11 +207,11 @@ def _check_memory(config: Config, engine: Engine, worker: Worker, ranks: int, si
     game, cohort, state_bytes = engine.game, worker.sampling.clients_per_round, worker.store.blank.nbytes
     z_bytes, batch_size = game.size * game.dtype.itemsize, min(config.batch_size, int(worker.sizes.max()))
     # Each part's size, and the setting that it grows with.
-    parts: dict[str, tuple[int, str]] = {}
+    parts: dict[str, tuple[int, str]] = {"a reply": (z_bytes, "--model")}
     if config.max_delay:
         versions = min(versions_kept(config), config.rounds)
         parts[f"keeping {versions:,} versions of the model"] = (versions * z_bytes, "--max-delay")
-    elif compatibility.needs(config, Capability.SINGLE_REPLIES) or not simulated:
+    elif compatibility.needs(config, Capability.SINGLE_REPLIES) or not (simulated or config.secure_aggregation):
         parts[f"gathering {cohort:,} replies"] = (cohort * z_bytes, "--clients-per-round")
     if simulated:
         steps = max(step_range(config))

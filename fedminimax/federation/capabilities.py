@@ -10,6 +10,8 @@ class Capability(Enum):
     # A run has these, unless one of its features rules them out.
     SIMULATION = "simulated clients"
     SINGLE_REPLIES = "sight of single replies"
+    SHORT_REPLIES = "replies that travel as a compressor has made them"
+    UNEVEN_DRAWS = "sums of few clients, with any weights"
     EXACT_MEAN = "the exact mean of the replies"
     COHORT = "several replies a round"
     ONE_UPDATE = "one update a round, and no variates"

@@ -13,6 +13,7 @@ from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
 from fedminimax.federation.aggregators.filters import FILTER, SERVERS_FIELD
 from fedminimax.federation.aggregators.strata import BLIND_PARTITIONS
+from fedminimax.federation.aggregators.summed import SECURE_AGGREGATION
 from fedminimax.federation.capabilities import ON_OFFER, OUTSIDE_EPSILON, Capability, Feature, Switch
 from fedminimax.federation.simulation.attacks import ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK
 from fedminimax.federation.simulation.delays import DELAYS
@@ -70,7 +71,7 @@ OF_SETTINGS = (
     Feature(
         "`--study`",
         "study",
-        {Capability.SINGLE_REPLIES: "--study logs single replies, which are hidden. Give --study false."},
+        {Capability.SINGLE_REPLIES: "--study logs single replies, which masks hide. Give --study false."},
     ),
     Feature(
         "`--quantize`",
@@ -303,7 +304,7 @@ def combinations_table() -> str:
 def _declared() -> list[Feature]:
     of_transforms = [TRANSFORMS.load(name).feature for name in TRANSFORMS.names]
     attacks = [ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK]
-    return [ROBUST_RULE, *attacks, DELAYS, FILTER, SERVERS_FIELD, *of_transforms, *OF_SETTINGS]
+    return [SECURE_AGGREGATION, ROBUST_RULE, *attacks, DELAYS, FILTER, SERVERS_FIELD, *of_transforms, *OF_SETTINGS]
 
 
 def _features_of(config: Config) -> list[Feature]:

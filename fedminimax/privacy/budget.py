@@ -38,6 +38,7 @@ class BudgetSpec(PrivacySpec):
     # The fewest replies in a phase, and whether the server sees each of them.
     fewest_replies: int
     sees_replies: bool
+    knows_cohorts: bool
     clients_remember: bool
 
 
@@ -49,7 +50,7 @@ class Budget:
         self.shares_noise = spec.dp == "client" and not spec.sees_replies
         self.sharers = spec.fewest_replies if self.shares_noise else 1
         # A client's memory would carry the trace of a secret cohort into later rounds, which no accountant covers.
-        self.secret_cohorts = self.shares_noise and not spec.clients_remember
+        self.secret_cohorts = self.shares_noise and not (spec.clients_remember or spec.knows_cohorts)
         self.protects_examples = spec.dp == "example"
         if self.protects_examples:
             floors = _floors(sizes)
@@ -124,6 +125,9 @@ class Budget:
     def spent(self) -> float:
         """The ε of the row or client that has been exposed most."""
         return self._epsilon(self._most)
+
+    def spent_by(self, client: int) -> float:
+        return self.cost(client, {kind: int(each[client]) for kind, each in self._counts.items() if each[client]})
 
     def cost(self, client: int, releases: Releases) -> float:
         """The ε of these releases by one client."""

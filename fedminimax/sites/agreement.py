@@ -89,10 +89,13 @@ def dataset_of(agreement: pb.Agreement, spec: DataSpec) -> Dataset:
 def partition_of(agreement: pb.Agreement) -> SitePartition:
     """A site that was not there at the start has told no counts, and is taken to have the mean size."""
     sites = list(agreement.plan.sites)
-    told = np.zeros((len(sites), len(agreement.plan.classes)), np.int64)
+    told, sizes = np.zeros((len(sites), len(agreement.plan.classes)), np.int64), np.zeros(len(sites), np.int64)
     for name, summary in agreement.founders.items():
-        told[sites.index(name)] = [label.train for label in summary.labels]
-    sizes = np.where(told.any(1), told.sum(1), told.sum() // len(agreement.founders))
+        counts = [label.train for label in summary.labels]
+        sizes[sites.index(name)] = sum(counts)
+        if not agreement.plan.HasField("pooled"):  # Under masks, a site tells its size and not its labels.
+            told[sites.index(name)] = counts
+    sizes = np.where(sizes, sizes, sizes.sum() // len(agreement.founders))
     return SitePartition(np.arange(0), np.zeros_like(sizes), sizes, np.array(sites), told=told)
 
 

@@ -13,6 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 COORDINATOR = "coordinator.fedminimax.invalid"
 LIFETIME = datetime.timedelta(days=3650)
 CLOCK_ERROR = datetime.timedelta(days=1)
+PEM = serialization.Encoding.PEM
 
 
 class Identity(NamedTuple):
@@ -37,6 +38,28 @@ def for_site(authority: Identity) -> Identity:
     return _issue("site", authority, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
 
 
+def certify(authority: Identity, public_key: str) -> str:
+    """A site's certificate, for a key that it has made itself. Raises ValueError for any other text."""
+    key = serialization.load_pem_public_key(public_key.encode())
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise ValueError("not a key of ours")
+    return _signed("site", key, authority, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
+
+
+def new_key() -> str:
+    key, form = ec.generate_private_key(ec.SECP256R1()), serialization.PrivateFormat.PKCS8
+    return key.private_bytes(PEM, form, serialization.NoEncryption()).decode()
+
+
+def public_key_of(key: str) -> str:
+    return _loaded(key).public_key().public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def are_for_one_key(*certificates: str) -> bool:
+    first, second = (x509.load_pem_x509_certificate(each.encode()).public_key() for each in certificates)
+    return first == second
+
+
 def fingerprint(certificate: str) -> str:
     return x509.load_pem_x509_certificate(certificate.encode()).fingerprint(hashes.SHA256()).hex()
 
@@ -44,28 +67,30 @@ def fingerprint(certificate: str) -> str:
 def is_whole(identity: Identity) -> bool:
     try:
         certificate = x509.load_pem_x509_certificate(identity.certificate.encode())
-        return certificate.public_key() == _key_of(identity).public_key()
+        return certificate.public_key() == _loaded(identity.key).public_key()
     except (ValueError, TypeError):
         return False
 
 
 def _issue(name: str, authority: Identity | None, extensions: list[x509.ExtensionType]) -> Identity:
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
-    issuer = x509.load_pem_x509_certificate(authority.certificate.encode()).subject if authority else subject
+    key = new_key()
+    return Identity(_signed(name, _loaded(key).public_key(), authority or Identity("", key), extensions), key)
+
+
+def _signed(name: str, key: ec.EllipticCurvePublicKey, signer: Identity, extensions: list[x509.ExtensionType]) -> str:
+    """A signer that has no certificate yet signs its own."""
+    subject, now = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)]), datetime.datetime.now(datetime.UTC)
+    issuer = x509.load_pem_x509_certificate(signer.certificate.encode()).subject if signer.certificate else subject
     builder = x509.CertificateBuilder(
-        issuer, subject, key.public_key(), x509.random_serial_number(), now - CLOCK_ERROR, now + LIFETIME
+        issuer, subject, key, x509.random_serial_number(), now - CLOCK_ERROR, now + LIFETIME
     )
     for extension in extensions:
         builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
-    certificate = builder.sign(_key_of(authority) if authority else key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return Identity(certificate.public_bytes(pem).decode(), secret.decode())
+    return builder.sign(_loaded(signer.key), hashes.SHA256()).public_bytes(PEM).decode()
 
 
-def _key_of(identity: Identity) -> ec.EllipticCurvePrivateKey:
-    key = serialization.load_pem_private_key(identity.key.encode(), password=None)
+def _loaded(text: str) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(text.encode(), password=None)
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise ValueError("not a key of ours")
     return key

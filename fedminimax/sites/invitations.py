@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -51,6 +52,8 @@ class Invitation:
     address: Address
     authority: str
     identity: Identity
+    # Then `identity` serves only to have the site's own key certified, once.
+    is_token: bool = True
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -60,13 +63,14 @@ class Invitation:
             identity = Identity(fields["certificate"], fields["key"])
             certificates.fingerprint(fields["authority"])
             if NAME.fullmatch(fields["site"]) and certificates.is_whole(identity):
-                return cls(fields["site"], Address.read(fields["address"]), fields["authority"], identity)
+                address = Address.read(fields["address"])
+                return cls(fields["site"], address, fields["authority"], identity, fields.get("token", False))
         except (KeyError, ValueError, TypeError, AttributeError):
             pass
         raise InputError(f"{path} is damaged. Copy it again, or ask for a new one.")
 
     def write(self, path: Path) -> None:
-        fields = {"site": self.site, "address": str(self.address), "authority": self.authority}
+        fields = {"site": self.site, "address": str(self.address), "authority": self.authority, "token": self.is_token}
         _write(path, "invitation", fields | self.identity._asdict())
 
 
@@ -78,16 +82,19 @@ class Federation:
     address: Address
     authority: Identity
     coordinator: Identity
-    # The fingerprint of each site's certificate, unless that was revoked.
+    # The fingerprint of each site's invitation, unless that was revoked.
     sites: dict[str, str]
+    # Those that are tokens.
+    tokens: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / REGISTER
         fields = _read(path, "federation", "Run `fedminimax invite NAME…` first, or name its folder with --federation.")
         try:
-            identities = (Identity(*fields[name]) for name in ("authority", "coordinator"))
-            return cls(folder, Address.read(fields["address"]), next(identities), next(identities), {**fields["sites"]})
+            authority, coordinator = (Identity(*fields[name]) for name in ("authority", "coordinator"))
+            address = Address.read(fields["address"])
+            return cls(folder, address, authority, coordinator, {**fields["sites"]}, [*fields.get("tokens", ())])
         except (KeyError, ValueError, TypeError):
             raise InputError(f"{path} is damaged. Restore it, or invite all sites anew in another folder.") from None
 
@@ -115,6 +122,7 @@ class Federation:
             identity = certificates.for_site(self.authority)
             Invitation(name, self.address, self.authority.certificate, identity).write(self._file_of(name))
             self.sites[name] = certificates.fingerprint(identity.certificate)
+            self.tokens.append(self.sites[name])
         self._save()
         return list(map(self._file_of, names))
 
@@ -127,6 +135,31 @@ class Federation:
         for path in filter(self._has_issued, map(self._file_of, names)):
             path.unlink()
 
+    def enrol(self, token: str, public_key: str) -> str:
+        """The certificate for a site's own key, or nothing if this is no token, or has served another key."""
+        if token not in self.tokens or token not in self.sites.values():
+            return ""
+        certificate, path = certificates.certify(self.authority, public_key), self._certificate_of(token)
+        if path.exists():  # The site may have missed the answer.
+            return path.read_text() if certificates.are_for_one_key(path.read_text(), certificate) else ""
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        write_atomically(path, certificate.encode(), private=True)
+        return certificate
+
+    def site_with(self, fingerprint: str) -> str:
+        """Who connects with this certificate, if anyone may."""
+        for name, invitation in self.sites.items():
+            if invitation not in self.tokens:
+                if invitation == fingerprint:
+                    return name
+            elif (path := self._certificate_of(invitation)).exists() and _fingerprint_in(path) == fingerprint:
+                return name
+        return ""
+
+    def _certificate_of(self, token: str) -> Path:
+        """Apart from the register, which `invite` may be writing at the same time."""
+        return self.folder / "enrolled" / f"{token}.pem"
+
     def _has_issued(self, path: Path) -> bool:
         with suppress(InputError):
             return Invitation.read(path).authority == self.authority.certificate
@@ -137,7 +170,12 @@ class Federation:
 
     def _save(self) -> None:
         fields = {"address": str(self.address), "authority": self.authority, "coordinator": self.coordinator}
-        _write(self.folder / REGISTER, "federation", fields | {"sites": self.sites})
+        _write(self.folder / REGISTER, "federation", fields | {"sites": self.sites, "tokens": self.tokens})
+
+
+@cache
+def _fingerprint_in(path: Path) -> str:
+    return certificates.fingerprint(path.read_text())
 
 
 def _write(path: Path, kind: str, fields: dict[str, Any]) -> None:

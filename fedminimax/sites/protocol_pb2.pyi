@@ -47,7 +47,7 @@ class Agreement(_message.Message):
     def __init__(self, format: _Optional[int] = ..., kind: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., founders: _Optional[_Mapping[str, Summary]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., delivered: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "summary"]
+    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "sealed", "seeds", "summary"]
     FIGURES_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,8 @@ class Answer(_message.Message):
     READY_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    SEEDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     figures: Figures
     goodbye: Goodbye
@@ -65,8 +67,10 @@ class Answer(_message.Message):
     ready: Ready
     refusal: Refusal
     reply: Reply
+    sealed: _containers.RepeatedScalarFieldContainer[bytes]
+    seeds: Seeds
     summary: Summary
-    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ["kept_round", "kept_states", "method", "phase", "rate", "round", "scalars", "state"]
@@ -217,7 +221,7 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Figures(_message.Message):
-    __slots__ = ["collapsed", "metrics", "noisy", "test", "test_aucs", "test_groups", "validation", "validation_groups"]
+    __slots__ = ["collapsed", "metrics", "noisy", "rows", "test", "test_aucs", "test_groups", "validation", "validation_groups"]
     class TestGroupsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +239,7 @@ class Figures(_message.Message):
     COLLAPSED_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     NOISY_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     TEST_AUCS_FIELD_NUMBER: _ClassVar[int]
     TEST_FIELD_NUMBER: _ClassVar[int]
     TEST_GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -243,12 +248,13 @@ class Figures(_message.Message):
     collapsed: bool
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
     noisy: NoisyCounts
+    rows: Label
     test: _containers.RepeatedCompositeFieldContainer[Buckets]
     test_aucs: _containers.RepeatedCompositeFieldContainer[Auc]
     test_groups: _containers.MessageMap[str, Hits]
     validation: _containers.RepeatedCompositeFieldContainer[Buckets]
     validation_groups: _containers.MessageMap[str, Hits]
-    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., validation: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., collapsed: bool = ..., test_aucs: _Optional[_Iterable[_Union[Auc, _Mapping]]] = ..., noisy: _Optional[_Union[NoisyCounts, _Mapping]] = ..., test_groups: _Optional[_Mapping[str, Hits]] = ..., validation_groups: _Optional[_Mapping[str, Hits]] = ...) -> None: ...
+    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., validation: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., collapsed: bool = ..., test_aucs: _Optional[_Iterable[_Union[Auc, _Mapping]]] = ..., noisy: _Optional[_Union[NoisyCounts, _Mapping]] = ..., test_groups: _Optional[_Mapping[str, Hits]] = ..., validation_groups: _Optional[_Mapping[str, Hits]] = ..., rows: _Optional[_Union[Label, _Mapping]] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ["decision", "decisions", "round", "shortfall"]
@@ -286,10 +292,20 @@ class Goodbye(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ["kind"]
+    __slots__ = ["key", "kind", "pooled_with", "release", "salt", "shares_figures"]
+    KEY_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
+    POOLED_WITH_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIGURES_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
     kind: str
-    def __init__(self, kind: _Optional[str] = ...) -> None: ...
+    pooled_with: _containers.RepeatedScalarFieldContainer[str]
+    release: str
+    salt: bytes
+    shares_figures: bool
+    def __init__(self, kind: _Optional[str] = ..., release: _Optional[str] = ..., key: _Optional[bytes] = ..., salt: _Optional[bytes] = ..., shares_figures: bool = ..., pooled_with: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Hits(_message.Message):
     __slots__ = ["right", "rows"]
@@ -300,22 +316,32 @@ class Hits(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., right: _Optional[int] = ...) -> None: ...
 
 class Instruction(_message.Message):
-    __slots__ = ["ask", "evaluate", "finish", "number", "plan", "study", "survey"]
+    __slots__ = ["ask", "evaluate", "finish", "number", "plan", "pool", "release", "roster", "study", "sum", "survey", "unmask"]
     ASK_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
     STUDY_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
+    UNMASK_FIELD_NUMBER: _ClassVar[int]
     ask: Ask
     evaluate: Evaluate
     finish: Finish
     number: int
     plan: Plan
+    pool: Pool
+    release: str
+    roster: _containers.RepeatedCompositeFieldContainer[Member]
     study: Study
+    sum: Sum
     survey: Survey
-    def __init__(self, number: _Optional[int] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+    unmask: Unmask
+    def __init__(self, number: _Optional[int] = ..., release: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., roster: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
 
 class Label(_message.Message):
     __slots__ = ["name", "test", "train", "validation"]
@@ -341,6 +367,18 @@ class Layout(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, names: _Optional[_Iterable[str]] = ..., has_header: bool = ..., shape: _Optional[_Iterable[int]] = ..., is_pixels: bool = ...) -> None: ...
 
+class Member(_message.Message):
+    __slots__ = ["key", "name", "rows", "shares_figures"]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIGURES_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    name: str
+    rows: int
+    shares_figures: bool
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[bytes] = ..., rows: _Optional[int] = ..., shares_figures: bool = ...) -> None: ...
+
 class Metric(_message.Message):
     __slots__ = ["name", "value"]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -359,8 +397,22 @@ class NoisyCounts(_message.Message):
     validation: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, test: _Optional[_Iterable[float]] = ..., validation: _Optional[_Iterable[float]] = ..., deviation: _Optional[float] = ...) -> None: ...
 
+class Pem(_message.Message):
+    __slots__ = ["text"]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
+
+class Pending(_message.Message):
+    __slots__ = ["answers", "sum"]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    sum: Sum
+    def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ...) -> None: ...
+
 class Plan(_message.Message):
-    __slots__ = ["classes", "features", "image", "label", "labels", "mean_shares", "shape", "sites", "sizes", "subgroups"]
+    __slots__ = ["classes", "features", "image", "label", "labels", "mean_shares", "pooled", "pooled_sites", "shape", "sites", "sizes", "subgroups"]
     class SubgroupsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +426,8 @@ class Plan(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     MEAN_SHARES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
+    POOLED_SITES_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
@@ -384,11 +438,17 @@ class Plan(_message.Message):
     label: str
     labels: _containers.RepeatedScalarFieldContainer[str]
     mean_shares: _containers.RepeatedScalarFieldContainer[float]
+    pooled: Summary
+    pooled_sites: _containers.RepeatedScalarFieldContainer[str]
     shape: _containers.RepeatedScalarFieldContainer[int]
     sites: _containers.RepeatedScalarFieldContainer[str]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     subgroups: _containers.ScalarMap[str, int]
-    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ..., labels: _Optional[_Iterable[str]] = ..., image: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ..., labels: _Optional[_Iterable[str]] = ..., image: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ..., pooled: _Optional[_Union[Summary, _Mapping]] = ..., pooled_sites: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Pool(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ["model"]
@@ -429,8 +489,14 @@ class Scalar(_message.Message):
     whole: int
     def __init__(self, whole: _Optional[int] = ..., real: _Optional[float] = ...) -> None: ...
 
+class Seeds(_message.Message):
+    __slots__ = ["parts"]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class Study(_message.Message):
-    __slots__ = ["given", "settings"]
+    __slots__ = ["given", "id", "settings"]
     class SettingsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -439,10 +505,36 @@ class Study(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     GIVEN_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     given: _containers.RepeatedScalarFieldContainer[str]
+    id: str
     settings: _containers.ScalarMap[str, str]
-    def __init__(self, settings: _Optional[_Mapping[str, str]] = ..., given: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, settings: _Optional[_Mapping[str, str]] = ..., given: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ...) -> None: ...
+
+class Sum(_message.Message):
+    __slots__ = ["attempt", "cells", "exponents", "key_numbers", "members", "question", "request", "roster", "salts", "weights"]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CELLS_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTS_FIELD_NUMBER: _ClassVar[int]
+    KEY_NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    SALTS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    cells: int
+    exponents: _containers.RepeatedScalarFieldContainer[int]
+    key_numbers: int
+    members: _containers.RepeatedScalarFieldContainer[str]
+    question: str
+    request: str
+    roster: bytes
+    salts: _containers.RepeatedScalarFieldContainer[bytes]
+    weights: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, question: _Optional[str] = ..., request: _Optional[str] = ..., roster: _Optional[bytes] = ..., attempt: _Optional[int] = ..., members: _Optional[_Iterable[str]] = ..., salts: _Optional[_Iterable[bytes]] = ..., weights: _Optional[_Iterable[int]] = ..., exponents: _Optional[_Iterable[int]] = ..., cells: _Optional[int] = ..., key_numbers: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ["columns", "labels", "negatives", "positives", "shape", "subgroups"]
@@ -501,3 +593,11 @@ class Tensor(_message.Message):
     name: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Unmask(_message.Message):
+    __slots__ = ["sealed", "sum"]
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    sealed: _containers.RepeatedScalarFieldContainer[bytes]
+    sum: Sum
+    def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...

@@ -38,6 +38,10 @@ def as_message(summary: Summary) -> pb.Summary:
 def summary_in(told: pb.Summary, names: Sequence[str], is_noisy: bool) -> Summary:
     """`names` are the columns that it must have."""
     _check(told, names, is_noisy)
+    return unchecked_summary_in(told, is_noisy)
+
+
+def unchecked_summary_in(told: pb.Summary, is_noisy: bool) -> Summary:
     labels, counts = [each.name for each in told.positives or told.labels], counts_of(told.labels)
     if told.positives:
         negatives, positives = counts_of(told.negatives), counts_of(told.positives)

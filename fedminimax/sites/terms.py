@@ -32,10 +32,11 @@ class Terms(NamedTuple):
     study: pb.Study
     data: DataSpec
     weighs_rows_alike: bool
+    has_masks: bool
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(study_of(config), DataSpec.of(config), weighs_rows_alike(config))
+        return cls(study_of(config), DataSpec.of(config), weighs_rows_alike(config), config.secure_aggregation)
 
 
 def study_of(config: Config) -> pb.Study:
@@ -49,7 +50,7 @@ def study_of(config: Config) -> pb.Study:
 def extended(study: pb.Study, later: pb.Study) -> pb.Study:
     """The same study, with what a resumed one may change as it is in `later`."""
     changes = {name: later.settings[name] for name in EXTENSIBLE if name in later.settings}
-    return pb.Study(settings={**study.settings, **changes}, given=study.given)
+    return pb.Study(settings={**study.settings, **changes}, given=study.given, id=study.id)
 
 
 def settings_of(agreement: pb.Agreement, config: Config) -> Config:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pytest
 
 from fedminimax.cli import main
 from tests.support import wait_until
 
 # A fork finds its code by name, and there `tests` may be another package's.
 sys.path.append(str(Path(__file__).parent))
-children = importlib.import_module("children")
+children, spies = map(importlib.import_module, ("children", "spies"))
 # Each program is a fork of one process that has done the imports, which take far longer than a test's run.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -26,6 +27,7 @@ FORKS.set_forkserver_preload(
     ]
 )
 NAMES = ("east", "north", "west")
+UNMASKED = ["--secure-aggregation", "false"]
 
 
 class Programs:
@@ -84,6 +86,14 @@ class Programs:
     def close(self):
         for name in list(self.running):
             self.kill(name)
+
+
+def assert_alike(columns, expected):
+    """Masked summaries are added up exactly, and a simulation's as floats."""
+    assert columns == [
+        each | {name: pytest.approx(x, rel=1e-12) for name, x in each.items() if isinstance(x, float)}
+        for each in expected
+    ]
 
 
 def log(name):

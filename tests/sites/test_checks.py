@@ -1,9 +1,11 @@
 """What a study's start shows about the data, and what it settles, with no network in between."""
 
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedminimax import Config, InputError
 from fedminimax.data.specs import DataSpec
@@ -13,7 +15,7 @@ from fedminimax.sites import terms
 from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_proxy import instruction
 from fedminimax.sites.site.client import SiteClient
-from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.summaries import summary_in
 from tests.data.tabular.support import patients, read, write
 
@@ -23,12 +25,14 @@ def begin():
     def begin(tables, allowing=(), format_1=False, **settings):
         """The members by name, the agreement, and the coordinator's warnings."""
         config, members = Config(dataset="table-at-sites", **settings), {}
-        study, spec, _ = own_terms = terms.Terms.of(config)
+        study, spec, *_ = own_terms = terms.Terms.of(config)
         if format_1:
             del study.settings["scaling"]
         for name, rows in tables.items():
             own = Config(dataset=write(rows, f"sites/{name}.csv"), **dict(allowing))
-            members[name] = stack.enter_context(closing(SiteClient(own, name)))
+            members[name] = stack.enter_context(
+                closing(SiteClient(own, name, X25519PrivateKey.generate(), Path(), Insistence()))
+            )
         survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, spec)[1]
         told = {name: each.answer(instruction(survey=survey)).message.summary for name, each in members.items()}
         names = matching.purposes_in(survey, spec).candidates

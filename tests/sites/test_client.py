@@ -10,6 +10,7 @@ import dp_accounting
 import polars as pl
 import pytest
 import torch
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedminimax import Config, InputError
 from fedminimax.config.settings import SETTINGS
@@ -33,11 +34,13 @@ class Site:
 
     open = None
 
-    def __init__(self, settings, changed=None, planned=True, **flags):
+    def __init__(self, settings, changed=None, planned=True, total=0, **flags):
         if Site.open:
             Site.open.close()
         config, own = Config(dataset="table-at-sites", **settings), Config(**{"dataset": "data/east.csv"} | flags)
-        self.client = Site.open = SiteClient(own, "east")
+        self.client = Site.open = SiteClient(
+            own, "east", X25519PrivateKey.generate(), Path("state"), consent.Insistence(total_epsilon=total)
+        )
         study = terms.study_of(config)
         study.settings.update({name: json.dumps(value) for name, value in (changed or {}).items()})
         self.layout = self.client.answer(instruction(study=study)).message.layout
@@ -265,3 +268,15 @@ def test_a_site_starts_from_the_state_that_is_named_and_says_if_it_is_gone():
     assert torch.equal(site.train(0), blank)
     site.train(1, state=first)
     assert site.answer.message.reply.forgot
+
+
+def test_the_datas_account_lasts_across_folders_and_copies_of_the_file():
+    site = Site(PRIVATE)
+    for round in range(4):
+        site.train(round)
+    shutil.copy("data/east.csv", "copy.csv")
+    for dataset in ("data/east.csv", "copy.csv"):
+        with pytest.raises(RefusalError, match=r"has spent ε = 2 in other studies.*--total-epsilon 4"):
+            Site(PRIVATE, out="again", dataset=dataset)
+    assert Site(PRIVATE, out="other rows", dataset="data/north.csv").train(0).isfinite().all()
+    assert Site(PRIVATE, out="again", total=4).train(0).isfinite().all()

@@ -71,6 +71,12 @@ def test_a_port_that_is_in_use_is_refused(programs):
         ("serve --federation data", "Run `fedminimax invite NAME…` first"),
         ("serve --dataset data", "the coordinator holds no rows"),
         ("serve --quorum 4", "more than the 3 sites"),
+        ("serve --quorum 2", "a sum of 2 sites hides none of them"),
+        ("serve --clients-per-round 2", "Ask more in a round, or give --secure-aggregation false"),
+        ("serve --secure-aggregation true --aggregator median", "which masks hide"),
+        ("serve --compress topk:0.1", "would save nothing"),
+        ("serve --task fair --fair-groups clients --algorithm DRFA", "masks would hide nothing"),
+        ("status data", "holds no run"),
         ("serve --clients 5", "3 sites are invited"),
         ("serve --quorum 2 --aggregator median --tolerate 1", "needs 3 replies"),
         ("serve --byzantine 1", "simulates attackers"),
@@ -92,6 +98,6 @@ def test_a_port_that_is_in_use_is_refused(programs):
 def test_bad_input_gets_one_message(words, message, capsys):
     fields = json.loads(Path("federation/east.invitation").read_text())
     Path("damaged").write_text(json.dumps(fields | {"key": fields["key"][:-60]}))
-    Path("newer").write_text(json.dumps(fields | {"format": 2}))
+    Path("newer").write_text(json.dumps(fields | {"format": 3}))
     assert main(words.split()) == 2
     assert message in capsys.readouterr().err

@@ -9,7 +9,7 @@ import pytest
 from fedminimax import Config
 from fedminimax.sites import terms
 from fedminimax.sites.site.consent import RefusalError, config_for
-from tests.sites.support import NAMES, children, invite, simulate, write_sites
+from tests.sites.support import NAMES, UNMASKED, children, invite, simulate, write_sites
 from tests.support import CHECKOUT, TO_ROUNDING, gap, metrics, weights
 
 OWN = f"{CHECKOUT}/examples/compressor.py:TopSigns"
@@ -21,7 +21,7 @@ def test_a_study_equals_its_simulation_and_counts_the_bytes_on_the_wire(compress
     invite(*NAMES)
     write_sites()
     words = ["--compress", compress, "--primal-lr", 0.2, "--local-steps", 3, "--rounds", 3]
-    programs.serve(*words)
+    programs.serve(*words, *UNMASKED)
     for site in NAMES:
         programs.join(site, *["--compress", OWN] * (compress == OWN), changes=[children.weighing_replies])
     programs.finish()

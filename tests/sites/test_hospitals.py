@@ -51,7 +51,7 @@ def serve(programs, *words, **options):
 
 def join(programs, name, *words, **options):
     file, address = SHARED / f"heart/processed.{name}.data", f"10.98.{HOSPITALS.index(name)}.1"
-    programs.join(name, *words, file=file, address=address, namespace=SPACES[name], **options)
+    programs.join(name, "--share-figures", *words, file=file, address=address, namespace=SPACES[name], **options)
 
 
 def rows_of(path):

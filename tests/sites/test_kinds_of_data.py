@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedminimax.cli import main
 from fedminimax.runs.storage.saved import read_model_file
-from tests.sites.support import NAMES, invite, log, simulate, write_sites
+from tests.sites.support import NAMES, UNMASKED, invite, log, simulate, write_sites
 from tests.support import TO_ROUNDING, gap, metrics, weights
 
 FLAGS = ["--primal-lr", 0.2, "--local-steps", 3, "--rounds", 3]
@@ -57,7 +57,7 @@ def test_images_with_several_labels_and_a_trained_network_equal_their_simulation
     words += ["--init", "start", "--algorithm", "CODASCA", "--loss", "auc_margin", "--primal-lr", 0.1]
     programs.serve(*words)
     for site in NAMES:
-        programs.join(site, *own, "--init", "start", "--fewest-rows", 2, compare=site == "east")
+        programs.join(site, *own, "--share-figures", "--init", "start", "--fewest-rows", 2, compare=site == "east")
     simulated = simulate(*words, *own)
     programs.finish()
     for folder in ("run", "runs/east"):
@@ -85,7 +85,7 @@ def test_a_rare_label_is_not_counted_and_no_combination_is_told(programs):
         table.with_columns(rare=rare.astype(int), split=pl.Series(["train", "test"] * (len(table) // 2))).write_csv(
             f"data/{site}.csv"
         )
-    programs.serve(*FLAGS, "--label", "ill,rare", "--split-column", "split", "--validation-share", 0)
+    programs.serve(*FLAGS, "--label", "ill,rare", "--split-column", "split", "--validation-share", 0, *UNMASKED)
     for site in NAMES:
         programs.join(site)
     programs.finish()
@@ -103,7 +103,7 @@ def test_a_rare_label_is_not_counted_and_no_combination_is_told(programs):
 
 def test_a_private_study_of_several_labels_tells_noisy_counts_alone(programs):
     write_scans()
-    programs.serve(*SCANS, "--model", "linear", "--dp", "example", "--epsilon", 1)
+    programs.serve(*SCANS, "--model", "linear", "--dp", "example", "--epsilon", 1, *UNMASKED)
     for site in NAMES:
         programs.join(site, "--image-root", "scans")
     programs.finish()
@@ -128,9 +128,9 @@ def test_the_task_fair_equals_its_simulation(words, programs):
             f"data/{site}.csv"
         )
     words = [*FLAGS, "--task", "fair", "--label", "ill", "--validation-share", 0, *words.split()]
-    programs.serve(*words)
+    programs.serve(*words, "--secure-aggregation", "DRFA" not in words)
     for site in NAMES:
-        programs.join(site)
+        programs.join(site, "--share-figures")
     simulated = simulate(*words)
     programs.finish()
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
@@ -156,15 +156,17 @@ def test_a_site_refuses_a_gans_images_outside_their_range_and_may_join_with_them
     programs.finish()
 
 
-def test_libsvm_files_that_count_from_0_and_from_1_are_refused(programs):
+@pytest.mark.parametrize("has_masks", [True, False])
+def test_libsvm_files_that_count_from_0_and_from_1_are_refused(has_masks, programs):
     for site in NAMES:
         first = int(site != "east")
         Path(f"{site}.libsvm").write_text("".join(f"{row % 2} {first}:{row} {first + 1}:1\n" for row in range(60)))
-    programs.serve(*FLAGS)
+    programs.serve(*FLAGS, "--secure-aggregation", has_masks)
     for site in NAMES:
         programs.join(site, file=f"{site}.libsvm")
-    assert programs.status("serve") == 2
-    assert "east counts its features from 0, and north from 1" in log("serve")
+    finder = "east" if has_masks else "serve"
+    assert programs.status(finder) == 2
+    assert "east counts its features from 0, and " in log(finder)
 
 
 @pytest.mark.slow
@@ -184,9 +186,9 @@ def test_libsvm_files_share_an_encoding_without_their_rare_features_and_each_is_
         programs.join(site, file=f"{site}.libsvm")
     programs.finish()
     assert read_model_file(Path("run/model.safetensors"))[1]["encoding"]["indices"] == [1, 2, 7]
-    (summary,) = told("west", "summary")
-    assert [column["name"] for column in summary["columns"]] == ["1", "2"]
+    summary = json.loads(Path("run/agreement.json").read_text())["plan"]["pooled"]
+    assert [column["name"] for column in summary["columns"]] == ["1", "2", "7"]
     counts = {each["name"]: each["train"] for each in summary["labels"]}
-    assert counts["+1"] == round(counts["-1"] / 4)
+    assert counts["+1"] == pytest.approx(counts["-1"] / 4, abs=1.5)
     assert main(["predict", "runs/west", "west.libsvm", "--out", "scores.csv"]) == 0
     assert roc_auc_score(labels["west"], pl.read_csv("scores.csv")["score"]) > 0.95

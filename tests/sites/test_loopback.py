@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 
 from fedminimax.cli import main
 from tests.data.tabular.support import encoded_by
-from tests.sites.support import NAMES, children, invite, log, simulate, write_sites
+from tests.sites.support import NAMES, UNMASKED, assert_alike, children, invite, log, simulate, write_sites
 from tests.support import NETWORKS, TO_ROUNDING, build, gap, metrics, play, status, wait_until, weights
 
 FLAGS = ["--primal-lr", 0.2, "--dual-lr", 0.2, "--local-steps", 3, "--rounds", 5]
@@ -42,7 +42,7 @@ def sent_by(site):
     [
         "--algorithm Catalyst_Scaffold_S --prox 0.1 --aggregator median --tolerate 1 --reply-precision bf16",
         "--algorithm CDMA_ADA --dp example --epsilon 3 --privacy-seed known --statistics-epsilon 0",
-        f"--algorithm SCAFFOLD --task robust --model {NETWORKS}:normalised --clients-per-round 2 --worker-momentum 0.5",
+        f"--algorithm SCAFFOLD --task robust --model {NETWORKS}:normalised --worker-momentum 0.5",
     ],
     ids=["robust rule", "private", "own model with buffers"],
 )
@@ -52,7 +52,7 @@ def test_a_run_equals_its_simulation(words, programs):
         programs.join(site, *["--model", f"{NETWORKS}:normalised"] * ("--model" in words))
     simulated = simulate(*FLAGS, *words.split())
     programs.finish()
-    assert encoding_of("run")["columns"] == encoding_of(simulated)["columns"]
+    assert_alike(encoding_of("run")["columns"], encoding_of(simulated)["columns"])
     # A reply that is rounded to bf16 may fall to either side.
     assert gap(weights("run"), weights(simulated)) < (1e-3 if "bf16" in words else TO_ROUNDING)
     if "--dp" in words:
@@ -63,7 +63,7 @@ def test_a_run_equals_its_simulation(words, programs):
 
 def test_a_new_transform_serves_sites_as_it_does_simulated_clients(programs, monkeypatch):
     flags, changes = [*FLAGS, "--algorithm", "FedAvg", "--model", "linear"], [children.sending_signs]
-    programs.serve(*flags, changes=changes)
+    programs.serve(*flags, *UNMASKED, changes=changes)
     for site in NAMES:
         programs.join(site, changes=changes)
     children.sending_signs(monkeypatch.setattr)
@@ -90,14 +90,14 @@ def test_odd_columns_are_encoded_as_in_simulation_and_a_wild_cell_is_named_at_it
         programs.join(site)
     simulated = simulate(*FLAGS, "--label", "ill")
     programs.finish()
-    assert encoding_of("run")["columns"] == encoding_of(simulated)["columns"]
+    assert_alike(encoding_of("run")["columns"], encoding_of(simulated)["columns"])
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
     assert "cost (log; 0 flagged)" in log("serve")
     assert "seen (only hour and weekday)" in log("serve")
     assert "north.csv, line 22, column 'age': '987654.0' lies far" in log("north")
     assert "lies far" not in log("serve") + log("east")
-    (summary,) = (entry["summary"] for entry in sent_by("north") if "summary" in entry)
-    (ages,) = (column["bins"] for column in summary["columns"] if column["name"] == "age")
+    columns = json.loads(Path("run/agreement.json").read_text())["plan"]["pooled"]["columns"]
+    (ages,) = (column["bins"] for column in columns if column["name"] == "age")
     assert all(each["rows"] >= 5 and each["mean"] < 100 for each in ages)
 
 
@@ -149,7 +149,7 @@ def test_fine_tuning_starts_from_each_sites_own_copy_of_the_weights(programs):
 
 
 def test_nothing_that_a_site_sends_holds_any_of_its_rows(programs):
-    programs.serve(*FLAGS, "--algorithm", "CODASCA")
+    programs.serve(*FLAGS, "--algorithm", "CODASCA", *UNMASKED)
     for site in NAMES:
         programs.join(site, changes=[children.tapped] * (site == "east"), compare=site == "east")
     programs.finish()
@@ -181,7 +181,7 @@ def test_strangers_and_bad_messages_are_refused_while_the_invited_sites_train_on
     Path("former.invitation").write_bytes(Path("federation/former.invitation").read_bytes())
     assert main(["invite", "--revoke", "former"]) == main(["invite", "east", "--federation", "other"]) == 0
     Path("hold").write_text("1")
-    programs.serve(*FLAGS, "--algorithm", "FedAvg", "--ema", 0, "--quorum", 2)
+    programs.serve(*FLAGS, "--algorithm", "FedAvg", "--ema", 0, "--quorum", 2, *UNMASKED)
     for site, changes in zip(NAMES, ([children.holding], [], [children.rogue]), strict=True):
         programs.join(site, changes=changes)
     wait_until(Path("held-at-1").exists)
@@ -229,7 +229,7 @@ def test_a_robust_rule_withstands_a_site_that_poisons_its_replies(programs):
 def test_training_carries_on_past_a_slow_a_late_and_a_revoked_site(programs):
     Path("hold").write_text("2")
     words = ["--algorithm", "CODASCA", "--rounds", 100_000, "--eval-every", 1, "--checkpoint-every", 0]
-    programs.serve(*FLAGS, *words, "--quorum", 1, "--deadline", 0.5, "--join-time", 0)
+    programs.serve(*FLAGS, *words, "--quorum", 1, "--deadline", 0.5, "--join-time", 0, *UNMASKED)
     programs.join("north")
     programs.wait_for("serve", "round +1/")
 
@@ -260,7 +260,7 @@ def test_training_carries_on_past_a_slow_a_late_and_a_revoked_site(programs):
 
 
 def test_a_site_that_missed_the_end_gets_the_model_later(programs):
-    words = [*FLAGS, "--quorum", 2, "--join-time", 0]
+    words = [*FLAGS, "--quorum", 2, "--join-time", 0, *UNMASKED]
     programs.serve(*words, changes=[children.all_late_at_the_end])
     for site in NAMES[:2]:
         programs.join(site)
@@ -300,7 +300,7 @@ def test_a_mismatch_names_the_site_and_the_column_and_the_site_may_try_again(pro
 
 def test_labels_that_one_site_writes_in_its_own_way_are_warned_of_at_both_ends(programs):
     pl.read_csv("data/west.csv").with_columns(pl.col("ill").replace("yes", "sick")).write_csv("data/west.csv")
-    programs.serve(*FLAGS, "--rounds", 1, "--positive", "yes")
+    programs.serve(*FLAGS, "--rounds", 1, "--positive", "yes", *UNMASKED)
     for site in NAMES:
         programs.join(site)
     programs.finish()
@@ -310,14 +310,13 @@ def test_labels_that_one_site_writes_in_its_own_way_are_warned_of_at_both_ends(p
 
 
 @pytest.mark.slow
-def test_a_small_gan_trains_over_two_sites(programs):
-    assert main(["invite", "--revoke", "west"]) == 0
+def test_a_small_gan_trains_over_three_sites(programs):
     digits = load_digits()
-    for site, rows in (("east", digits.target < 5), ("north", digits.target >= 5)):
+    for site, rows in zip(NAMES, digits.target % 3 == np.arange(3)[:, None], strict=True):
         np.savez(site, x=digits.images[rows, None][:300] / 8 - 1, y=digits.target[rows][:300])
     words = ["--task", "gan", "--model", "small-gan", "--latent-size", 16, "--score-samples", 100]
     programs.serve(*words, "--rounds", 60, "--ema", 0, "--checkpoint-every", 0)
-    for site in NAMES[:2]:
+    for site in NAMES:
         programs.join(site, file=f"{site}.npz")
     programs.finish()
     first, last = metrics("run")

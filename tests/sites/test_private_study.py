@@ -11,12 +11,13 @@ from tests.sites.support import NAMES, invite, log, simulate, write_sites
 from tests.support import TO_ROUNDING, gap, metrics, weights
 
 
-def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(programs):
+@pytest.mark.parametrize("has_masks", [True, False])
+def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(has_masks, programs):
     Path("data").mkdir()
     for seed, site in enumerate(SITES):
         patients(3000, seed, planted=site == "east").write_csv(f"data/{site}.csv")
     invite(*SITES)
-    programs.serve(*FLAGS, "--rounds", 12, "--eval-every", 6)
+    programs.serve(*FLAGS, "--rounds", 12, "--eval-every", 6, "--secure-aggregation", has_masks)
     for site in SITES:
         programs.join(site, "--epsilon", 6, compare=site == "east")
     programs.finish()
@@ -28,9 +29,9 @@ def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(pr
     assert gap(weights("runs/east"), weights("run")) == 0
 
     sent = [json.loads(line) for line in Path("runs/east/sent.jsonl").read_text().splitlines()]
-    (summary,) = (entry["summary"] for entry in sent if "summary" in entry)
-    assert all(column.keys() == {"name", "tally"} for column in summary["columns"])
-    assert [list(entry["figures"]) for entry in sent if "figures" in entry] == [[], [], ["noisy"]]
+    columns = [column for entry in sent for column in entry.get("summary", {}).get("columns", ())]
+    assert {tuple(column) for column in columns} == (set() if has_masks else {("name", "tally")})
+    assert [name for entry in sent for name in entry.get("figures", ())] == ["noisy"] * (not has_masks)
     private = {path.name for path in Path("runs/east/private").iterdir()}
     assert private >= {"alone", "baselines.csv", "metrics.csv", "report.json", "DO-NOT-SHARE.txt"}
     assert not {"alone", "baselines.csv", "metrics.csv", "report.json"} & {p.name for p in Path("runs/east").iterdir()}
@@ -48,14 +49,15 @@ def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(pr
 WHOLE_SITES = ["--dp", "client", "--epsilon", 3, "--statistics-epsilon", 0, "--local-steps", 2, "--rounds", 3]
 
 
-def test_client_privacy_equals_a_simulation_in_which_single_replies_are_seen(programs):
+@pytest.mark.parametrize("has_masks", [True, False])
+def test_client_privacy_equals_its_simulation_and_under_masks_its_noise_is_shared(has_masks, programs):
     write_sites()
     invite(*NAMES)
     flags = [*WHOLE_SITES, "--privacy-seed", "known"]
-    programs.serve(*flags)
+    programs.serve(*flags, "--secure-aggregation", has_masks)
     for site in NAMES:
         programs.join(site)
-    simulated = simulate(*flags, "--study", "true")
+    simulated = simulate(*flags, "--study", not has_masks)
     programs.finish()
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
     assert 2.99 < metrics("runs/east")[-1]["epsilon"] == metrics(simulated)[-1]["epsilon"] <= 3

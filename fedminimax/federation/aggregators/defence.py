@@ -22,7 +22,8 @@ ROBUST_RULE = Feature(
     lambda aggregator, pre_aggregator: aggregator != "mean" or pre_aggregator,
     needs={
         Capability.COHORT: "with --max-delay, an aggregator has one reply to work on. Use --filter zeno++ or kardam.",
-        Capability.SINGLE_REPLIES: "a robust rule compares single replies, which are hidden. Give --aggregator mean.",
+        Capability.SINGLE_REPLIES: "a robust rule compares single replies, which masks hide. "
+        "Give --aggregator mean, or --secure-aggregation false.",
     },
     rules_out=[Capability.EXACT_MEAN],
 )

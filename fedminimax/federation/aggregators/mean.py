@@ -27,11 +27,17 @@ class MeanAggregator(Aggregator):
         for replies in channel.stream(request, cohort):
             mean.add(replies)
         means, gradients = mean.reduce(channel.communicator)
-        vectors, changes, reports = means["vectors"], means["buffer_changes"], means["reports"]
-        if "squared_update" in reports:  # The drift is the clients' root-mean-square distance from their mean.
-            reports["update_norm"] = norm = vectors["update"].norm()
-            reports["client_drift"] = (reports.pop("squared_update") - norm.square()).clamp(min=0).sqrt()
+        vectors, changes = means["vectors"], means["buffer_changes"]
+        reports = with_drift(means["reports"], vectors)
         return Aggregate(vectors, changes, reports, gradients, replies.releases, cohort.clients, cohort.clients)
+
+
+def with_drift(reports: dict[str, Tensor], vectors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The drift is the clients' root-mean-square distance from their mean."""
+    if "squared_update" in (reports := dict(reports)):
+        reports["update_norm"] = norm = vectors["update"].norm()
+        reports["client_drift"] = (reports.pop("squared_update") - norm.square()).clamp(min=0).sqrt()
+    return reports
 
 
 class Mean:

@@ -42,7 +42,11 @@ class Compression(ReplyTransform):
     feature = Feature(
         "`--compress`",
         "compress",
-        {Capability.WHOLE_REPLIES: "--compress chooses the bits that are sent. Leave --reply-precision out."},
+        {
+            Capability.WHOLE_REPLIES: "--compress chooses the bits that are sent. Leave --reply-precision out.",
+            Capability.SHORT_REPLIES: "a masked reply is as long as the model, so --compress would save nothing. "
+            "Leave it out, or give --secure-aggregation false.",
+        },
     )
 
     @cached_property

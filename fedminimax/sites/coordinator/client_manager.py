@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from fedminimax.errors import InputError
+from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator.client_proxy import AdjournedError, ClientProxy, DismissedError
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.invitations import REGISTER, Federation
@@ -19,6 +20,8 @@ class Rules(NamedTuple):
     # Seconds: how long a phase, and the start, wait for the sites beyond the quorum.
     deadline: float
     join_time: float
+    # Whether a finished study waits that long for sites that have had its model, too.
+    hands_out_again: bool = False
 
 
 class ClientManager:
@@ -32,6 +35,10 @@ class ClientManager:
         self._lines: dict[str, ClientProxy] = {}
         self._replaced: dict[str, ClientProxy] = {}
         self._ending: Exception | None = None
+        self._members: dict[str, pb.Member] = {}
+        # For `fedminimax status`: the run's folder, and the time and round of each site's last reply, and its ε.
+        self.folder = ""
+        self.news: dict[str, dict[str, float]] = {}
 
     def invited(self) -> dict[str, str]:
         """Each site's fingerprint, as the register now stands. A site that was revoked meanwhile is turned away."""
@@ -44,6 +51,22 @@ class ClientManager:
                     if before.sites.get(name) != self._federation.sites.get(name):
                         self.dismiss(proxy, "the invitation is revoked.")
         return self._federation.sites
+
+    def federation(self) -> Federation:
+        self.invited()
+        return self._federation
+
+    def enlist(self, member: pb.Member) -> None:
+        with self._lock:
+            self._members[member.name] = member
+
+    def roster(self) -> list[pb.Member]:
+        """Each site that has told its key, also if it has left since."""
+        with self._lock:
+            return [self._members[name] for name in sorted(self._members)]
+
+    def note_news(self, name: str, **news: float) -> None:
+        self.news[name] = self.news.get(name, {}) | news
 
     def proxies(self) -> dict[str, ClientProxy]:
         with self._lock:

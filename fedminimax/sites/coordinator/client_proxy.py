@@ -20,7 +20,7 @@ T = TypeVar("T")
 Talk = Generator[bytes, None, T]
 
 ANSWERS = {"study": "layout", "survey": "summary", "plan": "ready"}
-ANSWERS |= {"ask": "reply", "evaluate": "figures", "finish": "goodbye"}
+ANSWERS |= {"ask": "reply", "evaluate": "figures", "finish": "goodbye", "pool": "summary", "unmask": "seeds"}
 MOST_STALE_IN_A_ROW = 8
 
 
@@ -44,9 +44,12 @@ class ClientProxy:
     def __init__(self, name: str, incoming: Iterator[bytes], cut: Callable[[], Any], journal: Journal) -> None:
         self.name, self.cut, self._incoming, self._journal = name, cut, incoming, journal
         # What the site has told so far.
-        self.kind = ""
+        self.greeting = pb.Hello()
         self.layout: pb.Layout | None = None
         self.summary: Summary | None = None
+        # Under masks: its line of the roster, and a digest of the roster that it is known to have.
+        self.member: pb.Member | None = None
+        self.roster = b""
         # It has missed a deadline and not answered since, so it is not waited for.
         self.overdue = False
         self._ending: Exception | None = None
@@ -54,6 +57,10 @@ class ClientProxy:
         self._most_tensor_bytes = 0
         # gRPC's reads cannot be interrupted, and a busy site must still be told of an ending.
         self._reader = ThreadPoolExecutor(1)
+
+    @property
+    def kind(self) -> str:
+        return self.greeting.kind
 
     def rows(self, part: str) -> int:
         return self.summary.sizes[PARTS.index(part)] if self.summary else 0

@@ -26,12 +26,16 @@ from fedminimax.sites.coordinator import journal
 from fedminimax.sites.coordinator.dispatcher import Dispatcher
 from fedminimax.sites.coordinator.evaluator import FederatedEvaluator, PrivateEvaluator
 from fedminimax.sites.coordinator.handshake import Handshake
+from fedminimax.sites.coordinator.masked_transport import MaskedTransport
+from fedminimax.sites.coordinator.sum_store import SumStore
 from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
+from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Claim, Job
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.files import writing_to
+from fedminimax.utils.text import counted
 
 FIGURES = "sites.csv"
 
@@ -49,9 +53,11 @@ class Coordination(Job):
         check_counts(config, len(self.agreement.plan.sites), self.dispatcher.manager.rules.quorum)
         config, partition = terms.settings_of(self.agreement, config), partition_of(self.agreement)
         fewest = self.dispatcher.manager.rules.quorum or Defence.of(config).replies_needed(config.clients_per_round)
+        sums = self.handshake.sums if config.secure_aggregation else None
 
         def connect(worker: Worker) -> SiteTransport:
-            self.transport = SiteTransport(self.dispatcher, TransportSpec.of(config), partition, fewest, worker)
+            parts = self.dispatcher, TransportSpec.of(config), partition, fewest, worker
+            self.transport = MaskedTransport(sums, *parts) if sums else SiteTransport(*parts)
             return self.transport
 
         dataset = dataset_of(self.agreement, DataSpec.of(config))
@@ -64,7 +70,7 @@ class Coordination(Job):
             )
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
         evaluator_type = PrivateEvaluator if covers_statistics(config) else FederatedEvaluator
-        self.evaluator = evaluator_type(self.dispatcher, components)
+        self.evaluator = evaluator_type(self.dispatcher, components, sums)
         return replace(components, evaluator=self.evaluator)
 
     def trainer(
@@ -74,6 +80,9 @@ class Coordination(Job):
         self.folder.write(agreed.FILE, agreed.as_json(self.agreement))
         self.folder.adopt(journal.FILE, FIGURES)
         self.dispatcher.journal.keep_in(self.folder.path)
+        self.dispatcher.manager.folder = str(self.folder.path)
+        if components.config.secure_aggregation:
+            self.handshake.sums.store = SumStore(self.folder.path, self.agreement.study.id)
         self.handshake.admit(model_digest(components))
         return SiteTrainer(self, components, self.communicator, recorder, checkpoints, stopwatch)
 
@@ -91,13 +100,18 @@ class SiteTrainer(Trainer):
     def __init__(self, job: Coordination, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._transport, self._evaluator, self._figures = job.transport, job.evaluator, job.folder.path / FIGURES
-        self._figures_bytes = 0
+        self._figures_bytes, self._manager = 0, job.dispatcher.manager
 
     def evaluate(self, reports: Row) -> None:
         super().evaluate(reports)
+        if isinstance(self._transport, MaskedTransport):
+            self._transport.best_round = self.best.round
+        if budget := self.server.budget:
+            for client in range(len(partition := self.components.partition)):
+                self._manager.note_news(partition.name(client), epsilon=budget.spent_by(client))
         columns, round = self._evaluator.columns, self.server.round
         rows: list[list[Any]] = [] if self._figures_bytes else [["round", "site", "test_rows", *columns]]
-        for site, verdict in self._evaluator.verdicts.items():
+        for site, verdict in self._evaluator.own.items():
             rows.append([round, site, verdict.test_rows, *(verdict.metrics.get(name, math.nan) for name in columns)])
         with writing_to(self._figures.parent), self._figures.open("a", encoding="utf-8") as file:
             file.truncate(min(self._figures_bytes, file.tell()))  # A resumed run takes back what came later.
@@ -117,6 +131,8 @@ class SiteTrainer(Trainer):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
         self._transport.load_state_dict(saved["sites"], self.server.round)
+        if isinstance(self._transport, MaskedTransport):
+            self._transport.best_round = self.best.round
         self._evaluator.columns, self._figures_bytes = saved["sites"]["columns"], saved["sites"]["figures_bytes"]
 
 
@@ -133,6 +149,22 @@ def check_counts(config: Config, sites: int, quorum: int) -> None:
         fix = ", or raise --clients-per-round" if quorum <= sites else ""
         raise InputError(f"--quorum {quorum} is more than the {cohort} sites that a round asks. Lower it{fix}.")
     compatibility.check_counts(config, sites, cohort)
+    if config.secure_aggregation:
+        fewest_asked = Defence.of(config).after_drop_outs(cohort)
+        if (least := min(fewest_asked, quorum or sites)) < FEWEST_SITES:
+            fix = (
+                "Invite more"
+                if sites < FEWEST_SITES
+                else "Raise --quorum"
+                if quorum == least
+                else "Ask more in a round"
+            )
+            raise InputError(
+                f"a sum of {counted(least, 'site')} hides none of them, and masks need {FEWEST_SITES}. {fix}, or give "
+                "--secure-aggregation false to let the coordinator see each site's replies."
+            )
+        if config.dp == "client" and least < fewest_asked:
+            raise InputError(f"the noise of --dp client is shared by {fewest_asked} sites. Leave --quorum out.")
     if 0 < quorum < (fewest := Defence.of(config).replies_needed(cohort)):
         raise InputError(
             f"--aggregator {config.aggregator} needs {fewest} replies to tolerate {config.tolerate} hostile, and "

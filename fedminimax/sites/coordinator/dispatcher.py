@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic
 
 from fedminimax.distributed.signals import held_signal
@@ -32,6 +33,8 @@ class Poll(Generic[T]):
     # It may raise MalformedError.
     read: Callable[[ClientProxy, Message[pb.Answer]], T]
     most_tensor_bytes: int = 0
+    # Then a site that has left is not waited for, since it could not answer when it came back.
+    is_for_one_connection: bool = False
     answers: dict[str, T] = field(default_factory=dict)
     malformed: set[str] = field(default_factory=set)
     refusals: dict[str, str] = field(default_factory=dict)
@@ -51,7 +54,7 @@ class Dispatcher:
         self._poll, self._quorum = poll, quorum
         self.manager.wake_all()
         try:
-            self._wait(poll, quorum, patience)
+            self.wait_while(poll.title, partial(self._awaited, poll, quorum), patience)
         finally:
             with self._lock:
                 self._poll = None
@@ -66,6 +69,14 @@ class Dispatcher:
         """In the site's thread. A slow site gets only the latest instruction."""
         while True:
             yield from self._put(proxy, *proxy.wait_for(lambda: self._instruction_for(proxy.name)))
+
+    def serve_until(self, proxy: ClientProxy, find: Callable[[], T | None]) -> Talk[T]:
+        """For a site that cannot take the instructions which come once `find` has found something."""
+        while not (found := find()):
+            work = proxy.wait_for(lambda: self._instruction_for(proxy.name) or find())
+            if isinstance(work, tuple) and not find():
+                yield from self._put(proxy, *work)
+        return found
 
     def _put(self, proxy: ClientProxy, poll: Poll[Any], instruction: Message[pb.Instruction]) -> Talk[None]:
         answer: Message[pb.Answer] | str
@@ -82,21 +93,24 @@ class Dispatcher:
             else:
                 try:
                     poll.answers[proxy.name] = poll.read(proxy, answer)
+                    asked = {"round": instruction.message.ask.round + 1} if instruction.kind == "ask" else {}
+                    self.manager.note_news(proxy.name, time=time.time(), **asked)
                 except MalformedError as error:
                     self.journal.note(proxy.name, "is rejected", f"in {poll.title} it sent {error}")
                     poll.malformed.add(proxy.name)
-        if not poll.open or len(poll.answers) >= self._quorum:
+        if not poll.open or len(poll.answers) >= self._quorum or poll.refusals:
             self.manager.changed.set()
 
     def _instruction_for(self, name: str) -> tuple[Poll[Any], Message[pb.Instruction]] | None:
         poll = self._poll
         return (poll, instruction) if poll and (instruction := poll.open.get(name)) else None
 
-    def _wait(self, poll: Poll[Any], quorum: int, patience: float) -> None:
+    def wait_while(self, title: str, lacking: Callable[[float], list[str]], patience: float = math.inf) -> None:
+        """`lacking` gives the sites that are still waited for after so many seconds."""
         start, told, signalled = time.monotonic(), False, math.inf
-        while (seconds := time.monotonic() - start) < patience and (awaited := self._awaited(poll, quorum, seconds)):
+        while (seconds := time.monotonic() - start) < patience and (awaited := lacking(seconds)):
             if seconds > SECONDS_BEFORE_TELLING and not told:
-                self.journal.say(f"Waiting for {some(awaited)} in {poll.title}.")
+                self.journal.say(f"Waiting for {some(awaited)} in {title}.")
                 told = True
             if held_signal() and seconds > (signalled := min(signalled, seconds)) + SECONDS_OF_GRACE:
                 raise AbandonedError(held_signal())
@@ -106,6 +120,6 @@ class Dispatcher:
         invited, proxies = self.manager.invited(), self.manager.proxies()
         with self._lock:
             if len(poll.answers) < quorum:
-                return [name for name in poll.open if name in invited]
+                return [name for name in poll.open if name in (proxies if poll.is_for_one_connection else invited)]
             present = [name for name in poll.open if name in proxies and not proxies[name].overdue]
         return present if seconds < self.manager.rules.deadline else []

@@ -18,7 +18,9 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
+from fedminimax.sites.coordinator.secure_sum import Question, SecureSum, Total
 from fedminimax.sites.figures import pooled_groups, pooled_scores, rows_in, scores_in
+from fedminimax.sites.masks.answers import figures_in, like_figures
 from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.tasks.fair import Fair
 from fedminimax.tasks.gan import Gan
@@ -30,6 +32,8 @@ from fedminimax.training.build import Components
 METRIC_NAME = re.compile(r"[A-Za-z][\w.@/-]{0,99}")
 MOST_METRICS = 1000
 LARGEST_METRIC = 1e100
+# Of the table in which masked metrics and groups are added up, at first.
+CELLS = 128
 
 
 class SiteEvaluation(NamedTuple):
@@ -52,13 +56,17 @@ class FederatedEvaluator:
     Any other metric is their mean, weighed by rows.
     """
 
-    def __init__(self, dispatcher: Dispatcher, components: Components) -> None:
+    def __init__(self, dispatcher: Dispatcher, components: Components, sums: SecureSum | None = None) -> None:
+        """With `sums`, the one verdict is that of all the sites together."""
+        self._sums = sums
         self._dispatcher, self._task, self._server = dispatcher, components.task, components.server
         self._sites = [components.partition.name(client) for client in range(len(components.partition))]
         self._binary = self._task if isinstance(self._task, TwoClasses) and self._task.label_count else None
         # The metrics, which the first evaluation settles.
         self.columns: list[str] = []
         self.verdicts: dict[str, SiteEvaluation] = {}
+        # Those that sites have told of themselves.
+        self.own: dict[str, SiteEvaluation] = {}
         self._judged: dict[str, Tensor] = {}
 
     def prepare(self, communicator: Communicator) -> None: ...
@@ -104,7 +112,7 @@ class FederatedEvaluator:
     def _by_site(self, label: int, decision: Decision | None) -> dict[str, Figures]:
         """An AUC and its interval come from the same scores: both from the site's own, or else from its buckets."""
         sites = {}
-        for name, verdict in self.verdicts.items():
+        for name, verdict in self.own.items():
             if rows_in(buckets := verdict.figures.test[label]):
                 sites[name] = scores_in(buckets).compute(decision)
                 if own := next((each for each in verdict.figures.test_aucs if each.label == label), None):
@@ -130,17 +138,39 @@ class FederatedEvaluator:
         z, buffers = self._server.game.read()
         model, round = {"z": z, **under("buffers", buffers)}, self._server.round
         if not (again and self._judged and all(torch.equal(model[name], self._judged[name]) for name in model)):
-            instructions = {
-                site: instruction(model, evaluate=pb.Evaluate(round=round, again=again)) for site in self._sites
-            }
-            answers = self._dispatcher.gather(
-                Poll(f"the evaluation of round {round}", instructions, self._read)
-            ).answers
-            self.verdicts, self._judged = dict(sorted(answers.items())), model
+            title, body = f"the evaluation of round {round}", {"evaluate": pb.Evaluate(round=round, again=again)}
+            if self._sums:
+                labels = self._binary.label_count if self._binary and self._has_buckets() else 0
+                sites, like = dict.fromkeys(self._sites, 1), like_figures(labels)
+                self._add_up(
+                    self._sums.total(Question(title, round, sites, model, lambda _: body, like, "figures", CELLS))
+                )
+            else:
+                poll = Poll(title, {site: instruction(model, **body) for site in self._sites}, self._read)
+                self.verdicts = self.own = dict(sorted(self._dispatcher.gather(poll).answers.items()))
+            self._judged = model
         return self.verdicts
 
+    def _has_buckets(self) -> bool:
+        return True
+
+    def _add_up(self, total: Total) -> None:
+        self.verdicts, self.own, rows = {}, {}, (total.addend.numbers[0], total.addend.numbers[1])
+        try:
+            self.verdicts = {"the sites": self._verdict(figures_in(total.addend), rows)}
+            for name, answer in total.answers.items():
+                if answer.figures.HasField("rows"):
+                    self.own[name] = self._verdict(
+                        answer.figures, (answer.figures.rows.test, answer.figures.rows.validation)
+                    )
+        except (MalformedError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+            self._dispatcher.journal.note("an evaluation", "is rejected", f"the sites sent {error}")
+
     def _read(self, proxy: ClientProxy, answer: Message[pb.Answer]) -> SiteEvaluation:
-        figures, rows = answer.message.figures, (proxy.rows("test"), proxy.rows("validation"))
+        return self._verdict(answer.message.figures, (proxy.rows("test"), proxy.rows("validation")))
+
+    def _verdict(self, figures: pb.Figures, rows: tuple[int, int]) -> SiteEvaluation:
+        """`rows` are the counts of the test and validation rows."""
         metrics = {each.name: each.value if each.HasField("value") else math.nan for each in figures.metrics}
         are_names = all(METRIC_NAME.fullmatch(name) and name not in COMMON_COLUMNS for name in metrics)
         if not (are_names and 0 < len(metrics) <= MOST_METRICS):
@@ -189,7 +219,7 @@ class PrivateEvaluator(FederatedEvaluator):
     def report(self) -> dict[str, Any]:
         if not (report := self._pooled().report):
             return {}
-        return report | {"clients": {name: verdict.report["test"] for name, verdict in self.verdicts.items()}}
+        return report | {"clients": {name: verdict.report["test"] for name, verdict in self.own.items()}}
 
     def _pooled(self, again: bool = True) -> Release:
         if not ((verdicts := self._hear(again)) and self._is_last()):
@@ -206,9 +236,11 @@ class PrivateEvaluator(FederatedEvaluator):
         counts = [HeldOutCounts(np.reshape(x.test, shape), np.reshape(x.validation, shape), x.deviation) for x in told]
         return release_of(self._task, HeldOutCounts.added(counts), sum(each.test_rows for each in verdicts))
 
-    def _read(self, proxy: ClientProxy, answer: Message[pb.Answer]) -> SiteEvaluation:
-        figures = answer.message.figures
-        verdict = SiteEvaluation({}, proxy.rows("test"), proxy.rows("validation"), figures)
+    def _has_buckets(self) -> bool:
+        return False
+
+    def _verdict(self, figures: pb.Figures, rows: tuple[int, int]) -> SiteEvaluation:
+        verdict = SiteEvaluation({}, *rows, figures)
         if not self._is_last():
             return verdict
         told, size = figures.noisy, math.prod(shape_of_counts(self._task))

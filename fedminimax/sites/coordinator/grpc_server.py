@@ -1,5 +1,6 @@
 """The gRPC server. TLS lets in only what the federation's authority has signed."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ import grpc
 
 from fedminimax.errors import InputError
 from fedminimax.sites import certificates, wire
+from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator.client_manager import ClientManager
 from fedminimax.sites.coordinator.client_proxy import AdjournedError, ClientProxy, DismissedError, RefusedError, Talk
 from fedminimax.sites.invitations import MOST_SITES, Address, Federation
@@ -16,6 +18,15 @@ from fedminimax.sites.wire import ClosedError, MalformedError
 
 # At most, for the sites to hear why the coordinator ends.
 SECONDS_TO_CLOSE = 5
+REVOKED = "this invitation is revoked. Ask for a new one."
+USED = (
+    "this invitation has been used, with another key. Give the --state-dir that it was used with. If that was not you, "
+    "or the key is lost, have the invitation revoked and ask for a new one."
+)
+
+
+def _fingerprint(context: Any) -> str:
+    return certificates.fingerprint(context.auth_context()["x509_pem_cert"][0].decode())
 
 
 @contextmanager
@@ -24,12 +35,22 @@ def listening(
 ) -> Iterator[Address]:
     """Holds `talks` with each site that connects, one after another. Gives the address with its real port."""
 
+    enrolling = threading.Lock()
+
+    def enrol(request: pb.Pem, context: Any) -> pb.Pem:
+        current, token, certificate = manager.federation(), _fingerprint(context), ""
+        with enrolling, suppress(ValueError):
+            certificate = current.enrol(token, request.text)
+        if certificate:
+            return pb.Pem(text=certificate)
+        name = next((name for name, known in current.sites.items() if known == token), "")
+        manager.journal.note(name or "a site", "was refused", f"its invitation is {'used' if name else 'revoked'}")
+        return context.abort(grpc.StatusCode.PERMISSION_DENIED, USED if name else REVOKED)
+
     def join(incoming: Iterator[bytes], context: Any) -> Talk[None]:
-        mark = certificates.fingerprint(context.auth_context()["x509_pem_cert"][0].decode())
-        name = next((name for name, known in manager.invited().items() if known == mark), "")
-        if not name:
+        if not (name := manager.federation().site_with(_fingerprint(context))):
             manager.journal.note("a site", "was refused", "its invitation is revoked")
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, "this invitation is revoked. Ask for a new one.")
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, REVOKED)
         proxy = ClientProxy(name, incoming, context.cancel, manager.journal)
         if not context.add_callback(proxy.closed):
             return
@@ -50,7 +71,11 @@ def listening(
             )
 
     handler = grpc.method_handlers_generic_handler(
-        wire.SERVICE, {wire.METHOD: grpc.stream_stream_rpc_method_handler(join)}
+        wire.SERVICE,
+        {
+            wire.METHOD: grpc.stream_stream_rpc_method_handler(join),
+            wire.ENROL: grpc.unary_unary_rpc_method_handler(enrol, pb.Pem.FromString, pb.Pem.SerializeToString),
+        },
     )
     # gRPC would share a port with a second coordinator, and deal the sites between the two.
     options = [*wire.CONNECTION_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.max_concurrent_streams", 4)]

@@ -1,6 +1,7 @@
 """Greeting each site that connects, and reaching the agreement with those that are there at the start."""
 
 import math
+import secrets
 import time
 from collections.abc import Callable
 from functools import cache
@@ -8,27 +9,34 @@ from functools import cache
 from fedminimax.config import migrations
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.data.schema import Summary
+from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator import matching, planning
-from fedminimax.sites.coordinator.client_manager import ClientManager
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruction
-from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING
+from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING, Dispatcher
+from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.summaries import summary_in
 from fedminimax.sites.terms import Terms, extended
 from fedminimax.sites.wire import MalformedError
 from fedminimax.utils.text import counted, some
+from fedminimax.version import __version__
 
 Proxies = dict[str, ClientProxy]
 
+CELLS_FOR_A_COLUMN = 64
+
 
 class Handshake:
-    def __init__(self, manager: ClientManager, terms: Callable[[str], Terms], agreement: pb.Agreement | None) -> None:
+    def __init__(self, dispatcher: Dispatcher, terms: Callable[[str], Terms], agreement: pb.Agreement | None) -> None:
         """`terms` gives those for a kind of data. `agreement` is that of a run that goes on."""
-        self._manager, self._terms = manager, cache(terms)
+        self._dispatcher, self._manager, self._terms = dispatcher, dispatcher.manager, cache(terms)
+        self.sums, self._id = SecureSum(dispatcher), secrets.token_hex(16)
         # Replaced as it grows and never changed, since the sites' threads read it.
         self._agreement, self._is_resumed = agreement, agreement is not None
         self._model = ""
         self._last_call = math.inf
+        self._keys: dict[str, bytes] = {}
+        self._outlines: dict[str, Summary] = {}
 
     @property
     def has_begun(self) -> bool:
@@ -44,7 +52,10 @@ class Handshake:
             self._manager.wake_all()
             proxies = self._gather(lambda proxy: proxy.summary, lambda told: matching.kind_mismatches(_summaries(told)))
             sites, terms = list(self._manager.invited()), self._terms(draft.kind)
-            self._agreement, warnings = planning.with_plan(draft, sites, _summaries(proxies), terms)
+            if terms.has_masks:
+                self._agreement, warnings = self._pooled(draft, sites, proxies, terms), list[str]()
+            else:
+                self._agreement, warnings = planning.with_plan(draft, sites, _summaries(proxies), terms)
             for warning in warnings:
                 self._manager.journal.say(warning, warning=True)
         return self._agreement
@@ -56,15 +67,22 @@ class Handshake:
 
     def greet(self, proxy: ClientProxy) -> Talk[None]:
         """In the site's thread. A site that comes late, or comes back, takes the same steps without waiting."""
-        manager, name, kind = self._manager, proxy.name, proxy.hello().kind
+        proxy.greeting = hello = proxy.hello()
+        manager, name, kind = self._manager, proxy.name, hello.kind
         if kind not in AT_SITES.values():
             raise MalformedError("an unknown kind of data")
-        proxy.kind, agreed = kind, self._agreement
+        agreed = self._agreement
         if agreed:
             self._require(proxy, self._why_not(proxy, agreed))
         terms = self._terms(kind)
-        study = extended(agreed.study, terms.study) if agreed else terms.study
-        layout = (yield from proxy.call(instruction(study=study))).message.layout
+        if terms.has_masks:
+            is_new = (len(hello.key), len(hello.salt)) == (masks.KEY_BYTES, masks.SEED_BYTES)
+            self._require(proxy, "" if is_new else f"{name} runs a release that has no masks. Upgrade it.")
+            self._keys = self._keys | {name: hello.key}
+        study = extended(agreed.study, terms.study) if agreed else self._study(terms)
+        keys = [pb.Member(name=site, key=self._keys.get(site)) for site in manager.invited() if terms.has_masks]
+        opening = instruction(study=study, release=__version__, roster=keys)
+        layout = (yield from proxy.call(opening)).message.layout
         matching.check_layout(kind, layout)
         proxy.layout = layout
         manager.journal.note(
@@ -78,15 +96,37 @@ class Handshake:
         self._require(proxy, matching.layout_mismatch(name, layout, "the study", survey, spec))
         told = (yield from proxy.call(instruction(survey=survey))).message.summary
         names = matching.columns_asked(kind, survey, told, spec)
-        proxy.summary = summary = summary_in(told, names, is_noisy=spec.noise is not None)
+        is_noisy = spec.noise is not None
+        summary = summary_in(told, () if terms.has_masks and is_noisy else names, is_noisy)
+        if terms.has_masks:
+            member = pb.Member(name=name, key=hello.key, rows=summary.sizes[0], shares_figures=hello.shares_figures)
+            manager.enlist(member)
+            self._outlines[name] = summary
+            proxy.member = member
+        proxy.summary = summary
         manager.changed.set()
 
-        agreed = proxy.wait_for(lambda: self._agreement if self._model else None)
+        agreed = yield from self._dispatcher.serve_until(proxy, lambda: self._agreement if self._model else None)
         self._require(proxy, self._why_not(proxy, agreed) or planning.plan_mismatch(name, summary, agreed))
         if (yield from proxy.call(instruction(plan=agreed.plan))).message.ready.model != self._model:
             raise manager.dismiss(
                 proxy, f"{name} builds another model than the coordinator. Use the same code, --init and releases."
             )
+
+    def _study(self, terms: Terms) -> pb.Study:
+        return pb.Study(settings=terms.study.settings, given=terms.study.given, id=self._id)
+
+    def _pooled(self, draft: pb.Agreement, sites: list[str], proxies: Proxies, terms: Terms) -> pb.Agreement:
+        """With the plan that the sum of the sites' summaries gives."""
+        # Sites whose summaries were added up before a restart can be added up only with the same others.
+        before = max((list(proxy.greeting.pooled_with) for proxy in proxies.values()), key=len)
+        cells = CELLS_FOR_A_COLUMN * max(4, len(draft.survey.layout.names)) * (8 if terms.data.noise else 1)
+        weights, body = dict.fromkeys(before or proxies, 1), {"pool": pb.Pool()}
+        question = Question(masks.SUMMARY, 0, weights, {}, lambda _: body, kind="summary", cells=cells, members=before)
+        total = self.sums.total(question)
+        self.sums.sizes.clear()
+        outlines = {name: self._outlines[name] for name in total.answers}
+        return planning.with_pooled_plan(draft, sites, outlines, total.addend.entries, terms)
 
     def _require(self, proxy: ClientProxy, mismatch: str) -> None:
         if mismatch:
@@ -103,7 +143,9 @@ class Handshake:
         layouts = {name: proxy.layout for name, proxy in proxies.items() if proxy.layout and proxy.kind == kind}
         terms = self._terms(kind)
         usual, survey = matching.usual_survey(kind, layouts, terms.data)
-        return usual, pb.Agreement(format=migrations.AGREEMENT.number, kind=kind, study=terms.study, survey=survey)
+        return usual, pb.Agreement(
+            format=migrations.AGREEMENT.number, kind=kind, study=self._study(terms), survey=survey
+        )
 
     def _layout_mismatches(self, proxies: Proxies) -> dict[str, str]:
         usual, draft = self._draft(proxies)

@@ -1,18 +1,22 @@
 """From the sites' summaries to the plan, and whether a site that comes later fits it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fedminimax.config.catalog import TABULAR
 from fedminimax.data.partition import are_even
-from fedminimax.data.pooling import added_up, counts_in, other_labels
+from fedminimax.data.pooling import added_up, by_class, common_shape, counts_in, other_labels
 from fedminimax.data.schema import Summary
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, as_labels, counts_of, partition_of
 from fedminimax.sites.coordinator.matching import kind_mismatch, purposes_in
+from fedminimax.sites.masks.sparse import Entries
+from fedminimax.sites.masks.summaries import shares_in, summary_of
+from fedminimax.sites.summaries import as_message
 from fedminimax.sites.terms import Terms
 from fedminimax.utils.text import quoted, some
 
@@ -48,17 +52,52 @@ def with_plan(
     return agreement, pooled.warnings
 
 
+def with_pooled_plan(
+    draft: pb.Agreement, invited: Sequence[str], outlines: Mapping[str, Summary], entries: Entries, terms: Terms
+) -> pb.Agreement:
+    """From the sum of the summaries. The warnings of sites that differ are then for each site to find."""
+    first, is_table = next(iter(outlines.values())), draft.kind == "table"
+    for name, outline in outlines.items():
+        if mismatch := other_labels(name, outline, first.labels if first.is_multilabel else ()):
+            raise InputError(mismatch)
+    try:
+        pooled = summary_of(entries, first, len(outlines), is_table)
+        told = as_message(pooled)
+    except (ValueError, KeyError, TypeError, OverflowError):
+        raise InputError("the sites' summaries add up to none that rows can have. Check their releases.") from None
+    if first.shape:
+        pooled = replace(pooled, shape=common_shape(list(outlines.values()), terms.data))
+    agreement, _ = with_plan(draft, invited, {"the sites": pooled}, terms._replace(weighs_rows_alike=True))
+    plan, sizes = agreement.plan, np.array([outline.sizes for outline in outlines.values()])
+    plan.sites[:], plan.pooled_sites[:] = sorted({*invited, *outlines}), sorted(outlines)
+    plan.pooled.CopyFrom(told)
+    agreement.ClearField("founders")
+    for name, own in zip(outlines, sizes, strict=True):
+        agreement.founders[name].labels.extend(as_labels([""], own[:, None]))
+    if not (terms.weighs_rows_alike or are_even(sizes[:, 0])):
+        shares = shares_in(entries, pooled)
+        if pooled.is_multilabel:  # The shares may need combinations of labels that the counts do not.
+            more = sorted({*by_class(shares).labels} - {label.name for label in plan.classes})
+            plan.classes.extend(pb.Label(name=name) for name in more)
+        train = counts_in(shares, [label.name for label in plan.classes], draft.kind)[0]
+        plan.mean_shares.extend(train / train.sum())
+    if plan.sizes:
+        plan.sizes[:] = partition_of(agreement).sizes.tolist()
+    return agreement
+
+
 def plan_mismatch(name: str, summary: Summary, agreement: pb.Agreement) -> str:
     """For a site that comes late, or comes back. Empty if there is none."""
     plan, kind = agreement.plan, agreement.kind
     if mismatch := other_labels(name, summary, plan.labels):
         return mismatch
     classes = [label.name for label in plan.classes]
-    if not plan.labels and None in (places := classes_of(summary.labels, classes, kind in TABULAR)):
+    has_masks, founder = plan.HasField("pooled"), agreement.founders.get(name)
+    if not (plan.labels or has_masks) and None in (places := classes_of(summary.labels, classes, kind in TABULAR)):
         label, known = quoted(summary.labels[places.index(None)]), some(map(quoted, classes))
         return f"{name} has the label {label}, and the study began with {known}. Write its labels as these."
-    founder = agreement.founders.get(name)
-    if founder and not np.array_equal(counts_of(founder.labels), counts_in(summary, classes, kind)):
+    counts = np.array(summary.sizes)[:, None] if has_masks else counts_in(summary, classes, kind)
+    if founder and not np.array_equal(counts_of(founder.labels), counts):
         return f"{name} has other rows than when the study began. Give it the same file as then."
     for feature in plan.features:
         if (own := summary.columns.get(feature.name)) and own.kind not in ("", feature.kind):

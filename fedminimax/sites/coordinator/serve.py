@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedminimax.config import Config
+from fedminimax.config.aggregation import is_robust
 from fedminimax.config.model_files import model_of
 from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
@@ -25,7 +26,9 @@ from fedminimax.sites.coordinator.grpc_server import listening
 from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.coordinator.preflight import preflight
+from fedminimax.sites.coordinator.presence import telling_presence
 from fedminimax.sites.invitations import Address, Federation
+from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.terms import Terms
 from fedminimax.training.build import with_own_defaults
 from fedminimax.utils.files import write_atomically, writing_to
@@ -34,15 +37,20 @@ from fedminimax.utils.text import some
 
 def serve(config: Config, federation: Federation, address: Address, rules: Rules) -> None:
     config, agreement = _carried_on(config)
+    if not agreement and "secure_aggregation" not in config.given:
+        config = config.replace(secure_aggregation=len(federation.sites) >= FEWEST_SITES and not is_robust(config))
     compatibility.check(config, compatibility.REAL_SITES)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
     check_out(FolderSpec.of(config))
     if not agreement:  # A study that goes on is built at once, without waiting for its sites.
         preflight(config, sorted(federation.sites))
     manager = ClientManager(federation, rules)
-    dispatcher = Dispatcher(manager)
-    handshake = Handshake(manager, lambda kind: Terms.of(_for_kind(config, kind)), agreement)
-    with listening(address, federation, manager, handshake.greet, dispatcher.serve) as address:
+    manager.folder, dispatcher = str(config.out or ""), Dispatcher(manager)
+    handshake = Handshake(dispatcher, lambda kind: Terms.of(_for_kind(config, kind)), agreement)
+    with (
+        telling_presence(manager),
+        listening(address, federation, manager, handshake.greet, dispatcher.serve) as address,
+    ):
         try:
             _announce(address, federation, manager.journal)
             is_finished = _hold_study(config, dispatcher, handshake)
@@ -129,6 +137,11 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
     invited, last_round = dispatcher.manager.invited(), status_of(folder)["round"]
     lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]
+    if waiting and not lacking and dispatcher.manager.rules.hands_out_again:
+        dispatcher.journal.say("Any site can fetch the model again, until --join-time has passed.")
+        awaited = [name for name in agreement.plan.sites if name in invited]
+    else:
+        awaited = lacking
 
     def offer(names: Iterable[str]) -> Poll[bool]:
         return Poll(
@@ -138,9 +151,9 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     for proxy in dispatcher.manager.proxies().values():
         proxy.overdue = False  # A slow site now holds no other up.
     if waiting:
-        poll = dispatcher.gather(offer(lacking), quorum=len(lacking), patience=dispatcher.manager.rules.join_time)
+        poll = dispatcher.gather(offer(awaited), quorum=len(awaited), patience=dispatcher.manager.rules.join_time)
         # A site that has had the model, and has come all the same, would wait for ever.
-        dispatcher.gather(offer(dispatcher.manager.proxies().keys() - lacking), quorum=0)
+        dispatcher.gather(offer(dispatcher.manager.proxies().keys() - awaited), quorum=0)
     else:
         poll = dispatcher.gather(offer(lacking), quorum=0)
     agreement.delivered.update(dict.fromkeys(poll.answers, last_round))

@@ -5,7 +5,7 @@ So a reply that came late, was rejected or was undone by a restart leaves no tra
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -57,7 +57,8 @@ class SiteTransport:
         expected = under("vectors", {name: _a_row_of_nan(rows) for name, rows in blank.vectors.items()})
         expected |= under("buffers", {name: _a_row_of_nan(rows) for name, rows in blank.buffer_changes.items()})
         clients = {self._names[client]: client for client in cohort.tolist()}
-        instructions = dict(zip(clients, self._instructions(request, list(clients.values())), strict=True))
+        tensors, ask = self._asking(request)
+        instructions = {name: instruction(tensors, ask=ask(client)) for name, client in clients.items()}
         title, read = f"round {request.round + 1} ({request.method})", partial(self._read, blank, expected, clients)
         poll = self._dispatcher.gather(
             Poll(title, instructions, read, sum(tensor.nbytes for tensor in expected.values()))
@@ -95,19 +96,29 @@ class SiteTransport:
         self._committed = state["states"]
         self._checkpoints = [state["earlier"], (round, self._committed)]
 
-    def _instructions(self, request: Request, clients: Sequence[int]) -> Iterator[Message[pb.Instruction]]:
+    def _kept_round(self, round: int) -> int:
+        """The earliest that a restarted coordinator may come back to."""
+        return self._checkpoints[0][0] if self._spec.checkpoints else round
+
+    def _asking(self, request: Request) -> tuple[dict[str, Tensor], Callable[[int], pb.Ask]]:
+        """The request's tensors, and the rest of it for each client."""
         arguments = {name: value for name, value in request.arguments.items() if isinstance(value, Tensor)}
         tensors = under("arguments", arguments) | under("buffers", request.buffers)
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         scalars = {name: _scalar(value) for name, value in request.arguments.items() if not isinstance(value, Tensor)}
-        kept_round = self._checkpoints[0][0] if self._spec.checkpoints else request.round
-        ask = pb.Ask(method=request.method, round=request.round, phase=request.phase, scalars=scalars)
-        if self._spec.primal_lr == AUTO:
-            ask.rate = request.rates.primal
-        for client in clients:
-            ask.state, ask.kept_round = self._staged.get(client, self._committed[client]), kept_round
-            ask.kept_states[:] = [self._committed[client], *(states[client] for _, states in self._checkpoints)]
-            yield instruction(tensors, ask=ask)
+
+        def ask(client: int) -> pb.Ask:
+            return pb.Ask(
+                method=request.method,
+                round=request.round,
+                phase=request.phase,
+                scalars=scalars,
+                state=self._staged.get(client, self._committed[client]),
+                kept_states=[self._committed[client], *(states[client] for _, states in self._checkpoints)],
+                kept_round=self._kept_round(request.round),
+                rate=request.rates.primal if self._spec.primal_lr == AUTO else 0,
+            )
+
+        return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, ask
 
     def _read(
         self,
@@ -121,12 +132,7 @@ class SiteTransport:
         check_like(answer.tensors, expected)
         if set(reply.reports) != set(blank.reports) or reply.gradients > MOST_GRADIENTS:
             raise MalformedError("other reports than were expected")
-        if reply.remembers:
-            self._staged[client] = answer.message.number
-        if reply.forgot:
-            self._dispatcher.journal.note(
-                proxy.name, "has lost its state", "it starts from zero, which biases the variates"
-            )
+        self._note(client, answer.message)
         self._sizes[client] = proxy.rows("train")  # Until now, a late site stood with the mean.
         replies = self._replies(blank, client, dict(answer.tensors), reply)
         if not self._spec.compress:
@@ -134,6 +140,13 @@ class SiteTransport:
         # Beside a compressed vector, the names and the reports are no longer a trifle.
         framing = sum(map(len, frames(answer))) - sum(tensor.nbytes for tensor in answer.tensors.values())
         return replace(replies, framing_bytes=framing)
+
+    def _note(self, client: int, answer: pb.Answer) -> None:
+        if answer.reply.remembers:
+            self._staged[client] = answer.number
+        if answer.reply.forgot:
+            why = "it starts from zero, which biases the variates"
+            self._dispatcher.journal.note(self._names[client], "has lost its state", why)
 
     def _replies(self, blank: Replies, client: int, tensors: dict[str, Tensor], reply: pb.Reply) -> Replies:
         like = self._worker.store.blank

@@ -20,7 +20,8 @@ from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.site.tensor_store import TensorStore
+from fedminimax.sites.site.data_account import DataAccount
+from fedminimax.sites.tensor_store import TensorStore
 from fedminimax.utils.files import make_durable, write_atomically, writing_to
 
 FILE = "privacy.json"
@@ -35,10 +36,12 @@ class Computed(NamedTuple):
 
 
 class PrivacyAccountant:
-    def __init__(self, folder: Path, budget: Budget, client: int, spec: PrivacySpec, allowed: float) -> None:
+    def __init__(
+        self, folder: Path, budget: Budget, client: int, spec: PrivacySpec, allowed: float, of_data: DataAccount
+    ) -> None:
         """`spec` is the study's. `allowed` is the site's own --epsilon, or 0 if it gave none."""
         self._path, self._seed, self._budget, self._client = folder / FILE, spec.privacy_seed, budget, client
-        wanted = spec.epsilon
+        wanted, self._of_data, self._delta = spec.epsilon, of_data, spec.delta
         self._replies = TensorStore(folder / "replies")
         blank: dict[str, Any] = {"format": migrations.ACCOUNT.number, "counts": {}, "replies": {}, "latest": [-1, []]}
         self._account = self._read() or blank | {"epsilon": wanted, "multipliers": budget.multipliers}
@@ -50,6 +53,7 @@ class PrivacyAccountant:
                 f"To allow it, give join --epsilon {wanted:g}."
             )
         budget.multipliers = self._account["multipliers"]
+        of_data.charge(self.spent(), spec.delta)
         self._write()
 
     def spent(self, more: Releases | None = None) -> float:
@@ -67,6 +71,7 @@ class PrivacyAccountant:
                 f"this site has spent ε = {self.spent():.3g}, and the reply would take it past its {self._limit:g}. "
                 "To go on, give join a larger --epsilon."
             )
+        self._of_data.charge(self.spent(computed.releases), self._delta)
         # The reply counts once the account names it, and is sent only then.
         self._replies.write(request, computed.tensors)
         account["counts"] = self._counts(computed.releases)

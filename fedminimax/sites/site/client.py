@@ -7,15 +7,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedminimax.config import Config, migrations
-from fedminimax.config.aggregation import PEACEFUL
+from fedminimax.config.aggregation import PEACEFUL, weighs_rows_alike
 from fedminimax.config.catalog import SOURCES
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
 from fedminimax.data.pooling import MARKS
-from fedminimax.data.schema import Schema, SitePartition
+from fedminimax.data.schema import Schema, SitePartition, Summary
 from fedminimax.data.tabular.description import MOST_LISTED, described
 from fedminimax.distributed.connect import connect
 from fedminimax.errors import DivergedError, InputError, OneClassError
@@ -25,11 +26,18 @@ from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import model_digest
+from fedminimax.sites.masks.answers import of_figures, of_reply
+from fedminimax.sites.masks.ring import Addend
+from fedminimax.sites.masks.summaries import entries_of, outline_of
 from fedminimax.sites.site import consent, ending
-from fedminimax.sites.site.consent import RefusalError
+from fedminimax.sites.site.checks import against_the_others
+from fedminimax.sites.site.consent import Insistence, RefusalError
+from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.masker import Masker
 from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
+from fedminimax.sites.summaries import as_message, unchecked_summary_in
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt, data_spec
@@ -39,15 +47,23 @@ from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, shown, some
 
 
+class NextStudyError(RefusalError):
+    def __init__(self) -> None:
+        super().__init__("the site's folder holds a study that has finished, and this is another. Give another --out.")
+
+
 class SiteClient:
     """It tells one summary, and so does its folder once it has a plan: two summaries' difference could be a row."""
 
-    def __init__(self, own: Config, site: str) -> None:
+    def __init__(self, own: Config, site: str, key: X25519PrivateKey, state_dir: Path, insists: Insistence) -> None:
         """`own` holds the site's flags."""
         self._own, self._site, self.kind = own, site, _kind_at_site(own)
+        self._state_dir, self._insists = state_dir, insists
         self._compares = own.baselines or "baselines" not in own.given
         out = str(Path(own.out or Path("runs", site)).absolute())
         self.folder = SiteFolder(FolderSpec.of(own, out=out), site, self._compares)
+        self.masker = Masker(site, key, self.folder.path, insists)
+        self._account: DataAccount | None = None
         # What it has been told and has worked out so far.
         self._draft = pb.Agreement()
         self._config = own
@@ -57,26 +73,76 @@ class SiteClient:
         self.work: Work | None = None
 
     def answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
-        message = instruction.message
+        message, has_masks = instruction.message, self._config.secure_aggregation and self._summary is not None
+        if has_masks and message.roster and instruction.kind != "study":
+            self.masker.meet(message.roster, self._own_summary().sizes[0])
         match instruction.kind:
+            case "pool" | "ask" | "evaluate" if has_masks:
+                return self._masked(instruction)
+            case "unmask" if has_masks:
+                return Message(pb.Answer(seeds=self.masker.unmask(message.unmask)))
             case "study":
                 return Message(pb.Answer(layout=self.study(message.study)))
             case "survey" if self._rows:
-                return Message(pb.Answer(summary=self._survey(self._rows, message.survey)))
+                summary = self._survey(self._rows, message.survey)
+                if self._config.secure_aggregation:
+                    summary = as_message(outline_of(self._own_summary(), self.kind == "table"))
+                return Message(pb.Answer(summary=summary))
             case "plan" if self._rows and self._summary:
                 work = self._plan(self._rows, message.plan)
                 return Message(pb.Answer(ready=pb.Ready(model=model_digest(work.components))))
             case "ask" if self.work:
                 return self.work.reply(instruction)
             case "evaluate" if self.work:
-                metrics, answer = self.work.figures(message.evaluate.round, instruction.tensors)
-                if not message.evaluate.again:
-                    self._show(self.work, message.evaluate.round, metrics)
-                return Message(pb.Answer(figures=answer))
+                return Message(pb.Answer(figures=self._figures(self.work, instruction)))
             case "finish" if self.work:
                 ending.keep_model(self.work, self.folder, message.finish, instruction.tensors)
                 return Message(pb.Answer(goodbye=pb.Goodbye()))
         raise MalformedError(f"{instruction.kind} out of turn")
+
+    def _masked(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
+        masker, work, sum = self.masker, self.work, instruction.message.sum
+        if instruction.kind == "pool":
+            share, clear = masker.share_in(instruction), pb.Answer(summary=pb.Summary())
+            addend = Addend(entries=entries_of(self._own_summary(), not weighs_rows_alike(self._config)))
+        elif not work:
+            raise MalformedError(f"{instruction.kind} out of turn")
+        elif instruction.kind == "ask":
+            sharers = budget.sharers if (budget := work.components.worker.budget) else 1
+            share, reply = masker.share_in(instruction, sharers, weighs_alike=sharers > 1), work.reply(instruction)
+            addend = of_reply(work.decoded(instruction, reply.tensors), dict(reply.message.reply.reports), share)
+            (clear := reply.message).reply.ClearField("reports")
+        else:
+            share, figures = masker.share_in(instruction), self._figures(work, instruction)
+            figures.rows.test, figures.rows.validation = rows = (
+                len(work.dataset.test),
+                len(work.dataset.validation or ()),
+            )
+            has_buckets = isinstance(work.task, TwoClasses) and not covers_statistics(self._config)
+            addend = of_figures(figures, getattr(work.task, "label_count", 0) * has_buckets, rows)
+            clear = pb.Answer(figures=figures if masker.may_share_figures(sum) else pb.Figures())
+        return masker.masked(clear, addend, share, sum)
+
+    def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> pb.Figures:
+        evaluate = instruction.message.evaluate
+        metrics, figures = work.figures(evaluate.round, instruction.tensors)
+        if not evaluate.again:
+            self._show(work, evaluate.round, metrics)
+        return figures
+
+    def _own_summary(self) -> Summary:
+        assert self._summary is not None
+        return unchecked_summary_in(self._summary, is_noisy=covers_statistics(self._config))
+
+    def try_rows(self) -> str:
+        """For a dry run: what the site would find on being surveyed, were all sites laid out like it."""
+        assert self._rows is not None
+        told = unchecked_summary_in(
+            self._rows.summary(pb.Survey(layout=self._rows.layout)), covers_statistics(self._config)
+        )
+        train, validation, test = told.sizes
+        labels = some(map(quoted, told.labels))
+        return f"{train:,} training, {validation:,} validation and {test:,} test rows; labels {labels}"
 
     def recall(self, agreement: pb.Agreement) -> None:
         """Get to work with no coordinator."""
@@ -92,10 +158,18 @@ class SiteClient:
     def study(self, study: pb.Study) -> pb.Layout:
         if not self._rows or study != self._draft.study:
             config, bound = consent.config_for(study, self._own, self.kind), self.folder.agreement
+            if bound and bound.study.id != study.id and self.folder.state == "finished" and not self._rows:
+                raise NextStudyError
             self._insist(not bound or terms.extended(bound.study, study) == study)
+            consent.check_masks(config, self._own, self._insists)
+            if config.dp != "none":
+                limit = self._insists.total_epsilon or self._own.epsilon or config.epsilon
+                self._account = DataAccount(self._state_dir, self._own.dataset, self.folder.status["entry"], limit)
+                if not bound:
+                    self._account.check(config.epsilon)
             if not bound:
                 consent.check_statistics(config, self._own, self.kind)
-            print(consent.disclosure(config, self._own, self.kind), flush=True)
+            print(consent.disclosure(config, self._own, self.kind, self._insists.share_figures), flush=True)
             self._rows = self._summary = self.work = None
             self._config = config
             self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
@@ -110,6 +184,8 @@ class SiteClient:
         if not self._summary or survey != self._draft.survey:
             self._summary = self._as_before(rows.summary(survey))
             self._draft.survey.CopyFrom(survey)
+            if self._account and covers_statistics(self._config):
+                self._account.charge(self._config.statistics_epsilon, self._config.delta)
         return self._summary
 
     def _as_before(self, summary: pb.Summary) -> pb.Summary:
@@ -137,12 +213,15 @@ class SiteClient:
             return self.work
         self._check(plan)
         draft.plan.CopyFrom(plan)
-        schema = agreed.schema_of(draft, data_spec(self._config))
+        schema = agreed.schema_of(draft, spec := data_spec(self._config))
         dataset = rows.dataset(schema)
+        differences = (
+            against_the_others(self._site, self._own_summary(), draft, spec) if plan.HasField("pooled") else []
+        )
         folder.bind(draft, data=dataset.digest(), summary=self._told)
-        self.work = Work(self._assemble(schema, dataset), dataset, self._site, folder, self._own.epsilon)
+        self.work = Work(self._assemble(schema, dataset), dataset, self._site, folder, self._own.epsilon, self._account)
         folder.write_config(self.work.components.stored_settings())
-        for warning in (*dataset.warnings, *_one_sided(self.work), *self.work.withheld()):
+        for warning in (*dataset.warnings, *differences, *_one_sided(self.work), *self.work.withheld()):
             warn(warning)
         sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
         print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")

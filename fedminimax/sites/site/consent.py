@@ -3,9 +3,10 @@
 import json
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedminimax.config import Config, migrations, stored
+from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.privacy import PRIVATE, covers_statistics
@@ -18,6 +19,7 @@ from fedminimax.federation import compatibility
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.figures import BUCKETS
+from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.wire import MalformedError
 from fedminimax.training.build import bases_of
 from fedminimax.utils.text import quoted, shown
@@ -28,6 +30,25 @@ OWN = ("test_data", "image_root", "data_dir", "cache_dir", "inception_weights", 
 
 class RefusalError(InputError):
     """Its message holds nothing of the site's data, so the coordinator may hear it."""
+
+
+class Insistence(NamedTuple):
+    """The flags of `join` that are no settings of a run."""
+
+    # The fingerprint that the roster must have, if any.
+    roster: str = ""
+    fewest_sites: int = 0
+    share_figures: bool = False
+    # For the data, over all studies. 0 allows what one study may spend.
+    total_epsilon: float = 0
+
+
+def check_masks(config: Config, own: Config, insists: Insistence) -> None:
+    if (own.secure_aggregation or insists.roster or insists.fewest_sites) and not config.secure_aggregation:
+        raise RefusalError(
+            "the site insists on masks, and the study has none. Give serve --secure-aggregation true, with three or "
+            "more sites and no robust rule."
+        )
 
 
 def config_for(study: pb.Study, own: Config, kind: str) -> Config:
@@ -75,7 +96,7 @@ def check_statistics(config: Config, own: Config, kind: str) -> None:
         )
 
 
-def disclosure(config: Config, own: Config, kind: str) -> str:
+def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = False) -> str:
     """What will leave the site."""
     is_table, has_columns = kind == "table", kind in TABULAR and not config.image_column
     once = layout = "the shape of a sample"
@@ -105,6 +126,7 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
         if config.primal_lr == AUTO:
             rounds += ", with the loss at the start and a measure of how far the steps overshot"
         caveat = "without --dp example, a coordinator can infer much about rows from their updates"
+        caveat += ", even from a sum of them" if config.secure_aggregation else ""
     evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
     if config.task_kind == "gan":
         evaluation = "the generator's scores against the training and validation images here"
@@ -139,11 +161,25 @@ def disclosure(config: Config, own: Config, kind: str) -> str:
         "  once": once,
         "  rounds": rounds,
         "  scores": evaluation,
+        "masks": _masks(config, is_table, shares_figures),
         "beware": caveat,
     }
     return "\n".join(
         textwrap.fill(shown(line, 1000), 120, initial_indent=f"{title:<9}", subsequent_indent=" " * 9)
         for title, line in lines.items()
+    )
+
+
+def _masks(config: Config, is_table: bool, shares_figures: bool) -> str:
+    if not config.secure_aggregation:
+        why = ", which its robust rule compares" if is_robust(config) else ""
+        return f"none: the coordinator sees this site's statistics, its scores and each of its single replies{why}"
+    layout = "the columns' names and kinds" if is_table else "the shape of a sample"
+    own = ", and by --share-figures this site's own scores" if shares_figures else ""
+    noise = "; the noise is shared, so ε holds only if the other sites add theirs" if config.dp == "client" else ""
+    return (
+        f"the coordinator sees {layout} and the size of each split{own}. It learns all else only as a sum over "
+        f"{FEWEST_SITES} or more sites{noise}"
     )
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import secrets
 import time
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,8 @@ class SiteFolder:
         self.private = open_private_part(self._run) if PRIVATE in found.get("files", ()) else self._run
         self.digests = {name: value for name, value in self.private.found.items() if name in ("data", "summary")}
         self.status: dict[str, Any] = {name: found[name] for name in ("round", "concluding") if name in found}
-        self.status["site"] = site
+        # It names this folder's record in the account of its data.
+        self.status |= {"site": site, "entry": found.get("entry") or secrets.token_hex(16)}
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
         self._last_row, self._noted = math.inf, -math.inf
@@ -95,7 +97,9 @@ class SiteFolder:
             checksum = hashlib.sha256()
             for tensor in answer.tensors.values():
                 checksum.update(bytes_of(tensor))
-            entry["tensors"] = {name: list(tensor.shape[1:]) for name, tensor in answer.tensors.items()}
+            entry["tensors"] = {
+                name: list(tensor.shape[not answer.message.sealed :]) for name, tensor in answer.tensors.items()
+            }
             entry["sha256"] = checksum.hexdigest()
         with writing_to(self.path):
             print(json.dumps(entry), file=self._sent, flush=True)

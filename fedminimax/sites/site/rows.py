@@ -20,7 +20,7 @@ from fedminimax.sites.site.consent import RefusalError
 from fedminimax.sites.summaries import as_message
 from fedminimax.sites.wire import MalformedError
 from fedminimax.tasks import Task
-from fedminimax.utils.text import quoted
+from fedminimax.utils.text import quoted, some
 
 # Labels are named however rare they are. With more rare ones than this, the column holds something else.
 MOST_RARE_LABELS = 10
@@ -47,7 +47,10 @@ class OwnRows:
     def dataset(self, schema: Schema) -> Dataset:
         labels, is_multilabel = list(self._exact.labels), self._exact.is_multilabel
         codes = [] if is_multilabel else classes_of(labels, schema.classes, self._kind in TABULAR)
-        if None in codes or list(schema.multilabel or ()) != (labels if is_multilabel else []):
+        if None in codes:  # Under masks, the coordinator cannot tell a site that comes late.
+            label, known = quoted(labels[codes.index(None)]), some(map(quoted, schema.classes))
+            raise InputError(f"this site has the label {label}, and the study has {known}. Write its labels as these.")
+        if list(schema.multilabel or ()) != (labels if is_multilabel else []):
             raise MalformedError("a plan that lacks one of this site's labels")
         return schema.relabelled(self._source.encode(schema), [code for code in codes if code is not None])
 

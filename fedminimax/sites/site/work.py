@@ -20,8 +20,9 @@ from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.figures import bucketed
 from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
+from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.folder import SiteFolder
-from fedminimax.sites.site.tensor_store import TensorStore
+from fedminimax.sites.tensor_store import TensorStore
 from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under
 from fedminimax.tasks.fair import Fair
 from fedminimax.tasks.release import exact_counts
@@ -37,17 +38,26 @@ STATE = "state"
 
 
 class Work:
-    def __init__(self, components: Components, dataset: Dataset, site: str, folder: SiteFolder, limit: float) -> None:
-        """`limit` is the site's own --epsilon, or 0 if it gave none."""
+    def __init__(
+        self,
+        components: Components,
+        dataset: Dataset,
+        site: str,
+        folder: SiteFolder,
+        limit: float,
+        account: DataAccount | None,
+    ) -> None:
+        """`limit` is the site's own --epsilon, or 0 if it gave none. A private study has an `account`."""
         self.components, self._client = components, np.asarray(components.partition.names).tolist().index(site)
         self.task, self._game, budget = components.task, components.engine.game, components.worker.budget
         communicator = components.server.channel.communicator
         self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
         self.task.check_rows()
         self.task.prepare(communicator)
-        self.accountant = budget and PrivacyAccountant(
-            folder.path, budget, self._client, PrivacySpec.of(self.task.config), limit
-        )
+        self.accountant: PrivacyAccountant | None = None
+        if budget and account:
+            spec = PrivacySpec.of(self.task.config)
+            self.accountant = PrivacyAccountant(folder.path, budget, self._client, spec, limit, account)
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
@@ -70,6 +80,17 @@ class Work:
             self._states.keep_only([*map(_name, (instruction.message.number, ask.state, *ask.kept_states))])
         reply = pb.Reply(reports=computed.reports, gradients=computed.gradients, remembers=remembers, forgot=forgot)
         return Message(pb.Answer(reply=reply), tensors)
+
+    def decoded(self, instruction: Message[pb.Instruction], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A reply's tensors as the server would decode them, since only those add up."""
+        if not (transforms := self.components.worker.transforms):
+            return dict(tensors)
+        request = self._request(instruction.message.ask, instruction.tensors)
+        (blank,) = self.components.worker.answer(request, np.empty(0, np.int64))
+        replies = replace(blank, clients=[self._client], vectors=out_of("vectors", tensors))
+        for transform in reversed(transforms):
+            replies = transform.decode(replies, request)
+        return under("vectors", replies.vectors) | under("buffers", out_of("buffers", tensors))
 
     def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
         """The site's own metrics, and what it tells."""

@@ -1,4 +1,4 @@
-"""Tensors that a site keeps by name, through a reboot."""
+"""Tensors that an end of a study keeps by name, through a reboot."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -18,6 +18,10 @@ class TensorStore:
         self._folder = folder
         self._names = {path.stem for path in named(folder, SHELVED)}
         self._last: tuple[str, Mapping[str, Tensor]] = ("", {})
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._names
 
     def read(self, name: str) -> Mapping[str, Tensor] | None:
         if name == self._last[0]:

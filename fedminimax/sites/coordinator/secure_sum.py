@@ -1,0 +1,200 @@
+"""The coordinator's part in secure aggregation. `sites/masks/` describes the protocol."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from Cryptodome.Protocol.SecretSharing import Shamir
+from torch import Tensor
+
+from fedminimax.errors import InputError
+from fedminimax.sites import masks
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
+from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
+from fedminimax.sites.coordinator.sum_store import SumStore
+from fedminimax.sites.masks import sparse
+from fedminimax.sites.masks.ring import MOST_UNITS, NUMBER_BYTES, Addend, Packed
+from fedminimax.sites.wire import MalformedError, Message, check_like
+from fedminimax.utils.text import shown
+
+# A tensor may grow sixteenfold from one sum to the next. If it grows more, the same sites are asked again.
+PRECISION_BITS = 27
+FIRST_BOUND, SMALLEST_BOUND, LARGEST_BOUND = 1.0, 2.0**-90, 2.0**140
+FASTEST_SHRINKING = 2
+MOST_TABLE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Question:
+    title: str
+    round: int
+    # Who may be asked, and what each weighs.
+    weights: Mapping[str, int]
+    tensors: Mapping[str, Tensor]
+    # The instruction for a site, but for the sum and the roster.
+    body: Callable[[str], Mapping[str, object]]
+    like: Addend = field(default_factory=Addend)
+    # What the sizes of its answers are remembered under.
+    kind: str = ""
+    # Of the first try at a table for entries, if there are any.
+    cells: int = 0
+    fewest: int = masks.FEWEST_SITES
+    # If these are given, the sum is of exactly them.
+    members: Sequence[str] = ()
+
+
+class Total(NamedTuple):
+    addend: Addend
+    # What each member said in the clear.
+    answers: dict[str, pb.Answer]
+
+
+class SecureSum:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._manager = dispatcher, dispatcher.manager
+        self.store: SumStore | None = None
+        # From earlier sums: the bound on each tensor, and the size of each table.
+        self.sizes: dict[str, float] = {}
+        self._attempts = count(1)
+
+    def total(self, question: Question) -> Total:
+        first = instruction(question.tensors, **question.body(next(iter(question.weights))))
+        name, request = masks.request_of(first.message, first.tensors)
+        stored, members = self.store and self.store.read(name), question.members
+        if stored:
+            members, stored = stored[0].sum.members, stored if stored[0].sum.request == request else None
+        while True:
+            pending, packed = stored or self._collect(question, pb.Sum(question=name, request=request), members)
+            if self.store and not stored:
+                self.store.write(question.round, pending, packed)
+            packed.add_masks((seed, -1) for seed in self._seeds(question.title, pending))
+            if addend := self._opened(question, packed, pending.sum):
+                return Total(addend, dict(zip(pending.sum.members, pending.answers, strict=True)))
+            stored, members = None, pending.sum.members
+
+    def _collect(self, question: Question, asked: pb.Sum, fixed: Sequence[str]) -> tuple[pb.Pending, Packed]:
+        """Attempts, until all the members of one have answered."""
+        unwilling: dict[str, str] = {}
+        while True:
+            members, needed = self._members(question, fixed, unwilling)
+            roster = self._manager.roster()
+            sum = self._attempt(question, asked, members, roster)
+            packed = Packed.zero(*question.like.sizes(sum))
+            instructions = {name: instruction(question.tensors, sum=sum, **question.body(name)) for name in members}
+            for name, proxy in members.items():
+                if proxy.roster != sum.roster:
+                    instructions[name].message.roster.extend(roster)
+            size = 4 * max(1, len(packed.words)) + NUMBER_BYTES * packed.count
+            poll = Poll(question.title, instructions, partial(_add, sum, packed), size, is_for_one_connection=True)
+            self._dispatcher.gather(poll, needed)
+            if len(poll.answers) == len(members):
+                return pb.Pending(sum=sum, answers=[poll.answers[name] for name in members]), packed
+            present = self._manager.proxies()
+            # A site that has connected anew refuses an attempt that began before, and is asked again.
+            unwilling |= {name: why for name, why in poll.refusals.items() if present.get(name) is members[name]}
+            unwilling |= dict.fromkeys(poll.malformed, "")
+
+    def _members(
+        self, question: Question, fixed: Sequence[str], unwilling: Mapping[str, str]
+    ) -> tuple[dict[str, ClientProxy], int]:
+        """Waits until enough are here. Also returns how many of them are waited for, however slow."""
+        manager, found, needed = self._manager, dict[str, ClientProxy](), 0
+
+        def awaited(_: float) -> list[str]:
+            nonlocal found, needed
+            invited, proxies = manager.invited(), manager.proxies()
+            able = [name for name in sorted(fixed or question.weights) if name in invited and name not in unwilling]
+            least = len(fixed) or max(question.fewest, min(manager.rules.quorum, len(question.weights)))
+            if len(able) < least:
+                said = (f"{name} says: {shown(why, 400)}" for name, why in unwilling.items() if why)
+                why = next(said, "Some are revoked, or send what is not a sum's part.")
+                raise InputError(
+                    f"{question.title} needs {least} sites for its sum, and only {len(able)} can come. {why}"
+                )
+            needed = least if manager.rules.quorum else len(able)
+            found = {name: proxies[name] for name in able if name in proxies and proxies[name].member}
+            if len(prompt := {name: proxy for name, proxy in found.items() if not proxy.overdue}) >= needed:
+                found = prompt
+            return [] if len(found) >= needed else [name for name in able if name not in found]
+
+        self._dispatcher.wait_while(question.title, awaited)
+        return found, needed
+
+    def _attempt(
+        self, question: Question, asked: pb.Sum, members: Mapping[str, ClientProxy], roster: Sequence[pb.Member]
+    ) -> pb.Sum:
+        kind, sizes = question.kind, self.sizes
+        bounds = (sizes.get(f"{kind}: {name}", FIRST_BOUND) for name in question.like.floats)
+        sum = pb.Sum(
+            roster=masks.roster_digest(roster),
+            attempt=next(self._attempts),
+            members=members,
+            salts=[proxy.greeting.salt for proxy in members.values()],
+            weights=[question.weights[name] for name in members],
+            exponents=[math.frexp(bound)[1] - PRECISION_BITS for bound in bounds],
+            cells=int(sizes.get(f"{kind}, cells", question.cells)),
+            key_numbers=int(sizes.get(f"{kind}, key_numbers", 2)),
+        )
+        if sparse.size(sum.cells, sum.key_numbers) * NUMBER_BYTES > MOST_TABLE_BYTES:
+            raise InputError(f"{question.title} has too many different values to add up. Drop some columns.")
+        sum.MergeFrom(asked)
+        return sum
+
+    def _seeds(self, title: str, pending: pb.Pending) -> list[bytes]:
+        members, needed = list(pending.sum.members), masks.threshold(len(pending.sum.members))
+        instructions = {
+            name: instruction(unmask=pb.Unmask(sum=pending.sum, sealed=[each.sealed[n] for each in pending.answers]))
+            for n, name in enumerate(members)
+        }
+        poll = self._dispatcher.gather(Poll(f"the opening of {title}", instructions, partial(_parts, members)), needed)
+        if len(poll.answers) < needed:
+            why = next((f"{name} says: {shown(why, 400)}" for name, why in poll.refusals.items()), "Some are revoked.")
+            raise InputError(f"it takes {needed} sites to open {title}, and only {len(poll.answers)} can. {why}")
+        helpers = [(members.index(name) + 1, parts) for name, parts in poll.answers.items()][:needed]
+        return [
+            poll.answers[name][place]
+            if name in poll.answers
+            else Shamir.combine([(number, parts[place]) for number, parts in helpers], False)
+            for place, name in enumerate(members)
+        ]
+
+    def _opened(self, question: Question, packed: Packed, sum: pb.Sum) -> Addend | None:
+        """None if it did not fit. The next attempt then has room."""
+        tensors, numbers, bounds, table = packed.opened(question.like, sum)
+        fits = True
+        for (name, bound), exponent in zip(bounds.items(), sum.exponents, strict=True):
+            if not -1 < bound < LARGEST_BOUND:
+                tensors[name].fill_(math.nan)
+            elif bound > 0:
+                before = self.sizes.get(key := f"{question.kind}: {name}", FIRST_BOUND)
+                self.sizes[key] = max(bound, before / FASTEST_SHRINKING, SMALLEST_BOUND)
+                fits &= bound < math.ldexp(MOST_UNITS, exponent)
+        try:
+            entries = sparse.entries_in(table, sum.cells, sum.key_numbers)
+        except sparse.TooSmallError as error:
+            self.sizes[f"{question.kind}, {error.args[0]}"] = 2 * getattr(sum, error.args[0])
+            return None
+        return Addend(tensors, numbers, entries) if fits else None
+
+
+def _add(sum: pb.Sum, total: Packed, proxy: ClientProxy, answer: Message[pb.Answer]) -> pb.Answer:
+    """Each answer is added as it comes, so memory does not grow with the sites."""
+    words = torch.empty(len(total.words), dtype=torch.int32, device="meta")
+    numbers = torch.empty(NUMBER_BYTES * total.count, dtype=torch.uint8, device="meta")
+    check_like(answer.tensors, {"words": words, "numbers": numbers})
+    if list(map(len, answer.message.sealed)) != [masks.SEALED_BYTES] * len(sum.members):
+        raise MalformedError("no sealed share for each site")
+    total.add(Packed.read(answer.tensors))
+    proxy.roster = sum.roster
+    return answer.message
+
+
+def _parts(members: Sequence[str], _: ClientProxy, answer: Message[pb.Answer]) -> Sequence[bytes]:
+    if list(map(len, parts := answer.message.seeds.parts)) != [masks.SEED_BYTES] * len(members):
+        raise MalformedError("no share for each site")
+    return parts

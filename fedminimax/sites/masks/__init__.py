@@ -1,0 +1,55 @@
+"""Secure aggregation: the coordinator learns the sum of the sites' answers, and none of them.
+
+It follows Bonawitz et al. (2017), in two exchanges. First each member i of a sum sends
+
+    q(xᵢ) + PRG(bᵢ) + Σⱼ ±PRG(sᵢⱼ)
+
+and a Shamir share of bᵢ that is sealed for each other member. The sᵢⱼ come from the pair's X25519 keys and from what
+the two were told of this attempt, so the last term cancels only if every member answered the same question.
+
+If one did not, the attempt is given up, and the others are asked anew. No sᵢⱼ is ever told, and neither are that
+attempt's bᵢ, so an answer that comes late is worth nothing.
+
+If all did, each tells its bᵢ and its shares of the others', which stand in for those who have left since. A site does
+so for one set of members for each question, and remembers that through a reboot. It takes more than two thirds of a
+set to open its sum, so two sets that differ by a site cannot both be opened.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.utils.digest import digest
+
+# Of two sites, each could work out the other's answer.
+FEWEST_SITES = 3
+KEY_BYTES, SEED_BYTES, SEALED_BYTES = 32, 16, 32
+SUMMARY = "the summary"
+
+
+def threshold(members: int) -> int:
+    return 2 * members // 3 + 1
+
+
+def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tuple[str, str]:
+    """The question that an instruction puts, and a digest of what all members must be given alike."""
+    parts = [part for name in sorted(tensors) for part in (name, tensors[name])]
+    if instruction.HasField("evaluate"):
+        return f"the evaluation of {(model := digest(*parts))}", model
+    if not instruction.HasField("ask"):
+        return SUMMARY, ""
+    ask = instruction.ask
+    common = pb.Ask(method=ask.method, scalars=ask.scalars).SerializeToString(deterministic=True).hex()
+    return f"round {ask.round + 1} ({ask.phase})", f"{digest(common, *parts)} at {ask.rate!r}"
+
+
+def roster_digest(roster: Iterable[pb.Member]) -> bytes:
+    return hashlib.sha256(pb.Instruction(roster=roster).SerializeToString()).digest()
+
+
+def fingerprint(keys: Mapping[str, bytes]) -> str:
+    """For people to compare. It has 128 bits, since a coordinator could search for two rosters that share it."""
+    whole = digest(*(f"{name} {keys[name].hex()}" for name in sorted(keys)))
+    return "-".join(whole[start : start + 4] for start in range(0, len(whole), 4))

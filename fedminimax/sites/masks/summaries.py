@@ -1,0 +1,161 @@
+"""A summary as entries that add up, and the one summary that their sum stands for."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from fedminimax.data.schema import Summary
+from fedminimax.data.tabular import tallies
+from fedminimax.data.tabular.histogram import Bin
+from fedminimax.data.tabular.summaries import ColumnSummary
+from fedminimax.sites.masks.ring import FRACTION_BITS, fixed, floating
+from fedminimax.sites.masks.sparse import VALUES, Entries, Key
+
+# A site's shares of the labels are counted out of this.
+WHOLE = 1 << 40
+
+
+def outline_of(summary: Summary, has_fixed_columns: bool) -> Summary:
+    """What is told in the clear: the sizes of the splits, the names of several labels, and how columns were read."""
+    sizes, columns = np.array(summary.sizes), {}
+    for name, column in summary.columns.items() if has_fixed_columns else ():
+        present = summary.sizes[0] * bool(column.kind)
+        columns[name] = ColumnSummary(present, summary.sizes[0] - present, column.unfit, kind=column.kind)
+    if not summary.is_multilabel:
+        return Summary([""], sizes[:, None], columns, shape=summary.shape)
+    counts = np.zeros_like(summary.counts)
+    counts[..., -1] = sizes[:, None]
+    return Summary(summary.labels, counts, columns, shape=summary.shape)
+
+
+def entries_of(summary: Summary, with_shares: bool = False) -> dict[Key, list[int]]:
+    entries: dict[Key, list[int]] = defaultdict(lambda: [0] * VALUES)
+    for key, values in _entries(summary, with_shares):
+        for place, value in enumerate(values):
+            entries[key][place] += int(value)
+    return dict(entries)
+
+
+def _entries(summary: Summary, with_shares: bool) -> Iterator[tuple[Key, Sequence[Any]]]:
+    counts = summary.counts if summary.is_multilabel else summary.counts[..., None]
+    shares = np.diff(np.rint(counts[0].cumsum(-1) / summary.sizes[0] * WHOLE), prepend=0)
+    for place, label in enumerate(summary.labels):
+        yield ("place", label), (1, place)
+        for side in range(counts.shape[-1]):
+            yield ("label", label, side), counts[:, place, side].tolist()
+            if with_shares:
+                yield ("share", label, side), (shares[place, side],)
+    yield from ((("group", name), (rows,)) for name, rows in summary.subgroups.items())
+    for name, column in summary.columns.items():
+        yield ("rows", name), (column.present, column.missing, column.timed)
+        yield ("kind", name, column.kind, column.unfit), (column.present,)
+        yield from ((("word", name, word), (rows,)) for word, rows in column.categories.items())
+        if column.moments:
+            yield _moments(("moments", name), Bin(column.present, *column.moments))
+        for each in column.bins:
+            if each.deviation:
+                yield _moments(("bin", name, int(np.sign(each.mean)), math.frexp(each.mean)[1]), each)
+            else:
+                yield ("value", name, each.mean.hex()), (each.rows,)
+    for name, tally in summary.tallies.items():
+        yield ("variance", name), (fixed(tally.deviation**2),)
+        yield from ((("slot", name, slot), list(map(fixed, sums))) for slot, sums in enumerate(tally.sums.T.tolist()))
+        yield from ((("word", name, word), (fixed(rows),)) for word, rows in tally.words.items())
+
+
+def _moments(key: Key, told: Bin) -> tuple[Key, tuple[int, int, int]]:
+    """Exact sums of the values and of their squares, in a unit that suits their size."""
+    power = 64 * round(math.frexp(max(abs(told.mean), told.deviation))[1] / 64)
+    mean, deviation = (fixed(math.ldexp(value, -power)) for value in told[1:])
+    return (*key, power), (told.rows, told.rows * mean, told.rows * (mean**2 + deviation**2))
+
+
+def _bin(power: int, rows: int, total: int, squares: int) -> Bin:
+    mean, variance = Fraction(total, rows), Fraction(squares * rows - total**2, rows**2)
+    return Bin(
+        rows, *(math.ldexp(each, power - FRACTION_BITS) for each in (mean, math.sqrt(max(0.0, float(variance)))))
+    )
+
+
+def without(entries: Entries, own: Entries) -> dict[Key, list[int]]:
+    zeros = [0] * VALUES
+    return {key: [a - b for a, b in zip(values, own.get(key, zeros), strict=True)] for key, values in entries.items()}
+
+
+def summary_of(entries: Entries, outline: Summary, sites: int, has_fixed_columns: bool) -> Summary:
+    """As one site would tell it that had the rows of all. `outline` is that of any of them."""
+    by_kind: dict[Any, dict[Any, dict[Any, Sequence[int]]]] = defaultdict(lambda: defaultdict(dict))
+    for (kind, name, *rest), values in entries.items():
+        by_kind[kind][name][tuple(rest)] = values
+    labels = list(outline.labels) if outline.is_multilabel else _ordered(by_kind["place"], sites)
+    counts = _counts(by_kind["label"], labels, outline)
+    groups = {name: rows for name, own in by_kind["group"].items() if (rows := own[()][0])}
+    summary = Summary(labels, counts, shape=outline.shape, subgroups=groups)
+    columns = {name: _column({kind: by_kind[kind][name] for kind in COLUMN_PARTS}) for name in list(by_kind["rows"])}
+    if not has_fixed_columns:  # At a site that does not name a LIBSVM index, it is 0 in every row.
+        columns = {name: with_zeros(own, summary.sizes[0]) for name, own in columns.items() if own.present}
+    noisy = {
+        name: _tally(by_kind["slot"][name], by_kind["word"][name], x[()][0]) for name, x in by_kind["variance"].items()
+    }
+    return replace(summary, columns=columns, tallies=noisy)
+
+
+def shares_in(entries: Entries, pooled: Summary) -> Summary:
+    """Its training rows have the labels in the mean of the sites' proportions."""
+    told: dict[Any, dict[Any, Sequence[int]]] = defaultdict(dict)
+    for (kind, name, *rest), values in entries.items():
+        if kind == "share":
+            told[name][tuple(rest)] = values
+    return Summary(pooled.labels, _counts(told, pooled.labels, pooled))
+
+
+Told = Mapping[Any, Sequence[int]]
+COLUMN_PARTS = ("rows", "kind", "word", "moments", "bin", "value")
+
+
+def _ordered(places: Mapping[str, Told], sites: int) -> list[str]:
+    """As the sites have them, if all have all. Otherwise whole numbers go by their values."""
+    if all(own[()][0] == sites for own in places.values()):
+        return sorted(places, key=lambda name: places[name][()][1])
+    are_whole = all(name.removeprefix("-").isdecimal() and len(name) < 20 for name in places)
+    return sorted(places, key=int) if are_whole else sorted(places)
+
+
+def _counts(told: Mapping[str, Told], labels: Sequence[str], like: Summary) -> Any:
+    counts = np.array([[told[label][side] for side in sorted(told[label])] for label in labels]).transpose(2, 0, 1)
+    return counts if like.is_multilabel else counts[..., 0]
+
+
+def _column(told: Mapping[str, Told]) -> ColumnSummary:
+    present, missing, timed = told["rows"][()]
+    kinds, verdicts = Counter[str](), Counter[str]()
+    for (kind, unfit), (rows, *_) in told["kind"].items():
+        kinds[kind] += rows
+        verdicts[unfit] += rows * bool(unfit)
+    unfit = verdicts.most_common(1)[0][0] if 2 * verdicts.total() > present else ""
+    parts = [_bin(power, *sums) for (power,), sums in told["moments"].items() if sums[0] > 0]
+    moments = ColumnSummary.added([ColumnSummary(each.rows, 0, moments=each[1:]) for each in parts]).moments
+    bins = [_bin(key[-1], *sums) for key, sums in told["bin"].items() if sums[0] > 0]
+    bins += [Bin(rows, float.fromhex(value), 0.0) for (value,), (rows, *_) in told["value"].items() if rows > 0]
+    words = {word: rows for (word,), (rows, *_) in told["word"].items() if rows > 0}
+    return ColumnSummary(
+        present, missing, unfit, moments, words, bins, timed, kinds.most_common(1)[0][0] if present else ""
+    )
+
+
+def with_zeros(column: ColumnSummary, rows: int) -> ColumnSummary:
+    if not (rest := rows - column.present - column.missing):
+        return column
+    moments = ColumnSummary.added([column, ColumnSummary(rest, 0, moments=(0.0, 0.0))]).moments
+    return replace(column, present=column.present + rest, moments=moments, bins=[*column.bins, Bin(rest, 0.0, 0.0)])
+
+
+def _tally(slots: Told, words: Told, variance: int) -> tallies.Tally:
+    sums = np.array([list(map(floating, slots[slot,])) for slot in range(tallies.SHAPE[1])]).T
+    common = {word: floating(rows) for (word,), (rows, *_) in sorted(words.items()) if floating(rows) > 0.5}
+    return tallies.Tally(sums, common, math.sqrt(floating(variance)))

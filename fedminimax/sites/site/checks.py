@@ -1,0 +1,27 @@
+"""Under masks, only a site can hold its own summary against those of the others."""
+
+from dataclasses import replace
+
+from fedminimax.data.pooling import added_up
+from fedminimax.data.schema import Summary
+from fedminimax.data.specs import DataSpec
+from fedminimax.data.tabular.purposes import purposes_of
+from fedminimax.data.tabular.summaries import ColumnSummary
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.masks.summaries import entries_of, outline_of, summary_of, with_zeros, without
+from fedminimax.sites.summaries import unchecked_summary_in
+
+OTHERS = "the rest of the study"
+
+
+def against_the_others(site: str, own: Summary, agreement: pb.Agreement, spec: DataSpec) -> list[str]:
+    """Warnings of other units, sentinels or labels. What the coordinator would refuse without masks is refused."""
+    plan, survey, is_table = agreement.plan, agreement.survey, agreement.kind == "table"
+    others = unchecked_summary_in(plan.pooled, is_noisy=spec.noise is not None)
+    if site in plan.pooled_sites:
+        absent = ColumnSummary(0, 0)
+        columns = {name: with_zeros(own.columns.get(name, absent), own.sizes[0]) for name in others.columns}
+        rest = without(entries_of(others), entries_of(replace(own, columns=columns)))
+        others = summary_of(rest, outline_of(own, is_table), len(plan.pooled_sites), is_table)
+    purposes = purposes_of(spec.columns, list(survey.layout.names), survey.elsewhere) if is_table else None
+    return added_up({site: own, OTHERS: others}, agreement.kind, purposes, spec).warnings

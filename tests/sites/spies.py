@@ -1,0 +1,145 @@
+"""Changes to the ends of a masked study: they record what passes, crash at a chosen step, or cheat."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.coordinator import secure_sum
+from fedminimax.sites.coordinator.client_proxy import ClientProxy
+from fedminimax.sites.coordinator.secure_sum import SecureSum
+from fedminimax.sites.coordinator.sum_store import SumStore
+from fedminimax.sites.site.client import SiteClient
+from fedminimax.sites.site.work import Work
+
+STEPS_AT_A_SITE = ("asked", "told to open", "has agreed to open")
+STEPS_AT_THE_COORDINATOR = ("has the answers", "has stored them", "has the seeds", "is a round further")
+
+
+def recording():
+    """The coordinator writes down every answer that reaches it, late or not, with what it had asked."""
+    call = ClientProxy.call
+
+    def recorded(self, instruction, *arguments):
+        answer, asked = (yield from call(self, instruction, *arguments)), instruction.message
+        sum = asked.unmask.sum if instruction.kind == "unmask" else asked.sum
+        entry = {"site": self.name, "kind": instruction.kind, "sum": sum.SerializeToString().hex()}
+        entry |= {"answer": answer.message.SerializeToString().hex()}
+        entry |= {name: tensor.numpy().tobytes().hex() for name, tensor in answer.tensors.items()}
+        with Path(f"received-{self.name}").open("a") as file:
+            file.write(f"\n{json.dumps(entry)}\n")
+        return answer
+
+    ClientProxy.call = recorded
+
+
+def received():
+    lines = (line for path in Path().glob("received-*") for line in path.read_text().splitlines())
+    for entry in (json.loads(line) for line in lines if line.endswith("}")):
+        entry |= {name: bytes.fromhex(value) for name, value in entry.items() if name not in ("site", "kind")}
+        yield entry | {"sum": pb.Sum.FromString(entry["sum"]), "answer": pb.Answer.FromString(entry["answer"])}
+
+
+def keeping_true_replies(site):
+    reply = Work.reply
+
+    def kept(self, instruction):
+        answer = reply(self, instruction)
+        rows = [tensor.flatten().numpy() for _, tensor in sorted(answer.tensors.items())]
+        np.save(f"true-{site}-{instruction.message.ask.round + 1}", np.concatenate(rows or [[]]))
+        return answer
+
+    Work.reply = kept
+
+
+def site_crashing(step, question):
+    answer = SiteClient.answer
+
+    def crashing(self, instruction):
+        message = instruction.message
+        if (step, message.sum.question) == ("asked", question):
+            os._exit(9)
+        is_opening = message.unmask.sum.question == question
+        result = None if is_opening and step == "told to open" else answer(self, instruction)
+        if is_opening:
+            os._exit(9)
+        return result
+
+    SiteClient.answer = crashing
+
+
+def coordinator_crashing(step, round):
+    write, seeds = SumStore.write, SecureSum._seeds
+
+    def crash(at, pending, later=0):
+        if at == step and pending.sum.question.startswith(f"round {round + later} (train"):
+            os._exit(9)
+
+    def crashing_write(self, made, pending, packed):
+        crash("has the answers", pending)
+        write(self, made, pending, packed)
+        crash("has stored them", pending)
+        crash("is a round further", pending, later=1)
+
+    def crashing_seeds(self, title, pending):
+        found = seeds(self, title, pending)
+        crash("has the seeds", pending)
+        return found
+
+    SumStore.write, SecureSum._seeds = crashing_write, crashing_seeds
+
+
+def swapping_a_key(from_the_start):
+    """East is given another key for north, in a roster and a sum that fit together."""
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+    from fedminimax.sites import masks
+
+    call, forged = ClientProxy.call, X25519PrivateKey.generate().public_key().public_bytes_raw()
+    attempt, rosters = SecureSum._attempt, []
+
+    def noting(self, question, asked, members, roster):
+        rosters.append(roster)
+        return attempt(self, question, asked, members, roster)
+
+    def swapped(self, instruction, *arguments):
+        message = instruction.message
+        if self.name == "east" and (from_the_start or instruction.kind == "ask") and message.HasField("sum"):
+            message.ClearField("roster")
+            message.roster.extend(rosters[-1])
+            next(member for member in message.roster if member.name == "north").key = forged
+            message.sum.roster = masks.roster_digest(message.roster)
+        return call(self, instruction, *arguments)
+
+    SecureSum._attempt, ClientProxy.call = noting, swapped
+
+
+def claiming_that_west_dropped_out():
+    """Once it has the sum of all, the coordinator asks the same of the others alone."""
+    total = SecureSum.total
+
+    def twice(self, question):
+        found = total(self, question)
+        if question.title.endswith("(train)"):
+            self.store = None
+            total(self, replace(question, members=[name for name in question.weights if name != "west"]))
+            Path("isolated").touch()
+        return found
+
+    SecureSum.total = twice
+
+
+def weighing_east_alone():
+    total = SecureSum.total
+
+    def uneven(self, question):
+        return total(self, replace(question, weights=dict.fromkeys(question.weights, 1) | {"east": 10**6}))
+
+    SecureSum.total = uneven
+
+
+def expecting_tiny_replies():
+    secure_sum.FIRST_BOUND = 2.0**-40
