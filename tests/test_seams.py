@@ -13,7 +13,7 @@ BUILDERS = (
     *("runs/storage/resume.py", "runs/storage/saved.py", "inference/rows.py"),
     # They set up the two ends of a study, and send or show its settings.
     *(f"sites/coordinator/{name}.py" for name in ("serve", "preflight", "coordination")),
-    *("sites/terms.py", "sites/site/client.py", "sites/site/consent.py"),
+    *("sites/terms.py", "sites/site/client.py", "sites/site/consent.py", "sites/site/joining.py"),
 )
 
 
