@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +23,9 @@ HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("data", type=Path, help="holds heart/, with UCI's four processed.*.data files")
-    flags.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
+    flags.add_argument("--seeds", type=int, nargs="+", default=[21, 22])
     options = parse(flags, seeds=[21])
     tables = {name: as_in_flamby(options.data / f"heart/processed.{name}.data") for name in HOSPITALS}
-    torch.set_num_threads(1)
     more = {"rounds": 2} if options.quick else {}
     table(["Seed", "All test rows", "Mean over the hospitals"], (study(tables, seed, more) for seed in options.seeds))
 
@@ -43,7 +44,9 @@ def study(tables: dict[str, pl.DataFrame], seed: int, more: dict[str, int]) -> l
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name, rows in tables.items():
             rows.write_csv(f"{name}.csv")
-        federate(list(tables), {"split_column": "split", "seed": seed, **more}, ".csv")
+        # The study's processes are forks, and polars hangs in a fork of a process that has used it.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as fresh:
+            fresh.submit(federate, list(tables), {"split_column": "split", "seed": seed, **more}, ".csv").result()
         model, tests = load("run"), [rows.filter(split="test") for rows in tables.values()]
         right = [(model.predict(rows)["prediction"].cast(int) == rows["ill"]).to_numpy() for rows in tests]
     return [seed, float(np.concatenate(right).mean()), float(np.mean([each.mean() for each in right]))]

@@ -1,77 +1,94 @@
-"""Default settings on public tables, beside scikit-learn on the same split: python -m benchmarks.table_quality FOLDER
+"""Default settings on tables, beside scikit-learn on the same split: python -m benchmarks.table_quality FOLDER
 
-FOLDER holds heart/, and tables/ with the other files.
+FOLDER holds heart/, and tables/ with the other public files. --cards names a synthetic table of payments, with the
+columns bank and fraud. --recall compares the losses at a false-positive rate of 0.05.
 """
 
 import argparse
 import json
-import statistics
-import subprocess
-import sys
+import multiprocessing
 import tempfile
 import time
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
-from sklearn.neural_network import MLPClassifier
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
 
 from benchmarks.options import parse
-from fedminimax import Config
-from fedminimax.tasks.scoring import positive_classes
+from benchmarks.runs import table
+from fedminimax import Config, train
+from fedminimax.tasks.scoring import default_positive
 from fedminimax.training.build import read_data
+from fedminimax.training.references import references
 
-SEEDS = (0, 1, 2)
-TABLES = {
-    "tables/bank-full.csv": "--label y --positive yes --client-column job",
-    "tables/mammography.csv": "",
-    "tables/phishing.libsvm": "",
-    "tables/penguins_raw.csv": "--label Sex",
-    "heart": "--positive 1,2,3,4",
-}
+Settings = dict[str, Any]
+LOSSES = {"square": {}, "cross-entropy": {"task": "classify"}, "partial AUC": {"loss": "partial_auc"}}
 
 
-def federated(path: Path, flags: list[str], out: Path) -> tuple[float, float]:
-    """The test AUC, and the seconds that the whole command takes."""
+def tables_in(folder: Path, cards: Path | None) -> dict[str, Settings]:
+    files = folder / "tables"
+    found: dict[str, Settings] = {
+        "heart": {"dataset": folder / "heart", "positive": "1,2,3,4"},
+        "bank": {"dataset": files / "bank-full.csv", "client_column": "job"},
+        "mammography": {"dataset": files / "mammography.csv"},
+        "adult": {"dataset": files / "adult-train.csv.gz", "test_data": files / "adult-test.csv.gz"},
+        "phishing": {"dataset": files / "phishing.libsvm"},
+    }
+    return found | ({"cards": {"dataset": cards, "client_column": "bank"}} if cards else {})
+
+
+def federated(settings: Settings) -> list[float]:
+    """The test AUC, average precision and recall, and the seconds."""
+    torch.set_num_threads(1)
     start = time.perf_counter()
-    command = [sys.executable, "-m", "fedminimax", "--dataset", str(path), *flags, "--out", str(out), "--overwrite"]
-    subprocess.run([*command, "--baselines", "false"], stdout=subprocess.DEVNULL, check=True)
-    return json.loads((out / "report.json").read_text())["test"]["auc"], time.perf_counter() - start
+    with tempfile.TemporaryDirectory() as out:
+        train(Config(**settings, out=Path(out, "run"), baselines=False, charts=False, quiet=True))
+        test = json.loads(Path(out, "run/report.json").read_text())["test"]
+    return [test["auc"], test["average_precision"], test.get("recall_at_fpr", 0), time.perf_counter() - start]
 
 
-def pooled(config: Config, seeds: tuple[int, ...]) -> tuple[float, float]:
-    """scikit-learn's logistic regression and MLP, on the same encoded rows."""
-    data = read_data(config)
-    positive = positive_classes(data, config.positive)
+def pooled(settings: Settings) -> list[float]:
+    config = Config(**settings)
+    dataset = read_data(config)
+    with threadpool_limits(1):
+        return [x for _, *own in references(dataset, config.positive or default_positive(dataset), 0) for x in own]
 
-    def auc(model: LogisticRegression | MLPClassifier) -> float:
-        with warnings.catch_warnings(action="ignore"):  # A small table may not converge.
-            model.fit(data.train.values.numpy(), positive[data.train.labels].numpy())
-        return roc_auc_score(positive[data.test.labels], model.predict_proba(data.test.values.numpy())[:, 1])
 
-    # Early stopping needs more rows than the small tables have.
-    networks = (MLPClassifier((64,), early_stopping=len(data.train) > 20_000, random_state=seed) for seed in seeds)
-    return auc(LogisticRegression(max_iter=1000)), statistics.fmean(map(auc, networks))
+def quality(tables: dict[str, Settings], seeds: range, apply: Any) -> Iterator[list[object]]:
+    runs = [own | {"seed": seed} for own in tables.values() for seed in seeds]
+    ours = np.reshape(apply(federated, runs), (len(tables), len(seeds), -1))
+    for name, own, theirs in zip(tables, ours, apply(pooled, tables.values()), strict=True):
+        (auc, precision, _, _), aucs = own.mean(0).tolist(), own[:, 0]
+        cell = f"{auc:.3f} ({aucs.min():.3f} to {aucs.max():.3f})"
+        yield [name, cell, *theirs[::2], precision, *theirs[1::2], f"{own[:, 3].max():.0f}"]
+
+
+def recall(tables: dict[str, Settings], seeds: range, apply: Any) -> Iterator[list[object]]:
+    for name, own in tables.items():
+        runs = [own | loss | {"max_fpr": 0.05, "seed": seed} for loss in LOSSES.values() for seed in seeds]
+        recalls = np.reshape(apply(federated, runs), (len(LOSSES), len(seeds), -1))[..., 2]
+        yield [name, *(f"{each.mean():.3f} ± {each.std():.3f}" for each in recalls)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--cards", type=Path)
+    parser.add_argument("--recall", action="store_true")
     options = parse(parser)
-    tables, seeds = TABLES, SEEDS
+    tables, seeds = tables_in(options.folder, options.cards), range(21, 26 if options.recall else 24)
+    header = ["AUC: mean (range)", "Linear", "Trees", "Average precision", "Linear", "Trees", "Slowest, s"]
+    compare, header = (recall, list(LOSSES)) if options.recall else (quality, header)
     if options.quick:
-        tables, seeds = {"heart": f"{TABLES['heart']} --rounds 2 --charts no"}, SEEDS[:1]
-    print("| Table | Flags | Federated: mean (range) | Slowest, s | Pooled linear | Pooled MLP |\n|" + "---|" * 6)
-    with tempfile.TemporaryDirectory() as out:
-        for name, flags in tables.items():
-            path = options.folder / name
-            runs = [federated(path, [*flags.split(), "--seed", str(seed)], Path(out)) for seed in seeds]
-            aucs, seconds = zip(*runs, strict=True)
-            linear, network = pooled(Config.from_file(Path(out, "config.toml")), seeds)
-            ours = f"{statistics.fmean(aucs):.3f} ({min(aucs):.3f} to {max(aucs):.3f})"
-            cells = (f"`{Path(name).name}`", flags and f"`{flags}`", ours, f"{max(seconds):.0f}")
-            print("|", " | ".join(cells), f"| {linear:.3f} | {network:.3f} |", flush=True)
+        quick = {"heart": tables["heart"] | {"rounds": 2}}
+        table(["Table", *header], compare(quick, seeds[:1], lambda function, runs: list(map(function, runs))))
+        return
+    chosen = {name: own for name, own in tables.items() if name in ("bank", "cards") or not options.recall}
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        table(["Table", *header], compare(chosen, seeds, lambda function, runs: pool.map(function, runs, 1)))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def write_table(path: Path, rows: int) -> None:
 
 def measure(path: Path, rounds: int) -> tuple[float, float, float]:
     """Seconds to read, seconds for a whole run with its own reading, and peak GB."""
-    config = Config(dataset=str(path), client_column="site", rounds=rounds, out=path.with_suffix(""))
+    config = Config(dataset=str(path), client_column="site", model="mlp", rounds=rounds, out=path.with_suffix(""))
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         train(config)

@@ -40,7 +40,7 @@ SHORTCUTS = {
     r"score .*timm/": "--score-samples 10",
     r"--task robust": "--rounds 1 --local-steps 1 --charts no",
     r"--task gan": "--rounds 1 --local-steps 1 --score-samples 100",
-    r"fedminimax (check|download|partition|sample|score|predict|export|report|invite)": "",
+    r"fedminimax (card|check|download|partition|sample|score|predict|export|report|invite)": "",
     r"": "--rounds 2 --charts no",
 }
 # These need a process of their own.

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `predict`, `evaluate`, `export`, `sample` and `score`."""
+"""The commands that use a trained model: `predict`, `evaluate`, `card`, `export`, `sample` and `score`."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,9 @@ from typing import Any
 from fedminimax.cli.flags import Parser, config_from, path
 from fedminimax.config import Config, values
 from fedminimax.config.settings import NEW_ROW_SETTINGS
+from fedminimax.utils.files import result_file
 from fedminimax.utils.meter import warn
-from fedminimax.utils.outputs import check_apart
+from fedminimax.utils.outputs import check_apart, check_replaceable, head
 from fedminimax.utils.text import counted
 
 PREDICT = """\
@@ -19,6 +20,7 @@ EVALUATE = """\
 Judge a trained classifier on labelled rows, overall and by subgroup: AUC, sensitivity at a given
 specificity and PPV, each with an interval that resamples --group-column, and a calibration plot.
 --label, --positive, --group-column and --image-column are the run's unless you give them."""
+CARD = "Write one HTML page about a finished model, to hand to a reviewer. It needs no other file."
 EXPORT = "Write a trained classifier or generator, with its preprocessing, as one ONNX file."
 SAMPLE = "Draw images from a finished GAN. A conditional one goes through its classes in turn."
 SCORE = """\
@@ -45,6 +47,7 @@ def predict(words: list[str]) -> None:
     flags.add("run", "RUN", RUN, path)
     flags.add("file", "FILE", "a table, a LIBSVM file, a CAN log, an .npz or a folder of images", path)
     flags.add("--client", "NAME", CLIENT)
+    flags.add("--reasons", "N", "add the N columns that most moved each row's score", values.whole(1, 100))
     flags.add("--out", "PATH", "the CSV file to write", path, "scores.csv")
     flags.add_settings([*NEW_ROW_SETTINGS, "device"])
     own, given = flags.read(words)
@@ -59,7 +62,7 @@ def predict(words: list[str]) -> None:
     check_target(out, ".csv", [own.file, *training_data(model)])
     check_predictions(out)
     reading = _reading(config)
-    table, warnings = predictions(model, own.file, reading)
+    table, warnings = predictions(model, own.file, reading, own.reasons or 0)
     check_predictions(out, table.columns)
     for warning in warnings:
         warn(warning)
@@ -102,6 +105,24 @@ def evaluate(words: list[str]) -> None:
     print(evaluating.describe(evaluation))
     evaluating.write(evaluation, outputs)
     print(f"Wrote {', '.join(evaluating.FILES)} to {out}")
+
+
+def card(words: list[str]) -> None:
+    flags = Parser("card RUN [--evaluation DIR] [--out card.html]", CARD)
+    flags.add("run", "RUN", "the run's folder", path)
+    flags.add("--evaluation", "DIR", "what `evaluate` wrote, for subgroups and the columns that matter", path)
+    flags.add("--out", "PATH", "the file to write", path, "card.html")
+    own, _ = flags.read(words)
+
+    from fedminimax.inference.card import OPENING, page
+    from fedminimax.inference.writing import check_target
+
+    check_target(own.out, ".html")
+    check_replaceable(own.out, "card", lambda path: head(path, len(OPENING)) == OPENING.encode())
+    content = page(own.run, own.evaluation)
+    with result_file(own.out) as file:
+        file.write(content.encode())
+    print(f"Wrote {own.out}")
 
 
 def export(words: list[str]) -> None:

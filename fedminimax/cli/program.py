@@ -42,6 +42,7 @@ COMMANDS = {
     "score": ("inference:score", "FID and its kin between runs, folders or datasets"),
     "predict": ("inference:predict", "score a file's rows with a trained model"),
     "evaluate": ("inference:evaluate", "judge a trained model on labelled rows, also by subgroup"),
+    "card": ("inference:card", "one HTML page about a finished model, for a reviewer"),
     "export": ("inference:export", "save a trained model, with its preprocessing, as ONNX"),
     "invite": ("sites:invite", "make invitations for real sites, or revoke them"),
     "serve": ("sites:serve", "coordinate training across the invited sites"),

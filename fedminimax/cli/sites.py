@@ -109,7 +109,9 @@ def join(words: list[str]) -> None:
     flags.add("--roster", "FINGERPRINT", "refuse any other sites or keys than this stands for", _fingerprint)
     flags.add("--fewest-sites", "N", "refuse a sum over fewer sites [3]", values.whole(3))
     flags.add_switch("--share-figures", "under masks, let the coordinator see this site's own scores")
-    flags.add("--total-epsilon", "X", "the most that this data spends in all studies [one's ε]", values.positive_number)
+    flags.add(
+        "--total-epsilon", "NUMBER", "the most that this data spends in all studies [one's ε]", values.positive_number
+    )
     flags.add("--state-dir", "DIR", "for the site's keys and its data's ε [~/.local/state/fedminimax]", path)
     for name, help in JOIN_FLAGS.items():
         flags.add_argument(flag(name), metavar=metavar(name), help=help)

@@ -7,7 +7,6 @@ from fedminimax.cli import cdma_flags
 from fedminimax.cli.flags import Parser, config_from, is_leader, metavar
 from fedminimax.cli.program import COMMANDS
 from fedminimax.config import Config, stored
-from fedminimax.config.catalog import TASKS
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import flag
@@ -22,7 +21,7 @@ EXAMPLES = (
     "torchrun --nproc_per_node=8 -m fedminimax --dataset mnist --rounds 100",
 )
 USUAL_SETTINGS = {
-    "task": ", ".join(TASKS.names),
+    "task": "auc, gan, classify, or another of `list tasks`",
     "algorithm": "one of `fedminimax list algorithms`, or file.py:Class",
     "dataset": "a built-in one, a table, an .npz or a folder of images",
     "model": "one of `fedminimax list models`, or file.py:name",

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedminimax.compute.backbone import Backbone, frozen_backbone
@@ -103,6 +105,13 @@ class Engine:
     def least_bytes_of(self, batch_size: int) -> int:
         """What a client's batch takes. A layer's output has been counted twice if the next layer also keeps it."""
         return batch_size * self._bytes_per_sample // 2
+
+    @cached_property
+    def positive_rows(self) -> NDArray[np.bool_] | None:
+        """Of the training rows, where the task has one label with two sides."""
+        task = self.game.task
+        is_positive: Tensor | None = getattr(task, "is_positive", None)
+        return None if is_positive is None else is_positive[task.dataset.train.labels].cpu().numpy()
 
     def measure(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         """Each client's field on its batch. `z` and `buffers` have a row for each client, and are left unchanged."""

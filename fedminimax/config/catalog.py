@@ -87,6 +87,7 @@ TASKS = Catalog(
     ("gan", "gan:Gan", "a generative adversarial network, scored by FID and Inception Score"),
     ("robust", "robust:Robust", "a classifier against a perturbation of its inputs"),
     ("fair", "fair:Fair", "a classifier for its worst class, client or subgroup"),
+    ("constrained", "constrained:Constrained", "a classifier under limits on its rates, overall or by group"),
     ("classify", "classify:Classify", "plain classification: a game with no dual player"),
     ("regress", "regress:Regress", "regression on real-valued targets, with no dual player"),
     ("saddle", "saddle:Saddle", "a synthetic quadratic game whose solution is known"),
@@ -118,6 +119,11 @@ SOURCES = Catalog("kind of data", "data", *_ARRAYS, *_FITTED)
 TABULAR = tuple(name for name, *_ in _FITTED)
 _CLASSIFIERS = (
     ("linear", "classifiers:linear", "one dense layer"),
+    (
+        "table-net",
+        "tabular:table_net",
+        "an embedding of each number, then dense layers; arguments: hidden=64, knots=24",
+    ),
     ("mlp", "classifiers:mlp", "dense layers with ReLU; arguments: hidden=200,200"),
     ("lenet", "classifiers:lenet", "two convolutions and three dense layers; arguments: last_relu=false"),
     ("strided-cnn", "classifiers:strided_cnn", "two strided convolutions and two dense layers, for --threat pgd"),

@@ -30,7 +30,8 @@ from fedminimax.config.values import (
 from fedminimax.errors import InputError
 
 GAN_LOSSES = ("non_saturating", "relativistic", "hinge", "wgan_gp")
-LOSSES = ("auc_square", "auc_margin", "cross_entropy", "squared_error", "huber", *GAN_LOSSES)
+LOSSES = ("auc_square", "auc_margin", "partial_auc", "cross_entropy", "squared_error", "huber", *GAN_LOSSES)
+CONSTRAINTS = ("equal_opportunity", "equalised_odds", "demographic_parity", "false_positive_rate")
 RECIPES = ("tuned", "published", "cdma-paper", "cdma-code", "guerraoui", "codasca-cifar")
 MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
@@ -130,6 +131,9 @@ class Config:
     perturbation_penalty: float = what(
         0.001, number(0, 0.5), "shared: λ, the cost of perturbing the input", "task", when=equals("threat", "shared")
     )
+    constraint: str = what(CONSTRAINTS[0], one_of(*CONSTRAINTS), f"constrained: {', '.join(CONSTRAINTS)}", "task")
+    protected: str = what("", values.optional_text, "constrained: the column of the groups, which is no input", "task")
+    slack: float = what(0.02, number(0, 1), "constrained: how far a group's rate may be from that of all", "task")
     fair_groups: str = what("classes", values.groups, "fair: classes, clients, or a table's column", "task")
     quantize: str = what("none", one_of("none", "int8"), "int8 trains for export with 8-bit weights", "task")
     ema: float = what(0, number(0, 0.99999), "evaluate and save a moving average of the model with this decay a round")
@@ -172,6 +176,7 @@ class Config:
     client_column: str = table("", values.optional_text, "each of its values is a client")
     group_column: str = table("", values.optional_text, "rows that share its value stay in one split, fold and client")
     split_column: str = table("", values.optional_text, "says train, validation or test for each row")
+    time_column: str = table("", values.optional_text, "dates or numbers: the latest rows validate and test")
     image_column: str = table("", values.optional_text, "holds the path of each row's image, which the model sees")
     image_root: str = table(
         "", values.optional_file, "where those paths start (default: the table's folder)", when=on("image_column")
@@ -192,6 +197,10 @@ class Config:
     standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=IS_LIBSVM)
 
     validation_share: float = judging(0, number(0, 0.9), "the share of the training rows held out to validate", "task")
+    max_fpr: float = judging(
+        0, number(0, 0.999), "choose the model and its threshold by recall at this false-positive rate", "task"
+    )
+    choose_by: str = judging("task", one_of("task", "average_precision"), "task's metric, or average_precision", "task")
     patience: int = judging(0, whole(0), "stop after this many evaluations with no new best; 0 is off", fixed=False)
     folds: int | str = judging(0, values.folds, "cross-validate in this many folds; clients leaves each out", "task")
     fold: int = judging(0, whole(0, 1000), "run only this fold, counted from 1", "task")
@@ -215,6 +224,9 @@ class Config:
     rounds: int = steps(200, whole(0), "communication rounds", fixed=False)
     local_steps: int | str = steps(12, count_or_range, "steps that a client takes each round; 2:20 draws them")
     local_epochs: int = steps(0, whole(0, 10_000), "passes over a client's rows each round, instead of --local-steps")
+    positive_share: float = steps(
+        0, number(0, 0.9), "the least share of positives in a batch, which are then weighed down; 0 is off"
+    )
     batch_size: int = steps(10, whole(1), "samples a step; a smaller client uses all its samples")
     primal_lr: float | str = steps(AUTO, or_auto(positive_number), "the primal player's local rate, or auto")
     dual_lr: float | str = steps(AUTO, or_auto(number()), "the dual player's, or auto; 0 holds it still", "task")
@@ -366,6 +378,8 @@ class Config:
         return result
 
     def _check_combinations(self) -> None:
+        if self.time_column and (self.split_column or self.test_data or self.folds):
+            raise InputError("--time-column splits the rows. Leave --split-column, --test-data and --folds out.")
         if self.folds == 1:
             raise InputError("--folds 1 leaves nothing to train on. Give 2 or more.")
         if "fold" in self.given and not self.fold:

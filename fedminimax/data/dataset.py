@@ -28,6 +28,10 @@ WEIGHT, TARGET = "weight", "target"
 UNLABELLED = -1
 # A token becomes so many values in a network, at the least.
 VALUES_OF_A_TOKEN = 32
+# The fields that --time-column gives: a number, or seconds since 1970.
+TIME, DATE = "time of the row", "date of the row"
+# Parts a group's name from a label, where a subgroup is a pair of those. No group's name has it.
+CELL = "\t"
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ class ColumnSpec(Spec):
     task: str
     task_kind: str
     fair_groups: str
+    protected: str
+    time_column: str
 
     @property
     def may_be_real(self) -> bool:
@@ -59,7 +61,7 @@ class ColumnSpec(Spec):
     @property
     def has_sides(self) -> bool:
         """Whether the classes are divided into positive and negative."""
-        return self.task_kind == "auc" or bool(self.positive)
+        return self.task_kind in ("auc", "constrained") or bool(self.positive)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Buffers, Measurement
 from fedminimax.config.specs import Spec
 from fedminimax.data import Partition
-from fedminimax.data.dataset import Indices
+from fedminimax.data.dataset import WEIGHT, Indices
 from fedminimax.data.images.augment import crop_and_flip
 from fedminimax.errors import InputError
 from fedminimax.federation.auto_rate import LOAD, START_LOSS, Overshoot
@@ -24,7 +24,7 @@ from fedminimax.federation.grouping import size_classes
 from fedminimax.federation.local_optimiser import LocalOptimiser, OptimiserSpec, RateSchedule
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
-from fedminimax.federation.sampling import Sampling, batch_rows, hostile_clients
+from fedminimax.federation.sampling import Sampling, batch_rows, enriched_rows, hostile_clients
 from fedminimax.tasks import Batch
 from fedminimax.tasks.task import Origin, Padding, logged
 from fedminimax.utils.inputs import in_precision
@@ -38,6 +38,7 @@ VALUES_PER_FETCH = 1 << 19
 class ClientSpec(Spec):
     seed: int
     batch_size: int
+    positive_share: float
     augment: bool
     sampling: Sampling
     schedule: RateSchedule
@@ -248,13 +249,20 @@ class Clients:
         spec, steps = self._spec, int(counts[0])
         sizes = [min(spec.batch_size, len(rows)) for rows in self._rows]
         plan = np.zeros((steps, len(self), max(sizes, default=spec.batch_size)), dtype=np.int64)
+        weights = np.ones(plan.shape[1:])
         is_taken = np.arange(steps)[:, None] < counts[: len(self)]
         for index, (client, rows, size) in enumerate(zip(self._ids, self._rows, sizes, strict=True)):
             own = int(counts[index])
-            plan[:own, index, :size] = batch_rows(rows, own, size, spec.seed, (self._request.round, phase, client))
+            place, positive = (self._request.round, phase, client), self._too_rare(rows, size)
+            if positive is None:
+                plan[:own, index, :size] = batch_rows(rows, own, size, spec.seed, place)
+            else:
+                drawn = enriched_rows(rows, positive, spec.positive_share, own, size, spec.seed, place)
+                plan[:own, index, :size], weights[index, :size] = drawn
             if size < plan.shape[2]:
                 plan[:, index, size:] = rows[0]
         padding, stepping = self._padding(np.array(sizes)), is_taken.sum(1).tolist()
+        reweighed = None if (weights == 1).all() else upload(weights, self.game.task.device, self.game.dtype)
         taken, of_step, start = self._planned(plan[is_taken]), is_taken.nonzero()[0].tolist(), 0
         # Small batches are fetched several steps at a time.
         at_a_time = max(1, VALUES_PER_FETCH // max(1, math.prod((*plan.shape[1:], *self._train.shape))))
@@ -265,7 +273,19 @@ class Clients:
             each_step = zip(lengths, *(each.split_with_sizes(lengths) for each in fetched), strict=True)
             for step, (count, inputs, places) in enumerate(each_step, first):
                 own_padding = padding and Padding(padding.weights[:count], sum(sizes[:count]))
-                yield self._batch(inputs, places, self._ids[:count], phase, step, padding=own_padding)
+                batch = self._batch(inputs, places, self._ids[:count], phase, step, padding=own_padding)
+                if reweighed is not None:
+                    batch = replace(
+                        batch, fields={**batch.fields, WEIGHT: batch.fields.get(WEIGHT, 1) * reweighed[:count]}
+                    )
+                yield batch
+
+    def _too_rare(self, rows: Indices, batch_size: int) -> NDArray[np.bool_] | None:
+        """Which of a client's rows are positive, if it has some, but fewer than --positive-share wants in a batch."""
+        share = self._spec.positive_share
+        if not share or not 2 <= batch_size < len(rows) or (marks := self._engine.positive_rows) is None:
+            return None
+        return positive if 0 < (positive := marks[rows]).mean() < share else None
 
     def _of_stepping(self, z: Tensor, batch: Batch) -> Tensor:
         rows = z.expand(len(self), -1)

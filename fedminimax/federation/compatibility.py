@@ -126,6 +126,22 @@ OF_SETTINGS = (
     _by_exact_rows(
         "`--task regress`", lambda task_kind: task_kind == "regress", "--task regress scales by the exact targets"
     ),
+    _by_exact_rows(
+        "`--task constrained`",
+        lambda task_kind: task_kind == "constrained",
+        "--task constrained goes by the exact counts of each group's labels",
+    ),
+    _by_exact_rows(
+        "`--max-fpr`, `--choose-by`",
+        lambda max_fpr, choose_by: max_fpr or choose_by != "task",
+        "--max-fpr and --choose-by go by the exact validation scores",
+    ),
+    _by_exact_rows("`--time-column`", "time_column", "--time-column lets one row move others between the splits"),
+    _not_private(
+        "`--positive-share`",
+        "positive_share",
+        "--positive-share draws some rows more often, which --dp does not account for. Give --positive-share 0.",
+    ),
     _by_exact_rows("`--metrics`", "metrics", "--metrics are exact figures"),
     Feature(
         "`--personal`, `--fine-tune-steps`",

@@ -123,6 +123,23 @@ def hostile_clients(spec: Sampling) -> Indices:
     return stream(spec.seed, "hostile clients").choice(spec.clients, spec.byzantine, replace=False)
 
 
+def enriched_rows(
+    rows: Indices,
+    positive: NDArray[np.bool_],
+    share: float,
+    steps: int,
+    size: int,
+    seed: int,
+    place: tuple[int, str, int],
+) -> tuple[Indices, Floats]:
+    """Batches that start with this share of positives, and the weight of each place that keeps the mean unbiased."""
+    count, usual = min(math.ceil(share * size), size - 1), positive.mean()
+    rng = stream(seed, "batches", *place)
+    sides = rng.choice(rows[positive], (steps, count)), rng.choice(rows[~positive], (steps, size - count))
+    weights = np.repeat([usual * size / count, (1 - usual) * size / (size - count)], [count, size - count])
+    return np.concatenate(sides, axis=1), weights
+
+
 def batch_rows(rows: Indices, steps: int, batch_size: int, seed: int, place: tuple[int, str, int]) -> Indices:
     """A client's batches at (round, phase, client): [steps, batch_size].
 

@@ -153,7 +153,7 @@ def labels_in(
     # A network trained on cross-entropy gives probabilities by itself.
     usual = (
         Decision()
-        if model.settings.get("base_task", model.settings["task"]) in ("classify", "robust", "fair")
+        if model.settings.get("base_task", model.settings["task"]) in ("classify", "robust", "fair", "constrained")
         else None
     )
     return {

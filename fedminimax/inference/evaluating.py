@@ -25,6 +25,7 @@ from fedminimax.data.tabular.splits import groups_in
 from fedminimax.data.tabular.table import find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
+from fedminimax.inference import explaining
 from fedminimax.inference.cases import Choice, column_of_run, labels_in, scores_of, subgroups
 from fedminimax.inference.predicting import outputs_of
 from fedminimax.inference.rows import read_rows, rows_for
@@ -32,6 +33,7 @@ from fedminimax.inference.writing import as_csv
 from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
 from fedminimax.runs.logging import summary
 from fedminimax.runs.storage.saved import SavedModel
+from fedminimax.tasks.scoring import logit
 from fedminimax.utils.outputs import Outputs, check_apart, head, is_chart
 from fedminimax.utils.text import as_typed, counted, quoted, shown, some
 
@@ -42,6 +44,7 @@ ALL = "(all)"
 FEWEST_GROUPS = 30
 FILES = ("evaluation.csv", "evaluation.json", "calibration.png")
 MOST_PANELS, PANELS_A_ROW = 20, 4
+MOST_COLUMNS_SHOWN = 10
 
 Evaluation = Mapping[str, Any]
 
@@ -109,6 +112,13 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         "seed": question.seed,
         "figures": [{key: None if _is_nan(value) else value for key, value in each.items()} for each in records],
         "calibration": {name: _curve(label) for name, label in labels.items()},
+        "importance": explaining.importances(
+            explaining.inputs_by_column(model),
+            lambda inputs: logit(outputs_of(model.network, inputs)),
+            rows.values,
+            next(iter(labels.values())),
+            question.seed,
+        ),
         "warnings": list(dict.fromkeys(warnings)),
     }
 
@@ -228,6 +238,8 @@ def describe(evaluation: Evaluation) -> str:
         if "ppv" in columns
         else "No PPV: the run had too few validation rows to choose a threshold.",
     ]
+    if first := list(evaluation["importance"].items())[:MOST_COLUMNS_SHOWN]:
+        lines.append(summary.table(["column", "AUC lost if it is shuffled"], first))
     if evaluation["against"]:
         lines.append(f"The difference is this run's AUC minus that of {Path(evaluation['against']).parent}, paired.")
     return "\n".join(lines)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedminimax.data import Samples
 from fedminimax.errors import InputError
+from fedminimax.inference import explaining
 from fedminimax.inference.cases import positive_labels
 from fedminimax.inference.rows import read_rows, rows_for
 from fedminimax.runs.storage.saved import SavedDecision, SavedModel
@@ -70,7 +71,9 @@ def clear_of(names: list[str], ours: list[str]) -> dict[str, str]:
     return renamed
 
 
-def predictions(model: SavedModel, path: Path | Any, reading: Mapping[str, Any]) -> tuple[pl.DataFrame, list[str]]:
+def predictions(
+    model: SavedModel, path: Path | Any, reading: Mapping[str, Any], reasons: int = 0
+) -> tuple[pl.DataFrame, list[str]]:
     """The input's own columns and then the model's, and any warnings. `path` may be the rows themselves."""
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax sample`.")
@@ -80,6 +83,7 @@ def predictions(model: SavedModel, path: Path | Any, reading: Mapping[str, Any])
         raise InputError(f"{path} has no rows. Give a file with at least one.")
     outputs = outputs_of(model.network.eval(), rows.values)
     columns = _columns(model, outputs)
+    columns = explaining.reasons(model, rows.values, reasons).hstack(columns) if reasons else columns
     columns = columns if rows.samples is None else columns[rows.samples]
     renamed = clear_of(rows.cells.columns, columns.columns)
     warnings = [*rows.warnings, *(f"the input's column {old!r} is written as {new!r}." for old, new in renamed.items())]

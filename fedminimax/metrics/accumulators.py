@@ -3,6 +3,7 @@
 The figures do not depend on how the rows were parted, so one process and many sites report through the same code.
 """
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,8 @@ from fedminimax.metrics.binary import (
 )
 
 Figures = dict[str, Any]
+
+FEWEST_FOR_CURVES = 100
 
 
 @dataclass
@@ -64,8 +67,27 @@ class BinaryScores:
     def roc(self) -> Roc:
         return roc_curve(self.logits, self.positive)
 
-    def fitted(self) -> Decision | None:
-        return Decision.fitted(self.logits, self.positive) if has_both(self.positive) else None
+    def recall_at(self, max_fpr: float) -> float:
+        return float(self.roc().sensitivity_at(1 - max_fpr)) if has_both(self.positive) else math.nan
+
+    def curves(self, decision: Decision | None) -> Figures:
+        """Some points of the ROC curve, and the mean probability and positive share of each tenth of the rows."""
+        if len(self.positive) < FEWEST_FOR_CURVES or not has_both(self.positive):
+            return {}
+        roc, rates = self.roc(), np.linspace(0, 1, 21) ** 2
+        found = {"roc": [[round(rate, 4), float(roc.sensitivity_at(1 - rate))] for rate in rates.tolist()]}
+        if decision:
+            tenths, probability = (
+                np.array_split(self.logits.argsort(kind="stable"), 10),
+                decision.probability(self.logits),
+            )
+            found["calibration"] = [
+                [float(probability[each].mean()), float(self.positive[each].mean())] for each in tenths
+            ]
+        return {"curves": found}
+
+    def fitted(self, max_fpr: float = 0) -> Decision | None:
+        return Decision.fitted(self.logits, self.positive, max_fpr) if has_both(self.positive) else None
 
 
 class Standing(NamedTuple):

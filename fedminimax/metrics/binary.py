@@ -93,6 +93,12 @@ def logit_interval(share: float, half_width: float) -> tuple[float, float]:
     return min(low, share), max(high, share)  # The way there and back rounds, which shows where the width is 0.
 
 
+def wilson_interval(hits: int, rows: int) -> tuple[float, float]:
+    """The 95% interval of a share."""
+    centre, half = hits + Z_95**2 / 2, Z_95 * math.sqrt(hits * (rows - hits) / rows + Z_95**2 / 4)
+    return max(0, (centre - half) / (rows + Z_95**2)), min(1, (centre + half) / (rows + Z_95**2))
+
+
 def average_precision(scores: Scores, positive: Flags) -> float:
     _, called, hits = _at_each_threshold(scores, positive)
     return float((np.diff(hits, prepend=0) * hits / called).sum() / hits[-1])
@@ -106,11 +112,13 @@ class Decision(NamedTuple):
     threshold: float = 0.5
 
     @classmethod
-    def fitted(cls, logits: Scores, positive: Flags) -> "Decision":
-        """Platt's scaling, and the threshold with the highest F1."""
+    def fitted(cls, logits: Scores, positive: Flags, max_fpr: float = 0) -> "Decision":
+        """Platt's scaling, and the threshold with the highest F1, or the lowest that keeps within `max_fpr`."""
         calibrated = cls(*_platt(logits, positive))
         cuts, called, hits = _at_each_threshold(calibrated.probability(logits), positive)
         best = int((hits / (called + hits[-1])).argmax())
+        if max_fpr and (best := int((called - hits <= max_fpr * (~positive).sum() + 1e-9).sum()) - 1) < 0:
+            return calibrated._replace(threshold=float(cuts[0] + 1) / 2)
         return calibrated._replace(threshold=float(cuts[best] + np.append(cuts, 0)[best + 1]) / 2)
 
     def probability(self, logits: Scores) -> Scores:

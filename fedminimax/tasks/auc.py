@@ -10,6 +10,11 @@ its own a, b, α and p.
 
 The papers' score is the sigmoid of the network's logit, which leaves a saturated network no gradient to come back with.
 So by default s is a quarter of the logit itself, and a, b and α are bounded and step at a rate of their own.
+
+The partial AUC (Shao, Xu, Yang, Bao, Huang, NeurIPS 2022) counts only the share β of the negatives that score highest.
+With s the sigmoid, r a softplus and γ in the place of α, minimise also over t the mean of
+
+    [pos]/p·((s−a)² − 2(1+γ)s) + [neg]/(1−p)·(t + r((s−b)² + 2(1+γ)s − t)/β) − γ²
 """
 
 import itertools
@@ -19,6 +24,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import weighs_rows_alike
@@ -32,12 +38,14 @@ from fedminimax.metrics.binary import roc_curve
 from fedminimax.tasks.multilabel import masked_mean
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
-from fedminimax.tasks.two_classes import TwoClasses
+from fedminimax.tasks.two_classes import SETTINGS_OF_SIDES, TwoClasses
+
+USUAL_BETA, SHARPNESS = 0.3, 2
 
 
 class Auc(TwoClasses):
     settings = (
-        *(*LEARNING_SETTINGS, "positive", "imratio", "dual_lr", "quantize"),
+        *(*LEARNING_SETTINGS, *SETTINGS_OF_SIDES, "dual_lr", "quantize"),
         *("loss", "margin", "score", "prevalence", "score_start"),
     )
     p: float | Tensor
@@ -56,8 +64,10 @@ class Auc(TwoClasses):
             labels = ",".join(map(str, self.config.positive))
             self.summary = f"positive label {labels}{reason}: {self.p:.1%} of the training rows"
             self._check_sides(self.is_positive)
-        if not config.loss.startswith("auc_"):
-            self.warnings.append(f"--loss {config.loss} is ignored: --task auc has auc_square and auc_margin.")
+        if "auc" not in config.loss:
+            self.warnings.append(
+                f"--loss {config.loss} is ignored: --task auc has auc_square, auc_margin and partial_auc."
+            )
         self.margin = config.margin if self.config.loss == "auc_margin" else None
         self.summary += f", margin {self.margin:g}" if self.margin else ""
         self.model = self.classifier(outputs=len(self.multilabel) if self.multilabel else 2)
@@ -67,6 +77,16 @@ class Auc(TwoClasses):
         self.dual = {"alpha": self.alpha}
         self.is_squashed = config.score == "sigmoid"
         self.at_dual_rate = () if self.is_squashed else ("a", "b")
+        # β, the false-positive rate up to which the curve counts.
+        self.beta = (config.max_fpr or USUAL_BETA) if config.loss == "partial_auc" else None
+        if self.beta:
+            if self.multilabel:
+                raise InputError("--loss partial_auc takes one label, and there are several. Name one.")
+            self.t = nn.Parameter(torch.ones(1))
+            for mean in (self.a, self.b):
+                nn.init.constant_(mean, 0.5)
+            self.primal, self.at_dual_rate = {**self.primal, "t": self.t}, ("a", "b", "t")
+            self.summary += f", up to a false-positive rate of {self.beta:g}"
 
     def defaults(self, config: Config, dataset: Dataset) -> dict[str, Any]:
         if config.positive or dataset.multilabel:
@@ -87,13 +107,15 @@ class Auc(TwoClasses):
             shares = torch.from_numpy(mean_shares).to(self.device)
             self.p = self.multilabel.shares_under(shares) if self.multilabel else shares[self.is_positive].sum().item()
         gain = float(torch.as_tensor(self.p * (1 - self.p)).mean()) * (self.margin or 1) ** 2
-        self.loss_scale = LossScale(gain, gain)
+        self.loss_scale = LossScale(gain, gain) if not self.beta else LossScale(1, 1)
 
     def dual_rate(self, primal_rate: float) -> float:
         """The curvature in a, b and α is at most 2, whatever the network and the data.
 
         Faster, a and b would follow a one-class client's own scores within a round, and take its gradient away.
         """
+        if self.beta:  # That in b and t grows as 1/β.
+            return min(0.03, self.beta / 5)
         return 0.1 if self.is_squashed else 0.03
 
     def _check_sides(self, is_positive: Tensor) -> None:
@@ -107,13 +129,16 @@ class Auc(TwoClasses):
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)
-        return Losses(self._loss_of(outputs, batch.labels, point["a"], point["b"], point["alpha"]))
+        scalars = ("a", "b", "alpha", "t") if self.beta else ("a", "b", "alpha")
+        return Losses(self._loss_of(outputs, batch.labels, *(point[name] for name in scalars)))
 
     def _loss_of(self, outputs: Tensor, labels: Tensor, *scalars: Tensor) -> Tensor:
         if self.multilabel:
             scores, marks = self._score(self.multilabel.logits(outputs)), self.multilabel.marks[labels]
             return masked_mean(self._loss(scores, marks == 1, *(each.unsqueeze(-2) for each in scalars)), marks)
         assert self.is_positive is not None
+        if self.beta:
+            return self._partial_loss(logit(outputs).sigmoid(), self.is_positive[labels], *scalars)
         return self._loss(self._score(logit(outputs)), self.is_positive[labels], *scalars)
 
     def _score(self, logits: Tensor) -> Tensor:
@@ -126,11 +151,22 @@ class Auc(TwoClasses):
         gap = 2 * alpha * (p * (1 - p) * self.margin + signed * s) if self.margin else (1 + alpha) * (2 * signed * s)
         return spread + gap - p * (1 - p) * alpha.square()
 
+    def _partial_loss(self, s: Tensor, positive: Tensor, a: Tensor, b: Tensor, gamma: Tensor, t: Tensor) -> Tensor:
+        assert self.beta is not None
+        of_positive = (s - a).square() - 2 * (1 + gamma) * s
+        of_negative = t + softplus((s - b).square() + 2 * (1 + gamma) * s - t, SHARPNESS) / self.beta
+        return torch.where(positive, of_positive / self.p, of_negative / (1 - self.p)) - gamma.square()
+
     @property
     def is_constrained(self) -> bool:
-        return self.margin is not None or not self.is_squashed
+        return bool(self.margin or self.beta) or not self.is_squashed
 
     def project(self, variables: Mapping[str, Tensor]) -> None:
+        if self.beta:
+            for name, highest in (("a", 1), ("b", 1), ("t", 5)):
+                variables[name].clamp_(0, highest)
+            variables["alpha"].clamp_(min=variables["b"] - 1).clamp_(max=1)
+            return
         if self.is_squashed:
             variables["alpha"].clamp_(min=0)
             return
@@ -142,7 +178,11 @@ class Auc(TwoClasses):
 
     def evaluate(self, samples: Samples) -> Evaluation:
         outputs = self.outputs(self.model, samples)
-        test_loss = self._loss_of(outputs, samples.labels, self.a, self.b, self.alpha).mean().item()
+        test_loss = (
+            self._loss_of(outputs, samples.labels, self.a, self.b, self.alpha, *[self.t] if self.beta else [])
+            .mean()
+            .item()
+        )
         if self.multilabel:
             aucs, undefined = self.multilabel.evaluate(outputs, samples)
             return Evaluation(aucs | {"test_loss": test_loss}, collapse=constant_outputs(outputs), undefined=undefined)

@@ -18,12 +18,12 @@ from fedminimax.tasks import shortfalls
 from fedminimax.tasks.multilabel import Loss
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
-from fedminimax.tasks.two_classes import TwoClasses
+from fedminimax.tasks.two_classes import SETTINGS_OF_SIDES, TwoClasses
 
 
 class Classify(TwoClasses):
-    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "positive", "imratio", "loss", "quantize")
-    loss_names = ("cross_entropy", "squared_error")
+    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, *SETTINGS_OF_SIDES, "loss", "quantize")
+    loss_names: ClassVar[tuple[str, ...]] = ("cross_entropy", "squared_error")
     uncalibrated = Decision()
     # The accuracy that must beat always saying the commonest class.
     accuracy_metric: ClassVar[str] = "accuracy"
@@ -98,13 +98,13 @@ class Classify(TwoClasses):
     def majority_share(self, samples: Samples) -> float:
         return int(self.target_of.bincount(samples.class_counts(len(self.target_of))).max()) / len(samples)
 
-    def merit(self, evaluation: Evaluation) -> float:
+    def own_merit(self, evaluation: Evaluation) -> float:
         # Where positives are rare, accuracy sits at the majority's share while the model learns.
         by_loss = self.is_positive is not None and not self.dual
-        return -evaluation.metrics.get("val_loss", math.nan) if by_loss else super().merit(evaluation)
+        return -evaluation.metrics.get("val_loss", math.nan) if by_loss else super().own_merit(evaluation)
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
-        if "test" in report and not self.dual and not self.multilabel:  # As in `merit`, accuracy alone says little.
+        if "test" in report and not self.dual and not self.multilabel:  # As in `own_merit`, accuracy alone says little.
             # A model that overfits has a higher loss than it began with, and has learnt all the same.
             no_gain = final["accuracy"] <= first["accuracy"]
             by_loss = shortfalls.against_start("test_loss", first, final, higher_is_better=False) if no_gain else ""

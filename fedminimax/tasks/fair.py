@@ -11,7 +11,6 @@ Nothing here is counted within a batch, which may therefore lack any group.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,15 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config
-from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.step_counts import usual_steps
-from fedminimax.data import Dataset, Partition, Samples
-from fedminimax.data.partition import are_even
+from fedminimax.data import Dataset, Partition
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import Standing
 from fedminimax.tasks.classify import Classify
+from fedminimax.tasks.grouped import Grouped, Standings
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups
-from fedminimax.tasks.task import AT_SERVER, Batch, Evaluation, Losses, Point
+from fedminimax.tasks.task import Batch, Losses, Point
 from fedminimax.utils.memory import upload
 from fedminimax.utils.text import counted
 
@@ -35,7 +33,7 @@ from fedminimax.utils.text import counted
 WEIGHTS_PACE = 1.2
 
 
-class Fair(Classify):
+class Fair(Grouped):
     settings = (*Classify.settings, "dual_lr", "fair_groups")
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
@@ -57,9 +55,7 @@ class Fair(Classify):
         # A group without training rows has no weight: it borrows another's place, and counts for nothing.
         self.place_of = upload((trained.cumsum() - 1).clip(min=0), self.device)
         self.group_factors = upload(trained * rows / sizes.clip(min=1), self.device)
-        is_plain_mean = self.config.weighting == "pooled" and are_even(partition.sizes)
-        is_pooled = weighs_rows_alike(self.config) and not is_plain_mean
-        self.client_factors = np.ones(len(partition)) if is_pooled else partition.sizes / partition.sizes.mean()
+        super().meet(partition)
         if self.config.fair_groups == "classes":  # The game weighs them alike, however common they are.
             self.loss_scale = self.loss_scale._replace(constant=self.loss_scale.untrained)
         self.summary += f"; {counted(count, 'group')} by {self.config.fair_groups}"
@@ -86,42 +82,28 @@ class Fair(Classify):
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         y, groups = point["weights"], self.groups.of_batch(batch)
-        factors = self.group_factors[groups].to(y.dtype)
-        if batch.place[1] != AT_SERVER:
-            factors = factors * upload(self.client_factors[batch.clients], y.device, y.dtype)[:, None]
+        factors = self.as_in_the_pool(self.group_factors[groups].to(y.dtype), batch)
         return Losses(y.gather(1, self.place_of[groups]) * factors * super().losses(point, batch).primal)
 
     def project(self, variables: Mapping[str, Tensor]) -> None:
         project_onto_simplex(variables["weights"])
 
-    def evaluate(self, samples: Samples) -> Evaluation:
-        outputs = self.outputs(self.model, samples)
-        plain, standings = self.evaluate_outputs(outputs, samples), self._standings(outputs, samples)
-        worst = min((standing.accuracy for standing in standings.values()), default=np.nan)
-        undefined = () if standings else ("worst_accuracy",)
-        return replace(plain, metrics={"worst_accuracy": worst, **plain.metrics}, undefined=undefined)
+    def metrics_of_groups(self, standings: Standings) -> dict[str, float]:
+        return {"worst_accuracy": min((standing.accuracy for standing in standings.values()), default=np.nan)}
 
     def against_majority(self, final: Mapping[str, float]) -> str:
         gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.
         return "" if gives_way else super().against_majority(final)
 
-    def report(self) -> dict[str, Any]:
-        return {"groups": self.groups_report(self.standings(self.dataset.test)), **super().report()}
-
-    def groups_report(self, standings: Mapping[str, Standing]) -> dict[str, Any]:
+    def report_of_groups(self, standings: Standings) -> dict[str, Any]:
         trained = (name for name, size in zip(self.groups.names, self.groups.sizes, strict=True) if size)
         weights = dict(zip(trained, self.weights.tolist(), strict=True))
         unjudged = dict.fromkeys(Standing._fields)
-        return {
+        groups = {
             name: {**(standings[name]._asdict() if name in standings else unjudged), "weight": weights.get(name)}
             for name in {**weights, **standings}
         }
-
-    def standings(self, samples: Samples) -> dict[str, Standing]:
-        return self._standings(self.outputs(self.model, samples), samples)
-
-    def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, Standing]:
-        return self.groups.standings(samples, self.is_right(outputs, samples.labels).cpu().numpy())
+        return {"groups": groups}
 
 
 def project_onto_simplex(rows: Tensor) -> None:

@@ -26,6 +26,7 @@ from fedminimax.models.building import Form, ModelSpec, build_classifier
 from fedminimax.models.fine_tuning import FineTuning, TuningSpec
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.scoring import predict
+from fedminimax.tasks.table_defaults import against_overfitting, for_table
 from fedminimax.utils.inputs import unpacked
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
@@ -284,6 +285,8 @@ class Task(ABC):
     at_dual_rate: tuple[str, ...] = ()
     # Whether two networks keep each other's losses from falling. The automatic rate then goes by the steps of both.
     is_contest: ClassVar[bool] = False
+    # Whether a stretch of rounds with no better model shows that training is over.
+    may_stop_early: ClassVar[bool] = True
     # What the run saves.
     model: nn.Module
     # A line that tells the user what the task made of the data.
@@ -300,7 +303,7 @@ class Task(ABC):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         """`dataset` is on the run's device. In a study of real sites it has shapes and counts, but no inputs yet."""
-        config = config.settled(**self.defaults(config, dataset))
+        config = config.settled(**for_table(config, dataset) | self.defaults(config, dataset))
         if self.loss_names and config.loss not in self.loss_names:
             raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
         is_float = dataset.train.dtype.is_floating_point or dataset.train.dtype == torch.uint8
@@ -403,6 +406,9 @@ class Task(ABC):
                 set_batch_norm(part, self.config.batch_norm)  # For networks that the task has built by itself.
         if self.dataset.train.parts and self.model not in parts.values():
             take_named(self.model, self.dataset.train.parts, takes_only_these=False)
+        may_stop = self.can_choose() and self.may_stop_early
+        rows, gain = len(self.dataset.train), self.loss_scale.constant
+        self.config = self.config.settled(**against_overfitting(self.config, rows, gain, may_stop))
         if self.tuning.is_pending and "init" in self.settings:
             self.tuning.apply(self.model)
         for key, part in parts.items() if self.config.freeze else ():

@@ -1,8 +1,9 @@
 """What a task that tells positives from negatives reads, saves and reports, for one label or for several."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,12 +16,15 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
-from fedminimax.metrics.binary import Decision, Flags, Scores
+from fedminimax.metrics.binary import Decision, Flags, Scores, average_precision, has_both
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.multilabel import MultiLabel
+from fedminimax.tasks.periods import periods_of
 from fedminimax.tasks.scoring import default_positive, logit, positive_classes
-from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Task
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Evaluation, Task
 
+# What a task with two sides adds to the settings that it uses.
+SETTINGS_OF_SIDES = ("positive", "imratio", "max_fpr", "choose_by")
 # Of the model file's `findings`.
 MULTILABEL_FORMAT = 1
 # From a label's place and its decision, each client's figures.
@@ -89,6 +93,43 @@ class TwoClasses(Task):
         fault = split_synonyms(self.dataset.classes, self.is_positive.nonzero().flatten().tolist())
         return [fault] if fault else []
 
+    def checked(self) -> Self:
+        if self._chosen_by and self.is_positive is None:
+            raise InputError("--max-fpr and --choose-by need one label with two sides. Name the --positive ones.")
+        return super().checked()
+
+    @property
+    def _chosen_by(self) -> str:
+        """The metric by which validation goes in the place of the task's own, if any."""
+        if self.config.choose_by != "task":
+            return self.config.choose_by
+        return "recall_at_fpr" if self.config.max_fpr else ""
+
+    def with_added_metrics(self, samples: Samples) -> Evaluation:
+        evaluation = super().with_added_metrics(samples)
+        added = self.chosen_metrics(self.scores(samples)) if self._chosen_by else {}
+        return replace(evaluation, metrics=evaluation.metrics | added, undefined=(*evaluation.undefined, *added))
+
+    def chosen_metrics(self, scores: Sequence[BinaryScores]) -> dict[str, float]:
+        found = {"recall_at_fpr": scores[0].recall_at(self.config.max_fpr)} if self.config.max_fpr else {}
+        if self.config.choose_by == "average_precision":
+            is_ranked = has_both(positive := scores[0].positive)
+            found["average_precision"] = average_precision(scores[0].logits, positive) if is_ranked else math.nan
+        return found
+
+    def merit(self, evaluation: Evaluation) -> float:
+        return (
+            evaluation.metrics.get(f"val_{self._chosen_by}", math.nan)
+            if self._chosen_by
+            else self.own_merit(evaluation)
+        )
+
+    def own_merit(self, evaluation: Evaluation) -> float:
+        return super().merit(evaluation)
+
+    def decision_from(self, validation: BinaryScores) -> Decision | None:
+        return validation.fitted(self.config.max_fpr)
+
     def can_choose(self) -> bool:
         if (validation := self.dataset.validation) is None or not self.label_count:
             return super().can_choose()
@@ -127,7 +168,12 @@ class TwoClasses(Task):
             parts = zip(map(str, names), np.split(order, starts[1:]), strict=True)
             return {name: BinaryScores(logits[rows], positive[rows]).compute(decision) for name, rows in parts}
 
-        return self.report_of(_scores_of(labels), self._fitted(), len(test), by_client)
+        report = self.report_of(scores := _scores_of(labels), fitted := self._fitted(), len(test), by_client)
+        if not self.multilabel and (periods := periods_of(test)) is not None:
+            (logits, positive), decision = (scores[0].logits, scores[0].positive), fitted[0] or self.uncalibrated
+            parts = {name: BinaryScores(logits[rows], positive[rows]) for name, rows in periods.items()}
+            report["periods"] = {name: part.compute(decision) for name, part in parts.items()}
+        return report
 
     def report_of(
         self,
@@ -143,7 +189,11 @@ class TwoClasses(Task):
             reports.append(label_report(scores.compute(decision), decision, bool(own), by_client(label, decision)))
         if self.multilabel:
             return multilabel_report(dict(zip(self.multilabel.names, reports, strict=True)), test_rows)
-        return reports[0]
+        if limit := self.config.max_fpr:
+            recall = tests[0].recall_at(limit)
+            reports[0]["test"] |= {"max_fpr": limit, "recall_at_fpr": None if math.isnan(recall) else recall}
+        # A private run's figures come from noisy counts, which give no curves.
+        return reports[0] | (tests[0].curves(fitted[0] or self.uncalibrated) if self.config.dp == "none" else {})
 
     def scores(self, samples: Samples) -> list[BinaryScores]:
         """For each label."""
@@ -156,7 +206,7 @@ class TwoClasses(Task):
     def _fitted(self) -> list[Decision | None]:
         if self.dataset.validation is None:
             return [None] * self.label_count
-        return [each.fitted() for each in self.scores(self.dataset.validation)]
+        return list(map(self.decision_from, self.scores(self.dataset.validation)))
 
     @torch.no_grad()
     def _marked(self, samples: Samples) -> list[tuple[Scores, Flags, Flags]]:

@@ -7,8 +7,12 @@ from typing import Any
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import PEACEFUL
+from fedminimax.config.catalog import TABULAR
+from fedminimax.config.data_kinds import kind_of
 from fedminimax.errors import DivergedError, OneClassError
 from fedminimax.runs.logging.summary import shown
+from fedminimax.training import references
+from fedminimax.training.build import read_data
 from fedminimax.training.launch import Job, Outcome
 from fedminimax.training.parent import Parent, as_parent
 from fedminimax.utils.meter import warn
@@ -55,6 +59,12 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone.")
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
+        is_table = kind_of(config.dataset) in TABULAR and not config.image_column
+        if is_table and config.positive and "test" in federated.report and parent.folder:
+            parent.say("Beside scikit-learn's models, on the pooled rows:")
+            ours = ["federated", *map(federated.report["test"].get, references.HEADER[1:])]
+            theirs = references.references(read_data(config), config.positive, config.seed)
+            parent.publish(references.FILE, references.HEADER, [ours, *theirs])
         if federated.shortfall and parent.folder and not title:  # The baselines' lines have buried it.
             warn(federated.shortfall)
     return replace(

@@ -53,7 +53,7 @@ def test_each_message_is_uniform_and_tells_nothing_of_its_reply_and_their_sum_is
             units = (
                 np.repeat(2.0 ** -np.array(sum.exponents), len(true) // 2) * sum.weights[place] / np.sum(sum.weights)
             )
-            total, expected = total + bare, expected + np.rint(true * units.astype(np.float32))
+            total, expected = total + bare, expected + np.rint(true * units.astype(np.float32)).astype(np.int64)
         assert np.array_equal(total, expected)
 
     # In the clear come the layout, the sizes and the kinds of columns, but no label, category, loss or score.

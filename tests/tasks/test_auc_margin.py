@@ -163,7 +163,7 @@ def test_what_cannot_work_is_refused(settings, message):
 def test_another_tasks_loss_is_ignored_with_a_warning():
     parts = build(loss="hinge")
     assert parts.task.margin is None
-    assert parts.warnings() == ["--loss hinge is ignored: --task auc has auc_square and auc_margin."]
+    assert parts.warnings() == ["--loss hinge is ignored: --task auc has auc_square, auc_margin and partial_auc."]
 
 
 def test_codascas_cifar_recipe_gives_each_client_classes_of_both_sides():

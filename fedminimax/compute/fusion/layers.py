@@ -22,6 +22,7 @@ from fedminimax.models.int8 import (
     snapped_weight,
 )
 from fedminimax.models.spectral_norm import SpectralConv2d, SpectralLinear, normalised
+from fedminimax.models.tabular import Knots
 
 
 @dataclass(frozen=True)
@@ -185,6 +186,7 @@ RULES |= {
     Int8Conv2d: Rule("side by side", _int8_convolution, RULES[nn.Conv2d].supports),
     SpectralLinear: Rule("stacked", _spectrally(_linear)),
     SpectralConv2d: Rule("side by side", _spectrally(_convolution), RULES[nn.Conv2d].supports),
+    Knots: Rule("stacked", _as_it_is),
     FoldedNorm1d: RULES[nn.BatchNorm1d],
     FoldedNorm2d: RULES[nn.BatchNorm2d],
 }

@@ -32,6 +32,7 @@ The level and the cycles are 0 where the cell is missing or a spike. A LIBSVM fi
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -114,6 +115,13 @@ def common_values(counts: Mapping[str, int]) -> list[str]:
 def width(column: Encoding) -> int:
     own = len(column["values"]) if column["kind"] == "category" else Scaling.of(column).width
     return own + column["flag_missing"]
+
+
+def places_of_levels(columns: Sequence[Encoding]) -> list[int]:
+    """Which of a table's inputs are scaled numbers."""
+    starts = accumulate(map(width, columns), initial=0)
+    pairs = zip(columns, starts, strict=False)
+    return [start for column, start in pairs if column["kind"] != "category" and Scaling.of(column).level]
 
 
 def scalings_of(libsvm: Encoding) -> list[Scaling]:

@@ -153,7 +153,7 @@ def numbers_of(rows: Rows, purposes: Purposes) -> tuple[Labelled, Floats]:
     parsed = rows.parse(purposes.label, "number")
     values, stray = parsed.values, parsed.stray
     if stray.any():
-        raise InputError(f"{rows.cell(int(stray.argmax()), purposes.label)} is no number. Mend it, or see --label.")
+        raise InputError(f"{rows.cell(int(stray.argmax()), purposes.label)} is no number. See --label or --task.")
     if not (known := ~np.isnan(values)).any():
         raise InputError(f"the label {quoted(purposes.label)} is empty. Name another with --label.")
     labels = np.full(len(values), UNLABELLED)

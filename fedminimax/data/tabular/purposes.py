@@ -26,8 +26,9 @@ class Purposes:
     image: str = ""
     # All the labels where there are several, `label` being the first.
     multilabel: Sequence[str] = ()
-    # The column of --fair-groups, if any. It may have any other purpose too.
+    # The column of --fair-groups or --protected, if any. It may have any other purpose too.
     subgroup: str = ""
+    time: str = ""
 
     @property
     def needed(self) -> list[str]:
@@ -50,7 +51,9 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     withheld = {INDEX: "row labels"} if INDEX in names and label != INDEX else {}
     withheld |= dict.fromkeys(dropped, "--drop-columns")
     withheld |= {client: "names the clients", group: "names the groups", split: "names the splits"}
-    withheld |= {image: "names the images"}
+    protected = spec.protected if spec.task_kind == "constrained" else ""
+    protected = protected and find_column(protected, names, "--protected")
+    withheld |= {image: "names the images", protected: "protected"}
     withheld.pop("", None)
     if name := next((name for name in labels if name in withheld and name != client), ""):
         raise InputError(f"{quoted(name)} cannot be the label and be left out ({withheld[name]}). Change either flag.")
@@ -62,9 +65,10 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
         )
     label, multilabel = label or candidates.pop(), labels if len(labels) > 1 else ()
     by_column = spec.task_kind == "fair" and spec.fair_groups not in ("classes", "clients")
-    subgroup = find_column(spec.fair_groups, names, "--fair-groups") if by_column else ""
+    subgroup = find_column(spec.fair_groups, names, "--fair-groups") if by_column else protected
+    time = spec.time_column and find_column(spec.time_column, names, "--time-column")
     return Purposes(
-        label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroup
+        label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroup, time
     )
 
 

@@ -9,7 +9,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from fedminimax.data.dataset import Indices
+from fedminimax.data.dataset import CELL, DATE, TEST_SHARE, TIME, Indices
 from fedminimax.data.labels import Labelled
 from fedminimax.data.source import Flags
 from fedminimax.data.specs import SplitSpec
@@ -67,16 +67,47 @@ def groups_in(cells: pl.Series) -> Indices:
 def subgroups_in(rows: Rows, column: str, used: np.ndarray) -> tuple[list[str], Tensor]:
     """The column's values in the used rows, and each such row's place among them."""
     for table in rows.tables:
-        check_columns(table, [column], "--fair-groups names")
+        check_columns(table, [column], "the groups are named by")
     values = clients_in(rows.text(column))
     assert values is not None
     names, places = np.unique(values[used], return_inverse=True)
     if len(names) > MOST_SUBGROUPS:
         raise InputError(
-            f"--fair-groups {as_typed(column)} makes {len(names):,} groups, and the most is {MOST_SUBGROUPS:,}. "
+            f"the column {quoted(column)} makes {len(names):,} groups, and the most is {MOST_SUBGROUPS:,}. "
             "Add a column that puts its values into bands."
         )
     return names.tolist(), torch.from_numpy(places)
+
+
+def by_label(names: Sequence[str], places: Tensor, labelled: Labelled, used: np.ndarray) -> tuple[list[str], Tensor]:
+    """A subgroup for each pair of a subgroup and a label, named by both."""
+    if labelled.multilabel:
+        raise InputError("--task constrained needs one label for each row, and there are several. Name one.")
+    classes = labelled.classes
+    pairs, cells = np.unique(places.numpy() * len(classes) + labelled.labels[used], return_inverse=True)
+    named = [f"{names[pair // len(classes)]}{CELL}{classes[pair % len(classes)]}" for pair in pairs.tolist()]
+    return named, torch.from_numpy(cells)
+
+
+def times_in(rows: Rows, column: str, wanted: np.ndarray) -> tuple[str, np.ndarray]:
+    """Each row's time, and the name of the field that it is kept as."""
+    for kind, name in (("number", TIME), ("date", DATE)):
+        if not (lacking := wanted & np.isnan(times := rows.parse(column, kind).values)).any():
+            return name, times
+        if lacking.sum() < wanted.sum() / 2:
+            break
+    raise InputError(f"{rows.cell(int(lacking.argmax()), column)} is no time. --time-column needs one in every row.")
+
+
+def roles_by_time(times: np.ndarray, wanted: np.ndarray, validation_share: float) -> Indices:
+    """The latest rows test, and those before them validate. Rows of one time stay together."""
+    shares = [(1 - TEST_SHARE) * (1 - validation_share), 1 - TEST_SHARE]
+    to_validate, to_test = np.quantile(times[wanted], shares, method="lower")
+    if to_test == times[wanted].max():
+        if not len(earlier := times[wanted & (times < to_test)]):
+            raise InputError("every row has the same time, so none is later. Check --time-column.")
+        to_validate, to_test = min(to_validate, earlier.max()), earlier.max()
+    return np.select([times > to_test, times > to_validate], [TEST, VALIDATION], TRAIN)
 
 
 def roles_in(rows: Rows, column: str, wanted: np.ndarray) -> Indices:

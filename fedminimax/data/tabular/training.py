@@ -88,7 +88,7 @@ class TableSource(Source):
         summary = Summary.of(self._labelled, self._split.roles)
         used, training = self._split.used, self._split.training
         if purposes.subgroup:
-            names, places = splits.subgroups_in(rows, purposes.subgroup, used)
+            names, places = self._subgroups_in(used)
             self._subgroups = np.array(names)[places.numpy()]
             common = common_groups(self._subgroups[training[used]], spec.summary.fewest_rows)
             summary = replace(summary, subgroups=common)
@@ -144,7 +144,7 @@ class TableSource(Source):
         split = self._split = self._split_rows(labels, owners)
         used = split.used
         self._check_patients(owners)
-        subgroups, places = splits.subgroups_in(rows, purposes.subgroup, used) if purposes.subgroup else ([], None)
+        subgroups, places = self._subgroups_in(used) if purposes.subgroup else ([], None)
 
         lent = noisy.inherited(spec, "table")
         if purposes.image:
@@ -161,7 +161,8 @@ class TableSource(Source):
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
         fields = {} if targets is None else {TARGET: torch.from_numpy(targets[used])}
-        samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places, fields)
+        times = {name: torch.from_numpy(each[used]) for name, each in self._times.items()}
+        samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places, fields | times)
         if split.own_test and not test_has_owners:
             owners = None
         notes += [] if multilabel or fields else label_warnings(labels, split.training, classes)
@@ -200,8 +201,15 @@ class TableSource(Source):
     def _split_rows(self, strata: Indices, owners: Names) -> splits.Split:
         rows, purposes = self._rows, self._purposes
         self._groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
-        given = _own_split(rows, purposes.split, strata, self._is_test)
+        given, self._times = _own_split(rows, purposes.split, strata, self._is_test), {}
+        if purposes.time:
+            name, times = splits.times_in(rows, purposes.time, labelled := strata != UNLABELLED)
+            given, self._times = splits.roles_by_time(times, labelled, self._spec.split.validation_share), {name: times}
         return splits.split_rows(self._spec.split, strata, owners, self._groups, given)
+
+    def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
+        found = splits.subgroups_in(self._rows, self._purposes.subgroup, used)
+        return splits.by_label(*found, self._labelled, used) if self._spec.columns.task_kind == "constrained" else found
 
     def _check_patients(self, owners: Names) -> None:
         purposes = self._purposes

@@ -14,6 +14,7 @@ MANIFEST = "sweep.json"
 # These say what a test figure measures, so one figure cannot rank runs that differ in them.
 YARDSTICKS = (
     *("label", "positive", "test_data", "split_column"),
+    *("max_fpr", "constraint", "protected", "time_column"),
     *("fair_groups", "perturbation_penalty", "feature_network", "score_samples"),
 )
 

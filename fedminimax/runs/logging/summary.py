@@ -18,9 +18,37 @@ def describe_report(report: Mapping[str, Any]) -> str:
             "of the held-out ones are. The nearest pairs are in private/nearest.png."
         )
     parts = [_describe_scores(report)] if "test" in report else []
+    if "periods" in report:
+        parts.append(table(*periods_table(report)))
+    if limits := report.get("constraint"):
+        parts += [describe_limits(limits), table(*rates_table(limits))]
     if attack := report.get("attack"):
         parts.append(f"Under attack on all {attack['rows']:,} test rows: accuracy {attack['robust_accuracy']:.3f}.")
     return "\n".join([*parts, _describe_groups(report["groups"])] if "groups" in report else parts)
+
+
+Table = tuple[list[str], list[list[Any]]]
+
+
+def describe_limits(limits: Mapping[str, Any]) -> str:
+    kind = limits["kind"].replace("_", " ").capitalize()
+    verdict = "keep to that" if limits["violation"] == 0 else f"exceed that by {shown(limits['violation'])}"
+    return f"{kind} within {limits['limit']:g}: the test rows {verdict}."
+
+
+def rates_table(limits: Mapping[str, Any]) -> Table:
+    def cell(rate: Mapping[str, Any] | None) -> str | None:
+        return "{:.3f} ({:.3f} to {:.3f})".format(rate["value"], *rate["interval"]) if rate else None
+
+    rates = ("positive_rate", "true_positive_rate", "false_positive_rate")
+    rows = [[name, *(cell(own.get(rate)) for rate in rates)] for name, own in limits["groups"].items()]
+    return ["group", *(f"{rate.replace('_', ' ')} (95%)" for rate in rates)], rows
+
+
+def periods_table(report: Mapping[str, Any], key: str = "periods") -> Table:
+    rates = ("average_precision", "sensitivity", "specificity")
+    rows = [[name, own["rows"], own["positives"], _auc(own), *map(own.get, rates)] for name, own in report[key].items()]
+    return [key.removesuffix("s"), "rows", "positive", "AUC", *(rate.replace("_", " ") for rate in rates)], rows
 
 
 def _describe_groups(groups: Mapping[str, Mapping[str, Any]]) -> str:
@@ -43,6 +71,8 @@ def _describe_scores(report: Mapping[str, Any]) -> str:
         f"Test set: {counted(test['rows'], 'row')}, {shown(test['positives'])} positive. AUC {_auc(test)}, "
         f"average precision {shown(test['average_precision'])}."
     ]
+    if "max_fpr" in test:
+        lines.append(f"Recall where {test['max_fpr']:g} of these negatives are called: {shown(test['recall_at_fpr'])}.")
     if report["threshold"] is not None:
         origin = "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
         rates = ", ".join(

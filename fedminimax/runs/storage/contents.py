@@ -35,7 +35,7 @@ OPENINGS = {
     "sent.jsonl": '{"format": ',
 }
 TABLES = {"report.json": '{\n  "format": ', "folds.csv": "fold,", "baselines.csv": "client,federated,alone"}
-TABLES |= {"personal.csv": "client,rows,"}
+TABLES |= {"personal.csv": "client,rows,", "references.csv": "model,auc,"}
 CHARTS = {"partition.png": (900, 360), "classes.png": (600, 300)}
 # Only some runs write these, so the status lists them, for a copy of the folder that has left the record behind.
 LISTED = (BEST, PERSONAL, *TABLES, "study.csv", "agreement.json", "sites.csv", "sites.log")
@@ -132,7 +132,7 @@ def _check_run(folder: Path, spec: FolderSpec, charts: bool, baselines: bool) ->
         **dict.fromkeys((f"{PRIVATE}/{NEAREST}", f"{PRIVATE}/{NOTICE}"), is_gan and not is_private),
         **dict.fromkeys((PERSONAL, "personal.csv"), spec.personal or spec.fine_tune_steps),
         "study.csv": spec.study,
-        "baselines.csv": baselines,
+        **dict.fromkeys(("baselines.csv", "references.csv"), baselines),
         **dict.fromkeys(("agreement.json", "sites.csv", "sites.log"), spec.dataset in AT_SITES),
         **{path.name: is_gan for path in named(folder, SAMPLES)},
     }

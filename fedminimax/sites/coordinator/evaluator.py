@@ -22,8 +22,8 @@ from fedminimax.sites.coordinator.secure_sum import Question, SecureSum, Total
 from fedminimax.sites.figures import pooled_groups, pooled_scores, rows_in, scores_in
 from fedminimax.sites.masks.answers import figures_in, like_figures
 from fedminimax.sites.wire import MalformedError, Message, under
-from fedminimax.tasks.fair import Fair
 from fedminimax.tasks.gan import Gan
+from fedminimax.tasks.grouped import Grouped
 from fedminimax.tasks.release import HeldOutCounts, Release, metric_names, release_of, shape_of_counts
 from fedminimax.tasks.task import COMMON_COLUMNS, Evaluation
 from fedminimax.tasks.two_classes import TwoClasses
@@ -79,13 +79,15 @@ class FederatedEvaluator:
         roc = None
         for part, prefix in (("test", ""), ("validation", "val_")):
             pooled: dict[str, float] = {}
+            if self._binary and {f"{prefix}recall_at_fpr", f"{prefix}average_precision"} & metrics.keys():
+                pooled |= self._binary.chosen_metrics(self._scores(part))
             if self._binary and f"{prefix}auc" in metrics:
                 scores = self._scores(part)
                 pooled |= self._binary.aucs(scores)
                 if part == "test" and not self._binary.multilabel and has_both(scores[0].positive):
                     roc = scores[0].roc()
-            if isinstance(self._task, Fair):
-                pooled["worst_accuracy"] = min((x.accuracy for x in self._standings(part).values()), default=math.nan)
+            if isinstance(self._task, Grouped):
+                pooled |= self._task.metrics_of_groups(self._standings(part))
             metrics |= {prefix + name: value for name, value in pooled.items() if prefix + name in metrics}
         undefined = tuple(name for name, value in metrics.items() if math.isnan(value))
         evaluation = Evaluation(metrics, roc, _collapse(self.columns[0], verdicts), undefined=undefined)
@@ -101,9 +103,9 @@ class FederatedEvaluator:
         return self._task.shortfall(first, final, report)
 
     def report(self) -> dict[str, Any]:
-        if not ((self._binary or isinstance(self._task, Fair)) and self._hear(again=True)):
+        if not ((self._binary or isinstance(self._task, Grouped)) and self._hear(again=True)):
             return {}
-        report = {"groups": self._task.groups_report(self._standings("test"))} if isinstance(self._task, Fair) else {}
+        report = self._task.report_of_groups(self._standings("test")) if isinstance(self._task, Grouped) else {}
         if not self._binary:
             return report
         rows = sum(each.test_rows for each in self.verdicts.values())
@@ -131,7 +133,7 @@ class FederatedEvaluator:
         if self._task.dataset.validation is None:
             return [None] * self._binary.label_count
         self._hear(again=True)
-        return [each.fitted() for each in self._scores("validation")]
+        return list(map(self._binary.decision_from, self._scores("validation")))
 
     def _hear(self, again: bool) -> dict[str, SiteEvaluation]:
         """The sites' verdicts on the model that the task now holds."""
@@ -183,7 +185,7 @@ class FederatedEvaluator:
             interval = auc.interval or (0, 1)
             if not (len(interval) == 2 and 0 <= interval[0] <= auc.value <= interval[1] <= 1):
                 raise MalformedError("an AUC outside its interval")
-        names = set(self._task.groups.names) if isinstance(self._task, Fair) else set()
+        names = set(self._task.groups.names) if isinstance(self._task, Grouped) else set()
         for groups, most in zip((figures.test_groups, figures.validation_groups), rows, strict=True):
             are_hits = all(name in names and each.rows and each.right <= each.rows for name, each in groups.items())
             if not (are_hits and sum(each.rows for each in groups.values()) <= most):

@@ -49,6 +49,8 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
 
 def _for_any_data(config: Config) -> Config:
     changes: dict[str, Any] = {"positive": ("1",) if config.positive else (), "init": "", "freeze": ()}
+    if config.task == "constrained":
+        changes |= {"constraint": "false_positive_rate"}
     if config.fair_groups != "clients":
         changes |= {"fair_groups": "classes"}
     if config.task not in TASKS:

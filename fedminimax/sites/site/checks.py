@@ -23,5 +23,12 @@ def against_the_others(site: str, own: Summary, agreement: pb.Agreement, spec: D
         columns = {name: with_zeros(own.columns.get(name, absent), own.sizes[0]) for name in others.columns}
         rest = without(entries_of(others), entries_of(replace(own, columns=columns)))
         others = summary_of(rest, outline_of(own, is_table), len(plan.pooled_sites), is_table)
+    if not is_table:  # The others have no LIBSVM index that is 0 in all their rows.
+        named = {
+            name: each
+            for name, each in others.columns.items()
+            if any(each.moments) or any(x.mean or x.deviation for x in each.bins)
+        }
+        others = replace(others, columns=named)
     purposes = purposes_of(spec.columns, list(survey.layout.names), survey.elsewhere) if is_table else None
     return added_up({site: own, OTHERS: others}, agreement.kind, purposes, spec).warnings

@@ -135,9 +135,11 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
         enough = f"{config.fewest_rows} or more rows"
         once += f"; of several labels, each one's positives and negatives where they are {enough}"
         evaluation += f"; of several labels, the same for each whose sides have none or {enough}"
-    if config.task_kind == "fair":
+    if config.task_kind in ("fair", "constrained"):
         once += "; to the other sites too, the number of training rows"
-        if config.fair_groups not in ("classes", "clients"):
+        if config.task_kind == "constrained":
+            once += f"; each label's rows in each group of --protected, where they are {config.fewest_rows} or more"
+        elif config.fair_groups not in ("classes", "clients"):
             once += f"; the values of {config.fair_groups} that {config.fewest_rows} or more rows have, counted"
         evaluation += f"; the rows and the right answers in each group of {config.fewest_rows} or more rows"
     evaluation = f"every {config.eval_every:,} rounds, {evaluation}"

@@ -18,13 +18,13 @@ from fedminimax.metrics.binary import Flags, auc_with_interval, has_both
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.figures import bucketed
+from fedminimax.sites.figures import bucketed, pooled_groups
 from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.tensor_store import TensorStore
 from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under
-from fedminimax.tasks.fair import Fair
+from fedminimax.tasks.grouped import Grouped
 from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components
@@ -143,12 +143,12 @@ class Work:
                 if has_both(each.positive):
                     auc, interval = auc_with_interval(each.logits, each.positive)
                     figures.test_aucs.add(label=label, value=auc, interval=interval)
-        if isinstance(task, Fair):
+        if isinstance(task, Grouped):
             told = getattr(figures, f"{part}_groups")
             for name, (accuracy, rows) in task.standings(samples).items():
                 if rows and rows >= task.config.fewest_rows:
                     told[name].CopyFrom(pb.Hits(rows=rows, right=round(accuracy * rows)))
-            metrics["worst_accuracy"] = min((each.right / each.rows for each in told.values()), default=math.nan)
+            metrics |= task.metrics_of_groups(pooled_groups([told]).compute())
         return metrics
 
     def _noisy_counts(self, model: Mapping[str, Tensor]) -> pb.NoisyCounts:

@@ -1,0 +1,55 @@
+"""The network for tables: an embedding of each number, and dense layers.
+
+Trees win on tables because they bend each column freely. So does a piecewise-linear embedding (Gorishniy, Rubachev,
+Babenko, NeurIPS 2022). Here a number is spread over its two nearest knots, and the first dense layer learns a vector
+for each knot, as for each category. The knots lie evenly on the scaled column, so they tell nothing of the rows.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedminimax.errors import InputError
+from fedminimax.models.classifiers import Shape, mlp
+
+# The outermost knots lie so many deviations from a column's mean.
+REACH = 3
+MOST_KNOTS, MOST_KNOTS_IN_ALL, FEWEST_KNOTS, ROWS_FOR_A_KNOT = 24, 512, 4, 500
+
+
+class Knots(nn.Module):
+    """The inputs as they are, and after them each number's weight on each knot."""
+
+    def __init__(self, numbers: Sequence[int], count: int) -> None:
+        super().__init__()
+        self.numbers, self.count = list(numbers), count
+
+    def forward(self, x: Tensor) -> Tensor:
+        places = (x[..., self.numbers].clamp(-REACH, REACH) + REACH) * ((self.count - 1) / (2 * REACH))
+        distances = places.unsqueeze(-1) - torch.arange(self.count, dtype=x.dtype, device=x.device)
+        return torch.cat([x, (1 - distances.abs()).relu().flatten(-2)], -1)
+
+
+def table_net(
+    input_shape: Shape,
+    outputs: int,
+    hidden: int | Sequence[int] = 64,
+    knots: int = 0,
+    numbers: int | Sequence[int] = (),
+) -> nn.Module:
+    """`numbers` are the places of the inputs to embed. Without any, it is `mlp`."""
+    numbers = [numbers] if isinstance(numbers, int) else numbers
+    if not isinstance(knots, int) or knots < 0 or knots == 1:
+        raise InputError(f"--model-args: knots takes 0, or a whole number from 2 up; got {knots!r}.")
+    network = mlp((math.prod(input_shape) + knots * len(numbers),), outputs, hidden)
+    if knots and numbers:
+        network.set_submodule("0", Knots(numbers, knots))
+    return network
+
+
+def knots_for(rows: int, numbers: int) -> int:
+    """As many as the rows can teach."""
+    count = min(MOST_KNOTS, rows // ROWS_FOR_A_KNOT, MOST_KNOTS_IN_ALL // max(1, numbers))
+    return count if count >= FEWEST_KNOTS and numbers else 0
