@@ -68,7 +68,7 @@ def main() -> None:
 
 def settings(kind: str, slack: float, **more: object) -> Config:
     files = {"dataset": "train.csv", "test_data": "test.csv", "label": "income", "client_column": "client"}
-    limits = {"task": "constrained", "constraint": kind, "protected": "sex", "slack": slack, "positive": ">50K"}
+    limits = {"task": "constrained", "constraint": kind, "protected": "sex", "slack": slack}
     return Config(**files | limits | more, seed=21, quiet=True, charts=False, out=f"{kind}-{slack}")
 
 
@@ -89,10 +89,10 @@ def pooled(kind: str, slack: float) -> tuple[float, float]:
     from threadpoolctl import threadpool_limits
 
     dataset = read_data(settings(kind, slack))
+    is_rich = np.array([name.startswith(">") for name in dataset.classes])
     is_woman = np.array(["Female" in name for name in dataset.subgroups])
     (x, y, sex), (x_test, y_test, sex_test) = (
-        (part.values.numpy(), part.labels.numpy() == dataset.classes.index(">50K"), is_woman[part.subgroups])
-        for part in (dataset.train, dataset.test)
+        (part.values.numpy(), is_rich[part.labels], is_woman[part.subgroups]) for part in (dataset.train, dataset.test)
     )
     moment = reductions.DemographicParity if kind == KINDS[0] else reductions.TruePositiveRateParity
     reduction = reductions.ExponentiatedGradient(LogisticRegression(max_iter=200), moment(difference_bound=slack))

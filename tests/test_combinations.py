@@ -26,7 +26,7 @@ THREATS = {
 }
 SEVERAL_VECTORS = {
     *("CDMA_ONE", "CDMA_ADA", "CODASCA", "SCAFFOLD", "Scaffold_S", "Catalyst_Scaffold_S"),
-    *("FedGDA_GT", "SAGDA", "Momentum_Local_SGDA", "FedSGDA_M"),
+    *("FedGDA_GT", "SAGDA", "Momentum_Local_SGDA", "FedSGDA_M", "FedMM"),
 }
 
 
@@ -34,12 +34,13 @@ def reason_to_refuse(algorithm, task, threat):
     """Words from the message, or nothing for a combination that must run. The first rule that applies speaks."""
     late, is_drfa = "max_delay" in THREATS[threat], algorithm == "DRFA"
     rules = [
+        (task in ("constrained", "regress") and threat.startswith("private"), "--epsilon does not cover"),
         (is_drfa and task != "fair", "only --task fair"),
         (is_drfa and threat == "zeno++", "in no client's group"),
         (is_drfa and threat.startswith("private"), "--dp cannot plan"),
         (is_drfa and threat == "little against the median", "a robust rule would discard"),
         (is_drfa and late, "has several phases"),
-        (threat == "label_flip" and task in ("gan", "saddle"), "does not learn from labels"),
+        (threat == "label_flip" and task in ("gan", "saddle", "regress"), "does not learn from labels"),
         (late and algorithm in SEVERAL_VECTORS, "variates or several phases"),
         (threat == "zeno++" and algorithm == "FedGAN", "Give --optimiser sgd"),
         (threat == "zeno++" and task == "saddle", "no rows for the server"),
@@ -55,6 +56,7 @@ def tiny(task):
     pixels = np.random.default_rng(0).integers(256, size=(len(rows), 1, 4, 4), dtype=np.uint8)
     np.savez("tiny.npz", x=pixels, y=rows % 3, client=rows // 15, x_test=pixels, y_test=rows % 3)
     settings |= {"dataset": "tiny.npz", "validation_share": 0.2}
+    settings |= {"constraint": "false_positive_rate", "positive": "1"} if task == "constrained" else {}
     return settings | ({"model": f"{NETWORKS}:plain_gan", "latent_size": 2} if task == "gan" else {"model": "linear"})
 
 

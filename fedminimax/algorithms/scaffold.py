@@ -29,7 +29,7 @@ def train_with_variates(
         direction = field(z, batch)
         fields += clients.unless_done(direction, 0)
         z = clients.step(z, direction.add_(correction))
-    renewed = fields / clients.steps
+    renewed = fields / (clients.steps if isinstance(clients.steps, Tensor) else steps)
     change = renewed - (own if clients.replies_add_up else variate)
     return Reply(update=z - start, variate=change).keeping(variate=renewed)
 

@@ -153,7 +153,7 @@ class Constrained(Grouped):
     def merit(self, evaluation: Evaluation) -> float:
         """The validation rows show a violation only roughly, so a small one does not rule a model out."""
         gain, violation = (evaluation.metrics.get(name, math.nan) for name in (self._gain, "val_violation"))
-        return gain - (10 if self.is_budget else 0.5) * (0 if math.isnan(violation) else violation)
+        return gain - (10 if self.is_budget else 2) * (0 if math.isnan(violation) else violation)
 
     @property
     def _gain(self) -> str:

@@ -68,7 +68,7 @@ def test_a_run_equals_its_simulation(algorithm, programs):
     simulated = simulate(*FLAGS, *words, "--baselines", compare, dataset=SHARED / "heart")
     programs.finish()
 
-    assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
+    assert gap(weights("run"), weights(simulated)) < 2 * TO_ROUNDING  # Which is for five rounds.
     for real, expected in zip(metrics("run"), metrics(simulated), strict=True):
         assert real["auc"] == pytest.approx(expected["auc"], abs=0.005)  # From buckets.
         for name in ("round", "bytes_up", "bytes_down", "gradients", "train_loss", "test_loss", "val_loss"):

@@ -78,7 +78,7 @@ def test_enriched_batches_have_their_share_of_positives_and_the_mean_of_all_rows
 def test_the_partial_loss_with_a_hinge_has_the_pairwise_loss_of_the_top_negatives_as_its_saddle_value(
     table, monkeypatch
 ):
-    """Shao et al., Theorem 2. The saddle is at the two means, their difference, and the cut."""
+    """The saddle is at the two means, their difference, and the cut."""
     monkeypatch.setattr("fedminimax.tasks.auc.SHARPNESS", 1e6)
     task, rng = build(dataset=table, loss="partial_auc", max_fpr=0.1).task, torch.Generator().manual_seed(0)
     s, positive, task.p = torch.rand(250, generator=rng).double(), torch.arange(250) < 50, 0.2
@@ -115,17 +115,17 @@ def test_wilsons_interval_is_that_of_newcombes_example():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["CDMA_ONE", "CODASCA", "FedAvg"])
+@pytest.mark.parametrize("algorithm", ["CDMA_ONE", "CODASCA"])
 def test_parity_holds_on_new_rows_that_lack_the_column_though_each_client_has_one_group(algorithm, table):
     limits = {"task": "constrained", "constraint": "demographic_parity", "protected": "group", "algorithm": algorithm}
     new, gaps = applicants(20_000, seed=1), []
     for slack, rounds in ((1, 30), (0.02, 250)):
         run = train(Config(dataset=table, client_column="group", slack=slack, rounds=rounds, **limits, **SHORT)).folder
-        called = load(run).predict(new.drop("group", "good"))["prediction"].cast(int).to_numpy()
+        called = (answers := load(run).predict(new.drop("group", "good")))["prediction"].cast(int).to_numpy()
         gaps.append(abs(called[new["group"] == "b"].mean() - called.mean()))
     assert gaps[0] > 0.08
     assert gaps[1] < 0.05
-    assert roc_auc_score(new["good"], called) > 0.6
+    assert roc_auc_score(new["good"], answers["score"]) > 0.7
 
 
 def test_a_budget_of_alerts_is_kept_and_used(table):

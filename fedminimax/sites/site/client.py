@@ -243,7 +243,7 @@ class SiteClient:
         """The test figures, or none if no model can be trained alone, which is itself a finding."""
         settings = work.components.stored_settings() | PEACEFUL | {"clients": 1, "clients_per_round": 1}
         settings |= {"out": self.folder.private.path / "alone", "overwrite": True}
-        settings |= {"charts": False, "checkpoints": False}
+        settings |= {"charts": False, "checkpoints": False, "patience": 0}
         if self._config.dp != "none":  # A site needs no noise against itself.
             settings |= {"dp": "none", "epsilon": 0, "clip": 0}
         config = self._config.replace(**settings)
