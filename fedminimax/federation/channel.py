@@ -128,7 +128,7 @@ class Channel:
         for replies in self.transport.deliver(request, cohort.clients):
             self.reply_bytes = replies.bytes_of_a_row
             self.framing_bytes += replies.framing_bytes
-            yield self._decoded(replies, request)
+            yield self.decoded(replies, request)
 
     def gather(self, request: Request, cohort: Cohort, *, undisturbed: bool = False) -> Gathered:
         def gathered(asked: Request) -> Gathered:
@@ -147,7 +147,7 @@ class Channel:
             vectors = transform.finish(vectors, request, share, self.memory)
         return vectors
 
-    def _decoded(self, replies: Replies, request: Request) -> Replies:
+    def decoded(self, replies: Replies, request: Request) -> Replies:
         if replies.is_malformed:  # As a reply that is not finite, it is dropped, and counts against --tolerate.
             nans = {name: self.like.new_full((1, *shape), math.nan) for name, shape in replies.shapes.items()}
             return replace(replies, vectors=nans)

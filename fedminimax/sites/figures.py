@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from fedminimax.data.dataset import Indices
 from fedminimax.metrics.accumulators import BinaryScores, GroupAccuracy
 from fedminimax.sites import protocol_pb2 as pb
 
@@ -26,12 +27,17 @@ def rows_in(buckets: pb.Buckets) -> float:
     return sum(count if place < BUCKETS else np.inf for place, count in counts)
 
 
-def scores_in(buckets: pb.Buckets) -> BinaryScores:
-    """Each row's logit is the middle of its bucket."""
+def dense(buckets: pb.Buckets) -> Indices:
+    """[negative and positive, buckets]"""
     counts = np.zeros((2, BUCKETS), np.int64)
     for side, found in zip(counts, (buckets.negatives, buckets.positives), strict=True):
         side[list(found)] = list(found.values())
-    return BinaryScores.of_counts(MIDDLES, counts)
+    return counts
+
+
+def scores_in(buckets: pb.Buckets) -> BinaryScores:
+    """Each row's logit is the middle of its bucket."""
+    return BinaryScores.of_counts(MIDDLES, dense(buckets))
 
 
 def pooled_scores(sites: Iterable[Iterable[pb.Buckets]], labels: int) -> list[BinaryScores]:

@@ -2,6 +2,7 @@
 
 from typing import Protocol, cast
 
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.federation.aggregators import Aggregate, Aggregator
 from fedminimax.federation.aggregators.mean import with_drift
 from fedminimax.federation.capabilities import Capability, Feature
@@ -10,7 +11,7 @@ from fedminimax.federation.messages import Cohort, Request
 
 SECURE_AGGREGATION = Feature(
     "`--secure-aggregation`",
-    lambda secure_aggregation, dataset: secure_aggregation and dataset.endswith("-at-sites"),
+    lambda secure_aggregation, dataset: secure_aggregation and dataset in AT_SITES,
     rules_out=[Capability.SINGLE_REPLIES, Capability.SHORT_REPLIES, Capability.UNEVEN_DRAWS],
 )
 

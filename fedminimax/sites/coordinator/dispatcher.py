@@ -13,7 +13,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator.client_manager import ClientManager
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, RefusedError, T, Talk
 from fedminimax.sites.wire import MalformedError, Message
-from fedminimax.utils.text import some
+from fedminimax.utils.text import shown, some
 
 SECONDS_BEFORE_TELLING = 10
 # After a stopping signal, a phase has this long to end by itself.
@@ -38,6 +38,10 @@ class Poll(Generic[T]):
     answers: dict[str, T] = field(default_factory=dict)
     malformed: set[str] = field(default_factory=set)
     refusals: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def why_too_few(self) -> str:
+        return next((f"{name} says: {shown(why, 400)}" for name, why in self.refusals.items()), "Some are revoked.")
 
 
 class Dispatcher:

@@ -18,7 +18,7 @@ from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.sum_store import SumStore
 from fedminimax.sites.masks import sparse
-from fedminimax.sites.masks.ring import MOST_UNITS, NUMBER_BYTES, Addend, Packed
+from fedminimax.sites.masks.ring import MOST_TABLE_BYTES, MOST_UNITS, NUMBER_BYTES, Addend, Packed
 from fedminimax.sites.wire import MalformedError, Message, check_like
 from fedminimax.utils.text import shown
 
@@ -26,7 +26,6 @@ from fedminimax.utils.text import shown
 PRECISION_BITS = 27
 FIRST_BOUND, SMALLEST_BOUND, LARGEST_BOUND = 1.0, 2.0**-90, 2.0**140
 FASTEST_SHRINKING = 2
-MOST_TABLE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ class SecureSum:
         }
         poll = self._dispatcher.gather(Poll(f"the opening of {title}", instructions, partial(_parts, members)), needed)
         if len(poll.answers) < needed:
-            why = next((f"{name} says: {shown(why, 400)}" for name, why in poll.refusals.items()), "Some are revoked.")
+            why = poll.why_too_few
             raise InputError(f"it takes {needed} sites to open {title}, and only {len(poll.answers)} can. {why}")
         helpers = [(members.index(name) + 1, parts) for name, parts in poll.answers.items()][:needed]
         return [

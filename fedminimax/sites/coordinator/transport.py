@@ -26,7 +26,6 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.wire import MalformedError, Message, check_like, frames, out_of, under
-from fedminimax.utils.text import shown
 
 MOST_GRADIENTS = 1 << 40
 
@@ -64,7 +63,7 @@ class SiteTransport:
             Poll(title, instructions, read, sum(tensor.nbytes for tensor in expected.values()))
         )
         if len(poll.answers) + len(poll.malformed) < min(self._fewest, len(cohort)):
-            why = next((f"{name} says: {shown(why, 400)}" for name, why in poll.refusals.items()), "Some are revoked.")
+            why = poll.why_too_few
             raise InputError(f"{title} needs {self._fewest} replies, and only {len(poll.answers)} can come. {why}")
         self._named = poll.malformed
         for name, client in clients.items():

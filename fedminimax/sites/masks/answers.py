@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedminimax.federation.messages import Replies
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.figures import BUCKETS
+from fedminimax.sites.figures import BUCKETS, dense
 from fedminimax.sites.masks.ring import Addend, fixed, floating
 from fedminimax.sites.masks.sparse import Key
 from fedminimax.sites.wire import out_of, under
@@ -54,8 +54,7 @@ def of_figures(figures: pb.Figures, labels: int, rows: Sequence[int]) -> Addend:
     addend, entries = like_figures(labels), dict[Key, Sequence[int]]()
     for part, counts in zip(HELD_OUT, addend.tensors["buckets"].numpy(), strict=True):
         for buckets, sides in zip(getattr(figures, part), counts, strict=False):
-            for side, found in zip(sides, (buckets.negatives, buckets.positives), strict=True):
-                side[list(found)] = list(found.values())
+            sides[:] = dense(buckets)
         entries |= {("group", part, name): (x.rows, x.right) for name, x in getattr(figures, f"{part}_groups").items()}
         entries |= {("noisy", part, n): (fixed(count),) for n, count in enumerate(getattr(figures.noisy, part))}
     if figures.HasField("noisy"):

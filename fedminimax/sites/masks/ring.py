@@ -21,6 +21,8 @@ from fedminimax.sites.masks.sparse import Entries
 
 NUMBER_BYTES = 48
 FRACTION_BITS = 120
+# The coordinator asks for no larger table of entries, and a site makes none.
+MOST_TABLE_BYTES = 1 << 30
 # It stands for a number that is not finite. Any sum that holds it lies far above all finite sums.
 NOT_FINITE, LARGEST = 1 << 350, 2.0**200
 # A sum of words stays below this, with room for each site's rounding.

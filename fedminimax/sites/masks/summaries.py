@@ -89,9 +89,7 @@ def without(entries: Entries, own: Entries) -> dict[Key, list[int]]:
 
 def summary_of(entries: Entries, outline: Summary, sites: int, has_fixed_columns: bool) -> Summary:
     """As one site would tell it that had the rows of all. `outline` is that of any of them."""
-    by_kind: dict[Any, dict[Any, dict[Any, Sequence[int]]]] = defaultdict(lambda: defaultdict(dict))
-    for (kind, name, *rest), values in entries.items():
-        by_kind[kind][name][tuple(rest)] = values
+    by_kind = _by_kind(entries)
     labels = list(outline.labels) if outline.is_multilabel else _ordered(by_kind["place"], sites)
     counts = _counts(by_kind["label"], labels, outline)
     groups = {name: rows for name, own in by_kind["group"].items() if (rows := own[()][0])}
@@ -107,15 +105,18 @@ def summary_of(entries: Entries, outline: Summary, sites: int, has_fixed_columns
 
 def shares_in(entries: Entries, pooled: Summary) -> Summary:
     """Its training rows have the labels in the mean of the sites' proportions."""
-    told: dict[Any, dict[Any, Sequence[int]]] = defaultdict(dict)
-    for (kind, name, *rest), values in entries.items():
-        if kind == "share":
-            told[name][tuple(rest)] = values
-    return Summary(pooled.labels, _counts(told, pooled.labels, pooled))
+    return Summary(pooled.labels, _counts(_by_kind(entries)["share"], pooled.labels, pooled))
 
 
 Told = Mapping[Any, Sequence[int]]
 COLUMN_PARTS = ("rows", "kind", "word", "moments", "bin", "value")
+
+
+def _by_kind(entries: Entries) -> Mapping[Any, Mapping[Any, Told]]:
+    by_kind: dict[Any, dict[Any, dict[Any, Sequence[int]]]] = defaultdict(lambda: defaultdict(dict))
+    for (kind, name, *rest), values in entries.items():
+        by_kind[kind][name][tuple(rest)] = values
+    return by_kind
 
 
 def _ordered(places: Mapping[str, Told], sites: int) -> list[str]:

@@ -20,14 +20,13 @@ from fedminimax.errors import InputError
 from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.masks import sparse
-from fedminimax.sites.masks.ring import NUMBER_BYTES, Addend, Packed
+from fedminimax.sites.masks.ring import MOST_TABLE_BYTES, NUMBER_BYTES, Addend, Packed
 from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.utils.files import make_durable, writing_to
 from fedminimax.utils.text import counted, shown, some
 
 FILE = "masks.jsonl"
-MOST_TABLE_BYTES = 1 << 30
 MOST_EXPONENT = 120
 # Each key seals one message.
 NONCE = bytes(12)

@@ -83,13 +83,12 @@ class Work:
 
     def decoded(self, instruction: Message[pb.Instruction], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A reply's tensors as the server would decode them, since only those add up."""
-        if not (transforms := self.components.worker.transforms):
+        if not self.components.worker.transforms:
             return dict(tensors)
         request = self._request(instruction.message.ask, instruction.tensors)
         (blank,) = self.components.worker.answer(request, np.empty(0, np.int64))
         replies = replace(blank, clients=[self._client], vectors=out_of("vectors", tensors))
-        for transform in reversed(transforms):
-            replies = transform.decode(replies, request)
+        replies = self.components.server.channel.decoded(replies, request)
         return under("vectors", replies.vectors) | under("buffers", out_of("buffers", tensors))
 
     def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
