@@ -33,10 +33,11 @@ def run(words: list[str]) -> None:
     rounds = stored_settings(folder).get("rounds") if (folder / "config.toml").exists() else None
     lines = {"state": state, "round": f"{round:,}" + (f" of {rounds:,}" if rounds else "")}
     lines["figures"] = "  ".join(f"{name} {float(value):.4g}" for name, value in last.items() if value)
-    lines |= {"error": status.get("error") or status.get("shortfall"), "roster": presence.get("roster")}
+    lines |= {name: status.get(name) for name in ("reason", "error", "shortfall")}
+    lines["roster"] = presence.get("roster")
     for title, line in lines.items():
         if line:
-            print(f"{title:<8} {shown(line, 1000)}")
+            print(f"{title:<9} {shown(line, 1000)}")
     if sites:
         rows = [[name, *_cells(site, presence["serving"])] for name, site in sites.items()]
         print(table(["site", "connected", "last reply", "in round", "ε"], rows))

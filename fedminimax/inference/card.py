@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from fedminimax.config.model_files import model_of
 from fedminimax.errors import InputError
+from fedminimax.inference.identity import check_evaluation
 from fedminimax.runs.logging import summary
 from fedminimax.runs.storage.resume import status_of, stored_settings
 from fedminimax.runs.storage.saved import read_model_file
@@ -39,8 +40,8 @@ def page(run: Path, evaluation: Path | None) -> str:
     if evaluation and not (evaluation / "evaluation.json").exists():
         raise InputError(f"{evaluation} has no evaluation.json. Give the --out of `fedminimax evaluate`.")
     judged = _json(evaluation / "evaluation.json") if evaluation else {}
-    if judged and Path(judged["model"]).parent.resolve().name != run.resolve().name:
-        raise InputError(f"{evaluation} is of the model {judged['model']}. Evaluate {run}, and give that folder.")
+    if evaluation:
+        judged["warnings"] += check_evaluation(judged, evaluation, run)
     last = (_rows(run / "metrics.csv") or [{}])[-1]
     sections = {
         "Result": _result(report, facts, last),

@@ -27,6 +27,7 @@ from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.inference import explaining
 from fedminimax.inference.cases import Choice, column_of_run, labels_in, scores_of, subgroups
+from fedminimax.inference.identity import model_digest
 from fedminimax.inference.predicting import outputs_of
 from fedminimax.inference.rows import read_rows, rows_for
 from fedminimax.inference.writing import as_csv
@@ -104,6 +105,7 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         "format": FORMAT,
         "model": str(model.path),
         "against": other and str(other.path),
+        "model_digest": model_digest(model.path),
         "data": str(path),
         "rows": choice.description or "all",
         "group_column": group_column or None,

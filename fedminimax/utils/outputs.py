@@ -101,6 +101,18 @@ class Outputs:
         for name in recorded:
             del self._marks[name]
         self._rewrite()
+        self._give_up_empty_folders()
+
+    def _give_up_empty_folders(self) -> None:
+        """Otherwise the files of a later run in such a sub-folder would count as this folder's."""
+        in_use = {name.rpartition("/")[0] for name in self._marks}
+        empty = [name for name, marks in self._marks.items() if FOLDER in marks and name not in in_use]
+        for name in empty:
+            del self._marks[name]
+            with suppress(OSError):  # Unless the user keeps something there.
+                (self.folder / name).rmdir()
+        if empty:
+            self._rewrite()
 
     def _opening_of(self, name: str) -> str:
         return OPENING + self._openings[name] if name in self._openings else ""

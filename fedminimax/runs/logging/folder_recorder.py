@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fedminimax.config.model_files import PERSONAL
 from fedminimax.config.specs import Spec
 from fedminimax.data import Dataset
 from fedminimax.errors import InputError
@@ -76,9 +75,7 @@ class FolderRecorder(Recorder):
 
     def round_done(self, round: int, study: Row) -> None:
         if self._round == self._first_round:
-            self._folder.remove(
-                "report.json", "baselines.csv", "personal.csv", PERSONAL
-            )  # They speak of an earlier model.
+            self._forget_results()
         self._round = round
         self._terminal.round_done()
         if study:
@@ -138,6 +135,9 @@ class FolderRecorder(Recorder):
             self._close()
         with suppress(InputError):
             self._write_status(error)
+
+    def _forget_results(self) -> None:
+        self._folder.forget_results()
 
     def _rewind(self, rows: list[Row]) -> None:
         """Take back what was logged after the checkpoint."""

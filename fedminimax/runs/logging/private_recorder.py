@@ -70,6 +70,10 @@ class PrivateRecorder(FolderRecorder):
             if ending.report.get("calibrated") and not self._release.report.get("calibrated"):
                 warn("the shared model has no calibration, since the noise would swamp it. The private one has.")
 
+    def _forget_results(self) -> None:
+        super()._forget_results()
+        self._run.forget_results()
+
     def _write_status(self, state: str | BaseException, **more: Any) -> None:
         super()._write_status(state, **more)
         details: dict[str, Any] = {

@@ -39,6 +39,12 @@ TABLES |= {"personal.csv": "client,rows,", "references.csv": "model,auc,"}
 CHARTS = {"partition.png": (900, 360), "classes.png": (600, 300)}
 # Only some runs write these, so the status lists them, for a copy of the folder that has left the record behind.
 LISTED = (BEST, PERSONAL, *TABLES, "study.csv", "agreement.json", "sites.csv", "sites.log")
+# What describes the model that a run has delivered, and is no longer true once it trains on or delivers another.
+RESULTS = (*TABLES, PERSONAL, "classes.png", NEAREST, f"{PRIVATE}/{NEAREST}")
+# The settings by which a resumed run can deliver another model without playing a round.
+DECIDING = ("patience", "fine_tune_steps")
+# Where the two ends of a study keep tensors from round to round.
+SHELVES = ("sums", "states")
 AT_A_SITE = (STATUS, "config.toml", "metrics.csv", LAST, "report.json", "baselines.csv", "agreement.json", "sent.jsonl")
 # A site's tensors are named by an order's number or by a digest.
 SHELVED = r"([0-9a-f]{16}){1,2}\.safetensors"

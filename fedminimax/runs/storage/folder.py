@@ -23,9 +23,13 @@ from fedminimax.distributed.rank import Launch
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.contents import (
+    DECIDING,
     EXACT_EVENTS,
     LISTED,
+    RESULTS,
     SECRET,
+    SHELVED,
+    SHELVES,
     STATUS,
     FolderSpec,
     check_contents,
@@ -69,6 +73,9 @@ class RunFolder:
     def clear(self) -> None:
         """Remove what the earlier run wrote, and nothing else."""
         with writing_to(self.path):
+            # A study that starts afresh for want of a checkpoint still needs the sums that it has opened.
+            if self.spec.overwrite and "agreement.json" in self._outputs:
+                _clear_shelves(self.path)
             _clear(self._outputs)
         self.found, self._parts = {}, set()
 
@@ -103,6 +110,10 @@ class RunFolder:
         with writing_to(self.path):
             self._outputs.remove(names)
 
+    def forget_results(self) -> None:
+        """Remove the files that describe the model which the run has delivered so far."""
+        self.remove(*RESULTS)
+
     def keep_secret(self, key: str) -> None:
         """The key of the privacy noise. Rounds that a crash undid must get the same noise again, or they cost twice."""
         path = self.path / SECRET
@@ -128,6 +139,10 @@ class RunFolder:
         return stored_settings(self.path)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
+        if self.owns("config.toml"):
+            before = self.read_config()
+            if any(before.get(name, 0) != settings.get(name, 0) for name in DECIDING):
+                self.forget_results()
         self.write("config.toml", stored.as_toml(settings).encode())
 
     def write_status(self, state: str | BaseException, **details: Any) -> None:
@@ -201,7 +216,6 @@ def _clear(outputs: Outputs) -> None:
     checkpoint_files.prune(path / "checkpoint", kept=[])
     for file in named(path, EXACT_EVENTS, f".+{re.escape(PARTIAL)}"):
         file.unlink()
-    outputs.remove(name for name in outputs.names() if name != STATUS)
     parts = (path / name for name in status.get("files", ()) if not (Path(name).anchor or ".." in Path(name).parts))
     for part in parts:
         if part != path and status_of(part):
@@ -211,6 +225,16 @@ def _clear(outputs: Outputs) -> None:
                 (part / LOCK).unlink()
             with suppress(OSError):  # Unless the user keeps something there.
                 part.rmdir()
+    # Last, since the record may take a part's status for its own, and a part without one would not be cleared.
+    outputs.remove(name for name in outputs.names() if name != STATUS)
+
+
+def _clear_shelves(path: Path) -> None:
+    for shelf in SHELVES:
+        for file in named(path / shelf, SHELVED):
+            file.unlink()
+        with suppress(OSError):  # It is not there, or the user keeps something in it.
+            (path / shelf).rmdir()
 
 
 def _new_folder(spec: FolderSpec) -> Path:

@@ -44,7 +44,7 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
         )
     if finish.shortfall:
         facts["shortfall"] = shown(finish.shortfall, 1000)
-    folder.private.remove("report.json", "baselines.csv")
+    folder.private.forget_results()
     folder.write(LAST, model_file(task, facts))
     folder.note("running", round=finish.round, concluding=True)
 
