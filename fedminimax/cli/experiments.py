@@ -119,6 +119,7 @@ def report(words: list[str]) -> None:
     flags.add("runs", "RUN", "the folder of a run or a sweep, or one that holds some", list, nargs="+")
     flags.add("--out", "DIR", "for the report's files", path, "report")
     flags.add("--metric", "NAME", "to show, and to tune by [the task's first]", str.strip, "")
+    flags.add("--direction", "min|max", "which is better, for a metric that does not declare it", str.strip, "")
     flags.add("--target", "VALUE", "for the rounds and bytes to reach it [the median result]", values.number(-1e30))
     flags.add("--x", "COST,…", f"to draw against: {', '.join(COSTS)} [all but downlink]")
     flags.add("--x-scale", "SCALE", "linear, log or auto [auto]")

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
 from fedminimax.errors import InputError
+from fedminimax.experiments.directions import DIRECTION, undeclared
 from fedminimax.experiments.reports.folder import PAGE, report_folder
-from fedminimax.experiments.reports.gathering import gather
+from fedminimax.experiments.reports.gathering import WITH_A_FLAG, gather, panels_of
 from fedminimax.experiments.reports.look import Look
+from fedminimax.experiments.reports.targets import target_of
 from fedminimax.experiments.sweeps import grids
 from fedminimax.experiments.sweeps.trials import MANIFEST, read_manifest, write_manifest
 from fedminimax.runs.storage.resume import status_of
@@ -59,8 +61,10 @@ def planned(grid: Path | Mapping[str, Any], overrides: Mapping[str, Any], out: P
     report_folder(folder / "report")
 
     from fedminimax.experiments.sweeps.plan import Plan
+    from fedminimax.experiments.sweeps.running import check_directions
 
     plan = Plan(read, folder)
+    check_directions(plan, plan.trials)
     if not (folder / MANIFEST).exists():
         check_apart(folder, {each.get(name) for each in plan.settings.values() for name in ("dataset", "test_data")})
     for warning in plan.warnings:
@@ -72,6 +76,7 @@ def report(
     *runs: PathLike,
     out: PathLike = "report",
     metric: str = "",
+    direction: str = "",
     target: float | None = None,
     x: str | Sequence[str] | None = None,
     x_scale: str | None = None,
@@ -87,6 +92,7 @@ def report(
         runs: The folders of runs or sweeps, or folders that hold some.
         out: The folder for the report's files.
         metric: Any column of `metrics.csv`, to show and to tune by. By default it is the task's first.
+        direction: "min" or "max", for a metric whose task does not declare which is better.
         target: The value for the rounds and bytes to reach. By default it is the median result.
         x: What to draw the curves against: any of rounds, bytes, uplink, downlink, gradients and seconds.
         x_scale, y_scale: "linear", "log", or "auto". The title of an axis that is not linear says so.
@@ -104,15 +110,14 @@ def report(
     if not runs:
         raise InputError("a report needs runs. Give the folder of a run or a sweep.")
     folder = Path(read_flag("out", values.path, out))
-    outputs, panels = report_folder(folder), gather([Path(values.path(run)) for run in runs], metric)
+    outputs = report_folder(folder)
+    panels = gather([Path(values.path(run)) for run in runs], metric, read_flag("direction", DIRECTION, direction))
     look.arrange(panels)
     if target is not None:
-        metrics = dict.fromkeys(panel.metric for panel in panels)
-        if len(metrics) > 1 and not metric:
-            raise InputError(f"--target could be of {' or '.join(metrics)}. Say which with --metric.")
-        for panel in panels:
-            if metric in ("", panel.metric):
-                panel.target = target
+        for panel in panels_of(metric, panels, "--target"):
+            if not panel.direction:
+                raise undeclared(panel.metric, WITH_A_FLAG)
+            panel.target = target
 
     from fedminimax.experiments.reports import tables
     from fedminimax.experiments.reports.writing import write
@@ -124,7 +129,5 @@ def report(
             warn(warning)
     if not quiet:
         print(f"\nReport: {folder / PAGE}")
-    about = (
-        (panel, {"panel": panel.title, "metric": panel.metric, "target": tables.target_of(panel)}) for panel in panels
-    )
+    about = ((panel, {"panel": panel.title, "metric": panel.metric, "target": target_of(panel)}) for panel in panels)
     return [first | asdict(row) for panel, first in about for row in tables.standings(panel)]

@@ -24,6 +24,7 @@ from fedminimax.tasks.two_classes import SETTINGS_OF_SIDES, TwoClasses
 class Classify(TwoClasses):
     settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, *SETTINGS_OF_SIDES, "loss", "quantize")
     loss_names: ClassVar[tuple[str, ...]] = ("cross_entropy", "squared_error")
+    directions: Mapping[str, str] = {"accuracy": "max", "top5_accuracy": "max"}
     uncalibrated = Decision()
     # The accuracy that must beat always saying the commonest class.
     accuracy_metric: ClassVar[str] = "accuracy"

@@ -53,6 +53,7 @@ FEWEST_ROWS = 20
 class Constrained(Grouped):
     settings = (*Classify.settings, "dual_lr", "constraint", "protected", "slack")
     loss_names = ("cross_entropy",)
+    directions: Mapping[str, str] = {"violation": "min", "recall": "max"}
     accuracy_is_second = may_stop_early = False
 
     def __init__(self, config: Config, dataset: Dataset) -> None:

@@ -35,6 +35,7 @@ WEIGHTS_PACE = 1.2
 
 class Fair(Grouped):
     settings = (*Classify.settings, "dual_lr", "fair_groups")
+    directions: Mapping[str, str] = {"worst_accuracy": "max"}
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if dataset.multilabel:

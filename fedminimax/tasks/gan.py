@@ -57,6 +57,14 @@ class Gan(Task):
     )
     loss_names = GAN_LOSSES
     higher_is_better, is_contest = False, True
+    directions: Mapping[str, str] = {
+        "fid": "min",
+        "kid": "min",
+        "inception_score": "max",
+        "precision": "max",
+        "recall": "max",
+        "classes_covered": "max",
+    }
     loss_scale = LossScale(constant=8)  # The discriminator's overshoot is only to guard against a runaway.
 
     def __init__(self, config: Config, dataset: Dataset) -> None:

@@ -40,7 +40,7 @@ class MultiLabel:
         ]
         words = [re.sub(r"[^\w.@-]+", "_", name) for name in self.names]
         distinct = len(set(words)) == len(words)
-        self._metrics = [f"auc_{word}" if distinct else f"auc_{place}_{word}" for place, word in enumerate(words, 1)]
+        self.metrics = [f"auc_{word}" if distinct else f"auc_{place}_{word}" for place, word in enumerate(words, 1)]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -66,7 +66,7 @@ class MultiLabel:
 
     def aucs(self, scores: Sequence[BinaryScores]) -> dict[str, float]:
         """The macro AUC and then each label's, NaN where undefined."""
-        aucs = {metric: each.roc().auc for metric, each in zip(self._metrics, scores, strict=True)}
+        aucs = {metric: each.roc().auc for metric, each in zip(self.metrics, scores, strict=True)}
         defined = [auc for auc in aucs.values() if not math.isnan(auc)]
         return {"auc": statistics.fmean(defined or [math.nan]), **aucs}
 

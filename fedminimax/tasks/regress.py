@@ -24,6 +24,7 @@ class Regress(Task):
     settings = (*LEARNING_SETTINGS, "loss")
     loss_names = ("squared_error", "huber")
     higher_is_better, learns_labels = False, False
+    directions: Mapping[str, str] = {"rms_error": "min", "absolute_error": "min", "r2": "max", "test_loss": "min"}
     loss_scale = LossScale(0.5, 0.5)
 
     def __init__(self, config: Config, dataset: Dataset) -> None:

@@ -35,6 +35,7 @@ WARM_UP_STEPS = 400
 
 class Robust(Classify):
     settings = (*Classify.settings, "dual_lr", "threat", "radius", "pgd_steps", "perturbation_penalty")
+    directions: Mapping[str, str] = {"robust_accuracy": "max", "robust_loss": "min"}
     accuracy_metric = "robust_accuracy"
 
     def __init__(self, config: Config, dataset: Dataset) -> None:

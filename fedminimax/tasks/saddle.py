@@ -4,6 +4,8 @@ Client i holds the loss ½·zᵀHᵢz + hᵢᵀz with Hᵢ = [[Aᵢ, Bᵢ], [B�
 The saddle of the clients' mean loss solves mean(H)·z = −mean(h).
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -23,6 +25,8 @@ GAME_SEED = 0  # Every --seed plays the same game.
 class Saddle(Task):
     settings = ("dual_lr",)
     higher_is_better = learns_labels = False
+    # Its test_loss has no direction: one player lowers the value of the game, and the other raises it.
+    directions: Mapping[str, str] = {"distance": "min"}
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:

@@ -242,6 +242,8 @@ class Task(ABC):
         primal, dual: Each player's modules and parameters, by name.
         model: The module that the run saves.
         higher_is_better: Whether the first metric, by which validation goes, should rise.
+        directions: "min" or "max" for any metric, by its name, for sweeps and reports to judge by. A subclass adds to
+            its parent's. An entry for the first metric takes the place of `higher_is_better`.
         statistics: What the task takes from the training rows outside its losses, which a private run must name.
 
     Methods to write:
@@ -277,6 +279,7 @@ class Task(ABC):
     loss_names: ClassVar[tuple[str, ...]] = ()
     # Validation picks the best model by the first metric that `evaluate` gives.
     higher_is_better: ClassVar[bool] = True
+    directions: Mapping[str, str] = {}
 
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
@@ -300,6 +303,13 @@ class Task(ABC):
     learns_labels: bool = True
     # What the task takes from the training rows outside its losses. A private run names these as not covered.
     statistics: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        declared: dict[str, str] = {}
+        for ancestor in reversed(cls.__mro__):
+            declared.update(vars(ancestor).get("directions", {}))
+        cls.directions = declared
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         """`dataset` is on the run's device. In a study of real sites it has shapes and counts, but no inputs yet."""
@@ -396,6 +406,9 @@ class Task(ABC):
         name = type(self).__name__
         if missing := [part for part in ("primal", "dual", "model") if not hasattr(self, part)]:
             raise InputError(f"{name} does not set self.{missing[0]}. Set primal, dual and model in __init__.")
+        for metric, direction in self.directions.items():
+            if direction not in ("min", "max"):
+                raise InputError(f'{name} gives {metric} the direction {direction!r}. Write "min" or "max".')
         parts = {**self.primal, **self.dual}
         for key, part in parts.items():
             if not isinstance(part, nn.Module | nn.Parameter):
@@ -463,10 +476,14 @@ class Task(ABC):
         """What a function of --metrics gets: the model's outputs, and what they should say."""
         return self.outputs(self.model, samples), samples.targets
 
+    def should_rise(self, first_metric: str) -> bool:
+        return self.directions[first_metric] == "max" if first_metric in self.directions else self.higher_is_better
+
     def merit(self, evaluation: Evaluation) -> float:
         """How good the model is on the validation rows, higher being better. NaN if there are none."""
-        value = evaluation.metrics.get(_validation_name(next(iter(evaluation.metrics), "")), math.nan)
-        return value if self.higher_is_better else -value
+        metric = next(iter(evaluation.metrics), "")
+        value = evaluation.metrics.get(_validation_name(metric), math.nan)
+        return value if self.should_rise(metric) else -value
 
     def can_choose(self) -> bool:
         """Whether there are enough validation rows to prefer an earlier model to the last."""
@@ -478,7 +495,8 @@ class Task(ABC):
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         """How a model with the `final` metrics and this report is no better than knowing nothing, if it is not."""
-        return shortfalls.against_start(next(iter(final)), first, final, self.higher_is_better)
+        metric = next(iter(final))
+        return shortfalls.against_start(metric, first, final, self.should_rise(metric))
 
 
 def logged(name: str) -> str:

@@ -32,6 +32,12 @@ ClientFigures = Callable[[int, Decision | None], Mapping[str, Figures]]
 
 
 class TwoClasses(Task):
+    directions: Mapping[str, str] = {
+        "auc": "max",
+        "average_precision": "max",
+        "recall_at_fpr": "max",
+        "test_loss": "min",
+    }
     # For each of the data's classes, whether it is positive. None where the task has more than two, or several labels.
     is_positive: Tensor | None = None
     # What holds without validation rows. None if the outputs are no probabilities.
@@ -40,7 +46,9 @@ class TwoClasses(Task):
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
         self.multilabel = MultiLabel(dataset) if dataset.multilabel else None
-        self.warnings += self.multilabel.warnings if self.multilabel else []
+        if self.multilabel:
+            self.warnings += self.multilabel.warnings
+            self.directions = {**self.directions, **dict.fromkeys(self.multilabel.metrics, "max")}
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:

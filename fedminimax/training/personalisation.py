@@ -76,12 +76,12 @@ class Personalisation:
 
     def merit(self, figures: Mapping[str, float]) -> float:
         value = figures.get(f"val_personal_{self.metric}", math.nan)
-        return value if self._task.higher_is_better else -value
+        return value if self._task.should_rise(self.metric) else -value
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float]) -> str:
         name = f"personal_{self.metric}"
         start = {name: first.get(name, first[self.metric])}
-        how = shortfalls.against_start(name, start, final, self._task.higher_is_better)
+        how = shortfalls.against_start(name, start, final, self._task.should_rise(self.metric))
         return how and f"the clients' own models fall short: {how.replace('its', 'their', 1)}."
 
     def finish(self, z: Tensor, buffers: Buffers) -> tuple[dict[str, float], dict[str, bytes]]:

@@ -39,10 +39,10 @@ def write_run(folder, test, validation=None, metric="auc", state="finished", war
 
 def sweep_of(runs, metric="auc"):
     """Each run is its tuned settings, its last test and validation values, and how it ended."""
-    trials = []
+    trials, task = [], "gan" if metric == "fid" else "auc"
     for number, (tuned, test, validation, *state) in enumerate(runs):
-        write_run(f"s/{number}", [0.5, test], [0.5, validation], metric, *state)
-        trials.append(Trial(str(number), 0, "", "auc", "digits", "CODASCA", {}, tuned, number, 10, "", None))
+        write_run(f"s/{number}", [0.5, test], [0.5, validation], metric, *state, task=task)
+        trials.append(Trial(str(number), 0, "", task, "digits", "CODASCA", {}, tuned, number, 10, "", None))
     write_manifest(Path("s"), trials)
     return gather([Path("s")])[0]
 

@@ -10,12 +10,12 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, suggestion
+from fedminimax.experiments.directions import direction_of, undeclared
 from fedminimax.experiments.sweeps.trials import MANIFEST, Trial, read_manifest, short, spelled
 from fedminimax.runs.storage.logged import Run
 from fedminimax.runs.storage.resume import is_private_part, status_of
@@ -25,6 +25,7 @@ MOST_SETTINGS_IN_A_LABEL = 3
 # Runs that differ only in these are repeats of one line.
 REPEATS = ("seed", "partition_seed", "fold")
 UNNAMED = re.compile(r"\d{8}-\d{6}-")
+WITH_A_FLAG = "Give --direction min or --direction max."
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,22 @@ class Panel:
     metric: str
     target: float | None
     lines: list[Line]
+    # "min" or "max". Without either, the lines are drawn and not ranked.
+    direction: str = ""
     # Whether the user has chosen the order of its lines.
     is_ordered: bool = False
     # The column that its table counts.
     counted_bytes: str = "bytes"
 
-    @cached_property
+    @property
     def higher_is_better(self) -> bool:
-        runs = (run for line in self.lines for run in line.runs if run.columns)
-        return all(run.higher_is_better(self.metric) for run in runs)
+        return self.direction == "max"
+
+    def settle_direction(self, given: str) -> None:
+        self.direction = direction_of(self.metric, (run for line in self.lines for run in line.runs), given)
+        tuned = (candidate for line in self.lines if line.axes for candidate in line.candidates)
+        if not self.direction and any(not math.isnan(candidate.validation(self.metric)) for candidate in tuned):
+            raise undeclared(self.metric, WITH_A_FLAG)
 
     def merit(self, value: float) -> float:
         """Higher is better, and an undefined value is worst."""
@@ -127,9 +135,10 @@ class Found(NamedTuple):
     dataset: str
     metric: str = ""
     target: float | None = None
+    direction: str = ""
 
 
-def gather(folders: Sequence[Path], metric: str = "") -> list[Panel]:
+def gather(folders: Sequence[Path], metric: str = "", direction: str = "") -> list[Panel]:
     sources = dict.fromkeys(source.resolve() for folder in folders for source in _sources(folder))
     sweeps = [folder for folder in sources if (folder / MANIFEST).exists()]
     found = [each for sweep in sweeps for each in _sweep_lines(sweep)]
@@ -143,7 +152,19 @@ def gather(folders: Sequence[Path], metric: str = "") -> list[Panel]:
     if metric and all(panel.metric != metric for panel in panels):
         known = list(dict.fromkeys(name for each in found for run in each.line.runs for name in run.metrics))
         raise InputError(f"no run has the metric {metric!r}.{suggestion(metric, known)} They have: {', '.join(known)}.")
+    for panel in panels_of(metric, panels, "--direction") if direction else ():
+        panel.direction = direction
+    for panel in panels:
+        panel.settle_direction(panel.direction)
     return panels
+
+
+def panels_of(metric: str, panels: Sequence[Panel], flag: str) -> list[Panel]:
+    """Return the panels that a flag about --metric applies to."""
+    metrics = dict.fromkeys(panel.metric for panel in panels)
+    if len(metrics) > 1 and not metric:
+        raise InputError(f"{flag} could be of {' or '.join(metrics)}. Say which with --metric.")
+    return [panel for panel in panels if metric in ("", panel.metric)]
 
 
 def _sources(folder: Path) -> list[Path]:
@@ -179,7 +200,7 @@ def _sweep_lines(folder: Path) -> Iterator[Found]:
             candidates=list(candidates.values()),
             origin=(str(folder), first.group),
         )
-        yield Found(line, first.task, first.dataset, first.metric, first.target)
+        yield Found(line, first.task, first.dataset, first.metric, first.target, first.direction)
 
 
 def _loose_lines(runs: list[Run]) -> Iterator[Found]:
@@ -215,7 +236,9 @@ def _panel(task: str, dataset: str, members: list[Found], metric: str) -> Panel 
         raise InputError(f"the sweep's metric is {own!r}, and its runs have: {', '.join(begun.metrics)}. Change it.")
     target = next((each.target for each in members if each.target is not None), None)
     title = " on ".join(filter(None, map(short, (task, dataset))))
-    return Panel(title, metric if is_logged else own, None if is_logged and metric != own else target, lines)
+    shown = metric if is_logged else own
+    directions = (each.direction for each in members if (each.metric or begun.main_metric) == shown)
+    return Panel(title, shown, target if shown == own else None, lines, next(filter(None, directions), ""))
 
 
 def _tell_apart(lines: list[Line]) -> None:

@@ -1,7 +1,8 @@
 """What a user may choose of a report's curves. Importable without Matplotlib."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from fedminimax.config import values
@@ -20,14 +21,17 @@ COSTS = {
 }
 SCALE = values.one_of("auto", "linear", "log")
 
+# The ways to read one word of --labels, each as a new label by its old one.
+Renaming = Mapping[str, str]
+
 
 @dataclass(frozen=True)
 class Look:
     x: Sequence[str] = ("rounds", "bytes", "uplink", "gradients", "seconds")
     x_scale: str = "auto"
     y_scale: str = "auto"
-    # New labels by the old ones, and the labels that come first.
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Sequence[Renaming] = ()
+    # The labels that come first.
     order: Sequence[str] = ()
     # A picture's width and height in inches. Empty leaves them to its legend.
     size: Sequence[float] = ()
@@ -44,17 +48,21 @@ class Look:
         for panel in panels if "uplink" in self.x and "bytes" not in self.x else ():
             panel.counted_bytes = "bytes_up"
         known = list(dict.fromkeys(line.label for panel in panels for line in panel.lines))
-        for label in (*self.labels, *(each for each in self.order if each not in self.labels.values())):
+        labels = {}
+        for renaming in self.labels:
+            old = max(renaming, key=lambda label: (label in known, len(label)))
+            labels[old] = renaming[old]
+        for label in (*labels, *(each for each in self.order if each not in labels.values())):
             if label not in known:
                 raise InputError(
                     f"no line is labelled {label!r}.{suggestion(label, known)} They are: {'; '.join(known)}."
                 )
-        if len(set(renamed := [self.labels.get(label, label) for label in known])) < len(renamed):
+        if len(set(renamed := [labels.get(label, label) for label in known])) < len(renamed):
             raise InputError("--labels gives two lines the same label. Change one.")
-        places = {self.labels.get(label, label): place for place, label in enumerate(self.order)}
+        places = {labels.get(label, label): place for place, label in enumerate(self.order)}
         for panel in panels:
             for line in panel.lines:
-                line.label = self.labels.get(line.label, line.label)
+                line.label = labels.get(line.label, line.label)
             panel.lines.sort(key=lambda line: places.get(line.label, len(places)))
             panel.is_ordered = bool(places)
 
@@ -70,14 +78,19 @@ def _words(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else list(map(values.text, value))
 
 
-def _labels(value: Any) -> dict[str, str]:
-    """A mapping, or words such as `CODASCA, prox=0.1:=ours`. A label may itself hold `=`."""
+def _labels(value: Any) -> list[Renaming]:
+    """Read a mapping, or words of the form OLD=NEW. Either label may hold `=`, and `:=` then says where they part."""
     if isinstance(value, Mapping):
-        return {values.text(old): values.text(new) for old, new in value.items()}
-    pairs = [word.rpartition(":=" if ":=" in word else "=") for word in _words(value)]
-    if not all(old.strip() and new.strip() for old, _, new in pairs):
-        raise InputError("expected OLD=NEW for each line, as in CODASCA=ours. If NEW holds =, write OLD:=NEW.")
-    return {old.strip(): new.strip() for old, _, new in pairs}
+        return [{values.text(old): values.text(new)} for old, new in value.items()]
+    return list(map(_renaming, _words(value)))
+
+
+def _renaming(word: str) -> Renaming:
+    marks = re.finditer(":=" if ":=" in word else "=", word)
+    pairs = [(word[: mark.start()].strip(), word[mark.end() :].strip()) for mark in marks]
+    if not (renaming := {old: new for old, new in pairs if old and new}):
+        raise InputError("expected OLD=NEW for each line, as in CODASCA=ours.")
+    return renaming
 
 
 def _size(value: Any) -> tuple[float, ...]:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError
-from fedminimax.experiments.reports.gathering import Candidate, Line, Panel, are_numbers
+from fedminimax.experiments.reports.gathering import WITH_A_FLAG, Candidate, Line, Panel, are_numbers
+from fedminimax.experiments.reports.targets import target_of
 from fedminimax.experiments.sweeps.trials import YARDSTICKS, short, spelled
 from fedminimax.runs.logging.summary import shown, table
 from fedminimax.runs.storage.logged import COLLAPSE, Run
@@ -46,26 +47,19 @@ class Standing:
     note: str
 
 
-def target_of(panel: Panel) -> float:
-    """Unless one is given, the median of the lines' final values, rounded so that this line reaches it."""
-    if panel.target is not None:
-        return panel.target
-    finals = [value for line in panel.lines if math.isfinite(value := panel.chosen(line).mean(panel.metric))]
-    median = sorted(finals, key=panel.merit)[(len(finals) - 1) // 2] if finals else math.nan
-    if not finals or not median:
-        return median
-    digits = 1 - math.floor(math.log10(abs(median)))
-    return round((math.floor if panel.higher_is_better else math.ceil)(median * 10**digits) / 10**digits, digits)
-
-
 def standings(panel: Panel) -> list[Standing]:
-    """The best first, unless the user has chosen an order."""
-    rows = [_standing(panel, line, target_of(panel)) for line in panel.lines]
-    return rows if panel.is_ordered else sorted(rows, key=lambda row: -panel.merit(row.final))
+    """The best first, unless the user has chosen an order or the metric has no direction."""
+    target = target_of(panel)
+    rows = [_standing(panel, line, target) for line in panel.lines]
+    return rows if panel.is_ordered or not panel.direction else sorted(rows, key=lambda row: -panel.merit(row.final))
 
 
 def warnings(panel: Panel) -> Iterator[str]:
     yield from _unlike_yardsticks(panel)
+    if not panel.direction:
+        yield f"{panel.title}: the lines are not ranked, since {panel.metric} declares no direction. {WITH_A_FLAG}"
+    elif math.isnan(target_of(panel)):
+        yield f"{panel.title}: no finished line ever improves on round 0, so there is no target."
     for line in panel.lines:
         chosen, who = panel.chosen(line), f"{line.label}, {panel.title}"
         if not (line.axes and chosen.finished):
@@ -122,7 +116,7 @@ def _standing(panel: Panel, line: Line, target: float) -> Standing:
         seeds=len(runs),
         final=_mean(finals),
         deviation=statistics.stdev(finals) if len(finals) > 1 and all(map(math.isfinite, finals)) else math.nan,
-        best=_mean([_best(panel, run) for run in runs]),
+        best=_mean([_best(panel, run) for run in runs]) if panel.direction else math.nan,
         best_by_validation=all(_judge(run, metric) != metric for run in runs),
         reached=len(reached),
         rounds_to_target=_mean([run.columns["round"][row] for run, row in reached]),
@@ -133,7 +127,7 @@ def _standing(panel: Panel, line: Line, target: float) -> Standing:
 
 def _first_row_at(panel: Panel, run: Run, target: float) -> int | None:
     merits = map(panel.merit, run.columns[panel.metric])
-    return next((row for row, merit in enumerate(merits) if -math.inf < merit >= panel.merit(target)), None)
+    return next((row for row, merit in enumerate(merits) if merit >= panel.merit(target) > -math.inf), None)
 
 
 def _best(panel: Panel, run: Run) -> float:
@@ -161,7 +155,8 @@ class ResultsTable(NamedTuple):
     @classmethod
     def of(cls, panel: Panel) -> "ResultsTable":
         rows, metric = standings(panel), panel.metric
-        goal = f"{'≥' if panel.higher_is_better else '≤'} {target_of(panel):g}"
+        target = target_of(panel)
+        goal = "target" if math.isnan(target) else f"{'≥' if panel.higher_is_better else '≤'} {target:.12g}"
         counted = "Bytes" if panel.counted_bytes == "bytes" else "Uplink bytes"
         columns = {
             "": [row.label for row in rows],

@@ -13,10 +13,11 @@ from fedminimax.config.catalog import normalised
 from fedminimax.config.declaration import read_named
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, suggestion
+from fedminimax.experiments.directions import DIRECTION
 from fedminimax.experiments.sweeps.trials import YARDSTICKS
 
 MOST_RUNS = 20_000
-KEYS = ("name", "seeds", "metric", "target", "compare", "tune")
+KEYS = ("name", "seeds", "metric", "direction", "target", "compare", "tune")
 NEVER_TUNED = ("task", "dataset", "fold", "partition_seed", *YARDSTICKS)
 
 # A key is a setting's name, or one entry of a setting such as model_args.hidden.
@@ -33,6 +34,7 @@ class Grid:
     tune: Axes = field(default_factory=dict)
     seeds: tuple[int, ...] = (0,)
     metric: str = ""
+    direction: str = ""
     target: float | None = None
 
     def __len__(self) -> int:
@@ -52,6 +54,9 @@ class Grid:
         if "seed" in settings and "seeds" in table:
             raise InputError("seed and seeds are both given. Keep seeds.")
         seeds = table.get("seeds", settings.pop("seed", self.seeds))
+        metric = read_named("metric", values.optional_text, table.get("metric", self.metric))
+        # A direction that was given for one metric says nothing of another.
+        direction = self.direction if self.metric in ("", metric) else ""
 
         def unsaid(earlier: dict[str, Any]) -> dict[str, Any]:
             return {key: value for key, value in earlier.items() if key not in said}
@@ -62,7 +67,8 @@ class Grid:
             compare=unsaid(self.compare) | compare,
             tune=unsaid(self.tune) | tune,
             seeds=tuple(_distinct("seeds", list(read_named("seeds", values.several(SETTINGS["seed"].reader), seeds)))),
-            metric=read_named("metric", values.optional_text, table.get("metric", self.metric)),
+            metric=metric,
+            direction=read_named("direction", DIRECTION, table.get("direction", direction)),
             target=read_named("target", values.number(-1e30), table["target"]) if "target" in table else self.target,
         )
 

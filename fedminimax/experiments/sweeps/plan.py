@@ -103,7 +103,7 @@ class Plan:
             varied = compared | tuned | {"seed": seed}
             folder = self._folder_of(common, varied, config.algorithm)
             self.settings[folder] = _nested(DEFAULTS | common | varied)
-            judged = (config.rounds, grid.metric, grid.target)
+            judged = (config.rounds, grid.metric, grid.target, grid.direction)
             self.trials.append(Trial(folder, number, grid.name, *parts, compared, tuned, seed, *judged))
 
     def _uses(self, config: Config) -> Callable[[str], bool]:

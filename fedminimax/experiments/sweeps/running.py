@@ -9,9 +9,10 @@ import torch
 
 from fedminimax.distributed.rank import cores
 from fedminimax.errors import DiskError, FailedRunError, InputError
+from fedminimax.experiments.directions import check_direction
 from fedminimax.experiments.sweeps.plan import Plan
 from fedminimax.experiments.sweeps.trials import Trial
-from fedminimax.experiments.sweeps.workers import Ended, Settings, train_all
+from fedminimax.experiments.sweeps.workers import Assignment, Ended, train_all
 from fedminimax.runs.logging.summary import figures, shown
 from fedminimax.runs.storage.logged import ENDED, Run
 from fedminimax.runs.storage.resume import status_of
@@ -27,15 +28,24 @@ def strays(plan: Plan) -> list[Path]:
     return [path for path in plan.folder.glob("*,*") if path.name not in plan.settings and status_of(path)]
 
 
+def check_directions(plan: Plan, trials: Sequence[Trial]) -> None:
+    """Refuse the sweep if its runs so far could not be judged. One run speaks for its group and task."""
+    begun = (trial for trial in trials if (plan.folder / trial.folder / "metrics.csv").exists())
+    for trial in {(trial.group, trial.task): trial for trial in begun}.values():
+        check_direction(Run.read(plan.folder / trial.folder), trial.metric, trial.direction)
+
+
 def run(plan: Plan, trials: Sequence[Trial], jobs: int | None) -> list[Ended]:
     """Says a line as each run ends. Returns those that were refused or failed."""
     by_folder, troubles = {plan.folder / trial.folder: trial for trial in trials}, []
     on_processor = all(plan.settings[trial.folder].get("device") == "cpu" for trial in trials)
-    with closing(train_all(_settings(plan, trials), _environments(jobs, on_processor))) as endings:
+    with closing(train_all(_assignments(plan, trials), _environments(jobs, on_processor))) as endings:
         for count, ended in enumerate(endings, start=1):
             if ended.how == "disk":
                 raise DiskError(ended.reason)
             trial = by_folder[ended.folder]
+            if ended.how in ("done", "refused"):
+                check_directions(plan, [trial])
             print(f"[{count}/{len(trials)}] {shown(plan.label(trial))}: {_outcome(ended, trial)}", flush=True)
             if ended.how in ("refused", "failed"):
                 troubles.append(ended)
@@ -51,11 +61,12 @@ def raise_for(troubles: Sequence[Ended]) -> None:
         )
 
 
-def _settings(plan: Plan, trials: Sequence[Trial]) -> Iterator[Settings]:
+def _assignments(plan: Plan, trials: Sequence[Trial]) -> Iterator[Assignment]:
     for trial in trials:
         if not _is_settled(plan.folder, trial):  # Another launch may have done it meanwhile.
             settings = plan.settings[trial.folder]
-            yield settings | {"out": str(plan.folder / trial.folder), "overwrite": settings.get("checkpoints") is False}
+            place = {"out": str(plan.folder / trial.folder), "overwrite": settings.get("checkpoints") is False}
+            yield Assignment(settings | place, trial.metric, trial.direction)
 
 
 def _is_settled(folder: Path, trial: Trial) -> bool:

@@ -36,6 +36,7 @@ class Trial:
     # What the file says that it is judged by.
     metric: str
     target: float | None
+    direction: str = ""
 
     def label(self, parts: Iterable[str]) -> str:
         """`parts` are those of task and dataset that it must name."""

@@ -19,6 +19,8 @@ from tqdm import tqdm
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.signals import STOPPING
 from fedminimax.errors import BusyError, CollapsedError, DiskError, DivergedError, InputError, describe
+from fedminimax.experiments.directions import check_direction
+from fedminimax.runs.storage.logged import Run
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.utils.outputs import Outputs, head
 
@@ -26,7 +28,13 @@ LOG = "log.txt"
 # Under a launcher these would make a worker take itself for one rank of many.
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", "SLURM_STEP_NUM_TASKS")
 
-Settings = dict[str, Any]
+
+class Assignment(NamedTuple):
+    """A run's settings, and what the sweep will judge it by."""
+
+    settings: dict[str, Any]
+    metric: str
+    direction: str
 
 
 class Ended(NamedTuple):
@@ -50,10 +58,10 @@ class SweepWorker:
             sys.modules["__main__"] = script
         theirs.close()
 
-    def give(self, settings: Settings) -> None:
-        self._folder = Path(settings["out"])
+    def give(self, assignment: Assignment) -> None:
+        self._folder = Path(assignment.settings["out"])
         with suppress(OSError):  # If it has died, `take` says so.
-            self.line.send(settings)
+            self.line.send(assignment)
 
     def take(self) -> Ended:
         try:
@@ -65,17 +73,17 @@ class SweepWorker:
             return Ended(self._folder, "failed", f"its process {cause}.")
 
 
-def train_all(runs: Iterator[Settings], environments: list[dict[str, str]]) -> Generator[Ended, None, None]:
+def train_all(runs: Iterator[Assignment], environments: list[dict[str, str]]) -> Generator[Ended, None, None]:
     """A worker for each environment. A run is taken from `runs` only when one of them is free."""
     workers: list[SweepWorker] = []
     busy: dict[Any, SweepWorker] = {}
 
     def employ(worker: SweepWorker | None, environment: dict[str, str]) -> None:
-        if (settings := next(runs, None)) is None:
+        if (assignment := next(runs, None)) is None:
             return
         if not (worker and worker.process.is_alive()):
             workers.append(worker := SweepWorker(environment))
-        worker.give(settings)
+        worker.give(assignment)
         busy[worker.line] = worker
 
     try:
@@ -119,11 +127,18 @@ def _unrecorded(folder: Path) -> list[str]:
     return [LOG] if was_tried else []
 
 
-def _train(settings: Settings) -> tuple[str, str]:
+def _train(assignment: Assignment) -> tuple[str, str]:
     # These import torch, which reads the environment that the worker has only just set.
     from fedminimax.experiments.sweeps.plan import config_of
+    from fedminimax.training.callbacks import Event
     from fedminimax.training.entry import train
 
+    def check_before_training(event: Event) -> None:
+        """Only an evaluation shows which metrics a task has, and which of them is its first."""
+        if event.round == 0:
+            check_direction(Run.read(event.folder), assignment.metric, assignment.direction)
+
+    settings = assignment.settings
     folder = Path(settings["out"])
     # The log has the exact figures, so a private run's lies with them.
     path = (folder / PRIVATE if settings.get("dp", "none") != "none" else folder) / LOG
@@ -136,7 +151,7 @@ def _train(settings: Settings) -> tuple[str, str]:
         return "disk", f"cannot write to {folder}: {error.strerror}. Check the disk, then start the sweep again."
     with log, redirect_stdout(log), redirect_stderr(log):
         try:
-            train(config_of(settings))
+            train(config_of(settings), callbacks=[check_before_training])
         except CollapsedError as error:  # Its status says so, and its curves are whole.
             print(f"error: {error}")
         except (DivergedError, InputError) as error:

@@ -46,6 +46,7 @@ class FolderRecorder(Recorder):
         self._method = ""
         self._warnings: list[str] = []
         self._collapse, self._higher_is_better = "", True
+        self._directions: dict[str, str] = {}
         self._metrics, self._study = MetricsLog(folder), DiagnosticsLog(folder)
 
     def begin(self, opening: Opening) -> None:
@@ -53,6 +54,7 @@ class FolderRecorder(Recorder):
         self._settings, self._first_round, self._round = opening.settings, opening.round, opening.round
         self._warnings = [*opening.warnings, *folder.warnings]
         self._higher_is_better = opening.task.higher_is_better
+        self._directions = dict(opening.task.directions)
         if saved:
             self._saved_round, self._method, self._last_picture = opening.round, saved["method"], saved["last_picture"]
             self._collapse = saved["collapse"]
@@ -176,6 +178,7 @@ class FolderRecorder(Recorder):
             "seconds": self._stopwatch.seconds,
             "scored_with": self._method or None,
             "higher_is_better": self._higher_is_better,
+            "directions": self._directions,
             "warnings": self._warnings,
         }
         self._folder.write_status(state, **details, **more)

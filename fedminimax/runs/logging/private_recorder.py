@@ -82,6 +82,7 @@ class PrivateRecorder(FolderRecorder):
             "checkpoint_round": self._saved_round,
             "ranks": self._spec.ranks,
             "higher_is_better": self._higher_is_better,
+            "directions": self._directions,
             "warnings": [],
         }
         if state == "finished":

@@ -2,7 +2,6 @@
 
 import csv
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +14,6 @@ from fedminimax.runs.storage.resume import status_of, stored_settings
 FORMAT = 1
 SAMPLES = r"samples-(\d{6}|[1-9]\d{6,})\.png"
 COSTS = ("round", "seconds", "bytes_up", "bytes_down", "gradients")
-LOWER_IS_BETTER = re.compile(r"(^|_)(loss|fid|kid|distance|error|epsilon|false)($|_)")
 COLLAPSE = "training has collapsed"
 # The states of a run that has played its last round.
 ENDED = ("finished", "collapsed")
@@ -62,10 +60,6 @@ class Run:
     @property
     def main_metric(self) -> str:
         return self.metrics[0]
-
-    def higher_is_better(self, metric: str) -> bool:
-        by_task = metric != self.main_metric or self.status["higher_is_better"]
-        return by_task and not LOWER_IS_BETTER.search(metric)
 
     def judging_column(self, metric: str) -> str:
         """The column by which to choose. A task that holds no rows out, such as `saddle`, has only the metric."""
