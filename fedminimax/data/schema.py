@@ -158,7 +158,7 @@ class Schema:
         places = torch.tensor(list(codes))
 
         def relabel(part: Samples) -> Samples:
-            return replace(part, labels=places[part.labels], owners=None, groups=None)
+            return replace(part, labels=places[part.labels], owners=None)
 
         train, test = (relabel(part) for part in (dataset.train, dataset.test))
         validation = dataset.validation and relabel(dataset.validation)

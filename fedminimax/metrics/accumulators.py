@@ -18,11 +18,11 @@ from fedminimax.metrics.binary import (
     Flags,
     Roc,
     Scores,
-    auc_with_interval,
     average_precision,
     has_both,
     roc_curve,
 )
+from fedminimax.metrics.clustered import GroupNumbers, auc_interval
 
 Figures = dict[str, Any]
 
@@ -35,6 +35,8 @@ class BinaryScores:
 
     logits: Scores = field(default_factory=lambda: np.empty(0))
     positive: Flags = field(default_factory=lambda: np.empty(0, bool))
+    # Each row's group, such as its patient, where that is known. Rows that come from elsewhere bring none.
+    groups: GroupNumbers = None
 
     @classmethod
     def of_counts(cls, logits: Scores, counts: NDArray[Any]) -> Self:
@@ -44,22 +46,27 @@ class BinaryScores:
 
     def update(self, logits: Scores, positive: Flags) -> None:
         self.logits, self.positive = np.append(self.logits, logits), np.append(self.positive, positive)
+        self.groups = None
 
     def merge(self, others: Iterable["BinaryScores"]) -> Self:
         parts: list[BinaryScores] = [self, *others]
         self.logits = np.concatenate([each.logits for each in parts])
         self.positive = np.concatenate([each.positive for each in parts])
+        self.groups = None
         return self
+
+    def of(self, rows: Flags | NDArray[np.int64]) -> "BinaryScores":
+        return BinaryScores(self.logits[rows], self.positive[rows], None if self.groups is None else self.groups[rows])
 
     def compute(self, decision: Decision | None = None) -> Figures:
         """Over one class, the AUC and average precision are undefined: None."""
         logits, positive, is_ranked = self.logits, self.positive, has_both(self.positive)
-        auc, interval = auc_with_interval(logits, positive) if is_ranked else (None, None)
         return {
             "rows": len(positive),
             "positives": int(positive.sum()),
-            "auc": auc,
-            "auc_interval": interval,
+            **({} if self.groups is None else {"groups": len(np.unique(self.groups))}),
+            "auc": self.roc().auc if is_ranked else None,
+            "auc_interval": auc_interval(logits, positive, self.groups) if is_ranked else None,
             "average_precision": average_precision(logits, positive) if is_ranked else None,
             **(decision.figures(logits, positive) if decision else {}),
         }

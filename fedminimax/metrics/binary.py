@@ -75,15 +75,17 @@ def auc_with_interval(scores: Scores, positive: Flags) -> tuple[float, tuple[flo
 
     There is no interval at an AUC of 0 or 1, or for a class of one row, where that variance says nothing.
     """
-    outranked, outranking = (
-        _share_below(scores[positive], scores[~positive]),
-        _share_below(-scores[~positive], -scores[positive]),
-    )
+    outranked, outranking = placements(scores, positive)
     auc = roc_curve(scores, positive).auc
     if min(len(outranked), len(outranking)) < 2 or not 0 < auc < 1:
         return auc, None
     deviation = math.sqrt(outranked.var(ddof=1) / len(outranked) + outranking.var(ddof=1) / len(outranking))
     return auc, logit_interval(auc, Z_95 * deviation)
+
+
+def placements(scores: Scores, positive: Flags) -> tuple[Scores, Scores]:
+    """Return the share of the negatives below each positive, and the share of the positives above each negative."""
+    return _share_below(scores[positive], scores[~positive]), _share_below(-scores[~positive], -scores[positive])
 
 
 def logit_interval(share: float, half_width: float) -> tuple[float, float]:
@@ -93,10 +95,10 @@ def logit_interval(share: float, half_width: float) -> tuple[float, float]:
     return min(low, share), max(high, share)  # The way there and back rounds, which shows where the width is 0.
 
 
-def wilson_interval(hits: int, rows: int) -> tuple[float, float]:
+def wilson_interval(hits: float, rows: float, z: float = Z_95) -> tuple[float, float]:
     """The 95% interval of a share."""
-    centre, half = hits + Z_95**2 / 2, Z_95 * math.sqrt(hits * (rows - hits) / rows + Z_95**2 / 4)
-    return max(0, (centre - half) / (rows + Z_95**2)), min(1, (centre + half) / (rows + Z_95**2))
+    centre, half = hits + z**2 / 2, z * math.sqrt(hits * (rows - hits) / rows + z**2 / 4)
+    return max(0, (centre - half) / (rows + z**2)), min(1, (centre + half) / (rows + z**2))
 
 
 def average_precision(scores: Scores, positive: Flags) -> float:

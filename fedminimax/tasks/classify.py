@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
+from fedminimax.metrics.clustered import effective_rows
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.multilabel import Loss
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, positive_classes
@@ -116,7 +118,13 @@ class Classify(TwoClasses):
         test, metric = self.dataset.test, self.accuracy_metric
         if self.multilabel or (majority_share := self.majority_share(test)) == 1:
             return ""
-        return shortfalls.against_majority(metric, final[metric], majority_share, len(test))
+        return shortfalls.against_majority(metric, final[metric], majority_share, self._effective_rows(test))
+
+    def _effective_rows(self, samples: Samples) -> float:
+        if samples.is_remote or samples.groups is None:
+            return len(samples)
+        targets = self.target_of[samples.labels].cpu().numpy()
+        return effective_rows(targets == np.bincount(targets).argmax(), samples.groups)
 
     def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
         accuracy = self.is_right(outputs, samples.labels).double().mean().item()

@@ -161,6 +161,8 @@ def _allow_for_noise(test: Figures, counts: Floats, deviation: float) -> None:
     if test["auc"] is None:
         test["positives"] = None
         return
+    if "groups" in test:  # The counts do not show the groups, so there is no interval to widen.
+        return
     by_noise = _margin(counts, deviation)
     below, above = (math.hypot(by_noise, end - test["auc"]) for end in test["auc_interval"] or [test["auc"]] * 2)
     test["auc_interval"] = (max(0.0, test["auc"] - below), min(1.0, test["auc"] + above))

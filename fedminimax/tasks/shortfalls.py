@@ -15,7 +15,8 @@ def against_chance(report: Mapping[str, Any]) -> str:
     return f"its test AUC of {auc:.3f} is {'not clearly' if auc > 0.5 else 'no'} better than chance"
 
 
-def against_majority(metric: str, accuracy: float, majority_share: float, rows: int) -> str:
+def against_majority(metric: str, accuracy: float, majority_share: float, rows: float) -> str:
+    """`rows` is the number of independent rows that the test set is worth."""
     if accuracy > majority_share + math.sqrt(majority_share * (1 - majority_share) / rows):  # One standard error.
         return ""
     return f"its {metric} of {accuracy:.3f} is no better than always saying the commonest class ({majority_share:.3f})"

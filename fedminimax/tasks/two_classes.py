@@ -16,7 +16,7 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
-from fedminimax.metrics.binary import Decision, Flags, Scores, average_precision, has_both
+from fedminimax.metrics.binary import Decision, Flags, average_precision, has_both
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.multilabel import MultiLabel
 from fedminimax.tasks.periods import periods_of
@@ -168,19 +168,18 @@ class TwoClasses(Task):
         labels = self._marked(test)
 
         def by_client(label: int, decision: Decision | None) -> dict[str, Figures]:
-            logits, positive, known = labels[label]
+            scores, known = labels[label]
             if test.owners is None or not known.any():
                 return {}
             order = np.flatnonzero(known)[np.argsort(test.owners[known], kind="stable")]
             names, starts = np.unique(test.owners[order], return_index=True)
             parts = zip(map(str, names), np.split(order, starts[1:]), strict=True)
-            return {name: BinaryScores(logits[rows], positive[rows]).compute(decision) for name, rows in parts}
+            return {name: scores.of(rows).compute(decision) for name, rows in parts}
 
         report = self.report_of(scores := _scores_of(labels), fitted := self._fitted(), len(test), by_client)
         if not self.multilabel and (periods := periods_of(test)) is not None:
-            (logits, positive), decision = (scores[0].logits, scores[0].positive), fitted[0] or self.uncalibrated
-            parts = {name: BinaryScores(logits[rows], positive[rows]) for name, rows in periods.items()}
-            report["periods"] = {name: part.compute(decision) for name, part in parts.items()}
+            decision = fitted[0] or self.uncalibrated
+            report["periods"] = {name: scores[0].of(rows).compute(decision) for name, rows in periods.items()}
         return report
 
     def report_of(
@@ -194,7 +193,11 @@ class TwoClasses(Task):
         reports = []
         for label, (scores, own) in enumerate(zip(tests, fitted, strict=True)):
             decision = own or self.uncalibrated
-            reports.append(label_report(scores.compute(decision), decision, bool(own), by_client(label, decision)))
+            test = scores.compute(decision)
+            if self.config.group_column and scores.groups is None:
+                # Counts of scores do not show the groups, and an interval over their rows would be too narrow.
+                test |= {"groups": None, "auc_interval": None}
+            reports.append(label_report(test, decision, bool(own), by_client(label, decision)))
         if self.multilabel:
             return multilabel_report(dict(zip(self.multilabel.names, reports, strict=True)), test_rows)
         if limit := self.config.max_fpr:
@@ -217,16 +220,16 @@ class TwoClasses(Task):
         return list(map(self.decision_from, self.scores(self.dataset.validation)))
 
     @torch.no_grad()
-    def _marked(self, samples: Samples) -> list[tuple[Scores, Flags, Flags]]:
-        """For each label, the rows' logits, which of them are positive, and which are marked for it at all."""
+    def _marked(self, samples: Samples) -> list[tuple[BinaryScores, Flags]]:
+        """For each label, the scores of all the rows, and which of them are marked for it at all."""
         outputs = self.outputs(self.model, samples)
         logits = outputs.T if self.multilabel else logit(outputs)[None]
         pairs = zip(logits.cpu().numpy(), self.marks[samples.labels].T.cpu().numpy(), strict=True)
-        return [(scores, own == 1, own != UNKNOWN) for scores, own in pairs]
+        return [(BinaryScores(scores, own == 1, samples.groups), own != UNKNOWN) for scores, own in pairs]
 
 
-def _scores_of(labels: Sequence[tuple[Scores, Flags, Flags]]) -> list[BinaryScores]:
-    return [BinaryScores(logits[known], positive[known]) for logits, positive, known in labels]
+def _scores_of(labels: Sequence[tuple[BinaryScores, Flags]]) -> list[BinaryScores]:
+    return [scores.of(known) for scores, known in labels]
 
 
 def _thinned(dataset: Dataset, imratio: float, named: Sequence[str | int]) -> Dataset:

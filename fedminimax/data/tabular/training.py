@@ -118,7 +118,8 @@ class TableSource(Source):
         else:
             channels, height, width = schema.shape
             inputs, notes = self._images((channels, height, width))
-        samples = Samples(inputs, torch.from_numpy(self._labelled.labels[used]))
+        groups = None if self._groups is None else self._groups[used]
+        samples = Samples(inputs, torch.from_numpy(self._labelled.labels[used]), groups=groups)
         if self._purposes.subgroup:
             places = {name: place for place, name in enumerate(schema.subgroups)}
             own = [places.get(name, places[RARE_GROUP]) for name in self._subgroups.tolist()]
@@ -267,11 +268,16 @@ class TableSource(Source):
         notes += () if lent else noisy.noise_warnings(exact, features)
         return features, encode(features.encodings, features.values, int(used.sum())), notes
 
+    def _without_groups(self) -> list[str]:
+        group = self._purposes.group
+        lacking = [table.name for table in self._rows.tables if group and group not in table.columns]
+        return [f"{name} has no column {quoted(group)}, so its rows count as independent." for name in lacking]
+
     def _dataset(self, samples: Samples, encoding: Encoding, notes: list[str]) -> Dataset:
         split, (_, classes, multilabel) = self._split, self._labelled
         train, validation, test = by_role(samples, split.roles[split.used])
         encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
-        warnings = (*self._rows.warnings(), *split.warnings, *notes)
+        warnings = (*self._rows.warnings(), *split.warnings, *notes, *self._without_groups())
         dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=warnings)
         return replace(dataset, multilabel=multilabel)
 

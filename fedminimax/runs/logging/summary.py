@@ -68,9 +68,10 @@ def _describe_groups(groups: Mapping[str, Mapping[str, Any]]) -> str:
 def _describe_scores(report: Mapping[str, Any]) -> str:
     test, clients = report["test"], report["clients"]
     lines = [
-        f"Test set: {counted(test['rows'], 'row')}, {shown(test['positives'])} positive. AUC {_auc(test)}, "
-        f"average precision {shown(test['average_precision'])}."
+        f"Test set: {counted(test['rows'], 'row')}{_in_groups(test)}, {shown(test['positives'])} positive. "
+        f"AUC {_auc(test)}, average precision {shown(test['average_precision'])}."
     ]
+    lines += _why_no_interval(test)
     if "max_fpr" in test:
         lines.append(f"Recall where {test['max_fpr']:g} of these negatives are called: {shown(test['recall_at_fpr'])}.")
     if report["threshold"] is not None:
@@ -101,10 +102,21 @@ def _describe_labels(report: Mapping[str, Any]) -> str:
     lines = [
         f"Test set: {test['rows']:,} rows. Macro AUC {shown(test['auc'])}.",
         table(["label", "known", "positive", "AUC", *rates], rows),
+        *_why_no_interval(next(iter(report["labels"].values()))["test"]),
     ]
     if (worst := report["worst_client"]) is not None:
         lines.append(f"Worst client: {shown(worst)}, macro AUC {shown(report['clients'][worst]['auc'])}.")
     return "\n".join(lines)
+
+
+def _in_groups(test: Mapping[str, Any]) -> str:
+    return f" in {counted(test['groups'], 'group')}" if test.get("groups") else ""
+
+
+def _why_no_interval(test: Mapping[str, Any]) -> list[str]:
+    if "groups" not in test or test["groups"] is not None:
+        return []
+    return ["The pooled AUC has no interval, since counts of scores do not show which rows are of one group."]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:

@@ -14,7 +14,7 @@ from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Samples
 from fedminimax.federation.messages import Argument, Request
 from fedminimax.metrics.accumulators import BinaryScores
-from fedminimax.metrics.binary import Flags, auc_with_interval, has_both
+from fedminimax.metrics.binary import Flags, has_both
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import protocol_pb2 as pb
@@ -140,8 +140,8 @@ class Work:
             getattr(figures, part).extend(map(bucketed, scores))
             for label, each in enumerate(scores if part == "test" else ()):
                 if has_both(each.positive):
-                    auc, interval = auc_with_interval(each.logits, each.positive)
-                    figures.test_aucs.add(label=label, value=auc, interval=interval)
+                    own = each.compute()
+                    figures.test_aucs.add(label=label, value=own["auc"], interval=own["auc_interval"])
         if isinstance(task, Grouped):
             told = getattr(figures, f"{part}_groups")
             for name, (accuracy, rows) in task.standings(samples).items():
