@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import os
 import subprocess
 import sys
 import time
@@ -19,12 +20,14 @@ from fedminimax.runs.storage.resume import status_of
 from fedminimax.tasks import Batch
 from fedminimax.training.build import assemble
 from fedminimax.training.model_selection import Average
+from tests.standin import LOG_VARIABLE
 
 CHECKOUT = Path(__file__).parent.parent
 SHARED = CHECKOUT.parent / "shared/data"
 NETWORKS = CHECKOUT / "tests/networks.py"
 FORKING_TORCHRUN = CHECKOUT / "tests/distributed/forking_torchrun.py"
 NO_GPU = "needs a GPU"
+ON_THE_STANDIN = LOG_VARIABLE in os.environ
 TO_ROUNDING = 1e-5
 # The algorithms that play any game. DRFA has a task of its own, which is its default, and refuses most threats.
 FOR_ANY_TASK = [name for name in ALGORITHMS.names if name != "DRFA"]
@@ -38,8 +41,10 @@ needs_fashion = pytest.mark.skipif(
 )
 
 
-def needs_gpus(count):
-    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"{NO_GPU} ({count})")
+def needs_gpus(count, real=False):
+    """Where there is none, tests/test_on_the_standin.py runs these tests, but for those that need a `real` one."""
+    found = 0 if real and ON_THE_STANDIN else torch.cuda.device_count()
+    return pytest.mark.skipif(found < count, reason=f"{NO_GPU} ({count}{', real' if real else ''})")
 
 
 def build(**settings):

@@ -110,7 +110,7 @@ with ranks.waiting_at_most(30):
 """
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=needs_gpus(ranks)) for ranks in (1, 2)])
+@pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=needs_gpus(ranks, real=True)) for ranks in (1, 2)])
 def test_nccl_carries_tensors_of_the_gpu_and_of_the_processor(ranks):
     result = torchrun(ranks, "--no-python", sys.executable, "-c", THROUGH_NCCL)
     assert result.returncode == 0, result.stderr

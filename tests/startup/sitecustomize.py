@@ -6,6 +6,12 @@ while they are imported, and once more at the end.
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(50_000)
 atexit.register(gc.freeze)
+
+if "STANDIN_GPU_LOG" in os.environ:  # The test that started this program has the stand-in for a GPU.
+    from tests.standin.installation import install
+
+    install()
