@@ -19,12 +19,16 @@ from fedminimax.compute.points import FusedPoint, ResidentPoint
 from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.errors import InputError, describe
+from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.tasks import Batch, Losses
 from fedminimax.tasks.task import logged
+from fedminimax.utils.capacity import memory_of
 from fedminimax.utils.inputs import in_precision
 
 # On a processor, larger groups gain no more. A GPU is limited only by its memory.
 GROUP_BYTES = {"cpu": 128 << 20, "cuda": 2 << 30}
+# A group takes at most this part of a rank's share of its GPU, and so do the CUDA graphs. The data may take half.
+GPU_PARTS = 8
 # vmap saves dispatch and no arithmetic, so a batch whose backward pass keeps more than this gains nothing from it.
 MOST_MAPPED_BYTES = {"cpu": 8 << 20, "cuda": 128 << 20}
 COPIES_OF_Z = 4  # The point, its field, a correction and the next point.
@@ -61,9 +65,10 @@ class Engine:
         self._l2 = game.on_weights(spec.l2) if spec.l2 else None
         self._loss_scale = FP16_LOSS_SCALE if spec.precision == "fp16" else 1
         self._fused: dict[str, Fused | Mapped] = {}
-        self.steps_together = self._is_mapped = False
+        self.steps_together = self._is_mapped = self._draws = False
         self.graphs: Graphs | None = None
         self.backbones: dict[str, Backbone] = {}
+        self._recurrent = recurrent_layers(*game.networks.values())
         frozen = {name: weight._version for name, weight in game.frozen().items()}
         with _noting_inputs(game.networks) as examples:
             trial = self._trial(samples=2)
@@ -74,6 +79,8 @@ class Engine:
             name for name, was in game.unsaved_indices().items() if was.equal(trial.buffers[name][0])
         }
         self._group_bytes = GROUP_BYTES.get(game.task.device.type, GROUP_BYTES["cuda"])
+        on_gpu = game.task.device.type == "cuda"
+        self._room = min(self._group_bytes, memory_of(game.task.device) // GPU_PARTS) if on_gpu else self._group_bytes
         if spec.fuse:
             self._find_backbones(examples)
         # Why clients step one by one, if they do.
@@ -84,23 +91,24 @@ class Engine:
             self.why_apart = str(reason)
         self.steps_together = not self.why_apart
         self._is_mapped = any(isinstance(network, Mapped) for network in self._fused.values())
+        self._draws = any(network.draws for network in self._fused.values())
         # The faster paths below need to know all that a pass does, which they cannot of a user's own Python.
         self._is_known = self.steps_together and not (self._is_mapped or self._has_own_task)
         # Whether rows of no weight may fill a batch up. Neither its statistics nor its noise may depend on them.
         has_statistics = bool(game.batch_norms or game.read_buffers())
-        self.takes_padding = self._is_known and not (has_statistics or any(net.draws for net in self._fused.values()))
+        self.takes_padding = self._is_known and not (has_statistics or self._draws)
         # A GAN's penalties reach the weights through a backward pass too, which a `SharedWeight` does not follow.
         self.shares_weights = self._is_known and not game.task.is_contest
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // game.task.dataset.train.row_size)
-        if spec.cuda_graphs and game.task.device.type == "cuda" and (draws := self.replayable_draws()) is not None:
-            self.graphs = Graphs(self._together, draws)
+        if spec.cuda_graphs and on_gpu and (draws := self.replayable_draws()) is not None:
+            self.graphs = Graphs(self._together, draws, self._room)
 
     def group_size(self, batch_size: int, parameters: int | None = None) -> int:
         """The most clients that step together, if each has its own copy of so many `parameters`, or of all."""
         own = COPIES_OF_Z * (parameters or self.game.size) * self.game.dtype.itemsize
-        return max(1, self._group_bytes // (own + batch_size * self._bytes_per_sample))
+        return max(1, self._room // (own + batch_size * self._bytes_per_sample))
 
     def least_bytes_of(self, batch_size: int) -> int:
         """What a client's batch takes. A layer's output has been counted twice if the next layer also keeps it."""
@@ -135,7 +143,8 @@ class Engine:
             return self.graphs(z, batch, buffers)
         if self._is_mapped:
             self.game.train(batch_size=batch.labels.shape[1])
-        if self.steps_together and not (self._is_mapped and len(z) == 1):
+        # One client gains nothing from vmap. On a GPU it would draw other dropout masks without it, however.
+        if self.steps_together and not (self._is_mapped and len(z) == 1 and not (z.is_cuda and self._draws)):
             return self._together(z, batch, buffers)
         return _joined([self._measure_one(index, z, batch, buffers) for index in range(len(z))])
 
@@ -210,7 +219,8 @@ class Engine:
     def _measure_one(self, index: int, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         own_batch, own_buffers = batch.of_client(index), {name: rows[index] for name, rows in buffers.items()}
         point = ResidentPoint(self.game, self.backbones, z[index], own_buffers, own_batch)
-        return self._differentiate(point, own_batch)
+        with differentiable(self._recurrent):
+            return self._differentiate(point, own_batch)
 
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:

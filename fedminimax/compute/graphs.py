@@ -26,8 +26,8 @@ Draw = tuple[str, tuple[int, ...]]
 FIELD = object()
 # Recording costs a few passes, which a rare shape of group would not earn back.
 PASSES_BEFORE_RECORDING = 3
-# Each graph keeps its inputs and outputs. Passes beyond these limits run as they are.
-MOST_GRAPHS, MOST_KEPT_BYTES = 128, 2 << 30
+# Each graph keeps its inputs and outputs. Passes beyond this many, or beyond the room for those, run as they are.
+MOST_GRAPHS = 128
 
 
 class NotReplayableError(Exception):
@@ -69,8 +69,8 @@ class _Graph(NamedTuple):
 class Graphs:
     """Called as the pass is, and gives the same bits whether it replays or not."""
 
-    def __init__(self, measure: Pass, draws: list[Draw]) -> None:
-        self._measure, self._draws = measure, draws
+    def __init__(self, measure: Pass, draws: list[Draw], room: int) -> None:
+        self._measure, self._draws, self._room = measure, draws, room
         self._graphs: dict[Hashable, _Graph] = {}
         self._passes: Counter[Hashable] = Counter()
         self._kept_bytes = 0
@@ -91,7 +91,7 @@ class Graphs:
             inputs = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in given.items()}
             self._passes[shape] += 1
             kept = self._kept_bytes + z.nbytes + sum(tensor.nbytes for tensor in inputs.values())
-            if self._passes[shape] <= PASSES_BEFORE_RECORDING or len(self) == MOST_GRAPHS or kept > MOST_KEPT_BYTES:
+            if self._passes[shape] <= PASSES_BEFORE_RECORDING or len(self) == MOST_GRAPHS or kept > self._room:
                 return self._run(inputs, list(buffers))
             graph = self._graphs[shape] = self._recorded(inputs, list(buffers))
             self._kept_bytes = kept

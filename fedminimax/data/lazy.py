@@ -14,11 +14,10 @@ from torch import Tensor
 
 from fedminimax.data.dataset import Samples, scaled
 from fedminimax.errors import InputError
-from fedminimax.utils.randomness import borrowed_generators, seed_all
+from fedminimax.utils.randomness import borrowed_generators, device_in_use, seed_all
 
 T = TypeVar("T")
 
-CPU = torch.device("cpu")
 # So many rows stand for all in telling whether the data is the same as before.
 ROWS_COMPARED = 64
 
@@ -30,10 +29,10 @@ class Loader(Generic[T]):
     collate: Callable[[Sequence[Any]], T]
 
     def __call__(self, numbers: Sequence[int], places: Sequence[object]) -> T:
-        rows = []
-        with borrowed_generators(0, CPU):
+        rows, device = [], device_in_use()
+        with borrowed_generators(0, device):
             for number, place in zip(numbers, places, strict=True):
-                seed_all(zlib.crc32(repr((number, place)).encode()), CPU)
+                seed_all(zlib.crc32(repr((number, place)).encode()), device)
                 rows.append(self.load(number))
         return self.collate(rows)
 

@@ -9,6 +9,7 @@ import struct
 import sys
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -25,6 +26,7 @@ from fedminimax.distributed.devices import CPU, local_device, visible_gpus
 from fedminimax.distributed.rank import Rank, this_rank
 from fedminimax.distributed.signals import follow_torchrun
 from fedminimax.errors import InputError, LostRankError, describe
+from fedminimax.utils.capacity import share_gpu
 
 # For nodes to start, and for a step of the set-up that shows no progress.
 SETUP_SECONDS = 1800
@@ -54,6 +56,10 @@ def connect(device_setting: str, timeout: float = SETUP_SECONDS) -> Communicator
     everyone = ranks.gather_json(Placement(on_gpu, on_gpu and visible_gpus() >= this_rank().local_ranks))
     with ranks.failing_together():
         backend = backend_for([Placement(*theirs) for theirs in everyone])
+    if on_gpu:
+        # Ranks that each see one GPU may see the same or their own, so GPUs are told apart by their UUIDs.
+        gpus = ranks.gather_json(str(torch.cuda.get_device_properties(device).uuid))
+        share_gpu(max(Counter(gpus).values()))  # All plan by the most crowded GPU, so that they plan alike.
     ranks.move_to(device, backend)
     return ranks
 

@@ -12,6 +12,7 @@ from fedminimax.data.tabular.encoding import width
 from fedminimax.errors import InputError
 from fedminimax.metrics.assessment import Label
 from fedminimax.metrics.binary import has_both, roc_curve
+from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.tasks.scoring import logit
 
@@ -52,7 +53,7 @@ def contributions(model: SavedModel, inputs: Tensor) -> Tensor:
     shares = ((torch.arange(STEPS_ON_THE_PATH) + 0.5) / STEPS_ON_THE_PATH).to(weight)
     for rows in inputs.split(ROWS_AT_A_TIME):
         path = (shares[:, None, None] * (rows := rows.to(weight))).flatten(0, 1).requires_grad_()
-        with torch.enable_grad():
+        with torch.enable_grad(), differentiable(recurrent_layers(model.network)):
             (slopes,) = torch.autograd.grad(logit(model.network(path).reshape(len(path), -1)).sum(), path)
         parts.append((slopes.view(STEPS_ON_THE_PATH, *rows.shape).mean(0) * rows).cpu())
     by_input = torch.cat(parts)

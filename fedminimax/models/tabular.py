@@ -25,11 +25,26 @@ class Knots(nn.Module):
     def __init__(self, numbers: Sequence[int], count: int) -> None:
         super().__init__()
         self.numbers, self.count = list(numbers), count
+        self._spans = _spans(numbers)
 
     def forward(self, x: Tensor) -> Tensor:
-        places = (x[..., self.numbers].clamp(-REACH, REACH) + REACH) * ((self.count - 1) / (2 * REACH))
+        # Indexing by the list would upload it at each pass, which stalls a GPU and which a CUDA graph forbids.
+        numbers = torch.cat([x.narrow(-1, start, length) for start, length in self._spans], -1)
+        places = (numbers.clamp(-REACH, REACH) + REACH) * ((self.count - 1) / (2 * REACH))
         distances = places.unsqueeze(-1) - torch.arange(self.count, dtype=x.dtype, device=x.device)
         return torch.cat([x, (1 - distances.abs()).relu().flatten(-2)], -1)
+
+
+def _spans(places: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the start and the length of each stretch of consecutive places."""
+    spans: list[tuple[int, int]] = []
+    for place in places:
+        if spans and place == sum(spans[-1]):
+            start, length = spans.pop()
+            spans.append((start, length + 1))
+        else:
+            spans.append((place, 1))
+    return spans
 
 
 def table_net(

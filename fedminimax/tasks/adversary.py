@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedminimax.data import Samples
 from fedminimax.distributed.communicator import Communicator
+from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.tasks.scoring import as_rows, rows_per_pass
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
@@ -103,20 +104,25 @@ class Attack:
             worst[left] = outputs.detach().where(is_worse[:, None], kept)
             return losses
 
+        def slope_at(delta: Tensor) -> Tensor:
+            return self._slope(losses_of, self.box.perturbed(inputs[left], delta))
+
         for restart in range(RESTARTS):
             if (left := ~self.are_wrong(worst, labels)).any():
                 start = self._start(inputs.shape, restart, rows.start)[left]
-                delta = ascent(
-                    lambda at: slope(losses_of, self.box.perturbed(inputs[left], at)), start, self.box, ATTACK_STEPS
-                )
+                delta = ascent(slope_at, start, self.box, ATTACK_STEPS)
                 losses_of(self.box.perturbed(inputs[left], delta))
         return worst
 
     def _mean_slope(self, delta: Tensor) -> Tensor:
         total = torch.zeros_like(delta)
         for rows in self.communicator.my_pieces(len(self.samples), rows_per_pass(self.samples)):
-            total += slope(partial(self._losses_under, rows), delta)
+            total += self._slope(partial(self._losses_under, rows), delta)
         return self.communicator.sum(total) / len(self.samples)
+
+    def _slope(self, losses_of: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        with differentiable(recurrent_layers(self.network)):
+            return slope(losses_of, inputs)
 
     def _losses_under(self, rows: slice, delta: Tensor) -> Tensor:
         return self.losses(self.network(self.box.perturbed(self._inputs(rows), delta)), self.samples.labels[rows])

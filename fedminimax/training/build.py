@@ -35,7 +35,7 @@ from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.tasks import Task
 from fedminimax.tasks.task import Evaluator
 from fedminimax.utils.digest import digest
-from fedminimax.utils.randomness import borrowed_generators, seed_for
+from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
 
 STORED_IF_SET = (
     *("fold", "task_args", "algorithm_args", "base_task", "base_algorithm", "metrics"),
@@ -183,7 +183,8 @@ def assemble_dealt(
     """`remote` makes the transport to clients that are not simulated."""
     task_type: type[Task] = load_class(TASKS, config.task, Task)
     algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
-    with borrowed_generators(seed_for(config.seed, "model"), communicator.device):
+    # The engine compares trial passes, which TF32's rounding would set apart.
+    with borrowed_generators(seed_for(config.seed, "model"), communicator.device), exact_kernels():
         task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
         task.meet(partition)
         game = Game(task.checked(), config.precision)

@@ -26,6 +26,10 @@ USUAL_MEMORY = 16 << 30
 ALLOCATION_FAILED = re.compile(r"can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED|std::bad_alloc")
 ASKED_FOR = re.compile(r"allocate ([\d.]+) (bytes|[KMGTPE]iB)")
 UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+# A sweep tells each of its workers how many of them use the same GPU.
+JOBS_PER_GPU = "FEDMINIMAX_JOBS_PER_GPU"
+
+_ranks_per_gpu = 1
 
 
 class Limit(NamedTuple):
@@ -42,9 +46,16 @@ class Limit(NamedTuple):
         return max(0, self.total // (ranks if self.is_shared else 1) - self.used)
 
 
+def share_gpu(ranks: int) -> None:
+    """Note that so many ranks, this one among them, use one GPU."""
+    global _ranks_per_gpu
+    _ranks_per_gpu = ranks
+
+
 def memory_of(device: "torch.device | None" = None) -> int:
-    """The most that this process may ever hold on the device, or on the host."""
-    return min(limit.total for limit in _limits(device))
+    """Return the memory that this process may plan with: the host's, or its own share of a GPU's."""
+    sharers = _ranks_per_gpu * int(os.environ.get(JOBS_PER_GPU, 1)) if _is_gpu(device) else 1
+    return min(limit.total for limit in _limits(device)) // sharers
 
 
 def free_memory(device: "torch.device | None" = None) -> int:
@@ -53,6 +64,8 @@ def free_memory(device: "torch.device | None" = None) -> int:
 
 def check_memory(work: str, size: int, fix: str, device: "torch.device | None" = None, ranks: int = 1) -> None:
     """Refuse `work` if `size` more bytes do not fit in each of the node's `ranks`."""
+    if _is_gpu(device):
+        ranks = min(ranks, _ranks_per_gpu)
     _check(min(_limits(device), key=lambda limit: limit.room(ranks)), work, size, fix, ranks)
 
 
@@ -112,11 +125,16 @@ def _check(limit: Limit, work: str, size: int, fix: str, ranks: int = 1) -> None
         )
 
 
+def _is_gpu(device: "torch.device | None") -> bool:
+    return device is not None and device.type == "cuda"
+
+
 def _limits(device: "torch.device | None") -> list[Limit]:
-    if device is not None and device.type == "cuda":
+    if _is_gpu(device):
         from torch import cuda  # The command line must start without it.
 
-        return [Limit("the GPU", cuda.get_device_properties(device).total_memory, cuda.memory_allocated(device))]
+        total = cuda.get_device_properties(device).total_memory
+        return [Limit("the GPU", total, cuda.memory_allocated(device), is_shared=True)]
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else USUAL_MEMORY
     totals = [("this machine", installed), *(("the job or container", total) for total in _cgroup_limits())]
     used = _in_use("RssAnon")

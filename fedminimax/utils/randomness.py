@@ -26,6 +26,11 @@ def seed_for(seed: int, purpose: str, *where: int | str) -> int:
     return int(stream(seed, purpose, *where).integers(2**32))
 
 
+def device_in_use() -> torch.device:
+    """Return the GPU that this process has begun to use, or else the processor. A user's code may draw on it."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+
+
 def seed_torch(seed: int, device: torch.device) -> None:
     """Seed the global generator that a module on `device` draws from. Call it inside `borrowed_generators`."""
     torch.default_generator.manual_seed(seed)

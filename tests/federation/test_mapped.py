@@ -46,6 +46,7 @@ MAPPED = {
         lambda x, table: table(x.long().abs() % 9).mean((1, 2)), nn.Embedding(9, 4, padding_idx=0)
     ),
     "conv1d": lambda: pooled(nn.Conv1d(6, 5, 3, padding=1), nn.BatchNorm1d(5), nn.ReLU(inplace=True), nn.Dropout1d()),
+    "usual dropout": lambda: pooled(nn.Conv1d(6, 5, 3, padding=1), nn.Dropout()),
     "transformer": lambda: pooled(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.2, batch_first=True)),
     "gru": lambda: recurrent(nn.GRU, hidden_size=2, num_layers=2, bidirectional=True),
     "lstm": lambda: recurrent(nn.LSTM),

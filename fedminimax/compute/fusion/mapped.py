@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedminimax.compute.fusion.tracing import NotFusableError, is_customised, python_state
 from fedminimax.models.adapters import Adapter, AsNamed
+from fedminimax.models.recurrent import recurrent_layers, without_cudnn
 from fedminimax.utils.randomness import borrowed_generators, draws_from_torch
 
 Weights = Mapping[str, Tensor]
@@ -28,6 +29,7 @@ class Mapped:
 
     def __init__(self, network: nn.Module, draws: bool) -> None:
         self._network, self.draws = network, draws
+        self._is_recurrent = bool(recurrent_layers(network))
         self._is_spelt_out = draws or any(isinstance(each, nn.RNNBase | nn.Embedding) for each in network.modules())
         warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over some rare operations.
         # Every place that holds a tensor, with its name. Tied weights have several places and one name.
@@ -45,8 +47,11 @@ class Mapped:
 
         tensors = {**weights, **{name: rows.clone() for name, rows in buffers.items()}}
         spelling = _SpeltOut() if self._is_spelt_out else nullcontext()
+        masks = _OwnMasks(generators) if self.draws else nullcontext()
+        # With cuDNN, a recurrent layer would move its weights into one block of memory, which mapped ones have not.
+        kernels = without_cudnn() if self._is_recurrent else nullcontext()
         # The other kernels of attention cannot be mapped.
-        with sdpa_kernel(SDPBackend.MATH), spelling, _OwnMasks(generators) if self.draws else nullcontext():
+        with sdpa_kernel(SDPBackend.MATH), kernels, spelling, masks:
             outputs, left = torch.vmap(of_one_client, randomness="different" if self.draws else "error")(tensors, x)
         return outputs, {name: rows.detach() for name, rows in left.items()}
 
@@ -99,13 +104,36 @@ class _OwnMasks(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in function.tags:
             return function(*arguments, **keywords or {})
+        if function is torch.ops.aten.native_dropout.default:
+            return _native_dropout(self._filled, *arguments)
         if function not in (torch.ops.aten.bernoulli.p, torch.ops.aten.bernoulli_.float):
             raise NotFusableError("draws random numbers other than dropout's")
-        like, chance = arguments
-        masks = like if function is torch.ops.aten.bernoulli_.float else like.new_empty(like.shape)
+        # The dispatcher leaves out an argument that has its default value.
+        like, chance = arguments if len(arguments) == 2 else (*arguments, 0.5)
+        return self._filled(like if function is torch.ops.aten.bernoulli_.float else like.new_empty(like.shape), chance)
+
+    def _filled(self, masks: Tensor, chance: float) -> Tensor:
         for mask, generator in zip(masks, self._generators, strict=True):
             mask.bernoulli_(chance, generator=generator)
         return masks
+
+
+class _PlainMasks(TorchDispatchMode):
+    """Makes one client on a GPU draw the masks that `_OwnMasks` draws for it, as it does on the processor."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is torch.ops.aten.native_dropout.default:
+            return _native_dropout(Tensor.bernoulli_, *arguments)
+        return function(*arguments, **keywords or {})
+
+
+def _native_dropout(
+    fill: Callable[[Tensor, float], Tensor], x: Tensor, p: float, training: bool | None
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the mask of a GPU's dropout, also inside attention. Its own kernel takes no generator."""
+    chance = 1 if training is False else 1 - p
+    mask = fill(torch.empty_like(x), chance)
+    return x * (mask / (chance or 1)), mask.bool()
 
 
 def mapped(network: nn.Module, examples: Sequence[Tensor]) -> Mapped:
@@ -152,13 +180,24 @@ def _alone(network: nn.Module, start: Weights, example: Tensor, seed: int) -> tu
         for name, tensor in (*network.named_parameters(), *network.named_buffers()):
             tensor.copy_(start.get(name, tensor))
     before = python_state(network), [weight._version for weight in network.parameters()]
-    outputs, draws = draws_from_torch(lambda: network(example.clone()), example.device, seed)
+    with _with_masks_as_mapped(example.device):
+        outputs, draws = draws_from_torch(lambda: network(example.clone()), example.device, seed)
     if not isinstance(outputs, Tensor):
         raise NotFusableError("gives several outputs")
     if (python_state(network), [weight._version for weight in network.parameters()]) != before:
         raise NotFusableError("keeps state, changes its weights, or draws from Python's generators in a pass")
     slopes = _slopes(outputs, [weight for weight in network.parameters() if weight.requires_grad], ())
     return draws, [outputs, slopes, *(buffer.clone() for buffer in network.buffers())]
+
+
+@contextmanager
+def _with_masks_as_mapped(device: torch.device) -> Iterator[None]:
+    """A GPU's kernels for dropout, attention and recurrent layers each draw masks in a way of their own."""
+    if device.type != "cuda":
+        yield
+        return
+    with sdpa_kernel(SDPBackend.MATH), without_cudnn(), _PlainMasks():
+        yield
 
 
 def _slopes(outputs: Tensor, weights: list[Tensor], rows: Sequence[int]) -> Tensor:

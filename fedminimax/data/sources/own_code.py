@@ -17,7 +17,7 @@ from fedminimax.data.sources.objects import splits_of
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.inputs import packed, unpacked
-from fedminimax.utils.randomness import borrowed_generators
+from fedminimax.utils.randomness import borrowed_generators, device_in_use
 
 
 class CodeSource(ArraySource):
@@ -56,7 +56,7 @@ class CodeSource(ArraySource):
 def _called(function: Any, name: str) -> Any:
     try:
         # Every node, and every resumed run, must get the same rows.
-        with borrowed_generators(SPLIT_SEED, torch.device("cpu")):
+        with borrowed_generators(SPLIT_SEED, device_in_use()):
             returned = function()
     except Exception as error:
         raise InputError(f"calling {name} with no arguments failed with {describe(error)}. Fix it.") from error
