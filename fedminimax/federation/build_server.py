@@ -138,17 +138,20 @@ def build_server(
     return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
 
 
+def weighting_of(config: Config, code: ServerCode, sizes: Indices, cohort: int) -> sampling.Weighting:
+    name = config.weighting if weighs_by_samples(config) else "equal"
+    return sampling.weighting_for(name, sizes, cohort, has_variates=bool(code.client_state))
+
+
 def _server_spec(config: Config, code: ServerCode, worker: Worker, strata: Strata) -> ServerSpec:
-    sizes, cohort = worker.sizes, worker.sampling.clients_per_round
     is_undefended = bool(config.tolerate) and not is_robust(config) and config.filter == "none"
-    weighting = config.weighting if weighs_by_samples(config) else "equal"
     return ServerSpec.of(
         config,
         schedule=RateSchedule.of(config),
         rate=RateSpec.of(config, is_undefended=is_undefended),
         sampling=worker.sampling,
-        sizes=sizes,
-        weighting=sampling.weighting_for(weighting, sizes, cohort, has_variates=bool(code.client_state)),
+        sizes=worker.sizes,
+        weighting=weighting_of(config, code, worker.sizes, worker.sampling.clients_per_round),
         strata=strata,
     )
 

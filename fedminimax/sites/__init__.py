@@ -5,7 +5,7 @@ import os
 
 from fedminimax.errors import InputError
 
-if not all(map(importlib.util.find_spec, ("cryptography", "Cryptodome", "grpc"))):
-    raise InputError('real sites need gRPC, cryptography and PyCryptodome. Run: pip install "fedminimax[sites]"')
+if not all(map(importlib.util.find_spec, ("cryptography", "grpc"))):
+    raise InputError('real sites need gRPC and cryptography. Run: pip install "fedminimax[sites]"')
 # gRPC would print a line of its own for every refused handshake and every try to reconnect.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")

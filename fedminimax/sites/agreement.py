@@ -32,6 +32,11 @@ def as_json(agreement: pb.Agreement) -> bytes:
     return json_format.MessageToJson(agreement, preserving_proto_field_name=True, sort_keys=True).encode() + b"\n"
 
 
+def digest_of(study: pb.Study, survey: pb.Survey, plan: pb.Plan | None = None) -> str:
+    """Return a digest of what all the members of a masked sum must have been told alike."""
+    return digest(as_json(pb.Agreement(study=study, survey=survey, plan=plan)).decode())
+
+
 def read_agreement(folder: Path) -> pb.Agreement | None:
     if not (path := folder / FILE).exists():
         return None

@@ -1,13 +1,16 @@
 """A site's accumulators as they travel. Those of several sites merge into those of their pooled rows."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from fedminimax.data.dataset import Indices
 from fedminimax.metrics.accumulators import BinaryScores, GroupAccuracy
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.tasks import Task
+from fedminimax.tasks.grouped import Grouped
+from fedminimax.tasks.two_classes import TwoClasses
 
 # The buckets are even in asinh(4·logit): 0.004 wide near a logit of 0, and 1.6% of the logit further out, up to ±370.
 BUCKETS, REACH, STRETCH = 1024, 8, 4
@@ -52,3 +55,19 @@ def pooled_groups(sites: Iterable[Mapping[str, pb.Hits]]) -> GroupAccuracy:
         for own in sites
         for name, hits in sorted(own.items())
     )
+
+
+def pooled_metrics(task: Task, sites: Sequence[pb.Figures], names: Collection[str]) -> dict[str, float]:
+    """Return those of the named metrics that follow from the sites' buckets and groups' counts."""
+    metrics = {}
+    for part, prefix in (("test", ""), ("validation", "val_")):
+        found: dict[str, float] = {}
+        is_ranked = any(prefix + name in names for name in ("auc", "recall_at_fpr", "average_precision"))
+        if is_ranked and isinstance(task, TwoClasses) and task.label_count:
+            scores = pooled_scores((getattr(each, part) for each in sites), task.label_count)
+            found |= task.chosen_metrics(scores) | task.aucs(scores)
+        if isinstance(task, Grouped):
+            groups = pooled_groups(getattr(each, f"{part}_groups") for each in sites)
+            found |= task.metrics_of_groups(groups.compute())
+        metrics |= {prefix + name: value for name, value in found.items() if prefix + name in names}
+    return metrics

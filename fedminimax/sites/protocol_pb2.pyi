@@ -292,20 +292,20 @@ class Goodbye(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ["key", "kind", "pooled_with", "release", "salt", "shares_figures"]
+    __slots__ = ["connection_key", "key", "kind", "pooled_with", "release", "shares_figures"]
+    CONNECTION_KEY_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     POOLED_WITH_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
-    SALT_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIGURES_FIELD_NUMBER: _ClassVar[int]
+    connection_key: bytes
     key: bytes
     kind: str
     pooled_with: _containers.RepeatedScalarFieldContainer[str]
     release: str
-    salt: bytes
     shares_figures: bool
-    def __init__(self, kind: _Optional[str] = ..., release: _Optional[str] = ..., key: _Optional[bytes] = ..., salt: _Optional[bytes] = ..., shares_figures: bool = ..., pooled_with: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, kind: _Optional[str] = ..., release: _Optional[str] = ..., key: _Optional[bytes] = ..., connection_key: _Optional[bytes] = ..., shares_figures: bool = ..., pooled_with: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Hits(_message.Message):
     __slots__ = ["right", "rows"]
@@ -463,7 +463,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ["forgot", "gradients", "remembers", "reports"]
+    __slots__ = ["forgot", "gradients", "remembers", "reports", "state"]
     class ReportsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -475,11 +475,13 @@ class Reply(_message.Message):
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     REMEMBERS_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     forgot: bool
     gradients: int
     remembers: bool
     reports: _containers.ScalarMap[str, float]
-    def __init__(self, reports: _Optional[_Mapping[str, float]] = ..., gradients: _Optional[int] = ..., remembers: bool = ..., forgot: bool = ...) -> None: ...
+    state: int
+    def __init__(self, reports: _Optional[_Mapping[str, float]] = ..., gradients: _Optional[int] = ..., remembers: bool = ..., forgot: bool = ..., state: _Optional[int] = ...) -> None: ...
 
 class Scalar(_message.Message):
     __slots__ = ["real", "whole"]
@@ -513,28 +515,36 @@ class Study(_message.Message):
     def __init__(self, settings: _Optional[_Mapping[str, str]] = ..., given: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sum(_message.Message):
-    __slots__ = ["attempt", "cells", "exponents", "key_numbers", "members", "question", "request", "roster", "salts", "weights"]
+    __slots__ = ["agreement", "attempt", "cells", "connection_keys", "exponents", "key_numbers", "members", "question", "request", "roster", "round", "sizes", "states", "weights"]
+    AGREEMENT_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     CELLS_FIELD_NUMBER: _ClassVar[int]
+    CONNECTION_KEYS_FIELD_NUMBER: _ClassVar[int]
     EXPONENTS_FIELD_NUMBER: _ClassVar[int]
     KEY_NUMBERS_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
-    SALTS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    agreement: str
     attempt: int
     cells: int
+    connection_keys: _containers.RepeatedScalarFieldContainer[bytes]
     exponents: _containers.RepeatedScalarFieldContainer[int]
     key_numbers: int
     members: _containers.RepeatedScalarFieldContainer[str]
     question: str
     request: str
     roster: bytes
-    salts: _containers.RepeatedScalarFieldContainer[bytes]
+    round: int
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    states: _containers.RepeatedScalarFieldContainer[int]
     weights: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, question: _Optional[str] = ..., request: _Optional[str] = ..., roster: _Optional[bytes] = ..., attempt: _Optional[int] = ..., members: _Optional[_Iterable[str]] = ..., salts: _Optional[_Iterable[bytes]] = ..., weights: _Optional[_Iterable[int]] = ..., exponents: _Optional[_Iterable[int]] = ..., cells: _Optional[int] = ..., key_numbers: _Optional[int] = ...) -> None: ...
+    def __init__(self, question: _Optional[str] = ..., request: _Optional[str] = ..., roster: _Optional[bytes] = ..., attempt: _Optional[int] = ..., members: _Optional[_Iterable[str]] = ..., connection_keys: _Optional[_Iterable[bytes]] = ..., weights: _Optional[_Iterable[int]] = ..., exponents: _Optional[_Iterable[int]] = ..., cells: _Optional[int] = ..., key_numbers: _Optional[int] = ..., agreement: _Optional[str] = ..., round: _Optional[int] = ..., states: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ["columns", "labels", "negatives", "positives", "shape", "subgroups"]

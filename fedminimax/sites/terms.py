@@ -31,12 +31,17 @@ class Terms(NamedTuple):
 
     study: pb.Study
     data: DataSpec
-    weighs_rows_alike: bool
+    needs_mean_shares: bool
     has_masks: bool
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(study_of(config), DataSpec.of(config), weighs_rows_alike(config), config.secure_aggregation)
+        return cls(study_of(config), DataSpec.of(config), needs_mean_shares(config), config.secure_aggregation)
+
+
+def needs_mean_shares(config: Config) -> bool:
+    """Return whether the loss goes by the mean of the sites' shares of each label, if the sites differ in size."""
+    return config.task_kind == "auc" and config.prevalence == "weighted" and not weighs_rows_alike(config)
 
 
 def study_of(config: Config) -> pb.Study:

@@ -125,7 +125,7 @@ def claiming_that_west_dropped_out():
         found = total(self, question)
         if question.title.endswith("(train)"):
             self.store = None
-            total(self, replace(question, members=[name for name in question.weights if name != "west"]))
+            total(self, replace(question, members=[name for name in question.sites if name != "west"]))
             Path("isolated").touch()
         return found
 
@@ -133,12 +133,15 @@ def claiming_that_west_dropped_out():
 
 
 def weighing_east_alone():
-    total = SecureSum.total
+    attempt = SecureSum._attempt
 
-    def uneven(self, question):
-        return total(self, replace(question, weights=dict.fromkeys(question.weights, 1) | {"east": 10**6}))
+    def uneven(self, *arguments):
+        sum = attempt(self, *arguments)
+        if sum.sizes:
+            sum.sizes[0] = 10**6
+        return sum
 
-    SecureSum.total = uneven
+    SecureSum._attempt = uneven
 
 
 def expecting_tiny_replies():

@@ -71,8 +71,10 @@ def test_a_run_equals_its_simulation(algorithm, programs):
     assert gap(weights("run"), weights(simulated)) < 2 * TO_ROUNDING  # Which is for five rounds.
     for real, expected in zip(metrics("run"), metrics(simulated), strict=True):
         assert real["auc"] == pytest.approx(expected["auc"], abs=0.005)  # From buckets.
-        for name in ("round", "bytes_up", "bytes_down", "gradients", "train_loss", "test_loss", "val_loss"):
+        for name in ("round", "bytes_up", "bytes_down", "gradients", "test_loss", "val_loss"):
             assert real[name] == pytest.approx(expected[name], abs=1e-5)
+        # Each site rounds its loss, which is below 1, to one row's worth of its batches.
+        assert real["train_loss"] == pytest.approx(expected["train_loss"], abs=0.5 / 32)
     expected = json.loads(Path(simulated, "report.json").read_text())["clients"]
     assert list(json.loads(Path("run/report.json").read_text())["clients"]) == list(HOSPITALS)
     last = {row["site"]: float(row["auc"]) for row in rows_of("run/sites.csv") if row["round"] == "10"}

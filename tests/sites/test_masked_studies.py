@@ -50,9 +50,7 @@ def test_each_message_is_uniform_and_tells_nothing_of_its_reply_and_their_sum_is
             for seen in (words, bare):
                 assert stats.kstest(seen / 2**32 + 0.5, "uniform").pvalue > 1e-7
                 assert stats.pearsonr(seen.astype(float), true).pvalue > 1e-7
-            units = (
-                np.repeat(2.0 ** -np.array(sum.exponents), len(true) // 2) * sum.weights[place] / np.sum(sum.weights)
-            )
+            units = np.repeat(2.0 ** -np.array(sum.exponents), len(true) // 2) * sum.sizes[place] / np.sum(sum.sizes)
             total, expected = total + bare, expected + np.rint(true * units.astype(np.float32)).astype(np.int64)
         assert np.array_equal(total, expected)
 
@@ -127,7 +125,7 @@ def test_a_sum_that_overflows_is_noticed_and_asked_for_again(programs):
         (partial(spies.swapping_a_key, True), "north", "east has not sealed its part of the summary"),
         (partial(spies.swapping_a_key, False), "east", "gives north another key than before"),
         (spies.claiming_that_west_dropped_out, "south", "a sum of other sites would show their difference"),
-        (spies.weighing_east_alone, "east", "weighs the sites less evenly"),
+        (spies.weighing_east_alone, "east", "misstates a site's rows"),
     ],
     ids=["a key at first", "a key later", "a drop-out", "weights"],
 )

@@ -15,7 +15,7 @@ from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.masks import sparse
-from fedminimax.sites.masks.ring import Addend, Packed, fixed, floating
+from fedminimax.sites.masks.ring import BOUND_STEP_BITS, Addend, Packed, fixed, floating
 from fedminimax.sites.masks.summaries import entries_of, outline_of, summary_of
 
 NUMBERS = st.integers(-(2**340), 2**340)
@@ -52,7 +52,9 @@ def test_a_mean_of_floats_is_as_exact_as_a_float(power):
     rows = torch.rand(5, 70_000, generator=torch.Generator().manual_seed(0)).sub(0.5) * 2.0**power
     tensors, _, bounds, _ = added([Addend({"x": row}) for row in rows], pb.Sum(exponents=[power - 24]))
     assert (tensors["x"] - rows.double().mean(0)).abs().max() < 3 * 2.0 ** (power - 24)
-    assert bounds["x"] == pytest.approx(float(rows.abs().amax(1).mean()), rel=1e-6)
+    # Each site tells its part of the bound in whole steps, rounded up.
+    step = 2.0 ** (power - 24 + BOUND_STEP_BITS)
+    assert bounds["x"] == float((rows.double().abs().amax(1) / 5 / step).ceil().sum()) * step
 
 
 @pytest.mark.parametrize("wild", [1e9, math.nan, math.inf])

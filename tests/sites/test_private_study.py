@@ -53,7 +53,8 @@ WHOLE_SITES = ["--dp", "client", "--epsilon", 3, "--statistics-epsilon", 0, "--l
 def test_client_privacy_equals_its_simulation_and_under_masks_its_noise_is_shared(has_masks, programs):
     write_sites()
     invite(*NAMES)
-    flags = [*WHOLE_SITES, "--privacy-seed", "known"]
+    # Under masks the mean of the sites' positive shares is blurred, so only the pooled share is a simulation's.
+    flags = [*WHOLE_SITES, "--privacy-seed", "known", *["--prevalence", "pooled"] * has_masks]
     programs.serve(*flags, "--secure-aggregation", has_masks)
     for site in NAMES:
         programs.join(site)

@@ -4,7 +4,6 @@ from typing import Protocol, cast
 
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.federation.aggregators import Aggregate, Aggregator
-from fedminimax.federation.aggregators.mean import with_drift
 from fedminimax.federation.capabilities import Capability, Feature
 from fedminimax.federation.channel import Channel
 from fedminimax.federation.messages import Cohort, Request
@@ -25,4 +24,6 @@ class SummedAggregator(Aggregator):
     def collect(self, channel: Channel, request: Request, cohort: Cohort) -> Aggregate:
         mean = cast(SummingTransport, channel.transport).mean(request, cohort)
         channel.reply_bytes, channel.framing_bytes = sum(4 * vector.numel() for vector in mean.vectors.values()), 0
-        return mean._replace(reports=with_drift(mean.reports, mean.vectors))
+        return mean._replace(
+            reports=dict(mean.reports)
+        )  # The server takes some out, and the transport may repeat them.

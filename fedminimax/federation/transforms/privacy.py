@@ -10,7 +10,7 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.values import AUTO
 from fedminimax.federation.auto_rate import HIGHEST_PRIVATE_LOAD, LOAD
 from fedminimax.federation.capabilities import Capability, Feature
-from fedminimax.federation.messages import Replies
+from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.noise import Noise, clipping
 from fedminimax.federation.transforms import ReplyTransform, Senders
 
@@ -31,6 +31,10 @@ class ClientPrivacy(ReplyTransform):
         "`--dp client`", lambda dp: dp == "client", rules_out=[Capability.EXACT_MEAN, Capability.EXACT_DATA]
     )
 
+    def bound_on(self, name: str, request: Request) -> float:
+        """Return the length that a vector is clipped to. That of a field is what would make the longest update."""
+        return self.clip if name == "update" else self.clip / (request.rates.primal * usual_steps(self))
+
     def encode(self, replies: Replies, senders: Senders) -> Replies:
         request, budget = senders.request, senders.budget
         assert budget is not None
@@ -42,8 +46,7 @@ class ClientPrivacy(ReplyTransform):
         if tells_load:
             vectors["update"] = self._with_length(vectors["update"])
         for name, exact in vectors.items():
-            # Any other vector is a field, and its bound is the field that would make such an update.
-            bound = self.clip if name == "update" else self.clip / (request.rates.primal * usual_steps(self))
+            bound = self.bound_on(name, request)
             rows, sensitivity = exact.reshape(len(exact), exact.shape[1:].numel()).clone(), 2 * bound
             rows *= clipping(rows, bound)[:, None]
             deviations = [budget.multiplier(each) * sensitivity / math.sqrt(budget.sharers) for each in replies.clients]

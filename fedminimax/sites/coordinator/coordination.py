@@ -9,6 +9,7 @@ from typing import Any
 
 from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
+from fedminimax.config.settings import EVERY_CLIENT
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.federation import compatibility
@@ -142,7 +143,7 @@ def check_counts(config: Config, sites: int, quorum: int) -> None:
         raise InputError("no site is invited. Run `fedminimax invite NAME…` first.")
     if "clients" in config.given and config.clients != sites:
         raise InputError(f"--clients {config.clients}, but {sites} sites are invited. Leave --clients out.")
-    if "clients_per_round" in config.given and config.clients_per_round > sites:
+    if "clients_per_round" in config.given and sites < config.clients_per_round != EVERY_CLIENT:
         raise InputError(f"--clients-per-round {config.clients_per_round} is more than the {sites} sites. Lower it.")
     cohort = min(config.clients_per_round, sites)
     if quorum > cohort:

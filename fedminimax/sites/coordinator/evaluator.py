@@ -19,7 +19,7 @@ from fedminimax.sites.agreement import MOST_ROWS
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum, Total
-from fedminimax.sites.figures import pooled_groups, pooled_scores, rows_in, scores_in
+from fedminimax.sites.figures import pooled_groups, pooled_metrics, pooled_scores, rows_in, scores_in
 from fedminimax.sites.masks.answers import figures_in, like_figures
 from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.tasks.gan import Gan
@@ -76,21 +76,13 @@ class FederatedEvaluator:
             return Evaluation({"every site's figures": math.nan})  # The trainer takes this for divergence.
         self.columns = self.columns or _usual_metrics(list(verdicts.values()))
         metrics = {name: _mean(name, list(verdicts.values())) for name in self.columns}
+        metrics |= pooled_metrics(self._task, [each.figures for each in verdicts.values()], metrics)
         roc = None
-        for part, prefix in (("test", ""), ("validation", "val_")):
-            pooled: dict[str, float] = {}
-            if self._binary and {f"{prefix}recall_at_fpr", f"{prefix}average_precision"} & metrics.keys():
-                pooled |= self._binary.chosen_metrics(self._scores(part))
-            if self._binary and f"{prefix}auc" in metrics:
-                scores = self._scores(part)
-                pooled |= self._binary.aucs(scores)
-                if part == "test" and not self._binary.multilabel and has_both(scores[0].positive):
-                    roc = scores[0].roc()
-            if isinstance(self._task, Grouped):
-                pooled |= self._task.metrics_of_groups(self._standings(part))
-            metrics |= {prefix + name: value for name, value in pooled.items() if prefix + name in metrics}
+        if self._binary and "auc" in metrics and not self._binary.multilabel:
+            (scores,) = self._scores("test")
+            roc = scores.roc() if has_both(scores.positive) else None
         undefined = tuple(name for name, value in metrics.items() if math.isnan(value))
-        evaluation = Evaluation(metrics, roc, _collapse(self.columns[0], verdicts), undefined=undefined)
+        evaluation = Evaluation(metrics, roc, self._collapse(), undefined=undefined)
         if isinstance(self._task, Gan):
             method = "the mean of the sites' scores, each by its own feature network and against its own images"
             return replace(evaluation, samples=self._task.sample_grid(), method=method)
@@ -110,6 +102,15 @@ class FederatedEvaluator:
             return report
         rows = sum(each.test_rows for each in self.verdicts.values())
         return report | self._binary.report_of(self._scores("test"), self._fitted(), rows, self._by_site)
+
+    def _collapse(self) -> str:
+        """Go by the majority of the sites whose rows can tell. Under masks, the one verdict is that majority's."""
+        votes = [
+            each.figures.collapsed
+            for each in self.verdicts.values()
+            if self._sums or not math.isnan(each.metrics.get(self.columns[0], math.nan))
+        ]
+        return "the network has stopped telling most sites' rows apart" if 2 * sum(votes) > len(votes) else ""
 
     def _by_site(self, label: int, decision: Decision | None) -> dict[str, Figures]:
         """An AUC and its interval come from the same scores: both from the site's own, or else from its buckets."""
@@ -143,7 +144,7 @@ class FederatedEvaluator:
             title, body = f"the evaluation of round {round}", {"evaluate": pb.Evaluate(round=round, again=again)}
             if self._sums:
                 labels = self._binary.label_count if self._binary and self._has_buckets() else 0
-                sites, like = dict.fromkeys(self._sites, 1), like_figures(labels)
+                sites, like = self._sites, like_figures(labels)
                 self._add_up(
                     self._sums.total(Question(title, round, sites, model, lambda _: body, like, "figures", CELLS))
                 )
@@ -258,12 +259,6 @@ def _usual_metrics(verdicts: list[SiteEvaluation]) -> list[str]:
     able = {name: sum(bool(verdict.rows_behind(name)) for verdict in verdicts) for name in holders}
     usual = [name for name in holders if able[name] and 2 * holders[name] >= able[name]]
     return usual or list(holders)[:1]
-
-
-def _collapse(metric: str, verdicts: dict[str, SiteEvaluation]) -> str:
-    """By the majority of the sites whose rows can tell."""
-    votes = [each.figures.collapsed for each in verdicts.values() if not math.isnan(each.metrics.get(metric, math.nan))]
-    return "the network has stopped telling most sites' rows apart" if 2 * sum(votes) > len(votes) else ""
 
 
 def _mean(name: str, verdicts: list[SiteEvaluation]) -> float:

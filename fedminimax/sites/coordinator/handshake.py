@@ -11,6 +11,7 @@ from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.data.schema import Summary
 from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.agreement import digest_of
 from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruction
 from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING, Dispatcher
@@ -62,6 +63,10 @@ class Handshake:
 
     def admit(self, model: str) -> None:
         """From now on the sites get the plan, and must arrive at a model with this digest."""
+        agreed = self._agreement
+        assert agreed is not None
+        study = extended(agreed.study, self._terms(agreed.kind).study)
+        self.sums.agreement = digest_of(study, agreed.survey, agreed.plan)
         self._model = model
         self._manager.wake_all()
 
@@ -76,8 +81,8 @@ class Handshake:
             self._require(proxy, self._why_not(proxy, agreed))
         terms = self._terms(kind)
         if terms.has_masks:
-            is_new = (len(hello.key), len(hello.salt)) == (masks.KEY_BYTES, masks.SEED_BYTES)
-            self._require(proxy, "" if is_new else f"{name} runs a release that has no masks. Upgrade it.")
+            is_new = len(hello.key) == len(hello.connection_key) == masks.KEY_BYTES
+            self._require(proxy, "" if is_new else f"{name} runs a release with weaker masks, or none. Upgrade it.")
             self._keys = self._keys | {name: hello.key}
         study = extended(agreed.study, terms.study) if agreed else self._study(terms)
         keys = [pb.Member(name=site, key=self._keys.get(site)) for site in manager.invited() if terms.has_masks]
@@ -121,8 +126,9 @@ class Handshake:
         # Sites whose summaries were added up before a restart can be added up only with the same others.
         before = max((list(proxy.greeting.pooled_with) for proxy in proxies.values()), key=len)
         cells = CELLS_FOR_A_COLUMN * max(4, len(draft.survey.layout.names)) * (8 if terms.data.noise else 1)
-        weights, body = dict.fromkeys(before or proxies, 1), {"pool": pb.Pool()}
-        question = Question(masks.SUMMARY, 0, weights, {}, lambda _: body, kind="summary", cells=cells, members=before)
+        asked, body = before or list(proxies), {"pool": pb.Pool()}
+        question = Question(masks.SUMMARY, 0, asked, {}, lambda _: body, kind="summary", cells=cells, members=before)
+        self.sums.agreement = digest_of(draft.study, draft.survey)
         total = self.sums.total(question)
         self.sums.sizes.clear()
         outlines = {name: self._outlines[name] for name in total.answers}

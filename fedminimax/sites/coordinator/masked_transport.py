@@ -10,7 +10,7 @@ from fedminimax.federation.messages import Cohort, Request
 from fedminimax.sites import masks
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.coordinator.transport import MOST_GRADIENTS, SiteTransport
-from fedminimax.sites.masks.answers import like_reply, reply_in
+from fedminimax.sites.masks.answers import like_reply, public_bounds, reply_in
 
 
 class Earlier(NamedTuple):
@@ -22,6 +22,8 @@ class MaskedTransport(SiteTransport):
     def __init__(self, sums: SecureSum, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._sums = sums
+        # A site that was not there at the start stands with the mean, wherever it is not a member.
+        self._planned_rows = dict(zip(self._names, self._sizes.tolist(), strict=True))
         # The round whose evaluation the study's report may need again.
         self.best_round: int | None = None
         # The phases of this round that changed nothing at the sites, and those of the last if it was undone.
@@ -36,16 +38,18 @@ class MaskedTransport(SiteTransport):
         if earlier := self._to_repeat(request, clients):
             self._collected[request.phase] = earlier
             return earlier.mean._replace(vectors=_copies(earlier.mean.vectors), gradients=torch.tensor(0), releases={})
-        (shapes, reports), (tensors, ask) = like_reply(blank, like.dtype), self._asking(request)
+        shapes, reports = like_reply(blank, like.dtype, public_bounds(self._worker, request, blank.shapes))
+        tensors, ask = self._asking(request)
         question = Question(
             f"round {request.round + 1} ({request.method})",
             request.round,
-            dict(zip(clients, np.rint(cohort.weights).astype(int).tolist(), strict=True)),
+            list(clients),
             tensors,
             lambda name: {"ask": ask(self._names.index(name))},
             shapes,
             request.phase,
             fewest=max(masks.FEWEST_SITES, budget.sharers if budget else 0),
+            rows=self._planned_rows,
         )
         total = self._sums.total(question)
         answered, rows = np.array(list(map(self._names.index, total.answers))), self._rows()

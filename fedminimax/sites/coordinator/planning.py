@@ -45,7 +45,7 @@ def with_plan(
         agreement.plan.label, agreement.plan.image = purposes.label, purposes.image
         agreement.dropped.update({} if purposes.image else purposes.withheld | pooled.dropped)
     train = counts[:, 0]
-    if not (terms.weighs_rows_alike or are_even(train.sum(1))):
+    if terms.needs_mean_shares and not are_even(train.sum(1)):
         agreement.plan.mean_shares.extend((train / train.sum(1, keepdims=True)).mean(0))
     if terms.data.columns.task_kind in ("fair", "constrained"):  # Their losses weigh a row by the size of its client.
         agreement.plan.sizes.extend(partition_of(agreement).sizes.tolist())
@@ -67,14 +67,14 @@ def with_pooled_plan(
         raise InputError("the sites' summaries add up to none that rows can have. Check their releases.") from None
     if first.shape:
         pooled = replace(pooled, shape=common_shape(list(outlines.values()), terms.data))
-    agreement, _ = with_plan(draft, invited, {"the sites": pooled}, terms._replace(weighs_rows_alike=True))
+    agreement, _ = with_plan(draft, invited, {"the sites": pooled}, terms._replace(needs_mean_shares=False))
     plan, sizes = agreement.plan, np.array([outline.sizes for outline in outlines.values()])
     plan.sites[:], plan.pooled_sites[:] = sorted({*invited, *outlines}), sorted(outlines)
     plan.pooled.CopyFrom(told)
     agreement.ClearField("founders")
     for name, own in zip(outlines, sizes, strict=True):
         agreement.founders[name].labels.extend(as_labels([""], own[:, None]))
-    if not (terms.weighs_rows_alike or are_even(sizes[:, 0])):
+    if terms.needs_mean_shares and not are_even(sizes[:, 0]):
         shares = shares_in(entries, pooled)
         if pooled.is_multilabel:  # The shares may need combinations of labels that the counts do not.
             more = sorted({*by_class(shares).labels} - {label.name for label in plan.classes})

@@ -8,7 +8,6 @@ from itertools import count
 from typing import NamedTuple
 
 import torch
-from Cryptodome.Protocol.SecretSharing import Shamir
 from torch import Tensor
 
 from fedminimax.errors import InputError
@@ -17,23 +16,24 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.sum_store import SumStore
-from fedminimax.sites.masks import sparse
-from fedminimax.sites.masks.ring import MOST_TABLE_BYTES, MOST_UNITS, NUMBER_BYTES, Addend, Packed
+from fedminimax.sites.masks import shamir, sparse
+from fedminimax.sites.masks.ring import MOST_TABLE_BYTES, MOST_UNITS, NUMBER_BYTES, Addend, Packed, exponent_for
 from fedminimax.sites.wire import MalformedError, Message, check_like
 from fedminimax.utils.text import shown
 
-# A tensor may grow sixteenfold from one sum to the next. If it grows more, the same sites are asked again.
-PRECISION_BITS = 27
+# A tensor takes its scale from the sum before. If it has grown too much for that, the same sites are asked again.
 FIRST_BOUND, SMALLEST_BOUND, LARGEST_BOUND = 1.0, 2.0**-90, 2.0**140
 FASTEST_SHRINKING = 2
 
 
 @dataclass(frozen=True)
 class Question:
+    """What the sites are to add up. For a vector of counts, `like` is `Addend(numbers=[0] * length)`."""
+
     title: str
     round: int
-    # Who may be asked, and what each weighs.
-    weights: Mapping[str, int]
+    # Who may be asked.
+    sites: Sequence[str]
     tensors: Mapping[str, Tensor]
     # The instruction for a site, but for the sum and the roster.
     body: Callable[[str], Mapping[str, object]]
@@ -45,6 +45,8 @@ class Question:
     fewest: int = masks.FEWEST_SITES
     # If these are given, the sum is of exactly them.
     members: Sequence[str] = ()
+    # For a round: the training rows of all the study's sites, from which each works out its weight.
+    rows: Mapping[str, int] = field(default_factory=dict)
 
 
 class Total(NamedTuple):
@@ -57,18 +59,25 @@ class SecureSum:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._manager = dispatcher, dispatcher.manager
         self.store: SumStore | None = None
+        # A digest of what the sites have been told of the study.
+        self.agreement = ""
         # From earlier sums: the bound on each tensor, and the size of each table.
         self.sizes: dict[str, float] = {}
         self._attempts = count(1)
 
     def total(self, question: Question) -> Total:
-        first = instruction(question.tensors, **question.body(next(iter(question.weights))))
+        first = instruction(question.tensors, **question.body(question.sites[0]))
         name, request = masks.request_of(first.message, first.tensors)
         stored, members = self.store and self.store.read(name), question.members
         if stored:
-            members, stored = stored[0].sum.members, stored if stored[0].sum.request == request else None
+            # The sites open a question once, so the stored sum stands even if a restart has changed the request.
+            pending, packed = stored
+            members = pending.sum.members
+            if (len(packed.words), packed.count) != question.like.sizes(pending.sum):  # An earlier release stored it.
+                stored = None
+        asked = pb.Sum(question=name, request=request, agreement=self.agreement, round=question.round)
         while True:
-            pending, packed = stored or self._collect(question, pb.Sum(question=name, request=request), members)
+            pending, packed = stored or self._collect(question, asked, members)
             if self.store and not stored:
                 self.store.write(question.round, pending, packed)
             packed.add_masks((seed, -1) for seed in self._seeds(question.title, pending))
@@ -107,8 +116,8 @@ class SecureSum:
         def awaited(_: float) -> list[str]:
             nonlocal found, needed
             invited, proxies = manager.invited(), manager.proxies()
-            able = [name for name in sorted(fixed or question.weights) if name in invited and name not in unwilling]
-            least = len(fixed) or max(question.fewest, min(manager.rules.quorum, len(question.weights)))
+            able = [name for name in sorted(fixed or question.sites) if name in invited and name not in unwilling]
+            least = len(fixed) or max(question.fewest, min(manager.rules.quorum, len(question.sites)))
             if len(able) < least:
                 said = (f"{name} says: {shown(why, 400)}" for name, why in unwilling.items() if why)
                 why = next(said, "Some are revoked, or send what is not a sum's part.")
@@ -128,19 +137,23 @@ class SecureSum:
         self, question: Question, asked: pb.Sum, members: Mapping[str, ClientProxy], roster: Sequence[pb.Member]
     ) -> pb.Sum:
         kind, sizes = question.kind, self.sizes
-        bounds = (sizes.get(f"{kind}: {name}", FIRST_BOUND) for name in question.like.floats)
+        bounds = {name: sizes.get(f"{kind}: {name}", FIRST_BOUND) for name in question.like.floats}
+        bounds |= question.like.public_bounds
         sum = pb.Sum(
             roster=masks.roster_digest(roster),
             attempt=next(self._attempts),
             members=members,
-            salts=[proxy.greeting.salt for proxy in members.values()],
-            weights=[question.weights[name] for name in members],
-            exponents=[math.frexp(bound)[1] - PRECISION_BITS for bound in bounds],
+            connection_keys=[proxy.greeting.connection_key for proxy in members.values()],
+            exponents=map(exponent_for, bounds.values()),
             cells=int(sizes.get(f"{kind}, cells", question.cells)),
             key_numbers=int(sizes.get(f"{kind}, key_numbers", 2)),
         )
         if sparse.size(sum.cells, sum.key_numbers) * NUMBER_BYTES > MOST_TABLE_BYTES:
             raise InputError(f"{question.title} has too many different values to add up. Drop some columns.")
+        if question.rows:
+            own_rows = {member.name: member.rows for member in roster if member.name in members}
+            sum.sizes.extend({**question.rows, **own_rows}.values())
+            sum.states.extend(instruction(**question.body(name)).message.ask.state for name in members)
         sum.MergeFrom(asked)
         return sum
 
@@ -154,13 +167,14 @@ class SecureSum:
         if len(poll.answers) < needed:
             why = poll.why_too_few
             raise InputError(f"it takes {needed} sites to open {title}, and only {len(poll.answers)} can. {why}")
-        helpers = [(members.index(name) + 1, parts) for name, parts in poll.answers.items()][:needed]
-        return [
-            poll.answers[name][place]
-            if name in poll.answers
-            else Shamir.combine([(number, parts[place]) for number, parts in helpers], False)
-            for place, name in enumerate(members)
-        ]
+        seeds = {name: parts[members.index(name)] for name, parts in poll.answers.items()}
+        if absent := {name: place for place, name in enumerate(members) if name not in seeds}:
+            shares = {
+                members.index(name) + 1: [parts[place] for place in absent.values()]
+                for name, parts in list(poll.answers.items())[:needed]
+            }
+            seeds |= zip(absent, shamir.combine(shares), strict=True)
+        return list(seeds.values())
 
     def _opened(self, question: Question, packed: Packed, sum: pb.Sum) -> Addend | None:
         """None if it did not fit. The next attempt then has room."""

@@ -1,6 +1,6 @@
 """The transport to real sites.
 
-A site's state is named by the number of the instruction that made it, and each request says which state to start from.
+A site names each new state after the instruction that made it, and each request says which state to start from.
 So a reply that came late, was rejected or was undone by a restart leaves no trace, and no site needs to hear of it.
 """
 
@@ -142,7 +142,7 @@ class SiteTransport:
 
     def _note(self, client: int, answer: pb.Answer) -> None:
         if answer.reply.remembers:
-            self._staged[client] = answer.number
+            self._staged[client] = answer.reply.state or answer.number
         if answer.reply.forgot:
             why = "it starts from zero, which biases the variates"
             self._dispatcher.journal.note(self._names[client], "has lost its state", why)

@@ -11,8 +11,12 @@ If one did not, the attempt is given up, and the others are asked anew. No sᵢ�
 attempt's bᵢ, so an answer that comes late is worth nothing.
 
 If all did, each tells its bᵢ and its shares of the others', which stand in for those who have left since. A site does
-so for one set of members for each question, and remembers that through a reboot. It takes more than two thirds of a
-set to open its sum, so two sets that differ by a site cannot both be opened.
+so for one request and one set of members for each question, and remembers that through a reboot. It takes more than two
+thirds of a set to open its sum, so two sets that differ by a site cannot both be opened.
+
+A site has two keys. The long-term one is on the roster. The other is new for each connection and is never stored. The
+sᵢⱼ need both, so a long-term key that leaks later unmasks no recorded answer. The seals need only the long-term keys,
+so a sum can still be opened after a crash.
 """
 
 import hashlib
@@ -40,9 +44,24 @@ def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tu
         return f"the evaluation of {(model := digest(*parts))}", model
     if not instruction.HasField("ask"):
         return SUMMARY, ""
-    ask = instruction.ask
-    common = pb.Ask(method=ask.method, scalars=ask.scalars).SerializeToString(deterministic=True).hex()
-    return f"round {ask.round + 1} ({ask.phase})", f"{digest(common, *parts)} at {ask.rate!r}"
+    common = pb.Ask()
+    common.CopyFrom(instruction.ask)
+    # The sum itself lists each member's state, and what a site keeps for later changes no answer.
+    for name in ("state", "kept_states", "kept_round"):
+        common.ClearField(name)
+    question = f"round {common.round + 1} ({common.phase})"
+    return question, digest(common.SerializeToString(deterministic=True).hex(), *parts)
+
+
+def whole_request(sum: pb.Sum) -> str:
+    """Return a digest of all that the members' answers depend on. Another attempt at the same sum has the same."""
+    asked = pb.Sum(question=sum.question, request=sum.request, members=sum.members, states=sum.states, sizes=sum.sizes)
+    return digest(asked.SerializeToString().hex())
+
+
+def state_made_in(sum: pb.Sum) -> int:
+    """Return the name that all members give to their new state. It is even, and an instruction's number is odd."""
+    return int(whole_request(sum)[:15], 16) << 1
 
 
 def roster_digest(roster: Iterable[pb.Member]) -> bytes:

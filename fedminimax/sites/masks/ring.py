@@ -27,6 +27,10 @@ MOST_TABLE_BYTES = 1 << 30
 NOT_FINITE, LARGEST = 1 << 350, 2.0**200
 # A sum of words stays below this, with room for each site's rounding.
 MOST_UNITS = 2**31 - 2**12
+# A tensor may grow sixteenfold beyond the bound that its scale is chosen for.
+PRECISION_BITS = 27
+# A site rounds its largest value up to whole steps of so many bits, since the scale needs no more of it.
+BOUND_STEP_BITS = 14
 # So many are masked at a time, which a processor's cache holds.
 WORDS_AT_A_TIME = 1 << 15
 
@@ -38,6 +42,8 @@ class Addend:
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     numbers: Sequence[int] = ()
     entries: Entries = field(default_factory=dict)
+    # For the tensors that have one, a bound that follows from the settings. A site tells no bound of its own for those.
+    public_bounds: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def floats(self) -> list[str]:
@@ -47,6 +53,11 @@ class Addend:
         """The counts of its words and of its numbers."""
         numbers = len(self.floats) + len(self.numbers) + sparse.size(sum.cells, sum.key_numbers)
         return int(np.sum([tensor.numel() for tensor in self.tensors.values()])), numbers
+
+
+def exponent_for(bound: float) -> int:
+    """Return the power of two that one unit of a tensor's words stands for."""
+    return math.frexp(bound)[1] - PRECISION_BITS
 
 
 def fixed(value: float) -> int:
@@ -76,7 +87,8 @@ class Packed:
             values = addend.tensors[name].flatten().cpu()
             if name in exponents:
                 ends = torch.stack(values.aminmax()).abs() if len(values) else torch.zeros(1)
-                bounds.append(fixed(bound := share * float(ends.max())))
+                bound = share * float(ends.max())
+                bounds.append(0 if name in addend.public_bounds else _rounded_up(bound, exponents[name]))
                 if bound < math.ldexp(MOST_UNITS, exponents[name]):
                     values = (values * math.ldexp(share, -exponents[name])).round_()
                 else:  # With any other stand-in, the sum would be that of the other sites alone.
@@ -135,6 +147,11 @@ class Packed:
 
 
 _HALF = 1 << 8 * NUMBER_BYTES - 1
+
+
+def _rounded_up(bound: float, exponent: int) -> int:
+    step = 1 << FRACTION_BITS + exponent + BOUND_STEP_BITS
+    return -(-fixed(bound) // step) * step
 
 
 def _halves(count: int) -> int:

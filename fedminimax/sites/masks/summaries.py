@@ -16,8 +16,8 @@ from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.sites.masks.ring import FRACTION_BITS, fixed, floating
 from fedminimax.sites.masks.sparse import VALUES, Entries, Key
 
-# A site's shares of the labels are counted out of this.
-WHOLE = 1 << 40
+# Sums of values and of squares keep so many bits of their spread, which is a few less than a float has.
+SPREAD_BITS = 44
 
 
 def outline_of(summary: Summary, has_fixed_columns: bool) -> Summary:
@@ -33,23 +33,37 @@ def outline_of(summary: Summary, has_fixed_columns: bool) -> Summary:
     return Summary(summary.labels, counts, columns, shape=summary.shape)
 
 
-def entries_of(summary: Summary, with_shares: bool = False) -> dict[Key, list[int]]:
+def entries_of(summary: Summary) -> dict[Key, list[int]]:
     entries: dict[Key, list[int]] = defaultdict(lambda: [0] * VALUES)
-    for key, values in _entries(summary, with_shares):
+    for key, values in _entries(summary):
         for place, value in enumerate(values):
             entries[key][place] += int(value)
     return dict(entries)
 
 
-def _entries(summary: Summary, with_shares: bool) -> Iterator[tuple[Key, Sequence[Any]]]:
+def shares_of(summary: Summary, whole: int, secret: np.random.Generator) -> dict[Key, list[int]]:
+    """Return the labels' shares of the training rows, counted out of `whole`, as a bootstrap sample has them.
+
+    With the sites' sizes and the pooled counts, a sum of their true shares could be solved for a site's own counts.
+    """
+    counts, rows = summary.counts[0] if summary.is_multilabel else summary.counts[:1], summary.sizes[0]
+    kept = counts.clip(max=1)  # No label's share may fall to zero by chance.
+    rest = counts - kept
+    drawn = kept + secret.multinomial(rest.sum(1), rest / rest.sum(1, keepdims=True).clip(min=1))
+    shares = np.diff(np.rint(drawn.cumsum(1) * whole / rows), prepend=0).reshape(len(summary.labels), -1)
+    return {
+        ("share", label, side): [int(share)]
+        for label, own in zip(summary.labels, shares, strict=True)
+        for side, share in enumerate(own)
+    }
+
+
+def _entries(summary: Summary) -> Iterator[tuple[Key, Sequence[Any]]]:
     counts = summary.counts if summary.is_multilabel else summary.counts[..., None]
-    shares = np.diff(np.rint(counts[0].cumsum(-1) / summary.sizes[0] * WHOLE), prepend=0)
     for place, label in enumerate(summary.labels):
         yield ("place", label), (1, place)
         for side in range(counts.shape[-1]):
             yield ("label", label, side), counts[:, place, side].tolist()
-            if with_shares:
-                yield ("share", label, side), (shares[place, side],)
     yield from ((("group", name), (rows,)) for name, rows in summary.subgroups.items())
     for name, column in summary.columns.items():
         yield ("rows", name), (column.present, column.missing, column.timed)
@@ -69,10 +83,20 @@ def _entries(summary: Summary, with_shares: bool) -> Iterator[tuple[Key, Sequenc
 
 
 def _moments(key: Key, told: Bin) -> tuple[Key, tuple[int, int, int]]:
-    """Exact sums of the values and of their squares, in a unit that suits their size."""
+    """Return the sums of the values and of their squares, in a unit that suits their size.
+
+    The rounding errors of the mean and the deviation are taken off, since a site's own sum can be told from them.
+    """
     power = 64 * round(math.frexp(max(abs(told.mean), told.deviation))[1] / 64)
     mean, deviation = (fixed(math.ldexp(value, -power)) for value in told[1:])
-    return (*key, power), (told.rows, told.rows * mean, told.rows * (mean**2 + deviation**2))
+    total = _rounded(Fraction(told.rows * mean), told.rows * deviation)
+    spread = told.rows * deviation**2
+    return (*key, power), (told.rows, total, _rounded(Fraction(total**2, told.rows) + spread, spread))
+
+
+def _rounded(value: Fraction, spread: int) -> int:
+    step = 1 << max(0, spread.bit_length() - SPREAD_BITS)
+    return round(value / step) * step
 
 
 def _bin(power: int, rows: int, total: int, squares: int) -> Bin:

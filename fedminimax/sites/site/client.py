@@ -10,7 +10,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedminimax.config import Config, migrations
-from fedminimax.config.aggregation import PEACEFUL, weighs_rows_alike
+from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.catalog import SOURCES
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
@@ -26,10 +26,8 @@ from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import model_digest
-from fedminimax.sites.masks.answers import of_figures, of_reply
-from fedminimax.sites.masks.ring import Addend
-from fedminimax.sites.masks.summaries import entries_of, outline_of
-from fedminimax.sites.site import consent, ending
+from fedminimax.sites.masks.summaries import outline_of
+from fedminimax.sites.site import addends, consent, ending
 from fedminimax.sites.site.checks import against_the_others
 from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.site.data_account import DataAccount
@@ -69,7 +67,8 @@ class SiteClient:
         self._config = own
         self._rows: OwnRows | None = None
         self._summary: pb.Summary | None = None
-        self._told = ""
+        # Digests of the summary that it has told, and of the agreement.
+        self._told = self._agreed = ""
         self.work: Work | None = None
 
     def answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
@@ -101,27 +100,16 @@ class SiteClient:
         raise MalformedError(f"{instruction.kind} out of turn")
 
     def _masked(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
-        masker, work, sum = self.masker, self.work, instruction.message.sum
+        masker, work, draft, sum = self.masker, self.work, self._draft, instruction.message.sum
         if instruction.kind == "pool":
-            share, clear = masker.share_in(instruction), pb.Answer(summary=pb.Summary())
-            addend = Addend(entries=entries_of(self._own_summary(), not weighs_rows_alike(self._config)))
-        elif not work:
+            masker.check(instruction, agreed.digest_of(draft.study, draft.survey))
+            return addends.masked_summary(masker, sum, self._own_summary(), self._told, self._config)
+        if not work:
             raise MalformedError(f"{instruction.kind} out of turn")
-        elif instruction.kind == "ask":
-            sharers = budget.sharers if (budget := work.components.worker.budget) else 1
-            share, reply = masker.share_in(instruction, sharers, weighs_alike=sharers > 1), work.reply(instruction)
-            addend = of_reply(work.decoded(instruction, reply.tensors), dict(reply.message.reply.reports), share)
-            (clear := reply.message).reply.ClearField("reports")
-        else:
-            share, figures = masker.share_in(instruction), self._figures(work, instruction)
-            figures.rows.test, figures.rows.validation = rows = (
-                len(work.dataset.test),
-                len(work.dataset.validation or ()),
-            )
-            has_buckets = isinstance(work.task, TwoClasses) and not covers_statistics(self._config)
-            addend = of_figures(figures, getattr(work.task, "label_count", 0) * has_buckets, rows)
-            clear = pb.Answer(figures=figures if masker.may_share_figures(sum) else pb.Figures())
-        return masker.masked(clear, addend, share, sum)
+        masker.check(instruction, self._agreed)
+        if instruction.kind == "ask":
+            return addends.masked_reply(masker, instruction, work, draft.plan.sites)
+        return addends.masked_figures(masker, sum, self._figures(work, instruction), work)
 
     def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> pb.Figures:
         evaluate = instruction.message.evaluate
@@ -213,6 +201,7 @@ class SiteClient:
             return self.work
         self._check(plan)
         draft.plan.CopyFrom(plan)
+        self._agreed = agreed.digest_of(draft.study, draft.survey, plan)
         schema = agreed.schema_of(draft, spec := data_spec(self._config))
         dataset = rows.dataset(schema)
         differences = (

@@ -19,6 +19,7 @@ from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.figures import bucketed, pooled_groups
+from fedminimax.sites.masks import state_made_in
 from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.folder import SiteFolder
@@ -58,6 +59,7 @@ class Work:
         if budget and account:
             spec = PrivacySpec.of(self.task.config)
             self.accountant = PrivacyAccountant(folder.path, budget, self._client, spec, limit, account)
+        self.site = site
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
@@ -65,7 +67,7 @@ class Work:
 
     def reply(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
         ask, blank = instruction.message.ask, self.components.worker.store.blank
-        request = self._request(ask, instruction.tensors)
+        request = self.request(ask, instruction.tensors)
         stored = self._states.read(_name(ask.state)) if ask.state else None
         if forgot := bool(ask.state and not stored):
             warn("the site's state from the last round is gone, so it starts from zero. Was --out changed?")
@@ -75,17 +77,24 @@ class Work:
             self.accountant.release(ask, _digest(request, ask.rate, state), compute) if self.accountant else compute()
         )
         tensors = dict(sorted(computed.tensors.items()))  # A stored reply is sent as it was the first time.
-        if remembers := STATE in tensors:
-            self._states.write(_name(instruction.message.number), {STATE: tensors.pop(STATE)})
-            self._states.keep_only([*map(_name, (instruction.message.number, ask.state, *ask.kept_states))])
-        reply = pb.Reply(reports=computed.reports, gradients=computed.gradients, remembers=remembers, forgot=forgot)
+        reply = pb.Reply(reports=computed.reports, gradients=computed.gradients, forgot=forgot)
+        if STATE in tensors:
+            reply.remembers = True
+            if instruction.message.HasField("sum"):
+                reply.state = state_made_in(instruction.message.sum)
+            made = reply.state or instruction.message.number
+            self._states.write(_name(made), {STATE: tensors.pop(STATE)})
+            self._states.keep_only([*map(_name, (made, ask.state, *ask.kept_states))])
         return Message(pb.Answer(reply=reply), tensors)
+
+    def has_state(self, name: int) -> bool:
+        return not name or self._states.read(_name(name)) is not None
 
     def decoded(self, instruction: Message[pb.Instruction], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A reply's tensors as the server would decode them, since only those add up."""
         if not self.components.worker.transforms:
             return dict(tensors)
-        request = self._request(instruction.message.ask, instruction.tensors)
+        request = self.request(instruction.message.ask, instruction.tensors)
         (blank,) = self.components.worker.answer(request, np.empty(0, np.int64))
         replies = replace(blank, clients=[self._client], vectors=out_of("vectors", tensors))
         replies = self.components.server.channel.decoded(replies, request)
@@ -157,7 +166,7 @@ class Work:
         )
         return pb.NoisyCounts(test=test.flatten(), validation=validation.flatten(), deviation=deviation)
 
-    def _request(self, ask: pb.Ask, tensors: Mapping[str, Tensor]) -> Request:
+    def request(self, ask: pb.Ask, tensors: Mapping[str, Tensor]) -> Request:
         is_own = ask.method == Algorithm.survey.__name__ or not hasattr(Algorithm, ask.method)
         if not (is_own and inspect.isfunction(getattr(type(self.components.algorithm), ask.method, None))):
             raise MalformedError(f"a request for {quoted(ask.method)}, which is no client method of the algorithm")

@@ -1,0 +1,64 @@
+"""What a site puts into each kind of masked sum, and what it says beside that in the clear."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.data.partition import are_even
+from fedminimax.data.schema import Summary
+from fedminimax.federation.build_server import weighting_of
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.figures import pooled_metrics
+from fedminimax.sites.masks.answers import ROW_LOSSES, of_figures, of_reply, public_bounds
+from fedminimax.sites.masks.ring import Addend
+from fedminimax.sites.masks.summaries import entries_of, shares_of
+from fedminimax.sites.site.masker import BreachError, Masker
+from fedminimax.sites.site.work import Work
+from fedminimax.sites.terms import needs_mean_shares
+from fedminimax.sites.wire import Message, out_of
+from fedminimax.tasks.two_classes import TwoClasses
+
+
+def masked_summary(masker: Masker, sum: pb.Sum, summary: Summary, digest: str, config: Config) -> Message[pb.Answer]:
+    """`digest` is that of the summary."""
+    entries, sizes = entries_of(summary), np.array(masker.rows_in(sum))
+    if needs_mean_shares(config) and not are_even(sizes):
+        entries |= shares_of(summary, int(sizes.max()), masker.secret_draws(digest))
+    return masker.masked(pb.Answer(summary=pb.Summary()), Addend(entries=entries), 1, sum)
+
+
+def masked_reply(
+    masker: Masker, instruction: Message[pb.Instruction], work: Work, sites: Sequence[str]
+) -> Message[pb.Answer]:
+    """`sites` are all those of the study."""
+    ask, sum, worker = instruction.message.ask, instruction.message.sum, work.components.worker
+    masker.check_round(instruction.message, sites, work.has_state(ask.state))
+    if worker.budget and len(sum.members) < (sharers := worker.budget.sharers):
+        raise BreachError(f"the noise is shared by {sharers} sites, and the sum has only {len(sum.members)}.")
+    answer, share = work.reply(instruction), _share_in(sum, work, sites)
+    tensors = work.decoded(instruction, answer.tensors)
+    bounds = public_bounds(worker, work.request(ask, instruction.tensors), out_of("vectors", tensors))
+    addend = of_reply(tensors, answer.message.reply, share, len(sum.members), bounds)
+    answer.message.reply.ClearField("reports")
+    return masker.masked(answer.message, addend, share, sum)
+
+
+def masked_figures(masker: Masker, sum: pb.Sum, figures: pb.Figures, work: Work) -> Message[pb.Answer]:
+    task = work.task
+    figures.rows.test, figures.rows.validation = len(work.dataset.test), len(work.dataset.validation or ())
+    labels = task.label_count if isinstance(task, TwoClasses) and not covers_statistics(task.config) else 0
+    pooled = pooled_metrics(task, [figures], [metric.name for metric in figures.metrics])
+    addend = of_figures(figures, labels, pooled, ROW_LOSSES if isinstance(task, TwoClasses) else ())
+    clear = figures if masker.may_share_figures(sum) else pb.Figures()
+    return masker.masked(pb.Answer(figures=clear), addend, 1, sum)
+
+
+def _share_in(sum: pb.Sum, work: Work, sites: Sequence[str]) -> float:
+    """Return the site's part of the members' weight, by the rule that a simulation has."""
+    parts = work.components
+    cohort = parts.worker.sampling.clients_per_round
+    weighting = weighting_of(parts.config, parts.algorithm, np.array(sum.sizes), cohort)
+    weights = dict(zip(sites, weighting.in_cohort.tolist(), strict=True))
+    return float(weights[work.site] / np.sum([weights[name] for name in sum.members]))
