@@ -71,7 +71,7 @@ class Classify(TwoClasses):
             prior = self.multilabel.shares.logit()
         else:
             targets = self.target_of
-            prior = targets.bincount(shares).clamp(min=1e-9).log()
+            prior = self._by_target(shares).clamp(min=1e-9).log()
         guesses = (torch.zeros_like(prior), prior)
         losses = (shares @ self.loss(each.double().expand(len(shares), outputs), targets) for each in guesses)
         # Squared error saturates, so a step that is too long leaves no gradient by which it would show.
@@ -99,7 +99,11 @@ class Classify(TwoClasses):
         )
 
     def majority_share(self, samples: Samples) -> float:
-        return int(self.target_of.bincount(samples.class_counts(len(self.target_of))).max()) / len(samples)
+        return int(self._by_target(samples.class_counts(len(self.target_of))).max()) / len(samples)
+
+    def _by_target(self, by_class: Tensor) -> Tensor:
+        """Add up the classes of each target. A weighted `bincount` would too, but has no repeatable kernel on a GPU."""
+        return by_class.new_zeros(int(self.target_of.max()) + 1).index_add_(0, self.target_of, by_class)
 
     def own_merit(self, evaluation: Evaluation) -> float:
         # Where positives are rare, accuracy sits at the majority's share while the model learns.

@@ -16,6 +16,7 @@ from fedminimax.experiments.sweeps.workers import Assignment, Ended, train_all
 from fedminimax.runs.logging.summary import figures, shown
 from fedminimax.runs.storage.logged import ENDED, Run
 from fedminimax.runs.storage.resume import status_of
+from fedminimax.utils.capacity import JOBS_PER_GPU
 
 
 def left_to_do(plan: Plan, trials: Sequence[Trial]) -> list[Trial]:
@@ -95,5 +96,8 @@ def _environments(jobs: int | None, on_processor: bool) -> list[dict[str, str]]:
     gpus = 0 if on_processor or not torch.cuda.is_available() else torch.cuda.device_count()
     jobs = jobs or gpus or cores()
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // jobs))}
+    if not gpus:
+        return [threads] * jobs
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-    return [threads | ({"CUDA_VISIBLE_DEVICES": visible[job % gpus]} if gpus else {}) for job in range(jobs)]
+    taken = [visible[job % gpus] for job in range(jobs)]
+    return [threads | {"CUDA_VISIBLE_DEVICES": gpu, JOBS_PER_GPU: str(taken.count(gpu))} for gpu in taken]
