@@ -10,6 +10,7 @@ import torch
 from fedminimax import Config, InputError
 from fedminimax.config.catalog import AGGREGATORS
 from fedminimax.data.schema import SitePartition
+from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata, StrataSpec, stratify
 from fedminimax.federation.sampling import cohort
 from fedminimax.federation.simulation.transport import Simulation
@@ -48,12 +49,26 @@ def test_without_strata_a_rule_unlearns_the_positives():
 def test_attackers_who_are_all_among_the_few_holders_are_withstood(algorithm, monkeypatch):
     holders = members(build(aggregator="median"))[0]
     monkeypatch.setattr("fedminimax.federation.sampling.hostile_clients", lambda _: np.array(holders[1:3]))
-    attacked = {**QUICK, "algorithm": algorithm, "byzantine": 2, "attack_factor": 1000, "rounds": 60}
-    attacked["clients_per_round"] = 20
-    defended, undefended = build(**attacked, aggregator="median"), build(**attacked | {"rounds": 10})
-    assert play(defended).z.abs().max() < 5
-    assert not play(undefended).z.abs().max() < 5
-    assert defended.task.evaluate_all().metrics["auc"] > 0.85
+    attacked = {**QUICK, "algorithm": algorithm, "byzantine": 2, "attack_factor": 1000, "rounds": 5}
+    parts = build(**attacked, aggregator="median", clients_per_round=20)
+    strata, judge, judged = parts.server.strata, RobustAggregator._judge, []
+
+    def noting(self, request, replies, finite):
+        results, accepted = judge(self, request, replies, finite)
+        judged.extend((replies, replies.rows[name].clone(), result.clone()) for name, result in results.items())
+        return results, accepted
+
+    monkeypatch.setattr(RobustAggregator, "_judge", noting)
+    play(parts)
+    assert len(judged) >= 5
+    for replies, rows, result in judged:
+        # Where attackers are a minority, each coordinate's median lies between two honest values.
+        honest = [rows[inside & ~replies.hostile] for inside in strata.among(replies.clients)]
+        lowest = sum(share * own.amin(0) for share, own in zip(strata.shares, honest, strict=True))
+        highest = sum(share * own.amax(0) for share, own in zip(strata.shares, honest, strict=True))
+        assert replies.hostile.sum() == 2
+        assert gap(result.clamp(lowest, highest), result) < TO_ROUNDING
+        assert gap(rows.mean(0).clamp(lowest, highest), rows.mean(0)) > TO_ROUNDING
 
 
 def test_each_class_has_a_stratum_and_a_default_cohort_grows_to_fit():

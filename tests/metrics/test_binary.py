@@ -62,10 +62,18 @@ def test_the_interval_is_delongs_by_its_definition():
     assert auc_with_interval(scores, positive)[1] == pytest.approx(expected)
 
 
-def test_the_interval_covers_a_known_auc_with_rare_positives():
-    rng, positive, shift = np.random.default_rng(2), np.arange(1000) < 30, 1.8
-    intervals = np.array(
-        [auc_with_interval(rng.normal(size=1000) + shift * positive, positive)[1] for _ in range(1000)]
-    )
+def test_with_rare_positives_the_interval_is_as_wide_as_the_auc_varies():
+    """The AUC of two normals has a variance in closed form (Hoeffding, 1948), and so has the mean of its estimate."""
+    rng, positives, negatives, shift, trials = np.random.default_rng(2), 30, 970, 1.8, 1000
+    positive, variances = np.arange(positives + negatives) < positives, []
+    for _ in range(trials):
+        auc, (_, high) = auc_with_interval(rng.normal(size=len(positive)) + shift * positive, positive)
+        variances.append(((logit(high) - logit(auc)) * auc * (1 - auc) / norm.ppf(0.975)) ** 2)
+
     truth = norm.cdf(shift / np.sqrt(2))
-    assert 0.92 < ((intervals[:, 0] < truth) & (truth < intervals[:, 1])).mean() < 0.98
+    # The covariance of two pairs' outcomes if they share one row, and what a single pair adds to that.
+    shared = norm.expect(lambda score: norm.cdf(score + shift) ** 2) - truth**2
+    own = (truth * (1 - truth) - 2 * shared) / (positives * negatives)
+    variance = shared / positives + shared / negatives + own
+    # DeLong's estimate counts the last term twice. Chance gives five standard errors once in a million times.
+    assert np.mean(variances) == pytest.approx(variance + own, abs=5 * np.std(variances) / np.sqrt(trials))

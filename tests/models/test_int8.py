@@ -1,12 +1,13 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from fedminimax import InputError
 from fedminimax.models.int8 import WEIGHT_LEVELS, Int8Layer, grid_of, observe, quantize, snapped_weight
-from tests.support import DISTINCT_ALGORITHMS, build, final_metrics, gap, play, write_clients
+from tests.support import DISTINCT_ALGORITHMS, build, gap, play, write_clients
 
 
 def normed(input_shape, outputs):
@@ -45,6 +46,13 @@ def test_weights_round_by_channel_and_pass_their_gradient_on():
     actual = snapped_weight(weight)
     torch.testing.assert_close(actual, torch.fake_quantize_per_channel_affine(weight, scales, zeros, 0, -128, 127))
     assert (torch.autograd.grad(actual.sum(), weight)[0] == 1).all()
+
+
+def test_no_pair_of_products_overflows_16_bits():
+    layer = nn.Linear(50, 4)
+    quantize(nn.Sequential(layer), torch.zeros(2, 50))
+    layer(torch.ones(2, 50))
+    assert layer.kernel().weight.abs().amax(1).tolist() == [64] * 4  # 2 × 255 × 64 is just below 2¹⁵.
 
 
 def test_one_round_gives_the_mean_of_the_clients_ranges():
@@ -93,15 +101,33 @@ def test_every_algorithm_takes_nearly_the_path_it_takes_in_floats(algorithm):
     start = floats.server.game.read()[0]
     assert 0 < gap(play(int8).z - start, play(floats).z - start) < 0.3
     assert all(layer.has_ranges for layer in int8.task.model if isinstance(layer, Int8Layer))
+    assert int8.server.ledger.bytes_up >= floats.server.ledger.bytes_up  # Only the exported file is smaller.
 
 
-@pytest.mark.parametrize("rounds", [0, 10])
-def test_the_robust_tasks_attack_gets_through_the_rounding(rounds):
-    floats, int8 = (
-        final_metrics(task="robust", quantize=kind, rounds=rounds, primal_lr=0.05) for kind in ("none", "int8")
-    )
-    harm = [each["robust_loss"] - each["test_loss"] for each in (floats, int8)]
-    assert harm[1] == pytest.approx(harm[0], rel=0.3)
+@pytest.mark.parametrize("has_ranges", [False, True], ids=["rounded weights", "in integers"])
+def test_the_robust_tasks_attack_gets_through_the_rounding(has_ranges):
+    """Rounding keeps order, so the network is monotone in each input, and a row's worst case is a corner of its box."""
+    weight, radius = torch.tensor([1, -0.5, 0.25, -1, 0.75, 0.5]), 0.1
+    x = torch.rand(400, 6, generator=torch.Generator().manual_seed(0)) - 0.5
+    y = (x @ weight > 0).long()
+    np.savez("rows.npz", x=x, y=y, x_test=x, y_test=y)
+
+    def chain(input_shape, outputs):
+        return nn.Sequential(nn.Linear(6, 1, bias=False), nn.Linear(1, outputs, bias=False))
+
+    task = build(task="robust", threat="pgd", radius=radius, dataset="rows.npz", model=chain, quantize="int8").task
+    first, second = network = task.model.eval()
+    first.weight.data, second.weight.data = weight[None], torch.tensor([[-1.0], [1.0]])
+    if has_ranges:  # They are so wide that nothing is clipped.
+        for layer in network:
+            observe(layer.input_ranges, torch.tensor(-3.0), torch.tensor(3.0))
+    assert first.runs_in_integers == has_ranges
+
+    corners = x - radius * (2 * y[:, None] - 1) * weight.sign()
+    withstood = (network(corners).argmax(1) == y).double().mean().item()
+    metrics = task.evaluate_all().metrics
+    assert metrics["robust_accuracy"] == pytest.approx(withstood)
+    assert 0 < withstood < metrics["accuracy"]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +137,7 @@ def test_the_robust_tasks_attack_gets_through_the_rounding(rounds):
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "ParametrizedLinear"),
         (lambda: nn.TransformerEncoderLayer(8, 1, 8), "MultiheadAttention"),
         (lambda: nn.Linear(8, 8).double(), "float64"),
+        (lambda: nn.LSTM(8, 8), "LSTM"),
         (nn.PReLU, "finds no Linear"),
     ],
 )
