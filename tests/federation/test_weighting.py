@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fedminimax.federation.sampling import draw_by_inclusion, weighting_for
+from fedminimax.federation.simulation.transport import Simulation
 from tests.support import build, gap, play, write_clients
 
 SIZES = np.array([400, 90, 30, 12, 5, 2, 1])
@@ -50,3 +51,30 @@ def test_under_equal_weights_no_shift_of_all_scores_lowers_the_loss():
     field = parts.server.ask(parts.algorithm.collect, start=torch.zeros(parts.server.game.size))["field"]
     biases = parts.server.game.views(field)[1]
     assert biases.abs().max() < 1e-7
+
+
+def test_sizes_within_5_percent_count_as_equal():
+    assert weighting_for("pooled", np.array([100, 105, 102]), 3).in_cohort.tolist() == [1, 1, 1]
+    assert weighting_for("pooled", np.array([100, 106, 102]), 3).in_cohort.tolist() == [100, 106, 102]
+
+
+@pytest.mark.parametrize("settings", [{"algorithm": "SCAFFOLD"}, {"weighting": "samples"}], ids=str)
+def test_stored_variates_and_samples_draw_evenly_and_weigh_by_size(settings):
+    weighting = build(dataset=write_clients((6, 9, 30)), clients_per_round=2, **settings).server.weighting
+    assert (weighting.inclusion, weighting.in_cohort.tolist()) == (None, [6, 9, 30])
+
+
+def test_algorithms_that_draw_alike_train_on_the_same_cohorts(monkeypatch):
+    deliver, cohorts = Simulation.deliver, []
+
+    def noting(self, request, cohort):
+        if request.method == "train":
+            cohorts[-1].append(cohort.tolist())
+        return deliver(self, request, cohort)
+
+    monkeypatch.setattr(Simulation, "deliver", noting)
+    for algorithm in ("Local_SGDA", "CDMA_ONE", "CODASCA"):
+        cohorts.append([])
+        play(build(algorithm=algorithm, model="linear", rounds=3, local_steps=1, drop_ratio=0.5, weighting="equal"))
+    assert cohorts[0] == cohorts[1] == cohorts[2]
+    assert cohorts[0][0] != cohorts[0][1]

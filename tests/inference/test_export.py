@@ -14,6 +14,7 @@ from tests.inference.runs import numbers, predicted, set_facts, trained, write_c
 from tests.support import CHECKOUT, write_clients
 
 OWN_MODELS = """
+import torch
 from torch import nn
 
 class Residual(nn.Module):
@@ -31,6 +32,10 @@ class Moody(nn.Linear):
 
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)
+
+class TwoFaced(Moody):
+    def forward(self, x):
+        return nn.Linear.forward(self, x) * (2 if torch.compiler.is_exporting() else 1)
 """
 
 
@@ -133,3 +138,10 @@ def test_what_cannot_be_exported_gets_one_message(settings, missing, message, ca
     output, errors = capfd.readouterr()
     assert message in errors
     assert (output, errors.count("\n"), list(Path().glob("*.onnx*"))) == ("", 1, [])
+
+
+def test_a_file_that_differs_from_pytorch_comes_with_a_warning(capfd):
+    Path("own.py").write_text(OWN_MODELS)
+    trained(dataset=write_clients(), model="own.py:TwoFaced", rounds=1)
+    assert main(["export", "run"]) == 0
+    assert "onnxruntime differs from PyTorch" in capfd.readouterr().err

@@ -161,3 +161,31 @@ def test_bad_input_gets_one_message_and_harms_no_file(capsys):
         assert message in error
         assert re.fullmatch("(warning: the model of round 0 falls short.*\n)?error: .*\n", error)
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == files
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def test_neither_a_model_nor_its_rows_are_unpickled():
+    trained(dataset=write_clients(), rounds=1)
+    np.savez("objects.npz", x=np.array([MakesAFolder()]))
+    assert main(["predict", "run", "objects.npz"]) == 2
+    torch.save(MakesAFolder(), "run/model.safetensors")
+    assert main(["predict", "run", "clients.npz"]) == main(["export", "run"]) == 2
+    assert not Path("unpickled").exists()
+
+
+def test_a_linear_models_reason_is_its_weight_times_the_distance_from_the_mean():
+    x = np.random.default_rng(0).normal(size=(200, 2)) * [1, 30] + [5, 100]
+    pl.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": x[:, 0] > 5}).write_csv("train.csv")
+    pl.DataFrame({"a": [5.0, 6], "b": [100.0, 90], "y": [True, False]}).write_csv("test.csv")
+    trained(dataset="train.csv", test_data="test.csv", validation_share=0, model="linear", scaling="exact")
+    a, b = x.mean(0)
+    pl.DataFrame({"a": [a, a + 2, a, a + 2], "b": [b, b, b - 9, b - 9]}).write_csv("new.csv")
+    columns = predicted("new.csv", "--reasons", "2")
+    scores = numbers(columns["score"])
+    effects = {columns[f"reason_{place}"][-1]: float(columns[f"effect_{place}"][-1]) for place in (1, 2)}
+    assert effects == pytest.approx({"a": scores[1] - scores[0], "b": scores[2] - scores[0]}, abs=1e-5)
+    assert abs(float(columns["effect_1"][-1])) >= abs(float(columns["effect_2"][-1]))

@@ -99,3 +99,23 @@ def test_a_dual_rate_is_said_to_be_ignored():
 def test_pgd_without_a_bound_is_refused():
     with pytest.raises(InputError, match="Give a --radius"):
         build(**PGD, radius=0)
+
+
+@pytest.mark.parametrize(("round", "share"), [(0, 0.01), (49, 0.5), (99, 1), (500, 1)])
+def test_the_radius_grows_over_the_first_400_steps(round, share, monkeypatch):
+    radii, ascent = [], robust.ascent
+    monkeypatch.setattr(robust, "ascent", lambda *given: radii.append(given[2].radius) or ascent(*given))
+    measured_on_two_clients(parts := build(**PGD, model=normalised, radius=0.1, local_steps=4), round)
+    assert radii[-1] == pytest.approx(share * parts.task.box.radius)
+
+
+def test_training_attacks_at_most_500_test_rows_and_the_report_all(monkeypatch):
+    x, y = np.zeros((600, 2)), np.arange(600) % 2
+    np.savez("rows.npz", x=x, y=y, x_test=x, y_test=y)
+    task, attacked, on_each = build(**PGD, dataset="rows.npz", model="linear").task, [], robust.Attack.on_each
+    monkeypatch.setattr(
+        robust.Attack, "on_each", lambda attack: attacked.append(len(attack.samples)) or on_each(attack)
+    )
+    task.evaluate_all()
+    task.report()
+    assert attacked == [500, 600]

@@ -66,3 +66,11 @@ def test_a_split_by_label_uses_the_original_classes():
     parts = build(clients=100)
     counts = parts.partition.class_counts(range(100), parts.task.dataset.train.labels.numpy(), 10)
     assert (counts > 0).sum(1).max() == 2
+
+
+@pytest.mark.parametrize(("score", "is_bounded"), [("logit", True), ("sigmoid", False)])
+def test_a_b_and_alpha_are_free_only_in_the_papers_game(score, is_bounded):
+    game = build(model="linear", score=score).server.game
+    for far in (-100.0, 100.0):
+        moved = game.project(torch.full((game.size,), far)) != far
+        assert moved.sum() == 3 * is_bounded

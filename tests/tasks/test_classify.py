@@ -29,3 +29,11 @@ def test_metrics_agree_with_scikit_learn(positive):
     probabilities = result.model(test.values).double().softmax(1).detach()
     assert result.metrics[-1]["accuracy"] == pytest.approx(accuracy_score(labels, probabilities.argmax(1)))
     assert result.metrics[-1]["test_loss"] == pytest.approx(log_loss(labels, probabilities))
+
+
+def test_the_logged_loss_leaves_the_penalties_out():
+    losses = []
+    for strength in (0, 10):
+        result = train(Config(task="classify", primal_lr=0.01, rounds=1, local_steps=1, l1=strength, l2=strength))
+        losses.append(result.metrics[-1]["train_loss"])
+    assert losses[0] == losses[1]

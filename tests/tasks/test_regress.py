@@ -9,7 +9,7 @@ from sklearn.metrics import mean_absolute_error, r2_score
 from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
 from tests.datasets import rows
-from tests.support import gap
+from tests.support import build, gap
 
 X = rows(300)[0]
 NOISE = torch.randn(300, 2, generator=torch.Generator().manual_seed(1))
@@ -59,3 +59,11 @@ def test_what_is_no_regression_is_refused(dataset, message):
 def test_a_quantity_is_not_taken_for_classes():
     with pytest.raises(InputError, match="Give --task regress"):
         train(Config(dataset=(X, Y[:, 0].long()), rounds=1))
+
+
+def test_true_and_false_are_the_numbers_1_and_0():
+    x = np.arange(40.0)
+    np.savez("truths.npz", x=x, y=x > 9)
+    np.savez("numbers.npz", x=x, y=(x > 9).astype(np.float32))
+    truths, numbers = (build(task="regress", dataset=f"{name}.npz").task.dataset for name in ("truths", "numbers"))
+    assert truths.digest() == numbers.digest()

@@ -219,7 +219,7 @@ def _real(key: str, array: Array) -> Array:
         )
     if not (finite := np.isfinite(array).reshape(len(array), -1).all(axis=1)).all():
         raise InputError(f"{key}[{finite.argmin()}] is missing or infinite. Fill or drop such rows.")
-    return array
+    return array.astype(np.float32) if array.dtype.kind == "b" else array
 
 
 def _field(name: str, column: Array) -> Tensor:
