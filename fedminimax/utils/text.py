@@ -1,5 +1,6 @@
 """Names, lists and counts as messages show them, and users' text as a spreadsheet must get it."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterable
@@ -18,6 +19,15 @@ def quoted(text: str) -> str:
 def as_typed(text: str) -> str:
     """As it is written after a flag."""
     return shlex.quote(shown(text, 80))
+
+
+def as_item(text: str) -> str:
+    """As it is written after a flag that takes several values.
+
+    A comma would split it, and a leading dash would make it a flag, so such a value is written as a list of one.
+    """
+    is_plain = not re.search(r"^[-[]|,|]$", text)
+    return as_typed(text if is_plain else json.dumps([text], ensure_ascii=False))
 
 
 def some(items: Iterable[str], most: int = 8) -> str:

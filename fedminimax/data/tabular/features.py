@@ -17,7 +17,7 @@ from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.parsing import Floats, Parsed
 from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
-from fedminimax.utils.text import as_typed, counted
+from fedminimax.utils.text import as_item, as_typed, counted
 
 # Up to this many different numbers beside words, such as 1, 2 and 3+, lose nothing as categories.
 FEW_NUMBERS = 10
@@ -80,7 +80,7 @@ def stray_error(rows: Rows, name: str, kind: str, stray: NDArray[np.bool_], othe
     others = f" (there are {counted(count, 'such cell')})" if count > 1 else ""
     return InputError(
         f"{rows.cell(row, name)} is not a {kind}, which the column otherwise holds{others}. "
-        f"Correct it, or give --missing {as_typed(rows.text(name)[row])}{other_fixes}."
+        f"Correct it, or give --missing {as_item(rows.text(name)[row])}{other_fixes}."
     )
 
 

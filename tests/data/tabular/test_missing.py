@@ -1,6 +1,8 @@
 """--missing COLUMN=VALUE."""
 
 import json
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -57,3 +59,13 @@ def test_a_mistyped_column_is_refused_and_a_value_may_hold_an_equals_sign():
     dataset = read(path, missing="<=17,n=0")
     assert dataset.encoding["columns"][0]["kind"] == "number"
     assert sum(map(len, parts(dataset))) == 200
+
+
+@pytest.mark.parametrize("stray", ["no answer", "-x", "---?", "asked, refused", "[withheld]"])
+def test_the_flag_that_is_advised_for_a_stray_cell_can_be_typed_as_it_stands(stray, capsys):
+    cells = "".join(f'"{stray if row == 3 else row / 7}",{row % 2}\n' for row in range(100))
+    Path("rows.csv").write_text(f"dose,ill\n{cells}")
+    command = ["--dataset", "rows.csv", "--dry-run"]
+    assert main(command) == 2
+    advised = re.search("give (--missing .*), --numeric", capsys.readouterr().err)[1]
+    assert main([*command, *shlex.split(advised)]) == 0
