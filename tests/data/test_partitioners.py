@@ -56,8 +56,13 @@ def test_shards_of_balanced_classes_are_equal():
 
 @pytest.mark.parametrize("similarity", [0, 0.3, 1])
 def test_similarity_is_the_share_that_is_scattered(similarity):
-    own_class = class_counts(np.arange(200_000) % 10, clients=10, similarity=similarity).diagonal().sum() / 200_000
-    assert own_class == pytest.approx(1 - 0.9 * similarity, abs=0.01)
+    rows = 200_000
+    counts = class_counts(np.arange(rows) % 10, clients=10, similarity=similarity)
+    # A sorted row lies at its class's client or the next. A scattered one lies further off in 72 cases of 100.
+    far = np.triu(counts, 2).sum() + np.tril(counts, -2).sum()
+    scattered = similarity * rows
+    assert far == pytest.approx(0.72 * scattered, abs=5 * np.sqrt(scattered * 0.72 * 0.28))
+    assert similarity or counts.trace() == rows
 
 
 @pytest.mark.parametrize("concentration", [0.01, 0.5, 100])

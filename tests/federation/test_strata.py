@@ -41,8 +41,20 @@ def test_every_rule_learns_on_clients_sorted_by_label(rule):
     assert final_metrics(**QUICK, **rule)["auc"] > 0.85
 
 
-def test_without_strata_a_rule_unlearns_the_positives():
-    assert final_metrics(**QUICK, aggregator="median", strata=False)["auc"] < 0.6
+@pytest.mark.parametrize(("strata", "heard"), [(True, 3 / 8), (False, 0)])
+def test_without_strata_a_rule_overlooks_the_few_holders_of_a_label(strata, heard, monkeypatch):
+    deliver = Simulation.deliver
+
+    def ones_from_the_holders(*given):
+        for replies in deliver(*given):
+            sent = (torch.tensor(replies.clients)[:, None] < 3) + 0 * replies.vectors["update"]
+            yield replace(replies, vectors={"update": sent})
+
+    monkeypatch.setattr(Simulation, "deliver", ones_from_the_holders)
+    sites = write_sites([20, 20, 20, 0, 0, 0, 0, 0])
+    parts = build(**sites, strata=strata, algorithm="Local_SGDA", rounds=1, primal_lr=0.1)
+    start = parts.server.game.read()[0]
+    torch.testing.assert_close(play(parts).z - start, torch.full_like(start, heard))
 
 
 @pytest.mark.parametrize("algorithm", ["CDMA_ONE", "CODASCA", "Local_SGDA"])

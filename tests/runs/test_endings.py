@@ -59,18 +59,16 @@ def test_a_calibration_never_reverses_the_order():
     assert probabilities == pytest.approx(0.25, abs=0.03)
 
 
+# A tenth of the rows are positive, so in each step the first rates multiply b by 1 − 30·2p = −4.8, and the second α by
+# 1 − 14·2p(1 − p) = −1.4. In so many rounds, either blows the loss up and stays far from overflowing.
 @pytest.mark.parametrize(
-    ("flags", "how"),
-    [
-        ("--primal-lr 30 --dual-lr 0.1", "stuck at 0 or 1|same output|blown up"),
-        ("--dual-lr 14 --primal-lr 0.01", "blown up"),
-    ],
+    "flags", ["--primal-lr 30 --dual-lr 0.1 --rounds 4", "--dual-lr 14 --primal-lr 0.01 --rounds 20"]
 )
-def test_a_collapsed_run_is_not_finished_and_its_advice_works(flags, how, capsys):
-    command = ["--algorithm", "CDMA_NC", "--local-steps", "2", "--rounds", "20", *flags.split()]
+def test_a_collapsed_run_is_not_finished_and_its_advice_works(flags, capsys):
+    command = ["--algorithm", "CDMA_NC", "--local-steps", "2", *flags.split()]
     assert main([*command, "--out", "run"]) == 3
     error = capsys.readouterr().err.splitlines()[-1]
-    assert re.search(how, error)
+    assert "blown up" in error
     assert status("run")["state"] == "collapsed"
     assert main([*command, "--out", "run"]) == 3  # Running it again does not make it sound.
 
@@ -80,7 +78,7 @@ def test_a_collapsed_run_is_not_finished_and_its_advice_works(flags, how, capsys
         assert "is of no use, since training has collapsed" in capsys.readouterr().err
 
     advised = re.search(r"give (--.*?)\.$", error)[1].split()
-    assert main([*command, *advised, "--out", "again"]) == 0
+    assert main([*command, *advised, "--rounds", "20", "--out", "again"]) == 0
     assert metrics("again")[-1]["auc"] > 0.75
 
 
