@@ -79,7 +79,7 @@ def evaluate(words: list[str]) -> None:
     flags.add("--by", "COLUMN", "the columns of the subgroups, as in site,sex", default="")
     flags.add("--client", "NAME", CLIENT)
     flags.add("--against", "RUN", "another run, for the paired difference in AUC", path)
-    flags.add("--rows", "WHICH", "all, or COLUMN=VALUE [the test rows, if marked]")
+    flags.add("--rows", "WHICH", "all, or COLUMN=VALUE [the test rows if marked, and none trained on]")
     flags.add("--specificity", "SHARE", "at which to give the sensitivity", values.share, 0.9)
     flags.add("--resamples", "N", "of the bootstrap", values.whole(100, 100_000), 2000)
     flags.add("--out", "DIR", "for the figures and the plot", path, "evaluation")

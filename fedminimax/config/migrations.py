@@ -58,6 +58,7 @@ ADDED = {
     "model_output": Added("logits", lambda stored: is_own(stored.get("model", ""))),
     "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
     "secure_aggregation": Added(False, lambda stored: stored.get("dataset") in AT_SITES, is_inherited=False),
+    "keep_split": Added(False, lambda stored: bool(stored.get("init")), is_inherited=False),
     # It never travels to sites, whose study is of format 1 if it lacks model_output too.
     "whole_files": Added(False, lambda stored: "pixel_range" in stored and "model_output" not in stored),
 }
@@ -104,6 +105,8 @@ STATUS = Format(1, _status)
 CHECKPOINT = Format(2, _checkpoint)
 MODEL = Format(1)
 PERSONAL_MODELS = Format(1)
+# The digests of a run's rows, and their roles.
+ROW_RECORD = Format(1)
 # A private run's account of the held-out counts that it has released.
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.

@@ -139,6 +139,7 @@ class Config:
     ema: float = what(0, number(0, 0.99999), "evaluate and save a moving average of the model with this decay a round")
 
     init: str = tuning("", starting.starting_point, "start from a run, a .safetensors file, or timm/NAME on the hub")
+    keep_split: bool = tuning(True, boolean, "test on no row that the run of --init has learnt from", when=on("init"))
     freeze: Sequence[str] = tuning((), several(values.text), "backbone, or the layers to leave as they are")
     batch_norm: str = tuning("train", one_of("train", "frozen", "group"), "train, frozen statistics, or group norm")
 

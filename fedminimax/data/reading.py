@@ -12,6 +12,7 @@ from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, fits
 from fedminimax.data.images.decoding import resized, resized_blocks
 from fedminimax.data.images.files import is_image
+from fedminimax.data.kept_split import with_kept_split
 from fedminimax.data.source import ArraySource, Encoding, Inputs, NewRows, Source
 from fedminimax.data.specs import DataSpec, ImageSpec
 from fedminimax.data.splitting import check_parts, resplit
@@ -40,7 +41,7 @@ def read_dataset(spec: DataSpec) -> Dataset:
     source: type[Source] = SOURCES.load(kind)
     dataset = _at_image_size(source.read(spec), spec)
     if not source.splits_itself:
-        dataset = resplit(dataset, spec.split)
+        dataset = with_kept_split(resplit(dataset, spec.split), spec)
     check_parts(dataset, spec.split)
     return dataset
 

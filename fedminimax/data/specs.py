@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.specs import Spec
 from fedminimax.privacy.mechanism import Mechanism, PrivacySpec
+
+if TYPE_CHECKING:
+    from fedminimax.data.seen_rows import SeenRows
 
 DEFAULT_SIDE, TIMM_SIDE = 64, 224
 
@@ -125,6 +128,9 @@ class DataSpec(Spec):
     standardise: bool
     strict: bool
     init: str
+    keep_split: bool
+    # The rows of the runs that --init goes back to.
+    earlier: Sequence["SeenRows"] = ()
     given: frozenset[str]
     reading: Reading
     columns: ColumnSpec

@@ -126,15 +126,16 @@ def _places(labels: Indices, owners: Names, groups: Names, salt: int) -> NDArray
         return places
     names, clients = np.unique(np.zeros(len(labels), int) if owners is None else owners, return_inverse=True)
     seeds = np.array([zlib.crc32(str(name).encode(), SPLIT_SEED + salt) for name in names], dtype=np.uint64)
-    keys = _scrambled((seeds[clients] << np.uint64(32)) + _ranks(clients, np.arange(len(labels))).astype(np.uint64))
+    numbers = ranks_within(clients, np.arange(len(labels))).astype(np.uint64)
+    keys = _scrambled((seeds[clients] << np.uint64(32)) + numbers)
     strata = np.unique(clients * (labels.max(initial=0) + 1) + labels, return_inverse=True)[1]
     # A random offset keeps the shares right on average where a stratum has only a row or two.
-    ranks, offsets = _ranks(strata, keys), np.empty(strata.max(initial=0) + 1)
+    ranks, offsets = ranks_within(strata, keys), np.empty(strata.max(initial=0) + 1)
     offsets[strata[ranks == 0]] = (_scrambled(keys[ranks == 0]) >> np.uint64(32)) / 2**32
     return (ranks + offsets[strata]) / np.bincount(strata)[strata]
 
 
-def _ranks(sets: Indices, keys: NDArray[Any]) -> Indices:
+def ranks_within(sets: Indices, keys: NDArray[Any]) -> Indices:
     """Each row's rank by key within its set."""
     order, ranks = np.lexsort((keys, sets)), np.empty(len(sets), dtype=np.int64)
     ranks[order] = np.arange(len(sets)) - np.searchsorted(sets[order], sets[order])

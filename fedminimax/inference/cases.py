@@ -1,6 +1,5 @@
 """What labelled data says of its rows: which to judge a model on, their subgroups, and their true labels."""
 
-import json
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -40,18 +39,6 @@ class Choice:
         self._typed, self._split = typed, column_of_run(model, "split_column")
         # Which rows were chosen, in words. Empty for all of them.
         self.description = ""
-        # The column and the values that they were chosen by.
-        self._column, self._values = "", pl.Series(dtype=pl.String)
-
-    def is_held_out(self, model: SavedModel) -> bool:
-        """Whether the chosen rows of a run's own data are known to have had no part in its training."""
-        if not self._column:
-            return bool(self.description)
-        if self._column == column_of_run(model, "split_column"):
-            return all(SPELLINGS.get(value) in (TEST, VALIDATION) for value in self._values)
-        if model.settings.get("folds") == "clients" and self._column == column_of_run(model, "client_column"):
-            return self._values.to_list() == categories(pl.Series(_tested_clients(model), dtype=pl.String)).to_list()
-        return False
 
     def __call__(self, cells: pl.DataFrame) -> Flags:
         if "=" in self._typed:
@@ -62,7 +49,6 @@ class Choice:
                 known = some(map(shown, column.drop_nulls().unique().sort()))
                 raise InputError(f"--rows: no row has {quoted(value)} in {quoted(column.name)}. It holds: {known}.")
             self.description = f"those with {shown(self._typed, 80)}"
-            self._column, self._values = column.name, categories(column.filter(chosen)).unique()
             return chosen
         if self._typed == "auto" and self._split in cells.columns:
             roles = (
@@ -71,14 +57,8 @@ class Choice:
             for role, word in ((TEST, "test"), (VALIDATION, "validation")):
                 if role in roles:
                     self.description = f"those that {quoted(self._split)} marks as {word}; --rows all takes every row"
-                    self._column, self._values = self._split, pl.Series([word])
                     return roles == role
         return np.ones(len(cells), bool)
-
-
-def _tested_clients(model: SavedModel) -> list[str]:
-    report = model.path.with_name("report.json")
-    return list(json.loads(report.read_bytes())["clients"]) if report.exists() else []
 
 
 # A column of numbers with more values than this, such as an age, is cut at its quartiles.

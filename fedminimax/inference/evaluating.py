@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from fedminimax.inference.cases import Choice, column_of_run, labels_in, scores_
 from fedminimax.inference.identity import model_digest
 from fedminimax.inference.predicting import outputs_of
 from fedminimax.inference.rows import read_rows, rows_for
+from fedminimax.inference.unseen import rows_to_judge
 from fedminimax.inference.writing import as_csv
 from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
 from fedminimax.runs.logging import summary
@@ -71,15 +73,22 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
     choice, reading = Choice(question.rows, model), rows_for(model, path, question.flags).reading
     missing = [*model.settings.get("missing", ()), *reading.missing]
     rows, outputs = _scored(model, path, question.flags, choice)
-    cells, warnings = rows.cells, [*rows.warnings, *_doubts(model, path, choice)]
+    cells, warnings = rows.cells, [*rows.warnings, *filter(None, [model.warning])]
     cells = _without_missing(cells, model, reading)
     labels = labels_in(cells, model, outputs, question.label, question.positive, missing)
+    scored = [(model, rows)]
     if other := question.against:
         other_rows, other_outputs = _scored(other, path, question.flags, choice)
         if len(other_outputs) != len(outputs):
             raise InputError(f"the two runs find different rows in {path.name}. Say how it is written, with --header.")
         labels = _paired(labels, scores_of(other, other_outputs), other)
-        warnings += [*other_rows.warnings, *_doubts(other, path, choice), *_other_label(model, other)]
+        warnings += [*other_rows.warnings, *filter(None, [other.warning]), *_other_label(model, other)]
+        scored.append((other, other_rows))
+    judged, doubts = rows_to_judge(scored, path, partial(_read, path, question.flags, choice), question.rows == "auto")
+    warnings += doubts
+    if not judged.all():
+        cells, labels = cells.filter(judged), {name: label.of(judged) for name, label in labels.items()}
+        rows, choice.description = replace(rows, values=rows.values[judged]), "those that were not trained on"
     group_column, groups = _groups(cells, model, question.group_column, warnings)
     parts = {(ALL, ALL): np.ones(len(cells), bool)}
     for name in columns_named(question.by, cells.columns, "--by"):
@@ -97,8 +106,8 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         unit = "groups" if group_column else "rows"
         warnings.append(f"intervals from fewer than {FEWEST_GROUPS} {unit} are rough: {some(few)}.")
     lacking = [each for each in records if len(labels) > 1 and each["label"] != MACRO and math.isnan(each["auc"])]
-    if partial := {shown(record["subgroup"]): 0 for record in lacking}:
-        warnings.append(f"the macro AUC leaves out the labels whose AUC is undefined, in: {some(partial)}.")
+    if incomplete := {shown(record["subgroup"]): 0 for record in lacking}:
+        warnings.append(f"the macro AUC leaves out the labels whose AUC is undefined, in: {some(incomplete)}.")
     if count := int((~labelled).sum()):
         warnings.append(f"left out {counted(count, 'row')} without a label.")
     return {
@@ -130,7 +139,7 @@ def _scored(model: SavedModel, path: Path, flags: Mapping[str, Any], choice: Cho
         raise InputError(f"{model.path.parent} is a regression, and evaluate judges classes. Use `fedminimax predict`.")
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
-    rows = read_rows(replace(rows_for(model, path, flags), choose=choice, labelled=True), flags)
+    rows = _read(path, flags, choice, model)
     choice.description = choice.description or rows.part
     outputs = outputs_of(model.network, rows.values)
     if lost := int((~outputs.isfinite().all(1)).sum()):
@@ -147,15 +156,8 @@ def _without_missing(cells: pl.DataFrame, model: SavedModel, reading: Reading) -
     return pl.DataFrame([blanked(column, missing_in.get(column.name, ())) for column in cells])
 
 
-def _doubts(model: SavedModel, path: Path, choice: Choice) -> list[str]:
-    doubts = [model.warning] if model.warning else []
-    trained_on = Path(model.settings["dataset"])
-    if trained_on.is_absolute() and trained_on.exists() and trained_on.samefile(path) and not choice.is_held_out(model):
-        doubts.append(
-            f"{model.path.parent.name} was trained on {path.name}, and any training rows among these flatter it. Give "
-            "other data, or train with --split-column."
-        )
-    return doubts
+def _read(path: Path, flags: Mapping[str, Any], choice: Choice, model: SavedModel) -> Inputs:
+    return read_rows(replace(rows_for(model, path, flags), choose=choice, labelled=True), flags)
 
 
 def _other_label(model: SavedModel, other: SavedModel) -> list[str]:

@@ -32,6 +32,7 @@ from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
 from fedminimax.privacy.mechanism import PrivacySpec
+from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
 from fedminimax.tasks.task import Evaluator
 from fedminimax.utils.digest import digest
@@ -148,7 +149,7 @@ def data_spec(config: Config, key: str = "") -> DataSpec:
 
 
 def read_data(config: Config, key: str = "") -> Dataset:
-    return load_class(TASKS, config.task, Task).read(data_spec(config, key))
+    return load_class(TASKS, config.task, Task).read(with_earlier_rows(data_spec(config, key)))
 
 
 def deal_data(config: Config, dataset: Dataset) -> tuple[Config, Partition]:

@@ -67,7 +67,7 @@ def test_a_tables_figures_are_scikit_learns_overall_and_by_subgroup():
     curve = [(each["positive_share"], each["probability"]) for each in evaluation["calibration"]["yes"]["bins"]]
     np.testing.assert_allclose(np.array(curve).T, calibration_curve(truth, probability, n_bins=10, strategy="quantile"))
     assert len(records) == 1 + 3 + 4
-    assert "flatter" in " ".join(evaluated("old.csv")[1]["warnings"])
+    assert "flatter" in " ".join(evaluated("old.csv", "--rows", "all")[1]["warnings"])
 
 
 @pytest.mark.charts
@@ -155,10 +155,11 @@ def test_figures_that_would_mislead_come_with_a_warning():
     write_scans(60)
     for out, label in (("run", "mass"), ("fluid", "fluid level"), ("both", "mass,fluid level")):
         train(Config(**LISTED, label=label, positive=1, out=out))
-    warnings = " ".join(evaluated("scans.csv", "--against", "fluid")[1]["warnings"])
+    warnings = " ".join(evaluated("scans.csv", "--rows", "all", "--against", "fluid")[1]["warnings"])
     assert "fluid learnt 'fluid level'" in warnings
     assert "--group-column patient" in warnings
-    warnings = " ".join(evaluated("scans.csv", "--by", "mass", "--group-column", "patient", run="both")[1]["warnings"])
+    flags = ["--rows", "all", "--by", "mass", "--group-column", "patient"]
+    warnings = " ".join(evaluated("scans.csv", *flags, run="both")[1]["warnings"])
     assert "undefined, in: 0, 1." in warnings
     assert "--group-column" not in warnings
 

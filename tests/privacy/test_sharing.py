@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fedminimax import Config, InputError, train
 from fedminimax.cli import main
 from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.runs.storage.contents import NOTICE, ROW_RECORD
 from tests.privacy import planted
 from tests.privacy.planted import FLAGS, facts_of, patients, shareable, traces_in, traces_in_encoding
 from tests.support import NETWORKS, build, metrics, status, weights, write_clients
@@ -211,7 +212,7 @@ def test_a_users_own_folder_of_that_name_loses_nothing():
     Path("run/private/metrics.csv").rename("run/private/notes.txt")
     train(config)
     train(config.replace(dp="none", epsilon=0))
-    assert [path.name for path in Path("run/private").iterdir()] == ["notes.txt"]
+    assert {path.name for path in Path("run/private").glob("[!.]*")} == {"notes.txt", NOTICE, ROW_RECORD}
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_baselines_are_the_runs_that_one_would_make_by_hand():
     assert [federated, pooled] == [metrics("run")[-1]["auc"], metrics("pooled")[-1]["auc"]]
     assert status("run")["state"] == "finished"
     train(config.replace(rounds=1, overwrite=True, out="run"))
-    assert not [path for path in Path("run").iterdir() if path.is_dir() and path.name != "checkpoint"]
+    assert not [path for path in Path("run").iterdir() if path.is_dir() and path.name not in ("checkpoint", "private")]
 
 
 def test_cross_validation_resumes_and_equals_its_single_folds(monkeypatch, capsys):

@@ -30,6 +30,7 @@ from fedminimax.data.tabular.encoding import FORMATS, Encoding, Scaling, scaling
 from fedminimax.data.tabular.features import Column
 from fedminimax.data.tabular.files import as_utf8, unpacked
 from fedminimax.data.tabular.histogram import Bin, Histogram
+from fedminimax.data.tabular.kept import of_libsvm
 from fedminimax.data.tabular.labels import UNLABELLED, label_keys, label_warnings, read_labels, read_spellings
 from fedminimax.data.tabular.limits import check_size
 from fedminimax.data.tabular.noisy import inherited, scaled, standardised
@@ -86,6 +87,7 @@ class LibsvmSource(Source):
         codes, names, strata = read_spellings(self._sparse.labels)
         self._labelled = Labelled(codes, names)
         split = split_rows(spec.split, strata, np.full(len(codes), site.name), None, given)
+        split = of_libsvm(spec, split, self._labelled, partial(_inputs, self._sparse))
         self._split = thinned(split, self._labelled, spec.imratio, spec.columns.positive)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
@@ -110,6 +112,7 @@ class LibsvmSource(Source):
         name, (sparse, given, span, warnings) = shown(Path(spec.dataset).name, 80), _read_parts(spec)
         labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
         split = split_rows(spec.split, labels, None, None, given)
+        split = of_libsvm(spec, split, Labelled(labels, classes), partial(_inputs, sparse))
         used, training = split.used, split.training
         present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
         check_size(f"as a dense table, {name}", len(labels), len(present))

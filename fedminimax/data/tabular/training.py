@@ -20,7 +20,7 @@ from fedminimax.data.source import Inputs, NewRows, Site, Source
 from fedminimax.data.sources.image_folder import ImageFolderSource
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
-from fedminimax.data.tabular import description, frames, listed_images, missing, noisy, splits
+from fedminimax.data.tabular import description, frames, kept, listed_images, missing, noisy, splits
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
 from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of
@@ -206,7 +206,8 @@ class TableSource(Source):
         if purposes.time:
             name, times = splits.times_in(rows, purposes.time, labelled := strata != UNLABELLED)
             given, self._times = splits.roles_by_time(times, labelled, self._spec.split.validation_share), {name: times}
-        return splits.split_rows(self._spec.split, strata, owners, self._groups, given)
+        split = splits.split_rows(self._spec.split, strata, owners, self._groups, given)
+        return kept.of_table(self._spec, split, rows, purposes, self._labelled, self._groups)
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
         found = splits.subgroups_in(self._rows, self._purposes.subgroup, used)

@@ -16,6 +16,7 @@ from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Sto
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.logged import COLLAPSE, FORMAT, SAMPLES
+from fedminimax.runs.storage.row_record import record_rows
 from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Evaluation, Task
 from fedminimax.tasks.task import LOGGED
@@ -44,6 +45,7 @@ class FolderRecorder(Recorder):
         self._saved_round: int | None = None
         self._settings: Mapping[str, Any] = {}
         self._method = ""
+        self._has_recorded_rows = False
         self._warnings: list[str] = []
         self._collapse, self._higher_is_better = "", True
         self._directions: dict[str, str] = {}
@@ -115,6 +117,9 @@ class FolderRecorder(Recorder):
         self._write_status("running")
 
     def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None:
+        if not self._has_recorded_rows and "init" in task.settings:
+            record_rows(self._folder, task.dataset)
+            self._has_recorded_rows = True
         self._folder.write(name, model_file(task, facts))
 
     def write(self, name: str, content: bytes) -> None:

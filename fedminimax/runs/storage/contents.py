@@ -22,7 +22,9 @@ EVENTS = "events.out.tfevents.[0-9]*.fedminimax"
 EXACT_EVENTS = r"events\.out\.tfevents\.\d+\.fedminimax"
 SECRET = "checkpoint/privacy.secret"
 NOTICE, RELEASES, NEAREST = "DO-NOT-SHARE.txt", "releases.json", "nearest.png"
-SHOWS_ROWS = b"Do not share this folder. It shows some of the training rows.\n"
+ROW_RECORD = "rows.safetensors"
+DO_NOT_SHARE = b"Do not share this folder. "
+SHOWS_ROWS = DO_NOT_SHARE + b"Its files can give training rows away. The model works without them.\n"
 # The files that grow, or that may be edited or mended, and how each begins. Every other is known by its digest.
 OPENINGS = {
     STATUS: "",
@@ -120,6 +122,8 @@ def check_site_contents(folder: Path, spec: FolderSpec, trains_alone: bool) -> N
         check_replaceable(folder / "privacy.json", "join", lambda path: re.match(ACCOUNT, head(path)))
         for path in (*named(folder / "states", SHELVED), *named(folder / "replies", SHELVED)):
             check_replaceable(path, "join")
+    if PRIVATE not in status_of(folder).get("files", ()):
+        outputs_in(folder).check(f"{PRIVATE}/{ROW_RECORD}", f"{PRIVATE}/{NOTICE}")
     if trains_alone:
         for part in _parts(folder, "alone", may_gather="site" in status_of(folder)):
             _check_run(part, spec, charts=False, baselines=False)
@@ -127,6 +131,7 @@ def check_site_contents(folder: Path, spec: FolderSpec, trains_alone: bool) -> N
 
 def _check_run(folder: Path, spec: FolderSpec, charts: bool, baselines: bool) -> None:
     is_gan = spec.task_kind == "gan"
+    has_rows = spec.task_kind != "saddle" and spec.dataset not in AT_SITES
     # The part of a private run that is being overwritten goes with it.
     is_private = spec.has_private_part or PRIVATE in status_of(folder).get("files", ())
     writes = {
@@ -135,7 +140,9 @@ def _check_run(folder: Path, spec: FolderSpec, charts: bool, baselines: bool) ->
         BEST: spec.validation_share or spec.split_column,
         "report.json": spec.task_kind != "saddle",
         NEAREST: is_gan and spec.has_private_part,
-        **dict.fromkeys((f"{PRIVATE}/{NEAREST}", f"{PRIVATE}/{NOTICE}"), is_gan and not is_private),
+        f"{PRIVATE}/{NEAREST}": is_gan and not is_private,
+        ROW_RECORD: has_rows and spec.has_private_part,
+        **dict.fromkeys((f"{PRIVATE}/{ROW_RECORD}", f"{PRIVATE}/{NOTICE}"), has_rows and not is_private),
         **dict.fromkeys((PERSONAL, "personal.csv"), spec.personal or spec.fine_tune_steps),
         "study.csv": spec.study,
         **dict.fromkeys(("baselines.csv", "references.csv"), baselines),
@@ -199,13 +206,19 @@ def _unrecorded(folder: Path) -> Iterator[str]:
     with suppress(InputError):
         if "latent_size" in stored_settings(folder):
             found += [path.name for path in named(folder, SAMPLES) if head(path).startswith(b"\x89PNG")]
-    if is_signed_png(folder / NEAREST, "train"):
-        found.append(NEAREST)
+    found += _showing_rows(folder)
     # A private run's part is a folder of its own.
-    if PRIVATE not in status.get("files", ()) and is_signed_png(folder / PRIVATE / NEAREST, "train"):
-        found.append(f"{PRIVATE}/{NEAREST}")
-        if head(folder / PRIVATE / NOTICE) == SHOWS_ROWS:
+    if PRIVATE not in status.get("files", ()):
+        found += [f"{PRIVATE}/{name}" for name in _showing_rows(folder / PRIVATE)]
+        if head(folder / PRIVATE / NOTICE).startswith(DO_NOT_SHARE):
             found.append(f"{PRIVATE}/{NOTICE}")
     # A run that was killed had no time to list its latest files.
     unlisted = set(LISTED) - set(status.get("files", ())) if status.get("state", "running") != "running" else set()
     yield from (name for name in found if name not in unlisted)
+
+
+def _showing_rows(folder: Path) -> Iterator[str]:
+    if is_signed_png(folder / NEAREST, "train"):
+        yield NEAREST
+    if b'"fedminimax"' in head(folder / ROW_RECORD):
+        yield ROW_RECORD

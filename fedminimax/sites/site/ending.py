@@ -16,6 +16,7 @@ from fedminimax.metrics.memorisation import copying
 from fedminimax.runs.logging.pictures import keep_nearest_pairs
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
+from fedminimax.runs.storage.row_record import record_rows
 from fedminimax.runs.storage.saved import model_file, read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.folder import SiteFolder
@@ -45,6 +46,7 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
     if finish.shortfall:
         facts["shortfall"] = shown(finish.shortfall, 1000)
     folder.private.forget_results()
+    record_rows(folder.private, work.dataset)
     folder.write(LAST, model_file(task, facts))
     folder.note("running", round=finish.round, concluding=True)
 

@@ -14,6 +14,7 @@ from fedminimax.data.tabular.labels import classes_of
 from fedminimax.data.tabular.limits import MOST_CLASSES
 from fedminimax.errors import InputError
 from fedminimax.metrics.real_images import check_range
+from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import layout_of
 from fedminimax.sites.site.consent import RefusalError
@@ -32,7 +33,7 @@ class OwnRows:
         self._spec, self._kind = spec, kind_of(spec.dataset)
         if spec.columns.image_column and self._kind != "table":
             raise RefusalError("the study has --image-column, and the site's data is no table. Check its --dataset.")
-        self._source: Source = SOURCES.load(self._kind)(spec, Site(site, hidden, _read))
+        self._source: Source = SOURCES.load(self._kind)(with_earlier_rows(spec), Site(site, hidden, _read))
         self.layout = pb.Layout(**vars(self._source.layout))
 
     def summary(self, survey: pb.Survey) -> pb.Summary:

@@ -1,0 +1,94 @@
+"""A run's record of the rows that it had. Whoever guesses a row can check it there, so it is kept apart."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from fedminimax.config import migrations
+from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.privacy import PRIVATE
+from fedminimax.config.starting import facts_of
+from fedminimax.data import Dataset
+from fedminimax.data.seen_rows import SeenRows
+from fedminimax.data.specs import DataSpec
+from fedminimax.errors import InputError
+from fedminimax.runs.storage.contents import ROW_RECORD
+from fedminimax.runs.storage.folder import RunFolder, holds_a_run
+from fedminimax.runs.storage.private_part import keep_apart
+from fedminimax.runs.storage.resume import stored_settings
+from fedminimax.runs.storage.row_replay import may_have_had, replayed
+from fedminimax.runs.storage.saved import read_model_file
+from fedminimax.utils.outputs import head
+
+STORED_AS = {"inputs": torch.int64, "labels": torch.int64, "roles": torch.int8}
+
+
+class History(NamedTuple):
+    """The rows that went into a model."""
+
+    # Those of its own run, and of the runs that this one started from.
+    runs: list[SeenRows]
+    # Whether the model may have learnt from the data at hand, though nothing tells from which rows.
+    is_in_doubt: bool = False
+
+
+def record_rows(folder: RunFolder, dataset: Dataset) -> None:
+    """Rows at other sites and rows that are loaded on demand are not at hand, so they get no record."""
+    if dataset.train.is_remote or dataset.train.is_lazy:
+        return
+    rows = SeenRows.of(dataset)
+    order = np.argsort(rows.inputs, kind="stable")
+    tensors = {name: torch.from_numpy(getattr(rows, name)[order]).to(dtype) for name, dtype in STORED_AS.items()}
+    metadata = {"fedminimax": json.dumps({"format": migrations.ROW_RECORD.number})}
+    keep_apart(folder, ROW_RECORD, safetensors.torch.save(tensors, metadata))
+
+
+def with_earlier_rows(spec: DataSpec) -> DataSpec:
+    """Add the rows that went into --init, so that the source can keep them out of its test rows."""
+    history = history_of(spec.init, spec.dataset)
+    if history.is_in_doubt and spec.keep_split:
+        raise InputError(
+            f"{Path(spec.init).parent} has no record of its rows, and {Path(spec.dataset).name} is not as it was then, "
+            "so the test rows may have been trained on. Give the data as it was. If none of these rows was there, or "
+            "flattering test figures do no harm, give --keep-split false."
+        )
+    return replace(spec, earlier=history.runs)
+
+
+def history_of(model: str, dataset: str) -> History:
+    """`model` is a model file, or whatever else --init takes. `dataset` names the data that it is about to meet."""
+    lineage = _lineage(model)
+    runs = [rows for path in lineage if (rows := _recorded(path))]
+    if not lineage or _record_of(lineage[0]) or not may_have_had(lineage[0].parent, dataset):
+        return History(runs)
+    rows = replayed(lineage[0], dataset)
+    return History([rows, *runs]) if rows else History(runs, is_in_doubt=True)
+
+
+def _lineage(model: str) -> list[Path]:
+    """The model, the one that its run started from, and so on for as long as their folders are there."""
+    found: list[Path] = []
+    while model and not is_hub_name(model):
+        if (path := Path(model)) in found or not (path.exists() and holds_a_run(path.parent)):
+            break
+        found.append(path)
+        model = stored_settings(path.parent).get("init", "")
+    return found
+
+
+def _record_of(model: Path) -> Path | None:
+    """A private run's exact model lies in the private folder itself."""
+    return next(filter(head, (model.parent / PRIVATE / ROW_RECORD, model.parent / ROW_RECORD)), None)
+
+
+def _recorded(model: Path) -> SeenRows | None:
+    if not (path := _record_of(model)):
+        return None
+    tensors, facts = read_model_file(path, migrations.ROW_RECORD)[0], facts_of(model)
+    inputs, labels, roles = (tensors[name].long().numpy() for name in STORED_AS)
+    return SeenRows(inputs, labels, roles, tuple(facts["input_shape"]), facts["encoding"])

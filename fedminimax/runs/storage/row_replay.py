@@ -1,0 +1,96 @@
+"""The rows of a run whose folder has no record of them, from reading and splitting its data again."""
+
+import filecmp
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedminimax.config import Config
+from fedminimax.config.catalog import SOURCES, TABULAR, TASKS
+from fedminimax.config.data_kinds import AT_SITES, GIVEN_AS_OBJECTS, kind_of
+from fedminimax.config.privacy import PRIVATE
+from fedminimax.config.starting import facts_of
+from fedminimax.config.user_code import load_class
+from fedminimax.data import Dataset
+from fedminimax.data.schema import Layout, Schema
+from fedminimax.data.seen_rows import SeenRows
+from fedminimax.data.source import Site
+from fedminimax.data.specs import DataSpec
+from fedminimax.errors import InputError
+from fedminimax.runs.storage import checkpoint_files
+from fedminimax.runs.storage.resume import status_of, stored_settings
+from fedminimax.tasks import Task
+
+# These name files or code that may be gone, and that the data does not depend on.
+NOT_FOR_READING = ("model", "algorithm", "aggregator", "attack", "compress", "metrics", "inception_weights")
+
+
+def may_have_had(run: Path, dataset: str) -> bool:
+    """Whether `dataset` is the run's own data, or may be. A site's folder does not name its file."""
+    earlier = stored_settings(run).get("dataset", "")
+    if earlier in AT_SITES:
+        return "site" in status_of(run) and AT_SITES[earlier] == kind_of(dataset)
+    if earlier in GIVEN_AS_OBJECTS or kind_of(earlier) == "code":
+        return False
+    are_files = Path(earlier).is_file() and Path(dataset).is_file()
+    return earlier == dataset or (are_files and filecmp.cmp(earlier, dataset, shallow=False))
+
+
+def replayed(model: Path, dataset: str) -> SeenRows | None:
+    """Return the rows of the model's run, or None if `dataset` does not give the very rows that the run had."""
+    run, facts = model.parent, facts_of(model)
+    settings = {name: value for name, value in stored_settings(run).items() if name not in NOT_FOR_READING}
+    site = status_of(run).get("site")
+    try:
+        # As its own start, the model lends the encoding wherever a second fit would give another.
+        config = Config(dataset=dataset).settled(**settings | {"dataset": dataset, "init": str(model)})
+        spec, read = DataSpec.of(config), load_class(TASKS, config.task, Task).read
+        data = _at_site(run, facts, spec, Site(site, (), read)) if site else read(spec)
+    except InputError:
+        return None
+    # A run on one client alone has a digest of that client's rows.
+    digests = set() if config.only_client else _stored_digests(run)
+    is_same = data.digest() in digests if digests else json.loads(json.dumps(data.encoding)) == facts["encoding"]
+    return SeenRows.of(data) if is_same else None
+
+
+def _at_site(run: Path, facts: dict[str, Any], spec: DataSpec, site: Site) -> Dataset:
+    # These bring polars, without which training on arrays starts sooner.
+    from fedminimax.data.pooling import MARKS
+    from fedminimax.data.tabular.labels import classes_of
+
+    try:
+        agreement = json.loads((run / "agreement.json").read_bytes())
+    except (OSError, ValueError):
+        raise InputError(f"{run} has no agreement.") from None
+    kind, survey, plan = agreement["kind"], agreement["survey"], agreement["plan"]
+    source = SOURCES.load(kind)(spec, site)
+    summary = source.summarise(Layout(**survey.get("layout", {})), survey.get("elsewhere", ()))
+
+    classes = tuple(label["name"] for label in plan["classes"])
+    multilabel = {name: [MARKS[each[place]] for each in classes] for place, name in enumerate(plan.get("labels", ()))}
+    schema = Schema(
+        shape=tuple(facts["input_shape"]),
+        is_pixels=facts["input_dtype"] == "uint8",
+        classes=classes,
+        counts=np.zeros((0, 0), np.int64),
+        encoding=facts["encoding"],
+        multilabel=multilabel or None,
+        subgroups=dict(sorted(plan.get("subgroups", {}).items())),
+    )
+    codes = [] if multilabel else classes_of(list(summary.labels), classes, kind in TABULAR)
+    if None in codes or summary.is_multilabel != bool(multilabel):
+        raise InputError(f"{run} had other labels.")
+    return schema.relabelled(source.encode(schema), [code for code in codes if code is not None])
+
+
+def _stored_digests(run: Path) -> set[str]:
+    """A site keeps the digest of its data in its status, and any other run in its checkpoints."""
+    digests = set()
+    for folder in (run, run / PRIVATE):
+        manifests = map(checkpoint_files.read_manifest, checkpoint_files.manifests(folder / "checkpoint"))
+        digests |= {manifest.identity["data"] for manifest in manifests if manifest}
+        digests.add(status_of(folder).get("data", ""))
+    return digests - {""}
