@@ -12,6 +12,8 @@ import torch
 from fedminimax.runs.logging import charts, pictures
 from tests.support import CHECKOUT, NO_GPU
 
+pytest_plugins = ["tests.shifted_seeds"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)

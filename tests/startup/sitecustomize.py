@@ -15,3 +15,8 @@ if "STANDIN_GPU_LOG" in os.environ:  # The test that started this program has th
     from tests.standin.installation import install
 
     install()
+
+if "TESTS_SEED_SHIFT" in os.environ:  # The tests run under --shift-seeds.
+    from seed_shift import shift_seeds
+
+    shift_seeds(int(os.environ["TESTS_SEED_SHIFT"]))
