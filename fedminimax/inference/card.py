@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from fedminimax.config.model_files import model_of
 from fedminimax.errors import InputError
 from fedminimax.inference.identity import check_evaluation
+from fedminimax.inference.protection import protection
 from fedminimax.runs.logging import summary
-from fedminimax.runs.storage.resume import status_of, stored_settings
+from fedminimax.runs.storage.resume import is_private_part, status_of, stored_settings
 from fedminimax.runs.storage.saved import read_model_file
 
 OPENING = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="fedminimax card">'
@@ -42,9 +43,9 @@ def page(run: Path, evaluation: Path | None) -> str:
     judged = _json(evaluation / "evaluation.json") if evaluation else {}
     if evaluation:
         judged["warnings"] += check_evaluation(judged, evaluation, run)
-    last = (_rows(run / "metrics.csv") or [{}])[-1]
+    rounds = _rows(run / "metrics.csv")
     sections = {
-        "Result": _result(report, facts, last),
+        "Result": _result(report, facts, rounds),
         "Data": _data(settings, facts),
         "Curves": _curves(report.get("curves", {})),
         "Limits on rates": _limits(report.get("constraint", {})),
@@ -53,7 +54,7 @@ def page(run: Path, evaluation: Path | None) -> str:
         "Periods": [_table(*summary.periods_table(report))] if "periods" in report else [],
         "Sites": _sites(run, report),
         "Baselines": [_csv(run / name) for name in ("references.csv", "baselines.csv")],
-        "Privacy": [_text(_privacy(settings, last))],
+        "Privacy": [_text(_privacy(run, settings, rounds, judged))],
         "Training": [_table(["setting", "value"], [*_named(settings, TRAINING), ["chosen round", facts["round"]]])],
     }
     title = html.escape(f"The model {run.resolve().name}")
@@ -61,16 +62,18 @@ def page(run: Path, evaluation: Path | None) -> str:
     return "\n".join([OPENING, HEAD, f"<title>{title}</title></head><body><h1>{title}</h1>", *body, "</body></html>\n"])
 
 
-def _result(report: Json, facts: Json, last: Json) -> Iterator[str]:
+def _result(report: Json, facts: Json, rounds: Sequence[Json]) -> Iterator[str]:
     yield from (_text(f"Warning: {facts[name]}") for name in ("collapse", "shortfall") if name in facts)
     if "test" in report:
         plain = {key: value for key, value in report.items() if key not in ("periods", "constraint", "groups")}
         lines = summary.describe_report(plain | {"clients": {}, "worst_client": None}).splitlines()
         yield from map(_text, lines) if "labels" not in report else [f"<pre>{html.escape(chr(10).join(lines))}</pre>"]
     else:
+        # Validation may have chosen an earlier model than the last.
+        chosen = next((row for row in rounds if int(row["round"]) == facts["round"]), {})
         yield _table(
-            ["figure of the last round", "value"],
-            ([name, _number(value)] for name, value in last.items() if name not in COSTS),
+            [f"figure of round {facts['round']}", "value"],
+            ([name, _number(value)] for name, value in chosen.items() if name not in COSTS),
         )
 
 
@@ -101,7 +104,7 @@ def _curves(curves: Json) -> Iterator[str]:
 def _sites(run: Path, report: Json) -> Iterator[str]:
     agreement = _json(run / "agreement.json")
     if site := status_of(run).get("site"):
-        yield _text(f"All figures here are of the test rows of {site} alone.")
+        yield _text(f"The result is that of the test rows of {site} alone.")
     if names := agreement.get("plan", {}).get("sites"):
         yield _text(f"The study's sites are {', '.join(names)}.")
     founders = sorted(agreement.get("founders", {}).items())
@@ -125,16 +128,9 @@ def _subgroups(report: Json, judged: Json) -> Iterator[str]:
         yield from (_text(f"Warning: {warning}") for warning in judged["warnings"])
 
 
-def _privacy(settings: Json, last: Json) -> str:
-    masks = " The coordinator saw only sums over the sites." if settings.get("secure_aggregation") else ""
-    if settings.get("dp", "none") == "none":
-        return f"The model was trained without differential privacy, so it may reveal training rows.{masks}"
-    unit, epsilon = (
-        "row" if settings["dp"] == "example" else "client",
-        float(last.get("epsilon") or settings["epsilon"]),
-    )
-    scope = "all that the run shares" if settings.get("statistics_epsilon") else "the weights alone"
-    return f"Each {unit} is protected with ε = {epsilon:.3g} and δ = {settings['delta']:g}, for {scope}.{masks}"
+def _privacy(run: Path, settings: Json, rounds: Sequence[Json], judged: Json) -> str:
+    spent = _number(rounds[-1].get("epsilon", "")) if rounds else None
+    return " ".join(protection(settings, spent, has_exact_figures=bool(judged) or is_private_part(run.resolve())))
 
 
 def _named(settings: Json, names: Sequence[str]) -> list[list[Any]]:
