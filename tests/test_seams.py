@@ -9,6 +9,8 @@ BUILDERS = (
     *("__init__.py", "cli/", "config/", "experiments/sweeps/plan.py"),
     *(f"training/{name}.py" for name in ("entry", "build", "launch", "folds", "baselines", "parent", "description")),
     *("federation/build_server.py", "federation/compatibility.py"),
+    # It tries a failed run's settings with a change, before it advises that change.
+    "training/advice.py",
     # They store, compare or reopen a run's settings.
     *("runs/storage/resume.py", "runs/storage/saved.py", "runs/storage/row_replay.py", "inference/rows.py"),
     # They set up the two ends of a study, and send or show its settings.

@@ -21,21 +21,23 @@ from torch import Tensor
 from fedminimax.algorithms.algorithm import Algorithm, State
 from fedminimax.federation import Capability, Clients, Reply, Server
 
+# The task is DRFA's default and no other algorithm's, so the advice has to name it.
+SAME_GAME = "Use --algorithm Local_SGDA --task fair --fair-groups clients for the same game"
+
 
 @dataclass(frozen=True)
 class Drfa(Algorithm[State]):
     needs: ClassVar[Mapping[Capability, str]] = {
         Capability.CLIENT_WEIGHTS: "{algorithm} draws clients by their weights, and only --task fair with "
-        "--fair-groups clients has those. Give both.",
-        Capability.EQUAL_WEIGHTS: "{algorithm} weighs clients by drawing them. Leave --weighting out.",
+        "--fair-groups clients has those. Give --task fair --fair-groups clients.",
+        Capability.EQUAL_WEIGHTS: "{algorithm} weighs clients by drawing them. Give --weighting equal.",
         Capability.EXACT_DATA: "{algorithm} draws clients by their losses, so --dp cannot plan how often each is "
-        "exposed. Use --algorithm Local_SGDA, which plays the same game.",
+        f"exposed. {SAME_GAME}.",
         Capability.EXACT_MEAN: "{algorithm} has each client report its own loss, which a robust rule would discard. "
-        "Use --aggregator mean alone.",
+        "Give --aggregator mean and leave --pre-aggregator out.",
         Capability.UNEVEN_DRAWS: "{algorithm} may draw a single site, and has each report its own loss, so masks would "
-        "hide nothing. Use --algorithm Local_SGDA, which plays the same game, or give --secure-aggregation false.",
-        Capability.COHORT: "{algorithm} has several phases, and --max-delay needs one update a round. "
-        "Use --algorithm Local_SGDA, which plays the same game.",
+        f"hide nothing. {SAME_GAME}, or give --secure-aggregation false.",
+        Capability.COHORT: f"{{algorithm}} has several phases, and --max-delay needs one update a round. {SAME_GAME}.",
     }
 
     def round(self, state: State, server: Server) -> State:

@@ -22,7 +22,7 @@ from fedminimax.federation import Capability, Clients, Reply, Server
 class RandomRounds(Collecting[S]):
     needs: ClassVar[Mapping[Capability, str]] = {
         Capability.EQUAL_STEPS: "{algorithm} draws one step count for all clients. "
-        "Give --local-steps as one number, its mean, with --local-epochs 0."
+        "Give their mean as one number, as in --local-steps 12 --local-epochs 0."
     }
 
     def advance(self, z: Tensor, server: Server, anchor: Tensor | None = None, pull: float = 0) -> tuple[Tensor, int]:

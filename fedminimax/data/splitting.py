@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from decimal import ROUND_DOWN, Context
 from typing import Any
 
 import numpy as np
@@ -70,10 +71,12 @@ def kept_at_ratio(imratio: float, labels: Indices, owners: Names, positive: NDAr
     """The training rows that stay under `--imratio`. Every class and client loses the same share of its positives."""
     wanted = round((~positive).sum() * imratio / (1 - imratio))
     if not 1 <= wanted <= positive.sum():
+        # It is rounded down, since a share above the data's own would be refused again.
+        most = Context(prec=3, rounding=ROUND_DOWN).create_decimal_from_float(float(positive.mean()))
         raise InputError(
             f"--imratio {imratio:g} takes {wanted:,} positive training rows, and there are {positive.sum():,} "
             f"({positive.mean():.1%}). It only removes positives: give a share from {1 / ((~positive).sum() + 1):.2g} "
-            "up to that."
+            f"to {most}."
         )
     kept = ~positive
     kept[thinning_order(labels, owners, positive)[:wanted]] = True

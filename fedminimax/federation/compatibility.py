@@ -60,7 +60,7 @@ OF_SETTINGS = (
     Feature(
         "`--local-epochs`",
         "local_epochs",
-        {Capability.EPOCHS: "--dp example samples each batch anew, so there are no epochs. Give --local-steps."},
+        {Capability.EPOCHS: "--dp example samples each batch anew, so there are no epochs. Give --local-epochs 0."},
         rules_out=[Capability.EQUAL_STEPS],
     ),
     Feature(
@@ -78,9 +78,9 @@ OF_SETTINGS = (
         lambda quantize: quantize != "none",
         {
             Capability.EXACT_DATA: "--quantize learns ranges from the data, which --dp cannot make private. "
-            "Leave one out.",
+            "Leave it out.",
             Capability.FULL_PRECISION: "--quantize does its own rounding, and needs --precision fp32. "
-            "Leave one of them out.",
+            "Give --precision fp32, or leave --quantize out.",
         },
     ),
     Feature(
@@ -101,12 +101,12 @@ OF_SETTINGS = (
     _not_private(
         "`--folds` without `--fold`",
         lambda folds, fold: folds and not fold,
-        "--folds trains on the same rows again, which --epsilon does not cover. Give one --fold.",
+        "--folds trains on the same rows again, which --epsilon does not cover. Give --fold 1 for one fold.",
     ),
     _not_private(
         "`--partition shared`",
         lambda partition: partition == "shared",
-        "--partition shared gives each row to every client, which --epsilon does not cover. Change it.",
+        "--partition shared gives each row to every client, which --epsilon does not cover. Give --partition iid.",
     ),
     _by_exact_rows("`--patience`", "patience", "--patience stops by the exact validation figures"),
     _by_exact_rows(
@@ -123,18 +123,22 @@ OF_SETTINGS = (
         lambda task_kind, fair_groups: task_kind == "fair" and fair_groups not in ("classes", "clients"),
         "--fair-groups {fair_groups} makes a group of every value of a column, however rare",
     ),
-    _by_exact_rows(
-        "`--task regress`", lambda task_kind: task_kind == "regress", "--task regress scales by the exact targets"
+    Feature(
+        "`--task regress`",
+        lambda task_kind: task_kind == "regress",
+        {
+            Capability.EXACT_STATISTICS: "--task regress scales by the exact targets, which --epsilon does not cover. "
+            "Declare all but the training public with --statistics-epsilon 0."
+        },
     ),
     _by_exact_rows(
         "`--task constrained`",
         lambda task_kind: task_kind == "constrained",
         "--task constrained goes by the exact counts of each group's labels",
     ),
+    _by_exact_rows("`--max-fpr`", "max_fpr", "--max-fpr goes by the exact validation scores"),
     _by_exact_rows(
-        "`--max-fpr`, `--choose-by`",
-        lambda max_fpr, choose_by: max_fpr or choose_by != "task",
-        "--max-fpr and --choose-by go by the exact validation scores",
+        "`--choose-by`", lambda choose_by: choose_by != "task", "--choose-by goes by the exact validation scores"
     ),
     _by_exact_rows("`--time-column`", "time_column", "--time-column lets one row move others between the splits"),
     _not_private(
@@ -153,7 +157,11 @@ OF_SETTINGS = (
             "not send. Leave --personal and --fine-tune-steps out, and train on at a site with --init.",
         },
     ),
-    _simulated_only("--metrics", "metrics", "needs all the held-out rows in one place. Use `evaluate` at each site"),
+    _simulated_only(
+        "--metrics",
+        "metrics",
+        "needs all the held-out rows in one place. Leave it out, and use `evaluate` at each site",
+    ),
     _simulated_only(
         "--task regress",
         lambda task_kind: task_kind == "regress",
@@ -176,14 +184,15 @@ OF_SETTINGS = (
     _simulated_only(
         "--client-column",
         "client_column",
-        "deals rows to simulated clients, and each site is one client. Give it as --drop-columns",
+        "deals rows to simulated clients, and each site is one client. Leave it out, and give --drop-columns "
+        "{client_column}",
     ),
     Feature(
         "`--imratio` without `--positive`",
         lambda imratio, positive: imratio and not positive,
         {
             Capability.SIMULATION: "each site thins its own rows to --imratio, and cannot know the rarer label. Give "
-            "--positive."
+            "--positive, as in --positive 1."
         },
     ),
     Feature(
@@ -201,7 +210,7 @@ OF_SETTINGS = (
         ),
         {
             Capability.SIMULATION: "a site would tell exactly which features its LIBSVM file has, which --dp does not "
-            "cover. Give each site's rows as a table."
+            "cover. Give each site's rows as a table, or declare the features public with --statistics-epsilon 0."
         },
     ),
 )
@@ -265,17 +274,13 @@ def check_counts(config: Config, clients: int, cohort: int) -> None:
     if config.filter == "kardam" and clients <= 3 * f:
         raise InputError(
             f"kardam needs more than {3 * f} clients to tolerate {f}, and there are {clients}. "
-            f"Give --tolerate {(clients - 1) // 3} or less, or use --filter zeno++."
+            f"Give --tolerate {(clients - 1) // 3}, or use --filter zeno++."
         )
     fewest = defence.after_drop_outs(cohort)
     if defence.is_robust and (problem := defence.shortage(fewest, f)):
-        possible = next((less for less in reversed(range(min(f, fewest))) if not defence.shortage(fewest, less)), None)
-        fixes = ["raise --clients-per-round"] if cohort < clients else []
-        if fewest < cohort:
-            fixes.append("lower --drop-ratio")
-        fixes.append("choose another rule" if possible is None else f"give --tolerate {possible} or less")
-        dropping, fix = " after drop-outs" if fewest < cohort else "", ", or ".join(fixes).capitalize()
-        raise InputError(f"{problem}, and a round may have {fewest} replies{dropping}. {fix}.")
+        dropping = " after drop-outs" if fewest < cohort else ""
+        fixes = ", or ".join(defence.ways_to_enough_replies(clients, cohort))
+        raise InputError(f"{problem}, and a round may have {fewest} replies{dropping}. Give {fixes}.")
     rows = defence.rows_left(cohort)
     if config.aggregator in ("mda", "brute") and math.comb(rows, f) > MOST_SUBSETS:
         raise InputError(

@@ -322,7 +322,8 @@ class Task(ABC):
         if config.augment and (len(dataset.train.shape) != 3 or not is_float):
             raise InputError("--augment needs images of shape (channels, height, width). Leave it out.")
         if config.patience and dataset.validation is None:
-            raise InputError("--patience needs validation rows, and there are none. Try --validation-share 0.1.")
+            fix = "Try --validation-share 0.1" if "validation_share" in self.settings else "Leave it out"
+            raise InputError(f"--patience needs validation rows, and there are none. {fix}.")
         self.config = config
         self.dataset = dataset
         self.warnings = list(dataset.warnings)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fedminimax.config import Config, migrations
-from fedminimax.config.advice import advice
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.privacy import working_folder
 from fedminimax.config.settings import SETTINGS
@@ -32,6 +31,7 @@ from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, che
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
 from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
+from fedminimax.training.advice import advice
 from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
 from fedminimax.training.callbacks import Callback, Callbacks, checked
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
@@ -204,7 +204,7 @@ class Job:
                     if budget and saved:  # Before the recorder is there to mark the run as failed.
                         budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
                 with communicator.failing_together():
-                    recorder = self._recorder(claim.folder, config, stopwatch, title, saved is not None, opened)
+                    recorder = self._recorder(claim.folder, components, stopwatch, title, saved is not None, opened)
             try:
                 if budget and self._key:
                     self._fix_secret(budget, identity)
@@ -258,7 +258,13 @@ class Job:
         budget.secret = Secret(json.dumps([self._key, computation]))
 
     def _recorder(
-        self, run: RunFolder | None, config: Config, stopwatch: Stopwatch, title: str, resumed: bool, opened: ExitStack
+        self,
+        run: RunFolder | None,
+        components: Components,
+        stopwatch: Stopwatch,
+        title: str,
+        resumed: bool,
+        opened: ExitStack,
     ) -> Recorder:
         if not run:
             return Recorder()
@@ -271,7 +277,8 @@ class Job:
         folder = opened.enter_context(closing(open_private_part(run))) if run.spec.has_private_part else run
         if self._key:
             folder.keep_secret(self._key)
-        spec = RecorderSpec.of(config, ranks=self.communicator.world_size, advice=advice(config))
+        config = components.config
+        spec = RecorderSpec.of(config, ranks=self.communicator.world_size, advice=advice(components))
         terminal = Terminal(run.path, config.rounds, config.dataset in AT_SITES)
         if config.quiet or title:
             terminal = (QuietTerminal if config.quiet else BriefTerminal)(title, config.rounds)

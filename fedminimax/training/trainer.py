@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers
-from fedminimax.config.advice import advice
 from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.distributed.communicator import Communicator
@@ -22,6 +21,7 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED
+from fedminimax.training.advice import advice
 from fedminimax.training.build import Components
 from fedminimax.training.callbacks import Callbacks
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
@@ -108,7 +108,7 @@ class Trainer:
             raise self._diverged()
         if auto_rate and auto_rate.undone_in_a_row >= MOST_UNDONE_IN_A_ROW:
             rounds = f"{MOST_UNDONE_IN_A_ROW} rounds up to round {self.server.round}"
-            raise DivergedError(f"the {rounds} all ran away, at ever lower rates. {advice(self.config)}")
+            raise DivergedError(f"the {rounds} all ran away, at ever lower rates. {advice(self.components)}")
         self._last_finite_move = move
         self.average.update(self.state.z, self.server.buffers, self.server.round)
 
@@ -188,7 +188,7 @@ class Trainer:
             models[BEST] = (best.round, best.z, best.buffers)
         facts: dict[str, dict[str, str]] = {name: {} for name in models}
         if self._collapse:
-            facts[LAST]["collapse"] = f"{COLLAPSE} by round {last}: {self._collapse}. {advice(self.config)}"
+            facts[LAST]["collapse"] = f"{COLLAPSE} by round {last}: {self._collapse}. {advice(self.components)}"
             state, reason = ("collapsed", facts[LAST]["collapse"]) if state == "finished" else (state, reason)
 
         chosen = self._chosen_model()
@@ -273,7 +273,7 @@ class Trainer:
             dual_ran_away = rates.dual > rates.primal
         else:
             dual_ran_away = bool(self.game.y(move).abs().max() > self.game.x(move).abs().max())
-        fix = advice(self.config, dual_ran_away)
+        fix = advice(self.components, dual_ran_away)
         return DivergedError(f"training went non-finite in round {self.server.round}. {fix}")
 
 

@@ -67,7 +67,7 @@ def test_a_client_that_is_drawn_many_times_answers_once():
     [
         ({"task": "auc"}, "only --task fair"),
         ({"fair_groups": "classes"}, "with --fair-groups clients"),
-        ({"weighting": "samples"}, "Leave --weighting out"),
+        ({"weighting": "samples"}, "Give --weighting equal"),
         ({"dp": "example", "epsilon": 3}, "--dp cannot plan"),
         ({"aggregator": "median"}, "a robust rule would discard"),
         ({"max_delay": 3}, "several phases"),

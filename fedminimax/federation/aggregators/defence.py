@@ -21,9 +21,10 @@ ROBUST_RULE = Feature(
     "a robust `--aggregator`",
     lambda aggregator, pre_aggregator: aggregator != "mean" or pre_aggregator,
     needs={
-        Capability.COHORT: "with --max-delay, an aggregator has one reply to work on. Use --filter zeno++ or kardam.",
+        Capability.COHORT: "with --max-delay, an aggregator has one reply to work on. Use --filter zeno++ and leave "
+        "--aggregator and --pre-aggregator out.",
         Capability.SINGLE_REPLIES: "a robust rule compares single replies, which masks hide. "
-        "Give --aggregator mean, or --secure-aggregation false.",
+        "Give --aggregator mean and leave --pre-aggregator out, or give --secure-aggregation false.",
     },
     rules_out=[Capability.EXACT_MEAN],
 )
@@ -90,6 +91,18 @@ class Defence(Spec):
                 unit = "replies" if rows == replies else f"buckets of {self.bucket_size}"
                 return f"{name} needs {needed} {unit} to tolerate {f} hostile"
         return ""
+
+    def ways_to_enough_replies(self, clients: int, cohort: int) -> list[str]:
+        """Return flags for a cohort that is too small. Any one of them is enough."""
+        ways, fewest = [], self.after_drop_outs(cohort)
+        if (needed := self.candidates_needed()) <= clients:
+            ways.append(f"--clients-per-round {needed}")
+        if not self.shortage(cohort, self.tolerate):
+            ways.append("--drop-ratio 0")
+        bearable = [f for f in range(1, min(self.tolerate, fewest)) if not self.shortage(fewest, f)]
+        if bearable:
+            ways.append(f"--tolerate {max(bearable)} or less")
+        return ways or ["--aggregator mean and leave --pre-aggregator out, which withstands no attack"]
 
     def rows_left(self, replies: int, after: int | None = None) -> int:
         return math.ceil(replies / self.bucket_size ** list(self.pre_aggregator[:after]).count("bucketing"))

@@ -26,7 +26,7 @@ from fedminimax.utils.randomness import stream
 FILTER = Feature(
     "`--filter`",
     lambda filter: filter != "none",
-    needs={Capability.LATE_UPDATES: "--filter {filter} judges updates that arrive one by one. Add --max-delay."},
+    needs={Capability.LATE_UPDATES: "--filter {filter} judges updates that arrive one by one. Add --max-delay 10."},
 )
 SERVERS_FIELD = Feature(
     "`--filter` zeno++, server_only",

@@ -25,14 +25,13 @@ from fedminimax.utils.randomness import stream
 
 OCTAVES = 4
 NEED_HONEST_REPLIES = ("little", "empire", "mimic", "coordinate")
-BLIND_ATTACKS = "Use --attack sign_flip, label_flip, gaussian or nan, with a fixed factor."
 
 ATTACKERS = Feature(
     "`--byzantine`",
     "byzantine",
     needs={
-        Capability.SIMULATION: "--byzantine simulates attackers. To withstand real ones, give --aggregator and "
-        "--tolerate.",
+        Capability.SIMULATION: "--byzantine simulates attackers. Leave it out. Real ones are withstood by "
+        "--aggregator and --tolerate.",
         Capability.SINGLE_REPLIES: "--byzantine forges single replies, which are hidden. Leave it out.",
     },
 )
@@ -40,7 +39,8 @@ INFORMED_ATTACK = Feature(
     f"`--attack` {', '.join(NEED_HONEST_REPLIES)}",
     lambda byzantine, attack: byzantine and attack in NEED_HONEST_REPLIES,
     needs={
-        Capability.COHORT: "with --max-delay, an attacker sees no honest reply, which {attack} needs. " + BLIND_ATTACKS
+        Capability.COHORT: "with --max-delay, an attacker sees no honest reply, which {attack} needs. "
+        "Use --attack sign_flip, label_flip, gaussian or nan."
     },
 )
 SEARCHING_ATTACK = Feature(
@@ -48,7 +48,7 @@ SEARCHING_ATTACK = Feature(
     lambda byzantine, attack_factor: byzantine and attack_factor == "search",
     needs={
         Capability.COHORT: "with --max-delay, an attacker sees no honest reply, which a search for its factor needs. "
-        + BLIND_ATTACKS
+        "Leave --attack-factor out."
     },
 )
 

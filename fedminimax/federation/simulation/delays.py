@@ -16,7 +16,8 @@ DELAYS = Feature(
     "`--max-delay`",
     "max_delay",
     needs={
-        Capability.SIMULATION: "--max-delay simulates late updates. Real ones are a matter of --quorum and --deadline.",
+        Capability.SIMULATION: "--max-delay simulates late updates. Leave it out. Real ones are a matter of --quorum "
+        "and --deadline.",
         Capability.SINGLE_REPLIES: "--max-delay takes single replies, which are hidden. Leave it out.",
         Capability.ONE_UPDATE: "--max-delay needs an algorithm that sends one update a round, and {algorithm} has "
         "variates or several phases. Use --algorithm Local_SGDA.",
