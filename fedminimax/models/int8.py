@@ -5,7 +5,6 @@ Each channel has its own scale, so rounding a weight and multiplying it by the B
 wait until evaluation. The rounding functions also take a leading dimension of clients; no shape depends on the data.
 """
 
-import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
 
 from fedminimax.errors import InputError
+from fedminimax.models.copying import deep_copy
 
 ACTIVATION_LEVELS = 255
 # x86 processors without VNNI add two uint8 × int8 products in 16 bits, which weights of up to 127 would overflow.
@@ -242,7 +242,7 @@ def _check(network: nn.Module) -> None:
 def _links(network: nn.Module, examples: Tensor) -> Iterator[tuple[str, str | None, str | None]]:
     """The name of each layer, of the BatchNorm to fold into it, and of the layer that alone reads the result."""
     try:
-        traced = fx.symbolic_trace(copy.deepcopy(network).eval())
+        traced = fx.symbolic_trace(deep_copy(network).eval())
         values = fx.Interpreter(traced, garbage_collect_values=False)
         with torch.no_grad():
             values.run(examples.to(next(network.parameters()).device, copy=True))

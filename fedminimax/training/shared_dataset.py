@@ -1,6 +1,5 @@
 """What ranks start from: one copy of the dataset for each node, which one rank reads, and one rank's model."""
 
-import copy
 import itertools
 import mmap
 import os
@@ -18,6 +17,7 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.images.cache import is_streamed
 from fedminimax.distributed.communicator import Communicator, working_together
 from fedminimax.errors import InputError
+from fedminimax.models.copying import deep_copy
 from fedminimax.utils.capacity import check_memory
 
 PARTS = ("train", "validation", "test")
@@ -46,7 +46,7 @@ def read_once_per_node(read: Callable[[], Dataset], communicator: Communicator) 
 
 def as_on_the_first_rank(model: nn.Module, communicator: Communicator) -> nn.Module:
     """A copy with rank 0's weights. A script without a seed builds other ones on each rank."""
-    model = copy.deepcopy(model)
+    model = deep_copy(model)
     tensors = [*model.parameters(), *model.buffers()]
     shapes = communicator.gather_json([list(tensor.shape) for tensor in tensors])
     with communicator.failing_together():

@@ -1,6 +1,5 @@
 """Any network under `torch.func.vmap`: the general way to step together, for those that have no fused form."""
 
-import copy
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedminimax.compute.fusion.tracing import NotFusableError, is_customised, python_state
 from fedminimax.models.adapters import Adapter, AsNamed
+from fedminimax.models.copying import deep_copy
 from fedminimax.models.recurrent import recurrent_layers, without_cudnn
 from fedminimax.utils.randomness import borrowed_generators, draws_from_torch
 
@@ -146,7 +146,7 @@ def mapped(network: nn.Module, examples: Sequence[Tensor]) -> Mapped:
     trial = network
     try:
         with borrowed_generators(0, examples[0].device), warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            trial = copy.deepcopy(network)
+            trial = deep_copy(network)
             return Mapped(network, draws=any([_check(trial, example) for example in examples]))  # noqa: C419 - all run
     except Exception as error:  # The user's code meets stand-ins, where it can fail in any way.
         why = str(error) if isinstance(error, NotFusableError) else "does something that torch.vmap cannot"

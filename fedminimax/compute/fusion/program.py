@@ -1,6 +1,5 @@
 """A traced network, replayed for many clients at once."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from fedminimax.compute.fusion.layers import RULES, USUAL_TENSORS
 from fedminimax.compute.fusion.layouts import Layout, side_by_side, stacked
 from fedminimax.compute.fusion.tracing import BATCH_SIZES, NotFusableError, Trace, trace
 from fedminimax.distributed.devices import CPU
+from fedminimax.models.copying import deep_copy
 from fedminimax.utils.randomness import borrowed_generators, seed_torch
 
 Weights = Mapping[str, Tensor]
@@ -106,7 +106,7 @@ def fuse(network: nn.Module, sample_shape: tuple[int, ...]) -> Fused | None:
         # On the processor, where Dropout draws the masks that its fused form does. A GPU's own kernel does not.
         with borrowed_generators(0, CPU), warnings.catch_warnings(action="ignore"):
             example = torch.randn(max(BATCH_SIZES), *sample_shape, dtype=parameters[0].dtype)
-            return _checked(copy.deepcopy(network).cpu(), example)
+            return _checked(deep_copy(network).cpu(), example)
     except Exception:  # Tracing runs the user's code on stand-ins, where it can fail in any way.
         return None
 

@@ -1,6 +1,5 @@
 """`export`: a model and its preprocessing as one checked ONNX file."""
 
-import copy
 import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from fedminimax.data.reading import check_encoding
 from fedminimax.errors import InputError
 from fedminimax.inference.writing import check_target
+from fedminimax.models.copying import deep_copy
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.files import result_file
 from fedminimax.utils.outputs import check_replaceable, head
@@ -37,7 +37,7 @@ def export(model: SavedModel, out: Path) -> Exported:
     from fedminimax.inference.onnx import graph as onnx_graph  # It imports the optional packages.
 
     # ONNX runtimes have few float64 kernels.
-    pipeline = onnx_graph.pipeline_of(copy.deepcopy(model)).cpu().float().eval()
+    pipeline = onnx_graph.pipeline_of(deep_copy(model)).cpu().float().eval()
     graph, encoder = onnx_graph.graph_of(pipeline)
     content = graph.SerializeToString()
     gap = onnx_graph.largest_gap(content, encoder, pipeline)

@@ -1,7 +1,6 @@
 """A model with the steps before and after it as an ONNX graph, which is then run in onnxruntime beside PyTorch."""
 
 import contextlib
-import copy
 import io
 import json
 import logging
@@ -24,6 +23,7 @@ from fedminimax.data.sources.can import ID_BITS, MOST_BYTES
 from fedminimax.errors import InputError, describe
 from fedminimax.inference.onnx.table_graph import OPSET, table_graph
 from fedminimax.inference.predicting import answers, clear_of, prediction_names
+from fedminimax.models.copying import deep_copy
 from fedminimax.models.int8 import Int8Layer, Int8Linear, QuantizationGrid
 from fedminimax.models.sampler import as_pixels, generator_input
 from fedminimax.runs.storage.saved import SavedModel
@@ -113,7 +113,7 @@ def pipeline_of(model: SavedModel) -> Pipeline:
 def graph_of(pipeline: Pipeline) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
     """The whole graph, and for a table the part of it that encodes the columns."""
     model, encoder = pipeline.model, None
-    graph = _traced(copy.deepcopy(pipeline))
+    graph = _traced(deep_copy(pipeline))
     _name_predictions(graph.graph, prediction_names(model))
     if model.encoding and not model.sampler and model.encoding["kind"] in TABULAR:
         encoder = _encoder(model.encoding, [output.name for output in graph.graph.output])
