@@ -1,14 +1,13 @@
 """The layers that `--personal` names, and how a client's state holds them."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Game
 from fedminimax.errors import InputError, suggestion
-from fedminimax.models.fine_tuning import head_of
+from fedminimax.models.fine_tuning import head_of, is_named_by
 
 HEAD = "head"
 # In a client's state: 1 if it has been drawn, and then its weights and its statistics.
@@ -49,8 +48,8 @@ class PersonalLayers:
 def _keys(name: str, game: Game) -> list[str]:
     """Of the weights and buffers that a name or pattern stands for, each with its network's name in front."""
     trained = [f"{slot.part}.{slot.name}" for slot in game.slots if slot.name]
-    keys, patterns = [*trained, *game.read_buffers()], (name, f"{name}.*")
-    found = [k for k in keys if any(fnmatchcase(each, p) for each in (k, k.partition(".")[2]) for p in patterns)]
+    keys = [*trained, *game.read_buffers()]
+    found = [key for key in keys if is_named_by(name, key) or is_named_by(name, key.partition(".")[2])]
     if not found and name.lower() == HEAD:
         task = game.task
         for part, network in game.networks.items():

@@ -103,7 +103,8 @@ def _account(account: Content, found: int) -> Content:
 CONFIG = Format(2, _config)
 STATUS = Format(1, _status)
 CHECKPOINT = Format(2, _checkpoint)
-MODEL = Format(1)
+# One of format 2 leaves out a frozen base, and says where to find it.
+MODEL = Format(2)
 PERSONAL_MODELS = Format(1)
 # The digests of a run's rows, and their roles.
 ROW_RECORD = Format(1)

@@ -1,18 +1,24 @@
 """Hooks that let a user's network take its inputs as it likes them, and give one tensor. No weight changes its name."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedminimax.errors import InputError
 from fedminimax.utils.inputs import PACKED, Part, in_precision, made_up, unpacked
 
+# `torch.compile` wraps a module, and holds it under this name.
+COMPILED = "_orig_mod"
+
 
 class Adapter:
     """A hook that keeps no state, and so does not stand in the way of stepping clients together."""
+
+    __call__: Callable[..., Any]
 
 
 class AsIntegers(Adapter):
@@ -20,6 +26,16 @@ class AsIntegers(Adapter):
 
     def __call__(self, network: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(x.long() if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs)
+
+
+@dataclass(frozen=True)
+class InPrecision(Adapter):
+    """For a network whose first layers have another precision than those that are trained, as a bf16 base has."""
+
+    dtype: torch.dtype
+
+    def __call__(self, network: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(in_precision(x, self.dtype) if isinstance(x, Tensor) else x for x in inputs)
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,7 @@ class AsNamed:
         named = unpacked(rows, self.parts) if rows.dtype == PACKED else made_up(rows, self.parts)
         precision = next(weight.dtype for weight in network.parameters() if weight.is_floating_point())
         named = {name: in_precision(x, precision) for name, x in named.items()}
-        known = inspect.signature(network.forward).parameters
+        known = inspect.signature(getattr(network, COMPILED, network).forward).parameters
         if any(each.kind is each.VAR_KEYWORD for each in known.values()):
             return (), named
         if named.keys() & known.keys():
@@ -71,6 +87,17 @@ def give_one_output(network: nn.Module, outputs: Any, fits: Callable[[Tensor], b
             "output for each class. Return such a tensor, alone or under the key logits."
         )
     network.register_forward_hook(OneOutput("logits" if "logits" in items else fitting[0]))
+
+
+def uncompiled_name(name: str) -> str:
+    """Return the name that a layer or weight has without `torch.compile`."""
+    return ".".join(word for word in name.split(".") if word != COMPILED)
+
+
+def under_keys_of(own: Iterable[str], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the weights under a network's own keys, whether or not either network was compiled."""
+    keys = {uncompiled_name(key): key for key in own}
+    return {keys.get(uncompiled_name(key), key): weight for key, weight in weights.items()}
 
 
 def each_tensor(outputs: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -1,6 +1,6 @@
 """`--init` and `--freeze`: a network that starts from trained weights."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -13,18 +13,19 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedminimax.config import migrations
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.specs import Spec
 from fedminimax.config.starting import facts_of, inputs_of
 from fedminimax.errors import InputError, describe, suggestion
 from fedminimax.models import hub
+from fedminimax.models.adapters import uncompiled_name, under_keys_of
 from fedminimax.models.batch_norm import STATISTICS, fix_statistics
+from fedminimax.models.frozen_base import Base, Pretrained, Weights, frozen_base
 from fedminimax.models.outputs import evaluating
 from fedminimax.utils.digest import digest
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.text import some
-
-Weights = dict[str, Tensor]
 
 BACKBONE = "backbone"
 
@@ -46,6 +47,9 @@ class FineTuning:
         self.notes: list[str] = []
         # Frozen weights are in no checkpoint, so a resumed run must find the same ones.
         self.digests: list[str] = []
+        # The hub model that --init leads to, and the keys of the weights that it has overwritten.
+        self._pretrained: Pretrained | None = None
+        self._replaced: set[str] = set()
 
     def apply(self, network: nn.Module, examples: Tensor | None = None) -> None:
         """A network that comes without examples is no classifier, and has no head."""
@@ -57,6 +61,10 @@ class FineTuning:
             count = freeze(network, spec.freeze, head)
             self.notes.append(f"{count:,} parameters frozen{'' if spec.init else ' at random values'}")
 
+    def base_of(self, network: nn.Module) -> Base | None:
+        """Return the frozen weights that can be had again, which a model file leaves out."""
+        return frozen_base(network, self._pretrained, self._replaced)
+
     def _load(self, network: nn.Module, head: set[str]) -> None:
         init = self.spec.init
         weights, facts = read_init(init)
@@ -65,16 +73,23 @@ class FineTuning:
                 f"--init {init} was trained on other columns or categories than this data gives, so its weights would "
                 "meet the wrong inputs. Use data with the same ones, or leave --init out."
             )
+        own = {key: value for key, value in network.state_dict().items() if isinstance(value, Tensor)}
+        base = Base(**facts["base"]) if "base" in facts else None
+        kept = base.weights(own, Path(init)) if base else {}
+        weights |= kept
+        if is_hub_name(init):
+            self._pretrained = Pretrained.on_hub(init)
+        elif base and base.is_named:
+            self._pretrained = Pretrained.on_hub(base.name, base.revision)
         self.digests.append(digest(*(weights[key].double() for key in sorted(weights))))
         self.notes.append(f"from {init if is_hub_name(init) else Path(*Path(init).parts[-2:])}")
-        own = {key: value for key, value in network.state_dict().items() if isinstance(value, Tensor)}
         if all(key.startswith("module.") and key not in own for key in weights):  # As DataParallel saves them.
             weights = {key.removeprefix("module."): value for key, value in weights.items()}
         if is_hub_name(self.spec.model) and not facts:
             weights = self._converted(weights, network)
-        weights = self._without_leftovers(weights, own)
+        weights = self._without_leftovers(under_keys_of(own, weights), own)
         self._fit_grey(weights, own)
-        name = max(head, key=lambda key: own[key].dim(), default="")
+        name = max(sorted(head), key=lambda key: own[key].dim(), default="")
         if reason := name and self._why_a_new_head(name, weights, own, facts):
             self.notes.append(
                 f"a new head {name.rpartition('.')[0] or name} of shape {tuple(own[name].shape)}, since {reason}"
@@ -82,6 +97,7 @@ class FineTuning:
             # A random head would send noise into the trained layers.
             weights |= {key: torch.zeros_like(own[key]) for key in head}
         self._check(weights, own, facts)
+        self._replaced = weights.keys() - under_keys_of(own, kept).keys()
         network.load_state_dict(weights, strict=False)
         if not (facts or is_hub_name(self.spec.model) or self._encoding):
             self.notes.append("the file names no normalisation, so pixels reach it in [−1, 1]")
@@ -137,12 +153,13 @@ class FineTuning:
 def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
     """The weights that --init names, and what a run saved with them."""
     path = hub.fetch(init) if is_hub_name(init) else Path(init)
-    facts = facts_of(path)
+    if facts := facts_of(path):
+        migrations.MODEL.check(facts["format"], path)
     return load_file(path), facts
 
 
 def head_of(network: nn.Module, examples: Tensor) -> set[str]:
-    """The keys of the last layer with parameters that an input passes through."""
+    """The keys of the last layer with parameters that an input passes through, and of any twin of it."""
     layers = {name: layer for name, layer in network.named_modules() if list(layer.parameters(recurse=False))}
     order = list(layers)
 
@@ -155,7 +172,16 @@ def head_of(network: nn.Module, examples: Tensor) -> set[str]:
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         weight = next(network.parameters())
         network(in_precision(examples.to(weight.device, copy=True), weight.dtype))
-    return {key for key, _ in layers[order[-1]].named_parameters(order[-1], recurse=False)}
+    heads = next((names for names in _classifiers(network) if order[-1] in names), order[-1:])
+    return {key for name in heads if name in layers for key, _ in layers[name].named_parameters(name, recurse=False)}
+
+
+def _classifiers(network: nn.Module) -> Iterator[list[str]]:
+    """Yield the names of the heads of each timm model in the network. A distilled one has two, and takes their mean."""
+    for name, layer in network.named_modules():
+        heads = vars(layer).get("pretrained_cfg", {}).get("classifier")
+        if isinstance(heads, tuple | list):
+            yield [f"{name}.{head}".strip(".") for head in heads]
 
 
 def freeze(network: nn.Module, names: Sequence[str], head: set[str]) -> int:
@@ -172,14 +198,19 @@ def freeze(network: nn.Module, names: Sequence[str], head: set[str]) -> int:
     return sum(trainable[key].numel() for key in chosen)
 
 
+def is_named_by(name: str, key: str) -> bool:
+    """Whether `name`, which may hold `*`, stands for the weight with this key or for a layer around it."""
+    return any(fnmatchcase(each, pattern) for each in (key, uncompiled_name(key)) for pattern in (name, f"{name}.*"))
+
+
 def _keys(name: str, network: nn.Module, head: set[str]) -> list[str]:
     keys = [key for key, _ in network.named_parameters()]
-    if found := [key for key in keys if fnmatchcase(key, name) or fnmatchcase(key, f"{name}.*")]:
+    if found := [key for key in keys if is_named_by(name, key)]:
         return found
     if name.lower() == BACKBONE and head:
         return [key for key in keys if key not in head]
-    choices = [*([BACKBONE] if head else []), *dict.fromkeys(key.partition(".")[0] for key in keys)]
+    choices = [*([BACKBONE] if head else []), *dict.fromkeys(uncompiled_name(key).partition(".")[0] for key in keys)]
     raise InputError(
         f"--freeze {name} names no layer of the model.{suggestion(name, choices)} Choose from: "
-        f"{', '.join(choices[:20])}; or a part of one, as in {keys[0]}."
+        f"{', '.join(choices[:20])}; or a part of one, as in {uncompiled_name(keys[0])}."
     )

@@ -2,6 +2,8 @@
 
 import importlib.util
 import inspect
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,7 @@ class Normalisation:
 
 def hub_model(name: str, input_shape: tuple[int, ...], outputs: int, **arguments: Any) -> nn.Module:
     """The architecture with random weights. Those of timm's own models are built without the network."""
+    check_name(name)
     if len(input_shape) != 3 or input_shape[0] not in (1, 3):
         raise InputError(
             f"{name} takes grey or colour images, and the samples have shape {input_shape}. For a table of images, "
@@ -51,7 +54,11 @@ def architecture(name: str, **arguments: Any) -> Any:
 def check_name(name: str) -> None:
     timm, (owner, _, model) = _timm(name), name.partition("/")
     if owner != "timm":
-        fetch(name, "config.json")
+        if "architecture" not in json.loads(fetch(name, "config.json").read_bytes()):
+            raise InputError(
+                f"{name} is not one of timm's image networks, and only those are taken by name. Load it in Python and "
+                "give it to Config as the model, as examples/text_lora.py does with a text encoder."
+            )
     elif model not in (known := timm.list_pretrained()) and model not in timm.list_models():
         hint = suggestion(model, known) or " Check the name, or upgrade timm."
         raise InputError(f"timm {timm.__version__} has no model {model!r}.{hint}")
@@ -66,21 +73,37 @@ def in_current_layout(name: str, weights: dict[str, Tensor], network: nn.Module)
     return convert(weights, network) if convert else weights
 
 
-def fetch(name: str, file: str = "model.safetensors") -> Path:
+def fetch(name: str, file: str = "model.safetensors", revision: str = "") -> Path:
     """From the hub's cache if it is there, so that a resumed run and an offline node get the same weights."""
     _timm(name)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    if isinstance(kept := try_to_load_from_cache(name, file), str):
+    if isinstance(kept := try_to_load_from_cache(name, file, revision=revision or None), str):
         return Path(kept)
     try:
-        return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(name, file, revision=revision or None))
     except Exception as error:  # The hub's client and its HTTP library each have their own.
         raise InputError(
             f"cannot fetch {file} of {name} from the Hugging Face hub ({type(error).__name__}). Check the whole name, "
             f"as in timm/resnet18.a1_in1k. For a machine that is offline, run `fedminimax download {name}` on one "
             "that shares its HF_HOME."
         ) from None
+
+
+def cached_weights(name: str) -> tuple[Path, ...]:
+    """Return the safetensors files of a model that the hub's cache holds. Nothing is fetched."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # The name is that of a folder which is gone.
+        for file in ("model.safetensors", "model.safetensors.index.json"):
+            if isinstance(kept := try_to_load_from_cache(name, file), str):
+                return tuple(sorted(Path(kept).parent.glob("model*.safetensors")))
+    return ()
+
+
+def revision_of(file: Path) -> str:
+    """The cache keeps each commit's files in a folder of its name."""
+    return file.parent.name
 
 
 def _timms_name(name: str) -> str:

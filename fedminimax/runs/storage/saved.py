@@ -1,6 +1,5 @@
 """A trained model's file. Opening it takes the run's settings, and none of its data."""
 
-import copy
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,8 +21,10 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError, describe, suggestion
-from fedminimax.models.adapters import take_named
+from fedminimax.models.adapters import take_named, under_keys_of
 from fedminimax.models.building import Form, ModelSpec, build_classifier, build_gan
+from fedminimax.models.copying import deep_copy
+from fedminimax.models.frozen_base import Base
 from fedminimax.models.outputs import probe
 from fedminimax.models.sampler import Sampler
 from fedminimax.runs.storage.folder import holds_a_run
@@ -40,6 +41,8 @@ MODEL_SETTINGS = (
 )
 # These name files or code that may be gone.
 NOT_FOR_REBUILDING = (*DATA_SETTINGS, "algorithm", "aggregator", "attack", "partition", "compress", "metrics")
+# Of a file that has every weight, which every release can read.
+WHOLE_FORMAT = 1
 PROBED_OUTPUTS = 16
 # Loose enough for another device's rounding.
 AGREEMENT = 0.01
@@ -130,10 +133,13 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     outcomes = facts["outcomes"] or len(classes)
     with borrowed_generators(0, device):
         network, sampler = _rebuilt(settings, config, facts, parts)
+    state = network.state_dict()
+    if "base" in facts:
+        weights |= Base(**facts["base"]).weights(state, path)
     # A module's extra state is no tensor, so it was not saved.
-    extra = {name: value for name, value in network.state_dict().items() if not isinstance(value, Tensor)}
+    extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
     try:
-        network.load_state_dict(weights | extra)
+        network.load_state_dict(under_keys_of(state, weights) | extra)
     except RuntimeError:
         raise InputError(
             f"{run}'s weights do not fit --model {stored.plain(config.model)}. Restore its code as it was."
@@ -167,7 +173,7 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
 def _rebuilt(
     settings: dict[str, Any], config: Config, facts: dict[str, Any], parts: tuple[Part, ...]
 ) -> tuple[nn.Module, Sampler | None]:
-    """With weights that mean nothing."""
+    """Its weights mean nothing, but for a base that the user's own code or module brings."""
     task, shape = settings["task"], tuple(facts["input_shape"])
     kind = settings.get("base_task", "") if is_own(task) else task
     # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
@@ -183,7 +189,7 @@ def _rebuilt(
         form = Form(parts, lambda: True, several_labels="findings" in facts, are_logits="targets" not in facts)
         return build_classifier(spec, examples.values, facts["outcomes"], form=form), None
     if isinstance(config.model, nn.Module):
-        network = copy.deepcopy(config.model)
+        network = deep_copy(config.model)
     else:
         network = _own_tasks_model(settings, Dataset(examples, examples, tuple(facts["classes"])))
     if parts:
@@ -251,14 +257,15 @@ def _check_there(path: Path) -> None:
 
 
 def model_file(task: Task, facts: dict[str, Any]) -> bytes:
+    base = task.tuning.base_of(task.model)
+    weights = {name: x for name, x in task.model.state_dict().items() if not (base and name in base.keys)}
     # Copies, because safetensors refuses tied weights.
-    weights = task.model.state_dict().items()
-    tensors = {name: x.cpu().contiguous().clone() for name, x in weights if isinstance(x, Tensor)}
+    tensors = {name: x.cpu().contiguous().clone() for name, x in weights.items() if isinstance(x, Tensor)}
     # With these the model can be rebuilt and used where the data is not at hand.
     dataset = task.dataset
     is_withheld = dataset.noisy_counts or task.config.dataset in AT_SITES
     data = {
-        "format": migrations.MODEL.number,
+        "format": migrations.MODEL.number if base else WHOLE_FORMAT,
         "input_shape": dataset.train.shape,
         "input_dtype": str(dataset.train.dtype).removeprefix("torch."),
         # Of several labels, the classes are the combinations that occur, however rare.
@@ -268,6 +275,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "encoding": dataset.encoding,
     }
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
+    data |= {"base": base._asdict()} if base else {}
     data |= _behaviour(task)
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
@@ -292,7 +300,7 @@ def _behaves_otherwise(network: nn.Module, config: Config, facts: dict[str, Any]
 
 
 def read_model_file(path: Path, kind: migrations.Format = migrations.MODEL) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The weights, and the facts that were saved with them."""
+    """The weights that the file holds, which may lack a frozen base, and the facts that were saved with them."""
     try:
         with safe_open(path, "pt") as file:
             facts = json.loads((file.metadata() or {})["fedminimax"])

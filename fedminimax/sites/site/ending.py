@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedminimax.config.model_files import LAST
 from fedminimax.metrics.binary import Decision
@@ -30,7 +30,10 @@ from fedminimax.utils.text import shown
 
 def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mapping[str, Tensor]) -> None:
     task = work.task
-    check_like(weights, {name: value for name, value in task.model.state_dict().items() if isinstance(value, Tensor)})
+    own = {name: value for name, value in task.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    # The coordinator may leave frozen weights out, which the site has had to match in order to join.
+    frozen = {name for name, value in own.items() if isinstance(value, nn.Parameter) and not value.requires_grad}
+    check_like(weights, {name: value for name, value in own.items() if name in weights or name not in frozen})
     task.model.load_state_dict(weights, strict=False)
     facts: dict[str, Any] = {"round": finish.round}
     if task.config.conditional and folder.agreement:  # The generator draws classes as all the sites have them.
