@@ -15,6 +15,7 @@ from fedminimax.data.schema import RARE_GROUP, Summary, combinations_with
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
 from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.features import how_to_keep
 from fedminimax.data.tabular.labels import (
     FINDING,
     check_answers,
@@ -59,7 +60,7 @@ def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | N
         shape = common_shape(told, spec)
     elif purposes:
         fitted = {name: _fit_column(name, told, purposes, spec.summary.scaling) for name in purposes.candidates}
-        columns, dropped = _kept(fitted, "Keep some with --categorical or --numeric.")
+        columns, dropped = _kept(fitted, how_to_keep([each for each in fitted.values() if isinstance(each, str)]))
     elif kind in TABULAR:
         columns, dropped = _kept(SOURCES.load(kind).fit(spec, summaries), "Add rows, or lower --fewest-rows.")
 

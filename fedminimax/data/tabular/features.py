@@ -23,7 +23,7 @@ from fedminimax.utils.text import as_item, as_typed, counted
 FEW_NUMBERS = 10
 FEW_WORDS = 20
 
-IDENTIFIER = "identifier"
+IDENTIFIER, FREE_TEXT = "identifier", "free text"
 # Up to this many values, a column such as site_id is a feature like any other.
 FEW_VALUES = 20
 ID_NAME = re.compile(
@@ -141,6 +141,13 @@ def unfit(column: Column, seen: Floats | pl.Series, counts: Mapping[str, int]) -
     return IDENTIFIER if column.kind == "number" and _numbers_identify(name, np.asarray(seen)) else ""
 
 
+def how_to_keep(reasons: Collection[str]) -> str:
+    """Return advice for a table whose columns were all left out, for these reasons."""
+    if FREE_TEXT in reasons:  # As categories, texts that all differ would teach nothing.
+        return "To learn from text, tokenise it and train a text encoder from Python, as examples/text_lora.py does."
+    return "Keep some with --categorical or --numeric."
+
+
 def is_named_as_identifier(name: str) -> bool:
     return ID_NAME.fullmatch(_in_words(name)) is not None
 
@@ -155,7 +162,7 @@ def _unfit_text(name: str, counts: Mapping[str, int]) -> str:
     scattered = different == total >= 5 or (different > FEW_VALUES and (different > total / 3 or covered < total / 2))
     words = sum(value.count(" ") + 1 for value in counts) / different
     if words >= 4 and (scattered or PROSE_NAME.fullmatch(name)):
-        return "free text"
+        return FREE_TEXT
     if scattered and sum(bool(MEASURE.fullmatch(value)) for value in counts) > 0.9 * different:
         return "numbers mixed with text"
     return IDENTIFIER if scattered or (different > FEW_VALUES and ID_NAME.fullmatch(name)) else ""

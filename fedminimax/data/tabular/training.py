@@ -23,7 +23,7 @@ from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.tabular import description, frames, kept, listed_images, missing, noisy, splits
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
-from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of
+from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of, how_to_keep
 from fedminimax.data.tabular.files import read_tables, short_names
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.labels import (
@@ -247,7 +247,7 @@ class TableSource(Source):
         notes = list(filter(None, [listed_images.hint_at_images(rows, list(exact.dropped))]))
         if not exact.encodings:
             reasons = some(f"{shown(name)} ({reason})" for name, reason in exact.dropped.items())
-            fix = notes[0] if notes else "Keep some with --categorical or --numeric."
+            fix = notes[0] if notes else how_to_keep(exact.dropped.values())
             raise InputError(f"no column is left to learn from: {reasons}. {fix}")
         inputs, wild = self._inputs(exact)
         own = None if owners is None else owners[used]
