@@ -14,6 +14,7 @@ from fedminimax.compute.backbone import Backbone, frozen_backbone
 from fedminimax.compute.fusion import Fused, Mapped, NotFusableError, fuse, mapped
 from fedminimax.compute.fusion.layers import SharedWeight
 from fedminimax.compute.game import Buffers, Game, Measurement
+from fedminimax.compute.gradients import gradients_of, leaves_of
 from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
 from fedminimax.compute.points import FusedPoint, ResidentPoint
 from fedminimax.config.specs import Spec
@@ -87,8 +88,9 @@ class Engine:
         self.why_apart = ""
         try:
             self._fused = {name: self._for_groups(name, seen, spec) for name, seen in examples.items()}
+            self._check_stand_ins()
         except NotFusableError as reason:
-            self.why_apart = str(reason)
+            self._fused, self.why_apart = {}, str(reason)
         self.steps_together = not self.why_apart
         self._is_mapped = any(isinstance(network, Mapped) for network in self._fused.values())
         self._draws = any(network.draws for network in self._fused.values())
@@ -202,6 +204,8 @@ class Engine:
             raise NotFusableError("--fuse is false")
         if not examples:
             raise NotFusableError(f"the {name} is scripted, or was not run on a trial batch")
+        if any(slot.parameter.dtype != self.game.dtype for slot in self.game.slots):
+            raise NotFusableError("the weights that train have several precisions")
         if name in self.backbones:
             raise NotFusableError(f"the {name} is mostly a frozen backbone")
         # A model that fills a group by itself runs faster as it is.
@@ -212,6 +216,26 @@ class Engine:
             if two + (spec.batch_size - 2) * (three - two) <= MOST_MAPPED_BYTES.get(device, 0):
                 return mapped(network, list(examples.values()))
         raise NotFusableError(f"the {name} is too large to gain from stepping together")
+
+    @torch.enable_grad()
+    def _check_stand_ins(self) -> None:
+        """Clients step together on stand-ins for the weights. What goes round those would get no gradient."""
+        game = self.game
+        names: dict[Tensor, str] = {slot.parameter: slot.name or slot.part for slot in game.slots}
+        if len(names) < len(game.slots):
+            raise NotFusableError("two of the task's parts share a weight")
+        if not (self._has_own_task or any(isinstance(network, Mapped) for network in self._fused.values())):
+            return
+        z, batch, buffers = self.trial_arguments(samples=2)
+        point = FusedPoint(game, self._fused, game.views(z), buffers, batch)
+        try:
+            primal, dual, _ = Losses(*game.task.losses(point, batch))
+        except Exception as error:  # The same pass has worked on the task's own modules.
+            raise NotFusableError(f"the losses fail together, with {describe(error)}") from None
+        game.write(z[0], {name: rows[0] for name, rows in buffers.items()})
+        used = leaves_of(primal) | (set() if dual is None else leaves_of(dual))
+        if direct := [name for weight, name in names.items() if weight in used]:
+            raise NotFusableError(f"the losses use the weight {direct[0]} directly")
 
     def _together(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         return self.at_weights(self.game.views(z.detach()), batch, buffers)
@@ -258,7 +282,11 @@ class Engine:
     def _gradients(self, losses: Tensor, leaves: list[Tensor], keep_graph: bool = False) -> tuple[Tensor, ...]:
         """The gradient of each client's mean loss. Clients share no leaf rows, so one backward pass serves them all."""
         total = losses.sum() * (self._loss_scale / losses.shape[1])
-        return torch.autograd.grad(total, leaves, retain_graph=keep_graph, materialize_grads=True)
+        are_stand_ins = not isinstance(leaves[0], nn.Parameter)  # As where clients step together.
+        if are_stand_ins and total.requires_grad:
+            return torch.autograd.grad(total, leaves, retain_graph=keep_graph, materialize_grads=True)
+        pairs = zip(leaves, gradients_of(total, leaves, keep_graph), strict=True)
+        return tuple(torch.zeros_like(leaf) if gradient is None else gradient for leaf, gradient in pairs)
 
     def _trial(self, samples: int, row: int = 0) -> Measurement:
         """One pass that leaves no trace."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fedminimax.models.building import batch_norms
+from fedminimax.models.modes import start_training_pretrained
 from fedminimax.tasks import Task
 
 Buffers = dict[str, Tensor]
@@ -34,13 +36,17 @@ class Game:
         parts = {**task.primal, **task.dual}
         self.networks = {name: part.to(task.device) for name, part in parts.items() if isinstance(part, nn.Module)}
         self.variables = {name: part for name, part in parts.items() if isinstance(part, nn.Parameter)}
+        for network in self.networks.values():
+            start_training_pretrained(network)
         # A layer that the model's author left in evaluation mode, such as a frozen BatchNorm, stays in it.
         self._training = [layer for network in self.networks.values() for layer in network.modules() if layer.training]
         self.batch_norms = [layer for net in self.networks.values() for layer in batch_norms(net) if layer.training]
         self.slots = [slot for name, part in parts.items() for slot in _slots(name, part)]
-        self.dtype = self.slots[0].parameter.dtype
+        self.dtype = _precision(self.slots)
         for slot in self.slots:
-            slot.parameter.data = slot.parameter.data.to(task.device, self.dtype)
+            # A layer in half precision among wider ones, such as the head on a bf16 base, gets its inputs in half too.
+            stays = slot.name and slot.parameter.dtype in HALVES.values()
+            slot.parameter.data = slot.parameter.data.to(task.device, slot.parameter.dtype if stays else self.dtype)
         self._sizes = [slot.parameter.numel() for slot in self.slots]
         self.size = sum(self._sizes)
         self.primal_slots = sum(slot.part in task.primal for slot in self.slots)
@@ -135,6 +141,14 @@ class Game:
     def _buffers(self) -> Buffers:
         networks = self.networks.items()
         return {name: buffer for part, network in networks for name, buffer in network.named_buffers(part)}
+
+
+def _precision(slots: list[Slot]) -> torch.dtype:
+    """Return the type of z. It is the first weight's, unless that is half and some network's weights are wider."""
+    first = slots[0].parameter.dtype
+    if first not in HALVES.values():
+        return first
+    return reduce(torch.promote_types, (slot.parameter.dtype for slot in slots if slot.name), first)
 
 
 def _slots(name: str, part: nn.Module | nn.Parameter) -> list[Slot]:

@@ -1,6 +1,5 @@
 """From `--model` and `--model-args` to a module that is known to fit the data."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,11 +16,13 @@ from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError, describe
-from fedminimax.models.adapters import AsIntegers, give_one_output, take_named
+from fedminimax.models.adapters import COMPILED, Adapter, AsIntegers, InPrecision, give_one_output, take_named
 from fedminimax.models.batch_norm import set_batch_norm
+from fedminimax.models.copying import deep_copy
 from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.int8 import quantize
+from fedminimax.models.modes import start_training
 from fedminimax.models.outputs import check_is_tensor, evaluating, give_logits
 from fedminimax.models.sizing import built_if_it_fits
 from fedminimax.models.spectral_norm import normalise_spectrally
@@ -109,20 +110,31 @@ def _first_outputs(spec: ModelSpec, network: nn.Module, examples: Tensor, form: 
         network.register_forward_pre_hook(AsIntegers())
     try:
         outputs = [_try_on(spec, network, examples)]
-    except InputError as on_floats:
-        if not (is_own(spec.model) and examples.is_floating_point() and form.are_whole()):
+    except InputError:
+        if not (is_own(spec.model) and examples.is_floating_point()):
             raise
-        network.register_forward_pre_hook(AsIntegers())
-        try:
-            outputs = [_try_on(spec, network, examples)]
-        except InputError:
-            raise on_floats from on_floats.__cause__
+        if not (outputs := _in_another_type(spec, network, examples, form)):
+            raise
     if is_own(spec.model) and isinstance(outputs[0], Tensor):
         weight = next(network.parameters())
         # On a copy, since a pass in training leaves traces. Some networks then add the outputs of inner heads.
         with suppress(Exception), torch.no_grad(), borrowed_generators(0, weight.device):
-            outputs.append(copy.deepcopy(network)(in_precision(examples.to(weight.device), weight.dtype)))
+            outputs.append(deep_copy(network)(in_precision(examples.to(weight.device), weight.dtype)))
     return outputs
+
+
+def _in_another_type(spec: ModelSpec, network: nn.Module, examples: Tensor, form: Form) -> list[Any]:
+    """Return the output of a network that fails on floats as they come, if it takes them converted. It then does so."""
+    precisions = dict.fromkeys(weight.dtype for weight in network.parameters() if weight.is_floating_point())
+    adapters: list[Adapter] = [InPrecision(dtype) for dtype in precisions if len(precisions) > 1]
+    if form.are_whole():
+        adapters.append(AsIntegers())
+    for adapter in adapters:
+        hook = network.register_forward_pre_hook(adapter)
+        with suppress(InputError):
+            return [_try_on(spec, network, examples)]
+        hook.remove()
+    return []
 
 
 def build_gan(spec: ModelSpec, image_shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -175,7 +187,7 @@ def batch_norms(network: nn.Module) -> list[nn.Module]:
 
 
 def _named(spec: ModelSpec) -> str:
-    model = type(spec.model) if isinstance(spec.model, nn.Module) else spec.model
+    model = type(getattr(spec.model, COMPILED, spec.model)) if isinstance(spec.model, nn.Module) else spec.model
     return f"--model {getattr(model, '__name__', model)}"
 
 
@@ -199,7 +211,7 @@ def _factory(spec: ModelSpec, built_in: Catalog) -> Callable[..., Any]:
 
 
 def _copy_of(model: nn.Module, input_shape: object, outputs: int, latent_size: int = 0) -> nn.Module:
-    return copy.deepcopy(model)
+    return deep_copy(model)
 
 
 def _check_call(spec: ModelSpec, factory: Callable[..., Any], /, *positional: Any, **keywords: Any) -> None:
@@ -233,10 +245,7 @@ def _try_on(spec: ModelSpec, network: nn.Module, examples: Tensor) -> Any:
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     if not trainable:
         raise InputError(f"{_named(spec)} has no parameter to train. Unfreeze one.")
-    # Single layers in evaluation mode were frozen on purpose. A whole model in it was just loaded that way.
-    if not network.training:
-        for layer in network.modules():
-            layer.training = True
+    start_training(network)
     try:
         with torch.no_grad(), evaluating(network):
             return network(in_precision(examples.to(trainable[0].device, copy=True), trainable[0].dtype))

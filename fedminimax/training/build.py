@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 from fedminimax.algorithms import Algorithm
 from fedminimax.compute.engine import Engine, EngineSpec
 from fedminimax.compute.game import Game
+from fedminimax.compute.untrained import Untrained, untrained_weights
 from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of
@@ -22,7 +24,7 @@ from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
 from fedminimax.data.specs import DataSpec, DealSpec
 from fedminimax.distributed.communicator import Communicator
-from fedminimax.errors import flag
+from fedminimax.errors import InputError, flag
 from fedminimax.federation import Server, compatibility
 from fedminimax.federation.aggregators.strata import StrataSpec, stratify
 from fedminimax.federation.build_server import build_server, build_worker
@@ -32,6 +34,7 @@ from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
 from fedminimax.privacy.mechanism import PrivacySpec
+from fedminimax.runs.storage.checkpoint_files import manifests
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
 from fedminimax.tasks.task import Evaluator
@@ -55,6 +58,7 @@ class Components:
     server: Server
     data_digest: str
     evaluator: Evaluator
+    untrained: Untrained
 
     @property
     def is_personalised(self) -> bool:
@@ -84,7 +88,7 @@ class Components:
         unused = self.unused_settings().items()
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in config.given]
         warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings, *task.caveats(partition)]
-        warnings += compatibility.caveats(config)
+        warnings += [*compatibility.caveats(config), *filter(None, self.untrained)]
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
             warnings.append(
                 "with --scaling exact, the model file's means and categories can give a single row away. For a model "
@@ -106,7 +110,9 @@ class Components:
         # No checkpoint holds a module's frozen weights, and no seed makes them again.
         frozen = self.engine.game.frozen().values() if isinstance(self.config.model, nn.Module) else ()
         starts = [*self.task.tuning.digests, *(digest(weight.float()) for weight in frozen)]
+        base = None if frozen else self.task.tuning.base_of(self.task.model)
         return {
+            "base": base.digest if base else "",
             "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
             "data": self.data_digest,
             "clients": self.partition.digest(),
@@ -191,6 +197,11 @@ def assemble_dealt(
         game = Game(task.checked(), config.precision)
         check_trainable([slot.parameter for slot in game.slots], communicator.device)
         engine = Engine(game, EngineSpec.of(task.config))
+    untrained = untrained_weights(engine)
+    # The first rank knows whether the run has begun, and a coordinator decides for its sites.
+    decides = communicator.is_leader and (remote or not dataset.train.is_remote)
+    if untrained.fault and decides and not _has_begun(config):
+        raise InputError(untrained.fault)
     config, strata = task.config, stratify(task, partition, StrataSpec.of(task.config))
     config = config.settled(clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
     algorithm = build_algorithm(algorithm_type, config)
@@ -204,4 +215,11 @@ def assemble_dealt(
     worker = build_worker(config, algorithm, engine, partition, strata, communicator.world_size)
     transport = remote(worker) if remote else Simulation(worker, communicator)
     server = build_server(config, algorithm, engine, worker, strata, transport, communicator, bool(remote))
-    return Components(config, task, partition, algorithm, engine, worker, server, dataset.digest(), evaluator=task)
+    return Components(config, task, partition, algorithm, engine, worker, server, dataset.digest(), task, untrained)
+
+
+def _has_begun(config: Config) -> bool:
+    """Whether the run goes on from a checkpoint, its own or a fold's. Its code can then no longer be mended."""
+    if not config.out or config.overwrite:
+        return False
+    return any(map(manifests, Path(config.out).rglob("checkpoint")))

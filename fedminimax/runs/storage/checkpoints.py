@@ -111,6 +111,11 @@ class Checkpoints:
             for part, change in CHANGES.items():
                 if manifest.identity[part] != self._identity[part]:
                     raise InputError(f"cannot resume {self._run}: {change}, or add --overwrite to start afresh.")
+            if manifest.identity.get("base", "") not in ("", self._identity["base"]):
+                raise InputError(
+                    f"cannot resume {self._run}: the frozen base has other weights than at its last checkpoint. "
+                    "Restore the pretrained model, or add --overwrite to start afresh."
+                )
             if changed := changed_parts(manifest.identity["code"], self._identity["code"]):
                 raise InputError(
                     f"cannot resume {self._run}: the code of --{changed[0]} has changed since its last checkpoint. "

@@ -1,0 +1,59 @@
+"""A frozen base, and a weight that would never train, in a study whose every end is a process of its own."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fedminimax import load
+from tests.sites.support import UNMASKED, invite, log
+
+SITES = ("east", "west")
+QUICK = ["--rounds", 1, "--local-steps", 1, "--primal-lr", 0.1, *UNMASKED]
+BASED = """
+from safetensors.torch import load_file
+from torch import nn
+
+def build(input_shape, outputs):
+    base = nn.Linear(4, 50).requires_grad_(False)
+    base.load_state_dict(load_file("base/model.safetensors"))
+    base.name_or_path = "base"  # As from_pretrained leaves it.
+    return nn.Sequential(base, nn.Linear(50, 1))
+
+def detached(input_shape, outputs):
+    network = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    network[0].register_forward_hook(lambda layer, inputs, result: result.detach())
+    return network
+"""
+
+pytestmark = pytest.mark.slow
+
+
+def start(programs, model):
+    Path("net.py").write_text(BASED)
+    invite(*SITES)
+    programs.serve("--model", model, *QUICK)
+    for seed, site in enumerate(SITES):
+        x = np.random.default_rng(seed).normal(size=(100, 4))
+        np.savez(f"{site}.npz", x=x, y=x[:, 0] > 0)
+        programs.join(site, "--model", model, *UNMASKED, file=f"{site}.npz")
+
+
+def test_every_end_saves_only_what_was_trained_and_loads_the_same_model(programs):
+    Path("base").mkdir()
+    save_file(base := torch.nn.Linear(4, 50).state_dict(), "base/model.safetensors")
+    start(programs, "net.py:build")
+    programs.finish()
+    for folder in ("run", "runs/east"):
+        assert set(load_file(f"{folder}/model.safetensors")) == {"1.weight", "1.bias"}
+    network = load("runs/east").network
+    torch.testing.assert_close(network.state_dict(), load("run").network.state_dict())
+    torch.testing.assert_close(network[0].state_dict(), base)
+
+
+def test_a_study_is_refused_for_a_weight_that_would_never_train(programs):
+    start(programs, "net.py:detached")
+    assert programs.status("serve") == 2
+    assert "0.weight, 0.bias, which no gradient reaches" in log("serve")
