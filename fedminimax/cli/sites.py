@@ -115,7 +115,7 @@ def join(words: list[str]) -> None:
     flags.add("--state-dir", "DIR", "for the site's keys and its data's ε [~/.local/state/fedminimax]", path)
     for name, help in JOIN_FLAGS.items():
         flags.add_argument(flag(name), metavar=metavar(name), help=help)
-    flags.add_settings([*READING_SETTINGS, "data_dir", "cache_dir", "inception_weights", "device"])
+    flags.add_settings([*READING_SETTINGS, "time_format", "data_dir", "cache_dir", "inception_weights", "device"])
     arguments, given = flags.read(words)
     _check_one_process("join")
     own = config_from(given)

@@ -59,6 +59,8 @@ ADDED = {
     "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
     "secure_aggregation": Added(False, lambda stored: stored.get("dataset") in AT_SITES, is_inherited=False),
     "keep_split": Added(False, lambda stored: bool(stored.get("init")), is_inherited=False),
+    # Stored runs of format 2 lack this one too.
+    "time_format": Added("number", lambda stored: bool(stored.get("time_column")), is_inherited=False),
     # It never travels to sites, whose study is of format 1 if it lacks model_output too.
     "whole_files": Added(False, lambda stored: "pixel_range" in stored and "model_output" not in stored),
 }

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from fedminimax.config import data_needs as needs
 from fedminimax.config import recipes, starting, stored, values
 from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
-from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TABULAR, TASKS
+from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
 from fedminimax.config.conditions import at_sites, both, data_is, either, equals, lists, on, own
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
@@ -27,18 +28,15 @@ from fedminimax.config.values import (
     share,
     whole,
 )
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, flag
 
 GAN_LOSSES = ("non_saturating", "relativistic", "hinge", "wgan_gp")
 LOSSES = ("auc_square", "auc_margin", "partial_auc", "cross_entropy", "squared_error", "huber", *GAN_LOSSES)
 CONSTRAINTS = ("equal_opportunity", "equalised_odds", "demographic_parity", "false_positive_rate")
 RECIPES = ("tuned", "published", "cdma-paper", "cdma-code", "guerraoui", "codasca-cifar")
 MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
-HAS_COLUMNS = data_is("table", "celeba", otherwise="the data has no columns to choose from")
-IS_CAN_LOG = data_is("can", otherwise="the data is not a CAN log")
 HAS_IMAGE_FILES = data_is("images", "table", otherwise="the data is not read from image files")
 ADAM, SGD = equals("optimiser", "adam"), equals("optimiser", "sgd")
-IS_LIBSVM = data_is("libsvm", otherwise="the data is not a LIBSVM file")
 ATTACKED, PRIVATE = on("byzantine"), equals("dp", "example", "client")
 HAS_FACTOR = both(ATTACKED, either(equals("attack", *USUAL_FACTORS), own("attack")))
 SEARCHES, BUCKETS = both(HAS_FACTOR, equals("attack_factor", "search")), lists("pre_aggregator", "bucketing")
@@ -54,6 +52,7 @@ WEIGHS = why_equal_weights
 EVERY_CLIENT = 2**31 - 1
 FILTERS = ("none", "zeno++", "kardam", "server_only")
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
+DATE_FORMATS = ("ddmmyyyy", "mmddyyyy", "yyyymmdd", "mmyyyy", "yyyymm", "ddmmyy", "mmddyy", "yymmdd", "mmyy")
 # The settings that say how a table is written. Commands that read one for a finished run take them too.
 READING_SETTINGS = ("missing", "header", "delimiter", "decimal", "date_order", "text_encoding", "sheet", "whole_files")
 IMAGE_SETTINGS = ("image_column", "image_root", "pixel_range")
@@ -63,7 +62,7 @@ what = Group("What to train")
 tuning = Group("Fine-tuning", "task")
 gan = Group("GANs")
 data = Group("Data")
-table = Group("Tables", "task", data_is(*TABULAR, otherwise="the data is not a table"))
+table = Group("Tables", "task", needs.TABLE)
 judging = Group("Validation and comparison")
 federation = Group("Clients")
 steps = Group("Steps")
@@ -132,7 +131,9 @@ class Config:
         0.001, number(0, 0.5), "shared: λ, the cost of perturbing the input", "task", when=equals("threat", "shared")
     )
     constraint: str = what(CONSTRAINTS[0], one_of(*CONSTRAINTS), f"constrained: {', '.join(CONSTRAINTS)}", "task")
-    protected: str = what("", values.optional_text, "constrained: the column of the groups, which is no input", "task")
+    protected: str = what(
+        "", values.optional_text, "constrained: the column of the groups, which is no input", "task", when=needs.TABLE
+    )
     slack: float = what(0.02, number(0, 1), "constrained: how far a group's rate may be from that of all", "task")
     fair_groups: str = what("classes", values.groups, "fair: classes, clients, or a table's column", "task")
     quantize: str = what("none", one_of("none", "int8"), "int8 trains for export with 8-bit weights", "task")
@@ -159,43 +160,74 @@ class Config:
     dataset: str = data("digits", values.dataset, "a name, a file, a folder, or file.py:name", "task")
     data_dir: str = data("data", values.path, "where named datasets are kept", "task", fixed=False)
     cache_dir: str = data(None, values.path, "decoded images and features (default: ~/.cache/fedminimax)", fixed=False)
-    image_size: int = data(0, whole(0, 1024), "scale and centre-crop images to this side; 0 keeps theirs", "task")
+    image_size: int = data(
+        0, whole(0, 1024), "scale and centre-crop images to this side; 0 keeps theirs", "task", when=needs.IMAGES
+    )
     pixel_range: Sequence[float] = data(
-        (), values.interval, "black and white in 16-bit images and DICOM, as in 0,4095", "task", when=HAS_IMAGE_FILES
+        (), values.interval, "black and white in 16-bit images and DICOM, as in 0,4095", "task", when=needs.IMAGE_FILES
     )
     whole_files: bool = data(
         True, boolean, "refuse files with further pages, bands or sheets", "task", when=HAS_IMAGE_FILES, fixed=False
     )
-    label: str = data("", values.optional_text, "a column, or several: A,B,C (default: last)", "task", when=HAS_COLUMNS)
+    label: str = data(
+        "", values.optional_text, "a column, or several: A,B,C (default: last)", "task", when=needs.LABEL_COLUMNS
+    )
     augment: bool = data(False, boolean, "shift and mirror training images at random", "task")
     positive: Sequence[str | int] = data((), several(values.text), "labels, or 50-99 (default: 1 or yes)", "task")
     imratio: float = data(0, number(0, 0.999), "thin the training positives to this share; 0 is off", "task")
-    window: int = data(32, whole(1, 1024), "CAN logs: consecutive frames in a sample", "task", when=IS_CAN_LOG)
+    window: int = data(32, whole(1, 1024), "CAN logs: consecutive frames in a sample", "task", when=needs.CAN_LOG)
 
-    test_data: str = table("", values.optional_file, "a table of test rows, instead of holding a fifth out")
+    test_data: str = table(
+        "", values.optional_file, "a table of test rows, instead of holding a fifth out", when=needs.TEST_FILE
+    )
     drop_columns: Sequence[str] = table((), several(values.text), "columns that the model must not see")
     client_column: str = table("", values.optional_text, "each of its values is a client")
     group_column: str = table("", values.optional_text, "rows that share its value stay in one split, fold and client")
     split_column: str = table("", values.optional_text, "says train, validation or test for each row")
     time_column: str = table("", values.optional_text, "dates or numbers: the latest rows validate and test")
-    image_column: str = table("", values.optional_text, "holds the path of each row's image, which the model sees")
-    image_root: str = table(
-        "", values.optional_file, "where those paths start (default: the table's folder)", when=on("image_column")
+    time_format: str = table(
+        "auto",
+        one_of("auto", "number", *DATE_FORMATS),
+        "of times that are digits alone: ddmmyyyy and the like, or number",
+        when=needs.TIMES,
     )
-    categorical: Sequence[str] = table((), several(values.text), "columns to read as categories, whatever they hold")
-    numeric: Sequence[str] = table((), several(values.text), "columns to read as numbers; words in them are missing")
+    image_column: str = table(
+        "", values.optional_text, "holds the path of each row's image, which the model sees", when=needs.IMAGE_LIST
+    )
+    image_root: str = table(
+        "", values.optional_file, "where those paths start (default: the table's folder)", when=needs.LISTED_IMAGES
+    )
+    categorical: Sequence[str] = table(
+        (), several(values.text), "columns to read as categories, whatever they hold", when=needs.INPUT_COLUMNS
+    )
+    numeric: Sequence[str] = table(
+        (), several(values.text), "columns to read as numbers; words in them are missing", when=needs.INPUT_COLUMNS
+    )
     missing: Sequence[str] = table((), several(values.text), "more values that mean missing, as in -999,chol=0")
-    header: str = table("auto", values.header, "yes, none, or the line that holds the column names")
-    delimiter: str = table("auto", values.name_or_mark(**DELIMITERS), f"one of: {', '.join(DELIMITERS)}")
+    header: str = table("auto", values.header, "yes, none, or the line that holds the column names", when=needs.GRID)
+    delimiter: str = table(
+        "auto", values.name_or_mark(**DELIMITERS), f"one of: {', '.join(DELIMITERS)}", when=needs.TEXT_TABLE
+    )
     decimal: str = table("auto", values.name_or_mark(point=".", comma=","), "point or comma, where 1.234 may be either")
     date_order: str = table("auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either")
-    text_encoding: str = table("", values.text_encoding, "of files that are not Unicode (default: cp1252)")
+    text_encoding: str = table(
+        "", values.text_encoding, "of files that are not Unicode (default: cp1252)", when=needs.TEXT
+    )
     strict: bool = table(True, boolean, "refuse a label with both 1 and yes, and a patient in two splits", fixed=False)
-    fewest_rows: int = table(5, whole(2), "no statistic of a column that is saved or sent rests on fewer rows")
-    scaling: str = table("robust", one_of(*SCALINGS), "robust; standard: by mean and deviation alone; or exact")
-    sheet: str = table("", values.optional_text, "a workbook's sheet, by name or number (default: that with a table)")
-    train_rows: int = table(0, whole(0), "LIBSVM: the first so many rows train, and the rest test", when=IS_LIBSVM)
-    standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=IS_LIBSVM)
+    fewest_rows: int = table(
+        5, whole(2), "no statistic of a column that is saved or sent rests on fewer rows", when=needs.SUMMARIES
+    )
+    scaling: str = table(
+        "robust", one_of(*SCALINGS), "robust; standard: by mean and deviation alone; or exact", when=needs.FITTED_INPUTS
+    )
+    sheet: str = table(
+        "",
+        values.optional_text,
+        "a workbook's sheet, by name or number (default: that with a table)",
+        when=needs.WORKBOOK,
+    )
+    train_rows: int = table(0, whole(0), "LIBSVM: the first so many rows train, and the rest test", when=needs.LIBSVM)
+    standardise: bool = table(True, boolean, "LIBSVM: false keeps the features as they are", when=needs.LIBSVM)
 
     validation_share: float = judging(0, number(0, 0.9), "the share of the training rows held out to validate", "task")
     max_fpr: float = judging(
@@ -411,6 +443,19 @@ class Config:
 
 
 SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in fields(Config) if f.metadata}
+
+
+def unhonoured(config: Any) -> dict[str, needs.Need]:
+    """Return the settings that would change what a run computes, if only its data had what they need."""
+    declared = {name: setting.when for name, setting in SETTINGS.items() if setting.fixed}
+    return {name: need for name, need in declared.items() if isinstance(need, needs.Need) and need(config)}
+
+
+def check_honoured(config: Config) -> None:
+    """Refuse a given setting that the data cannot honour. A default asks for nothing, as in a stored config.toml."""
+    for name, need in unhonoured(config).items():
+        if name in config.given and getattr(config, name) != SETTINGS[name].default:
+            raise InputError(f"{flag(name)} needs {need.what}, and the data is {Path(config.dataset).name}. {need.fix}")
 
 
 def _read(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,12 +32,6 @@ def read_dataset(spec: DataSpec) -> Dataset:
     if spec.dataset in AT_SITES:
         raise InputError("this run's rows lie at its sites. Go on with `fedminimax serve`, or give a --dataset.")
     kind = kind_of(spec.dataset)
-    if spec.test_data and kind not in TABULAR:
-        raise InputError(
-            "--test-data goes with a table. Put test rows in an .npz as x_test, or in a folder named test."
-        )
-    if spec.columns.image_column and kind != "table":
-        raise InputError("--image-column needs the table that lists the images. Give its file as --dataset.")
     source: type[Source] = SOURCES.load(kind)
     dataset = _at_image_size(source.read(spec), spec)
     if not source.splits_itself:

@@ -55,6 +55,7 @@ class ColumnSpec(Spec):
     fair_groups: str
     protected: str
     time_column: str
+    time_format: str
 
     @property
     def may_be_real(self) -> bool:

@@ -16,7 +16,7 @@ from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.settings import SETTINGS, check_honoured, unhonoured
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import base_of, call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
@@ -86,7 +86,8 @@ class Components:
     def warnings(self) -> list[str]:
         config, task, partition = self.config, self.task, self.partition
         unused = self.unused_settings().items()
-        warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in config.given]
+        asked = config.given - unhonoured(config).keys()  # Those are refused, unless they are at their defaults.
+        warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in asked]
         warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings, *task.caveats(partition)]
         warnings += [*compatibility.caveats(config), *filter(None, self.untrained)]
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
@@ -155,6 +156,7 @@ def data_spec(config: Config, key: str = "") -> DataSpec:
 
 
 def read_data(config: Config, key: str = "") -> Dataset:
+    check_honoured(config)
     return load_class(TASKS, config.task, Task).read(with_earlier_rows(data_spec(config, key)))
 
 

@@ -25,12 +25,10 @@ from fedminimax.data.tabular.table import INDEX, CellGrid, Table, written
 from fedminimax.errors import InputError, describe
 from fedminimax.utils.text import quoted, shown, some
 
-# A few names in a table cannot tell one code page from another, so only the Western ones are ever assumed.
+# A few names in a table cannot tell one code page from another, so a Western one is assumed, and that is said.
 WESTERN = ("cp1252", "iso8859-1")
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", *WESTERN)
-# Western words have accents one or two at a time, and none has the pairs in which UTF-8 writes them. The last
-# bytes are those that cp1252 lacks.
-NOT_WESTERN = rb"[\x80-\xff]{4}|\xc3[\xa0-\xbf]|[\x81\x8d\x8f\x90\x9d]"
+ASCII = bytes(range(128))
 OTHER_FORMATS = {
     (".xls", ".ods", ".numbers"): "Save it as .xlsx or CSV.",
     (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst"): "Unpack it, and name the file or folder that it holds.",
@@ -164,8 +162,12 @@ def as_utf8(path: Path, data: bytes, encoding: str) -> tuple[bytes, tuple[str, .
     warnings: tuple[str, ...] = ()
     if found in WESTERN and encoding:
         found = encoding
-    elif found in WESTERN and not data.isascii() and re.search(NOT_WESTERN, data):
-        warnings = (f"{name} is read as {found}. If its text is not Western, give --text-encoding.",)
+    elif found in WESTERN and not data.isascii():
+        letters = bytes(dict.fromkeys(data.translate(None, ASCII))).decode(found, "replace")
+        warnings = (
+            f"{name} does not say which code page it is in, and is read as {found}, which gives it the characters "
+            f"{quoted(letters)}. If those are wrong, give --text-encoding, as in cp1250 for Central European text.",
+        )
     try:
         data = data if found == "utf-8" else data.decode(found).encode()
     except UnicodeDecodeError as error:

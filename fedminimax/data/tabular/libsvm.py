@@ -13,13 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.config.settings import READING_SETTINGS
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.labels import Labelled
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import Layout, Schema, Summary
 from fedminimax.data.source import LABEL, Inputs, NewRows, Site, Source
-from fedminimax.data.specs import DataSpec
+from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tabular import description
 from fedminimax.data.tabular.checks.all_checks import first_few, targets_of
@@ -39,13 +38,12 @@ from fedminimax.data.tabular.robust import LIMIT, fit_number
 from fedminimax.data.tabular.splits import split_rows, thinned
 from fedminimax.data.tabular.summaries import ColumnSummary, common_moments, fit_summaries, moments_of, told_of
 from fedminimax.data.tabular.tallies import Tally
-from fedminimax.errors import InputError, flag
+from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.text import counted, quoted, shown, some
 
 MOST_INDICES = 2**31
 UNSCALED = {"mean": 0.0, "scale": 1.0}
-NEED_COLUMNS = ("client_column", "group_column", "split_column", "drop_columns", "categorical", "numeric", "missing")
 
 
 @dataclass(frozen=True)
@@ -150,10 +148,12 @@ class LibsvmSource(Source):
     @classmethod
     def new_rows(cls, new: NewRows) -> Inputs:
         assert new.encoding is not None
-        path, sparse, encoding = new.path, _read(new.path), new.encoding
+        path, (sparse, warnings), encoding = new.path, _read(new.path, new.reading), new.encoding
         check_size(f"as a dense table, {shown(path.name, 80)}", len(sparse.labels), len(encoding["indices"]))
-        warnings = _check_indices(path, sparse, encoding) + _distance_warnings(sparse, encoding)
-        return Inputs(*new.among({LABEL: sparse.labels}, _inputs(sparse, encoding)), warnings, READING_SETTINGS)
+        warnings += _check_indices(path, sparse, encoding) + _distance_warnings(sparse, encoding)
+        return Inputs(
+            *new.among({LABEL: sparse.labels}, _inputs(sparse, encoding)), warnings, ("missing", "text_encoding")
+        )
 
     @classmethod
     def is_column(cls, name: str) -> bool:
@@ -198,17 +198,14 @@ def _scaling(spec: DataSpec) -> str:
 
 def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, list[str]]:
     """The rows with those of --test-data, their own split if any, the first file's range, and warnings."""
-    typed = vars(spec.columns) | vars(spec.reading)
-    if asked := [setting for setting in NEED_COLUMNS if typed[setting]]:
-        raise InputError(f"{flag(asked[0])} needs a table, and a LIBSVM file has only numbered features. Leave it out.")
-    name, sparse, given = shown(Path(spec.dataset).name, 80), _read(Path(spec.dataset)), None
+    name, given = shown(Path(spec.dataset).name, 80), None
+    sparse, warnings = _read(Path(spec.dataset), spec.reading)
     span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
-    warnings = []
     if spec.test_data and spec.train_rows and "train_rows" in spec.given:
         raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
     if spec.test_data:
-        test_rows = _read(Path(spec.test_data))
-        warnings += _check_indices(Path(spec.test_data), test_rows, span)
+        test_rows, notes = _read(Path(spec.test_data), spec.reading)
+        warnings += notes + _check_indices(Path(spec.test_data), test_rows, span)
         given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
         sparse = sparse.followed_by(test_rows)
     elif spec.train_rows:
@@ -308,9 +305,9 @@ def _stray_lines(labels: pl.Series, rows_with_features: Indices) -> pl.Series:
     return (is_word & (len(rows) > 0 and not is_word.gather(rows).any())).arg_true()
 
 
-def _read(path: Path) -> Sparse:
-    name = shown(path.name, 80)
-    text = lines_of(as_utf8(path, unpacked(path), "")[0]).str.replace("#.*", "").str.strip_chars()
+def _read(path: Path, reading: Reading) -> tuple[Sparse, list[str]]:
+    name, (data, warnings) = shown(path.name, 80), as_utf8(path, unpacked(path), reading.text_encoding)
+    text = lines_of(data).str.replace("#.*", "").str.strip_chars()
     lines, text = np.flatnonzero((text != "").to_numpy()) + 1, text.filter(text != "")
     if text.is_empty():
         raise InputError(f"{name} has no rows. Export it again.")
@@ -331,5 +328,5 @@ def _read(path: Path) -> Sparse:
     elif len(stray := _stray_lines(labels, rows)):
         row, problem = stray[0], f"{quoted(text[stray[0]])} has no feature, and is no label like those of other lines"
     else:
-        return Sparse(labels, pl.repeat(name, len(lines), eager=True), lines, rows, indices, values)
+        return Sparse(labels, pl.repeat(name, len(lines), eager=True), lines, rows, indices, values), [*warnings]
     raise InputError(f"{name}, line {lines[row]}: {problem}. Correct the line.")

@@ -17,7 +17,7 @@ from fedminimax.data.tabular.joined import Rows, check_columns, matched
 from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.noisy import values_under
 from fedminimax.data.tabular.parsing import Floats
-from fedminimax.data.tabular.table import Table, find_column
+from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, some
@@ -81,7 +81,8 @@ def _rows_like(new: NewRows, encoding: Encoding, needed: list[str]) -> Rows:
         # Names such as "column 3" are those that predictions for a file without a header are written under.
         named = encoding["header"] or (table.has_header and set(needed) <= set(table.columns))
         tables.append(matched(table, names, named, layouts))
-        check_columns(tables[-1], needed, "the model needs")
+        with doubting_code_pages([table]):
+            check_columns(tables[-1], needed, "the model needs")
     given = by_column(replace(reading, missing=flags.missing), names, tables)
     return Rows(tables, replace(given, missing=[*remembered["missing"], *given.missing]))
 

@@ -1,6 +1,7 @@
 """One file's cells."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,18 @@ class Table:
         value = self.text(column)[row]
         place = f"{self.name}, {'line' if self.delimiter else 'row'} {self.lines[row]}, column {quoted(column)}"
         return f"{place}: {'an empty cell' if value is None else quoted(value)}"
+
+
+@contextmanager
+def doubting_code_pages(tables: Sequence[Table]) -> Iterator[None]:
+    """Add to a refusal that a file's code page was assumed, since misread names or labels may be its cause."""
+    try:
+        yield
+    except InputError as error:
+        doubts = [warning for table in tables for warning in table.warnings if "--text-encoding" in warning]
+        if doubts and "--text-encoding" not in str(error):
+            error.args = (f"{error} {doubts[0]}",)
+        raise
 
 
 def written(cells: pl.Series) -> pl.Series:

@@ -40,7 +40,7 @@ from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
 from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
-from fedminimax.data.tabular.table import Table, find_column
+from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
 from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
@@ -62,7 +62,9 @@ class TableSource(Source):
 
     @classmethod
     def read(cls, spec: DataSpec) -> Dataset:
-        return cls(spec)._pooled()
+        source = cls(spec)
+        with doubting_code_pages(source._tables):
+            return source._pooled()
 
     @classmethod
     def new_rows(cls, new: NewRows) -> Inputs:
@@ -80,7 +82,8 @@ class TableSource(Source):
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
         spec = self._spec
-        self._match(usual, elsewhere, "the study")
+        with doubting_code_pages(self._tables):
+            self._match(usual, elsewhere, "the study")
         rows, purposes = self._rows, self._purposes
         self._labelled, strata = spellings_of(rows, purposes, spec.columns)
         split = self._split_rows(strata, np.full(len(rows), self._site))
@@ -204,7 +207,8 @@ class TableSource(Source):
         self._groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
         given, self._times = _own_split(rows, purposes.split, strata, self._is_test), {}
         if purposes.time:
-            name, times = splits.times_in(rows, purposes.time, labelled := strata != UNLABELLED)
+            labelled = strata != UNLABELLED
+            name, times = splits.times_in(rows, purposes.time, labelled, self._spec.columns.time_format)
             given, self._times = splits.roles_by_time(times, labelled, self._spec.split.validation_share), {name: times}
         split = splits.split_rows(self._spec.split, strata, owners, self._groups, given)
         return kept.of_table(self._spec, split, rows, purposes, self._labelled, self._groups)

@@ -1,10 +1,10 @@
 """Which spellings count as the same word, and which mean missing."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Sequence
 
 import polars as pl
+
+from fedminimax.config.spellings import name_key as name_key
 
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 MISSING = ("", "?", "na", "n/a", "n.a", "nan", "null", "<na>", "nat", "\\n", *SPREADSHEET_ERRORS)
@@ -52,8 +52,3 @@ def commonest_spellings(cells: pl.Series, keys: pl.Series) -> dict[str, str]:
     pairs = pl.DataFrame({"key": keys, "spelling": by_value(cells, tidied)}).drop_nulls()
     counts = pairs.group_by("key", "spelling").len().sort("len", "spelling")
     return dict(zip(counts["key"], counts["spelling"], strict=True))
-
-
-def name_key(name: str) -> str:
-    """Equal for column names that differ only in case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())

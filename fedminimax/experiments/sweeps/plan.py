@@ -15,7 +15,7 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digest_of, is_own
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.settings import SETTINGS, check_honoured
 from fedminimax.config.user_code import load, load_class
 from fedminimax.data.images.files import files_below
 from fedminimax.errors import InputError
@@ -81,6 +81,7 @@ class Plan:
                 self._used.update(*own)
                 self._add_seeds(number, grid, config, own[0] | self._validation(config), *own[1:])
                 checked = config_of(self.settings[self.trials[-1].folder])
+                check_honoured(checked)
                 algorithm = self._load(ALGORITHMS, config.algorithm, Algorithm)
                 build_algorithm(algorithm, with_own_defaults(checked))  # It may refuse.
             except InputError as error:

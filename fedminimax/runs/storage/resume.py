@@ -4,11 +4,14 @@ import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from fedminimax.config import Config, migrations, stored
+from fedminimax.config.catalog import TABULAR
+from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.privacy import PRIVATE
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.settings import SETTINGS, unhonoured
 from fedminimax.config.spellings import respelt
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError, flag
@@ -63,13 +66,22 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
     folder = own_folder or (Path(config.out) if config.out and not config.overwrite else None)
     if not (folder and status_of(folder)):
         return {}
-    found = stored_settings(folder)
+    found = _in_effect(stored_settings(folder), config)
     # Another spelling counts as left out, since checkpoints and privacy noise go by the first.
     given = {name: getattr(config, name) for name in config.given if name in found}
     given = {name: value for name, value in given.items() if not respelt(name, found[name], value)}
     refuse_changes(folder, found, given, partly=True)
     left_out = {name: value for name, value in found.items() if name not in given or isinstance(value, dict)}
     return left_out | {"out": str(folder), "overwrite": False}
+
+
+def _in_effect(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    """A stored run may hold settings that its data never honoured. It goes on without them."""
+    if kind_of(dataset := config.dataset if "dataset" in config.given else settings.get("dataset", "")) not in TABULAR:
+        return settings
+    resumed = SimpleNamespace(**vars(config) | settings | {"dataset": dataset})
+    idle = unhonoured(resumed)
+    return {name: value for name, value in settings.items() if name not in idle}
 
 
 def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], partly: bool = False) -> None:

@@ -156,6 +156,7 @@ class SiteClient:
                 if not bound:
                     self._account.check(config.epsilon)
             if not bound:
+                consent.check_data(config, self._own)
                 consent.check_statistics(config, self._own, self.kind)
             print(consent.disclosure(config, self._own, self.kind, self._insists.share_figures), flush=True)
             self._rows = self._summary = self.work = None

@@ -10,7 +10,7 @@ from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.privacy import PRIVATE, covers_statistics
-from fedminimax.config.settings import READING_SETTINGS, SETTINGS
+from fedminimax.config.settings import READING_SETTINGS, SETTINGS, check_honoured
 from fedminimax.config.values import AUTO
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
 from fedminimax.data.tabular.words import name_key
@@ -25,7 +25,16 @@ from fedminimax.training.build import bases_of
 from fedminimax.utils.text import quoted, shown
 
 # Where the site's files are, and how they are written. These win over the study's.
-OWN = ("test_data", "image_root", "data_dir", "cache_dir", "inception_weights", "device", *READING_SETTINGS)
+OWN = (
+    "test_data",
+    "image_root",
+    "data_dir",
+    "cache_dir",
+    "inception_weights",
+    "device",
+    "time_format",
+    *READING_SETTINGS,
+)
 
 
 class RefusalError(InputError):
@@ -79,6 +88,15 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         raise RefusalError(f"the study's settings do not work here: {shown(str(error), 400)}") from None
     _check_privacy(config, own)
     return config
+
+
+def check_data(config: Config, own: Config) -> None:
+    """Refuse the site's flags, or a new study's settings, if the site's data cannot honour them."""
+    check_honoured(own.settled(image_column=config.image_column, time_column=config.time_column))
+    try:
+        check_honoured(config)
+    except InputError as error:
+        raise RefusalError(f"the study's settings do not work here: {error}") from None
 
 
 def check_statistics(config: Config, own: Config, kind: str) -> None:

@@ -31,8 +31,6 @@ class OwnRows:
     def __init__(self, spec: DataSpec, site: str, hidden: Sequence[str] = ()) -> None:
         """`hidden` are the columns that the site keeps to itself."""
         self._spec, self._kind = spec, kind_of(spec.dataset)
-        if spec.columns.image_column and self._kind != "table":
-            raise RefusalError("the study has --image-column, and the site's data is no table. Check its --dataset.")
         self._source: Source = SOURCES.load(self._kind)(with_earlier_rows(spec), Site(site, hidden, _read))
         self.layout = pb.Layout(**vars(self._source.layout))
 

@@ -186,7 +186,8 @@ def test_the_only_accents_may_come_at_the_end_of_a_long_file(encoding, labels):
     text = "x,note\n" + "1,plain\n" * 30_000 + "".join(f"2,{label}\n" for label in labels)
     Path("a.csv").write_bytes(text.encode(encoding))
     (table,) = read_tables(Path("a.csv"), Reading.of(Config()))
-    assert (tuple(table.columns["note"][-2:]), table.warnings) == (labels, ())
+    assert tuple(table.columns["note"][-2:]) == labels
+    assert len(table.warnings) == (encoding == "cp1252")
 
 
 def test_text_in_no_assumed_encoding_is_named():
