@@ -45,7 +45,7 @@ class Added(NamedTuple):
 ADDED = {
     "score": Added("sigmoid", lambda stored: "score_start" in stored),
     "prevalence": Added("pooled", lambda stored: "score_start" in stored),
-    "scaling": Added("exact", lambda stored: "categorical" in stored),
+    "scaling": Added("exact", lambda stored: "categorical" in stored and not stored.get("image_column")),
     # A study at sites may lack it in any format, and is of format 1 if it lacks scaling too.
     "strict": Added(False, lambda stored: "categorical" in stored and "scaling" not in stored, is_inherited=False),
     "radius": Added(0, lambda stored: "perturbation_penalty" in stored),

@@ -105,7 +105,7 @@ def test_a_sweep_is_refused_before_it_trains():
 
 
 def test_a_stored_run_that_holds_such_settings_resumes_and_is_repeated(monkeypatch, capsys):
-    first = Config(dataset=write_libsvm(), model="linear", clients=2, rounds=2)
+    first = Config(dataset=write_libsvm(), model="linear", clients=2, rounds=2, eval_every=1)
     train(first.replace(out="unbroken"))
     with monkeypatch.context() as patch:
         stored = build.Components.stored_settings
@@ -114,6 +114,7 @@ def test_a_stored_run_that_holds_such_settings_resumes_and_is_repeated(monkeypat
         train(first.replace(rounds=0, out="run"))
     assert Config.from_file("run/config.toml").time_column == "day"
     train(Config.from_file("run/config.toml", time_column="", rounds=2, out="repeated"))
+    train(first.replace(time_column="day", rounds=1, out="run"))
     train(Config(rounds=2, out="run"))
     assert_same_run("run", "unbroken")
     assert_same_run("repeated", "unbroken")

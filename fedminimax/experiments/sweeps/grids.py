@@ -18,7 +18,11 @@ from fedminimax.experiments.sweeps.trials import YARDSTICKS
 
 MOST_RUNS = 20_000
 KEYS = ("name", "seeds", "metric", "direction", "target", "compare", "tune")
-NEVER_TUNED = ("task", "dataset", "fold", "partition_seed", *YARDSTICKS)
+NEVER_TUNED = (
+    *("task", "dataset", "slack", *YARDSTICKS),
+    # These say which rows validate.
+    *("fold", "folds", "partition_seed", "validation_share", "client_column", "time_format"),
+)
 
 # A key is a setting's name, or one entry of a setting such as model_args.hidden.
 Axes = dict[str, list[Any]]

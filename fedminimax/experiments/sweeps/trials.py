@@ -15,6 +15,7 @@ MANIFEST = "sweep.json"
 YARDSTICKS = (
     *("label", "positive", "test_data", "split_column"),
     *("max_fpr", "constraint", "protected", "time_column"),
+    *("threat", "radius", "group_column", "train_rows"),
     *("fair_groups", "perturbation_penalty", "feature_network", "score_samples"),
 )
 

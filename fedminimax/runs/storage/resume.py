@@ -66,22 +66,22 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
     folder = own_folder or (Path(config.out) if config.out and not config.overwrite else None)
     if not (folder and status_of(folder)):
         return {}
-    found = _in_effect(stored_settings(folder), config)
+    found = stored_settings(folder)
     # Another spelling counts as left out, since checkpoints and privacy noise go by the first.
     given = {name: getattr(config, name) for name in config.given if name in found}
     given = {name: value for name, value in given.items() if not respelt(name, found[name], value)}
     refuse_changes(folder, found, given, partly=True)
     left_out = {name: value for name, value in found.items() if name not in given or isinstance(value, dict)}
-    return left_out | {"out": str(folder), "overwrite": False}
+    return left_out | _never_honoured(found, config) | {"out": str(folder), "overwrite": False}
 
 
-def _in_effect(settings: dict[str, Any], config: Config) -> dict[str, Any]:
-    """A stored run may hold settings that its data never honoured. It goes on without them."""
-    if kind_of(dataset := config.dataset if "dataset" in config.given else settings.get("dataset", "")) not in TABULAR:
-        return settings
-    resumed = SimpleNamespace(**vars(config) | settings | {"dataset": dataset})
-    idle = unhonoured(resumed)
-    return {name: value for name, value in settings.items() if name not in idle}
+def _never_honoured(found: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """Return the defaults of the settings that a run has stored though its data could not honour them."""
+    dataset = config.dataset if "dataset" in config.given else found.get("dataset", "")
+    if kind_of(dataset) not in TABULAR:
+        return {}
+    resumed = SimpleNamespace(**{**vars(config), **found, "dataset": dataset})
+    return {name: SETTINGS[name].default for name in unhonoured(resumed) if name in found}
 
 
 def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], partly: bool = False) -> None:
