@@ -63,10 +63,11 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
             f"a label and a feature take two columns, and the table has {len(names)}, of which {len(withheld)} are "
             "left out. Leave fewer out, or give --delimiter if the columns were not told apart."
         )
-    label, multilabel = label or candidates.pop(), labels if len(labels) > 1 else ()
+    time = spec.time_column and find_column(spec.time_column, names, "--time-column")
+    last = -2 if candidates[-1:] == [time] and len(candidates) > 1 else -1
+    label, multilabel = label or candidates.pop(last), labels if len(labels) > 1 else ()
     by_column = spec.task_kind == "fair" and spec.fair_groups not in ("classes", "clients")
     subgroup = find_column(spec.fair_groups, names, "--fair-groups") if by_column else protected
-    time = spec.time_column and find_column(spec.time_column, names, "--time-column")
     return Purposes(
         label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroup, time
     )
