@@ -23,7 +23,7 @@ class FedMm(Algorithm[State]):
 
     def __post_init__(self) -> None:
         if not self.prox:
-            raise InputError("FedMM divides by its μ, and --prox is 0. Give one such as 2.")
+            raise InputError("FedMM divides by its μ, and --prox is 0. Give one such as 1.")
 
     def round(self, state: State, server: Server) -> State:
         return State(server.step(state.z, server.ask(self.train, start=state.z, round=server.round)["update"]))
