@@ -262,7 +262,9 @@ class Engine:
         if dual_losses is None:
             gradients = self._gradients(primal_losses, point.leaves)
         else:
-            x, y = point.leaves[: self.game.primal_slots], point.leaves[self.game.primal_slots :]
+            # Primal weights that examples share are no leaves, so the dual player's are counted from the end.
+            first_dual = len(point.leaves) - (len(self.game.slots) - self.game.primal_slots)
+            x, y = point.leaves[:first_dual], point.leaves[first_dual:]
             gradients = self._gradients(primal_losses, x, keep_graph=True) + self._gradients(dual_losses, y)
         field = torch.cat([gradient.to_dense().reshape(len(batch.labels), -1) for gradient in gradients], dim=1)
         if self._loss_scale != 1:

@@ -132,7 +132,7 @@ class Config:
     )
     constraint: str = what(CONSTRAINTS[0], one_of(*CONSTRAINTS), f"constrained: {', '.join(CONSTRAINTS)}", "task")
     protected: str = what(
-        "", values.optional_text, "constrained: the column of the groups, which is no input", "task", when=needs.TABLE
+        "", values.optional_text, "constrained: the groups' columns, which are no inputs", "task", when=needs.TABLE
     )
     slack: float = what(0.02, number(0, 1), "constrained: how far a group's rate may be from that of all", "task")
     fair_groups: str = what("classes", values.groups, "fair: classes, clients, or a table's column", "task")

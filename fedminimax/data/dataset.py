@@ -30,7 +30,7 @@ UNLABELLED = -1
 VALUES_OF_A_TOKEN = 32
 # The fields that --time-column gives: a number, or seconds since 1970.
 TIME, DATE = "time of the row", "date of the row"
-# Parts a group's name from a label, where a subgroup is a pair of those. No group's name has it.
+# Parts the groups and the label that together name a subgroup. No group's name has it.
 CELL = "\t"
 
 
@@ -63,6 +63,8 @@ class Samples:
     fields: Mapping[str, Tensor] = field(default_factory=dict)
     # Where a row has several named inputs, `values` holds them packed.
     parts: tuple[Part, ...] = ()
+    # At a site, each row's subgroup by name, since `Dataset.subgroups` lacks those that were too rare to be reported.
+    subgroup_names: NDArray[np.str_] | None = None
     is_remote: ClassVar[bool] = False
     is_lazy: ClassVar[bool] = False
 
@@ -134,6 +136,7 @@ class Samples:
     def select(self, rows: Indices) -> "Samples":
         owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))
         columns: dict[str, Any] = {"subgroups": self.subgroups_of(rows), "fields": self.fields_of(rows)}
+        columns["subgroup_names"] = None if self.subgroup_names is None else self.subgroup_names[rows]
         return replace(
             self, values=taken(self.values, rows), labels=self.labels[rows], owners=owners, groups=groups, **columns
         )

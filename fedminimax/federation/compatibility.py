@@ -8,7 +8,7 @@ from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import ALGORITHMS, TABULAR, TRANSFORMS
 from fedminimax.config.code_digests import is_own
-from fedminimax.config.data_kinds import kind_of
+from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
 from fedminimax.federation.aggregators.filters import FILTER, SERVERS_FIELD
@@ -130,6 +130,12 @@ OF_SETTINGS = (
             Capability.EXACT_STATISTICS: "--task regress scales by the exact targets, which --epsilon does not cover. "
             "Declare all but the training public with --statistics-epsilon 0."
         },
+    ),
+    _not_private(
+        "`--task constrained` at real sites",
+        lambda task_kind, dataset: task_kind == "constrained" and dataset in AT_SITES,
+        "--task constrained counts each model's calls on the sites' training rows, and no ε covers exact counts of "
+        "them. Give --dp none --epsilon 0.",
     ),
     _by_exact_rows(
         "`--task constrained`",

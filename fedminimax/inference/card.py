@@ -16,6 +16,7 @@ from fedminimax.errors import InputError
 from fedminimax.inference.identity import check_evaluation
 from fedminimax.inference.protection import protection
 from fedminimax.runs.logging import summary
+from fedminimax.runs.logging.limits import describe_limits, rates_table
 from fedminimax.runs.storage.resume import is_private_part, status_of, stored_settings
 from fedminimax.runs.storage.saved import read_model_file
 
@@ -115,7 +116,7 @@ def _sites(run: Path, report: Json) -> Iterator[str]:
 
 
 def _limits(limits: Json) -> list[str]:
-    return [_text(summary.describe_limits(limits)), _table(*summary.rates_table(limits))] if limits else []
+    return [_text(describe_limits(limits)), _table(*rates_table(limits))] if limits else []
 
 
 def _subgroups(report: Json, judged: Json) -> Iterator[str]:

@@ -47,7 +47,7 @@ class Agreement(_message.Message):
     def __init__(self, format: _Optional[int] = ..., kind: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., founders: _Optional[_Mapping[str, Summary]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., delivered: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "sealed", "seeds", "summary"]
+    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "sealed", "seeds", "summary", "training_sums"]
     FIGURES_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,7 @@ class Answer(_message.Message):
     SEALED_FIELD_NUMBER: _ClassVar[int]
     SEEDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_SUMS_FIELD_NUMBER: _ClassVar[int]
     figures: Figures
     goodbye: Goodbye
     hello: Hello
@@ -70,7 +71,8 @@ class Answer(_message.Message):
     sealed: _containers.RepeatedScalarFieldContainer[bytes]
     seeds: Seeds
     summary: Summary
-    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    training_sums: TrainingSums
+    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ["kept_round", "kept_states", "method", "phase", "rate", "round", "scalars", "state"]
@@ -316,7 +318,7 @@ class Hits(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., right: _Optional[int] = ...) -> None: ...
 
 class Instruction(_message.Message):
-    __slots__ = ["ask", "evaluate", "finish", "number", "plan", "pool", "release", "roster", "study", "sum", "survey", "unmask"]
+    __slots__ = ["ask", "evaluate", "finish", "number", "plan", "pool", "release", "roster", "study", "sum", "survey", "training_sums", "unmask"]
     ASK_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
@@ -328,6 +330,7 @@ class Instruction(_message.Message):
     STUDY_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_SUMS_FIELD_NUMBER: _ClassVar[int]
     UNMASK_FIELD_NUMBER: _ClassVar[int]
     ask: Ask
     evaluate: Evaluate
@@ -340,8 +343,9 @@ class Instruction(_message.Message):
     study: Study
     sum: Sum
     survey: Survey
+    training_sums: TrainingSums
     unmask: Unmask
-    def __init__(self, number: _Optional[int] = ..., release: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., roster: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., release: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., roster: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
 
 class Label(_message.Message):
     __slots__ = ["name", "test", "train", "validation"]
@@ -603,6 +607,12 @@ class Tensor(_message.Message):
     name: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TrainingSums(_message.Message):
+    __slots__ = ["round"]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    def __init__(self, round: _Optional[int] = ...) -> None: ...
 
 class Unmask(_message.Message):
     __slots__ = ["sealed", "sum"]

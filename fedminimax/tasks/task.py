@@ -32,6 +32,8 @@ from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
 Player = Mapping[str, nn.Module | nn.Parameter]
+# Adds up `Task.training_sums` over all who hold training rows, for the model as it now stands.
+TrainingSums = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 # The columns of metrics.csv that come before a task's own.
 COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "train_loss")
@@ -303,6 +305,8 @@ class Task(ABC):
     learns_labels: bool = True
     # What the task takes from the training rows outside its losses. A private run names these as not covered.
     statistics: tuple[str, ...] = ()
+    # What `correct` has found beside the weights, such as a threshold. It is empty if the task corrects nothing.
+    correction: Mapping[str, Tensor] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -367,6 +371,13 @@ class Task(ABC):
     @property
     def is_constrained(self) -> bool:
         return type(self).project is not Task.project
+
+    def correct(self, sums: TrainingSums) -> None:  # noqa: B027 - most models are evaluated as they are
+        """Change the model's weights and `correction` before it is evaluated or saved. Training goes on without."""
+
+    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Answer a question of `correct` from the training rows that lie here. Whole numbers add up exactly."""
+        raise NotImplementedError
 
     @abstractmethod
     def evaluate(self, samples: Samples) -> Evaluation:
@@ -523,6 +534,8 @@ class Evaluator(Protocol):
     """The task itself, or the real sites that hold the rows. Each method is as in `Task`."""
 
     def prepare(self, communicator: Communicator) -> None: ...
+
+    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
 
     def evaluate_all(self) -> Evaluation: ...
 

@@ -1,12 +1,20 @@
 """The models that a run may stand for: the moving average over rounds, and the best by validation."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Game
+
+
+class Model(NamedTuple):
+    z: Tensor
+    buffers: Buffers
+    # As in `Task`.
+    correction: Mapping[str, Tensor] = {}
 
 
 class Average:
@@ -44,14 +52,20 @@ class Best:
     merit: float = -math.inf
     z: Tensor | None = None
     buffers: Buffers = field(default_factory=dict)
+    correction: Mapping[str, Tensor] = field(default_factory=dict)
     evaluations_since: int = 0
 
-    def consider(self, round: int, merit: float, z: Tensor, buffers: Buffers) -> bool:
+    @property
+    def model(self) -> Model | None:
+        return None if self.z is None else Model(self.z, self.buffers, self.correction)
+
+    def consider(self, round: int, merit: float, model: Model) -> bool:
         """Whether this model is the new best. A higher merit is better, and NaN never is."""
         if not merit > self.merit:
             self.evaluations_since += 1
             return False
-        self.round, self.merit, self.z, self.buffers, self.evaluations_since = round, merit, z, buffers, 0
+        self.round, self.merit, self.evaluations_since = round, merit, 0
+        self.z, self.buffers, self.correction = model
         return True
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedminimax.compute.game import Buffers
 from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.distributed.communicator import Communicator
@@ -26,7 +25,7 @@ from fedminimax.training.build import Components
 from fedminimax.training.callbacks import Callbacks
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
 from fedminimax.training.description import describe_run
-from fedminimax.training.model_selection import Average, Best
+from fedminimax.training.model_selection import Average, Best, Model
 from fedminimax.training.personalisation import Personalisation
 from fedminimax.utils.digest import digest
 
@@ -51,6 +50,8 @@ class Trainer:
         self.state = components.algorithm.start(self.game.project(self.game.read()[0]))
         self.average = Average(self.game, self.config.ema)
         self.best = Best()
+        # The model of the last evaluation, where the task has corrected it.
+        self._corrected: Model | None = None
         self.callbacks = Callbacks((), Path(), communicator)
         self.personal = Personalisation(components, communicator) if components.is_personalised else None
         self.metrics: list[Row] = []
@@ -64,6 +65,10 @@ class Trainer:
         if saved:
             self.load_state_dict(saved)
         warnings = [*components.warnings(), *self.checkpoints.warnings]
+        will_evaluate = saved and (not self._is_done() or self.metrics[-1]["round"] < server.round)
+        if will_evaluate and self.task.correction and not self._corrected:
+            self.best = Best()
+            warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
         position = (server.round, self.metrics, saved["recorder"] if saved else {})
         description = describe_run(
             components.engine, components.partition, self.communicator.world_size, components.noise()
@@ -115,9 +120,12 @@ class Trainer:
     def evaluate(self, reports: Row) -> None:
         server, task = self.server, self.task
         with self.stopwatch("evaluation"):
-            z, buffers = self._latest()
-            personal = self.personal.figures(z, buffers) if self.personal else {}
-            self._show(z, buffers)
+            model = self._averaged()
+            personal = self.personal.figures(model.z, model.buffers) if self.personal else {}
+            self._show(model)
+            if task.correction:
+                task.correct(self.components.evaluator.training_sums)
+                model = self._corrected = Model(self.game.read()[0], model.buffers, task.correction)
             evaluation = self.components.evaluator.evaluate_all()
         evaluation = replace(
             evaluation, metrics=evaluation.metrics | personal, undefined=(*evaluation.undefined, *personal)
@@ -143,7 +151,7 @@ class Trainer:
             merit = math.nan if self._collapse or covers_statistics(self.config) else task.merit(evaluation)
             if self.personal and personal:
                 merit = self.personal.merit(personal)
-            if self.best.consider(server.round, merit, z, buffers):
+            if self.best.consider(server.round, merit, model):
                 self._save_model(BEST, server.round)
         self.callbacks.call(row, task.model)
 
@@ -158,6 +166,8 @@ class Trainer:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
         parts["collapse"] = self._collapse
+        if self._corrected:
+            parts["corrected"] = self._corrected._asdict()
         return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -165,6 +175,7 @@ class Trainer:
             getattr(self, name).load_state_dict(saved[name])
         self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
         self._collapse = saved["collapse"]
+        self._corrected = Model(**saved["corrected"]) if "corrected" in saved else None
         self.stopwatch.add(saved["seconds"])
         self._saved_round = self.server.round
 
@@ -182,18 +193,18 @@ class Trainer:
         if self.metrics[-1]["round"] < self.server.round:
             self.evaluate(self.server.ledger.take_means())
         last, best = self.server.round, self.best
-        models = {LAST: (last, *self._latest())}
-        if best.round is not None and best.z is not None:
+        models = {LAST: (last, self._corrected or self._averaged())}
+        if best.round is not None and best.model:
             # Written again, since an earlier launch may have done so after the checkpoint from which this one began.
-            models[BEST] = (best.round, best.z, best.buffers)
+            models[BEST] = (best.round, best.model)
         facts: dict[str, dict[str, str]] = {name: {} for name in models}
         if self._collapse:
             facts[LAST]["collapse"] = f"{COLLAPSE} by round {last}: {self._collapse}. {advice(self.components)}"
             state, reason = ("collapsed", facts[LAST]["collapse"]) if state == "finished" else (state, reason)
 
         chosen = self._chosen_model()
-        round, z, buffers = models[chosen]
-        self._show(z, buffers)
+        round, model = models[chosen]
+        self._show(model)
         with self.stopwatch("evaluation"), torch.no_grad():
             report = self.components.evaluator.report()
         metrics, shortfall = self._metrics_of(round), ""
@@ -201,28 +212,28 @@ class Trainer:
             shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
         if self.personal and state == "finished":
             with self.stopwatch("evaluation"):
-                finals, files = self.personal.finish(z, buffers)
+                finals, files = self.personal.finish(model.z, model.buffers)
             metrics |= finals
             with self.communicator.failing_together():
                 for name, content in files.items():
                     self.recorder.write(name, content)
             shortfall = self.personal.shortfall(self._metrics_of(0), metrics)
         for name in sorted(models, key=lambda name: name == chosen):
-            self._show(*models[name][1:])
+            self._show(models[name][1])
             self._save_model(name, models[name][0], **facts[name])
         if state == "finished" and covers_statistics(self.config) and self.components.evaluator is self.task:
-            self._share(z, buffers)
+            self._share(model)
         return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall, self.task.nearest_pairs)
 
-    def _share(self, z: Tensor, buffers: Buffers) -> None:
+    def _share(self, model: Model) -> None:
         # Held-out rows that belong to a protected client would be a second release of it.
         held_out = filter(None, (self.task.dataset.test, self.task.dataset.validation))
         are_clients_own = self.config.dp == "client" and any(part.owners is not None for part in held_out)
         counts = None if are_clients_own else exact_counts(self.task)
-        self._show(z, buffers)  # A layer may have changed its weights in passing over those rows.
+        self._show(model)  # A layer may have changed its weights in passing over those rows.
         costs = self.server.ledger.totals() | {"epsilon": self.server.figures()["epsilon"]}
         with self.communicator.failing_together():
-            self.recorder.share(self.task, digest(z, *buffers.values()), counts, costs)
+            self.recorder.share(self.task, digest(model.z, *model.buffers.values()), counts, costs)
 
     def _chosen_model(self) -> str:
         if self.personal:  # The clients' own layers are those of the last round.
@@ -243,16 +254,17 @@ class Trainer:
             self.recorder.end(ending)
         return ending
 
-    def _latest(self) -> tuple[Tensor, Buffers]:
-        """The averaged model. A mean of spectral norm's vectors would not fit it where noise has turned them about."""
+    def _averaged(self) -> Model:
+        """A mean of spectral norm's vectors would not fit the averaged weights where noise has turned them about."""
         average, advance = self.average, self.server.advance
         if self.personal:
-            return self.personal.shared(average.z, average.buffers)
-        return average.z, advance(average.z, self.server.buffers) if advance else average.buffers
+            return Model(*self.personal.shared(average.z, average.buffers))
+        return Model(average.z, advance(average.z, self.server.buffers) if advance else average.buffers)
 
-    def _show(self, z: Tensor, buffers: Buffers) -> None:
-        """Put a point into the task's own modules."""
-        self.game.write(z, buffers)
+    def _show(self, model: Model) -> None:
+        """Put a model into the task's own modules."""
+        self.game.write(model.z, model.buffers)
+        self.task.correction = model.correction or self.task.correction
         for network in self.game.networks.values():
             network.eval()
 

@@ -38,6 +38,7 @@ FEATURES = [
     {"task": "saddle"},
     {"task": "regress", "label": "amount"},
     {"task": "fair", "fair_groups": "ward"},
+    {"task": "constrained", "protected": "ward", "constraint": "demographic_parity"},
     {"algorithm": "CODASCA"},
     {"algorithm": "Fed_Norm_SGDA", "local_steps": "1:2"},
     {"precision": "bf16"},

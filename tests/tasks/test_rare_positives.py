@@ -17,8 +17,7 @@ from fedminimax.federation.sampling import enriched_rows
 from fedminimax.metrics.binary import Decision, wilson_interval
 from fedminimax.models.tabular import Knots
 from tests.sites.conftest import programs  # noqa: F401
-from tests.sites.support import NAMES, invite, simulate
-from tests.support import TO_ROUNDING, build, gap, weights
+from tests.support import build
 
 SHORT = {"local_steps": 4, "charts": False}
 
@@ -143,23 +142,6 @@ def test_a_budget_of_alerts_is_kept_and_used(table):
     rates = report("run")["constraint"]["groups"]["(all)"]
     assert 0.05 < rates["false_positive_rate"]["value"] < 0.14
     assert rates["true_positive_rate"]["value"] == report("run")["test"]["sensitivity"] > 0.5
-
-
-def test_limits_at_real_sites_equal_their_simulation(programs):  # noqa: F811
-    Path("data").mkdir()
-    for seed, site in enumerate(NAMES):
-        applicants(900, seed).drop("day").write_csv(f"data/{site}.csv")
-    invite(*NAMES)
-    words = ["--task", "constrained", "--constraint", "equalised_odds", "--protected", "group", "--rounds", 5]
-    words += ["--local-steps", 3, "--model-args", "knots=4", "--slack", 0]
-    programs.serve(*words)
-    for site in NAMES:
-        programs.join(site)
-    simulated = simulate(*words)
-    programs.finish()
-    assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
-    real, expected = (report(run)["constraint"]["groups"]["b"]["positive_rate"] for run in ("run", simulated))
-    assert real == expected
 
 
 def test_the_latest_rows_test_and_each_period_has_its_figures(table):

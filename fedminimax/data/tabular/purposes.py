@@ -26,8 +26,8 @@ class Purposes:
     image: str = ""
     # All the labels where there are several, `label` being the first.
     multilabel: Sequence[str] = ()
-    # The column of --fair-groups or --protected, if any. It may have any other purpose too.
-    subgroup: str = ""
+    # The column of --fair-groups, or those of --protected. They may have any other purpose too.
+    subgroups: Sequence[str] = ()
     time: str = ""
 
     @property
@@ -51,9 +51,8 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     withheld = {INDEX: "row labels"} if INDEX in names and label != INDEX else {}
     withheld |= dict.fromkeys(dropped, "--drop-columns")
     withheld |= {client: "names the clients", group: "names the groups", split: "names the splits"}
-    protected = spec.protected if spec.task_kind == "constrained" else ""
-    protected = protected and find_column(protected, names, "--protected")
-    withheld |= {image: "names the images", protected: "protected"}
+    protected = columns_named(spec.protected, names, "--protected") if spec.task_kind == "constrained" else []
+    withheld |= {image: "names the images"} | dict.fromkeys(protected, "protected")
     withheld.pop("", None)
     if name := next((name for name in labels if name in withheld and name != client), ""):
         raise InputError(f"{quoted(name)} cannot be the label and be left out ({withheld[name]}). Change either flag.")
@@ -67,9 +66,9 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     last = -2 if candidates[-1:] == [time] and len(candidates) > 1 else -1
     label, multilabel = label or candidates.pop(last), labels if len(labels) > 1 else ()
     by_column = spec.task_kind == "fair" and spec.fair_groups not in ("classes", "clients")
-    subgroup = find_column(spec.fair_groups, names, "--fair-groups") if by_column else protected
+    subgroups = [find_column(spec.fair_groups, names, "--fair-groups")] if by_column else protected
     return Purposes(
-        label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroup, time
+        label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroups, time
     )
 
 

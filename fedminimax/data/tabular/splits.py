@@ -22,7 +22,7 @@ from fedminimax.data.tabular.listed_images import PERSON_IN_PATH
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.words import categories, commonest_spellings, name_key
 from fedminimax.errors import InputError
-from fedminimax.utils.text import as_typed, counted, quoted, shown
+from fedminimax.utils.text import as_typed, counted, quoted, shown, some
 
 NO_CLIENT = "(missing)"
 MOST_SUBGROUPS = 1000
@@ -66,17 +66,25 @@ def groups_in(cells: pl.Series) -> Indices:
     return frame.select(pl.when(group.is_null()).then(row).otherwise(row.min().over(group))).to_series().to_numpy()
 
 
-def subgroups_in(rows: Rows, column: str, used: np.ndarray) -> tuple[list[str], Tensor]:
-    """The column's values in the used rows, and each such row's place among them."""
+def subgroups_in(rows: Rows, columns: Sequence[str], used: np.ndarray) -> tuple[list[str], Tensor]:
+    """Return the columns' combinations of values in the used rows, and each such row's place among them.
+
+    Of several columns, a name lists each column with its value, as in `sex=F`.
+    """
     for table in rows.tables:
-        check_columns(table, [column], "the groups are named by")
-    values = clients_in(rows.text(column))
-    assert values is not None
-    names, places = np.unique(values[used], return_inverse=True)
+        check_columns(table, columns, "the groups are named by")
+    values = []
+    for column in columns:
+        own = clients_in(rows.text(column))
+        assert own is not None
+        prefix = f"{shown(column, 100)}=" if len(columns) > 1 else ""
+        values.append(prefix + pl.Series(own[used]))
+    combined = pl.select(pl.concat_str(values, separator=CELL)).to_series().to_numpy().astype(str)
+    names, places = np.unique(combined, return_inverse=True)
     if len(names) > MOST_SUBGROUPS:
         raise InputError(
-            f"the column {quoted(column)} makes {len(names):,} groups, and the most is {MOST_SUBGROUPS:,}. "
-            "Add a column that puts its values into bands."
+            f"grouping by {some(map(quoted, columns))} makes {len(names):,} groups, and the most is "
+            f"{MOST_SUBGROUPS:,}. Add a column that puts the values into bands, and name that one."
         )
     return names.tolist(), torch.from_numpy(places)
 

@@ -90,7 +90,7 @@ class TableSource(Source):
         self._split = splits.thinned(split, self._labelled, spec.imratio, spec.columns.positive)
         summary = Summary.of(self._labelled, self._split.roles)
         used, training = self._split.used, self._split.training
-        if purposes.subgroup:
+        if purposes.subgroups:
             names, places = self._subgroups_in(used)
             self._subgroups = np.array(names)[places.numpy()]
             common = common_groups(self._subgroups[training[used]], spec.summary.fewest_rows)
@@ -123,10 +123,10 @@ class TableSource(Source):
             inputs, notes = self._images((channels, height, width))
         groups = None if self._groups is None else self._groups[used]
         samples = Samples(inputs, torch.from_numpy(self._labelled.labels[used]), groups=groups)
-        if self._purposes.subgroup:
+        if self._purposes.subgroups:
             places = {name: place for place, name in enumerate(schema.subgroups)}
             own = [places.get(name, places[RARE_GROUP]) for name in self._subgroups.tolist()]
-            samples = replace(samples, subgroups=torch.tensor(own))
+            samples = replace(samples, subgroups=torch.tensor(own), subgroup_names=self._subgroups)
         return replace(self._dataset(samples, schema.encoding, notes), subgroups=[*schema.subgroups])
 
     def _pooled(self) -> Dataset:
@@ -148,7 +148,7 @@ class TableSource(Source):
         split = self._split = self._split_rows(labels, owners)
         used = split.used
         self._check_patients(owners)
-        subgroups, places = self._subgroups_in(used) if purposes.subgroup else ([], None)
+        subgroups, places = self._subgroups_in(used) if purposes.subgroups else ([], None)
 
         lent = noisy.inherited(spec, "table")
         if purposes.image:
@@ -214,7 +214,7 @@ class TableSource(Source):
         return kept.of_table(self._spec, split, rows, purposes, self._labelled, self._groups)
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
-        found = splits.subgroups_in(self._rows, self._purposes.subgroup, used)
+        found = splits.subgroups_in(self._rows, self._purposes.subgroups, used)
         return splits.by_label(*found, self._labelled, used) if self._spec.columns.task_kind == "constrained" else found
 
     def _check_patients(self, owners: Names) -> None:

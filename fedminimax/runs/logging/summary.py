@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedminimax.runs.logging.limits import describe_limits, rates_table
 from fedminimax.utils.text import counted
 
 MOST_CLIENTS_SHOWN = 20
@@ -28,21 +29,6 @@ def describe_report(report: Mapping[str, Any]) -> str:
 
 
 Table = tuple[list[str], list[list[Any]]]
-
-
-def describe_limits(limits: Mapping[str, Any]) -> str:
-    kind = limits["kind"].replace("_", " ").capitalize()
-    verdict = "keep to that" if limits["violation"] == 0 else f"exceed that by {shown(limits['violation'])}"
-    return f"{kind} within {limits['limit']:g}: the test rows {verdict}."
-
-
-def rates_table(limits: Mapping[str, Any]) -> Table:
-    def cell(rate: Mapping[str, Any] | None) -> str | None:
-        return "{:.3f} ({:.3f} to {:.3f})".format(rate["value"], *rate["interval"]) if rate else None
-
-    rates = ("positive_rate", "true_positive_rate", "false_positive_rate")
-    rows = [[name, *(cell(own.get(rate)) for rate in rates)] for name, own in limits["groups"].items()]
-    return ["group", *(f"{rate.replace('_', ' ')} (95%)" for rate in rates)], rows
 
 
 def periods_table(report: Mapping[str, Any], key: str = "periods") -> Table:
@@ -76,6 +62,8 @@ def _describe_scores(report: Mapping[str, Any]) -> str:
         lines.append(f"Recall where {test['max_fpr']:g} of these negatives are called: {shown(test['recall_at_fpr'])}.")
     if report["threshold"] is not None:
         origin = "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
+        if report.get("threshold_by") == "limits":
+            origin = "where the limits hold" + ("" if report["calibrated"] else ", uncalibrated")
         rates = ", ".join(
             f"{name} {shown(test[name.lower()])}" for name in ("sensitivity", "specificity", "precision", "F1")
         )

@@ -19,6 +19,7 @@ from fedminimax.sites.agreement import MOST_ROWS
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum, Total
+from fedminimax.sites.coordinator.training_sums import added_up
 from fedminimax.sites.figures import pooled_groups, pooled_metrics, pooled_scores, rows_in, scores_in
 from fedminimax.sites.masks.answers import figures_in, like_figures
 from fedminimax.sites.wire import MalformedError, Message, under
@@ -70,6 +71,10 @@ class FederatedEvaluator:
         self._judged: dict[str, Tensor] = {}
 
     def prepare(self, communicator: Communicator) -> None: ...
+
+    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        tensors, blank = self._model() | under("question", question), self._task.training_sums(question)
+        return added_up(self._server.round, tensors, blank, self._sites, self._dispatcher, self._sums)
 
     def evaluate_all(self) -> Evaluation:
         if not (verdicts := self._hear(again=False)):
@@ -138,8 +143,7 @@ class FederatedEvaluator:
 
     def _hear(self, again: bool) -> dict[str, SiteEvaluation]:
         """The sites' verdicts on the model that the task now holds."""
-        z, buffers = self._server.game.read()
-        model, round = {"z": z, **under("buffers", buffers)}, self._server.round
+        model, round = self._model() | under("correction", self._task.correction), self._server.round
         if not (again and self._judged and all(torch.equal(model[name], self._judged[name]) for name in model)):
             title, body = f"the evaluation of round {round}", {"evaluate": pb.Evaluate(round=round, again=again)}
             if self._sums:
@@ -153,6 +157,10 @@ class FederatedEvaluator:
                 self.verdicts = self.own = dict(sorted(self._dispatcher.gather(poll).answers.items()))
             self._judged = model
         return self.verdicts
+
+    def _model(self) -> dict[str, Tensor]:
+        z, buffers = self._server.game.read()
+        return {"z": z, **under("buffers", buffers)}
 
     def _has_buckets(self) -> bool:
         return True

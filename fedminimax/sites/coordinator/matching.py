@@ -77,7 +77,7 @@ def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey,
     names, purposes = list(wanted.names), purposes_in(survey, spec)
     try:
         table = matched(_as_table(name, layout), names, wanted.has_header, [names])
-        needed = filter(None, (*purposes.needed, purposes.group, purposes.split, purposes.subgroup))
+        needed = filter(None, (*purposes.needed, purposes.group, purposes.split, *purposes.subgroups))
         check_columns(table, dict.fromkeys(needed), f"{usual} has")
         if not purposes.image:
             check_no_others(table, {*names, *purposes.withheld}, _as_table(usual, wanted))

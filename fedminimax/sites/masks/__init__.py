@@ -42,6 +42,8 @@ def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tu
     parts = [part for name in sorted(tensors) for part in (name, tensors[name])]
     if instruction.HasField("evaluate"):
         return f"the evaluation of {(model := digest(*parts))}", model
+    if instruction.HasField("training_sums"):
+        return f"the training sums of {(model := digest(*parts))}", model
     if not instruction.HasField("ask"):
         return SUMMARY, ""
     common = pb.Ask()

@@ -55,6 +55,11 @@ def masked_figures(masker: Masker, sum: pb.Sum, figures: pb.Figures, work: Work)
     return masker.masked(pb.Answer(figures=clear), addend, 1, sum)
 
 
+def masked_training_sums(masker: Masker, instruction: Message[pb.Instruction], work: Work) -> Message[pb.Answer]:
+    addend = Addend(work.training_sums(instruction.tensors))
+    return masker.masked(pb.Answer(training_sums=pb.TrainingSums()), addend, 1, instruction.message.sum)
+
+
 def _share_in(sum: pb.Sum, work: Work, sites: Sequence[str]) -> float:
     """Return the site's part of the members' weight, by the rule that a simulation has."""
     parts = work.components

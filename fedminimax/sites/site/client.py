@@ -76,7 +76,7 @@ class SiteClient:
         if has_masks and message.roster and instruction.kind != "study":
             self.masker.meet(message.roster, self._own_summary().sizes[0])
         match instruction.kind:
-            case "pool" | "ask" | "evaluate" if has_masks:
+            case "pool" | "ask" | "evaluate" | "training_sums" if has_masks:
                 return self._masked(instruction)
             case "unmask" if has_masks:
                 return Message(pb.Answer(seeds=self.masker.unmask(message.unmask)))
@@ -94,6 +94,8 @@ class SiteClient:
                 return self.work.reply(instruction)
             case "evaluate" if self.work:
                 return Message(pb.Answer(figures=self._figures(self.work, instruction)))
+            case "training_sums" if self.work:
+                return Message(pb.Answer(training_sums=pb.TrainingSums()), self.work.training_sums(instruction.tensors))
             case "finish" if self.work:
                 ending.keep_model(self.work, self.folder, message.finish, instruction.tensors)
                 return Message(pb.Answer(goodbye=pb.Goodbye()))
@@ -109,6 +111,8 @@ class SiteClient:
         masker.check(instruction, self._agreed)
         if instruction.kind == "ask":
             return addends.masked_reply(masker, instruction, work, draft.plan.sites)
+        if instruction.kind == "training_sums":
+            return addends.masked_training_sums(masker, instruction, work)
         return addends.masked_figures(masker, sum, self._figures(work, instruction), work)
 
     def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> pb.Figures:

@@ -160,6 +160,11 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
         elif config.fair_groups not in ("classes", "clients"):
             once += f"; the values of {config.fair_groups} that {config.fewest_rows} or more rows have, counted"
         evaluation += f"; the rows and the right answers in each group of {config.fewest_rows} or more rows"
+    if config.task_kind == "constrained":
+        evaluation += (
+            "; of the training rows, how many of each side and of each limited group lie above some thresholds, and "
+            "weighted sums of the last layer's inputs and of their products"
+        )
     evaluation = f"every {config.eval_every:,} rounds, {evaluation}"
     if covers_statistics(config):
         once = (

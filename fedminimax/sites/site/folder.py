@@ -89,7 +89,7 @@ class SiteFolder:
     def log(self, answer: Message[pb.Answer], instruction: Message[pb.Instruction] | None) -> None:
         """Before it is sent: the message in full, and of its tensors the shapes and a checksum."""
         entry: dict[str, Any] = {"format": VERSION, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
-        if instruction and instruction.kind in ("ask", "evaluate", "finish"):
+        if instruction and instruction.kind in ("ask", "evaluate", "training_sums", "finish"):
             entry["round"] = getattr(instruction.message, instruction.kind).round + (instruction.kind == "ask")
         entry["bytes"] = answer.message.ByteSize() + sum(tensor.nbytes for tensor in answer.tensors.values())
         entry |= json_format.MessageToDict(answer.message, preserving_proto_field_name=True)

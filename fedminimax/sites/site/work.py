@@ -102,11 +102,9 @@ class Work:
 
     def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
         """The site's own metrics, and what it tells."""
-        like = self.components.worker.store.blank.new_empty(()).expand(self._game.size)
-        check_like(model, {"z": like, **under("buffers", self._buffers)})
-        self._game.write(model["z"], out_of("buffers", model))
-        for network in self._game.networks.values():
-            network.eval()
+        self._show(model, besides="correction")
+        check_like(correction := out_of("correction", model), self.task.correction)
+        self.task.correction = correction
         evaluation, data = self.task.evaluate_all(), self.task.dataset
         if covers_statistics(self.task.config):
             is_last = round >= self.task.config.rounds
@@ -121,6 +119,22 @@ class Work:
         for name, value in metrics.items():
             figures.metrics.add(name=name, value=None if name in undefined else value)
         return evaluation.metrics, figures
+
+    def training_sums(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`tensors` are a model, and the task's question about it."""
+        if not self.task.correction or self.accountant:
+            raise MalformedError("a request for sums over the training rows, which the study does not have")
+        self._show(tensors, besides="question")
+        return self.task.training_sums(out_of("question", tensors))
+
+    def _show(self, tensors: Mapping[str, Tensor], besides: str) -> None:
+        """Put a model into the task's own modules. The tensors under `besides` are no part of it."""
+        model = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{besides}/")}
+        like = self.components.worker.store.blank.new_empty(()).expand(self._game.size)
+        check_like(model, {"z": like, **under("buffers", self._buffers)})
+        self._game.write(model["z"], out_of("buffers", model))
+        for network in self._game.networks.values():
+            network.eval()
 
     def withheld(self) -> Iterator[str]:
         """Warnings of the labels that the study's figures lack."""

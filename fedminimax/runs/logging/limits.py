@@ -1,0 +1,44 @@
+"""A report's section on limits, as sentences and as a table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedminimax.tasks.limits.rates import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
+from fedminimax.utils.text import some
+
+
+def describe_limits(limits: Mapping[str, Any]) -> str:
+    title = f"{in_words(limits['kind']).capitalize()} within {limits['limit']:g}"
+    if limits.get("limits_nothing"):
+        sentences = [f"{title} limited nothing, since no two groups have {FEWEST_ROWS} training rows to compare."]
+    elif limits.get("training_gap") is None:
+        sentences = [f"{title} was not checked on the training rows."]
+    else:
+        figure, training = "it" if limits["kind"] == BUDGET else "the largest gap", f"{limits['training_gap']:.3f}"
+        test = "undefined" if limits["test_gap"] is None else f"{limits['test_gap']:.3f}"
+        sentences = [f"{title}: {figure} is {training} on the training rows, and {test} on the test rows."]
+    if free := limits.get("not_limited"):
+        sentences.append(f"Not limited, for want of {FEWEST_ROWS} training rows: {some(free)}.")
+    return " ".join(sentences)
+
+
+def rates_table(limits: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    """The rates that the constraint is about come first."""
+    first = KINDS_OF_CONSTRAINT[limits["kind"]] or (BUDGET,)
+    rows = [
+        [in_words(kind), group, _training(own[kind]), _test(own[kind])]
+        for kind in dict.fromkeys([*first, *SIDES])
+        for group, own in limits["groups"].items()
+        if kind in own
+    ]
+    return ["rate", "group", "training rows", "test rows (95%)"], rows
+
+
+def _training(rate: Mapping[str, Any]) -> str:
+    return f"{rate['training_value']:.3f}" if "training_value" in rate else ""
+
+
+def _test(rate: Mapping[str, Any]) -> str | None:
+    if "value" not in rate:
+        return None
+    return f"{rate['value']:.3f}" + (" ({:.3f} to {:.3f})".format(*rate["interval"]) if rate["interval"] else "")

@@ -1,0 +1,128 @@
+"""Correcting a model until it keeps its limits on the training rows, from sums over those rows alone.
+
+The game only approaches its limits: its iterates swing about them, and local steps on clients of one group bias it. So
+the last layer takes a few steps that close the gaps. If those do not get there, the threshold moves. Some threshold
+always serves, since a model that calls no row has no gap.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedminimax.data.dataset import Indices
+from fedminimax.tasks.limits.counting import LastLayer
+from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits
+from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, smallest_step
+from fedminimax.tasks.task import TrainingSums
+
+# Another processor or batch size may round a score this near the threshold to its other side.
+ROUNDING = 1e-4
+# The first thresholds to try. They are densest near zero, and reach beyond the scores of any sound model.
+LADDER = np.sinh(np.arange(-60, 61) / 4) / 4
+FINER_CUTS, REFINEMENTS = 33, 2
+# The rates are smoothed over these shares of the scores' deviation. The first steps move many rows, and the last few.
+WIDTHS = np.geomspace(0.25, 0.005, 40)
+STEPS_BEFORE_WHOLE_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How a model does on the training rows at one threshold. The arrays follow `Limits.counted`."""
+
+    cut: float
+    rows: Indices
+    calls: Indices
+    # How far the worst gap may lie outside its bound. It is zero where the limits hold.
+    excess: float
+
+    def of_sides(self, limits: Limits) -> tuple[Indices, Indices]:
+        """Return the rows and the calls, each of the positives and then of the negatives."""
+        places = [limits.counted.index(RECALL), limits.counted.index(FALSE_ALERTS)]
+        return self.rows[places], self.calls[places]
+
+
+class Correction:
+    def __init__(self, limits: Limits, last: LastLayer | None, sums: TrainingSums) -> None:
+        """Without a `last` layer, only the threshold moves."""
+        self._limits, self._last, self._sums = limits, last, sums
+        self._differences, self._bounds = limits.differences(), np.array(list(limits.bounds.values()))
+
+    def apply(self) -> Tally:
+        """Change the last layer if need be, and return the threshold at which the model keeps its limits."""
+        if not self._limits.is_budget:
+            tally, _ = self._at_zero()
+            if tally.excess and self._last:
+                tally = self._move(self._last, tally)
+            if not tally.excess:
+                return tally
+        return self._best_threshold()
+
+    def _move(self, last: LastLayer, tally: Tally) -> Tally:
+        """Step until the limits hold, or else leave the layer where it came nearest."""
+        best, since_best = tally, np.zeros(last.size)
+        for number, width in enumerate(WIDTHS * self._deviation()):
+            tally, sums = self._at_zero(width)
+            if tally.excess <= best.excess:
+                best, since_best = tally, np.zeros(last.size)
+            features, products = sums["features"].numpy(), sums["products"].numpy()
+            # The last feature is the constant, so this is the weight of the rows near the threshold.
+            near = products[-1, -1]
+            if not (tally.excess and near > 0 and np.isfinite(products).all()):
+                break
+            rows = tally.rows.clip(min=1)
+            rates, gradients = tally.calls / rows, features / rows[:, None] / width
+            if number < STEPS_BEFORE_WHOLE_ROWS:
+                aims = aims_within(self._limits, rows)
+            else:
+                aims = aims_in_whole_rows(self._limits, rows, rates)
+            step = smallest_step(aims, rates, gradients, products / near, longest=width)
+            last.move(torch.from_numpy(step))
+            since_best += step
+        last.move(torch.from_numpy(-since_best))
+        return best if not since_best.any() else self._at_zero()[0]
+
+    def _deviation(self) -> float:
+        """Return that of the scores, from their counts along the ladder."""
+        called = np.array([tally.of_sides(self._limits)[1].sum() for tally in self._at(LADDER)[0]])
+        middles, shares = (LADDER[1:] + LADDER[:-1]) / 2, -np.diff(called) / max(1, called[0])
+        return max(float(np.sqrt(shares @ np.square(middles - shares @ middles))), 100 * ROUNDING)
+
+    def _best_threshold(self) -> Tally:
+        """Search ever finer ladders around the best threshold so far."""
+        cuts, found = LADDER, list[Tally]()
+        for _ in range(1 + REFINEMENTS):
+            found += self._at(cuts)[0]
+            best = min(found, key=self._cost)
+            place = int(np.abs(cuts - best.cut).argmin())
+            cuts = np.linspace(cuts[max(0, place - 1)], cuts[min(len(cuts) - 1, place + 1)], FINER_CUTS)
+        return best
+
+    def _cost(self, tally: Tally) -> tuple[float, ...]:
+        """The limits come first. A budget then wants the lowest threshold, and other limits the fewest errors."""
+        if self._limits.is_budget:
+            return tally.excess, tally.cut
+        (positives, _), (hits, false_alerts) = tally.of_sides(self._limits)
+        return tally.excess, positives - hits + false_alerts, abs(tally.cut)
+
+    def _at_zero(self, width: float = 0) -> tuple[Tally, Mapping[str, Tensor]]:
+        (tally,), sums = self._at(np.zeros(1), width)
+        return tally, sums
+
+    def _at(self, cuts: Floats, width: float = 0) -> tuple[list[Tally], Mapping[str, Tensor]]:
+        """Ask for the calls just below each cut, at it and just above it, and take each gap at its worst."""
+        margins = ROUNDING * np.maximum(1, np.abs(cuts))
+        asked, places = np.unique(np.concatenate([cuts - margins, cuts, cuts + margins]), return_inverse=True)
+        question = {"cuts": torch.from_numpy(asked)}
+        if width:
+            question["width"] = torch.tensor(width, dtype=torch.float64)
+        sums = self._sums(question)
+        rows = sums["rows"].numpy()
+        most, calls, fewest = np.split(sums["calls"].numpy()[:, places], 3, axis=1)
+        highest, lowest = (each / rows.clip(min=1)[:, None] for each in (most, fewest))
+        plus, minus = self._differences.clip(min=0), self._differences.clip(max=0)
+        widest = np.maximum(plus @ highest + minus @ lowest, -(plus @ lowest + minus @ highest))
+        excess = (widest - self._bounds[:, None]).max(0, initial=0)
+        return [Tally(float(cut), rows, calls[:, at], float(excess[at])) for at, cut in enumerate(cuts)], sums

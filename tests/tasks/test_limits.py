@@ -1,0 +1,305 @@
+"""The delivered model of `constrained` keeps its limits on the training rows. All rows are synthetic.
+
+The gaps are worked out here from the saved model's predictions, without the package's own counts.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy.optimize import minimize
+from scipy.stats import norm
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+from fedminimax import Config, InputError, load, train
+from fedminimax.cli import main
+from tests.sites.conftest import programs  # noqa: F401
+from tests.sites.support import NAMES, UNMASKED, invite, log, simulate
+from tests.support import DISTINCT_ALGORITHMS, TO_ROUNDING, assert_same_run, build, gap, play
+
+SLACK = 0.02
+AMONG = {
+    "demographic_parity": [pl.lit(True)],
+    "equal_opportunity": [pl.col("y") == 1],
+    "equalised_odds": [pl.col("y") == 1, pl.col("y") == 0],
+    "false_positive_rate": [],
+}
+SETTINGS = {"dataset": "table.csv", "split_column": "split", "task": "constrained", "protected": "group", "out": "run"}
+SETTINGS |= {"constraint": "demographic_parity", "rounds": 6, "eval_every": 3, "local_steps": 4, "charts": False}
+ROBUST = {"aggregator": "median", "strata": False}
+# No row is sampled, so the accountant has little to compute.
+PRIVATE = {"dp": "example", "epsilon": 3, "statistics_epsilon": 0, "clients": 8, "batch_size": 1000, "local_steps": 1}
+
+
+def people(seed=0, groups=2, rows=1500):
+    """The groups differ in their inputs, and so in their shares of positives."""
+    rng = np.random.default_rng(seed)
+    group = rng.choice(groups, rows, p=rng.dirichlet(np.full(groups, 8)))
+    x = rng.normal(size=(rows, 4)) + rng.normal(0, 0.4, (groups, 4))[group]
+    x[:, 0] += 1.5 * group / (groups - 1)
+    y = x[:, 0] + x[:, 1] + 1.5 * x[:, 2] + rng.logistic(size=rows) > 1.2
+    split = np.resize(["train"] * 7 + ["validation", "test", "test"], rows)
+    columns = {f"x{place}": x[:, place].round(4) for place in range(4)}
+    return pl.DataFrame(columns | {"group": [f"g{each}" for each in group], "split": split, "y": y.astype(int)})
+
+
+def fit(table, **settings):
+    table.write_csv("table.csv")
+    return train(Config(**SETTINGS | settings))
+
+
+def calls(table, run="run", split="train", **options):
+    rows = table.filter(split=split)
+    return rows.with_columns(called=load(run, **options).predict(rows.drop("y"))["prediction"].cast(int))
+
+
+def largest_gap(called, constraint="demographic_parity", column="group"):
+    if not AMONG[constraint]:
+        return called.filter(y=0)["called"].mean()
+    gaps = []
+    for among in map(called.filter, AMONG[constraint]):
+        rates = among.group_by(column).agg(pl.mean("called"), pl.len()).filter(pl.col("len") >= 20)["called"]
+        gaps.append((rates - among["called"].mean()).abs().max())
+    return max(gaps)
+
+
+def limits_in(run="run"):
+    return json.loads(Path(run, "report.json").read_text())["constraint"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_delivered_model_keeps_its_slack(seed):
+    table, constraint = people(seed, groups=2 + seed // 5), list(AMONG)[seed % 4]
+    fit(table, constraint=constraint)
+    called = calls(table)
+    assert largest_gap(called, constraint) <= SLACK
+    assert 0 < called["called"].mean() < 1
+    assert limits_in()["training_gap"] == pytest.approx(largest_gap(called, constraint))
+
+
+@pytest.mark.parametrize("algorithm", DISTINCT_ALGORITHMS)
+def test_every_algorithm_keeps_it_in_both_saved_models_where_each_client_has_one_group(algorithm):
+    fit(table := people(rows=600), algorithm=algorithm, client_column="group", rounds=4, eval_every=2)
+    for model in ("run/best.safetensors", "run/model.safetensors"):
+        assert largest_gap(calls(table, model)) <= SLACK
+
+
+def test_the_correction_costs_little_more_than_the_best_fair_linear_rule():
+    """Within a group the inputs are normal, so a linear rule's rates and error have closed forms."""
+    rng, rows = np.random.default_rng(0), 6000
+    group, x = rng.integers(2, size=rows), rng.normal(size=(rows, 2))
+    x[:, 0] += group
+    y = (x.sum(1) > 0.5).astype(int)
+    split = np.resize(["train", "train", "test"], rows)
+    table = pl.DataFrame({"x0": x[:, 0], "x1": x[:, 1], "group": group, "split": split, "y": y})
+    fit(table, algorithm="FedAvg", client_column="group", rounds=20, eval_every=20)
+
+    # By symmetry the rule passes through the mean, and its first weight is as large as the slack allows.
+    first = 2 * norm.ppf(0.5 + SLACK)
+    best = ((first * (x[:, 0] - 0.5) + np.sqrt(1 - first**2) * x[:, 1] > 0) != y)[table["split"] == "train"].mean()
+    called = calls(table)
+    assert largest_gap(called) <= SLACK
+    assert (called["called"] != called["y"]).mean() < best + 0.02
+
+
+def test_a_step_is_the_solution_of_its_quadratic_programme():
+    from fedminimax.tasks.limits import steps
+
+    rng = np.random.default_rng(0)
+    gradients, root, rates = rng.normal(size=(3, 6)), rng.normal(size=(20, 6)), np.array([0.5, 0.7, 0.2])
+    differences, moments = np.array([[-1.0, 1, 0], [-1, 0, 1]]), root.T @ root / 20
+    inside = {"type": "ineq", "fun": lambda step: 0.05**2 - (differences @ (rates + gradients @ step)) ** 2}
+    expected = minimize(lambda step: step @ moments @ step, np.zeros(6), constraints=inside, tol=1e-12).x
+    found = steps.smallest_step([steps.Aim(row, -0.05, 0.05) for row in differences], rates, gradients, moments, 9)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_a_group_whose_every_row_is_wider_than_the_slack_is_held_without_giving_up_the_model():
+    table = people(groups=2).with_row_index()
+    table = table.with_columns(group=pl.when(pl.col("index") < 33).then(pl.lit("few")).otherwise("group")).drop("index")
+    fit(table, slack=0.01)
+    called = calls(table)
+    assert called.filter(group="few").height == 24
+    assert largest_gap(called) <= 0.01
+    assert 0.1 < called["called"].mean() < 0.9
+
+
+class WithSkip(nn.Module):
+    """No one layer gives its score."""
+
+    def __init__(self):
+        super().__init__()
+        self.direct, self.bent = nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.direct(x) + self.bent(x).tanh()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": WithSkip},
+        {"model": "mlp", "quantize": "int8"},
+        {"model": "mlp", "model_args": {"hidden": 300}},
+        ROBUST,
+        PRIVATE,
+        {"constraint": "false_positive_rate", "slack": 0},
+        {"constraint": "false_positive_rate", "max_fpr": 0.001},
+        {"slack": 0, "rounds": 1},
+    ],
+    ids=str,
+)
+def test_the_limit_holds_whatever_the_network_the_defence_and_the_slack(settings):
+    code = {"model": WithSkip()} if settings.get("model") is WithSkip else {}
+    fit(table := people(), **settings | code)
+    bound = settings.get("max_fpr", settings.get("slack", SLACK))
+    assert largest_gap(calls(table, **code), settings.get("constraint", "demographic_parity")) <= bound
+
+
+@pytest.mark.parametrize("settings", [PRIVATE, ROBUST], ids=["private", "robust"])
+def test_no_weight_follows_from_sums_that_privacy_or_a_defence_does_not_cover(settings):
+    people().write_csv("table.csv")
+    parts = build(**SETTINGS | settings | {"slack": 0, "rounds": 1})
+    trained = play(parts).z
+    parts.task.correct(parts.task.training_sums)
+    assert parts.task.cut != 0
+    assert parts.server.game.read()[0].equal(trained)
+
+
+def test_a_model_that_keeps_its_limits_only_by_calling_no_row_falls_short(capsys):
+    fit(people(), slack=0, rounds=1)
+    assert "keeps its limits only by calling" in capsys.readouterr().err
+
+
+def test_the_threshold_is_saved_without_validation_rows():
+    table = people().filter(pl.col("split") != "validation")
+    fit(table, constraint="false_positive_rate", slack=0.1, validation_share=0)
+    false_alerts = calls(table).filter(y=0)["called"]
+    assert false_alerts.sum() in (int(0.1 * len(false_alerts)) - 1, int(0.1 * len(false_alerts)))
+
+
+def test_a_budget_of_alerts_holds_beside_the_groups_limits():
+    fit(table := people(), max_fpr=0.05)
+    called = calls(table)
+    assert largest_gap(called) <= SLACK
+    assert largest_gap(called, "false_positive_rate") <= 0.05
+
+
+def test_each_of_several_protected_columns_is_limited_and_none_is_an_input():
+    table = people().with_columns(band=pl.when(pl.col("x2") > 0).then(pl.lit("high")).otherwise(pl.lit("low")))
+    fit(table, protected="group, Band", label="y")
+    called = calls(table.drop("band", "group")).hstack(table.filter(split="train").select("band", "group"))
+    assert max(largest_gap(called, column=column) for column in ("group", "band")) <= SLACK
+    assert {"group=g0", "band=high"} <= limits_in()["groups"].keys()
+
+
+def test_the_report_and_the_card_give_both_gaps(capsys):
+    fit(table := people())
+    training, test = (largest_gap(calls(table, split=split)) for split in ("train", "test"))
+    sentence = f"the largest gap is {training:.3f} on the training rows, and {test:.3f} on the test rows."
+    assert sentence in capsys.readouterr().out
+    assert main(["card", "run"]) == 0
+    assert sentence in Path("card.html").read_text()
+
+
+@pytest.mark.parametrize(("groups", "verdict"), [(2, "limited nothing"), (3, "the largest gap is")])
+def test_the_verdict_names_what_was_not_limited_and_is_not_given_where_nothing_was(groups, verdict, capsys):
+    fit(people(groups=groups).with_columns(pl.col("y") * (pl.col("group") != "g0")), constraint="equal_opportunity")
+    assert main(["card", "run"]) == 0
+    for text in (capsys.readouterr().out, Path("card.html").read_text().replace("&#x27;", "'")):
+        assert "Not limited, for want of 20 training rows: the true-positive rate of 'g0'." in text
+        assert verdict in text
+        assert ("the largest gap" in text) == (groups == 3)
+
+
+def test_the_intervals_of_the_rates_go_by_patients():
+    once = people(rows=600).with_row_index("patient")
+    widths = []
+    for out, copies in (("once", 1), ("often", 9)):
+        fit(pl.concat([once] * copies), group_column="patient", rounds=0, init="once" * (copies > 1), out=out, slack=1)
+        low, high = limits_in(out)["groups"]["(all)"]["positive_rate"]["interval"]
+        widths.append(high - low)
+    assert widths[1] == pytest.approx(widths[0], rel=0.1)
+
+
+def test_the_correction_leaves_training_as_it_is_and_a_resumed_run_is_the_unbroken_one():
+    fit(people(), out="unbroken", rounds=7)
+    fit(people(), rounds=4)
+    for _ in range(2):
+        fit(people(), rounds=7)
+        assert_same_run("run", "unbroken")
+        assert limits_in() == limits_in("unbroken")
+
+
+@pytest.fixture
+def uncorrected():
+    """A run of 7e5191c, whose model misses its slack."""
+    shutil.copytree(Path(__file__).parent.parent / "runs/uncorrected", ".", dirs_exist_ok=True)
+    table = pl.read_csv("table.csv")
+    assert largest_gap(calls(table)) > 2 * SLACK
+    return table
+
+
+def test_a_stored_run_goes_on_under_the_correction_and_says_so(uncorrected, capsys):
+    train(Config(dataset="table.csv", out="run", rounds=9))
+    assert "earlier models were not held to its limits" in capsys.readouterr().err
+    assert largest_gap(calls(uncorrected)) <= SLACK
+
+
+def test_a_finished_stored_run_keeps_its_model_and_claims_no_limit(uncorrected):
+    before = calls(uncorrected)
+    for words in (["card", "run"], ["--dataset", "table.csv", "--out", "run"], ["card", "run"]):
+        assert main(words) == 0
+        assert "was not checked on the training rows" in Path("card.html").read_text()
+    assert calls(uncorrected).equals(before)
+
+
+@pytest.mark.parametrize("masks", [[], UNMASKED], ids=["masked", "unmasked"])
+def test_at_real_sites_the_limits_hold_on_all_their_rows_together(masks, programs):  # noqa: F811
+    """No site has enough positives of the group `few` to name them, and they count all the same."""
+    Path("data").mkdir()
+    tables = []
+    for seed, site in enumerate(NAMES):
+        table = people(seed, rows=500)
+        is_few = pl.int_range(pl.len()).over("y", "split") < 12 - 8 * pl.col("y")
+        tables.append(table.with_columns(group=pl.when(is_few).then(pl.lit("few")).otherwise("group")))
+        tables[-1].write_csv(f"data/{site}.csv")
+    invite(*NAMES)
+    words = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "group", "--rounds", 5]
+    words += ["--split-column", "split", "--local-steps", 3]
+    programs.serve(*words, *masks)
+    for site in NAMES:
+        programs.join(site)
+    programs.finish()
+    assert "of the training rows, how many" in " ".join(log("east").split())
+    for model in ("run", "runs/east"):
+        found = largest_gap(calls(pl.concat(tables), model))
+        assert found <= SLACK
+        assert limits_in()["training_gap"] == pytest.approx(found)
+
+
+def test_limits_at_real_sites_equal_their_simulation(programs):  # noqa: F811
+    Path("data").mkdir()
+    for seed, site in enumerate(NAMES):
+        people(seed, rows=900).write_csv(f"data/{site}.csv")
+    invite(*NAMES)
+    words = ["--task", "constrained", "--constraint", "equalised_odds", "--protected", "group", "--rounds", 5]
+    words += ["--split-column", "split", "--local-steps", 3, "--model-args", "knots=4"]
+    programs.serve(*words)
+    for site in NAMES:
+        programs.join(site)
+    simulated = simulate(*words)
+    programs.finish()
+    # The correction solves for the last layer, which magnifies the rounding of training.
+    real, expected = (parameters_to_vector(load(run).network[:-1].parameters()) for run in ("run", simulated))
+    assert gap(real, expected) < TO_ROUNDING
+    assert max(limits_in(run)["training_gap"] for run in ("run", simulated)) <= SLACK
+
+
+def test_sites_under_privacy_refuse_exact_counts_of_their_training_rows():
+    with pytest.raises(InputError, match="no ε covers exact counts"):
+        train(Config(**SETTINGS | {"dataset": "table-at-sites"}, dp="example", epsilon=3, statistics_epsilon=0))
