@@ -1,8 +1,9 @@
 """What a setting needs of the data. A run whose data cannot honour a setting is refused."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import AT_SITES, GIVEN_AS_OBJECTS, UNREADABLE, is_table_name, kind_of, open_unpacked
@@ -10,7 +11,8 @@ from fedminimax.config.data_kinds import AT_SITES, GIVEN_AS_OBJECTS, UNREADABLE,
 FORMS_BY_FIRST_BYTES = {b"PAR1": "parquet", b"PK\3\4": "workbook"}
 
 
-class Need(NamedTuple):
+@dataclass(frozen=True)
+class Need:
     """This is a `Condition` that the data decides."""
 
     what: str

@@ -27,8 +27,8 @@ def auc_interval(scores: Scores, positive: Flags, groups: GroupNumbers) -> tuple
         if (holders := len(np.unique(members[side]))) < 2:
             return None
         influences.append(np.bincount(members[side], placed - auc, count) / len(placed))
-        variance += holders / (holders - 1) * np.square(influences[-1]).sum()
-    variance += 2 * count / (count - 1) * (influences[0] @ influences[1])
+        variance += holders / (holders - 1) * float(np.square(influences[-1]).sum())
+    variance += 2 * count / (count - 1) * float(influences[0] @ influences[1])
     return logit_interval(auc, _student(count) * math.sqrt(max(0, variance)))
 
 

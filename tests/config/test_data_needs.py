@@ -12,6 +12,7 @@ from fedminimax.cli import main
 from fedminimax.config import settings as declared
 from fedminimax.config.catalog import SOURCES
 from fedminimax.config.data_kinds import kind_of
+from fedminimax.sites.site import consent
 from fedminimax.training import build
 from tests.support import assert_same_run
 
@@ -102,6 +103,15 @@ def test_a_sweep_is_refused_before_it_trains():
     with pytest.raises(InputError, match="--group-column needs a table"):
         sweep({"rounds": 0, "group_column": "patient", "dataset": "digits"}, out="sweep", jobs=1)
     assert not Path("sweep").exists()
+
+
+def test_a_site_refuses_what_its_data_cannot_honour(sources):
+    study, own = Config(dataset="npz-at-sites", fewest_rows=9), Config(dataset="rows.npz", fewest_rows=9)
+    consent.check_data(study, own)
+    with pytest.raises(consent.RefusalError, match="--group-column needs a table"):
+        consent.check_data(study.replace(group_column="patient"), own)
+    with pytest.raises(InputError, match="--drop-columns needs a table"):
+        consent.check_data(study, own.replace(drop_columns="name"))
 
 
 def test_a_stored_run_that_holds_such_settings_resumes_and_is_repeated(monkeypatch, capsys):

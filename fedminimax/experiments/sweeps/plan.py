@@ -104,8 +104,20 @@ class Plan:
             varied = compared | tuned | {"seed": seed}
             folder = self._folder_of(common, varied, config.algorithm)
             self.settings[folder] = _nested(DEFAULTS | common | varied)
-            judged = (config.rounds, grid.metric, grid.target, grid.direction)
-            self.trials.append(Trial(folder, number, grid.name, *parts, compared, tuned, seed, *judged))
+            trial = Trial(
+                folder,
+                number,
+                grid.name,
+                *parts,
+                compared,
+                tuned,
+                seed,
+                config.rounds,
+                grid.metric,
+                grid.target,
+                grid.direction,
+            )
+            self.trials.append(trial)
 
     def _uses(self, config: Config) -> Callable[[str], bool]:
         algorithm, task = self._load(ALGORITHMS, config.algorithm, Algorithm), self._load(TASKS, config.task, Task)

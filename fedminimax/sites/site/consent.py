@@ -92,11 +92,13 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
 
 def check_data(config: Config, own: Config) -> None:
     """Refuse the site's flags, or a new study's settings, if the site's data cannot honour them."""
-    check_honoured(own.settled(image_column=config.image_column, time_column=config.time_column))
     try:
         check_honoured(config)
     except InputError as error:
         raise RefusalError(f"the study's settings do not work here: {error}") from None
+    # These flags of the site say what it allows a study, and ask nothing of its data.
+    conditions = dict.fromkeys(("label", "fewest_rows", "scaling"))
+    check_honoured(own.replace(**conditions, image_column=config.image_column, time_column=config.time_column))
 
 
 def check_statistics(config: Config, own: Config, kind: str) -> None:
