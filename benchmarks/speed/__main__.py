@@ -11,13 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.options import parse
-from benchmarks.speed import page, scaling
+from benchmarks.speed import page, pfl_environment, scaling
 from benchmarks.speed.cases import GPU_CASES, GROUPS, Case, write_synthetic_data
 from benchmarks.speed.racing import Line, race
 from benchmarks.speed.teams import Side, Team
 
 ON_PROCESSOR = [*GROUPS, "unequal", "frozen", "growth", "copies", "commands"]
-PACKAGES = {"pfl": "pfl", "opacus": "opacus", "frozen": "timm"}
+PACKAGES = {"opacus": "opacus", "frozen": "timm"}
 
 
 def races(cases: list[Case], folder: Path, repeats: int, device: str) -> Iterator[Line]:
@@ -68,7 +68,7 @@ def main() -> None:
             print(page.row(line), flush=True)
             lines.append(line)
     if not (options.groups or options.only or options.quick):
-        versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "pfl", "opacus"))
+        versions = f"torch {version('torch')}, pfl {pfl_environment.version()}, opacus {version('opacus')}"
         page.write_page(lines, f"{len(os.sched_getaffinity(0))} cores, {versions}, {options.repeats} timings each.")
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.speed import pfl_environment
 from fedminimax.errors import flag
 
 
@@ -29,7 +30,11 @@ class Team:
     def __init__(self, side: Side, folder: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
-        search_path = os.pathsep.join([str(Path(__file__).absolute().parents[2]), *sys.path[1:]])
+        checkout = str(Path(__file__).absolute().parents[2])
+        if side.kind == "pfl":
+            python, search_path = str(pfl_environment.python()), checkout
+        else:
+            python, search_path = sys.executable, os.pathsep.join([checkout, *sys.path[1:]])
         shared = os.environ | {"OMP_NUM_THREADS": str(side.threads), "PYTHONPATH": search_path}
         if side.ranks > 1:
             shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(side.ranks))
@@ -37,7 +42,7 @@ class Team:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "benchmark"}
         self._ranks = [
             subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.speed.contender"],
+                [python, "-m", "benchmarks.speed.contender"],
                 env=shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

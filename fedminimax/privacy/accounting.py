@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from fedminimax.errors import InputError
+from fedminimax.utils.requirements import check_versions
 
 # How many draws there were of each kind. A kind is the number of releases made from the draw, or ALL_ROWS.
 Releases = Mapping[int, int]
@@ -135,17 +136,18 @@ def _from_divergence(order: float, divergence: float, delta: float) -> float:
 
 @functools.lru_cache(maxsize=256 * len(ORDERS))
 def _divergence(order: float, drawn: int, population: int, poisson: bool, multiplier: float) -> float:
+    # Mironov (2017). The library is not asked, since its releases differ on the sensitivity of a replaced unit.
+    unsampled = order / (2 * multiplier**2)
+    if drawn >= population:
+        return unsampled
     library = _library()
     gaussian, relations = library.GaussianDpEvent(multiplier), library.NeighboringRelation
-    events = [gaussian]
-    if drawn < population and poisson:
-        events.append(library.PoissonSampledDpEvent(drawn / population, gaussian))
-    elif drawn < population:
-        events.append(library.SampledWithoutReplacementDpEvent(population, drawn, gaussian))
-    relation = relations.ADD_OR_REMOVE_ONE if poisson else relations.REPLACE_ONE
+    if poisson:
+        relation, event = relations.ADD_OR_REMOVE_ONE, library.PoissonSampledDpEvent(drawn / population, gaussian)
+    else:
+        relation, event = relations.REPLACE_ONE, library.SampledWithoutReplacementDpEvent(population, drawn, gaussian)
     # Sampling never harms, but the bound for a large sample of fixed size is looser than the one without sampling.
-    bounds = [library.rdp.RdpAccountant([order], relation).compose(event).rdp[0] for event in events]
-    return float(np.fmin.reduce(bounds))
+    return float(np.fmin(unsampled, library.rdp.RdpAccountant([order], relation).compose(event).rdp[0]))
 
 
 @functools.lru_cache(maxsize=64)
@@ -157,6 +159,7 @@ def _losses(multiplier: float, rate: float, grid: float) -> Any:
 
 @functools.cache
 def _library() -> Any:
+    check_versions("privacy")
     try:
         import dp_accounting
     except ImportError:
