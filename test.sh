@@ -3,6 +3,7 @@
 #   ./test.sh                  all but the tests that are marked slow
 #   ./test.sh --all            every test
 #   ./test.sh tests/privacy    every test in that file or folder
+#   ./test.sh --standin        the tests that need a GPU, on a stand-in for one
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")"
@@ -10,9 +11,13 @@ tier=(-m "not slow")
 workers=2
 arguments=()
 for argument; do
-    if [[ $argument == --all || $argument == tests/* ]]; then tier=(); fi
-    # The slow tests often wait for a timeout or a scheduler, and a third worker then has the core.
-    if [[ $argument == --all ]]; then workers=3; else arguments+=("$argument"); fi
+    case $argument in
+        # The slow tests often wait for a timeout or a scheduler, and a third worker then has the core.
+        --all) tier=() workers=3 ;;
+        --standin) arguments+=(-p tests.standin.plugin -m gpu) ;;
+        tests/*) tier=() arguments+=("$argument") ;;
+        *) arguments+=("$argument") ;;
+    esac
 done
 
 python=$(scripts/find-python dev)

@@ -6,9 +6,14 @@ main comparison of rank counts, every run begins on two ranks that are programs 
 
 import sys
 
+import sklearn.datasets  # noqa: F401 - It has the default dataset.
+import torch
 from torch.distributed import run
 
 import fedminimax.runs.logging.folder_recorder
 import fedminimax.training.entry  # noqa: F401
+
+if torch.cuda.device_count():
+    import torch._inductor.config  # Asking for deterministic kernels imports it.
 
 run.main(["--start-method=fork", "--run-path", *sys.argv[1:]])

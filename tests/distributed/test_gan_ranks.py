@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.distributed.test_ranks import into, train_all, train_here
-from tests.support import SHARED, TO_ROUNDING, gap, metrics, needs_gpus, needs_shared, weights
+from tests.support import ON_THE_STANDIN, SHARED, TO_ROUNDING, gap, metrics, needs_gpus, needs_shared, weights
 
 EIGHT = [
     *("CDMA_NC", "CDMA_ONE", "CDMA_ADA", "Local_SGDA_Plus", "Extra_Step_Local_SGD"),
@@ -40,6 +40,7 @@ def write_celeba_layout(pictures):
 @needs_shared
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpus(1))])
 def test_the_eight_algorithms_agree_on_one_and_two_ranks(device):
+    pytest.importorskip("torch_fidelity")
     with tarfile.open(SHARED / "cifar10-sample.tar.gz") as archive:
         # Training the feature classifier on all of them would take longer than the runs.
         archive.extractall("cifar", [member for member in archive if member.isfile()][::8], filter="data")
@@ -48,11 +49,12 @@ def test_the_eight_algorithms_agree_on_one_and_two_ranks(device):
     common = {"task": "gan", "model": "dcgan", "width": 4, "rounds": 3, "local_steps": 2, "batch_size": 6}
     common |= {"clients_per_round": 4, "drop_ratio": 0.5, "primal_lr": 1e-3, "dual_lr": 1e-3, "score_samples": 20}
     datasets = {"cifar": {"dataset": str(cifar), "clients": 40}, "celeba": {"dataset": "celeba"}}
+    algorithms = ["CDMA_ONE"] if ON_THE_STANDIN else EIGHT  # It would take too long over all.
     runs = {
         f"{name} {algorithm}": {**common, **data, "algorithm": algorithm, "device": device}
-        for algorithm, (name, data) in zip(EIGHT, itertools.cycle(datasets.items()))
+        for algorithm, (name, data) in zip(algorithms, itertools.cycle(datasets.items()))
     }
-    train_all(2, into(2, runs), forked=device == "cpu")  # First, so that they race to fill the caches.
+    train_all(2, into(2, runs), forked=device == "cpu" or ON_THE_STANDIN)
     train_here(into(1, runs))
 
     for name in runs:

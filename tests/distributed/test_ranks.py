@@ -12,6 +12,7 @@ from tests.scans import write_scans
 from tests.support import (
     DISTINCT_ALGORITHMS,
     NETWORKS,
+    ON_THE_STANDIN,
     TO_ROUNDING,
     assert_same_run,
     execute,
@@ -39,6 +40,8 @@ FEW = ("CDMA_ADA", "500 clients", "large", "2 clients", "2 test rows", "buffers"
 ON_A_GAN = ("CDMA_ONE", "CODASCA", "FedGAN")
 # Between them, these have every kind of state that ranks share out or keep apart.
 STATEFUL = ("500 clients", "buffers", "robust", "gan CODASCA", "rand-k", "low rank", "personal", "lazy", *THREATS)
+# The stand-in for a GPU would take minutes over all the runs. These are for each number of ranks.
+FOR_THE_STANDIN = {1: ("private clients", "zeno++"), 2: ("buffers", "strata"), 3: ("low rank",)}
 
 
 def all_runs(device):
@@ -171,8 +174,14 @@ def test_two_threads_repeat_themselves(monkeypatch):
 @pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=needs_gpus(1)) for ranks in (1, 2, 3)])
 def test_gpus_agree_with_the_processor_and_resume_to_the_bit(ranks):
     runs = {name: settings | {"cuda_graphs": True} for name, settings in all_runs("cuda").items() if name != "scans"}
-    train_all(1, into("cpu", runs, device="cpu"))
-    train_all(ranks, into("first", runs), into("second", runs, stop_after=3), into("second", runs))
+    if ON_THE_STANDIN:
+        runs = only(FOR_THE_STANDIN[ranks], runs)
+    else:
+        pytest.importorskip("dp_accounting")
+        pytest.importorskip("torch_fidelity")
+    train_here(into("cpu", runs, device="cpu"))
+    batches = into("first", runs), into("second", runs, stop_after=3), into("second", runs)
+    train_all(ranks, *batches, forked=ON_THE_STANDIN)
     assert_identical(runs, "first", "second")
-    del runs["buffers"]  # A GPU draws other dropout masks.
+    runs.pop("buffers", None)  # A GPU draws other dropout masks.
     assert_same_to_rounding(runs, "first", "cpu")

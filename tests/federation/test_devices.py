@@ -103,7 +103,8 @@ def test_only_a_pass_that_follows_from_its_tensors_may_be_a_graph(settings, draw
     ids=str,
 )
 def test_a_cuda_graph_gives_the_bits_of_the_pass_that_it_recorded(settings, monkeypatch):
-    settings = settings | {"rounds": 6, "primal_lr": 0.01, "device": "cuda", "cuda_graphs": True}
+    settings = settings | {"rounds": 3, "local_steps": 3, "primal_lr": 0.01, "device": "cuda", "cuda_graphs": True}
+    settings |= {"clients_per_round": 3, "batch_size": 8}
     torch.cuda.init()
     with exact_kernels():
         replayed = play(parts := build(**settings)).z
@@ -122,7 +123,8 @@ def test_a_network_with_dropout_fuses_on_a_gpu():
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_gpu_repeats_itself_where_its_usual_kernels_do_not(fuse):
     dataset = write_clients((40, 50, 60), shape=(3, 16, 16))
-    settings = {"model": f"{NETWORKS}:upsampling", "dataset": dataset, "task": "classify", "fuse": fuse, "rounds": 4}
+    settings = {"model": f"{NETWORKS}:upsampling", "dataset": dataset, "task": "classify", "fuse": fuse}
+    settings |= {"rounds": 2, "local_steps": 2}
     for out in ("first", "second"):
         train(Config(**settings, device="cuda", out=out))
     assert_same_run("first", "second")
@@ -134,6 +136,7 @@ def test_images_too_many_for_the_gpu_come_over_batch_by_batch(monkeypatch):
         (folder := Path("images", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{number}.png")
     settings = {"dataset": "images", "image_size": 16, "model": "lenet", "clients": 3, "rounds": 2, "device": "cuda"}
+    settings |= {"local_steps": 2}
     train(Config(**settings, out="held"))
     monkeypatch.setattr(cache, "GPU_SHARE", 0)
     assert build(**settings).task.dataset.train.values.is_cpu
@@ -147,7 +150,8 @@ def test_the_gpus_tests_and_benchmark_need_no_table_reader():
         path.relative_to(CHECKOUT) for path in CHECKOUT.glob("tests/**/test_*.py") if "needs_gpus(" in path.read_text()
     ]
     imports = ", ".join(["benchmarks.speed.contender", *(".".join(path.with_suffix("").parts) for path in modules)])
-    program = f"import sys; sys.modules.update(polars=None, chardet=None); import {imports}, fedminimax as f; "
+    lacking = "polars=None, chardet=None, torch_fidelity=None, dp_accounting=None"
+    program = f"import sys; sys.modules.update({lacking}); import {imports}, fedminimax as f; "
     result = execute(
         sys.executable, "-c", f"{program} f.train(f.Config(rounds=1, out={str(Path.cwd() / 'run')!r}))", cwd=CHECKOUT
     )

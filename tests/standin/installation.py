@@ -1,5 +1,6 @@
 """Putting the stand-in into this process. Run as a program, it checks whether this release of PyTorch allows that."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -50,6 +51,8 @@ def _claim_a_context():
     original = ctypes.string_at(hooks[0] - HEADER * width, ENTRIES * width)
     table = (ctypes.c_void_p * ENTRIES).from_buffer_copy(original)
     table[HEADER + HAS_PRIMARY_CONTEXT] = table[HEADER + IS_BUILT]
+    # C++ destroys the hooks through their table, after Python has freed this one.
+    atexit.register(hooks.__setitem__, 0, hooks[0])
     hooks[0] = ctypes.addressof(table) + HEADER * width
     return table
 
