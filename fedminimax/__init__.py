@@ -61,10 +61,17 @@ _LAZY = {
 }
 
 
+def _imported(package: str) -> Any:
+    from fedminimax.utils.requirements import check_versions
+
+    check_versions()
+    return importlib.import_module(f"fedminimax.{package}")
+
+
 def __getattr__(name: str) -> Any:
     if name in ("algorithms", "tasks"):
-        return importlib.import_module(f"fedminimax.{name}")
+        return _imported(name)
     for package, names in _LAZY.items():
         if name in names:
-            return getattr(importlib.import_module(f"fedminimax.{package}"), name)
+            return getattr(_imported(package), name)
     raise AttributeError(f"module 'fedminimax' has no attribute {name!r}")

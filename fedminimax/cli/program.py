@@ -121,4 +121,8 @@ def only_prints(words: list[str]) -> bool:
 
 def run_command(command: str, words: list[str]) -> None:
     """A command is imported only when it runs."""
+    if not {"-h", "--help", "--version"} & set(words):
+        from fedminimax.utils.requirements import check_versions  # Help does not wait for what this imports.
+
+        check_versions()
     pkgutil.resolve_name(f"{__package__}.{COMMANDS[command][0]}")(words)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.errors import InputError, suggestion
+from fedminimax.utils.requirements import check_versions
 
 
 @dataclass(frozen=True)
@@ -113,4 +114,5 @@ def _timms_name(name: str) -> str:
 def _timm(name: str) -> Any:
     if not importlib.util.find_spec("timm"):
         raise InputError(f'{name} needs timm. In the checkout, run: pip install ".[timm]"')
+    check_versions("timm")
     return importlib.import_module("timm")

@@ -9,6 +9,7 @@ from PIL import Image
 
 from fedminimax.config.data_kinds import DICOM_SUFFIXES
 from fedminimax.errors import InputError
+from fedminimax.utils.requirements import check_versions
 
 Floats = NDArray[np.float64]
 # The values that become black and white, or nothing.
@@ -43,6 +44,7 @@ def dicom_image(path: Path, levels: Levels = ()) -> Image.Image:
 
 
 def _opened(path: Path, **options: Any) -> Any:
+    check_versions("dicom")
     try:
         import pydicom
     except ImportError:

@@ -23,6 +23,7 @@ from fedminimax.data.tabular.delimited import read_delimited
 from fedminimax.data.tabular.header import SAMPLE_ROWS, Top, remarks, repeats_of, rules
 from fedminimax.data.tabular.table import INDEX, CellGrid, Table, written
 from fedminimax.errors import InputError, describe
+from fedminimax.utils.requirements import check_versions
 from fedminimax.utils.text import quoted, shown, some
 
 # A few names in a table cannot tell one code page from another, so a Western one is assumed, and that is said.
@@ -211,6 +212,7 @@ def _typed(column: pl.Series) -> pl.Series:
 def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> CellGrid:
     name = shown(path.name, 80)
     _check_archive(path, data)
+    check_versions("xlsx")
     try:
         import fastexcel
     except ImportError:

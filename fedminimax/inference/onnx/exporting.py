@@ -11,6 +11,7 @@ from fedminimax.models.copying import deep_copy
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.files import result_file
 from fedminimax.utils.outputs import check_replaceable, head
+from fedminimax.utils.requirements import check_versions
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 EXPECTED_GAP = 1e-4
@@ -30,6 +31,7 @@ class Exported:
 def export(model: SavedModel, out: Path) -> Exported:
     if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
         raise InputError(f'export needs {", ".join(missing)}. In the checkout, run: pip install ".[onnx]"')
+    check_versions("onnx")
     model.check_sound()
     check_encoding(model.encoding)
     check_target(out, ".onnx")
