@@ -2,16 +2,18 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.coordinator import secure_sum
+from fedminimax.sites.coordinator import masked_transport, secure_sum
 from fedminimax.sites.coordinator.client_proxy import ClientProxy
 from fedminimax.sites.coordinator.secure_sum import SecureSum
 from fedminimax.sites.coordinator.sum_store import SumStore
+from fedminimax.sites.masks import sparse
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.work import Work
 
@@ -41,6 +43,32 @@ def received():
     for entry in (json.loads(line) for line in lines if line.endswith("}")):
         entry |= {name: bytes.fromhex(value) for name, value in entry.items() if name not in ("site", "kind")}
         yield entry | {"sum": pb.Sum.FromString(entry["sum"]), "answer": pb.Answer.FromString(entry["answer"])}
+
+
+def recording_what_is_opened():
+    """The coordinator writes down all that each sum holds once its masks are off, and the names of the reports."""
+    opened, reply_in = SecureSum._opened, masked_transport.reply_in
+
+    def note(**entry):
+        with Path("opened").open("a") as file:
+            print(json.dumps(entry), file=file)
+
+    def recorded(self, question, packed, sum):
+        tensors, numbers, bounds, table = packed.opened(question.like, sum)
+        with suppress(sparse.TooSmallError):
+            entries = list(sparse.entries_in(table, sum.cells, sum.key_numbers).items())
+            note(question=sum.question, tensors=sorted(tensors), numbers=numbers, bounds=bounds, entries=entries)
+        return opened(self, question, packed, sum)
+
+    def named(total, names, like):
+        note(reports=names)
+        return reply_in(total, names, like)
+
+    SecureSum._opened, masked_transport.reply_in = recorded, named
+
+
+def opened():
+    return [json.loads(line) for line in Path("opened").read_text().splitlines()]
 
 
 def keeping_true_replies(site):
@@ -142,6 +170,43 @@ def weighing_east_alone():
         return sum
 
     SecureSum._attempt = uneven
+
+
+def repeating_round_2(with_another):
+    """Once it has the round's sum, the coordinator asks the same sites again, with another "weight" or "state"."""
+    total, attempt = SecureSum.total, SecureSum._attempt
+
+    def heavier_east(self, *arguments):
+        sum = attempt(self, *arguments)
+        sum.weights[:] = [2, 1, 1]
+        return sum
+
+    def twice(self, question):
+        def blank_at_east(site):
+            body = question.body(site)
+            body["ask"].state *= site != "east"
+            return body
+
+        found = total(self, question)
+        if question.title == "round 2 (train)":
+            self.store = None
+            SecureSum._attempt = heavier_east if with_another == "weight" else attempt
+            total(self, replace(question, body=blank_at_east) if with_another == "state" else question)
+            SecureSum._attempt = attempt
+            Path("isolated").touch()
+        return found
+
+    SecureSum.total = twice
+
+
+def leaving_west_out_of_the_rounds():
+    total = SecureSum.total
+
+    def fewer(self, question):
+        others = [name for name in question.sites if name != "west"]
+        return total(self, replace(question, members=others) if question.rows else question)
+
+    SecureSum.total = fewer
 
 
 def expecting_tiny_replies():

@@ -109,6 +109,15 @@ def test_a_seed_that_is_rebuilt_from_its_shares_gives_the_same_sum(programs):
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
 
 
+@pytest.mark.slow
+def test_sites_that_take_turns_work_out_the_weights_that_a_simulation_has(programs):
+    words = ["--algorithm", "FedAvg", "--clients-per-round", 3]
+    start(programs, *words, sites=FIVE[:4])
+    simulated = simulate(*FLAGS, *words)
+    programs.finish()
+    assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
+
+
 def test_a_sum_that_overflows_is_noticed_and_asked_for_again(programs):
     start(programs, changes=[spies.expecting_tiny_replies, spies.recording])
     simulated = simulate(*FLAGS)

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from string import Template
 
+import pytest
+
 from fedminimax.sites import certificates
 from tests.sites.support import NAMES, log, simulate
 from tests.support import TO_ROUNDING, gap, metrics, weights
@@ -40,10 +42,15 @@ def test_a_study_goes_on_from_its_invitations_and_folders(programs):
         assert metrics(folder)[0] == metrics(STORED / folder)[0]
 
 
-def test_a_masked_study_goes_on_from_its_tokens_keys_and_stored_sums(programs):
+@pytest.mark.parametrize("has_checkpoint", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_masked_study_goes_on_from_its_tokens_keys_and_stored_sums(has_checkpoint, programs):
     """Its sites' keys for masks are stored as they were made, for this sample alone."""
     stored = STORED.with_name("format-2")
     shutil.copytree(stored, ".", dirs_exist_ok=True)
+    if not has_checkpoint:  # As after a crash, the study then comes back to each of its stored sums.
+        shutil.rmtree("run/checkpoint")
+        for name in ("model", "best"):
+            Path(f"run/{name}.safetensors").unlink()
     authority, values = fill_in_keys(Path("federation"), NAMES)
     Path("federation/enrolled").mkdir()
     for site in NAMES:

@@ -98,8 +98,8 @@ def test_the_buckets_of_several_sites_give_the_pooled_auc(scale):
     positive = rng.random(3000) < 0.2
     logits = scale * (rng.normal(size=3000) + positive + np.repeat([-1, 0, 1], 1000))
     sites = ([figures.bucketed(each)] for each in map(BinaryScores, np.split(logits, 3), np.split(positive, 3)))
-    scores, sides = vars(figures.pooled_scores(sites, labels=1)[0]).values()
-    assert roc_auc_score(sides, scores) == pytest.approx(roc_auc_score(positive, logits), abs=2e-4)
+    (pooled,) = figures.pooled_scores(sites, labels=1)
+    assert roc_auc_score(pooled.positive, pooled.logits) == pytest.approx(roc_auc_score(positive, logits), abs=2e-4)
 
 
 @pytest.mark.skipif(not shutil.which("protoc"), reason="needs protobuf-compiler")

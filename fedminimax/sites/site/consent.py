@@ -143,6 +143,8 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
         caveat = "ε covers the updates alone: not what leaves once, the evaluations, or the model in alone/"
     else:
         rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
+        if not config.secure_aggregation:
+            rounds += " and length of the gradient"
         if config.primal_lr == AUTO:
             rounds += ", with the loss at the start and a measure of how far the steps overshot"
         caveat = "without --dp example, a coordinator can infer much about rows from their updates"
@@ -201,12 +203,17 @@ def _masks(config: Config, is_table: bool, shares_figures: bool) -> str:
     if not config.secure_aggregation:
         why = ", which its robust rule compares" if is_robust(config) else ""
         return f"none: the coordinator sees this site's statistics, its scores and each of its single replies{why}"
-    layout = "the columns' names and kinds" if is_table else "the shape of a sample"
-    own = ", and by --share-figures this site's own scores" if shares_figures else ""
+    seen = ["the columns' names and kinds" if is_table else "the shape of a sample", "the size of each split"]
+    if shares_figures:
+        seen.append("by --share-figures this site's own scores")
+    if config.task_kind == "fair" and config.fair_groups == "clients":
+        seen.append("by --fair-groups clients this site's own loss and accuracy")
     noise = "; the noise is shared, so ε holds only if the other sites add theirs" if config.dp == "client" else ""
     return (
-        f"the coordinator sees {layout} and the size of each split{own}. It learns all else only as a sum over "
-        f"{FEWEST_SITES} or more sites{noise}"
+        f"the coordinator sees {', '.join(seen[:-1])} and {seen[-1]}. It learns all else only as a sum over "
+        f"{FEWEST_SITES} or more sites{noise}. A sum does not hide what this site alone has, such as a category, a "
+        "label or a range of values. If sites drop out or take turns, differences of sums show more, unless every "
+        "site gives --fewest-sites with the number of all"
     )
 
 
