@@ -7,6 +7,7 @@ from pathlib import Path
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
 from fedminimax.config.model_files import model_of
+from fedminimax.config.settings import EVERY_CLIENT
 from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
@@ -39,6 +40,8 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
     config, agreement = _carried_on(config)
     if not agreement and "secure_aggregation" not in config.given:
         config = config.replace(secure_aggregation=len(federation.sites) >= FEWEST_SITES and not is_robust(config))
+    if not agreement and "clients_per_round" not in config.given:  # Sums over unlike sites show their differences.
+        config = config.replace(clients_per_round=EVERY_CLIENT)
     compatibility.check(config, compatibility.REAL_SITES)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
     check_out(FolderSpec.of(config))
