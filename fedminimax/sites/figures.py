@@ -59,7 +59,7 @@ def pooled_groups(sites: Iterable[Mapping[str, pb.Hits]]) -> GroupAccuracy:
 
 def pooled_metrics(task: Task, sites: Sequence[pb.Figures], names: Collection[str]) -> dict[str, float]:
     """Return those of the named metrics that follow from the sites' buckets and groups' counts."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for part, prefix in (("test", ""), ("validation", "val_")):
         found: dict[str, float] = {}
         is_ranked = any(prefix + name in names for name in ("auc", "recall_at_fpr", "average_precision"))

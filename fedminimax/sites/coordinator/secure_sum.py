@@ -153,7 +153,7 @@ class SecureSum:
         if question.rows:
             own_rows = {member.name: member.rows for member in roster if member.name in members}
             sum.sizes.extend({**question.rows, **own_rows}.values())
-            sum.states.extend(instruction(**question.body(name)).message.ask.state for name in members)
+            sum.states.extend(instruction({}, **question.body(name)).message.ask.state for name in members)
         sum.MergeFrom(asked)
         return sum
 
