@@ -78,8 +78,10 @@ def test_the_noisy_encoding_of_a_large_table_is_near_the_exact_one():
     pl.DataFrame(columns, nan_to_null=True).write_csv("rows.csv")
     exact, noisy = (read_data(Config(dataset="rows.csv", **more)).encoding["columns"] for more in ({}, PRIVATE))
     for ours, theirs in zip(noisy, exact, strict=True):
-        for name in ("name", "kind", "flag_missing", "values", "level", "cycles", "spikes"):
+        for name in ("name", "kind", "values", "level", "cycles", "spikes"):
             assert ours.get(name) == theirs.get(name), (ours["name"], name)
+        # Two deviations of noise earn a flag, so one whole column in 44 gets one too. No gaps may go without.
+        assert ours["flag_missing"] >= theirs["flag_missing"], ours["name"]
         if ours.get("level") and ours["name"] != "cost":
             assert ours["mean"] == pytest.approx(theirs["mean"], abs=0.2 * theirs["scale"])
             assert ours["scale"] == pytest.approx(theirs["scale"], rel=0.3)
@@ -142,5 +144,5 @@ def test_without_noise_the_released_figures_are_the_exact_ones(positive):
     released = release_of(task, exact_counts(task)._replace(deviation=1e-9), len(test)).metrics
     assert released["accuracy"] == pytest.approx(task.evaluate_all().metrics["accuracy"])
     if positive:
-        ((logits, marks),) = (vars(each).values() for each in task.scores(test))
-        assert released["auc"] == pytest.approx(roc_auc_score(marks, logits), abs=0.005)
+        (scores,) = task.scores(test)
+        assert released["auc"] == pytest.approx(roc_auc_score(scores.positive, scores.logits), abs=0.005)
