@@ -1,5 +1,6 @@
 """Rows that are given from Python, or that a user's function returns."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,10 @@ class CodeSource(ArraySource):
 
     @classmethod
     def new_rows(cls, new: NewRows) -> Inputs:
-        splits, _ = splits_of(new.objects, new.dtype == "int64")
+        given = new.objects
+        if new.parts and isinstance(given, Mapping) and set(given) == {part.name for part in new.parts}:
+            given = {"x": dict(given)}  # Left bare, a single name would be taken for that of a row's only input.
+        splits, _ = splits_of(given, new.dtype == "int64")
         if len(splits) > 1:
             raise InputError("the rows come in several splits. Give the one to predict on.")
         (arrays,) = splits.values()
