@@ -22,7 +22,7 @@ from fedminimax.models.adapters import uncompiled_name
 from fedminimax.models.copying import reachable
 from fedminimax.tasks import Batch, Losses
 from fedminimax.utils.inputs import in_precision
-from fedminimax.utils.randomness import borrowed_generators
+from fedminimax.utils.randomness import borrowed_generators, seed_all
 from fedminimax.utils.text import some
 
 # Operations that autograd records, though their derivative is zero wherever it exists.
@@ -80,6 +80,7 @@ class _Trials:
         rows = torch.arange(first, first + 2, device=task.device)[None] % len(samples)
         place = (task.config.rounds * trial // FURTHER_TRIALS, "trial", trial)
         batch = Batch.of(samples, in_precision(samples.inputs(rows), self.game.dtype), rows, [0], 0, place)
+        seed_all(trial, task.device)  # Layers that are skipped at random must be the same ones in each pass of a trial.
         primal, dual, _ = Losses(*task.losses(ResidentPoint(self.game, {}, z, self.buffers, batch), batch))
         return [primal] if dual is None else [primal, dual]
 
@@ -144,7 +145,7 @@ def _judged(trials: _Trials) -> Untrained:
     names = some(_layers(game, unreached), MOST_NAMED)
     if len(unreached) == len(game.slots):
         return Untrained(f"no loss depends on {names}, so nothing would train. Compute the losses from it.", "")
-    return Untrained("", f"no loss on a trial batch depends on {names}, which will train only if other rows use it.")
+    return Untrained("", f"no loss on a trial batch depends on {names}, which trains only where another batch uses it.")
 
 
 def _looked_into(trials: _Trials, unreached: set[int]) -> tuple[set[int], set[int]]:

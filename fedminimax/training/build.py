@@ -89,7 +89,9 @@ class Components:
         asked = config.given - unhonoured(config).keys()  # Those are refused, unless they are at their defaults.
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in asked]
         warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings, *task.caveats(partition)]
-        warnings += [*compatibility.caveats(config), *filter(None, self.untrained)]
+        warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused])]
+        if self.untrained.fault:
+            warnings.append(f"{self.untrained.fault} That takes a new run, since this one has begun.")
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
             warnings.append(
                 "with --scaling exact, the model file's means and categories can give a single row away. For a model "

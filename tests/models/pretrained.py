@@ -30,7 +30,7 @@ def with_lora(input_shape=None, outputs=2, folder="encoder", dtype=torch.float32
     model = transformers.BertForSequenceClassification.from_pretrained(folder, dtype=dtype)
     if reentrant is not None:
         with warnings.catch_warnings(action="ignore"):  # Newer releases prefer another name.
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+            model.train().gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["query", "value"], task_type="SEQ_CLS"))
 
 

@@ -282,3 +282,19 @@ def test_under_privacy_the_check_sees_no_row():
         build(model=net, **DESCENT | PRIVATE)
     assert seen
     assert not [row for row in seen if row in X.tolist()]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"task": task} for task in ("auc", "classify", "robust", "fair", "gan", "saddle")),
+        {"task": "constrained", "constraint": "false_positive_rate", "positive": "3"},
+        {"task": "regress", "dataset": (X, X[:, 0])},
+        {"loss": "partial_auc"},
+        {"algorithm": "DRFA"},
+        {"task": "classify", "quantize": "int8"},
+    ],
+    ids=lambda settings: " ".join(map(str, settings.values()))[:30],
+)
+def test_a_gradient_reaches_every_weight_of_the_built_in_tasks(settings):
+    assert build(**settings).untrained == ("", "")

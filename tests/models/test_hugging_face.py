@@ -45,7 +45,7 @@ def loss_of(network):
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [({}, 1e-4), ({"reentrant": True}, 1e-4), ({"reentrant": False}, 1e-4), ({"dtype": torch.bfloat16}, 0.25)],
+    [({}, 1e-4), ({"reentrant": True}, 1e-4), ({"reentrant": False}, 1e-4), ({"dtype": torch.bfloat16}, 0.1)],
     ids=["plain", "re-entrant checkpoints", "other checkpoints", "bf16 base"],
 )
 def test_lora_takes_the_steps_of_a_plain_loop_and_the_loaded_model_scores_as_reported(options, tolerance):
@@ -174,7 +174,7 @@ def test_a_function_rebuilds_its_base_to_resume_and_another_base_is_refused():
     for rounds in (1, 2):
         train(Config(**settings | {"rounds": rounds}, out="resumed"))
     assert_same_run("resumed", "whole")
-    assert len(load("resumed").predict(TEXTS)) == len(TOKENS)
+    assert len(load("resumed").predict({"input_ids": TOKENS})) == len(TOKENS)
     save_encoder(seed=1)
     with pytest.raises(InputError, match="frozen base has other weights"):
         train(Config(**settings | {"rounds": 3}, out="resumed"))
