@@ -114,7 +114,8 @@ def load(
         run: A run folder, or one of the model files in it.
         device: Where the network runs: "cpu", "cuda" or "auto".
         client: The client whose own model to open, after `--personal` or `--fine-tune-steps`.
-        model: For a run that was given a module, or a function that cannot be imported: one like it. It is copied.
+        model: For a run that was given a module, or a function that cannot be imported: one like it, on the same
+            pretrained base if it had a frozen one. It is copied.
         task: Likewise, the class of a task that built its own model.
 
     >>> _ = train(Config(rounds=2, out="runs/short"))

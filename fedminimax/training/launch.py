@@ -60,7 +60,8 @@ class Result:
             the `model` file that the run stands for, versions, timings, warnings and any error. Its format, 1, covers
             the rest of the folder.
         model.safetensors: The last network under its own `state_dict` keys, a GAN's under `generator.` and
-            `discriminator.`. Its metadata has the input shape, the classes, and any encoding and calibration.
+            `discriminator.`. Its metadata has the input shape, the classes, and any encoding and calibration. A frozen
+            pretrained base is left out, and `load` puts it back.
         best.safetensors: The network that validation chose.
         report.json: For two classes, the AUC with its interval, average precision, sensitivity, specificity, precision,
             F1 and Brier score. It has `labels` for several labels, and `groups` for `fair`.

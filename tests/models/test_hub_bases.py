@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
 from tests.models.pretrained import put_on_hub
-from tests.support import assert_same_run, build
+from tests.support import assert_same_run, build, play
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*falls short")
 
@@ -90,3 +90,15 @@ def test_a_network_that_trains_or_starts_from_a_file_is_saved_whole(settings, mo
     shutil.rmtree("hub")
     Path("copy.safetensors").unlink()
     torch.testing.assert_close(load("run").network.state_dict(), result.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_pretrained_networks_statistics_neither_change_nor_travel_and_its_scales_train(monkeypatch):
+    theirs, _ = publish(monkeypatch)
+    parts = build(**QUICK, init=NAME)
+    play(parts)
+    assert parts.server.buffers == {}
+    assert torch.equal(parts.task.model.bn1.running_var, theirs.bn1.running_var)
+    assert not torch.equal(parts.task.model.bn1.weight, theirs.bn1.weight)
+    from_scratch = build(**QUICK, model=NAME)
+    assert from_scratch.server.buffers
+    assert not torch.equal(from_scratch.task.model.conv1[0].weight, theirs.conv1[0].weight)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,11 +9,25 @@ from safetensors.torch import load_file, save_file
 from fedminimax import load
 from tests.sites.support import UNMASKED, invite, log
 
-SITES = ("east", "west")
+SITES = {"east": "net.py:arrays", "west": "net.py:Lazy"}
 QUICK = ["--rounds", 1, "--local-steps", 1, "--primal-lr", 0.1, *UNMASKED]
 BASED = """
 from safetensors.torch import load_file
+import torch
 from torch import nn
+
+def arrays():
+    x = torch.randn(100, 4)
+    return x, x[:, 0] > 0
+
+class Lazy(torch.utils.data.Dataset):
+    x, y = torch.linspace(-1, 1, 400).view(100, 4), torch.arange(100) > 40
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.x[row] + 0.1 * torch.randn(4), self.y[row]
 
 def build(input_shape, outputs):
     base = nn.Linear(4, 50).requires_grad_(False)
@@ -35,10 +48,8 @@ def start(programs, model):
     Path("net.py").write_text(BASED)
     invite(*SITES)
     programs.serve("--model", model, *QUICK)
-    for seed, site in enumerate(SITES):
-        x = np.random.default_rng(seed).normal(size=(100, 4))
-        np.savez(f"{site}.npz", x=x, y=x[:, 0] > 0)
-        programs.join(site, "--model", model, *UNMASKED, file=f"{site}.npz")
+    for site, rows in SITES.items():
+        programs.join(site, "--model", model, *UNMASKED, file=rows)
 
 
 def test_every_end_saves_only_what_was_trained_and_loads_the_same_model(programs):
