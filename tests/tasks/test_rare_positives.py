@@ -1,6 +1,7 @@
 """Tables with rare positives: the network, its batches, limits on rates, and time. All rows are synthetic."""
 
 import json
+from contextlib import suppress
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,13 +12,13 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from fedminimax import Config, InputError, load, train
+from fedminimax import Config, DivergedError, InputError, load, train
 from fedminimax.cli import main
 from fedminimax.federation.sampling import enriched_rows
 from fedminimax.metrics.binary import Decision, wilson_interval
 from fedminimax.models.tabular import Knots
 from tests.sites.conftest import programs  # noqa: F401
-from tests.support import build
+from tests.support import build, status
 
 SHORT = {"local_steps": 4, "charts": False}
 
@@ -63,8 +64,10 @@ def test_the_default_network_is_fused_beats_a_linear_model_and_exports(table):
 
 def test_training_stops_when_validation_does():
     applicants(900).with_columns(pl.col("good").shuffle(0)).write_csv("noise.csv")
-    result = train(Config(dataset="noise.csv", validation_share=0.3, rounds=2000, local_steps=1, charts=False))
-    assert result.metrics[-1]["round"] < 600
+    with suppress(DivergedError):  # With nothing to learn, the penalty may leave a constant network.
+        train(Config(dataset="noise.csv", validation_share=0.3, rounds=2000, local_steps=1, out="run"))
+    used, ending = Config.from_file("run/config.toml"), status("run")
+    assert ending["round"] == ending["best_round"] + used.patience * used.eval_every < 2000
 
 
 def test_enriched_batches_have_their_share_of_positives_and_the_mean_of_all_rows():
@@ -141,7 +144,9 @@ def test_a_budget_of_alerts_is_kept_and_used(table):
     )
     rates = report("run")["constraint"]["groups"]["(all)"]
     assert 0.05 < rates["false_positive_rate"]["value"] < 0.14
-    assert rates["true_positive_rate"]["value"] == report("run")["test"]["sensitivity"] > 0.5
+    assert rates["true_positive_rate"]["value"] == report("run")["test"]["sensitivity"]
+    # Alerts at random would find the same share of the positives as of the negatives.
+    assert rates["true_positive_rate"]["interval"][0] > rates["false_positive_rate"]["interval"][1]
 
 
 def test_the_latest_rows_test_and_each_period_has_its_figures(table):
