@@ -4,8 +4,8 @@
 
 cⱼ is one group's rate less that of all, among the positives, the negatives or all rows. With the pooled counts of each
 group's labels it is a sum over rows, so a client may hold one group. The network descends it with the sigmoid for its
-call, while λ ascends the calls themselves. One signed λⱼ stands for both sides of a limit, so nothing is projected:
-clients that hold one group would each clip it differently.
+call, while λ ascends calls that are all but sharp. One signed λⱼ stands for both sides of a limit, so nothing is
+projected: clients that hold one group would each clip it differently.
 
 Under a budget of alerts, c is the false-positive rate less its limit, and the loss is that of the positives alone.
 
@@ -62,6 +62,8 @@ from fedminimax.utils.text import counted, some
 PACE = 0.15
 # A budget's violation is taken relative to its limit, or to this where that is less, lest one round overflow e^λ.
 SMALLEST_SCALE = 0.01
+# λ ascends calls that are blurred over this range of scores. A masked sum of exact counts could be solved for a site's.
+WIDTH_OF_A_CALL = 0.05
 
 
 class Constrained(Grouped):
@@ -124,7 +126,7 @@ class Constrained(Grouped):
         scores, cells, slack = logit(outputs), self.groups.of_batch(batch), self.limits.slack
         alike = self.as_in_the_pool(torch.ones_like(scores), batch)
         parts = alike.unsqueeze(-1) * self.coefficients[cells].to(scores.dtype)
-        violations = (multipliers * parts).sum(-1) * (scores > 0)
+        violations = (multipliers * parts).sum(-1) * (scores / WIDTH_OF_A_CALL).sigmoid()
         if self.limits.is_budget:  # Here λ is the logarithm of the multiplier, which spans orders of magnitude.
             of_negatives = (multipliers.exp() * parts).sum(-1) * softplus(scores)
             primal = alike * self.for_recall[cells] * softplus(-scores) + of_negatives
@@ -237,8 +239,9 @@ class Constrained(Grouped):
 
     @cached_property
     def _training_rows(self) -> TrainingRows:
-        train, rates = self.dataset.train, self.limits.counted
-        return TrainingRows(self.model, self._last_layer, train, self._cells_in(train), rates, self.communicator)
+        train, rates, fewest = self.dataset.train, self.limits.counted, self.config.fewest_rows
+        cells = self._cells_in(train)
+        return TrainingRows(self.model, self._last_layer, train, cells, rates, fewest, self.communicator)
 
     def _at_the_cut(self, decision: Decision) -> Decision:
         return decision._replace(threshold=float(decision.probability(np.array([self.cut]))[0]))

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from scipy.optimize import minimize
 from scipy.stats import norm
 from torch import nn
@@ -17,6 +18,7 @@ from torch.nn.utils import parameters_to_vector
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
+from fedminimax.tasks import Batch
 from tests.sites.conftest import programs  # noqa: F401
 from tests.sites.support import NAMES, UNMASKED, invite, log, simulate
 from tests.support import DISTINCT_ALGORITHMS, TO_ROUNDING, assert_same_run, build, gap, play
@@ -168,6 +170,28 @@ def test_no_weight_follows_from_sums_that_privacy_or_a_defence_does_not_cover(se
     parts.task.correct(parts.task.training_sums)
     assert parts.task.cut != 0
     assert parts.server.game.read()[0].equal(trained)
+
+
+def test_no_sum_of_features_shows_one_row_however_narrow_the_question():
+    people().write_csv("table.csv")
+    task = build(**SETTINGS | {"model": "linear"}).task
+    rows = task.dataset.train.values.double()
+    score = task.outputs(task.model, task.dataset.train).diff().abs().min()
+    sums = task.training_sums({"cuts": torch.zeros(1).double(), "width": score / 10})["features"]
+    means = (sums[:, :-1] / sums[:, -1:])[sums[:, -1] > 0]
+    assert len(means)
+    assert torch.cdist(means, rows).min() > 0.01
+
+
+def test_a_multipliers_gradient_is_no_count_of_rows():
+    """A masked sum of such counts, weighed by the sites' known sizes, could be solved for each site's."""
+    people().write_csv("table.csv")
+    parts = build(**SETTINGS | {"constraint": "false_positive_rate", "slack": 0.1, "clients": 1})
+    train, rows = parts.task.dataset.train, torch.arange(200)[None]
+    batch = Batch.of(train, train.inputs(rows), rows, [0], 0, (0, "train", 0))
+    gradient = parts.engine.measure(parts.engine.game.read()[0][None], batch, {}).field[0, -1].item()
+    false_alerts = (1 - gradient) * 0.1 * 200 * (train.labels == 0).double().mean().item()
+    assert abs(false_alerts - round(false_alerts)) > 1e-3
 
 
 def test_a_model_that_keeps_its_limits_only_by_calling_no_row_falls_short(capsys):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear, logsigmoid, pad
 
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
@@ -18,8 +18,8 @@ from fedminimax.utils.randomness import stream
 
 # The moments grow with the square of the features, so a wider layer is moved within a random subspace.
 MOST_FEATURES = 256
-# A row this many widths from the threshold has no weight to speak of.
-REACH = 12
+# Rows with less than this share of the largest weight are passed over, which is most of them.
+NEGLIGIBLE = 1e-5
 ROWS_AT_A_TIME = 1 << 14
 
 
@@ -57,11 +57,14 @@ class TrainingRows:
         samples: Samples,
         cells: tuple[Sequence[Cell], Indices],
         rates: Sequence[Rate],
+        fewest_rows: int,
         communicator: Communicator,
     ) -> None:
-        """`cells` are those that occur, and each row's place among them."""
+        """`cells` are those that occur, and each row's place among them. No sum of features rests on fewer rows."""
         self._network, self._last, self._samples, self._communicator = network, last, samples, communicator
         self._members, self._places = torch.from_numpy(membership(rates, cells[0])), torch.from_numpy(cells[1])
+        self._rows_of_cells = self._places.argsort(stable=True).split(self._places.bincount().tolist())
+        self._fewest_rows = fewest_rows
         # The last layer's inputs, or the outputs if there is none, and the digest of the weights that gave them.
         self._passed, self._passed_by = torch.empty(0), ""
 
@@ -70,7 +73,7 @@ class TrainingRows:
         """Answer a question of the correction's.
 
         With `cuts`, in ascending order, the answer has each rate's `rows`, and its `calls` above each cut. With a
-        `width` too, each row weighs as the sigmoid's derivative at its score over that width. The answer then also has
+        `width` too, a row weighs the more, the nearer its score is to zero on that scale. The answer then also has
         each rate's weighted sum of the `features`, and the weighted sum of their `products` over all rows.
         """
         scores = self._scores()
@@ -86,14 +89,16 @@ class TrainingRows:
         return {"rows": at_least[:, 0].int(), "calls": at_least[:, 1:].int()}
 
     def _moments(self, last: LastLayer, scores: Tensor, width: float) -> dict[str, Tensor]:
-        near = (scores.abs() < REACH * width).nonzero().flatten()
         by_cell = torch.zeros(self._members.shape[1], last.size, dtype=torch.float64)
         products = torch.zeros(last.size, last.size, dtype=torch.float64)
-        for rows in near.split(ROWS_AT_A_TIME):
-            features, scaled = last.features(self._passed[rows]), scores[rows, None] / width
-            weighted = features * scaled.sigmoid() * scaled.neg().sigmoid()
-            by_cell.index_add_(0, self._places[rows], weighted)
-            products += weighted.T @ features
+        for cell, rows in enumerate(self._rows_of_cells):
+            if len(rows) < self._fewest_rows:
+                continue
+            weights = _near_zero(scores[rows] / width, self._fewest_rows)
+            for piece in (weights > NEGLIGIBLE * weights.max()).nonzero().flatten().split(ROWS_AT_A_TIME):
+                features = last.features(self._passed[rows[piece]])
+                by_cell[cell] += weights[piece] @ features
+                products += (features.T * weights[piece]) @ features
         return {"features": self._members.double() @ by_cell, "products": products}
 
     def _scores(self) -> Tensor:
@@ -117,6 +122,14 @@ class TrainingRows:
 
         with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             return self._communicator.map_rows(inputs_of_layer, len(self._samples), rows_per_pass(self._samples))
+
+
+def _near_zero(scores: Tensor, fewest_rows: int) -> Tensor:
+    """Return the sigmoid's derivative, with its peak spread over the nearest rows so that a sum shows none of them."""
+    distances = scores.abs()
+    distances = distances.clamp(min=distances.kthvalue(fewest_rows).values)
+    spread = (logsigmoid(distances) + logsigmoid(-distances)).softmax(0)
+    return spread * (scores.sigmoid() * scores.neg().sigmoid()).sum()
 
 
 def blank_sums(question: Mapping[str, Tensor], rates: int, last: LastLayer | None) -> dict[str, Tensor]:
