@@ -146,7 +146,7 @@ _GANS = (
 MODELS = Catalog("model", "models", *_CLASSIFIERS)
 GANS = Catalog("model", "models", *_GANS)
 ALL_MODELS = Catalog("model", "models", *_CLASSIFIERS, *_GANS)
-FEATURE_NETWORKS = ("auto", "classifier", "inception", "dinov2")
+FEATURE_NETWORKS = ("auto", "classifier", "random", "inception", "dinov2")
 DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
 PARTITIONS = Catalog(
     "partition",

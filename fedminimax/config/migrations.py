@@ -123,5 +123,7 @@ SITE_STATE = Format(1)
 MASKS = Format(1)
 # The states and replies that a site keeps, and the sums that a coordinator does.
 SITE_TENSORS = Format(1)
+# The sum of the sites' summaries, until a study begins with it.
+KEPT_SUMMARY = Format(1)
 SWEEP_FILE = Format(1)
 SWEEP_MANIFEST = Format(1)

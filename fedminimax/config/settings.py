@@ -151,7 +151,9 @@ class Config:
     r2: float = gan(0, number(), "the same on generated images", "task")
     spectral_norm: bool = gan(False, boolean, "divide the discriminator's weights by their spectral norms", "task")
     diff_augment: bool = gan(False, boolean, "the discriminator sees all images recoloured, shifted and cut", "task")
-    feature_network: str = gan("auto", values.feature_network, "classifier, inception, dinov2 or timm/NAME", "task")
+    feature_network: str = gan(
+        "auto", values.feature_network, "classifier, random, inception, dinov2, timm/NAME", "task"
+    )
     inception_weights: str = gan(
         "", values.optional_file, "Inception's weights, instead of a download", "task", when=MAY_USE_INCEPTION
     )

@@ -89,7 +89,7 @@ class SeenRows:
 def input_digests(values: Tensor) -> Indices:
     digests = bytearray()
     for block in values.split(max(1, BYTES_AT_A_TIME // max(1, values[:1].nbytes))):
-        for row in block.cpu().flatten(1).contiguous().numpy():
+        for row in block.cpu().reshape(len(block), -1).contiguous().numpy():
             digests += hashlib.sha256(row).digest()[:8]
     return np.frombuffer(digests, "<i8")
 

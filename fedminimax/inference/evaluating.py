@@ -88,7 +88,8 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
     warnings += doubts
     if not judged.all():
         cells, labels = cells.filter(judged), {name: label.of(judged) for name, label in labels.items()}
-        rows, choice.description = replace(rows, values=rows.values[judged]), "those that were not trained on"
+        rows = replace(rows, values=rows.values[np.flatnonzero(judged)])
+        choice.description = "those that were not trained on"
     group_column, groups = _groups(cells, model, question.group_column, warnings)
     parts = {(ALL, ALL): np.ones(len(cells), bool)}
     for name in columns_named(question.by, cells.columns, "--by"):

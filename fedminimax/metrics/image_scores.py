@@ -17,6 +17,7 @@ from fedminimax.metrics import cache
 from fedminimax.metrics.feature_classifier import trained_classifier
 from fedminimax.metrics.hub_features import HubFeatures
 from fedminimax.metrics.manifolds import Manifold, precision_and_recall
+from fedminimax.metrics.random_features import RandomFeatures
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import exact_kernels
 
@@ -69,13 +70,16 @@ class FeatureSpec(Spec):
 
 class FeatureNetwork:
     def __init__(self, spec: FeatureSpec, labelled: Dataset | None, communicator: Communicator) -> None:
-        """The classifier is trained on `labelled`, which is `spec.dataset`. None means a pretrained one. Collective."""
+        """The classifier is trained on `labelled`, which is `spec.dataset`. None means another network. Collective."""
         self._communicator = communicator
         self.classes = labelled.classes if labelled else ()
         self.module: nn.Module
         if labelled:
             self.module = trained_classifier(labelled, spec.cache_dir, communicator)
             name, self._logit_count = f"classifier {{}} trained on {Path(spec.dataset).name}", len(self.classes)
+        elif spec.feature_network == "random":
+            self.module = RandomFeatures().to(communicator.device).eval()
+            name, self._logit_count = "random network {}", 0
         elif is_hub_name(name := DINOV2 if spec.feature_network == "dinov2" else spec.feature_network):
             with working_together(communicator):
                 self.module = HubFeatures(name).to(communicator.device).eval()
@@ -89,7 +93,7 @@ class FeatureNetwork:
             name, self._logit_count = "Inception-v3 {}", INCEPTION_CLASSES
         self.digest = digest(*self.module.state_dict().values())
         self.name = name.replace("{}", self.digest[:8], 1)
-        self._images_per_pass = 250 if labelled else 25
+        self._images_per_pass = 250 if labelled or spec.feature_network == "random" else 25
 
     @torch.no_grad()
     @exact_kernels()

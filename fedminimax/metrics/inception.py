@@ -42,8 +42,8 @@ def weights_path(given: str, cache_dir: str) -> Path:
     if given:
         return Path(given)
     why, instead = "Inception's weights are needed", "--inception-weights at a copy"
-    return download(MIRROR, {FILE: _is_published}, Path(cache_dir), why, instead)[0]
+    return download(MIRROR, {FILE: is_published}, Path(cache_dir), why, instead)[0]
 
 
-def _is_published(path: Path) -> bool:
-    return hashlib.sha256(path.read_bytes()).hexdigest().startswith(DIGEST_START)
+def is_published(path: Path | str) -> bool:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest().startswith(DIGEST_START)

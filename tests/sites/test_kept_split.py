@@ -80,6 +80,12 @@ def test_a_site_trains_on_with_the_split_that_it_had_in_the_study_though_its_fil
     pl.read_csv("data/west.csv").sort("dose").write_csv("sorted.csv")
     assert_site_keeps_its_test_rows("runs/west", "sorted.csv")
 
+    programs.serve("--rounds", 0, "--init", "run", out="second")
+    for site in NAMES:
+        programs.join(site, "--init", f"runs/{site}", file="sorted.csv" if site == "west" else None)
+    programs.finish()
+    assert report("runs/west-2")["auc"] == pytest.approx(report("runs/west")["auc"], abs=1e-9)
+
 
 @pytest.mark.parametrize("stored", ["format-1", "format-2"])
 def test_a_site_folder_without_a_record_is_split_again_or_says_that_it_cannot_be(stored, capsys):
@@ -138,6 +144,18 @@ def test_your_own_test_rows_lose_those_that_were_trained_on():
     table.filter(pl.col("mark").is_in(seen)).write_csv("test.csv")
     with pytest.raises(InputError, match="no other row is left"):
         build(**table_settings(dataset="other.csv", test_data="test.csv", init="first"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"folds": 2}, "that --folds tests on"), ({"dp": "example", "epsilon": 8}, "a private run")],
+)
+def test_a_split_that_cannot_be_kept_is_refused(settings, reason):
+    first_run(patients(300))
+    patients(400).reverse().write_csv("grown.csv")
+    with pytest.raises(InputError, match=reason):
+        build(**table_settings(dataset="grown.csv", init="first", **settings))
+    build(**table_settings(dataset="grown.csv", init="first", keep_split=False, **settings))
 
 
 def test_the_test_rows_of_the_first_run_may_be_trained_on():

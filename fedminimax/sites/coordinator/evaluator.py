@@ -21,6 +21,7 @@ from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum, Total
 from fedminimax.sites.coordinator.training_sums import added_up
 from fedminimax.sites.figures import pooled_groups, pooled_metrics, pooled_scores, rows_in, scores_in
+from fedminimax.sites.gan_scores import method_of
 from fedminimax.sites.masks.answers import figures_in, like_figures
 from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.tasks.gan import Gan
@@ -89,8 +90,7 @@ class FederatedEvaluator:
         undefined = tuple(name for name, value in metrics.items() if math.isnan(value))
         evaluation = Evaluation(metrics, roc, self._collapse(), undefined=undefined)
         if isinstance(self._task, Gan):
-            method = "the mean of the sites' scores, each by its own feature network and against its own images"
-            return replace(evaluation, samples=self._task.sample_grid(), method=method)
+            return replace(evaluation, samples=self._task.sample_grid(), method=method_of(self._task))
         return evaluation
 
     def saved_facts(self) -> dict[str, Any]:

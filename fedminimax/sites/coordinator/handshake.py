@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from fedminimax.config import migrations
 from fedminimax.config.data_kinds import AT_SITES
@@ -15,7 +15,9 @@ from fedminimax.sites.agreement import digest_of
 from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruction
 from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING, Dispatcher
+from fedminimax.sites.coordinator.kept_summary import KeptSummary, forget_summary
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
+from fedminimax.sites.coordinator.summary_sum import pooled_plan
 from fedminimax.sites.summaries import summary_in
 from fedminimax.sites.terms import Terms, extended
 from fedminimax.sites.wire import MalformedError
@@ -44,17 +46,22 @@ class Handshake:
         """Whether there is a study on disk, which a restart would go on with."""
         return self._is_resumed or bool(self._model)
 
-    def agree(self) -> pb.Agreement:
-        """Wait for the sites, and settle the kind of data, the columns, the classes and the encoding."""
+    def agree(self, check: Callable[[pb.Agreement], None]) -> pb.Agreement:
+        """Wait for the sites, and settle the kind of data, the columns, the classes and the encoding.
+
+        `check` may refuse the study once the data's layout is known, before any site has told its summary.
+        """
         if not self._agreement:
             invited = self._manager.invited()
             self._manager.journal.say(f"Waiting for {counted(len(invited), 'site')}: {some(sorted(invited))}.")
-            self._agreement = draft = self._draft(self._gather(lambda proxy: proxy.layout, self._layout_mismatches))[1]
+            draft = self._draft(self._gather(lambda proxy: proxy.layout, self._layout_mismatches))[1]
+            check(draft)
+            self._agreement = draft
             self._manager.wake_all()
             proxies = self._gather(lambda proxy: proxy.summary, lambda told: matching.kind_mismatches(_summaries(told)))
             sites, terms = list(self._manager.invited()), self._terms(draft.kind)
             if terms.has_masks:
-                self._agreement, warnings = self._pooled(draft, sites, proxies, terms), list[str]()
+                self._agreement, warnings = self._pooled(draft, proxies, terms), list[str]()
             else:
                 self._agreement, warnings = planning.with_plan(draft, sites, _summaries(proxies), terms)
             for warning in warnings:
@@ -67,6 +74,8 @@ class Handshake:
         assert agreed is not None
         study = extended(agreed.study, self._terms(agreed.kind).study)
         self.sums.agreement = digest_of(study, agreed.survey, agreed.plan)
+        if not self._is_resumed:
+            forget_summary(self._manager.federation().folder)
         self._model = model
         self._manager.wake_all()
 
@@ -121,10 +130,15 @@ class Handshake:
     def _study(self, terms: Terms) -> pb.Study:
         return pb.Study(settings=terms.study.settings, given=terms.study.given, id=self._id)
 
-    def _pooled(self, draft: pb.Agreement, sites: list[str], proxies: Proxies, terms: Terms) -> pb.Agreement:
+    def _pooled(self, draft: pb.Agreement, proxies: Proxies, terms: Terms) -> pb.Agreement:
         """With the plan that the sum of the sites' summaries gives."""
         # Sites whose summaries were added up before a restart can be added up only with the same others.
         before = max((list(proxy.greeting.pooled_with) for proxy in proxies.values()), key=len)
+        outlines = {name: self._outlines[name] for name in proxies}
+        add_up = partial(self._add_up, draft, before, proxies, terms)
+        return pooled_plan(draft, terms, self._manager, outlines, before, add_up)
+
+    def _add_up(self, draft: pb.Agreement, before: list[str], proxies: Proxies, terms: Terms) -> KeptSummary:
         cells = CELLS_FOR_A_COLUMN * max(4, len(draft.survey.layout.names)) * (8 if terms.data.noise else 1)
         asked, body = before or list(proxies), {"pool": pb.Pool()}
         question = Question(masks.SUMMARY, 0, asked, {}, lambda _: body, kind="summary", cells=cells, members=before)
@@ -132,7 +146,7 @@ class Handshake:
         total = self.sums.total(question)
         self.sums.sizes.clear()
         outlines = {name: self._outlines[name] for name in total.answers}
-        return planning.with_pooled_plan(draft, sites, outlines, total.addend.entries, terms)
+        return KeptSummary.of(terms, outlines, total.addend.entries)
 
     def _require(self, proxy: ClientProxy, mismatch: str) -> None:
         if mismatch:

@@ -13,6 +13,7 @@ from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
 from fedminimax.config.starting import LENT_SETTINGS
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.data.specs import DataSpec
+from fedminimax.data.tabular.encoding import Scaling
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
@@ -23,8 +24,10 @@ from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import dataset_of, partition_of
+from fedminimax.sites.coordinator.matching import purposes_in
 from fedminimax.tasks import Task
 from fedminimax.training.build import assemble_dealt, build_algorithm
+from fedminimax.utils.text import quoted
 
 # Every built-in model takes such images, but the one for CAN logs.
 IMAGE, WINDOW = (1, 28, 28), (8, 1, 32)
@@ -46,12 +49,38 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
         if ":" in str(config.model):
             load(str(config.model))
     agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
-    trial = terms.settings_of(agreement, _for_any_data(config))
-    assemble_dealt(trial, connect(config.device), dataset_of(agreement, DataSpec.of(trial)), partition_of(agreement))
+    _build(_for_any_data(config), agreement)
     if config.init:
         read_init(config.init)
     if config.out:
         RunFolder(FolderSpec.of(config), Launch()).close()
+
+
+def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str]) -> None:
+    """Refuse what the sites' columns or samples rule out. A site tells its summary once, so this comes before."""
+    layout, agreement = draft.survey.layout, _made_up(sites, IMAGE)
+    if draft.kind == "table" and not config.image_column:
+        names = purposes_in(draft.survey, DataSpec.of(config)).candidates
+        _check_columns_of_init(config.init, names)
+        agreement.plan.features.extend(pb.Feature(name=name, kind="number", **Scaling().stored()) for name in names)
+    elif not layout.shape:  # Only the summaries tell what size the inputs have.
+        return
+    agreement.kind = draft.kind
+    agreement.survey.CopyFrom(draft.survey)
+    # Otherwise the data chooses the model, or the trial would have another in its place.
+    if "model" in config.given and str(config.model) in ALL_MODELS and config.task in TASKS:
+        _build(_for_any_data(config).replace(freeze=config.freeze), agreement)
+
+
+def _check_columns_of_init(init: str, names: Sequence[str]) -> None:
+    encoding = (read_init(init)[1].get("encoding") or {}) if init else {}
+    if absent := [column["name"] for column in encoding.get("columns", ()) if column["name"] not in names]:
+        raise InputError(f"--init was trained on the column {quoted(absent[0])}. Keep it, or leave --init out.")
+
+
+def _build(config: Config, agreement: pb.Agreement) -> None:
+    trial = terms.settings_of(agreement, config)
+    assemble_dealt(trial, connect(config.device), dataset_of(agreement, DataSpec.of(trial)), partition_of(agreement))
 
 
 def _for_any_data(config: Config) -> Config:

@@ -12,6 +12,7 @@ from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
 from fedminimax.federation import compatibility
+from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import check_out
 from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stored_settings
@@ -26,8 +27,9 @@ from fedminimax.sites.coordinator.dispatcher import AbandonedError, Dispatcher, 
 from fedminimax.sites.coordinator.grpc_server import listening
 from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.journal import Journal
-from fedminimax.sites.coordinator.preflight import preflight
+from fedminimax.sites.coordinator.preflight import check_with_layout, preflight
 from fedminimax.sites.coordinator.presence import telling_presence
+from fedminimax.sites.gan_scores import network_for_all
 from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.terms import Terms
@@ -42,6 +44,8 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
         config = config.replace(secure_aggregation=len(federation.sites) >= FEWEST_SITES and not is_robust(config))
     if not agreement and "clients_per_round" not in config.given:  # Sums over unlike sites show their differences.
         config = config.replace(clients_per_round=EVERY_CLIENT)
+    if not agreement and config.task_kind == "gan":
+        config = config.replace(feature_network=network_for_all(FeatureSpec.of(config)))
     compatibility.check(config, compatibility.REAL_SITES)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
     check_out(FolderSpec.of(config))
@@ -75,7 +79,8 @@ def _announce(address: Address, federation: Federation, journal: Journal) -> Non
 
 def _hold_study(config: Config, dispatcher: Dispatcher, handshake: Handshake) -> bool:
     """Returns whether it has finished."""
-    agreement = handshake.agree()
+    sites = sorted(dispatcher.manager.invited())
+    agreement = handshake.agree(lambda draft: check_with_layout(_for_kind(config, draft.kind), draft, sites))
     job = Coordination(_for_kind(config, agreement.kind), agreement, dispatcher, handshake)
     if _is_finished(job.config):
         assert job.config.out is not None

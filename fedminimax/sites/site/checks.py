@@ -12,6 +12,10 @@ from fedminimax.sites.masks.summaries import entries_of, outline_of, summary_of,
 from fedminimax.sites.summaries import unchecked_summary_in
 
 OTHERS = "the rest of the study"
+NOT_POOLED = (
+    "the study's encoding rests on the other sites' rows alone, since their statistics were added up without this "
+    "site's. A category that only this site has counts as none of the known ones."
+)
 
 
 def against_the_others(site: str, own: Summary, agreement: pb.Agreement, spec: DataSpec) -> list[str]:
@@ -31,4 +35,5 @@ def against_the_others(site: str, own: Summary, agreement: pb.Agreement, spec: D
         }
         others = replace(others, columns=named)
     purposes = purposes_of(spec.columns, list(survey.layout.names), survey.elsewhere) if is_table else None
-    return added_up({site: own, OTHERS: others}, agreement.kind, purposes, spec).warnings
+    warnings = added_up({site: own, OTHERS: others}, agreement.kind, purposes, spec).warnings
+    return warnings if site in plan.pooled_sites else [NOT_POOLED, *warnings]

@@ -20,12 +20,14 @@ from fedminimax.data.schema import Schema, SitePartition, Summary
 from fedminimax.data.tabular.description import MOST_LISTED, described
 from fedminimax.distributed.connect import connect
 from fedminimax.errors import DivergedError, InputError, OneClassError
+from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import model_digest
+from fedminimax.sites.gan_scores import check_weights
 from fedminimax.sites.masks.summaries import outline_of
 from fedminimax.sites.site import addends, consent, ending
 from fedminimax.sites.site.checks import against_the_others
@@ -153,6 +155,7 @@ class SiteClient:
             if bound and bound.study.id != study.id and self.folder.state == "finished" and not self._rows:
                 raise NextStudyError
             self._insist(not bound or terms.extended(bound.study, study) == study)
+            check_weights(FeatureSpec.of(config))
             consent.check_masks(config, self._own, self._insists)
             if config.dp != "none":
                 limit = self._insists.total_epsilon or self._own.epsilon or config.epsilon

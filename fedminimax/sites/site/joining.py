@@ -32,6 +32,8 @@ def join(invitation: Invitation, own: Config, state_dir: Path, insists: Insisten
     keys = SiteKeys(invitation, state_dir)
     for number in count(1):
         out = own.out or Path("runs", invitation.site if number == 1 else f"{invitation.site}-{number}")
+        if not own.out and own.init and Path(own.init).parent.resolve() == Path(out).resolve():
+            continue  # It holds the earlier study, from whose model this one starts.
         client = SiteClient(own.replace(out=out), invitation.site, keys.exchange, state_dir, insists)
         try:
             with closing(client):
