@@ -11,6 +11,7 @@ from fedminimax.config.declaration import read_flag
 from fedminimax.config.settings import READING_SETTINGS, SETTINGS
 from fedminimax.distributed.rank import this_rank
 from fedminimax.errors import InputError, flag
+from fedminimax.utils.files import usual_state_dir
 
 INVITE = """\
 Make an invitation for each site, and the first time also the federation's certificates.
@@ -131,7 +132,6 @@ def join(words: list[str]) -> None:
 
     from fedminimax.sites.site import joining
     from fedminimax.sites.site.consent import Insistence
-    from fedminimax.sites.site.keys import usual_state_dir
 
     insists = Insistence(**{name: value for name in Insistence._fields if (value := getattr(arguments, name))})
     joining.join(invitation, own, arguments.state_dir or usual_state_dir(), insists, arguments.dry_run)

@@ -70,8 +70,8 @@ class Result:
         personal.safetensors, personal.csv: Under `--personal` or `--fine-tune-steps`, each client's own weights, with a
             first dimension for the clients, and how its own model and the shared one do on its test rows.
         partition.png, classes.png: Each client's classes, and the classes of a GAN's images beside the real ones.
-        private/: What can give training rows away, so do not share it. `rows.safetensors` has a digest and the role of
-            each row, by which `--init` and `evaluate` know what was trained on.
+        private/: What can give training rows away, so do not share it. `rows.safetensors` is encrypted. It has a
+            digest and the role of each row, by which `--init` and `evaluate` know what was trained on.
         checkpoint/: The last two checkpoints, in format 2. Each is a manifest with checksums, which is written last,
             the server's tensors, the metrics so far, and shards of the clients' state.
         events.out.tfevents.*: TensorBoard's log. It also has `client_drift`, the root-mean-square distance of the

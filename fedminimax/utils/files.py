@@ -14,6 +14,11 @@ from fedminimax.errors import DiskError, InputError
 PARTIAL = ".fedminimax.partial"
 
 
+def usual_state_dir() -> Path:
+    """Return the folder of what belongs to the user and must outlast any run, such as keys."""
+    return Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local/state", "fedminimax")
+
+
 @contextmanager
 def atomic_file(path: Path, *, locked: bool = False, private: bool = False) -> Iterator[BinaryIO]:
     """Under a lock, the partial file has a fixed name, so that the next try replaces what a killed one left."""

@@ -13,6 +13,7 @@ import pytest
 
 from fedminimax import Config, InputError, train
 from fedminimax.cli import main
+from fedminimax.data.seen_rows import input_digests
 from tests.sites.support import NAMES, invite, write_sites
 from tests.support import CHECKOUT, build, metrics
 
@@ -100,9 +101,22 @@ def test_a_site_folder_without_a_record_is_split_again_or_says_that_it_cannot_be
 
 def test_a_stored_record_still_finds_its_rows():
     shutil.copytree(STORED / "format-2/runs/east", "east")
-    shutil.copytree(STORED / "rows-1", "east/private")
+    shutil.copytree(STORED / "rows-1", ".", dirs_exist_ok=True)
     pl.read_csv(STORED / "format-2/data/east.csv").reverse().write_csv("reversed.csv")
     assert_site_keeps_its_test_rows("east", "reversed.csv")
+
+
+def test_a_shared_folder_confirms_no_guessed_row_and_its_split_is_still_kept_elsewhere(monkeypatch):
+    seen, _ = first_run(table := patients(300))
+    digests = input_digests(build(**table_settings()).task.dataset.train.values)
+    shared = b"".join(path.read_bytes() for path in Path("first").rglob("*") if path.is_file())
+    assert not any(digest.tobytes() in shared for digest in digests)
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("another user").absolute()))
+    Path("rows.csv").rename("moved.csv")
+    _, tested = rows_of(build(**table_settings(dataset="moved.csv", init="first")).task.dataset, table)
+    assert not tested & seen
+    assert evaluated("first", "moved.csv")["figures"][0]["rows"] == len(tested)
 
 
 def test_a_file_that_has_grown_and_been_shuffled_keeps_its_old_test_rows_and_gains_new_ones():

@@ -1,6 +1,7 @@
-"""A run's record of the rows that it had. Whoever guesses a row can check it there, so it is kept apart."""
+"""A run's record of the rows that it had. A guessed row could be checked against it, so it is encrypted."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from fedminimax.runs.storage.private_part import keep_apart
 from fedminimax.runs.storage.resume import stored_settings
 from fedminimax.runs.storage.row_replay import may_have_had, replayed
 from fedminimax.runs.storage.saved import read_model_file
+from fedminimax.runs.storage.user_key import decrypted, encrypted
 from fedminimax.utils.outputs import head
 
 STORED_AS = {"inputs": torch.int64, "labels": torch.int64, "roles": torch.int8}
@@ -45,7 +47,10 @@ def record_rows(folder: RunFolder, dataset: Dataset) -> None:
     order = np.argsort(rows.inputs, kind="stable")
     tensors = {name: torch.from_numpy(getattr(rows, name)[order]).to(dtype) for name, dtype in STORED_AS.items()}
     metadata = {"fedminimax": json.dumps({"format": migrations.ROW_RECORD.number})}
-    keep_apart(folder, ROW_RECORD, safetensors.torch.save(tensors, metadata))
+    # Where the user can keep no key, the run has no record, and its data is split again when that is needed.
+    with suppress(OSError):
+        sealed = torch.frombuffer(bytearray(encrypted(safetensors.torch.save(tensors))), dtype=torch.uint8)
+        keep_apart(folder, ROW_RECORD, safetensors.torch.save({"sealed": sealed}, metadata))
 
 
 def with_earlier_rows(spec: DataSpec) -> DataSpec:
@@ -53,9 +58,9 @@ def with_earlier_rows(spec: DataSpec) -> DataSpec:
     history = history_of(spec.init, spec.dataset)
     if history.is_in_doubt and spec.keep_split:
         raise InputError(
-            f"{Path(spec.init).parent} has no record of its rows, and {Path(spec.dataset).name} is not as it was then, "
-            "so the test rows may have been trained on. Give the data as it was. If none of these rows was there, or "
-            "flattering test figures do no harm, give --keep-split false."
+            f"{Path(spec.init).parent} has no record of its rows that can be read here, and {Path(spec.dataset).name} "
+            "is not as it was then, so the test rows may have been trained on. Give the data as it was. If none of "
+            "these rows was there, or flattering test figures do no harm, give --keep-split false."
         )
     return replace(spec, earlier=history.runs)
 
@@ -63,11 +68,15 @@ def with_earlier_rows(spec: DataSpec) -> DataSpec:
 def history_of(model: str, dataset: str) -> History:
     """`model` is a model file, or whatever else --init takes. `dataset` names the data that it is about to meet."""
     lineage = _lineage(model)
-    runs = [rows for path in lineage if (rows := _recorded(path))]
-    if not lineage or _record_of(lineage[0]) or not may_have_had(lineage[0].parent, dataset):
+    records = list(map(_recorded, lineage))
+    runs = [rows for rows in records if rows]
+    if not lineage or records[0]:
         return History(runs)
-    rows = replayed(lineage[0], dataset)
-    return History([rows, *runs]) if rows else History(runs, is_in_doubt=True)
+    is_its_data = may_have_had(lineage[0].parent, dataset)
+    # A run from another user or machine has a record that cannot be read, and may have had this data at another path.
+    if (is_its_data or _record_of(lineage[0])) and (rows := replayed(lineage[0], dataset)):
+        return History([rows, *runs])
+    return History(runs, is_in_doubt=is_its_data)
 
 
 def _lineage(model: str) -> list[Path]:
@@ -89,6 +98,9 @@ def _record_of(model: Path) -> Path | None:
 def _recorded(model: Path) -> SeenRows | None:
     if not (path := _record_of(model)):
         return None
-    tensors, facts = read_model_file(path, migrations.ROW_RECORD)[0], facts_of(model)
+    content = decrypted(read_model_file(path, migrations.ROW_RECORD)[0]["sealed"].numpy().tobytes())
+    if content is None:
+        return None
+    tensors, facts = safetensors.torch.load(content), facts_of(model)
     inputs, labels, roles = (tensors[name].long().numpy() for name in STORED_AS)
     return SeenRows(inputs, labels, roles, tuple(facts["input_shape"]), facts["encoding"])

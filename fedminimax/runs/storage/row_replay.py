@@ -52,7 +52,10 @@ def replayed(model: Path, dataset: str) -> SeenRows | None:
         return None
     # A run on one client alone has a digest of that client's rows.
     digests = set() if config.only_client else _stored_digests(run)
-    is_same = data.digest() in digests if digests else json.loads(json.dumps(data.encoding)) == facts["encoding"]
+    if digests:
+        is_same = data.digest() in digests
+    else:
+        is_same = may_have_had(run, dataset) and json.loads(json.dumps(data.encoding)) == facts["encoding"]
     return SeenRows.of(data) if is_same else None
 
 

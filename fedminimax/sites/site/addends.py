@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.partition import are_even
 from fedminimax.data.schema import Summary
@@ -16,15 +15,14 @@ from fedminimax.sites.masks.ring import Addend
 from fedminimax.sites.masks.summaries import entries_of, shares_of
 from fedminimax.sites.site.masker import BreachError, Masker
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.terms import needs_mean_shares
 from fedminimax.sites.wire import Message, out_of
 from fedminimax.tasks.two_classes import TwoClasses
 
 
-def masked_summary(masker: Masker, sum: pb.Sum, summary: Summary, digest: str, config: Config) -> Message[pb.Answer]:
+def masked_summary(masker: Masker, sum: pb.Sum, summary: Summary, digest: str, with_shares: bool) -> Message[pb.Answer]:
     """`digest` is that of the summary."""
     entries, sizes = entries_of(summary), np.array(masker.rows_in(sum))
-    if needs_mean_shares(config) and not are_even(sizes):
+    if with_shares and not are_even(sizes):
         entries |= shares_of(summary, int(sizes.max()), masker.secret_draws(digest))
     return masker.masked(pb.Answer(summary=pb.Summary()), Addend(entries=entries), 1, sum)
 

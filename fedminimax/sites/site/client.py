@@ -107,7 +107,8 @@ class SiteClient:
         masker, work, draft, sum = self.masker, self.work, self._draft, instruction.message.sum
         if instruction.kind == "pool":
             masker.check(instruction, agreed.digest_of(draft.study, draft.survey))
-            return addends.masked_summary(masker, sum, self._own_summary(), self._told, self._config)
+            with_shares = terms.needs_mean_shares(self._config)
+            return addends.masked_summary(masker, sum, self._own_summary(), self._told, with_shares)
         if not work:
             raise MalformedError(f"{instruction.kind} out of turn")
         masker.check(instruction, self._agreed)

@@ -1,7 +1,6 @@
 """A site's own keys. They are made here, never leave, and serve all studies of one federation."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,6 @@ from fedminimax.sites import certificates
 from fedminimax.sites.certificates import Identity
 from fedminimax.sites.invitations import Invitation
 from fedminimax.utils.files import write_atomically
-
-
-def usual_state_dir() -> Path:
-    return Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local/state", "fedminimax")
 
 
 def keep_state(path: Path, content: dict[str, Any]) -> None:
