@@ -2,6 +2,9 @@
 
 import os
 
+import pytest
+import torch
+
 from tests.startup.seed_shift import VARIABLE, shift_seeds
 
 # These go on from stored runs, and so need the draws with which those began.
@@ -16,6 +19,12 @@ def pytest_configure(config):
     if shift := config.getoption("shift_seeds"):
         shift_seeds(shift)
         os.environ[VARIABLE] = str(shift)
+
+
+@pytest.fixture(autouse=True)
+def seeded_modules(pytestconfig):
+    """A module that a test builds would otherwise start from other weights each time."""
+    torch.default_generator.manual_seed(pytestconfig.getoption("shift_seeds"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -117,6 +117,8 @@ def test_other_rows_do_not_resume_a_run_and_a_command_says_where_the_rows_were(c
 IDS = torch.randint(2**40, 2**40 + 12, (300, 6), generator=torch.Generator().manual_seed(0))
 MASK = torch.arange(6) < 2 + torch.arange(300)[:, None] % 5
 HAS_TOKEN = ((IDS == 2**40) & MASK).any(1).long()
+# The last token stands only where the mask hides it.
+PADDED = IDS.clamp(max=2**40 + 10).where(MASK, 2**40 + 11)
 
 
 class Bag(nn.Module):
@@ -132,10 +134,16 @@ class Bag(nn.Module):
         return self.head((vectors if mask is None else vectors * mask[..., None]).sum(1))
 
 
+def trained_bag(dataset):
+    """The run, and which tokens' embeddings it has moved. Only a token that reaches the model has a gradient."""
+    bag = Bag()
+    result = train(Config(dataset=dataset, model=bag, rounds=3, partition="iid", algorithm="FedAvg", out="run"))
+    return result, (result.model.embedding.weight != bag.embedding.weight).any(1).tolist()
+
+
 def test_integers_stay_integers():
-    y = (IDS == 2**40).any(1)
-    result = train(Config(dataset=(IDS, y), model=Bag(), rounds=30, partition="iid", algorithm="FedAvg", out="run"))
-    assert result.metrics[-1]["auc"] > 0.97
+    result, moved = trained_bag((IDS, (IDS == 2**40).any(1)))
+    assert moved == [True] * 12
     expected = result.model(IDS).diff(dim=1)[:, 0].detach()
     assert gap(torch.tensor(load("run", model=Bag()).predict(IDS)["score"].to_numpy()), expected) < 1e-5
 
@@ -143,14 +151,14 @@ def test_integers_stay_integers():
 @pytest.mark.parametrize(
     "given",
     [
-        ({"mask": MASK, "ids": IDS}, HAS_TOKEN),
-        Listed(lambda n: {"mask": MASK[n], "ids": IDS[n], "labels": HAS_TOKEN[n]}, 300),
+        ({"mask": MASK, "ids": PADDED}, HAS_TOKEN),
+        Listed(lambda n: {"mask": MASK[n], "ids": PADDED[n], "labels": HAS_TOKEN[n]}, 300),
     ],
     ids=["tensors", "Dataset"],
 )
 def test_several_inputs_reach_the_model_by_their_names(given):
-    result = train(Config(dataset=given, model=Bag(), rounds=30, partition="iid", algorithm="FedAvg", out="run"))
-    assert result.metrics[-1]["auc"] > 0.97
+    result, moved = trained_bag(given)
+    assert moved == [True] * 11 + [False]
     model, expected = load("run", model=Bag()), result.model(ids=IDS, mask=MASK).diff(dim=1)[:, 0].detach()
     assert gap(torch.tensor(model.predict({"ids": IDS, "mask": MASK})["score"].to_numpy()), expected) < 1e-5
     with pytest.raises(InputError, match="takes mask as bool"):
