@@ -165,6 +165,8 @@ class Gan(Task):
         # The other losses have no fixed zero.
         if self.config.loss in LOGISTIC and losses[-1] > HOPELESS_LOSS and fids[-1] > 1.5 * min(fids):
             return f"the discriminator has won, and the FID has risen from {min(fids):.3g} to {fids[-1]:.3g}"
+        # Noise falls into many classes too, so only models with a better FID count.
+        covered = [classes for classes, fid in zip(covered, fids, strict=True) if fid <= fids[-1]]
         if max(covered) >= 0.8 * len(self.dataset.classes) and covered[-1] < max(covered) / 2:
             return f"its images cover {covered[-1]:g} classes, where they covered {max(covered):g}"
         if max(recalls) > 20 * LEAST_RECALL and recalls[-1] < LEAST_RECALL:

@@ -40,6 +40,7 @@ FEW = ("CDMA_ADA", "500 clients", "large", "2 clients", "2 test rows", "buffers"
 ON_A_GAN = ("CDMA_ONE", "CODASCA", "FedGAN")
 # Between them, these have every kind of state that ranks share out or keep apart.
 STATEFUL = ("500 clients", "buffers", "robust", "gan CODASCA", "rand-k", "low rank", "personal", "lazy", *THREATS)
+STATEFUL += ("limits",)
 # The stand-in for a GPU would take minutes over all the runs. These are for each number of ranks.
 FOR_THE_STANDIN = {1: ("private clients", "zeno++"), 2: ("buffers", "strata"), 3: ("low rank",)}
 
@@ -65,6 +66,7 @@ def all_runs(device):
             "model_args": {"dropout": 0},
         },
         "fair": {"task": "fair", "algorithm": "Fed_Norm_SGDA", "dual_lr": 0.01, "local_steps": "1:6"},
+        "limits": {"task": "constrained", "constraint": "false_positive_rate", "positive": "3", "slack": 0.1},
         "rand-k": {"algorithm": "CODASCA", "compress": "randk:0.3", "clients": 6, "clients_per_round": 4},
         "low rank": {"compress": "lowrank:2", "clients": 5, "clients_per_round": 5},
         "personal": {

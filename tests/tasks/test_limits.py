@@ -318,7 +318,7 @@ def test_limits_at_real_sites_equal_their_simulation(programs):  # noqa: F811
         programs.join(site)
     simulated = simulate(*words)
     programs.finish()
-    # The correction solves for the last layer, which magnifies the rounding of training.
+    # Each site weighs its own nearest rows alike, so the correction moves the last layer a little differently.
     real, expected = (parameters_to_vector(load(run).network[:-1].parameters()) for run in ("run", simulated))
     assert gap(real, expected) < TO_ROUNDING
     assert max(limits_in(run)["training_gap"] for run in ("run", simulated)) <= SLACK

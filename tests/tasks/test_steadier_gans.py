@@ -129,6 +129,7 @@ def test_a_generator_that_loses_its_classes_or_its_variety_has_collapsed():
     task, start = build(task="gan").task, (500, 1, 0)
     assert not task.relapse(history(start, (300, 2, 0)))
     assert not task.relapse(history(start, (20, 10, 0.7), (30, 8, 0.4)))
+    assert not task.relapse(history((500, 8, 0), (300, 3, 0)))
     assert "cover 3 classes, where they covered 10" in task.relapse(history(start, (20, 10, 0.7), (200, 3, 0.1)))
     assert "recall has fallen from 0.70" in task.relapse(history(start, (20, 10, 0.7), (90, 10, 0.001)))
 
