@@ -60,10 +60,10 @@ def main() -> None:
         else:
             with multiprocessing.get_context("spawn").Pool(2) as pool:
                 results = list(zip(pool.starmap(federated, cases), pool.starmap(pooled, cases), strict=True))
-    header = ["Constraint", "Slack", "Error", "Largest gap", "fairlearn's error", "Its gap"]
+    header = ["Constraint", "Slack", "Error", "Test gap", "Training gap", "fairlearn's error", "Its test gap"]
     table(header, ([*case, *ours, *(theirs or ("", ""))] for case, (ours, theirs) in zip(cases, results, strict=True)))
     if not options.quick:
-        draw(cases, np.array(results))
+        draw(cases, np.array([(ours[:2], theirs) for ours, theirs in results]))
 
 
 def settings(kind: str, slack: float, **more: object) -> Config:
@@ -72,18 +72,17 @@ def settings(kind: str, slack: float, **more: object) -> Config:
     return Config(**files | limits | more, seed=21, quiet=True, charts=False, out=f"{kind}-{slack}")
 
 
-def federated(kind: str, slack: float, **more: object) -> tuple[float, float]:
-    """The test error, and the largest gap between a group's rate and that of all."""
+def federated(kind: str, slack: float, **more: object) -> tuple[float, float, float]:
+    """The test error, and the largest gap between a group's rate and that of all, on the test and the training rows."""
     torch.set_num_threads(1)
     report = json.loads((train(settings(kind, slack, **more)).folder / "report.json").read_text())
-    rate, groups = "positive_rate" if kind == KINDS[0] else "true_positive_rate", report["constraint"]["groups"]
     test, share = report["test"], report["test"]["positives"] / report["test"]["rows"]
     error = share * (1 - test["sensitivity"]) + (1 - share) * (1 - test["specificity"])
-    return error, max(abs(own[rate]["value"] - groups["(all)"][rate]["value"]) for own in groups.values())
+    return error, report["constraint"]["test_gap"], report["constraint"]["training_gap"]
 
 
 def pooled(kind: str, slack: float) -> tuple[float, float]:
-    """Likewise, in expectation over its random choice among logistic regressions."""
+    """The test error and gap, in expectation over its random choice among logistic regressions."""
     from fairlearn import reductions
     from sklearn.linear_model import LogisticRegression
     from threadpoolctl import threadpool_limits

@@ -22,9 +22,8 @@ def name_key(name: str) -> str:
 
 def respelt(setting: str, stored: Any, given: Any) -> bool:
     """For a setting that has several spellings, whether both are spellings of one value."""
-    return setting in (*COLUMN_SETTINGS, *DATA_WORDS, *UNORDERED) and _meaning(setting, stored) == _meaning(
-        setting, given
-    )
+    has_spellings = setting in (*COLUMN_SETTINGS, *DATA_WORDS, *UNORDERED)
+    return has_spellings and _meaning(setting, stored) == _meaning(setting, given)
 
 
 def _meaning(setting: str, value: Any) -> list[str]:

@@ -8,6 +8,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from fedminimax.config.spellings import name_key
 from fedminimax.data.labels import UNKNOWN, split_synonyms
 from fedminimax.data.source import LABEL
 from fedminimax.data.splitting import TEST, VALIDATION
@@ -15,7 +16,7 @@ from fedminimax.data.tabular.labels import check_lists, label_keys, marks_in, na
 from fedminimax.data.tabular.purposes import columns_named
 from fedminimax.data.tabular.splits import NO_CLIENT, SPELLINGS, clients_in
 from fedminimax.data.tabular.table import find_column
-from fedminimax.data.tabular.words import categories, name_key
+from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
 from fedminimax.metrics.assessment import Label
 from fedminimax.metrics.binary import Decision, Flags

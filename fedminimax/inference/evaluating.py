@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from fedminimax.config.specs import Spec
+from fedminimax.config.spellings import name_key
 from fedminimax.data.dataset import Indices
 from fedminimax.data.source import Inputs
 from fedminimax.data.specs import Reading
@@ -24,7 +25,6 @@ from fedminimax.data.tabular.missing import blanked, by_column
 from fedminimax.data.tabular.purposes import columns_named
 from fedminimax.data.tabular.splits import groups_in
 from fedminimax.data.tabular.table import find_column
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.inference import explaining
 from fedminimax.inference.cases import Choice, column_of_run, labels_in, scores_of, subgroups

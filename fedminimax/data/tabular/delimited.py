@@ -11,10 +11,10 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config.settings import DELIMITERS
+from fedminimax.config.spellings import name_key
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.limits import check_cells
 from fedminimax.data.tabular.table import CellGrid
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted
 

@@ -12,9 +12,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fedminimax.config.spellings import name_key
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.parsing import looks_like_values
-from fedminimax.data.tabular.words import NO_NUMBER, categories, name_key
+from fedminimax.data.tabular.words import NO_NUMBER, categories
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted
 

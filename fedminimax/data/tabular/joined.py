@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from fedminimax.config.spellings import name_key
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular.missing import blanked
 from fedminimax.data.tabular.parsing import Parsed, Parser, sentinels
 from fedminimax.data.tabular.table import INDEX, Table
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, suggestion
 from fedminimax.utils.text import as_typed, quoted, shown, some
 

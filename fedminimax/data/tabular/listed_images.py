@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.config.data_kinds import IMAGE_SUFFIXES
+from fedminimax.config.spellings import name_key
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.images.files import UnreadableImagesError, read_images
 from fedminimax.data.specs import ColumnSpec, ImageSpec
 from fedminimax.data.tabular.features import Column
 from fedminimax.data.tabular.joined import Rows
-from fedminimax.data.tabular.words import categories, name_key
+from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
 from fedminimax.utils.text import as_typed, counted, quoted, shown
 

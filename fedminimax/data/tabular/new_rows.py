@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config.settings import NEW_ROW_SETTINGS, READING_SETTINGS
+from fedminimax.config.spellings import name_key
 from fedminimax.data.source import Inputs, NewRows
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular import frames, listed_images
@@ -18,7 +19,6 @@ from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.noisy import values_under
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, some
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fedminimax.config.spellings import name_key
 from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.tabular.table import INDEX, find_column
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, flag
 from fedminimax.utils.text import quoted
 

@@ -9,6 +9,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from fedminimax.config.spellings import name_key
 from fedminimax.data.dataset import CELL, DATE, TEST_SHARE, TIME, Indices
 from fedminimax.data.labels import Labelled
 from fedminimax.data.source import Flags
@@ -20,7 +21,7 @@ from fedminimax.data.tabular.joined import Rows, check_columns
 from fedminimax.data.tabular.labels import UNLABELLED, named_classes
 from fedminimax.data.tabular.listed_images import PERSON_IN_PATH
 from fedminimax.data.tabular.parsing import Floats
-from fedminimax.data.tabular.words import categories, commonest_spellings, name_key
+from fedminimax.data.tabular.words import categories, commonest_spellings
 from fedminimax.errors import InputError
 from fedminimax.utils.text import as_typed, counted, quoted, shown, some
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
+from fedminimax.config.spellings import name_key
 from fedminimax.data.dataset import Indices
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, suggestion
 from fedminimax.utils.text import quoted, shown, some
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.config.data_kinds import GIVEN_AS_OBJECTS
+from fedminimax.config.spellings import name_key
 from fedminimax.config.starting import inputs_of
 from fedminimax.config.user_code import load
 from fedminimax.data.dataset import TARGET, Dataset, Indices, Samples
@@ -41,7 +42,6 @@ from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
 from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from fedminimax.config.spellings import name_key as name_key
-
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 MISSING = ("", "?", "na", "n/a", "n.a", "nan", "null", "<na>", "nat", "\\n", *SPREADSHEET_ERRORS)
 # These can be real categories or labels, so they mean missing only among numbers and dates.

@@ -24,6 +24,5 @@ class SummedAggregator(Aggregator):
     def collect(self, channel: Channel, request: Request, cohort: Cohort) -> Aggregate:
         mean = cast(SummingTransport, channel.transport).mean(request, cohort)
         channel.reply_bytes, channel.framing_bytes = sum(4 * vector.numel() for vector in mean.vectors.values()), 0
-        return mean._replace(
-            reports=dict(mean.reports)
-        )  # The server takes some out, and the transport may repeat them.
+        # The server takes some reports out, and the transport may repeat them.
+        return mean._replace(reports=dict(mean.reports))

@@ -11,9 +11,9 @@ from fedminimax.config.catalog import TABULAR
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.settings import READING_SETTINGS, SETTINGS, check_honoured
+from fedminimax.config.spellings import name_key
 from fedminimax.config.values import AUTO
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
-from fedminimax.data.tabular.words import name_key
 from fedminimax.errors import InputError, flag
 from fedminimax.federation import compatibility
 from fedminimax.sites import protocol_pb2 as pb
