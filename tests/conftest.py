@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from fedminimax.runs.logging import charts, pictures
+from fedminimax.utils.digest import digest
 from tests.support import CHECKOUT, NO_GPU
 
 pytest_plugins = ["tests.shifted_seeds"]
@@ -46,6 +47,25 @@ def digits_parsed_once():
 
     parsed = functools.cache(digits.load_digits)
     with mock.patch.object(digits, "load_digits", lambda **options: copy.deepcopy(parsed(**options))):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def feature_classifiers_fitted_once():
+    """The fit is seeded, and takes longer than most tests of a GAN do. A test of its cache can undo this."""
+    from fedminimax.metrics import feature_classifier
+
+    fit, fitted = feature_classifier._fit, {}
+
+    @functools.wraps(fit)
+    def fit_once(network, train):
+        key = digest(train.values, train.labels, str(network), *network.parameters()), feature_classifier.MOST_STEPS
+        if key not in fitted:
+            fit(network, train)
+            fitted[key] = copy.deepcopy(network.state_dict())
+        network.load_state_dict(fitted[key])
+
+    with mock.patch.object(feature_classifier, "_fit", fit_once):
         yield
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from fedminimax import Config
 from fedminimax.config.catalog import ALGORITHMS
+from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.connect import connect
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.tasks import Batch
@@ -39,6 +40,16 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the referen
 needs_fashion = pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs Debian's dataset-fashion-mnist"
 )
+
+
+def without_repeats(algorithms, **settings):
+    """Leave out each name whose class and settings are those of an earlier one, as FedAvg's are Local_SGDA's."""
+    classes, first_names = {entry.name: entry.target for entry in ALGORITHMS.entries}, {}
+    for algorithm in algorithms:
+        config = Config(algorithm=algorithm, **settings)
+        values = [getattr(config, name) for name in SETTINGS if name not in ("algorithm", "out")]
+        first_names.setdefault((classes[algorithm], repr(values)), algorithm)
+    return list(first_names.values())
 
 
 def needs_gpus(count, real=False):

@@ -92,6 +92,7 @@ def run_line(line, background):
 def test_the_commands_run(blocks, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("FEDMINIMAX_MIRROR", "file:///usr/share/datasets/fashion-mnist")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "docs-cache"))
+    monkeypatch.setattr("fedminimax.metrics.feature_classifier.MOST_STEPS", 20)  # No score is looked at.
     sources = [CHECKOUT / name for name in ("launch.sh", "scripts", "benchmarks", "examples")]
     for source in (*sources, SHARED / "heart", *(SHARED / "tables" / name for name in TABLES)):
         Path(source.name).symlink_to(source)

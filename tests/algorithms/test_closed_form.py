@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import build, final_metrics, metrics_along_the_way, play
+from tests.support import build, final_metrics, metrics_along_the_way, play, without_repeats
 
 CORRECTED = ["CDMA_ONE", "CDMA_ADA", "CODASCA", "SCAFFOLD", "Scaffold_S", "Catalyst_Scaffold_S", "FedGDA_GT", "SAGDA"]
 UNCORRECTED = ["CDMA_NC", "Local_SGDA", "Local_SGDA_Plus", "CODA_Plus", "FedAvg", "FedProx", "FSGDA", "FedSGDA_Plus"]
@@ -40,7 +40,7 @@ def test_a_moving_anchor_does_not_bias_catalyst():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", UNCORRECTED)
+@pytest.mark.parametrize("algorithm", without_repeats(UNCORRECTED, task="saddle"))
 def test_uncorrected_methods_drift_unless_they_take_one_step(algorithm):
     assert distance(algorithm, rounds=100) > DRIFTED
     assert reaches_the_saddle(algorithm, local_steps=1, primal_lr=0.1, dual_lr=0.1)

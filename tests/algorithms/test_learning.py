@@ -1,10 +1,10 @@
 import pytest
 
-from tests.support import FOR_ANY_TASK, SHARED, final_metrics, needs_fashion, needs_shared
+from tests.support import FOR_ANY_TASK, SHARED, final_metrics, needs_fashion, needs_shared, without_repeats
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", FOR_ANY_TASK)
+@pytest.mark.parametrize("algorithm", without_repeats(FOR_ANY_TASK))
 def test_defaults_learn_auc_on_label_sorted_digits(algorithm):
     assert final_metrics(algorithm=algorithm)["auc"] >= 0.96
 

@@ -11,6 +11,7 @@ from torchvision.transforms.functional import gaussian_blur
 from fedminimax import Config, InputError
 from fedminimax.cli import main
 from fedminimax.distributed.connect import connect
+from fedminimax.metrics import feature_classifier
 from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer
 from fedminimax.metrics.inception import Inception
 from fedminimax.metrics.real_images import real_images
@@ -163,6 +164,8 @@ def test_real_images_score_near_zero_and_damage_raises_fid():
 
 @pytest.mark.slow
 def test_the_cache_goes_by_content_and_survives_damage(monkeypatch, capsys):
+    monkeypatch.setattr(feature_classifier, "_fit", feature_classifier._fit.__wrapped__)
+
     def fid(shift):
         data = read_data(Config()).train
         np.savez("data.npz", x=as_pixels(data.values[shift:]), y=data.labels[shift:])
