@@ -9,6 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -122,7 +123,15 @@ def _kind_of_file(path: Path) -> str:
         return kind
     if plain_name(path).suffix.lower() in LIBSVM_SUFFIXES:
         return "libsvm"
-    lines = _first_lines(path) if path.is_file() else []
+    if not path.is_file():
+        return "table"
+    with open_unpacked(path) as file:
+        return _kind_of_head(file.read(HEAD_BYTES))
+
+
+@lru_cache(maxsize=16)  # Each setting that depends on the data asks again.
+def _kind_of_head(head: bytes) -> str:
+    lines = _first_lines(head)
     if sum(map(_is_can_frame, lines)) > len(lines) / 2:
         return "can"
     # A row of zeros is a label alone.
@@ -130,9 +139,7 @@ def _kind_of_file(path: Path) -> str:
     return "libsvm" if sum(bool(LIBSVM_ROW.fullmatch(row)) for row in rows) > len(rows) / 2 else "table"
 
 
-def _first_lines(path: Path) -> list[str]:
-    with open_unpacked(path) as file:
-        head = file.read(HEAD_BYTES)
+def _first_lines(head: bytes) -> list[str]:
     text = head.decode(json.detect_encoding(head), "replace")
     if len(head) == HEAD_BYTES:
         text = text.rpartition(" " if "\n" not in text else "\n")[0]

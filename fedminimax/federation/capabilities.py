@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
 from inspect import signature
 
 
@@ -55,4 +56,9 @@ class Feature:
     def is_on(self, settings: object) -> bool:
         if isinstance(self.when, str):
             return bool(getattr(settings, self.when))
-        return bool(self.when(*(getattr(settings, name) for name in signature(self.when).parameters)))
+        return bool(self.when(*(getattr(settings, name) for name in _parameters_of(self.when))))
+
+
+@lru_cache(maxsize=256)
+def _parameters_of(test: Callable[..., object]) -> tuple[str, ...]:
+    return tuple(signature(test).parameters)

@@ -75,7 +75,7 @@ def is_customised(module: nn.Module, harmless: type | tuple[type, ...] = ()) -> 
 def python_state(network: nn.Module) -> tuple[Any, ...]:
     """What a pass might change, beside the network's weights and buffers and PyTorch's generator."""
     attributes = [{name: _summary(value) for name, value in vars(layer).items()} for layer in network.modules()]
-    return attributes, random.getstate(), repr(np.random.get_state())
+    return attributes, random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
 
 
 def _state(network: nn.Module) -> tuple[Any, ...]:
