@@ -22,8 +22,10 @@ def test_the_tests_that_need_a_gpu_pass_on_the_standin(tmp_path):
     result = execute(sys.executable, "-m", "pytest", *options, *files, cwd=CHECKOUT)
     if result.returncode:
         skip_if_the_standin_cannot_work()
-        failed = [line.split()[1] for line in result.stdout.splitlines() if line.startswith(("FAILED ", "ERROR "))]
-        pytest.fail(f"On the stand-in, these fail: {', '.join(failed)}\n{result.stdout}{result.stderr}", pytrace=False)
+        failed = [
+            line.partition(" ")[2] for line in result.stdout.splitlines() if line.startswith(("FAILED ", "ERROR "))
+        ]
+        pytest.fail(f"On the stand-in: {'; '.join(failed)}\n{result.stdout}{result.stderr}", pytrace=False)
     # Only NCCL is beyond it, so the stand-in was there.
     assert f"{NO_GPU} (1)" not in result.stdout
 

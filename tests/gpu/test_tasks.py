@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedminimax import Config, load, train
+import fedminimax
+from fedminimax import Config, train
 from fedminimax.compute import graphs
 from fedminimax.config.catalog import TASKS
 from fedminimax.models.tabular import table_net
@@ -89,8 +90,10 @@ def test_a_round_on_embedded_numbers_never_waits_for_the_gpu():
     assert z.isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:.*falls short")
 def test_a_model_predicts_on_a_gpu_as_on_the_processor():
     rows = table()
     train(Config(**SHORT, **EMBEDDED, dataset=rows, device="cpu", out="run"))
-    on_gpu, on_processor = (load("run", device=device).predict(rows)["score"] for device in ("cuda", "cpu"))
+    models = [fedminimax.load("run", device=device) for device in ("cuda", "cpu")]  # `load` imports polars.
+    on_gpu, on_processor = (model.predict(rows)["score"] for model in models)
     np.testing.assert_allclose(on_gpu, on_processor, atol=TO_ROUNDING)

@@ -22,6 +22,13 @@ PROPERTIES = SimpleNamespace(name="stand-in", uuid="stand-in", total_memory=16 <
 HEADER, IS_BUILT, HAS_PRIMARY_CONTEXT, ENTRIES = 2, 2, 4, 80
 
 
+class Stream:
+    """Every kernel has ended when it returns, so there is nothing to wait for."""
+
+    def wait_stream(self, other):
+        pass
+
+
 @functools.cache
 def install():
     """Return what must stay alive for the stand-in to work, which the cache then holds."""
@@ -64,7 +71,6 @@ def _replace_the_cuda_module():
     def set_sync_debug_mode(mode):
         state.forbids_waiting = mode == "error"
 
-    stream = SimpleNamespace(wait_stream=lambda other: None)
     vars(torch.cuda).update(
         # The device.
         _lazy_init=initialise,
@@ -82,9 +88,9 @@ def _replace_the_cuda_module():
         get_rng_state=lambda *_: default_generator.get_state(),
         set_rng_state=lambda saved, *_: default_generator.set_state(saved),
         manual_seed_all=default_generator.manual_seed,
-        # Its one stream.
-        Stream=lambda: stream,
-        current_stream=lambda *_: stream,
+        # Streams.
+        Stream=Stream,
+        current_stream=lambda *_: Stream(),
         stream=lambda _: contextlib.nullcontext(),
         synchronize=lambda *_: None,
         set_sync_debug_mode=set_sync_debug_mode,
