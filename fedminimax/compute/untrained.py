@@ -20,6 +20,7 @@ from fedminimax.compute.gradients import gradients_of, leaves_of
 from fedminimax.compute.points import ResidentPoint
 from fedminimax.models.adapters import uncompiled_name
 from fedminimax.models.copying import reachable
+from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.tasks import Batch, Losses
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.randomness import borrowed_generators, seed_all
@@ -56,7 +57,8 @@ def untrained_weights(engine: Engine) -> Untrained:
     """One pass on two trial rows settles it for most networks. No weight, buffer or generator is left changed."""
     game, frozen = engine.game, engine.game.frozen()
     trials, kept = _Trials(game), {name: frozen[name].clone() for name in engine.changing_frozen}
-    with borrowed_generators(0, game.task.device), torch.enable_grad():
+    recurrent = recurrent_layers(*game.networks.values())
+    with borrowed_generators(0, game.task.device), torch.enable_grad(), differentiable(recurrent):
         try:
             return _judged(trials)
         finally:
