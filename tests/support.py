@@ -178,6 +178,11 @@ def forking_torchrun(ranks, script, *arguments):
     return execute(sys.executable, FORKING_TORCHRUN, *torchrun_options(ranks), script, *arguments)
 
 
+def torchrun_on_gpus(ranks, script, *arguments):
+    """Forks save the stand-in's slow start. A real GPU may not work in one."""
+    return (forking_torchrun if ON_THE_STANDIN else torchrun)(ranks, script, *arguments)
+
+
 @contextmanager
 def started(*command, log="log"):
     """A process in the background, with both of its streams in the file `log`."""

@@ -4,16 +4,16 @@ Such ranks share a hash seed and the state of their generators, which could hide
 main comparison of rank counts, every run begins on two ranks that are programs of their own.
 """
 
+import os
 import sys
 
 import sklearn.datasets  # noqa: F401 - It has the default dataset.
-import torch
 from torch.distributed import run
 
 import fedminimax.runs.logging.folder_recorder
 import fedminimax.training.entry  # noqa: F401
 
-if torch.cuda.device_count():
-    import torch._inductor.config  # Asking for deterministic kernels imports it.
+if "STANDIN_GPU_LOG" in os.environ:
+    import torch._inductor.config  # noqa: F401 - Asking for deterministic kernels imports it.
 
 run.main(["--start-method=fork", "--run-path", *sys.argv[1:]])

@@ -11,7 +11,7 @@ from fedminimax import Config, InputError, train
 from fedminimax.distributed import devices
 from fedminimax.distributed.connect import Placement, backend_for
 from fedminimax.utils.randomness import exact_kernels
-from tests.support import CHECKOUT, forking_torchrun, needs_gpus, status, torchrun
+from tests.support import CHECKOUT, needs_gpus, status, torchrun, torchrun_on_gpus
 
 OWN, SHARED, NONE = Placement(True, True), Placement(True, False), Placement(False, False)
 
@@ -87,7 +87,7 @@ def test_a_programs_own_precision_settings_are_handed_back():
 @needs_gpus(1)
 def test_ranks_resume_a_run_of_the_processor_beside_a_gpu():
     train(Config(device="cpu", rounds=2, out="run", charts=False))
-    result = forking_torchrun(2, CHECKOUT / "fedminimax/__main__.py", "--out", "run", "--rounds", 4)
+    result = torchrun_on_gpus(2, CHECKOUT / "fedminimax/__main__.py", "--out", "run", "--rounds", 4)
     assert result.returncode == 0, result.stderr
     assert status("run")["round"] == 4
 

@@ -9,7 +9,7 @@ import torch
 
 from fedminimax.data.images.cache import fits
 from fedminimax.experiments.sweeps.running import _environments
-from tests.support import forking_torchrun, needs_gpus
+from tests.support import needs_gpus, torchrun_on_gpus
 
 MB = 1 << 20
 # Each rank plans for a GPU of 16 MB. They take it first for the same one, and then for one each.
@@ -27,6 +27,7 @@ from fedminimax.training.build import assemble
 from fedminimax.utils.capacity import check_memory
 
 x, y = np.zeros((1536, 1024), np.float32), np.arange(1536) % 2  # 6 MB
+torch.cuda.init()
 torch.cuda.memory_allocated = lambda device: 0
 plans = {}
 for case, uuid in {"shared": "one", "own": os.environ["RANK"]}.items():
@@ -51,7 +52,7 @@ if ranks.is_leader:
 @needs_gpus(1)
 def test_two_ranks_on_one_gpu_each_plan_with_half_of_it():
     Path("planning.py").write_text(PLANNING)
-    result = forking_torchrun(2, "planning.py")
+    result = torchrun_on_gpus(2, "planning.py")
     assert result.returncode == 0, result.stderr
     plans = json.loads(Path("plans.json").read_text())
     shared, own = plans["shared"], plans["own"]

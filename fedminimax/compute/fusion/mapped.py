@@ -109,7 +109,7 @@ class _OwnMasks(TorchDispatchMode):
         if function not in (torch.ops.aten.bernoulli.p, torch.ops.aten.bernoulli_.float):
             raise NotFusableError("draws random numbers other than dropout's")
         # The dispatcher leaves out an argument that has its default value.
-        like, chance = arguments if len(arguments) == 2 else (*arguments, 0.5)
+        like, chance = arguments[0], arguments[1] if len(arguments) == 2 else 0.5
         return self._filled(like if function is torch.ops.aten.bernoulli_.float else like.new_empty(like.shape), chance)
 
     def _filled(self, masks: Tensor, chance: float) -> Tensor:
