@@ -64,6 +64,8 @@ PACE = 0.15
 SMALLEST_SCALE = 0.01
 # λ ascends calls that are blurred over this range of scores. A masked sum of exact counts could be solved for a site's.
 WIDTH_OF_A_CALL = 0.05
+# In choosing a model. Accuracy alone is flat where positives are rare, and the loss alone favours calling no row.
+WEIGHT_OF_LOSS = 0.25
 
 
 class Constrained(Grouped):
@@ -173,10 +175,10 @@ class Constrained(Grouped):
         return {"constraint": reporting.section(self.limits, self._training_counts(), test, interval)}
 
     def own_merit(self, evaluation: Evaluation) -> float:
-        """Every model keeps its limits. Accuracy would tell them apart too roughly, above all with rare positives."""
+        """Every model keeps its limits, so only its quality counts."""
         metrics = evaluation.metrics
         if not self.limits.is_budget:
-            return -metrics.get("val_loss", math.nan)
+            return metrics.get("val_accuracy", math.nan) - WEIGHT_OF_LOSS * metrics.get("val_loss", math.nan)
         # A model that has learnt its training negatives by heart would win recall by false alerts on new rows.
         return metrics.get("val_recall", math.nan) - 10 * np.nan_to_num(metrics.get("val_violation", 0))
 
