@@ -50,6 +50,8 @@ class FineTuning:
         # The hub model that --init leads to, and the keys of the weights that it has overwritten.
         self._pretrained: Pretrained | None = None
         self._replaced: set[str] = set()
+        # Whether the model of --init was held to limits on its rates.
+        self.start_had_limits = False
 
     def apply(self, network: nn.Module, examples: Tensor | None = None) -> None:
         """A network that comes without examples is no classifier, and has no head."""
@@ -68,6 +70,7 @@ class FineTuning:
     def _load(self, network: nn.Module, head: set[str]) -> None:
         init = self.spec.init
         weights, facts = read_init(init)
+        self.start_had_limits = "correction" in facts
         if inputs_of(facts.get("encoding")) != inputs_of(self._encoding) and facts:
             raise InputError(
                 f"--init {init} was trained on other columns or categories than this data gives, so its weights would "

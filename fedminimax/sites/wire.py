@@ -1,7 +1,7 @@
 """Messages and their tensors as a stream of frames. What arrives is measured before any room is made for it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -77,8 +77,7 @@ def receive(incoming: Iterator[bytes], kind: type[M], most_tensor_bytes: int) ->
         raise MalformedError(f"protocol version {first.version}, where this release speaks {VERSION}")
     if any(each.dtype not in DTYPES or len(each.shape) > MOST_DIMENSIONS for each in first.tensors):
         raise MalformedError("a tensor of an unknown type")
-    # An empty dimension must not hide the size of the others.
-    size = sum(math.prod(filter(None, each.shape)) * DTYPES[each.dtype].itemsize for each in first.tensors)
+    size = sum(_bytes_in(each.shape, DTYPES[each.dtype]) for each in first.tensors)
     if first.message_bytes > MOST_MESSAGE_BYTES or size > most_tensor_bytes:
         raise MalformedError(f"an oversized message, of {first.message_bytes + size:,} bytes")
     message = bytearray(first.message_bytes)
@@ -94,6 +93,16 @@ def receive(incoming: Iterator[bytes], kind: type[M], most_tensor_bytes: int) ->
     if piece or len(tensors) < len(first.tensors):
         raise MalformedError("a message that is not as its first frame says")
     return Message(_decoded(kind, bytes(message)), tensors)
+
+
+def room_for(tensors: Mapping[str, Tensor]) -> int:
+    """Return the `most_tensor_bytes` with which such tensors are received."""
+    return sum(_bytes_in(tensor.shape, tensor.dtype) for tensor in tensors.values())
+
+
+def _bytes_in(shape: Sequence[int], dtype: torch.dtype) -> int:
+    """An empty dimension must not hide the size of the others."""
+    return math.prod(filter(None, shape)) * dtype.itemsize
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

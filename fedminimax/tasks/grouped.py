@@ -32,6 +32,10 @@ class Grouped(Classify):
     @abstractmethod
     def report_of_groups(self, standings: Standings) -> dict[str, Any]: ...
 
+    def can_be_standings(self, rows: Mapping[str, int], most: int) -> bool:
+        """Whether a site with `most` rows can have standings of these names and sizes."""
+        return rows.keys() <= set(self.groups.names) and sum(rows.values()) <= most
+
     def meet(self, partition: Partition) -> None:
         is_plain_mean = self.config.weighting == "pooled" and are_even(partition.sizes)
         is_pooled = weighs_rows_alike(self.config) and not is_plain_mean

@@ -436,6 +436,11 @@ class Task(ABC):
         self.config = self.config.settled(**against_overfitting(self.config, rows, gain, may_stop))
         if self.tuning.is_pending and "init" in self.settings:
             self.tuning.apply(self.model)
+        if self.tuning.start_had_limits and not self.correction:
+            self.warnings.append(
+                "--init keeps limits on its rates, and this run does not. To keep them, give --task constrained with "
+                "that run's --constraint, --protected and --slack."
+            )
         for key, part in parts.items() if self.config.freeze else ():
             if isinstance(part, nn.Module) and not any(x.requires_grad for x in part.parameters()):
                 raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")

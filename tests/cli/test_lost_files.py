@@ -60,7 +60,7 @@ def inputs(own_folder_and_no_network, shelf, monkeypatch):
     monkeypatch.setattr("fedminimax.sites.site.joining.Connection", lambda *_: pytest.fail("it connects"))
 
     def in_this_process(runs, environments):
-        return (workers.Ended(Path(settings["out"]), *workers._train(settings)) for settings in runs)
+        return (workers.Ended(Path(run.settings["out"]), *workers._train(run)) for run in runs)
 
     monkeypatch.setattr(running, "train_all", in_this_process)
     if not (shelf / "inputs").exists():

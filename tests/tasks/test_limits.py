@@ -18,6 +18,9 @@ from torch.nn.utils import parameters_to_vector
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
+from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import wire
+from fedminimax.sites.masks.ring import Packed
 from fedminimax.tasks import Batch
 from tests.sites.conftest import programs  # noqa: F401
 from tests.sites.support import NAMES, UNMASKED, invite, log, simulate
@@ -177,7 +180,7 @@ def test_no_sum_of_features_shows_one_row_however_narrow_the_question():
     task = build(**SETTINGS | {"model": "linear"}).task
     rows = task.dataset.train.values.double()
     score = task.outputs(task.model, task.dataset.train).diff().abs().min()
-    sums = task.training_sums({"cuts": torch.zeros(1).double(), "width": score / 10})["features"]
+    sums = task.training_sums({"cuts": torch.zeros(1).double(), "width": score / 10})["gradients"]
     means = (sums[:, :-1] / sums[:, -1:])[sums[:, -1] > 0]
     assert len(means)
     assert torch.cdist(means, rows).min() > 0.01
@@ -196,7 +199,7 @@ def test_a_multipliers_gradient_is_no_count_of_rows():
 
 def test_a_model_that_keeps_its_limits_only_by_calling_no_row_falls_short(capsys):
     fit(people(), slack=0, rounds=1)
-    assert "keeps its limits only by calling" in capsys.readouterr().err
+    assert "training row positive" in capsys.readouterr().err
 
 
 def test_the_threshold_is_saved_without_validation_rows():
@@ -211,6 +214,25 @@ def test_a_budget_of_alerts_holds_beside_the_groups_limits():
     called = calls(table)
     assert largest_gap(called) <= SLACK
     assert largest_gap(called, "false_positive_rate") <= 0.05
+
+
+@pytest.mark.parametrize("settings", [{}, ROBUST], ids=["last layer", "threshold"])
+def test_with_rare_positives_the_advice_gives_a_model_that_spends_its_budget(settings, capsys):
+    table = people(rows=4000).filter((pl.col("y") == 0) | (pl.int_range(pl.len()) % 30 == 0))
+    rare = {"model": "linear", "slack": 0.2, "l2": 0.3, "rounds": 12, **settings}
+    fit(table, **rare, out="nobody")
+    assert "it calls no training row positive. In a new run, give --max-fpr 0.05" in capsys.readouterr().err
+    fit(table, **rare, max_fpr=0.05)
+    assert 0.04 < largest_gap(calls(table), "false_positive_rate") <= 0.05
+
+
+def test_a_run_that_starts_from_a_limited_model_is_told_of_the_label_and_the_limits(capsys):
+    fit(people().with_columns(owns=pl.col("x3") > 0), label="y")
+    words = ["--dataset", "table.csv", "--split-column", "split", "--init", "run", "--rounds", "0", "--out", "next"]
+    assert main([*words, "--drop-columns", "group"]) == 2
+    assert "Give --label y." in capsys.readouterr().err
+    assert main([*words, "--label", "y"]) == 0
+    assert "--init keeps limits on its rates, and this run does not" in capsys.readouterr().err
 
 
 def test_each_of_several_protected_columns_is_limited_and_none_is_an_input():
@@ -235,7 +257,7 @@ def test_the_verdict_names_what_was_not_limited_and_is_not_given_where_nothing_w
     fit(people(groups=groups).with_columns(pl.col("y") * (pl.col("group") != "g0")), constraint="equal_opportunity")
     assert main(["card", "run"]) == 0
     for text in (capsys.readouterr().out, Path("card.html").read_text().replace("&#x27;", "'")):
-        assert "Not limited, for want of 20 training rows: the true-positive rate of 'g0'." in text
+        assert "Not limited, for too few training rows: the true-positive rate of 'g0'." in text
         assert verdict in text
         assert ("the largest gap" in text) == (groups == 3)
 
@@ -284,26 +306,42 @@ def test_a_finished_stored_run_keeps_its_model_and_claims_no_limit(uncorrected):
 
 @pytest.mark.parametrize("masks", [[], UNMASKED], ids=["masked", "unmasked"])
 def test_at_real_sites_the_limits_hold_on_all_their_rows_together(masks, programs):  # noqa: F811
-    """No site has enough positives of the group `few` to name them, and they count all the same."""
+    """The group `few` has 24 training rows, and the sites have enough of only 15 to report them."""
     Path("data").mkdir()
     tables = []
     for seed, site in enumerate(NAMES):
-        table = people(seed, rows=500)
-        is_few = pl.int_range(pl.len()).over("y", "split") < 12 - 8 * pl.col("y")
-        tables.append(table.with_columns(group=pl.when(is_few).then(pl.lit("few")).otherwise("group")))
+        is_few = pl.int_range(pl.len()).over("y", "split") < 5 - 2 * pl.col("y")
+        band = pl.when(is_few | (pl.col("x3") > 0)).then(pl.lit("high")).otherwise(pl.lit("low"))
+        group = pl.when(is_few).then(pl.lit("few")).otherwise("group")
+        tables.append(people(seed, rows=500).with_columns(group=group, band=band))
         tables[-1].write_csv(f"data/{site}.csv")
     invite(*NAMES)
-    words = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "group", "--rounds", 5]
-    words += ["--split-column", "split", "--local-steps", 3]
-    programs.serve(*words, *masks)
+    words = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "group,band", "--label", "y"]
+    programs.serve(*words, "--split-column", "split", "--rounds", 5, "--local-steps", 3, *masks)
     for site in NAMES:
         programs.join(site)
     programs.finish()
     assert "of the training rows, how many" in " ".join(log("east").split())
-    for model in ("run", "runs/east"):
-        found = largest_gap(calls(pl.concat(tables), model))
+    table = pl.concat(tables)
+    for run in ("run", "runs/east"):
+        called = calls(table, run)
+        found = max(largest_gap(called, column=column) for column in ("group", "band"))
         assert found <= SLACK
-        assert limits_in()["training_gap"] == pytest.approx(found)
+        assert 0.1 < called["called"].mean() < 0.9
+        assert limits_in(run)["training_gap"] == pytest.approx(found)
+
+    # The positives of `few` are withheld from its own test rate, and from no other.
+    assert limits_in()["test_rows_left_out"] == 9
+    high = calls(table, split="test").filter(band="high")["called"]
+    rate = limits_in()["groups"]["band=high"]["positive_rate"]
+    assert (rate["rows"], rate["value"]) == (len(high), pytest.approx(high.mean()))
+
+
+def test_a_sum_of_counts_alone_fits_the_room_that_the_coordinator_leaves():
+    """It has an empty tensor of numbers, and may be the first sum after a restart."""
+    tensors = Packed.zero(words=64, numbers=0).tensors()
+    frames = wire.frames(wire.Message(pb.Answer(), tensors))
+    assert wire.receive(frames, pb.Answer, wire.room_for(tensors)).tensors.keys() == tensors.keys()
 
 
 def test_limits_at_real_sites_equal_their_simulation(programs):  # noqa: F811

@@ -1,13 +1,14 @@
 """What the flags say that each column is for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fedminimax.config.spellings import name_key
 from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.tabular.table import INDEX, find_column
 from fedminimax.errors import InputError, flag
-from fedminimax.utils.text import quoted
+from fedminimax.utils.text import as_typed, quoted
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,18 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     return Purposes(
         label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroups, time
     )
+
+
+def check_columns_of_init(encoding: Mapping[str, Any], purposes: Purposes) -> None:
+    """Refuse a table that does not give --init, which has this `encoding`, all of its inputs."""
+    for name in (column["name"] for column in encoding.get("columns", ())):
+        if name == purposes.label:
+            label = as_typed(encoding["label"])
+            raise InputError(
+                f"--init takes {quoted(name)} as an input, and here it is the label. Give --label {label}."
+            )
+        if name not in purposes.candidates:
+            raise InputError(f"--init was trained on the column {quoted(name)}. Keep it, or leave --init out.")
 
 
 def columns_named(typed: str, names: Sequence[str], flag: str) -> list[str]:

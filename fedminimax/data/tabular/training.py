@@ -39,7 +39,7 @@ from fedminimax.data.tabular.labels import (
 )
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
-from fedminimax.data.tabular.purposes import Purposes, purposes_of
+from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
 from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
 from fedminimax.errors import InputError
@@ -260,8 +260,7 @@ class TableSource(Source):
         # Where they are replaced, the exact features have served the checks, which only the rows' owner sees.
         if lent:
             columns = {column["name"]: column for column in lent["columns"]}
-            if absent := sorted(columns.keys() - {*purposes.candidates}):
-                raise InputError(f"--init was trained on the column {quoted(absent[0])}. Keep it, or leave --init out.")
+            check_columns_of_init(lent, purposes)
         elif spec.noise:
             members = (None if each is None else each[training] for each in (owners, self._groups))
             weights = weights_as_dealt(spec, self._labelled.labels[training], *members)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedminimax.tasks.limits.rates import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
-from fedminimax.utils.text import some
+from fedminimax.utils.text import counted, some
 
 
 def describe_limits(limits: Mapping[str, Any]) -> str:
@@ -18,7 +18,11 @@ def describe_limits(limits: Mapping[str, Any]) -> str:
         test = "undefined" if limits["test_gap"] is None else f"{limits['test_gap']:.3f}"
         sentences = [f"{title}: {figure} is {training} on the training rows, and {test} on the test rows."]
     if free := limits.get("not_limited"):
-        sentences.append(f"Not limited, for want of {FEWEST_ROWS} training rows: {some(free)}.")
+        sentences.append(f"Not limited, for too few training rows: {some(free)}.")
+    if limits.get("has_unnamed_groups"):
+        sentences.append("A group that no site had enough rows to name is neither limited nor shown.")
+    if rows := limits.get("test_rows_left_out"):
+        sentences.append(f"The groups' test rates leave out up to {counted(rows, 'row')}, too few at a site to report.")
     return " ".join(sentences)
 
 

@@ -1,12 +1,13 @@
 """A trained model's file. Opening it takes the run's settings, and none of its data."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
@@ -276,9 +277,15 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     }
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     data |= {"base": base._asdict()} if base else {}
+    data |= {"correction": {name: x.tolist() for name, x in task.correction.items()}} if task.correction else {}
     data |= _behaviour(task)
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
+
+
+def correction_in(facts: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the task's `correction`, as it was when the model was saved."""
+    return {name: torch.from_numpy(np.array(values)) for name, values in facts.get("correction", {}).items()}
 
 
 def _behaviour(task: Task) -> dict[str, Any]:

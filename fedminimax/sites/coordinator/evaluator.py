@@ -194,10 +194,11 @@ class FederatedEvaluator:
             interval = auc.interval or (0, 1)
             if not (len(interval) == 2 and 0 <= interval[0] <= auc.value <= interval[1] <= 1):
                 raise MalformedError("an AUC outside its interval")
-        names = set(self._task.groups.names) if isinstance(self._task, Grouped) else set()
         for groups, most in zip((figures.test_groups, figures.validation_groups), rows, strict=True):
-            are_hits = all(name in names and each.rows and each.right <= each.rows for name, each in groups.items())
-            if not (are_hits and sum(each.rows for each in groups.values()) <= most):
+            are_hits = all(each.rows and each.right <= each.rows for each in groups.values())
+            sizes = {name: each.rows for name, each in groups.items()}
+            are_known = self._task.can_be_standings(sizes, most) if isinstance(self._task, Grouped) else not groups
+            if not (are_hits and are_known):
                 raise MalformedError("groups that do not hold its rows")
         return SiteEvaluation(metrics, *rows, figures)
 

@@ -14,6 +14,7 @@ from fedminimax.config.starting import LENT_SETTINGS
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.encoding import Scaling
+from fedminimax.data.tabular.purposes import check_columns_of_init
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
@@ -27,7 +28,6 @@ from fedminimax.sites.agreement import dataset_of, partition_of
 from fedminimax.sites.coordinator.matching import purposes_in
 from fedminimax.tasks import Task
 from fedminimax.training.build import assemble_dealt, build_algorithm
-from fedminimax.utils.text import quoted
 
 # Every built-in model takes such images, but the one for CAN logs.
 IMAGE, WINDOW = (1, 28, 28), (8, 1, 32)
@@ -60,8 +60,10 @@ def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str])
     """Refuse what the sites' columns or samples rule out. A site tells its summary once, so this comes before."""
     layout, agreement = draft.survey.layout, _made_up(sites, IMAGE)
     if draft.kind == "table" and not config.image_column:
-        names = purposes_in(draft.survey, DataSpec.of(config)).candidates
-        _check_columns_of_init(config.init, names)
+        purposes = purposes_in(draft.survey, DataSpec.of(config))
+        if config.init:
+            check_columns_of_init(read_init(config.init)[1].get("encoding") or {}, purposes)
+        names = purposes.candidates
         agreement.plan.features.extend(pb.Feature(name=name, kind="number", **Scaling().stored()) for name in names)
     elif not layout.shape:  # Only the summaries tell what size the inputs have.
         return
@@ -70,12 +72,6 @@ def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str])
     # Otherwise the data chooses the model, or the trial would have another in its place.
     if "model" in config.given and str(config.model) in ALL_MODELS and config.task in TASKS:
         _build(_for_any_data(config).replace(freeze=config.freeze), agreement)
-
-
-def _check_columns_of_init(init: str, names: Sequence[str]) -> None:
-    encoding = (read_init(init)[1].get("encoding") or {}) if init else {}
-    if absent := [column["name"] for column in encoding.get("columns", ()) if column["name"] not in names]:
-        raise InputError(f"--init was trained on the column {quoted(absent[0])}. Keep it, or leave --init out.")
 
 
 def _build(config: Config, agreement: pb.Agreement) -> None:

@@ -18,7 +18,7 @@ from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.sum_store import SumStore
 from fedminimax.sites.masks import shamir, sparse
 from fedminimax.sites.masks.ring import MOST_TABLE_BYTES, MOST_UNITS, NUMBER_BYTES, Addend, Packed, exponent_for
-from fedminimax.sites.wire import MalformedError, Message, check_like
+from fedminimax.sites.wire import MalformedError, Message, check_like, room_for
 from fedminimax.utils.text import shown
 
 # A tensor takes its scale from the sum before. If it has grown too much for that, the same sites are asked again.
@@ -97,7 +97,7 @@ class SecureSum:
             for name, proxy in members.items():
                 if proxy.roster != sum.roster:
                     instructions[name].message.roster.extend(roster)
-            size = 4 * max(1, len(packed.words)) + NUMBER_BYTES * packed.count
+            size = room_for(packed.tensors())
             poll = Poll(question.title, instructions, partial(_add, sum, packed), size, is_for_one_connection=True)
             self._dispatcher.gather(poll, needed)
             if len(poll.answers) == len(members):

@@ -16,7 +16,7 @@ from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import check_out
 from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stored_settings
-from fedminimax.runs.storage.saved import read_model_file
+from fedminimax.runs.storage.saved import correction_in, read_model_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import model_digest
@@ -33,6 +33,7 @@ from fedminimax.sites.gan_scores import network_for_all
 from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.terms import Terms
+from fedminimax.sites.wire import under
 from fedminimax.training.build import with_own_defaults
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some
@@ -138,6 +139,7 @@ def _is_finished(config: Config) -> bool:
 def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, waiting: bool) -> None:
     """Send the final model to the sites that lack it. With `waiting`, also to those that connect in --join-time."""
     weights, facts = read_model_file(model_of(folder))
+    weights |= under("correction", correction_in(facts))
     finish = pb.Finish(round=facts["round"], decision=facts.get("decision"), shortfall=facts.get("shortfall"))
     for name, decision in facts.get("findings", {}).get("labels", {}).items():
         if decision:

@@ -11,7 +11,7 @@ from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.masks.ring import Addend
-from fedminimax.sites.wire import MalformedError, Message, check_like
+from fedminimax.sites.wire import MalformedError, Message, check_like, room_for
 
 
 def added_up(
@@ -34,7 +34,7 @@ def added_up(
             raise MalformedError("negative counts")
         return answer.tensors
 
-    size = sum(each.nbytes for each in blank.values())
+    size = room_for(blank)
     poll = dispatcher.gather(Poll(title, {site: instruction(tensors, **body) for site in sites}, read, size))
     if not poll.answers:
         raise InputError(f"no site has answered in {title}. {poll.why_too_few}")

@@ -166,7 +166,7 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
         evaluation += f"; the rows and the right answers in each group of {config.fewest_rows} or more rows"
     if config.task_kind == "constrained":
         evaluation += (
-            "; of the training rows, how many of each side and of each limited group lie above some thresholds, and "
+            "; of the training rows, how many of each side and of each known group lie above some thresholds, and "
             "weighted sums of the last layer's inputs and of their products"
         )
     evaluation = f"every {config.eval_every:,} rounds, {evaluation}"

@@ -17,11 +17,12 @@ from fedminimax.runs.logging.pictures import keep_nearest_pairs
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.row_record import record_rows
-from fedminimax.runs.storage.saved import model_file, read_model_file
+from fedminimax.runs.storage.saved import correction_in, model_file, read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.wire import check_like
+from fedminimax.sites.wire import check_like, out_of
+from fedminimax.tasks.constrained import Constrained
 from fedminimax.tasks.gan import Gan
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.utils.meter import warn
@@ -30,6 +31,10 @@ from fedminimax.utils.text import shown
 
 def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mapping[str, Tensor]) -> None:
     task = work.task
+    if correction := out_of("correction", weights):
+        check_like(correction, task.correction)
+        task.correction = correction
+    weights = {name: tensor for name, tensor in weights.items() if not name.startswith("correction/")}
     own = {name: value for name, value in task.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     # The coordinator may leave frozen weights out, which the site has had to match in order to join.
     frozen = {name for name, value in own.items() if isinstance(value, nn.Parameter) and not value.requires_grad}
@@ -94,10 +99,13 @@ def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
     weights, facts = read_model_file(folder.path / LAST)
     task.model.load_state_dict(weights, strict=False)
     task.model.eval()
+    task.correction = correction_in(facts) or task.correction
     if not (isinstance(task, TwoClasses) and task.label_count):
         return next(iter(task.evaluate_all().metrics.items()))
     saved = facts["findings"]["labels"].values() if task.multilabel else [facts.get("decision")]
     fitted = [Decision(*(each[name] for name in Decision._fields)) if each else None for each in saved]
     report = task.report_of(task.scores(task.dataset.test), fitted, len(task.dataset.test))
+    if isinstance(task, Constrained):
+        report |= task.report_of_groups(task.standings(task.dataset.test))
     _keep_report({"round": facts["round"]} | report, folder)
     return "auc", math.nan if report["test"]["auc"] is None else report["test"]["auc"]

@@ -6,15 +6,16 @@ always serves, since a model that calls no row has no gap.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedminimax.data.dataset import Indices
 from fedminimax.tasks.limits.counting import LastLayer
-from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits
+from fedminimax.tasks.limits.rates import BUDGET, FALSE_ALERTS, RECALL, Floats, Limits
 from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, smallest_step
 from fedminimax.tasks.task import TrainingSums
 
@@ -49,16 +50,23 @@ class Correction:
         """Without a `last` layer, only the threshold moves."""
         self._limits, self._last, self._sums = limits, last, sums
         self._differences, self._bounds = limits.differences(), np.array(list(limits.bounds.values()))
+        self._wants_recall = limits.max_fpr is not None
 
     def apply(self) -> Tally:
         """Change the last layer if need be, and return the threshold at which the model keeps its limits."""
-        if not self._limits.is_budget:
-            tally, _ = self._at_zero()
-            if tally.excess and self._last:
-                tally = self._move(self._last, tally)
-            if not tally.excess:
-                return tally
-        return self._best_threshold()
+        if self._limits.is_budget or (self._wants_recall and not self._last):
+            return self._best_threshold()
+        if self._wants_recall and self._last:
+            self._spend_the_budget(self._last)
+        tally, _ = self._at_zero()
+        if tally.excess and self._last:
+            tally = self._move(self._last, tally)
+        return self._best_threshold() if tally.excess else tally
+
+    def _spend_the_budget(self, last: LastLayer) -> None:
+        """Shift the scores so that zero is the lowest threshold within the budget of false alerts."""
+        cut = Correction(replace(self._limits, constraint=BUDGET, rows={}), None, self._sums).apply().cut
+        last.move(pad(torch.tensor([-cut], dtype=torch.float64), (last.size - 1, 0)))
 
     def _move(self, last: LastLayer, tally: Tally) -> Tally:
         """Step until the limits hold, or else leave the layer where it came nearest."""
@@ -67,18 +75,18 @@ class Correction:
             tally, sums = self._at_zero(width)
             if tally.excess <= best.excess:
                 best, since_best = tally, np.zeros(last.size)
-            features, products = sums["features"].numpy(), sums["products"].numpy()
+            gradients, products = sums["gradients"].numpy(), sums["products"].numpy()
             # The last feature is the constant, so this is the weight of the rows near the threshold.
             near = products[-1, -1]
             if not (tally.excess and near > 0 and np.isfinite(products).all()):
                 break
             rows = tally.rows.clip(min=1)
-            rates, gradients = tally.calls / rows, features / rows[:, None] / width
+            rates = tally.calls / rows
             if number < STEPS_BEFORE_WHOLE_ROWS:
                 aims = aims_within(self._limits, rows)
             else:
                 aims = aims_in_whole_rows(self._limits, rows, rates)
-            step = smallest_step(aims, rates, gradients, products / near, longest=width)
+            step = smallest_step(aims, rates, gradients / rows[:, None], products / near, longest=width)
             last.move(torch.from_numpy(step))
             since_best += step
         last.move(torch.from_numpy(-since_best))
@@ -101,8 +109,8 @@ class Correction:
         return best
 
     def _cost(self, tally: Tally) -> tuple[float, ...]:
-        """The limits come first. A budget then wants the lowest threshold, and other limits the fewest errors."""
-        if self._limits.is_budget:
+        """The limits come first. A budget of alerts then wants the lowest threshold, and else the fewest errors."""
+        if self._wants_recall:
             return tally.excess, tally.cut
         (positives, _), (hits, false_alerts) = tally.of_sides(self._limits)
         return tally.excess, positives - hits + false_alerts, abs(tally.cut)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, logsigmoid, pad
+from torch.nn.functional import linear, pad
 
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
@@ -18,8 +18,8 @@ from fedminimax.utils.randomness import stream
 
 # The moments grow with the square of the features, so a wider layer is moved within a random subspace.
 MOST_FEATURES = 256
-# Rows with less than this share of the largest weight are passed over, which is most of them.
-NEGLIGIBLE = 1e-5
+# A row this many widths from the threshold has no weight to speak of.
+REACH = 12
 ROWS_AT_A_TIME = 1 << 14
 
 
@@ -63,8 +63,8 @@ class TrainingRows:
         """`cells` are those that occur, and each row's place among them. No sum of features rests on fewer rows."""
         self._network, self._last, self._samples, self._communicator = network, last, samples, communicator
         self._members, self._places = torch.from_numpy(membership(rates, cells[0])), torch.from_numpy(cells[1])
-        self._rows_of_cells = self._places.argsort(stable=True).split(self._places.bincount().tolist())
         self._fewest_rows = fewest_rows
+        self._rows_of_rates = _without_rare_rates(self._members, self._places, fewest_rows)
         # The last layer's inputs, or the outputs if there is none, and the digest of the weights that gave them.
         self._passed, self._passed_by = torch.empty(0), ""
 
@@ -73,8 +73,8 @@ class TrainingRows:
         """Answer a question of the correction's.
 
         With `cuts`, in ascending order, the answer has each rate's `rows`, and its `calls` above each cut. With a
-        `width` too, a row weighs the more, the nearer its score is to zero on that scale. The answer then also has
-        each rate's weighted sum of the `features`, and the weighted sum of their `products` over all rows.
+        `width` too, a call is smoothed to the sigmoid of its score over that width. The answer then also has the
+        `gradients` of each rate's calls in the last layer, and the `products` of all rows' gradients and features.
         """
         scores = self._scores()
         sums = self._calls(scores, question["cuts"])
@@ -89,17 +89,19 @@ class TrainingRows:
         return {"rows": at_least[:, 0].int(), "calls": at_least[:, 1:].int()}
 
     def _moments(self, last: LastLayer, scores: Tensor, width: float) -> dict[str, Tensor]:
+        # A rate's rows are smoothed over a width that holds several of them, so that no sum shows a single row.
+        widths = torch.zeros_like(scores)
+        for rows in self._rows_of_rates:
+            reach = scores[rows].abs().kthvalue(self._fewest_rows).values.item()
+            widths[rows] = widths[rows].clamp(min=max(width, reach))
         by_cell = torch.zeros(self._members.shape[1], last.size, dtype=torch.float64)
         products = torch.zeros(last.size, last.size, dtype=torch.float64)
-        for cell, rows in enumerate(self._rows_of_cells):
-            if len(rows) < self._fewest_rows:
-                continue
-            weights = _near_zero(scores[rows] / width, self._fewest_rows)
-            for piece in (weights > NEGLIGIBLE * weights.max()).nonzero().flatten().split(ROWS_AT_A_TIME):
-                features = last.features(self._passed[rows[piece]])
-                by_cell[cell] += weights[piece] @ features
-                products += (features.T * weights[piece]) @ features
-        return {"features": self._members.double() @ by_cell, "products": products}
+        for rows in (scores.abs() < REACH * widths).nonzero().flatten().split(ROWS_AT_A_TIME):
+            features, smoothed = last.features(self._passed[rows]), (scores[rows] / widths[rows]).sigmoid()
+            gradients = features * (smoothed * (1 - smoothed) / widths[rows])[:, None]
+            by_cell.index_add_(0, self._places[rows], gradients)
+            products += gradients.T @ features
+        return {"gradients": self._members.double() @ by_cell, "products": products}
 
     def _scores(self) -> Tensor:
         # A correction moves only the last layer, so the rest of the network runs once for all of its questions.
@@ -124,12 +126,12 @@ class TrainingRows:
             return self._communicator.map_rows(inputs_of_layer, len(self._samples), rows_per_pass(self._samples))
 
 
-def _near_zero(scores: Tensor, fewest_rows: int) -> Tensor:
-    """Return the sigmoid's derivative, with its peak spread over the nearest rows so that a sum shows none of them."""
-    distances = scores.abs()
-    distances = distances.clamp(min=distances.kthvalue(fewest_rows).values)
-    spread = (logsigmoid(distances) + logsigmoid(-distances)).softmax(0)
-    return spread * (scores.sigmoid() * scores.neg().sigmoid()).sum()
+def _without_rare_rates(members: Tensor, places: Tensor, fewest_rows: int) -> list[Tensor]:
+    """Return the rows of each rate, once all rows that belong to a rate with too few of them have been left out."""
+    sizes = places.bincount(minlength=members.shape[1])
+    while (is_rare := ((rows := members @ sizes) > 0) & (rows < fewest_rows)).any():
+        sizes[members[is_rare].any(0)] = 0
+    return [(cells * sizes)[places].nonzero().flatten() for cells in members[rows > 0]]
 
 
 def blank_sums(question: Mapping[str, Tensor], rates: int, last: LastLayer | None) -> dict[str, Tensor]:
@@ -137,6 +139,6 @@ def blank_sums(question: Mapping[str, Tensor], rates: int, last: LastLayer | Non
     counts = {"rows": (rates,), "calls": (rates, len(question["cuts"]))}
     sums = {name: torch.zeros(shape, dtype=torch.int32) for name, shape in counts.items()}
     if last and "width" in question:
-        moments = {"features": (rates, last.size), "products": (last.size, last.size)}
+        moments = {"gradients": (rates, last.size), "products": (last.size, last.size)}
         sums |= {name: torch.zeros(shape, dtype=torch.float64) for name, shape in moments.items()}
     return sums

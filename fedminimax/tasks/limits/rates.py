@@ -1,11 +1,14 @@
 """The rates that a run limits. A rate is the share of some rows that the model calls positive."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedminimax.config import Config
 from fedminimax.data.dataset import Indices
 from fedminimax.utils.text import quoted
 
@@ -61,38 +64,62 @@ def membership(rates: Sequence[Rate], cells: Sequence[Cell]) -> Indices:
     return np.array(covered, dtype=np.int64).reshape(len(rates), len(cells))
 
 
+@dataclass(frozen=True)
 class Limits:
-    """Each limit bounds a gap: a group's rate less that of all rows, or else the rate of false alerts itself.
+    """Each limit bounds a gap: a group's rate less that of all rows, or else the rate of false alerts itself."""
 
-    Attributes:
-        is_budget: Whether the only limit is that on false alerts.
-        slack: The bound of the constraint itself.
-        of_groups: The groups' rates that are limited.
-        free: The groups' rates that have too few training rows for that.
-        bounds: The largest gap that each limited rate may have.
-        counted: The rates from which the gaps and the model's errors follow.
-    """
+    constraint: str
+    # The constraint's own bound, and that on false alerts if there is one.
+    slack: float
+    max_fpr: float | None
+    # The training rows of each rate that the constraint is about, and of the overall rates.
+    rows: Mapping[Rate, int]
+    # The rates that are counted on the training rows. The gaps and the model's errors follow from them.
+    counted: Sequence[Rate]
 
-    def __init__(self, constraint: str, slack: float, max_fpr: float, cells: Sequence[Cell], sizes: Indices) -> None:
+    @classmethod
+    def of(cls, config: Config, cells: Sequence[Cell], sizes: Indices) -> Self:
         """`sizes` are the training rows of each cell."""
+        groups = [ALL, *sorted({group for cell in cells for group in cell.groups})]
+        wanted = (Rate(kind, group) for kind in KINDS_OF_CONSTRAINT[config.constraint] for group in groups)
+        rates = list(dict.fromkeys([RECALL, FALSE_ALERTS, *wanted]))
+        rows = dict(zip(rates, (membership(rates, cells) @ sizes).tolist(), strict=True))
+        # Sites report no rare cell, so a rate that seems to have too few rows may well have enough.
+        counted = [rate for rate in rates if rate.group == ALL or rows[rate] >= min(config.fewest_rows, FEWEST_ROWS)]
+        if config.constraint == BUDGET:
+            return cls(BUDGET, config.max_fpr or config.slack, config.max_fpr or config.slack, rows, counted)
+        return cls(config.constraint, config.slack, config.max_fpr or None, rows, counted)
 
-        def rows(rate: Rate) -> int:
-            return int(membership([rate], cells)[0] @ sizes)
+    def with_rows(self, rows: Sequence[int]) -> Self:
+        """Return the limits that follow from the exact rows of the counted rates."""
+        return replace(self, rows={**self.rows, **dict(zip(self.counted, rows, strict=True))})
 
-        self.constraint, self.is_budget = constraint, constraint == BUDGET
-        self.slack = (max_fpr or slack) if self.is_budget else slack
-        groups = sorted({group for cell in cells for group in cell.groups})
-        wanted = [Rate(kind, group) for kind in KINDS_OF_CONSTRAINT[constraint] for group in groups]
-        self.of_groups = [rate for rate in wanted if rows(rate) >= FEWEST_ROWS]
-        self.free = [rate for rate in wanted if rate not in self.of_groups]
-        # A group that holds nearly all of a rate's rows is only compared with itself.
-        self.compares_groups = any(rows(rate.overall) - rows(rate) >= FEWEST_ROWS for rate in self.of_groups)
+    @property
+    def is_budget(self) -> bool:
+        """Whether the only limit is that on false alerts."""
+        return self.constraint == BUDGET
 
-        self.bounds = dict.fromkeys(self.of_groups, slack)
-        if max_fpr or self.is_budget:
-            self.bounds[FALSE_ALERTS] = max_fpr or slack
-        overall = (rate.overall for rate in self.of_groups)
-        self.counted = list(dict.fromkeys([RECALL, FALSE_ALERTS, *overall, *self.of_groups]))
+    @cached_property
+    def of_groups(self) -> list[Rate]:
+        """The groups' rates that are limited."""
+        return [rate for rate, rows in self.rows.items() if rate.group != ALL and rows >= FEWEST_ROWS]
+
+    @property
+    def free(self) -> list[Rate]:
+        """The groups' rates that have too few training rows to be limited."""
+        return [rate for rate, rows in self.rows.items() if rate.group != ALL and rows < FEWEST_ROWS]
+
+    @property
+    def limit_nothing(self) -> bool:
+        """A group that holds nearly all of a rate's rows is only compared with itself."""
+        others = (self.rows[rate.overall] - self.rows[rate] for rate in self.of_groups)
+        return not self.is_budget and max(others, default=0) < FEWEST_ROWS
+
+    @cached_property
+    def bounds(self) -> dict[Rate, float]:
+        """The largest gap that each limited rate may have."""
+        of_alerts = {} if self.max_fpr is None else {FALSE_ALERTS: self.max_fpr}
+        return dict.fromkeys(self.of_groups, self.slack) | of_alerts
 
     def differences(self) -> Floats:
         """Return the matrix of [limits, counted rates] that takes the rates to the gaps."""

@@ -43,7 +43,9 @@ def section(limits: Limits, training: Counts, test: Counts, interval: Callable[[
         groups[rate.group][rate.kind] |= {"training_value": calls.value, "training_rows": calls.rows}
 
     def largest_gap(counts: Counts) -> float | None:
-        rates = [FALSE_ALERTS] if limits.is_budget else limits.of_groups if limits.compares_groups else []
+        if limits.limit_nothing:
+            return None
+        rates = [FALSE_ALERTS] if limits.is_budget else limits.of_groups
         return max((gap_of(rate, counts) for rate in rates if rate in counts), default=None)
 
     excess = violation(limits, test)
@@ -53,7 +55,7 @@ def section(limits: Limits, training: Counts, test: Counts, interval: Callable[[
         "training_gap": largest_gap(training),
         "test_gap": largest_gap(test),
         "violation": None if math.isnan(excess) or largest_gap(test) is None else excess,
-        "limits_nothing": not (limits.is_budget or limits.compares_groups),
+        "limits_nothing": limits.limit_nothing,
         "not_limited": [rate.describe() for rate in limits.free],
         "groups": {group: dict(own) for group, own in groups.items()},
     }

@@ -2,7 +2,7 @@
 
 The step is the smallest change to the scores near the threshold that closes the gaps, as far as the smoothed rates can
 tell. With rich features it shifts each score by how likely its row is to be in each group, which is the form of the
-best fair classifier (Menon and Williamson, FAT* 2018).
+best fair classifier.
 """
 
 from typing import NamedTuple
