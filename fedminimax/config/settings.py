@@ -12,6 +12,7 @@ from fedminimax.config import recipes, starting, stored, values
 from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
 from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
 from fedminimax.config.conditions import at_sites, both, data_is, either, equals, lists, on, own
+from fedminimax.config.constraints import KINDS_OF_CONSTRAINT
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
 from fedminimax.config.step_counts import count_or_range
@@ -32,7 +33,7 @@ from fedminimax.errors import InputError, flag
 
 GAN_LOSSES = ("non_saturating", "relativistic", "hinge", "wgan_gp")
 LOSSES = ("auc_square", "auc_margin", "partial_auc", "cross_entropy", "squared_error", "huber", *GAN_LOSSES)
-CONSTRAINTS = ("equal_opportunity", "equalised_odds", "demographic_parity", "false_positive_rate")
+CONSTRAINTS = tuple(KINDS_OF_CONSTRAINT)
 RECIPES = ("tuned", "published", "cdma-paper", "cdma-code", "guerraoui", "codasca-cifar")
 MAY_USE_INCEPTION = equals("feature_network", "auto", "inception")
 HAS_IMAGE_FILES = data_is("images", "table", otherwise="the data is not read from image files")

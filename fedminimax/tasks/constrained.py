@@ -24,6 +24,7 @@ from torch.nn.functional import softplus
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
+from fedminimax.config.constraints import BUDGET, FEWEST_ROWS
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition, Samples
@@ -40,16 +41,7 @@ from fedminimax.tasks.limits import reporting
 from fedminimax.tasks.limits.cells import Cells
 from fedminimax.tasks.limits.correction import Correction, Tally
 from fedminimax.tasks.limits.counting import LastLayer, TrainingRows, blank_sums
-from fedminimax.tasks.limits.rates import (
-    BUDGET,
-    FALSE_ALERTS,
-    FEWEST_ROWS,
-    RECALL,
-    Floats,
-    Limits,
-    Rate,
-    membership,
-)
+from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
 from fedminimax.tasks.limits.reporting import Calls
 from fedminimax.tasks.scoring import as_rows, default_positive, logit
 from fedminimax.tasks.task import Batch, Evaluation, Losses, LossScale, Point, TrainingSums

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedminimax.tasks.limits.rates import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
+from fedminimax.config.constraints import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
 from fedminimax.utils.text import counted, some
 
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedminimax.config.constraints import BUDGET
 from fedminimax.data.dataset import Indices
 from fedminimax.tasks.limits.counting import LastLayer
-from fedminimax.tasks.limits.rates import BUDGET, FALSE_ALERTS, RECALL, Floats, Limits
+from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits
 from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, smallest_step
 from fedminimax.tasks.task import TrainingSums
 

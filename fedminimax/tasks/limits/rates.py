@@ -9,23 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedminimax.config import Config
+from fedminimax.config.constraints import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
 from fedminimax.data.dataset import Indices
 from fedminimax.utils.text import quoted
 
 Floats = NDArray[np.float64]
 
 ALL = "(all)"
-BUDGET = "false_positive_rate"
-# Each kind of rate, and the sides of the label that it is taken over.
-SIDES = {"true_positive_rate": (True,), "false_positive_rate": (False,), "positive_rate": (False, True)}
-KINDS_OF_CONSTRAINT = {
-    "equal_opportunity": ("true_positive_rate",),
-    "equalised_odds": ("true_positive_rate", "false_positive_rate"),
-    "demographic_parity": ("positive_rate",),
-    BUDGET: (),
-}
-# A group's rate over fewer training rows is mostly chance, and is left free.
-FEWEST_ROWS = 20
 
 
 class Cell(NamedTuple):
@@ -52,10 +42,6 @@ class Rate(NamedTuple):
 
 
 RECALL, FALSE_ALERTS = Rate("true_positive_rate", ALL), Rate("false_positive_rate", ALL)
-
-
-def in_words(name: str) -> str:
-    return name.replace("_", " ").replace("e positive", "e-positive")
 
 
 def membership(rates: Sequence[Rate], cells: Sequence[Cell]) -> Indices:
