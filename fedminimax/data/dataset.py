@@ -65,16 +65,19 @@ class Samples:
     parts: tuple[Part, ...] = ()
     # At a site, each row's subgroup by name, since `Dataset.subgroups` lacks those that were too rare to be reported.
     subgroup_names: NDArray[np.str_] | None = None
+    # Each row's place among those that were split together.
+    places: Indices | None = None
     is_remote: ClassVar[bool] = False
     is_lazy: ClassVar[bool] = False
 
     @classmethod
     def joined(cls, first: Self, second: Self) -> Self:
-        pairs = ((first.owners, second.owners), (first.groups, second.groups))
-        owners, groups = (None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs)
+        pairs = ((first.owners, second.owners), (first.groups, second.groups), (first.places, second.places))
+        owners, groups, places = (None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs)
         values, labels = concatenated(first.values, second.values), torch.cat([first.labels, second.labels])
         fields = {name: torch.cat([rows, second.fields[name]]) for name, rows in first.fields.items()}
-        return replace(first, values=values, labels=labels, owners=owners, groups=groups, subgroups=None, fields=fields)
+        columns: dict[str, Any] = {"owners": owners, "groups": groups, "places": places, "fields": fields}
+        return replace(first, values=values, labels=labels, subgroups=None, **columns)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -137,6 +140,7 @@ class Samples:
         owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))
         columns: dict[str, Any] = {"subgroups": self.subgroups_of(rows), "fields": self.fields_of(rows)}
         columns["subgroup_names"] = None if self.subgroup_names is None else self.subgroup_names[rows]
+        columns["places"] = rows if self.places is None else self.places[rows]
         return replace(
             self, values=taken(self.values, rows), labels=self.labels[rows], owners=owners, groups=groups, **columns
         )

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
-from fedminimax.data.seen_rows import NEW, SeenRows, input_digests, label_digests
+from fedminimax.data.row_matching import NEW, Match, RowDigests
+from fedminimax.data.seen_rows import SeenRows, doubt_about, file_order, input_digests, label_digests, learnt_from
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, by_role
 from fedminimax.errors import InputError
@@ -18,7 +19,7 @@ WAY_OUT = "Start from a model of other rows, or accept flattering figures with -
 
 
 class SplitRows(NamedTuple):
-    """The rows of a source, as it would split them by itself."""
+    """The rows of a source, in its order, and as it would split them by itself."""
 
     roles: Indices
     own_test: bool
@@ -31,12 +32,21 @@ class SplitRows(NamedTuple):
 
 def kept_roles(spec: DataSpec, rows: SplitRows) -> tuple[Indices, list[str]]:
     """Return the roles with which no test row is known to `spec.earlier`, and warnings."""
-    roles, earlier = rows.roles, _earlier_roles(spec.earlier, rows)
+    earlier = _earlier_roles(spec.earlier, rows)
+    kept, warnings = _without_learnt_tests(spec, rows, earlier)
+    if doubted := int((earlier.is_doubted & (kept == TEST)).sum()):
+        warnings.append(doubt_about("--init", doubted, "test row"))
+    return kept, warnings
+
+
+def _without_learnt_tests(spec: DataSpec, rows: SplitRows, found: Match) -> tuple[Indices, list[str]]:
+    roles, earlier = rows.roles, found.roles
     is_tainted = (roles == TEST) & (earlier < TEST)
     if not is_tainted.any():
         return roles, []
 
-    fault = f"--init has learnt from {is_tainted.sum():,} of the {counted(int((roles == TEST).sum()), 'test row')}"
+    tested = f"the {counted(int((roles == TEST).sum()), 'test row')}"
+    fault = learnt_from("--init", int(is_tainted.sum()), tested, bool(found.is_guessed[is_tainted].any()))
     if not spec.keep_split:
         return roles, [f"{fault}, so the figures on them flatter this model."]
     if spec.split.folds:
@@ -65,9 +75,12 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
     roles = np.repeat(list(parts), [len(part) for part in parts.values()])
     labels = np.concatenate([part.labels.numpy() for part in parts.values()])
     groups = [part.groups for part in parts.values() if part.groups is not None]
-    digests = partial(_digests_of, list(parts.values()))
-    all_groups = np.concatenate(groups) if len(groups) == len(parts) else None
-    kept, warnings = kept_roles(spec, SplitRows(roles, dataset.own_test, labels, dataset.classes, all_groups, digests))
+    order = file_order(dataset)
+    digests = partial(_digests_of, list(parts.values()), order)
+    all_groups = np.concatenate(groups)[order] if len(groups) == len(parts) else None
+    rows = SplitRows(roles[order], dataset.own_test, labels[order], dataset.classes, all_groups, digests)
+    kept, warnings = kept_roles(spec, rows)
+    kept = kept[np.argsort(order)]
     dataset = replace(dataset, warnings=(*dataset.warnings, *warnings))
     if np.array_equal(kept, roles):
         return dataset
@@ -79,26 +92,49 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
     return replace(dataset, train=train, validation=validation, test=test)
 
 
-def _digests_of(parts: Sequence[Samples], run: SeenRows) -> Indices | None:
+def _digests_of(parts: Sequence[Samples], order: Indices, run: SeenRows) -> Indices | None:
     if run.shape != parts[0].shape:
         return None
-    return np.concatenate([input_digests(part.values) for part in parts])
+    return np.concatenate([input_digests(part.values) for part in parts])[order]
 
 
-def _earlier_roles(runs: Sequence[SeenRows], rows: SplitRows) -> Indices:
+def _earlier_roles(runs: Sequence[SeenRows], rows: SplitRows) -> Match:
     """The most that any of the runs has seen of each row, or of another row of its group."""
     earlier, used = np.full(len(rows.roles), NEW), rows.roles != UNUSED
+    is_guessed, is_doubted = np.zeros((2, len(earlier)), bool)
     for run in runs:
         if (inputs := rows.digests_under(run)) is not None:
-            labels = label_digests(rows.labels[used], rows.classes)
-            earlier[used] = np.minimum(earlier[used], run.roles_of(inputs, labels, rows.roles[used]))
+            digests = RowDigests(inputs, label_digests(rows.labels[used], rows.classes), rows.roles[used])
+            found = _in_own_split(run, digests) if rows.own_test else _in_usual_split(run, digests)
+            earlier[used] = np.minimum(earlier[used], found.roles)
+            is_guessed[used] |= found.is_guessed
+            is_doubted[used] |= found.is_doubted
     # The user's own split may part a group on purpose, as one by time does.
-    if rows.groups is None or rows.own_test:
-        return earlier
-    names, groups = np.unique(rows.groups, return_inverse=True)
-    of_group = np.full(len(names), NEW)
-    np.minimum.at(of_group, groups, earlier)
-    return of_group[groups]
+    if rows.groups is not None and not rows.own_test:
+        names, groups = np.unique(rows.groups, return_inverse=True)
+        of_group = np.full(len(names), NEW)
+        np.minimum.at(of_group, groups, earlier)
+        earlier = of_group[groups]
+    return Match(earlier, is_guessed, is_doubted)
+
+
+def _in_usual_split(run: SeenRows, rows: RowDigests) -> Match:
+    """The roles were drawn by lot, so they do not tell which of some equal rows were trained on."""
+    return run.find(rows._replace(roles=np.zeros_like(rows.roles)))
+
+
+def _in_own_split(run: SeenRows, rows: RowDigests) -> Match:
+    """The test rows are matched by themselves, or new training rows with equal values would stand in for them."""
+    is_test = rows.roles == TEST
+    alone = run.find(RowDigests(*(column[is_test] for column in rows)))
+    if is_test[is_test.argmax() :].all():
+        whole = Match(np.full(len(is_test), NEW), np.zeros_like(is_test), is_test.copy())
+    else:  # They lie among the other rows of one file, whose order may show more.
+        whole = run.find(rows)
+    whole.is_guessed[is_test] |= alone.is_guessed & (alone.roles < whole.roles[is_test])
+    whole.is_doubted[is_test] &= alone.is_doubted
+    whole.roles[is_test] = np.minimum(whole.roles[is_test], alone.roles)
+    return whole
 
 
 def _as_before(roles: Indices, earlier: Indices) -> Indices:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import safetensors.torch
 import torch
 
@@ -44,8 +43,7 @@ def record_rows(folder: RunFolder, dataset: Dataset) -> None:
     if dataset.train.is_remote or dataset.train.is_lazy:
         return
     rows = SeenRows.of(dataset)
-    order = np.argsort(rows.inputs, kind="stable")
-    tensors = {name: torch.from_numpy(getattr(rows, name)[order]).to(dtype) for name, dtype in STORED_AS.items()}
+    tensors = {name: torch.from_numpy(getattr(rows, name)).to(dtype) for name, dtype in STORED_AS.items()}
     metadata = {"fedminimax": json.dumps({"format": migrations.ROW_RECORD.number})}
     # Where the user can keep no key, the run has no record, and its data is split again when that is needed.
     with suppress(OSError):
