@@ -2,45 +2,90 @@
 
 import csv
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from fedminimax.cli.flags import Parser, path
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.errors import InputError
-from fedminimax.utils.text import shown
+from fedminimax.runs.storage.presence import presence_in
+from fedminimax.runs.storage.resume import status_of, stored_settings
+from fedminimax.utils.text import counted, shown
 
-DESCRIPTION = "Say where a run or a study stands. Of a study, also who is connected, each site's last reply and its ε."
+DESCRIPTION = (
+    "Say where a run, a sweep or a study stands. Of a study, also who is connected, and each site's ε and last reply."
+)
 
 
 def run(words: list[str]) -> None:
     flags = Parser("status RUN", DESCRIPTION)
-    flags.add("folder", "RUN", "the folder of a run, of a coordinator or of a site", path)
+    flags.add("folder", "RUN", "the folder of a run, a sweep, a coordinator or a site", path)
     folder = flags.read(words)[0].folder
 
+    from fedminimax.experiments.sweeps.trials import MANIFEST
     from fedminimax.runs.logging.summary import table
-    from fedminimax.runs.storage.presence import presence_in
-    from fedminimax.runs.storage.resume import status_of, stored_settings
 
     status, presence = status_of(folder), presence_in(folder)
-    if not (status or presence):
-        raise InputError(f"{folder} holds no run. Give the --out of `fedminimax`, `serve` or `join`.")
-    state, last = status.get("state", "waiting for its sites"), _last_row(folder)
-    if presence and not presence["serving"] and state in ("running", "waiting for its sites"):
-        state = "no coordinator is serving it"
-    sites = presence.get("sites", {})
-    asked = [site.get("round", 0) for site in sites.values()] if presence.get("serving") else []
-    round = max([status.get("round", 0), int(last.pop("round", 0)), *asked])
-    rounds = stored_settings(folder).get("rounds") if (folder / "config.toml").exists() else None
-    lines = {"state": state, "round": f"{round:,}" + (f" of {rounds:,}" if rounds else "")}
-    lines["figures"] = "  ".join(f"{name} {float(value):.4g}" for name, value in last.items() if value)
-    lines |= {name: status.get(name) for name in ("reason", "error", "shortfall")}
-    lines["roster"] = presence.get("roster")
+    if status or presence:
+        lines = _of_run(folder, status, presence)
+    elif (folder / MANIFEST).exists():
+        lines = _of_sweep(folder)
+    else:
+        raise InputError(f"{folder} holds no run. Give the --out of `fedminimax`, `sweep`, `serve` or `join`.")
     for title, line in lines.items():
         if line:
             print(f"{title:<9} {shown(line, 1000)}")
-    if sites:
+    if sites := presence.get("sites"):
         rows = [[name, *_cells(site, presence["serving"])] for name, site in sites.items()]
         print(table(["site", "connected", "last reply", "in round", "ε"], rows))
+
+
+def _of_run(folder: Path, status: dict[str, Any], presence: dict[str, Any]) -> dict[str, Any]:
+    state = status.get("state", "waiting for its sites")
+    if presence and not presence["serving"] and state in ("running", "waiting for its sites"):
+        state = "no coordinator is serving it"
+    part = _latest_part(folder, status)
+    latest, last = status_of(part), _last_row(part)
+    asked = [site.get("round", 0) for site in presence.get("sites", {}).values()] if presence.get("serving") else []
+    round = max([latest.get("round", 0), int(last.pop("round", 0)), *asked])
+    settings = stored_settings(part)
+    lines = {"state": state, "part": part.name if part != folder else ""}
+    lines["round"] = f"{round:,}" + (f" of {settings['rounds']:,}" if settings.get("rounds") else "")
+
+    if settings.get("dp", "none") != "none" and "nan" in last.values():
+        last = {name: value for name, value in last.items() if value != "nan"}
+        lines["privacy"] = "figures that ε does not cover are not shared, nor are those that the noise would drown"
+        lines["privacy"] += f". The exact ones are in {part / PRIVATE}" if status_of(part / PRIVATE) else ""
+    if state == "finished" and (mean := _mean_of_folds(folder)):
+        lines["figures"] = f"{_figures(mean)}  (the mean of the folds)"
+    else:
+        lines["figures"] = _figures(last)
+    lines |= {name: status.get(name) or latest.get(name) for name in ("reason", "error", "shortfall")}
+    return lines | {"roster": presence.get("roster")}
+
+
+def _latest_part(folder: Path, status: dict[str, Any]) -> Path:
+    """With --folds, the folds train one after another in folders of their own. Any other run is its own part."""
+    if status.get("round") is not None:
+        return folder
+    running = (name for name in status.get("files", ()) if status_of(folder / name).get("state") == "running")
+    return folder / next(running, status.get("part") or "")
+
+
+def _of_sweep(folder: Path) -> dict[str, Any]:
+    from fedminimax.experiments.sweeps.trials import read_manifest
+
+    runs = {trial.folder for trial in read_manifest(folder)}
+    states = Counter(status_of(folder / run).get("state", "not begun") for run in sorted(runs))
+    return {
+        "sweep": counted(len(runs), "run"),
+        "state": ", ".join(f"{count:,} {state}" for state, count in states.most_common()),
+    }
+
+
+def _figures(row: dict[str, str]) -> str:
+    return "  ".join(f"{name} {float(value):.4g}" for name, value in row.items() if value)
 
 
 def _cells(site: dict[str, Any], is_serving: bool) -> list[str]:
@@ -50,9 +95,16 @@ def _cells(site: dict[str, Any], is_serving: bool) -> list[str]:
 
 
 def _last_row(folder: Path) -> dict[str, str]:
-    """A row that is still being written is passed over."""
-    if not (file := folder / "metrics.csv").exists():
-        return {}
-    rows = list(csv.DictReader(file.read_text(encoding="utf-8").split("\n")[:-1]))
+    rows = _rows(folder / "metrics.csv")
     costs = ("seconds", "bytes_up", "bytes_down", "gradients")
     return {name: value for name, value in (rows[-1] if rows else {}).items() if name not in costs}
+
+
+def _mean_of_folds(folder: Path) -> dict[str, str]:
+    mean = next((row for row in _rows(folder / "folds.csv") if row.get("fold") == "mean"), {})
+    return {name: value for name, value in mean.items() if name not in ("fold", "held_out")}
+
+
+def _rows(file: Path) -> list[dict[str, str]]:
+    """A row that is still being written is passed over."""
+    return list(csv.DictReader(file.read_text(encoding="utf-8").split("\n")[:-1])) if file.exists() else []
