@@ -10,7 +10,7 @@ from fedminimax.config import Config, stored
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import flag
-from fedminimax.runs.storage.resume import settings_to_carry_on
+from fedminimax.runs.storage.resume import settings_to_carry_on, with_idle_settled
 from fedminimax.version import __version__
 
 USAGE = "[COMMAND] [FLAGS]"
@@ -104,7 +104,8 @@ def _dry_run(config: Config) -> None:
     from fedminimax.training.launch import earlier_folder, key_for
     from fedminimax.utils.meter import warn
 
-    config = config.replace(**settings_to_carry_on(config, Launch()))
+    if found := settings_to_carry_on(config, Launch()):
+        config = with_idle_settled(config.replace(**found))
     folder, key = earlier_folder(config), key_for(config)
     components = assemble(config, SingleProcess(local_device(config.device)), key=key)
     check_out(FolderSpec.of(components.config), components.client_bytes_on_disk())

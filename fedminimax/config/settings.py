@@ -371,6 +371,8 @@ class Config:
 
     given: frozenset[str] = field(init=False, repr=False, compare=False)
     """The names of the settings that the user chose."""
+    _files: Mapping[str, str] = field(init=False, repr=False, compare=False)
+    """The file that each setting was read from, if any."""
 
     def __post_init__(self) -> None:
         passed = {name: getattr(self, name) for name in SETTINGS}
@@ -381,7 +383,7 @@ class Config:
         tuned |= lent
         resolved = _read(defaults | tuned) | given
         resolved["model_args"] = tuned.get("model_args", {}) | resolved["model_args"]
-        vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given))
+        vars(self).update(_derived_defaults(resolved) | resolved, given=frozenset(given), _files={})
         if "local_steps" in given and "local_epochs" not in given:
             vars(self).update(local_epochs=0)
         self._fit_cohort()
@@ -400,11 +402,15 @@ class Config:
             from_file = _read({name: value for name, value in from_file.items() if name not in overrides})
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        return cls(**from_file, **overrides)
+        config = cls(**from_file, **overrides)
+        vars(config).update(_files=dict.fromkeys(from_file, str(path)))
+        return config
 
     def replace(self, **changes: Any) -> Self:
         """The given settings with `changes`. Unlike `dataclasses.replace`, this works the defaults out anew."""
-        return type(self)(**{name: getattr(self, name) for name in self.given} | changes)
+        config = type(self)(**{name: getattr(self, name) for name in self.given} | changes)
+        vars(config).update(_files={name: file for name, file in self._files.items() if name not in changes})
+        return config
 
     def settled(self, **found: Any) -> Self:
         """These settings with values that only the data could settle. They are checked, and do not count as given."""
@@ -448,17 +454,30 @@ class Config:
 SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in fields(Config) if f.metadata}
 
 
-def unhonoured(config: Any) -> dict[str, needs.Need]:
-    """Return the settings that would change what a run computes, if only its data had what they need."""
-    declared = {name: setting.when for name, setting in SETTINGS.items() if setting.fixed}
+def unmet_needs(config: Any) -> dict[str, needs.Need]:
+    declared = {name: setting.when for name, setting in SETTINGS.items()}
     return {name: need for name, need in declared.items() if isinstance(need, needs.Need) and need(config)}
 
 
+def unhonoured(config: Any) -> dict[str, needs.Need]:
+    """Return the settings that would change what a run computes, if only its data had what they need."""
+    return {name: need for name, need in unmet_needs(config).items() if SETTINGS[name].fixed}
+
+
+def asks_for(config: Config, name: str) -> bool:
+    """A default asks for nothing, as in a stored config.toml."""
+    return name in config.given and getattr(config, name) != SETTINGS[name].default
+
+
 def check_honoured(config: Config) -> None:
-    """Refuse a given setting that the data cannot honour. A default asks for nothing, as in a stored config.toml."""
+    """Refuse a given setting that the data cannot honour."""
     for name, need in unhonoured(config).items():
-        if name in config.given and getattr(config, name) != SETTINGS[name].default:
-            raise InputError(f"{flag(name)} needs {need.what}, and the data is {Path(config.dataset).name}. {need.fix}")
+        if asks_for(config, name):
+            fault = f"{flag(name)} needs {need.what}, and the data is {Path(config.dataset).name}."
+            file = config._files.get(name)
+            raise InputError(
+                f"{fault} Remove the line that sets {name} from {file}." if file else f"{fault} {need.fix}"
+            )
 
 
 def _read(settings: Mapping[str, Any]) -> dict[str, Any]:

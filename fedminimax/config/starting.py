@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from fedminimax.config import stored, values
+from fedminimax.config import data_needs, stored, values
 from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import model_of
 from fedminimax.errors import InputError, describe
 
@@ -99,4 +101,12 @@ def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str,
             "Start from a model of other rows, or leave --init out."
         )
     same_model = given.get("model", run.get("model")) == run.get("model")
-    return {name: run[name] for name in LENT_SETTINGS if same_model and run.get(name)}
+    names = LENT_SETTINGS if same_model else ()
+    # No file says which code page it is in, and another one would give its columns other names.
+    reading = ("text_encoding",) if _is_local_text(given) else ()
+    return {name: run[name] for name in (*names, *reading) if run.get(name)}
+
+
+def _is_local_text(given: Mapping[str, Any]) -> bool:
+    data = SimpleNamespace(dataset=given.get("dataset"), test_data=given.get("test_data"))
+    return bool(data.dataset) and data.dataset not in AT_SITES and data_needs.TEXT.is_met(data)

@@ -16,7 +16,7 @@ from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.settings import SETTINGS, check_honoured, unhonoured
+from fedminimax.config.settings import SETTINGS, asks_for, check_honoured, unmet_needs
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import base_of, call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
@@ -35,6 +35,7 @@ from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.checkpoint_files import manifests
+from fedminimax.runs.storage.resume import NOTED_IN_ENCODING
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
 from fedminimax.tasks.task import Evaluator
@@ -79,6 +80,9 @@ class Components:
     def stored_settings(self) -> dict[str, Any]:
         """What it takes to repeat the run. Where it was written is no part of that."""
         left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir", "quiet"}
+        # A run that began with one of these, though its data has no use for it, cannot go on without it.
+        noted = (self.task.dataset.encoding or {}).get("reading", {})
+        left_out -= {name for name in NOTED_IN_ENCODING if noted.get(name)}
         left_out |= {"checkpoint_time"} - self.config.given  # Only the default adapts to a slow disk.
         left_out |= {name for name in STORED_IF_SET if not getattr(self.config, name)}
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
@@ -86,7 +90,8 @@ class Components:
     def warnings(self) -> list[str]:
         config, task, partition = self.config, self.task, self.partition
         unused = self.unused_settings().items()
-        asked = config.given - unhonoured(config).keys()  # Those are refused, unless they are at their defaults.
+        # A stored config.toml has the defaults of settings that its data has no use for.
+        asked = config.given - {name for name in unmet_needs(config) if not asks_for(config, name)}
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in asked]
         warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings, *task.caveats(partition)]
         warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused])]

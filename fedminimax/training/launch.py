@@ -30,7 +30,7 @@ from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
-from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on
+from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on, with_idle_settled
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
 from fedminimax.training.callbacks import Callback, Callbacks, checked
@@ -141,6 +141,7 @@ class Job:
         found = self.communicator.json_from_leader(lambda: settings_to_carry_on(config, self._launch))
         with self.communicator.failing_together():
             config = with_own_defaults(config.replace(**found) if found else config)
+            config = with_idle_settled(config) if found else config
             compatibility.check(config)
         return config
 

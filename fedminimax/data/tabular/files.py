@@ -170,7 +170,7 @@ def as_utf8(path: Path, data: bytes, encoding: str) -> tuple[bytes, tuple[str, .
             f"{quoted(letters)}. If those are wrong, give --text-encoding, as in cp1250 for Central European text.",
         )
     try:
-        data = data if found == "utf-8" else data.decode(found).encode()
+        data = data if found == "utf-8" and data.isascii() else data.decode(found).encode()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(

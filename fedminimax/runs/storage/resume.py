@@ -11,16 +11,19 @@ from fedminimax.config import Config, migrations, stored
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.privacy import PRIVATE
-from fedminimax.config.settings import SETTINGS, unhonoured
+from fedminimax.config.settings import SETTINGS, asks_for, unhonoured, unmet_needs
 from fedminimax.config.spellings import respelt
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError, flag
+from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import head
 
 # A project may move, or be mounted elsewhere on another node. Code is known by its file's name, and data by its
 # contents, which the checkpoint compares.
 CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights", "aggregator", "attack", "partition", "compress")
 DATA_SETTINGS = ("dataset", "test_data", "image_root", "init")
+# A table's encoding notes these even where they do nothing, so the digest of a run's data depends on them.
+NOTED_IN_ENCODING = ("sheet", "text_encoding")
 
 
 def launch_of(config: Config) -> Launch:
@@ -76,12 +79,29 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
 
 
 def _never_honoured(found: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """Return the defaults of the settings that a run has stored though its data could not honour them."""
-    dataset = config.dataset if "dataset" in config.given else found.get("dataset", "")
-    if kind_of(dataset) not in TABULAR:
+    """Return the defaults of the settings that a run has stored, or is given, though its data cannot honour them.
+
+    Its command may have had them when it began, so they do not keep it from going on.
+    """
+    if "dataset" not in found:
         return {}
-    resumed = SimpleNamespace(**{**vars(config), **found, "dataset": dataset})
-    return {name: SETTINGS[name].default for name in unhonoured(resumed) if name in found}
+    dataset = config.dataset if "dataset" in config.given else found["dataset"]
+    resumed, defaults = SimpleNamespace(**{**vars(config), **found, "dataset": dataset}), {}
+    for name, need in unmet_needs(resumed).items():
+        if name in NOTED_IN_ENCODING and found.get(name) and kind_of(dataset) == "table":
+            continue
+        if (is_asked := asks_for(config, name)) and name not in found:
+            warn(f"{flag(name)} is ignored: it needs {need.what}.")
+        if is_asked or (name in found and kind_of(dataset) in TABULAR):
+            defaults[name] = SETTINGS[name].default
+    return defaults
+
+
+def with_idle_settled(config: Config) -> Config:
+    """For a run that is carried on. What it must keep, though the data has no use for it, does not count as given."""
+    idle = {name: getattr(config, name) for name in unhonoured(config) if asks_for(config, name)}
+    idle = {name: value for name, value in idle.items() if name in NOTED_IN_ENCODING}
+    return config.replace(**dict.fromkeys(idle)).settled(**idle) if idle else config
 
 
 def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], partly: bool = False) -> None:
