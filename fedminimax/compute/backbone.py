@@ -13,7 +13,7 @@ from fedminimax.compute.fusion.tracing import python_state
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.data.images.cache import fits
-from fedminimax.models.outputs import evaluating
+from fedminimax.models.modes import evaluating
 from fedminimax.tasks.scoring import rows_per_pass
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.memory import upload

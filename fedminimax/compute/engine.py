@@ -21,6 +21,7 @@ from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.errors import InputError, describe
 from fedminimax.models.recurrent import differentiable, recurrent_layers
+from fedminimax.models.traces import traceless
 from fedminimax.tasks import Batch, Losses
 from fedminimax.tasks.task import logged
 from fedminimax.utils.capacity import memory_of
@@ -86,6 +87,8 @@ class Engine:
             self._find_backbones(examples)
         # Why clients step one by one, if they do.
         self.why_apart = ""
+        # Whether the losses go round their point to a weight.
+        self.is_used_directly = False
         try:
             self._fused = {name: self._for_groups(name, seen, spec) for name, seen in examples.items()}
             self._check_stand_ins()
@@ -162,7 +165,8 @@ class Engine:
 
     def learning_buffers(self) -> list[str]:
         """Those that a pass changes by its rows, and not by the weights alone as in spectral norm."""
-        first, second = (self._trial(samples=2, row=row).buffers for row in (0, 1))
+        with traceless(*self.game.networks.values()):
+            first, second = (self._trial(samples=2, row=row).buffers for row in (0, 1))
         return [name for name in first if not torch.allclose(first[name], second[name], equal_nan=True)]
 
     def advanced(self, z: Tensor, buffers: Buffers) -> Buffers:
@@ -206,6 +210,8 @@ class Engine:
             raise NotFusableError(f"the {name} is scripted, or was not run on a trial batch")
         if any(slot.parameter.dtype != self.game.dtype for slot in self.game.slots):
             raise NotFusableError("the weights that train have several precisions")
+        if self.game.scratch:
+            raise NotFusableError(f"the buffer {min(self.game.scratch)} takes the shape of each batch")
         if name in self.backbones:
             raise NotFusableError(f"the {name} is mostly a frozen backbone")
         # A model that fills a group by itself runs faster as it is.
@@ -235,6 +241,7 @@ class Engine:
         game.write(z[0], {name: rows[0] for name, rows in buffers.items()})
         used = leaves_of(primal) | (set() if dual is None else leaves_of(dual))
         if direct := [name for weight, name in names.items() if weight in used]:
+            self.is_used_directly = True
             raise NotFusableError(f"the losses use the weight {direct[0]} directly")
 
     def _together(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:

@@ -1,7 +1,7 @@
 """A task's parts as one flat vector z = (x, y)."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.models.building import batch_norms
-from fedminimax.models.modes import start_training_pretrained
+from fedminimax.models.modes import Modes, start_training_within
 from fedminimax.tasks import Task
 
 Buffers = dict[str, Tensor]
@@ -37,7 +37,12 @@ class Game:
         self.networks = {name: part.to(task.device) for name, part in parts.items() if isinstance(part, nn.Module)}
         self.variables = {name: part for name, part in parts.items() if isinstance(part, nn.Parameter)}
         for network in self.networks.values():
-            start_training_pretrained(network)
+            if network not in task.classifiers:  # Those have been started as they were built.
+                start_training_within(network)
+        # Of the networks in which a layer has a `train` method of its own.
+        self._modes = {network: modes for network in self.networks.values() if not (modes := Modes(network)).is_plain}
+        # The names of buffers that hold only what a pass needs for its own rows.
+        self.scratch: set[str] = set()
         # A layer that the model's author left in evaluation mode, such as a frozen BatchNorm, stays in it.
         self._training = [layer for network in self.networks.values() for layer in network.modules() if layer.training]
         self.batch_norms = [layer for net in self.networks.values() for layer in batch_norms(net) if layer.training]
@@ -115,15 +120,39 @@ class Game:
     def read_buffers(self) -> Buffers:
         return {name: buffer.detach().clone() for name, buffer in self._buffers().items()}
 
+    def saved_names(self) -> set[str]:
+        return {f"{part}.{name}" for part, network in self.networks.items() for name in network.state_dict()}
+
     def unsaved_indices(self) -> Buffers:
-        saved = {f"{part}.{name}" for part, network in self.networks.items() for name in network.state_dict()}
+        saved = self.saved_names()
         return {name: each for name, each in self._buffers().items() if not (each.is_floating_point() or name in saved)}
 
     def frozen(self) -> dict[str, nn.Parameter]:
         weights = (pair for part, network in self.networks.items() for pair in network.named_parameters(part))
         return {name: weight for name, weight in weights if not weight.requires_grad}
 
+    def evaluate(self) -> None:
+        """Put the networks in evaluation mode."""
+        for network in self.networks.values():
+            if network in self._modes:
+                self._modes[network].evaluate()
+            else:
+                network.eval()
+
+    def unmerge(self) -> None:
+        """Take back what the layers' own methods did for evaluation, such as merging adapters into a weight."""
+        for modes in reversed(self._modes.values()):
+            modes.restore()
+
+    @contextmanager
+    def unmerged(self) -> Iterator[None]:
+        """A pause in evaluation, in which the weights can be read or loaded."""
+        self.unmerge()
+        yield
+        self.evaluate()
+
     def train(self, batch_size: int) -> None:
+        self.unmerge()
         for layer in self._training:
             layer.training = True
         if batch_size == 1:
@@ -133,14 +162,15 @@ class Game:
 
     @torch.no_grad()
     def write(self, z: Tensor, buffers: Mapping[str, Tensor]) -> None:
+        self.unmerge()
         for slot, view in zip(self.slots, self.views(z), strict=True):
             slot.parameter.copy_(view)
         for name, buffer in self._buffers().items():
             buffer.copy_(buffers[name])
 
     def _buffers(self) -> Buffers:
-        networks = self.networks.items()
-        return {name: buffer for part, network in networks for name, buffer in network.named_buffers(part)}
+        buffers = (pair for part, network in self.networks.items() for pair in network.named_buffers(part))
+        return {name: buffer for name, buffer in buffers if name not in self.scratch}
 
 
 def _precision(slots: list[Slot]) -> torch.dtype:

@@ -7,6 +7,7 @@ One that none reaches is harmless if the losses do not depend on it: it is a spa
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from fedminimax.compute.points import ResidentPoint
 from fedminimax.models.adapters import uncompiled_name
 from fedminimax.models.copying import reachable
 from fedminimax.models.recurrent import differentiable, recurrent_layers
+from fedminimax.models.traces import traceless
 from fedminimax.tasks import Batch, Losses
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.randomness import borrowed_generators, seed_all
@@ -30,8 +32,11 @@ from fedminimax.utils.text import some
 STEP_FUNCTIONS = {f"{name}Backward0" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign")}
 # Before a weight is said to get no gradient, so many other batches and rounds are tried.
 FURTHER_TRIALS = 8
-# The noise that shows whether the losses depend on a weight, relative to the weight's size.
-SHAKE = 0.5
+# The rows of those further passes.
+FURTHER_ROWS = 8
+# Sizes of noise, relative to a weight's own: to tell equal layers apart, to show whether the losses depend on a weight,
+# and to take a gate past its threshold.
+NUDGE, SHAKE, JOLT = 0.05, 0.5, 30
 ROUNDING = 1e-6
 MOST_NAMED = 3
 
@@ -67,6 +72,16 @@ def untrained_weights(engine: Engine) -> Untrained:
                 frozen[name].copy_(values)
 
 
+def hidden_from_autograd(game: Game) -> bool:
+    """Whether some weight gets its gradient only from a backward pass within another, as in a re-entrant checkpoint."""
+    trials = _Trials(game)
+    with borrowed_generators(0, game.task.device), torch.enable_grad(), traceless(*game.networks.values()):
+        losses = trials.losses(trials.start)
+        seen = {leaf for own in losses for leaf in leaves_of(own)}
+        unseen = {number for number, slot in enumerate(game.slots) if slot.parameter not in seen}
+        return bool(unseen and unseen - trials.unreached(losses))
+
+
 class _Trials:
     """Passes of the task's losses through its own modules. Slots are named by their numbers."""
 
@@ -74,12 +89,13 @@ class _Trials:
         self.game = game
         self.start, self.buffers = game.read()
         self._noise = torch.Generator().manual_seed(0)
+        self.rows = 2
 
     def losses(self, z: Tensor, trial: int = 0) -> list[Tensor]:
         """Return what each player descends. Later trials take other rows, in later rounds."""
         task, samples = self.game.task, self.game.task.trial_rows()
         first = len(samples) * trial // (FURTHER_TRIALS + 1)
-        rows = torch.arange(first, first + 2, device=task.device)[None] % len(samples)
+        rows = torch.arange(first, first + self.rows, device=task.device)[None] % len(samples)
         place = (task.config.rounds * trial // FURTHER_TRIALS, "trial", trial)
         batch = Batch.of(samples, in_precision(samples.inputs(rows), self.game.dtype), rows, [0], 0, place)
         seed_all(trial, task.device)  # Layers that are skipped at random must be the same ones in each pass of a trial.
@@ -99,27 +115,49 @@ class _Trials:
                     found.add(number)
         return found
 
-    def shaken(self, z: Tensor, numbers: Collection[int]) -> Tensor:
+    def shaken(self, z: Tensor, numbers: Collection[int], share: float = SHAKE) -> Tensor:
         """Return z with noise on these slots. One of zeros gets about as much as a new layer's weights have."""
         views = self.game.views(z := z.clone())
         for weight in (views[number] for number in sorted(numbers)):
             size = float(weight.square().mean().sqrt()) or max(weight.shape, default=1) ** -0.5
-            weight += SHAKE * size * torch.randn(weight.shape, generator=self._noise).to(weight)
+            weight += share * size * torch.randn(weight.shape, generator=self._noise).to(weight)
         return self.game.project(z)
+
+    def variants(self, z: Tensor, numbers: Collection[int]) -> Iterator[Tensor]:
+        """Yield z with other values in these slots.
+
+        Noise may leave a discrete choice as it is. Negating the layer before an argmax or a sign is sure to change it.
+        """
+        yield self.shaken(z, numbers)
+        layers: dict[nn.Module | None, list[int]] = {}
+        for number in sorted(numbers, reverse=True):
+            call = self.calls.get(self.game.slots[number].parameter)
+            layers.setdefault(call.layer if call else None, []).append(number)
+        for own in layers.values():
+            views = self.game.views(negated := z.clone())
+            for number in own:
+                views[number].neg_()
+            yield self.game.project(negated)
+        yield (jolted := self.shaken(z, numbers, JOLT))
+        yield self.game.project(2 * z - jolted)
 
     def moves(self, z: Tensor, losses: Sequence[Tensor], numbers: Collection[int]) -> bool:
         """Whether these slots change their players' losses, which are `losses` at z."""
         players = {self._player(number, losses) for number in numbers}
 
         def differs_at(other: Tensor) -> bool:
-            found = self.losses(other)
+            try:
+                found = self.losses(other)
+            except Exception:  # A user's layer may insist on weights of some form.
+                return False
             return not all(
                 torch.allclose(found[player], losses[player], ROUNDING, equal_nan=True) for player in players
             )
 
         # Nothing can be told of losses that differ from pass to pass.
-        return differs_at(self.shaken(z, numbers)) and not differs_at(z)
+        return any(map(differs_at, self.variants(z, numbers))) and not differs_at(z)
 
+    @cached_property
     def calls(self) -> dict[Tensor, Call]:
         with _noting_calls() as calls:
             self.losses(self.start)
@@ -137,11 +175,11 @@ def _judged(trials: _Trials) -> Untrained:
     outside = {leaf for own in losses for leaf in leaves_of(own)} - {slot.parameter for slot in game.slots}
     strays = [leaf for leaf in outside if isinstance(leaf, nn.Parameter) or leaf in paths]
     unreached = trials.unreached(losses)
-    if strays and (fault := _of_strays(game, strays, paths, trials.calls())):
+    if strays and (fault := _of_strays(game, strays, paths, trials.calls)):
         return Untrained(fault, "")
     unreached, cut = _looked_into(trials, unreached) if unreached else (unreached, set())
     if cut:
-        return Untrained(_of_cut(game, cut, trials.calls()), "")
+        return Untrained(_of_cut(game, cut, trials.calls), "")
     if not unreached:
         return Untrained("", "")
     names = some(_layers(game, unreached), MOST_NAMED)
@@ -154,7 +192,9 @@ def _looked_into(trials: _Trials, unreached: set[int]) -> tuple[set[int], set[in
     """Return the slots that further passes do not reach either, and those of them that change the losses."""
     # At the start, a layer of zeros such as a new head hides all that comes before it.
     zeros = [number for number, weight in enumerate(trials.game.views(trials.start)) if not weight.any()]
-    z = trials.shaken(trials.start, zeros)
+    # Experts that start as copies of each other hide their router.
+    z = trials.shaken(trials.shaken(trials.start, zeros), range(len(trials.game.slots)), NUDGE)
+    trials.rows = max(2, min(FURTHER_ROWS, trials.game.task.config.batch_size))
     with suppress(Exception):  # A user's layer may insist on weights of some form.
         losses = trials.losses(z)
         unreached = unreached & trials.unreached(losses)

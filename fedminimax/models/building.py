@@ -22,8 +22,8 @@ from fedminimax.models.copying import deep_copy
 from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.int8 import quantize
-from fedminimax.models.modes import start_training
-from fedminimax.models.outputs import check_is_tensor, evaluating, give_logits
+from fedminimax.models.modes import evaluating, start_training
+from fedminimax.models.outputs import check_is_tensor, give_logits
 from fedminimax.models.sizing import built_if_it_fits
 from fedminimax.models.spectral_norm import normalise_spectrally
 from fedminimax.utils.capacity import failed_allocation

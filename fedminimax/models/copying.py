@@ -1,7 +1,7 @@
 """Copying a user's module together with the functions that refer to its layers."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
@@ -19,17 +19,14 @@ def deep_copy(original: T) -> T:
     `copy.deepcopy` shares functions, so a copy's `lambda x: self.first(x)` would call the original's layer. Here such a
     function is made anew. What it captures from outside the module, such as a hook's list of results, stays shared.
     """
-    held = (value for _, value in reachable(original, stop_at=FunctionType))
-    own = {id(value) for value in held if isinstance(value, nn.Module | Tensor)}
-
-    def leads_back(value: Any) -> bool:
-        return any(id(each) in own for _, each in reachable(value, stop_at=nn.Module))
-
-    functions = [value for _, value in reachable(original) if isinstance(value, FunctionType) and leads_back(value)]
+    leads_back, functions = _leading_back_to(original), closures_of(original)
     captured = {id(cell): value for function in functions for cell, value in _captured(function) if leads_back(value)}
     cells = {key: CellType() for key in captured}
     twins = {function: _with_cells(function, cells) for function in functions}
     memo: dict[int, Any] = {id(function): twin for function, twin in twins.items()}
+    # PyTorch does not copy a tensor that was computed from weights, such as the one that `weight_norm` keeps.
+    computed = (value for _, value in reachable(original) if isinstance(value, Tensor) and not value.is_leaf)
+    memo |= {id(tensor): tensor.detach().clone() for tensor in computed}
     result = copy.deepcopy(original, memo)
 
     def carried_over(value: Any) -> Any:
@@ -41,6 +38,18 @@ def deep_copy(original: T) -> T:
         twin.__defaults__ = tuple(map(carried_over, function.__defaults__ or ()))
         twin.__kwdefaults__ = {name: carried_over(value) for name, value in (function.__kwdefaults__ or {}).items()}
     return result
+
+
+def closures_of(original: Any) -> list[FunctionType]:
+    """Return the functions within a module that refer to its layers or weights."""
+    leads_back = _leading_back_to(original)
+    return [value for _, value in reachable(original) if isinstance(value, FunctionType) and leads_back(value)]
+
+
+def _leading_back_to(original: Any) -> Callable[[Any], bool]:
+    held = (value for _, value in reachable(original, stop_at=FunctionType))
+    own = {id(value) for value in held if isinstance(value, nn.Module | Tensor)}
+    return lambda value: any(id(each) in own for _, each in reachable(value, stop_at=nn.Module))
 
 
 def reachable(root: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:

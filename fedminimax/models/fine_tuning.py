@@ -22,7 +22,7 @@ from fedminimax.models import hub
 from fedminimax.models.adapters import uncompiled_name, under_keys_of
 from fedminimax.models.batch_norm import STATISTICS, fix_statistics
 from fedminimax.models.frozen_base import Base, Pretrained, Weights, frozen_base
-from fedminimax.models.outputs import evaluating
+from fedminimax.models.modes import evaluating
 from fedminimax.utils.digest import digest
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.text import some

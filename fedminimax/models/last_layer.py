@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from fedminimax.models.outputs import evaluating
+from fedminimax.models.modes import evaluating
 
 # Outputs this large show any layer behind that bends or clips them.
 TRIAL_REACH = 8

@@ -1,26 +1,100 @@
-"""Which layers of a network train in training mode, and which stay in evaluation mode."""
+"""Which layers of a network train in training mode, and how it goes into evaluation mode and back."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedminimax.models.traces import traceless, undoably
+
+# The attribute that marks a layer whose mode was settled by a rule which the first release did not have.
+BY_LATER_RULE = "_mode_by_later_rule"
+
+
+class Modes:
+    """The modes that a network's layers have now, and the way back to them from evaluation.
+
+    A layer with a `train` method of its own may do anything there, such as merge its adapters into a frozen weight.
+    Weights are therefore written and saved only after `restore`.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network, self._modes = network, {layer: layer.training for layer in network.modules()}
+        self._overriding = list(filter(overrides_train, self._modes))
+        self.is_plain = not self._overriding
+        self._undo, self._is_evaluating = ExitStack(), False
+
+    def evaluate(self) -> None:
+        self._is_evaluating = True
+        if self.is_plain:
+            self._network.eval()
+        else:
+            undoably(self._network.eval, self._network, self._undo)
+
+    def restore(self) -> None:
+        if not (self._is_evaluating or any(layer.training != self._modes[layer] for layer in self._overriding)):
+            return
+        self._is_evaluating = False
+        if not self.is_plain:
+            self._network.train(self._modes[self._network])
+            _set_modes(self._modes)
+            self._undo.close()  # Subtracting what was added would leave its rounding in a frozen weight.
+        for layer, mode in self._modes.items():
+            layer.training = mode
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """For trial passes in evaluation mode, after which the network is as it was."""
+    modes = Modes(network)
+    modes.evaluate()
+    try:
+        with traceless(network):
+            yield
+    finally:
+        modes.restore()
+
+
+def overrides_train(layer: nn.Module) -> bool:
+    return any(
+        name in vars(layer) or getattr(type(layer), name) is not getattr(nn.Module, name) for name in ("train", "eval")
+    )
 
 
 def start_training(network: nn.Module) -> None:
     """Call `train()` on a network that is in evaluation mode as a whole, since it was only loaded that way."""
     if not network.training:
         _train(network)
-    start_training_pretrained(network)
+    start_training_within(network)
 
 
-def start_training_pretrained(network: nn.Module) -> None:
-    """Do so for the Hugging Face models within a network.
+def start_training_within(network: nn.Module) -> None:
+    """Do so for the Hugging Face models within a network, and let each layer's own `train` method have its say.
 
     `from_pretrained` leaves them in evaluation mode, also inside a wrapper such as PEFT's that is in training mode. One
     with nothing to train is left as it is, as is any other layer that the network's author put in evaluation mode.
     """
+    before = [layer.training for layer in network.modules()]
     for model in filter(_is_pretrained, network.modules()):
         is_as_loaded = any(not part.training for part in filter(_is_pretrained, model.modules()))
         if is_as_loaded and any(weight.requires_grad for weight in model.parameters()):
             _train(model)
+    for owner in filter(overrides_train, network.modules()):
+        if owner.training:
+            modes = {layer: layer.training for layer in owner.modules()}
+            owner.train()
+            _set_modes({layer: mode and layer.training for layer, mode in modes.items()})
+    for layer, was in zip(network.modules(), before, strict=False):
+        if layer.training != was:
+            vars(layer)[BY_LATER_RULE] = True
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    """Outer layers come first, since `train` reaches the layers within."""
+    for layer, mode in modes.items():
+        if layer.training != mode:
+            layer.train(mode)
 
 
 def _is_pretrained(layer: nn.Module) -> bool:
@@ -34,3 +108,4 @@ def _train(network: nn.Module) -> None:
     network.train()
     for layer in frozen:
         layer.eval()
+        vars(layer)[BY_LATER_RULE] = True

@@ -1,8 +1,8 @@
 """What a user's network ends in. Tasks and predictions take logits, so probabilities are turned back into them."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.errors import InputError
+from fedminimax.models.modes import evaluating
 from fedminimax.utils.randomness import borrowed_generators
 
 Inverse = Callable[[Tensor], Tensor]
@@ -36,13 +37,14 @@ def stays_in_unit_interval(network: nn.Module, shape: tuple[int, ...]) -> bool:
     return (outputs := _outputs_of_one_sign(network, shape)) is not None and bool(outputs.min() >= 0)
 
 
-def probe(network: nn.Module, shape: tuple[int, ...]) -> Tensor:
-    """The outputs on two made-up samples. Their values, from 0 to 1, are also valid as tokens."""
+def probe(network: nn.Module, shape: tuple[int, ...], passes: int = 1) -> Tensor:
+    """The last outputs on two made-up samples. Their values, from 0 to 1, are also valid as tokens."""
     weight = next(parameter for parameter in network.parameters() if parameter.is_floating_point())
     ramp = torch.linspace(0, 1, math.prod(shape))
     inputs = torch.stack([ramp, 1 - ramp]).view(2, *shape).to(weight)
     with torch.no_grad(), borrowed_generators(0, weight.device), evaluating(network):
-        return network(inputs).reshape(2, -1).cpu().double()
+        outputs = [network(inputs.clone()) for _ in range(passes)]
+        return outputs[-1].reshape(2, -1).cpu().double()
 
 
 def check_is_tensor(outputs: Any, name: str) -> None:
@@ -99,18 +101,6 @@ def _outputs_of_one_sign(network: nn.Module, shape: tuple[int, ...]) -> Tensor |
             weight.copy_(value)
     # If most passes failed, the few that are left may have one sign by chance.
     return outputs if len(seen) >= len(WEIGHT_SCALES) and len((outputs := torch.stack(seen)).unique()) > 2 else None
-
-
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each layer has its own mode again."""
-    modes = {layer: layer.training for layer in network.modules()}
-    network.eval()
-    try:
-        yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
 
 
 def _inverted(inverse: Inverse, network: nn.Module, inputs: Any, outputs: Any) -> Tensor:

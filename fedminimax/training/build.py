@@ -10,11 +10,12 @@ from torch import nn
 
 from fedminimax.algorithms import Algorithm
 from fedminimax.compute.engine import Engine, EngineSpec
+from fedminimax.compute.first_passes import settle_layers
 from fedminimax.compute.game import Game
 from fedminimax.compute.untrained import Untrained, untrained_weights
 from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
-from fedminimax.config.code_digests import digests_of
+from fedminimax.config.code_digests import digests_of, is_own
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import SETTINGS, asks_for, check_honoured, unmet_needs
 from fedminimax.config.step_counts import usual_steps
@@ -33,6 +34,7 @@ from fedminimax.federation.messages import Transport
 from fedminimax.federation.simulation.transport import Simulation
 from fedminimax.federation.worker import Worker
 from fedminimax.models.sizing import check_trainable
+from fedminimax.models.traces import traceless
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.checkpoint_files import manifests
 from fedminimax.runs.storage.resume import NOTED_IN_ENCODING
@@ -205,8 +207,11 @@ def assemble_dealt(
         task.meet(partition)
         game = Game(task.checked(), config.precision)
         check_trainable([slot.parameter for slot in game.slots], communicator.device)
-        engine = Engine(game, EngineSpec.of(task.config))
-    untrained = untrained_weights(engine)
+        initialising = settle_layers(game) if is_own(config.model) or is_own(config.task) else ""
+        with traceless(*game.networks.values()):
+            engine = Engine(game, EngineSpec.of(task.config))
+    with traceless(*game.networks.values()):
+        untrained = Untrained(initialising, "") if initialising else untrained_weights(engine)
     # The first rank knows whether the run has begun, and a coordinator decides for its sites.
     decides = communicator.is_leader and (remote or not dataset.train.is_remote)
     if untrained.fault and decides and not _has_begun(config):

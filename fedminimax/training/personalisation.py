@@ -138,8 +138,7 @@ class Personalisation:
         own, figures = samples.select(rows), []
         for model in models:
             self._game.write(*model)
-            for network in self._game.networks.values():
-                network.eval()
+            self._game.evaluate()
             with torch.no_grad():
                 figures.append(float(next(iter(self._task.evaluate(own).metrics.values()))))
         return [len(rows), *figures]

@@ -27,6 +27,7 @@ from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
 from fedminimax.training.description import describe_run
 from fedminimax.training.model_selection import Average, Best, Model
 from fedminimax.training.personalisation import Personalisation
+from fedminimax.training.replaced_rules import MODULE_RULES, replaced_rules
 from fedminimax.utils.digest import digest
 
 RATE_COLUMNS = ("primal_lr", "undone_rounds")
@@ -69,6 +70,8 @@ class Trainer:
         if will_evaluate and self.task.correction and not self._corrected:
             self.best = Best()
             warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
+        if saved and "module_rules" not in saved and not self._is_done():
+            warnings += replaced_rules(components.engine)
         position = (server.round, self.metrics, saved["recorder"] if saved else {})
         description = describe_run(
             components.engine, components.partition, self.communicator.world_size, components.noise()
@@ -125,7 +128,8 @@ class Trainer:
             self._show(model)
             if task.correction:
                 task.correct(self.components.evaluator.training_sums)
-                model = self._corrected = Model(self.game.read()[0], model.buffers, task.correction)
+                with self.game.unmerged():
+                    model = self._corrected = Model(self.game.read()[0], model.buffers, task.correction)
             evaluation = self.components.evaluator.evaluate_all()
         evaluation = replace(
             evaluation, metrics=evaluation.metrics | personal, undefined=(*evaluation.undefined, *personal)
@@ -165,7 +169,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
-        parts["collapse"] = self._collapse
+        parts |= {"collapse": self._collapse, "module_rules": MODULE_RULES}
         if self._corrected:
             parts["corrected"] = self._corrected._asdict()
         return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
@@ -232,7 +236,7 @@ class Trainer:
         counts = None if are_clients_own else exact_counts(self.task)
         self._show(model)  # A layer may have changed its weights in passing over those rows.
         costs = self.server.ledger.totals() | {"epsilon": self.server.figures()["epsilon"]}
-        with self.communicator.failing_together():
+        with self.communicator.failing_together(), self.game.unmerged():
             self.recorder.share(self.task, digest(model.z, *model.buffers.values()), counts, costs)
 
     def _chosen_model(self) -> str:
@@ -265,14 +269,15 @@ class Trainer:
         """Put a model into the task's own modules."""
         self.game.write(model.z, model.buffers)
         self.task.correction = model.correction or self.task.correction
-        for network in self.game.networks.values():
-            network.eval()
+        self.game.evaluate()
 
     @torch.no_grad()
     def _save_model(self, name: str, round: int, **facts: str) -> None:
         if not (round or self.config.init):
             facts.setdefault("shortfall", "the model of round 0 is untrained.")
-        self.recorder.save_model(name, self.task, {"round": round, **self.components.evaluator.saved_facts(), **facts})
+        all_facts = {"round": round, **self.components.evaluator.saved_facts(), **facts}
+        with self.game.unmerged():
+            self.recorder.save_model(name, self.task, all_facts)
 
     def _diverged(self) -> DivergedError:
         move, rates = self._last_finite_move, self.server.last_rates

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config, migrations, stored
 from fedminimax.config.catalog import TASKS
-from fedminimax.config.code_digests import digests_of, is_own
+from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import BEST, LAST, PERSONAL, model_of
 from fedminimax.config.settings import SETTINGS
@@ -26,13 +26,14 @@ from fedminimax.models.adapters import take_named, under_keys_of
 from fedminimax.models.building import Form, ModelSpec, build_classifier, build_gan
 from fedminimax.models.copying import deep_copy
 from fedminimax.models.frozen_base import Base
-from fedminimax.models.outputs import probe
+from fedminimax.models.modes import Modes, overrides_train
 from fedminimax.models.sampler import Sampler
+from fedminimax.runs.storage.behaviour import behaviour_of, check_behaviour
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.resume import DATA_SETTINGS, status_of
 from fedminimax.tasks import Task
 from fedminimax.tasks.two_classes import MULTILABEL_FORMAT
-from fedminimax.utils.inputs import Part
+from fedminimax.utils.inputs import Part, in_precision
 from fedminimax.utils.randomness import borrowed_generators
 
 # Rebuilding a network needs no more, so it works where the run's data is gone.
@@ -44,9 +45,6 @@ MODEL_SETTINGS = (
 NOT_FOR_REBUILDING = (*DATA_SETTINGS, "algorithm", "aggregator", "attack", "partition", "compress", "metrics")
 # Of a file that has every weight, which every release can read.
 WHOLE_FORMAT = 1
-PROBED_OUTPUTS = 16
-# Loose enough for another device's rounding.
-AGREEMENT = 0.01
 
 
 @dataclass(frozen=True)
@@ -121,11 +119,12 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     _check_there(path)
     weights, facts = read_model_file(path)
     settings |= {name: part for name, part in code.items() if part is not None}
+    own: dict[str, Tensor] = {}
     if client is not None:
         own, round = _weights_of_client(client, path)
         # The shared model's calibration and caveats are not this one's.
         weights, facts = read_model_file(path.with_name(LAST))
-        weights, facts = weights | own, {name: x for name, x in facts.items() if name not in ("decision", "shortfall")}
+        facts = {name: x for name, x in facts.items() if name not in ("decision", "shortfall")}
         if round != facts["round"]:
             raise InputError(f"{run} has gone on since it saved its clients' models. Let it finish.")
     config = _model_config(settings, path)
@@ -134,22 +133,18 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     outcomes = facts["outcomes"] or len(classes)
     with borrowed_generators(0, device):
         network, sampler = _rebuilt(settings, config, facts, parts)
-    state = network.state_dict()
+        if is_own(config.model):
+            _warm_up(network, facts, parts)
+    network.train()  # A module that was handed over in evaluation mode may have merged its adapters.
     if "base" in facts:
-        weights |= Base(**facts["base"]).weights(state, path)
-    # A module's extra state is no tensor, so it was not saved.
-    extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
-    try:
-        network.load_state_dict(under_keys_of(state, weights) | extra)
-    except RuntimeError:
-        raise InputError(
-            f"{run}'s weights do not fit --model {stored.plain(config.model)}. Restore its code as it was."
-        ) from None
-    network.to(device).eval()
-    if _behaves_otherwise(network, config, facts):
-        raise InputError(
-            f"--model {stored.plain(config.model)} now computes something else than {run} trained. Restore its code."
-        )
+        weights |= Base(**facts["base"]).weights(network.state_dict(), path)
+    if not facts.get("unmerged"):
+        network.eval()  # The file has the weights as they are in evaluation, so nothing is to be merged into them.
+    _load(network, weights, config, run)
+    check_behaviour(network.to(device), config, facts, run, is_handed=code.get("model") is not None)
+    if own:
+        _load(network, weights | own, config, run)
+    network.eval()
     decision = SavedDecision(**facts["decision"]) if facts.get("decision") else None
     multilabel = _multilabel(facts["findings"], path) if "findings" in facts else None
     return SavedModel(
@@ -171,6 +166,33 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     )
 
 
+def _warm_up(network: nn.Module, facts: dict[str, Any], parts: tuple[Part, ...]) -> None:
+    """A layer that initialises itself in its first pass must do so before it gets its weights."""
+    modes = Modes(network)
+    modes.evaluate()
+    with suppress(Exception), torch.no_grad():  # Only a classifier is sure to take such rows.
+        weight = next(weight for weight in network.parameters() if weight.requires_grad)
+        network(in_precision(_made_up_rows(facts, parts).values.to(weight.device), weight.dtype))
+    modes.restore()
+
+
+def _made_up_rows(facts: dict[str, Any], parts: tuple[Part, ...]) -> Samples:
+    rows = torch.zeros(2, *facts["input_shape"], dtype=getattr(torch, facts["input_dtype"]))
+    return Samples(rows, torch.zeros(2, dtype=torch.int64), parts=parts).probes()
+
+
+def _load(network: nn.Module, weights: dict[str, Tensor], config: Config, run: Path) -> None:
+    state = network.state_dict()
+    # A module's extra state is no tensor, so it was not saved.
+    extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
+    try:
+        network.load_state_dict(under_keys_of(state, weights) | extra)
+    except RuntimeError:
+        raise InputError(
+            f"{run}'s weights do not fit --model {stored.plain(config.model)}. Restore its code as it was."
+        ) from None
+
+
 def _rebuilt(
     settings: dict[str, Any], config: Config, facts: dict[str, Any], parts: tuple[Part, ...]
 ) -> tuple[nn.Module, Sampler | None]:
@@ -179,8 +201,7 @@ def _rebuilt(
     kind = settings.get("base_task", "") if is_own(task) else task
     # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
     spec = ModelSpec.of(config, task=task, task_kind=kind, model_args=settings.get("model_args", {}))
-    rows = torch.zeros(2, *shape, dtype=getattr(torch, facts["input_dtype"]))
-    examples = Samples(rows, torch.zeros(2, dtype=torch.int64), parts=parts).probes()
+    examples = _made_up_rows(facts, parts)
     # Only a task that trains a GAN uses, and so stores, a latent size.
     if "latent_size" in settings:
         class_sizes = tuple(facts["class_sizes"]) if config.conditional else ()
@@ -278,7 +299,8 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     data |= {"base": base._asdict()} if base else {}
     data |= {"correction": {name: x.tolist() for name, x in task.correction.items()}} if task.correction else {}
-    data |= _behaviour(task)
+    data |= {"unmerged": True} if any(map(overrides_train, task.model.modules())) else {}
+    data |= behaviour_of(task)
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
 
@@ -286,24 +308,6 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
 def correction_in(facts: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the task's `correction`, as it was when the model was saved."""
     return {name: torch.from_numpy(np.array(values)) for name, values in facts.get("correction", {}).items()}
-
-
-def _behaviour(task: Task) -> dict[str, Any]:
-    """Of a user's classifier, which is rebuilt from code that may have been edited since. It rests on no row."""
-    if is_own(task.config.model) and task.model in task.classifiers:
-        with suppress(Exception):  # The model may insist on inputs of some form.
-            outputs = probe(task.model, task.dataset.train.shape)[:, :PROBED_OUTPUTS].nan_to_num()
-            return {"behaviour": {"code": digests_of(task.config, ["model"]), "outputs": outputs.tolist()}}
-    return {}
-
-
-def _behaves_otherwise(network: nn.Module, config: Config, facts: dict[str, Any]) -> bool:
-    """Whether its code has changed, and its outputs with it. Other edits, such as for export, do no harm."""
-    if "behaviour" not in facts or facts["behaviour"]["code"] == digests_of(config, ["model"]):
-        return False
-    then = torch.tensor(facts["behaviour"]["outputs"], dtype=torch.float64)
-    now = probe(network, tuple(facts["input_shape"]))[:, :PROBED_OUTPUTS].nan_to_num()
-    return now.shape != then.shape or bool((now - then).norm() > AGREEMENT * then.norm() + 1e-6)
 
 
 def read_model_file(path: Path, kind: migrations.Format = migrations.MODEL) -> tuple[dict[str, Tensor], dict[str, Any]]:

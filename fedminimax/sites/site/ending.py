@@ -35,6 +35,7 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
         check_like(correction, task.correction)
         task.correction = correction
     weights = {name: tensor for name, tensor in weights.items() if not name.startswith("correction/")}
+    work.components.engine.game.unmerge()
     own = {name: value for name, value in task.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     # The coordinator may leave frozen weights out, which the site has had to match in order to join.
     frozen = {name for name, value in own.items() if isinstance(value, nn.Parameter) and not value.requires_grad}
@@ -97,8 +98,8 @@ def _judge_final(work: Work, folder: SiteFolder) -> tuple[str, float]:
     """The main metric's name and value."""
     task = work.task
     weights, facts = read_model_file(folder.path / LAST)
-    task.model.load_state_dict(weights, strict=False)
-    task.model.eval()
+    with work.components.engine.game.unmerged():
+        task.model.load_state_dict(weights, strict=False)
     task.correction = correction_in(facts) or task.correction
     if not (isinstance(task, TwoClasses) and task.label_count):
         return next(iter(task.evaluate_all().metrics.items()))

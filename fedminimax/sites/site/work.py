@@ -133,8 +133,7 @@ class Work:
         like = self.components.worker.store.blank.new_empty(()).expand(self._game.size)
         check_like(model, {"z": like, **under("buffers", self._buffers)})
         self._game.write(model["z"], out_of("buffers", model))
-        for network in self._game.networks.values():
-            network.eval()
+        self._game.evaluate()
 
     def withheld(self) -> Iterator[str]:
         """Warnings of the labels that the study's figures lack."""
