@@ -139,8 +139,9 @@ def test_archives_and_folders_are_judged_class_by_class():
     expected = sk.roc_auc_score(
         y, np.array([numbers(scores[f"probability_{c}"]) for c in sorted(set(y))]).T, multi_class="ovr"
     )
-    for data in ("pixels.npz", "folder"):
-        assert evaluated(data)[0]["(all)", "(macro)"]["auc"] == pytest.approx(expected)
+    # The archive's test images are its training images, so the folder has none that is new.
+    for words in (["pixels.npz"], ["folder", "--rows", "all"]):
+        assert evaluated(*words)[0]["(all)", "(macro)"]["auc"] == pytest.approx(expected)
     assert ",'=owl," in Path("evaluation/evaluation.csv").read_text()
 
 
