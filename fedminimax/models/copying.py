@@ -9,6 +9,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 T = TypeVar("T")
 
@@ -28,6 +29,10 @@ def deep_copy(original: T) -> T:
     computed = (value for _, value in reachable(original) if isinstance(value, Tensor) and not value.is_leaf)
     memo |= {id(tensor): tensor.detach().clone() for tensor in computed}
     result = copy.deepcopy(original, memo)
+    for layer in (value for _, value in reachable(result) if isinstance(value, ScriptModule)):
+        for weight in layer.parameters():
+            if not weight.is_leaf:  # TorchScript's copy would pass its gradient on to the original.
+                weight.detach_().requires_grad_()
 
     def carried_over(value: Any) -> Any:
         return copy.deepcopy(value, memo) if leads_back(value) else value

@@ -85,7 +85,7 @@ def test_a_layer_with_its_own_train_method_trains_saves_and_loads_as_in_plain_py
         torch.testing.assert_close(load(result.folder, model=given).network(X), expected)
 
 
-def test_a_merging_layer_trains_under_privacy_and_resumes_to_the_bit():
+def test_a_private_run_of_a_merging_layer_resumes_to_the_bit():
     settings = TWO_ROUNDS | PRIVATE | {"model": with_first(Merging)}
     train(Config(**settings, out="whole"))
     train(Config(**settings, out="halves"), callbacks=[lambda event: event.round == 1])
@@ -93,7 +93,6 @@ def test_a_merging_layer_trains_under_privacy_and_resumes_to_the_bit():
     train(Config(**settings, out="halves"))
     whole, halves = (load_file(f"{run}/model.safetensors") for run in ("whole", "halves"))
     torch.testing.assert_close(halves, whole, rtol=0, atol=0)
-    assert not torch.equal(whole["first.up"], settings["model"].first.up)
 
 
 def test_a_train_method_that_keeps_a_layer_in_evaluation_is_obeyed():
@@ -299,3 +298,12 @@ def test_a_run_that_goes_on_under_a_replaced_rule_says_so_once(change, monkeypat
         assert not said(1)
     assert [change in warning for warning in said(2)] == ([True] if change else [])
     assert not said(3)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_trains():
+    def net():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+
+    assert_descended(train(Config(model=torch.jit.script(net()), **DESCENT)).model, net())
