@@ -47,10 +47,11 @@ class Game:
         self._training = [layer for network in self.networks.values() for layer in network.modules() if layer.training]
         self.batch_norms = [layer for net in self.networks.values() for layer in batch_norms(net) if layer.training]
         self.slots = [slot for name, part in parts.items() for slot in _slots(name, part)]
-        self.dtype = _precision(self.slots)
+        may_mix = task.config.conventions > 1
+        self.dtype = _precision(self.slots) if may_mix else self.slots[0].parameter.dtype
         for slot in self.slots:
             # A layer in half precision among wider ones, such as the head on a bf16 base, gets its inputs in half too.
-            stays = slot.name and slot.parameter.dtype in HALVES.values()
+            stays = may_mix and slot.name and slot.parameter.dtype in HALVES.values()
             slot.parameter.data = slot.parameter.data.to(task.device, slot.parameter.dtype if stays else self.dtype)
         self._sizes = [slot.parameter.numel() for slot in self.slots]
         self.size = sum(self._sizes)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Game
 from fedminimax.errors import InputError, suggestion
-from fedminimax.models.fine_tuning import head_of, is_named_by
+from fedminimax.models.fine_tuning import is_named_by
 
 HEAD = "head"
 # In a client's state: 1 if it has been drawn, and then its weights and its statistics.
@@ -54,7 +54,8 @@ def _keys(name: str, game: Game) -> list[str]:
         task = game.task
         for part, network in game.networks.items():
             if network in task.classifiers:
-                found += [f"{part}.{key}" for key in head_of(network, task.trial_rows().inputs(slice(0, 2)))]
+                head = task.tuning.head_of(network, task.trial_rows().inputs(slice(0, 2)))
+                found += [f"{part}.{key}" for key in head]
     if not set(found) & set(keys):
         layers = list(dict.fromkeys(key.partition(".")[2].rpartition(".")[0] or key for key in keys))
         choices = [*([HEAD] if game.task.classifiers else []), *layers]

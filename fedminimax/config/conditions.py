@@ -5,6 +5,7 @@ from typing import Any
 
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.migrations import depends_on_conventions
 from fedminimax.errors import flag
 
 # Takes the run's settings. Says why the setting has no effect on that run, or nothing if it has one.
@@ -17,6 +18,10 @@ def always(config: Any) -> str:
 
 def at_sites(config: Any) -> str:
     return "" if config.dataset in AT_SITES else "the clients are simulated"
+
+
+def has_conventions(config: Any) -> str:
+    return "" if depends_on_conventions(vars(config)) else "the releases read this data and this model alike"
 
 
 def own(part: str) -> Condition:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.errors import InputError
@@ -42,6 +43,17 @@ class Added(NamedTuple):
     is_inherited: bool = True
 
 
+def depends_on_conventions(settings: Settings) -> bool:
+    """Whether `--conventions 1` may give the run other labels or other weights, which its state would not fit.
+
+    The default label may then be the time column, and a LIBSVM file is read without --text-encoding. A distilled
+    network has only its last head, and all weights that train take the first one's precision.
+    """
+    model, task = settings.get("model", ""), settings.get("task", "")
+    has_other_weights = is_own(model) or is_own(task) or is_hub_name(model)
+    return has_other_weights or bool(settings.get("time_column") or settings.get("text_encoding"))
+
+
 ADDED = {
     "score": Added("sigmoid", lambda stored: "score_start" in stored),
     "prevalence": Added("pooled", lambda stored: "score_start" in stored),
@@ -59,7 +71,8 @@ ADDED = {
     "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
     "secure_aggregation": Added(False, lambda stored: stored.get("dataset") in AT_SITES, is_inherited=False),
     "keep_split": Added(False, lambda stored: bool(stored.get("init")), is_inherited=False),
-    # Stored runs of format 2 lack this one too.
+    # Stored runs of format 2 lack these two as well.
+    "conventions": Added(1, depends_on_conventions, is_inherited=False),
     "time_format": Added("number", lambda stored: bool(stored.get("time_column")), is_inherited=False),
     # It never travels to sites, whose study is of format 1 if it lacks model_output too.
     "whole_files": Added(False, lambda stored: "pixel_range" in stored and "model_output" not in stored),

@@ -11,7 +11,7 @@ from fedminimax.config import data_needs as needs
 from fedminimax.config import recipes, starting, stored, values
 from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
 from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
-from fedminimax.config.conditions import at_sites, both, data_is, either, equals, lists, on, own
+from fedminimax.config.conditions import at_sites, both, data_is, either, equals, has_conventions, lists, on, own
 from fedminimax.config.constraints import KINDS_OF_CONSTRAINT
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
@@ -350,6 +350,9 @@ class Config:
     refresh_every: int = late(10, whole(1), "rounds between the server's own fields", when=SERVER_HAS_ROWS)
 
     recipe: str = run("tuned", one_of(*RECIPES), f"whose defaults: {', '.join(RECIPES)}")
+    conventions: int = run(
+        2, whole(1, 2), "1 reads data and modules as for a run that an earlier release began", when=has_conventions
+    )
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
     precision: str = run("fp32", one_of("fp32", "bf16", "fp16"), "fp32, or autocast networks to bf16 or fp16")
     reply_precision: str = run("fp32", one_of("fp32", "bf16"), "bf16 halves the replies and the all-reduce")

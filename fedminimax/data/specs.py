@@ -56,6 +56,7 @@ class ColumnSpec(Spec):
     protected: str
     time_column: str
     time_format: str
+    conventions: int
 
     @property
     def may_be_real(self) -> bool:

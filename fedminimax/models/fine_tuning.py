@@ -36,6 +36,7 @@ class TuningSpec(Spec):
     init: str
     freeze: Sequence[str]
     batch_norm: str
+    conventions: int
 
 
 class FineTuning:
@@ -56,12 +57,19 @@ class FineTuning:
     def apply(self, network: nn.Module, examples: Tensor | None = None) -> None:
         """A network that comes without examples is no classifier, and has no head."""
         spec, self.is_pending = self.spec, False
-        head = head_of(network, examples) if examples is not None and (spec.init or spec.freeze) else set()
+        head = self.head_of(network, examples) if examples is not None and (spec.init or spec.freeze) else set()
         if spec.init:
             self._load(network, head)
         if spec.freeze:
             count = freeze(network, spec.freeze, head)
             self.notes.append(f"{count:,} parameters frozen{'' if spec.init else ' at random values'}")
+
+    def head_of(self, network: nn.Module, examples: Tensor) -> set[str]:
+        """Return the keys of the last layer with parameters that an input passes through, and of any twin of it."""
+        last, layers = _last_layer(network, examples), dict(network.named_modules())
+        twins = _classifiers(network) if self.spec.conventions > 1 else ()
+        heads = (name for name in next((names for names in twins if last in names), [last]) if name in layers)
+        return {key for name in heads for key, _ in layers[name].named_parameters(name, recurse=False)}
 
     def base_of(self, network: nn.Module) -> Base | None:
         """Return the frozen weights that can be had again, which a model file leaves out."""
@@ -161,8 +169,7 @@ def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
     return load_file(path), facts
 
 
-def head_of(network: nn.Module, examples: Tensor) -> set[str]:
-    """The keys of the last layer with parameters that an input passes through, and of any twin of it."""
+def _last_layer(network: nn.Module, examples: Tensor) -> str:
     layers = {name: layer for name, layer in network.named_modules() if list(layer.parameters(recurse=False))}
     order = list(layers)
 
@@ -175,8 +182,7 @@ def head_of(network: nn.Module, examples: Tensor) -> set[str]:
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         weight = next(network.parameters())
         network(in_precision(examples.to(weight.device, copy=True), weight.dtype))
-    heads = next((names for names in _classifiers(network) if order[-1] in names), order[-1:])
-    return {key for name in heads if name in layers for key, _ in layers[name].named_parameters(name, recurse=False)}
+    return order[-1]
 
 
 def _classifiers(network: nn.Module) -> Iterator[list[str]]:

@@ -199,12 +199,13 @@ def _scaling(spec: DataSpec) -> str:
 def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, list[str]]:
     """The rows with those of --test-data, their own split if any, the first file's range, and warnings."""
     name, given = shown(Path(spec.dataset).name, 80), None
-    sparse, warnings = _read(Path(spec.dataset), spec.reading)
+    reading = spec.reading if spec.columns.conventions > 1 else replace(spec.reading, text_encoding="")
+    sparse, warnings = _read(Path(spec.dataset), reading)
     span = {"first": min(1, int(sparse.indices.min(initial=1))), "last": int(sparse.indices.max(initial=0))}
     if spec.test_data and spec.train_rows and "train_rows" in spec.given:
         raise InputError("--train-rows and --test-data both say which rows test. Leave one of them out.")
     if spec.test_data:
-        test_rows, notes = _read(Path(spec.test_data), spec.reading)
+        test_rows, notes = _read(Path(spec.test_data), reading)
         warnings += notes + _check_indices(Path(spec.test_data), test_rows, span)
         given = np.repeat([TRAIN, TEST], [len(sparse.labels), len(test_rows.labels)])
         sparse = sparse.followed_by(test_rows)

@@ -64,7 +64,7 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
             "left out. Leave fewer out, or give --delimiter if the columns were not told apart."
         )
     time = spec.time_column and find_column(spec.time_column, names, "--time-column")
-    last = -2 if candidates[-1:] == [time] and len(candidates) > 1 else -1
+    last = -2 if candidates[-1:] == [time] and len(candidates) > 1 and spec.conventions > 1 else -1
     label, multilabel = label or candidates.pop(last), labels if len(labels) > 1 else ()
     by_column = spec.task_kind == "fair" and spec.fair_groups not in ("classes", "clients")
     subgroups = [find_column(spec.fair_groups, names, "--fair-groups")] if by_column else protected
