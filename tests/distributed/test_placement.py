@@ -81,7 +81,10 @@ def test_a_programs_own_precision_settings_are_handed_back():
         with exact_kernels():
             assert (cudnn.rnn.fp32_precision, cudnn.allow_tf32) == ("ieee", False)
         assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
-    assert cudnn.allow_tf32
+        cudnn.allow_tf32 = True
+        with exact_kernels():
+            assert not cudnn.allow_tf32
+        assert cudnn.allow_tf32
 
 
 @needs_gpus(1)
