@@ -8,7 +8,13 @@ import torch
 from tests.startup.seed_shift import VARIABLE, shift_seeds
 
 # These go on from stored runs, and so need the draws with which those began.
-FROZEN = ("tests/runs/test_formats.py", "tests/sites/test_stored_studies.py")
+FROZEN = (
+    "tests/runs/test_formats.py",
+    "tests/sites/test_stored_studies.py",
+    "tests/sites/test_corrected_studies.py::test_a_stored_sum",
+    "tests/tasks/test_limits.py::test_a_stored_run",
+    "tests/tasks/test_limits.py::test_a_finished_stored_run",
+)
 
 
 def pytest_addoption(parser):

@@ -12,6 +12,7 @@ from fedminimax.cli import main, train
 from fedminimax.cli.program import COMMANDS
 from fedminimax.cli.train import EXAMPLES
 from fedminimax.config.catalog import ALGORITHMS, DATASETS, MODELS, PARTITIONS, TASKS
+from tests.startup import seed_shift
 from tests.support import execute, write_clients
 
 
@@ -133,7 +134,8 @@ def test_partition_shows_a_table_and_a_picture(capsys):
     ("word", "expected"),
     [("--help", "--primal-lr"), ("--version", fedminimax.__version__), ("list", "CODASCA"), ("--typo", "unknown")],
 )
-def test_quick_commands_do_not_import_torch(word, expected):
+def test_quick_commands_do_not_import_torch(word, expected, monkeypatch):
+    monkeypatch.delenv(seed_shift.VARIABLE, raising=False)  # Shifting the seeds imports NumPy.
     result = execute(sys.executable, "-X", "importtime", "-m", "fedminimax", word)
     assert expected in result.stdout + result.stderr
     assert not {"torch", "numpy"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

@@ -1,6 +1,7 @@
 """The noisy statistics and figures: that the noise is as accounted for, and that they are still of use."""
 
 import math
+import re
 
 import dp_accounting
 import numpy as np
@@ -92,7 +93,8 @@ def test_the_owner_is_told_what_the_noise_hides():
     table = patients(40, planted=False).select("age", "ward", "ill").with_row_index("serial_number")
     table.write_csv("rows.csv")
     warnings = " ".join(read_data(Config(dataset="rows.csv", **PRIVATE)).warnings)
-    assert "the privacy noise hides the values of 'age', 'ward'" in warnings
+    # The rows of a ward lie far below the threshold, whereas noise may look like a number's values.
+    assert re.search("the privacy noise hides the values of ('age', )?'ward'", warnings)
     assert "--drop-columns serial_number" in warnings
 
 

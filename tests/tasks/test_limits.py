@@ -101,7 +101,7 @@ def test_the_correction_costs_little_more_than_the_best_fair_linear_rule():
     y = (x.sum(1) > 0.5).astype(int)
     split = np.resize(["train", "train", "test"], rows)
     table = pl.DataFrame({"x0": x[:, 0], "x1": x[:, 1], "group": group, "split": split, "y": y})
-    fit(table, algorithm="FedAvg", client_column="group", rounds=20, eval_every=20)
+    fit(table, algorithm="FedAvg", client_column="group", rounds=20, eval_every=20, validation_share=0)
 
     # By symmetry the rule passes through the mean, and its first weight is as large as the slack allows.
     first = 2 * norm.ppf(0.5 + SLACK)

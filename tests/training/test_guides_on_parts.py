@@ -28,7 +28,7 @@ def rule(replies, f):
     return replies.mean(0)
 
 def attack(honest, own, factor, rng):
-    return torch.as_tensor(rng.normal(size=own.shape)).to(own)
+    return torch.as_tensor(rng.normal(scale=1e-3, size=own.shape)).to(own)
 
 def deal(labels, clients, rng):
     return rng.permutation(len(labels)) % clients

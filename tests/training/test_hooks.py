@@ -122,6 +122,7 @@ def test_a_subclass_keeps_its_parents_defaults(task, algorithm):
         "algorithm",
         "base_task",
         "base_algorithm",
+        "conventions",
     }
     assert gap(play(own).z, play(built_in).z) < 1e-5
 

@@ -75,7 +75,10 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if not respelt(name, found[name], value)}
     refuse_changes(folder, found, given, partly=True)
     left_out = {name: value for name, value in found.items() if name not in given or isinstance(value, dict)}
-    return left_out | _never_honoured(found, config) | {"out": str(folder), "overwrite": False}
+    left_out |= _never_honoured(found, config)
+    if not migrations.depends_on_conventions(found | left_out):
+        left_out.pop("conventions", None)
+    return left_out | {"out": str(folder), "overwrite": False}
 
 
 def _never_honoured(found: Mapping[str, Any], config: Config) -> dict[str, Any]:

@@ -42,7 +42,8 @@ def test_a_patient_in_two_splits_is_refused_even_if_the_column_is_dropped(name):
     for settings in ({}, {"drop_columns": [name]}):
         with pytest.raises(InputError, match=f"patients of '{name}'.* --group-column"):
             read(visits(name), **settings)
-    assert len(read(visits(name), strict=False).test) == 40
+    # Each of the two classes rounds its own fifth.
+    assert abs(len(read(visits(name), strict=False).test) - 40) <= 1
     dataset = read(visits(name), group_column=name)
     assert not set(dataset.train.groups) & set(dataset.test.groups)
 
