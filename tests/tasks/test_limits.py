@@ -317,7 +317,7 @@ def test_at_real_sites_the_limits_hold_on_all_their_rows_together(masks, program
         tables[-1].write_csv(f"data/{site}.csv")
     invite(*NAMES)
     words = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "group,band", "--label", "y"]
-    programs.serve(*words, "--split-column", "split", "--rounds", 5, "--local-steps", 3, *masks)
+    programs.serve(*words, "--split-column", "split", "--rounds", 20, "--local-steps", 12, *masks)
     for site in NAMES:
         programs.join(site)
     programs.finish()
