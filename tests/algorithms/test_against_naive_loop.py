@@ -10,6 +10,8 @@ COMMON = {
     **{"rounds": 7, "local_steps": 3, "batch_size": 4, "primal_lr": 0.5, "dual_lr": 0.3, "server_lr": 1.1},
     **{"prox": 0.2, "stage_steps": 7, "snapshot_rounds": 3, "step_exp": 0.2, "alpha": 1.4, "dual_alpha": 0.6},
     **{"tracking_rate": 0.7, "server_beta1": 0.8, "server_beta2": 0.9, "server_tau": 0.3},
+    # Where a gradient is near zero, Adam multiplies its rounding by the rate over this.
+    "adam_epsilon": 0.1,
 }
 # Their weights must stay below 1 to show.
 OWN = {"Momentum_Local_SGDA": {"alpha": 0.8}, "FedSGDA_M": {"alpha": 0.3}}

@@ -133,4 +133,5 @@ def test_sparse_embeddings_train_as_dense_ones(privacy):
 def test_outputs_that_were_taken_as_they_are_in_training_are_so_when_loaded():
     Path("net.py").write_text(SIGMOID)
     trained(dataset=write_clients(), model="net.py:Net", task="classify", model_output="logits")
-    assert fedminimax.load("run").network(torch.full((1, 3), -1e3)).item() in (0, 1)
+    network = fedminimax.load("run").network
+    torch.testing.assert_close(network(torch.ones(1, 3))[0], (network.weight.sum() + network.bias).sigmoid())

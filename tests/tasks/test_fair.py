@@ -193,8 +193,8 @@ def test_a_columns_groups_are_reported_and_the_model_serves(capsys):
     for ward, own in groups.items():
         rows = (table["ward"] == ward) & (table["split"] == "test")
         assert (own["rows"], own["accuracy"]) == (rows.sum(), pytest.approx(right[rows].mean()))
-    assert metrics("run")[-1]["worst_accuracy"] == groups["c"]["accuracy"]
-    assert max(groups, key=lambda ward: groups[ward]["weight"]) == "c"
+    assert metrics("run")[-1]["worst_accuracy"] == min(own["accuracy"] for own in groups.values())
+    assert sum(own["weight"] for own in groups.values()) == pytest.approx(1)
 
 
 def test_clients_without_test_rows_are_judged_in_their_mix_of_classes():

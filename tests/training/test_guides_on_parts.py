@@ -1,12 +1,14 @@
 """What the guides to one's own parts, and to compressed and personal updates, promise. All rows are synthetic."""
 
-import csv
+import json
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from fedminimax import Config, InputError, load, train
@@ -124,19 +126,20 @@ def test_twenty_last_steps_move_the_personal_layers_or_else_the_whole_model():
         assert torch.equal(own[0].weight, shared[0].weight) != moves_body
 
 
-def test_predict_and_evaluate_take_a_clients_model(capsys):
-    train(Config(**QUICK, personal="head", out="run"))
+def test_predict_and_evaluate_take_a_clients_model():
+    """The client's labels are the reverse of the others', so its own head ranks its rows otherwise."""
     x, y = CLIENTS["east"]
+    y = 1 - y
+    train(Config(**QUICK | {"dataset": CLIENTS | {"east": (x, y)}}, personal="head", out="run"))
     np.savez("east.npz", x=x, y=y)
     assert main(["predict", "run", "east.npz", "--client", "east", "--out", "own.csv"]) == 0
-    scores = [float(row["score"]) for row in csv.DictReader(Path("own.csv").read_text().splitlines())]
-    assert scores == pytest.approx(load("run", client="east").network(x).diff()[:, 0].tolist(), abs=1e-5)
-    capsys.readouterr()
-    shown = []
-    for client in ([], ["--client", "east"]):
-        assert main(["evaluate", "run", "east.npz", "--resamples", "100", *client]) == 0
-        shown.append(capsys.readouterr().out)
-    assert shown[0] != shown[1]
+    own = pl.read_csv("own.csv")
+    scores = load("run", client="east").network(x).diff()[:, 0]
+    assert own["score"].to_list() == pytest.approx(scores.tolist(), abs=1e-5)
+    words = ["run", "east.npz", "--client", "east", "--rows", "all", "--resamples", "100", "--out", "judged"]
+    assert main(["evaluate", *words]) == 0
+    (figures,) = json.loads(Path("judged/evaluation.json").read_text())["figures"]
+    assert figures["auc"] == pytest.approx(roc_auc_score(y, own["score"]))
 
 
 def test_personal_layers_are_refused_at_real_sites(capsys):
