@@ -49,8 +49,10 @@ from fedminimax.utils.text import counted, some
 
 # In a round, λ moves by about this times its violation.
 PACE = 0.15
-# A budget's violation is taken relative to its limit, or to this where that is less, lest one round overflow e^λ.
+# A budget's violation is taken relative to its limit, or to this where that is less, since the limit may be 0.
 SMALLEST_SCALE = 0.01
+# Beyond this, the positives weigh less and the negatives no more. The optimum is the same, and the loss stays bounded.
+LARGEST_MULTIPLIER = 10
 # λ ascends calls that are blurred over this range of scores. A masked sum of exact counts could be solved for a site's.
 WIDTH_OF_A_CALL = 0.05
 # In choosing a model. Accuracy alone is flat where positives are rare, and the loss alone favours calling no row.
@@ -116,8 +118,9 @@ class Constrained(Grouped):
         parts = alike.unsqueeze(-1) * self.coefficients[cells].to(scores.dtype)
         violations = (multipliers * parts).sum(-1) * (scores / WIDTH_OF_A_CALL).sigmoid()
         if self.planned.is_budget:  # Here λ is the logarithm of the multiplier, which spans orders of magnitude.
-            of_negatives = (multipliers.exp() * parts).sum(-1) * softplus(scores)
-            primal = alike * self.for_recall[cells] * softplus(-scores) + of_negatives
+            beyond = (multipliers - math.log(LARGEST_MULTIPLIER)).relu()
+            of_negatives = ((multipliers - beyond).exp() * parts).sum(-1) * softplus(scores)
+            primal = (-beyond).exp().sum(-1) * alike * self.for_recall[cells] * softplus(-scores) + of_negatives
             return Losses(primal, multipliers.sum(-1) - violations / max(slack, SMALLEST_SCALE))
         primal = self.loss(outputs, self.target_of[batch.labels]) + (multipliers * parts).sum(-1) * scores.sigmoid()
         return Losses(primal, slack * multipliers.abs().sum(-1) - violations)

@@ -154,6 +154,7 @@ class WithSkip(nn.Module):
         PRIVATE,
         {"constraint": "false_positive_rate", "slack": 0},
         {"constraint": "false_positive_rate", "max_fpr": 0.001},
+        {"constraint": "false_positive_rate", "max_fpr": 0.01, "dual_lr": 10},
         {"slack": 0, "rounds": 1},
     ],
     ids=str,
@@ -220,7 +221,8 @@ def test_a_budget_of_alerts_holds_beside_the_groups_limits():
 def test_with_rare_positives_the_advice_gives_a_model_that_spends_its_budget(settings, capsys):
     table = people(rows=4000).filter((pl.col("y") == 0) | (pl.int_range(pl.len()) % 30 == 0))
     rare = {"model": "linear", "slack": 0.2, "l2": 0.3, "rounds": 12, **settings}
-    fit(table, **rare, out="nobody")
+    # At the optimum the penalty leaves the weights next to nothing, and the bias is that of the rare positives.
+    fit(table, **rare | {"rounds": 60, "eval_every": 60}, out="nobody")
     assert "it calls no training row positive. In a new run, give --max-fpr 0.05" in capsys.readouterr().err
     fit(table, **rare, max_fpr=0.05)
     assert 0.04 < largest_gap(calls(table), "false_positive_rate") <= 0.05
