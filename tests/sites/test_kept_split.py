@@ -129,9 +129,9 @@ def test_a_file_that_has_grown_and_been_shuffled_keeps_its_old_test_rows_and_gai
 
 def test_a_later_visit_of_a_patient_who_was_trained_on_is_not_tested():
     table = patients(300)
-    seen, _ = first_run(table.filter(pl.col("mark") % 3 > 1), group_column="person", drop_columns=())
+    seen, first_tested = first_run(table.filter(pl.col("mark") % 3 > 1), group_column="person", drop_columns=())
     _, tested = split_of(table, init="first", group_column="person", drop_columns=())
-    assert len(tested) == 60
+    assert {mark // 3 for mark in first_tested} <= {mark // 3 for mark in tested}
     assert not {mark // 3 for mark in tested} & {mark // 3 for mark in seen}
 
 

@@ -62,7 +62,9 @@ def test_an_honest_coordinator_opens_only_what_the_study_needs_and_no_sites_own_
     programs.finish()
     sums = [each for each in spies.opened() if "question" in each]
     (summary,) = ({tuple(key): x for key, x in each["entries"]} for each in sums if each["question"] == "the summary")
-    evaluations = [each for each in sums if "evaluation" in each["question"]]
+    # A model that validation has chosen is asked about again, with the same answer.
+    evaluations = {each["question"]: each for each in sums if "evaluation" in each["question"]}.values()
+    assert all(each in evaluations for each in sums if "evaluation" in each["question"])
 
     if weighting == "equal":
         sizes, (positives, *_) = rows_at_each_site("train"), summary["label", "yes", 0]
