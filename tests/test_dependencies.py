@@ -83,7 +83,8 @@ def test_an_old_package_of_an_extra_is_named_where_it_is_needed(name, extra, wor
 def test_the_advice_mends_an_old_accountant():
     """This is what installing pfl leaves behind."""
     venv.create("env", symlinks=True)
-    next(Path("env/lib").glob("*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    borrowed = f"{sysconfig.get_path('purelib')}\n{CHECKOUT}\n"
+    next(Path("env/lib").glob("*/site-packages")).joinpath("borrowed.pth").write_text(borrowed)
     python = Path("env/bin/python").absolute()
     pip("install", "--no-deps", "--no-compile", "dp-accounting==0.5.1", python=python)
     program = "from fedminimax.privacy.accounting import Exposure; Exposure().epsilon({1: 1}, 1, 1e-5)"
