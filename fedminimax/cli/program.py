@@ -7,6 +7,7 @@ import os
 import pkgutil
 import signal
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from types import FrameType
@@ -28,6 +29,7 @@ from fedminimax.utils.capacity import explaining_memory
 
 EXIT_STATUS = {LostRankError: 1, FailedRunError: 1, InputError: 2, DivergedError: 3}
 SECONDS_FOR_RANK_0_TO_REPORT = 10
+SECONDS_TO_LEAVE_A_FINALISER = 0.2
 # For each command, the function in this package that takes its words, and its line in `--help`.
 COMMANDS = {
     "train": ("train:run", "train a model, or resume its run (the default)"),
@@ -56,6 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may have letters that the terminal lacks.
     if arguments is None:  # The command is the whole process.
         atexit.register(_collect_once)
+        sys.unraisablehook = _signal_again
     follow_torchrun()
     previous = {number: signal.signal(number, _interrupt) for number in STOPPING}
     try:
@@ -104,6 +107,17 @@ def _collect_once() -> None:
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     raise Interrupted(number)
+
+
+def _signal_again(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops what is raised within a finaliser, of which each import runs one. The command would then go on."""
+    if not isinstance(interruption := unraisable.exc_value, Interrupted):
+        sys.__unraisablehook__(unraisable)
+        return
+    target = (threading.get_ident(), interruption.args[0])
+    timer = threading.Timer(SECONDS_TO_LEAVE_A_FINALISER, signal.pthread_kill, target)
+    timer.daemon = True
+    timer.start()
 
 
 def split_command(words: list[str]) -> tuple[str, list[str]]:

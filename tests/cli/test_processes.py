@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import signal
 import subprocess
 import sys
 import termios
@@ -72,3 +73,25 @@ def test_a_terminal_gets_a_bar_with_the_time_left():
     os.close(screen)
     assert b"\r100%|" in shown
     assert b"round 20/20, 00:00 left, auc 0." in shown
+
+
+SIGNAL_IN_A_FINALISER = """
+import signal, sys, time
+from fedminimax.cli import program
+
+class Finalised:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def run_command(command, words):
+    Finalised()
+    time.sleep(60)
+
+program.run_command = run_command
+sys.exit(program.main())
+"""
+
+
+def test_a_signal_that_arrives_within_a_finaliser_still_stops_the_command():
+    result = execute(sys.executable, "-c", SIGNAL_IN_A_FINALISER)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGTERM, "")
