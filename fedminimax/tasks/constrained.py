@@ -40,7 +40,8 @@ from fedminimax.tasks.groups import Classes, ColumnValues
 from fedminimax.tasks.limits import reporting
 from fedminimax.tasks.limits.cells import Cells
 from fedminimax.tasks.limits.correction import Correction, Tally
-from fedminimax.tasks.limits.counting import LastLayer, TrainingRows, blank_sums
+from fedminimax.tasks.limits.counting import TrainingRows, blank_sums
+from fedminimax.tasks.limits.features import LastLayer
 from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
 from fedminimax.tasks.limits.reporting import Calls
 from fedminimax.tasks.scoring import as_rows, default_positive, logit
@@ -88,6 +89,7 @@ class Constrained(Grouped):
 
     def meet(self, partition: Partition) -> None:
         super().meet(partition)
+        self._holders = len(partition) if self.config.dataset in AT_SITES else 1
         limits = self.planned
         if limits.is_budget:
             rows = [self._shares(FALSE_ALERTS)]
@@ -232,13 +234,15 @@ class Constrained(Grouped):
         if self.planned.is_budget or config.dp != "none" or is_robust(config) or config.filter != "none":
             return None
         layer = last_dense_layer(self.model, self.dataset.train.probes().inputs(slice(None)), logit)
-        return LastLayer(layer) if layer and layer.out_features <= 2 else None
+        if not layer or layer.out_features > 2:
+            return None
+        return LastLayer(layer, int(self.groups.sizes.sum()) // self._holders, config.fewest_rows)
 
     @cached_property
     def _training_rows(self) -> TrainingRows:
-        train, rates, fewest = self.dataset.train, self.planned.counted, self.config.fewest_rows
+        train, fewest = self.dataset.train, self.config.fewest_rows
         cells = self.cells.of(train)
-        return TrainingRows(self.model, self._last_layer, train, cells, rates, fewest, self.communicator)
+        return TrainingRows(self.model, self._last_layer, train, cells, self.planned, fewest, self.communicator)
 
     def _at_the_cut(self, decision: Decision) -> Decision:
         return decision._replace(threshold=float(decision.probability(np.array([self.cut]))[0]))

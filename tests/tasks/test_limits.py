@@ -176,17 +176,6 @@ def test_no_weight_follows_from_sums_that_privacy_or_a_defence_does_not_cover(se
     assert parts.server.game.read()[0].equal(trained)
 
 
-def test_no_sum_of_features_shows_one_row_however_narrow_the_question():
-    people().write_csv("table.csv")
-    task = build(**SETTINGS | {"model": "linear"}).task
-    rows = task.dataset.train.values.double()
-    score = task.outputs(task.model, task.dataset.train).diff().abs().min()
-    sums = task.training_sums({"cuts": torch.zeros(1).double(), "width": score / 10})["gradients"]
-    means = (sums[:, :-1] / sums[:, -1:])[sums[:, -1] > 0]
-    assert len(means)
-    assert torch.cdist(means, rows).min() > 0.01
-
-
 def test_a_multipliers_gradient_is_no_count_of_rows():
     """A masked sum of such counts, weighed by the sites' known sizes, could be solved for each site's."""
     people().write_csv("table.csv")

@@ -167,7 +167,7 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
     if config.task_kind == "constrained":
         evaluation += (
             "; of the training rows, how many of each side and of each known group lie above some thresholds, and "
-            "weighted sums of the last layer's inputs and of their products"
+            "sums of the last layer's inputs and of their products"
         )
     evaluation = f"every {config.eval_every:,} rounds, {evaluation}"
     if covers_statistics(config):

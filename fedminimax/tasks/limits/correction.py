@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 
 from fedminimax.config.constraints import BUDGET
 from fedminimax.data.dataset import Indices
-from fedminimax.tasks.limits.counting import LastLayer
+from fedminimax.tasks.limits.features import LastLayer
 from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits
-from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, smallest_step
+from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, covariance_from, smallest_step
 from fedminimax.tasks.task import TrainingSums
 
 # Another processor or batch size may round a score this near the threshold to its other side.
@@ -27,6 +27,8 @@ LADDER = np.sinh(np.arange(-60, 61) / 4) / 4
 FINER_CUTS, REFINEMENTS = 33, 2
 # The rates are smoothed over these shares of the scores' deviation. The first steps move many rows, and the last few.
 WIDTHS = np.geomspace(0.25, 0.005, 40)
+# A step is measured by how it changes the scores that lie within about this share of their deviation of the threshold.
+NEIGHBOURHOOD = 0.4
 STEPS_BEFORE_WHOLE_ROWS = 4
 
 
@@ -72,22 +74,26 @@ class Correction:
     def _move(self, last: LastLayer, tally: Tally) -> Tally:
         """Step until the limits hold, or else leave the layer where it came nearest."""
         best, since_best = tally, np.zeros(last.size)
-        for number, width in enumerate(WIDTHS * self._deviation()):
-            tally, sums = self._at_zero(width)
+        deviation = self._deviation()
+        _, sums = self._at_zero(neighbourhood=NEIGHBOURHOOD * deviation)
+        covariance = covariance_from(sums["products"].numpy())
+        for number, width in enumerate(WIDTHS * deviation):
+            tally, sums = self._at_zero(width=width)
             if tally.excess <= best.excess:
                 best, since_best = tally, np.zeros(last.size)
-            gradients, products = sums["gradients"].numpy(), sums["products"].numpy()
-            # The last feature is the constant, so this is the weight of the rows near the threshold.
-            near = products[-1, -1]
-            if not (tally.excess and near > 0 and np.isfinite(products).all()):
+            gradients = sums["gradients"].numpy()
+            # The last feature is the constant, so its gradient is the weight of the rows near the threshold.
+            near = gradients.sum(0)
+            if not (tally.excess and near[-1] > 0 and np.isfinite(covariance + near).all()):
                 break
+            moments = covariance + np.outer(near, near) / near[-1] ** 2
             rows = tally.rows.clip(min=1)
             rates = tally.calls / rows
             if number < STEPS_BEFORE_WHOLE_ROWS:
                 aims = aims_within(self._limits, rows)
             else:
                 aims = aims_in_whole_rows(self._limits, rows, rates)
-            step = smallest_step(aims, rates, gradients / rows[:, None], products / near, longest=width)
+            step = smallest_step(aims, rates, gradients / rows[:, None], moments, longest=width)
             last.move(torch.from_numpy(step))
             since_best += step
         last.move(torch.from_numpy(-since_best))
@@ -116,18 +122,16 @@ class Correction:
         (positives, _), (hits, false_alerts) = tally.of_sides(self._limits)
         return tally.excess, positives - hits + false_alerts, abs(tally.cut)
 
-    def _at_zero(self, width: float = 0) -> tuple[Tally, Mapping[str, Tensor]]:
-        (tally,), sums = self._at(np.zeros(1), width)
+    def _at_zero(self, **more: float) -> tuple[Tally, Mapping[str, Tensor]]:
+        (tally,), sums = self._at(np.zeros(1), **more)
         return tally, sums
 
-    def _at(self, cuts: Floats, width: float = 0) -> tuple[list[Tally], Mapping[str, Tensor]]:
+    def _at(self, cuts: Floats, **more: float) -> tuple[list[Tally], Mapping[str, Tensor]]:
         """Ask for the calls just below each cut, at it and just above it, and take each gap at its worst."""
         margins = ROUNDING * np.maximum(1, np.abs(cuts))
         asked, places = np.unique(np.concatenate([cuts - margins, cuts, cuts + margins]), return_inverse=True)
-        question = {"cuts": torch.from_numpy(asked)}
-        if width:
-            question["width"] = torch.tensor(width, dtype=torch.float64)
-        sums = self._sums(question)
+        question = {"cuts": asked, **more}
+        sums = self._sums({name: torch.tensor(value, dtype=torch.float64) for name, value in question.items()})
         rows = sums["rows"].numpy()
         most, calls, fewest = np.split(sums["calls"].numpy()[:, places], 3, axis=1)
         highest, lowest = (each / rows.clip(min=1)[:, None] for each in (most, fewest))

@@ -85,6 +85,10 @@ class Limits:
         """Whether the only limit is that on false alerts."""
         return self.constraint == BUDGET
 
+    def bears_on(self, rate: Rate) -> bool:
+        """Whether a gap may rest on this rate. The others are counted only for the model's errors."""
+        return rate.kind in KINDS_OF_CONSTRAINT[self.constraint] or (rate == FALSE_ALERTS and self.max_fpr is not None)
+
     @cached_property
     def of_groups(self) -> list[Rate]:
         """The groups' rates that are limited."""

@@ -53,6 +53,18 @@ def aims_in_whole_rows(limits: Limits, rows: Indices, rates: Floats) -> list[Aim
     return [*(aim for rate, aim in aims.items() if rate not in coarse), *fixed]
 
 
+def covariance_from(products: Floats) -> Floats:
+    """Return the features' covariance, from their summed products. The last feature is the constant.
+
+    Where all rows were too few to be hidden, the features count as independent and of one size.
+    """
+    weight = products[-1, -1]
+    if not weight:
+        return np.diag([*np.ones(len(products) - 1), 0])
+    means = products[-1] / weight
+    return products / weight - np.outer(means, means)
+
+
 def smallest_step(aims: list[Aim], rates: Floats, gradients: Floats, moments: Floats, longest: float) -> Floats:
     """Solve the quadratic programme through its dual, which is a problem of non-negative least squares.
 
@@ -60,7 +72,7 @@ def smallest_step(aims: list[Aim], rates: Floats, gradients: Floats, moments: Fl
         aims: What the linearised rates are to meet.
         rates: Their values now.
         gradients: Those of the smoothed rates in the layer's weights, as [rates, features].
-        moments: The features' mean products near the threshold, by which a step's length is measured.
+        moments: The features' mean products, taken about the rows near the threshold. They measure a step's length.
         longest: The length to which a step is cut.
     """
     from scipy.optimize import nnls  # A model that keeps its limits need not wait for it.
