@@ -120,6 +120,10 @@ def out_of(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
 
 
+def without(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{prefix}/")}
+
+
 def check_like(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     if set(tensors) != set(expected):
         raise MalformedError("other tensors than were expected")

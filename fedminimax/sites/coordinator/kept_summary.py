@@ -80,10 +80,15 @@ def forget_summary(folder: Path) -> None:
 
 def dead_end(absent: Sequence[str], to_restore: Sequence[str]) -> str:
     """Say why the summaries cannot be added up without these sites, and what can be done."""
-    first = f"Restore {some(to_restore)} as in the study that was refused, and its sum serves again. Or i"
+    cause = (
+        f"the sites have added up their statistics with those of {some(absent)}, which a sum without would give away."
+    )
+    anew = "have each site give join a new --out"
+    if not to_restore:
+        return f"{cause} If those who have left allow that, {anew}."
     return (
-        f"the sites have added up their statistics with those of {some(absent)}, which a sum without would give away. "
-        f"{first if to_restore else 'I'}f those who have left allow that, have each site give join a new --out."
+        f"{cause} Restore {some(to_restore)} as in the study that was refused, and its sum serves again. "
+        f"Or if those who have left allow that, {anew}."
     )
 
 

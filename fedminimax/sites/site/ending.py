@@ -21,7 +21,7 @@ from fedminimax.runs.storage.saved import correction_in, model_file, read_model_
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.wire import check_like, out_of
+from fedminimax.sites.wire import check_like, out_of, without
 from fedminimax.tasks.constrained import Constrained
 from fedminimax.tasks.gan import Gan
 from fedminimax.tasks.two_classes import TwoClasses
@@ -34,7 +34,7 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
     if correction := out_of("correction", weights):
         check_like(correction, task.correction)
         task.correction = correction
-    weights = {name: tensor for name, tensor in weights.items() if not name.startswith("correction/")}
+    weights = without("correction", weights)
     work.components.engine.game.unmerge()
     own = {name: value for name, value in task.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     # The coordinator may leave frozen weights out, which the site has had to match in order to join.

@@ -24,7 +24,7 @@ from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.tensor_store import TensorStore
-from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under
+from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under, without
 from fedminimax.tasks.grouped import Grouped
 from fedminimax.tasks.release import exact_counts
 from fedminimax.tasks.two_classes import TwoClasses
@@ -102,7 +102,7 @@ class Work:
 
     def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
         """The site's own metrics, and what it tells."""
-        self._show(model, besides="correction")
+        self._show(without("correction", model))
         check_like(correction := out_of("correction", model), self.task.correction)
         self.task.correction = correction
         evaluation, data = self.task.evaluate_all(), self.task.dataset
@@ -124,12 +124,11 @@ class Work:
         """`tensors` are a model, and the task's question about it."""
         if not self.task.correction or self.accountant:
             raise MalformedError("a request for sums over the training rows, which the study does not have")
-        self._show(tensors, besides="question")
+        self._show(without("question", tensors))
         return self.task.training_sums(out_of("question", tensors))
 
-    def _show(self, tensors: Mapping[str, Tensor], besides: str) -> None:
-        """Put a model into the task's own modules. The tensors under `besides` are no part of it."""
-        model = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{besides}/")}
+    def _show(self, model: Mapping[str, Tensor]) -> None:
+        """Put a model into the task's own modules."""
         like = self.components.worker.store.blank.new_empty(()).expand(self._game.size)
         check_like(model, {"z": like, **under("buffers", self._buffers)})
         self._game.write(model["z"], out_of("buffers", model))
