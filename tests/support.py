@@ -82,6 +82,15 @@ def play(parts, server=None):
     return state
 
 
+def play_without_waiting(parts):
+    """As `play`, but it is an error for the host to wait for the GPU."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return play(parts)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def metrics_along_the_way(every, **settings):
     """Those of the run's model, which is its average under --ema, every so many rounds and at the end."""
     parts = build(**settings)

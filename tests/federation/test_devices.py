@@ -26,6 +26,7 @@ from tests.support import (
     gap,
     needs_gpus,
     play,
+    play_without_waiting,
     write_clients,
 )
 
@@ -66,12 +67,7 @@ def test_a_round_stays_on_the_device_and_reads_nothing_back(settings):
 @pytest.mark.parametrize("settings", [*SETTINGS, {"precision": "bf16"}, {"precision": "fp16"}], ids=str)
 def test_a_round_never_waits_for_the_gpu(settings):
     parts = build(**SHORT, **settings, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        z = play(parts).z
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert z.isfinite().all()
+    assert play_without_waiting(parts).z.isfinite().all()
 
 
 @pytest.mark.parametrize(

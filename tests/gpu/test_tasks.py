@@ -10,7 +10,7 @@ from fedminimax.compute import graphs
 from fedminimax.config.catalog import TASKS
 from fedminimax.models.tabular import table_net
 from fedminimax.tasks import adversary
-from tests.support import TO_ROUNDING, build, gap, needs_gpus, play, weights
+from tests.support import TO_ROUNDING, build, gap, needs_gpus, play_without_waiting, weights
 
 pytestmark = [needs_gpus(1), pytest.mark.filterwarnings("error:.*does not have a deterministic implementation")]
 
@@ -82,12 +82,7 @@ def test_a_task_gives_the_processors_model_with_and_without_graphs(task, monkeyp
 
 def test_a_round_on_embedded_numbers_never_waits_for_the_gpu():
     parts = build(**SHORT, dataset=arrays(), model=embedding, primal_lr=0.05, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        z = play(parts).z
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert z.isfinite().all()
+    assert play_without_waiting(parts).z.isfinite().all()
 
 
 @pytest.mark.filterwarnings("ignore:.*falls short")

@@ -117,6 +117,15 @@ def write_sites(names=NAMES):
         pl.DataFrame(columns).write_csv(f"data/{site}.csv")
 
 
+def start_study(flags, programs, *words, sites=NAMES, changes=(), of_sites=lambda site: ()):
+    """`changes` are made to the coordinator's program, and `of_sites` gives those to each site's."""
+    write_sites(sites)
+    invite(*sites)
+    programs.serve(*flags, *words, changes=changes)
+    for site in sites:
+        programs.join(site, changes=of_sites(site))
+
+
 def simulate(*words, dataset="data"):
     words = ["--dataset", dataset, "--out", "simulated", "--charts", "false", "--baselines", "false", *words]
     assert main(list(map(str, words))) == 0

@@ -14,19 +14,14 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from fedminimax.cli import main
-from tests.sites.support import NAMES, invite, log, simulate, spies, write_sites
+from tests.sites.support import NAMES, invite, log, simulate, spies, start_study, write_sites
 from tests.support import TO_ROUNDING, gap, metrics, status, wait_until, weights
 
 FLAGS = ["--primal-lr", 0.2, "--dual-lr", 0.2, "--local-steps", 2, "--rounds", 4, "--algorithm", "CODASCA"]
 FIVE = (*NAMES, "south", "upland")
 
 
-def start(programs, *words, sites=NAMES, changes=(), of_sites=lambda site: ()):
-    write_sites(sites)
-    invite(*sites)
-    programs.serve(*FLAGS, *words, changes=changes)
-    for site in sites:
-        programs.join(site, changes=of_sites(site))
+start = partial(start_study, FLAGS)
 
 
 def test_each_message_is_uniform_and_tells_nothing_of_its_reply_and_their_sum_is_exact(programs):

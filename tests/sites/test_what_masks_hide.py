@@ -18,7 +18,7 @@ from fedminimax.sites.coordinator import serve
 from fedminimax.sites.masks.ring import Addend, floating
 from fedminimax.sites.site.consent import Insistence
 from fedminimax.sites.site.masker import Masker
-from tests.sites.support import NAMES, invite, log, spies, write_sites
+from tests.sites.support import NAMES, invite, log, spies, start_study, write_sites
 from tests.support import metrics
 
 SHORT = ["--rounds", 2, "--local-steps", 2]
@@ -36,12 +36,7 @@ IN_THE_CLEAR = {
 }
 
 
-def start(programs, *words, changes, sites=NAMES, of_sites=lambda site: ()):
-    write_sites(sites)
-    invite(*sites)
-    programs.serve(*SHORT, *words, changes=changes)
-    for site in sites:
-        programs.join(site, changes=of_sites(site))
+start = partial(start_study, SHORT)
 
 
 def rows_at_each_site(part):
