@@ -17,6 +17,7 @@ from fedminimax.compute.game import Buffers, Game, Measurement
 from fedminimax.compute.gradients import gradients_of, leaves_of
 from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
 from fedminimax.compute.points import FusedPoint, ResidentPoint
+from fedminimax.compute.trial_pass import trial_batch
 from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.errors import InputError, describe
@@ -25,7 +26,6 @@ from fedminimax.models.traces import traceless
 from fedminimax.tasks import Batch, Losses
 from fedminimax.tasks.task import logged
 from fedminimax.utils.capacity import memory_of
-from fedminimax.utils.inputs import in_precision
 
 # On a processor, larger groups gain no more. A GPU is limited only by its memory.
 GROUP_BYTES = {"cpu": 128 << 20, "cuda": 2 << 30}
@@ -188,9 +188,7 @@ class Engine:
             return None
 
     def trial_arguments(self, samples: int, row: int = 0) -> tuple[Tensor, Batch, Buffers]:
-        train = self.game.task.trial_rows()
-        rows = torch.full((1, samples), row, dtype=torch.int64, device=self.game.task.device)
-        batch = Batch.of(train, in_precision(train.inputs(rows), self.game.dtype), rows, [0], 0, (0, "trial", 0))
+        batch = trial_batch(self.game, [row] * samples)
         z, buffers = self.game.read()
         return z[None], batch, {name: buffer[None] for name, buffer in buffers.items()}
 

@@ -8,13 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.compute.game import Game
-from fedminimax.compute.points import ResidentPoint
+from fedminimax.compute.trial_pass import trial_batch, trial_losses
 from fedminimax.errors import InputError
 from fedminimax.models.adapters import uncompiled_name
 from fedminimax.models.traces import Snapshot, traceless
-from fedminimax.tasks import Batch, Losses
-from fedminimax.utils.inputs import in_precision
-from fedminimax.utils.randomness import borrowed_generators, seed_all
+from fedminimax.utils.randomness import borrowed_generators
 
 # A summary of each weight, buffer and plain attribute, by its layer and its name.
 Key = tuple[nn.Module, str]
@@ -40,12 +38,9 @@ class _PassError(Exception):
 
 def _losses(game: Game, rows: Sequence[int]) -> Tensor:
     """One pass in training, from the state that the networks are in."""
-    task, samples = game.task, game.task.trial_rows()
-    indices = torch.tensor([rows], device=task.device) % len(samples)
-    batch = Batch.of(samples, in_precision(samples.inputs(indices), game.dtype), indices, [0], 0, (0, "trial", 0))
-    seed_all(0, task.device)
+    batch = trial_batch(game, rows)
     try:
-        return Losses(*task.losses(ResidentPoint(game, {}, *game.read(), batch), batch))[0].detach()
+        return trial_losses(game, *game.read(), batch)[0].detach()
     except Exception as error:
         raise _PassError from error
 

@@ -18,14 +18,12 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Game, Slot
 from fedminimax.compute.gradients import gradients_of, leaves_of
-from fedminimax.compute.points import ResidentPoint
+from fedminimax.compute.trial_pass import trial_batch, trial_losses
 from fedminimax.models.adapters import uncompiled_name
 from fedminimax.models.copying import reachable
 from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.models.traces import traceless
-from fedminimax.tasks import Batch, Losses
-from fedminimax.utils.inputs import in_precision
-from fedminimax.utils.randomness import borrowed_generators, seed_all
+from fedminimax.utils.randomness import borrowed_generators
 from fedminimax.utils.text import some
 
 # Operations that autograd records, though their derivative is zero wherever it exists.
@@ -93,14 +91,11 @@ class _Trials:
 
     def losses(self, z: Tensor, trial: int = 0) -> list[Tensor]:
         """Return what each player descends. Later trials take other rows, in later rounds."""
-        task, samples = self.game.task, self.game.task.trial_rows()
-        first = len(samples) * trial // (FURTHER_TRIALS + 1)
-        rows = torch.arange(first, first + self.rows, device=task.device)[None] % len(samples)
-        place = (task.config.rounds * trial // FURTHER_TRIALS, "trial", trial)
-        batch = Batch.of(samples, in_precision(samples.inputs(rows), self.game.dtype), rows, [0], 0, place)
-        seed_all(trial, task.device)  # Layers that are skipped at random must be the same ones in each pass of a trial.
-        primal, dual, _ = Losses(*task.losses(ResidentPoint(self.game, {}, z, self.buffers, batch), batch))
-        return [primal] if dual is None else [primal, dual]
+        task = self.game.task
+        first = len(task.trial_rows()) * trial // (FURTHER_TRIALS + 1)
+        round = task.config.rounds * trial // FURTHER_TRIALS
+        batch = trial_batch(self.game, range(first, first + self.rows), trial, round)
+        return trial_losses(self.game, z, self.buffers, batch)
 
     def unreached(self, losses: Sequence[Tensor]) -> set[int]:
         """Return the slots that their player's losses give no gradient."""
