@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedminimax.config import data_needs as needs
-from fedminimax.config import recipes, starting, stored, values
+from fedminimax.config import recipes, starting, stored, time_patterns, values
 from fedminimax.config.aggregation import USUAL_FACTORS, defence_defaults, why_equal_weights
 from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ATTACKS, PARTITIONS, PRE_AGGREGATORS, TASKS
 from fedminimax.config.conditions import at_sites, both, data_is, either, equals, has_conventions, lists, on, own
@@ -53,7 +53,9 @@ WEIGHS = why_equal_weights
 EVERY_CLIENT = 2**31 - 1
 FILTERS = ("none", "zeno++", "kardam", "server_only")
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
-DATE_FORMATS = ("ddmmyyyy", "mmddyyyy", "yyyymmdd", "mmyyyy", "yyyymm", "ddmmyy", "mmddyy", "yymmdd", "mmyy")
+RUN_FILES = ("config.toml", "status.json")
+# What --fold and --dp need. A command that carries a run on may leave them out.
+COMPANIONS = ("folds", "epsilon", "clip")
 # The settings that say how a table is written. Commands that read one for a finished run take them too.
 READING_SETTINGS = ("missing", "header", "delimiter", "decimal", "date_order", "text_encoding", "sheet", "whole_files")
 IMAGE_SETTINGS = ("image_column", "image_root", "pixel_range")
@@ -189,10 +191,7 @@ class Config:
     split_column: str = table("", values.optional_text, "says train, validation or test for each row")
     time_column: str = table("", values.optional_text, "dates or numbers: the latest rows validate and test")
     time_format: str = table(
-        "auto",
-        one_of("auto", "number", *DATE_FORMATS),
-        "of times that are digits alone: ddmmyyyy and the like, or number",
-        when=needs.TIMES,
+        "auto", time_patterns.time_format, "the time column's strptime pattern, or number", when=needs.TIMES
     )
     image_column: str = table(
         "", values.optional_text, "holds the path of each row's image, which the model sees", when=needs.IMAGE_LIST
@@ -433,10 +432,23 @@ class Config:
             raise InputError("--local-epochs and a range of --local-steps both set each client's steps. Give one.")
         if self.baselines and self.only_client:
             raise InputError("--only-client is one of the runs that --baselines makes. Leave one of the two out.")
+        if self.fold or self.dp != "none":
+            self._as_carried_on()._check_companions()
+
+    def _check_companions(self) -> None:
+        """Refuse a setting that lacks another which it needs."""
         if isinstance(self.folds, int) and self.fold > self.folds:
             raise InputError(f"--fold {self.fold} needs --folds of at least {max(2, self.fold)}. Give or raise it.")
         if self.dp != "none":
             check_privacy(self)
+
+    def _as_carried_on(self) -> Self:
+        """Return these settings with those that they leave out and that the run in --out has, if there is one."""
+        if not self.out or self.overwrite or not all(Path(self.out, name).is_file() for name in RUN_FILES):
+            return self
+        run, result = stored.read(Path(self.out, "config.toml"), SETTINGS), copy.copy(self)
+        vars(result).update(_read({name: run[name] for name in COMPANIONS if run.get(name) and name not in self.given}))
+        return result
 
     def _fit_cohort(self) -> None:
         if self.max_delay and "clients_per_round" not in self.given:

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedminimax.data.dataset import TARGET, Dataset
+from fedminimax.data.dataset import DATE, TARGET, Dataset, Indices
 from fedminimax.data.labels import affirmative
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
 from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Encoding, Scaling
 from fedminimax.data.tabular.labels import named_classes
+from fedminimax.data.tabular.times import Times
 from fedminimax.utils.text import counted, shown, some
 
 MOST_LISTED = 40
@@ -37,6 +39,20 @@ def describe_rows(source: str, dataset: Dataset, unlabelled: int, left_out: int)
     parts |= {"without a label set aside": unlabelled, "left out by --folds": left_out}
     uses = [f"{count:,} {use}" for use, count in parts.items() if count]
     return f"{source}; {counted(sum(parts.values()), 'row')}: {', '.join(uses)}"
+
+
+def describe_times(column: str, times: Times, roles: Indices) -> dict[str, str]:
+    are_dates, has_clock = times.field == DATE, (times.values % DAY > 0).any()
+
+    def written(time: float) -> str:
+        if not are_dates:
+            return f"{time:.15g}"
+        return str(np.datetime_as_string(np.datetime64(int(time), "s"), "s" if has_clock else "D"))
+
+    parts = {"train": TRAIN, "validate": VALIDATION, "test": TEST}
+    own = {use: times.values[roles == role] for use, role in parts.items()}
+    spans = [f"{use} {written(each.min())} to {written(each.max())}" for use, each in own.items() if len(each)]
+    return {"time": f"{shown(column)}, read as {'dates' if are_dates else 'plain numbers'}; {', '.join(spans)}"}
 
 
 def describe_columns(encodings: Sequence[Encoding], dropped: Mapping[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Each row's client, group and split, and what leaks between splits."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from fedminimax.config.spellings import name_key
-from fedminimax.data.dataset import CELL, DATE, TEST_SHARE, TIME, Indices
+from fedminimax.data.dataset import CELL, TEST_SHARE, Indices
 from fedminimax.data.labels import Labelled
 from fedminimax.data.source import Flags
 from fedminimax.data.specs import SplitSpec
 from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, kept_at_ratio, roles
-from fedminimax.data.tabular.compact_dates import check_plain, compact_dates
 from fedminimax.data.tabular.features import FEW_VALUES, Column
 from fedminimax.data.tabular.joined import Rows, check_columns
 from fedminimax.data.tabular.labels import UNLABELLED, named_classes
 from fedminimax.data.tabular.listed_images import PERSON_IN_PATH
-from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.words import categories, commonest_spellings
 from fedminimax.errors import InputError
 from fedminimax.utils.text import as_typed, counted, quoted, shown, some
@@ -98,32 +96,6 @@ def by_label(names: Sequence[str], places: Tensor, labelled: Labelled, used: np.
     pairs, cells = np.unique(places.numpy() * len(classes) + labelled.labels[used], return_inverse=True)
     named = [f"{names[pair // len(classes)]}{CELL}{classes[pair % len(classes)]}" for pair in pairs.tolist()]
     return named, torch.from_numpy(cells)
-
-
-def times_in(rows: Rows, column: str, wanted: np.ndarray, time_format: str) -> tuple[str, np.ndarray]:
-    """Each row's time, and the name of the field that it is kept as."""
-    for kind, name in (("number", TIME), ("date", DATE)):
-        if not (lacking := wanted & np.isnan(times := rows.parse(column, kind).values)).any():
-            seconds = _spelt_dates(rows, column, times, wanted, time_format) if kind == "number" else None
-            return (name, times) if seconds is None else (DATE, seconds)
-        if lacking.sum() < wanted.sum() / 2:
-            break
-    raise InputError(f"{rows.cell(int(lacking.argmax()), column)} is no time. --time-column needs one in every row.")
-
-
-def _spelt_dates(rows: Rows, column: str, numbers: Floats, wanted: Flags, time_format: str) -> Floats | None:
-    def cells_of(members: Flags) -> Callable[[int], str]:
-        return lambda place: rows.cell(int(np.flatnonzero(members)[place]), column)
-
-    found = compact_dates(numbers[wanted], time_format, rows.reading.date_order, cells_of(wanted))
-    if found is None:
-        for file in np.unique(rows.files[wanted]) if time_format == "auto" else ():
-            own = wanted & (rows.files == file)
-            check_plain(numbers[own], cells_of(own))
-        return None
-    seconds = np.full(len(numbers), np.nan)
-    seconds[wanted] = found
-    return seconds
 
 
 def roles_by_time(times: np.ndarray, wanted: np.ndarray, validation_share: float) -> Indices:

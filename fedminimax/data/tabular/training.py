@@ -42,6 +42,7 @@ from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
 from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
+from fedminimax.data.tabular.times import Times, times_in
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
 
@@ -50,6 +51,7 @@ class TableSource(Source):
     """The one table of a site, or without a site the tables that are all the data."""
 
     format, splits_itself = max(FORMATS.values()), True
+    _times: Times | None
 
     def __init__(self, spec: DataSpec, site: Site | None = None) -> None:
         is_given = spec.dataset in GIVEN_AS_OBJECTS
@@ -165,7 +167,7 @@ class TableSource(Source):
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
         fields = {} if targets is None else {TARGET: torch.from_numpy(targets[used])}
-        times = {name: torch.from_numpy(each[used]) for name, each in self._times.items()}
+        times = {self._times.field: torch.from_numpy(self._times.values[used])} if self._times else {}
         samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places, fields | times)
         if split.own_test and not test_has_owners:
             owners = None
@@ -205,11 +207,11 @@ class TableSource(Source):
     def _split_rows(self, strata: Indices, owners: Names) -> splits.Split:
         rows, purposes = self._rows, self._purposes
         self._groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
-        given, self._times = _own_split(rows, purposes.split, strata, self._is_test), {}
+        given, self._times = _own_split(rows, purposes.split, strata, self._is_test), None
         if purposes.time:
             labelled = strata != UNLABELLED
-            name, times = splits.times_in(rows, purposes.time, labelled, self._spec.columns.time_format)
-            given, self._times = splits.roles_by_time(times, labelled, self._spec.split.validation_share), {name: times}
+            self._times = times_in(rows, purposes.time, labelled, self._spec.columns)
+            given = splits.roles_by_time(self._times.values, labelled, self._spec.split.validation_share)
         split = splits.split_rows(self._spec.split, strata, owners, self._groups, given)
         return kept.of_table(self._spec, split, rows, purposes, self._labelled, self._groups)
 
@@ -283,7 +285,8 @@ class TableSource(Source):
         encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
         warnings = (*self._rows.warnings(), *split.warnings, *notes, *self._without_groups())
         dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=warnings)
-        return replace(dataset, multilabel=multilabel)
+        times = description.describe_times(self._purposes.time, self._times, split.roles) if self._times else {}
+        return replace(dataset, multilabel=multilabel, description=description.described(times))
 
 
 def _encoding(
@@ -298,7 +301,7 @@ def _encoding(
 def with_description(
     dataset: Dataset, first: str, dropped: Mapping[str, str], positive: Sequence[str | int]
 ) -> Dataset:
-    """`first` describes the rows."""
+    """`first` describes the rows. What the dataset says of itself comes last."""
     encoding, lines = dataset.encoding, {"table": first}
     assert encoding is not None
     if "image" in encoding:
@@ -306,7 +309,8 @@ def with_description(
     else:
         lines |= description.describe_columns(encoding["columns"], dropped)
     lines |= description.describe_labels(encoding["label"], dataset, positive)
-    return replace(dataset, description=description.described(lines))
+    said = filter(None, (description.described(lines), dataset.description))
+    return replace(dataset, description="\n".join(said))
 
 
 def _without(hidden: Sequence[str], table: Table) -> Table:
