@@ -70,6 +70,11 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
     if not (folder and status_of(folder)):
         return {}
     found = stored_settings(folder)
+    if config.fold and found.get("folds") and not found.get("fold"):
+        raise InputError(
+            f"{folder} holds a run of all the folds. To go on with them, leave --fold out. For this fold alone, give "
+            f"--out {folder / f'fold-{config.fold}'}, or another --out with --folds."
+        )
     # Another spelling counts as left out, since checkpoints and privacy noise go by the first.
     given = {name: getattr(config, name) for name in config.given if name in found}
     given = {name: value for name, value in given.items() if not respelt(name, found[name], value)}
