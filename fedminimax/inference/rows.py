@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from fedminimax.config import Config
 from fedminimax.config.catalog import TABULAR
-from fedminimax.config.settings import IMAGE_SETTINGS, NEW_ROW_SETTINGS
+from fedminimax.config.data_needs import TABLE, Need
+from fedminimax.config.settings import IMAGE_SETTINGS, NEW_ROW_SETTINGS, SETTINGS
 from fedminimax.data.reading import read_new_rows
 from fedminimax.data.source import Inputs, NewRows
 from fedminimax.errors import InputError, flag, suggestion
 from fedminimax.runs.storage.saved import SavedModel
 
 AS_IN_TRAINING = ("image_size", "pixel_range", "whole_files")
+OF_ONE_FORM = ("header", "delimiter", "text_encoding", "sheet")
 
 
 def rows_for(model: SavedModel, rows: Path | Any, flags: Mapping[str, Any]) -> NewRows:
@@ -37,9 +40,22 @@ def rows_for(model: SavedModel, rows: Path | Any, flags: Mapping[str, Any]) -> N
 
 
 def read_rows(new: NewRows, flags: Mapping[str, Any]) -> Inputs:
+    _check_form(new, flags)
     rows = read_new_rows(new)
     for name in flags:
         if name not in rows.settings:
             reason = "these rows list no images" if name in IMAGE_SETTINGS else "the model does not read tables"
             rows.warnings.append(f"{flag(name)} is ignored: {reason}.")
     return rows
+
+
+def _check_form(new: NewRows, flags: Mapping[str, Any]) -> None:
+    """Refuse a flag for another form of table than this one, as training does."""
+    data = SimpleNamespace(dataset=str(new.path) if new.objects is None else "memory:frame", test_data="")
+    if not TABLE.is_met(data):
+        return
+    name_of_data = new.path.name if new.objects is None else "in memory"
+    for name in flags:
+        need, default = SETTINGS[name].when, SETTINGS[name].default
+        if name in OF_ONE_FORM and isinstance(need, Need) and getattr(new.reading, name) != default and need(data):
+            raise InputError(f"{flag(name)} needs {need.what}, and the data is {name_of_data}. {need.fix}")
