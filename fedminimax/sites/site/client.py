@@ -223,6 +223,8 @@ class SiteClient:
             warn(warning)
         sizes = f"{len(dataset.train):,} training, {len(dataset.validation or ()):,} validation"
         print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
+        if self._config.time_column:
+            print(dataset.description)
         print(f"{'task':<8} {shown(self.work.task.summary, 200)}\n{'out':<8} {folder.path}", flush=True)
         return self.work
 
