@@ -74,6 +74,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """One line for an exception raised by a user's own code or file."""
-    first_line = str(error).strip().partition("\n")[0]
+    """One line for an exception raised by a user's own code or file. The sentence around it brings the full stop."""
+    first_line = str(error).strip().partition("\n")[0].rstrip(". ")
     return f"{type(error).__name__}: {first_line}"
