@@ -21,6 +21,7 @@ from fedminimax.compute.trial_pass import trial_batch
 from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.errors import InputError, describe
+from fedminimax.models import made_up
 from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.models.traces import traceless
 from fedminimax.tasks import Batch, Losses
@@ -304,13 +305,19 @@ class Engine:
         except InputError:
             raise
         except Exception as error:
-            if self._has_own_task:
-                raise InputError(f"{type(self.game.task).__name__}.losses fails with {describe(error)}.") from error
-            raise InputError(
+            raise InputError(self._of_failed_trial(error)) from error
+        return trial
+
+    def _of_failed_trial(self, error: Exception) -> str:
+        task = self.game.task
+        if self._has_own_task:
+            message = f"{type(task).__name__}.losses fails with {describe(error)}."
+        else:
+            message = (
                 f"a training step of --model fails with {describe(error)}. "
                 "In training mode it must give one tensor that can be differentiated."
-            ) from error
-        return trial
+            )
+        return f"{message} {made_up.ADVICE}." if task.trial_rows().is_made_up else message
 
     def _saved_bytes(self, samples: int) -> int:
         sizes = []

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedminimax.data.images.cache import concatenated, fits, taken
 from fedminimax.utils.digest import digest
-from fedminimax.utils.inputs import Part, made_up, packed
+from fedminimax.utils.inputs import Part, made_up, packed, ramps
 
 if TYPE_CHECKING:
     from fedminimax.data.partition import Partition
@@ -67,6 +67,8 @@ class Samples:
     subgroup_names: NDArray[np.str_] | None = None
     # Each row's place among those that were split together.
     places: Indices | None = None
+    # Whether these are `probes`.
+    is_made_up: bool = False
     is_remote: ClassVar[bool] = False
     is_lazy: ClassVar[bool] = False
 
@@ -128,13 +130,12 @@ class Samples:
 
     def probes(self) -> "Samples":
         """Two inputs of this shape that rest on no data. Their values, from 0 to 1, are also valid as tokens."""
-        ramp = torch.linspace(0, 1, math.prod(self.shape), device=self.device)
         zeros = torch.zeros(2, dtype=torch.int64, device=self.device)
-        values = torch.stack([ramp, 1 - ramp]).view(2, *self.shape)
+        values = ramps(self.shape, self.device)
         if self.parts or self.dtype == torch.int64:
             values = packed(made_up(values, self.parts)) if self.parts else values.round().long()
         fields = {name: column.new_ones(2, *column.shape[1:]) for name, column in self.fields.items()}
-        return Samples(values, zeros, subgroups=zeros, fields=fields, parts=self.parts)
+        return Samples(values, zeros, subgroups=zeros, fields=fields, parts=self.parts, is_made_up=True)
 
     def select(self, rows: Indices) -> "Samples":
         owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))

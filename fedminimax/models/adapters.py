@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fedminimax.errors import InputError
 from fedminimax.utils.inputs import PACKED, Part, in_precision, made_up, unpacked
 
 # `torch.compile` wraps a module, and holds it under this name.
 COMPILED = "_orig_mod"
+# The attribute that notes how a network's `inputs` are converted and which `ending` is undone, for its model file.
+CONVERSIONS = "_conversions"
 
 
 class Adapter:
@@ -70,12 +73,39 @@ class OneOutput(Adapter):
         return outputs if isinstance(outputs, Tensor) else outputs[self.key]
 
 
+@dataclass(frozen=True)
+class FittingOutput(Adapter):
+    """Chooses as `give_one_output` does, but in each pass. It is for a network that no trial pass has gone through."""
+
+    # Of a tensor, and the number of rows.
+    fits: Callable[[Tensor, int], bool]
+    name: str
+
+    def __call__(self, network: nn.Module, inputs: Any, keywords: dict[str, Any], outputs: Any) -> Any:
+        if isinstance(outputs, Tensor):
+            return outputs
+        rows = len(next(each for each in tree_leaves((inputs, keywords)) if isinstance(each, Tensor)))
+        return outputs[_key_of_scores(outputs, lambda scores: self.fits(scores, rows), self.name)]
+
+
+def conversions_of(network: nn.Module) -> dict[str, str]:
+    return dict(vars(network).get(CONVERSIONS, {}))
+
+
+def note_conversion(network: nn.Module, **conversions: str) -> None:
+    vars(network)[CONVERSIONS] = conversions_of(network) | conversions
+
+
 def take_named(network: nn.Module, parts: Sequence[Part], takes_only_these: bool) -> None:
     if not any(isinstance(hook, AsNamed) for hook in network._forward_pre_hooks.values()):
         network.register_forward_pre_hook(AsNamed(parts, takes_only_these), with_kwargs=True)
 
 
 def give_one_output(network: nn.Module, outputs: Any, fits: Callable[[Tensor], bool], name: str) -> None:
+    network.register_forward_hook(OneOutput(_key_of_scores(outputs, fits, name)))
+
+
+def _key_of_scores(outputs: Any, fits: Callable[[Tensor], bool], name: str) -> Any:
     """Of a tuple, a dictionary or a Hugging Face result: `logits`, or else the first tensor that has their shape."""
     items = dict(outputs) if isinstance(outputs, Mapping) else {}
     items |= dict(enumerate(outputs)) if isinstance(outputs, tuple | list) else {}
@@ -86,7 +116,7 @@ def give_one_output(network: nn.Module, outputs: Any, fits: Callable[[Tensor], b
             f"{name} returns a {type(outputs).__name__} ({shapes or 'with no tensor'}), and no part of it has an "
             "output for each class. Return such a tensor, alone or under the key logits."
         )
-    network.register_forward_hook(OneOutput("logits" if "logits" in items else fitting[0]))
+    return "logits" if "logits" in items else fitting[0]
 
 
 def uncompiled_name(name: str) -> str:

@@ -1,11 +1,10 @@
 """From `--model` and `--model-args` to a module that is known to fit the data."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,19 +15,17 @@ from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError, describe
-from fedminimax.models.adapters import COMPILED, Adapter, AsIntegers, InPrecision, give_one_output, take_named
+from fedminimax.models.adapters import COMPILED
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.copying import deep_copy
 from fedminimax.models.fine_tuning import FineTuning
+from fedminimax.models.fitting import Fitting, Form, RejectedRowsError, try_on
 from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.int8 import quantize
-from fedminimax.models.modes import evaluating, start_training
-from fedminimax.models.outputs import check_is_tensor, give_logits
+from fedminimax.models.outputs import check_is_tensor, give_logits, undo_ending_again
 from fedminimax.models.sizing import built_if_it_fits
 from fedminimax.models.spectral_norm import normalise_spectrally
 from fedminimax.utils.capacity import failed_allocation
-from fedminimax.utils.inputs import PACKED, Part, in_precision
-from fedminimax.utils.randomness import borrowed_generators
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,47 +47,17 @@ class ModelSpec(Spec):
     spectral_norm: bool
 
 
-class Form(NamedTuple):
-    """What a network is given, and what its outputs mean."""
-
-    # Of several named inputs.
-    parts: Sequence[Part] = ()
-    # Whether inputs that come as floats are all whole numbers, which a network may want as tokens.
-    are_whole: Callable[[], bool] = lambda: False
-    several_labels: bool = False
-    are_logits: bool = True
-
-
 def build_classifier(
     spec: ModelSpec, examples: Tensor, classes: int, tuning: FineTuning | None = None, form: Form | None = None
 ) -> nn.Module:
     """A network with a logit per class, or with a single logit when there are two classes."""
-    arguments, form = dict(spec.model_args), form or Form()
-    outputs = arguments.pop("outputs", classes)
-    if form.parts and not is_own(spec.model):
-        names = " and ".join(part.name for part in form.parts)
-        raise InputError(f"{_named(spec)} takes one input, and a row has {names}. Give a model of your own.")
+    form = form or Form()
     # A user's own code may freeze any part of its model.
     trains_all = tuning and not tuning.spec.freeze and isinstance(spec.model, str) and spec.model in MODELS
-    shape = {part.name: tuple(part.shape) for part in form.parts} or tuple(examples.shape[1:])
-    build = partial(_call, spec, _factory(spec, MODELS), shape, outputs, **arguments)
-    network = built_if_it_fits(_named(spec), build, examples.device if trains_all else None)
-
-    def fits(scores: Tensor, exactly: bool = False) -> bool:
-        width = scores.shape[1] if scores.dim() == 2 else 1
-        is_wide_enough = width > classes or (width, classes) == (1, 2)
-        has_rows = scores.dim() in (1, 2) and len(scores) == len(examples)
-        return has_rows and (width == classes or (form.are_logits and is_wide_enough and not (exactly and width > 1)))
-
-    if several := [each for each in _first_outputs(spec, network, examples, form) if not isinstance(each, Tensor)]:
-        give_one_output(network, several[0], partial(fits, exactly=True), _named(spec))
-    if not fits(scores := _try_on(spec, network, examples)):
-        raise InputError(
-            f"{_named(spec)} must give a tensor of shape ({len(examples)}, {classes}) for {len(examples)} samples, "
-            f"and gives {tuple(scores.shape)}. End it with a layer of `outputs` units."
-        )
+    network = _new_classifier(spec, examples, classes, form, examples.device if trains_all else None)
+    examples = Fitting(network, _named(spec), is_own(spec.model), classes, form).on(examples)
     undoes = form.are_logits and may_give_probabilities(spec)
-    if undoes and give_logits(network, examples.shape[1:], form.several_labels) and not spec.task_kind:
+    if undoes and give_logits(network, examples.shape[1:], form.several_labels, examples) and not spec.task_kind:
         raise InputError(
             f"{_named(spec)} ends in probabilities, and your task may expect logits. Leave the last activation out, "
             "or give --model-output logits to hand its outputs on as they are."
@@ -102,39 +69,42 @@ def build_classifier(
     return network
 
 
-def _first_outputs(spec: ModelSpec, network: nn.Module, examples: Tensor, form: Form) -> list[Any]:
-    """Hand the network its inputs as it wants them. Returns its outputs in evaluation, and if it can in training."""
-    if form.parts:
-        take_named(network, form.parts, takes_only_these=True)
-    elif not examples.is_floating_point():
-        network.register_forward_pre_hook(AsIntegers())
+def rebuild_classifier(
+    spec: ModelSpec, examples: Tensor, classes: int, form: Form, conversions: Mapping[str, str], may_reject: bool
+) -> nn.Module:
+    """The network that a run has trained, where only made-up `examples` are at hand.
+
+    `conversions` are what the run found out on its own rows. With those, a network that `may_reject` needs no pass.
+    """
+    network = _new_classifier(spec, examples, classes, form)
+    fitting = Fitting(network, _named(spec), is_own(spec.model), classes, form)
     try:
-        outputs = [_try_on(spec, network, examples)]
-    except InputError:
-        if not (is_own(spec.model) and examples.is_floating_point()):
+        examples = fitting.on(examples)
+    except RejectedRowsError:
+        # Only a pass shows which layers int8 folds together.
+        if not may_reject or spec.quantize == "int8":
             raise
-        if not (outputs := _in_another_type(spec, network, examples, form)):
-            raise
-    if is_own(spec.model) and isinstance(outputs[0], Tensor):
-        weight = next(network.parameters())
-        # On a copy, since a pass in training leaves traces. Some networks then add the outputs of inner heads.
-        with suppress(Exception), torch.no_grad(), borrowed_generators(0, weight.device):
-            outputs.append(deep_copy(network)(in_precision(examples.to(weight.device), weight.dtype)))
-    return outputs
+        fitting.without_rows(conversions.get("inputs"))
+    if "ending" in conversions:
+        undo_ending_again(network, conversions["ending"])
+    elif form.are_logits and may_give_probabilities(spec):
+        give_logits(network, examples.shape[1:], form.several_labels)
+    if spec.quantize == "int8":
+        quantize(network, examples)
+    return network
 
 
-def _in_another_type(spec: ModelSpec, network: nn.Module, examples: Tensor, form: Form) -> list[Any]:
-    """Return the output of a network that fails on floats as they come, if it takes them converted. It then does so."""
-    precisions = dict.fromkeys(weight.dtype for weight in network.parameters() if weight.is_floating_point())
-    adapters: list[Adapter] = [InPrecision(dtype) for dtype in precisions if len(precisions) > 1]
-    if form.are_whole():
-        adapters.append(AsIntegers())
-    for adapter in adapters:
-        hook = network.register_forward_pre_hook(adapter)
-        with suppress(InputError):
-            return [_try_on(spec, network, examples)]
-        hook.remove()
-    return []
+def _new_classifier(
+    spec: ModelSpec, examples: Tensor, classes: int, form: Form, trained_on: torch.device | None = None
+) -> nn.Module:
+    if form.parts and not is_own(spec.model):
+        names = " and ".join(part.name for part in form.parts)
+        raise InputError(f"{_named(spec)} takes one input, and a row has {names}. Give a model of your own.")
+    arguments = dict(spec.model_args)
+    outputs = arguments.pop("outputs", classes)
+    shape = {part.name: tuple(part.shape) for part in form.parts} or tuple(examples.shape[1:])
+    build = partial(_call, spec, _factory(spec, MODELS), shape, outputs, **arguments)
+    return built_if_it_fits(_named(spec), build, trained_on)
 
 
 def build_gan(spec: ModelSpec, image_shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -158,7 +128,7 @@ def build_gan(spec: ModelSpec, image_shape: tuple[int, ...], classes: int) -> nn
     if spec.spectral_norm and not normalise_spectrally(parts["discriminator"]):
         raise InputError(f"{_named(spec)} has no nn.Linear or nn.Conv2d for --spectral-norm. Leave that out.")
     for name, given, wanted in (("generator", (latent_size,), image_shape), ("discriminator", image_shape, (outputs,))):
-        check_is_tensor(result := _try_on(spec, parts[name], torch.zeros(2, *given)), _named(spec))
+        check_is_tensor(result := try_on(parts[name], _named(spec), torch.zeros(2, *given)), _named(spec))
         shape = result.shape
         if (shape[1:] or (1,)) != wanted:
             raise InputError(f"the {name} of {_named(spec)} gives shape {tuple(shape[1:])}. It must give {wanted}.")
@@ -239,23 +209,3 @@ def _call(spec: ModelSpec, factory: Callable[..., Any], /, *positional: Any, **k
     network = network.module if isinstance(network, nn.DataParallel) else network
     set_batch_norm(network, spec.batch_norm)
     return network
-
-
-def _try_on(spec: ModelSpec, network: nn.Module, examples: Tensor) -> Any:
-    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    if not trainable:
-        raise InputError(f"{_named(spec)} has no parameter to train. Unfreeze one.")
-    start_training(network)
-    try:
-        with torch.no_grad(), evaluating(network):
-            return network(in_precision(examples.to(trainable[0].device, copy=True), trainable[0].dtype))
-    except Exception as error:
-        given, fix = (
-            f"samples of shape {tuple(examples.shape[1:])}",
-            "Size its layers from input_shape, and expect floats",
-        )
-        if examples.dtype == PACKED:
-            given, fix = "the named inputs", "Let its forward method take them by their names"
-        elif not examples.is_floating_point():
-            fix = "They are integers, as you gave them. Give floats if it needs those"
-        raise InputError(f"{_named(spec)} fails on {given} with {describe(error)}. {fix}.") from error

@@ -22,8 +22,10 @@ from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Roc
 from fedminimax.models.adapters import take_named
 from fedminimax.models.batch_norm import set_batch_norm
-from fedminimax.models.building import Form, ModelSpec, build_classifier
+from fedminimax.models.building import ModelSpec, build_classifier
 from fedminimax.models.fine_tuning import FineTuning, TuningSpec
+from fedminimax.models.fitting import Form
+from fedminimax.models.made_up import accepted
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.scoring import predict
 from fedminimax.tasks.table_defaults import against_overfitting, for_table
@@ -339,6 +341,8 @@ class Task(ABC):
         self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
         # The networks that `classifier` has built, each with its number of outputs.
         self.classifiers: dict[nn.Module, int] = {}
+        # Where trial rows are made up, those that the model takes. They are known once it is built.
+        self._accepted_probes: Samples | None = None
         # For a network whose frozen part need not run again: its outputs on some of a split's rows.
         self.shortcuts: dict[nn.Module, Callable[[Samples, slice], Tensor]] = {}
         self.communicator: Communicator = SingleProcess(self.device)
@@ -399,7 +403,7 @@ class Task(ABC):
         def are_whole() -> bool:
             return not rows.is_lazy and bool(rows.values.float().frac().eq(0).all())
 
-        form = Form(rows.parts, are_whole, several_labels=bool(self.dataset.multilabel), are_logits=are_logits)
+        form = Form(rows.parts, are_whole, bool(self.dataset.multilabel), are_logits, are_made_up=rows.is_made_up)
         network = build_classifier(ModelSpec.of(self.config), rows.inputs(slice(0, 2)), outputs, self.tuning, form)
         self.classifiers[network] = outputs
         return network
@@ -407,7 +411,9 @@ class Task(ABC):
     def trial_rows(self) -> Samples:
         """On which to try a network. Under --dp they are no real rows, since a pass can leave a trace in it."""
         train = self.dataset.train
-        return train.probes() if train.is_remote or self.config.dp != "none" else train
+        if not train.is_remote and self.config.dp == "none":
+            return train
+        return train.probes() if self._accepted_probes is None else self._accepted_probes
 
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
@@ -431,6 +437,9 @@ class Task(ABC):
                 set_batch_norm(part, self.config.batch_norm)  # For networks that the task has built by itself.
         if self.dataset.train.parts and self.model not in parts.values():
             take_named(self.model, self.dataset.train.parts, takes_only_these=False)
+        if (probes := self.trial_rows()).is_made_up:
+            values = accepted(dict.fromkeys([self.model, *self.classifiers]), probes.values, probes.parts)
+            self._accepted_probes = replace(probes, values=values)
         may_stop = self.can_choose() and self.may_stop_early
         rows, gain = len(self.dataset.train), self.loss_scale.constant
         self.config = self.config.settled(**against_overfitting(self.config, rows, gain, may_stop))

@@ -7,6 +7,7 @@ from torch import nn
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.untrained import hidden_from_autograd
 from fedminimax.config.code_digests import is_own
+from fedminimax.models.adapters import conversions_of
 from fedminimax.models.copying import closures_of
 from fedminimax.models.modes import BY_LATER_RULE, overrides_train
 
@@ -31,6 +32,8 @@ def _changes(engine: Engine) -> Iterator[str]:
     # The method of a Hugging Face model only chooses kernels.
     if own := [layer for layer in layers if overrides_train(layer) and not hasattr(layer, "save_pretrained")]:
         yield f"{type(own[0]).__name__}.train() is called after each evaluation"
+    if ending := conversions_of(engine.game.task.model).get("ending"):
+        yield f"its model's final {ending} is undone"
     has_closures = isinstance(config.model, nn.Module) and closures_of(config.model)
     is_users = is_own(config.model) or is_own(config.task)
     if has_closures or engine.is_used_directly or (is_users and hidden_from_autograd(engine.game)):

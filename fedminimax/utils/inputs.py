@@ -42,6 +42,12 @@ def unpacked(rows: Tensor, parts: Sequence[Part]) -> dict[str, Tensor]:
     }
 
 
+def ramps(shape: Sequence[int], device: torch.device | None = None) -> Tensor:
+    """Two made-up rows, which go from 0 to 1 and back. Their values are also valid as tokens."""
+    ramp = torch.linspace(0, 1, math.prod(shape), device=device)
+    return torch.stack([ramp, 1 - ramp]).view(2, *shape)
+
+
 def made_up(values: Tensor, parts: Sequence[Part]) -> dict[str, Tensor]:
     """Named inputs from a matrix of floats in [0, 1], which round to valid tokens and masks."""
     cut = {part: values[:, -part.size :].reshape(-1, *part.shape) for part in parts}

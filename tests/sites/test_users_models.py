@@ -39,6 +39,17 @@ def detached(input_shape, outputs):
     network = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
     network[0].register_forward_hook(lambda layer, inputs, result: result.detach())
     return network
+
+class Strict(nn.Linear):
+    made_up_inputs = torch.tensor([[1.0, 2, 3, 4], [4, 3, 2, 1]])
+
+    def __init__(self, input_shape, outputs):
+        super().__init__(4, 1)
+
+    def forward(self, x):
+        if (x == 0).any():
+            raise ValueError("A value is missing.")
+        return super().forward(x).sigmoid()
 """
 
 pytestmark = pytest.mark.slow
@@ -68,3 +79,10 @@ def test_a_study_is_refused_for_a_weight_that_would_never_train(programs):
     start(programs, "net.py:detached")
     assert programs.status("serve") == 2
     assert "0.weight, 0.bias, which no gradient reaches" in log("serve")
+
+
+def test_a_module_that_insists_on_inputs_of_some_form_trains_by_its_made_up_inputs(programs):
+    start(programs, "net.py:Strict")
+    programs.finish()
+    weights, x = load_file("run/model.safetensors"), torch.ones(1, 4)
+    torch.testing.assert_close(load("runs/east").network(x), x @ weights["weight"].T + weights["bias"])

@@ -22,10 +22,12 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError, describe, suggestion
-from fedminimax.models.adapters import take_named, under_keys_of
-from fedminimax.models.building import Form, ModelSpec, build_classifier, build_gan
+from fedminimax.models.adapters import conversions_of, take_named, under_keys_of
+from fedminimax.models.building import ModelSpec, build_gan, rebuild_classifier
 from fedminimax.models.copying import deep_copy
+from fedminimax.models.fitting import Form
 from fedminimax.models.frozen_base import Base
+from fedminimax.models.made_up import candidates
 from fedminimax.models.modes import Modes, overrides_train
 from fedminimax.models.sampler import Sampler
 from fedminimax.runs.storage.behaviour import behaviour_of, check_behaviour
@@ -141,7 +143,8 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     if not facts.get("unmerged"):
         network.eval()  # The file has the weights as they are in evaluation, so nothing is to be merged into them.
     _load(network, weights, config, run)
-    check_behaviour(network.to(device), config, facts, run, is_handed=code.get("model") is not None)
+    is_handed = code.get("model") is not None
+    check_behaviour(network.to(device), _made_up_rows(facts, parts), config, facts, run, is_handed)
     if own:
         _load(network, weights | own, config, run)
     network.eval()
@@ -170,9 +173,11 @@ def _warm_up(network: nn.Module, facts: dict[str, Any], parts: tuple[Part, ...])
     """A layer that initialises itself in its first pass must do so before it gets its weights."""
     modes = Modes(network)
     modes.evaluate()
-    with suppress(Exception), torch.no_grad():  # Only a classifier is sure to take such rows.
-        weight = next(weight for weight in network.parameters() if weight.requires_grad)
-        network(in_precision(_made_up_rows(facts, parts).values.to(weight.device), weight.dtype))
+    for rows in candidates(network, _made_up_rows(facts, parts).values, parts):
+        with suppress(Exception), torch.no_grad():  # A network may take no such rows.
+            weight = next(weight for weight in network.parameters() if weight.requires_grad)
+            network(in_precision(rows.to(weight.device, copy=True), weight.dtype))
+            break
     modes.restore()
 
 
@@ -208,8 +213,11 @@ def _rebuilt(
         network = build_gan(spec, shape, len(class_sizes))
         return network, Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
     if facts["outcomes"]:
-        form = Form(parts, lambda: True, several_labels="findings" in facts, are_logits="targets" not in facts)
-        return build_classifier(spec, examples.values, facts["outcomes"], form=form), None
+        form = Form(parts, lambda: True, "findings" in facts, are_logits="targets" not in facts, are_made_up=True)
+        # A network whose outputs on made-up rows were saved has accepted such rows, and must do so again.
+        may_reject = is_own(config.model) and "behaviour" not in facts
+        conversions = facts.get("conversions", {})
+        return rebuild_classifier(spec, examples.values, facts["outcomes"], form, conversions, may_reject), None
     if isinstance(config.model, nn.Module):
         network = deep_copy(config.model)
     else:
@@ -300,6 +308,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     data |= {"base": base._asdict()} if base else {}
     data |= {"correction": {name: x.tolist() for name, x in task.correction.items()}} if task.correction else {}
     data |= {"unmerged": True} if any(map(overrides_train, task.model.modules())) else {}
+    data |= {"conversions": conversions} if (conversions := conversions_of(task.model)) else {}
     data |= behaviour_of(task)
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
