@@ -1,6 +1,6 @@
 """Differentiating a user's own modules, and reading the graph that autograd has recorded of them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,16 +25,16 @@ def gradients_of(total: Tensor, weights: Sequence[Tensor], keep_graph: bool = Fa
     return gradients
 
 
-def leaves_of(result: Tensor, not_through: Collection[str] = ()) -> set[Tensor]:
-    """Return the tensors that want a gradient and that `result` was computed from. `not_through` names operations."""
-    return {node.variable for node in _nodes_behind(result, not_through) if hasattr(node, "variable")}
+def leaves_of(result: Tensor) -> set[Tensor]:
+    """Return the tensors that want a gradient and that `result` was computed from."""
+    return {node.variable for node in _nodes_behind(result) if hasattr(node, "variable")}
 
 
-def _nodes_behind(result: Tensor, not_through: Collection[str] = ()) -> Iterator[Any]:
+def _nodes_behind(result: Tensor) -> Iterator[Any]:
     waiting, seen = [result.grad_fn], set()
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen and type(node).__name__ not in not_through:
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [before for before, _ in node.next_functions]
             yield node

@@ -1,7 +1,7 @@
 """Finding the trainable weights that would never train.
 
-A weight is judged by whether a gradient reaches it, and not by that gradient's value, which may well be zero at first.
-One that none reaches is harmless if the losses do not depend on it: it is a spare head, or a layer for other rows.
+Those change the losses, and yet get no gradient or only one of zero, whatever the weights and the batch. A gradient of
+zero at the start means nothing. A weight that the losses do not depend on is a spare head, or a layer for other rows.
 """
 
 from contextlib import suppress
@@ -13,6 +13,7 @@ from torch import nn
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.game import Game
 from fedminimax.compute.gradients import leaves_of
+from fedminimax.compute.reach import Reach
 from fedminimax.compute.untrained_messages import (
     attribute_paths,
     layers_of,
@@ -24,7 +25,7 @@ from fedminimax.compute.untrained_messages import (
 from fedminimax.compute.weight_trials import FURTHER_ROWS, FURTHER_TRIALS, NUDGE, Trials
 from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.models.traces import traceless
-from fedminimax.utils.randomness import borrowed_generators
+from fedminimax.utils.randomness import borrowed_generators, exact_kernels
 
 
 class Untrained(NamedTuple):
@@ -41,7 +42,7 @@ def untrained_weights(engine: Engine) -> Untrained:
     game, frozen = engine.game, engine.game.frozen()
     trials, kept = Trials(game), {name: frozen[name].clone() for name in engine.changing_frozen}
     recurrent = recurrent_layers(*game.networks.values())
-    with borrowed_generators(0, game.task.device), torch.enable_grad(), differentiable(recurrent):
+    with borrowed_generators(0, game.task.device), exact_kernels(), torch.enable_grad(), differentiable(recurrent):
         try:
             return _judged(trials)
         finally:
@@ -57,7 +58,9 @@ def hidden_from_autograd(game: Game) -> bool:
         losses = trials.losses(trials.start)
         seen = {leaf for own in losses for leaf in leaves_of(own)}
         unseen = {number for number, slot in enumerate(game.slots) if slot.parameter not in seen}
-        return bool(unseen and unseen - trials.unreached(losses))
+        if unseen:
+            trials.reaches.note(losses)
+        return bool(unseen - trials.reaches.of(Reach.NONE))
 
 
 def _judged(trials: Trials) -> Untrained:
@@ -67,32 +70,37 @@ def _judged(trials: Trials) -> Untrained:
     losses = trials.losses(trials.start)
     outside = {leaf for own in losses for leaf in leaves_of(own)} - {slot.parameter for slot in game.slots}
     strays = [leaf for leaf in outside if isinstance(leaf, nn.Parameter) or leaf in paths]
-    unreached = trials.unreached(losses)
+    trials.reaches.note(losses)
     if strays and (fault := of_strays(game, strays, paths, trials.calls)):
         return Untrained(fault, "")
-    unreached, cut = _looked_into(trials, unreached) if unreached else (unreached, set())
-    if cut:
+    if trials.reaches.doubtful() and (cut := _cut_off(trials)):
         return Untrained(of_cut(game, cut, trials.calls), "")
-    if not unreached:
-        return Untrained("", "")
-    if len(unreached) == len(game.slots):
+    if len(trials.reaches.of(Reach.NONE)) == len(game.slots):
         return Untrained(of_nothing_to_train(game), "")
-    return Untrained("", of_unused(game, unreached))
+    unused = trials.reaches.of(Reach.NONE, Reach.ZERO)
+    return Untrained("", of_unused(game, unused) if unused else "")
 
 
-def _looked_into(trials: Trials, unreached: set[int]) -> tuple[set[int], set[int]]:
-    """Return the slots that further passes do not reach either, and those of them that change the losses."""
+def _cut_off(trials: Trials) -> set[int]:
+    """Return the slots that change the losses, and that further passes give no gradient to follow either."""
+    reaches = trials.reaches
     # At the start, a layer of zeros such as a new head hides all that comes before it.
     zeros = [number for number, weight in enumerate(trials.game.views(trials.start)) if not weight.any()]
     # Experts that start as copies of each other hide their router.
     z = trials.shaken(trials.shaken(trials.start, zeros), range(len(trials.game.slots)), NUDGE)
-    trials.rows = max(2, min(FURTHER_ROWS, trials.game.task.config.batch_size))
+    task = trials.game.task
+    trials.rows = max(2, min(FURTHER_ROWS, task.config.batch_size, len(task.trial_rows())))
     with suppress(Exception):  # A user's layer may insist on weights of some form.
-        losses = trials.losses(z)
-        unreached = unreached & trials.unreached(losses)
-        if unreached and trials.moves(z, losses, unreached):
+        reaches.note(losses := trials.losses(z))
+
+        def among(numbers: set[int]) -> set[int]:
+            unreached = numbers & reaches.of(Reach.NONE)
+            moving = unreached if unreached and trials.moves(z, losses, unreached) else set()
+            return moving | trials.stuck(z, numbers)
+
+        if among(reaches.doubtful()):
             for trial in range(1, FURTHER_TRIALS + 1):
-                unreached &= trials.unreached(trials.losses(z, trial))
-            layers = layers_of(trials.game, unreached).values()
-            return unreached, {number for numbers in layers if trials.moves(z, losses, numbers) for number in numbers}
-    return unreached, set()
+                reaches.note(trials.losses(z, trial))
+            layers = layers_of(trials.game, reaches.doubtful()).values()
+            return {number for numbers in layers for number in among(set(numbers))} & reaches.doubtful()
+    return set()

@@ -44,7 +44,10 @@ def of_cut(game: Game, numbers: set[int], calls: dict[Tensor, Call]) -> str:
             "need none. Drop the no_grad, or checkpoint with use_reentrant=False"
         )
     else:
-        cause = "The path to the loss is cut, as by detach(), .data, NumPy, argmax or rounding. Make it differentiable"
+        cause = (
+            "The path to the loss is cut or flat, as by detach(), .data, NumPy, argmax, rounding or a softmax over "
+            "one chosen score. Make it differentiable"
+        )
     can_freeze = all(game.networks.get(slot.part) is game.task.model for slot in slots) and len(slots) < len(game.slots)
     flag = f", or give --freeze {','.join(layers_of(game, numbers))}" if can_freeze else ""
     return (

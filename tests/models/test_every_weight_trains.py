@@ -101,6 +101,8 @@ CUTS = {
     "checkpoint": (lambda self, x: checkpoint(self.first, x, use_reentrant=True), "re-entrant checkpoint"),
     "detach": (lambda self, x: self.first(x).detach(), "detach"),
     "round": (lambda self, x: (9 * self.first(x)).round(), "rounding"),
+    "floor division": (lambda self, x: torch.div(9 * self.first(x), 2, rounding_mode="floor"), "rounding"),
+    "a factor of zero": (lambda self, x: (h := self.first(x)).detach() + 0 * h, "detach"),
 }
 
 
