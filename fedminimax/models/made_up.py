@@ -22,7 +22,7 @@ SPECIAL_TOKENS = ("eos_token_id", "bos_token_id", "pad_token_id")
 
 def candidates(network: nn.Module, plain: Tensor, parts: Sequence[Part]) -> list[Tensor]:
     """Return the pairs of rows to try, in order. `plain` is the pair that suits most networks."""
-    pairs = (_own_inputs(network, plain, parts), plain, sentences(network, plain, parts))
+    pairs = (_own_inputs(network, plain, parts), sentences(network, plain, parts), plain)
     return [pair for pair in pairs if pair is not None]
 
 
@@ -39,7 +39,10 @@ def accepted(networks: Iterable[nn.Module], plain: Tensor, parts: Sequence[Part]
 
 
 def sentences(network: nn.Module, plain: Tensor, parts: Sequence[Part]) -> Tensor | None:
-    """Return two rows in the form that a tokeniser gives, if the network holds a Hugging Face model of text."""
+    """Return two rows in the form that a tokeniser gives, if the network holds a Hugging Face model of text.
+
+    Model files hold outputs on these rows, so they must stay as they are. The two differ in every input that allows it.
+    """
     configs = (getattr(layer, "config", None) for layer in network.modules())
     if (config := next((each for each in configs if hasattr(each, "vocab_size")), None)) is None:
         return None
@@ -48,20 +51,20 @@ def sentences(network: nn.Module, plain: Tensor, parts: Sequence[Part]) -> Tenso
     named = unpacked(plain, parts)
     for name, values in named.items():
         if "mask" in name:
-            named[name] = torch.ones_like(values)
+            values.fill_(1).view(-1)[-1] = 0
         elif "type" in name:
-            named[name] = torch.zeros_like(values)
+            values.mul_(getattr(config, "type_vocab_size", 0) > 1)
         elif values.dim() == 2 and values.dtype == torch.int64:
             named[name] = _tokens(config, values)
     return packed(named)
 
 
 def _tokens(config: Any, like: Tensor) -> Tensor:
-    """Each row repeats a word of its own, and ends in the token by which T5 and BART find a sentence's end."""
+    """Each row repeats two words of its own, and ends in the token by which T5 and BART find a sentence's end."""
     ends, *others = (_as_list(getattr(config, name, None)) for name in SPECIAL_TOKENS)
     special = set(ends).union(*others)
-    words = [token for token in range(len(special) + 2) if token not in special][:2]
-    tokens = like.new_tensor(words)[:, None].repeat(1, like.shape[1])
+    words = [token for token in range(len(special) + 4) if token not in special][:4]
+    tokens = like.new_tensor(words).view(2, 2)[:, torch.arange(like.shape[1]) % 2]
     if ends:
         tokens[:, -1] = ends[0]
     return tokens

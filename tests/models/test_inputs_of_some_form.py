@@ -1,6 +1,7 @@
 """A module that insists on inputs of some form trains, loads and predicts. Made-up rows never stand in its way."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from fedminimax import Config, Evaluation, InputError, Losses, Task, load, train
+from fedminimax.utils.inputs import packed, parts_of, unpacked
 from tests.support import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*falls short")
@@ -161,3 +163,13 @@ def test_a_classifier_that_needs_an_end_token_needs_nothing_more_and_is_compared
     np.testing.assert_allclose(scores_of(load(result.folder, model=bart()), NAMED), expected[:, 0], atol=1e-5)
     with pytest.raises(InputError, match="computes something else"):
         load(result.folder, model=bart(activation_function="tanh"))
+
+
+def test_the_sentences_on_which_model_files_hold_outputs_stay_as_they_are():
+    from fedminimax.models.made_up import sentences
+
+    net, parts = nn.Identity(), parts_of(NAMED)
+    net.config = SimpleNamespace(vocab_size=VOCABULARY, bos_token_id=0, pad_token_id=1, eos_token_id=END)
+    found = unpacked(sentences(net, packed(NAMED)[:2], parts), parts)
+    assert found["input_ids"].tolist() == [[3, 4, 3, 4, END], [5, 6, 5, 6, END]]
+    assert found["attention_mask"].tolist() == [[1, 1, 1, 1, 1], [1, 1, 1, 1, 0]]
