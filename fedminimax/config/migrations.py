@@ -121,8 +121,8 @@ CHECKPOINT = Format(2, _checkpoint)
 # One of format 2 leaves out a frozen base, and says where to find it.
 MODEL = Format(2)
 PERSONAL_MODELS = Format(1)
-# The digests of a run's rows, and their roles.
-ROW_RECORD = Format(1)
+# The digests of a run's rows, and their roles. One of format 1 lacks their groups.
+ROW_RECORD = Format(2)
 # A private run's account of the held-out counts that it has released.
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.

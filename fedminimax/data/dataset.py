@@ -32,6 +32,8 @@ VALUES_OF_A_TOKEN = 32
 TIME, DATE = "time of the row", "date of the row"
 # Parts the groups and the label that together name a subgroup. No group's name has it.
 CELL = "\t"
+# The arrays that samples keep when they are joined.
+BY_ROW = ("owners", "groups", "group_names", "places")
 
 
 @dataclass(frozen=True)
@@ -69,17 +71,20 @@ class Samples:
     places: Indices | None = None
     # Whether these are `probes`.
     is_made_up: bool = False
+    # A digest of the name of each row's group, by which later runs know it.
+    group_names: Indices | None = None
     is_remote: ClassVar[bool] = False
     is_lazy: ClassVar[bool] = False
 
     @classmethod
     def joined(cls, first: Self, second: Self) -> Self:
-        pairs = ((first.owners, second.owners), (first.groups, second.groups), (first.places, second.places))
-        owners, groups, places = (None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs)
+        pairs = {name: (getattr(first, name), getattr(second, name)) for name in BY_ROW}
+        columns: dict[str, Any] = {
+            name: None if a is None or b is None else np.concatenate([a, b]) for name, (a, b) in pairs.items()
+        }
         values, labels = concatenated(first.values, second.values), torch.cat([first.labels, second.labels])
         fields = {name: torch.cat([rows, second.fields[name]]) for name, rows in first.fields.items()}
-        columns: dict[str, Any] = {"owners": owners, "groups": groups, "places": places, "fields": fields}
-        return replace(first, values=values, labels=labels, subgroups=None, **columns)
+        return replace(first, values=values, labels=labels, subgroups=None, fields=fields, **columns)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -141,6 +146,7 @@ class Samples:
         owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))
         columns: dict[str, Any] = {"subgroups": self.subgroups_of(rows), "fields": self.fields_of(rows)}
         columns["subgroup_names"] = None if self.subgroup_names is None else self.subgroup_names[rows]
+        columns["group_names"] = None if self.group_names is None else self.group_names[rows]
         columns["places"] = rows if self.places is None else self.places[rows]
         return replace(
             self, values=taken(self.values, rows), labels=self.labels[rows], owners=owners, groups=groups, **columns
@@ -194,6 +200,8 @@ class Dataset:
     noisy_counts: list[list[int]] | None = None
     # Whether some training rows have no label, though others do.
     lacks_labels: bool = False
+    # The table's column that names the groups, if any.
+    group_column: str = ""
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:

@@ -1,4 +1,4 @@
-"""The split of a run that starts from another. It tests on no row that the other has trained or validated on."""
+"""The split of a run that starts from another. It tests on no row or group that the other has learnt from."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,14 +8,26 @@ from typing import NamedTuple
 import numpy as np
 
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
-from fedminimax.data.row_matching import NEW, Match, RowDigests
-from fedminimax.data.seen_rows import SeenRows, doubt_about, file_order, input_digests, label_digests, learnt_from
+from fedminimax.data.group_matching import NAMELESS, Groups
+from fedminimax.data.row_matching import NEW, Match, RowDigests, match
+from fedminimax.data.seen_notes import (
+    BY_NAME_ALONE,
+    GUESSED_GROUPS,
+    doubt_about,
+    later_rows_stay,
+    learnt_from,
+    namesakes_of,
+)
+from fedminimax.data.seen_rows import FileRows, Finding, SeenRows, label_digests, parts_groups
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, by_role
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted
 
 WAY_OUT = "Start from a model of other rows, or accept flattering figures with --keep-split false."
+
+# The digests of some rows' inputs, and their groups if they have any.
+Encoded = tuple[Indices, Groups | None]
 
 
 class SplitRows(NamedTuple):
@@ -26,43 +38,60 @@ class SplitRows(NamedTuple):
     labels: Indices
     classes: Sequence[str]
     groups: Names
-    # Gives the digests of the used rows' inputs as an earlier run made them, or None if it took other data.
-    digests_under: Callable[[SeenRows], Indices | None]
+    # Gives the used rows as an earlier run would have encoded them, or None if it took other data.
+    encoded_as_by: Callable[[SeenRows], Encoded | None]
 
 
 def kept_roles(spec: DataSpec, rows: SplitRows) -> tuple[Indices, list[str]]:
     """Return the roles with which no test row is known to `spec.earlier`, and warnings."""
-    earlier = _earlier_roles(spec.earlier, rows)
-    kept, warnings = _without_learnt_tests(spec, rows, earlier)
-    if doubted := int((earlier.is_doubted & (kept == TEST)).sum()):
+    found, is_parted = _found_by_any(spec.earlier, rows)
+    earlier = found.rows.roles if is_parted else np.minimum(found.rows.roles, found.group_roles)
+    if rows.groups is not None and not rows.own_test:
+        earlier = _lowest_in_group(rows.groups, earlier)
+    kept, warnings = _without_learnt_tests(spec, rows, earlier, found)
+
+    is_test = kept == TEST
+    if is_parted and (later := int((is_test & (earlier >= TEST) & (found.group_roles < TEST)).sum())):
+        warnings.append(later_rows_stay("--init", later, _test_rows(kept)))
+    if namesakes := int((is_test & found.is_namesake & (earlier == NEW)).sum()):
+        warnings.append(namesakes_of("--init", namesakes, "test row"))
+    if doubted := int((is_test & found.rows.is_doubted).sum()):
         warnings.append(doubt_about("--init", doubted, "test row"))
     return kept, warnings
 
 
-def _without_learnt_tests(spec: DataSpec, rows: SplitRows, found: Match) -> tuple[Indices, list[str]]:
-    roles, earlier = rows.roles, found.roles
+def _without_learnt_tests(
+    spec: DataSpec, rows: SplitRows, earlier: Indices, found: Finding
+) -> tuple[Indices, list[str]]:
+    roles, known = rows.roles, found.rows
     is_tainted = (roles == TEST) & (earlier < TEST)
     if not is_tainted.any():
         return roles, []
 
-    tested = f"the {counted(int((roles == TEST).sum()), 'test row')}"
-    fault = learnt_from("--init", int(is_tainted.sum()), tested, bool(found.is_guessed[is_tainted].any()))
+    is_guessed, by_group = bool(known.is_guessed[is_tainted].any()), bool((known.roles[is_tainted] >= TEST).any())
+    fault = learnt_from("--init", int(is_tainted.sum()), _test_rows(roles), is_guessed, by_group)
+    doubt = BY_NAME_ALONE if found.is_assumed[is_tainted].any() else ""
     if not spec.keep_split:
-        return roles, [f"{fault}, so the figures on them flatter this model."]
+        return roles, [f"{fault}, so the figures on them flatter this model.{doubt}"]
+    way_out = WAY_OUT + doubt
     if spec.split.folds:
-        raise InputError(f"{fault}, so it has seen rows that --folds tests on. {WAY_OUT}")
+        raise InputError(f"{fault}, so it has seen rows that --folds tests on. {way_out}")
     # Under privacy, no row's values may decide which other rows are trained on.
-    if not spec.split.stratified and (rows.own_test or NEW in earlier[roles != UNUSED]):
-        raise InputError(f"{fault}, and a private run cannot choose its split by the rows' values. {WAY_OUT}")
+    if not spec.split.stratified and (rows.own_test or NEW in known.roles[roles != UNUSED]):
+        raise InputError(f"{fault}, and a private run cannot choose its split by the rows' values. {way_out}")
 
     if rows.own_test:
-        kept, warnings = np.where(is_tainted, UNUSED, roles), [f"{fault}, so those are left out."]
+        kept, warnings = np.where(is_tainted, UNUSED, roles), [f"{fault}, so those are left out.{doubt}"]
     else:
         kept, warnings = _as_before(roles, earlier), []
+        if _follows_a_guess(earlier, found):
+            warnings.append(GUESSED_GROUPS)
+        elif by_group:
+            warnings.append(f"{fault} of the usual split, so known groups keep their earlier split.{doubt}")
         if "validation_share" in spec.given:
             warnings.append("the rows keep the split that --init had, so --validation-share may not be met.")
     if TEST not in kept:
-        raise InputError(f"{fault}, and no other row is left to test on. {WAY_OUT}")
+        raise InputError(f"{fault}, and no other row is left to test on. {way_out}")
     return kept, warnings
 
 
@@ -70,17 +99,11 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
     """For data whose inputs do not depend on its split."""
     if not spec.earlier or dataset.train.is_lazy:
         return dataset
-    by_part = {TRAIN: dataset.train, VALIDATION: dataset.validation, TEST: dataset.test}
-    parts = {role: part for role, part in by_part.items() if part}
-    roles = np.repeat(list(parts), [len(part) for part in parts.values()])
-    labels = np.concatenate([part.labels.numpy() for part in parts.values()])
-    groups = [part.groups for part in parts.values() if part.groups is not None]
-    order = file_order(dataset)
-    digests = partial(_digests_of, list(parts.values()), order)
-    all_groups = np.concatenate(groups)[order] if len(groups) == len(parts) else None
-    rows = SplitRows(roles[order], dataset.own_test, labels[order], dataset.classes, all_groups, digests)
+    own = FileRows(dataset)
+    encoded = partial(_encoded, own)
+    rows = SplitRows(own.roles, dataset.own_test, own.labels, dataset.classes, own.column("groups"), encoded)
     kept, warnings = kept_roles(spec, rows)
-    kept = kept[np.argsort(order)]
+    kept, roles, labels = (column[np.argsort(own.order)] for column in (kept, own.roles, own.labels))
     dataset = replace(dataset, warnings=(*dataset.warnings, *warnings))
     if np.array_equal(kept, roles):
         return dataset
@@ -92,45 +115,67 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
     return replace(dataset, train=train, validation=validation, test=test)
 
 
-def _digests_of(parts: Sequence[Samples], order: Indices, run: SeenRows) -> Indices | None:
-    if run.shape != parts[0].shape:
-        return None
-    return np.concatenate([input_digests(part.values) for part in parts])[order]
+def _encoded(rows: FileRows, run: SeenRows) -> Encoded | None:
+    return (rows.digests(), None) if run.shape == rows.parts[0].shape else None
 
 
-def _earlier_roles(runs: Sequence[SeenRows], rows: SplitRows) -> Match:
-    """The most that any of the runs has seen of each row, or of another row of its group."""
-    earlier, used = np.full(len(rows.roles), NEW), rows.roles != UNUSED
-    is_guessed, is_doubted = np.zeros((2, len(earlier)), bool)
+def _test_rows(roles: Indices) -> str:
+    return f"the {counted(int((roles == TEST).sum()), 'test row')}"
+
+
+def _found_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> tuple[Finding, bool]:
+    """Return the most that any of the runs has seen of each row and its group, and whether the split parts groups.
+
+    The user's own split may do so on purpose, as one by time does.
+    """
+    used, search = rows.roles != UNUSED, _in_own_split if rows.own_test else _in_usual_split
+    roles, group_roles = np.full((2, len(used)), NEW)
+    is_guessed, is_doubted, is_namesake, is_assumed = np.zeros((4, len(used)), bool)
+    is_parted = parts_groups(rows.groups, rows.roles)
     for run in runs:
-        if (inputs := rows.digests_under(run)) is not None:
-            digests = RowDigests(inputs, label_digests(rows.labels[used], rows.classes), rows.roles[used])
-            found = _in_own_split(run, digests) if rows.own_test else _in_usual_split(run, digests)
-            earlier[used] = np.minimum(earlier[used], found.roles)
-            is_guessed[used] |= found.is_guessed
-            is_doubted[used] |= found.is_doubted
-    # The user's own split may part a group on purpose, as one by time does.
-    if rows.groups is not None and not rows.own_test:
-        names, groups = np.unique(rows.groups, return_inverse=True)
-        of_group = np.full(len(names), NEW)
-        np.minimum.at(of_group, groups, earlier)
-        earlier = of_group[groups]
-    return Match(earlier, is_guessed, is_doubted)
+        if not (encoded := rows.encoded_as_by(run)):
+            continue
+        inputs, groups = encoded
+        digests = RowDigests(inputs, label_digests(rows.labels[used], rows.classes), rows.roles[used])
+        found = run.find(digests, groups, search)
+        roles[used] = np.minimum(roles[used], found.rows.roles)
+        group_roles[used] = np.minimum(group_roles[used], found.group_roles)
+        is_guessed[used] |= found.rows.is_guessed
+        is_doubted[used] |= found.rows.is_doubted
+        is_namesake[used] |= found.is_namesake
+        is_assumed[used] |= found.is_assumed
+        if groups and rows.groups is None:
+            is_parted |= parts_groups(groups.names, np.where(groups.names == NAMELESS, UNUSED, digests.roles))
+    found = Finding(Match(roles, is_guessed, is_doubted), group_roles, is_namesake, is_assumed)
+    return found, is_parted and rows.own_test
 
 
-def _in_usual_split(run: SeenRows, rows: RowDigests) -> Match:
+def _follows_a_guess(earlier: Indices, found: Finding) -> bool:
+    """Whether rows have lost their roles to other rows of their groups, whose own are only guessed."""
+    is_guess = found.rows.is_guessed & (found.rows.roles < found.group_roles)
+    return bool(is_guess.any() and (earlier < np.minimum(found.rows.roles, found.group_roles)).any())
+
+
+def _lowest_in_group(groups: np.ndarray, roles: Indices) -> Indices:
+    names, places = np.unique(groups, return_inverse=True)
+    lowest = np.full(len(names), NEW)
+    np.minimum.at(lowest, places, roles)
+    return lowest[places]
+
+
+def _in_usual_split(run: RowDigests, rows: RowDigests) -> Match:
     """The roles were drawn by lot, so they do not tell which of some equal rows were trained on."""
-    return run.find(rows._replace(roles=np.zeros_like(rows.roles)))
+    return match(run, rows._replace(roles=np.zeros_like(rows.roles)))
 
 
-def _in_own_split(run: SeenRows, rows: RowDigests) -> Match:
+def _in_own_split(run: RowDigests, rows: RowDigests) -> Match:
     """The test rows are matched by themselves, or new training rows with equal values would stand in for them."""
     is_test = rows.roles == TEST
-    alone = run.find(RowDigests(*(column[is_test] for column in rows)))
+    alone = match(run, RowDigests(*(column[is_test] for column in rows)))
     if is_test[is_test.argmax() :].all():
         whole = Match(np.full(len(is_test), NEW), np.zeros_like(is_test), is_test.copy())
     else:  # They lie among the other rows of one file, whose order may show more.
-        whole = run.find(rows)
+        whole = match(run, rows)
     whole.is_guessed[is_test] |= alone.is_guessed & (alone.roles < whole.roles[is_test])
     whole.is_doubted[is_test] &= alone.is_doubted
     whole.roles[is_test] = np.minimum(whole.roles[is_test], alone.roles)

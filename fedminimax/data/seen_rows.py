@@ -1,24 +1,68 @@
 """The rows that an earlier run had, so that none which it trained on is tested on later.
 
 A row is known by a digest of its inputs under that run's encoding. So it is found again in a file that has been
-sorted, exported anew, or given more rows and columns.
+sorted, exported anew, or given more rows and columns. Its group is known by name, and so are that group's later rows.
 """
 
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
-from fedminimax.data.dataset import Dataset, Indices
-from fedminimax.data.row_matching import Match, RowDigests, match
-from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
-from fedminimax.utils.text import counted
+from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.group_matching import NAMELESS, Groups, as_one_row_each, kinship, lowest_roles, traits_of
+from fedminimax.data.row_matching import NEARLY_ALL, NEW, Flags, Match, RowDigests, match
+from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names
 
 BYTES_AT_A_TIME = 1 << 24
+
+
+# Finds the second rows among the first, which are a run's.
+Search = Callable[[RowDigests, RowDigests], Match]
+
+
+class FileRows:
+    """A dataset's training, validation and test rows, in the order that their source had them in."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        by_role = {TRAIN: dataset.train, VALIDATION: dataset.validation, TEST: dataset.test}
+        parts = {role: part for role, part in by_role.items() if part}
+        self.parts = list(parts.values())
+        self.order = _file_order(self.parts)
+        self.roles = np.repeat(list(parts), [len(part) for part in self.parts])[self.order]
+        self.labels = np.concatenate([part.labels.cpu().numpy() for part in self.parts])[self.order]
+
+    def digests(self) -> Indices:
+        return np.concatenate([input_digests(part.values) for part in self.parts])[self.order]
+
+    def column(self, name: str) -> Names:
+        """One of the arrays of `Samples`, if every part has it."""
+        columns = [getattr(part, name) for part in self.parts]
+        return None if any(column is None for column in columns) else np.concatenate(columns)[self.order]
+
+    def groups(self) -> Groups | None:
+        if (names := self.column("group_names")) is None:
+            return None
+        # Test rows from a file of their own may belong to no client.
+        owners = [np.full(len(part), "") if part.owners is None else part.owners for part in self.parts]
+        clients = np.unique(np.concatenate(owners), return_inverse=True)[1]
+        return Groups(names, traits_of([part.values for part in self.parts])[self.order], clients[self.order])
+
+
+class Finding(NamedTuple):
+    """What a run has seen of some rows."""
+
+    rows: Match
+    # The most that it has seen of any row of each row's group, or NEW.
+    group_roles: Indices
+    # The rows whose group is named like one that it has learnt from, but has other traits.
+    is_namesake: Flags
+    # The rows whose group counts as learnt for its name alone, since the inputs tell nothing either way.
+    is_assumed: Flags
 
 
 @dataclass(frozen=True)
@@ -31,24 +75,67 @@ class SeenRows:
     # These two say how the run made its inputs.
     shape: tuple[int, ...]
     encoding: dict[str, Any] | None
+    groups: Groups | None = None
+    group_column: str = ""
+    # Whether the run tested on groups that it learnt from, as a split by time does.
+    parts_groups: bool = False
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        by_role = {TRAIN: dataset.train, VALIDATION: dataset.validation, TEST: dataset.test}
-        parts = {role: part for role, part in by_role.items() if part}
-        inputs = np.concatenate([input_digests(part.values) for part in parts.values()])
-        labels = np.concatenate([part.labels.cpu().numpy() for part in parts.values()])
-        roles = np.repeat(list(parts), [len(part) for part in parts.values()])
-        order, labels = file_order(dataset), label_digests(labels, dataset.classes)
-        return cls(inputs[order], labels[order], roles[order], dataset.train.shape, dataset.encoding)
+        rows = FileRows(dataset)
+        digests = rows.digests(), label_digests(rows.labels, dataset.classes), rows.roles
+        is_parted = parts_groups(rows.column("groups"), rows.roles)
+        return cls(*digests, dataset.train.shape, dataset.encoding, rows.groups(), dataset.group_column, is_parted)
 
-    def find(self, rows: RowDigests) -> Match:
-        return match(RowDigests(self.inputs, self.labels, self.roles), rows)
+    def find(self, rows: RowDigests, groups: Groups | None, search: Search = match) -> Finding:
+        found = search(RowDigests(self.inputs, self.labels, self.roles), rows)
+        believed, named = np.full((2, len(rows.roles)), NEW)
+        if groups is None:
+            return Finding(found, believed, *np.zeros((2, len(named)), bool))
+
+        is_confirmed = False
+        if own := self.groups:
+            is_believed, is_confirmed = kinship(own, self.inputs, groups, rows.inputs)
+            believed = lowest_roles(groups.names, own.names[is_believed], self.roles[is_believed])
+            named = lowest_roles(groups.names, own.names, self.roles)
+            if is_confirmed:
+                found = self._within_groups(own.names, rows, groups.names, search, found)
+            elif found.is_guessed.any() and not self.parts_groups:
+                found = self._as_whole_groups(own.names, rows, groups.names, search, found)
+        # A group whose name has changed is still known by its rows.
+        by_rows = lowest_roles(groups.names, groups.names, np.where(found.is_guessed, NEW, found.roles))
+        has_new_rows = (found.roles == NEW) & (by_rows == NEW)
+        is_namesake = has_new_rows & (named < TEST) & (believed == NEW)
+        is_assumed = has_new_rows & (believed < TEST) & (not is_confirmed)
+        return Finding(found, np.minimum(believed, by_rows), is_namesake, is_assumed)
+
+    def _as_whole_groups(self, own: Indices, rows: RowDigests, names: Indices, search: Search, singly: Match) -> Match:
+        """Groups that were renamed are looked for whole, or guesses would give one group's rows different roles."""
+        run, _ = as_one_row_each(RowDigests(self.inputs, self.labels, self.roles), own)
+        groups, members = as_one_row_each(rows, names)
+        found = search(run, groups)
+        whole = Match(found.roles[members], found.is_guessed[members], found.is_doubted[members])
+        explains_as_much = (whole.roles < TEST).sum() >= NEARLY_ALL * (singly.roles < TEST).sum()
+        return whole if explains_as_much else singly
+
+    def _within_groups(self, own: Indices, rows: RowDigests, names: Indices, search: Search, anywhere: Match) -> Match:
+        """Look for each row in its own group, so that equal rows of other groups are not taken for it."""
+        run = RowDigests(self.inputs + own, self.labels, self.roles)
+        within = search(run, rows._replace(inputs=rows.inputs + names))
+        # Where rows hardly repeat, one that has left its group is the same row under another name.
+        are_distinct = len(np.unique(self.inputs)) >= NEARLY_ALL * len(self.inputs)
+        has_moved = are_distinct & ~np.isin(rows.inputs, rows.inputs[within.roles != NEW])
+        is_loose = (within.roles == NEW) & (has_moved | (names == NAMELESS))
+        return Match(*(np.where(is_loose, *pair) for pair in zip(anywhere, within, strict=True)))
 
 
-def file_order(dataset: Dataset) -> Indices:
-    """What sorts the training, validation and test rows as their source had them."""
-    parts = [part for part in (dataset.train, dataset.validation, dataset.test) if part]
+def parts_groups(groups: Names, roles: Indices) -> bool:
+    """Whether any group has both test rows and rows that are learnt from."""
+    is_learnt = np.isin(roles, (TRAIN, VALIDATION))
+    return groups is not None and bool(np.isin(groups[roles == TEST], groups[is_learnt]).any())
+
+
+def _file_order(parts: Sequence[Samples]) -> Indices:
     # A part that came by itself has no places among the others, or the same ones, and then follows them.
     known = np.empty(0, np.int64)
     for part in parts:
@@ -70,16 +157,3 @@ def label_digests(labels: Indices, classes: Sequence[str]) -> Indices:
     """By the classes' names, whose order may differ between runs. A row without a label gets 0."""
     digests = [zlib.crc32(name.strip().casefold().encode()) for name in classes]
     return np.array([*digests, 0])[labels]
-
-
-def learnt_from(model: str, count: int, rows: str, is_guessed: bool) -> str:
-    if is_guessed:
-        return f"{model} has learnt from rows with the values of {count:,} of {rows}"
-    return f"{model} has learnt from {count:,} of {rows}"
-
-
-def doubt_about(model: str, count: int, noun: str) -> str:
-    return (
-        f"{model} has learnt from rows with the values of {counted(count, noun)} that the figures include. Chance "
-        "explains as many, so it cannot be told whether any is the same row."
-    )

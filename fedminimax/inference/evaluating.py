@@ -84,13 +84,17 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         labels = _paired(labels, scores_of(other, other_outputs), other)
         warnings += [*other_rows.warnings, *filter(None, [other.warning]), *_other_label(model, other)]
         scored.append((other, other_rows))
-    judged, doubts = rows_to_judge(scored, path, partial(_read, path, question.flags, choice), question.rows == "auto")
+    read, group_column = (
+        partial(_read, path, question.flags, choice),
+        _group_column(cells, model, question.group_column),
+    )
+    judged, doubts = rows_to_judge(scored, path, read, group_column, question.rows == "auto")
     warnings += doubts
     if not judged.all():
         cells, labels = cells.filter(judged), {name: label.of(judged) for name, label in labels.items()}
         rows = replace(rows, values=rows.values[np.flatnonzero(judged)])
         choice.description = "those that were not trained on"
-    group_column, groups = _groups(cells, model, question.group_column, warnings)
+    group_column, groups = _groups(cells, group_column, warnings)
     parts = {(ALL, ALL): np.ones(len(cells), bool)}
     for name in columns_named(question.by, cells.columns, "--by"):
         parts |= {(name, value): members for value, members in subgroups(cells.get_column(name)).items()}
@@ -178,8 +182,11 @@ def _paired(labels: dict[str, Label], rivals: dict[str, np.ndarray], other: Save
     return {name: replace(label, rival=rivals[name]) for name, label in labels.items()}
 
 
-def _groups(cells: pl.DataFrame, model: SavedModel, typed: str, warnings: list[str]) -> tuple[str, Indices]:
-    name = find_column(typed, cells.columns, "--group-column") if typed else column_of_run(model, "group_column")
+def _group_column(cells: pl.DataFrame, model: SavedModel, typed: str) -> str:
+    return find_column(typed, cells.columns, "--group-column") if typed else column_of_run(model, "group_column")
+
+
+def _groups(cells: pl.DataFrame, name: str, warnings: list[str]) -> tuple[str, Indices]:
     if name in cells.columns:
         return name, groups_in(cells.get_column(name))
     if name:

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fedminimax.data.dataset import Indices
-from fedminimax.data.kept_split import SplitRows, kept_roles
+from fedminimax.data.group_matching import Groups
+from fedminimax.data.kept_split import Encoded, SplitRows, kept_roles
 from fedminimax.data.labels import Labelled
 from fedminimax.data.seen_rows import SeenRows, input_digests
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import Names
 from fedminimax.data.tabular.encoding import Encoding, encode
+from fedminimax.data.tabular.group_names import group_column_of, name_digests
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.listed_images import read_listed
 from fedminimax.data.tabular.noisy import values_under
@@ -20,32 +21,39 @@ from fedminimax.data.tabular.splits import Split
 
 
 def of_table(spec: DataSpec, split: Split, rows: Rows, purposes: Purposes, labelled: Labelled, groups: Names) -> Split:
-    def digests_under(run: SeenRows) -> Indices | None:
+    def inputs_under(run: SeenRows) -> Tensor | None:
         if purposes.image and len(run.shape) == 3 and run.shape[0] in (1, 3):
-            return input_digests(read_listed(rows, purposes.image, split.used, spec.images, run.shape)[0])
+            return read_listed(rows, purposes.image, split.used, spec.images, run.shape)[0]
         columns = (run.encoding or {}).get("columns")
         if not columns or any(column["name"] not in rows.tables[0].columns for column in columns):
             return None
         values = (values_under(column, rows, split.used) for column in columns)
-        return input_digests(encode(columns, values, int(split.used.sum())))
+        return encode(columns, values, int(split.used.sum()))
 
-    return _kept(spec, split, labelled, groups, digests_under)
+    def encoded_as_by(run: SeenRows) -> Encoded | None:
+        if (inputs := inputs_under(run)) is None:
+            return None
+        column = group_column_of(run, list(rows.tables[0].columns)) or purposes.group
+        named = Groups.of(name_digests(rows.known(column))[split.used], inputs) if column else None
+        return input_digests(inputs), named
+
+    return _kept(spec, split, labelled, groups, encoded_as_by)
 
 
 def of_libsvm(spec: DataSpec, split: Split, labelled: Labelled, inputs_under: Callable[[Encoding], Tensor]) -> Split:
-    def digests_under(run: SeenRows) -> Indices | None:
+    def encoded_as_by(run: SeenRows) -> Encoded | None:
         if not run.encoding or run.encoding["kind"] != "libsvm":
             return None
-        return input_digests(inputs_under(run.encoding))[split.used]
+        return input_digests(inputs_under(run.encoding))[split.used], None
 
-    return _kept(spec, split, labelled, None, digests_under)
+    return _kept(spec, split, labelled, None, encoded_as_by)
 
 
 def _kept(
-    spec: DataSpec, split: Split, labelled: Labelled, groups: Names, digests_under: Callable[[SeenRows], Indices | None]
+    spec: DataSpec, split: Split, labelled: Labelled, groups: Names, encoded_as_by: Callable[[SeenRows], Encoded | None]
 ) -> Split:
     if not spec.earlier:
         return split
-    rows = SplitRows(split.roles, split.own_test, labelled.labels, labelled.classes, groups, digests_under)
+    rows = SplitRows(split.roles, split.own_test, labelled.labels, labelled.classes, groups, encoded_as_by)
     roles, warnings = kept_roles(spec, rows)
     return replace(split, roles=roles, warnings=split.warnings + warnings)

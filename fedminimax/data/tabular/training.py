@@ -26,6 +26,7 @@ from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
 from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of, how_to_keep
 from fedminimax.data.tabular.files import read_tables, short_names
+from fedminimax.data.tabular.group_names import name_digests
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.labels import (
     UNLABELLED,
@@ -281,12 +282,14 @@ class TableSource(Source):
 
     def _dataset(self, samples: Samples, encoding: Encoding, notes: list[str]) -> Dataset:
         split, (_, classes, multilabel) = self._split, self._labelled
+        if group := self._purposes.group:
+            samples = replace(samples, group_names=name_digests(self._rows.known(group))[split.used])
         train, validation, test = by_role(samples, split.roles[split.used])
         encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
         warnings = (*self._rows.warnings(), *split.warnings, *notes, *self._without_groups())
         dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=warnings)
         times = description.describe_times(self._purposes.time, self._times, split.roles) if self._times else {}
-        return replace(dataset, multilabel=multilabel, description=description.described(times))
+        return replace(dataset, multilabel=multilabel, group_column=group, description=description.described(times))
 
 
 def _encoding(

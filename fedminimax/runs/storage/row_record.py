@@ -6,14 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from fedminimax.config import migrations
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.starting import facts_of
 from fedminimax.data import Dataset
+from fedminimax.data.group_matching import Groups
 from fedminimax.data.seen_rows import SeenRows
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
@@ -21,7 +24,7 @@ from fedminimax.runs.storage.contents import ROW_RECORD
 from fedminimax.runs.storage.folder import RunFolder, holds_a_run
 from fedminimax.runs.storage.private_part import keep_apart
 from fedminimax.runs.storage.resume import stored_settings
-from fedminimax.runs.storage.row_replay import may_have_had, replayed
+from fedminimax.runs.storage.row_replay import may_have_had, replayed, table_of
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.runs.storage.user_key import decrypted, encrypted
 from fedminimax.utils.outputs import head
@@ -44,6 +47,7 @@ def record_rows(folder: RunFolder, dataset: Dataset) -> None:
         return
     rows = SeenRows.of(dataset)
     tensors = {name: torch.from_numpy(getattr(rows, name)).to(dtype) for name, dtype in STORED_AS.items()}
+    tensors |= _packed_groups(rows)
     metadata = {"fedminimax": json.dumps({"format": migrations.ROW_RECORD.number})}
     # Where the user can keep no key, the run has no record, and its data is split again when that is needed.
     with suppress(OSError):
@@ -74,6 +78,8 @@ def history_of(model: str, dataset: str) -> History:
     # A run from another user or machine has a record that cannot be read, and may have had this data at another path.
     if (is_its_data or _record_of(lineage[0])) and (rows := replayed(lineage[0], dataset)):
         return History([rows, *runs])
+    if not is_its_data and (table := table_of(lineage[0].parent)) and (rows := replayed(lineage[0], table)):
+        return History([rows, *runs])
     return History(runs, is_in_doubt=is_its_data)
 
 
@@ -101,4 +107,25 @@ def _recorded(model: Path) -> SeenRows | None:
         return None
     tensors, facts = safetensors.torch.load(content), facts_of(model)
     inputs, labels, roles = (tensors[name].long().numpy() for name in STORED_AS)
-    return SeenRows(inputs, labels, roles, tuple(facts["input_shape"]), facts["encoding"])
+    rows = SeenRows(inputs, labels, roles, tuple(facts["input_shape"]), facts["encoding"])
+    return _with_groups(rows, tensors) if "groups" in tensors else rows
+
+
+def _packed_groups(rows: SeenRows) -> dict[str, Tensor]:
+    if not rows.groups:
+        return {}
+    names, traits, clients = rows.groups
+    facts = {"column": rows.group_column, "parted": rows.parts_groups, "traits": traits.shape[1]}
+    return {
+        "groups": torch.from_numpy(names),
+        "traits": torch.from_numpy(np.packbits(traits)),
+        "clients": torch.from_numpy(clients).int(),
+        "group_facts": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8),
+    }
+
+
+def _with_groups(rows: SeenRows, tensors: dict[str, Tensor]) -> SeenRows:
+    facts, names = json.loads(tensors["group_facts"].numpy().tobytes()), tensors["groups"].numpy()
+    bits = np.unpackbits(tensors["traits"].numpy(), count=len(names) * facts["traits"])
+    groups = Groups(names, bits.reshape(len(names), facts["traits"]).astype(bool), tensors["clients"].long().numpy())
+    return replace(rows, groups=groups, group_column=facts["column"], parts_groups=facts["parted"])

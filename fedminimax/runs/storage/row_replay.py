@@ -38,6 +38,13 @@ def may_have_had(run: Path, dataset: str) -> bool:
     return earlier == dataset or (are_files and filecmp.cmp(earlier, dataset, shallow=False))
 
 
+def table_of(run: Path) -> str:
+    """The table that the run was trained on, if it is still there. Other data may take too long to read unasked."""
+    dataset = stored_settings(run).get("dataset", "")
+    is_there = dataset not in AT_SITES and Path(dataset).is_absolute() and Path(dataset).exists()
+    return dataset if is_there and kind_of(dataset) in TABULAR else ""
+
+
 def replayed(model: Path, dataset: str) -> SeenRows | None:
     """Return the rows of the model's run, or None if `dataset` does not give the very rows that the run had."""
     run, facts = model.parent, facts_of(model)
