@@ -41,16 +41,6 @@ def no_waiting_for_the_disk(monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def digits_parsed_once():
-    """Most tests read them, and scikit-learn would parse its text file each time."""
-    from fedminimax.data.sources import digits
-
-    parsed = functools.cache(digits.load_digits)
-    with mock.patch.object(digits, "load_digits", lambda **options: copy.deepcopy(parsed(**options))):
-        yield
-
-
-@pytest.fixture(autouse=True, scope="session")
 def feature_classifiers_fitted_once():
     """The fit is seeded, and takes longer than most tests of a GAN do. A test of its cache can undo this."""
     from fedminimax.metrics import feature_classifier
