@@ -11,7 +11,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -196,13 +196,29 @@ def join(address: str, port: int, seconds: float) -> None:
         hosts_store = rank.number == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         store = TCPStore(address, port, is_master=hosts_store, timeout=timeout, wait_for_workers=False)
         fresh = PrefixStore(_fresh_prefix(store, rank, seconds), store)
-        dist.init_process_group("gloo", None, timeout, rank.ranks, rank.number, fresh)
+        with _starting_patient_threads():
+            dist.init_process_group("gloo", None, timeout, rank.ranks, rank.number, fresh)
     except (RuntimeError, TimeoutError) as error:
         raise LostRankError(
             f"rank {rank.number} could not meet the others at {address}:{port} ({describe(error)}). "
             "Check that every node started and can reach that address, or set MASTER_ADDR and MASTER_PORT."
         ) from error
     atexit.register(_leave)
+
+
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that start within the block do not take a core from another when they wake.
+
+    Gloo's thread would take it from the one that holds a connection's lock, and then spin on that lock for its whole
+    time slice. That happens wherever the ranks fill all the cores.
+    """
+    with ExitStack() as undo:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # A sandbox may forbid it.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _fresh_prefix(store: TCPStore, rank: Rank, seconds: float) -> str:
