@@ -94,21 +94,17 @@ class Exposure:
             else:  # Gaussian releases add up to one.
                 precision += count / self._of_kind(kind, multiplier) ** 2
         if not any(sampled.values()):
-            return float(_library().get_epsilon_gaussian(precision**-0.5, delta))
+            return _gaussian_epsilon(precision**-0.5, delta)
         if min(sampled) < LEAST_FOR_PLD or sum(sampled.values()) > MOST_DRAWS_FOR_PLD:
             return math.inf
-        rate = self.drawn / self.population
-        deviation = rate * math.sqrt(math.expm1(min(sampled) ** -2))
-        grid = max(GRID * deviation, (math.sqrt(precision) + 1 / min(sampled)) / FINEST)
-        losses = [_losses(noise, rate, grid).self_compose(count) for noise, count in sampled.items() if count]
-        losses += [_losses(precision**-0.5, 1, grid)] if precision else []
-        return float(functools.reduce(lambda first, second: first.compose(second), losses).get_epsilon_for_delta(delta))
+        return _composed_epsilon(tuple(sampled.items()), self.drawn / self.population, precision, delta)
 
     def _of_kind(self, kind: int, multiplier: float) -> float:
         # k releases from one draw tell as much as one with 1/√k of the noise.
         return multiplier * self.all_rows_factor if kind == ALL_ROWS else multiplier / math.sqrt(kind)
 
 
+@functools.lru_cache(maxsize=64)
 def gaussian_multiplier(epsilon: float, delta: float) -> float:
     """Of a single release (Balle and Wang, 2018). It is rounded up, so that every installation draws the same noise."""
     return float(
@@ -130,6 +126,23 @@ def _least(epsilon_of: Callable[[float], float], epsilon: float, least: float, m
     return math.exp(brentq(excess, math.log(least), math.log(most), xtol=2e-4) + 4e-4)
 
 
+@functools.lru_cache(maxsize=4096)
+def _gaussian_epsilon(multiplier: float, delta: float) -> float:
+    return float(_library().get_epsilon_gaussian(multiplier, delta))
+
+
+@functools.lru_cache(maxsize=4096)  # The runs of a sweep calibrate the same noise again and again.
+def _composed_epsilon(sampled: tuple[tuple[float, int], ...], rate: float, precision: float, delta: float) -> float:
+    """`sampled` has the number of draws for each multiplier. `precision` is that of the releases without sampling."""
+    least = min(noise for noise, _ in sampled)
+    deviation = rate * math.sqrt(math.expm1(least**-2))
+    grid = max(GRID * deviation, (math.sqrt(precision) + 1 / least) / FINEST)
+    losses = [_losses(noise, rate, grid).self_compose(count) for noise, count in sampled if count]
+    losses += [_losses(precision**-0.5, 1, grid)] if precision else []
+    return float(functools.reduce(lambda first, second: first.compose(second), losses).get_epsilon_for_delta(delta))
+
+
+@functools.lru_cache(maxsize=256 * len(ORDERS))
 def _from_divergence(order: float, divergence: float, delta: float) -> float:
     return float(_library().rdp.compute_epsilon([order], [divergence], delta)[0])
 

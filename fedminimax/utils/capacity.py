@@ -4,6 +4,7 @@ Callers give the least that their work takes, so that nothing is refused that wo
 """
 
 import errno
+import functools
 import os
 import re
 import shutil
@@ -151,9 +152,17 @@ def _process_limits() -> Iterator[Limit]:
 
 
 def _cgroup_limits() -> Iterator[int]:
+    for file in _limit_files(PROCESS, tuple(_lines(PROCESS / "cgroup"))):
+        with suppress(OSError, ValueError):  # It has no such file, or says "max".
+            yield int(file.read_text())
+
+
+@functools.cache
+def _limit_files(process: Path, memberships: tuple[str, ...]) -> list[Path]:
     """Those of the process's cgroup and its ancestors. SLURM limits the job, and starts a task some levels below."""
-    groups = dict(line.split(":", 2)[1:] for line in _lines("cgroup"))
-    for line in _lines("mountinfo"):
+    groups = dict(line.split(":", 2)[1:] for line in memberships)
+    files: list[Path] = []
+    for line in _lines(process / "mountinfo"):
         root, mount = line.split()[3:5]
         kind, *_, options = line.partition(" - ")[2].split()
         if kind == "cgroup2":
@@ -165,17 +174,17 @@ def _cgroup_limits() -> Iterator[int]:
             continue
         # A container sees only its own part of the tree.
         below = Path(own).relative_to(root) if own and Path(own).is_relative_to(root) else Path()
-        for group in (below, *below.parents):
-            with suppress(OSError, ValueError):  # It has no such file, or says "max".
-                yield int((mount / group / file).read_text())
+        files += (mount / group / file for group in (below, *below.parents))
+    return files
 
 
 def _in_use(field: str) -> int:
-    return next((1024 * int(line.split()[1]) for line in _lines("status") if line.startswith(f"{field}:")), 0)
+    lines = _lines(PROCESS / "status")
+    return next((1024 * int(line.split()[1]) for line in lines if line.startswith(f"{field}:")), 0)
 
 
-def _lines(name: str) -> list[str]:
+def _lines(file: Path) -> list[str]:
     """Of a file about this process. Only Linux has them."""
     with suppress(OSError):
-        return (PROCESS / name).read_text(errors="replace").splitlines()
+        return file.read_text(errors="replace").splitlines()
     return []

@@ -1,5 +1,6 @@
 """The label of a table: one column of classes, or several columns that each say yes, no or unknown."""
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -84,9 +85,14 @@ def classes_of(labels: Sequence[str], classes: Sequence[str], is_table: bool) ->
 
 def named_classes(classes: Sequence[str], positive: Sequence[str | int]) -> list[int]:
     typed = expanded(positive, classes)
-    wanted = set(label_keys(pl.Series(typed, dtype=pl.String))) | {",".join(typed).lower().replace(" ", "")}
-    keys = label_keys(pl.Series(classes))
+    wanted = set(_keys_of(tuple(typed))) | {",".join(typed).lower().replace(" ", "")}
+    keys = _keys_of(tuple(classes))
     return [index for index, key in enumerate(keys) if key in wanted or key.replace(" ", "") in wanted]
+
+
+@functools.lru_cache(maxsize=16)  # Each part of a run that needs the positive classes asks again.
+def _keys_of(labels: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(label_keys(pl.Series(labels, dtype=pl.String)))
 
 
 def _is_alphabet(cells: pl.Series, values: pl.Series) -> bool:
