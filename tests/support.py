@@ -183,8 +183,10 @@ def torchrun(ranks, *program, python=sys.executable, **options):
     return execute(*torchrun_command(ranks, *program, python=python), **options)
 
 
-def forking_torchrun(ranks, script, *arguments):
-    return execute(sys.executable, FORKING_TORCHRUN, *torchrun_options(ranks), script, *arguments)
+def forking_torchrun(ranks, script, *arguments, imports=()):
+    """`imports` are further modules that every rank will need, and that take long."""
+    environment = os.environ | {"SHARED_IMPORTS": " ".join(imports)}
+    return execute(sys.executable, FORKING_TORCHRUN, *torchrun_options(ranks), script, *arguments, env=environment)
 
 
 def torchrun_on_gpus(ranks, script, *arguments):

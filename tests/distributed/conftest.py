@@ -2,7 +2,7 @@ import pytest
 from filelock import FileLock
 
 from tests.distributed.runs import FLAGS
-from tests.support import torchrun
+from tests.support import CHECKOUT, forking_torchrun
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +13,7 @@ def unbroken(tmp_path_factory, request):
     with FileLock(common / "unbroken.lock"):
         if not (common / "unbroken").exists():
             folder = tmp_path_factory.mktemp("unbroken")
-            result = torchrun(2, "-m", "fedminimax", *FLAGS, "--out", folder)
+            result = forking_torchrun(2, CHECKOUT / "fedminimax/__main__.py", *FLAGS, "--out", folder)
             assert result.returncode == 0, result.stderr
             folder.rename(common / "unbroken")
     return common / "unbroken"

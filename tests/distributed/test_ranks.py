@@ -28,6 +28,8 @@ from tests.threats import THREATS
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 SCRIPT = Path(__file__).with_name("train_all.py")
+# For a setting, what the runs that have it import.
+SLOW_IMPORTS = {"score_samples": "torch_fidelity", "dp": "dp_accounting"}
 SCORED_IMAGES = 20
 # A pixel that rounds the other way moves the scores of so few images, and may move one image across a border.
 IMAGE_TOLERANCES = {
@@ -92,15 +94,17 @@ def into(out, runs, **changes):
 
 
 def train_all(ranks, *batches, forked=False):
-    Path("runs.json").write_text(json.dumps([settings for batch in batches for settings in batch]))
+    runs = [settings for batch in batches for settings in batch]
+    Path("runs.json").write_text(json.dumps(runs))
     if ranks == 1:
         result = execute(sys.executable, SCRIPT, "runs.json")
     elif forked:
-        result = forking_torchrun(ranks, SCRIPT, "runs.json")
+        imports = [name for setting, name in SLOW_IMPORTS.items() if any(setting in settings for settings in runs)]
+        result = forking_torchrun(ranks, SCRIPT, "runs.json", imports=imports)
     else:
         result = torchrun(ranks, SCRIPT, "runs.json")
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Run folder:") == sum(map(len, batches))
+    assert result.stdout.count("Run folder:") == len(runs)
 
 
 def train_here(runs):

@@ -69,7 +69,7 @@ def score(*words, ranks=1, capsys):
     words = ["score", *words, "--json", "--device", "cpu"]
     if ranks > 1:
         Path("score.py").write_text(f"from fedminimax.cli import main\nassert main({words}) == 0")
-        return json.loads(forking_torchrun(ranks, "score.py").stdout)
+        return json.loads(forking_torchrun(ranks, "score.py", imports=["torch_fidelity"]).stdout)
     assert main(words) == 0
     return json.loads(capsys.readouterr().out)
 
