@@ -233,7 +233,7 @@ class Constrained(Grouped):
         config = self.config
         if self.planned.is_budget or config.dp != "none" or is_robust(config) or config.filter != "none":
             return None
-        layer = last_dense_layer(self.model, self.dataset.train.probes().inputs(slice(None)), logit)
+        layer = last_dense_layer(self.model, self.trial_rows().inputs(slice(0, 2)), logit)
         if not layer or layer.out_features > 2:
             return None
         return LastLayer(layer, int(self.groups.sizes.sum()) // self._holders, config.fewest_rows)

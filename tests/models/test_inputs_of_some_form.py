@@ -12,6 +12,7 @@ from torch import nn
 from fedminimax import Config, Evaluation, InputError, Losses, Task, load, train
 from fedminimax.utils.inputs import packed, parts_of, unpacked
 from tests.support import build
+from tests.tasks.test_limits import fit, people
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*falls short")
 
@@ -173,3 +174,19 @@ def test_the_sentences_on_which_model_files_hold_outputs_stay_as_they_are():
     found = unpacked(sentences(net, packed(NAMED)[:2], parts), parts)
     assert found["input_ids"].tolist() == [[3, 4, 3, 4, END], [5, 6, 5, 6, END]]
     assert found["attention_mask"].tolist() == [[1, 1, 1, 1, 1], [1, 1, 1, 1, 0]]
+
+
+class NoZeros(nn.Sequential):
+    def forward(self, x):
+        if (x == 0).any():
+            raise ValueError("A value is missing.")
+        return super().forward(x)
+
+
+def test_a_limit_between_groups_is_corrected_without_made_up_rows():
+    def scores(kind):
+        torch.manual_seed(0)
+        fit(people(rows=600), model=kind(nn.Linear(4, 1)), label="y", rounds=1, eval_every=1, overwrite=True)
+        return load("run", model=kind(nn.Linear(4, 1))).predict("table.csv")["score"].to_numpy()
+
+    np.testing.assert_allclose(scores(NoZeros), scores(nn.Sequential), atol=1e-3)
