@@ -13,6 +13,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import RARE_GROUP, Summary, combinations_with
 from fedminimax.data.specs import DataSpec
+from fedminimax.data.tabular import subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
 from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.data.tabular.features import how_to_keep
@@ -72,7 +73,7 @@ def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | N
     is_column, label = kind in TABULAR and not labels, purposes.label if purposes else "the first field"
     classes = _table_classes(label, classed, spec) if is_column else _joined_classes(classed)
     counts = {name: counts_in(summary, classes, kind) for name, summary in summaries.items()}
-    groups = sum((Counter(each.subgroups) for each in told), Counter[str]())
+    groups = subgroups.added_up(each.subgroups for each in told)
     warnings = [*(_label_warnings(label, classes, counts) if is_column else ()), *_column_warnings(columns, summaries)]
     return Pooled(classes, counts, labels, columns, dropped, shape, groups and {RARE_GROUP: 0, **groups}, warnings)
 

@@ -12,6 +12,7 @@ from fedminimax.data.tabular.summaries import MOST_NAMED, ColumnSummary
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS, as_labels, counts_of
 from fedminimax.sites.wire import MalformedError
+from fedminimax.utils.digest import digest
 from fedminimax.utils.text import quoted, shown
 
 KINDS = {"number": "numbers", "date": "dates", "category": "text"}
@@ -33,6 +34,16 @@ def as_message(summary: Summary) -> pb.Summary:
     else:
         told.labels.extend(as_labels(summary.labels, summary.counts))
     return told
+
+
+def digest_of_counts(told: pb.Summary) -> str:
+    """Return a digest of a summary, without the groups that it names and does not count."""
+    counts = pb.Summary()
+    counts.CopyFrom(told)
+    for name, rows in told.subgroups.items():
+        if not rows:
+            del counts.subgroups[name]
+    return digest(counts.SerializeToString(deterministic=True).hex())
 
 
 def summary_in(told: pb.Summary, names: Sequence[str], is_noisy: bool) -> Summary:

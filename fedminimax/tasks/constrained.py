@@ -14,6 +14,7 @@ Every model that is evaluated or saved has first been corrected, so that it keep
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -41,8 +42,8 @@ from fedminimax.tasks.limits import reporting
 from fedminimax.tasks.limits.cells import Cells
 from fedminimax.tasks.limits.correction import Correction, Tally
 from fedminimax.tasks.limits.counting import TrainingRows, blank_sums
-from fedminimax.tasks.limits.features import LastLayer
-from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
+from fedminimax.tasks.limits.features import LastLayer, directions_hidden_by
+from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
 from fedminimax.tasks.limits.reporting import Calls
 from fedminimax.tasks.scoring import as_rows, default_positive, logit
 from fedminimax.tasks.task import Batch, Evaluation, Losses, LossScale, Point, TrainingSums
@@ -58,6 +59,8 @@ LARGEST_MULTIPLIER = 10
 WIDTH_OF_A_CALL = 0.05
 # In choosing a model. Accuracy alone is flat where positives are rare, and the loss alone favours calling no row.
 WEIGHT_OF_LOSS = 0.25
+# A model falls short if it gives one of its answers to less than this share of the rows that should have it.
+IDLE_SHARE = 0.1
 
 
 class Constrained(Grouped):
@@ -79,7 +82,7 @@ class Constrained(Grouped):
         else:
             self.groups = Classes(dataset, self.target_of)
         # Those of the game. They go by the rows that sites have reported, and the correction by the exact ones.
-        self.planned = Limits.of(config, self.cells.named, self.groups.sizes)
+        self.planned = Limits.of(config, self.cells.groups, self.cells.named, self.groups.sizes)
         nothing = np.zeros(len(self.planned.counted), np.int64)
         self.correction = _as_tensors(Tally(0, nothing, nothing, 0))
 
@@ -89,14 +92,19 @@ class Constrained(Grouped):
 
     def meet(self, partition: Partition) -> None:
         super().meet(partition)
-        self._holders = len(partition) if self.config.dataset in AT_SITES else 1
+        is_at_sites = self.config.dataset in AT_SITES
+        # The products of the features are a sum only if the third largest site has enough rows for its part.
+        holders = np.sort(partition.sizes)[-3:] if is_at_sites else [len(self.dataset.train)]
+        self._most_directions = directions_hidden_by(int(holders[0]), self.config.fewest_rows)
         limits = self.planned
         if limits.is_budget:
             rows = [self._shares(FALSE_ALERTS)]
             # At λ = 1 the two sides weigh alike, as they do in its loss.
             self.loss_scale = LossScale(2 * math.log(2), 2 * math.log(2))
-        elif limits.of_groups and max(map(len, self.cells.columns)) > 1:
+        elif (limits.of_groups or is_at_sites) and max(map(len, self.cells.columns), default=0) > 1:
             rows = [self._shares(rate) - self._shares(rate.overall) for rate in limits.of_groups]
+            # Where sites have reported too few rows of every group, the correction alone keeps the limits.
+            rows = rows or [np.zeros(len(self.cells.named))]
         else:
             raise OneClassError(
                 f"no two groups have {FEWEST_ROWS} training rows to take a rate over. Check --protected."
@@ -129,7 +137,11 @@ class Constrained(Grouped):
 
     def correct(self, sums: TrainingSums) -> None:
         rows = sums({"cuts": torch.zeros(1, dtype=torch.float64)})["rows"].tolist()
-        self.correction = _as_tensors(Correction(self.planned.with_rows(rows), self._last_layer, sums).apply())
+        tally = Correction(self.planned.with_rows(rows), sums, self._last_layer, self._most_directions).apply()
+        # The counts are saved with the model, so none of a group may rest on a few rows.
+        fewest = min(self.config.fewest_rows, FEWEST_ROWS)
+        is_told = (tally.rows >= fewest) | [rate.group == ALL for rate in self.planned.counted]
+        self.correction = _as_tensors(replace(tally, rows=tally.rows * is_told, calls=tally.calls * is_told))
 
     def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if self.dataset.train.is_remote:
@@ -158,7 +170,7 @@ class Constrained(Grouped):
     def metrics_of_groups(self, standings: Standings) -> dict[str, float]:
         counts = self.cells.counts(standings)
         found = {"violation": reporting.violation(self.limits, counts)}
-        if self.limits.is_budget:
+        if self.limits.max_fpr is not None:
             found["recall"] = counts[RECALL].value if RECALL in counts else math.nan
         return found
 
@@ -178,6 +190,13 @@ class Constrained(Grouped):
             section |= {"has_unnamed_groups": True, "test_rows_left_out": self.cells.rows_left_out(test)}
         return {"constraint": section}
 
+    def merit(self, evaluation: Evaluation) -> float:
+        """The groups' limits may leave a model far less recall than its ranking would have at the budget."""
+        merit = super().merit(evaluation)
+        if self._is_budget_beside_groups and self.config.choose_by == "task":
+            return float(np.minimum(merit, evaluation.metrics.get("val_recall", math.nan)))
+        return merit
+
     def own_merit(self, evaluation: Evaluation) -> float:
         """Every model keeps its limits, so only its quality counts."""
         metrics = evaluation.metrics
@@ -196,7 +215,10 @@ class Constrained(Grouped):
         return self._at_the_cut(Decision())
 
     def report_of(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        return super().report_of(*arguments, **options) | {"threshold_by": "limits"}
+        report = super().report_of(*arguments, **options) | {"threshold_by": "limits"}
+        if self._is_budget_beside_groups:  # That recall is at a threshold where the groups' limits do not hold.
+            del report["test"]["max_fpr"], report["test"]["recall_at_fpr"]
+        return report
 
     def facts_of(self, decisions: list[Decision | None]) -> dict[str, Any]:
         """The threshold is saved even without validation rows, since the limits hold for no other."""
@@ -206,17 +228,36 @@ class Constrained(Grouped):
         """A limit may well cost more accuracy than the model has over the commonest class."""
         if self.limits.limit_nothing:
             return "no two groups could be compared, so nothing was limited. Check --protected and --constraint"
-        sides = [calls for rate, calls in self._training_counts().items() if rate in (RECALL, FALSE_ALERTS)]
-        called, rows = sum(side.called for side in sides), sum(side.rows for side in sides)
-        if rows and called in (0, rows):
-            return f"it calls {'every' if called else 'no'} training row positive. In a new run, {self._remedy()}"
+        if how := self._how_idle():
+            return f"{how}. In a new run, {self._remedy()}"
         return shortfalls.against_chance(report) if "test" in report else ""
+
+    @property
+    def _is_budget_beside_groups(self) -> bool:
+        return bool(self.config.max_fpr) and not self.planned.is_budget
+
+    def _how_idle(self) -> str:
+        """Say how the model keeps its limits by giving nearly all rows one answer, if it does."""
+        counts = self._training_counts()
+        if not counts.keys() >= {RECALL, FALSE_ALERTS}:
+            return ""
+        positives, negatives = counts[RECALL], counts[FALSE_ALERTS]
+        called, rows = positives.called + negatives.called, positives.rows + negatives.rows
+        if called in (0, rows):
+            return f"it calls {'every' if called else 'no'} training row positive"
+        if self.planned.is_budget:
+            return ""
+        # A sound model calls about as many rows as are positive, or as its budget allows.
+        usual = min(positives.rows, self.config.max_fpr * negatives.rows or math.inf)
+        if called < IDLE_SHARE * usual or rows - called < IDLE_SHARE * negatives.rows:
+            return f"it calls {called:,} of the {rows:,} training rows positive, and {positives.rows:,} are"
+        return ""
 
     def _remedy(self) -> str:
         if self.planned.is_budget:
             return f"give {'--max-fpr' if self.config.max_fpr else '--slack'} a value further from 0 and 1"
-        if self.config.max_fpr:
-            return "raise --slack"
+        if self.config.max_fpr or not self.config.slack:
+            return "raise --slack, or protect fewer groups"
         return "give --max-fpr 0.05 if positives are rare, which calls the likeliest rows, or else raise --slack"
 
     def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, Standing]:
@@ -234,9 +275,7 @@ class Constrained(Grouped):
         if self.planned.is_budget or config.dp != "none" or is_robust(config) or config.filter != "none":
             return None
         layer = last_dense_layer(self.model, self.trial_rows().inputs(slice(0, 2)), logit)
-        if not layer or layer.out_features > 2:
-            return None
-        return LastLayer(layer, int(self.groups.sizes.sum()) // self._holders, config.fewest_rows)
+        return LastLayer(layer) if layer and layer.out_features <= 2 else None
 
     @cached_property
     def _training_rows(self) -> TrainingRows:

@@ -211,3 +211,17 @@ def leaving_west_out_of_the_rounds():
 
 def expecting_tiny_replies():
     secure_sum.FIRST_BOUND = 2.0**-40
+
+
+def keeping_weights_of_products(site):
+    """The site writes down how much weight of rows lies in each sum of products that it sends."""
+    answer = Work.training_sums
+
+    def noting(work, tensors):
+        sums = answer(work, tensors)
+        if "products" in sums:
+            with Path(f"{site}.products").open("a") as file:
+                print(sums["products"][-1, -1].item(), file=file)
+        return sums
+
+    Work.training_sums = noting

@@ -5,6 +5,7 @@ The gaps are worked out here from the saved model's predictions, without the pac
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,8 @@ from fedminimax.sites import wire
 from fedminimax.sites.masks.ring import Packed
 from fedminimax.tasks import Batch
 from tests.sites.conftest import programs  # noqa: F401
-from tests.sites.support import NAMES, UNMASKED, invite, log, simulate
-from tests.support import DISTINCT_ALGORITHMS, TO_ROUNDING, assert_same_run, build, gap, play
+from tests.sites.support import NAMES, UNMASKED, invite, log, simulate, spies
+from tests.support import DISTINCT_ALGORITHMS, TO_ROUNDING, assert_same_run, build, gap, metrics, play
 
 SLACK = 0.02
 AMONG = {
@@ -123,6 +124,17 @@ def test_a_step_is_the_solution_of_its_quadratic_programme():
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+def test_along_a_few_directions_the_covariance_is_nearly_that_of_the_rows():
+    from fedminimax.tasks.limits import steps
+
+    rows, directions = np.random.default_rng(0).normal(size=(500, 5)) * [1, 2, 1, 1, 1] + 3, np.eye(5)[:, :2]
+    along = np.c_[rows @ directions, np.ones(500)]
+    found = steps.covariance_from(along.T @ along, directions)
+    np.testing.assert_allclose(found[:2, :2], np.cov(rows[:, :2].T), rtol=0.1, atol=0.02)
+    assert np.diag(found)[2:5].min() > found[1, 1]
+    assert not found[-1].any()
+
+
 def test_a_group_whose_every_row_is_wider_than_the_slack_is_held_without_giving_up_the_model():
     table = people(groups=2).with_row_index()
     table = table.with_columns(group=pl.when(pl.col("index") < 33).then(pl.lit("few")).otherwise("group")).drop("index")
@@ -215,6 +227,29 @@ def test_with_rare_positives_the_advice_gives_a_model_that_spends_its_budget(set
     assert "it calls no training row positive. In a new run, give --max-fpr 0.05" in capsys.readouterr().err
     fit(table, **rare, max_fpr=0.05)
     assert 0.04 < largest_gap(calls(table), "false_positive_rate") <= 0.05
+
+
+def test_beside_the_groups_limits_validation_goes_by_the_recall_that_is_delivered(capsys):
+    fit(table := people(), max_fpr=0.1, rounds=4, eval_every=1, **ROBUST)
+    assert "Recall where" not in capsys.readouterr().out
+    rows = metrics("run")
+    best = max(min(row["val_recall"], row["val_recall_at_fpr"]) for row in rows)
+    chosen = rows[json.loads(Path("run/report.json").read_text())["round"]]
+    assert min(chosen["val_recall"], chosen["val_recall_at_fpr"]) == best
+    assert chosen["val_recall"] == pytest.approx(calls(table, split="validation").filter(y=1)["called"].mean())
+
+
+@pytest.mark.parametrize(
+    ("max_fpr", "hits", "false_alerts", "falls_short"),
+    [(0, 8, 1, True), (0, 50, 20, False), (0, 100, 850, True), (0.2, 1, 1, True), (0.005, 4, 4, False)],
+)
+def test_a_model_that_gives_nearly_all_rows_one_answer_falls_short(max_fpr, hits, false_alerts, falls_short):
+    people().write_csv("table.csv")
+    task = build(**SETTINGS, max_fpr=max_fpr).task
+    # The positives, the negatives, all rows, and the two groups.
+    task.correction["rows"] = torch.tensor([100, 900, 1000, 500, 500])
+    task.correction["calls"][:2] = torch.tensor([hits, false_alerts])
+    assert (f"it calls {hits + false_alerts} of the 1,000" in task.shortfall({}, {}, {})) == falls_short
 
 
 def test_a_run_that_starts_from_a_limited_model_is_told_of_the_label_and_the_limits(capsys):
@@ -326,6 +361,44 @@ def test_at_real_sites_the_limits_hold_on_all_their_rows_together(masks, program
     high = calls(table, split="test").filter(band="high")["called"]
     rate = limits_in()["groups"]["band=high"]["positive_rate"]
     assert (rate["rows"], rate["value"]) == (len(high), pytest.approx(high.mean()))
+
+
+def test_at_real_sites_a_group_is_limited_whose_every_combination_is_too_rare_to_report(programs):  # noqa: F811
+    """Each site has 24 rows of `thin`, in 12 bands, and spells the groups in its own way.
+
+    The model is smaller than a question about it.
+    """
+    Path("data").mkdir()
+    tables, place = [], pl.int_range(pl.len())
+    for seed, (site, spelt) in enumerate(zip(NAMES, (str.upper, str.lower, str.lower), strict=True)):
+        table = people(seed, rows=500).sort(pl.col("split") != "train", -pl.col("x2"))
+        group = pl.when((place < 96) & (place % 4 == 0)).then(pl.lit("thin")).otherwise("group")
+        tables.append(table.with_columns(group=group, band=place // 4 % 12))
+        tables[-1].with_columns(pl.col("group").map_elements(spelt, pl.String)).write_csv(f"data/{site}.csv")
+    invite(*NAMES)
+    words = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "group,band", "--label", "y"]
+    programs.serve(*words, "--split-column", "split", "--rounds", 3, "--slack", 0.15, "--model", "linear")
+    for site in NAMES:
+        programs.join(site)
+    programs.finish()
+    assert largest_gap(calls(pl.concat(tables))) <= 0.15
+    groups = {name: own["positive_rate"] for name, own in limits_in()["groups"].items() if name.startswith("group")}
+    assert groups.keys() == {"group=g0", "group=g1", "group=thin"}
+    assert groups["group=thin"]["training_rows"] == 72
+    assert not limits_in()["not_limited"]
+
+
+def test_small_sites_beside_a_large_one_each_add_to_the_products(programs):  # noqa: F811
+    Path("data").mkdir()
+    for seed, (site, rows) in enumerate(zip(NAMES, (3000, 200, 200), strict=True)):
+        people(seed, rows=rows).write_csv(f"data/{site}.csv")
+    invite(*NAMES)
+    words = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "group", "--slack", 0.01]
+    programs.serve(*words, "--split-column", "split", "--rounds", 2)
+    for site in NAMES:
+        programs.join(site, changes=[partial(spies.keeping_weights_of_products, site)])
+    programs.finish()
+    assert all(min(map(float, Path(f"{site}.products").read_text().split())) > 0 for site in NAMES)
 
 
 def test_a_sum_of_counts_alone_fits_the_room_that_the_coordinator_leaves():

@@ -12,7 +12,7 @@ from fedminimax.data import Samples
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.tasks.limits.counting import TrainingRows
 from fedminimax.tasks.limits.features import LastLayer, products_that_hide_rows
-from fedminimax.tasks.limits.rates import Cell, Limits
+from fedminimax.tasks.limits.rates import ALL, Cell, Limits
 from tests.support import build, play
 
 FEWEST_ROWS = 5
@@ -21,9 +21,9 @@ BOTH_GROUPS = [Cell((group,), side) for group in ("a", "b") for side in (False, 
 
 def training_rows(network, layer, inputs, cells, places):
     config = SimpleNamespace(constraint="demographic_parity", slack=0.02, max_fpr=0, fewest_rows=FEWEST_ROWS)
-    limits, last = Limits.of(config, cells, np.bincount(places)), LastLayer(layer, len(inputs), FEWEST_ROWS)
+    limits = Limits.of(config, [ALL, "a", "b"], cells, np.bincount(places))
     samples, alone = Samples(inputs, torch.zeros(len(inputs), dtype=torch.int64)), SingleProcess(torch.device("cpu"))
-    return TrainingRows(network, last, samples, (cells, places), limits, FEWEST_ROWS, alone)
+    return TrainingRows(network, LastLayer(layer), samples, (cells, places), limits, FEWEST_ROWS, alone)
 
 
 def asking(**more):
@@ -78,7 +78,7 @@ def test_the_products_of_inputs_that_stay_as_they_are_do_not_change_with_the_sco
         inputs[:, 0] = torch.arange(400) % 20 == 0
     network = WideAndDeep(learns)
     rows = training_rows(network, network.last, inputs, BOTH_GROUPS, np.arange(400) % 4)
-    narrow, wide = (rows.sums(asking(neighbourhood=each))["products"] for each in (0.1, 10))
+    narrow, wide = (rows.sums(asking(directions=6, neighbourhood=each))["products"] for each in (0.1, 10))
     assert narrow.equal(wide) == (has_category or not learns)
 
 

@@ -21,7 +21,7 @@ from fedminimax.data.source import Inputs, NewRows, Site, Source
 from fedminimax.data.sources.image_folder import ImageFolderSource
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
-from fedminimax.data.tabular import description, frames, kept, listed_images, missing, noisy, splits
+from fedminimax.data.tabular import description, frames, kept, listed_images, missing, noisy, splits, subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
 from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of, how_to_keep
@@ -96,8 +96,7 @@ class TableSource(Source):
         if purposes.subgroups:
             names, places = self._subgroups_in(used)
             self._subgroups = np.array(names)[places.numpy()]
-            common = common_groups(self._subgroups[training[used]], spec.summary.fewest_rows)
-            summary = replace(summary, subgroups=common)
+            summary = replace(summary, subgroups=self._subgroups_to_tell(self._subgroups[training[used]]))
         self._check_patients(None)
         if purposes.image:
             self._own_images = self._images(spec.images.image_size)
@@ -128,8 +127,9 @@ class TableSource(Source):
         samples = Samples(inputs, torch.from_numpy(self._labelled.labels[used]), groups=groups)
         if self._purposes.subgroups:
             places = {name: place for place, name in enumerate(schema.subgroups)}
-            own = [places.get(name, places[RARE_GROUP]) for name in self._subgroups.tolist()]
-            samples = replace(samples, subgroups=torch.tensor(own), subgroup_names=self._subgroups)
+            names = subgroups.respelt(self._subgroups.tolist(), schema.subgroups)
+            own = [places.get(name, places[RARE_GROUP]) for name in names]
+            samples = replace(samples, subgroups=torch.tensor(own), subgroup_names=np.array(names))
         return replace(self._dataset(samples, schema.encoding, notes), subgroups=[*schema.subgroups])
 
     def _pooled(self) -> Dataset:
@@ -151,7 +151,7 @@ class TableSource(Source):
         split = self._split = self._split_rows(labels, owners)
         used = split.used
         self._check_patients(owners)
-        subgroups, places = self._subgroups_in(used) if purposes.subgroups else ([], None)
+        names, places = self._subgroups_in(used) if purposes.subgroups else ([], None)
 
         lent = noisy.inherited(spec, "table")
         if purposes.image:
@@ -178,7 +178,7 @@ class TableSource(Source):
             notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
         if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
             notes.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
-        dataset = replace(self._dataset(samples, encoding, notes), subgroups=subgroups)
+        dataset = replace(self._dataset(samples, encoding, notes), subgroups=names)
         if owners is None:
             dataset = replace(dataset, test=replace(dataset.test, owners=None))
 
@@ -215,6 +215,14 @@ class TableSource(Source):
             given = splits.roles_by_time(self._times.values, labelled, self._spec.split.validation_share)
         split = splits.split_rows(self._spec.split, strata, owners, self._groups, given)
         return kept.of_table(self._spec, split, rows, purposes, self._labelled, self._groups)
+
+    def _subgroups_to_tell(self, names: np.ndarray) -> dict[str, int]:
+        """`names` are those of the training rows."""
+        fewest_rows = self._spec.summary.fewest_rows
+        common = common_groups(names, fewest_rows)
+        if self._spec.columns.task_kind != "constrained":
+            return common
+        return common | subgroups.groups_by_themselves(names.tolist(), common, fewest_rows)
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
         found = splits.subgroups_in(self._rows, self._purposes.subgroups, used)

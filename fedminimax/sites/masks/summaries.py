@@ -64,7 +64,8 @@ def _entries(summary: Summary) -> Iterator[tuple[Key, Sequence[Any]]]:
         yield ("place", label), (1, place)
         for side in range(counts.shape[-1]):
             yield ("label", label, side), counts[:, place, side].tolist()
-    yield from ((("group", name), (rows,)) for name, rows in summary.subgroups.items())
+    # A group that is named by itself has no rows, so the second value keeps its entry.
+    yield from ((("group", name), (rows, int(not rows))) for name, rows in summary.subgroups.items())
     for name, column in summary.columns.items():
         yield ("rows", name), (column.present, column.missing, column.timed)
         yield ("kind", name, column.kind, column.unfit), (column.present,)
@@ -116,7 +117,7 @@ def summary_of(entries: Entries, outline: Summary, sites: int, has_fixed_columns
     by_kind = _by_kind(entries)
     labels = list(outline.labels) if outline.is_multilabel else _ordered(by_kind["place"], sites)
     counts = _counts(by_kind["label"], labels, outline)
-    groups = {name: rows for name, own in by_kind["group"].items() if (rows := own[()][0])}
+    groups = {name: own[()][0] for name, own in by_kind["group"].items() if any(own[()])}
     summary = Summary(labels, counts, shape=outline.shape, subgroups=groups)
     columns = {name: _column({kind: by_kind[kind][name] for kind in COLUMN_PARTS}) for name in list(by_kind["rows"])}
     if not has_fixed_columns:  # At a site that does not name a LIBSVM index, it is 0 in every row.

@@ -37,12 +37,11 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.masker import Masker
 from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.summaries import as_message, unchecked_summary_in
+from fedminimax.sites.summaries import as_message, digest_of_counts, unchecked_summary_in
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt, data_spec
 from fedminimax.training.launch import Job
-from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, shown, some
 
@@ -186,7 +185,7 @@ class SiteClient:
         return self._summary
 
     def _as_before(self, summary: pb.Summary) -> pb.Summary:
-        told = digest(summary.SerializeToString(deterministic=True).hex())
+        told = digest_of_counts(summary)
         if covers_statistics(self._config) and not self.folder.agreement:
             if self.folder.digests.get("summary", told) != told:
                 raise RefusalError(

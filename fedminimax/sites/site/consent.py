@@ -160,7 +160,10 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
     if config.task_kind in ("fair", "constrained"):
         once += "; to the other sites too, the number of training rows"
         if config.task_kind == "constrained":
-            once += f"; each label's rows in each group of --protected, where they are {config.fewest_rows} or more"
+            once += (
+                f"; the groups of --protected, and each label's rows in each combination of them, where they have "
+                f"{config.fewest_rows} or more rows"
+            )
         elif config.fair_groups not in ("classes", "clients"):
             once += f"; the values of {config.fair_groups} that {config.fewest_rows} or more rows have, counted"
         evaluation += f"; the rows and the right answers in each group of {config.fewest_rows} or more rows"
@@ -212,8 +215,9 @@ def _masks(config: Config, is_table: bool, shares_figures: bool) -> str:
     return (
         f"the coordinator sees {', '.join(seen[:-1])} and {seen[-1]}. It learns all else only as a sum over "
         f"{FEWEST_SITES} or more sites{noise}. A sum does not hide what this site alone has, such as a category, a "
-        "label or a range of values. If sites drop out or take turns, differences of sums show more, unless every "
-        "site gives --fewest-sites with the number of all"
+        "label or a range of values, nor what it alone has enough rows of to tell, as a large site often "
+        "does. If sites drop out or take turns, differences of sums show more, unless every site gives --fewest-sites "
+        "with the number of all"
     )
 
 

@@ -33,8 +33,8 @@ from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, some
 
-# A request may hold as many bytes as this many copies of the model.
-MOST_COPIES = 16
+# A request may hold as many bytes as this many copies of the model, and a task's question beside them.
+MOST_COPIES, MOST_BYTES_IN_A_QUESTION = 16, 1 << 16
 STATE = "state"
 
 
@@ -63,7 +63,8 @@ class Work:
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
         weights = (value for value in self.task.model.state_dict().values() if isinstance(value, Tensor))
-        self.most_tensor_bytes = MOST_COPIES * (z.nbytes + sum(weight.nbytes for weight in weights))
+        of_a_copy = z.nbytes + sum(weight.nbytes for weight in weights)
+        self.most_tensor_bytes = MOST_COPIES * of_a_copy + MOST_BYTES_IN_A_QUESTION
 
     def reply(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
         ask, blank = instruction.message.ask, self.components.worker.store.blank

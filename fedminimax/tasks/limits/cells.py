@@ -20,15 +20,18 @@ class Cells:
     Attributes:
         named: The cell of each of the dataset's subgroups.
         columns: The groups of each protected column.
+        groups: Those of all the columns, after the one of all rows.
         halves: Each group's negatives and positives, and those of all rows, under the names of their standings.
     """
 
     def __init__(self, dataset: Dataset, is_positive: Sequence[bool]) -> None:
         self._classes, self._is_positive, self._has_groups = dataset.classes, is_positive, bool(dataset.subgroups)
         self.named = list(map(self._cell_named, dataset.subgroups)) or [Cell((), False), Cell((), True)]
-        self.columns = list(map(set, zip(*(cell.groups for cell in self.named if cell.groups), strict=True)))
-        groups = [ALL, *sorted(set().union(*self.columns))]
-        self.halves = {f"{group}{CELL}{side:d}": (group, side) for group in groups for side in (False, True)}
+        # A site may name a group by itself, with blanks for the other columns.
+        combinations = (name.split(CELL)[:-1] for name in dataset.subgroups if CELL in name)
+        self.columns = [{*groups} - {""} for groups in zip(*combinations, strict=True)]
+        self.groups = [ALL, *sorted(set().union(*self.columns))]
+        self.halves = {f"{group}{CELL}{side:d}": (group, side) for group in self.groups for side in (False, True)}
 
     def of(self, samples: Samples) -> tuple[list[Cell], Indices]:
         """Return cells, and each row's place among them. A site's are exact, also those that it has not named."""
@@ -68,5 +71,5 @@ class Cells:
         from fedminimax.data.tabular.labels import classes_of  # It imports polars.
 
         *groups, label = name.split(CELL)
-        place = classes_of([label], self._classes, True)[0] if groups else None
+        place = classes_of([label], self._classes, True)[0] if groups and label else None
         return Cell((), None) if place is None else Cell(tuple(groups), self._is_positive[place])

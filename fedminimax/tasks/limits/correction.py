@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from fedminimax.config.constraints import BUDGET
 from fedminimax.data.dataset import Indices
-from fedminimax.tasks.limits.features import LastLayer
+from fedminimax.tasks.limits.features import LastLayer, directions
 from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits
 from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, covariance_from, smallest_step
 from fedminimax.tasks.task import TrainingSums
@@ -49,9 +49,11 @@ class Tally:
 
 
 class Correction:
-    def __init__(self, limits: Limits, last: LastLayer | None, sums: TrainingSums) -> None:
-        """Without a `last` layer, only the threshold moves."""
-        self._limits, self._last, self._sums = limits, last, sums
+    def __init__(
+        self, limits: Limits, sums: TrainingSums, last: LastLayer | None = None, most_directions: int = 0
+    ) -> None:
+        """Without a `last` layer, only the threshold moves. The products are asked along `most_directions`."""
+        self._limits, self._sums, self._last, self._directions = limits, sums, last, most_directions
         self._differences, self._bounds = limits.differences(), np.array(list(limits.bounds.values()))
         self._wants_recall = limits.max_fpr is not None
 
@@ -68,15 +70,15 @@ class Correction:
 
     def _spend_the_budget(self, last: LastLayer) -> None:
         """Shift the scores so that zero is the lowest threshold within the budget of false alerts."""
-        cut = Correction(replace(self._limits, constraint=BUDGET, rows={}), None, self._sums).apply().cut
+        cut = Correction(replace(self._limits, constraint=BUDGET), self._sums).apply().cut
         last.move(pad(torch.tensor([-cut], dtype=torch.float64), (last.size - 1, 0)))
 
     def _move(self, last: LastLayer, tally: Tally) -> Tally:
         """Step until the limits hold, or else leave the layer where it came nearest."""
         best, since_best = tally, np.zeros(last.size)
         deviation = self._deviation()
-        _, sums = self._at_zero(neighbourhood=NEIGHBOURHOOD * deviation)
-        covariance = covariance_from(sums["products"].numpy())
+        _, sums = self._at_zero(directions=self._directions, neighbourhood=NEIGHBOURHOOD * deviation)
+        covariance = covariance_from(sums["products"].numpy(), directions(last.size - 1, self._directions).numpy())
         for number, width in enumerate(WIDTHS * deviation):
             tally, sums = self._at_zero(width=width)
             if tally.excess <= best.excess:

@@ -51,17 +51,19 @@ class TrainingRows:
     def sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Answer a question of the correction's.
 
-        With `cuts`, in ascending order, the answer has each rate's `rows`, and its `calls` above each cut. With a
-        `width` too, a call is smoothed to the sigmoid of its score over that width, and the answer has the `gradients`
-        of each rate's calls in the last layer. With a `neighbourhood`, it has the `products` of the features, in which
-        a row whose score lies that far from the threshold weighs half.
+        With `cuts`, in ascending order, the answer has each rate's `rows`, and its `calls` above each cut.
+
+        With a `width` too, a call is smoothed to the sigmoid of its score over that width, and the answer has the
+        `gradients` of each rate's calls in the last layer. With a number of `directions`, it has the `products` of the
+        features along those, in which a row whose score is a `neighbourhood` from the threshold weighs half.
         """
         scores = self._scores()
         sums = self._calls(scores, question["cuts"])
         if self._last and "width" in question:
             sums["gradients"] = self._gradients(self._last, scores, float(question["width"]))
-        if self._last and "neighbourhood" in question:
-            sums["products"] = self._products(self._last, scores, float(question["neighbourhood"]))
+        if self._last and "directions" in question:
+            weights = 1 / (1 + (scores / question["neighbourhood"]).square())
+            sums["products"] = self._products(self._last, weights, int(question["directions"]))
         return sums
 
     def _calls(self, scores: Tensor, cuts: Tensor) -> dict[str, Tensor]:
@@ -84,14 +86,15 @@ class TrainingRows:
                 by_stratum[stratum] += (smoothed * (1 - smoothed) / own_width) @ last.features(self._passed[near])
         return self._rates_of_strata.double() @ by_stratum
 
-    def _products(self, last: LastLayer, scores: Tensor, neighbourhood: float) -> Tensor:
-        stride = math.ceil(len(scores) / MOST_ROWS_IN_PRODUCTS)
-        inputs, weights = self._passed[::stride], 1 / (1 + (scores[::stride] / neighbourhood).square())
+    def _products(self, last: LastLayer, weights: Tensor, directions: int) -> Tensor:
+        stride = math.ceil(len(weights) / MOST_ROWS_IN_PRODUCTS)
+        inputs, weights = self._passed[::stride], weights[::stride]
         # Where an input stays as it is, weights that change from sum to sum would tell its few rows apart.
         is_learnt = any(weight.requires_grad for weight in self._other_than_last(self._network.parameters()))
         if not is_learnt or has_indicator(inputs, self._fewest_rows):
             weights = torch.ones_like(weights)
-        return stride * products_that_hide_rows(weights.sqrt()[:, None] * last.features(inputs), self._fewest_rows)
+        features = weights.sqrt()[:, None] * last.features_along(inputs, directions)
+        return stride * products_that_hide_rows(features, self._fewest_rows)
 
     def _other_than_last(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         own = set(self._last.layer.parameters()) if self._last else set()
@@ -126,6 +129,7 @@ def blank_sums(question: Mapping[str, Tensor], rates: int, last: LastLayer | Non
     sums = {name: torch.zeros(shape, dtype=torch.int32) for name, shape in counts.items()}
     if last and "width" in question:
         sums["gradients"] = torch.zeros(rates, last.size, dtype=torch.float64)
-    if last and "neighbourhood" in question:
-        sums["products"] = torch.zeros(last.size, last.size, dtype=torch.float64)
+    if last and "directions" in question:
+        size = min(last.size, int(question["directions"]) + 1)
+        sums["products"] = torch.zeros(size, size, dtype=torch.float64)
     return sums

@@ -7,33 +7,43 @@ from torch.nn.functional import normalize, pad
 
 from fedminimax.utils.randomness import stream
 
-# The products grow with the square of the features, so a wider layer is moved within a random subspace.
+# A step solves a system as large as the features, so a wider layer is moved within a random subspace.
 MOST_FEATURES = 256
 # The mean leverage is the number of features over that of the rows. Most rows stay if it is this far below the limit.
 ROOM_FOR_LEVERAGE = 5
 
 
+def directions_hidden_by(rows: int, fewest_rows: int) -> int:
+    """Return along how many directions a holder of this many rows can tell the products of its features."""
+    return max(2, rows // (ROOM_FOR_LEVERAGE * fewest_rows))
+
+
+def directions(features: int, most: int) -> Tensor:
+    """Return a matrix of [features, directions]. It is random if the features are too many, and the same everywhere."""
+    if features <= most:
+        return torch.eye(features, dtype=torch.float64)
+    return torch.from_numpy(stream(0, "subspace").normal(size=(features, most)) / np.sqrt(features))
+
+
 class LastLayer:
     """A network's last dense layer, seen as weights on some features and a constant that give the score."""
 
-    def __init__(self, layer: nn.Linear, rows: int, fewest_rows: int) -> None:
-        """`rows` are the training rows of an average holder. The fewer they are, the fewer features they can hide."""
-        self.layer, self._subspace = layer, None
-        count = int(np.clip(rows // (ROOM_FOR_LEVERAGE * fewest_rows), 2, MOST_FEATURES))
-        if layer.in_features > count:
-            directions = stream(0, "subspace").normal(size=(layer.in_features, count))
-            self._subspace = torch.from_numpy(directions / np.sqrt(layer.in_features))
-        self.size = min(layer.in_features, count) + 1
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer, self._subspace = layer, directions(layer.in_features, MOST_FEATURES)
+        self.size = self._subspace.shape[1] + 1
 
     def features(self, inputs: Tensor) -> Tensor:
         """Return [rows, size] from the layer's inputs."""
-        inputs = inputs.double()
-        return pad(inputs if self._subspace is None else inputs @ self._subspace, (0, 1), value=1)
+        return pad(inputs.double() @ self._subspace, (0, 1), value=1)
+
+    def features_along(self, inputs: Tensor, most: int) -> Tensor:
+        """Return the features along no more than so many `directions`, and the constant."""
+        return pad(self.features(inputs)[:, :-1] @ directions(self.size - 1, most), (0, 1), value=1)
 
     @torch.no_grad()
     def move(self, step: Tensor) -> None:
         """Add `step` · features to every row's score."""
-        weights = step[:-1] if self._subspace is None else self._subspace @ step[:-1]
+        weights = self._subspace @ step[:-1]
         # The score is the last output, less the first if there are two.
         self.layer.weight[-1] += weights.to(self.layer.weight)
         self.layer.bias[-1] += step[-1].item()

@@ -60,25 +60,28 @@ class Limits:
     max_fpr: float | None
     # The training rows of each rate that the constraint is about, and of the overall rates.
     rows: Mapping[Rate, int]
-    # The rates that are counted on the training rows. The gaps and the model's errors follow from them.
-    counted: Sequence[Rate]
 
     @classmethod
-    def of(cls, config: Config, cells: Sequence[Cell], sizes: Indices) -> Self:
-        """`sizes` are the training rows of each cell."""
-        groups = [ALL, *sorted({group for cell in cells for group in cell.groups})]
+    def of(cls, config: Config, groups: Sequence[str], cells: Sequence[Cell], sizes: Indices) -> Self:
+        """`sizes` are the training rows of each cell.
+
+        Sites report no rare cell, so a rate that seems to have no rows may well have enough. All rates are counted.
+        """
         wanted = (Rate(kind, group) for kind in KINDS_OF_CONSTRAINT[config.constraint] for group in groups)
         rates = list(dict.fromkeys([RECALL, FALSE_ALERTS, *wanted]))
         rows = dict(zip(rates, (membership(rates, cells) @ sizes).tolist(), strict=True))
-        # Sites report no rare cell, so a rate that seems to have too few rows may well have enough.
-        counted = [rate for rate in rates if rate.group == ALL or rows[rate] >= min(config.fewest_rows, FEWEST_ROWS)]
         if config.constraint == BUDGET:
-            return cls(BUDGET, config.max_fpr or config.slack, config.max_fpr or config.slack, rows, counted)
-        return cls(config.constraint, config.slack, config.max_fpr or None, rows, counted)
+            return cls(BUDGET, config.max_fpr or config.slack, config.max_fpr or config.slack, rows)
+        return cls(config.constraint, config.slack, config.max_fpr or None, rows)
+
+    @cached_property
+    def counted(self) -> list[Rate]:
+        """The rates that are counted on the training rows. The gaps and the model's errors follow from them."""
+        return list(self.rows)
 
     def with_rows(self, rows: Sequence[int]) -> Self:
         """Return the limits that follow from the exact rows of the counted rates."""
-        return replace(self, rows={**self.rows, **dict(zip(self.counted, rows, strict=True))})
+        return replace(self, rows=dict(zip(self.counted, rows, strict=True)))
 
     @property
     def is_budget(self) -> bool:
@@ -92,6 +95,8 @@ class Limits:
     @cached_property
     def of_groups(self) -> list[Rate]:
         """The groups' rates that are limited."""
+        if self.is_budget:
+            return []
         return [rate for rate, rows in self.rows.items() if rate.group != ALL and rows >= FEWEST_ROWS]
 
     @property

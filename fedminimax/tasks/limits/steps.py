@@ -14,6 +14,8 @@ from fedminimax.tasks.limits.rates import Floats, Limits
 
 # Keeps a step out of the directions in which the features hardly vary. It is relative to their mean square.
 RIDGE = 1e-4
+# The variance of a direction whose products are not known, relative to the mean of the known ones.
+UNKNOWN_VARIANCE = 20
 # The values that are tried for an overall rate, and how much of the slack a small group's rate may then take.
 OVERALL_RATES = np.linspace(0, 1, 4001)[1:-1]
 SHARE_OF_SLACK = 0.7
@@ -53,16 +55,20 @@ def aims_in_whole_rows(limits: Limits, rows: Indices, rates: Floats) -> list[Aim
     return [*(aim for rate, aim in aims.items() if rate not in coarse), *fixed]
 
 
-def covariance_from(products: Floats) -> Floats:
-    """Return the features' covariance, from their summed products. The last feature is the constant.
+def covariance_from(products: Floats, directions: Floats) -> Floats:
+    """Return the covariance of the features and the constant, from the summed products along some directions.
 
-    Where all rows were too few to be hidden, the features count as independent and of one size.
+    The other directions are taken to vary much, so that a step goes there only where the known ones do not serve.
     """
-    weight = products[-1, -1]
-    if not weight:
-        return np.diag([*np.ones(len(products) - 1), 0])
-    means = products[-1] / weight
-    return products / weight - np.outer(means, means)
+    known, weight = np.eye(len(products) - 1), products[-1, -1]
+    if weight:  # Otherwise the rows were too few to be hidden.
+        means = products[-1, :-1] / weight
+        known = products[:-1, :-1] / weight - np.outer(means, means)
+    if len(known) < len(directions):
+        elsewhere = UNKNOWN_VARIANCE * np.trace(known) / np.square(directions).sum() + 1e-30
+        precision = directions @ np.linalg.solve(_with_ridge(known, RIDGE), directions.T)
+        known = np.linalg.inv(precision + np.eye(len(directions)) / elsewhere)
+    return np.pad(known, (0, 1))
 
 
 def smallest_step(aims: list[Aim], rates: Floats, gradients: Floats, moments: Floats, longest: float) -> Floats:
