@@ -19,6 +19,7 @@ from fedminimax.compute.untrained_messages import (
     layers_of,
     of_cut,
     of_nothing_to_train,
+    of_shared_memory,
     of_strays,
     of_unused,
 )
@@ -65,6 +66,8 @@ def hidden_from_autograd(game: Game) -> bool:
 
 def _judged(trials: Trials) -> Untrained:
     game = trials.game
+    if fault := of_shared_memory(game):
+        return Untrained(fault, "")
     # Found before the pass, so that a tensor which the pass leaves in an attribute is not taken for a weight.
     paths = attribute_paths(game)
     losses = trials.losses(trials.start)

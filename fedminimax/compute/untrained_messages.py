@@ -9,6 +9,7 @@ from fedminimax.compute.game import Game, Slot
 from fedminimax.compute.weight_trials import Call
 from fedminimax.models.adapters import uncompiled_name
 from fedminimax.models.copying import reachable
+from fedminimax.models.shared_memory import sharing_memory
 from fedminimax.utils.text import some
 
 MOST_NAMED = 3
@@ -54,6 +55,18 @@ def of_cut(game: Game, numbers: set[int], calls: dict[Tensor, Call]) -> str:
         f"the loss depends on {names}, which no gradient reaches and which would never train. {cause}. "
         f"To keep such weights fixed, call requires_grad_(False) on them{flag}."
     )
+
+
+def of_shared_memory(game: Game) -> str:
+    """Of weights that are tied only by their memory, if any of them trains."""
+    for slot in game.slots:
+        if names := sharing_memory(slot.parameter):
+            return (
+                f"{some(map(uncompiled_name, names), MOST_NAMED)} are separate parameters in the same memory, which "
+                "training would untie. Give both layers the one parameter, as in b.weight = a.weight, or use "
+                "a.weight.t() in the forward method."
+            )
+    return ""
 
 
 def of_strays(game: Game, strays: list[Tensor], paths: dict[Tensor, str], calls: dict[Tensor, Call]) -> str:

@@ -23,6 +23,7 @@ from fedminimax.models.fitting import Fitting, Form, RejectedRowsError, try_on
 from fedminimax.models.hub import check_name, hub_model
 from fedminimax.models.int8 import quantize
 from fedminimax.models.outputs import check_is_tensor, give_logits, undo_ending_again
+from fedminimax.models.shared_memory import note_shared_memory
 from fedminimax.models.sizing import built_if_it_fits
 from fedminimax.models.spectral_norm import normalise_spectrally
 from fedminimax.utils.capacity import failed_allocation
@@ -181,7 +182,9 @@ def _factory(spec: ModelSpec, built_in: Catalog) -> Callable[..., Any]:
 
 
 def _copy_of(model: nn.Module, input_shape: object, outputs: int, latent_size: int = 0) -> nn.Module:
-    return deep_copy(model)
+    network = deep_copy(model)
+    note_shared_memory(model, network)
+    return network
 
 
 def _check_call(spec: ModelSpec, factory: Callable[..., Any], /, *positional: Any, **keywords: Any) -> None:
@@ -205,6 +208,7 @@ def _call(spec: ModelSpec, factory: Callable[..., Any], /, *positional: Any, **k
         raise InputError(f"building {_named(spec)} failed with {describe(error)}. Check --model-args.") from error
     if not isinstance(network, nn.Module):
         raise InputError(f"{_named(spec)} returned {type(network).__name__}. It must return a torch.nn.Module.")
+    note_shared_memory(network, network)
     # Ranks take the place of DataParallel, whose prefix would also end up in every saved key.
     network = network.module if isinstance(network, nn.DataParallel) else network
     set_batch_norm(network, spec.batch_norm)

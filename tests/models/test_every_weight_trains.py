@@ -125,6 +125,24 @@ def test_a_weight_that_no_gradient_reaches_is_refused_by_name_and_the_advice_wor
     assert train(Config(model=net, freeze="first", **DESCENT | settings)).model.head.weight.any()
 
 
+def with_a_twin(tied):
+    net = Net(lambda self, x: self.twin(self.first(x).tanh()))
+    net.twin = nn.Linear(4, 4)
+    net.twin.weight = tied(net.first.weight)
+    return net
+
+
+@pytest.mark.parametrize("is_built", [True, False], ids=["module", "function"])
+def test_weights_that_share_only_their_memory_are_refused_by_name_and_the_advice_works(is_built):
+    def transposed(*_):
+        return with_a_twin(lambda weight: nn.Parameter(weight.t()))
+
+    with pytest.raises(InputError, match=r"first\.weight.* twin\.weight are separate parameters in the same memory"):
+        train(Config(model=transposed() if is_built else transposed, **DESCENT))
+    trained = train(Config(model=with_a_twin(lambda weight: weight), **DESCENT)).model
+    assert_descended(trained, with_a_twin(lambda weight: weight))
+
+
 def test_a_layer_in_a_plain_list_is_refused_by_name_and_the_advice_works():
     net = Net(lambda self, x: self.more[0](self.first(x)))
     net.more = [nn.Linear(4, 4)]
