@@ -151,7 +151,7 @@ class TableSource(Source):
         split = self._split = self._split_rows(labels, owners)
         used = split.used
         self._check_patients(owners)
-        names, places = self._subgroups_in(used) if purposes.subgroups else ([], None)
+        subgroup_names, places = self._subgroups_in(used) if purposes.subgroups else ([], None)
 
         lent = noisy.inherited(spec, "table")
         if purposes.image:
@@ -178,7 +178,7 @@ class TableSource(Source):
             notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
         if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
             notes.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
-        dataset = replace(self._dataset(samples, encoding, notes), subgroups=names)
+        dataset = replace(self._dataset(samples, encoding, notes), subgroups=subgroup_names)
         if owners is None:
             dataset = replace(dataset, test=replace(dataset.test, owners=None))
 
