@@ -9,7 +9,7 @@ import contextlib
 import io
 import json
 import math
-import tarfile
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -168,8 +168,7 @@ def main() -> None:
     header = ["", "Data", "Split", "Model", "Task", "Algorithm", "K", "Metric", "Auto", "Best fixed", "Gap", "Time"]
     with tempfile.TemporaryDirectory() as unpacked, parallel_map(options.jobs) as mapped:
         if any(cells[number - 1].data == "CIFAR sample" for number in numbers):
-            with tarfile.open(options.folder / f"{CIFAR}.tar.gz") as archive:
-                archive.extractall(unpacked, filter="data")
+            subprocess.run(["tar", "xzf", options.folder / f"{CIFAR}.tar.gz", "-C", unpacked], check=True)
 
         def line(number: int) -> list[Any]:
             cell = cells[number - 1]

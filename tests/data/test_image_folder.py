@@ -1,4 +1,3 @@
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from fedminimax import Config, InputError
 from fedminimax.data.sources.image_folder import read_all_images
 from fedminimax.data.specs import ImageSpec
 from fedminimax.training.build import read_data
-from tests.support import SHARED, needs_shared
+from tests.support import SHARED, execute, needs_shared
 
 
 def write(*names):
@@ -147,8 +146,7 @@ def test_all_images_are_read_whatever_the_layout():
 @pytest.mark.slow
 @needs_shared
 def test_real_images_are_read_as_torchvision_reads_them():
-    with tarfile.open(SHARED / "cifar10-sample.tar.gz") as archive:
-        archive.extractall(filter="data")
+    execute("tar", "xzf", SHARED / "cifar10-sample.tar.gz", check=True)
     dataset = read_data(Config(dataset="cifar10-sample"))
     reference = ImageFolder("cifar10-sample/test", pil_to_tensor)
     assert (list(dataset.classes), dataset.test.labels.tolist()) == (reference.classes, reference.targets)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.distributed.test_ranks import into, train_all, train_here
-from tests.support import ON_THE_STANDIN, SHARED, TO_ROUNDING, gap, metrics, needs_gpus, needs_shared, weights
+from tests.support import ON_THE_STANDIN, SHARED, TO_ROUNDING, execute, gap, metrics, needs_gpus, needs_shared, weights
 
 EIGHT = [
     *("CDMA_NC", "CDMA_ONE", "CDMA_ADA", "Local_SGDA_Plus", "Extra_Step_Local_SGD"),
@@ -41,10 +41,11 @@ def write_celeba_layout(pictures):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpus(1))])
 def test_the_eight_algorithms_agree_on_one_and_two_ranks(device):
     pytest.importorskip("torch_fidelity")
-    with tarfile.open(SHARED / "cifar10-sample.tar.gz") as archive:
+    with tarfile.open(archive := SHARED / "cifar10-sample.tar.gz") as members:
         # Training the feature classifier on all of them would take longer than the runs.
-        archive.extractall("cifar", [member for member in archive if member.isfile()][::8], filter="data")
-    cifar = next(Path("cifar").rglob("train")).parent
+        names = [member.name for member in members if member.isfile()][::8]
+    execute("tar", "xzf", archive, *names, check=True)
+    cifar = Path("cifar10-sample")
     write_celeba_layout(sorted(cifar.glob("test/*/*.png"))[::3])
     common = {"task": "gan", "model": "dcgan", "width": 4, "rounds": 3, "local_steps": 2, "batch_size": 6}
     common |= {"clients_per_round": 4, "drop_ratio": 0.5, "primal_lr": 1e-3, "dual_lr": 1e-3, "score_samples": 20}
