@@ -14,7 +14,8 @@ RATES = {"CDMA_NC": 0.3, "CDMA_ONE": 0.1, "CODASCA": 0.3}
 
 
 def trainer(algorithm: str) -> dict[str, object]:
-    return {"algorithm": algorithm, "primal_lr": RATES[algorithm], "dual_lr": RATES[algorithm]}
+    rates = dict.fromkeys(("primal_lr", "dual_lr"), RATES[algorithm])
+    return {"algorithm": algorithm, "score": "sigmoid", "ema": 0, **rates}
 
 
 def main() -> None:

@@ -23,7 +23,6 @@ from fedminimax import Config, DivergedError, train
 
 # The middle one of a cell's five fixed rates is its own.
 MULTIPLES = (0.1, 0.3, 1, 3, 10)
-SAME_RULES = ("score", "score_start", "weighting", "ema", "adam_epsilon")
 RESNET, CIFAR = "timm/resnet18.a1_in1k", "cifar10-sample"
 
 
@@ -143,8 +142,7 @@ def _results(folder: Path) -> tuple[Path, Path]:
 
 
 def compared(cell: Cell, settings: dict[str, Any], mapped: Callable[..., Iterator[Any]]) -> list[Any]:
-    defaults = Config(**settings)
-    same = settings | {name: getattr(defaults, name) for name in SAME_RULES}
+    same = settings | {"adam_epsilon": Config(**settings).adam_epsilon}
     rates = [float(f"{cell.middle_rate * multiple:.1g}") for multiple in MULTIPLES]
     auto, *fixed = mapped(outcome, [settings, *(same | {"primal_lr": rate} for rate in rates)])
     best, rate = max(((each, rate) for each, rate in zip(fixed, rates, strict=True) if each), key=lambda x: x[0].merit)

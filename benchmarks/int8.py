@@ -64,6 +64,8 @@ def _exported(quantize: str, options: argparse.Namespace) -> bytes:
         window=WINDOW,
         quantize=quantize,
         primal_lr=1e-3,
+        weighting="samples",
+        ema=0,
         rounds=options.rounds,
         seed=options.seed,
     )

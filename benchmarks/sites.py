@@ -52,6 +52,9 @@ def main() -> None:
     }
     settings["secure_aggregation"] = options.secure_aggregation
     settings |= {
+        "model": "mlp",
+        "score": "sigmoid",
+        "ema": 0,
         "model_args": f"hidden={width},{width}" if is_large else "hidden=64",
         "primal_lr": 0.01,
         "dual_lr": 0.01,

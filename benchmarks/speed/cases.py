@@ -36,6 +36,7 @@ class Case(NamedTuple):
 
 
 FEDAVG = {"task": "classify", "algorithm": "FedAvg", "partition": "iid", "drop_ratio": 0, "primal_lr": 0.05}
+FEDAVG |= {"weighting": "samples", "ema": 0}
 LENET = {**FEDAVG, "dataset": "fashion-mnist", "clients_per_round": 16}
 TABLE = {**FEDAVG, "dataset": "table.npz", "model_args": {"hidden": 64}, "clients": 10_000, "clients_per_round": 100}
 GAN = {"task": "gan", "algorithm": "CDMA_NC", "dataset": "fashion-mnist", "drop_ratio": 0, "batch_size": 30, "ema": 0}
@@ -63,6 +64,7 @@ USERS_NETWORKS = {
 def paper(algorithm: str) -> Case:
     ratios = [Ratio((PLAIN,), BEST, 2.5), Ratio(BEST, (FLOOR,), 1.3, at_most=True)]
     settings = {"dataset": "fashion-mnist", "algorithm": algorithm, "primal_lr": 0.04, "dual_lr": 0.03}
+    settings |= {"score": "sigmoid", "ema": 0}
     return Case(f"{algorithm}, LeNet AUC, the paper's setting", settings, ratios, 4)
 
 

@@ -41,6 +41,8 @@ class Added(NamedTuple):
     is_used: Callable[[Settings], bool]
     # Whether a new run that is made from such a run's config.toml takes it too.
     is_inherited: bool = True
+    # Whether runs of format 2 have it in their digests, whatever its value.
+    is_digested: bool = False
 
 
 def depends_on_conventions(settings: Settings) -> bool:
@@ -60,6 +62,7 @@ ADDED = {
     "scaling": Added("exact", lambda stored: "categorical" in stored and not stored.get("image_column")),
     # A study at sites may lack it in any format, and is of format 1 if it lacks scaling too.
     "strict": Added(False, lambda stored: "categorical" in stored and "scaling" not in stored, is_inherited=False),
+    "r1": Added(0, lambda stored: "latent_size" in stored, is_digested=True),
     "radius": Added(0, lambda stored: "perturbation_penalty" in stored),
     "strata": Added(
         False, lambda stored: stored.get("aggregator", "mean") != "mean" or bool(stored.get("pre_aggregator"))
@@ -88,7 +91,8 @@ def completed(stored: Settings, for_a_new_run: bool = False) -> dict[str, Any]:
 
 def as_in_format_1(settings: Settings) -> dict[str, Any]:
     """Without what `completed` adds. A digest of these stays the same from release to release."""
-    return {name: value for name, value in settings.items() if name not in ADDED or value != ADDED[name].earlier}
+    earlier = {name: added.earlier for name, added in ADDED.items() if not added.is_digested}
+    return {name: value for name, value in settings.items() if name not in earlier or value != earlier[name]}
 
 
 def _config(settings: Content, found: int) -> Content:
@@ -139,4 +143,5 @@ SITE_TENSORS = Format(1)
 # The sum of the sites' summaries, until a study begins with it.
 KEPT_SUMMARY = Format(1)
 SWEEP_FILE = Format(1)
-SWEEP_MANIFEST = Format(1)
+# A sweep of format 1 keeps that number, since its runs take other defaults (`experiments/sweeps/first_format.py`).
+SWEEP_MANIFEST = Format(2)

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from fedminimax.config import Config
-from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset
 
 # The penalty weighs as much as the loss of so many rows does.
@@ -26,7 +25,7 @@ def for_table(config: Config, dataset: Dataset) -> dict[str, Any]:
 
 def against_overfitting(config: Config, rows: int, loss_to_gain: float, may_stop: bool) -> dict[str, Any]:
     """The fewer the rows, the nearer a penalty keeps the network to a linear model."""
-    if not (config.model == "table-net" and config.primal_lr == AUTO and config.dp == "none"):
+    if not (config.model == "table-net" and config.recipe == "tuned" and config.dp == "none"):
         return {}
     found: dict[str, Any] = {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY * loss_to_gain / rows)}
     found |= {"patience": math.ceil(PATIENT_ROUNDS / config.eval_every)} if may_stop else {}

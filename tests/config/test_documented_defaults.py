@@ -1,15 +1,21 @@
 """The defaults and automatic rates that the guides state."""
 
+import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
 
 from fedminimax import Config
 from fedminimax.cli import main
+from fedminimax.config.catalog import TASKS
+from fedminimax.config.settings import SETTINGS
 from fedminimax.federation.auto_rate import RATES_PER_DOUBLING, AutoRate
+from tests.sites.support import write_sites
 from tests.support import CHECKOUT, build, gap
 
+OWN_TASK = f"{CHECKOUT}/examples/task.py:HardestClasses"
 PUBLISHED = {"recipe": "published"}
 PAPERS_RULES = {"primal_lr": 0.1, "weighting": "equal", "scaling": "standard", "strata": False, "score": "sigmoid"}
 
@@ -19,14 +25,14 @@ PAPERS_RULES = {"primal_lr": 0.1, "weighting": "equal", "scaling": "standard", "
     [
         ({}, {"primal_lr": "auto", "ema": 0.99, "weighting": "pooled"}),
         ({"task": "saddle"}, {"primal_lr": 0.02, "dual_lr": 0.02}),
-        ({"task": f"{CHECKOUT}/examples/task.py:HardestClasses"}, {"primal_lr": 0.1, "dual_lr": 0.1}),
+        ({"task": OWN_TASK}, {"primal_lr": 0.1, "dual_lr": 0.1}),
         (PUBLISHED, PAPERS_RULES),
         ({"recipe": "guerraoui"}, {"weighting": "equal", "scaling": "standard", "strata": False}),
         (PUBLISHED | {"optimiser": "adam"}, {"primal_lr": 0.001}),
         (PUBLISHED | {"task": "robust"}, {"primal_lr": 0.01, "radius": 0}),
         (PUBLISHED | {"task": "gan"}, {"primal_lr": 0.05}),
         *(
-            ({"algorithm": algorithm, "primal_lr": 0.1}, {"weighting": "samples"})
+            (PUBLISHED | {"algorithm": algorithm}, {"weighting": "samples"})
             for algorithm in ("FedAvg", "FedProx", "FedAdam", "FedGAN")
         ),
         ({"dp": "example", "epsilon": 1}, {"algorithm": "Local_SGDA", "clip": 1}),
@@ -39,6 +45,24 @@ PAPERS_RULES = {"primal_lr": 0.1, "weighting": "equal", "scaling": "standard", "
 def test_a_default_is_as_stated(given, expected):
     config = Config(**given)
     assert {name: getattr(config, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize("recipe", ["tuned", "published"])
+@pytest.mark.parametrize("task", [*TASKS.names, OWN_TASK])
+def test_a_rate_changes_no_other_setting_but_those_of_adams_scale(task, recipe):
+    Path("table.csv").write_text("x,y\n1,0\n")
+    for algorithm, dataset in itertools.product(("CODASCA", "FedAvg", "FedGAN"), ("mnist", "table.csv")):
+        config = Config(task=task, recipe=recipe, algorithm=algorithm, dataset=dataset)
+        automatic, fixed = (config.replace(primal_lr=rate) for rate in ("auto", 0.1))
+        changed = {name for name in SETTINGS if getattr(automatic, name) != getattr(fixed, name)}
+        assert changed <= {"primal_lr", "dual_lr", *["adam_epsilon"] * (algorithm == "FedGAN")}
+
+
+def test_a_tables_penalty_and_early_stop_do_not_go_by_the_rate():
+    write_sites()
+    automatic, fixed = (build(dataset="data", primal_lr=rate).config for rate in ("auto", 0.1))
+    assert (fixed.l2, fixed.patience) == (automatic.l2, automatic.patience)
+    assert fixed.l2 > 1e-3
 
 
 @pytest.mark.parametrize(

@@ -139,10 +139,9 @@ def test_a_users_algorithm_needs_no_rate():
     assert final_metrics(algorithm=f"{CHECKOUT}/examples/algorithm.py:ServerMomentum", rounds=100)["auc"] > 0.95
 
 
-def test_a_rate_that_is_given_keeps_the_papers_loss():
-    given, automatic = Config(primal_lr=0.3, dual_lr=0.2), Config()
-    assert (given.score, given.ema, build(primal_lr=0.3, dual_lr=0.2).server.rates) == ("sigmoid", 0, (0.3, 0.2))
-    assert (automatic.score, automatic.primal_lr, automatic.dual_lr) == ("logit", "auto", "auto")
+def test_rates_that_are_given_are_the_servers():
+    assert build(primal_lr=0.3, dual_lr=0.2).server.rates == (0.3, 0.2)
+    assert (Config().primal_lr, Config().dual_lr) == ("auto", "auto")
 
 
 def test_a_loss_that_vanishes_does_not_raise_the_rate_without_end():

@@ -52,7 +52,7 @@ def test_without_strata_a_rule_overlooks_the_few_holders_of_a_label(strata, hear
 
     monkeypatch.setattr(Simulation, "deliver", ones_from_the_holders)
     sites = write_sites([20, 20, 20, 0, 0, 0, 0, 0])
-    parts = build(**sites, strata=strata, algorithm="Local_SGDA", rounds=1, primal_lr=0.1)
+    parts = build(**sites, strata=strata, algorithm="Local_SGDA", rounds=1, primal_lr=0.1, score="sigmoid")
     start = parts.server.game.read()[0]
     torch.testing.assert_close(play(parts).z - start, torch.full_like(start, heard))
 
@@ -139,7 +139,8 @@ def test_the_result_is_each_stratums_median_by_its_share(monkeypatch):
             yield replace(replies, vectors={"update": sent})
 
     monkeypatch.setattr(Simulation, "deliver", squares)
-    parts = build(**write_sites([20, 20, 20, 0, 0, 0, 0, 0]), algorithm="Local_SGDA", rounds=1, primal_lr=0.1)
+    sites = write_sites([20, 20, 20, 0, 0, 0, 0, 0])
+    parts = build(**sites, algorithm="Local_SGDA", rounds=1, primal_lr=0.1, score="sigmoid")
     start = parts.server.game.read()[0]
     assert gap(play(parts).z - start, torch.full_like(start, 3 / 8 * 1**2 + 5 / 8 * 5**2)) < TO_ROUNDING
 

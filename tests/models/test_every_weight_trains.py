@@ -21,7 +21,7 @@ X, Y = rows(24)
 STEPS, RATE = 2, 0.3
 # Two clients have the same rows, and every batch is all of them. FedAvg is then gradient descent.
 DESCENT = {"dataset": {"train": [(X, Y), (X, Y)], "test": (X, Y)}, "task": "classify", "algorithm": "FedAvg"}
-DESCENT |= {"batch_size": len(Y), "rounds": 1, "local_steps": STEPS, "primal_lr": RATE}
+DESCENT |= {"batch_size": len(Y), "rounds": 1, "local_steps": STEPS, "primal_lr": RATE, "ema": 0}
 PRIVATE = {"dp": "example", "epsilon": 8, "privacy_seed": 1, "batch_size": 4}
 
 

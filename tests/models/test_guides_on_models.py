@@ -67,7 +67,7 @@ def test_init_refuses_any_difference_but_the_last_layers(change, message):
         build(dataset=(X, Y), model=model, init="start.safetensors")
 
 
-def test_scores_start_at_a_half_for_trained_and_timms_networks_at_a_fixed_rate():
+def test_scores_start_at_a_half_for_trained_and_timms_networks_under_the_sigmoid():
     save_file({}, "start.safetensors")
     ways = ({}, {"init": "start.safetensors"}, {"model": "timm/resnet18.a1_in1k"})
-    assert [Config(primal_lr=0.1, **way).score_start for way in ways] == [0, 0.5, 0.5]
+    assert [Config(score="sigmoid", **way).score_start for way in ways] == [0, 0.5, 0.5]

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*falls short")
 STEPS, RATE = 3, 0.5
 # One client, whose every batch is all the rows. FedAvg is then gradient descent.
 DESCENT = {"dataset": {"train": TEXTS, "test": TEXTS}, "task": "classify", "algorithm": "FedAvg", "partition": "iid"}
-DESCENT |= {"clients": 1, "batch_size": len(TOKENS), "rounds": 1, "local_steps": STEPS, "primal_lr": RATE}
+DESCENT |= {"clients": 1, "batch_size": len(TOKENS), "rounds": 1, "local_steps": STEPS, "primal_lr": RATE, "ema": 0}
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
 

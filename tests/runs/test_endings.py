@@ -65,7 +65,7 @@ def test_a_calibration_never_reverses_the_order():
     "flags", ["--primal-lr 30 --dual-lr 0.1 --rounds 4", "--dual-lr 14 --primal-lr 0.01 --rounds 20"]
 )
 def test_a_collapsed_run_is_not_finished_and_its_advice_works(flags, capsys):
-    command = ["--algorithm", "CDMA_NC", "--local-steps", "2", *flags.split()]
+    command = ["--algorithm", "CDMA_NC", "--local-steps", "2", "--score", "sigmoid", "--ema", "0", *flags.split()]
     assert main([*command, "--out", "run"]) == 3
     error = capsys.readouterr().err.splitlines()[-1]
     assert "blown up" in error
@@ -84,6 +84,7 @@ def test_a_collapsed_run_is_not_finished_and_its_advice_works(flags, capsys):
 
 def test_a_run_that_collapses_late_still_hands_over_its_best():
     settings = write_table(signal=3, columns=3) | {"primal_lr": 0.3, "dual_lr": 14, "warmup_rounds": 30}
+    settings |= {"model": "mlp", "score": "sigmoid", "ema": 0.9}
     with pytest.raises(DivergedError, match="blown up"):
         train(Config(**settings, rounds=14, local_steps=4, eval_every=2, out="run"))
     with pytest.warns(UserWarning, match="collapsed later on"):

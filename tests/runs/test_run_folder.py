@@ -103,8 +103,9 @@ def test_a_users_own_config_is_never_overwritten():
 @pytest.mark.parametrize(
     ("settings", "rate"),
     [
-        ({"primal_lr": 100}, "give --primal-lr auto --score logit"),
-        ({"primal_lr": 0.1, "dual_lr": 1e9}, "give --primal-lr auto --dual-lr auto --score logit"),
+        ({"primal_lr": 100}, "give --primal-lr auto\\.$"),
+        ({"primal_lr": 100, "score": "sigmoid"}, "give --primal-lr auto --score logit"),
+        ({"primal_lr": 0.1, "dual_lr": 1e9, "score": "sigmoid"}, "give --primal-lr auto --dual-lr auto --score logit"),
         ({"task": "classify", "primal_lr": 1e20, "server_lr": 2}, "give --primal-lr auto --server-lr 1"),
         ({"task": "saddle", "primal_lr": 1.5}, "lower --primal-lr"),
         ({"task": "saddle", "dual_lr": 1.5}, "lower --dual-lr"),
@@ -126,8 +127,9 @@ def biased(input_shape, outputs, dead):
 
 @pytest.mark.parametrize(("dead", "symptom"), [(True, "the same output"), (False, "stuck at 0 or 1")])
 def test_collapsed_scores_warn_once(dead, symptom, capsys):
+    settings = {"model": biased, "model_args": {"dead": dead}, "primal_lr": 0.1, "score": "sigmoid"}
     with pytest.raises(DivergedError, match=symptom):
-        train(Config(model=biased, model_args={"dead": dead}, primal_lr=0.1, rounds=3, eval_every=1, out="run"))
+        train(Config(**settings, rounds=3, eval_every=1, out="run"))
     assert capsys.readouterr().err.count(symptom) == 1
     assert "give --primal-lr auto" in status("run")["warnings"][0]
 
@@ -136,7 +138,7 @@ def test_collapsed_scores_warn_once(dead, symptom, capsys):
     ("given", "last_words"),
     [
         ({"algorithm": "FedGAN"}, "give --optimiser sgd."),
-        ({"algorithm": "FedGAN", "partition": "iid"}, "--score logit."),
+        ({"algorithm": "FedGAN", "partition": "iid"}, "--dual-lr auto."),
         ({"byzantine": 1, "attack": "sign_flip"}, "give --aggregator median."),
         ({"dp": "client", "epsilon": 1000}, "raise --epsilon, or lower --rounds."),
     ],

@@ -90,7 +90,7 @@ def test_a_penalty_is_refused_with_batch_norm_in_the_discriminator():
 
 
 def test_r1_is_the_narrow_dcgans_default_where_clients_do_not_drift():
-    cases = [{}, {"algorithm": "FedAvg", "partition": "iid"}, {"algorithm": "FedAvg"}, {"primal_lr": 0.05}]
+    cases = [{}, {"algorithm": "FedAvg", "partition": "iid"}, {"algorithm": "FedAvg"}, {"recipe": "published"}]
     assert [Config(task="gan", dataset="mnist", **case).r1 for case in cases] == [1, 1, 0, 0]
 
 

@@ -19,8 +19,9 @@ from fedminimax.config.settings import SETTINGS, check_honoured
 from fedminimax.config.user_code import load, load_class
 from fedminimax.data.images.files import files_below
 from fedminimax.errors import InputError
+from fedminimax.experiments.sweeps.first_format import implied_by_the_rate
 from fedminimax.experiments.sweeps.grids import Axes, Grid
-from fedminimax.experiments.sweeps.trials import Trial, spelled
+from fedminimax.experiments.sweeps.trials import Trial, format_of, spelled
 from fedminimax.tasks import Task
 from fedminimax.training.build import build_algorithm, with_own_defaults
 
@@ -53,6 +54,7 @@ class Plan:
         self._folders = {path.name.rpartition(",")[2]: path.name for path in folder.glob("*,*")}
         self._tuned_problems = {problem for grid in grids if grid.tune for problem in _problems(grid)}
         self._used: set[str] = set()
+        self._is_of_first_format = format_of(folder) == 1
         self._contents = functools.cache(_contents)
         self._load, self._portable = functools.cache(load_class), functools.cache(self._portable_path)
         for number, grid in enumerate(grids):
@@ -100,10 +102,11 @@ class Plan:
         if config.folds and not config.fold:
             raise InputError("each trial is one run. Add its folds to [compare], as in fold = [1, 2, 3].")
         parts = (config.task, config.dataset if self._uses(config)("dataset") else "", config.algorithm)
+        defaults = DEFAULTS | self._earlier_defaults(config)
         for seed in grid.seeds:
             varied = compared | tuned | {"seed": seed}
             folder = self._folder_of(common, varied, config.algorithm)
-            self.settings[folder] = _nested(DEFAULTS | common | varied)
+            self.settings[folder] = _nested(defaults | common | varied)
             trial = Trial(
                 folder,
                 number,
@@ -118,6 +121,10 @@ class Plan:
                 grid.direction,
             )
             self.trials.append(trial)
+
+    def _earlier_defaults(self, config: Config) -> dict[str, Any]:
+        implied = implied_by_the_rate(config) if self._is_of_first_format else {}
+        return {name: value for name, value in implied.items() if self._uses(config)(name)}
 
     def _uses(self, config: Config) -> Callable[[str], bool]:
         algorithm, task = self._load(ALGORITHMS, config.algorithm, Algorithm), self._load(TASKS, config.task, Task)

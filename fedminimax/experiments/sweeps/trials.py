@@ -67,18 +67,26 @@ def short(value: Any) -> str:
 
 
 def write_manifest(folder: Path, trials: Iterable[Trial]) -> None:
-    content = json.dumps({"format": migrations.SWEEP_MANIFEST.number, "trials": list(map(asdict, trials))}, indent=1)
+    content = json.dumps({"format": format_of(folder), "trials": list(map(asdict, trials))}, indent=1)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / MANIFEST, content.encode() + b"\n")
 
 
 def read_manifest(folder: Path) -> list[Trial]:
-    path = folder / MANIFEST
+    return _read(folder / MANIFEST)[1]
+
+
+def format_of(folder: Path) -> int:
+    """Return the format with which the sweep in this folder began, or the latest if none has."""
+    return _read(folder / MANIFEST)[0] if (folder / MANIFEST).exists() else migrations.SWEEP_MANIFEST.number
+
+
+def _read(path: Path) -> tuple[int, list[Trial]]:
     try:
         manifest = json.loads(path.read_bytes())
         migrations.SWEEP_MANIFEST.check(manifest["format"], path)
-        return [Trial(**trial) for trial in manifest["trials"]]
+        return manifest["format"], [Trial(**trial) for trial in manifest["trials"]]
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError):
