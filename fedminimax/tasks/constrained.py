@@ -215,7 +215,7 @@ class Constrained(Grouped):
         return self._at_the_cut(Decision())
 
     def report_of(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        report = super().report_of(*arguments, **options) | {"threshold_by": "limits"}
+        report: dict[str, Any] = super().report_of(*arguments, **options) | {"threshold_by": "limits"}
         if self._is_budget_beside_groups:  # That recall is at a threshold where the groups' limits do not hold.
             del report["test"]["max_fpr"], report["test"]["recall_at_fpr"]
         return report
