@@ -84,10 +84,8 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         labels = _paired(labels, scores_of(other, other_outputs), other)
         warnings += [*other_rows.warnings, *filter(None, [other.warning]), *_other_label(model, other)]
         scored.append((other, other_rows))
-    read, group_column = (
-        partial(_read, path, question.flags, choice),
-        _group_column(cells, model, question.group_column),
-    )
+    read = partial(_read, path, question.flags, choice)
+    group_column = _group_column(cells, model, question.group_column)
     judged, doubts = rows_to_judge(scored, path, read, group_column, question.rows == "auto")
     warnings += doubts
     if not judged.all():
