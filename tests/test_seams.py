@@ -6,7 +6,7 @@ from tests.support import CHECKOUT
 
 PACKAGE = CHECKOUT / "fedminimax"
 BUILDERS = (
-    *("__init__.py", "cli/", "config/", "experiments/sweeps/plan.py"),
+    *("__init__.py", "cli/", "config/", "experiments/sweeps/plan.py", "experiments/sweeps/first_format.py"),
     *(f"training/{name}.py" for name in ("entry", "build", "launch", "folds", "baselines", "parent", "description")),
     *("federation/build_server.py", "federation/compatibility.py"),
     # It tries a failed run's settings with a change, before it advises that change.

@@ -75,10 +75,10 @@ def test_a_run_equals_its_simulation(algorithm, programs):
             assert real[name] == pytest.approx(expected[name], abs=1e-5)
         # Each site rounds its loss, which is below 1, to one row's worth of its batches.
         assert real["train_loss"] == pytest.approx(expected["train_loss"], abs=0.5 / 32)
-    expected = json.loads(Path(simulated, "report.json").read_text())["clients"]
+    report = json.loads(Path(simulated, "report.json").read_text())
     assert list(json.loads(Path("run/report.json").read_text())["clients"]) == list(HOSPITALS)
-    last = {row["site"]: float(row["auc"]) for row in rows_of("run/sites.csv") if row["round"] == "10"}
-    assert last == pytest.approx({name: expected[name]["auc"] for name in HOSPITALS})
+    aucs = {row["site"]: float(row["auc"]) for row in rows_of("run/sites.csv") if int(row["round"]) == report["round"]}
+    assert aucs == pytest.approx({name: report["clients"][name]["auc"] for name in HOSPITALS})
     for name in HOSPITALS:
         torch.testing.assert_close(*(load_file(model_of(Path(run))) for run in (f"runs/{name}", "run")), rtol=0, atol=0)
         assert [row["round"] for row in metrics(f"runs/{name}")] == [0, 5, 10]

@@ -32,7 +32,7 @@ def test_saturated_scores_keep_their_ranking_and_a_finite_loss():
 @pytest.mark.slow
 def test_a_and_b_and_alpha_settle_at_their_closed_forms_on_one_class_clients():
     np.savez("data.npz", x=[1.0] * 2 + [-1.0] * 6, y=[1] * 2 + [0] * 6, x_test=[1.0, -1.0], y_test=[1, 0])
-    parts = build(dataset="data.npz", model=steep, clients=4, rounds=50, primal_lr=0.5, dual_lr=0.5)
+    parts = build(dataset="data.npz", model=steep, clients=4, rounds=50, primal_lr=0.5, dual_lr=0.5, score="sigmoid")
     # The mean positive score, the mean negative score, and the second minus the first.
     assert play(parts).z[1:].tolist() == pytest.approx([1, 0, -1], abs=1e-4)
 

@@ -114,7 +114,7 @@ def test_flipping_turns_every_known_label_round():
 @pytest.mark.parametrize(("margin", "alpha"), [(1.5, 0.5), (0.5, 0)])
 def test_alpha_settles_at_what_the_scores_lack_of_the_margin(margin, alpha):
     np.savez("data.npz", x=[1.0] * 2 + [-1.0] * 6, y=[1] * 2 + [0] * 6, x_test=[1.0, -1.0], y_test=[1, 0])
-    rates = {"primal_lr": 0.5, "dual_lr": 0.5, "rounds": 30}
+    rates = {"primal_lr": 0.5, "dual_lr": 0.5, "rounds": 30, "score": "sigmoid"}
     parts = build(dataset="data.npz", model=steep, clients=1, loss="auc_margin", margin=margin, **rates)
     assert play(parts).z[1:].tolist() == pytest.approx([1, 0, alpha], abs=1e-4)
 
