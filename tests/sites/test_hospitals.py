@@ -61,7 +61,8 @@ def rows_of(path):
 
 @pytest.mark.parametrize("algorithm", ["CODASCA", "CDMA_ONE", "FedAvg"])
 def test_a_run_equals_its_simulation(algorithm, programs):
-    compare, words = algorithm == "CODASCA", ["--algorithm", algorithm, "--rounds", 10, "--eval-every", 5]
+    # Between two trained models, bucketed scores might choose another than exact ones do.
+    compare, words = algorithm == "CODASCA", ["--algorithm", algorithm, "--rounds", 10, "--eval-every", 10]
     serve(programs, *words)
     for name in HOSPITALS:
         join(programs, name, compare=compare)
@@ -75,13 +76,13 @@ def test_a_run_equals_its_simulation(algorithm, programs):
             assert real[name] == pytest.approx(expected[name], abs=1e-5)
         # Each site rounds its loss, which is below 1, to one row's worth of its batches.
         assert real["train_loss"] == pytest.approx(expected["train_loss"], abs=0.5 / 32)
-    report = json.loads(Path(simulated, "report.json").read_text())
+    expected = json.loads(Path(simulated, "report.json").read_text())["clients"]
     assert list(json.loads(Path("run/report.json").read_text())["clients"]) == list(HOSPITALS)
-    aucs = {row["site"]: float(row["auc"]) for row in rows_of("run/sites.csv") if int(row["round"]) == report["round"]}
-    assert aucs == pytest.approx({name: report["clients"][name]["auc"] for name in HOSPITALS})
+    last = {row["site"]: float(row["auc"]) for row in rows_of("run/sites.csv") if row["round"] == "10"}
+    assert last == pytest.approx({name: expected[name]["auc"] for name in HOSPITALS})
     for name in HOSPITALS:
         torch.testing.assert_close(*(load_file(model_of(Path(run))) for run in (f"runs/{name}", "run")), rtol=0, atol=0)
-        assert [row["round"] for row in metrics(f"runs/{name}")] == [0, 5, 10]
+        assert [row["round"] for row in metrics(f"runs/{name}")] == [0, 10]
     if compare:
         for row in rows_of(f"{simulated}/baselines.csv")[:-1]:
             (own,) = rows_of(f"runs/{row['client']}/baselines.csv")
