@@ -12,8 +12,8 @@ workers=2
 arguments=()
 for argument; do
     case $argument in
-        # The slow tests often wait for a timeout or a scheduler, and further workers then have the cores.
-        --all) tier=() workers=4 ;;
+        # The slow tests often wait for a timeout or a scheduler, and a third worker then has the core.
+        --all) tier=() workers=3 ;;
         --standin) arguments+=(-p tests.standin.plugin -m gpu) ;;
         tests/*) tier=() arguments+=("$argument") ;;
         *) arguments+=("$argument") ;;
