@@ -8,7 +8,7 @@ SHORT = {"model": "linear", "clients": 2, "rounds": 1, "local_steps": 1, "charts
 
 
 @pytest.mark.parametrize(
-    ("given", "left_out"), [({"fold": 1}, {"folds": 2}), ({"dp": "client"}, {"epsilon": 8, "clip": 1})]
+    ("given", "left_out"), [({"fold": 1}, {"folds": 2}), ({"dp": "client"}, {"epsilon": 8, "clip": 0.001})]
 )
 def test_the_run_has_what_a_flag_needs(given, left_out):
     train(Config(**SHORT, **given, **left_out))

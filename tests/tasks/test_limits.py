@@ -94,22 +94,26 @@ def test_every_algorithm_keeps_it_in_both_saved_models_where_each_client_has_one
         assert largest_gap(calls(table, model)) <= SLACK
 
 
-def test_the_correction_costs_little_more_than_the_best_fair_linear_rule():
+def errors_beyond_the_best_fair_linear_rule(seed):
     """Within a group the inputs are normal, so a linear rule's rates and error have closed forms."""
-    rng, rows = np.random.default_rng(0), 6000
+    rng, rows = np.random.default_rng(seed), 6000
     group, x = rng.integers(2, size=rows), rng.normal(size=(rows, 2))
     x[:, 0] += group
     y = (x.sum(1) > 0.5).astype(int)
     split = np.resize(["train", "train", "test"], rows)
     table = pl.DataFrame({"x0": x[:, 0], "x1": x[:, 1], "group": group, "split": split, "y": y})
-    fit(table, algorithm="FedAvg", client_column="group", rounds=20, eval_every=20, validation_share=0)
+    fit(table, algorithm="FedAvg", client_column="group", rounds=20, eval_every=20, validation_share=0, overwrite=True)
 
     # By symmetry the rule passes through the mean, and its first weight is as large as the slack allows.
     first = 2 * norm.ppf(0.5 + SLACK)
     best = ((first * (x[:, 0] - 0.5) + np.sqrt(1 - first**2) * x[:, 1] > 0) != y)[table["split"] == "train"].mean()
     called = calls(table)
     assert largest_gap(called) <= SLACK
-    assert (called["called"] != called["y"]).mean() < best + 0.02
+    return (called["called"] != called["y"]).mean() - best
+
+
+def test_the_correction_costs_little_more_than_the_best_fair_linear_rule():
+    assert np.mean([errors_beyond_the_best_fair_linear_rule(seed) for seed in range(3)]) < 0.02
 
 
 def test_a_step_is_the_solution_of_its_quadratic_programme():
