@@ -43,7 +43,9 @@ def test_it_is_fedper_as_a_plain_loop_has_it():
 @pytest.mark.parametrize("algorithm", DISTINCT_ALGORITHMS)
 def test_under_every_algorithm_personal_heads_learn_what_no_shared_model_can(algorithm):
     last = train(Config(**COMMON, algorithm=algorithm, personal="head", rounds=20, local_steps=5)).metrics[-1]
-    assert last["personal_accuracy"] > 0.8 > last["accuracy"]
+    # Half the clients have their labels reversed, so a shared model is right on each of the 80 test rows by chance.
+    beyond_chance = 0.5 + 4 * 0.5 / 80**0.5
+    assert last["personal_accuracy"] > beyond_chance > last["accuracy"]
 
 
 def table(folder):

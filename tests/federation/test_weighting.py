@@ -25,8 +25,8 @@ def test_a_cohorts_mean_is_unbiased_for_the_pooled_rows(cohort):
 @pytest.mark.parametrize("task", ["auc", "classify", "robust", "fair"])
 def test_a_step_by_unequal_clients_is_a_step_on_the_pooled_rows(task):
     common = {"dataset": write_clients(), "task": task, "algorithm": "AFL", "batch_size": 100, "rounds": 3}
-    # A mean of projected steps is no projected mean, so the perturbation has no bound here.
-    common |= {"model": "linear", "primal_lr": 0.3, "radius": 0}
+    # A mean of projected steps is no projected mean, so the perturbation and the AUC's variables have no bound here.
+    common |= {"model": "linear", "primal_lr": 0.3, "radius": 0, "score": "sigmoid"}
     assert gap(play(build(**common)).z, play(build(**common, partition="iid", clients=1)).z) < 1e-6
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from scipy.stats import lognorm, rankdata
 
 from fedminimax import Config, InputError
 from fedminimax.data.specs import DataSpec
@@ -53,6 +54,8 @@ def tables():
 
 
 def test_sites_that_are_alike_hear_nothing_and_take_1_for_positive(begin, tables, capsys):
+    for table in tables.values():  # A draw from so long a tail may hold a true outlier, and its quantiles do not.
+        table["cost"] = lognorm.ppf(rankdata(table["cost"]) / 161, 1.9, scale=55).round(2)
     members, _, warnings = begin(tables)
     assert (warnings, capsys.readouterr().err) == ([], "")
     assert members["east"].work.task.config.positive == ("1",)

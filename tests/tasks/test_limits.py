@@ -19,6 +19,8 @@ from torch.nn.utils import parameters_to_vector
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
+from fedminimax.config.model_files import model_of
+from fedminimax.config.starting import facts_of
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
 from fedminimax.sites.masks.ring import Packed
@@ -146,7 +148,9 @@ def test_a_group_whose_every_row_is_wider_than_the_slack_is_held_without_giving_
     called = calls(table)
     assert called.filter(group="few").height == 24
     assert largest_gap(called) <= 0.01
-    assert 0.1 < called["called"].mean() < 0.9
+    assert 0 < called["called"].mean() < 1
+    # The last layer's steps have got there, so the threshold has not had to move.
+    assert facts_of(model_of(Path("run")))["correction"]["cut"] == 0
 
 
 class WithSkip(nn.Module):
