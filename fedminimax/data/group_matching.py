@@ -87,12 +87,17 @@ def kinship(run: Groups, run_inputs: Indices, rows: Groups, inputs: Indices) -> 
     return Kinship(is_believed & ~np.isin(run.clients, others), False)
 
 
-def lowest_roles(names: Indices, among: Indices, roles: Indices) -> Indices:
-    """For each of `names`, the lowest of the `roles` that it has `among` other rows, or NEW."""
-    known, places = np.unique(np.append(names, among), return_inverse=True)
+def lowest_by_key(keys: np.ndarray, among: np.ndarray, roles: Indices) -> Indices:
+    """For each of `keys`, the lowest of the `roles` that it has `among` other rows, or NEW."""
+    known, places = np.unique(np.append(keys, among), return_inverse=True)
     lowest = np.full(len(known), NEW)
-    np.minimum.at(lowest, places[len(names) :], roles)
-    return np.where(names == NAMELESS, NEW, lowest[places[: len(names)]])
+    np.minimum.at(lowest, places[len(keys) :], roles)
+    return lowest[places[: len(keys)]]
+
+
+def lowest_roles(names: Indices, among: Indices, roles: Indices) -> Indices:
+    """As `lowest_by_key`, for groups' names. Rows without a name are no group."""
+    return np.where(names == NAMELESS, NEW, lowest_by_key(names, among, roles))
 
 
 def as_one_row_each(rows: RowDigests, names: Indices) -> tuple[RowDigests, Indices]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
-from fedminimax.data.group_matching import NAMELESS, Groups
+from fedminimax.data.group_matching import NAMELESS, Groups, lowest_by_key
 from fedminimax.data.row_matching import NEW, Match, RowDigests, match
 from fedminimax.data.seen_notes import (
     BY_NAME_ALONE,
@@ -47,7 +47,7 @@ def kept_roles(spec: DataSpec, rows: SplitRows) -> tuple[Indices, list[str]]:
     found, is_parted = _found_by_any(spec.earlier, rows)
     earlier = found.rows.roles if is_parted else np.minimum(found.rows.roles, found.group_roles)
     if rows.groups is not None and not rows.own_test:
-        earlier = _lowest_in_group(rows.groups, earlier)
+        earlier = lowest_by_key(rows.groups, rows.groups, earlier)
     kept, warnings = _without_learnt_tests(spec, rows, earlier, found)
 
     is_test = kept == TEST
@@ -154,13 +154,6 @@ def _follows_a_guess(earlier: Indices, found: Finding) -> bool:
     """Whether rows have lost their roles to other rows of their groups, whose own are only guessed."""
     is_guess = found.rows.is_guessed & (found.rows.roles < found.group_roles)
     return bool(is_guess.any() and (earlier < np.minimum(found.rows.roles, found.group_roles)).any())
-
-
-def _lowest_in_group(groups: np.ndarray, roles: Indices) -> Indices:
-    names, places = np.unique(groups, return_inverse=True)
-    lowest = np.full(len(names), NEW)
-    np.minimum.at(lowest, places, roles)
-    return lowest[places]
 
 
 def _in_usual_split(run: RowDigests, rows: RowDigests) -> Match:
