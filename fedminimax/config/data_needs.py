@@ -7,6 +7,7 @@ from typing import Any
 
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import AT_SITES, GIVEN_AS_OBJECTS, UNREADABLE, is_table_name, kind_of, open_unpacked
+from fedminimax.errors import flag
 
 FORMS_BY_FIRST_BYTES = {b"PAR1": "parquet", b"PK\3\4": "workbook"}
 
@@ -21,6 +22,9 @@ class Need:
 
     def __call__(self, config: Any) -> str:
         return "" if self.is_met(config) else f"it needs {self.what}"
+
+    def fault(self, setting: str, data: str) -> str:
+        return f"{flag(setting)} needs {self.what}, and the data is {data}."
 
 
 def _is(*kinds: str) -> Callable[[Any], bool]:

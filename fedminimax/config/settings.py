@@ -29,7 +29,7 @@ from fedminimax.config.values import (
     share,
     whole,
 )
-from fedminimax.errors import InputError, flag
+from fedminimax.errors import InputError
 
 GAN_LOSSES = ("non_saturating", "relativistic", "hinge", "wgan_gp")
 LOSSES = ("auc_square", "auc_margin", "partial_auc", "cross_entropy", "squared_error", "huber", *GAN_LOSSES)
@@ -53,7 +53,6 @@ WEIGHS = why_equal_weights
 EVERY_CLIENT = 2**31 - 1
 FILTERS = ("none", "zeno++", "kardam", "server_only")
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
-RUN_FILES = ("config.toml", "status.json")
 # What --fold and --dp need. A command that carries a run on may leave them out.
 COMPANIONS = ("folds", "epsilon", "clip")
 # The settings that say how a table is written. Commands that read one for a finished run take them too.
@@ -444,9 +443,9 @@ class Config:
 
     def _as_carried_on(self) -> Self:
         """Return these settings with those that they leave out and that the run in --out has, if there is one."""
-        if not self.out or self.overwrite or not all(Path(self.out, name).is_file() for name in RUN_FILES):
+        if not self.out or self.overwrite:
             return self
-        run, result = stored.read(Path(self.out, "config.toml"), SETTINGS), copy.copy(self)
+        run, result = stored.of_run(Path(self.out), SETTINGS), copy.copy(self)
         vars(result).update(_read({name: run[name] for name in COMPANIONS if run.get(name) and name not in self.given}))
         return result
 
@@ -488,7 +487,7 @@ def check_honoured(config: Config) -> None:
     """Refuse a given setting that the data cannot honour."""
     for name, need in unhonoured(config).items():
         if asks_for(config, name):
-            fault = f"{flag(name)} needs {need.what}, and the data is {Path(config.dataset).name}."
+            fault = need.fault(name, Path(config.dataset).name)
             file = config._files.get(name)
             raise InputError(
                 f"{fault} Remove the line that sets {name} from {file}." if file else f"{fault} {need.fix}"

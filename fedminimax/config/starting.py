@@ -86,9 +86,8 @@ def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str,
     folder = Path(init).parent
     if given.get("out") and Path(given["out"]).resolve() == folder.resolve():
         raise InputError("--out is the folder that --init starts from, which must stay as it is. Choose another --out.")
-    if not ((folder / "config.toml").exists() and (folder / "status.json").exists()):
+    if not (run := stored.of_run(folder, known)):
         return {}
-    run = stored.read(folder / "config.toml", known)
     is_exact = run.get("dp", "none") == "none" or not run.get("statistics_epsilon")
     if (
         given.get("dp", "none") != "none"

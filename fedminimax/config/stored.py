@@ -42,6 +42,12 @@ def read(path: Path, known: Collection[str]) -> dict[str, Any]:
     return migrations.CONFIG.upgrade(settings, version)
 
 
+def of_run(folder: Path, known: Collection[str]) -> dict[str, Any]:
+    """Return the settings of the run in this folder, or none if it holds no run."""
+    is_run = all((folder / name).is_file() for name in ("config.toml", "status.json"))
+    return read(folder / "config.toml", known) if is_run else {}
+
+
 def parse(path: Path) -> dict[str, Any]:
     try:
         content = path.read_bytes()

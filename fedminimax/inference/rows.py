@@ -58,4 +58,4 @@ def _check_form(new: NewRows, flags: Mapping[str, Any]) -> None:
     for name in flags:
         need, default = SETTINGS[name].when, SETTINGS[name].default
         if name in OF_ONE_FORM and isinstance(need, Need) and getattr(new.reading, name) != default and need(data):
-            raise InputError(f"{flag(name)} needs {need.what}, and the data is {name_of_data}. {need.fix}")
+            raise InputError(f"{need.fault(name, name_of_data)} {need.fix}")
