@@ -101,8 +101,10 @@ class Plan:
     ) -> None:
         if config.folds and not config.fold:
             raise InputError("each trial is one run. Add its folds to [compare], as in fold = [1, 2, 3].")
-        parts = (config.task, config.dataset if self._uses(config)("dataset") else "", config.algorithm)
-        defaults = DEFAULTS | self._earlier_defaults(config)
+        uses = self._uses(config)
+        parts = (config.task, config.dataset if uses("dataset") else "", config.algorithm)
+        implied = implied_by_the_rate(config) if self._is_of_first_format else {}
+        defaults = DEFAULTS | {name: value for name, value in implied.items() if uses(name)}
         for seed in grid.seeds:
             varied = compared | tuned | {"seed": seed}
             folder = self._folder_of(common, varied, config.algorithm)
@@ -121,10 +123,6 @@ class Plan:
                 grid.direction,
             )
             self.trials.append(trial)
-
-    def _earlier_defaults(self, config: Config) -> dict[str, Any]:
-        implied = implied_by_the_rate(config) if self._is_of_first_format else {}
-        return {name: value for name, value in implied.items() if self._uses(config)(name)}
 
     def _uses(self, config: Config) -> Callable[[str], bool]:
         algorithm, task = self._load(ALGORITHMS, config.algorithm, Algorithm), self._load(TASKS, config.task, Task)
