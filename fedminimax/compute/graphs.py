@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Measurement
 from fedminimax.tasks import Batch
-from fedminimax.tasks.task import Padding
+from fedminimax.tasks.batch import Padding
 
 Pass = Callable[[Tensor, Batch, Buffers], Measurement]
 # The purpose of some noise, and its shape for one sample.

@@ -26,7 +26,8 @@ from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.sampling import Sampling, batch_rows, enriched_rows, hostile_clients
 from fedminimax.tasks import Batch
-from fedminimax.tasks.task import Origin, Padding, logged
+from fedminimax.tasks.batch import Origin, Padding
+from fedminimax.tasks.task import logged
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream

@@ -1,7 +1,8 @@
 """The games: who plays, their losses, and what is evaluated."""
 
 from fedminimax.config.catalog import TASKS
-from fedminimax.tasks.task import Batch, Evaluation, Losses, Point, Task
+from fedminimax.tasks.batch import Batch
+from fedminimax.tasks.task import Evaluation, Losses, Point, Task
 
 __all__ = ["Batch", "Evaluation", "Losses", "Point", "Task"]
 

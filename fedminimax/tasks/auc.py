@@ -35,9 +35,10 @@ from fedminimax.data.dataset import WEIGHT
 from fedminimax.data.labels import affirmative
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import roc_curve
+from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.multilabel import masked_mean
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind, positive_classes
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
+from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import SETTINGS_OF_SIDES, TwoClasses
 
 USUAL_BETA, SHARPNESS = 0.3, 2

@@ -17,9 +17,10 @@ from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
 from fedminimax.metrics.clustered import effective_rows
 from fedminimax.tasks import shortfalls
+from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.multilabel import Loss
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, positive_classes
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point
+from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import SETTINGS_OF_SIDES, TwoClasses
 
 

@@ -35,6 +35,7 @@ from fedminimax.metrics.binary import Decision, wilson_interval
 from fedminimax.metrics.clustered import rate_interval
 from fedminimax.models.last_layer import last_dense_layer
 from fedminimax.tasks import shortfalls
+from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.grouped import Grouped, Standings
 from fedminimax.tasks.groups import Classes, ColumnValues
@@ -46,7 +47,7 @@ from fedminimax.tasks.limits.features import LastLayer, directions_hidden_by
 from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
 from fedminimax.tasks.limits.reporting import Calls
 from fedminimax.tasks.scoring import as_rows, default_positive, logit
-from fedminimax.tasks.task import Batch, Evaluation, Losses, LossScale, Point, TrainingSums
+from fedminimax.tasks.task import Evaluation, Losses, LossScale, Point, TrainingSums
 from fedminimax.utils.text import counted, some
 
 # In a round, λ moves by about this times its violation.

@@ -22,10 +22,11 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import Standing
+from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.grouped import Grouped, Standings
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups
-from fedminimax.tasks.task import Batch, Losses, Point
+from fedminimax.tasks.task import Losses, Point
 from fedminimax.utils.memory import upload
 from fedminimax.utils.text import counted
 

@@ -32,9 +32,10 @@ from fedminimax.metrics.real_images import check_range, check_shape, real_images
 from fedminimax.models.building import ModelSpec, batch_norms, build_gan, may_give_probabilities
 from fedminimax.models.outputs import stays_in_unit_interval
 from fedminimax.models.sampler import Sampler, generator_input
+from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.diff_augment import DRAWS, diff_augment
 from fedminimax.tasks.scoring import as_rows, constant_outputs
-from fedminimax.tasks.task import LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point, Task
+from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point, Task
 
 LOGISTIC = ("non_saturating", "relativistic")
 PENALTY_WEIGHT = 10

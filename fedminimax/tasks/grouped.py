@@ -12,9 +12,10 @@ from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.data import Partition, Samples
 from fedminimax.data.partition import are_even
 from fedminimax.metrics.accumulators import Standing
+from fedminimax.tasks.batch import AT_SERVER, Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.groups import Groups
-from fedminimax.tasks.task import AT_SERVER, Batch, Evaluation
+from fedminimax.tasks.task import Evaluation
 from fedminimax.utils.memory import upload
 
 Standings = Mapping[str, Standing]

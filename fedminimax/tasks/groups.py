@@ -11,7 +11,7 @@ from torch import Tensor
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.metrics.accumulators import GroupAccuracy, Standing
-from fedminimax.tasks.task import Batch
+from fedminimax.tasks.batch import Batch
 from fedminimax.utils.memory import upload
 
 

@@ -16,8 +16,9 @@ from fedminimax.config import Config
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.dataset import TARGET
 from fedminimax.errors import InputError
+from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.scoring import as_rows, constant_outputs
-from fedminimax.tasks.task import FEWEST_OF_A_SIDE, LEARNING_SETTINGS, Batch, Evaluation, Losses, LossScale, Point, Task
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point, Task
 
 
 class Regress(Task):

@@ -22,9 +22,10 @@ from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
 from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Attack, Box, ascent, slope
+from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.scoring import as_rows
-from fedminimax.tasks.task import Batch, Evaluation, Losses, Point
+from fedminimax.tasks.task import Evaluation, Losses, Point
 from fedminimax.utils.randomness import stream
 
 # While training, so many rows are attacked. The report attacks them all.

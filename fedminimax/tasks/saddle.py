@@ -14,7 +14,8 @@ from fedminimax.config import Config
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
-from fedminimax.tasks.task import Batch, Evaluation, Losses, Point, Task
+from fedminimax.tasks.batch import Batch
+from fedminimax.tasks.task import Evaluation, Losses, Point, Task
 from fedminimax.utils.randomness import stream
 
 SIDE = 5  # The dimension of x, and of y.

@@ -18,7 +18,7 @@ from fedminimax.federation.aggregators import rules
 from fedminimax.federation.capabilities import OUTSIDE_EPSILON, Capability, Feature
 from fedminimax.federation.channel import STATISTICS, Gathered
 from fedminimax.federation.messages import Rates, Request
-from fedminimax.tasks.task import AT_SERVER, Batch
+from fedminimax.tasks.batch import AT_SERVER, Batch
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
