@@ -290,7 +290,7 @@ def test_the_report_and_the_card_give_both_gaps(capsys):
 def test_the_verdict_names_what_was_not_limited_and_is_not_given_where_nothing_was(groups, verdict, capsys):
     fit(people(groups=groups).with_columns(pl.col("y") * (pl.col("group") != "g0")), constraint="equal_opportunity")
     assert main(["card", "run"]) == 0
-    for text in (capsys.readouterr().out, Path("card.html").read_text().replace("&#x27;", "'")):
+    for text in (capsys.readouterr().out, Path("card.html").read_text().replace("&#39;", "'")):
         assert "Not limited, for too few training rows: the true-positive rate of 'g0'." in text
         assert verdict in text
         assert ("the largest gap" in text) == (groups == 3)

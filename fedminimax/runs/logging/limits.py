@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedminimax.config.constraints import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
+from fedminimax.runs.logging.sections import Table
 from fedminimax.utils.text import counted, some
 
 
@@ -26,8 +27,8 @@ def describe_limits(limits: Mapping[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def rates_table(limits: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
-    """The rates that the constraint is about come first."""
+def rates_table(limits: Mapping[str, Any]) -> Table:
+    """Return each group's rates, beginning with those that the constraint is about."""
     first = KINDS_OF_CONSTRAINT[limits["kind"]] or (BUDGET,)
     rows = [
         [in_words(kind), group, _training(own[kind]), _test(own[kind])]
@@ -35,7 +36,7 @@ def rates_table(limits: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
         for group, own in limits["groups"].items()
         if kind in own
     ]
-    return ["rate", "group", "training rows", "test rows (95%)"], rows
+    return Table(["rate", "group", "training rows", "test rows (95%)"], rows)
 
 
 def _training(rate: Mapping[str, Any]) -> str:

@@ -1,134 +1,178 @@
-"""A task's report, and other tables, as text."""
+"""The sections that follow from a run's report.json. The terminal and the card print the same ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedminimax.runs.logging.limits import describe_limits, rates_table
+from fedminimax.runs.logging.rendering import for_terminal, shown, table
+from fedminimax.runs.logging.sections import Block, Paragraph, Section, Table
 from fedminimax.utils.text import counted
 
-MOST_CLIENTS_SHOWN = 20
+__all__ = ["RESULT", "SITES", "describe_report", "figures", "report_sections", "shown", "table"]
+
+RESULT, SITES = "Result", "Sites"
+MOST_ROWS_ON_A_TERMINAL = 20
+# The columns of a table of two-sided scores, by their keys in report.json.
+SCORE_COLUMNS = {
+    "rows": "rows",
+    "positives": "positive",
+    "auc": "AUC",
+    "average_precision": "average precision",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+}
+LABEL_COLUMNS = {
+    "rows": "known",
+    "positives": "positive",
+    "auc": "AUC",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "precision": "precision",
+}
+
+Json = Mapping[str, Any]
 
 
-def describe_report(report: Mapping[str, Any]) -> str:
-    if "labels" in report:
-        return _describe_labels(report)
-    if "memorised" in report:
-        return (
-            f"Memorisation: {report['memorised']:.1%} of the generated images are closer to a training image than 99% "
-            "of the held-out ones are. The nearest pairs are in private/nearest.png."
-        )
-    parts = [_describe_scores(report)] if "test" in report else []
-    if "periods" in report:
-        parts.append(table(*periods_table(report)))
-    if limits := report.get("constraint"):
-        parts += [describe_limits(limits), table(*rates_table(limits))]
-    if attack := report.get("attack"):
-        parts.append(f"Under attack on all {attack['rows']:,} test rows: accuracy {attack['robust_accuracy']:.3f}.")
-    return "\n".join([*parts, _describe_groups(report["groups"])] if "groups" in report else parts)
+def describe_report(report: Json) -> str:
+    """Return the report as the terminal shows it."""
+    return for_terminal(report_sections(report, MOST_ROWS_ON_A_TERMINAL))
 
 
-Table = tuple[list[str], list[list[Any]]]
-
-
-def periods_table(report: Mapping[str, Any], key: str = "periods") -> Table:
-    rates = ("average_precision", "sensitivity", "specificity")
-    rows = [[name, own["rows"], own["positives"], _auc(own), *map(own.get, rates)] for name, own in report[key].items()]
-    return [key.removesuffix("s"), "rows", "positive", "AUC", *(rate.replace("_", " ") for rate in rates)], rows
-
-
-def _describe_groups(groups: Mapping[str, Mapping[str, Any]]) -> str:
-    accuracies = {name: math.inf if own["accuracy"] is None else own["accuracy"] for name, own in groups.items()}
-    worst = sorted(groups, key=accuracies.__getitem__)[:MOST_CLIENTS_SHOWN]
-    is_counted = any(own["rows"] for own in groups.values())
-    columns = ["rows", "accuracy", "weight"] if is_counted else ["accuracy", "weight"]
-    lines = [
-        f"Groups on the test set, worst first{'' if is_counted else '; each is judged in its own mix of classes'}:",
-        table(["group", *columns], [[name, *map(groups[name].get, columns)] for name in worst]),
+def report_sections(report: Json, most_rows: int | None = None) -> list[Section]:
+    """Return a section for each part of the report. A table of clients or groups is cut after `most_rows`."""
+    return [
+        Section(RESULT, _result(report)),
+        Section(SITES, _clients(report, most_rows)),
+        Section("Periods", [_parts_table(report, "period")]),
+        Section("Limits on rates", _limits(report.get("constraint", {}))),
+        Section("Groups", _groups(report.get("groups", {}), most_rows)),
     ]
-    if len(groups) > len(worst):
-        lines.append(f"({len(worst)} of {len(groups):,} groups; report.json has them all)")
-    return "\n".join(lines)
-
-
-def _describe_scores(report: Mapping[str, Any]) -> str:
-    test, clients = report["test"], report["clients"]
-    lines = [
-        f"Test set: {counted(test['rows'], 'row')}{_in_groups(test)}, {shown(test['positives'])} positive. "
-        f"AUC {_auc(test)}, average precision {shown(test['average_precision'])}."
-    ]
-    lines += _why_no_interval(test)
-    if "max_fpr" in test:
-        lines.append(f"Recall where {test['max_fpr']:g} of these negatives are called: {shown(test['recall_at_fpr'])}.")
-    if report["threshold"] is not None:
-        origin = "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
-        if report.get("threshold_by") == "limits":
-            origin = "where the limits hold" + ("" if report["calibrated"] else ", uncalibrated")
-        rates = ", ".join(
-            f"{name} {shown(test[name.lower()])}" for name in ("sensitivity", "specificity", "precision", "F1")
-        )
-        lines.append(f"At probability {report['threshold']:.3g} ({origin}): {rates}.")
-    if clients:
-        rows = [
-            [name, own["rows"], own["positives"], _auc(own), own["average_precision"]]
-            for name, own in list(clients.items())[:MOST_CLIENTS_SHOWN]
-        ]
-        lines.append(table(["client", "rows", "positive", "AUC", "average precision"], rows))
-        if len(clients) > len(rows):
-            lines.append(f"({len(rows)} of {len(clients):,} clients; report.json has them all)")
-    if (worst := report["worst_client"]) is not None:
-        lines.append(f"Worst client: {shown(worst)}, AUC {_auc(clients[worst])}.")
-    return "\n".join(lines)
-
-
-def _describe_labels(report: Mapping[str, Any]) -> str:
-    test, rates = report["test"], ("sensitivity", "specificity", "precision")
-    rows = [
-        [name, own["test"]["rows"], own["test"]["positives"], _auc(own["test"]), *map(own["test"].get, rates)]
-        for name, own in report["labels"].items()
-    ]
-    lines = [
-        f"Test set: {test['rows']:,} rows. Macro AUC {shown(test['auc'])}.",
-        table(["label", "known", "positive", "AUC", *rates], rows),
-        *_why_no_interval(next(iter(report["labels"].values()))["test"]),
-    ]
-    if (worst := report["worst_client"]) is not None:
-        lines.append(f"Worst client: {shown(worst)}, macro AUC {shown(report['clients'][worst]['auc'])}.")
-    return "\n".join(lines)
-
-
-def _in_groups(test: Mapping[str, Any]) -> str:
-    return f" in {counted(test['groups'], 'group')}" if test.get("groups") else ""
-
-
-def _why_no_interval(test: Mapping[str, Any]) -> list[str]:
-    if "groups" not in test or test["groups"] is not None:
-        return []
-    return ["The pooled AUC has no interval, since counts of scores do not show which rows are of one group."]
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    cells = [list(header), *([shown(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def shown(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return "undefined"
-    if isinstance(value, str):
-        return value if value.isprintable() else repr(value)  # A name from a file must not steer the terminal.
-    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
 def figures(metrics: Mapping[str, float]) -> str:
+    """Return the metrics on one line."""
     return "  ".join(f"{name} {_figure(value)}" for name, value in metrics.items())
 
 
 def _figure(value: float) -> str:
-    return "undefined" if math.isnan(value) else f"{value:{'d' if isinstance(value, int) else '#.4g'}}"
+    if math.isnan(value):
+        return "undefined"
+    return str(value) if isinstance(value, int) else f"{value:#.4g}"
 
 
-def _auc(figures: Mapping[str, Any]) -> str:
-    interval = figures["auc_interval"]
-    return shown(figures["auc"]) + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+def _result(report: Json) -> Iterator[Block]:
+    if "labels" in report:
+        yield from _several_labels(report)
+    elif "test" in report:
+        yield from _two_sides(report)
+    if "figures" in report:
+        yield from _own_figures(report["figures"]["test"])
+    if attack := report.get("attack"):
+        yield Paragraph(f"Under attack on all {attack['rows']:,} test rows: accuracy {attack['robust_accuracy']:.3f}.")
+    if "memorised" in report:
+        yield Paragraph(
+            f"Memorisation: {report['memorised']:.1%} of the generated images are closer to a training image than 99% "
+            "of the held-out ones are. The nearest pairs are in private/nearest.png."
+        )
+
+
+def _own_figures(test: Json) -> Iterator[Block]:
+    """Yield the test figures of a task that has metrics of its own in the place of two-sided scores."""
+    if test.get("rows") is not None:
+        yield Paragraph(f"Test set: {counted(round(test['rows']), 'row')}.")
+    yield Table(["figure", "value"], [[name, value] for name, value in test.items() if name != "rows"])
+
+
+def _two_sides(report: Json) -> Iterator[Block]:
+    test = report["test"]
+    in_groups = f" in {counted(test['groups'], 'group')}" if test.get("groups") else ""
+    yield Paragraph(
+        f"Test set: {counted(test['rows'], 'row')}{in_groups}, {shown(test['positives'])} positive. "
+        f"AUC {_auc(test)}, average precision {shown(test['average_precision'])}."
+    )
+    yield from _why_no_interval(test)
+    if "max_fpr" in test:
+        recall = shown(test["recall_at_fpr"])
+        yield Paragraph(f"Recall where {test['max_fpr']:g} of these negatives are called: {recall}.")
+    if report["threshold"] is not None:
+        rates = (f"{name} {shown(test[name.lower()])}" for name in ("sensitivity", "specificity", "precision", "F1"))
+        yield Paragraph(f"At probability {report['threshold']:.3g} ({_threshold_origin(report)}): {', '.join(rates)}.")
+
+
+def _threshold_origin(report: Json) -> str:
+    if report.get("threshold_by") == "limits":
+        return "where the limits hold" if report["calibrated"] else "where the limits hold, uncalibrated"
+    return "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
+
+
+def _several_labels(report: Json) -> Iterator[Block]:
+    test = report["test"]
+    by_label = {name: own["test"] for name, own in report["labels"].items()}
+    yield Paragraph(f"Test set: {counted(test['rows'], 'row')}. Macro AUC {shown(test['auc'])}.")
+    yield _figures_table("label", by_label, LABEL_COLUMNS)
+    yield from _why_no_interval(next(iter(by_label.values())))
+
+
+def _why_no_interval(test: Json) -> Iterator[Block]:
+    if "groups" in test and test["groups"] is None:
+        yield Paragraph(
+            "The pooled AUC has no interval, since counts of scores do not show which rows are of one group."
+        )
+
+
+def _clients(report: Json, most_rows: int | None) -> Iterator[Block]:
+    yield from _abridged(_parts_table(report, "client"), most_rows)
+    worst = report.get("worst_client")
+    if worst is not None:
+        metric = "macro AUC" if "labels" in report else "AUC"
+        yield Paragraph(f"Worst client: {shown(worst)}, {metric} {_auc(report['clients'][worst])}.")
+
+
+def _parts_table(report: Json, part: str) -> Table:
+    """Return the figures of each `part` of the test rows, which is a client or a period."""
+    key = f"{part}s"
+    if report.get(key):
+        macro = {"auc": "macro AUC", "average_precision": "macro average precision"} if "labels" in report else {}
+        return _figures_table(part, report[key], SCORE_COLUMNS | macro)
+    by_name = report.get("figures", {}).get(key, {})
+    return _figures_table(part, by_name, {metric: metric for own in by_name.values() for metric in own})
+
+
+def _figures_table(kind: str, by_name: Mapping[str, Json], titles: Mapping[str, str]) -> Table:
+    """Return a row for each name, with those of the titled figures that any row has."""
+    keys = [key for key in titles if any(key in own for own in by_name.values())]
+    rows = [[name, *(_auc(own) if key == "auc" else own.get(key) for key in keys)] for name, own in by_name.items()]
+    return Table([kind, *(titles[key] for key in keys)], rows)
+
+
+def _limits(limits: Json) -> Iterator[Block]:
+    if limits:
+        yield Paragraph(describe_limits(limits))
+        yield rates_table(limits)
+
+
+def _groups(groups: Mapping[str, Json], most_rows: int | None) -> Iterator[Block]:
+    if not groups:
+        return
+    if any(own["rows"] for own in groups.values()):
+        keys = ["rows", "accuracy", "weight"]
+        yield Paragraph("Groups on the test set, worst first:")
+    else:
+        keys = ["accuracy", "weight"]
+        yield Paragraph("Groups on the test set, worst first; each is judged in its own mix of classes:")
+    accuracies = {name: math.inf if own["accuracy"] is None else own["accuracy"] for name, own in groups.items()}
+    rows = [[name, *map(groups[name].get, keys)] for name in sorted(groups, key=accuracies.__getitem__)]
+    yield from _abridged(Table(["group", *keys], rows), most_rows)
+
+
+def _abridged(whole: Table, most_rows: int | None) -> Iterator[Block]:
+    rows = whole.rows[:most_rows]
+    yield Table(whole.header, rows)
+    if len(rows) < len(whole.rows):
+        yield Paragraph(f"({len(rows)} of {len(whole.rows):,} {whole.header[0]}s; report.json has them all)", "note")
+
+
+def _auc(own: Json) -> str:
+    interval = own.get("auc_interval")
+    return shown(own.get("auc")) + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
