@@ -1,4 +1,4 @@
-"""What users were promised. Names and members may be added to this list, and never removed."""
+"""The public API. A name or member leaves this list only with an upgrade step in the changelog."""
 
 import doctest
 import re
