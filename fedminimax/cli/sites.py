@@ -8,7 +8,8 @@ from functools import partial
 from fedminimax.cli.flags import Parser, config_from, metavar, path
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
-from fedminimax.config.settings import READING_SETTINGS, SETTINGS
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.distributed.rank import this_rank
 from fedminimax.errors import InputError, flag
 from fedminimax.utils.files import usual_state_dir
@@ -23,7 +24,6 @@ JOIN = """\
 Take part in a study with rows that stay here. The coordinator gives the settings; the flags below
 say how this site's file is written, and what the site allows. The same command resumes."""
 
-AT_THE_SITES = ("dataset", "test_data", "image_root")
 JOIN_FLAGS = {
     "dataset": "this site's table, LIBSVM file, .npz, folder of images or CAN log",
     "test_data": "a table of test rows, instead of holding a fifth out",
@@ -83,7 +83,7 @@ def serve(words: list[str]) -> None:
     flags.add("--join-time", "TIME", "how long the start waits for the rest [--deadline]", values.duration)
     flags.add_settings(SETTINGS)
     own, given = flags.read(words)
-    for name in AT_THE_SITES:
+    for name in with_role(Role.ROWS):
         if name in given:
             raise InputError(f"the coordinator holds no rows. Leave {flag(name)} out: each site gives its own to join.")
     _check_one_process("serve")
@@ -116,7 +116,7 @@ def join(words: list[str]) -> None:
     flags.add("--state-dir", "DIR", "for the site's keys and its data's ε [~/.local/state/fedminimax]", path)
     for name, help in JOIN_FLAGS.items():
         flags.add_argument(flag(name), metavar=metavar(name), help=help)
-    flags.add_settings([*READING_SETTINGS, "time_format", "data_dir", "cache_dir", "inception_weights", "device"])
+    flags.add_settings([name for name in with_role(Role.READING | Role.SITES_OWN) if name not in JOIN_FLAGS])
     arguments, given = flags.read(words)
     _check_one_process("join")
     own = config_from(given)

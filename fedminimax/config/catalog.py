@@ -37,8 +37,8 @@ class Catalog:
         self.names = [entry.name for entry in self.entries]
         self._by_key = {_key(entry.name): entry for entry in self.entries}
 
-    def __contains__(self, name: str) -> bool:
-        return _key(name) in self._by_key
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and _key(name) in self._by_key
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self:

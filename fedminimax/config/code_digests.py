@@ -15,8 +15,6 @@ from typing import Any
 
 from fedminimax.config.user_code import Reference, is_module
 
-# A dataset's code is not among these: the rows that it gives are compared.
-PARTS = ("algorithm", "task", "model", "aggregator", "attack", "compress")
 PACKAGE = __name__.partition(".")[0]
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 SCRIPT_TEST = "__name__ == '__main__'"
@@ -27,8 +25,8 @@ def is_own(part: Any) -> bool:
     return callable(part) or (isinstance(part, str) and bool(re.search(r":(?![\d.])", part)))
 
 
-def digests_of(config: Any, parts: Iterable[str] = PARTS) -> dict[str, str]:
-    """For each part that is the user's own, and has been loaded."""
+def digests_of(config: Any, parts: Iterable[str]) -> dict[str, str]:
+    """Return a digest for each of these settings that names the user's own code, which must have been loaded."""
     digests = {}
     for name in parts:
         if not is_own(part := getattr(config, name)):

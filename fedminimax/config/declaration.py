@@ -1,9 +1,11 @@
 """What one setting's declaration holds."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedminimax.config.conditions import Condition, always
+from fedminimax.config.roles import Role
 from fedminimax.config.values import Reader
 from fedminimax.errors import InputError, flag
 
@@ -35,6 +37,9 @@ class Setting:
     when: Condition
     # False for a setting that says where or how long a run goes, not what it computes: a resumed run may change it.
     fixed: bool
+    roles: Role
+    # The values that a site takes from a study. It must name any other code or weights itself.
+    built_in: Container[str] | None
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,30 @@ class Group:
     used_by: str = ""
     when: Condition = always
     fixed: bool = True
+    # The group's settings have these beside their own.
+    roles: Role = Role.NONE
 
-    def __call__(self, default: Any, reader: Reader, help: str, used_by: str = "", **own: Any) -> Any:
-        shared: dict[str, Any] = {"when": self.when, "fixed": self.fixed}
-        setting = Setting(default, reader, help, self.title, used_by or self.used_by, **shared | own)
+    def __call__(
+        self,
+        default: Any,
+        reader: Reader,
+        help: str,
+        used_by: str = "",
+        *,
+        when: Condition | None = None,
+        fixed: bool = True,
+        roles: Role = Role.NONE,
+        built_in: Container[str] | None = None,
+    ) -> Any:
+        setting = Setting(
+            default,
+            reader,
+            help,
+            group=self.title,
+            used_by=used_by or self.used_by,
+            when=when or self.when,
+            fixed=fixed and self.fixed,
+            roles=roles | self.roles,
+            built_in=built_in,
+        )
         return field(default=NOT_GIVEN, metadata={"setting": setting})

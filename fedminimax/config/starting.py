@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,20 +12,10 @@ from safetensors import SafetensorError, safe_open
 from fedminimax.config import data_needs, stored, values
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.config.declaration import Setting
 from fedminimax.config.model_files import model_of
+from fedminimax.config.roles import Role
 from fedminimax.errors import InputError, describe
-
-# What it takes to build a run's network again, with images as it knows them.
-LENT_SETTINGS = (
-    "model",
-    "model_args",
-    "batch_norm",
-    "width",
-    "latent_size",
-    "conditional",
-    "image_size",
-    "pixel_range",
-)
 
 
 def starting_point(value: Any) -> str:
@@ -75,7 +65,7 @@ def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
     return column["name"], column.get("values"), column["flag_missing"], extras
 
 
-def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+def lent_settings(given: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[str, Any]:
     """The defaults that `--init` brings: a hub model is its own architecture, and a run has its settings."""
     if not (init := given.get("init")):
         return {}
@@ -100,7 +90,7 @@ def lent_settings(given: Mapping[str, Any], known: Collection[str]) -> dict[str,
             "Start from a model of other rows, or leave --init out."
         )
     same_model = given.get("model", run.get("model")) == run.get("model")
-    names = LENT_SETTINGS if same_model else ()
+    names = [name for name, setting in known.items() if Role.LENT in setting.roles and same_model]
     # No file says which code page it is in, and another one would give its columns other names.
     reading = ("text_encoding",) if _is_local_text(given) else ()
     return {name: run[name] for name in (*names, *reading) if run.get(name)}

@@ -72,6 +72,13 @@ def as_toml(settings: Mapping[str, Any]) -> str:
     )
 
 
+def without_folders(value: Any) -> Any:
+    """Return a setting's value with each absolute path cut down to its last name."""
+    if isinstance(value, list | tuple):
+        return [without_folders(item) for item in value]
+    return Path(value).name if Path(value).is_absolute() else value
+
+
 def plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(plain, value))

@@ -2,28 +2,26 @@
 
 import json
 import math
-from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from fedminimax.config import Config, stored
 from fedminimax.config.aggregation import weighs_rows_alike
-from fedminimax.config.catalog import AGGREGATORS, ALGORITHMS, ALL_MODELS, FEATURE_NETWORKS, TASKS, Catalog
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
 from fedminimax.sites import protocol_pb2 as pb
 
-# These do not travel. Most name files or devices, of which each end has its own.
-LOCAL = ("dataset", "test_data", "image_root", "data_dir", "cache_dir", "inception_weights", "out", "device", "fold")
+# The settings that travel to the sites.
+SHARED = [
+    name
+    for name, setting in SETTINGS.items()
+    if Role.EXTENSIBLE in setting.roles or (setting.fixed and Role.LOCAL not in setting.roles)
+]
 # What is built in. Any other code, and any trained weights, a site must name itself.
-PARTS: dict[str, Catalog | Sequence[str]] = {"model": ALL_MODELS, "task": TASKS, "algorithm": ALGORITHMS, "init": [""]}
-PARTS |= {"feature_network": FEATURE_NETWORKS, "aggregator": AGGREGATORS, "compress": [""]}
-# Code that a site has no use for. A study may name only what is built in.
-NO_CODE = ("attack", "partition")
-# A resumed run may change these, and the sites must know.
-EXTENSIBLE = ("rounds", "epsilon", "strict")
-SHARED = [name for name, setting in SETTINGS.items() if name in EXTENSIBLE or (setting.fixed and name not in LOCAL)]
+PARTS = {name: setting.built_in for name, setting in SETTINGS.items() if setting.built_in is not None}
+# A site has no use for this code, so a study may name only what is built in.
+NO_CODE = [name for name in with_role(Role.CODE) if name in SHARED and name not in PARTS]
 
 
 class Terms(NamedTuple):
@@ -47,19 +45,19 @@ def needs_mean_shares(config: Config) -> bool:
 def study_of(config: Config) -> pb.Study:
     settings = {name: stored.plain(getattr(config, name)) for name in SHARED}
     # Where the coordinator keeps its files is its own affair.
-    settings |= {name: Path(settings[name]).name for name in PARTS if Path(settings[name]).is_absolute()}
+    settings |= {name: stored.without_folders(settings[name]) for name in PARTS}
     as_json = {name: json.dumps(value) for name, value in settings.items()}
     return pb.Study(settings=as_json, given=sorted(config.given.intersection(SHARED)))
 
 
 def extended(study: pb.Study, later: pb.Study) -> pb.Study:
-    """The same study, with what a resumed one may change as it is in `later`."""
-    changes = {name: later.settings[name] for name in EXTENSIBLE if name in later.settings}
+    """Return the same study, with what a resumed one may change as it is in `later`."""
+    changes = {name: later.settings[name] for name in with_role(Role.EXTENSIBLE) if name in later.settings}
     return pb.Study(settings={**study.settings, **changes}, given=study.given, id=study.id)
 
 
 def settings_of(agreement: pb.Agreement, config: Config) -> Config:
-    """`config`, adapted to these sites."""
+    """Return `config` as adapted to these sites."""
     count = len(agreement.plan.sites)
     return config.settled(
         dataset=f"{agreement.kind}-at-sites",

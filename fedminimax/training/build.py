@@ -17,7 +17,8 @@ from fedminimax.config import Config, stored
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of, is_own
 from fedminimax.config.privacy import covers_statistics
-from fedminimax.config.settings import SETTINGS, asks_for, check_honoured, unmet_needs
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, asks_for, check_honoured, unmet_needs, with_role
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import base_of, call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
@@ -44,11 +45,6 @@ from fedminimax.tasks.task import Evaluator
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
 
-STORED_IF_SET = (
-    *("fold", "task_args", "algorithm_args", "base_task", "base_algorithm", "metrics"),
-    *("compress", "compress_args", "personal", "fine_tune_steps"),
-)
-
 
 @dataclass(frozen=True)
 class Components:
@@ -68,7 +64,7 @@ class Components:
         return bool(self.config.personal or self.config.fine_tune_steps)
 
     def unused_settings(self) -> dict[str, str]:
-        """The settings that have no effect on this run, each with the reason."""
+        """Return the settings that have no effect on this run, each with the reason."""
         config = self.config
         used = {*self.task.settings, *self.algorithm.settings(), *settings_of(config.partition)}
         unused = {} if self.task.dataset.data_dir else {"data_dir": "the data is not read from it"}
@@ -80,13 +76,13 @@ class Components:
         return unused
 
     def stored_settings(self) -> dict[str, Any]:
-        """What it takes to repeat the run. Where it was written is no part of that."""
-        left_out = {*self.unused_settings(), "out", "overwrite", "cache_dir", "quiet"}
+        """Return what it takes to repeat the run. Where it was written is no part of that."""
+        left_out = {*self.unused_settings(), *with_role(Role.NEVER_STORED)}
         # A run that began with one of these, though its data has no use for it, cannot go on without it.
         noted = (self.task.dataset.encoding or {}).get("reading", {})
         left_out -= {name for name in NOTED_IN_ENCODING if noted.get(name)}
         left_out |= {"checkpoint_time"} - self.config.given  # Only the default adapts to a slow disk.
-        left_out |= {name for name in STORED_IF_SET if not getattr(self.config, name)}
+        left_out |= {name for name in with_role(Role.STORED_IF_SET) if not getattr(self.config, name)}
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:
@@ -113,7 +109,7 @@ class Components:
         return budget.describe() if (budget := self.server.budget) else ""
 
     def identity(self) -> dict[str, Any]:
-        """What all ranks must agree on, and a checkpoint too."""
+        """Return what all ranks must agree on, and a checkpoint too."""
         z, buffers = self.engine.game.read()
         shapes = [(slot.part, slot.name, list(slot.parameter.shape)) for slot in self.engine.game.slots]
         shapes += [("buffer", name, list(buffer.shape)) for name, buffer in buffers.items()]
@@ -127,18 +123,18 @@ class Components:
             "data": self.data_digest,
             "clients": self.partition.digest(),
             "model": digest(str(z.dtype), json.dumps(shapes), *vars(self.algorithm.start(z)), *starts),
-            "code": digests_of(self.config),
+            "code": digests_of(self.config, with_role(Role.TRAINS)),
         }
 
     def client_bytes_on_disk(self) -> int:
-        """How much client state the run must be able to keep on disk, over all ranks."""
+        """Return how much client state the run must be able to keep on disk, over all ranks."""
         config = self.config
         total = min(config.clients, config.rounds * config.clients_per_round) * self.worker.store.blank.nbytes
         return total if config.checkpoints or total > config.client_memory << 20 else 0
 
 
 def bases_of(task: str, algorithm: str) -> dict[str, str]:
-    """The built-in task and algorithm that the user's own extend."""
+    """Return the built-in task and algorithm that the user's own extend."""
     parts = {"base_task": (TASKS, task, Task), "base_algorithm": (ALGORITHMS, algorithm, Algorithm)}
     own = {setting: part for setting, part in parts.items() if part[1] not in part[0]}
     return {setting: base_of(part[0], load_class(*part)) for setting, part in own.items()}

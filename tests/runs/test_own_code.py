@@ -73,7 +73,7 @@ def test_a_private_run_that_began_without_a_digest_keeps_its_noise(own, monkeypa
     monkeypatch.setattr(Job, "_fix_secret", noting)
     private = own | {"dp": "example", "epsilon": 8, "statistics_epsilon": 0, "task": "classify"}
     with monkeypatch.context() as earlier:
-        earlier.setattr(assembly, "digests_of", lambda _: {})
+        earlier.setattr(assembly, "digests_of", lambda *_: {})
         train(Config(**private))
     for path in checkpoint_files.manifests(Path("run/checkpoint")):
         manifest = checkpoint_files.read_manifest(path)

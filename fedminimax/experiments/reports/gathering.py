@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import InputError, suggestion
 from fedminimax.experiments.directions import direction_of, undeclared
@@ -221,7 +222,7 @@ def _loose_lines(runs: list[Run]) -> Iterator[Found]:
 
 def _computed(run: Run) -> dict[str, Any]:
     """What decides a run's results, but for its seeds: its settings, and the version of any code of the user's."""
-    counts = (name for name in run.settings if SETTINGS[name].fixed or name in ("rounds", "epsilon", "patience"))
+    counts = (name for name in run.settings if SETTINGS[name].fixed or Role.DECIDES in SETTINGS[name].roles)
     return {name: run.settings[name] for name in counts if name not in REPEATS} | {"code": run.status["code"]}
 
 

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import NamedTuple
 
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.errors import InputError
 from fedminimax.experiments.reports.gathering import WITH_A_FLAG, Candidate, Line, Panel, are_numbers
 from fedminimax.experiments.reports.targets import target_of
-from fedminimax.experiments.sweeps.trials import YARDSTICKS, short, spelled
+from fedminimax.experiments.sweeps.trials import short, spelled
 from fedminimax.runs.logging.summary import shown, table
 from fedminimax.runs.storage.logged import COLLAPSE, Run
 from fedminimax.utils.text import as_text
@@ -76,7 +77,7 @@ def warnings(panel: Panel) -> Iterator[str]:
 
 def _unlike_yardsticks(panel: Panel) -> Iterator[str]:
     settings = {line.label: run.settings for line in panel.lines for run in line.runs if run.settings}
-    for key in YARDSTICKS:
+    for key in with_role(Role.YARDSTICK):
         values = {label: short(own.get(key, "")) or "none" for label, own in settings.items()}
         one_each = {value: label for label, value in reversed(values.items())}
         if len(one_each) > 1:

@@ -11,18 +11,13 @@ from typing import Any, Self
 from fedminimax.config import migrations, stored, values
 from fedminimax.config.catalog import normalised
 from fedminimax.config.declaration import read_named
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.errors import InputError, suggestion
 from fedminimax.experiments.directions import DIRECTION
-from fedminimax.experiments.sweeps.trials import YARDSTICKS
 
 MOST_RUNS = 20_000
 KEYS = ("name", "seeds", "metric", "direction", "target", "compare", "tune")
-NEVER_TUNED = (
-    *("task", "dataset", "slack", *YARDSTICKS),
-    # These say which rows validate.
-    *("fold", "folds", "partition_seed", "validation_share", "client_column", "time_format"),
-)
 
 # A key is a setting's name, or one entry of a setting such as model_args.hidden.
 Axes = dict[str, list[Any]]
@@ -125,7 +120,7 @@ def _axes(title: str, table: Any) -> Axes:
     for key, choices in _entries(table).items():
         if not isinstance(choices, list):
             raise InputError(f"[{title}] {key} must be a list. Write [{choices!r}], or move the line above [{title}].")
-        if title == "tune" and key in NEVER_TUNED:
+        if title == "tune" and key in with_role(Role.NEVER_TUNED | Role.YARDSTICK):
             raise InputError(f"validation cannot choose {key}, which changes what is measured. Move it to [compare].")
         axes[key] = _distinct(key, [_value(key, choice) for choice in choices])
     return axes

@@ -15,7 +15,8 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digest_of, is_own
-from fedminimax.config.settings import SETTINGS, check_honoured
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, check_honoured, with_role
 from fedminimax.config.user_code import load, load_class
 from fedminimax.data.images.files import files_below
 from fedminimax.errors import InputError
@@ -28,21 +29,8 @@ from fedminimax.training.build import build_algorithm, with_own_defaults
 VALIDATION_SHARE = 0.1
 # A run's charts would take longer than a small run does, and the report has its own.
 DEFAULTS = {"charts": False}
-# A resumed run may change these, but then it is another trial.
-TELL_TRIALS_APART = ("epsilon", "patience")
 LONGEST_NAME = 120
-SOURCES = (
-    "algorithm",
-    "task",
-    "model",
-    "dataset",
-    "test_data",
-    "image_root",
-    "aggregator",
-    "attack",
-    "partition",
-    "compress",
-)
+SOURCES = with_role(Role.CODE | Role.ROWS)
 
 
 class Plan:
@@ -150,7 +138,7 @@ class Plan:
         named = {key: self._portable(value) if isinstance(value, str) else value for key, value in fixed.items()}
         # The runs of a sweep that was stored without these contents keep their folders.
         if (mark := _mark(named)) not in self._folders:
-            sources = {key: self._contents(value) for key, value in fixed.items() if key in SOURCES}
+            sources = {key: self._contents(x) for key, x in fixed.items() if key in SOURCES and isinstance(x, str)}
             mark = _mark(named | {key: contents for key, contents in sources.items() if contents})
         words = re.sub(r"[^\w=,.+-]", "", spelled({"algorithm": algorithm} | varied), flags=re.ASCII)
         return self._folders.setdefault(mark, f"{words[:LONGEST_NAME]},{mark}")
@@ -201,7 +189,9 @@ def _problems(grid: Grid) -> Iterator[tuple[str, str]]:
 
 
 def _tells_apart(key: str) -> bool:
-    return SETTINGS[key.partition(".")[0]].fixed or key in TELL_TRIALS_APART
+    """Return whether runs that differ in this setting are different trials. More rounds carry the same one on."""
+    setting = SETTINGS[key.partition(".")[0]]
+    return setting.fixed or (Role.DECIDES in setting.roles and key != "rounds")
 
 
 def _combinations(axes: Axes) -> Iterator[dict[str, Any]]:

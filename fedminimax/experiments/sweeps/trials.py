@@ -11,13 +11,6 @@ from fedminimax.errors import InputError
 from fedminimax.utils.files import write_atomically, writing_to
 
 MANIFEST = "sweep.json"
-# These say what a test figure measures, so one figure cannot rank runs that differ in them.
-YARDSTICKS = (
-    *("label", "positive", "test_data", "split_column"),
-    *("max_fpr", "constraint", "protected", "time_column"),
-    *("threat", "radius", "group_column", "train_rows"),
-    *("fair_groups", "perturbation_penalty", "feature_network", "score_samples"),
-)
 
 
 @dataclass(frozen=True)

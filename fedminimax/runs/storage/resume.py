@@ -11,6 +11,7 @@ from fedminimax.config import Config, migrations, stored
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.privacy import PRIVATE
+from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, asks_for, unhonoured, unmet_needs
 from fedminimax.config.spellings import respelt
 from fedminimax.distributed.rank import Launch
@@ -18,10 +19,7 @@ from fedminimax.errors import InputError, flag
 from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import head
 
-# A project may move, or be mounted elsewhere on another node. Code is known by its file's name, and data by its
-# contents, which the checkpoint compares.
 CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights", "aggregator", "attack", "partition", "compress")
-DATA_SETTINGS = ("dataset", "test_data", "image_root", "init")
 # A table's encoding notes these even where they do nothing, so the digest of a run's data depends on them.
 NOTED_IN_ENCODING = ("sheet", "text_encoding")
 
@@ -145,12 +143,12 @@ def _marked_folder(config: Config, names: tuple[str, ...]) -> Path | None:
 
 
 def _comparable(name: str, value: Any) -> Any:
-    plain = json.loads(json.dumps(stored.plain(value)))
-    if name in DATA_SETTINGS and Path(plain).is_absolute():
+    """Return a setting's value as it is compared. A project may move, or be mounted elsewhere on another node."""
+    plain, roles = json.loads(json.dumps(stored.plain(value))), SETTINGS[name].roles
+    # A checkpoint compares the contents of the rows and of the first weights, so their files may have any name.
+    if (Role.ROWS in roles or name == "init") and Path(plain).is_absolute():
         return "(a file)"
-    if name == "metrics":
-        return [Path(each).name for each in plain]
-    return Path(plain).name if name in CODE_SETTINGS else plain
+    return stored.without_folders(plain) if roles & (Role.CODE | Role.WEIGHTS) else plain
 
 
 def _shown(value: Any) -> str:

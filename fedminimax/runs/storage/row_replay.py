@@ -11,6 +11,8 @@ from fedminimax.config import Config
 from fedminimax.config.catalog import SOURCES, TABULAR, TASKS
 from fedminimax.config.data_kinds import AT_SITES, GIVEN_AS_OBJECTS, kind_of
 from fedminimax.config.privacy import PRIVATE
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import with_role
 from fedminimax.config.starting import facts_of
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset
@@ -24,7 +26,7 @@ from fedminimax.runs.storage.resume import status_of, stored_settings
 from fedminimax.tasks import Task
 
 # These name files or code that may be gone, and that the data does not depend on.
-NOT_FOR_READING = ("model", "algorithm", "aggregator", "attack", "compress", "metrics", "inception_weights")
+NOT_FOR_READING = set(with_role(Role.CODE | Role.WEIGHTS)) - {"task", "partition"}
 
 
 def may_have_had(run: Path, dataset: str) -> bool:

@@ -18,7 +18,8 @@ from fedminimax.config.catalog import TASKS
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import BEST, LAST, PERSONAL, model_of
-from fedminimax.config.settings import SETTINGS
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError, describe, suggestion
@@ -32,19 +33,14 @@ from fedminimax.models.modes import Modes, overrides_train
 from fedminimax.models.sampler import Sampler
 from fedminimax.runs.storage.behaviour import behaviour_of, check_behaviour
 from fedminimax.runs.storage.folder import holds_a_run
-from fedminimax.runs.storage.resume import DATA_SETTINGS, status_of
+from fedminimax.runs.storage.resume import status_of
 from fedminimax.tasks import Task
 from fedminimax.tasks.two_classes import MULTILABEL_FORMAT
 from fedminimax.utils.inputs import Part, in_precision
 from fedminimax.utils.randomness import borrowed_generators
 
-# Rebuilding a network needs no more, so it works where the run's data is gone.
-MODEL_SETTINGS = (
-    *("model", "model_output", "loss", "quantize", "batch_norm"),
-    *("width", "latent_size", "conditional", "r1", "r2", "spectral_norm"),
-)
 # These name files or code that may be gone.
-NOT_FOR_REBUILDING = (*DATA_SETTINGS, "algorithm", "aggregator", "attack", "partition", "compress", "metrics")
+NOT_FOR_REBUILDING = set(with_role(Role.CODE | Role.ROWS | Role.WEIGHTS)) - {"task", "model"}
 # Of a file that has every weight, which every release can read.
 WHOLE_FORMAT = 1
 
@@ -271,8 +267,9 @@ def _multilabel(saved: dict[str, Any], path: Path) -> dict[str, SavedDecision | 
 
 
 def _model_config(settings: dict[str, Any], path: Path) -> Config:
+    """Return only the settings that rebuild the network, which works where the run's data is gone."""
     try:
-        return Config(**{name: settings[name] for name in MODEL_SETTINGS if name in settings})
+        return Config(**{name: settings[name] for name in with_role(Role.NETWORK) if name in settings})
     except InputError as error:
         raise InputError(f"{path.with_name('config.toml')}: {error}") from None
 

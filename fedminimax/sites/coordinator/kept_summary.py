@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 from google.protobuf import json_format
 
 from fedminimax.config import migrations
-from fedminimax.config.settings import SETTINGS, data, table
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import with_role
 from fedminimax.data.schema import Summary
 from fedminimax.errors import InputError, flag
 from fedminimax.sites import protocol_pb2 as pb
@@ -24,8 +25,6 @@ from fedminimax.utils.text import some
 
 # It lies in the federation's folder, since the corrected study may have another --out.
 FILE = ".fedminimax-summary.json"
-# Beside those of the data, the settings that a summary depends on.
-SUMMARISED = ("task", "protected", "fair_groups", "validation_share", "keep_split", "statistics_epsilon", "delta")
 
 
 class KeptSummary(NamedTuple):
@@ -98,8 +97,8 @@ def _meaning(setting: str) -> object:
 
 
 def _settings_of(terms: Terms, outlines: Mapping[str, Summary]) -> dict[str, str]:
-    names = {name for name, setting in SETTINGS.items() if setting.group in (data.title, table.title)} - {"augment"}
+    names = set(with_role(Role.SUMMARISED)).intersection(terms.study.settings)
     has_several_labels = any(outline.is_multilabel for outline in outlines.values())
     if not (terms.data.imratio or has_several_labels):  # Otherwise --positive decides what is counted.
         names.remove("positive")
-    return {name: terms.study.settings[name] for name in sorted({*names, *SUMMARISED} & {*terms.study.settings})}
+    return {name: terms.study.settings[name] for name in sorted(names)}

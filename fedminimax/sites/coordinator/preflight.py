@@ -10,7 +10,8 @@ from typing import Any
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
-from fedminimax.config.starting import LENT_SETTINGS
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import with_role
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.encoding import Scaling
@@ -92,7 +93,7 @@ def _for_any_data(config: Config) -> Config:
     if config.task not in TASKS or str(config.model) not in ALL_MODELS:
         changes |= {"model": "small-gan" if config.task == "gan" else "linear", "model_args": {}}
     # --init is left out, but not the network that it names.
-    return config.replace(**{name: getattr(config, name) for name in LENT_SETTINGS} | changes)
+    return config.replace(**{name: getattr(config, name) for name in with_role(Role.LENT)} | changes)
 
 
 def _made_up(sites: Sequence[str], shape: tuple[int, ...]) -> pb.Agreement:
