@@ -82,8 +82,9 @@ def parts_page() -> list[str]:
     for each in (*catalogs, catalog.AGGREGATORS, catalog.PRE_AGGREGATORS, catalog.ATTACKS, catalog.COMPRESSORS):
         rows = ((f"`{entry.name}`", entry.summary) for entry in each.entries)
         blocks += [f"## {each.kind.capitalize()}s", table(("Name", "What it is"), rows)]
-    rows = ((f"`{recipe.name}`", recipe.summary) for recipe in recipes.all_recipes())
-    blocks += ["## Recipes", "Each applies where it fits, and later ones win.", table(("Name", "What it is"), rows)]
+    rows = ((recipe.layer, f"`{recipe.name}`", recipe.summary) for recipe in recipes.all_recipes())
+    rule = "Each applies where it fits. They are listed by layer and then from broad to narrow, and the later one wins."
+    blocks += ["## Recipes", rule, table(("Layer", "Name", "What it is"), rows)]
 
     notation = inspect.cleandoc(importlib.import_module("fedminimax.algorithms").__doc__ or "").partition("\n\n")[2]
     blocks += ["## Equations", notation]

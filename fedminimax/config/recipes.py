@@ -1,6 +1,11 @@
-"""Defaults that depend on the task, dataset and algorithm. They are kept in the TOML files beside this one."""
+"""Defaults that depend on other settings. Each kind of part has its own in a file of `defaults/`.
+
+A recipe's place in its file means nothing. A later layer wins over an earlier one, and within a layer a recipe with
+more conditions wins over one with fewer. A recipe's conditions see what the recipes that it wins over have set.
+"""
 
 import functools
+import itertools
 import os
 import tomllib
 from collections.abc import Mapping
@@ -12,54 +17,71 @@ from fedminimax.config.catalog import ALGORITHMS, TASKS, is_hub_name
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.values import AUTO
 
-FILES = ("recipes.toml", "papers.toml")
+LAYERS = ("published", "implied", "data", "tasks", "models", "algorithms", "overrides", "papers")
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
+    layer: str
     summary: str
-    # The recipe applies when each setting named here has one of the listed values. There are more keys: `data` is the
-    # dataset's kind, `folder` whether it is one, `asynchronous` whether there is a --max-delay, `timm` whether the
-    # model is timm's, `trained` whether there is an --init, `published` whether --recipe names a publication,
-    # `own_task` whether the task is a user's that extends no built-in one, `auto` whether the primal rate is automatic,
-    # and `personalised` whether there are --personal layers. A subclass of a built-in part counts as that part.
+    # The recipe applies if each setting or fact that is named here has one of the listed values. See `facts_of`.
     when: dict[str, list[Any]]
     settings: dict[str, Any]
     # More settings, each for one algorithm.
     by_algorithm: dict[str, dict[str, Any]]
 
     @classmethod
-    def read(cls, name: str, table: dict[str, Any]) -> Self:
-        """Algorithms that share a line of `for` have their names in one key."""
+    def read(cls, name: str, layer: str, table: dict[str, Any]) -> Self:
+        """Read a recipe's table. Algorithms that share a line of its `for` have their names in one key."""
         lines = table.pop("for", {}).items()
         by_algorithm = {algorithm: settings for names, settings in lines for algorithm in names.split()}
-        return cls(name, table.pop("summary"), table.pop("when"), table, by_algorithm)
+        return cls(name, layer, table.pop("summary"), table.pop("when"), table, by_algorithm)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return LAYERS.index(self.layer), len(self.when)
+
+    def settings_under(self, facts: Mapping[str, Any]) -> dict[str, Any]:
+        if not all(facts[name] in accepted for name, accepted in self.when.items()):
+            return {}
+        return self.settings | self.by_algorithm.get(facts["algorithm"], {})
 
 
 @functools.cache
 def all_recipes() -> list[Recipe]:
-    texts = (resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in FILES)
-    return [Recipe.read(name, table) for text in texts for name, table in tomllib.loads(text).items()]
+    """Return the recipes from the lowest rank to the highest."""
+    found = []
+    for layer in LAYERS:
+        text = (resources.files(__package__) / "defaults" / f"{layer}.toml").read_text(encoding="utf-8")
+        found += [Recipe.read(name, layer, table) for name, table in tomllib.loads(text).items()]
+    return sorted(found, key=lambda recipe: (recipe.rank, recipe.name))
 
 
 def settings_for(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the matching recipes set, later ones winning."""
+    """Return what the recipes set for a run with these given settings."""
     settings: dict[str, Any] = {}
-    kind = functools.cache(kind_of)
-    for recipe in all_recipes():
+    kind = functools.cache(kind_of)  # It reads the start of a file.
+    for _, equals in itertools.groupby(all_recipes(), lambda recipe: recipe.rank):
         so_far = {**defaults, **settings, **given}
-        so_far |= {"data": kind(so_far["dataset"]), "folder": os.path.isdir(so_far["dataset"])}  # noqa: PTH112
-        so_far |= {"asynchronous": bool(so_far["max_delay"]), "auto": so_far["primal_lr"] == AUTO}
-        so_far |= {"timm": is_hub_name(so_far["model"]), "trained": bool(so_far["init"])}
-        so_far |= {"published": so_far["recipe"] != "tuned", "own_task": so_far["task"] not in TASKS}
-        if so_far["own_task"] and so_far["base_task"]:
-            so_far |= {"task": so_far["base_task"], "own_task": False}
-        if so_far["algorithm"] not in ALGORITHMS and so_far["base_algorithm"]:
-            so_far["algorithm"] = so_far["base_algorithm"]
-        so_far["personalised"] = bool(so_far["personal"])
-        if so_far["image_column"]:
-            so_far["data"] = "listed images"
-        if all(so_far[name] in accepted for name, accepted in recipe.when.items()):
-            settings |= recipe.settings | recipe.by_algorithm.get(so_far["algorithm"], {})
+        facts = so_far | facts_of(so_far, kind(so_far["dataset"]))
+        for recipe in equals:
+            settings |= recipe.settings_under(facts)
     return settings
+
+
+def facts_of(settings: Mapping[str, Any], kind_of_data: str) -> dict[str, Any]:
+    """Return what a recipe may ask beside the settings. A subclass of a built-in part counts as that part."""
+    task, algorithm = settings["task"], settings["algorithm"]
+    return {
+        "task": task if task in TASKS else settings["base_task"] or "own",
+        "algorithm": algorithm if algorithm in ALGORITHMS else settings["base_algorithm"],
+        "data": "listed images" if settings["image_column"] else kind_of_data,
+        "folder": os.path.isdir(settings["dataset"]),  # noqa: PTH112 - never raises
+        "asynchronous": bool(settings["max_delay"]),
+        "auto": settings["primal_lr"] == AUTO,
+        "timm": is_hub_name(settings["model"]),
+        "trained": bool(settings["init"]),
+        "published": settings["recipe"] != "tuned",
+        "personalised": bool(settings["personal"]),
+    }

@@ -72,10 +72,11 @@ def test_recipes_name_real_parts_and_valid_settings(recipe):
     assert set(when.pop("data", ())) <= {"named", "code", "npz", "images", "table", "libsvm", "can", "listed images"}
     flags = {
         value
-        for key in ("folder", "asynchronous", "timm", "trained", "published", "own_task", "auto", "personalised")
+        for key in ("folder", "asynchronous", "timm", "trained", "published", "auto", "personalised")
         for value in when.pop(key, ())
     }
     assert flags <= {True, False}
+    when["task"] = set(when.get("task", ())) - {"own"}
     assert all(settings.SETTINGS[kind].reader(name) == name for kind, names in when.items() for name in names)
     assert Config(**recipe.settings).given == set(recipe.settings)
     for algorithm, own in recipe.by_algorithm.items():
