@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.catalog import TASKS, is_hub_name
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.specs import Spec
+from fedminimax.config.user_code import load_part
+from fedminimax.data.needs import RowNeeds
 from fedminimax.privacy.mechanism import Mechanism, PrivacySpec
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class Reading(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSpec(Spec):
-    """What the columns are for, as the user has typed it."""
+    """What the columns are for: what the user has typed, and what the task needs."""
 
     label: str
     positive: Sequence[str | int]
@@ -51,22 +53,19 @@ class ColumnSpec(Spec):
     categorical: Sequence[str]
     numeric: Sequence[str]
     task: str
-    task_kind: str
-    fair_groups: str
-    protected: str
+    needs: RowNeeds
     time_column: str
     time_format: str
     conventions: int
 
-    @property
-    def may_be_real(self) -> bool:
-        """Whether the task takes labels that are real numbers."""
-        return self.task_kind in ("regress", "")
+    @classmethod
+    def of(cls, config: Any, **resolved: Any) -> Self:
+        return super().of(config, needs=load_part(TASKS, config.task).row_needs(config), **resolved)
 
     @property
     def has_sides(self) -> bool:
         """Whether the classes are divided into positive and negative."""
-        return self.task_kind in ("auc", "constrained") or bool(self.positive)
+        return self.needs.has_sides or bool(self.positive)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ With s the sigmoid, r a softplus and γ in the place of α, minimise also over t
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ from fedminimax.config.data_kinds import kind_of
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.data.labels import affirmative
+from fedminimax.data.needs import RowNeeds
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import roc_curve
 from fedminimax.tasks.batch import Batch
@@ -50,6 +52,10 @@ class Auc(TwoClasses):
         *("loss", "margin", "score", "prevalence", "score_start"),
     )
     p: float | Tensor
+
+    @classmethod
+    def row_needs(cls, config: Config) -> RowNeeds:
+        return replace(super().row_needs(config), has_sides=True)
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)

@@ -29,6 +29,7 @@ from fedminimax.config.constraints import BUDGET, FEWEST_ROWS
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition, Samples
+from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError, OneClassError
 from fedminimax.metrics.accumulators import BinaryScores, Standing
 from fedminimax.metrics.binary import Decision, wilson_interval
@@ -70,6 +71,11 @@ class Constrained(Grouped):
     directions: Mapping[str, str] = {"violation": "min", "recall": "max"}
     accuracy_is_second = may_stop_early = False
     statistics = ("the rows of each group and label", "the threshold that keeps the limits")
+
+    @classmethod
+    def row_needs(cls, config: Config) -> RowNeeds:
+        protected = Columns(config.protected, "--protected") if config.protected else None
+        return replace(super().row_needs(config), has_sides=True, protected_columns=protected, client_sizes=True)
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if not (config.constraint == BUDGET or dataset.subgroups):

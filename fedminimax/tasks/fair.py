@@ -11,6 +11,7 @@ Nothing here is counted within a batch, which may therefore lack any group.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from fedminimax.config import Config
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition
+from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import Standing
 from fedminimax.tasks.batch import Batch
@@ -37,6 +39,12 @@ WEIGHTS_PACE = 1.2
 class Fair(Grouped):
     settings = (*Classify.settings, "dual_lr", "fair_groups")
     directions: Mapping[str, str] = {"worst_accuracy": "max"}
+
+    @classmethod
+    def row_needs(cls, config: Config) -> RowNeeds:
+        by_column = config.fair_groups not in ("classes", "clients")
+        column = Columns(config.fair_groups, "--fair-groups") if by_column else None
+        return replace(super().row_needs(config), subgroup_column=column, client_sizes=True)
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if dataset.multilabel:

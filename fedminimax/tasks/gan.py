@@ -13,6 +13,7 @@ real batch: were they of classes that the client lacks, its discriminator would 
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ from torch.nn.functional import relu, softplus
 
 from fedminimax.config import Config
 from fedminimax.config.settings import GAN_LOSSES
-from fedminimax.data import Dataset, Samples
+from fedminimax.data import Dataset, Samples, read_dataset
+from fedminimax.data.needs import RowNeeds
+from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer
@@ -56,6 +59,7 @@ class Gan(Task):
         *("r1", "r2", "spectral_norm", "diff_augment"),
         *("feature_network", "inception_weights", "score_samples"),
     )
+    label_kind = "class"
     loss_names = GAN_LOSSES
     higher_is_better, is_contest = False, True
     directions: Mapping[str, str] = {
@@ -67,6 +71,19 @@ class Gan(Task):
         "classes_covered": "max",
     }
     loss_scale = LossScale(constant=8)  # The discriminator's overshoot is only to guard against a runaway.
+
+    @classmethod
+    def row_needs(cls, config: Config) -> RowNeeds:
+        # A generator is scored against all the images at once.
+        return replace(super().row_needs(config), requires_labels=False, in_memory=True)
+
+    @staticmethod
+    def read(spec: DataSpec) -> Dataset:
+        dataset = read_dataset(spec)
+        # `check_rows` comes after a site's folder is bound to its rows, and the folder would refuse the mended file.
+        if len(dataset.train.shape) == 3:
+            check_range(dataset.train.values, Path(spec.dataset).name)
+        return dataset
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Samples
-from fedminimax.data.dataset import TARGET
 from fedminimax.errors import InputError
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.scoring import as_rows, constant_outputs
@@ -23,6 +22,7 @@ from fedminimax.tasks.task import FEWEST_OF_A_SIDE, LEARNING_SETTINGS, Evaluatio
 
 class Regress(Task):
     settings = (*LEARNING_SETTINGS, "loss")
+    label_kind = "number"
     loss_names = ("squared_error", "huber")
     higher_is_better, learns_labels = False, False
     directions: Mapping[str, str] = {"rms_error": "min", "absolute_error": "min", "r2": "max", "test_loss": "min"}
@@ -30,10 +30,6 @@ class Regress(Task):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
-        if TARGET not in dataset.train.fields:
-            raise InputError(
-                "--task regress needs numbers to predict. Give arrays, a Dataset or a table that has some."
-            )
         targets = as_rows(dataset.train.targets, dataset.train.labels).double()
         self.mean, self.deviation = targets.mean(0), targets.std(0, correction=0)
         if not self.deviation.all():

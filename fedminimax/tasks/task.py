@@ -14,6 +14,7 @@ from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS, data, table, tuning
 from fedminimax.config.user_code import call_part, load
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
+from fedminimax.data.needs import LABEL_KINDS, LabelKind, RowNeeds
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
@@ -135,6 +136,8 @@ class Task(ABC):
             training `Samples`. While a study's task is built, those have a shape and labels, but no inputs.
         primal, dual: Each player's modules and parameters, by name.
         model: The module that the run saves.
+        label_kind: Set it to "number" in the class to get the label of a table or an array as a real number in
+            `targets`, or to "class" to refuse any other label.
         higher_is_better: Whether the first metric, by which validation goes, should rise.
         directions: "min" or "max" for any metric, by its name, for sweeps and reports to judge by. A subclass adds to
             its parent's. An entry for the first metric takes the place of `higher_is_better`.
@@ -169,6 +172,7 @@ class Task(ABC):
 
     # Which of the settings that only some tasks use are used by this one.
     settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "dual_lr")
+    label_kind: ClassVar[LabelKind] = "any"
     # What --loss may be, if the task has a choice.
     loss_names: ClassVar[tuple[str, ...]] = ()
     # Validation picks the best model by the first metric that `evaluate` gives.
@@ -236,6 +240,16 @@ class Task(ABC):
         # For a network whose frozen part need not run again: its outputs on some of a split's rows.
         self.shortcuts: dict[nn.Module, Callable[[Samples, slice], Tensor]] = {}
         self.communicator: Communicator = SingleProcess(self.device)
+
+    @classmethod
+    def row_needs(cls, config: Config) -> RowNeeds:
+        """Return the kind of label, and the columns, that the readers must give this task."""
+        if cls.label_kind not in LABEL_KINDS:
+            raise InputError(f'{cls.__name__} has the label_kind {cls.label_kind!r}. Write "class" or "number".')
+        extends_built_in = bool(config.task_kind)
+        return RowNeeds(
+            label=cls.label_kind, requires_labels=cls.label_kind != "any", keeps_integers=not extends_built_in
+        )
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:

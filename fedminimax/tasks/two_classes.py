@@ -32,6 +32,7 @@ ClientFigures = Callable[[int, Decision | None], Mapping[str, Figures]]
 
 
 class TwoClasses(Task):
+    label_kind = "class"
     directions: Mapping[str, str] = {
         "auc": "max",
         "average_precision": "max",

@@ -65,7 +65,7 @@ class Arrays(NamedTuple):
 
 def from_arrays(source: str, keys: Iterable[str], fetch: Callable[[str], Array], spec: DataSpec) -> Dataset:
     """`source` names the arrays' origin in warnings."""
-    arrays, ignored = named_arrays(list(keys), fetch, {"x", "y"} if _needs_labels(spec) else {"x"})
+    arrays, ignored = named_arrays(list(keys), fetch, {"x", "y"} if spec.columns.needs.requires_labels else {"x"})
     if ("x_test" in arrays) != ("y_test" in arrays) and "y" in arrays:
         raise InputError("x_test and y_test go together. Add the missing one, or remove both.")
     splits = {"train": Arrays(arrays["x"], arrays.get("y"), client=arrays.get("client"))}
@@ -115,10 +115,6 @@ def named_arrays(
     return arrays, ignored
 
 
-def _needs_labels(spec: DataSpec) -> bool:
-    return spec.columns.task_kind not in ("gan", "")
-
-
 def _dataset(splits: Mapping[str, Arrays], spec: DataSpec, keeps_integers: bool) -> Dataset:
     for split, arrays in splits.items():
         arrays.check_lengths(SUFFIXES[split])
@@ -130,10 +126,8 @@ def _dataset(splits: Mapping[str, Arrays], spec: DataSpec, keeps_integers: bool)
             raise InputError(f"only the training rows have {min(lacking)}. Give it to the {split} rows too.")
         owners = None if arrays.client is None else _column(f"client{suffix}", arrays.client)
         samples = inputs_of(f"x{suffix}", arrays, keeps_integers, torch.from_numpy(labels[split]))
-        # A generator is scored against all the images at once.
-        samples = (
-            samples.in_memory() if isinstance(samples, LazySamples) and spec.columns.task_kind == "gan" else samples
-        )
+        if isinstance(samples, LazySamples) and spec.columns.needs.in_memory:
+            samples = samples.in_memory()
         parts[split] = replace(samples, owners=owners, fields=fields | targets.get(split, {}))
     train = parts["train"]
     if WEIGHT in train.fields:
@@ -160,21 +154,19 @@ def _all_labels(
     splits: Mapping[str, Arrays], spec: DataSpec
 ) -> tuple[dict[str, Indices], tuple[str, ...], dict[str, dict[str, Tensor]]]:
     """By split, each row's class and any real-valued targets, and between them the classes' names."""
-    train = splits["train"]
-    if train.y is None and not _needs_labels(spec):
+    train, needs = splits["train"], spec.columns.needs
+    if train.y is None and not needs.requires_labels:
         return {split: np.zeros(arrays.size, np.int64) for split, arrays in splits.items()}, ("0",), {}
     for split, arrays in splits.items():
-        if arrays.y is None or (arrays.labelled is not None and (split != "train" or _needs_labels(spec))):
+        if arrays.y is None or (arrays.labelled is not None and (split != "train" or needs.requires_labels)):
             raise InputError(
                 f"{'no' if arrays.y is None else 'not every'} row has a label, y{SUFFIXES[split]}. "
-                "Give each one. Only a GAN or a task of your own can train on rows without."
+                "Give each one. Only a GAN, or a task of your own that sets no label_kind, can train on rows without."
             )
     if train.labelled is not None and not spec.split.stratified:
         raise InputError("which rows have a label is more than --epsilon covers. Give --statistics-epsilon 0.")
     given = {split: np.atleast_1d(arrays.y) for split, arrays in splits.items() if arrays.y is not None}
-    is_real = spec.columns.task_kind == "regress" or (
-        spec.columns.may_be_real and not all(map(_are_classes, given.values()))
-    )
+    is_real = needs.label == "number" or (needs.label == "any" and not all(map(_are_classes, given.values())))
     if is_real:
         reals = [_real(f"y{SUFFIXES[split]}", y) for split, y in given.items()]
         codes, classes = deciles(

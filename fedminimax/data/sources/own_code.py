@@ -29,7 +29,7 @@ class CodeSource(ArraySource):
         given = given if is_given else _called(given, name)
         # Built-in networks take floats, and so does any network on a function's plain arrays, as on an .npz.
         is_plain = not is_given and _are_plain_arrays(given)
-        keeps_integers = not is_plain and (is_own(spec.images.model) or not spec.columns.task_kind)
+        keeps_integers = not is_plain and (is_own(spec.images.model) or spec.columns.needs.keeps_integers)
         try:
             return from_splits(name, *splits_of(given, keeps_integers), spec, keeps_integers)
         except InputError as error:

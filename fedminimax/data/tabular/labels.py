@@ -155,7 +155,7 @@ def labels_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> Labelled:
 def numbers_of(rows: Rows, purposes: Purposes) -> tuple[Labelled, Floats]:
     """For regression: each row's target, which is NaN if it has none, and its decile."""
     if purposes.multilabel:
-        raise InputError("--task regress takes one column of a table as its --label. Name one.")
+        raise InputError("a table's label that is a number must be one column. Name one with --label.")
     parsed = rows.parse(purposes.label, "number")
     values, stray = parsed.values, parsed.stray
     if stray.any():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedminimax.config.spellings import name_key
+from fedminimax.data.needs import Columns
 from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.tabular.table import INDEX, find_column
 from fedminimax.errors import InputError, flag
@@ -27,7 +28,7 @@ class Purposes:
     image: str = ""
     # All the labels where there are several, `label` being the first.
     multilabel: Sequence[str] = ()
-    # The column of --fair-groups, or those of --protected. They may have any other purpose too.
+    # The columns whose values make the task's subgroups. They may have any other purpose too.
     subgroups: Sequence[str] = ()
     time: str = ""
 
@@ -52,7 +53,7 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     withheld = {INDEX: "row labels"} if INDEX in names and label != INDEX else {}
     withheld |= dict.fromkeys(dropped, "--drop-columns")
     withheld |= {client: "names the clients", group: "names the groups", split: "names the splits"}
-    protected = columns_named(spec.protected, names, "--protected") if spec.task_kind == "constrained" else []
+    protected = _needed(spec.needs.protected_columns, names)
     withheld |= {image: "names the images"} | dict.fromkeys(protected, "protected")
     withheld.pop("", None)
     if name := next((name for name in labels if name in withheld and name != client), ""):
@@ -66,8 +67,8 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     time = spec.time_column and find_column(spec.time_column, names, "--time-column")
     last = -2 if candidates[-1:] == [time] and len(candidates) > 1 and spec.conventions > 1 else -1
     label, multilabel = label or candidates.pop(last), labels if len(labels) > 1 else ()
-    by_column = spec.task_kind == "fair" and spec.fair_groups not in ("classes", "clients")
-    subgroups = [find_column(spec.fair_groups, names, "--fair-groups")] if by_column else protected
+    column = spec.needs.subgroup_column
+    subgroups = [find_column(column.typed, names, column.flag)] if column else protected
     return Purposes(
         label, client, group, split, categorical, numeric, withheld, candidates, image, multilabel, subgroups, time
     )
@@ -93,6 +94,10 @@ def columns_named(typed: str, names: Sequence[str], flag: str) -> list[str]:
     if twice := [name for name in found if found.count(name) > 1]:
         raise InputError(f"{flag} names {quoted(twice[0])} twice. Name it once.")
     return found
+
+
+def _needed(columns: Columns | None, names: Sequence[str]) -> list[str]:
+    return columns_named(columns.typed, names, columns.flag) if columns else []
 
 
 def _several(spec: ColumnSpec, setting: str, names: list[str]) -> list[str]:

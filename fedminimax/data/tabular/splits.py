@@ -91,7 +91,7 @@ def subgroups_in(rows: Rows, columns: Sequence[str], used: np.ndarray) -> tuple[
 def by_label(names: Sequence[str], places: Tensor, labelled: Labelled, used: np.ndarray) -> tuple[list[str], Tensor]:
     """A subgroup for each pair of a subgroup and a label, named by both."""
     if labelled.multilabel:
-        raise InputError("--task constrained needs one label for each row, and there are several. Name one.")
+        raise InputError("protected groups need one label for each row, and there are several. Name one.")
     classes = labelled.classes
     pairs, cells = np.unique(places.numpy() * len(classes) + labelled.labels[used], return_inverse=True)
     named = [f"{names[pair // len(classes)]}{CELL}{classes[pair % len(classes)]}" for pair in pairs.tolist()]

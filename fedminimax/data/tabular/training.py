@@ -137,7 +137,7 @@ class TableSource(Source):
         sites = self._tables = [matched(table, names, usual.has_header, [names]) for table in self._tables]
         self._match(self.layout, sorted({name for table in sites for name in table.columns} - set(names)), usual.name)
         rows, purposes = self._rows, self._purposes
-        if spec.columns.task_kind == "regress":
+        if spec.columns.needs.label == "number":
             self._labelled, targets = numbers_of(rows, purposes)
         else:
             self._labelled, targets = labels_of(rows, purposes, spec.columns), None
@@ -220,13 +220,13 @@ class TableSource(Source):
         """`names` are those of the training rows."""
         fewest_rows = self._spec.summary.fewest_rows
         common = common_groups(names, fewest_rows)
-        if self._spec.columns.task_kind != "constrained":
+        if not self._spec.columns.needs.protected_columns:
             return common
         return common | subgroups.groups_by_themselves(names.tolist(), common, fewest_rows)
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
         found = splits.subgroups_in(self._rows, self._purposes.subgroups, used)
-        return splits.by_label(*found, self._labelled, used) if self._spec.columns.task_kind == "constrained" else found
+        return splits.by_label(*found, self._labelled, used) if self._spec.columns.needs.protected_columns else found
 
     def _check_patients(self, owners: Names) -> None:
         purposes = self._purposes

@@ -47,7 +47,7 @@ def with_plan(
     train = counts[:, 0]
     if terms.needs_mean_shares and not are_even(train.sum(1)):
         agreement.plan.mean_shares.extend((train / train.sum(1, keepdims=True)).mean(0))
-    if terms.data.columns.task_kind in ("fair", "constrained"):  # Their losses weigh a row by the size of its client.
+    if terms.data.columns.needs.client_sizes:
         agreement.plan.sizes.extend(partition_of(agreement).sizes.tolist())
     return agreement, pooled.warnings
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
+from fedminimax.config.catalog import TASKS
 from fedminimax.config.model_files import model_of
 from fedminimax.config.settings import EVERY_CLIENT
+from fedminimax.config.user_code import load_class
 from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
@@ -34,6 +36,7 @@ from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.terms import Terms
 from fedminimax.sites.wire import under
+from fedminimax.tasks import Task
 from fedminimax.training.build import with_own_defaults
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some
@@ -45,7 +48,7 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
         config = config.replace(secure_aggregation=len(federation.sites) >= FEWEST_SITES and not is_robust(config))
     if not agreement and "clients_per_round" not in config.given:  # Sums over unlike sites show their differences.
         config = config.replace(clients_per_round=EVERY_CLIENT)
-    if not agreement and config.task_kind == "gan":
+    if not agreement and "feature_network" in load_class(TASKS, config.task, Task).settings:
         config = config.replace(feature_network=network_for_all(FeatureSpec.of(config)))
     compatibility.check(config, compatibility.REAL_SITES)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)

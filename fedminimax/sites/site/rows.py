@@ -1,7 +1,6 @@
 """A site's own rows: their source, what may be told of its summary, and the dataset that they become under the plan."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from fedminimax.config.catalog import SOURCES, TABULAR, TASKS
 from fedminimax.config.data_kinds import kind_of
@@ -13,7 +12,6 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.data.tabular.limits import MOST_CLASSES
 from fedminimax.errors import InputError
-from fedminimax.metrics.real_images import check_range
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import layout_of
@@ -71,8 +69,4 @@ class OwnRows:
 
 
 def _read(spec: DataSpec) -> Dataset:
-    dataset = load_class(TASKS, spec.columns.task, Task).read(spec)
-    # The task checks its rows only once the folder is bound to them, and the folder would then refuse the mended file.
-    if spec.columns.task_kind == "gan":
-        check_range(dataset.train.values, Path(spec.dataset).name)
-    return dataset
+    return load_class(TASKS, spec.columns.task, Task).read(spec)

@@ -1,0 +1,34 @@
+"""What a task needs of its rows. The readers and the sites go by this, and never by a task's name."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+# With "any", a table's label is a class, and an array's is a number if it cannot be a class.
+LabelKind = Literal["any", "class", "number"]
+LABEL_KINDS: tuple[LabelKind, ...] = get_args(LabelKind)
+
+
+class Columns(NamedTuple):
+    """Some columns of a table, as the user has typed them after a flag."""
+
+    typed: str
+    flag: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowNeeds:
+    label: LabelKind
+    # Whether every row must have a label.
+    requires_labels: bool
+    # Whether the classes are always divided into positive and negative, and not only when --positive is given.
+    has_sides: bool = False
+    # Whether inputs that are integers stay so, as tokens must. Otherwise they become floats.
+    keeps_integers: bool = False
+    # Whether all rows must be in memory at once, and may not be loaded batch by batch.
+    in_memory: bool = False
+    # The column whose values part the rows into subgroups.
+    subgroup_column: Columns | None = None
+    # Columns that the model must not see. Their values and the label together part the rows into subgroups.
+    protected_columns: Columns | None = None
+    # Whether the losses depend on every client's number of rows, which each site must then be told.
+    client_sizes: bool = False
