@@ -166,7 +166,6 @@ TRANSFORMS = Catalog(
     ("momentum", "momentum:WorkerMomentum", "a running sum of each client's updates"),
     ("personal", "personal:WithoutPersonal", "the personal layers' part of each vector stays behind"),
     ("privacy", "privacy:ClientPrivacy", "each vector is clipped, and gets noise"),
-    ("bf16", "precision:HalfPrecision", "16 bits a value"),
     ("compress", "compression:Compression", "a compressor, with error feedback"),
 )
 COMPRESSORS = Catalog(

@@ -22,7 +22,6 @@ class Capability(Enum):
     EPOCHS = "batches that walk through a client's rows"
     PLAIN_STEPS = "local steps as long as their fields"
     FULL_PRECISION = "networks that run in their own precision"
-    WHOLE_REPLIES = "replies as vectors of floats, for a compressor to work on"
     EXACT_DATA = "the use of the rows without noise"
     EXACT_STATISTICS = "the use of labels, counts and figures without noise"
     # A run has these only if one of its features offers them.

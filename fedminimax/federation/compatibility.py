@@ -69,6 +69,14 @@ OF_SETTINGS = (
         rules_out=[Capability.MEAN_STEPS],
     ),
     Feature(
+        "`--compress`",
+        "compress",
+        {
+            Capability.SHORT_REPLIES: "a masked reply is as long as the model, so --compress would save nothing. "
+            "Leave it out, or give --secure-aggregation false."
+        },
+    ),
+    Feature(
         "`--study`",
         "study",
         {Capability.SINGLE_REPLIES: "--study logs single replies, which masks hide. Give --study false."},

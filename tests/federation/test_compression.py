@@ -147,7 +147,6 @@ class Threshold(Compressor):
         ({"compress": "topk:5"}, "at most 1"),
         ({"compress": "bits:0.5"}, "whole number from 1 to 8"),
         ({"compress": "top-k2:0.1"}, "Did you mean"),
-        ({"compress": "bits:4", "reply_precision": "bf16"}, "Leave --reply-precision out"),
         ({"compress": Threshold}, "Pad them to one size"),
         ({"compress": dict}, "subclass of fedminimax.Compressor"),
     ],

@@ -61,8 +61,11 @@ class ReplyTransform(Spec, ABC):
 
     # When it is in the chain, and what it needs and rules out.
     feature: ClassVar[Feature]
-    # The type in which ranks may add up the decoded vectors, if that is shorter than the model's.
-    summed_as: ClassVar[torch.dtype | None] = None
+
+    @property
+    def summed_as(self) -> torch.dtype | None:
+        """The type in which ranks may add up the decoded vectors, if that is shorter than the model's."""
+        return None
 
     def state_shapes(self, game: Game) -> dict[str, Shape]:
         """What each client keeps for it between rounds. It starts at zero."""
