@@ -323,17 +323,31 @@ def caveats(config: Config) -> list[str]:
 
 
 def combinations_table() -> str:
-    """What combines with what, as a Markdown table."""
+    """Return what combines with what, as a Markdown table. A feature that combines with all others has no row."""
     features = [REAL_SITES, *_declared(), SEVERAL_VECTORS]
-    for name in ALGORITHMS.names:
-        if needed := ALGORITHMS.load(name).needs:
-            features.append(Feature(f"`--algorithm {name}`", needs=needed))
+    features += [Feature(f"`--algorithm {name}`", needs=ALGORITHMS.load(name).needs) for name in ALGORITHMS.names]
+    features = _joined_by_name(features)
     lines = ["| Feature | Works only with | Does not combine with |", "|---|---|---|"]
     for feature in features:
         required = [other.name for other in features if set(other.offers) & set(feature.needs)]
         refused = [other.name for other in features if _clash(feature, other) or _clash(other, feature)]
-        lines.append(f"| {feature.name} | {'; '.join(required)} | {'; '.join(refused)} |")
+        if required or refused:
+            lines.append(f"| {feature.name} | {'; '.join(required)} | {'; '.join(refused)} |")
     return "\n".join(lines)
+
+
+def _joined_by_name(features: Iterable[Feature]) -> list[Feature]:
+    """Return one feature for each name, with all that is declared under that name."""
+    joined: dict[str, Feature] = {}
+    for feature in features:
+        earlier = joined.get(feature.name, Feature(feature.name))
+        joined[feature.name] = Feature(
+            feature.name,
+            needs={**earlier.needs, **feature.needs},
+            offers=[*earlier.offers, *feature.offers],
+            rules_out=[*earlier.rules_out, *feature.rules_out],
+        )
+    return list(joined.values())
 
 
 def _declared() -> list[Feature]:
