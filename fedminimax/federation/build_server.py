@@ -31,7 +31,7 @@ from fedminimax.federation.aggregators.summed import SECURE_AGGREGATION, SummedA
 from fedminimax.federation.auto_rate import RateSpec
 from fedminimax.federation.capabilities import Capability
 from fedminimax.federation.channel import Channel
-from fedminimax.federation.clients import ClientSpec
+from fedminimax.federation.group import ClientSpec
 from fedminimax.federation.local_optimiser import OptimiserSpec, RateSchedule
 from fedminimax.federation.messages import Replies, Request, Transport
 from fedminimax.federation.sampling import Sampling
@@ -59,7 +59,8 @@ def build_worker(
 ) -> Worker:
     """The clients of `partition` take part, as many in a round as the strata's quotas say."""
     compatibility.check_model(config, engine)
-    game, cohort, personal = engine.game, sum(strata.quotas), PersonalLayers(config.personal, engine.game)
+    game, cohort = engine.game, sum(strata.quotas)
+    personal = PersonalLayers(config.personal, game, are_followed=config.dp == "client")
     spec = ClientSpec.of(
         config,
         sampling=Sampling.of(config, clients=len(partition), clients_per_round=cohort),

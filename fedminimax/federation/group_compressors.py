@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedminimax.config.user_code import call_part
 from fedminimax.errors import InputError
-from fedminimax.federation.compressors import Compressor, Message, Shapes, size_of
+from fedminimax.federation.compressors import Compressor, Message
 from fedminimax.federation.messages import Request
 from fedminimax.federation.transforms import Traffic
 from fedminimax.utils.randomness import stream
@@ -78,7 +78,7 @@ class OneByOne:
                 f"it sent {sent or 'none'}. Under --compress, an algorithm must send the same in every round."
             )
         size = math.prod(sent)
-        shapes, rows = self._shapes(size), vectors.reshape(len(vectors), size)
+        shapes, rows = self._traffic.shapes_in(size), vectors.reshape(len(vectors), size)
         # A group without clients still shows the shapes of a message.
         pairs = zip(clients, rows, strict=True) if clients else [(0, rows.new_zeros(size))]
         messages = [
@@ -96,7 +96,8 @@ class OneByOne:
         game, shape = self._traffic.game, self._traffic.vectors[request.phase, name]
         size = math.prod(shape)
         parts = {key.removeprefix(f"{name}/"): values for key, values in _parts_of(name, message).items()}
-        shapes, rows = self._shapes(size), torch.empty(len(clients), size, dtype=game.dtype, device=game.task.device)
+        shapes = self._traffic.shapes_in(size)
+        rows = torch.empty(len(clients), size, dtype=game.dtype, device=game.task.device)
         for index, client in enumerate(clients):
             own = {part: values[index] for part, values in parts.items()}
             row = call_part("compressor", self._compressor.decode, own, shapes, self._rng(address, client))
@@ -104,10 +105,6 @@ class OneByOne:
                 raise InputError(f"your compressor's decode must return a vector of {size:,} values.")
             rows[index] = row
         return rows.view(len(clients), *shape)
-
-    def _shapes(self, size: int) -> Shapes:
-        weights = self._traffic.weights
-        return weights if size == size_of(weights) else [(size,)]
 
     def _rng(self, address: Address, client: int) -> np.random.Generator:
         return stream(self._seed, "compression", address.request.round, address.request.phase, address.name, client)

@@ -1,8 +1,7 @@
 """The clients' side of a round: turns a request into replies, and encodes them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Protocol, Self
 
 import numpy as np
@@ -12,16 +11,19 @@ from torch import Tensor
 from fedminimax.compute.engine import Engine
 from fedminimax.compute.examples import ExampleClipper
 from fedminimax.compute.game import Game
-from fedminimax.compute.personal import PersonalLayers
+from fedminimax.compute.personal import OWN, PersonalLayers
 from fedminimax.compute.store import ClientStore, Shape, StateLayout
 from fedminimax.config.step_counts import step_range
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.clients import Clients, ClientSpec
+from fedminimax.federation.auto_rate import Overshoot
+from fedminimax.federation.clients import Clients
+from fedminimax.federation.field import ExactField, Field
+from fedminimax.federation.group import ClientSpec, Group
 from fedminimax.federation.grouping import groups, takes_unequal_steps
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
-from fedminimax.federation.personal import PersonalClients
-from fedminimax.federation.private_examples import PrivateExamples
+from fedminimax.federation.personal import PersonalField
+from fedminimax.federation.private_examples import PrivateField
 from fedminimax.federation.sampling import step_counts
 from fedminimax.federation.transforms import ReplyTransform, Senders
 from fedminimax.privacy.budget import Budget
@@ -59,12 +61,10 @@ class Worker:
         self._spec, self._code, self._engine, self._partition, self._layout = spec, code, engine, partition, layout
         self.sampling, self.sizes = spec.sampling, partition.sizes
         self.transforms, self.store, self.budget = transforms, ClientStore(layout.blank, memory_bytes), budget
-        self._clients: Callable[..., Clients] = Clients
         self.personal = personal
-        if personal.state_size:
-            self._clients = partial(PersonalClients, personal, engine.game.read()[0])
-        elif budget and budget.protects_examples:
-            self._clients = partial(PrivateExamples, budget, ExampleClipper(engine, spec.optimiser.clip))
+        # A z whose personal layers are those with which a client begins.
+        self._first = engine.game.read()[0] if personal.state_size else None
+        self._clipper = ExampleClipper(engine, spec.optimiser.clip) if budget and budget.protects_examples else None
 
     def rates(self, unscheduled: Rates, round: int) -> Rates:
         return unscheduled.times(self._spec.schedule.at(round, self._code.rate_scale(round)))
@@ -82,17 +82,38 @@ class Worker:
         (blank,) = self._answers(request, clients[:0])
         return (replace(replies, releases=blank.releases) for replies in answers)
 
-    def plain_clients(self, request: Request, client: int, steps: int) -> Clients:
-        """One client outside any round, with no state."""
+    def clients(self, ids: list[int], steps: Indices, request: Request, state: dict[str, Tensor]) -> Clients:
+        """Return a group as an algorithm's method gets it, with its field in the wrappers that the run asks for."""
+        spec, rates = self._spec, self.rates(request.rates, request.round)
+        group = Group(ids, steps, request, spec, self._engine, self._partition)
+        cohort = spec.sampling.clients_per_round
+        overshoot = Overshoot(group.game, rates.primal, cohort, len(ids)) if spec.measures_load else None
+        field: Field
+        if self.budget and self._clipper:
+            field = PrivateField(group, self.budget, self._clipper)
+        else:
+            field = ExactField(group, overshoot)
+        if self._first is not None:
+            weights, statistics = self.personal.unpacked(state[OWN], self._first, request.buffers)
+            field.buffers |= statistics
+            field = PersonalField(field, self.personal, weights)
+        return Clients(group, field, state, rates, overshoot)
+
+    def client_alone(self, request: Request, client: int, steps: int) -> Clients:
+        """Return one client outside any round. It has no state, and its field is exact even under --dp."""
+        spec = self._spec
+        if self._clipper:
+            # The rate was found for clipped fields, so the steps are clipped as in a run without privacy.
+            spec = replace(spec, optimiser=replace(spec.optimiser, dp="none"))
+        group = Group([client], np.array([steps]), request, spec, self._engine, self._partition)
         rates = self.rates(request.rates, max(0, request.round - 1))
-        return Clients([client], np.array([steps]), request, {}, rates, self._spec, self._engine, self._partition)
+        return Clients(group, ExactField(group, None), {}, rates, None)
 
     def _answers(self, request: Request, clients: Indices) -> Iterator[Replies]:
-        rates = self.rates(request.rates, request.round)
         for ids, steps in self._groups(request, clients):
             method = getattr(self._code.taking(int(steps[0])), request.method)
             state = self.state_of(ids)
-            group = self._clients(ids, steps, request, state, rates, self._spec, self._engine, self._partition)
+            group = self.clients(ids, steps, request, state)
             reply: Reply = method(group, **request.arguments)
             shapes = {name: tuple(rows.shape[1:]) for name, rows in reply.vectors.items()}
             replies = replace(group.package(reply), shapes=shapes)
@@ -110,11 +131,9 @@ class Worker:
         if not len(clients):
             yield [], np.array([max(step_range(spec))])
             return
-        batch_sizes, steps = (
-            np.minimum(sizes[clients], spec.batch_size),
-            step_counts(spec, request.round, clients, sizes),
-        )
-        mixes = not (self.budget and self.budget.protects_examples) and takes_unequal_steps(self._code, request.method)
+        batch_sizes = np.minimum(sizes[clients], spec.batch_size)
+        steps = step_counts(spec, request.round, clients, sizes)
+        mixes = not self._clipper and takes_unequal_steps(self._code, request.method)
         for group in groups(batch_sizes, steps, self._engine.group_size, pads=self._spec.pads, mixes_steps=mixes):
             yield clients[group].tolist(), steps[group]
 

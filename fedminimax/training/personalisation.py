@@ -122,7 +122,7 @@ class Personalisation:
         if layers.state_size:
             z, buffers = self._with(self._worker.state_of([client])[OWN][0], z, buffers)
         request = Request("fine_tune", server.round, "fine-tuning", {}, buffers, server.last_rates)
-        clients, point = self._worker.plain_clients(request, client, max(1, steps)), z[None]
+        clients, point = self._worker.client_alone(request, client, max(1, steps)), z[None]
         moves = torch.zeros_like(z).index_fill_(0, layers.places, 1) if layers.state_size else torch.ones_like(z)
         for batch in clients.batches(steps) if steps else ():
             point = clients.step(point, clients.field(point, batch)).where(moves > 0, z)

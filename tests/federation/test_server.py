@@ -74,7 +74,7 @@ def test_the_server_variate_is_the_weighted_mean_of_the_clients():
 @pytest.mark.slow
 def test_scaffold_reaches_the_saddle_when_clients_take_unequal_numbers_of_steps(monkeypatch):
     def train(self, clients, start, variate):
-        return train_with_variates(clients, start, variate, 1 + 2 * clients._ids[0], clients.field)
+        return train_with_variates(clients, start, variate, 1 + 2 * clients.ids[0], clients.field)
 
     parts = build(task="saddle", algorithm="SCAFFOLD", rounds=200)
     monkeypatch.setattr(parts.engine, "group_size", lambda batch_size: 1)

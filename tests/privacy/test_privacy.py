@@ -153,8 +153,7 @@ def test_without_noise_or_clipping_the_examples_fields_add_up_to_the_usual_one(f
 def test_batches_are_poisson_samples_and_cohorts_and_noise_are_secret():
     parts = build(**SMALL, dp="example", batch_size=20, privacy_seed=1)
     request, size = Request("train", 0, "train 1", {}, {}, parts.server.rates), len(parts.partition[0])
-    worker, steps = parts.worker, np.array([1])
-    clients = worker._clients([0], steps, request, {}, (1, 1), worker._spec, parts.engine, parts.partition)
+    clients = parts.worker.clients([0], np.array([1]), request, {})
     counts = [len(set(batch.chosen[0])) for batch in clients.batches(3000)]
     assert (np.mean(counts), np.var(counts)) == pytest.approx((20, 20 * (1 - 20 / size)), rel=0.1)
 

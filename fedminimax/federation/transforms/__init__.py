@@ -39,10 +39,15 @@ class Traffic:
         """The shape of one client's, by phase and name, as they reach the transform."""
         return self.dry_run()
 
+    def shapes_in(self, size: int) -> list[Shape]:
+        """Return the shapes of the weights that lie in a vector of this size. It is one piece if it is not like z."""
+        return self._weights_by_size.get(size, [(size,)])
+
     @cached_property
-    def weights(self) -> list[Shape]:
-        """The shapes of the parts of z that travel."""
-        return [tuple(slot.parameter.shape) for n, slot in enumerate(self.game.slots) if n not in self.personal.slots]
+    def _weights_by_size(self) -> dict[int, list[Shape]]:
+        whole = [tuple(slot.parameter.shape) for slot in self.game.slots]
+        shared = [shape for slot, shape in enumerate(whole) if slot not in self.personal.slots]
+        return {self.game.size: whole, len(self.personal.shared_places): shared}
 
 
 @dataclass(frozen=True)
