@@ -149,12 +149,12 @@ def _is_own(path: Path) -> bool:
 
 def _table(partition: "Partition", dataset: "Dataset") -> str:
     clients = partition.spread(MOST_CLIENTS_LISTED)
-    counts = partition.class_counts(clients, dataset.train.labels.numpy(), len(dataset.classes))
+    counts = partition.class_counts(clients, dataset.train.strata, len(dataset.strata))
     rows = [
         [partition.name(client), int(row.sum()), *(int(count) or "." for count in row)]
         for client, row in zip(clients, counts, strict=True)
     ]
-    lines = [table(["client", "rows", *map(shown, dataset.classes)], rows)]
+    lines = [table(["client", "rows", *map(shown, dataset.strata)], rows)]
     if len(clients) < len(partition):
         lines.append(f"({len(clients)} of {len(partition):,} clients shown)")
     return "\n".join(lines)

@@ -49,11 +49,12 @@ def depends_on_conventions(settings: Settings) -> bool:
     """Whether `--conventions 1` may give the run other labels or other weights, which its state would not fit.
 
     The default label may then be the time column, and a LIBSVM file is read without --text-encoding. A distilled
-    network has only its last head, and all weights that train take the first one's precision.
+    network has only its last head, and all weights that train take the first one's precision. Below 3, a
+    regression on a folder of tables is split and scaled by the pooled targets, and not as its sites would do it.
     """
     model, task = settings.get("model", ""), settings.get("task", "")
     has_other_weights = is_own(model) or is_own(task) or is_hub_name(model)
-    return has_other_weights or bool(settings.get("time_column") or settings.get("text_encoding"))
+    return has_other_weights or task == "regress" or bool(settings.get("time_column") or settings.get("text_encoding"))
 
 
 ADDED = {

@@ -664,7 +664,7 @@ class Config:
 
     recipe: str = run("tuned", one_of(*RECIPES), f"whose defaults: {', '.join(RECIPES)}")
     conventions: int = run(
-        2, whole(1, 2), "1 reads data and modules as for a run that an earlier release began", when=has_conventions
+        3, whole(1, 3), "1 or 2 reads data and modules as for a run that an earlier release began", when=has_conventions
     )
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
     precision: str = run("fp32", one_of("fp32", "bf16", "fp16"), "fp32, or autocast networks to bf16 or fp16")

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.data.images.cache import concatenated, fits, taken
+from fedminimax.errors import InputError
 from fedminimax.utils.digest import digest
 from fedminimax.utils.inputs import Part, made_up, packed, ramps
 
@@ -33,7 +34,19 @@ TIME, DATE = "time of the row", "date of the row"
 # Parts the groups and the label that together name a subgroup. No group's name has it.
 CELL = "\t"
 # The arrays that samples keep when they are joined.
-BY_ROW = ("owners", "groups", "group_names", "places")
+BY_ROW = ("owners", "groups", "group_names", "places", "deciles")
+
+
+class Moments(NamedTuple):
+    mean: float
+    deviation: float
+
+
+class TargetScaling(NamedTuple):
+    """The mean and the deviation of each target over the training rows, as float64."""
+
+    mean: Tensor
+    deviation: Tensor
 
 
 @dataclass(frozen=True)
@@ -41,8 +54,8 @@ class Samples:
     """The rows of one split. `len(samples)` counts them.
 
     Attributes:
-        labels: Each row's class number, or −1 if it has none. Of real-valued labels, it is the row's decile.
-        targets: Labels that were given as floats, and otherwise `labels`.
+        labels: Each row's class number, or −1 if it has none. Labels that are numbers are all of class 0.
+        targets: Labels that are numbers, and otherwise `labels`.
         fields: The rows' other numbers, by name.
         shape: The shape of one row.
 
@@ -73,6 +86,8 @@ class Samples:
     is_made_up: bool = False
     # A digest of the name of each row's group, by which later runs know it.
     group_names: Indices | None = None
+    # Where labels are numbers, each row's place in `Dataset.deciles`.
+    deciles: Indices | None = None
     is_remote: ClassVar[bool] = False
     is_lazy: ClassVar[bool] = False
 
@@ -107,6 +122,11 @@ class Samples:
     @property
     def targets(self) -> Tensor:
         return self.fields.get(TARGET, self.labels)
+
+    @property
+    def strata(self) -> Indices:
+        """Each row's place in `Dataset.strata`, or −1 if it has no label."""
+        return self.labels.cpu().numpy() if self.deciles is None else self.deciles
 
     @property
     def row_size(self) -> int:
@@ -147,6 +167,7 @@ class Samples:
         columns: dict[str, Any] = {"subgroups": self.subgroups_of(rows), "fields": self.fields_of(rows)}
         columns["subgroup_names"] = None if self.subgroup_names is None else self.subgroup_names[rows]
         columns["group_names"] = None if self.group_names is None else self.group_names[rows]
+        columns["deciles"] = None if self.deciles is None else self.deciles[rows]
         columns["places"] = rows if self.places is None else self.places[rows]
         return replace(
             self, values=taken(self.values, rows), labels=self.labels[rows], owners=owners, groups=groups, **columns
@@ -165,14 +186,6 @@ class Samples:
 
 def scaled(values: Tensor) -> Tensor:
     return values.float().div_(127.5).sub_(1) if values.dtype == torch.uint8 else values
-
-
-def deciles(targets: NDArray[Any], stratified: bool) -> tuple[Indices, tuple[str, ...]]:
-    """Classes by which real-valued targets are split and dealt. A private run has one, since one row moves them all."""
-    first = targets.reshape(len(targets), -1)[:, 0]
-    edges = np.quantile(first, np.arange(1, 10) / 10) if stratified else []
-    tenths, labels = np.unique(np.searchsorted(edges, first), return_inverse=True)
-    return labels, tuple(f"decile {tenth + 1}" for tenth in tenths)
 
 
 @dataclass(frozen=True)
@@ -202,13 +215,17 @@ class Dataset:
     lacks_labels: bool = False
     # The table's column that names the groups, if any.
     group_column: str = ""
+    # Where labels are numbers, the names of the deciles that have rows.
+    deciles: Sequence[str] = ()
+    # Those of each target, where they come from the sites' summaries or have noise.
+    target_moments: Sequence[Moments] = ()
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:
-        """For data that brings no test set."""
-        held_out = (labels := samples.labels.numpy()) != UNLABELLED
+        """Hold test rows out of data that brings none."""
+        held_out = samples.strata != UNLABELLED
         owners = None if samples.owners is None else samples.owners[held_out]
-        held_out[held_out] = held_out_rows(labels[held_out] * stratified, owners)
+        held_out[held_out] = held_out_rows(samples.strata[held_out] * stratified, owners)
         train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         return cls(samples.select(train), samples.select(test), classes, own_test=False)
 
@@ -216,6 +233,34 @@ class Dataset:
     def is_plain(self) -> bool:
         """Whether a row is one tensor in memory and one class."""
         return not (self.train.is_lazy or self.train.parts or self.train.fields or self.lacks_labels)
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether the labels are numbers."""
+        return TARGET in self.train.fields
+
+    @property
+    def strata(self) -> Sequence[str]:
+        """The names of the sets by which rows are split and dealt: the classes, or the deciles of a number."""
+        return self.deciles or self.classes
+
+    def target_scaling(self) -> TargetScaling:
+        """Return the targets' mean and deviation, which are the same at every site and are covered by any ε."""
+        if self.target_moments:
+            mean, deviation = torch.tensor(self.target_moments, dtype=torch.float64, device=self.train.device).T
+            fault = (
+                "too few training rows differ in their label for its spread to show in a summary or above the privacy "
+                "noise. Add rows, lower --fewest-rows, or under --dp raise --statistics-epsilon."
+            )
+        elif self.has_targets:
+            targets = self.train.targets.reshape(len(self.train), -1)[self.train.labels != UNLABELLED]
+            mean, deviation = targets.mean(0), targets.std(0, correction=0)
+            fault = "a target is the same in every training row, so there is nothing to learn. Check y."
+        else:
+            raise InputError('the labels are classes, which have no mean. Give the task label_kind = "number".')
+        if not deviation.all():
+            raise InputError(fault)
+        return TargetScaling(mean, deviation)
 
     def class_sizes(self) -> tuple[int, ...]:
         if self.noisy_counts and not self.multilabel:
@@ -244,8 +289,8 @@ class Dataset:
     def digest(self) -> str:
         parts = [part for part in (self.train, self.validation, self.test) if part is not None]
         return digest(
-            json.dumps([self.classes, self.encoding]),
-            *(tensor for part in parts for tensor in (part.fingerprint(), part.labels)),
+            json.dumps([self.strata, self.encoding]),
+            *(tensor for part in parts for tensor in (part.fingerprint(), torch.from_numpy(part.strata))),
             *(column for part in parts for column in part.fields.values()),
             *(part.subgroups for part in parts if part.subgroups is not None),
         )

@@ -35,8 +35,8 @@ class SplitRows(NamedTuple):
 
     roles: Indices
     own_test: bool
-    labels: Indices
-    classes: Sequence[str]
+    strata: Indices
+    stratum_names: Sequence[str]
     groups: Names
     # Gives the used rows as an earlier run would have encoded them, or None if it took other data.
     encoded_as_by: Callable[[SeenRows], Encoded | None]
@@ -101,16 +101,16 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
         return dataset
     own = FileRows(dataset)
     encoded = partial(_encoded, own)
-    rows = SplitRows(own.roles, dataset.own_test, own.labels, dataset.classes, own.column("groups"), encoded)
+    rows = SplitRows(own.roles, dataset.own_test, own.strata, dataset.strata, own.column("groups"), encoded)
     kept, warnings = kept_roles(spec, rows)
-    kept, roles, labels = (column[np.argsort(own.order)] for column in (kept, own.roles, own.labels))
+    kept, roles, strata = (column[np.argsort(own.order)] for column in (kept, own.roles, own.strata))
     dataset = replace(dataset, warnings=(*dataset.warnings, *warnings))
     if np.array_equal(kept, roles):
         return dataset
     if dataset.own_test:
         return replace(dataset, test=dataset.test.select(np.flatnonzero(kept[roles == TEST] == TEST)))
     joined = Samples.joined(dataset.train, dataset.validation) if dataset.validation else dataset.train
-    kept[labels == UNLABELLED] = TRAIN
+    kept[strata == UNLABELLED] = TRAIN
     train, validation, test = by_role(Samples.joined(joined, dataset.test), kept)
     return replace(dataset, train=train, validation=validation, test=test)
 
@@ -136,7 +136,7 @@ def _found_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> tuple[Finding, b
         if not (encoded := rows.encoded_as_by(run)):
             continue
         inputs, groups = encoded
-        digests = RowDigests(inputs, label_digests(rows.labels[used], rows.classes), rows.roles[used])
+        digests = RowDigests(inputs, label_digests(rows.strata[used], rows.stratum_names), rows.roles[used])
         found = run.find(digests, groups, search)
         roles[used] = np.minimum(roles[used], found.rows.roles)
         group_roles[used] = np.minimum(group_roles[used], found.group_roles)

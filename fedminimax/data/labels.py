@@ -1,26 +1,81 @@
-"""What labels mean: several at once, the words for yes, no and unknown, and ranges such as `--positive 50-99`.
+"""What labels mean: numbers, several at once, the words for yes, no and unknown, and ranges such as 50-99.
 
-Each combination of several labels is a class, so splits, partitions and batches need know no more.
+Each combination of several labels is a class, so splits, partitions and batches need know no more. Labels that are
+numbers have one class, and are split and dealt by their deciles.
 """
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from fedminimax.data.dataset import Indices
+from fedminimax.data.dataset import TARGET, UNLABELLED, Indices, Samples
 from fedminimax.utils.text import as_typed, quoted, some
 
 # Beside 1 for a positive row and 0 for a negative one.
 UNKNOWN = -1
+# The one class of labels that are numbers.
+NUMBER = "(number)"
+
+
+class Numbers(NamedTuple):
+    """Labels that are real numbers."""
+
+    # A row may have several, and has NaN if it has no label.
+    targets: NDArray[np.float64]
+    # As in `Samples` and `Dataset`.
+    deciles: Indices
+    decile_names: tuple[str, ...]
 
 
 class Labelled(NamedTuple):
+    """The labels of a source's rows."""
+
     labels: Indices
     classes: tuple[str, ...]
     # See `Dataset.multilabel`.
     multilabel: dict[str, list[int]] | None = None
+    numbers: Numbers | None = None
+
+    @property
+    def strata(self) -> Indices:
+        """The key by which the rows are split and dealt."""
+        return self.numbers.deciles if self.numbers else self.labels
+
+    @property
+    def stratum_names(self) -> tuple[str, ...]:
+        return self.numbers.decile_names if self.numbers else self.classes
+
+    @property
+    def decile_names(self) -> tuple[str, ...]:
+        return self.numbers.decile_names if self.numbers else ()
+
+    def samples(self, values: Tensor, rows: NDArray[np.bool_] | slice = slice(None), **columns: Any) -> Samples:
+        """Return these `rows` with their labels. `values` and `columns` are those of the chosen rows alone."""
+        samples = Samples(values, torch.from_numpy(self.labels[rows]), **columns)
+        if not self.numbers:
+            return samples
+        fields = {TARGET: torch.from_numpy(self.numbers.targets[rows]), **samples.fields}
+        return replace(samples, fields=fields, deciles=self.numbers.deciles[rows])
+
+
+def as_numbers(targets: NDArray[Any], stratified: bool = True) -> Labelled:
+    """Return labels that are numbers, of which NaN is none. The deciles are those of each row's first target.
+
+    Unless they are `stratified`, all lie in one decile, since a single row would move the others' deciles.
+    """
+    first = targets.reshape(len(targets), -1)[:, 0]
+    is_known = ~np.isnan(first)
+    edges = np.quantile(first[is_known], np.arange(1, 10) / 10) if stratified else []
+    deciles = np.full(len(targets), UNLABELLED)
+    tenths, deciles[is_known] = np.unique(np.searchsorted(edges, first[is_known]), return_inverse=True)
+    numbers = Numbers(targets.astype(np.float64), deciles, tuple(f"decile {tenth + 1}" for tenth in tenths))
+    return Labelled(np.where(is_known, 0, UNLABELLED), (NUMBER,), numbers=numbers)
 
 
 def combined(names: Sequence[str], marks: Indices) -> Labelled:

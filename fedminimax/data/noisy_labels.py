@@ -1,4 +1,4 @@
-"""How common each label is, as a private run may know it."""
+"""What a private run may know of its labels: how common each class is, or the mean and deviation of a number."""
 
 from dataclasses import replace
 
@@ -30,6 +30,11 @@ def weights_as_dealt(spec: DataSpec, labels: Indices, owners: Names = None, grou
 
 def with_noisy_labels(dataset: Dataset, partition: Partition, spec: PrivacySpec) -> Dataset:
     weights, rows = row_weights(spec.dp, partition), len(dataset.train)
+    if dataset.has_targets:
+        from fedminimax.data.tabular.targets import noisy_moments  # It imports polars.
+
+        moments = noisy_moments(dataset.train.targets.numpy(), weights, spec.for_labels())
+        return replace(dataset, noisy_counts=[[rows]], target_moments=moments)
     exact = dataset.counted(np.bincount(dataset.train.labels.numpy(), weights, len(dataset.classes)))
     noisy = spec.for_labels().part(1 / len(exact)).noisy("labels", exact)
     if dataset.multilabel:

@@ -52,9 +52,9 @@ class Partition:
         """All the clients, or `most` of them evenly spaced."""
         return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)
 
-    def counts_of(self, train: Samples, classes: Sequence[int]) -> Indices:
-        """How many rows of these classes each client holds."""
-        so_far = np.append(0, np.isin(train.labels.cpu().numpy(), classes)[self.rows].cumsum())
+    def counts_of(self, train: Samples, strata: Sequence[int]) -> Indices:
+        """Return how many rows of these strata each client holds. They are classes, unless the labels are numbers."""
+        so_far = np.append(0, np.isin(train.strata, strata)[self.rows].cumsum())
         return so_far.take(self.starts + self.sizes) - so_far[self.starts]
 
     def digest(self) -> str:
@@ -88,7 +88,7 @@ def deal(spec: DealSpec, dataset: Dataset) -> tuple[DealSpec, Partition]:
     if name in PARTITIONS:
         dealt = partitioner(dataset, spec.clients, rng, **options)
     else:
-        labels = dataset.train.labels.numpy().copy()
+        labels = dataset.train.strata.copy()
         dealt = _of_users_owners(call_part("partition", partitioner, labels, spec.clients, rng), len(labels), spec)
     if members is None:
         return spec, dealt

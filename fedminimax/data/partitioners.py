@@ -17,7 +17,7 @@ def iid(dataset: Dataset, clients: int, rng: Generator) -> Partition:
 
 
 def label(dataset: Dataset, clients: int, rng: Generator, *, similarity: float) -> Partition:
-    labels = dataset.train.labels.numpy()
+    labels = dataset.train.strata
     aside, rest = np.split(rng.permutation(len(labels)), [round(similarity * len(labels))])
     scattered = rng.permutation(len(labels)) < len(aside)
     rows = np.empty(len(labels), dtype=np.int64)
@@ -79,7 +79,7 @@ def _equal_sizes(total: int, parts: int) -> Indices:
 
 
 def _shuffled_classes(dataset: Dataset, rng: Generator) -> list[Indices]:
-    labels = dataset.train.labels.numpy()
+    labels = dataset.train.strata
     return [rng.permutation(np.flatnonzero(labels == value)) for value in np.unique(labels)]
 
 

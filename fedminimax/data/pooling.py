@@ -3,15 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from fedminimax.config.catalog import SOURCES, TABULAR
-from fedminimax.data.dataset import Indices
+from fedminimax.data.dataset import Indices, Moments
 from fedminimax.data.labels import UNKNOWN
-from fedminimax.data.schema import RARE_GROUP, Summary, combinations_with
+from fedminimax.data.schema import RARE_GROUP, Layout, Summary, combinations_with
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular import subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
@@ -30,6 +30,7 @@ from fedminimax.data.tabular.noisy import fit_tally
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.summaries import fit_summaries
 from fedminimax.data.tabular.tallies import Tally
+from fedminimax.data.tabular.targets import moments_of_summaries, moments_of_tallies, target_names
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted, shown, some
 
@@ -50,11 +51,24 @@ class Pooled:
     # The shape in which the images that a table lists are read.
     shape: Sequence[int]
     subgroups: Mapping[str, int]
+    target_moments: Sequence[Moments]
     warnings: list[str]
 
 
-def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | None, spec: DataSpec) -> Pooled:
+def targets_in(layout: Layout, purposes: Purposes | None, spec: DataSpec) -> list[str]:
+    """Return the names of the targets that every summary has. There are none unless the labels are numbers."""
+    if spec.columns.needs.label != "number":
+        return []
+    return target_names((), purposes.label) if purposes else target_names(layout.target_shape)
+
+
+def added_up(
+    summaries: Mapping[str, Summary], kind: str, layout: Layout, purposes: Purposes | None, spec: DataSpec
+) -> Pooled:
     """`summaries` are by the sources' names, and `purposes` are those of a table's columns."""
+    targets = targets_in(layout, purposes, spec)
+    moments = [_target_moments(name, list(summaries.values())) for name in targets]
+    summaries = {site: _without(targets, summary) for site, summary in summaries.items()}
     told, shape = list(summaries.values()), list[int]()
     columns, dropped = list[Encoding](), dict[str, str]()
     if purposes and purposes.image:
@@ -70,12 +84,26 @@ def added_up(summaries: Mapping[str, Summary], kind: str, purposes: Purposes | N
         if mismatch := other_labels(name, summary, labels):
             raise InputError(mismatch)
     classed = {name: by_class(summary) for name, summary in summaries.items()}
-    is_column, label = kind in TABULAR and not labels, purposes.label if purposes else "the first field"
+    is_column = kind in TABULAR and not (labels or targets)
+    label = purposes.label if purposes else "the first field"
     classes = _table_classes(label, classed, spec) if is_column else _joined_classes(classed)
     counts = {name: counts_in(summary, classes, kind) for name, summary in summaries.items()}
     groups = subgroups.added_up(each.subgroups for each in told)
     warnings = [*(_label_warnings(label, classes, counts) if is_column else ()), *_column_warnings(columns, summaries)]
-    return Pooled(classes, counts, labels, columns, dropped, shape, groups and {RARE_GROUP: 0, **groups}, warnings)
+    groups = groups and {RARE_GROUP: 0, **groups}
+    return Pooled(classes, counts, labels, columns, dropped, shape, groups, moments, warnings)
+
+
+def _target_moments(name: str, summaries: Sequence[Summary]) -> Moments:
+    if summaries[0].tallies:
+        return moments_of_tallies([each.tallies[name] for each in summaries])
+    return moments_of_summaries([each.columns[name] for each in summaries if name in each.columns])
+
+
+def _without(names: Sequence[str], summary: Summary) -> Summary:
+    columns = {name: column for name, column in summary.columns.items() if name not in names}
+    tallies = {name: tally for name, tally in summary.tallies.items() if name not in names}
+    return replace(summary, columns=columns, tallies=tallies)
 
 
 def common_shape(summaries: Sequence[Summary], spec: DataSpec) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 
 from fedminimax.config.catalog import DATASETS, SOURCES, TABULAR
 from fedminimax.config.data_kinds import AT_SITES, holds_frames, kind_by_suffix, kind_of
-from fedminimax.data.dataset import TARGET, Dataset, Samples
+from fedminimax.data.dataset import Dataset, Samples
 from fedminimax.data.images.cache import Notes, Pixels, cached, check_room, fits
 from fedminimax.data.images.decoding import resized, resized_blocks
 from fedminimax.data.images.files import is_image
@@ -34,7 +34,7 @@ def read_dataset(spec: DataSpec) -> Dataset:
     kind = kind_of(spec.dataset)
     source: type[Source] = SOURCES.load(kind)
     dataset = _at_image_size(source.read(spec), spec)
-    if spec.columns.needs.label == "number" and TARGET not in dataset.train.fields:
+    if spec.columns.needs.label == "number" and not dataset.has_targets:
         raise InputError(
             f"--task {Path(spec.columns.task).name} needs numbers to predict, and {Path(spec.dataset).name} has "
             "classes. Give arrays, a Dataset or a table that has some."

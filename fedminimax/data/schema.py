@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedminimax.data.dataset import Dataset, Indices, Samples
+from fedminimax.data.dataset import TARGET, Dataset, Indices, Moments, Samples
 from fedminimax.data.labels import UNKNOWN, Labelled
 from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.partition import Partition
@@ -42,6 +42,8 @@ class Layout:
     has_header: bool = False
     shape: Sequence[int] = ()
     is_pixels: bool = False
+    # The shape of a row's label, which is empty unless that is an array of numbers.
+    target_shape: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Summary:
     labels: Sequence[str]
     # [roles, classes], or [roles, labels, sides]. Which of several labels occur together is not told.
     counts: Indices
-    # By the columns' names. A private run tells noisy tallies instead.
+    # By the names of the columns, and of the targets if the labels are numbers. A private run tells noisy tallies.
     columns: Mapping[str, "ColumnSummary"] = field(default_factory=dict)
     tallies: Mapping[str, "Tally"] = field(default_factory=dict)
     # Of the images that a table lists.
@@ -62,7 +64,7 @@ class Summary:
 
     @classmethod
     def of(cls, labelled: Labelled, roles: Indices) -> Self:
-        labels, classes, multilabel = labelled
+        labels, classes, multilabel, _ = labelled
         counts = np.stack([np.bincount(labels[roles == role], minlength=len(classes)) for role in ROLES])
         if not multilabel:
             return cls(classes, counts)
@@ -137,13 +139,28 @@ class Schema:
     # Each class's share of a source's training rows, as the mean over the sources. Only where the loss needs it.
     mean_shares: tuple[float, ...] = ()
     subgroups: Mapping[str, int] = field(default_factory=dict)
+    # Only labels that are numbers have these.
+    target_moments: Sequence[Moments] = ()
+    target_shape: Sequence[int] = ()
 
     def without_rows(self) -> "RemoteDataset":
         """What a task is built on where the rows lie at sites."""
         dtype = torch.uint8 if self.is_pixels else torch.float32
-        train, validation, test = (RemoteSamples(self.shape, dtype, torch.from_numpy(each)) for each in self.counts)
-        known: dict[str, Any] = {"encoding": self.encoding, "multilabel": self.multilabel, "schema": self}
-        return RemoteDataset(train, test, self.classes, validation or None, subgroups=[*self.subgroups], **known)
+        fields = {TARGET: torch.empty(0, *self.target_shape, dtype=torch.float64)} if self.target_moments else {}
+        train, validation, test = (
+            RemoteSamples(self.shape, dtype, torch.from_numpy(counts), fields) for counts in self.counts
+        )
+        return RemoteDataset(
+            train,
+            test,
+            self.classes,
+            validation or None,
+            encoding=self.encoding,
+            multilabel=self.multilabel,
+            subgroups=[*self.subgroups],
+            target_moments=self.target_moments,
+            schema=self,
+        )
 
     def relabelled(self, dataset: Dataset, codes: Sequence[int]) -> Dataset:
         """A source's rows in these classes. `codes` has the place of each of its own, if there is one label.
@@ -162,7 +179,8 @@ class Schema:
 
         train, test = (relabel(part) for part in (dataset.train, dataset.test))
         validation = dataset.validation and relabel(dataset.validation)
-        return replace(dataset, train=train, validation=validation, test=test, classes=classes, multilabel=multilabel)
+        dataset = replace(dataset, train=train, validation=validation, test=test)
+        return replace(dataset, classes=classes, multilabel=multilabel, target_moments=self.target_moments)
 
 
 class RemoteSamples(Samples):
@@ -170,8 +188,11 @@ class RemoteSamples(Samples):
 
     is_remote = True
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, counts: Tensor) -> None:
-        self._shape, self._dtype, self._counts = shape, dtype, counts
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, counts: Tensor, fields: Mapping[str, Tensor]
+    ) -> None:
+        """`fields` have no rows, and only show each field's shape and type."""
+        self._shape, self._dtype, self._counts, self._fields = shape, dtype, counts, fields
 
     def __len__(self) -> int:
         return int(self._counts.sum())
@@ -179,7 +200,7 @@ class RemoteSamples(Samples):
     def __repr__(self) -> str:
         return f"RemoteSamples({len(self):,} rows of shape {self._shape})"
 
-    fields = property(lambda self: {})
+    fields = property(lambda self: self._fields)
     shape = property(lambda self: self._shape)
     dtype = property(lambda self: self._dtype)
     device = property(lambda self: self._counts.device)
@@ -192,11 +213,21 @@ class RemoteSamples(Samples):
             "Use them only in its losses and evaluation."
         )
 
+    @property
+    def targets(self) -> Tensor:
+        if TARGET not in self._fields:
+            return self.labels
+        raise InputError(
+            "the task reads the rows' targets while it is built, and no end of a study has them all. "
+            "Take their mean and deviation from dataset.target_scaling()."
+        )
+
     def class_counts(self, classes: int) -> Tensor:
         return pad(self._counts, (0, classes - len(self._counts)))
 
     def to(self, device: torch.device, streamed: bool = False) -> Samples:
-        return RemoteSamples(self._shape, self._dtype, self._counts.to(device))
+        fields = {name: column.to(device) for name, column in self._fields.items()}
+        return RemoteSamples(self._shape, self._dtype, self._counts.to(device), fields)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,8 +253,8 @@ class SitePartition(Partition):
     # [sites, classes]: the training rows that each site has told of.
     told: Indices
 
-    def counts_of(self, train: Samples, classes: Sequence[int]) -> Indices:
-        return self.told[:, classes].sum(1)
+    def counts_of(self, train: Samples, strata: Sequence[int]) -> Indices:
+        return self.told[:, strata].sum(1)
 
     def digest(self) -> str:
         return ""  # The stored agreement says who holds what.

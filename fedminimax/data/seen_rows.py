@@ -34,7 +34,7 @@ class FileRows:
         self.parts = list(parts.values())
         self.order = _file_order(self.parts)
         self.roles = np.repeat(list(parts), [len(part) for part in self.parts])[self.order]
-        self.labels = np.concatenate([part.labels.cpu().numpy() for part in self.parts])[self.order]
+        self.strata = np.concatenate([part.strata for part in self.parts])[self.order]
 
     def digests(self) -> Indices:
         return np.concatenate([input_digests(part.values) for part in self.parts])[self.order]
@@ -83,7 +83,7 @@ class SeenRows:
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
         rows = FileRows(dataset)
-        digests = rows.digests(), label_digests(rows.labels, dataset.classes), rows.roles
+        digests = rows.digests(), label_digests(rows.strata, dataset.strata), rows.roles
         is_parted = parts_groups(rows.column("groups"), rows.roles)
         return cls(*digests, dataset.train.shape, dataset.encoding, rows.groups(), dataset.group_column, is_parted)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.config.specs import Spec
-from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.data.dataset import TARGET, Dataset, Indices
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.labels import Labelled
 from fedminimax.data.schema import ROLES, Layout, Schema, Summary
@@ -141,23 +141,43 @@ class Source(ABC):
         return None, tuple(layout.shape)
 
 
+def with_targets(summary: Summary, targets: NDArray[np.float64], spec: DataSpec, column: str = "") -> Summary:
+    """Add what a site tells of its training rows' `targets`. `column` is the label, if the rows are a table's."""
+    from fedminimax.data.tabular.targets import MOST_TARGETS, summaries_of, tallies_of  # It imports polars.
+
+    if (count := targets[0].size) > MOST_TARGETS:
+        raise InputError(f"a row has {count:,} targets, and sites agree on at most {MOST_TARGETS:,}. Keep fewer.")
+    if spec.noise:
+        tallies = tallies_of(targets, np.ones(len(targets)), spec.privacy.for_labels(), column)
+        return replace(summary, tallies={**summary.tallies, **tallies})
+    return replace(summary, columns={**summary.columns, **summaries_of(targets, spec.summary.fewest_rows, column)})
+
+
 class ArraySource(Source):
     """Rows that need no fitted encoding, such as arrays, folders of images and logs."""
 
     def __init__(self, spec: DataSpec, site: Site) -> None:
         data = self._dataset = site.read(spec)
-        if data.train.parts or data.train.fields or data.lacks_labels or data.train.dtype == torch.int64:
+        self._spec, train = spec, data.train
+        if train.parts or train.fields.keys() - {TARGET} or data.lacks_labels or train.dtype == torch.int64:
             raise InputError(
-                "sites agree on rows of floats or pixels with one class each. Simulate integer or named inputs, "
+                "sites agree on rows of floats or pixels with a label each. Simulate integer or named inputs, "
                 "weights, further fields and rows without a label."
             )
-        self.layout = Layout(shape=data.train.shape, is_pixels=data.train.dtype == torch.uint8)
+        if data.has_targets and spec.columns.needs.label != "number":
+            # Each site would decide by its own labels, and one whose numbers are all whole would find classes.
+            raise InputError(
+                'the labels are numbers, and sites must all know that. Give the task label_kind = "number".'
+            )
+        is_pixels = train.dtype == torch.uint8
+        self.layout = Layout(shape=train.shape, is_pixels=is_pixels, target_shape=tuple(train.targets.shape[1:]))
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
         data = self._dataset
         parts = [part.labels.numpy() if part else np.empty(0, int) for part in (data.train, data.validation, data.test)]
         labelled = Labelled(np.concatenate(parts), data.classes, data.multilabel)
-        return Summary.of(labelled, np.repeat(ROLES, list(map(len, parts))))
+        summary = Summary.of(labelled, np.repeat(ROLES, list(map(len, parts))))
+        return with_targets(summary, data.train.targets.numpy(), self._spec) if data.has_targets else summary
 
     def encode(self, schema: Schema) -> Dataset:
         return self._dataset

@@ -48,8 +48,8 @@ def resplit(dataset: Dataset, spec: SplitSpec) -> Dataset:
     # The data's own test set is never trained on, so folds leave it out.
     rows = Samples.joined(dataset.train, dataset.test) if spec.folds and not dataset.own_test else dataset.train
     given = None if spec.folds else np.full(len(rows), TRAIN)
-    assigned = roles(spec, rows.labels.numpy(), rows.owners, rows.groups, given)
-    assigned[rows.labels.numpy() == UNLABELLED] = TRAIN
+    assigned = roles(spec, rows.strata, rows.owners, rows.groups, given)
+    assigned[rows.strata == UNLABELLED] = TRAIN
     train, validation, test = by_role(rows, assigned)
     validation = dataset.validation or validation
     return replace(dataset, train=train, validation=validation, test=test if spec.folds else dataset.test)

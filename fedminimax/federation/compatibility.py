@@ -131,14 +131,6 @@ OF_SETTINGS = (
         lambda task_kind, fair_groups: task_kind == "fair" and fair_groups not in ("classes", "clients"),
         "--fair-groups {fair_groups} makes a group of every value of a column, however rare",
     ),
-    Feature(
-        "`--task regress`",
-        lambda task_kind: task_kind == "regress",
-        {
-            Capability.EXACT_STATISTICS: "--task regress scales by the exact targets, which --epsilon does not cover. "
-            "Declare all but the training public with --statistics-epsilon 0."
-        },
-    ),
     _not_private(
         "`--task constrained` at real sites",
         lambda task_kind, dataset: task_kind == "constrained" and dataset in AT_SITES,
@@ -175,11 +167,6 @@ OF_SETTINGS = (
         "--metrics",
         "metrics",
         "needs all the held-out rows in one place. Leave it out, and use `evaluate` at each site",
-    ),
-    _simulated_only(
-        "--task regress",
-        lambda task_kind: task_kind == "regress",
-        "needs targets, and sites agree on classes. Simulate it",
     ),
     _simulated_only(
         "--task saddle",

@@ -8,7 +8,7 @@ from google.protobuf import json_format
 
 from fedminimax.config import migrations
 from fedminimax.config.catalog import SOURCES
-from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.data.dataset import Dataset, Indices, Moments
 from fedminimax.data.pooling import MARKS
 from fedminimax.data.schema import Layout, Schema, SitePartition
 from fedminimax.data.specs import DataSpec
@@ -63,6 +63,8 @@ def schema_of(agreement: pb.Agreement, spec: DataSpec) -> Schema:
         multilabel or None,
         tuple(plan.mean_shares),
         dict(sorted(plan.subgroups.items())),
+        [Moments(target.mean, target.deviation) for target in plan.targets],
+        layout.target_shape,
     )
 
 
@@ -79,7 +81,9 @@ def as_labels(names: Iterable[str], counts: Indices) -> list[pb.Label]:
 
 
 def layout_of(layout: pb.Layout) -> Layout:
-    return Layout(list(layout.names), layout.has_header, tuple(layout.shape), layout.is_pixels)
+    return Layout(
+        list(layout.names), layout.has_header, tuple(layout.shape), layout.is_pixels, tuple(layout.target_shape)
+    )
 
 
 def dataset_of(agreement: pb.Agreement, spec: DataSpec) -> Dataset:

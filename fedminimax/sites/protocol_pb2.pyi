@@ -360,16 +360,18 @@ class Label(_message.Message):
     def __init__(self, name: _Optional[str] = ..., train: _Optional[int] = ..., validation: _Optional[int] = ..., test: _Optional[int] = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ["has_header", "is_pixels", "names", "shape"]
+    __slots__ = ["has_header", "is_pixels", "names", "shape", "target_shape"]
     HAS_HEADER_FIELD_NUMBER: _ClassVar[int]
     IS_PIXELS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_SHAPE_FIELD_NUMBER: _ClassVar[int]
     has_header: bool
     is_pixels: bool
     names: _containers.RepeatedScalarFieldContainer[str]
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., has_header: bool = ..., shape: _Optional[_Iterable[int]] = ..., is_pixels: bool = ...) -> None: ...
+    target_shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., has_header: bool = ..., shape: _Optional[_Iterable[int]] = ..., is_pixels: bool = ..., target_shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ["key", "name", "rows", "shares_figures"]
@@ -390,6 +392,14 @@ class Metric(_message.Message):
     name: str
     value: float
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Moments(_message.Message):
+    __slots__ = ["deviation", "mean"]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    deviation: float
+    mean: float
+    def __init__(self, mean: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class NoisyCounts(_message.Message):
     __slots__ = ["deviation", "test", "validation"]
@@ -416,7 +426,7 @@ class Pending(_message.Message):
     def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ["classes", "features", "image", "label", "labels", "mean_shares", "pooled", "pooled_sites", "shape", "sites", "sizes", "subgroups"]
+    __slots__ = ["classes", "features", "image", "label", "labels", "mean_shares", "pooled", "pooled_sites", "shape", "sites", "sizes", "subgroups", "targets"]
     class SubgroupsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -436,6 +446,7 @@ class Plan(_message.Message):
     SITES_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     SUBGROUPS_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
     classes: _containers.RepeatedCompositeFieldContainer[Label]
     features: _containers.RepeatedCompositeFieldContainer[Feature]
     image: str
@@ -448,7 +459,8 @@ class Plan(_message.Message):
     sites: _containers.RepeatedScalarFieldContainer[str]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     subgroups: _containers.ScalarMap[str, int]
-    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ..., labels: _Optional[_Iterable[str]] = ..., image: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ..., pooled: _Optional[_Union[Summary, _Mapping]] = ..., pooled_sites: _Optional[_Iterable[str]] = ...) -> None: ...
+    targets: _containers.RepeatedCompositeFieldContainer[Moments]
+    def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ..., labels: _Optional[_Iterable[str]] = ..., image: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ..., pooled: _Optional[_Union[Summary, _Mapping]] = ..., pooled_sites: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[_Union[Moments, _Mapping]]] = ...) -> None: ...
 
 class Pool(_message.Message):
     __slots__ = []

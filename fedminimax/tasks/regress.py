@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Samples
-from fedminimax.errors import InputError
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.scoring import as_rows, constant_outputs
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point, Task
@@ -30,10 +29,7 @@ class Regress(Task):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
-        targets = as_rows(dataset.train.targets, dataset.train.labels).double()
-        self.mean, self.deviation = targets.mean(0), targets.std(0, correction=0)
-        if not self.deviation.all():
-            raise InputError("a target is the same in every training row, so there is nothing to learn. Check y.")
+        self.mean, self.deviation = self.output_scaling = dataset.target_scaling()
         self.model = self.classifier(outputs=len(self.mean), are_logits=False)
         self.primal, self.dual = {"network": self.model}, {}
         self.summary = f"{len(self.mean)} target{'s' * (len(self.mean) > 1)}, {self.config.loss.replace('_', ' ')}"
@@ -61,9 +57,6 @@ class Regress(Task):
     def can_choose(self) -> bool:
         """Each row's error tells more than a right or wrong answer does."""
         return len(self.dataset.validation or ()) >= FEWEST_OF_A_SIDE
-
-    def saved_facts(self) -> dict[str, Any]:
-        return {"targets": {"mean": self.mean.tolist(), "deviation": self.deviation.tolist()}}
 
     def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         scaled = ((targets - self.mean) / self.deviation).to(outputs.dtype)

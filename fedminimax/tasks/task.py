@@ -14,6 +14,7 @@ from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS, data, table, tuning
 from fedminimax.config.user_code import call_part, load
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
+from fedminimax.data.dataset import TargetScaling
 from fedminimax.data.needs import LABEL_KINDS, LabelKind, RowNeeds
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
@@ -134,6 +135,7 @@ class Task(ABC):
         config: The run's `Config`.
         dataset: Its `classes` are the labels, `class_sizes()` counts the training rows of each, and `train` is the
             training `Samples`. While a study's task is built, those have a shape and labels, but no inputs.
+            Of labels that are numbers, `target_scaling()` returns the mean and the deviation, at sites and under ε too.
         primal, dual: Each player's modules and parameters, by name.
         model: The module that the run saves.
         label_kind: Set it to "number" in the class to get the label of a table or an array as a real number in
@@ -201,6 +203,8 @@ class Task(ABC):
     learns_labels: bool = True
     # What the task takes from the training rows outside its losses. A private run names these as not covered.
     statistics: tuple[str, ...] = ()
+    # The mean and deviation that take the model's outputs to the targets' units. Every saved model has them.
+    output_scaling: TargetScaling | None = None
     # What `correct` has found beside the weights, such as a threshold. It is empty if the task corrects nothing.
     correction: Mapping[str, Tensor] = {}
 
@@ -296,9 +300,9 @@ class Task(ABC):
         return len(self.dataset.classes) - 1 - labels
 
     def told_apart(self) -> dict[str, list[int]]:
-        """The labels that the losses tell apart, each with the data's classes that count as it."""
-        classes = self.dataset.classes if self.learns_labels else ()
-        return {f"label {name}": [index] for index, name in enumerate(classes)}
+        """The labels that the losses tell apart, each with the data's strata that count as it."""
+        strata = self.dataset.strata if self.learns_labels else ()
+        return {f"label {name}": [index] for index, name in enumerate(strata)}
 
     def classifier(self, outputs: int, are_logits: bool = True) -> nn.Module:
         """The network that --model names, sized for the data."""

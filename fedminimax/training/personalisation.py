@@ -186,7 +186,7 @@ def _dealt(held_out: Samples, train: Samples, partition: Partition) -> Partition
         places = {name: client for client, name in enumerate(partition.names.tolist())}
         owners: Indices = np.array([places.get(name, -1) for name in held_out.owners.tolist()])
     else:
-        labels, trained = held_out.labels.cpu().numpy(), train.labels.cpu().numpy()
+        labels, trained = held_out.strata, train.strata
         owners = np.full(len(labels), -1)
         for label in np.intersect1d(labels, trained).tolist():
             ends, rows = partition.counts_of(train, [label]).cumsum(), np.flatnonzero(labels == label)

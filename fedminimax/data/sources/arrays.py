@@ -1,5 +1,6 @@
 """A dataset from arrays of inputs and labels, and optionally of clients and further fields, for each split."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.data.dataset import TARGET, UNLABELLED, WEIGHT, Dataset, Indices, Samples, deciles
+from fedminimax.data.dataset import TARGET, UNLABELLED, WEIGHT, Dataset, Samples
 from fedminimax.data.images.decoding import resized
+from fedminimax.data.labels import Labelled, as_numbers
 from fedminimax.data.lazy import LazySamples, Loader
 from fedminimax.data.source import NewRows
 from fedminimax.data.specs import DataSpec
@@ -118,17 +120,23 @@ def named_arrays(
 def _dataset(splits: Mapping[str, Arrays], spec: DataSpec, keeps_integers: bool) -> Dataset:
     for split, arrays in splits.items():
         arrays.check_lengths(SUFFIXES[split])
-    labels, classes, targets = _all_labels(splits, spec)
-    parts = {}
+    labelled = _all_labels(splits, spec)
+    classes, parts, start = labelled.classes, {}, 0
     for split, arrays in splits.items():
         suffix, fields = SUFFIXES[split], {name: _field(name, column) for name, column in arrays.fields.items()}
         if lacking := splits["train"].fields.keys() - {*fields, WEIGHT}:
             raise InputError(f"only the training rows have {min(lacking)}. Give it to the {split} rows too.")
         owners = None if arrays.client is None else _column(f"client{suffix}", arrays.client)
-        samples = inputs_of(f"x{suffix}", arrays, keeps_integers, torch.from_numpy(labels[split]))
+        rows = slice(start, start + arrays.size)
+        start = rows.stop
+        samples = inputs_of(f"x{suffix}", arrays, keeps_integers, torch.from_numpy(labelled.labels[rows]))
+        if numbers := labelled.numbers:
+            shape = np.shape(arrays.y)[1:]
+            fields[TARGET] = torch.from_numpy(numbers.targets[rows]).view(-1, *shape)
+            samples = replace(samples, deciles=numbers.deciles[rows])
         if isinstance(samples, LazySamples) and spec.columns.needs.in_memory:
             samples = samples.in_memory()
-        parts[split] = replace(samples, owners=owners, fields=fields | targets.get(split, {}))
+        parts[split] = replace(samples, owners=owners, fields=fields)
     train = parts["train"]
     if WEIGHT in train.fields:
         train = replace(train, fields={**train.fields, WEIGHT: _weights(train.fields[WEIGHT], spec)})
@@ -147,16 +155,15 @@ def _dataset(splits: Mapping[str, Arrays], spec: DataSpec, keeps_integers: bool)
         dataset = Dataset(train, test, classes)
     elif not len((dataset := Dataset.split(train, classes, spec.split.stratified)).test):
         raise InputError("there are too few rows to hold a test set out. Add rows, or x_test and y_test.")
-    return replace(dataset, validation=parts.get("validation"), lacks_labels=UNLABELLED in train.labels)
+    dataset = replace(dataset, validation=parts.get("validation"), deciles=labelled.decile_names)
+    return replace(dataset, lacks_labels=UNLABELLED in train.labels)
 
 
-def _all_labels(
-    splits: Mapping[str, Arrays], spec: DataSpec
-) -> tuple[dict[str, Indices], tuple[str, ...], dict[str, dict[str, Tensor]]]:
-    """By split, each row's class and any real-valued targets, and between them the classes' names."""
+def _all_labels(splits: Mapping[str, Arrays], spec: DataSpec) -> Labelled:
+    """Return the labels of all the splits' rows, one split after the other."""
     train, needs = splits["train"], spec.columns.needs
     if train.y is None and not needs.requires_labels:
-        return {split: np.zeros(arrays.size, np.int64) for split, arrays in splits.items()}, ("0",), {}
+        return Labelled(np.zeros(sum(arrays.size for arrays in splits.values()), np.int64), ("0",))
     for split, arrays in splits.items():
         if arrays.y is None or (arrays.labelled is not None and (split != "train" or needs.requires_labels)):
             raise InputError(
@@ -165,27 +172,27 @@ def _all_labels(
             )
     if train.labelled is not None and not spec.split.stratified:
         raise InputError("which rows have a label is more than --epsilon covers. Give --statistics-epsilon 0.")
-    given = {split: np.atleast_1d(arrays.y) for split, arrays in splits.items() if arrays.y is not None}
-    is_real = needs.label == "number" or (needs.label == "any" and not all(map(_are_classes, given.values())))
-    if is_real:
-        reals = [_real(f"y{SUFFIXES[split]}", y) for split, y in given.items()]
-        codes, classes = deciles(
-            np.concatenate([each.reshape(len(each), -1)[:, 0] for each in reals]), spec.split.stratified
-        )
-    else:
-        columns = [_labels(f"y{SUFFIXES[split]}", y) for split, y in given.items()]
-        if len({column.dtype.kind for column in columns}) > 1:
-            raise InputError(
-                "one of y and y_test holds text and the other numbers. Write the labels the same way in both."
-            )
-        names, codes = np.unique(np.concatenate(columns), return_inverse=True)
-        classes = tuple(map(str, names))
-    labels, targets, ends = {}, {}, np.cumsum([len(y) for y in given.values()])
-    for (split, y), own in zip(given.items(), np.split(codes, ends[:-1]), strict=True):
-        labels[split] = _spread(own.astype(np.int64), splits[split].labelled, UNLABELLED)
-        if is_real:
-            targets[split] = {TARGET: torch.from_numpy(_spread(y.astype(np.float64), splits[split].labelled, np.nan))}
-    return labels, classes, targets
+    given = {f"y{SUFFIXES[split]}": np.atleast_1d(arrays.y) for split, arrays in splits.items() if arrays.y is not None}
+    has_label = np.concatenate(
+        [np.ones(arrays.size, bool) if arrays.labelled is None else arrays.labelled for arrays in splits.values()]
+    )
+    if needs.label == "number" or (needs.label == "any" and not all(map(_are_classes, given.values()))):
+        return as_numbers(_spread(_targets(given), has_label, np.nan), spec.split.stratified)
+    columns = [_labels(key, y) for key, y in given.items()]
+    if len({column.dtype.kind for column in columns}) > 1:
+        raise InputError("one of y and y_test holds text and the other numbers. Write the labels the same way in both.")
+    names, codes = np.unique(np.concatenate(columns), return_inverse=True)
+    return Labelled(_spread(codes.astype(np.int64), has_label, UNLABELLED), tuple(map(str, names)))
+
+
+def _targets(given: Mapping[str, Array]) -> Array:
+    """Return the splits' numbers as one array of floats: [rows, targets]."""
+    count = math.prod(given["y"].shape[1:])
+    for key, y in given.items():
+        if y.size != len(y) * count:
+            raise InputError(f"y has shape {given['y'].shape}, and {key} has {y.shape}. Give both the same targets.")
+    targets = np.concatenate([_real(key, y).reshape(len(y), count) for key, y in given.items()])
+    return targets if targets.dtype.kind == "f" else targets.astype(np.float64)
 
 
 def _are_classes(y: Array) -> bool:
@@ -196,9 +203,7 @@ def _are_classes(y: Array) -> bool:
     )
 
 
-def _spread(values: Array, labelled: NDArray[np.bool_] | None, blank: float) -> Array:
-    if labelled is None:
-        return values
+def _spread(values: Array, labelled: NDArray[np.bool_], blank: float) -> Array:
     result = np.full((len(labelled), *values.shape[1:]), blank, values.dtype)
     result[labelled] = values
     return result

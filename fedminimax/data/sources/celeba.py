@@ -31,7 +31,7 @@ TRAIN, VALIDATION, TEST = 0, 1, 2
 def read_celeba(spec: DataSpec) -> Dataset:
     root, images, attribute_file, split_file = _find(Path(spec.data_dir))
     identity_file = _identity_file(root, spec)
-    labels, classes, multilabel = _labels(images, root, attribute_file, spec.columns.label or DEFAULT_LABEL)
+    labels, classes, multilabel, _ = _labels(images, root, attribute_file, spec.columns.label or DEFAULT_LABEL)
     listed = _column(split_file, allowed=(TRAIN, VALIDATION, TEST))
     splits = _for_images(images, split_file, listed)
     owners = _for_images(images, identity_file, _column(identity_file)) if identity_file else None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedminimax.data.dataset import Dataset, Samples
+from fedminimax.data.dataset import Dataset
 from fedminimax.data.labels import UNKNOWN, combined
 from fedminimax.data.source import LABEL, ArraySource, Inputs, NewRows
 from fedminimax.data.sources.arrays import SPELLINGS, Array, as_in_training, as_inputs, from_arrays, named_arrays
@@ -120,6 +120,5 @@ def _read_medmnist(source: str, keys: list[str], fetch: Fetch, spec: DataSpec) -
         codes = train.labels.new_tensor(y)
         train, rest = replace(train, labels=codes[:count]), replace(rest, labels=codes[count:])
         dataset = replace(dataset, classes=several.classes, multilabel=several.multilabel)
-    cuts = (slice(len(images[1])), slice(len(images[1]), None))
-    validation, test = (Samples(rest.values[cut], rest.labels[cut]) for cut in cuts)
+    validation, test = map(rest.select, np.split(np.arange(len(rest)), [len(images[1])]))
     return replace(dataset, train=train, validation=validation or None, test=test)

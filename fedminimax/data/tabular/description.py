@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedminimax.data.dataset import DATE, TARGET, Dataset, Indices
+from fedminimax.data.dataset import DATE, Dataset, Indices
 from fedminimax.data.labels import affirmative
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
 from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Encoding, Scaling
@@ -90,7 +90,7 @@ def describe_labels(name: str, dataset: Dataset, positive: Sequence[str | int]) 
             unknown = f" with {count:,} unknown" if (count := len(dataset.train) - negatives - positives) else ""
             several.append(f"{shown(each)} {positives:,} of {negatives + positives:,}{unknown}")
         return {"labels": f"positive training rows: {some(several, MOST_LISTED)}"}
-    if TARGET in dataset.train.fields:
+    if dataset.has_targets:
         return {"label": f"{shown(name)}, a number"}
     sizes, owners = dataset.class_sizes(), dataset.train.owners
     classes = [shown(label) for label in dataset.classes]

@@ -54,6 +54,6 @@ def _kept(
 ) -> Split:
     if not spec.earlier:
         return split
-    rows = SplitRows(split.roles, split.own_test, labelled.labels, labelled.classes, groups, encoded_as_by)
+    rows = SplitRows(split.roles, split.own_test, labelled.strata, labelled.stratum_names, groups, encoded_as_by)
     roles, warnings = kept_roles(spec, rows)
     return replace(split, roles=roles, warnings=split.warnings + warnings)

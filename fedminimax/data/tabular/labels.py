@@ -10,12 +10,12 @@ import numpy as np
 import polars as pl
 
 from fedminimax.data.dataset import UNLABELLED as UNLABELLED
-from fedminimax.data.dataset import Indices, deciles
-from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, combined, expanded, split_synonyms
+from fedminimax.data.dataset import Indices
+from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, as_numbers, combined, expanded, split_synonyms
 from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.limits import MOST_CLASSES
-from fedminimax.data.tabular.parsing import Floats, sentinels
+from fedminimax.data.tabular.parsing import sentinels
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.words import by_value, categories, commonest_spellings, tidied
 from fedminimax.errors import InputError
@@ -141,6 +141,8 @@ def label_warnings(labels: Indices, training: np.ndarray, classes: Sequence[str]
 
 
 def labels_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> Labelled:
+    if spec.needs.label == "number":
+        return _numbers(rows, purposes)
     if purposes.multilabel:
         return _several(rows, purposes.multilabel, spec.positive)
     what = f"the label {quoted(purposes.label)}{'' if spec.label else ', the last column,'}"
@@ -152,26 +154,23 @@ def labels_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> Labelled:
     return Labelled(labels, classes)
 
 
-def numbers_of(rows: Rows, purposes: Purposes) -> tuple[Labelled, Floats]:
-    """For regression: each row's target, which is NaN if it has none, and its decile."""
+def _numbers(rows: Rows, purposes: Purposes) -> Labelled:
     if purposes.multilabel:
         raise InputError("a table's label that is a number must be one column. Name one with --label.")
     parsed = rows.parse(purposes.label, "number")
     values, stray = parsed.values, parsed.stray
     if stray.any():
         raise InputError(f"{rows.cell(int(stray.argmax()), purposes.label)} is no number. See --label or --task.")
-    if not (known := ~np.isnan(values)).any():
+    if np.isnan(values).all():
         raise InputError(f"the label {quoted(purposes.label)} is empty. Name another with --label.")
-    labels = np.full(len(values), UNLABELLED)
-    labels[known], classes = deciles(values[known], stratified=True)
-    return Labelled(labels, classes), values
+    return as_numbers(values)
 
 
 def spellings_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> tuple[Labelled, Indices]:
     """For one source among several. Also each row's stratum, in which spellings of one class count alike."""
-    if purposes.multilabel:
-        labelled = _several(rows, purposes.multilabel, spec.positive)
-        return labelled, labelled.labels
+    if purposes.multilabel or spec.needs.label == "number":
+        labelled = labels_of(rows, purposes, spec)
+        return labelled, labelled.strata
     codes, names, strata = read_spellings(rows.known(purposes.label), rows.reading.missing)
     keys = label_keys(pl.Series(names, dtype=pl.String)).to_numpy()
     if has_unknown_class(spec) and {"-1", "0"} <= set(keys) <= set(FINDING):

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedminimax.data.dataset import Dataset, Indices, Samples
-from fedminimax.data.labels import Labelled
+from fedminimax.data.dataset import Dataset, Indices
+from fedminimax.data.labels import Labelled, as_numbers
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import Layout, Schema, Summary
-from fedminimax.data.source import LABEL, Inputs, NewRows, Site, Source
+from fedminimax.data.source import LABEL, Inputs, NewRows, Site, Source, with_targets
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, by_role
 from fedminimax.data.tabular import description
@@ -35,7 +35,7 @@ from fedminimax.data.tabular.limits import check_size
 from fedminimax.data.tabular.noisy import inherited, scaled, standardised
 from fedminimax.data.tabular.parsing import Floats, finite
 from fedminimax.data.tabular.robust import LIMIT, fit_number
-from fedminimax.data.tabular.splits import split_rows, thinned
+from fedminimax.data.tabular.splits import Split, split_rows, thinned
 from fedminimax.data.tabular.summaries import ColumnSummary, common_moments, fit_summaries, moments_of, told_of
 from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError
@@ -66,6 +66,15 @@ class Sparse:
     def cell(self, index: int, column: Floats, row: int) -> str:
         return f"{self.files[int(row)]}, line {self.lines[row]}, feature {index}: {column[row]:.10g}"
 
+    def numbers(self) -> Labelled:
+        """Return the labels as real numbers."""
+        targets = finite(self.labels.cast(pl.Float64, strict=False))
+        if (stray := np.isnan(targets)).any():
+            row = int(stray.argmax())
+            place = f"{self.files[row]}, line {self.lines[row]}"
+            raise InputError(f"{place}: the label {quoted(self.labels[row])} is no number. Correct it, or see --task.")
+        return as_numbers(targets)
+
     def columns(self, indices: list[int]) -> Iterator[tuple[int, Floats]]:
         order = np.argsort(self.indices, kind="stable")
         starts, ends = np.searchsorted(self.indices[order], np.add.outer([0, 1], indices))
@@ -82,9 +91,13 @@ class LibsvmSource(Source):
 
     def __init__(self, spec: DataSpec, site: Site) -> None:
         self._spec, (self._sparse, given, _, self._warnings) = spec, _read_parts(spec)
-        codes, names, strata = read_spellings(self._sparse.labels)
-        self._labelled = Labelled(codes, names)
-        split = split_rows(spec.split, strata, np.full(len(codes), site.name), None, given)
+        if spec.columns.needs.label == "number":
+            self._labelled = self._sparse.numbers()
+            strata = self._labelled.strata
+        else:
+            codes, names, strata = read_spellings(self._sparse.labels)
+            self._labelled = Labelled(codes, names)
+        split = split_rows(spec.split, strata, np.full(len(strata), site.name), None, given)
         split = of_libsvm(spec, split, self._labelled, partial(_inputs, self._sparse))
         self._split = thinned(split, self._labelled, spec.imratio, spec.columns.positive)
 
@@ -95,22 +108,25 @@ class LibsvmSource(Source):
         check_size("as a dense table, the file", len(training), len(common))
         columns = (Column(str(index), "number", values) for index, values in sparse.columns(common))
         told = {column.name: told_of(column, training, True, self._spec.summary) for column in columns}
-        return replace(Summary.of(self._labelled, self._split.roles), columns=told)
+        summary = replace(Summary.of(self._labelled, self._split.roles), columns=told)
+        numbers = self._labelled.numbers
+        return with_targets(summary, numbers.targets[training], self._spec) if numbers else summary
 
     def encode(self, schema: Schema) -> Dataset:
         assert schema.encoding is not None
-        split, (labels, classes, _) = self._split, self._labelled
-        samples = Samples(_inputs(self._sparse, schema.encoding), torch.from_numpy(labels))
-        train, validation, test = by_role(samples, split.roles)
-        warnings = (*self._warnings, *split.warnings)
-        return Dataset(train, test, classes, validation, split.own_test, schema.encoding, warnings=warnings)
+        return _dataset(self._sparse, self._labelled, self._split, schema.encoding, self._warnings)
 
     @classmethod
     def read(cls, spec: DataSpec) -> Dataset:
         name, (sparse, given, span, warnings) = shown(Path(spec.dataset).name, 80), _read_parts(spec)
-        labels, classes = read_labels(sparse.labels, f"the label in {name}", "Start each line with its class.")
+        if spec.columns.needs.label == "number":
+            labelled = sparse.numbers()
+        else:
+            fix = "Start each line with its class. To predict a number, give --task regress."
+            labelled = Labelled(*read_labels(sparse.labels, f"the label in {name}", fix))
+        labels, classes = labelled.strata, labelled.stratum_names
         split = split_rows(spec.split, labels, None, None, given)
-        split = of_libsvm(spec, split, Labelled(labels, classes), partial(_inputs, sparse))
+        split = of_libsvm(spec, split, labelled, partial(_inputs, sparse))
         used, training = split.used, split.training
         present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
         check_size(f"as a dense table, {name}", len(labels), len(present))
@@ -128,12 +144,11 @@ class LibsvmSource(Source):
         encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
         if scaling == "robust":
             warnings += _name_wild_cells(sparse, encoding)
-        train, validation, test = by_role(Samples(_inputs(sparse, encoding), torch.from_numpy(labels)), split.roles)
         warnings += _giveaways(
             sparse, kept, np.where(used, targets_of(labels, classes, spec.columns.positive), UNLABELLED)
         )
-        warnings += split.warnings + label_warnings(labels, training, classes)
-        dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=tuple(warnings))
+        warnings += [] if labelled.numbers else label_warnings(labels, training, classes)
+        dataset = _dataset(sparse, labelled, split, encoding, warnings)
 
         unlabelled, constant = int((labels == UNLABELLED).sum()), max(0, features - len(kept))
         reason = "constant, or too rare; see --fewest-rows" if spec.summary.scaling != "exact" else "constant"
@@ -180,6 +195,12 @@ class LibsvmSource(Source):
         encoding = {"kind": "libsvm", "format": FORMATS[_scaling(spec)], "first": 0, "last": max(fitted)}
         encoding |= _joined(fitted, _scaling(spec))
         return encoding, (sum(scaling.width for scaling in scalings_of(encoding)),)
+
+
+def _dataset(sparse: Sparse, labelled: Labelled, split: Split, encoding: Encoding, warnings: Sequence[str]) -> Dataset:
+    train, validation, test = by_role(labelled.samples(_inputs(sparse, encoding)), split.roles)
+    dataset = Dataset(train, test, labelled.classes, validation, split.own_test, encoding)
+    return replace(dataset, warnings=(*warnings, *split.warnings), deciles=labelled.decile_names)
 
 
 def _check_same_base(indices: Mapping[str, Sequence[int]]) -> None:
@@ -242,9 +263,8 @@ def _fit_noisy(
     counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))
     common = mechanism.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
     fitted = dict.fromkeys(sorted(map(int, common)), UNSCALED)
-    nothing = np.full(len(weights), np.nan), pl.Series([None] * len(weights), dtype=pl.String)
     for index, column in sparse.columns(list(fitted)) if spec.standardise and fitted else ():
-        histogram = Tally.of(str(index), column[training], *nothing, weights, mechanism.part(1 / len(fitted))).numbers()
+        histogram = Tally.of_numbers(str(index), column[training], weights, mechanism.part(1 / len(fitted))).numbers()
         fitted[index] = scaled(histogram).stored() if scaling == "robust" else standardised(histogram)
     return _joined(fitted, scaling)
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.config.spellings import name_key
 from fedminimax.data.dataset import CELL, TEST_SHARE, Indices
-from fedminimax.data.labels import Labelled
+from fedminimax.data.labels import Labelled, as_numbers
 from fedminimax.data.source import Flags
 from fedminimax.data.specs import SplitSpec
 from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, kept_at_ratio, roles
@@ -148,9 +149,20 @@ def split_rows(spec: SplitSpec, labels: Indices, owners: Names, groups: Names, g
     return Split(result, own_test, warnings)
 
 
+def strata_within_sites(targets: NDArray[np.float64], sites: Indices, groups: Names) -> Indices:
+    """Return the key by which labels that are numbers are split, such that each site can find it by itself.
+
+    It is the row's decile among its own site's rows. A group spans several deciles, so groups are split without any.
+    """
+    strata = np.full(len(targets), UNLABELLED)
+    for site in np.unique(sites[~np.isnan(targets)]):
+        strata[sites == site] = as_numbers(targets[sites == site], stratified=groups is None).strata
+    return strata
+
+
 def thinned(split: Split, labelled: Labelled, imratio: float, positive: Sequence[str | int]) -> Split:
     """One source among several reaches --imratio by itself, before it tells its counts."""
-    if not imratio:
+    if not imratio or labelled.numbers:
         return split
     if labelled.multilabel:
         raise InputError("--imratio thins one label's positives, and there are several labels. Leave it out.")

@@ -70,6 +70,11 @@ class Tally:
         return cls(mechanism.noisy(name, exact), common, mechanism.deviation)
 
     @classmethod
+    def of_numbers(cls, name: str, numbers: Floats, weights: Floats, mechanism: Mechanism) -> Self:
+        no_dates, no_words = np.full(len(numbers), np.nan), pl.repeat(None, len(numbers), dtype=pl.String, eager=True)
+        return cls.of(name, numbers, no_dates, no_words, weights, mechanism)
+
+    @classmethod
     def added(cls, tallies: Sequence[Self]) -> Self:
         words = sum((Counter(each.words) for each in tallies), Counter[str]())
         deviation = math.hypot(*(each.deviation for each in tallies))

@@ -13,11 +13,11 @@ from fedminimax.config.data_kinds import GIVEN_AS_OBJECTS
 from fedminimax.config.spellings import name_key
 from fedminimax.config.starting import inputs_of
 from fedminimax.config.user_code import load
-from fedminimax.data.dataset import TARGET, Dataset, Indices, Samples
+from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
-from fedminimax.data.source import Inputs, NewRows, Site, Source
+from fedminimax.data.source import Inputs, NewRows, Site, Source, with_targets
 from fedminimax.data.sources.image_folder import ImageFolderSource
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
@@ -35,7 +35,6 @@ from fedminimax.data.tabular.labels import (
     label_warnings,
     labels_of,
     named_classes,
-    numbers_of,
     spellings_of,
 )
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
@@ -43,6 +42,7 @@ from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
 from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
+from fedminimax.data.tabular.targets import moments_by_site
 from fedminimax.data.tabular.times import Times, times_in
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
@@ -98,6 +98,15 @@ class TableSource(Source):
             self._subgroups = np.array(names)[places.numpy()]
             summary = replace(summary, subgroups=self._subgroups_to_tell(self._subgroups[training[used]]))
         self._check_patients(None)
+        summary = self._with_inputs(summary)
+        if numbers := self._labelled.numbers:
+            return with_targets(summary, numbers.targets[training], spec, purposes.label)
+        return summary
+
+    def _with_inputs(self, summary: Summary) -> Summary:
+        """Add what a site tells of its columns, or of the images that it lists."""
+        spec, rows, purposes = self._spec, self._rows, self._purposes
+        used, training = self._split.used, self._split.training
         if purposes.image:
             self._own_images = self._images(spec.images.image_size)
             return replace(summary, shape=self._own_images[0].shape[1:])
@@ -124,7 +133,7 @@ class TableSource(Source):
             channels, height, width = schema.shape
             inputs, notes = self._images((channels, height, width))
         groups = None if self._groups is None else self._groups[used]
-        samples = Samples(inputs, torch.from_numpy(self._labelled.labels[used]), groups=groups)
+        samples = self._labelled.samples(inputs, used, groups=groups)
         if self._purposes.subgroups:
             places = {name: place for place, name in enumerate(schema.subgroups)}
             names = subgroups.respelt(self._subgroups.tolist(), schema.subgroups)
@@ -137,18 +146,15 @@ class TableSource(Source):
         sites = self._tables = [matched(table, names, usual.has_header, [names]) for table in self._tables]
         self._match(self.layout, sorted({name for table in sites for name in table.columns} - set(names)), usual.name)
         rows, purposes = self._rows, self._purposes
-        if spec.columns.needs.label == "number":
-            self._labelled, targets = numbers_of(rows, purposes)
-        else:
-            self._labelled, targets = labels_of(rows, purposes, spec.columns), None
-        labels, classes, multilabel = self._labelled
+        self._labelled = labels_of(rows, purposes, spec.columns)
+        labels, classes, multilabel, numbers = self._labelled
         if spec.columns.has_sides and not multilabel:
             positive = named_classes(classes, spec.columns.positive)
             check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
         if spec.strict and not multilabel:
             check_answers(purposes.label, classes, named_classes(classes, spec.columns.positive))
         owners, test_has_owners = _owners(spec, rows, len(sites), purposes.client)
-        split = self._split = self._split_rows(labels, owners)
+        split = self._split = self._split_rows(self._labelled.strata, owners)
         used = split.used
         self._check_patients(owners)
         subgroup_names, places = self._subgroups_in(used) if purposes.subgroups else ([], None)
@@ -167,23 +173,25 @@ class TableSource(Source):
         encoding = _encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
-        fields = {} if targets is None else {TARGET: torch.from_numpy(targets[used])}
         times = {self._times.field: torch.from_numpy(self._times.values[used])} if self._times else {}
-        samples = Samples(inputs, torch.from_numpy(labels[used]), owners, groups, places, fields | times)
+        samples = self._labelled.samples(inputs, used, owners=owners, groups=groups, subgroups=places, fields=times)
         if split.own_test and not test_has_owners:
             owners = None
-        notes += [] if multilabel or fields else label_warnings(labels, split.training, classes)
+        notes += [] if multilabel or numbers else label_warnings(labels, split.training, classes)
         notes += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
         if len(usual.columns) > len(names) and not spec.columns.label:
             notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
         if owners is not None and (count := int((owners == splits.NO_CLIENT).sum())):
             notes.append(f"{quoted(purposes.client)} is missing in {counted(count, 'row')}, which form one client.")
         dataset = replace(self._dataset(samples, encoding, notes), subgroups=subgroup_names)
+        if numbers and self._takes_numbers_by_site():
+            targets, files = numbers.targets[split.training], rows.files[split.training]
+            dataset = replace(dataset, target_moments=moments_by_site(targets, files, spec.summary.fewest_rows))
         if owners is None:
             dataset = replace(dataset, test=replace(dataset.test, owners=None))
 
-        files = f", {len(sites):,} files" if len(sites) > 1 else ""
-        source = f"{shown(Path(spec.dataset).name, 80)}{files}{'' if usual.has_header else ', no header'}"
+        file_count = f", {len(sites):,} files" if len(sites) > 1 else ""
+        source = f"{shown(Path(spec.dataset).name, 80)}{file_count}{'' if usual.has_header else ', no header'}"
         unlabelled = int((labels == UNLABELLED).sum())
         first = description.describe_rows(source, dataset, unlabelled, int((~used).sum()) - unlabelled)
         return with_description(dataset, first, purposes.withheld | features.dropped, spec.columns.positive)
@@ -208,6 +216,9 @@ class TableSource(Source):
     def _split_rows(self, strata: Indices, owners: Names) -> splits.Split:
         rows, purposes = self._rows, self._purposes
         self._groups = splits.groups_in(rows.known(purposes.group)) if purposes.group else None
+        if (numbers := self._labelled.numbers) and owners is not None and self._takes_numbers_by_site():
+            sites = np.unique(owners, return_inverse=True)[1]
+            strata = splits.strata_within_sites(numbers.targets, sites, self._groups)
         given, self._times = _own_split(rows, purposes.split, strata, self._is_test), None
         if purposes.time:
             labelled = strata != UNLABELLED
@@ -215,6 +226,12 @@ class TableSource(Source):
             given = splits.roles_by_time(self._times.values, labelled, self._spec.split.validation_share)
         split = splits.split_rows(self._spec.split, strata, owners, self._groups, given)
         return kept.of_table(self._spec, split, rows, purposes, self._labelled, self._groups)
+
+    def _takes_numbers_by_site(self) -> bool:
+        """Whether labels that are numbers are split and scaled as in a study, whose sites see only their own rows."""
+        columns = self._spec.columns
+        files_are_sites = len(self._tables) > 1 and not columns.client_column
+        return bool(self._site) or (files_are_sites and columns.conventions > 2)
 
     def _subgroups_to_tell(self, names: np.ndarray) -> dict[str, int]:
         """`names` are those of the training rows."""
@@ -246,11 +263,11 @@ class TableSource(Source):
         return inputs, name_wild_cells(self._rows, used, features.encodings, features.values) if is_robust else []
 
     def _targets(self) -> dict[str, Indices]:
-        labels, classes, multilabel = self._labelled
-        labels = labels[self._split.used]
-        if multilabel:
-            return {name: np.array(marks)[labels] for name, marks in multilabel.items()}
-        return {self._purposes.label: targets_of(labels, classes, self._spec.columns.positive)}
+        labelled = self._labelled
+        strata = labelled.strata[self._split.used]
+        if labelled.multilabel:
+            return {name: np.array(marks)[strata] for name, marks in labelled.multilabel.items()}
+        return {self._purposes.label: targets_of(strata, labelled.stratum_names, self._spec.columns.positive)}
 
     def _fitted(self, owners: Names, lent: Encoding | None) -> tuple[Features, Tensor, list[str]]:
         """The encoding that these rows give, the rows in it, and warnings."""
@@ -274,7 +291,7 @@ class TableSource(Source):
             check_columns_of_init(lent, purposes)
         elif spec.noise:
             members = (None if each is None else each[training] for each in (owners, self._groups))
-            weights = weights_as_dealt(spec, self._labelled.labels[training], *members)
+            weights = weights_as_dealt(spec, self._labelled.strata[training], *members)
             tallies = noisy.tallies_of(rows, purposes, training, weights, spec.noise)
             columns = {name: noisy.fit_tally(name, tallies[name], purposes, spec.summary.scaling) for name in tallies}
         else:
@@ -289,15 +306,16 @@ class TableSource(Source):
         return [f"{name} has no column {quoted(group)}, so its rows count as independent." for name in lacking]
 
     def _dataset(self, samples: Samples, encoding: Encoding, notes: list[str]) -> Dataset:
-        split, (_, classes, multilabel) = self._split, self._labelled
+        split, labelled = self._split, self._labelled
         if group := self._purposes.group:
             samples = replace(samples, group_names=name_digests(self._rows.known(group))[split.used])
         train, validation, test = by_role(samples, split.roles[split.used])
         encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
         warnings = (*self._rows.warnings(), *split.warnings, *notes, *self._without_groups())
-        dataset = Dataset(train, test, classes, validation, split.own_test, encoding, warnings=warnings)
+        dataset = Dataset(train, test, labelled.classes, validation, split.own_test, encoding, warnings=warnings)
+        dataset = replace(dataset, multilabel=labelled.multilabel, deciles=labelled.decile_names)
         times = description.describe_times(self._purposes.time, self._times, split.roles) if self._times else {}
-        return replace(dataset, multilabel=multilabel, group_column=group, description=description.described(times))
+        return replace(dataset, group_column=group, description=description.described(times))
 
 
 def _encoding(

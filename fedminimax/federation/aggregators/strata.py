@@ -86,7 +86,7 @@ def stratify(task: Task, partition: Partition, spec: StrataSpec) -> Strata:
     train = task.dataset.train
     counts = np.stack([partition.counts_of(train, own) for own in labels.values()], axis=1)
     # A site that joined late has not told its labels, and no site hears another's.
-    known = partition.counts_of(train, range(len(task.dataset.classes))) > 0
+    known = partition.counts_of(train, range(len(task.dataset.strata))) > 0
     if not known.any():
         return single
     richness = _richness(counts, partition.sizes)

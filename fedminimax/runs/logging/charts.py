@@ -18,7 +18,7 @@ def partition_picture(partition: Partition, dataset: Dataset) -> bytes:
     """A column for each client, stacked by class."""
     clients = partition.spread(MOST_CLIENTS_DRAWN)
     # Many classes are drawn as ranges of neighbours.
-    bands = np.array_split(np.arange(len(dataset.classes)), min(len(dataset.classes), MOST_CLASSES_DRAWN))
+    bands = np.array_split(np.arange(len(dataset.strata)), min(len(dataset.strata), MOST_CLASSES_DRAWN))
     colours = colormaps["tab10" if len(bands) <= 10 else "tab20"]
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
@@ -32,8 +32,14 @@ def partition_picture(partition: Partition, dataset: Dataset) -> bytes:
     shown = f" ({len(clients)} of {len(partition):,} shown)" if len(clients) < len(partition) else ""
     axes.set(xlabel=f"client{shown}", ylabel="training rows", xlim=edges[[0, -1]])
     axes.locator_params(integer=True)
-    names = [_band_name([dataset.classes[label] for label in band]) for band in bands]
-    legend = figure.legend(layers, names, title="class", loc="outside right upper", ncols=1 + (len(bands) > 10))
+    names = [_band_name([dataset.strata[label] for label in band]) for band in bands]
+    legend = figure.legend(
+        layers,
+        names,
+        title="label" if dataset.has_targets else "class",
+        loc="outside right upper",
+        ncols=1 + (len(bands) > 10),
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)  # A label with dollar signs is not a formula.
     return _png(figure)

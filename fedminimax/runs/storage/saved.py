@@ -302,6 +302,8 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "encoding": dataset.encoding,
     }
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
+    if scaling := task.output_scaling:
+        data["targets"] = {"mean": scaling.mean.tolist(), "deviation": scaling.deviation.tolist()}
     data |= {"base": base._asdict()} if base else {}
     data |= {"correction": {name: x.tolist() for name, x in task.correction.items()}} if task.correction else {}
     data |= {"unmerged": True} if any(map(overrides_train, task.model.modules())) else {}

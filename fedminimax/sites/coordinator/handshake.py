@@ -111,7 +111,9 @@ class Handshake:
         told = (yield from proxy.call(instruction(survey=survey))).message.summary
         names = matching.columns_asked(kind, survey, told, spec)
         is_noisy = spec.noise is not None
-        summary = summary_in(told, () if terms.has_masks and is_noisy else names, is_noisy)
+        # Under masks this is an outline, which has only the kinds of a table's columns, and none if they have noise.
+        has_columns = not terms.has_masks or (kind == "table" and not is_noisy)
+        summary = summary_in(told, names if has_columns else (), is_noisy)
         if terms.has_masks:
             member = pb.Member(name=name, key=hello.key, rows=summary.sizes[0], shares_figures=hello.shares_figures)
             manager.enlist(member)

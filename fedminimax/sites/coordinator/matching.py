@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config.catalog import SOURCES, TABULAR
+from fedminimax.data.pooling import targets_in
 from fedminimax.data.schema import Summary
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular import limits
@@ -15,9 +16,10 @@ from fedminimax.data.tabular.joined import check_columns, check_no_others, match
 from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.purposes import Purposes, purposes_of
 from fedminimax.data.tabular.table import Table
+from fedminimax.data.tabular.targets import MOST_TARGETS
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.agreement import MOST_VALUES_IN_A_ROW
+from fedminimax.sites.agreement import MOST_VALUES_IN_A_ROW, layout_of
 from fedminimax.sites.summaries import KINDS
 from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
 from fedminimax.utils.text import as_typed, quoted
@@ -32,7 +34,8 @@ def check_layout(kind: str, layout: pb.Layout) -> None:
         fits = (
             0 < len(layout.shape) < MOST_DIMENSIONS and 0 < np.prod(layout.shape, dtype=float) <= MOST_VALUES_IN_A_ROW
         )
-    if not fits:
+    has_few_targets = 0 < np.prod(layout.target_shape, dtype=float) <= MOST_TARGETS
+    if not (fits and has_few_targets and len(layout.target_shape) < MOST_DIMENSIONS):
         raise MalformedError("a layout that no data has")
 
 
@@ -60,17 +63,23 @@ def purposes_in(survey: pb.Survey, spec: DataSpec) -> Purposes:
 
 
 def columns_asked(kind: str, survey: pb.Survey, summary: pb.Summary, spec: DataSpec) -> Sequence[str]:
-    """The columns that a site's summary must have. A LIBSVM file has the indices that it has."""
-    if kind != "table":
-        return list(filter(SOURCES.load(kind).is_column, dict.fromkeys(each.name for each in summary.columns)))
-    if bool(summary.shape) != bool(spec.columns.image_column):
+    """Return the columns and targets that a site's summary must have. A LIBSVM file has the indices that it has."""
+    purposes = purposes_in(survey, spec) if kind == "table" else None
+    targets = targets_in(layout_of(survey.layout), purposes, spec)
+    if not purposes:
+        told = dict.fromkeys(column.name for column in summary.columns)
+        return [*filter(SOURCES.load(kind).is_column, told), *targets]
+    if bool(summary.shape) != bool(purposes.image):
         raise MalformedError("images of an impossible shape")
-    return () if spec.columns.image_column else purposes_in(survey, spec).candidates
+    return targets if purposes.image else [*purposes.candidates, *targets]
 
 
 def layout_mismatch(name: str, layout: pb.Layout, usual: str, survey: pb.Survey, spec: DataSpec) -> str:
     """Empty if there is none."""
     wanted = survey.layout
+    if layout.target_shape != wanted.target_shape:
+        own, theirs = (str(("rows", *each.target_shape)).replace("'", "") for each in (layout, wanted))
+        return f"{name} has y of shape {own}, and {usual} of {theirs}. Prepare them alike."
     if not wanted.names:
         own, theirs = (f"{'uint8' if each.is_pixels else 'float'} {tuple(each.shape)}" for each in (layout, wanted))
         return f"{name} has samples of {own}, and {usual} of {theirs}. Prepare them alike." if own != theirs else ""

@@ -12,7 +12,7 @@ from fedminimax.data.schema import Summary
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.agreement import MOST_ROWS, as_labels, counts_of, partition_of
+from fedminimax.sites.agreement import MOST_ROWS, as_labels, counts_of, layout_of, partition_of
 from fedminimax.sites.coordinator.matching import kind_mismatch, purposes_in
 from fedminimax.sites.masks.sparse import Entries
 from fedminimax.sites.masks.summaries import shares_in, summary_of
@@ -28,7 +28,7 @@ def with_plan(
     if (rows := sum(sum(summary.sizes) for summary in summaries.values())) > MOST_ROWS:
         raise InputError(f"the sites have {rows:,} rows, and the limit is {MOST_ROWS:,}. Have them keep fewer.")
     purposes = purposes_in(draft.survey, terms.data) if draft.kind == "table" else None
-    pooled = added_up(summaries, draft.kind, purposes, terms.data)
+    pooled = added_up(summaries, draft.kind, layout_of(draft.survey.layout), purposes, terms.data)
     counts = np.stack([pooled.counts[name] for name in sorted(summaries)])
     plan = pb.Plan(
         sites=sorted({*invited, *summaries}),
@@ -37,6 +37,7 @@ def with_plan(
         labels=pooled.labels,
         shape=pooled.shape,
         subgroups=pooled.subgroups,
+        targets=[pb.Moments(**moments._asdict()) for moments in pooled.target_moments],
     )
     founders = {name: pb.Summary(labels=as_labels(pooled.classes, own)) for name, own in pooled.counts.items()}
     agreement = pb.Agreement(plan=plan, founders=founders)

@@ -4,6 +4,7 @@ The study is built once on a trial schema, so it meets the very checks that the 
 is left out of that trial: the labels, trained weights, and code that may fit one shape of sample only.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,7 +78,11 @@ def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str])
 
 def _build(config: Config, agreement: pb.Agreement) -> None:
     trial = terms.settings_of(agreement, config)
-    assemble_dealt(trial, connect(config.device), dataset_of(agreement, DataSpec.of(trial)), partition_of(agreement))
+    spec = DataSpec.of(trial)
+    if spec.columns.needs.label == "number":
+        for _ in range(math.prod(agreement.survey.layout.target_shape)):
+            agreement.plan.targets.add(deviation=1)
+    assemble_dealt(trial, connect(config.device), dataset_of(agreement, spec), partition_of(agreement))
 
 
 def _for_any_data(config: Config) -> Config:

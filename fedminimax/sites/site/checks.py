@@ -8,6 +8,7 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.purposes import purposes_of
 from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.agreement import layout_of
 from fedminimax.sites.masks.summaries import entries_of, outline_of, summary_of, with_zeros, without
 from fedminimax.sites.summaries import unchecked_summary_in
 
@@ -34,6 +35,7 @@ def against_the_others(site: str, own: Summary, agreement: pb.Agreement, spec: D
             if any(each.moments) or any(x.mean or x.deviation for x in each.bins)
         }
         others = replace(others, columns=named)
-    purposes = purposes_of(spec.columns, list(survey.layout.names), survey.elsewhere) if is_table else None
-    warnings = added_up({site: own, OTHERS: others}, agreement.kind, purposes, spec).warnings
+    layout = layout_of(survey.layout)
+    purposes = purposes_of(spec.columns, list(layout.names), survey.elsewhere) if is_table else None
+    warnings = added_up({site: own, OTHERS: others}, agreement.kind, layout, purposes, spec).warnings
     return warnings if site in plan.pooled_sites else [NOT_POOLED, *warnings]

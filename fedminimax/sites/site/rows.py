@@ -1,6 +1,9 @@
 """A site's own rows: their source, what may be told of its summary, and the dataset that they become under the plan."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from fedminimax.config.catalog import SOURCES, TABULAR, TASKS
 from fedminimax.config.data_kinds import kind_of
@@ -49,6 +52,10 @@ class OwnRows:
             raise InputError(f"this site has the label {label}, and the study has {known}. Write its labels as these.")
         if list(schema.multilabel or ()) != (labels if is_multilabel else []):
             raise MalformedError("a plan that lacks one of this site's labels")
+        has_numbers = self._spec.columns.needs.label == "number"
+        targets = math.prod(self.layout.target_shape) if has_numbers else 0
+        if len(schema.target_moments) != targets or not np.isfinite(schema.target_moments).all():
+            raise MalformedError("a plan for other targets than this site's")
         return schema.relabelled(self._source.encode(schema), [code for code in codes if code is not None])
 
     def _check(self, summary: Summary) -> None:
