@@ -11,9 +11,8 @@ from fedminimax.config.settings import SETTINGS
 from fedminimax.config.values import one_of
 from fedminimax.errors import InputError, flag
 from fedminimax.runs.logging.summary import table
-from fedminimax.runs.storage.resume import status_of
 from fedminimax.utils.files import result_file
-from fedminimax.utils.outputs import check_apart, check_replaceable, is_chart, is_signed_png, signed_png
+from fedminimax.utils.outputs import check_apart, check_replaceable, is_signed_png, signed_png
 from fedminimax.utils.text import counted, shown, some
 
 if TYPE_CHECKING:
@@ -135,16 +134,8 @@ def _checked_path(config: Config) -> Path:
         raise InputError(f"--out {out.name}: the picture is a PNG. Name a .png file or a folder.")
     path = out if out.suffix.lower() == ".png" else out / "partition.png"
     check_apart(path, (config.dataset, config.test_data))
-    check_replaceable(path, "partition", _is_own)
+    check_replaceable(path, "partition", lambda path: is_signed_png(path, "partition"))
     return path
-
-
-def _is_own(path: Path) -> bool:
-    from fedminimax.runs.storage.contents import CHARTS
-
-    # Earlier releases did not sign it. In a run's folder, an unsigned one is the run's.
-    is_earlier = path.name == "partition.png" and is_chart(path, CHARTS[path.name]) and not status_of(path.parent)
-    return is_earlier or is_signed_png(path, "partition")
 
 
 def _table(partition: "Partition", dataset: "Dataset") -> str:

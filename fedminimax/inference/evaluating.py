@@ -3,8 +3,7 @@
 import io
 import json
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -37,7 +36,8 @@ from fedminimax.metrics.assessment import MACRO, Label, assess, calibration
 from fedminimax.runs.logging import summary
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.tasks.scoring import logit
-from fedminimax.utils.outputs import Outputs, check_apart, head, is_chart
+from fedminimax.utils.manifest import Manifest
+from fedminimax.utils.outputs import check_apart
 from fedminimax.utils.text import as_typed, counted, quoted, shown, some
 
 # Of evaluation.json, and of the columns of evaluation.csv.
@@ -209,12 +209,12 @@ def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def checked_folder(folder: Path, data: Sequence[object]) -> Outputs:
+def checked_folder(folder: Path, data: Sequence[object]) -> Manifest:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, and evaluate writes {', '.join(FILES)} into a folder. Name one.")
     for name in FILES:
         check_apart(folder / name, data)
-    outputs = Outputs(folder, "evaluate", _unrecorded)
+    outputs = Manifest(folder, "evaluate")
     outputs.check(*FILES)
     return outputs
 
@@ -255,7 +255,7 @@ def describe(evaluation: Evaluation) -> str:
     return "\n".join(lines)
 
 
-def write(evaluation: Evaluation, outputs: Outputs) -> None:
+def write(evaluation: Evaluation, outputs: Manifest) -> None:
     as_csv(pl.DataFrame(evaluation["figures"], infer_schema_length=None), figures := io.BytesIO())
     whole, picture = json.dumps(evaluation, indent=2).encode() + b"\n", calibration_picture(evaluation["calibration"])
     try:
@@ -289,15 +289,6 @@ def calibration_picture(curves: Evaluation) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=120)
     return content.getvalue()
-
-
-def _unrecorded(folder: Path) -> Iterator[str]:
-    if re.match(rb'\{\n  "format": 1,\n  "model": .*\n  "against": ', head(folder / "evaluation.json", 8192)):
-        yield "evaluation.json"
-        if head(folder / "evaluation.csv").startswith(b"by,subgroup,"):
-            yield "evaluation.csv"
-        if is_chart(folder / "calibration.png"):
-            yield "calibration.png"
 
 
 def _cell(record: Mapping[str, Any], key: str) -> str:

@@ -171,7 +171,6 @@ class Job:
                 if self.communicator.is_leader:
                     folder = RunFolder(FolderSpec.of(config), self._launch)
                     if config.overwrite:
-                        folder.forget_secret()
                         folder.clear()
                     folder.check_not_past(config.rounds)
             path, token = self.communicator.gather_json(folder and (str(folder.path), folder.token))[0]

@@ -28,7 +28,8 @@ class Parent:
     def part(self, config: Config, name: str, **changes: Any) -> Config:
         self._current = self.path / name
         if self.folder:
-            self.folder.list_subfolder(name)
+            self.folder.add_part(name)
+            self.folder.amend_status("running")
         return config.replace(out=self._current, charts=False, **changes)
 
     def position(self) -> dict[str, Any]:

@@ -122,8 +122,9 @@ def test_a_users_files_under_the_names_that_a_command_writes_are_refused_and_kep
 
 
 def test_overwrite_and_resume_pass_over_a_users_files_with_names_like_a_runs():
-    mine = ["samples-000010-for-paper.png", "samples-000010.png", "classes.png", "study.csv", "folds.csv"]
-    mine += [
+    mine = [
+        "samples-000010-for-paper.png",
+        "events.out.tfevents.1.backup.fedminimax",
         "checkpoint/server-000001-good.safetensors",
         "checkpoint/round-000001 copy.json",
         "model.safetensors.partial",
@@ -133,6 +134,17 @@ def test_overwrite_and_resume_pass_over_a_users_files_with_names_like_a_runs():
     assert run("--rounds 3 --checkpoint-every 1 --out run") == run(f"{TABLE} --overwrite --out run") == 0
     assert are_whole("run", *mine)
     assert not status("run")["warnings"]
+
+
+@pytest.mark.parametrize("name", ["samples-000010.png", "classes.png", "study.csv", "folds.csv", "pooled/metrics.csv"])
+def test_a_name_that_other_runs_use_stops_a_new_run_and_not_one_that_goes_on(name, capsys):
+    plant("run", name)
+    assert run("--rounds 2 --out run") == 0
+    assert run(f"{TABLE} --overwrite --out run") == 2
+    assert f"{name} would be replaced" in capsys.readouterr().err
+    assert are_whole("run", name)
+    Path("run", name).rename("moved")
+    assert run(f"{TABLE} --overwrite --out run") == 0
 
 
 @pytest.mark.parametrize(
@@ -158,31 +170,25 @@ def test_overwrite_clears_a_runs_parts_and_no_run_of_the_users(capsys):
     shutil.copytree("run", "out/pooled")
     assert run(f"{TABLE} --baselines true --overwrite --out out") == 2
     assert "pooled is a run of its own" in capsys.readouterr().err
-
-
-def test_a_released_runs_folder_is_cleared_by_its_exact_names():
-    shutil.copytree(CHECKOUT / "tests/runs/format-1/run", "old")
-    mine = ["classes.png", "partition.png", "samples-000002.png", "study.csv"]
-    plant("old", *mine)
-    assert run("--task saddle --rounds 1 --charts false --overwrite --out old") == 0
-    assert are_whole("old", *mine)
-    assert not any(Path("old", name).exists() for name in ("best.safetensors", "report.json"))
+    shutil.copytree("out/pooled", "run/pooled")
+    assert run("--baselines true --out run") == 2
+    assert "pooled is a run of its own" in capsys.readouterr().err
 
 
 @pytest.mark.charts
-@pytest.mark.parametrize("command", ["train a GAN", "report", "evaluate", "sweep"])
-def test_a_folder_without_its_record_is_still_known(command):
+@pytest.mark.parametrize("command", ["train a GAN", "report", "sweep"])
+def test_a_folder_without_its_manifest_is_still_known(command):
     words = COMMANDS[command].replace("OUT", "out")
     assert run(words) == 0
-    for record in list(Path("out").rglob(".fedminimax-*")):
-        record.unlink()
+    for manifest in list(Path("out").rglob(".fedminimax-*")):
+        manifest.unlink()
     assert run(words + " --rounds 2" * (command == "sweep")) == 0
 
 
-@pytest.mark.parametrize("is_recorded", [True, False])
-def test_a_reused_report_folder_keeps_no_stale_picture(is_recorded):
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_a_reused_report_folder_keeps_no_stale_picture(has_manifest):
     assert run("report run gan --out paper") == run("report run --out alone") == 0
-    if not is_recorded:
+    if not has_manifest:
         Path("paper/.fedminimax-report").unlink()
     shutil.copy("paper/overview.png", "paper/final-rounds.png")
     assert run("report run --out paper") == 0

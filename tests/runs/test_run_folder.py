@@ -82,7 +82,7 @@ def test_each_launch_gets_its_own_folder(monkeypatch):
 def test_a_run_is_replaced_only_on_request_and_other_files_stay():
     train(Config(rounds=2, out="run"))
     Path("run/notes.txt").write_text("mine")
-    for name in ("best.safetensors", "checkpoint/mine.json", "events.out.tfevents.1.mine"):
+    for name in ("mine.safetensors", "checkpoint/mine.json", "events.out.tfevents.1.mine"):
         Path("run", name).write_text("mine")
     with pytest.raises(InputError, match=r"past --rounds 1.*--overwrite"):
         train(Config(rounds=1, out="run"))

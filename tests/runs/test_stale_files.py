@@ -96,11 +96,11 @@ def test_each_kind_of_run_overwrites_the_others_and_leaves_nothing_of_them():
         assert files() == fresh[words]
 
 
-def test_a_private_run_is_overwritten_where_the_record_still_claims_its_part():
+def test_a_private_run_is_overwritten_where_the_manifest_still_claims_its_part():
     """An earlier release left that line behind when it cleared a GAN's folder."""
     run(PRIVATE)
-    with Path("run/.fedminimax-train").open("a") as record:
-        record.write('\n["private", "folder"]')
+    with Path("run/.fedminimax-train").open("a") as manifest:
+        manifest.write('\n["private", "folder"]')
     run(f"{PRIVATE} --overwrite")
 
 

@@ -24,7 +24,8 @@ from fedminimax.experiments.reports import tables
 from fedminimax.experiments.reports.gathering import Candidate, Line, Panel, varying
 from fedminimax.experiments.reports.look import COSTS, Look
 from fedminimax.experiments.sweeps.trials import short
-from fedminimax.runs.storage.logged import SAMPLES, Run
+from fedminimax.runs.storage.contents import SAMPLES
+from fedminimax.runs.storage.logged import Run
 from fedminimax.utils.outputs import named
 
 DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (1, 2.5)))

@@ -17,7 +17,7 @@ from fedminimax.experiments.reports.tables import ResultsTable, figure
 from fedminimax.experiments.sweeps.trials import spelled
 from fedminimax.runs.logging.rendering import as_page
 from fedminimax.runs.logging.sections import Block, Gallery, Paragraph, Picture, Section, Table
-from fedminimax.utils.outputs import Outputs
+from fedminimax.utils.manifest import Manifest
 
 CURVES = "Lines are means over seeds, in bands from the lowest to the highest. A cross ends an unfinished line."
 NOTES = {
@@ -67,7 +67,7 @@ def _blocks(drawn: DrawnPanel) -> Iterator[Block]:
     yield Table(header, runs, folded_under=f"All {len(runs):,} runs")
 
 
-def write(panels: Sequence[Panel], outputs: Outputs, look: Look) -> list[DrawnPanel]:
+def write(panels: Sequence[Panel], outputs: Manifest, look: Look) -> list[DrawnPanel]:
     """Write a report in the place of the folder's last one. If any file is refused, none is written."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -76,7 +76,7 @@ def write(panels: Sequence[Panel], outputs: Outputs, look: Look) -> list[DrawnPa
     try:
         for name, content in files.items():
             outputs.write(name, content)
-        outputs.remove(name for name in outputs.names() if name not in files)
+        outputs.remove([name for name in outputs.files() if name not in files])
     except OSError as error:
         raise DiskError(f"cannot write to {outputs.folder}: {error.strerror}. Choose another --out.") from None
     return drawn

@@ -21,8 +21,8 @@ from fedminimax.distributed.signals import STOPPING
 from fedminimax.errors import BusyError, CollapsedError, DiskError, DivergedError, InputError, describe
 from fedminimax.experiments.directions import check_direction
 from fedminimax.runs.storage.logged import Run
-from fedminimax.runs.storage.resume import status_of
-from fedminimax.utils.outputs import Outputs, head
+from fedminimax.runs.storage.older_folders import entries_of_sweep_run
+from fedminimax.utils.manifest import Entry, Kind, Manifest
 
 LOG = "log.txt"
 # Under a launcher these would make a worker take itself for one rank of many.
@@ -122,11 +122,6 @@ def _follow_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _unrecorded(folder: Path) -> list[str]:
-    was_tried = status_of(folder) or head(folder / LOG).startswith((b"error: ", b"warning: ", b"Traceback "))
-    return [LOG] if was_tried else []
-
-
 def _train(assignment: Assignment) -> tuple[str, str]:
     # These import torch, which reads the environment that the worker has only just set.
     from fedminimax.experiments.sweeps.plan import config_of
@@ -143,7 +138,7 @@ def _train(assignment: Assignment) -> tuple[str, str]:
     # The log has the exact figures, so a private run's lies with them.
     path = (folder / PRIVATE if settings.get("dp", "none") != "none" else folder) / LOG
     try:
-        Outputs(path.parent, "sweep", _unrecorded, {LOG: ""}).claim(LOG)
+        Manifest(path.parent, "sweep", entries_of_sweep_run).add(Entry(LOG, Kind.CHANGING))
         log = path.open("a", buffering=1, encoding="utf-8")
     except InputError as error:
         return "refused", str(error)

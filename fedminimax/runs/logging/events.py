@@ -17,6 +17,7 @@ from torch.utils.tensorboard import summary
 from fedminimax.config import stored
 from fedminimax.runs.storage.contents import EVENTS
 from fedminimax.tasks.task import LOGGED
+from fedminimax.utils.outputs import named
 
 # TensorBoard orders its charts and the metrics of HParams by tag, so the task's metric is repeated under this one.
 HEADLINE = "0_metric"
@@ -37,7 +38,7 @@ class Board:
 
     def __init__(self, folder: Path, first_round: int, kept: Mapping[str, int]) -> None:
         """Of the earlier event files only the `kept` stay, cut back to the sizes that they had at the checkpoint."""
-        earlier = list(folder.glob(EVENTS))
+        earlier = named(folder, EVENTS)
         for path in earlier:
             if path.name not in kept:
                 path.unlink()
@@ -47,7 +48,7 @@ class Board:
         # TensorBoard reads the files in the order of their names, and clocks differ between nodes.
         stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
         self._earlier_sizes = {path.name: path.stat().st_size for path in earlier if path.name in kept}
-        self._file = (folder / EVENTS.replace("[0-9]*", str(stamp))).open("wb")
+        self._file = (folder / f"events.out.tfevents.{stamp}.fedminimax").open("wb")
         self._records = RecordWriter(self._file)
         self._add(0, file_version="brain.Event:2")
         # A TensorBoard that is already open has read the rounds that were cut.

@@ -14,8 +14,9 @@ from fedminimax.runs.logging.events import Board
 from fedminimax.runs.logging.pictures import grid_picture, keep_nearest_pairs
 from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Stopwatch
 from fedminimax.runs.logging.terminal import Terminal
+from fedminimax.runs.storage.contents import SAMPLES
 from fedminimax.runs.storage.folder import RunFolder
-from fedminimax.runs.storage.logged import COLLAPSE, FORMAT, SAMPLES
+from fedminimax.runs.storage.logged import COLLAPSE, FORMAT
 from fedminimax.runs.storage.row_record import record_rows
 from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Evaluation, Task

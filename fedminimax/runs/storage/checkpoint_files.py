@@ -10,7 +10,6 @@ The manifest is written last and atomically. Until it is there, the checkpoint d
 
 import json
 import os
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,20 +22,12 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import migrations
+from fedminimax.runs.storage.contents import CHECKPOINT_FILES, CHECKPOINT_MANIFESTS
 from fedminimax.utils.files import Sealed, make_durable, write_atomically
 from fedminimax.utils.outputs import named
 
 KEPT = 2
 METRICS_FILES = ("metrics-a.jsonl", "metrics-b.jsonl")
-# Whole names, so that a user's copy such as server-000010-good.safetensors is left alone.
-MANIFESTS = r"round-\d{6,}\.json"
-PATTERNS = (
-    MANIFESTS,
-    rf"{MANIFESTS}(\.fedminimax)?\.partial",
-    r"server-\d{6,}\.safetensors",
-    r"clients-\d{10,}-[0-9a-f]{32}\.safetensors",
-    *map(re.escape, METRICS_FILES),
-)
 # Stands in the manifest for a tensor, and holds its name in the server's file.
 TENSOR = "$tensor"
 
@@ -78,7 +69,7 @@ class Manifest:
 
 def manifests(folder: Path) -> list[Path]:
     """Newest first."""
-    return sorted(named(folder, MANIFESTS), key=lambda path: (len(path.name), path.name), reverse=True)
+    return sorted(named(folder, CHECKPOINT_MANIFESTS), key=lambda path: (len(path.name), path.name), reverse=True)
 
 
 def read_manifest(path: Path) -> Manifest | None:
@@ -107,7 +98,7 @@ def prune(folder: Path, kept: list[Path]) -> None:
     """Remove all our files but those of the `kept` manifests. Manifests go first, so none is left without its files."""
     needed = {path.name for path in kept}
     needed |= {name for manifest in map(read_manifest, kept) if manifest for name in manifest.names}
-    for pattern in PATTERNS:
+    for pattern in CHECKPOINT_FILES:
         for path in named(folder, pattern):
             if path.name not in needed:
                 path.unlink(missing_ok=True)

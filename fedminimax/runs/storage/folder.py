@@ -4,11 +4,10 @@ import itertools
 import json
 import os
 import platform
-import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +20,27 @@ from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.user_code import code_digests
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
-from fedminimax.runs.storage import checkpoint_files
-from fedminimax.runs.storage.contents import (
-    DECIDING,
-    EXACT_EVENTS,
-    LISTED,
-    RESULTS,
-    SECRET,
-    SHELVED,
-    SHELVES,
-    STATUS,
-    FolderSpec,
-    check_contents,
-    outputs_in,
-)
-from fedminimax.runs.storage.lock import LOCK, FolderLock
+from fedminimax.runs.storage import ownership
+from fedminimax.runs.storage.contents import CONFIG, OPENINGS, PATTERNS, RESULTS, SECRET, STATUS, FolderSpec
 from fedminimax.runs.storage.logged import ENDED
 from fedminimax.runs.storage.resume import CODE_SETTINGS, past_the_end, status_of, stored_settings
-from fedminimax.utils.files import PARTIAL, write_atomically, writing_to
-from fedminimax.utils.outputs import Outputs, check_apart, head, named
+from fedminimax.utils.files import write_atomically, writing_to
+from fedminimax.utils.manifest import Entry, Kind, Manifest
+from fedminimax.utils.outputs import check_apart, head
 from fedminimax.version import __version__
 
 # A run that was just killed may take a moment to let go, and a dead node's lock on NFS lasts until its lease ends.
-SECONDS_TO_WAIT_FOR_LOCK, SECONDS_TO_WAIT_ON_RESTART = 5, 150
-
-Check = Callable[[Path, FolderSpec], None]
+SECONDS_TO_WAIT_FOR_LOCK = 5
+SECONDS_TO_WAIT_ON_RESTART = 150
+# The settings by which a resumed run can deliver another model without playing a round.
+DECIDING = ("patience", "fine_tune_steps")
 
 
 class RunFolder:
-    """Holds the folder's lock until it is closed. The system drops the lock of a process that dies."""
+    """The folder of a run that is under way. It holds the lock until it is closed, and lists all that it writes."""
 
-    def __init__(self, spec: FolderSpec, launch: Launch, check: Check = check_contents) -> None:
-        check_out(spec, check=check)
+    def __init__(self, spec: FolderSpec, launch: Launch) -> None:
+        check_out(spec)
         self.spec = spec
         try:
             self.path = Path(spec.out) if spec.out else _new_folder(spec)
@@ -60,33 +48,39 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Choose another --out.") from None
         self.warnings: list[str] = []
-        self._launch, self._code = launch, code_digests(getattr(spec, name) for name in (*CODE_SETTINGS, "dataset"))
+        self._launch = launch
+        self._code = code_digests(getattr(spec, name) for name in (*CODE_SETTINGS, "dataset"))
         with writing_to(self.path):
             seconds = SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK
-            self._lock = FolderLock(self.path, seconds)
+            self._lock = ownership.take_lock(ownership.manifest_in(self.path), seconds)
+            # It is read again, since the lock's last holder may have written more.
+            self._manifest = ownership.manifest_in(self.path)
+            self._manifest.add(*(Entry(pattern, Kind.PATTERN, opening) for pattern, opening in PATTERNS.items()))
         self.token = self._lock.token
+        # The status with which the run was found.
         self.found = status_of(self.path)
-        self._outputs = outputs_in(self.path)
-        self.owns = self._outputs.owns
-        self._parts = set(self.found.get("files", ())) - set(LISTED)
+
+    def owns(self, name: str) -> bool:
+        return self._manifest.owns(name)
+
+    def has_part(self, name: str) -> bool:
+        return name in self._manifest.names(Kind.PART)
 
     def clear(self) -> None:
         """Remove what the earlier run wrote, and nothing else."""
         with writing_to(self.path):
-            # A study that starts afresh for want of a checkpoint still needs the sums that it has opened.
-            if self.spec.overwrite and "agreement.json" in self._outputs:
-                _clear_shelves(self.path)
-            _clear(self._outputs)
-        self.found, self._parts = {}, set()
+            ownership.clear(self._manifest, self.spec.overwrite, SECONDS_TO_WAIT_FOR_LOCK)
+        self.found = {}
 
     def check_not_past(self, rounds: int) -> None:
-        """The last checkpoint may lie before a saved model, which a shorter run would replace."""
+        """Refuse a shorter run, which would replace a model that was saved after the last checkpoint."""
         if self.found.get("round", 0) > rounds and (self.found.get("state") in ENDED or self._has_only_its_best()):
             raise past_the_end(self.path, self.found["round"], rounds)
 
     def start_afresh(self) -> None:
-        """For a run with no checkpoint to go on from."""
-        has_model = self.owns(LAST) or (PRIVATE in self._parts and outputs_in(self.path / PRIVATE).owns(LAST))
+        """Clear the folder of a run that has no checkpoint to go on from, unless a trained model would be lost."""
+        has_private_model = self.has_part(PRIVATE) and ownership.manifest_in(self.path / PRIVATE).owns(LAST)
+        has_model = self.owns(LAST) or has_private_model
         if has_model or self._has_only_its_best(checkpoints_lost=bool(self.found.get("checkpoint_round"))):
             raise InputError(
                 f"{self.path} holds a trained model, but no checkpoint to go on from. Choose another --out, or add "
@@ -95,27 +89,42 @@ class RunFolder:
         self.clear()
 
     def write(self, name: str, content: bytes, private: bool = False) -> None:
-        """`name` may lie in a sub-folder."""
         with writing_to(self.path):
-            self._outputs.write(name, content, locked=True, private=private)
+            self._manifest.write(name, content, opening=OPENINGS.get(name), locked=True, private=private)
 
     def adopt(self, *names: str) -> None:
-        """Record files that are about to be written bit by bit. `contents.OPENINGS` says how each begins."""
+        """List files that are about to be written bit by bit. `contents.OPENINGS` says how each begins."""
         with writing_to(self.path):
-            for name in names:
-                self._outputs.claim(name)
+            self._manifest.add(*(Entry(name, Kind.CHANGING, OPENINGS[name]) for name in names))
+
+    def add_part(self, name: str) -> None:
+        """List the sub-folder of a run that is part of this one, such as a fold."""
+        with writing_to(self.path):
+            if not self.has_part(name):
+                ownership.check_part(self._manifest, name, self.spec.overwrite)
+                self._manifest.add(Entry(name, Kind.PART))
+
+    def add_subfolder(self, name: str) -> Manifest:
+        """List a sub-folder that holds files of this run, and return the manifest through which to write them."""
+        with writing_to(self.path):
+            self._manifest.add(Entry(name, Kind.FOLDER))
+        return ownership.manifest_in(self.path / name)
 
     def remove(self, *names: str) -> None:
         """Remove those of the files that this run wrote."""
         with writing_to(self.path):
-            self._outputs.remove(names)
+            self._manifest.remove(names)
 
     def forget_results(self) -> None:
         """Remove the files that describe the model which the run has delivered so far."""
-        self.remove(*RESULTS)
+        with writing_to(self.path):
+            self._manifest.remove(RESULTS)
+            for name in self._manifest.names(Kind.FOLDER):
+                if not self.has_part(name):
+                    ownership.manifest_in(self.path / name).remove(RESULTS)
 
     def keep_secret(self, key: str) -> None:
-        """The key of the privacy noise. Rounds that a crash undid must get the same noise again, or they cost twice."""
+        """Store the key of the privacy noise. Rounds that a crash undid must get the same noise, or they cost twice."""
         path = self.path / SECRET
         with writing_to(self.path):
             path.parent.mkdir(exist_ok=True)
@@ -125,35 +134,33 @@ class RunFolder:
         if head(path) != key.encode():
             raise InputError(f"another launch has just begun this run in {self.path}. Run the command again.")
 
-    def forget_secret(self) -> None:
-        (self.path / SECRET).unlink(missing_ok=True)
-        if PRIVATE in self._parts:
-            (self.path / PRIVATE / SECRET).unlink(missing_ok=True)
-
-    def list_subfolder(self, name: str) -> None:
-        """For a run that is part of this one, such as a fold."""
-        self._parts.add(name)
-        self.amend_status("running")
-
     def read_config(self) -> dict[str, Any]:
         return stored_settings(self.path)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
-        if self.owns("config.toml"):
+        if self.owns(CONFIG):
             before = self.read_config()
             if any(before.get(name, 0) != settings.get(name, 0) for name in DECIDING):
                 self.forget_results()
-        self.write("config.toml", stored.as_toml(settings).encode())
+        self.write(CONFIG, stored.as_toml(settings).encode())
 
     def write_status(self, state: str | BaseException, **details: Any) -> None:
         """`state` may be the exception that ended the run."""
-        error = describe(state) if isinstance(state, Exception) else None
-        versions = {"fedminimax": __version__, "python": platform.python_version()}
-        versions |= {"torch": torch.__version__, "numpy": np.__version__}
-        status = {"format": migrations.STATUS.number, "state": state_of(state), **details, "error": error}
-        files = self._parts | {name for name in LISTED if name in self._outputs}
-        status |= {"versions": versions, "launch": self._launch.names, "files": sorted(files)}
-        status |= {"code": sorted({*self.found.get("code", ()), *self._code})}  # A resumed run may have had several.
+        status = {
+            "format": migrations.STATUS.number,
+            "state": state_of(state),
+            **details,
+            "error": describe(state) if isinstance(state, Exception) else None,
+            "versions": {
+                "fedminimax": __version__,
+                "python": platform.python_version(),
+                "torch": torch.__version__,
+                "numpy": np.__version__,
+            },
+            "launch": self._launch.names,
+            "files": ownership.listed_names(self._manifest),
+            "code": sorted({*self.found.get("code", ()), *self._code}),  # A resumed run may have had several.
+        }
         self.write(STATUS, json.dumps(status, indent=2).encode() + b"\n")
 
     def amend_status(self, state: str | BaseException, **details: Any) -> None:
@@ -163,7 +170,7 @@ class RunFolder:
         self._lock.close()
 
     def _has_only_its_best(self, checkpoints_lost: bool = False) -> bool:
-        """Not a run that crashed between checkpoints, since that makes its best model again as it goes on."""
+        """A run that crashed between checkpoints does not count, since it makes its best model again as it goes on."""
         return self.owns(BEST) and (checkpoints_lost or self.read_config().get("checkpoints") is False)
 
 
@@ -174,7 +181,7 @@ def state_of(ending: str | BaseException) -> str:
     return kinds.get(type(ending), "failed" if isinstance(ending, Exception) else "interrupted")
 
 
-def check_out(spec: FolderSpec, client_bytes: int = 0, check: Check = check_contents) -> None:
+def check_out(spec: FolderSpec, client_bytes: int = 0) -> None:
     """Refuse a folder with someone else's files, or whose disk cannot hold the clients' state. Nothing is written."""
     check_apart_from_data(spec)
     path = Path(spec.out or "runs").absolute()
@@ -192,11 +199,11 @@ def check_out(spec: FolderSpec, client_bytes: int = 0, check: Check = check_cont
         )
     if is_there:
         with writing_to(path):
-            check(path, spec)
+            ownership.check_contents(path, spec.overwrite)
 
 
 def check_apart_from_data(spec: FolderSpec) -> None:
-    """Before the data is read, of which an earlier run's files would be taken for a part."""
+    """Refuse a folder inside the data. This comes before the data is read, which would take in the run's files."""
     path, data = Path(spec.out or "runs").absolute(), (spec.dataset, spec.test_data)
     # A run that an earlier release began below its data goes on there, and so do its parts.
     has_begun = holds_a_run(path.parent) or (holds_a_run(path) and not spec.overwrite)
@@ -206,35 +213,6 @@ def check_apart_from_data(spec: FolderSpec) -> None:
 
 def holds_a_run(path: Path) -> bool:
     return bool(status_of(path))
-
-
-def _clear(outputs: Outputs) -> None:
-    """The status stays, so that a folder that is left half cleared is still known for a run's."""
-    path, status = outputs.folder, status_of(outputs.folder)
-    if STATUS not in outputs:
-        return
-    checkpoint_files.prune(path / "checkpoint", kept=[])
-    for file in named(path, EXACT_EVENTS, f".+{re.escape(PARTIAL)}"):
-        file.unlink()
-    parts = (path / name for name in status.get("files", ()) if not (Path(name).anchor or ".." in Path(name).parts))
-    for part in parts:
-        if part != path and status_of(part):
-            with closing(FolderLock(part, SECONDS_TO_WAIT_FOR_LOCK)):
-                _clear(own := outputs_in(part))
-                own.remove([STATUS])
-                (part / LOCK).unlink()
-            with suppress(OSError):  # Unless the user keeps something there.
-                part.rmdir()
-    # Last, since the record may take a part's status for its own, and a part without one would not be cleared.
-    outputs.remove(name for name in outputs.names() if name != STATUS)
-
-
-def _clear_shelves(path: Path) -> None:
-    for shelf in SHELVES:
-        for file in named(path / shelf, SHELVED):
-            file.unlink()
-        with suppress(OSError):  # It is not there, or the user keeps something in it.
-            (path / shelf).rmdir()
 
 
 def _new_folder(spec: FolderSpec) -> Path:

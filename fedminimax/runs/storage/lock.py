@@ -1,7 +1,6 @@
 """The lock on a run's folder."""
 
 import os
-import re
 import threading
 import time
 import uuid
@@ -81,10 +80,6 @@ class FolderLock:
         while not self._closing.wait(SECONDS_BETWEEN_BEATS):
             with suppress(OSError):
                 os.utime(self._path)
-
-
-def is_lock(path: Path) -> bool:
-    return re.fullmatch(rb"[0-9a-f\0]{32}|[0-9a-f]{64}", head(path)) is not None
 
 
 def sees(folder: Path, token: str) -> bool:

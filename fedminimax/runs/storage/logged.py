@@ -10,9 +10,8 @@ from fedminimax.config import migrations
 from fedminimax.errors import InputError
 from fedminimax.runs.storage.resume import status_of, stored_settings
 
-# Of report.json.
+# The format of report.json.
 FORMAT = 1
-SAMPLES = r"samples-(\d{6}|[1-9]\d{6,})\.png"
 COSTS = ("round", "seconds", "bytes_up", "bytes_down", "gradients")
 COLLAPSE = "training has collapsed"
 # The states of a run that has played its last round.
@@ -24,7 +23,7 @@ class Run:
     folder: Path
     status: dict[str, Any]
     settings: dict[str, Any]
-    # Those of metrics.csv, and `bytes` for both ways together. Empty for a run that has not begun.
+    # The columns of metrics.csv, and `bytes` for both ways together. A run that has not begun has none.
     columns: dict[str, list[float]]
 
     @classmethod
@@ -53,7 +52,7 @@ class Run:
 
     @property
     def metrics(self) -> list[str]:
-        """The task's own come first."""
+        """The names of the metrics, with the task's own first."""
         names = [name for name in self.columns if name not in (*COSTS, "bytes") and not name.startswith("val_")]
         return names[1:] + names[:1]  # train_loss
 

@@ -1,6 +1,7 @@
 """The folder in which a private run keeps all that its ε does not cover. The rest of the run may be shared."""
 
 import json
+import re
 import secrets
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.storage import checkpoint_files
-from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET, SHOWS_ROWS, check_private_contents, is_key
+from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.tasks.release import HeldOutCounts
 from fedminimax.utils.files import writing_to
@@ -23,15 +24,16 @@ WARNING = """\
 Do not share this folder. It holds exact figures of the rows and the key to the privacy noise, and ε covers none of it.
 Everything else in the folder above may be shared.
 """
+SHOWS_ROWS = b"Do not share this folder. Its files can give training rows away. The model works without them.\n"
 
 
 def open_private_part(run: RunFolder) -> RunFolder:
-    if PRIVATE not in run.found.get("files", ()):
-        run.list_subfolder(PRIVATE)
+    path = run.path / PRIVATE
+    run.add_part(PRIVATE)
     with writing_to(run.path):
-        (path := run.path / PRIVATE).mkdir(exist_ok=True)
+        path.mkdir(exist_ok=True)
         path.chmod(0o700)
-    return RunFolder(replace(run.spec, out=str(path)), Launch(), check_private_contents)
+    return RunFolder(replace(run.spec, out=str(path)), Launch())
 
 
 def mark(private: RunFolder) -> None:
@@ -44,21 +46,26 @@ def keep_apart(run: RunFolder, name: str, content: bytes) -> None:
         run.write(name, content, private=True)
         return
     with writing_to(run.path):
-        (run.path / PRIVATE).mkdir(mode=0o700, exist_ok=True)
-    run.write(f"{PRIVATE}/{NOTICE}", SHOWS_ROWS)
-    run.write(f"{PRIVATE}/{name}", content, private=True)
+        private = run.add_subfolder(PRIVATE)
+        private.folder.mkdir(mode=0o700, exist_ok=True)
+        private.write(NOTICE, SHOWS_ROWS, locked=True)
+        private.write(name, content, locked=True, private=True)
 
 
 def key_in(folder: Path | None) -> str:
-    """The key of the privacy noise that a working folder holds, or a fresh one if its run has not begun."""
-    if not folder or not ((path := folder / SECRET).exists() or checkpoint_files.manifests(path.parent)):
+    """Return the key of the privacy noise that a working folder holds, or a fresh one if its run has not begun."""
+    if not folder:
         return secrets.token_hex(32)
-    if not is_key(path):
+    path = folder / SECRET
+    if not path.exists() and not checkpoint_files.manifests(path.parent):
+        return secrets.token_hex(32)
+    key = head(path)
+    if not re.fullmatch(rb"[0-9a-f]{64}", key):
         raise InputError(
             f"{path} is damaged or gone, and with other noise the same rows would be paid for twice. Restore it, or "
             "start another run, which spends an ε of its own."
         )
-    return head(path).decode()
+    return key.decode()
 
 
 def released(private: RunFolder, model: str, exact: HeldOutCounts, whole: Mechanism) -> HeldOutCounts:

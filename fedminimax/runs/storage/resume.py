@@ -16,6 +16,7 @@ from fedminimax.config.settings import SETTINGS, asks_for, unhonoured, unmet_nee
 from fedminimax.config.spellings import respelt
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError, flag
+from fedminimax.runs.storage.ownership import listed_names, manifest_in
 from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import head
 
@@ -36,11 +37,9 @@ def status_of(folder: Path) -> dict[str, Any]:
         return status if "fedminimax" in status["versions"] else {}
     except (OSError, ValueError, KeyError, TypeError):
         # A damaged status must not strand the checkpoints.
-        manifests = (head(path) for path in folder.glob("checkpoint/round-[0-9]*.json"))
-        has_ours = any(start.startswith(b'{"format": ') for start in manifests) and any(
-            folder.glob("events.*.fedminimax")
-        )
-        return {"files": []} if has_ours else {}
+        if head(folder / "config.toml") and "status.json" in (manifest := manifest_in(folder)):
+            return {"files": listed_names(manifest)}
+        return {}
 
 
 def is_private_part(folder: Path) -> bool:

@@ -60,7 +60,7 @@ class SiteClient:
         self._state_dir, self._insists = state_dir, insists
         self._compares = own.baselines or "baselines" not in own.given
         out = str(Path(own.out or Path("runs", site)).absolute())
-        self.folder = SiteFolder(FolderSpec.of(own, out=out), site, self._compares)
+        self.folder = SiteFolder(FolderSpec.of(own, out=out), site)
         self.masker = Masker(site, key, self.folder.path, insists)
         self._account: DataAccount | None = None
         # What it has been told and has worked out so far.
@@ -246,6 +246,7 @@ class SiteClient:
         if self._config.dp != "none":  # A site needs no noise against itself.
             settings |= {"dp": "none", "epsilon": 0, "clip": 0}
         config = self._config.replace(**settings)
+        self.folder.private.add_part("alone")
         print("Training on this site's rows alone, for comparison.", flush=True)
         try:
             return Alone(config, work.dataset, self._site).run(config, "alone").headline

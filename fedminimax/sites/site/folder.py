@@ -5,7 +5,6 @@ import json
 import math
 import secrets
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from google.protobuf import json_format
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import BusyError, InputError
-from fedminimax.runs.storage.contents import FolderSpec, check_site_contents
+from fedminimax.runs.storage.contents import ACCOUNTS, SENT, FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.private_part import key_in, mark, open_private_part
 from fedminimax.runs.storage.resume import status_of
@@ -23,24 +22,25 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.wire import VERSION, Message, bytes_of
 from fedminimax.utils.files import writing_to
 
-SENT = "sent.jsonl"
 SECONDS_BETWEEN_NOTES = 10
 
 
 class SiteFolder:
-    def __init__(self, spec: FolderSpec, site: str, trains_alone: bool) -> None:
+    def __init__(self, spec: FolderSpec, site: str) -> None:
         self.path = Path(spec.out)
         found = status_of(self.path)
-        if found and found.get("site") != site:
-            whose = f"the site {found['site']}" if "site" in found else "a run"
+        # A damaged status names no site, but a site's folder is still known by its log.
+        owner = found.get("site") or (site if SENT in found.get("files", ()) else None)
+        if found and owner != site:
+            whose = f"the site {owner}" if owner else "a run"
             raise InputError(f"{self.path} is the folder of {whose}. Choose another --out.")
         try:
-            self._run = RunFolder(spec, Launch(), partial(check_site_contents, trains_alone=trains_alone))
+            self._run = RunFolder(spec, Launch())
         except BusyError:  # Another folder would forget the site's variates and its spent ε.
             raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
         self.write, self.write_config = self._run.write, self._run.write_config
         # Where exact figures go. In a private study that is a folder apart.
-        self.private = open_private_part(self._run) if PRIVATE in found.get("files", ()) else self._run
+        self.private = open_private_part(self._run) if self._run.has_part(PRIVATE) else self._run
         self.digests = {name: value for name, value in self.private.found.items() if name in ("data", "summary")}
         self.status: dict[str, Any] = {name: found[name] for name in ("round", "concluding") if name in found}
         # It names this folder's record in the account of its data.
@@ -48,9 +48,9 @@ class SiteFolder:
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
         self._last_row, self._noted = math.inf, -math.inf
-        if not found:
+        if "site" not in found:
             self.note("running")
-        self._run.adopt(SENT)
+        self._run.adopt(SENT, *ACCOUNTS)
         with writing_to(self.path):
             self._sent = (self.path / SENT).open("a", encoding="utf-8")
 
@@ -61,12 +61,13 @@ class SiteFolder:
         self.private.write_status(state, **self.status, **self.digests)
 
     def keep_apart(self) -> str:
-        """For a private study, before its rows are read. Returns the key of the noise on their statistics."""
+        """Open a private study's private part, before any row is read. Return the key of its statistics' noise."""
         if self.private is self._run:
             self.private = open_private_part(self._run)
             self.note("running")
         mark(self.private)
-        self.private.keep_secret(key := key_in(self.private.path))
+        key = key_in(self.private.path)
+        self.private.keep_secret(key)
         return key
 
     def keep_digests(self, **digests: str) -> None:
@@ -87,7 +88,7 @@ class SiteFolder:
         self.keep_digests(**digests)
 
     def log(self, answer: Message[pb.Answer], instruction: Message[pb.Instruction] | None) -> None:
-        """Before it is sent: the message in full, and of its tensors the shapes and a checksum."""
+        """Log an answer before it is sent: its message in full, and its tensors' shapes and checksum."""
         entry: dict[str, Any] = {"format": VERSION, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
         if instruction and instruction.kind in ("ask", "evaluate", "training_sums", "finish"):
             entry["round"] = getattr(instruction.message, instruction.kind).round + (instruction.kind == "ask")
@@ -105,7 +106,7 @@ class SiteFolder:
             print(json.dumps(entry), file=self._sent, flush=True)
 
     def evaluated(self, round: int, metrics: dict[str, float]) -> None:
-        """The row takes the place of any that a restarted coordinator has undone."""
+        """Add a row of metrics, in the place of any rows that a restarted coordinator has undone."""
         path, line = self.private.path / "metrics.csv", ",".join(map(str, [round, *metrics.values()])) + "\n"
         with writing_to(self.path):
             if round > self._last_row:
