@@ -15,6 +15,7 @@ from fedminimax.cli import cdma_flags
 from fedminimax.cli.flags import metavar
 from fedminimax.cli.program import COMMANDS, run_command
 from fedminimax.config import catalog, recipes
+from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import flag
 from fedminimax.federation.compatibility import combinations_table
@@ -33,6 +34,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def settings_page() -> list[str]:
     groups: dict[str, list[tuple[str, str, str]]] = {}
     for name, setting in SETTINGS.items():
+        if Role.NO_FLAG in setting.roles:
+            continue
         default = str(setting.default).lower() if isinstance(setting.default, bool) else setting.default
         shown = "" if default in (None, (), {}, "") else f"`{default}`"
         mark = "" if setting.fixed else " †"

@@ -60,6 +60,12 @@ def feature_classifiers_fitted_once():
 
 
 @pytest.fixture
+def with_exact_statistics(monkeypatch):
+    """Lets a run begin with exact statistics, as under an earlier release, so that it can stand for a stored one."""
+    monkeypatch.setattr("fedminimax.runs.storage.resume._without_exact_statistics", lambda config: {})
+
+
+@pytest.fixture
 def shared_cache(own_folder_and_no_network, tmp_path_factory, monkeypatch):
     """Tests that score images, and are not about the cache, train each feature classifier only once."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "shared-cache"))

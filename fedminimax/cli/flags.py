@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from fedminimax.config import Config, values
 from fedminimax.config.declaration import Setting, read_named
+from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.rank import this_rank
 from fedminimax.errors import InputError, flag, suggestion
@@ -76,6 +77,8 @@ class Parser(argparse.ArgumentParser):
         groups: dict[str, Any] = {}
         for name in names:
             setting = SETTINGS[name]
+            if Role.NO_FLAG in setting.roles:
+                continue
             title = setting.group if len(names) == len(SETTINGS) else "settings"  # A few need no headings.
             if title not in groups:
                 groups[title] = self.add_argument_group(title)

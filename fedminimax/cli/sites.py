@@ -32,7 +32,6 @@ JOIN_FLAGS = {
     "label": "refuse a study whose --label is another",
     "drop_columns": "columns that are not read, and whose names are not told",
     "fewest_rows": "refuse a study that asks for statistics of fewer rows [5]",
-    "scaling": "exact allows a study whose statistics may rest on a single row",
     "epsilon": "insist on --dp example, and never spend more than this",
     "statistics_epsilon": "with --epsilon, 0 allows a study that takes exact statistics and scores",
     "delta": "with --epsilon, the largest δ to accept [1e-06]",

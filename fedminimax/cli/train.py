@@ -10,7 +10,7 @@ from fedminimax.config import Config, stored
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import flag
-from fedminimax.runs.storage.resume import settings_to_carry_on, with_idle_settled
+from fedminimax.runs.storage.resume import amendments_for
 from fedminimax.version import __version__
 
 USAGE = "[COMMAND] [FLAGS]"
@@ -99,13 +99,12 @@ def _dry_run(config: Config) -> None:
     from fedminimax.runs.storage.checkpoint_files import newest_state
     from fedminimax.runs.storage.contents import FolderSpec
     from fedminimax.runs.storage.folder import check_out
-    from fedminimax.training.build import assemble
+    from fedminimax.training.build import amended, assemble
     from fedminimax.training.description import describe_run
     from fedminimax.training.launch import earlier_folder, key_for
     from fedminimax.utils.meter import warn
 
-    if found := settings_to_carry_on(config, Launch()):
-        config = with_idle_settled(config.replace(**found))
+    config = amended(config, amendments_for(config, Launch()))
     folder, key = earlier_folder(config), key_for(config)
     components = assemble(config, SingleProcess(local_device(config.device)), key=key)
     check_out(FolderSpec.of(components.config), components.client_bytes_on_disk())

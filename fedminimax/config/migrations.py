@@ -46,7 +46,7 @@ class Added(NamedTuple):
 
 
 def depends_on_conventions(settings: Settings) -> bool:
-    """Whether `--conventions 1` may give the run other labels or other weights, which its state would not fit.
+    """Whether `conventions = 1` may give the run other labels or other weights, which its state would not fit.
 
     The default label may then be the time column, and a LIBSVM file is read without --text-encoding. A distilled
     network has only its last head, and all weights that train take the first one's precision. Below 3, a

@@ -32,6 +32,8 @@ class Role(Flag):
     # A run that starts from another, by --init, takes it from that one.
     LENT = auto()
 
+    # It has no flag, since only --recipe or a stored run sets it.
+    NO_FLAG = auto()
     # It is no part of what it takes to repeat a run.
     NEVER_STORED = auto()
     # A run stores it only if it is not zero or empty.

@@ -57,7 +57,6 @@ CENTERED, ZENO = equals("aggregator", "centered_clipping"), equals("filter", "ze
 SERVER_HAS_ROWS, NOISY = equals("filter", "zeno++", "server_only"), either(PRIVATE, on("step_epsilon"))
 HAS_MOMENTUM = on("momentum", "server_momentum", "worker_momentum")
 WEIGHTINGS = ("pooled", "equal", "samples")
-SCALINGS = ("robust", "standard", "exact")
 WEIGHS = why_equal_weights
 # A recipe's --clients-per-round for algorithms that ask everyone. The data settles how many that is.
 EVERY_CLIENT = 2**31 - 1
@@ -161,7 +160,11 @@ class Config:
     margin: float = what(1, positive_number, "auc_margin: the margin m", "task", when=equals("loss", "auc_margin"))
     score: str = what("logit", one_of("logit", "sigmoid"), "auc: the loss is of the logit, or of its sigmoid", "task")
     prevalence: str = what(
-        "weighted", one_of("weighted", "pooled"), "auc: p weighs clients as the mean does, or is pooled", "task"
+        "weighted",
+        one_of("weighted", "pooled"),
+        "auc: p weighs clients as the mean does, or is pooled",
+        "task",
+        roles=Role.NO_FLAG,
     )
     score_start: float = what(0, share, "auc: where a and b, the mean scores of the two sides, start", "task")
     threat: str = what(
@@ -439,7 +442,7 @@ class Config:
         5, whole(2), "no statistic of a column that is saved or sent rests on fewer rows", when=needs.SUMMARIES
     )
     scaling: str = table(
-        "robust", one_of(*SCALINGS), "robust; standard: by mean and deviation alone; or exact", when=needs.FITTED_INPUTS
+        "robust", values.scaling, "robust, or standard: by mean and deviation alone", when=needs.FITTED_INPUTS
     )
     sheet: str = table(
         "",
@@ -664,7 +667,11 @@ class Config:
 
     recipe: str = run("tuned", one_of(*RECIPES), f"whose defaults: {', '.join(RECIPES)}")
     conventions: int = run(
-        3, whole(1, 3), "1 or 2 reads data and modules as for a run that an earlier release began", when=has_conventions
+        3,
+        whole(1, 3),
+        "1 or 2 reads data and modules as for a run that an earlier release began",
+        when=has_conventions,
+        roles=Role.NO_FLAG,
     )
     seed: int = run(0, whole(0, 2**32 - 1), "seed of the model, cohorts and batches")
     precision: str = run("fp32", one_of("fp32", "bf16", "fp16"), "fp32, or autocast networks to bf16 or fp16")

@@ -151,6 +151,11 @@ def name_or_mark(**marks: str) -> Reader:
     return lambda value: names.get(str(value)) or one_of("auto", *marks)(value)
 
 
+def scaling(value: Any) -> str:
+    """Read `robust` or `standard`. A stored run may also have `exact`, which no new run takes."""
+    return "exact" if value == "exact" else one_of("robust", "standard")(value)
+
+
 def header(value: Any) -> str:
     """`auto`, `yes`, `none`, or the number of a line."""
     word = str(value).strip().lower()

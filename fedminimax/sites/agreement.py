@@ -16,6 +16,7 @@ from fedminimax.data.tabular.description import describe_rows
 from fedminimax.data.tabular.encoding import FIELDS, Encoding, Scaling
 from fedminimax.data.tabular.training import with_description
 from fedminimax.errors import InputError
+from fedminimax.sites import earlier_studies
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
@@ -45,6 +46,7 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
     except (OSError, ValueError, json_format.ParseError):
         raise InputError(f"{path} is damaged. Restore it, or choose another --out.") from None
     migrations.AGREEMENT.check(agreement.format, path)
+    earlier_studies.upgrade(agreement)
     return agreement
 
 

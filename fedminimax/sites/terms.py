@@ -1,14 +1,12 @@
 """A study's settings: which of them travel, and what its sites settle."""
 
 import json
-import math
 from typing import NamedTuple, Self
 
 from fedminimax.config import Config, stored
 from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, with_role
-from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
 from fedminimax.sites import protocol_pb2 as pb
 
@@ -64,13 +62,4 @@ def settings_of(agreement: pb.Agreement, config: Config) -> Config:
         partition="natural",
         clients=count,
         clients_per_round=min(config.clients_per_round, count),
-        positive=config.positive or _positive_as_begun(agreement, config),
     )
-
-
-def _positive_as_begun(agreement: pb.Agreement, config: Config) -> tuple[str, ...]:
-    """A study that has no --scaling began when the rarer label was positive, even of no and yes."""
-    classes, has_sides = agreement.plan.classes, config.task_kind == "auc" or agreement.kind == "table"
-    if "scaling" in agreement.study.settings or not has_sides or not affirmative([each.name for each in classes]):
-        return ()
-    return (min(reversed(classes), key=lambda each: each.train or math.inf).name,)

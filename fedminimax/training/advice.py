@@ -1,6 +1,6 @@
 """What to change when training has failed."""
 
-from fedminimax.config.aggregation import is_robust
+from fedminimax.config.aggregation import is_robust, why_equal_weights
 from fedminimax.config.settings import Config
 from fedminimax.config.values import AUTO
 from fedminimax.errors import InputError, flag
@@ -11,7 +11,6 @@ from fedminimax.training.build import Components
 
 # With these, a run has the rules that need no tuning.
 SELF_TUNING = {"primal_lr": AUTO, "dual_lr": AUTO}
-SELF_TUNING_AUC = {"score": "logit", "prevalence": "weighted"}
 
 
 def advice(components: Components, dual_ran_away: bool = False) -> str:
@@ -22,7 +21,7 @@ def advice(components: Components, dual_ran_away: bool = False) -> str:
 def _change(config: Config, dual_ran_away: bool) -> str:
     lower = [f"--server-lr (now {config.server_lr:g})"] if config.server_lr > 1 else []
     if config.task_kind not in ("", "saddle"):
-        wanted = SELF_TUNING | (SELF_TUNING_AUC if config.task_kind == "auc" else {})
+        wanted = SELF_TUNING | (_steady_auc(config) if config.task_kind == "auc" else {})
         flags = [f"{flag(name)} {value}" for name, value in wanted.items() if getattr(config, name) != value]
         if lower:
             flags.append("--server-lr 1")
@@ -32,6 +31,13 @@ def _change(config: Config, dual_ran_away: bool) -> str:
     if (rate := getattr(config, name)) != AUTO:
         lower.append(f"{flag(name)} (now {rate:g})")
     return f"lower {' or '.join(lower)}" if lower else "check the model and the scale of its inputs"
+
+
+def _steady_auc(config: Config) -> dict[str, str]:
+    """Return the settings of the steadiest AUC loss. The papers' pooled p fits only where every row weighs the same."""
+    if config.prevalence == "pooled" and not why_equal_weights(config):
+        return {"score": "logit", "weighting": "pooled"}
+    return {"score": "logit"}
 
 
 def _other_cause(components: Components) -> str:

@@ -38,7 +38,7 @@ from fedminimax.models.sizing import check_trainable
 from fedminimax.models.traces import traceless
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.checkpoint_files import manifests
-from fedminimax.runs.storage.resume import NOTED_IN_ENCODING
+from fedminimax.runs.storage.resume import NOTED_IN_ENCODING, Amendments
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
 from fedminimax.tasks.task import Evaluator
@@ -97,8 +97,8 @@ class Components:
             warnings.append(f"{self.untrained.fault} That takes a new run, since this one has begun.")
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
             warnings.append(
-                "with --scaling exact, the model file's means and categories can give a single row away. For a model "
-                "that you will share, train anew with --scaling standard or robust."
+                "this run began with exact statistics, so the model file's means and categories can give a single row "
+                "away. For a model that you will share, train anew."
             )
         if budget := self.server.budget:
             rows, parameters = len(task.dataset.train), self.engine.game.size
@@ -146,6 +146,13 @@ def with_own_defaults(config: Config) -> Config:
     bases = bases_of(config.task, config.algorithm)
     defaults |= {setting: base for setting, base in bases.items() if base and setting not in config.given}
     return config.replace(**defaults) if defaults else config
+
+
+def amended(config: Config, amendments: Amendments) -> Config:
+    """Return the settings with which a command carries its run on, or begins it."""
+    if amendments.given:
+        config = config.replace(**amendments.given)
+    return with_own_defaults(config).settled(**amendments.idle)
 
 
 def build_algorithm(kind: type[Algorithm[Any]], config: Config) -> Algorithm[Any]:

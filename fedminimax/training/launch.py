@@ -30,9 +30,9 @@ from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
-from fedminimax.runs.storage.resume import launch_of, settings_to_carry_on, with_idle_settled
+from fedminimax.runs.storage.resume import Amendments, amendments_for, launch_of
 from fedminimax.training.advice import advice
-from fedminimax.training.build import Components, assemble, read_data, with_own_defaults
+from fedminimax.training.build import Components, amended, assemble, read_data
 from fedminimax.training.callbacks import Callback, Callbacks, checked
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
 from fedminimax.training.shared_dataset import as_on_the_first_rank, read_once_per_node
@@ -138,10 +138,9 @@ class Job:
 
     def carried_on(self, config: Config) -> Config:
         """If `config` continues a run, that run's settings fill in what it leaves out."""
-        found = self.communicator.json_from_leader(lambda: settings_to_carry_on(config, self._launch))
+        found = self.communicator.json_from_leader(lambda: amendments_for(config, self._launch))
         with self.communicator.failing_together():
-            config = with_own_defaults(config.replace(**found) if found else config)
-            config = with_idle_settled(config) if found else config
+            config = amended(config, Amendments(*found))
             compatibility.check(config)
         return config
 

@@ -32,7 +32,7 @@ HONOURED = {
     "text_encoding": ("cp1250", "csv listed libsvm"),
     "sheet": ("2", "xlsx"),
     "fewest_rows": (9, f"{TABLES} libsvm"),
-    "scaling": ("exact", "csv parquet xlsx frame libsvm"),
+    "scaling": ("standard", "csv parquet xlsx frame libsvm"),
     "train_rows": (9, "libsvm"),
     "standardise": (False, "libsvm"),
     "window": (8, "can"),

@@ -181,7 +181,7 @@ def test_a_linear_models_reason_is_its_weight_times_the_distance_from_the_mean()
     x = np.random.default_rng(0).normal(size=(200, 2)) * [1, 30] + [5, 100]
     pl.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": x[:, 0] > 5}).write_csv("train.csv")
     pl.DataFrame({"a": [5.0, 6], "b": [100.0, 90], "y": [True, False]}).write_csv("test.csv")
-    trained(dataset="train.csv", test_data="test.csv", validation_share=0, model="linear", scaling="exact")
+    trained(dataset="train.csv", test_data="test.csv", validation_share=0, model="linear", scaling="standard")
     a, b = x.mean(0)
     pl.DataFrame({"a": [a, a + 2, a, a + 2], "b": [b, b, b - 9, b - 9]}).write_csv("new.csv")
     columns = predicted("new.csv", "--reasons", "2")

@@ -28,7 +28,7 @@ def run(*words, out="run", **table):
 
 
 @pytest.mark.charts
-@pytest.mark.parametrize("words", [[], ["--scaling", "exact"], ["--dp", "client", "--clients", "700"]], ids=str)
+@pytest.mark.parametrize("words", [[], ["--scaling", "standard"], ["--dp", "client", "--clients", "700"]], ids=str)
 def test_one_patients_values_are_in_no_file_that_may_be_shared(words):
     run(*words)
     assert not traces_in(shareable("run"))
@@ -43,6 +43,7 @@ def test_one_patients_values_are_in_no_file_that_may_be_shared(words):
     assert main(["predict", "run", "patients.csv", "--out", "scores.csv"]) == 0
 
 
+@pytest.mark.usefixtures("with_exact_statistics")
 def test_the_search_finds_them_where_the_statistics_are_declared_public(capsys):
     run("--statistics-epsilon", "0", "--scaling", "exact")
     assert traces_in(shareable("run"))

@@ -15,6 +15,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.coordinator import matching, planning
 from fedminimax.sites.coordinator.client_proxy import instruction
+from fedminimax.sites.site import consent
 from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.summaries import summary_in
@@ -23,14 +24,12 @@ from tests.data.tabular.support import patients, read, write
 
 @pytest.fixture
 def begin():
-    def begin(tables, allowing=(), format_1=False, **settings):
+    def begin(tables, **settings):
         """The members by name, the agreement, and the coordinator's warnings."""
         config, members = Config(dataset="table-at-sites", **settings), {}
         study, spec, *_ = own_terms = terms.Terms.of(config)
-        if format_1:
-            del study.settings["scaling"]
         for name, rows in tables.items():
-            own = Config(dataset=write(rows, f"sites/{name}.csv"), **dict(allowing))
+            own = Config(dataset=write(rows, f"sites/{name}.csv"))
             members[name] = stack.enter_context(
                 closing(SiteClient(own, name, X25519PrivateKey.generate(), Path(), Insistence()))
             )
@@ -97,11 +96,18 @@ def test_missing_in_one_column_gives_the_simulations_encoding(begin, tables):
     np.testing.assert_array_equal(west.train.values, simulated.train.values[simulated.train.owners == "west"])
 
 
-def test_a_site_tells_exact_statistics_only_by_its_own_flag(begin, tables):
-    with pytest.raises(RefusalError, match="join --scaling exact"):
+def test_no_new_site_tells_exact_statistics(begin, tables):
+    with pytest.raises(RefusalError, match="no further site joins"):
         begin(tables, scaling="exact")
 
 
 def test_a_study_of_format_1_keeps_its_rarer_label(begin, tables):
-    members = begin(tables, allowing={"scaling": "exact"}, format_1=True, scaling="exact")[0]
-    assert members["east"].work.task.config.positive == ("0",)
+    def positive_as_read():
+        Path(agreed.FILE).write_bytes(agreed.as_json(agreement))
+        return consent.config_for(agreed.read_agreement(Path()).study, Config(), "table").positive
+
+    agreement = begin(tables)[1]
+    agreement.format = 1
+    assert positive_as_read() == ()
+    del agreement.study.settings["scaling"]
+    assert positive_as_read() == ("0",)

@@ -54,7 +54,7 @@ def test_client_privacy_equals_its_simulation_and_under_masks_its_noise_is_share
     write_sites()
     invite(*NAMES)
     # Under masks the mean of the sites' positive shares is blurred, so only the pooled share is a simulation's.
-    flags = [*WHOLE_SITES, "--privacy-seed", "known", *["--prevalence", "pooled"] * has_masks]
+    flags = [*WHOLE_SITES, "--privacy-seed", "known", *["--recipe", "published"] * has_masks]
     programs.serve(*flags, "--secure-aggregation", has_masks)
     for site in NAMES:
         programs.join(site)

@@ -29,6 +29,7 @@ def fill_in_keys(folder, sites=SITES):
     return authority, values
 
 
+@pytest.mark.usefixtures("with_exact_statistics")
 def test_a_study_goes_on_from_its_invitations_and_folders(programs):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     fill_in_keys(Path("federation"))

@@ -5,14 +5,14 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedminimax.config import Config, migrations, stored
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.roles import Role
-from fedminimax.config.settings import SETTINGS, asks_for, unhonoured, unmet_needs
+from fedminimax.config.settings import SETTINGS, asks_for, unmet_needs
 from fedminimax.config.spellings import respelt
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError, flag
@@ -25,13 +25,21 @@ CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights", "aggregator"
 NOTED_IN_ENCODING = ("sheet", "text_encoding")
 
 
+class Amendments(NamedTuple):
+    """What to lay over a command's settings. It is plain data, which the first rank finds and sends to the others."""
+
+    given: dict[str, Any]
+    # The run keeps these although its data has no use for them. They must not count as given, or it would be refused.
+    idle: dict[str, Any]
+
+
 def launch_of(config: Config) -> Launch:
     command = stored.as_toml({name: getattr(config, name) for name in sorted(config.given)})
     return Launch.of(f"{zlib.crc32(command.encode()):08x}")
 
 
 def status_of(folder: Path) -> dict[str, Any]:
-    """Empty unless the folder holds a run."""
+    """Return the status of the run in this folder, or nothing if it holds none."""
     try:
         status = json.loads((folder / "status.json").read_bytes())
         return status if "fedminimax" in status["versions"] else {}
@@ -52,20 +60,20 @@ def stored_settings(folder: Path) -> dict[str, Any]:
 
 
 def last_status(config: Config) -> dict[str, Any]:
-    """The status with which this job's run last stopped on a signal, or nothing."""
+    """Return the status with which this job's run last stopped on a signal, or nothing."""
     folder = _marked_folder(config, launch_of(config).names)
     status = status_of(folder) if folder else {}
     return status if status.get("state") == "interrupted" else {}
 
 
-def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
-    """What to lay over the given settings so that they continue their run. Empty for a new run."""
+def amendments_for(config: Config, launch: Launch) -> Amendments:
+    """Return what makes these settings carry their run on, or else begin a new one."""
     if config.out and is_private_part(out := Path(config.out)):
         raise InputError(f"{out} is the private part of a run. Give that run's folder: --out {out.parent}.")
     own_folder = _marked_folder(config, launch.restarted)
     folder = own_folder or (Path(config.out) if config.out and not config.overwrite else None)
     if not (folder and status_of(folder)):
-        return {}
+        return Amendments(_without_exact_statistics(config), {})
     found = stored_settings(folder)
     if config.fold and found.get("folds") and not found.get("fold"):
         raise InputError(
@@ -77,36 +85,41 @@ def settings_to_carry_on(config: Config, launch: Launch) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if not respelt(name, found[name], value)}
     refuse_changes(folder, found, given, partly=True)
     left_out = {name: value for name, value in found.items() if name not in given or isinstance(value, dict)}
-    left_out |= _never_honoured(found, config)
+    defaults, idle = _unusable(found, config)
+    left_out |= defaults
     if not migrations.depends_on_conventions(found | left_out):
         left_out.pop("conventions", None)
-    return left_out | {"out": str(folder), "overwrite": False}
+    return Amendments(left_out | {"out": str(folder), "overwrite": False}, idle)
 
 
-def _never_honoured(found: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """Return the defaults of the settings that a run has stored, or is given, though its data cannot honour them.
+def _without_exact_statistics(config: Config) -> dict[str, Any]:
+    """Only a run that began with exact statistics keeps them, since its weights fit no other encoding."""
+    if config.scaling != "exact":
+        return {}
+    warn("a new run takes --scaling standard in place of exact, whose statistics can give a single row away.")
+    return {"scaling": "standard"}
+
+
+def _unusable(found: Mapping[str, Any], config: Config) -> Amendments:
+    """Return what takes back the settings that a run has stored, or is given, though its data cannot honour them.
 
     Its command may have had them when it began, so they do not keep it from going on.
     """
+    defaults: dict[str, Any] = {}
+    idle: dict[str, Any] = {}
     if "dataset" not in found:
-        return {}
+        return Amendments(defaults, idle)
     dataset = config.dataset if "dataset" in config.given else found["dataset"]
-    resumed, defaults = SimpleNamespace(**{**vars(config), **found, "dataset": dataset}), {}
+    resumed = SimpleNamespace(**{**vars(config), **found, "dataset": dataset})
     for name, need in unmet_needs(resumed).items():
-        if name in NOTED_IN_ENCODING and found.get(name) and kind_of(dataset) == "table":
-            continue
-        if (is_asked := asks_for(config, name)) and name not in found:
+        is_asked = asks_for(config, name)
+        if is_asked and name not in found:
             warn(f"{flag(name)} is ignored: it needs {need.what}.")
         if is_asked or (name in found and kind_of(dataset) in TABULAR):
             defaults[name] = SETTINGS[name].default
-    return defaults
-
-
-def with_idle_settled(config: Config) -> Config:
-    """For a run that is carried on. What it must keep, though the data has no use for it, does not count as given."""
-    idle = {name: getattr(config, name) for name in unhonoured(config) if asks_for(config, name)}
-    idle = {name: value for name, value in idle.items() if name in NOTED_IN_ENCODING}
-    return config.replace(**dict.fromkeys(idle)).settled(**idle) if idle else config
+        if name in NOTED_IN_ENCODING and found.get(name) and kind_of(dataset) == "table":
+            defaults[name], idle[name] = None, found[name]
+    return Amendments(defaults, idle)
 
 
 def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], partly: bool = False) -> None:

@@ -64,7 +64,7 @@ class KeptSummary(NamedTuple):
         now = terms.study.settings
         changes = [flag(name) for name, value in self.settings.items() if _meaning(now[name]) != _meaning(value)]
         if terms.needs_mean_shares and not self.has_shares:
-            changes.append("--weighting and --prevalence")
+            changes.append("--weighting and --recipe")
         return changes or [
             f"the rows of {name}"
             for name, outline in outlines.items()

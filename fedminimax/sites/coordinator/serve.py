@@ -17,7 +17,7 @@ from fedminimax.federation import compatibility
 from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import check_out
-from fedminimax.runs.storage.resume import settings_to_carry_on, status_of, stored_settings
+from fedminimax.runs.storage.resume import amendments_for, status_of, stored_settings
 from fedminimax.runs.storage.saved import correction_in, read_model_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
@@ -37,7 +37,7 @@ from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.terms import Terms
 from fedminimax.sites.wire import under
 from fedminimax.tasks import Task
-from fedminimax.training.build import with_own_defaults
+from fedminimax.training.build import amended
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some
 
@@ -124,7 +124,7 @@ def _carried_on(config: Config) -> tuple[Config, pb.Agreement | None]:
         config = _for_kind(config, agreement.kind)
     else:
         agreement = None
-    return with_own_defaults(config.replace(**settings_to_carry_on(config, Launch()))), agreement
+    return amended(config, amendments_for(config, Launch())), agreement
 
 
 def _for_kind(config: Config, kind: str) -> Config:

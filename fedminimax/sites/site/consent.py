@@ -103,10 +103,10 @@ def check_data(config: Config, own: Config) -> None:
 
 def check_statistics(config: Config, own: Config, kind: str) -> None:
     """For a site that has told nothing yet."""
-    if kind in TABULAR and not config.image_column and config.scaling == "exact" != own.scaling:
+    if kind in TABULAR and not config.image_column and config.scaling == "exact":
         raise RefusalError(
-            "the study has --scaling exact, whose means and counts can give a single row away. Change it, or allow it "
-            "with join --scaling exact."
+            "the study began with exact statistics, which can give a single row away, so no further site joins it. "
+            "Begin a new study, with another --out."
         )
     allows_exact = "statistics_epsilon" in own.given and not own.statistics_epsilon
     if own.epsilon and not (covers_statistics(config) or allows_exact):

@@ -8,6 +8,7 @@ import pytest
 from fedminimax import Config, train
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.runs.storage import resume
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.rows import OwnRows
@@ -63,10 +64,21 @@ def test_enough_rows_are_told():
     assert (means["dose"], means["flag"]) == pytest.approx((153.75 / 110, 4 / 110))
 
 
-def test_exact_scaling_keeps_them_and_says_so(capsys):
-    train(Config(dataset=table(True), scaling="exact", rounds=1, out="run", **SETTINGS))
-    assert read_model_file(Path("run/model.safetensors"))[1]["encoding"]["columns"][0]["mean"] == 48213.7
-    assert "can give a single row away" in capsys.readouterr().err
+def test_only_a_run_that_began_with_exact_statistics_keeps_them_and_says_so(capsys, monkeypatch):
+    def first_mean(run):
+        return read_model_file(Path(run, "model.safetensors"))[1]["encoding"]["columns"][0]["mean"]
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(resume, "_without_exact_statistics", lambda config: {})
+        train(Config(dataset=table(True), scaling="exact", rounds=1, out="run", **SETTINGS))
+    capsys.readouterr()
+    assert train(Config.from_file("run/config.toml", rounds=2, out="run")).metrics[-1]["round"] == 2
+    assert first_mean("run") == 48213.7
+    assert "this run began with exact statistics" in capsys.readouterr().err
+
+    assert train(Config.from_file("run/config.toml", out="new")).config.scaling == "standard"
+    assert first_mean("new") != 48213.7
+    assert "a new run takes --scaling standard" in capsys.readouterr().err
 
 
 def test_the_rows_of_a_bins_commonest_value_hide_no_other():

@@ -56,6 +56,7 @@ def test_a_users_own_split_and_sites_that_number_alike_are_accepted():
     )
 
 
+@pytest.mark.usefixtures("with_exact_statistics")
 def test_a_run_from_before_these_refusals_goes_on():
     settings = {"dataset": visits(), "scaling": "exact", "out": "run"}
     file = train(Config(**settings, strict=False, rounds=1)).folder / "config.toml"
