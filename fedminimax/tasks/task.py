@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config
-from fedminimax.config.settings import SETTINGS, data, table, tuning
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import with_role
 from fedminimax.config.user_code import call_part, load
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.dataset import TargetScaling
@@ -41,15 +42,7 @@ COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "tr
 FEWEST_TO_CHOOSE, FEWEST_OF_A_SIDE = 50, 20
 LOGGED = "logged/"
 # The settings of every task that trains networks on a dataset.
-LEARNING_SETTINGS = (
-    *("model", "model_args", "model_output", "l1", "l2", "weight_decay", "partition", "partition_seed"),
-    *(
-        name
-        for name, setting in SETTINGS.items()
-        if setting.group in (tuning.title, data.title, table.title) and name not in ("positive", "imratio")
-    ),
-    *("validation_share", "folds", "fold", "baselines", "only_client", "metrics"),
-)
+LEARNING_SETTINGS = with_role(Role.LEARNING)
 
 
 class Point(Protocol):

@@ -10,7 +10,8 @@ from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.privacy import PRIVATE, covers_statistics
-from fedminimax.config.settings import READING_SETTINGS, SETTINGS, check_honoured
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import SETTINGS, check_honoured, with_role
 from fedminimax.config.spellings import name_key
 from fedminimax.config.values import AUTO
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
@@ -25,16 +26,7 @@ from fedminimax.training.build import bases_of
 from fedminimax.utils.text import quoted, shown
 
 # Where the site's files are, and how they are written. These win over the study's.
-OWN = (
-    "test_data",
-    "image_root",
-    "data_dir",
-    "cache_dir",
-    "inception_weights",
-    "device",
-    "time_format",
-    *READING_SETTINGS,
-)
+OWN = with_role(Role.SITES_OWN | Role.READING)
 
 
 class RefusalError(InputError):
