@@ -62,8 +62,6 @@ WEIGHS = why_equal_weights
 EVERY_CLIENT = 2**31 - 1
 FILTERS = ("none", "zeno++", "kardam", "server_only")
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
-# What --fold and --dp need. A command that carries a run on may leave them out.
-COMPANIONS = ("folds", "epsilon", "clip")
 
 what = Group("What to train")
 tuning = Group("Fine-tuning", "task", roles=Role.LEARNING)
@@ -757,23 +755,6 @@ class Config:
             raise InputError("--local-epochs and a range of --local-steps both set each client's steps. Give one.")
         if self.baselines and self.only_client:
             raise InputError("--only-client is one of the runs that --baselines makes. Leave one of the two out.")
-        if self.fold or self.dp != "none":
-            self._as_carried_on()._check_companions()
-
-    def _check_companions(self) -> None:
-        """Refuse a setting that lacks another which it needs."""
-        if isinstance(self.folds, int) and self.fold > self.folds:
-            raise InputError(f"--fold {self.fold} needs --folds of at least {max(2, self.fold)}. Give or raise it.")
-        if self.dp != "none":
-            check_privacy(self)
-
-    def _as_carried_on(self) -> Self:
-        """Return these settings with those that they leave out and that the run in --out has, if there is one."""
-        if not self.out or self.overwrite:
-            return self
-        run, result = stored.of_run(Path(self.out), SETTINGS), copy.copy(self)
-        vars(result).update(_read({name: run[name] for name in COMPANIONS if run.get(name) and name not in self.given}))
-        return result
 
     def _fit_cohort(self) -> None:
         if self.max_delay and "clients_per_round" not in self.given:
@@ -817,6 +798,17 @@ def unhonoured(config: Any) -> dict[str, needs.Need]:
 def asks_for(config: Config, name: str) -> bool:
     """A default asks for nothing, as in a stored config.toml."""
     return name in config.given and getattr(config, name) != SETTINGS[name].default
+
+
+def check_companions(config: Config) -> None:
+    """Refuse a setting that lacks another which it needs.
+
+    `Config` does not check this, since a command that carries a run on may leave out what the run has stored.
+    """
+    if isinstance(config.folds, int) and config.fold > config.folds:
+        raise InputError(f"--fold {config.fold} needs --folds of at least {max(2, config.fold)}. Give or raise it.")
+    if config.dp != "none":
+        check_privacy(config)
 
 
 def check_honoured(config: Config) -> None:

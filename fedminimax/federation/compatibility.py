@@ -9,6 +9,7 @@ from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import ALGORITHMS, TABULAR, TRANSFORMS
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.settings import check_companions
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
 from fedminimax.federation.aggregators.filters import FILTER, SERVERS_FIELD
@@ -219,6 +220,7 @@ OF_SETTINGS = (
 
 def check(config: Config, *more: Feature) -> None:
     """Refuse a run in which a feature lacks what it needs. `more` are features that no setting turns on."""
+    check_companions(config)
     features = [*more, *_features_of(config)]
     for feature in features:
         for capability, refusal in feature.needs.items():

@@ -18,7 +18,7 @@ from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digests_of, is_own
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.roles import Role
-from fedminimax.config.settings import SETTINGS, asks_for, check_honoured, unmet_needs, with_role
+from fedminimax.config.settings import SETTINGS, asks_for, check_companions, check_honoured, unmet_needs, with_role
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import base_of, call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
@@ -168,6 +168,7 @@ def data_spec(config: Config, key: str = "") -> DataSpec:
 
 
 def read_data(config: Config, key: str = "") -> Dataset:
+    check_companions(config)
     check_honoured(config)
     return load_class(TASKS, config.task, Task).read(with_earlier_rows(data_spec(config, key)))
 

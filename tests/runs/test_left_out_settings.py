@@ -15,7 +15,7 @@ def test_the_run_has_what_a_flag_needs(given, left_out):
     again = train(Config(out="run", **given)).config
     assert {name: getattr(again, name) for name in left_out} == left_out
     with pytest.raises(InputError, match="needs"):
-        Config(out="run", overwrite=True, **given)
+        train(Config(out="run", overwrite=True, **given))
 
 
 def test_one_fold_does_not_take_the_place_of_a_whole_cross_validation():
