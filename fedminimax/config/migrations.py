@@ -108,7 +108,10 @@ def _checkpoint(manifest: Content, found: int) -> Content:
     """Format 1 has no file of metrics, since its state holds the rows, and has a digest of a study's clients."""
     identity, state = manifest["identity"], {"collapse": ""} | manifest["state"]
     identity = {"code": {}, "first_code": {}, "first_settings": identity["settings"]} | identity
-    identity["settings"] = completed(identity["settings"])
+    # The run is told once of the rules that have been replaced, since its next checkpoint has its `conventions`.
+    settings = completed(identity["settings"])
+    state["predates_conventions"] = "conventions" in settings and "conventions" not in identity["settings"]
+    identity["settings"] = settings
     if identity["settings"].get("dataset") in AT_SITES:
         identity["clients"] = ""
     if state["recorder"]:

@@ -11,9 +11,6 @@ from fedminimax.models.adapters import conversions_of
 from fedminimax.models.copying import closures_of
 from fedminimax.models.modes import BY_LATER_RULE, overrides_train
 
-# Checkpoints hold this number. Those of the first release hold none.
-MODULE_RULES = 2
-
 
 def replaced_rules(engine: Engine) -> list[str]:
     if not (changes := list(_changes(engine))):

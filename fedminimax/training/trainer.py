@@ -27,7 +27,7 @@ from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
 from fedminimax.training.description import describe_run
 from fedminimax.training.model_selection import Average, Best, Model
 from fedminimax.training.personalisation import Personalisation
-from fedminimax.training.replaced_rules import MODULE_RULES, replaced_rules
+from fedminimax.training.replaced_rules import replaced_rules
 from fedminimax.utils.digest import digest
 
 RATE_COLUMNS = ("primal_lr", "undone_rounds")
@@ -70,7 +70,7 @@ class Trainer:
         if will_evaluate and self.task.correction and not self._corrected:
             self.best = Best()
             warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
-        if saved and "module_rules" not in saved and not self._is_done():
+        if saved and saved["predates_conventions"] and not self._is_done():
             warnings += replaced_rules(components.engine)
         position = (server.round, self.metrics, saved["recorder"] if saved else {})
         description = describe_run(
@@ -169,7 +169,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
-        parts |= {"collapse": self._collapse, "module_rules": MODULE_RULES}
+        parts |= {"collapse": self._collapse}
         if self._corrected:
             parts["corrected"] = self._corrected._asdict()
         return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.runs.storage.saved import read_model_file
-from fedminimax.training.trainer import Trainer
+from fedminimax.training.build import Components
 from tests.models.test_every_weight_trains import DESCENT, PRIVATE, Net, X, assert_descended, closing_over
 from tests.support import build, status
 
@@ -290,10 +290,10 @@ def test_a_run_that_goes_on_under_a_replaced_rule_says_so_once(change, monkeypat
         train(Config(model=REPLACED[change](), out="run", **DESCENT | {"rounds": rounds}))
         return [warning for warning in status(Path("run"))["warnings"] if "earlier release" in warning]
 
-    state_dict = Trainer.state_dict
+    stored = Components.stored_settings
     with monkeypatch.context() as earlier:
         earlier.setattr(
-            Trainer, "state_dict", lambda self: {k: v for k, v in state_dict(self).items() if k != "module_rules"}
+            Components, "stored_settings", lambda self: {k: v for k, v in stored(self).items() if k != "conventions"}
         )
         assert not said(1)
     assert [change in warning for warning in said(2)] == ([True] if change else [])
