@@ -54,7 +54,8 @@ def pooled(settings: Settings) -> list[float]:
     config = Config(**settings)
     dataset = read_data(config)
     with threadpool_limits(1):
-        return [x for _, *own in references(dataset, config.positive or default_positive(dataset), 0) for x in own]
+        models = references(dataset, config.positive or default_positive(dataset), 0)
+        return [x for _, *own in models.rows(models.figures) for x in own]
 
 
 def quality(tables: dict[str, Settings], seeds: range, apply: Any) -> Iterator[list[object]]:

@@ -13,13 +13,14 @@ from fedminimax.utils.outputs import check_apart, check_replaceable, head
 from fedminimax.utils.text import counted
 
 PREDICT = """\
-Score new rows with a trained classifier. The output has a row for each row of FILE, in order:
+Score new rows with a trained model. The output has a row for each row of FILE, in order:
 its own columns, then `score` and, where the run allows, `probability` and `prediction`.
-With several labels, each has its own: `score_LABEL` and so on."""
+With several labels, each has its own: `score_LABEL` and so on. A regression gives `estimate`."""
 EVALUATE = """\
-Judge a trained classifier on labelled rows, overall and by subgroup: AUC, sensitivity at a given
-specificity and PPV, each with an interval that resamples --group-column, and a calibration plot.
---label, --positive, --group-column and --image-column are the run's unless you give them."""
+Judge a trained model on labelled rows, overall and by subgroup or period: AUC, sensitivity and PPV,
+the accuracy of several classes, or a regression's errors. Each has an interval that resamples
+--group-column, and there is a calibration plot. --label, --positive, --group-column,
+--time-column and --image-column are the run's unless you give them."""
 CARD = "Write one HTML page about a finished model, to hand to a reviewer. It needs no other file."
 EXPORT = "Write a trained classifier or generator, with its preprocessing, as one ONNX file."
 SAMPLE = "Draw images from a finished GAN. A conditional one goes through its classes in turn."
@@ -30,6 +31,7 @@ Each is a GAN's run folder, a folder of images, an .npz file or a dataset's name
 stands for its training images; add :train or :test to any dataset to choose a part."""
 RUN = "the run's folder, or a model file in it"
 CLIENT = "use this client's own model, after --personal or --fine-tune-steps"
+COLUMN_SETTINGS = ("label", "positive", "group_column", "time_column", "time_format")
 SCORE_SETTINGS = (
     "feature_network",
     "inception_weights",
@@ -78,15 +80,16 @@ def evaluate(words: list[str]) -> None:
     flags.add("data", "DATA", "a table, a LIBSVM file, an .npz or a folder of images by class", path)
     flags.add("--by", "COLUMN", "the columns of the subgroups, as in site,sex", default="")
     flags.add("--client", "NAME", CLIENT)
-    flags.add("--against", "RUN", "another run, for the paired difference in AUC", path)
+    flags.add("--against", "RUN", "another run, for the paired difference in the main figure", path)
     flags.add("--rows", "WHICH", "all, or COLUMN=VALUE [the test rows if marked, and none trained on]")
     flags.add("--specificity", "SHARE", "at which to give the sensitivity", values.share, 0.9)
     flags.add("--resamples", "N", "of the bootstrap", values.whole(100, 100_000), 2000)
     flags.add("--out", "DIR", "for the figures and the plot", path, "evaluation")
-    flags.add_settings(["label", "positive", "group_column", *NEW_ROW_SETTINGS, "seed", "device"])
+    flags.add_settings([*COLUMN_SETTINGS, *NEW_ROW_SETTINGS, "seed", "device"])
     own, given = flags.read(words)
     config, data, out = config_from(given), own.data, own.out
 
+    from fedminimax.data.specs import ColumnSpec
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference import evaluating
     from fedminimax.inference.writing import training_data
@@ -98,7 +101,8 @@ def evaluate(words: list[str]) -> None:
     outputs = evaluating.checked_folder(out, [data, *training_data(model)])
     asked = {"by": own.by, "rows": own.rows or "auto", "specificity": own.specificity, "resamples": own.resamples}
     positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
-    question = evaluating.Question.of(config, **asked, against=other, positive=positive, flags=_reading(config))
+    columns = ColumnSpec.of(config, positive=positive)
+    question = evaluating.Question.of(config, **asked, against=other, columns=columns, flags=_reading(config))
     evaluation = evaluating.evaluate(model, data, question)
     for warning in evaluation["warnings"]:
         warn(warning)

@@ -23,6 +23,8 @@ from fedminimax.utils.inputs import Part
 if TYPE_CHECKING:
     import polars as pl
 
+    from fedminimax.data.tabular.new_rows import ChosenRows
+
 Encoding = dict[str, Any]
 Flags = NDArray[np.bool_]
 
@@ -52,6 +54,8 @@ class Inputs:
     samples: Indices | None = None
     # Which of the data's rows these are, in words, if it has a test set of its own.
     part: str = ""
+    # If the rows are a table's, this reads its further columns as training would.
+    table: "ChosenRows | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)

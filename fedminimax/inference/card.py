@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from fedminimax.config.model_files import model_of
 from fedminimax.errors import InputError
+from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections
 from fedminimax.inference.identity import check_evaluation
 from fedminimax.inference.protection import protection
 from fedminimax.runs.logging.rendering import as_page
@@ -49,11 +50,7 @@ def page(run: Path, evaluation: Path | None) -> str:
         Section("Curves", _curves(report.get("curves", {}))),
         Section(SITES, _study(run)),
         *report_sections(report),
-        Section("Subgroups", _subgroups(judged)),
-        Section(
-            "Columns that matter",
-            [Table(["column", "AUC lost if it is shuffled"], list(judged.get("importance", {}).items()))],
-        ),
+        *_evaluation(judged),
         Section("Baselines", [_csv_table(run / "references.csv"), _csv_table(run / "baselines.csv")]),
         Section("Privacy", [_privacy(run, settings, rounds, judged)]),
         Section("Training", [training]),
@@ -119,12 +116,14 @@ def _study(run: Path) -> Iterator[Block]:
     yield Table(["site", "training rows"], sizes)
 
 
-def _subgroups(judged: Json) -> Iterator[Block]:
-    if judged:
-        yield Paragraph(f"On {Path(judged['data']).name}, rows: {judged['rows']}. The intervals are of 95%.")
-        keys = ("by", "subgroup", "label", "rows", "positives", "auc", "auc_low", "auc_high")
-        yield Table([key.replace("_", " ") for key in keys], [list(map(x.get, keys)) for x in judged["figures"]])
-        yield from (Paragraph(f"Warning: {warning}", "warning") for warning in judged["warnings"])
+def _evaluation(judged: Json) -> list[Section]:
+    if not judged:
+        return []
+    subgroups, columns = evaluation_sections(judged)
+    warnings = [Paragraph(f"Warning: {warning}", "warning") for warning in judged["warnings"]]
+    description = f"The calibration on {Path(judged['data']).name}"
+    picture = Picture(description, calibration_picture(judged["calibration"]))
+    return [subgroups, Section(subgroups.title, warnings), Section(description, [Gallery([picture])]), columns]
 
 
 def _privacy(run: Path, settings: Json, rounds: Sequence[Json], judged: Json) -> Paragraph:

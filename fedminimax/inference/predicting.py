@@ -1,4 +1,4 @@
-"""From a classifier's outputs to what the user is told. `predict` makes a table of it, and `export` traces it."""
+"""From a network's outputs to the user's answers. `predict` makes a table of it, and `export` traces it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fedminimax.data import Samples
 from fedminimax.errors import InputError
 from fedminimax.inference import explaining
-from fedminimax.inference.cases import positive_labels
 from fedminimax.inference.rows import read_rows, rows_for
+from fedminimax.inference.scores import calls_one_class, has_own_scale, in_units, positive_labels
 from fedminimax.runs.storage.saved import SavedDecision, SavedModel
 from fedminimax.tasks.scoring import logit, rows_per_pass
 from fedminimax.utils.inputs import in_precision
@@ -23,13 +23,12 @@ from fedminimax.utils.text import quoted
 def answers(model: SavedModel, outputs: Tensor) -> dict[str, Tensor]:
     """`prediction` is an index into `prediction_names`. Of several labels, each has its own `score_LABEL` and so on."""
     if model.targets:
-        mean, deviation = (outputs.new_tensor(model.targets[name]) for name in ("mean", "deviation"))
-        columns = (outputs * deviation + mean).unbind(-1)
+        columns = in_units(model.targets, outputs).unbind(-1)
         return {"estimate" if len(columns) == 1 else f"estimate_{n}": column for n, column in enumerate(columns)}
     if model.multilabel:
         labels = zip(model.multilabel.items(), outputs.unbind(-1), strict=True)
         return {f"{key}_{name}": x for (name, own), score in labels for key, x in _decided(score, own).items()}
-    if model.outcomes > 2:
+    if calls_one_class(model):
         probabilities = outputs[:, : model.outcomes].softmax(-1)
         return {"prediction": probabilities.argmax(-1), "score": probabilities.amax(-1), "probabilities": probabilities}
     return _decided(logit(outputs), model.decision)
@@ -83,7 +82,7 @@ def predictions(
         raise InputError(f"{path} has no rows. Give a file with at least one.")
     outputs = outputs_of(model.network.eval(), rows.values)
     columns = _columns(model, outputs)
-    columns = explaining.reasons(model, rows.values, reasons).hstack(columns) if reasons else columns
+    columns = explaining.reasons(model, rows.values, outputs, reasons).hstack(columns) if reasons else columns
     columns = columns if rows.samples is None else columns[rows.samples]
     renamed = clear_of(rows.cells.columns, columns.columns)
     warnings = [*rows.warnings, *(f"the input's column {old!r} is written as {new!r}." for old, new in renamed.items())]
@@ -95,7 +94,7 @@ def predictions(
 
 def meaning(model: SavedModel) -> str:
     """Which class the numbers are for, where their columns' names do not say."""
-    if model.multilabel or model.targets or model.outcomes > 2:
+    if model.multilabel or model.targets or calls_one_class(model) or has_own_scale(model):
         return ""
     label, positive = (model.encoding or {}).get("label"), " or ".join(map(quoted, positive_labels(model)))
     columns = "`score` and `probability` are" if model.decision else "`score` is"

@@ -12,6 +12,7 @@ from fedminimax.config.settings import IMAGE_SETTINGS, NEW_ROW_SETTINGS, SETTING
 from fedminimax.data.reading import read_new_rows
 from fedminimax.data.source import Inputs, NewRows
 from fedminimax.errors import InputError, flag, suggestion
+from fedminimax.inference.truth import columns_of_labels
 from fedminimax.runs.storage.saved import SavedModel
 
 AS_IN_TRAINING = ("image_size", "pixel_range", "whole_files")
@@ -33,7 +34,7 @@ def rows_for(model: SavedModel, rows: Path | Any, flags: Mapping[str, Any]) -> N
         encoding=model.encoding,
         shape=model.input_shape,
         dtype=model.input_dtype,
-        multilabel=list(model.multilabel or ()),
+        multilabel=columns_of_labels(model),
         run_dataset=run["dataset"],
         run_image_root=run.get("image_root", ""),
     )

@@ -19,8 +19,9 @@ from fedminimax.utils.text import FORMULA, SIGNED_NUMBER, as_text
 
 MOST_HEADER_BYTES = 1 << 22
 # The columns with which `predict` ends a row, joined by line breaks. Bare scores may be anyone's, and the rest not.
-SCORES = r"(^|\n)(score|score_.+(\nscore_.+)*)$"
+SCORES = r"(^|\n)(score|score_.+(\nscore_.+)*|estimate|estimate_0(\nestimate_\d+)+)$"
 DECISIONS = r"\nscore(_.+|)\nprobability\1\nprediction\1(\nscore_.+)*$|\nprediction\nscore(\nprobability_.*){3,}$"
+REASONS = r"(\nreason_\d+.*\neffect_\d+.*)+$"
 
 
 def check_target(out: Path, suffix: str, data: Iterable[object] = ()) -> None:
@@ -74,7 +75,8 @@ def _joined(columns: Iterable[str]) -> str:
 
 
 def _inputs(header: str) -> str:
-    return re.sub(f"{DECISIONS}|{SCORES}", "", header)
+    without_answers = re.sub(f"{DECISIONS}|{SCORES}", "", header)
+    return re.sub(REASONS, "", without_answers)
 
 
 def _as_text(cell: pl.Expr) -> pl.Expr:

@@ -106,6 +106,19 @@ def average_precision(scores: Scores, positive: Flags) -> float:
     return float((np.diff(hits, prepend=0) * hits / called).sum() / hits[-1])
 
 
+def calibration_bins(predicted: Scores, observed: Scores | Flags, most: int = 10) -> list[tuple[float, float, int]]:
+    """Return the mean prediction, the mean observation and the rows of each bin, from the lowest predictions up.
+
+    The bins are of about equal size, and rows with the same prediction share one.
+    """
+    if not len(predicted):
+        return []
+    edges = np.percentile(predicted, np.linspace(0, 100, most + 1))
+    bins = np.searchsorted(edges[1:-1], predicted)
+    members = (bins == place for place in np.unique(bins))
+    return [(float(predicted[rows].mean()), float(observed[rows].mean()), int(rows.sum())) for rows in members]
+
+
 class Decision(NamedTuple):
     """probability = sigmoid(slope·logit + intercept), and a row is called positive from `threshold` up."""
 

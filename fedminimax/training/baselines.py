@@ -59,12 +59,8 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone.")
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
-        is_table = kind_of(config.dataset) in TABULAR and not config.image_column
-        if is_table and config.positive and "test" in federated.report and parent.folder:
-            parent.say("Beside scikit-learn's models, on the pooled rows:")
-            ours = ["federated", *map(federated.report["test"].get, references.HEADER[1:])]
-            theirs = references.references(read_data(config), config.positive, config.seed)
-            parent.publish(references.FILE, references.HEADER, [ours, *theirs])
+        if kind_of(config.dataset) in TABULAR and not config.image_column and parent.folder:
+            _publish_references(parent, config, federated)
         if federated.shortfall and parent.folder and not title:  # The baselines' lines have buried it.
             warn(federated.shortfall)
     return replace(
@@ -72,8 +68,18 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
     )
 
 
+def _publish_references(parent: Parent, config: Config, federated: Outcome) -> None:
+    """Compare with scikit-learn's models, by those of their figures that the task has too."""
+    theirs = references.references(read_data(config), config.positive, config.seed)
+    figures = [name for name in theirs.figures if name in federated.headline]
+    if figures:
+        parent.say("Beside scikit-learn's models, on the pooled rows:")
+        ours = ["federated", *(federated.headline[name] for name in figures)]
+        parent.publish(references.FILE, ["model", *figures], [ours, *theirs.rows(figures)])
+
+
 def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | None:
-    """None if that model cannot be trained, which is itself a finding."""
+    """Return None if that model cannot be trained, which is itself a finding."""
     title = f"{shown(config.only_client)} alone" if config.only_client else name
     try:
         outcome = job.run(job.carried_on(config), title, calls_back=False)
@@ -89,11 +95,13 @@ def _metric(outcome: Outcome) -> str:
 
 
 def _of_clients(outcome: Outcome) -> dict[str, float | None]:
-    """The metric on each client's own test rows, where the report has it."""
-    if "groups" not in outcome.report:
-        return {name: own.get("auc") for name, own in outcome.report.get("clients", {}).items()}
-    groups = outcome.report["groups"] if outcome.result.config.fair_groups == "clients" else {}
-    return {name: own["accuracy"] for name, own in groups.items() if own["rows"]}
+    """Return the metric on each client's own test rows, where the report has it."""
+    report, metric = outcome.report, _metric(outcome)
+    if "groups" in report:
+        groups = report["groups"] if outcome.result.config.fair_groups == "clients" else {}
+        return {name: own["accuracy"] for name, own in groups.items() if own["rows"]}
+    clients = report.get("clients") or report.get("figures", {}).get("clients", {})
+    return {name: own[metric] for name, own in clients.items() if metric in own}
 
 
 def _figure(outcome: Outcome | None, client: str | None = None) -> float:

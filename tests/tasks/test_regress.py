@@ -44,7 +44,6 @@ def test_a_table_from_the_command_line_to_onnx():
     assert main(["--task", "regress", "--dataset", "houses.csv", "--rounds", "20", "--out", "run"]) == 0
     assert r2_score(Y[:, 0], load("run").predict("houses.csv")["estimate"]) > 0.85
     assert main(["export", "run"]) == 0
-    assert main(["evaluate", "run", "houses.csv"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import polars as pl
 
 from fedminimax.config.settings import NEW_ROW_SETTINGS, READING_SETTINGS
 from fedminimax.config.spellings import name_key
-from fedminimax.data.source import Inputs, NewRows
-from fedminimax.data.specs import Reading
+from fedminimax.data.source import Flags, Inputs, NewRows
+from fedminimax.data.specs import ColumnSpec, Reading
 from fedminimax.data.tabular import frames, listed_images
 from fedminimax.data.tabular.checks.distance import distance_warnings
 from fedminimax.data.tabular.encoding import Encoding, Scaling, encode
@@ -19,8 +19,41 @@ from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.noisy import values_under
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
+from fedminimax.data.tabular.times import Times, times_in
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, some
+
+
+class ChosenRows:
+    """Some of a table's rows. How its numbers and dates are written is settled by all of them."""
+
+    def __init__(self, rows: Rows, chosen: Flags) -> None:
+        self.rows, self.chosen = rows, chosen
+        self._first_warnings = set(rows.warnings())
+
+    def warnings(self) -> list[str]:
+        """Return those that reading the further columns has added."""
+        return [warning for warning in self.rows.warnings() if warning not in self._first_warnings]
+
+    def numbers(self, column: str) -> Floats:
+        """Return a column of labels that are numbers, with NaN where one is missing."""
+        parsed = self._having(column).parse(column, "number")
+        stray = parsed.stray & self.chosen
+        if stray.any():
+            raise InputError(f"{self.rows.cell(int(stray.argmax()), column)} is no number. See --label or --missing.")
+        return parsed.values[self.chosen]
+
+    def times(self, column: str, wanted: Flags, spec: ColumnSpec) -> Times:
+        """Return the times of those of the chosen rows that are `wanted`."""
+        is_read = self.chosen.copy()
+        is_read[self.chosen] = wanted
+        times = times_in(self._having(column), column, is_read, spec)
+        return Times(times.field, times.values[is_read])
+
+    def _having(self, column: str) -> Rows:
+        for table in self.rows.tables:
+            check_columns(table, [column], "the other files have")
+        return self.rows
 
 
 def encoded_rows(new: NewRows, encoding: Encoding) -> Inputs:
@@ -31,7 +64,10 @@ def encoded_rows(new: NewRows, encoding: Encoding) -> Inputs:
     warnings = rows.warnings() + warnings
     if len(warnings) > 20:
         warnings[20:] = [f"{len(warnings) - 20:,} more warnings of these kinds are not shown."]
-    return Inputs(*new.among(_cells_of(rows, new.path), inputs), warnings, READING_SETTINGS)
+    cells, chosen = new.select(_cells_of(rows, new.path))
+    if not chosen.all():
+        cells, inputs = cells.filter(chosen), inputs[np.flatnonzero(chosen)]
+    return Inputs(cells, inputs, warnings, READING_SETTINGS, table=ChosenRows(rows, chosen))
 
 
 def listed_rows(new: NewRows) -> Inputs:
@@ -57,7 +93,7 @@ def listed_rows(new: NewRows) -> Inputs:
             warnings.append(f"the images are read from {root}, as in training. --image-root names another folder.")
     cells, chosen = new.select(_cells_of(rows, new.path))
     images, notes = listed_images.read_listed(rows, column, chosen, spec, new.image_shape)
-    return Inputs(cells.filter(chosen), images, warnings + notes, NEW_ROW_SETTINGS)
+    return Inputs(cells.filter(chosen), images, warnings + notes, NEW_ROW_SETTINGS, table=ChosenRows(rows, chosen))
 
 
 def _tables(new: NewRows, reading: Reading) -> list[Table]:
