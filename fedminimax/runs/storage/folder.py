@@ -192,7 +192,8 @@ def check_out(spec: FolderSpec, client_bytes: int = 0) -> None:
     working = path / PRIVATE if spec.has_private_part else path
     shards = working.glob("checkpoint/clients-*") if client_bytes and is_there else ()
     reusable = sum(file.stat().st_size for file in shards)
-    if client_bytes > (free := shutil.disk_usage(nearest).free + reusable):
+    free = shutil.disk_usage(nearest).free + reusable
+    if client_bytes > free:
         raise InputError(
             f"{spec.algorithm} needs {client_bytes / 1e9:,.1f} GB for its clients' state, and the disk of "
             f"{nearest} has {free / 1e9:,.1f} GB free. Choose another --out, or fewer --clients."
@@ -204,7 +205,8 @@ def check_out(spec: FolderSpec, client_bytes: int = 0) -> None:
 
 def check_apart_from_data(spec: FolderSpec) -> None:
     """Refuse a folder inside the data. This comes before the data is read, which would take in the run's files."""
-    path, data = Path(spec.out or "runs").absolute(), (spec.dataset, spec.test_data)
+    path = Path(spec.out or "runs").absolute()
+    data = (spec.dataset, spec.test_data)
     # A run that an earlier release began below its data goes on there, and so do its parts.
     has_begun = holds_a_run(path.parent) or (holds_a_run(path) and not spec.overwrite)
     if not has_begun or str(path) in data:
@@ -219,7 +221,8 @@ def _new_folder(spec: FolderSpec) -> Path:
     names = [spec.task, *([spec.dataset] if spec.task != "saddle" else []), spec.algorithm]
     stem = "-".join([time.strftime("%Y%m%d-%H%M%S"), *(Path(name.rpartition(":")[2]).stem for name in names)])
     Path("runs").mkdir(exist_ok=True)
-    path, attempts = Path("runs", stem).absolute(), itertools.count(2)
+    path = Path("runs", stem).absolute()
+    attempts = itertools.count(2)
     while True:
         with suppress(FileExistsError):
             path.mkdir()

@@ -70,16 +70,25 @@ class Run:
 
 
 def _columns(path: Path) -> dict[str, list[float]]:
+    damaged = InputError(f"{path} is not as the run wrote it. Restore it, or remove it and resume the run.")
     try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-        header, *rows = [row for row in csv.reader(text.splitlines()) if row] or [[]]
-        if rows and not text.endswith("\n") and status_of(path.parent).get("state") != "finished":
-            rows.pop()  # It is being written, or its run was killed.
-        if not rows:
-            return {}
-        columns = {name: list(map(float, cells)) for name, cells in zip(header, zip(*rows, strict=True), strict=True)}
-        if not {*COSTS, "train_loss"} < columns.keys():
-            raise ValueError
+        columns = _read_columns(path)
     except (OSError, ValueError, csv.Error):
-        raise InputError(f"{path} is not as the run wrote it. Restore it, or remove it and resume the run.") from None
+        raise damaged from None
+    if not columns:
+        return {}
+    if not {*COSTS, "train_loss"} < columns.keys():
+        raise damaged
     return columns | {"bytes": [up + down for up, down in zip(columns["bytes_up"], columns["bytes_down"], strict=True)]}
+
+
+def _read_columns(path: Path) -> dict[str, list[float]]:
+    text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+    lines = [line for line in csv.reader(text.splitlines()) if line]
+    rows = lines[1:]
+    if rows and not text.endswith("\n") and status_of(path.parent).get("state") != "finished":
+        rows.pop()  # It is being written, or its run was killed.
+    if not rows:
+        return {}
+    columns = zip(*rows, strict=True)
+    return {name: list(map(float, cells)) for name, cells in zip(lines[0], columns, strict=True)}

@@ -5,6 +5,7 @@ import json
 import math
 import secrets
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ class SiteFolder:
             self._run = RunFolder(spec, Launch())
         except BusyError:  # Another folder would forget the site's variates and its spent ε.
             raise InputError(f"another run is writing to {self.path}: this site has already joined.") from None
-        self.write, self.write_config = self._run.write, self._run.write_config
+        self.write = self._run.write
+        self.write_config = self._run.write_config
         # Where exact figures go. In a private study that is a folder apart.
         self.private = open_private_part(self._run) if self._run.has_part(PRIVATE) else self._run
         self.digests = {name: value for name, value in self.private.found.items() if name in ("data", "summary")}
@@ -47,7 +49,8 @@ class SiteFolder:
         self.status |= {"site": site, "entry": found.get("entry") or secrets.token_hex(16)}
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
-        self._last_row, self._noted = math.inf, -math.inf
+        self._last_row = math.inf
+        self._noted = -math.inf
         if "site" not in found:
             self.note("running")
         self._run.adopt(SENT, *ACCOUNTS)
@@ -55,7 +58,8 @@ class SiteFolder:
             self._sent = (self.path / SENT).open("a", encoding="utf-8")
 
     def note(self, state: str | BaseException, **status: Any) -> None:
-        self.status, self._noted = self.status | status, time.monotonic()
+        self.status = self.status | status
+        self._noted = time.monotonic()
         if self.private is not self._run:
             self._run.write_status(state_of(state), **self.status)
         self.private.write_status(state, **self.status, **self.digests)
@@ -81,7 +85,7 @@ class SiteFolder:
             )
 
     def bind(self, agreement: pb.Agreement, **digests: str) -> None:
-        """From now on the folder serves this study, on these rows, alone."""
+        """Tie the folder to this study and to these rows for good."""
         self.check_rows(**digests)
         self.agreement = agreement
         self.write(agreed.FILE, agreed.as_json(agreement))
@@ -107,16 +111,17 @@ class SiteFolder:
 
     def evaluated(self, round: int, metrics: dict[str, float]) -> None:
         """Add a row of metrics, in the place of any rows that a restarted coordinator has undone."""
-        path, line = self.private.path / "metrics.csv", ",".join(map(str, [round, *metrics.values()])) + "\n"
+        path = self.private.path / "metrics.csv"
+        line = ",".join(map(str, [round, *metrics.values()])) + "\n"
         with writing_to(self.path):
             if round > self._last_row:
                 with path.open("a") as file:
                     file.write(line)
             else:
-                old = path.read_text().splitlines(keepends=True) if path.exists() else []
-                kept = [row for row in old if (first := row.partition(",")[0]).isdigit() and int(first) < round]
-                self.private.write(path.name, "".join([",".join(["round", *metrics]) + "\n", *kept, line]).encode())
-        self._last_row, self.status["round"] = round, round
+                header = ",".join(["round", *metrics]) + "\n"
+                self.private.write(path.name, "".join([header, *_rows_before(round, path), line]).encode())
+        self._last_row = round
+        self.status["round"] = round
         if self.status.pop("concluding", False) or time.monotonic() > self._noted + SECONDS_BETWEEN_NOTES:
             self.note("running")
 
@@ -124,3 +129,11 @@ class SiteFolder:
         self._sent.close()
         for folder in {self.private, self._run}:
             folder.close()
+
+
+def _rows_before(round: int, path: Path) -> Iterator[str]:
+    rows = path.read_text().splitlines(keepends=True) if path.exists() else []
+    for row in rows:
+        first_cell = row.partition(",")[0]
+        if first_cell.isdigit() and int(first_cell) < round:
+            yield row
