@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedminimax.federation import Clients, Reply, Server, with_unequal_steps
     from fedminimax.federation.compressors import Compressor
     from fedminimax.inference.trained import TrainedModel, load
+    from fedminimax.statistics.mean import Mean
     from fedminimax.tasks import Batch, Evaluation, Losses, Point, Task
     from fedminimax.training.callbacks import Event
     from fedminimax.training.entry import train
@@ -30,6 +31,7 @@ __all__ = [
     "Event",
     "InputError",
     "Losses",
+    "Mean",
     "Point",
     "Reply",
     "Result",
@@ -55,6 +57,7 @@ _LAZY = {
     "federation.compressors": ("Compressor",),
     "training.callbacks": ("Event",),
     "inference.trained": ("TrainedModel", "load"),
+    "statistics.mean": ("Mean",),
     "training.entry": ("train",),
     "training.launch": ("Result",),
     "tasks": ("Batch", "Evaluation", "Losses", "Point", "Task"),

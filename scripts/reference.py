@@ -122,7 +122,7 @@ def api_page() -> list[str]:
         "`fedminimax.tasks.Auc`, with [the methods that a subclass may replace]"
         "(../extending.md#changing-a-built-in-part). "
         "Every other member and every submodule is private, even without an underscore. Your code makes only "
-        "`Config`, `State`, `Reply`, `Losses` and `Evaluation` itself.",
+        "`Config`, `State`, `Reply`, `Losses`, `Mean` and `Evaluation` itself.",
         "The examples leave out what training prints, and assume these imports:",
         "```pycon\n>>> from dataclasses import dataclass\n>>> import numpy as np, torch\n"
         ">>> from fedminimax import *\n```",

@@ -102,7 +102,7 @@ def metrics_along_the_way(every, **settings):
         modes = {module: module.training for module in model.modules()}
         model.eval()
         with torch.no_grad():
-            metrics = parts.task.evaluate_all().metrics
+            metrics = parts.evaluator.evaluate_all().metrics
         for module, training in modes.items():
             module.training = training
         return metrics

@@ -34,12 +34,14 @@ EXPORTED = {
     "Server": "ask step round random log game",
     "Clients": "copies_of batches field field_change full_field step steps unless_done state "
     "ids random log replies_add_up game __len__",
-    "Task": "config dataset primal dual model losses evaluate project statistics higher_is_better classifier outputs",
+    "Task": "config dataset primal dual model losses evaluate held_out_statistics "
+    "metrics_from project statistics higher_is_better classifier outputs",
     "Samples": "labels targets fields shape inputs __len__",
     "Batch": "inputs labels targets fields uniform",
     "Point": "run __getitem__",
     "Losses": "primal dual logged",
     "Evaluation": "metrics",
+    "Mean": "function direction bounds columns",
 }
 # What those members give, and the name whose docstring describes it.
 REACHED = {
@@ -71,6 +73,7 @@ def test_every_promised_member_is_there():
     play(parts)
     dataset = parts.task.dataset
     seen |= {"Task": parts.task, "a dataset": dataset, "Samples": dataset.train, "Evaluation": Evaluation({})}
+    seen["Mean"] = fedminimax.Mean(torch.sub)
     seen["Result"] = fedminimax.train(Config(rounds=0), callbacks=[lambda event: seen.update(Event=event)])
     for name, members in (EXPORTED | {name: members for name, (_, members) in REACHED.items()}).items():
         holder = seen[name] if name in seen else getattr(fedminimax, name)

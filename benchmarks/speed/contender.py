@@ -20,6 +20,7 @@ from fedminimax.distributed.devices import local_device
 from fedminimax.distributed.signals import HeldSignals
 from fedminimax.runs.logging.recorder import Recorder, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
+from fedminimax.tasks.evaluator import Evaluator
 from fedminimax.training.build import Components, assemble
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
 from fedminimax.training.launch import Job
@@ -92,7 +93,7 @@ class Contender:
         if point is None or self.parts.config.task == "gan" or self.parts.server.buffers:
             return None
         game.write(point, {})
-        return next(iter(task.evaluate_all().metrics.values()))
+        return next(iter(Evaluator(task).evaluate_all().metrics.values()))
 
     def gradients(self) -> int:
         return int(self.parts.server.ledger.gradients)

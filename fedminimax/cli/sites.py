@@ -41,6 +41,7 @@ JOIN_FLAGS = {
     "algorithm": "likewise, of its algorithm",
     "aggregator": "likewise, of its aggregator",
     "compress": "likewise, of its compressor",
+    "metrics": "likewise, of its added metrics",
     "init": "likewise, of the weights that it starts from",
     "feature_network": "the timm/NAME that the study scores a GAN with, to allow its download",
     "baselines": "false skips training alone at the end [true]",

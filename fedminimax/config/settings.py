@@ -492,7 +492,7 @@ class Config:
     metrics: Sequence[str] = judging(
         (),
         values.functions,
-        "more of them, each file.py:name(outputs, targets)",
+        "more of them, each file.py:name, which is a Mean or a function of (outputs, targets)",
         "task",
         roles=Role.CODE | Role.LEARNING | Role.STORED_IF_SET,
     )

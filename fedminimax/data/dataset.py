@@ -173,6 +173,10 @@ class Samples:
             self, values=taken(self.values, rows), labels=self.labels[rows], owners=owners, groups=groups, **columns
         )
 
+    def without_inputs(self) -> "Samples":
+        """Return the same rows with no inputs, of which a selection costs next to nothing."""
+        return replace(self, values=torch.empty(len(self), 0))
+
     def subgroups_of(self, rows: Tensor | Indices) -> Tensor | None:
         return None if self.subgroups is None else self.subgroups[rows]
 

@@ -143,7 +143,6 @@ OF_SETTINGS = (
         lambda task_kind: task_kind == "constrained",
         "--task constrained goes by the exact counts of each group's labels",
     ),
-    _by_exact_rows("`--max-fpr`", "max_fpr", "--max-fpr goes by the exact validation scores"),
     _by_exact_rows(
         "`--choose-by`", lambda choose_by: choose_by != "task", "--choose-by goes by the exact validation scores"
     ),
@@ -153,7 +152,6 @@ OF_SETTINGS = (
         "positive_share",
         "--positive-share draws some rows more often, which --dp does not account for. Give --positive-share 0.",
     ),
-    _by_exact_rows("`--metrics`", "metrics", "--metrics are exact figures"),
     Feature(
         "`--personal`, `--fine-tune-steps`",
         lambda personal, fine_tune_steps: personal or fine_tune_steps,
@@ -163,11 +161,6 @@ OF_SETTINGS = (
             Capability.SIMULATION: "the shared model takes the mean of the clients' own layers, which real sites do "
             "not send. Leave --personal and --fine-tune-steps out, and train on at a site with --init.",
         },
-    ),
-    _simulated_only(
-        "--metrics",
-        "metrics",
-        "needs all the held-out rows in one place. Leave it out, and use `evaluate` at each site",
     ),
     _simulated_only(
         "--task saddle",

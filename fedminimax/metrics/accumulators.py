@@ -1,14 +1,10 @@
-"""Metrics that take rows with `update`, take each other with `merge`, and give their figures with `compute`.
-
-The figures do not depend on how the rows were parted, so one process and many sites report through the same code.
-"""
+"""One label's scores, and what a report says of them."""
 
 import math
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +15,7 @@ from fedminimax.metrics.binary import (
     Roc,
     Scores,
     average_precision,
+    calibration_bins,
     has_both,
     roc_curve,
 )
@@ -44,17 +41,6 @@ class BinaryScores:
         whole = counts.astype(np.int64)
         return cls(np.repeat(np.tile(logits, 2), whole.flatten()), np.repeat([False, True], whole.sum(1)))
 
-    def update(self, logits: Scores, positive: Flags) -> None:
-        self.logits, self.positive = np.append(self.logits, logits), np.append(self.positive, positive)
-        self.groups = None
-
-    def merge(self, others: Iterable["BinaryScores"]) -> Self:
-        parts: list[BinaryScores] = [self, *others]
-        self.logits = np.concatenate([each.logits for each in parts])
-        self.positive = np.concatenate([each.positive for each in parts])
-        self.groups = None
-        return self
-
     def of(self, rows: Flags | NDArray[np.int64]) -> "BinaryScores":
         return BinaryScores(self.logits[rows], self.positive[rows], None if self.groups is None else self.groups[rows])
 
@@ -74,6 +60,13 @@ class BinaryScores:
     def roc(self) -> Roc:
         return roc_curve(self.logits, self.positive)
 
+    def accuracy(self) -> float:
+        """Return the share of the rows whose logit has the right sign."""
+        return float(np.mean((self.logits > 0) == self.positive)) if len(self.positive) else math.nan
+
+    def average_precision(self) -> float:
+        return average_precision(self.logits, self.positive) if has_both(self.positive) else math.nan
+
     def recall_at(self, max_fpr: float) -> float:
         return float(self.roc().sensitivity_at(1 - max_fpr)) if has_both(self.positive) else math.nan
 
@@ -84,53 +77,17 @@ class BinaryScores:
         roc, rates = self.roc(), np.linspace(0, 1, 21) ** 2
         found = {"roc": [[round(rate, 4), float(roc.sensitivity_at(1 - rate))] for rate in rates.tolist()]}
         if decision:
-            tenths, probability = (
-                np.array_split(self.logits.argsort(kind="stable"), 10),
-                decision.probability(self.logits),
-            )
-            found["calibration"] = [
-                [float(probability[each].mean()), float(self.positive[each].mean())] for each in tenths
-            ]
+            bins = calibration_bins(decision.probability(self.logits), self.positive)
+            found["calibration"] = [[predicted, observed] for predicted, observed, _ in bins]
         return {"curves": found}
 
     def fitted(self, max_fpr: float = 0) -> Decision | None:
         return Decision.fitted(self.logits, self.positive, max_fpr) if has_both(self.positive) else None
 
 
-class Standing(NamedTuple):
-    """How a model serves one group."""
-
-    accuracy: float
-    # None where the group has no rows of its own, so that its accuracy is an estimate.
-    rows: int | None
-
-
-@dataclass
-class GroupAccuracy:
-    """Each group's rows, and how many of them the model gets right."""
-
-    rows: Counter[str] = field(default_factory=Counter)
-    right: Counter[str] = field(default_factory=Counter)
-
-    def update(self, names: Sequence[str], groups: NDArray[np.int64], is_right: Flags) -> Self:
-        """`groups` has each row's place in `names`."""
-        for counts, members in ((self.rows, groups), (self.right, groups[is_right])):
-            found, sizes = np.unique(members, return_counts=True)
-            counts.update({names[group]: size for group, size in zip(found.tolist(), sizes.tolist(), strict=True)})
-        return self
-
-    def merge(self, others: Iterable["GroupAccuracy"]) -> Self:
-        for other in others:
-            self.rows.update(other.rows)
-            self.right.update(other.right)
-        return self
-
-    def compute(self) -> dict[str, Standing]:
-        return {name: Standing(self.right[name] / rows, rows) for name, rows in self.rows.items()}
-
-
-def label_report(test: Figures, decision: Decision | None, is_fitted: bool, clients: Mapping[str, Figures]) -> Figures:
+def label_report(test: Figures, decision: Decision | None, clients: Mapping[str, Figures]) -> Figures:
     """What report.json says of one label."""
+    is_fitted = decision is not None and decision != Decision(threshold=decision.threshold)
     calibration = {"threshold": decision and decision.threshold, "calibrated": is_fitted}
     return {"test": test, **calibration, "clients": dict(clients), "worst_client": _worst(clients)}
 

@@ -2,7 +2,6 @@
 
 from fedminimax.errors import InputError
 from fedminimax.metrics.image_scores import FeatureSpec
-from fedminimax.tasks.gan import Gan
 
 
 def network_for_all(spec: FeatureSpec) -> str:
@@ -27,16 +26,3 @@ def check_weights(spec: FeatureSpec) -> None:
                 f"all sites score with the same network, and --inception-weights is not {inception.FILE}. Give a copy "
                 "of that file, or leave the flag out."
             )
-
-
-def method_of(task: Gan) -> str:
-    """Say what the coordinator's figures are."""
-    name = task.config.feature_network
-    if task.uses_classifier:  # The study began when sites could still do so.
-        network = "each by a classifier of its own, so that the terms do not compare"
-    else:
-        network = f"all by the {'inception' if name == 'auto' else name} network"
-    return (
-        f"the mean of the sites' scores, weighed by their held-out rows, {network}. Each scores "
-        f"{task.config.score_samples:,} images against its own, so this is not a score against the pooled images"
-    )

@@ -101,16 +101,6 @@ class Ask(_message.Message):
     state: int
     def __init__(self, method: _Optional[str] = ..., round: _Optional[int] = ..., phase: _Optional[str] = ..., scalars: _Optional[_Mapping[str, Scalar]] = ..., state: _Optional[int] = ..., kept_states: _Optional[_Iterable[int]] = ..., kept_round: _Optional[int] = ..., rate: _Optional[float] = ...) -> None: ...
 
-class Auc(_message.Message):
-    __slots__ = ["interval", "label", "value"]
-    INTERVAL_FIELD_NUMBER: _ClassVar[int]
-    LABEL_FIELD_NUMBER: _ClassVar[int]
-    VALUE_FIELD_NUMBER: _ClassVar[int]
-    interval: _containers.RepeatedScalarFieldContainer[float]
-    label: int
-    value: float
-    def __init__(self, value: _Optional[float] = ..., interval: _Optional[_Iterable[float]] = ..., label: _Optional[int] = ...) -> None: ...
-
 class Bin(_message.Message):
     __slots__ = ["deviation", "mean", "rows"]
     DEVIATION_FIELD_NUMBER: _ClassVar[int]
@@ -121,27 +111,13 @@ class Bin(_message.Message):
     rows: int
     def __init__(self, rows: _Optional[int] = ..., mean: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
 
-class Buckets(_message.Message):
-    __slots__ = ["negatives", "positives"]
-    class NegativesEntry(_message.Message):
-        __slots__ = ["key", "value"]
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: int
-        value: int
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
-    class PositivesEntry(_message.Message):
-        __slots__ = ["key", "value"]
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: int
-        value: int
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
-    NEGATIVES_FIELD_NUMBER: _ClassVar[int]
-    POSITIVES_FIELD_NUMBER: _ClassVar[int]
-    negatives: _containers.ScalarMap[int, int]
-    positives: _containers.ScalarMap[int, int]
-    def __init__(self, positives: _Optional[_Mapping[int, int]] = ..., negatives: _Optional[_Mapping[int, int]] = ...) -> None: ...
+class Cells(_message.Message):
+    __slots__ = ["places", "values"]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, places: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ["bins", "categories", "kind", "missing", "moments", "name", "present", "tally", "timed", "unfit"]
@@ -175,16 +151,14 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ..., bins: _Optional[_Iterable[_Union[Bin, _Mapping]]] = ..., timed: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ["intercept", "positive", "slope", "threshold"]
+    __slots__ = ["intercept", "slope", "threshold"]
     INTERCEPT_FIELD_NUMBER: _ClassVar[int]
-    POSITIVE_FIELD_NUMBER: _ClassVar[int]
     SLOPE_FIELD_NUMBER: _ClassVar[int]
     THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     intercept: float
-    positive: _containers.RepeatedScalarFieldContainer[str]
     slope: float
     threshold: float
-    def __init__(self, positive: _Optional[_Iterable[str]] = ..., slope: _Optional[float] = ..., intercept: _Optional[float] = ..., threshold: _Optional[float] = ...) -> None: ...
+    def __init__(self, slope: _Optional[float] = ..., intercept: _Optional[float] = ..., threshold: _Optional[float] = ...) -> None: ...
 
 class Evaluate(_message.Message):
     __slots__ = ["again", "round"]
@@ -223,59 +197,49 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Figures(_message.Message):
-    __slots__ = ["collapsed", "metrics", "noisy", "rows", "test", "test_aucs", "test_groups", "validation", "validation_groups"]
-    class TestGroupsEntry(_message.Message):
+    __slots__ = ["collapsed", "exact", "metrics", "rows", "sums"]
+    class ExactEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: Hits
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Hits, _Mapping]] = ...) -> None: ...
-    class ValidationGroupsEntry(_message.Message):
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class SumsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: Hits
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Hits, _Mapping]] = ...) -> None: ...
+        value: Cells
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Cells, _Mapping]] = ...) -> None: ...
     COLLAPSED_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
-    NOISY_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
-    TEST_AUCS_FIELD_NUMBER: _ClassVar[int]
-    TEST_FIELD_NUMBER: _ClassVar[int]
-    TEST_GROUPS_FIELD_NUMBER: _ClassVar[int]
-    VALIDATION_FIELD_NUMBER: _ClassVar[int]
-    VALIDATION_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
     collapsed: bool
+    exact: _containers.ScalarMap[str, float]
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
-    noisy: NoisyCounts
     rows: Label
-    test: _containers.RepeatedCompositeFieldContainer[Buckets]
-    test_aucs: _containers.RepeatedCompositeFieldContainer[Auc]
-    test_groups: _containers.MessageMap[str, Hits]
-    validation: _containers.RepeatedCompositeFieldContainer[Buckets]
-    validation_groups: _containers.MessageMap[str, Hits]
-    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., test: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., validation: _Optional[_Iterable[_Union[Buckets, _Mapping]]] = ..., collapsed: bool = ..., test_aucs: _Optional[_Iterable[_Union[Auc, _Mapping]]] = ..., noisy: _Optional[_Union[NoisyCounts, _Mapping]] = ..., test_groups: _Optional[_Mapping[str, Hits]] = ..., validation_groups: _Optional[_Mapping[str, Hits]] = ..., rows: _Optional[_Union[Label, _Mapping]] = ...) -> None: ...
+    sums: _containers.MessageMap[str, Cells]
+    def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., collapsed: bool = ..., rows: _Optional[_Union[Label, _Mapping]] = ..., sums: _Optional[_Mapping[str, Cells]] = ..., exact: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ["decision", "decisions", "round", "shortfall"]
+    __slots__ = ["decisions", "round", "shortfall"]
     class DecisionsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
+        key: int
         value: Decision
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
-    DECISION_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     SHORTFALL_FIELD_NUMBER: _ClassVar[int]
-    decision: Decision
-    decisions: _containers.MessageMap[str, Decision]
+    decisions: _containers.MessageMap[int, Decision]
     round: int
     shortfall: str
-    def __init__(self, round: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., shortfall: _Optional[str] = ..., decisions: _Optional[_Mapping[str, Decision]] = ...) -> None: ...
+    def __init__(self, round: _Optional[int] = ..., shortfall: _Optional[str] = ..., decisions: _Optional[_Mapping[int, Decision]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ["message_bytes", "piece", "tensors", "version"]
@@ -308,14 +272,6 @@ class Hello(_message.Message):
     release: str
     shares_figures: bool
     def __init__(self, kind: _Optional[str] = ..., release: _Optional[str] = ..., key: _Optional[bytes] = ..., connection_key: _Optional[bytes] = ..., shares_figures: bool = ..., pooled_with: _Optional[_Iterable[str]] = ...) -> None: ...
-
-class Hits(_message.Message):
-    __slots__ = ["right", "rows"]
-    RIGHT_FIELD_NUMBER: _ClassVar[int]
-    ROWS_FIELD_NUMBER: _ClassVar[int]
-    right: int
-    rows: int
-    def __init__(self, rows: _Optional[int] = ..., right: _Optional[int] = ...) -> None: ...
 
 class Instruction(_message.Message):
     __slots__ = ["ask", "evaluate", "finish", "number", "plan", "pool", "release", "roster", "study", "sum", "survey", "training_sums", "unmask"]
@@ -400,16 +356,6 @@ class Moments(_message.Message):
     deviation: float
     mean: float
     def __init__(self, mean: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
-
-class NoisyCounts(_message.Message):
-    __slots__ = ["deviation", "test", "validation"]
-    DEVIATION_FIELD_NUMBER: _ClassVar[int]
-    TEST_FIELD_NUMBER: _ClassVar[int]
-    VALIDATION_FIELD_NUMBER: _ClassVar[int]
-    deviation: float
-    test: _containers.RepeatedScalarFieldContainer[float]
-    validation: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, test: _Optional[_Iterable[float]] = ..., validation: _Optional[_Iterable[float]] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class Pem(_message.Message):
     __slots__ = ["text"]

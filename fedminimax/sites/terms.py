@@ -19,7 +19,7 @@ SHARED = [
 # What is built in. Any other code, and any trained weights, a site must name itself.
 PARTS = {name: setting.built_in for name, setting in SETTINGS.items() if setting.built_in is not None}
 # A site has no use for this code, so a study may name only what is built in.
-NO_CODE = [name for name in with_role(Role.CODE) if name in SHARED and name not in PARTS]
+NO_CODE = [name for name in with_role(Role.CODE) if name in SHARED and name not in (*PARTS, "metrics")]
 
 
 class Terms(NamedTuple):
@@ -43,7 +43,7 @@ def needs_mean_shares(config: Config) -> bool:
 def study_of(config: Config) -> pb.Study:
     settings = {name: stored.plain(getattr(config, name)) for name in SHARED}
     # Where the coordinator keeps its files is its own affair.
-    settings |= {name: stored.without_folders(settings[name]) for name in PARTS}
+    settings |= {name: stored.without_folders(settings[name]) for name in (*PARTS, "metrics")}
     as_json = {name: json.dumps(value) for name, value in settings.items()}
     return pb.Study(settings=as_json, given=sorted(config.given.intersection(SHARED)))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedminimax.sites import protocol_pb2 as pb
 
-VERSION = 1
+VERSION = 2
 SERVICE, METHOD, ENROL = "fedminimax.sites.Coordinator", "Join", "Enrol"
 PIECE_BYTES = 1 << 20
 MOST_FRAME_BYTES = 2 << 20

@@ -18,7 +18,6 @@ With s the sigmoid, r a softplus and γ in the place of α, minimise also over t
 """
 
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -31,17 +30,19 @@ from fedminimax.config import Config
 from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
-from fedminimax.data import Dataset, Partition, Samples
+from fedminimax.data import Dataset, Partition
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.data.labels import affirmative
 from fedminimax.data.needs import RowNeeds
 from fedminimax.errors import InputError
-from fedminimax.metrics.binary import roc_curve
+from fedminimax.metrics.binary import has_both
+from fedminimax.statistics.mean import Mean
+from fedminimax.statistics.statistic import Scored, Statistics, Values
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.multilabel import masked_mean
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point
-from fedminimax.tasks.two_classes import SETTINGS_OF_SIDES, TwoClasses
+from fedminimax.tasks.two_classes import SCORES, SETTINGS_OF_SIDES, TwoClasses
 
 USUAL_BETA, SHARPNESS = 0.3, 2
 
@@ -136,17 +137,25 @@ class Auc(TwoClasses):
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)
-        scalars = ("a", "b", "alpha", "t") if self.beta else ("a", "b", "alpha")
-        return Losses(self._loss_of(outputs, batch.labels, *(point[name] for name in scalars)))
+        scalars = (point[name] for name in self._scalars)
+        return Losses(self._loss_of(outputs, self._sides[batch.labels], *scalars))
 
-    def _loss_of(self, outputs: Tensor, labels: Tensor, *scalars: Tensor) -> Tensor:
+    @property
+    def _scalars(self) -> tuple[str, ...]:
+        return ("a", "b", "alpha", "t") if self.beta else ("a", "b", "alpha")
+
+    @property
+    def _sides(self) -> Tensor:
+        """For each class, whether it is positive, or its mark for each of several labels."""
+        return self.marks if self.is_positive is None else self.is_positive
+
+    def _loss_of(self, outputs: Tensor, sides: Tensor, *scalars: Tensor) -> Tensor:
         if self.multilabel:
-            scores, marks = self._score(self.multilabel.logits(outputs)), self.multilabel.marks[labels]
-            return masked_mean(self._loss(scores, marks == 1, *(each.unsqueeze(-2) for each in scalars)), marks)
-        assert self.is_positive is not None
+            scores = self._score(self.multilabel.logits(outputs))
+            return masked_mean(self._loss(scores, sides == 1, *(each.unsqueeze(-2) for each in scalars)), sides)
         if self.beta:
-            return self._partial_loss(logit(outputs).sigmoid(), self.is_positive[labels], *scalars)
-        return self._loss(self._score(logit(outputs)), self.is_positive[labels], *scalars)
+            return self._partial_loss(logit(outputs).sigmoid(), sides.bool(), *scalars)
+        return self._loss(self._score(logit(outputs)), sides.bool(), *scalars)
 
     def _score(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.is_squashed else logits / 4  # The sigmoid's slope at 0.
@@ -183,24 +192,27 @@ class Auc(TwoClasses):
         variables["b"].clamp_(-reach, 0)
         variables["alpha"].clamp_(0 if self.margin else -1, reach)
 
-    def evaluate(self, samples: Samples) -> Evaluation:
-        outputs = self.outputs(self.model, samples)
-        test_loss = (
-            self._loss_of(outputs, samples.labels, self.a, self.b, self.alpha, *[self.t] if self.beta else [])
-            .mean()
-            .item()
-        )
-        if self.multilabel:
-            aucs, undefined = self.multilabel.evaluate(outputs, samples)
-            return Evaluation(aucs | {"test_loss": test_loss}, collapse=constant_outputs(outputs), undefined=undefined)
-        assert self.is_positive is not None
-        if only_kind(self.is_positive, samples):
-            return Evaluation({"auc": math.nan, "test_loss": test_loss}, undefined=("auc",))
-        logits, positive = logit(outputs), self.is_positive[samples.labels]
-        # Saturated scores tie where their logits still rank.
-        roc = roc_curve(logits.cpu(), positive.cpu())
-        collapse = constant_outputs(logits) or _saturation(logits.sigmoid(), positive)
-        return Evaluation({"auc": roc.auc, "test_loss": test_loss}, roc, collapse)
+    def held_out_statistics(self) -> Statistics:
+        def losses(outputs: Tensor, sides: Tensor) -> Tensor:
+            return self._loss_of(outputs, sides, *(getattr(self, name) for name in self._scalars))
+
+        return {"test_loss": Mean(losses), **super().held_out_statistics()}
+
+    def metrics_from(self, values: Values) -> dict[str, float]:
+        return self.aucs_from(values) | super().metrics_from(values)
+
+    def evaluation_of(self, metrics: dict[str, float], values: Values) -> Evaluation:
+        scores, *_ = values[SCORES]
+        has_a_curve = not self.multilabel and has_both(scores.positive)
+        return replace(super().evaluation_of(metrics, values), roc=scores.roc() if has_a_curve else None)
+
+    def collapse(self, rows: Scored) -> str:
+        if self.is_positive is None:
+            return constant_outputs(rows.outputs)
+        if only_kind(self.is_positive, rows.samples):
+            return ""
+        logits = logit(rows.outputs)
+        return constant_outputs(logits) or _saturation(logits.sigmoid(), rows.targets.bool())
 
 
 def _saturation(scores: Tensor, positive: Tensor) -> str:

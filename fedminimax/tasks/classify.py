@@ -16,12 +16,17 @@ from fedminimax.data.labels import UNKNOWN
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
 from fedminimax.metrics.clustered import effective_rows
+from fedminimax.statistics.mean import Mean
+from fedminimax.statistics.statistic import Scored, Statistics, Values
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.multilabel import Loss
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, positive_classes
 from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point
-from fedminimax.tasks.two_classes import SETTINGS_OF_SIDES, TwoClasses
+from fedminimax.tasks.two_classes import SCORES, SETTINGS_OF_SIDES, TwoClasses
+
+# The name of the statistic from which the accuracy over several labels follows.
+MARKS = "marks"
 
 
 class Classify(TwoClasses):
@@ -83,21 +88,36 @@ class Classify(TwoClasses):
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)
         return Losses(self.loss(outputs, self.target_of[batch.labels]))
 
-    def evaluate(self, samples: Samples) -> Evaluation:
-        return self.evaluate_outputs(self.outputs(self.model, samples), samples)
-
-    def evaluate_outputs(self, outputs: Tensor, samples: Samples) -> Evaluation:
+    def held_out_statistics(self) -> Statistics:
+        means = {"test_loss": Mean(self.held_out_losses)}
         if self.multilabel:
-            aucs, undefined = self.multilabel.evaluate(outputs, samples)
-            metrics = aucs | self.measure(outputs, samples)
-            return Evaluation(metrics, collapse=constant_outputs(outputs), undefined=undefined)
-        metrics = self.measure(outputs, samples)
-        if outputs.shape[-1] > 5 and self.is_positive is None:
-            among_best = outputs.topk(5).indices == self.target_of[samples.labels][:, None]
-            metrics["top5_accuracy"] = among_best.any(1).double().mean().item()
-        return Evaluation(
-            metrics, collapse=constant_outputs(outputs) or _one_class(outputs, self.majority_share(samples))
-        )
+            means[MARKS] = Mean(_right_and_known, columns=2)
+        else:
+            # The scores of two classes give their accuracy too, so a private run spends nothing more on it.
+            means = {"accuracy": Mean(self.is_right, bounds=None if self.label_count else (0, 1))} | means
+        if not self.label_count and len(self.target_of) > 5:
+            means["top5_accuracy"] = Mean(_is_among_the_best_five)
+        return {**means, **super().held_out_statistics()}
+
+    def metrics_from(self, values: Values) -> dict[str, float]:
+        metrics = self.aucs_from(values) if self.multilabel else {}
+        if MARKS in values:
+            right, known = values[MARKS].totals.tolist()
+            metrics["accuracy"] = right / known if known else math.nan
+        elif not self.multilabel and "accuracy" not in values:
+            metrics = {"accuracy": values[SCORES][0].accuracy(), **self.aucs_from(values)}
+        return metrics | super().metrics_from(values)
+
+    def collapse(self, rows: Scored) -> str:
+        if self.multilabel:
+            return constant_outputs(rows.outputs)
+        return constant_outputs(rows.outputs) or _one_class(rows.outputs, self.majority_share(rows.samples))
+
+    def is_right(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _per_class(outputs).argmax(-1) == targets
+
+    def held_out_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(outputs, targets)
 
     def majority_share(self, samples: Samples) -> float:
         return int(self._by_target(samples.class_counts(len(self.target_of))).max()) / len(samples)
@@ -131,16 +151,14 @@ class Classify(TwoClasses):
         targets = self.target_of[samples.labels].cpu().numpy()
         return effective_rows(targets == np.bincount(targets).argmax(), samples.groups)
 
-    def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
-        accuracy = self.is_right(outputs, samples.labels).double().mean().item()
-        return {"accuracy": accuracy, "test_loss": self.loss(outputs, self.target_of[samples.labels]).mean().item()}
 
-    def is_right(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """For each sample, or with several labels for each known mark."""
-        targets = self.target_of[labels]
-        if self.multilabel:
-            return ((outputs > 0) == targets)[targets != UNKNOWN]
-        return _per_class(outputs).argmax(-1) == targets
+def _right_and_known(outputs: Tensor, marks: Tensor) -> Tensor:
+    """Return how many of each row's labels the model gets right, and how many are marked at all."""
+    return torch.stack([((outputs > 0) == marks).sum(1), (marks != UNKNOWN).sum(1)], dim=1)
+
+
+def _is_among_the_best_five(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (outputs.topk(5).indices == targets[:, None]).any(1)
 
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:

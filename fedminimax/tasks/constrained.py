@@ -13,7 +13,7 @@ Every model that is evaluated or saved has first been corrected, so that it keep
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -28,17 +28,19 @@ from fedminimax.config.aggregation import is_robust
 from fedminimax.config.constraints import BUDGET, FEWEST_ROWS
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.step_counts import usual_steps
-from fedminimax.data import Dataset, Partition, Samples
+from fedminimax.data import Dataset, Partition
 from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError, OneClassError
-from fedminimax.metrics.accumulators import BinaryScores, Standing
+from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Decision, wilson_interval
 from fedminimax.metrics.clustered import rate_interval
 from fedminimax.models.last_layer import last_dense_layer
+from fedminimax.statistics.groups import GroupAccuracies, Standings
+from fedminimax.statistics.statistic import HeldOut, Measured
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
-from fedminimax.tasks.grouped import Grouped, Standings
+from fedminimax.tasks.grouped import GROUPS, Grouped
 from fedminimax.tasks.groups import Classes, ColumnValues
 from fedminimax.tasks.limits import reporting
 from fedminimax.tasks.limits.cells import Cells
@@ -49,6 +51,7 @@ from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Floats, Lim
 from fedminimax.tasks.limits.reporting import Calls
 from fedminimax.tasks.scoring import as_rows, default_positive, logit
 from fedminimax.tasks.task import Evaluation, Losses, LossScale, Point, TrainingSums
+from fedminimax.tasks.two_classes import SCORES
 from fedminimax.utils.text import counted, some
 
 # In a round, λ moves by about this times its violation.
@@ -76,6 +79,14 @@ class Constrained(Grouped):
     def row_needs(cls, config: Config) -> RowNeeds:
         protected = Columns(config.protected, "--protected") if config.protected else None
         return replace(super().row_needs(config), has_sides=True, protected_columns=protected, client_sizes=True)
+
+    @classmethod
+    def describe_figures(cls, fewest_rows: int) -> list[str]:
+        for_the_correction = (
+            "of the training rows, how many of each side and of each known group lie above some thresholds, and sums "
+            "of the last layer's inputs and of their products"
+        )
+        return [*super().describe_figures(fewest_rows), for_the_correction]
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if not (config.constraint == BUDGET or dataset.subgroups):
@@ -166,13 +177,16 @@ class Constrained(Grouped):
         """A row is called positive where its score is above this."""
         return float(self.correction["cut"])
 
-    def is_right(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return (logit(outputs) > self.cut) == self.target_of[labels]
+    def is_right(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (logit(outputs) > self.cut) == targets
 
-    def measure(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
+    def held_out_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss is taken about the threshold, so that it shows what moving that has cost."""
-        loss = self.loss(logit(outputs)[:, None] - self.cut, self.target_of[samples.labels]).mean().item()
-        return super().measure(outputs, samples) | {"test_loss": loss}
+        return self.loss(logit(outputs)[:, None] - self.cut, targets)
+
+    def statistic_of_groups(self) -> GroupAccuracies:
+        cells = self.cells
+        return GroupAccuracies(list(cells.halves), lambda rows: cells.standings(rows.samples, self.hits(rows)))
 
     def metrics_of_groups(self, standings: Standings) -> dict[str, float]:
         counts = self.cells.counts(standings)
@@ -181,20 +195,17 @@ class Constrained(Grouped):
             found["recall"] = counts[RECALL].value if RECALL in counts else math.nan
         return found
 
-    def can_be_standings(self, rows: Mapping[str, int], most: int) -> bool:
-        return rows.keys() <= self.cells.halves.keys() and max(rows.values(), default=0) <= most
-
-    def report_of_groups(self, standings: Standings) -> dict[str, Any]:
-        test = self.cells.counts(standings)
+    def report_of_groups(self, test: Measured) -> dict[str, Any]:
+        counts, (scores,) = self.cells.counts(test.values[GROUPS]), test.values[SCORES]
 
         def interval(rate: Rate) -> reporting.Interval:
             if not self.config.group_column:
-                return wilson_interval(*test[rate])
-            return None if self.dataset.test.is_remote else self._interval_by_patients(rate)
+                return wilson_interval(*counts[rate])
+            return None if scores.groups is None else self._interval_by_patients(rate, scores)
 
-        section = reporting.section(self.limits, self._training_counts(), test, interval)
+        section = reporting.section(self.limits, self._training_counts(), counts, interval)
         if self.config.dataset in AT_SITES and not self.planned.is_budget:
-            section |= {"has_unnamed_groups": True, "test_rows_left_out": self.cells.rows_left_out(test)}
+            section |= {"has_unnamed_groups": True, "test_rows_left_out": self.cells.rows_left_out(counts)}
         return {"constraint": section}
 
     def merit(self, evaluation: Evaluation) -> float:
@@ -221,13 +232,13 @@ class Constrained(Grouped):
     def uncalibrated(self) -> Decision:  # type: ignore[override]
         return self._at_the_cut(Decision())
 
-    def report_of(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        report: dict[str, Any] = super().report_of(*arguments, **options) | {"threshold_by": "limits"}
+    def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
+        report: dict[str, Any] = super().report_of(held_out, decisions) | {"threshold_by": "limits"}
         if self._is_budget_beside_groups:  # That recall is at a threshold where the groups' limits do not hold.
             del report["test"]["max_fpr"], report["test"]["recall_at_fpr"]
         return report
 
-    def facts_of(self, decisions: list[Decision | None]) -> dict[str, Any]:
+    def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         """The threshold is saved even without validation rows, since the limits hold for no other."""
         return super().facts_of([decisions[0] or self.uncalibrated])
 
@@ -267,9 +278,6 @@ class Constrained(Grouped):
             return "raise --slack, or protect fewer groups"
         return "give --max-fpr 0.05 if positives are rare, which calls the likeliest rows, or else raise --slack"
 
-    def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, Standing]:
-        return self.cells.standings(samples, self.is_right(outputs, samples.labels).cpu().numpy())
-
     def _shares(self, rate: Rate) -> Floats:
         """Return what a called row of each cell adds to the rate, in a mean over all rows."""
         (members,), sizes = membership([rate], self.cells.named), self.groups.sizes
@@ -297,10 +305,9 @@ class Constrained(Grouped):
         found = map(Calls, self.correction["calls"].tolist(), self.correction["rows"].tolist())
         return {rate: calls for rate, calls in zip(self.planned.counted, found, strict=True) if calls.rows}
 
-    def _interval_by_patients(self, rate: Rate) -> reporting.Interval:
-        test = self.dataset.test
-        cells, places = self.cells.of(test)
-        (scores,), among = self.scores(test), membership([rate], cells)[0, places] == 1
+    def _interval_by_patients(self, rate: Rate, scores: BinaryScores) -> reporting.Interval:
+        cells, places = self.cells.of(self.dataset.test)
+        among = membership([rate], cells)[0, places] == 1
         return rate_interval(scores.logits[among] > self.cut, scores.of(among).groups)
 
 

@@ -23,10 +23,11 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition
 from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError
-from fedminimax.metrics.accumulators import Standing
+from fedminimax.statistics.groups import Standing, Standings
+from fedminimax.statistics.statistic import Measured
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
-from fedminimax.tasks.grouped import Grouped, Standings
+from fedminimax.tasks.grouped import GROUPS, Grouped
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups
 from fedminimax.tasks.task import Losses, Point
 from fedminimax.utils.memory import upload
@@ -45,6 +46,10 @@ class Fair(Grouped):
         by_column = config.fair_groups not in ("classes", "clients")
         column = Columns(config.fair_groups, "--fair-groups") if by_column else None
         return replace(super().row_needs(config), subgroup_column=column, client_sizes=True)
+
+    @classmethod
+    def describe_unmasked(cls, config: Config) -> list[str]:
+        return ["by --fair-groups clients this site's own loss and accuracy"] if config.fair_groups == "clients" else []
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if dataset.multilabel:
@@ -105,7 +110,8 @@ class Fair(Grouped):
         gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.
         return "" if gives_way else super().against_majority(final)
 
-    def report_of_groups(self, standings: Standings) -> dict[str, Any]:
+    def report_of_groups(self, test: Measured) -> dict[str, Any]:
+        standings: Standings = test.values[GROUPS]
         trained = (name for name, size in zip(self.groups.names, self.groups.sizes, strict=True) if size)
         weights = dict(zip(trained, self.weights.tolist(), strict=True))
         unjudged = dict.fromkeys(Standing._fields)

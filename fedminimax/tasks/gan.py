@@ -35,6 +35,7 @@ from fedminimax.metrics.real_images import check_range, check_shape, real_images
 from fedminimax.models.building import ModelSpec, batch_norms, build_gan, may_give_probabilities
 from fedminimax.models.outputs import stays_in_unit_interval
 from fedminimax.models.sampler import Sampler, generator_input
+from fedminimax.statistics.statistic import Values
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.diff_augment import DRAWS, diff_augment
 from fedminimax.tasks.scoring import as_rows, constant_outputs
@@ -76,6 +77,10 @@ class Gan(Task):
     def row_needs(cls, config: Config) -> RowNeeds:
         # A generator is scored against all the images at once.
         return replace(super().row_needs(config), requires_labels=False, in_memory=True)
+
+    @classmethod
+    def describe_figures(cls, fewest_rows: int) -> list[str]:
+        return ["the generator's scores against the training and validation images here"]
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
@@ -168,7 +173,23 @@ class Gan(Task):
             method=scores.method,
         )
 
-    def report(self) -> dict[str, Any]:
+    def evaluation_of(self, metrics: dict[str, float], values: Values) -> Evaluation:
+        """Only a study's coordinator gets here, whose metrics are the means of its sites' own."""
+        method = self._method_at_sites() if metrics else ""
+        return replace(super().evaluation_of(metrics, values), samples=self.sample_grid(), method=method)
+
+    def _method_at_sites(self) -> str:
+        name = self.config.feature_network
+        if self.uses_classifier:  # The study began when sites could still do so.
+            network = "each by a classifier of its own, so that the terms do not compare"
+        else:
+            network = f"all by the {'inception' if name == 'auto' else name} network"
+        return (
+            f"the mean of the sites' scores, weighed by their held-out rows, {network}. Each scores "
+            f"{self.config.score_samples:,} images against its own, so this is not a score against the pooled images"
+        )
+
+    def inspect(self) -> dict[str, Any]:
         data, sampler, count = self.dataset, self.sampler, min(self.config.score_samples, MOST_SEARCHED)
         if len(data.test) < FEWEST_HELD_OUT:
             return {}

@@ -1,27 +1,29 @@
 """What the games over groups of rows share. Their figures follow from each group's counts, which add up over sites."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from fedminimax.config.aggregation import weighs_rows_alike
-from fedminimax.data import Partition, Samples
+from fedminimax.data import Partition
 from fedminimax.data.partition import are_even
-from fedminimax.metrics.accumulators import Standing
+from fedminimax.metrics.binary import Decision, Flags
+from fedminimax.statistics.groups import GroupAccuracies, Standings
+from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
 from fedminimax.tasks.batch import AT_SERVER, Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.groups import Groups
-from fedminimax.tasks.task import Evaluation
 from fedminimax.utils.memory import upload
 
-Standings = Mapping[str, Standing]
+# The name of the statistic that has each group's standing.
+GROUPS = "groups"
 
 
 class Grouped(Classify):
+    statistic_kinds = (*Classify.statistic_kinds, GroupAccuracies)
     groups: Groups
     # Whether the groups' metric is the one that the task is judged by.
     accuracy_is_second: ClassVar[bool] = True
@@ -31,11 +33,7 @@ class Grouped(Classify):
         """NaN where undefined."""
 
     @abstractmethod
-    def report_of_groups(self, standings: Standings) -> dict[str, Any]: ...
-
-    def can_be_standings(self, rows: Mapping[str, int], most: int) -> bool:
-        """Whether a site with `most` rows can have standings of these names and sizes."""
-        return rows.keys() <= set(self.groups.names) and sum(rows.values()) <= most
+    def report_of_groups(self, test: Measured) -> dict[str, Any]: ...
 
     def meet(self, partition: Partition) -> None:
         is_plain_mean = self.config.weighting == "pooled" and are_even(partition.sizes)
@@ -48,18 +46,20 @@ class Grouped(Classify):
             return factors
         return factors * upload(self.client_factors[batch.clients], factors.device, factors.dtype)[:, None]
 
-    def evaluate(self, samples: Samples) -> Evaluation:
-        outputs = self.outputs(self.model, samples)
-        plain, own = self.evaluate_outputs(outputs, samples), self.metrics_of_groups(self._standings(outputs, samples))
-        undefined = tuple(name for name, value in own.items() if np.isnan(value))
-        metrics = own | plain.metrics if self.accuracy_is_second else plain.metrics | own
-        return replace(plain, metrics=metrics, undefined=undefined)
+    def held_out_statistics(self) -> Statistics:
+        return {**super().held_out_statistics(), GROUPS: self.statistic_of_groups()}
 
-    def report(self) -> dict[str, Any]:
-        return self.report_of_groups(self.standings(self.dataset.test)) | super().report()
+    def statistic_of_groups(self) -> GroupAccuracies:
+        return GroupAccuracies(self.groups.names, lambda rows: self.groups.standings(rows.samples, self.hits(rows)))
 
-    def standings(self, samples: Samples) -> dict[str, Standing]:
-        return self._standings(self.outputs(self.model, samples), samples)
+    def hits(self, rows: Scored) -> Flags:
+        return self.is_right(rows.outputs, rows.targets).cpu().numpy()
 
-    def _standings(self, outputs: Tensor, samples: Samples) -> dict[str, Standing]:
-        return self.groups.standings(samples, self.is_right(outputs, samples.labels).cpu().numpy())
+    def metrics_from(self, values: Values) -> dict[str, float]:
+        plain = super().metrics_from(values)
+        own = self.metrics_of_groups(values[GROUPS]) if GROUPS in values else {}
+        return own | plain if self.accuracy_is_second else plain | own
+
+    def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
+        of_groups = self.report_of_groups(held_out.test) if GROUPS in held_out.test.values else {}
+        return of_groups | super().report_of(held_out, decisions)

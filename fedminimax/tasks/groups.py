@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.dataset import Indices
-from fedminimax.metrics.accumulators import GroupAccuracy, Standing
+from fedminimax.statistics.groups import Standing, Standings, standings_of
 from fedminimax.tasks.batch import Batch
 from fedminimax.utils.memory import upload
 
@@ -25,7 +25,7 @@ class Groups(ABC):
         """Each sample's group, in a shape that broadcasts to [clients, samples]."""
 
     @abstractmethod
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> Standings:
         """For each group that these samples say anything about."""
 
 
@@ -41,8 +41,8 @@ class RowGroups(Groups):
     def of_batch(self, batch: Batch) -> Tensor:
         return self._of(batch)
 
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
-        return GroupAccuracy().update(self.names, self._of(samples).cpu().numpy(), right).compute()
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> Standings:
+        return standings_of(self.names, self._of(samples).cpu().numpy(), right)
 
 
 class Classes(RowGroups):
@@ -80,10 +80,10 @@ class ClientGroups(Groups):
         # A model of the pooled rows is the named clients' baseline, so it is judged as they are.
         return samples.owners is not None and (self._partition.names is not None or len(self._partition) == 1)
 
-    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> dict[str, Standing]:
+    def standings(self, samples: Samples, right: NDArray[np.bool_]) -> Standings:
         if samples.owners is not None and self.own_rows_in(samples):
             names, owners = np.unique(samples.owners, return_inverse=True)
-            return GroupAccuracy().update(list(map(str, names)), owners, right).compute()
+            return standings_of(list(map(str, names)), owners, right)
         labels, classes = samples.labels.cpu().numpy(), len(self._classes)
         rows = np.bincount(labels, minlength=classes)
         by_class = np.bincount(labels, right, classes) / rows.clip(min=1)

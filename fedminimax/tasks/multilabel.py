@@ -70,12 +70,6 @@ class MultiLabel:
         defined = [auc for auc in aucs.values() if not math.isnan(auc)]
         return {"auc": statistics.fmean(defined or [math.nan]), **aucs}
 
-    def evaluate(self, logits: Tensor, samples: Samples) -> tuple[dict[str, float], tuple[str, ...]]:
-        """The AUCs, and which of them are undefined."""
-        labels = zip(logits.T.cpu().numpy(), self.marks[samples.labels].T.cpu().numpy(), strict=True)
-        aucs = self.aucs([BinaryScores(scores[own != UNKNOWN], own[own != UNKNOWN] == 1) for scores, own in labels])
-        return aucs, tuple(metric for metric, auc in aucs.items() if math.isnan(auc))
-
     def _one_sided(self, samples: Samples) -> list[tuple[str, str]]:
         marks = self.marks[samples.class_counts(len(self.marks)) > 0]
         lacking = {kind: (~(marks == mark).any(0)).tolist() for kind, mark in (("positive", 1), ("negative", 0))}

@@ -21,6 +21,7 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
+from fedminimax.statistics.statistic import LocalValues
 from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Attack, Box, ascent, slope
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
@@ -95,9 +96,9 @@ class Robust(Classify):
         metrics = self._under_attack(samples) | clean.metrics
         return Evaluation(metrics, collapse=clean.collapse, undefined=clean.undefined, method=method)
 
-    def report(self) -> dict[str, Any]:
-        test, report = self.dataset.test, super().report()
-        return report | {"attack": {"rows": len(test), **self._under_attack(test)}} if self.box.radius else report
+    def inspect(self) -> dict[str, Any]:
+        test = self.dataset.test
+        return {"attack": {"rows": len(test), **self._under_attack(test)}} if self.box.radius else {}
 
     def _under_attack(self, samples: Samples) -> dict[str, float]:
         attack = Attack(self.model, self.box, self._losses_at, self._are_wrong, samples, self.communicator)
@@ -106,13 +107,18 @@ class Robust(Classify):
         else:
             deltas = attack.shared() if self.box.radius else [attack.as_published(self.penalty)]
             tried = [(attack.outputs_at(delta), self.penalty * delta.square().sum().item()) for delta in deltas]
-        measured = [(self.measure(outputs, samples), cost) for outputs, cost in tried]
+        measured = [(self._metrics_at(outputs, samples), cost) for outputs, cost in tried]
         worst, cost = min(measured, key=lambda each: each[0]["accuracy"])
         return {"robust_accuracy": worst["accuracy"], "robust_loss": worst["test_loss"] - cost}
+
+    def _metrics_at(self, outputs: Tensor, samples: Samples) -> dict[str, float]:
+        return self.metrics_from(LocalValues(self.held_out_statistics(), lambda: self.scored(outputs, samples)))
 
     def _losses_at(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return self.loss(as_rows(outputs, labels), self.target_of[labels])
 
     def _are_wrong(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Of several labels no row is simply wrong, so their attack goes by the loss alone."""
-        return torch.zeros_like(labels, dtype=torch.bool) if self.multilabel else ~self.is_right(outputs, labels)
+        if self.multilabel:
+            return torch.zeros_like(labels, dtype=torch.bool)
+        return ~self.is_right(outputs, self.target_of[labels])

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +13,23 @@ from torch import Tensor, nn
 from fedminimax.config import Config
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import with_role
-from fedminimax.config.user_code import call_part, load
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.dataset import TargetScaling
 from fedminimax.data.needs import LABEL_KINDS, LabelKind, RowNeeds
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
-from fedminimax.metrics.binary import Roc
+from fedminimax.metrics.binary import Decision, Roc
 from fedminimax.models.adapters import take_named
 from fedminimax.models.batch_norm import set_batch_norm
 from fedminimax.models.building import ModelSpec, build_classifier
 from fedminimax.models.fine_tuning import FineTuning, TuningSpec
 from fedminimax.models.fitting import Form
 from fedminimax.models.made_up import accepted
+from fedminimax.statistics.mean import Mean
+from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Scored, Statistic, Statistics, Values
 from fedminimax.tasks import shortfalls
+from fedminimax.tasks.added_metrics import AddedMetrics
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.scoring import predict
 from fedminimax.tasks.table_defaults import against_overfitting, for_table
@@ -140,7 +142,12 @@ class Task(ABC):
 
     Methods to write:
         losses(point, batch): Returns the `Losses` at a `Point` on a `Batch`.
-        evaluate(samples): Returns an `Evaluation` on the test or validation `Samples`.
+        held_out_statistics(): Returns a `Mean` for each metric, by name. These add up, so the task gets a report, exact
+            figures at real sites, and noisy ones under `--dp`.
+        metrics_from(values): Optional. Returns the metrics, if they are not the means themselves. `values[name]` has
+            the `mean` of a statistic. A private run's lack the statistics that have no bounds.
+        evaluate(samples): In place of those two, returns an `Evaluation` on the test or validation `Samples`. Real
+            sites' figures are then averaged by their rows, and a private run shares none.
         project(variables): Optional. Moves bare parameters, each [clients, ...], back into their set in place.
 
     Methods to call:
@@ -157,9 +164,8 @@ class Task(ABC):
     ...         logits = point.run("network", batch.inputs).transpose(1, 2)
     ...         return Losses(torch.nn.functional.cross_entropy(logits, batch.labels, reduction="none"))
     ...
-    ...     def evaluate(self, samples):
-    ...         right = self.outputs(self.model, samples).argmax(1) == samples.labels
-    ...         return Evaluation({"accuracy": right.double().mean().item()})
+    ...     def held_out_statistics(self):
+    ...         return {"accuracy": Mean(lambda outputs, targets: outputs.argmax(1) == targets, bounds=(0, 1))}
     >>> result = train(Config(task=Plain, rounds=2))
     >>> "accuracy" in result.metrics[-1]
     True
@@ -174,6 +180,8 @@ class Task(ABC):
     higher_is_better: ClassVar[bool] = True
     directions: Mapping[str, str] = {}
 
+    # A site is told what will leave it before its task is built, so the class names the kinds of its statistics.
+    statistic_kinds: ClassVar[tuple[type[Statistic[Any]], ...]] = (Mean,)
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
     dual: Player
@@ -224,10 +232,9 @@ class Task(ABC):
         self.config = config
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
-        added = config.metrics if "metrics" in self.settings else ()
-        self._added_metrics = [(re.split("[:.]", each)[-1], load(each)) for each in added]
-        if any(name == "<lambda>" for name, _ in self._added_metrics):
-            raise InputError('a metric needs a name. Give a dictionary, as in metrics={"error": lambda ...}.')
+        self.added_metrics = AddedMetrics(config.metrics if "metrics" in self.settings else ())
+        if dataset.train.is_remote:
+            self.added_metrics.check_adding_up()
         self.device = dataset.train.device
         self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
         # The networks that `classifier` has built, each with its number of outputs.
@@ -247,6 +254,16 @@ class Task(ABC):
         return RowNeeds(
             label=cls.label_kind, requires_labels=cls.label_kind != "any", keeps_integers=not extends_built_in
         )
+
+    @classmethod
+    def describe_figures(cls, fewest_rows: int) -> list[str]:
+        """Say what a site tells at each evaluation of a study that is not private, for its consent."""
+        return [kind.describe(fewest_rows) for kind in cls.statistic_kinds]
+
+    @classmethod
+    def describe_unmasked(cls, config: Config) -> list[str]:
+        """Say what the game itself shows of a single site, even under masks."""
+        return []
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
@@ -284,9 +301,46 @@ class Task(ABC):
         """Answer a question of `correct` from the training rows that lie here. Whole numbers add up exactly."""
         raise NotImplementedError
 
-    @abstractmethod
+    def held_out_statistics(self) -> Statistics:
+        """Return the sums over held-out rows from which the metrics and the report follow, by name."""
+        return {}
+
+    def metrics_from(self, values: Values) -> dict[str, float]:
+        """Return the task's own metrics, the main one first. One that the rows cannot give is NaN."""
+        means = (name for name, each in self.held_out_statistics().items() if _is_a_metric(each))
+        return {name: values[name].mean for name in means if name in values}
+
+    def chosen_metrics(self, values: Values) -> dict[str, float]:
+        """Return the further metrics that the settings ask for."""
+        return {}
+
+    def evaluation_of(self, metrics: dict[str, float], values: Values) -> Evaluation:
+        """Return these metrics with what can be drawn and said of the model without its rows."""
+        # A mean that is not finite shows divergence, and any other such metric shows only that rows are lacking.
+        undefined = (name for name, value in metrics.items() if math.isnan(value) and name not in values)
+        return Evaluation(metrics, undefined=tuple(undefined))
+
+    def collapse(self, rows: Scored) -> str:
+        """Say how the model has stopped telling these rows apart, if it has."""
+        return ""
+
     def evaluate(self, samples: Samples) -> Evaluation:
         """Measure the parts, which now hold the server's z, on the test or validation rows. Every rank calls this."""
+        values = self.values_on(samples)
+        return replace(self.evaluation_of(self.metrics_from(values), values), collapse=self.collapse(values.rows))
+
+    def all_statistics(self) -> Statistics:
+        return {**self.held_out_statistics(), **self.added_metrics.statistics}
+
+    def all_metrics_from(self, values: Values) -> dict[str, float]:
+        return self.metrics_from(values) | self.added_metrics.from_values(values) | self.chosen_metrics(values)
+
+    def values_on(self, samples: Samples) -> LocalValues:
+        return LocalValues(self.all_statistics(), lambda: self.scored(self.outputs(self.model, samples), samples))
+
+    def scored(self, outputs: Tensor, samples: Samples) -> Scored:
+        """Return the outputs and the targets as statistics and --metrics take them."""
+        return Scored(outputs, samples.targets, samples)
 
     def flipped(self, labels: Tensor) -> Tensor:
         """The labels on which a client trains under the attack label_flip."""
@@ -325,6 +379,14 @@ class Task(ABC):
         name = type(self).__name__
         if missing := [part for part in ("primal", "dual", "model") if not hasattr(self, part)]:
             raise InputError(f"{name} does not set self.{missing[0]}. Set primal, dual and model in __init__.")
+        statistics = self.held_out_statistics()
+        if not statistics and type(self).evaluate is Task.evaluate:
+            raise InputError(f"{name} has no method evaluate or held_out_statistics. Add one of them.")
+        for key, statistic in statistics.items():
+            if not isinstance(statistic, self.statistic_kinds):
+                raise InputError(f"{name}'s statistic {key} is a {type(statistic).__name__}. Make it a Mean.")
+        declared = {key: each.direction for key, each in statistics.items() if _is_a_metric(each) and each.direction}
+        self.directions = {**self.directions, **declared, **self.added_metrics.directions}
         for metric, direction in self.directions.items():
             if direction not in ("min", "max"):
                 raise InputError(f'{name} gives {metric} the direction {direction!r}. Write "min" or "max".')
@@ -364,44 +426,35 @@ class Task(ABC):
         """Set up what evaluation needs. Every rank calls this once, and it may communicate."""
         self.communicator = communicator
 
-    def saved_facts(self) -> dict[str, Any]:
-        """What to save with the model as it now stands."""
+    def decisions_from(self, validation: Measured | None) -> list[Decision | None]:
+        """Return the calibration and threshold of each label that the task scores, where these rows give them."""
+        return []
+
+    def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
+        """Return what to save with the model as it now stands."""
         return {}
 
-    def report(self) -> dict[str, Any]:
-        """A closer look at the final model."""
+    def exact_figures(self, values: Values) -> dict[str, float]:
+        """Return the figures for `report_of` that a site's own values give more exactly than its sums would."""
         return {}
 
-    @torch.no_grad()
-    def evaluate_all(self) -> Evaluation:
-        """The test set's evaluation, and after its metrics those of the validation rows."""
-        test = self.with_added_metrics(self.dataset.test)
-        metrics, undefined = _plain(test.metrics), test.undefined
-        if self.dataset.validation is not None:
-            validation = self.with_added_metrics(self.dataset.validation)
-            metrics |= {_validation_name(name): value for name, value in _plain(validation.metrics).items()}
-            undefined += tuple(map(_validation_name, validation.undefined))
-        return replace(test, metrics=metrics, undefined=undefined)
+    def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
+        """Return what report.json says of the model, wherever the rows lie."""
 
-    def with_added_metrics(self, samples: Samples) -> Evaluation:
-        """The task's evaluation, followed by what --metrics names. One of those may be undefined."""
-        evaluation, added = self.evaluate(samples), dict[str, float]()
-        if self._added_metrics:
-            outputs, targets = (each.cpu() for each in self.predictions(samples))
-        for name, function in self._added_metrics:
-            value = call_part("metric", function, outputs.clone(), targets.clone())
-            found = value if isinstance(value, Mapping) else {name: value}
-            try:
-                added |= {key: float(number) for key, number in found.items()}
-            except (TypeError, ValueError, RuntimeError):
-                raise InputError(f"your metric {name} must return one number. Take a mean over the rows.") from None
-        if taken := added.keys() & evaluation.metrics:
-            raise InputError(f"the task has a metric {min(taken)} already. Give yours another name.")
-        return replace(evaluation, metrics=evaluation.metrics | added, undefined=(*evaluation.undefined, *added))
+        def figures(measured: Measured) -> dict[str, float | None]:
+            metrics = self.all_metrics_from(measured.values).items()
+            return {"rows": measured.rows} | {name: value if math.isfinite(value) else None for name, value in metrics}
 
-    def predictions(self, samples: Samples) -> tuple[Tensor, Tensor]:
-        """What a function of --metrics gets: the model's outputs, and what they should say."""
-        return self.outputs(self.model, samples), samples.targets
+        test = figures(held_out.test)
+        if len(test) == 1:
+            return {}
+        clients = {name: figures(measured) for name, measured in held_out.clients.items()}
+        periods = {name: figures(measured) for name, measured in held_out.periods.items()}
+        return {"figures": {"test": test, "clients": clients, "periods": periods}}
+
+    def inspect(self) -> dict[str, Any]:
+        """Return the parts of the report that need the rows themselves. A study's coordinator has none of them."""
+        return {}
 
     def should_rise(self, first_metric: str) -> bool:
         return self.directions[first_metric] == "max" if first_metric in self.directions else self.higher_is_better
@@ -409,7 +462,7 @@ class Task(ABC):
     def merit(self, evaluation: Evaluation) -> float:
         """How good the model is on the validation rows, higher being better. NaN if there are none."""
         metric = next(iter(evaluation.metrics), "")
-        value = evaluation.metrics.get(_validation_name(metric), math.nan)
+        value = evaluation.metrics.get(metric_name(metric, "validation"), math.nan)
         return value if self.should_rise(metric) else -value
 
     def can_choose(self) -> bool:
@@ -428,15 +481,16 @@ class Task(ABC):
 
 def logged(name: str) -> str:
     """The name under which a user's own scalar travels among the reports."""
-    _plain({name: 0})
+    checked_figures({name: 0})
     return LOGGED + name
 
 
-def _validation_name(metric: str) -> str:
-    return f"val_{metric.removeprefix('test_')}"
+def metric_name(metric: str, part: str) -> str:
+    """Return the column of metrics.csv that has this metric of the test or the validation rows."""
+    return metric if part == "test" else f"val_{metric.removeprefix('test_')}"
 
 
-def _plain(metrics: Mapping[str, Any]) -> dict[str, float]:
+def checked_figures(metrics: Mapping[str, Any]) -> dict[str, float]:
     if not metrics or any(name in COMMON_COLUMNS or not re.fullmatch(r"[A-Za-z][\w.@/-]*", name) for name in metrics):
         raise InputError(
             f"the task's evaluation or log has the figures {list(metrics)}. Give at least one, each named by a single "
@@ -445,17 +499,5 @@ def _plain(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
 
 
-class Evaluator(Protocol):
-    """The task itself, or the real sites that hold the rows. Each method is as in `Task`."""
-
-    def prepare(self, communicator: Communicator) -> None: ...
-
-    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
-
-    def evaluate_all(self) -> Evaluation: ...
-
-    def saved_facts(self) -> dict[str, Any]: ...
-
-    def report(self) -> dict[str, Any]: ...
-
-    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str: ...
+def _is_a_metric(statistic: Statistic[Any]) -> TypeGuard[Mean]:
+    return isinstance(statistic, Mean) and statistic.columns == 1

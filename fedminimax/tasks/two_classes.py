@@ -1,25 +1,26 @@
 """What a task that tells positives from negatives reads, saves and reports, for one label or for several."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedminimax.config import Config
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
-from fedminimax.data.labels import UNKNOWN, affirmative, split_synonyms
+from fedminimax.data.labels import affirmative, split_synonyms
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
-from fedminimax.metrics.binary import Decision, Flags, average_precision, has_both
+from fedminimax.metrics.binary import Decision, has_both
+from fedminimax.metrics.clustered import auc_interval
+from fedminimax.statistics.scores import Scores
+from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.multilabel import MultiLabel
-from fedminimax.tasks.periods import periods_of
 from fedminimax.tasks.scoring import default_positive, logit, positive_classes
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Evaluation, Task
 
@@ -27,8 +28,8 @@ from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Evaluation, Task
 SETTINGS_OF_SIDES = ("positive", "imratio", "max_fpr", "choose_by")
 # Of the model file's `findings`.
 MULTILABEL_FORMAT = 1
-# From a label's place and its decision, each client's figures.
-ClientFigures = Callable[[int, Decision | None], Mapping[str, Figures]]
+# The name of the statistic that has each label's scores.
+SCORES = "scores"
 
 
 class TwoClasses(Task):
@@ -39,6 +40,7 @@ class TwoClasses(Task):
         "recall_at_fpr": "max",
         "test_loss": "min",
     }
+    statistic_kinds = (*Task.statistic_kinds, Scores)
     # For each of the data's classes, whether it is positive. None where the task has more than two, or several labels.
     is_positive: Tensor | None = None
     # What holds without validation rows. None if the outputs are no probabilities.
@@ -69,11 +71,21 @@ class TwoClasses(Task):
         assert self.is_positive is not None
         return self.is_positive.long()[:, None]
 
-    def predictions(self, samples: Samples) -> tuple[Tensor, Tensor]:
-        outputs, targets = super().predictions(samples)
+    def targets_of(self, labels: Tensor) -> Tensor:
+        """Return each row's class, or its side of each label."""
         if self.multilabel:
-            return outputs, self.marks[samples.labels]
-        return outputs, targets if self.is_positive is None else self.is_positive[samples.labels].long()
+            return self.marks[labels]
+        return labels if self.is_positive is None else self.is_positive[labels].long()
+
+    def scored(self, outputs: Tensor, samples: Samples) -> Scored:
+        return Scored(outputs, self.targets_of(samples.labels), samples)
+
+    def held_out_statistics(self) -> Statistics:
+        if self.multilabel:
+            return {SCORES: Scores(self.label_count, self.multilabel.logits, has_several_labels=True)}
+        if self.label_count:
+            return {SCORES: Scores(1, lambda outputs: logit(outputs)[:, None], has_several_labels=False)}
+        return {}
 
     def flipped(self, labels: Tensor) -> Tensor:
         if self.multilabel:
@@ -114,17 +126,16 @@ class TwoClasses(Task):
             return self.config.choose_by
         return "recall_at_fpr" if self.config.max_fpr else ""
 
-    def with_added_metrics(self, samples: Samples) -> Evaluation:
-        evaluation = super().with_added_metrics(samples)
-        added = self.chosen_metrics(self.scores(samples)) if self._chosen_by else {}
-        return replace(evaluation, metrics=evaluation.metrics | added, undefined=(*evaluation.undefined, *added))
-
-    def chosen_metrics(self, scores: Sequence[BinaryScores]) -> dict[str, float]:
-        found = {"recall_at_fpr": scores[0].recall_at(self.config.max_fpr)} if self.config.max_fpr else {}
+    def chosen_metrics(self, values: Values) -> dict[str, float]:
+        found = {"recall_at_fpr": values[SCORES][0].recall_at(self.config.max_fpr)} if self.config.max_fpr else {}
         if self.config.choose_by == "average_precision":
-            is_ranked = has_both(positive := scores[0].positive)
-            found["average_precision"] = average_precision(scores[0].logits, positive) if is_ranked else math.nan
+            found["average_precision"] = values[SCORES][0].average_precision()
         return found
+
+    def aucs_from(self, values: Values) -> dict[str, float]:
+        """Return the AUCs by the names of their metrics, and NaN where undefined."""
+        scores = values[SCORES]
+        return self.multilabel.aucs(scores) if self.multilabel else {"auc": scores[0].roc().auc}
 
     def merit(self, evaluation: Evaluation) -> float:
         return (
@@ -148,11 +159,12 @@ class TwoClasses(Task):
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         return ("test" in report and shortfalls.against_chance(report)) or super().shortfall(first, final, report)
 
-    def saved_facts(self) -> dict[str, Any]:
-        return self.facts_of(self._fitted()) if self.label_count else {}
+    def decisions_from(self, validation: Measured | None) -> list[Decision | None]:
+        if validation is None or not self.label_count:
+            return [None] * self.label_count
+        return [self.decision_from(scores) for scores in validation.values[SCORES]]
 
-    def facts_of(self, decisions: list[Decision | None]) -> dict[str, Any]:
-        """From each label's decision."""
+    def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         if self.multilabel:
             fitted = (decision and decision._asdict() for decision in decisions)
             labels = dict(zip(self.multilabel.names, fitted, strict=True))
@@ -162,75 +174,49 @@ class TwoClasses(Task):
         names = [name for name, chosen in zip(self.dataset.classes, self.is_positive.tolist(), strict=True) if chosen]
         return {"decision": {"positive": names, **decision._asdict()}}
 
-    def report(self) -> dict[str, Any]:
+    def exact_figures(self, values: Values) -> dict[str, float]:
+        """A site's own scores rank the rows that share a bucket, and know which rows are of one patient."""
+        found = {}
+        for label, scores in enumerate(values[SCORES] if self.label_count else ()):
+            if has_both(scores.positive):
+                found[f"auc/{label}"] = scores.roc().auc
+                interval = auc_interval(scores.logits, scores.positive, scores.groups) or ()
+                found |= dict(zip((f"low/{label}", f"high/{label}"), interval, strict=False))
+        return found
+
+    def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         if not self.label_count:
-            return {}
-        test = self.dataset.test
-        labels = self._marked(test)
-
-        def by_client(label: int, decision: Decision | None) -> dict[str, Figures]:
-            scores, known = labels[label]
-            if test.owners is None or not known.any():
-                return {}
-            order = np.flatnonzero(known)[np.argsort(test.owners[known], kind="stable")]
-            names, starts = np.unique(test.owners[order], return_index=True)
-            parts = zip(map(str, names), np.split(order, starts[1:]), strict=True)
-            return {name: scores.of(rows).compute(decision) for name, rows in parts}
-
-        report = self.report_of(scores := _scores_of(labels), fitted := self._fitted(), len(test), by_client)
-        if not self.multilabel and (periods := periods_of(test)) is not None:
-            decision = fitted[0] or self.uncalibrated
-            report["periods"] = {name: scores[0].of(rows).compute(decision) for name, rows in periods.items()}
+            return super().report_of(held_out, decisions)
+        in_use = [decision or self.uncalibrated for decision in decisions]
+        reports = [self._label_report(held_out, label, decision) for label, decision in enumerate(in_use)]
+        if self.multilabel:
+            return multilabel_report(dict(zip(self.multilabel.names, reports, strict=True)), held_out.test.rows)
+        (report,), (decision,), (scores,) = reports, in_use, held_out.test.values[SCORES]
+        if self.config.max_fpr:
+            recall = scores.recall_at(self.config.max_fpr)
+            report["test"] |= {"max_fpr": self.config.max_fpr, "recall_at_fpr": None if math.isnan(recall) else recall}
+        report |= scores.curves(decision)
+        if held_out.periods:
+            report["periods"] = {name: self._figures(own, 0, decision) for name, own in held_out.periods.items()}
         return report
 
-    def report_of(
-        self,
-        tests: Sequence[BinaryScores],
-        fitted: Sequence[Decision | None],
-        test_rows: int,
-        by_client: ClientFigures = lambda *_: {},
-    ) -> dict[str, Any]:
-        """From each label's test scores and its calibration, wherever the rows lie."""
-        reports = []
-        for label, (scores, own) in enumerate(zip(tests, fitted, strict=True)):
-            decision = own or self.uncalibrated
-            test = scores.compute(decision)
-            if self.config.group_column and scores.groups is None:
-                # Counts of scores do not show the groups, and an interval over their rows would be too narrow.
-                test |= {"groups": None, "auc_interval": None}
-            reports.append(label_report(test, decision, bool(own), by_client(label, decision)))
-        if self.multilabel:
-            return multilabel_report(dict(zip(self.multilabel.names, reports, strict=True)), test_rows)
-        if limit := self.config.max_fpr:
-            recall = tests[0].recall_at(limit)
-            reports[0]["test"] |= {"max_fpr": limit, "recall_at_fpr": None if math.isnan(recall) else recall}
-        # A private run's figures come from noisy counts, which give no curves.
-        return reports[0] | (tests[0].curves(fitted[0] or self.uncalibrated) if self.config.dp == "none" else {})
+    def _label_report(self, held_out: HeldOut, label: int, decision: Decision | None) -> Figures:
+        clients = {name: self._figures(measured, label, decision) for name, measured in held_out.clients.items()}
+        clients = {name: figures for name, figures in clients.items() if figures["rows"]}
+        return label_report(self._figures(held_out.test, label, decision), decision, clients)
 
-    def scores(self, samples: Samples) -> list[BinaryScores]:
-        """For each label."""
-        return _scores_of(self._marked(samples))
-
-    def aucs(self, scores: Sequence[BinaryScores]) -> dict[str, float]:
-        """By the names of their metrics, and NaN where undefined."""
-        return self.multilabel.aucs(scores) if self.multilabel else {"auc": scores[0].roc().auc}
-
-    def _fitted(self) -> list[Decision | None]:
-        if self.dataset.validation is None:
-            return [None] * self.label_count
-        return list(map(self.decision_from, self.scores(self.dataset.validation)))
-
-    @torch.no_grad()
-    def _marked(self, samples: Samples) -> list[tuple[BinaryScores, Flags]]:
-        """For each label, the scores of all the rows, and which of them are marked for it at all."""
-        outputs = self.outputs(self.model, samples)
-        logits = outputs.T if self.multilabel else logit(outputs)[None]
-        pairs = zip(logits.cpu().numpy(), self.marks[samples.labels].T.cpu().numpy(), strict=True)
-        return [(BinaryScores(scores, own == 1, samples.groups), own != UNKNOWN) for scores, own in pairs]
-
-
-def _scores_of(labels: Sequence[tuple[BinaryScores, Flags]]) -> list[BinaryScores]:
-    return [scores.of(known) for scores, known in labels]
+    def _figures(self, measured: Measured, label: int, decision: Decision | None) -> Figures:
+        scores: BinaryScores = measured.values[SCORES][label]
+        figures = scores.compute(decision)
+        if not self.multilabel:  # Noisy counts miss the number of rows, which is public.
+            figures["rows"] = measured.rows
+        auc, low, high = (measured.exact.get(f"{name}/{label}") for name in ("auc", "low", "high"))
+        if auc is not None:
+            figures |= {"auc": auc, "auc_interval": None if low is None or high is None else (low, high)}
+        elif self.config.group_column and scores.groups is None:
+            # Counts of scores do not show the groups, and an interval over their rows would be too narrow.
+            figures |= {"groups": None, "auc_interval": None}
+        return figures
 
 
 def _thinned(dataset: Dataset, imratio: float, named: Sequence[str | int]) -> Dataset:

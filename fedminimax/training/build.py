@@ -41,7 +41,7 @@ from fedminimax.runs.storage.checkpoint_files import manifests
 from fedminimax.runs.storage.resume import NOTED_IN_ENCODING, Amendments
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
-from fedminimax.tasks.task import Evaluator
+from fedminimax.tasks.evaluator import Evaluator
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
 
@@ -233,7 +233,10 @@ def assemble_dealt(
     worker = build_worker(config, algorithm, engine, partition, strata, communicator.world_size)
     transport = remote(worker) if remote else Simulation(worker, communicator)
     server = build_server(config, algorithm, engine, worker, strata, transport, communicator, bool(remote))
-    return Components(config, task, partition, algorithm, engine, worker, server, dataset.digest(), task, untrained)
+    evaluator = Evaluator(task)
+    return Components(
+        config, task, partition, algorithm, engine, worker, server, dataset.digest(), evaluator, untrained
+    )
 
 
 def _has_begun(config: Config) -> bool:

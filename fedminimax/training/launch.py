@@ -184,7 +184,7 @@ class Job:
         with stopwatch("setup"):
             components = self.assemble(config)
             config, identity, budget = components.config, self._shared_identity(components), components.server.budget
-            components.evaluator.prepare(communicator)
+            components.evaluator.holder.prepare(communicator)
         with (
             HeldSignals() as signals,
             self.claiming(config) as claim,

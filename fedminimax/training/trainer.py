@@ -18,7 +18,7 @@ from fedminimax.federation.auto_rate import MOST_UNDONE_IN_A_ROW
 from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
-from fedminimax.tasks.release import exact_counts
+from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components
@@ -127,7 +127,7 @@ class Trainer:
             personal = self.personal.figures(model.z, model.buffers) if self.personal else {}
             self._show(model)
             if task.correction:
-                task.correct(self.components.evaluator.training_sums)
+                task.correct(self.components.evaluator.holder.training_sums)
                 with self.game.unmerged():
                     model = self._corrected = Model(self.game.read()[0], model.buffers, task.correction)
             evaluation = self.components.evaluator.evaluate_all()
@@ -225,7 +225,7 @@ class Trainer:
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(models[name][1])
             self._save_model(name, models[name][0], **facts[name])
-        if state == "finished" and covers_statistics(self.config) and self.components.evaluator is self.task:
+        if state == "finished" and covers_statistics(self.config) and not self.components.evaluator.holder.is_noisy:
             self._share(model)
         return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall, self.task.nearest_pairs)
 
@@ -233,11 +233,13 @@ class Trainer:
         # Held-out rows that belong to a protected client would be a second release of it.
         held_out = filter(None, (self.task.dataset.test, self.task.dataset.validation))
         are_clients_own = self.config.dp == "client" and any(part.owners is not None for part in held_out)
-        counts = None if are_clients_own else exact_counts(self.task)
+        exact = None if are_clients_own else self.components.evaluator.holder.held_out()
+        with torch.no_grad():
+            sums = exact and NoisySums(self.task.all_statistics()).before_noise(exact)
         self._show(model)  # A layer may have changed its weights in passing over those rows.
         costs = self.server.ledger.totals() | {"epsilon": self.server.figures()["epsilon"]}
         with self.communicator.failing_together(), self.game.unmerged():
-            self.recorder.share(self.task, digest(model.z, *model.buffers.values()), counts, costs)
+            self.recorder.share(self.task, digest(model.z, *model.buffers.values()), sums, costs)
 
     def _chosen_model(self) -> str:
         if self.personal:  # The clients' own layers are those of the last round.

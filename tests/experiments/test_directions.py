@@ -14,6 +14,7 @@ from fedminimax.experiments.reports.gathering import gather
 from fedminimax.experiments.sweeps import grids
 from fedminimax.experiments.sweeps.trials import Trial, write_manifest
 from fedminimax.tasks import Saddle
+from fedminimax.tasks.evaluator import Evaluator
 from tests.experiments.test_report import write_run
 from tests.support import build, metrics
 
@@ -114,7 +115,7 @@ def test_a_declared_first_metric_chooses_the_model_too():
         directions = {"accuracy": "min"}  # noqa: RUF012
 
     task = build(task=Falling, validation_share=0.1).task
-    evaluation = task.evaluate_all()
+    evaluation = Evaluator(task).evaluate_all()
     assert task.merit(evaluation) == -evaluation.metrics["val_accuracy"]
 
 
@@ -147,4 +148,6 @@ def test_a_group_with_another_metric_does_not_inherit_the_direction():
 def test_a_built_in_task_declares_every_metric_that_it_gives(settings):
     Path("rows.csv").write_text("x,z,a,b\n" + "".join(f"{i / 7},{i % 9},{i % 2},{i // 2 % 2}\n" for i in range(80)))
     task = build(**settings).task
-    assert {name for name in task.evaluate_all().metrics if not name.startswith("val_")} <= task.directions.keys()
+    assert {
+        name for name in Evaluator(task).evaluate_all().metrics if not name.startswith("val_")
+    } <= task.directions.keys()

@@ -51,7 +51,7 @@ def test_inputs_a_hundred_times_as_large_get_a_rate_to_match():
     for scale in (3, 300):
         parts = build(**write_rows(scale), model="linear", rounds=150)
         play(parts)
-        assert parts.task.evaluate_all().metrics["auc"] > 0.98
+        assert parts.evaluator.evaluate_all().metrics["auc"] > 0.98
         rates.append(parts.server.rates.primal)
     assert 3e3 < rates[0] / rates[1] < 3e4  # The curvature is 10,000 times as high.
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from fedminimax import InputError
 from fedminimax.models.int8 import WEIGHT_LEVELS, Int8Layer, grid_of, observe, quantize, snapped_weight
+from fedminimax.tasks.evaluator import Evaluator
 from tests.support import DISTINCT_ALGORITHMS, build, gap, play, write_clients
 
 
@@ -125,7 +126,7 @@ def test_the_robust_tasks_attack_gets_through_the_rounding(has_ranges):
 
     corners = x - radius * (2 * y[:, None] - 1) * weight.sign()
     withstood = (network(corners).argmax(1) == y).double().mean().item()
-    metrics = task.evaluate_all().metrics
+    metrics = Evaluator(task).evaluate_all().metrics
     assert metrics["robust_accuracy"] == pytest.approx(withstood)
     assert 0 < withstood < metrics["accuracy"]
 

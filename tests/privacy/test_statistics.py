@@ -14,9 +14,12 @@ from sklearn.metrics import roc_auc_score
 from fedminimax import Config
 from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.tabular.tallies import SQUARED_LENGTH, Tally
+from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.privacy.secret import Secret
-from fedminimax.tasks.release import BUCKETS, EDGES, HeldOutCounts, exact_counts, release_of
+from fedminimax.statistics.scores import COARSE
+from fedminimax.statistics.sums import NoisySums
+from fedminimax.tasks.evaluator import Evaluator, LocalRows, NoisyRelease
 from fedminimax.training.build import read_data
 from tests.privacy.planted import patients
 from tests.support import build, play, write_clients
@@ -105,17 +108,19 @@ def test_apportioned_rows_add_up(rows, counts):
     assert whole.min() >= (rows >= len(counts))
 
 
+def release_of(task, logits, positive, rng):
+    counts = COARSE.counts(BinaryScores(logits, positive)).flatten() + rng.normal(0, 2.2, 2 * COARSE.buckets)
+    return Evaluator(task, NoisyRelease(task, {"test": counts, "validation": counts, "variance": np.array([2.2**2])}))
+
+
 @pytest.mark.parametrize(("rows", "widest"), [(10_000, 0.05), (1000, 0.2)])
 def test_the_noisy_aucs_interval_holds_the_true_one(rows, widest):
     task, rng = build(dataset=write_clients()).task, np.random.default_rng(0)
     true_auc, intervals = 0.5 * math.erfc(-1.6 / 2), []  # Of two normals whose means are 1.6 deviations apart.
     for _ in range(30):
         positive = rng.random(rows) < 0.15
-        places = positive * BUCKETS + EDGES.searchsorted(rng.normal(1.6 * positive - 1))
-        counts = np.bincount(places, minlength=2 * BUCKETS).reshape(1, 2, BUCKETS) + rng.normal(0, 2.2, (1, 2, BUCKETS))
-        intervals.append(
-            release_of(task, HeldOutCounts(counts, counts, 2.2), rows).report["test"]["auc_interval"] or (0, 1)
-        )
+        release = release_of(task, rng.normal(1.6 * positive - 1), positive, rng)
+        intervals.append(release.report()["test"]["auc_interval"] or (0, 1))
     low, high = np.transpose(intervals)
     assert np.mean((low < true_auc) & (true_auc < high)) >= 0.85
     assert np.mean(high - low) < widest
@@ -125,11 +130,9 @@ def test_the_noisy_aucs_interval_holds_the_true_one(rows, widest):
 def test_figures_that_would_mislead_are_undefined(rows, spread):
     task, rng = build(dataset=write_clients()).task, np.random.default_rng(0)
     positive = rng.random(rows) < 0.4
-    places = positive * BUCKETS + EDGES.searchsorted(spread * rng.normal(1.6 * positive + 1))
-    counts = np.bincount(places, minlength=2 * BUCKETS).reshape(1, 2, BUCKETS) + rng.normal(0, 2.2, (1, 2, BUCKETS))
-    release = release_of(task, HeldOutCounts(counts, counts, 2.2), rows)
-    assert math.isnan(release.metrics["auc"])
-    assert release.report["test"]["positives"] is None
+    release = release_of(task, spread * rng.normal(1.6 * positive + 1), positive, rng)
+    assert math.isnan(release.evaluate_all().metrics["auc"])
+    assert release.report()["test"]["positives"] is None
 
 
 def test_numbers_among_a_columns_words_keep_their_inputs():
@@ -142,9 +145,10 @@ def test_numbers_among_a_columns_words_keep_their_inputs():
 def test_without_noise_the_released_figures_are_the_exact_ones(positive):
     parts = build(task="classify", positive=positive, rounds=20, partition="iid", model="linear")
     play(parts)
-    task, test = parts.task, parts.task.dataset.test
-    released = release_of(task, exact_counts(task)._replace(deviation=1e-9), len(test)).metrics
-    assert released["accuracy"] == pytest.approx(task.evaluate_all().metrics["accuracy"])
+    task, held_out = parts.task, LocalRows(parts.task).held_out()
+    sums = {**NoisySums(task.all_statistics()).before_noise(held_out), "variance": np.array([1e-18])}
+    released = NoisyRelease(task, sums).evaluate_all().metrics
+    assert released["accuracy"] == pytest.approx(Evaluator(task).evaluate_all().metrics["accuracy"])
     if positive:
-        (scores,) = task.scores(test)
+        (scores,) = held_out.test.values["scores"]
         assert released["auc"] == pytest.approx(roc_auc_score(scores.positive, scores.logits), abs=0.005)

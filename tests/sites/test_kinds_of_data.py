@@ -94,7 +94,7 @@ def test_a_rare_label_is_not_counted_and_no_combination_is_told(programs):
     assert summary["positives"][1] == {"name": "rare"}
     assert summary["negatives"][1] == {"name": "rare", "train": 60, "test": 60}
     for figures in told("east", "figures"):
-        assert figures["test"][1] == {}
+        assert max(figures["sums"]["test/scores"]["places"]) < 2 * 1024  # Those are the first label's buckets.
         assert {"name": "auc_rare"} in figures["metrics"]
     assert "fewer than 5 test rows are on one side of 'rare'" in log("east")
     assert "positives and negatives where they are 5 or more rows" in " ".join(log("east").split())
@@ -115,7 +115,8 @@ def test_a_private_study_of_several_labels_tells_noisy_counts_alone(programs):
     exact = [(pl.read_csv(f"data/{site}.csv")[label] == 1).sum() for site in NAMES for label in ("top", "left")]
     assert len(counted) == len(exact)
     assert counted != exact
-    assert {key for figures in told("east", "figures") for key in figures} == {"noisy"}
+    assert {key for figures in told("east", "figures") for key in figures} == {"rows", "sums"}
+    assert told("east", "figures")[-1]["sums"].keys() == {"test", "validation", "variance"}
 
 
 @pytest.mark.slow
@@ -137,7 +138,9 @@ def test_the_task_fair_equals_its_simulation(words, programs):
     assert metrics("run")[-1]["worst_accuracy"] == pytest.approx(metrics(simulated)[-1]["worst_accuracy"])
     for name, expected in report(simulated)["groups"].items():
         assert report("run")["groups"][name] == pytest.approx(expected, rel=1e-4)
-    assert all(each["rows"] >= 5 for figures in told("east", "figures") for each in figures["test_groups"].values())
+    groups = len(report(simulated)["groups"])
+    for cells in (figures["sums"]["test/groups"] for figures in told("east", "figures")):
+        assert min(rows for place, rows in zip(cells["places"], cells["values"], strict=True) if place < groups) >= 5
 
 
 @pytest.mark.slow

@@ -9,15 +9,17 @@ import pytest
 from fedminimax.data.schema import Summary
 from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.figures import Figures
 from fedminimax.sites.masks import answers, summaries
+from fedminimax.sites.masks.figures import addend_of
 from fedminimax.sites.masks.ring import floating
 
 ROWS = (23, 31, 41)
 
 
 def sent_of(value, rows):
-    figures = pb.Figures(metrics=[pb.Metric(name="own", value=value)], rows=pb.Label(test=rows))
-    return floating(answers.of_figures(figures, 0, (), ()).entries["metric", "", "own"][1])
+    figures = Figures({"test": rows, "validation": 0}, metrics={"own": value})
+    return floating(addend_of(figures, ()).entries["metric", "", "own"][1])
 
 
 def test_an_accuracy_is_sent_as_its_whole_count():

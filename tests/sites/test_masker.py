@@ -12,8 +12,8 @@ from fedminimax import Config
 from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.masks.ring import Addend, exponent_for
-from fedminimax.sites.site import consent
 from fedminimax.sites.site.consent import Insistence
+from fedminimax.sites.site.disclosure import disclosure
 from fedminimax.sites.site.masker import BreachError, Masker
 from fedminimax.sites.wire import Message
 from tests.sites.support import NAMES
@@ -116,7 +116,7 @@ def test_the_steps_that_masking_takes_grow_with_the_sites_and_not_with_their_squ
 def test_a_site_is_told_that_a_group_of_its_own_is_no_sum():
     def shown(groups):
         config = Config(dataset="table-at-sites", task="fair", fair_groups=groups, secure_aggregation=True)
-        return " ".join(consent.disclosure(config, Config(), "table").split())
+        return " ".join(disclosure(config, Config(), "table").split())
 
     assert "this site's own loss and accuracy" in shown("clients")
     assert "this site's own loss and accuracy" not in shown("classes")

@@ -31,7 +31,11 @@ def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(ha
     sent = [json.loads(line) for line in Path("runs/east/sent.jsonl").read_text().splitlines()]
     columns = [column for entry in sent for column in entry.get("summary", {}).get("columns", ())]
     assert {tuple(column) for column in columns} == (set() if has_masks else {("name", "tally")})
-    assert [name for entry in sent for name in entry.get("figures", ())] == ["noisy"] * (not has_masks)
+    figures = [entry["figures"] for entry in sent if "figures" in entry]
+    assert {name for each in figures for name in each} == (set() if has_masks else {"rows", "sums"})
+    assert [sorted(each["sums"]) for each in figures if "sums" in each] == [["test", "validation", "variance"]] * (
+        not has_masks
+    )
     private = {path.name for path in Path("runs/east/private").iterdir()}
     assert private >= {"alone", "baselines.csv", "metrics.csv", "report.json", "DO-NOT-SHARE.txt"}
     assert not {"alone", "baselines.csv", "metrics.csv", "report.json"} & {p.name for p in Path("runs/east").iterdir()}

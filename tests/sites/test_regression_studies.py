@@ -13,7 +13,7 @@ from fedminimax.sites.agreement import read_agreement
 from fedminimax.sites.site.rows import OwnRows
 from fedminimax.training.build import data_spec
 from tests.sites.support import NAMES, UNMASKED, invite, simulate
-from tests.support import TO_ROUNDING, gap, weights
+from tests.support import TO_ROUNDING, gap, metrics, weights
 
 FLAGS = ["--task", "regress", "--model", "linear", "--local-steps", 2, "--rounds", 3]
 WILD = 987_654_321.0
@@ -46,6 +46,8 @@ def test_a_masked_study_equals_its_simulation(programs):
     scaling = read_model_file(Path(simulated, "model.safetensors"))[1]["targets"]
     assert scaling == {"mean": pytest.approx(means, rel=1e-10), "deviation": pytest.approx(deviations, rel=1e-10)}
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
+    for name in ("rms_error", "absolute_error", "r2", "test_loss", "val_r2"):
+        assert metrics("run")[-1][name] == pytest.approx(metrics(simulated)[-1][name], rel=1e-4)
     at_site, expected = (load(run).predict("data/east.csv")["estimate"] for run in ("runs/east", simulated))
     assert at_site.to_list() == pytest.approx(expected.to_list(), rel=1e-4)
 

@@ -73,16 +73,17 @@ def test_an_honest_coordinator_opens_only_what_the_study_needs_and_no_sites_own_
     rows = rows_at_each_site("test")
     for evaluation, *own in zip(evaluations, *(metrics(f"runs/{site}") for site in NAMES), strict=True):
         told = {key[2]: values for key, values in evaluation["entries"] if key[0] == "metric"}
-        exact = np.dot(rows, [each["auc"] for each in own])
-        assert floating(told["auc"][1]) != pytest.approx(exact)
-        # Only the losses have values, and those are totals over all the rows.
-        assert {name for name, values in told.items() if any(values[:2])} == {"test_loss", "val_loss"}
-        total = floating(told["test_loss"][1])
+        assert told.keys() == {"auc", "test_loss", "val_auc", "val_loss"}
+        assert not any(any(values[:2]) for values in told.values())
+        assert {key[0] for key, _ in evaluation["entries"]} == FIGURES
+        assert evaluation["tensors"] == ["test/scores", "validation/scores"]
+        # Beside the sizes, there are only the rows and the total loss of each split.
+        test_rows, validation_rows, *losses = evaluation["numbers"]
+        assert [test_rows, validation_rows] == [sum(rows), sum(rows_at_each_site("validation"))]
+        counted, total, counted_in_validation, _ = map(floating, losses)
+        assert [counted, counted_in_validation] == [test_rows, validation_rows]
         assert total == pytest.approx(np.dot(rows, [each["test_loss"] for each in own]), abs=3 * 2**-15)
         assert (total * 2**14).is_integer()
-        assert {key[0] for key, _ in evaluation["entries"]} == FIGURES
-        assert evaluation["tensors"] == ["buckets"]
-        assert evaluation["numbers"] == [sum(rows), sum(rows_at_each_site("validation"))]
 
     reports = {name for each in spies.opened() for name in each.get("reports", ())}
     assert reports == {"train_loss", "load", "start_loss"}

@@ -1,15 +1,12 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies
-from sklearn.metrics import roc_auc_score
 
-from fedminimax.metrics.accumulators import BinaryScores
-from fedminimax.sites import figures, wire
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import wire
 from fedminimax.sites.summaries import summary_in
 from fedminimax.sites.wire import ClosedError, MalformedError, Message
 from tests.support import CHECKOUT, execute
@@ -90,16 +87,6 @@ def test_impossible_statistics_are_refused(column):
     summary_in(summary(), ["age"], is_noisy=False)
     with pytest.raises(MalformedError):
         summary_in(summary(**column), ["age"], is_noisy=False)
-
-
-@pytest.mark.parametrize("scale", [0.1, 1, 50])
-def test_the_buckets_of_several_sites_give_the_pooled_auc(scale):
-    rng = np.random.default_rng(0)
-    positive = rng.random(3000) < 0.2
-    logits = scale * (rng.normal(size=3000) + positive + np.repeat([-1, 0, 1], 1000))
-    sites = ([figures.bucketed(each)] for each in map(BinaryScores, np.split(logits, 3), np.split(positive, 3)))
-    (pooled,) = figures.pooled_scores(sites, labels=1)
-    assert roc_auc_score(pooled.positive, pooled.logits) == pytest.approx(roc_auc_score(positive, logits), abs=2e-4)
 
 
 @pytest.mark.skipif(not shutil.which("protoc"), reason="needs protobuf-compiler")

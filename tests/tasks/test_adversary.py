@@ -9,6 +9,7 @@ from torchvision.transforms import Normalize
 
 from fedminimax import InputError
 from fedminimax.tasks import robust
+from fedminimax.tasks.evaluator import Evaluator
 from tests.support import build, gap, measured_on_two_clients, play
 
 PGD = {"task": "robust", "threat": "pgd", "algorithm": "Local_SGDA"}
@@ -60,14 +61,16 @@ def test_the_attack_on_each_row_finds_a_linear_models_closed_form():
     task, logits, signs, reach = linear_task()
     expected = (signs * logits > reach).double().mean().item()
     assert 0.3 < expected < (signs * logits > 0).double().mean() - 0.1
-    metrics = task.evaluate_all().metrics
-    assert metrics["robust_accuracy"] == task.report()["attack"]["robust_accuracy"] == pytest.approx(expected)
+    metrics = Evaluator(task).evaluate_all().metrics
+    assert (
+        metrics["robust_accuracy"] == Evaluator(task).report()["attack"]["robust_accuracy"] == pytest.approx(expected)
+    )
 
 
 def test_the_shared_attack_reaches_a_corner_of_the_box_on_a_linear_model():
     task, logits, signs, reach = linear_task(threat="shared")
     corners = [(signs * (logits + shift) > 0).double().mean().item() for shift in (-reach, reach)]
-    assert task.evaluate_all().metrics["robust_accuracy"] in [pytest.approx(each) for each in corners]
+    assert Evaluator(task).evaluate_all().metrics["robust_accuracy"] in [pytest.approx(each) for each in corners]
     assert task.delta.abs().max() <= 0.3 + 1e-6
 
 
@@ -82,7 +85,7 @@ def test_torchattacks_finds_no_more_than_our_attack():
     torch.manual_seed(0)
     attacked = torchattacks.PGD(on_unit_pixels, 0.15, 0.01, steps=50)((test.inputs(slice(None)) + 1) / 2, test.labels)
     theirs = (on_unit_pixels(attacked).argmax(1) == test.labels).double().mean().item()
-    metrics = parts.task.evaluate_all().metrics
+    metrics = parts.evaluator.evaluate_all().metrics
     assert 0.1 < theirs < metrics["accuracy"] - 0.2
     assert theirs - 0.06 < metrics["robust_accuracy"] <= theirs  # Ours has restarts, and keeps the worst step.
 
@@ -116,6 +119,6 @@ def test_training_attacks_at_most_500_test_rows_and_the_report_all(monkeypatch):
     monkeypatch.setattr(
         robust.Attack, "on_each", lambda attack: attacked.append(len(attack.samples)) or on_each(attack)
     )
-    task.evaluate_all()
-    task.report()
+    Evaluator(task).evaluate_all()
+    Evaluator(task).report()
     assert attacked == [500, 600]

@@ -37,7 +37,7 @@ def test_without_a_radius_the_evaluation_is_the_papers_attack():
     parts = build(task="robust", rounds=10, perturbation_penalty=0.05, radius=0)
     play(parts)
     with torch.no_grad():
-        metrics = parts.task.evaluate_all().metrics
+        metrics = parts.evaluator.evaluate_all().metrics
     expected = attacked(parts.task.model, parts.task.dataset.test, 0.05)
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 

@@ -47,7 +47,7 @@ def test_an_untrained_best_is_not_delivered(monkeypatch):
 
 @pytest.mark.parametrize(("task", "threshold"), [("auc", None), ("classify", 0.5)])
 def test_without_validation_rows_nothing_is_calibrated(task, threshold):
-    report = build(dataset=write(customers()), task=task, validation_share=0).task.report()
+    report = build(dataset=write(customers()), task=task, validation_share=0).evaluator.report()
     assert (report["threshold"], report["calibrated"]) == (threshold, False)
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fedminimax.data import Partition
+from fedminimax.statistics.sums import Sums
 from fedminimax.tasks import Evaluation, Task
-from fedminimax.tasks.release import HeldOutCounts
 
 Row = dict[str, float]
 
@@ -75,7 +75,7 @@ class Recorder:
     def write(self, name: str, content: bytes) -> None:
         """A further file of the run's."""
 
-    def share(self, task: Task, model: str, exact: HeldOutCounts | None, costs: Row) -> None:
+    def share(self, task: Task, model: str, exact: Sums | None, costs: Row) -> None:
         """A private run has finished with the task's model, whose digest is `model`. `exact` is of held-out rows."""
 
     def end(self, ending: Ending) -> None: ...

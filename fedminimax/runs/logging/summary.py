@@ -9,7 +9,7 @@ from fedminimax.runs.logging.rendering import for_terminal, shown, table
 from fedminimax.runs.logging.sections import Block, Paragraph, Section, Table
 from fedminimax.utils.text import counted
 
-__all__ = ["RESULT", "SITES", "describe_report", "figures", "report_sections", "shown", "table"]
+__all__ = ["RESULT", "SITES", "describe_bounds", "describe_report", "figures", "report_sections", "shown", "table"]
 
 RESULT, SITES = "Result", "Sites"
 MOST_ROWS_ON_A_TERMINAL = 20
@@ -50,6 +50,12 @@ def report_sections(report: Json, most_rows: int | None = None) -> list[Section]
     ]
 
 
+def describe_bounds(bounds: Json) -> str:
+    """Say how a private run has capped the numbers behind its figures, which may make a model look better."""
+    spans = ", ".join(f"{name} from {low:g} to {high:g}" for name, (low, high) in bounds.items())
+    return f"In the noisy figures, each row counts only within these bounds: {spans}."
+
+
 def figures(metrics: Mapping[str, float]) -> str:
     """Return the metrics on one line."""
     return "  ".join(f"{name} {_figure(value)}" for name, value in metrics.items())
@@ -68,6 +74,8 @@ def _result(report: Json) -> Iterator[Block]:
         yield from _two_sides(report)
     if "figures" in report:
         yield from _own_figures(report["figures"]["test"])
+    if report.get("bounds"):
+        yield Paragraph(describe_bounds(report["bounds"]))
     if attack := report.get("attack"):
         yield Paragraph(f"Under attack on all {attack['rows']:,} test rows: accuracy {attack['robust_accuracy']:.3f}.")
     if "memorised" in report:

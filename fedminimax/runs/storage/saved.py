@@ -23,6 +23,7 @@ from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError, describe, suggestion
+from fedminimax.metrics.binary import Decision
 from fedminimax.models.adapters import conversions_of, take_named, under_keys_of
 from fedminimax.models.building import ModelSpec, build_gan, rebuild_classifier
 from fedminimax.models.copying import deep_copy
@@ -316,6 +317,12 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
 def correction_in(facts: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the task's `correction`, as it was when the model was saved."""
     return {name: torch.from_numpy(np.array(values)) for name, values in facts.get("correction", {}).items()}
+
+
+def decisions_in(facts: Mapping[str, Any]) -> list[Decision | None]:
+    """Return each label's calibration and threshold, as they were saved."""
+    saved = facts["findings"]["labels"].values() if "findings" in facts else [facts.get("decision")]
+    return [Decision(*(each[name] for name in Decision._fields)) if each else None for each in saved]
 
 
 def read_model_file(path: Path, kind: migrations.Format = migrations.MODEL) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from fedminimax.config import Config
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.settings import EVERY_CLIENT
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
@@ -25,13 +24,13 @@ from fedminimax.sites import terms
 from fedminimax.sites.agreement import dataset_of, model_digest, partition_of
 from fedminimax.sites.coordinator import journal
 from fedminimax.sites.coordinator.dispatcher import Dispatcher
-from fedminimax.sites.coordinator.evaluator import FederatedEvaluator, PrivateEvaluator
 from fedminimax.sites.coordinator.handshake import Handshake
+from fedminimax.sites.coordinator.held_rows import RowsAtSites
 from fedminimax.sites.coordinator.masked_transport import MaskedTransport
 from fedminimax.sites.coordinator.sum_store import SumStore
 from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
 from fedminimax.sites.masks import FEWEST_SITES
-from fedminimax.tasks.two_classes import TwoClasses
+from fedminimax.tasks.evaluator import Evaluator
 from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Claim, Job
 from fedminimax.training.trainer import Trainer
@@ -43,7 +42,7 @@ FIGURES = "sites.csv"
 
 class Coordination(Job):
     transport: SiteTransport
-    evaluator: FederatedEvaluator
+    rows: RowsAtSites
     folder: RunFolder
 
     def __init__(self, config: Config, agreement: pb.Agreement, dispatcher: Dispatcher, handshake: Handshake) -> None:
@@ -64,15 +63,14 @@ class Coordination(Job):
         dataset = dataset_of(self.agreement, DataSpec.of(config))
         components = assemble_dealt(config, self.communicator, dataset, partition, connect)
         task = components.task
-        if task.dataset.multilabel and task.learns_labels and not isinstance(task, TwoClasses):
+        if task.dataset.multilabel and task.learns_labels and not task.decisions_from(None):
             raise InputError(
                 f"--task {config.task} takes each combination of several labels for a class, and sites do not tell "
                 "which combinations they have. Name one label."
             )
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
-        evaluator_type = PrivateEvaluator if covers_statistics(config) else FederatedEvaluator
-        self.evaluator = evaluator_type(self.dispatcher, components, sums)
-        return replace(components, evaluator=self.evaluator)
+        self.rows = RowsAtSites(self.dispatcher, components, sums)
+        return replace(components, evaluator=Evaluator(task, self.rows))
 
     def trainer(
         self, components: Components, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch
@@ -100,7 +98,7 @@ class SiteTrainer(Trainer):
 
     def __init__(self, job: Coordination, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._transport, self._evaluator, self._figures = job.transport, job.evaluator, job.folder.path / FIGURES
+        self._transport, self._rows, self._figures = job.transport, job.rows, job.folder.path / FIGURES
         self._figures_bytes, self._manager = 0, job.dispatcher.manager
 
     def evaluate(self, reports: Row) -> None:
@@ -110,10 +108,10 @@ class SiteTrainer(Trainer):
         if budget := self.server.budget:
             for client in range(len(partition := self.components.partition)):
                 self._manager.note_news(partition.name(client), epsilon=budget.spent_by(client))
-        columns, round = self._evaluator.columns, self.server.round
+        columns, round = self._rows.columns, self.server.round
         rows: list[list[Any]] = [] if self._figures_bytes else [["round", "site", "test_rows", *columns]]
-        for site, verdict in self._evaluator.own.items():
-            rows.append([round, site, verdict.test_rows, *(verdict.metrics.get(name, math.nan) for name in columns)])
+        for site, own in self._rows.own.items():
+            rows.append([round, site, own.sizes["test"], *(own.metrics.get(name, math.nan) for name in columns)])
         with writing_to(self._figures.parent), self._figures.open("a", encoding="utf-8") as file:
             file.truncate(min(self._figures_bytes, file.tell()))  # A resumed run takes back what came later.
             csv.writer(file, lineterminator="\n").writerows(rows)
@@ -126,7 +124,7 @@ class SiteTrainer(Trainer):
             self._transport.saved(self.server.round)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"columns": self._evaluator.columns, "figures_bytes": self._figures_bytes}
+        own = {"columns": self._rows.columns, "figures_bytes": self._figures_bytes}
         return super().state_dict() | {"sites": own | self._transport.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -134,7 +132,7 @@ class SiteTrainer(Trainer):
         self._transport.load_state_dict(saved["sites"], self.server.round)
         if isinstance(self._transport, MaskedTransport):
             self._transport.best_round = self.best.round
-        self._evaluator.columns, self._figures_bytes = saved["sites"]["columns"], saved["sites"]["figures_bytes"]
+        self._rows.columns, self._figures_bytes = saved["sites"]["columns"], saved["sites"]["figures_bytes"]
 
 
 def check_counts(config: Config, sites: int, quorum: int) -> None:

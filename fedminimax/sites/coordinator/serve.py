@@ -18,7 +18,7 @@ from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import check_out
 from fedminimax.runs.storage.resume import amendments_for, status_of, stored_settings
-from fedminimax.runs.storage.saved import correction_in, read_model_file
+from fedminimax.runs.storage.saved import correction_in, decisions_in, read_model_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import model_digest
@@ -143,10 +143,8 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     """Send the final model to the sites that lack it. With `waiting`, also to those that connect in --join-time."""
     weights, facts = read_model_file(model_of(folder))
     weights |= under("correction", correction_in(facts))
-    finish = pb.Finish(round=facts["round"], decision=facts.get("decision"), shortfall=facts.get("shortfall"))
-    for name, decision in facts.get("findings", {}).get("labels", {}).items():
-        if decision:
-            finish.decisions[name].CopyFrom(pb.Decision(**decision))
+    decisions = {label: pb.Decision(**each._asdict()) for label, each in enumerate(decisions_in(facts)) if each}
+    finish = pb.Finish(round=facts["round"], decisions=decisions, shortfall=facts.get("shortfall"))
     # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
     invited, last_round = dispatcher.manager.invited(), status_of(folder)["round"]
     lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]

@@ -68,6 +68,15 @@ def floating(number: int) -> float:
     return math.ldexp(number, -FRACTION_BITS) if abs(number) < NOT_FINITE // 2 else math.nan
 
 
+def unit_of(mean: float) -> float:
+    """Return the least power of two that is as large as a mean, which is about what one row adds to its total."""
+    return 2.0 ** math.ceil(math.log2(abs(mean))) if 1e-300 < abs(mean) < 1e300 else 1.0
+
+
+def rounded(value: float, step: float) -> float:
+    return value - math.remainder(value, step) if math.isfinite(value) else value
+
+
 @dataclass
 class Packed:
     words: NDArray[np.uint32]

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.data.partition import are_even
 from fedminimax.data.schema import Summary
 from fedminimax.federation.build_server import weighting_of
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.figures import pooled_metrics
-from fedminimax.sites.masks.answers import ROW_LOSSES, of_figures, of_reply, public_bounds
+from fedminimax.sites.figures import Figures, as_message
+from fedminimax.sites.masks.answers import of_reply, public_bounds
+from fedminimax.sites.masks.figures import addend_of
 from fedminimax.sites.masks.ring import Addend
 from fedminimax.sites.masks.summaries import entries_of, shares_of
 from fedminimax.sites.site.masker import BreachError, Masker
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, out_of
-from fedminimax.tasks.two_classes import TwoClasses
 
 
 def masked_summary(masker: Masker, sum: pb.Sum, summary: Summary, digest: str, with_shares: bool) -> Message[pb.Answer]:
@@ -43,14 +42,9 @@ def masked_reply(
     return masker.masked(answer.message, addend, share, sum)
 
 
-def masked_figures(masker: Masker, sum: pb.Sum, figures: pb.Figures, work: Work) -> Message[pb.Answer]:
-    task = work.task
-    figures.rows.test, figures.rows.validation = len(work.dataset.test), len(work.dataset.validation or ())
-    labels = task.label_count if isinstance(task, TwoClasses) and not covers_statistics(task.config) else 0
-    pooled = pooled_metrics(task, [figures], [metric.name for metric in figures.metrics])
-    addend = of_figures(figures, labels, pooled, ROW_LOSSES if isinstance(task, TwoClasses) else ())
-    clear = figures if masker.may_share_figures(sum) else pb.Figures()
-    return masker.masked(pb.Answer(figures=clear), addend, 1, sum)
+def masked_figures(masker: Masker, sum: pb.Sum, figures: Figures, work: Work) -> Message[pb.Answer]:
+    clear = as_message(figures) if masker.may_share_figures(sum) else pb.Figures()
+    return masker.masked(pb.Answer(figures=clear), addend_of(figures, work.questionnaire.summed_metrics), 1, sum)
 
 
 def masked_training_sums(masker: Masker, instruction: Message[pb.Instruction], work: Work) -> Message[pb.Answer]:

@@ -24,6 +24,7 @@ from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.sites import agreement as agreed
+from fedminimax.sites import figures as told_figures
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import model_digest
@@ -33,13 +34,13 @@ from fedminimax.sites.site import addends, consent, ending
 from fedminimax.sites.site.checks import against_the_others
 from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.site.data_account import DataAccount
+from fedminimax.sites.site.disclosure import disclosure
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.masker import Masker
 from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.summaries import as_message, digest_of_counts, unchecked_summary_in
 from fedminimax.sites.wire import MalformedError, Message
-from fedminimax.tasks.two_classes import TwoClasses
 from fedminimax.training.build import Components, assemble_dealt, data_spec
 from fedminimax.training.launch import Job
 from fedminimax.utils.meter import warn
@@ -94,7 +95,7 @@ class SiteClient:
             case "ask" if self.work:
                 return self.work.reply(instruction)
             case "evaluate" if self.work:
-                return Message(pb.Answer(figures=self._figures(self.work, instruction)))
+                return Message(pb.Answer(figures=told_figures.as_message(self._figures(self.work, instruction))))
             case "training_sums" if self.work:
                 return Message(pb.Answer(training_sums=pb.TrainingSums()), self.work.training_sums(instruction.tensors))
             case "finish" if self.work:
@@ -117,7 +118,7 @@ class SiteClient:
             return addends.masked_training_sums(masker, instruction, work)
         return addends.masked_figures(masker, sum, self._figures(work, instruction), work)
 
-    def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> pb.Figures:
+    def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> told_figures.Figures:
         evaluate = instruction.message.evaluate
         metrics, figures = work.figures(evaluate.round, instruction.tensors)
         if not evaluate.again:
@@ -165,7 +166,7 @@ class SiteClient:
             if not bound:
                 consent.check_data(config, self._own)
                 consent.check_statistics(config, self._own, self.kind)
-            print(consent.disclosure(config, self._own, self.kind, self._insists.share_figures), flush=True)
+            print(disclosure(config, self._own, self.kind, self._insists.share_figures), flush=True)
             self._rows = self._summary = self.work = None
             self._config = config
             self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
@@ -286,11 +287,11 @@ class SiteClient:
 
 
 def _one_sided(work: Work) -> Iterator[str]:
-    if isinstance(task := work.task, TwoClasses) and task.is_positive is not None:
-        held, positive = work.dataset.train.labels.unique().tolist(), task.is_positive.tolist()
-        if len({positive[label] for label in held}) == 1:
+    """Warn if the losses take all of the site's labels for one side, which may be a slip in how they are written."""
+    held, sides = work.dataset.train.labels.unique().tolist(), work.task.told_apart()
+    for side in ("positive", "negative"):
+        if side in sides and set(held) <= set(sides[side]):
             labels = some(quoted(work.dataset.classes[label]) for label in held)
-            side = "positive" if positive[held[0]] else "negative"
             yield f"all the training rows here ({labels}) count as {side}. If that is wrong, tell the coordinator."
 
 

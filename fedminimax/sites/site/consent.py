@@ -1,26 +1,20 @@
-"""Which studies a site takes part in, and what it is told about them."""
+"""Which studies a site takes part in."""
 
 import json
-import textwrap
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fedminimax.config import Config, migrations, stored
-from fedminimax.config.aggregation import is_robust
+from fedminimax.config import Config, migrations
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.code_digests import is_own
-from fedminimax.config.privacy import PRIVATE, covers_statistics
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, check_honoured, with_role
 from fedminimax.config.spellings import name_key
-from fedminimax.config.values import AUTO
-from fedminimax.data.tabular.summaries import FEWEST_SUMMED
 from fedminimax.errors import InputError, flag
 from fedminimax.federation import compatibility
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.figures import BUCKETS
-from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.wire import MalformedError
 from fedminimax.training.build import bases_of
 from fedminimax.utils.text import quoted, shown
@@ -63,6 +57,7 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
     settings = migrations.completed(settings)
     settings |= {name: _part(name, str(settings.get(name, "")), own) for name in terms.PARTS}
+    settings["metrics"] = _metrics(settings.get("metrics", []), own)
     if code := [name for name in terms.NO_CODE if is_own(settings.get(name))]:
         raise RefusalError(f"the study's {code[0]} is code of its own, which no site runs. Leave it out.")
     # What the site is told will leave goes by the kind of its task, so that is not the coordinator's to say.
@@ -108,109 +103,18 @@ def check_statistics(config: Config, own: Config, kind: str) -> None:
         )
 
 
-def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = False) -> str:
-    """What will leave the site."""
-    is_table, has_columns = kind == "table", kind in TABULAR and not config.image_column
-    once = layout = "the shape of a sample"
-    if is_table:
-        once = layout = "the columns' names and the images' shape" if config.image_column else "the columns' names"
-    if has_columns:
-        fewest = FEWEST_SUMMED if config.scaling == "exact" else config.fewest_rows
-        numbers = f"their mean and deviation (of {fewest} or more values)"
-        if config.scaling == "robust":
-            numbers = (
-                f"a histogram (the count, mean and deviation of bins of {config.fewest_rows} or more rows, some of "
-                "which are one repeated value; of dates, also whether they have times of day)"
-            )
-        once = (
-            f"the columns' names and kinds; for each, its missing training cells, and {numbers} or the categories "
-            f"that {config.fewest_rows} or more rows have, counted"
+def _metrics(wanted: object, own: Config) -> Sequence[str]:
+    """Return the site's own copies of the study's --metrics, which may lie anywhere but must have the same names."""
+    if not isinstance(wanted, list):
+        raise MalformedError("metrics that are no list")
+    names = [str(each).rpartition(":")[2] for each in wanted]
+    copies = {each.rpartition(":")[2]: each for each in own.metrics}
+    if copies.keys() != set(names):
+        raise RefusalError(
+            f"the study's --metrics are {shown(', '.join(names) or 'none', 200)}, and a site runs only code that it "
+            "names itself. Get a copy, check it, and give join the same --metrics."
         )
-        if not is_table:
-            once = f"the features that {config.fewest_rows} or more training rows have, and for each {numbers}"
-    if config.dp != "none":
-        epsilon = own.epsilon or config.epsilon  # Where the site stops, whatever the study plans.
-        rounds = f"model updates with noise added here, within ε = {epsilon:g} and δ = {config.delta:g}"
-        rounds += " for all of the site's rows together" if config.dp == "client" else " for each row"
-        caveat = "ε covers the updates alone: not what leaves once, the evaluations, or the model in alone/"
-    else:
-        rounds = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
-        if not config.secure_aggregation:
-            rounds += " and length of the gradient"
-        if config.primal_lr == AUTO:
-            rounds += ", with the loss at the start and a measure of how far the steps overshot"
-        caveat = "without --dp example, a coordinator can infer much about rows from their updates"
-        caveat += ", even from a sum of them" if config.secure_aggregation else ""
-    evaluation = f"metrics on the held-out rows, and for two classes their scores as counts in {BUCKETS:,} buckets"
-    if config.task_kind == "gan":
-        evaluation = "the generator's scores against the training and validation images here"
-    once += "; the labels, with their counts in each split"
-    if "," in config.label or not is_table:  # Arrays may hold several labels too.
-        enough = f"{config.fewest_rows} or more rows"
-        once += f"; of several labels, each one's positives and negatives where they are {enough}"
-        evaluation += f"; of several labels, the same for each whose sides have none or {enough}"
-    if config.task_kind in ("fair", "constrained"):
-        once += "; to the other sites too, the number of training rows"
-        if config.task_kind == "constrained":
-            once += (
-                f"; the groups of --protected, and each label's rows in each combination of them, where they have "
-                f"{config.fewest_rows} or more rows"
-            )
-        elif config.fair_groups not in ("classes", "clients"):
-            once += f"; the values of {config.fair_groups} that {config.fewest_rows} or more rows have, counted"
-        evaluation += f"; the rows and the right answers in each group of {config.fewest_rows} or more rows"
-    if config.task_kind == "constrained":
-        evaluation += (
-            "; of the training rows, how many of each side and of each known group lie above some thresholds, and "
-            "sums of the last layer's inputs and of their products"
-        )
-    evaluation = f"every {config.eval_every:,} rounds, {evaluation}"
-    if covers_statistics(config):
-        once = (
-            f"{layout}, the labels' names and the size of each split; with noise, within the same ε, each label's share"
-        )
-        if has_columns:
-            once += ", a histogram of each column, and its common categories"
-        if config.task_kind == "fair":
-            once += "; the other sites learn the number of training rows"
-        evaluation = "at the end, with noise and within the same ε, how the held-out rows' scores are spread"
-        caveat = f"the folder {PRIVATE}/ and this terminal's text are exact, and must stay here"
-    if config.dp != "none" and config.privacy_seed:
-        caveat = f"the study gives --privacy-seed, so the coordinator can take the noise off; {caveat}"
-    parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
-    label = f"; the label is {config.label or 'the last column'}" if is_table else ""
-    lines = {
-        "study": f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}{label}",
-        "leaves": "no row, and nothing of the model that is trained alone; but",
-        "  once": once,
-        "  rounds": rounds,
-        "  scores": evaluation,
-        "masks": _masks(config, is_table, shares_figures),
-        "beware": caveat,
-    }
-    return "\n".join(
-        textwrap.fill(shown(line, 1000), 120, initial_indent=f"{title:<9}", subsequent_indent=" " * 9)
-        for title, line in lines.items()
-    )
-
-
-def _masks(config: Config, is_table: bool, shares_figures: bool) -> str:
-    if not config.secure_aggregation:
-        why = ", which its robust rule compares" if is_robust(config) else ""
-        return f"none: the coordinator sees this site's statistics, its scores and each of its single replies{why}"
-    seen = ["the columns' names and kinds" if is_table else "the shape of a sample", "the size of each split"]
-    if shares_figures:
-        seen.append("by --share-figures this site's own scores")
-    if config.task_kind == "fair" and config.fair_groups == "clients":
-        seen.append("by --fair-groups clients this site's own loss and accuracy")
-    noise = "; the noise is shared, so ε holds only if the other sites add theirs" if config.dp == "client" else ""
-    return (
-        f"the coordinator sees {', '.join(seen[:-1])} and {seen[-1]}. It learns all else only as a sum over "
-        f"{FEWEST_SITES} or more sites{noise}. A sum does not hide what this site alone has, such as a category, a "
-        "label or a range of values, nor what it alone has enough rows of to tell, as a large site often "
-        "does. If sites drop out or take turns, differences of sums show more, unless every site gives --fewest-sites "
-        "with the number of all"
-    )
+    return [copies[name] for name in names]
 
 
 def _part(name: str, wanted: str, own: Config) -> Any:

@@ -7,27 +7,25 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedminimax.algorithms import Algorithm
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Samples
 from fedminimax.federation.messages import Argument, Request
-from fedminimax.metrics.accumulators import BinaryScores
-from fedminimax.metrics.binary import Flags, has_both
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.figures import bucketed, pooled_groups
+from fedminimax.sites.figures import Figures, Questionnaire, sizes_of
 from fedminimax.sites.masks import state_made_in
 from fedminimax.sites.site.accountant import Computed, PrivacyAccountant
 from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.tensor_store import TensorStore
 from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under, without
-from fedminimax.tasks.grouped import Grouped
-from fedminimax.tasks.release import exact_counts
-from fedminimax.tasks.two_classes import TwoClasses
+from fedminimax.statistics.scores import has_rare_side
+from fedminimax.tasks.evaluator import LocalRows
 from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
@@ -52,6 +50,7 @@ class Work:
         self.components, self._client = components, np.asarray(components.partition.names).tolist().index(site)
         self.task, self._game, budget = components.task, components.engine.game, components.worker.budget
         communicator = components.server.channel.communicator
+        self.questionnaire, self.rows = Questionnaire(self.task), LocalRows(self.task)
         self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
         self.task.check_rows()
         self.task.prepare(communicator)
@@ -101,25 +100,22 @@ class Work:
         replies = self.components.server.channel.decoded(replies, request)
         return under("vectors", replies.vectors) | under("buffers", out_of("buffers", tensors))
 
-    def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], pb.Figures]:
-        """The site's own metrics, and what it tells."""
+    @torch.no_grad()
+    def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], Figures]:
+        """Return the site's own metrics, and what it tells."""
         self._show(without("correction", model))
-        check_like(correction := out_of("correction", model), self.task.correction)
+        correction = out_of("correction", model)
+        check_like(correction, self.task.correction)
         self.task.correction = correction
-        evaluation, data = self.task.evaluate_all(), self.task.dataset
-        if covers_statistics(self.task.config):
-            is_last = round >= self.task.config.rounds
-            return evaluation.metrics, pb.Figures(noisy=self._noisy_counts(model) if is_last else None)
-        figures, metrics = pb.Figures(collapsed=bool(evaluation.collapse)), dict(evaluation.metrics)
-        undefined = set(evaluation.undefined)
-        for part, prefix, samples in (("test", "", data.test), ("validation", "val_", data.validation)):
-            for name, value in (self._accumulate(figures, part, samples) if samples else {}).items():
-                if prefix + name in metrics:  # No metric may rest on rows that are withheld.
-                    metrics[prefix + name] = value
-                    undefined |= {prefix + name} if math.isnan(value) else set()
-        for name, value in metrics.items():
-            figures.metrics.add(name=name, value=None if name in undefined else value)
-        return evaluation.metrics, figures
+        evaluation, held_out, questionnaire = self.rows.evaluate_all(), self.rows.held_out(), self.questionnaire
+        if not questionnaire.is_noisy:
+            return evaluation.metrics, questionnaire.exact_answer(evaluation, held_out)
+        if not questionnaire.is_answered_in(round):
+            return evaluation.metrics, Figures(sizes_of(held_out))
+        name, form = digest(*(model[key] for key in sorted(model))), questionnaire.noisy
+        mechanism = PrivacySpec.of(self.task.config).for_held_out()
+        sums = released(self._folder.private, name, form, form.before_noise(held_out), mechanism)
+        return evaluation.metrics, Figures(sizes_of(held_out), sums)
 
     def training_sums(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`tensors` are a model, and the task's question about it."""
@@ -141,43 +137,14 @@ class Work:
         for part, samples in (("training", data.train), ("test", data.test), ("validation", data.validation)):
             if samples and data.multilabel and not covers_statistics(config):
                 marks = {name: np.array(own)[samples.labels.numpy()] for name, own in data.multilabel.items()}
-                if rare := [quoted(name) for name, own in marks.items() if self._is_rare(own[own >= 0] == 1)]:
+                if rare := [
+                    quoted(name) for name, own in marks.items() if has_rare_side(own[own >= 0] == 1, config.fewest_rows)
+                ]:
                     lacking, lost = ("positive share", "them") if part == "training" else (f"{part} AUC", "this site")
                     yield (
                         f"fewer than {config.fewest_rows} {part} rows are on one side of {some(rare)}, so they are not "
                         f"told, and the study's {lacking} lacks {lost}. See --fewest-rows."
                     )
-
-    def _is_rare(self, positive: Flags) -> bool:
-        return any(0 < side.sum() < self.task.config.fewest_rows for side in (positive, ~positive))
-
-    def _accumulate(self, figures: pb.Figures, part: str, samples: Samples) -> dict[str, float]:
-        """Add these rows' accumulators to `figures`. Returns metrics as they follow from what is told."""
-        task, metrics = self.task, dict[str, float]()
-        if isinstance(task, TwoClasses) and task.label_count:
-            scores = task.scores(samples)
-            if task.multilabel:
-                scores = [BinaryScores() if self._is_rare(each.positive) else each for each in scores]
-                metrics |= task.aucs(scores)
-            getattr(figures, part).extend(map(bucketed, scores))
-            for label, each in enumerate(scores if part == "test" else ()):
-                if has_both(each.positive):
-                    own = each.compute()
-                    figures.test_aucs.add(label=label, value=own["auc"], interval=own["auc_interval"])
-        if isinstance(task, Grouped):
-            told = getattr(figures, f"{part}_groups")
-            for name, (accuracy, rows) in task.standings(samples).items():
-                if rows and rows >= task.config.fewest_rows:
-                    told[name].CopyFrom(pb.Hits(rows=rows, right=round(accuracy * rows)))
-            metrics |= task.metrics_of_groups(pooled_groups([told]).compute())
-        return metrics
-
-    def _noisy_counts(self, model: Mapping[str, Tensor]) -> pb.NoisyCounts:
-        name = digest(*(model[key] for key in sorted(model)))
-        test, validation, deviation = released(
-            self._folder.private, name, exact_counts(self.task), PrivacySpec.of(self.task.config).for_held_out()
-        )
-        return pb.NoisyCounts(test=test.flatten(), validation=validation.flatten(), deviation=deviation)
 
     def request(self, ask: pb.Ask, tensors: Mapping[str, Tensor]) -> Request:
         is_own = ask.method == Algorithm.survey.__name__ or not hasattr(Algorithm, ask.method)

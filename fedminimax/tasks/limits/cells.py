@@ -8,8 +8,8 @@ import numpy as np
 from fedminimax.config.constraints import SIDES
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.dataset import CELL, Indices
-from fedminimax.metrics.accumulators import Standing
 from fedminimax.metrics.binary import Flags
+from fedminimax.statistics.groups import Standing
 from fedminimax.tasks.limits.rates import ALL, Cell, Rate
 from fedminimax.tasks.limits.reporting import Calls
 

@@ -1,0 +1,161 @@
+"""How the scores of each label's positives and negatives are spread. Away from the rows they are counts in buckets."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fedminimax.data.labels import UNKNOWN
+from fedminimax.metrics.accumulators import BinaryScores, Figures
+from fedminimax.metrics.binary import Z_95, Decision, Flags, auc_of_counts
+from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION, Floats, Scored, Statistic, Sum
+
+
+class Grid(NamedTuple):
+    """Buckets that are even in asinh(stretch · logit) from −reach to reach. One edge is at 0, and the ends are open."""
+
+    buckets: int
+    stretch: float
+    reach: float
+
+    @property
+    def middles(self) -> Floats:
+        return self._marks()[1::2]
+
+    def counts(self, scores: BinaryScores) -> Sum:
+        """Return a matrix of [negative and positive, buckets]."""
+        places = scores.positive * self.buckets + self._marks()[2:-1:2].searchsorted(scores.logits)
+        return np.bincount(places, minlength=2 * self.buckets).reshape(2, self.buckets)
+
+    def _marks(self) -> Floats:
+        return np.sinh(np.linspace(-self.reach, self.reach, 2 * self.buckets + 1)) / self.stretch
+
+
+# A bucket is 0.004 wide near a logit of 0, and 1.6% of the logit further out, up to ±370.
+FINE = Grid(1024, stretch=4, reach=8)
+# Each bucket gets noise of its own, so a private release has few.
+COARSE = Grid(48, stretch=2, reach=4)
+
+# A bucket surely holds rows if its count is so many deviations of the noise.
+SURE = 5
+# So many buckets beyond the sure ones are kept, for the thin tails.
+TAIL_BUCKETS = 2
+RESAMPLES, WIDEST_MARGIN = 100, 0.08
+
+
+@dataclass
+class NoisyScores(BinaryScores):
+    """Scores that stand for noisy counts. There are none where those would mislead."""
+
+    # How far the noise, and the pairs that share a bucket, may have moved the AUC.
+    margin: float = 0
+
+    def compute(self, decision: Decision | None = None) -> Figures:
+        figures = super().compute(decision)
+        auc = figures["auc"]
+        if auc is None:
+            return figures | {"positives": None}
+        below, above = (math.hypot(self.margin, end - auc) for end in figures["auc_interval"] or (auc, auc))
+        return figures | {"auc_interval": (max(0.0, auc - below), min(1.0, auc + above))}
+
+    def curves(self, decision: Decision | None) -> Figures:
+        """A curve through so few noisy points would show the noise."""
+        return {}
+
+
+class Scores(Statistic[Sequence[BinaryScores]]):
+    """Its value has an entry for each label, with the rows that are marked for that label."""
+
+    def __init__(self, labels: int, logits: Callable[[Tensor], Tensor], has_several_labels: bool) -> None:
+        """`logits` takes the outputs to a matrix of [rows, labels]."""
+        self._labels, self._logits, self._has_several_labels = labels, logits, has_several_labels
+
+    @classmethod
+    def describe(cls, fewest_rows: int) -> str:
+        return (
+            f"for two classes, their scores as counts in {FINE.buckets:,} buckets; of several labels, the same for "
+            f"each whose sides have none or {fewest_rows} or more rows"
+        )
+
+    @classmethod
+    def describe_noisy(cls) -> str:
+        return "how the held-out rows' scores are spread"
+
+    def of(self, rows: Scored) -> Sequence[BinaryScores]:
+        logits = self._logits(rows.outputs).T.cpu().numpy()
+        marks = rows.targets.reshape(len(rows.outputs), self._labels).T.cpu().numpy()
+        return [
+            BinaryScores(scores, own == 1, rows.samples.groups).of(own != UNKNOWN)
+            for scores, own in zip(logits, marks, strict=True)
+        ]
+
+    def without_few_rows(self, value: Sequence[BinaryScores], fewest_rows: int) -> Sequence[BinaryScores]:
+        """A single label's counts are told in the summary however rare a side is, so its scores are told too."""
+        if not self._has_several_labels:
+            return value
+        return [BinaryScores() if has_rare_side(each.positive, fewest_rows) else each for each in value]
+
+    def blank(self) -> Sum:
+        return np.zeros((self._labels, 2, FINE.buckets), np.int64)
+
+    def as_sum(self, value: Sequence[BinaryScores]) -> Sum:
+        return np.stack([FINE.counts(each) for each in value])
+
+    def from_sum(self, total: Sum) -> Sequence[BinaryScores]:
+        return [BinaryScores.of_counts(FINE.middles, counts) for counts in total]
+
+    def can_be(self, total: Sum, rows: int) -> bool:
+        counted, least = total.sum((1, 2)), 0 if self._has_several_labels else rows
+        return bool((total >= 0).all() and ((least <= counted) & (counted <= rows)).all())
+
+    @property
+    def bounded_size(self) -> int:
+        return self._labels * 2 * COARSE.buckets
+
+    def as_bounded_sum(self, value: Sequence[BinaryScores]) -> Floats:
+        return np.stack([COARSE.counts(each) for each in value]).flatten() / math.sqrt(self._labels)
+
+    def from_noisy_sum(self, total: Floats, deviation: float) -> Sequence[BinaryScores]:
+        scale = math.sqrt(self._labels)
+        return [_noisy_scores(scale * counts, scale * deviation) for counts in total.reshape(self._labels, 2, -1)]
+
+
+def has_rare_side(positive: Flags, fewest_rows: int) -> bool:
+    return any(0 < side.sum() < fewest_rows for side in (positive, ~positive))
+
+
+def _noisy_scores(noisy: Floats, deviation: float) -> NoisyScores:
+    if not noisy.any():
+        return NoisyScores()
+    counts = _denoised(noisy, deviation)
+    if counts.sum(1).min() <= ROWS_FOR_A_DEVIATION * deviation:
+        return NoisyScores()
+    margin = _margin(counts, deviation)
+    if not margin <= WIDEST_MARGIN:
+        return NoisyScores()
+    scores = BinaryScores.of_counts(COARSE.middles, counts)
+    return NoisyScores(scores.logits, scores.positive, margin=margin)
+
+
+def _denoised(counts: Floats, deviation: float) -> Floats:
+    """Return whole counts whose running sums are nearest to the noisy ones. Clipping each at 0 would make rows up."""
+    from scipy.optimize import isotonic_regression  # Only a private run should wait for it.
+
+    sure = np.flatnonzero(counts.sum(0) > SURE * deviation)
+    if len(sure):
+        buckets = np.arange(COARSE.buckets)
+        counts = counts * ((buckets >= sure[0] - TAIL_BUCKETS) & (buckets <= sure[-1] + TAIL_BUCKETS))
+    so_far = np.stack([isotonic_regression(side.cumsum()).x for side in counts]).clip(min=0).round()
+    return np.diff(so_far, prepend=0)
+
+
+def _margin(counts: Floats, deviation: float) -> float:
+    """Return how far the noise, and the pairs that share a bucket, may have moved the AUC of these counts."""
+    noises = np.random.default_rng(0).normal(0, deviation, (RESAMPLES, *counts.shape))
+    resampled = np.array([auc_of_counts(*_denoised(counts + noise, deviation)) for noise in noises])
+    errors = np.nan_to_num(resampled - auc_of_counts(*counts), nan=0.5)
+    ties = float(counts.prod(0).sum() / counts.sum(1).prod())
+    return Z_95 * math.sqrt(np.square(errors).mean()) + ties**2 / 2

@@ -1,0 +1,108 @@
+"""The two forms in which a task's statistics leave the rows: exact sums, and sums with noise.
+
+Each form is a few named arrays. Those of several sites add up, whether in the clear or under masks.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from fedminimax.statistics.statistic import HeldOut, Measured, Statistics, Sum, Values
+
+PARTS = ("test", "validation")
+# That of the noise on each entry. It adds up as the noise does.
+VARIANCE = "variance"
+# Honest noise stays within so many deviations, and no budget gives a larger deviation than this.
+MOST_DEVIATIONS, LARGEST_DEVIATION = 10, 1e6
+
+Sums = Mapping[str, Sum]
+# The number of rows in each of the `PARTS`.
+Sizes = Mapping[str, int]
+
+
+class Form(Protocol):
+    def blank(self) -> Sums:
+        """Return the sums over no rows."""
+
+    def can_be(self, sums: Sums, sizes: Sizes) -> bool: ...
+
+    def values(self, sums: Sums, part: str) -> Values: ...
+
+
+def added_up(form: Form, parts: Iterable[Sums]) -> Sums:
+    total = dict(form.blank())
+    for part in parts:
+        total = {name: total[name] + part[name] for name in total}
+    return total
+
+
+def held_out_from(form: Form, sums: Sums, sizes: Sizes) -> HeldOut:
+    validation = Measured(sizes["validation"], form.values(sums, "validation")) if sizes["validation"] else None
+    return HeldOut(Measured(sizes["test"], form.values(sums, "test")), validation)
+
+
+class ExactSums:
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics = statistics
+
+    def without_few_rows(self, values: Values, fewest_rows: int) -> Values:
+        return {name: each.without_few_rows(values[name], fewest_rows) for name, each in self._statistics.items()}
+
+    def blank(self) -> Sums:
+        return {f"{part}/{name}": each.blank() for part in PARTS for name, each in self._statistics.items()}
+
+    def of(self, held_out: HeldOut) -> Sums:
+        sums = dict(self.blank())
+        for part, measured in held_out.parts.items():
+            sums |= {f"{part}/{name}": each.as_sum(measured.values[name]) for name, each in self._statistics.items()}
+        return sums
+
+    def can_be(self, sums: Sums, sizes: Sizes) -> bool:
+        statistics = self._statistics.items()
+        return all(each.can_be(sums[f"{part}/{name}"], sizes[part]) for part in PARTS for name, each in statistics)
+
+    def values(self, sums: Sums, part: str) -> Values:
+        return {name: each.from_sum(sums[f"{part}/{name}"]) for name, each in self._statistics.items()}
+
+
+class NoisySums:
+    """The statistics that have a bound, in one vector for each part. They share the privacy budget equally."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics = {name: each for name, each in statistics.items() if each.bounded_size}
+        self._sizes = [each.bounded_size for each in self._statistics.values()]
+        self._scale = math.sqrt(len(self._statistics))
+
+    @property
+    def layout(self) -> str:
+        """It differs between two forms whose vectors would mean different things."""
+        return repr([(name, each.bounded_size, each.bounds) for name, each in self._statistics.items()])
+
+    @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        return {name: each.bounds for name, each in self._statistics.items() if each.bounds}
+
+    def blank(self) -> Sums:
+        return {part: np.zeros(sum(self._sizes)) for part in PARTS} | {VARIANCE: np.zeros(1)}
+
+    def before_noise(self, held_out: HeldOut) -> Sums:
+        """Return vectors in which each row's part has a length of at most 1. A row is in only one of them."""
+        sums = dict(self.blank())
+        for part, measured in held_out.parts.items() if self._statistics else ():
+            pieces = [each.as_bounded_sum(measured.values[name]) for name, each in self._statistics.items()]
+            sums[part] = np.concatenate(pieces) / self._scale
+        return sums
+
+    def can_be(self, sums: Sums, sizes: Sizes) -> bool:
+        """The limits keep a false sum from standing for more rows than memory holds."""
+        deviation = math.sqrt(max(0, sums[VARIANCE].item()))
+        largest = {part: sizes[part] + MOST_DEVIATIONS * deviation for part in PARTS}
+        return 0 < deviation < LARGEST_DEVIATION and all((np.abs(sums[part]) <= largest[part]).all() for part in PARTS)
+
+    def values(self, sums: Sums, part: str) -> Values:
+        deviation = self._scale * math.sqrt(sums[VARIANCE].item())
+        pieces = np.split(self._scale * sums[part], np.cumsum(self._sizes, dtype=int))
+        statistics = zip(self._statistics.items(), pieces, strict=False)
+        return {name: each.from_noisy_sum(piece, deviation) for (name, each), piece in statistics}

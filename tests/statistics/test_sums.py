@@ -1,0 +1,106 @@
+"""Statistics of synthetic rows: their sums add up to the pooled figures, and no row's part is longer than 1."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+
+from fedminimax import InputError, Mean
+from fedminimax.data import Samples
+from fedminimax.statistics.groups import GroupAccuracies, standings_of
+from fedminimax.statistics.scores import Scores
+from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Scored
+from fedminimax.statistics.sums import ExactSums, NoisySums, added_up, held_out_from
+
+ERROR = Mean(lambda outputs, targets: (outputs[:, 0] - targets).abs(), bounds=(0, 2))
+SCORES = Scores(1, lambda outputs: outputs, has_several_labels=False)
+SHIFTS = GroupAccuracies(
+    ["day", "night"],
+    lambda rows: standings_of(
+        ["day", "night"], rows.samples.labels.numpy(), ((rows.outputs[:, 0] > 0) == rows.targets).numpy()
+    ),
+)
+
+
+def held_out(statistics, outputs, targets, groups=None):
+    outputs, targets = torch.as_tensor(outputs, dtype=torch.float64), torch.as_tensor(targets)
+    labels = torch.zeros(len(outputs), dtype=torch.int64) if groups is None else torch.as_tensor(groups)
+    rows = Scored(outputs, targets, Samples(outputs, labels))
+    return HeldOut(Measured(len(outputs), LocalValues(statistics, lambda: rows)))
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, 50])
+def test_the_sums_of_unlike_sites_give_the_figures_of_their_pooled_rows(scale):
+    rng, statistics = np.random.default_rng(0), {"error": ERROR, "scores": SCORES, "shifts": SHIFTS}
+    positive, shift = (rng.random(3000) < 0.2).astype(int), rng.integers(2, size=3000)
+    logits = scale * (rng.normal(size=3000) + positive + np.repeat([-1, 0, 1], 1000))
+    form, sites = ExactSums(statistics), np.split(np.arange(3000), [200, 1700])
+    sums = added_up(
+        form, (form.of(held_out(statistics, logits[own, None], positive[own], shift[own])) for own in sites)
+    )
+    sizes = {"test": 3000, "validation": 0}
+    values = held_out_from(form, sums, sizes).test.values
+    assert values["error"].mean == pytest.approx(metrics.mean_absolute_error(positive, logits))
+    assert values["scores"][0].roc().auc == pytest.approx(metrics.roc_auc_score(positive, logits), abs=2e-4)
+    night = shift == 1
+    assert values["shifts"]["night"] == (metrics.accuracy_score(positive[night], logits[night] > 0), night.sum())
+    assert form.can_be(sums, sizes)
+    assert not form.can_be(sums, sizes | {"test": 2999})
+
+
+def test_what_rests_on_few_rows_is_left_out():
+    statistics = {"scores": Scores(2, lambda outputs: outputs, has_several_labels=True), "shifts": SHIFTS}
+    marks = np.stack([np.arange(20) < 10, np.arange(20) < 4], axis=1).astype(int)
+    scores = held_out(statistics, np.ones((20, 2)), marks).test.values["scores"]
+    assert [len(each.logits) for each in statistics["scores"].without_few_rows(scores, 5)] == [20, 0]
+    shifts = held_out(statistics, np.ones((20, 1)), marks[:, 0], marks[:, 1]).test.values["shifts"]
+    assert list(SHIFTS.without_few_rows(shifts, 5)) == ["day"]
+
+
+@given(st.lists(st.floats(), min_size=3, max_size=3), st.lists(st.sampled_from([-1, 0, 1]), min_size=3, max_size=3))
+def test_no_row_has_a_part_longer_than_one(outputs, marks):
+    statistics = {
+        "scores": Scores(3, lambda outputs: outputs, has_several_labels=True),
+        "outputs": Mean(lambda outputs, _: outputs, bounds=(-5, 1), columns=3),
+        "first": Mean(lambda outputs, _: outputs[:, 0], bounds=(0, 1)),
+        "unbounded": Mean(lambda outputs, _: outputs[:, 0]),
+    }
+    with np.errstate(all="ignore"):
+        part = NoisySums(statistics).before_noise(held_out(statistics, [outputs], [marks]))["test"]
+    assert len(part) == 3 * 2 * 48 + 2 * 3 + 2
+    assert np.linalg.norm(part) <= 1 + 1e-12
+
+
+def test_a_noisy_mean_is_that_of_the_capped_numbers_and_states_its_noise():
+    rng, statistics = np.random.default_rng(0), {"error": ERROR, "again": ERROR}
+    errors, form = rng.exponential(size=2000), NoisySums(statistics)
+    exact = form.before_noise(held_out(statistics, errors[:, None], np.zeros(2000)))["test"]
+    noisy = [{"test": exact + rng.normal(0, 3, 4), "variance": np.array([9.0])} for _ in range(400)]
+    found = [form.values(sums, "test")["error"] for sums in noisy]
+    # Two statistics share the budget, and the bounds are 2 apart.
+    noise, means = 2 * 3 * math.sqrt(2) / 2000, np.array([each.mean for each in found])
+    assert found[0].noise == pytest.approx(noise, rel=0.02)
+    assert means.mean() == pytest.approx(errors.clip(max=2).mean(), abs=4 * noise / 20)
+    assert noise / 2 < means.std() < noise
+
+
+def test_a_mean_that_the_noise_would_swamp_is_undefined():
+    assert math.isnan(ERROR.from_noisy_sum(np.array([20.0, 20.0]), deviation=3).mean)
+    assert math.isnan(ERROR.from_noisy_sum(np.array([200.0, 5.0]), deviation=3).mean)
+    assert ERROR.from_noisy_sum(np.array([995.0, 5.0]), deviation=3).mean == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("function", [lambda x, y: (x - y).abs(), lambda x, y: (x[:, 0] - y).abs().mean()])
+def test_a_function_that_gives_no_number_for_each_row_is_refused(function):
+    with pytest.raises(InputError, match="Return one number for each row"):
+        Mean(function)(torch.zeros(4, 1), torch.zeros(4))
+
+
+@pytest.mark.parametrize("bounds", [(1, 0), (0, math.inf), (1,)])
+def test_impossible_bounds_are_refused(bounds):
+    with pytest.raises(InputError, match="Give a lower and a higher one"):
+        Mean(torch.sub, bounds=bounds)
