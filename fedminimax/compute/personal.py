@@ -17,9 +17,9 @@ OWN = "personal layers"
 class PersonalLayers:
     """Which values of z, and which buffers, stay with each client."""
 
-    def __init__(self, names: Sequence[str], game: Game, are_followed: bool) -> None:
-        """With `are_followed`, the server's z follows the clients' layers through their updates."""
-        self.are_followed = are_followed
+    def __init__(self, names: Sequence[str], game: Game, server_has_copy: bool) -> None:
+        """With `server_has_copy`, the server trains a copy of the layers, in place of taking the clients' mean."""
+        self.server_has_copy = server_has_copy
         keys = {key for name in names for key in _keys(name, game)}
         self.slots = [number for number, slot in enumerate(game.slots) if f"{slot.part}.{slot.name}" in keys]
         if names and len(self.slots) >= sum(bool(slot.name) for slot in game.slots):

@@ -60,7 +60,7 @@ def build_worker(
     """The clients of `partition` take part, as many in a round as the strata's quotas say."""
     compatibility.check_model(config, engine)
     game, cohort = engine.game, sum(strata.quotas)
-    personal = PersonalLayers(config.personal, game, are_followed=config.dp == "client")
+    personal = PersonalLayers(config.personal, game, server_has_copy=config.dp == "client")
     spec = ClientSpec.of(
         config,
         sampling=Sampling.of(config, clients=len(partition), clients_per_round=cohort),

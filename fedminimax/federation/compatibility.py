@@ -156,8 +156,6 @@ OF_SETTINGS = (
         "`--personal`, `--fine-tune-steps`",
         lambda personal, fine_tune_steps: personal or fine_tune_steps,
         {
-            Capability.EXACT_DATA: "each client's own model learns from its rows without noise, which --epsilon does "
-            "not cover. Leave --personal and --fine-tune-steps out.",
             Capability.SIMULATION: "the shared model takes the mean of the clients' own layers, which real sites do "
             "not send. Leave --personal and --fine-tune-steps out, and train on at a site with --init.",
         },

@@ -5,7 +5,7 @@ local step also moves them along their own gradient, through the same optimiser,
 
 Under `--dp example` that gradient is a part of the noisy field. So the layers are within ε, and carry nothing exact
 into later replies. Under `--dp client` they are exact, and reach the server only through replies that are clipped and
-get noise. The server then cannot take their mean, so each update pulls the server's copy of them towards the client's.
+get noise. The shared model then cannot take their mean. It has a copy of its own, which each update moves by one step.
 """
 
 from collections.abc import Iterator
@@ -13,14 +13,15 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedminimax.compute.personal import OWN, PersonalLayers
 from fedminimax.federation.field import Field, Move
 from fedminimax.federation.messages import Replies, Reply
 from fedminimax.tasks import Batch
 
-# The longest pull, as a share of the update to the shared layers. Clipped together, those keep 89% of the bound.
-PULL_SHARE = 0.5
+# The length of that step, against the update to the shared layers. Clipped together, those keep 89% of the bound.
+COPYS_SHARE = 0.5
 
 
 class PersonalField(Field):
@@ -32,8 +33,8 @@ class PersonalField(Field):
         self.buffers = inner.buffers
         self._own = weights
         self._own_field = torch.zeros_like(weights)
-        # What the algorithm's points have in the layers' place. A step shows it.
-        self._servers_copy = weights
+        # The algorithm's point before its first step.
+        self._start: Tensor | None = None
 
     def batches(self, steps: int) -> Iterator[Batch]:
         return self._inner.batches(steps)
@@ -48,22 +49,22 @@ class PersonalField(Field):
         return self._shared_part(self._inner.on_all_rows(self._with(z, self._own), track), track)
 
     def moved(self, z: Tensor, direction: Tensor, move: Move, track: bool) -> Tensor:
-        self._servers_copy = z[..., self._places]
         if not track:
-            return self._with(self._inner.moved(z, direction, move, track), self._servers_copy)
+            return self._with(self._inner.moved(z, direction, move, track), z[..., self._places])
+        if self._start is None and self._layers.server_has_copy:
+            self._start = z.clone()
         moved = self._inner.moved(self._with(z, self._own), self._with(direction, self._own_field), move, track)
         self._own = moved[:, self._places]
-        return self._with(moved, self._servers_copy)
+        return self._with(moved, z[..., self._places])
 
     def package(self, reply: Reply, logged: dict[str, Tensor]) -> Replies:
-        replies, layers = self._inner.package(reply, logged), self._layers
-        vectors = dict(replies.vectors)
-        if "update" in vectors:
-            reply.state = reply.state | {OWN: layers.packed(self._own, self.buffers)}
-            if layers.are_followed:
-                vectors["update"] = self._with_pull(vectors["update"])
-        shared = {name: rows for name, rows in replies.buffer_changes.items() if name not in layers.buffers}
-        return replace(replies, vectors=vectors, buffer_changes=shared)
+        if "update" in reply.vectors:
+            reply.state = reply.state | {OWN: self._layers.packed(self._own, self.buffers)}
+            if self._start is not None:
+                reply.vectors["update"] = self._with_step_of_copy(reply.vectors["update"], self._start)
+        replies = self._inner.package(reply, logged)
+        shared = {name: rows for name, rows in replies.buffer_changes.items() if name not in self._layers.buffers}
+        return replace(replies, buffer_changes=shared)
 
     def _with(self, rows: Tensor, personal: Tensor) -> Tensor:
         clients = len(self._own)
@@ -75,9 +76,8 @@ class PersonalField(Field):
             self.buffers = self._inner.buffers
         return field.index_fill_(1, self._places, 0)
 
-    def _with_pull(self, updates: Tensor) -> Tensor:
-        """Clients' layers stay far apart, so the whole way there would crowd the rest out of a clipped update."""
-        pull = self._own - self._servers_copy
-        longest = PULL_SHARE * updates[:, self._layers.shared_places].norm(dim=1, keepdim=True)
-        shortening = (longest / pull.norm(dim=1, keepdim=True)).nan_to_num_(0).clamp_(max=1)
-        return self._with(updates, shortening * pull)
+    def _with_step_of_copy(self, updates: Tensor, start: Tensor) -> Tensor:
+        """Return the updates with a step along the gradient of the server's copy, taken on one more batch."""
+        gradient = self._inner.on_batch(start, self._inner.batch_of_round(), track=False)[:, self._places]
+        length = COPYS_SHARE * updates[:, self._layers.shared_places].norm(dim=1, keepdim=True)
+        return self._with(updates, -length * normalize(gradient, dim=1))

@@ -16,6 +16,7 @@ from fedminimax.compute.game import Buffers
 from fedminimax.compute.personal import OWN
 from fedminimax.config import migrations
 from fedminimax.config.model_files import PERSONAL
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Partition, Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator, SingleProcess
@@ -32,12 +33,20 @@ Table = dict[int, list[float]]
 
 
 class Personalisation:
-    """A rank works on the clients whose state it holds. Nothing here changes that state."""
+    """A rank works on the clients whose state it holds. Nothing here changes that state.
+
+    Under --dp, only `shared` returns something that ε covers. All else here is exact, and is kept private.
+    """
 
     def __init__(self, components: Components, communicator: Communicator) -> None:
-        self._components, self._communicator = components, communicator
-        self._task, self._game, self._worker = components.task, components.server.game, components.worker
-        self._layers, partition, data = self._worker.personal, components.partition, self._task.dataset
+        self._components = components
+        self._communicator = communicator
+        self._task = components.task
+        self._server = components.server
+        self._game = components.server.game
+        self._worker = components.worker
+        self._layers = components.worker.personal
+        partition, data = components.partition, self._task.dataset
         self._mine = range(communicator.rank, len(partition), communicator.world_size)
         held_out = {"": data.test, "val_": data.validation}
         self._held_out = {key: (part, _dealt(part, data.train, partition)) for key, part in held_out.items() if part}
@@ -52,29 +61,30 @@ class Personalisation:
         check_memory(f"saving {len(partition):,} clients' own models", 3 * size, "Name fewer --personal layers.")
 
     def shared(self, z: Tensor, buffers: Buffers) -> Model:
-        """With the mean of the personal layers, over the rows of the clients that have been drawn."""
-        layers, sizes = self._layers, self._components.partition.sizes
-        if not layers.state_size:
-            return z, buffers
-        total = z.new_zeros(layers.state_size, dtype=torch.float64)
-        for client in self._mine:
-            total.add_(self._worker.state_of([client])[OWN][0], alpha=int(sizes[client]))
-        total = self._communicator.sum(total)
-        return self._with((total / total[0].clamp(min=1)).to(z.dtype), z, buffers)
+        """Return the model that has the mean of the personal layers, over the rows of the clients that were drawn.
+
+        Under --dp client their exact mean is outside ε. The server's z has a copy that the noisy updates have trained.
+        """
+        if self._layers.state_size and not self._layers.server_has_copy:
+            z, buffers = self._with(self._mean_state().to(z.dtype), z, buffers)
+        advance = self._server.advance
+        return z, advance(z, self._server.buffers) if advance else buffers
 
     def figures(self, z: Tensor, buffers: Buffers) -> dict[str, float]:
-        """The means over the clients, by their own layers as they are. `z` is the shared model."""
+        """Return the means over the clients, by their own layers as they are. `z` is the shared model."""
         if not self._layers.state_size:
             return {}
         tables = {key: Table() for key in self._held_out}
         with self._alone():
             for client in self._mine:
-                own = self._with(self._worker.state_of([client])[OWN][0], z, buffers)
+                own = self._model_of(client, z, buffers)
                 for key, table in tables.items():
                     table[client] = self._judged(client, key, own)
         return {f"{key}personal_{self.metric}": _mean(self._of_all(table), 1) for key, table in tables.items()}
 
     def merit(self, figures: Mapping[str, float]) -> float:
+        if covers_statistics(self._components.config):
+            return math.nan  # A choice by exact figures would tell of the validation rows.
         value = figures.get(f"val_personal_{self.metric}", math.nan)
         return value if self._task.should_rise(self.metric) else -value
 
@@ -112,24 +122,47 @@ class Personalisation:
                 self._metric = next(iter(self._task.evaluate(self._task.dataset.test).metrics))
         return self._metric
 
+    def _state_of(self, client: int) -> Tensor:
+        return self._worker.state_of([client])[OWN][0]
+
+    def _mean_state(self) -> Tensor:
+        """A state begins with 1 if its client has been drawn, so the first value of their sum counts those rows."""
+        sizes = self._components.partition.sizes
+        total = torch.zeros(self._layers.state_size, dtype=torch.float64, device=self._task.device)
+        for client in self._mine:
+            total.add_(self._state_of(client), alpha=int(sizes[client]))
+        total = self._communicator.sum(total)
+        return total / total[0].clamp(min=1)
+
     def _with(self, state: Tensor, z: Tensor, buffers: Buffers) -> Model:
         weights, statistics = self._layers.unpacked(state[None], z, buffers)
         own = z.index_copy(0, self._layers.places, weights[0])
         return own, buffers | {name: rows[0] for name, rows in statistics.items()}
 
+    def _model_of(self, client: int, z: Tensor, buffers: Buffers) -> Model:
+        """Return the shared model with a client's own layers in it."""
+        if not self._layers.state_size:
+            return z, buffers
+        z, buffers = self._with(self._state_of(client), z, buffers)
+        # A private field moves no buffer, so spectral norm's vectors have yet to catch up with these weights.
+        advance = self._server.advance
+        return z, advance(z, buffers) if advance and self._layers.buffers else buffers
+
     def _fine_tuned(self, client: int, z: Tensor, buffers: Buffers) -> Model:
-        server, layers, steps = self._components.server, self._layers, self._components.config.fine_tune_steps
-        if layers.state_size:
-            z, buffers = self._with(self._worker.state_of([client])[OWN][0], z, buffers)
+        """Return a client's model after its last steps, which move its own layers, or all if it has none."""
+        server, layers, steps = self._server, self._layers, self._components.config.fine_tune_steps
+        z, buffers = self._model_of(client, z, buffers)
+        if not steps:
+            return z, buffers
         request = Request("fine_tune", server.round, "fine-tuning", {}, buffers, server.last_rates)
-        clients, point = self._worker.client_alone(request, client, max(1, steps)), z[None]
+        clients, point = self._worker.client_alone(request, client, steps), z[None]
         moves = torch.zeros_like(z).index_fill_(0, layers.places, 1) if layers.state_size else torch.ones_like(z)
-        for batch in clients.batches(steps) if steps else ():
+        for batch in clients.batches(steps):
             point = clients.step(point, clients.field(point, batch)).where(moves > 0, z)
-        learnt = {name: rows[0] for name, rows in clients.buffers.items() if name in (layers.buffers or buffers)}
-        keeps_shared = layers.state_size and not layers.buffers
-        tuned = point[0], buffers if keeps_shared else buffers | learnt
-        return tuned if point.isfinite().all() else (z, buffers)
+        if not point.isfinite().all():
+            return z, buffers
+        own = layers.buffers if layers.state_size else buffers
+        return point[0], buffers | {name: clients.buffers[name][0] for name in own}
 
     def _judged(self, client: int, key: str, *models: Model) -> list[float]:
         samples, dealt = self._held_out[key]
@@ -162,7 +195,7 @@ class Personalisation:
         resident = {name: x for part, network in game.networks.items() for name, x in network.named_buffers(part)}
         originals = [*(game.slots[slot].parameter for slot in self._kept), *map(resident.get, buffers)]
         own = {keys[one]: rows.contiguous() for one, rows in zip(originals, tensors, strict=True) if one in keys}
-        facts = {"format": migrations.PERSONAL_MODELS.number, "round": self._components.server.round}
+        facts = {"format": migrations.PERSONAL_MODELS.number, "round": self._server.round}
         names = list(map(partition.name, range(len(partition))))
         return safetensors.torch.save(own, {"fedminimax": json.dumps(facts | {"clients": names})})
 

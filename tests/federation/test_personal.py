@@ -99,7 +99,6 @@ def test_the_first_format_of_the_clients_models_still_opens():
     [
         ({"personal": "heat"}, "Did you mean head"),
         ({"personal": "*"}, "nothing to share"),
-        ({"personal": "head", "dp": "example", "epsilon": 1}, "--epsilon does not cover"),
         ({"personal": "discriminator", "task": "gan"}, "not judged on held-out rows"),
     ],
 )

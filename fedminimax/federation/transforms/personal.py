@@ -26,6 +26,6 @@ class WithoutPersonal(ReplyTransform):
         return replace(replies, vectors=vectors)
 
     def _to_cut(self, replies: Replies) -> list[str]:
-        """Return the names of the vectors to cut. An update by which the server follows the layers stays whole."""
+        """Return the names of the vectors to cut. An update that trains the server's copy stays whole."""
         names = [name for name, shape in replies.shapes.items() if shape == (self.traffic.game.size,)]
-        return [name for name in names if not (name == "update" and self.traffic.personal.are_followed)]
+        return [name for name in names if not (name == "update" and self.traffic.personal.server_has_copy)]

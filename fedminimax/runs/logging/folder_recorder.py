@@ -17,6 +17,7 @@ from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.contents import SAMPLES
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.logged import COLLAPSE, FORMAT
+from fedminimax.runs.storage.private_part import keep_apart
 from fedminimax.runs.storage.row_record import record_rows
 from fedminimax.runs.storage.saved import model_file
 from fedminimax.tasks import Evaluation, Task
@@ -33,6 +34,7 @@ PICTURES_PER_RUN = 4
 class RecorderSpec(Spec):
     rounds: int
     charts: bool
+    dp: str
     ranks: int
     # What to change, should training collapse.
     advice: str
@@ -124,7 +126,10 @@ class FolderRecorder(Recorder):
         self._folder.write(name, model_file(task, facts))
 
     def write(self, name: str, content: bytes) -> None:
-        self._folder.write(name, content)
+        if self._spec.dp == "none":
+            self._folder.write(name, content)
+        else:
+            keep_apart(self._folder, name, content)
 
     def end(self, ending: Ending) -> None:
         if ending.report:

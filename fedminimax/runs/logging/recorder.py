@@ -73,7 +73,7 @@ class Recorder:
     def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None: ...
 
     def write(self, name: str, content: bytes) -> None:
-        """A further file of the run's."""
+        """Write a further file that comes from the exact rows. Under --dp it goes to the run's private part."""
 
     def share(self, task: Task, model: str, exact: Sums | None, costs: Row) -> None:
         """A private run has finished with the task's model, whose digest is `model`. `exact` is of held-out rows."""

@@ -18,6 +18,7 @@ from fedminimax.config.catalog import TASKS
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import BEST, LAST, PERSONAL, model_of
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.config.user_code import load_class
@@ -147,6 +148,9 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     network.eval()
     decision = SavedDecision(**facts["decision"]) if facts.get("decision") else None
     multilabel = _multilabel(facts["findings"], path) if "findings" in facts else None
+    caveats = list(_caveats(path, facts))
+    if own and settings.get("dp", "none") != "none":
+        caveats.append(f"ε does not cover the model of client {client}, which is for that client alone.")
     return SavedModel(
         path,
         {name: stored.plain(value) for name, value in settings.items()},
@@ -158,7 +162,7 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
         facts["encoding"],
         decision,
         sampler,
-        " ".join(_caveats(path, facts)),
+        " ".join(caveats),
         multilabel,
         facts.get("collapse", ""),
         parts,
@@ -241,8 +245,14 @@ def _own_tasks_model(settings: dict[str, Any], stand_in: Dataset) -> nn.Module:
 
 def _weights_of_client(client: str, path: Path) -> tuple[dict[str, Tensor], int]:
     """Those that are the client's own, and their round."""
-    if not (file := path.with_name(PERSONAL)).exists():
-        raise InputError(f"{path.parent} has no {PERSONAL}. A run with --personal or --fine-tune-steps writes it last.")
+    file = path.with_name(PERSONAL)
+    if not file.exists():
+        file = path.parent / PRIVATE / PERSONAL  # ε does not cover the clients' own models.
+    if not file.exists():
+        raise InputError(
+            f"{path.parent} has no {PERSONAL}. A run with --personal or --fine-tune-steps writes it last, "
+            f"and under --dp into {PRIVATE}/."
+        )
     tensors, facts = read_model_file(file, migrations.PERSONAL_MODELS)
     if client not in (names := facts["clients"]):
         raise InputError(f"the run has no client {client!r}.{suggestion(client, names[:1000])} See personal.csv.")
