@@ -1,4 +1,4 @@
-"""Short names for what a user's code says. Comments, docstrings, layout and the files' paths do not count."""
+"""Digests of what a user's code says. Comments, docstrings, layout and the files' paths do not count."""
 
 import ast
 import dis
@@ -21,7 +21,7 @@ SCRIPT_TEST = "__name__ == '__main__'"
 
 
 def is_own(part: Any) -> bool:
-    """As in topk:0.05, a number may follow the name of a built-in part."""
+    """Return whether a part is the user's own code. As in topk:0.05, a number may follow a built-in one's name."""
     return callable(part) or (isinstance(part, str) and bool(re.search(r":(?![\d.])", part)))
 
 
@@ -29,19 +29,23 @@ def digests_of(config: Any, parts: Iterable[str]) -> dict[str, str]:
     """Return a digest for each of these settings that names the user's own code, which must have been loaded."""
     digests = {}
     for name in parts:
-        if not is_own(part := getattr(config, name)):
-            continue
-        part = part.target if isinstance(part, Reference) else part
-        if isinstance(part, str):
-            digests[name] = digest_of(part)
-        else:
-            # Bytecode changes with Python's version, so only digests of one version are compared.
-            digests[f"{name} {sys.implementation.cache_tag}"] = _digest(_object(part, set()))
+        value = getattr(config, name)
+        # A setting such as --metrics names several parts.
+        named = {f"{name} {n}": each for n, each in enumerate(value)} if isinstance(value, tuple) else {name: value}
+        for key, part in named.items():
+            if not is_own(part):
+                continue
+            target = part.target if isinstance(part, Reference) else part
+            if isinstance(target, str):
+                digests[key] = digest_of(target)
+            else:
+                # Bytecode changes with Python's version, so only digests of one version are compared.
+                digests[f"{key} {sys.implementation.cache_tag}"] = _digest(_object(target, set()))
     return digests
 
 
 def digest_of(reference: str) -> str:
-    """Of `file.py:name`, or of `package.module:name` once it is imported."""
+    """Return the digest of `file.py:name`, or of `package.module:name` once it is imported."""
     source = reference.rpartition(":")[0]
     return _digest(_file(Path(source)) if source.endswith(".py") else _module(source))
 
@@ -55,7 +59,7 @@ def _digest(outline: Any) -> str:
 
 
 def _module(name: str) -> list[Any]:
-    """Nothing for an installed library, which may be upgraded as PyTorch may."""
+    """Return a module's outline. An installed library has none, since it may be upgraded as PyTorch may."""
     file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
     is_library = LIBRARY_FOLDERS & set(file.parts) or name.partition(".")[0] in (PACKAGE, *sys.stdlib_module_names)
     if is_library or file.suffix != ".py" or not file.is_file():
@@ -64,7 +68,7 @@ def _module(name: str) -> list[Any]:
 
 
 def _file(first: Path, root: Path | None = None) -> list[Any]:
-    """The file, and all that it imports from below `root`, which is usually its own folder."""
+    """Return the outlines of the file and of all that it imports from below `root`, which is usually its own folder."""
     files, outlines = [first], []
     for file in files:
         try:

@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -116,12 +116,6 @@ def load(reference: str) -> Any:
         hint = suggestion(name, defined) or f" It has: {', '.join(defined[:12]) or 'no function or class'}."
         raise InputError(f"{source} defines no {name!r}.{hint}")
     return getattr(module, name)
-
-
-def code_digests(parts: Iterable[object]) -> set[str]:
-    """A short name for the contents of each file.py:name. Parts that are given otherwise have none."""
-    files = (Path(part.rpartition(":")[0]) for part in parts if isinstance(part, str))
-    return {f"{zlib.crc32(file.read_bytes()):08x}" for file in files if file.suffix == ".py" and file.is_file()}
 
 
 def _import_module(name: str) -> ModuleType:

@@ -146,7 +146,7 @@ def test_a_seed_that_stopped_early_keeps_its_last_value_to_the_end_of_the_curve(
 def test_runs_of_an_edited_algorithm_are_not_seeds_of_the_earlier_one():
     code = (CHECKOUT / "examples/algorithm.py").read_text()
     for seed in range(4):
-        Path("mine.py").write_text(code + "# Edited.\n" * (seed > 1))
+        Path("mine.py").write_text(code + "# A comment.\n" * seed + "EDITED = True\n" * (seed > 1))
         train(Config(task="saddle", algorithm="mine.py:ServerMomentum", rounds=1, seed=seed, out=f"runs/{seed}"))
     lines = gather([Path("runs")])[0].lines
     assert [[run.folder.name for run in line.runs] for line in lines] == [["0", "1"], ["2", "3"]]

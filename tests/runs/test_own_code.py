@@ -9,6 +9,7 @@ import pytest
 from fedminimax import Config, InputError, train
 from fedminimax.config.code_digests import digests_of
 from fedminimax.runs.storage import checkpoint_files
+from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.training import build as assembly
 from fedminimax.training.launch import Job
 from tests.support import CHECKOUT, build, gap, weights, write_clients
@@ -61,6 +62,20 @@ def test_of_a_script_only_what_the_part_uses_counts():
     script = "ROUNDS, GAIN = 5, 2\ndef scaled(x):\n  return GAIN * x\nclass Net:\n  def forward(_, x): return scaled(x)"
     assert digest(script) == digest(script.replace("5", "9").replace("(x):\n", "(x):\n  'Mine.'  # Too.\n"))
     assert digest(script) not in (digest(script.replace("2", "3")), digest(script.replace("*", "+")))
+
+
+def test_each_metric_has_a_digest_of_its_own():
+    for name in "ab":
+        Path(f"{name}.py").write_text("def error(outputs, targets):\n    return 0\n")
+    config = Config(metrics="a.py:error,b.py:error")
+    before = digests_of(config, ["metrics"])
+    Path("b.py").write_text("def error(outputs, targets):\n    return 1\n")
+    after = digests_of(config, ["metrics"])
+    assert [before[key] == after[key] for key in before] == [True, False]
+
+
+def test_a_status_has_no_digest_of_rows_that_were_given_from_python():
+    assert not FolderSpec.of(Config(dataset=(((0.5,), (1.5,)), (0, 1)))).code
 
 
 def test_a_private_run_that_began_without_a_digest_keeps_its_noise(own, monkeypatch):

@@ -2,10 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any, Self
 
+from fedminimax.config.code_digests import digests_of
 from fedminimax.config.model_files import BEST, LAST, PERSONAL
 from fedminimax.config.privacy import PRIVATE, has_private_part
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import with_role
 from fedminimax.config.specs import Spec
+from fedminimax.config.user_code import Reference
 from fedminimax.runs.storage.lock import LOCK
 
 STATUS = "status.json"
@@ -82,14 +87,17 @@ class FolderSpec(Spec):
     test_data: str
     task: str
     algorithm: str
-    model: str
-    aggregator: str
-    attack: str
-    compress: str
-    partition: str
-    inception_weights: str
     dp: str
     statistics_epsilon: float
+    # The digests of the user's own code, by which a report tells an edited part's runs from the earlier ones.
+    code: frozenset[str]
+
+    @classmethod
+    def of(cls, config: Any, **resolved: Any) -> Self:
+        parts = set(with_role(Role.CODE))
+        if isinstance(config.dataset, Reference):  # Its digest could depend on the rows, and a status may be shared.
+            parts.remove("dataset")
+        return super().of(config, code=frozenset(digests_of(config, parts).values()), **resolved)
 
     @property
     def has_private_part(self) -> bool:

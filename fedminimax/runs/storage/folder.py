@@ -17,13 +17,12 @@ import torch
 from fedminimax.config import migrations, stored
 from fedminimax.config.model_files import BEST, LAST
 from fedminimax.config.privacy import PRIVATE
-from fedminimax.config.user_code import code_digests
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
 from fedminimax.runs.storage import ownership
 from fedminimax.runs.storage.contents import CONFIG, OPENINGS, PATTERNS, RESULTS, SECRET, STATUS, FolderSpec
 from fedminimax.runs.storage.logged import ENDED
-from fedminimax.runs.storage.resume import CODE_SETTINGS, past_the_end, status_of, stored_settings
+from fedminimax.runs.storage.resume import past_the_end, status_of, stored_settings
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.manifest import Entry, Kind, Manifest
 from fedminimax.utils.outputs import check_apart, head
@@ -49,7 +48,6 @@ class RunFolder:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Choose another --out.") from None
         self.warnings: list[str] = []
         self._launch = launch
-        self._code = code_digests(getattr(spec, name) for name in (*CODE_SETTINGS, "dataset"))
         with writing_to(self.path):
             seconds = SECONDS_TO_WAIT_ON_RESTART if launch.restarted else SECONDS_TO_WAIT_FOR_LOCK
             self._lock = ownership.take_lock(ownership.manifest_in(self.path), seconds)
@@ -159,7 +157,7 @@ class RunFolder:
             },
             "launch": self._launch.names,
             "files": ownership.listed_names(self._manifest),
-            "code": sorted({*self.found.get("code", ()), *self._code}),  # A resumed run may have had several.
+            "code": sorted({*self.found.get("code", ()), *self.spec.code}),  # A resumed run may have had several.
         }
         self.write(STATUS, json.dumps(status, indent=2).encode() + b"\n")
 

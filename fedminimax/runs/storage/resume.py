@@ -20,7 +20,6 @@ from fedminimax.runs.storage.ownership import listed_names, manifest_in
 from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import head
 
-CODE_SETTINGS = ("model", "task", "algorithm", "inception_weights", "aggregator", "attack", "partition", "compress")
 # A table's encoding notes these even where they do nothing, so the digest of a run's data depends on them.
 NOTED_IN_ENCODING = ("sheet", "text_encoding")
 
