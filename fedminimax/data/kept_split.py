@@ -8,17 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
-from fedminimax.data.group_matching import NAMELESS, Groups, lowest_by_key
+from fedminimax.data.group_matching import Groups, lowest_by_key
 from fedminimax.data.row_matching import NEW, Match, RowDigests, match
-from fedminimax.data.seen_notes import (
-    BY_NAME_ALONE,
-    GUESSED_GROUPS,
-    doubt_about,
-    later_rows_stay,
-    learnt_from,
-    namesakes_of,
-)
-from fedminimax.data.seen_rows import FileRows, Finding, SeenRows, label_digests, parts_groups
+from fedminimax.data.seen_notes import GUESSED_GROUPS, Seen, doubt_about_names, learnt_from, notes_on
+from fedminimax.data.seen_rows import FileRows, Finding, SeenRows, label_digests, parts_groups, parts_named_groups
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, by_role
 from fedminimax.errors import InputError
@@ -44,33 +37,22 @@ class SplitRows(NamedTuple):
 
 def kept_roles(spec: DataSpec, rows: SplitRows) -> tuple[Indices, list[str]]:
     """Return the roles with which no test row is known to `spec.earlier`, and warnings."""
-    found, is_parted = _found_by_any(spec.earlier, rows)
-    earlier = found.rows.roles if is_parted else np.minimum(found.rows.roles, found.group_roles)
+    seen = _seen_by_any(spec.earlier, rows)
+    earlier = seen.roles
     if rows.groups is not None and not rows.own_test:
         earlier = lowest_by_key(rows.groups, rows.groups, earlier)
-    kept, warnings = _without_learnt_tests(spec, rows, earlier, found)
-
-    is_test = kept == TEST
-    if is_parted and (later := int((is_test & (earlier >= TEST) & (found.group_roles < TEST)).sum())):
-        warnings.append(later_rows_stay("--init", later, _test_rows(kept)))
-    if namesakes := int((is_test & found.is_namesake & (earlier == NEW)).sum()):
-        warnings.append(namesakes_of("--init", namesakes, "test row"))
-    if doubted := int((is_test & found.rows.is_doubted).sum()):
-        warnings.append(doubt_about("--init", doubted, "test row"))
-    return kept, warnings
+    kept, warnings = _without_learnt_tests(spec, rows, earlier, seen)
+    return kept, warnings + notes_on([seen], (kept == TEST) & (earlier >= TEST), _test_rows(kept), "test row")
 
 
-def _without_learnt_tests(
-    spec: DataSpec, rows: SplitRows, earlier: Indices, found: Finding
-) -> tuple[Indices, list[str]]:
-    roles, known = rows.roles, found.rows
+def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, seen: Seen) -> tuple[Indices, list[str]]:
+    roles, known = rows.roles, seen.found.rows
     is_tainted = (roles == TEST) & (earlier < TEST)
     if not is_tainted.any():
         return roles, []
 
-    is_guessed, by_group = bool(known.is_guessed[is_tainted].any()), bool((known.roles[is_tainted] >= TEST).any())
-    fault = learnt_from("--init", int(is_tainted.sum()), _test_rows(roles), is_guessed, by_group)
-    doubt = BY_NAME_ALONE if found.is_assumed[is_tainted].any() else ""
+    fault = learnt_from([seen], is_tainted, _test_rows(roles))
+    doubt = doubt_about_names([seen], is_tainted)
     if not spec.keep_split:
         return roles, [f"{fault}, so the figures on them flatter this model.{doubt}"]
     way_out = WAY_OUT + doubt
@@ -84,9 +66,9 @@ def _without_learnt_tests(
         kept, warnings = np.where(is_tainted, UNUSED, roles), [f"{fault}, so those are left out.{doubt}"]
     else:
         kept, warnings = _as_before(roles, earlier), []
-        if _follows_a_guess(earlier, found):
+        if _follows_a_guess(earlier, seen.found):
             warnings.append(GUESSED_GROUPS)
-        elif by_group:
+        elif (known.roles[is_tainted] >= TEST).any():
             warnings.append(f"{fault} of the usual split, so known groups keep their earlier split.{doubt}")
         if "validation_share" in spec.given:
             warnings.append("the rows keep the split that --init had, so --validation-share may not be met.")
@@ -123,7 +105,7 @@ def _test_rows(roles: Indices) -> str:
     return f"the {counted(int((roles == TEST).sum()), 'test row')}"
 
 
-def _found_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> tuple[Finding, bool]:
+def _seen_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> Seen:
     """Return the most that any of the runs has seen of each row and its group, and whether the split parts groups.
 
     The user's own split may do so on purpose, as one by time does.
@@ -145,9 +127,9 @@ def _found_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> tuple[Finding, b
         is_namesake[used] |= found.is_namesake
         is_assumed[used] |= found.is_assumed
         if groups and rows.groups is None:
-            is_parted |= parts_groups(groups.names, np.where(groups.names == NAMELESS, UNUSED, digests.roles))
+            is_parted |= parts_named_groups(groups, digests.roles)
     found = Finding(Match(roles, is_guessed, is_doubted), group_roles, is_namesake, is_assumed)
-    return found, is_parted and rows.own_test
+    return Seen("--init", found, is_parted and rows.own_test)
 
 
 def _follows_a_guess(earlier: Indices, found: Finding) -> bool:

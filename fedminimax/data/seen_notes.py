@@ -1,5 +1,14 @@
-"""What `--init` and `evaluate` tell the user of rows and groups that a model has seen."""
+"""Which rows a model has learnt from, and what `--init` and `evaluate` tell the user of them."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedminimax.data.dataset import Indices
+from fedminimax.data.row_matching import Flags
+from fedminimax.data.seen_rows import Finding
+from fedminimax.data.splitting import TEST
 from fedminimax.utils.text import counted
 
 GUESSED_GROUPS = (
@@ -11,30 +20,75 @@ BY_NAME_ALONE = (
 )
 
 
-def learnt_from(model: str, count: int, rows: str, is_guessed: bool, by_group: bool = False) -> str:
-    if by_group:
-        return f"{model} has learnt from the groups of {count:,} of {rows}"
-    if is_guessed:
-        return f"{model} has learnt from rows with the values of {count:,} of {rows}"
-    return f"{model} has learnt from {count:,} of {rows}"
+class Seen(NamedTuple):
+    """What a model has seen of some rows."""
+
+    model: str
+    found: Finding
+    # Whether the split tests on groups that it trains on, so that the model is meant for their later rows.
+    parts_groups: bool
+
+    @property
+    def roles(self) -> Indices:
+        """The most that the model has seen of each row. Its group counts too, unless the split parts groups."""
+        own = self.found.rows.roles
+        return own if self.parts_groups else np.minimum(own, self.found.group_roles)
+
+    @property
+    def is_learnt(self) -> Flags:
+        return self.roles < TEST
 
 
-def later_rows_stay(model: str, count: int, rows: str) -> str:
-    return (
-        f"{model} has learnt from other rows of the groups of {count:,} of {rows}. They stay, since the run's own "
-        "split parts groups, so the figures may flatter the model on new groups."
-    )
+def learnt_from(seen: Sequence[Seen], is_learnt: Flags, rows: str) -> str:
+    """Say that the models have learnt from the marked rows. `rows` describes all that would be judged."""
+    models = _joined([each.model for each in seen if each.is_learnt.any()])
+    count = int(is_learnt.sum())
+    matches = [each.found.rows for each in seen]
+    if (np.min([found.roles for found in matches], axis=0)[is_learnt] >= TEST).any():
+        return f"{models} has learnt from the groups of {count:,} of {rows}"
+    if any((found.is_guessed & (found.roles < TEST) & is_learnt).any() for found in matches):
+        return f"{models} has learnt from rows with the values of {count:,} of {rows}"
+    return f"{models} has learnt from {count:,} of {rows}"
 
 
-def namesakes_of(model: str, count: int, noun: str) -> str:
-    return (
-        f"the groups of {counted(count, noun)} are named like groups that {model} has learnt from. Their inputs are "
-        "not alike, so they count as other groups."
-    )
+def doubt_about_names(seen: Sequence[Seen], is_learnt: Flags) -> str:
+    """Return a further sentence if any marked row counts as learnt only for the name of its group."""
+    return BY_NAME_ALONE if any((each.found.is_assumed & each.is_learnt & is_learnt).any() for each in seen) else ""
 
 
-def doubt_about(model: str, count: int, noun: str) -> str:
-    return (
-        f"{model} has learnt from rows with the values of {counted(count, noun)} that the figures include. Chance "
-        "explains as many, so it cannot be told whether any is the same row."
-    )
+def notes_on(seen: Sequence[Seen], is_new: Flags, rows: str, noun: str) -> list[str]:
+    """Return what may flatter the models on the marked rows, though they have not learnt from those.
+
+    `rows` describes all that are judged, and `noun` is the word for one of them.
+    """
+    notes = []
+    models, count = _marked(seen, is_new, lambda found: found.group_roles < TEST)
+    if count:
+        notes.append(
+            f"{models} has learnt from other rows of the groups of {count:,} of {rows}. They stay, since the run's own "
+            "split parts groups, so the figures may flatter the model on new groups."
+        )
+    models, count = _marked(seen, is_new, lambda found: found.is_namesake)
+    if count:
+        notes.append(
+            f"the groups of {counted(count, noun)} are named like groups that {models} has learnt from. Their inputs "
+            "are not alike, so they count as other groups."
+        )
+    models, count = _marked(seen, is_new, lambda found: found.rows.is_doubted)
+    if count:
+        notes.append(
+            f"{models} has learnt from rows with the values of {counted(count, noun)} that the figures include. "
+            "Chance explains as many, so it cannot be told whether any is the same row."
+        )
+    return notes
+
+
+def _marked(seen: Sequence[Seen], among: Flags, mark: Callable[[Finding], Flags]) -> tuple[str, int]:
+    """Return the models whose findings mark any of these rows, and how many rows are marked."""
+    marks = [among & mark(each.found) for each in seen]
+    models = [each.model for each, own in zip(seen, marks, strict=True) if own.any()]
+    return _joined(models), int(np.any(marks, axis=0).sum())
+
+
+def _joined(models: Sequence[str]) -> str:
+    return " or ".join(dict.fromkeys(models))

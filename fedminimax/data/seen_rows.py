@@ -135,6 +135,12 @@ def parts_groups(groups: Names, roles: Indices) -> bool:
     return groups is not None and bool(np.isin(groups[roles == TEST], groups[is_learnt]).any())
 
 
+def parts_named_groups(groups: Groups, roles: Indices) -> bool:
+    """Whether a split that was made without groups parts those that a column names. A row without a name is in none."""
+    is_named = groups.names != NAMELESS
+    return parts_groups(groups.names[is_named], roles[is_named])
+
+
 def _file_order(parts: Sequence[Samples]) -> Indices:
     # A part that came by itself has no places among the others, or the same ones, and then follows them.
     known = np.empty(0, np.int64)
