@@ -21,7 +21,7 @@ class InputError(ReportedError, ValueError):
 
 
 class OneClassError(InputError):
-    """The training rows are all positive, or all negative."""
+    """The training rows are all positive, all negative, or all have the same number for a label."""
 
 
 class BusyError(InputError):

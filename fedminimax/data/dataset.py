@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.data.images.cache import concatenated, fits, taken
-from fedminimax.errors import InputError
+from fedminimax.errors import InputError, OneClassError
 from fedminimax.utils.digest import digest
 from fedminimax.utils.inputs import Part, made_up, packed, ramps
 
@@ -263,7 +263,7 @@ class Dataset:
         else:
             raise InputError('the labels are classes, which have no mean. Give the task label_kind = "number".')
         if not deviation.all():
-            raise InputError(fault)
+            raise OneClassError(fault)
         return TargetScaling(mean, deviation)
 
     def class_sizes(self) -> tuple[int, ...]:

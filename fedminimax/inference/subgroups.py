@@ -74,7 +74,7 @@ def subgroups(column: pl.Series) -> dict[str, Flags]:
     if len(different) > MOST_SUBGROUPS:
         raise InputError(
             f"--by {quoted(column.name)} has {len(different):,} different values, and the limit is {MOST_SUBGROUPS}. "
-            "For a patient's number, use --group-column."
+            "For a patient's number, use --group-column, and for dates --time-column."
         )
     order = np.argsort(numbers.to_numpy()[firsts] if is_numeric else different == NO_CLIENT, kind="stable")
     return {str(name): names == name for name in different[order]}

@@ -84,7 +84,7 @@ def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | 
     try:
         outcome = job.run(job.carried_on(config), title, calls_back=False)
     except (OneClassError, DivergedError) as error:
-        parent.say(f"{title}: {'it holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
+        parent.say(f"{title}: {'its labels are all alike' if isinstance(error, OneClassError) else 'diverged'}")
         return None
     parent.out_of_time = not outcome.finished
     return outcome

@@ -234,6 +234,14 @@ def test_the_linear_reference_is_scikit_learns(kind):
     assert federated[main_figure] == pytest.approx(result.metrics[-1][main_figure])
 
 
+def test_a_client_whose_number_never_varies_does_not_stop_the_baselines():
+    table = houses(120, 0).select("area", "town", price=pl.col("price") * (pl.col("town") == "west"))
+    table.write_csv("towns.csv")
+    settings = {"task": "regress", "model": "linear", "client_column": "town", "clients": 2, "rounds": 1}
+    trained(dataset="towns.csv", **settings, baselines=True)
+    assert pl.read_csv("run/baselines.csv", null_values="nan")["alone"].is_null().to_list() == [True, False, False]
+
+
 def test_outputs_on_a_tasks_own_scale_are_not_judged_as_classes(capsys):
     class OnTheLogScale(Task):
         def __init__(self, config, dataset):
