@@ -19,7 +19,7 @@ class Capability(Enum):
     EQUAL_STEPS = "one step count for all clients"
     EQUAL_WEIGHTS = "equal weights"
     MEAN_STEPS = "a round's mean step count, where clients differ in theirs"
-    EPOCHS = "batches that walk through a client's rows"
+    CHOSEN_BATCHES = "batches in which a row's chance depends on its label or on earlier batches"
     PLAIN_STEPS = "local steps as long as their fields"
     FULL_PRECISION = "networks that run in their own precision"
     EXACT_DATA = "the use of the rows without noise"

@@ -26,6 +26,15 @@ MOST_SUBSETS = 200_000
 # No setting turns these two on. The sites name the first, and a dry run of the algorithm finds the second.
 REAL_SITES = Feature("real sites", rules_out=[Capability.SIMULATION])
 SEVERAL_VECTORS = Feature("an algorithm with variates or several phases", rules_out=[Capability.ONE_UPDATE])
+# Only a new study is checked for this one, so that a masked one which began with it goes on as it began.
+HALF_REPLIES = Feature(
+    "`--reply-precision bf16`",
+    lambda reply_precision: reply_precision == "bf16",
+    {
+        Capability.SHORT_REPLIES: "a masked value takes 32 bits whatever its precision, so --reply-precision bf16 "
+        "would save nothing. Leave it out, or give --secure-aggregation false."
+    },
+)
 
 
 def _simulated_only(name: str, when: Switch, why: str) -> Feature:
@@ -42,7 +51,7 @@ def _by_exact_rows(name: str, when: Switch, why: str) -> Feature:
 
 # The features that are a matter of settings alone, with no component of the federation to declare them.
 OF_SETTINGS = (
-    Feature("`--dp example`", lambda dp: dp == "example", rules_out=[Capability.EXACT_DATA, Capability.EPOCHS]),
+    Feature("`--dp example`", lambda dp: dp == "example", rules_out=[Capability.EXACT_DATA, Capability.CHOSEN_BATCHES]),
     Feature(
         "`--dp` without `--statistics-epsilon 0`",
         lambda dp, statistics_epsilon: dp != "none" and statistics_epsilon,
@@ -61,7 +70,10 @@ OF_SETTINGS = (
     Feature(
         "`--local-epochs`",
         "local_epochs",
-        {Capability.EPOCHS: "--dp example samples each batch anew, so there are no epochs. Give --local-epochs 0."},
+        {
+            Capability.CHOSEN_BATCHES: "the ε of --dp example holds if each batch is drawn independently of the "
+            "others, so there are no epochs. Give --local-epochs 0."
+        },
         rules_out=[Capability.EQUAL_STEPS],
     ),
     Feature(
@@ -86,10 +98,10 @@ OF_SETTINGS = (
         "`--quantize`",
         lambda quantize: quantize != "none",
         {
-            Capability.EXACT_DATA: "--quantize learns ranges from the data, which --dp cannot make private. "
-            "Leave it out.",
-            Capability.FULL_PRECISION: "--quantize does its own rounding, and needs --precision fp32. "
-            "Give --precision fp32, or leave --quantize out.",
+            Capability.EXACT_DATA: "--quantize learns ranges from the largest values in each layer. One row can move "
+            "those without bound, so no noise of --dp hides it. Leave --quantize out.",
+            Capability.FULL_PRECISION: "--quantize imitates the exact sums of integer kernels, which 16-bit floats "
+            "would round. Give --precision fp32, or leave --quantize out.",
         },
     ),
     Feature(
@@ -100,24 +112,30 @@ OF_SETTINGS = (
     _not_private(
         "`--step-epsilon`",
         "step_epsilon",
-        "--step-epsilon gives no guarantee, and --dp adds noise of its own. Give --step-epsilon 0.",
+        "--step-epsilon does not add up the ε of its steps, so it gives no guarantee, and --dp adds noise of its own. "
+        "Give --step-epsilon 0.",
     ),
     _not_private(
         "`--baselines`",
         "baselines",
-        "--baselines trains on the same rows again, which --epsilon does not cover. Give --baselines false.",
+        "--baselines trains on the same rows again, and the ε of all those runs would add up. Give --baselines false.",
     ),
     _not_private(
         "`--folds` without `--fold`",
         lambda folds, fold: folds and not fold,
-        "--folds trains on the same rows again, which --epsilon does not cover. Give --fold 1 for one fold.",
+        "--folds trains on the same rows again, and the ε of all its runs would add up. Give --fold 1 for one fold.",
     ),
     _not_private(
         "`--partition shared`",
         lambda partition: partition == "shared",
-        "--partition shared gives each row to every client, which --epsilon does not cover. Give --partition iid.",
+        "--partition shared gives each row to every client, and the ε of all its copies would add up. "
+        "Give --partition iid.",
     ),
-    _by_exact_rows("`--patience`", "patience", "--patience stops by the exact validation figures"),
+    _by_exact_rows(
+        "`--patience`",
+        "patience",
+        "--patience stops by the exact validation figures, so the last round tells of those rows",
+    ),
     _by_exact_rows(
         f"`--partition` {', '.join(DEALS_BY_LABELS)} or file.py:name, of your own data",
         # The named datasets are public.
@@ -144,13 +162,18 @@ OF_SETTINGS = (
         "--task constrained goes by the exact counts of each group's labels",
     ),
     _by_exact_rows(
-        "`--choose-by`", lambda choose_by: choose_by != "task", "--choose-by goes by the exact validation scores"
+        "`--choose-by`",
+        lambda choose_by: choose_by != "task",
+        "--choose-by picks a model by the exact validation scores, so the pick tells of those rows",
     ),
     _by_exact_rows("`--time-column`", "time_column", "--time-column lets one row move others between the splits"),
-    _not_private(
+    Feature(
         "`--positive-share`",
         "positive_share",
-        "--positive-share draws some rows more often, which --dp does not account for. Give --positive-share 0.",
+        {
+            Capability.CHOSEN_BATCHES: "--positive-share draws some rows more often, and under --dp example a row's "
+            "ε grows with its chance of being drawn. Give --positive-share 0."
+        },
     ),
     Feature(
         "`--personal`, `--fine-tune-steps`",
@@ -232,7 +255,7 @@ def needs(config: Config, capability: Capability) -> bool:
 
 
 def check_model(config: Config, engine: Engine) -> None:
-    """What only the task and its model can tell."""
+    """Refuse what only the task and its model can show to be wrong."""
     task = engine.game.task
     if config.byzantine and config.attack == "label_flip" and not task.learns_labels:
         raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
@@ -245,21 +268,24 @@ def check_model(config: Config, engine: Engine) -> None:
             "away. Give --aggregator mean with no --pre-aggregator, or --strata false if most clients hold every label."
         )
     if engine.game.batch_norms:
-        raise InputError("--dp cannot make BatchNorm's statistics private. Give --batch-norm group, or frozen.")
+        raise InputError(
+            "one row can move BatchNorm's statistics without bound, so no noise of --dp hides it. "
+            "Give --batch-norm group, or frozen."
+        )
     if buffers := list(engine.learning_buffers()):
         raise InputError(
-            f"the buffer {buffers[0]} learns from the rows, which --dp cannot make private. "
+            f"the buffer {buffers[0]} learns from the rows outside the gradients, which alone --dp clips. "
             "Use a layer without such state."
         )
     if engine.changing_frozen:
         raise InputError(
-            f"a pass rewrites the frozen weight {engine.changing_frozen[0]}, which --dp cannot make private. "
-            "Train it, or drop its max_norm."
+            f"a pass rewrites the frozen weight {engine.changing_frozen[0]} outside the gradients, which alone --dp "
+            "clips. Train it, or drop its max_norm."
         )
 
 
 def check_counts(config: Config, clients: int, cohort: int) -> None:
-    """Once a resumed run has filled in its settings, and the data has settled the number of clients."""
+    """Refuse too few clients or replies. The settings of a resumed run and the number of clients must be known."""
     defence, f = Defence.of(config), config.tolerate
     if config.epsilon and config.dp == "none":
         raise InputError("--epsilon alone protects nothing. Add --dp example or --dp client, or give --epsilon 0.")
@@ -284,7 +310,7 @@ def check_counts(config: Config, clients: int, cohort: int) -> None:
 
 
 def caveats(config: Config) -> list[str]:
-    """Combinations that run, but may not do what was meant."""
+    """Return warnings of combinations that run, but may not do what was meant."""
     lines = []
     if config.step_epsilon:
         lines.append("--step-epsilon reproduces an experiment, and gives no privacy guarantee. For one, use --dp.")
@@ -304,7 +330,7 @@ def caveats(config: Config) -> list[str]:
 
 def combinations_table() -> str:
     """Return what combines with what, as a Markdown table. A feature that combines with all others has no row."""
-    features = [REAL_SITES, *_declared(), SEVERAL_VECTORS]
+    features = [REAL_SITES, *_declared(), HALF_REPLIES, SEVERAL_VECTORS]
     features += [Feature(f"`--algorithm {name}`", needs=ALGORITHMS.load(name).needs) for name in ALGORITHMS.names]
     features = _joined_by_name(features)
     lines = ["| Feature | Works only with | Does not combine with |", "|---|---|---|"]

@@ -20,6 +20,8 @@ from fedminimax.data.tabular.purposes import check_columns_of_init
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
+from fedminimax.federation.capabilities import Capability
+from fedminimax.federation.compatibility import HALF_REPLIES
 from fedminimax.models.building import ModelSpec, check_model
 from fedminimax.models.fine_tuning import read_init
 from fedminimax.runs.storage.contents import FolderSpec
@@ -37,12 +39,8 @@ ROWS_OF_A_CLASS = {"train": 500, "validation": 50, "test": 50}
 
 
 def preflight(config: Config, sites: Sequence[str]) -> None:
-    # Only a new study is refused, so that one which began with this setting goes on as it began.
-    if config.secure_aggregation and config.reply_precision != "fp32":
-        raise InputError(
-            f"a masked value takes 32 bits whatever its precision, so --reply-precision {config.reply_precision} would "
-            "save nothing. Leave it out, or give --secure-aggregation false."
-        )
+    if config.secure_aggregation and HALF_REPLIES.is_on(config):
+        raise InputError(HALF_REPLIES.needs[Capability.SHORT_REPLIES])
     if config.task in TASKS:
         check_model(ModelSpec.of(config))
     else:  # It may call its model in any way.
