@@ -23,7 +23,7 @@ from fedminimax.config.catalog import (
 from fedminimax.config.conditions import at_sites, both, data_is, either, equals, has_conventions, lists, on, own
 from fedminimax.config.constraints import KINDS_OF_CONSTRAINT
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
-from fedminimax.config.privacy import check_privacy, usual_statistics_epsilon
+from fedminimax.config.privacy import check_privacy, fits_columns, usual_statistics_epsilon
 from fedminimax.config.roles import Role
 from fedminimax.config.step_counts import count_or_range
 from fedminimax.config.values import (
@@ -718,6 +718,11 @@ class Config:
     def task_kind(self) -> str:
         """The built-in task that this one is or extends. Empty for a user's task that extends none."""
         return self.task if self.task in TASKS else self.base_task
+
+    @property
+    def fits_encoding(self) -> bool:
+        """Whether the encoding of the inputs is fitted to the rows, as a table's is."""
+        return fits_columns(vars(self))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], /, **overrides: Any) -> Self:

@@ -144,4 +144,4 @@ class DataSpec(Spec):
     @cached_property
     def noise(self) -> Mechanism | None:
         """For the columns' statistics, if ε covers them."""
-        return self.privacy.for_columns() if covers_statistics(self.privacy) else None
+        return self.privacy.for_encoding() if covers_statistics(self.privacy) else None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedminimax.config.privacy import covers_statistics, fits_columns
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.specs import Spec
 from fedminimax.privacy.accounting import gaussian_multiplier
 from fedminimax.privacy.secret import Secret
@@ -18,9 +18,9 @@ from fedminimax.utils.digest import digest
 
 Floats = NDArray[np.float64]
 
-# Of δ: the chance that a value which one row alone has passes the threshold for common values.
+# The share of δ for the chance that a value which one row alone has passes the threshold for common values.
 FOR_THRESHOLDS = 0.1
-# Of the statistics' precision, where there are columns too.
+# The labels' share of the statistics' precision, where an encoding is fitted too.
 FOR_LABELS = 0.1
 
 
@@ -42,10 +42,10 @@ class Mechanism:
         return exact + rng.normal(0, self.deviation, exact.shape)
 
     def common(self, purpose: str, exact: Mapping[str, float], most_values: int) -> dict[str, float]:
-        """The noisy counts of the values that are too common to be one row's, or one client's, who has `most_values`.
+        """Return the noisy counts of the values that are too common to be those of one protected unit.
 
-        This is the sparse Gaussian histogram of Wilkins, Kifer, Zhang and Karrer (2022), whose δ adds to that of the
-        noise.
+        A unit has at most `most_values` of them. This is the sparse Gaussian histogram of Wilkins, Kifer, Zhang and
+        Karrer (2022), whose δ adds to that of the noise.
         """
         values = sorted(exact)
         counts = self.noisy(f"{purpose} {digest(*values)}", np.array([exact[value] for value in values], float))
@@ -62,8 +62,8 @@ class PrivacySpec(Spec):
     delta: float
     statistics_epsilon: float
     privacy_seed: str
-    dataset: str
-    image_column: str
+    # Whether the encoding of the inputs is fitted to the rows.
+    fits_encoding: bool
 
     @property
     def gaussian_delta(self) -> float:
@@ -77,9 +77,9 @@ class PrivacySpec(Spec):
         return gaussian_multiplier(self.statistics_epsilon, self.gaussian_delta)
 
     def for_labels(self) -> Mechanism:
-        return self._for_statistics().part(FOR_LABELS if fits_columns(vars(self)) else 1)
+        return self._for_statistics().part(FOR_LABELS if self.fits_encoding else 1)
 
-    def for_columns(self) -> Mechanism:
+    def for_encoding(self) -> Mechanism:
         return self._for_statistics().part(1 - FOR_LABELS)
 
     def for_held_out(self) -> Mechanism:
