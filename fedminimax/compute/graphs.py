@@ -8,7 +8,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +16,11 @@ from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Measurement
 from fedminimax.tasks import Batch
-from fedminimax.tasks.batch import Padding
 
 Pass = Callable[[Tensor, Batch, Buffers], Measurement]
 # The purpose of some noise, and its shape for one sample.
 Draw = tuple[str, tuple[int, ...]]
 
-# Marks the name of one of a batch's fields among a pass's tensors.
-FIELD = object()
 # Recording costs a few passes, which a rare shape of group would not earn back.
 PASSES_BEFORE_RECORDING = 3
 # Each graph keeps its inputs and outputs. Passes beyond this many, or beyond the room for those, run as they are.
@@ -100,20 +97,14 @@ class Graphs:
         return Measurement(field.clone(), *({name: rows.clone() for name, rows in each.items()} for each in tables))
 
     def _tensors(self, z: Tensor, batch: Batch, buffers: Buffers) -> dict[Hashable, Tensor]:
-        weights = batch.padding and batch.padding.weights
-        own = {"z": z, "inputs": batch.inputs, "labels": batch.labels, "subgroups": batch.subgroups, "weights": weights}
+        """Return all that a pass takes, by name. A draw of noise is its own name."""
         noise = {draw: batch.uniform(draw[0], *draw[1]) for draw in self._draws}
-        fields = {(FIELD, name): column for name, column in batch.fields.items()}
-        return {
-            name: each for table in (own, buffers, noise, fields) for name, each in table.items() if each is not None
-        }
+        return {name: each for table in ({"z": z}, batch.tensors(), buffers, noise) for name, each in table.items()}
 
     def _run(self, tensors: dict[Hashable, Tensor], buffers: list[str]) -> Measurement:
-        padding = Padding(tensors["weights"], 0) if "weights" in tensors else None
-        batch = Batch(tensors["inputs"], tensors["labels"], [], 0, (0, "", 0), None, tensors.get("subgroups"), padding)
-        fields = {key[1]: x for key, x in tensors.items() if isinstance(key, tuple) and key[0] is FIELD}
-        batch, own = replace(batch, fields=fields), {name: tensors[name] for name in buffers}
-        return self._measure(tensors["z"], _anonymous(batch, tensors.__getitem__), own)
+        named = {name: tensor for name, tensor in tensors.items() if isinstance(name, str)}
+        batch = _anonymous(Batch.of_tensors(named, [], 0, (0, "", 0)), tensors.__getitem__)
+        return self._measure(tensors["z"], batch, {name: tensors[name] for name in buffers})
 
     def _recorded(self, inputs: dict[Hashable, Tensor], buffers: list[str]) -> _Graph:
         graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()

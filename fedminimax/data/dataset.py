@@ -33,8 +33,10 @@ VALUES_OF_A_TOKEN = 32
 TIME, DATE = "time of the row", "date of the row"
 # Parts the groups and the label that together name a subgroup. No group's name has it.
 CELL = "\t"
-# The arrays that samples keep when they are joined.
-BY_ROW = ("owners", "groups", "group_names", "places", "deciles")
+# The attributes of `Samples` that have an entry for each row, beside its values and its fields.
+BY_ROW = ("labels", "subgroups", "owners", "groups", "group_names", "subgroup_names", "places", "deciles")
+# Comes before a field's name where fields stand among other columns.
+FIELD = "fields/"
 
 
 class Moments(NamedTuple):
@@ -93,13 +95,24 @@ class Samples:
 
     @classmethod
     def joined(cls, first: Self, second: Self) -> Self:
-        pairs = {name: (getattr(first, name), getattr(second, name)) for name in BY_ROW}
-        columns: dict[str, Any] = {
-            name: None if a is None or b is None else np.concatenate([a, b]) for name, (a, b) in pairs.items()
+        """Return the rows of both, with the columns that both have. A row that was given no weight has 1."""
+        others = {FIELD + WEIGHT: torch.ones(len(second))} | second.columns()
+        columns = {
+            name: (torch.cat if isinstance(column, Tensor) else np.concatenate)([column, others[name]])
+            for name, column in first.columns().items()
+            if name in others
         }
-        values, labels = concatenated(first.values, second.values), torch.cat([first.labels, second.labels])
-        fields = {name: torch.cat([rows, second.fields[name]]) for name, rows in first.fields.items()}
-        return replace(first, values=values, labels=labels, subgroups=None, fields=fields, **columns)
+        return first.with_columns(concatenated(first.values, second.values), columns)
+
+    def columns(self) -> dict[str, Any]:
+        """Return, by name, every tensor and array beside `values` that has an entry for each row."""
+        own = {name: getattr(self, name) for name in BY_ROW}
+        return {name: column for name, column in own.items() if column is not None} | as_columns(self.fields)
+
+    def with_columns(self, values: Tensor, columns: Mapping[str, Any]) -> Self:
+        """Return samples of this kind that have these values, and these `columns` and no others."""
+        own: dict[str, Any] = {name: columns.get(name) for name in BY_ROW}
+        return replace(self, values=values, fields=fields_in(columns), **own)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -146,9 +159,6 @@ class Samples:
         """The inputs of a matrix of rows to train on. Random transforms go by `place` and each line's step."""
         return self.inputs(rows)
 
-    def fields_of(self, rows: Tensor | Indices) -> dict[str, Tensor]:
-        return {name: column[rows] for name, column in self.fields.items()}
-
     def fingerprint(self) -> Tensor:
         """What stands for the inputs in a digest."""
         return self.values
@@ -163,29 +173,28 @@ class Samples:
         return Samples(values, zeros, subgroups=zeros, fields=fields, parts=self.parts, is_made_up=True)
 
     def select(self, rows: Indices) -> "Samples":
-        owners, groups = (None if column is None else column[rows] for column in (self.owners, self.groups))
-        columns: dict[str, Any] = {"subgroups": self.subgroups_of(rows), "fields": self.fields_of(rows)}
-        columns["subgroup_names"] = None if self.subgroup_names is None else self.subgroup_names[rows]
-        columns["group_names"] = None if self.group_names is None else self.group_names[rows]
-        columns["deciles"] = None if self.deciles is None else self.deciles[rows]
-        columns["places"] = rows if self.places is None else self.places[rows]
-        return replace(
-            self, values=taken(self.values, rows), labels=self.labels[rows], owners=owners, groups=groups, **columns
-        )
+        columns = {name: column[rows] for name, column in self.columns().items()}
+        return self.with_columns(taken(self.values, rows), {"places": rows} | columns)
 
     def without_inputs(self) -> "Samples":
         """Return the same rows with no inputs, of which a selection costs next to nothing."""
         return replace(self, values=torch.empty(len(self), 0))
 
-    def subgroups_of(self, rows: Tensor | Indices) -> Tensor | None:
-        return None if self.subgroups is None else self.subgroups[rows]
-
     def to(self, device: torch.device, streamed: bool = False) -> "Samples":
         """If `streamed`, the values stay where they are, and `inputs` brings them over batch by batch."""
-        values = self.values if streamed else self.values.to(device)
-        subgroups = None if self.subgroups is None else self.subgroups.to(device)
-        fields = {name: column.to(device) for name, column in self.fields.items()}
-        return replace(self, values=values, labels=self.labels.to(device), subgroups=subgroups, fields=fields)
+        columns = self.columns()
+        moved = {name: column.to(device) for name, column in columns.items() if isinstance(column, Tensor)}
+        return self.with_columns(self.values if streamed else self.values.to(device), columns | moved)
+
+
+def as_columns(fields: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the fields under names that no other column has."""
+    return {FIELD + name: column for name, column in fields.items()}
+
+
+def fields_in(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the fields among these columns, under their own names."""
+    return {name.removeprefix(FIELD): column for name, column in columns.items() if name.startswith(FIELD)}
 
 
 def scaled(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ resumes exactly on any number of ranks, and a held-out row is the same at every 
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -70,8 +70,7 @@ class LazySamples(Samples):
     def in_memory(self) -> Samples:
         """With one draw of the transforms."""
         values = torch.cat([self._loaded(piece, [None] * len(piece)) for piece in self.values.split(1024)])
-        samples = Samples(values, self.labels, self.owners, self.groups, self.subgroups, self.fields, self.parts)
-        return replace(samples, deciles=self.deciles)
+        return Samples(values, self.labels, parts=self.parts).with_columns(values, self.columns())
 
     def to(self, device: torch.device, streamed: bool = False) -> Samples:
         return super().to(device, streamed=True)

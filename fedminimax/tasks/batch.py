@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from fedminimax.data import Samples
-from fedminimax.data.dataset import TARGET
+from fedminimax.data.dataset import TARGET, as_columns, fields_in
 from fedminimax.utils.inputs import unpacked
 from fedminimax.utils.memory import upload
 from fedminimax.utils.randomness import stream
 
 # The phase of a batch that the server takes from its own rows.
 AT_SERVER = "server"
+# The name of the padding's weights among a batch's tensors.
+PADDING = "padding"
 
 
 class Padding(NamedTuple):
@@ -72,10 +74,34 @@ class Batch:
 
     @classmethod
     def of(cls, samples: Samples, inputs: Tensor, rows: Tensor, *whose_and_when: Any, **more: Any) -> Self:
-        """`inputs` are those of the `rows`."""
-        fields = samples.fields_of(rows) | (unpacked(inputs, samples.parts) if samples.parts else {})
-        more |= {"subgroups": samples.subgroups_of(rows), "fields": fields}
-        return cls(inputs, samples.labels[rows], *whose_and_when, **more)
+        """Return the batch of these `rows`, whose `inputs` have been fetched."""
+        fields = {name: column[rows] for name, column in samples.fields.items()}
+        if samples.parts:
+            fields |= unpacked(inputs, samples.parts)
+        subgroups = None if samples.subgroups is None else samples.subgroups[rows]
+        return cls(inputs, samples.labels[rows], *whose_and_when, subgroups=subgroups, fields=fields, **more)
+
+    @classmethod
+    def of_tensors(cls, tensors: Mapping[str, Tensor], *whose_and_when: Any, samples: int = 0, **more: Any) -> Self:
+        """Return the batch that has these `tensors`. Of a padded one, so many `samples` are the clients' own."""
+        return cls(
+            tensors["inputs"],
+            tensors["labels"],
+            *whose_and_when,
+            subgroups=tensors.get("subgroups"),
+            padding=Padding(tensors[PADDING], samples) if PADDING in tensors else None,
+            fields=fields_in(tensors),
+            **more,
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return all that the batch holds of its rows, by name. Each tensor is [clients, samples, ...]."""
+        tensors = {"inputs": self.inputs, "labels": self.labels, **as_columns(self.fields)}
+        if self.subgroups is not None:
+            tensors["subgroups"] = self.subgroups
+        if self.padding:
+            tensors[PADDING] = self.padding.weights
+        return tensors
 
     @property
     def targets(self) -> Tensor:
@@ -86,28 +112,19 @@ class Batch:
         return self.padding.samples if self.padding else self.labels.numel()
 
     def of_client(self, index: int) -> "Batch":
+        """Return one client's part of a batch that has no padding."""
         one = slice(index, index + 1)
-        examples = self.examples and self.examples[one]
-        subgroups = None if self.subgroups is None else self.subgroups[one]
-        inputs, labels, clients = self.inputs[one], self.labels[one], self.clients[one]
+        tensors = {name: tensor[one] for name, tensor in self.tensors().items()}
         rows = self.origin and self.origin.rows_of(self.inputs)
-        origin = None if rows is None else Origin.of(inputs, rows[one])
-        fields = {name: column[one] for name, column in self.fields.items()}
-        return Batch(inputs, labels, clients, self.run_seed, self.place, examples, subgroups, None, origin, fields)
+        origin = None if rows is None else Origin.of(tensors["inputs"], rows[one])
+        examples = self.examples and self.examples[one]
+        return Batch.of_tensors(tensors, self.clients[one], self.run_seed, self.place, examples, origin=origin)
 
     def twice(self) -> "Batch":
-        """For a group that has each of these clients in two rows."""
-
-        def doubled(rows: Tensor) -> Tensor:
-            return torch.cat([rows, rows])
-
-        subgroups = None if self.subgroups is None else doubled(self.subgroups)
-        padding = self.padding and Padding(doubled(self.padding.weights), 2 * self.padding.samples)
-        inputs, labels, examples = doubled(self.inputs), doubled(self.labels), self.examples and 2 * self.examples
-        fields = {name: doubled(column) for name, column in self.fields.items()}
-        return Batch(
-            inputs, labels, 2 * self.clients, self.run_seed, self.place, examples, subgroups, padding, None, fields
-        )
+        """Return the batch of a group that has each of these clients in two rows."""
+        tensors = {name: torch.cat([tensor, tensor]) for name, tensor in self.tensors().items()}
+        clients, examples = 2 * self.clients, self.examples and 2 * self.examples
+        return Batch.of_tensors(tensors, clients, self.run_seed, self.place, examples, samples=2 * self.samples)
 
     def streams(self, purpose: str) -> list[np.random.Generator]:
         """A generator for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
