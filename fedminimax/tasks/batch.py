@@ -79,20 +79,15 @@ class Batch:
         if samples.parts:
             fields |= unpacked(inputs, samples.parts)
         subgroups = None if samples.subgroups is None else samples.subgroups[rows]
-        return cls(inputs, samples.labels[rows], *whose_and_when, subgroups=subgroups, fields=fields, **more)
+        more |= {"subgroups": subgroups, "fields": fields}
+        return cls(inputs, samples.labels[rows], *whose_and_when, **more)
 
     @classmethod
     def of_tensors(cls, tensors: Mapping[str, Tensor], *whose_and_when: Any, samples: int = 0, **more: Any) -> Self:
         """Return the batch that has these `tensors`. Of a padded one, so many `samples` are the clients' own."""
-        return cls(
-            tensors["inputs"],
-            tensors["labels"],
-            *whose_and_when,
-            subgroups=tensors.get("subgroups"),
-            padding=Padding(tensors[PADDING], samples) if PADDING in tensors else None,
-            fields=fields_in(tensors),
-            **more,
-        )
+        padding = Padding(tensors[PADDING], samples) if PADDING in tensors else None
+        more |= {"subgroups": tensors.get("subgroups"), "padding": padding, "fields": fields_in(tensors)}
+        return cls(tensors["inputs"], tensors["labels"], *whose_and_when, **more)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all that the batch holds of its rows, by name. Each tensor is [clients, samples, ...]."""

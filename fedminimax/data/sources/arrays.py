@@ -131,8 +131,8 @@ def _dataset(splits: Mapping[str, Arrays], spec: DataSpec, keeps_integers: bool)
         start = rows.stop
         samples = inputs_of(f"x{suffix}", arrays, keeps_integers, torch.from_numpy(labelled.labels[rows]))
         if numbers := labelled.numbers:
-            shape = np.shape(arrays.y)[1:]
-            fields[TARGET] = torch.from_numpy(numbers.targets[rows]).view(-1, *shape)
+            assert arrays.y is not None
+            fields[TARGET] = torch.from_numpy(numbers.targets[rows]).view(-1, *arrays.y.shape[1:])
             samples = replace(samples, deciles=numbers.deciles[rows])
         if isinstance(samples, LazySamples) and spec.columns.needs.in_memory:
             samples = samples.in_memory()
