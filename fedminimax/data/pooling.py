@@ -77,7 +77,8 @@ def added_up(
         fitted = {name: _fit_column(name, told, purposes, spec.summary.scaling) for name in purposes.candidates}
         columns, dropped = _kept(fitted, how_to_keep([each for each in fitted.values() if isinstance(each, str)]))
     elif kind in TABULAR:
-        columns, dropped = _kept(SOURCES.load(kind).fit(spec, summaries), "Add rows, or lower --fewest-rows.")
+        fix = "Add rows, or raise --statistics-epsilon." if spec.noise else "Add rows, or lower --fewest-rows."
+        columns, dropped = _kept(SOURCES.load(kind).fit(spec, summaries), fix)
 
     labels = Counter(map(_several_labels, told)).most_common(1)[0][0]
     for name, summary in summaries.items():
@@ -95,8 +96,8 @@ def added_up(
 
 
 def _target_moments(name: str, summaries: Sequence[Summary]) -> Moments:
-    if summaries[0].tallies:
-        return moments_of_tallies([each.tallies[name] for each in summaries])
+    if tallies := [each.tallies[name] for each in summaries if name in each.tallies]:
+        return moments_of_tallies(tallies)
     return moments_of_summaries([each.columns[name] for each in summaries if name in each.columns])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.catalog import ALGORITHMS, TABULAR, TRANSFORMS
+from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.settings import check_companions
@@ -217,16 +217,6 @@ OF_SETTINGS = (
         {
             Capability.SIMULATION: "the encoding and the scores come from each site's own statistics, which --dp "
             "client cannot hide at real sites. Declare them public with --statistics-epsilon 0, or use --dp example."
-        },
-    ),
-    Feature(
-        "a LIBSVM file under `--dp`, without `--statistics-epsilon 0`",
-        lambda dp, statistics_epsilon, dataset: (
-            dp != "none" and statistics_epsilon and kind_of(dataset) in {*TABULAR} - {"table"}
-        ),
-        {
-            Capability.SIMULATION: "a site would tell exactly which features its LIBSVM file has, which --dp does not "
-            "cover. Give each site's rows as a table, or declare the features public with --statistics-epsilon 0."
         },
     ),
 )

@@ -72,12 +72,10 @@ FEATURES = [
     {"filter": "kardam"},
     {"max_delay": 2, "filter": "zeno++", "optimiser": "adam"},
     {"max_delay": 2, "filter": "zeno++", "dp": "example", "epsilon": 50},
-    {"dataset": "libsvm-at-sites", "dp": "example", "epsilon": 50},
 ]
 # Advice that names no flag, and the settings that it comes to.
 IN_WORDS = {
     "Simulate it": {"dataset": "rows.csv", "secure_aggregation": None},
-    "Give each site's rows as a table": {"dataset": "table-at-sites"},
 }
 
 

@@ -168,12 +168,6 @@ def test_a_split_that_parts_a_patient_is_refused_as_in_simulation():
         assert sum(label.test for label in Site(settings, planned=False).summary.labels) > 0
 
 
-def test_a_site_keeps_its_libsvm_features_from_a_private_study():
-    study = terms.study_of(Config(dataset="libsvm-at-sites", **PRIVATE))
-    with pytest.raises(RefusalError, match="which features its LIBSVM file has"):
-        consent.config_for(study, Config(), "libsvm")
-
-
 def test_a_site_is_shown_the_epsilon_at_which_it_stops(capsys):
     Site(PRIVATE, epsilon=5, planned=False)
     assert "within ε = 5 " in capsys.readouterr().out

@@ -102,15 +102,23 @@ class LibsvmSource(Source):
         self._split = thinned(split, self._labelled, spec.imratio, spec.columns.positive)
 
     def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+        spec, training = self._spec, self._split.training
+        summary = Summary.of(self._labelled, self._split.roles)
+        if spec.noise:
+            tallies = _tallies(self._sparse, training, np.ones(training.sum()), spec.noise)
+            summary = replace(summary, tallies=tallies)
+        else:
+            summary = replace(summary, columns=self._common_columns())
+        numbers = self._labelled.numbers
+        return with_targets(summary, numbers.targets[training], spec) if numbers else summary
+
+    def _common_columns(self) -> dict[str, ColumnSummary]:
         sparse, training = self._sparse, self._split.training
         found, rows = np.unique(sparse.indices[training[sparse.rows] & (sparse.values != 0)], return_counts=True)
         common = found[rows >= self._spec.summary.fewest_rows].tolist()
         check_size("as a dense table, the file", len(training), len(common))
         columns = (Column(str(index), "number", values) for index, values in sparse.columns(common))
-        told = {column.name: told_of(column, training, True, self._spec.summary) for column in columns}
-        summary = replace(Summary.of(self._labelled, self._split.roles), columns=told)
-        numbers = self._labelled.numbers
-        return with_targets(summary, numbers.targets[training], self._spec) if numbers else summary
+        return {column.name: told_of(column, training, True, self._spec.summary) for column in columns}
 
     def encode(self, schema: Schema) -> Dataset:
         assert schema.encoding is not None
@@ -135,7 +143,7 @@ class LibsvmSource(Source):
         if lent := inherited(spec, "libsvm"):
             fitted, scaling = lent, "robust" if "limit" in lent else "standard"
         elif spec.noise:
-            fitted = _fit_noisy(sparse, training, weights_as_dealt(spec, labels[training]), spec.noise, spec)
+            fitted = _fit_noisy(_tallies(sparse, training, weights_as_dealt(spec, labels[training]), spec.noise), spec)
             fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
         else:
             fitted = _fit_exact(sparse, present, training, spec)
@@ -177,7 +185,9 @@ class LibsvmSource(Source):
     @classmethod
     def fit(cls, spec: DataSpec, summaries: Mapping[str, Summary]) -> dict[str, Encoding | str]:
         """At a site that does not name an index, its value counts as 0 in every row."""
-        _check_same_base({site: list(map(int, own.columns)) for site, own in summaries.items()})
+        _check_same_base({site: list(map(int, own.columns or own.tallies)) for site, own in summaries.items()})
+        if spec.noise:
+            return _fit_tallies(list(summaries.values()), spec.summary.scaling)
         told, sizes = [own.columns for own in summaries.values()], [own.sizes[0] for own in summaries.values()]
         zeros, fitted = [ColumnSummary(rows, 0, moments=(0.0, 0.0), bins=[Bin(rows, 0.0, 0.0)]) for rows in sizes], {}
         for name in sorted({name for own in told for name in own}, key=int):
@@ -193,7 +203,7 @@ class LibsvmSource(Source):
             return None, ()
         fitted = {int(column["name"]): column if spec.standardise else UNSCALED for column in columns}
         encoding = {"kind": "libsvm", "format": FORMATS[_scaling(spec)], "first": 0, "last": max(fitted)}
-        encoding |= _joined(fitted, _scaling(spec))
+        encoding |= _joined(fitted, _scaling(spec)) | ({"noisy": True} if spec.noise else {})
         return encoding, (sum(scaling.width for scaling in scalings_of(encoding)),)
 
 
@@ -252,21 +262,42 @@ def _fit_exact(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], 
     return _joined(fitted, scaling)
 
 
-def _fit_noisy(
-    sparse: Sparse, training: NDArray[np.bool_], weights: Floats, noise: Mechanism, spec: DataSpec
-) -> Encoding:
-    """The file does not say how many features there are, so half of the budget goes to finding the common ones."""
-    mechanism, kept = noise.part(0.5), training[sparse.rows]
-    scaling = _scaling(spec)
+def _tallies(sparse: Sparse, training: NDArray[np.bool_], weights: Floats, noise: Mechanism) -> dict[str, Tally]:
+    """Return noisy counts of each common feature, in the order of their indices.
+
+    The file does not say how many features there are, so half of the budget goes to finding the common ones.
+    """
+    half, kept = noise.part(0.5), training[sparse.rows]
     owners = (training.cumsum() - 1)[sparse.rows[kept]]
     indices, places = np.unique(sparse.indices[kept], return_inverse=True)
     counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))
-    common = mechanism.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
-    fitted = dict.fromkeys(sorted(map(int, common)), UNSCALED)
-    for index, column in sparse.columns(list(fitted)) if spec.standardise and fitted else ():
-        histogram = Tally.of_numbers(str(index), column[training], weights, mechanism.part(1 / len(fitted))).numbers()
-        fitted[index] = scaled(histogram).stored() if scaling == "robust" else standardised(histogram)
+    common = half.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
+    return {
+        str(index): Tally.of_numbers(str(index), column[training], weights, half.part(1 / len(common)))
+        for index, column in sparse.columns(sorted(map(int, common)))
+    }
+
+
+def _noisy_scaling(tally: Tally, scaling: str) -> Encoding:
+    return scaled(tally.numbers()).stored() if scaling == "robust" else standardised(tally.numbers())
+
+
+def _fit_noisy(tallies: Mapping[str, Tally], spec: DataSpec) -> Encoding:
+    scaling = _scaling(spec)
+    fitted = {
+        int(index): _noisy_scaling(tally, scaling) if spec.standardise else UNSCALED for index, tally in tallies.items()
+    }
     return _joined(fitted, scaling)
+
+
+def _fit_tallies(summaries: Sequence[Summary], scaling: str) -> dict[str, Encoding | str]:
+    """Return the encoding of each feature that is common at any site, from the tallies of those sites."""
+    fitted: dict[str, Encoding | str] = {}
+    for name in sorted({name for own in summaries for name in own.tallies}, key=int):
+        tally = Tally.added([own.tallies[name] for own in summaries if name in own.tallies])
+        column = {"name": name, "kind": "number", "flag_missing": False, "words_are_missing": True}
+        fitted[name] = column | _noisy_scaling(tally, scaling)
+    return fitted
 
 
 def _joined(fitted: Mapping[int, Encoding], scaling: str) -> Encoding:

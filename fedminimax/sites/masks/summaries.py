@@ -184,4 +184,4 @@ def with_zeros(column: ColumnSummary, rows: int) -> ColumnSummary:
 def _tally(slots: Told, words: Told, variance: int) -> tallies.Tally:
     sums = np.array([list(map(floating, slots[slot,])) for slot in range(tallies.SHAPE[1])]).T
     common = {word: floating(rows) for (word,), (rows, *_) in sorted(words.items()) if floating(rows) > 0.5}
-    return tallies.Tally(sums, common, math.sqrt(floating(variance)))
+    return tallies.Tally(sums, common, math.sqrt(max(0.0, floating(variance))))

@@ -13,6 +13,8 @@ from fedminimax.sites.masks.summaries import entries_of, outline_of, summary_of,
 from fedminimax.sites.summaries import unchecked_summary_in
 
 OTHERS = "the rest of the study"
+# Of a tally that this site alone has told, no more noise than this is left when its own is taken off the sum.
+ROUNDING = 1e-3
 NOT_POOLED = (
     "the study's encoding rests on the other sites' rows alone, since their statistics were added up without this "
     "site's. A category that only this site has counts as none of the known ones."
@@ -34,7 +36,8 @@ def against_the_others(site: str, own: Summary, agreement: pb.Agreement, spec: D
             for name, each in others.columns.items()
             if any(each.moments) or any(x.mean or x.deviation for x in each.bins)
         }
-        others = replace(others, columns=named)
+        noisy = {name: tally for name, tally in others.tallies.items() if tally.deviation > ROUNDING}
+        others = replace(others, columns=named, tallies=noisy)
     layout = layout_of(survey.layout)
     purposes = purposes_of(spec.columns, list(layout.names), survey.elsewhere) if is_table else None
     warnings = added_up({site: own, OTHERS: others}, agreement.kind, layout, purposes, spec).warnings
