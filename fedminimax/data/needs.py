@@ -32,3 +32,5 @@ class RowNeeds:
     protected_columns: Columns | None = None
     # Whether the losses depend on every client's number of rows, which each site must then be told.
     client_sizes: bool = False
+    # Whether the losses depend on the mean of the clients' shares of each class, where the clients differ in size.
+    mean_class_shares: bool = False

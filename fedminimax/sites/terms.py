@@ -4,7 +4,6 @@ import json
 from typing import NamedTuple, Self
 
 from fedminimax.config import Config, stored
-from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.data.specs import DataSpec
@@ -37,7 +36,7 @@ class Terms(NamedTuple):
 
 def needs_mean_shares(config: Config) -> bool:
     """Return whether the loss goes by the mean of the sites' shares of each label, if the sites differ in size."""
-    return config.task_kind == "auc" and config.prevalence == "weighted" and not weighs_rows_alike(config)
+    return DataSpec.of(config).columns.needs.mean_class_shares
 
 
 def study_of(config: Config) -> pb.Study:

@@ -56,7 +56,8 @@ class Auc(TwoClasses):
 
     @classmethod
     def row_needs(cls, config: Config) -> RowNeeds:
-        return replace(super().row_needs(config), has_sides=True)
+        by_client = config.prevalence == "weighted" and not weighs_rows_alike(config)
+        return replace(super().row_needs(config), has_sides=True, mean_class_shares=by_client)
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)

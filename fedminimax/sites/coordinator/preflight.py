@@ -85,7 +85,8 @@ def _build(config: Config, agreement: pb.Agreement) -> None:
 
 def _for_any_data(config: Config) -> Config:
     changes: dict[str, Any] = {"positive": ("1",) if config.positive else (), "init": "", "freeze": ()}
-    if config.task == "constrained":
+    used = TASKS.load(config.task).settings if config.task in TASKS else ()
+    if "constraint" in used:
         changes |= {"constraint": "false_positive_rate"}
     if config.fair_groups != "clients":
         changes |= {"fair_groups": "classes"}
@@ -94,7 +95,7 @@ def _for_any_data(config: Config) -> Config:
         if config.algorithm not in ALGORITHMS:  # It may need that very task.
             changes |= {"algorithm": "Local_SGDA", "algorithm_args": {}}
     if config.task not in TASKS or str(config.model) not in ALL_MODELS:
-        changes |= {"model": "small-gan" if config.task == "gan" else "linear", "model_args": {}}
+        changes |= {"model": "small-gan" if "latent_size" in used else "linear", "model_args": {}}
     # --init is left out, but not the network that it names.
     return config.replace(**{name: getattr(config, name) for name in with_role(Role.LENT)} | changes)
 
