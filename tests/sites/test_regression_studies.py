@@ -17,6 +17,26 @@ from tests.support import TO_ROUNDING, gap, metrics, weights
 
 FLAGS = ["--task", "regress", "--model", "linear", "--local-steps", 2, "--rounds", 3]
 WILD = 987_654_321.0
+OWN_TASK = """
+import torch
+from fedminimax import Evaluation, Losses, Task
+
+
+class Mean(Task):
+    label_kind = "number"
+
+    def __init__(self, config, dataset):
+        super().__init__(config, dataset)
+        self.model = torch.nn.Linear(dataset.train.shape[0], 1)
+        self.primal, self.dual = {"network": self.model}, {}
+
+    def losses(self, point, batch):
+        estimates = point.run("network", 0 * batch.inputs)[..., 0]
+        return Losses((estimates - batch.targets.float()).square() / 2)
+
+    def evaluate(self, samples):
+        return Evaluation({"error": (self.model.bias - samples.targets).abs().mean().item()})
+"""
 
 
 def write_costs(rows=150):
@@ -72,6 +92,21 @@ def test_a_private_study_scales_by_noisy_counts(programs):
     # The noise on the mean is below a twentieth of the deviation, and a spread that it could hide counts as there.
     assert abs(mean - costs.mean()) < costs.std() / 2
     assert costs.std() / 2 < deviation < 2 * costs.std()
+
+
+@pytest.mark.slow
+def test_a_users_task_gets_a_tables_numbers_at_masked_sites(programs):
+    write_costs()
+    Path("own.py").write_text(OWN_TASK)
+    invite(*NAMES)
+    one_step = ["--primal-lr", 1, "--local-steps", 1, "--batch-size", 500, "--rounds", 1, "--ema", 0]
+    programs.serve("--task", "own.py:Mean", *one_step)
+    for site in NAMES:
+        programs.join(site, "--task", "own.py:Mean")
+    programs.finish()
+    # One step at a rate of 1 reaches the mean of the sites' training rows, which are of equal number.
+    (target,) = read_agreement(Path("run")).plan.targets
+    assert read_model_file(Path("run/model.safetensors"))[0]["bias"].item() == pytest.approx(target.mean, rel=1e-4)
 
 
 def test_a_site_tells_nothing_of_a_single_wild_target():

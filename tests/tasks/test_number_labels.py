@@ -125,6 +125,17 @@ def test_a_private_run_saves_a_noisy_scaling_and_nothing_exact_of_its_targets(dp
     assert facts["classes"] == ["(number)"]
 
 
+def test_a_wild_target_is_named_until_its_cell_is_blank():
+    def warnings_with(target):
+        pl.DataFrame({"a": X[:, 0], "y": pl.Series(X[:, 1]).scatter(3, target)}).write_csv("wild.csv")
+        return read_data(Config(task="regress", dataset="wild.csv")).warnings
+
+    (warning,) = warnings_with(1e6)
+    assert "line 5" in warning
+    assert "lies far from the other labels" in warning
+    assert not warnings_with(None)
+
+
 def test_targets_that_the_noise_hides_are_refused():
     with pytest.raises(InputError, match="raise --statistics-epsilon"):
         build(task="regress", dataset="rows.npz", dp="example", epsilon=0.5, clip=1)

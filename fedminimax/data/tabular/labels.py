@@ -13,9 +13,10 @@ from fedminimax.data.dataset import UNLABELLED as UNLABELLED
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, as_numbers, combined, expanded, split_synonyms
 from fedminimax.data.specs import ColumnSpec
+from fedminimax.data.tabular.histogram import are_wild
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.limits import MOST_CLASSES
-from fedminimax.data.tabular.parsing import sentinels
+from fedminimax.data.tabular.parsing import Floats, sentinels
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.words import by_value, categories, commonest_spellings, tidied
 from fedminimax.errors import InputError
@@ -138,6 +139,20 @@ def label_warnings(labels: Indices, training: np.ndarray, classes: Sequence[str]
     counts = np.bincount(labels[training], minlength=len(classes))
     rare = [quoted(name) for name, count in zip(classes, counts, strict=True) if count < 2]
     return [f"at most one training row has the label {some(rare)}. Check its spelling."] if rare else []
+
+
+def wild_target_warnings(rows: Rows, column: str, targets: Floats) -> list[str]:
+    """Name the first of the labels that lie far from all others. Unlike a wild input, nothing limits its effect."""
+    known = targets[~np.isnan(targets)]
+    different = np.unique(known)
+    wild = np.flatnonzero(np.isin(targets, different[are_wild(different, len(known))]))
+    if not len(wild):
+        return []
+    others = f" So do {len(wild) - 1:,} more." if len(wild) > 1 else ""
+    return [
+        f"{rows.cell(int(wild[0]), column)} lies far from the other labels, and may wreck the training.{others} "
+        "Correct what is wrong, or leave such cells blank."
+    ]
 
 
 def labels_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> Labelled:

@@ -36,6 +36,7 @@ from fedminimax.data.tabular.labels import (
     labels_of,
     named_classes,
     spellings_of,
+    wild_target_warnings,
 )
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
@@ -311,6 +312,8 @@ class TableSource(Source):
             samples = replace(samples, group_names=name_digests(self._rows.known(group))[split.used])
         train, validation, test = by_role(samples, split.roles[split.used])
         encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
+        if labelled.numbers:
+            notes = notes + wild_target_warnings(self._rows, self._purposes.label, labelled.numbers.targets)
         warnings = (*self._rows.warnings(), *split.warnings, *notes, *self._without_groups())
         dataset = Dataset(train, test, labelled.classes, validation, split.own_test, encoding, warnings=warnings)
         dataset = replace(dataset, multilabel=labelled.multilabel, deciles=labelled.decile_names)
