@@ -57,6 +57,7 @@ def tiny(task):
     np.savez("tiny.npz", x=pixels, y=rows % 3, client=rows // 15, x_test=pixels, y_test=rows % 3)
     settings |= {"dataset": "tiny.npz", "validation_share": 0.2}
     settings |= {"constraint": "false_positive_rate", "positive": "1"} if task == "constrained" else {}
+    settings |= {"statistics_epsilon": 0} if task == "regress" else {}  # Noise would hide the spread of so few targets.
     return settings | ({"model": f"{NETWORKS}:plain_gan", "latent_size": 2} if task == "gan" else {"model": "linear"})
 
 

@@ -100,13 +100,13 @@ def test_a_users_task_gets_a_tables_numbers_at_masked_sites(programs):
     Path("own.py").write_text(OWN_TASK)
     invite(*NAMES)
     one_step = ["--primal-lr", 1, "--local-steps", 1, "--batch-size", 500, "--rounds", 1, "--ema", 0]
-    programs.serve("--task", "own.py:Mean", *one_step)
+    programs.serve("--task", "own.py:Mean", "--weighting", "samples", *one_step)
     for site in NAMES:
         programs.join(site, "--task", "own.py:Mean")
     programs.finish()
-    # One step at a rate of 1 reaches the mean of the sites' training rows, which are of equal number.
+    # One step at a rate of 1 reaches the mean of all the sites' training rows.
     (target,) = read_agreement(Path("run")).plan.targets
-    assert read_model_file(Path("run/model.safetensors"))[0]["bias"].item() == pytest.approx(target.mean, rel=1e-4)
+    assert read_model_file(Path("run/model.safetensors"))[0]["bias"].item() == pytest.approx(target.mean, rel=1e-5)
 
 
 def test_a_site_tells_nothing_of_a_single_wild_target():
