@@ -92,8 +92,10 @@ def _noisy_summary(config: Config, kind: str, needs: RowNeeds) -> str:
         exact, noisy = f"{_layout(config, kind)} and the size of each split", "a histogram of each target"
     else:
         exact, noisy = f"{_layout(config, kind)}, the labels' names and the size of each split", "each label's share"
-    if _has_columns(config, kind):
+    if kind == "table" and _has_columns(config, kind):
         noisy += ", a histogram of each column, and its common categories"
+    elif _has_columns(config, kind):
+        noisy += ", the features that are too common to be one row's, and a histogram of each"
     to_the_sites = "; the other sites learn the number of training rows" if needs.client_sizes else ""
     return f"{exact}; with noise, within the same ε, {noisy}{to_the_sites}"
 
