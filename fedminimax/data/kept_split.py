@@ -10,7 +10,14 @@ import numpy as np
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
 from fedminimax.data.group_matching import Groups, lowest_by_key
 from fedminimax.data.row_matching import NEW, Match, RowDigests, match
-from fedminimax.data.seen_notes import GUESSED_GROUPS, Seen, doubt_about_names, learnt_from, notes_on
+from fedminimax.data.seen_notes import (
+    GUESSED_GROUPS,
+    Seen,
+    doubt_about_groups,
+    doubt_about_sites,
+    learnt_from,
+    notes_on,
+)
 from fedminimax.data.seen_rows import FileRows, Finding, SeenRows, label_digests, parts_groups, parts_named_groups
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, by_role
@@ -42,6 +49,8 @@ def kept_roles(spec: DataSpec, rows: SplitRows) -> tuple[Indices, list[str]]:
     if rows.groups is not None and not rows.own_test:
         earlier = lowest_by_key(rows.groups, rows.groups, earlier)
     kept, warnings = _without_learnt_tests(spec, rows, earlier, seen)
+    if spec.has_earlier_sites and NEW in earlier[kept == TEST]:
+        warnings.append(doubt_about_sites("--init"))
     return kept, warnings + notes_on([seen], (kept == TEST) & (earlier >= TEST), _test_rows(kept), "test row")
 
 
@@ -52,7 +61,7 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
         return roles, []
 
     fault = learnt_from([seen], is_tainted, _test_rows(roles))
-    doubt = doubt_about_names([seen], is_tainted)
+    doubt = doubt_about_groups([seen], is_tainted)
     if not spec.keep_split:
         return roles, [f"{fault}, so the figures on them flatter this model.{doubt}"]
     way_out = WAY_OUT + doubt
@@ -66,7 +75,7 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
         kept, warnings = np.where(is_tainted, UNUSED, roles), [f"{fault}, so those are left out.{doubt}"]
     else:
         kept, warnings = _as_before(roles, earlier), []
-        if _follows_a_guess(earlier, seen.found):
+        if seen.found.follows_a_guess.any() or _follows_a_guess(earlier, seen.found):
             warnings.append(GUESSED_GROUPS)
         elif (known.roles[is_tainted] >= TEST).any():
             warnings.append(f"{fault} of the usual split, so known groups keep their earlier split.{doubt}")
@@ -112,7 +121,7 @@ def _seen_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> Seen:
     """
     used, search = rows.roles != UNUSED, _in_own_split if rows.own_test else _in_usual_split
     roles, group_roles = np.full((2, len(used)), NEW)
-    is_guessed, is_doubted, is_namesake, is_assumed = np.zeros((4, len(used)), bool)
+    is_guessed, is_doubted, is_namesake, is_assumed, follows_a_guess = np.zeros((5, len(used)), bool)
     is_parted = parts_groups(rows.groups, rows.roles)
     for run in runs:
         if not (encoded := rows.encoded_as_by(run)):
@@ -126,9 +135,10 @@ def _seen_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> Seen:
         is_doubted[used] |= found.rows.is_doubted
         is_namesake[used] |= found.is_namesake
         is_assumed[used] |= found.is_assumed
+        follows_a_guess[used] |= found.follows_a_guess
         if groups and rows.groups is None:
             is_parted |= parts_named_groups(groups, digests.roles)
-    found = Finding(Match(roles, is_guessed, is_doubted), group_roles, is_namesake, is_assumed)
+    found = Finding(Match(roles, is_guessed, is_doubted), group_roles, is_namesake, is_assumed, follows_a_guess)
     return Seen("--init", found, is_parted and rows.own_test)
 
 

@@ -97,7 +97,7 @@ def _in_stretches(old: Indices, new: Indices) -> Indices:
     """Return each new row's place among the old, where both have a stretch that is too long to be chance."""
     places = np.full(len(new), NOWHERE)
     lengths = range(1, min(LONGEST_STRETCH, len(old)))
-    rare = next((length for length in lengths if _hardly_repeat(_stretches(old, length))), None)
+    rare = next((length for length in lengths if hardly_repeat(_stretches(old, length))), None)
     if rare is None:
         return places
     # At twice the length at which the run hardly repeats itself, no other file repeats it by chance.
@@ -117,7 +117,7 @@ def _stretches(keys: Indices, length: int) -> Indices:
     return digests
 
 
-def _hardly_repeat(keys: Indices) -> bool:
+def hardly_repeat(keys: Indices) -> bool:
     return len(np.unique(keys)) >= 0.995 * len(keys)
 
 

@@ -18,6 +18,10 @@ GUESSED_GROUPS = (
 BY_NAME_ALONE = (
     " The groups are known by their names alone. If these are others with the same names, put a prefix before each."
 )
+BY_A_GUESS = (
+    " The groups are guessed from rows that repeat, so too many may count as learnt, and some learnt ones may not. "
+    "Give the rows in their earlier order."
+)
 
 
 class Seen(NamedTuple):
@@ -51,9 +55,18 @@ def learnt_from(seen: Sequence[Seen], is_learnt: Flags, rows: str) -> str:
     return f"{models} has learnt from {count:,} of {rows}"
 
 
-def doubt_about_names(seen: Sequence[Seen], is_learnt: Flags) -> str:
-    """Return a further sentence if any marked row counts as learnt only for the name of its group."""
-    return BY_NAME_ALONE if any((each.found.is_assumed & each.is_learnt & is_learnt).any() for each in seen) else ""
+def doubt_about_groups(seen: Sequence[Seen], is_learnt: Flags) -> str:
+    """Return further sentences if any marked row counts as learnt only for its group's name, or by a guess."""
+    _, assumed = _marked(seen, is_learnt, lambda found: found.is_assumed)
+    _, guessed = _marked(seen, is_learnt, lambda found: found.follows_a_guess)
+    return BY_NAME_ALONE * bool(assumed) + BY_A_GUESS * bool(guessed)
+
+
+def doubt_about_sites(model: str) -> str:
+    return (
+        f"{model} has learnt from the rows of a study's sites, and a site's folder knows only its own. Any test row "
+        "that a site has trained on, unknown to this folder, flatters the model."
+    )
 
 
 def notes_on(seen: Sequence[Seen], is_new: Flags, rows: str, noun: str) -> list[str]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.group_matching import NAMELESS, Groups, as_one_row_each, kinship, lowest_roles, traits_of
-from fedminimax.data.row_matching import NEARLY_ALL, NEW, Flags, Match, RowDigests, match
+from fedminimax.data.row_matching import NEARLY_ALL, NEW, Flags, Match, RowDigests, hardly_repeat, match
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names
 
 BYTES_AT_A_TIME = 1 << 24
@@ -63,6 +63,8 @@ class Finding(NamedTuple):
     is_namesake: Flags
     # The rows whose group counts as learnt for its name alone, since the inputs tell nothing either way.
     is_assumed: Flags
+    # The rows whose group counts as learnt for another of its rows, which may only have the values of a learnt one.
+    follows_a_guess: Flags
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class SeenRows:
         found = search(RowDigests(self.inputs, self.labels, self.roles), rows)
         believed, named = np.full((2, len(rows.roles)), NEW)
         if groups is None:
-            return Finding(found, believed, *np.zeros((2, len(named)), bool))
+            return Finding(found, believed, *np.zeros((3, len(named)), bool))
 
         is_confirmed = False
         if own := self.groups:
@@ -103,11 +105,15 @@ class SeenRows:
             elif found.is_guessed.any() and not self.parts_groups:
                 found = self._as_whole_groups(own.names, rows, groups.names, search, found)
         # A group whose name has changed is still known by its rows.
-        by_rows = lowest_roles(groups.names, groups.names, np.where(found.is_guessed, NEW, found.roles))
+        is_known = ~found.is_guessed | hardly_repeat(self.inputs)
+        surely = by_rows = lowest_roles(groups.names, groups.names, np.where(is_known, found.roles, NEW))
+        if self.groups and not is_confirmed:  # To leave a new group out costs less than to test on a learnt one.
+            by_rows = lowest_roles(groups.names, groups.names, found.roles)
+        follows_a_guess = (by_rows < TEST) & (np.minimum.reduce([believed, surely, found.roles]) >= TEST)
         has_new_rows = (found.roles == NEW) & (by_rows == NEW)
         is_namesake = has_new_rows & (named < TEST) & (believed == NEW)
         is_assumed = has_new_rows & (believed < TEST) & (not is_confirmed)
-        return Finding(found, np.minimum(believed, by_rows), is_namesake, is_assumed)
+        return Finding(found, np.minimum(believed, by_rows), is_namesake, is_assumed, follows_a_guess)
 
     def _as_whole_groups(self, own: Indices, rows: RowDigests, names: Indices, search: Search, singly: Match) -> Match:
         """Groups that were renamed are looked for whole, or guesses would give one group's rows different roles."""

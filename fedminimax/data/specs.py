@@ -132,6 +132,8 @@ class DataSpec(Spec):
     keep_split: bool
     # The rows of the runs that --init goes back to.
     earlier: Sequence["SeenRows"] = ()
+    # Whether --init has also learnt from rows at a study's sites, of which there is no record here.
+    has_earlier_sites: bool = False
     given: frozenset[str]
     reading: Reading
     columns: ColumnSpec

@@ -9,14 +9,14 @@ import numpy as np
 from fedminimax.data.dataset import Indices
 from fedminimax.data.group_matching import Groups
 from fedminimax.data.row_matching import NEW, RowDigests
-from fedminimax.data.seen_notes import Seen, doubt_about_names, learnt_from, notes_on
+from fedminimax.data.seen_notes import Seen, doubt_about_groups, doubt_about_sites, learnt_from, notes_on
 from fedminimax.data.seen_rows import SeenRows, input_digests, label_digests, parts_named_groups
 from fedminimax.data.source import LABEL, Flags, Inputs
 from fedminimax.data.splitting import TEST
 from fedminimax.data.tabular.group_names import group_column_of, name_digests
 from fedminimax.data.tabular.missing import blanked
 from fedminimax.errors import InputError
-from fedminimax.runs.storage.row_record import history_of
+from fedminimax.runs.storage.row_record import history_of, was_at_sites
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.text import counted
 
@@ -38,7 +38,11 @@ def rows_to_judge(
         by_run = [_seen_by(run, model, rows, read, group_column) for run in history.runs]
         # The model's own split says what it is meant for, whatever the splits of the runs that it started from.
         is_parted = bool(by_run) and (by_run[0] or history.runs[0]).parts_groups
-        seen += [each._replace(parts_groups=is_parted) for each in by_run if each]
+        own = [each._replace(parts_groups=is_parted) for each in by_run if each]
+        is_unknown = np.all([each.roles == NEW for each in own], axis=0)
+        if is_unknown.any() and was_at_sites(str(model.path.absolute())):
+            warnings.append(doubt_about_sites(name))
+        seen += own
 
     is_learnt = np.zeros(count, bool)
     for each in seen:
@@ -46,7 +50,7 @@ def rows_to_judge(
     is_judged = ~is_learnt if leaves_out else np.ones(count, bool)
     these_rows = f"these {counted(count, 'row')}"
     if is_learnt.any():
-        fault, doubt = learnt_from(seen, is_learnt, these_rows), doubt_about_names(seen, is_learnt)
+        fault, doubt = learnt_from(seen, is_learnt, these_rows), doubt_about_groups(seen, is_learnt)
         if not is_judged.any():
             raise InputError(
                 f"{fault}. Give data that it has not seen, or --rows all for its figures on training rows.{doubt}"

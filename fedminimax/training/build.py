@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from fedminimax.config.user_code import base_of, call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
 from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
+from fedminimax.data.seen_notes import doubt_about_sites
 from fedminimax.data.specs import DataSpec, DealSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError, flag
@@ -170,7 +171,11 @@ def data_spec(config: Config, key: str = "") -> DataSpec:
 def read_data(config: Config, key: str = "") -> Dataset:
     check_companions(config)
     check_honoured(config)
-    return load_class(TASKS, config.task, Task).read(with_earlier_rows(data_spec(config, key)))
+    spec = with_earlier_rows(data_spec(config, key))
+    dataset: Dataset = load_class(TASKS, config.task, Task).read(spec)
+    if spec.has_earlier_sites and not spec.earlier:  # With a record, the split knows whether it has every test row.
+        return replace(dataset, warnings=(*dataset.warnings, doubt_about_sites("--init")))
+    return dataset
 
 
 def deal_data(config: Config, dataset: Dataset) -> tuple[Config, Partition]:

@@ -15,6 +15,7 @@ import safetensors.numpy
 
 from fedminimax import Config, InputError, train
 from fedminimax.cli import main
+from fedminimax.data.tabular.group_names import name_digests
 from tests.support import CHECKOUT, build
 
 QUICK = {"rounds": 1, "local_steps": 1, "clients": 2, "model": "linear", "device": "cpu", "charts": False}
@@ -160,6 +161,23 @@ def test_a_guess_at_the_groups_is_said_and_the_earlier_order_ends_it():
     rows, said = split_of(renamed, init="first")
     assert people(rows) == {person + 1000 for person in tested}
     assert "in their earlier order" not in said
+
+
+@pytest.mark.parametrize("decimals", [4, 2], ids=["a few rows repeat", "many do"])
+def test_no_visit_of_a_learnt_patient_is_tested_on_though_all_were_renamed_reordered_and_added_to(decimals):
+    table = with_doses(decimals)
+    table = table.with_columns(table[name].scatter(0, table[name][4]) for name in ("sex", "born", "dose"))
+    tested = {person + 1000 for person in first_run(table.filter(EARLY))}
+    renamed = shuffled(table.with_columns(pl.col("person") + 1000))
+    rows, said = evaluated(renamed)
+    assert 0 < rows <= 4 * len(tested)
+    assert ("The groups are guessed" in said) == (decimals == 2)
+    own_split = renamed.with_columns(
+        split=pl.when(pl.col("person") % 2 == 0).then(pl.lit("test")).otherwise(pl.lit("train"))
+    )
+    own_split.write_csv("rows.csv")
+    names = build(**RUN, init="first", split_column="split").task.dataset.test.group_names
+    assert set(names) <= set(name_digests(pl.Series(sorted(tested)).cast(pl.String)))
 
 
 def test_rows_without_a_name_are_not_one_group():

@@ -71,7 +71,7 @@ def assert_site_keeps_its_test_rows(folder, file):
     assert (judged["rows"], judged["auc"]) == (at_site["rows"], pytest.approx(at_site["auc"], abs=1e-9))
 
 
-def test_a_site_trains_on_with_the_split_that_it_had_in_the_study_though_its_file_is_sorted(programs):
+def test_a_site_trains_on_with_the_split_that_it_had_in_the_study_though_its_file_is_sorted(programs, capsys):
     write_sites()
     invite(*NAMES)
     programs.serve("--rounds", 2, "--model", "linear")
@@ -80,6 +80,10 @@ def test_a_site_trains_on_with_the_split_that_it_had_in_the_study_though_its_fil
     programs.finish()
     pl.read_csv("data/west.csv").sort("dose").write_csv("sorted.csv")
     assert_site_keeps_its_test_rows("runs/west", "sorted.csv")
+    assert "a study's sites" not in capsys.readouterr().err
+    for folder in ("run", "runs/west"):  # Neither has a record of east's rows.
+        assert "a study's sites" in " ".join(evaluated(folder, "data/east.csv")["warnings"])
+        assert "a study's sites" in " ".join(build(dataset="data/east.csv", init=folder).task.warnings)
 
     programs.serve("--rounds", 0, "--init", "run", out="second")
     for site in NAMES:

@@ -36,7 +36,7 @@ def _wrapped(title: str, line: str) -> str:
 
 def describe_rows(source: str, dataset: Dataset, unlabelled: int, left_out: int) -> str:
     parts = {"train": len(dataset.train), "validate": len(dataset.validation or ()), "test": len(dataset.test)}
-    parts |= {"without a label set aside": unlabelled, "left out by --folds": left_out}
+    parts |= {"without a label set aside": unlabelled, "left out": left_out}
     uses = [f"{count:,} {use}" for use, count in parts.items() if count]
     return f"{source}; {counted(sum(parts.values()), 'row')}: {', '.join(uses)}"
 

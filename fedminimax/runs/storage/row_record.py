@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedminimax.config import migrations
 from fedminimax.config.catalog import is_hub_name
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.starting import facts_of
 from fedminimax.data import Dataset
@@ -64,7 +65,12 @@ def with_earlier_rows(spec: DataSpec) -> DataSpec:
             "is not as it was then, so the test rows may have been trained on. Give the data as it was. If none of "
             "these rows was there, or flattering test figures do no harm, give --keep-split false."
         )
-    return replace(spec, earlier=history.runs)
+    return replace(spec, earlier=history.runs, has_earlier_sites=was_at_sites(spec.init))
+
+
+def was_at_sites(model: str) -> bool:
+    """Whether a study went into the model. No record then has all of its rows."""
+    return any(stored_settings(path.parent).get("dataset") in AT_SITES for path in _lineage(model))
 
 
 def history_of(model: str, dataset: str) -> History:
