@@ -205,7 +205,10 @@ class Constrained(Grouped):
 
         section = reporting.section(self.limits, self._training_counts(), counts, interval)
         if self.config.dataset in AT_SITES and not self.planned.is_budget:
-            section |= {"has_unnamed_groups": True, "test_rows_left_out": self.cells.rows_left_out(counts)}
+            section["has_unnamed_groups"] = not self.cells.columns or bool(
+                self.cells.rows_left_out(self._training_counts())
+            )
+            section["test_rows_left_out"] = self.cells.rows_left_out(counts)
         return {"constraint": section}
 
     def merit(self, evaluation: Evaluation) -> float:

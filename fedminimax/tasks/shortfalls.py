@@ -33,7 +33,9 @@ def against_majority(metric: str, accuracy: float, majority_share: float, rows: 
 
 def against_start(metric: str, first: Mapping[str, float], final: Mapping[str, float], higher_is_better: bool) -> str:
     gain = (final[metric] - first[metric]) * (1 if higher_is_better else -1)
-    return f"its {metric} of {final[metric]:.4g} is no better than in round 0" if gain <= 0 else ""
+    if gain == 0:
+        return f"its {metric} is still the {final[metric]:.4g} that it began with"
+    return f"its {metric} of {final[metric]:.4g} is no better than in round 0" if gain < 0 else ""
 
 
 def _of_each_label(report: Mapping[str, Any]) -> list[Mapping[str, Any]]:

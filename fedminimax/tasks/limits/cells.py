@@ -63,9 +63,15 @@ class Cells:
         return {rate: Calls(called[rate], size) for rate, size in rows.items() if size}
 
     def rows_left_out(self, counts: Mapping[Rate, Calls]) -> int:
-        """Return the most rows that one column's groups lack, since sites have withheld them."""
-        sizes = Counter({rate.group: calls.rows for rate, calls in counts.items() if rate.kind == "positive_rate"})
-        return max((sizes[ALL] - sum(sizes[group] for group in groups) for groups in self.columns), default=0)
+        """Return the most rows that one column's groups lack in any rate, since sites have withheld them."""
+        sizes = Counter({rate: calls.rows for rate, calls in counts.items()})
+        kinds = {rate.kind for rate in counts if rate.group != ALL} or SIDES
+        lacking = (
+            sizes[Rate(kind, ALL)] - sum(sizes[Rate(kind, group)] for group in groups)
+            for kind in kinds
+            for groups in self.columns
+        )
+        return max(lacking, default=0)
 
     def _cell_named(self, name: str) -> Cell:
         from fedminimax.data.tabular.labels import classes_of  # It imports polars.
