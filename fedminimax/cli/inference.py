@@ -107,8 +107,8 @@ def evaluate(words: list[str]) -> None:
     for warning in evaluation["warnings"]:
         warn(warning)
     print(evaluating.describe(evaluation))
-    evaluating.write(evaluation, outputs)
-    print(f"Wrote {', '.join(evaluating.FILES)} to {out}")
+    written = evaluating.write(evaluation, outputs)
+    print(f"Wrote {', '.join(written)} to {out}")
 
 
 def card(words: list[str]) -> None:

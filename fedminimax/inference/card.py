@@ -121,9 +121,9 @@ def _evaluation(judged: Json) -> list[Section]:
         return []
     subgroups, columns = evaluation_sections(judged)
     warnings = [Paragraph(f"Warning: {warning}", "warning") for warning in judged["warnings"]]
-    description = f"The calibration on {Path(judged['data']).name}"
-    picture = Picture(description, calibration_picture(judged["calibration"]))
-    return [subgroups, Section(subgroups.title, warnings), Section(description, [Gallery([picture])]), columns]
+    title, curves = f"The calibration on {Path(judged['data']).name}", judged["calibration"]
+    plots = [Gallery([Picture(title, calibration_picture(curves))])] if curves else []
+    return [subgroups, Section(subgroups.title, warnings), Section(title, plots), columns]
 
 
 def _privacy(run: Path, settings: Json, rounds: Sequence[Json], judged: Json) -> Paragraph:

@@ -27,9 +27,10 @@ from fedminimax.errors import InputError, flag
 from fedminimax.inference import explaining
 from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections
 from fedminimax.inference.identity import model_digest
+from fedminimax.inference.own_metrics import OwnMetrics
 from fedminimax.inference.predicting import outputs_of
 from fedminimax.inference.rows import read_rows, rows_for
-from fedminimax.inference.scores import has_own_scale, label_names
+from fedminimax.inference.scores import has_own_scale, label_names, predicts_numbers
 from fedminimax.inference.subgroups import Choice, column_of_run, periods, subgroups
 from fedminimax.inference.truth import predictions_of, truth_in
 from fedminimax.inference.unseen import rows_to_judge
@@ -48,7 +49,7 @@ FORMAT = 1
 PERIOD = "(period)"
 # With fewer, the resamples say little about the spread.
 FEWEST_GROUPS = 30
-FILES = ("evaluation.csv", "evaluation.json", "calibration.png")
+FILES = TABLE, WHOLE, PLOT = ("evaluation.csv", "evaluation.json", "calibration.png")
 MOST_COLUMNS_SHOWN = 10
 
 Evaluation = Mapping[str, Any]
@@ -78,7 +79,10 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
     warnings = [*rows.warnings, *filter(None, [model.warning])]
     cleaned = replace(rows, cells=_without_missing(rows.cells, model, reading))
     missing = [*model.settings.get("missing", ()), *reading.missing]
+    unlabelled = f"no row of {path.name} has a label. Name the column of the labels with --label."
     truth = truth_in(cleaned, model, typed.label, typed.positive, missing)
+    if np.isnan(list(truth.values())).all():
+        raise InputError(unlabelled)
     predictions = predictions_of(model, outputs, truth, question.specificity)
 
     scored, rival, other = [(model, rows)], None, question.against
@@ -101,7 +105,7 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         predictions, rival = predictions.of(is_judged), rival and rival.of(is_judged)
         choice.description = "those that were not trained on"
     if not predictions.labelled.any():
-        raise InputError(f"no row of {path.name} has a label. Name the column of the labels with --label.")
+        raise InputError(unlabelled)
 
     group_column, groups = _groups(cells, group_column, warnings)
     parts = _subgroups(cells, question.by) | _periods(rows, is_judged, model, typed, warnings)
@@ -121,6 +125,7 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         "resamples": question.resamples,
         "seed": question.seed,
         "main_figure": predictions.compared[0],
+        "own_metrics": list(predictions.names) if isinstance(predictions, OwnMetrics) else [],
         "figures": records,
         "calibration": predictions.calibration(),
         "importance": explaining.importances(model, run, inputs, predictions, question.seed),
@@ -131,11 +136,6 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
 def _scored(model: SavedModel, path: Path, flags: Mapping[str, Any], choice: Choice) -> tuple[Inputs, Tensor]:
     if model.sampler:
         raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
-    if has_own_scale(model):
-        raise InputError(
-            f"{model.path.parent} learnt no classes, and its file does not say how your task's outputs estimate a "
-            "label. Judge what `fedminimax predict` writes, or make the task a subclass of Regress."
-        )
     rows = _read(path, flags, choice, model)
     choice.description = choice.description or rows.part
     outputs = outputs_of(model.network, rows.values)
@@ -225,11 +225,11 @@ def _other_label(model: SavedModel, other: SavedModel) -> list[str]:
 
 def _check_comparable(model: SavedModel, other: SavedModel) -> None:
     own, theirs = label_names(model), label_names(other)
-    if model.targets or other.targets:
-        if not (model.targets and other.targets and len(own) == len(theirs)):
+    if predicts_numbers(model) or predicts_numbers(other):
+        if _what_of(model) != _what_of(other):
             raise InputError(
                 f"--against {other.path.parent} predicts {_what_of(other)}, and the run predicts {_what_of(model)}. "
-                "Give a run with the same label."
+                "Give a run of the same task and label."
             )
     elif not set(own) <= set(theirs):
         raise InputError(
@@ -239,6 +239,8 @@ def _check_comparable(model: SavedModel, other: SavedModel) -> None:
 
 
 def _what_of(model: SavedModel) -> str:
+    if has_own_scale(model):
+        return f"a number under the task {model.settings['task'].rpartition(':')[2]}"
     return counted(model.outcomes, "number") if model.targets else "classes"
 
 
@@ -281,13 +283,17 @@ def describe(evaluation: Evaluation) -> str:
     return for_terminal(evaluation_sections(evaluation, MOST_COLUMNS_SHOWN))
 
 
-def write(evaluation: Evaluation, outputs: Manifest) -> None:
+def write(evaluation: Evaluation, outputs: Manifest) -> list[str]:
+    """Write the files in the place of an earlier evaluation's, and return their names."""
     figures = io.BytesIO()
     as_csv(pl.DataFrame(evaluation["figures"], infer_schema_length=None), figures)
-    whole = json.dumps(evaluation, indent=2).encode() + b"\n"
-    picture = calibration_picture(evaluation["calibration"])
+    contents = {TABLE: figures.getvalue(), WHOLE: json.dumps(evaluation, indent=2).encode() + b"\n"}
+    if evaluation["calibration"]:
+        contents[PLOT] = calibration_picture(evaluation["calibration"])
     try:
-        for name, content in zip(FILES, (figures.getvalue(), whole, picture), strict=True):
+        for name, content in contents.items():
             outputs.write(name, content)
+        outputs.remove([name for name in FILES if name not in contents])
     except OSError as error:
         raise InputError(f"cannot write to {outputs.folder}: {error.strerror}. Choose another --out.") from None
+    return list(contents)

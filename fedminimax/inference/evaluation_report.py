@@ -14,12 +14,12 @@ from fedminimax.runs.logging.rendering import shown
 from fedminimax.runs.logging.sections import Block, Cell, Paragraph, Section, Table
 
 MOST_PANELS, PANELS_A_ROW = 20, 4
-# A table for each of these figures, of the records that have it, with the figures that stand beside it.
-TABLES = {
-    "accuracy": ("balanced_accuracy", "log_loss"),
-    "auc": ("sensitivity_at_specificity", "ppv"),
-    "rms_error": ("absolute_error", "r2"),
-}
+# The figures of each table. Its rows are the records that have the first.
+TABLES = (
+    ("accuracy", "balanced_accuracy", "log_loss"),
+    ("auc", "sensitivity_at_specificity", "ppv"),
+    ("rms_error", "absolute_error", "r2"),
+)
 TITLES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
@@ -38,7 +38,8 @@ Json = Mapping[str, Any]
 def evaluation_sections(evaluation: Json, most_columns: int | None = None) -> list[Section]:
     """Return the figures by subgroup, and the `most_columns` that matter most."""
     importance = list(evaluation.get("importance", {}).items())[:most_columns]
-    header = ["column", f"{IMPORTANCE[_main_figure(evaluation)]} if it is shuffled"]
+    main = _main_figure(evaluation)
+    header = ["column", f"{IMPORTANCE.get(main, f'worsening of {main}')} if it is shuffled"]
     return [Section("Subgroups", _subgroups(evaluation)), Section("Columns that matter", [Table(header, importance)])]
 
 
@@ -47,13 +48,14 @@ def _main_figure(evaluation: Json) -> str:
 
 
 def _subgroups(evaluation: Json) -> Iterator[Block]:
-    records, main = evaluation["figures"], _main_figure(evaluation)
+    records, own = evaluation["figures"], evaluation.get("own_metrics")
+    main = None if own else _main_figure(evaluation)
     opening = f"Rows of {Path(evaluation['data']).name}: {evaluation['rows']}."
     if _have_one_label(records):
         opening += f" {'Positive' if main == 'auc' else 'Label'}: {shown(records[0]['label'])}."
     yield Paragraph(opening)
-    for figure in TABLES:
-        yield _table(evaluation, figure)
+    for figure, *beside in [own] if own else TABLES:
+        yield _table(evaluation, figure, beside)
 
     group = evaluation["group_column"]
     drawn = f"the groups of {shown(group)}" if group else "the rows"
@@ -69,16 +71,16 @@ def _subgroups(evaluation: Json) -> Iterator[Block]:
         yield Paragraph(f"The difference is this run's figure minus that of {other}, paired.", "note")
 
 
-def _table(evaluation: Json, figure: str) -> Table:
+def _table(evaluation: Json, figure: str, beside: Sequence[str]) -> Table:
     records = [record for record in evaluation["figures"] if figure in record]
     wanted = {"label": not _have_one_label(records), "rows": True, "groups": evaluation["group_column"]}
     counts = [key for key in ("label", "rows", "groups", "positives") if wanted.get(key, _any_has(records, key))]
     titles = TITLES | {
         "sensitivity_at_specificity": f"sensitivity at {100 * evaluation['specificity']:g}% specificity",
-        f"other_{figure}": f"other's {TITLES[figure]}",
+        f"other_{figure}": f"other's {TITLES.get(figure, figure)}",
         f"{figure}_difference": "difference",
     }
-    keys = (figure, *TABLES[figure], f"other_{figure}", f"{figure}_difference")
+    keys = (figure, *beside, f"other_{figure}", f"{figure}_difference")
     figures = [key for key in keys if _any_has(records, key)]
     rows: list[list[Cell]] = [
         [
@@ -88,7 +90,7 @@ def _table(evaluation: Json, figure: str) -> Table:
         ]
         for record in records
     ]
-    return Table(["subgroup", *counts, *(titles[key] for key in figures)], rows)
+    return Table(["subgroup", *counts, *(titles.get(key, key) for key in figures)], rows)
 
 
 def _have_one_label(records: Sequence[Json]) -> bool:

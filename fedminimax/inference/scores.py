@@ -23,6 +23,10 @@ def has_own_scale(model: SavedModel) -> bool:
     return is_own(model.settings["task"]) and has_no_classes and not model.targets
 
 
+def predicts_numbers(model: SavedModel) -> bool:
+    return bool(model.targets) or has_own_scale(model)
+
+
 def positive_labels(model: SavedModel) -> list[str]:
     """Return the positive side of a model with one label and two sides."""
     if model.decision:
@@ -40,6 +44,8 @@ def label_names(model: SavedModel) -> list[str]:
     """Return what each score is for. A regression's several targets are numbered from 0."""
     if model.multilabel:
         return list(model.multilabel)
+    if has_own_scale(model):
+        return [label_column(model)]
     if model.targets:
         return [label_column(model)] if model.outcomes == 1 else list(map(str, range(model.outcomes)))
     if calls_one_class(model):
@@ -48,7 +54,9 @@ def label_names(model: SavedModel) -> list[str]:
 
 
 def scores_of(model: SavedModel, outputs: Tensor) -> Tensor:
-    """Return [rows, labels], in the order of `label_names`."""
+    """Return [rows, labels], in the order of `label_names`. Outputs on a task's own scale stay as they are."""
+    if has_own_scale(model):
+        return outputs
     places = range(len(label_names(model)))
     return torch.stack([score_of(model, outputs, torch.full((len(outputs),), place)) for place in places], 1)
 

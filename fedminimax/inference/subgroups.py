@@ -90,7 +90,7 @@ def periods(times: Times) -> dict[str, Flags]:
     """Return each period's rows by its name, cut as in a run's report."""
     values = torch.from_numpy(times.values)
     found = {}
-    for name, rows in (periods_of(Samples(values, values, fields={times.field: values})) or {}).items():
+    for name, rows in periods_of(Samples(values, values, fields={times.field: values})).items():
         found[name] = np.zeros(len(values), bool)
         found[name][rows] = True
     return found

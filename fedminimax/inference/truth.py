@@ -12,7 +12,16 @@ from fedminimax.data.source import LABEL, Inputs
 from fedminimax.data.tabular.labels import check_lists, label_keys, marks_in, named_classes
 from fedminimax.data.tabular.purposes import columns_named
 from fedminimax.errors import InputError
-from fedminimax.inference.scores import calls_one_class, label_column, label_names, positive_labels, scores_of
+from fedminimax.inference.own_metrics import own_metrics
+from fedminimax.inference.scores import (
+    calls_one_class,
+    has_own_scale,
+    label_column,
+    label_names,
+    positive_labels,
+    predicts_numbers,
+    scores_of,
+)
 from fedminimax.metrics.binary import Decision, Scores
 from fedminimax.metrics.predictions import Classes, Numbers, Predictions, TwoSided
 from fedminimax.runs.storage.saved import SavedModel
@@ -30,7 +39,7 @@ def truth_in(
     `label` and `positive` say where and how this data writes the labels, if not as the training data did.
     """
     columns = _label_columns(rows.cells, model, label)
-    if model.targets:
+    if predicts_numbers(model):
         if positive:
             raise InputError(f"--positive names a class, and {model.path.parent} predicts numbers. Leave it out.")
         return dict(zip(label_names(model), (_numbers(rows, column) for column in columns), strict=True))
@@ -46,6 +55,8 @@ def truth_in(
 def predictions_of(model: SavedModel, outputs: Tensor, truth: Mapping[str, Scores], specificity: float) -> Predictions:
     """Return the model's scores beside the truth, which may be that of another model's labels."""
     scores = scores_of(model, outputs).numpy()
+    if has_own_scale(model):
+        return own_metrics(model, *next(iter(truth.items())), scores)
     if model.targets:
         return Numbers(list(truth), scores, np.stack(list(truth.values()), 1))
     labels = label_names(model)

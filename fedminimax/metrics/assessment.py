@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from fedminimax.metrics.binary import Scores, logit_interval
-from fedminimax.metrics.predictions import RANGES, SHARE, Key, Predictions, Range, Weights
+from fedminimax.metrics.predictions import SHARE, Key, Predictions, Range, Weights
 from fedminimax.utils.randomness import stream
 
 WEIGHTS_PER_PASS = 1 << 18
@@ -43,7 +43,10 @@ def assess(
         own = predictions.figures(weights)
         return own | _comparison(own, rival.figures(weights), predictions.compared) if rival else own
 
-    found = estimates(figures, groups, resamples, stream(seed, "resampling"))
+    def range_of(figure: str) -> Range:
+        return Range() if figure.endswith("_difference") else predictions.range_of(figure.removeprefix("other_"))
+
+    found = estimates(figures, range_of, groups, resamples, stream(seed, "resampling"))
     known = dict(zip(predictions.labels, predictions.known.T, strict=True))
     counts, further = predictions.counts(), predictions.without_intervals()
     records = {}
@@ -67,6 +70,7 @@ def _comparison(own: Mapping[Key, Scores], other: Mapping[Key, Scores], names: t
 
 def estimates(
     figures: Callable[[Weights], Mapping[Key, Scores]],
+    range_of: Callable[[str], Range],
     groups: NDArray[np.int64],
     resamples: int,
     rng: np.random.Generator,
@@ -84,12 +88,8 @@ def estimates(
     found = {}
     for key, value in figures(np.ones((1, len(groups)))).items():
         resampled = np.concatenate([each[key] for each in passes])
-        found[key] = _estimate(float(value[0]), resampled, count, _range_of(key[1]))
+        found[key] = _estimate(float(value[0]), resampled, count, range_of(key[1]))
     return found
-
-
-def _range_of(figure: str) -> Range:
-    return Range() if figure.endswith("_difference") else RANGES.get(figure.removeprefix("other_"), SHARE)
 
 
 def _estimate(value: float, resampled: Scores, groups: int, bounds: Range) -> Estimate:

@@ -60,9 +60,17 @@ class Predictions(ABC):
     predicted: Scores
     truth: Scores
 
-    # The figures by which two models are compared. The first is the main one.
-    compared: ClassVar[tuple[str, ...]]
-    higher_is_better: ClassVar[bool] = True
+    @property
+    @abstractmethod
+    def compared(self) -> tuple[str, ...]:
+        """The figures by which two models are compared. The first is the main one."""
+
+    @property
+    def higher_is_better(self) -> bool:
+        return True
+
+    def range_of(self, figure: str) -> Range:
+        return RANGES.get(figure, SHARE)
 
     @cached_property
     def known(self) -> Flags:

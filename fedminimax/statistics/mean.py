@@ -69,7 +69,7 @@ class Mean(Statistic[Average]):
             raise InputError(f"a Mean has the bounds {self.bounds}. Give a lower and a higher one, as in (0, 1).")
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> float:
-        return float(self._numbers(outputs, targets).mean())
+        return float(self.by_row(outputs, targets).mean())
 
     @classmethod
     def describe(cls, fewest_rows: int) -> str:
@@ -80,7 +80,7 @@ class Mean(Statistic[Average]):
         return "the totals of the metrics that have bounds"
 
     def of(self, rows: Scored) -> Average:
-        numbers = self._numbers(rows.outputs, rows.targets)
+        numbers = self.by_row(rows.outputs, rows.targets)
         capped = np.nan_to_num(numbers, nan=self.bounds[0]).clip(*self.bounds).sum(0) if self.bounds else None
         return Average(numbers.sum(0), len(numbers), capped)
 
@@ -118,7 +118,7 @@ class Mean(Statistic[Average]):
             return self.from_sum(self.blank())
         return Average(low + (high - low) * at_high / rows, rows=1, noise=(high - low) * deviation / rows.min())
 
-    def _numbers(self, outputs: Tensor, targets: Tensor) -> Floats:
+    def by_row(self, outputs: Tensor, targets: Tensor) -> Floats:
         """Return a matrix of [rows, columns]."""
         numbers = torch.as_tensor(self.function(outputs, targets)).detach().double()
         if numbers.shape[:1] != outputs.shape[:1] or numbers.numel() != len(outputs) * self.columns:

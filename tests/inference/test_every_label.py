@@ -9,12 +9,12 @@ import pytest
 from sklearn import metrics as sk
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from fedminimax import Evaluation, Losses, Task, load
+from fedminimax import load
 from fedminimax.cli import main
 from fedminimax.inference import card, evaluating
-from fedminimax.tasks.regress import Regress
 from fedminimax.training.build import read_data
 from tests.inference.runs import trained
+from tests.support import CHECKOUT
 
 LABELS = {
     "number": {"task": "regress", "label": "price"},
@@ -242,27 +242,74 @@ def test_a_client_whose_number_never_varies_does_not_stop_the_baselines():
     assert pl.read_csv("run/baselines.csv", null_values="nan")["alone"].is_null().to_list() == [True, False, False]
 
 
-def test_outputs_on_a_tasks_own_scale_are_not_judged_as_classes(capsys):
-    class OnTheLogScale(Task):
-        def __init__(self, config, dataset):
-            super().__init__(config, dataset)
-            self.model = self.classifier(1, are_logits=False)
-            self.primal, self.dual = {"network": self.model}, {}
+COUNTS = f"{CHECKOUT / 'examples/counts.py'}:Counts"
+OWN_TASKS = f"""
+import runpy
+import torch
+from fedminimax import Evaluation, Mean, Task
 
-        def losses(self, point, batch):
-            return Losses((point.run("network", batch.inputs).squeeze(-1) - batch.targets.log()).square())
+Counts = runpy.run_path({COUNTS.rpartition(":")[0]!r})["Counts"]
 
-        def evaluate(self, samples):
-            return Evaluation({"mean": self.outputs(self.model, samples).mean().item()})
+class Scaled(Counts):
+    def held_out_statistics(self):
+        mean = self.dataset.target_scaling().mean
+        return {{"error": Mean(lambda outputs, counts: (outputs[:, 0].exp() - counts).abs() / mean, direction="min")}}
 
-    class AsAdvised(Regress): ...
+    metrics_from = Task.metrics_from
 
-    table = houses(100, 0)
-    np.savez("rows.npz", x=table.select("area").to_numpy().astype(np.float32), y=table["price"].to_numpy() + 0.5)
-    trained(dataset="rows.npz", task=OnTheLogScale, model="linear", rounds=0)
-    assert main(["predict", "run", "rows.npz"]) == 0
-    assert "`score` is for" not in capsys.readouterr().out
-    assert main(["evaluate", "run", "rows.npz"]) == 2
-    assert "make the task a subclass of Regress" in capsys.readouterr().err
-    trained(dataset="rows.npz", task=AsAdvised, model="linear", rounds=0, overwrite=True)
-    assert "rms_error" in evaluated("rows.npz")[0]["(all)", "label"]
+class Shifted(Scaled):
+    def __init__(self, config, dataset):
+        super().__init__(config, dataset)
+        self.primal["shift"] = self.shift = torch.nn.Parameter(torch.zeros(1))
+
+    def held_out_statistics(self):
+        return {{"error": Mean(lambda outputs, counts: outputs[:, 0] + self.shift - counts, direction="min")}}
+
+class Bare(Counts):
+    held_out_statistics = Task.held_out_statistics
+
+    def evaluate(self, samples):
+        return Evaluation({{"mean": self.outputs(self.model, samples).mean().item()}})
+"""
+
+
+def write_visits():
+    for name, seed in (("old.csv", 0), ("new.csv", 1)):
+        table = houses(200, seed)
+        visits = np.random.default_rng(seed).poisson(np.exp(table["area"].to_numpy()))
+        table.select("area", "height", "town", visits=visits).write_csv(name)
+
+
+def test_a_task_of_your_own_is_judged_by_its_own_metrics(capsys):
+    write_visits()
+    for out, rounds in (("run", 10), ("other", 0)):
+        trained(dataset="old.csv", task=COUNTS, model="linear", rounds=rounds, out=out)
+    records, evaluation = evaluated("new.csv", "--by", "town", "--against", "other")
+
+    table = load("run").predict("new.csv").with_columns(other=load("other").predict("new.csv")["score"])
+    for name, part in {"(all)": True, "east": pl.col("town") == "east"}.items():
+        rows = table.filter(part)
+        visits, expected, others = rows["visits"].cast(float), rows["score"].exp(), rows["other"].exp()
+        deviance = sk.mean_poisson_deviance(visits, expected)
+        figures = {"deviance": deviance, "observed_to_expected": visits.sum() / expected.sum()}
+        figures["deviance_difference"] = deviance - sk.mean_poisson_deviance(visits, others)
+        assert_has(records[name, "visits"], figures)
+    assert next(iter(evaluation["importance"])) == "area"
+
+    assert main(["predict", "run", "new.csv"]) == main(["card", "run", "--evaluation", "evaluation"]) == 0
+    printed = capsys.readouterr().out
+    assert "`score` is for" not in printed
+    for text in (printed, Path("card.html").read_text()):
+        assert f"{records['east', 'visits']['observed_to_expected']:.3f} (" in text
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [("Scaled", "depend on its training rows"), ("Shifted", "parameters outside"), ("Bare", "no held_out_statistics")],
+)
+def test_metrics_that_the_models_file_cannot_give_are_refused(task, message, capsys):
+    write_visits()
+    Path("tasks.py").write_text(OWN_TASKS)
+    trained(dataset="old.csv", task=f"tasks.py:{task}", model="linear", rounds=0)
+    assert main(["evaluate", "run", "new.csv"]) == 2
+    assert message in capsys.readouterr().err

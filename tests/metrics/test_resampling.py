@@ -9,9 +9,10 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedminimax.metrics.assessment import assess, estimates
 from fedminimax.metrics.binary import Decision, auc_of_counts, auc_with_interval, has_both
-from fedminimax.metrics.predictions import Numbers, Ranking, TwoSided
+from fedminimax.metrics.predictions import SHARE, Numbers, Range, Ranking, TwoSided
 
 AUC, DIFFERENCE = ("", "auc"), ("", "auc_difference")
+RANGES = {"auc": SHARE, "auc_difference": Range()}
 
 
 def area(roc):
@@ -51,7 +52,9 @@ def test_intervals_cover_a_known_auc_and_a_known_difference_on_grouped_rows():
             auc = area(one.roc(weights))
             return {AUC: auc, DIFFERENCE: auc - area(other.roc(weights))}
 
-        grouped, by_row = (estimates(figures, units, 100, rng) for units in (groups, np.arange(len(groups))))
+        grouped, by_row = (
+            estimates(figures, RANGES.get, units, 100, rng) for units in (groups, np.arange(len(groups)))
+        )
         truths = ((grouped[AUC], first), (grouped[DIFFERENCE], first - second), (by_row[AUC], first))
         covered += [estimate.low <= truth <= estimate.high for estimate, truth in truths]
     print("coverage of the AUC, of the difference, and of the AUC if rows are resampled:", covered / trials)

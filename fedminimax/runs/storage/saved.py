@@ -228,19 +228,22 @@ def _rebuilt(
     return network, None
 
 
-def _own_tasks_model(settings: dict[str, Any], stand_in: Dataset) -> nn.Module:
-    """The task builds it again, on two made-up rows."""
+def rebuilt_task(settings: dict[str, Any], stand_in: Dataset) -> Task:
+    """Build a run's task again, on made-up rows."""
     own = {name: value for name, value in settings.items() if name not in NOT_FOR_REBUILDING}
     config = Config(task=own.pop("task")).settled(**own)
-    kind = load_class(TASKS, config.task, Task)
+    return load_class(TASKS, config.task, Task)(config, stand_in, **config.task_args)
+
+
+def _own_tasks_model(settings: dict[str, Any], stand_in: Dataset) -> nn.Module:
+    kind = load_class(TASKS, Config(task=settings["task"]).task, Task)
     try:
-        model: nn.Module = kind(config, stand_in, **config.task_args).model
+        return rebuilt_task(settings, stand_in).model
     except Exception as error:
         raise InputError(
             f"{kind.__name__} cannot build its model without the data ({describe(error)}). From Python, give a module "
             "like it to load, as model=."
         ) from error
-    return model
 
 
 def _weights_of_client(client: str, path: Path) -> tuple[dict[str, Tensor], int]:
