@@ -23,7 +23,7 @@ from fedminimax.federation import compatibility
 from fedminimax.privacy.budget import Budget
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.privacy.secret import Secret
-from fedminimax.runs.logging.recorder import Recorder, Stopwatch
+from fedminimax.runs.logging.recorder import Recorder, Recorders, Stopwatch
 from fedminimax.runs.logging.terminal import BriefTerminal, QuietTerminal, Terminal
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.contents import FolderSpec
@@ -157,10 +157,9 @@ class Job:
                 check_out(FolderSpec.of(components.config), components.client_bytes_on_disk())
         return components
 
-    def trainer(
-        self, components: Components, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch
-    ) -> Trainer:
-        return Trainer(components, self.communicator, recorder, checkpoints, stopwatch)
+    def observers(self, components: Components) -> dict[str, Recorder]:
+        """Return the recorders that this kind of job adds, by the names of their states. The folder is taken by now."""
+        return {}
 
     @contextmanager
     def claiming(self, config: Config) -> Iterator[Claim]:
@@ -204,11 +203,12 @@ class Job:
                     if budget and saved:  # Before the recorder is there to mark the run as failed.
                         budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
                 with communicator.failing_together():
-                    recorder = self._recorder(claim.folder, components, stopwatch, title, saved is not None, opened)
+                    recorders = self._recorders(claim.folder, components, stopwatch, title, saved is not None, opened)
             try:
                 if budget and self._key:
                     self._fix_secret(budget, identity)
-                trainer = self.trainer(components, recorder, checkpoints, stopwatch)
+                recorder = Recorders(recorders | self.observers(components))
+                trainer = Trainer(components, communicator, recorder, checkpoints, stopwatch)
                 callbacks = Callbacks(self._callbacks if calls_back else (), claim.path, communicator)
                 trainer.begin(saved, callbacks)
                 del saved
@@ -217,7 +217,7 @@ class Job:
             except Interrupted:
                 raise
             except BaseException as error:
-                recorder.fail(error)
+                Recorders(recorders).fail(error)
                 raise
         if callbacks.error:
             raise callbacks.error
@@ -257,7 +257,7 @@ class Job:
         computation += [identity["first_code"]] if identity["first_code"] else []
         budget.secret = Secret(json.dumps([self._key, computation]))
 
-    def _recorder(
+    def _recorders(
         self,
         run: RunFolder | None,
         components: Components,
@@ -265,12 +265,12 @@ class Job:
         title: str,
         resumed: bool,
         opened: ExitStack,
-    ) -> Recorder:
+    ) -> dict[str, Recorder]:
         if not run:
-            return Recorder()
+            return {}
         # The other ranks need not import matplotlib and TensorBoard.
         from fedminimax.runs.logging.folder_recorder import FolderRecorder, RecorderSpec
-        from fedminimax.runs.logging.private_recorder import PrivateRecorder
+        from fedminimax.runs.logging.sharing import SharingRecorder
 
         if not resumed:
             run.start_afresh()
@@ -282,9 +282,10 @@ class Job:
         terminal = Terminal(run.path, config.rounds, config.dataset in AT_SITES)
         if config.quiet or title:
             terminal = (QuietTerminal if config.quiet else BriefTerminal)(title, config.rounds)
+        recorders = dict[str, Recorder]()
         if run.spec.has_private_part:
-            return PrivateRecorder(run, folder, spec, terminal, stopwatch, PrivacySpec.of(config).for_held_out())
-        return FolderRecorder(run, spec, terminal, stopwatch)
+            recorders["sharing"] = SharingRecorder(run, folder, spec, terminal, PrivacySpec.of(config).for_held_out())
+        return recorders | {"recorder": FolderRecorder(folder, spec, terminal, stopwatch)}
 
 
 def earlier_folder(config: Config) -> Path | None:

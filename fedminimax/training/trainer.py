@@ -72,7 +72,7 @@ class Trainer:
             warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
         if saved and saved["predates_conventions"] and not self._is_done():
             warnings += replaced_rules(components.engine)
-        position = (server.round, self.metrics, saved["recorder"] if saved else {})
+        position = (server.round, self.metrics, saved or {}, self.best.round)
         description = describe_run(
             components.engine, components.partition, self.communicator.world_size, components.noise()
         )
@@ -168,8 +168,8 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
-        parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best", "recorder")}
-        parts |= {"collapse": self._collapse}
+        parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best")}
+        parts |= self.recorder.state_dict() | {"collapse": self._collapse}
         if self._corrected:
             parts["corrected"] = self._corrected._asdict()
         return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}

@@ -82,7 +82,7 @@ class FolderRecorder(Recorder):
 
     def round_done(self, round: int, study: Row) -> None:
         if self._round == self._first_round:
-            self._forget_results()
+            self._folder.forget_results()
         self._round = round
         self._terminal.round_done()
         if study:
@@ -148,9 +148,6 @@ class FolderRecorder(Recorder):
             self._close()
         with suppress(InputError):
             self._write_status(error)
-
-    def _forget_results(self) -> None:
-        self._folder.forget_results()
 
     def _rewind(self, rows: list[Row]) -> None:
         """Take back what was logged after the checkpoint."""

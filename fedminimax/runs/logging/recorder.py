@@ -25,6 +25,7 @@ class Opening(NamedTuple):
     round: int
     rows: list[Row]
     saved: Mapping[str, Any]
+    best_round: int | None = None
 
 
 class Ending(NamedTuple):
@@ -54,7 +55,7 @@ class Ending(NamedTuple):
 
 
 class Recorder:
-    """Records nothing, as every rank but the first does. `FolderRecorder` is the first rank's."""
+    """An observer of the training loop. This one records nothing, and a subclass takes the events that it needs."""
 
     def begin(self, opening: Opening) -> None: ...
 
@@ -81,6 +82,56 @@ class Recorder:
     def end(self, ending: Ending) -> None: ...
 
     def fail(self, error: BaseException) -> None: ...
+
+
+class Recorders(Recorder):
+    """Passes each event to several recorders. The first begins first and ends last, as nested blocks do.
+
+    A checkpoint has each one's state under its name. Only rank 0 has any recorders.
+    """
+
+    def __init__(self, recorders: Mapping[str, Recorder]) -> None:
+        self._named = dict(recorders)
+        self._all = list(recorders.values())
+
+    def begin(self, opening: Opening) -> None:
+        for name, recorder in self._named.items():
+            recorder.begin(opening._replace(saved=opening.saved.get(name, {})))
+
+    def round_done(self, round: int, study: Row) -> None:
+        for recorder in self._all:
+            recorder.round_done(round, study)
+
+    def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
+        for recorder in self._all:
+            recorder.evaluated(row, extras, evaluation)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: recorder.state_dict() for name, recorder in self._named.items()}
+
+    def saved(self) -> None:
+        for recorder in self._all:
+            recorder.saved()
+
+    def save_model(self, name: str, task: Task, facts: dict[str, Any]) -> None:
+        for recorder in self._all:
+            recorder.save_model(name, task, facts)
+
+    def write(self, name: str, content: bytes) -> None:
+        for recorder in self._all:
+            recorder.write(name, content)
+
+    def share(self, task: Task, model: str, exact: Sums | None, costs: Row) -> None:
+        for recorder in self._all:
+            recorder.share(task, model, exact, costs)
+
+    def end(self, ending: Ending) -> None:
+        for recorder in reversed(self._all):
+            recorder.end(ending)
+
+    def fail(self, error: BaseException) -> None:
+        for recorder in reversed(self._all):
+            recorder.fail(error)
 
 
 class Stopwatch:

@@ -1,17 +1,18 @@
-"""Rank 0's recorder of a private run. The usual record goes to its private part, and only what ε covers beside it."""
+"""What a private run writes outside its private part: only that which ε covers."""
 
 import json
 import math
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from fedminimax.config.model_files import LAST
+from fedminimax.errors import InputError
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.logging.csv_logs import MetricsLog
 from fedminimax.runs.logging.events import Board
-from fedminimax.runs.logging.folder_recorder import FolderRecorder, RecorderSpec
-from fedminimax.runs.logging.recorder import Ending, Opening, Row, Stopwatch
+from fedminimax.runs.logging.folder_recorder import RecorderSpec
+from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row
 from fedminimax.runs.logging.summary import describe_bounds, figures
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder, state_of
@@ -19,7 +20,7 @@ from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.private_part import mark, released
 from fedminimax.runs.storage.saved import model_file
 from fedminimax.statistics.sums import NoisySums, Sums
-from fedminimax.tasks import Task
+from fedminimax.tasks import Evaluation, Task
 from fedminimax.tasks.evaluator import Evaluator, NoisyRelease
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.meter import warn
@@ -34,23 +35,41 @@ class Release(NamedTuple):
     facts: Mapping[str, Any] = {}
 
 
-class PrivateRecorder(FolderRecorder):
+class SharingRecorder(Recorder):
+    """It stands beside the usual recorder, which writes to the private part."""
+
     def __init__(
-        self,
-        run: RunFolder,
-        private: RunFolder,
-        spec: RecorderSpec,
-        terminal: Terminal,
-        stopwatch: Stopwatch,
-        mechanism: Mechanism,
+        self, run: RunFolder, private: RunFolder, spec: RecorderSpec, terminal: Terminal, mechanism: Mechanism
     ) -> None:
-        super().__init__(private, spec, terminal, stopwatch)
-        self._run, self._mechanism, self._release = run, mechanism, Release()
+        self._run, self._private = run, private
+        self._spec, self._terminal, self._mechanism = spec, terminal, mechanism
+        self._release = Release()
+        self._settings: Mapping[str, Any] = {}
+        self._first_round = self._round = 0
+        # The part of the status that says nothing of the rows.
+        self._status: dict[str, Any] = {"rounds": spec.rounds, "checkpoint_round": None, "ranks": spec.ranks}
 
     def begin(self, opening: Opening) -> None:
+        task, self._settings = opening.task, opening.settings
+        self._first_round = self._round = opening.round
+        self._status |= {"higher_is_better": task.higher_is_better, "directions": dict(task.directions), "warnings": []}
+        if opening.rows:
+            self._status["checkpoint_round"] = opening.round
         self._run.write_config(opening.settings)
-        super().begin(opening)
-        mark(self._folder)
+        self._write_status("running")
+        mark(self._private)
+
+    def round_done(self, round: int, study: Row) -> None:
+        if self._round == self._first_round:
+            self._run.forget_results()
+        self._round = round
+
+    def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
+        self._write_status("running")
+
+    def saved(self) -> None:
+        self._status["checkpoint_round"] = self._round
+        self._write_status("running")
 
     def share(self, task: Task, model: str, exact: Sums | None, costs: Row) -> None:
         run, round = self._run, self._round
@@ -71,7 +90,7 @@ class PrivateRecorder(FolderRecorder):
             board.add_scalars(round, known, metric=next(iter(metrics), ""))
 
     def _released(self, task: Task, model: str, exact: Sums) -> Release:
-        sums = released(self._folder, model, NoisySums(task.all_statistics()), exact, self._mechanism)
+        sums = released(self._private, model, NoisySums(task.all_statistics()), exact, self._mechanism)
         evaluator = Evaluator(task, NoisyRelease(task, sums))
         metrics, report, facts = evaluator.evaluate_all().metrics, evaluator.report(), evaluator.saved_facts()
         how = evaluator.shortfall({}, metrics, report)
@@ -80,31 +99,22 @@ class PrivateRecorder(FolderRecorder):
         return Release(metrics, report, facts)
 
     def end(self, ending: Ending) -> None:
-        super().end(ending)
-        if ending.state == "finished":
-            noisy = f" With noise: {figures(self._release.metrics)}" if self._release.metrics else ""
-            self._terminal.say(f"The run folder may be shared, but for {self._folder.path.name}/ and this text.{noisy}")
-            if self._release.report.get("bounds"):
-                self._terminal.say(describe_bounds(self._release.report["bounds"]))
-            if ending.report.get("calibrated") and not self._release.report.get("calibrated"):
-                warn("the shared model has no calibration, since the noise would swamp it. The private one has.")
+        if ending.state != "finished":
+            reason = ending.reason if ending.state == "interrupted" else ""  # That of a collapse has exact figures.
+            self._write_status(ending.state, reason=reason or None)
+            return
+        metrics, report, facts = self._release
+        self._write_status("finished", model=LAST, shortfall=facts.get("shortfall"))
+        noisy = f" With noise: {figures(metrics)}" if metrics else ""
+        self._terminal.say(f"The run folder may be shared, but for {self._private.path.name}/ and this text.{noisy}")
+        if report.get("bounds"):
+            self._terminal.say(describe_bounds(report["bounds"]))
+        if ending.report.get("calibrated") and not report.get("calibrated"):
+            warn("the shared model has no calibration, since the noise would swamp it. The private one has.")
 
-    def _forget_results(self) -> None:
-        super()._forget_results()
-        self._run.forget_results()
+    def fail(self, error: BaseException) -> None:
+        with suppress(InputError):  # The disk may be full.
+            self._write_status(state_of(error))
 
-    def _write_status(self, state: str | BaseException, **more: Any) -> None:
-        super()._write_status(state, **more)
-        details: dict[str, Any] = {
-            "round": self._round,
-            "rounds": self._spec.rounds,
-            "checkpoint_round": self._saved_round,
-            "ranks": self._spec.ranks,
-            "higher_is_better": self._higher_is_better,
-            "directions": self._directions,
-            "warnings": [],
-        }
-        if state == "finished":
-            details |= {"model": LAST, "shortfall": self._release.facts.get("shortfall")}
-        reason = more.get("reason") if state == "interrupted" else None
-        self._run.write_status(state_of(state), **details, reason=reason)
+    def _write_status(self, state: str, reason: str | None = None, **more: Any) -> None:
+        self._run.write_status(state, round=self._round, **self._status, **more, reason=reason)

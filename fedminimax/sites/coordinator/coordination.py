@@ -1,11 +1,8 @@
 """Setting the coordinator up: the usual job and trainer, with the sites in the place of the data."""
 
-import csv
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from fedminimax.config import Config
 from fedminimax.config.settings import EVERY_CLIENT
@@ -15,14 +12,13 @@ from fedminimax.federation import compatibility
 from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.worker import Worker
-from fedminimax.runs.logging.recorder import Recorder, Row, Stopwatch
-from fedminimax.runs.storage.checkpoints import Checkpoints
+from fedminimax.runs.logging.recorder import Recorder
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import dataset_of, model_digest, partition_of
-from fedminimax.sites.coordinator import journal
+from fedminimax.sites.coordinator import journal, site_recorder
 from fedminimax.sites.coordinator.dispatcher import Dispatcher
 from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.held_rows import RowsAtSites
@@ -33,11 +29,7 @@ from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.tasks.evaluator import Evaluator
 from fedminimax.training.build import Components, assemble_dealt
 from fedminimax.training.launch import Claim, Job
-from fedminimax.training.trainer import Trainer
-from fedminimax.utils.files import writing_to
 from fedminimax.utils.text import counted
-
-FIGURES = "sites.csv"
 
 
 class Coordination(Job):
@@ -72,18 +64,17 @@ class Coordination(Job):
         self.rows = RowsAtSites(self.dispatcher, components, sums)
         return replace(components, evaluator=Evaluator(task, self.rows))
 
-    def trainer(
-        self, components: Components, recorder: Recorder, checkpoints: Checkpoints, stopwatch: Stopwatch
-    ) -> Trainer:
+    def observers(self, components: Components) -> dict[str, Recorder]:
         # On disk before any site is bound by it.
         self.folder.write(agreed.FILE, agreed.as_json(self.agreement))
-        self.folder.adopt(journal.FILE, FIGURES)
+        self.folder.adopt(journal.FILE, site_recorder.FILE)
         self.dispatcher.journal.keep_in(self.folder.path)
         self.dispatcher.manager.folder = str(self.folder.path)
         if components.config.secure_aggregation:
             self.handshake.sums.store = SumStore(self.folder.path, self.agreement.study.id)
         self.handshake.admit(model_digest(components))
-        return SiteTrainer(self, components, self.communicator, recorder, checkpoints, stopwatch)
+        manager = self.dispatcher.manager
+        return {"sites": site_recorder.SiteRecorder(self.folder.path, components, self.transport, self.rows, manager)}
 
     @contextmanager
     def claiming(self, config: Config) -> Iterator[Claim]:
@@ -91,48 +82,6 @@ class Coordination(Job):
             assert claim.folder is not None
             self.folder = claim.folder
             yield claim
-
-
-class SiteTrainer(Trainer):
-    """Its checkpoints also name each site's state, and it keeps each site's figures."""
-
-    def __init__(self, job: Coordination, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._transport, self._rows, self._figures = job.transport, job.rows, job.folder.path / FIGURES
-        self._figures_bytes, self._manager = 0, job.dispatcher.manager
-
-    def evaluate(self, reports: Row) -> None:
-        super().evaluate(reports)
-        if isinstance(self._transport, MaskedTransport):
-            self._transport.best_round = self.best.round
-        if budget := self.server.budget:
-            for client in range(len(partition := self.components.partition)):
-                self._manager.note_news(partition.name(client), epsilon=budget.spent_by(client))
-        columns, round = self._rows.columns, self.server.round
-        rows: list[list[Any]] = [] if self._figures_bytes else [["round", "site", "test_rows", *columns]]
-        for site, own in self._rows.own.items():
-            rows.append([round, site, own.sizes["test"], *(own.metrics.get(name, math.nan) for name in columns)])
-        with writing_to(self._figures.parent), self._figures.open("a", encoding="utf-8") as file:
-            file.truncate(min(self._figures_bytes, file.tell()))  # A resumed run takes back what came later.
-            csv.writer(file, lineterminator="\n").writerows(rows)
-        self._figures_bytes = self._figures.stat().st_size
-
-    def save(self) -> None:
-        before = self._saved_round
-        super().save()
-        if self._saved_round != before:
-            self._transport.saved(self.server.round)
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {"columns": self._rows.columns, "figures_bytes": self._figures_bytes}
-        return super().state_dict() | {"sites": own | self._transport.state_dict()}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        super().load_state_dict(saved)
-        self._transport.load_state_dict(saved["sites"], self.server.round)
-        if isinstance(self._transport, MaskedTransport):
-            self._transport.best_round = self.best.round
-        self._rows.columns, self._figures_bytes = saved["sites"]["columns"], saved["sites"]["figures_bytes"]
 
 
 def check_counts(config: Config, sites: int, quorum: int) -> None:

@@ -24,8 +24,6 @@ class MaskedTransport(SiteTransport):
         self._sums = sums
         # A site that was not there at the start stands with the mean, wherever it is not a member.
         self._planned_rows = dict(zip(self._names, self._sizes.tolist(), strict=True))
-        # The round whose evaluation the study's report may need again.
-        self.best_round: int | None = None
         # The phases of this round that changed nothing at the sites, and those of the last if it was undone.
         self._collected: dict[str, Earlier] = {}
         self._undone: dict[str, Earlier] = {}

@@ -38,6 +38,9 @@ class TransportSpec(Spec):
 
 
 class SiteTransport:
+    # The round whose evaluation the study's report may need again.
+    best_round: int | None = None
+
     def __init__(
         self, dispatcher: Dispatcher, spec: TransportSpec, partition: Partition, fewest: int, worker: Worker
     ) -> None:
