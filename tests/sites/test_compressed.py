@@ -34,7 +34,7 @@ def test_a_study_equals_its_simulation_and_counts_the_bytes_on_the_wire(compress
 def test_a_site_imports_nothing_on_the_coordinators_word(setting):
     Path("planted.py").write_text(f"import os; os.mkdir({os.fspath(Path.cwd() / 'imported')!r})")
     study = terms.study_of(Config(dataset="table-at-sites"))
-    study.settings[setting] = json.dumps("planted:Part")
+    study.settings[setting] = json.dumps(["planted:Part"] if setting == "metrics" else "planted:Part")
     with pytest.raises(RefusalError):
         config_for(study, Config(), "table")
     assert not Path("imported").exists()

@@ -35,7 +35,7 @@ def tensor(dtype="float32", *shape):
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
-        ({"version": 2}, "protocol version 2"),
+        ({"version": 1}, "protocol version 1, where this release speaks 2"),
         ({"message_bytes": 1 << 30}, "oversized"),
         ({"tensors": [tensor("float32", 26)]}, "oversized"),
         ({"tensors": [tensor("float32", 0, *[1 << 31] * 7)]}, "oversized"),
@@ -48,7 +48,7 @@ def tensor(dtype="float32", *shape):
 )
 def test_a_bad_frame_is_refused(frame, message):
     with pytest.raises(MalformedError, match=message):
-        wire.receive(iter([pb.Frame(**{"version": 1} | frame).SerializeToString(), b""]), pb.Answer, 100)
+        wire.receive(iter([pb.Frame(**{"version": wire.VERSION} | frame).SerializeToString(), b""]), pb.Answer, 100)
 
 
 @given(strategies.integers(0, 60), strategies.binary(min_size=1, max_size=3))

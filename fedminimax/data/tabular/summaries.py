@@ -24,7 +24,7 @@ from fedminimax.data.tabular.histogram import Bin, Histogram, resting_on
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.robust import fit_date, fit_number
 
-# For --scaling exact. The mean and deviation of two values give both away.
+# For a run that began with exact statistics. The mean and deviation of two values give both away.
 FEWEST_SUMMED = 3
 MOST_NAMED = 1000
 RARE = "too rare; see --fewest-rows"
@@ -155,7 +155,7 @@ def fit_summaries(
 
 
 def fit_pooled(column: Column, training: NDArray[np.bool_], forced: bool) -> Encoding | str:
-    """For --scaling exact, where the rows stand for no sites and nothing is hidden."""
+    """For a run that began with exact statistics, whose rows stand for no sites, so that nothing is hidden."""
     seen = only(column.values, training)
     exact = ColumnSummary.of(seen)
     if reason := exact.useless or ("" if forced else unfit(column, seen, exact.categories)):

@@ -30,7 +30,7 @@ class SiteRecorder(Recorder):
     def begin(self, opening: Opening) -> None:
         self._transport.best_round = opening.best_round
         if opening.saved:
-            self._transport.load_state_dict(opening.saved, opening.round)
+            self._transport.load_state_dict(dict(opening.saved), opening.round)
             self._rows.columns, self._length = opening.saved["columns"], opening.saved["figures_bytes"]
 
     def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
