@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedminimax.cli.flags import Parser, config_from, path
 from fedminimax.config import Config, values
@@ -11,6 +11,11 @@ from fedminimax.utils.files import result_file
 from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import check_apart, check_replaceable, head
 from fedminimax.utils.text import counted
+
+if TYPE_CHECKING:
+    import torch
+
+    from fedminimax.runs.storage.saved import SavedModel
 
 PREDICT = """\
 Score new rows with a trained model. The output has a row for each row of FILE, in order:
@@ -58,9 +63,8 @@ def predict(words: list[str]) -> None:
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference.predicting import meaning, predictions
     from fedminimax.inference.writing import check_predictions, check_target, training_data, write_csv
-    from fedminimax.runs.storage.saved import open_model
 
-    model = open_model(own.run, local_device(config.device), own.client)
+    model = _opened(own.run, local_device(config.device), own.client)
     check_target(out, ".csv", [own.file, *training_data(model)])
     check_predictions(out)
     reading = _reading(config)
@@ -93,11 +97,10 @@ def evaluate(words: list[str]) -> None:
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference import evaluating
     from fedminimax.inference.writing import training_data
-    from fedminimax.runs.storage.saved import open_model
 
     device = local_device(config.device)
-    model = open_model(own.run, device, own.client)
-    other = open_model(own.against, device) if own.against else None
+    model = _opened(own.run, device, own.client)
+    other = _opened(own.against, device) if own.against else None
     outputs = evaluating.checked_folder(out, [data, *training_data(model)])
     asked = {"by": own.by, "rows": own.rows or "auto", "specificity": own.specificity, "resamples": own.resamples}
     positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
@@ -138,9 +141,8 @@ def export(words: list[str]) -> None:
 
     from fedminimax.distributed.devices import CPU
     from fedminimax.inference.onnx import exporting
-    from fedminimax.runs.storage.saved import open_model
 
-    exported = exporting.export(open_model(own.run, CPU, own.client), own.out)
+    exported = exporting.export(_opened(own.run, CPU, own.client), own.out)
     for warning in exported.warnings:
         warn(warning)
     print(f"Wrote {own.out} ({own.out.stat().st_size / 1000:,.0f} kB)")
@@ -197,6 +199,15 @@ def score(words: list[str]) -> None:
     if scores.class_shares:
         print(f"{'class shares':<16}", "  ".join(f"{name}: {a:.0%}" for name, (a, _) in scores.class_shares.items()))
     print(f"Scored with: {scores.method}")
+
+
+def _opened(run: Path, device: "torch.device", client: str | None = None) -> "SavedModel":
+    from fedminimax.runs.storage.saved import open_model
+
+    model = open_model(run, device, client)
+    if model.client != client:
+        print(f"Using the own model of the site {model.client}. For the shared one, give {model.path}.")
+    return model
 
 
 def _reading(config: Config) -> dict[str, Any]:

@@ -29,8 +29,10 @@ class PersonalLayers:
         mask = torch.cat([torch.full((s.parameter.numel(),), n in self.slots) for n, s in enumerate(game.slots)])
         places = (each.nonzero().flatten().to(game.task.device) for each in (mask, ~mask))
         self.places, self.shared_places = places
-        self._sizes = [1, len(self.places), *(shape.numel() for shape in self.buffers.values())]
-        self.state_size = sum(self._sizes) if names else 0
+        # Of the pieces of a state.
+        self.sizes = [1, len(self.places), *(shape.numel() for shape in self.buffers.values())]
+        self.state_size = sum(self.sizes) if names else 0
+        self.are_averaged = bool(names) and not server_has_copy
 
     def packed(self, weights: Tensor, buffers: Buffers) -> Tensor:
         """The clients' state."""
@@ -40,11 +42,16 @@ class PersonalLayers:
     def unpacked(self, state: Tensor, z: Tensor, buffers: Buffers) -> tuple[Tensor, Buffers]:
         """Each client's weights and statistics. One that has not been drawn yet has those of `z` and `buffers`."""
         first = self.packed(z[None, self.places], {name: buffers[name][None] for name in self.buffers})
-        _, weights, *statistics = state.where(state[:, :1] > 0, first).split(self._sizes, dim=1)
+        _, weights, *statistics = state.where(state[:, :1] > 0, first).split(self.sizes, dim=1)
         pairs = zip(self.buffers.items(), statistics, strict=True)
         return weights, {
             name: rows.reshape(len(state), *shape).to(buffers[name].dtype) for (name, shape), rows in pairs
         }
+
+    def put_into(self, state: Tensor, z: Tensor, buffers: Buffers) -> tuple[Tensor, Buffers]:
+        """Return the model with the weights and statistics of one state in it."""
+        weights, statistics = self.unpacked(state[None], z, buffers)
+        return z.index_copy(0, self.places, weights[0]), buffers | {name: rows[0] for name, rows in statistics.items()}
 
 
 def _keys(name: str, game: Game) -> list[str]:

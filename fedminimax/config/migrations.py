@@ -78,6 +78,8 @@ ADDED = {
     # Stored runs of format 2 lack these two as well.
     "conventions": Added(1, depends_on_conventions, is_inherited=False),
     "time_format": Added("number", lambda stored: bool(stored.get("time_column")), is_inherited=False),
+    # A 0 was not stored, though the default with personal layers is another.
+    "fine_tune_steps": Added(0, lambda stored: bool(stored.get("personal")), is_inherited=False),
     # It never travels to sites, whose study is of format 1 if it lacks model_output too.
     "whole_files": Added(False, lambda stored: "pixel_range" in stored and "model_output" not in stored),
 }
@@ -129,6 +131,7 @@ CHECKPOINT = Format(2, _checkpoint)
 # One of format 2 leaves out a frozen base, and says where to find it.
 MODEL = Format(2)
 PERSONAL_MODELS = Format(1)
+FOR_SITES = Format(1)
 # The digests of a run's rows, and their roles. One of format 1 lacks their groups.
 ROW_RECORD = Format(2)
 # A private run's account of the held-out counts that it has released.

@@ -5,8 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 LAST, BEST = "model.safetensors", "best.safetensors"
-# Each client's own weights.
-PERSONAL = "personal.safetensors"
+# Each client's own weights, and how they do beside the shared model.
+PERSONAL, PERSONAL_FIGURES = "personal.safetensors", "personal.csv"
+# What the sites of a finished study make their own models from.
+FOR_SITES = "for-sites.safetensors"
 
 
 def model_of(run: Path) -> Path:

@@ -567,7 +567,7 @@ class Config:
         whole(0, 100_000),
         "each client's own steps after training, on its personal layers or on all",
         fixed=False,
-        roles=Role.STORED_IF_SET,
+        roles=Role.STORED_IF_SET | Role.EXTENSIBLE,
     )
 
     prox: float = method(0, number(), "strength of the pull towards the anchor", "algorithm")

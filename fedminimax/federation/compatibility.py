@@ -175,14 +175,6 @@ OF_SETTINGS = (
             "ε grows with its chance of being drawn. Give --positive-share 0."
         },
     ),
-    Feature(
-        "`--personal`, `--fine-tune-steps`",
-        lambda personal, fine_tune_steps: personal or fine_tune_steps,
-        {
-            Capability.SIMULATION: "the shared model takes the mean of the clients' own layers, which real sites do "
-            "not send. Leave --personal and --fine-tune-steps out, and train on at a site with --init.",
-        },
-    ),
     _simulated_only(
         "--task saddle",
         lambda task_kind: task_kind == "saddle",
@@ -249,6 +241,11 @@ def check_model(config: Config, engine: Engine) -> None:
     task = engine.game.task
     if config.byzantine and config.attack == "label_flip" and not task.learns_labels:
         raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
+    if (config.personal or config.fine_tune_steps) and (task.is_contest or "dataset" not in task.settings):
+        raise InputError(
+            f"--task {config.task} is not judged on held-out rows, so no client can be judged on its own. "
+            "Leave --personal and --fine-tune-steps out."
+        )
     if has(config, Capability.EXACT_DATA):
         return
     # By the settings alone, since even a refusal that depended on the labels would tell of them.

@@ -5,7 +5,10 @@ local step also moves them along their own gradient, through the same optimiser,
 
 Under `--dp example` that gradient is a part of the noisy field. So the layers are within ε, and carry nothing exact
 into later replies. Under `--dp client` they are exact, and reach the server only through replies that are clipped and
-get noise. The shared model then cannot take their mean. It has a copy of its own, which each update moves by one step.
+get noise.
+
+The shared model cannot take their mean under `--dp client`, nor at real sites without masks, which would have to send
+them. It then has a copy of its own, which each update moves by one step.
 """
 
 from collections.abc import Iterator
@@ -15,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from fedminimax.compute.game import Buffers
 from fedminimax.compute.personal import OWN, PersonalLayers
 from fedminimax.federation.field import Field, Move
 from fedminimax.federation.messages import Replies, Reply
@@ -25,12 +29,13 @@ COPYS_SHARE = 0.5
 
 
 class PersonalField(Field):
-    def __init__(self, inner: Field, layers: PersonalLayers, weights: Tensor) -> None:
-        """`weights` are the clients' own as the request finds them. Their own statistics are in `inner.buffers`."""
+    def __init__(self, inner: Field, layers: PersonalLayers, weights: Tensor, statistics: Buffers) -> None:
+        """`weights` and `statistics` are the clients' own, as the request finds them."""
         self._inner = inner
         self._layers = layers
         self._places = layers.places
-        self.buffers = inner.buffers
+        self._servers_statistics = {name: inner.buffers[name] for name in statistics}
+        self.buffers = inner.buffers = inner.buffers | statistics
         self._own = weights
         self._own_field = torch.zeros_like(weights)
         # The algorithm's point before its first step.
@@ -60,11 +65,14 @@ class PersonalField(Field):
     def package(self, reply: Reply, logged: dict[str, Tensor]) -> Replies:
         if "update" in reply.vectors:
             reply.state = reply.state | {OWN: self._layers.packed(self._own, self.buffers)}
-            if self._start is not None:
-                reply.vectors["update"] = self._with_step_of_copy(reply.vectors["update"], self._start)
         replies = self._inner.package(reply, logged)
         shared = {name: rows for name, rows in replies.buffer_changes.items() if name not in self._layers.buffers}
-        return replace(replies, buffer_changes=shared)
+        if self._start is None or "update" not in reply.vectors:
+            return replace(replies, buffer_changes=shared)
+        reply.vectors["update"] = self._with_step_of_copy(reply.vectors["update"], self._start)
+        # The copy's pass is counted, and moves the copy's statistics. All else goes by the clients' own steps.
+        with_copy = self._inner.package(reply, logged)
+        return replace(with_copy, buffer_changes=with_copy.buffer_changes | shared, reports=replies.reports)
 
     def _with(self, rows: Tensor, personal: Tensor) -> Tensor:
         clients = len(self._own)
@@ -78,6 +86,7 @@ class PersonalField(Field):
 
     def _with_step_of_copy(self, updates: Tensor, start: Tensor) -> Tensor:
         """Return the updates with a step along the gradient of the server's copy, taken on one more batch."""
-        gradient = self._inner.on_batch(start, self._inner.batch_of_round(), track=False)[:, self._places]
+        self._inner.buffers = self._inner.buffers | self._servers_statistics
+        gradient = self._inner.on_batch(start, self._inner.batch_of_round(), track=True)[:, self._places]
         length = COPYS_SHARE * updates[:, self._layers.shared_places].norm(dim=1, keepdim=True)
         return self._with(updates, -length * normalize(gradient, dim=1))

@@ -95,8 +95,7 @@ class Worker:
             field = ExactField(group, overshoot)
         if self._first is not None:
             weights, statistics = self.personal.unpacked(state[OWN], self._first, request.buffers)
-            field.buffers |= statistics
-            field = PersonalField(field, self.personal, weights)
+            field = PersonalField(field, self.personal, weights, statistics)
         return Clients(group, field, state, rates, overshoot)
 
     def client_alone(self, request: Request, client: int, steps: int) -> Clients:
@@ -136,6 +135,10 @@ class Worker:
         mixes = not self._clipper and takes_unequal_steps(self._code, request.method)
         for group in groups(batch_sizes, steps, self._engine.group_size, pads=self._spec.pads, mixes_steps=mixes):
             yield clients[group].tolist(), steps[group]
+
+    def own_layers_in(self, state: Tensor) -> Tensor:
+        """Return the part of one client's whole state that holds its personal layers. It is empty if there are none."""
+        return self._layout.unpack(state[None])[OWN][0] if self.personal.state_size else state.new_empty(0)
 
     def state_of(self, ids: list[int]) -> dict[str, Tensor]:
         if not self._layout.shapes:

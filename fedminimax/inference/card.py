@@ -18,7 +18,7 @@ from fedminimax.runs.logging.rendering import as_page
 from fedminimax.runs.logging.sections import Block, Cell, Gallery, Paragraph, Picture, Section, Table, merged
 from fedminimax.runs.logging.summary import RESULT, SITES, report_sections
 from fedminimax.runs.storage.resume import is_private_part, status_of, stored_settings
-from fedminimax.runs.storage.saved import read_model_file
+from fedminimax.runs.storage.saved import own_models_in, read_model_file
 
 # Every card begins in this way, which tells it from a user's own file.
 OPENING = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="fedminimax card">'
@@ -109,6 +109,8 @@ def _study(run: Path) -> Iterator[Block]:
     agreement = _json(run / "agreement.json")
     if site := status_of(run).get("site"):
         yield Paragraph(f"The result is that of the test rows of {site} alone.")
+        if own_models_in(run):
+            yield Paragraph(f"This page is of the study's shared model. {site} also has a model of its own.")
     if names := agreement.get("plan", {}).get("sites"):
         yield Paragraph(f"The study's sites are {', '.join(names)}.")
     founders = sorted(agreement.get("founders", {}).items())

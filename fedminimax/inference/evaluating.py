@@ -116,6 +116,7 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
     return {
         "format": FORMAT,
         "model": str(model.path),
+        "client": model.client,
         "against": other and str(other.path),
         "model_digest": model_digest(model.path),
         "data": str(path),

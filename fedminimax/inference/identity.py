@@ -7,7 +7,7 @@ from typing import Any
 
 from fedminimax.config.model_files import model_of
 from fedminimax.errors import InputError
-from fedminimax.runs.storage.saved import read_model_file
+from fedminimax.runs.storage.saved import own_models_in, read_model_file
 from fedminimax.utils.digest import digest
 
 # The facts of a model file that its predictions depend on.
@@ -23,7 +23,12 @@ def model_digest(path: Path) -> str:
 
 def check_evaluation(judged: Mapping[str, Any], folder: Path, run: Path) -> list[str]:
     """Refuse the evaluation in `folder` unless it is of the model that `run` delivers, and return any warnings."""
-    fix = f"Evaluate {run}, and give that folder."
+    if judged.get("client") is not None:
+        raise InputError(
+            f"{folder} is of the own model of {judged['client']}, and a card is of the shared one. Evaluate "
+            f"{model_of(run)} without --client, and give that folder."
+        )
+    fix = f"Evaluate {model_of(run) if own_models_in(run) else run}, and give that folder."
     if "model_digest" in judged:
         if judged["model_digest"] != model_digest(model_of(run)):
             raise InputError(f"{folder} is of another model than {run} now delivers. {fix}")

@@ -40,8 +40,8 @@ class TrainedModel:
 
     Columns of a prediction:
         score: The log-odds of the positive side. Of more classes, the probability of the likeliest.
-        probability: The score, calibrated on the validation rows. A client's own model lacks this and the prediction,
-            and so does a model of `auc` that had no such rows.
+        probability: The score, calibrated on the validation rows. A simulated client's own model lacks this and the
+            prediction, and so does a model of `auc` that had no such rows.
         prediction: The side of the threshold that those rows chose, or the likeliest class.
         probability_CLASS: Of more than two classes, the softmax.
         estimate: Of a regression, the target. Of several targets, `estimate_0` and so on.
@@ -111,7 +111,7 @@ def load(
     If the run trained a model of your own, this imports the code that its `config.toml` names.
 
     Args:
-        run: A run folder, or one of the model files in it.
+        run: A run folder, or one of the model files in it. A site's folder gives that site's own model, if it has one.
         device: Where the network runs: "cpu", "cuda" or "auto".
         client: The client whose own model to open, after `--personal` or `--fine-tune-steps`.
         model: For a run that was given a module, or a function that cannot be imported: one like it, on the same

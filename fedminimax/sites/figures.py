@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -97,17 +98,37 @@ class Questionnaire:
 
     def check(self, figures: Figures, round: int) -> Figures:
         """Return figures that have arrived, if rows can have them."""
-        metrics = figures.metrics
-        are_names = all(METRIC_NAME.fullmatch(name) and name not in COMMON_COLUMNS for name in metrics)
-        if not (are_names and len(metrics) <= MOST_METRICS and bool(metrics) != self.is_noisy):
+        if bool(figures.metrics) == self.is_noisy:
             raise MalformedError("metrics with impossible names")
-        if any(abs(value) >= LARGEST_METRIC for value in metrics.values()):
-            raise MalformedError("figures that are not finite")
+        check_metrics(figures.metrics)
         if not all(0 <= value <= 1 for value in figures.exact.values()):
             raise MalformedError("impossible figures of its own")
         if self.is_answered_in(round) and not self.form.can_be(figures.sums, figures.sizes):
             raise MalformedError("sums that do not hold its rows")
         return figures
+
+
+def check_metrics(metrics: Mapping[str, float]) -> None:
+    are_names = all(METRIC_NAME.fullmatch(name) and name not in COMMON_COLUMNS for name in metrics)
+    if not (are_names and len(metrics) <= MOST_METRICS):
+        raise MalformedError("metrics with impossible names")
+    if any(abs(value) >= LARGEST_METRIC for value in metrics.values()):
+        raise MalformedError("figures that are not finite")
+
+
+def usual_metrics(answers: Collection[Figures]) -> list[str]:
+    """Return the metrics that most of the sites with such rows have told."""
+    holders = Counter(name for answer in answers for name in answer.metrics)
+    able = {name: sum(bool(answer.rows_behind(name)) for answer in answers) for name in holders}
+    usual = [name for name in holders if able[name] and 2 * holders[name] >= able[name]]
+    return usual or list(holders)[:1]
+
+
+def mean_of(name: str, answers: Collection[Figures]) -> float:
+    """Return a metric's mean by rows, over the sites where it is defined."""
+    defined = [answer for answer in answers if not math.isnan(answer.metrics.get(name, math.nan))]
+    rows = sum(answer.rows_behind(name) for answer in defined)
+    return sum(answer.metrics[name] * answer.rows_behind(name) for answer in defined) / rows if rows else math.nan
 
 
 def sizes_of(held_out: HeldOut) -> Sizes:

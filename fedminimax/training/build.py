@@ -43,6 +43,7 @@ from fedminimax.runs.storage.resume import NOTED_IN_ENCODING, Amendments
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
 from fedminimax.tasks.evaluator import Evaluator
+from fedminimax.training.own_models import Owners
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
 
@@ -59,6 +60,8 @@ class Components:
     data_digest: str
     evaluator: Evaluator
     untrained: Untrained
+    # Those who hold the clients' own models, unless they are simulated.
+    owners: Owners | None = None
 
     @property
     def is_personalised(self) -> bool:
@@ -84,6 +87,8 @@ class Components:
         left_out -= {name for name in NOTED_IN_ENCODING if noted.get(name)}
         left_out |= {"checkpoint_time"} - self.config.given  # Only the default adapts to a slow disk.
         left_out |= {name for name in with_role(Role.STORED_IF_SET) if not getattr(self.config, name)}
+        if self.config.personal:  # Its default is then not 0.
+            left_out.discard("fine_tune_steps")
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:

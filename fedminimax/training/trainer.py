@@ -148,7 +148,10 @@ class Trainer:
         row |= dict(sorted(own.items()))
         self.metrics.append(row)
         if server.round:
-            self._collapse = _blow_up(self.metrics[0], row) or evaluation.collapse or task.relapse(self.metrics)
+            self._collapse = _blow_up(self.metrics[0], row)
+            # Where clients differ enough to want layers of their own, the shared model may well suit none of them.
+            if not self.config.personal:
+                self._collapse = self._collapse or evaluation.collapse or task.relapse(self.metrics)
         with self.stopwatch("logging"):
             self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
             # A choice by exact figures would tell of the validation rows.
@@ -221,13 +224,15 @@ class Trainer:
             with self.communicator.failing_together():
                 for name, content in files.items():
                     self.recorder.write(name, content)
-            shortfall = self.personal.shortfall(self._metrics_of(0), metrics)
+            if finals:  # The sites of a private study tell none.
+                shortfall = self.personal.shortfall(self._metrics_of(0), metrics)
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(models[name][1])
             self._save_model(name, models[name][0], **facts[name])
         if state == "finished" and covers_statistics(self.config) and not self.components.evaluator.holder.is_noisy:
             self._share(model)
-        return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall, self.task.nearest_pairs)
+        pairs, is_personalised = self.task.nearest_pairs, self.components.is_personalised
+        return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall, pairs, is_personalised)
 
     def _share(self, model: Model) -> None:
         # Held-out rows that belong to a protected client would be a second release of it.

@@ -4,6 +4,8 @@ import copy
 import csv
 from pathlib import Path
 
+import numpy as np
+import polars as pl
 import pytest
 import torch
 from torch import nn
@@ -84,6 +86,27 @@ def test_without_own_test_rows_a_client_is_judged_in_its_own_classes():
     figures = table("run").values()
     assert sum(own["rows"] for own in figures) == 359
     assert sum(own["personal_accuracy"] for own in figures) / 10 > 0.9
+
+
+def test_a_clients_model_of_several_labels_lacks_the_shared_models_calibration():
+    x = np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32)
+    table = pl.DataFrame(x, schema=["a", "b", "c", "d"])
+    marks = (x[:, :2] + x[:, 2:] > 0).astype(int)
+    table.with_columns(cough=marks[:, 0], fever=marks[:, 1]).write_csv("marks.csv")
+    settings = COMMON | {"dataset": "marks.csv", "label": "cough,fever", "clients": 4, "rounds": 2}
+    train(Config(**settings, personal="head", out="run"))
+    assert {"probability_cough", "prediction_fever"} <= {*load("run").predict(table).columns}
+    assert load("run", client=1).predict(table).columns == [*table.columns, "score_cough", "score_fever"]
+
+
+@pytest.mark.parametrize("is_stored", [True, False], ids=["stored", "left out, as an earlier release did"])
+def test_a_run_without_fine_tuning_goes_on_without(is_stored):
+    train(Config(**COMMON, personal="head", fine_tune_steps=0, rounds=1, out="run"))
+    file = Path("run/config.toml")
+    assert "fine_tune_steps = 0\n" in file.read_text()
+    if not is_stored:
+        file.write_text(file.read_text().replace("fine_tune_steps = 0\n", ""))
+    assert train(Config(dataset=CLIENTS, rounds=2, out="run")).config.fine_tune_steps == 0
 
 
 def test_the_first_format_of_the_clients_models_still_opens():

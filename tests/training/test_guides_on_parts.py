@@ -140,9 +140,3 @@ def test_predict_and_evaluate_take_a_clients_model():
     assert main(["evaluate", *words]) == 0
     (figures,) = json.loads(Path("judged/evaluation.json").read_text())["figures"]
     assert figures["auc"] == pytest.approx(roc_auc_score(y, own["score"]))
-
-
-def test_personal_layers_are_refused_at_real_sites(capsys):
-    assert main(["invite", "east", "north", "west"]) == 0
-    assert main(["serve", "--listen", "127.0.0.1:0", "--personal", "head"]) == 2
-    assert "the clients' own layers" in capsys.readouterr().err

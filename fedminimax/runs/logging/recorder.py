@@ -42,6 +42,8 @@ class Ending(NamedTuple):
     shortfall: str = ""
     # As in `Task`.
     nearest_pairs: Tensor | None = None
+    # Whether the clients have models of their own, which go with the last shared one.
+    is_personalised: bool = False
 
     @property
     def headline(self) -> Row:

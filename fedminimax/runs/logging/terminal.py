@@ -116,6 +116,8 @@ def _stands_for(ending: Ending, round: int) -> str:
     if ending.state == "finished" and ending.best_round == 0 < round:
         return "The run stands for its last model."
     if ending.state == "finished" and ending.best_round != round:
+        if ending.is_personalised:
+            return "The run stands for its last model, since the clients' own models go with that one."
         needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side"
         return f"The run stands for its last model, since validation has too few to go by: it takes {needed}."
     return ""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fedminimax.config.code_digests import digests_of
-from fedminimax.config.model_files import BEST, LAST, PERSONAL
+from fedminimax.config.model_files import BEST, FOR_SITES, LAST, PERSONAL, PERSONAL_FIGURES
 from fedminimax.config.privacy import PRIVATE, has_private_part
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import with_role
@@ -44,8 +44,9 @@ RESULTS = (
     "folds.csv",
     "baselines.csv",
     "references.csv",
-    "personal.csv",
+    PERSONAL_FIGURES,
     PERSONAL,
+    FOR_SITES,
     "classes.png",
     NEAREST,
 )

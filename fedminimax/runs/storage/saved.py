@@ -1,6 +1,7 @@
 """A trained model's file. Opening it takes the run's settings, and none of its data."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -82,6 +83,8 @@ class SavedModel:
     input_parts: tuple[Part, ...] = ()
     # Of a regression: the `mean` and `deviation` that take its outputs to the targets' units.
     targets: dict[str, list[float]] | None = None
+    # Whose own model it is. `path` is then the shared one, which has the rest of its weights.
+    client: str | None = None
 
     def check_sound(self) -> None:
         if self.collapse:
@@ -107,7 +110,10 @@ def open_gan(run: Path, device: torch.device) -> SavedGan:
 
 
 def open_model(run: Path, device: torch.device, client: str | None = None, **code: Any) -> SavedModel:
-    """`code` is the `model` or the `task`, where the one that the settings name cannot be imported."""
+    """`code` is the `model` or the `task`, where the one that the settings name cannot be imported.
+
+    A site's folder stands for that site's own model, if it has one.
+    """
     if not names_a_run(run):
         raise InputError(
             f"{run} is not a run folder, nor a model file in one. Give the folder that training printed, whole."
@@ -120,13 +126,14 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     weights, facts = read_model_file(path)
     settings |= {name: part for name, part in code.items() if part is not None}
     own: dict[str, Tensor] = {}
+    if client is None and run.is_dir() and own_models_in(run):
+        client = status_of(run).get("site")
     if client is not None:
-        own, round = _weights_of_client(client, path)
-        # The shared model's calibration and caveats are not this one's.
+        own, own_facts = _model_of_client(client, path.parent)
         weights, facts = read_model_file(path.with_name(LAST))
-        facts = {name: x for name, x in facts.items() if name not in ("decision", "shortfall")}
-        if round != facts["round"]:
+        if own_facts["round"] != facts["round"]:
             raise InputError(f"{run} has gone on since it saved its clients' models. Let it finish.")
+        facts = _without_calibration(facts) | own_facts
     config = _model_config(settings, path)
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
     parts = tuple(Part(name, dtype, tuple(shape)) for name, dtype, shape in facts.get("input_parts", ()))
@@ -151,6 +158,8 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     caveats = list(_caveats(path, facts))
     if own and settings.get("dp", "none") != "none":
         caveats.append(f"ε does not cover the model of client {client}, which is for that client alone.")
+    if own and "correction" in facts:
+        caveats.append(f"the run's limits were set for its shared model, and may not hold for that of {client}.")
     return SavedModel(
         path,
         {name: stored.plain(value) for name, value in settings.items()},
@@ -167,6 +176,7 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
         facts.get("collapse", ""),
         parts,
         facts.get("targets"),
+        client,
     )
 
 
@@ -246,20 +256,34 @@ def _own_tasks_model(settings: dict[str, Any], stand_in: Dataset) -> nn.Module:
         ) from error
 
 
-def _weights_of_client(client: str, path: Path) -> tuple[dict[str, Tensor], int]:
-    """Those that are the client's own, and their round."""
-    file = path.with_name(PERSONAL)
-    if not file.exists():
-        file = path.parent / PRIVATE / PERSONAL  # ε does not cover the clients' own models.
-    if not file.exists():
+def own_models_in(run: Path) -> Path | None:
+    """Return the file of the clients' own models, if there is one that can be read. Under --dp it is private."""
+    return next(filter(os.path.exists, (run / PERSONAL, run / PRIVATE / PERSONAL)), None)
+
+
+def _model_of_client(client: str, run: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the weights that are the client's own, and their round and any calibration as a model file has those."""
+    file = own_models_in(run)
+    if not file:
         raise InputError(
-            f"{path.parent} has no {PERSONAL}. A run with --personal or --fine-tune-steps writes it last, "
-            f"and under --dp into {PRIVATE}/."
+            f"{run} has no {PERSONAL}. A run with --personal or --fine-tune-steps writes it last, and under --dp into "
+            f"{PRIVATE}/. In a study, each site has its own."
         )
     tensors, facts = read_model_file(file, migrations.PERSONAL_MODELS)
-    if client not in (names := facts["clients"]):
+    names = facts["clients"]
+    if client not in names:
         raise InputError(f"the run has no client {client!r}.{suggestion(client, names[:1000])} See personal.csv.")
-    return {name: rows[names.index(client)] for name, rows in tensors.items()}, facts["round"]
+    place = names.index(client)
+    own_facts = facts["own_facts"][place] if "own_facts" in facts else {}
+    return {name: rows[place] for name, rows in tensors.items()}, {**own_facts, "round": facts["round"]}
+
+
+def _without_calibration(facts: dict[str, Any]) -> dict[str, Any]:
+    """Return the shared model's facts without its calibration and its verdict, which hold for no other weights."""
+    kept = {name: value for name, value in facts.items() if name not in ("decision", "shortfall")}
+    if "findings" in facts:
+        kept["findings"] = facts["findings"] | {"labels": dict.fromkeys(facts["findings"]["labels"])}
+    return kept
 
 
 def _caveats(path: Path, facts: dict[str, Any]) -> Iterator[str]:

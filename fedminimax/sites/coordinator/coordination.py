@@ -23,6 +23,7 @@ from fedminimax.sites.coordinator.dispatcher import Dispatcher
 from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.held_rows import RowsAtSites
 from fedminimax.sites.coordinator.masked_transport import MaskedTransport
+from fedminimax.sites.coordinator.site_owners import SiteOwners
 from fedminimax.sites.coordinator.sum_store import SumStore
 from fedminimax.sites.coordinator.transport import SiteTransport, TransportSpec
 from fedminimax.sites.masks import FEWEST_SITES
@@ -61,8 +62,9 @@ class Coordination(Job):
                 "which combinations they have. Name one label."
             )
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
-        self.rows = RowsAtSites(self.dispatcher, components, sums)
-        return replace(components, evaluator=Evaluator(task, self.rows))
+        self.rows = RowsAtSites(self.dispatcher, components, self.transport, sums)
+        owners = SiteOwners(self.dispatcher, components, self.transport, sums, lambda *file: self.folder.write(*file))
+        return replace(components, evaluator=Evaluator(task, self.rows), owners=owners)
 
     def observers(self, components: Components) -> dict[str, Recorder]:
         # On disk before any site is bound by it.

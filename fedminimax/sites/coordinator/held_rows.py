@@ -1,7 +1,6 @@
 """The rows that the sites hold, as the evaluator sees them: it asks, and the sites' answers are added up."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,8 @@ from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.coordinator.training_sums import added_up as training_sums_added_up
-from fedminimax.sites.figures import Figures, Questionnaire, figures_in
+from fedminimax.sites.coordinator.transport import SiteTransport
+from fedminimax.sites.figures import Figures, Questionnaire, figures_in, mean_of, usual_metrics
 from fedminimax.sites.masks import figures as masked
 from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.statistics.statistic import HeldOut
@@ -29,9 +29,11 @@ CELLS = 128
 
 
 class RowsAtSites:
-    def __init__(self, dispatcher: Dispatcher, components: Components, sums: SecureSum | None = None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, components: Components, transport: SiteTransport, sums: SecureSum | None
+    ) -> None:
         """With `sums`, the coordinator hears only the sum of the sites' figures."""
-        self._dispatcher, self._sums = dispatcher, sums
+        self._dispatcher, self._transport, self._sums = dispatcher, transport, sums
         self._task, self._server = components.task, components.server
         self._sites = [components.partition.name(client) for client in range(len(components.partition))]
         self._questionnaire = Questionnaire(self._task)
@@ -59,11 +61,11 @@ class RowsAtSites:
         summed = metrics_of(self._task, held_out)
         if self.is_noisy:
             self.columns = list(metrics_of(self._task, self._questionnaire.of_no_rows))
-        self.columns = self.columns or _usual_metrics(self._answers)
+        self.columns = self.columns or usual_metrics(self._answers)
         metrics = {
             name: summed.get(name, math.nan)
             if name in self._questionnaire.summed_metrics
-            else _mean(name, self._answers)
+            else mean_of(name, self._answers)
             for name in self.columns
         }
         undefined = tuple(name for name, value in metrics.items() if math.isnan(value))
@@ -90,14 +92,17 @@ class RowsAtSites:
         model, round = self._model() | under("correction", self._task.correction), self._server.round
         if again and self._judged and all(torch.equal(model[name], self._judged[name]) for name in model):
             return
-        title, body = f"the evaluation of round {round}", {"evaluate": pb.Evaluate(round=round, again=again)}
+        title, states = f"the evaluation of round {round}", self._transport.states()
+
+        def body(site: str) -> dict[str, object]:
+            # The answer does not depend on the state. With it, a site can show its own model's figures at home.
+            return {"evaluate": pb.Evaluate(round=round, again=again), "state": states[site]}
+
         if self._sums:
             like = masked.like(self._questionnaire.blank(round))
-            self._hear_masked(
-                self._sums, Question(title, round, self._sites, model, lambda _: body, like, "figures", CELLS)
-            )
+            self._hear_masked(self._sums, Question(title, round, self._sites, model, body, like, "figures", CELLS))
         else:
-            poll = Poll(title, {site: instruction(model, **body) for site in self._sites}, self._read)
+            poll = Poll(title, {site: instruction(model, **body(site)) for site in self._sites}, self._read)
             self.own = dict(sorted(self._dispatcher.gather(poll).answers.items()))
             self._answers = list(self.own.values())
         is_answered = self._answers and self._questionnaire.is_answered_in(round)
@@ -135,17 +140,3 @@ class RowsAtSites:
     def _model(self) -> dict[str, Tensor]:
         z, buffers = self._server.game.read()
         return {"z": z, **under("buffers", buffers)}
-
-
-def _usual_metrics(answers: Collection[Figures]) -> list[str]:
-    """Return the metrics that most of the sites with such rows have told."""
-    holders = Counter(name for answer in answers for name in answer.metrics)
-    able = {name: sum(bool(answer.rows_behind(name)) for answer in answers) for name in holders}
-    usual = [name for name in holders if able[name] and 2 * holders[name] >= able[name]]
-    return usual or list(holders)[:1]
-
-
-def _mean(name: str, answers: Collection[Figures]) -> float:
-    defined = [answer for answer in answers if not math.isnan(answer.metrics.get(name, math.nan))]
-    rows = sum(answer.rows_behind(name) for answer in defined)
-    return sum(answer.metrics[name] * answer.rows_behind(name) for answer in defined) / rows if rows else math.nan

@@ -71,7 +71,7 @@ def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str])
     agreement.survey.CopyFrom(draft.survey)
     # Otherwise the data chooses the model, or the trial would have another in its place.
     if "model" in config.given and str(config.model) in ALL_MODELS and config.task in TASKS:
-        _build(_for_any_data(config).replace(freeze=config.freeze), agreement)
+        _build(_for_any_data(config).replace(freeze=config.freeze, personal=config.personal), agreement)
 
 
 def _build(config: Config, agreement: pb.Agreement) -> None:
@@ -85,6 +85,8 @@ def _build(config: Config, agreement: pb.Agreement) -> None:
 
 def _for_any_data(config: Config) -> Config:
     changes: dict[str, Any] = {"positive": ("1",) if config.positive else (), "init": "", "freeze": ()}
+    # The trial's network may lack the layers that are named, and a task that allows fine-tuning allows those too.
+    changes |= {"personal": (), "fine_tune_steps": config.fine_tune_steps or len(config.personal)}
     used = TASKS.load(config.task).settings if config.task in TASKS else ()
     if "constraint" in used:
         changes |= {"constraint": "false_positive_rate"}

@@ -45,7 +45,7 @@ class Question:
     fewest: int = masks.FEWEST_SITES
     # If these are given, the sum is of exactly them.
     members: Sequence[str] = ()
-    # For a round: the training rows of all the study's sites, from which each works out its weight.
+    # If the answers depend on the sites' states: the training rows of all the sites, from which each has its weight.
     rows: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -153,7 +153,7 @@ class SecureSum:
         if question.rows:
             own_rows = {member.name: member.rows for member in roster if member.name in members}
             sum.sizes.extend({**question.rows, **own_rows}.values())
-            sum.states.extend(instruction({}, **question.body(name)).message.ask.state for name in members)
+            sum.states.extend(masks.state_in(instruction({}, **question.body(name)).message) for name in members)
         sum.MergeFrom(asked)
         return sum
 

@@ -1,7 +1,7 @@
 """`fedminimax serve`, from listening to handing out the final model."""
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fedminimax.config import Config
@@ -16,7 +16,7 @@ from fedminimax.errors import DiskError, DivergedError, InputError, ReportedErro
 from fedminimax.federation import compatibility
 from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.storage.contents import FolderSpec
-from fedminimax.runs.storage.folder import check_out
+from fedminimax.runs.storage.folder import DECIDING, check_out
 from fedminimax.runs.storage.resume import amendments_for, status_of, stored_settings
 from fedminimax.runs.storage.saved import correction_in, decisions_in, read_model_file
 from fedminimax.sites import agreement as agreed
@@ -31,6 +31,7 @@ from fedminimax.sites.coordinator.handshake import Handshake
 from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.coordinator.preflight import check_with_layout, preflight
 from fedminimax.sites.coordinator.presence import telling_presence
+from fedminimax.sites.coordinator.site_owners import last_orders
 from fedminimax.sites.gan_scores import network_for_all
 from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import FEWEST_SITES
@@ -93,6 +94,7 @@ def _hold_study(config: Config, dispatcher: Dispatcher, handshake: Handshake) ->
         handshake.admit(model_digest(job.assemble(job.config)))
         _hand_out(folder, agreement, dispatcher, waiting=True)
         return True
+    agreement.ClearField("delivered")  # Other settings may give other models, even with no further round.
     try:
         outcome = job.run(job.config)
     except AbandonedError as error:
@@ -136,7 +138,7 @@ def _is_finished(config: Config) -> bool:
     if not config.out or config.overwrite or status_of(Path(config.out)).get("state") != "finished":
         return False
     stored = stored_settings(Path(config.out))
-    return all(stored[name] == getattr(config, name) for name in ("rounds", "patience"))
+    return all(stored.get(name, 0) == getattr(config, name) for name in ("rounds", *DECIDING))
 
 
 def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, waiting: bool) -> None:
@@ -145,6 +147,11 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     weights |= under("correction", correction_in(facts))
     decisions = {label: pb.Decision(**each._asdict()) for label, each in enumerate(decisions_in(facts)) if each}
     finish = pb.Finish(round=facts["round"], decisions=decisions, shortfall=facts.get("shortfall"))
+    states: Mapping[str, int] = {}
+    if stored_settings(folder).keys() & {"personal", "fine_tune_steps"}:
+        order, states, start = last_orders(folder)
+        finish.own.CopyFrom(order)
+        weights |= under("own", start)
     # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
     invited, last_round = dispatcher.manager.invited(), status_of(folder)["round"]
     lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]
@@ -155,9 +162,8 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
         awaited = lacking
 
     def offer(names: Iterable[str]) -> Poll[bool]:
-        return Poll(
-            "handing out the model", {name: instruction(weights, finish=finish) for name in names}, lambda *_: True
-        )
+        instructions = {name: instruction(weights, finish=finish, state=states.get(name, 0)) for name in names}
+        return Poll("handing out the model", instructions, lambda *_: True)
 
     for proxy in dispatcher.manager.proxies().values():
         proxy.overdue = False  # A slow site now holds no other up.

@@ -91,6 +91,10 @@ class SiteTransport:
     def saved(self, round: int) -> None:
         self._checkpoints = [*self._checkpoints, (round, self._committed)][-KEPT:]
 
+    def states(self) -> dict[str, int]:
+        """Return the name of each site's state after the last round. It is 0 while a site has none."""
+        return dict(zip(self._names, self._committed, strict=True))
+
     def state_dict(self) -> dict[str, Any]:
         return {"states": self._committed, "earlier": self._checkpoints[-1]}
 

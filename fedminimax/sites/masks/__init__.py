@@ -44,6 +44,11 @@ def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tu
         return f"the evaluation of {(model := digest(*parts))}", model
     if instruction.HasField("training_sums"):
         return f"the training sums of {(model := digest(*parts))}", model
+    if instruction.HasField("own_layers"):
+        return f"the mean of the own layers after round {instruction.own_layers.round}", ""
+    if instruction.HasField("own_model"):
+        order = digest(instruction.own_model.SerializeToString(deterministic=True).hex(), *parts)
+        return f"the own models of {order}", order
     if not instruction.HasField("ask"):
         return SUMMARY, ""
     common = pb.Ask()
@@ -53,6 +58,11 @@ def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tu
         common.ClearField(name)
     question = f"round {common.round + 1} ({common.phase})"
     return question, digest(common.SerializeToString(deterministic=True).hex(), *parts)
+
+
+def state_in(instruction: pb.Instruction) -> int:
+    """Return the name of the site's state that an answer is to start from."""
+    return instruction.ask.state if instruction.HasField("ask") else instruction.state
 
 
 def whole_request(sum: pb.Sum) -> str:

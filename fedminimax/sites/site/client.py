@@ -29,6 +29,7 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.gan_scores import check_weights
+from fedminimax.sites.masks import state_in
 from fedminimax.sites.masks.summaries import outline_of
 from fedminimax.sites.site import addends, consent, ending
 from fedminimax.sites.site.checks import against_the_others
@@ -37,6 +38,7 @@ from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.disclosure import disclosure
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.masker import Masker
+from fedminimax.sites.site.own_model import OwnModel
 from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.summaries import as_message, digest_of_counts, unchecked_summary_in
@@ -78,7 +80,7 @@ class SiteClient:
         if has_masks and message.roster and instruction.kind != "study":
             self.masker.meet(message.roster, self._own_summary().sizes[0])
         match instruction.kind:
-            case "pool" | "ask" | "evaluate" | "training_sums" if has_masks:
+            case "pool" | "ask" | "evaluate" | "training_sums" | "own_layers" | "own_model" if has_masks:
                 return self._masked(instruction)
             case "unmask" if has_masks:
                 return Message(pb.Answer(seeds=self.masker.unmask(message.unmask)))
@@ -98,8 +100,10 @@ class SiteClient:
                 return Message(pb.Answer(figures=told_figures.as_message(self._figures(self.work, instruction))))
             case "training_sums" if self.work:
                 return Message(pb.Answer(training_sums=pb.TrainingSums()), self.work.training_sums(instruction.tensors))
+            case "own_model" if self.work:
+                return Message(pb.Answer(figures=told_figures.as_message(_own_figures(self.work, instruction))))
             case "finish" if self.work:
-                ending.keep_model(self.work, self.folder, message.finish, instruction.tensors)
+                ending.keep_model(self.work, self.folder, instruction)
                 return Message(pb.Answer(goodbye=pb.Goodbye()))
         raise MalformedError(f"{instruction.kind} out of turn")
 
@@ -112,17 +116,27 @@ class SiteClient:
         if not work:
             raise MalformedError(f"{instruction.kind} out of turn")
         masker.check(instruction, self._agreed)
+        if instruction.kind in ("ask", "own_layers", "own_model"):
+            masker.check_round(instruction.message, draft.plan.sites, work.has_state(state_in(instruction.message)))
         if instruction.kind == "ask":
             return addends.masked_reply(masker, instruction, work, draft.plan.sites)
         if instruction.kind == "training_sums":
             return addends.masked_training_sums(masker, instruction, work)
+        if instruction.kind == "own_layers":
+            return addends.masked_own_layers(masker, instruction.message, work)
+        if instruction.kind == "own_model":
+            return addends.masked_figures(masker, sum, _own_figures(work, instruction), work)
         return addends.masked_figures(masker, sum, self._figures(work, instruction), work)
 
     def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> told_figures.Figures:
         evaluate = instruction.message.evaluate
         metrics, figures = work.figures(evaluate.round, instruction.tensors)
-        if not evaluate.again:
-            self._show(work, evaluate.round, metrics)
+        if evaluate.again:
+            return figures
+        if self._config.personal:
+            order = pb.OwnModel(round=evaluate.round)
+            metrics = metrics | OwnModel(work, order, instruction.message.state, instruction.tensors).metrics()
+        self._show(work, evaluate.round, metrics)
         return figures
 
     def _own_summary(self) -> Summary:
@@ -243,7 +257,7 @@ class SiteClient:
         """The test figures, or none if no model can be trained alone, which is itself a finding."""
         settings = work.components.stored_settings() | PEACEFUL | {"clients": 1, "clients_per_round": 1}
         settings |= {"out": self.folder.private.path / "alone", "overwrite": True}
-        settings |= {"charts": False, "checkpoints": False, "patience": 0}
+        settings |= {"charts": False, "checkpoints": False, "patience": 0, "personal": (), "fine_tune_steps": 0}
         if self._config.dp != "none":  # A site needs no noise against itself.
             settings |= {"dp": "none", "epsilon": 0, "clip": 0}
         config = self._config.replace(**settings)
@@ -284,6 +298,11 @@ class SiteClient:
         rounds = self._config.rounds
         print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
         self.folder.evaluated(round, metrics)
+
+
+def _own_figures(work: Work, instruction: Message[pb.Instruction]) -> told_figures.Figures:
+    message = instruction.message
+    return OwnModel(work, message.own_model, message.state, instruction.tensors).figures()
 
 
 def _one_sided(work: Work) -> Iterator[str]:

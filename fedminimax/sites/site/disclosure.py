@@ -11,6 +11,7 @@ from fedminimax.config.user_code import load_class
 from fedminimax.config.values import AUTO
 from fedminimax.data.needs import RowNeeds
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
+from fedminimax.federation.build_server import trains_a_copy
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.tasks import Task
 from fedminimax.utils.text import shown
@@ -28,12 +29,14 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
         "  once": _noisy_summary(config, kind, needs) if is_private else _summary(config, kind, needs),
         "  rounds": _replies(config, own),
         "  scores": _figures(config, task),
+        "  own": _own_model(config),
         "masks": _masks(config, kind, task, shares_figures),
         "beware": _caveat(config),
     }
     return "\n".join(
         textwrap.fill(shown(line, 1000), 120, initial_indent=f"{title:<9}", subsequent_indent=" " * 9)
         for title, line in lines.items()
+        if line
     )
 
 
@@ -119,6 +122,22 @@ def _figures(config: Config, task: type[Task]) -> str:
         return f"every {config.eval_every:,} rounds, {'; '.join(task.describe_figures(config.fewest_rows))}"
     noisy = filter(None, (kind.describe_noisy() for kind in task.statistic_kinds))
     return f"at the end, with noise and within the same ε, {'; '.join(noisy)}"
+
+
+def _own_model(config: Config) -> str:
+    """Say what leaves of the site's own model, if the study has such models."""
+    if not (config.personal or config.fine_tune_steps):
+        return ""
+    said = ["this site's own model stays here"]
+    layers = f"its own layers ({', '.join(config.personal)})"
+    if config.personal and trains_a_copy(config):
+        said.append(f"in place of {layers}, each update has a step for the shared model's copy of them")
+    elif config.personal:
+        said.append(f"at each evaluation, {layers} go into a masked mean over the sites, which the shared model takes")
+    if config.dp != "none":
+        return "; ".join([*said, "its figures stay here too, since ε does not cover them"])
+    when = "at each evaluation and at the end" if config.personal else "at the end"
+    return "; ".join([*said, f"{when}, its main metric leaves, at the end with the shared model's"])
 
 
 def _masks(config: Config, kind: str, task: type[Task], shares_figures: bool) -> str:

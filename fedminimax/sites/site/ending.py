@@ -5,34 +5,42 @@ import io
 import json
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedminimax.config.model_files import LAST
+from fedminimax.config.model_files import LAST, PERSONAL_FIGURES
 from fedminimax.metrics.binary import Decision
 from fedminimax.metrics.memorisation import copying
 from fedminimax.runs.logging.pictures import keep_nearest_pairs
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
+from fedminimax.runs.storage.private_part import keep_apart
 from fedminimax.runs.storage.row_record import record_rows
-from fedminimax.runs.storage.saved import correction_in, decisions_in, model_file, read_model_file
+from fedminimax.runs.storage.saved import correction_in, decisions_in, model_file, own_models_in, read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.folder import SiteFolder
+from fedminimax.sites.site.own_model import OwnModel
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.wire import check_like, out_of, without
+from fedminimax.sites.wire import Message, check_like, out_of, under, without
 from fedminimax.statistics.statistic import HeldOut
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import shown
 
 
-def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mapping[str, Tensor]) -> None:
-    task = work.task
-    if correction := out_of("correction", weights):
+def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instruction]) -> None:
+    task, finish, tensors = work.task, instruction.message.finish, instruction.tensors
+    correction = out_of("correction", tensors)
+    if correction:
         check_like(correction, task.correction)
         task.correction = correction
-    weights = without("correction", weights)
+    own_files = {}
+    if work.components.is_personalised:
+        start = out_of("own", tensors) | under("correction", task.correction)
+        own_files = OwnModel(work, finish.own, instruction.message.state, start).files()
+    weights = without("own", without("correction", tensors))
     work.components.engine.game.unmerge()
     own = {name: value for name, value in task.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     # The coordinator may leave frozen weights out, which the site has had to match in order to join.
@@ -48,6 +56,11 @@ def keep_model(work: Work, folder: SiteFolder, finish: pb.Finish, weights: Mappi
         facts["shortfall"] = shown(finish.shortfall, 1000)
     folder.private.forget_results()
     record_rows(folder.private, work.dataset)
+    for name, content in own_files.items():
+        if task.config.dp == "none":
+            folder.write(name, content)
+        else:
+            keep_apart(folder.private, name, content)
     folder.write(LAST, model_file(task, facts))
     folder.note("running", round=finish.round, concluding=True)
 
@@ -64,9 +77,21 @@ def conclude(work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[s
         folder.private.write("baselines.csv", text.getvalue().encode())
     shortfall = _copying(report) or read_model_file(folder.path / LAST)[1].get("shortfall")
     folder.note("finished", concluding=False, shortfall=shortfall)
+    own_model = own_models_in(folder.path)
+    if own_model:
+        print(_describe_own(own_model))
     print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
     if shortfall:
-        warn(shortfall)
+        warn(f"of the shared model: {shortfall}" if own_model else shortfall)
+
+
+def _describe_own(file: Path) -> str:
+    (_, *names), (site, rows, *figures) = csv.reader(io.StringIO(file.with_name(PERSONAL_FIGURES).read_text("utf-8")))
+    beside = table(["site", *names], [[site, int(rows), *map(float, figures)]])
+    return (
+        f"The figures above are the shared model's. This site's own model is {file}, which `predict`, `evaluate` and "
+        f"`export` use when they are given the site's folder. On its test rows:\n{beside}"
+    )
 
 
 @torch.no_grad()

@@ -113,13 +113,13 @@ class Masker:
             raise BreachError("the coordinator gives this site another request than the others. Do not go on.")
 
     def check_round(self, instruction: pb.Instruction, sites: Sequence[str], has_state: bool) -> None:
-        """Refuse a round's sum whose sizes or states are wrong. `sites` are all those of the study."""
+        """Refuse a sum whose sizes or states are wrong. `sites` are all those of the study."""
         sum = instruction.sum
         if len(sum.states) != len(sum.members) or len(sum.sizes) != len(sites) or not all(sum.sizes):
             raise MalformedError("a sum without its sites' states and sizes")
         if list(map(dict(zip(sites, sum.sizes, strict=True)).get, sum.members)) != self.rows_in(sum):
             raise BreachError("the sum misstates a site's rows, and so its weight. Do not go on.")
-        if sum.states[self._place_in(sum)] != instruction.ask.state:
+        if sum.states[self._place_in(sum)] != masks.state_in(instruction):
             raise BreachError("the coordinator names another state to this site than to the others. Do not go on.")
         if self._insists.fewest_sites < len(sites):
             return

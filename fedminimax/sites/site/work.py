@@ -13,7 +13,7 @@ from torch import Tensor
 from fedminimax.algorithms import Algorithm
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Samples
-from fedminimax.federation.messages import Argument, Request
+from fedminimax.federation.messages import Argument, Rates, Request
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import protocol_pb2 as pb
@@ -47,7 +47,7 @@ class Work:
         account: DataAccount | None,
     ) -> None:
         """`limit` is the site's own --epsilon, or 0 if it gave none. A private study has an `account`."""
-        self.components, self._client = components, np.asarray(components.partition.names).tolist().index(site)
+        self.components, self.client = components, np.asarray(components.partition.names).tolist().index(site)
         self.task, self._game, budget = components.task, components.engine.game, components.worker.budget
         communicator = components.server.channel.communicator
         self.questionnaire, self.rows = Questionnaire(self.task), LocalRows(self.task)
@@ -57,7 +57,7 @@ class Work:
         self.accountant: PrivacyAccountant | None = None
         if budget and account:
             spec = PrivacySpec.of(self.task.config)
-            self.accountant = PrivacyAccountant(folder.path, budget, self._client, spec, limit, account)
+            self.accountant = PrivacyAccountant(folder.path, budget, self.client, spec, limit, account)
         self.site = site
         self._folder, self._states = folder, TensorStore(folder.path / "states")
         z, self._buffers = self._game.read()
@@ -90,23 +90,28 @@ class Work:
     def has_state(self, name: int) -> bool:
         return not name or self._states.read(_name(name)) is not None
 
+    def own_layers(self, name: int) -> Tensor:
+        """Return the personal layers in the state of this name. They are blank if the site has lost it."""
+        worker = self.components.worker
+        stored = self._states.read(_name(name)) if name else None
+        if name and not stored and worker.personal.state_size:
+            warn("the site's own layers are gone, so its model has the shared ones. Was --out changed?")
+        return worker.own_layers_in(stored[STATE].to(self.task.device) if stored else worker.store.blank)
+
     def decoded(self, instruction: Message[pb.Instruction], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A reply's tensors as the server would decode them, since only those add up."""
         if not self.components.worker.transforms:
             return dict(tensors)
         request = self.request(instruction.message.ask, instruction.tensors)
         (blank,) = self.components.worker.answer(request, np.empty(0, np.int64))
-        replies = replace(blank, clients=[self._client], vectors=out_of("vectors", tensors))
+        replies = replace(blank, clients=[self.client], vectors=out_of("vectors", tensors))
         replies = self.components.server.channel.decoded(replies, request)
         return under("vectors", replies.vectors) | under("buffers", out_of("buffers", tensors))
 
     @torch.no_grad()
     def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], Figures]:
         """Return the site's own metrics, and what it tells."""
-        self._show(without("correction", model))
-        correction = out_of("correction", model)
-        check_like(correction, self.task.correction)
-        self.task.correction = correction
+        self.show(model)
         evaluation, held_out, questionnaire = self.rows.evaluate_all(), self.rows.held_out(), self.questionnaire
         if not questionnaire.is_noisy:
             return evaluation.metrics, questionnaire.exact_answer(evaluation, held_out)
@@ -123,6 +128,13 @@ class Work:
             raise MalformedError("a request for sums over the training rows, which the study does not have")
         self._show(without("question", tensors))
         return self.task.training_sums(out_of("question", tensors))
+
+    def show(self, model: Mapping[str, Tensor]) -> None:
+        """Put a model and its correction into the task."""
+        self._show(without("correction", model))
+        correction = out_of("correction", model)
+        check_like(correction, self.task.correction)
+        self.task.correction = correction
 
     def _show(self, model: Mapping[str, Tensor]) -> None:
         """Put a model into the task's own modules."""
@@ -155,18 +167,21 @@ class Work:
         arguments: dict[str, Argument] = {**out_of("arguments", tensors)}
         for name, scalar in ask.scalars.items():
             arguments[name] = getattr(scalar, kind) if (kind := scalar.WhichOneof("value")) else None
+        return Request(ask.method, ask.round, ask.phase, arguments, buffers, self.rates_at(ask.rate))
+
+    def rates_at(self, told: float) -> Rates:
+        """The coordinator's word counts only where the study's rate is automatic."""
         server = self.components.server
-        if server.auto_rate and not 0 < ask.rate < math.inf:
+        if server.auto_rate and not 0 < told < math.inf:
             raise MalformedError("a request with an impossible rate")
-        rates = server.rates_at(ask.rate) if server.auto_rate else server.rates
-        return Request(ask.method, ask.round, ask.phase, arguments, buffers, rates)
+        return server.rates_at(told) if server.auto_rate else server.rates
 
     def _compute(self, request: Request, state: Tensor) -> Computed:
         worker = self.components.worker
-        worker.store.stage(self._client, state)
-        (replies,) = worker.answer(request, np.array([self._client]))
+        worker.store.stage(self.client, state)
+        (replies,) = worker.answer(request, np.array([self.client]))
         tensors = under("vectors", replies.vectors) | under("buffers", replies.buffer_changes)
-        if (renewed := worker.store.unstage(self._client)) is not state:
+        if (renewed := worker.store.unstage(self.client)) is not state:
             tensors[STATE] = renewed
         reports = {name: value.item() for name, value in replies.reports.items()}
         return Computed(tensors, replies.gradients, reports, replies.releases)
