@@ -60,7 +60,7 @@ def build_worker(
     """The clients of `partition` take part, as many in a round as the strata's quotas say."""
     compatibility.check_model(config, engine)
     game, cohort = engine.game, sum(strata.quotas)
-    personal = PersonalLayers(config.personal, game, trains_a_copy(config))
+    personal = PersonalLayers(config.personal, game, _trains_a_copy(config))
     spec = ClientSpec.of(
         config,
         sampling=Sampling.of(config, clients=len(partition), clients_per_round=cohort),
@@ -139,9 +139,12 @@ def build_server(
     return Server(spec, game, channel, aggregator, budget, engine.advanced if budget and game.read_buffers() else None)
 
 
-def trains_a_copy(config: Config) -> bool:
-    """Whether the server trains a copy of the personal layers, since it may not know the clients' mean of them."""
-    return config.dp == "client" or (config.dataset in AT_SITES and not config.secure_aggregation)
+def _trains_a_copy(config: Config) -> bool:
+    """Whether the server trains a copy of the personal layers, since it may not know the clients' mean of them.
+
+    Masks would not do: own layers change slowly, so two means with and without a site would show that site's.
+    """
+    return config.dp == "client" or config.dataset in AT_SITES
 
 
 def weighting_of(config: Config, code: ServerCode, sizes: Indices, cohort: int) -> sampling.Weighting:

@@ -47,13 +47,12 @@ class Agreement(_message.Message):
     def __init__(self, format: _Optional[int] = ..., kind: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., founders: _Optional[_Mapping[str, Summary]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., delivered: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "own_layers", "ready", "refusal", "reply", "sealed", "seeds", "summary", "training_sums"]
+    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "sealed", "seeds", "summary", "training_sums"]
     FIGURES_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    OWN_LAYERS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
@@ -66,7 +65,6 @@ class Answer(_message.Message):
     hello: Hello
     layout: Layout
     number: int
-    own_layers: OwnLayers
     ready: Ready
     refusal: Refusal
     reply: Reply
@@ -74,7 +72,7 @@ class Answer(_message.Message):
     seeds: Seeds
     summary: Summary
     training_sums: TrainingSums
-    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., own_layers: _Optional[_Union[OwnLayers, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ["kept_round", "kept_states", "method", "phase", "rate", "round", "scalars", "state"]
@@ -278,12 +276,11 @@ class Hello(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., release: _Optional[str] = ..., key: _Optional[bytes] = ..., connection_key: _Optional[bytes] = ..., shares_figures: bool = ..., pooled_with: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Instruction(_message.Message):
-    __slots__ = ["ask", "evaluate", "finish", "number", "own_layers", "own_model", "plan", "pool", "release", "roster", "state", "study", "sum", "survey", "training_sums", "unmask"]
+    __slots__ = ["ask", "evaluate", "finish", "number", "own_model", "plan", "pool", "release", "roster", "state", "study", "sum", "survey", "training_sums", "unmask"]
     ASK_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    OWN_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OWN_MODEL_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
@@ -299,7 +296,6 @@ class Instruction(_message.Message):
     evaluate: Evaluate
     finish: Finish
     number: int
-    own_layers: OwnLayers
     own_model: OwnModel
     plan: Plan
     pool: Pool
@@ -311,7 +307,7 @@ class Instruction(_message.Message):
     survey: Survey
     training_sums: TrainingSums
     unmask: Unmask
-    def __init__(self, number: _Optional[int] = ..., release: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., own_layers: _Optional[_Union[OwnLayers, _Mapping]] = ..., own_model: _Optional[_Union[OwnModel, _Mapping]] = ..., state: _Optional[int] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., roster: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., release: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., own_model: _Optional[_Union[OwnModel, _Mapping]] = ..., state: _Optional[int] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., roster: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
 
 class Label(_message.Message):
     __slots__ = ["name", "test", "train", "validation"]
@@ -366,12 +362,6 @@ class Moments(_message.Message):
     deviation: float
     mean: float
     def __init__(self, mean: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
-
-class OwnLayers(_message.Message):
-    __slots__ = ["round"]
-    ROUND_FIELD_NUMBER: _ClassVar[int]
-    round: int
-    def __init__(self, round: _Optional[int] = ...) -> None: ...
 
 class OwnModel(_message.Message):
     __slots__ = ["is_final", "rate", "round", "steps"]

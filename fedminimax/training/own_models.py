@@ -28,9 +28,6 @@ class Owners(Protocol):
     A figure is a mean over the clients, by their held-out rows. `z` and `buffers` are the shared model.
     """
 
-    def total_state(self) -> Tensor:
-        """Return the sum of the states that hold their own layers, each weighed by its client's training rows."""
-
     def figures(self, z: Tensor, buffers: Buffers) -> dict[str, float]:
         """Judge each client's model as it is, on the test rows and then on the validation rows."""
 

@@ -30,6 +30,7 @@ class Personalisation:
         Where the server may not know that mean, its z has a copy of the layers that the updates have trained.
         """
         if self._layers.are_averaged:
+            assert isinstance(self._owners, SimulatedOwners)
             total = self._owners.total_state()
             # A state begins with 1 if its client has been drawn, so the total begins with those clients' weight.
             mean = total / total[0] if total[0] > 0 else total

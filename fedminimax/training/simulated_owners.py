@@ -39,6 +39,7 @@ class SimulatedOwners:
         check_memory(f"saving {len(partition):,} clients' own models", 3 * size, "Name fewer --personal layers.")
 
     def total_state(self) -> Tensor:
+        """Return the sum of the states that hold the own layers, each weighed by its client's training rows."""
         total = torch.zeros(self._worker.personal.state_size, dtype=torch.float64, device=self._task.device)
         for client in self._mine:
             total.add_(self._state_of(client), alpha=int(self._partition.sizes[client]))

@@ -60,18 +60,18 @@ def assert_own_models_are_those_of(simulated):
         assert gap(own_weights(f"runs/{site}/personal.safetensors"), expected) < TO_ROUNDING
 
 
-def test_a_masked_study_equals_its_simulation_and_each_site_uses_its_own_model(programs, capsys):
+def test_each_site_of_a_masked_study_gets_and_uses_the_own_model_of_the_simulation(programs, capsys):
     write_patients()
     invite(*NAMES)
     hold_study(programs, *PERSONAL)
     simulated = simulate(*PERSONAL)
-    assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
     assert_own_models_are_those_of(simulated)
     for name in ("personal_accuracy", "val_personal_accuracy"):
         assert [row[name] for row in metrics("run")] == pytest.approx([row[name] for row in metrics(simulated)])
     assert not list(Path("run").rglob("personal.*"))
     assert all(each["tensors"].keys() == {"words", "numbers"} for each in sent("west") if "tensors" in each)
-    assert pl.read_csv("runs/west/personal.csv").equals(pl.read_csv(f"{simulated}/personal.csv")[2])
+    own_figures = pl.read_csv("runs/west/personal.csv").drop("shared_accuracy")
+    assert own_figures.equals(pl.read_csv(f"{simulated}/personal.csv").drop("shared_accuracy")[2])
     assert "personal_accuracy" in pl.read_csv("runs/west/metrics.csv").columns
 
     capsys.readouterr()
@@ -86,7 +86,7 @@ def test_a_masked_study_equals_its_simulation_and_each_site_uses_its_own_model(p
     assert "west/model.safetensors without --client" in capsys.readouterr().err
 
 
-def test_without_masks_no_own_layer_leaves_and_the_shared_model_trains_a_copy(programs):
+def test_without_masks_the_coordinator_has_each_sites_figures_and_the_shared_copy_learns(programs):
     write_patients(reversed_at="")
     invite(*NAMES)
     hold_study(programs, *PERSONAL, *UNMASKED)
@@ -96,7 +96,6 @@ def test_without_masks_no_own_layer_leaves_and_the_shared_model_trains_a_copy(pr
         pl.read_csv(f"{simulated}/personal.csv")["personal_accuracy"]
     )
     assert metrics("run")[-1]["accuracy"] > 0.85
-    assert not any("own_layers" in each for each in sent("west"))
 
 
 @pytest.mark.slow
@@ -169,8 +168,7 @@ def test_the_shared_model_gets_statistics_for_a_personal_batch_norm(words, progr
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"secure_aggregation": True}, "its own layers (head) go into a masked mean"),
-        ({"secure_aggregation": False}, "each update has a step for the shared model's copy"),
+        ({}, "in place of its own layers (head), each update has a step for the shared model's copy"),
         ({"personal": (), "fine_tune_steps": 5}, "stays here; at the end, its main metric leaves"),
         ({"dp": "example", "epsilon": 3}, "its figures stay here too"),
     ],

@@ -83,7 +83,7 @@ def test_an_honest_coordinator_opens_only_what_the_study_needs_and_no_sites_own_
         counted, total, counted_in_validation, _ = map(floating, losses)
         assert [counted, counted_in_validation] == [test_rows, validation_rows]
         assert total == pytest.approx(np.dot(rows, [each["test_loss"] for each in own]), abs=3 * 2**-15)
-        assert (total * 2**14).is_integer()
+        assert (total * 2**32).is_integer()
 
     reports = {name for each in spies.opened() for name in each.get("reports", ())}
     assert reports == {"train_loss", "load", "start_loss"}

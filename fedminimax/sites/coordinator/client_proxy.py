@@ -21,7 +21,7 @@ Talk = Generator[bytes, None, T]
 
 ANSWERS = {"study": "layout", "survey": "summary", "plan": "ready"}
 ANSWERS |= {"ask": "reply", "evaluate": "figures", "finish": "goodbye", "pool": "summary", "unmask": "seeds"}
-ANSWERS |= {"training_sums": "training_sums", "own_layers": "own_layers", "own_model": "figures"}
+ANSWERS |= {"training_sums": "training_sums", "own_model": "figures"}
 MOST_STALE_IN_A_ROW = 8
 
 

@@ -1,11 +1,10 @@
-"""The sites' own models, of which the coordinator hears only figures and a masked mean of their layers."""
+"""The sites' own models, of which the coordinator hears only figures."""
 
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers
@@ -20,7 +19,6 @@ from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.coordinator.transport import SiteTransport
 from fedminimax.sites.figures import Figures, check_metrics, figures_in, mean_of, usual_metrics
 from fedminimax.sites.masks import figures as masked
-from fedminimax.sites.masks.answers import of_own_layers
 from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.statistics.sums import PARTS, Sizes
 from fedminimax.training.build import Components
@@ -38,16 +36,8 @@ class SiteOwners:
     ) -> None:
         """`write` puts a file into the run's folder."""
         self._dispatcher, self._transport, self._sums, self._write = dispatcher, transport, sums, write
-        self._task, self._server, self._worker = components.task, components.server, components.worker
+        self._task, self._server = components.task, components.server
         self._rows = dict(zip(transport.states(), components.partition.sizes.tolist(), strict=True))
-        # The total of the latest round that has needed one. The sites open it only once.
-        self._totals: dict[int, Tensor] = {}
-
-    def total_state(self) -> Tensor:
-        round = self._server.round
-        if round not in self._totals:
-            self._totals = {round: self._masked_total(round)}
-        return self._totals[round]
 
     def figures(self, z: Tensor, buffers: Buffers) -> dict[str, float]:
         means, _ = self._hear(pb.OwnModel(round=self._server.round), z, buffers)
@@ -65,28 +55,6 @@ class SiteOwners:
             for site, figures in own.items()
         }
         return means, {PERSONAL_FIGURES: figures_file(list(means), table)} if table else {}
-
-    def _masked_total(self, round: int) -> Tensor:
-        layers, states = self._worker.personal, self._transport.states()
-        blank = self._worker.own_layers_in(self._worker.store.blank)
-        # A site that has never been drawn adds nothing, so it would hide no other.
-        drawn = [site for site, state in states.items() if state]
-        if not drawn:
-            return blank
-        assert self._sums is not None
-        like = of_own_layers(blank, layers)
-        question = Question(
-            f"the mean of the own layers after round {round}",
-            round,
-            drawn,
-            {},
-            lambda site: {"own_layers": pb.OwnLayers(round=round), "state": states[site]},
-            like,
-            "own layers",
-            rows=self._rows,
-        )
-        total = self._sums.total(question).addend.tensors
-        return torch.cat([total[name] for name in like.tensors]).to(blank.device)
 
     def _hear(self, order: pb.OwnModel, z: Tensor, buffers: Buffers) -> tuple[dict[str, float], dict[str, Figures]]:
         """Return the means of the own models' figures, and those that single sites have told of themselves."""

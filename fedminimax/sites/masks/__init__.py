@@ -44,8 +44,6 @@ def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tu
         return f"the evaluation of {(model := digest(*parts))}", model
     if instruction.HasField("training_sums"):
         return f"the training sums of {(model := digest(*parts))}", model
-    if instruction.HasField("own_layers"):
-        return f"the mean of the own layers after round {instruction.own_layers.round}", ""
     if instruction.HasField("own_model"):
         order = digest(instruction.own_model.SerializeToString(deterministic=True).hex(), *parts)
         return f"the own models of {order}", order

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fedminimax.compute.personal import PersonalLayers
 from fedminimax.federation.auto_rate import TOLD
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.transforms.privacy import ClientPrivacy
@@ -37,11 +36,6 @@ def of_reply(
         # The rate must be that of a simulation, so what steers it is not rounded.
         numbers.append(fixed(share * value if name in TOLD else rounded(share * value, unit_of(value) / rows_seen)))
     return Addend(rows, numbers, public_bounds=bounds)
-
-
-def of_own_layers(state: Tensor, layers: PersonalLayers) -> Addend:
-    """The weights and each statistic get a scale of their own, since a variance may be far larger than any weight."""
-    return Addend({str(place): piece for place, piece in enumerate(state.split(layers.sizes))})
 
 
 def like_reply(blank: Replies, dtype: torch.dtype, bounds: Mapping[str, float]) -> tuple[Addend, list[str]]:

@@ -17,9 +17,8 @@ from fedminimax.sites.masks.sparse import Key
 from fedminimax.statistics.sums import PARTS, Sums
 
 # A total is the same however the rows are dealt, but its rounding errors are not. So it is rounded to this.
-STEP = 2.0**-14
-# The step is this much finer for each such factor by which a row's number is small. Finer grades would tell its size.
-GRADE = 1024
+# Every site has the same step, since the last bits of the sum would show one that had its own.
+STEP = 2.0**-32
 # The third value of a metric's entry counts the sites in these, and adds up the metric's places below them.
 A_SITE = 1 << 32
 
@@ -33,7 +32,7 @@ def addend_of(figures: Figures, summed_metrics: Collection[str]) -> Addend:
     counts, numbers = {}, [figures.sizes[part] for part in PARTS]
     for name, total in sorted(figures.sums.items()):
         if total.dtype.kind == "f":
-            numbers += (fixed(rounded(each, _step_for(each, figures.sizes["test"]))) for each in total.ravel().tolist())
+            numbers += (fixed(rounded(each, STEP)) for each in total.ravel().tolist())
         else:
             counts[name] = torch.from_numpy(total).int()
     entries = dict[Key, Sequence[int]]()
@@ -63,8 +62,3 @@ def figures_in(total: Addend, blank: Sums) -> Figures:
         mean = np.nan_to_num(floating(amount), nan=math.inf) / count if count else math.nan
         placed.append((places / sites, str(metric), float(mean)))
     return Figures(sizes, sums, {name: value for _, name, value in sorted(placed)}, collapsed)
-
-
-def _step_for(total: float, rows: int) -> float:
-    for_a_row = abs(total) / max(1, rows)
-    return STEP * GRADE ** math.ceil(math.log(for_a_row, GRADE)) if 1e-30 < for_a_row < 1 else STEP

@@ -9,13 +9,13 @@ from fedminimax.data.schema import Summary
 from fedminimax.federation.build_server import weighting_of
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.figures import Figures, as_message
-from fedminimax.sites.masks.answers import of_own_layers, of_reply, public_bounds
+from fedminimax.sites.masks.answers import of_reply, public_bounds
 from fedminimax.sites.masks.figures import addend_of
 from fedminimax.sites.masks.ring import Addend
 from fedminimax.sites.masks.summaries import entries_of, shares_of
 from fedminimax.sites.site.masker import BreachError, Masker
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.wire import MalformedError, Message, out_of
+from fedminimax.sites.wire import Message, out_of
 
 
 def masked_summary(masker: Masker, sum: pb.Sum, summary: Summary, digest: str, with_shares: bool) -> Message[pb.Answer]:
@@ -49,16 +49,6 @@ def masked_figures(masker: Masker, sum: pb.Sum, figures: Figures, work: Work) ->
 def masked_training_sums(masker: Masker, instruction: Message[pb.Instruction], work: Work) -> Message[pb.Answer]:
     addend = Addend(work.training_sums(instruction.tensors))
     return masker.masked(pb.Answer(training_sums=pb.TrainingSums()), addend, 1, instruction.message.sum)
-
-
-def masked_own_layers(masker: Masker, instruction: pb.Instruction, work: Work) -> Message[pb.Answer]:
-    """The site weighs by its training rows. Under --dp example its layers follow from noisy fields alone."""
-    layers, sum = work.components.worker.personal, instruction.sum
-    if not layers.are_averaged:
-        raise MalformedError("a request for the mean of the own layers, which the study does not take")
-    share = len(work.dataset.train) / np.sum(masker.rows_in(sum))
-    addend = of_own_layers(work.own_layers(instruction.state), layers)
-    return masker.masked(pb.Answer(own_layers=pb.OwnLayers()), addend, float(share), sum)
 
 
 def _share_in(sum: pb.Sum, work: Work, sites: Sequence[str]) -> float:

@@ -80,7 +80,7 @@ class SiteClient:
         if has_masks and message.roster and instruction.kind != "study":
             self.masker.meet(message.roster, self._own_summary().sizes[0])
         match instruction.kind:
-            case "pool" | "ask" | "evaluate" | "training_sums" | "own_layers" | "own_model" if has_masks:
+            case "pool" | "ask" | "evaluate" | "training_sums" | "own_model" if has_masks:
                 return self._masked(instruction)
             case "unmask" if has_masks:
                 return Message(pb.Answer(seeds=self.masker.unmask(message.unmask)))
@@ -116,14 +116,12 @@ class SiteClient:
         if not work:
             raise MalformedError(f"{instruction.kind} out of turn")
         masker.check(instruction, self._agreed)
-        if instruction.kind in ("ask", "own_layers", "own_model"):
+        if instruction.kind in ("ask", "own_model"):
             masker.check_round(instruction.message, draft.plan.sites, work.has_state(state_in(instruction.message)))
         if instruction.kind == "ask":
             return addends.masked_reply(masker, instruction, work, draft.plan.sites)
         if instruction.kind == "training_sums":
             return addends.masked_training_sums(masker, instruction, work)
-        if instruction.kind == "own_layers":
-            return addends.masked_own_layers(masker, instruction.message, work)
         if instruction.kind == "own_model":
             return addends.masked_figures(masker, sum, _own_figures(work, instruction), work)
         return addends.masked_figures(masker, sum, self._figures(work, instruction), work)

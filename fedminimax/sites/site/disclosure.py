@@ -11,7 +11,6 @@ from fedminimax.config.user_code import load_class
 from fedminimax.config.values import AUTO
 from fedminimax.data.needs import RowNeeds
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
-from fedminimax.federation.build_server import trains_a_copy
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.tasks import Task
 from fedminimax.utils.text import shown
@@ -129,11 +128,11 @@ def _own_model(config: Config) -> str:
     if not (config.personal or config.fine_tune_steps):
         return ""
     said = ["this site's own model stays here"]
-    layers = f"its own layers ({', '.join(config.personal)})"
-    if config.personal and trains_a_copy(config):
-        said.append(f"in place of {layers}, each update has a step for the shared model's copy of them")
-    elif config.personal:
-        said.append(f"at each evaluation, {layers} go into a masked mean over the sites, which the shared model takes")
+    if config.personal:
+        layers = ", ".join(config.personal)
+        said.append(
+            f"in place of its own layers ({layers}), each update has a step for the shared model's copy of them"
+        )
     if config.dp != "none":
         return "; ".join([*said, "its figures stay here too, since ε does not cover them"])
     when = "at each evaluation and at the end" if config.personal else "at the end"

@@ -94,14 +94,7 @@ class SiteFolder:
     def log(self, answer: Message[pb.Answer], instruction: Message[pb.Instruction] | None) -> None:
         """Log an answer before it is sent: its message in full, and its tensors' shapes and checksum."""
         entry: dict[str, Any] = {"format": VERSION, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
-        if instruction and instruction.kind in (
-            "ask",
-            "evaluate",
-            "training_sums",
-            "own_layers",
-            "own_model",
-            "finish",
-        ):
+        if instruction and instruction.kind in ("ask", "evaluate", "training_sums", "own_model", "finish"):
             entry["round"] = getattr(instruction.message, instruction.kind).round + (instruction.kind == "ask")
         entry["bytes"] = answer.message.ByteSize() + sum(tensor.nbytes for tensor in answer.tensors.values())
         entry |= json_format.MessageToDict(answer.message, preserving_proto_field_name=True)
