@@ -129,10 +129,8 @@ def _own_model(config: Config) -> str:
         return ""
     said = ["this site's own model stays here"]
     if config.personal:
-        layers = ", ".join(config.personal)
-        said.append(
-            f"in place of its own layers ({layers}), each update has a step for the shared model's copy of them"
-        )
+        layers = f"its own layers ({', '.join(config.personal)})"
+        said.append(f"in place of {layers}, each update has a step for the shared model's copy of them")
     if config.dp != "none":
         return "; ".join([*said, "its figures stay here too, since ε does not cover them"])
     when = "at each evaluation and at the end" if config.personal else "at the end"
