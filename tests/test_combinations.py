@@ -34,7 +34,7 @@ def reason_to_refuse(algorithm, task, threat):
     """Words from the message, or nothing for a combination that must run. The first rule that applies speaks."""
     late, is_drfa = "max_delay" in THREATS[threat], algorithm == "DRFA"
     rules = [
-        (task == "constrained" and threat.startswith("private"), "--epsilon does not cover"),
+        (task == "constrained" and threat == "private clients", "would hide the rate"),
         (is_drfa and task != "fair", "only --task fair"),
         (is_drfa and threat == "zeno++", "in no client's group"),
         (is_drfa and threat.startswith("private"), "--dp cannot plan"),

@@ -9,6 +9,8 @@ BUILDERS = (
     *("__init__.py", "cli/", "config/", "experiments/sweeps/plan.py", "experiments/sweeps/first_format.py"),
     *(f"training/{name}.py" for name in ("entry", "build", "launch", "folds", "baselines", "parent", "description")),
     *("federation/build_server.py", "federation/compatibility.py"),
+    # It works out, for both ends of a study, what a task may ask of the rows.
+    "training/access.py",
     # It tries a failed run's settings with a change, before it advises that change.
     "training/advice.py",
     # They store, compare or reopen a run's settings.

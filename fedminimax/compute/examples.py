@@ -3,8 +3,13 @@
 Each example goes through as a client with a batch of one, so none can reach another's field. That would copy a dense
 layer's weights for each example. But there an example's gradient is s·xᵀ, with x the input and s the bias's gradient,
 so its length is ‖s‖·‖x‖, and the clipped sum is one matrix product (Goodfellow, 2015).
+
+A dual field is often a mean in which a small group's rows weigh much. Clipped with the rest, those rows would weigh no
+more than any other, and the game would settle elsewhere. So where the task bounds that field, the players are clipped
+apart: the dual part is scaled down to fit a share of the bound, and scaled up again once it has its noise.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +22,9 @@ from fedminimax.compute.game import Buffers
 from fedminimax.data.dataset import Indices
 from fedminimax.tasks import Batch
 from fedminimax.utils.memory import upload
+
+# The dual player's share of the squared bound, where the players are clipped apart.
+DUAL_SHARE = 0.2
 
 
 class ByClient:
@@ -50,6 +58,12 @@ class _OfOwner(SharedWeight):
 class ExampleClipper:
     def __init__(self, engine: Engine, bound: float) -> None:
         self._engine, self._game, self._bound = engine, engine.game, bound
+        # What the dual field is divided by, and the bound on the result. `_bound` is then that on the primal field.
+        self._dual_units, self._dual_bound = None, bound * math.sqrt(DUAL_SHARE)
+        dual_bounds = self._game.task.dual_bounds
+        if dual_bounds is not None and len(dual_bounds) == self._game.dual_size:
+            self._dual_units = dual_bounds.to(self._game.task.device, self._game.dtype) / self._dual_bound
+            self._bound = bound * math.sqrt(1 - DUAL_SHARE)
         # The slot of each weight that examples share, with that of its bias.
         self.dense = self._dense_layers() if engine.shares_weights else {}
         if self.dense:
@@ -67,13 +81,20 @@ class ExampleClipper:
         fields, shared = self._fields(z, by_client, batch, buffers)
         inputs = {slot: weight.inputs[0].flatten(1).to(z.dtype, copy=True) for slot, weight in shared.items()}
         slopes = self._by_slot(fields)
+        dual = self._taken_from(fields)
         squares = torch.linalg.vector_norm(fields, dim=1).double().square()
         for slot, bias in self.dense.items():
             squares += (_lengths(slopes[bias]) * _lengths(inputs[slot])).square()
         factors = (self._bound / squares.sqrt().clamp(min=self._bound)).nan_to_num_(0).to(z.dtype)
+        weights = self._game.task.weights_after_clipping(self._game.y(z)[by_client.owners], batch)
+        if weights is not None:
+            factors *= weights.nan_to_num(0).clamp(0, 1)
         for rows in (fields, *inputs.values()):
             rows.nan_to_num_(0, 0, 0)
-        total = (factors * (by_client.owners == torch.arange(len(z), device=z.device)[:, None])) @ fields
+        is_owner = by_client.owners == torch.arange(len(z), device=z.device)[:, None]
+        total = (factors * is_owner) @ fields
+        if dual is not None:
+            total[:, -dual.shape[1] :] = is_owner.to(z.dtype) @ dual
         if not self.dense:
             return total
         sums = self._by_slot(total)
@@ -81,6 +102,22 @@ class ExampleClipper:
             clipped = by_client.spread(slopes[bias] * factors[:, None])
             sums[slot] = torch.bmm(clipped.mT, by_client.spread(inputs[slot])).flatten(1)
         return torch.cat([sums[slot] for slot in sorted(sums)], dim=1)
+
+    def restored(self, noisy: Tensor) -> Tensor:
+        """Return a clipped sum in the field's own units. Its noise must have been added by now."""
+        if self._dual_units is None:
+            return noisy
+        return self._game.join(self._game.x(noisy), self._game.y(noisy) * self._dual_units)
+
+    def _taken_from(self, fields: Tensor) -> Tensor | None:
+        """Return the examples' dual fields, scaled and clipped, and leave zeros. None if they are clipped with all."""
+        if self._dual_units is None:
+            return None
+        own = fields[:, -len(self._dual_units) :]
+        scaled = (own / self._dual_units).nan_to_num_(0, 0, 0)
+        own.zero_()
+        factors = self._dual_bound / _lengths(scaled).clamp(min=self._dual_bound)
+        return scaled * factors.to(scaled.dtype)[:, None]
 
     def _fields(
         self, z: Tensor, by_client: ByClient, batch: Batch, buffers: Buffers

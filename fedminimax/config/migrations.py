@@ -134,7 +134,7 @@ PERSONAL_MODELS = Format(1)
 FOR_SITES = Format(1)
 # The digests of a run's rows, and their roles. One of format 1 lacks their groups.
 ROW_RECORD = Format(2)
-# A private run's account of the held-out counts that it has released.
+# A private run's account of the sums that it has released, of the held-out rows or of the training rows.
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.
 ACCOUNT = Format(1, _account)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 PRIVATE = "private"
 # Of --epsilon. Gaussian releases add up in squares, so a third costs the training some 7% more noise.
 FOR_COLUMNS_AND_LABELS, FOR_LABELS_ALONE = 1 / 3, 1 / 10
+# A run with limits also counts its groups and its calls. With this, its encoding is as good as that of any other.
+WITH_LIMITS = 1 / 2
 
 
 class Coverage(Protocol):
@@ -48,9 +50,10 @@ def fits_columns(settings: Mapping[str, Any]) -> bool:
 def usual_statistics_epsilon(settings: Mapping[str, Any]) -> float:
     if settings["dp"] == "none":
         return 0
-    return float(
-        f"{settings['epsilon'] * (FOR_COLUMNS_AND_LABELS if fits_columns(settings) else FOR_LABELS_ALONE):.3g}"
-    )
+    share = FOR_COLUMNS_AND_LABELS if fits_columns(settings) else FOR_LABELS_ALONE
+    if "constrained" in (settings["task"], settings["base_task"]):
+        share = WITH_LIMITS
+    return float(f"{settings['epsilon'] * share:.3g}")
 
 
 def check_privacy(config: "Config") -> None:

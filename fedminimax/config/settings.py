@@ -646,7 +646,7 @@ class Config:
     statistics_epsilon: float = privacy(
         None,
         number(0, 1e4),
-        "its part for the encoding (default: a third); 0 protects only the weights",
+        "its part for the statistics (default: a third; half with limits); 0 protects only the weights",
         when=PRIVATE,
         roles=Role.SUMMARISED,
     )

@@ -80,7 +80,7 @@ class Samples:
     fields: Mapping[str, Tensor] = field(default_factory=dict)
     # Where a row has several named inputs, `values` holds them packed.
     parts: tuple[Part, ...] = ()
-    # At a site, each row's subgroup by name, since `Dataset.subgroups` lacks those that were too rare to be reported.
+    # Each row's subgroup by name, where `Dataset.subgroups` lacks those that are too rare to be named.
     subgroup_names: NDArray[np.str_] | None = None
     # Each row's place among those that were split together.
     places: Indices | None = None
@@ -232,6 +232,8 @@ class Dataset:
     deciles: Sequence[str] = ()
     # Those of each target, where they come from the sites' summaries or have noise.
     target_moments: Sequence[Moments] = ()
+    # In a private run, these stand for `subgroup_sizes`.
+    noisy_subgroup_sizes: Sequence[int] = ()
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:
@@ -281,6 +283,8 @@ class Dataset:
         return tuple(self.train.class_counts(len(self.classes)).tolist())
 
     def subgroup_sizes(self) -> Indices:
+        if self.noisy_subgroup_sizes:
+            return np.array(self.noisy_subgroup_sizes)
         assert self.train.subgroups is not None
         return self.train.subgroups.bincount(minlength=len(self.subgroups)).cpu().numpy()
 
@@ -306,6 +310,7 @@ class Dataset:
             *(tensor for part in parts for tensor in (part.fingerprint(), torch.from_numpy(part.strata))),
             *(column for part in parts for column in part.fields.values()),
             *(part.subgroups for part in parts if part.subgroups is not None),
+            *map(str, self.noisy_subgroup_sizes),
         )
 
     def to(self, device: torch.device) -> Self:

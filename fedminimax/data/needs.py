@@ -34,3 +34,9 @@ class RowNeeds:
     client_sizes: bool = False
     # Whether the losses depend on the mean of the clients' shares of each class, where the clients differ in size.
     mean_class_shares: bool = False
+    # Whether the training rows are counted under a model, in order to correct it.
+    for_correction: bool = False
+
+    @property
+    def has_subgroups(self) -> bool:
+        return bool(self.subgroup_column or self.protected_columns)

@@ -55,6 +55,8 @@ START_SHARE = 1 / 3
 HIGHEST_PRIVATE_LOAD = 2
 # Under --dp example, a round's update may be this share of the weights. Fewer than a small layer has count as so long.
 PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
+# A dual player that is clipped apart keeps its full pace, and would run ahead of a network that moves so little.
+MOVE_BESIDE_A_DUAL = 0.25
 # In a contest, K steps may move x by √K times this share of its length. The load stays near 0 until the discriminator
 # has learnt something, so only a bound keeps the first rounds from throwing the generator far off.
 CONTEST_MOVE, HIGHEST_IN_A_CONTEST = 0.014, 0.05
@@ -132,7 +134,8 @@ class LoadMeter:
         # The most that Adam or the clients' momentum makes of the rate.
         self._most_stretch = 1 / spec.adam_epsilon if spec.optimiser == "adam" else _amplification(spec.momentum)
         self._most_stretch *= _amplification(spec.worker_momentum)
-        self._weights_length = _weights_length(game) if spec.dp == "example" else 0
+        move = PRIVATE_MOVE if game.task.dual_bounds is None else MOVE_BESIDE_A_DUAL
+        self._private_move = move * _weights_length(game) if spec.dp == "example" else 0
         self._first_length = game.x(game.read()[0]).norm() if game.task.is_contest else None
 
     def __call__(self, phase: Phase, rate: float) -> float:
@@ -145,7 +148,7 @@ class LoadMeter:
             return min(max(at_clients, 0.1), HIGHEST_PRIVATE_LOAD)
         length = 0 if phase.update is None else float(self._game.at_primal_rate(phase.update).norm())
         if spec.dp == "example":
-            return self._gain * length / (PRIVATE_MOVE * self._weights_length)
+            return self._gain * length / self._private_move
 
         to_gain = START_SHARE * float(phase.told.get(START_LOSS, 0))
         at_clients /= max(1, to_gain / scale.constant)

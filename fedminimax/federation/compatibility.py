@@ -8,7 +8,7 @@ from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
 from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
 from fedminimax.config.code_digests import is_own
-from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.settings import check_companions
 from fedminimax.errors import InputError
 from fedminimax.federation.aggregators.defence import ROBUST_RULE, Defence
@@ -145,21 +145,14 @@ OF_SETTINGS = (
     _by_exact_rows(
         "`--imratio`", "imratio", "--imratio keeps a number of rows that tells the exact count of negatives"
     ),
-    _by_exact_rows(
-        "`--task fair --fair-groups COLUMN`",
-        lambda task_kind, fair_groups: task_kind == "fair" and fair_groups not in ("classes", "clients"),
-        "--fair-groups {fair_groups} makes a group of every value of a column, however rare",
-    ),
-    _not_private(
-        "`--task constrained` at real sites",
-        lambda task_kind, dataset: task_kind == "constrained" and dataset in AT_SITES,
-        "--task constrained counts each model's calls on the sites' training rows, and no ε covers exact counts of "
-        "them. Give --dp none --epsilon 0.",
-    ),
-    _by_exact_rows(
-        "`--task constrained`",
-        lambda task_kind: task_kind == "constrained",
-        "--task constrained goes by the exact counts of each group's labels",
+    Feature(
+        "`--task constrained` under `--dp client`",
+        lambda task_kind, dp: task_kind == "constrained" and dp == "client",
+        {
+            Capability.EXACT_STATISTICS: "--task constrained limits rates over rows, and one client may hold all the "
+            "rows of a rate, so noise that hides a client would hide the rate. Give --dp example, or declare all but "
+            "the training public with --statistics-epsilon 0."
+        },
     ),
     _by_exact_rows(
         "`--choose-by`",

@@ -82,7 +82,7 @@ class PrivateField(Field):
         total = self._clipped_sum(z, chosen, step) if group.ids else torch.zeros_like(z)
         total = self._noise.added(total, [bound * self._budget.multiplier(client, all_rows) for client in group.ids])
         self._gradients += int(counts.sum()) * group.game.task.gradients_per_sample
-        return group.engine.penalise(total.div_(group.on_device(counts)[:, None]), z)
+        return group.engine.penalise(self._clipper.restored(total).div_(group.on_device(counts)[:, None]), z)
 
     def _clipped_sum(self, z: Tensor, chosen: list[Indices], step: int) -> Tensor:
         group, total = self._group, torch.zeros_like(z)

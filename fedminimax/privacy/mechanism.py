@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedminimax.config.catalog import TASKS
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.specs import Spec
+from fedminimax.config.user_code import load_part
 from fedminimax.privacy.accounting import gaussian_multiplier
 from fedminimax.privacy.secret import Secret
 from fedminimax.utils.digest import digest
@@ -20,8 +22,8 @@ Floats = NDArray[np.float64]
 
 # The share of δ for the chance that a value which one row alone has passes the threshold for common values.
 FOR_THRESHOLDS = 0.1
-# The labels' share of the statistics' precision, where an encoding is fitted too.
-FOR_LABELS = 0.1
+# The statistics that a run has share their precision in these proportions.
+FOR_LABELS, FOR_ENCODING, FOR_GROUPS, FOR_CORRECTION = 1, 9, 4, 8
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,14 @@ class PrivacySpec(Spec):
     privacy_seed: str
     # Whether the encoding of the inputs is fitted to the rows.
     fits_encoding: bool
+    # Whether the rows are parted into groups, and whether they are counted to correct the last model.
+    has_groups: bool
+    has_correction: bool
+
+    @classmethod
+    def of(cls, config: Any, **resolved: Any) -> Self:
+        needs = load_part(TASKS, config.task).row_needs(config)
+        return super().of(config, has_groups=needs.has_subgroups, has_correction=needs.for_correction, **resolved)
 
     @property
     def gaussian_delta(self) -> float:
@@ -77,16 +87,27 @@ class PrivacySpec(Spec):
         return gaussian_multiplier(self.statistics_epsilon, self.gaussian_delta)
 
     def for_labels(self) -> Mechanism:
-        return self._for_statistics().part(FOR_LABELS if self.fits_encoding else 1)
+        return self._for_statistics(FOR_LABELS)
 
     def for_encoding(self) -> Mechanism:
-        return self._for_statistics().part(1 - FOR_LABELS)
+        return self._for_statistics(FOR_ENCODING)
+
+    def for_groups(self) -> Mechanism:
+        assert self.has_groups
+        return self._for_statistics(FOR_GROUPS)
+
+    def for_correction(self) -> Mechanism:
+        """It is drawn on after the training, and the accountant has counted all of it from the start."""
+        assert self.has_correction
+        return self._for_statistics(FOR_CORRECTION)
 
     def for_held_out(self) -> Mechanism:
         """Training has not seen those rows, so they have all of ε."""
         return Mechanism(Secret(self.privacy_seed), gaussian_multiplier(self.epsilon, self.delta))
 
-    def _for_statistics(self) -> Mechanism:
+    def _for_statistics(self, proportion: int) -> Mechanism:
+        total = FOR_LABELS + FOR_ENCODING * self.fits_encoding
+        total += FOR_GROUPS * self.has_groups + FOR_CORRECTION * self.has_correction
         sensitivity = 2 if self.dp == "client" else 1  # A client is replaced, and a row is left blank.
         deviation = sensitivity * self.statistics_multiplier
-        return Mechanism(Secret(self.privacy_seed), deviation, FOR_THRESHOLDS * self.delta)
+        return Mechanism(Secret(self.privacy_seed), deviation, FOR_THRESHOLDS * self.delta).part(proportion / total)

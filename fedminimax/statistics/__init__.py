@@ -1,1 +1,1 @@
-"""What is learnt from held-out rows, as sums that add up across sites and can take noise."""
+"""What is learnt from rows, as sums that add up across sites and can take noise."""

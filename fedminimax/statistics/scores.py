@@ -25,9 +25,14 @@ class Grid(NamedTuple):
     def middles(self) -> Floats:
         return self._marks()[1::2]
 
+    @property
+    def edges(self) -> Floats:
+        """Those between the buckets. A score on an edge lies in the lower bucket."""
+        return self._marks()[2:-1:2]
+
     def counts(self, scores: BinaryScores) -> Sum:
         """Return a matrix of [negative and positive, buckets]."""
-        places = scores.positive * self.buckets + self._marks()[2:-1:2].searchsorted(scores.logits)
+        places = scores.positive * self.buckets + self.edges.searchsorted(scores.logits)
         return np.bincount(places, minlength=2 * self.buckets).reshape(2, self.buckets)
 
     def _marks(self) -> Floats:

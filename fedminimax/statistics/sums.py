@@ -4,7 +4,7 @@ Each form is a few named arrays. Those of several sites add up, whether in the c
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from fedminimax.statistics.statistic import HeldOut, Measured, Statistics, Sum, Values
 
 PARTS = ("test", "validation")
+TRAINING = "training"
 # That of the noise on each entry. It adds up as the noise does.
 VARIANCE = "variance"
 # Honest noise stays within so many deviations, and no budget gives a larger deviation than this.
@@ -70,7 +71,8 @@ class ExactSums:
 class NoisySums:
     """The statistics that have a bound, in one vector for each part. They share the privacy budget equally."""
 
-    def __init__(self, statistics: Statistics) -> None:
+    def __init__(self, statistics: Statistics, parts: Sequence[str] = PARTS) -> None:
+        self.parts = parts
         self._statistics = {name: each for name, each in statistics.items() if each.bounded_size}
         self._sizes = [each.bounded_size for each in self._statistics.values()]
         self._scale = math.sqrt(len(self._statistics))
@@ -85,21 +87,22 @@ class NoisySums:
         return {name: each.bounds for name, each in self._statistics.items() if each.bounds}
 
     def blank(self) -> Sums:
-        return {part: np.zeros(sum(self._sizes)) for part in PARTS} | {VARIANCE: np.zeros(1)}
+        return {part: np.zeros(sum(self._sizes)) for part in self.parts} | {VARIANCE: np.zeros(1)}
 
     def before_noise(self, held_out: HeldOut) -> Sums:
         """Return vectors in which each row's part has a length of at most 1. A row is in only one of them."""
-        sums = dict(self.blank())
-        for part, measured in held_out.parts.items() if self._statistics else ():
-            pieces = [each.as_bounded_sum(measured.values[name]) for name, each in self._statistics.items()]
-            sums[part] = np.concatenate(pieces) / self._scale
-        return sums
+        return {**self.blank(), **{part: self.bounded(measured.values) for part, measured in held_out.parts.items()}}
+
+    def bounded(self, values: Values) -> Sum:
+        """Return the vector of one part."""
+        pieces = [each.as_bounded_sum(values[name]) / self._scale for name, each in self._statistics.items()]
+        return np.concatenate([np.zeros(0), *pieces])
 
     def can_be(self, sums: Sums, sizes: Sizes) -> bool:
         """The limits keep a false sum from standing for more rows than memory holds."""
         deviation = math.sqrt(max(0, sums[VARIANCE].item()))
-        largest = {part: sizes[part] + MOST_DEVIATIONS * deviation for part in PARTS}
-        return 0 < deviation < LARGEST_DEVIATION and all((np.abs(sums[part]) <= largest[part]).all() for part in PARTS)
+        fits = ((np.abs(sums[part]) <= sizes[part] + MOST_DEVIATIONS * deviation).all() for part in self.parts)
+        return 0 < deviation < LARGEST_DEVIATION and all(fits)
 
     def values(self, sums: Sums, part: str) -> Values:
         deviation = self._scale * math.sqrt(sums[VARIANCE].item())

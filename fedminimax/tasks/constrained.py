@@ -7,9 +7,13 @@ group's labels it is a sum over rows, so a client may hold one group. The networ
 call, while λ ascends calls that are all but sharp. One signed λⱼ stands for both sides of a limit, so nothing is
 projected: clients that hold one group would each clip it differently.
 
+Where each row's field is clipped, a term in its loss changes little but the field's length, which is then cut off. So
+the network descends the plain loss, and λ weighs each clipped row by what an error on it costs (Agarwal et al., 2018).
+
 Under a budget of alerts, c is the false-positive rate less its limit, and the loss is that of the positives alone.
 
 Every model that is evaluated or saved has first been corrected, so that it keeps its limits on the training rows.
+Where those rows give only noisy counts, the last model's threshold is chosen by them, and the game does the rest.
 """
 
 import math
@@ -21,23 +25,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import normalize, softplus
 
 from fedminimax.config import Config
-from fedminimax.config.aggregation import is_robust
 from fedminimax.config.constraints import BUDGET, FEWEST_ROWS
-from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition
+from fedminimax.data.dataset import Indices
 from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError, OneClassError
 from fedminimax.metrics.accumulators import BinaryScores
-from fedminimax.metrics.binary import Decision, wilson_interval
+from fedminimax.metrics.binary import Decision, Flags
 from fedminimax.metrics.clustered import rate_interval
 from fedminimax.models.last_layer import last_dense_layer
 from fedminimax.statistics.groups import GroupAccuracies, Standings
-from fedminimax.statistics.statistic import HeldOut, Measured
+from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
+from fedminimax.statistics.thresholds import CountsAbove
 from fedminimax.tasks import shortfalls
+from fedminimax.tasks.access import Answers
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.grouped import GROUPS, Grouped
@@ -47,6 +52,7 @@ from fedminimax.tasks.limits.cells import Cells
 from fedminimax.tasks.limits.correction import Correction, Tally
 from fedminimax.tasks.limits.counting import TrainingRows, blank_sums
 from fedminimax.tasks.limits.features import LastLayer, directions_hidden_by
+from fedminimax.tasks.limits.noisy_counts import NoisyCounts, members_of, rates_to_count
 from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
 from fedminimax.tasks.limits.reporting import Calls
 from fedminimax.tasks.scoring import as_rows, default_positive, logit
@@ -66,6 +72,15 @@ WIDTH_OF_A_CALL = 0.05
 WEIGHT_OF_LOSS = 0.25
 # A model falls short if it gives one of its answers to less than this share of the rows that should have it.
 IDLE_SHARE = 0.1
+# Where rows are clipped, a multiplier of 1 changes a row's cost by up to this. It is the same for a small group as for
+# a large one, since a small group's multiplier has the more noise.
+GAIN = 2
+# No row's cost counts for more than this, since the others would drown in the noise.
+HIGHEST_COST = 2
+# The noise then makes the game swing about its aim, which is therefore only this share of the groups' slack.
+CAUTIOUS_AIM = 0.5
+# The name of the statistic of the training rows.
+CALLS = "calls"
 
 
 class Constrained(Grouped):
@@ -73,20 +88,20 @@ class Constrained(Grouped):
     loss_names = ("cross_entropy",)
     directions: Mapping[str, str] = {"violation": "min", "recall": "max"}
     accuracy_is_second = may_stop_early = False
-    statistics = ("the rows of each group and label", "the threshold that keeps the limits")
+    training_kinds = (CountsAbove,)
 
     @classmethod
     def row_needs(cls, config: Config) -> RowNeeds:
         protected = Columns(config.protected, "--protected") if config.protected else None
-        return replace(super().row_needs(config), has_sides=True, protected_columns=protected, client_sizes=True)
+        needs = super().row_needs(config)
+        return replace(needs, has_sides=True, protected_columns=protected, client_sizes=True, for_correction=True)
 
     @classmethod
-    def describe_figures(cls, fewest_rows: int) -> list[str]:
-        for_the_correction = (
+    def describe_training_sums(cls) -> list[str]:
+        return [
             "of the training rows, how many of each side and of each known group lie above some thresholds, and sums "
             "of the last layer's inputs and of their products"
-        )
-        return [*super().describe_figures(fewest_rows), for_the_correction]
+        ]
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if not (config.constraint == BUDGET or dataset.subgroups):
@@ -101,8 +116,6 @@ class Constrained(Grouped):
             self.groups = Classes(dataset, self.target_of)
         # Those of the game. They go by the rows that sites have reported, and the correction by the exact ones.
         self.planned = Limits.of(config, self.cells.groups, self.cells.named, self.groups.sizes)
-        nothing = np.zeros(len(self.planned.counted), np.int64)
-        self.correction = _as_tensors(Tally(0, nothing, nothing, 0))
 
     def defaults(self, config: Config, dataset: Dataset) -> dict[str, Any]:
         has_two = len(dataset.classes) == 2 and not (config.positive or dataset.multilabel)
@@ -110,23 +123,23 @@ class Constrained(Grouped):
 
     def meet(self, partition: Partition) -> None:
         super().meet(partition)
-        is_at_sites = self.config.dataset in AT_SITES
-        # The products of the features are a sum only if the third largest site has enough rows for its part.
-        holders = np.sort(partition.sizes)[-3:] if is_at_sites else [len(self.dataset.train)]
-        self._most_directions = directions_hidden_by(int(holders[0]), self.config.fewest_rows)
-        limits = self.planned
+        limits, answers = self.planned, self.access.answers
+        nothing = np.zeros(len(limits.counted), np.int64)
+        self.correction = _as_tensors(Tally(0, nothing, nothing, 0), nothing if answers is Answers.NOISY else None)
+        if answers is not Answers.NOISY:
+            self.statistics += ("the rows of each group and label",)
+        if answers is Answers.EXACT:
+            self.statistics += ("the threshold that keeps the limits",)
+        if answers is Answers.NONE:
+            self.warnings.append("the training rows may not be counted, so the game alone approaches the limits.")
+        self._weighs_rows = self.access.clips_rows and not limits.is_budget
+        self._aim = CAUTIOUS_AIM * limits.slack if self._weighs_rows else limits.slack
         if limits.is_budget:
             rows = [self._shares(FALSE_ALERTS)]
             # At λ = 1 the two sides weigh alike, as they do in its loss.
             self.loss_scale = LossScale(2 * math.log(2), 2 * math.log(2))
-        elif (limits.of_groups or is_at_sites) and max(map(len, self.cells.columns), default=0) > 1:
-            rows = [self._shares(rate) - self._shares(rate.overall) for rate in limits.of_groups]
-            # Where sites have reported too few rows of every group, the correction alone keeps the limits.
-            rows = rows or [np.zeros(len(self.cells.named))]
         else:
-            raise OneClassError(
-                f"no two groups have {FEWEST_ROWS} training rows to take a rate over. Check --protected."
-            )
+            rows = self._gaps()
         if limits.free and not self.dataset.train.is_remote:
             free = some(rate.describe() for rate in limits.free)
             self.warnings.append(f"a rate over fewer than {FEWEST_ROWS} training rows is not limited: {free}.")
@@ -134,6 +147,7 @@ class Constrained(Grouped):
         self.for_recall = torch.tensor(self._shares(RECALL), dtype=torch.float32, device=self.device)
         self.multipliers = nn.Parameter(torch.zeros(len(rows)))
         self.dual = {"multipliers": self.multipliers}
+        self.dual_bounds = self._bounds_on_violations()
         self.summary += f"; {limits.constraint} within {limits.slack:g}: {counted(len(limits.bounds), 'limit')}"
 
     def dual_rate(self, primal_rate: float) -> float:
@@ -141,7 +155,7 @@ class Constrained(Grouped):
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs, multipliers = as_rows(point.run("network", batch.inputs), batch.labels), point["multipliers"][:, None]
-        scores, cells, slack = logit(outputs), self.groups.of_batch(batch), self.planned.slack
+        scores, cells, slack = logit(outputs), self.groups.of_batch(batch), self._aim
         alike = self.as_in_the_pool(torch.ones_like(scores), batch)
         parts = alike.unsqueeze(-1) * self.coefficients[cells].to(scores.dtype)
         violations = (multipliers * parts).sum(-1) * (scores / WIDTH_OF_A_CALL).sigmoid()
@@ -150,12 +164,25 @@ class Constrained(Grouped):
             of_negatives = ((multipliers - beyond).exp() * parts).sum(-1) * softplus(scores)
             primal = (-beyond).exp().sum(-1) * alike * self.for_recall[cells] * softplus(-scores) + of_negatives
             return Losses(primal, multipliers.sum(-1) - violations / max(slack, SMALLEST_SCALE))
-        primal = self.loss(outputs, self.target_of[batch.labels]) + (multipliers * parts).sum(-1) * scores.sigmoid()
+        primal = self.loss(outputs, self.target_of[batch.labels])
+        if not self._weighs_rows:
+            primal = primal + (multipliers * parts).sum(-1) * scores.sigmoid()
         return Losses(primal, slack * multipliers.abs().sum(-1) - violations)
+
+    def weights_after_clipping(self, dual: Tensor, batch: Batch) -> Tensor | None:
+        if not self._weighs_rows:
+            return None
+        multipliers = dual[:, : len(self.multipliers)]
+        of_a_call = GAIN * multipliers @ normalize(self.coefficients, math.inf, dim=0).T.to(dual.dtype)
+        signs = dual.new_tensor([-1 if cell.is_positive else 1 for cell in self.cells.named])
+        costs = (1 + signs * of_a_call).clamp(0, HIGHEST_COST)
+        return costs.gather(1, self.groups.of_batch(batch))[:, 0] / costs.amax(1).clamp(min=1)
 
     def correct(self, sums: TrainingSums) -> None:
         rows = sums({"cuts": torch.zeros(1, dtype=torch.float64)})["rows"].tolist()
-        tally = Correction(self.planned.with_rows(rows), sums, self._last_layer, self._most_directions).apply()
+        rows_of_a_holder = self.access.rows_of_a_holder or len(self.dataset.train)
+        directions = directions_hidden_by(rows_of_a_holder, self.config.fewest_rows)
+        tally = Correction(self.planned.with_rows(rows), sums, self._last_layer, directions).apply()
         # The counts are saved with the model, so none of a group may rest on a few rows.
         fewest = min(self.config.fewest_rows, FEWEST_ROWS)
         is_told = (tally.rows >= fewest) | [rate.group == ALL for rate in self.planned.counted]
@@ -166,11 +193,24 @@ class Constrained(Grouped):
             return blank_sums(question, len(self.planned.counted), self._last_layer)
         return self._training_rows.sums(question)
 
+    def training_statistics(self) -> Statistics:
+        def scores(rows: Scored) -> tuple[Floats, Flags]:
+            return logit(rows.outputs).double().cpu().numpy(), members_of(self.planned, *self.cells.of(rows.samples))
+
+        overlap = 1 if self.planned.is_budget else self.cells.overlap
+        return {CALLS: CountsAbove(len(rates_to_count(self.planned)), overlap, scores)}
+
+    def correct_by(self, values: Values) -> None:
+        counts = NoisyCounts(self.planned, values[CALLS])
+        tally = Correction(self.planned, counts, bounds=counts.bounds()).apply()
+        self.correction = _as_tensors(replace(tally, calls=tally.calls.round()), counts.noise)
+
     @property
     def limits(self) -> Limits:
-        """Those that the model has been held to."""
+        """Those that the model has been held to. Only exact counts overrule the game's."""
         rows = self.correction["rows"]
-        return self.planned.with_rows(rows.tolist()) if rows.any() else self.planned
+        is_counted = rows.any() and self.access.answers is Answers.EXACT
+        return self.planned.with_rows(rows.tolist()) if is_counted else self.planned
 
     @property
     def cut(self) -> float:
@@ -186,13 +226,15 @@ class Constrained(Grouped):
 
     def statistic_of_groups(self) -> GroupAccuracies:
         cells = self.cells
-        return GroupAccuracies(list(cells.halves), lambda rows: cells.standings(rows.samples, self.hits(rows)))
+        return GroupAccuracies(
+            list(cells.halves), lambda rows: cells.standings(rows.samples, self.hits(rows)), cells.overlap
+        )
 
     def metrics_of_groups(self, standings: Standings) -> dict[str, float]:
         counts = self.cells.counts(standings)
         found = {"violation": reporting.violation(self.limits, counts)}
         if self.limits.max_fpr is not None:
-            found["recall"] = counts[RECALL].value if RECALL in counts else math.nan
+            found["recall"] = counts[RECALL].value if RECALL in counts and counts[RECALL].is_clear else math.nan
         return found
 
     def report_of_groups(self, test: Measured) -> dict[str, Any]:
@@ -200,11 +242,12 @@ class Constrained(Grouped):
 
         def interval(rate: Rate) -> reporting.Interval:
             if not self.config.group_column:
-                return wilson_interval(*counts[rate])
+                return counts[rate].interval
             return None if scores.groups is None else self._interval_by_patients(rate, scores)
 
         section = reporting.section(self.limits, self._training_counts(), counts, interval)
-        if self.config.dataset in AT_SITES and not self.planned.is_budget:
+        # Noisy counts do not show how many rows are left out.
+        if not (self.access.names_every_group or self.planned.is_budget or self.access.answers is Answers.NOISY):
             section["has_unnamed_groups"] = not self.cells.columns or bool(
                 self.cells.rows_left_out(self._training_counts())
             )
@@ -219,12 +262,14 @@ class Constrained(Grouped):
         return merit
 
     def own_merit(self, evaluation: Evaluation) -> float:
-        """Every model keeps its limits, so only its quality counts."""
+        """Where every model has been held to its limits, only its quality counts."""
         metrics = evaluation.metrics
+        violation = float(np.nan_to_num(metrics.get("val_violation", 0)))
         if not self.planned.is_budget:
-            return metrics.get("val_accuracy", math.nan) - WEIGHT_OF_LOSS * metrics.get("val_loss", math.nan)
+            quality = metrics.get("val_accuracy", math.nan) - WEIGHT_OF_LOSS * metrics.get("val_loss", math.nan)
+            return quality if self.access.answers is Answers.EXACT else quality - 2 * violation
         # A model that has learnt its training negatives by heart would win recall by false alerts on new rows.
-        return metrics.get("val_recall", math.nan) - 10 * np.nan_to_num(metrics.get("val_violation", 0))
+        return metrics.get("val_recall", math.nan) - 10 * violation
 
     def decision_from(self, validation: BinaryScores) -> Decision | None:
         """The limits hold for the calls at the cut, so calibration must not move the threshold."""
@@ -247,11 +292,13 @@ class Constrained(Grouped):
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         """A limit may well cost more accuracy than the model has over the commonest class."""
+        return self.shortfall_of_correction() or (shortfalls.against_chance(report) if "test" in report else "")
+
+    def shortfall_of_correction(self) -> str:
         if self.limits.limit_nothing:
             return "no two groups could be compared, so nothing was limited. Check --protected and --constraint"
-        if how := self._how_idle():
-            return f"{how}. In a new run, {self._remedy()}"
-        return shortfalls.against_chance(report) if "test" in report else ""
+        how = self._how_idle()
+        return how and f"{how}. In a new run, {self._remedy()}"
 
     @property
     def _is_budget_beside_groups(self) -> bool:
@@ -277,9 +324,34 @@ class Constrained(Grouped):
     def _remedy(self) -> str:
         if self.planned.is_budget:
             return f"give {'--max-fpr' if self.config.max_fpr else '--slack'} a value further from 0 and 1"
+        if self._weighs_rows:  # The threshold has had to close what the game left of a gap.
+            return "give more --rounds, or raise --slack"
         if self.config.max_fpr or not self.config.slack:
             return "raise --slack, or protect fewer groups"
         return "give --max-fpr 0.05 if positives are rare, which calls the likeliest rows, or else raise --slack"
+
+    def _gaps(self) -> list[Floats]:
+        """Return what a called row of each cell adds to each limited gap."""
+        gaps = [self._shares(rate) - self._shares(rate.overall) for rate in self.planned.of_groups]
+        if not gaps and self.access.answers is Answers.EXACT and not self.access.names_every_group:
+            # Where sites have reported too few rows of every group, the correction alone keeps the limits.
+            gaps = [np.zeros(len(self.cells.named))]
+        if gaps and max(map(len, self.cells.columns), default=0) > 1:
+            return gaps
+        if self.access.answers is Answers.NOISY:
+            raise OneClassError(
+                "no two groups have enough training rows to show above the privacy noise. Check --protected, join "
+                "small groups, or raise --epsilon."
+            )
+        raise OneClassError(f"no two groups have {FEWEST_ROWS} training rows to take a rate over. Check --protected.")
+
+    def _bounds_on_violations(self) -> Tensor:
+        """Return `dual_bounds`, from the most that a row of each cell adds to each multiplier's field."""
+        most = self.coefficients.abs() * float(self.client_factors.max())
+        if self.planned.is_budget:
+            return (most / max(self._aim, SMALLEST_SCALE)).amax(0).clamp(min=1)
+        ranges = (most + self._aim).amax(0).clamp(min=1)
+        return ranges * ((most + self._aim) / ranges).norm(dim=1).max()
 
     def _shares(self, rate: Rate) -> Floats:
         """Return what a called row of each cell adds to the rate, in a mean over all rows."""
@@ -288,9 +360,8 @@ class Constrained(Grouped):
 
     @cached_property
     def _last_layer(self) -> LastLayer | None:
-        """None where it may not move: exact sums would be outside ε, and a hostile site's outside the defence."""
-        config = self.config
-        if self.planned.is_budget or config.dp != "none" or is_robust(config) or config.filter != "none":
+        """None where it may not move."""
+        if self.planned.is_budget or not self.access.sums_features:
             return None
         layer = last_dense_layer(self.model, self.trial_rows().inputs(slice(0, 2)), logit)
         return LastLayer(layer) if layer and layer.out_features <= 2 else None
@@ -305,7 +376,8 @@ class Constrained(Grouped):
         return decision._replace(threshold=float(decision.probability(np.array([self.cut]))[0]))
 
     def _training_counts(self) -> dict[Rate, Calls]:
-        found = map(Calls, self.correction["calls"].tolist(), self.correction["rows"].tolist())
+        columns = (self.correction[name].tolist() for name in ("calls", "rows", "noise") if name in self.correction)
+        found = map(Calls, *columns)
         return {rate: calls for rate, calls in zip(self.planned.counted, found, strict=True) if calls.rows}
 
     def _interval_by_patients(self, rate: Rate, scores: BinaryScores) -> reporting.Interval:
@@ -314,6 +386,8 @@ class Constrained(Grouped):
         return rate_interval(scores.logits[among] > self.cut, scores.of(among).groups)
 
 
-def _as_tensors(tally: Tally) -> dict[str, Tensor]:
+def _as_tensors(tally: Tally, noise: Floats | Indices | None = None) -> dict[str, Tensor]:
+    """`noise` is the deviation of each rate's counts, where they are not exact."""
     rows, calls = (torch.tensor(counts, dtype=torch.int64) for counts in (tally.rows, tally.calls))
-    return {"cut": torch.tensor(tally.cut, dtype=torch.float64), "rows": rows, "calls": calls}
+    tensors = {"cut": torch.tensor(tally.cut, dtype=torch.float64), "rows": rows, "calls": calls}
+    return tensors if noise is None else tensors | {"noise": torch.tensor(noise, dtype=torch.float64)}

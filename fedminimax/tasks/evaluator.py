@@ -17,8 +17,9 @@ from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured
-from fedminimax.statistics.sums import NoisySums, Sums, held_out_from
+from fedminimax.statistics.sums import TRAINING, NoisySums, Sums, held_out_from
 from fedminimax.tasks import shortfalls
+from fedminimax.tasks.access import Answers
 from fedminimax.tasks.added_metrics import PREFIX
 from fedminimax.tasks.periods import periods_of
 from fedminimax.tasks.task import Evaluation, Task, checked_figures, metric_name
@@ -34,6 +35,9 @@ class Holder(Protocol):
 
     def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
 
+    def noisy_training_sums(self) -> Sums | None:
+        """Return the sums of the task's `training_form`, or None if there are none to be had."""
+
     def evaluate_all(self) -> Evaluation:
         """Return the test rows' evaluation, with the validation rows' metrics after its own."""
 
@@ -47,6 +51,16 @@ class Holder(Protocol):
 class Evaluator:
     def __init__(self, task: Task, holder: Holder | None = None) -> None:
         self._task, self.holder = task, holder or LocalRows(task)
+
+    def correct(self, is_last: bool) -> None:
+        """Have the task correct its model by what the rows will answer. Noisy answers cost ε, so they come last."""
+        task = self._task
+        if task.access.answers is Answers.EXACT:
+            task.correct(self.holder.training_sums)
+        elif task.access.answers is Answers.NOISY and is_last:
+            sums = self.holder.noisy_training_sums()
+            if sums:
+                task.correct_by(training_form(task).values(sums, TRAINING))
 
     def evaluate_all(self) -> Evaluation:
         return self.holder.evaluate_all()
@@ -73,8 +87,12 @@ class Evaluator:
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         """Say how the model is no better than knowing nothing. The task's own verdict may go by exact counts."""
         if self.holder.is_noisy:
-            return shortfalls.against_chance_under_noise(report)
+            return self._task.shortfall_of_correction() or shortfalls.against_chance_under_noise(report)
         return self._task.shortfall(first, final, report)
+
+
+def training_form(task: Task) -> NoisySums:
+    return NoisySums(task.training_statistics(), parts=[TRAINING])
 
 
 def metrics_of(task: Task, held_out: HeldOut) -> dict[str, float]:
@@ -99,6 +117,17 @@ class LocalRows:
 
     def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._task.training_sums(question)
+
+    def noisy_training_sums(self) -> Sums | None:
+        """Only a holder that keeps an account of its releases makes any."""
+        return None
+
+    @torch.no_grad()
+    def bounded_training_sums(self) -> Sums:
+        """Return the sums of the task's `training_form` before their noise."""
+        task, train = self._task, self._task.dataset.train
+        values = LocalValues(task.training_statistics(), lambda: task.scored(task.outputs(task.model, train), train))
+        return {TRAINING: training_form(task).bounded(values)}
 
     @torch.no_grad()
     def evaluate_all(self) -> Evaluation:
@@ -149,6 +178,9 @@ class NoisyRelease:
 
     def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
         raise NotImplementedError
+
+    def noisy_training_sums(self) -> None:
+        return None
 
     def evaluate_all(self) -> Evaluation:
         metrics = metrics_of(self._task, self._held_out)

@@ -23,7 +23,7 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition
 from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError
-from fedminimax.statistics.groups import Standing, Standings
+from fedminimax.statistics.groups import Standings
 from fedminimax.statistics.statistic import Measured
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
@@ -35,6 +35,8 @@ from fedminimax.utils.text import counted
 
 # A group's weight moves in a round by about this, times its excess loss, over the number of groups squared.
 WEIGHTS_PACE = 1.2
+# Where each row's field is clipped, its loss counts up to this many times that of an untrained network.
+LARGEST_LOSS = 4
 
 
 class Fair(Grouped):
@@ -71,6 +73,10 @@ class Fair(Grouped):
         self.place_of = upload((trained.cumsum() - 1).clip(min=0), self.device)
         self.group_factors = upload(trained * rows / sizes.clip(min=1), self.device)
         super().meet(partition)
+        largest = LARGEST_LOSS * self.loss_scale.untrained * self.client_factors.max()
+        self.dual_bounds = torch.from_numpy(largest * rows / sizes[trained])
+        if count < 2 and self.dataset.subgroups and not self.access.names_every_group:
+            self.warnings.append("no two groups have enough rows to be named, so all the rows count as one group.")
         if self.config.fair_groups == "classes":  # The game weighs them alike, however common they are.
             self.loss_scale = self.loss_scale._replace(constant=self.loss_scale.untrained)
         self.summary += f"; {counted(count, 'group')} by {self.config.fair_groups}"
@@ -83,7 +89,7 @@ class Fair(Grouped):
         dataset, kind = self.dataset, self.config.fair_groups
         if kind == "clients":
             clients = ClientGroups(dataset, partition)
-            if partition.names is not None and not (clients.own_rows_in(dataset.test) or dataset.test.is_remote):
+            if partition.names is not None and not clients.are_counted:
                 self.warnings.append(
                     "the test rows name no client, so a client's accuracy is estimated from its mix of classes, "
                     "and shows no other difference between clients."
@@ -104,22 +110,28 @@ class Fair(Grouped):
         project_onto_simplex(variables["weights"])
 
     def metrics_of_groups(self, standings: Standings) -> dict[str, float]:
-        return {"worst_accuracy": min((standing.accuracy for standing in standings.values()), default=np.nan)}
+        """A group that the noise hides may be the worst."""
+        if not all(standings[name].is_clear for name in self._trained_groups() if name in standings):
+            return {"worst_accuracy": np.nan}
+        return {"worst_accuracy": min((each.accuracy for each in standings.values() if each.is_clear), default=np.nan)}
 
     def against_majority(self, final: Mapping[str, float]) -> str:
         gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.
         return "" if gives_way else super().against_majority(final)
 
     def report_of_groups(self, test: Measured) -> dict[str, Any]:
-        standings: Standings = test.values[GROUPS]
-        trained = (name for name, size in zip(self.groups.names, self.groups.sizes, strict=True) if size)
-        weights = dict(zip(trained, self.weights.tolist(), strict=True))
-        unjudged = dict.fromkeys(Standing._fields)
-        groups = {
-            name: {**(standings[name]._asdict() if name in standings else unjudged), "weight": weights.get(name)}
-            for name in {**weights, **standings}
-        }
+        standings = {name: standing for name, standing in test.values[GROUPS].items() if standing.is_clear}
+        weights = dict(zip(self._trained_groups(), self.weights.tolist(), strict=True))
+        groups = {}
+        for name in {**weights, **standings}:
+            accuracy, rows, noise = standings.get(name, (None, None, 0))
+            groups[name] = {"accuracy": accuracy, "rows": rows, "weight": weights.get(name)}
+            if noise:
+                groups[name]["noise"] = noise / rows
         return {"groups": groups}
+
+    def _trained_groups(self) -> list[str]:
+        return [name for name, size in zip(self.groups.names, self.groups.sizes, strict=True) if size]
 
 
 def project_onto_simplex(rows: Tensor) -> None:

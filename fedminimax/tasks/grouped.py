@@ -50,7 +50,10 @@ class Grouped(Classify):
         return {**super().held_out_statistics(), GROUPS: self.statistic_of_groups()}
 
     def statistic_of_groups(self) -> GroupAccuracies:
-        return GroupAccuracies(self.groups.names, lambda rows: self.groups.standings(rows.samples, self.hits(rows)))
+        groups = self.groups
+        return GroupAccuracies(
+            groups.names, lambda rows: groups.standings(rows.samples, self.hits(rows)), overlap=int(groups.are_counted)
+        )
 
     def hits(self, rows: Scored) -> Flags:
         return self.is_right(rows.outputs, rows.targets).cpu().numpy()

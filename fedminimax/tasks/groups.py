@@ -19,6 +19,8 @@ class Groups(ABC):
     names: Sequence[str]
     # The training rows of each.
     sizes: Indices
+    # Whether a held-out row says which group it is in. Otherwise a group's accuracy is an estimate.
+    are_counted: bool = True
 
     @abstractmethod
     def of_batch(self, batch: Batch) -> Tensor:
@@ -72,6 +74,7 @@ class ClientGroups(Groups):
     def __init__(self, dataset: Dataset, partition: Partition) -> None:
         self.names, self.sizes = [partition.name(client) for client in range(len(partition))], partition.sizes
         self._partition, self._train, self._classes = partition, dataset.train, dataset.classes
+        self.are_counted = dataset.test.is_remote or self.own_rows_in(dataset.test)
 
     def of_batch(self, batch: Batch) -> Tensor:
         return upload(np.array(batch.clients), batch.labels.device, torch.int64)[:, None]

@@ -29,6 +29,7 @@ from fedminimax.models.made_up import accepted
 from fedminimax.statistics.mean import Mean
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Scored, Statistic, Statistics, Values
 from fedminimax.tasks import shortfalls
+from fedminimax.tasks.access import Access
 from fedminimax.tasks.added_metrics import AddedMetrics
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.scoring import predict
@@ -182,6 +183,7 @@ class Task(ABC):
 
     # A site is told what will leave it before its task is built, so the class names the kinds of its statistics.
     statistic_kinds: ClassVar[tuple[type[Statistic[Any]], ...]] = (Mean,)
+    training_kinds: ClassVar[tuple[type[Statistic[Any]], ...]] = ()
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
     dual: Player
@@ -208,6 +210,10 @@ class Task(ABC):
     output_scaling: TargetScaling | None = None
     # What `correct` has found beside the weights, such as a threshold. It is empty if the task corrects nothing.
     correction: Mapping[str, Tensor] = {}
+    # What the holders of the training rows will answer. It is known from `meet` on.
+    access: Access = Access()
+    # One row's dual field, divided by these, is no longer than 1. With them, clipping leaves that field whole.
+    dual_bounds: Tensor | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -261,6 +267,11 @@ class Task(ABC):
         return [kind.describe(fewest_rows) for kind in cls.statistic_kinds]
 
     @classmethod
+    def describe_training_sums(cls) -> list[str]:
+        """Say what a site tells by `training_sums`, for its consent."""
+        return []
+
+    @classmethod
     def describe_unmasked(cls, config: Config) -> list[str]:
         """Say what the game itself shows of a single site, even under masks."""
         return []
@@ -286,6 +297,13 @@ class Task(ABC):
     def project(self, variables: Mapping[str, Tensor]) -> None:  # noqa: B027 - most games are unconstrained
         """Move constrained variables, each [clients, ...], back into their set, in place."""
 
+    def weights_after_clipping(self, dual: Tensor, batch: Batch) -> Tensor | None:
+        """Return a weight from 0 to 1 for each row's primal field, where clipping would undo a weight in its loss.
+
+        `batch` has a single row for each line of `dual`, which holds the dual player's values.
+        """
+        return None
+
     def dual_rate(self, primal_rate: float) -> float:
         """What `--dual-lr auto` means for this game."""
         return primal_rate
@@ -300,6 +318,17 @@ class Task(ABC):
     def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Answer a question of `correct` from the training rows that lie here. Whole numbers add up exactly."""
         raise NotImplementedError
+
+    def training_statistics(self) -> Statistics:
+        """Return the sums over training rows that `correct_by` needs, by name."""
+        return {}
+
+    def correct_by(self, values: Values) -> None:  # noqa: B027 - most models are evaluated as they are
+        """Do what `correct` does, where the rows give nothing but one noisy value of each training statistic."""
+
+    def shortfall_of_correction(self) -> str:
+        """Say how the model falls short by its `correction` alone, if it does."""
+        return ""
 
     def held_out_statistics(self) -> Statistics:
         """Return the sums over held-out rows from which the metrics and the report follow, by name."""

@@ -22,6 +22,7 @@ from fedminimax.config.settings import SETTINGS, asks_for, check_companions, che
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.user_code import base_of, call_with, load_class
 from fedminimax.data import Dataset, Partition, deal
+from fedminimax.data.noisy_groups import with_noisy_groups
 from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
 from fedminimax.data.seen_notes import doubt_about_sites
@@ -43,6 +44,7 @@ from fedminimax.runs.storage.resume import NOTED_IN_ENCODING, Amendments
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
 from fedminimax.tasks.evaluator import Evaluator
+from fedminimax.training.access import access_in
 from fedminimax.training.own_models import Owners
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
@@ -199,7 +201,8 @@ def assemble(config: Config, communicator: Communicator, dataset: Dataset | None
     if config.only_client:
         dataset, partition = alone(config.only_client, dataset, partition)
     if covers_statistics(config):
-        dataset = with_noisy_labels(dataset, partition, data_spec(config, key).privacy)
+        privacy = data_spec(config, key).privacy
+        dataset = with_noisy_groups(with_noisy_labels(dataset, partition, privacy), partition, privacy)
     components = assemble_dealt(config, communicator, dataset, partition)
     components.task.check_rows()
     return components
@@ -218,6 +221,7 @@ def assemble_dealt(
     # The engine compares trial passes, which TF32's rounding would set apart.
     with borrowed_generators(seed_for(config.seed, "model"), communicator.device), exact_kernels():
         task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
+        task.access = access_in(config, partition)
         task.meet(partition)
         game = Game(task.checked(), config.precision)
         check_trainable([slot.parameter for slot in game.slots], communicator.device)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.privacy import working_folder
+from fedminimax.config.privacy import has_private_part, working_folder
 from fedminimax.config.settings import SETTINGS
 from fedminimax.data import Partition
 from fedminimax.distributed.connect import connect
@@ -31,10 +31,12 @@ from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, che
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
 from fedminimax.runs.storage.resume import Amendments, amendments_for, launch_of
+from fedminimax.tasks.evaluator import Evaluator
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components, amended, assemble, read_data
 from fedminimax.training.callbacks import Callback, Callbacks, checked
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
+from fedminimax.training.private_rows import PrivateRows
 from fedminimax.training.shared_dataset import as_on_the_first_rank, read_once_per_node
 from fedminimax.training.trainer import Trainer
 from fedminimax.utils.memory import reusing_memory
@@ -203,7 +205,11 @@ class Job:
                     if budget and saved:  # Before the recorder is there to mark the run as failed.
                         budget.keep_noise_of(saved["server"]["budget"], saved["settings"])
                 with communicator.failing_together():
-                    recorders = self._recorders(claim.folder, components, stopwatch, title, saved is not None, opened)
+                    working = claim.folder and self._working_folder(claim.folder, saved is not None, opened)
+                    recorders = self._recorders(claim.folder, working, components, stopwatch, title)
+            if has_private_part(config, config.dataset):
+                rows = PrivateRows(components.server.game, working, PrivacySpec.of(config))
+                components = replace(components, evaluator=Evaluator(components.task, rows))
             try:
                 if budget and self._key:
                     self._fix_secret(budget, identity)
@@ -257,26 +263,29 @@ class Job:
         computation += [identity["first_code"]] if identity["first_code"] else []
         budget.secret = Secret(json.dumps([self._key, computation]))
 
-    def _recorders(
-        self,
-        run: RunFolder | None,
-        components: Components,
-        stopwatch: Stopwatch,
-        title: str,
-        resumed: bool,
-        opened: ExitStack,
-    ) -> dict[str, Recorder]:
-        if not run:
-            return {}
-        # The other ranks need not import matplotlib and TensorBoard.
-        from fedminimax.runs.logging.folder_recorder import FolderRecorder, RecorderSpec
-        from fedminimax.runs.logging.sharing import SharingRecorder
-
+    def _working_folder(self, run: RunFolder, resumed: bool, opened: ExitStack) -> RunFolder:
+        """Return the folder for all that is exact, which is a part of its own in a private run."""
         if not resumed:
             run.start_afresh()
         folder = opened.enter_context(closing(open_private_part(run))) if run.spec.has_private_part else run
         if self._key:
             folder.keep_secret(self._key)
+        return folder
+
+    def _recorders(
+        self,
+        run: RunFolder | None,
+        folder: RunFolder | None,
+        components: Components,
+        stopwatch: Stopwatch,
+        title: str,
+    ) -> dict[str, Recorder]:
+        if not (run and folder):
+            return {}
+        # The other ranks need not import matplotlib and TensorBoard.
+        from fedminimax.runs.logging.folder_recorder import FolderRecorder, RecorderSpec
+        from fedminimax.runs.logging.sharing import SharingRecorder
+
         config = components.config
         spec = RecorderSpec.of(config, ranks=self.communicator.world_size, advice=advice(components))
         terminal = Terminal(run.path, config.rounds, config.dataset in AT_SITES)

@@ -1,6 +1,7 @@
-"""What to tell of a half-finished run whose module the first release trained by other rules."""
+"""What to tell of a half-finished run that an earlier release trained by other rules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
@@ -12,8 +13,12 @@ from fedminimax.models.copying import closures_of
 from fedminimax.models.modes import BY_LATER_RULE, overrides_train
 
 
-def replaced_rules(engine: Engine) -> list[str]:
-    if not (changes := list(_changes(engine))):
+def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
+    """`saved` is the state from which the run goes on."""
+    task, changes = engine.game.task, list(_changes(engine)) if saved["predates_conventions"] else []
+    if task.config.dp == "example" and task.dual_bounds is not None and "clips_apart" not in saved["server"]["budget"]:
+        changes.append("the two players' fields are clipped apart, and an automatic rate may be higher")
+    if not changes:
         return []
     return [f"an earlier release began this run. From here on, {'; '.join(changes)}."]
 

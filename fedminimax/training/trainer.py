@@ -19,6 +19,7 @@ from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Sto
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.statistics.sums import NoisySums
+from fedminimax.tasks.access import Answers
 from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components
@@ -67,11 +68,11 @@ class Trainer:
             self.load_state_dict(saved)
         warnings = [*components.warnings(), *self.checkpoints.warnings]
         will_evaluate = saved and (not self._is_done() or self.metrics[-1]["round"] < server.round)
-        if will_evaluate and self.task.correction and not self._corrected:
+        if will_evaluate and self.task.correction and not self._corrected and self.task.access.answers is Answers.EXACT:
             self.best = Best()
             warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
-        if saved and saved["predates_conventions"] and not self._is_done():
-            warnings += replaced_rules(components.engine)
+        if saved and not self._is_done():
+            warnings += replaced_rules(components.engine, saved)
         position = (server.round, self.metrics, saved or {}, self.best.round)
         description = describe_run(
             components.engine, components.partition, self.communicator.world_size, components.noise()
@@ -127,9 +128,7 @@ class Trainer:
             personal = self.personal.figures(model.z, model.buffers) if self.personal else {}
             self._show(model)
             if task.correction:
-                task.correct(self.components.evaluator.holder.training_sums)
-                with self.game.unmerged():
-                    model = self._corrected = Model(self.game.read()[0], model.buffers, task.correction)
+                model = self._corrected = self._correct(model)
             evaluation = self.components.evaluator.evaluate_all()
         evaluation = replace(
             evaluation, metrics=evaluation.metrics | personal, undefined=(*evaluation.undefined, *personal)
@@ -185,6 +184,14 @@ class Trainer:
         self._corrected = Model(**saved["corrected"]) if "corrected" in saved else None
         self.stopwatch.add(saved["seconds"])
         self._saved_round = self.server.round
+
+    def _correct(self, model: Model) -> Model:
+        """Return the model that is shown, as the task corrects it."""
+        self.components.evaluator.correct(is_last=self.server.round >= self.config.rounds)
+        if self.task.access.answers is not Answers.EXACT:  # A pass over the rows may have left a trace in the weights.
+            return model._replace(correction=self.task.correction)
+        with self.game.unmerged():
+            return Model(self.game.read()[0], model.buffers, self.task.correction)
 
     def _is_done(self) -> bool:
         is_stopped = self.callbacks.stopped and not self._is_interrupted()

@@ -60,8 +60,8 @@ def test_any_network(name):
 
 @pytest.mark.parametrize(
     ("settings", "dense"),
-    [({"task": "auc"}, 2), ({"task": "fair"}, 2), ({"task": "robust"}, 2), ({"task": "robust", "threat": "pgd"}, 0)],
-    ids=["auc", "fair", "shared", "pgd"],
+    [({"task": "auc"}, 2), ({"task": "robust"}, 2), ({"task": "robust", "threat": "pgd"}, 0)],
+    ids=["auc", "shared", "pgd"],
 )
 def test_any_task(settings, dense):
     assert check(NETWORKS["convolution"][0], **settings) == dense

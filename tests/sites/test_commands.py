@@ -85,7 +85,6 @@ def test_a_port_that_is_in_use_is_refused(programs):
         ("serve --folds 3", "Cross-validate in simulation"),
         ("serve --partition iid", "stay where they are"),
         ("serve --imratio 0.1", "Give --positive"),
-        ("serve --task fair --fair-groups ward --dp example --epsilon 3", "--epsilon does not cover"),
         ("serve --task saddle", "reads no data"),
         ("join federation/east.invitation", "--dataset FILE"),
         ("join federation/east.invitation --dataset data", "Give this site's one file"),

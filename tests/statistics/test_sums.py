@@ -47,7 +47,7 @@ def test_the_sums_of_unlike_sites_give_the_figures_of_their_pooled_rows(scale):
     assert values["error"].mean == pytest.approx(metrics.mean_absolute_error(positive, logits))
     assert values["scores"][0].roc().auc == pytest.approx(metrics.roc_auc_score(positive, logits), abs=2e-4)
     night = shift == 1
-    assert values["shifts"]["night"] == (metrics.accuracy_score(positive[night], logits[night] > 0), night.sum())
+    assert values["shifts"]["night"][:2] == (metrics.accuracy_score(positive[night], logits[night] > 0), night.sum())
     assert form.can_be(sums, sizes)
     assert not form.can_be(sums, sizes | {"test": 2999})
 

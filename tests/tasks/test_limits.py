@@ -17,7 +17,7 @@ from scipy.stats import norm
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from fedminimax import Config, InputError, load, train
+from fedminimax import Config, load, train
 from fedminimax.cli import main
 from fedminimax.config.model_files import model_of
 from fedminimax.config.starting import facts_of
@@ -432,8 +432,3 @@ def test_limits_at_real_sites_equal_their_simulation(programs):  # noqa: F811
     real, expected = (parameters_to_vector(load(run).network[:-1].parameters()) for run in ("run", simulated))
     assert gap(real, expected) < TO_ROUNDING
     assert max(limits_in(run)["training_gap"] for run in ("run", simulated)) <= SLACK
-
-
-def test_sites_under_privacy_refuse_exact_counts_of_their_training_rows():
-    with pytest.raises(InputError, match="no ε covers exact counts"):
-        train(Config(**SETTINGS | {"dataset": "table-at-sites"}, dp="example", epsilon=3, statistics_epsilon=0))

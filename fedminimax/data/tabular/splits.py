@@ -66,16 +66,17 @@ def groups_in(cells: pl.Series) -> Indices:
     return frame.select(pl.when(group.is_null()).then(row).otherwise(row.min().over(group))).to_series().to_numpy()
 
 
-def subgroups_in(rows: Rows, columns: Sequence[str], used: np.ndarray) -> tuple[list[str], Tensor]:
+def subgroups_in(rows: Rows, columns: Sequence[str], used: np.ndarray, folded: bool) -> tuple[list[str], Tensor]:
     """Return the columns' combinations of values in the used rows, and each such row's place among them.
 
-    Of several columns, a name lists each column with its value, as in `sex=F`.
+    Of several columns, a name lists each column with its value, as in `sex=F`. A value is spelt as most rows have
+    it, unless it is to be `folded`, so that no row can change its name.
     """
     for table in rows.tables:
         check_columns(table, columns, "the groups are named by")
     values = []
     for column in columns:
-        own = clients_in(rows.text(column))
+        own = clients_in(categories(rows.text(column)) if folded else rows.text(column))
         assert own is not None
         prefix = f"{shown(column, 100)}=" if len(columns) > 1 else ""
         values.append(prefix + pl.Series(own[used]))

@@ -15,6 +15,7 @@ from fedminimax.config.starting import inputs_of
 from fedminimax.config.user_code import load
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
+from fedminimax.data.noisy_groups import noisy_sizes
 from fedminimax.data.noisy_labels import weights_as_dealt
 from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
 from fedminimax.data.source import Inputs, NewRows, Site, Source, with_targets
@@ -236,6 +237,8 @@ class TableSource(Source):
 
     def _subgroups_to_tell(self, names: np.ndarray) -> dict[str, int]:
         """`names` are those of the training rows."""
+        if self._spec.noise:
+            return noisy_sizes(names, self._labelled.classes, np.ones(len(names)), self._spec.privacy.for_groups())
         fewest_rows = self._spec.summary.fewest_rows
         common = common_groups(names, fewest_rows)
         if not self._spec.columns.needs.protected_columns:
@@ -243,7 +246,7 @@ class TableSource(Source):
         return common | subgroups.groups_by_themselves(names.tolist(), common, fewest_rows)
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
-        found = splits.subgroups_in(self._rows, self._purposes.subgroups, used)
+        found = splits.subgroups_in(self._rows, self._purposes.subgroups, used, folded=bool(self._spec.noise))
         return splits.by_label(*found, self._labelled, used) if self._spec.columns.needs.protected_columns else found
 
     def _check_patients(self, owners: Names) -> None:

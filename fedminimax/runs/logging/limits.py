@@ -4,20 +4,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedminimax.config.constraints import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
+from fedminimax.metrics.binary import Z_95
 from fedminimax.runs.logging.sections import Table
 from fedminimax.utils.text import counted, some
 
 
 def describe_limits(limits: Mapping[str, Any]) -> str:
     title = f"{in_words(limits['kind']).capitalize()} within {limits['limit']:g}"
+    figure = "it" if limits["kind"] == BUDGET else "the largest gap"
     if limits.get("limits_nothing"):
         sentences = [f"{title} limited nothing, since no two groups have {FEWEST_ROWS} training rows to compare."]
     elif limits.get("training_gap") is None:
         sentences = [f"{title} was not checked on the training rows."]
+        if limits.get("test_gap") is not None:
+            sentences.append(f"On the test rows, {figure} is {_gap(limits, 'test')}.")
     else:
-        figure, training = "it" if limits["kind"] == BUDGET else "the largest gap", f"{limits['training_gap']:.3f}"
-        test = "undefined" if limits["test_gap"] is None else f"{limits['test_gap']:.3f}"
+        training, test = _gap(limits, "training"), _gap(limits, "test")
         sentences = [f"{title}: {figure} is {training} on the training rows, and {test} on the test rows."]
+    if "training_noise" in limits:
+        sentences.append("The rows were counted with privacy noise, so the limit holds only up to that noise (±, 95%).")
+        if limits["kind"] != BUDGET:
+            sentences.append("A group that is too rare to show above the noise is neither limited nor shown.")
     if free := limits.get("not_limited"):
         sentences.append(f"Not limited, for too few training rows: {some(free)}.")
     if limits.get("has_unnamed_groups"):
@@ -37,6 +44,13 @@ def rates_table(limits: Mapping[str, Any]) -> Table:
         if kind in own
     ]
     return Table(["rate", "group", "training rows", "test rows (95%)"], rows)
+
+
+def _gap(limits: Mapping[str, Any], part: str) -> str:
+    gap, noise = limits[f"{part}_gap"], limits.get(f"{part}_noise")
+    if gap is None:
+        return "undefined"
+    return f"{gap:.3f} ± {Z_95 * noise:.3f}" if noise else f"{gap:.3f}"
 
 
 def _training(rate: Mapping[str, Any]) -> str:

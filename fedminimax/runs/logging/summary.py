@@ -110,7 +110,9 @@ def _two_sides(report: Json) -> Iterator[Block]:
 
 def _threshold_origin(report: Json) -> str:
     if report.get("threshold_by") == "limits":
-        return "where the limits hold" if report["calibrated"] else "where the limits hold, uncalibrated"
+        is_checked = report.get("constraint", {}).get("training_gap") is not None
+        origin = "where the limits hold" if is_checked else "the one that training used"
+        return origin if report["calibrated"] else f"{origin}, uncalibrated"
     return "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
 
 
@@ -169,6 +171,9 @@ def _groups(groups: Mapping[str, Json], most_rows: int | None) -> Iterator[Block
     else:
         keys = ["accuracy", "weight"]
         yield Paragraph("Groups on the test set, worst first; each is judged in its own mix of classes:")
+    if any("noise" in own for own in groups.values()):
+        keys.insert(-1, "noise")
+        yield Paragraph("The noise is the deviation of that which privacy adds to an accuracy.", "note")
     accuracies = {name: math.inf if own["accuracy"] is None else own["accuracy"] for name, own in groups.items()}
     rows = [[name, *map(groups[name].get, keys)] for name in sorted(groups, key=accuracies.__getitem__)]
     yield from _abridged(Table(["group", *keys], rows), most_rows)

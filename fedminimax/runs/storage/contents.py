@@ -17,6 +17,7 @@ STATUS = "status.json"
 CONFIG = "config.toml"
 NOTICE = "DO-NOT-SHARE.txt"
 RELEASES = "releases.json"
+TRAINING_RELEASES = "training-releases.json"
 NEAREST = "nearest.png"
 ROW_RECORD = "rows.safetensors"
 SENT = "sent.jsonl"
@@ -50,7 +51,7 @@ RESULTS = (
     "classes.png",
     NEAREST,
 )
-FILES = (*OPENINGS, *RESULTS, LAST, BEST, "partition.png", NOTICE, RELEASES, ROW_RECORD)
+FILES = (*OPENINGS, *RESULTS, LAST, BEST, "partition.png", NOTICE, RELEASES, TRAINING_RELEASES, ROW_RECORD)
 
 # The rest are regular expressions for whole names, so that a copy such as server-000010-good.safetensors fits none.
 SAMPLES = r"samples-(\d{6}|[1-9]\d{6,})\.png"

@@ -16,7 +16,7 @@ from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.storage import checkpoint_files
 from fedminimax.runs.storage.contents import NOTICE, RELEASES, SECRET
 from fedminimax.runs.storage.folder import RunFolder
-from fedminimax.statistics.sums import PARTS, VARIANCE, NoisySums, Sums
+from fedminimax.statistics.sums import VARIANCE, NoisySums, Sums
 from fedminimax.utils.digest import digest
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.outputs import head
@@ -69,19 +69,24 @@ def key_in(folder: Path | None) -> str:
     return key.decode()
 
 
-def released(private: RunFolder, model: str, form: NoisySums, exact: Sums, whole: Mechanism) -> Sums:
-    """Return the held-out rows' sums under the model with this digest, with noise. It is added once for each model.
+def released(
+    private: RunFolder, model: str, form: NoisySums, exact: Sums, whole: Mechanism, file: str = RELEASES
+) -> Sums:
+    """Return some rows' sums under the model with this digest, with noise. It is added once for each model.
 
-    The first model takes half of the whole precision, and each later one half of the rest.
+    The `file` lists all that has been released of those rows. The first model takes half of the whole precision, and
+    each later one half of the rest.
     """
-    path = private.path / RELEASES
-    models = migrations.RELEASES.read(json.loads(path.read_bytes()), path)["models"] if private.owns(RELEASES) else {}
-    # A task's metrics may be edited, and stored sums must not be read as those of others. Format 1 had no such metrics.
-    name = model if model in models else f"{model} {digest(form.layout)}"
+    path = private.path / file
+    models = migrations.RELEASES.read(json.loads(path.read_bytes()), path)["models"] if private.owns(file) else {}
+    # A task's statistics may change, and stored sums must not be read as those of others. They stay paid for.
+    name = f"{model} {digest(form.layout)}"
+    if model in models and np.size(models[model][0]) == exact[form.parts[0]].size:  # The first release kept no layout.
+        name = model
     if name not in models:
         mechanism = whole.part(0.5 ** (len(models) + 1))
-        noisy = (mechanism.noisy(f"{model} {part}", exact[part]) for part in PARTS)
+        noisy = (mechanism.noisy(f"{model} {part}", exact[part]) for part in form.parts)
         models[name] = [*(each.tolist() for each in noisy), mechanism.deviation]
-        private.write(RELEASES, json.dumps({"format": migrations.RELEASES.number, "models": models}).encode())
+        private.write(file, json.dumps({"format": migrations.RELEASES.number, "models": models}).encode())
     *noisy_parts, deviation = models[name]
-    return dict(zip(PARTS, map(np.ravel, noisy_parts), strict=True)) | {VARIANCE: np.array([deviation**2])}
+    return dict(zip(form.parts, map(np.ravel, noisy_parts), strict=True)) | {VARIANCE: np.array([deviation**2])}

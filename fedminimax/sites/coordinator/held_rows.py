@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.agreement import MOST_ROWS
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
@@ -19,8 +20,8 @@ from fedminimax.sites.figures import Figures, Questionnaire, figures_in, mean_of
 from fedminimax.sites.masks import figures as masked
 from fedminimax.sites.wire import MalformedError, Message, under
 from fedminimax.statistics.statistic import HeldOut
-from fedminimax.statistics.sums import PARTS, added_up, held_out_from
-from fedminimax.tasks.evaluator import metrics_of
+from fedminimax.statistics.sums import PARTS, TRAINING, Sums, added_up, held_out_from
+from fedminimax.tasks.evaluator import metrics_of, training_form
 from fedminimax.tasks.task import Evaluation
 from fedminimax.training.build import Components
 
@@ -50,7 +51,19 @@ class RowsAtSites:
     def prepare(self, communicator: Communicator) -> None: ...
 
     def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        tensors, blank = self._model() | under("question", question), self._task.training_sums(question)
+        return self._ask_training_rows(question, self._task.training_sums(question))
+
+    def noisy_training_sums(self) -> Sums | None:
+        form = training_form(self._task)
+        blank = {name: torch.from_numpy(total) for name, total in form.blank().items()}
+        sums = {name: total.numpy() for name, total in self._ask_training_rows({}, blank).items()}
+        if form.can_be(sums, {TRAINING: MOST_ROWS}):
+            return sums
+        self._dispatcher.journal.note("the correction", "is rejected", "the sites sent sums that no rows can have")
+        return None
+
+    def _ask_training_rows(self, question: Mapping[str, Tensor], blank: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        tensors = self._model() | under("question", question)
         return training_sums_added_up(self._server.round, tensors, blank, self._sites, self._dispatcher, self._sums)
 
     def evaluate_all(self) -> Evaluation:

@@ -13,6 +13,8 @@ from fedminimax.data.needs import RowNeeds
 from fedminimax.data.tabular.summaries import FEWEST_SUMMED
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.tasks import Task
+from fedminimax.tasks.access import Answers
+from fedminimax.training.access import answers_in
 from fedminimax.utils.text import shown
 
 
@@ -98,6 +100,10 @@ def _noisy_summary(config: Config, kind: str, needs: RowNeeds) -> str:
         noisy += ", a histogram of each column, and its common categories"
     elif _has_columns(config, kind):
         noisy += ", the features that are too common to be one row's, and a histogram of each"
+    columns = needs.protected_columns or needs.subgroup_column
+    if columns:
+        noisy += f", and the groups of {columns.flag} that are too common to be one row's, counted"
+        noisy += " for each label" if needs.protected_columns else ""
     to_the_sites = "; the other sites learn the number of training rows" if needs.client_sizes else ""
     return f"{exact}; with noise, within the same ε, {noisy}{to_the_sites}"
 
@@ -118,8 +124,11 @@ def _replies(config: Config, own: Config) -> str:
 def _figures(config: Config, task: type[Task]) -> str:
     """Say what each evaluation tells, in the words of the statistics that the task may send."""
     if not covers_statistics(config):
-        return f"every {config.eval_every:,} rounds, {'; '.join(task.describe_figures(config.fewest_rows))}"
-    noisy = filter(None, (kind.describe_noisy() for kind in task.statistic_kinds))
+        told = task.describe_figures(config.fewest_rows)
+        if answers_in(config) is Answers.EXACT:
+            told += task.describe_training_sums()
+        return f"every {config.eval_every:,} rounds, {'; '.join(told)}"
+    noisy = filter(None, (kind.describe_noisy() for kind in (*task.statistic_kinds, *task.training_kinds)))
     return f"at the end, with noise and within the same ε, {'; '.join(noisy)}"
 
 

@@ -15,6 +15,7 @@ from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Samples
 from fedminimax.federation.messages import Argument, Rates, Request
 from fedminimax.privacy.mechanism import PrivacySpec
+from fedminimax.runs.storage.contents import TRAINING_RELEASES
 from fedminimax.runs.storage.private_part import released
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.figures import Figures, Questionnaire, sizes_of
@@ -25,7 +26,8 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.tensor_store import TensorStore
 from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under, without
 from fedminimax.statistics.scores import has_rare_side
-from fedminimax.tasks.evaluator import LocalRows
+from fedminimax.tasks.access import Answers
+from fedminimax.tasks.evaluator import LocalRows, training_form
 from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
@@ -117,17 +119,22 @@ class Work:
             return evaluation.metrics, questionnaire.exact_answer(evaluation, held_out)
         if not questionnaire.is_answered_in(round):
             return evaluation.metrics, Figures(sizes_of(held_out))
-        name, form = digest(*(model[key] for key in sorted(model))), questionnaire.noisy
-        mechanism = PrivacySpec.of(self.task.config).for_held_out()
-        sums = released(self._folder.private, name, form, form.before_noise(held_out), mechanism)
+        form, mechanism = questionnaire.noisy, PrivacySpec.of(self.task.config).for_held_out()
+        sums = released(self._folder.private, _digest_of_model(model), form, form.before_noise(held_out), mechanism)
         return evaluation.metrics, Figures(sizes_of(held_out), sums)
 
     def training_sums(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`tensors` are a model, and the task's question about it."""
-        if not self.task.correction or self.accountant:
+        """`tensors` are a model, and the task's question about it. Noisy sums are the same whatever the question."""
+        task, model = self.task, without("question", tensors)
+        if not task.correction or task.access.answers is Answers.NONE:
             raise MalformedError("a request for sums over the training rows, which the study does not have")
-        self._show(without("question", tensors))
-        return self.task.training_sums(out_of("question", tensors))
+        self._show(model)
+        if task.access.answers is Answers.EXACT:
+            return task.training_sums(out_of("question", tensors))
+        name, exact = _digest_of_model(model), self.rows.bounded_training_sums()
+        mechanism = PrivacySpec.of(task.config).for_correction()
+        sums = released(self._folder.private, name, training_form(task), exact, mechanism, TRAINING_RELEASES)
+        return {name: torch.from_numpy(total) for name, total in sums.items()}
 
     def show(self, model: Mapping[str, Tensor]) -> None:
         """Put a model and its correction into the task."""
@@ -198,6 +205,10 @@ def _held_by(site: str, dataset: Dataset) -> Dataset:
 
 def _name(number: int) -> str:
     return f"{number:016x}"
+
+
+def _digest_of_model(model: Mapping[str, Tensor]) -> str:
+    return digest(*(model[name] for name in sorted(model)))
 
 
 def _digest(request: Request, auto_rate: float, state: Tensor) -> str:

@@ -1,5 +1,6 @@
 """Which groups and side of the label each row has, and the counts of calls that follow from that."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -33,6 +34,11 @@ class Cells:
         self.groups = [ALL, *sorted(set().union(*self.columns))]
         self.halves = {f"{group}{CELL}{side:d}": (group, side) for group in self.groups for side in (False, True)}
 
+    @property
+    def overlap(self) -> int:
+        """A row is in so many of the `groups`, at most."""
+        return 1 + len(self.columns)
+
     def of(self, samples: Samples) -> tuple[list[Cell], Indices]:
         """Return cells, and each row's place among them. A site's are exact, also those that it has not named."""
         if samples.subgroup_names is not None:
@@ -48,19 +54,20 @@ class Cells:
         rows, hits = Counter[tuple[str, bool | None]](), Counter[tuple[str, bool | None]]()
         sizes, own_hits = (np.bincount(each, minlength=len(cells)).tolist() for each in (places, places[right]))
         for cell, size, count in zip(cells, sizes, own_hits, strict=True):
-            for group in (ALL, *cell.groups):
+            for group in {ALL, *cell.groups}:
                 rows[group, cell.is_positive] += size
                 hits[group, cell.is_positive] += count
         return {name: Standing(hits[half] / rows[half], rows[half]) for name, half in self.halves.items() if rows[half]}
 
     def counts(self, standings: Mapping[str, Standing]) -> dict[Rate, Calls]:
-        called, rows = Counter[Rate](), Counter[Rate]()
-        for name, (accuracy, size) in standings.items():
+        called, rows, noise = Counter[Rate](), Counter[Rate](), dict[Rate, float]()
+        for name, (accuracy, size, own_noise) in standings.items():
             group, side = self.halves[name]
             for rate in (Rate(kind, group) for kind, sides in SIDES.items() if side in sides):
                 called[rate] += round((size or 0) * (accuracy if side else 1 - accuracy))
                 rows[rate] += size or 0
-        return {rate: Calls(called[rate], size) for rate, size in rows.items() if size}
+                noise[rate] = math.hypot(noise.get(rate, 0), own_noise)
+        return {rate: Calls(called[rate], size, noise[rate]) for rate, size in rows.items() if size}
 
     def rows_left_out(self, counts: Mapping[Rate, Calls]) -> int:
         """Return the most rows that one column's groups lack in any rate, since sites have withheld them."""

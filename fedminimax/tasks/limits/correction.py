@@ -50,11 +50,20 @@ class Tally:
 
 class Correction:
     def __init__(
-        self, limits: Limits, sums: TrainingSums, last: LastLayer | None = None, most_directions: int = 0
+        self,
+        limits: Limits,
+        sums: TrainingSums,
+        last: LastLayer | None = None,
+        most_directions: int = 0,
+        bounds: Floats | None = None,
     ) -> None:
-        """Without a `last` layer, only the threshold moves. The products are asked along `most_directions`."""
+        """Without a `last` layer, only the threshold moves. The products are asked along `most_directions`.
+
+        `bounds` take the place of the limits' own, where the counts are not exact.
+        """
         self._limits, self._sums, self._last, self._directions = limits, sums, last, most_directions
-        self._differences, self._bounds = limits.differences(), np.array(list(limits.bounds.values()))
+        self._differences = limits.differences()
+        self._bounds = np.array(list(limits.bounds.values())) if bounds is None else bounds
         self._wants_recall = limits.max_fpr is not None
 
     def apply(self) -> Tally:

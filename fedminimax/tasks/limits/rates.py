@@ -42,6 +42,7 @@ class Rate(NamedTuple):
 
 
 RECALL, FALSE_ALERTS = Rate("true_positive_rate", ALL), Rate("false_positive_rate", ALL)
+ALL_CALLS = Rate("positive_rate", ALL)
 
 
 def membership(rates: Sequence[Rate], cells: Sequence[Cell]) -> Indices:

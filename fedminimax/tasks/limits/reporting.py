@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from fedminimax.metrics.binary import Z_95, wilson_interval
+from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION
 from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, Limits, Rate
 
 
@@ -13,10 +15,26 @@ class Calls(NamedTuple):
 
     called: int
     rows: int
+    # The deviation of the privacy noise on such a count.
+    noise: float = 0
 
     @property
     def value(self) -> float:
         return self.called / self.rows
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the rate shows above the noise."""
+        return self.rows >= ROWS_FOR_A_DEVIATION * self.noise
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """It allows for the chance of the rows and for the noise."""
+        low, high = wilson_interval(self.called, self.rows)
+        if not self.noise:
+            return low, high
+        below, above = (math.hypot(end - self.value, Z_95 * self.noise / self.rows) for end in (low, high))
+        return max(0.0, self.value - below), min(1.0, self.value + above)
 
 
 # A rate without rows is left out.
@@ -24,14 +42,31 @@ Counts = Mapping[Rate, Calls]
 Interval = tuple[float, float] | None
 
 
+def has_gap(rate: Rate, counts: Counts) -> bool:
+    return rate in counts and rate.overall in counts
+
+
 def gap_of(rate: Rate, counts: Counts) -> float:
     overall = 0 if rate.group == ALL else counts[rate.overall].value
     return abs(counts[rate].value - overall)
 
 
+def noise_on_gaps(rates: Iterable[Rate], counts: Counts) -> float:
+    """Return the largest deviation of the privacy noise on these rates' gaps."""
+
+    def on_gap(rate: Rate) -> float:
+        return math.hypot(*(counts[each].noise / counts[each].rows for each in {rate, rate.overall}))
+
+    return max((on_gap(rate) for rate in rates if has_gap(rate, counts)), default=0)
+
+
 def violation(limits: Limits, counts: Counts) -> float:
-    """Return how far the worst gap lies outside its bound, or NaN if these rows give none."""
-    excesses = [max(0.0, gap_of(rate, counts) - bound) for rate, bound in limits.bounds.items() if rate in counts]
+    """Return how far the worst gap lies outside its bound, or NaN if these rows give none or the noise hides it."""
+    if noise_on_gaps(limits.bounds, counts) > 1 / ROWS_FOR_A_DEVIATION:
+        return math.nan
+    excesses = [
+        max(0.0, gap_of(rate, counts) - bound) for rate, bound in limits.bounds.items() if has_gap(rate, counts)
+    ]
     return max(excesses, default=math.nan)
 
 
@@ -42,11 +77,13 @@ def section(limits: Limits, training: Counts, test: Counts, interval: Callable[[
     for rate, calls in training.items():
         groups[rate.group][rate.kind] |= {"training_value": calls.value, "training_rows": calls.rows}
 
+    rates = [FALSE_ALERTS] if limits.is_budget else limits.of_groups
+    noise = {"training_noise": noise_on_gaps(rates, training), "test_noise": noise_on_gaps(rates, test)}
+
     def largest_gap(counts: Counts) -> float | None:
         if limits.limit_nothing:
             return None
-        rates = [FALSE_ALERTS] if limits.is_budget else limits.of_groups
-        return max((gap_of(rate, counts) for rate in rates if rate in counts), default=None)
+        return max((gap_of(rate, counts) for rate in rates if has_gap(rate, counts)), default=None)
 
     excess = violation(limits, test)
     return {
@@ -54,6 +91,7 @@ def section(limits: Limits, training: Counts, test: Counts, interval: Callable[[
         "limit": limits.slack,
         "training_gap": largest_gap(training),
         "test_gap": largest_gap(test),
+        **{name: deviation for name, deviation in noise.items() if deviation},
         "violation": None if math.isnan(excess) or largest_gap(test) is None else excess,
         "limits_nothing": limits.limit_nothing,
         "not_limited": [rate.describe() for rate in limits.free],
