@@ -234,6 +234,8 @@ class Dataset:
     target_moments: Sequence[Moments] = ()
     # In a private run, these stand for `subgroup_sizes`.
     noisy_subgroup_sizes: Sequence[int] = ()
+    # Whether the model that the run starts from may have learnt from some test rows.
+    may_flatter: bool = False
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:

@@ -10,14 +10,7 @@ import numpy as np
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
 from fedminimax.data.group_matching import Groups, lowest_by_key
 from fedminimax.data.row_matching import NEW, Match, RowDigests, match
-from fedminimax.data.seen_notes import (
-    GUESSED_GROUPS,
-    Seen,
-    doubt_about_groups,
-    doubt_about_sites,
-    learnt_from,
-    notes_on,
-)
+from fedminimax.data.seen_notes import GUESSED_GROUPS, Seen, doubt_about_groups, learnt_from, notes_on
 from fedminimax.data.seen_rows import FileRows, Finding, SeenRows, label_digests, parts_groups, parts_named_groups
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import TEST, TRAIN, UNUSED, VALIDATION, Names, by_role
@@ -25,6 +18,10 @@ from fedminimax.errors import InputError
 from fedminimax.utils.text import counted
 
 WAY_OUT = "Start from a model of other rows, or accept flattering figures with --keep-split false."
+WITHOUT_GROUPS = (
+    "--init was split by groups, and this run takes each row by itself, so its intervals may be too narrow. Give the "
+    "same --group-column."
+)
 
 # The digests of some rows' inputs, and their groups if they have any.
 Encoded = tuple[Indices, Groups | None]
@@ -42,28 +39,45 @@ class SplitRows(NamedTuple):
     encoded_as_by: Callable[[SeenRows], Encoded | None]
 
 
-def kept_roles(spec: DataSpec, rows: SplitRows) -> tuple[Indices, list[str]]:
-    """Return the roles with which no test row is known to `spec.earlier`, and warnings."""
+class Kept(NamedTuple):
+    roles: Indices
+    warnings: list[str]
+    # As in `Dataset`.
+    may_flatter: bool = False
+
+
+def kept_roles(spec: DataSpec, rows: SplitRows) -> Kept:
+    """Return the roles with which no test row is known to `spec.earlier`."""
     seen = _seen_by_any(spec.earlier, rows)
-    earlier = seen.roles
-    if rows.groups is not None and not rows.own_test:
-        earlier = lowest_by_key(rows.groups, rows.groups, earlier)
-    kept, warnings = _without_learnt_tests(spec, rows, earlier, seen)
-    if spec.has_earlier_sites and NEW in earlier[kept == TEST]:
-        warnings.append(doubt_about_sites("--init"))
-    return kept, warnings + notes_on([seen], (kept == TEST) & (earlier >= TEST), _test_rows(kept), "test row")
+    earlier = _with_their_groups(seen, rows)
+    kept, warnings, may_flatter = _without_learnt_tests(spec, rows, earlier, seen)
+    for gap in spec.gaps:
+        if gap.known and NEW in _with_their_groups(_seen_by_any([gap.known], rows), rows)[kept == TEST]:
+            warnings.append(gap.warning("--init"))
+            may_flatter = True
+    if rows.groups is None and (seen.found.group_roles != NEW).any():
+        warnings.append(WITHOUT_GROUPS)
+    warnings += notes_on([seen], (kept == TEST) & (earlier >= TEST), _test_rows(kept), "test row")
+    return Kept(kept, warnings, may_flatter)
 
 
-def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, seen: Seen) -> tuple[Indices, list[str]]:
+def _with_their_groups(seen: Seen, rows: SplitRows) -> Indices:
+    """Return the most that has been seen of each row, or of any row that is split together with it."""
+    if rows.groups is None or rows.own_test:
+        return seen.roles
+    return lowest_by_key(rows.groups, rows.groups, seen.roles)
+
+
+def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, seen: Seen) -> Kept:
     roles, known = rows.roles, seen.found.rows
     is_tainted = (roles == TEST) & (earlier < TEST)
     if not is_tainted.any():
-        return roles, []
+        return Kept(roles, [])
 
     fault = learnt_from([seen], is_tainted, _test_rows(roles))
     doubt = doubt_about_groups([seen], is_tainted)
     if not spec.keep_split:
-        return roles, [f"{fault}, so the figures on them flatter this model.{doubt}"]
+        return Kept(roles, [f"{fault}, so the figures on them flatter this model.{doubt}"], may_flatter=True)
     way_out = WAY_OUT + doubt
     if spec.split.folds:
         raise InputError(f"{fault}, so it has seen rows that --folds tests on. {way_out}")
@@ -83,7 +97,7 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
             warnings.append("the rows keep the split that --init had, so --validation-share may not be met.")
     if TEST not in kept:
         raise InputError(f"{fault}, and no other row is left to test on. {way_out}")
-    return kept, warnings
+    return Kept(kept, warnings, may_flatter=GUESSED_GROUPS in warnings)
 
 
 def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
@@ -93,9 +107,9 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
     own = FileRows(dataset)
     encoded = partial(_encoded, own)
     rows = SplitRows(own.roles, dataset.own_test, own.strata, dataset.strata, own.column("groups"), encoded)
-    kept, warnings = kept_roles(spec, rows)
+    kept, warnings, may_flatter = kept_roles(spec, rows)
     kept, roles, strata = (column[np.argsort(own.order)] for column in (kept, own.roles, own.strata))
-    dataset = replace(dataset, warnings=(*dataset.warnings, *warnings))
+    dataset = replace(dataset, warnings=(*dataset.warnings, *warnings), may_flatter=may_flatter)
     if np.array_equal(kept, roles):
         return dataset
     if dataset.own_test:

@@ -7,21 +7,35 @@ import numpy as np
 
 from fedminimax.data.dataset import Indices
 from fedminimax.data.row_matching import Flags
-from fedminimax.data.seen_rows import Finding
+from fedminimax.data.seen_rows import Finding, SeenRows
 from fedminimax.data.splitting import TEST
 from fedminimax.utils.text import counted
 
+TO_END_THE_GUESS = (
+    "Give the groups their earlier names, or begin the file with the earlier rows, in their earlier order."
+)
 GUESSED_GROUPS = (
     "--init has learnt from rows with these values, and it cannot be told of which groups. So the test rows may be "
-    "few, and some may have been trained on. Give the rows in their earlier order."
+    f"few, and some may have been trained on. {TO_END_THE_GUESS}"
 )
 BY_NAME_ALONE = (
     " The groups are known by their names alone. If these are others with the same names, put a prefix before each."
 )
 BY_A_GUESS = (
     " The groups are guessed from rows that repeat, so too many may count as learnt, and some learnt ones may not. "
-    "Give the rows in their earlier order."
+    f"{TO_END_THE_GUESS}"
 )
+
+
+class Gap(NamedTuple):
+    """Rows that have gone into a model, and of which there is no record here."""
+
+    whose: str
+    # The record of a run that has kept its split apart from those rows. Only the rows that it has are above doubt.
+    known: SeenRows | None = None
+
+    def warning(self, model: str) -> str:
+        return f"{model} has learnt from {self.whose}. Any of those among the test rows flatters the model."
 
 
 class Seen(NamedTuple):
@@ -60,13 +74,6 @@ def doubt_about_groups(seen: Sequence[Seen], is_learnt: Flags) -> str:
     _, assumed = _marked(seen, is_learnt, lambda found: found.is_assumed)
     _, guessed = _marked(seen, is_learnt, lambda found: found.follows_a_guess)
     return BY_NAME_ALONE * bool(assumed) + BY_A_GUESS * bool(guessed)
-
-
-def doubt_about_sites(model: str) -> str:
-    return (
-        f"{model} has learnt from the rows of a study's sites, and a site's folder knows only its own. Any test row "
-        "that a site has trained on, unknown to this folder, flatters the model."
-    )
 
 
 def notes_on(seen: Sequence[Seen], is_new: Flags, rows: str, noun: str) -> list[str]:

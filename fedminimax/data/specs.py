@@ -13,6 +13,7 @@ from fedminimax.data.needs import RowNeeds
 from fedminimax.privacy.mechanism import Mechanism, PrivacySpec
 
 if TYPE_CHECKING:
+    from fedminimax.data.seen_notes import Gap
     from fedminimax.data.seen_rows import SeenRows
 
 DEFAULT_SIDE, TIMM_SIDE = 64, 224
@@ -132,8 +133,8 @@ class DataSpec(Spec):
     keep_split: bool
     # The rows of the runs that --init goes back to.
     earlier: Sequence["SeenRows"] = ()
-    # Whether --init has also learnt from rows at a study's sites, of which there is no record here.
-    has_earlier_sites: bool = False
+    # Those that have gone into --init without a record.
+    gaps: Sequence["Gap"] = ()
     given: frozenset[str]
     reading: Reading
     columns: ColumnSpec

@@ -3,20 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from fedminimax.data.dataset import Indices
 from fedminimax.data.group_matching import Groups
 from fedminimax.data.row_matching import NEW, RowDigests
-from fedminimax.data.seen_notes import Seen, doubt_about_groups, doubt_about_sites, learnt_from, notes_on
+from fedminimax.data.seen_notes import Seen, doubt_about_groups, learnt_from, notes_on
 from fedminimax.data.seen_rows import SeenRows, input_digests, label_digests, parts_named_groups
 from fedminimax.data.source import LABEL, Flags, Inputs
 from fedminimax.data.splitting import TEST
 from fedminimax.data.tabular.group_names import group_column_of, name_digests
 from fedminimax.data.tabular.missing import blanked
 from fedminimax.errors import InputError
-from fedminimax.runs.storage.row_record import history_of, was_at_sites
+from fedminimax.runs.storage.row_record import history_of
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.text import counted
 
@@ -24,29 +25,36 @@ from fedminimax.utils.text import counted
 Reader = Callable[[SavedModel], Inputs]
 
 
+class Judged(NamedTuple):
+    rows: Flags
+    warnings: list[str]
+    # Whether a model may have learnt from some of these rows, for all that its records tell.
+    is_in_doubt: bool
+
+
 def rows_to_judge(
     scored: Sequence[tuple[SavedModel, Inputs]], path: Path, read: Reader, group_column: str, leaves_out: bool
-) -> tuple[Flags, list[str]]:
-    """Return the rows to judge on, and warnings. Rows that a model has learnt from are left out, or else counted."""
+) -> Judged:
+    """Rows that a model has learnt from are left out, or else counted."""
     count = len(scored[0][1].cells)
     seen, warnings = [], []
     for model, rows in scored:
         history = history_of(str(model.path.absolute()), str(path.absolute()))
         name = model.path.parent.name
-        if history.is_in_doubt:
-            warnings.append(f"{name} has no record of its rows, and any of these that it was trained on flatter it.")
         by_run = [_seen_by(run, model, rows, read, group_column) for run in history.runs]
         # The model's own split says what it is meant for, whatever the splits of the runs that it started from.
         is_parted = bool(by_run) and (by_run[0] or history.runs[0]).parts_groups
         own = [each._replace(parts_groups=is_parted) for each in by_run if each]
-        is_unknown = np.all([each.roles == NEW for each in own], axis=0)
-        if is_unknown.any() and was_at_sites(str(model.path.absolute())):
-            warnings.append(doubt_about_sites(name))
+        for gap in history.gaps:
+            known = gap.known and _seen_by(gap.known, model, rows, read, group_column)
+            if not known or NEW in known._replace(parts_groups=is_parted).roles:
+                warnings.append(gap.warning(name))
         seen += own
 
-    is_learnt = np.zeros(count, bool)
+    is_in_doubt, is_learnt = bool(warnings), np.zeros(count, bool)
     for each in seen:
         is_learnt |= each.is_learnt
+        is_in_doubt |= bool(each.found.follows_a_guess.any())
     is_judged = ~is_learnt if leaves_out else np.ones(count, bool)
     these_rows = f"these {counted(count, 'row')}"
     if is_learnt.any():
@@ -56,7 +64,7 @@ def rows_to_judge(
                 f"{fault}. Give data that it has not seen, or --rows all for its figures on training rows.{doubt}"
             )
         warnings.append(f"{fault}, {'so those are left out' if leaves_out else 'which flatter it'}.{doubt}")
-    return is_judged, warnings + notes_on(seen, ~is_learnt, these_rows, "row")
+    return Judged(is_judged, warnings + notes_on(seen, ~is_learnt, these_rows, "row"), is_in_doubt)
 
 
 def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group_column: str) -> Seen | None:

@@ -71,7 +71,7 @@ class Evaluator:
         task = self._task
         is_calibrated = task.decisions_from(None) and task.dataset.validation is not None
         held_out = self.holder.held_out() if is_calibrated else None
-        return task.facts_of(task.decisions_from(held_out and held_out.validation))
+        return task.facts_of(task.decisions_from(held_out and held_out.validation)) | self._doubt()
 
     @torch.no_grad()
     def report(self) -> dict[str, Any]:
@@ -82,13 +82,16 @@ class Evaluator:
         if report and self.holder.is_noisy:
             bounds = NoisySums(task.all_statistics()).bounds
             report["bounds"] = {name.removeprefix(PREFIX): ends for name, ends in bounds.items()}
-        return report | self.holder.inspect()
+        return report | self.holder.inspect() | (self._doubt() if report else {})
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         """Say how the model is no better than knowing nothing. The task's own verdict may go by exact counts."""
         if self.holder.is_noisy:
             return self._task.shortfall_of_correction() or shortfalls.against_chance_under_noise(report)
         return self._task.shortfall(first, final, report)
+
+    def _doubt(self) -> dict[str, bool]:
+        return {"may_flatter": True} if self._task.dataset.may_flatter else {}
 
 
 def training_form(task: Task) -> NoisySums:

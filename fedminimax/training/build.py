@@ -25,7 +25,6 @@ from fedminimax.data import Dataset, Partition, deal
 from fedminimax.data.noisy_groups import with_noisy_groups
 from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
-from fedminimax.data.seen_notes import doubt_about_sites
 from fedminimax.data.specs import DataSpec, DealSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError, flag
@@ -180,9 +179,12 @@ def read_data(config: Config, key: str = "") -> Dataset:
     check_honoured(config)
     spec = with_earlier_rows(data_spec(config, key))
     dataset: Dataset = load_class(TASKS, config.task, Task).read(spec)
-    if spec.has_earlier_sites and not spec.earlier:  # With a record, the split knows whether it has every test row.
-        return replace(dataset, warnings=(*dataset.warnings, doubt_about_sites("--init")))
-    return dataset
+    # Of a gap that has a record, the split has found out whether it may hold any test row.
+    doubts = [gap.warning("--init") for gap in spec.gaps if not gap.known or dataset.train.is_lazy]
+    may_flatter = dataset.may_flatter or bool(doubts)
+    if covers_statistics(config):  # What is shared may not depend on single rows.
+        may_flatter = bool(spec.gaps or (spec.earlier and not spec.keep_split))
+    return replace(dataset, warnings=tuple(dict.fromkeys((*dataset.warnings, *doubts))), may_flatter=may_flatter)
 
 
 def deal_data(config: Config, dataset: Dataset) -> tuple[Config, Partition]:

@@ -233,3 +233,30 @@ def test_a_stored_record_still_finds_its_groups():
     assert rows == 2 * tested
     assert "names alone" not in said
     assert evaluated(visits(hospital=1))[0] == 600
+
+
+def test_a_run_without_the_groups_of_its_start_says_that_its_intervals_ignore_them():
+    first_run(table := with_doses(6))
+    assert "same --group-column" in split_of(table, init="first", group_column="", drop_columns="person")[1]
+    assert "same --group-column" not in split_of(table, init="first")[1]
+
+
+@pytest.mark.parametrize("loss", ["first", "first/private"], ids=["folder", "record"])
+@pytest.mark.parametrize("keeps_split", [True, False])
+def test_where_a_start_is_lost_only_a_split_that_was_kept_apart_from_it_is_above_doubt(loss, keeps_split):
+    first_run(table := with_doses(6))
+    # In another order, the usual split tests on other people.
+    (some := shuffled(table.filter(pl.col("person") <= 100))).write_csv("rows.csv")
+    train(Config(**RUN, init="first", keep_split=keeps_split, out="second"))
+    assert main(["card", "second", "--out", "card.html"]) == 0
+    assert ("may flatter it" in Path("card.html").read_text()) != keeps_split
+    shutil.rmtree(loss)
+    assert ("flatters the model" in split_of(some, init="second")[1]) != keeps_split
+    assert "flatters the model" in split_of(table, init="second")[1]
+
+
+def test_a_model_file_without_its_folder_may_flatter():
+    first_run(table := with_doses(6))
+    shutil.copy("first/model.safetensors", "alone.safetensors")
+    assert "flatters the model" in split_of(table, init="alone.safetensors")[1]
+    assert "flatters the model" not in split_of(table, init="first")[1]

@@ -83,7 +83,15 @@ def test_a_site_trains_on_with_the_split_that_it_had_in_the_study_though_its_fil
     assert "a study's sites" not in capsys.readouterr().err
     for folder in ("run", "runs/west"):  # Neither has a record of east's rows.
         assert "a study's sites" in " ".join(evaluated(folder, "data/east.csv")["warnings"])
-        assert "a study's sites" in " ".join(build(dataset="data/east.csv", init=folder).task.warnings)
+        # A run that starts from the study records those rows, which tells nothing of what the sites did with them.
+        train(Config(dataset="data/east.csv", init=folder, out="tuned", overwrite=True, **QUICK))
+        assert "a study's sites" in capsys.readouterr().err
+        assert json.loads(Path("tuned/report.json").read_text())["may_flatter"]
+        assert "a study's sites" in " ".join(build(dataset="data/east.csv", init="tuned").task.warnings)
+        judged = evaluated("tuned", "data/east.csv")
+        assert "a study's sites" in " ".join(judged["warnings"])
+        assert judged["rows"] == "those that are not known to have been trained on"
+        capsys.readouterr()
 
     programs.serve("--rounds", 0, "--init", "run", out="second")
     for site in NAMES:

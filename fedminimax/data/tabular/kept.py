@@ -55,5 +55,5 @@ def _kept(
     if not spec.earlier:
         return split
     rows = SplitRows(split.roles, split.own_test, labelled.strata, labelled.stratum_names, groups, encoded_as_by)
-    roles, warnings = kept_roles(spec, rows)
-    return replace(split, roles=roles, warnings=split.warnings + warnings)
+    kept = kept_roles(spec, rows)
+    return replace(split, roles=kept.roles, warnings=split.warnings + kept.warnings, may_flatter=kept.may_flatter)

@@ -210,7 +210,9 @@ class LibsvmSource(Source):
 def _dataset(sparse: Sparse, labelled: Labelled, split: Split, encoding: Encoding, warnings: Sequence[str]) -> Dataset:
     train, validation, test = by_role(labelled.samples(_inputs(sparse, encoding)), split.roles)
     dataset = Dataset(train, test, labelled.classes, validation, split.own_test, encoding)
-    return replace(dataset, warnings=(*warnings, *split.warnings), deciles=labelled.decile_names)
+    return replace(
+        dataset, warnings=(*warnings, *split.warnings), deciles=labelled.decile_names, may_flatter=split.may_flatter
+    )
 
 
 def _check_same_base(indices: Mapping[str, Sequence[int]]) -> None:

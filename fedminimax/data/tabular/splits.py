@@ -41,6 +41,8 @@ class Split:
     roles: Indices
     own_test: bool
     warnings: list[str]
+    # As in `Dataset`.
+    may_flatter: bool = False
 
     @property
     def used(self) -> Flags:

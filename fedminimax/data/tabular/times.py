@@ -110,7 +110,10 @@ class _TimeColumn:
             return times
         cell = self._where(int(lacking.argmax()))
         if lacking.mean() < 0.5:
-            raise InputError(f"{cell} is no {what}. --time-column needs one in every row: correct or remove this one.")
+            raise InputError(
+                f"{cell} is no {what}. --time-column needs one in every row: correct or remove this one. If it is "
+                "right, give the cells' strptime pattern, as in --time-format %y/%m/%d."
+            )
         other = "" if what == "time" else ", or --time-format auto"
         raise InputError(
             f"{cell} is no {what}. Give the cells' strptime pattern, as in --time-format %Y%m%dT%H%M%S for "

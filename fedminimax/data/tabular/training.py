@@ -319,7 +319,9 @@ class TableSource(Source):
             notes = notes + wild_target_warnings(self._rows, self._purposes.label, labelled.numbers.targets)
         warnings = (*self._rows.warnings(), *split.warnings, *notes, *self._without_groups())
         dataset = Dataset(train, test, labelled.classes, validation, split.own_test, encoding, warnings=warnings)
-        dataset = replace(dataset, multilabel=labelled.multilabel, deciles=labelled.decile_names)
+        dataset = replace(
+            dataset, multilabel=labelled.multilabel, deciles=labelled.decile_names, may_flatter=split.may_flatter
+        )
         times = description.describe_times(self._purposes.time, self._times, split.roles) if self._times else {}
         return replace(dataset, group_column=group, description=description.described(times))
 

@@ -74,6 +74,12 @@ def _result(report: Json) -> Iterator[Block]:
         yield from _two_sides(report)
     if "figures" in report:
         yield from _own_figures(report["figures"]["test"])
+    if report.get("may_flatter"):
+        yield Paragraph(
+            "Warning: the model that this run started from may have learnt from some of the test rows, so these "
+            "figures may flatter it.",
+            "warning",
+        )
     if report.get("bounds"):
         yield Paragraph(describe_bounds(report["bounds"]))
     if attack := report.get("attack"):

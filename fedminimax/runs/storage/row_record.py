@@ -1,6 +1,7 @@
 """A run's record of the rows that it had. A guessed row could be checked against it, so it is encrypted."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.starting import facts_of
 from fedminimax.data import Dataset
 from fedminimax.data.group_matching import Groups
+from fedminimax.data.seen_notes import Gap
 from fedminimax.data.seen_rows import SeenRows
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
@@ -38,6 +40,7 @@ class History(NamedTuple):
 
     # Those of its own run, and of the runs that this one started from.
     runs: list[SeenRows]
+    gaps: list[Gap]
     # Whether the model may have learnt from the data at hand, though nothing tells from which rows.
     is_in_doubt: bool = False
 
@@ -65,28 +68,46 @@ def with_earlier_rows(spec: DataSpec) -> DataSpec:
             "is not as it was then, so the test rows may have been trained on. Give the data as it was. If none of "
             "these rows was there, or flattering test figures do no harm, give --keep-split false."
         )
-    return replace(spec, earlier=history.runs, has_earlier_sites=was_at_sites(spec.init))
-
-
-def was_at_sites(model: str) -> bool:
-    """Whether a study went into the model. No record then has all of its rows."""
-    return any(stored_settings(path.parent).get("dataset") in AT_SITES for path in _lineage(model))
+    return replace(spec, earlier=history.runs, gaps=history.gaps)
 
 
 def history_of(model: str, dataset: str) -> History:
     """`model` is a model file, or whatever else --init takes. `dataset` names the data that it is about to meet."""
     lineage = _lineage(model)
-    records = list(map(_recorded, lineage))
-    runs = [rows for rows in records if rows]
-    if not lineage or records[0]:
-        return History(runs)
-    is_its_data = may_have_had(lineage[0].parent, dataset)
+    records, is_in_doubt = list(map(_recorded, lineage)), False
+    if lineage and not records[0]:
+        is_its_data = may_have_had(lineage[0].parent, dataset)
+        records[0] = _split_again(lineage[0], dataset, is_its_data)
+        is_in_doubt = is_its_data and not records[0]
+    return History([rows for rows in records if rows], _gaps(model, lineage, records), is_in_doubt)
+
+
+def _split_again(model: Path, dataset: str, is_its_data: bool) -> SeenRows | None:
     # A run from another user or machine has a record that cannot be read, and may have had this data at another path.
-    if (is_its_data or _record_of(lineage[0])) and (rows := replayed(lineage[0], dataset)):
-        return History([rows, *runs])
-    if not is_its_data and (table := table_of(lineage[0].parent)) and (rows := replayed(lineage[0], table)):
-        return History([rows, *runs])
-    return History(runs, is_in_doubt=is_its_data)
+    rows = replayed(model, dataset) if is_its_data or _record_of(model) else None
+    if rows or is_its_data:
+        return rows
+    table = table_of(model.parent)
+    return replayed(model, table) if table else None
+
+
+def _gaps(model: str, lineage: Sequence[Path], records: Sequence[SeenRows | None]) -> list[Gap]:
+    """A later run's record closes no gap, unless that run has kept its split apart from the missing rows."""
+    gaps, start, known = [], model, None
+    for path, record in zip(lineage, records, strict=True):
+        settings = stored_settings(path.parent)
+        if settings.get("dataset") in AT_SITES:
+            gaps.append(Gap("the rows of a study's sites, and a site's folder knows only its own", record))
+        elif not record:
+            gaps.append(Gap(f"the rows of {path.parent.name}, of which no record can be read here", known))
+        start, known = settings.get("init", ""), None if facts_of(path).get("may_flatter") else record
+    if not start or is_hub_name(start):
+        return gaps
+    if not Path(start).exists():
+        gaps.append(Gap(f"the rows behind {start}, which is not there any more", known))
+    elif facts_of(Path(start)):  # Weights from elsewhere have no facts, and are taken to be of other rows.
+        gaps.append(Gap(f"the rows behind {Path(start).name}, which lies without its run's folder", known))
+    return gaps
 
 
 def _lineage(model: str) -> list[Path]:
