@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -47,7 +48,8 @@ class Agreement(_message.Message):
     def __init__(self, format: _Optional[int] = ..., kind: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., founders: _Optional[_Mapping[str, Summary]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., delivered: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ["figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "sealed", "seeds", "summary", "training_sums"]
+    __slots__ = ["census_keys", "figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "sealed", "seeds", "summary", "training_sums"]
+    CENSUS_KEYS_FIELD_NUMBER: _ClassVar[int]
     FIGURES_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +62,7 @@ class Answer(_message.Message):
     SEEDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     TRAINING_SUMS_FIELD_NUMBER: _ClassVar[int]
+    census_keys: _containers.RepeatedScalarFieldContainer[bytes]
     figures: Figures
     goodbye: Goodbye
     hello: Hello
@@ -72,7 +75,7 @@ class Answer(_message.Message):
     seeds: Seeds
     summary: Summary
     training_sums: TrainingSums
-    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ..., census_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ["kept_round", "kept_states", "method", "phase", "rate", "round", "scalars", "state"]
@@ -427,8 +430,28 @@ class Plan(_message.Message):
     def __init__(self, sites: _Optional[_Iterable[str]] = ..., classes: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., label: _Optional[str] = ..., mean_shares: _Optional[_Iterable[float]] = ..., labels: _Optional[_Iterable[str]] = ..., image: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ..., pooled: _Optional[_Union[Summary, _Mapping]] = ..., pooled_sites: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[_Union[Moments, _Mapping]]] = ...) -> None: ...
 
 class Pool(_message.Message):
-    __slots__ = []
-    def __init__(self) -> None: ...
+    __slots__ = ["census", "holders", "key", "step"]
+    class Step(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    class HoldersEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    CENSUS_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS: Pool.Step
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    KEY: Pool.Step
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY: Pool.Step
+    census: str
+    holders: _containers.ScalarMap[str, int]
+    key: bytes
+    step: Pool.Step
+    def __init__(self, step: _Optional[_Union[Pool.Step, str]] = ..., census: _Optional[str] = ..., key: _Optional[bytes] = ..., holders: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ["model"]

@@ -105,12 +105,16 @@ def invite(*names):
 
 
 def write_sites(names=NAMES):
-    """Synthetic patients. Each site has a ward of its own that is rare, and all share one that is rare at each."""
+    """Synthetic patients. Each site has a ward of its own that is rare, and all share one that is rare at each.
+
+    Each site's wing is also used by the site before it, since a masked study leaves out what one site alone has.
+    """
     Path("data").mkdir()
     for number, site in enumerate(names):
         rng, rows = np.random.default_rng(number), 120 + 40 * number
         age, dose = rng.normal(50 + 5 * number, 10, rows).round(6), rng.gamma(2, 2, rows).round(6)
         wards = rng.choice(["surgery", "cardiology", f"{site} wing"], rows).astype(object)
+        wards[np.flatnonzero(wards == f"{site} wing")[::2]] = f"{list(names)[(number + 1) % len(names)]} wing"
         wards[:8] = [f"rare-{site}"] * 4 + ["leprosy"] * 4
         columns = {"patient": [f"P-{site}-{row:05}" for row in range(rows)], "age": age, "dose": dose}
         columns |= {"ward": wards.tolist(), "ill": np.where(age + 3 * dose + rng.normal(0, 8, rows) > 72, "yes", "no")}

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from fedminimax.cli import main
 from fedminimax.config.model_files import model_of
-from tests.sites.support import children, invite, log, simulate
+from tests.sites.support import UNMASKED, children, invite, log, simulate
 from tests.support import SHARED, TO_ROUNDING, assert_same_run, gap, metrics, needs_shared, wait_until, weights
 
 pytestmark = [
@@ -63,7 +63,7 @@ def rows_of(path):
 def test_a_run_equals_its_simulation(algorithm, programs):
     # Between two trained models, bucketed scores might choose another than exact ones do.
     compare, words = algorithm == "CODASCA", ["--algorithm", algorithm, "--rounds", 10, "--eval-every", 10]
-    serve(programs, *words)
+    serve(programs, *words, *UNMASKED)  # Masks would leave out the gaps that one hospital alone has.
     for name in HOSPITALS:
         join(programs, name, compare=compare)
     simulated = simulate(*FLAGS, *words, "--baselines", compare, dataset=SHARED / "heart")

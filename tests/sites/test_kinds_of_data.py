@@ -188,9 +188,10 @@ def test_libsvm_files_share_an_encoding_without_their_rare_features_and_each_is_
     for site in NAMES:
         programs.join(site, file=f"{site}.libsvm")
     programs.finish()
-    assert read_model_file(Path("run/model.safetensors"))[1]["encoding"]["indices"] == [1, 2, 7]
+    assert read_model_file(Path("run/model.safetensors"))[1]["encoding"]["indices"] == [1, 2]
     summary = json.loads(Path("run/agreement.json").read_text())["plan"]["pooled"]
-    assert [column["name"] for column in summary["columns"]] == ["1", "2", "7"]
+    assert [column["name"] for column in summary["columns"]] == ["1", "2"]
+    assert "of the column '7', all its values" in log("east")
     counts = {each["name"]: each["train"] for each in summary["labels"]}
     assert counts["+1"] == pytest.approx(counts["-1"] / 4, abs=1.5)
     assert main(["predict", "runs/west", "west.libsvm", "--out", "scores.csv"]) == 0

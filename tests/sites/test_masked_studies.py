@@ -126,7 +126,7 @@ def test_a_sum_that_overflows_is_noticed_and_asked_for_again(programs):
 @pytest.mark.parametrize(
     ("cheat", "refusing", "message"),
     [
-        (partial(spies.swapping_a_key, True), "north", "east has not sealed its part of the summary"),
+        (partial(spies.swapping_a_key, True), "north", "east has not sealed its part of step 1 of the census"),
         (partial(spies.swapping_a_key, False), "east", "gives north another key than before"),
         (spies.claiming_that_west_dropped_out, "south", "a sum of other sites would show their difference"),
         (spies.weighing_east_alone, "east", "misstates a site's rows"),

@@ -70,6 +70,13 @@ def test_an_honest_coordinator_opens_only_what_the_study_needs_and_no_sites_own_
         assert whole == max(sizes)
     assert {key[0] for key in summary} == STATISTICS | ({"share"} if weighting == "equal" else set())
 
+    # The census comes in two steps, and holds nothing but the numbers of sites under digests.
+    key, *counts = (each["entries"] for each in sums if "census" in each["question"])
+    assert not key
+    assert counts
+    for (digest,), (sites, *others) in itertools.chain(*counts):
+        assert (len(bytes.fromhex(digest)), sites in (1, 2, 3), others) == (16, True, [0, 0])
+
     rows = rows_at_each_site("test")
     for evaluation, *own in zip(evaluations, *(metrics(f"runs/{site}") for site in NAMES), strict=True):
         told = {key[2]: values for key, values in evaluation["entries"] if key[0] == "metric"}

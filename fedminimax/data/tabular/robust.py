@@ -33,7 +33,7 @@ BIRTH = re.compile(r"birth|(?<![a-z])(born|dob)(?![a-z])", re.IGNORECASE)
 
 
 def fit_number(histogram: Histogram) -> Scaling:
-    apart = _set_apart(histogram)
+    apart = set_apart(histogram)
     body = histogram[~apart]
     knee = _knee(body)
     if knee:
@@ -43,7 +43,7 @@ def fit_number(histogram: Histogram) -> Scaling:
 
 def fit_date(name: str, histogram: Histogram, has_times: bool) -> Scaling:
     """Dates of birth keep their level. Dates of events give their cycles alone, since every new row's is later."""
-    apart = _set_apart(histogram)
+    apart = set_apart(histogram)
     # A stand-in such as 9999-12-31 will come again. A busy day of the training period will not.
     apart &= np.abs(histogram.means - histogram[~apart].moments()[0]) > LIFETIMES
     body, spikes = histogram[~apart], _spikes(histogram[apart])
@@ -55,8 +55,8 @@ def fit_date(name: str, histogram: Histogram, has_times: bool) -> Scaling:
     return Scaling(limit=LIMIT, level=False, cycles=cycles, spikes=spikes)
 
 
-def _set_apart(histogram: Histogram) -> NDArray[np.bool_]:
-    """Marks the bins that have no part in the scale: outliers and spikes."""
+def set_apart(histogram: Histogram) -> NDArray[np.bool_]:
+    """Mark the bins that have no part in the scale: outliers and spikes."""
     apart = np.zeros(len(histogram), bool)
     while True:
         body = histogram[~apart]

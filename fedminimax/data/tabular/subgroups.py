@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 import polars as pl
 
 from fedminimax.data.dataset import CELL
+from fedminimax.data.tabular.labels import classes_of
 from fedminimax.data.tabular.words import folded
 
 # A group, after the place of its column.
@@ -20,11 +21,17 @@ def groups_by_themselves(names: Iterable[str], named: Collection[str], fewest_ro
 
     `names` are those of the rows. Such a name is blank in its other parts, and has no rows of its own.
     """
-    rows, known = Counter[str](), {group for name in named for group in _groups(name)}
+    rows, known = Counter[str](), {group for name in named for group in groups_in(name)}
     for name, count in Counter(names).items():
-        for place, word in {*_groups(name)} - known:
-            rows[CELL * place + word + CELL * (name.count(CELL) - place)] += count
+        for group in {*groups_in(name)} - known:
+            rows[by_itself(group, name)] += count
     return {name: 0 for name in sorted(rows) if rows[name] >= fewest_rows}
+
+
+def by_itself(group: Group, name: str) -> str:
+    """Return a name with as many parts as this one, all of which are blank but for the group."""
+    place, word = group
+    return CELL * place + word + CELL * (name.count(CELL) - place)
 
 
 def added_up(told: Iterable[Mapping[str, int]]) -> dict[str, int]:
@@ -32,7 +39,7 @@ def added_up(told: Iterable[Mapping[str, int]]) -> dict[str, int]:
     pairs = [pair for each in told for pair in each.items()]
     rows = Counter[Group]()
     for name, count in pairs:
-        rows.update(dict.fromkeys(_groups(name), count))
+        rows.update(dict.fromkeys(groups_in(name), count))
     commonest_last = sorted(rows, key=lambda group: (rows[group], group))
     spellings = _spellings(rows, commonest_last)
     pooled = Counter[str]()
@@ -41,21 +48,35 @@ def added_up(told: Iterable[Mapping[str, int]]) -> dict[str, int]:
     return dict(pooled)
 
 
-def respelt(names: Collection[str], agreed: Iterable[str]) -> list[str]:
+def respelt(names: Collection[str], agreed: Collection[str]) -> list[str]:
     """Return a site's names in the study's spelling. A group that the study has as it is stays so."""
-    known = {group for name in agreed for group in _groups(name)}
-    spellings = _spellings({group for name in {*names} for group in _groups(name)} - known, sorted(known))
+    known = {group for name in agreed for group in groups_in(name)}
+    spellings = _spellings({group for name in {*names} for group in groups_in(name)} - known, sorted(known))
     renamed = {name: _spelt(name, spellings) for name in {*names}}
+    labels = _label_spellings(renamed.values(), agreed)
+    for name, own in renamed.items():
+        groups, _, label = own.rpartition(CELL)
+        if groups and own not in agreed:
+            renamed[name] = groups + CELL + labels.get(label, label)
     return [renamed[name] for name in names]
 
 
-def _groups(name: str) -> list[Group]:
-    """Only a name of several parts has a label, which comes last."""
+def groups_in(name: str) -> list[Group]:
+    """Return the groups in a name. Only a name of several parts has a label, which comes last."""
     return list(enumerate(name.rsplit(CELL, 1)[0].split(CELL)))
 
 
+def _label_spellings(names: Iterable[str], agreed: Iterable[str]) -> dict[str, str]:
+    """Return how the agreed names spell each label of these names, where they have it."""
+    own, known = (
+        sorted({name.rpartition(CELL)[2] for name in each if CELL in name} - {""}) for each in (names, agreed)
+    )
+    places = classes_of(own, known, is_table=True)
+    return {label: known[place] for label, place in zip(own, places, strict=True) if place is not None}
+
+
 def _spelt(name: str, spellings: Mapping[Group, str]) -> str:
-    words = [spellings.get(group, group[1]) for group in _groups(name)]
+    words = [spellings.get(group, group[1]) for group in groups_in(name)]
     return CELL.join([*words, *name.split(CELL)[len(words) :]])
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from fedminimax.data.dataset import Moments
 from fedminimax.data.specs import SummarySpec
 from fedminimax.data.tabular.features import Column
-from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.tabular.histogram import Bin, Histogram
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.summaries import ColumnSummary, told_of
 from fedminimax.data.tabular.tallies import Tally
@@ -47,7 +47,10 @@ def tallies_of(targets: Floats, weights: Floats, mechanism: Mechanism, column: s
 
 
 def moments_of_summaries(summaries: Sequence[ColumnSummary]) -> Moments:
-    return _moments(Histogram.added(told for summary in summaries for told in summary.bins))
+    """A masked sum has the target's moments in the place of its histogram."""
+    bins = [each for summary in summaries for each in summary.bins]
+    bins += [Bin(summary.present, *summary.moments) for summary in summaries if summary.moments]
+    return _moments(Histogram.added(bins))
 
 
 def moments_of_tallies(tallies: Sequence[Tally]) -> Moments:

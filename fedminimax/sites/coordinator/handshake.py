@@ -17,7 +17,7 @@ from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruc
 from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING, Dispatcher
 from fedminimax.sites.coordinator.kept_summary import KeptSummary, forget_summary
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
-from fedminimax.sites.coordinator.summary_sum import pooled_plan
+from fedminimax.sites.coordinator.summary_sum import after_census, pooled_plan
 from fedminimax.sites.summaries import summary_in
 from fedminimax.sites.terms import Terms, extended
 from fedminimax.sites.wire import MalformedError
@@ -145,7 +145,7 @@ class Handshake:
         asked, body = before or list(proxies), {"pool": pb.Pool()}
         question = Question(masks.SUMMARY, 0, asked, {}, lambda _: body, kind="summary", cells=cells, members=before)
         self.sums.agreement = digest_of(draft.study, draft.survey)
-        total = self.sums.total(question)
+        total = self.sums.total(question if terms.data.noise else after_census(self.sums, question))
         self.sums.sizes.clear()
         outlines = {name: self._outlines[name] for name in total.answers}
         return KeptSummary.of(terms, outlines, total.addend.entries)

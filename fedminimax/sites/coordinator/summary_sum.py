@@ -1,6 +1,8 @@
 """Which sites' summaries a masked study rests on, and the plan that their sum gives."""
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from fedminimax.data.schema import Summary
 from fedminimax.errors import InputError
@@ -9,8 +11,35 @@ from fedminimax.sites.agreement import partition_of
 from fedminimax.sites.coordinator import planning
 from fedminimax.sites.coordinator.client_manager import ClientManager
 from fedminimax.sites.coordinator.kept_summary import KeptSummary, dead_end
+from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
+from fedminimax.sites.masks.census import shared_in
 from fedminimax.sites.terms import Terms
 from fedminimax.utils.text import some
+
+
+def after_census(sums: SecureSum, summary: Question) -> Question:
+    """Count the holders of each value, and return the question for what several sites hold.
+
+    Every step has the members of the first, since a value could otherwise lose its other holder.
+    """
+    name = secrets.token_hex(16)
+    opening = {"pool": pb.Pool(step=pb.Pool.KEY, census=name)}
+    answers = sums.total(replace(summary, body=lambda _: opening, kind="key", cells=0)).answers
+    members = list(answers)
+    if len(sealed := answers[members[0]].census_keys) != len(members):
+        raise InputError(f"{members[0]} has dealt no key for the summary. Use the same release at every site.")
+    keys = dict(zip(members, sealed, strict=True))
+
+    def asking(pool: pb.Pool) -> Question:
+        def body(site: str) -> dict[str, pb.Pool]:
+            own = pb.Pool(census=name, key=keys[site])
+            own.MergeFrom(pool)
+            return {"pool": own}
+
+        return replace(summary, sites=members, members=members, body=body)
+
+    presence = sums.total(asking(pb.Pool(step=pb.Pool.HOLDERS))).addend.entries
+    return asking(pb.Pool(holders=shared_in(presence)))
 
 
 def pooled_plan(

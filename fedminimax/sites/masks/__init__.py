@@ -48,7 +48,9 @@ def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tu
         order = digest(instruction.own_model.SerializeToString(deterministic=True).hex(), *parts)
         return f"the own models of {order}", order
     if not instruction.HasField("ask"):
-        return SUMMARY, ""
+        pool = instruction.pool
+        # Each census has a key of its own, so its digests cannot be matched with those of another.
+        return SUMMARY if pool.step == pb.Pool.SUMMARY else f"step {pool.step} of the census {pool.census}", ""
     common = pb.Ask()
     common.CopyFrom(instruction.ask)
     # The sum itself lists each member's state, and what a site keeps for later changes no answer.

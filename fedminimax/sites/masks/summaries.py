@@ -71,28 +71,36 @@ def _entries(summary: Summary) -> Iterator[tuple[Key, Sequence[Any]]]:
         yield ("kind", name, column.kind, column.unfit), (column.present,)
         yield from ((("word", name, word), (rows,)) for word, rows in column.categories.items())
         if column.moments:
-            yield _moments(("moments", name), Bin(column.present, *column.moments))
+            whole = Bin(column.present, *column.moments)
+            yield ("moments", name, _power(whole)), _sums(whole)
         for each in column.bins:
-            if each.deviation:
-                yield _moments(("bin", name, int(np.sign(each.mean)), math.frexp(each.mean)[1]), each)
-            else:
-                yield ("value", name, each.mean.hex()), (each.rows,)
+            yield key_of_bin(name, each), _sums(each) if each.deviation else (each.rows,)
     for name, tally in summary.tallies.items():
         yield ("variance", name), (fixed(tally.deviation**2),)
         yield from ((("slot", name, slot), list(map(fixed, sums))) for slot, sums in enumerate(tally.sums.T.tolist()))
         yield from ((("word", name, word), (fixed(rows),)) for word, rows in tally.words.items())
 
 
-def _moments(key: Key, told: Bin) -> tuple[Key, tuple[int, int, int]]:
-    """Return the sums of the values and of their squares, in a unit that suits their size.
+def key_of_bin(column: str, told: Bin) -> Key:
+    if not told.deviation:
+        return "value", column, told.mean.hex()
+    return "bin", column, int(np.sign(told.mean)), math.frexp(told.mean)[1], _power(told)
+
+
+def _power(told: Bin) -> int:
+    """Return the power of two that is the unit of a bin's sums."""
+    return 64 * round(math.frexp(max(abs(told.mean), told.deviation))[1] / 64)
+
+
+def _sums(told: Bin) -> tuple[int, int, int]:
+    """Return the rows, and the sums of the values and of their squares in a unit that suits their size.
 
     The rounding errors of the mean and the deviation are taken off, since a site's own sum can be told from them.
     """
-    power = 64 * round(math.frexp(max(abs(told.mean), told.deviation))[1] / 64)
-    mean, deviation = (fixed(math.ldexp(value, -power)) for value in told[1:])
+    mean, deviation = (fixed(math.ldexp(value, -_power(told))) for value in told[1:])
     total = _rounded(Fraction(told.rows * mean), told.rows * deviation)
     spread = told.rows * deviation**2
-    return (*key, power), (told.rows, total, _rounded(Fraction(total**2, told.rows) + spread, spread))
+    return told.rows, total, _rounded(Fraction(total**2, told.rows) + spread, spread)
 
 
 def _rounded(value: Fraction, spread: int) -> int:
@@ -161,7 +169,7 @@ def _column(told: Mapping[str, Told]) -> ColumnSummary:
     present, missing, timed = told["rows"][()]
     kinds, verdicts = Counter[str](), Counter[str]()
     for (kind, unfit), (rows, *_) in told["kind"].items():
-        kinds[kind] += rows
+        kinds[kind] += rows * bool(kind)
         verdicts[unfit] += rows * bool(unfit)
     unfit = verdicts.most_common(1)[0][0] if 2 * verdicts.total() > present else ""
     parts = [_bin(power, *sums) for (power,), sums in told["moments"].items() if sums[0] > 0]

@@ -1,6 +1,6 @@
 """What a site puts into each kind of masked sum, and what it says beside that in the clear."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,12 +10,24 @@ from fedminimax.federation.build_server import weighting_of
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.figures import Figures, as_message
 from fedminimax.sites.masks.answers import of_reply, public_bounds
+from fedminimax.sites.masks.census import presence_of
 from fedminimax.sites.masks.figures import addend_of
 from fedminimax.sites.masks.ring import Addend
+from fedminimax.sites.masks.sparse import Key
 from fedminimax.sites.masks.summaries import entries_of, shares_of
 from fedminimax.sites.site.masker import BreachError, Masker
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, out_of
+
+
+def masked_census_key(masker: Masker, sum: pb.Sum, pool: pb.Pool) -> Message[pb.Answer]:
+    clear = pb.Answer(summary=pb.Summary(), census_keys=masker.deal_census_key(pool.census, sum))
+    return masker.masked(clear, Addend(), 1, sum)
+
+
+def masked_presence(masker: Masker, sum: pb.Sum, pool: pb.Pool, held: Iterable[Key]) -> Message[pb.Answer]:
+    entries = presence_of(held, masker.census_key(pool, sum))
+    return masker.masked(pb.Answer(summary=pb.Summary()), Addend(entries=entries), 1, sum)
 
 
 def masked_summary(masker: Masker, sum: pb.Sum, summary: Summary, digest: str, with_shares: bool) -> Message[pb.Answer]:

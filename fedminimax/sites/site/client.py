@@ -17,6 +17,7 @@ from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
 from fedminimax.data.pooling import MARKS
 from fedminimax.data.schema import Schema, SitePartition, Summary
+from fedminimax.data.tabular.checks.all_checks import first_few
 from fedminimax.data.tabular.description import MOST_LISTED, described
 from fedminimax.distributed.connect import connect
 from fedminimax.errors import DivergedError, InputError, OneClassError
@@ -30,6 +31,7 @@ from fedminimax.sites import terms
 from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.gan_scores import check_weights
 from fedminimax.sites.masks import state_in
+from fedminimax.sites.masks.census import holders_by
 from fedminimax.sites.masks.summaries import outline_of
 from fedminimax.sites.site import addends, consent, ending
 from fedminimax.sites.site.checks import against_the_others
@@ -73,6 +75,7 @@ class SiteClient:
         self._summary: pb.Summary | None = None
         # Digests of the summary that it has told, and of the agreement.
         self._told = self._agreed = ""
+        self._left_out: list[str] = []
         self.work: Work | None = None
 
     def answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
@@ -111,8 +114,7 @@ class SiteClient:
         masker, work, draft, sum = self.masker, self.work, self._draft, instruction.message.sum
         if instruction.kind == "pool":
             masker.check(instruction, agreed.digest_of(draft.study, draft.survey))
-            with_shares = terms.needs_mean_shares(self._config)
-            return addends.masked_summary(masker, sum, self._own_summary(), self._told, with_shares)
+            return self._pooled(instruction.message.pool, sum)
         if not work:
             raise MalformedError(f"{instruction.kind} out of turn")
         masker.check(instruction, self._agreed)
@@ -125,6 +127,30 @@ class SiteClient:
         if instruction.kind == "own_model":
             return addends.masked_figures(masker, sum, _own_figures(work, instruction), work)
         return addends.masked_figures(masker, sum, self._figures(work, instruction), work)
+
+    def _pooled(self, pool: pb.Pool, sum: pb.Sum) -> Message[pb.Answer]:
+        """Answer a step of the census, or add the summary. Noise has already hidden what few rows have."""
+        assert self._rows is not None
+        masker, summary = self.masker, self._own_summary()
+        if covers_statistics(self._config):
+            if pool != pb.Pool():
+                raise MalformedError("a census of noisy statistics")
+        elif pool.step == pb.Pool.KEY:
+            return addends.masked_census_key(masker, sum, pool)
+        else:
+            holdings = self._rows.holdings(summary, self._draft.survey)
+            if pool.step == pb.Pool.HOLDERS:
+                return addends.masked_presence(masker, sum, pool, holdings.held())
+            summary, left_out = holdings.shared(holders_by(pool.holders, masker.census_key(pool, sum)))
+            self._warn_once_of(left_out)
+        return addends.masked_summary(masker, sum, summary, self._told, terms.needs_mean_shares(self._config))
+
+    def _warn_once_of(self, left_out: list[str]) -> None:
+        """A sum may take several attempts."""
+        if left_out != self._left_out:
+            for warning in first_few([f"left out, since no other site reports the same: {each}." for each in left_out]):
+                warn(warning)
+        self._left_out = left_out
 
     def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> told_figures.Figures:
         evaluate = instruction.message.evaluate

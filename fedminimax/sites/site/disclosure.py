@@ -1,6 +1,7 @@
 """The screen that tells a site what will leave it."""
 
 import textwrap
+from functools import partial
 from pathlib import Path
 
 from fedminimax.config import Config, stored
@@ -9,9 +10,8 @@ from fedminimax.config.catalog import TABULAR, TASKS
 from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.user_code import load_class
 from fedminimax.config.values import AUTO
-from fedminimax.data.needs import RowNeeds
-from fedminimax.data.tabular.summaries import FEWEST_SUMMED
 from fedminimax.sites.masks import FEWEST_SITES
+from fedminimax.sites.masks.descriptions import Asked, descriptions
 from fedminimax.tasks import Task
 from fedminimax.tasks.access import Answers
 from fedminimax.training.access import answers_in
@@ -21,24 +21,20 @@ from fedminimax.utils.text import shown
 def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = False) -> str:
     """`own` holds the site's flags, and `kind` is that of its data."""
     task: type[Task] = load_class(TASKS, config.task, Task)
-    needs, is_private = task.row_needs(config), covers_statistics(config)
     parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
     label = f"; the label is {config.label or 'the last column'}" if kind == "table" else ""
     lines = {
         "study": f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}{label}",
         "leaves": "no row, and nothing of the model that is trained alone; but",
-        "  once": _noisy_summary(config, kind, needs) if is_private else _summary(config, kind, needs),
+        "  once": _summary(config, kind),
         "  rounds": _replies(config, own),
         "  scores": _figures(config, task),
         "  own": _own_model(config),
         "masks": _masks(config, kind, task, shares_figures),
         "beware": _caveat(config),
     }
-    return "\n".join(
-        textwrap.fill(shown(line, 1000), 120, initial_indent=f"{title:<9}", subsequent_indent=" " * 9)
-        for title, line in lines.items()
-        if line
-    )
+    fill = partial(textwrap.fill, width=120, subsequent_indent=" " * 9, break_on_hyphens=False)
+    return "\n".join(fill(shown(line, 2000), initial_indent=f"{title:<9}") for title, line in lines.items() if line)
 
 
 def _layout(config: Config, kind: str) -> str:
@@ -47,65 +43,25 @@ def _layout(config: Config, kind: str) -> str:
     return "the columns' names and the images' shape" if config.image_column else "the columns' names"
 
 
-def _has_columns(config: Config, kind: str) -> bool:
-    return kind in TABULAR and not config.image_column
-
-
-def _summary(config: Config, kind: str, needs: RowNeeds) -> str:
-    enough = f"{config.fewest_rows} or more rows"
-    told = [_columns(config, kind) if _has_columns(config, kind) else _layout(config, kind)]
-    if needs.label == "number":
-        told += [
-            "the size of each split",
-            f"a histogram of each target (the count, mean and deviation of bins of {enough})",
-        ]
-    else:
-        told.append("the labels, with their counts in each split")
-        if "," in config.label or kind != "table":  # Arrays may hold several labels too.
-            told.append(f"of several labels, each one's positives and negatives where they are {enough}")
-    if needs.client_sizes:
-        told.append("to the other sites too, the number of training rows")
-    if needs.protected_columns:
-        flag = needs.protected_columns.flag
-        told.append(
-            f"the groups of {flag}, and each label's rows in each combination of them, where they have {enough}"
-        )
-    if needs.subgroup_column:
-        told.append(f"the values of {needs.subgroup_column.typed} that {enough} have, counted")
-    return "; ".join(told)
-
-
-def _columns(config: Config, kind: str) -> str:
-    fewest = config.fewest_rows
-    numbers = f"their mean and deviation (of {FEWEST_SUMMED if config.scaling == 'exact' else fewest} or more values)"
-    if config.scaling == "robust":
-        numbers = (
-            f"a histogram (the count, mean and deviation of bins of {fewest} or more rows, some of which are one "
-            "repeated value; of dates, also whether they have times of day)"
-        )
-    if kind != "table":
-        return f"the features that {fewest} or more training rows have, and for each {numbers}"
-    return (
-        f"the columns' names and kinds; for each, its missing training cells, and {numbers} or the categories that "
-        f"{fewest} or more rows have, counted"
+def asked_of(config: Config, kind: str) -> Asked:
+    return Asked(
+        needs=load_class(TASKS, config.task, Task).row_needs(config),
+        has_columns=kind in TABULAR and not config.image_column,
+        has_fixed_columns=kind == "table",
+        may_have_several_labels="," in config.label or kind != "table",
+        scaling=config.scaling,
+        fewest_rows=config.fewest_rows,
+        has_masks=config.secure_aggregation,
+        is_noisy=covers_statistics(config),
     )
 
 
-def _noisy_summary(config: Config, kind: str, needs: RowNeeds) -> str:
-    if needs.label == "number":
-        exact, noisy = f"{_layout(config, kind)} and the size of each split", "a histogram of each target"
-    else:
-        exact, noisy = f"{_layout(config, kind)}, the labels' names and the size of each split", "each label's share"
-    if kind == "table" and _has_columns(config, kind):
-        noisy += ", a histogram of each column, and its common categories"
-    elif _has_columns(config, kind):
-        noisy += ", the features that are too common to be one row's, and a histogram of each"
-    columns = needs.protected_columns or needs.subgroup_column
-    if columns:
-        noisy += f", and the groups of {columns.flag} that are too common to be one row's, counted"
-        noisy += " for each label" if needs.protected_columns else ""
-    to_the_sites = "; the other sites learn the number of training rows" if needs.client_sizes else ""
-    return f"{exact}; with noise, within the same ε, {noisy}{to_the_sites}"
+def _summary(config: Config, kind: str) -> str:
+    asked = asked_of(config, kind)
+    said = [_layout(config, kind), *(text for _, text in descriptions(asked))]
+    if asked.needs.client_sizes:
+        said.append("to the other sites too, the number of training rows")
+    return "; ".join(said)
 
 
 def _replies(config: Config, own: Config) -> str:
@@ -157,10 +113,20 @@ def _masks(config: Config, kind: str, task: type[Task], shares_figures: bool) ->
     noise = "; the noise is shared, so ε holds only if the other sites add theirs" if config.dp == "client" else ""
     return (
         f"the coordinator sees {', '.join(seen[:-1])} and {seen[-1]}. It learns all else only as a sum over "
-        f"{FEWEST_SITES} or more sites{noise}. A sum does not hide what this site alone has, such as a category, a "
-        "label or a range of values, nor what it alone has enough rows of to tell, as a large site often "
-        "does. If sites drop out or take turns, differences of sums show more, unless every site gives --fewest-sites "
-        "with the number of all"
+        f"{FEWEST_SITES} or more sites{noise}. {_lone_values(config)}. If sites drop out or take turns, differences "
+        "of sums show more, unless every site gives --fewest-sites with the number of all"
+    )
+
+
+def _lone_values(config: Config) -> str:
+    if covers_statistics(config):
+        return "A sum does not hide what this site alone has, such as a category or a label; only the noise does"
+    return (
+        "If the coordinator counts holders honestly, a category, group, feature, spelling or range of values that "
+        f"this site alone reports is left out, and so is such a label of fewer than {config.fewest_rows} rows, unless "
+        "--positive names it. A sum does not hide what this site alone has of these: a larger class, with its counts "
+        "in all and in each group, which the loss needs; the count and figures of the groups without a name, taken "
+        "together; and scores and gradients that only its rows give"
     )
 
 

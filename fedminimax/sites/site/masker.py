@@ -141,6 +141,26 @@ class Masker:
         seed = HKDF(SHA512(), 32, purpose.encode(), b"fedminimax draws").derive(self._secret_with(self._site))
         return np.random.default_rng(int.from_bytes(seed))
 
+    def deal_census_key(self, census: str, sum: pb.Sum) -> list[bytes]:
+        """Return the census's key as sealed for each member, if this site is the first of them."""
+        if sum.members[0] != self._site:
+            return []
+        # Another attempt deals the same key, since a seal may hold only one message.
+        context = _census_context(census)
+        key = HKDF(SHA512(), masks.SEED_BYTES, context, b"fedminimax census").derive(self._secret_with(self._site))
+        seals = (self._seal(context, sender=self._site, receiver=name) for name in sum.members)
+        return [seal.encrypt(NONCE, key, None) for seal in seals]
+
+    def census_key(self, pool: pb.Pool, sum: pb.Sum) -> bytes:
+        seal = self._seal(_census_context(pool.census), sender=sum.members[0], receiver=self._site)
+        try:
+            return seal.decrypt(NONCE, pool.key, None)
+        except InvalidTag:
+            raise BreachError(
+                f"the key that hides the site's values from the coordinator is not from {shown(sum.members[0])}. "
+                "Do not go on."
+            ) from None
+
     def may_share_figures(self, sum: pb.Sum) -> bool:
         """Not if they would lay those of the others open, as the sum less all that is shared."""
         others = [name for name in sum.members if not self._roster[name].shares_figures]
@@ -220,6 +240,10 @@ class Masker:
 
 def _context(sum: pb.Sum) -> bytes:
     return hashlib.sha256(sum.SerializeToString()).digest()
+
+
+def _census_context(census: str) -> bytes:
+    return b"census " + hashlib.sha256(census.encode()).digest()
 
 
 def _check_fit(addend: Addend, sum: pb.Sum) -> None:

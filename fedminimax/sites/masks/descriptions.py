@@ -1,0 +1,101 @@
+"""What each kind of entry in `summaries.py` says of a site's rows, in the words of its consent screen.
+
+Without masks, a summary travels as a message that holds the same.
+"""
+
+from dataclasses import dataclass
+
+from fedminimax.data.needs import RowNeeds
+from fedminimax.data.tabular.summaries import FEWEST_SUMMED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    """What decides which kinds of entries a summary has."""
+
+    needs: RowNeeds
+    has_columns: bool
+    # Whether every site has the same columns. Otherwise a site names only those that it has.
+    has_fixed_columns: bool
+    may_have_several_labels: bool
+    scaling: str
+    fewest_rows: int
+    has_masks: bool
+    is_noisy: bool
+
+
+def descriptions(asked: Asked) -> list[tuple[set[str], str]]:
+    """Return the kinds of entries that a site may send, with what they say."""
+    said = _noisy(asked) if asked.is_noisy else [*_columns(asked), *_labels(asked), *_groups(asked)]
+    if asked.has_masks and asked.needs.mean_class_shares:
+        said.append(({"share"}, "where the sites differ in size, each label's share of a secret resample"))
+    return said
+
+
+def _columns(asked: Asked) -> list[tuple[set[str], str]]:
+    if not asked.has_columns:
+        return []
+    fewest = asked.fewest_rows
+    if asked.scaling == "robust":
+        kinds = {"bin", "value"}
+        numbers = (
+            f"a histogram (the count, mean and deviation of bins of {fewest} or more rows, some of which are one "
+            "repeated value; of dates, also whether they have times of day)"
+        )
+    else:
+        kinds = {"moments"}
+        numbers = f"the mean and deviation (of {FEWEST_SUMMED if asked.scaling == 'exact' else fewest} or more values)"
+    if not asked.has_fixed_columns:
+        return [
+            ({"rows", "kind"}, f"the features that {fewest} or more training rows have"),
+            (kinds, f"of each, {numbers}"),
+        ]
+    return [
+        ({"rows", "kind"}, "each column's kind and its missing training cells"),
+        (kinds, f"of numbers, {numbers}"),
+        ({"word"}, f"the categories that {fewest} or more rows have, counted"),
+    ]
+
+
+def _labels(asked: Asked) -> list[tuple[set[str], str]]:
+    enough = f"{asked.fewest_rows} or more rows"
+    if asked.needs.label == "number":
+        target = f"a histogram of each target (the count, mean and deviation of bins of {enough})"
+        if asked.has_masks:
+            target = "each target's mean and deviation"
+        return [({"label", "place"}, "the size of each split"), ({"rows", "kind", "bin", "value", "moments"}, target)]
+    said = [({"label", "place"}, "the labels, with their counts in each split")]
+    if asked.may_have_several_labels:
+        said.append(({"label"}, f"of several labels, each one's positives and negatives where they are {enough}"))
+    return said
+
+
+def _groups(asked: Asked) -> list[tuple[set[str], str]]:
+    enough = f"{asked.fewest_rows} or more rows"
+    if columns := asked.needs.protected_columns:
+        counted = f"each label's rows in each combination of them, where they have {enough}"
+        return [({"group"}, f"the groups of {columns.flag}, and {counted}")]
+    if columns := asked.needs.subgroup_column:
+        return [({"group"}, f"the values of {columns.typed} that {enough} have, counted")]
+    return []
+
+
+def _noisy(asked: Asked) -> list[tuple[set[str], str]]:
+    needs, histogram, with_noise = asked.needs, {"slot", "variance"}, "with noise, within the same ε,"
+    if needs.label == "number":
+        said = [({"label", "place"}, "the size of each split"), (histogram, f"{with_noise} a histogram of each target")]
+    else:
+        said = [
+            ({"place"}, "the labels' names and the size of each split"),
+            ({"label"}, f"{with_noise} each label's share"),
+        ]
+    if asked.has_columns and asked.has_fixed_columns:
+        said.append(({"word", *histogram}, "with noise, a histogram of each column, and its common categories"))
+    elif asked.has_columns:
+        said.append(
+            (histogram, "with noise, the features that are too common to be one row's, and a histogram of each")
+        )
+    if columns := needs.protected_columns or needs.subgroup_column:
+        groups = f"with noise, the groups of {columns.flag} that are too common to be one row's, counted"
+        said.append(({"group"}, groups + " for each label" * bool(needs.protected_columns)))
+    return said
