@@ -9,13 +9,14 @@ import numpy as np
 import polars as pl
 
 from fedminimax.config.catalog import SOURCES, TABULAR
+from fedminimax.config.starting import inputs_of
 from fedminimax.data.dataset import Indices, Moments
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import RARE_GROUP, Layout, Summary, combinations_with
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular import subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
-from fedminimax.data.tabular.encoding import Encoding
+from fedminimax.data.tabular.encoding import Encoding, Scaling, scalings_of
 from fedminimax.data.tabular.features import how_to_keep
 from fedminimax.data.tabular.labels import (
     FINDING,
@@ -26,7 +27,7 @@ from fedminimax.data.tabular.labels import (
     named_classes,
     read_labels,
 )
-from fedminimax.data.tabular.noisy import fit_tally
+from fedminimax.data.tabular.noisy import encoding_of_init, fit_tally
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.summaries import fit_summaries
 from fedminimax.data.tabular.tallies import Tally
@@ -93,6 +94,29 @@ def added_up(
     warnings = [*(_label_warnings(label, classes, counts) if is_column else ()), *_column_warnings(columns, summaries)]
     groups = groups and {RARE_GROUP: 0, **groups}
     return Pooled(classes, counts, labels, columns, dropped, shape, groups, moments, warnings)
+
+
+def with_inputs_of_init(pooled: Pooled, kind: str, spec: DataSpec) -> Pooled:
+    """Take the encoding of the model that --init names, if the summaries give other inputs than its weights expect."""
+    start = encoding_of_init(spec, kind) or {}
+    if "indices" in start:
+        own = [int(column["name"]) for column in pooled.columns]
+        columns = [
+            {"name": str(index), "kind": "number", **scaling.stored()}
+            for index, scaling in zip(start["indices"], scalings_of(start), strict=True)
+        ]
+    else:
+        own = inputs_of({"columns": pooled.columns})
+        columns = [
+            column if column["kind"] == "category" else column | Scaling.of(column).stored()
+            for column in start.get("columns", ())
+        ]
+    if not columns or own == inputs_of(start):
+        return pooled
+    names = {column["name"] for column in columns}
+    unused = {column["name"]: "no input of --init" for column in pooled.columns}
+    dropped = {name: reason for name, reason in (pooled.dropped | unused).items() if name not in names}
+    return replace(pooled, columns=columns, dropped=dropped)
 
 
 def _target_moments(name: str, summaries: Sequence[Summary]) -> Moments:

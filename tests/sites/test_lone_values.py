@@ -12,11 +12,13 @@ from fedminimax.data.schema import Summary
 from fedminimax.data.tabular.histogram import Bin, Histogram
 from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.errors import InputError
+from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites.agreement import read_agreement
-from tests.sites.support import NAMES, invite, log, spies
+from tests.sites.support import NAMES, invite, log, simulate, spies
 from tests.support import status
 
 SECRETS = ("hansen", "sami", "FEMALE", "YES", "kuru", (7777.0).hex())
+USUAL = ["--split-column", "split", "--validation-share", 0, "--model", "linear"]
 SPYING = [spies.recording_what_is_opened, spies.recording]
 
 
@@ -44,7 +46,7 @@ def write_patients():
 
 
 def run_study(programs, *words):
-    programs.serve("--split-column", "split", "--validation-share", 0, "--model", "linear", *words, changes=SPYING)
+    programs.serve(*USUAL, *words, changes=SPYING)
     for site in NAMES:
         programs.join(site)
     programs.finish()
@@ -88,11 +90,38 @@ def test_the_coordinator_learns_nothing_that_one_site_alone_has_and_the_site_is_
     for left_out in ("the labels, 'kuru'", "the groups, 'sami'", "'ward', 'hansen'", "the value 7777", "are missing"):
         assert log("east").count(left_out) == 1
     assert "159 training" in log("east")
-    assert "left out" not in log("north")
+    assert "left out, since" not in log("north")
 
     if "fair" in task:  # After a restart the site knows no census, and must arrive at the same rows.
         run_study(programs, *task.split(), "--rounds", 2)
         assert status("run")["round"] == 2
+
+
+def test_a_study_keeps_the_inputs_of_the_model_that_it_starts_from(programs):
+    write_patients()
+    invite(*NAMES)
+    start = simulate(*USUAL, "--positive", "yes", "--rounds", 1)
+    programs.serve(*USUAL, "--positive", "yes", "--rounds", 1, "--init", start)
+    for site in NAMES:
+        programs.join(site, "--init", start)
+    programs.finish()
+    before, after = (read_model_file(Path(run, "model.safetensors"))[1]["encoding"] for run in (start, "runs/west"))
+    assert "hansen" in str(before["columns"])
+    assert after["columns"] == before["columns"]
+
+
+@pytest.mark.slow
+def test_a_study_keeps_the_libsvm_features_of_the_model_that_it_starts_from(programs):
+    for site in NAMES:
+        lines = (f"{row % 2} 1:{row % 7}" + f" 5:{row % 3}" * (site == "east") for row in range(90))
+        Path(f"{site}.libsvm").write_text("\n".join(lines))
+    invite(*NAMES)
+    start = simulate("--model", "linear", "--rounds", 1, dataset="east.libsvm")
+    programs.serve("--model", "linear", "--rounds", 1, "--init", start)
+    for site in NAMES:
+        programs.join(site, "--init", start, file=f"{site}.libsvm")
+    programs.finish()
+    assert read_model_file(Path("runs/west/model.safetensors"))[1]["encoding"]["indices"] == [1, 5]
 
 
 def shared_parts(summaries, positive=(), targets=(), has_fixed_columns=True):

@@ -82,7 +82,8 @@ def test_odd_columns_are_encoded_as_in_simulation_and_a_wild_cell_is_named_at_it
         table = pl.read_csv(f"data/{site}.csv")
         rows, age = len(table), table["age"].to_numpy().copy()
         age[20] = 987_654 if site == "north" else age[20]
-        cost = rng.lognormal(3, 2, rows) * (rng.random(rows) < 0.4)
+        # Every site fills the same four bins, so masks leave none out.
+        cost = 8.0 ** rng.integers(4, size=rows) * rng.uniform(1, 2, rows) * (rng.random(rows) < 0.6)
         seen = np.datetime_as_string(rng.integers(1e7, size=rows).astype("datetime64[s]"))
         table.with_columns(age=age, cost=cost, seen=seen).write_csv(f"data/{site}.csv")
     programs.serve(*FLAGS, "--label", "ill")

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedminimax.config.catalog import TABULAR
 from fedminimax.data.partition import are_even
-from fedminimax.data.pooling import added_up, by_class, common_shape, counts_in, other_labels
+from fedminimax.data.pooling import added_up, by_class, common_shape, counts_in, other_labels, with_inputs_of_init
 from fedminimax.data.schema import Summary
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.errors import InputError
@@ -29,6 +29,7 @@ def with_plan(
         raise InputError(f"the sites have {rows:,} rows, and the limit is {MOST_ROWS:,}. Have them keep fewer.")
     purposes = purposes_in(draft.survey, terms.data) if draft.kind == "table" else None
     pooled = added_up(summaries, draft.kind, layout_of(draft.survey.layout), purposes, terms.data)
+    pooled = with_inputs_of_init(pooled, draft.kind, terms.data)
     counts = np.stack([pooled.counts[name] for name in sorted(summaries)])
     plan = pb.Plan(
         sites=sorted({*invited, *summaries}),

@@ -126,7 +126,7 @@ def _lone_values(config: Config) -> str:
         f"this site alone reports is left out, and so is such a label of fewer than {config.fewest_rows} rows, unless "
         "--positive names it. A sum does not hide what this site alone has of these: a larger class, with its counts "
         "in all and in each group, which the loss needs; the count and figures of the groups without a name, taken "
-        "together; and scores and gradients that only its rows give"
+        "together; and scores and gradients that only its rows give, also for the inputs that --init brings"
     )
 
 

@@ -113,7 +113,7 @@ class Holdings:
         counts[max(counts, key=lambda name: counts[name][0])] += summary.sizes - kept
         return replace(summary, labels=list(counts), counts=np.stack(list(counts.values()), 1))
 
-    def _groups(self) -> dict[int, Words]:
+    def _groups(self) -> Mapping[int, Words]:
         """Return the groups of each column that names some, by its place."""
         groups = sorted({group for name in self.summary.subgroups for group in _named_groups(name)})
         words = folded(pl.Series([word for _, word in groups], dtype=pl.String))
