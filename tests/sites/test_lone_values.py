@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.errors import InputError
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites.agreement import read_agreement
-from tests.sites.support import NAMES, invite, log, simulate, spies
+from tests.sites.support import NAMES, invite, log, simulate, spies, start_study
 from tests.support import status
 
 SECRETS = ("hansen", "sami", "FEMALE", "YES", "kuru", (7777.0).hex())
@@ -95,6 +96,17 @@ def test_the_coordinator_learns_nothing_that_one_site_alone_has_and_the_site_is_
     if "fair" in task:  # After a restart the site knows no census, and must arrive at the same rows.
         run_study(programs, *task.split(), "--rounds", 2)
         assert status("run")["round"] == 2
+
+
+@pytest.mark.slow
+def test_a_site_that_crashes_after_the_census_is_waited_for_even_under_a_quorum(programs):
+    sites = (*NAMES, "south")
+    crash = partial(spies.site_crashing, "asked", "the summary")
+    start_study(["--rounds", 1, "--quorum", 3], programs, sites=sites, of_sites=lambda site: [crash] * (site == "east"))
+    assert programs.status("east") == 9
+    programs.join("east")
+    programs.finish()
+    assert read_agreement(Path("run")).plan.pooled_sites == sorted(sites)
 
 
 def test_a_study_keeps_the_inputs_of_the_model_that_it_starts_from(programs):
