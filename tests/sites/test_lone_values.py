@@ -9,16 +9,18 @@ import numpy as np
 import polars as pl
 import pytest
 
+from fedminimax import load
 from fedminimax.data.schema import Summary
 from fedminimax.data.tabular.histogram import Bin, Histogram
 from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.errors import InputError
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites.agreement import read_agreement
+from fedminimax.sites.site.shared_summary import Holdings
 from tests.sites.support import NAMES, invite, log, simulate, spies, start_study
 from tests.support import status
 
-SECRETS = ("hansen", "sami", "FEMALE", "YES", "kuru", (7777.0).hex())
+SECRETS = ("hansen", "FEMALE", "YES", "kuru", (7777.0).hex())
 USUAL = ["--split-column", "split", "--validation-share", 0, "--model", "linear"]
 SPYING = [spies.recording_what_is_opened, spies.recording]
 
@@ -63,8 +65,11 @@ def seen_by_the_coordinator():
     return "\n".join([json.dumps(keys), *clear, *stored, log("serve")])
 
 
-@pytest.mark.parametrize("task", ["--task fair --fair-groups people", "--task constrained --protected people"])
-def test_the_coordinator_learns_nothing_that_one_site_alone_has_and_the_site_is_told(task, programs):
+@pytest.mark.parametrize(
+    "task",
+    ["--task fair --fair-groups people", "--task constrained --constraint demographic_parity --protected people"],
+)
+def test_of_what_one_site_alone_has_only_a_protected_group_is_named_and_the_site_is_told(task, programs):
     write_patients()
     invite(*NAMES)
     run_study(programs, *task.split(), "--rounds", 1)
@@ -85,10 +90,13 @@ def test_the_coordinator_learns_nothing_that_one_site_alone_has_and_the_site_is_
     assert not features["age"].spikes
     assert not features["dose"].flag_missing
     assert features["age"].mean == pytest.approx(50, abs=2)
-    assert {name.split("\t")[0] for name in plan.subgroups} == {"(rare)", "female", "Male"}
-    assert plan.subgroups["(rare)"] == 29
+    assert {name.split("\t")[0] for name in plan.subgroups} - {"(rare)"} == {"sami", "female", "Male"}
+    if "constrained" in task:
+        rows = load("run").predict("data/east.csv")[:160].with_columns(called=pl.col("prediction") == "yes")
+        told = json.loads(Path("run/report.json").read_text())["constraint"]["groups"]["sami"]["positive_rate"]
+        assert told["training_value"] == pytest.approx(rows.filter(people="sami")["called"].mean())
 
-    for left_out in ("the labels, 'kuru'", "the groups, 'sami'", "'ward', 'hansen'", "the value 7777", "are missing"):
+    for left_out in ("the labels, 'kuru'", "'ward', 'hansen'", "the value 7777", "are missing"):
         assert log("east").count(left_out) == 1
     assert "159 training" in log("east")
     assert "left out, since" not in log("north")
@@ -138,8 +146,6 @@ def test_a_study_keeps_the_libsvm_features_of_the_model_that_it_starts_from(prog
 
 def shared_parts(summaries, positive=(), targets=(), has_fixed_columns=True):
     """Return each site's shared part, with the census taken in the clear."""
-    from fedminimax.sites.site.shared_summary import Holdings
-
     sites = [Holdings(each, True, has_fixed_columns, targets, positive, fewest_rows=5) for each in summaries]
     holders = Counter(value for site in sites for value in site.held())
     return [site.shared(lambda value: holders[value] * (holders[value] > 1))[0] for site in sites]

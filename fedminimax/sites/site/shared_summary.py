@@ -47,11 +47,9 @@ class Holdings:
         return held
 
     def shared(self, holders: Holders) -> tuple[Summary, list[str]]:
-        """Return what may be added up, and a line for the labels, the groups and each column that lose something."""
+        """Return what may be added up, and a line for the labels and each column that lose something."""
         labels = self._shared_labels(holders)
-        groups, lone_groups = self._shared_groups(labels, holders)
         left_out = {"the labels": [quoted(own) for own in self.summary.labels if own not in labels]}
-        left_out["the groups"] = [quoted(name) for name in lone_groups]
         columns = {}
         for name, column in self.summary.columns.items():
             if name in self.targets:
@@ -60,7 +58,7 @@ class Holdings:
             shared, left_out[f"the column {quoted(name)}"] = shared_columns.shared_part(name, column, holders)
             if shared.present or self.has_fixed_columns:
                 columns[name] = shared
-        summary = replace(self._relabelled(labels), columns=columns, subgroups=groups)
+        summary = replace(self._relabelled(labels), columns=columns, subgroups=self._shared_groups(labels, holders))
         return summary, [f"of {what}, {some(lost)}" for what, lost in left_out.items() if lost]
 
     def _labels(self) -> Words:
@@ -131,22 +129,24 @@ class Holdings:
             if (groups := _named_groups(name))
         }
 
-    def _shared_groups(self, labels: Mapping[str, str], holders: Holders) -> tuple[dict[str, int], list[str]]:
-        """Return the subgroups' rows, with those of lone subgroups among the rare, and the groups that go unnamed."""
-        keys, combinations = self._groups(), self._combinations()
-        spellings = {place: _spellings(words, holders) for place, words in keys.items()}
+    def _shared_groups(self, labels: Mapping[str, str], holders: Holders) -> dict[str, int]:
+        """Return the subgroups' rows, with those of lone combinations among the rare.
+
+        A group is named though no other site holds it, since a group without a name would not be protected.
+        """
+        combinations = self._combinations()
+        spellings = {place: _spellings(words, holders) for place, words in self._groups().items()}
         shared = Counter[str]()
         for name, rows in self.summary.subgroups.items():
-            if name in combinations and holders(combinations[name]):
+            if name in combinations and (len(groups_in(name)) == 1 or holders(combinations[name])):
                 parts = [word and spellings[place][word] for place, word in groups_in(name)]
                 parts += [labels.get(label, "") for label in name.split(CELL)[len(parts) :]]
                 shared[CELL.join(parts)] += rows
                 continue
             shared[RARE_GROUP] += rows
             for place, word in _named_groups(name):
-                if holders(keys[place][word]):
-                    shared[by_itself((place, spellings[place][word]), name)] += 0
-        return dict(shared), [word for words in keys.values() for word, key in words.items() if not holders(key)]
+                shared[by_itself((place, spellings[place][word]), name)] += 0
+        return dict(shared)
 
 
 def _named_groups(name: str) -> list[Group]:
