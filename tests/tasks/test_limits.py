@@ -25,6 +25,8 @@ from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
 from fedminimax.sites.masks.ring import Packed
 from fedminimax.tasks import Batch
+from fedminimax.tasks.limits.correction import Correction
+from fedminimax.tasks.limits.rates import ALL, Cell, Limits, membership
 from tests.sites.conftest import programs  # noqa: F401
 from tests.sites.support import NAMES, UNMASKED, invite, log, simulate, spies
 from tests.support import DISTINCT_ALGORITHMS, TO_ROUNDING, assert_same_run, build, gap, metrics, play
@@ -432,3 +434,20 @@ def test_limits_at_real_sites_equal_their_simulation(programs):  # noqa: F811
     real, expected = (parameters_to_vector(load(run).network[:-1].parameters()) for run in ("run", simulated))
     assert gap(real, expected) < TO_ROUNDING
     assert max(limits_in(run)["training_gap"] for run in ("run", simulated)) <= SLACK
+
+
+def test_a_model_within_its_limits_is_not_delivered_with_more_errors_than_one_answer_would_make():
+    """Both groups have the same scores, so every threshold keeps the limit. Zero calls nearly no row."""
+    scores = np.tile(np.linspace(-3, 0.1, 100), 2)
+    is_positive, group = scores > -2.5, np.repeat(["a", "b"], 100)
+    named = [Cell((name,), side) for name in "ab" for side in (False, True)]
+    places = 2 * (group == "b") + is_positive
+    config = Config(**SETTINGS | {"constraint": "demographic_parity"})
+    limits = Limits.of(config, [ALL, "a", "b"], named, np.bincount(places))
+    members = membership(limits.counted, named)[:, places]
+
+    def sums(question):
+        calls = members @ (scores[:, None] > question["cuts"].numpy())
+        return {"rows": torch.tensor(members.sum(1)), "calls": torch.tensor(calls)}
+
+    assert np.array_equal(scores > Correction(limits, sums).apply().cut, is_positive)

@@ -75,7 +75,12 @@ class Correction:
         tally, _ = self._at_zero()
         if tally.excess and self._last:
             tally = self._move(self._last, tally)
-        return self._best_threshold() if tally.excess else tally
+        return self._best_threshold() if tally.excess or self._is_behind_one_answer(tally) else tally
+
+    def _is_behind_one_answer(self, tally: Tally) -> bool:
+        """Whether giving every row the same answer, which keeps any limit on gaps, would make fewer errors."""
+        (positives, negatives), (hits, false_alerts) = tally.of_sides(self._limits)
+        return not self._wants_recall and bool(positives - hits + false_alerts > min(positives, negatives))
 
     def _spend_the_budget(self, last: LastLayer) -> None:
         """Shift the scores so that zero is the lowest threshold within the budget of false alerts."""
