@@ -132,7 +132,7 @@ CHECKPOINT = Format(2, _checkpoint)
 MODEL = Format(2)
 PERSONAL_MODELS = Format(1)
 FOR_SITES = Format(1)
-# The digests of a run's rows, and their roles. One of format 1 lacks their groups.
+# The digests of a run's rows, and their roles. One of format 1 lacks their groups, and any may lack sketches.
 ROW_RECORD = Format(2)
 # A private run's account of the sums that it has released, of the held-out rows or of the training rows.
 RELEASES = Format(1)

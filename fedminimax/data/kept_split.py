@@ -93,7 +93,7 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
             warnings.append(GUESSED_GROUPS)
         elif (known.roles[is_tainted] >= TEST).any():
             warnings.append(f"{fault} of the usual split, so known groups keep their earlier split.{doubt}")
-        if "validation_share" in spec.given:
+        if "validation_share" in spec.given and spec.split.validation_share:
             warnings.append("the rows keep the split that --init had, so --validation-share may not be met.")
     if TEST not in kept:
         raise InputError(f"{fault}, and no other row is left to test on. {way_out}")
@@ -121,7 +121,7 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
 
 
 def _encoded(rows: FileRows, run: SeenRows) -> Encoded | None:
-    return (rows.digests(), None) if run.shape == rows.parts[0].shape else None
+    return (run.digests_for(rows.sketched()), None) if run.shape == rows.parts[0].shape else None
 
 
 def _test_rows(roles: Indices) -> str:

@@ -1,7 +1,8 @@
 """The rows that an earlier run had, so that none which it trained on is tested on later.
 
 A row is known by a digest of its inputs under that run's encoding. So it is found again in a file that has been
-sorted, exported anew, or given more rows and columns. Its group is known by name, and so are that group's later rows.
+sorted, exported anew, or given more rows and columns. A sketch of those inputs finds it where its numbers have been
+rounded. Its group is known by name, and so are that group's later rows.
 """
 
 import hashlib
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.group_matching import NAMELESS, Groups, as_one_row_each, kinship, lowest_roles, traits_of
+from fedminimax.data.near_copies import Floats, Sketched, original_digests, sketches_of
 from fedminimax.data.row_matching import NEARLY_ALL, NEW, Flags, Match, RowDigests, hardly_repeat, match
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names
 
@@ -36,8 +38,9 @@ class FileRows:
         self.roles = np.repeat(list(parts), [len(part) for part in self.parts])[self.order]
         self.strata = np.concatenate([part.strata for part in self.parts])[self.order]
 
-    def digests(self) -> Indices:
-        return np.concatenate([input_digests(part.values) for part in self.parts])[self.order]
+    def sketched(self) -> Sketched:
+        parts = [sketched(part.values) for part in self.parts]
+        return Sketched(*(np.concatenate(each)[self.order] for each in zip(*parts, strict=True)))
 
     def column(self, name: str) -> Names:
         """One of the arrays of `Samples`, if every part has it."""
@@ -81,13 +84,27 @@ class SeenRows:
     group_column: str = ""
     # Whether the run tested on groups that it learnt from, as a split by time does.
     parts_groups: bool = False
+    sketches: Floats | None = None
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
         rows = FileRows(dataset)
-        digests = rows.digests(), label_digests(rows.strata, dataset.strata), rows.roles
-        is_parted = parts_groups(rows.column("groups"), rows.roles)
-        return cls(*digests, dataset.train.shape, dataset.encoding, rows.groups(), dataset.group_column, is_parted)
+        inputs, sketches = rows.sketched()
+        return cls(
+            inputs,
+            label_digests(rows.strata, dataset.strata),
+            rows.roles,
+            dataset.train.shape,
+            dataset.encoding,
+            rows.groups(),
+            dataset.group_column,
+            parts_groups(rows.column("groups"), rows.roles),
+            sketches,
+        )
+
+    def digests_for(self, rows: Sketched) -> Indices:
+        """Return the digests by which this run knows these rows, which have its encoding."""
+        return rows.digests if self.sketches is None else original_digests(Sketched(self.inputs, self.sketches), rows)
 
     def find(self, rows: RowDigests, groups: Groups | None, search: Search = match) -> Finding:
         found = search(RowDigests(self.inputs, self.labels, self.roles), rows)
@@ -155,6 +172,10 @@ def _file_order(parts: Sequence[Samples]) -> Indices:
         is_apart = part.places is None or np.isin(places, known).any()
         known = np.append(known, places + is_apart * (known.max(initial=-1) + 1))
     return np.argsort(known)
+
+
+def sketched(values: Tensor) -> Sketched:
+    return Sketched(input_digests(values), sketches_of(values))
 
 
 def input_digests(values: Tensor) -> Indices:

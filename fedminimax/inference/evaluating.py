@@ -97,13 +97,13 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
 
     read = partial(_read, path, question.flags, choice)
     group_column = _column(rows.cells, model, "group_column", typed.group_column)
-    is_judged, doubts, is_in_doubt = rows_to_judge(scored, path, read, group_column, question.rows == "auto")
+    is_judged, doubts = rows_to_judge(scored, path, read, group_column, question.rows == "auto")
     warnings += doubts
     cells, inputs = cleaned.cells, rows.values
     if not is_judged.all():
         cells, inputs = cells.filter(is_judged), inputs[np.flatnonzero(is_judged)]
         predictions, rival = predictions.of(is_judged), rival and rival.of(is_judged)
-        choice.description = f"those that {'are not known to have been' if is_in_doubt else 'were not'} trained on"
+        choice.description = "those that are not known to have been trained on"
     if not predictions.labelled.any():
         raise InputError(unlabelled)
 

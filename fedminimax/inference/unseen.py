@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.data.group_matching import Groups
 from fedminimax.data.row_matching import NEW, RowDigests
 from fedminimax.data.seen_notes import Seen, doubt_about_groups, learnt_from, notes_on
-from fedminimax.data.seen_rows import SeenRows, input_digests, label_digests, parts_named_groups
+from fedminimax.data.seen_rows import SeenRows, label_digests, parts_named_groups, sketched
 from fedminimax.data.source import LABEL, Flags, Inputs
 from fedminimax.data.splitting import TEST
 from fedminimax.data.tabular.group_names import group_column_of, name_digests
@@ -25,17 +24,10 @@ from fedminimax.utils.text import counted
 Reader = Callable[[SavedModel], Inputs]
 
 
-class Judged(NamedTuple):
-    rows: Flags
-    warnings: list[str]
-    # Whether a model may have learnt from some of these rows, for all that its records tell.
-    is_in_doubt: bool
-
-
 def rows_to_judge(
     scored: Sequence[tuple[SavedModel, Inputs]], path: Path, read: Reader, group_column: str, leaves_out: bool
-) -> Judged:
-    """Rows that a model has learnt from are left out, or else counted."""
+) -> tuple[Flags, list[str]]:
+    """Return the rows to judge on, and warnings. Rows that a model has learnt from are left out, or else counted."""
     count = len(scored[0][1].cells)
     seen, warnings = [], []
     for model, rows in scored:
@@ -51,10 +43,9 @@ def rows_to_judge(
                 warnings.append(gap.warning(name))
         seen += own
 
-    is_in_doubt, is_learnt = bool(warnings), np.zeros(count, bool)
+    is_learnt = np.zeros(count, bool)
     for each in seen:
         is_learnt |= each.is_learnt
-        is_in_doubt |= bool(each.found.follows_a_guess.any())
     is_judged = ~is_learnt if leaves_out else np.ones(count, bool)
     these_rows = f"these {counted(count, 'row')}"
     if is_learnt.any():
@@ -64,7 +55,7 @@ def rows_to_judge(
                 f"{fault}. Give data that it has not seen, or --rows all for its figures on training rows.{doubt}"
             )
         warnings.append(f"{fault}, {'so those are left out' if leaves_out else 'which flatter it'}.{doubt}")
-    return Judged(is_judged, warnings + notes_on(seen, ~is_learnt, these_rows, "row"), is_in_doubt)
+    return is_judged, warnings + notes_on(seen, ~is_learnt, these_rows, "row")
 
 
 def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group_column: str) -> Seen | None:
@@ -74,7 +65,7 @@ def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group
             rows = read(replace(model, input_shape=run.shape, encoding=run.encoding))
         except InputError:  # That run took other data.
             return None
-    digests = RowDigests(input_digests(rows.values), _labels(run, rows), np.full(len(rows.cells), TEST))
+    digests = RowDigests(run.digests_for(sketched(rows.values)), _labels(run, rows), np.full(len(rows.cells), TEST))
     groups = _groups(run, rows, group_column)
     found = run.find(digests, groups)
     is_parted = run.parts_groups

@@ -153,7 +153,12 @@ class FineTuning:
             "it has values that are not finite in {}": [key for key in shared if weights[key].isnan().any()],
         }
         if found := [fault.format(some(keys, 3)) for fault, keys in faults.items() if keys]:
-            shape = f" It took samples of shape {tuple(facts['input_shape'])}: see --image-size." if facts else ""
+            is_of_images = len(facts.get("input_shape", ())) == 3
+            shape = (
+                f" It took samples of shape {tuple(facts['input_shape'])}: see --image-size." if is_of_images else ""
+            )
+            if facts and not Path(self.spec.init).with_name("config.toml").exists():
+                shape += " Its run's folder, given as --init, brings those settings."
             model = getattr(self.spec.model, "__name__", self.spec.model)
             raise InputError(
                 f"--init {self.spec.init} does not fit --model {model}: {'; '.join(found)}. Give the --model, "

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedminimax.data.group_matching import Groups
 from fedminimax.data.kept_split import Encoded, SplitRows, kept_roles
 from fedminimax.data.labels import Labelled
-from fedminimax.data.seen_rows import SeenRows, input_digests
+from fedminimax.data.seen_rows import SeenRows, sketched
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import Names
 from fedminimax.data.tabular.encoding import Encoding, encode
@@ -35,7 +35,7 @@ def of_table(spec: DataSpec, split: Split, rows: Rows, purposes: Purposes, label
             return None
         column = group_column_of(run, list(rows.tables[0].columns)) or purposes.group
         named = Groups.of(name_digests(rows.known(column))[split.used], inputs) if column else None
-        return input_digests(inputs), named
+        return run.digests_for(sketched(inputs)), named
 
     return _kept(spec, split, labelled, groups, encoded_as_by)
 
@@ -44,7 +44,7 @@ def of_libsvm(spec: DataSpec, split: Split, labelled: Labelled, inputs_under: Ca
     def encoded_as_by(run: SeenRows) -> Encoded | None:
         if not run.encoding or run.encoding["kind"] != "libsvm":
             return None
-        return input_digests(inputs_under(run.encoding))[split.used], None
+        return run.digests_for(sketched(inputs_under(run.encoding)[split.used])), None
 
     return _kept(spec, split, labelled, None, encoded_as_by)
 

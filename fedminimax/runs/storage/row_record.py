@@ -51,7 +51,7 @@ def record_rows(folder: RunFolder, dataset: Dataset) -> None:
         return
     rows = SeenRows.of(dataset)
     tensors = {name: torch.from_numpy(getattr(rows, name)).to(dtype) for name, dtype in STORED_AS.items()}
-    tensors |= _packed_groups(rows)
+    tensors |= {"sketches": torch.from_numpy(rows.sketches), **_packed_groups(rows)}
     metadata = {"fedminimax": json.dumps({"format": migrations.ROW_RECORD.number})}
     # Where the user can keep no key, the run has no record, and its data is split again when that is needed.
     with suppress(OSError):
@@ -135,6 +135,8 @@ def _recorded(model: Path) -> SeenRows | None:
     tensors, facts = safetensors.torch.load(content), facts_of(model)
     inputs, labels, roles = (tensors[name].long().numpy() for name in STORED_AS)
     rows = SeenRows(inputs, labels, roles, tuple(facts["input_shape"]), facts["encoding"])
+    if "sketches" in tensors:
+        rows = replace(rows, sketches=tensors["sketches"].numpy())
     return _with_groups(rows, tensors) if "groups" in tensors else rows
 
 
