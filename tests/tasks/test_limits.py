@@ -442,7 +442,7 @@ def test_a_model_within_its_limits_is_not_delivered_with_more_errors_than_one_an
     is_positive, group = scores > -2.5, np.repeat(["a", "b"], 100)
     named = [Cell((name,), side) for name in "ab" for side in (False, True)]
     places = 2 * (group == "b") + is_positive
-    config = Config(**SETTINGS | {"constraint": "demographic_parity"})
+    config = Config(task="constrained", constraint="demographic_parity")
     limits = Limits.of(config, [ALL, "a", "b"], named, np.bincount(places))
     members = membership(limits.counted, named)[:, places]
 

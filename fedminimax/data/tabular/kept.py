@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from fedminimax.data.group_matching import Groups
@@ -44,7 +45,7 @@ def of_libsvm(spec: DataSpec, split: Split, labelled: Labelled, inputs_under: Ca
     def encoded_as_by(run: SeenRows) -> Encoded | None:
         if not run.encoding or run.encoding["kind"] != "libsvm":
             return None
-        return run.digests_for(sketched(inputs_under(run.encoding)[split.used])), None
+        return run.digests_for(sketched(inputs_under(run.encoding)[torch.from_numpy(split.used)])), None
 
     return _kept(spec, split, labelled, None, encoded_as_by)
 
