@@ -108,7 +108,7 @@ def _study(run: Path) -> Iterator[Block]:
     """Yield what a run at real sites knows of them."""
     agreement = _json(run / "agreement.json")
     if site := status_of(run).get("site"):
-        yield Paragraph(f"The result is that of the test rows of {site} alone.")
+        yield Paragraph(f"Any result on this page is that of the test rows of {site} alone.")
         if own_models_in(run):
             yield Paragraph(f"This page is of the study's shared model. {site} also has a model of its own.")
     if names := agreement.get("plan", {}).get("sites"):

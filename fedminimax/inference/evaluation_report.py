@@ -62,6 +62,8 @@ def _subgroups(evaluation: Json) -> Iterator[Block]:
     yield Paragraph(f"In brackets: 95% intervals from {evaluation['resamples']:,} resamples of {drawn}.", "note")
     if main == "accuracy":
         yield Paragraph("Each class stands against the rest. PPV is among the rows where it is the likeliest.", "note")
+    elif _any_has(records, "ppv") and evaluation.get("client"):
+        yield Paragraph("PPV is at this model's own threshold, or at a score of 0 if it has none.", "note")
     elif _any_has(records, "ppv"):
         yield Paragraph("PPV is at the run's threshold.", "note")
     elif main == "auc":

@@ -271,14 +271,9 @@ class Constrained(Grouped):
         # A model that has learnt its training negatives by heart would win recall by false alerts on new rows.
         return metrics.get("val_recall", math.nan) - 10 * violation
 
-    def decision_from(self, validation: BinaryScores) -> Decision | None:
-        """The limits hold for the calls at the cut, so calibration must not move the threshold."""
-        fitted = validation.fitted()
-        return fitted and self._at_the_cut(fitted)
-
     @property
     def uncalibrated(self) -> Decision:  # type: ignore[override]
-        return self._at_the_cut(Decision())
+        return self.at_the_cut(Decision())
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         report: dict[str, Any] = super().report_of(held_out, decisions) | {"threshold_by": "limits"}
@@ -371,9 +366,6 @@ class Constrained(Grouped):
         train, fewest = self.dataset.train, self.config.fewest_rows
         cells = self.cells.of(train)
         return TrainingRows(self.model, self._last_layer, train, cells, self.planned, fewest, self.communicator)
-
-    def _at_the_cut(self, decision: Decision) -> Decision:
-        return decision._replace(threshold=float(decision.probability(np.array([self.cut]))[0]))
 
     def _training_counts(self) -> dict[Rate, Calls]:
         columns = (self.correction[name].tolist() for name in ("calls", "rows", "noise") if name in self.correction)

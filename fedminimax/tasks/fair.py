@@ -10,7 +10,7 @@ with the share ωᵢ/nᵢ, where ωᵢ is the client's weight and nᵢ its size.
 Nothing here is counted within a batch, which may therefore lack any group.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +23,10 @@ from fedminimax.config.step_counts import usual_steps
 from fedminimax.data import Dataset, Partition
 from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError
+from fedminimax.metrics.accumulators import BinaryScores
+from fedminimax.metrics.binary import Decision
 from fedminimax.statistics.groups import Standings
-from fedminimax.statistics.statistic import Measured
+from fedminimax.statistics.statistic import HeldOut, Measured
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.grouped import GROUPS, Grouped
@@ -118,6 +120,13 @@ class Fair(Grouped):
     def against_majority(self, final: Mapping[str, float]) -> str:
         gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.
         return "" if gives_way else super().against_majority(final)
+
+    def decision_from(self, validation: BinaryScores) -> Decision | None:
+        return validation.fitted(self.config.max_fpr) if self.config.max_fpr else super().decision_from(validation)
+
+    def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
+        report = super().report_of(held_out, decisions)
+        return report | {"threshold_by": "max_fpr" if self.config.max_fpr else "groups"} if self.label_count else report
 
     def report_of_groups(self, test: Measured) -> dict[str, Any]:
         standings = {name: standing for name, standing in test.values[GROUPS].items() if standing.is_clear}

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.data import Partition
 from fedminimax.data.partition import are_even
+from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Decision, Flags
 from fedminimax.statistics.groups import GroupAccuracies, Standings
 from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
@@ -62,6 +63,19 @@ class Grouped(Classify):
         plain = super().metrics_from(values)
         own = self.metrics_of_groups(values[GROUPS]) if GROUPS in values else {}
         return own | plain if self.accuracy_is_second else plain | own
+
+    @property
+    def cut(self) -> float:
+        """The score above which a row of two sides is called."""
+        return 0
+
+    def decision_from(self, validation: BinaryScores) -> Decision | None:
+        """The groups are judged by the calls at the cut, so calibration must not move the threshold."""
+        fitted = validation.fitted()
+        return fitted and self.at_the_cut(fitted)
+
+    def at_the_cut(self, decision: Decision) -> Decision:
+        return decision._replace(threshold=float(decision.probability(np.array([self.cut]))[0]))
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         of_groups = self.report_of_groups(held_out.test) if GROUPS in held_out.test.values else {}

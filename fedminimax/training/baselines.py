@@ -56,7 +56,8 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         alone_on_all = [figure for figure in map(_figure, alone) if not math.isnan(figure)]
         overall = {"alone": statistics.fmean(alone_on_all or [math.nan]), "pooled": _figure(pooled)}
         where = "each client's own test rows, and then on all of them" if by_client else "all the test rows"
-        parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone.")
+        which = "" if len(alone_on_all) == len(alone) else f", over the {len(alone_on_all)} that gave a figure"
+        parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone{which}.")
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
         if kind_of(config.dataset) in TABULAR and not config.image_column and parent.folder:

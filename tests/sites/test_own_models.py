@@ -191,3 +191,12 @@ def test_the_first_format_of_a_sites_own_model_and_of_its_orders_still_opens():
     assert load(stored / "west").predict(patients)["prediction"].to_list() == ["yes", "no"]
     order, states, start = last_orders(stored / "run")
     assert (order.round, order.steps, order.rate, [*states], [*start]) == (6, 20, 0.2, [*NAMES], ["z"])
+
+
+def test_under_limits_a_sites_own_model_predicts_and_says_that_it_may_not_keep_them(programs):
+    write_patients(reversed_at="")
+    invite(*NAMES)
+    limited = ["--task", "constrained", "--constraint", "false_positive_rate", "--max-fpr", 0.2]
+    hold_study(programs, *limited, "--model", "mlp", "--rounds", 4, "--personal", "head")
+    with pytest.warns(UserWarning, match="may not hold for that of west"):
+        assert {"probability", "prediction"} <= {*load("runs/west").predict("data/west.csv").columns}

@@ -3,13 +3,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from hypothesis import given, strategies
 from scipy.optimize import brentq, minimize
 from scipy.special import expit
 
-from fedminimax import Config, InputError, train
+from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
 from fedminimax.config.catalog import ALGORITHMS
 from fedminimax.federation.messages import Request
@@ -257,3 +258,18 @@ def test_what_cannot_work_is_refused(settings, message):
     write_wards(1200)
     with pytest.raises(InputError, match=message):
         build(**TABLE | settings)
+
+
+def test_with_two_classes_the_groups_accuracies_are_those_of_the_delivered_predictions():
+    """The synthetic positives are rare enough for the highest F1 to lie at another threshold."""
+    rng = np.random.RandomState(0)
+    x, split = rng.normal(size=2000), np.resize(["train", "train", "validation", "test"], 2000)
+    ill = np.where(x + rng.logistic(size=2000) > 1, "yes", "no")
+    table = pl.DataFrame({"x": x, "ward": rng.choice(["a", "b"], 2000), "split": split, "ill": ill})
+    table.write_csv("rows.csv")
+    settings = {"task": "fair", "fair_groups": "ward", "split_column": "split", "clients": 2, "model": "linear"}
+    train(Config(dataset="rows.csv", **settings, rounds=10, charts=False, out="run"))
+    tested = load("run").predict(table.filter(split="test"))
+    for ward, told in json.loads(Path("run/report.json").read_text())["groups"].items():
+        own = tested.filter(ward=ward)
+        assert told["accuracy"] == pytest.approx((own["prediction"] == own["ill"]).mean())

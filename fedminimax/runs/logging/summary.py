@@ -46,7 +46,7 @@ def report_sections(report: Json, most_rows: int | None = None) -> list[Section]
         Section(SITES, _clients(report, most_rows)),
         Section("Periods", [_parts_table(report, "period")]),
         Section("Limits on rates", _limits(report.get("constraint", {}))),
-        Section("Groups", _groups(report.get("groups", {}), most_rows)),
+        Section("Groups", _groups(report, most_rows)),
     ]
 
 
@@ -119,6 +119,8 @@ def _threshold_origin(report: Json) -> str:
         is_checked = report.get("constraint", {}).get("training_gap") is not None
         origin = "where the limits hold" if is_checked else "the one that training used"
         return origin if report["calibrated"] else f"{origin}, uncalibrated"
+    if report.get("threshold_by") == "groups":
+        return "where the groups are judged" + ("" if report["calibrated"] else ", uncalibrated")
     return "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
 
 
@@ -168,9 +170,13 @@ def _limits(limits: Json) -> Iterator[Block]:
         yield rates_table(limits)
 
 
-def _groups(groups: Mapping[str, Json], most_rows: int | None) -> Iterator[Block]:
+def _groups(report: Json, most_rows: int | None) -> Iterator[Block]:
+    groups = report.get("groups")
     if not groups:
         return
+    # With --max-fpr, and in a run of an earlier release, the model has another threshold than the game.
+    if report.get("calibrated") and report.get("threshold_by") != "groups":
+        yield Paragraph("The groups' accuracies are at a score of 0, and not at the model's threshold.", "note")
     if any(own["rows"] for own in groups.values()):
         keys = ["rows", "accuracy", "weight"]
         yield Paragraph("Groups on the test set, worst first:")

@@ -49,8 +49,7 @@ class OwnModel:
         """Return the model, calibrated on the site's validation rows, and its figure beside the shared model's."""
         work, metrics = self._work, self.metrics()
         self._show(self._own)
-        # A corrected model's threshold is the one at which its limits hold, and this model is not held to those.
-        facts = {} if work.task.correction else Evaluator(work.task, work.rows).saved_facts()
+        facts = Evaluator(work.task, work.rows).saved_facts()
         weights = {key: value[None] for key, value in self._models.weights(self._own).items()}
         return {
             PERSONAL_FIGURES: figures_file(list(metrics), {work.site: [len(work.dataset.test), *metrics.values()]}),
