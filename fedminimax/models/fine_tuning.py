@@ -62,7 +62,7 @@ class FineTuning:
             self._load(network, head)
         if spec.freeze:
             count = freeze(network, spec.freeze, head)
-            self.notes.append(f"{count:,} parameters frozen{'' if spec.init else ' at random values'}")
+            self.notes.append(f"{count:,} parameters frozen{'' if spec.init else ' as they were initialised'}")
 
     def head_of(self, network: nn.Module, examples: Tensor) -> set[str]:
         """Return the keys of the last layer with parameters that an input passes through, and of any twin of it."""

@@ -148,7 +148,10 @@ class Constrained(Grouped):
         self.multipliers = nn.Parameter(torch.zeros(len(rows)))
         self.dual = {"multipliers": self.multipliers}
         self.dual_bounds = self._bounds_on_violations()
-        self.summary += f"; {limits.constraint} within {limits.slack:g}: {counted(len(limits.bounds), 'limit')}"
+        self.summary += f"; {limits.constraint} within {limits.slack:g}"
+        # Sites withhold some counts, so only the correction finds out which groups have enough rows for a limit.
+        if self.access.names_every_group or answers is not Answers.EXACT:
+            self.summary += f": {counted(len(limits.bounds), 'limit')}"
 
     def dual_rate(self, primal_rate: float) -> float:
         return PACE / usual_steps(self.config)

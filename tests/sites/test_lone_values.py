@@ -180,7 +180,24 @@ def test_targets_whose_ranges_do_not_meet_are_still_summed():
     sites = [with_column(Bin(50, mean, 1.0)) for mean in (10.0, 100.0, 1000.0)]
     parts = [each.columns["x"] for each in shared_parts(sites, targets=["x"])]
     assert [(each.bins, each.moments) for each in parts] == [([], (mean, 1.0)) for mean in (10, 100, 1000)]
-    assert not any(each.columns["x"].bins for each in shared_parts(sites))
+
+
+def test_sites_whose_ranges_hardly_meet_give_the_scale_of_their_pooled_rows():
+    children = [Bin(200, 11.0, 2.0), Bin(20, 16.5, 0.5)]
+    adults, elderly = [Bin(100, 25.0, 4.0), Bin(300, 48.0, 9.0)], [Bin(200, 78.0, 8.0)]
+    parts = shared_parts([with_column(*bins) for bins in (children, adults, elderly)])
+    told = Histogram.added(each for part in parts for each in part.columns["x"].bins)
+    assert told.moments() == pytest.approx(Histogram.added([*children, *adults, *elderly]).moments())
+
+
+def test_the_coordinator_gives_no_false_reason_for_a_column_that_no_two_sites_share(programs):
+    write_patients()
+    for site in NAMES:
+        wings = pl.Series("wing", [f"{site} {row % 3}" for row in range(200)])
+        pl.read_csv(f"data/{site}.csv").insert_column(0, wings).write_csv(f"data/{site}.csv")
+    invite(*NAMES)
+    run_study(programs, "--rounds", 1)
+    assert "wing (too rare, or no two sites share a value)" in " ".join(log("serve").split())
 
 
 def test_a_feature_that_one_site_alone_names_is_not_named():

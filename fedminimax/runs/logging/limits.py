@@ -31,6 +31,9 @@ def describe_limits(limits: Mapping[str, Any]) -> str:
         sentences.append("A group that no site had enough rows to name is neither limited nor shown.")
     if rows := limits.get("test_rows_left_out"):
         sentences.append(f"The groups' test rates leave out up to {counted(rows, 'row')}, too few at a site to report.")
+        sentences.append(
+            "So a small group's test rate, and with it the largest gap, may be far from that of all its rows."
+        )
     return " ".join(sentences)
 
 

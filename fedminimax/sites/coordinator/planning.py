@@ -10,6 +10,7 @@ from fedminimax.data.partition import are_even
 from fedminimax.data.pooling import added_up, by_class, common_shape, counts_in, other_labels, with_inputs_of_init
 from fedminimax.data.schema import Summary
 from fedminimax.data.tabular.labels import classes_of
+from fedminimax.data.tabular.summaries import RARE
 from fedminimax.errors import InputError
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, as_labels, counts_of, layout_of, partition_of
@@ -20,6 +21,13 @@ from fedminimax.sites.summaries import as_message
 from fedminimax.sites.terms import Terms
 from fedminimax.utils.text import quoted, some
 
+# The coordinator cannot tell whether a column is so, or only seems so once the sites have left their lone values out.
+AFTER_CENSUS = {
+    RARE: "too rare, or no two sites share a value",
+    "empty": "empty, or filled at one site alone",
+    "constant": "constant, or only one value is shared by two sites",
+}
+
 
 def with_plan(
     draft: pb.Agreement, invited: Sequence[str], summaries: Mapping[str, Summary], terms: Terms
@@ -29,6 +37,8 @@ def with_plan(
         raise InputError(f"the sites have {rows:,} rows, and the limit is {MOST_ROWS:,}. Have them keep fewer.")
     purposes = purposes_in(draft.survey, terms.data) if draft.kind == "table" else None
     pooled = added_up(summaries, draft.kind, layout_of(draft.survey.layout), purposes, terms.data)
+    if terms.has_masks and not terms.data.noise:
+        pooled = replace(pooled, dropped={name: AFTER_CENSUS.get(why, why) for name, why in pooled.dropped.items()})
     pooled = with_inputs_of_init(pooled, draft.kind, terms.data)
     counts = np.stack([pooled.counts[name] for name in sorted(summaries)])
     plan = pb.Plan(

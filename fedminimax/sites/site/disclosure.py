@@ -122,11 +122,12 @@ def _lone_values(config: Config) -> str:
     if covers_statistics(config):
         return "A sum does not hide what this site alone has, such as a category or a label; only the noise does"
     return (
-        "If the coordinator counts holders honestly, a category, feature, spelling or range of values that "
+        "If the coordinator counts holders honestly, a category, feature, spelling or repeated number that "
         f"this site alone reports is left out, and so is such a label of fewer than {config.fewest_rows} rows, unless "
         "--positive names it. A sum does not hide what this site alone has of these: a larger class, with its counts "
         "in all and in each group, which the loss needs; a group that the study protects, with its counts and "
-        "figures; and scores and gradients that only its rows give, also for the inputs that --init brings"
+        "figures; a range of numbers far from the other sites', which the scale needs; that none of its rows has a "
+        "named category; and scores and gradients that only its rows give, also for the inputs that --init brings"
     )
 
 

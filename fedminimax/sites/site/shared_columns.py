@@ -80,17 +80,20 @@ def _shared_bins(name: str, bins: Sequence[Bin], holders: Holders) -> tuple[list
     """Return the bins to send, and those that are left out.
 
     A lone bin joins a shared one where it can, which keeps the column's mean and deviation. Outliers and spikes have
-    no part in those, so they join none.
+    no part in those, so they join none. A range that no shared bin can take is sent, since a scale without it would
+    leave all its rows at the limit.
     """
     is_shared = np.array([holders(key_of_bin(name, each)) > 0 for each in bins], bool)
     if is_shared.all():
         return list(bins), []
-    shared, left_out = list(compress(bins, is_shared)), []
+    shared, ranges, left_out = list(compress(bins, is_shared)), list[Bin](), list[Bin]()
     is_apart = set_apart(Histogram(*np.array(bins, float).T))
     for lone, is_outlier in zip(compress(bins, ~is_shared), is_apart[~is_shared], strict=True):
-        if is_outlier or not _join_nearest(name, lone, shared):
+        if is_outlier:
             left_out.append(lone)
-    return shared, left_out
+        elif not _join_nearest(name, lone, shared):
+            (ranges if lone.deviation else left_out).append(lone)
+    return shared + ranges, left_out
 
 
 def _join_nearest(name: str, lone: Bin, shared: list[Bin]) -> bool:
