@@ -179,10 +179,15 @@ def read_data(config: Config, key: str = "") -> Dataset:
     check_honoured(config)
     spec = with_earlier_rows(data_spec(config, key))
     dataset: Dataset = load_class(TASKS, config.task, Task).read(spec)
+    return _with_doubts(dataset, spec, covers_statistics(config)) if spec.init else dataset
+
+
+def _with_doubts(dataset: Dataset, spec: DataSpec, is_private: bool) -> Dataset:
+    """Say whether the model that the run starts from may have learnt from its test rows."""
     # Of a gap that has a record, the split has found out whether it may hold any test row.
     doubts = [gap.warning("--init") for gap in spec.gaps if not gap.known or dataset.train.is_lazy]
     may_flatter = dataset.may_flatter or bool(doubts)
-    if covers_statistics(config):  # What is shared may not depend on single rows.
+    if is_private:  # What is shared may not depend on single rows.
         may_flatter = bool(spec.gaps or (spec.earlier and not spec.keep_split))
     return replace(dataset, warnings=tuple(dict.fromkeys((*dataset.warnings, *doubts))), may_flatter=may_flatter)
 

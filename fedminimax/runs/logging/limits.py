@@ -1,10 +1,10 @@
 """A report's section on limits, as sentences and as a table."""
 
 from collections.abc import Mapping
+from statistics import NormalDist
 from typing import Any
 
 from fedminimax.config.constraints import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
-from fedminimax.metrics.binary import Z_95
 from fedminimax.runs.logging.sections import Table
 from fedminimax.utils.text import counted, some
 
@@ -53,7 +53,7 @@ def _gap(limits: Mapping[str, Any], part: str) -> str:
     gap, noise = limits[f"{part}_gap"], limits.get(f"{part}_noise")
     if gap is None:
         return "undefined"
-    return f"{gap:.3f} ± {Z_95 * noise:.3f}" if noise else f"{gap:.3f}"
+    return f"{gap:.3f} ± {NormalDist(0, noise).inv_cdf(0.975):.3f}" if noise else f"{gap:.3f}"
 
 
 def _training(rate: Mapping[str, Any]) -> str:
