@@ -9,6 +9,7 @@ import numpy as np
 
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
 from fedminimax.data.group_matching import Groups, lowest_by_key
+from fedminimax.data.near_copies import Sketched
 from fedminimax.data.row_matching import NEW, Match, RowDigests, match
 from fedminimax.data.seen_notes import GUESSED_GROUPS, Seen, doubt_about_groups, learnt_from, notes_on
 from fedminimax.data.seen_rows import FileRows, Finding, SeenRows, label_digests, parts_groups, parts_named_groups
@@ -23,8 +24,8 @@ WITHOUT_GROUPS = (
     "same --group-column."
 )
 
-# The digests of some rows' inputs, and their groups if they have any.
-Encoded = tuple[Indices, Groups | None]
+# Some rows' inputs, and their groups if they have any.
+Encoded = tuple[Sketched, Groups | None]
 
 
 class SplitRows(NamedTuple):
@@ -121,7 +122,7 @@ def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:
 
 
 def _encoded(rows: FileRows, run: SeenRows) -> Encoded | None:
-    return (run.digests_for(rows.sketched()), None) if run.shape == rows.parts[0].shape else None
+    return (rows.sketched(), None) if run.shape == rows.parts[0].shape else None
 
 
 def _test_rows(roles: Indices) -> str:
@@ -140,9 +141,9 @@ def _seen_by_any(runs: Sequence[SeenRows], rows: SplitRows) -> Seen:
     for run in runs:
         if not (encoded := rows.encoded_as_by(run)):
             continue
-        inputs, groups = encoded
+        (inputs, sketches), groups = encoded
         digests = RowDigests(inputs, label_digests(rows.strata[used], rows.stratum_names), rows.roles[used])
-        found = run.find(digests, groups, search)
+        found = run.find(digests, sketches, groups, search)
         roles[used] = np.minimum(roles[used], found.rows.roles)
         group_roles[used] = np.minimum(group_roles[used], found.group_roles)
         is_guessed[used] |= found.rows.is_guessed

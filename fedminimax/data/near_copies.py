@@ -5,7 +5,7 @@ original than to any other row. New rows do so only by chance, and the run's own
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.data.dataset import Indices
-from fedminimax.data.row_matching import DEVIATIONS, NEARLY_ALL, Flags
+from fedminimax.data.row_matching import DEVIATIONS, NEARLY_ALL, NEW, Flags
+
+if TYPE_CHECKING:
+    from scipy.spatial import KDTree
 
 Floats = NDArray[np.floating[Any]]
 
@@ -33,6 +36,13 @@ class Sketched(NamedTuple):
     sketches: Floats
 
 
+class Originals(NamedTuple):
+    # The rows' digests, with that of the nearest of the run's rows in the place of each near copy's.
+    digests: Indices
+    # The lowest role of any row that it may be a copy of, where that is not one to one. Otherwise it is NEW.
+    possible_roles: Indices
+
+
 def sketches_of(values: Tensor) -> Floats:
     size = math.prod(values.shape[1:])
     # Sketches are stored, and only this generator's draws are the same in every release of NumPy.
@@ -42,25 +52,38 @@ def sketches_of(values: Tensor) -> Floats:
     return torch.cat(sketches).nan_to_num(0, 0, 0).numpy()
 
 
-def original_digests(run: Sketched, rows: Sketched) -> Indices:
-    """Return the rows' digests, with its original's in the place of each near copy's."""
+def originals_of(rows: Sketched, run: Sketched, roles: Indices) -> Originals:
+    """`roles` are those of the run's rows."""
+    found, count = Originals(rows.digests.copy(), np.full(len(rows.digests), NEW)), len(run.digests)
     is_strange = ~np.isin(rows.digests, run.digests)
     if not is_strange.any() or np.isin(run.digests, rows.digests).all():
-        return rows.digests
+        return found
     reach = FARTHEST * _spread(run.sketches)
-    digests, count = rows.digests.copy(), len(run.digests)
-    if len(digests) >= count:
+    if len(rows.digests) >= count:
         # The order tells even of rows that lie closer together than their rounding.
         is_in_place = np.linalg.norm(rows.sketches[:count] - run.sketches, axis=1) <= reach
         if is_in_place.mean() >= NEARLY_ALL:
-            digests[:count] = np.where(is_in_place, run.digests, digests[:count])
-            return digests
+            found.digests[:count] = np.where(is_in_place, run.digests, rows.digests[:count])
+            return found
+
+    from scipy.spatial import KDTree  # Only a run that starts from another should wait for it.
 
     distinct, firsts = np.unique(run.digests, return_index=True)
-    strangers = np.flatnonzero(is_strange)
-    is_copy, nearest = _copies(run.sketches[firsts], rows.sketches[strangers], reach)
-    digests[strangers[is_copy]] = distinct[nearest[is_copy]]
-    return digests
+    tree = KDTree(run.sketches[firsts])
+    move = _longest_move(tree, rows.sketches[is_strange], reach)
+    if move is None:
+        return found
+    distances, nearest = tree.query(rows.sketches, k=2, distance_upper_bound=move)
+    is_copy, is_ambiguous = np.isfinite(distances).T
+    found.digests[is_copy & is_strange] = distinct[nearest[is_copy & is_strange, 0]]
+    # Of several different rows that lie near one original, any may be its copy.
+    _, different = np.unique(rows.digests, return_index=True)
+    is_ambiguous |= is_copy & (np.bincount(nearest[different, 0], minlength=len(distinct) + 1)[nearest[:, 0]] > 1)
+    # Rounding may have brought a row nearer to another than to its original. The lowest role has the last word.
+    for role in np.unique(roles)[::-1]:
+        distances, _ = KDTree(run.sketches[roles == role]).query(rows.sketches[is_ambiguous], distance_upper_bound=move)
+        found.possible_roles[np.flatnonzero(is_ambiguous)[np.isfinite(distances)]] = role
+    return found
 
 
 def _spread(sketches: Floats) -> float:
@@ -68,24 +91,21 @@ def _spread(sketches: Floats) -> float:
     return float(np.median(np.linalg.norm(sketches - np.median(sketches, axis=0), axis=1)))
 
 
-def _copies(old: Floats, new: Floats, reach: float) -> tuple[Flags, Indices]:
-    """Return which of the new rows are copies, and the place of the old row that is nearest to each copy."""
-    from scipy.spatial import KDTree  # Only a run that starts from another should wait for it.
-
-    tree = KDTree(old)
+def _longest_move(old: "KDTree", new: Floats, reach: float) -> float | None:
+    """Return how far an export may have moved a row, or None if chance explains all that look like copies."""
 
     def look_like_copies(points: Floats, rank: int) -> Flags:
         """A run's own row has itself as its nearest, so its search begins at the second `rank`."""
-        first, second = tree.query(points, k=[rank, rank + 1], distance_upper_bound=reach / TELLING_RATIO)[0].T
+        first, second = old.query(points, k=[rank, rank + 1], distance_upper_bound=reach / TELLING_RATIO)[0].T
         return np.asarray((first <= reach) & (first < TELLING_RATIO * second))
 
-    distances, nearest = tree.query(new, distance_upper_bound=reach)
+    distances, _ = old.query(new, distance_upper_bound=reach)
     is_telling = distances <= reach
     is_telling[is_telling] = look_like_copies(new[is_telling], rank=1)
-    own = old[:ROWS_FOR_CHANCE]
+    own = old.data[:ROWS_FOR_CHANCE]
     chance = (look_like_copies(own, rank=2).sum() + 1) / (len(own) + 1)
     deviation = math.sqrt(chance * len(new) * (1 + len(new) / len(own)))
     if is_telling.sum() <= chance * len(new) + DEVIATIONS * deviation:
-        return np.zeros(len(new), bool), nearest
-    # The clear copies show how far the export has moved a row, so those with close neighbours are known too.
-    return distances <= min(reach, 4 * np.quantile(distances[is_telling], 0.9)), nearest
+        return None
+    # A sketch has single precision, so a copy may seem not to have moved at all.
+    return float(np.clip(4 * np.quantile(distances[is_telling], 0.9), 1e-4 * reach, reach))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.group_matching import NAMELESS, Groups, as_one_row_each, kinship, lowest_roles, traits_of
-from fedminimax.data.near_copies import Floats, Sketched, original_digests, sketches_of
+from fedminimax.data.near_copies import Floats, Sketched, originals_of, sketches_of
 from fedminimax.data.row_matching import NEARLY_ALL, NEW, Flags, Match, RowDigests, hardly_repeat, match
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION, Names
 
@@ -102,11 +102,19 @@ class SeenRows:
             sketches,
         )
 
-    def digests_for(self, rows: Sketched) -> Indices:
-        """Return the digests by which this run knows these rows, which have its encoding."""
-        return rows.digests if self.sketches is None else original_digests(Sketched(self.inputs, self.sketches), rows)
+    def find(self, rows: RowDigests, sketches: Floats, groups: Groups | None, search: Search = match) -> Finding:
+        """The rows have the run's encoding."""
+        if self.sketches is None:
+            return self._find(rows, groups, search)
+        originals = originals_of(Sketched(rows.inputs, sketches), Sketched(self.inputs, self.sketches), self.roles)
+        finding = self._find(rows._replace(inputs=originals.digests), groups, search)
+        # To leave a new row out costs less than to test on a learnt one.
+        roles, is_guessed, is_doubted = finding.rows
+        may_be_learnt = (roles >= TEST) & (originals.possible_roles < TEST) & (finding.group_roles == NEW)
+        roles = np.where(may_be_learnt, originals.possible_roles, roles)
+        return finding._replace(rows=Match(roles, is_guessed | may_be_learnt, is_doubted & ~may_be_learnt))
 
-    def find(self, rows: RowDigests, groups: Groups | None, search: Search = match) -> Finding:
+    def _find(self, rows: RowDigests, groups: Groups | None, search: Search) -> Finding:
         found = search(RowDigests(self.inputs, self.labels, self.roles), rows)
         believed, named = np.full((2, len(rows.roles)), NEW)
         if groups is None:

@@ -65,9 +65,10 @@ def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group
             rows = read(replace(model, input_shape=run.shape, encoding=run.encoding))
         except InputError:  # That run took other data.
             return None
-    digests = RowDigests(run.digests_for(sketched(rows.values)), _labels(run, rows), np.full(len(rows.cells), TEST))
+    inputs, sketches = sketched(rows.values)
+    digests = RowDigests(inputs, _labels(run, rows), np.full(len(rows.cells), TEST))
     groups = _groups(run, rows, group_column)
-    found = run.find(digests, groups)
+    found = run.find(digests, sketches, groups)
     is_parted = run.parts_groups
     if groups and not run.groups:
         # A row that is only guessed to be learnt shows nothing of its group.

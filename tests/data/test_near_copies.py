@@ -13,8 +13,10 @@ import torch
 
 from fedminimax import Config, train
 from fedminimax.cli import main
-from fedminimax.data.near_copies import original_digests
-from fedminimax.data.seen_rows import sketched
+from fedminimax.data.near_copies import originals_of
+from fedminimax.data.row_matching import RowDigests
+from fedminimax.data.seen_rows import SeenRows, sketched
+from fedminimax.data.splitting import TEST, TRAIN
 from tests.support import build
 
 RUN = {"dataset": "rows.csv", "label": "ill", "rounds": 1, "clients": 2, "model": "linear", "charts": False}
@@ -35,6 +37,10 @@ def draws(seed, rows, numbers):
     """Some numbers, and two inputs of two values each."""
     rng = np.random.RandomState(seed)
     return torch.tensor(np.hstack([rng.normal(size=(rows, numbers)), rng.randint(2, size=(rows, 2))])).float()
+
+
+def original_digests(old, new):
+    return originals_of(new, old, np.zeros(len(old.digests), int)).digests
 
 
 @pytest.mark.parametrize("export", EXPORTS)
@@ -63,3 +69,16 @@ def test_rows_that_lie_closer_than_their_rounding_are_known_by_their_order():
     old, later = draws(0, 3000, numbers=1), draws(1, 500, numbers=1)
     rows = sketched(torch.cat([old, later]).round(decimals=2))
     assert np.array_equal(original_digests(sketched(old), rows), np.append(sketched(old).digests, rows.digests[3000:]))
+
+
+def test_a_trained_row_that_rounding_has_brought_nearer_to_a_test_row_is_not_tested_on():
+    """Each of the first 100 rows is a test row, and the trained row beside it rounds to the same numbers."""
+    old = draws(0, 1000, numbers=3)
+    old[:100] = old[:100].round(decimals=2) + 0.001
+    old[100:200] = old[:100] + 0.002
+    roles = np.where(np.arange(1000) < 100, TEST, TRAIN)
+    digests, sketches = sketched(old)
+    run = SeenRows(digests, np.zeros_like(digests), roles, (5,), None, sketches=sketches)
+    digests, sketches = sketched(old.flip(0).round(decimals=2))
+    found = run.find(RowDigests(digests, np.zeros_like(digests), np.full(1000, TEST)), sketches, None)
+    assert (found.rows.roles[::-1][100:] == TRAIN).all()

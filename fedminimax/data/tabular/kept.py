@@ -36,7 +36,7 @@ def of_table(spec: DataSpec, split: Split, rows: Rows, purposes: Purposes, label
             return None
         column = group_column_of(run, list(rows.tables[0].columns)) or purposes.group
         named = Groups.of(name_digests(rows.known(column))[split.used], inputs) if column else None
-        return run.digests_for(sketched(inputs)), named
+        return sketched(inputs), named
 
     return _kept(spec, split, labelled, groups, encoded_as_by)
 
@@ -45,7 +45,7 @@ def of_libsvm(spec: DataSpec, split: Split, labelled: Labelled, inputs_under: Ca
     def encoded_as_by(run: SeenRows) -> Encoded | None:
         if not run.encoding or run.encoding["kind"] != "libsvm":
             return None
-        return run.digests_for(sketched(inputs_under(run.encoding)[torch.from_numpy(split.used)])), None
+        return sketched(inputs_under(run.encoding)[torch.from_numpy(split.used)]), None
 
     return _kept(spec, split, labelled, None, encoded_as_by)
 
