@@ -79,6 +79,8 @@ GAIN = 2
 HIGHEST_COST = 2
 # The noise then makes the game swing about its aim, which is therefore only this share of the groups' slack.
 CAUTIOUS_AIM = 0.5
+# A threshold that calls no row may lie any way out. It adds no more than this to a loss, or that would seem to blow up.
+FARTHEST_CUT = 100
 # The name of the statistic of the training rows.
 CALLS = "calls"
 
@@ -225,7 +227,9 @@ class Constrained(Grouped):
 
     def held_out_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss is taken about the threshold, so that it shows what moving that has cost."""
-        return self.loss(logit(outputs)[:, None] - self.cut, targets)
+        scores = logit(outputs)[:, None]
+        reach = scores.abs() + FARTHEST_CUT
+        return self.loss((scores - self.cut).clamp(-reach, reach), targets)
 
     def statistic_of_groups(self) -> GroupAccuracies:
         cells = self.cells

@@ -194,3 +194,18 @@ def test_limits_are_refused_where_a_client_is_hidden_and_fair_groups_are_not():
     with pytest.raises(InputError, match="noise that hides a client would hide the rate"):
         build(**LIMITED | by_client)
     assert build(**FAIR | by_client).task.groups.names == ["(rare)", "north", "south"]
+
+
+def test_a_threshold_beyond_every_score_is_a_shortfall_and_no_collapse(monkeypatch):
+    """The counts put a few negative rows into the open bucket at the top, so only the farthest cut calls none."""
+    people().write_csv("people.csv")
+
+    def with_negatives_on_top(statistic, total, deviation):
+        counts = np.zeros_like(statistic.blank())
+        counts[:, -1], counts[1, 0] = 1000, 50
+        return Spread(counts, noise=1)
+
+    monkeypatch.setattr("fedminimax.statistics.thresholds.CountsAbove.from_noisy_sum", with_negatives_on_top)
+    train(Config(**LIMITED))
+    assert facts_of("run")["correction"]["cut"] > 1e4
+    assert "calls no training row positive" in facts_of("run")["shortfall"]
