@@ -24,8 +24,11 @@ SKETCH_SIZE = 8
 VALUES_AT_A_TIME = 1 << 22
 # A copy lies within this share of the rows' spread of its original.
 FARTHEST = 0.05
-# A row looks like a copy if its distance to the nearest row is under this share of that to the next.
-TELLING_RATIO = 0.1
+# A row looks like a copy if its distance to the nearest row is under some share of that to the next. Values on a grid,
+# such as ages, give a few rows the first ratio by chance, so at that one a share of the smaller file must have it too.
+TELLING_RATIOS_AND_SHARES = ((0.1, 0.1), (0.003, 0))
+# In a file that begins with the run's rows, they have moved by under this share of the way to the row before.
+IN_PLACE = 0.2
 ROWS_FOR_CHANCE = 5000
 
 
@@ -58,26 +61,24 @@ def originals_of(rows: Sketched, run: Sketched, roles: Indices) -> Originals:
     is_strange = ~np.isin(rows.digests, run.digests)
     if not is_strange.any() or np.isin(run.digests, rows.digests).all():
         return found
-    reach = FARTHEST * _spread(run.sketches)
-    if len(rows.digests) >= count:
-        # The order tells even of rows that lie closer together than their rounding.
-        is_in_place = np.linalg.norm(rows.sketches[:count] - run.sketches, axis=1) <= reach
-        if is_in_place.mean() >= NEARLY_ALL:
-            found.digests[:count] = np.where(is_in_place, run.digests, rows.digests[:count])
-            return found
+    is_in_place = _in_place(run.sketches, rows.sketches[:count])
+    if is_in_place.any():
+        found.digests[:count] = np.where(is_in_place, run.digests, rows.digests[:count])
+        return found
 
     from scipy.spatial import KDTree  # Only a run that starts from another should wait for it.
 
-    distinct, firsts = np.unique(run.digests, return_index=True)
+    distinct, firsts, counts = np.unique(run.digests, return_index=True, return_counts=True)
+    _, different = np.unique(rows.digests, return_index=True)
     tree = KDTree(run.sketches[firsts])
-    move = _longest_move(tree, rows.sketches[is_strange], reach)
+    strangers = rows.sketches[different[is_strange[different]]]
+    move = _longest_move(tree, counts == 1, strangers, FARTHEST * _spread(run.sketches))
     if move is None:
         return found
     distances, nearest = tree.query(rows.sketches, k=2, distance_upper_bound=move)
     is_copy, is_ambiguous = np.isfinite(distances).T
     found.digests[is_copy & is_strange] = distinct[nearest[is_copy & is_strange, 0]]
     # Of several different rows that lie near one original, any may be its copy.
-    _, different = np.unique(rows.digests, return_index=True)
     is_ambiguous |= is_copy & (np.bincount(nearest[different, 0], minlength=len(distinct) + 1)[nearest[:, 0]] > 1)
     # Rounding may have brought a row nearer to another than to its original. The lowest role has the last word.
     for role in np.unique(roles)[::-1]:
@@ -86,26 +87,37 @@ def originals_of(rows: Sketched, run: Sketched, roles: Indices) -> Originals:
     return found
 
 
+def _in_place(old: Floats, new: Floats) -> Flags:
+    """Mark the copies, if the new rows are the old in their order. That tells even where rows lie close together."""
+    if len(new) < len(old):
+        return np.zeros(len(old), bool)
+    moves, to_neighbours = (np.linalg.norm(new - each, axis=1) for each in (old, np.roll(old, 1, axis=0)))
+    is_near = moves < IN_PLACE * np.median(to_neighbours)
+    return np.asarray(is_near & (is_near.mean() >= NEARLY_ALL))
+
+
 def _spread(sketches: Floats) -> float:
     """Return a usual row's distance from the middle, which a few wild rows do not change."""
     return float(np.median(np.linalg.norm(sketches - np.median(sketches, axis=0), axis=1)))
 
 
-def _longest_move(old: "KDTree", new: Floats, reach: float) -> float | None:
-    """Return how far an export may have moved a row, or None if chance explains all that look like copies."""
+def _longest_move(old: "KDTree", is_single: Flags, new: Floats, reach: float) -> float | None:
+    """Return how far an export may have moved a row, or None if chance explains all that look like copies.
 
-    def look_like_copies(points: Floats, rank: int) -> Flags:
-        """A run's own row has itself as its nearest, so its search begins at the second `rank`."""
-        first, second = old.query(points, k=[rank, rank + 1], distance_upper_bound=reach / TELLING_RATIO)[0].T
-        return np.asarray((first <= reach) & (first < TELLING_RATIO * second))
-
-    distances, _ = old.query(new, distance_upper_bound=reach)
-    is_telling = distances <= reach
-    is_telling[is_telling] = look_like_copies(new[is_telling], rank=1)
-    own = old.data[:ROWS_FOR_CHANCE]
-    chance = (look_like_copies(own, rank=2).sum() + 1) / (len(own) + 1)
-    deviation = math.sqrt(chance * len(new) * (1 + len(new) / len(own)))
-    if is_telling.sum() <= chance * len(new) + DEVIATIONS * deviation:
-        return None
-    # A sketch has single precision, so a copy may seem not to have moved at all.
-    return float(np.clip(4 * np.quantile(distances[is_telling], 0.9), 1e-4 * reach, reach))
+    The `new` rows differ from each other and from all the old. By chance they lie as the old ones that occur once do.
+    """
+    distances, nearest = old.query(new, distance_upper_bound=reach)
+    near, own = np.flatnonzero(distances <= reach), old.data[is_single][:ROWS_FOR_CHANCE]
+    # A run's own row has itself as its nearest.
+    pairs, own_pairs = old.query(new[near], k=[1, 2])[0], old.query(own, k=[2, 3])[0]
+    for ratio, share in TELLING_RATIOS_AND_SHARES:
+        is_telling, by_chance = (
+            (first <= reach) & (first < ratio * second) for first, second in (pairs.T, own_pairs.T)
+        )
+        expected = len(new) * (by_chance.sum() + 1) / (len(own) + 1)
+        deviation = math.sqrt(expected * (1 + len(new) / (len(own) + 1)))
+        originals = len(np.unique(nearest[near[is_telling]]))
+        if originals > expected + DEVIATIONS * deviation + share * min(old.n, len(new)):
+            # A sketch has single precision, so a copy may seem not to have moved at all.
+            return float(np.clip(4 * np.quantile(pairs[is_telling, 0], 0.9), 1e-4 * reach, reach))
+    return None

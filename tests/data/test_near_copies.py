@@ -82,3 +82,24 @@ def test_a_trained_row_that_rounding_has_brought_nearer_to_a_test_row_is_not_tes
     digests, sketches = sketched(old.flip(0).round(decimals=2))
     found = run.find(RowDigests(digests, np.zeros_like(digests), np.full(1000, TEST)), sketches, None)
     assert (found.rows.roles[::-1][100:] == TRAIN).all()
+
+
+@pytest.mark.parametrize("rows", [300, 2500])
+def test_independent_rows_on_a_grid_are_no_copies(rows):
+    """Ages in whole months, in a few small wards. A row often lies one month from another and far from the next."""
+
+    def children(seed, count):
+        rng = np.random.RandomState(seed)
+        months, flags = rng.exponential(40, (count, 1)).round(), rng.random_sample((count, 5)) < 0.15
+        return sketched(torch.tensor(np.hstack([months / 30, flags])).float())
+
+    for seed in range(30):
+        old, new = children(2 * seed, rows), children(2 * seed + 1, 1500)
+        assert np.array_equal(original_digests(old, new), new.digests)
+
+
+def test_a_coarse_rounding_is_known_by_the_order_and_two_sorted_samples_are_not_taken_for_each_other():
+    old = draws(0, 3000, numbers=2)
+    assert np.array_equal(original_digests(sketched(old), sketched(old.round(decimals=1))), sketched(old).digests)
+    first, second = (sketched(draws(seed, 3000, numbers=1)[:, :1].sort(0).values) for seed in (1, 2))
+    assert np.array_equal(original_digests(first, second), second.digests)
