@@ -203,3 +203,9 @@ def test_the_coordinator_gives_no_false_reason_for_a_column_that_no_two_sites_sh
 def test_a_feature_that_one_site_alone_names_is_not_named():
     sites = [with_column(Bin(50, 3.0, 1.0), name=name) for name in ("7", "2", "2")]
     assert [list(each.columns) for each in shared_parts(sites, has_fixed_columns=False)] == [[], ["2"], ["2"]]
+
+
+def test_whole_numbers_that_one_site_lists_and_the_others_bin_are_not_lost():
+    listed, binned = [Bin(50, float(years), 0.0) for years in (9, 10, 11, 12)], [Bin(50, 12.0, 0.0), Bin(90, 11.0, 2.0)]
+    first, *_ = shared_parts([with_column(*bins) for bins in (listed, binned, binned)])
+    assert first.columns["x"].bins == [pytest.approx((150, 10, (2 / 3) ** 0.5)), (50, 12, 0)]

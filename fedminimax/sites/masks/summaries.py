@@ -82,8 +82,10 @@ def _entries(summary: Summary) -> Iterator[tuple[Key, Sequence[Any]]]:
 
 
 def key_of_bin(column: str, told: Bin) -> Key:
-    if not told.deviation:
-        return "value", column, told.mean.hex()
+    return key_of_range(column, told) if told.deviation else ("value", column, told.mean.hex())
+
+
+def key_of_range(column: str, told: Bin) -> Key:
     return "bin", column, int(np.sign(told.mean)), math.frexp(told.mean)[1], _power(told)
 
 

@@ -1,5 +1,6 @@
 """What a site holds of a column, and the part of the column's summary that other sites share."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -12,7 +13,7 @@ from fedminimax.data.tabular.robust import set_apart
 from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.sites.masks.census import Holders
 from fedminimax.sites.masks.sparse import Key
-from fedminimax.sites.masks.summaries import key_of_bin
+from fedminimax.sites.masks.summaries import key_of_bin, key_of_range
 from fedminimax.utils.text import counted, quoted
 
 
@@ -83,6 +84,7 @@ def _shared_bins(name: str, bins: Sequence[Bin], holders: Holders) -> tuple[list
     no part in those, so they join none. A range that no shared bin can take is sent, since a scale without it would
     leave all its rows at the limit.
     """
+    bins = _binned_as_by_others(name, bins, holders)
     is_shared = np.array([holders(key_of_bin(name, each)) > 0 for each in bins], bool)
     if is_shared.all():
         return list(bins), []
@@ -94,6 +96,22 @@ def _shared_bins(name: str, bins: Sequence[Bin], holders: Holders) -> tuple[list
         elif not _join_nearest(name, lone, shared):
             (ranges if lone.deviation else left_out).append(lone)
     return shared + ranges, left_out
+
+
+def _binned_as_by_others(name: str, bins: Sequence[Bin], holders: Holders) -> list[Bin]:
+    """Put lone repeated values into the bin of their range, where other sites have that bin."""
+    kept, by_range = [], defaultdict[Key, list[Bin]](list)
+    for each in bins:
+        if each.deviation or not holders(key_of_bin(name, each)):
+            by_range[key_of_range(name, each)].append(each)
+        else:
+            kept.append(each)
+    for key, parts in by_range.items():
+        if len(parts) > 1 and holders(key):
+            kept.append(Bin(sum(each.rows for each in parts), *Histogram.added(parts).moments()))
+        else:
+            kept += parts
+    return sorted(kept, key=lambda each: each.mean)
 
 
 def _join_nearest(name: str, lone: Bin, shared: list[Bin]) -> bool:
