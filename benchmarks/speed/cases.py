@@ -137,6 +137,12 @@ GPU_CASES = [
 ]
 
 
+def beside_checkout(case: Case, checkout: Path) -> Case:
+    """Return the case as a race against another checkout, which it may trail by a twentieth."""
+    ratio = Ratio((OURS,), (Side("ours", checkout=checkout),), 1.05, at_most=True)
+    return case._replace(ratios=[ratio])
+
+
 def write_synthetic_data(folder: Path) -> None:
     rng = np.random.default_rng(0)
     x = rng.standard_normal((305_000, 48), dtype=np.float32)

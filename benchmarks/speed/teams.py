@@ -18,9 +18,13 @@ class Side(NamedTuple):
     threads: int = 2
     # A switch of ours, and its value.
     switch: tuple[str, bool] | None = None
+    # Another checkout, whose code runs in the place of this one's.
+    checkout: Path | None = None
 
     def __str__(self) -> str:
         name = {"ours": "fedminimax", "plain": "plain loop"}.get(self.kind, self.kind)
+        if self.checkout:
+            name += f" in {self.checkout.name}"
         if self.switch:
             name += f" `{flag(self.switch[0])} {str(self.switch[1]).lower()}`"
         return name if (self.ranks, self.threads) == (1, 2) else f"{name} {self.ranks}×{self.threads}"
@@ -30,7 +34,7 @@ class Team:
     def __init__(self, side: Side, folder: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
-        checkout = str(Path(__file__).absolute().parents[2])
+        checkout = str(side.checkout or Path(__file__).absolute().parents[2])
         if side.kind == "pfl":
             python, search_path = str(pfl_environment.python()), checkout
         else:
