@@ -31,7 +31,7 @@ def weights_as_dealt(spec: DataSpec, labels: Indices, owners: Names = None, grou
 def with_noisy_labels(dataset: Dataset, partition: Partition, spec: PrivacySpec) -> Dataset:
     weights, rows = row_weights(spec.dp, partition), len(dataset.train)
     if dataset.has_targets:
-        from fedminimax.data.tabular.targets import noisy_moments  # It imports polars.
+        from fedminimax.data.summaries.targets import noisy_moments  # It imports polars.
 
         moments = noisy_moments(dataset.train.targets.numpy(), weights, spec.for_labels())
         return replace(dataset, noisy_counts=[[rows]], target_moments=moments)

@@ -16,16 +16,14 @@ from torch.nn.functional import pad
 
 from fedminimax.data.dataset import TARGET, Dataset, Indices, Moments, Samples
 from fedminimax.data.labels import UNKNOWN, Labelled
-from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.partition import Partition
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
 from fedminimax.errors import InputError
-from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.digest import digest
 
 if TYPE_CHECKING:
-    from fedminimax.data.tabular.summaries import ColumnSummary
-    from fedminimax.data.tabular.tallies import Tally
+    from fedminimax.data.summaries.columns import ColumnSummary
+    from fedminimax.data.summaries.tallies import Tally
 
 ROLES = (TRAIN, VALIDATION, TEST)
 # The order in which one of several labels is counted.
@@ -44,6 +42,16 @@ class Layout:
     is_pixels: bool = False
     # The shape of a row's label, which is empty unless that is an array of numbers.
     target_shape: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What every site is told before it summarises its rows."""
+
+    # That of most sites.
+    layout: Layout = Layout()
+    # The columns that only some sites have, and that the study drops.
+    elsewhere: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -79,35 +87,6 @@ class Summary:
     def sizes(self) -> list[int]:
         """The rows of each role."""
         return (self.counts[:, 0] if self.is_multilabel else self.counts).sum(1).tolist()
-
-    def with_noise(self, mechanism: Mechanism) -> Self:
-        """The sizes stay exact, and every role gets the noisy shares of the training rows."""
-        exact = self.counts[0].astype(float)
-        if not self.is_multilabel:
-            noisy = mechanism.noisy("labels", exact)
-            return replace(self, counts=np.stack([apportioned(rows, noisy) for rows in self.sizes]))
-        known = mechanism.part(1 / len(exact)).noisy("labels", exact[:, :2])
-        sides = np.column_stack([known, self.sizes[0] - known.sum(1)])
-        return replace(self, counts=np.array([[apportioned(rows, each) for each in sides] for rows in self.sizes]))
-
-    def without_small_counts(self, fewest_rows: int) -> Self:
-        """Of several labels, too few rows on a side count with the largest, or they would show as a difference."""
-        if not self.is_multilabel:
-            return self
-        kept = np.where(self.counts >= fewest_rows, self.counts, 0)
-        largest = np.where(kept.any(-1), kept.argmax(-1), SIDES.index(UNKNOWN))
-        rest = (self.counts - kept).sum(-1, keepdims=True)
-        return replace(self, counts=kept + rest * (np.arange(len(SIDES)) == largest[..., None]))
-
-
-def common_groups(values: NDArray[np.str_], fewest_rows: int) -> dict[str, int]:
-    """The rows of each value. Those of rare values are counted together, or with the commonest if they are too few."""
-    names, rows = np.unique(values, return_counts=True)
-    common = dict(zip(names[rows >= fewest_rows].tolist(), rows[rows >= fewest_rows].tolist(), strict=True))
-    if rest := len(values) - sum(common.values()):
-        group = max(common, key=common.__getitem__) if common and rest < fewest_rows else RARE_GROUP
-        common[group] = common.get(group, 0) + rest
-    return common
 
 
 def combinations_with(counts: Indices) -> dict[tuple[int, ...], Indices]:

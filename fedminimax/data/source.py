@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import TARGET, Dataset, Indices
 from fedminimax.data.images.decoding import Shape
 from fedminimax.data.labels import Labelled
-from fedminimax.data.schema import ROLES, Layout, Schema, Summary
+from fedminimax.data.schema import ROLES, Layout, Schema, Summary, Survey
 from fedminimax.data.specs import DataSpec, ImageSpec, Reading
 from fedminimax.errors import InputError
 from fedminimax.utils.inputs import Part
@@ -23,6 +23,7 @@ from fedminimax.utils.inputs import Part
 if TYPE_CHECKING:
     import polars as pl
 
+    from fedminimax.data.summaries.pooling import Pooling
     from fedminimax.data.tabular.new_rows import ChosenRows
 
 Encoding = dict[str, Any]
@@ -120,41 +121,28 @@ class Source(ABC):
         raise InputError(f"a trained model cannot read {new.path.name}. Save its rows as x in an .npz.")
 
     @abstractmethod
-    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
-        """Split the rows. `usual` is the layout of most sites, and `elsewhere` are columns that only some have."""
+    def summarise(self, survey: Survey) -> Summary:
+        """Split the rows, and return what may be told of them. Only the labels' counts are still exact."""
 
     @abstractmethod
     def encode(self, schema: Schema) -> Dataset:
         """The rows as the model's inputs, still in the classes of their own summary."""
 
     @classmethod
-    def is_column(cls, name: str) -> bool:
-        """Whether a summary may have this column though no layout names it."""
-        return False
+    def pooling(cls) -> type["Pooling"]:
+        """Return the way in which sources of this kind that lie apart agree."""
+        from fedminimax.data.summaries.pooling import Pooling  # It imports polars.
 
-    @classmethod
-    def fit(cls, spec: DataSpec, summaries: Mapping[str, Summary]) -> dict[str, Encoding | str]:
-        """From the summaries by site, the encoding of each such column, or why it is left out."""
-        return {}
-
-    @classmethod
-    def planned(
-        cls, spec: DataSpec, layout: Layout, columns: list[Encoding], label: str, image: str
-    ) -> tuple[Encoding | None, tuple[int, ...]]:
-        """The encoding of a study that has agreed on these columns, and the shape of a row under it."""
-        return None, tuple(layout.shape)
+        return Pooling
 
 
 def with_targets(summary: Summary, targets: NDArray[np.float64], spec: DataSpec, column: str = "") -> Summary:
     """Add what a site tells of its training rows' `targets`. `column` is the label, if the rows are a table's."""
-    from fedminimax.data.tabular.targets import MOST_TARGETS, summaries_of, tallies_of  # It imports polars.
+    from fedminimax.data.summaries.targets import MOST_TARGETS, by_name  # It imports polars.
 
     if (count := targets[0].size) > MOST_TARGETS:
         raise InputError(f"a row has {count:,} targets, and sites agree on at most {MOST_TARGETS:,}. Keep fewer.")
-    if spec.noise:
-        tallies = tallies_of(targets, np.ones(len(targets)), spec.privacy.for_labels(), column)
-        return replace(summary, tallies={**summary.tallies, **tallies})
-    return replace(summary, columns={**summary.columns, **summaries_of(targets, spec.summary.fewest_rows, column)})
+    return spec.summariser.with_targets(summary, by_name(targets, column))
 
 
 class ArraySource(Source):
@@ -176,7 +164,7 @@ class ArraySource(Source):
         is_pixels = train.dtype == torch.uint8
         self.layout = Layout(shape=train.shape, is_pixels=is_pixels, target_shape=tuple(train.targets.shape[1:]))
 
-    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+    def summarise(self, survey: Survey) -> Summary:
         data = self._dataset
         parts = [part.labels.numpy() if part else np.empty(0, int) for part in (data.train, data.validation, data.test)]
         labelled = Labelled(np.concatenate(parts), data.classes, data.multilabel)

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedminimax.config.catalog import TASKS, is_hub_name
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.specs import Spec
+from fedminimax.config.starting import facts_of
 from fedminimax.config.user_code import load_part
 from fedminimax.data.needs import RowNeeds
-from fedminimax.privacy.mechanism import Mechanism, PrivacySpec
+from fedminimax.privacy.mechanism import PrivacySpec
 
 if TYPE_CHECKING:
     from fedminimax.data.seen_notes import Gap
     from fedminimax.data.seen_rows import SeenRows
+    from fedminimax.data.summaries.summariser import Summariser
 
 DEFAULT_SIDE, TIMM_SIDE = 64, 224
 
@@ -144,7 +146,23 @@ class DataSpec(Spec):
     deal: DealSpec
     privacy: PrivacySpec
 
-    @cached_property
-    def noise(self) -> Mechanism | None:
-        """For the columns' statistics, if ε covers them."""
-        return self.privacy.for_encoding() if covers_statistics(self.privacy) else None
+    @property
+    def summariser(self) -> "Summariser":
+        """The rule for what may be learnt from the training rows outside the training."""
+        # Both bring polars, without which training on arrays starts sooner.
+        from fedminimax.data.summaries.noisy import NoisySummariser
+        from fedminimax.data.summaries.plain import PlainSummariser
+
+        return NoisySummariser(self) if covers_statistics(self.privacy) else PlainSummariser(self)
+
+    @property
+    def scales_weights(self) -> bool:
+        """Whether the rows' weights are divided by their mean. Under --dp, that would tell of all the rows."""
+        return self.privacy.dp == "none"
+
+    def encoding_of_init(self, kind: str) -> dict[str, Any] | None:
+        """Return the encoding of the model that --init names, if it is of this kind of data."""
+        if not self.init or is_hub_name(self.init):
+            return None
+        encoding = facts_of(Path(self.init)).get("encoding") or {}
+        return encoding if encoding.get("kind") == kind else None

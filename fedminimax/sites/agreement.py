@@ -1,23 +1,25 @@
 """What a coordinator and its sites have agreed on: its file, and the schema that follows from it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf import json_format
 
 from fedminimax.config import migrations
-from fedminimax.config.catalog import SOURCES
 from fedminimax.data.dataset import Dataset, Indices, Moments
-from fedminimax.data.pooling import MARKS
-from fedminimax.data.schema import Layout, Schema, SitePartition
+from fedminimax.data.schema import Layout, Schema, SitePartition, Survey
 from fedminimax.data.specs import DataSpec
-from fedminimax.data.tabular.description import describe_rows
-from fedminimax.data.tabular.encoding import FIELDS, Encoding, Scaling
-from fedminimax.data.tabular.training import with_description
+from fedminimax.data.summaries.classes import MARKS
+from fedminimax.data.summaries.columns import as_stored
+from fedminimax.data.summaries.pooling import Pooling, pooling_for
+from fedminimax.data.summaries.targets import MOST_TARGETS
 from fedminimax.errors import InputError
 from fedminimax.sites import earlier_studies
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
 from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import counted
@@ -51,9 +53,9 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
 
 
 def schema_of(agreement: pb.Agreement, spec: DataSpec) -> Schema:
-    layout, plan = layout_of(agreement.survey.layout), agreement.plan
-    columns = [_column(feature, spec.summary.scaling) for feature in plan.features]
-    rule, shape = SOURCES.load(agreement.kind).planned(spec, layout, columns, plan.label, plan.image)
+    pooling, plan = pooling_of(agreement, spec), agreement.plan
+    columns = [as_stored(_fields_of(feature), spec.summary.scaling) for feature in plan.features]
+    layout, (rule, shape) = pooling.survey.layout, pooling.encoding(columns, plan.label, plan.image)
     classes = tuple(label.name for label in plan.classes)
     multilabel = {name: [MARKS[each[place]] for each in classes] for place, name in enumerate(plan.labels)}
     return Schema(
@@ -84,17 +86,32 @@ def as_labels(names: Iterable[str], counts: Indices) -> list[pb.Label]:
 
 def layout_of(layout: pb.Layout) -> Layout:
     return Layout(
-        list(layout.names), layout.has_header, tuple(layout.shape), layout.is_pixels, tuple(layout.target_shape)
+        tuple(layout.names), layout.has_header, tuple(layout.shape), layout.is_pixels, tuple(layout.target_shape)
     )
 
 
+def checked_layout_in(told: pb.Layout, kind: str) -> Layout:
+    layout = layout_of(told)
+    limits = ((layout.shape, MOST_VALUES_IN_A_ROW), (layout.target_shape, MOST_TARGETS))
+    is_small = all(len(shape) < MOST_DIMENSIONS and 0 < math.prod(shape) <= most for shape, most in limits)
+    if not (is_small and pooling_for(kind).can_have(layout)):
+        raise MalformedError("a layout that no data has")
+    return layout
+
+
+def survey_of(survey: pb.Survey) -> Survey:
+    return Survey(layout_of(survey.layout), tuple(survey.elsewhere))
+
+
+def pooling_of(agreement: pb.Agreement, spec: DataSpec) -> Pooling:
+    """Return the way in which this study's sites agree. The agreement need not have its plan yet."""
+    return pooling_for(agreement.kind)(spec, survey_of(agreement.survey))
+
+
 def dataset_of(agreement: pb.Agreement, spec: DataSpec) -> Dataset:
-    """What the coordinator builds its task on."""
-    dataset = schema_of(agreement, spec).without_rows()
-    if agreement.kind != "table":
-        return dataset
-    rows = describe_rows(counted(len(agreement.founders), "site"), dataset, 0, 0)
-    return with_description(dataset, rows, dict(sorted(agreement.dropped.items())), spec.columns.positive)
+    """Return what the coordinator builds its task on."""
+    source, dropped = counted(len(agreement.founders), "site"), dict(sorted(agreement.dropped.items()))
+    return pooling_of(agreement, spec).with_description(schema_of(agreement, spec).without_rows(), source, dropped)
 
 
 def partition_of(agreement: pb.Agreement) -> SitePartition:
@@ -116,12 +133,5 @@ def model_digest(components: Components) -> str:
     return digest(components.identity()["model"], *(weight.double() for weight in frozen))
 
 
-def _column(feature: pb.Feature, scaling: str) -> Encoding:
-    column = {"name": feature.name, "kind": feature.kind, "flag_missing": feature.flag_missing}
-    if feature.kind == "category":
-        return column | {"values": list(feature.values)}
-    if scaling == "robust":
-        column |= Scaling(**{name: getattr(feature, name) for name in FIELDS}).stored()
-    else:
-        column |= {"mean": feature.mean, "scale": feature.scale}
-    return column | {"words_are_missing": feature.words_are_missing}
+def _fields_of(feature: pb.Feature) -> dict[str, Any]:
+    return {field.name: getattr(feature, field.name) for field in feature.DESCRIPTOR.fields}

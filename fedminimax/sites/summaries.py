@@ -1,24 +1,17 @@
 """A site's summary as it travels. What arrives is checked before anything is added up."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fedminimax.data.schema import Summary
-from fedminimax.data.tabular import tallies
-from fedminimax.data.tabular.histogram import Bin
-from fedminimax.data.tabular.parsing import LARGEST
-from fedminimax.data.tabular.summaries import MOST_NAMED, ColumnSummary
+from fedminimax.data.summaries import tallies
+from fedminimax.data.summaries.columns import MOST_NAMED, ColumnSummary
+from fedminimax.data.summaries.histogram import Bin
+from fedminimax.data.summaries.pooling import Pooling
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS, MOST_VALUES_IN_A_ROW, PARTS, as_labels, counts_of
 from fedminimax.sites.wire import MalformedError
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import quoted, shown
-
-KINDS = {"number": "numbers", "date": "dates", "category": "text"}
-LARGEST_MOMENT = 1e150
-# In seconds since 1970: well past the year 9999.
-LATEST_DATE = 1e12
 
 
 def as_message(summary: Summary) -> pb.Summary:
@@ -46,19 +39,34 @@ def digest_of_counts(told: pb.Summary) -> str:
     return digest(counts.SerializeToString(deterministic=True).hex())
 
 
-def summary_in(told: pb.Summary, names: Sequence[str], is_noisy: bool) -> Summary:
-    """`names` are the columns that it must have."""
-    _check(told, names, is_noisy)
-    return unchecked_summary_in(told, is_noisy)
+def checked_summary_in(told: pb.Summary, pooling: Pooling, is_outline: bool) -> Summary:
+    """An outline, which is told under masks, has at most the kinds of the columns that every site has."""
+    _check_counts(told)
+    names = [column.name for column in told.columns]
+    summary = summary_in(told)
+    asked = pooling.columns_asked(names)
+    if is_outline:
+        is_as_asked = not summary.tallies and names in ([], asked if pooling.has_fixed_columns else [])
+    else:
+        is_as_asked = names == asked == list(pooling.spec.summariser.names_in(summary))
+    if not is_as_asked:
+        raise MalformedError("statistics of other columns than were asked for")
+    if bool(summary.shape) != bool(pooling.image):
+        raise MalformedError("images of an impossible shape")
+    impossible = [name for name, column in summary.columns.items() if not column.can_be(summary.sizes[0])]
+    impossible += [name for name, tally in summary.tallies.items() if not tally.can_be(MOST_ROWS)]
+    if impossible:
+        raise MalformedError(f"impossible statistics of the column {quoted(impossible[0])}")
+    return summary
 
 
-def unchecked_summary_in(told: pb.Summary, is_noisy: bool) -> Summary:
+def summary_in(told: pb.Summary) -> Summary:
     labels, counts = [each.name for each in told.positives or told.labels], counts_of(told.labels)
     if told.positives:
         negatives, positives = counts_of(told.negatives), counts_of(told.positives)
         counts = np.stack([negatives, positives, counts - negatives - positives], -1)
-    exact = {} if is_noisy else {each.name: _column(each) for each in told.columns}
-    noisy = {each.name: _tally(each.tally) for each in told.columns} if is_noisy else {}
+    exact = {each.name: _column(each) for each in told.columns if not each.HasField("tally")}
+    noisy = {each.name: _tally(each.tally) for each in told.columns if each.HasField("tally")}
     return Summary(labels, counts, exact, noisy, tuple(told.shape), dict(told.subgroups))
 
 
@@ -70,10 +78,12 @@ def _column(told: pb.Column) -> ColumnSummary:
 
 
 def _tally(told: pb.Tally) -> tallies.Tally:
+    if len(told.sums) != np.prod(tallies.SHAPE):
+        raise MalformedError("noisy counts of another shape than was asked for")
     return tallies.Tally(np.reshape(told.sums, tallies.SHAPE), dict(sorted(told.words.items())), told.deviation)
 
 
-def _check(summary: pb.Summary, names: Sequence[str], is_noisy: bool) -> None:
+def _check_counts(summary: pb.Summary) -> None:
     labels, train = summary.labels, sum(label.train for label in summary.labels)
     total = sum(getattr(label, part) for label in labels for part in PARTS)
     if not (train and total <= MOST_ROWS and len({label.name for label in labels}) == len(labels) <= MOST_NAMED):
@@ -88,29 +98,3 @@ def _check(summary: pb.Summary, names: Sequence[str], is_noisy: bool) -> None:
         raise MalformedError("impossible counts of groups")
     if len(summary.shape) not in (0, 3) or not 0 < np.prod(summary.shape, dtype=float) <= MOST_VALUES_IN_A_ROW:
         raise MalformedError("images of an impossible shape")
-    if [column.name for column in summary.columns] != list(names):
-        raise MalformedError("statistics of other columns than were asked for")
-    for column in summary.columns:
-        if not (_has_sound_tally(column) if is_noisy else _is_sound(column, train)):
-            raise MalformedError(f"impossible statistics of the column {quoted(column.name)}")
-
-
-def _is_sound(column: pb.Column, rows: int) -> bool:
-    moments, categories = column.moments, column.categories
-    adds_up = column.present + column.missing == rows and sum(categories.values()) <= column.present
-    has_moments = len(moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in moments)
-    is_known = column.kind in KINDS or not (column.kind or column.present)
-    return adds_up and has_moments and is_known and len(categories) <= MOST_NAMED and _has_sound_bins(column)
-
-
-def _has_sound_tally(column: pb.Column) -> bool:
-    tally = column.tally
-    numbers = np.abs([*tally.sums, *tally.words.values(), tally.deviation])
-    has_shape = len(tally.sums) == np.prod(tallies.SHAPE) and not column.kind
-    return bool(has_shape and tally.deviation > 0 and (numbers < 2 * MOST_ROWS).all())
-
-
-def _has_sound_bins(column: pb.Column) -> bool:
-    largest = LATEST_DATE if column.kind == "date" else LARGEST
-    are_sound = all(each.rows and abs(each.mean) <= largest and 0 <= each.deviation <= largest for each in column.bins)
-    return are_sound and max(sum(each.rows for each in column.bins), column.timed) <= column.present

@@ -4,6 +4,7 @@ import json
 from typing import NamedTuple, Self
 
 from fedminimax.config import Config, stored
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.data.specs import DataSpec
@@ -32,6 +33,11 @@ class Terms(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> Self:
         return cls(study_of(config), DataSpec.of(config), needs_mean_shares(config), config.secure_aggregation)
+
+    @property
+    def has_census(self) -> bool:
+        """Whether the holders of each value are counted before a masked sum. Noise already hides what few rows have."""
+        return self.has_masks and not covers_statistics(self.data.privacy)
 
 
 def needs_mean_shares(config: Config) -> bool:

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedminimax.data.labels import combined
-from fedminimax.data.schema import Summary, combinations_with, common_groups
+from fedminimax.data.schema import Summary, combinations_with
+from fedminimax.data.summaries.plain import common_groups, without_small_sides
 
 rows = st.lists(st.tuples(st.integers(0, 2), *[st.integers(-1, 1)] * 3), min_size=1, max_size=40)
 
@@ -25,11 +26,11 @@ def test_the_combinations_give_each_label_its_counts(rows):
 
 @given(rows)
 def test_no_count_of_several_labels_is_small_not_even_by_difference(rows):
-    told = summary_of(rows).without_small_counts(5)
+    told = without_small_sides(summary_of(rows).counts, 5)
     sizes = np.bincount([row[0] for row in rows], minlength=3)
-    assert (told.counts.sum(-1) == sizes[:, None]).all()
-    assert not ((told.counts > 0) & (told.counts < 5))[sizes >= 5].any()
-    assert not told.counts[sizes < 5][..., :2].any()
+    assert (told.sum(-1) == sizes[:, None]).all()
+    assert not ((told > 0) & (told < 5))[sizes >= 5].any()
+    assert not told[sizes < 5][..., :2].any()
 
 
 def test_rare_groups_are_counted_together_or_with_the_commonest():

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config
 from fedminimax.data.noisy_labels import apportioned
-from fedminimax.data.tabular.tallies import SQUARED_LENGTH, Tally
+from fedminimax.data.summaries.tallies import SQUARED_LENGTH, Tally
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.privacy.secret import Secret

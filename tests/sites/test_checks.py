@@ -10,10 +10,11 @@ from scipy.stats import lognorm, rankdata
 
 from fedminimax import Config, InputError
 from fedminimax.data.specs import DataSpec
+from fedminimax.data.tabular.table_pooling import TablePooling
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.coordinator import matching, planning
+from fedminimax.sites.coordinator import planning
 from fedminimax.sites.coordinator.client_proxy import instruction
 from fedminimax.sites.site import consent
 from fedminimax.sites.site.client import SiteClient
@@ -33,10 +34,10 @@ def begin():
             members[name] = stack.enter_context(
                 closing(SiteClient(own, name, X25519PrivateKey.generate(), Path(), Insistence()))
             )
-        survey = matching.usual_survey("table", {name: each.study(study) for name, each in members.items()}, spec)[1]
+        layouts = {name: agreed.layout_of(each.study(study)) for name, each in members.items()}
+        survey = pb.Survey(layout=vars(TablePooling.survey_of(layouts, spec)[1].layout))
         told = {name: each.answer(instruction(survey=survey)).message.summary for name, each in members.items()}
-        names = matching.purposes_in(survey, spec).candidates
-        summaries = {name: summary_in(summary, names, is_noisy=False) for name, summary in told.items()}
+        summaries = {name: summary_in(summary) for name, summary in told.items()}
         draft = pb.Agreement(kind="table", study=study, survey=survey)
         agreement, warnings = planning.with_plan(draft, [], summaries, own_terms)
         for client in members.values():

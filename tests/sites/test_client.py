@@ -47,7 +47,7 @@ class Site:
         draft = pb.Agreement(kind="table", survey=pb.Survey(layout=self.layout))
         self.summary = summary = self.client.answer(instruction(survey=draft.survey)).message.summary
         if planned:
-            told = summary_in(summary, [each.name for each in summary.columns], is_noisy=config.statistics_epsilon > 0)
+            told = summary_in(summary)
             agreement, _ = planning.with_plan(draft, ["east"], {"east": told}, terms.Terms.of(config))
             self.client.answer(instruction(plan=agreement.plan))
             self.z = self.client.work.components.engine.game.read()[0]

@@ -7,13 +7,11 @@ import polars as pl
 import pytest
 
 from fedminimax import Config
-from fedminimax.config.privacy import covers_statistics
+from fedminimax.data.summaries.entries import entries_of, shares_of
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.masks.descriptions import descriptions
-from fedminimax.sites.masks.summaries import entries_of, shares_of
-from fedminimax.sites.site.disclosure import asked_of, disclosure
+from fedminimax.sites.site.disclosure import disclosure
 from fedminimax.sites.site.rows import OwnRows
-from fedminimax.sites.summaries import unchecked_summary_in
+from fedminimax.sites.summaries import summary_in
 from fedminimax.sites.terms import needs_mean_shares
 from fedminimax.training.build import data_spec
 
@@ -44,9 +42,9 @@ def test_no_kind_of_entry_is_sent_that_the_screen_does_not_describe(kind, settin
     config = Config(dataset=f"{kind}-at-sites", secure_aggregation=True, **settings, **privacy)
 
     rows = OwnRows(data_spec(config.replace(dataset=dataset, secure_aggregation=False)), "east")
-    summary = unchecked_summary_in(rows.summary(pb.Survey(layout=rows.layout)), covers_statistics(config))
+    summary = summary_in(rows.summary(pb.Survey(layout=rows.layout)))
     entries = entries_of(summary) | (shares_of(summary, 400, rng) if needs_mean_shares(config) else {})
 
     screen = " ".join(disclosure(config, Config(), kind).split())
-    shown = [kinds for kinds, text in descriptions(asked_of(config, kind)) if text in screen]
+    shown = [kinds for kinds, text in rows.pooling.describe_summary(has_masks=True) if text in screen]
     assert {key[0] for key in entries} <= set().union(*shown)

@@ -11,12 +11,12 @@ import pytest
 
 from fedminimax import load
 from fedminimax.data.schema import Summary
-from fedminimax.data.tabular.histogram import Bin, Histogram
-from fedminimax.data.tabular.summaries import ColumnSummary
+from fedminimax.data.summaries.columns import ColumnSummary
+from fedminimax.data.summaries.histogram import Bin, Histogram
+from fedminimax.data.summaries.shared_summary import Holdings
 from fedminimax.errors import InputError
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites.agreement import read_agreement
-from fedminimax.sites.site.shared_summary import Holdings
 from tests.sites.support import NAMES, invite, log, simulate, spies, start_study
 from tests.support import status
 

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from fedminimax.data.schema import Summary
-from fedminimax.data.tabular.summaries import ColumnSummary
+from fedminimax.data.summaries.columns import ColumnSummary
+from fedminimax.data.summaries.entries import entries_of, shares_of
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.figures import Figures
-from fedminimax.sites.masks import answers, summaries
+from fedminimax.sites.masks import answers
 from fedminimax.sites.masks.figures import addend_of
-from fedminimax.sites.masks.ring import floating
+from fedminimax.utils.entries import floating
 
 ROWS = (23, 31, 41)
 
@@ -64,7 +65,7 @@ def test_the_labels_shares_are_unbiased_and_hide_the_one_site_of_another_size():
 
     def share(rows, count):
         summary = Summary(["no", "yes"], np.array([[rows - count, count], [0, 0], [1, 1]]))
-        return summaries.shares_of(summary, 1000, rng)["share", "yes", 0][0] / 1000
+        return shares_of(summary, 1000, rng)["share", "yes", 0][0] / 1000
 
     sums = np.array([sum(map(share, sizes, positives)) for _ in range(400)])
     solved = (sum(positives) / 100 - sums) / (1 / 100 - 1 / 1000)
@@ -81,7 +82,7 @@ def test_a_columns_sums_are_the_same_however_its_rows_are_dealt():
             values = np.arange(rows) < count
             column = ColumnSummary(rows, 0, moments=(values.mean(), values.std()), kind="number")
             summary = Summary(["no"], np.array([[rows], [0], [1]]), {"smokes": column})
-            total.update(dict(enumerate(summaries.entries_of(summary)["moments", "smokes", 0])))
+            total.update(dict(enumerate(entries_of(summary)["moments", "smokes", 0])))
         return total
 
     assert summed((5, 10, 15)) == summed((6, 12, 12)) == summed((20, 1, 9))

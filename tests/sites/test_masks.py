@@ -10,13 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedminimax.data.schema import Summary
-from fedminimax.data.tabular.histogram import Histogram
-from fedminimax.data.tabular.summaries import ColumnSummary
+from fedminimax.data.summaries.columns import ColumnSummary
+from fedminimax.data.summaries.entries import entries_of, outline_of, summary_of
+from fedminimax.data.summaries.histogram import Histogram
 from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.masks import sparse
-from fedminimax.sites.masks.ring import BOUND_STEP_BITS, Addend, Packed, fixed, floating
-from fedminimax.sites.masks.summaries import entries_of, outline_of, summary_of
+from fedminimax.sites.masks.ring import BOUND_STEP_BITS, Addend, Packed
+from fedminimax.utils.entries import fixed, floating
 
 NUMBERS = st.integers(-(2**340), 2**340)
 

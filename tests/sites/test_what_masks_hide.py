@@ -15,9 +15,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from fedminimax.cli import main
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator import serve
-from fedminimax.sites.masks.ring import Addend, floating
+from fedminimax.sites.masks.ring import Addend
 from fedminimax.sites.site.consent import Insistence
 from fedminimax.sites.site.masker import Masker
+from fedminimax.utils.entries import floating
 from tests.sites.support import NAMES, invite, log, spies, start_study, write_sites
 from tests.support import metrics
 

@@ -1,3 +1,4 @@
+import math
 import shutil
 from pathlib import Path
 
@@ -5,9 +6,14 @@ import pytest
 import torch
 from hypothesis import given, strategies
 
+from fedminimax import Config
+from fedminimax.data.schema import Layout, Survey
+from fedminimax.data.specs import DataSpec
+from fedminimax.data.summaries.tallies import SHAPE
+from fedminimax.data.tabular.table_pooling import TablePooling
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
-from fedminimax.sites.summaries import summary_in
+from fedminimax.sites.summaries import checked_summary_in
 from fedminimax.sites.wire import ClosedError, MalformedError, Message
 from tests.support import CHECKOUT, execute
 
@@ -77,6 +83,8 @@ def test_a_damaged_frame_raises_nothing_else(place, damage):
         {"bins": [{"rows": 5, "mean": 1, "deviation": float("inf")}]},
         {"kind": "date", "bins": [{"rows": 5, "mean": 1e30}]},
         {"kind": "date", "timed": 11},
+        {"tally": {"sums": [1, 2], "deviation": 1}},
+        {"tally": {"sums": [0] * math.prod(SHAPE), "deviation": 1}},
     ],
 )
 def test_impossible_statistics_are_refused(column):
@@ -84,9 +92,10 @@ def test_impossible_statistics_are_refused(column):
         columns = [pb.Column(**{"name": "age", "kind": "number", "present": 10} | changes)]
         return pb.Summary(labels=[pb.Label(name="yes", train=10)], columns=columns)
 
-    summary_in(summary(), ["age"], is_noisy=False)
+    pooling = TablePooling(DataSpec.of(Config(dataset="table-at-sites")), Survey(Layout(["age", "ill"], True)))
+    checked_summary_in(summary(), pooling, is_outline=False)
     with pytest.raises(MalformedError):
-        summary_in(summary(**column), ["age"], is_noisy=False)
+        checked_summary_in(summary(**column), pooling, is_outline=False)
 
 
 @pytest.mark.skipif(not shutil.which("protoc"), reason="needs protobuf-compiler")

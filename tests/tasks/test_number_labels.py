@@ -9,7 +9,7 @@ import torch
 
 from fedminimax import Config, Evaluation, InputError, Losses, Task, train
 from fedminimax.config import migrations
-from fedminimax.data.schema import Layout
+from fedminimax.data.schema import Survey
 from fedminimax.data.source import Site
 from fedminimax.data.sources.own_code import CodeSource
 from fedminimax.runs.storage.saved import read_model_file
@@ -91,7 +91,7 @@ def test_a_site_refuses_numbers_that_its_task_has_not_asked_for():
 
     with pytest.raises(InputError, match='Give the task label_kind = "number"'):
         site(Unsaid)
-    assert "y" in site(Poisson).summarise(Layout(), ()).columns
+    assert "y" in site(Poisson).summarise(Survey()).columns
 
 
 def test_medmnists_held_out_rows_keep_their_targets():

@@ -226,11 +226,11 @@ def _field(name: str, column: Array) -> Tensor:
 
 
 def _weights(given: Tensor, spec: DataSpec) -> Tensor:
-    """With a mean of 1, so that no rate depends on their unit. In a private run that mean would tell of all rows."""
+    """With a mean of 1, so that no rate depends on their unit."""
     weights = given.float().flatten()
     if len(weights) != len(given) or not (weights.isfinite().all() and weights.min() >= 0 and weights.any()):
         raise InputError(f"{WEIGHT} must hold a number for each row, with none negative or missing, and not all 0.")
-    return weights / weights.mean() if spec.split.dp == "none" else weights
+    return weights / weights.mean() if spec.scales_weights else weights
 
 
 def inputs_of(key: str, arrays: Arrays, keeps_integers: bool, labels: Tensor) -> Samples:

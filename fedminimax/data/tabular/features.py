@@ -5,8 +5,9 @@ judged on the training rows.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -44,16 +45,73 @@ class Column:
     values: Floats | pl.Series
 
 
+@dataclass(frozen=True)
+class Cells:
+    """A column, with all that its summary needs."""
+
+    column: Column
+    # Marks the training rows.
+    training: NDArray[np.bool_]
+    # Its kind, if a flag or the kind of data has set that.
+    forced: str = ""
+    # The table, if the column has been read from text.
+    rows: Rows | None = None
+
+    @classmethod
+    def of_numbers(cls, name: str, values: Floats) -> Self:
+        """The values are those of the training rows."""
+        return cls(Column(name, "number", values), np.ones(len(values), bool), "number")
+
+    @property
+    def name(self) -> str:
+        return self.column.name
+
+    @property
+    def seen(self) -> Floats | pl.Series:
+        """The values of the training rows."""
+        return only(self.column.values, self.training)
+
+    def as_every_kind(self) -> tuple[Floats, Floats, pl.Series]:
+        """Return the training cells as numbers, as dates and as words, so that no cell decides the kind of another."""
+        rows, name, training = self.rows, self.name, self.training
+        numbers = dates = np.full(training.sum(), np.nan)
+        if rows is None:
+            return np.asarray(self.seen), dates, pl.repeat(None, len(dates), dtype=pl.String, eager=True)
+        if self.forced != "category":
+            parsed = rows.parse(name, "number")
+            numbers = parsed.values[training]
+            if parsed.stray.any() and not self.forced:
+                dates = rows.parse(name, "date").values[training]
+        return numbers, dates, _words(rows, name).filter(training)
+
+
 def read_column(rows: Rows, name: str, kind: str) -> tuple[Column, NDArray[np.bool_]]:
     """The column as `kind`, and which of its cells could not be read so."""
     if kind == "category":
-        return Column(name, kind, categories(rows.known(name), rows.reading.missing)), np.zeros(len(rows), bool)
+        return Column(name, kind, _words(rows, name)), np.zeros(len(rows), bool)
     parsed = rows.parse(name, kind)
     return Column(name, kind, parsed.values), parsed.stray
 
 
-def infer_column(rows: Rows, name: str, used: NDArray[np.bool_]) -> Column:
-    """The column as what its `used` cells are."""
+def _words(rows: Rows, name: str) -> pl.Series:
+    return categories(rows.known(name), rows.reading.missing)
+
+
+def column_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Column:
+    """Return the column as the kind that an encoding from elsewhere says."""
+    column, stray = read_column(rows, encoding["name"], encoding["kind"])
+    if (stray & used).any() and not encoding["words_are_missing"]:
+        raise stray_error(rows, column.name, column.kind, stray & used)
+    return column
+
+
+def values_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Floats | pl.Series:
+    """Return that column's values in the used rows."""
+    return only(column_under(encoding, rows, used).values, used)
+
+
+def infer_column(rows: Rows, name: str, used: NDArray[np.bool_], earlier: Encoding | None) -> Column:
+    """Return the column as what its `used` cells are. Where they leave a doubt, the encoding of --init decides."""
     if any(parser.may_hold_values(name) for parser in rows.parsers):
         for kind in ("number", "date"):
             parsed = rows.parse(name, kind)
@@ -61,6 +119,8 @@ def infer_column(rows: Rows, name: str, used: NDArray[np.bool_]) -> Column:
             if not stray.any():
                 return Column(name, kind, parsed.values)
             if _meant_as_values(Parsed(parsed.values[used], stray[used]), rows.text(name).filter(stray)):
+                if earlier:
+                    return column_under(earlier, rows, used)
                 keep = f"--numeric {as_typed(name)} to take every word as missing, " if kind == "number" else ""
                 fixes = f", {keep}or name the column in --categorical or --drop-columns"
                 raise stray_error(rows, name, kind, stray, fixes)
@@ -92,41 +152,35 @@ class Features:
     dropped: dict[str, str] = field(default_factory=dict)
     identifiers: list[Column] = field(default_factory=list)
 
+    @property
+    def fitted(self) -> "Fitted":
+        return {each["name"]: each for each in self.encodings} | self.dropped
 
-# From a column, which of its rows train, and whether a flag set its kind: its encoding, or why it is left out.
-Fitting = Callable[[Column, NDArray[np.bool_], bool], Encoding | str]
+
+# For each column by its name: its encoding, or why it is left out.
+Fitted = Mapping[str, Encoding | str]
 
 
-def choose_features(
-    rows: Rows,
-    names: Sequence[str],
-    used: NDArray[np.bool_],
-    training: NDArray[np.bool_],
-    categorical: Collection[str],
-    numeric: Collection[str],
-    fitting: Fitting,
-) -> Features:
-    """`used` and `training` mark rows. The values returned are those of the used rows."""
+def features_of(columns: Iterable[Cells], used: NDArray[np.bool_], fit: Callable[[Cells], Encoding | str]) -> Features:
+    """Return the features with the values of the used rows."""
     features = Features()
-    for name in names:
-        column, forced = column_of(rows, name, used, categorical, numeric)
-        fitted = fitting(column, training, forced)
+    for cells in columns:
+        fitted, values = fit(cells), only(cells.column.values, used)
         if not isinstance(fitted, str):
             features.encodings.append(fitted)
-            features.values.append(only(column.values, used))
+            features.values.append(values)
             continue
-        features.dropped[name] = fitted
+        features.dropped[cells.name] = fitted
         if fitted == IDENTIFIER:
-            features.identifiers.append(Column(name, column.kind, only(column.values, used)))
+            features.identifiers.append(replace(cells.column, values=values))
     return features
 
 
-def column_of(
-    rows: Rows, name: str, used: NDArray[np.bool_], categorical: Collection[str], numeric: Collection[str]
-) -> tuple[Column, bool]:
-    """The column, and whether a flag set its kind."""
-    kind = "category" if name in categorical else "number" if name in numeric else ""
-    return (read_column(rows, name, kind)[0], True) if kind else (infer_column(rows, name, used), False)
+def features_under(fitted: Fitted, rows: Rows, used: NDArray[np.bool_]) -> Features:
+    """Return the features of a fit that comes from elsewhere."""
+    encodings = [each for each in fitted.values() if not isinstance(each, str)]
+    dropped = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
+    return Features(encodings, [values_under(each, rows, used) for each in encodings], dropped)
 
 
 def only(values: Floats | pl.Series, rows: NDArray[np.bool_]) -> Floats | pl.Series:

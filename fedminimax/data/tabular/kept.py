@@ -13,10 +13,10 @@ from fedminimax.data.seen_rows import SeenRows, sketched
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import Names
 from fedminimax.data.tabular.encoding import Encoding, encode
+from fedminimax.data.tabular.features import values_under
 from fedminimax.data.tabular.group_names import group_column_of, name_digests
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.listed_images import read_listed
-from fedminimax.data.tabular.noisy import values_under
 from fedminimax.data.tabular.purposes import Purposes
 from fedminimax.data.tabular.splits import Split
 

@@ -13,7 +13,7 @@ from fedminimax.data.dataset import UNLABELLED as UNLABELLED
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, as_numbers, combined, expanded, split_synonyms
 from fedminimax.data.specs import ColumnSpec
-from fedminimax.data.tabular.histogram import are_wild
+from fedminimax.data.summaries.histogram import are_wild
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.limits import MOST_CLASSES
 from fedminimax.data.tabular.parsing import Floats, sentinels

@@ -1,7 +1,6 @@
 """LIBSVM files: a label, then `index:value` for each feature that is not zero."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,35 +14,37 @@ from torch import Tensor
 
 from fedminimax.data.dataset import Dataset, Indices
 from fedminimax.data.labels import Labelled, as_numbers
-from fedminimax.data.noisy_labels import weights_as_dealt
-from fedminimax.data.schema import Layout, Schema, Summary
+from fedminimax.data.schema import Schema, Summary, Survey
 from fedminimax.data.source import LABEL, Inputs, NewRows, Site, Source, with_targets
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, by_role
+from fedminimax.data.summaries.columns import common_moments, moments_of
+from fedminimax.data.summaries.histogram import Histogram
+from fedminimax.data.summaries.summariser import Listed, Members, Summariser
 from fedminimax.data.tabular import description
 from fedminimax.data.tabular.checks.all_checks import first_few, targets_of
 from fedminimax.data.tabular.checks.distance import distance_warnings, wild_warnings
 from fedminimax.data.tabular.checks.giveaway import Giveaway
 from fedminimax.data.tabular.delimited import lines_of
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, Scaling, scalings_of
-from fedminimax.data.tabular.features import Column
+from fedminimax.data.tabular.features import Cells
 from fedminimax.data.tabular.files import as_utf8, unpacked
-from fedminimax.data.tabular.histogram import Bin, Histogram
 from fedminimax.data.tabular.kept import of_libsvm
 from fedminimax.data.tabular.labels import UNLABELLED, label_keys, label_warnings, read_labels, read_spellings
+from fedminimax.data.tabular.libsvm_pooling import (
+    UNSCALED,
+    LibsvmPooling,
+    encoding_of,
+    fit_features,
+    joined,
+    scaling_in,
+)
 from fedminimax.data.tabular.limits import check_size
-from fedminimax.data.tabular.noisy import inherited, scaled, standardised
 from fedminimax.data.tabular.parsing import Floats, finite
-from fedminimax.data.tabular.robust import LIMIT, fit_number
+from fedminimax.data.tabular.robust import fit_number
 from fedminimax.data.tabular.splits import Split, split_rows, thinned
-from fedminimax.data.tabular.summaries import ColumnSummary, common_moments, fit_summaries, moments_of, told_of
-from fedminimax.data.tabular.tallies import Tally
 from fedminimax.errors import InputError
-from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.text import counted, quoted, shown, some
-
-MOST_INDICES = 2**31
-UNSCALED = {"mean": 0.0, "scale": 1.0}
 
 
 @dataclass(frozen=True)
@@ -101,24 +102,10 @@ class LibsvmSource(Source):
         split = of_libsvm(spec, split, self._labelled, partial(_inputs, self._sparse))
         self._split = thinned(split, self._labelled, spec.imratio, spec.columns.positive)
 
-    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
-        spec, training = self._spec, self._split.training
-        summary = Summary.of(self._labelled, self._split.roles)
-        if spec.noise:
-            tallies = _tallies(self._sparse, training, np.ones(training.sum()), spec.noise)
-            summary = replace(summary, tallies=tallies)
-        else:
-            summary = replace(summary, columns=self._common_columns())
-        numbers = self._labelled.numbers
-        return with_targets(summary, numbers.targets[training], spec) if numbers else summary
-
-    def _common_columns(self) -> dict[str, ColumnSummary]:
-        sparse, training = self._sparse, self._split.training
-        found, rows = np.unique(sparse.indices[training[sparse.rows] & (sparse.values != 0)], return_counts=True)
-        common = found[rows >= self._spec.summary.fewest_rows].tolist()
-        check_size("as a dense table, the file", len(training), len(common))
-        columns = (Column(str(index), "number", values) for index, values in sparse.columns(common))
-        return {column.name: told_of(column, training, True, self._spec.summary) for column in columns}
+    def summarise(self, survey: Survey) -> Summary:
+        spec, numbers = self._spec, self._labelled.numbers
+        summary = _summary(self._sparse, self._labelled, self._split, spec.summariser)
+        return with_targets(summary, numbers.targets[self._split.training], spec) if numbers else summary
 
     def encode(self, schema: Schema) -> Dataset:
         assert schema.encoding is not None
@@ -138,19 +125,18 @@ class LibsvmSource(Source):
         used, training = split.used, split.training
         present = np.unique(sparse.indices[training[sparse.rows]]).tolist()
         check_size(f"as a dense table, {name}", len(labels), len(present))
-        scaling = _scaling(spec)
         features = span["last"] - span["first"] + 1
-        if lent := inherited(spec, "libsvm"):
-            fitted, scaling = lent, "robust" if "limit" in lent else "standard"
-        elif spec.noise:
-            fitted = _fit_noisy(_tallies(sparse, training, weights_as_dealt(spec, labels[training]), spec.noise), spec)
-            fitted |= {"first": 0, "last": max(fitted["indices"], default=0), "noisy": True}
-        else:
-            fitted = _fit_exact(sparse, present, training, spec)
+
+        def fit_as_study(summariser: Summariser) -> Encoding:
+            return encoding_of(fit_features([_summary(sparse, labelled, split, summariser)], summariser), spec)
+
+        fitted = spec.summariser.inherited("libsvm") or spec.summariser.shareable(
+            _fit_exact(sparse, present, training, spec), fit_as_study, Members(labels[training])
+        )
         if not (kept := fitted["indices"]):
             raise InputError(f"no feature of {name} varies among enough training rows. Write each as index:value.")
-        encoding = {"kind": "libsvm", "format": FORMATS[scaling], **span, **fitted}
-        if scaling == "robust":
+        encoding = {"kind": "libsvm", "format": FORMATS[scaling_in(spec)], **span, **fitted}
+        if "limit" in encoding:
             warnings += _name_wild_cells(sparse, encoding)
         warnings += _giveaways(
             sparse, kept, np.where(used, targets_of(labels, classes, spec.columns.positive), UNLABELLED)
@@ -179,32 +165,20 @@ class LibsvmSource(Source):
         )
 
     @classmethod
-    def is_column(cls, name: str) -> bool:
-        return bool(re.fullmatch(r"\d{1,10}", name))
+    def pooling(cls) -> type[LibsvmPooling]:
+        return LibsvmPooling
 
-    @classmethod
-    def fit(cls, spec: DataSpec, summaries: Mapping[str, Summary]) -> dict[str, Encoding | str]:
-        """At a site that does not name an index, its value counts as 0 in every row."""
-        _check_same_base({site: list(map(int, own.columns or own.tallies)) for site, own in summaries.items()})
-        if spec.noise:
-            return _fit_tallies(list(summaries.values()), spec.summary.scaling)
-        told, sizes = [own.columns for own in summaries.values()], [own.sizes[0] for own in summaries.values()]
-        zeros, fitted = [ColumnSummary(rows, 0, moments=(0.0, 0.0), bins=[Bin(rows, 0.0, 0.0)]) for rows in sizes], {}
-        for name in sorted({name for own in told for name in own}, key=int):
-            columns = [own.get(name, zero) for own, zero in zip(told, zeros, strict=True)]
-            fitted[name] = fit_summaries(name, "number", columns, True, spec.summary.scaling)
-        return fitted
 
-    @classmethod
-    def planned(
-        cls, spec: DataSpec, layout: Layout, columns: list[Encoding], *_: object
-    ) -> tuple[Encoding | None, tuple[int, ...]]:
-        if not columns:
-            return None, ()
-        fitted = {int(column["name"]): column if spec.standardise else UNSCALED for column in columns}
-        encoding = {"kind": "libsvm", "format": FORMATS[_scaling(spec)], "first": 0, "last": max(fitted)}
-        encoding |= _joined(fitted, _scaling(spec)) | ({"noisy": True} if spec.noise else {})
-        return encoding, (sum(scaling.width for scaling in scalings_of(encoding)),)
+def _summary(sparse: Sparse, labelled: Labelled, split: Split, summariser: Summariser) -> Summary:
+    training = split.training
+    kept = training[sparse.rows]
+    listed = Listed((training.cumsum() - 1)[sparse.rows[kept]], sparse.indices[kept], sparse.values[kept])
+
+    def read(indices: list[int]) -> Iterator[Cells]:
+        check_size("as a dense table, the file", len(training), len(indices))
+        return (Cells.of_numbers(str(index), values[training]) for index, values in sparse.columns(indices))
+
+    return summariser.with_features(Summary.of(labelled, split.roles), listed, read)
 
 
 def _dataset(sparse: Sparse, labelled: Labelled, split: Split, encoding: Encoding, warnings: Sequence[str]) -> Dataset:
@@ -213,20 +187,6 @@ def _dataset(sparse: Sparse, labelled: Labelled, split: Split, encoding: Encodin
     return replace(
         dataset, warnings=(*warnings, *split.warnings), deciles=labelled.decile_names, may_flatter=split.may_flatter
     )
-
-
-def _check_same_base(indices: Mapping[str, Sequence[int]]) -> None:
-    """Refuse sites of which one counts its features from 0, and another seems to count the same ones from 1."""
-    from_zero = {site: max(own) for site, own in indices.items() if 0 in own}
-    for site, last in from_zero.items():
-        for other, own in indices.items():
-            if other not in from_zero and max(own, default=0) == last + 1:
-                raise InputError(f"{site} counts its features from 0, and {other} from 1. Write them the same way.")
-
-
-def _scaling(spec: DataSpec) -> str:
-    """Values that are kept as they are need nothing of format 2."""
-    return spec.summary.scaling if spec.standardise else "standard"
 
 
 def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, list[str]]:
@@ -251,7 +211,7 @@ def _read_parts(spec: DataSpec) -> tuple[Sparse, Indices | None, Encoding, list[
 
 def _fit_exact(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], spec: DataSpec) -> Encoding:
     """Without the features that do not vary among enough rows."""
-    scaling, fewest_rows, fitted = _scaling(spec), spec.summary.fewest_rows, {}
+    scaling, fewest_rows, fitted = scaling_in(spec), spec.summary.fewest_rows, {}
     for index, column in sparse.columns(indices):
         seen = column[training]
         if scaling == "robust":
@@ -261,51 +221,7 @@ def _fit_exact(sparse: Sparse, indices: list[int], training: NDArray[np.bool_], 
             moments = moments_of(seen) if spec.summary.scaling == "exact" else common_moments(seen, fewest_rows)
             if moments and moments[1]:
                 fitted[index] = {"mean": moments[0], "scale": moments[1]} if spec.standardise else UNSCALED
-    return _joined(fitted, scaling)
-
-
-def _tallies(sparse: Sparse, training: NDArray[np.bool_], weights: Floats, noise: Mechanism) -> dict[str, Tally]:
-    """Return noisy counts of each common feature, in the order of their indices.
-
-    The file does not say how many features there are, so half of the budget goes to finding the common ones.
-    """
-    half, kept = noise.part(0.5), training[sparse.rows]
-    owners = (training.cumsum() - 1)[sparse.rows[kept]]
-    indices, places = np.unique(sparse.indices[kept], return_inverse=True)
-    counts = np.bincount(places, weights[owners] / np.sqrt(np.bincount(owners)[owners]))
-    common = half.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
-    return {
-        str(index): Tally.of_numbers(str(index), column[training], weights, half.part(1 / len(common)))
-        for index, column in sparse.columns(sorted(map(int, common)))
-    }
-
-
-def _noisy_scaling(tally: Tally, scaling: str) -> Encoding:
-    return scaled(tally.numbers()).stored() if scaling == "robust" else standardised(tally.numbers())
-
-
-def _fit_noisy(tallies: Mapping[str, Tally], spec: DataSpec) -> Encoding:
-    scaling = _scaling(spec)
-    fitted = {
-        int(index): _noisy_scaling(tally, scaling) if spec.standardise else UNSCALED for index, tally in tallies.items()
-    }
-    return _joined(fitted, scaling)
-
-
-def _fit_tallies(summaries: Sequence[Summary], scaling: str) -> dict[str, Encoding | str]:
-    """Return the encoding of each feature that is common at any site, from the tallies of those sites."""
-    fitted: dict[str, Encoding | str] = {}
-    for name in sorted({name for own in summaries for name in own.tallies}, key=int):
-        tally = Tally.added([own.tallies[name] for own in summaries if name in own.tallies])
-        column = {"name": name, "kind": "number", "flag_missing": False, "words_are_missing": True}
-        fitted[name] = column | _noisy_scaling(tally, scaling)
-    return fitted
-
-
-def _joined(fitted: Mapping[int, Encoding], scaling: str) -> Encoding:
-    names = ("mean", "scale", "knee", "spikes") if scaling == "robust" else ("mean", "scale")
-    own = {name: [each[name] for each in fitted.values()] for name in names}
-    return {"indices": list(fitted), **({"limit": LIMIT} if scaling == "robust" else {}), **own}
+    return joined(fitted, scaling)
 
 
 def _name_wild_cells(sparse: Sparse, encoding: Encoding) -> list[str]:

@@ -13,10 +13,10 @@ from fedminimax.data.specs import ColumnSpec, Reading
 from fedminimax.data.tabular import frames, listed_images
 from fedminimax.data.tabular.checks.distance import distance_warnings
 from fedminimax.data.tabular.encoding import Encoding, Scaling, encode
+from fedminimax.data.tabular.features import values_under
 from fedminimax.data.tabular.files import read_tables
 from fedminimax.data.tabular.joined import Rows, check_columns, matched
 from fedminimax.data.tabular.missing import by_column
-from fedminimax.data.tabular.noisy import values_under
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
 from fedminimax.data.tabular.times import Times, times_in

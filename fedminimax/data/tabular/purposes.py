@@ -37,6 +37,10 @@ class Purposes:
         """The columns of a labelled row."""
         return [*([self.image] if self.image else self.candidates), self.label, *self.multilabel]
 
+    def forced(self, name: str) -> str:
+        """Return the kind that a flag has set for the column, if any."""
+        return "category" if name in self.categorical else "number" if name in self.numeric else ""
+
 
 def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) -> Purposes:
     """`elsewhere` are the columns that only some files have. They can be dropped."""

@@ -9,8 +9,8 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
+from fedminimax.data.summaries.histogram import Histogram, beyond_gap
 from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Scaling
-from fedminimax.data.tabular.histogram import Histogram, beyond_gap
 from fedminimax.data.tabular.parsing import Floats
 
 LIMIT = 6.0

@@ -1,7 +1,7 @@
 """Each row's client, group and split, and what leaks between splits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,17 +68,19 @@ def groups_in(cells: pl.Series) -> Indices:
     return frame.select(pl.when(group.is_null()).then(row).otherwise(row.min().over(group))).to_series().to_numpy()
 
 
-def subgroups_in(rows: Rows, columns: Sequence[str], used: np.ndarray, folded: bool) -> tuple[list[str], Tensor]:
+def subgroups_in(
+    rows: Rows, columns: Sequence[str], used: np.ndarray, spelt: Callable[[pl.Series], pl.Series]
+) -> tuple[list[str], Tensor]:
     """Return the columns' combinations of values in the used rows, and each such row's place among them.
 
-    Of several columns, a name lists each column with its value, as in `sex=F`. A value is spelt as most rows have
-    it, unless it is to be `folded`, so that no row can change its name.
+    Of several columns, a name lists each column with its value, as in `sex=F`. A value is written as most rows
+    have it, once it has been `spelt`.
     """
     for table in rows.tables:
         check_columns(table, columns, "the groups are named by")
     values = []
     for column in columns:
-        own = clients_in(categories(rows.text(column)) if folded else rows.text(column))
+        own = clients_in(spelt(rows.text(column)))
         assert own is not None
         prefix = f"{shown(column, 100)}=" if len(columns) > 1 else ""
         values.append(prefix + pl.Series(own[used]))

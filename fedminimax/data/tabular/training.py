@@ -1,6 +1,6 @@
 """A table, or a folder of them, as a dataset. The rows are split first, so the encoding sees training rows only."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,27 @@ from fedminimax.config.starting import inputs_of
 from fedminimax.config.user_code import load
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
-from fedminimax.data.noisy_groups import noisy_sizes
-from fedminimax.data.noisy_labels import weights_as_dealt
-from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, common_groups
+from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, Survey
 from fedminimax.data.source import Inputs, NewRows, Site, Source, with_targets
-from fedminimax.data.sources.image_folder import ImageFolderSource
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
-from fedminimax.data.tabular import description, frames, kept, listed_images, missing, noisy, splits, subgroups
+from fedminimax.data.summaries.columns import fit_by_site, fit_pooled
+from fedminimax.data.summaries.summariser import Members, Summariser
+from fedminimax.data.summaries.targets import moments_by_site
+from fedminimax.data.tabular import description, frames, kept, listed_images, missing, splits, subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
-from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode, width
-from fedminimax.data.tabular.features import Features, Fitting, choose_features, column_of, how_to_keep
+from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode
+from fedminimax.data.tabular.features import (
+    Cells,
+    Features,
+    Fitted,
+    features_of,
+    features_under,
+    how_to_keep,
+    infer_column,
+    read_column,
+    values_under,
+)
 from fedminimax.data.tabular.files import read_tables, short_names
 from fedminimax.data.tabular.group_names import name_digests
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
@@ -42,9 +52,8 @@ from fedminimax.data.tabular.labels import (
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
-from fedminimax.data.tabular.summaries import fit_by_site, fit_pooled, told_of
 from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
-from fedminimax.data.tabular.targets import moments_by_site
+from fedminimax.data.tabular.table_pooling import TablePooling, encoding_of, fit_columns, with_description
 from fedminimax.data.tabular.times import Times, times_in
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
@@ -76,19 +85,13 @@ class TableSource(Source):
         return encoded_rows(new, new.encoding) if new.encoding and "image" not in new.encoding else listed_rows(new)
 
     @classmethod
-    def planned(
-        cls, spec: DataSpec, layout: Layout, columns: list[Encoding], label: str, image: str
-    ) -> tuple[Encoding, tuple[int, ...]]:
-        # Sites may write their files in different ways, so only what a flag has settled is remembered.
-        ways = {name: getattr(spec.reading, name) for name in ("decimal", "date_order", "text_encoding", "sheet")}
-        reading: Encoding = {name: "" if way == "auto" else way for name, way in ways.items()}
-        reading |= missing.stored(missing.by_column(spec.reading, layout.names)) | {"delimiter": ""}
-        return _encoding(layout, label, image, reading, columns, spec), (sum(map(width, columns)),)
+    def pooling(cls) -> type[TablePooling]:
+        return TablePooling
 
-    def summarise(self, usual: Layout, elsewhere: Sequence[str]) -> Summary:
+    def summarise(self, survey: Survey) -> Summary:
         spec = self._spec
         with doubting_code_pages(self._tables):
-            self._match(usual, elsewhere, "the study")
+            self._match(survey.layout, survey.elsewhere, "the study")
         rows, purposes = self._rows, self._purposes
         self._labelled, strata = spellings_of(rows, purposes, spec.columns)
         split = self._split_rows(strata, np.full(len(rows), self._site))
@@ -98,35 +101,23 @@ class TableSource(Source):
         if purposes.subgroups:
             names, places = self._subgroups_in(used)
             self._subgroups = np.array(names)[places.numpy()]
-            summary = replace(summary, subgroups=self._subgroups_to_tell(self._subgroups[training[used]]))
+            told = spec.summariser.of_groups(self._subgroups[training[used]], self._labelled.classes)
+            summary = replace(summary, subgroups=told)
         self._check_patients(None)
-        summary = self._with_inputs(summary)
+        if purposes.image:
+            self._own_images = self._images(spec.images.image_size)
+            summary = replace(summary, shape=self._own_images[0].shape[1:])
+        else:
+            summary = spec.summariser.with_columns(summary, self._columns(), len(purposes.candidates))
         if numbers := self._labelled.numbers:
             return with_targets(summary, numbers.targets[training], spec, purposes.label)
         return summary
-
-    def _with_inputs(self, summary: Summary) -> Summary:
-        """Add what a site tells of its columns, or of the images that it lists."""
-        spec, rows, purposes = self._spec, self._rows, self._purposes
-        used, training = self._split.used, self._split.training
-        if purposes.image:
-            self._own_images = self._images(spec.images.image_size)
-            return replace(summary, shape=self._own_images[0].shape[1:])
-        told = {}
-        for name in purposes.candidates:  # Also in a private study, a stray word among numbers is refused here.
-            column, forced = column_of(rows, name, used, purposes.categorical, purposes.numeric)
-            if not spec.noise:
-                told[name] = told_of(column, training, forced, spec.summary)
-        if spec.noise:
-            tallies = noisy.tallies_of(rows, purposes, training, np.ones(training.sum()), spec.noise)
-            return replace(summary, tallies=tallies)
-        return replace(summary, columns=told)
 
     def encode(self, schema: Schema) -> Dataset:
         assert schema.encoding is not None
         columns, used = schema.encoding["columns"], self._split.used
         if not self._purposes.image:
-            features = Features(columns, [noisy.values_under(column, self._rows, used) for column in columns])
+            features = Features(columns, [values_under(column, self._rows, used) for column in columns])
             inputs, notes = self._inputs(features)
             notes += findings_at_site(list(zip(columns, features.values, strict=True)), self._targets())
         elif self._own_images[0].shape[1:] == schema.shape:
@@ -161,18 +152,18 @@ class TableSource(Source):
         self._check_patients(owners)
         subgroup_names, places = self._subgroups_in(used) if purposes.subgroups else ([], None)
 
-        lent = noisy.inherited(spec, "table")
+        lent = spec.summariser.inherited("table")
         if purposes.image:
             inputs, notes = self._images(spec.images.image_size)
             identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
             features = Features(identifiers=identifiers)
         else:
             features, inputs, notes = self._fitted(owners, lent)
-            start = noisy.encoding_of_init(spec, "table")
+            start = spec.encoding_of_init("table")
             if start and inputs_of(start) != inputs_of({"columns": features.encodings}):
                 # As with one site's rows under its study's model: they lack some categories, or have no gaps.
                 features, inputs, notes = self._fitted(owners, lent := start)
-        encoding = _encoding(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
+        encoding = encoding_of(self.layout, purposes.label, purposes.image, {}, features.encodings, spec)
         encoding |= {"format": lent["format"]} if lent and not purposes.image else {}
         owners, groups = (None if column is None else column[used] for column in (owners, self._groups))
         times = {self._times.field: torch.from_numpy(self._times.values[used])} if self._times else {}
@@ -235,18 +226,20 @@ class TableSource(Source):
         files_are_sites = len(self._tables) > 1 and not columns.client_column
         return bool(self._site) or (files_are_sites and columns.conventions > 2)
 
-    def _subgroups_to_tell(self, names: np.ndarray) -> dict[str, int]:
-        """`names` are those of the training rows."""
-        if self._spec.noise:
-            return noisy_sizes(names, self._labelled.classes, np.ones(len(names)), self._spec.privacy.for_groups())
-        fewest_rows = self._spec.summary.fewest_rows
-        common = common_groups(names, fewest_rows)
-        if not self._spec.columns.needs.protected_columns:
-            return common
-        return common | subgroups.groups_by_themselves(names.tolist(), common, fewest_rows)
+    def _columns(self) -> Iterator[Cells]:
+        """Yield the columns that may become inputs. A stray word among numbers is refused here."""
+        rows, purposes, split = self._rows, self._purposes, self._split
+        start = self._spec.encoding_of_init("table") or {}
+        earlier = {column["name"]: column for column in start.get("columns", ())}
+        for name in purposes.candidates:
+            if forced := purposes.forced(name):
+                column = read_column(rows, name, forced)[0]
+            else:
+                column = infer_column(rows, name, split.used, earlier.get(name))
+            yield Cells(column, split.training, forced, rows)
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
-        found = splits.subgroups_in(self._rows, self._purposes.subgroups, used, folded=bool(self._spec.noise))
+        found = splits.subgroups_in(self._rows, self._purposes.subgroups, used, self._spec.summariser.spelt)
         return splits.by_label(*found, self._labelled, used) if self._spec.columns.needs.protected_columns else found
 
     def _check_patients(self, owners: Names) -> None:
@@ -276,10 +269,8 @@ class TableSource(Source):
     def _fitted(self, owners: Names, lent: Encoding | None) -> tuple[Features, Tensor, list[str]]:
         """The encoding that these rows give, the rows in it, and warnings."""
         spec, rows, purposes = self._spec, self._rows, self._purposes
-        used, training = self._split.used, self._split.training
-        fitting = _fitting(spec, self._tables, len(rows), purposes.client)
-        kinds = (purposes.categorical, purposes.numeric)
-        exact = choose_features(rows, purposes.candidates, used, training, *kinds, fitting)
+        used = self._split.used
+        exact = features_of(self._columns(), used, _fitting(spec, self._tables, len(rows), purposes.client))
         notes = list(filter(None, [listed_images.hint_at_images(rows, list(exact.dropped))]))
         if not exact.encodings:
             reasons = some(f"{shown(name)} ({reason})" for name, reason in exact.dropped.items())
@@ -291,18 +282,26 @@ class TableSource(Source):
 
         # Where they are replaced, the exact features have served the checks, which only the rows' owner sees.
         if lent:
-            columns = {column["name"]: column for column in lent["columns"]}
             check_columns_of_init(lent, purposes)
-        elif spec.noise:
-            members = (None if each is None else each[training] for each in (owners, self._groups))
-            weights = weights_as_dealt(spec, self._labelled.strata[training], *members)
-            tallies = noisy.tallies_of(rows, purposes, training, weights, spec.noise)
-            columns = {name: noisy.fit_tally(name, tallies[name], purposes, spec.summary.scaling) for name in tallies}
+            fitted: Fitted = {column["name"]: column for column in lent["columns"]}
         else:
-            return exact, inputs, notes
-        features = replace(noisy.features_under(columns, rows, used), identifiers=exact.identifiers)
-        notes += () if lent else noisy.noise_warnings(exact, features)
+            fitted = spec.summariser.shareable(exact.fitted, self._fit_as_study, self._members(owners))
+            if fitted == exact.fitted:
+                return exact, inputs, notes
+        features = replace(features_under(fitted, rows, used), identifiers=exact.identifiers)
+        notes += () if lent else spec.summariser.losses(exact, features)
         return features, encode(features.encodings, features.values, int(used.sum())), notes
+
+    def _fit_as_study(self, summariser: Summariser) -> Fitted:
+        """Return the fit of a study whose only site has these rows."""
+        purposes, summary = self._purposes, Summary.of(self._labelled, self._split.roles)
+        summary = summariser.with_columns(summary, self._columns(), len(purposes.candidates))
+        return fit_columns([summary], purposes, summariser)
+
+    def _members(self, owners: Names) -> Members:
+        training = self._split.training
+        owners, groups = (None if each is None else each[training] for each in (owners, self._groups))
+        return Members(self._labelled.strata[training], owners, groups)
 
     def _without_groups(self) -> list[str]:
         group = self._purposes.group
@@ -326,30 +325,6 @@ class TableSource(Source):
         return replace(dataset, group_column=group, description=description.described(times))
 
 
-def _encoding(
-    layout: Layout, label: str, image: str, reading: Encoding, columns: list[Encoding], spec: DataSpec
-) -> Encoding:
-    encoding = {"kind": "table", "format": FORMATS[spec.summary.scaling], "names": list(layout.names)}
-    encoding |= {"header": layout.has_header, "label": label, "reading": reading, "columns": columns}
-    encoding |= {"noisy": True} if spec.noise else {}
-    return encoding | ({"kind": "images", "format": ImageFolderSource.format, "image": image} if image else {})
-
-
-def with_description(
-    dataset: Dataset, first: str, dropped: Mapping[str, str], positive: Sequence[str | int]
-) -> Dataset:
-    """`first` describes the rows. What the dataset says of itself comes last."""
-    encoding, lines = dataset.encoding, {"table": first}
-    assert encoding is not None
-    if "image" in encoding:
-        lines["images"] = f"listed in {shown(encoding['image'])}; the model sees no other column"
-    else:
-        lines |= description.describe_columns(encoding["columns"], dropped)
-    lines |= description.describe_labels(encoding["label"], dataset, positive)
-    said = filter(None, (description.described(lines), dataset.description))
-    return replace(dataset, description="\n".join(said))
-
-
 def _without(hidden: Sequence[str], table: Table) -> Table:
     names = {find_column(typed, list(table.columns), "--drop-columns") for typed in hidden}
     table = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in names})
@@ -370,7 +345,7 @@ def _test_tables(spec: DataSpec, reading: Reading, usual: Table, names: list[str
     return tables
 
 
-def _fitting(spec: DataSpec, sites: list[Table], rows: int, client_column: str) -> Fitting:
+def _fitting(spec: DataSpec, sites: list[Table], rows: int, client_column: str) -> Callable[[Cells], Encoding | str]:
     # Files that stand for sites tell no more of their rows than real sites would.
     if len(sites) > 1 and not client_column:
         return partial(fit_by_site, [len(site) for site in sites], spec.summary)
@@ -417,8 +392,7 @@ def _how_written(rows: Rows, usual: Table, spec: DataSpec) -> Encoding:
     reading = rows.reading
     written = missing.stored(reading) | {"delimiter": usual.delimiter}
     for kind, setting in SETTING.items():
-        ways = {getattr(reading, setting)} - {"auto"} or {way for parser in rows.parsers for way in parser.proven[kind]}
-        if spec.noise and getattr(reading, setting) == "auto":
-            ways -= {"point"}  # Among whole numbers, one row's fraction would show.
+        proven = {way for parser in rows.parsers for way in parser.proven[kind]}
+        ways = {getattr(reading, setting)} - {"auto"} or spec.summariser.notations(proven)
         written[setting] = ways.pop() if len(ways) == 1 else ""
     return written | {"text_encoding": reading.text_encoding, "sheet": reading.sheet}

@@ -16,7 +16,7 @@ from fedminimax.config.settings import with_role
 from fedminimax.config.starting import facts_of
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset
-from fedminimax.data.schema import Layout, Schema
+from fedminimax.data.schema import Layout, Schema, Survey
 from fedminimax.data.seen_rows import SeenRows
 from fedminimax.data.source import Site
 from fedminimax.data.specs import DataSpec
@@ -69,17 +69,16 @@ def replayed(model: Path, dataset: str) -> SeenRows | None:
 
 
 def _at_site(run: Path, facts: dict[str, Any], spec: DataSpec, site: Site) -> Dataset:
-    # These bring polars, without which training on arrays starts sooner.
-    from fedminimax.data.pooling import MARKS
-    from fedminimax.data.tabular.labels import classes_of
+    # It brings polars, without which training on arrays starts sooner.
+    from fedminimax.data.summaries.classes import MARKS
 
     try:
         agreement = json.loads((run / "agreement.json").read_bytes())
     except (OSError, ValueError):
         raise InputError(f"{run} has no agreement.") from None
-    kind, survey, plan = agreement["kind"], agreement["survey"], agreement["plan"]
-    source = SOURCES.load(kind)(spec, site)
-    summary = source.summarise(Layout(**survey.get("layout", {})), survey.get("elsewhere", ()))
+    source, plan = SOURCES.load(agreement["kind"])(spec, site), agreement["plan"]
+    survey = Survey(Layout(**agreement["survey"].get("layout", {})), agreement["survey"].get("elsewhere", ()))
+    summary = source.summarise(survey)
 
     classes = tuple(label["name"] for label in plan["classes"])
     multilabel = {name: [MARKS[each[place]] for each in classes] for place, name in enumerate(plan.get("labels", ()))}
@@ -92,7 +91,7 @@ def _at_site(run: Path, facts: dict[str, Any], spec: DataSpec, site: Site) -> Da
         multilabel=multilabel or None,
         subgroups=dict(sorted(plan.get("subgroups", {}).items())),
     )
-    codes = [] if multilabel else classes_of(list(summary.labels), classes, kind in TABULAR)
+    codes = [] if multilabel else source.pooling()(spec, survey).places_of(summary.labels, classes)
     if None in codes or summary.is_multilabel != bool(multilabel):
         raise InputError(f"{run} had other labels.")
     return schema.relabelled(source.encode(schema), [code for code in codes if code is not None])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fedminimax.data.schema import Summary
+from fedminimax.data.schema import Layout, Summary
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
 from fedminimax.sites.agreement import PARTS
@@ -46,7 +46,7 @@ class ClientProxy:
         self.name, self.cut, self._incoming, self._journal = name, cut, incoming, journal
         # What the site has told so far.
         self.greeting = pb.Hello()
-        self.layout: pb.Layout | None = None
+        self.layout: Layout | None = None
         self.summary: Summary | None = None
         # Under masks: its line of the roster, and a digest of the roster that it is known to have.
         self.member: pb.Member | None = None

@@ -9,16 +9,18 @@ from functools import cache, partial
 from fedminimax.config import migrations
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.data.schema import Summary
+from fedminimax.data.summaries.differences import kind_mismatches
+from fedminimax.data.summaries.pooling import commonest, pooling_for
 from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.agreement import digest_of
-from fedminimax.sites.coordinator import matching, planning
+from fedminimax.sites.agreement import checked_layout_in, digest_of, pooling_of
+from fedminimax.sites.coordinator import planning
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, Talk, instruction
 from fedminimax.sites.coordinator.dispatcher import SECONDS_BEFORE_TELLING, Dispatcher
 from fedminimax.sites.coordinator.kept_summary import KeptSummary, forget_summary
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.coordinator.summary_sum import after_census, pooled_plan
-from fedminimax.sites.summaries import summary_in
+from fedminimax.sites.summaries import checked_summary_in
 from fedminimax.sites.terms import Terms, extended
 from fedminimax.sites.wire import MalformedError
 from fedminimax.utils.text import counted, some
@@ -58,7 +60,7 @@ class Handshake:
             check(draft)
             self._agreement = draft
             self._manager.wake_all()
-            proxies = self._gather(lambda proxy: proxy.summary, lambda told: matching.kind_mismatches(_summaries(told)))
+            proxies = self._gather(lambda proxy: proxy.summary, lambda told: kind_mismatches(_summaries(told)))
             sites, terms = list(self._manager.invited()), self._terms(draft.kind)
             if terms.has_masks:
                 self._agreement, warnings = self._pooled(draft, proxies, terms), list[str]()
@@ -96,24 +98,18 @@ class Handshake:
         study = extended(agreed.study, terms.study) if agreed else self._study(terms)
         keys = [pb.Member(name=site, key=self._keys.get(site)) for site in manager.invited() if terms.has_masks]
         opening = instruction(study=study, release=__version__, roster=keys)
-        layout = (yield from proxy.call(opening)).message.layout
-        matching.check_layout(kind, layout)
-        proxy.layout = layout
+        proxy.layout = layout = checked_layout_in((yield from proxy.call(opening)).message.layout, kind)
         manager.journal.note(
             name, "has joined", f"{len(manager.proxies())} of {len(manager.invited())} are here", warning=False
         )
         manager.changed.set()
 
         agreed = proxy.wait_for(lambda: self._agreement)
-        survey, spec = agreed.survey, terms.data
         self._require(proxy, self._why_not(proxy, agreed))
-        self._require(proxy, matching.layout_mismatch(name, layout, "the study", survey, spec))
-        told = (yield from proxy.call(instruction(survey=survey))).message.summary
-        names = matching.columns_asked(kind, survey, told, spec)
-        is_noisy = spec.noise is not None
-        # Under masks this is an outline, which has only the kinds of a table's columns, and none if they have noise.
-        has_columns = not terms.has_masks or (kind == "table" and not is_noisy)
-        summary = summary_in(told, names if has_columns else (), is_noisy)
+        pooling = pooling_of(agreed, terms.data)
+        self._require(proxy, pooling.mismatch(name, layout, "the study"))
+        told = (yield from proxy.call(instruction(survey=agreed.survey))).message.summary
+        summary = checked_summary_in(told, pooling, is_outline=terms.has_masks)
         if terms.has_masks:
             member = pb.Member(name=name, key=hello.key, rows=summary.sizes[0], shares_figures=hello.shares_figures)
             manager.enlist(member)
@@ -123,7 +119,8 @@ class Handshake:
         manager.changed.set()
 
         agreed = yield from self._dispatcher.serve_until(proxy, lambda: self._agreement if self._model else None)
-        self._require(proxy, self._why_not(proxy, agreed) or planning.plan_mismatch(name, summary, agreed))
+        self._require(proxy, self._why_not(proxy, agreed))
+        self._require(proxy, planning.plan_mismatch(name, summary, agreed.plan, agreed.founders.get(name), pooling))
         if (yield from proxy.call(instruction(plan=agreed.plan))).message.ready.model != self._model:
             raise manager.dismiss(
                 proxy, f"{name} builds another model than the coordinator. Use the same code, --init and releases."
@@ -141,11 +138,11 @@ class Handshake:
         return pooled_plan(draft, terms, self._manager, outlines, before, add_up)
 
     def _add_up(self, draft: pb.Agreement, before: list[str], proxies: Proxies, terms: Terms) -> KeptSummary:
-        cells = CELLS_FOR_A_COLUMN * max(4, len(draft.survey.layout.names)) * (8 if terms.data.noise else 1)
+        cells = CELLS_FOR_A_COLUMN * max(4, len(draft.survey.layout.names)) * (1 if terms.has_census else 8)
         asked, body = before or list(proxies), {"pool": pb.Pool()}
         question = Question(masks.SUMMARY, 0, asked, {}, lambda _: body, kind="summary", cells=cells, members=before)
         self.sums.agreement = digest_of(draft.study, draft.survey)
-        total = self.sums.total(question if terms.data.noise else after_census(self.sums, question))
+        total = self.sums.total(after_census(self.sums, question) if terms.has_census else question)
         self.sums.sizes.clear()
         outlines = {name: self._outlines[name] for name in total.answers}
         return KeptSummary.of(terms, outlines, total.addend.entries)
@@ -161,19 +158,20 @@ class Handshake:
 
     def _draft(self, proxies: Proxies) -> tuple[str, pb.Agreement]:
         """A site whose data is laid out as that of most, and the agreement so far."""
-        kind = proxies[matching.commonest({name: proxy.kind for name, proxy in proxies.items()})].kind
+        kind = proxies[commonest({name: proxy.kind for name, proxy in proxies.items()})].kind
         layouts = {name: proxy.layout for name, proxy in proxies.items() if proxy.layout and proxy.kind == kind}
         terms = self._terms(kind)
-        usual, survey = matching.usual_survey(kind, layouts, terms.data)
+        usual, found = pooling_for(kind).survey_of(layouts, terms.data)
+        survey = pb.Survey(layout=vars(found.layout), elsewhere=found.elsewhere)
         return usual, pb.Agreement(
             format=migrations.AGREEMENT.number, kind=kind, study=self._study(terms), survey=survey
         )
 
     def _layout_mismatches(self, proxies: Proxies) -> dict[str, str]:
         usual, draft = self._draft(proxies)
+        pooling = pooling_of(draft, self._terms(draft.kind).data)
         found = {
-            name: _other_kind(proxy, usual, draft.kind)
-            or matching.layout_mismatch(name, proxy.layout, usual, draft.survey, self._terms(draft.kind).data)
+            name: _other_kind(proxy, usual, draft.kind) or pooling.mismatch(name, proxy.layout, usual)
             for name, proxy in proxies.items()
             if proxy.layout
         }

@@ -17,9 +17,9 @@ from fedminimax.config.settings import with_role
 from fedminimax.data.schema import Summary
 from fedminimax.errors import InputError, flag
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.masks.sparse import Entries
-from fedminimax.sites.summaries import as_message, unchecked_summary_in
+from fedminimax.sites.summaries import as_message, summary_in
 from fedminimax.sites.terms import Terms
+from fedminimax.utils.entries import Entries
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some
 
@@ -46,7 +46,7 @@ class KeptSummary(NamedTuple):
         try:
             kept = migrations.KEPT_SUMMARY.read(json.loads(path.read_bytes()), path)
             told = {name: json_format.ParseDict(each, pb.Summary()) for name, each in kept["outlines"].items()}
-            outlines = {name: unchecked_summary_in(each, is_noisy=False) for name, each in told.items()}
+            outlines = {name: summary_in(each) for name, each in told.items()}
             entries = {tuple(key): values for key, values in kept["entries"]}
             return cls(kept["settings"], kept["has_shares"], outlines, entries)
         except (ValueError, KeyError, TypeError, json_format.ParseError):

@@ -15,8 +15,6 @@ from fedminimax.config.roles import Role
 from fedminimax.config.settings import with_role
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.data.specs import DataSpec
-from fedminimax.data.tabular.encoding import Scaling
-from fedminimax.data.tabular.purposes import check_columns_of_init
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import InputError
@@ -28,8 +26,7 @@ from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
-from fedminimax.sites.agreement import dataset_of, partition_of
-from fedminimax.sites.coordinator.matching import purposes_in
+from fedminimax.sites.agreement import dataset_of, partition_of, pooling_of
 from fedminimax.tasks import Task
 from fedminimax.training.build import assemble_dealt, build_algorithm
 
@@ -58,15 +55,11 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
 
 def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str]) -> None:
     """Refuse what the sites' columns or samples rule out. A site tells its summary once, so this comes before."""
-    layout, agreement = draft.survey.layout, _made_up(sites, IMAGE)
-    if draft.kind == "table" and not config.image_column:
-        purposes = purposes_in(draft.survey, DataSpec.of(config))
-        if config.init:
-            check_columns_of_init(read_init(config.init)[1].get("encoding") or {}, purposes)
-        names = purposes.candidates
-        agreement.plan.features.extend(pb.Feature(name=name, kind="number", **Scaling().stored()) for name in names)
-    elif not layout.shape:  # Only the summaries tell what size the inputs have.
+    columns = pooling_of(draft, DataSpec.of(config)).trial_columns()
+    if columns is None:
         return
+    agreement = _made_up(sites, IMAGE)
+    agreement.plan.features.extend(pb.Feature(**column) for column in columns)
     agreement.kind = draft.kind
     agreement.survey.CopyFrom(draft.survey)
     # Otherwise the data chooses the model, or the trial would have another in its place.

@@ -15,9 +15,10 @@ from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.transforms.privacy import ClientPrivacy
 from fedminimax.federation.worker import Worker
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.masks.ring import Addend, fixed, floating, rounded, unit_of
+from fedminimax.sites.masks.ring import Addend, rounded, unit_of
 from fedminimax.sites.wire import out_of, under
 from fedminimax.tasks.task import LOGGED
+from fedminimax.utils.entries import fixed, floating
 
 # The noise of --dp client is taken to stay within so many deviations. A scale leaves room for eight times that.
 DEVIATIONS = 8

@@ -12,15 +12,13 @@ The sites take the coordinator's word for the numbers of holders, so this guards
 
 import hmac
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from fedminimax.sites.masks.sparse import Entries, Key
+from fedminimax.data.summaries.shared_columns import Holders
+from fedminimax.utils.entries import Entries, Key
 
 FEWEST_HOLDERS = 2
 DIGEST_BYTES = 16
-
-# It returns the number of sites that hold a value, or 0 if there are too few.
-Holders = Callable[[Key], int]
 
 
 def presence_of(values: Iterable[Key], secret: bytes) -> Entries:

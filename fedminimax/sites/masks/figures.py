@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from fedminimax.sites.figures import Figures
-from fedminimax.sites.masks.ring import Addend, fixed, floating, rounded, unit_of
-from fedminimax.sites.masks.sparse import Key
+from fedminimax.sites.masks.ring import Addend, rounded, unit_of
 from fedminimax.statistics.sums import PARTS, Sums
+from fedminimax.utils.entries import Key, fixed, floating
 
 # A total is the same however the rows are dealt, but its rounding errors are not. So it is rounded to this.
 # Every site has the same step, since the last bits of the sum would show one that had its own.

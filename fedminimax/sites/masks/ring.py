@@ -17,14 +17,11 @@ from torch import Tensor
 
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.masks import sparse
-from fedminimax.sites.masks.sparse import Entries
+from fedminimax.utils.entries import FRACTION_BITS, Entries, fixed, floating
 
 NUMBER_BYTES = 48
-FRACTION_BITS = 120
 # The coordinator asks for no larger table of entries, and a site makes none.
 MOST_TABLE_BYTES = 1 << 30
-# It stands for a number that is not finite. Any sum that holds it lies far above all finite sums.
-NOT_FINITE, LARGEST = 1 << 350, 2.0**200
 # A sum of words stays below this, with room for each site's rounding.
 MOST_UNITS = 2**31 - 2**12
 # A tensor may grow sixteenfold beyond the bound that its scale is chosen for.
@@ -58,14 +55,6 @@ class Addend:
 def exponent_for(bound: float) -> int:
     """Return the power of two that one unit of a tensor's words stands for."""
     return math.frexp(bound)[1] - PRECISION_BITS
-
-
-def fixed(value: float) -> int:
-    return round(math.ldexp(value, FRACTION_BITS)) if abs(value) < LARGEST else NOT_FINITE
-
-
-def floating(number: int) -> float:
-    return math.ldexp(number, -FRACTION_BITS) if abs(number) < NOT_FINITE // 2 else math.nan
 
 
 def unit_of(mean: float) -> float:

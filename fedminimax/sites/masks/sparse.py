@@ -6,13 +6,12 @@ The tables add up, and their sum gives every key, its summed values, and the num
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-Key = tuple[str | int, ...]
-Entries = Mapping[Key, Sequence[int]]
+from fedminimax.utils.entries import VALUES, Entries, Key
 
-# An entry has at most so many values, and lies in one cell of each of so many parts of the table.
-VALUES, PARTS = 3, 4
+# An entry lies in one cell of each of so many parts of the table.
+PARTS = 4
 BYTES_IN_A_NUMBER = 44
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedminimax.data.partition import are_even
 from fedminimax.data.schema import Summary
+from fedminimax.data.summaries.entries import entries_of, shares_of
 from fedminimax.federation.build_server import weighting_of
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.figures import Figures, as_message
@@ -13,11 +14,10 @@ from fedminimax.sites.masks.answers import of_reply, public_bounds
 from fedminimax.sites.masks.census import presence_of
 from fedminimax.sites.masks.figures import addend_of
 from fedminimax.sites.masks.ring import Addend
-from fedminimax.sites.masks.sparse import Key
-from fedminimax.sites.masks.summaries import entries_of, shares_of
 from fedminimax.sites.site.masker import BreachError, Masker
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, out_of
+from fedminimax.utils.entries import Key
 
 
 def masked_census_key(masker: Masker, sum: pb.Sum, pool: pb.Pool) -> Message[pb.Answer]:

@@ -11,14 +11,15 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.aggregation import PEACEFUL
-from fedminimax.config.catalog import SOURCES
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition
-from fedminimax.data.pooling import MARKS
 from fedminimax.data.schema import Schema, SitePartition, Summary
-from fedminimax.data.tabular.checks.all_checks import first_few
-from fedminimax.data.tabular.description import MOST_LISTED, described
+from fedminimax.data.summaries.classes import MARKS
+from fedminimax.data.summaries.differences import against_the_others, without_own
+from fedminimax.data.summaries.entries import outline_of
+from fedminimax.data.summaries.pooling import Pooling, pooling_for
+from fedminimax.data.summaries.shared_summary import Holdings, warnings_of
 from fedminimax.distributed.connect import connect
 from fedminimax.errors import DivergedError, InputError, OneClassError
 from fedminimax.metrics.image_scores import FeatureSpec
@@ -32,9 +33,7 @@ from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.gan_scores import check_weights
 from fedminimax.sites.masks import state_in
 from fedminimax.sites.masks.census import holders_by
-from fedminimax.sites.masks.summaries import outline_of
 from fedminimax.sites.site import addends, consent, ending
-from fedminimax.sites.site.checks import against_the_others
 from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.disclosure import disclosure
@@ -43,12 +42,17 @@ from fedminimax.sites.site.masker import Masker
 from fedminimax.sites.site.own_model import OwnModel
 from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
-from fedminimax.sites.summaries import as_message, digest_of_counts, unchecked_summary_in
+from fedminimax.sites.summaries import as_message, digest_of_counts, summary_in
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.training.build import Components, assemble_dealt, data_spec
 from fedminimax.training.launch import Job
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, shown, some
+
+NOT_POOLED = (
+    "the study's encoding rests on the other sites' rows alone, since their statistics were added up without this "
+    "site's. A category that only this site has counts as none of the known ones."
+)
 
 
 class NextStudyError(RefusalError):
@@ -92,7 +96,7 @@ class SiteClient:
             case "survey" if self._rows:
                 summary = self._survey(self._rows, message.survey)
                 if self._config.secure_aggregation:
-                    summary = as_message(outline_of(self._own_summary(), self.kind == "table"))
+                    summary = as_message(outline_of(self._own_summary(), self._rows.pooling.has_fixed_columns))
                 return Message(pb.Answer(summary=summary))
             case "plan" if self._rows and self._summary:
                 work = self._plan(self._rows, message.plan)
@@ -138,7 +142,7 @@ class SiteClient:
         elif pool.step == pb.Pool.KEY:
             return addends.masked_census_key(masker, sum, pool)
         else:
-            holdings = self._rows.holdings(summary, self._draft.survey)
+            holdings = Holdings.of(summary, self._rows.pooling)
             if pool.step == pb.Pool.HOLDERS:
                 return addends.masked_presence(masker, sum, pool, holdings.held())
             summary, left_out = holdings.shared(holders_by(pool.holders, masker.census_key(pool, sum)))
@@ -148,7 +152,7 @@ class SiteClient:
     def _warn_once_of(self, left_out: list[str]) -> None:
         """A sum may take several attempts."""
         if left_out != self._left_out:
-            for warning in first_few([f"left out, since no other site reports the same: {each}." for each in left_out]):
+            for warning in warnings_of(left_out):
                 warn(warning)
         self._left_out = left_out
 
@@ -165,14 +169,12 @@ class SiteClient:
 
     def _own_summary(self) -> Summary:
         assert self._summary is not None
-        return unchecked_summary_in(self._summary, is_noisy=covers_statistics(self._config))
+        return summary_in(self._summary)
 
     def try_rows(self) -> str:
         """For a dry run: what the site would find on being surveyed, were all sites laid out like it."""
         assert self._rows is not None
-        told = unchecked_summary_in(
-            self._rows.summary(pb.Survey(layout=self._rows.layout)), covers_statistics(self._config)
-        )
+        told = summary_in(self._rows.summary(pb.Survey(layout=self._rows.layout)))
         train, validation, test = told.sizes
         labels = some(map(quoted, told.labels))
         return f"{train:,} training, {validation:,} validation and {test:,} test rows; labels {labels}"
@@ -203,15 +205,15 @@ class SiteClient:
                     self._account.check(config.epsilon)
             if not bound:
                 consent.check_data(config, self._own)
-                consent.check_statistics(config, self._own, self.kind)
+                consent.check_statistics(config, self._own)
             print(disclosure(config, self._own, self.kind, self._insists.share_figures), flush=True)
             self._rows = self._summary = self.work = None
             self._config = config
             self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
             spec = data_spec(config, self.folder.keep_apart() if covers_statistics(config) else "")
             self._rows = OwnRows(replace(spec, dataset=self._own.dataset), self._site, self._own.drop_columns)
-            if names := self._rows.layout.names:
-                print(described({"columns": some(map(shown, names), MOST_LISTED)}), flush=True)
+            if names := self._rows.pooling.show_layout():
+                print(names, flush=True)
         return self._rows.layout
 
     def _survey(self, rows: OwnRows, survey: pb.Survey) -> pb.Summary:
@@ -246,14 +248,12 @@ class SiteClient:
         self._insist(not folder.agreement or folder.agreement.plan == plan)
         if self.work:
             return self.work
-        self._check(plan)
+        self._check(plan, rows.pooling)
         draft.plan.CopyFrom(plan)
         self._agreed = agreed.digest_of(draft.study, draft.survey, plan)
-        schema = agreed.schema_of(draft, spec := data_spec(self._config))
+        schema = agreed.schema_of(draft, data_spec(self._config))
         dataset = rows.dataset(schema)
-        differences = (
-            against_the_others(self._site, self._own_summary(), draft, spec) if plan.HasField("pooled") else []
-        )
+        differences = self._differences(plan, rows.pooling) if plan.HasField("pooled") else []
         folder.bind(draft, data=dataset.digest(), summary=self._told)
         self.work = Work(self._assemble(schema, dataset), dataset, self._site, folder, self._own.epsilon, self._account)
         folder.write_config(self.work.components.stored_settings())
@@ -265,6 +265,12 @@ class SiteClient:
             print(dataset.description)
         print(f"{'task':<8} {shown(self.work.task.summary, 200)}\n{'out':<8} {folder.path}", flush=True)
         return self.work
+
+    def _differences(self, plan: pb.Plan, pooling: Pooling) -> list[str]:
+        own, total = self._own_summary(), summary_in(plan.pooled)
+        if self._site not in plan.pooled_sites:
+            return [NOT_POOLED, *against_the_others(self._site, own, total, pooling)]
+        return against_the_others(self._site, own, without_own(total, own, len(plan.pooled_sites), pooling), pooling)
 
     def _assemble(self, schema: Schema, dataset: Dataset) -> Components:
         """Built on the schema, the task has the pooled positive share. `Work` then gives it the site's own rows."""
@@ -293,11 +299,11 @@ class SiteClient:
             print(f"alone: {'the site holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
             return {}
 
-    def _check(self, plan: pb.Plan) -> None:
+    def _check(self, plan: pb.Plan, pooling: Pooling) -> None:
         assert self._summary is not None
         told = {column.name for column in self._summary.columns}
         rows = agreed.counts_of(plan.classes).sum()
-        is_told = all(each.name in told or SOURCES.load(self.kind).is_column(each.name) for each in plan.features)
+        is_told = all(each.name in told or pooling.is_feature(each.name) for each in plan.features)
         are_shares = len(plan.mean_shares) in (0, len(plan.classes)) and all(0 <= x <= 1 for x in plan.mean_shares)
         are_marks = not plan.labels or all(
             len(each.name) == len(plan.labels) and set(each.name) <= set(MARKS) for each in plan.classes
@@ -342,8 +348,7 @@ def _kind_at_site(own: Config) -> str:
     kind = kind_of(own.dataset)
     if own.dataset in AT_SITES:
         raise InputError(f"--dataset {own.dataset} names no rows. Give this site's own file.")
-    if kind == "table" and Path(own.dataset).is_dir():
-        raise InputError(f"{own.dataset} is a folder, whose tables would each be a site. Give this site's one file.")
+    pooling_for(kind).check_site(own.dataset)
     return kind
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fedminimax.config import Config, migrations
-from fedminimax.config.catalog import TABULAR
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.roles import Role
@@ -88,9 +87,9 @@ def check_data(config: Config, own: Config) -> None:
     check_honoured(own.replace(**conditions, image_column=config.image_column, time_column=config.time_column))
 
 
-def check_statistics(config: Config, own: Config, kind: str) -> None:
+def check_statistics(config: Config, own: Config) -> None:
     """For a site that has told nothing yet."""
-    if kind in TABULAR and not config.image_column and config.scaling == "exact":
+    if config.fits_encoding and config.scaling == "exact":
         raise RefusalError(
             "the study began with exact statistics, which can give a single row away, so no further site joins it. "
             "Begin a new study, with another --out."

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from fedminimax.config import Config, stored
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.catalog import TABULAR, TASKS
+from fedminimax.config.catalog import TASKS
 from fedminimax.config.privacy import PRIVATE, covers_statistics
 from fedminimax.config.user_code import load_class
 from fedminimax.config.values import AUTO
+from fedminimax.data.schema import Survey
+from fedminimax.data.specs import DataSpec
+from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.sites.masks import FEWEST_SITES
-from fedminimax.sites.masks.descriptions import Asked, descriptions
 from fedminimax.tasks import Task
 from fedminimax.tasks.access import Answers
 from fedminimax.training.access import answers_in
@@ -22,44 +24,25 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
     """`own` holds the site's flags, and `kind` is that of its data."""
     task: type[Task] = load_class(TASKS, config.task, Task)
     parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
-    label = f"; the label is {config.label or 'the last column'}" if kind == "table" else ""
+    pooling = pooling_for(kind)(DataSpec.of(config), Survey())
+    study = f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}"
     lines = {
-        "study": f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}{label}",
+        "study": "; ".join(filter(None, [study, pooling.describe_label()])),
         "leaves": "no row, and nothing of the model that is trained alone; but",
-        "  once": _summary(config, kind),
+        "  once": _summary(config, pooling),
         "  rounds": _replies(config, own),
         "  scores": _figures(config, task),
         "  own": _own_model(config),
-        "masks": _masks(config, kind, task, shares_figures),
+        "masks": _masks(config, pooling, task, shares_figures),
         "beware": _caveat(config),
     }
     fill = partial(textwrap.fill, width=120, subsequent_indent=" " * 9, break_on_hyphens=False)
     return "\n".join(fill(shown(line, 2000), initial_indent=f"{title:<9}") for title, line in lines.items() if line)
 
 
-def _layout(config: Config, kind: str) -> str:
-    if kind != "table":
-        return "the shape of a sample"
-    return "the columns' names and the images' shape" if config.image_column else "the columns' names"
-
-
-def asked_of(config: Config, kind: str) -> Asked:
-    return Asked(
-        needs=load_class(TASKS, config.task, Task).row_needs(config),
-        has_columns=kind in TABULAR and not config.image_column,
-        has_fixed_columns=kind == "table",
-        may_have_several_labels="," in config.label or kind != "table",
-        scaling=config.scaling,
-        fewest_rows=config.fewest_rows,
-        has_masks=config.secure_aggregation,
-        is_noisy=covers_statistics(config),
-    )
-
-
-def _summary(config: Config, kind: str) -> str:
-    asked = asked_of(config, kind)
-    said = [_layout(config, kind), *(text for _, text in descriptions(asked))]
-    if asked.needs.client_sizes:
+def _summary(config: Config, pooling: Pooling) -> str:
+    said = [pooling.describe_layout(), *(text for _, text in pooling.describe_summary(config.secure_aggregation))]
+    if pooling.spec.columns.needs.client_sizes:
         said.append("to the other sites too, the number of training rows")
     return "; ".join(said)
 
@@ -102,11 +85,11 @@ def _own_model(config: Config) -> str:
     return "; ".join([*said, f"{when}, its main metric leaves, at the end with the shared model's"])
 
 
-def _masks(config: Config, kind: str, task: type[Task], shares_figures: bool) -> str:
+def _masks(config: Config, pooling: Pooling, task: type[Task], shares_figures: bool) -> str:
     if not config.secure_aggregation:
         why = ", which its robust rule compares" if is_robust(config) else ""
         return f"none: the coordinator sees this site's statistics, its scores and each of its single replies{why}"
-    seen = ["the columns' names and kinds" if kind == "table" else "the shape of a sample", "the size of each split"]
+    seen = [pooling.describe_outline(), "the size of each split"]
     if shares_figures:
         seen.append("by --share-figures this site's own scores")
     seen += task.describe_unmasked(config)

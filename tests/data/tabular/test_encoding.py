@@ -8,7 +8,7 @@ import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fedminimax import InputError
-from fedminimax.data.tabular.summaries import ColumnSummary
+from fedminimax.data.summaries.columns import ColumnSummary
 from tests.data.tabular.support import customers, decoded, encoded, encoded_by, kinds, read, seconds, write
 
 

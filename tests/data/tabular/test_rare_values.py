@@ -7,7 +7,7 @@ import pytest
 
 from fedminimax import Config, train
 from fedminimax.data.specs import DataSpec
-from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.summaries.histogram import Histogram
 from fedminimax.runs.storage import resume
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import protocol_pb2 as pb

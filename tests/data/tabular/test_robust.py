@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.stats import zscore
 
-from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.summaries.histogram import Histogram
 from tests.data.tabular.support import encoded, encoded_by, read, seconds, write
 
 ROWS = 600

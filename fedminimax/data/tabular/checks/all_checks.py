@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedminimax.data.dataset import Indices
+from fedminimax.data.summaries.histogram import Bin
 from fedminimax.data.tabular.checks.distance import lies_far, wild_warnings
 from fedminimax.data.tabular.checks.giveaway import Giveaway
 from fedminimax.data.tabular.checks.sites import Sites, differences, reversed_sites
 from fedminimax.data.tabular.encoding import Encoding, Scaling
-from fedminimax.data.tabular.histogram import Bin
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.labels import named_classes
 from fedminimax.data.tabular.parsing import Floats

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from fedminimax.data.summaries.histogram import are_wild
 from fedminimax.data.tabular.encoding import Scaling
-from fedminimax.data.tabular.histogram import are_wild
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.robust import BLIND, LIMIT
 

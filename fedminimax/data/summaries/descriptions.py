@@ -1,4 +1,4 @@
-"""What each kind of entry in `summaries.py` says of a site's rows, in the words of its consent screen.
+"""What each kind of entry in `entries.py` says of a site's rows, in the words of its consent screen.
 
 Without masks, a summary travels as a message that holds the same.
 """
@@ -6,7 +6,10 @@ Without masks, a summary travels as a message that holds the same.
 from dataclasses import dataclass
 
 from fedminimax.data.needs import RowNeeds
-from fedminimax.data.tabular.summaries import FEWEST_SUMMED
+from fedminimax.data.summaries.columns import FEWEST_SUMMED
+
+# The kinds of entries that a site may send, with what they say.
+Description = tuple[set[str], str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,18 +24,34 @@ class Asked:
     scaling: str
     fewest_rows: int
     has_masks: bool
-    is_noisy: bool
 
 
-def descriptions(asked: Asked) -> list[tuple[set[str], str]]:
-    """Return the kinds of entries that a site may send, with what they say."""
-    said = _noisy(asked) if asked.is_noisy else [*_columns(asked), *_labels(asked), *_groups(asked)]
-    if asked.has_masks and asked.needs.mean_class_shares:
-        said.append(({"share"}, "where the sites differ in size, each label's share of a secret resample"))
-    return said
+def of_plain(asked: Asked) -> list[Description]:
+    return [*_columns(asked), *_labels(asked), *_groups(asked), *_shares(asked)]
 
 
-def _columns(asked: Asked) -> list[tuple[set[str], str]]:
+def of_noisy(asked: Asked) -> list[Description]:
+    needs, histogram, with_noise = asked.needs, {"slot", "variance"}, "with noise, within the same ε,"
+    if needs.label == "number":
+        said = [({"label", "place"}, "the size of each split"), (histogram, f"{with_noise} a histogram of each target")]
+    else:
+        said = [
+            ({"place"}, "the labels' names and the size of each split"),
+            ({"label"}, f"{with_noise} each label's share"),
+        ]
+    if asked.has_columns and asked.has_fixed_columns:
+        said.append(({"word", *histogram}, "with noise, a histogram of each column, and its common categories"))
+    elif asked.has_columns:
+        said.append(
+            (histogram, "with noise, the features that are too common to be one row's, and a histogram of each")
+        )
+    if columns := needs.protected_columns or needs.subgroup_column:
+        groups = f"with noise, the groups of {columns.flag} that are too common to be one row's, counted"
+        said.append(({"group"}, groups + " for each label" * bool(needs.protected_columns)))
+    return said + _shares(asked)
+
+
+def _columns(asked: Asked) -> list[Description]:
     if not asked.has_columns:
         return []
     fewest = asked.fewest_rows
@@ -57,7 +76,7 @@ def _columns(asked: Asked) -> list[tuple[set[str], str]]:
     ]
 
 
-def _labels(asked: Asked) -> list[tuple[set[str], str]]:
+def _labels(asked: Asked) -> list[Description]:
     enough = f"{asked.fewest_rows} or more rows"
     if asked.needs.label == "number":
         target = f"a histogram of each target (the count, mean and deviation of bins of {enough})"
@@ -70,7 +89,7 @@ def _labels(asked: Asked) -> list[tuple[set[str], str]]:
     return said
 
 
-def _groups(asked: Asked) -> list[tuple[set[str], str]]:
+def _groups(asked: Asked) -> list[Description]:
     enough = f"{asked.fewest_rows} or more rows"
     if columns := asked.needs.protected_columns:
         counted = f"each label's rows in each combination of them, where they have {enough}"
@@ -80,22 +99,7 @@ def _groups(asked: Asked) -> list[tuple[set[str], str]]:
     return []
 
 
-def _noisy(asked: Asked) -> list[tuple[set[str], str]]:
-    needs, histogram, with_noise = asked.needs, {"slot", "variance"}, "with noise, within the same ε,"
-    if needs.label == "number":
-        said = [({"label", "place"}, "the size of each split"), (histogram, f"{with_noise} a histogram of each target")]
-    else:
-        said = [
-            ({"place"}, "the labels' names and the size of each split"),
-            ({"label"}, f"{with_noise} each label's share"),
-        ]
-    if asked.has_columns and asked.has_fixed_columns:
-        said.append(({"word", *histogram}, "with noise, a histogram of each column, and its common categories"))
-    elif asked.has_columns:
-        said.append(
-            (histogram, "with noise, the features that are too common to be one row's, and a histogram of each")
-        )
-    if columns := needs.protected_columns or needs.subgroup_column:
-        groups = f"with noise, the groups of {columns.flag} that are too common to be one row's, counted"
-        said.append(({"group"}, groups + " for each label" * bool(needs.protected_columns)))
-    return said
+def _shares(asked: Asked) -> list[Description]:
+    if not (asked.has_masks and asked.needs.mean_class_shares):
+        return []
+    return [({"share"}, "where the sites differ in size, each label's share of a secret resample")]

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from fedminimax.data.schema import Summary
-from fedminimax.data.tabular import tallies
-from fedminimax.data.tabular.histogram import Bin
-from fedminimax.data.tabular.summaries import ColumnSummary
-from fedminimax.sites.masks.ring import FRACTION_BITS, fixed, floating
-from fedminimax.sites.masks.sparse import VALUES, Entries, Key
+from fedminimax.data.summaries import tallies
+from fedminimax.data.summaries.columns import ColumnSummary
+from fedminimax.data.summaries.histogram import Bin
+from fedminimax.utils.entries import FRACTION_BITS, VALUES, Entries, Key, fixed, floating
 
 # Sums of values and of squares keep so many bits of their spread, which is a few less than a float has.
 SPREAD_BITS = 44
@@ -130,7 +129,7 @@ def summary_of(entries: Entries, outline: Summary, sites: int, has_fixed_columns
     groups = {name: own[()][0] for name, own in by_kind["group"].items() if any(own[()])}
     summary = Summary(labels, counts, shape=outline.shape, subgroups=groups)
     columns = {name: _column({kind: by_kind[kind][name] for kind in COLUMN_PARTS}) for name in list(by_kind["rows"])}
-    if not has_fixed_columns:  # At a site that does not name a LIBSVM index, it is 0 in every row.
+    if not has_fixed_columns:  # At a site that does not name a feature, it is 0 in every row.
         columns = {name: with_zeros(own, summary.sizes[0]) for name, own in columns.items() if own.present}
     noisy = {
         name: _tally(by_kind["slot"][name], by_kind["word"][name], x[()][0]) for name, x in by_kind["variance"].items()

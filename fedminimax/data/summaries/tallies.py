@@ -7,7 +7,7 @@ one by one too, and only common ones are told.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,9 +15,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fedminimax.data.tabular.encoding import DAY, YEAR
-from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.summaries.columns import BRIEF
+from fedminimax.data.summaries.histogram import Histogram
+from fedminimax.data.tabular.encoding import DAY, YEAR, Encoding
+from fedminimax.data.tabular.features import IDENTIFIER, is_named_as_identifier
+from fedminimax.data.tabular.limits import MOST_CATEGORIES
 from fedminimax.data.tabular.parsing import Floats
+from fedminimax.data.tabular.robust import BLIND, fit_date, fit_number
 from fedminimax.privacy.mechanism import Mechanism
 
 # Values that often stand for a flag or for no value. Each has a slot of its own.
@@ -35,6 +39,8 @@ SHAPE = (3, _ENDS[-1])
 SQUARED_LENGTH = 2
 # In deviations of the noise: a slot that surely holds rows, and one that likely does, next to such a slot.
 SURE, LIKELY = 5, 2
+MOST_GRADES = 16
+HIDDEN = "no value shows above the privacy noise"
 
 
 @dataclass(frozen=True)
@@ -70,15 +76,39 @@ class Tally:
         return cls(mechanism.noisy(name, exact), common, mechanism.deviation)
 
     @classmethod
-    def of_numbers(cls, name: str, numbers: Floats, weights: Floats, mechanism: Mechanism) -> Self:
-        no_dates, no_words = np.full(len(numbers), np.nan), pl.repeat(None, len(numbers), dtype=pl.String, eager=True)
-        return cls.of(name, numbers, no_dates, no_words, weights, mechanism)
-
-    @classmethod
     def added(cls, tallies: Sequence[Self]) -> Self:
         words = sum((Counter(each.words) for each in tallies), Counter[str]())
         deviation = math.hypot(*(each.deviation for each in tallies))
         return cls(np.sum([each.sums for each in tallies], axis=0), dict(words), deviation)
+
+    def can_be(self, most_rows: int) -> bool:
+        """Whether so many rows, and noise, can give this tally."""
+        numbers = np.abs([*self.sums.flat, *self.words.values(), self.deviation])
+        return bool(self.deviation > 0 and (numbers < 2 * most_rows).all())
+
+    def encoding(self, name: str, forced: str, scaling: str) -> Encoding | str:
+        """Return the column's encoding, or why it is left out. `forced` is its kind, if a flag has set that."""
+        numbers, (dates, has_times), words = self.numbers(), self.dates(), self.rows_in(WORDS)
+        has_missing = bool(self.rows_in(MISSING, LIKELY))
+        kind, histogram = ("date", dates) if dates.rows.sum() > numbers.rows.sum() else ("number", numbers)
+        if forced == "category" or (words > histogram.rows.sum() and not forced):
+            commonest = sorted(self.words, key=lambda word: -self.words[word])[:MOST_CATEGORIES]
+            values = sorted({*commonest, *_grades(numbers)})
+            return (
+                {"name": name, "kind": "category", "flag_missing": has_missing, "values": values} if values else HIDDEN
+            )
+        if is_named_as_identifier(name) and not forced:
+            return IDENTIFIER
+        column = {"name": name, "kind": kind, "flag_missing": has_missing or bool(words)}
+        column |= {"words_are_missing": True}  # The noise may hide them.
+        if scaling != "robust":
+            mean, deviation = histogram.moments() if len(histogram) else (0.0, 0.0)
+            return column | {"mean": mean, "scale": deviation or 1.0}
+        if kind == "date":
+            fitted = fit_date(name, histogram, has_times)
+        else:  # The noise may hide all values but one, so no column counts as constant.
+            fitted = fit_number(histogram) if histogram.variety.sum() > 1 else BLIND
+        return column | fitted.stored() if fitted.width else BRIEF
 
     def rows_in(self, slot: slice, least: float = SURE) -> float:
         """0 where it may all be noise."""
@@ -112,3 +142,13 @@ def _located(values: Floats, edges: Floats) -> tuple[NDArray[np.intp], Floats]:
     """Each value's range, and its place there from −1 to 1."""
     ranges = (edges.searchsorted(values, "right") - 1).clip(0, len(edges) - 2)
     return ranges, (2 * (values - edges[ranges]) / np.diff(edges)[ranges] - 1).clip(-1, 1)
+
+
+def _grades(numbers: Histogram) -> Iterator[str]:
+    """Yield the small whole numbers that may stand among a column's words, as in 1, 2 and 3+."""
+    for mean, is_point in zip(numbers.means.tolist(), numbers.repeated, strict=True):
+        if is_point:
+            yield f"{mean:.0f}"
+        elif 2 <= mean < MOST_GRADES:
+            lowest = 2 ** int(math.log2(mean))
+            yield from map(str, range(lowest, 2 * lowest))

@@ -3,22 +3,32 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import polars as pl
 
 from fedminimax.data.dataset import CELL, Indices
 from fedminimax.data.schema import RARE_GROUP, Summary
-from fedminimax.data.tabular.histogram import Histogram
+from fedminimax.data.summaries import shared_columns
+from fedminimax.data.summaries.columns import RARE, ColumnSummary
+from fedminimax.data.summaries.histogram import Histogram
+from fedminimax.data.summaries.pooling import Pooling
+from fedminimax.data.summaries.shared_columns import Holders
+from fedminimax.data.tabular.checks.all_checks import first_few
 from fedminimax.data.tabular.labels import label_keys, named_classes
 from fedminimax.data.tabular.subgroups import Group, by_itself, groups_in
-from fedminimax.data.tabular.summaries import ColumnSummary
 from fedminimax.data.tabular.words import folded
 from fedminimax.errors import InputError
-from fedminimax.sites.masks.census import Holders
-from fedminimax.sites.masks.sparse import Key
-from fedminimax.sites.site import shared_columns
+from fedminimax.utils.entries import Key
 from fedminimax.utils.text import quoted, some
+
+# The coordinator cannot tell whether a column is so, or only seems so once the sites have left their lone values out.
+AFTER_CENSUS = {
+    RARE: "too rare, or no two sites share a value",
+    "empty": "empty, or filled at one site alone",
+    "constant": "constant, or only one value is shared by two sites",
+}
 
 # For each label or group, its key in the census. That ends with the folded spelling.
 Words = Mapping[str, Key]
@@ -35,6 +45,11 @@ class Holdings:
     targets: Collection[str]
     positive: Sequence[str | int]
     fewest_rows: int
+
+    @classmethod
+    def of(cls, summary: Summary, pooling: Pooling) -> Self:
+        positive, fewest_rows = pooling.spec.columns.positive, pooling.spec.summary.fewest_rows
+        return cls(summary, pooling.has_columns, pooling.has_fixed_columns, pooling.targets, positive, fewest_rows)
 
     def held(self) -> set[Key]:
         held = set[Key]()
@@ -147,6 +162,10 @@ class Holdings:
             for place, word in _named_groups(name):
                 shared[by_itself((place, spellings[place][word]), name)] += 0
         return dict(shared)
+
+
+def warnings_of(left_out: Sequence[str]) -> list[str]:
+    return first_few([f"left out, since no other site reports the same: {each}." for each in left_out])
 
 
 def _named_groups(name: str) -> list[Group]:

@@ -1,20 +1,22 @@
 """What a site holds of a column, and the part of the column's summary that other sites share."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 
 from fedminimax.data.noisy_labels import apportioned
-from fedminimax.data.tabular.histogram import Bin, Histogram
+from fedminimax.data.summaries.columns import ColumnSummary
+from fedminimax.data.summaries.entries import key_of_bin, key_of_range
+from fedminimax.data.summaries.histogram import Bin, Histogram
 from fedminimax.data.tabular.robust import set_apart
-from fedminimax.data.tabular.summaries import ColumnSummary
-from fedminimax.sites.masks.census import Holders
-from fedminimax.sites.masks.sparse import Key
-from fedminimax.sites.masks.summaries import key_of_bin, key_of_range
+from fedminimax.utils.entries import Key
 from fedminimax.utils.text import counted, quoted
+
+# It returns the number of sites that hold a value, or 0 if there are too few.
+Holders = Callable[[Key], int]
 
 
 def held_in(name: str, column: ColumnSummary) -> Iterator[Key]:

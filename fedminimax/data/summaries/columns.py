@@ -1,32 +1,36 @@
 """What a site tells of a column, and the encoding that follows from what all sites tell.
 
 Real sites and the files of a folder go through the same two functions, so a simulation has the real study's encoding.
-Unless --scaling is exact, so does a single file, as the only site.
+So does a single file, as the only site, unless its run began with exact statistics.
 """
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from fedminimax.data.specs import SummarySpec
-from fedminimax.data.tabular.encoding import DAY, Encoding, common_values
-from fedminimax.data.tabular.features import Column, only, unfit
-from fedminimax.data.tabular.histogram import Bin, Histogram, resting_on
-from fedminimax.data.tabular.parsing import Floats
+from fedminimax.data.summaries.histogram import Bin, Histogram, resting_on
+from fedminimax.data.tabular.encoding import DAY, Encoding, Scaling, common_values
+from fedminimax.data.tabular.features import Cells, unfit
+from fedminimax.data.tabular.parsing import LARGEST, Floats
 from fedminimax.data.tabular.robust import fit_date, fit_number
 
 # For a run that began with exact statistics. The mean and deviation of two values give both away.
 FEWEST_SUMMED = 3
 MOST_NAMED = 1000
+# What each kind of column holds.
+KINDS = {"number": "numbers", "date": "dates", "category": "text"}
+LARGEST_MOMENT = 1e150
+# In seconds since 1970: well past the year 9999.
+LATEST_DATE = 1e12
 RARE = "too rare; see --fewest-rows"
 BRIEF = "dates of too short a time to show a cycle"
 
@@ -58,6 +62,10 @@ class ColumnSummary:
         return cls(present, len(seen) - present, moments=moments_of(seen) if present else ())
 
     @classmethod
+    def of_zeros(cls, rows: int) -> Self:
+        return cls(rows, 0, moments=(0.0, 0.0), bins=[Bin(rows, 0.0, 0.0)])
+
+    @classmethod
     def added(cls, summaries: Sequence[Self]) -> Self:
         """Only the rows of which the moments or a category are told count as present."""
         missing = sum(each.missing for each in summaries)
@@ -72,6 +80,16 @@ class ColumnSummary:
             return cls(present, missing, moments=_moments(present, total, squares))
         categories = sum((Counter(each.categories) for each in summaries), Counter[str]())
         return cls(categories.total(), missing, categories=categories)
+
+    def can_be(self, rows: int) -> bool:
+        """Whether so many training rows can have this summary."""
+        counts = (sum(self.categories.values()), sum(each.rows for each in self.bins), self.timed)
+        adds_up = self.present + self.missing == rows and max(counts) <= self.present
+        has_moments = len(self.moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in self.moments)
+        is_known = self.kind in KINDS or not (self.kind or self.present)
+        largest = LATEST_DATE if self.kind == "date" else LARGEST
+        has_bins = all(each.rows and abs(each.mean) <= largest and 0 <= each.deviation <= largest for each in self.bins)
+        return adds_up and has_moments and is_known and has_bins and len(self.categories) <= MOST_NAMED
 
     @property
     def useless(self) -> str:
@@ -101,12 +119,12 @@ def _moments(rows: int, total: Fraction, squares: Fraction, origin: float = 0) -
     return float(Fraction(origin) + total / rows), math.sqrt(max(0.0, float(squares / rows - (total / rows) ** 2)))
 
 
-def summarise(column: Column, training: NDArray[np.bool_], forced: bool, spec: SummarySpec) -> ColumnSummary:
+def summarise(cells: Cells, spec: SummarySpec) -> ColumnSummary:
     """Nothing in it rests on fewer than --fewest-rows rows, unless --scaling is exact."""
-    seen, fewest_rows, is_exact = only(column.values, training), spec.fewest_rows, spec.scaling == "exact"
+    column, seen, fewest_rows, is_exact = cells.column, cells.seen, spec.fewest_rows, spec.scaling == "exact"
     exact = ColumnSummary.of(seen)
     summary = ColumnSummary(exact.present, exact.missing)
-    if exact.present and not forced and (reason := unfit(column, seen, exact.categories)):
+    if exact.present and not cells.forced and (reason := unfit(column, seen, exact.categories)):
         summary = replace(summary, unfit=reason)
     elif column.kind == "category":
         common = ((-rows, value) for value, rows in exact.categories.items() if rows >= fewest_rows)
@@ -118,13 +136,9 @@ def summarise(column: Column, training: NDArray[np.bool_], forced: bool, spec: S
         summary = replace(summary, moments=common_moments(np.asarray(seen), fewest_rows))
     elif exact.present >= FEWEST_SUMMED:
         summary = exact
-    return summary if is_exact else _without_small_counts(summary, fewest_rows)
-
-
-def told_of(column: Column, training: NDArray[np.bool_], forced: bool, spec: SummarySpec) -> ColumnSummary:
-    """With its kind, which other sites may read differently."""
-    told = summarise(column, training, forced, spec)
-    return replace(told, kind=column.kind if told.present else "")
+    if not is_exact:
+        summary = _without_small_counts(summary, fewest_rows)
+    return replace(summary, kind=column.kind if summary.present else "")
 
 
 def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
@@ -154,28 +168,34 @@ def fit_summaries(
     return told.encoding(name, kind, words_are_missing=forced)
 
 
-def fit_pooled(column: Column, training: NDArray[np.bool_], forced: bool) -> Encoding | str:
+def as_stored(fields: Mapping[str, Any], scaling: str) -> Encoding:
+    """Return a column's encoding from a record that has the fields of every kind and format."""
+    column = {name: fields[name] for name in ("name", "kind", "flag_missing")}
+    if column["kind"] == "category":
+        return column | {"values": list(fields["values"])}
+    column |= Scaling.of(fields).stored() if scaling == "robust" else {name: fields[name] for name in ("mean", "scale")}
+    return column | {"words_are_missing": fields["words_are_missing"]}
+
+
+def fit_pooled(cells: Cells) -> Encoding | str:
     """For a run that began with exact statistics, whose rows stand for no sites, so that nothing is hidden."""
-    seen = only(column.values, training)
-    exact = ColumnSummary.of(seen)
-    if reason := exact.useless or ("" if forced else unfit(column, seen, exact.categories)):
+    column, exact = cells.column, ColumnSummary.of(cells.seen)
+    if reason := exact.useless or ("" if cells.forced else unfit(column, cells.seen, exact.categories)):
         return reason
     if column.kind == "category" and not common_values(exact.categories):
         return "no value repeats"
-    return exact.encoding(column.name, column.kind, words_are_missing=forced)
+    return exact.encoding(column.name, column.kind, words_are_missing=bool(cells.forced))
 
 
-def fit_by_site(
-    sizes: Sequence[int], spec: SummarySpec, column: Column, training: NDArray[np.bool_], forced: bool
-) -> Encoding | str:
+def fit_by_site(sizes: Sequence[int], spec: SummarySpec, cells: Cells) -> Encoding | str:
     """For a column that starts with the rows of sites of these sizes."""
-    summaries = [
-        summarise(replace(column, values=column.values[start:end]), training[start:end], forced, spec)
-        for start, end in pairwise(accumulate(sizes, initial=0))
-    ]
-    fitted = fit_summaries(column.name, column.kind, summaries, forced, spec.scaling)
+    column, summaries = cells.column, []
+    for start, end in pairwise(accumulate(sizes, initial=0)):
+        own = Cells(replace(column, values=column.values[start:end]), cells.training[start:end], cells.forced)
+        summaries.append(summarise(own, spec))
+    fitted = fit_summaries(column.name, column.kind, summaries, bool(cells.forced), spec.scaling)
     # Summaries hide a few rows so well that their column seems empty or constant. Here the rows are at hand.
-    is_hidden = fitted in ("empty", "constant") and not ColumnSummary.of(only(column.values, training)).useless
+    is_hidden = fitted in ("empty", "constant") and not ColumnSummary.of(cells.seen).useless
     return RARE if is_hidden else fitted
 
 

@@ -1,0 +1,60 @@
+"""How one site's summary differs from those of the others."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fedminimax.data.schema import Summary
+from fedminimax.data.summaries.columns import KINDS, ColumnSummary
+from fedminimax.data.summaries.entries import entries_of, outline_of, summary_of, with_zeros, without
+from fedminimax.data.summaries.pooling import Pooling, commonest
+from fedminimax.utils.text import as_typed, quoted
+
+OTHERS = "the rest of the study"
+# Of a tally that this site alone has told, no more noise than this is left when its own is taken off the sum.
+ROUNDING = 1e-3
+
+
+def kind_mismatch(column: str, site: str, kind: str, usual: str, usual_kind: str) -> str:
+    return (
+        f"the column {quoted(column)} holds {KINDS[kind]} at {site}, and {KINDS[usual_kind]} at {usual}. Write it "
+        f"alike, or have the coordinator name {as_typed(column)} in --categorical, --numeric or --drop-columns."
+    )
+
+
+def kind_mismatches(summaries: Mapping[str, Summary]) -> dict[str, str]:
+    """Return, for each site that reads a column as another kind than most do, the first such column."""
+    found: dict[str, str] = {}
+    for column in dict.fromkeys(column for summary in summaries.values() for column in summary.columns):
+        told = {site: each.columns[column] for site, each in summaries.items() if column in each.columns}
+        told = {site: own for site, own in told.items() if own.kind}
+        # An identifier may be written in any way, since it is left out.
+        if told and 2 * sum(x.present for x in told.values() if x.unfit) <= sum(x.present for x in told.values()):
+            usual = commonest({site: own.kind for site, own in told.items()})
+            for site, own in told.items():
+                if own.kind != told[usual].kind:
+                    found.setdefault(site, kind_mismatch(column, site, own.kind, usual, told[usual].kind))
+    return found
+
+
+def without_own(total: Summary, own: Summary, sites: int, pooling: Pooling) -> Summary:
+    """Take a site's summary off the sum over so many sites."""
+    absent, has_fixed_columns = ColumnSummary(0, 0), pooling.has_fixed_columns
+    columns = {name: with_zeros(own.columns.get(name, absent), own.sizes[0]) for name in total.columns}
+    rest = without(entries_of(total), entries_of(replace(own, columns=columns)))
+    return summary_of(rest, outline_of(own, has_fixed_columns), sites, has_fixed_columns)
+
+
+def against_the_others(site: str, own: Summary, others: Summary, pooling: Pooling) -> list[str]:
+    """Warn of other units, sentinels or labels, and refuse what a coordinator would without masks.
+
+    Under masks, only the site itself can hold its summary against the sum of the others'.
+    """
+    if not pooling.has_fixed_columns:  # The others name no feature that is 0 in all their rows.
+        named = {
+            name: column
+            for name, column in others.columns.items()
+            if any(column.moments) or any(each.mean or each.deviation for each in column.bins)
+        }
+        noisy = {name: tally for name, tally in others.tallies.items() if tally.deviation > ROUNDING}
+        others = replace(others, columns=named, tallies=noisy)
+    return pooling.added_up({site: own, OTHERS: others}).warnings

@@ -1,0 +1,128 @@
+"""The summaries of a private run. Every count has noise, and an encoding is fitted on those counts alone."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fedminimax.data.noisy_groups import noisy_sizes
+from fedminimax.data.noisy_labels import apportioned, weights_as_dealt
+from fedminimax.data.schema import Summary
+from fedminimax.data.summaries import descriptions
+from fedminimax.data.summaries.descriptions import Asked, Description
+from fedminimax.data.summaries.summariser import Fit, Listed, Members, ReadFeatures, Summariser
+from fedminimax.data.summaries.tallies import Tally
+from fedminimax.data.summaries.targets import tallies_of_targets
+from fedminimax.data.tabular.encoding import Encoding, Scaling
+from fedminimax.data.tabular.features import IDENTIFIER, Cells, Features
+from fedminimax.data.tabular.parsing import Floats
+from fedminimax.data.tabular.robust import BLIND
+from fedminimax.data.tabular.words import categories
+from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.utils.text import as_typed, quoted, some
+
+# An input with less deviation than this hardly counts.
+FAINT = 0.1
+# A row of a sparse file lists at most so many features.
+MOST_INDICES = 2**31
+
+
+@dataclass(frozen=True)
+class NoisySummariser(Summariser):
+    # Each training row's part in a count, where a whole client is protected in a simulation.
+    weights: Floats | None = None
+
+    noted = MappingProxyType({"noisy": True})
+    advice = "Add rows, or raise --statistics-epsilon."
+
+    def describe(self, asked: Asked) -> list[Description]:
+        return descriptions.of_noisy(asked)
+
+    def of_labels(self, summary: Summary) -> Summary:
+        """The sizes stay exact, and every role gets the noisy shares of the training rows."""
+        mechanism, exact = self.spec.privacy.for_labels(), summary.counts[0].astype(float)
+        if not summary.is_multilabel:
+            noisy = mechanism.noisy("labels", exact)
+            return replace(summary, counts=np.stack([apportioned(rows, noisy) for rows in summary.sizes]))
+        known = mechanism.part(1 / len(exact)).noisy("labels", exact[:, :2])
+        sides = np.column_stack([known, summary.sizes[0] - known.sum(1)])
+        counts = [[apportioned(rows, each) for each in sides] for rows in summary.sizes]
+        return replace(summary, counts=np.array(counts))
+
+    def of_groups(self, names: NDArray[np.str_], classes: Sequence[str]) -> dict[str, int]:
+        return noisy_sizes(names, classes, self._weights(len(names)), self.spec.privacy.for_groups())
+
+    def with_targets(self, summary: Summary, targets: Mapping[str, Floats]) -> Summary:
+        tallies = tallies_of_targets(targets, self._weights(summary.sizes[0]), self.spec.privacy.for_labels())
+        return replace(summary, tallies={**summary.tallies, **tallies})
+
+    def with_columns(self, summary: Summary, columns: Iterable[Cells], count: int) -> Summary:
+        return self._with_tallies(summary, columns, count, self.spec.privacy.for_encoding())
+
+    def with_features(self, summary: Summary, listed: Listed, read: ReadFeatures) -> Summary:
+        """The file does not say how many features there are, so half of the budget goes to finding the common ones."""
+        half, rows = self.spec.privacy.for_encoding().part(0.5), listed.rows
+        indices, places = np.unique(listed.indices, return_inverse=True)
+        counts = np.bincount(places, self._weights(summary.sizes[0])[rows] / np.sqrt(np.bincount(rows)[rows]))
+        common = half.common("indices", dict(zip(map(str, indices), counts.tolist(), strict=True)), MOST_INDICES)
+        return self._with_tallies(summary, read(sorted(map(int, common))), len(common), half)
+
+    def names_in(self, summary: Summary) -> Collection[str]:
+        return summary.tallies
+
+    def fit(self, name: str, summaries: Sequence[Summary], forced: str) -> Encoding | str:
+        tally = Tally.added([each.tallies[name] for each in summaries if name in each.tallies])
+        return tally.encoding(name, forced, self.spec.summary.scaling)
+
+    def shareable(self, exact: Fit, fit_as_study: Callable[[Summariser], Fit], members: Members) -> Fit:
+        return fit_as_study(replace(self, weights=weights_as_dealt(self.spec, *members)))
+
+    def can_fit_again(self, encoding: Encoding) -> bool:
+        return False
+
+    def spelt(self, groups: pl.Series) -> pl.Series:
+        """Names are folded, so that no single row can change one."""
+        return categories(groups)
+
+    def notations(self, proven: set[str]) -> set[str]:
+        """Among whole numbers, a decimal point would show that one row has a fraction."""
+        return proven - {"point"}
+
+    def losses(self, exact: Features, shared: Features) -> Iterator[str]:
+        fitted = {column["name"]: column for column in shared.encodings}
+        lost = [
+            quoted(column["name"])
+            for column, values in zip(exact.encodings, exact.values, strict=True)
+            if _is_lost(column["kind"], fitted.get(column["name"]), values)
+        ]
+        if lost:
+            yield (
+                f"the privacy noise hides the values of {some(lost)}, so the model makes little use of them. Raise "
+                "--statistics-epsilon, or leave columns out, since each takes a part of it."
+            )
+        if kept := [name for name, reason in exact.dropped.items() if reason == IDENTIFIER and name in fitted]:
+            yield (
+                f"{some(map(quoted, kept))} looks like an identifier, but a private run may not go by that. "
+                f"Give --drop-columns {as_typed(','.join(kept[:5]))}."
+            )
+
+    def _weights(self, rows: int) -> Floats:
+        return np.ones(rows) if self.weights is None else self.weights
+
+    def _with_tallies(self, summary: Summary, columns: Iterable[Cells], count: int, whole: Mechanism) -> Summary:
+        weights = self._weights(summary.sizes[0])
+        tallies = {
+            cells.name: Tally.of(cells.name, *cells.as_every_kind(), weights, whole.part(1 / count))
+            for cells in columns
+        }
+        assert len(tallies) == count, "each column has spent an equal share of ε"
+        return replace(summary, tallies=tallies)
+
+
+def _is_lost(kind: str, fitted: Encoding | None, values: Floats | pl.Series) -> bool:
+    if not fitted or fitted["kind"] != kind:
+        return True
+    return Scaling.of(fitted) == BLIND and float(np.nanstd(BLIND.scores(np.asarray(values)))) < FAINT
