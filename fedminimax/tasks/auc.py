@@ -17,7 +17,6 @@ With s the sigmoid, r a softplus and γ in the place of α, minimise also over t
     [pos]/p·((s−a)² − 2(1+γ)s) + [neg]/(1−p)·(t + r((s−b)² + 2(1+γ)s − t)/β) − γ²
 """
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -39,8 +38,8 @@ from fedminimax.metrics.binary import has_both
 from fedminimax.statistics.mean import Mean
 from fedminimax.statistics.statistic import Scored, Statistics, Values
 from fedminimax.tasks.batch import Batch
-from fedminimax.tasks.multilabel import masked_mean
-from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind, positive_classes
+from fedminimax.tasks.label_kinds import OneLabel, SeveralLabels
+from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, logit, only_kind
 from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import SCORES, SETTINGS_OF_SIDES, TwoClasses
 
@@ -52,7 +51,7 @@ class Auc(TwoClasses):
         *(*LEARNING_SETTINGS, *SETTINGS_OF_SIDES, "dual_lr", "quantize"),
         *("loss", "margin", "score", "prevalence", "score_start"),
     )
-    p: float | Tensor
+    labels: OneLabel | SeveralLabels
 
     @classmethod
     def row_needs(cls, config: Config) -> RowNeeds:
@@ -61,12 +60,8 @@ class Auc(TwoClasses):
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
-        if self.multilabel:
-            self.p, self.summary = self.multilabel.shares, f"{len(self.multilabel)} labels"
-        else:
-            self.is_positive = positive_classes(dataset, self.config.positive)
-            sizes = dataset.class_sizes()
-            self.p = sum(itertools.compress(sizes, self.is_positive.tolist())) / sum(sizes)
+        self.p, self.summary = self.labels.positive_share(), f"{self.labels.count} labels"
+        if self.is_positive is not None:
             if (weights := dataset.train.fields.get(WEIGHT)) is not None and config.dp == "none":
                 self.p = float(weights[self.is_positive[dataset.train.labels]].sum() / weights.sum())
             reason = "" if config.positive or affirmative(dataset.classes) else " (the rarest; --positive changes it)"
@@ -79,8 +74,8 @@ class Auc(TwoClasses):
             )
         self.margin = config.margin if self.config.loss == "auc_margin" else None
         self.summary += f", margin {self.margin:g}" if self.margin else ""
-        self.model = self.classifier(outputs=len(self.multilabel) if self.multilabel else 2)
-        count, starts = len(self.multilabel) if self.multilabel else 1, (config.score_start, config.score_start, 0.0)
+        self.model = self.classifier(self.labels.outputs)
+        count, starts = self.labels.count, (config.score_start, config.score_start, 0.0)
         self.a, self.b, self.alpha = (nn.Parameter(torch.full((count,), start)) for start in starts)
         self.primal = {"network": self.model, "a": self.a, "b": self.b}
         self.dual = {"alpha": self.alpha}
@@ -89,7 +84,7 @@ class Auc(TwoClasses):
         # β, the false-positive rate up to which the curve counts.
         self.beta = (config.max_fpr or USUAL_BETA) if config.loss == "partial_auc" else None
         if self.beta:
-            if self.multilabel:
+            if self.labels.count > 1:
                 raise InputError("--loss partial_auc takes one label, and there are several. Name one.")
             self.t = nn.Parameter(torch.ones(1))
             for mean in (self.a, self.b):
@@ -113,8 +108,7 @@ class Auc(TwoClasses):
         """The linear terms cancel over the clients only if p weighs them as the mean of their replies does."""
         follows_clients = self.config.prevalence == "weighted" and not weighs_rows_alike(self.config)
         if follows_clients and (mean_shares := self.dataset.mean_class_shares(partition)) is not None:
-            shares = torch.from_numpy(mean_shares).to(self.device)
-            self.p = self.multilabel.shares_under(shares) if self.multilabel else shares[self.is_positive].sum().item()
+            self.p = self.labels.positive_share(torch.from_numpy(mean_shares).to(self.device))
         gain = float(torch.as_tensor(self.p * (1 - self.p)).mean()) * (self.margin or 1) ** 2
         self.loss_scale = LossScale(gain, gain) if not self.beta else LossScale(1, 1)
 
@@ -139,37 +133,26 @@ class Auc(TwoClasses):
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs = as_rows(point.run("network", batch.inputs), batch.labels)
         scalars = (point[name] for name in self._scalars)
-        return Losses(self._loss_of(outputs, self._sides[batch.labels], *scalars))
+        return Losses(self._loss_of(outputs, self.target_of[batch.labels], *scalars))
 
     @property
     def _scalars(self) -> tuple[str, ...]:
         return ("a", "b", "alpha", "t") if self.beta else ("a", "b", "alpha")
 
-    @property
-    def _sides(self) -> Tensor:
-        """For each class, whether it is positive, or its mark for each of several labels."""
-        return self.marks if self.is_positive is None else self.is_positive
+    def _loss_of(self, outputs: Tensor, targets: Tensor, *scalars: Tensor) -> Tensor:
+        return self.labels.mean_over_labels(self._partial_loss if self.beta else self._loss, outputs, targets, *scalars)
 
-    def _loss_of(self, outputs: Tensor, sides: Tensor, *scalars: Tensor) -> Tensor:
-        if self.multilabel:
-            scores = self._score(self.multilabel.logits(outputs))
-            return masked_mean(self._loss(scores, sides == 1, *(each.unsqueeze(-2) for each in scalars)), sides)
-        if self.beta:
-            return self._partial_loss(logit(outputs).sigmoid(), sides.bool(), *scalars)
-        return self._loss(self._score(logit(outputs)), sides.bool(), *scalars)
-
-    def _score(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.is_squashed else logits / 4  # The sigmoid's slope at 0.
-
-    def _loss(self, s: Tensor, positive: Tensor, a: Tensor, b: Tensor, alpha: Tensor) -> Tensor:
+    def _loss(self, logits: Tensor, positive: Tensor, a: Tensor, b: Tensor, alpha: Tensor) -> Tensor:
         p = self.p
+        s = logits.sigmoid() if self.is_squashed else logits / 4  # The sigmoid's slope at 0 is a quarter.
         signed = p - positive.to(s.dtype)  # −(1−p) for a positive, p for a negative
         spread = signed.abs() * (s - torch.where(positive, a, b)).square()
         gap = 2 * alpha * (p * (1 - p) * self.margin + signed * s) if self.margin else (1 + alpha) * (2 * signed * s)
         return spread + gap - p * (1 - p) * alpha.square()
 
-    def _partial_loss(self, s: Tensor, positive: Tensor, a: Tensor, b: Tensor, gamma: Tensor, t: Tensor) -> Tensor:
+    def _partial_loss(self, logits: Tensor, positive: Tensor, a: Tensor, b: Tensor, gamma: Tensor, t: Tensor) -> Tensor:
         assert self.beta is not None
+        s = logits.sigmoid()
         of_positive = (s - a).square() - 2 * (1 + gamma) * s
         of_negative = t + softplus((s - b).square() + 2 * (1 + gamma) * s - t, SHARPNESS) / self.beta
         return torch.where(positive, of_positive / self.p, of_negative / (1 - self.p)) - gamma.square()
@@ -194,8 +177,8 @@ class Auc(TwoClasses):
         variables["alpha"].clamp_(0 if self.margin else -1, reach)
 
     def held_out_statistics(self) -> Statistics:
-        def losses(outputs: Tensor, sides: Tensor) -> Tensor:
-            return self._loss_of(outputs, sides, *(getattr(self, name) for name in self._scalars))
+        def losses(outputs: Tensor, targets: Tensor) -> Tensor:
+            return self._loss_of(outputs, targets, *(getattr(self, name) for name in self._scalars))
 
         return {"test_loss": Mean(losses), **super().held_out_statistics()}
 
@@ -204,7 +187,7 @@ class Auc(TwoClasses):
 
     def evaluation_of(self, metrics: dict[str, float], values: Values) -> Evaluation:
         scores, *_ = values[SCORES]
-        has_a_curve = not self.multilabel and has_both(scores.positive)
+        has_a_curve = self.labels.count == 1 and has_both(scores.positive)
         return replace(super().evaluation_of(metrics, values), roc=scores.roc() if has_a_curve else None)
 
     def collapse(self, rows: Scored) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,8 +21,7 @@ from fedminimax.statistics.mean import Mean
 from fedminimax.statistics.statistic import Scored, Statistics, Values
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.batch import Batch
-from fedminimax.tasks.multilabel import Loss
-from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive, positive_classes
+from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive
 from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import SCORES, SETTINGS_OF_SIDES, TwoClasses
 
@@ -40,46 +40,28 @@ class Classify(TwoClasses):
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
         by_default, config = self.config.positive != config.positive, self.config
-        self.loss: Loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
-        if self.multilabel:
-            self.target_of, outputs = self.multilabel.marks, len(self.multilabel)
-            self.loss = self.multilabel.each(self.loss)
-        else:
-            self.target_of = self._targets()
-            outputs = int(self.target_of.max()) + 1
-            self.is_positive = self.target_of.bool() if outputs == 2 else None
+        loss = {"cross_entropy": cross_entropy, "squared_error": squared_error}[config.loss]
+        self.loss, outputs = partial(self.labels.loss, loss), self.labels.outputs
         if outputs < 2:
             raise InputError(f"every label is {dataset.classes[0]}, and classification needs two classes. Check y.")
         self.model = self.classifier(outputs)
         self.primal, self.dual = {"network": self.model}, {}
-        self.loss_scale = self._loss_scale(outputs)
-        self.summary = f"{outputs} {'labels' if self.multilabel else 'classes'}, {config.loss.replace('_', ' ')}"
+        self.loss_scale = self._loss_scale()
+        self.summary = f"{outputs} {self.labels.unit}, {config.loss.replace('_', ' ')}"
         if by_default:
             self.summary += f", positive label {config.positive[0]} (--positive changes it)"
 
     def defaults(self, config: Config, dataset: Dataset) -> dict[str, Any]:
-        found, has_two = super().defaults(config, dataset), len(dataset.classes) == 2 and not dataset.multilabel
-        if not config.positive and has_two and (kind_of(config.dataset) in TABULAR or config.imratio > 0):
+        found = super().defaults(config, dataset)
+        has_sides = kind_of(config.dataset) in TABULAR or config.imratio > 0 or self.row_needs(config).has_sides
+        if has_sides and len(dataset.classes) == 2 and not (config.positive or dataset.multilabel):
             found["positive"] = default_positive(dataset)
         return found
 
-    def _targets(self) -> Tensor:
-        if self.config.positive:
-            return positive_classes(self.dataset, self.config.positive).long()
-        return torch.arange(len(self.dataset.classes), device=self.device)
-
-    def _loss_scale(self, outputs: int) -> LossScale:
-        shares = torch.tensor(self.dataset.label_counts(), dtype=torch.float64, device=self.device).flatten()
-        shares /= len(self.dataset.train)
-        if self.multilabel:  # A made-up class for each side of each label, with the other labels unknown.
-            sides = torch.arange(len(shares), device=self.device)[:, None]
-            targets = (sides % 2).where(sides // 2 == torch.arange(outputs, device=self.device), UNKNOWN)
-            prior = self.multilabel.shares.logit()
-        else:
-            targets = self.target_of
-            prior = self._by_target(shares).clamp(min=1e-9).log()
-        guesses = (torch.zeros_like(prior), prior)
-        losses = (shares @ self.loss(each.double().expand(len(shares), outputs), targets) for each in guesses)
+    def _loss_scale(self) -> LossScale:
+        targets, shares, logits = self.labels.prior()
+        guesses = (torch.zeros_like(logits), logits)
+        losses = (shares @ self.loss(each.double().expand(len(shares), -1), targets) for each in guesses)
         # Squared error saturates, so a step that is too long leaves no gradient by which it would show.
         caution = 3 if self.config.loss == "squared_error" else 1
         return LossScale(*(float(loss) / caution for loss in losses))
@@ -90,28 +72,26 @@ class Classify(TwoClasses):
 
     def held_out_statistics(self) -> Statistics:
         means = {"test_loss": Mean(self.held_out_losses)}
-        if self.multilabel:
+        if self.labels.count > 1:
             means[MARKS] = Mean(_right_and_known, columns=2)
         else:
             # The scores of two classes give their accuracy too, so a private run spends nothing more on it.
-            means = {"accuracy": Mean(self.is_right, bounds=None if self.label_count else (0, 1))} | means
-        if not self.label_count and len(self.target_of) > 5:
+            means = {"accuracy": Mean(self.is_right, bounds=None if self.labels.count else (0, 1))} | means
+        if not self.labels.count and self.labels.outputs > 5:
             means["top5_accuracy"] = Mean(_is_among_the_best_five)
         return {**means, **super().held_out_statistics()}
 
     def metrics_from(self, values: Values) -> dict[str, float]:
-        metrics = self.aucs_from(values) if self.multilabel else {}
+        metrics = self.aucs_from(values) if self.labels.count > 1 else {}
         if MARKS in values:
             right, known = values[MARKS].totals.tolist()
             metrics["accuracy"] = right / known if known else math.nan
-        elif not self.multilabel and "accuracy" not in values:
+        elif self.labels.count == 1 and "accuracy" not in values:
             metrics = {"accuracy": values[SCORES][0].accuracy(), **self.aucs_from(values)}
         return metrics | super().metrics_from(values)
 
     def collapse(self, rows: Scored) -> str:
-        if self.multilabel:
-            return constant_outputs(rows.outputs)
-        return constant_outputs(rows.outputs) or _one_class(rows.outputs, self.majority_share(rows.samples))
+        return constant_outputs(rows.outputs) or _one_class(rows.outputs, self.labels.majority_share(rows.samples))
 
     def is_right(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _per_class(outputs).argmax(-1) == targets
@@ -119,20 +99,13 @@ class Classify(TwoClasses):
     def held_out_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.loss(outputs, targets)
 
-    def majority_share(self, samples: Samples) -> float:
-        return int(self._by_target(samples.class_counts(len(self.target_of))).max()) / len(samples)
-
-    def _by_target(self, by_class: Tensor) -> Tensor:
-        """Add up the classes of each target. A weighted `bincount` would too, but has no repeatable kernel on a GPU."""
-        return by_class.new_zeros(int(self.target_of.max()) + 1).index_add_(0, self.target_of, by_class)
-
     def own_merit(self, evaluation: Evaluation) -> float:
         # Where positives are rare, accuracy sits at the majority's share while the model learns.
         by_loss = self.is_positive is not None and not self.dual
         return -evaluation.metrics.get("val_loss", math.nan) if by_loss else super().own_merit(evaluation)
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
-        if "test" in report and not self.dual and not self.multilabel:  # As in `own_merit`, accuracy alone says little.
+        if "test" in report and not self.dual and self.labels.count == 1:  # As in `own_merit`, accuracy says little.
             # A model that overfits has a higher loss than it began with, and has learnt all the same.
             no_gain = final["accuracy"] <= first["accuracy"]
             by_loss = shortfalls.against_start("test_loss", first, final, higher_is_better=False) if no_gain else ""
@@ -141,7 +114,8 @@ class Classify(TwoClasses):
 
     def against_majority(self, final: Mapping[str, float]) -> str:
         test, metric = self.dataset.test, self.accuracy_metric
-        if self.multilabel or (majority_share := self.majority_share(test)) == 1:
+        majority_share = self.labels.majority_share(test)
+        if majority_share is None or majority_share == 1:
             return ""
         return shortfalls.against_majority(metric, final[metric], majority_share, self._effective_rows(test))
 
@@ -173,7 +147,9 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return (outputs.softmax(-1) - one_hot).square().sum(-1)
 
 
-def _one_class(outputs: Tensor, majority_share: float) -> str:
+def _one_class(outputs: Tensor, majority_share: float | None) -> str:
+    if majority_share is None:
+        return ""
     # Where the other classes are rare, a sound model too gives them small probabilities.
     certain = 1 - _per_class(outputs).softmax(-1).amin(0).max() < min(0.01, (1 - majority_share) / 10)
     return "the network is certain of one class for every test sample" if certain else ""

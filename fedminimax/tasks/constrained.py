@@ -55,7 +55,7 @@ from fedminimax.tasks.limits.features import LastLayer, directions_hidden_by
 from fedminimax.tasks.limits.noisy_counts import NoisyCounts, members_of, rates_to_count
 from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
 from fedminimax.tasks.limits.reporting import Calls
-from fedminimax.tasks.scoring import as_rows, default_positive, logit
+from fedminimax.tasks.scoring import as_rows, logit
 from fedminimax.tasks.task import Evaluation, Losses, LossScale, Point, TrainingSums
 from fedminimax.tasks.two_classes import SCORES
 from fedminimax.utils.text import counted, some
@@ -118,10 +118,6 @@ class Constrained(Grouped):
             self.groups = Classes(dataset, self.target_of)
         # Those of the game. They go by the rows that sites have reported, and the correction by the exact ones.
         self.planned = Limits.of(config, self.cells.groups, self.cells.named, self.groups.sizes)
-
-    def defaults(self, config: Config, dataset: Dataset) -> dict[str, Any]:
-        has_two = len(dataset.classes) == 2 and not (config.positive or dataset.multilabel)
-        return super().defaults(config, dataset) | ({"positive": default_positive(dataset)} if has_two else {})
 
     def meet(self, partition: Partition) -> None:
         super().meet(partition)

@@ -126,7 +126,9 @@ class Fair(Grouped):
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         report = super().report_of(held_out, decisions)
-        return report | {"threshold_by": "max_fpr" if self.config.max_fpr else "groups"} if self.label_count else report
+        return (
+            report | {"threshold_by": "max_fpr" if self.config.max_fpr else "groups"} if self.labels.count else report
+        )
 
     def report_of_groups(self, test: Measured) -> dict[str, Any]:
         standings = {name: standing for name, standing in test.values[GROUPS].items() if standing.is_clear}

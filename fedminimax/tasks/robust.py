@@ -119,6 +119,6 @@ class Robust(Classify):
 
     def _are_wrong(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Of several labels no row is simply wrong, so their attack goes by the loss alone."""
-        if self.multilabel:
+        if self.labels.count > 1:
             return torch.zeros_like(labels, dtype=torch.bool)
         return ~self.is_right(outputs, self.target_of[labels])

@@ -447,10 +447,6 @@ class Task(ABC):
                 raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")
         return self
 
-    def caveats(self, partition: Partition) -> list[str]:
-        """Warnings about the finished task on these clients."""
-        return []
-
     def prepare(self, communicator: Communicator) -> None:
         """Set up what evaluation needs. Every rank calls this once, and it may communicate."""
         self.communicator = communicator

@@ -1,6 +1,7 @@
 """What a task that tells positives from negatives reads, saves and reports, for one label or for several."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -9,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.data import Dataset, Partition, Samples, read_dataset
-from fedminimax.data.labels import affirmative, split_synonyms
+from fedminimax.data import Dataset, Samples, read_dataset
+from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
@@ -20,14 +21,12 @@ from fedminimax.metrics.clustered import auc_interval
 from fedminimax.statistics.scores import Scores
 from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
 from fedminimax.tasks import shortfalls
-from fedminimax.tasks.multilabel import MultiLabel
-from fedminimax.tasks.scoring import default_positive, logit, positive_classes
+from fedminimax.tasks.label_kinds import labels_of
+from fedminimax.tasks.scoring import default_positive, positive_classes
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Evaluation, Task
 
 # What a task with two sides adds to the settings that it uses.
 SETTINGS_OF_SIDES = ("positive", "imratio", "max_fpr", "choose_by")
-# Of the model file's `findings`.
-MULTILABEL_FORMAT = 1
 # The name of the statistic that has each label's scores.
 SCORES = "scores"
 
@@ -41,78 +40,33 @@ class TwoClasses(Task):
         "test_loss": "min",
     }
     statistic_kinds = (*Task.statistic_kinds, Scores)
-    # For each of the data's classes, whether it is positive. None where the task has more than two, or several labels.
-    is_positive: Tensor | None = None
     # What holds without validation rows. None if the outputs are no probabilities.
     uncalibrated: Decision | None = None
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         super().__init__(config, dataset)
-        self.multilabel = MultiLabel(dataset) if dataset.multilabel else None
-        if self.multilabel:
-            self.warnings += self.multilabel.warnings
-            self.directions = {**self.directions, **dict.fromkeys(self.multilabel.metrics, "max")}
+        self.labels = labels_of(dataset, self.config.positive)
+        self.target_of, self.is_positive = self.labels.target_of, self.labels.is_positive
+        self.warnings += self.labels.warnings
+        self.directions = {**self.directions, **dict.fromkeys(self.labels.metrics, "max")}
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
         dataset = read_dataset(spec)
         return _thinned(dataset, spec.imratio, spec.columns.positive) if spec.imratio else dataset
 
-    @property
-    def label_count(self) -> int:
-        """How many labels the task scores as positive or negative. It is 0 for more than two classes."""
-        return len(self.multilabel) if self.multilabel else int(self.is_positive is not None)
-
-    @property
-    def marks(self) -> Tensor:
-        """[classes, labels], each 1, 0 or UNKNOWN. Only for a task with a `label_count`."""
-        if self.multilabel:
-            return self.multilabel.marks
-        assert self.is_positive is not None
-        return self.is_positive.long()[:, None]
-
-    def targets_of(self, labels: Tensor) -> Tensor:
-        """Return each row's class, or its side of each label."""
-        if self.multilabel:
-            return self.marks[labels]
-        return labels if self.is_positive is None else self.is_positive[labels].long()
-
     def scored(self, outputs: Tensor, samples: Samples) -> Scored:
-        return Scored(outputs, self.targets_of(samples.labels), samples)
+        return Scored(outputs, self.target_of[samples.labels], samples)
 
     def held_out_statistics(self) -> Statistics:
-        if self.multilabel:
-            return {SCORES: Scores(self.label_count, self.multilabel.logits, has_several_labels=True)}
-        if self.label_count:
-            return {SCORES: Scores(1, lambda outputs: logit(outputs)[:, None], has_several_labels=False)}
-        return {}
+        count = self.labels.count
+        return {SCORES: Scores(count, self.labels.logits, has_several_labels=count > 1)} if count else {}
 
     def flipped(self, labels: Tensor) -> Tensor:
-        if self.multilabel:
-            return self.multilabel.flipped(labels)
-        if self.is_positive is None:
-            return super().flipped(labels)
-        marks = self.is_positive.byte()
-        return marks.argmin().where(self.is_positive[labels], marks.argmax())
+        return self.labels.flipped(labels)
 
     def told_apart(self) -> dict[str, list[int]]:
-        if multilabel := self.dataset.multilabel:
-            return {
-                f"{name} {side}": np.flatnonzero(np.equal(marks, mark)).tolist()
-                for name, marks in multilabel.items()
-                for side, mark in (("positive", 1), ("negative", 0))
-            }
-        if self.is_positive is None:
-            return super().told_apart()
-        positive = self.is_positive.cpu().numpy()
-        return {"positive": np.flatnonzero(positive).tolist(), "negative": np.flatnonzero(~positive).tolist()}
-
-    def caveats(self, partition: Partition) -> list[str]:
-        if self.is_positive is None:
-            return []
-        # Tables are refused for this as they are read, unless --strict is false.
-        fault = split_synonyms(self.dataset.classes, self.is_positive.nonzero().flatten().tolist())
-        return [fault] if fault else []
+        return self.labels.told_apart()
 
     def checked(self) -> Self:
         if self._chosen_by and self.is_positive is None:
@@ -133,9 +87,10 @@ class TwoClasses(Task):
         return found
 
     def aucs_from(self, values: Values) -> dict[str, float]:
-        """Return the AUCs by the names of their metrics, and NaN where undefined."""
-        scores = values[SCORES]
-        return self.multilabel.aucs(scores) if self.multilabel else {"auc": scores[0].roc().auc}
+        """Return the mean of the labels' AUCs and, of several labels, each one's own. An undefined one is NaN."""
+        aucs = [scores.roc().auc for scores in values[SCORES]]
+        defined = [auc for auc in aucs if not math.isnan(auc)]
+        return {"auc": statistics.fmean(defined or [math.nan]), **dict(zip(self.labels.metrics, aucs, strict=False))}
 
     def merit(self, evaluation: Evaluation) -> float:
         return (
@@ -151,33 +106,27 @@ class TwoClasses(Task):
         return validation.fitted(self.config.max_fpr)
 
     def can_choose(self) -> bool:
-        if (validation := self.dataset.validation) is None or not self.label_count:
+        validation = self.dataset.validation
+        if validation is None or not self.labels.count:
             return super().can_choose()
-        rows = validation.class_counts(len(self.marks))[:, None]
-        return super().can_choose() and all((rows * (self.marks == side)).sum() >= FEWEST_OF_A_SIDE for side in (0, 1))
+        fewest = min(int(self.labels.rows_with(side, validation).sum()) for side in (0, 1))
+        return super().can_choose() and fewest >= FEWEST_OF_A_SIDE
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         return ("test" in report and shortfalls.against_chance(report)) or super().shortfall(first, final, report)
 
     def decisions_from(self, validation: Measured | None) -> list[Decision | None]:
-        if validation is None or not self.label_count:
-            return [None] * self.label_count
+        if validation is None or not self.labels.count:
+            return [None] * self.labels.count
         return [self.decision_from(scores) for scores in validation.values[SCORES]]
 
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
-        if self.multilabel:
-            fitted = (decision and decision._asdict() for decision in decisions)
-            labels = dict(zip(self.multilabel.names, fitted, strict=True))
-            return {"findings": {"format": MULTILABEL_FORMAT, "labels": labels}}
-        if self.is_positive is None or not (decision := decisions[0]):
-            return {}
-        names = [name for name, chosen in zip(self.dataset.classes, self.is_positive.tolist(), strict=True) if chosen]
-        return {"decision": {"positive": names, **decision._asdict()}}
+        return self.labels.facts_of(decisions)
 
     def exact_figures(self, values: Values) -> dict[str, float]:
         """A site's own scores rank the rows that share a bucket, and know which rows are of one patient."""
         found = {}
-        for label, scores in enumerate(values[SCORES] if self.label_count else ()):
+        for label, scores in enumerate(values[SCORES] if self.labels.count else ()):
             if has_both(scores.positive):
                 found[f"auc/{label}"] = scores.roc().auc
                 interval = auc_interval(scores.logits, scores.positive, scores.groups) or ()
@@ -185,12 +134,12 @@ class TwoClasses(Task):
         return found
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
-        if not self.label_count:
+        if not self.labels.count:
             return super().report_of(held_out, decisions)
         in_use = [decision or self.uncalibrated for decision in decisions]
         reports = [self._label_report(held_out, label, decision) for label, decision in enumerate(in_use)]
-        if self.multilabel:
-            return multilabel_report(dict(zip(self.multilabel.names, reports, strict=True)), held_out.test.rows)
+        if self.labels.count > 1:
+            return multilabel_report(dict(zip(self.labels.names, reports, strict=True)), held_out.test.rows)
         (report,), (decision,), (scores,) = reports, in_use, held_out.test.values[SCORES]
         if self.config.max_fpr:
             recall = scores.recall_at(self.config.max_fpr)
@@ -208,7 +157,7 @@ class TwoClasses(Task):
     def _figures(self, measured: Measured, label: int, decision: Decision | None) -> Figures:
         scores: BinaryScores = measured.values[SCORES][label]
         figures = scores.compute(decision)
-        if not self.multilabel:  # Noisy counts miss the number of rows, which is public.
+        if self.labels.count == 1:  # Noisy counts miss the number of rows, which is public.
             figures["rows"] = measured.rows
         auc, low, high = (measured.exact.get(f"{name}/{label}") for name in ("auc", "low", "high"))
         if auc is not None:

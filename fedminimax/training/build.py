@@ -93,12 +93,12 @@ class Components:
         return {name: getattr(self.config, name) for name in SETTINGS if name not in left_out}
 
     def warnings(self) -> list[str]:
-        config, task, partition = self.config, self.task, self.partition
+        config, task = self.config, self.task
         unused = self.unused_settings().items()
         # A stored config.toml has the defaults of settings that its data has no use for.
         asked = config.given - {name for name in unmet_needs(config) if not asks_for(config, name)}
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in asked]
-        warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings, *task.caveats(partition)]
+        warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings]
         warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused])]
         if self.untrained.fault:
             warnings.append(f"{self.untrained.fault} That takes a new run, since this one has begun.")

@@ -81,7 +81,7 @@ def test_several_labels_have_libaucs_multi_label_loss(libauc):
     loss, field, leaves, outputs = measured(parts)
     theirs = libauc.MultiLabelAUCMLoss(num_labels=3, device="cpu")
     theirs.a, theirs.b, theirs.alpha = leaves[2:]
-    expected = theirs(outputs.sigmoid(), parts.task.multilabel.marks[parts.task.dataset.train.labels])
+    expected = theirs(outputs.sigmoid(), parts.task.target_of[parts.task.dataset.train.labels])
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert gap(field, field_of(expected, leaves)) < 1e-5
 
@@ -90,7 +90,7 @@ def test_several_labels_have_libaucs_multi_label_loss(libauc):
 def test_an_unknown_label_adds_nothing(libauc, task):
     parts = build(**write_table(unknown=True), task=task, loss="auc_margin" if task == "auc" else None)
     loss, field, leaves, outputs = measured(parts)
-    marks, expected = parts.task.multilabel.marks[parts.task.dataset.train.labels], 0
+    marks, expected = parts.task.target_of[parts.task.dataset.train.labels], 0
     assert (marks == -1).any(0).tolist() == [True, False, True]
     for label, known in enumerate((marks != -1).T):
         logits, truth = outputs[known, label], marks[known, label].float()
@@ -106,7 +106,7 @@ def test_an_unknown_label_adds_nothing(libauc, task):
 def test_flipping_turns_every_known_label_round():
     task = build(**write_table(unknown=True)).task
     labels = task.dataset.train.labels
-    pairs = torch.stack([task.multilabel.marks[each].flatten() for each in (labels, task.flipped(labels))], 1)
+    pairs = torch.stack([task.target_of[each].flatten() for each in (labels, task.flipped(labels))], 1)
     assert pairs.unique(dim=0).tolist() == [[-1, -1], [0, 1], [1, 0]]
 
 

@@ -38,7 +38,7 @@ from fedminimax.runs.storage.behaviour import behaviour_of, check_behaviour
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.tasks import Task
-from fedminimax.tasks.two_classes import MULTILABEL_FORMAT
+from fedminimax.tasks.label_kinds import FINDINGS_FORMAT
 from fedminimax.utils.inputs import Part, in_precision
 from fedminimax.utils.randomness import borrowed_generators
 
@@ -299,7 +299,7 @@ def _caveats(path: Path, facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _multilabel(saved: dict[str, Any], path: Path) -> dict[str, SavedDecision | None]:
-    if saved["format"] > MULTILABEL_FORMAT:
+    if saved["format"] > FINDINGS_FORMAT:
         raise InputError(f"{path} holds its labels in a way that this release does not read. Upgrade fedminimax.")
     return {name: fitted and SavedDecision([name], **fitted) for name, fitted in saved["labels"].items()}
 
