@@ -257,6 +257,11 @@ class Dataset:
         return TARGET in self.train.fields
 
     @property
+    def hides_combinations(self) -> bool:
+        """Whether there are several labels, and it may not be told which of them occur together."""
+        return bool(self.multilabel and (self.noisy_counts or self.train.is_remote))
+
+    @property
     def strata(self) -> Sequence[str]:
         """The names of the sets by which rows are split and dealt: the classes, or the deciles of a number."""
         return self.deciles or self.classes

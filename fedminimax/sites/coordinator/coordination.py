@@ -55,16 +55,10 @@ class Coordination(Job):
 
         dataset = dataset_of(self.agreement, DataSpec.of(config))
         components = assemble_dealt(config, self.communicator, dataset, partition, connect)
-        task = components.task
-        if task.dataset.multilabel and task.learns_labels and not task.decisions_from(None):
-            raise InputError(
-                f"--task {config.task} takes each combination of several labels for a class, and sites do not tell "
-                "which combinations they have. Name one label."
-            )
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
         self.rows = RowsAtSites(self.dispatcher, components, self.transport, sums)
         owners = SiteOwners(self.dispatcher, components, self.transport, sums, lambda *file: self.folder.write(*file))
-        return replace(components, evaluator=Evaluator(task, self.rows), owners=owners)
+        return replace(components, evaluator=Evaluator(components.task, self.rows), owners=owners)
 
     def observers(self, components: Components) -> dict[str, Recorder]:
         # On disk before any site is bound by it.
