@@ -11,6 +11,7 @@ BUILDERS = (
     *("federation/build_server.py", "federation/compatibility.py"),
     # It works out, for both ends of a study, what a task may ask of the rows.
     "training/access.py",
+    "training/finishing.py",
     # It tries a failed run's settings with a change, before it advises that change.
     "training/advice.py",
     # They store, compare or reopen a run's settings.

@@ -317,7 +317,7 @@ class Engine:
                 f"a training step of --model fails with {describe(error)}. "
                 "In training mode it must give one tensor that can be differentiated."
             )
-        return f"{message} {made_up.ADVICE}." if task.trial_rows().is_made_up else message
+        return f"{message} {made_up.ADVICE}." if task.network_builder.trial_rows.is_made_up else message
 
     def _saved_bytes(self, samples: int) -> int:
         sizes = []

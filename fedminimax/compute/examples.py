@@ -60,7 +60,7 @@ class ExampleClipper:
         self._engine, self._game, self._bound = engine, engine.game, bound
         # What the dual field is divided by, and the bound on the result. `_bound` is then that on the primal field.
         self._dual_units, self._dual_bound = None, bound * math.sqrt(DUAL_SHARE)
-        dual_bounds = self._game.task.dual_bounds
+        dual_bounds = self._game.clipping.dual_bounds
         if dual_bounds is not None and len(dual_bounds) == self._game.dual_size:
             self._dual_units = dual_bounds.to(self._game.task.device, self._game.dtype) / self._dual_bound
             self._bound = bound * math.sqrt(1 - DUAL_SHARE)
@@ -86,8 +86,8 @@ class ExampleClipper:
         for slot, bias in self.dense.items():
             squares += (_lengths(slopes[bias]) * _lengths(inputs[slot])).square()
         factors = (self._bound / squares.sqrt().clamp(min=self._bound)).nan_to_num_(0).to(z.dtype)
-        weights = self._game.task.weights_after_clipping(self._game.y(z)[by_client.owners], batch)
-        if weights is not None:
+        if self._game.clipping.weights:
+            weights = self._game.clipping.weights(self._game.y(z)[by_client.owners], batch)
             factors *= weights.nan_to_num(0).clamp(0, 1)
         for rows in (fields, *inputs.values()):
             rows.nan_to_num_(0, 0, 0)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedminimax.models.building import batch_norms
 from fedminimax.models.modes import Modes, start_training_within
-from fedminimax.tasks import Task
+from fedminimax.tasks.task import Clipping, Task
 
 Buffers = dict[str, Tensor]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,13 +31,13 @@ class Slot(NamedTuple):
 class Game:
     """Methods take one point [parameters] or a point for each client [clients, parameters]."""
 
-    def __init__(self, task: Task, precision: str) -> None:
-        self.task, self._half = task, HALVES.get(precision)
+    def __init__(self, task: Task, precision: str, clipping: Clipping) -> None:
+        self.task, self.clipping, self._half = task, clipping, HALVES.get(precision)
         parts = {**task.primal, **task.dual}
         self.networks = {name: part.to(task.device) for name, part in parts.items() if isinstance(part, nn.Module)}
         self.variables = {name: part for name, part in parts.items() if isinstance(part, nn.Parameter)}
         for network in self.networks.values():
-            if network not in task.classifiers:  # Those have been started as they were built.
+            if network not in task.network_builder.classifiers:  # Those have been started as they were built.
                 start_training_within(network)
         # Of the networks in which a layer has a `train` method of its own.
         self._modes = {network: modes for network in self.networks.values() if not (modes := Modes(network)).is_plain}

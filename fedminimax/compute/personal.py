@@ -62,12 +62,12 @@ def _keys(name: str, game: Game) -> list[str]:
     if not found and name.lower() == HEAD:
         task = game.task
         for part, network in game.networks.items():
-            if network in task.classifiers:
-                head = task.tuning.head_of(network, task.trial_rows().inputs(slice(0, 2)))
+            if network in task.network_builder.classifiers:
+                head = task.network_builder.tuning.head_of(network, task.network_builder.trial_rows.inputs(slice(0, 2)))
                 found += [f"{part}.{key}" for key in head]
     if not set(found) & set(keys):
         layers = list(dict.fromkeys(key.partition(".")[2].rpartition(".")[0] or key for key in keys))
-        choices = [*([HEAD] if game.task.classifiers else []), *layers]
+        choices = [*([HEAD] if game.task.network_builder.classifiers else []), *layers]
         raise InputError(
             f"--personal {name} names no layer that is trained.{suggestion(name, choices)} Choose from: "
             f"{', '.join(choices[:20])}."

@@ -14,7 +14,7 @@ from fedminimax.utils.randomness import seed_all
 
 def trial_batch(game: Game, rows: Sequence[int], trial: int = 0, round: int = 0) -> Batch:
     """Return one client's batch. The numbers of the rows wrap around."""
-    samples = game.task.trial_rows()
+    samples = game.task.network_builder.trial_rows
     indices = torch.tensor([rows], device=game.task.device) % len(samples)
     inputs = in_precision(samples.inputs(indices), game.dtype)
     return Batch.of(samples, inputs, indices, [0], 0, (round, "trial", trial))

@@ -92,7 +92,7 @@ def _cut_off(trials: Trials) -> set[int]:
     # Experts that start as copies of each other hide their router.
     z = trials.shaken(trials.shaken(trials.start, zeros), range(len(trials.game.slots)), NUDGE)
     task = trials.game.task
-    trials.rows = max(2, min(FURTHER_ROWS, task.config.batch_size, len(task.trial_rows())))
+    trials.rows = max(2, min(FURTHER_ROWS, task.config.batch_size, len(task.network_builder.trial_rows)))
     with suppress(Exception):  # A user's layer may insist on weights of some form.
         reaches.note(losses := trials.losses(z))
 

@@ -51,7 +51,7 @@ class Trials:
     def losses(self, z: Tensor, trial: int = 0) -> list[Tensor]:
         """Return what each player descends. Later trials take other rows, in later rounds."""
         task = self.game.task
-        first = len(task.trial_rows()) * trial // (FURTHER_TRIALS + 1)
+        first = len(task.network_builder.trial_rows) * trial // (FURTHER_TRIALS + 1)
         round = task.config.rounds * trial // FURTHER_TRIALS
         batch = trial_batch(self.game, range(first, first + self.rows), trial, round)
         return trial_losses(self.game, z, self.buffers, batch)

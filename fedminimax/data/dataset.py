@@ -236,6 +236,8 @@ class Dataset:
     noisy_subgroup_sizes: Sequence[int] = ()
     # Whether the model that the run starts from may have learnt from some test rows.
     may_flatter: bool = False
+    # Made-up rows, for a task that may not look at the training rows while it is built.
+    stand_ins: Samples | None = None
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:
@@ -265,6 +267,18 @@ class Dataset:
     def strata(self) -> Sequence[str]:
         """The names of the sets by which rows are split and dealt: the classes, or the deciles of a number."""
         return self.deciles or self.classes
+
+    @property
+    def trial_rows(self) -> Samples:
+        """The rows on which a network may be tried."""
+        return self.stand_ins or self.train
+
+    def with_stand_ins(self) -> Self:
+        return replace(self, stand_ins=self.train.probes())
+
+    def visible_weights(self) -> Tensor | None:
+        """Return the training rows' weights, if they have any and a task may look at them."""
+        return None if self.stand_ins else self.train.fields.get(WEIGHT)
 
     def target_scaling(self) -> TargetScaling:
         """Return the targets' mean and deviation, which are the same at every site and are covered by any ε."""

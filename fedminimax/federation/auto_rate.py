@@ -134,7 +134,7 @@ class LoadMeter:
         # The most that Adam or the clients' momentum makes of the rate.
         self._most_stretch = 1 / spec.adam_epsilon if spec.optimiser == "adam" else _amplification(spec.momentum)
         self._most_stretch *= _amplification(spec.worker_momentum)
-        move = PRIVATE_MOVE if game.task.dual_bounds is None else MOVE_BESIDE_A_DUAL
+        move = PRIVATE_MOVE if game.clipping.dual_bounds is None else MOVE_BESIDE_A_DUAL
         self._private_move = move * _weights_length(game) if spec.dp == "example" else 0
         self._first_length = game.x(game.read()[0]).norm() if game.task.is_contest else None
 

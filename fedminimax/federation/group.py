@@ -57,7 +57,7 @@ class Group:
         self.game = engine.game
         self.rows = [partition[client] for client in ids]
         # An empty group needs only the rows' shape, which a coordinator has too.
-        self._train = self.game.task.dataset.train if ids else self.game.task.trial_rows()
+        self._train = self.game.task.dataset.train if ids else self.game.task.network_builder.trial_rows
 
     def __len__(self) -> int:
         return len(self.ids)

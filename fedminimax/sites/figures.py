@@ -15,7 +15,7 @@ from fedminimax.sites.wire import MalformedError
 from fedminimax.statistics.mean import Mean
 from fedminimax.statistics.statistic import HeldOut, Sum
 from fedminimax.statistics.sums import PARTS, ExactSums, Form, NoisySums, Sizes, Sums, held_out_from
-from fedminimax.tasks.evaluator import metrics_of
+from fedminimax.tasks.evaluator import all_statistics, metrics_of
 from fedminimax.tasks.task import COMMON_COLUMNS, Evaluation, Task, metric_name
 
 METRIC_NAME = re.compile(r"[A-Za-z][\w.@/-]{0,99}")
@@ -49,7 +49,7 @@ class Questionnaire:
 
     def __init__(self, task: Task) -> None:
         self._task, self.is_noisy = task, covers_statistics(task.config)
-        self.exact, self.noisy = ExactSums(task.all_statistics()), NoisySums(task.all_statistics())
+        self.exact, self.noisy = ExactSums(all_statistics(task)), NoisySums(all_statistics(task))
         self.form: Form = self.noisy if self.is_noisy else self.exact
 
     def is_answered_in(self, round: int) -> bool:

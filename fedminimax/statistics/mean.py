@@ -94,7 +94,7 @@ class Mean(Statistic[Average]):
         return Average(total[1:], float(total[0]))
 
     def can_be(self, total: Sum, rows: int) -> bool:
-        return bool(0 <= total[0] <= rows and np.isfinite(total).all())
+        return bool(0 <= total[0] <= rows) and super().can_be(total, rows)
 
     @property
     def bounded_size(self) -> int:

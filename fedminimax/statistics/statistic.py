@@ -65,9 +65,9 @@ class Statistic(ABC, Generic[Value]):
     @abstractmethod
     def from_sum(self, total: Sum) -> Value: ...
 
-    @abstractmethod
     def can_be(self, total: Sum, rows: int) -> bool:
         """Whether so many rows can have this sum."""
+        return bool(np.isfinite(total).all())
 
     @property
     def bounded_size(self) -> int:
@@ -133,6 +133,8 @@ class HeldOut(NamedTuple):
     validation: Measured | None = None
     clients: Mapping[str, Measured] = {}
     periods: Mapping[str, Measured] = {}
+    # The statistics that have counted each row only within some bounds, with those bounds.
+    bounds: Mapping[str, tuple[float, float]] = {}
 
     @property
     def parts(self) -> dict[str, Measured]:

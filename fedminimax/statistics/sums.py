@@ -24,6 +24,9 @@ Sizes = Mapping[str, int]
 
 
 class Form(Protocol):
+    # As in `HeldOut`.
+    bounds: Mapping[str, tuple[float, float]] = {}
+
     def blank(self) -> Sums:
         """Return the sums over no rows."""
 
@@ -41,10 +44,10 @@ def added_up(form: Form, parts: Iterable[Sums]) -> Sums:
 
 def held_out_from(form: Form, sums: Sums, sizes: Sizes) -> HeldOut:
     validation = Measured(sizes["validation"], form.values(sums, "validation")) if sizes["validation"] else None
-    return HeldOut(Measured(sizes["test"], form.values(sums, "test")), validation)
+    return HeldOut(Measured(sizes["test"], form.values(sums, "test")), validation, bounds=form.bounds)
 
 
-class ExactSums:
+class ExactSums(Form):
     def __init__(self, statistics: Statistics) -> None:
         self._statistics = statistics
 
@@ -68,7 +71,7 @@ class ExactSums:
         return {name: each.from_sum(sums[f"{part}/{name}"]) for name, each in self._statistics.items()}
 
 
-class NoisySums:
+class NoisySums(Form):
     """The statistics that have a bound, in one vector for each part. They share the privacy budget equally."""
 
     def __init__(self, statistics: Statistics, parts: Sequence[str] = PARTS) -> None:
@@ -76,15 +79,12 @@ class NoisySums:
         self._statistics = {name: each for name, each in statistics.items() if each.bounded_size}
         self._sizes = [each.bounded_size for each in self._statistics.values()]
         self._scale = math.sqrt(len(self._statistics))
+        self.bounds = {name: each.bounds for name, each in self._statistics.items() if each.bounds}
 
     @property
     def layout(self) -> str:
         """It differs between two forms whose vectors would mean different things."""
         return repr([(name, each.bounded_size, each.bounds) for name, each in self._statistics.items()])
-
-    @property
-    def bounds(self) -> dict[str, tuple[float, float]]:
-        return {name: each.bounds for name, each in self._statistics.items() if each.bounds}
 
     def blank(self) -> Sums:
         return {part: np.zeros(sum(self._sizes)) for part in self.parts} | {VARIANCE: np.zeros(1)}

@@ -1,5 +1,7 @@
 """How many rows of some sets score above each threshold.
 
+The bounded sum counts the rows in fixed buckets, so that one noisy release serves for any thresholds.
+
 Noise on each bucket would add up along the thresholds. So the noise goes on the buckets times the square root of the
 matrix of running sums, and the same root then gives those sums (Fichtenberger, Henzinger and Upadhyay, ICML 2023).
 Their error grows with the logarithm of the number of buckets, and not with its square root.
@@ -11,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedminimax.metrics.binary import Flags
+from fedminimax.data.dataset import Indices
 from fedminimax.statistics.scores import Grid
 from fedminimax.statistics.statistic import Floats, Scored, Statistic, Sum
 
@@ -31,61 +33,86 @@ ROOT = _root_of_running_sums(GRID.buckets)
 LENGTH = float(np.linalg.norm(ROOT[:, 0]))
 
 
-class Spread(NamedTuple):
-    """The rows of each set in each bucket, as [sets, buckets], beginning with the highest scores."""
+class Ranked(NamedTuple):
+    """Some rows' scores, and the parts that each row is in."""
 
-    counts: Sum
-    # The privacy noise on a count of rows above a threshold has at most this deviation.
-    noise: float = 0
+    scores: Floats
+    # Rows of one kind are in the same parts. This matrix of [parts, kinds] has 1 where a part holds a kind.
+    members: Indices
+    kinds: Indices
 
-    def above(self, thresholds: Floats) -> Floats:
-        """Return a matrix of [sets, thresholds]. The scores within a bucket are taken to be spread evenly."""
-        edges = np.concatenate([[-FARTHEST], GRID.edges, [FARTHEST]])
-        from_the_top = np.pad(self.counts.cumsum(1), ((0, 0), (1, 0)))
-        return np.stack([np.interp(thresholds, edges, each[::-1]) for each in from_the_top])
+    def in_buckets(self, edges: Floats) -> Indices:
+        """Return the counts of [parts, buckets], beginning with the highest scores."""
+        buckets, kinds = len(edges) + 1, self.members.shape[1]
+        counts = np.bincount(self.kinds * buckets + edges.searchsorted(self.scores), minlength=kinds * buckets)
+        return self.members @ counts.reshape(kinds, buckets)[:, ::-1]
 
 
-class CountsAbove(Statistic[Spread]):
-    def __init__(self, sets: int, overlap: int, scores: Callable[[Scored], tuple[Floats, Flags]]) -> None:
-        """`scores` gives each row's score, and a matrix of [sets, rows] that marks a row in at most `overlap` sets."""
-        self._sets, self._scores = sets, scores
+class Counts(NamedTuple):
+    # The rows of each set that score above each threshold, as [sets, thresholds].
+    above: Sum
+    # For each set, the noise on those counts has at most this deviation.
+    noise: Floats
+    # Where the counts have noise, the size of each set by those same counts.
+    sizes: Indices | None = None
+    # The rows themselves, where they are at hand.
+    ranked: Ranked | None = None
+
+
+class CountsAbove(Statistic[Counts]):
+    def __init__(self, thresholds: Floats, unions: Indices, overlap: int, ranked: Callable[[Scored], Ranked]) -> None:
+        """The `thresholds` ascend. Only the parts get noise, and a row is in at most `overlap` of them.
+
+        Each set is a union of parts that share no row. The matrix `unions`, of [sets, parts], says of which.
+        """
+        self._thresholds, self._unions, self._ranked = thresholds, unions, ranked
         self._longest_part = LENGTH * math.sqrt(overlap)
 
     @classmethod
     def describe(cls, fewest_rows: int) -> str:
-        return f"how many of each side and of each named group score above each of {GRID.buckets - 1} thresholds"
+        return "of the training rows, how many of each side and of each known group lie above some thresholds"
 
     @classmethod
     def describe_noisy(cls) -> str:
-        return f"of the training rows, {cls.describe(0)}"
+        return (
+            "of the training rows, how many of each side and of each named group score above each of "
+            f"{GRID.buckets - 1} thresholds"
+        )
 
-    def of(self, rows: Scored) -> Spread:
-        scores, members = self._scores(rows)
-        buckets = GRID.edges.searchsorted(scores)
-        return Spread(np.stack([np.bincount(buckets[own], minlength=GRID.buckets)[::-1] for own in members]))
+    def of(self, rows: Scored) -> Counts:
+        ranked = self._ranked(rows)
+        from_the_top = ranked.in_buckets(self._thresholds).cumsum(1)[:, :-1]
+        return self.from_sum(self._unions @ from_the_top[:, ::-1])._replace(ranked=ranked)
 
     def blank(self) -> Sum:
-        return np.zeros((self._sets, GRID.buckets), np.int64)
+        return np.zeros((len(self._unions), len(self._thresholds)), np.int32)
 
-    def as_sum(self, value: Spread) -> Sum:
-        return value.counts
+    def as_sum(self, value: Counts) -> Sum:
+        return value.above.astype(np.int32)
 
-    def from_sum(self, total: Sum) -> Spread:
-        return Spread(total)
-
-    def can_be(self, total: Sum, rows: int) -> bool:
-        return bool((total >= 0).all() and (total.sum(1) <= rows).all())
+    def from_sum(self, total: Sum) -> Counts:
+        return Counts(total, np.zeros(len(total)))
 
     @property
     def bounded_size(self) -> int:
-        return self._sets * GRID.buckets
+        return int(self._unions.shape[1]) * GRID.buckets
 
-    def as_bounded_sum(self, value: Spread) -> Floats:
-        return np.ravel(value.counts @ ROOT.T / self._longest_part)
+    def as_bounded_sum(self, value: Counts) -> Floats:
+        assert value.ranked is not None
+        return np.ravel(value.ranked.in_buckets(GRID.edges) @ ROOT.T / self._longest_part)
 
-    def from_noisy_sum(self, total: Floats, deviation: float) -> Spread:
+    def from_noisy_sum(self, total: Floats, deviation: float) -> Counts:
         from scipy.optimize import isotonic_regression  # Only a private run should wait for it.
 
-        noisy = self._longest_part * total.reshape(self._sets, GRID.buckets) @ ROOT.T
+        noisy = self._longest_part * total.reshape(-1, GRID.buckets) @ ROOT.T
         running = np.stack([isotonic_regression(each).x for each in noisy]).clip(min=0).round().astype(np.int64)
-        return Spread(np.diff(running, prepend=0), noise=deviation * self._longest_part * LENGTH)
+        return self.from_running_sums(running, noise=deviation * self._longest_part * LENGTH)
+
+    def from_running_sums(self, running: Indices, noise: float) -> Counts:
+        """`running` has each part's rows in the highest bucket, in the highest two, and so on.
+
+        The scores within a bucket are taken to be spread evenly.
+        """
+        edges = np.concatenate([[-FARTHEST], GRID.edges, [FARTHEST]])
+        above = np.stack([np.interp(self._thresholds, edges, np.append(each[::-1], 0)) for each in running])
+        return Counts(self._unions @ above, noise * np.sqrt(self._unions.sum(1)), self._unions @ running[:, -1])

@@ -30,7 +30,6 @@ from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.data import Dataset, Partition
-from fedminimax.data.dataset import WEIGHT
 from fedminimax.data.labels import affirmative
 from fedminimax.data.needs import RowNeeds
 from fedminimax.errors import InputError
@@ -62,7 +61,7 @@ class Auc(TwoClasses):
         super().__init__(config, dataset)
         self.p, self.summary = self.labels.positive_share(), f"{self.labels.count} labels"
         if self.is_positive is not None:
-            if (weights := dataset.train.fields.get(WEIGHT)) is not None and config.dp == "none":
+            if (weights := dataset.visible_weights()) is not None:
                 self.p = float(weights[self.is_positive[dataset.train.labels]].sum() / weights.sum())
             reason = "" if config.positive or affirmative(dataset.classes) else " (the rarest; --positive changes it)"
             labels = ",".join(map(str, self.config.positive))
@@ -106,6 +105,7 @@ class Auc(TwoClasses):
 
     def meet(self, partition: Partition) -> None:
         """The linear terms cancel over the clients only if p weighs them as the mean of their replies does."""
+        super().meet(partition)
         follows_clients = self.config.prevalence == "weighted" and not weighs_rows_alike(self.config)
         if follows_clients and (mean_shares := self.dataset.mean_class_shares(partition)) is not None:
             self.p = self.labels.positive_share(torch.from_numpy(mean_shares).to(self.device))

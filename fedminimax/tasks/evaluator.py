@@ -4,39 +4,39 @@ Those values come from whoever holds the held-out rows: this process, real sites
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
-from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured
-from fedminimax.statistics.sums import TRAINING, NoisySums, Sums, held_out_from
+from fedminimax.metrics.binary import Decision
+from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Statistics, Values
+from fedminimax.statistics.sums import NoisySums, Sums, held_out_from
 from fedminimax.tasks import shortfalls
-from fedminimax.tasks.access import Answers
 from fedminimax.tasks.added_metrics import PREFIX
+from fedminimax.tasks.correction import Ask
 from fedminimax.tasks.periods import periods_of
 from fedminimax.tasks.task import Evaluation, Task, checked_figures, metric_name
+
+Figures = Mapping[str, float]
 
 
 class Holder(Protocol):
     """Wherever the rows lie. Each method is about the model that the task now holds, and every rank calls it."""
 
-    @property
-    def is_noisy(self) -> bool: ...
+    def prepare(self, communicator: Communicator) -> None:
+        """Set up what evaluation needs."""
+        return
 
-    def prepare(self, communicator: Communicator) -> None: ...
-
-    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
-
-    def noisy_training_sums(self) -> Sums | None:
-        """Return the sums of the task's `training_form`, or None if there are none to be had."""
+    def training_rows(self, is_last: bool) -> Ask | None:
+        """Return the way to ask the training rows about this model, or None if they will not answer."""
+        return None
 
     def evaluate_all(self) -> Evaluation:
         """Return the test rows' evaluation, with the validation rows' metrics after its own."""
@@ -46,21 +46,15 @@ class Holder(Protocol):
 
     def inspect(self) -> dict[str, Any]:
         """Return the parts of the report that follow from no statistic, and so need the rows themselves."""
+        return {}
+
+    def shortfall(self, first: Figures, final: Figures, report: Mapping[str, Any]) -> str:
+        """Say how the model is no better than knowing nothing, as far as these rows' figures can show."""
 
 
 class Evaluator:
     def __init__(self, task: Task, holder: Holder | None = None) -> None:
         self._task, self.holder = task, holder or LocalRows(task)
-
-    def correct(self, is_last: bool) -> None:
-        """Have the task correct its model by what the rows will answer. Noisy answers cost ε, so they come last."""
-        task = self._task
-        if task.access.answers is Answers.EXACT:
-            task.correct(self.holder.training_sums)
-        elif task.access.answers is Answers.NOISY and is_last:
-            sums = self.holder.noisy_training_sums()
-            if sums:
-                task.correct_by(training_form(task).values(sums, TRAINING))
 
     def evaluate_all(self) -> Evaluation:
         return self.holder.evaluate_all()
@@ -77,25 +71,44 @@ class Evaluator:
     def report(self) -> dict[str, Any]:
         """Return a closer look at the final model."""
         task = self._task
-        held_out = self.holder.held_out(in_slices=True) if task.all_statistics() else None
-        report = task.report_of(held_out, task.decisions_from(held_out.validation)) if held_out else {}
-        if report and self.holder.is_noisy:
-            bounds = NoisySums(task.all_statistics()).bounds
-            report["bounds"] = {name.removeprefix(PREFIX): ends for name, ends in bounds.items()}
+        held_out = self.holder.held_out(in_slices=True) if all_statistics(task) else None
+        report = report_of(task, held_out, task.decisions_from(held_out.validation)) if held_out else {}
         return report | self.holder.inspect() | (self._doubt() if report else {})
-
-    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
-        """Say how the model is no better than knowing nothing. The task's own verdict may go by exact counts."""
-        if self.holder.is_noisy:
-            return self._task.shortfall_of_correction() or shortfalls.against_chance_under_noise(report)
-        return self._task.shortfall(first, final, report)
 
     def _doubt(self) -> dict[str, bool]:
         return {"may_flatter": True} if self._task.dataset.may_flatter else {}
 
 
-def training_form(task: Task) -> NoisySums:
-    return NoisySums(task.training_statistics(), parts=[TRAINING])
+def all_statistics(task: Task) -> Statistics:
+    """Return the task's statistics of the held-out rows, with those that --metrics adds."""
+    return {**task.held_out_statistics(), **task.added_metrics.statistics}
+
+
+def all_metrics_from(task: Task, values: Values) -> dict[str, float]:
+    return task.metrics_from(values) | task.added_metrics.from_values(values) | task.chosen_metrics(values)
+
+
+def report_of(task: Task, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
+    """Return what report.json says of the model. A task that scores no label gets a table of its metrics."""
+    report = task.report_of(held_out, decisions)
+    if not task.decisions_from(None):
+        report |= _metrics_by_part(task, held_out)
+    if report and held_out.bounds:
+        report["bounds"] = {name.removeprefix(PREFIX): ends for name, ends in held_out.bounds.items()}
+    return report
+
+
+def _metrics_by_part(task: Task, held_out: HeldOut) -> dict[str, Any]:
+    def figures(measured: Measured) -> dict[str, float | None]:
+        metrics = all_metrics_from(task, measured.values).items()
+        return {"rows": measured.rows} | {name: value if math.isfinite(value) else None for name, value in metrics}
+
+    test = figures(held_out.test)
+    if len(test) == 1:
+        return {}
+    clients = {name: figures(measured) for name, measured in held_out.clients.items()}
+    periods = {name: figures(measured) for name, measured in held_out.periods.items()}
+    return {"figures": {"test": test, "clients": clients, "periods": periods}}
 
 
 def metrics_of(task: Task, held_out: HeldOut) -> dict[str, float]:
@@ -103,14 +116,12 @@ def metrics_of(task: Task, held_out: HeldOut) -> dict[str, float]:
     return {
         metric_name(name, part): value
         for part, measured in held_out.parts.items()
-        for name, value in task.all_metrics_from(measured.values).items()
+        for name, value in all_metrics_from(task, measured.values).items()
     }
 
 
 class LocalRows:
     """The task's own rows, whose statistics are exact."""
-
-    is_noisy = False
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -118,19 +129,9 @@ class LocalRows:
     def prepare(self, communicator: Communicator) -> None:
         self._task.prepare(communicator)
 
-    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._task.training_sums(question)
-
-    def noisy_training_sums(self) -> Sums | None:
-        """Only a holder that keeps an account of its releases makes any."""
-        return None
-
-    @torch.no_grad()
-    def bounded_training_sums(self) -> Sums:
-        """Return the sums of the task's `training_form` before their noise."""
-        task, train = self._task, self._task.dataset.train
-        values = LocalValues(task.training_statistics(), lambda: task.scored(task.outputs(task.model, train), train))
-        return {TRAINING: training_form(task).bounded(values)}
+    def training_rows(self, is_last: bool) -> Ask | None:
+        correction = self._task.correction
+        return correction.values_here if correction.access.counts_every_model else None
 
     @torch.no_grad()
     def evaluate_all(self) -> Evaluation:
@@ -145,10 +146,11 @@ class LocalRows:
 
     def held_out(self, in_slices: bool = False) -> HeldOut:
         task, test, validation = self._task, self._task.dataset.test, self._task.dataset.validation
-        values = task.values_on(test)
+        statistics = all_statistics(task)
+        values = task.values_on(test, statistics)
         return HeldOut(
             Measured(len(test), values),
-            None if validation is None else Measured(len(validation), task.values_on(validation)),
+            None if validation is None else Measured(len(validation), task.values_on(validation, statistics)),
             clients=_sliced(values, _rows_of_clients(test)) if in_slices else {},
             periods=_sliced(values, periods_of(test)) if in_slices else {},
         )
@@ -156,10 +158,13 @@ class LocalRows:
     def inspect(self) -> dict[str, Any]:
         return self._task.inspect()
 
+    def shortfall(self, first: Figures, final: Figures, report: Mapping[str, Any]) -> str:
+        return self._task.shortfall(first, final, report)
+
     def _evaluate(self, samples: Samples) -> Evaluation:
         """Return the task's evaluation, followed by the metrics that the settings add. Those may be undefined."""
         task = self._task
-        evaluation, values = task.evaluate(samples), task.values_on(samples)
+        evaluation, values = task.evaluate(samples), task.values_on(samples, all_statistics(task))
         added = task.added_metrics.of_rows(values, lambda: values.rows) | task.chosen_metrics(values)
         taken = added.keys() & evaluation.metrics
         if taken:
@@ -168,22 +173,12 @@ class LocalRows:
         return replace(evaluation, metrics=metrics, undefined=(*evaluation.undefined, *added))
 
 
-class NoisyRelease:
+class NoisyRelease(Holder):
     """What a private simulation may share. It goes by the noisy sums and by what is public, and looks at no row."""
-
-    is_noisy = True
 
     def __init__(self, task: Task, sums: Sums) -> None:
         sizes = {"test": len(task.dataset.test), "validation": len(task.dataset.validation or ())}
-        self._task, self._held_out = task, held_out_from(NoisySums(task.all_statistics()), sums, sizes)
-
-    def prepare(self, communicator: Communicator) -> None: ...
-
-    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        raise NotImplementedError
-
-    def noisy_training_sums(self) -> None:
-        return None
+        self._task, self._held_out = task, held_out_from(NoisySums(all_statistics(task)), sums, sizes)
 
     def evaluate_all(self) -> Evaluation:
         metrics = metrics_of(self._task, self._held_out)
@@ -192,8 +187,13 @@ class NoisyRelease:
     def held_out(self, in_slices: bool = False) -> HeldOut:
         return self._held_out
 
-    def inspect(self) -> dict[str, Any]:
-        return {}
+    def shortfall(self, first: Figures, final: Figures, report: Mapping[str, Any]) -> str:
+        return shortfall_under_noise(self._task, report)
+
+
+def shortfall_under_noise(task: Task, report: Mapping[str, Any]) -> str:
+    """The task's own verdict may go by exact counts, so this one takes its place."""
+    return task.correction.shortfall() or shortfalls.against_chance_under_noise(report)
 
 
 def _rows_of_clients(samples: Samples) -> dict[str, Indices]:

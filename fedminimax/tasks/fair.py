@@ -29,9 +29,10 @@ from fedminimax.statistics.groups import Standings
 from fedminimax.statistics.statistic import HeldOut, Measured
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
+from fedminimax.tasks.disclosure import Disclosure
 from fedminimax.tasks.grouped import GROUPS, Grouped
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups
-from fedminimax.tasks.task import Losses, Point
+from fedminimax.tasks.task import Clipping, Losses, Point
 from fedminimax.utils.memory import upload
 from fedminimax.utils.text import counted
 
@@ -52,8 +53,10 @@ class Fair(Grouped):
         return replace(super().row_needs(config), subgroup_column=column, client_sizes=True)
 
     @classmethod
-    def describe_unmasked(cls, config: Config) -> list[str]:
-        return ["by --fair-groups clients this site's own loss and accuracy"] if config.fair_groups == "clients" else []
+    def disclosure(cls, config: Config) -> Disclosure:
+        if config.fair_groups != "clients":
+            return super().disclosure(config)
+        return Disclosure(cls.statistic_kinds, unmasked=("by --fair-groups clients this site's own loss and accuracy",))
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if dataset.multilabel:
@@ -75,13 +78,16 @@ class Fair(Grouped):
         self.place_of = upload((trained.cumsum() - 1).clip(min=0), self.device)
         self.group_factors = upload(trained * rows / sizes.clip(min=1), self.device)
         super().meet(partition)
-        largest = LARGEST_LOSS * self.loss_scale.untrained * self.client_factors.max()
-        self.dual_bounds = torch.from_numpy(largest * rows / sizes[trained])
-        if count < 2 and self.dataset.subgroups and not self.access.names_every_group:
+        if count < 2 and self.dataset.subgroups:
             self.warnings.append("no two groups have enough rows to be named, so all the rows count as one group.")
         if self.config.fair_groups == "classes":  # The game weighs them alike, however common they are.
             self.loss_scale = self.loss_scale._replace(constant=self.loss_scale.untrained)
         self.summary += f"; {counted(count, 'group')} by {self.config.fair_groups}"
+
+    def under_clipping(self) -> Clipping:
+        sizes = self.groups.sizes
+        largest = LARGEST_LOSS * self.loss_scale.untrained * self.client_factors.max()
+        return Clipping(torch.from_numpy(largest * int(sizes.sum()) / sizes[sizes > 0]))
 
     def dual_rate(self, primal_rate: float) -> float:
         """With more groups, each weight is smaller and each step on it larger."""

@@ -38,6 +38,7 @@ from fedminimax.models.sampler import Sampler, generator_input
 from fedminimax.statistics.statistic import Values
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.diff_augment import DRAWS, diff_augment
+from fedminimax.tasks.disclosure import Disclosure
 from fedminimax.tasks.scoring import as_rows, constant_outputs
 from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point, Task
 
@@ -79,8 +80,9 @@ class Gan(Task):
         return replace(super().row_needs(config), requires_labels=False, in_memory=True)
 
     @classmethod
-    def describe_figures(cls, fewest_rows: int) -> list[str]:
-        return ["the generator's scores against the training and validation images here"]
+    def disclosure(cls, config: Config) -> Disclosure:
+        scores = "the generator's scores against the training and validation images here"
+        return Disclosure(cls.statistic_kinds, evaluation=scores)
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:

@@ -37,6 +37,7 @@ class Grouped(Classify):
     def report_of_groups(self, test: Measured) -> dict[str, Any]: ...
 
     def meet(self, partition: Partition) -> None:
+        super().meet(partition)
         is_plain_mean = self.config.weighting == "pooled" and are_even(partition.sizes)
         is_pooled = weighs_rows_alike(self.config) and not is_plain_mean
         self.client_factors = np.ones(len(partition)) if is_pooled else partition.sizes / partition.sizes.mean()

@@ -10,9 +10,14 @@ from torch import Tensor
 
 from fedminimax.data import Dataset, Partition, Samples
 from fedminimax.data.dataset import Indices
+from fedminimax.errors import OneClassError
 from fedminimax.statistics.groups import Standing, Standings, standings_of
 from fedminimax.tasks.batch import Batch
 from fedminimax.utils.memory import upload
+
+
+class TooFewGroupsError(OneClassError):
+    """By the sizes that the task was given, no two groups can be compared."""
 
 
 class Groups(ABC):

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeGuard
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -20,24 +20,17 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision, Roc
-from fedminimax.models.adapters import take_named
-from fedminimax.models.batch_norm import set_batch_norm
-from fedminimax.models.building import ModelSpec, build_classifier
-from fedminimax.models.fine_tuning import FineTuning, TuningSpec
-from fedminimax.models.fitting import Form
-from fedminimax.models.made_up import accepted
+from fedminimax.models.building import ModelSpec
 from fedminimax.statistics.mean import Mean
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Scored, Statistic, Statistics, Values
 from fedminimax.tasks import shortfalls
-from fedminimax.tasks.access import Access
 from fedminimax.tasks.added_metrics import AddedMetrics
 from fedminimax.tasks.batch import Batch
+from fedminimax.tasks.correction import Correction
+from fedminimax.tasks.disclosure import Disclosure, Kinds
+from fedminimax.tasks.networks import NetworkBuilder, Player
 from fedminimax.tasks.scoring import predict
-from fedminimax.tasks.table_defaults import against_overfitting, for_table
-
-Player = Mapping[str, nn.Module | nn.Parameter]
-# Adds up `Task.training_sums` over all who hold training rows, for the model as it now stands.
-TrainingSums = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+from fedminimax.tasks.table_defaults import for_table
 
 # The columns of metrics.csv that come before a task's own.
 COMMON_COLUMNS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "train_loss")
@@ -91,6 +84,16 @@ class LossScale(NamedTuple):
     # For a network that says nothing, and for one that knows only how common each class is.
     untrained: float = 1
     constant: float = 1
+
+
+class Clipping(NamedTuple):
+    """How to clip each row's field so that the game survives it. By default, the field is clipped as a whole."""
+
+    # One row's dual field, divided by these, is no longer than 1. With them, clipping leaves that field whole.
+    dual_bounds: Tensor | None = None
+    # Clipping would undo a weight in a row's loss, so this gives each clipped primal field a weight from 0 to 1. It
+    # takes the dual player's values, with a line for each row, and the batch of those rows.
+    weights: Callable[[Tensor, Batch], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -182,8 +185,7 @@ class Task(ABC):
     directions: Mapping[str, str] = {}
 
     # A site is told what will leave it before its task is built, so the class names the kinds of its statistics.
-    statistic_kinds: ClassVar[tuple[type[Statistic[Any]], ...]] = (Mean,)
-    training_kinds: ClassVar[tuple[type[Statistic[Any]], ...]] = ()
+    statistic_kinds: ClassVar[Kinds] = (Mean,)
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
     dual: Player
@@ -191,8 +193,6 @@ class Task(ABC):
     at_dual_rate: tuple[str, ...] = ()
     # Whether two networks keep each other's losses from falling. The automatic rate then goes by the steps of both.
     is_contest: ClassVar[bool] = False
-    # Whether a stretch of rounds with no better model shows that training is over.
-    may_stop_early: ClassVar[bool] = True
     # What the run saves.
     model: nn.Module
     # A line that tells the user what the task made of the data.
@@ -208,12 +208,6 @@ class Task(ABC):
     statistics: tuple[str, ...] = ()
     # The mean and deviation that take the model's outputs to the targets' units. Every saved model has them.
     output_scaling: TargetScaling | None = None
-    # What `correct` has found beside the weights, such as a threshold. It is empty if the task corrects nothing.
-    correction: Mapping[str, Tensor] = {}
-    # What the holders of the training rows will answer. It is known from `meet` on.
-    access: Access = Access()
-    # One row's dual field, divided by these, is no longer than 1. With them, clipping leaves that field whole.
-    dual_bounds: Tensor | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -242,11 +236,8 @@ class Task(ABC):
         if dataset.train.is_remote:
             self.added_metrics.check_adding_up()
         self.device = dataset.train.device
-        self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
-        # The networks that `classifier` has built, each with its number of outputs.
-        self.classifiers: dict[nn.Module, int] = {}
-        # Where trial rows are made up, those that the model takes. They are known once it is built.
-        self._accepted_probes: Samples | None = None
+        self.network_builder = NetworkBuilder(config, dataset, self.settings)
+        self.correction = Correction()
         # For a network whose frozen part need not run again: its outputs on some of a split's rows.
         self.shortcuts: dict[nn.Module, Callable[[Samples, slice], Tensor]] = {}
         self.communicator: Communicator = SingleProcess(self.device)
@@ -262,19 +253,8 @@ class Task(ABC):
         )
 
     @classmethod
-    def describe_figures(cls, fewest_rows: int) -> list[str]:
-        """Say what a site tells at each evaluation of a study that is not private, for its consent."""
-        return [kind.describe(fewest_rows) for kind in cls.statistic_kinds]
-
-    @classmethod
-    def describe_training_sums(cls) -> list[str]:
-        """Say what a site tells by `training_sums`, for its consent."""
-        return []
-
-    @classmethod
-    def describe_unmasked(cls, config: Config) -> list[str]:
-        """Say what the game itself shows of a single site, even under masks."""
-        return []
+    def disclosure(cls, config: Config) -> Disclosure:
+        return Disclosure(cls.statistic_kinds)
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
@@ -297,12 +277,9 @@ class Task(ABC):
     def project(self, variables: Mapping[str, Tensor]) -> None:  # noqa: B027 - most games are unconstrained
         """Move constrained variables, each [clients, ...], back into their set, in place."""
 
-    def weights_after_clipping(self, dual: Tensor, batch: Batch) -> Tensor | None:
-        """Return a weight from 0 to 1 for each row's primal field, where clipping would undo a weight in its loss.
-
-        `batch` has a single row for each line of `dual`, which holds the dual player's values.
-        """
-        return None
+    def under_clipping(self) -> Clipping:
+        """Adapt the game to rows whose fields are clipped one by one. Only a run that clips them calls this."""
+        return Clipping()
 
     def dual_rate(self, primal_rate: float) -> float:
         """What `--dual-lr auto` means for this game."""
@@ -312,31 +289,13 @@ class Task(ABC):
     def is_constrained(self) -> bool:
         return type(self).project is not Task.project
 
-    def correct(self, sums: TrainingSums) -> None:  # noqa: B027 - most models are evaluated as they are
-        """Change the model's weights and `correction` before it is evaluated or saved. Training goes on without."""
-
-    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Answer a question of `correct` from the training rows that lie here. Whole numbers add up exactly."""
-        raise NotImplementedError
-
-    def training_statistics(self) -> Statistics:
-        """Return the sums over training rows that `correct_by` needs, by name."""
-        return {}
-
-    def correct_by(self, values: Values) -> None:  # noqa: B027 - most models are evaluated as they are
-        """Do what `correct` does, where the rows give nothing but one noisy value of each training statistic."""
-
-    def shortfall_of_correction(self) -> str:
-        """Say how the model falls short by its `correction` alone, if it does."""
-        return ""
-
     def held_out_statistics(self) -> Statistics:
         """Return the sums over held-out rows from which the metrics and the report follow, by name."""
         return {}
 
     def metrics_from(self, values: Values) -> dict[str, float]:
         """Return the task's own metrics, the main one first. One that the rows cannot give is NaN."""
-        means = (name for name, each in self.held_out_statistics().items() if _is_a_metric(each))
+        means = (name for name, each in self.held_out_statistics().items() if is_a_metric(each))
         return {name: values[name].mean for name in means if name in values}
 
     def chosen_metrics(self, values: Values) -> dict[str, float]:
@@ -355,17 +314,11 @@ class Task(ABC):
 
     def evaluate(self, samples: Samples) -> Evaluation:
         """Measure the parts, which now hold the server's z, on the test or validation rows. Every rank calls this."""
-        values = self.values_on(samples)
+        values = self.values_on(samples, self.held_out_statistics())
         return replace(self.evaluation_of(self.metrics_from(values), values), collapse=self.collapse(values.rows))
 
-    def all_statistics(self) -> Statistics:
-        return {**self.held_out_statistics(), **self.added_metrics.statistics}
-
-    def all_metrics_from(self, values: Values) -> dict[str, float]:
-        return self.metrics_from(values) | self.added_metrics.from_values(values) | self.chosen_metrics(values)
-
-    def values_on(self, samples: Samples) -> LocalValues:
-        return LocalValues(self.all_statistics(), lambda: self.scored(self.outputs(self.model, samples), samples))
+    def values_on(self, samples: Samples, statistics: Statistics) -> LocalValues:
+        return LocalValues(statistics, lambda: self.scored(self.outputs(self.model, samples), samples))
 
     def scored(self, outputs: Tensor, samples: Samples) -> Scored:
         """Return the outputs and the targets as statistics and --metrics take them."""
@@ -382,70 +335,12 @@ class Task(ABC):
 
     def classifier(self, outputs: int, are_logits: bool = True) -> nn.Module:
         """The network that --model names, sized for the data."""
-        rows = self.trial_rows()
-
-        def are_whole() -> bool:
-            return not rows.is_lazy and bool(rows.values.float().frac().eq(0).all())
-
-        form = Form(rows.parts, are_whole, bool(self.dataset.multilabel), are_logits, are_made_up=rows.is_made_up)
-        network = build_classifier(ModelSpec.of(self.config), rows.inputs(slice(0, 2)), outputs, self.tuning, form)
-        self.classifiers[network] = outputs
-        return network
-
-    def trial_rows(self) -> Samples:
-        """On which to try a network. Under --dp they are no real rows, since a pass can leave a trace in it."""
-        train = self.dataset.train
-        if not train.is_remote and self.config.dp == "none":
-            return train
-        return train.probes() if self._accepted_probes is None else self._accepted_probes
+        return self.network_builder.classifier(ModelSpec.of(self.config), outputs, are_logits)
 
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
         is_held_out = samples is self.dataset.test or samples is self.dataset.validation
         return predict(network, samples, self.communicator, self.shortcuts.get(network) if is_held_out else None)
-
-    def checked(self) -> Self:
-        name = type(self).__name__
-        if missing := [part for part in ("primal", "dual", "model") if not hasattr(self, part)]:
-            raise InputError(f"{name} does not set self.{missing[0]}. Set primal, dual and model in __init__.")
-        statistics = self.held_out_statistics()
-        if not statistics and type(self).evaluate is Task.evaluate:
-            raise InputError(f"{name} has no method evaluate or held_out_statistics. Add one of them.")
-        for key, statistic in statistics.items():
-            if not isinstance(statistic, self.statistic_kinds):
-                raise InputError(f"{name}'s statistic {key} is a {type(statistic).__name__}. Make it a Mean.")
-        declared = {key: each.direction for key, each in statistics.items() if _is_a_metric(each) and each.direction}
-        self.directions = {**self.directions, **declared, **self.added_metrics.directions}
-        for metric, direction in self.directions.items():
-            if direction not in ("min", "max"):
-                raise InputError(f'{name} gives {metric} the direction {direction!r}. Write "min" or "max".')
-        parts = {**self.primal, **self.dual}
-        for key, part in parts.items():
-            if not isinstance(part, nn.Module | nn.Parameter):
-                raise InputError(f"{name}'s {key} is a {type(part).__name__}. Make it an nn.Module or an nn.Parameter.")
-            if isinstance(part, nn.Module) and self.dataset.train.parts:
-                take_named(part, self.dataset.train.parts, takes_only_these=False)
-            if isinstance(part, nn.Module) and "batch_norm" in self.settings:
-                set_batch_norm(part, self.config.batch_norm)  # For networks that the task has built by itself.
-        if self.dataset.train.parts and self.model not in parts.values():
-            take_named(self.model, self.dataset.train.parts, takes_only_these=False)
-        if (probes := self.trial_rows()).is_made_up:
-            values = accepted(dict.fromkeys([self.model, *self.classifiers]), probes.values, probes.parts)
-            self._accepted_probes = replace(probes, values=values)
-        may_stop = self.can_choose() and self.may_stop_early
-        rows, gain = len(self.dataset.train), self.loss_scale.constant
-        self.config = self.config.settled(**against_overfitting(self.config, rows, gain, may_stop))
-        if self.tuning.is_pending and "init" in self.settings:
-            self.tuning.apply(self.model)
-        if self.tuning.start_had_limits and not self.correction:
-            self.warnings.append(
-                "--init keeps limits on its rates, and this run does not. To keep them, give --task constrained with "
-                "that run's --constraint, --protected and --slack."
-            )
-        for key, part in parts.items() if self.config.freeze else ():
-            if isinstance(part, nn.Module) and not any(x.requires_grad for x in part.parameters()):
-                raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")
-        return self
 
     def prepare(self, communicator: Communicator) -> None:
         """Set up what evaluation needs. Every rank calls this once, and it may communicate."""
@@ -464,18 +359,8 @@ class Task(ABC):
         return {}
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
-        """Return what report.json says of the model, wherever the rows lie."""
-
-        def figures(measured: Measured) -> dict[str, float | None]:
-            metrics = self.all_metrics_from(measured.values).items()
-            return {"rows": measured.rows} | {name: value if math.isfinite(value) else None for name, value in metrics}
-
-        test = figures(held_out.test)
-        if len(test) == 1:
-            return {}
-        clients = {name: figures(measured) for name, measured in held_out.clients.items()}
-        periods = {name: figures(measured) for name, measured in held_out.periods.items()}
-        return {"figures": {"test": test, "clients": clients, "periods": periods}}
+        """Return the task's own parts of report.json, wherever the rows lie."""
+        return {}
 
     def inspect(self) -> dict[str, Any]:
         """Return the parts of the report that need the rows themselves. A study's coordinator has none of them."""
@@ -524,5 +409,5 @@ def checked_figures(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
 
 
-def _is_a_metric(statistic: Statistic[Any]) -> TypeGuard[Mean]:
+def is_a_metric(statistic: Statistic[Any]) -> TypeGuard[Mean]:
     return isinstance(statistic, Mean) and statistic.columns == 1

@@ -4,13 +4,13 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.data import Dataset, Samples, read_dataset
+from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import kept_at_ratio
@@ -68,10 +68,9 @@ class TwoClasses(Task):
     def told_apart(self) -> dict[str, list[int]]:
         return self.labels.told_apart()
 
-    def checked(self) -> Self:
+    def meet(self, partition: Partition) -> None:
         if self._chosen_by and self.is_positive is None:
             raise InputError("--max-fpr and --choose-by need one label with two sides. Name the --positive ones.")
-        return super().checked()
 
     @property
     def _chosen_by(self) -> str:

@@ -43,7 +43,9 @@ from fedminimax.runs.storage.resume import NOTED_IN_ENCODING, Amendments
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.tasks import Task
 from fedminimax.tasks.evaluator import Evaluator
-from fedminimax.training.access import access_in
+from fedminimax.tasks.task import Clipping
+from fedminimax.training.access import outside_epsilon
+from fedminimax.training.finishing import finish
 from fedminimax.training.own_models import Owners
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
@@ -109,7 +111,7 @@ class Components:
             )
         if budget := self.server.budget:
             rows, parameters = len(task.dataset.train), self.engine.game.size
-            warnings += budget.caveats(config.init, rows, task.statistics, parameters)
+            warnings += budget.caveats(config.init, rows, outside_epsilon(config, task), parameters)
         return warnings
 
     def noise(self) -> str:
@@ -122,8 +124,9 @@ class Components:
         shapes += [("buffer", name, list(buffer.shape)) for name, buffer in buffers.items()]
         # No checkpoint holds a module's frozen weights, and no seed makes them again.
         frozen = self.engine.game.frozen().values() if isinstance(self.config.model, nn.Module) else ()
-        starts = [*self.task.tuning.digests, *(digest(weight.float()) for weight in frozen)]
-        base = None if frozen else self.task.tuning.base_of(self.task.model)
+        tuning = self.task.network_builder.tuning
+        starts = [*tuning.digests, *(digest(weight.float()) for weight in frozen)]
+        base = None if frozen else tuning.base_of(self.task.model)
         return {
             "base": base.digest if base else "",
             "settings": {name: stored.plain(value) for name, value in self.stored_settings().items()},
@@ -227,10 +230,9 @@ def assemble_dealt(
     algorithm_type: type[Algorithm[Any]] = load_class(ALGORITHMS, config.algorithm, Algorithm)
     # The engine compares trial passes, which TF32's rounding would set apart.
     with borrowed_generators(seed_for(config.seed, "model"), communicator.device), exact_kernels():
-        task = call_with("task", task_type, config.task_args, config, dataset.to(communicator.device))
-        task.access = access_in(config, partition)
-        task.meet(partition)
-        game = Game(task.checked(), config.precision)
+        task = call_with("task", task_type, config.task_args, config, _for_task(config, dataset, communicator))
+        finish(task, partition)
+        game = Game(task, config.precision, task.under_clipping() if config.dp == "example" else Clipping())
         check_trainable([slot.parameter for slot in game.slots], communicator.device)
         initialising = settle_layers(game) if is_own(config.model) or is_own(config.task) else ""
         with traceless(*game.networks.values()):
@@ -258,6 +260,12 @@ def assemble_dealt(
     return Components(
         config, task, partition, algorithm, engine, worker, server, dataset.digest(), evaluator, untrained
     )
+
+
+def _for_task(config: Config, dataset: Dataset, communicator: Communicator) -> Dataset:
+    """A trial pass can leave a trace of its rows in a network, so under --dp a task gets none to try or to weigh."""
+    dataset = dataset.to(communicator.device)
+    return dataset.with_stand_ins() if config.dp != "none" or dataset.train.is_remote else dataset
 
 
 def _has_begun(config: Config) -> bool:

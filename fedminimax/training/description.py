@@ -73,11 +73,12 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
         "together" if engine.steps_together else "one by one" + (engine.why_apart and f", since {engine.why_apart}")
     )
     form = ", ".join(part.name for part in data.train.parts) or f"shape {data.train.shape}"
+    notes = task.network_builder.tuning.notes
     lines = {
         "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "
         f"{len(data.test):,} test rows of {form}",
-        **({"model": "; ".join(task.tuning.notes)} if task.tuning.notes else {}),
+        **({"model": "; ".join(notes)} if notes else {}),
         "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "
         f"batch {config.batch_size}, {rates}",

@@ -13,7 +13,7 @@ from fedminimax.compute.game import Buffers, Game
 class Model(NamedTuple):
     z: Tensor
     buffers: Buffers
-    # As in `Task`.
+    # What the task's correction has found.
     correction: Mapping[str, Tensor] = {}
 
 

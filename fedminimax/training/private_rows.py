@@ -7,8 +7,9 @@ from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.contents import TRAINING_RELEASES
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.private_part import released
-from fedminimax.statistics.sums import Sums
-from fedminimax.tasks.evaluator import LocalRows, training_form
+from fedminimax.tasks.correction import Ask
+from fedminimax.tasks.evaluator import LocalRows
+from fedminimax.training.access import Answers, TrainingRelease, answers_in
 from fedminimax.utils.digest import digest
 
 
@@ -18,13 +19,17 @@ class PrivateRows(LocalRows):
         super().__init__(game.task)
         self._game, self._private, self._privacy = game, private, privacy
 
-    def noisy_training_sums(self) -> Sums:
+    def training_rows(self, is_last: bool) -> Ask | None:
+        if not (is_last and answers_in(self._task.config) is Answers.NOISY):
+            return None
         z, buffers = self._game.read()
-        model, form, exact = digest(z, *buffers.values()), training_form(self._task), self.bounded_training_sums()
+        model, release = digest(z, *buffers.values()), TrainingRelease(self._task.correction)
+        exact, mechanism = release.before_noise(), self._privacy.for_correction()
 
         def with_noise() -> dict[str, list[float]]:
             assert self._private is not None
-            sums = released(self._private, model, form, exact, self._privacy.for_correction(), TRAINING_RELEASES)
+            sums = released(self._private, model, release.form, exact, mechanism, TRAINING_RELEASES)
             return {name: total.tolist() for name, total in sums.items()}
 
-        return {name: np.array(total) for name, total in self._task.communicator.json_from_leader(with_noise).items()}
+        noisy = self._task.communicator.json_from_leader(with_noise)
+        return release.answers_from({name: np.array(total) for name, total in noisy.items()})

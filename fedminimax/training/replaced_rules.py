@@ -15,8 +15,8 @@ from fedminimax.models.modes import BY_LATER_RULE, overrides_train
 
 def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
     """`saved` is the state from which the run goes on."""
-    task, changes = engine.game.task, list(_changes(engine)) if saved["predates_conventions"] else []
-    if task.config.dp == "example" and task.dual_bounds is not None and "clips_apart" not in saved["server"]["budget"]:
+    changes = list(_changes(engine)) if saved["predates_conventions"] else []
+    if engine.game.clipping.dual_bounds is not None and "clips_apart" not in saved["server"]["budget"]:
         changes.append("the two players' fields are clipped apart, and an automatic rate may be higher")
     if not changes:
         return []

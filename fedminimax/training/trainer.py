@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.config.model_files import BEST, LAST
-from fedminimax.config.privacy import covers_statistics
+from fedminimax.config.privacy import covers_statistics, has_private_part
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DivergedError, InputError
@@ -19,7 +19,7 @@ from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Sto
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.statistics.sums import NoisySums
-from fedminimax.tasks.access import Answers
+from fedminimax.tasks.evaluator import all_statistics
 from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components
@@ -68,7 +68,8 @@ class Trainer:
             self.load_state_dict(saved)
         warnings = [*components.warnings(), *self.checkpoints.warnings]
         will_evaluate = saved and (not self._is_done() or self.metrics[-1]["round"] < server.round)
-        if will_evaluate and self.task.correction and not self._corrected and self.task.access.answers is Answers.EXACT:
+        correction = self.task.correction
+        if will_evaluate and correction.found and correction.access.counts_every_model and not self._corrected:
             self.best = Best()
             warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
         if saved and not self._is_done():
@@ -127,7 +128,7 @@ class Trainer:
             model = self._averaged()
             personal = self.personal.figures(model.z, model.buffers) if self.personal else {}
             self._show(model)
-            if task.correction:
+            if task.correction.found:
                 model = self._corrected = self._correct(model)
             evaluation = self.components.evaluator.evaluate_all()
         evaluation = replace(
@@ -187,11 +188,14 @@ class Trainer:
 
     def _correct(self, model: Model) -> Model:
         """Return the model that is shown, as the task corrects it."""
-        self.components.evaluator.correct(is_last=self.server.round >= self.config.rounds)
-        if self.task.access.answers is not Answers.EXACT:  # A pass over the rows may have left a trace in the weights.
-            return model._replace(correction=self.task.correction)
+        correction = self.task.correction
+        ask = self.components.evaluator.holder.training_rows(is_last=self.server.round >= self.config.rounds)
+        if ask:
+            correction.apply(ask)
+        if not correction.access.counts_every_model:  # A pass over the rows may have left a trace in the weights.
+            return model._replace(correction=correction.found)
         with self.game.unmerged():
-            return Model(self.game.read()[0], model.buffers, self.task.correction)
+            return Model(self.game.read()[0], model.buffers, correction.found)
 
     def _is_done(self) -> bool:
         is_stopped = self.callbacks.stopped and not self._is_interrupted()
@@ -222,7 +226,8 @@ class Trainer:
         with self.stopwatch("evaluation"), torch.no_grad():
             report = self.components.evaluator.report()
         metrics, shortfall = self._metrics_of(round), ""
-        if not facts[chosen] and (how := self.components.evaluator.shortfall(self._metrics_of(0), metrics, report)):
+        how = "" if facts[chosen] else self.components.evaluator.holder.shortfall(self._metrics_of(0), metrics, report)
+        if how:
             shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
         if self.personal and state == "finished":
             with self.stopwatch("evaluation"):
@@ -236,7 +241,7 @@ class Trainer:
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(models[name][1])
             self._save_model(name, models[name][0], **facts[name])
-        if state == "finished" and covers_statistics(self.config) and not self.components.evaluator.holder.is_noisy:
+        if state == "finished" and has_private_part(self.config, self.config.dataset):
             self._share(model)
         pairs, is_personalised = self.task.nearest_pairs, self.components.is_personalised
         return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall, pairs, is_personalised)
@@ -247,7 +252,7 @@ class Trainer:
         are_clients_own = self.config.dp == "client" and any(part.owners is not None for part in held_out)
         exact = None if are_clients_own else self.components.evaluator.holder.held_out()
         with torch.no_grad():
-            sums = exact and NoisySums(self.task.all_statistics()).before_noise(exact)
+            sums = exact and NoisySums(all_statistics(self.task)).before_noise(exact)
         self._show(model)  # A layer may have changed its weights in passing over those rows.
         costs = self.server.ledger.totals() | {"epsilon": self.server.figures()["epsilon"]}
         with self.communicator.failing_together(), self.game.unmerged():
@@ -282,7 +287,7 @@ class Trainer:
     def _show(self, model: Model) -> None:
         """Put a model into the task's own modules."""
         self.game.write(model.z, model.buffers)
-        self.task.correction = model.correction or self.task.correction
+        self.task.correction.found = model.correction or self.task.correction.found
         self.game.evaluate()
 
     @torch.no_grad()

@@ -44,7 +44,7 @@ def source():
 
 def test_a_run_lends_its_network_with_a_new_head_and_grey_as_rgb(source):
     task = build(**SCANS, init="source").task
-    assert "a new head head of shape (2, 8), since its shape was (3, 8)" in task.tuning.notes
+    assert "a new head head of shape (2, 8), since its shape was (3, 8)" in task.network_builder.tuning.notes
     assert not task.model.head.weight.any()
     grey = task.dataset.test.inputs(slice(None))
     torch.testing.assert_close(task.model.eval().body(grey), source.body(grey.expand(-1, 3, -1, -1)))
@@ -67,7 +67,7 @@ def test_a_frozen_backbone_is_neither_changed_nor_sent_and_the_run_resumes(sourc
     for key, value in source.body[1].state_dict().items():
         assert torch.equal(saved[f"body.1.{key}"], value)
     assert torch.equal(load("run").network.head.weight, saved["head.weight"])
-    assert "other labels" in build(**SCANS, init="run").task.tuning.notes[1]
+    assert "other labels" in build(**SCANS, init="run").task.network_builder.tuning.notes[1]
 
     train(Config(**settings | {"rounds": 1, "eval_every": 2}, out="resumed"))
     train(Config(out="resumed", rounds=2))

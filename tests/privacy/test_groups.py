@@ -24,9 +24,9 @@ from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.private_part import released
 from fedminimax.statistics.sums import NoisySums
-from fedminimax.statistics.thresholds import GRID, Spread
+from fedminimax.statistics.thresholds import GRID
 from fedminimax.tasks import Batch
-from fedminimax.tasks.evaluator import LocalRows
+from fedminimax.tasks.evaluator import LocalRows, all_statistics
 from tests.privacy.planted import WARD, facts_of, shareable, traces_in
 from tests.support import build
 
@@ -112,11 +112,11 @@ def test_a_run_that_is_repeated_after_a_crash_gets_the_same_counts_and_pays_once
     people().write_csv("people.csv")
     settings = LIMITED | {"privacy_seed": "", "checkpoint_every": 1, "eval_every": 1}
 
-    def crash(task, values):
+    def crash(correction, ask):
         raise RuntimeError("power cut")
 
     with monkeypatch.context() as patch:
-        patch.setattr("fedminimax.tasks.constrained.Constrained.correct_by", crash)
+        patch.setattr("fedminimax.tasks.limits.correction.WithinLimits.apply", crash)
         with pytest.raises(RuntimeError, match="power cut"):
             train(Config(**settings))
     (before,) = releases()
@@ -135,7 +135,7 @@ def test_a_stored_release_without_the_groups_stays_paid_for():
     folder = RunFolder(FolderSpec.of(Config(**FAIR), out="run/private"), Launch())
     folder.write(path.name, json.dumps({"format": 1, "models": earlier}).encode())
     task = build(**FAIR).task
-    form = NoisySums(task.all_statistics())
+    form = NoisySums(all_statistics(task))
     whole = Mechanism(Secret("1"), deviation / math.sqrt(2))
     sums = released(folder, name.split()[0], form, form.before_noise(LocalRows(task).held_out()), whole)
     folder.close()
@@ -176,8 +176,11 @@ def test_a_budget_of_alerts_leaves_a_margin_for_the_noise(noise, allowed):
     task = build(**PRIVATE, task="constrained", constraint="false_positive_rate", max_fpr=0.1).task
     even = np.zeros((2, GRID.buckets), int)
     even[:, 12:52] = 250
-    task.correct_by({"calls": Spread(even, noise)})
-    assert task.correction["calls"][1] / 10_000 == pytest.approx(allowed, abs=0.001)
+    correction = task.correction
+    correction.apply(
+        lambda asked: {"calls": correction.statistics(asked)["calls"].from_running_sums(even.cumsum(1), noise)}
+    )
+    assert correction.found["calls"][1] / 10_000 == pytest.approx(allowed, abs=0.001)
 
 
 def test_groups_that_the_noise_hides_are_refused_until_epsilon_is_raised():
@@ -201,9 +204,9 @@ def test_a_threshold_beyond_every_score_is_a_shortfall_and_no_collapse(monkeypat
     people().write_csv("people.csv")
 
     def with_negatives_on_top(statistic, total, deviation):
-        counts = np.zeros_like(statistic.blank())
+        counts = np.zeros_like(total, int).reshape(-1, GRID.buckets)
         counts[:, -1], counts[1, 0] = 1000, 50
-        return Spread(counts, noise=1)
+        return statistic.from_running_sums(counts.cumsum(1), noise=1)
 
     monkeypatch.setattr("fedminimax.statistics.thresholds.CountsAbove.from_noisy_sum", with_negatives_on_top)
     train(Config(**LIMITED))

@@ -19,7 +19,7 @@ from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.privacy.secret import Secret
 from fedminimax.statistics.scores import COARSE
 from fedminimax.statistics.sums import NoisySums
-from fedminimax.tasks.evaluator import Evaluator, LocalRows, NoisyRelease
+from fedminimax.tasks.evaluator import Evaluator, LocalRows, NoisyRelease, all_statistics
 from fedminimax.training.build import read_data
 from tests.privacy.planted import patients
 from tests.support import build, play, write_clients
@@ -146,7 +146,7 @@ def test_without_noise_the_released_figures_are_the_exact_ones(positive):
     parts = build(task="classify", positive=positive, rounds=20, partition="iid", model="linear")
     play(parts)
     task, held_out = parts.task, LocalRows(parts.task).held_out()
-    sums = {**NoisySums(task.all_statistics()).before_noise(held_out), "variance": np.array([1e-18])}
+    sums = {**NoisySums(all_statistics(task)).before_noise(held_out), "variance": np.array([1e-18])}
     released = NoisyRelease(task, sums).evaluate_all().metrics
     assert released["accuracy"] == pytest.approx(Evaluator(task).evaluate_all().metrics["accuracy"])
     if positive:

@@ -24,9 +24,10 @@ from fedminimax.config.starting import facts_of
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
 from fedminimax.sites.masks.ring import Packed
+from fedminimax.statistics.thresholds import Counts
 from fedminimax.tasks import Batch
-from fedminimax.tasks.limits.correction import Correction
 from fedminimax.tasks.limits.rates import ALL, Cell, Limits, membership
+from fedminimax.tasks.limits.search import Search
 from tests.sites.conftest import programs  # noqa: F401
 from tests.sites.support import NAMES, UNMASKED, invite, log, simulate, spies
 from tests.support import DISTINCT_ALGORITHMS, TO_ROUNDING, assert_same_run, build, gap, metrics, play
@@ -193,7 +194,7 @@ def test_no_weight_follows_from_sums_that_privacy_or_a_defence_does_not_cover(se
     people().write_csv("table.csv")
     parts = build(**SETTINGS | settings | {"slack": 0, "rounds": 1})
     trained = play(parts).z
-    parts.task.correct(parts.task.training_sums)
+    parts.task.correction.apply(parts.task.correction.values_here)
     assert parts.task.cut != 0
     assert parts.server.game.read()[0].equal(trained)
 
@@ -257,8 +258,8 @@ def test_a_model_that_gives_nearly_all_rows_one_answer_falls_short(max_fpr, hits
     people().write_csv("table.csv")
     task = build(**SETTINGS, max_fpr=max_fpr).task
     # The positives, the negatives, all rows, and the two groups.
-    task.correction["rows"] = torch.tensor([100, 900, 1000, 500, 500])
-    task.correction["calls"][:2] = torch.tensor([hits, false_alerts])
+    task.correction.found["rows"] = torch.tensor([100, 900, 1000, 500, 500])
+    task.correction.found["calls"][:2] = torch.tensor([hits, false_alerts])
     assert (f"it calls {hits + false_alerts} of the 1,000" in task.shortfall({}, {}, {})) == falls_short
 
 
@@ -448,6 +449,6 @@ def test_a_model_within_its_limits_is_not_delivered_with_more_errors_than_one_an
 
     def sums(question):
         calls = members @ (scores[:, None] > question["cuts"].numpy())
-        return {"rows": torch.tensor(members.sum(1)), "calls": torch.tensor(calls)}
+        return {"rows": members.sum(1), "calls": Counts(calls, noise=np.zeros(len(calls)))}
 
-    assert np.array_equal(scores > Correction(limits, sums).apply().cut, is_positive)
+    assert np.array_equal(scores > Search(limits, sums).apply().cut, is_positive)

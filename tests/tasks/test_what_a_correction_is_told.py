@@ -26,10 +26,6 @@ def training_rows(network, layer, inputs, cells, places):
     return TrainingRows(network, LastLayer(layer), samples, (cells, places), limits, FEWEST_ROWS, alone)
 
 
-def asking(**more):
-    return {name: torch.tensor(value).double() for name, value in {"cuts": [0], **more}.items()}
-
-
 def nearest_row(sums, rows):
     """Return how near any sum, or difference of two, comes to a row. A sum's last entry is its weight."""
     combined = torch.cat([sums, (sums[:, None] - sums).flatten(0, 1)])
@@ -50,11 +46,11 @@ def test_no_answer_to_an_honest_correction_shows_a_row_of_a_rare_category():
     told = []
 
     def overheard(question):
-        sums = parts.task.training_sums(question)
-        told.extend(each for each in sums.values() if each.is_floating_point())
-        return sums
+        values = parts.task.correction.values_here(question)
+        told.extend(torch.from_numpy(values[name]) for name in values if name not in ("rows", "calls"))
+        return values
 
-    parts.task.correct(overheard)
+    parts.task.correction.apply(overheard)
     assert len(told) > 10
     assert min(nearest_row(sums, parts.task.dataset.train.values) for sums in told) > 0.01
 
@@ -78,8 +74,8 @@ def test_the_products_of_inputs_that_stay_as_they_are_do_not_change_with_the_sco
         inputs[:, 0] = torch.arange(400) % 20 == 0
     network = WideAndDeep(learns)
     rows = training_rows(network, network.last, inputs, BOTH_GROUPS, np.arange(400) % 4)
-    narrow, wide = (rows.sums(asking(directions=6, neighbourhood=each))["products"] for each in (0.1, 10))
-    assert narrow.equal(wide) == (has_category or not learns)
+    narrow, wide = (rows.products(rows.scored(), directions=6, neighbourhood=each) for each in (0.1, 10))
+    assert np.array_equal(narrow, wide) == (has_category or not learns)
 
 
 @pytest.mark.parametrize("rare", range(1, FEWEST_ROWS))
@@ -104,7 +100,7 @@ def test_the_gradient_of_all_less_those_of_the_groups_is_not_the_one_row_that_ha
     layer.weight[:], layer.bias[:] = 1, -inputs[-1].sum()
     cells, places = [*BOTH_GROUPS, Cell(("alone",), True)], np.append(np.arange(200) % 4, 4)
     rows = training_rows(layer, layer, inputs, cells, places)
-    *by_side, of_all, of_a, of_b = rows.sums(asking(width=width))["gradients"]
+    *by_side, of_all, of_a, of_b = torch.from_numpy(rows.gradients(rows.scored(), width))
     assert nearest_row(torch.stack([of_all, of_a, of_b]), inputs) > 0.01
     torch.testing.assert_close(of_all, of_a + of_b)
     assert not torch.stack(by_side).any()

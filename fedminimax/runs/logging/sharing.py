@@ -21,7 +21,7 @@ from fedminimax.runs.storage.private_part import mark, released
 from fedminimax.runs.storage.saved import model_file
 from fedminimax.statistics.sums import NoisySums, Sums
 from fedminimax.tasks import Evaluation, Task
-from fedminimax.tasks.evaluator import Evaluator, NoisyRelease
+from fedminimax.tasks.evaluator import Evaluator, NoisyRelease, all_statistics
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.meter import warn
 
@@ -90,10 +90,10 @@ class SharingRecorder(Recorder):
             board.add_scalars(round, known, metric=next(iter(metrics), ""))
 
     def _released(self, task: Task, model: str, exact: Sums) -> Release:
-        sums = released(self._private, model, NoisySums(task.all_statistics()), exact, self._mechanism)
+        sums = released(self._private, model, NoisySums(all_statistics(task)), exact, self._mechanism)
         evaluator = Evaluator(task, NoisyRelease(task, sums))
         metrics, report, facts = evaluator.evaluate_all().metrics, evaluator.report(), evaluator.saved_facts()
-        how = evaluator.shortfall({}, metrics, report)
+        how = evaluator.holder.shortfall({}, metrics, report)
         if how:
             facts["shortfall"] = f"the model of round {self._round} falls short: {how}."
         return Release(metrics, report, facts)

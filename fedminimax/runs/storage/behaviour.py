@@ -26,7 +26,7 @@ ROUNDING, COARSE_ROUNDING = 2e-5, 0.05
 
 def behaviour_of(task: Task) -> dict[str, Any]:
     """Return the facts for a model file. They rest on no row."""
-    if not (is_own(task.config.model) and task.model in task.classifiers):
+    if not (is_own(task.config.model) and task.model in task.network_builder.classifiers):
         return {}
     for kind, inputs in _made_up_inputs(task.model, task.dataset.train.probes()).items():
         with suppress(Exception):  # The model may insist on inputs of some form.

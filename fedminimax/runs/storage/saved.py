@@ -242,6 +242,8 @@ def rebuilt_task(settings: dict[str, Any], stand_in: Dataset) -> Task:
     """Build a run's task again, on made-up rows."""
     own = {name: value for name, value in settings.items() if name not in NOT_FOR_REBUILDING}
     config = Config(task=own.pop("task")).settled(**own)
+    if config.dp != "none":  # As when the run built it.
+        stand_in = stand_in.with_stand_ins()
     return load_class(TASKS, config.task, Task)(config, stand_in, **config.task_args)
 
 
@@ -322,7 +324,7 @@ def _check_there(path: Path) -> None:
 
 
 def model_file(task: Task, facts: dict[str, Any]) -> bytes:
-    base = task.tuning.base_of(task.model)
+    base = task.network_builder.tuning.base_of(task.model)
     weights = {name: x for name, x in task.model.state_dict().items() if not (base and name in base.keys)}
     # Copies, because safetensors refuses tied weights.
     tensors = {name: x.cpu().contiguous().clone() for name, x in weights.items() if isinstance(x, Tensor)}
@@ -336,14 +338,15 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         # Of several labels, the classes are the combinations that occur, however rare.
         "classes": list(dataset.multilabel) if dataset.multilabel and is_withheld else dataset.classes,
         "class_sizes": dataset.class_sizes() if task.config.conditional else (),
-        "outcomes": task.classifiers.get(task.model),
+        "outcomes": task.network_builder.classifiers.get(task.model),
         "encoding": dataset.encoding,
     }
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     if scaling := task.output_scaling:
         data["targets"] = {"mean": scaling.mean.tolist(), "deviation": scaling.deviation.tolist()}
     data |= {"base": base._asdict()} if base else {}
-    data |= {"correction": {name: x.tolist() for name, x in task.correction.items()}} if task.correction else {}
+    if task.correction.found:
+        data["correction"] = {name: x.tolist() for name, x in task.correction.found.items()}
     data |= {"unmerged": True} if any(map(overrides_train, task.model.modules())) else {}
     data |= {"conversions": conversions} if (conversions := conversions_of(task.model)) else {}
     data |= behaviour_of(task)
@@ -352,7 +355,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
 
 
 def correction_in(facts: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Return the task's `correction`, as it was when the model was saved."""
+    """Return what the task's correction had found when the model was saved."""
     return {name: torch.from_numpy(np.array(values)) for name, values in facts.get("correction", {}).items()}
 
 

@@ -19,10 +19,12 @@ from fedminimax.sites.coordinator.transport import SiteTransport
 from fedminimax.sites.figures import Figures, Questionnaire, figures_in, mean_of, usual_metrics
 from fedminimax.sites.masks import figures as masked
 from fedminimax.sites.wire import MalformedError, Message, under
-from fedminimax.statistics.statistic import HeldOut
+from fedminimax.statistics.statistic import HeldOut, Values
 from fedminimax.statistics.sums import PARTS, TRAINING, Sums, added_up, held_out_from
-from fedminimax.tasks.evaluator import metrics_of, training_form
+from fedminimax.tasks.correction import Ask
+from fedminimax.tasks.evaluator import metrics_of, shortfall_under_noise
 from fedminimax.tasks.task import Evaluation
+from fedminimax.training.access import Answers, TrainingRelease, answers_in
 from fedminimax.training.build import Components
 
 # Of the table in which the masked metrics are added up, at first.
@@ -50,21 +52,29 @@ class RowsAtSites:
 
     def prepare(self, communicator: Communicator) -> None: ...
 
-    def training_sums(self, question: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._ask_training_rows(question, self._task.training_sums(question))
-
-    def noisy_training_sums(self) -> Sums | None:
-        form = training_form(self._task)
-        blank = {name: torch.from_numpy(total) for name, total in form.blank().items()}
-        sums = {name: total.numpy() for name, total in self._ask_training_rows({}, blank).items()}
-        if form.can_be(sums, {TRAINING: MOST_ROWS}):
-            return sums
+    def training_rows(self, is_last: bool) -> Ask | None:
+        answers = answers_in(self._task.config)
+        if answers is Answers.EXACT:
+            return self._training_values
+        if answers is Answers.NONE or not is_last:
+            return None
+        release = TrainingRelease(self._task.correction)
+        sums = self._training_sums({}, release.form.blank())
+        if release.form.can_be(sums, {TRAINING: MOST_ROWS}):
+            return release.answers_from(sums)
         self._dispatcher.journal.note("the correction", "is rejected", "the sites sent sums that no rows can have")
         return None
 
-    def _ask_training_rows(self, question: Mapping[str, Tensor], blank: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _training_values(self, question: Mapping[str, Tensor]) -> Values:
+        statistics = self._task.correction.statistics(question)
+        sums = self._training_sums(question, {name: each.blank() for name, each in statistics.items()})
+        return {name: each.from_sum(sums[name]) for name, each in statistics.items()}
+
+    def _training_sums(self, question: Mapping[str, Tensor], blank: Sums) -> Sums:
         tensors = self._model() | under("question", question)
-        return training_sums_added_up(self._server.round, tensors, blank, self._sites, self._dispatcher, self._sums)
+        like = {name: torch.from_numpy(total) for name, total in blank.items()}
+        sums = training_sums_added_up(self._server.round, tensors, like, self._sites, self._dispatcher, self._sums)
+        return {name: total.numpy() for name, total in sums.items()}
 
     def evaluate_all(self) -> Evaluation:
         self._hear(again=False)
@@ -95,6 +105,11 @@ class RowsAtSites:
     def inspect(self) -> dict[str, Any]:
         return {}
 
+    def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
+        if self.is_noisy:
+            return shortfall_under_noise(self._task, report)
+        return self._task.shortfall(first, final, report)
+
     def _collapse(self) -> str:
         """Go by the majority of the sites whose rows can tell. Under masks, the one answer is that majority's."""
         votes = [each.collapsed for each in self._answers if self._sums or each.has_main_metric]
@@ -102,7 +117,7 @@ class RowsAtSites:
 
     def _hear(self, again: bool) -> None:
         """Ask the sites about the model that the task now holds, unless this is `again` and they have answered."""
-        model, round = self._model() | under("correction", self._task.correction), self._server.round
+        model, round = self._model() | under("correction", self._task.correction.found), self._server.round
         if again and self._judged and all(torch.equal(model[name], self._judged[name]) for name in model):
             return
         title, states = f"the evaluation of round {round}", self._transport.states()

@@ -61,7 +61,7 @@ class SiteOwners:
         if self._task.config.dp != "none":
             return {}, {}  # ε does not cover them, so they stay at the sites.
         states, title = self._transport.states(), f"the own models of round {order.round}"
-        tensors = _tensors(z, buffers) | under("correction", self._task.correction)
+        tensors = _tensors(z, buffers) | under("correction", self._task.correction.found)
 
         def body(site: str) -> dict[str, object]:
             return {"own_model": order, "state": states[site]}

@@ -15,8 +15,7 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.tasks import Task
-from fedminimax.tasks.access import Answers
-from fedminimax.training.access import answers_in
+from fedminimax.training.access import Answers, answers_in
 from fedminimax.utils.text import shown
 
 
@@ -63,11 +62,9 @@ def _replies(config: Config, own: Config) -> str:
 def _figures(config: Config, task: type[Task]) -> str:
     """Say what each evaluation tells, in the words of the statistics that the task may send."""
     if not covers_statistics(config):
-        told = task.describe_figures(config.fewest_rows)
-        if answers_in(config) is Answers.EXACT:
-            told += task.describe_training_sums()
+        told = task.disclosure(config).exact(config.fewest_rows, answers_in(config) is Answers.EXACT)
         return f"every {config.eval_every:,} rounds, {'; '.join(told)}"
-    noisy = filter(None, (kind.describe_noisy() for kind in (*task.statistic_kinds, *task.training_kinds)))
+    noisy = task.disclosure(config).noisy()
     return f"at the end, with noise and within the same ε, {'; '.join(noisy)}"
 
 
@@ -92,7 +89,7 @@ def _masks(config: Config, pooling: Pooling, task: type[Task], shares_figures: b
     seen = [pooling.describe_outline(), "the size of each split"]
     if shares_figures:
         seen.append("by --share-figures this site's own scores")
-    seen += task.describe_unmasked(config)
+    seen += task.disclosure(config).unmasked
     noise = "; the noise is shared, so ε holds only if the other sites add theirs" if config.dp == "client" else ""
     return (
         f"the coordinator sees {', '.join(seen[:-1])} and {seen[-1]}. It learns all else only as a sum over "

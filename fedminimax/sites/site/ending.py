@@ -26,6 +26,7 @@ from fedminimax.sites.site.own_model import OwnModel
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, check_like, out_of, under, without
 from fedminimax.statistics.statistic import HeldOut
+from fedminimax.tasks.evaluator import report_of
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import shown
 
@@ -34,11 +35,11 @@ def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instructi
     task, finish, tensors = work.task, instruction.message.finish, instruction.tensors
     correction = out_of("correction", tensors)
     if correction:
-        check_like(correction, task.correction)
-        task.correction = correction
+        check_like(correction, task.correction.like(correction))
+        task.correction.found = correction
     own_files = {}
     if work.components.is_personalised:
-        start = out_of("own", tensors) | under("correction", task.correction)
+        start = out_of("own", tensors) | under("correction", task.correction.found)
         own_files = OwnModel(work, finish.own, instruction.message.state, start).files()
     weights = without("own", without("correction", tensors))
     work.components.engine.game.unmerge()
@@ -101,8 +102,8 @@ def _final_report(work: Work, folder: SiteFolder) -> dict[str, Any]:
     weights, facts = read_model_file(folder.path / LAST)
     with work.components.engine.game.unmerged():
         task.model.load_state_dict(weights, strict=False)
-    task.correction = correction_in(facts) or task.correction
-    report = task.report_of(HeldOut(work.rows.held_out().test), decisions_in(facts)) | task.inspect()
+    task.correction.found = correction_in(facts) or task.correction.found
+    report = report_of(task, HeldOut(work.rows.held_out().test), decisions_in(facts)) | task.inspect()
     if report:
         content = json.dumps({"format": FORMAT, "round": facts["round"], **report}, indent=2)
         folder.private.write("report.json", content.encode() + b"\n")

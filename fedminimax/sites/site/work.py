@@ -26,8 +26,9 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.tensor_store import TensorStore
 from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, under, without
 from fedminimax.statistics.scores import has_rare_side
-from fedminimax.tasks.access import Answers
-from fedminimax.tasks.evaluator import LocalRows, training_form
+from fedminimax.statistics.sums import Sums
+from fedminimax.tasks.evaluator import LocalRows
+from fedminimax.training.access import Answers, TrainingRelease, answers_in
 from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
 from fedminimax.utils.meter import warn
@@ -125,23 +126,26 @@ class Work:
 
     def training_sums(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`tensors` are a model, and the task's question about it. Noisy sums are the same whatever the question."""
-        task, model = self.task, without("question", tensors)
-        if not task.correction or task.access.answers is Answers.NONE:
+        correction, answers = self.task.correction, answers_in(self.task.config)
+        if not correction.found or answers is Answers.NONE:
             raise MalformedError("a request for sums over the training rows, which the study does not have")
+        model, question = without("question", tensors), out_of("question", tensors)
         self._show(model)
-        if task.access.answers is Answers.EXACT:
-            return task.training_sums(out_of("question", tensors))
-        name, exact = _digest_of_model(model), self.rows.bounded_training_sums()
-        mechanism = PrivacySpec.of(task.config).for_correction()
-        sums = released(self._folder.private, name, training_form(task), exact, mechanism, TRAINING_RELEASES)
+        if answers is Answers.EXACT:
+            values = correction.values_here(question)
+            sums: Sums = {name: each.as_sum(values[name]) for name, each in correction.statistics(question).items()}
+        else:
+            release, mechanism = TrainingRelease(correction), PrivacySpec.of(self.task.config).for_correction()
+            name, exact = _digest_of_model(model), release.before_noise()
+            sums = released(self._folder.private, name, release.form, exact, mechanism, TRAINING_RELEASES)
         return {name: torch.from_numpy(total) for name, total in sums.items()}
 
     def show(self, model: Mapping[str, Tensor]) -> None:
         """Put a model and its correction into the task."""
         self._show(without("correction", model))
         correction = out_of("correction", model)
-        check_like(correction, self.task.correction)
-        self.task.correction = correction
+        check_like(correction, self.task.correction.like(correction))
+        self.task.correction.found = correction
 
     def _show(self, model: Mapping[str, Tensor]) -> None:
         """Put a model into the task's own modules."""

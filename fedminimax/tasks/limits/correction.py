@@ -1,157 +1,158 @@
-"""Correcting a model until it keeps its limits on the training rows, from sums over those rows alone.
+"""Holding a model to its limits, and what is then known of its calls on the training rows."""
 
-The game only approaches its limits: its iterates swing about them, and local steps on clients of one group bias it. So
-the last layer takes a few steps that close the gaps. If those do not get there, the threshold moves. Some threshold
-always serves, since a model that calls no row has no gap.
-"""
-
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from fedminimax.config.constraints import BUDGET
-from fedminimax.data.dataset import Indices
-from fedminimax.tasks.limits.features import LastLayer, directions
-from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits
-from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, covariance_from, smallest_step
-from fedminimax.tasks.task import TrainingSums
+from fedminimax.config.constraints import FEWEST_ROWS
+from fedminimax.models.last_layer import last_dense_layer
+from fedminimax.statistics.statistic import Scored, Statistic, Statistics
+from fedminimax.statistics.thresholds import CountsAbove
+from fedminimax.tasks.correction import Ask, Correction, Question
+from fedminimax.tasks.limits.cells import Cells
+from fedminimax.tasks.limits.counting import Total, TrainingRows, unions_of
+from fedminimax.tasks.limits.features import LastLayer, directions_hidden_by
+from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Limits, Rate
+from fedminimax.tasks.limits.reporting import Calls
+from fedminimax.tasks.limits.search import Search, Tally, rows_in
+from fedminimax.tasks.scoring import logit
+from fedminimax.tasks.task import Task
 
-# Another processor or batch size may round a score this near the threshold to its other side.
-ROUNDING = 1e-4
-# The first thresholds to try. They are densest near zero, and reach beyond the scores of any sound model.
-LADDER = np.sinh(np.arange(-60, 61) / 4) / 4
-FINER_CUTS, REFINEMENTS = 33, 2
-# The rates are smoothed over these shares of the scores' deviation. The first steps move many rows, and the last few.
-WIDTHS = np.geomspace(0.25, 0.005, 40)
-# A step is measured by how it changes the scores that lie within about this share of their deviation of the threshold.
-NEIGHBOURHOOD = 0.4
-STEPS_BEFORE_WHOLE_ROWS = 4
+# A model falls short if it gives one of its answers to less than this share of the rows that should have it.
+IDLE_SHARE = 0.1
 
 
-@dataclass(frozen=True)
-class Tally:
-    """How a model does on the training rows at one threshold. The arrays follow `Limits.counted`."""
+class WithinLimits(Correction):
+    """It finds the `cut`, and each counted rate's `rows` and `calls`, with the deviation of any `noise` on those."""
 
-    cut: float
-    rows: Indices
-    calls: Indices
-    # How far the worst gap may lie outside its bound. It is zero where the limits hold.
-    excess: float
+    def __init__(self, task: Task, planned: Limits, cells: Cells) -> None:
+        self._task, self._planned, self._cells = task, planned, cells
+        nothing = np.zeros(len(planned.counted))
+        self.found = _as_tensors(Tally(0, nothing, nothing, nothing, 0))
+        # Whether the game weighs each row after clipping, which makes it slower to reach the limits.
+        self.game_is_slow = False
 
-    def of_sides(self, limits: Limits) -> tuple[Indices, Indices]:
-        """Return the rows and the calls, each of the positives and then of the negatives."""
-        places = [limits.counted.index(RECALL), limits.counted.index(FALSE_ALERTS)]
-        return self.rows[places], self.calls[places]
+    @property
+    def cut(self) -> float:
+        """A row is called positive where its score is above this."""
+        return float(self.found["cut"])
 
+    @property
+    def counts(self) -> dict[Rate, Calls]:
+        columns = (self.found[name].tolist() for name in ("calls", "rows", "noise") if name in self.found)
+        counts = zip(self._planned.counted, map(Calls, *columns), strict=True)
+        return {rate: calls for rate, calls in counts if calls.rows}
 
-class Correction:
-    def __init__(
-        self,
-        limits: Limits,
-        sums: TrainingSums,
-        last: LastLayer | None = None,
-        most_directions: int = 0,
-        bounds: Floats | None = None,
-    ) -> None:
-        """Without a `last` layer, only the threshold moves. The products are asked along `most_directions`.
+    @property
+    def limits(self) -> Limits:
+        """Those that the model has been held to. Only exact counts overrule the sizes that the game goes by."""
+        rows = self.found["rows"]
+        return self._planned.with_rows(rows.tolist()) if rows.any() and "noise" not in self.found else self._planned
 
-        `bounds` take the place of the limits' own, where the counts are not exact.
+    def apply(self, ask: Ask) -> None:
+        values, limits, config = ask({"cuts": torch.zeros(1, dtype=torch.float64)}), self._planned, self._task.config
+        if not values["calls"].noise.any():
+            limits = limits.with_rows(rows_in(values).tolist())
+        rows_of_a_holder = self.access.rows_of_a_holder or len(self._task.dataset.train)
+        directions = directions_hidden_by(rows_of_a_holder, config.fewest_rows)
+        tally = Search(limits, ask, self._last_layer, directions).apply()
+        # The counts are saved with the model, so none of a group may show a few rows.
+        hides_rows = (tally.rows >= min(config.fewest_rows, FEWEST_ROWS)) | (tally.noise > 0)
+        is_saved = hides_rows | [rate.group == ALL for rate in limits.counted]
+        self.found = _as_tensors(replace(tally, rows=tally.rows * is_saved, calls=tally.calls * is_saved))
+
+    def statistics(self, question: Question) -> Statistics:
+        """Each rate has its `rows`, and its `calls` above each of the question's `cuts`, which ascend.
+
+        With a `width`, a call is smoothed to the sigmoid of its score over that width, and each rate has the
+        `gradients` of its calls in the last layer. With a number of `directions`, there are the `products` of the
+        features along those, in which a row whose score is a `neighbourhood` from the threshold weighs half.
         """
-        self._limits, self._sums, self._last, self._directions = limits, sums, last, most_directions
-        self._differences = limits.differences()
-        self._bounds = np.array(list(limits.bounds.values())) if bounds is None else bounds
-        self._wants_recall = limits.max_fpr is not None
+        limits, last, rates = self._planned, self._last_layer, len(self._planned.counted)
+        cuts = question.get("cuts", torch.empty(0)).numpy()
+        overlap = 1 if limits.is_budget else self._cells.overlap
+        statistics: dict[str, Statistic[Any]] = {
+            "rows": Total(np.zeros(rates, np.int32), lambda _: self._rows.sizes),
+            "calls": CountsAbove(cuts, unions_of(limits), overlap, lambda rows: self._rows.ranked(rows)),
+        }
+        if last and "width" in question:
+            width = float(question["width"])
+            statistics["gradients"] = Total(
+                np.zeros((rates, last.size)), lambda rows: self._rows.gradients(rows, width)
+            )
+        if last and "directions" in question:
+            directions, neighbourhood = int(question["directions"]), float(question["neighbourhood"])
+            size = min(last.size, directions + 1)
+            statistics["products"] = Total(
+                np.zeros((size, size)), lambda rows: self._rows.products(rows, directions, neighbourhood)
+            )
+        return statistics
 
-    def apply(self) -> Tally:
-        """Change the last layer if need be, and return the threshold at which the model keeps its limits."""
-        if self._limits.is_budget or (self._wants_recall and not self._last):
-            return self._best_threshold()
-        if self._wants_recall and self._last:
-            self._spend_the_budget(self._last)
-        tally, _ = self._at_zero()
-        if tally.excess and self._last:
-            tally = self._move(self._last, tally)
-        return self._best_threshold() if tally.excess or self._is_behind_one_answer(tally) else tally
+    def scored(self) -> Scored:
+        return self._rows.scored()
 
-    def _is_behind_one_answer(self, tally: Tally) -> bool:
-        """Whether giving every row the same answer, which keeps any limit on gaps, would make fewer errors."""
-        (positives, negatives), (hits, false_alerts) = tally.of_sides(self._limits)
-        return not self._wants_recall and bool(positives - hits + false_alerts > min(positives, negatives))
+    def like(self, found: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        ones = np.ones(len(self._planned.counted))
+        return _as_tensors(Tally(0, ones, ones, ones * ("noise" in found), 0))
 
-    def _spend_the_budget(self, last: LastLayer) -> None:
-        """Shift the scores so that zero is the lowest threshold within the budget of false alerts."""
-        cut = Correction(replace(self._limits, constraint=BUDGET), self._sums).apply().cut
-        last.move(pad(torch.tensor([-cut], dtype=torch.float64), (last.size - 1, 0)))
+    def shortfall(self) -> str:
+        if self.limits.limit_nothing:
+            return "no two groups could be compared, so nothing was limited. Check --protected and --constraint"
+        how = self._how_idle()
+        return how and f"{how}. In a new run, {self._remedy()}"
 
-    def _move(self, last: LastLayer, tally: Tally) -> Tally:
-        """Step until the limits hold, or else leave the layer where it came nearest."""
-        best, since_best = tally, np.zeros(last.size)
-        deviation = self._deviation()
-        _, sums = self._at_zero(directions=self._directions, neighbourhood=NEIGHBOURHOOD * deviation)
-        covariance = covariance_from(sums["products"].numpy(), directions(last.size - 1, self._directions).numpy())
-        for number, width in enumerate(WIDTHS * deviation):
-            tally, sums = self._at_zero(width=width)
-            if tally.excess <= best.excess:
-                best, since_best = tally, np.zeros(last.size)
-            gradients = sums["gradients"].numpy()
-            # The last feature is the constant, so its gradient is the weight of the rows near the threshold.
-            near = gradients.sum(0)
-            if not (tally.excess and near[-1] > 0 and np.isfinite(covariance + near).all()):
-                break
-            moments = covariance + np.outer(near, near) / near[-1] ** 2
-            rows = tally.rows.clip(min=1)
-            rates = tally.calls / rows
-            if number < STEPS_BEFORE_WHOLE_ROWS:
-                aims = aims_within(self._limits, rows)
-            else:
-                aims = aims_in_whole_rows(self._limits, rows, rates)
-            step = smallest_step(aims, rates, gradients / rows[:, None], moments, longest=width)
-            last.move(torch.from_numpy(step))
-            since_best += step
-        last.move(torch.from_numpy(-since_best))
-        return best if not since_best.any() else self._at_zero()[0]
+    def _how_idle(self) -> str:
+        """Say how the model keeps its limits by giving nearly all rows one answer, if it does."""
+        counts = self.counts
+        if not counts.keys() >= {RECALL, FALSE_ALERTS}:
+            return ""
+        positives, negatives = counts[RECALL], counts[FALSE_ALERTS]
+        called, rows = positives.called + negatives.called, positives.rows + negatives.rows
+        if called in (0, rows):
+            return f"it calls {'every' if called else 'no'} training row positive"
+        if self._planned.is_budget:
+            return ""
+        # A sound model calls about as many rows as are positive, or as its budget allows.
+        usual = min(positives.rows, self._task.config.max_fpr * negatives.rows or math.inf)
+        if called < IDLE_SHARE * usual or rows - called < IDLE_SHARE * negatives.rows:
+            return f"it calls {called:,} of the {rows:,} training rows positive, and {positives.rows:,} are"
+        return ""
 
-    def _deviation(self) -> float:
-        """Return that of the scores, from their counts along the ladder."""
-        called = np.array([tally.of_sides(self._limits)[1].sum() for tally in self._at(LADDER)[0]])
-        middles, shares = (LADDER[1:] + LADDER[:-1]) / 2, -np.diff(called) / max(1, called[0])
-        return max(float(np.sqrt(shares @ np.square(middles - shares @ middles))), 100 * ROUNDING)
+    def _remedy(self) -> str:
+        config = self._task.config
+        if self._planned.is_budget:
+            return f"give {'--max-fpr' if config.max_fpr else '--slack'} a value further from 0 and 1"
+        if self.game_is_slow:  # The threshold has had to close what the game left of a gap.
+            return "give more --rounds, or raise --slack"
+        if config.max_fpr or not config.slack:
+            return "raise --slack, or protect fewer groups"
+        return "give --max-fpr 0.05 if positives are rare, which calls the likeliest rows, or else raise --slack"
 
-    def _best_threshold(self) -> Tally:
-        """Search ever finer ladders around the best threshold so far."""
-        cuts, found = LADDER, list[Tally]()
-        for _ in range(1 + REFINEMENTS):
-            found += self._at(cuts)[0]
-            best = min(found, key=self._cost)
-            place = int(np.abs(cuts - best.cut).argmin())
-            cuts = np.linspace(cuts[max(0, place - 1)], cuts[min(len(cuts) - 1, place + 1)], FINER_CUTS)
-        return best
+    @cached_property
+    def _last_layer(self) -> LastLayer | None:
+        """None where it may not move."""
+        if self._planned.is_budget or not self.access.sums_features:
+            return None
+        inputs = self._task.network_builder.trial_rows.inputs(slice(0, 2))
+        layer = last_dense_layer(self._task.model, inputs, logit)
+        return LastLayer(layer) if layer and layer.out_features <= 2 else None
 
-    def _cost(self, tally: Tally) -> tuple[float, ...]:
-        """The limits come first. A budget of alerts then wants the lowest threshold, and else the fewest errors."""
-        if self._wants_recall:
-            return tally.excess, tally.cut
-        (positives, _), (hits, false_alerts) = tally.of_sides(self._limits)
-        return tally.excess, positives - hits + false_alerts, abs(tally.cut)
+    @cached_property
+    def _rows(self) -> TrainingRows:
+        """A site's task gets its rows after it is built, and a coordinator's never does."""
+        task = self._task
+        train, fewest = task.dataset.train, task.config.fewest_rows
+        cells = self._cells.of(train)
+        return TrainingRows(task.model, self._last_layer, train, cells, self._planned, fewest, task.communicator)
 
-    def _at_zero(self, **more: float) -> tuple[Tally, Mapping[str, Tensor]]:
-        (tally,), sums = self._at(np.zeros(1), **more)
-        return tally, sums
 
-    def _at(self, cuts: Floats, **more: float) -> tuple[list[Tally], Mapping[str, Tensor]]:
-        """Ask for the calls just below each cut, at it and just above it, and take each gap at its worst."""
-        margins = ROUNDING * np.maximum(1, np.abs(cuts))
-        asked, places = np.unique(np.concatenate([cuts - margins, cuts, cuts + margins]), return_inverse=True)
-        question = {"cuts": asked, **more}
-        sums = self._sums({name: torch.tensor(value, dtype=torch.float64) for name, value in question.items()})
-        rows = sums["rows"].numpy()
-        most, calls, fewest = np.split(sums["calls"].numpy()[:, places], 3, axis=1)
-        highest, lowest = (each / rows.clip(min=1)[:, None] for each in (most, fewest))
-        plus, minus = self._differences.clip(min=0), self._differences.clip(max=0)
-        widest = np.maximum(plus @ highest + minus @ lowest, -(plus @ lowest + minus @ highest))
-        excess = (widest - self._bounds[:, None]).max(0, initial=0)
-        return [Tally(float(cut), rows, calls[:, at], float(excess[at])) for at, cut in enumerate(cuts)], sums
+def _as_tensors(tally: Tally) -> dict[str, Tensor]:
+    rows, calls = (torch.tensor(counts.round(), dtype=torch.int64) for counts in (tally.rows, tally.calls))
+    tensors = {"cut": torch.tensor(tally.cut, dtype=torch.float64), "rows": rows, "calls": calls}
+    return tensors | {"noise": torch.tensor(tally.noise, dtype=torch.float64)} if tally.noise.any() else tensors

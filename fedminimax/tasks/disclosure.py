@@ -1,0 +1,28 @@
+"""What a task tells of a site's rows, in the words of the consent screen. It is known before the task is built."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedminimax.statistics.statistic import Statistic
+
+Kinds = tuple[type[Statistic[Any]], ...]
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    # The kinds of the statistics of the held-out rows, and of those that a correction takes of the training rows.
+    held_out: Kinds
+    training: Kinds = ()
+    # What the task's own `evaluate` tells, in the place of any statistic's exact value.
+    evaluation: str = ""
+    # What the game itself shows of a single site, even under masks.
+    unmasked: tuple[str, ...] = ()
+
+    def exact(self, fewest_rows: int, counts_training_rows: bool) -> list[str]:
+        if self.evaluation:
+            return [self.evaluation]
+        kinds = self.held_out + self.training if counts_training_rows else self.held_out
+        return [kind.describe(fewest_rows) for kind in kinds]
+
+    def noisy(self) -> list[str]:
+        return list(filter(None, (kind.describe_noisy() for kind in self.held_out + self.training)))

@@ -1,0 +1,100 @@
+"""From a task as its `__init__` has left it to one that is checked and ready to train."""
+
+import math
+
+from torch import nn
+
+from fedminimax.config import Config
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.data import Partition
+from fedminimax.errors import InputError, OneClassError
+from fedminimax.tasks.groups import TooFewGroupsError
+from fedminimax.tasks.task import Task, is_a_metric
+from fedminimax.training.access import Answers, access_in, answers_in
+
+# A table's penalty weighs as much as the loss of so many rows does.
+ROWS_IN_THE_PENALTY, HIGHEST_PENALTY = 30, 0.02
+PATIENT_ROUNDS = 80
+
+
+def finish(task: Task, partition: Partition) -> None:
+    _introduce(task, partition)
+    _check_parts(task)
+    _check_statistics(task)
+    _gather_directions(task)
+    task.network_builder.finish(task.model, {**task.primal, **task.dual})
+    _check_fine_tuning(task)
+    task.config = _against_overfitting(task)
+
+
+def _introduce(task: Task, partition: Partition) -> None:
+    """Tell the task who holds the training rows, and what they will answer."""
+    task.correction.access = access_in(task.config, partition)
+    if task.correction.found and answers_in(task.config) is Answers.NONE:
+        task.warnings.append("the training rows may not be counted, so the game alone approaches the limits.")
+    try:
+        task.meet(partition)
+    except TooFewGroupsError:
+        if not covers_statistics(task.config):
+            raise
+        raise OneClassError(
+            "no two groups have enough training rows to show above the privacy noise. Check --protected, join "
+            "small groups, or raise --epsilon."
+        ) from None
+
+
+def _check_parts(task: Task) -> None:
+    name = type(task).__name__
+    for member in ("primal", "dual", "model"):
+        if not hasattr(task, member):
+            raise InputError(f"{name} does not set self.{member}. Set primal, dual and model in __init__.")
+    for key, part in {**task.primal, **task.dual}.items():
+        if not isinstance(part, nn.Module | nn.Parameter):
+            raise InputError(f"{name}'s {key} is a {type(part).__name__}. Make it an nn.Module or an nn.Parameter.")
+
+
+def _check_statistics(task: Task) -> None:
+    name, statistics = type(task).__name__, task.held_out_statistics()
+    if not statistics and type(task).evaluate is Task.evaluate:
+        raise InputError(f"{name} has no method evaluate or held_out_statistics. Add one of them.")
+    for key, statistic in statistics.items():
+        if not isinstance(statistic, task.statistic_kinds):
+            raise InputError(f"{name}'s statistic {key} is a {type(statistic).__name__}. Make it a Mean.")
+
+
+def _gather_directions(task: Task) -> None:
+    """Add to the task's `directions` those of its means and of --metrics."""
+    statistics = task.held_out_statistics().items()
+    of_means = {key: each.direction for key, each in statistics if is_a_metric(each) and each.direction}
+    task.directions = {**task.directions, **of_means, **task.added_metrics.directions}
+    for metric, direction in task.directions.items():
+        if direction not in ("min", "max"):
+            raise InputError(f'{type(task).__name__} gives {metric} the direction {direction!r}. Write "min" or "max".')
+
+
+def _check_fine_tuning(task: Task) -> None:
+    if task.network_builder.tuning.start_had_limits and not task.correction.found:
+        task.warnings.append(
+            "--init keeps limits on its rates, and this run does not. To keep them, give --task constrained with "
+            "that run's --constraint, --protected and --slack."
+        )
+    if not task.config.freeze:
+        return
+    for key, part in {**task.primal, **task.dual}.items():
+        if isinstance(part, nn.Module) and not any(weight.requires_grad for weight in part.parameters()):
+            raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")
+
+
+def _against_overfitting(task: Task) -> Config:
+    """Return the settings with a table's penalty and patience. Under --dp, the noise does their work.
+
+    The fewer the rows, the nearer the penalty keeps the network to a linear model.
+    """
+    config = task.config
+    if not (config.model == "table-net" and config.recipe == "tuned" and config.dp == "none"):
+        return config
+    found = {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY * task.loss_scale.constant / len(task.dataset.train))}
+    # A corrected model's figures swing, so a stretch without a better one does not show that training is over.
+    if task.can_choose() and not task.correction.found:
+        found["patience"] = math.ceil(PATIENT_ROUNDS / config.eval_every)
+    return config.settled(**{name: value for name, value in found.items() if name not in config.given})
