@@ -31,12 +31,32 @@ UNLABELLED = -1
 VALUES_OF_A_TOKEN = 32
 # The fields that --time-column gives: a number, or seconds since 1970.
 TIME, DATE = "time of the row", "date of the row"
-# Parts the groups and the label that together name a subgroup. No group's name has it.
+# Joins the parts of a subgroup's name. No group has it.
 CELL = "\t"
 # The attributes of `Samples` that have an entry for each row, beside its values and its fields.
 BY_ROW = ("labels", "subgroups", "owners", "groups", "group_names", "subgroup_names", "places", "deciles")
 # Comes before a field's name where fields stand among other columns.
 FIELD = "fields/"
+
+
+class Subgroup(NamedTuple):
+    """The rows that share a group in each of some columns. Under `constrained` they share a label too.
+
+    Agreements and digests know a subgroup by its `name`. A site leaves blank any part that it may not tell.
+    """
+
+    groups: tuple[str, ...]
+    label: str | None = None
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """Only a name of several parts has a label, which comes last."""
+        *groups, last = name.split(CELL)
+        return cls(tuple(groups), last) if groups else cls((last,))
+
+    @property
+    def name(self) -> str:
+        return CELL.join(self.groups if self.label is None else (*self.groups, self.label))
 
 
 class Moments(NamedTuple):

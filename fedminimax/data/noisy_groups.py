@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedminimax.data.dataset import CELL, Dataset, Samples
+from fedminimax.data.dataset import Dataset, Samples, Subgroup
 from fedminimax.data.noisy_labels import apportioned, row_weights
 from fedminimax.data.partition import Partition
 from fedminimax.data.schema import RARE_GROUP
@@ -28,13 +28,15 @@ def noisy_sizes(names: NDArray[np.str_], classes: Sequence[str], weights: Floats
     """
     distinct, places = np.unique(names, return_inverse=True)
     exact = dict(zip(distinct.tolist(), np.bincount(places, weights).tolist(), strict=True))
-    of_groups = defaultdict[str, float](float)
+    groups_named, of_groups = dict[str, tuple[str, ...]](), defaultdict[str, float](float)
     for name, rows in exact.items():
-        of_groups[_group_in(name)] += rows
+        whole_group = Subgroup.named(name)._replace(label=None)
+        groups_named[whole_group.name] = whole_group.groups
+        of_groups[whole_group.name] += rows
     half = whole.part(1 / 2)
     named = sorted(half.common("groups", of_groups, most_values=round(1 / weights.min())).keys() - {RARE_GROUP})
-    if CELL in names[0]:
-        named = [f"{group}{CELL}{label}" for group in named for label in classes]
+    if Subgroup.named(names[0]).label is not None:
+        named = [Subgroup(groups_named[name], label).name for name in named for label in classes]
     counts = [exact.pop(name, 0.0) for name in named]
     noisy = half.noisy(f"subgroups {digest(*named)}", np.array([*counts, sum(exact.values())], float))
     if noisy[-1] > SURE * half.deviation or not named:
@@ -68,13 +70,9 @@ def with_noisy_groups(dataset: Dataset, partition: Partition, spec: PrivacySpec)
     )
 
 
-def _group_in(name: str) -> str:
-    return name.rsplit(CELL, 1)[0]
-
-
 def _hidden(names: Sequence[str]) -> list[str]:
     """Return a warning for the rows' owner, who may know what the noise hides."""
-    groups = dict.fromkeys(quoted(_group_in(name).replace(CELL, ", ")) for name in names)
+    groups = dict.fromkeys(quoted(", ".join(Subgroup.named(name).groups)) for name in names)
     if not groups:
         return []
     return [

@@ -1,4 +1,7 @@
-"""A row's inputs as one tensor, whatever they are. Several named ones, such as ids and a mask, are packed as bytes."""
+"""A row's inputs as one tensor, whatever they are. Several named ones, such as ids and a mask, are packed as bytes.
+
+All the code that selects, moves, caches and digests rows therefore has one case. A hook on the network unpacks them.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

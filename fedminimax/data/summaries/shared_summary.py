@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from fedminimax.data.dataset import CELL, Indices
+from fedminimax.data.dataset import Indices, Subgroup
 from fedminimax.data.schema import RARE_GROUP, Summary
 from fedminimax.data.summaries import shared_columns
 from fedminimax.data.summaries.columns import RARE, ColumnSummary
@@ -153,10 +153,10 @@ class Holdings:
         spellings = {place: _spellings(words, holders) for place, words in self._groups().items()}
         shared = Counter[str]()
         for name, rows in self.summary.subgroups.items():
-            if name in combinations and (len(groups_in(name)) == 1 or holders(combinations[name])):
-                parts = [word and spellings[place][word] for place, word in groups_in(name)]
-                parts += [labels.get(label, "") for label in name.split(CELL)[len(parts) :]]
-                shared[CELL.join(parts)] += rows
+            groups, label = Subgroup.named(name)
+            if name in combinations and (len(groups) == 1 or holders(combinations[name])):
+                words = tuple(word and spellings[place][word] for place, word in enumerate(groups))
+                shared[Subgroup(words, label and labels.get(label, "")).name] += rows
                 continue
             shared[RARE_GROUP] += rows
             for place, word in _named_groups(name):

@@ -1,14 +1,11 @@
-"""The names of subgroups, as several sites tell them.
-
-A name lists a row's group in each column, and for `constrained` its label too. `CELL` parts them.
-"""
+"""The names of subgroups, as several sites tell them."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 import polars as pl
 
-from fedminimax.data.dataset import CELL
+from fedminimax.data.dataset import Subgroup
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.data.tabular.words import folded
 
@@ -31,7 +28,8 @@ def groups_by_themselves(names: Iterable[str], named: Collection[str], fewest_ro
 def by_itself(group: Group, name: str) -> str:
     """Return a name with as many parts as this one, all of which are blank but for the group."""
     place, word = group
-    return CELL * place + word + CELL * (name.count(CELL) - place)
+    groups, label = Subgroup.named(name)
+    return Subgroup(tuple(word if each == place else "" for each in range(len(groups))), label and "").name
 
 
 def added_up(told: Iterable[Mapping[str, int]]) -> dict[str, int]:
@@ -44,7 +42,7 @@ def added_up(told: Iterable[Mapping[str, int]]) -> dict[str, int]:
     spellings = _spellings(rows, commonest_last)
     pooled = Counter[str]()
     for name, count in pairs:
-        pooled[_spelt(name, spellings)] += count
+        pooled[_spelt(name, spellings, labels={})] += count
     return dict(pooled)
 
 
@@ -52,32 +50,26 @@ def respelt(names: Collection[str], agreed: Collection[str]) -> list[str]:
     """Return a site's names in the study's spelling. A group that the study has as it is stays so."""
     known = {group for name in agreed for group in groups_in(name)}
     spellings = _spellings({group for name in {*names} for group in groups_in(name)} - known, sorted(known))
-    renamed = {name: _spelt(name, spellings) for name in {*names}}
-    labels = _label_spellings(renamed.values(), agreed)
-    for name, own in renamed.items():
-        groups, _, label = own.rpartition(CELL)
-        if groups and own not in agreed:
-            renamed[name] = groups + CELL + labels.get(label, label)
+    labels = _label_spellings({*names}, agreed)
+    renamed = {name: _spelt(name, spellings, labels) for name in {*names}}
     return [renamed[name] for name in names]
 
 
 def groups_in(name: str) -> list[Group]:
-    """Return the groups in a name. Only a name of several parts has a label, which comes last."""
-    return list(enumerate(name.rsplit(CELL, 1)[0].split(CELL)))
+    return list(enumerate(Subgroup.named(name).groups))
 
 
 def _label_spellings(names: Iterable[str], agreed: Iterable[str]) -> dict[str, str]:
     """Return how the agreed names spell each label of these names, where they have it."""
-    own, known = (
-        sorted({name.rpartition(CELL)[2] for name in each if CELL in name} - {""}) for each in (names, agreed)
-    )
+    own, known = (sorted({Subgroup.named(name).label or "" for name in each} - {""}) for each in (names, agreed))
     places = classes_of(own, known, is_table=True)
     return {label: known[place] for label, place in zip(own, places, strict=True) if place is not None}
 
 
-def _spelt(name: str, spellings: Mapping[Group, str]) -> str:
-    words = [spellings.get(group, group[1]) for group in groups_in(name)]
-    return CELL.join([*words, *name.split(CELL)[len(words) :]])
+def _spelt(name: str, spellings: Mapping[Group, str], labels: Mapping[str, str]) -> str:
+    groups, label = Subgroup.named(name)
+    words = tuple(spellings.get((place, word), word) for place, word in enumerate(groups))
+    return Subgroup(words, label and labels.get(label, label)).name
 
 
 def _spellings(groups: Collection[Group], choices: Collection[Group]) -> dict[Group, str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedminimax.config.constraints import SIDES
 from fedminimax.data import Dataset, Samples
-from fedminimax.data.dataset import CELL, Indices
+from fedminimax.data.dataset import Indices, Subgroup
 from fedminimax.metrics.binary import Flags
 from fedminimax.statistics.groups import Standing
 from fedminimax.tasks.limits.rates import ALL, Cell, Rate
@@ -29,10 +29,12 @@ class Cells:
         self._classes, self._is_positive, self._has_groups = dataset.classes, is_positive, bool(dataset.subgroups)
         self.named = list(map(self._cell_named, dataset.subgroups)) or [Cell((), False), Cell((), True)]
         # A site may name a group by itself, with blanks for the other columns.
-        combinations = (name.split(CELL)[:-1] for name in dataset.subgroups if CELL in name)
+        combinations = (groups for groups, label in map(Subgroup.named, dataset.subgroups) if label is not None)
         self.columns = [{*groups} - {""} for groups in zip(*combinations, strict=True)]
         self.groups = [ALL, *sorted(set().union(*self.columns))]
-        self.halves = {f"{group}{CELL}{side:d}": (group, side) for group in self.groups for side in (False, True)}
+        self.halves = {
+            Subgroup((group,), f"{side:d}").name: (group, side) for group in self.groups for side in (False, True)
+        }
 
     @property
     def overlap(self) -> int:
@@ -83,6 +85,6 @@ class Cells:
     def _cell_named(self, name: str) -> Cell:
         from fedminimax.data.tabular.labels import classes_of  # It imports polars.
 
-        *groups, label = name.split(CELL)
-        place = classes_of([label], self._classes, True)[0] if groups and label else None
-        return Cell((), None) if place is None else Cell(tuple(groups), self._is_positive[place])
+        groups, label = Subgroup.named(name)
+        place = classes_of([label], self._classes, True)[0] if label else None
+        return Cell((), None) if place is None else Cell(groups, self._is_positive[place])
