@@ -1,7 +1,7 @@
 """What labels mean: numbers, several at once, the words for yes, no and unknown, and ranges such as 50-99.
 
-Each combination of several labels is a class, so splits, partitions and batches need know no more. Labels that are
-numbers have one class, and are split and dealt by their deciles.
+Several labels are split and dealt by their combinations, which are numbered as classes are. A task looks a row's marks
+up by that number. Labels that are numbers have one class, and are split and dealt by their deciles.
 """
 
 import re

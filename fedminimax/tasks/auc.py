@@ -106,7 +106,7 @@ class Auc(TwoClasses):
     def meet(self, partition: Partition) -> None:
         """The linear terms cancel over the clients only if p weighs them as the mean of their replies does."""
         super().meet(partition)
-        follows_clients = self.config.prevalence == "weighted" and not weighs_rows_alike(self.config)
+        follows_clients = self.row_needs(self.config).mean_class_shares
         if follows_clients and (mean_shares := self.dataset.mean_class_shares(partition)) is not None:
             self.p = self.labels.positive_share(torch.from_numpy(mean_shares).to(self.device))
         gain = float(torch.as_tensor(self.p * (1 - self.p)).mean()) * (self.margin or 1) ** 2

@@ -114,7 +114,7 @@ class OneLabel(Labels):
         return loss(logit(outputs), targets.bool(), *variables)
 
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
-        (decision,) = decisions
+        decision = decisions[0]
         positive = list(itertools.compress(self._dataset.classes, self.is_positive.tolist()))
         return {"decision": {"positive": positive, **decision._asdict()}} if decision else {}
 

@@ -40,7 +40,7 @@ class TwoClasses(Task):
         "test_loss": "min",
     }
     statistic_kinds = (*Task.statistic_kinds, Scores)
-    # What holds without validation rows. None if the outputs are no probabilities.
+    # The decision that is used without validation rows. It is None if the outputs are not probabilities.
     uncalibrated: Decision | None = None
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
@@ -92,11 +92,9 @@ class TwoClasses(Task):
         return {"auc": statistics.fmean(defined or [math.nan]), **dict(zip(self.labels.metrics, aucs, strict=False))}
 
     def merit(self, evaluation: Evaluation) -> float:
-        return (
-            evaluation.metrics.get(f"val_{self._chosen_by}", math.nan)
-            if self._chosen_by
-            else self.own_merit(evaluation)
-        )
+        if self._chosen_by:
+            return evaluation.metrics.get(f"val_{self._chosen_by}", math.nan)
+        return self.own_merit(evaluation)
 
     def own_merit(self, evaluation: Evaluation) -> float:
         return super().merit(evaluation)
