@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedminimax.compute.fusion.tracing import python_state
+from fedminimax.compute.fusion.tracing import whole_state
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.data.images.cache import fits
-from fedminimax.models.modes import evaluating
+from fedminimax.models.false_warnings import without_gradients
+from fedminimax.models.traces import traceless
+from fedminimax.models.trials import evaluating
 from fedminimax.tasks.scoring import rows_per_pass
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.memory import upload
@@ -59,7 +60,7 @@ class Backbone:
         self.expect(samples, rows)
         return self.outputs(samples, rows)
 
-    @torch.no_grad()
+    @without_gradients()
     def features(self, inputs: Tensor) -> Tensor:
         def stop(layer: nn.Module, arguments: tuple[Tensor]) -> None:
             raise _ReachedError(*arguments)
@@ -138,17 +139,11 @@ def _heads(network: nn.Module) -> Iterator[list[nn.Module]]:
 
 def _is_fixed(backbone: Backbone, network: nn.Module, example: Tensor) -> bool:
     """Whether a row's features follow from that row alone, in training as in evaluation."""
-
-    def state() -> Any:
-        return python_state(network), [each._version for each in (*network.parameters(), *network.buffers())]
-
     inputs, others = (torch.stack([example[0], torch.rand_like(example[0])]) for _ in range(2))
-    kept = [buffer.clone() for buffer in network.buffers()]
-    before = state()
-    features, draws = draws_from_torch(lambda: backbone.features(inputs), example.device)
-    is_unchanged = state() == before
-    for buffer, values in zip(network.buffers(), kept, strict=True):
-        buffer.copy_(values)
+    with traceless(network):
+        before = whole_state(network)
+        features, draws = draws_from_torch(lambda: backbone.features(inputs), example.device)
+        is_unchanged = whole_state(network) == before
     if draws or not is_unchanged or len(features) != len(inputs):
         return False
     with evaluating(network):

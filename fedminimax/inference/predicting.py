@@ -13,6 +13,7 @@ from fedminimax.errors import InputError
 from fedminimax.inference import explaining
 from fedminimax.inference.rows import read_rows, rows_for
 from fedminimax.inference.scores import calls_one_class, has_own_scale, in_units, positive_labels
+from fedminimax.models.false_warnings import without_gradients
 from fedminimax.runs.storage.saved import SavedDecision, SavedModel
 from fedminimax.tasks.scoring import logit, rows_per_pass
 from fedminimax.utils.inputs import in_precision
@@ -101,7 +102,7 @@ def meaning(model: SavedModel) -> str:
     return f"{columns} for {quoted(label) if label else 'the label'} being {positive}."
 
 
-@torch.no_grad()
+@without_gradients()
 def outputs_of(network: nn.Module, values: Tensor) -> Tensor:
     samples, weight = Samples(values, torch.empty(len(values))), next(network.parameters())
     size = rows_per_pass(samples)

@@ -1,10 +1,8 @@
 """`--init` and `--freeze`: a network that starts from trained weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +20,8 @@ from fedminimax.models import hub
 from fedminimax.models.adapters import uncompiled_name, under_keys_of
 from fedminimax.models.batch_norm import STATISTICS, fix_statistics
 from fedminimax.models.frozen_base import Base, Pretrained, Weights, frozen_base
-from fedminimax.models.modes import evaluating
+from fedminimax.models.trials import layers_called
 from fedminimax.utils.digest import digest
-from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.text import some
 
 BACKBONE = "backbone"
@@ -175,19 +172,10 @@ def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
 
 
 def _last_layer(network: nn.Module, examples: Tensor) -> str:
-    layers = {name: layer for name, layer in network.named_modules() if list(layer.parameters(recurse=False))}
-    order = list(layers)
-
-    def note(name: str, *_: Any) -> None:
-        order.append(name)
-
-    with ExitStack() as hooks, torch.no_grad(), evaluating(network):
-        for name, layer in layers.items():
-            if name and not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
-                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        weight = next(network.parameters())
-        network(in_precision(examples.to(weight.device, copy=True), weight.dtype))
-    return order[-1]
+    """Return the name of the last layer with weights that runs, or of the last that is defined if none is seen to."""
+    names = {layer: name for name, layer in network.named_modules() if list(layer.parameters(recurse=False))}
+    called = [layer for layer in layers_called(network, examples) if layer is not network]
+    return names[(called or list(names))[-1]]
 
 
 def _classifiers(network: nn.Module) -> Iterator[list[str]]:

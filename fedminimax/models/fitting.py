@@ -21,8 +21,10 @@ from fedminimax.models.adapters import (
     take_named,
 )
 from fedminimax.models.copying import deep_copy
-from fedminimax.models.modes import evaluating, start_training
-from fedminimax.utils.inputs import PACKED, Part, in_precision
+from fedminimax.models.false_warnings import without_gradients
+from fedminimax.models.modes import start_training
+from fedminimax.models.trials import as_input, trial_outputs
+from fedminimax.utils.inputs import PACKED, Part
 from fedminimax.utils.randomness import borrowed_generators
 
 
@@ -107,10 +109,9 @@ class Fitting:
 
     def _in_training(self, examples: Tensor) -> list[Any]:
         """Return the output in training mode, if there is one. Some networks then add those of inner heads."""
-        weight = next(self.network.parameters())
-        with suppress(Exception), torch.no_grad(), borrowed_generators(0, weight.device):
-            # On a copy, since a pass in training leaves traces.
-            return [deep_copy(self.network)(in_precision(examples.to(weight.device), weight.dtype))]
+        rows = as_input(self.network, examples)
+        with suppress(Exception), without_gradients(), borrowed_generators(0, rows.device):
+            return [deep_copy(self.network)(rows)]  # On a copy, since a pass in training leaves traces.
         return []
 
     def _fits(self, scores: Tensor, rows: int, exactly: bool = False) -> bool:
@@ -128,13 +129,11 @@ class Fitting:
 
 def try_on(network: nn.Module, name: str, examples: Tensor, are_made_up: bool = False) -> Any:
     """Return the network's outputs in evaluation mode."""
-    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    if not trainable:
+    if not any(weight.requires_grad for weight in network.parameters()):
         raise InputError(f"{name} has no parameter to train. Unfreeze one.")
     start_training(network)
     try:
-        with torch.no_grad(), evaluating(network):
-            return network(in_precision(examples.to(trainable[0].device, copy=True), trainable[0].dtype))
+        return trial_outputs(network, examples)
     except Exception as error:
         given = "the named inputs" if examples.dtype == PACKED else f"samples of shape {tuple(examples.shape[1:])}"
         fixes = f"{_usual_fix(examples, error)}. {made_up.ADVICE}" if are_made_up else _usual_fix(examples, error)

@@ -1,12 +1,11 @@
 """Which layers of a network train in training mode, and how it goes into evaluation mode and back."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedminimax.models.traces import traceless, undoably
+from fedminimax.models.traces import undoably
 
 # The attribute that marks a layer whose mode was settled by a rule which the first release did not have.
 BY_LATER_RULE = "_mode_by_later_rule"
@@ -42,18 +41,6 @@ class Modes:
             self._undo.close()  # Subtracting what was added would leave its rounding in a frozen weight.
         for layer, mode in self._modes.items():
             layer.training = mode
-
-
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """For trial passes in evaluation mode, after which the network is as it was."""
-    modes = Modes(network)
-    modes.evaluate()
-    try:
-        with traceless(network):
-            yield
-    finally:
-        modes.restore()
 
 
 def overrides_train(layer: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedminimax.errors import InputError
 from fedminimax.models.adapters import conversions_of, note_conversion
-from fedminimax.models.modes import evaluating
+from fedminimax.models.trials import evaluating
 from fedminimax.utils.inputs import in_precision, ramps
 from fedminimax.utils.randomness import borrowed_generators
 
@@ -54,7 +54,7 @@ def probe(network: nn.Module, inputs: Tensor, passes: int = 1) -> Tensor:
     """Return the outputs of the last of so many passes in evaluation mode."""
     weight = next(parameter for parameter in network.parameters() if parameter.is_floating_point())
     inputs = in_precision(inputs.to(weight.device), weight.dtype)
-    with torch.no_grad(), borrowed_generators(0, weight.device), evaluating(network):
+    with borrowed_generators(0, weight.device), evaluating(network):
         outputs = [network(inputs.clone()) for _ in range(passes)]
         return outputs[-1].reshape(len(inputs), -1).cpu().double()
 

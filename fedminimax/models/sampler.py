@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedminimax.models.false_warnings import without_gradients
 from fedminimax.utils.capacity import check_memory
 from fedminimax.utils.meter import metered
 from fedminimax.utils.randomness import stream
@@ -39,7 +40,7 @@ class Sampler:
         noise = stream(seed, "samples").random((len(labels), self.latent_size), dtype=np.float32) * 2 - 1
         weight = next(self.generator.parameters())
 
-        @torch.no_grad()
+        @without_gradients()
         def compute(rows: slice) -> Tensor:
             inputs = generator_input(torch.from_numpy(noise[rows]), labels[rows], len(self.class_sizes))
             return as_pixels(self.generator(inputs.to(weight)))

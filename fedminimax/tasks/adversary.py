@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedminimax.data import Samples
 from fedminimax.distributed.communicator import Communicator
+from fedminimax.models.false_warnings import without_gradients
 from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.tasks.scoring import as_rows, rows_per_pass
 from fedminimax.utils.memory import upload
@@ -127,7 +128,7 @@ class Attack:
     def _losses_under(self, rows: slice, delta: Tensor) -> Tensor:
         return self.losses(self.network(self.box.perturbed(self._inputs(rows), delta)), self.samples.labels[rows])
 
-    @torch.no_grad()
+    @without_gradients()
     def _by_rows(self, compute: Callable[[slice], Tensor]) -> Tensor:
         return self.communicator.map_rows(compute, len(self.samples), rows_per_pass(self.samples)).double()
 

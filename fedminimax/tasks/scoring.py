@@ -10,6 +10,7 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.labels import affirmative, expanded
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError, OneClassError, suggestion
+from fedminimax.models.false_warnings import without_gradients
 from fedminimax.utils.inputs import in_precision
 
 # A processor is fastest while a pass fits in its cache. A GPU needs far more to be busy.
@@ -91,7 +92,7 @@ def rows_per_pass(samples: Samples) -> int:
     return math.ceil((ON_A_GPU if samples.labels.is_cuda else INPUT_VALUES_PER_PASS) / samples.row_size)
 
 
-@torch.no_grad()
+@without_gradients()
 def predict(
     network: nn.Module,
     samples: Samples,

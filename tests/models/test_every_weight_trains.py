@@ -15,7 +15,7 @@ from fedminimax.training import build as building
 from tests.datasets import rows
 from tests.support import build, status
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*falls short", "ignore:None of the inputs have requires_grad")
+pytestmark = pytest.mark.filterwarnings("ignore:.*falls short")
 
 X, Y = rows(24)
 STEPS, RATE = 2, 0.3
@@ -106,6 +106,7 @@ CUTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize(
     ("cut", "settings"),
     [

@@ -283,7 +283,6 @@ REPLACED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("change", REPLACED)
 def test_a_run_that_goes_on_under_a_replaced_rule_says_so_once(change, monkeypatch):
     def said(rounds):

@@ -13,9 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedminimax.compute.fusion.tracing import NotFusableError, is_customised, python_state
+from fedminimax.compute.fusion.tracing import NotFusableError, is_customised, state_but_buffers
 from fedminimax.models.adapters import Adapter, AsNamed
 from fedminimax.models.copying import deep_copy
+from fedminimax.models.false_warnings import VMAP_LOOPS, ignoring
 from fedminimax.models.recurrent import recurrent_layers, without_cudnn
 from fedminimax.utils.randomness import borrowed_generators, draws_from_torch
 
@@ -31,7 +32,6 @@ class Mapped:
         self._network, self.draws = network, draws
         self._is_recurrent = bool(recurrent_layers(network))
         self._is_spelt_out = draws or any(isinstance(each, nn.RNNBase | nn.Embedding) for each in network.modules())
-        warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over some rare operations.
         # Every place that holds a tensor, with its name. Tied weights have several places and one name.
         names = {id(tensor): name for name, tensor in (*network.named_parameters(), *network.named_buffers())}
         tables: list[dict[str, Any]] = [t for layer in network.modules() for t in (layer._parameters, layer._buffers)]
@@ -51,7 +51,7 @@ class Mapped:
         # With cuDNN, a recurrent layer would move its weights into one block of memory, which mapped ones have not.
         kernels = without_cudnn() if self._is_recurrent else nullcontext()
         # The other kernels of attention cannot be mapped.
-        with sdpa_kernel(SDPBackend.MATH), kernels, spelling, masks:
+        with sdpa_kernel(SDPBackend.MATH), kernels, spelling, masks, ignoring(VMAP_LOOPS):
             outputs, left = torch.vmap(of_one_client, randomness="different" if self.draws else "error")(tensors, x)
         return outputs, {name: rows.detach() for name, rows in left.items()}
 
@@ -179,12 +179,12 @@ def _alone(network: nn.Module, start: Weights, example: Tensor, seed: int) -> tu
     with torch.no_grad():
         for name, tensor in (*network.named_parameters(), *network.named_buffers()):
             tensor.copy_(start.get(name, tensor))
-    before = python_state(network), [weight._version for weight in network.parameters()]
+    before = state_but_buffers(network)
     with _with_masks_as_mapped(example.device):
         outputs, draws = draws_from_torch(lambda: network(example.clone()), example.device, seed)
     if not isinstance(outputs, Tensor):
         raise NotFusableError("gives several outputs")
-    if (python_state(network), [weight._version for weight in network.parameters()]) != before:
+    if state_but_buffers(network) != before:
         raise NotFusableError("keeps state, changes its weights, or draws from Python's generators in a pass")
     slopes = _slopes(outputs, [weight for weight in network.parameters() if weight.requires_grad], ())
     return draws, [outputs, slopes, *(buffer.clone() for buffer in network.buffers())]

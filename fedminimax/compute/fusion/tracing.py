@@ -41,11 +41,11 @@ def trace(network: nn.Module, example: Tensor) -> Trace:
     """`network` is run, so pass a copy. `example` has three samples."""
     if any(map(is_customised, network.modules())):
         raise NotFusableError("it has hooks")
-    before = _state(network)
+    before = whole_state(network), torch.get_rng_state().tolist()
     with torch.enable_grad():
         graph = _Tracer().trace(network)
     # A graph holds what Python decided once: a counter or a coin toss in `forward` would be frozen.
-    if _state(network) != before:
+    if (whole_state(network), torch.get_rng_state().tolist()) != before:
         raise NotFusableError("its forward method keeps state or draws random numbers")
     runs = [_values(network, graph, example[:size].clone()) for size in BATCH_SIZES]
     shapes, constants = {}, {}
@@ -72,14 +72,15 @@ def is_customised(module: nn.Module, harmless: type | tuple[type, ...] = ()) -> 
     return not all(isinstance(hook, harmless) for each in hooks for hook in each.values()) or "forward" in vars(module)
 
 
-def python_state(network: nn.Module) -> tuple[Any, ...]:
-    """What a pass might change, beside the network's weights and buffers and PyTorch's generator."""
+def state_but_buffers(network: nn.Module) -> tuple[Any, ...]:
+    """Return a summary of what a pass might change, beside the network's buffers and PyTorch's generator."""
     attributes = [{name: _summary(value) for name, value in vars(layer).items()} for layer in network.modules()]
-    return attributes, random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
+    generators = random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
+    return attributes, list(map(_summary, network.parameters())), generators
 
 
-def _state(network: nn.Module) -> tuple[Any, ...]:
-    return python_state(network), list(map(_summary, network.buffers())), torch.get_rng_state().tolist()
+def whole_state(network: nn.Module) -> tuple[Any, ...]:
+    return state_but_buffers(network), list(map(_summary, network.buffers()))
 
 
 def _summary(value: Any) -> Any:

@@ -24,6 +24,7 @@ from fedminimax.errors import InputError, describe
 from fedminimax.inference.onnx.table_graph import OPSET, table_graph
 from fedminimax.inference.predicting import answers, clear_of, prediction_names
 from fedminimax.models.copying import deep_copy
+from fedminimax.models.false_warnings import without_gradients
 from fedminimax.models.int8 import Int8Layer, Int8Linear, QuantizationGrid
 from fedminimax.models.sampler import as_pixels, generator_input
 from fedminimax.runs.storage.saved import SavedModel
@@ -130,7 +131,7 @@ def _traced(pipeline: Pipeline) -> onnx.ModelProto:
     # A batch of one would be taken for a fixed size.
     examples = pipeline.examples(2, torch.Generator().manual_seed(0))
     inputs, shapes = tuple(examples.values()), torch.export.ShapesCollection()
-    with torch.no_grad():
+    with without_gradients():
         names = list(pipeline(*inputs))
     to_qdq(pipeline.network)
     for tensor in inputs:
@@ -291,7 +292,7 @@ def largest_gap(content: bytes, encoder: onnx.ModelProto | None, pipeline: Pipel
             else:
                 feed = {column.name: _cells(column, count) for column in encoder.graph.input}
                 inputs = [torch.from_numpy(_session(encoder.SerializeToString()).run(["encoded"], feed)[0])]
-            with torch.no_grad():
+            with without_gradients():
                 expected = {
                     name: x.double().numpy()
                     for name, x in pipeline(*inputs).items()

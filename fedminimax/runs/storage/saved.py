@@ -29,17 +29,19 @@ from fedminimax.metrics.binary import Decision
 from fedminimax.models.adapters import conversions_of, take_named, under_keys_of
 from fedminimax.models.building import ModelSpec, build_gan, rebuild_classifier
 from fedminimax.models.copying import deep_copy
+from fedminimax.models.false_warnings import without_gradients
 from fedminimax.models.fitting import Form
 from fedminimax.models.frozen_base import Base
 from fedminimax.models.made_up import candidates
 from fedminimax.models.modes import Modes, overrides_train
 from fedminimax.models.sampler import Sampler
+from fedminimax.models.trials import as_input
 from fedminimax.runs.storage.behaviour import behaviour_of, check_behaviour
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.tasks import Task
 from fedminimax.tasks.label_kinds import FINDINGS_FORMAT
-from fedminimax.utils.inputs import Part, in_precision
+from fedminimax.utils.inputs import Part
 from fedminimax.utils.randomness import borrowed_generators
 
 # These name files or code that may be gone.
@@ -185,9 +187,8 @@ def _warm_up(network: nn.Module, facts: dict[str, Any], parts: tuple[Part, ...])
     modes = Modes(network)
     modes.evaluate()
     for rows in candidates(network, _made_up_rows(facts, parts).values, parts):
-        with suppress(Exception), torch.no_grad():  # A network may take no such rows.
-            weight = next(weight for weight in network.parameters() if weight.requires_grad)
-            network(in_precision(rows.to(weight.device, copy=True), weight.dtype))
+        with suppress(Exception), without_gradients():  # A network may take no such rows.
+            network(as_input(network, rows))
             break
     modes.restore()
 
