@@ -88,8 +88,6 @@ class Engine:
             self._find_backbones(examples)
         # Why clients step one by one, if they do.
         self.why_apart = ""
-        # Whether the losses go round their point to a weight.
-        self.is_used_directly = False
         try:
             self._fused = {name: self._for_groups(name, seen, spec) for name, seen in examples.items()}
             self._check_stand_ins()
@@ -240,7 +238,6 @@ class Engine:
         game.write(z[0], {name: rows[0] for name, rows in buffers.items()})
         used = leaves_of(primal) | (set() if dual is None else leaves_of(dual))
         if direct := [name for weight, name in names.items() if weight in used]:
-            self.is_used_directly = True
             raise NotFusableError(f"the losses use the weight {direct[0]} directly")
 
     def _together(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:

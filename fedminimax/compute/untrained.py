@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from fedminimax.compute.engine import Engine
-from fedminimax.compute.game import Game
 from fedminimax.compute.gradients import leaves_of
 from fedminimax.compute.reach import Reach
 from fedminimax.compute.untrained_messages import (
@@ -25,7 +24,6 @@ from fedminimax.compute.untrained_messages import (
 )
 from fedminimax.compute.weight_trials import FURTHER_ROWS, FURTHER_TRIALS, NUDGE, Trials
 from fedminimax.models.recurrent import differentiable, recurrent_layers
-from fedminimax.models.traces import traceless
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels
 
 
@@ -50,18 +48,6 @@ def untrained_weights(engine: Engine) -> Untrained:
             game.write(trials.start, trials.buffers)
             for name, values in kept.items():
                 frozen[name].copy_(values)
-
-
-def hidden_from_autograd(game: Game) -> bool:
-    """Whether some weight gets its gradient only from a backward pass within another, as in a re-entrant checkpoint."""
-    trials = Trials(game)
-    with borrowed_generators(0, game.task.device), torch.enable_grad(), traceless(*game.networks.values()):
-        losses = trials.losses(trials.start)
-        seen = {leaf for own in losses for leaf in leaves_of(own)}
-        unseen = {number for number, slot in enumerate(game.slots) if slot.parameter not in seen}
-        if unseen:
-            trials.reaches.note(losses)
-        return bool(unseen - trials.reaches.of(Reach.NONE))
 
 
 def _judged(trials: Trials) -> Untrained:

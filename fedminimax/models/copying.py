@@ -20,7 +20,8 @@ def deep_copy(original: T) -> T:
     `copy.deepcopy` shares functions, so a copy's `lambda x: self.first(x)` would call the original's layer. Here such a
     function is made anew. What it captures from outside the module, such as a hook's list of results, stays shared.
     """
-    leads_back, functions = _leading_back_to(original), closures_of(original)
+    leads_back = _leading_back_to(original)
+    functions = [value for _, value in reachable(original) if isinstance(value, FunctionType) and leads_back(value)]
     captured = {id(cell): value for function in functions for cell, value in _captured(function) if leads_back(value)}
     cells = {key: CellType() for key in captured}
     twins = {function: _with_cells(function, cells) for function in functions}
@@ -43,12 +44,6 @@ def deep_copy(original: T) -> T:
         twin.__defaults__ = tuple(map(carried_over, function.__defaults__ or ()))
         twin.__kwdefaults__ = {name: carried_over(value) for name, value in (function.__kwdefaults__ or {}).items()}
     return result
-
-
-def closures_of(original: Any) -> list[FunctionType]:
-    """Return the functions within a module that refer to its layers or weights."""
-    leads_back = _leading_back_to(original)
-    return [value for _, value in reachable(original) if isinstance(value, FunctionType) and leads_back(value)]
 
 
 def _leading_back_to(original: Any) -> Callable[[Any], bool]:

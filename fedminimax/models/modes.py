@@ -7,9 +7,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedminimax.models.traces import undoably
 
-# The attribute that marks a layer whose mode was settled by a rule which the first release did not have.
-BY_LATER_RULE = "_mode_by_later_rule"
-
 
 class Modes:
     """The modes that a network's layers have now, and the way back to them from evaluation.
@@ -62,7 +59,6 @@ def start_training_within(network: nn.Module) -> None:
     `from_pretrained` leaves them in evaluation mode, also inside a wrapper such as PEFT's that is in training mode. One
     with nothing to train is left as it is, as is any other layer that the network's author put in evaluation mode.
     """
-    before = [layer.training for layer in network.modules()]
     for model in filter(_is_pretrained, network.modules()):
         is_as_loaded = any(not part.training for part in filter(_is_pretrained, model.modules()))
         if is_as_loaded and any(weight.requires_grad for weight in model.parameters()):
@@ -72,9 +68,6 @@ def start_training_within(network: nn.Module) -> None:
             modes = {layer: layer.training for layer in owner.modules()}
             owner.train()
             _set_modes({layer: mode and layer.training for layer, mode in modes.items()})
-    for layer, was in zip(network.modules(), before, strict=False):
-        if layer.training != was:
-            vars(layer)[BY_LATER_RULE] = True
 
 
 def _set_modes(modes: dict[nn.Module, bool]) -> None:
@@ -95,4 +88,3 @@ def _train(network: nn.Module) -> None:
     network.train()
     for layer in frozen:
         layer.eval()
-        vars(layer)[BY_LATER_RULE] = True

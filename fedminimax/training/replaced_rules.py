@@ -3,14 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
-
 from fedminimax.compute.engine import Engine
-from fedminimax.compute.untrained import hidden_from_autograd
 from fedminimax.config.code_digests import is_own
 from fedminimax.models.adapters import conversions_of
-from fedminimax.models.copying import closures_of
-from fedminimax.models.modes import BY_LATER_RULE, overrides_train
+from fedminimax.models.modes import overrides_train
 
 
 def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
@@ -26,17 +22,13 @@ def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
 def _changes(engine: Engine) -> Iterator[str]:
     config = engine.game.task.config
     layers = [layer for network in engine.game.networks.values() for layer in network.modules()]
-    modes = {layer.training for layer in layers if BY_LATER_RULE in vars(layer)}
-    if True in modes:
-        yield "its Hugging Face model trains with dropout on"
-    if False in modes:
-        yield "its frozen layers stay in evaluation mode"
     # The method of a Hugging Face model only chooses kernels.
     if own := [layer for layer in layers if overrides_train(layer) and not hasattr(layer, "save_pretrained")]:
         yield f"{type(own[0]).__name__}.train() is called after each evaluation"
     if ending := conversions_of(engine.game.task.model).get("ending"):
         yield f"its model's final {ending} is undone"
-    has_closures = isinstance(config.model, nn.Module) and closures_of(config.model)
-    is_users = is_own(config.model) or is_own(config.task)
-    if has_closures or engine.is_used_directly or (is_users and hidden_from_autograd(engine.game)):
-        yield "weights get their gradients through closures, re-entrant checkpoints and direct use too"
+    if is_own(config.model) or is_own(config.task):
+        yield (
+            "any Hugging Face model in it trains with dropout on, frozen layers stay in evaluation mode, and weights "
+            "get their gradients through closures, re-entrant checkpoints and direct use too"
+        )

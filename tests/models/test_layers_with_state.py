@@ -7,12 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.training.build import Components
-from tests.models.test_every_weight_trains import DESCENT, PRIVATE, Net, X, assert_descended, closing_over
+from tests.models.test_every_weight_trains import DESCENT, PRIVATE, Net, X, assert_descended
 from tests.support import build, status
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*falls short", "ignore:.*weight_norm")
@@ -265,22 +264,7 @@ def test_such_a_buffer_is_refused_if_it_outlasts_its_batch(arguments, advice):
         build(model=with_first(Leaking, *arguments), **DESCENT)
 
 
-class Pretrained(nn.Sequential):
-    def save_pretrained(self):
-        """Hugging Face's models are known by this method."""
-
-
-def checkpointed(self, x):
-    return checkpoint(lambda x: self.first(x), x.clone().requires_grad_(), use_reentrant=True)
-
-
-REPLACED = {
-    "dropout on": lambda: with_first(lambda: Pretrained(nn.Linear(4, 4), nn.Dropout()).eval()),
-    "Merging.train()": lambda: with_first(Merging),
-    "closures": lambda: closing_over(lambda net, *_: lambda _, x: net.first(x)),
-    "re-entrant": lambda: Net(checkpointed),
-    "": Net,
-}
+REPLACED = {"Merging.train()": lambda: with_first(Merging), "through closures": Net}
 
 
 @pytest.mark.parametrize("change", REPLACED)
@@ -295,7 +279,7 @@ def test_a_run_that_goes_on_under_a_replaced_rule_says_so_once(change, monkeypat
             Components, "stored_settings", lambda self: {k: v for k, v in stored(self).items() if k != "conventions"}
         )
         assert not said(1)
-    assert [change in warning for warning in said(2)] == ([True] if change else [])
+    assert [change in warning for warning in said(2)] == [True]
     assert not said(3)
 
 
