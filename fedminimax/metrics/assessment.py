@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from fedminimax.metrics.binary import Scores, logit_interval
+from fedminimax.metrics.clustered import student_quantile
 from fedminimax.metrics.predictions import SHARE, Key, Predictions, Range, Weights
 from fedminimax.utils.randomness import stream
 
@@ -98,7 +98,7 @@ def _estimate(value: float, resampled: Scores, groups: int, bounds: Range) -> Es
     is_inside = bounds.low + margin < value < bounds.high - margin
     if groups < 2 or np.isnan(resampled).mean() > MOST_UNDEFINED or not is_inside:
         return Estimate(value)
-    half_width = float(stdtrit(groups - 1, 0.975) * np.nanstd(resampled, ddof=1) * np.sqrt(groups / (groups - 1)))
+    half_width = float(student_quantile(groups) * np.nanstd(resampled, ddof=1) * np.sqrt(groups / (groups - 1)))
     if bounds == SHARE:
         return Estimate(value, *logit_interval(value, half_width))
     if bounds == Range():

@@ -1,4 +1,4 @@
-"""Judging scores for two classes: the ROC curve, its area and interval, precision, calibration and a threshold."""
+"""Judging scores for two classes: the ROC curve and its area, precision, calibration and a threshold."""
 
 import math
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ Flags = NDArray[np.bool_]
 Z_95 = 1.959964
 # For each deviation of the logits. It keeps their order where the validation rows show no sign that it is right.
 LEAST_SLOPE = 1e-3
+CALIBRATION_BINS = 10
 
 
 def auc_of_counts(negatives: NDArray[Any], positives: NDArray[Any]) -> NDArray[np.float64]:
@@ -70,24 +71,6 @@ def has_both(positive: Flags) -> bool:
     return bool(positive.any() and not positive.all())
 
 
-def auc_with_interval(scores: Scores, positive: Flags) -> tuple[float, tuple[float, float] | None]:
-    """The AUC and its 95% interval, by the variance of DeLong et al. (1988), on the logit scale.
-
-    There is no interval at an AUC of 0 or 1, or for a class of one row, where that variance says nothing.
-    """
-    outranked, outranking = placements(scores, positive)
-    auc = roc_curve(scores, positive).auc
-    if min(len(outranked), len(outranking)) < 2 or not 0 < auc < 1:
-        return auc, None
-    deviation = math.sqrt(outranked.var(ddof=1) / len(outranked) + outranking.var(ddof=1) / len(outranking))
-    return auc, logit_interval(auc, Z_95 * deviation)
-
-
-def placements(scores: Scores, positive: Flags) -> tuple[Scores, Scores]:
-    """Return the share of the negatives below each positive, and the share of the positives above each negative."""
-    return _share_below(scores[positive], scores[~positive]), _share_below(-scores[~positive], -scores[positive])
-
-
 def logit_interval(share: float, half_width: float) -> tuple[float, float]:
     """share ± half_width, taken on the logit scale so that it stays within [0, 1]."""
     centre, half = math.log(share / (1 - share)), half_width / (share * (1 - share))
@@ -106,14 +89,14 @@ def average_precision(scores: Scores, positive: Flags) -> float:
     return float((np.diff(hits, prepend=0) * hits / called).sum() / hits[-1])
 
 
-def calibration_bins(predicted: Scores, observed: Scores | Flags, most: int = 10) -> list[tuple[float, float, int]]:
+def calibration_bins(predicted: Scores, observed: Scores | Flags) -> list[tuple[float, float, int]]:
     """Return the mean prediction, the mean observation and the rows of each bin, from the lowest predictions up.
 
     The bins are of about equal size, and rows with the same prediction share one.
     """
     if not len(predicted):
         return []
-    edges = np.percentile(predicted, np.linspace(0, 100, most + 1))
+    edges = np.percentile(predicted, np.linspace(0, 100, CALIBRATION_BINS + 1))
     bins = np.searchsorted(edges[1:-1], predicted)
     members = (bins == place for place in np.unique(bins))
     return [(float(predicted[rows].mean()), float(observed[rows].mean()), int(rows.sum())) for rows in members]
@@ -181,12 +164,6 @@ def _at_each_threshold(scores: Scores, positive: Flags) -> tuple[Scores, NDArray
     """The distinct scores from the top down, with how many rows, and how many positives, score at least that."""
     cuts, places, counts = np.unique(-scores, return_inverse=True, return_counts=True)
     return -cuts, counts.cumsum(), np.bincount(places[positive], minlength=len(cuts)).cumsum()
-
-
-def _share_below(scores: Scores, others: Scores) -> Scores:
-    """For each score, the share of `others` below it, a tie counting half."""
-    others = np.sort(others)
-    return (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / (2 * len(others))
 
 
 def _sigmoid(x: Scores) -> Scores:

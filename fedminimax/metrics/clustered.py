@@ -8,28 +8,34 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fedminimax.metrics.binary import Flags, Scores, auc_with_interval, logit_interval, placements, wilson_interval
+from fedminimax.metrics.binary import Z_95, Flags, Scores, logit_interval, roc_curve, wilson_interval
 
 GroupNumbers = NDArray[np.int64] | None
 
 
 def auc_interval(scores: Scores, positive: Flags, groups: GroupNumbers) -> tuple[float, float] | None:
-    """Return the AUC's 95% interval by the variance of Obuchowski (1997), which extends DeLong's to groups.
+    """Return the AUC's 95% interval by the variance of Obuchowski (1997). For rows alone, that is DeLong's (1988).
 
     There is none at an AUC of 0 or 1, or where one group has all the rows of a side.
     """
-    auc, by_rows = auc_with_interval(scores, positive)
-    if by_rows is None or (members := _members(groups)) is None:
-        return by_rows
+    auc = roc_curve(scores, positive).auc
+    if not 0 < auc < 1:
+        return None
+    members = _members(groups)
+    if members is None:
+        members = np.arange(len(scores))
     count = int(members.max()) + 1
     variance, influences = 0.0, []
-    for side, placed in zip((positive, ~positive), placements(scores, positive), strict=True):
-        if (holders := len(np.unique(members[side]))) < 2:
+    for side, ranked in ((positive, scores), (~positive, -scores)):
+        holders = np.count_nonzero(np.bincount(members[side]))
+        if holders < 2:
             return None
+        placed = _share_below(ranked[side], ranked[~side])
         influences.append(np.bincount(members[side], placed - auc, count) / len(placed))
         variance += holders / (holders - 1) * float(np.square(influences[-1]).sum())
     variance += 2 * count / (count - 1) * float(influences[0] @ influences[1])
-    return logit_interval(auc, _student(count) * math.sqrt(max(0, variance)))
+    quantile = Z_95 if count == len(scores) else student_quantile(count)
+    return logit_interval(auc, quantile * math.sqrt(max(0, variance)))
 
 
 def rate_interval(hits: Flags, groups: GroupNumbers) -> tuple[float, float] | None:
@@ -42,7 +48,7 @@ def rate_interval(hits: Flags, groups: GroupNumbers) -> tuple[float, float] | No
     if (count := int(members.max()) + 1) < 2:
         return None
     rows = effective_rows(hits, members)
-    return wilson_interval(float(hits.mean()) * rows, rows, _student(count))
+    return wilson_interval(float(hits.mean()) * rows, rows, student_quantile(count))
 
 
 def effective_rows(hits: Flags, groups: GroupNumbers) -> float:
@@ -65,7 +71,14 @@ def _members(groups: GroupNumbers) -> GroupNumbers:
     return members if len(names) < len(groups) else None
 
 
-def _student(groups: int) -> float:
+def _share_below(scores: Scores, others: Scores) -> Scores:
+    """Return for each score the share of `others` below it, a tie counting half."""
+    others = np.sort(others)
+    return (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / (2 * len(others))
+
+
+def student_quantile(groups: int) -> float:
+    """Return the half-width of a 95% interval from so many groups, in standard errors."""
     from scipy.special import stdtrit  # A run without groups need not wait for it.
 
     return float(stdtrit(groups - 1, 0.975))

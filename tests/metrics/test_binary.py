@@ -7,7 +7,8 @@ from scipy.stats import norm
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from fedminimax.metrics.binary import Decision, auc_with_interval, average_precision, has_both
+from fedminimax.metrics.binary import Decision, average_precision, has_both, roc_curve
+from fedminimax.metrics.clustered import auc_interval
 
 scored_rows = st.lists(st.tuples(st.integers(-4, 4), st.booleans()), min_size=2, max_size=40)
 
@@ -21,7 +22,7 @@ def columns(rows):
 @given(scored_rows)
 def test_figures_agree_with_scikit_learn(rows):
     scores, positive = columns(rows)
-    assert auc_with_interval(scores, positive)[0] == pytest.approx(metrics.roc_auc_score(positive, scores))
+    assert roc_curve(scores, positive).auc == pytest.approx(metrics.roc_auc_score(positive, scores))
     assert average_precision(scores, positive) == pytest.approx(metrics.average_precision_score(positive, scores))
     figures, called = Decision(threshold=0.6).figures(scores, positive), expit(scores) >= 0.6
     assert figures["f1"] == pytest.approx(metrics.f1_score(positive, called))
@@ -59,7 +60,7 @@ def test_the_interval_is_delongs_by_its_definition():
     wins = (np.sign(scores[positive, None] - scores[~positive]) + 1) / 2
     auc, deviation = wins.mean(), np.sqrt(wins.mean(1).var(ddof=1) / 9 + wins.mean(0).var(ddof=1) / 51)
     expected = expit(logit(auc) + norm.ppf([0.025, 0.975]) * deviation / (auc * (1 - auc)))
-    assert auc_with_interval(scores, positive)[1] == pytest.approx(expected)
+    assert auc_interval(scores, positive, None) == pytest.approx(expected)
 
 
 def test_with_rare_positives_the_interval_is_as_wide_as_the_auc_varies():
@@ -67,7 +68,8 @@ def test_with_rare_positives_the_interval_is_as_wide_as_the_auc_varies():
     rng, positives, negatives, shift, trials = np.random.default_rng(2), 30, 970, 1.8, 1000
     positive, variances = np.arange(positives + negatives) < positives, []
     for _ in range(trials):
-        auc, (_, high) = auc_with_interval(rng.normal(size=len(positive)) + shift * positive, positive)
+        scores = rng.normal(size=len(positive)) + shift * positive
+        auc, (_, high) = roc_curve(scores, positive).auc, auc_interval(scores, positive, None)
         variances.append(((logit(high) - logit(auc)) * auc * (1 - auc) / norm.ppf(0.975)) ** 2)
 
     truth = norm.cdf(shift / np.sqrt(2))

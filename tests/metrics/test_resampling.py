@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.assessment import assess, estimates
-from fedminimax.metrics.binary import Decision, auc_of_counts, auc_with_interval, has_both
+from fedminimax.metrics.binary import Decision, auc_of_counts, has_both
+from fedminimax.metrics.clustered import auc_interval
 from fedminimax.metrics.predictions import SHARE, Numbers, Range, Ranking, TwoSided
 
 AUC, DIFFERENCE = ("", "auc"), ("", "auc_difference")
@@ -100,5 +102,5 @@ def test_every_interval_holds_its_figure(rows, copies, by_copy):
         for name in (key.removesuffix("_low") for key in record if key.endswith("_low") and not np.isnan(record[key])):
             assert record[f"{name}_low"] <= record[name] <= record[f"{name}_high"], name
     if has_both(positive == 1):
-        auc, interval = auc_with_interval(scores, positive == 1)
+        auc, interval = BinaryScores(scores, positive == 1).roc().auc, auc_interval(scores, positive == 1, None)
         assert interval is None or 0 <= interval[0] <= auc <= interval[1] <= 1
