@@ -18,7 +18,8 @@ from fedminimax.config import catalog, recipes
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS
 from fedminimax.errors import flag
-from fedminimax.federation.compatibility import combinations_table
+from fedminimax.federation.capabilities import Feature
+from fedminimax.federation.compatibility import HALF_REPLIES, REAL_SITES, SEVERAL_VECTORS, declared_features
 
 FOLDER = Path(__file__).absolute().parents[1] / "docs/reference"
 NOTICE = "<!-- scripts/reference.py writes this page from the code. Change the code, and run that script. -->"
@@ -130,6 +131,40 @@ def api_page() -> list[str]:
     for name in (*PUBLIC_NAMES, *sorted(set(fedminimax.__all__) - {*PUBLIC_NAMES, "__version__"})):
         blocks += [f"## {name}", *as_markdown(inspect.cleandoc(getattr(fedminimax, name).__doc__))]
     return blocks
+
+
+def combinations_table() -> str:
+    """Return what combines with what, as a Markdown table. A feature that combines with all others has no row."""
+    features = [REAL_SITES, *declared_features(), HALF_REPLIES, SEVERAL_VECTORS]
+    features += [
+        Feature(f"`--algorithm {name}`", needs=catalog.ALGORITHMS.load(name).needs) for name in catalog.ALGORITHMS.names
+    ]
+    features = joined_by_name(features)
+    lines = ["| Feature | Works only with | Does not combine with |", "|---|---|---|"]
+    for feature in features:
+        required = [other.name for other in features if set(other.offers) & set(feature.needs)]
+        refused = [other.name for other in features if clashes(feature, other) or clashes(other, feature)]
+        if required or refused:
+            lines.append(f"| {feature.name} | {'; '.join(required)} | {'; '.join(refused)} |")
+    return "\n".join(lines)
+
+
+def joined_by_name(features: Iterable[Feature]) -> list[Feature]:
+    """Return one feature for each name, with all that is declared under that name."""
+    joined: dict[str, Feature] = {}
+    for feature in features:
+        earlier = joined.get(feature.name, Feature(feature.name))
+        joined[feature.name] = Feature(
+            feature.name,
+            needs={**earlier.needs, **feature.needs},
+            offers=[*earlier.offers, *feature.offers],
+            rules_out=[*earlier.rules_out, *feature.rules_out],
+        )
+    return list(joined.values())
+
+
+def clashes(one: Feature, other: Feature) -> bool:
+    return any(capability in other.rules_out for capability in one.needs)
 
 
 def combinations_page() -> list[str]:

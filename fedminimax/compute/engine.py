@@ -138,9 +138,8 @@ class Engine:
             here = self.measure(z, batch, buffers)
             return here, self.measure(start, batch, here.buffers).field
         field, losses, _ = self.measure(torch.cat([z, start]), batch.twice(), {})
-        return Measurement(field[:clients], {name: rows[:clients] for name, rows in losses.items()}, {}), field[
-            clients:
-        ]
+        here = Measurement(field[:clients], {name: rows[:clients] for name, rows in losses.items()}, {})
+        return here, field[clients:]
 
     def unpenalised(self, z: Tensor, batch: Batch, buffers: Buffers) -> Measurement:
         if self.graphs is not None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
+from fedminimax.config.catalog import TRANSFORMS
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.config.settings import check_companions
@@ -313,49 +313,17 @@ def caveats(config: Config) -> list[str]:
     return lines
 
 
-def combinations_table() -> str:
-    """Return what combines with what, as a Markdown table. A feature that combines with all others has no row."""
-    features = [REAL_SITES, *_declared(), HALF_REPLIES, SEVERAL_VECTORS]
-    features += [Feature(f"`--algorithm {name}`", needs=ALGORITHMS.load(name).needs) for name in ALGORITHMS.names]
-    features = _joined_by_name(features)
-    lines = ["| Feature | Works only with | Does not combine with |", "|---|---|---|"]
-    for feature in features:
-        required = [other.name for other in features if set(other.offers) & set(feature.needs)]
-        refused = [other.name for other in features if _clash(feature, other) or _clash(other, feature)]
-        if required or refused:
-            lines.append(f"| {feature.name} | {'; '.join(required)} | {'; '.join(refused)} |")
-    return "\n".join(lines)
-
-
-def _joined_by_name(features: Iterable[Feature]) -> list[Feature]:
-    """Return one feature for each name, with all that is declared under that name."""
-    joined: dict[str, Feature] = {}
-    for feature in features:
-        earlier = joined.get(feature.name, Feature(feature.name))
-        joined[feature.name] = Feature(
-            feature.name,
-            needs={**earlier.needs, **feature.needs},
-            offers=[*earlier.offers, *feature.offers],
-            rules_out=[*earlier.rules_out, *feature.rules_out],
-        )
-    return list(joined.values())
-
-
-def _declared() -> list[Feature]:
+def declared_features() -> list[Feature]:
     of_transforms = [TRANSFORMS.load(name).feature for name in TRANSFORMS.names]
     attacks = [ATTACKERS, INFORMED_ATTACK, SEARCHING_ATTACK]
     return [SECURE_AGGREGATION, ROBUST_RULE, *attacks, DELAYS, FILTER, SERVERS_FIELD, *of_transforms, *OF_SETTINGS]
 
 
 def _features_of(config: Config) -> list[Feature]:
-    return [feature for feature in _declared() if feature.is_on(config)]
+    return [feature for feature in declared_features() if feature.is_on(config)]
 
 
 def _have(features: Iterable[Feature], capability: Capability) -> bool:
     if capability in ON_OFFER:
         return any(capability in feature.offers for feature in features)
     return not any(capability in feature.rules_out for feature in features)
-
-
-def _clash(one: Feature, other: Feature) -> bool:
-    return any(capability in other.rules_out for capability in one.needs)

@@ -3,6 +3,7 @@ import pytest
 from fedminimax import Config, InputError
 from fedminimax.federation import compatibility
 from fedminimax.federation.capabilities import Capability, Feature
+from scripts.reference import combinations_table
 
 MASKS = Feature("masks", rules_out=[Capability.SINGLE_REPLIES])
 
@@ -24,7 +25,7 @@ def test_a_new_feature_is_refused_beside_all_that_need_what_it_rules_out(setting
 
 
 def rows_of_the_table():
-    lines = compatibility.combinations_table().splitlines()[2:]
+    lines = combinations_table().splitlines()[2:]
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 

@@ -8,8 +8,8 @@ import torch
 from fedminimax import Config, InputError, Reply, train
 from fedminimax.algorithms.local_sgda import LocalSgda
 from fedminimax.config.catalog import AGGREGATORS, TRANSFORMS
-from fedminimax.federation import compatibility
 from fedminimax.federation.local_optimiser import LocalOptimiser, adam, clip, heavy_ball, weight_decay
+from scripts.reference import combinations_table
 from tests.sites.signs import register
 from tests.support import NETWORKS, assert_same_run, build, play, write_clients
 
@@ -49,7 +49,7 @@ def test_a_reply_is_billed_as_it_was_encoded(more):
 def test_a_new_transforms_feature_is_checked_and_listed():
     with pytest.raises(InputError, match="DRFA has each client report its own loss"):
         build(algorithm="DRFA")
-    assert "| signs |  | `--algorithm DRFA` |" in compatibility.combinations_table()
+    assert "| signs |  | `--algorithm DRFA` |" in combinations_table()
 
 
 @pytest.fixture
