@@ -426,6 +426,12 @@ class Config:
     date_order: str = table(
         "auto", one_of("auto", "dmy", "mdy"), "dmy or mdy, where 01/02/2024 may be either", roles=Role.READING
     )
+    centuries: str = table(
+        "nearest",
+        one_of("nearest", "posix"),
+        "posix reads a year of two digits as 1969 to 2068, as in a run that an earlier release began",
+        roles=Role.NO_FLAG,
+    )
     text_encoding: str = table(
         "", values.text_encoding, "of files that are not Unicode (default: cp1252)", when=needs.TEXT, roles=Role.READING
     )

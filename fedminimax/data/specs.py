@@ -30,6 +30,7 @@ class Reading(Spec):
     delimiter: str
     decimal: str
     date_order: str
+    centuries: str
     text_encoding: str
     sheet: str
     whole_files: bool

@@ -26,6 +26,7 @@ HONOURED = {
     **dict.fromkeys(("categorical", "numeric"), ("x", "csv parquet xlsx frame")),
     "decimal": ("comma", TABLES),
     "date_order": ("dmy", TABLES),
+    "centuries": ("posix", TABLES),
     "time_format": ("number", ""),
     "header": ("none", "csv xlsx listed"),
     "delimiter": ("tab", "csv listed"),

@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fedminimax.data.tabular.centuries import with_centuries
 from fedminimax.data.tabular.encoding import Encoding, common_values
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.parsing import Floats, Parsed
@@ -81,16 +82,21 @@ class Cells:
             parsed = rows.parse(name, "number")
             numbers = parsed.values[training]
             if parsed.stray.any() and not self.forced:
-                dates = rows.parse(name, "date").values[training]
+                dates = np.asarray(read_column(rows, name, "date")[0].values)[training]
         return numbers, dates, _words(rows, name).filter(training)
 
 
-def read_column(rows: Rows, name: str, kind: str) -> tuple[Column, NDArray[np.bool_]]:
-    """The column as `kind`, and which of its cells could not be read so."""
+def read_column(rows: Rows, name: str, kind: str, fitted: Encoding | None = None) -> tuple[Column, NDArray[np.bool_]]:
+    """Return the column as `kind`, and which of its cells could not be read so. `fitted` is its encoding, if any."""
     if kind == "category":
         return Column(name, kind, _words(rows, name)), np.zeros(len(rows), bool)
     parsed = rows.parse(name, kind)
-    return Column(name, kind, parsed.values), parsed.stray
+    return _parsed_column(rows, name, kind, parsed, fitted), parsed.stray
+
+
+def _parsed_column(rows: Rows, name: str, kind: str, parsed: Parsed, fitted: Encoding | None = None) -> Column:
+    values = with_centuries(rows, name, parsed.values, fitted) if kind == "date" else parsed.values
+    return Column(name, kind, values)
 
 
 def _words(rows: Rows, name: str) -> pl.Series:
@@ -99,7 +105,7 @@ def _words(rows: Rows, name: str) -> pl.Series:
 
 def column_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Column:
     """Return the column as the kind that an encoding from elsewhere says."""
-    column, stray = read_column(rows, encoding["name"], encoding["kind"])
+    column, stray = read_column(rows, encoding["name"], encoding["kind"], encoding)
     if (stray & used).any() and not encoding["words_are_missing"]:
         raise stray_error(rows, column.name, column.kind, stray & used)
     return column
@@ -117,7 +123,9 @@ def infer_column(rows: Rows, name: str, used: NDArray[np.bool_], earlier: Encodi
             parsed = rows.parse(name, kind)
             stray = parsed.stray & used
             if not stray.any():
-                return Column(name, kind, parsed.values)
+                return _parsed_column(
+                    rows, name, kind, parsed, earlier if earlier and earlier["kind"] == kind else None
+                )
             if _meant_as_values(Parsed(parsed.values[used], stray[used]), rows.text(name).filter(stray)):
                 if earlier:
                     return column_under(earlier, rows, used)

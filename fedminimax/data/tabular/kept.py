@@ -12,6 +12,7 @@ from fedminimax.data.labels import Labelled
 from fedminimax.data.seen_rows import SeenRows, sketched
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import Names
+from fedminimax.data.tabular.centuries import reading_for
 from fedminimax.data.tabular.encoding import Encoding, encode
 from fedminimax.data.tabular.features import values_under
 from fedminimax.data.tabular.group_names import group_column_of, name_digests
@@ -26,9 +27,10 @@ def of_table(spec: DataSpec, split: Split, rows: Rows, purposes: Purposes, label
         if purposes.image and len(run.shape) == 3 and run.shape[0] in (1, 3):
             return read_listed(rows, purposes.image, split.used, spec.images, run.shape)[0]
         columns = (run.encoding or {}).get("columns")
-        if not columns or any(column["name"] not in rows.tables[0].columns for column in columns):
+        if not (run.encoding and columns) or any(column["name"] not in rows.tables[0].columns for column in columns):
             return None
-        values = (values_under(column, rows, split.used) for column in columns)
+        as_in_run = Rows(rows.tables, reading_for(run.encoding, rows.reading))
+        values = (values_under(column, as_in_run, split.used) for column in columns)
         return encode(columns, values, int(split.used.sum()))
 
     def encoded_as_by(run: SeenRows) -> Encoded | None:

@@ -11,6 +11,7 @@ from fedminimax.config.spellings import name_key
 from fedminimax.data.source import Flags, Inputs, NewRows
 from fedminimax.data.specs import ColumnSpec, Reading
 from fedminimax.data.tabular import frames, listed_images
+from fedminimax.data.tabular.centuries import reading_for
 from fedminimax.data.tabular.checks.distance import distance_warnings
 from fedminimax.data.tabular.encoding import Encoding, Scaling, encode
 from fedminimax.data.tabular.features import values_under
@@ -104,7 +105,7 @@ def _rows_like(new: NewRows, encoding: Encoding, needed: list[str]) -> Rows:
     """Read as the training file was, with its columns named as they were there."""
     names, remembered, flags = encoding["names"], encoding["reading"], new.reading
     reading = replace(
-        flags,
+        reading_for(encoding, flags),
         missing=[*remembered["missing"], *flags.missing],
         missing_in=remembered.get("missing_in", {}),
         known_names={name_key(name) for name in names},

@@ -102,7 +102,7 @@ def _seconds(parts: pl.DataFrame) -> Floats:
     def number(name: str) -> Floats:
         return parts[name].cast(pl.Float64, strict=False).fill_null(0).to_numpy()
 
-    # As in POSIX, 69 is 1969. Polars would take it for 2069.
+    # Stored models read 69 as 1969, as POSIX does, and Polars would not. `centuries.py` moves such dates for others.
     year = pl.col("year").str.replace(r"^(69|[7-9]\d)$", "19${1}").str.replace(r"^(\d\d)$", "20${1}")
     date = pl.concat_str(year, pl.col("month").str.head(3), pl.col("day").replace("", "1"), separator=" ")
     readings = [date.str.to_datetime(form, time_unit="ms", strict=False) for form in ("%Y %m %d", "%Y %b %d")]

@@ -17,6 +17,7 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.summaries.pooling import Pooling, check_some_are_kept
 from fedminimax.data.summaries.summariser import Summariser
 from fedminimax.data.tabular import description, missing
+from fedminimax.data.tabular.centuries import has_dates
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, Scaling, width
 from fedminimax.data.tabular.features import Fitted, how_to_keep
 from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
@@ -140,6 +141,8 @@ def encoding_of(
     encoding = {"kind": "table", "format": FORMATS[spec.summary.scaling], "names": list(layout.names)}
     encoding |= {"header": layout.has_header, "label": label, "reading": reading, "columns": columns}
     encoding |= spec.summariser.noted
+    if spec.reading.centuries == "nearest" and has_dates(encoding):
+        encoding["centuries"] = "nearest"
     return encoding | ({"kind": "images", "format": ImageFolderSource.format, "image": image} if image else {})
 
 

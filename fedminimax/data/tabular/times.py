@@ -8,12 +8,14 @@ import polars as pl
 from fedminimax.data.dataset import DATE, TIME
 from fedminimax.data.source import Flags
 from fedminimax.data.specs import ColumnSpec
-from fedminimax.data.tabular.dates import has_clear_century, in_one_century, read_dates
+from fedminimax.data.tabular.centuries import check_year_is_last, days_in, has_short_year, nearest_to_usual
+from fedminimax.data.tabular.dates import in_one_century, read_dates
 from fedminimax.data.tabular.disguised_dates import dates_in_order
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.words import by_value, tidied
 from fedminimax.errors import InputError
+from fedminimax.utils.text import as_typed
 
 # A time that is later than all others by so many times their whole span stands for "unknown", as 9999-12-31 does.
 FAR = 10
@@ -38,6 +40,7 @@ def times_in(rows: Rows, column: str, wanted: Flags, spec: ColumnSpec) -> Times:
 class _TimeColumn:
     def __init__(self, rows: Rows, column: str, places: np.ndarray) -> None:
         self._rows, self._column, self._places = rows, column, places
+        self._finds_centuries = rows.reading.centuries == "nearest"
         self._numbers = self._parsed("number")
         self._cells = by_value(rows.known(column).gather(places), tidied)
         if (self._numbers % 1 == 0).all() and not self._cells.str.contains(r"^\d+$").all():
@@ -59,8 +62,8 @@ class _TimeColumn:
 
     def _by_pattern(self, pattern: str) -> Times:
         seconds = self._whole(read_dates(self._cells, pattern), f"date of the form {pattern}")
-        if "%y" in pattern:
-            self._check_century(seconds, 0)
+        if "%y" in pattern and self._finds_centuries:
+            seconds = self._in_centuries(seconds, np.ones(len(seconds), bool))
         return Times(DATE, seconds)
 
     def _from_numbers(self) -> Times:
@@ -70,31 +73,16 @@ class _TimeColumn:
 
     def _from_text(self) -> Times:
         seconds = self._whole(self._parsed("date"), "time")
-        days = self._cells.str.replace(r"[Tt, ]+\d\d?:.*", "")
-        is_short = ~days.str.contains(r"\d{4}").to_numpy()
-        if is_short.any():
-            seconds = in_one_century(seconds, is_short)
-            self._check_year_is_last(days, seconds)
-            self._check_century(seconds, int(is_short.argmax()))
-        return Times(DATE, seconds)
+        days = days_in(self._cells)
+        is_short = has_short_year(days)
+        if is_short.any() and self._finds_centuries:
+            way_out = f", or give --time-format PATTERN and --drop-columns {as_typed(self._column)}"
+            check_year_is_last(days, seconds, is_short, self._rows.reading, self._where, way_out)
+            return Times(DATE, self._in_centuries(seconds, is_short))
+        return Times(DATE, in_one_century(seconds, is_short))
 
-    def _check_year_is_last(self, days: pl.Series, seconds: Floats) -> None:
-        """Refuse dates such as 24/01/31 if they lie closer together with the year first."""
-        mark = days.str.extract(r"^\d\d([-/.])")[0]
-        if mark and self._rows.reading.date_order == "auto":
-            pattern = mark.join(("%y", "%m", "%d"))
-            if np.ptp(read_dates(days, pattern)) < np.ptp(seconds) and days.n_unique() > 1:
-                raise InputError(
-                    f"{self._where(0)} may have the year first. If so, give its pattern, as in --time-format "
-                    f"{pattern}. If not, give --date-order dmy or --date-order mdy."
-                )
-
-    def _check_century(self, seconds: Floats, row: int) -> None:
-        if not has_clear_century(seconds):
-            raise InputError(
-                f"{self._where(row)} has a year of two digits, and the column's years do not show which are the "
-                "latest. Write all the dates as in 2024-01-31, and leave --time-format out."
-            )
+    def _in_centuries(self, seconds: Floats, is_short: Flags) -> Floats:
+        return nearest_to_usual(self._column, seconds, is_short, self._where, ", and leave --time-format out")
 
     def _check_latest(self, times: Times) -> None:
         distinct = np.unique(times.values)

@@ -80,7 +80,7 @@ def test_years_of_two_digits_end_where_the_unused_years_begin(form):
 
 def test_a_whole_century_of_two_digit_years_is_refused():
     days = [datetime(1920, 1, 13) + timedelta(days=122 * step) for step in range(ROWS)]
-    with pytest.raises(InputError, match="do not show which are the latest"):
+    with pytest.raises(InputError, match="do not show its century"):
         held_out(table(spelt("%m/%d/%y", days)))
     assert held_out(table(times := spelt("%Y-%m-%d", days))) == latest(times)
 
@@ -89,7 +89,7 @@ def test_a_whole_century_of_two_digit_years_is_refused():
 def test_a_pattern_reads_text_too(form):
     path = table(times := spelt(form))
     assert advised(path) == [form]
-    assert held_out(path, time_format=form) == latest(times)
+    assert held_out(path, time_format=form, drop_columns="when") == latest(times)
 
 
 @pytest.mark.parametrize("time_format", ["%d%m%y", "number"])
