@@ -268,14 +268,15 @@ def test_a_second_launch_is_refused_where_there_is_no_flock(monkeypatch):
         raise OSError
 
     monkeypatch.setattr("fcntl.flock", unsupported)
-    monkeypatch.setattr(lock, "SECONDS_BETWEEN_BEATS", 0.01, raising=False)
+    monkeypatch.setattr(lock, "SECONDS_OF_SILENCE", 0.5)
     Path("out").mkdir()
     first = FolderLock(Path("out"), 0)
     with pytest.raises(InputError, match="another run is writing"):
         FolderLock(Path("out"), 0)
+    marker = Path("out", lock.LEASE).read_bytes()
     first.close()
-    Path("out/.lock").write_text(first.token)  # As a holder that was killed leaves it.
-    monkeypatch.setattr(lock, "SECONDS_OF_SILENCE", 0.1)
+    assert [path.name for path in Path("out").iterdir()] == [lock.LOCK]
+    Path("out", lock.LEASE).write_bytes(marker)  # As a holder that was killed leaves it.
     FolderLock(Path("out"), 0).close()
 
 

@@ -1,85 +1,58 @@
 """The lock on a run's folder."""
 
 import os
-import threading
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 
+from filelock import SoftFileLease, Timeout
+
 from fedminimax.errors import BusyError
-from fedminimax.utils.outputs import head
 
 LOCK = ".lock"
-# Where there is no flock, a holder touches the file so often, and counts as dead after so long a silence.
-SECONDS_BETWEEN_BEATS, SECONDS_OF_SILENCE = 0.5, 5
+# Where there is no flock, a holder keeps renewing a lease, and counts as dead after so long a silence.
+LEASE, SECONDS_OF_SILENCE = ".fedminimax.lease", 5
 
 
 class FolderLock:
-    """The system drops it when its process dies. Where there is no flock, filelock would leave a marker that stays."""
+    """The system drops this lock when its process dies. `filelock.FileLock` would not, where there is no flock."""
 
     def __init__(self, folder: Path, seconds_to_wait: float) -> None:
-        self._path = folder / LOCK
-        self._file = self._path.open("a")
-        self._has_flock, self._closing = True, threading.Event()
-        self._heart: threading.Thread | None = None
-        busy = BusyError(f"another run is writing to {folder}. Stop it, or choose another --out.")
-        deadline = time.monotonic() + seconds_to_wait
-        while not self._try_to_take():
-            if time.monotonic() > deadline:
-                self._file.close()
-                raise busy
-            time.sleep(0.1)
-        # Other ranks look for this, to learn whether they see the same folder.
-        self.token = uuid.uuid4().hex
-        self._file.truncate(0)
-        os.write(self._file.fileno(), self.token.encode())
-        os.fsync(self._file.fileno())
-        if not self._has_flock:
-            time.sleep(SECONDS_BETWEEN_BEATS)  # Of two that came at once, the later token stands.
-            if head(self._path)[-len(self.token) :] != self.token.encode():
-                self._file.close()
-                raise busy
-            self._heart = threading.Thread(target=self._beat, daemon=True)
-            self._heart.start()
+        with ExitStack() as held:
+            file = held.enter_context((folder / LOCK).open("a"))
+            try:
+                if not _flock(file.fileno(), seconds_to_wait):
+                    lease = SoftFileLease(folder / LEASE, lease_duration=SECONDS_OF_SILENCE, thread_local=False)
+                    held.enter_context(lease.acquire(timeout=seconds_to_wait + 2 * SECONDS_OF_SILENCE))
+            except (BlockingIOError, Timeout):
+                raise BusyError(f"another run is writing to {folder}. Stop it, or choose another --out.") from None
+            # Other ranks look for this, to learn whether they see the same folder.
+            self.token = uuid.uuid4().hex
+            file.truncate(0)
+            os.write(file.fileno(), self.token.encode())
+            os.fsync(file.fileno())
+            self._held = held.pop_all()
 
     def close(self) -> None:
-        if self._heart and not self._file.closed:
-            self._closing.set()
-            self._heart.join()
-            with suppress(OSError):
-                self._file.truncate(0)  # The next one need not listen for a beat.
-        self._file.close()
+        self._held.close()
 
-    def _try_to_take(self) -> bool:
+
+def _flock(descriptor: int, seconds_to_wait: float) -> bool:
+    """Lock the file, or return False if its file system has no flock. Raise BlockingIOError if it stays locked."""
+    deadline = time.monotonic() + seconds_to_wait
+    while True:
         try:
             import fcntl
 
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
         except BlockingIOError:
-            return False
-        except (ImportError, OSError):
-            self._has_flock = False
-            return not self._has_a_living_holder()
-        return True
-
-    def _has_a_living_holder(self) -> bool:
-        """By whether the file's time moves, since the nodes' clocks may differ."""
-        last_beat, deadline = self._last_beat(), time.monotonic() + SECONDS_OF_SILENCE
-        while head(self._path) and time.monotonic() < deadline:
+            if time.monotonic() > deadline:
+                raise
             time.sleep(0.1)
-            if self._last_beat() != last_beat:
-                return True
-        return False
-
-    def _last_beat(self) -> int:
-        with self._path.open() as file:  # Opening makes NFS ask the server.
-            return os.fstat(file.fileno()).st_mtime_ns
-
-    def _beat(self) -> None:
-        while not self._closing.wait(SECONDS_BETWEEN_BEATS):
-            with suppress(OSError):
-                os.utime(self._path)
+        except (ImportError, OSError):
+            return False
 
 
 def sees(folder: Path, token: str) -> bool:
