@@ -34,7 +34,7 @@ class Ending(NamedTuple):
     reason: str
     best_round: int | None = None
     report: Mapping[str, Any] = {}
-    # The metrics of the model that the run stands for, its file and its round.
+    # The metrics of the model that the run delivers, its file and its round.
     metrics: Mapping[str, float] = {}
     model: str | None = None
     model_round: int | None = None

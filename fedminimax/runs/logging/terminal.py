@@ -64,7 +64,8 @@ class Terminal:
             resume = f" To go on: {self._command} --out {folder}" if resumable else ""
             print(f"Stopped by {ending.reason} after round {round}.{resume}", file=sys.stderr)
         if ending.best_round is not None:
-            print(f"Best by validation: round {ending.best_round}, in {BEST}. {_stands_for(ending, round)}".strip())
+            delivered = _which_is_delivered(ending, round)
+            print(f"Best by validation: round {ending.best_round}, in {BEST}. {delivered}".strip())
         if method:
             print(f"Scored with: {method}")
         print(f"Run folder: {self._folder}\nTo see it: tensorboard --logdir {folder}", flush=True)
@@ -110,14 +111,14 @@ class QuietTerminal(BriefTerminal):
             warn(": ".join(filter(None, [self._title, ending.shortfall])))
 
 
-def _stands_for(ending: Ending, round: int) -> str:
+def _which_is_delivered(ending: Ending, round: int) -> str:
     if ending.model == BEST:
-        return "The run stands for that model."
-    if ending.state == "finished" and ending.best_round == 0 < round:
-        return "The run stands for its last model."
-    if ending.state == "finished" and ending.best_round != round:
-        if ending.is_personalised:
-            return "The run stands for its last model, since the clients' own models go with that one."
-        needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side"
-        return f"The run stands for its last model, since validation has too few to go by: it takes {needed}."
-    return ""
+        return "That model is delivered."
+    if ending.state != "finished" or ending.best_round == round:
+        return ""
+    if ending.best_round == 0:
+        return "The last model is delivered."
+    if ending.is_personalised:
+        return "The last model is delivered, because the clients' own models go with that one."
+    needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side"
+    return f"The last model is delivered, because the validation rows are too few to go by. That takes {needed}."
