@@ -1,8 +1,8 @@
-"""A run's model files, and which of them the run stands for."""
+"""A run's model files, and its status, which says which of them it delivers."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 LAST, BEST = "model.safetensors", "best.safetensors"
 # Each client's own weights, and how they do beside the shared model.
@@ -11,9 +11,15 @@ PERSONAL, PERSONAL_FIGURES = "personal.safetensors", "personal.csv"
 FOR_SITES = "for-sites.safetensors"
 
 
+def read_status(run: Path) -> dict[str, Any]:
+    """Return what the folder's status.json holds, or nothing if that is missing, damaged or another program's."""
+    try:
+        status = json.loads((run / "status.json").read_bytes())
+        return status if "fedminimax" in status["versions"] else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
 def model_of(run: Path) -> Path:
-    """The one that its status names, and otherwise the last."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if json.loads((run / "status.json").read_bytes())["model"] == BEST:
-            return run / BEST
-    return run / LAST
+    """Return the model file that the run's status names, and otherwise its last."""
+    return run / (BEST if read_status(run).get("model") == BEST else LAST)

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import platform
-import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +22,7 @@ from fedminimax.runs.storage import ownership
 from fedminimax.runs.storage.contents import CONFIG, OPENINGS, PATTERNS, RESULTS, SECRET, STATUS, FolderSpec
 from fedminimax.runs.storage.logged import ENDED
 from fedminimax.runs.storage.resume import past_the_end, status_of, stored_settings
+from fedminimax.utils.capacity import check_disk
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.manifest import Entry, Kind, Manifest
 from fedminimax.utils.outputs import check_apart, head
@@ -189,13 +189,9 @@ def check_out(spec: FolderSpec, client_bytes: int = 0) -> None:
     is_there = bool(spec.out) and nearest == path
     working = path / PRIVATE if spec.has_private_part else path
     shards = working.glob("checkpoint/clients-*") if client_bytes and is_there else ()
-    reusable = sum(file.stat().st_size for file in shards)
-    free = shutil.disk_usage(nearest).free + reusable
-    if client_bytes > free:
-        raise InputError(
-            f"{spec.algorithm} needs {client_bytes / 1e9:,.1f} GB for its clients' state, and the disk of "
-            f"{nearest} has {free / 1e9:,.1f} GB free. Choose another --out, or fewer --clients."
-        )
+    needed = client_bytes - sum(file.stat().st_size for file in shards)
+    work = f"keeping the clients' state of {spec.algorithm}"
+    check_disk(work, needed, path, "Choose another --out, or fewer --clients.")
     if is_there:
         with writing_to(path):
             ownership.check_contents(path, spec.overwrite)

@@ -6,7 +6,6 @@ command's if it has one of its exact names and also holds what the command write
 """
 
 import html
-import json
 import os
 import re
 import struct
@@ -14,7 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedminimax.config.model_files import BEST, LAST, PERSONAL
+from fedminimax.config.model_files import BEST, LAST, PERSONAL, read_status
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.runs.storage.contents import (
     ACCOUNTS,
@@ -62,7 +61,7 @@ NAMED_IN_STATUS |= {"study.csv", "agreement.json", "sites.csv", "sites.log"}
 
 
 def entries_of_run(folder: Path, listed: Collection[str]) -> Iterator[Entry]:
-    status = _status_in(folder)
+    status = read_status(folder)
     has_checkpoint = named(folder / CHECKPOINT, CHECKPOINT_MANIFESTS) and named(folder, EVENTS)
     holds_a_run = bool(status or STATUS in listed or has_checkpoint)
     parts = _parts_in(folder, status)
@@ -116,16 +115,8 @@ def entries_of_report(folder: Path, listed: Collection[str]) -> Iterator[Entry]:
 
 def entries_of_sweep_run(folder: Path, listed: Collection[str]) -> Iterator[Entry]:
     """A sweep adds a log to each run that it has tried."""
-    if _status_in(folder) or _begins_with(folder / "log.txt", b"error: |warning: |Traceback "):
+    if read_status(folder) or _begins_with(folder / "log.txt", b"error: |warning: |Traceback "):
         yield Entry("log.txt", Kind.CHANGING)
-
-
-def _status_in(folder: Path) -> dict[str, Any]:
-    try:
-        status = json.loads((folder / STATUS).read_bytes())
-        return status if "fedminimax" in status["versions"] else {}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
 
 
 def _parts_in(folder: Path, status: dict[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fedminimax.config import Config, migrations, stored
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
+from fedminimax.config.model_files import read_status
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, asks_for, unmet_needs
@@ -39,14 +40,12 @@ def launch_of(config: Config) -> Launch:
 
 def status_of(folder: Path) -> dict[str, Any]:
     """Return the status of the run in this folder, or nothing if it holds none."""
-    try:
-        status = json.loads((folder / "status.json").read_bytes())
-        return status if "fedminimax" in status["versions"] else {}
-    except (OSError, ValueError, KeyError, TypeError):
-        # A damaged status must not strand the checkpoints.
-        if head(folder / "config.toml") and "status.json" in (manifest := manifest_in(folder)):
-            return {"files": listed_names(manifest)}
-        return {}
+    status = read_status(folder)
+    if status or not head(folder / "config.toml"):
+        return status
+    # A damaged status must not strand the checkpoints.
+    manifest = manifest_in(folder)
+    return {"files": listed_names(manifest)} if "status.json" in manifest else {}
 
 
 def is_private_part(folder: Path) -> bool:
