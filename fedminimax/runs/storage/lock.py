@@ -6,7 +6,7 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-from filelock import SoftFileLease, Timeout
+import filelock
 
 from fedminimax.errors import BusyError
 
@@ -23,9 +23,11 @@ class FolderLock:
             file = held.enter_context((folder / LOCK).open("a"))
             try:
                 if not _flock(file.fileno(), seconds_to_wait):
-                    lease = SoftFileLease(folder / LEASE, lease_duration=SECONDS_OF_SILENCE, thread_local=False)
+                    lease = filelock.SoftFileLease(
+                        folder / LEASE, lease_duration=SECONDS_OF_SILENCE, thread_local=False
+                    )
                     held.enter_context(lease.acquire(timeout=seconds_to_wait + 2 * SECONDS_OF_SILENCE))
-            except (BlockingIOError, Timeout):
+            except (BlockingIOError, filelock.Timeout):
                 raise BusyError(f"another run is writing to {folder}. Stop it, or choose another --out.") from None
             # Other ranks look for this, to learn whether they see the same folder.
             self.token = uuid.uuid4().hex
