@@ -1,6 +1,5 @@
 """What ranks start from: one copy of the dataset for each node, which one rank reads, and one rank's model."""
 
-import itertools
 import mmap
 import os
 import socket
@@ -21,7 +20,6 @@ from fedminimax.models.copying import deep_copy
 from fedminimax.utils.capacity import check_memory
 
 PARTS = ("train", "validation", "test")
-COLUMNS = ("values", "labels", "owners", "groups", "subgroups")
 ALIGNMENT = 64
 
 
@@ -59,13 +57,14 @@ def as_on_the_first_rank(model: nn.Module, communicator: Communicator) -> nn.Mod
 
 
 def _offer(dataset: Dataset, file: Any) -> dict[str, Any]:
-    size = sum(samples.values.nbytes for part in PARTS if (samples := getattr(dataset, part)))
+    parts = {part: samples for part in PARTS if (samples := getattr(dataset, part)) is not None}
+    size = sum(samples.values.nbytes for samples in parts.values())
     check_memory("sharing the dataset between ranks", size, "Keep fewer rows, use one rank, or get more memory.")
     token = os.urandom(ALIGNMENT // 2).hex()
     file.write(token.encode())
     arrays = []
-    for part, column in itertools.product(PARTS, COLUMNS):
-        if (values := getattr(getattr(dataset, part), column, None)) is not None:
+    for part, samples in parts.items():
+        for column, values in {"values": samples.values, **samples.columns()}.items():
             array = np.ascontiguousarray(values)
             array = array.astype(str) if array.dtype == object else array
             file.write(bytes(-file.tell() % ALIGNMENT))
