@@ -39,7 +39,8 @@ def page(run: Path, evaluation: Path | None) -> str:
     if status_of(run).get("state") != "finished":
         raise InputError(f"{run} holds no finished run. Give the folder of one.")
     settings = stored_settings(run)
-    report = _json(run / "report.json")
+    # A site's report names the site, unless an earlier release wrote it.
+    report = {"site": status_of(run).get("site", "")} | _json(run / "report.json")
     _, facts = read_model_file(model_of(run))
     rounds = _rows(run / "metrics.csv")
     judged = _checked_evaluation(evaluation, run) if evaluation else {}

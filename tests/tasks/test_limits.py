@@ -367,6 +367,12 @@ def test_at_real_sites_the_limits_hold_on_all_their_rows_together(masks, program
         assert 0.1 < called["called"].mean() < 0.9
         assert limits_in(run)["training_gap"] == pytest.approx(found)
 
+    own_gap = max(largest_gap(calls(tables[0], split="test"), column=column) for column in ("group", "band"))
+    whose = f"{found:.3f} on the training rows of all the sites together, and {own_gap:.3f} on the test rows of east"
+    assert main(["card", "runs/east"]) == 0
+    assert whose in Path("card.html").read_text()
+    assert whose in " ".join(log("east").split())
+
     # The positives of `few` are withheld from its own test rate, and from no other.
     assert limits_in()["test_rows_left_out"] == 9
     high = calls(table, split="test").filter(band="high")["called"]

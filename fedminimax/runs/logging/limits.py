@@ -9,18 +9,23 @@ from fedminimax.runs.logging.sections import Table
 from fedminimax.utils.text import counted, some
 
 
-def describe_limits(limits: Mapping[str, Any]) -> str:
+def describe_limits(limits: Mapping[str, Any], site: str = "") -> str:
+    """At a `site`, the test rows are its own, while the training rows are those of the whole study."""
     title = f"{in_words(limits['kind']).capitalize()} within {limits['limit']:g}"
     figure = "it" if limits["kind"] == BUDGET else "the largest gap"
+    training_rows = "the training rows of all the sites together" if site else "the training rows"
+    test_rows = f"the test rows of {site} alone" if site else "the test rows"
     if limits.get("limits_nothing"):
         sentences = [f"{title} limited nothing, since no two groups have {FEWEST_ROWS} training rows to compare."]
     elif limits.get("training_gap") is None:
         sentences = [f"{title} was not checked on the training rows."]
         if limits.get("test_gap") is not None:
-            sentences.append(f"On the test rows, {figure} is {_gap(limits, 'test')}.")
+            sentences.append(f"On {test_rows}, {figure} is {_gap(limits, 'test')}.")
     else:
         training, test = _gap(limits, "training"), _gap(limits, "test")
-        sentences = [f"{title}: {figure} is {training} on the training rows, and {test} on the test rows."]
+        sentences = [f"{title}: {figure} is {training} on {training_rows}, and {test} on {test_rows}."]
+        if site:
+            sentences.append("The limit is for the sites together, so it need not hold at any one of them.")
     if "training_noise" in limits:
         sentences.append("The rows were counted with privacy noise, so the limit holds only up to that noise (±, 95%).")
         if limits["kind"] != BUDGET:
@@ -37,7 +42,7 @@ def describe_limits(limits: Mapping[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def rates_table(limits: Mapping[str, Any]) -> Table:
+def rates_table(limits: Mapping[str, Any], site: str = "") -> Table:
     """Return each group's rates, beginning with those that the constraint is about."""
     first = KINDS_OF_CONSTRAINT[limits["kind"]] or (BUDGET,)
     rows = [
@@ -46,7 +51,8 @@ def rates_table(limits: Mapping[str, Any]) -> Table:
         for group, own in limits["groups"].items()
         if kind in own
     ]
-    return Table(["rate", "group", "training rows", "test rows (95%)"], rows)
+    whose = ["all sites' training rows", f"{site}'s test rows (95%)"] if site else ["training rows", "test rows (95%)"]
+    return Table(["rate", "group", *whose], rows)
 
 
 def _gap(limits: Mapping[str, Any], part: str) -> str:

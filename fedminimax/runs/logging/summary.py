@@ -45,7 +45,7 @@ def report_sections(report: Json, most_rows: int | None = None) -> list[Section]
         Section(RESULT, _result(report)),
         Section(SITES, _clients(report, most_rows)),
         Section("Periods", [_parts_table(report, "period")]),
-        Section("Limits on rates", _limits(report.get("constraint", {}))),
+        Section("Limits on rates", _limits(report.get("constraint", {}), report.get("site", ""))),
         Section("Groups", _groups(report, most_rows)),
     ]
 
@@ -164,10 +164,10 @@ def _figures_table(kind: str, by_name: Mapping[str, Json], titles: Mapping[str, 
     return Table([kind, *(titles[key] for key in keys)], rows)
 
 
-def _limits(limits: Json) -> Iterator[Block]:
+def _limits(limits: Json, site: str) -> Iterator[Block]:
     if limits:
-        yield Paragraph(describe_limits(limits))
-        yield rates_table(limits)
+        yield Paragraph(describe_limits(limits, site))
+        yield rates_table(limits, site)
 
 
 def _groups(report: Json, most_rows: int | None) -> Iterator[Block]:

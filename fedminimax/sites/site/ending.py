@@ -105,6 +105,7 @@ def _final_report(work: Work, folder: SiteFolder) -> dict[str, Any]:
     task.correction.found = correction_in(facts) or task.correction.found
     report = report_of(task, HeldOut(work.rows.held_out().test), decisions_in(facts)) | task.inspect()
     if report:
+        report["site"] = work.site
         content = json.dumps({"format": FORMAT, "round": facts["round"], **report}, indent=2)
         folder.private.write("report.json", content.encode() + b"\n")
         print(describe_report(report))
