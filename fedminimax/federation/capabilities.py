@@ -32,8 +32,7 @@ class Capability(Enum):
 ON_OFFER = (Capability.LATE_UPDATES, Capability.CLIENT_WEIGHTS)
 # How the refusal ends of whatever needs EXACT_STATISTICS.
 OUTSIDE_EPSILON = (
-    ", which --epsilon does not cover. Leave it out, or declare all but the training public with "
-    "--statistics-epsilon 0."
+    ". So --epsilon would not hold. Leave it out, or declare all but the training public with --statistics-epsilon 0."
 )
 
 

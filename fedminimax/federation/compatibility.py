@@ -134,13 +134,15 @@ OF_SETTINGS = (
     _by_exact_rows(
         "`--patience`",
         "patience",
-        "--patience stops by the exact validation figures, so the last round tells of those rows",
+        "--patience stops by the exact validation figures. One validation row can change which evaluation is best, and "
+        "so the number of rounds, and no noise is added to that number",
     ),
     _by_exact_rows(
         f"`--partition` {', '.join(DEALS_BY_LABELS)} or file.py:name, of your own data",
         # The named datasets are public.
         lambda partition, dataset: (partition in DEALS_BY_LABELS or is_own(partition)) and kind_of(dataset) != "named",
-        "--partition {partition} lets one row's label move other rows between clients",
+        "the noise is sized for a change to one row, and --partition {partition} lets one row's label move other rows "
+        "between clients",
     ),
     _by_exact_rows(
         "`--imratio`", "imratio", "--imratio keeps a number of rows that tells the exact count of negatives"
@@ -157,9 +159,14 @@ OF_SETTINGS = (
     _by_exact_rows(
         "`--choose-by`",
         lambda choose_by: choose_by != "task",
-        "--choose-by picks a model by the exact validation scores, so the pick tells of those rows",
+        "--choose-by picks a model by the exact validation scores. One validation row can change the pick, and no "
+        "noise is added to it",
     ),
-    _by_exact_rows("`--time-column`", "time_column", "--time-column lets one row move others between the splits"),
+    _by_exact_rows(
+        "`--time-column`",
+        "time_column",
+        "the noise is sized for a change to one row, and --time-column lets one row move others between the splits",
+    ),
     Feature(
         "`--positive-share`",
         "positive_share",
@@ -201,7 +208,8 @@ OF_SETTINGS = (
         lambda dp, statistics_epsilon: dp == "client" and statistics_epsilon,
         {
             Capability.SIMULATION: "the encoding and the scores come from each site's own statistics, which --dp "
-            "client cannot hide at real sites. Declare them public with --statistics-epsilon 0, or use --dp example."
+            "client cannot hide at real sites: noise that hides all of a site's rows is as large as its statistics. "
+            "Declare them public with --statistics-epsilon 0, or use --dp example."
         },
     ),
 )

@@ -162,7 +162,7 @@ def test_the_latest_rows_test_and_each_period_has_its_figures(table):
         ({"task": "constrained"}, "Name a table's column with --protected"),
         ({"task": "constrained", "protected": "grup"}, "Did you mean group"),
         ({"time_column": "group"}, "is no time"),
-        ({"choose_by": "average_precision", "dp": "example", "epsilon": 1}, "the pick tells of those rows"),
+        ({"choose_by": "average_precision", "dp": "example", "epsilon": 1}, "row can change the pick"),
         ({"positive_share": 0.2, "dp": "example", "epsilon": 1}, "draws some rows more often"),
     ],
 )

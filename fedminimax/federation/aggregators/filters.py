@@ -33,8 +33,8 @@ SERVERS_FIELD = Feature(
     lambda filter: filter in ("zeno++", "server_only"),
     needs={
         Capability.PLAIN_STEPS: "--filter {filter} steps by its own field's length. Give --optimiser sgd.",
-        Capability.EXACT_STATISTICS: "--filter {filter} steers the model by exact gradients on the validation rows"
-        + OUTSIDE_EPSILON,
+        Capability.EXACT_STATISTICS: "--filter {filter} steers the model by exact gradients on the validation rows, "
+        "which are neither clipped nor given noise" + OUTSIDE_EPSILON,
     },
 )
 
