@@ -102,7 +102,7 @@ class Engine:
         has_statistics = bool(game.batch_norms or game.read_buffers())
         self.takes_padding = self._is_known and not (has_statistics or self._draws)
         # A GAN's penalties reach the weights through a backward pass too, which a `SharedWeight` does not follow.
-        self.shares_weights = self._is_known and not game.task.is_contest
+        self.shares_weights = self._is_known and not game.task.is_adversarial
         # What a backward pass keeps for each further sample.
         self._bytes_per_sample = max(1, self._saved_bytes(samples=3) - self._saved_bytes(samples=2))
         self.piece_size = max(SMALLEST_PIECE, INPUT_VALUES_PER_PIECE // game.task.dataset.train.row_size)

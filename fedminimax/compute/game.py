@@ -73,7 +73,7 @@ class Game:
         return z[..., self.primal_size :]
 
     def at_primal_rate(self, z: Tensor) -> Tensor:
-        return z if self.task.is_contest else z[..., : self._dual_rate_from]
+        return z if self.task.is_adversarial else z[..., : self._dual_rate_from]
 
     def join(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.cat([x.expand(*y.shape[:-1], -1), y], -1)

@@ -12,7 +12,7 @@ The overshoot is what noise and curvature take back of the steps' promises. A st
 A model that is far worse than those, as on unscaled inputs, has more to gain: a third of its own loss then counts.
 Under --dp neither can be told from the noise, so lengths take their place.
 
-In a contest such as a GAN no loss is to be gained, and the discriminator grows as sharp as any rate allows. So in place
+In an adversarial game no loss is to be gained, and the discriminator grows as sharp as any rate allows. So in place
 of the promise, the server takes how far the round has moved the generator, against the length of its weights.
 """
 
@@ -57,9 +57,9 @@ HIGHEST_PRIVATE_LOAD = 2
 PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
 # A dual player that is clipped apart keeps its full pace, and would run ahead of a network that moves so little.
 MOVE_BESIDE_A_DUAL = 0.25
-# In a contest, K steps may move x by √K times this share of its length. The load stays near 0 until the discriminator
+# In such a game, K steps may move x by √K times this share of its length. The load stays near 0 until the discriminator
 # has learnt something, so only a bound keeps the first rounds from throwing the generator far off.
-CONTEST_MOVE, HIGHEST_IN_A_CONTEST = 0.014, 0.05
+ADVERSARIAL_MOVE, HIGHEST_IF_ADVERSARIAL = 0.014, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +136,7 @@ class LoadMeter:
         self._most_stretch *= _amplification(spec.worker_momentum)
         move = PRIVATE_MOVE if game.clipping.dual_bounds is None else MOVE_BESIDE_A_DUAL
         self._private_move = move * _weights_length(game) if spec.dp == "example" else 0
-        self._first_length = game.x(game.read()[0]).norm() if game.task.is_contest else None
+        self._first_length = game.x(game.read()[0]).norm() if game.task.is_adversarial else None
 
     def __call__(self, phase: Phase, rate: float) -> float:
         """0 if the phase says nothing of the rate."""
@@ -156,7 +156,7 @@ class LoadMeter:
             return at_clients
         if self._first_length is not None and phase.update is not None:
             move = self._gain * float(self._game.x(phase.update).norm() / self._first_length.clamp(min=1))
-            return max(at_clients, move / (CONTEST_MOVE * math.sqrt(max(phase.steps, 1))))
+            return max(at_clients, move / (ADVERSARIAL_MOVE * math.sqrt(max(phase.steps, 1))))
         promise = self._gain * length**2 / max(phase.steps * rate * self._most_stretch, 1e-30)
         return max(at_clients, promise / (PROMISE * max(scale.untrained, to_gain)))
 
@@ -198,8 +198,8 @@ class AutoRate:
     undone_in_a_row: int = 0
 
     @classmethod
-    def starting(cls, spec: RateSpec, is_contest: bool = False) -> Self:
-        first, highest = 1e-3, HIGHEST_IN_A_CONTEST if is_contest else 100.0
+    def starting(cls, spec: RateSpec, is_adversarial: bool = False) -> Self:
+        first, highest = 1e-3, HIGHEST_IF_ADVERSARIAL if is_adversarial else 100.0
         if spec.optimiser == "adam":  # Its steps are as long as the rate in each coordinate, unless ε damps them.
             first, highest = 3e-5, min(highest, max(3e-3, spec.adam_epsilon))
         if spec.dp == "example":  # No load shows the local steps, so none may be much longer than 1.

@@ -247,7 +247,7 @@ def check_model(config: Config, engine: Engine) -> None:
             f"--task {config.task} takes each combination of several labels for a class. Sites and private runs do "
             "not tell which combinations occur, since one may be a single row's. Name one label."
         )
-    if (config.personal or config.fine_tune_steps) and (task.is_contest or "dataset" not in task.settings):
+    if (config.personal or config.fine_tune_steps) and (task.is_adversarial or "dataset" not in task.settings):
         raise InputError(
             f"--task {config.task} is not judged on held-out rows, so no client can be judged on its own. "
             "Leave --personal and --fine-tune-steps out."

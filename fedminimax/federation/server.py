@@ -135,7 +135,7 @@ class Server:
         self.game, self.channel, self.aggregator, self.budget = game, channel, aggregator, budget
         self.round = 0
         self.ledger = Ledger()
-        self.auto_rate = AutoRate.starting(spec.rate, game.task.is_contest) if spec.primal_lr == AUTO else None
+        self.auto_rate = AutoRate.starting(spec.rate, game.task.is_adversarial) if spec.primal_lr == AUTO else None
         self.buffers = game.read_buffers()
         self._spec, self.strata, self.weighting = spec, spec.strata, spec.weighting
         self._total_weight = int(self.weighting.in_objective.sum())

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.metrics.accumulators import BinaryScores, Figures
 from fedminimax.metrics.binary import Z_95, Decision, Flags, auc_of_counts
-from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION, Floats, Scored, Statistic, Sum
+from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION, Floats, Scored, Statistic, Sum, widened
 
 
 class Grid(NamedTuple):
@@ -63,8 +63,7 @@ class NoisyScores(BinaryScores):
         auc = figures["auc"]
         if auc is None:
             return figures | {"positives": None}
-        below, above = (math.hypot(self.margin, end - auc) for end in figures["auc_interval"] or (auc, auc))
-        return figures | {"auc_interval": (max(0.0, auc - below), min(1.0, auc + above))}
+        return figures | {"auc_interval": widened(auc, figures["auc_interval"] or (auc, auc), self.margin)}
 
     def curves(self, decision: Decision | None) -> Figures:
         """A curve through so few noisy points would show the noise."""

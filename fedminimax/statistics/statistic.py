@@ -1,5 +1,6 @@
 """What every statistic provides, and the values that some rows give."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -19,6 +20,12 @@ Sum = NDArray[Any]
 
 # A figure from noisy counts needs so many rows for each deviation of the noise.
 ROWS_FOR_A_DEVIATION = 20
+
+
+def widened(rate: float, interval: tuple[float, float], margin: float) -> tuple[float, float]:
+    """Return the interval of a figure from 0 to 1, with an independent error of up to `margin` added to each side."""
+    below, above = (math.hypot(margin, end - rate) for end in interval)
+    return max(0.0, rate - below), min(1.0, rate + above)
 
 
 class Scored(NamedTuple):

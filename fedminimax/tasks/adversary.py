@@ -45,16 +45,16 @@ class Box(NamedTuple):
         return moved.clamp(inputs.clamp(max=-1), inputs.clamp(min=1)) if self.is_image and self.radius else moved
 
 
-def ascent(slope_at: Callable[[Tensor], Tensor], delta: Tensor, box: Box, steps: int) -> Tensor:
-    """The perturbation after some steps along the sign of the loss's slope."""
+def ascent(gradient_at: Callable[[Tensor], Tensor], delta: Tensor, box: Box, steps: int) -> Tensor:
+    """The perturbation after some steps along the sign of the loss's gradient."""
     size = min(REACH / steps, REACH / 2) * box.radius  # One step takes the size of Wong, Rice and Kolter (2020).
     for _ in range(steps):
-        delta = (delta + size * slope_at(delta).sign()).clamp(-box.radius, box.radius)
+        delta = (delta + size * gradient_at(delta).sign()).clamp(-box.radius, box.radius)
     return delta
 
 
 @torch.enable_grad()
-def slope(losses_of: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+def gradient(losses_of: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     inputs = inputs.detach().requires_grad_()
     return torch.autograd.grad(losses_of(inputs).sum(), inputs)[0]
 
@@ -77,13 +77,13 @@ class Attack:
     def shared(self) -> Iterator[Tensor]:
         """From each start, one perturbation for all the rows."""
         for restart in range(RESTARTS):
-            yield ascent(self._mean_slope, self._start(self.samples.shape, restart), self.box, ATTACK_STEPS)
+            yield ascent(self._mean_gradient, self._start(self.samples.shape, restart), self.box, ATTACK_STEPS)
 
     def as_published(self, penalty: float) -> Tensor:
-        """Deng and Mahdavi's: plain ascent from zero, with the penalty for a bound. It is weak where slopes are."""
+        """Ascend from zero with the penalty for a bound, as Deng and Mahdavi do. Small gradients make it weak."""
         delta = torch.zeros_like(self._start(self.samples.shape))
         for _ in range(PUBLISHED_STEPS):
-            delta = delta + PUBLISHED_RATE * (self._mean_slope(delta) - 2 * penalty * delta)
+            delta = delta + PUBLISHED_RATE * (self._mean_gradient(delta) - 2 * penalty * delta)
         return delta
 
     def outputs_at(self, delta: Tensor) -> Tensor:
@@ -105,25 +105,25 @@ class Attack:
             worst[left] = outputs.detach().where(is_worse[:, None], kept)
             return losses
 
-        def slope_at(delta: Tensor) -> Tensor:
-            return self._slope(losses_of, self.box.perturbed(inputs[left], delta))
+        def gradient_at(delta: Tensor) -> Tensor:
+            return self._gradient(losses_of, self.box.perturbed(inputs[left], delta))
 
         for restart in range(RESTARTS):
             if (left := ~self.are_wrong(worst, labels)).any():
                 start = self._start(inputs.shape, restart, rows.start)[left]
-                delta = ascent(slope_at, start, self.box, ATTACK_STEPS)
+                delta = ascent(gradient_at, start, self.box, ATTACK_STEPS)
                 losses_of(self.box.perturbed(inputs[left], delta))
         return worst
 
-    def _mean_slope(self, delta: Tensor) -> Tensor:
+    def _mean_gradient(self, delta: Tensor) -> Tensor:
         total = torch.zeros_like(delta)
         for rows in self.communicator.my_pieces(len(self.samples), rows_per_pass(self.samples)):
-            total += self._slope(partial(self._losses_under, rows), delta)
+            total += self._gradient(partial(self._losses_under, rows), delta)
         return self.communicator.sum(total) / len(self.samples)
 
-    def _slope(self, losses_of: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    def _gradient(self, losses_of: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         with differentiable(recurrent_layers(self.network)):
-            return slope(losses_of, inputs)
+            return gradient(losses_of, inputs)
 
     def _losses_under(self, rows: slice, delta: Tensor) -> Tensor:
         return self.losses(self.network(self.box.perturbed(self._inputs(rows), delta)), self.samples.labels[rows])

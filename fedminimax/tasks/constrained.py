@@ -36,7 +36,7 @@ from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Decision
 from fedminimax.metrics.clustered import rate_interval
 from fedminimax.statistics.groups import GroupAccuracies, Standings
-from fedminimax.statistics.statistic import HeldOut, Measured
+from fedminimax.statistics.statistic import Floats, HeldOut, Measured
 from fedminimax.statistics.thresholds import CountsAbove
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.batch import Batch
@@ -48,7 +48,7 @@ from fedminimax.tasks.limits import reporting
 from fedminimax.tasks.limits.cells import Cells
 from fedminimax.tasks.limits.correction import WithinLimits
 from fedminimax.tasks.limits.counting import Total
-from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Floats, Limits, Rate, membership
+from fedminimax.tasks.limits.rates import FALSE_ALERTS, RECALL, Limits, Rate, membership
 from fedminimax.tasks.scoring import as_rows, logit
 from fedminimax.tasks.task import Clipping, Evaluation, Losses, LossScale, Point
 from fedminimax.tasks.two_classes import SCORES

@@ -39,7 +39,7 @@ from fedminimax.statistics.statistic import Values
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.diff_augment import DRAWS, diff_augment
 from fedminimax.tasks.disclosure import Disclosure
-from fedminimax.tasks.scoring import as_rows, constant_outputs
+from fedminimax.tasks.scoring import as_rows, constant_outputs, is_continuous
 from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point, Task
 
 LOGISTIC = ("non_saturating", "relativistic")
@@ -63,7 +63,7 @@ class Gan(Task):
     )
     label_kind = "class"
     loss_names = GAN_LOSSES
-    higher_is_better, is_contest = False, True
+    higher_is_better, is_adversarial = False, True
     directions: Mapping[str, str] = {
         "fid": "min",
         "kid": "min",
@@ -93,6 +93,8 @@ class Gan(Task):
         return dataset
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
+        if not is_continuous(dataset.train):
+            raise InputError("--task gan needs one input of floats or pixels. Give x as such.")
         super().__init__(config, dataset)
         config = self.config
         check_shape(dataset.train.shape, len(dataset.train), Path(config.dataset).name)
@@ -139,10 +141,10 @@ class Gan(Task):
         generator, discriminator = _adversarial(config.loss, real, fake)
         if config.loss == "wgan_gp":
             mix = torch.lerp(batch.inputs, fakes.detach(), batch.uniform("mix", 1, 1, 1)).requires_grad_()
-            discriminator = discriminator + PENALTY_WEIGHT * (_slopes(judge(mix), mix).norm(dim=-1) - 1).square()
+            discriminator = discriminator + PENALTY_WEIGHT * (_gradients(judge(mix), mix).norm(dim=-1) - 1).square()
         for gamma, logits, images in ((config.r1, real, reals), (config.r2, fake, fakes)):
             if gamma:
-                discriminator = discriminator + gamma / 2 * _slopes(logits, images).square().sum(-1)
+                discriminator = discriminator + gamma / 2 * _gradients(logits, images).square().sum(-1)
         return Losses(generator, discriminator)
 
     def prepare(self, communicator: Communicator) -> None:
@@ -243,6 +245,6 @@ def _adversarial(loss: str, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]
     return -fake, fake - real
 
 
-def _slopes(logits: Tensor, images: Tensor) -> Tensor:
-    """Of each logit in its own image: [clients, samples, pixels]."""
+def _gradients(logits: Tensor, images: Tensor) -> Tensor:
+    """Return the gradient of each logit in its own image: [clients, samples, pixels]."""
     return torch.autograd.grad(logits.sum(), images, create_graph=True)[0].flatten(2)

@@ -22,10 +22,10 @@ from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
 from fedminimax.errors import InputError
 from fedminimax.statistics.statistic import LocalValues
-from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Attack, Box, ascent, slope
+from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Attack, Box, ascent, gradient
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
-from fedminimax.tasks.scoring import as_rows
+from fedminimax.tasks.scoring import as_rows, is_continuous
 from fedminimax.tasks.task import Evaluation, Losses, Point
 from fedminimax.utils.randomness import stream
 
@@ -41,6 +41,8 @@ class Robust(Classify):
     accuracy_metric = "robust_accuracy"
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
+        if not is_continuous(dataset.train):
+            raise InputError("--task robust needs one input of floats or pixels. Give x as such.")
         super().__init__(config, dataset)
         self.box, self.is_shared = Box.around(dataset.train, config.radius), config.threat == "shared"
         if self.box.is_image and config.radius > 1:
@@ -84,7 +86,7 @@ class Robust(Classify):
         box = self.box._replace(radius=self.box.radius * min(1, steps_taken / WARM_UP_STEPS))
         start = box.radius * (2 * batch.uniform("perturbation", *batch.inputs.shape[2:]) - 1)
         steps = self.config.pgd_steps
-        delta = ascent(lambda at: slope(losses_of, box.perturbed(batch.inputs, at)), start, box, steps)
+        delta = ascent(lambda at: gradient(losses_of, box.perturbed(batch.inputs, at)), start, box, steps)
         return Losses(losses_of(box.perturbed(batch.inputs, delta), track=True))
 
     def evaluate(self, samples: Samples) -> Evaluation:

@@ -63,5 +63,5 @@ class Saddle(Task):
 
 
 def _quadratic(game: Tensor, z: Tensor) -> Tensor:
-    curvature, slope = game[..., :-1], game[..., -1]
-    return (z * (0.5 * (curvature * z.unsqueeze(-2)).sum(-1) + slope)).sum(-1)
+    curvature, linear = game[..., :-1], game[..., -1]
+    return (z * (0.5 * (curvature * z.unsqueeze(-2)).sum(-1) + linear)).sum(-1)

@@ -75,6 +75,11 @@ def _same_label(typed: str, known: str) -> bool:
         return typed.lower() == known.strip().lower()
 
 
+def is_continuous(samples: Samples) -> bool:
+    """Whether a row is one tensor of floats or pixels, which may be perturbed or generated."""
+    return samples.dtype.is_floating_point or samples.dtype == torch.uint8
+
+
 def as_rows(outputs: Tensor, labels: Tensor) -> Tensor:
     """A row of outputs for each label, also from a model that squeezes them."""
     return outputs.reshape(*labels.shape, -1)

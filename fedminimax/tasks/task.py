@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
 
-import torch
 from torch import Tensor, nn
 
 from fedminimax.config import Config
@@ -29,7 +28,7 @@ from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.correction import Correction
 from fedminimax.tasks.disclosure import Disclosure, Kinds
 from fedminimax.tasks.networks import NetworkBuilder, Player
-from fedminimax.tasks.scoring import predict
+from fedminimax.tasks.scoring import is_continuous, predict
 from fedminimax.tasks.table_defaults import for_table
 
 # The columns of metrics.csv that come before a task's own.
@@ -192,7 +191,7 @@ class Task(ABC):
     # The last of the primal parts, if they are to step at the dual player's rate.
     at_dual_rate: tuple[str, ...] = ()
     # Whether two networks keep each other's losses from falling. The automatic rate then goes by the steps of both.
-    is_contest: ClassVar[bool] = False
+    is_adversarial: ClassVar[bool] = False
     # What the run saves.
     model: nn.Module
     # A line that tells the user what the task made of the data.
@@ -219,16 +218,7 @@ class Task(ABC):
     def __init__(self, config: Config, dataset: Dataset) -> None:
         """`dataset` is on the run's device. In a study of real sites it has shapes and counts, but no inputs yet."""
         config = config.settled(**for_table(config, dataset) | self.defaults(config, dataset))
-        if self.loss_names and config.loss not in self.loss_names:
-            raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
-        is_float = dataset.train.dtype.is_floating_point or dataset.train.dtype == torch.uint8
-        if config.task_kind in ("robust", "gan") and not is_float:
-            raise InputError(f"--task {config.task_kind} needs one input of floats or pixels. Give x as such.")
-        if config.augment and (len(dataset.train.shape) != 3 or not is_float):
-            raise InputError("--augment needs images of shape (channels, height, width). Leave it out.")
-        if config.patience and dataset.validation is None:
-            fix = "Try --validation-share 0.1" if "validation_share" in self.settings else "Leave it out"
-            raise InputError(f"--patience needs validation rows, and there are none. {fix}.")
+        self._check_settings(config, dataset)
         self.config = config
         self.dataset = dataset
         self.warnings = list(dataset.warnings)
@@ -241,6 +231,15 @@ class Task(ABC):
         # For a network whose frozen part need not run again: its outputs on some of a split's rows.
         self.shortcuts: dict[nn.Module, Callable[[Samples, slice], Tensor]] = {}
         self.communicator: Communicator = SingleProcess(self.device)
+
+    def _check_settings(self, config: Config, dataset: Dataset) -> None:
+        if self.loss_names and config.loss not in self.loss_names:
+            raise InputError(f"--task {config.task} has no --loss {config.loss}. Use {' or '.join(self.loss_names)}.")
+        if config.augment and not (len(dataset.train.shape) == 3 and is_continuous(dataset.train)):
+            raise InputError("--augment needs images of shape (channels, height, width). Leave it out.")
+        if config.patience and dataset.validation is None:
+            fix = "Try --validation-share 0.1" if "validation_share" in self.settings else "Leave it out"
+            raise InputError(f"--patience needs validation rows, and there are none. {fix}.")
 
     @classmethod
     def row_needs(cls, config: Config) -> RowNeeds:

@@ -51,7 +51,7 @@ class Result:
         config: The settings, as adapted to the data.
         folder: The run folder.
         metrics: The rows of `metrics.csv`. After cross-validation, there is a row for each fold.
-        model: The network that the run stands for, in evaluation mode. After cross-validation, the last fold's.
+        model: The network that the run delivers, in evaluation mode. After cross-validation, the last fold's.
         dual: The dual player beside that network, by the names of its parts: tensors such as `alpha`, or modules.
 
     Files in the folder:
@@ -59,7 +59,7 @@ class Result:
             count as given, so start afresh for another algorithm or dataset.
         metrics.csv: A row for round 0, for every `--eval-every` rounds, and for the last round.
         status.json: The `state` (running, finished, interrupted, collapsed, diverged or failed), the rounds reached,
-            the `model` file that the run stands for, versions, timings, warnings and any error. Its format, 1, covers
+            the `model` file that the run delivers, versions, timings, warnings and any error. Its format, 1, covers
             the rest of the folder.
         model.safetensors: The last network under its own `state_dict` keys, a GAN's under `generator.` and
             `discriminator.`. Its metadata has the input shape, the classes, and any encoding and calibration. A frozen

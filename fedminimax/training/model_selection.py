@@ -1,4 +1,4 @@
-"""The models that a run may stand for: the moving average over rounds, and the best by validation."""
+"""The models that a run may deliver: the moving average over rounds, and the best by validation."""
 
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A client's own model: how it follows from the shared one, its last fine-tuning, and the files that hold it."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -15,7 +13,7 @@ from fedminimax.config import migrations
 from fedminimax.federation import Server
 from fedminimax.federation.messages import Rates, Request
 from fedminimax.federation.worker import Worker
-from fedminimax.utils.text import as_text
+from fedminimax.utils.text import csv_file
 
 Model = tuple[Tensor, Buffers]
 # The figures of the own models, and of the shared model on the same clients, are named by these and a metric.
@@ -97,8 +95,4 @@ def models_file(
 
 def figures_file(names: Sequence[str], table: Mapping[str, Sequence[float]]) -> bytes:
     """For each client, `table` has its number of test rows and then the figures with these names."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["client", "rows", *names])
-    writer.writerows([as_text(client), *figures] for client, figures in table.items())
-    return text.getvalue().encode()
+    return csv_file([["client", "rows", *names], *([client, *figures] for client, figures in table.items())])

@@ -1,7 +1,5 @@
 """A run whose parts, such as folds, are runs in its subfolders."""
 
-import csv
-import io
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,7 +12,7 @@ from fedminimax.runs.logging.summary import table
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.training.launch import Claim, Job
-from fedminimax.utils.text import as_text
+from fedminimax.utils.text import csv_file
 
 
 class Parent:
@@ -44,10 +42,7 @@ class Parent:
         """Show a table, and keep it as a CSV file."""
         self.say(table(header, rows))
         if self.folder:
-            text = io.StringIO()
-            cells = ([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in (header, *rows))
-            csv.writer(text, lineterminator="\n").writerows(cells)
-            self.folder.write(name, text.getvalue().encode())
+            self.folder.write(name, csv_file([header, *rows]))
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.task import metric_name
@@ -46,8 +45,6 @@ class Personalisation:
         return self._owners.finish(z, buffers)
 
     def merit(self, figures: Mapping[str, float]) -> float:
-        if covers_statistics(self._task.config):
-            return math.nan  # A choice by exact figures would tell of the validation rows.
         name = next(iter(figures))
         value = figures.get(metric_name(name, "validation"), math.nan)
         return value if self._task.should_rise(name.removeprefix(PERSONAL_FIGURE)) else -value

@@ -20,7 +20,7 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.evaluator import all_statistics
-from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED
+from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED, Evaluation
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components
 from fedminimax.training.callbacks import Callbacks
@@ -154,11 +154,7 @@ class Trainer:
                 self._collapse = self._collapse or evaluation.collapse or task.relapse(self.metrics)
         with self.stopwatch("logging"):
             self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
-            # A choice by exact figures would tell of the validation rows.
-            merit = math.nan if self._collapse or covers_statistics(self.config) else task.merit(evaluation)
-            if self.personal and personal:
-                merit = self.personal.merit(personal)
-            if self.best.consider(server.round, merit, model):
+            if self.best.consider(server.round, self._merit(evaluation, personal), model):
                 self._save_model(BEST, server.round)
         self.callbacks.call(row, task.model)
 
@@ -197,6 +193,14 @@ class Trainer:
         with self.game.unmerged():
             return Model(self.game.read()[0], model.buffers, correction.found)
 
+    def _merit(self, evaluation: Evaluation, personal: Row) -> float:
+        """Return how good a model is on the validation rows, or NaN if it may not be chosen."""
+        if covers_statistics(self.config):  # A choice by exact figures would tell of those rows.
+            return math.nan
+        if self.personal and personal:
+            return self.personal.merit(personal)
+        return math.nan if self._collapse else self.task.merit(evaluation)
+
     def _is_done(self) -> bool:
         is_stopped = self.callbacks.stopped and not self._is_interrupted()
         is_stale = 0 < self.config.patience <= self.best.evaluations_since
@@ -207,7 +211,7 @@ class Trainer:
         return self.callbacks.failed or (self.callbacks.stopped and covers_statistics(self.config))
 
     def _conclude(self, state: str, reason: str) -> Ending:
-        """Save the last model and the best, and report on the one that the run stands for. That one stays shown."""
+        """Save the last model and the best, and report on the one that the run delivers. That one stays shown."""
         if self.metrics[-1]["round"] < self.server.round:
             self.evaluate(self.server.ledger.take_means())
         last, best = self.server.round, self.best

@@ -1,5 +1,7 @@
 """Names, lists and counts as messages show them, and users' text as a spreadsheet must get it."""
 
+import csv
+import io
 import json
 import re
 import shlex
@@ -52,3 +54,11 @@ SIGNED_NUMBER = r"^ *[-+](?:\d[\d.,']*|[.,]\d+)(?:[eE][-+]?\d+)?%? *$"
 
 def as_text(cell: str) -> str:
     return f"'{cell}" if re.search(FORMULA, cell) and not re.search(SIGNED_NUMBER, cell) else cell
+
+
+def csv_file(rows: Iterable[Iterable[object]]) -> bytes:
+    """Return the content of a file with these rows, in which no text can pass for a formula."""
+    text = io.StringIO()
+    cells = ([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(cells)
+    return text.getvalue().encode()

@@ -82,7 +82,7 @@ def test_the_automatic_dual_rate_is_as_stated(settings, expected):
 
 
 def test_a_gans_automatic_rate_stops_at_its_bound_however_low_the_load():
-    rule = AutoRate.starting(Config(), is_contest=True)
+    rule = AutoRate.starting(Config(), is_adversarial=True)
     for round in range(100):
         rule.observe(load=1e-9, round=round, schedule=1)
     assert abs(math.log2(rule.rate / 0.05)) <= 0.5 / RATES_PER_DOUBLING

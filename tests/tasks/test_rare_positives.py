@@ -87,7 +87,7 @@ def test_the_partial_loss_with_a_hinge_has_the_pairwise_loss_of_the_top_negative
     top = s[~positive].topk(20).values
     a, b = s[positive].mean(), top.mean()
     cut = (top[-1] - b).square() + 2 * (1 + b - a) * top[-1]
-    value = task._partial_loss(s, positive, a, b, b - a, cut).mean()
+    value = task._partial_loss(s.logit(), positive, a, b, b - a, cut).mean()
     assert value.item() + 1 == pytest.approx((1 - (s[positive][:, None] - top)).square().mean().item(), abs=1e-5)
 
 

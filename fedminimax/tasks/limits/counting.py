@@ -11,10 +11,10 @@ from torch.nn.functional import linear
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
-from fedminimax.statistics.statistic import Scored, Statistic, Sum
+from fedminimax.statistics.statistic import Floats, Scored, Statistic, Sum
 from fedminimax.statistics.thresholds import Ranked
 from fedminimax.tasks.limits.features import LastLayer, has_indicator, products_that_hide_rows
-from fedminimax.tasks.limits.rates import ALL_CALLS, FALSE_ALERTS, RECALL, Cell, Floats, Limits, Rate, membership
+from fedminimax.tasks.limits.rates import ALL_CALLS, FALSE_ALERTS, RECALL, Cell, Limits, Rate, membership
 from fedminimax.tasks.scoring import logit, predict, rows_per_pass
 from fedminimax.utils.digest import digest
 from fedminimax.utils.inputs import in_precision

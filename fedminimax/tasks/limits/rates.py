@@ -6,14 +6,12 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedminimax.config import Config
 from fedminimax.config.constraints import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
 from fedminimax.data.dataset import Indices
+from fedminimax.statistics.statistic import Floats
 from fedminimax.utils.text import quoted
-
-Floats = NDArray[np.float64]
 
 ALL = "(all)"
 

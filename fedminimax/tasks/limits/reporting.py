@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fedminimax.metrics.binary import Z_95, wilson_interval
-from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION
+from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION, widened
 from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, Limits, Rate
 
 
@@ -30,11 +30,8 @@ class Calls(NamedTuple):
     @property
     def interval(self) -> tuple[float, float]:
         """It allows for the chance of the rows and for the noise."""
-        low, high = wilson_interval(self.called, self.rows)
-        if not self.noise:
-            return low, high
-        below, above = (math.hypot(end - self.value, Z_95 * self.noise / self.rows) for end in (low, high))
-        return max(0.0, self.value - below), min(1.0, self.value + above)
+        interval = wilson_interval(self.called, self.rows)
+        return widened(self.value, interval, Z_95 * self.noise / self.rows) if self.noise else interval
 
 
 # A rate without rows is left out.

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 
 from fedminimax.config.constraints import BUDGET
 from fedminimax.data.dataset import Indices
-from fedminimax.statistics.statistic import Sum, Values
+from fedminimax.statistics.statistic import Floats, Sum, Values
 from fedminimax.tasks.correction import Ask
 from fedminimax.tasks.limits.features import LastLayer, directions
-from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Floats, Limits
+from fedminimax.tasks.limits.rates import ALL, FALSE_ALERTS, RECALL, Limits
 from fedminimax.tasks.limits.steps import aims_in_whole_rows, aims_within, covariance_from, smallest_step
 
 # Another processor or batch size may round a score this near the threshold to its other side.

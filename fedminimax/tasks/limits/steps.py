@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedminimax.data.dataset import Indices
-from fedminimax.tasks.limits.rates import Floats, Limits
+from fedminimax.statistics.statistic import Floats
+from fedminimax.tasks.limits.rates import Limits
 
 # Keeps a step out of the directions in which the features hardly vary. It is relative to their mean square.
 RIDGE = 1e-4
