@@ -57,8 +57,8 @@ HIGHEST_PRIVATE_LOAD = 2
 PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
 # A dual player that is clipped apart keeps its full pace, and would run ahead of a network that moves so little.
 MOVE_BESIDE_A_DUAL = 0.25
-# In such a game, K steps may move x by √K times this share of its length. The load stays near 0 until the discriminator
-# has learnt something, so only a bound keeps the first rounds from throwing the generator far off.
+# In an adversarial game, K steps may move x by √K times this share of its length. The load stays near 0 until the
+# discriminator has learnt something, so only a bound keeps the first rounds from throwing the generator far off.
 ADVERSARIAL_MOVE, HIGHEST_IF_ADVERSARIAL = 0.014, 0.05
 
 

@@ -93,7 +93,7 @@ class Questionnaire:
             is_sound = math.isfinite(value) or name in evaluation.undefined
             # NaN stands for an undefined metric, so one that has diverged is told as infinite.
             metrics[name] = summed.get(name, value) if is_sound else math.inf
-        exact = task.exact_figures(test.values)
+        exact = self.exact.exact_figures(test.values)
         return Figures(sizes_of(held_out), self.exact.of(told), metrics, bool(evaluation.collapse), exact)
 
     def check(self, figures: Figures, round: int) -> Figures:

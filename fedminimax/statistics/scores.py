@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.metrics.accumulators import BinaryScores, Figures
-from fedminimax.metrics.binary import Z_95, Decision, Flags, auc_of_counts
+from fedminimax.metrics.binary import Z_95, Decision, Flags, auc_of_counts, has_both
+from fedminimax.metrics.clustered import auc_interval
 from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION, Floats, Scored, Statistic, Sum, widened
 
 
@@ -101,6 +102,16 @@ class Scores(Statistic[Sequence[BinaryScores]]):
         if not self._has_several_labels:
             return value
         return [BinaryScores() if has_rare_side(each.positive, fewest_rows) else each for each in value]
+
+    def exact_figures(self, value: Sequence[BinaryScores]) -> dict[str, float]:
+        """A site's own scores rank the rows that share a bucket, and know which rows are of one patient."""
+        found = {}
+        for label, scores in enumerate(value):
+            if has_both(scores.positive):
+                found[f"auc/{label}"] = scores.roc().auc
+                interval = auc_interval(scores.logits, scores.positive, scores.groups) or ()
+                found |= dict(zip((f"low/{label}", f"high/{label}"), interval, strict=False))
+        return found
 
     def blank(self) -> Sum:
         return np.zeros((self._labels, 2, FINE.buckets), np.int64)

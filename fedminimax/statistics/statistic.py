@@ -62,6 +62,10 @@ class Statistic(ABC, Generic[Value]):
         """Return the value without the parts that rest on fewer rows."""
         return value
 
+    def exact_figures(self, value: Value) -> dict[str, float]:
+        """Return the figures that a site's own value gives more exactly than its sum would."""
+        return {}
+
     @abstractmethod
     def blank(self) -> Sum:
         """Return the sum over no rows."""

@@ -54,6 +54,12 @@ class ExactSums(Form):
     def without_few_rows(self, values: Values, fewest_rows: int) -> Values:
         return {name: each.without_few_rows(values[name], fewest_rows) for name, each in self._statistics.items()}
 
+    def exact_figures(self, values: Values) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        for name, statistic in self._statistics.items():
+            figures |= statistic.exact_figures(values[name])
+        return figures
+
     def blank(self) -> Sums:
         return {f"{part}/{name}": each.blank() for part in PARTS for name, each in self._statistics.items()}
 

@@ -1,4 +1,4 @@
-"""The metrics that --metrics adds to a task's own."""
+"""The metrics that the settings add to a task's own."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,20 +10,25 @@ from torch import Tensor
 from fedminimax.config.user_code import call_part, load
 from fedminimax.errors import InputError
 from fedminimax.statistics.mean import Mean
-from fedminimax.statistics.statistic import Scored, Statistics, Sum, Values
+from fedminimax.statistics.statistic import LocalValues, Statistics, Sum, Values
 
 # Keeps their statistics' names apart from the task's own.
 PREFIX = "added/"
 
 
 class AddedMetrics:
-    """Each is a `Mean`, which is a statistic like any other, or a function that needs all the rows at once."""
+    """Each of --metrics is a `Mean`, which is a statistic like any other, or a function of all the rows at once.
+
+    Attributes:
+        derived: Further metrics by name, each as a function of the values of the task's own statistics.
+    """
 
     def __init__(self, references: Sequence[str]) -> None:
         self._metrics = {re.split("[:.]", each)[-1]: load(each) for each in references}
         if self._metrics.keys() & {"<lambda>", Mean.__name__}:
             raise InputError('a metric needs a name. Give a dictionary, as in metrics={"error": lambda ...}.')
         self._means = {name: each for name, each in self._metrics.items() if isinstance(each, Mean)}
+        self.derived: dict[str, Callable[[Values], float]] = {}
 
     @property
     def statistics(self) -> Statistics:
@@ -45,14 +50,18 @@ class AddedMetrics:
             )
 
     def from_values(self, values: Values) -> dict[str, float]:
-        return {name: values[PREFIX + name].mean for name in self._means if PREFIX + name in values}
+        means = {name: values[PREFIX + name].mean for name in self._means if PREFIX + name in values}
+        return means | {name: metric(values) for name, metric in self.derived.items()}
 
-    def of_rows(self, values: Values, rows: Callable[[], Scored]) -> dict[str, float]:
-        """Return them all, in the order in which they were given."""
-        means, found = self.from_values(values), dict[str, float]()
+    def of_rows(self, values: LocalValues) -> dict[str, float]:
+        """Return them all, beginning with those of --metrics in the order in which they were given."""
+        found: dict[str, float] = {}
         for name, function in self._metrics.items():
-            found |= {name: means[name]} if name in means else _figures(name, _called(function, *rows()[:2]))
-        return found
+            if name in self._means:
+                found[name] = values[PREFIX + name].mean
+            else:
+                found |= _figures(name, _called(function, values.rows.outputs, values.rows.targets))
+        return found | self.from_values(values)
 
 
 class _AddedMean(Mean):

@@ -90,7 +90,7 @@ class Constrained(Grouped):
 
     @classmethod
     def disclosure(cls, config: Config) -> Disclosure:
-        return Disclosure(cls.statistic_kinds, training=(CountsAbove, Total))
+        return replace(super().disclosure(config), training=(CountsAbove, Total))
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if not (config.constraint == BUDGET or dataset.subgroups):

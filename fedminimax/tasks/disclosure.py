@@ -1,7 +1,7 @@
 """What a task tells of a site's rows, in the words of the consent screen. It is known before the task is built."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from fedminimax.statistics.statistic import Statistic
 
@@ -17,6 +17,9 @@ class Disclosure:
     evaluation: str = ""
     # What the game itself shows of a single site, even under masks.
     unmasked: tuple[str, ...] = ()
+
+    def with_kind(self, kind: type[Statistic[Any]]) -> Self:
+        return replace(self, held_out=(*self.held_out, kind))
 
     def exact(self, fewest_rows: int, counts_training_rows: bool) -> list[str]:
         if self.evaluation:

@@ -85,7 +85,7 @@ def all_statistics(task: Task) -> Statistics:
 
 
 def all_metrics_from(task: Task, values: Values) -> dict[str, float]:
-    return task.metrics_from(values) | task.added_metrics.from_values(values) | task.chosen_metrics(values)
+    return task.metrics_from(values) | task.added_metrics.from_values(values)
 
 
 def report_of(task: Task, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class LocalRows:
         """Return the task's evaluation, followed by the metrics that the settings add. Those may be undefined."""
         task = self._task
         evaluation, values = task.evaluate(samples), task.values_on(samples, all_statistics(task))
-        added = task.added_metrics.of_rows(values, lambda: values.rows) | task.chosen_metrics(values)
+        added = task.added_metrics.of_rows(values)
         taken = added.keys() & evaluation.metrics
         if taken:
             raise InputError(f"the task has a metric {min(taken)} already. Give yours another name.")

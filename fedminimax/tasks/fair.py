@@ -54,9 +54,8 @@ class Fair(Grouped):
 
     @classmethod
     def disclosure(cls, config: Config) -> Disclosure:
-        if config.fair_groups != "clients":
-            return super().disclosure(config)
-        return Disclosure(cls.statistic_kinds, unmasked=("by --fair-groups clients this site's own loss and accuracy",))
+        shown = "by --fair-groups clients this site's own loss and accuracy"
+        return replace(super().disclosure(config), unmasked=(shown,) if config.fair_groups == "clients" else ())
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         if dataset.multilabel:

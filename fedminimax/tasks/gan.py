@@ -82,7 +82,7 @@ class Gan(Task):
     @classmethod
     def disclosure(cls, config: Config) -> Disclosure:
         scores = "the generator's scores against the training and validation images here"
-        return Disclosure(cls.statistic_kinds, evaluation=scores)
+        return replace(super().disclosure(config), evaluation=scores)
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from fedminimax.config import Config
 from fedminimax.config.aggregation import weighs_rows_alike
 from fedminimax.data import Partition
 from fedminimax.data.partition import are_even
@@ -16,6 +17,7 @@ from fedminimax.statistics.groups import GroupAccuracies, Standings
 from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
 from fedminimax.tasks.batch import AT_SERVER, Batch
 from fedminimax.tasks.classify import Classify
+from fedminimax.tasks.disclosure import Disclosure
 from fedminimax.tasks.groups import Groups
 from fedminimax.utils.memory import upload
 
@@ -24,10 +26,13 @@ GROUPS = "groups"
 
 
 class Grouped(Classify):
-    statistic_kinds = (*Classify.statistic_kinds, GroupAccuracies)
     groups: Groups
     # Whether the groups' metric is the one that the task is judged by.
     accuracy_is_second: ClassVar[bool] = True
+
+    @classmethod
+    def disclosure(cls, config: Config) -> Disclosure:
+        return super().disclosure(config).with_kind(GroupAccuracies)
 
     @abstractmethod
     def metrics_of_groups(self, standings: Standings) -> dict[str, float]:

@@ -26,7 +26,7 @@ from fedminimax.tasks import shortfalls
 from fedminimax.tasks.added_metrics import AddedMetrics
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.correction import Correction
-from fedminimax.tasks.disclosure import Disclosure, Kinds
+from fedminimax.tasks.disclosure import Disclosure
 from fedminimax.tasks.networks import NetworkBuilder, Player
 from fedminimax.tasks.scoring import is_continuous, predict
 from fedminimax.tasks.table_defaults import for_table
@@ -183,8 +183,6 @@ class Task(ABC):
     higher_is_better: ClassVar[bool] = True
     directions: Mapping[str, str] = {}
 
-    # A site is told what will leave it before its task is built, so the class names the kinds of its statistics.
-    statistic_kinds: ClassVar[Kinds] = (Mean,)
     # The players' parts. Their trainable parameters, in this order, make up z = (x, y).
     primal: Player
     dual: Player
@@ -253,7 +251,8 @@ class Task(ABC):
 
     @classmethod
     def disclosure(cls, config: Config) -> Disclosure:
-        return Disclosure(cls.statistic_kinds)
+        """Return what the task tells of a site's rows. A site consents to that before the task is built."""
+        return Disclosure(held_out=(Mean,))
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
@@ -296,10 +295,6 @@ class Task(ABC):
         """Return the task's own metrics, the main one first. One that the rows cannot give is NaN."""
         means = (name for name, each in self.held_out_statistics().items() if is_a_metric(each))
         return {name: values[name].mean for name in means if name in values}
-
-    def chosen_metrics(self, values: Values) -> dict[str, float]:
-        """Return the further metrics that the settings ask for."""
-        return {}
 
     def evaluation_of(self, metrics: dict[str, float], values: Values) -> Evaluation:
         """Return these metrics with what can be drawn and said of the model without its rows."""
@@ -351,10 +346,6 @@ class Task(ABC):
 
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         """Return what to save with the model as it now stands."""
-        return {}
-
-    def exact_figures(self, values: Values) -> dict[str, float]:
-        """Return the figures for `report_of` that a site's own values give more exactly than its sums would."""
         return {}
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
-from fedminimax.metrics.binary import Decision, has_both
-from fedminimax.metrics.clustered import auc_interval
+from fedminimax.metrics.binary import Decision
 from fedminimax.statistics.scores import Scores
 from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
 from fedminimax.tasks import shortfalls
+from fedminimax.tasks.disclosure import Disclosure
 from fedminimax.tasks.label_kinds import labels_of
 from fedminimax.tasks.scoring import default_positive, positive_classes
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Evaluation, Task
@@ -39,7 +39,6 @@ class TwoClasses(Task):
         "recall_at_fpr": "max",
         "test_loss": "min",
     }
-    statistic_kinds = (*Task.statistic_kinds, Scores)
     # The decision that is used without validation rows. It is None if the outputs are not probabilities.
     uncalibrated: Decision | None = None
 
@@ -49,6 +48,10 @@ class TwoClasses(Task):
         self.target_of, self.is_positive = self.labels.target_of, self.labels.is_positive
         self.warnings += self.labels.warnings
         self.directions = {**self.directions, **dict.fromkeys(self.labels.metrics, "max")}
+
+    @classmethod
+    def disclosure(cls, config: Config) -> Disclosure:
+        return super().disclosure(config).with_kind(Scores)
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
@@ -71,6 +74,11 @@ class TwoClasses(Task):
     def meet(self, partition: Partition) -> None:
         if self._chosen_by and self.is_positive is None:
             raise InputError("--max-fpr and --choose-by need one label with two sides. Name the --positive ones.")
+        max_fpr, derived = self.config.max_fpr, self.added_metrics.derived
+        if max_fpr:
+            derived["recall_at_fpr"] = lambda values: values[SCORES][0].recall_at(max_fpr)
+        if self.config.choose_by == "average_precision":
+            derived["average_precision"] = lambda values: values[SCORES][0].average_precision()
 
     @property
     def _chosen_by(self) -> str:
@@ -78,12 +86,6 @@ class TwoClasses(Task):
         if self.config.choose_by != "task":
             return self.config.choose_by
         return "recall_at_fpr" if self.config.max_fpr else ""
-
-    def chosen_metrics(self, values: Values) -> dict[str, float]:
-        found = {"recall_at_fpr": values[SCORES][0].recall_at(self.config.max_fpr)} if self.config.max_fpr else {}
-        if self.config.choose_by == "average_precision":
-            found["average_precision"] = values[SCORES][0].average_precision()
-        return found
 
     def aucs_from(self, values: Values) -> dict[str, float]:
         """Return the mean of the labels' AUCs and, of several labels, each one's own. An undefined one is NaN."""
@@ -119,16 +121,6 @@ class TwoClasses(Task):
 
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         return self.labels.facts_of(decisions)
-
-    def exact_figures(self, values: Values) -> dict[str, float]:
-        """A site's own scores rank the rows that share a bucket, and know which rows are of one patient."""
-        found = {}
-        for label, scores in enumerate(values[SCORES] if self.labels.count else ()):
-            if has_both(scores.positive):
-                found[f"auc/{label}"] = scores.roc().auc
-                interval = auc_interval(scores.logits, scores.positive, scores.groups) or ()
-                found |= dict(zip((f"low/{label}", f"high/{label}"), interval, strict=False))
-        return found
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         if not self.labels.count:

@@ -58,7 +58,7 @@ def _check_statistics(task: Task) -> None:
     if not statistics and type(task).evaluate is Task.evaluate:
         raise InputError(f"{name} has no method evaluate or held_out_statistics. Add one of them.")
     for key, statistic in statistics.items():
-        if not isinstance(statistic, task.statistic_kinds):
+        if not isinstance(statistic, task.disclosure(task.config).held_out):
             raise InputError(f"{name}'s statistic {key} is a {type(statistic).__name__}. Make it a Mean.")
 
 
