@@ -33,6 +33,14 @@ def weighs_rows_alike(config: "Config") -> bool:
     return weighs_by_samples(config) and (config.weighting == "pooled" or config.clients_per_round > 1)
 
 
+def evens_out_sizes(config: "Config") -> bool:
+    """Whether clients of nearly one size weigh alike, which lets a round draw them evenly.
+
+    The data's own clients do not. They may be sites, whose plain mean could be solved for each one's counts.
+    """
+    return config.weighting == "pooled" and (config.partition != "natural" or config.near_sizes == "equal")
+
+
 def versions_kept(config: "Config") -> int:
     """Of how many models a late update may come. The code of Zeno++ counts delays from 0 to --max-delay."""
     return config.max_delay + 1 if (config.filter, config.filter_rule) == ("zeno++", "code") else config.max_delay

@@ -57,6 +57,12 @@ def depends_on_conventions(settings: Settings) -> bool:
     return has_other_weights or task == "regress" or bool(settings.get("time_column") or settings.get("text_encoding"))
 
 
+def _pools_own_clients(settings: Settings) -> bool:
+    """Whether the clients are the data's own, and weigh by their rows. The settings of a study name no dataset."""
+    is_study = "partition" in settings and "dataset" not in settings
+    return settings.get("weighting") == "pooled" and (is_study or settings.get("partition") == "natural")
+
+
 ADDED = {
     "score": Added("sigmoid", lambda stored: "score_start" in stored),
     "prevalence": Added("pooled", lambda stored: "score_start" in stored),
@@ -75,7 +81,8 @@ ADDED = {
     "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
     "secure_aggregation": Added(False, lambda stored: stored.get("dataset") in AT_SITES, is_inherited=False),
     "keep_split": Added(False, lambda stored: bool(stored.get("init")), is_inherited=False),
-    # Stored runs of format 2 lack these three as well.
+    # Stored runs of format 2 lack these four as well.
+    "near_sizes": Added("equal", _pools_own_clients, is_inherited=False),
     "centuries": Added("posix", lambda stored: "date_order" in stored, is_inherited=False),
     "conventions": Added(1, depends_on_conventions, is_inherited=False),
     "time_format": Added("number", lambda stored: bool(stored.get("time_column")), is_inherited=False),

@@ -513,6 +513,13 @@ class Config:
     weighting: str = federation(
         "pooled", one_of(*WEIGHTINGS), "pooled: every row alike; equal; or samples", when=WEIGHS
     )
+    near_sizes: str = federation(
+        "by_rows",
+        one_of("by_rows", "equal"),
+        "equal weighs sites within 5% of each other alike, as in a run that an earlier release began",
+        when=both(both(WEIGHS, equals("weighting", "pooled")), equals("partition", "natural")),
+        roles=Role.NO_FLAG,
+    )
     partition: str = federation(
         "label",
         part_in(PARTITIONS),

@@ -11,13 +11,14 @@ from fedminimax.compute.game import Game
 from fedminimax.compute.personal import OWN, PersonalLayers
 from fedminimax.compute.store import Shape, StateLayout
 from fedminimax.config import Config
-from fedminimax.config.aggregation import is_robust, versions_kept, weighs_by_samples
+from fedminimax.config.aggregation import evens_out_sizes, is_robust, versions_kept, weighs_by_samples
 from fedminimax.config.catalog import ALGORITHMS, TRANSFORMS
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.step_counts import step_range
 from fedminimax.config.values import AUTO
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
+from fedminimax.data.partition import are_even
 from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.distributed.rank import this_rank
 from fedminimax.federation import compatibility, sampling
@@ -148,7 +149,8 @@ def _trains_a_copy(config: Config) -> bool:
 
 
 def weighting_of(config: Config, code: ServerCode, sizes: Indices, cohort: int) -> sampling.Weighting:
-    name = config.weighting if weighs_by_samples(config) else "equal"
+    is_plain_mean = not weighs_by_samples(config) or (evens_out_sizes(config) and are_even(sizes))
+    name = "equal" if is_plain_mean else config.weighting
     return sampling.weighting_for(name, sizes, cohort, has_variates=bool(code.client_state))
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,11 +43,26 @@ class ClientSpec(Spec):
     pads: bool
 
 
+class Blur(NamedTuple):
+    """A secret factor on each training row's loss, and the gradients that take it."""
+
+    factors: Tensor
+    over_all_rows: bool
+    in_a_single_step: bool
+
+
 class Group:
     """Clients with the most `steps` come first, so those that still step are always the first rows."""
 
     def __init__(
-        self, ids: list[int], steps: Indices, request: Request, spec: ClientSpec, engine: Engine, partition: Partition
+        self,
+        ids: list[int],
+        steps: Indices,
+        request: Request,
+        spec: ClientSpec,
+        engine: Engine,
+        partition: Partition,
+        blur: Blur | None = None,
     ) -> None:
         self.ids = ids
         self.steps = steps
@@ -55,6 +70,7 @@ class Group:
         self.spec = spec
         self.engine = engine
         self.game = engine.game
+        self._blur = blur
         self.rows = [partition[client] for client in ids]
         # An empty group needs only the rows' shape, which a coordinator has too.
         self._train = self.game.task.dataset.train if ids else self.game.task.network_builder.trial_rows
@@ -91,15 +107,17 @@ class Group:
                 own_padding = padding and Padding(padding.weights[:count], sum(sizes[:count]))
                 batch = self._batch(inputs, places, self.ids[:count], phase, step, self.spec.seed, padding=own_padding)
                 if weights is not None:
-                    weighed = batch.fields.get(WEIGHT, 1) * weights[:count]
-                    batch = replace(batch, fields={**batch.fields, WEIGHT: weighed})
+                    batch = _weighed(batch, weights[:count])
+                if steps == 1 and self._blur and self._blur.in_a_single_step:
+                    batch = _weighed(batch, self._blur.factors[places.cpu()])
                 yield batch
 
     def batch_of(self, rows: Indices, ids: list[int], step: int, seed: int, **more: Any) -> Batch:
         """Return the batch that has a line of these training rows for each of `ids`. `seed` decides its own draws."""
         taken, phase = self._announced(rows), self.request.phase
         inputs = self._fetch(taken, phase, [step] * len(taken), seed)
-        return self._batch(inputs, taken, ids, phase, step, seed, **more)
+        batch = self._batch(inputs, taken, ids, phase, step, seed, **more)
+        return _weighed(batch, self._blur.factors[rows]) if self._blur and self._blur.over_all_rows else batch
 
     def padding(self, counts: Indices) -> Padding | None:
         """Return the weights that undo the filling up of batches of these sizes, or None if the sizes are equal."""
@@ -164,3 +182,8 @@ class Group:
         if spec.augment:
             return replace(batch, inputs=crop_and_flip(batch.inputs, batch.streams("augmentation")))
         return batch
+
+
+def _weighed(batch: Batch, factors: Tensor) -> Batch:
+    weights = batch.fields.get(WEIGHT, 1) * factors.to(batch.labels.device)
+    return replace(batch, fields={**batch.fields, WEIGHT: weights})

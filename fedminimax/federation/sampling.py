@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from fedminimax.config.specs import Spec
 from fedminimax.config.step_counts import step_range
 from fedminimax.data.dataset import Indices
-from fedminimax.data.partition import are_even
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.privacy.secret import Secret
 from fedminimax.utils.randomness import stream
@@ -49,10 +48,14 @@ class Weighting(NamedTuple):
     # Each client's chance to be drawn. None if all have the same.
     inclusion: Floats | None = None
 
+    def follows(self, sizes: Indices) -> bool:
+        """Whether every row has the same weight in a cohort's mean, where the clients take means over so many rows."""
+        return bool(np.allclose(self.in_cohort / sizes, self.in_cohort[0] / sizes[0], rtol=1e-12, atol=0))
+
 
 def weighting_for(name: str, sizes: Indices, cohort: int, has_variates: bool = False) -> Weighting:
     """`name` is a --weighting. The pooled objective is reached with even draws wherever that is possible."""
-    if name == "equal" or (name == "pooled" and are_even(sizes)):
+    if name == "equal" or (name == "pooled" and not np.ptp(sizes)):
         return Weighting(np.ones_like(sizes), np.ones_like(sizes))
     # Stored variates remove the bias of an even draw by themselves, and must be summed by size to do so.
     if name == "samples" or has_variates or cohort >= len(sizes):

@@ -19,7 +19,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.federation.auto_rate import Overshoot
 from fedminimax.federation.clients import Clients
 from fedminimax.federation.field import ExactField, Field
-from fedminimax.federation.group import ClientSpec, Group
+from fedminimax.federation.group import Blur, ClientSpec, Group
 from fedminimax.federation.grouping import groups, takes_unequal_steps
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.personal import PersonalField
@@ -62,6 +62,8 @@ class Worker:
         self.sampling, self.sizes = spec.sampling, partition.sizes
         self.transforms, self.store, self.budget = transforms, ClientStore(layout.blank, memory_bytes), budget
         self.personal = personal
+        # A site sets this before each masked reply.
+        self.blur: Blur | None = None
         # A z whose personal layers are those with which a client begins.
         self._first = engine.game.read()[0] if personal.state_size else None
         self._clipper = ExampleClipper(engine, spec.optimiser.clip) if budget and budget.protects_examples else None
@@ -85,7 +87,7 @@ class Worker:
     def clients(self, ids: list[int], steps: Indices, request: Request, state: dict[str, Tensor]) -> Clients:
         """Return a group as an algorithm's method gets it, with its field in the wrappers that the run asks for."""
         spec, rates = self._spec, self.rates(request.rates, request.round)
-        group = Group(ids, steps, request, spec, self._engine, self._partition)
+        group = Group(ids, steps, request, spec, self._engine, self._partition, self.blur)
         cohort = spec.sampling.clients_per_round
         overshoot = Overshoot(group.game, rates.primal, cohort, len(ids)) if spec.measures_load else None
         field: Field

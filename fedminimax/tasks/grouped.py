@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.config.aggregation import weighs_rows_alike
+from fedminimax.config.aggregation import evens_out_sizes, weighs_rows_alike
 from fedminimax.data import Partition
 from fedminimax.data.partition import are_even
 from fedminimax.metrics.accumulators import BinaryScores
@@ -43,7 +43,7 @@ class Grouped(Classify):
 
     def meet(self, partition: Partition) -> None:
         super().meet(partition)
-        is_plain_mean = self.config.weighting == "pooled" and are_even(partition.sizes)
+        is_plain_mean = evens_out_sizes(self.config) and are_even(partition.sizes)
         is_pooled = weighs_rows_alike(self.config) and not is_plain_mean
         self.client_factors = np.ones(len(partition)) if is_pooled else partition.sizes / partition.sizes.mean()
 

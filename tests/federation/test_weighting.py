@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from fedminimax import Config
+from fedminimax.algorithms import FedAvg
+from fedminimax.config import migrations
+from fedminimax.federation.build_server import weighting_of
 from fedminimax.federation.sampling import draw_by_inclusion, weighting_for
 from fedminimax.federation.simulation.transport import Simulation
 from tests.support import build, gap, play, write_clients
@@ -54,9 +58,15 @@ def test_under_equal_weights_no_shift_of_all_scores_lowers_the_loss():
     assert biases.abs().max() < 1e-7
 
 
-def test_sizes_within_5_percent_count_as_equal():
-    assert weighting_for("pooled", np.array([100, 105, 102]), 3).in_cohort.tolist() == [1, 1, 1]
-    assert weighting_for("pooled", np.array([100, 106, 102]), 3).in_cohort.tolist() == [100, 106, 102]
+def test_dealt_clients_within_5_percent_weigh_alike_and_the_datas_own_by_their_rows():
+    def weights(sizes, **settings):
+        return weighting_of(Config(**settings), FedAvg, np.array(sizes), 3).in_cohort.tolist()
+
+    assert weights([100, 105, 102], partition="iid") == [1, 1, 1]
+    assert weights([100, 106, 102], partition="iid") == [100, 106, 102]
+    assert weights([100, 105, 102], partition="natural") == [100, 105, 102]
+    stored = migrations.completed({"dataset": "digits", "partition": "natural", "weighting": "pooled"})
+    assert weights([100, 105, 102], **stored) == [1, 1, 1]
 
 
 @pytest.mark.parametrize("settings", [{"algorithm": "SCAFFOLD"}, {"weighting": "samples"}], ids=str)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedminimax.federation.server import Server
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator import masked_transport, secure_sum
 from fedminimax.sites.coordinator.client_proxy import ClientProxy
@@ -15,6 +16,7 @@ from fedminimax.sites.coordinator.secure_sum import SecureSum
 from fedminimax.sites.coordinator.sum_store import SumStore
 from fedminimax.sites.masks import sparse
 from fedminimax.sites.site.client import SiteClient
+from fedminimax.sites.site.masker import Masker
 from fedminimax.sites.site.work import Work
 
 STEPS_AT_A_SITE = ("asked", "told to open", "has agreed to open")
@@ -65,6 +67,24 @@ def recording_what_is_opened():
         return reply_in(total, names, like)
 
     SecureSum._opened, masked_transport.reply_in = recorded, named
+
+
+def recording_fields():
+    """The coordinator keeps the first mean that it opens, and the point at which that was taken."""
+    ask = Server.ask
+
+    def asked(self, method, **arguments):
+        mean = ask(self, method, **arguments)
+        if not Path("collected.npz").exists():
+            vector = mean["field" if method.__name__ == "collect" else "update"]
+            np.savez("collected", field=vector.numpy(), z=arguments["start"].numpy())
+        return mean
+
+    Server.ask = asked
+
+
+def drawing_secrets_from(seed):
+    Masker.secret_draws = lambda self, purpose: np.random.default_rng(seed)
 
 
 def opened():

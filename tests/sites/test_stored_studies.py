@@ -62,7 +62,9 @@ def test_a_masked_study_goes_on_from_its_tokens_keys_and_stored_sums(has_checkpo
     programs.serve("--rounds", 4)
     for site in NAMES:
         programs.join(site)
-    simulated = simulate("--config", stored / "run/config.toml", "--rounds", 4)
+    # Its sites are of nearly one size, and go on weighing alike, which those of a new run do not.
+    Path("as-begun.toml").write_text('near_sizes = "equal"\n' + (stored / "run/config.toml").read_text())
+    simulated = simulate("--config", "as-begun.toml", "--rounds", 4)
     programs.finish()
     assert "sum" in " ".join(log("east").split("masks", 1)[1].split())
     for folder in ("run", *(f"runs/{site}" for site in NAMES)):

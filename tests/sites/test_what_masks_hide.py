@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -106,6 +107,60 @@ def test_an_honest_coordinator_opens_only_what_the_study_needs_and_no_sites_own_
         for column in answer.summary.columns:  # Its rows are given as all present or all missing.
             assert {field.name for field, _ in column.ListFields()} <= {"name", "kind", "unfit", "present"}
     assert "A sum does not hide what this site alone has" in " ".join(log("east").split())
+
+
+@pytest.mark.parametrize(
+    ("weighting", "sizes"), [("pooled", (151, 149, 155)), ("equal", (151, 149, 155)), ("equal", (97, 173, 211))]
+)
+def test_the_gradient_over_all_rows_cannot_be_solved_for_each_sites_positives(weighting, sizes, programs):
+    """In the square loss, the scores cancel out of three coordinates, which leaves the share of positive rows."""
+    Path("data").mkdir()
+    positives, rng = (31, 68, 47), np.random.default_rng(0)
+    for site, rows, ill in zip(NAMES, sizes, positives, strict=True):
+        labels = [*(np.arange(rows) < ill), *[True, False] * 10]
+        columns = {"dose": rng.normal(size=rows + 20), "split": ["train"] * rows + ["test"] * 20, "ill": labels}
+        pl.DataFrame(columns).cast({"ill": int}).write_csv(f"data/{site}.csv")
+    invite(*NAMES)
+    words = ["--split-column", "split", "--validation-share", 0, "--model", "linear", "--l2", 0, "--loss", "auc_square"]
+    words += ["--algorithm", "CDMA_ONE", "--weighting", weighting, "--rounds", 1]
+    programs.serve(*words, changes=[spies.recording_fields])
+    for seed, site in enumerate(NAMES):
+        programs.join(site, changes=[partial(spies.drawing_secrets_from, seed)])
+    programs.finish()
+
+    field, z = (np.load("collected.npz")[name].astype(float) for name in ("field", "z"))
+    p = json.loads(Path("run/agreement.json").read_text())["plan"].get("mean_shares", [sum(positives) / sum(sizes)])[-1]
+    share = p - (2 * (field[-4] - field[-5]) + field[-3] + field[-2]) / (2 * (1 + z[-1]))
+    if weighting == "pooled":
+        assert share == pytest.approx(sum(positives) / sum(sizes), abs=1e-6)
+        return
+    factors = [np.random.default_rng(seed).uniform(0.5, 1.5, rows) for seed, rows in enumerate(sizes)]
+    trained = [pl.read_csv(f"data/{site}.csv")["ill"][:rows] for site, rows in zip(NAMES, sizes, strict=True)]
+    assert share == pytest.approx(np.mean(list(map(np.average, trained, [0] * 3, factors))), abs=1e-6)
+    miss = abs(share - np.divide(positives, sizes).mean())
+    others = itertools.product(range(sum(positives)), repeat=2)
+    dealt = ((a, b, sum(positives) - a - b) for a, b in others if a + b <= sum(positives))
+    assert sum(abs(share - np.divide(each, sizes).mean()) < miss for each in dealt) > 20
+
+
+def test_a_single_step_cannot_be_solved_for_the_positives_in_each_sites_batch(programs):
+    words = ["--algorithm", "Local_SGDA", "--local-steps", 1, "--rounds", 1, "--model", "linear", "--l2", 0]
+    words += ["--loss", "auc_square", "--primal-lr", 0.5, "--dual-lr", 0.5, "--batch-size", 8]
+    words += ["--score-start", 0.5]  # At 0, the projection would cut a step off.
+    start(
+        programs,
+        *words,
+        changes=[spies.recording_fields],
+        of_sites=lambda site: [partial(spies.drawing_secrets_from, NAMES.index(site))],
+    )
+    programs.finish()
+    sizes = rows_at_each_site("train")
+    step, z = (np.load("collected.npz")[name].astype(float) for name in ("field", "z"))
+    p = json.loads(Path("run/agreement.json").read_text())["plan"]["classes"][1]["train"] / sum(sizes)
+    share = p + (2 * (step[-4] - step[-5]) + step[-3] + step[-2]) / 0.5 / (2 * (1 + z[-1]))
+    whole = [np.dot(counts, sizes) / 8 / sum(sizes) for counts in itertools.product(range(9), repeat=3)]
+    assert 0 < share < 1
+    assert np.abs(np.subtract(whole, share)).min() > 1e-5
 
 
 def test_under_client_privacy_no_sum_holds_the_sites_largest_values(programs):

@@ -14,6 +14,7 @@ from fedminimax.sites.masks.answers import of_reply, public_bounds
 from fedminimax.sites.masks.census import presence_of
 from fedminimax.sites.masks.figures import addend_of
 from fedminimax.sites.masks.ring import Addend
+from fedminimax.sites.site.blur import blur_for
 from fedminimax.sites.site.masker import BreachError, Masker
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, out_of
@@ -45,7 +46,16 @@ def masked_reply(
     ask, sum, worker = instruction.message.ask, instruction.message.sum, work.components.worker
     if worker.budget and len(sum.members) < (sharers := worker.budget.sharers):
         raise BreachError(f"the noise is shared by {sharers} sites, and the sum has only {len(sum.members)}.")
-    answer, share = work.reply(instruction), _share_in(sum, work, sites)
+    config, sizes = work.components.config, np.array(sum.sizes)
+    # The site works out its weight by the rule that a simulation has.
+    weighting = weighting_of(config, work.components.algorithm, sizes, worker.sampling.clients_per_round)
+    weights = dict(zip(sites, weighting.in_cohort.tolist(), strict=True))
+    share = float(weights[work.site] / np.sum([weights[name] for name in sum.members]))
+    if not worker.budget:  # Noise already hides the counts.
+        worker.blur = blur_for(
+            weighting, sizes, work.client, config.batch_size, masker.secret_draws("the rows' factors")
+        )
+    answer = work.reply(instruction)
     tensors = work.decoded(instruction, answer.tensors)
     bounds = public_bounds(worker, work.request(ask, instruction.tensors), out_of("vectors", tensors))
     addend = of_reply(tensors, answer.message.reply, share, len(sum.members), bounds)
@@ -61,12 +71,3 @@ def masked_figures(masker: Masker, sum: pb.Sum, figures: Figures, work: Work) ->
 def masked_training_sums(masker: Masker, instruction: Message[pb.Instruction], work: Work) -> Message[pb.Answer]:
     addend = Addend(work.training_sums(instruction.tensors))
     return masker.masked(pb.Answer(training_sums=pb.TrainingSums()), addend, 1, instruction.message.sum)
-
-
-def _share_in(sum: pb.Sum, work: Work, sites: Sequence[str]) -> float:
-    """Return the site's part of the members' weight, by the rule that a simulation has."""
-    parts = work.components
-    cohort = parts.worker.sampling.clients_per_round
-    weighting = weighting_of(parts.config, parts.algorithm, np.array(sum.sizes), cohort)
-    weights = dict(zip(sites, weighting.in_cohort.tolist(), strict=True))
-    return float(weights[work.site] / np.sum([weights[name] for name in sum.members]))
