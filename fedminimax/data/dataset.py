@@ -319,7 +319,9 @@ class Dataset:
         return TargetScaling(mean, deviation)
 
     def class_sizes(self) -> tuple[int, ...]:
-        if self.noisy_counts and not self.multilabel:
+        if self.noisy_counts and self.multilabel:  # Only each label's own counts have been released.
+            return (len(self.train) // len(self.classes),) * len(self.classes)
+        if self.noisy_counts:
             return tuple(self.noisy_counts[0])
         return tuple(self.train.class_counts(len(self.classes)).tolist())
 

@@ -242,11 +242,6 @@ def check_model(config: Config, engine: Engine) -> None:
     task = engine.game.task
     if config.byzantine and config.attack == "label_flip" and not task.learns_labels:
         raise InputError(f"--task {config.task} does not learn from labels, so none can be flipped. Change --attack.")
-    if task.dataset.hides_combinations and task.learns_labels and not task.decisions_from(None):
-        raise InputError(
-            f"--task {config.task} takes each combination of several labels for a class. Sites and private runs do "
-            "not tell which combinations occur, since one may be a single row's. Name one label."
-        )
     if (config.personal or config.fine_tune_steps) and (task.is_adversarial or "dataset" not in task.settings):
         raise InputError(
             f"--task {config.task} is not judged on held-out rows, so no client can be judged on its own. "

@@ -102,8 +102,8 @@ class Components:
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in asked]
         warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings]
         warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused])]
-        if self.untrained.fault:
-            warnings.append(f"{self.untrained.fault} That takes a new run, since this one has begun.")
+        for fault in filter(None, (self.untrained.fault, _shown_combinations(task))):
+            warnings.append(f"{fault} That takes a new run, since this one has begun.")
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):
             warnings.append(
                 "this run began with exact statistics, so the model file's means and categories can give a single row "
@@ -241,8 +241,9 @@ def assemble_dealt(
         untrained = Untrained(initialising, "") if initialising else untrained_weights(engine)
     # The first rank knows whether the run has begun, and a coordinator decides for its sites.
     decides = communicator.is_leader and (remote or not dataset.train.is_remote)
-    if untrained.fault and decides and not _has_begun(config):
-        raise InputError(untrained.fault)
+    fault = untrained.fault or _shown_combinations(task)
+    if fault and decides and not _has_begun(config):
+        raise InputError(fault)
     config, strata = task.config, stratify(task, partition, StrataSpec.of(task.config))
     config = config.settled(clients_per_round=max(config.clients_per_round, sum(strata.quotas)))
     algorithm = build_algorithm(algorithm_type, config)
@@ -266,6 +267,16 @@ def _for_task(config: Config, dataset: Dataset, communicator: Communicator) -> D
     """A trial pass can leave a trace of its rows in a network, so under --dp a task gets none to try or to weigh."""
     dataset = dataset.to(communicator.device)
     return dataset.with_stand_ins() if config.dp != "none" or dataset.train.is_remote else dataset
+
+
+def _shown_combinations(task: Task) -> str:
+    """Say so if the model's classes would show which of several labels occur together, where that may not be told."""
+    if not (task.dataset.hides_combinations and task.learns_labels) or task.decisions_from(None):
+        return ""
+    return (
+        f"--task {task.config.task} takes each combination of several labels for a class. Sites and private runs may "
+        "not tell which combinations occur, since one may be a single row's. Name one label."
+    )
 
 
 def _has_begun(config: Config) -> bool:

@@ -1,6 +1,11 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from fedminimax import Config, train
+from fedminimax.config.starting import facts_of
 from fedminimax.errors import InputError
 from tests.support import build
 
@@ -28,3 +33,16 @@ def test_a_private_generator_is_not_conditional_on_the_combinations_that_occur()
 
     write_scans(findings=1)
     assert sum(build(**GAN, conditional=True).task.sampler.class_sizes) == 60
+
+
+def test_such_a_run_that_has_begun_goes_on_and_saves_no_exact_size(monkeypatch, capsys):
+    write_scans(findings=3)
+    config = Config(**GAN, conditional=True, local_steps=1, score_samples=20, feature_network="random", charts=False)
+    config = config.replace(width=8, out="run", rounds=2)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("fedminimax.training.build._shown_combinations", lambda task: "")
+        train(config.replace(time_limit=1e-9))
+    assert json.loads(Path("run/status.json").read_text())["state"] != "finished"
+    train(config)
+    assert "Name one label. That takes a new run" in " ".join(capsys.readouterr().err.split())
+    assert facts_of(Path("run/model.safetensors"))["class_sizes"] == [15] * 4
