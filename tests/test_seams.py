@@ -14,6 +14,8 @@ BUILDERS = (
     "training/finishing.py",
     # It tries a failed run's settings with a change, before it advises that change.
     "training/advice.py",
+    # It says with which settings a study is tried before its sites have joined.
+    "training/trial_settings.py",
     # They store, compare or reopen a run's settings.
     *("runs/storage/resume.py", "runs/storage/saved.py", "runs/storage/row_replay.py", "inference/rows.py"),
     "runs/storage/behaviour.py",

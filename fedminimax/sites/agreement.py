@@ -17,7 +17,7 @@ from fedminimax.data.summaries.columns import as_stored
 from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.data.summaries.targets import MOST_TARGETS
 from fedminimax.errors import InputError
-from fedminimax.sites import earlier_studies
+from fedminimax.runs.storage.older_studies import settings_as_begun
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.wire import MOST_DIMENSIONS, MalformedError
 from fedminimax.training.build import Components
@@ -48,7 +48,8 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
     except (OSError, ValueError, json_format.ParseError):
         raise InputError(f"{path} is damaged. Restore it, or choose another --out.") from None
     migrations.AGREEMENT.check(agreement.format, path)
-    earlier_studies.upgrade(agreement)
+    rows = {label.name: label.train for label in agreement.plan.classes}
+    agreement.study.settings.update(settings_as_begun(agreement.study.settings, agreement.kind, rows))
     return agreement
 
 

@@ -10,7 +10,7 @@ from tests.support import CHECKOUT, build
 
 OF_PROTECTION = {"dp", "epsilon", "delta", "statistics_epsilon", "privacy_seed", "clip", "secure_aggregation"}
 # What the builder and the holders of rows have worked out from those settings.
-DERIVED = {"is_noisy", "has_masks", "noisy_counts", "noisy_subgroup_sizes", "stand_ins"}
+DERIVED = {"is_noisy", "has_masks", "noisy_counts", "noisy_subgroup_sizes", "stand_ins", "privacy", "tallies"}
 
 
 def questions_in(source):
@@ -23,12 +23,21 @@ def questions_in(source):
                 yield node.attr
 
 
+def questions_under(folder):
+    files = list((CHECKOUT / "fedminimax" / folder).rglob("*.py"))
+    assert files
+    return [(path.name, name) for path in files for name in questions_in(path.read_text("utf-8"))]
+
+
 def test_no_task_asks_whether_its_run_is_private_or_masked():
     assert SETTINGS.keys() >= OF_PROTECTION
     asking = "self._config.epsilon or getattr(config, 'dp') or holder.is_noisy"
     assert {*questions_in(asking)} == {"epsilon", "dp", "is_noisy"}
-    files = (CHECKOUT / "fedminimax/tasks").rglob("*.py")
-    assert [(path.name, name) for path in files for name in questions_in(path.read_text("utf-8"))] == []
+    assert questions_under("tasks") == []
+
+
+def test_no_reader_asks_either():
+    assert questions_under("data/sources") + questions_under("data/tabular") + questions_under("data/images") == []
 
 
 def test_a_private_runs_task_is_given_no_row_to_try_or_to_weigh():

@@ -6,13 +6,10 @@ is left out of that trial: the labels, trained weights, and code that may fit on
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
-from fedminimax.config.roles import Role
-from fedminimax.config.settings import with_role
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.connect import connect
@@ -29,9 +26,8 @@ from fedminimax.sites import terms
 from fedminimax.sites.agreement import dataset_of, partition_of, pooling_of
 from fedminimax.tasks import Task
 from fedminimax.training.build import assemble_dealt, build_algorithm
+from fedminimax.training.trial_settings import TRIAL_KIND, for_any_data, trial_shape
 
-# Every built-in model takes such images, but the one for CAN logs.
-IMAGE, WINDOW = (1, 28, 28), (8, 1, 32)
 ROWS_OF_A_CLASS = {"train": 500, "validation": 50, "test": 50}
 
 
@@ -45,8 +41,8 @@ def preflight(config: Config, sites: Sequence[str]) -> None:
         build_algorithm(load_class(ALGORITHMS, config.algorithm, Algorithm), config)
         if ":" in str(config.model):
             load(str(config.model))
-    agreement = _made_up(sites, WINDOW if config.model == "can-cnn" else IMAGE)
-    _build(_for_any_data(config), agreement)
+    agreement = _made_up(sites, trial_shape(config))
+    _build(for_any_data(config), agreement)
     if config.init:
         read_init(config.init)
     if config.out:
@@ -58,13 +54,13 @@ def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str])
     columns = pooling_of(draft, DataSpec.of(config)).trial_columns()
     if columns is None:
         return
-    agreement = _made_up(sites, IMAGE)
+    agreement = _made_up(sites, trial_shape(config))
     agreement.plan.features.extend(pb.Feature(**column) for column in columns)
     agreement.kind = draft.kind
     agreement.survey.CopyFrom(draft.survey)
     # Otherwise the data chooses the model, or the trial would have another in its place.
     if "model" in config.given and str(config.model) in ALL_MODELS and config.task in TASKS:
-        _build(_for_any_data(config).replace(freeze=config.freeze, personal=config.personal), agreement)
+        _build(for_any_data(config).replace(freeze=config.freeze, personal=config.personal), agreement)
 
 
 def _build(config: Config, agreement: pb.Agreement) -> None:
@@ -76,25 +72,6 @@ def _build(config: Config, agreement: pb.Agreement) -> None:
     assemble_dealt(trial, connect(config.device), dataset_of(agreement, spec), partition_of(agreement))
 
 
-def _for_any_data(config: Config) -> Config:
-    changes: dict[str, Any] = {"positive": ("1",) if config.positive else (), "init": "", "freeze": ()}
-    # The trial's network may lack the layers that are named, and a task that allows fine-tuning allows those too.
-    changes |= {"personal": (), "fine_tune_steps": config.fine_tune_steps or len(config.personal)}
-    used = TASKS.load(config.task).settings if config.task in TASKS else ()
-    if "constraint" in used:
-        changes |= {"constraint": "false_positive_rate"}
-    if config.fair_groups != "clients":
-        changes |= {"fair_groups": "classes"}
-    if config.task not in TASKS:
-        changes |= {"task": "auc", "task_args": {}, "loss": "auc_square"}
-        if config.algorithm not in ALGORITHMS:  # It may need that very task.
-            changes |= {"algorithm": "Local_SGDA", "algorithm_args": {}}
-    if config.task not in TASKS or str(config.model) not in ALL_MODELS:
-        changes |= {"model": "small-gan" if "latent_size" in used else "linear", "model_args": {}}
-    # --init is left out, but not the network that it names.
-    return config.replace(**{name: getattr(config, name) for name in with_role(Role.LENT)} | changes)
-
-
 def _made_up(sites: Sequence[str], shape: tuple[int, ...]) -> pb.Agreement:
     def labels(times: int) -> list[pb.Label]:
         return [pb.Label(name=name, **{part: times * rows for part, rows in ROWS_OF_A_CLASS.items()}) for name in "01"]
@@ -102,4 +79,4 @@ def _made_up(sites: Sequence[str], shape: tuple[int, ...]) -> pb.Agreement:
     plan = pb.Plan(sites=sites, classes=labels(len(sites)))
     founders = dict.fromkeys(sites, pb.Summary(labels=labels(1)))
     survey = pb.Survey(layout=pb.Layout(shape=shape, is_pixels=True))
-    return pb.Agreement(kind="npz", survey=survey, plan=plan, founders=founders)
+    return pb.Agreement(kind=TRIAL_KIND, survey=survey, plan=plan, founders=founders)
