@@ -186,7 +186,10 @@ OF_SETTINGS = (
         "deals rows anew, and a site's rows stay where they are. Leave it out",
     ),
     _simulated_only(
-        "--folds", "folds", "needs a study for each fold. Cross-validate in simulation, and leave it out here"
+        "--folds",
+        "folds",
+        "needs each site's statistics for every fold, and the difference of two such sets can give rows away. "
+        "Cross-validate in simulation, and leave it out here",
     ),
     _simulated_only("--only-client", "only_client", "is what each site does by itself at the end. Leave it out"),
     _simulated_only(
@@ -199,8 +202,8 @@ OF_SETTINGS = (
         "`--imratio` without `--positive`",
         lambda imratio, positive: imratio and not positive,
         {
-            Capability.SIMULATION: "each site thins its own rows to --imratio, and cannot know the rarer label. Give "
-            "--positive, as in --positive 1."
+            Capability.SIMULATION: "each site thins its rows to --imratio before the rarer label is known, since "
+            "statistics from before and after would show the rows in between. Give --positive, as in --positive 1."
         },
     ),
     Feature(
