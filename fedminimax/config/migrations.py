@@ -116,7 +116,7 @@ def _status(status: Content, found: int) -> Content:
 
 def _checkpoint(manifest: Content, found: int) -> Content:
     """Format 1 has no file of metrics, since its state holds the rows, and has a digest of a study's clients."""
-    identity, state = manifest["identity"], {"collapse": ""} | manifest["state"]
+    identity, state = manifest["identity"], {"collapse": "", "attendance": None} | manifest["state"]
     identity = {"code": {}, "first_code": {}, "first_settings": identity["settings"]} | identity
     # The run is told once of the rules that have been replaced, since its next checkpoint has its `conventions`.
     settings = completed(identity["settings"])

@@ -19,6 +19,7 @@ from fedminimax.runs.logging.sections import Block, Cell, Gallery, Paragraph, Pi
 from fedminimax.runs.logging.summary import RESULT, SITES, report_sections
 from fedminimax.runs.storage.resume import is_private_part, status_of, stored_settings
 from fedminimax.runs.storage.saved import own_models_in, read_model_file
+from fedminimax.statistics.absence import describe_absent
 
 # Every card begins in this way, which tells it from a user's own file.
 OPENING = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="fedminimax card">'
@@ -36,17 +37,18 @@ Json = Mapping[str, Any]
 
 def page(run: Path, evaluation: Path | None) -> str:
     """Return the card of a run. `evaluation` is a folder that `evaluate` has written."""
-    if status_of(run).get("state") != "finished":
+    status = status_of(run)
+    if status.get("state") != "finished":
         raise InputError(f"{run} holds no finished run. Give the folder of one.")
     settings = stored_settings(run)
     # A site's report names the site, unless an earlier release wrote it.
-    report = {"site": status_of(run).get("site", "")} | _json(run / "report.json")
+    report = {"site": status.get("site", "")} | _json(run / "report.json")
     _, facts = read_model_file(model_of(run))
     rounds = _rows(run / "metrics.csv")
     judged = _checked_evaluation(evaluation, run) if evaluation else {}
     training = Table(["setting", "value"], [*_named(settings, TRAINING), ["chosen round", facts["round"]]])
     sections = [
-        Section(RESULT, _result(report, facts, rounds)),
+        Section(RESULT, _result(report, facts, rounds, status)),
         Section("Data", [_data(settings, facts)]),
         Section("Curves", _curves(report.get("curves", {}))),
         Section(SITES, _study(run)),
@@ -67,7 +69,7 @@ def _checked_evaluation(folder: Path, run: Path) -> Json:
     return judged
 
 
-def _result(report: Json, facts: Json, rounds: Sequence[Json]) -> Iterator[Block]:
+def _result(report: Json, facts: Json, rounds: Sequence[Json], status: Json) -> Iterator[Block]:
     """Yield the model's faults, and its logged figures if the report has none."""
     for fault in ("collapse", "shortfall"):
         if fault in facts:
@@ -77,6 +79,8 @@ def _result(report: Json, facts: Json, rounds: Sequence[Json]) -> Iterator[Block
         chosen = next((row for row in rounds if int(row["round"]) == facts["round"]), {})
         logged: list[list[Cell]] = [[name, _number(value)] for name, value in chosen.items() if name not in COSTS]
         yield Table([f"figure of round {facts['round']}", "value"], logged)
+        if lack := describe_absent(status.get("absent_sites", {})):
+            yield Paragraph(f"Warning: not every site answered in round {facts['round']}, so {lack}.", "warning")
 
 
 def _data(settings: Json, facts: Json) -> Table:

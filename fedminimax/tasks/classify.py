@@ -107,9 +107,11 @@ class Classify(TwoClasses):
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         if "test" in report and not self.dual and self.labels.count == 1:  # As in `own_merit`, accuracy says little.
             # A model that overfits has a higher loss than it began with, and has learnt all the same.
-            no_gain = final["accuracy"] <= first["accuracy"]
+            no_gain = first and final["accuracy"] <= first["accuracy"]
             by_loss = shortfalls.against_start("test_loss", first, final, higher_is_better=False) if no_gain else ""
             return shortfalls.against_chance(report) or by_loss
+        if "absent_sites" in report or not first:  # The commonest class may then be that of other sites' rows.
+            return super().shortfall(first, final, report)
         return self.against_majority(final) or super().shortfall(first, final, report)
 
     def against_majority(self, final: Mapping[str, float]) -> str:

@@ -16,6 +16,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
+from fedminimax.statistics.absence import Absent
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Statistics, Values
 from fedminimax.statistics.sums import NoisySums, Sums, held_out_from
 from fedminimax.tasks import shortfalls
@@ -30,6 +31,9 @@ Figures = Mapping[str, float]
 class Holder(Protocol):
     """Wherever the rows lie. Each method is about the model that the task now holds, and every rank calls it."""
 
+    # Whether it is usual for an evaluation to go on without some of the sites.
+    has_quorum: bool = False
+
     def prepare(self, communicator: Communicator) -> None:
         """Set up what evaluation needs."""
         return
@@ -43,6 +47,10 @@ class Holder(Protocol):
 
     def held_out(self, in_slices: bool = False) -> HeldOut | None:
         """Return None if nothing is known of this model. The clients and the periods are needed only `in_slices`."""
+
+    def absent_sites(self) -> Absent:
+        """Return the sites that the latest answer to each kind of question lacks."""
+        return {}
 
     def inspect(self) -> dict[str, Any]:
         """Return the parts of the report that follow from no statistic, and so need the rows themselves."""
@@ -120,7 +128,7 @@ def metrics_of(task: Task, held_out: HeldOut) -> dict[str, float]:
     }
 
 
-class LocalRows:
+class LocalRows(Holder):
     """The task's own rows, whose statistics are exact."""
 
     def __init__(self, task: Task) -> None:

@@ -32,6 +32,8 @@ def against_majority(metric: str, accuracy: float, majority_share: float, rows: 
 
 
 def against_start(metric: str, first: Mapping[str, float], final: Mapping[str, float], higher_is_better: bool) -> str:
+    if metric not in first:
+        return ""
     gain = (final[metric] - first[metric]) * (1 if higher_is_better else -1)
     if gain == 0:
         return f"its {metric} is still the {final[metric]:.4g} that it began with"

@@ -20,6 +20,7 @@ from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision, Roc
 from fedminimax.models.building import ModelSpec
+from fedminimax.statistics.absence import Absent
 from fedminimax.statistics.mean import Mean
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Scored, Statistic, Statistics, Values
 from fedminimax.tasks import shortfalls
@@ -118,6 +119,8 @@ class Evaluation:
     method: str = ""
     # The metrics that these samples cannot give, such as an AUC over one class. They are NaN.
     undefined: tuple[str, ...] = ()
+    # The sites of a study that the metrics lack. The training loop fills it in.
+    absent: Absent = field(default_factory=dict)
 
     def is_finite(self) -> bool:
         return all(math.isfinite(value) for name, value in self.metrics.items() if name not in self.undefined)
@@ -374,7 +377,10 @@ class Task(ABC):
         return ""
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
-        """How a model with the `final` metrics and this report is no better than knowing nothing, if it is not."""
+        """Say how a model with the `final` metrics and this report is no better than knowing nothing, if it is not.
+
+        `first` has the metrics of round 0. It is empty if those are of other sites' rows.
+        """
         metric = next(iter(final))
         return shortfalls.against_start(metric, first, final, self.should_rise(metric))
 

@@ -23,6 +23,11 @@ class Personalisation:
         self._layers = components.worker.personal
         self._owners = components.owners or SimulatedOwners(components, communicator)
 
+    @property
+    def has_own_layers(self) -> bool:
+        """Without any, the clients' models differ from the shared one only after the last round."""
+        return bool(self._layers.state_size)
+
     def shared(self, z: Tensor, buffers: Buffers) -> Model:
         """Return the model that has the mean of the personal layers, over the rows of the clients that were drawn.
 
@@ -39,7 +44,7 @@ class Personalisation:
 
     def figures(self, z: Tensor, buffers: Buffers) -> dict[str, float]:
         """Return the figures of the clients' own layers as they are. `z` is the shared model."""
-        return self._owners.figures(z, buffers) if self._layers.state_size else {}
+        return self._owners.figures(z, buffers) if self.has_own_layers else {}
 
     def finish(self, z: Tensor, buffers: Buffers) -> tuple[dict[str, float], dict[str, bytes]]:
         return self._owners.finish(z, buffers)
@@ -51,6 +56,8 @@ class Personalisation:
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float]) -> str:
         """Say how the own models are no better than at the start. Both rows begin with the task's first metric."""
+        if not first:
+            return ""
         metric = next(iter(first))
         name = PERSONAL_FIGURE + metric
         start = {name: first.get(name, first[metric])}

@@ -18,6 +18,7 @@ from fedminimax.federation.auto_rate import MOST_UNDONE_IN_A_ROW
 from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Stopwatch
 from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
+from fedminimax.statistics.absence import HELD_OUT, OWN_MODELS, TRAINING_ROWS, UNRECORDED, Absent, Attendance
 from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.evaluator import all_statistics
 from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED, Evaluation
@@ -52,6 +53,7 @@ class Trainer:
         self.state = components.algorithm.start(self.game.project(self.game.read()[0]))
         self.average = Average(self.game, self.config.ema)
         self.best = Best()
+        self.attendance = Attendance([])
         # The model of the last evaluation, where the task has corrected it.
         self._corrected: Model | None = None
         self.callbacks = Callbacks((), Path(), communicator)
@@ -74,6 +76,11 @@ class Trainer:
             warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
         if saved and not self._is_done():
             warnings += replaced_rules(components.engine, saved)
+            if self.attendance.absent_in(server.round) == UNRECORDED:
+                warnings.append(
+                    "an earlier release began this study, and did not record which sites its figures lack. Later "
+                    "models are not compared with those."
+                )
         position = (server.round, self.metrics, saved or {}, self.best.round)
         description = describe_run(
             components.engine, components.partition, self.communicator.world_size, components.noise()
@@ -131,9 +138,10 @@ class Trainer:
             if task.correction.found:
                 model = self._corrected = self._correct(model)
             evaluation = self.components.evaluator.evaluate_all()
-        evaluation = replace(
-            evaluation, metrics=evaluation.metrics | personal, undefined=(*evaluation.undefined, *personal)
-        )
+        absent = self.components.evaluator.holder.absent_sites()
+        self.attendance.note(server.round, absent)
+        metrics, undefined = evaluation.metrics | personal, (*evaluation.undefined, *personal)
+        evaluation = replace(evaluation, metrics=metrics, undefined=undefined, absent=absent)
         if not evaluation.is_finite():
             raise self._diverged()
         row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
@@ -148,13 +156,10 @@ class Trainer:
         row |= dict(sorted(own.items()))
         self.metrics.append(row)
         if server.round:
-            self._collapse = _blow_up(self.metrics[0], row)
-            # Where clients differ enough to want layers of their own, the shared model may well suit none of them.
-            if not self.config.personal:
-                self._collapse = self._collapse or evaluation.collapse or task.relapse(self.metrics)
+            self._collapse = self._collapse_in(evaluation)
         with self.stopwatch("logging"):
             self.recorder.evaluated(row, reports, replace(evaluation, collapse=self._collapse))
-            if self.best.consider(server.round, self._merit(evaluation, personal), model):
+            if self._is_new_best(model, self._merit(evaluation, personal)):
                 self._save_model(BEST, server.round)
         self.callbacks.call(row, task.model)
 
@@ -168,7 +173,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best")}
-        parts |= self.recorder.state_dict() | {"collapse": self._collapse}
+        parts |= self.recorder.state_dict() | {"collapse": self._collapse, "attendance": self.attendance.changes}
         if self._corrected:
             parts["corrected"] = self._corrected._asdict()
         return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
@@ -178,6 +183,10 @@ class Trainer:
             getattr(self, name).load_state_dict(saved[name])
         self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
         self._collapse = saved["collapse"]
+        if saved["attendance"] is not None:
+            self.attendance = Attendance(saved["attendance"])
+        elif self.components.evaluator.holder.has_quorum:
+            self.attendance = Attendance([(0, UNRECORDED)])
         self._corrected = Model(**saved["corrected"]) if "corrected" in saved else None
         self.stopwatch.add(saved["seconds"])
         self._saved_round = self.server.round
@@ -192,6 +201,32 @@ class Trainer:
             return model._replace(correction=correction.found)
         with self.game.unmerged():
             return Model(self.game.read()[0], model.buffers, correction.found)
+
+    def _collapse_in(self, evaluation: Evaluation) -> str:
+        """Say how the model of the last row of metrics has collapsed or blown up, if it has."""
+        absent_in = self.attendance.absent_in
+        alike = [row for row in self.metrics if absent_in(int(row["round"])) == evaluation.absent]
+        found = self._fall_in(alike, evaluation)
+        # Sites that have seen no sound model cannot show a fall, so a change of sites alone does not end a collapse.
+        if self._collapse and not found and self._fall_in(self.metrics, evaluation):
+            return self._collapse
+        return found
+
+    def _fall_in(self, history: list[Row], evaluation: Evaluation) -> str:
+        blow_up = _blow_up(history[0], history[-1])
+        # Where clients differ enough to want layers of their own, the shared model may well suit none of them.
+        if self.config.personal:
+            return blow_up
+        return blow_up or evaluation.collapse or self.task.relapse(history)
+
+    def _is_new_best(self, model: Model, merit: float) -> bool:
+        """The comparison starts again with the first model that other sites can judge, and so does the patience."""
+        round = self.server.round
+        if self.best.round is not None and not self.attendance.are_alike(self.best.round, round):
+            if math.isnan(merit):
+                return False
+            self.best = Best()
+        return self.best.consider(round, merit, model)
 
     def _merit(self, evaluation: Evaluation, personal: Row) -> float:
         """Return how good a model is on the validation rows, or NaN if it may not be chosen."""
@@ -229,8 +264,13 @@ class Trainer:
         self._show(model)
         with self.stopwatch("evaluation"), torch.no_grad():
             report = self.components.evaluator.report()
-        metrics, shortfall = self._metrics_of(round), ""
-        how = "" if facts[chosen] else self.components.evaluator.holder.shortfall(self._metrics_of(0), metrics, report)
+        holder, metrics, shortfall = self.components.evaluator.holder, self._metrics_of(round), ""
+        absent = self.attendance.absent_in(round)
+        # The report has asked about the held-out rows again, and other sites may have answered. The correction has not.
+        absent_from_report = _only(HELD_OUT, holder.absent_sites()) | _only(TRAINING_ROWS, absent)
+        if report and absent_from_report:
+            report["absent_sites"] = absent_from_report
+        how = "" if facts[chosen] else holder.shortfall(self._start_for(absent, HELD_OUT, HELD_OUT), metrics, report)
         if how:
             shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
         if self.personal and state == "finished":
@@ -241,14 +281,35 @@ class Trainer:
                 for name, content in files.items():
                     self.recorder.write(name, content)
             if finals:  # The sites of a private study tell none.
-                shortfall = self.personal.shortfall(self._metrics_of(0), metrics)
+                absent_from_finals = _only(OWN_MODELS, holder.absent_sites())
+                at_first = OWN_MODELS if self.personal.has_own_layers else HELD_OUT
+                shortfall = self.personal.shortfall(self._start_for(absent_from_finals, OWN_MODELS, at_first), metrics)
+                absent = {**absent, **absent_from_finals}
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(models[name][1])
             self._save_model(name, models[name][0], **facts[name])
         if state == "finished" and has_private_part(self.config, self.config.dataset):
             self._share(model)
-        pairs, is_personalised = self.task.nearest_pairs, self.components.is_personalised
-        return Ending(state, reason, best.round, report, metrics, chosen, round, shortfall, pairs, is_personalised)
+        return Ending(
+            state,
+            reason,
+            best.round,
+            report,
+            metrics,
+            chosen,
+            round,
+            shortfall,
+            nearest_pairs=self.task.nearest_pairs,
+            is_personalised=self.components.is_personalised,
+            absent=absent,
+            have_sites_changed=self.attendance.has_changed,
+        )
+
+    def _start_for(self, absent: Absent, kind: str, kind_at_first: str) -> Row:
+        """Return the metrics of round 0, or none if they are of other sites than the figures of this kind."""
+        at_first = self.attendance.absent_in(0)
+        is_alike = at_first != UNRECORDED and at_first.get(kind_at_first) == absent.get(kind)
+        return self._metrics_of(0) if is_alike else {}
 
     def _share(self, model: Model) -> None:
         # Held-out rows that belong to a protected client would be a second release of it.
@@ -267,6 +328,8 @@ class Trainer:
             return LAST
         if self.best.round is None or not (self.best.round or self.config.init):  # An untrained model is best by luck.
             return LAST
+        if not (self._collapse or self.attendance.are_alike(self.best.round, self.server.round)):
+            return LAST  # The sites that are left could judge no later model.
         return BEST if self._collapse or self.config.patience or self.task.can_choose() else LAST
 
     def _metrics_of(self, round: int) -> Row:
@@ -315,6 +378,10 @@ class Trainer:
             dual_ran_away = bool(self.game.y(move).abs().max() > self.game.x(move).abs().max())
         fix = advice(self.components, dual_ran_away)
         return DivergedError(f"training went non-finite in round {self.server.round}. {fix}")
+
+
+def _only(kind: str, absent: Absent) -> dict[str, list[str]]:
+    return {kind: absent[kind]} if kind in absent else {}
 
 
 def _blow_up(first: Row, row: Row) -> str:

@@ -103,7 +103,8 @@ class FolderRecorder(Recorder):
             self._draw(evaluation, board)
             own = {name: value for name, value in row.items() if LOGGED + name not in extras}
             board.add_scalars(round, own | extras, metric=next(iter(evaluation.metrics), ""))
-        self._terminal.evaluated(round, {**evaluation.metrics, "train_loss": row["train_loss"]}, evaluation.method)
+        shown = {**evaluation.metrics, "train_loss": row["train_loss"]}
+        self._terminal.evaluated(round, shown, evaluation.method, evaluation.absent)
         if round and evaluation.collapse and not self._collapse:
             self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {self._spec.advice}"
             self._warnings.append(self._collapse)
@@ -138,7 +139,13 @@ class FolderRecorder(Recorder):
         if ending.nearest_pairs is not None:
             keep_nearest_pairs(self._folder, ending.nearest_pairs)
         self._close()
-        handed_over = {"best_round": ending.best_round, "model": ending.model, "shortfall": ending.shortfall or None}
+        handed_over: dict[str, Any] = {
+            "best_round": ending.best_round,
+            "model": ending.model,
+            "shortfall": ending.shortfall or None,
+        }
+        if ending.absent:
+            handed_over["absent_sites"] = ending.absent
         self._write_status(ending.state, reason=ending.reason or None, **handed_over)
         seconds, resumable = self._stopwatch.seconds["training"], self._saved_round is not None
         self._terminal.end(ending, self._round, seconds, self._method, resumable)

@@ -44,6 +44,9 @@ class Ending(NamedTuple):
     nearest_pairs: Tensor | None = None
     # Whether the clients have models of their own, which go with the last shared one.
     is_personalised: bool = False
+    # The sites that `metrics` lack, and whether some evaluations lacked other sites than the rest.
+    absent: Mapping[str, list[str]] = {}
+    have_sites_changed: bool = False
 
     @property
     def headline(self) -> Row:

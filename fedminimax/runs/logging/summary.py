@@ -7,6 +7,7 @@ from typing import Any
 from fedminimax.runs.logging.limits import describe_limits, rates_table
 from fedminimax.runs.logging.rendering import for_terminal, shown, table
 from fedminimax.runs.logging.sections import Block, Paragraph, Section, Table
+from fedminimax.statistics.absence import describe_absent
 from fedminimax.utils.text import counted
 
 __all__ = ["RESULT", "SITES", "describe_bounds", "describe_report", "figures", "report_sections", "shown", "table"]
@@ -74,6 +75,8 @@ def _result(report: Json) -> Iterator[Block]:
         yield from _two_sides(report)
     if "figures" in report:
         yield from _own_figures(report["figures"]["test"])
+    if lack := describe_absent(report.get("absent_sites", {})):
+        yield Paragraph(f"Warning: not every site answered, so {lack}.", "warning")
     if report.get("may_flatter"):
         yield Paragraph(
             "Warning: the model that this run started from may have learnt from some of the test rows, so these "

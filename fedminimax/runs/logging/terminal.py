@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from fedminimax.config.model_files import BEST
 from fedminimax.runs.logging.recorder import Ending, Opening, Row
 from fedminimax.runs.logging.summary import describe_report, figures
+from fedminimax.statistics.absence import Absent, describe_absent
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, FEWEST_TO_CHOOSE
 from fedminimax.utils.meter import warn
 
@@ -36,15 +38,16 @@ class Terminal:
     def round_done(self) -> None:
         self._bar.update()
 
-    def evaluated(self, round: int, metrics: Row, method: str) -> None:
+    def evaluated(self, round: int, metrics: Row, method: str, absent: Absent) -> None:
         if method and not round:
             tqdm.write(f"{'scores':<8} {method}", file=sys.stdout)
+        shown = _with_absent(metrics, absent)
         if not self._bar.disable:
-            self._bar.set_postfix_str(figures(metrics))
+            self._bar.set_postfix_str(shown)
             return
         elapsed, done = time.perf_counter() - self._start, round - self._first
         left = f"  {tqdm.format_interval(elapsed * (self._rounds - round) / done)} left" if done else ""
-        print(f"round {round:>{len(str(self._rounds))}}/{self._rounds}  {figures(metrics)}{left}", flush=True)
+        print(f"round {round:>{len(str(self._rounds))}}/{self._rounds}  {shown}{left}", flush=True)
 
     def say(self, text: str) -> None:
         print(text, flush=True)
@@ -59,13 +62,16 @@ class Terminal:
         if ending.state == "finished":
             early = f", {ending.reason}" if ending.reason else ""
             chosen = f". In round {ending.model_round}" if ending.model_round != round else ""
-            print(f"Finished round {round} after {seconds:.1f} s of training{early}{chosen}: {figures(ending.metrics)}")
+            shown = _with_absent(ending.metrics, ending.absent)
+            print(f"Finished round {round} after {seconds:.1f} s of training{early}{chosen}: {shown}")
         elif ending.state == "interrupted":
             resume = f" To go on: {self._command} --out {folder}" if resumable else ""
             print(f"Stopped by {ending.reason} after round {round}.{resume}", file=sys.stderr)
         if ending.best_round is not None:
             delivered = _which_is_delivered(ending, round)
             print(f"Best by validation: round {ending.best_round}, in {BEST}. {delivered}".strip())
+            if ending.have_sites_changed:
+                print("The comparison began again whenever other sites answered, since their rows differ.")
         if method:
             print(f"Scored with: {method}")
         print(f"Run folder: {self._folder}\nTo see it: tensorboard --logdir {folder}", flush=True)
@@ -88,7 +94,7 @@ class BriefTerminal(Terminal):
     def begin(self, opening: Opening, warnings: list[str]) -> None:
         self._open_bar(opening.round, leave=False)
 
-    def evaluated(self, round: int, metrics: Row, method: str) -> None: ...
+    def evaluated(self, round: int, metrics: Row, method: str, absent: Absent) -> None: ...
 
     def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
         if ending.state == "finished":
@@ -109,6 +115,13 @@ class QuietTerminal(BriefTerminal):
     def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
         if ending.shortfall:
             warn(": ".join(filter(None, [self._title, ending.shortfall])))
+        if lack := describe_absent(ending.absent):
+            warn(f"in round {ending.model_round}, {lack}.")
+
+
+def _with_absent(metrics: Mapping[str, float], absent: Absent) -> str:
+    lack = describe_absent(absent)
+    return f"{figures(metrics)}  ({lack})" if lack else figures(metrics)
 
 
 def _which_is_delivered(ending: Ending, round: int) -> str:

@@ -57,7 +57,9 @@ class Coordination(Job):
         components = assemble_dealt(config, self.communicator, dataset, partition, connect)
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
         self.rows = RowsAtSites(self.dispatcher, components, self.transport, sums)
-        owners = SiteOwners(self.dispatcher, components, self.transport, sums, lambda *file: self.folder.write(*file))
+        owners = SiteOwners(
+            self.dispatcher, components, self.transport, sums, self.rows, lambda *file: self.folder.write(*file)
+        )
         return replace(components, evaluator=Evaluator(components.task, self.rows), owners=owners)
 
     def observers(self, components: Components) -> dict[str, Recorder]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedminimax.distributed.communicator import Communicator
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import MOST_ROWS
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
@@ -19,10 +18,11 @@ from fedminimax.sites.coordinator.transport import SiteTransport
 from fedminimax.sites.figures import Figures, Questionnaire, figures_in, mean_of, usual_metrics
 from fedminimax.sites.masks import figures as masked
 from fedminimax.sites.wire import MalformedError, Message, under
+from fedminimax.statistics.absence import HELD_OUT, TRAINING_ROWS, Absent
 from fedminimax.statistics.statistic import HeldOut, Values
 from fedminimax.statistics.sums import PARTS, TRAINING, Sums, added_up, held_out_from
 from fedminimax.tasks.correction import Ask
-from fedminimax.tasks.evaluator import metrics_of, shortfall_under_noise
+from fedminimax.tasks.evaluator import Holder, metrics_of, shortfall_under_noise
 from fedminimax.tasks.task import Evaluation
 from fedminimax.training.access import Answers, TrainingRelease, answers_in
 from fedminimax.training.build import Components
@@ -31,7 +31,7 @@ from fedminimax.training.build import Components
 CELLS = 128
 
 
-class RowsAtSites:
+class RowsAtSites(Holder):
     def __init__(
         self, dispatcher: Dispatcher, components: Components, transport: SiteTransport, sums: SecureSum | None
     ) -> None:
@@ -49,10 +49,17 @@ class RowsAtSites:
         self._judged: dict[str, Tensor] = {}
         self._answers: list[Figures] = []
         self._pooled: HeldOut | None = None
+        self.has_quorum = bool(dispatcher.manager.rules.quorum)
+        # The sites that the latest answer to each kind of question rests on.
+        self.answered: dict[str, set[str]] = {}
 
-    def prepare(self, communicator: Communicator) -> None: ...
+    def absent_sites(self) -> Absent:
+        absent = {kind: sorted(set(self._sites) - present) for kind, present in self.answered.items()}
+        return {kind: sites for kind, sites in absent.items() if sites}
 
     def training_rows(self, is_last: bool) -> Ask | None:
+        # A correction may ask several questions, and it lacks any site that has missed one.
+        self.answered[TRAINING_ROWS] = set(self._sites)
         answers = answers_in(self._task.config)
         if answers is Answers.EXACT:
             return self._training_values
@@ -73,7 +80,9 @@ class RowsAtSites:
     def _training_sums(self, question: Mapping[str, Tensor], blank: Sums) -> Sums:
         tensors = self._model() | under("question", question)
         like = {name: torch.from_numpy(total) for name, total in blank.items()}
-        sums = training_sums_added_up(self._server.round, tensors, like, self._sites, self._dispatcher, self._sums)
+        round = self._server.round
+        sums, present = training_sums_added_up(round, tensors, like, self._sites, self._dispatcher, self._sums)
+        self.answered[TRAINING_ROWS].intersection_update(present)
         return {name: total.numpy() for name, total in sums.items()}
 
     def evaluate_all(self) -> Evaluation:
@@ -102,9 +111,6 @@ class RowsAtSites:
         sites = {name: self._pool([own]).test._replace(exact=own.exact) for name, own in self.own.items()}
         return self._pooled._replace(clients=sites)
 
-    def inspect(self) -> dict[str, Any]:
-        return {}
-
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         if self.is_noisy:
             return shortfall_under_noise(self._task, report)
@@ -132,7 +138,7 @@ class RowsAtSites:
         else:
             poll = Poll(title, {site: instruction(model, **body(site)) for site in self._sites}, self._read)
             self.own = dict(sorted(self._dispatcher.gather(poll).answers.items()))
-            self._answers = list(self.own.values())
+            self._answers, self.answered[HELD_OUT] = list(self.own.values()), set(self.own)
         is_answered = self._answers and self._questionnaire.is_answered_in(round)
         self._judged, self._pooled = model, self._pool(self._answers) if is_answered else None
         if self.is_noisy and is_answered:
@@ -142,7 +148,7 @@ class RowsAtSites:
 
     def _hear_masked(self, sums: SecureSum, question: Question) -> None:
         total, questionnaire = sums.total(question), self._questionnaire
-        self._answers, self.own = [], {}
+        self._answers, self.own, self.answered[HELD_OUT] = [], {}, set(total.answers)
         try:
             pooled = masked.figures_in(total.addend, questionnaire.blank(question.round))
             self._answers = [questionnaire.check(pooled, question.round)]

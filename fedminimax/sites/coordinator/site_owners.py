@@ -14,12 +14,13 @@ from fedminimax.runs.storage.saved import read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.coordinator.client_proxy import ClientProxy, instruction
 from fedminimax.sites.coordinator.dispatcher import Dispatcher, Poll
-from fedminimax.sites.coordinator.held_rows import CELLS
+from fedminimax.sites.coordinator.held_rows import CELLS, RowsAtSites
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.coordinator.transport import SiteTransport
 from fedminimax.sites.figures import Figures, check_metrics, figures_in, mean_of, usual_metrics
 from fedminimax.sites.masks import figures as masked
 from fedminimax.sites.wire import MalformedError, Message, under
+from fedminimax.statistics.absence import OWN_MODELS
 from fedminimax.statistics.sums import PARTS, Sizes
 from fedminimax.training.build import Components
 from fedminimax.training.own_models import PERSONAL_FIGURE, SHARED_FIGURE, figures_file
@@ -32,10 +33,12 @@ class SiteOwners:
         components: Components,
         transport: SiteTransport,
         sums: SecureSum | None,
+        rows: RowsAtSites,
         write: Callable[[str, bytes], None],
     ) -> None:
         """`write` puts a file into the run's folder."""
         self._dispatcher, self._transport, self._sums, self._write = dispatcher, transport, sums, write
+        self._answered = rows.answered
         self._task, self._server = components.task, components.server
         self._rows = dict(zip(transport.states(), components.partition.sizes.tolist(), strict=True))
 
@@ -73,11 +76,12 @@ class SiteOwners:
         else:
             poll = Poll(title, {site: instruction(tensors, **body(site)) for site in states}, _read)
             own = dict(sorted(self._dispatcher.gather(poll).answers.items()))
-            answers = list(own.values())
+            answers, self._answered[OWN_MODELS] = list(own.values()), set(own)
         return {name: mean_of(name, answers) for name in usual_metrics(answers)}, own
 
     def _hear_masked(self, sums: SecureSum, question: Question) -> tuple[list[Figures], dict[str, Figures]]:
         total, own = sums.total(question), {}
+        self._answered[OWN_MODELS] = set(total.answers)
         try:
             for site, answer in total.answers.items():
                 if answer.figures.HasField("rows"):

@@ -21,12 +21,16 @@ def added_up(
     sites: Sequence[str],
     dispatcher: Dispatcher,
     masked: SecureSum | None,
-) -> dict[str, Tensor]:
-    """`tensors` are the model and the question, and `blank` is the answer of a site without rows."""
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Return the sums, and the sites that are in them.
+
+    `tensors` are the model and the question, and `blank` is the answer of a site without rows.
+    """
     title, body = f"the correction of round {round}", {"training_sums": pb.TrainingSums(round=round)}
     if masked:
         question = Question(title, round, sites, tensors, lambda _: body, Addend(blank), "training sums")
-        return dict(masked.total(question).addend.tensors)
+        total = masked.total(question)
+        return dict(total.addend.tensors), list(total.answers)
 
     def read(_: ClientProxy, answer: Message[pb.Answer]) -> Mapping[str, Tensor]:
         check_like(answer.tensors, blank)
@@ -39,4 +43,4 @@ def added_up(
     if not poll.answers:
         raise InputError(f"no site has answered in {title}. {poll.why_too_few}")
     answers = [answer for _, answer in sorted(poll.answers.items())]
-    return {name: torch.stack([answer[name] for answer in answers]).sum(0) for name in blank}
+    return {name: torch.stack([answer[name] for answer in answers]).sum(0) for name in blank}, list(poll.answers)
