@@ -54,7 +54,7 @@ def page(run: Path, evaluation: Path | None) -> str:
         Section(SITES, _study(run)),
         *report_sections(report),
         *_evaluation(judged),
-        Section("Baselines", [_csv_table(run / "references.csv"), _csv_table(run / "baselines.csv")]),
+        Section("Baselines", _baselines(run, settings, report)),
         Section("Privacy", [_privacy(run, settings, rounds, judged)]),
         Section("Training", [training]),
     ]
@@ -81,6 +81,8 @@ def _result(report: Json, facts: Json, rounds: Sequence[Json], status: Json) -> 
         yield Table([f"figure of round {facts['round']}", "value"], logged)
         if lack := describe_absent(status.get("absent_sites", {})):
             yield Paragraph(f"Warning: not every site answered in round {facts['round']}, so {lack}.", "warning")
+    if rounds and status.get("scored_with"):
+        yield Paragraph(f"Each round was scored with: {status['scored_with']}.")
 
 
 def _data(settings: Json, facts: Json) -> Table:
@@ -113,7 +115,7 @@ def _study(run: Path) -> Iterator[Block]:
     """Yield what a run at real sites knows of them."""
     agreement = _json(run / "agreement.json")
     if site := status_of(run).get("site"):
-        yield Paragraph(f"Any result on this page is that of the test rows of {site} alone.")
+        yield Paragraph(f"Any result on this page is of the rows of {site} alone.")
         if own_models_in(run):
             yield Paragraph(f"This page is of the study's shared model. {site} also has a model of its own.")
     if names := agreement.get("plan", {}).get("sites"):
@@ -121,6 +123,16 @@ def _study(run: Path) -> Iterator[Block]:
     founders = sorted(agreement.get("founders", {}).items())
     sizes = [[name, sum(label.get("train", 0) for label in own["labels"])] for name, own in founders]
     yield Table(["site", "training rows"], sizes)
+
+
+def _baselines(run: Path, settings: Json, report: Json) -> Iterator[Block]:
+    yield _csv_table(run / "references.csv")
+    compared = _csv_table(run / "baselines.csv")
+    if compared.rows and "test_images" in report:
+        yield Paragraph("Each figure is a test_fid, and all are against the same test images.")
+    elif compared.rows and "latent_size" in settings:  # An earlier release compared these generators.
+        yield Paragraph("Each figure is an FID against training images, which favours a model trained on those alone.")
+    yield compared
 
 
 def _evaluation(judged: Json) -> list[Section]:

@@ -67,6 +67,24 @@ class FeatureSpec(Spec):
         by_default = self.feature_network == "auto" and has_labels and not self.inception_weights
         return self.feature_network == "classifier" or by_default
 
+    def network_for_all(self) -> str:
+        """Return a --feature-network that learns nothing from the data, so that scores on other data compare."""
+        if self.feature_network not in ("auto", "classifier"):
+            return self.feature_network
+        return "inception" if self.feature_network == "auto" and self.inception_weights else "random"
+
+    def check_published(self) -> None:
+        """Refuse a copy of Inception's weights unless it is the file that the other sites of a study have."""
+        if not (self.inception_weights and self.feature_network in ("auto", "inception")):
+            return
+        from fedminimax.metrics import inception  # It imports torch-fidelity, which takes seconds.
+
+        if not inception.is_published(self.inception_weights):
+            raise InputError(
+                f"all sites score with the same network, and --inception-weights is not {inception.FILE}. Give a copy "
+                "of that file, or leave the flag out."
+            )
+
 
 class FeatureNetwork:
     def __init__(self, spec: FeatureSpec, labelled: Dataset | None, communicator: Communicator) -> None:
@@ -134,6 +152,10 @@ class Scorer:
         scored = self._network(images)
         return self._communicator.json_from_leader(lambda: _fid(scored, self._real))
 
+    def method(self, count: int) -> str:
+        """Say how so many images are scored."""
+        return f"{self._network.name}, {count:,} images against {len(self._real.logits):,} of {self._name}"
+
     def _compare(self, scored: ImageFeatures, kid_subsets: int, precision: float, recall: float) -> ImageScores:
         real = self._real
         metrics = {"fid": _fid(scored, real)}
@@ -144,8 +166,7 @@ class Scorer:
         if classes := self._network.classes:
             shares = dict(zip(classes, zip(_shares(scored.logits), _shares(real.logits), strict=True), strict=True))
             metrics["classes_covered"] = sum(share >= COVERED * of_real > 0 for share, of_real in shares.values())
-        method = f"{self._network.name}, {len(scored.logits):,} images against {len(real.logits):,} of {self._name}"
-        return ImageScores(metrics, shares, method)
+        return ImageScores(metrics, shares, self.method(len(scored.logits)))
 
 
 def _shares(logits: Tensor) -> list[float]:

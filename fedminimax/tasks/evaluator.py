@@ -23,7 +23,7 @@ from fedminimax.tasks import shortfalls
 from fedminimax.tasks.added_metrics import PREFIX
 from fedminimax.tasks.correction import Ask
 from fedminimax.tasks.periods import periods_of
-from fedminimax.tasks.task import Evaluation, Task, checked_figures, metric_name
+from fedminimax.tasks.task import Evaluation, Inspection, Task, checked_figures, metric_name
 
 Figures = Mapping[str, float]
 
@@ -52,9 +52,9 @@ class Holder(Protocol):
         """Return the sites that the latest answer to each kind of question lacks."""
         return {}
 
-    def inspect(self) -> dict[str, Any]:
-        """Return the parts of the report that follow from no statistic, and so need the rows themselves."""
-        return {}
+    def inspect(self) -> Inspection:
+        """Return what follows from no statistic, and so needs the rows themselves."""
+        return Inspection()
 
     def shortfall(self, first: Figures, final: Figures, report: Mapping[str, Any]) -> str:
         """Say how the model is no better than knowing nothing, as far as these rows' figures can show."""
@@ -75,13 +75,17 @@ class Evaluator:
         held_out = self.holder.held_out() if is_calibrated else None
         return task.facts_of(task.decisions_from(held_out and held_out.validation)) | self._doubt()
 
+    def report(self) -> Mapping[str, Any]:
+        return self.inspect().report
+
     @torch.no_grad()
-    def report(self) -> dict[str, Any]:
-        """Return a closer look at the final model."""
+    def inspect(self) -> Inspection:
+        """Return a closer look at the final model, with the whole of its report."""
         task = self._task
         held_out = self.holder.held_out(in_slices=True) if all_statistics(task) else None
         report = report_of(task, held_out, task.decisions_from(held_out.validation)) if held_out else {}
-        return report | self.holder.inspect() | (self._doubt() if report else {})
+        found = self.holder.inspect()
+        return found._replace(report={**report, **found.report, **(self._doubt() if report else {})})
 
     def _doubt(self) -> dict[str, bool]:
         return {"may_flatter": True} if self._task.dataset.may_flatter else {}
@@ -163,7 +167,7 @@ class LocalRows(Holder):
             periods=_sliced(values, periods_of(test)) if in_slices else {},
         )
 
-    def inspect(self) -> dict[str, Any]:
+    def inspect(self) -> Inspection:
         return self._task.inspect()
 
     def shortfall(self, first: Figures, final: Figures, report: Mapping[str, Any]) -> str:

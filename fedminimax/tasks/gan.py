@@ -29,6 +29,7 @@ from fedminimax.data.needs import RowNeeds
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
+from fedminimax.metrics.binary import Decision
 from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer
 from fedminimax.metrics.memorisation import FEWEST_HELD_OUT, copying, memorisation
 from fedminimax.metrics.real_images import check_range, check_shape, real_images
@@ -40,7 +41,7 @@ from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.diff_augment import DRAWS, diff_augment
 from fedminimax.tasks.disclosure import Disclosure
 from fedminimax.tasks.scoring import as_rows, constant_outputs, is_continuous
-from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Losses, LossScale, Point, Task
+from fedminimax.tasks.task import LEARNING_SETTINGS, Evaluation, Inspection, Losses, LossScale, Point, Task
 
 LOGISTIC = ("non_saturating", "relativistic")
 PENALTY_WEIGHT = 10
@@ -83,6 +84,20 @@ class Gan(Task):
     def disclosure(cls, config: Config) -> Disclosure:
         scores = "the generator's scores against the training and validation images here"
         return replace(super().disclosure(config), evaluation=scores)
+
+    @classmethod
+    def for_study(cls, config: Config, has_begun: bool) -> Config:
+        """The sites' scores are averaged, so all of them must use one feature network."""
+        spec = FeatureSpec.of(config)
+        spec.check_published()
+        if has_begun:
+            return config
+        if spec.feature_network == "classifier":
+            raise InputError(
+                "each site would train a classifier of its own, and their scores would not compare. Leave "
+                "--feature-network out, or give inception or dinov2."
+            )
+        return config.replace(feature_network=spec.network_for_all())
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
@@ -149,18 +164,17 @@ class Gan(Task):
 
     def prepare(self, communicator: Communicator) -> None:
         super().prepare(communicator)
-        config, dataset = self.config, self.dataset
-        network = FeatureNetwork(FeatureSpec.of(config), dataset if self.uses_classifier else None, communicator)
-
-        def scorer(samples: Samples) -> Scorer:
-            real = real_images(samples.values, config.score_samples)
-            return Scorer(network, real, Path(config.dataset).name, config.cache_dir, communicator)
-
+        dataset = self.dataset
+        labelled = dataset if self.uses_classifier else None
+        self._network = FeatureNetwork(FeatureSpec.of(self.config), labelled, communicator)
         # The usual FID is against the training images, so those take the test set's place.
-        self.scorer, self.validation_scorer = (
-            scorer(dataset.train),
-            scorer(dataset.validation) if dataset.validation else None,
-        )
+        self.scorer = self._scorer(self._network, dataset.train, "training")
+        validation = dataset.validation
+        self.validation_scorer = self._scorer(self._network, validation, "validation") if validation else None
+
+    def _scorer(self, network: FeatureNetwork, samples: Samples, part: str) -> Scorer:
+        real = real_images(samples.values, self.config.score_samples)
+        return Scorer(network, real, f"the {part} images", self.config.cache_dir, self.communicator)
 
     def evaluate(self, samples: Samples) -> Evaluation:
         sampler, count = self.sampler, self.config.score_samples
@@ -190,17 +204,32 @@ class Gan(Task):
             network = f"all by the {'inception' if name == 'auto' else name} network"
         return (
             f"the mean of the sites' scores, weighed by their held-out rows, {network}. Each scores "
-            f"{self.config.score_samples:,} images against its own, so this is not a score against the pooled images"
+            f"{self.config.score_samples:,} images against its own training images, so this is not a score against "
+            "the pooled images"
         )
 
-    def inspect(self) -> dict[str, Any]:
+    def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
+        """At a site, these are the classes' sizes in the whole study, by which the generator draws them."""
+        return {"class_sizes": self.sampler.class_sizes}
+
+    def inspect(self) -> Inspection:
         data, sampler, count = self.dataset, self.sampler, min(self.config.score_samples, MOST_SEARCHED)
+        test_images: dict[str, Any] = {"rows": len(data.test)}
         if len(data.test) < FEWEST_HELD_OUT:
-            return {}
+            return Inspection({"test_images": test_images})
         generated = torch.cat(list(sampler.pieces(sampler.as_in_the_data(count), EVALUATION_SEED)))
+        scorer = self._scorer(self._network_for_comparison(), data.test, "test")
+        test_images |= {"test_fid": scorer.fid(Images.of(generated)), "scored_with": scorer.method(count)}
         held_out = real_images(data.test.values, MOST_SEARCHED).cpu()
-        share, self.nearest_pairs = memorisation(generated, held_out, data.train.values, self.communicator)
-        return {"memorised": share}
+        share, nearest_pairs = memorisation(generated, held_out, data.train.values, self.communicator)
+        return Inspection({"test_images": test_images, "memorised": share}, copying(share), nearest_pairs)
+
+    def _network_for_comparison(self) -> FeatureNetwork:
+        """A baseline has other training images, and so would have another classifier."""
+        if not self.uses_classifier:
+            return self._network
+        spec = FeatureSpec.of(self.config)
+        return FeatureNetwork(replace(spec, feature_network=spec.network_for_all()), None, self.communicator)
 
     def relapse(self, history: Sequence[Mapping[str, float]]) -> str:
         names = ("fid", "train_loss", "classes_covered", "recall")
@@ -217,7 +246,7 @@ class Gan(Task):
         return ""
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
-        if how := copying(report.get("memorised", 0)) or super().shortfall(first, final, report):
+        if how := super().shortfall(first, final, report):
             return how
         if 2 * final.get("classes_covered", math.inf) < (classes := np.count_nonzero(self.dataset.class_sizes())):
             remedy = "" if self.config.r1 else ". If more rounds do not help, give --r1 1 in a new run"

@@ -10,7 +10,6 @@ No element of δ exceeds --radius. The shared δ has no such bound in its paper,
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Atta
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.scoring import as_rows, is_continuous
-from fedminimax.tasks.task import Evaluation, Losses, Point
+from fedminimax.tasks.task import Evaluation, Inspection, Losses, Point
 from fedminimax.utils.randomness import stream
 
 # While training, so many rows are attacked. The report attacks them all.
@@ -98,9 +97,9 @@ class Robust(Classify):
         metrics = self._under_attack(samples) | clean.metrics
         return Evaluation(metrics, collapse=clean.collapse, undefined=clean.undefined, method=method)
 
-    def inspect(self) -> dict[str, Any]:
+    def inspect(self) -> Inspection:
         test = self.dataset.test
-        return {"attack": {"rows": len(test), **self._under_attack(test)}} if self.box.radius else {}
+        return Inspection({"attack": {"rows": len(test), **self._under_attack(test)}} if self.box.radius else {})
 
     def _under_attack(self, samples: Samples) -> dict[str, float]:
         attack = Attack(self.model, self.box, self._losses_at, self._are_wrong, samples, self.communicator)

@@ -126,6 +126,17 @@ class Evaluation:
         return all(math.isfinite(value) for name, value in self.metrics.items() if name not in self.undefined)
 
 
+class Inspection(NamedTuple):
+    """What a last look at the model finds, where the rows themselves lie."""
+
+    # Parts of report.json.
+    report: Mapping[str, Any] = {}
+    # How the model falls short, if the look shows that.
+    shortfall: str = ""
+    # Images as bytes that show training rows, and so may not be shared.
+    private_images: Tensor | None = None
+
+
 class Task(ABC):
     """A game: its players, their losses, and how a model is judged.
 
@@ -200,8 +211,6 @@ class Task(ABC):
     loss_scale: LossScale = LossScale()
     # The backward passes that one sample's losses take.
     gradients_per_sample: int = 1
-    # Pairs of a generated image and its nearest training image, once `report` has found them. They may not be shared.
-    nearest_pairs: Tensor | None = None
     # Whether the losses depend on the labels.
     learns_labels: bool = True
     # What the task takes from the training rows outside its losses. A private run names these as not covered.
@@ -256,6 +265,11 @@ class Task(ABC):
     def disclosure(cls, config: Config) -> Disclosure:
         """Return what the task tells of a site's rows. A site consents to that before the task is built."""
         return Disclosure(held_out=(Mean,))
+
+    @classmethod
+    def for_study(cls, config: Config, has_begun: bool) -> Config:
+        """Settle what all the sites of a new study must share, and refuse a setting that would set one apart."""
+        return config
 
     @staticmethod
     def read(spec: DataSpec) -> Dataset:
@@ -355,9 +369,9 @@ class Task(ABC):
         """Return the task's own parts of report.json, wherever the rows lie."""
         return {}
 
-    def inspect(self) -> dict[str, Any]:
-        """Return the parts of the report that need the rows themselves. A study's coordinator has none of them."""
-        return {}
+    def inspect(self) -> Inspection:
+        """Return what only the rows themselves can show. A study's coordinator has none of them."""
+        return Inspection()
 
     def should_rise(self, first_metric: str) -> bool:
         return self.directions[first_metric] == "max" if first_metric in self.directions else self.higher_is_better

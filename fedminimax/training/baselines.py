@@ -10,6 +10,7 @@ from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.errors import DivergedError, OneClassError
+from fedminimax.runs.logging.headline import compared_metric, why_no_comparison
 from fedminimax.runs.logging.summary import shown
 from fedminimax.training import references
 from fedminimax.training.build import read_data
@@ -28,6 +29,10 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
     federated = job.run(config, title)
     config, partition = federated.result.config, federated.partition
     if not (federated.wants_baselines and federated.finished):
+        return federated
+    if reason := why_no_comparison(federated.report):
+        if job.communicator.is_leader:
+            warn(reason)
         return federated
     # Every part must take the same label for positive, whichever is rarest among its own rows.
     config = config.replace(out=federated.result.folder, overwrite=False, positive=config.positive or None)
@@ -92,7 +97,7 @@ def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | 
 
 
 def _metric(outcome: Outcome) -> str:
-    return "auc" if "test" in outcome.report and "groups" not in outcome.report else next(iter(outcome.headline))
+    return compared_metric(outcome.headline, outcome.report)
 
 
 def _of_clients(outcome: Outcome) -> dict[str, float | None]:

@@ -262,15 +262,17 @@ class Trainer:
         chosen = self._chosen_model()
         round, model = models[chosen]
         self._show(model)
-        with self.stopwatch("evaluation"), torch.no_grad():
-            report = self.components.evaluator.report()
+        with self.stopwatch("evaluation"):
+            inspection = self.components.evaluator.inspect()
+        report = dict(inspection.report)
         holder, metrics, shortfall = self.components.evaluator.holder, self._metrics_of(round), ""
         absent = self.attendance.absent_in(round)
         # The report has asked about the held-out rows again, and other sites may have answered. The correction has not.
         absent_from_report = _only(HELD_OUT, holder.absent_sites()) | _only(TRAINING_ROWS, absent)
         if report and absent_from_report:
             report["absent_sites"] = absent_from_report
-        how = "" if facts[chosen] else holder.shortfall(self._start_for(absent, HELD_OUT, HELD_OUT), metrics, report)
+        start = self._start_for(absent, HELD_OUT, HELD_OUT)
+        how = "" if facts[chosen] else inspection.shortfall or holder.shortfall(start, metrics, report)
         if how:
             shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
         if self.personal and state == "finished":
@@ -299,7 +301,7 @@ class Trainer:
             chosen,
             round,
             shortfall,
-            nearest_pairs=self.task.nearest_pairs,
+            private_images=inspection.private_images,
             is_personalised=self.components.is_personalised,
             absent=absent,
             have_sites_changed=self.attendance.has_changed,

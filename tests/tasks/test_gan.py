@@ -179,6 +179,6 @@ def test_the_default_gan_halves_its_fid_on_digits_and_shows_its_work(capsys):
     assert events.Images("classes")[-1].step == rounds[-1]
     method = status(result.folder)["scored_with"]
     assert method.startswith("classifier ")
-    assert method.endswith("trained on digits, 1,000 images against 1,000 of digits")
+    assert method.endswith("trained on digits, 1,000 images against 1,000 of the training images")
     assert f"Scored with: {method}" in capsys.readouterr().out
     assert Path(result.folder, "classes.png").exists()

@@ -158,4 +158,4 @@ def test_a_generator_that_never_finds_them_falls_short():
     first, blob, alike, good = history((500, 1, 0), (449, 1, 0), (90, 9, 0), (9, 10, 0.8))
     assert "cover 1 of the 10 classes" in task.shortfall(first, blob, {})
     assert "almost no real image" in task.shortfall(first, alike, {})
-    assert not task.shortfall(first, good, {"memorised": 0.02})
+    assert not task.shortfall(first, good, {})

@@ -11,7 +11,7 @@ from fedminimax.data import Dataset
 from fedminimax.errors import InputError
 from fedminimax.runs.logging.csv_logs import DiagnosticsLog, MetricsLog
 from fedminimax.runs.logging.events import Board
-from fedminimax.runs.logging.pictures import grid_picture, keep_nearest_pairs
+from fedminimax.runs.logging.pictures import grid_picture, keep_private_images
 from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row, Stopwatch
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.contents import SAMPLES
@@ -136,8 +136,7 @@ class FolderRecorder(Recorder):
         if ending.report:
             report = {"format": FORMAT, "round": ending.model_round, **ending.report}
             self._folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
-        if ending.nearest_pairs is not None:
-            keep_nearest_pairs(self._folder, ending.nearest_pairs)
+        keep_private_images(self._folder, ending.private_images)
         self._close()
         handed_over: dict[str, Any] = {
             "best_round": ending.best_round,

@@ -14,8 +14,9 @@ from fedminimax.utils.outputs import signed_png
 PAIR_COLUMNS = 8
 
 
-def keep_nearest_pairs(folder: RunFolder, pairs: Tensor) -> None:
-    keep_apart(folder, NEAREST, signed_png(grid_picture(pairs, PAIR_COLUMNS), "train"))
+def keep_private_images(folder: RunFolder, images: Tensor | None) -> None:
+    if images is not None:
+        keep_apart(folder, NEAREST, signed_png(grid_picture(images, PAIR_COLUMNS), "train"))
 
 
 def grid_picture(images: Tensor, columns: int) -> bytes:

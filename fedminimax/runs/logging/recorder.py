@@ -1,6 +1,5 @@
 """Where a run's events go, and how long its phases take. Only rank 0 writes or talks."""
 
-import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fedminimax.data import Partition
+from fedminimax.runs.logging.headline import headline_of
 from fedminimax.statistics.sums import Sums
 from fedminimax.tasks import Evaluation, Task
 
@@ -40,8 +40,8 @@ class Ending(NamedTuple):
     model_round: int | None = None
     # A sentence, if that model is no better than knowing nothing.
     shortfall: str = ""
-    # As in `Task`.
-    nearest_pairs: Tensor | None = None
+    # As in `Inspection`.
+    private_images: Tensor | None = None
     # Whether the clients have models of their own, which go with the last shared one.
     is_personalised: bool = False
     # The sites that `metrics` lack, and whether some evaluations lacked other sites than the rest.
@@ -50,13 +50,7 @@ class Ending(NamedTuple):
 
     @property
     def headline(self) -> Row:
-        """The final figures on the test set, the task's main one first."""
-        figures = {name: value for name, value in self.metrics.items() if not name.startswith("val_")}
-        reported = self.report.get("test", {})
-        for name in ("auc", "average_precision", "f1"):
-            if name in reported:
-                figures.setdefault(name, math.nan if reported[name] is None else reported[name])
-        return figures
+        return headline_of(self.metrics, self.report)
 
 
 class Recorder:

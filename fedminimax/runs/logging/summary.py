@@ -87,6 +87,8 @@ def _result(report: Json) -> Iterator[Block]:
         yield Paragraph(describe_bounds(report["bounds"]))
     if attack := report.get("attack"):
         yield Paragraph(f"Under attack on all {attack['rows']:,} test rows: accuracy {attack['robust_accuracy']:.3f}.")
+    if "test_fid" in (images := report.get("test_images", {})):
+        yield Paragraph(f"FID against test images (test_fid): {shown(images['test_fid'])}, by {images['scored_with']}.")
     if "memorised" in report:
         yield Paragraph(
             f"Memorisation: {report['memorised']:.1%} of the generated images are closer to a training image than 99% "

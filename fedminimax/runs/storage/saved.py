@@ -338,7 +338,8 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "input_dtype": str(dataset.train.dtype).removeprefix("torch."),
         # Of several labels, the classes are the combinations that occur, however rare.
         "classes": list(dataset.multilabel) if dataset.multilabel and is_withheld else dataset.classes,
-        "class_sizes": dataset.class_sizes() if task.config.conditional else (),
+        # Only a conditional generator has any, among its task's facts.
+        "class_sizes": (),
         "outcomes": task.network_builder.classifiers.get(task.model),
         "encoding": dataset.encoding,
     }

@@ -14,7 +14,6 @@ from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
 from fedminimax.federation import compatibility
-from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import DECIDING, check_out
 from fedminimax.runs.storage.resume import amendments_for, status_of, stored_settings
@@ -32,7 +31,6 @@ from fedminimax.sites.coordinator.journal import Journal
 from fedminimax.sites.coordinator.preflight import check_with_layout, preflight
 from fedminimax.sites.coordinator.presence import telling_presence
 from fedminimax.sites.coordinator.site_owners import last_orders
-from fedminimax.sites.gan_scores import network_for_all
 from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.terms import Terms
@@ -49,8 +47,8 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
         config = config.replace(secure_aggregation=len(federation.sites) >= FEWEST_SITES and not is_robust(config))
     if not agreement and "clients_per_round" not in config.given:  # Sums over unlike sites show their differences.
         config = config.replace(clients_per_round=EVERY_CLIENT)
-    if not agreement and "feature_network" in load_class(TASKS, config.task, Task).settings:
-        config = config.replace(feature_network=network_for_all(FeatureSpec.of(config)))
+    if not agreement:
+        config = load_class(TASKS, config.task, Task).for_study(config, has_begun=False)
     compatibility.check(config, compatibility.REAL_SITES)
     check_counts(config, len(agreement.plan.sites if agreement else federation.sites), rules.quorum)
     check_out(FolderSpec.of(config))

@@ -11,8 +11,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedminimax.config import Config, migrations
 from fedminimax.config.aggregation import PEACEFUL
+from fedminimax.config.catalog import TASKS
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
+from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Partition
 from fedminimax.data.schema import Schema, SitePartition, Summary
 from fedminimax.data.summaries.classes import MARKS
@@ -22,7 +24,6 @@ from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.data.summaries.shared_summary import Holdings, warnings_of
 from fedminimax.distributed.connect import connect
 from fedminimax.errors import DivergedError, InputError, OneClassError
-from fedminimax.metrics.image_scores import FeatureSpec
 from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.sites import agreement as agreed
@@ -30,7 +31,6 @@ from fedminimax.sites import figures as told_figures
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.agreement import model_digest
-from fedminimax.sites.gan_scores import check_weights
 from fedminimax.sites.masks import state_in
 from fedminimax.sites.masks.census import holders_by
 from fedminimax.sites.site import addends, consent, ending
@@ -44,6 +44,7 @@ from fedminimax.sites.site.rows import OwnRows
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.summaries import as_message, digest_of_counts, summary_in
 from fedminimax.sites.wire import MalformedError, Message
+from fedminimax.tasks import Task
 from fedminimax.training.build import Components, assemble_dealt, data_spec
 from fedminimax.training.launch import Job
 from fedminimax.utils.meter import warn
@@ -158,9 +159,13 @@ class SiteClient:
 
     def _figures(self, work: Work, instruction: Message[pb.Instruction]) -> told_figures.Figures:
         evaluate = instruction.message.evaluate
-        metrics, figures = work.figures(evaluate.round, instruction.tensors)
+        evaluation, figures = work.figures(evaluate.round, instruction.tensors)
         if evaluate.again:
             return figures
+        if evaluation.method != self.folder.scored_with:
+            print(f"{'scores':<8} {evaluation.method}")
+            self.folder.scored_with = evaluation.method
+        metrics = evaluation.metrics
         if self._config.personal:
             order = pb.OwnModel(round=evaluate.round)
             metrics = metrics | OwnModel(work, order, instruction.message.state, instruction.tensors).metrics()
@@ -196,7 +201,7 @@ class SiteClient:
             if bound and bound.study.id != study.id and self.folder.state == "finished" and not self._rows:
                 raise NextStudyError
             self._insist(not bound or terms.extended(bound.study, study) == study)
-            check_weights(FeatureSpec.of(config))
+            config = load_class(TASKS, config.task, Task).for_study(config, has_begun=True)
             consent.check_masks(config, self._own, self._insists)
             if config.dp != "none":
                 limit = self._insists.total_epsilon or self._own.epsilon or config.epsilon

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fedminimax.config.model_files import LAST, PERSONAL_FIGURES
 from fedminimax.metrics.binary import Decision
-from fedminimax.metrics.memorisation import copying
-from fedminimax.runs.logging.pictures import keep_nearest_pairs
+from fedminimax.runs.logging.headline import compared_metric, headline_of, why_no_comparison
+from fedminimax.runs.logging.pictures import keep_private_images
 from fedminimax.runs.logging.summary import describe_report, table
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.private_part import keep_apart
@@ -27,8 +27,9 @@ from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, check_like, out_of, under, without
 from fedminimax.statistics.statistic import HeldOut
 from fedminimax.tasks.evaluator import report_of
+from fedminimax.tasks.task import Inspection
 from fedminimax.utils.meter import warn
-from fedminimax.utils.text import shown
+from fedminimax.utils.text import csv_file, shown
 
 
 def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instruction]) -> None:
@@ -49,8 +50,6 @@ def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instructi
     check_like(weights, {name: value for name, value in own.items() if name in weights or name not in frozen})
     task.model.load_state_dict(weights, strict=False)
     facts: dict[str, Any] = {"round": finish.round}
-    if task.config.conditional and folder.agreement:  # The generator draws classes as all the sites have them.
-        facts["class_sizes"] = [label.train for label in folder.agreement.plan.classes]
     told = (finish.decisions.get(label) for label in range(len(task.decisions_from(None))))
     facts |= task.facts_of([Decision(each.slope, each.intercept, each.threshold) if each else None for each in told])
     if finish.shortfall:
@@ -68,22 +67,40 @@ def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instructi
 
 def conclude(work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[str, float]] | None) -> None:
     """None of this leaves the site."""
-    report = _final_report(work, folder)
-    metric, federated = _main_figure(work, report)
+    inspection = _inspect_final_model(work, folder)
+    evaluation = work.rows.evaluate_all()
+    folder.scored_with = evaluation.method
+    if evaluation.method:
+        print(f"Each round was scored with: {evaluation.method}")
     if train_alone:
-        row = [folder.status["site"], federated, train_alone().get(metric, math.nan)]
-        print(f"{metric} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([["client", "federated", "alone"], row])
-        folder.private.write("baselines.csv", text.getvalue().encode())
-    shortfall = _copying(report) or read_model_file(folder.path / LAST)[1].get("shortfall")
-    folder.note("finished", concluding=False, shortfall=shortfall)
+        _compare(evaluation.metrics, inspection.report, folder, train_alone)
+    if inspection.shortfall:  # Only the site's own rows can show it.
+        shortfall = f"the model falls short at this site: {inspection.shortfall}."
+    else:
+        shortfall = read_model_file(folder.path / LAST)[1].get("shortfall", "")
+    folder.note("finished", concluding=False, shortfall=shortfall or None)
     own_model = own_models_in(folder.path)
     if own_model:
         print(_describe_own(own_model))
     print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
     if shortfall:
         warn(f"of the shared model: {shortfall}" if own_model else shortfall)
+
+
+def _compare(
+    metrics: Mapping[str, float],
+    report: Mapping[str, Any],
+    folder: SiteFolder,
+    train_alone: Callable[[], Mapping[str, float]],
+) -> None:
+    if reason := why_no_comparison(report):
+        print(reason)
+        return
+    headline = headline_of(metrics, report)
+    metric = compared_metric(headline, report)
+    row = [folder.status["site"], headline[metric], train_alone().get(metric, math.nan)]
+    print(f"{metric} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
+    folder.private.write("baselines.csv", csv_file([["client", "federated", "alone"], row]))
 
 
 def _describe_own(file: Path) -> str:
@@ -96,32 +113,20 @@ def _describe_own(file: Path) -> str:
 
 
 @torch.no_grad()
-def _final_report(work: Work, folder: SiteFolder) -> dict[str, Any]:
+def _inspect_final_model(work: Work, folder: SiteFolder) -> Inspection:
     """Judge the final model on the site's own test rows, and keep the report."""
     task = work.task
     weights, facts = read_model_file(folder.path / LAST)
     with work.components.engine.game.unmerged():
         task.model.load_state_dict(weights, strict=False)
     task.correction.found = correction_in(facts) or task.correction.found
-    report = report_of(task, HeldOut(work.rows.held_out().test), decisions_in(facts)) | task.inspect()
+    report = report_of(task, HeldOut(work.rows.held_out().test), decisions_in(facts))
+    inspection = task.inspect()
+    report.update(inspection.report)
     if report:
         report["site"] = work.site
         content = json.dumps({"format": FORMAT, "round": facts["round"], **report}, indent=2)
         folder.private.write("report.json", content.encode() + b"\n")
         print(describe_report(report))
-    if task.nearest_pairs is not None:
-        keep_nearest_pairs(folder.private, task.nearest_pairs)
-    return report
-
-
-def _main_figure(work: Work, report: Mapping[str, Any]) -> tuple[str, float]:
-    if "test" not in report:
-        return next(iter(work.rows.evaluate_all().metrics.items()))
-    auc = report["test"]["auc"]
-    return "auc", math.nan if auc is None else auc
-
-
-def _copying(report: Mapping[str, Any]) -> str:
-    """Only a site can tell whether a generator copies its images. Return a sentence if it does."""
-    how = copying(report.get("memorised", 0))
-    return how and f"the model falls short at this site: {how}."
+    keep_private_images(folder.private, inspection.private_images)
+    return inspection._replace(report=report)

@@ -47,6 +47,8 @@ class SiteFolder:
         self.status: dict[str, Any] = {name: found[name] for name in ("round", "concluding") if name in found}
         # It names this folder's record in the account of its data.
         self.status |= {"site": site, "entry": found.get("entry") or secrets.token_hex(16)}
+        # How the site's figures were measured. It may count rows, so it goes only where exact figures do.
+        self.scored_with = ""
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
         self._last_row = math.inf
@@ -62,7 +64,8 @@ class SiteFolder:
         self._noted = time.monotonic()
         if self.private is not self._run:
             self._run.write_status(state_of(state), **self.status)
-        self.private.write_status(state, **self.status, **self.digests)
+        scored_with = self.scored_with or self.private.found.get("scored_with")
+        self.private.write_status(state, **self.status, **self.digests, scored_with=scored_with)
 
     def keep_apart(self) -> str:
         """Open a private study's private part, before any row is read. Return the key of its statistics' noise."""

@@ -28,6 +28,7 @@ from fedminimax.sites.wire import MalformedError, Message, check_like, out_of, u
 from fedminimax.statistics.scores import has_rare_side
 from fedminimax.statistics.sums import Sums
 from fedminimax.tasks.evaluator import LocalRows
+from fedminimax.tasks.task import Evaluation
 from fedminimax.training.access import Answers, TrainingRelease, answers_in
 from fedminimax.training.build import Components
 from fedminimax.utils.digest import digest
@@ -112,17 +113,17 @@ class Work:
         return under("vectors", replies.vectors) | under("buffers", out_of("buffers", tensors))
 
     @torch.no_grad()
-    def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[dict[str, float], Figures]:
-        """Return the site's own metrics, and what it tells."""
+    def figures(self, round: int, model: Mapping[str, Tensor]) -> tuple[Evaluation, Figures]:
+        """Return the site's own evaluation, and what it tells."""
         self.show(model)
         evaluation, held_out, questionnaire = self.rows.evaluate_all(), self.rows.held_out(), self.questionnaire
         if not questionnaire.is_noisy:
-            return evaluation.metrics, questionnaire.exact_answer(evaluation, held_out)
+            return evaluation, questionnaire.exact_answer(evaluation, held_out)
         if not questionnaire.is_answered_in(round):
-            return evaluation.metrics, Figures(sizes_of(held_out))
+            return evaluation, Figures(sizes_of(held_out))
         form, mechanism = questionnaire.noisy, PrivacySpec.of(self.task.config).for_held_out()
         sums = released(self._folder.private, _digest_of_model(model), form, form.before_noise(held_out), mechanism)
-        return evaluation.metrics, Figures(sizes_of(held_out), sums)
+        return evaluation, Figures(sizes_of(held_out), sums)
 
     def training_sums(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`tensors` are a model, and the task's question about it. Noisy sums are the same whatever the question."""
