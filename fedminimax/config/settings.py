@@ -302,7 +302,7 @@ class Config:
         "black and white in 16-bit images and DICOM, as in 0,4095",
         "task",
         when=needs.IMAGE_FILES,
-        roles=Role.IMAGES | Role.LEARNING | Role.LENT | Role.SUMMARISED,
+        roles=Role.IMAGES | Role.LEARNING | Role.LENT | Role.SUMMARISED | Role.SITES_OWN,
     )
     whole_files: bool = data(
         True,

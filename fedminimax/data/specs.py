@@ -1,7 +1,7 @@
 """What the settings say of the data. They stand together here, since the readers are imported only when used."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -86,6 +86,8 @@ class ImageSpec(Spec):
     whole_files: bool
     cache_dir: str
     model: str | Callable[..., Any]
+    # Whether to refuse a range that no file can honour. One that an earlier run brings along is only a default.
+    insists_on_range: bool = False
 
     @property
     def fallback_side(self) -> int:
@@ -160,6 +162,10 @@ class DataSpec(Spec):
     def scales_weights(self) -> bool:
         """Whether the rows' weights are divided by their mean. Under --dp, that would tell of all the rows."""
         return self.privacy.dp == "none"
+
+    def for_a_new_run(self) -> Self:
+        """Return the spec that also refuses a given setting whose fault shows only once the files are opened."""
+        return replace(self, images=replace(self.images, insists_on_range="pixel_range" in self.given))
 
     def encoding_of_init(self, kind: str) -> dict[str, Any] | None:
         """Return the encoding of the model that --init names, if it is of this kind of data."""

@@ -11,6 +11,7 @@ from fedminimax.config.data_needs import TABLE, Need
 from fedminimax.config.settings import IMAGE_SETTINGS, NEW_ROW_SETTINGS, SETTINGS
 from fedminimax.data.reading import read_new_rows
 from fedminimax.data.source import Inputs, NewRows
+from fedminimax.data.specs import ImageSpec
 from fedminimax.errors import InputError, flag, suggestion
 from fedminimax.inference.truth import columns_of_labels
 from fedminimax.runs.storage.saved import SavedModel
@@ -26,8 +27,10 @@ def rows_for(model: SavedModel, rows: Path | Any, flags: Mapping[str, Any]) -> N
         raise InputError(f"predict has no setting {unknown[0]!r}.{hint} It takes: {', '.join(NEW_ROW_SETTINGS)}.")
     run, has_columns = model.settings, model.encoding and model.encoding["kind"] in TABULAR
     lent = {name: run[name] for name in AS_IN_TRAINING if name in run and not has_columns}
+    config = Config(**lent | dict(flags))
     return NewRows.of(
-        Config(**lent | dict(flags)),
+        config,
+        images=ImageSpec.of(config, insists_on_range="pixel_range" in flags),
         path=rows if isinstance(rows, Path) else Path("the data"),
         objects=None if isinstance(rows, Path) else rows,
         parts=model.input_parts,

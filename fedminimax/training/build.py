@@ -177,10 +177,12 @@ def data_spec(config: Config, key: str = "") -> DataSpec:
     return DataSpec.of(config, privacy=PrivacySpec.of(config, privacy_seed=config.privacy_seed or key))
 
 
-def read_data(config: Config, key: str = "") -> Dataset:
+def read_data(config: Config, key: str = "", has_begun: bool = False) -> Dataset:
     check_companions(config)
     check_honoured(config)
     spec = with_earlier_rows(data_spec(config, key))
+    if not has_begun:
+        spec = spec.for_a_new_run()
     dataset: Dataset = load_class(TASKS, config.task, Task).read(spec)
     return _with_doubts(dataset, spec, covers_statistics(config)) if spec.init else dataset
 

@@ -30,7 +30,7 @@ from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder, check_apart_from_data, check_out
 from fedminimax.runs.storage.lock import sees
 from fedminimax.runs.storage.private_part import key_in, open_private_part
-from fedminimax.runs.storage.resume import Amendments, amendments_for, launch_of
+from fedminimax.runs.storage.resume import Amendments, amendments_for, has_begun, launch_of
 from fedminimax.tasks.evaluator import Evaluator
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components, amended, assemble, read_data
@@ -150,7 +150,8 @@ class Job:
         communicator = self.communicator
         communicator.json_from_leader(lambda: check_apart_from_data(FolderSpec.of(config)))
         self._key = communicator.json_from_leader(lambda: key_for(config))
-        dataset = read_once_per_node(lambda: read_data(config, self._key), communicator)
+        goes_on = communicator.json_from_leader(lambda: has_begun(config))
+        dataset = read_once_per_node(lambda: read_data(config, self._key, goes_on), communicator)
         if isinstance(config.model, nn.Module) and communicator.world_size > 1:
             config = config.settled(model=as_on_the_first_rank(config.model, communicator))
         with communicator.failing_together():

@@ -54,8 +54,8 @@ def test_a_run_lends_its_network_with_a_new_head_and_grey_as_rgb(source):
 
 def test_a_run_lends_its_black_and_white():
     write_scans(40)
-    train(Config(**LISTED, pixel_range="0,4095", out="source"))
-    assert tuple(Config(**SCANS, init="source").pixel_range) == (0, 4095)
+    train(Config(**LISTED, pixel_range="0,255", out="source"))
+    assert tuple(Config(**SCANS, init="source").pixel_range) == (0, 255)
 
 
 def test_a_frozen_backbone_is_neither_changed_nor_sent_and_the_run_resumes(source):

@@ -46,7 +46,7 @@ def read_header(path: Path) -> Header:
 
 
 def decode(path: Path, shape: Shape, levels: Levels = ()) -> Pixels:
-    """`levels` are the values of black and white, in images of more than 8 bits and in DICOM."""
+    """`levels` are the values of black and white, in grey images of more than 8 bits and in grey DICOM."""
     channels, height, width = shape
     mode = "L" if channels == 1 else "RGB"
     if is_dicom(path):
@@ -64,7 +64,8 @@ def decode(path: Path, shape: Shape, levels: Levels = ()) -> Pixels:
 def has_levels(path: Path) -> bool:
     """Whether `levels` have an effect on it."""
     if is_dicom(path):
-        return True
+        is_grey, _ = dicom_header(path)
+        return is_grey
     with Image.open(path) as image:
         return image.mode.startswith(("I", "F"))
 

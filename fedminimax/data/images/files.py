@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 LITTER = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")
 # Twelve bits in a 16-bit file span this many grey levels.
 FAINT = 16
+# Black and white in the files on which --pixel-range has no effect.
+LEVELS_OF_BYTES = (0, 255)
 # Every thread holds a whole photograph, and no more than a block of results waits to be written.
 MOST_THREADS = 8
 FILES_PER_BLOCK = 64
@@ -74,6 +76,8 @@ def read_images(
     Images that are large or differ in size then get the side `fallback`, or else the spec's.
     """
     cache_dir, levels, fallback = Path(spec.cache_dir), tuple(spec.pixel_range), fallback or spec.fallback_side
+    if spec.insists_on_range:
+        _check_levels(paths, levels)
 
     def decode_all() -> tuple[Iterator[Pixels], Notes]:
         chosen, warnings = _choose_shape(paths, shape, fallback) if isinstance(shape, int) else (shape, [])
@@ -82,6 +86,16 @@ def read_images(
 
     images, notes = cached(cache_dir, ["files", shape, fallback, stamps(paths), *levels, spec.whole_files], decode_all)
     return images, (*notes["warnings"], *_faintness(paths, images))
+
+
+def _check_levels(paths: Sequence[Path], levels: Levels) -> None:
+    """One file that honours them is enough, since a folder may mix kinds. An unreadable one is named later."""
+    if levels in ((), LEVELS_OF_BYTES) or any(any(block) for block in _in_blocks(has_levels, paths)):
+        return
+    raise InputError(
+        "--pixel-range needs grey DICOM files or grey images of more than 8 bits, and none of these images is one. "
+        "Leave it out, or give --pixel-range 0,255 to read them as they are. A site may give that to join."
+    )
 
 
 def _faintness(paths: Sequence[Path], images: Tensor) -> list[str]:

@@ -52,6 +52,14 @@ def is_private_part(folder: Path) -> bool:
     return folder.name == PRIVATE and PRIVATE in status_of(folder.parent).get("files", ())
 
 
+def has_begun(config: Config) -> bool:
+    """Whether these settings carry a stored run on, or a part of one such as a fold."""
+    if not config.out or config.overwrite:
+        return False
+    out = Path(config.out)
+    return bool(status_of(out)) or out.name in status_of(out.parent).get("files", ())
+
+
 def stored_settings(folder: Path) -> dict[str, Any]:
     found = stored.read(folder / "config.toml", SETTINGS) if (folder / "config.toml").exists() else {}
     return migrations.completed(found)

@@ -216,6 +216,8 @@ class SiteClient:
             self._config = config
             self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
             spec = data_spec(config, self.folder.keep_apart() if covers_statistics(config) else "")
+            if not bound:
+                spec = spec.for_a_new_run()
             self._rows = OwnRows(replace(spec, dataset=self._own.dataset), self._site, self._own.drop_columns)
             if names := self._rows.pooling.show_layout():
                 print(names, flush=True)
