@@ -60,9 +60,9 @@ class BinaryScores:
     def roc(self) -> Roc:
         return roc_curve(self.logits, self.positive)
 
-    def accuracy(self) -> float:
-        """Return the share of the rows whose logit has the right sign."""
-        return float(np.mean((self.logits > 0) == self.positive)) if len(self.positive) else math.nan
+    def accuracy(self, cut: float) -> float:
+        """Return the share of the rows whose logit is on the right side of the cut."""
+        return float(np.mean((self.logits > cut) == self.positive)) if len(self.positive) else math.nan
 
     def average_precision(self) -> float:
         return average_precision(self.logits, self.positive) if has_both(self.positive) else math.nan

@@ -119,6 +119,13 @@ class Decision(NamedTuple):
             return calibrated._replace(threshold=float(cuts[0] + 1) / 2)
         return calibrated._replace(threshold=float(cuts[best] + np.append(cuts, 0)[best + 1]) / 2)
 
+    @property
+    def cut(self) -> float:
+        """The logit whose probability is the threshold."""
+        with np.errstate(divide="ignore"):
+            log_odds = np.log(self.threshold) - np.log1p(-self.threshold)
+        return float((log_odds - self.intercept) / self.slope)
+
     def probability(self, logits: Scores) -> Scores:
         return _sigmoid(self.slope * logits + self.intercept)
 

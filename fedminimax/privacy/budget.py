@@ -171,8 +171,8 @@ class Budget:
 
     def state_dict(self) -> dict[str, Any]:
         counts = {str(kind): torch.from_numpy(each) for kind, each in self._counts.items()}
-        # An earlier release clipped both players together, and its state lacks the last entry.
-        return {"multipliers": self.multipliers, "counts": counts, "clips_apart": True}
+        # The last two entries name rules of training that the state of an earlier release lacks.
+        return {"multipliers": self.multipliers, "counts": counts, "clips_apart": True, "flips_labels": True}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The counts. `keep_noise_of` has had the state before, while the run could still be refused."""

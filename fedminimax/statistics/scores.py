@@ -16,11 +16,15 @@ from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION, Floats, Scored
 
 
 class Grid(NamedTuple):
-    """Buckets that are even in asinh(stretch · logit) from −reach to reach. One edge is at 0, and the ends are open."""
+    """Buckets that are even in asinh(stretch · logit) from −reach to reach. The ends are open.
+
+    The edge that is nearest to the `cut` is moved onto it, so that the counts show which rows lie above the cut.
+    """
 
     buckets: int
     stretch: float
     reach: float
+    cut: float = 0
 
     @property
     def middles(self) -> Floats:
@@ -37,7 +41,11 @@ class Grid(NamedTuple):
         return np.bincount(places, minlength=2 * self.buckets).reshape(2, self.buckets)
 
     def _marks(self) -> Floats:
-        return np.sinh(np.linspace(-self.reach, self.reach, 2 * self.buckets + 1)) / self.stretch
+        marks = np.sinh(np.linspace(-self.reach, self.reach, 2 * self.buckets + 1)) / self.stretch
+        buckets_below = marks[1::2].searchsorted(self.cut)
+        if 0 < buckets_below < self.buckets:
+            marks[2 * buckets_below] = self.cut
+        return marks
 
 
 # A bucket is 0.004 wide near a logit of 0, and 1.6% of the logit further out, up to ±370.
@@ -70,13 +78,30 @@ class NoisyScores(BinaryScores):
         """A curve through so few noisy points would show the noise."""
         return {}
 
+    def fitted(self, max_fpr: float = 0) -> Decision | None:
+        """The threshold goes on an edge, since the counts do not show which rows of a bucket it would call."""
+        decision = super().fitted(max_fpr)
+        if decision is None:
+            return None
+        buckets_below = decision.probability(COARSE.middles).searchsorted(decision.threshold)
+        if not 0 < buckets_below < COARSE.buckets:
+            return decision
+        return decision._replace(threshold=float(decision.probability(COARSE.edges)[buckets_below - 1]))
+
 
 class Scores(Statistic[Sequence[BinaryScores]]):
     """Its value has an entry for each label, with the rows that are marked for that label."""
 
-    def __init__(self, labels: int, logits: Callable[[Tensor], Tensor], has_several_labels: bool) -> None:
-        """`logits` takes the outputs to a matrix of [rows, labels]."""
+    def __init__(
+        self,
+        labels: int,
+        logits: Callable[[Tensor], Tensor],
+        has_several_labels: bool,
+        cut: Callable[[], float] = lambda: 0,
+    ) -> None:
+        """`logits` takes the outputs to a matrix of [rows, labels]. `cut` returns that of the model being judged."""
         self._labels, self._logits, self._has_several_labels = labels, logits, has_several_labels
+        self._cut = cut
 
     @classmethod
     def describe(cls, fewest_rows: int) -> str:
@@ -117,10 +142,10 @@ class Scores(Statistic[Sequence[BinaryScores]]):
         return np.zeros((self._labels, 2, FINE.buckets), np.int64)
 
     def as_sum(self, value: Sequence[BinaryScores]) -> Sum:
-        return np.stack([FINE.counts(each) for each in value])
+        return np.stack([self._at_the_cut(FINE).counts(each) for each in value])
 
     def from_sum(self, total: Sum) -> Sequence[BinaryScores]:
-        return [BinaryScores.of_counts(FINE.middles, counts) for counts in total]
+        return [BinaryScores.of_counts(self._at_the_cut(FINE).middles, counts) for counts in total]
 
     def can_be(self, total: Sum, rows: int) -> bool:
         counted, least = total.sum((1, 2)), 0 if self._has_several_labels else rows
@@ -131,11 +156,15 @@ class Scores(Statistic[Sequence[BinaryScores]]):
         return self._labels * 2 * COARSE.buckets
 
     def as_bounded_sum(self, value: Sequence[BinaryScores]) -> Floats:
-        return np.stack([COARSE.counts(each) for each in value]).flatten() / math.sqrt(self._labels)
+        grid = self._at_the_cut(COARSE)
+        return np.stack([grid.counts(each) for each in value]).flatten() / math.sqrt(self._labels)
 
     def from_noisy_sum(self, total: Floats, deviation: float) -> Sequence[BinaryScores]:
         scale = math.sqrt(self._labels)
         return [_noisy_scores(scale * counts, scale * deviation) for counts in total.reshape(self._labels, 2, -1)]
+
+    def _at_the_cut(self, grid: Grid) -> Grid:
+        return grid._replace(cut=self._cut())
 
 
 def has_rare_side(positive: Flags, fewest_rows: int) -> bool:

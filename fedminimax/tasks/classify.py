@@ -18,7 +18,7 @@ from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision
 from fedminimax.metrics.clustered import effective_rows
 from fedminimax.statistics.mean import Mean
-from fedminimax.statistics.statistic import Scored, Statistics, Values
+from fedminimax.statistics.statistic import Measured, Scored, Statistics, Values
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.scoring import as_rows, constant_outputs, default_positive
@@ -87,8 +87,15 @@ class Classify(TwoClasses):
             right, known = values[MARKS].totals.tolist()
             metrics["accuracy"] = right / known if known else math.nan
         elif self.labels.count == 1 and "accuracy" not in values:
-            metrics = {"accuracy": values[SCORES][0].accuracy(), **self.aucs_from(values)}
+            metrics = {"accuracy": values[SCORES][0].accuracy(self.cut), **self.aucs_from(values)}
         return metrics | super().metrics_from(values)
+
+    def metrics_at_threshold(self, values: Values, validation: Measured | None) -> dict[str, float]:
+        # An accuracy that is a statistic of its own has been counted at the cut, before any threshold was chosen.
+        if not self.config.max_fpr or "accuracy" in values:
+            return {}
+        (decision,) = self.decisions_from(validation)
+        return {"accuracy": values[SCORES][0].accuracy(decision.cut)} if decision else {}
 
     def collapse(self, rows: Scored) -> str:
         return constant_outputs(rows.outputs) or _one_class(rows.outputs, self.labels.majority_share(rows.samples))

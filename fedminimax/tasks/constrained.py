@@ -9,11 +9,12 @@ projected: clients that hold one group would each clip it differently.
 
 Where each row's field is clipped, a term in its loss changes little but the field's length, which is then cut off. So
 the network descends the plain loss, and λ weighs each clipped row by what an error on it costs (Agarwal et al., 2018).
+Where that cost is negative, the row is trained towards the other label.
 
 Under a budget of alerts, c is the false-positive rate less its limit, and the loss is that of the positives alone.
 
 Every model that is evaluated or saved has first been corrected, so that it keeps its limits on the training rows.
-Where those rows give only noisy counts, the last model's threshold is chosen by them, and the game does the rest.
+Where those rows give only noisy counts, they choose the last model's threshold, and its weights stay as they are.
 """
 
 import math
@@ -56,6 +57,8 @@ from fedminimax.utils.text import counted, some
 
 # In a round, λ moves by about this times its violation.
 PACE = 0.15
+# Weights on rows change few calls until some cost is negative, so λ has further to go where it weighs them.
+PACE_OF_WEIGHTS = 0.45
 # A budget's violation is taken relative to its limit, or to this where that is less, since the limit may be 0.
 SMALLEST_SCALE = 0.01
 # Beyond this, the positives weigh less and the negatives no more. The optimum is the same, and the loss stays bounded.
@@ -123,6 +126,7 @@ class Constrained(Grouped):
             self.warnings.append(f"a rate over fewer than {FEWEST_ROWS} training rows is not limited: {free}.")
         self.coefficients = torch.tensor(np.stack(rows, 1), dtype=torch.float32, device=self.device)
         self.for_recall = torch.tensor(self._shares(RECALL), dtype=torch.float32, device=self.device)
+        self._is_positive_cell = torch.tensor([bool(cell.is_positive) for cell in self.cells.named], device=self.device)
         self.multipliers = nn.Parameter(torch.zeros(len(rows)))
         self.dual = {"multipliers": self.multipliers}
         self.summary += f"; {limits.constraint} within {limits.slack:g}"
@@ -130,7 +134,7 @@ class Constrained(Grouped):
             self.summary += f": {counted(len(limits.bounds), 'limit')}"
 
     def dual_rate(self, primal_rate: float) -> float:
-        return PACE / usual_steps(self.config)
+        return (PACE_OF_WEIGHTS if self._weighs_rows else PACE) / usual_steps(self.config)
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs, multipliers = as_rows(point.run("network", batch.inputs), batch.labels), point["multipliers"][:, None]
@@ -143,24 +147,31 @@ class Constrained(Grouped):
             of_negatives = ((multipliers - beyond).exp() * parts).sum(-1) * softplus(scores)
             primal = (-beyond).exp().sum(-1) * alike * self.for_recall[cells] * softplus(-scores) + of_negatives
             return Losses(primal, multipliers.sum(-1) - violations / max(slack, SMALLEST_SCALE))
-        primal = self.loss(outputs, self.target_of[batch.labels])
-        if not self._weighs_rows:
-            primal = primal + (multipliers * parts).sum(-1) * scores.sigmoid()
+        targets = self.target_of[batch.labels]
+        if self._weighs_rows:
+            error_pays = self._costs_of_errors(point["multipliers"]).gather(1, cells) < 0
+            primal = self.loss(outputs, torch.where(error_pays, 1 - targets, targets))
+        else:
+            primal = self.loss(outputs, targets) + (multipliers * parts).sum(-1) * scores.sigmoid()
         return Losses(primal, slack * multipliers.abs().sum(-1) - violations)
 
     def under_clipping(self) -> Clipping:
         if self.planned.is_budget:
             return Clipping(self._bounds_on_violations())
         self._aim = CAUTIOUS_AIM * self.planned.slack
-        self._weighs_rows = self.correction.game_is_slow = True
+        self._weighs_rows = self.correction.game_weighs_rows = True
         return Clipping(self._bounds_on_violations(), self._weights_of_rows)
 
     def _weights_of_rows(self, dual: Tensor, batch: Batch) -> Tensor:
-        multipliers = dual[:, : len(self.multipliers)]
-        of_a_call = GAIN * multipliers @ normalize(self.coefficients, math.inf, dim=0).T.to(dual.dtype)
-        signs = dual.new_tensor([-1 if cell.is_positive else 1 for cell in self.cells.named])
-        costs = (1 + signs * of_a_call).clamp(0, HIGHEST_COST)
+        costs = self._costs_of_errors(dual[:, : len(self.multipliers)]).abs().clamp(max=HIGHEST_COST)
         return costs.gather(1, self.groups.of_batch(batch))[:, 0] / costs.amax(1).clamp(min=1)
+
+    def _costs_of_errors(self, multipliers: Tensor) -> Tensor:
+        """Return what an error costs in each cell, as [clients, cells]. It is negative where the limits want one."""
+        # Once a group's own rows are at the highest cost, a larger multiplier would only disturb the other rows.
+        gains = (GAIN * multipliers).clamp(-1 - HIGHEST_COST, 1 + HIGHEST_COST)
+        of_a_call = gains @ normalize(self.coefficients, math.inf, dim=0).T.to(multipliers.dtype)
+        return 1 + torch.where(self._is_positive_cell, -of_a_call, of_a_call)
 
     @property
     def cut(self) -> float:
@@ -197,6 +208,8 @@ class Constrained(Grouped):
             return None if scores.groups is None else self._interval_by_patients(rate, scores)
 
         section = reporting.section(self.correction.limits, self.correction.counts, counts, interval)
+        if self.correction.limits.max_fpr is None:  # A budget of alerts moves the threshold on purpose.
+            section |= reporting.cost_of_threshold(scores, self.cut)
         if self.correction.access.withholds_rare_counts and not self.planned.is_budget:
             rows_left_out = self.cells.rows_left_out(self.correction.counts)
             section["has_unnamed_groups"] = not self.cells.columns or bool(rows_left_out)
@@ -236,7 +249,7 @@ class Constrained(Grouped):
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         """A limit may well cost more accuracy than the model has over the commonest class."""
-        return self.correction.shortfall() or (shortfalls.against_chance(report) if "test" in report else "")
+        return self.correction.shortfall(report) or (shortfalls.against_chance(report) if "test" in report else "")
 
     @property
     def _is_budget_beside_groups(self) -> bool:

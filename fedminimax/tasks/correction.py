@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -58,6 +59,6 @@ class Correction:
         """Return tensors of the names, shapes and types that `found` must have if it comes from elsewhere."""
         return self.found
 
-    def shortfall(self) -> str:
-        """Say how the model falls short by what was found, if it does."""
+    def shortfall(self, report: Mapping[str, Any]) -> str:
+        """Say how the model falls short by what was found and by its report, if it does."""
         return ""

@@ -123,13 +123,17 @@ def _metrics_by_part(task: Task, held_out: HeldOut) -> dict[str, Any]:
     return {"figures": {"test": test, "clients": clients, "periods": periods}}
 
 
-def metrics_of(task: Task, held_out: HeldOut) -> dict[str, float]:
-    """Return the metrics that follow from the statistics alone, the test rows' first."""
-    return {
-        metric_name(name, part): value
-        for part, measured in held_out.parts.items()
-        for name, value in all_metrics_from(task, measured.values).items()
-    }
+def metrics_of(task: Task, held_out: HeldOut, whole: HeldOut | None = None) -> dict[str, float]:
+    """Return the metrics that follow from the statistics alone, the test rows' first.
+
+    Where these rows are one site's part of a `whole`, the threshold is that of the whole.
+    """
+    validation = (whole or held_out).validation
+    metrics: dict[str, float] = {}
+    for part, measured in held_out.parts.items():
+        own = all_metrics_from(task, measured.values) | task.metrics_at_threshold(measured.values, validation)
+        metrics |= {metric_name(name, part): value for name, value in own.items()}
+    return metrics
 
 
 class LocalRows(Holder):
@@ -205,7 +209,7 @@ class NoisyRelease(Holder):
 
 def shortfall_under_noise(task: Task, report: Mapping[str, Any]) -> str:
     """The task's own verdict may go by exact counts, so this one takes its place."""
-    return task.correction.shortfall() or shortfalls.against_chance_under_noise(report)
+    return task.correction.shortfall(report) or shortfalls.against_chance_under_noise(report)
 
 
 def _rows_of_clients(samples: Samples) -> dict[str, Indices]:

@@ -26,7 +26,7 @@ from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Decision
 from fedminimax.statistics.groups import Standings
-from fedminimax.statistics.statistic import HeldOut, Measured
+from fedminimax.statistics.statistic import HeldOut, Measured, Values
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.disclosure import Disclosure
@@ -121,6 +121,11 @@ class Fair(Grouped):
         if not all(standings[name].is_clear for name in self._trained_groups() if name in standings):
             return {"worst_accuracy": np.nan}
         return {"worst_accuracy": min((each.accuracy for each in standings.values() if each.is_clear), default=np.nan)}
+
+    def metrics_at_threshold(self, values: Values, validation: Measured | None) -> dict[str, float]:
+        """The groups have been counted at a score of 0, which does not show their accuracy at another threshold."""
+        moved = super().metrics_at_threshold(values, validation)
+        return moved | {"worst_accuracy": np.nan} if moved and GROUPS in values else moved
 
     def against_majority(self, final: Mapping[str, float]) -> str:
         gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.

@@ -70,11 +70,6 @@ class Grouped(Classify):
         own = self.metrics_of_groups(values[GROUPS]) if GROUPS in values else {}
         return own | plain if self.accuracy_is_second else plain | own
 
-    @property
-    def cut(self) -> float:
-        """The score above which a row of two sides is called."""
-        return 0
-
     def decision_from(self, validation: BinaryScores) -> Decision | None:
         """The groups are judged by the calls at the cut, so calibration must not move the threshold."""
         fitted = validation.fitted()

@@ -361,6 +361,10 @@ class Task(ABC):
         """Return the calibration and threshold of each label that the task scores, where these rows give them."""
         return []
 
+    def metrics_at_threshold(self, values: Values, validation: Measured | None) -> dict[str, float]:
+        """Return the metrics that differ from `metrics_from` at the threshold that the `validation` rows choose."""
+        return {}
+
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         """Return what to save with the model as it now stands."""
         return {}

@@ -63,7 +63,14 @@ class TwoClasses(Task):
 
     def held_out_statistics(self) -> Statistics:
         count = self.labels.count
-        return {SCORES: Scores(count, self.labels.logits, has_several_labels=count > 1)} if count else {}
+        if not count:
+            return {}
+        return {SCORES: Scores(count, self.labels.logits, has_several_labels=count > 1, cut=lambda: self.cut)}
+
+    @property
+    def cut(self) -> float:
+        """The score above which the task's own metrics call a row of two sides."""
+        return 0
 
     def flipped(self, labels: Tensor) -> Tensor:
         return self.labels.flipped(labels)

@@ -14,6 +14,8 @@ def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
     changes = list(_changes(engine)) if saved["predates_conventions"] else []
     if engine.game.clipping.dual_bounds is not None and "clips_apart" not in saved["server"]["budget"]:
         changes.append("the two players' fields are clipped apart, and an automatic rate may be higher")
+    if engine.game.clipping.weights and "flips_labels" not in saved["server"]["budget"]:
+        changes.append("the limits may train a row towards the other label, and an automatic dual rate is higher")
     if not changes:
         return []
     return [f"an earlier release began this run. From here on, {'; '.join(changes)}."]

@@ -317,13 +317,15 @@ class Trainer:
         # Held-out rows that belong to a protected client would be a second release of it.
         held_out = filter(None, (self.task.dataset.test, self.task.dataset.validation))
         are_clients_own = self.config.dp == "client" and any(part.owners is not None for part in held_out)
-        exact = None if are_clients_own else self.components.evaluator.holder.held_out()
-        with torch.no_grad():
-            sums = exact and NoisySums(all_statistics(self.task)).before_noise(exact)
+        exact = self.components.evaluator.holder.held_out(in_slices=True)
+        assert exact is not None
+        with torch.no_grad():  # This runs the model on the rows, which takes every rank.
+            sums = NoisySums(all_statistics(self.task)).before_noise(exact)
         self._show(model)  # A layer may have changed its weights in passing over those rows.
         costs = self.server.ledger.totals() | {"epsilon": self.server.figures()["epsilon"]}
         with self.communicator.failing_together(), self.game.unmerged():
-            self.recorder.share(self.task, digest(model.z, *model.buffers.values()), sums, costs)
+            name = digest(model.z, *model.buffers.values())
+            self.recorder.share(self.task, name, exact, None if are_clients_own else sums, costs)
 
     def _chosen_model(self) -> str:
         if self.personal:  # The clients' own layers are those of the last round.

@@ -74,7 +74,7 @@ def test_a_rare_group_is_named_in_nothing_that_may_be_shared(settings, capsys):
     assert not traces_in([*shareable("run"), Path("card.html")])
     groups = report().get("groups") or report()["constraint"]["groups"]
     assert groups.keys() - {"(all)"} == {"north", "south"}
-    assert ("holds only up to that noise" if settings is LIMITED else "privacy adds") in Path("card.html").read_text()
+    assert ("counted with privacy noise" if settings is LIMITED else "privacy adds") in Path("card.html").read_text()
 
 
 def test_a_named_groups_rare_label_is_counted_and_the_unnamed_rows_are_one_group():

@@ -13,6 +13,8 @@ from tests.support import metrics
 
 FLAGS = ["--label", "y", "--split-column", "split", "--model", "linear", "--dp", "example", "--epsilon", 6]
 FLAGS += ["--batch-size", 9000, "--local-steps", 1, "--rounds", 2, "--eval-every", 1]
+# Two rounds do not close a gap, so these studies fall short.
+pytestmark = pytest.mark.filterwarnings("ignore:the model of round")
 LIMITED = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "ward", "--slack", 0.1]
 
 
@@ -38,7 +40,7 @@ def consent(site):
 
 
 def test_masked_sites_count_their_training_rows_once_and_with_noise(programs):
-    table = study(programs, *LIMITED)
+    table = study(programs, *LIMITED, "--primal-lr", 2)
     assert not traces_in([*shareable("run"), *shareable("runs"), Path("serve.log")])
     assert {entry["round"] for entry in sent("east") if "training_sums" in entry} == {2}
     (release,) = releases("runs/east")
@@ -48,6 +50,7 @@ def test_masked_sites_count_their_training_rows_once_and_with_noise(programs):
     assert correction["noise"][0] == pytest.approx(release[-1] * (3 * 2) ** 0.5 * 2.39, rel=0.01)
     assert limits["training_gap"] == pytest.approx(gap_and_error(table, "train")[0], abs=5 * limits["training_noise"])
     assert limits["test_noise"] > 0
+    assert metrics("run")[-1]["accuracy"] == pytest.approx(1 - gap_and_error(table, "test")[1], abs=0.08)
     assert 5.98 < metrics("runs/east/private")[-1]["epsilon"] <= 6
     assert "the groups of --protected that are too common to be one row's" in consent("east")
     assert "of the training rows, how many of each side and of each named group score above" in consent("east")
@@ -62,7 +65,10 @@ def test_a_site_without_masks_names_no_rare_group_either(programs):
 
 
 def test_sites_whose_epsilon_covers_only_the_weights_count_no_training_rows(programs):
-    study(programs, *LIMITED, "--statistics-epsilon", 0)
+    table = study(programs, *LIMITED, "--statistics-epsilon", 0, "--primal-lr", 2)
     assert not any("training_sums" in entry for entry in sent("east"))
     assert "lie above some thresholds" not in consent("east")
     assert "was not checked on the training rows. On the test rows, the largest gap is" in log("serve")
+    # Two rounds leave the gap that the wards have by nature.
+    assert gap_and_error(table, "test")[0] > 0.2
+    assert "it breaks its limit on the positive rate of 'North'" in facts_of("run")["shortfall"]

@@ -1,12 +1,19 @@
 """A report's section on limits, as sentences and as a table."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from statistics import NormalDist
 from typing import Any
 
 from fedminimax.config.constraints import BUDGET, FEWEST_ROWS, KINDS_OF_CONSTRAINT, SIDES, in_words
 from fedminimax.runs.logging.sections import Table
 from fedminimax.utils.text import counted, some
+
+
+def threshold_origin(limits: Mapping[str, Any]) -> str:
+    """Only exact counts of the training rows show that the limits hold."""
+    if limits.get("training_gap") is None:
+        return "the one that training used"
+    return "chosen for the limits by noisy counts" if "training_noise" in limits else "where the limits hold"
 
 
 def describe_limits(limits: Mapping[str, Any], site: str = "") -> str:
@@ -26,10 +33,15 @@ def describe_limits(limits: Mapping[str, Any], site: str = "") -> str:
         sentences = [f"{title}: {figure} is {training} on {training_rows}, and {test} on {test_rows}."]
         if site:
             sentences.append("The limit is for the sites together, so it need not hold at any one of them.")
+    if broken := limits.get("broken"):
+        sentences.append(f"The limit is broken for {some(broken)}.")
     if "training_noise" in limits:
-        sentences.append("The rows were counted with privacy noise, so the limit holds only up to that noise (±, 95%).")
-        if limits["kind"] != BUDGET:
-            sentences.append("A group that is too rare to show above the noise is neither limited nor shown.")
+        sentences += _under_noise(limits)
+    if cost := limits.get("threshold_cost"):
+        sentences.append(
+            f"Moving the threshold has lowered the accuracy on {test_rows} from {cost['accuracy_at_zero']:.3f} to "
+            f"{cost['accuracy']:.3f}."
+        )
     if free := limits.get("not_limited"):
         sentences.append(f"Not limited, for too few training rows: {some(free)}.")
     if limits.get("has_unnamed_groups"):
@@ -40,6 +52,17 @@ def describe_limits(limits: Mapping[str, Any], site: str = "") -> str:
             "So a small group's test rate, and with it the largest gap, may be far from that of all its rows."
         )
     return " ".join(sentences)
+
+
+def _under_noise(limits: Mapping[str, Any]) -> Iterator[str]:
+    yield "The rows were counted with privacy noise (±, 95%)."
+    if in_doubt := limits.get("in_doubt"):
+        yield f"The counts cannot show whether the limit holds for {some(in_doubt)}."
+    for part in ("training", "test"):
+        if hidden := limits.get(f"{part}_unchecked"):
+            yield f"Unchecked on the {part} rows, where the noise hides the gap: {some(hidden)}."
+    if limits["kind"] != BUDGET:
+        yield "A group that is too rare to be named is neither limited nor shown."
 
 
 def rates_table(limits: Mapping[str, Any], site: str = "") -> Table:
@@ -57,13 +80,15 @@ def rates_table(limits: Mapping[str, Any], site: str = "") -> Table:
 
 def _gap(limits: Mapping[str, Any], part: str) -> str:
     gap, noise = limits[f"{part}_gap"], limits.get(f"{part}_noise")
-    if gap is None:
-        return "undefined"
-    return f"{gap:.3f} ± {NormalDist(0, noise).inv_cdf(0.975):.3f}" if noise else f"{gap:.3f}"
+    return "undefined" if gap is None else _with_noise(gap, noise)
+
+
+def _with_noise(value: float, noise: float | None) -> str:
+    return f"{value:.3f} ± {NormalDist(0, noise).inv_cdf(0.975):.3f}" if noise else f"{value:.3f}"
 
 
 def _training(rate: Mapping[str, Any]) -> str:
-    return f"{rate['training_value']:.3f}" if "training_value" in rate else ""
+    return _with_noise(rate["training_value"], rate.get("training_noise")) if "training_value" in rate else ""
 
 
 def _test(rate: Mapping[str, Any]) -> str | None:

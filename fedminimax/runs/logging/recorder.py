@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedminimax.data import Partition
 from fedminimax.runs.logging.headline import headline_of
+from fedminimax.statistics.statistic import HeldOut
 from fedminimax.statistics.sums import Sums
 from fedminimax.tasks import Evaluation, Task
 
@@ -75,8 +76,11 @@ class Recorder:
     def write(self, name: str, content: bytes) -> None:
         """Write a further file that comes from the exact rows. Under --dp it goes to the run's private part."""
 
-    def share(self, task: Task, model: str, exact: Sums | None, costs: Row) -> None:
-        """A private run has finished with the task's model, whose digest is `model`. `exact` is of held-out rows."""
+    def share(self, task: Task, model: str, exact: HeldOut, sums: Sums | None, costs: Row) -> None:
+        """A private run has finished with the task's model, whose digest is `model`.
+
+        The `sums` are those of the `exact` held-out rows that may be released, once they have their noise.
+        """
 
     def end(self, ending: Ending) -> None: ...
 
@@ -120,9 +124,9 @@ class Recorders(Recorder):
         for recorder in self._all:
             recorder.write(name, content)
 
-    def share(self, task: Task, model: str, exact: Sums | None, costs: Row) -> None:
+    def share(self, task: Task, model: str, exact: HeldOut, sums: Sums | None, costs: Row) -> None:
         for recorder in self._all:
-            recorder.share(task, model, exact, costs)
+            recorder.share(task, model, exact, sums, costs)
 
     def end(self, ending: Ending) -> None:
         for recorder in reversed(self._all):

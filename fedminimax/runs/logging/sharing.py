@@ -18,10 +18,11 @@ from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.private_part import mark, released
-from fedminimax.runs.storage.saved import model_file
+from fedminimax.runs.storage.saved import decisions_in, model_file
+from fedminimax.statistics.statistic import HeldOut
 from fedminimax.statistics.sums import NoisySums, Sums
 from fedminimax.tasks import Evaluation, Task
-from fedminimax.tasks.evaluator import Evaluator, NoisyRelease, all_statistics
+from fedminimax.tasks.evaluator import Evaluator, NoisyRelease, all_statistics, report_of
 from fedminimax.utils.files import writing_to
 from fedminimax.utils.meter import warn
 
@@ -71,12 +72,14 @@ class SharingRecorder(Recorder):
         self._status["checkpoint_round"] = self._round
         self._write_status("running")
 
-    def share(self, task: Task, model: str, exact: Sums | None, costs: Row) -> None:
+    def share(self, task: Task, model: str, exact: HeldOut, sums: Sums | None, costs: Row) -> None:
         run, round = self._run, self._round
         self._release = (
-            self._released(task, model, exact) if exact else Release(facts=task.facts_of(task.decisions_from(None)))
+            self._released(task, model, sums) if sums else Release(facts=task.facts_of(task.decisions_from(None)))
         )
         metrics, report, facts = self._release
+        if task.decisions_from(None):
+            self._terminal.of_shared_model = report_of(task, exact, decisions_in(facts))
         # How long a round takes depends on its secret draws.
         row = {"round": round, "seconds": math.nan, **costs, "train_loss": math.nan, **metrics}
         row["epsilon"] = row.pop("epsilon")

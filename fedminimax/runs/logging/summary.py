@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedminimax.runs.logging.limits import describe_limits, rates_table
+from fedminimax.runs.logging.limits import describe_limits, rates_table, threshold_origin
 from fedminimax.runs.logging.rendering import for_terminal, shown, table
 from fedminimax.runs.logging.sections import Block, Paragraph, Section, Table
 from fedminimax.statistics.absence import describe_absent
@@ -121,8 +121,7 @@ def _two_sides(report: Json) -> Iterator[Block]:
 
 def _threshold_origin(report: Json) -> str:
     if report.get("threshold_by") == "limits":
-        is_checked = report.get("constraint", {}).get("training_gap") is not None
-        origin = "where the limits hold" if is_checked else "the one that training used"
+        origin = threshold_origin(report.get("constraint", {}))
         return origin if report["calibrated"] else f"{origin}, uncalibrated"
     if report.get("threshold_by") == "groups":
         return "where the groups are judged" + ("" if report["calibrated"] else ", uncalibrated")

@@ -24,6 +24,8 @@ class Terminal:
         self._folder, self._rounds = folder, rounds
         self._command = "the same `fedminimax serve`, with" if serving else "fedminimax"
         self._bar = tqdm(disable=True)
+        # A private run delivers the threshold that noisy counts give. These parts of the report are exact, at that one.
+        self.of_shared_model: dict[str, Any] = {}
 
     def begin(self, opening: Opening, warnings: list[str]) -> None:
         for warning in warnings:
@@ -58,7 +60,7 @@ class Terminal:
     def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
         folder = shlex.quote(str(self._folder))
         if ending.report:
-            print(describe_report(ending.report))
+            print(describe_report({**ending.report, **self.of_shared_model}))
         if ending.state == "finished":
             early = f", {ending.reason}" if ending.reason else ""
             chosen = f". In round {ending.model_round}" if ending.model_round != round else ""

@@ -143,7 +143,8 @@ class RowsAtSites(Holder):
         self._judged, self._pooled = model, self._pool(self._answers) if is_answered else None
         if self.is_noisy and is_answered:
             self.own = {
-                name: replace(own, metrics=metrics_of(self._task, self._pool([own]))) for name, own in self.own.items()
+                name: replace(own, metrics=metrics_of(self._task, self._pool([own]), self._pooled))
+                for name, own in self.own.items()
             }
 
     def _hear_masked(self, sums: SecureSum, question: Question) -> None:

@@ -23,9 +23,14 @@ from fedminimax.tasks.limits.reporting import Calls
 from fedminimax.tasks.limits.search import Search, Tally, rows_in
 from fedminimax.tasks.scoring import logit
 from fedminimax.tasks.task import Task
+from fedminimax.utils.text import some
 
 # A model falls short if it gives one of its answers to less than this share of the rows that should have it.
 IDLE_SHARE = 0.1
+# It also does if its threshold has cost more than this share of its accuracy's lead over the commonest class.
+COSTLY_SHARE = 0.5
+# Weights on rows may never close the gap of a group that has less than this share of a rate's rows.
+SMALL_GROUP = 0.1
 
 
 class WithinLimits(Correction):
@@ -36,7 +41,7 @@ class WithinLimits(Correction):
         nothing = np.zeros(len(planned.counted))
         self.found = _as_tensors(Tally(0, nothing, nothing, nothing, 0))
         # Whether the game weighs each row after clipping, which makes it slower to reach the limits.
-        self.game_is_slow = False
+        self.game_weighs_rows = False
 
     @property
     def cut(self) -> float:
@@ -101,10 +106,13 @@ class WithinLimits(Correction):
         ones = np.ones(len(self._planned.counted))
         return _as_tensors(Tally(0, ones, ones, ones * ("noise" in found), 0))
 
-    def shortfall(self) -> str:
+    def shortfall(self, report: Mapping[str, Any]) -> str:
         if self.limits.limit_nothing:
             return "no two groups could be compared, so nothing was limited. Check --protected and --constraint"
-        how = self._how_idle()
+        section = report.get("constraint", {})
+        if section.get("broken") and not self.access.counts_every_model:
+            return f"it breaks its limit on {some(section['broken'])}. In a new run, {self._remedy_for_a_breach()}"
+        how = self._how_idle() or _how_costly(section.get("threshold_cost"))
         return how and f"{how}. In a new run, {self._remedy()}"
 
     def _how_idle(self) -> str:
@@ -128,11 +136,20 @@ class WithinLimits(Correction):
         config = self._task.config
         if self._planned.is_budget:
             return f"give {'--max-fpr' if config.max_fpr else '--slack'} a value further from 0 and 1"
-        if self.game_is_slow:  # The threshold has had to close what the game left of a gap.
-            return "give more --rounds, or raise --slack"
+        if self.game_weighs_rows:  # The threshold has had to close what the game left of a gap.
+            rows = self._planned.rows
+            has_small_group = any(rows[rate] < SMALL_GROUP * rows[rate.overall] for rate in self._planned.of_groups)
+            return "raise --slack, or " + ("join small groups" if has_small_group else "give more --rounds")
         if config.max_fpr or not config.slack:
             return "raise --slack, or protect fewer groups"
         return "give --max-fpr 0.05 if positives are rare, which calls the likeliest rows, or else raise --slack"
+
+    def _remedy_for_a_breach(self) -> str:
+        if not self.counts:
+            return "let noisy counts choose the threshold, which takes --dp example without --statistics-epsilon 0"
+        if self._planned.is_budget:
+            return "raise --epsilon, so that the counts which choose the threshold have less noise"
+        return self._remedy()
 
     @cached_property
     def _last_layer(self) -> LastLayer | None:
@@ -150,6 +167,19 @@ class WithinLimits(Correction):
         train, fewest = task.dataset.train, task.config.fewest_rows
         cells = self._cells.of(train)
         return TrainingRows(task.model, self._last_layer, train, cells, self._planned, fewest, task.communicator)
+
+
+def _how_costly(cost: Mapping[str, float] | None) -> str:
+    """Say how the threshold has taken most of what the model had learnt, if it has."""
+    if cost is None:
+        return ""
+    before, after, commonest = cost["accuracy_at_zero"], cost["accuracy"], cost["commonest_class"]
+    if before - after <= COSTLY_SHARE * (before - commonest):
+        return ""
+    return (
+        f"moving its threshold for the limits has lowered its accuracy from {before:.3f} to {after:.3f}, where "
+        f"the commonest class has {commonest:.3f}"
+    )
 
 
 def _as_tensors(tally: Tally) -> dict[str, Tensor]:

@@ -36,7 +36,8 @@ class Rate(NamedTuple):
         return cell.is_positive in SIDES[self.kind] and self.group in (ALL, *cell.groups)
 
     def describe(self) -> str:
-        return f"the {in_words(self.kind)} of {quoted(self.group)}"
+        whose = "all rows" if self.group == ALL else quoted(self.group)
+        return f"the {in_words(self.kind)} of {whose}"
 
 
 RECALL, FALSE_ALERTS = Rate("true_positive_rate", ALL), Rate("false_positive_rate", ALL)
