@@ -1,7 +1,9 @@
-"""Below the code that builds a run, a component takes only the settings that it uses."""
+"""A component takes only the settings that it uses, and knows nothing of the parts that it need not know."""
 
 import ast
+import re
 
+from fedminimax.config.catalog import TASKS
 from tests.support import CHECKOUT
 
 PACKAGE = CHECKOUT / "fedminimax"
@@ -35,3 +37,21 @@ def test_only_builders_and_tasks_take_the_whole_settings():
     takers = [path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if imports_config(path)]
     assert "training/build.py" in takers
     assert [name for name in takers if not name.startswith((*BUILDERS, "tasks/"))] == []
+
+
+def words_in_strings(source):
+    """Return the words of the strings that the code uses, which leaves out its docstrings."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+    texts = (text.lower().replace("robust rule", "") for text in constants if isinstance(text, str))
+    return {word for text in texts for word in re.findall(r"[a-z0-9-]+", text)}
+
+
+def test_no_string_of_the_sites_or_of_privacy_names_a_task_or_a_kind_of_data():
+    kinds = {*TASKS.names, "table", "tables", "image", "images", "libsvm", "npz"}
+    assert kinds & words_in_strings("'A table.'; task == 'gan' or f'{n} Images'") == {"gan", "images"}
+    files = [path for folder in ("sites", "privacy") for path in (PACKAGE / folder).rglob("*.py")]
+    named = {path.name: kinds & words_in_strings(path.read_text("utf-8")) for path in files}
+    assert "serve.py" in named
+    assert {name: words for name, words in named.items() if words} == {}

@@ -44,6 +44,7 @@ SCORE_SETTINGS = (
     "data_dir",
     "cache_dir",
     "image_size",
+    "pixel_range",
     "whole_files",
     "device",
 )

@@ -27,7 +27,7 @@ from fedminimax.utils.meter import warn
 KID_SUBSETS = 100
 INCEPTION_SIDE = 299
 # A run lends these, so that scoring it against its dataset repeats the run's own scores.
-LENT_SETTINGS = ("image_size", "whole_files", "label", "feature_network", "score_samples")
+LENT_SETTINGS = ("image_size", "pixel_range", "whole_files", "label", "feature_network", "score_samples")
 LENT_PATHS = ("data_dir", "inception_weights")
 DEFAULTS: dict[str, Any] = {"task": "gan", "score_samples": SETTINGS["score_samples"].default}
 

@@ -52,7 +52,7 @@ def checked_summary_in(told: pb.Summary, pooling: Pooling, is_outline: bool) -> 
     if not is_as_asked:
         raise MalformedError("statistics of other columns than were asked for")
     if bool(summary.shape) != bool(pooling.image):
-        raise MalformedError("images of an impossible shape")
+        raise MalformedError("inputs of an impossible shape")
     impossible = [name for name, column in summary.columns.items() if not column.can_be(summary.sizes[0])]
     impossible += [name for name, tally in summary.tallies.items() if not tally.can_be(MOST_ROWS)]
     if impossible:
@@ -97,4 +97,4 @@ def _check_counts(summary: pb.Summary) -> None:
     if summary.subgroups and not (sum(summary.subgroups.values()) == train and len(summary.subgroups) <= MOST_NAMED):
         raise MalformedError("impossible counts of groups")
     if len(summary.shape) not in (0, 3) or not 0 < np.prod(summary.shape, dtype=float) <= MOST_VALUES_IN_A_ROW:
-        raise MalformedError("images of an impossible shape")
+        raise MalformedError("inputs of an impossible shape")

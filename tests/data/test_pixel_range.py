@@ -1,5 +1,6 @@
 """--pixel-range is refused where no file can honour it, but a stored run goes on."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -54,3 +55,18 @@ def test_a_stored_run_goes_on_with_its_baselines_and_lends_its_range_unrefused(m
     assert main(["predict", "run", "images", "--out", "lent.csv"]) == 0
     assert main(["predict", "run", "images", "--out", "given.csv", "--pixel-range", "0,100"]) == 2
     assert REFUSAL in capsys.readouterr().err
+
+
+def test_score_reads_its_reference_in_the_range_of_its_run(capsys):
+    def fid(reference, *flags):
+        capsys.readouterr()
+        assert main(["score", "run", reference, "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["fid"]
+
+    # In the range from 0 to 255, these files of 16 bits hold the very images of the files of 8 bits.
+    write_folder("deep", np.uint16)
+    write_folder("bytes")
+    gan = {"task": "gan", "model": "small-gan", "width": 4, "feature_network": "random", "score_samples": 30}
+    train(Config(**gan, dataset="deep", pixel_range="0,255", clients=2, rounds=0, charts=False, out="run"))
+    assert fid("deep") == pytest.approx(fid("bytes"))
+    assert fid("deep", "--pixel-range", "0,65535") != pytest.approx(fid("bytes"))

@@ -86,7 +86,7 @@ def test_one_rows_label_moves_no_row_between_the_splits(kind):
         )
         np.savez("rows.npz", x=x, y=y)
         pl.DataFrame({"x": x, "y": y}).write_csv("rows.csv")
-        data = build(**PRIVATE, dataset=f"rows.{kind}", validation_share=0.2).task.dataset
+        data = build(**PRIVATE, dataset=f"rows.{kind}", validation_share=0.2, privacy_seed="1").task.dataset
         return [part.values[:, 0].argsort().tolist() for part in (data.train, data.validation, data.test)]
 
     assert splits(0) == splits(1)

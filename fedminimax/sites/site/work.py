@@ -164,7 +164,7 @@ class Work:
                 if rare := [
                     quoted(name) for name, own in marks.items() if has_rare_side(own[own >= 0] == 1, config.fewest_rows)
                 ]:
-                    lacking, lost = ("positive share", "them") if part == "training" else (f"{part} AUC", "this site")
+                    lacking, lost = ("positive share", "them") if part == "training" else (f"{part} score", "this site")
                     yield (
                         f"fewer than {config.fewest_rows} {part} rows are on one side of {some(rare)}, so they are not "
                         f"told, and the study's {lacking} lacks {lost}. See --fewest-rows."
