@@ -50,6 +50,10 @@ class Blur(NamedTuple):
     over_all_rows: bool
     in_a_single_step: bool
 
+    def covers(self, steps: int, is_enriched: bool) -> bool:
+        """The weights of an enriched batch hold the share of positives among all the rows, in every step."""
+        return (steps == 1 and self.in_a_single_step) or (is_enriched and self.over_all_rows)
+
 
 class Group:
     """Clients with the most `steps` come first, so those that still step are always the first rows."""
@@ -108,7 +112,7 @@ class Group:
                 batch = self._batch(inputs, places, self.ids[:count], phase, step, self.spec.seed, padding=own_padding)
                 if weights is not None:
                     batch = _weighed(batch, weights[:count])
-                if steps == 1 and self._blur and self._blur.in_a_single_step:
+                if self._blur and self._blur.covers(steps, is_enriched=weights is not None):
                     batch = _weighed(batch, self._blur.factors[places.cpu()])
                 yield batch
 

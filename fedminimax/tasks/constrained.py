@@ -244,7 +244,7 @@ class Constrained(Grouped):
         return report
 
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
-        """The threshold is saved even without validation rows, since the limits hold for no other."""
+        """The threshold is saved under --max-fpr too, since the limits hold for no other."""
         return super().facts_of([decisions[0] or self.uncalibrated])
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:

@@ -127,7 +127,9 @@ class TwoClasses(Task):
         return [self.decision_from(scores) for scores in validation.values[SCORES]]
 
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
-        return self.labels.facts_of(decisions)
+        """The report's threshold is saved even without a calibration, unless it might break --max-fpr."""
+        fallback = None if self.config.max_fpr else self.uncalibrated
+        return self.labels.facts_of([decision or fallback for decision in decisions])
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         if not self.labels.count:

@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.can_traffic import traffic, write_log
-from fedminimax import InputError
+from fedminimax import Config, InputError, train
 from fedminimax.cli import main
 from fedminimax.inference.trained import load
 from fedminimax.inference.writing import write_csv
@@ -189,3 +190,20 @@ def test_a_linear_models_reason_is_its_weight_times_the_distance_from_the_mean()
     effects = {columns[f"reason_{place}"][-1]: float(columns[f"effect_{place}"][-1]) for place in (1, 2)}
     assert effects == pytest.approx({"a": scores[1] - scores[0], "b": scores[2] - scores[0]}, abs=1e-5)
     assert abs(float(columns["effect_1"][-1])) >= abs(float(columns["effect_2"][-1]))
+
+
+@pytest.mark.parametrize("task", ["classify", "fair"])
+def test_a_model_without_a_calibration_makes_the_calls_that_its_report_has(task):
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    y = (x[:, 0] + x[:, 1] > 0).astype(int)
+    rows = {"train": {"x": x[:100], "y": y[:100]}, "test": {"x": x[100:], "y": y[100:]}}
+    settings = {"dataset": rows, "task": task, "model": "linear", "clients": 2, "rounds": 2, "validation_share": 0}
+    train(Config(**settings, out="run"))
+    called = load("run").predict(x[100:])["prediction"].cast(int).to_numpy()
+    report = json.loads(Path("run/report.json").read_text())
+    assert report["test"]["sensitivity"] == pytest.approx(called[y[100:] == 1].mean())
+    assert report["test"]["specificity"] == pytest.approx(1 - called[y[100:] == 0].mean())
+
+    # A threshold of one half might break this limit.
+    train(Config(**settings | {"validation_share": 0.2}, max_fpr=0.01, dp="example", epsilon=0.5, out="limited"))
+    assert "prediction" not in load("limited").predict(x[100:]).columns

@@ -118,7 +118,8 @@ def test_a_rare_combination_of_labels_is_not_named():
     table = patients(planted=False).with_columns(old=pl.col("age") > 60, odd=pl.col("age") < 40)
     table[0, "old"] = table[0, "odd"] = True
     table.select("age", "ward", "old", "odd").write_csv("patients.csv")
-    result = train(Config(**PRIVATE | {"rounds": 10}, dataset="patients.csv", label="old,odd", clients=2, out="run"))
+    settings = PRIVATE | {"rounds": 10, "privacy_seed": "1"}
+    result = train(Config(**settings, dataset="patients.csv", label="old,odd", clients=2, out="run"))
     assert facts_of("run")["classes"] == ["old", "odd"]
     assert metrics("run")[0]["auc"] == pytest.approx(result.metrics[-1]["auc"], abs=0.15)
     assert main(["predict", "run", "patients.csv", "--out", "scores.csv"]) == 0

@@ -27,8 +27,8 @@ def report():
     return json.loads(Path("run/report.json").read_text())
 
 
-def card():
-    assert main(["card", "run", "--out", "card.html"]) == 0
+def card(run="run"):
+    assert main(["card", run, "--out", "card.html"]) == 0
     return Path("card.html").read_text()
 
 
@@ -57,24 +57,18 @@ def test_a_masked_study_chooses_among_like_rounds_across_a_restart(programs):
 def test_an_unmasked_study_names_the_site_that_its_limits_and_own_models_lack(programs):
     write_sites()
     invite(*NAMES)
-    limits = [
-        "--task",
-        "constrained",
-        "--protected",
-        "ward",
-        "--fine-tune-steps",
-        1,
-        "--rounds",
-        1,
-        "--model",
-        "linear",
-    ]
+    limits = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "ward"]
+    limits += ["--fine-tune-steps", 1, "--rounds", 1, "--model", "linear"]
     programs.serve(*limits, "--quorum", 2, "--join-time", 0, *UNMASKED)
     for site in NAMES[:2]:
         programs.join(site)
     programs.finish()
     assert status("run")["absent_sites"] == {kind: ["west"] for kind in ("held_out", "training", "own_models")}
     assert "the figures of the training rows lack west" in card()
+    assert json.loads(Path("runs/east/report.json").read_text())["absent_sites"] == {"training": ["west"]}
+    for text in (card(), card("runs/east"), " ".join(log("east").split())):
+        assert "on the training rows of the sites other than west" in text
+        assert "all the sites" not in text.partition("within 0.02:")[2]
 
 
 @pytest.fixture

@@ -109,18 +109,31 @@ def test_an_honest_coordinator_opens_only_what_the_study_needs_and_no_sites_own_
     assert "A sum does not hide what this site alone has" in " ".join(log("east").split())
 
 
-@pytest.mark.parametrize(
-    ("weighting", "sizes"), [("pooled", (151, 149, 155)), ("equal", (151, 149, 155)), ("equal", (97, 173, 211))]
-)
-def test_the_gradient_over_all_rows_cannot_be_solved_for_each_sites_positives(weighting, sizes, programs):
-    """In the square loss, the scores cancel out of three coordinates, which leaves the share of positive rows."""
+def write_counted_sites(sizes, positives):
     Path("data").mkdir()
-    positives, rng = (31, 68, 47), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for site, rows, ill in zip(NAMES, sizes, positives, strict=True):
         labels = [*(np.arange(rows) < ill), *[True, False] * 10]
         columns = {"dose": rng.normal(size=rows + 20), "split": ["train"] * rows + ["test"] * 20, "ill": labels}
         pl.DataFrame(columns).cast({"ill": int}).write_csv(f"data/{site}.csv")
     invite(*NAMES)
+
+
+def closer_counts(share, positives, sizes):
+    """Count the ways to deal the positives to three sites that fit this mean share better than the truth does."""
+    miss = abs(share - np.divide(positives, sizes).mean())
+    others = itertools.product(range(sum(positives)), repeat=2)
+    dealt = ((a, b, sum(positives) - a - b) for a, b in others if a + b <= sum(positives))
+    return sum(abs(share - np.divide(each, sizes).mean()) < miss for each in dealt)
+
+
+@pytest.mark.parametrize(
+    ("weighting", "sizes"), [("pooled", (151, 149, 155)), ("equal", (151, 149, 155)), ("equal", (97, 173, 211))]
+)
+def test_the_gradient_over_all_rows_cannot_be_solved_for_each_sites_positives(weighting, sizes, programs):
+    """In the square loss, the scores cancel out of three coordinates, which leaves the share of positive rows."""
+    positives = (31, 68, 47)
+    write_counted_sites(sizes, positives)
     words = ["--split-column", "split", "--validation-share", 0, "--model", "linear", "--l2", 0, "--loss", "auc_square"]
     words += ["--algorithm", "CDMA_ONE", "--weighting", weighting, "--rounds", 1]
     programs.serve(*words, changes=[spies.recording_fields])
@@ -137,10 +150,25 @@ def test_the_gradient_over_all_rows_cannot_be_solved_for_each_sites_positives(we
     factors = [np.random.default_rng(seed).uniform(0.5, 1.5, rows) for seed, rows in enumerate(sizes)]
     trained = [pl.read_csv(f"data/{site}.csv")["ill"][:rows] for site, rows in zip(NAMES, sizes, strict=True)]
     assert share == pytest.approx(np.mean(list(map(np.average, trained, [0] * 3, factors))), abs=1e-6)
-    miss = abs(share - np.divide(positives, sizes).mean())
-    others = itertools.product(range(sum(positives)), repeat=2)
-    dealt = ((a, b, sum(positives) - a - b) for a, b in others if a + b <= sum(positives))
-    assert sum(abs(share - np.divide(each, sizes).mean()) < miss for each in dealt) > 20
+    assert closer_counts(share, positives, sizes) > 20
+
+
+def test_enriched_batches_cannot_be_solved_for_each_sites_positives(programs):
+    sizes, positives = (97, 173, 211), (11, 17, 29)
+    write_counted_sites(sizes, positives)
+    words = ["--split-column", "split", "--validation-share", 0, "--model", "linear", "--l2", 0, "--loss", "auc_square"]
+    words += ["--algorithm", "Local_SGDA", "--local-steps", 1, "--primal-lr", 0.5, "--dual-lr", 0.5, "--rounds", 1]
+    words += ["--weighting", "equal", "--batch-size", 32, "--positive-share", 0.25, "--score-start", 0.5]
+    programs.serve(*words, changes=[spies.recording_fields])
+    for seed, site in enumerate(NAMES):
+        programs.join(site, changes=[partial(spies.drawing_secrets_from, seed)])
+    programs.finish()
+
+    step, z = (np.load("collected.npz")[name].astype(float) for name in ("field", "z"))
+    p = json.loads(Path("run/agreement.json").read_text())["plan"]["mean_shares"][-1]
+    share = p + (2 * (step[-4] - step[-5]) + step[-3] + step[-2]) / 0.5 / (2 * (1 + z[-1]))
+    assert share == pytest.approx(np.divide(positives, sizes).mean(), abs=0.05)
+    assert closer_counts(share, positives, sizes) > 20
 
 
 def test_a_single_step_cannot_be_solved_for_the_positives_in_each_sites_batch(programs):

@@ -1,6 +1,6 @@
 """A report's section on limits, as sentences and as a table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -16,11 +16,13 @@ def threshold_origin(limits: Mapping[str, Any]) -> str:
     return "chosen for the limits by noisy counts" if "training_noise" in limits else "where the limits hold"
 
 
-def describe_limits(limits: Mapping[str, Any], site: str = "") -> str:
-    """At a `site`, the test rows are its own, while the training rows are those of the whole study."""
+def describe_limits(limits: Mapping[str, Any], site: str = "", uncounted: Sequence[str] = ()) -> str:
+    """At a `site`, the test rows are its own. The training rows are those of the study, less the `uncounted` sites'."""
     title = f"{in_words(limits['kind']).capitalize()} within {limits['limit']:g}"
     figure = "it" if limits["kind"] == BUDGET else "the largest gap"
     training_rows = "the training rows of all the sites together" if site else "the training rows"
+    if uncounted:
+        training_rows = f"the training rows of the sites other than {', '.join(uncounted)}"
     test_rows = f"the test rows of {site} alone" if site else "the test rows"
     if limits.get("limits_nothing"):
         sentences = [f"{title} limited nothing, since no two groups have {FEWEST_ROWS} training rows to compare."]
@@ -74,7 +76,7 @@ def rates_table(limits: Mapping[str, Any], site: str = "") -> Table:
         for group, own in limits["groups"].items()
         if kind in own
     ]
-    whose = ["all sites' training rows", f"{site}'s test rows (95%)"] if site else ["training rows", "test rows (95%)"]
+    whose = ["the sites' training rows", f"{site}'s test rows (95%)"] if site else ["training rows", "test rows (95%)"]
     return Table(["rate", "group", *whose], rows)
 
 

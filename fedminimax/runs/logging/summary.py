@@ -7,7 +7,7 @@ from typing import Any
 from fedminimax.runs.logging.limits import describe_limits, rates_table, threshold_origin
 from fedminimax.runs.logging.rendering import for_terminal, shown, table
 from fedminimax.runs.logging.sections import Block, Paragraph, Section, Table
-from fedminimax.statistics.absence import describe_absent
+from fedminimax.statistics.absence import TRAINING_ROWS, describe_absent
 from fedminimax.utils.text import counted
 
 __all__ = ["RESULT", "SITES", "describe_bounds", "describe_report", "figures", "report_sections", "shown", "table"]
@@ -46,7 +46,7 @@ def report_sections(report: Json, most_rows: int | None = None) -> list[Section]
         Section(RESULT, _result(report)),
         Section(SITES, _clients(report, most_rows)),
         Section("Periods", [_parts_table(report, "period")]),
-        Section("Limits on rates", _limits(report.get("constraint", {}), report.get("site", ""))),
+        Section("Limits on rates", _limits(report)),
         Section("Groups", _groups(report, most_rows)),
     ]
 
@@ -168,9 +168,10 @@ def _figures_table(kind: str, by_name: Mapping[str, Json], titles: Mapping[str, 
     return Table([kind, *(titles[key] for key in keys)], rows)
 
 
-def _limits(limits: Json, site: str) -> Iterator[Block]:
-    if limits:
-        yield Paragraph(describe_limits(limits, site))
+def _limits(report: Json) -> Iterator[Block]:
+    if limits := report.get("constraint"):
+        site, uncounted = report.get("site", ""), report.get("absent_sites", {}).get(TRAINING_ROWS, ())
+        yield Paragraph(describe_limits(limits, site, uncounted))
         yield rates_table(limits, site)
 
 

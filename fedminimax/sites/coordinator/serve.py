@@ -35,6 +35,7 @@ from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.terms import Terms
 from fedminimax.sites.wire import under
+from fedminimax.statistics.absence import TRAINING_ROWS
 from fedminimax.tasks import Task
 from fedminimax.training.build import amended
 from fedminimax.utils.files import write_atomically, writing_to
@@ -145,6 +146,7 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     weights |= under("correction", correction_in(facts))
     decisions = {label: pb.Decision(**each._asdict()) for label, each in enumerate(decisions_in(facts)) if each}
     finish = pb.Finish(round=facts["round"], decisions=decisions, shortfall=facts.get("shortfall"))
+    finish.uncounted.extend(status_of(folder).get("absent_sites", {}).get(TRAINING_ROWS, ()))
     states: Mapping[str, int] = {}
     if stored_settings(folder).keys() & {"personal", "fine_tune_steps"}:
         order, states, start = last_orders(folder)

@@ -3,6 +3,7 @@
 Some coordinates of a gradient are counts of rows, as the AUC loss's are of the positives. A sum over the sites hides
 those only if every row has the same weight in it. Otherwise few sets of whole numbers give that sum, often only one.
 Several steps mix their counts with other terms, so this concerns a single gradient: over all rows, or over one batch.
+It also concerns every batch that is enriched with positives, whose weights would give their exact share.
 """
 
 import numpy as np

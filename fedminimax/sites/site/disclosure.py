@@ -57,7 +57,7 @@ def _replies(config: Config, own: Config) -> str:
     if config.primal_lr == AUTO:
         replies += ", with the loss at the start and a measure of how far the steps overshot"
     if config.secure_aggregation:
-        replies += "; where the sum of a single gradient could be solved for counts, each row has a secret factor in it"
+        replies += "; where the sum of a gradient could be solved for counts, each row has a secret factor in it"
     return replies
 
 

@@ -25,6 +25,7 @@ from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.own_model import OwnModel
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, check_like, out_of, under, without
+from fedminimax.statistics.absence import TRAINING_ROWS
 from fedminimax.statistics.statistic import HeldOut
 from fedminimax.tasks.evaluator import report_of
 from fedminimax.tasks.task import Inspection
@@ -54,6 +55,8 @@ def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instructi
     facts |= task.facts_of([Decision(each.slope, each.intercept, each.threshold) if each else None for each in told])
     if finish.shortfall:
         facts["shortfall"] = shown(finish.shortfall, 1000)
+    if finish.uncounted:
+        facts["absent_sites"] = {TRAINING_ROWS: [shown(name) for name in finish.uncounted]}
     folder.private.forget_results()
     record_rows(folder.private, work.dataset)
     for name, content in own_files.items():
@@ -125,6 +128,8 @@ def _inspect_final_model(work: Work, folder: SiteFolder) -> Inspection:
     report.update(inspection.report)
     if report:
         report["site"] = work.site
+        if "absent_sites" in facts:
+            report["absent_sites"] = facts["absent_sites"]
         content = json.dumps({"format": FORMAT, "round": facts["round"], **report}, indent=2)
         folder.private.write("report.json", content.encode() + b"\n")
         print(describe_report(report))
