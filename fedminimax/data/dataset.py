@@ -305,8 +305,9 @@ class Dataset:
         if self.target_moments:
             mean, deviation = torch.tensor(self.target_moments, dtype=torch.float64, device=self.train.device).T
             fault = (
-                "too few training rows differ in their label for its spread to show in a summary or above the privacy "
-                "noise. Add rows, lower --fewest-rows, or under --dp raise --statistics-epsilon."
+                "the label's spread does not show in a summary or above the privacy noise. Add rows, lower "
+                "--fewest-rows, or under --dp example raise --statistics-epsilon. Under --dp client a whole client "
+                "counts as one row, so add clients, or give --statistics-epsilon 0 if the statistics are public."
             )
         elif self.has_targets:
             targets = self.train.targets.reshape(len(self.train), -1)[self.train.labels != UNLABELLED]

@@ -15,7 +15,7 @@ import torch
 from fedminimax.config.catalog import TASKS
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Samples
-from fedminimax.data.dataset import TARGET
+from fedminimax.data.dataset import TARGET, Moments
 from fedminimax.errors import InputError, describe
 from fedminimax.metrics.binary import Scores
 from fedminimax.metrics.predictions import Key, Predictions, Range, Weights
@@ -110,8 +110,11 @@ def _built(model: SavedModel, rows: int) -> Task:
     inputs = torch.zeros(rows, *model.input_shape, dtype=getattr(torch, model.input_dtype))
     samples = _with_targets(inputs, torch.arange(1.0, rows + 1).double() * rows)
     samples = replace(samples, parts=model.input_parts)
+    dataset = Dataset(samples, samples, model.classes, samples, encoding=model.encoding)
+    if scaling := model.target_scaling:
+        dataset = replace(dataset, target_moments=list(map(Moments, scaling["mean"], scaling["deviation"])))
     with borrowed_generators(0, torch.device("cpu")):
-        task = rebuilt_task(model.settings, Dataset(samples, samples, model.classes, samples, encoding=model.encoding))
+        task = rebuilt_task(model.settings, dataset)
     for part in (*task.primal.values(), *task.dual.values()):
         for parameter in part.parameters() if isinstance(part, torch.nn.Module) else [part]:
             parameter.data.add_(rows)

@@ -27,6 +27,8 @@ class TrainedModel:
             and a `discriminator`.
         settings: The run's `config.toml`.
         classes: The labels of the training data.
+        target_scaling: Where the label was a number, the `mean` and `deviation` that the task got from
+            `dataset.target_scaling()`, each as a list with an entry for each target. Otherwise None.
 
     Methods:
         predict(rows, **reading): Returns the table of `fedminimax predict` as a polars `DataFrame`, with no cell
@@ -39,9 +41,10 @@ class TrainedModel:
     the name of a new one gets the prefix `input_`.
 
     Columns of a prediction:
-        score: The log-odds of the positive side. Of more classes, the probability of the likeliest.
+        score: The log-odds of the positive side. Of more classes, the probability of the likeliest. Of your own task
+            on a number, the network's output.
         probability: The score, calibrated on the validation rows. A simulated client's own model lacks this and the
-            prediction, and so does a model of `auc` that had no such rows.
+            prediction. So does a model of `auc`, or with `max_fpr`, that had no such rows.
         prediction: The side of the threshold that those rows chose, or the likeliest class.
         probability_CLASS: Of more than two classes, the softmax.
         estimate: Of a regression, the target. Of several targets, `estimate_0` and so on.
@@ -84,6 +87,11 @@ class TrainedModel:
     def classes(self) -> tuple[str, ...]:
         """The labels of the training data."""
         return self._saved.classes
+
+    @property
+    def target_scaling(self) -> Mapping[str, list[float]] | None:
+        """The `mean` and `deviation` that the task got for a label that is a number."""
+        return self._saved.targets or self._saved.target_scaling
 
     def predict(self, rows: Any, /, **reading: Any) -> pl.DataFrame:
         """What `fedminimax predict` writes, with no cell altered. `reading` takes that command's flags for tables."""

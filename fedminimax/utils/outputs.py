@@ -24,7 +24,7 @@ def check_replaceable(
     """Refuse a path that holds anything but the command's own output, or an empty file such as `mktemp` makes."""
     if os.path.lexists(path) and not (path.is_file() and (not path.stat().st_size or is_own(path))):
         raise InputError(
-            f"{path} would be replaced, but `fedminimax {command}` did not write it, or it has been changed since. "
+            f"{path} would be replaced, but `fedminimax {command}` cannot tell that it wrote it as it now is. "
             f"Move it away, or choose another {option}."
         )
 

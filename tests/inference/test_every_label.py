@@ -257,6 +257,11 @@ class Scaled(Counts):
 
     metrics_from = Task.metrics_from
 
+class Peeking(Scaled):
+    def held_out_statistics(self):
+        most = self.dataset.train.targets.max()
+        return {{"error": Mean(lambda outputs, counts: (outputs[:, 0].exp() - counts).abs() / most, direction="min")}}
+
 class Shifted(Scaled):
     def __init__(self, config, dataset):
         super().__init__(config, dataset)
@@ -303,9 +308,24 @@ def test_a_task_of_your_own_is_judged_by_its_own_metrics(capsys):
         assert f"{records['east', 'visits']['observed_to_expected']:.3f} (" in text
 
 
+@pytest.mark.parametrize("privacy", [{}, {"dp": "example", "epsilon": 50, "privacy_seed": "1"}])
+def test_your_own_metrics_get_the_scaling_that_training_had(privacy):
+    write_visits()
+    Path("tasks.py").write_text(OWN_TASKS)
+    settings = {"dataset": "old.csv", "test_data": "new.csv", "validation_share": 0, **privacy}
+    result = trained(**settings, task="tasks.py:Scaled", model="linear", rounds=1)
+    records, _ = evaluated("new.csv")
+
+    (mean,), rows = load("run").target_scaling["mean"], load("run").predict("new.csv")
+    assert (mean == pytest.approx(pl.read_csv("old.csv")["visits"].mean(), abs=1e-9)) != bool(privacy)
+    error = sk.mean_absolute_error(rows["visits"].cast(float), rows["score"].exp()) / mean
+    assert_has(records["(all)", "visits"], {"error": error})
+    assert result.metrics[-1]["error"] == pytest.approx(error, rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("task", "message"),
-    [("Scaled", "depend on its training rows"), ("Shifted", "parameters outside"), ("Bare", "no held_out_statistics")],
+    [("Peeking", "depend on its training rows"), ("Shifted", "parameters outside"), ("Bare", "no held_out_statistics")],
 )
 def test_metrics_that_the_models_file_cannot_give_are_refused(task, message, capsys):
     write_visits()

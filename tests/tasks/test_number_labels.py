@@ -139,6 +139,10 @@ def test_a_wild_target_is_named_until_its_cell_is_blank():
 def test_targets_that_the_noise_hides_are_refused():
     with pytest.raises(InputError, match="raise --statistics-epsilon"):
         build(task="regress", dataset="rows.npz", dp="example", epsilon=0.5, clip=1)
+    whole_clients = {"task": "regress", "dataset": "rows.npz", "dp": "client", "epsilon": 3, "clip": 1}
+    with pytest.raises(InputError, match="add clients, or give --statistics-epsilon 0"):
+        build(**whole_clients, privacy_seed="1")
+    build(**whole_clients, statistics_epsilon=0)
 
 
 def test_a_stored_regression_on_a_folder_keeps_its_split_and_its_scaling():

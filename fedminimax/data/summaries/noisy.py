@@ -36,7 +36,10 @@ class NoisySummariser(Summariser):
     weights: Floats | None = None
 
     noted = MappingProxyType({"noisy": True})
-    advice = "Add rows, or raise --statistics-epsilon."
+    advice = (
+        "Add rows, or raise --statistics-epsilon. Under --dp client a whole client counts as one row, so add clients, "
+        "or give --statistics-epsilon 0 if the statistics are public."
+    )
 
     def describe(self, asked: Asked) -> list[Description]:
         return descriptions.of_noisy(asked)

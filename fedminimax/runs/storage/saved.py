@@ -24,7 +24,8 @@ from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, with_role
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Samples
-from fedminimax.errors import InputError, describe, suggestion
+from fedminimax.data.dataset import TargetScaling
+from fedminimax.errors import InputError, OneClassError, describe, suggestion
 from fedminimax.metrics.binary import Decision
 from fedminimax.models.adapters import conversions_of, take_named, under_keys_of
 from fedminimax.models.building import ModelSpec, build_gan, rebuild_classifier
@@ -87,6 +88,8 @@ class SavedModel:
     targets: dict[str, list[float]] | None = None
     # Whose own model it is. `path` is then the shared one, which has the rest of its weights.
     client: str | None = None
+    # The same two of a task that has learnt a number in its own way, and whose outputs they may not concern.
+    target_scaling: dict[str, list[float]] | None = None
 
     def check_sound(self) -> None:
         if self.collapse:
@@ -179,6 +182,7 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
         parts,
         facts.get("targets"),
         client,
+        facts.get("target_scaling"),
     )
 
 
@@ -345,7 +349,10 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     }
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     if scaling := task.output_scaling:
-        data["targets"] = {"mean": scaling.mean.tolist(), "deviation": scaling.deviation.tolist()}
+        data["targets"] = _as_lists(scaling)
+    elif task.label_kind == "number" and dataset.has_targets:
+        with suppress(OneClassError):  # A task that needs a deviation has been refused already.
+            data["target_scaling"] = _as_lists(dataset.target_scaling())
     data |= {"base": base._asdict()} if base else {}
     if task.correction.found:
         data["correction"] = {name: x.tolist() for name, x in task.correction.found.items()}
@@ -354,6 +361,10 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     data |= behaviour_of(task)
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
+
+
+def _as_lists(scaling: TargetScaling) -> dict[str, list[float]]:
+    return {"mean": scaling.mean.tolist(), "deviation": scaling.deviation.tolist()}
 
 
 def correction_in(facts: Mapping[str, Any]) -> dict[str, Tensor]:

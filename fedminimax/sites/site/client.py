@@ -270,7 +270,8 @@ class SiteClient:
         print(f"{'rows':<8} {sizes} and {len(dataset.test):,} test rows here, at one of {len(plan.sites):,} sites")
         if self._config.time_column:
             print(dataset.description)
-        print(f"{'task':<8} {shown(self.work.task.summary, 200)}\n{'out':<8} {folder.path}", flush=True)
+        task = self.work.task
+        print(f"{'task':<8} {shown(task.summary or type(task).__name__, 200)}\n{'out':<8} {folder.path}", flush=True)
         return self.work
 
     def _differences(self, plan: pb.Plan, pooling: Pooling) -> list[str]:

@@ -108,8 +108,9 @@ def _lone_values(config: Config) -> str:
         f"this site alone reports is left out, and so is such a label of fewer than {config.fewest_rows} rows, unless "
         "--positive names it. A sum does not hide what this site alone has of these: a larger class, with its counts "
         "in all and in each group, which the loss needs; a group that the study protects, with its counts and "
-        "figures; a range of numbers far from the other sites', which the scale needs; that none of its rows has a "
-        "named category; and scores and gradients that only its rows give, also for the inputs that --init brings"
+        "figures; a range of numbers far from the other sites', which the scale needs; any value of a label that is "
+        "a number, in that label's mean and deviation; that none of its rows has a named category; and scores and "
+        "gradients that only its rows give, also for the inputs that --init brings"
     )
 
 
