@@ -11,6 +11,7 @@ from fedminimax.config.privacy import PRIVATE
 from fedminimax.errors import InputError
 from fedminimax.runs.storage.presence import presence_in
 from fedminimax.runs.storage.resume import status_of, stored_settings
+from fedminimax.statistics.absence import describe_absent
 from fedminimax.utils.text import counted, shown
 
 DESCRIPTION = (
@@ -53,14 +54,19 @@ def _of_run(folder: Path, status: dict[str, Any], presence: dict[str, Any]) -> d
     lines = {"state": state, "part": part.name if part != folder else ""}
     lines["round"] = f"{round:,}" + (f" of {settings['rounds']:,}" if settings.get("rounds") else "")
 
-    if settings.get("dp", "none") != "none" and "nan" in last.values():
+    is_private, lacks_figures = settings.get("dp", "none") != "none", "nan" in last.values()
+    if is_private:
         last = {name: value for name, value in last.items() if value != "nan"}
+    if is_private and not settings.get("statistics_epsilon"):
+        lines["privacy"] = "ε covers the weights alone, and not these figures"
+    elif is_private and lacks_figures:
         lines["privacy"] = "figures that ε does not cover are not shared, nor are those that the noise would drown"
         lines["privacy"] += f". The exact ones are in {part / PRIVATE}" if status_of(part / PRIVATE) else ""
     if state == "finished" and (mean := _mean_of_folds(folder)):
         lines["figures"] = f"{_figures(mean)}  (the mean of the folds)"
     else:
         lines["figures"] = _figures(last)
+    lines["absent"] = describe_absent(status.get("absent_sites", {}))
     lines |= {name: status.get(name) or latest.get(name) for name in ("reason", "error", "shortfall")}
     return lines | {"roster": presence.get("roster")}
 

@@ -10,6 +10,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fedminimax.config.model_files import model_of
+from fedminimax.config.privacy import PRIVATE
 from fedminimax.errors import InputError
 from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections
 from fedminimax.inference.identity import check_evaluation
@@ -40,18 +41,20 @@ def page(run: Path, evaluation: Path | None) -> str:
     status = status_of(run)
     if status.get("state") != "finished":
         raise InputError(f"{run} holds no finished run. Give the folder of one.")
-    settings = stored_settings(run)
+    # A site's private part has its exact figures of the model in the folder above.
+    home = run.resolve().parent if status.get("site") and is_private_part(run.resolve()) else run
+    settings = stored_settings(home)
     # A site's report names the site, unless an earlier release wrote it.
     report = {"site": status.get("site", "")} | _json(run / "report.json")
-    _, facts = read_model_file(model_of(run))
+    _, facts = read_model_file(model_of(home))
     rounds = _rows(run / "metrics.csv")
-    judged = _checked_evaluation(evaluation, run) if evaluation else {}
+    judged = _checked_evaluation(evaluation, home) if evaluation else {}
     training = Table(["setting", "value"], [*_named(settings, TRAINING), ["chosen round", facts["round"]]])
     sections = [
         Section(RESULT, _result(report, facts, rounds, status)),
         Section("Data", [_data(settings, facts)]),
         Section("Curves", _curves(report.get("curves", {}))),
-        Section(SITES, _study(run)),
+        Section(SITES, _study(home, shows_results=bool(rounds))),
         *report_sections(report),
         *_evaluation(judged),
         Section("Baselines", _baselines(run, settings, report)),
@@ -111,11 +114,13 @@ def _curves(curves: Json) -> Iterator[Block]:
     yield Gallery([Picture("The ROC curve and the calibration on the test rows", png.getvalue())])
 
 
-def _study(run: Path) -> Iterator[Block]:
+def _study(run: Path, shows_results: bool) -> Iterator[Block]:
     """Yield what a run at real sites knows of them."""
     agreement = _json(run / "agreement.json")
     if site := status_of(run).get("site"):
         yield Paragraph(f"Any result on this page is of the rows of {site} alone.")
+        if not shows_results and is_private_part(run / PRIVATE):
+            yield Paragraph(f"ε does not cover the figures of {site}, so only the card of its {PRIVATE}/ has them.")
         if own_models_in(run):
             yield Paragraph(f"This page is of the study's shared model. {site} also has a model of its own.")
     if names := agreement.get("plan", {}).get("sites"):

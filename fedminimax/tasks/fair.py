@@ -10,6 +10,7 @@ with the share ωᵢ/nᵢ, where ωᵢ is the client's weight and nᵢ its size.
 Nothing here is counted within a batch, which may therefore lack any group.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -136,9 +137,11 @@ class Fair(Grouped):
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         report = super().report_of(held_out, decisions)
-        return (
-            report | {"threshold_by": "max_fpr" if self.config.max_fpr else "groups"} if self.labels.count else report
-        )
+        if self.labels.count and self.config.max_fpr:
+            return report | {"threshold_by": "max_fpr"}
+        # A model of an earlier release has the threshold of the highest F1.
+        is_at_the_cut = all(math.isclose(each.cut, self.cut, abs_tol=1e-6) for each in decisions if each)
+        return report | {"threshold_by": "groups"} if self.labels.count and is_at_the_cut else report
 
     def report_of_groups(self, test: Measured) -> dict[str, Any]:
         standings = {name: standing for name, standing in test.values[GROUPS].items() if standing.is_clear}

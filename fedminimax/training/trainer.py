@@ -73,7 +73,7 @@ class Trainer:
         correction = self.task.correction
         if will_evaluate and correction.found and correction.access.counts_every_model and not self._corrected:
             self.best = Best()
-            warnings.append("this run's earlier models were not held to its limits. It delivers one of the later ones.")
+            warnings.append("this run's earlier models were not held to its limits. It will choose among later ones.")
         if saved and not self._is_done():
             warnings += replaced_rules(components.engine, saved)
             if self.attendance.absent_in(server.round) == UNRECORDED:

@@ -49,6 +49,15 @@ def test_one_patients_values_are_in_no_message_and_no_file_that_may_be_shared(ha
     assert main(["predict", "runs/east", "data/east.csv", "--out", "scores.csv"]) == 0
     assert "probability" in Path("scores.csv").read_text()
 
+    own_auc = f"{json.loads(Path('runs/east/private/report.json').read_text())['test']['auc']:.3f}"
+    assert main(["card", "runs/east", "--out", "shared.html"]) == 0
+    assert main(["card", "runs/east/private", "--out", "exact.html"]) == 0
+    shared, exact_card = Path("shared.html").read_text(), Path("exact.html").read_text()
+    assert own_auc in exact_card
+    assert "This page has exact figures" in exact_card
+    assert own_auc not in shared
+    assert "only the card of its private/ has them" in shared
+
 
 WHOLE_SITES = ["--dp", "client", "--epsilon", 3, "--statistics-epsilon", 0, "--local-steps", 2, "--rounds", 3]
 

@@ -65,6 +65,7 @@ class FolderRecorder(Recorder):
             self._collapse = saved["collapse"]
             self._warnings += filter(None, [self._collapse])
         self._terminal.begin(opening, self._warnings)
+        folder.keep_delivered()
         self._write_status("running")
         folder.write_config(opening.settings)
         folder.adopt("metrics.csv")
@@ -133,7 +134,10 @@ class FolderRecorder(Recorder):
             keep_apart(self._folder, name, content)
 
     def end(self, ending: Ending) -> None:
-        if ending.report:
+        if "report.json" in self._folder.kept:
+            with suppress(ValueError):  # A damaged one cannot be shown.
+                ending = ending._replace(report=json.loads((self._folder.path / "report.json").read_bytes()))
+        elif ending.report:
             report = {"format": FORMAT, "round": ending.model_round, **ending.report}
             self._folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
         keep_private_images(self._folder, ending.private_images)

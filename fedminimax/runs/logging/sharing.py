@@ -18,7 +18,7 @@ from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.private_part import mark, released
-from fedminimax.runs.storage.saved import decisions_in, model_file
+from fedminimax.runs.storage.saved import decisions_in, model_file, read_model_file
 from fedminimax.statistics.statistic import HeldOut
 from fedminimax.statistics.sums import NoisySums, Sums
 from fedminimax.tasks import Evaluation, Task
@@ -56,6 +56,7 @@ class SharingRecorder(Recorder):
         self._status |= {"higher_is_better": task.higher_is_better, "directions": dict(task.directions), "warnings": []}
         if opening.rows:
             self._status["checkpoint_round"] = opening.round
+        self._run.keep_delivered()
         self._run.write_config(opening.settings)
         self._write_status("running")
         mark(self._private)
@@ -78,12 +79,13 @@ class SharingRecorder(Recorder):
             self._released(task, model, sums) if sums else Release(facts=task.facts_of(task.decisions_from(None)))
         )
         metrics, report, facts = self._release
-        if task.decisions_from(None):
-            self._terminal.of_shared_model = report_of(task, exact, decisions_in(facts))
         # How long a round takes depends on its secret draws.
         row = {"round": round, "seconds": math.nan, **costs, "train_loss": math.nan, **metrics}
         row["epsilon"] = row.pop("epsilon")
         run.write(LAST, model_file(task, {"round": round, **facts}))
+        if task.decisions_from(None):
+            _, delivered = read_model_file(run.path / LAST)  # A run that had finished before keeps its file.
+            self._terminal.of_shared_model = report_of(task, exact, decisions_in(delivered))
         MetricsLog(run).add(row)
         if report:
             run.write("report.json", json.dumps({"format": FORMAT, "round": round, **report}, indent=2).encode())

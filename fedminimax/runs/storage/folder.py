@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from fedminimax.config import migrations, stored
-from fedminimax.config.model_files import BEST, LAST
+from fedminimax.config.model_files import BEST, LAST, PERSONAL, PERSONAL_FIGURES
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import CollapsedError, DivergedError, InputError, describe
@@ -33,6 +33,7 @@ SECONDS_TO_WAIT_FOR_LOCK = 5
 SECONDS_TO_WAIT_ON_RESTART = 150
 # The settings by which a resumed run can deliver another model without playing a round.
 DECIDING = ("patience", "fine_tune_steps")
+DELIVERED = (LAST, BEST, PERSONAL, PERSONAL_FIGURES, "report.json")
 
 
 class RunFolder:
@@ -57,6 +58,8 @@ class RunFolder:
         self.token = self._lock.token
         # The status with which the run was found.
         self.found = status_of(self.path)
+        # The files that `write` leaves as they are.
+        self.kept: set[str] = set()
 
     def owns(self, name: str) -> bool:
         return self._manifest.owns(name)
@@ -86,7 +89,14 @@ class RunFolder:
             )
         self.clear()
 
+    def keep_delivered(self) -> None:
+        """Keep a finished run's models and report until it goes on, since another release might write other ones."""
+        if self.found.get("state") == "finished":
+            self.kept = {name for name in DELIVERED if self.owns(name)}
+
     def write(self, name: str, content: bytes, private: bool = False) -> None:
+        if name in self.kept:
+            return
         with writing_to(self.path):
             self._manifest.write(name, content, opening=OPENINGS.get(name), locked=True, private=private)
 
@@ -115,6 +125,7 @@ class RunFolder:
 
     def forget_results(self) -> None:
         """Remove the files that describe the model which the run has delivered so far."""
+        self.kept = set()
         with writing_to(self.path):
             self._manifest.remove(RESULTS)
             for name in self._manifest.names(Kind.FOLDER):

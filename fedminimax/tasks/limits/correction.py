@@ -112,7 +112,10 @@ class WithinLimits(Correction):
         section = report.get("constraint", {})
         if section.get("broken") and not self.access.counts_every_model:
             return f"it breaks its limit on {some(section['broken'])}. In a new run, {self._remedy_for_a_breach()}"
-        how = self._how_idle() or _how_costly(section.get("threshold_cost"))
+        idle = self._how_idle()
+        if idle and self.counts[RECALL].noise:
+            idle = f"by noisy counts, {idle}"
+        how = idle or _how_costly(section.get("threshold_cost"))
         return how and f"{how}. In a new run, {self._remedy()}"
 
     def _how_idle(self) -> str:
