@@ -109,8 +109,6 @@ class Constrained(Grouped):
         # Those of the game. They go by the rows that sites have reported, and the correction by the exact ones.
         self.planned = Limits.of(config, self.cells.groups, self.cells.named, self.groups.sizes)
         self.correction = WithinLimits(self, self.planned, self.cells)
-        # The gap that the game aims for, and whether λ weighs each clipped row in the place of a term in its loss.
-        self._aim, self._weighs_rows = self.planned.slack, False
 
     def meet(self, partition: Partition) -> None:
         super().meet(partition)
@@ -134,7 +132,7 @@ class Constrained(Grouped):
             self.summary += f": {counted(len(limits.bounds), 'limit')}"
 
     def dual_rate(self, primal_rate: float) -> float:
-        return (PACE_OF_WEIGHTS if self._weighs_rows else PACE) / usual_steps(self.config)
+        return (PACE_OF_WEIGHTS if self.correction.game_weighs_rows else PACE) / usual_steps(self.config)
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         outputs, multipliers = as_rows(point.run("network", batch.inputs), batch.labels), point["multipliers"][:, None]
@@ -148,7 +146,7 @@ class Constrained(Grouped):
             primal = (-beyond).exp().sum(-1) * alike * self.for_recall[cells] * softplus(-scores) + of_negatives
             return Losses(primal, multipliers.sum(-1) - violations / max(slack, SMALLEST_SCALE))
         targets = self.target_of[batch.labels]
-        if self._weighs_rows:
+        if self.correction.game_weighs_rows:
             error_pays = self._costs_of_errors(point["multipliers"]).gather(1, cells) < 0
             primal = self.loss(outputs, torch.where(error_pays, 1 - targets, targets))
         else:
@@ -158,8 +156,7 @@ class Constrained(Grouped):
     def under_clipping(self) -> Clipping:
         if self.planned.is_budget:
             return Clipping(self._bounds_on_violations())
-        self._aim = CAUTIOUS_AIM * self.planned.slack
-        self._weighs_rows = self.correction.game_weighs_rows = True
+        self.correction.game_weighs_rows = True
         return Clipping(self._bounds_on_violations(), self._weights_of_rows)
 
     def _weights_of_rows(self, dual: Tensor, batch: Batch) -> Tensor:
@@ -250,6 +247,11 @@ class Constrained(Grouped):
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:
         """A limit may well cost more accuracy than the model has over the commonest class."""
         return self.correction.shortfall(report) or (shortfalls.against_chance(report) if "test" in report else "")
+
+    @property
+    def _aim(self) -> float:
+        """The gap that the game aims for."""
+        return CAUTIOUS_AIM * self.planned.slack if self.correction.game_weighs_rows else self.planned.slack
 
     @property
     def _is_budget_beside_groups(self) -> bool:

@@ -204,6 +204,8 @@ class Trainer:
 
     def _collapse_in(self, evaluation: Evaluation) -> str:
         """Say how the model of the last row of metrics has collapsed or blown up, if it has."""
+        if not self.attendance.has_changed:  # All the rows are alike, and a long run need not sift them each time.
+            return self._fall_in(self.metrics, evaluation)
         absent_in = self.attendance.absent_in
         alike = [row for row in self.metrics if absent_in(int(row["round"])) == evaluation.absent]
         found = self._fall_in(alike, evaluation)

@@ -205,5 +205,6 @@ def test_a_model_without_a_calibration_makes_the_calls_that_its_report_has(task)
     assert report["test"]["specificity"] == pytest.approx(1 - called[y[100:] == 0].mean())
 
     # A threshold of one half might break this limit.
-    train(Config(**settings | {"validation_share": 0.2}, max_fpr=0.01, dp="example", epsilon=0.5, out="limited"))
+    noisy = {"validation_share": 0.2, "dp": "example", "epsilon": 0.5, "privacy_seed": "1"}
+    train(Config(**settings | noisy, max_fpr=0.01, out="limited"))
     assert "prediction" not in load("limited").predict(x[100:]).columns

@@ -20,7 +20,7 @@ from fedminimax.data.summaries.targets import moments_in, target_names
 from fedminimax.data.tabular import subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
 from fedminimax.data.tabular.encoding import Encoding
-from fedminimax.data.tabular.features import Fitted
+from fedminimax.data.tabular.features import Fitted, kept_and_dropped
 from fedminimax.data.tabular.labels import classes_of
 from fedminimax.data.tabular.limits import MOST_CLASSES
 from fedminimax.errors import InputError
@@ -177,9 +177,8 @@ class Pooling:
         targets = self.targets
         moments = [moments_in(list(summaries.values()), name) for name in targets]
         summaries = {site: _without(targets, summary) for site, summary in summaries.items()}
-        told, fitted = list(summaries.values()), self.fit(summaries)
-        columns = [each for each in fitted.values() if not isinstance(each, str)]
-        dropped = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
+        told = list(summaries.values())
+        columns, dropped = kept_and_dropped(self.fit(summaries))
 
         labels = Counter(map(classes.several_labels, told)).most_common(1)[0][0]
         for site, summary in summaries.items():
@@ -233,8 +232,8 @@ def commonest(values: Mapping[str, Hashable]) -> str:
 
 def check_some_are_kept(fitted: Fitted, summariser: Summariser, how_to_keep: str = "") -> None:
     """`how_to_keep` is the advice for columns that were left out for another reason than too few rows."""
-    dropped = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
-    if len(dropped) == len(fitted):
+    kept, dropped = kept_and_dropped(fitted)
+    if not kept:
         reasons = some(f"{shown(name)} ({reason})" for name, reason in dropped.items()) or "none is common"
         lacks_rows = not how_to_keep or {RARE, HIDDEN} & set(dropped.values())
         fix = summariser.advice if lacks_rows else how_to_keep

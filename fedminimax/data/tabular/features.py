@@ -169,6 +169,12 @@ class Features:
 Fitted = Mapping[str, Encoding | str]
 
 
+def kept_and_dropped(fitted: Fitted) -> tuple[list[Encoding], dict[str, str]]:
+    """Return the encodings of the columns that are kept, and the reason for each that is not."""
+    kept = [each for each in fitted.values() if not isinstance(each, str)]
+    return kept, {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
+
+
 def features_of(columns: Iterable[Cells], used: NDArray[np.bool_], fit: Callable[[Cells], Encoding | str]) -> Features:
     """Return the features with the values of the used rows."""
     features = Features()
@@ -186,8 +192,7 @@ def features_of(columns: Iterable[Cells], used: NDArray[np.bool_], fit: Callable
 
 def features_under(fitted: Fitted, rows: Rows, used: NDArray[np.bool_]) -> Features:
     """Return the features of a fit that comes from elsewhere."""
-    encodings = [each for each in fitted.values() if not isinstance(each, str)]
-    dropped = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
+    encodings, dropped = kept_and_dropped(fitted)
     return Features(encodings, [values_under(each, rows, used) for each in encodings], dropped)
 
 

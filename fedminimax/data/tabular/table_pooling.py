@@ -19,7 +19,7 @@ from fedminimax.data.summaries.summariser import Summariser
 from fedminimax.data.tabular import description, missing
 from fedminimax.data.tabular.centuries import has_dates
 from fedminimax.data.tabular.encoding import FORMATS, Encoding, Scaling, width
-from fedminimax.data.tabular.features import Fitted, how_to_keep
+from fedminimax.data.tabular.features import Fitted, how_to_keep, kept_and_dropped
 from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.limits import MOST_COLUMNS
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
@@ -131,7 +131,8 @@ class TablePooling(Pooling):
 
 def fit_columns(summaries: Sequence[Summary], purposes: Purposes, summariser: Summariser) -> Fitted:
     fitted = {name: summariser.fit(name, summaries, purposes.forced(name)) for name in purposes.candidates}
-    check_some_are_kept(fitted, summariser, how_to_keep([each for each in fitted.values() if isinstance(each, str)]))
+    _, dropped = kept_and_dropped(fitted)
+    check_some_are_kept(fitted, summariser, how_to_keep(list(dropped.values())))
     return fitted
 
 

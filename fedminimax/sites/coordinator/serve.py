@@ -146,14 +146,15 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     weights |= under("correction", correction_in(facts))
     decisions = {label: pb.Decision(**each._asdict()) for label, each in enumerate(decisions_in(facts)) if each}
     finish = pb.Finish(round=facts["round"], decisions=decisions, shortfall=facts.get("shortfall"))
-    finish.uncounted.extend(status_of(folder).get("absent_sites", {}).get(TRAINING_ROWS, ()))
+    status = status_of(folder)
+    finish.uncounted.extend(status.get("absent_sites", {}).get(TRAINING_ROWS, ()))
     states: Mapping[str, int] = {}
     if stored_settings(folder).keys() & {"personal", "fine_tune_steps"}:
         order, states, start = last_orders(folder)
         finish.own.CopyFrom(order)
         weights |= under("own", start)
     # By the study's last round, since a longer study may stand for the same model, and its sites wait all the same.
-    invited, last_round = dispatcher.manager.invited(), status_of(folder)["round"]
+    invited, last_round = dispatcher.manager.invited(), status["round"]
     lacking = [name for name in agreement.plan.sites if name in invited and agreement.delivered.get(name) != last_round]
     if waiting and not lacking and dispatcher.manager.rules.hands_out_again:
         dispatcher.journal.say("Any site can fetch the model again, until --join-time has passed.")
