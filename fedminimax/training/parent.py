@@ -52,6 +52,7 @@ def as_parent(job: Job, config: Config, quiet: bool = False) -> Iterator[Parent]
         parent, folder = Parent(claim, config.quiet), claim.folder
         settings = folder.read_config() if folder else {}
         if folder:
+            folder.keep_delivered()
             folder.amend_status("running")
         try:
             yield parent

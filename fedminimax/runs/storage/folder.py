@@ -91,7 +91,7 @@ class RunFolder:
 
     def keep_delivered(self) -> None:
         """Keep a finished run's models and report until it goes on, since another release might write other ones."""
-        if self.found.get("state") == "finished":
+        if self.found.get("state") == "finished" or self.found.get("has_finished_model"):
             self.kept = {name for name in DELIVERED if self.owns(name)}
 
     def write(self, name: str, content: bytes, private: bool = False) -> None:
@@ -170,6 +170,9 @@ class RunFolder:
             "files": ownership.listed_names(self._manifest),
             "code": sorted({*self.found.get("code", ()), *self.spec.code}),  # A resumed run may have had several.
         }
+        status.pop("has_finished_model", None)
+        if self.kept and status["state"] != "finished":  # This launch may stop early, as in its baselines.
+            status["has_finished_model"] = True
         self.write(STATUS, json.dumps(status, indent=2).encode() + b"\n")
 
     def amend_status(self, state: str | BaseException, **details: Any) -> None:
