@@ -35,20 +35,20 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
             warn(reason)
         return federated
     # Every part must take the same label for positive, whichever is rarest among its own rows.
-    config = config.replace(out=federated.result.folder, overwrite=False, positive=config.positive or None)
+    common: dict[str, Any] = {"positive": config.positive or None, "baselines": False}
     if config.max_delay:  # Without the delay, its recipe would no longer apply.
-        config = config.replace(**{name: getattr(federated.result.config, name) for name in DEALING + STEPPING})
-    cohort, clients = federated.result.config.clients_per_round, partition.spread(MOST_CLIENTS_ALONE).tolist()
+        common |= {name: getattr(config, name) for name in DEALING + STEPPING}
+    common |= PEACEFUL | PLAIN
+    cohort, clients = config.clients_per_round, partition.spread(MOST_CLIENTS_ALONE).tolist()
     # Pooled, a step sees as many rows as all of a round's clients do together.
     pooling = {"partition": "iid", "clients": 1, "clients_per_round": 1, "batch_size": config.batch_size * cohort}
     changes = {"pooled": pooling} | {f"alone-{client}": {"only_client": partition.name(client)} for client in clients}
+    config = config.replace(out=federated.result.folder, overwrite=False)
     with as_parent(job, config, quiet=bool(title)) as parent:
         parent.say(f"Training baselines: on pooled data, and on {len(clients)} of {len(partition):,} clients alone.")
         outcomes = []
         for name, settings in changes.items():
-            outcomes.append(
-                _baseline(job, parent, parent.part(config, name, baselines=False, **PEACEFUL | PLAIN, **settings), name)
-            )
+            outcomes.append(_baseline(job, parent, parent.part(config, name, **common | settings), name))
             if parent.out_of_time:
                 return replace(federated, finished=False)
         pooled, *alone = outcomes
@@ -66,7 +66,7 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
         if kind_of(config.dataset) in TABULAR and not config.image_column and parent.folder:
-            _publish_references(parent, config, federated)
+            _publish_references(parent, config.replace(positive=common["positive"]), federated)
         if federated.shortfall and parent.folder and not title:  # The baselines' lines have buried it.
             warn(federated.shortfall)
     return replace(
@@ -88,7 +88,7 @@ def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | 
     """Return None if that model cannot be trained, which is itself a finding."""
     title = f"{shown(config.only_client)} alone" if config.only_client else name
     try:
-        outcome = job.run(job.carried_on(config), title, calls_back=False)
+        outcome = job.run(config, title, calls_back=False)
     except (OneClassError, DivergedError) as error:
         parent.say(f"{title}: {'its labels are all alike' if isinstance(error, OneClassError) else 'diverged'}")
         return None

@@ -17,6 +17,7 @@ from fedminimax.runs.storage.resume import refuse_changes, status_of, stored_set
 from fedminimax.training.baselines import run_with_baselines
 from fedminimax.training.description import describe_run
 from fedminimax.training.launch import Job, Result
+from fedminimax.training.origins import origins_of
 from fedminimax.training.parent import Parent, as_parent
 from fedminimax.utils.meter import warn
 
@@ -28,13 +29,15 @@ def cross_validate(job: Job, config: Config) -> Result:
     settings = first.stored_settings()
     # A small client may have no training row in some fold, so each fold counts its own.
     settings = {name: value for name, value in settings.items() if name in config.given or "clients" not in name}
-    config = config.replace(positive=first.config.positive or None)
+    origins, positive = origins_of(config, first.config), first.config.positive or None
+    config = config.replace(positive=positive)
     with as_parent(job, config) as parent:
         with job.communicator.failing_together():
             if parent.folder:
                 refuse_changes(parent.path, parent.folder.read_config() or settings, settings)
                 if config.rounds > parent.folder.read_config().get("rounds", 0):
                     parent.folder.remove("folds.csv")
+                parent.folder.note_origins(origins)
                 parent.folder.write_config(settings)
                 for warning in first.warnings():
                     warn(warning)
@@ -47,7 +50,7 @@ def cross_validate(job: Job, config: Config) -> Result:
         del first
         rows: list[dict[str, float]] = []
         for fold in range(1, count + 1):
-            part = job.carried_on(parent.part(config, f"fold-{fold}", fold=fold))
+            part = parent.part(config, f"fold-{fold}", fold=fold, positive=positive)
             tested = f", tested at {shown(held_out[fold - 1])}" if held_out else ""
             outcome = run_with_baselines(job, part, title=f"fold {fold} of {count}{tested}")
             if not outcome.finished:

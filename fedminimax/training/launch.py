@@ -36,6 +36,7 @@ from fedminimax.training.advice import advice
 from fedminimax.training.build import Components, amended, assemble, read_data
 from fedminimax.training.callbacks import Callback, Callbacks, checked
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
+from fedminimax.training.origins import origins_of
 from fedminimax.training.private_rows import PrivateRows
 from fedminimax.training.shared_dataset import as_on_the_first_rank, read_once_per_node
 from fedminimax.training.trainer import Trainer
@@ -59,8 +60,8 @@ class Result:
             count as given, so start afresh for another algorithm or dataset.
         metrics.csv: A row for round 0, for every `--eval-every` rounds, and for the last round.
         status.json: The `state` (running, finished, interrupted, collapsed, diverged or failed), the rounds reached,
-            the `model` file that the run delivers, versions, timings, warnings and any error. Its format, 1, covers
-            the rest of the folder.
+            the `model` file that the run delivers, versions, timings, warnings and any error. Its `origins` say which
+            settings the first command gave. Its format, 1, covers the rest of the folder.
         model.safetensors: The last network under its own `state_dict` keys, a GAN's under `generator.` and
             `discriminator.`. Its metadata has the input shape, the classes, and any encoding and calibration. A frozen
             pretrained base is left out, and `load` puts it back.
@@ -185,6 +186,7 @@ class Job:
         communicator, stopwatch = self.communicator, Stopwatch()
         with stopwatch("setup"):
             components = self.assemble(config)
+            origins = origins_of(config, components.config)
             config, identity, budget = components.config, self._shared_identity(components), components.server.budget
             components.evaluator.holder.prepare(communicator)
         with (
@@ -200,6 +202,8 @@ class Job:
             exact_kernels(),
             reusing_memory(),
         ):
+            if claim.folder:
+                claim.folder.note_origins(origins)
             with stopwatch("setup"):
                 saved = checkpoints.restore(config.rounds)
                 with communicator.failing_together():

@@ -12,23 +12,34 @@ from fedminimax.runs.logging.summary import table
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.training.launch import Claim, Job
+from fedminimax.training.origins import UNRECORDED, Origins, as_begun
 from fedminimax.utils.text import csv_file
 
 
 class Parent:
     """Only rank 0 writes or talks."""
 
-    def __init__(self, claim: Claim, is_quiet: bool) -> None:
+    def __init__(self, job: Job, claim: Claim, is_quiet: bool) -> None:
+        self._job = job
         self.path, self.folder, self._is_quiet = claim.path, claim.folder, is_quiet
         self.out_of_time = False
         self._current = self.path
 
     def part(self, config: Config, name: str, **changes: Any) -> Config:
+        """Return the settings with which a part begins or goes on. `config` is that of the whole."""
         self._current = self.path / name
         if self.folder:
             self.folder.add_part(name)
             self.folder.amend_status("running")
-        return config.replace(out=self._current, charts=False, **changes)
+        origins = self._job.communicator.json_from_leader(self._origins)
+        part = as_begun(config, origins).replace(out=self._current, overwrite=False, charts=False, **changes)
+        return self._job.carried_on(part)
+
+    def _origins(self) -> Origins:
+        assert self.folder is not None
+        if self.folder.origins or not status_of(self._current):
+            return self.folder.origins
+        return UNRECORDED
 
     def position(self) -> dict[str, Any]:
         """Where the latest part stands."""
@@ -49,7 +60,7 @@ class Parent:
 def as_parent(job: Job, config: Config, quiet: bool = False) -> Iterator[Parent]:
     """Holds the folder, and keeps its state true of the whole."""
     with job.claiming(config) as claim:
-        parent, folder = Parent(claim, config.quiet), claim.folder
+        parent, folder = Parent(job, claim, config.quiet), claim.folder
         settings = folder.read_config() if folder else {}
         if folder:
             folder.keep_delivered()

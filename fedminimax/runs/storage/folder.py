@@ -58,6 +58,9 @@ class RunFolder:
         self.token = self._lock.token
         # The status with which the run was found.
         self.found = status_of(self.path)
+        # Which settings the first command gave, and which the data settled.
+        self.origins: dict[str, list[str]] = {} if spec.overwrite else self.found.get("origins", {})
+        self._is_new = spec.overwrite or not self.found
         # The files that `write` leaves as they are.
         self.kept: set[str] = set()
 
@@ -88,6 +91,11 @@ class RunFolder:
                 "--overwrite to replace it."
             )
         self.clear()
+
+    def note_origins(self, origins: dict[str, list[str]]) -> None:
+        """Only the first launch knows them, since later ones are given the stored settings."""
+        if self._is_new:
+            self.origins = origins
 
     def keep_delivered(self) -> None:
         """Keep a finished run's models and report until it goes on, since another release might write other ones."""
@@ -149,8 +157,11 @@ class RunFolder:
     def write_config(self, settings: Mapping[str, Any]) -> None:
         if self.owns(CONFIG):
             before = self.read_config()
-            if any(before.get(name, 0) != settings.get(name, 0) for name in DECIDING):
+            changed = [name for name in DECIDING if before.get(name, 0) != settings.get(name, 0)]
+            if changed:
                 self.forget_results()
+            if self.origins:
+                self.origins["settled"] = [name for name in self.origins["settled"] if name not in changed]
         self.write(CONFIG, stored.as_toml(settings).encode())
 
     def write_status(self, state: str | BaseException, **details: Any) -> None:
@@ -170,6 +181,8 @@ class RunFolder:
             "files": ownership.listed_names(self._manifest),
             "code": sorted({*self.found.get("code", ()), *self.spec.code}),  # A resumed run may have had several.
         }
+        if self.origins:
+            status["origins"] = self.origins
         status.pop("has_finished_model", None)
         if self.kept and status["state"] != "finished":  # This launch may stop early, as in its baselines.
             status["has_finished_model"] = True

@@ -47,6 +47,7 @@ from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks import Task
 from fedminimax.training.build import Components, assemble_dealt, data_spec
 from fedminimax.training.launch import Job
+from fedminimax.training.origins import origins_of, unsettled
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, shown, some
 
@@ -293,12 +294,15 @@ class SiteClient:
 
     def _train_alone(self, work: Work) -> dict[str, float]:
         """The test figures, or none if no model can be trained alone, which is itself a finding."""
-        settings = work.components.stored_settings() | PEACEFUL | {"clients": 1, "clients_per_round": 1}
+        study = work.components.config
+        # The site's own rows settle such things as a table's penalty, but not which label is positive.
+        config = unsettled(self._config.replace(**work.components.stored_settings()), origins_of(self._config, study))
+        settings = PEACEFUL | {"clients": 1, "clients_per_round": 1, "positive": study.positive or None}
         settings |= {"out": self.folder.private.path / "alone", "overwrite": True}
         settings |= {"charts": False, "checkpoints": False, "patience": 0, "personal": (), "fine_tune_steps": 0}
         if self._config.dp != "none":  # A site needs no noise against itself.
             settings |= {"dp": "none", "epsilon": 0, "clip": 0}
-        config = self._config.replace(**settings)
+        config = config.replace(**settings)
         self.folder.private.add_part("alone")
         print("Training on this site's rows alone, for comparison.", flush=True)
         try:
