@@ -1,6 +1,6 @@
 """Differentiating a user's own modules, and reading the graph that autograd has recorded of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,12 @@ def gradients_of(total: Tensor, weights: Sequence[Tensor], keep_graph: bool = Fa
 def leaves_of(result: Tensor) -> set[Tensor]:
     """Return the tensors that want a gradient and that `result` was computed from."""
     return {node.variable for node in _nodes_behind(result) if hasattr(node, "variable")}
+
+
+def among_causes(result: Tensor, computed: Iterable[Tensor]) -> list[Tensor]:
+    """Return those of these computed tensors through which `result` has a gradient."""
+    nodes = set(_nodes_behind(result))
+    return [tensor for tensor in computed if tensor.grad_fn in nodes]
 
 
 def _nodes_behind(result: Tensor) -> Iterator[Any]:

@@ -57,6 +57,27 @@ def of_cut(game: Game, numbers: set[int], calls: dict[Tensor, Call]) -> str:
     )
 
 
+def of_computed(paths: Collection[str]) -> str:
+    return (
+        f"the loss depends on {some(sorted(map(uncompiled_name, paths)), MOST_NAMED)}, which was computed once from a "
+        "weight, so it is no parameter and would never train. Put the whole expression inside nn.Parameter(...), or "
+        "compute it in the forward method. To keep it fixed, call detach() on it."
+    )
+
+
+def of_deadlock(game: Game, numbers: Collection[int]) -> str:
+    names = some((_name(game, game.slots[number]) for number in sorted(numbers)), MOST_NAMED)
+    return (
+        f"{names} start at zero and give each other a gradient of zero, so they would never train. Start one of them "
+        "at random values, as LoRA does with its A. To keep such weights fixed, call requires_grad_(False) on them."
+    )
+
+
+def of_zero_start(game: Game, numbers: Collection[int]) -> str:
+    names = some(layers_of(game, numbers), MOST_NAMED)
+    return f"{names} starts at zero, where no trial batch gives it a gradient, and may stay there. Start it elsewhere."
+
+
 def of_shared_memory(game: Game) -> str:
     """Of weights that are tied only by their memory, if any of them trains."""
     for slot in game.slots:

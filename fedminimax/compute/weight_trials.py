@@ -44,9 +44,14 @@ class Trials:
         self.start, self.buffers = game.read()
         self._noise = torch.Generator().manual_seed(0)
         self.rows = 2
+        self.zeros = {number for number, weight in enumerate(game.views(self.start)) if not weight.any()}
         self.reaches = Reaches(game)
         weights = (weight for network in game.networks.values() for weight in network.parameters())
         self._is_coarse = game.task.config.precision in HALVES or any(each.dtype in HALVES.values() for each in weights)
+
+    def take_more_rows(self) -> None:
+        task = self.game.task
+        self.rows = max(2, min(FURTHER_ROWS, task.config.batch_size, len(task.network_builder.trial_rows)))
 
     def losses(self, z: Tensor, trial: int = 0) -> list[Tensor]:
         """Return what each player descends. Later trials take other rows, in later rounds."""

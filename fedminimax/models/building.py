@@ -182,7 +182,7 @@ def _factory(spec: ModelSpec, built_in: Catalog) -> Callable[..., Any]:
 
 
 def _copy_of(model: nn.Module, input_shape: object, outputs: int, latent_size: int = 0) -> nn.Module:
-    network = deep_copy(model)
+    network = deep_copy(model, keeps_computed=True)
     note_shared_memory(model, network)
     return network
 

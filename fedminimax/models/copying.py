@@ -8,17 +8,21 @@ from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 T = TypeVar("T")
 
 
-def deep_copy(original: T) -> T:
+def deep_copy(original: T, keeps_computed: bool = False) -> T:
     """Return a copy of a module, or of a record that holds one.
 
     `copy.deepcopy` shares functions, so a copy's `lambda x: self.first(x)` would call the original's layer. Here such a
     function is made anew. What it captures from outside the module, such as a hook's list of results, stays shared.
+
+    A tensor that was computed from weights becomes a constant. With `keeps_computed` it still wants a gradient, so that
+    a trial pass finds it as it would in the original.
     """
     leads_back = _leading_back_to(original)
     functions = [value for _, value in reachable(original) if isinstance(value, FunctionType) and leads_back(value)]
@@ -27,8 +31,8 @@ def deep_copy(original: T) -> T:
     twins = {function: _with_cells(function, cells) for function in functions}
     memo: dict[int, Any] = {id(function): twin for function, twin in twins.items()}
     # PyTorch does not copy a tensor that was computed from weights, such as the one that `weight_norm` keeps.
-    computed = (value for _, value in reachable(original) if isinstance(value, Tensor) and not value.is_leaf)
-    memo |= {id(tensor): tensor.detach().clone() for tensor in computed}
+    with torch.enable_grad():
+        memo |= {id(tensor): tensor.detach().requires_grad_(keeps_computed).clone() for tensor in computed_in(original)}
     result = copy.deepcopy(original, memo)
     for layer in (value for _, value in reachable(result) if isinstance(value, ScriptModule)):
         for weight in layer.parameters():
@@ -44,6 +48,11 @@ def deep_copy(original: T) -> T:
         twin.__defaults__ = tuple(map(carried_over, function.__defaults__ or ()))
         twin.__kwdefaults__ = {name: carried_over(value) for name, value in (function.__kwdefaults__ or {}).items()}
     return result
+
+
+def computed_in(root: Any) -> dict[Tensor, str]:
+    """Return the tensors that `root` holds and that were computed from weights, each with its path."""
+    return {value: path for path, value in reachable(root) if isinstance(value, Tensor) and not value.is_leaf}
 
 
 def _leading_back_to(original: Any) -> Callable[[Any], bool]:

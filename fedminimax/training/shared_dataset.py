@@ -44,7 +44,7 @@ def read_once_per_node(read: Callable[[], Dataset], communicator: Communicator) 
 
 def as_on_the_first_rank(model: nn.Module, communicator: Communicator) -> nn.Module:
     """A copy with rank 0's weights. A script without a seed builds other ones on each rank."""
-    model = deep_copy(model)
+    model = deep_copy(model, keeps_computed=True)
     tensors = [*model.parameters(), *model.buffers()]
     shapes = communicator.gather_json([list(tensor.shape) for tensor in tensors])
     with communicator.failing_together():

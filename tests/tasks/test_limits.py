@@ -121,6 +121,21 @@ def test_the_correction_costs_little_more_than_the_best_fair_linear_rule():
     assert np.mean([errors_beyond_the_best_fair_linear_rule(seed) for seed in range(3)]) < 0.02
 
 
+def test_beside_the_groups_limits_the_budget_of_alerts_is_spent(monkeypatch):
+    """The last layer's steps leave the threshold well above one that also keeps every limit."""
+    move = Search._move
+
+    def overshooting(search, last, tally):
+        move(search, last, tally)
+        last.move(torch.eye(last.size, dtype=torch.float64)[-1] * -2)
+        return search._at_zero()[0]
+
+    monkeypatch.setattr(Search, "_move", overshooting)
+    fit(table := people(), max_fpr=0.2)
+    assert largest_gap(calls(table)) <= SLACK
+    assert 0 < largest_gap(calls(table), "false_positive_rate") <= 0.2
+
+
 def test_a_step_is_the_solution_of_its_quadratic_programme():
     from fedminimax.tasks.limits import steps
 

@@ -73,12 +73,15 @@ class Search:
         tally, _ = self._at_zero()
         if tally.excess and self._last:
             tally = self._move(self._last, tally)
-        return self._best_threshold() if tally.excess or self._is_behind_one_answer(tally) else tally
+        # The steps may have left some of a budget of alerts unspent.
+        if tally.excess or self._wants_recall or self._is_behind_one_answer(tally):
+            return self._best_threshold()
+        return tally
 
     def _is_behind_one_answer(self, tally: Tally) -> bool:
         """Whether giving every row the same answer, which keeps any limit on gaps, would make fewer errors."""
         (positives, negatives), (hits, false_alerts) = tally.of_sides(self._limits)
-        return not self._wants_recall and bool(positives - hits + false_alerts > min(positives, negatives))
+        return bool(positives - hits + false_alerts > min(positives, negatives))
 
     def _spend_the_budget(self, last: LastLayer) -> None:
         """Shift the scores so that zero is the lowest threshold within the budget of false alerts."""
