@@ -34,6 +34,8 @@ class Average(NamedTuple):
 
     @property
     def mean(self) -> float:
+        if self.totals.size > 1:
+            raise InputError(f"a Mean of {self.totals.size} columns has no one mean. Read its means, as in means[0].")
         return float(self.means.item())
 
 
@@ -49,7 +51,8 @@ class Mean(Statistic[Average]):
         direction: "min" or "max", for validation, sweeps and reports to judge by.
         bounds: The lowest and the highest number that a private run counts for a row. Narrow bounds need less noise.
             Without any, the metric stays in `private/`.
-        columns: How many numbers each row has. With several, it is no metric by itself, and serves `metrics_from`.
+        columns: How many numbers each row has. With several, it is no metric by itself, and `metrics_from` reads
+            the array `means` in place of `mean`.
 
     >>> error = Mean(lambda outputs, targets: outputs.argmax(1) != targets, direction="min", bounds=(0, 1))
     >>> error(torch.eye(4), torch.tensor([0, 1, 2, 0]))

@@ -55,7 +55,9 @@ COARSE = Grid(48, stretch=2, reach=4)
 
 # A bucket surely holds rows if its count is so many deviations of the noise.
 SURE = 5
-# So many buckets beyond the sure ones are kept, for the thin tails.
+# Beyond the sure ones, a stretch of buckets holds a thin tail if its sum is so many deviations of that sum's noise.
+LIKELY = 3
+# So many buckets are kept beyond those.
 TAIL_BUCKETS = 2
 RESAMPLES, WIDEST_MARGIN = 100, 0.08
 
@@ -66,13 +68,31 @@ class NoisyScores(BinaryScores):
 
     # How far the noise, and the pairs that share a bucket, may have moved the AUC.
     margin: float = 0
+    # That of the noise on each count.
+    deviation: float = 0
 
     def compute(self, decision: Decision | None = None) -> Figures:
         figures = super().compute(decision)
         auc = figures["auc"]
         if auc is None:
             return figures | {"positives": None}
-        return figures | {"auc_interval": widened(auc, figures["auc_interval"] or (auc, auc), self.margin)}
+        figures["auc_interval"] = widened(auc, figures["auc_interval"] or (auc, auc), self.margin)
+        return figures | self._under_noise(decision) if decision else figures
+
+    def _under_noise(self, decision: Decision) -> Figures:
+        """Return how far the noise may have moved the rates, or that they are undefined."""
+        called = decision.probability(self.logits) >= decision.threshold
+        if called.all() or not called.any():  # The rows of the other answer may lie within the noise.
+            return dict.fromkeys(("sensitivity", "specificity", "precision", "f1"))
+        above = int((decision.probability(COARSE.middles) >= decision.threshold).sum())
+        below = COARSE.buckets - above
+
+        def margin(side: Flags) -> float:
+            share = float(called[side].mean())
+            variance = (1 - share) ** 2 * above + share**2 * below
+            return Z_95 * self.deviation * math.sqrt(variance) / int(side.sum())
+
+        return {"noise": {"sensitivity": margin(self.positive), "specificity": margin(~self.positive)}}
 
     def curves(self, decision: Decision | None) -> Figures:
         """A curve through so few noisy points would show the noise."""
@@ -181,7 +201,7 @@ def _noisy_scores(noisy: Floats, deviation: float) -> NoisyScores:
     if not margin <= WIDEST_MARGIN:
         return NoisyScores()
     scores = BinaryScores.of_counts(COARSE.middles, counts)
-    return NoisyScores(scores.logits, scores.positive, margin=margin)
+    return NoisyScores(scores.logits, scores.positive, margin=margin, deviation=deviation)
 
 
 def _denoised(counts: Floats, deviation: float) -> Floats:
@@ -189,11 +209,26 @@ def _denoised(counts: Floats, deviation: float) -> Floats:
     from scipy.optimize import isotonic_regression  # Only a private run should wait for it.
 
     sure = np.flatnonzero(counts.sum(0) > SURE * deviation)
-    if len(sure):
+    if len(sure):  # Noise in the empty buckets at either end would pass for rows with extreme scores.
+        first = sure[0] - _tail_length(np.flip(counts[:, : sure[0]], 1), deviation)
+        last = sure[-1] + _tail_length(counts[:, sure[-1] + 1 :], deviation)
         buckets = np.arange(COARSE.buckets)
-        counts = counts * ((buckets >= sure[0] - TAIL_BUCKETS) & (buckets <= sure[-1] + TAIL_BUCKETS))
+        counts = counts * ((buckets >= first) & (buckets <= last))
     so_far = np.stack([isotonic_regression(side.cumsum()).x for side in counts]).clip(min=0).round()
     return np.diff(so_far, prepend=0)
+
+
+def _tail_length(beyond: Floats, deviation: float) -> int:
+    """Return how many of these buckets to keep, from the first on. Many rows may lie too thinly for any one to show."""
+    length = 0
+    while length < beyond.shape[1]:
+        sums = beyond[:, length:].cumsum(1)
+        of_either_side_or_both = np.maximum(sums.max(0), sums.sum(0) / math.sqrt(2))
+        evidence = of_either_side_or_both / np.sqrt(np.arange(1, sums.shape[1] + 1))
+        if evidence.max() <= LIKELY * deviation:
+            break
+        length += int(evidence.argmax()) + 1
+    return length + TAIL_BUCKETS
 
 
 def _margin(counts: Floats, deviation: float) -> float:

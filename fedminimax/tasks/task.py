@@ -162,7 +162,8 @@ class Task(ABC):
         held_out_statistics(): Returns a `Mean` for each metric, by name. These add up, so the task gets a report, exact
             figures at real sites, and noisy ones under `--dp`.
         metrics_from(values): Optional. Returns the metrics, if they are not the means themselves. `values[name]` has
-            the `mean` of a statistic. A private run's lack the statistics that have no bounds.
+            the `mean` of a statistic, or its `means` if it has several columns. A private run's lack the statistics
+            that have no bounds.
         evaluate(samples): In place of those two, returns an `Evaluation` on the test or validation `Samples`. Real
             sites' figures are then averaged by their rows, and a private run shares none.
         project(variables): Optional. Moves bare parameters, each [clients, ...], back into their set in place.

@@ -11,6 +11,7 @@ from sklearn import metrics
 
 from fedminimax import InputError, Mean
 from fedminimax.data import Samples
+from fedminimax.metrics.binary import Decision
 from fedminimax.statistics.groups import GroupAccuracies, standings_of
 from fedminimax.statistics.scores import Scores
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Scored
@@ -104,3 +105,41 @@ def test_a_function_that_gives_no_number_for_each_row_is_refused(function):
 def test_impossible_bounds_are_refused(bounds):
     with pytest.raises(InputError, match="Give a lower and a higher one"):
         Mean(torch.sub, bounds=bounds)
+
+
+def test_a_mean_of_several_columns_says_how_to_read_it():
+    pair = Mean(lambda outputs, targets: outputs, columns=2).from_sum(np.array([4.0, 2, 6]))
+    with pytest.raises(InputError, match=r"means\[0\]"):
+        _ = pair.mean
+    assert pair.means.tolist() == [0.5, 1.5]
+
+
+def noisy_scores(counts, deviation, draws=20):
+    noises = np.random.default_rng(0).normal(0, deviation, (draws, counts.size))
+    return [SCORES.from_noisy_sum(counts.flatten() + noise, deviation)[0] for noise in noises]
+
+
+@pytest.mark.parametrize("is_high", [True, False])
+def test_rows_that_lie_too_thinly_for_any_one_bucket_to_show_are_counted(is_high):
+    counts = np.zeros((2, 48))
+    counts[0, 4:14], counts[1, 8:18], counts[1, 18:42] = 600, 80, 10
+    counts = counts if is_high else np.flip(counts)
+    beyond_zero = [((each.logits > 0) == is_high)[each.positive == is_high].sum() for each in noisy_scores(counts, 6)]
+    # The sum over the 24 buckets of that side has a deviation of 29, and the mean of 20 such sums one of 6.6.
+    assert np.mean(beyond_zero) == pytest.approx(180, abs=3 * 6.6)
+
+
+def test_noise_in_empty_buckets_seldom_passes_for_extreme_scores():
+    counts = np.zeros((2, 48))
+    counts[0, 21:25], counts[1, 23:27] = 800, 200
+    assert np.median([np.abs(each.logits).max() for each in noisy_scores(counts, 6)]) < 0.5
+
+
+def test_a_noisy_sensitivity_is_within_its_margin_or_undefined():
+    """The called rows are so few that the noise often hides them."""
+    counts = np.zeros((2, 48))
+    counts[0, 4:14], counts[1, 8:18], counts[1, 24:36] = 600, 80, 5
+    figures = [each.compute(Decision(threshold=0.5)) for each in noisy_scores(counts, 6, draws=60)]
+    defined = [each for each in figures if each["sensitivity"] is not None]
+    assert 0 < len(defined) < len(figures)
+    assert np.mean([abs(each["sensitivity"] - 60 / 860) <= each["noise"]["sensitivity"] for each in defined]) >= 0.85

@@ -158,8 +158,9 @@ class Visits:
             raise
         except Exception as error:
             raise InputError(
-                f"the coordinator's {instruction.kind} fails here with {shown(describe(error), 300)}. Check that "
-                "both ends have the same code and release."
+                f"the coordinator's {instruction.kind} fails here with {shown(describe(error), 300)}. If the study "
+                "has code of your own, run it in a simulation, which shows the line. Otherwise check that both ends "
+                "have the same release."
             ) from error
 
     def _refuse(self, connection: Connection, instruction: Message[pb.Instruction], reason: str) -> None:
