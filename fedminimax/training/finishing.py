@@ -4,7 +4,6 @@ import math
 
 from torch import nn
 
-from fedminimax.config import Config
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Partition
 from fedminimax.errors import InputError, OneClassError
@@ -24,7 +23,8 @@ def finish(task: Task, partition: Partition) -> None:
     _gather_directions(task)
     task.network_builder.finish(task.model, {**task.primal, **task.dual})
     _check_fine_tuning(task)
-    task.config = _against_overfitting(task)
+    found = against_overfitting(task).items()
+    task.config = task.config.settled(**{name: value for name, value in found if name not in task.config.given})
 
 
 def _introduce(task: Task, partition: Partition) -> None:
@@ -85,16 +85,16 @@ def _check_fine_tuning(task: Task) -> None:
             raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")
 
 
-def _against_overfitting(task: Task) -> Config:
-    """Return the settings with a table's penalty and patience. Under --dp, the noise does their work.
+def against_overfitting(task: Task) -> dict[str, float]:
+    """Return a table's penalty and patience. Under --dp, the noise does their work.
 
     The fewer the rows, the nearer the penalty keeps the network to a linear model.
     """
     config = task.config
     if not (config.model == "table-net" and config.recipe == "tuned" and config.dp == "none"):
-        return config
+        return {}
     found = {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY * task.loss_scale.constant / len(task.dataset.train))}
     # A corrected model's figures swing, so a stretch without a better one does not show that training is over.
     if task.can_choose() and not task.correction.found:
         found["patience"] = math.ceil(PATIENT_ROUNDS / config.eval_every)
-    return config.settled(**{name: value for name, value in found.items() if name not in config.given})
+    return found

@@ -17,7 +17,7 @@ from fedminimax.runs.storage.resume import refuse_changes, status_of, stored_set
 from fedminimax.training.baselines import run_with_baselines
 from fedminimax.training.description import describe_run
 from fedminimax.training.launch import Job, Result
-from fedminimax.training.origins import origins_of
+from fedminimax.training.origins import note_origins
 from fedminimax.training.parent import Parent, as_parent
 from fedminimax.utils.meter import warn
 
@@ -29,15 +29,14 @@ def cross_validate(job: Job, config: Config) -> Result:
     settings = first.stored_settings()
     # A small client may have no training row in some fold, so each fold counts its own.
     settings = {name: value for name, value in settings.items() if name in config.given or "clients" not in name}
-    origins, positive = origins_of(config, first.config), first.config.positive or None
-    config = config.replace(positive=positive)
+    positive = first.config.positive or None
     with as_parent(job, config) as parent:
         with job.communicator.failing_together():
             if parent.folder:
                 refuse_changes(parent.path, parent.folder.read_config() or settings, settings)
                 if config.rounds > parent.folder.read_config().get("rounds", 0):
                     parent.folder.remove("folds.csv")
-                parent.folder.note_origins(origins)
+                note_origins(parent.folder, config, first)
                 parent.folder.write_config(settings)
                 for warning in first.warnings():
                     warn(warning)
@@ -59,7 +58,7 @@ def cross_validate(job: Job, config: Config) -> Result:
             rows.append({"fold": fold, **outcome.headline})
         else:
             _publish(parent, rows, held_out)
-    return replace(outcome.result, config=config, folder=parent.path, metrics=rows)
+    return replace(outcome.result, config=config.replace(positive=positive), folder=parent.path, metrics=rows)
 
 
 def check_start(config: Config) -> None:

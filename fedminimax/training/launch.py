@@ -36,7 +36,7 @@ from fedminimax.training.advice import advice
 from fedminimax.training.build import Components, amended, assemble, read_data
 from fedminimax.training.callbacks import Callback, Callbacks, checked
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, Schedule
-from fedminimax.training.origins import origins_of
+from fedminimax.training.origins import note_origins
 from fedminimax.training.private_rows import PrivateRows
 from fedminimax.training.shared_dataset import as_on_the_first_rank, read_once_per_node
 from fedminimax.training.trainer import Trainer
@@ -186,7 +186,7 @@ class Job:
         communicator, stopwatch = self.communicator, Stopwatch()
         with stopwatch("setup"):
             components = self.assemble(config)
-            origins = origins_of(config, components.config)
+            asked = config
             config, identity, budget = components.config, self._shared_identity(components), components.server.budget
             components.evaluator.holder.prepare(communicator)
         with (
@@ -203,7 +203,7 @@ class Job:
             reusing_memory(),
         ):
             if claim.folder:
-                claim.folder.note_origins(origins)
+                note_origins(claim.folder, asked, components)
             with stopwatch("setup"):
                 saved = checkpoints.restore(config.rounds)
                 with communicator.failing_together():

@@ -6,13 +6,21 @@ themselves what the run once did, such as a table's penalty. They are then the s
 
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS
+from fedminimax.runs.storage.folder import RunFolder
+from fedminimax.tasks import Task
+from fedminimax.tasks.table_defaults import for_table
+from fedminimax.training.build import Components
+from fedminimax.training.finishing import against_overfitting
 
 # The names of the settings that the first command has `given`, of those that the data then `settled`, and of the
 # `model_args` that it added.
 Origins = dict[str, list[str]]
 
-# This stands in where a run has no record, for a part that has begun and so has values of its own.
-UNRECORDED: Origins = {"given": list(SETTINGS), "settled": ["l2"], "model_args": ["knots", "numbers"]}
+
+def note_origins(folder: RunFolder, asked: Config, components: Components) -> None:
+    """Only the first launch knows them, since later ones are given the stored settings."""
+    if not folder.origins:
+        folder.origins = _likely_origins(components.task) if folder.found else origins_of(asked, components.config)
 
 
 def origins_of(asked: Config, assembled: Config) -> Origins:
@@ -25,10 +33,18 @@ def origins_of(asked: Config, assembled: Config) -> Origins:
     }
 
 
+def _likely_origins(task: Task) -> Origins:
+    """For a run that has no record. A value is taken to be settled if it is the one that the rows would settle."""
+    config = task.config
+    settled = [name for name, value in against_overfitting(task).items() if getattr(config, name) == value]
+    unknotted = config.settled(model_args={key: value for key, value in config.model_args.items() if key != "knots"})
+    is_usual = for_table(unknotted, task.dataset) == {"model_args": config.model_args}
+    added = ["knots", "numbers"] if is_usual else ["numbers"] if config.model == "table-net" else []
+    return {"given": sorted(config.given), "settled": settled, "model_args": added}
+
+
 def as_begun(config: Config, origins: Origins) -> Config:
     """Return a run's settings without those that its first command left out."""
-    if not origins:
-        return config
     config = unsettled(config, origins)
     defaults = {name for name in config.given.difference(origins["given"]) if SETTINGS[name].fixed}
     while True:

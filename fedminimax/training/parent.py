@@ -12,7 +12,7 @@ from fedminimax.runs.logging.summary import table
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.resume import status_of
 from fedminimax.training.launch import Claim, Job
-from fedminimax.training.origins import UNRECORDED, Origins, as_begun
+from fedminimax.training.origins import as_begun
 from fedminimax.utils.text import csv_file
 
 
@@ -31,15 +31,9 @@ class Parent:
         if self.folder:
             self.folder.add_part(name)
             self.folder.amend_status("running")
-        origins = self._job.communicator.json_from_leader(self._origins)
+        origins = self._job.communicator.json_from_leader(lambda: self.folder and self.folder.origins)
         part = as_begun(config, origins).replace(out=self._current, overwrite=False, charts=False, **changes)
         return self._job.carried_on(part)
-
-    def _origins(self) -> Origins:
-        assert self.folder is not None
-        if self.folder.origins or not status_of(self._current):
-            return self.folder.origins
-        return UNRECORDED
 
     def position(self) -> dict[str, Any]:
         """Where the latest part stands."""

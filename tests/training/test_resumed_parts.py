@@ -39,16 +39,22 @@ def table_of(run, kind):
     return Path(run, f"{kind}.csv").read_text()
 
 
+def forget_origins(run):
+    """An earlier release kept no record of them."""
+    path = Path(run, "status.json")
+    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "origins"}))
+
+
 @pytest.mark.parametrize(
-    ("kind", "more"),
+    ("kind", "more", "has_record"),
     [
-        ("baselines", {}),
-        ("baselines", {"model_args": {"hidden": 8}, "aggregator": "median"}),
-        ("folds", {}),
-        ("folds", {"model_args": {"hidden": 8}}),
+        ("baselines", {}, False),
+        ("baselines", {"model_args": {"hidden": 8}, "aggregator": "median"}, True),
+        ("folds", {}, False),
+        ("folds", {"model_args": {"hidden": 8}}, True),
     ],
 )
-def test_parts_that_begin_after_a_stop_are_those_of_an_unbroken_run(kind, more, monkeypatch):
+def test_parts_that_begin_after_a_stop_are_those_of_an_unbroken_run(kind, more, has_record, monkeypatch):
     config = Config(**SETTINGS, **KINDS[kind], **more)
     train(config.replace(out="whole"))
     with monkeypatch.context() as stopping:
@@ -56,6 +62,8 @@ def test_parts_that_begin_after_a_stop_are_those_of_an_unbroken_run(kind, more, 
         stopping.setattr(folds, "run_with_baselines", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             train(config.replace(out="stopped"))
+    if not has_record:
+        forget_origins("stopped")
     train(Config(out="stopped", quiet=True))
 
     assert len({part["l2"] for part in settings_of_parts("whole").values()}) > 2
@@ -70,9 +78,7 @@ def test_a_finished_run_is_repeated_and_extended_with_its_parts(kind, has_record
     train(config)
     before, figures = settings_of_parts("run"), table_of("run", kind)
     if not has_record:
-        status = json.loads(Path("run/status.json").read_text())
-        del status["origins"]
-        Path("run/status.json").write_text(json.dumps(status))
+        forget_origins("run")
 
     train(config)
     assert table_of("run", kind) == figures
@@ -81,7 +87,10 @@ def test_a_finished_run_is_repeated_and_extended_with_its_parts(kind, has_record
     assert settings_of_parts("run") == {name: part | {"rounds": 3} for name, part in before.items()}
 
 
-def test_a_penalty_that_was_given_holds_for_parts_that_begin_later():
-    train(Config(**SETTINGS, l2=0.003, out="run"))
+@pytest.mark.parametrize("has_record", [True, False])
+def test_what_was_given_holds_for_parts_that_begin_later(has_record):
+    train(Config(**SETTINGS, l2=0.003, model_args={"knots": 3}, out="run"))
+    if not has_record:
+        forget_origins("run")
     train(Config(out="run", baselines=True, quiet=True))
-    assert {part["l2"] for part in settings_of_parts("run").values()} == {0.003}
+    assert {(part["l2"], part["model_args"]["knots"]) for part in settings_of_parts("run").values()} == {(0.003, 3)}

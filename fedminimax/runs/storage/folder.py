@@ -60,7 +60,6 @@ class RunFolder:
         self.found = status_of(self.path)
         # Which settings the first command gave, and which the data settled.
         self.origins: dict[str, list[str]] = {} if spec.overwrite else self.found.get("origins", {})
-        self._is_new = spec.overwrite or not self.found
         # The files that `write` leaves as they are.
         self.kept: set[str] = set()
 
@@ -91,11 +90,6 @@ class RunFolder:
                 "--overwrite to replace it."
             )
         self.clear()
-
-    def note_origins(self, origins: dict[str, list[str]]) -> None:
-        """Only the first launch knows them, since later ones are given the stored settings."""
-        if self._is_new:
-            self.origins = origins
 
     def keep_delivered(self) -> None:
         """Keep a finished run's models and report until it goes on, since another release might write other ones."""
