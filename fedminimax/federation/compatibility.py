@@ -199,6 +199,15 @@ OF_SETTINGS = (
         "{client_column}",
     ),
     Feature(
+        "`--task constrained` with `--personal` or `--fine-tune-steps`",
+        lambda task_kind, personal, fine_tune_steps: task_kind == "constrained" and (personal or fine_tune_steps),
+        {
+            Capability.SIMULATION: "--task constrained limits rates over all sites' rows together. Those would not "
+            "hold once each site changes its own model, even if each kept them at home. Leave --personal and "
+            "--fine-tune-steps out."
+        },
+    ),
+    Feature(
         "`--imratio` without `--positive`",
         lambda imratio, positive: imratio and not positive,
         {

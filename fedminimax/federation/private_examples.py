@@ -78,11 +78,14 @@ class PrivateField(Field):
     def _private_mean(self, z: Tensor, chosen: list[Indices], step: int, counts: Indices, all_rows: bool) -> Tensor:
         """The sum is divided by the expected count, since the true one is secret."""
         group = self._group
-        z, bound = z.expand(len(group), -1), group.spec.optimiser.clip
-        total = self._clipped_sum(z, chosen, step) if group.ids else torch.zeros_like(z)
-        total = self._noise.added(total, [bound * self._budget.multiplier(client, all_rows) for client in group.ids])
+        z = z.expand(len(group), -1)
+        total = self._noisy(self._clipped_sum(z, chosen, step) if group.ids else torch.zeros_like(z), all_rows)
         self._gradients += int(counts.sum()) * group.game.task.gradients_per_sample
         return group.engine.penalise(self._clipper.restored(total).div_(group.on_device(counts)[:, None]), z)
+
+    def _noisy(self, total: Tensor, all_rows: bool) -> Tensor:
+        bound, clients = self._group.spec.optimiser.clip, self._group.ids
+        return self._noise.added(total, [bound * self._budget.multiplier(client, all_rows) for client in clients])
 
     def _clipped_sum(self, z: Tensor, chosen: list[Indices], step: int) -> Tensor:
         group, total = self._group, torch.zeros_like(z)
@@ -97,6 +100,16 @@ class PrivateField(Field):
             batch = group.batch_of(rows[piece, None], ids, step, self._seed, examples=places[piece].tolist())
             total[spanned] += self._clipper.clipped_sum(z[spanned], owners - owners[0], batch, group.buffers(len(ids)))
         return total
+
+
+class NoiselessField(PrivateField):
+    """The same clipped field for a model that stays with its client. ε does not cover it, so it must never be sent."""
+
+    def _noisy(self, total: Tensor, all_rows: bool) -> Tensor:
+        return total
+
+    def package(self, reply: Reply, logged: dict[str, Tensor]) -> Replies:
+        raise AssertionError("a field without noise may not be sent")
 
 
 def _poisson_sample(rng: np.random.Generator, size: int, expected: int) -> Indices:

@@ -23,7 +23,7 @@ from fedminimax.federation.group import Blur, ClientSpec, Group
 from fedminimax.federation.grouping import groups, takes_unequal_steps
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.personal import PersonalField
-from fedminimax.federation.private_examples import PrivateField
+from fedminimax.federation.private_examples import NoiselessField, PrivateField
 from fedminimax.federation.sampling import step_counts
 from fedminimax.federation.transforms import ReplyTransform, Senders
 from fedminimax.privacy.budget import Budget
@@ -101,14 +101,13 @@ class Worker:
         return Clients(group, field, state, rates, overshoot)
 
     def client_alone(self, request: Request, client: int, steps: int) -> Clients:
-        """Return one client outside any round. It has no state, and its field is exact even under --dp."""
-        spec = self._spec
-        if self._clipper:
-            # The rate was found for clipped fields, so the steps are clipped as in a run without privacy.
-            spec = replace(spec, optimiser=replace(spec.optimiser, dp="none"))
-        group = Group([client], np.array([steps]), request, spec, self._engine, self._partition)
+        """Return one client outside any round. It has no state, and its field has no noise even under --dp."""
+        group = Group([client], np.array([steps]), request, self._spec, self._engine, self._partition)
         rates = self.rates(request.rates, max(0, request.round - 1))
-        return Clients(group, ExactField(group, None), {}, rates, None)
+        field: Field = ExactField(group, None)
+        if self.budget and self._clipper:  # The rates, and the game itself, were fitted to rows that are clipped.
+            field = NoiselessField(group, self.budget, self._clipper)
+        return Clients(group, field, {}, rates, None)
 
     def _answers(self, request: Request, clients: Indices) -> Iterator[Replies]:
         for ids, steps in self._groups(request, clients):

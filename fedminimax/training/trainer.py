@@ -21,7 +21,7 @@ from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.statistics.absence import HELD_OUT, OWN_MODELS, TRAINING_ROWS, UNRECORDED, Absent, Attendance
 from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.evaluator import all_statistics
-from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED, Evaluation
+from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED, Evaluation, metric_name
 from fedminimax.training.advice import advice
 from fedminimax.training.build import Components
 from fedminimax.training.callbacks import Callbacks
@@ -280,6 +280,9 @@ class Trainer:
         if self.personal and state == "finished":
             with self.stopwatch("evaluation"):
                 finals, files = self.personal.finish(model.z, model.buffers)
+            if self.config.fine_tune_steps:  # The validation rows have judged the models only before those steps.
+                stale = {metric_name(name, "validation") for name in finals}
+                metrics = {name: value for name, value in metrics.items() if name not in stale}
             metrics |= finals
             with self.communicator.failing_together():
                 for name, content in files.items():
@@ -287,7 +290,9 @@ class Trainer:
             if finals:  # The sites of a private study tell none.
                 absent_from_finals = _only(OWN_MODELS, holder.absent_sites())
                 at_first = OWN_MODELS if self.personal.has_own_layers else HELD_OUT
-                shortfall = self.personal.shortfall(self._start_for(absent_from_finals, OWN_MODELS, at_first), metrics)
+                start = self._start_for(absent_from_finals, OWN_MODELS, at_first)
+                # Only the shared model keeps a task's limits, so its shortfall stands.
+                shortfall = (shortfall if self.task.correction.found else "") or self.personal.shortfall(start, metrics)
                 absent = {**absent, **absent_from_finals}
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(models[name][1])

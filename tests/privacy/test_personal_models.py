@@ -1,6 +1,7 @@
 """Personal layers and fine-tuning under --dp. The shared model is within ε, and the clients' own are kept apart."""
 
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scipy.stats import norm
+from torch.nn.utils import parameters_to_vector
 
 from fedminimax import Config, load, train
 from fedminimax.cli import main
@@ -152,3 +154,20 @@ def test_a_run_resumes_to_the_bit_and_keeps_the_own_models_apart_though_statisti
     assert all(torch.equal(model.network.state_dict()[name], own[1]) for name, own in heads.items())
     with pytest.warns(UserWarning, match="ε does not cover the model of client north"):
         model.predict(CLIENTS["north"][0])
+
+
+def test_fine_tuning_steps_along_the_mean_of_the_clipped_rows_without_noise():
+    settings = PRIVATE | {"personal": (), "model": "linear", "model_args": {}, "fine_tune_steps": 1, "clip": 0.5}
+    train(Config(**settings, dp="example", algorithm="FedAvg", ema=0, out="run"))
+    with warnings.catch_warnings(action="ignore"):
+        shared, own = load("run").network, load("run", client="east").network
+
+    def clipped(x, y):
+        loss = torch.nn.functional.cross_entropy(shared(x[None]), y[None])
+        gradient = parameters_to_vector(torch.autograd.grad(loss, list(shared.parameters())))
+        return gradient * (0.5 / gradient.norm()).clamp(max=1)
+
+    shared.requires_grad_()
+    step = 0.1 * torch.stack([clipped(*row) for row in zip(*CLIENTS["east"], strict=True)]).mean(0)
+    before, after = (parameters_to_vector(each.parameters()) for each in (shared, own))
+    torch.testing.assert_close(before - after, step)

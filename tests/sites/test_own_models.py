@@ -193,10 +193,9 @@ def test_the_first_format_of_a_sites_own_model_and_of_its_orders_still_opens():
     assert (order.round, order.steps, order.rate, [*states], [*start]) == (6, 20, 0.2, [*NAMES], ["z"])
 
 
-def test_under_limits_a_sites_own_model_predicts_and_says_that_it_may_not_keep_them(programs):
-    write_patients(reversed_at="")
+@pytest.mark.parametrize("own", [["--personal", "head"], ["--fine-tune-steps", "5"]])
+def test_limits_are_refused_since_the_sites_own_models_would_break_them(own, capsys):
     invite(*NAMES)
-    limited = ["--task", "constrained", "--constraint", "false_positive_rate", "--max-fpr", 0.2]
-    hold_study(programs, *limited, "--model", "mlp", "--rounds", 4, "--personal", "head")
-    with pytest.warns(UserWarning, match="may not hold for that of west"):
-        assert {"probability", "prediction"} <= {*load("runs/west").predict("data/west.csv").columns}
+    limited = ["--task", "constrained", "--constraint", "false_positive_rate", "--max-fpr", "0.2"]
+    assert main(["serve", "--listen", "127.0.0.1:0", *limited, *own]) == 2
+    assert "once each site changes its own model" in capsys.readouterr().err

@@ -136,6 +136,13 @@ def test_beside_the_groups_limits_the_budget_of_alerts_is_spent(monkeypatch):
     assert 0 < largest_gap(calls(table), "false_positive_rate") <= 0.2
 
 
+def test_a_clients_own_model_makes_no_calls_and_the_shared_one_says_that_it_falls_short():
+    fit(table := people(), client_column="group", personal="head", slack=0, rounds=1)
+    assert "training row" in json.loads(Path("run/status.json").read_text())["shortfall"]
+    with pytest.warns(UserWarning, match="may not hold for that of g0|falls short"):
+        assert "prediction" not in load("run", client="g0").predict(table.drop("y")).columns
+
+
 def test_a_step_is_the_solution_of_its_quadratic_programme():
     from fedminimax.tasks.limits import steps
 
