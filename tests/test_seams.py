@@ -21,6 +21,7 @@ BUILDERS = (
     # They store, compare or reopen a run's settings.
     *("runs/storage/resume.py", "runs/storage/saved.py", "runs/storage/row_replay.py", "inference/rows.py"),
     "runs/storage/behaviour.py",
+    "training/origins.py",
     # They set up the two ends of a study, and send or show its settings.
     *(f"sites/coordinator/{name}.py" for name in ("serve", "preflight", "coordination")),
     *("sites/terms.py", "sites/site/client.py", "sites/site/consent.py", "sites/site/joining.py"),

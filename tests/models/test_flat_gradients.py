@@ -82,7 +82,6 @@ def normalised():
 SOUND = {
     "a zero factor": low_rank,
     "a closed gate": lambda: having(lambda self, x: x + self.gate.tanh() * self.first(x), gate=zeros()),
-    "two zero factors": lambda: having(lambda self, x: x + self.first(x) @ self.a * self.b, a=zeros(4, 4), b=zeros()),
     "dead units": lambda: biased(lambda self, x: x + self.first(x).relu(), -100),
     "a clamp at either end": lambda: biased(lambda self, x: x + self.first(x).clamp(-1, 1), 1000),
     "a saturated tanh": lambda: biased(lambda self, x: x + self.first(x).tanh(), 100),

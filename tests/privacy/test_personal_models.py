@@ -158,9 +158,10 @@ def test_a_run_resumes_to_the_bit_and_keeps_the_own_models_apart_though_statisti
 
 def test_fine_tuning_steps_along_the_mean_of_the_clipped_rows_without_noise():
     settings = PRIVATE | {"personal": (), "model": "linear", "model_args": {}, "fine_tune_steps": 1, "clip": 0.5}
+    settings |= {"dataset": {"train": list(CLIENTS.values()), "test": rows(100, 9)}, "validation_share": 0}
     train(Config(**settings, dp="example", algorithm="FedAvg", ema=0, out="run"))
     with warnings.catch_warnings(action="ignore"):
-        shared, own = load("run").network, load("run", client="east").network
+        shared, own = load("run").network, load("run", client="0").network
 
     def clipped(x, y):
         loss = torch.nn.functional.cross_entropy(shared(x[None]), y[None])

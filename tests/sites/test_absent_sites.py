@@ -54,21 +54,32 @@ def test_a_masked_study_chooses_among_like_rounds_across_a_restart(programs):
     assert "The comparison began again" in log("serve")
 
 
-def test_an_unmasked_study_names_the_site_that_its_limits_and_own_models_lack(programs):
+def test_an_unmasked_study_names_the_site_that_its_limits_lack(programs):
     write_sites()
     invite(*NAMES)
     limits = ["--task", "constrained", "--constraint", "demographic_parity", "--protected", "ward"]
-    limits += ["--fine-tune-steps", 1, "--rounds", 1, "--model", "linear"]
+    limits += ["--rounds", 1, "--model", "linear"]
     programs.serve(*limits, "--quorum", 2, "--join-time", 0, *UNMASKED)
     for site in NAMES[:2]:
         programs.join(site)
     programs.finish()
-    assert status("run")["absent_sites"] == {kind: ["west"] for kind in ("held_out", "training", "own_models")}
+    assert status("run")["absent_sites"] == {kind: ["west"] for kind in ("held_out", "training")}
     assert "the figures of the training rows lack west" in card()
     assert json.loads(Path("runs/east/report.json").read_text())["absent_sites"] == {"training": ["west"]}
     for text in (card(), card("runs/east"), " ".join(log("east").split())):
         assert "on the training rows of the sites other than west" in text
         assert "all the sites" not in text.partition("within 0.02:")[2]
+
+
+def test_an_unmasked_study_names_the_site_that_its_own_models_lack(programs):
+    write_sites()
+    invite(*NAMES)
+    own = ["--fine-tune-steps", 1, "--rounds", 1, "--model", "linear"]
+    programs.serve(*own, "--quorum", 2, "--join-time", 0, *UNMASKED)
+    for site in NAMES[:2]:
+        programs.join(site)
+    programs.finish()
+    assert status("run")["absent_sites"] == {kind: ["west"] for kind in ("held_out", "own_models")}
 
 
 @pytest.fixture
