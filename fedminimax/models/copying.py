@@ -31,8 +31,9 @@ def deep_copy(original: T, keeps_computed: bool = False) -> T:
     twins = {function: _with_cells(function, cells) for function in functions}
     memo: dict[int, Any] = {id(function): twin for function, twin in twins.items()}
     # PyTorch does not copy a tensor that was computed from weights, such as the one that `weight_norm` keeps.
+    computed = (value for _, value in reachable(original) if isinstance(value, Tensor) and not value.is_leaf)
     with torch.enable_grad():
-        memo |= {id(tensor): tensor.detach().requires_grad_(keeps_computed).clone() for tensor in computed_in(original)}
+        memo |= {id(tensor): tensor.detach().requires_grad_(keeps_computed).clone() for tensor in computed}
     result = copy.deepcopy(original, memo)
     for layer in (value for _, value in reachable(result) if isinstance(value, ScriptModule)):
         for weight in layer.parameters():
@@ -48,11 +49,6 @@ def deep_copy(original: T, keeps_computed: bool = False) -> T:
         twin.__defaults__ = tuple(map(carried_over, function.__defaults__ or ()))
         twin.__kwdefaults__ = {name: carried_over(value) for name, value in (function.__kwdefaults__ or {}).items()}
     return result
-
-
-def computed_in(root: Any) -> dict[Tensor, str]:
-    """Return the tensors that `root` holds and that were computed from weights, each with its path."""
-    return {value: path for path, value in reachable(root) if isinstance(value, Tensor) and not value.is_leaf}
 
 
 def _leading_back_to(original: Any) -> Callable[[Any], bool]:

@@ -177,13 +177,13 @@ class RunFolder:
         }
         if self.origins:
             status["origins"] = self.origins
-        status.pop("has_finished_model", None)
         if self.kept and status["state"] != "finished":  # This launch may stop early, as in its baselines.
             status["has_finished_model"] = True
         self.write(STATUS, json.dumps(status, indent=2).encode() + b"\n")
 
     def amend_status(self, state: str | BaseException, **details: Any) -> None:
-        self.write_status(state, **{name: value for name, value in self.found.items() if name != "state"} | details)
+        found = {name: value for name, value in self.found.items() if name not in ("state", "has_finished_model")}
+        self.write_status(state, **found | details)
 
     def close(self) -> None:
         self._lock.close()
