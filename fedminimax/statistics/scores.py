@@ -76,8 +76,24 @@ class NoisyScores(BinaryScores):
         auc = figures["auc"]
         if auc is None:
             return figures | {"positives": None}
+        figures["average_precision"] = self.average_precision()
         figures["auc_interval"] = widened(auc, figures["auc_interval"] or (auc, auc), self.margin)
         return figures | self._under_noise(decision) if decision else figures
+
+    def average_precision(self) -> float:
+        return self._untied().average_precision()
+
+    def recall_at(self, max_fpr: float) -> float:
+        return self._untied().recall_at(max_fpr)
+
+    def _untied(self) -> BinaryScores:
+        """Spread each side's rows evenly over their bucket. As ties, they could only be called all together."""
+        ranks = np.unique(self.logits, return_inverse=True)[1].astype(float)
+        for side in (self.positive, ~self.positive):
+            for bucket in np.unique(self.logits[side]):
+                rows = side & (self.logits == bucket)
+                ranks[rows] += (np.arange(rows.sum()) + 0.5) / rows.sum()
+        return BinaryScores(ranks, self.positive)
 
     def _under_noise(self, decision: Decision) -> Figures:
         """Return how far the noise may have moved the rates, or that they are undefined."""

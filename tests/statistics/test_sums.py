@@ -7,10 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import norm
 from sklearn import metrics
 
 from fedminimax import InputError, Mean
 from fedminimax.data import Samples
+from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Decision
 from fedminimax.statistics.groups import GroupAccuracies, standings_of
 from fedminimax.statistics.scores import Scores
@@ -143,3 +145,14 @@ def test_a_noisy_sensitivity_is_within_its_margin_or_undefined():
     defined = [each for each in figures if each["sensitivity"] is not None]
     assert 0 < len(defined) < len(figures)
     assert np.mean([abs(each["sensitivity"] - 60 / 860) <= each["noise"]["sensitivity"] for each in defined]) >= 0.85
+
+
+def test_figures_of_the_ranking_are_not_rounded_down_to_the_edge_of_a_bucket():
+    """The scores are normal, and so close together that a bucket holds a quarter of a side."""
+    quantiles, positive = norm.ppf((np.arange(20_000) + 0.5) / 20_000), np.repeat([False, True], 20_000)
+    logits = np.concatenate([quantiles, quantiles + 1]) / 8
+    (noisy,) = SCORES.from_noisy_sum(SCORES.as_bounded_sum([BinaryScores(logits, positive)]), deviation=1e-6)
+    for max_fpr in (0.05, 0.15, 0.4):
+        assert noisy.recall_at(max_fpr) == pytest.approx(norm.cdf(1 + norm.ppf(max_fpr)), abs=0.03)
+    expected = metrics.average_precision_score(positive, logits)
+    assert noisy.compute()["average_precision"] == pytest.approx(expected, abs=0.015)
