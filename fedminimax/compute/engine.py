@@ -18,6 +18,7 @@ from fedminimax.compute.gradients import gradients_of, leaves_of
 from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
 from fedminimax.compute.points import FusedPoint, ResidentPoint
 from fedminimax.compute.trial_pass import trial_batch
+from fedminimax.compute.untrained_messages import of_recast
 from fedminimax.config.specs import Spec
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.errors import InputError, describe
@@ -306,6 +307,8 @@ class Engine:
 
     def _of_failed_trial(self, error: Exception) -> str:
         task = self.game.task
+        if self.game.recast and isinstance(error, RuntimeError):
+            return f"a training step fails with {describe(error)}. The likely cause is that {of_recast(self.game)}"
         if self._has_own_task:
             message = f"{type(task).__name__}.losses fails with {describe(error)}."
         else:

@@ -49,10 +49,19 @@ class Game:
         self.slots = [slot for name, part in parts.items() for slot in _slots(name, part)]
         may_mix = task.config.conventions > 1
         self.dtype = _precision(self.slots) if may_mix else self.slots[0].parameter.dtype
+        types = [slot.parameter.dtype for slot in self.slots]
         for slot in self.slots:
             # A layer in half precision among wider ones, such as the head on a bf16 base, gets its inputs in half too.
             stays = may_mix and slot.name and slot.parameter.dtype in HALVES.values()
+            if slot.parameter.is_complex() and not self.dtype.is_complex:  # A new run is refused for this later.
+                slot.parameter.data = slot.parameter.data.real.contiguous()
             slot.parameter.data = slot.parameter.data.to(task.device, slot.parameter.dtype if stays else self.dtype)
+        # The types in which the networks' weights came, where z has another.
+        self.recast = {
+            slot.parameter: dtype
+            for slot, dtype in zip(self.slots, types, strict=True)
+            if slot.parameter.dtype != dtype and (slot.name or dtype.is_complex)
+        }
         self._sizes = [slot.parameter.numel() for slot in self.slots]
         self.size = sum(self._sizes)
         self.primal_slots = sum(slot.part in task.primal for slot in self.slots)
@@ -175,7 +184,8 @@ class Game:
 
 
 def _precision(slots: list[Slot]) -> torch.dtype:
-    """Return the type of z. It is the first weight's, unless that is half and some network's weights are wider."""
+    """Return the type of z. It is the first real weight's, unless that is half and some network's weights are wider."""
+    slots = [slot for slot in slots if not slot.parameter.is_complex()] or slots
     first = slots[0].parameter.dtype
     if first not in HALVES.values():
         return first

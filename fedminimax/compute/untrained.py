@@ -21,6 +21,7 @@ from fedminimax.compute.untrained_messages import (
     of_cut,
     of_deadlock,
     of_nothing_to_train,
+    of_recast,
     of_shared_memory,
     of_strays,
     of_unused,
@@ -57,6 +58,8 @@ def untrained_weights(engine: Engine) -> Untrained:
 
 def _judged(trials: Trials) -> Untrained:
     game = trials.game
+    if any(dtype.is_complex for dtype in game.recast.values()):
+        return Untrained(of_recast(game), "")
     if fault := of_shared_memory(game):
         return Untrained(fault, "")
     # Found before the pass, so that a tensor which the pass leaves in an attribute is not taken for a weight.

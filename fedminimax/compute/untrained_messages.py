@@ -57,6 +57,23 @@ def of_cut(game: Game, numbers: set[int], calls: dict[Tensor, Call]) -> str:
     )
 
 
+def of_recast(game: Game) -> str:
+    """Of weights whose type is not that of the others, with which they train as one vector."""
+    slots = [slot for slot in game.slots if slot.parameter in game.recast]
+    complex_ones = [slot for slot in slots if game.recast[slot.parameter].is_complex]
+    names = some((_name(game, slot) for slot in complex_ones or slots), MOST_NAMED)
+    if complex_ones:
+        return (
+            f"the imaginary part of {names} would never train, since all weights train as one vector of real numbers. "
+            "Hold torch.view_as_real(w) as the parameter, and call torch.view_as_complex on it in the forward method."
+        )
+    first, came_as = _name(game, game.slots[0]), game.recast[slots[0].parameter]
+    return (
+        f"all weights train in the type of {first}, {game.dtype}, and {names} came as {came_as}. "
+        "Give them one type, as with model.float(), and compute in that."
+    )
+
+
 def of_computed(paths: Collection[str]) -> str:
     return (
         f"the loss depends on {some(sorted(map(uncompiled_name, paths)), MOST_NAMED)}, which was computed once from a "

@@ -25,8 +25,8 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 
 def as_input(network: nn.Module, rows: Tensor) -> Tensor:
-    """Return a copy of the rows, on the device and in the precision of the first weight that trains."""
-    weight = next(weight for weight in network.parameters() if weight.requires_grad)
+    """Return a copy of the rows, on the device and in the precision of the first real weight that trains."""
+    weight = min((weight for weight in network.parameters() if weight.requires_grad), key=Tensor.is_complex)
     return in_precision(rows.to(weight.device, copy=True), weight.dtype)
 
 

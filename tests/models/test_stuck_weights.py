@@ -58,3 +58,43 @@ def test_zeros_that_other_weights_set_free_train_as_in_plain_pytorch(zeros):
 def test_a_zero_layer_before_a_relu_is_named():
     warnings = build(model=adapted("down", activation=torch.relu), **DESCENT).warnings()
     assert any("down starts at zero" in warning for warning in warnings)
+
+
+def filtered(w, use):
+    net = Net(lambda self, x: torch.fft.irfft(use(torch.fft.rfft(self.first(x)), self.filter[0])).tanh())
+    net.filter = nn.ParameterList([w(torch.randn(3, dtype=torch.cfloat))])
+    return net
+
+
+def with_leading(weight, use):
+    net = Net(lambda self, x: use(self.first(x), self.w))
+    net.w = nn.Parameter(weight)
+    return net
+
+
+COMPLEX = {
+    "a product": lambda: filtered(lambda w: w, torch.mul),
+    "an einsum": lambda: filtered(lambda w: w, lambda h, w: torch.einsum("bi,ij->bj", h, w.diag())),
+    "the first weight": lambda: with_leading(torch.ones(4, dtype=torch.cfloat), lambda h, w: (h * w).abs()),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_a_complex_weight_is_refused_by_its_name(name):
+    with pytest.raises(InputError, match=r"the imaginary part of (filter\.0|w) would never train"):
+        build(model=COMPLEX[name](), **DESCENT)
+
+
+def test_the_advice_for_a_complex_weight_works():
+    def in_pairs():
+        return filtered(torch.view_as_real, lambda h, w: h * torch.view_as_complex(w))
+
+    assert_descended(train(Config(model=in_pairs(), **DESCENT)).model, in_pairs())
+
+
+def test_a_step_that_fails_for_mixed_types_names_them_and_the_advice_works():
+    net = with_leading(torch.ones(4, dtype=torch.float64), lambda h, w: h * w.float())
+    net.features = lambda self, x: self.first(x.float()) * self.w.float()
+    with pytest.raises(InputError, match=r"the type of w, torch.float64, and first\.weight.* came as torch.float32"):
+        build(model=net, **DESCENT)
+    assert not build(model=net.float(), **DESCENT).untrained.fault
