@@ -1,7 +1,7 @@
 """What a private run may know of its subgroups: which are too common to be one row's, and about how large they are."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,23 +20,37 @@ from fedminimax.utils.text import quoted, some
 SURE = 5
 
 
-def noisy_sizes(names: NDArray[np.str_], classes: Sequence[str], weights: Floats, whole: Mechanism) -> dict[str, int]:
-    """Return the rows of each subgroup that may be named, and of the rest. They add up to the number of rows.
-
-    `names` are those of the training rows. A name may end in the row's label. A group is then named by all of its rows
-    and gets a count for each of the `classes`, so that its rarer labels are not lost.
-    """
+def rows_by_name(names: NDArray[np.str_], weights: Floats) -> dict[str, float]:
     distinct, places = np.unique(names, return_inverse=True)
-    exact = dict(zip(distinct.tolist(), np.bincount(places, weights).tolist(), strict=True))
+    return dict(zip(distinct.tolist(), np.bincount(places, weights).tolist(), strict=True))
+
+
+def common_subgroups(
+    exact: Mapping[str, float], classes: Sequence[str], most_values: int, mechanism: Mechanism
+) -> dict[str, float]:
+    """Return the subgroups that may be named, each with an even part of its whole group's noisy count.
+
+    A name may end in the row's label. A group is then named by all of its rows, and has a name for each of the
+    `classes`, so that its rarer labels are not lost.
+    """
     groups_named, of_groups = dict[str, tuple[str, ...]](), defaultdict[str, float](float)
     for name, rows in exact.items():
         whole_group = Subgroup.named(name)._replace(label=None)
         groups_named[whole_group.name] = whole_group.groups
         of_groups[whole_group.name] += rows
-    half = whole.part(1 / 2)
-    named = sorted(half.common("groups", of_groups, most_values=round(1 / weights.min())).keys() - {RARE_GROUP})
-    if Subgroup.named(names[0]).label is not None:
-        named = [Subgroup(groups_named[name], label).name for name in named for label in classes]
+    common = mechanism.common("groups", of_groups, most_values)
+    labels = [None] if Subgroup.named(next(iter(exact))).label is None else list[str | None](classes)
+    return {
+        Subgroup(groups_named[name], label).name: common[name] / len(labels)
+        for name in sorted(common.keys() - {RARE_GROUP})
+        for label in labels
+    }
+
+
+def noisy_sizes(names: NDArray[np.str_], classes: Sequence[str], weights: Floats, whole: Mechanism) -> dict[str, int]:
+    """Return the rows of each subgroup that may be named, and of the rest. `names` are those of all training rows."""
+    exact, half = rows_by_name(names, weights), whole.part(1 / 2)
+    named = list(common_subgroups(exact, classes, round(1 / weights.min()), half))
     counts = [exact.pop(name, 0.0) for name in named]
     noisy = half.noisy(f"subgroups {digest(*named)}", np.array([*counts, sum(exact.values())], float))
     if noisy[-1] > SURE * half.deviation or not named:

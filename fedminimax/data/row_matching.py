@@ -60,6 +60,8 @@ def match(run: RowDigests, rows: RowDigests) -> Match:
         old, new = _not_found(run, places), np.flatnonzero(places == NOWHERE)
         if not _share_rows(old_keys[old], run.roles[old], new_keys[new]):
             new = new[is_amid[new]]
+            if (run.roles[places[is_placed]] == TEST).all():  # Stretches of test rows are no sign of any other rows.
+                old = old[run.roles[old] == TEST]
         pairs = _places_of(_numbered(new_keys[new], rows.roles[new]), _numbered(old_keys[old], run.roles[old]))
         places[new[pairs != NOWHERE]] = old[pairs[pairs != NOWHERE]]
 

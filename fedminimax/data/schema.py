@@ -69,6 +69,8 @@ class Summary:
     shape: Sequence[int] = ()
     # The training rows with each value of the column that --fair-groups names.
     subgroups: Mapping[str, int] = field(default_factory=dict)
+    # Under privacy, this counts the rows of the groups that other sites name too.
+    group_sketch: Sequence[float] = ()
 
     @classmethod
     def of(cls, labelled: Labelled, roles: Indices) -> Self:

@@ -552,7 +552,7 @@ class Sum(_message.Message):
     def __init__(self, question: _Optional[str] = ..., request: _Optional[str] = ..., roster: _Optional[bytes] = ..., attempt: _Optional[int] = ..., members: _Optional[_Iterable[str]] = ..., connection_keys: _Optional[_Iterable[bytes]] = ..., weights: _Optional[_Iterable[int]] = ..., exponents: _Optional[_Iterable[int]] = ..., cells: _Optional[int] = ..., key_numbers: _Optional[int] = ..., agreement: _Optional[str] = ..., round: _Optional[int] = ..., states: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ["columns", "labels", "negatives", "positives", "shape", "subgroups"]
+    __slots__ = ["columns", "group_sketch", "labels", "negatives", "positives", "shape", "subgroups"]
     class SubgroupsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -561,18 +561,20 @@ class Summary(_message.Message):
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SKETCH_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     NEGATIVES_FIELD_NUMBER: _ClassVar[int]
     POSITIVES_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SUBGROUPS_FIELD_NUMBER: _ClassVar[int]
     columns: _containers.RepeatedCompositeFieldContainer[Column]
+    group_sketch: _containers.RepeatedScalarFieldContainer[float]
     labels: _containers.RepeatedCompositeFieldContainer[Label]
     negatives: _containers.RepeatedCompositeFieldContainer[Label]
     positives: _containers.RepeatedCompositeFieldContainer[Label]
     shape: _containers.RepeatedScalarFieldContainer[int]
     subgroups: _containers.ScalarMap[str, int]
-    def __init__(self, labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., negatives: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., positives: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., shape: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., negatives: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., positives: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., shape: _Optional[_Iterable[int]] = ..., subgroups: _Optional[_Mapping[str, int]] = ..., group_sketch: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ["elsewhere", "layout"]

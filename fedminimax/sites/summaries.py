@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedminimax.data.schema import Summary
-from fedminimax.data.summaries import tallies
+from fedminimax.data.summaries import group_sketch, tallies
 from fedminimax.data.summaries.columns import MOST_NAMED, ColumnSummary
 from fedminimax.data.summaries.histogram import Bin
 from fedminimax.data.summaries.pooling import Pooling
@@ -15,7 +15,7 @@ from fedminimax.utils.text import quoted, shown
 
 
 def as_message(summary: Summary) -> pb.Summary:
-    told = pb.Summary(shape=summary.shape, subgroups=summary.subgroups)
+    told = pb.Summary(shape=summary.shape, subgroups=summary.subgroups, group_sketch=summary.group_sketch)
     for name, column in summary.columns.items():
         told.columns.add(name=name, **vars(column) | {"bins": [each._asdict() for each in column.bins]})
     for name, tally in summary.tallies.items():
@@ -67,7 +67,7 @@ def summary_in(told: pb.Summary) -> Summary:
         counts = np.stack([negatives, positives, counts - negatives - positives], -1)
     exact = {each.name: _column(each) for each in told.columns if not each.HasField("tally")}
     noisy = {each.name: _tally(each.tally) for each in told.columns if each.HasField("tally")}
-    return Summary(labels, counts, exact, noisy, tuple(told.shape), dict(told.subgroups))
+    return Summary(labels, counts, exact, noisy, tuple(told.shape), dict(told.subgroups), list(told.group_sketch))
 
 
 def _column(told: pb.Column) -> ColumnSummary:
@@ -96,5 +96,7 @@ def _check_counts(summary: pb.Summary) -> None:
             raise MalformedError("impossible counts of labels")
     if summary.subgroups and not (sum(summary.subgroups.values()) == train and len(summary.subgroups) <= MOST_NAMED):
         raise MalformedError("impossible counts of groups")
+    if summary.group_sketch and not group_sketch.can_be(list(summary.group_sketch), MOST_ROWS):
+        raise MalformedError("an impossible sketch of groups")
     if len(summary.shape) not in (0, 3) or not 0 < np.prod(summary.shape, dtype=float) <= MOST_VALUES_IN_A_ROW:
         raise MalformedError("inputs of an impossible shape")

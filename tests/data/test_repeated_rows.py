@@ -120,3 +120,9 @@ def test_arrays_are_recorded_in_their_order_too():
     assert evaluated("grown.npz")[0] == 300 + len(tested)
     now_tested = build(**QUICK, dataset="grown.npz", init="first").task.dataset.test
     assert set(now_tested.places[now_tested.places < 600]) == set(tested.places)
+
+
+def test_test_rows_in_another_order_are_not_taken_for_trained_rows_of_equal_values():
+    """Stretches at both ends are in the run's order, and the rows between them are not."""
+    people = np.concatenate([TESTED[:20], shuffled(TESTED[20:-20]), TESTED[-20:]])
+    assert (found_among(people, kinds=1500).roles == TEST).all()

@@ -47,7 +47,9 @@ def of_noisy(asked: Asked) -> list[Description]:
         )
     if columns := needs.protected_columns or needs.subgroup_column:
         groups = f"with noise, the groups of {columns.flag} that are too common to be one row's, counted"
-        said.append(({"group"}, groups + " for each label" * bool(needs.protected_columns)))
+        said.append(({"group"}, groups))
+        by_label = " for each label" * bool(needs.protected_columns)
+        said.append(({"sketch"}, f"with noise, sums that count the rows of any group that is named{by_label}"))
     return said + _shares(asked)
 
 

@@ -65,6 +65,8 @@ def _entries(summary: Summary) -> Iterator[tuple[Key, Sequence[Any]]]:
             yield ("label", label, side), counts[:, place, side].tolist()
     # A group that is named by itself has no rows, so the second value keeps its entry.
     yield from ((("group", name), (rows, int(not rows))) for name, rows in summary.subgroups.items())
+    sketch = list(map(fixed, summary.group_sketch))
+    yield from ((("sketch", start), sketch[start : start + VALUES]) for start in range(0, len(sketch), VALUES))
     for name, column in summary.columns.items():
         yield ("rows", name), (column.present, column.missing, column.timed)
         yield ("kind", name, column.kind, column.unfit), (column.present,)
@@ -127,7 +129,8 @@ def summary_of(entries: Entries, outline: Summary, sites: int, has_fixed_columns
     labels = list(outline.labels) if outline.is_multilabel else _ordered(by_kind["place"], sites)
     counts = _counts(by_kind["label"], labels, outline)
     groups = {name: own[()][0] for name, own in by_kind["group"].items() if any(own[()])}
-    summary = Summary(labels, counts, shape=outline.shape, subgroups=groups)
+    sketch = [floating(value) for _, own in sorted(by_kind["sketch"].items()) for value in own[()]]
+    summary = Summary(labels, counts, shape=outline.shape, subgroups=groups, group_sketch=sketch)
     columns = {name: _column({kind: by_kind[kind][name] for kind in COLUMN_PARTS}) for name in list(by_kind["rows"])}
     if not has_fixed_columns:  # At a site that does not name a feature, it is 0 in every row.
         columns = {name: with_zeros(own, summary.sizes[0]) for name, own in columns.items() if own.present}

@@ -8,11 +8,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fedminimax.data.noisy_groups import noisy_sizes
+from fedminimax.data.noisy_groups import common_subgroups, rows_by_name
 from fedminimax.data.noisy_labels import apportioned, weights_as_dealt
-from fedminimax.data.schema import Summary
+from fedminimax.data.schema import RARE_GROUP, Summary
 from fedminimax.data.summaries import descriptions
 from fedminimax.data.summaries.descriptions import Asked, Description
+from fedminimax.data.summaries.group_sketch import sketch_of
 from fedminimax.data.summaries.summariser import Fit, Listed, Members, ReadFeatures, Summariser
 from fedminimax.data.summaries.tallies import Tally
 from fedminimax.data.summaries.targets import tallies_of_targets
@@ -55,8 +56,14 @@ class NoisySummariser(Summariser):
         counts = [[apportioned(rows, each) for each in sides] for rows in summary.sizes]
         return replace(summary, counts=np.array(counts))
 
-    def of_groups(self, names: NDArray[np.str_], classes: Sequence[str]) -> dict[str, int]:
-        return noisy_sizes(names, classes, self._weights(len(names)), self.spec.privacy.for_groups())
+    def with_groups(self, summary: Summary, names: NDArray[np.str_], classes: Sequence[str]) -> Summary:
+        """Half of the budget names the groups, and half counts them."""
+        half, weights = self.spec.privacy.for_groups().part(1 / 2), self._weights(len(names))
+        exact = rows_by_name(names, weights)
+        common = common_subgroups(exact, classes, round(1 / weights.min()), half)
+        common[RARE_GROUP] = len(names) - sum(common.values())
+        sizes = apportioned(len(names), np.array(list(common.values()))).tolist()
+        return replace(summary, subgroups=dict(zip(common, sizes, strict=True)), group_sketch=sketch_of(exact, half))
 
     def with_targets(self, summary: Summary, targets: Mapping[str, Floats]) -> Summary:
         tallies = tallies_of_targets(targets, self._weights(summary.sizes[0]), self.spec.privacy.for_labels())

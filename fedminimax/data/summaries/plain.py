@@ -35,11 +35,11 @@ class PlainSummariser(Summariser):
             return summary
         return replace(summary, counts=without_small_sides(summary.counts, self._fewest_rows))
 
-    def of_groups(self, names: NDArray[np.str_], classes: Sequence[str]) -> dict[str, int]:
+    def with_groups(self, summary: Summary, names: NDArray[np.str_], classes: Sequence[str]) -> Summary:
         common = common_groups(names, self._fewest_rows)
-        if not self.spec.columns.needs.protected_columns:
-            return common
-        return common | groups_by_themselves(names.tolist(), common, self._fewest_rows)
+        if self.spec.columns.needs.protected_columns:
+            common |= groups_by_themselves(names.tolist(), common, self._fewest_rows)
+        return replace(summary, subgroups=common)
 
     def with_targets(self, summary: Summary, targets: Mapping[str, Floats]) -> Summary:
         told = {name: summary_of_target(name, values, self._fewest_rows) for name, values in targets.items()}

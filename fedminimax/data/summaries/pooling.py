@@ -11,7 +11,7 @@ from fedminimax.config.catalog import SOURCES
 from fedminimax.data.dataset import Dataset, Indices, Moments
 from fedminimax.data.schema import RARE_GROUP, Layout, Summary, Survey
 from fedminimax.data.specs import DataSpec
-from fedminimax.data.summaries import classes
+from fedminimax.data.summaries import classes, group_sketch
 from fedminimax.data.summaries.columns import RARE
 from fedminimax.data.summaries.descriptions import Asked, Description
 from fedminimax.data.summaries.summariser import Summariser
@@ -192,6 +192,8 @@ class Pooling:
         warnings = list(classes.spelling_warnings(label, names, counts)) if is_written else []
         warnings += _column_warnings(columns, summaries)
         groups = subgroups.added_up(each.subgroups for each in told)
+        if sketches := [each.group_sketch for each in told if each.group_sketch]:
+            groups = group_sketch.sizes_from(sketches, groups)
         groups = groups and {RARE_GROUP: 0, **groups}
         return Pooled(names, counts, labels, columns, dropped, self.common_shape(told), groups, moments, warnings)
 

@@ -57,8 +57,8 @@ class Summariser(ABC):
         """Return the summary with those counts of its labels that may be told."""
 
     @abstractmethod
-    def of_groups(self, names: NDArray[np.str_], classes: Sequence[str]) -> dict[str, int]:
-        """Return the rows of each subgroup that may be named. `names` are those of the training rows."""
+    def with_groups(self, summary: Summary, names: NDArray[np.str_], classes: Sequence[str]) -> Summary:
+        """Add the rows of each subgroup that may be named. `names` are those of the training rows."""
 
     @abstractmethod
     def with_targets(self, summary: Summary, targets: Mapping[str, Floats]) -> Summary:

@@ -101,8 +101,7 @@ class TableSource(Source):
         if purposes.subgroups:
             names, places = self._subgroups_in(used)
             self._subgroups = np.array(names)[places.numpy()]
-            told = spec.summariser.of_groups(self._subgroups[training[used]], self._labelled.classes)
-            summary = replace(summary, subgroups=told)
+            summary = spec.summariser.with_groups(summary, self._subgroups[training[used]], self._labelled.classes)
         self._check_patients(None)
         if purposes.image:
             self._own_images = self._images(spec.images.image_size)
