@@ -22,6 +22,7 @@ from fedminimax.compute.game import Buffers
 from fedminimax.compute.personal import OWN, PersonalLayers
 from fedminimax.federation.field import Field, Move
 from fedminimax.federation.messages import Replies, Reply
+from fedminimax.federation.steadying import Steadying
 from fedminimax.tasks import Batch
 
 # The length of that step, against the update to the shared layers. Clipped together, those keep 89% of the bound.
@@ -29,14 +30,17 @@ COPYS_SHARE = 0.5
 
 
 class PersonalField(Field):
-    def __init__(self, inner: Field, layers: PersonalLayers, weights: Tensor, statistics: Buffers) -> None:
+    def __init__(
+        self, inner: Field, layers: PersonalLayers, weights: Tensor, statistics: Buffers, steadying: Steadying | None
+    ) -> None:
         """`weights` and `statistics` are the clients' own, as the request finds them."""
         self._inner = inner
         self._layers = layers
         self._places = layers.places
         self._servers_statistics = {name: inner.buffers[name] for name in statistics}
         self.buffers = inner.buffers = inner.buffers | statistics
-        self._own = weights
+        self._own = self._found = weights
+        self._steadying = steadying
         self._own_field = torch.zeros_like(weights)
         # The algorithm's point before its first step.
         self._start: Tensor | None = None
@@ -58,11 +62,16 @@ class PersonalField(Field):
             return self._with(self._inner.moved(z, direction, move, track), z[..., self._places])
         if self._start is None and self._layers.server_has_copy:
             self._start = z.clone()
-        moved = self._inner.moved(self._with(z, self._own), self._with(direction, self._own_field), move, track)
+        direction = self._with(direction, self._own_field)
+        if self._steadying:
+            direction = self._steadying(direction)
+        moved = self._inner.moved(self._with(z, self._own), direction, move, track)
         self._own = moved[:, self._places]
         return self._with(moved, z[..., self._places])
 
     def package(self, reply: Reply, logged: dict[str, Tensor]) -> Replies:
+        if self._steadying:  # Nobody else will undo the round.
+            self._own = self._own.where(self._own.isfinite().all(1, keepdim=True), self._found)
         if "update" in reply.vectors:
             reply.state = reply.state | {OWN: self._layers.packed(self._own, self.buffers)}
         replies = self._inner.package(reply, logged)

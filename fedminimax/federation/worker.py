@@ -25,6 +25,7 @@ from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.personal import PersonalField
 from fedminimax.federation.private_examples import NoiselessField, PrivateField
 from fedminimax.federation.sampling import step_counts
+from fedminimax.federation.steadying import Steadying
 from fedminimax.federation.transforms import ReplyTransform, Senders
 from fedminimax.privacy.budget import Budget
 
@@ -97,8 +98,12 @@ class Worker:
             field = ExactField(group, overshoot)
         if self._first is not None:
             weights, statistics = self.personal.unpacked(state[OWN], self._first, request.buffers)
-            field = PersonalField(field, self.personal, weights, statistics)
+            field = PersonalField(field, self.personal, weights, statistics, self.steadying())
         return Clients(group, field, state, rates, overshoot)
+
+    def steadying(self) -> Steadying | None:
+        """For steps that move a client's own model. Only a client-level private run cannot see them run away."""
+        return Steadying() if self.budget and not self.budget.protects_examples else None
 
     def client_alone(self, request: Request, client: int, steps: int) -> Clients:
         """Return one client outside any round. It has no state, and its field has no noise even under --dp."""

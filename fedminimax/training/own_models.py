@@ -60,8 +60,10 @@ class OwnModels:
         request = Request("fine_tune", round, "fine-tuning", {}, buffers, rates)
         clients, point = self._worker.client_alone(request, client, steps), z[None]
         moves = torch.zeros_like(z).index_fill_(0, layers.places, 1) if layers.state_size else torch.ones_like(z)
+        steadying = self._worker.steadying()
         for batch in clients.batches(steps):
-            point = clients.step(point, clients.field(point, batch)).where(moves > 0, z)
+            field = clients.field(point, batch)
+            point = clients.step(point, steadying(field * moves) if steadying else field).where(moves > 0, z)
         if not point.isfinite().all():
             return model
         return point[0], buffers | {name: clients.buffers[name][0] for name in self._own_buffers(buffers)}

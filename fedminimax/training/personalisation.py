@@ -61,5 +61,8 @@ class Personalisation:
         metric = next(iter(first))
         name = PERSONAL_FIGURE + metric
         start = {name: first.get(name, first[metric])}
-        how = shortfalls.against_start(name, start, {name: final.get(name, math.nan)}, self._task.should_rise(metric))
+        reached = final.get(name, math.nan)
+        how = shortfalls.against_start(name, start, {name: reached}, self._task.should_rise(metric))
+        if math.isnan(reached) and not math.isnan(first.get(name, math.nan)):
+            how = f"its {name} is no longer a number"
         return how and f"the clients' own models fall short: {how.replace('its', 'their', 1)}."

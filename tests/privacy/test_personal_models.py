@@ -18,6 +18,7 @@ from fedminimax.compute.personal import OWN
 from fedminimax.distributed.communicator import SingleProcess
 from fedminimax.federation.noise import Noise
 from fedminimax.federation.simulation.transport import Simulation
+from fedminimax.federation.steadying import Steadying
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.training.personalisation import Personalisation
 from tests.datasets import rows
@@ -114,7 +115,8 @@ def test_under_dp_client_one_client_moves_the_whole_shared_model_by_at_most_its_
     vars(train_rows)["values"] = train_rows.inputs(slice(None)).clone()
     train_rows.values[changed.partition[0]] = wild
     assert 0 < (shared_model(changed) - shared_model(usual)).norm() <= 2 * 0.01 / 4 * (1 + 1e-4)
-    assert not (own_layers(changed) - own_layers(usual))[0].norm() < 1
+    moved = (own_layers(changed) - own_layers(usual))[0].norm()
+    assert (0 if math.isnan(wild) else 1) < moved < math.inf
 
 
 @pytest.mark.usefixtures("noiseless")
@@ -172,3 +174,29 @@ def test_fine_tuning_steps_along_the_mean_of_the_clipped_rows_without_noise():
     step = 0.1 * torch.stack([clipped(*row) for row in zip(*CLIENTS["east"], strict=True)]).mean(0)
     before, after = (parameters_to_vector(each.parameters()) for each in (shared, own))
     torch.testing.assert_close(before - after, step)
+
+
+@pytest.mark.parametrize("rate", [0.5, 3, 1000])
+def test_steadied_steps_reach_the_minimum_of_a_quadratic_at_any_rate(rate):
+    """The curvatures are 1 and 0.1, so the second client overshoots only at the highest rate."""
+    curvatures, steadying = torch.tensor([[1.0], [0.1]], dtype=torch.float64), Steadying()
+    points = torch.ones_like(curvatures)
+    for _ in range(5):
+        points = points - rate * steadying(curvatures * points)
+    plain = (1 - rate * curvatures) ** 5
+    torch.testing.assert_close(points, plain.where(rate * curvatures < 2, 0))
+
+
+def test_under_client_privacy_a_rate_that_is_too_high_leaves_the_own_layers_sound(noiseless):
+    clients = {name: (x, x[:, 0] + 3 * place) for place, (name, (x, _)) in enumerate(CLIENTS.items())}
+    settings = PRIVATE | {"dataset": clients, "task": "regress", "primal_lr": 3, "local_steps": 8, "clip": 0.1}
+    train(Config(**settings, dp="client", out="run"))
+    # The targets have a deviation of 3.5.
+    assert pl.read_csv("run/private/personal.csv")["personal_rms_error"].max() < 10
+
+
+def test_own_models_whose_figure_is_lost_fall_short():
+    parts = build(**SETTINGS)
+    personalisation = Personalisation(parts, SingleProcess(parts.task.device))
+    first = {"accuracy": 0.5, "personal_accuracy": 0.5}
+    assert "no longer a number" in personalisation.shortfall(first, {"personal_accuracy": math.nan})
