@@ -23,7 +23,7 @@ from fedminimax.utils.text import shown
 
 # A tensor takes its scale from the sum before. If it has grown too much for that, the same sites are asked again.
 FIRST_BOUND, SMALLEST_BOUND, LARGEST_BOUND = 1.0, 2.0**-90, 2.0**140
-FASTEST_SHRINKING = 2
+FASTEST_SHRINKING, FASTEST_GROWTH = 2, 16
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,21 @@ class SecureSum:
             if (len(packed.words), packed.count) != question.like.sizes(pending.sum):  # An earlier release stored it.
                 stored = None
         asked = pb.Sum(question=name, request=request, agreement=self.agreement, round=question.round)
+        usual = dict(self.sizes)
         while True:
             pending, packed = stored or self._collect(question, asked, members)
             if self.store and not stored:
                 self.store.write(question.round, pending, packed)
             packed.add_masks((seed, -1) for seed in self._seeds(question.title, pending))
             if addend := self._opened(question, packed, pending.sum):
+                self._forget_outliers(question, usual)
                 return Total(addend, dict(zip(pending.sum.members, pending.answers, strict=True)))
             stored, members = None, pending.sum.members
+
+    def _forget_outliers(self, question: Question, usual: Mapping[str, float]) -> None:
+        """At the scale of a round that ran away, later updates would round to zero. An overflow only costs a try."""
+        for key in usual.keys() & {f"{question.kind}: {name}" for name in question.like.floats}:
+            self.sizes[key] = min(self.sizes[key], FASTEST_GROWTH * usual[key])
 
     def _collect(self, question: Question, asked: pb.Sum, fixed: Sequence[str]) -> tuple[pb.Pending, Packed]:
         """Attempts, until all the members of one have answered."""
