@@ -53,7 +53,7 @@ class BinaryScores:
             **({} if self.groups is None else {"groups": len(np.unique(self.groups))}),
             "auc": self.roc().auc if is_ranked else None,
             "auc_interval": auc_interval(logits, positive, self.groups) if is_ranked else None,
-            "average_precision": average_precision(logits, positive) if is_ranked else None,
+            "average_precision": self.average_precision() if is_ranked else None,
             **(decision.figures(logits, positive) if decision else {}),
         }
 

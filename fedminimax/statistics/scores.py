@@ -76,7 +76,6 @@ class NoisyScores(BinaryScores):
         auc = figures["auc"]
         if auc is None:
             return figures | {"positives": None}
-        figures["average_precision"] = self.average_precision()
         figures["auc_interval"] = widened(auc, figures["auc_interval"] or (auc, auc), self.margin)
         return figures | self._under_noise(decision) if decision else figures
 

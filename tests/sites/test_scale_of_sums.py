@@ -10,10 +10,12 @@ from fedminimax.sites.coordinator import secure_sum
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 
 
-@pytest.mark.parametrize(("found", "kept"), [(1e12, 16 * 0.5), (2.0, 2.0)])
-def test_one_sum_raises_the_next_ones_bound_at_most_sixteenfold(found, kept, monkeypatch):
+@pytest.mark.parametrize(
+    ("earlier", "found", "kept"), [({"ask: update": 0.5}, 1e12, 8), ({"ask: update": 0.5}, 2, 2), ({}, 1e12, 16)]
+)
+def test_one_sum_raises_the_next_ones_bound_at_most_sixteenfold(earlier, found, kept, monkeypatch):
     sums = SecureSum(Mock())
-    sums.sizes["ask: update"] = 0.5
+    sums.sizes |= earlier
     pending = SimpleNamespace(sum=SimpleNamespace(members=[], exponents=[100], cells=0, key_numbers=0), answers=[])
     packed = Mock(opened=Mock(return_value=({}, [], {"update": found}, [])))
     monkeypatch.setattr(masks, "request_of", lambda *_: ("question", ""))

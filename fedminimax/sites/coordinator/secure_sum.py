@@ -89,8 +89,8 @@ class SecureSum:
 
     def _forget_outliers(self, question: Question, usual: Mapping[str, float]) -> None:
         """At the scale of a round that ran away, later updates would round to zero. An overflow only costs a try."""
-        for key in usual.keys() & {f"{question.kind}: {name}" for name in question.like.floats}:
-            self.sizes[key] = min(self.sizes[key], FASTEST_GROWTH * usual[key])
+        for key in self.sizes.keys() & {f"{question.kind}: {name}" for name in question.like.floats}:
+            self.sizes[key] = min(self.sizes[key], FASTEST_GROWTH * usual.get(key, FIRST_BOUND))
 
     def _collect(self, question: Question, asked: pb.Sum, fixed: Sequence[str]) -> tuple[pb.Pending, Packed]:
         """Attempts, until all the members of one have answered."""

@@ -80,8 +80,8 @@ def _own_model(config: Config) -> str:
         said.append(f"in place of {layers}, each update has a step for the shared model's copy of them")
     if config.dp != "none":
         return "; ".join([*said, "its figures stay here too, since ε does not cover them"])
-    when = "at each evaluation and at the end" if config.personal else "at the end"
-    return "; ".join([*said, f"{when}, its main metric leaves, at the end with the shared model's"])
+    before = ", and alone at each earlier evaluation" if config.personal else ""
+    return "; ".join([*said, f"at the end, its main metric leaves with the shared model's{before}"])
 
 
 def _masks(config: Config, pooling: Pooling, task: type[Task], shares_figures: bool) -> str:
