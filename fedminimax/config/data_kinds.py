@@ -23,7 +23,10 @@ AT_SITES = {f"{kind}-at-sites": kind for kind in SOURCES.names}
 GIVEN_AS_OBJECTS = {"memory:rows": "code", "memory:frame": "table"}
 
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm")
+TABLE_SUFFIXES = (
+    *(".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat"),
+    *(".parquet", ".pq", ".xlsx", ".xlsm", ".arff"),
+)
 LIBSVM_SUFFIXES = (".libsvm", ".svm", ".svmlight")
 DICOM_SUFFIXES = (".dcm", ".dicom")
 IMAGE_SUFFIXES = (
@@ -81,6 +84,10 @@ def is_table_name(path: Path) -> bool:
     suffix = plain_name(path).suffix.lower()
     is_prose = suffix == ".txt" and NOT_DATA.match(path.name)
     return suffix in TABLE_SUFFIXES and not is_prose and not path.name.startswith((".", "~$"))
+
+
+def is_arff_name(path: Path) -> bool:
+    return plain_name(path).suffix.lower() == ".arff"
 
 
 def open_unpacked(path: Path) -> io.BufferedIOBase:

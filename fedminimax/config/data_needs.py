@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from fedminimax.config.catalog import TABULAR
-from fedminimax.config.data_kinds import AT_SITES, GIVEN_AS_OBJECTS, UNREADABLE, is_table_name, kind_of, open_unpacked
+from fedminimax.config.data_kinds import (
+    AT_SITES,
+    GIVEN_AS_OBJECTS,
+    UNREADABLE,
+    is_arff_name,
+    is_table_name,
+    kind_of,
+    open_unpacked,
+)
 from fedminimax.errors import flag
 
 FORMS_BY_FIRST_BYTES = {b"PAR1": "parquet", b"PK\3\4": "workbook"}
@@ -64,7 +72,7 @@ def _is_stored_as(*forms: str) -> Callable[[Any], bool]:
 def _forms_in(place: Path) -> Iterator[str]:
     for path in filter(is_table_name, place.iterdir()) if place.is_dir() else [place]:
         with open_unpacked(path) as file:
-            yield FORMS_BY_FIRST_BYTES.get(file.read(4), "text")
+            yield FORMS_BY_FIRST_BYTES.get(file.read(4), "arff" if is_arff_name(path) else "text")
 
 
 TABLE = Need("a table", _is("table"))
@@ -80,7 +88,10 @@ SUMMARIES = Need(
 TIMES = Need("--time-column", lambda config: _is("table")(config) and bool(config.time_column))
 
 TEXT_TABLE = Need("a table in delimited text", _is_stored_as("text"))
-TEXT = Need("delimited text or a LIBSVM file", lambda config: _is("libsvm")(config) or TEXT_TABLE.is_met(config))
+TEXT = Need(
+    "delimited text, ARFF or a LIBSVM file",
+    lambda config: _is("libsvm")(config) or _is_stored_as("text", "arff")(config),
+)
 GRID = Need("a table in delimited text or a workbook", _is_stored_as("text", "workbook"))
 WORKBOOK = Need("a workbook", _is_stored_as("workbook"))
 LIBSVM = Need("a LIBSVM file", _is("libsvm"))

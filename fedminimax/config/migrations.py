@@ -81,9 +81,10 @@ ADDED = {
     "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
     "secure_aggregation": Added(False, lambda stored: stored.get("dataset") in AT_SITES, is_inherited=False),
     "keep_split": Added(False, lambda stored: bool(stored.get("init")), is_inherited=False),
-    # Stored runs of format 2 lack these four as well.
+    # Stored runs of format 2 lack these five as well.
     "near_sizes": Added("equal", _pools_own_clients, is_inherited=False),
     "centuries": Added("posix", lambda stored: "date_order" in stored, is_inherited=False),
+    "cell_rules": Added(1, lambda stored: "date_order" in stored, is_inherited=False),
     "conventions": Added(1, depends_on_conventions, is_inherited=False),
     "time_format": Added("number", lambda stored: bool(stored.get("time_column")), is_inherited=False),
     # A 0 was not stored, though the default with personal layers is another.

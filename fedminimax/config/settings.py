@@ -432,6 +432,12 @@ class Config:
         "posix reads a year of two digits as 1969 to 2068, as in a run that an earlier release began",
         roles=Role.NO_FLAG,
     )
+    cell_rules: int = table(
+        2,
+        whole(1, 2),
+        "1 reads no units, times of day or ARFF, and no date's level, as in a run that an earlier release began",
+        roles=Role.NO_FLAG,
+    )
     text_encoding: str = table(
         "", values.text_encoding, "of files that are not Unicode (default: cp1252)", when=needs.TEXT, roles=Role.READING
     )

@@ -62,7 +62,7 @@ def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
         bool(column.get("knee")),
         *(list(column.get(name, ())) for name in ("cycles", "spikes")),
     )
-    return column["name"], column.get("values"), column["flag_missing"], extras
+    return column["name"], column.get("values"), column.get("unit"), column["flag_missing"], extras
 
 
 def lent_settings(given: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[str, Any]:

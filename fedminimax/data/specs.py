@@ -31,6 +31,7 @@ class Reading(Spec):
     decimal: str
     date_order: str
     centuries: str
+    cell_rules: int
     text_encoding: str
     sheet: str
     whole_files: bool
@@ -76,6 +77,12 @@ class ColumnSpec(Spec):
 class SummarySpec(Spec):
     fewest_rows: int
     scaling: str
+    # Whether the date of an event is an input itself. Under a split by time, every test row's is later than training's.
+    date_levels: bool = False
+
+    @classmethod
+    def of(cls, config: Any, **resolved: Any) -> Self:
+        return super().of(config, date_levels=config.cell_rules > 1 and not config.time_column, **resolved)
 
 
 @dataclass(frozen=True, kw_only=True)

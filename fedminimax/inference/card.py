@@ -92,7 +92,8 @@ def _data(settings: Json, facts: Json) -> Table:
     rows = [["data", Path(str(settings.get("dataset"))).name], *_named(settings, SPLITTING)]
     columns = (facts.get("encoding") or {}).get("columns", ())
     for kind in ("number", "date", "category"):
-        names = [column["name"] for column in columns if column["kind"] == kind]
+        own = [column for column in columns if column["kind"] == kind]
+        names = [each["name"] + (f" ({each['unit']})" if "unit" in each else "") for each in own]
         if names:
             rows.append([f"inputs: {kind}", ", ".join(names)])
     return Table(["", "what the model was trained on"], rows)

@@ -56,7 +56,8 @@ class TrainedModel:
 
     ONNX inputs:
         COLUMN: One for each column of a table that the model uses. Numbers are float64, and dates float64 seconds since
-            1970 in UTC, both with NaN for missing. Categories are strings, with "" for missing.
+            1970 in UTC, both with NaN for missing. Categories are strings, with "" for missing. A number with a unit
+            is in the one that the input's `doc_string` names: seconds for a duration, and since midnight for a time.
         features: Of LIBSVM, float64 with a column for each index from the first to the training file's last.
         pixels: Of images, uint8 [rows, channels, height, width], already at the model's size.
         x: Of arrays and `digits`, float32 as in training.

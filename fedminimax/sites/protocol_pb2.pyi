@@ -123,7 +123,7 @@ class Cells(_message.Message):
     def __init__(self, places: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ["bins", "categories", "kind", "missing", "moments", "name", "present", "tally", "timed", "unfit"]
+    __slots__ = ["bins", "categories", "kind", "missing", "moments", "name", "present", "tally", "timed", "unfit", "unit"]
     class CategoriesEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +141,7 @@ class Column(_message.Message):
     TALLY_FIELD_NUMBER: _ClassVar[int]
     TIMED_FIELD_NUMBER: _ClassVar[int]
     UNFIT_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
     bins: _containers.RepeatedCompositeFieldContainer[Bin]
     categories: _containers.ScalarMap[str, int]
     kind: str
@@ -151,7 +152,8 @@ class Column(_message.Message):
     tally: Tally
     timed: int
     unfit: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ..., bins: _Optional[_Iterable[_Union[Bin, _Mapping]]] = ..., timed: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
+    unit: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., present: _Optional[int] = ..., missing: _Optional[int] = ..., unfit: _Optional[str] = ..., moments: _Optional[_Iterable[float]] = ..., categories: _Optional[_Mapping[str, int]] = ..., bins: _Optional[_Iterable[_Union[Bin, _Mapping]]] = ..., timed: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., unit: _Optional[str] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ["intercept", "slope", "threshold"]
@@ -172,7 +174,7 @@ class Evaluate(_message.Message):
     def __init__(self, round: _Optional[int] = ..., again: bool = ...) -> None: ...
 
 class Feature(_message.Message):
-    __slots__ = ["cycles", "flag_missing", "kind", "knee", "level", "limit", "mean", "name", "scale", "spikes", "values", "words_are_missing"]
+    __slots__ = ["cycles", "flag_missing", "kind", "knee", "level", "limit", "mean", "name", "scale", "spikes", "unit", "values", "words_are_missing"]
     CYCLES_FIELD_NUMBER: _ClassVar[int]
     FLAG_MISSING_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +185,7 @@ class Feature(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     SPIKES_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     WORDS_ARE_MISSING_FIELD_NUMBER: _ClassVar[int]
     cycles: _containers.RepeatedScalarFieldContainer[int]
@@ -195,9 +198,10 @@ class Feature(_message.Message):
     name: str
     scale: float
     spikes: _containers.RepeatedScalarFieldContainer[float]
+    unit: str
     values: _containers.RepeatedScalarFieldContainer[str]
     words_are_missing: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ..., unit: _Optional[str] = ...) -> None: ...
 
 class Figures(_message.Message):
     __slots__ = ["collapsed", "exact", "metrics", "rows", "sums"]

@@ -73,7 +73,15 @@ def summary_in(told: pb.Summary) -> Summary:
 def _column(told: pb.Column) -> ColumnSummary:
     moments, bins = list(told.moments), [Bin(each.rows, each.mean, each.deviation) for each in told.bins]
     return ColumnSummary(
-        told.present, told.missing, shown(told.unfit), moments, dict(told.categories), bins, told.timed, told.kind
+        told.present,
+        told.missing,
+        shown(told.unfit),
+        moments,
+        dict(told.categories),
+        bins,
+        told.timed,
+        told.kind,
+        told.unit,
     )
 
 

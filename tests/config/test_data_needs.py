@@ -27,6 +27,7 @@ HONOURED = {
     "decimal": ("comma", TABLES),
     "date_order": ("dmy", TABLES),
     "centuries": ("posix", TABLES),
+    "cell_rules": (1, TABLES),
     "time_format": ("number", ""),
     "header": ("none", "csv xlsx listed"),
     "delimiter": ("tab", "csv listed"),

@@ -21,7 +21,7 @@ def stored(request, own_folder_and_no_network):
 @pytest.mark.usefixtures("with_exact_statistics")
 def test_a_run_goes_on_from_its_checkpoint_as_if_it_had_never_stopped(stored):
     longer = {"dataset": "synthetic.csv", "rounds": 12}
-    train(Config.from_file("run/config.toml", **longer, out="unbroken"))
+    train(Config.from_file("run/config.toml", **longer, cell_rules=1, out="unbroken"))
     train(Config(**longer, out="run"))
     assert gap(weights("run"), weights("unbroken")) < TO_ROUNDING
     assert metrics("run")[:2] == metrics(stored / "run")

@@ -94,7 +94,7 @@ def test_odd_columns_are_encoded_as_in_simulation_and_a_wild_cell_is_named_at_it
     assert_alike(encoding_of("run")["columns"], encoding_of(simulated)["columns"])
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
     assert "cost (log; 0 flagged)" in log("serve")
-    assert "seen (only hour and weekday)" in log("serve")
+    assert "seen (also hour and weekday)" in log("serve")
     assert "north.csv, line 22, column 'age': '987654.0' lies far" in log("north")
     assert "lies far" not in log("serve") + log("east")
     columns = json.loads(Path("run/agreement.json").read_text())["plan"]["pooled"]["columns"]

@@ -18,10 +18,11 @@ import polars as pl
 
 from fedminimax.data.specs import SummarySpec
 from fedminimax.data.summaries.histogram import Bin, Histogram, resting_on
+from fedminimax.data.tabular.amounts import LONGEST_CELL
 from fedminimax.data.tabular.encoding import DAY, Encoding, Scaling, common_values
 from fedminimax.data.tabular.features import Cells, unfit
 from fedminimax.data.tabular.parsing import LARGEST, Floats
-from fedminimax.data.tabular.robust import fit_date, fit_number
+from fedminimax.data.tabular.robust import fit_clock, fit_date, fit_number
 
 # For a run that began with exact statistics. The mean and deviation of two values give both away.
 FEWEST_SUMMED = 3
@@ -46,11 +47,13 @@ class ColumnSummary:
     # With --scaling standard or exact: the mean and the deviation, or nothing.
     moments: Sequence[float] = ()
     categories: dict[str, int] = field(default_factory=dict)
-    # With --scaling robust: the histogram, and of dates with times of day, `present` again.
+    # With --scaling robust: the histogram, and of times of day or dates that have them, `present` again.
     bins: Sequence[Bin] = ()
     timed: int = 0
     # Number, date or category, as the site has read the column. Empty if no value is present.
     kind: str = ""
+    # Of a number, if its cells have one.
+    unit: str = ""
 
     @classmethod
     def of(cls, seen: Floats | pl.Series) -> Self:
@@ -87,6 +90,7 @@ class ColumnSummary:
         adds_up = self.present + self.missing == rows and max(counts) <= self.present
         has_moments = len(self.moments) in (0, 2) and all(abs(moment) < LARGEST_MOMENT for moment in self.moments)
         is_known = self.kind in KINDS or not (self.kind or self.present)
+        is_known &= len(self.unit) <= LONGEST_CELL * (self.kind == "number")
         largest = LATEST_DATE if self.kind == "date" else LARGEST
         has_bins = all(each.rows and abs(each.mean) <= largest and 0 <= each.deviation <= largest for each in self.bins)
         return adds_up and has_moments and is_known and has_bins and len(self.categories) <= MOST_NAMED
@@ -130,7 +134,7 @@ def summarise(cells: Cells, spec: SummarySpec) -> ColumnSummary:
         common = ((-rows, value) for value, rows in exact.categories.items() if rows >= fewest_rows)
         summary = replace(summary, categories={value: -rows for rows, value in heapq.nsmallest(MOST_NAMED, common)})
     elif spec.scaling == "robust":
-        is_timed = column.kind == "date" and _is_timed(np.asarray(seen))
+        is_timed = column.is_clock or (column.kind == "date" and _is_timed(np.asarray(seen)))
         summary = replace(summary, bins=Histogram.of(np.asarray(seen), fewest_rows).bins(), timed=int(is_timed))
     elif not is_exact:
         summary = replace(summary, moments=common_moments(np.asarray(seen), fewest_rows))
@@ -138,7 +142,7 @@ def summarise(cells: Cells, spec: SummarySpec) -> ColumnSummary:
         summary = exact
     if not is_exact:
         summary = _without_small_counts(summary, fewest_rows)
-    return replace(summary, kind=column.kind if summary.present else "")
+    return replace(summary, kind=column.kind, unit=column.unit) if summary.present else summary
 
 
 def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
@@ -150,15 +154,23 @@ def common_moments(column: Floats, fewest_rows: int) -> Sequence[float]:
 
 
 def fit_summaries(
-    name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool, scaling: str
+    name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool, spec: SummarySpec
 ) -> Encoding | str:
     """The column's encoding, or why it is left out."""
+    fitted = _fit_without_unit(name, kind, summaries, forced, spec)
+    unit = next((each.unit for each in summaries if each.unit), "")
+    return fitted | {"unit": unit} if unit and not isinstance(fitted, str) else fitted
+
+
+def _fit_without_unit(
+    name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool, spec: SummarySpec
+) -> Encoding | str:
     present = sum(each.present for each in summaries)
     verdicts: Counter[str] = sum((Counter({each.unfit: each.present}) for each in summaries if each.unfit), Counter())
     if 2 * verdicts.total() > present:
         return verdicts.most_common(1)[0][0]
-    if scaling == "robust" and kind != "category" and present:
-        return _fit_histograms(name, kind, summaries, forced)
+    if spec.scaling == "robust" and kind != "category" and present:
+        return _fit_histograms(name, kind, summaries, forced, spec.date_levels)
     told = ColumnSummary.added(summaries)
     if present and not told.present:
         return RARE
@@ -174,7 +186,8 @@ def as_stored(fields: Mapping[str, Any], scaling: str) -> Encoding:
     if column["kind"] == "category":
         return column | {"values": list(fields["values"])}
     column |= Scaling.of(fields).stored() if scaling == "robust" else {name: fields[name] for name in ("mean", "scale")}
-    return column | {"words_are_missing": fields["words_are_missing"]}
+    unit = {"unit": fields["unit"]} if fields["unit"] else {}
+    return column | {"words_are_missing": fields["words_are_missing"]} | unit
 
 
 def fit_pooled(cells: Cells) -> Encoding | str:
@@ -184,7 +197,8 @@ def fit_pooled(cells: Cells) -> Encoding | str:
         return reason
     if column.kind == "category" and not common_values(exact.categories):
         return "no value repeats"
-    return exact.encoding(column.name, column.kind, words_are_missing=bool(cells.forced))
+    unit = {"unit": column.unit} if column.unit else {}
+    return exact.encoding(column.name, column.kind, words_are_missing=bool(cells.forced)) | unit
 
 
 def fit_by_site(sizes: Sequence[int], spec: SummarySpec, cells: Cells) -> Encoding | str:
@@ -193,7 +207,7 @@ def fit_by_site(sizes: Sequence[int], spec: SummarySpec, cells: Cells) -> Encodi
     for start, end in pairwise(accumulate(sizes, initial=0)):
         own = Cells(replace(column, values=column.values[start:end]), cells.training[start:end], cells.forced)
         summaries.append(summarise(own, spec))
-    fitted = fit_summaries(column.name, column.kind, summaries, bool(cells.forced), spec.scaling)
+    fitted = fit_summaries(column.name, column.kind, summaries, bool(cells.forced), spec)
     # Summaries hide a few rows so well that their column seems empty or constant. Here the rows are at hand.
     is_hidden = fitted in ("empty", "constant") and not ColumnSummary.of(cells.seen).useless
     return RARE if is_hidden else fitted
@@ -215,17 +229,20 @@ def _without_small_counts(summary: ColumnSummary, fewest_rows: int) -> ColumnSum
     return ColumnSummary(present, missing, summary.unfit, summary.moments, categories, bins, present * summary.timed)
 
 
-def _fit_histograms(name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool) -> Encoding | str:
+def _fit_histograms(
+    name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool, date_levels: bool
+) -> Encoding | str:
     histogram = Histogram.added(told for each in summaries for told in each.bins)
     present, has_missing = sum(each.present for each in summaries), any(each.missing for each in summaries)
     if not len(histogram):
         return RARE
     if histogram.variety.sum() == 1 and not has_missing:
         return "constant" if histogram.rows.sum() == present else RARE
+    has_times = 2 * sum(each.timed for each in summaries) > present
     if kind == "date":
-        scaling = fit_date(name, histogram, has_times=2 * sum(each.timed for each in summaries) > present)
+        scaling = fit_date(name, histogram, has_times, date_levels)
     else:
-        scaling = fit_number(histogram)
+        scaling = fit_clock(name, histogram) if has_times else fit_number(histogram)
     if not scaling.width and not has_missing:
         return BRIEF
     return {"name": name, "kind": kind, "flag_missing": has_missing, **scaling.stored(), "words_are_missing": forced}

@@ -40,7 +40,9 @@ def of_noisy(asked: Asked) -> list[Description]:
             ({"label"}, f"{with_noise} each label's share"),
         ]
     if asked.has_columns and asked.has_fixed_columns:
-        said.append(({"word", *histogram}, "with noise, a histogram of each column, and its common categories"))
+        said.append(
+            ({"word", *histogram}, "with noise, a histogram of each column, and its common categories and units")
+        )
     elif asked.has_columns:
         said.append(
             (histogram, "with noise, the features that are too common to be one row's, and a histogram of each")
@@ -61,7 +63,7 @@ def _columns(asked: Asked) -> list[Description]:
         kinds = {"bin", "value"}
         numbers = (
             f"a histogram (the count, mean and deviation of bins of {fewest} or more rows, some of which are one "
-            "repeated value; of dates, also whether they have times of day)"
+            "repeated value; of dates and times, also whether they have times of day)"
         )
     else:
         kinds = {"moments"}
@@ -72,7 +74,7 @@ def _columns(asked: Asked) -> list[Description]:
             (kinds, f"of each, {numbers}"),
         ]
     return [
-        ({"rows", "kind"}, "each column's kind and its missing training cells"),
+        ({"rows", "kind"}, "each column's kind, its unit and its missing training cells"),
         (kinds, f"of numbers, {numbers}"),
         ({"word"}, f"the categories that {fewest} or more rows have, counted"),
     ]

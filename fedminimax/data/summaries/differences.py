@@ -7,6 +7,7 @@ from fedminimax.data.schema import Summary
 from fedminimax.data.summaries.columns import KINDS, ColumnSummary
 from fedminimax.data.summaries.entries import entries_of, outline_of, summary_of, with_zeros, without
 from fedminimax.data.summaries.pooling import Pooling, commonest
+from fedminimax.data.tabular.units import MONEY, can_be_pooled, dimension_of, in_unit
 from fedminimax.utils.text import as_typed, quoted
 
 OTHERS = "the rest of the study"
@@ -14,25 +15,35 @@ OTHERS = "the rest of the study"
 ROUNDING = 1e-3
 
 
-def kind_mismatch(column: str, site: str, kind: str, usual: str, usual_kind: str) -> str:
-    return (
-        f"the column {quoted(column)} holds {KINDS[kind]} at {site}, and {KINDS[usual_kind]} at {usual}. Write it "
-        f"alike, or have the coordinator name {as_typed(column)} in --categorical, --numeric or --drop-columns."
-    )
+def kind_mismatch(column: str, site: str, own: ColumnSummary, usual: str, kind: str, unit: str) -> str:
+    """Say how a site's column differs from the kind and the unit that it has at `usual`, if it does."""
+    if own.kind not in ("", kind):
+        return (
+            f"the column {quoted(column)} holds {KINDS[own.kind]} at {site}, and {KINDS[kind]} at {usual}. Write it "
+            f"alike, or have the coordinator name {as_typed(column)} in --categorical, --numeric or --drop-columns."
+        )
+    if own.kind and not can_be_pooled(own.unit, unit):
+        return (
+            f"the column {quoted(column)} holds numbers {in_unit(own.unit)} at {site}, and {in_unit(unit)} at {usual}. "
+            f"Write it in one unit at every site, or have the coordinator give --drop-columns {as_typed(column)}."
+        )
+    return ""
 
 
 def kind_mismatches(summaries: Mapping[str, Summary]) -> dict[str, str]:
-    """Return, for each site that reads a column as another kind than most do, the first such column."""
+    """Return, for each site that reads a column as another kind or unit than most do, the first such column."""
     found: dict[str, str] = {}
     for column in dict.fromkeys(column for summary in summaries.values() for column in summary.columns):
         told = {site: each.columns[column] for site, each in summaries.items() if column in each.columns}
         told = {site: own for site, own in told.items() if own.kind}
         # An identifier may be written in any way, since it is left out.
         if told and 2 * sum(x.present for x in told.values() if x.unfit) <= sum(x.present for x in told.values()):
-            usual = commonest({site: own.kind for site, own in told.items()})
+            # Amounts without a currency go with any, so they cannot say which is the usual one.
+            priced = {site: own for site, own in told.items() if dimension_of(own.unit) == MONEY}
+            usual = commonest({site: (own.kind, own.unit) for site, own in (priced or told).items()})
             for site, own in told.items():
-                if own.kind != told[usual].kind:
-                    found.setdefault(site, kind_mismatch(column, site, own.kind, usual, told[usual].kind))
+                if mismatch := kind_mismatch(column, site, own, usual, told[usual].kind, told[usual].unit):
+                    found.setdefault(site, mismatch)
     return found
 
 

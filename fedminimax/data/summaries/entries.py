@@ -24,7 +24,9 @@ def outline_of(summary: Summary, has_fixed_columns: bool) -> Summary:
     sizes, columns = np.array(summary.sizes), {}
     for name, column in summary.columns.items() if has_fixed_columns else ():
         present = summary.sizes[0] * bool(column.kind)
-        columns[name] = ColumnSummary(present, summary.sizes[0] - present, column.unfit, kind=column.kind)
+        columns[name] = ColumnSummary(
+            present, summary.sizes[0] - present, column.unfit, kind=column.kind, unit=column.unit
+        )
     if not summary.is_multilabel:
         return Summary([""], sizes[:, None], columns, shape=summary.shape)
     counts = np.zeros_like(summary.counts)
@@ -69,7 +71,7 @@ def _entries(summary: Summary) -> Iterator[tuple[Key, Sequence[Any]]]:
     yield from ((("sketch", start), sketch[start : start + VALUES]) for start in range(0, len(sketch), VALUES))
     for name, column in summary.columns.items():
         yield ("rows", name), (column.present, column.missing, column.timed)
-        yield ("kind", name, column.kind, column.unfit), (column.present,)
+        yield ("kind", name, column.kind, column.unfit, *filter(None, [column.unit])), (column.present,)
         yield from ((("word", name, word), (rows,)) for word, rows in column.categories.items())
         if column.moments:
             whole = Bin(column.present, *column.moments)
@@ -171,8 +173,9 @@ def _counts(told: Mapping[str, Told], labels: Sequence[str], like: Summary) -> A
 
 def _column(told: Mapping[str, Told]) -> ColumnSummary:
     present, missing, timed = told["rows"][()]
-    kinds, verdicts = Counter[str](), Counter[str]()
-    for (kind, unfit), (rows, *_) in told["kind"].items():
+    kinds, verdicts, units = Counter[str](), Counter[str](), list[str]()
+    for (kind, unfit, *unit), (rows, *_) in told["kind"].items():
+        units += unit if rows else []
         kinds[kind] += rows * bool(kind)
         verdicts[unfit] += rows * bool(unfit)
     unfit = verdicts.most_common(1)[0][0] if 2 * verdicts.total() > present else ""
@@ -181,9 +184,9 @@ def _column(told: Mapping[str, Told]) -> ColumnSummary:
     bins = [_bin(key[-1], *sums) for key, sums in told["bin"].items() if sums[0] > 0]
     bins += [Bin(rows, float.fromhex(value), 0.0) for (value,), (rows, *_) in told["value"].items() if rows > 0]
     words = {word: rows for (word,), (rows, *_) in told["word"].items() if rows > 0}
-    return ColumnSummary(
-        present, missing, unfit, moments, words, bins, timed, kinds.most_common(1)[0][0] if present else ""
-    )
+    kind = kinds.most_common(1)[0][0] if present else ""
+    unit = min(units) if units and kind == "number" else ""
+    return ColumnSummary(present, missing, unfit, moments, words, bins, timed, kind, unit)
 
 
 def with_zeros(column: ColumnSummary, rows: int) -> ColumnSummary:

@@ -21,6 +21,7 @@ from fedminimax.data.tabular.encoding import Encoding, Scaling
 from fedminimax.data.tabular.features import IDENTIFIER, Cells, Features
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.robust import BLIND
+from fedminimax.data.tabular.units import can_be_pooled, dimension_of
 from fedminimax.data.tabular.words import categories
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.utils.text import as_typed, quoted, some
@@ -85,7 +86,7 @@ class NoisySummariser(Summariser):
 
     def fit(self, name: str, summaries: Sequence[Summary], forced: str) -> Encoding | str:
         tally = Tally.added([each.tallies[name] for each in summaries if name in each.tallies])
-        return tally.encoding(name, forced, self.spec.summary.scaling)
+        return tally.encoding(name, forced, self.spec.summary)
 
     def shareable(self, exact: Fit, fit_as_study: Callable[[Summariser], Fit], members: Members) -> Fit:
         return fit_as_study(replace(self, weights=weights_as_dealt(self.spec, *members)))
@@ -104,14 +105,21 @@ class NoisySummariser(Summariser):
     def losses(self, exact: Features, shared: Features) -> Iterator[str]:
         fitted = {column["name"]: column for column in shared.encodings}
         lost = [
-            quoted(column["name"])
+            column
             for column, values in zip(exact.encodings, exact.values, strict=True)
-            if _is_lost(column["kind"], fitted.get(column["name"]), values)
+            if _is_lost(column, fitted.get(column["name"]), values)
         ]
-        if lost:
+        strange = [column["name"] for column in lost if "unit" in column and not dimension_of(column["unit"])]
+        strange = [name for name in strange if name not in self.spec.columns.numeric]
+        if hidden := [quoted(column["name"]) for column in lost if column["name"] not in strange]:
             yield (
-                f"the privacy noise hides the values of {some(lost)}, so the model makes little use of them. Raise "
+                f"the privacy noise hides the values of {some(hidden)}, so the model makes little use of them. Raise "
                 "--statistics-epsilon, or leave columns out, since each takes a part of it."
+            )
+        if strange:
+            yield (
+                f"{some(map(quoted, strange))} looks like numbers with a unit, but a private run may not go by that. "
+                f"Give --numeric {as_typed(','.join(strange[:5]))}."
             )
         if kept := [name for name, reason in exact.dropped.items() if reason == IDENTIFIER and name in fitted]:
             yield (
@@ -125,14 +133,18 @@ class NoisySummariser(Summariser):
     def _with_tallies(self, summary: Summary, columns: Iterable[Cells], count: int, whole: Mechanism) -> Summary:
         weights = self._weights(summary.sizes[0])
         tallies = {
-            cells.name: Tally.of(cells.name, *cells.as_every_kind(), weights, whole.part(1 / count))
+            cells.name: Tally.of(cells.name, *cells.as_every_kind(), weights, whole.part(1 / count), cells.as_amounts())
             for cells in columns
         }
         assert len(tallies) == count, "each column has spent an equal share of ε"
         return replace(summary, tallies=tallies)
 
 
-def _is_lost(kind: str, fitted: Encoding | None, values: Floats | pl.Series) -> bool:
-    if not fitted or fitted["kind"] != kind:
+def _is_lost(exact: Encoding, fitted: Encoding | None, values: Floats | pl.Series) -> bool:
+    if (
+        not fitted
+        or fitted["kind"] != exact["kind"]
+        or not can_be_pooled(exact.get("unit", ""), fitted.get("unit", ""))
+    ):
         return True
     return Scaling.of(fitted) == BLIND and float(np.nanstd(BLIND.scores(np.asarray(values)))) < FAINT

@@ -60,7 +60,7 @@ class PlainSummariser(Summariser):
         """At a site that does not name the column, it counts as 0 in every row."""
         told = [each.columns.get(name) or ColumnSummary.of_zeros(each.sizes[0]) for each in summaries]
         kind = next((column.kind for column in told if column.kind), "number")
-        return fit_summaries(name, kind, told, bool(forced), self.spec.summary.scaling)
+        return fit_summaries(name, kind, told, bool(forced), self.spec.summary)
 
     def shareable(self, exact: Fit, fit_as_study: Callable[[Summariser], Fit], members: Members) -> Fit:
         return exact

@@ -54,7 +54,9 @@ def shared_part(name: str, column: ColumnSummary, holders: Holders) -> tuple[Col
 
 def _key_of_count(count: str, name: str, column: ColumnSummary) -> Key:
     """Sites that read a column differently count its rows in different entries, and so do not hide each other."""
-    return (count, name) if count == "present" else (count, name, column.kind, column.unfit)
+    return (
+        (count, name) if count == "present" else (count, name, column.kind, column.unfit, *filter(None, [column.unit]))
+    )
 
 
 def _key_of_moments(name: str, column: ColumnSummary) -> Key:

@@ -2,7 +2,8 @@
 
 Every cell falls into one slot of a grid that no data moves, so not even the column's kind is taken from the exact
 rows. A slot for a range also sums where in it the values lie, which gives their mean and deviation. Words are counted
-one by one too, and only common ones are told.
+one by one too, and only common ones are told. A cell such as 12 kg counts in three places, in each with less weight:
+as a number, as a word, and under its unit, which is told only as a common word is.
 """
 
 import math
@@ -15,14 +16,19 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fedminimax.data.specs import SummarySpec
 from fedminimax.data.summaries.columns import BRIEF
 from fedminimax.data.summaries.histogram import Histogram
+from fedminimax.data.tabular.amounts import CLOCK
 from fedminimax.data.tabular.encoding import DAY, YEAR, Encoding
 from fedminimax.data.tabular.features import IDENTIFIER, is_named_as_identifier
 from fedminimax.data.tabular.limits import MOST_CATEGORIES
 from fedminimax.data.tabular.parsing import Floats
-from fedminimax.data.tabular.robust import BLIND, fit_date, fit_number
+from fedminimax.data.tabular.quantities import DOUBTFUL, NEARLY_ALL, by_unit
+from fedminimax.data.tabular.robust import BLIND, fit_clock, fit_date, fit_number
+from fedminimax.data.tabular.units import MONEY, are_of_one_quantity, dimension_of
 from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.utils.text import shown, some
 
 # Values that often stand for a flag or for no value. Each has a slot of its own.
 POINTS = np.array([-9999, -999, -99, -9, -1, 0, 1, 999, 9999, 99_999, 999_999], float)
@@ -37,6 +43,10 @@ MISSING, WORDS, AT_POINTS, NUMBERS, DAYS, TIMES = (slice(e - n, e) for e, n in z
 SHAPE = (3, _ENDS[-1])
 # A cell's part in all these sums has at most this squared length, and so has a word's in its slot and its own count.
 SQUARED_LENGTH = 2
+# An amount's part is a number's and two counts, which this weight brings back to that length.
+AMOUNT_WEIGHT = math.sqrt(SQUARED_LENGTH / (SQUARED_LENGTH + 2))
+# Among the words, this comes before the form of an amount. No word has it.
+FORM = "\t"
 # In deviations of the noise: a slot that surely holds rows, and one that likely does, next to such a slot.
 SURE, LIKELY = 5, 2
 MOST_GRADES = 16
@@ -52,9 +62,24 @@ class Tally:
 
     @classmethod
     def of(
-        cls, name: str, numbers: Floats, dates: Floats, words: pl.Series, weights: Floats, mechanism: Mechanism
+        cls,
+        name: str,
+        numbers: Floats,
+        dates: Floats,
+        words: pl.Series,
+        weights: Floats,
+        mechanism: Mechanism,
+        amounts: tuple[Floats, NDArray[np.object_]] | None = None,
     ) -> Self:
-        """A cell is a number unless that is NaN, else a date, else a word unless that is null, and else missing."""
+        """A cell is the first of these that it can be: an amount, a number, a date, a word, or missing.
+
+        `amounts` are the cells' values and forms, if units are read.
+        """
+        most_values = round(1 / weights.min()) * (2 if amounts else 1)
+        amount_values, forms = amounts or (np.full(len(words), np.nan), np.full(len(words), "", object))
+        is_amount = ~np.isnan(amount_values)
+        numbers = np.where(is_amount, amount_values, numbers)
+        weights = np.where(is_amount, AMOUNT_WEIGHT, 1) * weights
         slots, places = np.where(words.is_null().to_numpy(), MISSING.start, WORDS.start), np.zeros(len(words))
         is_timed = np.fmod(dates, DAY) != 0
         for values, edges, first in (
@@ -69,10 +94,11 @@ class Tally:
         in_range = weights * (slots >= NUMBERS.start) / math.sqrt(2)
         parts = (weights, in_range * places, in_range * (2 * places**2 - 1))
         exact = np.stack([np.bincount(slots, part, SHAPE[1]) for part in parts], dtype=float)
-        counts = pl.DataFrame({"word": words, "weight": weights}).filter(slots == WORDS.start)
-        counts = counts.group_by("word").agg(pl.col("weight").sum().round(6))
+        counts = pl.DataFrame({"word": words, "weight": weights}).filter((slots == WORDS.start) | is_amount)
+        of_forms = pl.DataFrame([(FORM + forms[is_amount]).tolist(), weights[is_amount]], counts.schema, orient="col")
+        counts = pl.concat([counts, of_forms]).group_by("word").agg(pl.col("weight").sum().round(6))
         mechanism = mechanism.part(1 / SQUARED_LENGTH)
-        common = mechanism.common(name, dict(counts.iter_rows()), most_values=round(1 / weights.min()))
+        common = mechanism.common(name, dict(counts.iter_rows()), most_values)
         return cls(mechanism.noisy(name, exact), common, mechanism.deviation)
 
     @classmethod
@@ -86,14 +112,19 @@ class Tally:
         numbers = np.abs([*self.sums.flat, *self.words.values(), self.deviation])
         return bool(self.deviation > 0 and (numbers < 2 * most_rows).all())
 
-    def encoding(self, name: str, forced: str, scaling: str) -> Encoding | str:
+    def encoding(self, name: str, forced: str, spec: SummarySpec) -> Encoding | str:
         """Return the column's encoding, or why it is left out. `forced` is its kind, if a flag has set that."""
         numbers, (dates, has_times), words = self.numbers(), self.dates(), self.rows_in(WORDS)
         has_missing = bool(self.rows_in(MISSING, LIKELY))
         kind, histogram = ("date", dates) if dates.rows.sum() > numbers.rows.sum() else ("number", numbers)
-        if forced == "category" or (words > histogram.rows.sum() and not forced):
-            commonest = sorted(self.words, key=lambda word: -self.words[word])[:MOST_CATEGORIES]
-            values = sorted({*commonest, *_grades(numbers)})
+        named = {word: rows for word, rows in self.words.items() if not word.startswith(FORM)}
+        units = self._units(sum(named.values()), bool(forced))
+        if len(units) > 1:
+            return f"in several units: {some(map(shown, units))}"
+        amounts = sum(self._forms().values()) / AMOUNT_WEIGHT
+        if forced == "category" or (words + amounts > histogram.rows.sum() and not (forced or units)):
+            commonest = sorted(named, key=lambda word: -named[word])[:MOST_CATEGORIES]
+            values = sorted({*commonest, *(() if amounts else _grades(numbers))})
             return (
                 {"name": name, "kind": "category", "flag_missing": has_missing, "values": values} if values else HIDDEN
             )
@@ -101,14 +132,41 @@ class Tally:
             return IDENTIFIER
         column = {"name": name, "kind": kind, "flag_missing": has_missing or bool(words)}
         column |= {"words_are_missing": True}  # The noise may hide them.
-        if scaling != "robust":
+        column |= {"kind": "number", "unit": units[0]} if units else {}
+        if spec.scaling != "robust":
             mean, deviation = histogram.moments() if len(histogram) else (0.0, 0.0)
             return column | {"mean": mean, "scale": deviation or 1.0}
-        if kind == "date":
-            fitted = fit_date(name, histogram, has_times)
-        else:  # The noise may hide all values but one, so no column counts as constant.
-            fitted = fit_number(histogram) if histogram.variety.sum() > 1 else BLIND
+        if column["kind"] == "date":
+            fitted = fit_date(name, histogram, has_times, spec.date_levels)
+        elif histogram.variety.sum() <= 1:  # The noise may hide all values but one, so no column counts as constant.
+            fitted = BLIND
+        else:
+            fitted = fit_clock(name, histogram) if set(self._forms()) == {CLOCK} else fit_number(histogram)
         return column | fitted.stored() if fitted.width else BRIEF
+
+    def _forms(self) -> dict[str, float]:
+        """Return the weighted rows of each form of amount that is common enough to be told."""
+        forms: dict[str, float] = {}
+        for word, rows in sorted(self.words.items()):
+            if word.startswith(FORM):
+                form = word.removeprefix(FORM).removesuffix(DOUBTFUL)
+                forms[form] = forms.get(form, 0) + rows
+        return forms
+
+    def _units(self, named: float, is_forced: bool) -> list[str]:
+        """Return the column's units, or none if it is no quantity. `named` are the rows of its common words."""
+        units = by_unit(self._forms())
+        rows, words = sum(units.values()), AMOUNT_WEIGHT * self.rows_in(WORDS)
+        is_money = set(map(dimension_of, units)) == {MONEY}
+        if not units or (2 * rows < self._ranges(NUMBERS, NUMBER_EDGES).rows.sum() and not is_money):
+            return []
+        if is_forced or (is_money and rows > words):
+            return list(units)
+        doubtful = sum(count for word, count in self.words.items() if word.startswith(FORM) and word.endswith(DOUBTFUL))
+        # A few common values, such as 4G and 5G or 512 GB and 1 TB, lose nothing as categories.
+        are_categories = (len(units) > 1 or 2 * doubtful > rows) and 2 * named > rows
+        is_quantity = rows >= NEARLY_ALL * (rows + words) and are_of_one_quantity(units)
+        return list(units) if is_quantity and not are_categories else []
 
     def rows_in(self, slot: slice, least: float = SURE) -> float:
         """0 where it may all be noise."""

@@ -71,11 +71,17 @@ def describe_columns(encodings: Sequence[Encoding], dropped: Mapping[str, str]) 
 
 def _treatment(column: Encoding) -> str:
     """What is done besides standardising."""
-    scaling, notes = Scaling.of(column), []
+    scaling = Scaling.of(column)
+    if column["kind"] == "number" and scaling.cycles:
+        return "time of day"
+    notes = [shown(column["unit"])] if "unit" in column else []
     if scaling.knee:
         notes.append("log")
+    cycles = " and ".join(CYCLES[period] for period in scaling.cycles)
     if not scaling.level:
-        notes.append("only " + (" and ".join(CYCLES[period] for period in scaling.cycles) or "flags"))
+        notes.append(f"only {cycles or 'flags'}")
+    elif cycles:
+        notes.append(f"also {cycles}")
     if scaling.spikes:
         is_date = column["kind"] == "date"
         days = (str(np.datetime64(int(spike // DAY), "D")) for spike in scaling.spikes)

@@ -28,6 +28,9 @@ Only `--scaling robust` writes format 2. There a number or a date has more field
 
 The level and the cycles are 0 where the cell is missing or a spike. A LIBSVM file has one `limit`, and for each index a
 `knee` and a list of `spikes`. The inputs of all the spikes follow those of all the levels.
+
+A table's encoding has format 3 if any of its numbers has a `unit` (`units.py`). Such a column's cells are read as
+amounts in that unit (`amounts.py`), and its other fields are those of format 1 or 2.
 """
 
 import heapq
@@ -54,6 +57,7 @@ Encoding = dict[str, Any]
 
 # For each --scaling.
 FORMATS = {"exact": 1, "standard": 1, "robust": 2}
+FORMAT_WITH_UNITS = 3
 # A category that a single row has teaches nothing.
 FEWEST_ROWS = 2
 

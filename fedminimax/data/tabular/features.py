@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from fedminimax.data.tabular.centuries import with_centuries
 from fedminimax.data.tabular.encoding import Encoding, common_values
 from fedminimax.data.tabular.joined import Rows
-from fedminimax.data.tabular.parsing import Floats, Parsed
+from fedminimax.data.tabular.parsing import Floats, NotationError, Parsed
+from fedminimax.data.tabular.quantities import FEW_NUMBERS, Amounts, may_hold_amounts
+from fedminimax.data.tabular.units import SECONDS
 from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
-from fedminimax.utils.text import as_item, as_typed, counted
+from fedminimax.utils.text import as_item, as_typed, counted, quoted
 
-# Up to this many different numbers beside words, such as 1, 2 and 3+, lose nothing as categories.
-FEW_NUMBERS = 10
 FEW_WORDS = 20
 
 IDENTIFIER, FREE_TEXT = "identifier", "free text"
@@ -32,7 +32,8 @@ ID_NAME = re.compile(
     r"(.* )?(id|uuid|guid|mrn|identifier)|id .*|(patient|customer|subject|user|participant|person|account) ?(id|code)?"
 )
 SERIAL_NAME = re.compile(r"(.* )?(number|no|nr|key|index)")
-# Such as 12 kg, <5 or 10:30.
+CODE_NAME = re.compile(r"(.* )?((post|zip)?code|zip|plz)")
+# Such as <5 or 12 kg.
 MEASURE = re.compile(r"[-<>~]? ?\d[\d.,:]* ?\D{0,8}")
 PROSE_NAME = re.compile(r"(.* )?(comment|note|remark|description|text)s?")
 
@@ -44,6 +45,10 @@ class Column:
     kind: str
     # Numbers and dates are NaN where missing. Categories are folded text, null where missing.
     values: Floats | pl.Series
+    # Of a number, if its cells have one. Durations and times of day are in seconds.
+    unit: str = ""
+    # Whether every cell could be a time of day.
+    is_clock: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,13 +77,27 @@ class Cells:
         """The values of the training rows."""
         return only(self.column.values, self.training)
 
+    @property
+    def may_be_values(self) -> bool:
+        """Whether neither a flag nor the file has declared it a category."""
+        return self.forced == "number" or not (self.forced or (self.rows and self.rows.is_nominal(self.name)))
+
+    def as_amounts(self) -> tuple[Floats, NDArray[np.object_]] | None:
+        """Return the training cells' values where they have a unit, and their forms. No cell decides for another."""
+        if self.rows is None or self.rows.reading.cell_rules == 1:
+            return None
+        if not (self.may_be_values and may_hold_amounts(self.rows, self.name, every_cell=True)):
+            return np.full(self.training.sum(), np.nan), np.full(self.training.sum(), "", object)
+        values, forms = Amounts(self.rows, self.name).one_by_one(bool(self.forced))
+        return values[self.training], forms[self.training]
+
     def as_every_kind(self) -> tuple[Floats, Floats, pl.Series]:
         """Return the training cells as numbers, as dates and as words, so that no cell decides the kind of another."""
         rows, name, training = self.rows, self.name, self.training
         numbers = dates = np.full(training.sum(), np.nan)
         if rows is None:
             return np.asarray(self.seen), dates, pl.repeat(None, len(dates), dtype=pl.String, eager=True)
-        if self.forced != "category":
+        if self.may_be_values:
             parsed = rows.parse(name, "number")
             numbers = parsed.values[training]
             if parsed.stray.any() and not self.forced:
@@ -105,10 +124,45 @@ def _words(rows: Rows, name: str) -> pl.Series:
 
 def column_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Column:
     """Return the column as the kind that an encoding from elsewhere says."""
-    column, stray = read_column(rows, encoding["name"], encoding["kind"], encoding)
-    if (stray & used).any() and not encoding["words_are_missing"]:
-        raise stray_error(rows, column.name, column.kind, stray & used)
+    name = encoding["name"]
+    if unit := encoding.get("unit"):
+        column = _in_unit(Amounts(rows, name), name, unit, used, encoding["words_are_missing"])
+        if encoding.get("cycles") and not column.is_clock:
+            rows.notes.append(f"{quoted(name)} holds durations, and the model takes them for times of day.")
+        return column
+    column, stray = read_column(rows, name, encoding["kind"], encoding)
+    if (stray & used).any():
+        if not encoding["words_are_missing"]:
+            raise stray_error(rows, name, column.kind, stray & used)
+        if column.kind == "number":
+            Amounts(rows, name).warn_of_units(stray & used)
     return column
+
+
+def _in_unit(amounts: Amounts, name: str, unit: str, used: NDArray[np.bool_], is_lenient: bool) -> Column:
+    is_clock = unit == SECONDS and amounts.are_clock_times(used)
+    return Column(name, "number", amounts.in_unit(unit, used, is_lenient), unit, is_clock)
+
+
+def infer_quantity(rows: Rows, name: str, used: NDArray[np.bool_], is_forced: bool, fewest_rows: int) -> Column | None:
+    """Return the column as numbers in a unit, if its `used` cells are that. --numeric makes it `is_forced`."""
+    if (rows.is_nominal(name) and not is_forced) or not may_hold_amounts(rows, name, every_cell=is_forced):
+        return None
+    if not is_forced and (is_named_as_identifier(name) or CODE_NAME.fullmatch(_in_words(name))):
+        return None
+    amounts = Amounts(rows, name)
+    try:
+        unit = amounts.unit_in(used, is_forced, fewest_rows)
+        if not unit:
+            if is_forced:
+                amounts.warn_of_units(used & rows.parse(name, "number").stray)
+            return None
+        return _in_unit(amounts, name, unit, used, is_forced)
+    except NotationError as doubt:
+        if is_forced:
+            raise
+        rows.notes.append(f"{doubt} Until then, the column's unit is not read.")
+        return None
 
 
 def values_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Floats | pl.Series:
@@ -118,7 +172,7 @@ def values_under(encoding: Encoding, rows: Rows, used: NDArray[np.bool_]) -> Flo
 
 def infer_column(rows: Rows, name: str, used: NDArray[np.bool_], earlier: Encoding | None) -> Column:
     """Return the column as what its `used` cells are. Where they leave a doubt, the encoding of --init decides."""
-    if any(parser.may_hold_values(name) for parser in rows.parsers):
+    if not rows.is_nominal(name) and any(parser.may_hold_values(name) for parser in rows.parsers):
         for kind in ("number", "date"):
             parsed = rows.parse(name, kind)
             stray = parsed.stray & used
@@ -205,7 +259,8 @@ def unfit(column: Column, seen: Floats | pl.Series, counts: Mapping[str, int]) -
     name = _in_words(column.name)
     if column.kind == "category":
         return _unfit_text(name, counts)
-    return IDENTIFIER if column.kind == "number" and _numbers_identify(name, np.asarray(seen)) else ""
+    is_plain_number = column.kind == "number" and not column.unit
+    return IDENTIFIER if is_plain_number and _numbers_identify(name, np.asarray(seen)) else ""
 
 
 def how_to_keep(reasons: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""From a file or a folder to tables of cells. A file is delimited text, Parquet or a workbook, and may be packed."""
+"""From a file or a folder to tables of cells. A file is delimited text, ARFF, Parquet or a workbook, packed or not."""
 
 import io
 import math
@@ -14,11 +14,12 @@ import chardet
 import numpy as np
 import polars as pl
 
-from fedminimax.config.data_kinds import UNREADABLE, is_table_name, plain_name
+from fedminimax.config.data_kinds import UNREADABLE, is_arff_name, is_table_name, plain_name
 from fedminimax.data.images.files import entries
 from fedminimax.data.sources.unpacking import read_unpacked
 from fedminimax.data.specs import Reading
 from fedminimax.data.tabular import limits
+from fedminimax.data.tabular.arff import read_arff
 from fedminimax.data.tabular.delimited import read_delimited
 from fedminimax.data.tabular.header import SAMPLE_ROWS, Top, remarks, repeats_of, rules
 from fedminimax.data.tabular.table import INDEX, CellGrid, Table, written
@@ -30,11 +31,12 @@ from fedminimax.utils.text import quoted, shown, some
 WESTERN = ("cp1252", "iso8859-1")
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", *WESTERN)
 ASCII = bytes(range(128))
+ARFF_START = re.compile(rb"(?:\s*%.*\n)*+\s*@relation\s", re.IGNORECASE)
 OTHER_FORMATS = {
     (".xls", ".ods", ".numbers"): "Save it as .xlsx or CSV.",
     (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst"): "Unpack it, and name the file or folder that it holds.",
     (".npy", ".pt", ".pth", ".pkl", ".h5", ".mat"): "Save the arrays with numpy.savez(path, x=inputs, y=labels).",
-    (".json", ".jsonl", ".xml", ".html", ".arff", ".feather", ".arrow", ".pdf"): "Save it as CSV or Parquet.",
+    (".json", ".jsonl", ".xml", ".html", ".feather", ".arrow", ".pdf"): "Save it as CSV or Parquet.",
 }
 
 
@@ -43,9 +45,11 @@ def read_tables(path: Path, reading: Reading) -> list[Table]:
     if not path.is_dir():
         return [_read_file(path, reading)]
     is_table = {entry: entry.is_file() and is_table_name(entry) for entry in entries(path)}
+    if reading.cell_rules == 1:
+        is_table |= dict.fromkeys(filter(is_arff_name, is_table), False)
     tables = [_read_file(entry, reading) for entry in is_table if is_table[entry]]
     if not tables:
-        raise InputError(f"{path} holds no tables. Name a file, or a folder of CSV, TSV, Parquet or xlsx files.")
+        raise InputError(f"{path} holds no tables. Name a file, or a folder of CSV, TSV, ARFF, Parquet or xlsx files.")
     if strays := [shown(entry.name) for entry in is_table if not is_table[entry]]:
         warning = f"{shown(path.name)}: ignored what is not a table: {some(strays)}."
         tables[0] = replace(tables[0], warnings=(warning, *tables[0].warnings))
@@ -77,11 +81,19 @@ def _read_file(path: Path, reading: Reading) -> Table:
         table = _table(path, read_workbook(path, data, sheet, reading.whole_files), reading)
     else:
         data, warnings = as_utf8(path, data, reading.text_encoding or _remembered(reading, "text_encoding"))
+        if _is_arff(path, data, reading):
+            return read_arff(path, data.decode(), warnings)
         grid = read_delimited(shown(path.name, 80), data, reading)
         table = _table(path, replace(grid, warnings=warnings + grid.warnings), reading)
     if not len(table):
         raise InputError(f"{table.name} has column names and no rows. Export it again, or give --header none.")
     return table
+
+
+def _is_arff(path: Path, text: bytes, reading: Reading) -> bool:
+    """KEEL names its files .dat, so the first lines count too, unless a flag says that the text is delimited."""
+    may_be_arff = reading.cell_rules > 1 and reading.header == reading.delimiter == "auto"
+    return is_arff_name(path) or (may_be_arff and ARFF_START.match(text) is not None)
 
 
 def _remembered(reading: Reading, setting: str) -> str:
@@ -140,7 +152,8 @@ def _labels_rows(column: pl.Series) -> bool:
 
 def unknown_format(path: Path, fix: str = "Save it as one of these.") -> InputError:
     return InputError(
-        f"{shown(path.name, 80)} is not a table (CSV, TSV, Parquet, xlsx), a LIBSVM file, a CAN log or an .npz. {fix}"
+        f"{shown(path.name, 80)} is not a table (CSV, TSV, ARFF, Parquet, xlsx), a LIBSVM file, a CAN log or an "
+        f".npz. {fix}"
     )
 
 
@@ -203,10 +216,8 @@ def typed_table(path: Path, frame: pl.DataFrame) -> Table:
 
 
 def _typed(column: pl.Series) -> pl.Series:
-    if column.dtype == pl.Duration:
-        return column.dt.total_microseconds() / 1e6
     # A float32 or a decimal stands for the digits that it shows: 0.1, and not 0.100000001.
-    return column if column.dtype == pl.Float64 or column.dtype.is_integer() else written(column)
+    return column if column.dtype in (pl.Float64, pl.Duration) or column.dtype.is_integer() else written(column)
 
 
 def read_workbook(path: Path, data: bytes, wanted: str, whole: bool) -> CellGrid:

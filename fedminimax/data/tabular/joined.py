@@ -23,6 +23,8 @@ class Rows:
         self.tables, self.reading = tables, reading
         self.parsers = [Parser(self._without_missing(table), reading) for table in tables]
         self.files = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+        # Warnings of how whole columns were read.
+        self.notes: list[str] = []
 
     def __len__(self) -> int:
         return len(self.files)
@@ -36,6 +38,10 @@ class Rows:
         """The text, without what --missing names for this column."""
         return blanked(self.text(column), self.reading.missing_in.get(column, ()))
 
+    def is_nominal(self, column: str) -> bool:
+        """Whether the files declare that the column holds categories."""
+        return all(table.columns[column].dtype == pl.Categorical for table in self.tables)
+
     def parse(self, column: str, kind: str) -> Parsed:
         parts = [parser.parse(column, kind) for parser in self.parsers]
         values = np.concatenate([part.values for part in parts])
@@ -47,7 +53,8 @@ class Rows:
         return self.tables[file].cell(row - int(np.searchsorted(self.files, file)), column)
 
     def warnings(self) -> list[str]:
-        return list({each: None for parser in self.parsers for each in (*parser.table.warnings, *parser.warnings)})
+        of_files = (each for parser in self.parsers for each in (*parser.table.warnings, *parser.warnings))
+        return list(dict.fromkeys([*of_files, *self.notes]))
 
     def _without_missing(self, table: Table) -> Table:
         missing_in = self.reading.missing_in

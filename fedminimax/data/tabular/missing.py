@@ -39,7 +39,7 @@ def stored(reading: Reading) -> dict[str, object]:
 
 def blanked(cells: pl.Series, values: Sequence[str]) -> pl.Series:
     """Null where a cell is one of `values`."""
-    return cells.set(_is_among(cells, values), None) if values else cells
+    return cells.clear(len(cells)).zip_with(_is_among(cells, values), cells) if values else cells
 
 
 def _is_among(cells: pl.Series, values: Sequence[str]) -> pl.Series:

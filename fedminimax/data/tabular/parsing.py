@@ -51,6 +51,10 @@ DOUBTS = {
 DECIMAL_POINT = r"^[-+]?0?\.\d|\d\.\d{0,2}$|\.\d{4}|\d{4}\.|\.\d+[eE]"
 
 
+class NotationError(InputError):
+    """Cells can be read in two ways, and nothing settles which."""
+
+
 def looks_like_values(cells: pl.Series) -> pl.Series:
     """A quick guess at which cells are numbers or dates."""
     number = rf"[-+−(' ]*{CURRENCY}?[-+−( ]*[.,]?\d[\d.,'’\s]*(?:e[-+]?\d+)?\s?(?:%|{CURRENCY})?[-)']?"
@@ -157,6 +161,7 @@ class Parser:
         cells = self.table.columns[column]
         if cells.dtype.is_numeric():
             return bool(cells.cast(pl.Float64).is_finite().any())
+        cells = self.table.text(column)
         if _starts_with_one(cells, r"^-?\d+(\.\d+)?$"):
             return True
         values = cells.drop_nulls().unique(maintain_order=True)
@@ -237,7 +242,7 @@ class Parser:
             if self.table.delimiter == "comma":
                 self.warnings.append(f"{doubt} It is read as {first[row]:g}.")
                 return "point"
-        raise InputError(doubt)
+        raise NotationError(doubt)
 
     def _ways_of_the_file(self, kind: str) -> set[str]:
         if kind not in self._surveyed:

@@ -29,6 +29,10 @@ LEAST_GAIN = 0.3
 # A cycle that the training rows have seen only once cannot be told from a trend. Two turns, less sampling error.
 FEWEST_TURNS = 1.8
 LIFETIMES = 20 * YEAR
+# Evenly spread dates end at 1.73 deviations. New rows are later, and a trend is not carried on far beyond that.
+EVENT_LIMIT = 2.0
+EVENING = 0.75 * DAY
+DURATION = re.compile(r"duration|elapsed|length|run.?time", re.IGNORECASE)
 BIRTH = re.compile(r"birth|(?<![a-z])(born|dob)(?![a-z])", re.IGNORECASE)
 
 
@@ -41,8 +45,17 @@ def fit_number(histogram: Histogram) -> Scaling:
     return Scaling(*_mean_and_scale(body), LIMIT, knee, spikes=_spikes(histogram[apart]))
 
 
-def fit_date(name: str, histogram: Histogram, has_times: bool) -> Scaling:
-    """Dates of birth keep their level. Dates of events give their cycles alone, since every new row's is later."""
+def fit_clock(name: str, histogram: Histogram) -> Scaling:
+    """Times that go round the clock give their place on it. Others need no cycle, and may be durations."""
+    span = math.sqrt(12) * histogram.moments()[1]
+    reaches_evening = (histogram.means + histogram.deviations).max() > EVENING
+    if span > DAY / 4 and reaches_evening and not DURATION.search(name):
+        return Scaling(limit=LIMIT, level=False, cycles=[DAY])
+    return fit_number(histogram)
+
+
+def fit_date(name: str, histogram: Histogram, has_times: bool, has_level: bool) -> Scaling:
+    """Dates of birth keep their level. Dates of events give their cycles, and their level if `has_level`."""
     apart = set_apart(histogram)
     # A stand-in such as 9999-12-31 will come again. A busy day of the training period will not.
     apart &= np.abs(histogram.means - histogram[~apart].moments()[0]) > LIFETIMES
@@ -52,6 +65,8 @@ def fit_date(name: str, histogram: Histogram, has_times: bool) -> Scaling:
         return Scaling(*_mean_and_scale(body), LIMIT, spikes=spikes)
     periods = (DAY, WEEK, YEAR) if has_times else (WEEK, YEAR)
     cycles = [period for period in periods if span >= FEWEST_TURNS * period]
+    if has_level and span:
+        return Scaling(*body.moments(), EVENT_LIMIT, cycles=cycles, spikes=spikes)
     return Scaling(limit=LIMIT, level=False, cycles=cycles, spikes=spikes)
 
 

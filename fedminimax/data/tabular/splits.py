@@ -235,3 +235,9 @@ def _refusal(which: str, count: int, fix: str) -> InputError:
         f"the split would part the rows of {counted(count, 'patient')} {which}, and so test the model on people whom "
         f"it has seen. {fix}. If that is meant, give --strict false."
     )
+
+
+def is_by_time(split: Split, dates: np.ndarray) -> bool:
+    """Whether the user's own split tests on rows that are later, by these dates, than nearly all training rows."""
+    training, test = (dates[(split.roles == role) & ~np.isnan(dates)] for role in (TRAIN, TEST))
+    return bool(split.own_test and len(training) and len(test) and np.median(test) > np.quantile(training, 0.95))

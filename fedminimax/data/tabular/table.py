@@ -29,8 +29,8 @@ class CellGrid:
 @dataclass(frozen=True)
 class Table:
     path: Path
-    # Text is stripped of spaces, and null where empty. Parquet's numbers keep their type. Not a DataFrame, which takes
-    # names such as `*` for patterns.
+    # Text is stripped of spaces, and null where empty. Stored numbers and durations keep their type, and what a
+    # file declares as nominal is categorical. Not a DataFrame, which takes names such as `*` for patterns.
     columns: dict[str, pl.Series]
     # The line of the file on which each row starts.
     lines: Indices
@@ -71,6 +71,8 @@ def doubting_code_pages(tables: Sequence[Table]) -> Iterator[None]:
 
 def written(cells: pl.Series) -> pl.Series:
     """Typed cells as text. A stored 1.234 is written 1.2340, which cannot be taken for a thousand and more."""
+    if cells.dtype == pl.Duration:
+        cells = cells.dt.total_microseconds() / 1e6
     if cells.dtype.is_numeric():
         return cells.cast(pl.String).str.replace(r"^(-?[1-9]\d{0,2}\.\d{3})$", "${1}0")
     return cells.cast(pl.String).str.strip_chars().replace("", None)

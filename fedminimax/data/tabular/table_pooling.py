@@ -18,7 +18,7 @@ from fedminimax.data.summaries.pooling import Pooling, check_some_are_kept
 from fedminimax.data.summaries.summariser import Summariser
 from fedminimax.data.tabular import description, missing
 from fedminimax.data.tabular.centuries import has_dates
-from fedminimax.data.tabular.encoding import FORMATS, Encoding, Scaling, width
+from fedminimax.data.tabular.encoding import FORMAT_WITH_UNITS, FORMATS, Encoding, Scaling, width
 from fedminimax.data.tabular.features import Fitted, how_to_keep, kept_and_dropped
 from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.limits import MOST_COLUMNS
@@ -78,7 +78,7 @@ class TablePooling(Pooling):
         return "the columns' names" + " and the images' shape" * bool(self.spec.columns.image_column)
 
     def describe_outline(self) -> str:
-        return "the columns' names and kinds"
+        return "the columns' names, kinds and units"
 
     def show_layout(self) -> str:
         return description.described({"columns": some(map(shown, self.survey.layout.names), description.MOST_LISTED)})
@@ -139,7 +139,8 @@ def fit_columns(summaries: Sequence[Summary], purposes: Purposes, summariser: Su
 def encoding_of(
     layout: Layout, label: str, image: str, reading: Encoding, columns: list[Encoding], spec: DataSpec
 ) -> Encoding:
-    encoding = {"kind": "table", "format": FORMATS[spec.summary.scaling], "names": list(layout.names)}
+    number = FORMAT_WITH_UNITS if any("unit" in column for column in columns) else FORMATS[spec.summary.scaling]
+    encoding = {"kind": "table", "format": number, "names": list(layout.names)}
     encoding |= {"header": layout.has_header, "label": label, "reading": reading, "columns": columns}
     encoding |= spec.summariser.noted
     if spec.reading.centuries == "nearest" and has_dates(encoding):

@@ -1,8 +1,7 @@
 """A table, or a folder of them, as a dataset. The rows are split first, so the encoding sees training rows only."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,15 +23,18 @@ from fedminimax.data.summaries.summariser import Members, Summariser
 from fedminimax.data.summaries.targets import moments_by_site
 from fedminimax.data.tabular import description, frames, kept, listed_images, missing, splits, subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
-from fedminimax.data.tabular.encoding import FORMATS, Encoding, encode
+from fedminimax.data.tabular.encoding import FORMAT_WITH_UNITS, Encoding, encode
 from fedminimax.data.tabular.features import (
     Cells,
+    Column,
     Features,
     Fitted,
+    column_under,
     features_of,
     features_under,
     how_to_keep,
     infer_column,
+    infer_quantity,
     read_column,
     values_under,
 )
@@ -62,7 +64,7 @@ from fedminimax.utils.text import counted, quoted, shown, some
 class TableSource(Source):
     """The one table of a site, or without a site the tables that are all the data."""
 
-    format, splits_itself = max(FORMATS.values()), True
+    format, splits_itself = FORMAT_WITH_UNITS, True
     _times: Times | None
 
     def __init__(self, spec: DataSpec, site: Site | None = None) -> None:
@@ -227,15 +229,20 @@ class TableSource(Source):
 
     def _columns(self) -> Iterator[Cells]:
         """Yield the columns that may become inputs. A stray word among numbers is refused here."""
-        rows, purposes, split = self._rows, self._purposes, self._split
         start = self._spec.encoding_of_init("table") or {}
         earlier = {column["name"]: column for column in start.get("columns", ())}
-        for name in purposes.candidates:
-            if forced := purposes.forced(name):
-                column = read_column(rows, name, forced)[0]
-            else:
-                column = infer_column(rows, name, split.used, earlier.get(name))
-            yield Cells(column, split.training, forced, rows)
+        for name in self._purposes.candidates:
+            yield Cells(self._column(name, earlier), self._split.training, self._purposes.forced(name), self._rows)
+
+    def _column(self, name: str, earlier: Mapping[str, Encoding]) -> Column:
+        """`earlier` has the columns of --init, whose weights expect the units that they were trained on."""
+        spec, rows, used, forced = self._spec, self._rows, self._split.used, self._purposes.forced(name)
+        if "unit" in earlier.get(name, ()):
+            return column_under(earlier[name], rows, used)
+        may_have_unit = spec.reading.cell_rules > 1 and not earlier and forced != "category"
+        if may_have_unit and (column := infer_quantity(rows, name, used, bool(forced), spec.summary.fewest_rows)):
+            return column
+        return read_column(rows, name, forced)[0] if forced else infer_column(rows, name, used, earlier.get(name))
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
         found = splits.subgroups_in(self._rows, self._purposes.subgroups, used, self._spec.summariser.spelt)
@@ -269,7 +276,7 @@ class TableSource(Source):
         """The encoding that these rows give, the rows in it, and warnings."""
         spec, rows, purposes = self._spec, self._rows, self._purposes
         used = self._split.used
-        exact = features_of(self._columns(), used, _fitting(spec, self._tables, len(rows), purposes.client))
+        exact = features_of(self._columns(), used, self._fit)
         notes = list(filter(None, [listed_images.hint_at_images(rows, list(exact.dropped))]))
         if not exact.encodings:
             reasons = some(f"{shown(name)} ({reason})" for name, reason in exact.dropped.items())
@@ -290,6 +297,15 @@ class TableSource(Source):
         features = replace(features_under(fitted, rows, used), identifiers=exact.identifiers)
         notes += () if lent else spec.summariser.losses(exact, features)
         return features, encode(features.encodings, features.values, int(used.sum())), notes
+
+    def _fit(self, cells: Cells) -> Encoding | str:
+        summary = self._spec.summary
+        if cells.column.kind == "date" and splits.is_by_time(self._split, np.asarray(cells.column.values)):
+            summary = replace(summary, date_levels=False)
+        # Files that stand for sites tell no more of their rows than real sites would.
+        if len(self._tables) > 1 and not self._purposes.client:
+            return fit_by_site([len(site) for site in self._tables], summary, cells)
+        return fit_by_site([len(self._rows)], summary, cells) if summary.scaling != "exact" else fit_pooled(cells)
 
     def _fit_as_study(self, summariser: Summariser) -> Fitted:
         """Return the fit of a study whose only site has these rows."""
@@ -342,13 +358,6 @@ def _test_tables(spec: DataSpec, reading: Reading, usual: Table, names: list[str
     for table in tables:
         check_columns(table, dict.fromkeys(purposes.needed), f"{usual.name} has")
     return tables
-
-
-def _fitting(spec: DataSpec, sites: list[Table], rows: int, client_column: str) -> Callable[[Cells], Encoding | str]:
-    # Files that stand for sites tell no more of their rows than real sites would.
-    if len(sites) > 1 and not client_column:
-        return partial(fit_by_site, [len(site) for site in sites], spec.summary)
-    return partial(fit_by_site, [rows], spec.summary) if spec.summary.scaling != "exact" else fit_pooled
 
 
 def _checked(features: Features, targets: dict[str, Indices], inputs: Tensor, owners: Names, others: int) -> list[str]:

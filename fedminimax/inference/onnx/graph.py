@@ -311,7 +311,8 @@ def largest_gap(content: bytes, encoder: onnx.ModelProto | None, pipeline: Pipel
 def signature(value: onnx.ValueInfoProto) -> str:
     """As in `pixels: uint8 [rows, 3, 32, 32]`."""
     sizes = ", ".join(size.dim_param or str(size.dim_value) for size in value.type.tensor_type.shape.dim)
-    return f"{value.name}: {_dtype(value).name.replace('object', 'string')} [{sizes}]"
+    unit = value.doc_string and f" in {value.doc_string}"
+    return f"{value.name}: {_dtype(value).name.replace('object', 'string')} [{sizes}]{unit}"
 
 
 def _session(content: bytes) -> Any:

@@ -1,8 +1,9 @@
 """A table's encoding as an ONNX graph, from raw columns to the network's inputs.
 
 Each column that the model uses is an input of shape [rows], under the column's name. Numbers are doubles, since
-float32 cannot tell large ones apart, and dates are doubles too: seconds since 1970 in UTC. NaN is missing. Categories
-are strings, as they stand in the file. A LIBSVM model has one input of doubles, `features`, [rows, indices].
+float32 cannot tell large ones apart, and dates are doubles too: seconds since 1970 in UTC. NaN is missing. A number
+with a unit comes without it, and the input's `doc_string` names the unit. Categories are strings, as they stand in the
+file. A LIBSVM model has one input of doubles, `features`, [rows, indices].
 """
 
 import functools
@@ -16,8 +17,10 @@ import numpy as np
 import polars as pl
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from fedminimax.data.tabular.amounts import BARE, WORD, amount_of
 from fedminimax.data.tabular.encoding import Encoding, Scaling, scalings_of, width
 from fedminimax.data.tabular.parsing import date_readings, sentinels
+from fedminimax.data.tabular.units import TIME, dimension_of
 from fedminimax.data.tabular.words import missing_words
 
 OUTPUT = "encoded"
@@ -31,9 +34,9 @@ class Graph:
         self.inputs: list[ValueInfoProto] = []
         self.nodes: list[NodeProto] = []
 
-    def input(self, name: str, element: int, *sides: int) -> str:
+    def input(self, name: str, element: int, *sides: int, unit: str = "") -> str:
         name = f"{name} (column)" if name == OUTPUT else name
-        self.inputs.append(helper.make_tensor_value_info(name, element, ["rows", *sides]))
+        self.inputs.append(helper.make_tensor_value_info(name, element, ["rows", *sides], unit))
         return name
 
     def add_with(self, outputs: int, operator: str, *inputs: str, **attributes: Any) -> list[str]:
@@ -78,6 +81,11 @@ def _missing(encoding: Encoding, column: Encoding) -> list[str]:
     if words and column["kind"] == "date":
         seconds = date_readings(pl.Series(words))[reading["date_order"] or "dmy"]
         return words + [str(each) for each in seconds[~np.isnan(seconds)]]
+    if words and "unit" in column:
+        amounts = [each for each in map(amount_of, words) if each.form not in (BARE, WORD)]
+        values = [x * each.factor for each in amounts for x in sentinels([each.number or "1"])]
+        # A bare number is no time, so it says nothing of the seconds.
+        return list(map(str, values)) + ([] if dimension_of(column["unit"]) == TIME else words)
     return words
 
 
@@ -129,7 +137,7 @@ def _features(graph: Graph, encoding: Encoding) -> list[str]:
 
 
 def _number(graph: Graph, column: Encoding, missing: list[str]) -> str:
-    values, scaling = graph.input(column["name"], TensorProto.DOUBLE), Scaling.of(column)
+    values, scaling = graph.input(column["name"], TensorProto.DOUBLE, unit=column.get("unit", "")), Scaling.of(column)
     is_sentinel = [graph.add("Equal", values, graph.constant(sentinel)) for sentinel in sentinels(missing)]
     is_missing = _any_of(graph, [graph.add("IsNaN", values), *is_sentinel])
     is_present = graph.add("Not", is_missing)

@@ -101,6 +101,7 @@ def plan_mismatch(name: str, summary: Summary, plan: pb.Plan, founder: pb.Summar
     if founder and not np.array_equal(counts_of(founder.labels), counts):
         return f"{name} has other rows than when the study began. Give it the same file as then."
     for feature in plan.features:
-        if (own := summary.columns.get(feature.name)) and own.kind not in ("", feature.kind):
-            return kind_mismatch(feature.name, name, own.kind, "the other sites", feature.kind)
+        own = summary.columns.get(feature.name)
+        if own and (mismatch := kind_mismatch(feature.name, name, own, "the other sites", feature.kind, feature.unit)):
+            return mismatch
     return ""

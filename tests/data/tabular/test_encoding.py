@@ -44,7 +44,7 @@ def test_columns_that_teach_nothing_are_dropped_with_the_reason():
         "code": [f"c{row}" for row in rows],
         "PatientID": [row // 3 * 17 for row in rows],
         "remark": [f"seen on day {row} again" for row in rows],
-        "weight": [f"{row} kg" for row in rows],
+        "weight": [f"<{row} kg" for row in rows],
         "unit": [0.1] * 300,
         "nothing": ["NA"] * 300,
         "site_id": ["a", "b", "c"] * 100,
@@ -171,4 +171,4 @@ def test_an_encoding_of_format_1_keeps_its_meaning():
     inputs = encoded_by(json.loads(saved), "new.csv")[1]
     assert inputs.tolist() == [[2, 0, 2, 1, 0, 0], [0, 1, 0, 0, 0, 1], [1e5, 0, 0, 0, 1, 0]]
     with pytest.raises(InputError, match="Upgrade"):
-        encoded_by(json.loads(saved) | {"format": 3}, "new.csv")
+        encoded_by(json.loads(saved) | {"format": 4}, "new.csv")

@@ -109,10 +109,10 @@ def test_a_heavy_tail_is_as_if_logged_and_is_no_wild_cell(unit, files, rng):
 def test_the_dates_of_events_give_the_cycles_that_training_saw_twice(days, step, cycles, rng):
     moments = moments_from(datetime(2020, 1, 1), days, rng, step)
     dataset = trained(moments)
-    assert f"x (only {cycles})" in dataset.description
+    assert f"x (also {cycles})" in dataset.description
     # 208 weeks and 4 years differ by 5 days, which turn the season by 0.086.
     later = inputs_for([moment + timedelta(weeks=208) for moment in moments], dataset)
-    np.testing.assert_allclose(later, dataset.train.values, atol=0.09 if "season" in cycles else 1e-5)
+    np.testing.assert_allclose(later[:, 1:], dataset.train.values[:, 1:], atol=0.09 if "season" in cycles else 1e-5)
 
 
 @pytest.mark.parametrize(("name", "years"), [("dateOfBirth", 4), ("naissance", 60)])
@@ -125,7 +125,7 @@ def test_a_date_of_birth_keeps_its_level(name, years, rng):
 def test_a_stand_in_date_is_flagged_and_a_busy_day_is_not(rng):
     moments = moments_from(datetime(2024, 1, 1), 300, rng, 86_400)
     dataset = trained([*moments, *[datetime(9999, 12, 31)] * 200, *[datetime(2024, 11, 29)] * 400])
-    assert "x (only weekday; 9999-12-31 flagged)" in dataset.description
+    assert "x (also weekday; 9999-12-31 flagged)" in dataset.description
 
 
 @pytest.mark.parametrize("fewest", [2, 5, 40])

@@ -8,7 +8,7 @@ import numpy as np
 from fedminimax.data.summaries.histogram import are_wild
 from fedminimax.data.tabular.encoding import Scaling
 from fedminimax.data.tabular.parsing import Floats
-from fedminimax.data.tabular.robust import BLIND, LIMIT
+from fedminimax.data.tabular.robust import BLIND, EVENT_LIMIT, LIMIT
 
 # The rest are in standard deviations. A median this far out is odd even for a single row.
 FAR_MEDIAN = 10
@@ -25,6 +25,8 @@ EVIDENCE = 12
 
 def distance_warnings(name: str, values: Floats, scaling: Scaling, cell: Callable[[int], str]) -> list[str]:
     """For new rows. `cell` says where a row's cell is and what it holds."""
+    if scaling.limit == EVENT_LIMIT:  # New events are expected to be later, and the limit holds them.
+        return []
     if lies_far(values, scaling):
         return [f"{name} lies far from its values in training. Check its units and notation, and see --missing."]
     if scaling == BLIND or not len(rows := _far_cells(values, scaling)):
