@@ -36,7 +36,8 @@ class Case(NamedTuple):
 
 
 FEDAVG = {"task": "classify", "algorithm": "FedAvg", "partition": "iid", "drop_ratio": 0, "primal_lr": 0.05}
-FEDAVG |= {"weighting": "samples", "ema": 0}
+# The other contenders take their inputs as given.
+FEDAVG |= {"weighting": "samples", "ema": 0, "scale_inputs": False}
 LENET = {**FEDAVG, "dataset": "fashion-mnist", "clients_per_round": 16}
 TABLE = {**FEDAVG, "dataset": "table.npz", "model_args": {"hidden": 64}, "clients": 10_000, "clients_per_round": 100}
 GAN = {"task": "gan", "algorithm": "CDMA_NC", "dataset": "fashion-mnist", "drop_ratio": 0, "batch_size": 30, "ema": 0}

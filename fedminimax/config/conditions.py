@@ -5,6 +5,7 @@ from typing import Any
 
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.input_scaling import has_any_units, why_as_given
 from fedminimax.config.migrations import depends_on_conventions
 from fedminimax.errors import flag
 
@@ -22,6 +23,10 @@ def at_sites(config: Any) -> str:
 
 def has_conventions(config: Any) -> str:
     return "" if depends_on_conventions(vars(config)) else "the releases read this data and this model alike"
+
+
+def may_scale_inputs(config: Any) -> str:
+    return why_as_given(vars(config)) if has_any_units(vars(config)) else "the inputs are no arrays or images of yours"
 
 
 def own(part: str) -> Condition:

@@ -15,6 +15,7 @@ from fedminimax.config.data_kinds import (
     kind_of,
     open_unpacked,
 )
+from fedminimax.config.input_scaling import fits_scale
 from fedminimax.errors import flag
 
 FORMS_BY_FIRST_BYTES = {b"PAR1": "parquet", b"PK\3\4": "workbook"}
@@ -81,9 +82,13 @@ TEST_FILE = Need(
     "a table or a LIBSVM file", _is(*TABULAR), "Put test rows in an .npz as x_test, or in a folder named test."
 )
 INPUT_COLUMNS = Need("a table whose columns are the inputs", _encodes("table"))
-FITTED_INPUTS = Need("inputs from a table's columns or a LIBSVM file", _encodes(*TABULAR))
+FITTED_INPUTS = Need(
+    "a table's columns, a LIBSVM file, or arrays or images that the run scales",
+    lambda config: _encodes(*TABULAR)(config) or fits_scale(vars(config)),
+)
 SUMMARIES = Need(
-    "a table, a LIBSVM file or real sites", lambda config: _is(*TABULAR)(config) or config.dataset in AT_SITES
+    "a table, a LIBSVM file, real sites, or arrays or images that the run scales",
+    lambda config: _is(*TABULAR)(config) or config.dataset in AT_SITES or fits_scale(vars(config)),
 )
 TIMES = Need("--time-column", lambda config: _is("table")(config) and bool(config.time_column))
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.code_digests import is_own
-from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.config.data_kinds import AT_SITES, kind_of
+from fedminimax.config.input_scaling import has_any_units, why_as_given
 from fedminimax.errors import InputError
 
 Settings = Mapping[str, Any]
@@ -63,6 +64,16 @@ def _pools_own_clients(settings: Settings) -> bool:
     return settings.get("weighting") == "pooled" and (is_study or settings.get("partition") == "natural")
 
 
+def _would_scale_inputs(settings: Settings) -> bool:
+    """The settings of a study name no dataset. A folder of images that has moved passes for a table."""
+    if why_as_given(settings):
+        return False
+    if "dataset" not in settings:
+        return "partition" in settings
+    has_moved = kind_of(settings["dataset"]) == "table" and not {"categorical", "standardise", "window"} & {*settings}
+    return has_moved or has_any_units(settings)
+
+
 ADDED = {
     "score": Added("sigmoid", lambda stored: "score_start" in stored),
     "prevalence": Added("pooled", lambda stored: "score_start" in stored),
@@ -87,6 +98,7 @@ ADDED = {
     "cell_rules": Added(1, lambda stored: "date_order" in stored, is_inherited=False),
     "conventions": Added(1, depends_on_conventions, is_inherited=False),
     "time_format": Added("number", lambda stored: bool(stored.get("time_column")), is_inherited=False),
+    "scale_inputs": Added(False, _would_scale_inputs, is_inherited=False),
     # A 0 was not stored, though the default with personal layers is another.
     "fine_tune_steps": Added(0, lambda stored: bool(stored.get("personal")), is_inherited=False),
     # It never travels to sites, whose study is of format 1 if it lacks model_output too.
@@ -137,8 +149,8 @@ def _account(account: Content, found: int) -> Content:
 CONFIG = Format(2, _config)
 STATUS = Format(1, _status)
 CHECKPOINT = Format(2, _checkpoint)
-# One of format 2 leaves out a frozen base, and says where to find it.
-MODEL = Format(2)
+# One of format 2 leaves out a frozen base, and says where to find it. One of format 3 scales its inputs.
+MODEL = Format(3)
 PERSONAL_MODELS = Format(1)
 FOR_SITES = Format(1)
 # The digests of a run's rows, and their roles. One of format 1 lacks their groups, and any may lack sketches.
@@ -160,4 +172,5 @@ SITE_TENSORS = Format(1)
 KEPT_SUMMARY = Format(1)
 SWEEP_FILE = Format(1)
 # A sweep of format 1 keeps that number, since its runs take other defaults (`experiments/sweeps/first_format.py`).
-SWEEP_MANIFEST = Format(2)
+# So does one of format 2, whose runs scale no arrays or images.
+SWEEP_MANIFEST = Format(3)

@@ -20,7 +20,18 @@ from fedminimax.config.catalog import (
     PRE_AGGREGATORS,
     TASKS,
 )
-from fedminimax.config.conditions import at_sites, both, data_is, either, equals, has_conventions, lists, on, own
+from fedminimax.config.conditions import (
+    at_sites,
+    both,
+    data_is,
+    either,
+    equals,
+    has_conventions,
+    lists,
+    may_scale_inputs,
+    on,
+    own,
+)
 from fedminimax.config.constraints import KINDS_OF_CONSTRAINT
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, fits_columns, usual_statistics_epsilon
@@ -153,6 +164,14 @@ class Config:
         "task",
         when=own("model"),
         roles=Role.LEARNING | Role.NETWORK,
+    )
+    scale_inputs: bool = what(
+        True,
+        boolean,
+        "a built-in network that starts untrained scales arrays and images by the training rows",
+        "task",
+        when=may_scale_inputs,
+        roles=Role.LEARNING | Role.NO_FLAG,
     )
     loss: str = what(LOSSES[0], one_of(*LOSSES), f"one of the task's: {', '.join(LOSSES)}", "task", roles=Role.NETWORK)
     margin: float = what(1, positive_number, "auc_margin: the margin m", "task", when=equals("loss", "auc_margin"))

@@ -50,6 +50,11 @@ def facts_of(path: Path) -> dict[str, Any]:
         ) from None
 
 
+def scaling_of(init: str) -> list[dict[str, Any]]:
+    """Return the scaling of arrays or images that the model of --init was trained with, if it had one."""
+    return [] if not init or is_hub_name(init) else facts_of(Path(init)).get("input_scaling", [])
+
+
 def inputs_of(encoding: dict[str, Any] | None) -> Any:
     """What each input of a table's model means. Means and scales may differ between sites."""
     columns = (encoding or {}).get("columns", ())

@@ -258,6 +258,8 @@ class Dataset:
     may_flatter: bool = False
     # Made-up rows, for a task that may not look at the training rows while it is built.
     stand_ins: Samples | None = None
+    # What a built-in network does first to arrays or images (`summaries/inputs.py`). The rows stay as they are.
+    input_scaling: Sequence[Mapping[str, Any]] = ()
 
     @classmethod
     def split(cls, samples: Samples, classes: tuple[str, ...], stratified: bool = True) -> Self:

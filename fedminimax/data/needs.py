@@ -24,6 +24,8 @@ class RowNeeds:
     has_sides: bool = False
     # Whether inputs that are integers stay so, as tokens must. Otherwise they become floats.
     keeps_integers: bool = False
+    # How far the task may move an input. No input is divided by less, or such a move would swamp all the others.
+    perturbation: float = 0
     # Whether all rows must be in memory at once, and may not be loaded batch by batch.
     in_memory: bool = False
     # The column whose values part the rows into subgroups.

@@ -45,6 +45,16 @@ def read_dataset(spec: DataSpec) -> Dataset:
     return dataset
 
 
+def with_input_scaling(dataset: Dataset, spec: DataSpec) -> Dataset:
+    """For a simulation. At real sites, the scale comes with the study's schema."""
+    dtype = dataset.train.dtype
+    if not (spec.fits_scale and (dtype.is_floating_point or dtype == torch.uint8)):
+        return dataset
+    from fedminimax.data.summaries.inputs import simulated_scales  # It imports polars.
+
+    return replace(dataset, input_scaling=simulated_scales(dataset.train, spec))
+
+
 def read_new_rows(new: NewRows) -> Inputs:
     """A model of plain arrays or images takes them in any form, and any other only what it was trained on."""
     if new.objects is not None:
@@ -84,7 +94,7 @@ def _at_image_size(dataset: Dataset, spec: DataSpec) -> Dataset:
     if not spec.images.image_size or spec.columns.image_column:
         return dataset
     shape = dataset.train.shape
-    # Floats are used as given, so they may have their channels last.
+    # Floats are read as they come, so they may have their channels last.
     if dataset.train.is_lazy:
         raise InputError("--image-size would load all of the Dataset. Resize in its own transform, and leave it out.")
     if len(shape) != 3 or shape[2] <= 4 < shape[0] or dataset.encoding:

@@ -123,6 +123,7 @@ class Schema:
     # Only labels that are numbers have these.
     target_moments: Sequence[Moments] = ()
     target_shape: Sequence[int] = ()
+    input_scaling: Sequence[Mapping[str, Any]] = ()
 
     def without_rows(self) -> "RemoteDataset":
         """What a task is built on where the rows lie at sites."""
@@ -137,6 +138,7 @@ class Schema:
             self.classes,
             validation or None,
             encoding=self.encoding,
+            input_scaling=self.input_scaling,
             multilabel=self.multilabel,
             subgroups=[*self.subgroups],
             target_moments=self.target_moments,
@@ -160,7 +162,7 @@ class Schema:
 
         train, test = (relabel(part) for part in (dataset.train, dataset.test))
         validation = dataset.validation and relabel(dataset.validation)
-        dataset = replace(dataset, train=train, validation=validation, test=test)
+        dataset = replace(dataset, train=train, validation=validation, test=test, input_scaling=self.input_scaling)
         return replace(dataset, classes=classes, multilabel=multilabel, target_moments=self.target_moments)
 
 

@@ -169,6 +169,11 @@ class ArraySource(Source):
         parts = [part.labels.numpy() if part else np.empty(0, int) for part in (data.train, data.validation, data.test)]
         labelled = Labelled(np.concatenate(parts), data.classes, data.multilabel)
         summary = Summary.of(labelled, np.repeat(ROLES, list(map(len, parts))))
+        if self._spec.fits_scale:
+            from fedminimax.data.summaries.inputs import InputColumns  # It imports polars.
+
+            columns = InputColumns(data.train.shape, self._spec)
+            summary = columns.added_to(summary, data.train, np.arange(len(data.train)))
         return with_targets(summary, data.train.targets.numpy(), self._spec) if data.has_targets else summary
 
     def encode(self, schema: Schema) -> Dataset:

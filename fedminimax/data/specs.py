@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedminimax.config.catalog import TASKS, is_hub_name
+from fedminimax.config.input_scaling import fits_scale
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.specs import Spec
 from fedminimax.config.starting import facts_of
@@ -140,6 +141,8 @@ class DataSpec(Spec):
     window: int
     train_rows: int
     standardise: bool
+    # Whether a scale is fitted to the arrays or images, which the network then applies.
+    fits_scale: bool
     strict: bool
     init: str
     keep_split: bool
@@ -155,6 +158,10 @@ class DataSpec(Spec):
     split: SplitSpec
     deal: DealSpec
     privacy: PrivacySpec
+
+    @classmethod
+    def of(cls, config: Any, **resolved: Any) -> Self:
+        return super().of(config, **{"fits_scale": fits_scale(vars(config))} | resolved)
 
     @property
     def summariser(self) -> "Summariser":

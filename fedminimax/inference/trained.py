@@ -23,8 +23,8 @@ class TrainedModel:
     """A trained network with its preprocessing. Use `load` to get one.
 
     Attributes:
-        network: The module, in evaluation mode. It takes encoded rows, or pixels in [−1, 1]. A GAN's has a `generator`
-            and a `discriminator`.
+        network: The module, in evaluation mode. It takes a table's encoded rows, arrays as they were given, or pixels
+            in [−1, 1], and does any further scaling itself. A GAN's has a `generator` and a `discriminator`.
         settings: The run's `config.toml`.
         classes: The labels of the training data.
         target_scaling: Where the label was a number, the `mean` and `deviation` that the task got from
@@ -76,7 +76,7 @@ class TrainedModel:
 
     @property
     def network(self) -> nn.Module:
-        """In evaluation mode. It takes encoded rows, or pixels in [−1, 1]. A GAN's has a `generator`."""
+        """In evaluation mode. It takes encoded rows, raw arrays, or pixels in [−1, 1]. A GAN's has a `generator`."""
         return self._saved.network
 
     @property

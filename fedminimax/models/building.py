@@ -21,6 +21,7 @@ from fedminimax.models.copying import deep_copy
 from fedminimax.models.fine_tuning import FineTuning
 from fedminimax.models.fitting import Fitting, Form, RejectedRowsError, try_on
 from fedminimax.models.hub import check_name, hub_model
+from fedminimax.models.input_scaling import InputScaling
 from fedminimax.models.int8 import quantize
 from fedminimax.models.outputs import check_is_tensor, give_logits, undo_ending_again
 from fedminimax.models.shared_memory import note_shared_memory
@@ -103,9 +104,14 @@ def _new_classifier(
         raise InputError(f"{_named(spec)} takes one input, and a row has {names}. Give a model of your own.")
     arguments = dict(spec.model_args)
     outputs = arguments.pop("outputs", classes)
-    shape = {part.name: tuple(part.shape) for part in form.parts} or tuple(examples.shape[1:])
-    build = partial(_call, spec, _factory(spec, MODELS), shape, outputs, **arguments)
-    return built_if_it_fits(_named(spec), build, trained_on)
+    scaling = InputScaling(form.scales, tuple(examples.shape[1:])) if form.scales else None
+    shape = scaling.scaled_shape if scaling else tuple(examples.shape[1:])
+    shapes = {part.name: tuple(part.shape) for part in form.parts} or shape
+    build = partial(_call, spec, _factory(spec, MODELS), shapes, outputs, **arguments)
+    network = built_if_it_fits(_named(spec), build, trained_on)
+    if scaling:
+        scaling.attach_to(network)
+    return network
 
 
 def build_gan(spec: ModelSpec, image_shape: tuple[int, ...], classes: int) -> nn.Module:

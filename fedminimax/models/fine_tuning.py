@@ -20,6 +20,7 @@ from fedminimax.models import hub
 from fedminimax.models.adapters import uncompiled_name, under_keys_of
 from fedminimax.models.batch_norm import STATISTICS, fix_statistics
 from fedminimax.models.frozen_base import Base, Pretrained, Weights, frozen_base
+from fedminimax.models.input_scaling import has_scaling
 from fedminimax.models.trials import layers_called
 from fedminimax.utils.digest import digest
 from fedminimax.utils.text import some
@@ -80,6 +81,11 @@ class FineTuning:
             raise InputError(
                 f"--init {init} was trained on other columns or categories than this data gives, so its weights would "
                 "meet the wrong inputs. Use data with the same ones, or leave --init out."
+            )
+        if facts.get("input_scaling") and not has_scaling(network):
+            raise InputError(
+                f"--init {init} scales its inputs, and a network that the task builds by itself does not. Have the "
+                "task call self.classifier, or leave --init out."
             )
         own = {key: value for key, value in network.state_dict().items() if isinstance(value, Tensor)}
         base = Base(**facts["base"]) if "base" in facts else None

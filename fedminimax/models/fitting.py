@@ -22,6 +22,7 @@ from fedminimax.models.adapters import (
 )
 from fedminimax.models.copying import deep_copy
 from fedminimax.models.false_warnings import without_gradients
+from fedminimax.models.input_scaling import Scales
 from fedminimax.models.modes import start_training
 from fedminimax.models.trials import as_input, trial_outputs
 from fedminimax.utils.inputs import PACKED, Part
@@ -39,6 +40,8 @@ class Form(NamedTuple):
     are_logits: bool = True
     # Whether the examples rest on no data, so that other made-up rows would serve as well.
     are_made_up: bool = False
+    # What the network does first to its rows, if anything.
+    scales: Scales = ()
 
 
 class RejectedRowsError(InputError):

@@ -30,6 +30,14 @@ class Normalisation:
         return torch.stack([(channel - mean) / deviation for channel, mean, deviation in scales], 1)
 
 
+def drop_normalisation(network: nn.Module) -> None:
+    """For a network whose inputs are scaled in another way. Grey images still fill all its channels."""
+    for key, hook in network._forward_pre_hooks.items():
+        if isinstance(hook, Normalisation):
+            halves = (0.5,) * len(hook.mean)
+            network._forward_pre_hooks[key] = Normalisation(halves, halves)
+
+
 def hub_model(name: str, input_shape: tuple[int, ...], outputs: int, **arguments: Any) -> nn.Module:
     """The architecture with random weights. Those of timm's own models are built without the network."""
     check_name(name)

@@ -14,6 +14,7 @@ from fedminimax.data.schema import Layout, Schema, SitePartition, Survey
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.summaries.classes import MARKS
 from fedminimax.data.summaries.columns import as_stored
+from fedminimax.data.summaries.inputs import scales_of
 from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.data.summaries.targets import MOST_TARGETS
 from fedminimax.errors import InputError
@@ -55,7 +56,8 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
 
 def schema_of(agreement: pb.Agreement, spec: DataSpec) -> Schema:
     pooling, plan = pooling_of(agreement, spec), agreement.plan
-    columns = [as_stored(_fields_of(feature), spec.summary.scaling) for feature in plan.features]
+    features = list(map(_fields_of, plan.features))
+    columns = [] if spec.fits_scale else [as_stored(feature, spec.summary.scaling) for feature in features]
     layout, (rule, shape) = pooling.survey.layout, pooling.encoding(columns, plan.label, plan.image)
     classes = tuple(label.name for label in plan.classes)
     multilabel = {name: [MARKS[each[place]] for each in classes] for place, name in enumerate(plan.labels)}
@@ -70,6 +72,7 @@ def schema_of(agreement: pb.Agreement, spec: DataSpec) -> Schema:
         dict(sorted(plan.subgroups.items())),
         [Moments(target.mean, target.deviation) for target in plan.targets],
         layout.target_shape,
+        scales_of(features) if spec.fits_scale else (),
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import nn
 
 from fedminimax.config import Config
+from fedminimax.config.starting import scaling_of
 from fedminimax.data import Dataset
 from fedminimax.models.adapters import take_named
 from fedminimax.models.batch_norm import set_batch_norm
@@ -23,6 +24,7 @@ class NetworkBuilder:
     Attributes:
         tuning: What --init and --freeze have done to the networks.
         classifiers: The networks that `classifier` has built, each with its number of outputs.
+        scales: What those networks do first to arrays or images. One that starts trained keeps what it had.
         trial_rows: The rows on which a network may be tried. Made-up ones are such as the finished networks take.
     """
 
@@ -31,6 +33,7 @@ class NetworkBuilder:
         self._config, self._settings, self._has_several_labels = config, settings, bool(dataset.multilabel)
         self.tuning = FineTuning(TuningSpec.of(config), dataset.encoding, dataset.multilabel or ())
         self.classifiers: dict[nn.Module, int] = {}
+        self.scales = scaling_of(config.init) or dataset.input_scaling
         self.trial_rows = dataset.trial_rows
 
     def classifier(self, spec: ModelSpec, outputs: int, are_logits: bool) -> nn.Module:
@@ -39,7 +42,7 @@ class NetworkBuilder:
         def are_whole() -> bool:
             return not rows.is_lazy and bool(rows.values.float().frac().eq(0).all())
 
-        form = Form(rows.parts, are_whole, self._has_several_labels, are_logits, are_made_up=rows.is_made_up)
+        form = Form(rows.parts, are_whole, self._has_several_labels, are_logits, rows.is_made_up, self.scales)
         network = build_classifier(spec, rows.inputs(slice(0, 2)), outputs, self.tuning, form)
         self.classifiers[network] = outputs
         return network

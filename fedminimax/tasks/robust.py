@@ -10,6 +10,7 @@ No element of δ exceeds --radius. The shared δ has no such bound in its paper,
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from fedminimax.config import Config
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.values import AUTO
 from fedminimax.data import Dataset, Samples
+from fedminimax.data.needs import RowNeeds
 from fedminimax.errors import InputError
 from fedminimax.statistics.statistic import LocalValues
 from fedminimax.tasks.adversary import ATTACK_SEED, ATTACK_STEPS, RESTARTS, Attack, Box, ascent, gradient
@@ -60,6 +62,10 @@ class Robust(Classify):
             raise InputError("--threat pgd needs a bound on the perturbation. Give a --radius above 0.")
         if config.radius:
             self.summary += f", {config.threat} perturbation within {config.radius:g}"
+
+    @classmethod
+    def row_needs(cls, config: Config) -> RowNeeds:
+        return replace(super().row_needs(config), perturbation=config.radius or 1)
 
     def dual_rate(self, primal_rate: float) -> float:
         """A step of 0.5/λ is δ's best response. Unbounded, a cheap δ has none, and must not outrun the network."""

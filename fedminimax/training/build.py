@@ -25,6 +25,7 @@ from fedminimax.data import Dataset, Partition, deal
 from fedminimax.data.noisy_groups import with_noisy_groups
 from fedminimax.data.noisy_labels import with_noisy_labels
 from fedminimax.data.partition import alone, dealing_caveats, settings_of
+from fedminimax.data.reading import with_input_scaling
 from fedminimax.data.specs import DataSpec, DealSpec
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError, flag
@@ -183,7 +184,7 @@ def read_data(config: Config, key: str = "", has_begun: bool = False) -> Dataset
     spec = with_earlier_rows(data_spec(config, key))
     if not has_begun:
         spec = spec.for_a_new_run()
-    dataset: Dataset = load_class(TASKS, config.task, Task).read(spec)
+    dataset = with_input_scaling(load_class(TASKS, config.task, Task).read(spec), spec)
     return _with_doubts(dataset, spec, covers_statistics(config)) if spec.init else dataset
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from fedminimax.compute.engine import Engine
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust, versions_kept
+from fedminimax.config.input_scaling import fits_scale
 from fedminimax.data import Partition
 from fedminimax.federation.aggregators.strata import Strata, StrataSpec, stratify
+from fedminimax.tasks import Task
 from fedminimax.utils.text import counted
 
 MOST_STRATA_NAMED = 3
@@ -58,6 +60,16 @@ def _describe_threats(config: Config, strata: Strata) -> dict[str, str]:
     return lines
 
 
+def _describe_scale(task: Task) -> dict[str, str]:
+    builder, config = task.network_builder, task.config
+    if builder.classifiers and builder.scales:
+        how = "as that of --init did" if config.init else "by the training rows"
+        return {"inputs": f"the network scales them {how}"}
+    if builder.classifiers and config.dp != "none" and fits_scale(vars(config) | {"dp": "none"}):
+        return {"inputs": "not scaled, since a scale that is taken from the rows is not private"}
+    return {}
+
+
 def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = "") -> str:
     task = engine.game.task
     config, data = task.config, task.dataset
@@ -78,6 +90,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
         "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "
         f"{len(data.test):,} test rows of {form}",
+        **_describe_scale(task),
         **({"model": "; ".join(notes)} if notes else {}),
         "clients": f"{describe_clients(config, partition)}; {cohort:,} a round{dropping}",
         "steps": f"{Path(config.algorithm).name}; {config.rounds:,} rounds of {work}, "

@@ -44,6 +44,7 @@ def naive(config, rows, z):
 @pytest.mark.parametrize("more", [{}, {"study": True, "drop_ratio": 0.5}, {"local_steps": "1:5"}], ids=str)
 def test_agrees_with_a_naive_loop(more):
     settings = {"rounds": 8, "local_steps": 3, "batch_size": 4, "clients_per_round": 4, "decay_time": 5} | more
+    settings |= {"scale_inputs": False}
     parts = build(**LOGISTIC, **settings, algorithm="DRFA", dataset=write_clients(), primal_lr=0.3, dual_lr=0.04)
     expected = naive(parts.config, rows_of("clients.npz"), parts.server.game.read()[0].double().numpy())
     assert gap(play(parts).z, torch.from_numpy(expected)) < 1e-5

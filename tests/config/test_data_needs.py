@@ -33,8 +33,8 @@ HONOURED = {
     "delimiter": ("tab", "csv listed"),
     "text_encoding": ("cp1250", "csv listed libsvm"),
     "sheet": ("2", "xlsx"),
-    "fewest_rows": (9, f"{TABLES} libsvm"),
-    "scaling": ("standard", "csv parquet xlsx frame libsvm"),
+    "fewest_rows": (9, f"{TABLES} libsvm images npz code arrays"),
+    "scaling": ("standard", f"{TABLES} libsvm images npz code arrays"),
     "train_rows": (9, "libsvm"),
     "standardise": (False, "libsvm"),
     "window": (8, "can"),
@@ -80,6 +80,7 @@ def test_the_matrix_has_every_setting_and_every_source(sources):
 
 def test_a_setting_is_refused_by_just_the_sources_that_cannot_honour_it(sources, monkeypatch):
     monkeypatch.setattr("fedminimax.tasks.two_classes.read_dataset", lambda spec: None)
+    monkeypatch.setattr(build, "with_input_scaling", lambda dataset, spec: dataset)
     accepted = {name: set() for name in HONOURED}
     for source, settings in sources.items():
         for name, (value, _) in HONOURED.items():

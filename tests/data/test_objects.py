@@ -183,7 +183,7 @@ def test_a_weight_of_two_counts_as_the_row_twice(task):
     counts = 1 + torch.arange(len(Y)) % 3 * Y
     repeated = {"x": X.repeat_interleave(counts, 0), "y": Y.repeat_interleave(counts)}
     for out, given in {"weighted": {"x": X, "y": Y, "weight": 10 * counts}, "repeated": repeated}.items():
-        train(Config(dataset=given | {"x_test": X, "y_test": Y}, out=out, **common))
+        train(Config(dataset=given | {"x_test": X, "y_test": Y}, scale_inputs=False, out=out, **common))
     assert gap(weights("weighted"), weights("repeated")) < 1e-5
 
 

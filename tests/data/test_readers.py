@@ -75,7 +75,8 @@ def test_a_table_of_bytes_is_not_taken_for_pixels():
 
 
 def test_ignored_arrays_and_unscaled_inputs_are_pointed_out():
-    ignored, unscaled = read_arrays(x=1000 * X, y=Y, site=Y).warnings
+    (ignored,) = read_arrays(x=1000 * X, y=Y, site=Y).warnings
+    _, unscaled = read(dataset="data.npz", recipe="published").warnings
     assert "ignored site" in ignored
     assert "Standardise" in unscaled
 

@@ -1,12 +1,13 @@
 """A stored sweep's remaining runs have the settings of its finished ones.
 
-Both samples are manifests of sweep-1/grid.toml. The first is from 7e5191c, as is the config.toml of its first run.
+The samples are manifests of sweep-1/grid.toml. The first is from 7e5191c, as is the config.toml of its first run.
 """
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedminimax import Config
@@ -37,9 +38,18 @@ def test_a_sweep_of_format_1_keeps_the_rules_that_its_rate_implied():
     assert not [warning for warning in parts.warnings() if "is ignored" in warning]
 
 
-def test_in_a_sweep_of_format_2_a_rate_is_only_a_rate():
-    config = config_of(taken_up(2))
+@pytest.mark.parametrize("format", [2, 3])
+def test_in_a_later_sweep_a_rate_is_only_a_rate(format):
+    config = config_of(taken_up(format))
     assert (config.score, config.ema, config.weighting) == ("logit", 0.99, "pooled")
+
+
+@pytest.mark.parametrize("format", [1, 2, 3])
+def test_only_a_sweep_that_began_with_scaled_arrays_scales_them(format):
+    shutil.copytree(HERE / f"sweep-{format}", "sweep")
+    np.savez("rows.npz", x=np.eye(2), y=[0, 1])
+    plan = planned({"dataset": "rows.npz"}, {}, "sweep")
+    assert {config_of(settings).scale_inputs for settings in plan.settings.values()} == {format == 3}
 
 
 @pytest.mark.parametrize(

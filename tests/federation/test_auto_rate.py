@@ -14,7 +14,8 @@ def write_rows(scale, path="rows.npz"):
     """Synthetic rows whose label follows from two of their columns."""
     x = np.random.default_rng(0).normal(size=(1200, 6))
     np.savez(path, x=scale * x, y=x[:, 0] + x[:, 1] > 1)
-    return {"dataset": path, "partition": "iid", "clients": 8, "algorithm": "CDMA_NC", "local_steps": 5}
+    rows = {"dataset": path, "scale_inputs": False}
+    return rows | {"partition": "iid", "clients": 8, "algorithm": "CDMA_NC", "local_steps": 5}
 
 
 def test_the_overshoot_is_that_of_the_formula():

@@ -46,7 +46,7 @@ def test_libsvm_rows_are_scored_in_order():
 
 
 def test_scores_are_log_odds_that_do_not_tie_where_probabilities_would():
-    layer = trained(dataset=write_clients(), model="linear").model[1]
+    layer = trained(dataset=write_clients(), model="linear", scale_inputs=False).model[1]
     x = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32) * 1e5
     np.savez("far.npz", x=x)
     outputs = x @ layer.weight.detach().numpy().T + layer.bias.detach().numpy()

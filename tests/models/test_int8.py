@@ -60,7 +60,7 @@ def test_one_round_gives_the_mean_of_the_clients_ranges():
     settings = {"algorithm": "CDMA_ONE", "rounds": 1, "local_steps": 3, "batch_size": 100, "clients_per_round": 6}
     parts = build(dataset=write_clients(), model="linear", quantize="int8", weighting="equal", **settings)
     play(parts)
-    rows = [parts.task.dataset.train.values[parts.partition[client]] for client in range(6)]
+    rows = [parts.task.model[0](parts.task.dataset.train.values[parts.partition[client]]) for client in range(6)]
     width = sum(x.max().clamp(min=0) - x.min().clamp(max=0) for x in rows) / 6
     ranges = parts.task.model[1].input_ranges
     assert grid_of(ranges).scale.item() == pytest.approx(width.item() / 255, rel=1e-5)

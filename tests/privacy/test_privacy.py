@@ -140,7 +140,7 @@ def test_replacing_an_example_or_a_client_moves_the_sum_by_at_most_twice_the_cli
 def test_without_noise_or_clipping_the_examples_fields_add_up_to_the_usual_one(fuse, noiseless):
     noiseless()
     settings = {"dataset": write_clients(), "rounds": 3, "local_steps": 2, "batch_size": 20, "l2": 0.1, "fuse": fuse}
-    settings |= {"algorithm": "CDMA_ONE", "primal_lr": 0.1}
+    settings |= {"algorithm": "CDMA_ONE", "primal_lr": 0.1, "scale_inputs": False}
     assert (
         gap(
             play(build(**settings, dp="example", epsilon=1, statistics_epsilon=0, clip=1e6)).z,

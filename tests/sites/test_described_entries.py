@@ -29,6 +29,7 @@ PRIVATE = {"dp": "example", "epsilon": 8, "privacy_seed": "known"}
         ("table", {"task": "constrained", "protected": "ward"}),
         ("libsvm", {}),
         ("npz", {"task": "regress"}),
+        ("npz", {}),
     ],
 )
 def test_no_kind_of_entry_is_sent_that_the_screen_does_not_describe(kind, settings, privacy):
@@ -37,7 +38,7 @@ def test_no_kind_of_entry_is_sent_that_the_screen_does_not_describe(kind, settin
     columns = {"age": age, "visits": rng.integers(3, size=400), "ward": rng.choice(["a", "b"], 400), "ill": ill}
     pl.DataFrame(columns).write_csv("table.csv")
     Path("libsvm.libsvm").write_text("".join(f"{y} 1:{x} 2:{y}\n" for x, y in zip(age, ill, strict=True)))
-    np.savez("npz.npz", x=age[:, None], y=age)
+    np.savez("npz.npz", x=age[:, None], y=age if settings else ill)
     dataset = "table.csv" if kind == "table" else f"{kind}.{kind}"
     config = Config(dataset=f"{kind}-at-sites", secure_aggregation=True, **settings, **privacy)
 

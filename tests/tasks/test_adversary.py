@@ -52,7 +52,8 @@ def linear_task(**settings):
     np.savez("rows.npz", x=rng.normal(size=(300, 6)) + y[:, None], y=y)
     parts = build(**PGD | settings, dataset="rows.npz", model="linear", partition="iid", radius=0.3, rounds=20)
     play(parts)
-    weight, bias = (each.detach().diff(dim=0)[0] for each in parts.task.model.parameters())
+    at_zero_and_units = parts.task.model(torch.eye(7)[:, 1:]).detach().diff(dim=1)[:, 0]
+    bias, weight = at_zero_and_units[0], at_zero_and_units[1:] - at_zero_and_units[0]
     test = parts.task.dataset.test
     return parts.task, test.values @ weight + bias, 2 * test.labels - 1, 0.3 * weight.abs().sum()
 

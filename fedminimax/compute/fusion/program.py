@@ -15,6 +15,7 @@ from fedminimax.compute.fusion.layouts import Layout, side_by_side, stacked
 from fedminimax.compute.fusion.tracing import BATCH_SIZES, NotFusableError, Trace, trace
 from fedminimax.distributed.devices import CPU
 from fedminimax.models.copying import deep_copy
+from fedminimax.models.input_scaling import scaling_before
 from fedminimax.utils.randomness import borrowed_generators, seed_torch
 
 Weights = Mapping[str, Tensor]
@@ -44,7 +45,7 @@ class Fused:
         for node in _pool_before_relu(network, traced.nodes):
             self._works_in_place |= bool(node.kwargs.get("inplace"))
             if node.op == "placeholder":
-                numbers[node] = 0
+                numbers[node] = self._scaled_for(network, 0)
             elif node.op == "output":
                 self._add(lambda x: x, [numbers[node.args[0]]], "stacked")  # type: ignore[index]
             elif layer := network.get_submodule(str(node.target)) if node.op == "call_module" else as_layer(node):
@@ -81,7 +82,12 @@ class Fused:
         takes = {name: f"{node.target}.{name}" for name in names} | (
             {"generators": ".generators"} if rule.draws else {}
         )
-        return self._add(partial(rule.apply, layer), [numbers[source]], rule.layout, takes)
+        return self._add(partial(rule.apply, layer), [self._scaled_for(layer, numbers[source])], rule.layout, takes)
+
+    def _scaled_for(self, layer: nn.Module, number: int) -> int:
+        """Return the step whose value the layer takes. No fused step calls a hook."""
+        scaling = scaling_before(layer)
+        return self._add(scaling.scaled, [number], "stacked") if scaling else number
 
     def _add(self, apply: Callable[..., Tensor], inputs: list[int], layout: Layout, takes: Any = None) -> int:
         layout = self._steps[inputs[0]].layout if layout == "either" else layout

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fedminimax.compute.fusion.layers import RULES
+from fedminimax.models.input_scaling import InputScaling, scaling_before
 
 # A value that is the same at both batch sizes is taken for a constant.
 BATCH_SIZES = (2, 3)
@@ -39,7 +40,7 @@ class _Tracer(fx.Tracer):
 
 def trace(network: nn.Module, example: Tensor) -> Trace:
     """`network` is run, so pass a copy. `example` has three samples."""
-    if any(map(is_customised, network.modules())):
+    if any(is_customised(layer, harmless=InputScaling) for layer in network.modules()):
         raise NotFusableError("it has hooks")
     before = whole_state(network), torch.get_rng_state().tolist()
     with torch.enable_grad():
@@ -47,6 +48,9 @@ def trace(network: nn.Module, example: Tensor) -> Trace:
     # A graph holds what Python decided once: a counter or a coin toss in `forward` would be frozen.
     if (whole_state(network), torch.get_rng_state().tolist()) != before:
         raise NotFusableError("its forward method keeps state or draws random numbers")
+    # The graph starts inside the network, past its own hooks.
+    scaling = scaling_before(network)
+    example = scaling.scaled(example) if scaling else example
     runs = [_values(network, graph, example[:size].clone()) for size in BATCH_SIZES]
     shapes, constants = {}, {}
     for node in graph.nodes:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.config.starting import scaling_of
 from fedminimax.data.dataset import TARGET, UNLABELLED, WEIGHT, Dataset, Samples
 from fedminimax.data.images.decoding import resized
 from fedminimax.data.labels import Labelled, as_numbers
@@ -87,13 +88,20 @@ def from_splits(
             "the Dataset gives other inputs from the same seeds, so no run could be repeated or resumed. Let its "
             "transforms draw from the global generators of torch, numpy or random."
         )
-    if values.is_floating_point() and (largest := max(-values.min().item(), values.max().item())) > LARGE_INPUT:
-        warnings.append(f"x reaches {largest:.3g} and is used as given. Standardise it if training fails.")
-    if values.dtype == torch.uint8 and values.max() <= DARKEST_IMAGE:
-        warnings.append("x is uint8, so 0 to 255 is scaled to [−1, 1]. If it is no image, save floats.")
+    if not (spec.fits_scale or scaling_of(spec.init)):
+        warnings += _of_unscaled(values)
     if unseen := _only_in(dataset.test, dataset.train, dataset.classes):
         warnings.append(f"no training row has the test label {unseen}.")
     return replace(dataset, warnings=tuple(f"{source}: {warning}" for warning in warnings))
+
+
+def _of_unscaled(values: Tensor) -> list[str]:
+    """Warn of inputs that reach the network as given, on a scale at which it may not learn."""
+    if values.is_floating_point() and (largest := max(-values.min().item(), values.max().item())) > LARGE_INPUT:
+        return [f"x reaches {largest:.3g} and is used as given. Standardise it if training fails."]
+    if values.dtype == torch.uint8 and values.max() <= DARKEST_IMAGE:
+        return ["x is uint8, so 0 to 255 is scaled to [−1, 1]. If it is no image, save floats."]
+    return []
 
 
 def named_arrays(

@@ -20,6 +20,8 @@ class Asked:
     has_columns: bool
     # Whether every site has the same columns. Otherwise a site names only those that it has.
     has_fixed_columns: bool
+    # Whether arrays or images are summarised for their scale.
+    fits_scale: bool
     may_have_several_labels: bool
     scaling: str
     fewest_rows: int
@@ -56,18 +58,21 @@ def of_noisy(asked: Asked) -> list[Description]:
 
 
 def _columns(asked: Asked) -> list[Description]:
-    if not asked.has_columns:
+    if not (asked.has_columns or asked.fits_scale):
         return []
     fewest = asked.fewest_rows
     if asked.scaling == "robust":
         kinds = {"bin", "value"}
         numbers = (
             f"a histogram (the count, mean and deviation of bins of {fewest} or more rows, some of which are one "
-            "repeated value; of dates and times, also whether they have times of day)"
+            f"repeated value{'; of dates and times, also whether they have times of day' * asked.has_columns})"
         )
     else:
         kinds = {"moments"}
         numbers = f"the mean and deviation (of {FEWEST_SUMMED if asked.scaling == 'exact' else fewest} or more values)"
+    if asked.fits_scale:
+        columns = "each input of a flat row, or else of the rows' own means and deviations in each channel"
+        return [({"rows", "kind", *kinds}, f"to scale the inputs, of {columns}, {numbers}")]
     if not asked.has_fixed_columns:
         return [
             ({"rows", "kind"}, f"the features that {fewest} or more training rows have"),

@@ -14,6 +14,7 @@ from fedminimax.data.specs import DataSpec
 from fedminimax.data.summaries import classes, group_sketch
 from fedminimax.data.summaries.columns import RARE
 from fedminimax.data.summaries.descriptions import Asked, Description
+from fedminimax.data.summaries.inputs import LISTED_SHAPE, InputColumns
 from fedminimax.data.summaries.summariser import Summariser
 from fedminimax.data.summaries.tallies import HIDDEN
 from fedminimax.data.summaries.targets import moments_in, target_names
@@ -39,7 +40,7 @@ class Pooled:
     counts: dict[str, Indices]
     # The names of several labels.
     labels: Sequence[str]
-    # The encoding of each column that is kept, and the reason for each that is not.
+    # The encoding of each column that is kept, and the reason for each that is not. Of arrays or images, their scale.
     columns: list[Encoding]
     dropped: dict[str, str]
     # The shape in which the images that a table lists are read.
@@ -96,6 +97,15 @@ class Pooling:
         is_number = self.spec.columns.needs.label == "number"
         return target_names(self.survey.layout.target_shape, self.label) if is_number else []
 
+    @property
+    def inputs(self) -> InputColumns:
+        """The columns that stand for arrays or images, where the study fits their scale."""
+        return InputColumns(LISTED_SHAPE if self.image else self.survey.layout.shape, self.spec)
+
+    @property
+    def input_names(self) -> list[str]:
+        return self.inputs.names if self.spec.fits_scale else []
+
     def describe_label(self) -> str:
         """Say which label a study has chosen, if it has a choice. The descriptions need no survey."""
         return ""
@@ -114,6 +124,7 @@ class Pooling:
             needs=spec.columns.needs,
             has_columns=self.has_columns and not spec.columns.image_column,
             has_fixed_columns=self.has_fixed_columns,
+            fits_scale=spec.fits_scale,
             may_have_several_labels="," in spec.columns.label or not self.has_fixed_columns,
             scaling=spec.summary.scaling,
             fewest_rows=spec.summary.fewest_rows,
@@ -140,7 +151,7 @@ class Pooling:
 
     def columns_asked(self, told: Iterable[str]) -> list[str]:
         """Return the columns and targets that a summary must have, given those that it has."""
-        return [*filter(self.is_feature, dict.fromkeys(told)), *self.targets]
+        return [*filter(self.is_feature, dict.fromkeys(told)), *self.input_names, *self.targets]
 
     def holds_classes(self, summary: Summary) -> bool:
         """Whether a site's labels are classes, and not values that would give its rows away."""
@@ -195,7 +206,10 @@ class Pooling:
         if sketches := [each.group_sketch for each in told if each.group_sketch]:
             groups = group_sketch.sizes_from(sketches, groups)
         groups = groups and {RARE_GROUP: 0, **groups}
-        return Pooled(names, counts, labels, columns, dropped, self.common_shape(told), groups, moments, warnings)
+        shape = self.common_shape(told)
+        if self.spec.fits_scale:
+            columns = self.inputs.fit(told)[: shape[0] if shape else None]
+        return Pooled(names, counts, labels, columns, dropped, shape, groups, moments, warnings)
 
     def columns_of_init(self, own: list[Encoding]) -> list[Encoding]:
         """Return the columns of the model that --init names, if its weights expect other inputs than `own` give."""

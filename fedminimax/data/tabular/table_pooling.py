@@ -96,7 +96,7 @@ class TablePooling(Pooling):
         return super().mismatch(site, layout, usual)
 
     def columns_asked(self, told: Iterable[str]) -> list[str]:
-        return self.targets if self.image else [*self._purposes.candidates, *self.targets]
+        return [*(self.input_names if self.image else self._purposes.candidates), *self.targets]
 
     def fit(self, summaries: Mapping[str, Summary]) -> Fitted:
         return {} if self.image else fit_columns(list(summaries.values()), self._purposes, self.spec.summariser)

@@ -108,6 +108,9 @@ class TableSource(Source):
         if purposes.image:
             self._own_images = self._images(spec.images.image_size)
             summary = replace(summary, shape=self._own_images[0].shape[1:])
+            if spec.fits_scale:
+                images = self._labelled.samples(self._own_images[0], used)
+                summary = TablePooling(spec, survey).inputs.added_to(summary, images, np.flatnonzero(training[used]))
         else:
             summary = spec.summariser.with_columns(summary, self._columns(), len(purposes.candidates))
         if numbers := self._labelled.numbers:

@@ -15,6 +15,7 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digest_of, is_own
+from fedminimax.config.input_scaling import fits_scale
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, check_honoured, with_role
 from fedminimax.config.user_code import load, load_class
@@ -42,7 +43,7 @@ class Plan:
         self._folders = {path.name.rpartition(",")[2]: path.name for path in folder.glob("*,*")}
         self._tuned_problems = {problem for grid in grids if grid.tune for problem in _problems(grid)}
         self._used: set[str] = set()
-        self._is_of_first_format = format_of(folder) == 1
+        self._format = format_of(folder)
         self._contents = functools.cache(_contents)
         self._load, self._portable = functools.cache(load_class), functools.cache(self._portable_path)
         for number, grid in enumerate(grids):
@@ -91,7 +92,9 @@ class Plan:
             raise InputError("each trial is one run. Add its folds to [compare], as in fold = [1, 2, 3].")
         uses = self._uses(config)
         parts = (config.task, config.dataset if uses("dataset") else "", config.algorithm)
-        implied = implied_by_the_rate(config) if self._is_of_first_format else {}
+        implied = implied_by_the_rate(config) if self._format == 1 else {}
+        if self._format < 3 and fits_scale(vars(config)):  # Its finished runs took their inputs as given.
+            implied["scale_inputs"] = False
         defaults = DEFAULTS | {name: value for name, value in implied.items() if uses(name)}
         for seed in grid.seeds:
             varied = compared | tuned | {"seed": seed}

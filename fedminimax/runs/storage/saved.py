@@ -33,6 +33,7 @@ from fedminimax.models.copying import deep_copy
 from fedminimax.models.false_warnings import without_gradients
 from fedminimax.models.fitting import Form
 from fedminimax.models.frozen_base import Base
+from fedminimax.models.input_scaling import has_scaling
 from fedminimax.models.made_up import candidates
 from fedminimax.models.modes import Modes, overrides_train
 from fedminimax.models.sampler import Sampler
@@ -47,8 +48,8 @@ from fedminimax.utils.randomness import borrowed_generators
 
 # These name files or code that may be gone.
 NOT_FOR_REBUILDING = set(with_role(Role.CODE | Role.ROWS | Role.WEIGHTS)) - {"task", "model"}
-# Of a file that has every weight, which every release can read.
-WHOLE_FORMAT = 1
+# A file has the lowest format that can hold it, so that as many releases as possible can read it.
+WHOLE_FORMAT, WITHOUT_BASE_FORMAT, SCALING_FORMAT = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -222,14 +223,15 @@ def _rebuilt(
     kind = settings.get("base_task", "") if is_own(task) else task
     # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
     spec = ModelSpec.of(config, task=task, task_kind=kind, model_args=settings.get("model_args", {}))
-    examples = _made_up_rows(facts, parts)
+    examples, scales = _made_up_rows(facts, parts), facts.get("input_scaling", ())
     # Only a task that trains a GAN uses, and so stores, a latent size.
     if "latent_size" in settings:
         class_sizes = tuple(facts["class_sizes"]) if config.conditional else ()
         network = build_gan(spec, shape, len(class_sizes))
         return network, Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
     if facts["outcomes"]:
-        form = Form(parts, lambda: True, "findings" in facts, are_logits="targets" not in facts, are_made_up=True)
+        are_logits = "targets" not in facts
+        form = Form(parts, lambda: True, "findings" in facts, are_logits, are_made_up=True, scales=scales)
         # A network whose outputs on made-up rows were saved has accepted such rows, and must do so again.
         may_reject = is_own(config.model) and "behaviour" not in facts
         conversions = facts.get("conversions", {})
@@ -237,7 +239,9 @@ def _rebuilt(
     if isinstance(config.model, nn.Module):
         network = deep_copy(config.model)
     else:
-        network = _own_tasks_model(settings, Dataset(examples, examples, tuple(facts["classes"])))
+        network = _own_tasks_model(settings, Dataset(examples, examples, tuple(facts["classes"]), input_scaling=scales))
+    if scales and not has_scaling(network):
+        raise InputError("the run's network scales its inputs, and this one does not. Give load its task, as task=.")
     if parts:
         take_named(network, parts, takes_only_these=False)
     return network, None
@@ -336,8 +340,9 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     # With these the model can be rebuilt and used where the data is not at hand.
     dataset = task.dataset
     is_withheld = dataset.noisy_counts or task.config.dataset in AT_SITES
+    scales = task.network_builder.scales if has_scaling(task.model) else ()
     data = {
-        "format": migrations.MODEL.number if base else WHOLE_FORMAT,
+        "format": SCALING_FORMAT if scales else WITHOUT_BASE_FORMAT if base else WHOLE_FORMAT,
         "input_shape": dataset.train.shape,
         "input_dtype": str(dataset.train.dtype).removeprefix("torch."),
         # Of several labels, the classes are the combinations that occur, however rare.
@@ -347,6 +352,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "outcomes": task.network_builder.classifiers.get(task.model),
         "encoding": dataset.encoding,
     }
+    data |= {"input_scaling": scales} if scales else {}
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     if scaling := task.output_scaling:
         data["targets"] = _as_lists(scaling)

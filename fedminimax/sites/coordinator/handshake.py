@@ -138,7 +138,8 @@ class Handshake:
         return pooled_plan(draft, terms, self._manager, outlines, before, add_up)
 
     def _add_up(self, draft: pb.Agreement, before: list[str], proxies: Proxies, terms: Terms) -> KeptSummary:
-        cells = CELLS_FOR_A_COLUMN * max(4, len(draft.survey.layout.names)) * (1 if terms.has_census else 8)
+        columns = len(draft.survey.layout.names) + len(pooling_of(draft, terms.data).input_names)
+        cells = CELLS_FOR_A_COLUMN * max(4, columns) * (1 if terms.has_census else 8)
         asked, body = before or list(proxies), {"pool": pb.Pool()}
         question = Question(masks.SUMMARY, 0, asked, {}, lambda _: body, kind="summary", cells=cells, members=before)
         self.sums.agreement = digest_of(draft.study, draft.survey)
