@@ -3,12 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import polars as pl
 
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import UNKNOWN
+from fedminimax.data.noisy_labels import apportioned
 from fedminimax.data.schema import Summary, combinations_with
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.tabular.labels import (
@@ -44,6 +47,24 @@ def by_class(summary: Summary) -> Summary:
         return summary
     found, letters = combinations_with(summary.counts), {mark: letter for letter, mark in MARKS.items()}
     return Summary(["".join(letters[mark] for mark in marks) for marks in found], np.stack(list(found.values()), 1))
+
+
+def without_rare_labels(noisy: Summary, exact: Summary, spec: DataSpec) -> Summary:
+    """No noise hides a label's name, so one that only a few rows have stays at its site. Another site may name it."""
+    if noisy.is_multilabel:  # Their names are those of columns.
+        return noisy
+    rows, fewest_rows = exact.counts.sum(0), spec.summary.fewest_rows
+    is_named = (rows == 0) | (rows >= fewest_rows)
+    is_named[named_classes(noisy.labels, spec.columns.positive)] = True
+    if is_named.all():
+        return noisy
+    if not rows[is_named].any():
+        raise InputError(
+            f"no label has {fewest_rows} rows at this site, and a rarer one's name could give a row away. "
+            "Add rows, or lower --fewest-rows."
+        )
+    counts = np.stack([apportioned(size, noisy.counts[0, is_named].astype(float)) for size in noisy.sizes])
+    return replace(noisy, labels=list(compress(noisy.labels, is_named)), counts=counts)
 
 
 def written_classes(column: str, summaries: Mapping[str, Summary], spec: DataSpec) -> Sequence[str]:

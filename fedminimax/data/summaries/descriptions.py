@@ -37,8 +37,9 @@ def of_noisy(asked: Asked) -> list[Description]:
     if needs.label == "number":
         said = [({"label", "place"}, "the size of each split"), (histogram, f"{with_noise} a histogram of each target")]
     else:
+        told = f"the labels that {asked.fewest_rows} or more rows have or that --positive gives"
         said = [
-            ({"place"}, "the labels' names and the size of each split"),
+            ({"place"}, f"the names of {told}, and the size of each split"),
             ({"label"}, f"{with_noise} each label's share"),
         ]
     if asked.has_columns and asked.has_fixed_columns:

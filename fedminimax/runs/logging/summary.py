@@ -117,6 +117,8 @@ def _two_sides(report: Json) -> Iterator[Block]:
     if report["threshold"] is not None:
         rates = (f"{name} {shown(test[name.lower()])}" for name in ("sensitivity", "specificity", "precision", "F1"))
         yield Paragraph(f"At probability {report['threshold']:.3g} ({_threshold_origin(report)}): {', '.join(rates)}.")
+    elif "max_fpr" in test:
+        yield Paragraph("The validation rows gave no threshold for --max-fpr, so the model scores rows and calls none.")
     if "noise" in test:
         moved = (f"the {name} by {shown(margin)}" for name, margin in test["noise"].items())
         yield Paragraph(f"The privacy noise may have moved {' and '.join(moved)} (95%).")

@@ -227,7 +227,11 @@ class SiteClient:
     def _survey(self, rows: OwnRows, survey: pb.Survey) -> pb.Summary:
         self._insist(not self.folder.agreement or self.folder.agreement.survey == survey)
         if not self._summary or survey != self._draft.survey:
-            self._summary = self._as_before(rows.summary(survey))
+            summary = rows.summary(survey)
+            # A site that has told all its labels under an earlier release must tell the same again.
+            if covers_statistics(self._config) and self.folder.digests.get("summary") != digest_of_counts(summary):
+                summary = rows.without_rare_labels(summary)
+            self._summary = self._as_before(summary)
             self._draft.survey.CopyFrom(survey)
             if self._account and covers_statistics(self._config):
                 self._account.charge(self._config.statistics_epsilon, self._config.delta)

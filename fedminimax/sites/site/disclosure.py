@@ -102,7 +102,10 @@ def _masks(config: Config, pooling: Pooling, task: type[Task], shares_figures: b
 
 def _lone_values(config: Config) -> str:
     if covers_statistics(config):
-        return "A sum does not hide what this site alone has, such as a category or a label; only the noise does"
+        return (
+            "A sum does not hide what this site alone has, such as a category; only the noise does. Nothing hides the "
+            "names of the labels that it tells"
+        )
     return (
         "If the coordinator counts holders honestly, a category, feature, spelling or repeated number that "
         f"this site alone reports is left out, and so is such a label of fewer than {config.fewest_rows} rows, unless "

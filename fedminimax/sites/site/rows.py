@@ -12,12 +12,13 @@ from fedminimax.data import Dataset, Samples
 from fedminimax.data.schema import Schema, Summary, Survey
 from fedminimax.data.source import Site, Source
 from fedminimax.data.specs import DataSpec
+from fedminimax.data.summaries.classes import without_rare_labels
 from fedminimax.errors import InputError
 from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import survey_of
 from fedminimax.sites.site.consent import RefusalError
-from fedminimax.sites.summaries import as_message
+from fedminimax.sites.summaries import as_message, summary_in
 from fedminimax.sites.wire import MalformedError
 from fedminimax.tasks import Task
 from fedminimax.utils.text import quoted, some
@@ -39,6 +40,9 @@ class OwnRows:
         self._exact = self._source.summarise(self.pooling.survey)
         self._check(self._exact)
         return as_message(self._spec.summariser.of_labels(self._exact))
+
+    def without_rare_labels(self, noisy: pb.Summary) -> pb.Summary:
+        return as_message(without_rare_labels(summary_in(noisy), self._exact, self._spec))
 
     def dataset(self, schema: Schema) -> Dataset:
         labels, is_multilabel = list(self._exact.labels), self._exact.is_multilabel
