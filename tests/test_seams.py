@@ -8,7 +8,7 @@ from tests.support import CHECKOUT
 
 PACKAGE = CHECKOUT / "fedminimax"
 BUILDERS = (
-    *("__init__.py", "cli/", "config/", "experiments/sweeps/plan.py", "experiments/sweeps/first_format.py"),
+    *("__init__.py", "cli/", "config/", "experiments/sweeps/plan.py", "experiments/sweeps/earlier_formats.py"),
     *(f"training/{name}.py" for name in ("entry", "build", "launch", "folds", "baselines", "parent", "description")),
     *("federation/build_server.py", "federation/compatibility.py"),
     # It works out, for both ends of a study, what a task may ask of the rows.

@@ -16,6 +16,7 @@ from fedminimax.compute.fusion.layers import SharedWeight
 from fedminimax.compute.game import Buffers, Game, Measurement
 from fedminimax.compute.gradients import gradients_of, leaves_of
 from fedminimax.compute.graphs import Draw, Graphs, NotReplayableError, draws_of
+from fedminimax.compute.losses import losses_at
 from fedminimax.compute.points import FusedPoint, ResidentPoint
 from fedminimax.compute.trial_pass import trial_batch
 from fedminimax.compute.untrained_messages import of_recast
@@ -25,7 +26,7 @@ from fedminimax.errors import InputError, describe
 from fedminimax.models import made_up
 from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.models.traces import traceless
-from fedminimax.tasks import Batch, Losses
+from fedminimax.tasks import Batch
 from fedminimax.tasks.task import logged
 from fedminimax.utils.capacity import memory_of
 
@@ -232,7 +233,7 @@ class Engine:
         z, batch, buffers = self.trial_arguments(samples=2)
         point = FusedPoint(game, self._fused, game.views(z), buffers, batch)
         try:
-            primal, dual, _ = Losses(*game.task.losses(point, batch))
+            primal, dual, _ = losses_at(game, point, batch)
         except Exception as error:  # The same pass has worked on the task's own modules.
             raise NotFusableError(f"the losses fail together, with {describe(error)}") from None
         game.write(z[0], {name: rows[0] for name, rows in buffers.items()})
@@ -251,13 +252,7 @@ class Engine:
 
     @torch.enable_grad()
     def _differentiate(self, point: FusedPoint | ResidentPoint, batch: Batch) -> Measurement:
-        if isinstance(found := self.game.task.losses(point, batch), Tensor):
-            raise InputError("the task's losses returns a tensor. Wrap it, as in `return Losses(loss)`.")
-        primal_losses, dual_losses, more = Losses(*found)
-        if primal_losses.dim() != 2 or len(primal_losses) != len(batch.labels):
-            raise InputError(
-                f"the task's losses have shape {tuple(primal_losses.shape)}. Give one for each client and sample."
-            )
+        primal_losses, dual_losses, more = losses_at(self.game, point, batch)
         for weights in (batch.padding and batch.padding.weights, batch.fields.get(WEIGHT)):
             if weights is not None:
                 primal_losses = primal_losses * weights

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.models.building import batch_norms
+from fedminimax.models.ensemble import blend_of, penalty_factors
 from fedminimax.models.modes import Modes, start_training_within
-from fedminimax.tasks.task import Clipping, Task
+from fedminimax.tasks.task import Clipping, LossScale, Task
 
 Buffers = dict[str, Tensor]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,6 +37,8 @@ class Game:
         parts = {**task.primal, **task.dual}
         self.networks = {name: part.to(task.device) for name, part in parts.items() if isinstance(part, nn.Module)}
         self.variables = {name: part for name, part in parts.items() if isinstance(part, nn.Parameter)}
+        # Of the networks that are ensembles.
+        self.blends = {name: blend for name, network in self.networks.items() if (blend := blend_of(network))}
         for network in self.networks.values():
             if network not in task.network_builder.classifiers:  # Those have been started as they were built.
                 start_training_within(network)
@@ -70,6 +73,12 @@ class Game:
         slow = (size for slot, size in zip(self.slots, self._sizes, strict=True) if slot.part in task.at_dual_rate)
         self._dual_rate_from = self.primal_size - sum(slow)
         self._constrained = task.is_constrained
+
+    @property
+    def loss_scale(self) -> LossScale:
+        """What all the networks have to gain. In an ensemble, each member gains by itself."""
+        copies = sum(blend.members for blend in self.blends.values()) or 1
+        return LossScale(*(copies * each for each in self.task.loss_scale))
 
     def computing(self) -> AbstractContextManager[object]:
         """Within it, networks run at --precision."""
@@ -107,8 +116,10 @@ class Game:
         return result
 
     def on_weights(self, value: float) -> Tensor:
-        """A vector like z that holds `value` on the networks' parameters, and zero on bare variables."""
-        return torch.cat([torch.full_like(s.parameter, value * bool(s.name)).flatten() for s in self.slots])
+        """A vector like z that holds a penalty of `value` on the networks' parameters, and zero on bare variables."""
+        factors = {weight: each for net in self.networks.values() for weight, each in penalty_factors(net).items()}
+        pieces = (torch.full_like(s.parameter, value * factors.get(s.parameter, bool(s.name))) for s in self.slots)
+        return torch.cat([piece.flatten() for piece in pieces])
 
     def views(self, z: Tensor) -> list[Tensor]:
         """For each slot, its piece of z in the parameter's shape."""

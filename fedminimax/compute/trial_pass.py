@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fedminimax.compute.game import Buffers, Game
+from fedminimax.compute.losses import losses_at
 from fedminimax.compute.points import ResidentPoint
-from fedminimax.tasks import Batch, Losses
+from fedminimax.tasks import Batch
 from fedminimax.utils.inputs import in_precision
 from fedminimax.utils.randomness import seed_all
 
@@ -24,5 +25,5 @@ def trial_losses(game: Game, z: Tensor, buffers: Buffers, batch: Batch) -> list[
     """Return what each player descends, computed by the task's own modules in training mode."""
     _, _, trial = batch.place
     seed_all(trial, game.task.device)  # Layers that are skipped at random must be the same in each pass of a trial.
-    primal, dual, _ = Losses(*game.task.losses(ResidentPoint(game, {}, z, buffers, batch), batch))
+    primal, dual, _ = losses_at(game, ResidentPoint(game, {}, z, buffers, batch), batch)
     return [primal] if dual is None else [primal, dual]

@@ -117,8 +117,15 @@ _FITTED = (
 SOURCES = Catalog("kind of data", "data", *_ARRAYS, *_FITTED)
 # The kinds that have columns, to which an encoding is fitted.
 TABULAR = tuple(name for name, *_ in _FITTED)
+# The networks whose size and penalty follow from a table's.
+TABLE_MODELS = ("table-ensemble", "table-net")
 _CLASSIFIERS = (
     ("linear", "classifiers:linear", "one dense layer"),
+    (
+        "table-ensemble",
+        "ensemble:table_ensemble",
+        "linear, shallow and deep members, blended on rows that they leave out; arguments: hidden, folds, knots",
+    ),
     (
         "table-net",
         "tabular:table_net",

@@ -92,7 +92,7 @@ ADDED = {
     "statistics_epsilon": Added(0, lambda stored: stored.get("dp", "none") != "none", is_inherited=False),
     "secure_aggregation": Added(False, lambda stored: stored.get("dataset") in AT_SITES, is_inherited=False),
     "keep_split": Added(False, lambda stored: bool(stored.get("init")), is_inherited=False),
-    # Stored runs of format 2 lack these five as well.
+    # Stored runs of format 2 lack these as well.
     "near_sizes": Added("equal", _pools_own_clients, is_inherited=False),
     "centuries": Added("posix", lambda stored: "date_order" in stored, is_inherited=False),
     "cell_rules": Added(1, lambda stored: "date_order" in stored, is_inherited=False),
@@ -171,6 +171,5 @@ SITE_TENSORS = Format(1)
 # The sum of the sites' summaries, until a study begins with it.
 KEPT_SUMMARY = Format(1)
 SWEEP_FILE = Format(1)
-# A sweep of format 1 keeps that number, since its runs take other defaults (`experiments/sweeps/first_format.py`).
-# So does one of format 2, whose runs scale no arrays or images.
+# A sweep keeps its number, since its runs take that format's defaults (`experiments/sweeps/earlier_formats.py`).
 SWEEP_MANIFEST = Format(3)

@@ -93,6 +93,11 @@ def thinning_order(labels: Indices, owners: Names, positive: NDArray[np.bool_]) 
     return rows[np.argsort(places[rows], kind="stable")]
 
 
+def places_for_folds(labels: Indices, owners: Names, groups: Names) -> NDArray[np.float64]:
+    """A place in [0, 1) for each training row, which has nothing to do with its place in the split."""
+    return _places(labels - UNLABELLED, owners, groups, salt=3)
+
+
 def _one_client_out(fold: int, owners: Names, groups: Names) -> Indices:
     """The client tests. Its groups' rows at other clients are not used, since the model would know those patients."""
     names = np.unique(owners) if owners is not None else np.array([])

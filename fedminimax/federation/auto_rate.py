@@ -113,7 +113,7 @@ class Overshoot:
             return None
         # No field follows the last to confirm it, but the mean over the cohort does.
         total = self._total + self._stretch * _norms(self._last).square() / self._cohort
-        allowed = self._game.task.loss_scale.constant * (OVERSHOOT_A_ROUND + OVERSHOOT_A_STEP * self._steps)
+        allowed = self._game.loss_scale.constant * (OVERSHOOT_A_ROUND + OVERSHOOT_A_STEP * self._steps)
         return (total * upload(self._rate / 2 / allowed, total.device, total.dtype)).nan_to_num(1e30, 1e30)
 
 
@@ -140,7 +140,7 @@ class LoadMeter:
 
     def __call__(self, phase: Phase, rate: float) -> float:
         """0 if the phase says nothing of the rate."""
-        spec, scale = self._spec, self._game.task.loss_scale
+        spec, scale = self._spec, self._game.loss_scale
         if phase.update is None and LOAD not in phase.told:
             return 0
         at_clients = float(phase.told.get(LOAD, 0))

@@ -24,10 +24,14 @@ def linear(input_shape: Shape, outputs: int) -> nn.Module:
 
 
 def mlp(input_shape: Shape, outputs: int, hidden: int | Sequence[int] = (200, 200)) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), *_dense(math.prod(input_shape), *widths_of(hidden), outputs))
+
+
+def widths_of(hidden: int | Sequence[int]) -> list[int]:
     widths = [hidden] if isinstance(hidden, int) else list(hidden)
     if not all(isinstance(width, int) and width > 0 for width in widths):
         raise InputError(f"--model-args: hidden takes positive whole numbers, as in hidden=64,32; got {hidden!r}.")
-    return nn.Sequential(nn.Flatten(), *_dense(math.prod(input_shape), *widths, outputs))
+    return widths
 
 
 def lenet(input_shape: Shape, outputs: int, last_relu: bool = False) -> nn.Module:

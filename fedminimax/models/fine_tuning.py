@@ -19,6 +19,7 @@ from fedminimax.errors import InputError, describe, suggestion
 from fedminimax.models import hub
 from fedminimax.models.adapters import uncompiled_name, under_keys_of
 from fedminimax.models.batch_norm import STATISTICS, fix_statistics
+from fedminimax.models.ensemble import Ensemble
 from fedminimax.models.frozen_base import Base, Pretrained, Weights, frozen_base
 from fedminimax.models.input_scaling import has_scaling
 from fedminimax.models.trials import layers_called
@@ -185,9 +186,10 @@ def _last_layer(network: nn.Module, examples: Tensor) -> str:
 
 
 def _classifiers(network: nn.Module) -> Iterator[list[str]]:
-    """Yield the names of the heads of each timm model in the network. A distilled one has two, and takes their mean."""
+    """Yield the names of the heads of each part that has several, such as an ensemble or a distilled timm model."""
     for name, layer in network.named_modules():
-        heads = vars(layer).get("pretrained_cfg", {}).get("classifier")
+        of_timm = vars(layer).get("pretrained_cfg", {}).get("classifier")
+        heads = layer.heads() if isinstance(layer, Ensemble) else of_timm
         if isinstance(heads, tuple | list):
             yield [f"{name}.{head}".strip(".") for head in heads]
 

@@ -16,7 +16,7 @@ from fedminimax.models.classifiers import Shape, mlp
 
 # The outermost knots lie so many deviations from a column's mean.
 REACH = 3
-MOST_KNOTS, MOST_KNOTS_IN_ALL, FEWEST_KNOTS, ROWS_FOR_A_KNOT = 24, 512, 4, 500
+MOST_KNOTS, MOST_KNOTS_IN_ALL, FEWEST_KNOTS = 24, 512, 4
 
 
 class Knots(nn.Module):
@@ -25,6 +25,8 @@ class Knots(nn.Module):
     def __init__(self, numbers: Sequence[int], count: int) -> None:
         super().__init__()
         self.numbers, self.count = list(numbers), count
+        # Of what it adds to the inputs.
+        self.width = count * len(numbers)
         self._spans = _spans(numbers)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -55,16 +57,22 @@ def table_net(
     numbers: int | Sequence[int] = (),
 ) -> nn.Module:
     """`numbers` are the places of the inputs to embed. Without any, it is `mlp`."""
-    numbers = [numbers] if isinstance(numbers, int) else numbers
-    if not isinstance(knots, int) or knots < 0 or knots == 1:
-        raise InputError(f"--model-args: knots takes 0, or a whole number from 2 up; got {knots!r}.")
-    network = mlp((math.prod(input_shape) + knots * len(numbers),), outputs, hidden)
-    if knots and numbers:
-        network.set_submodule("0", Knots(numbers, knots))
+    embedding = knots_of(numbers, knots)
+    network = mlp((math.prod(input_shape) + (embedding.width if embedding else 0),), outputs, hidden)
+    if embedding:
+        network.set_submodule("0", embedding)
     return network
 
 
-def knots_for(rows: int, numbers: int) -> int:
-    """As many as the rows can teach."""
-    count = min(MOST_KNOTS, rows // ROWS_FOR_A_KNOT, MOST_KNOTS_IN_ALL // max(1, numbers))
+def knots_of(numbers: int | Sequence[int], count: int) -> Knots | None:
+    """Return the embedding that a model's arguments ask for, if they ask for one."""
+    numbers = [numbers] if isinstance(numbers, int) else numbers
+    if not isinstance(count, int) or count < 0 or count == 1:
+        raise InputError(f"--model-args: knots takes 0, or a whole number from 2 up; got {count!r}.")
+    return Knots(numbers, count) if count and numbers else None
+
+
+def knots_for(wanted: int, numbers: int) -> int:
+    """Return how many knots each of so many numbers gets."""
+    count = min(MOST_KNOTS, wanted, MOST_KNOTS_IN_ALL // max(1, numbers))
     return count if count >= FEWEST_KNOTS and numbers else 0

@@ -61,7 +61,7 @@ class Questionnaire:
 
     @cached_property
     def of_no_rows(self) -> HeldOut:
-        sizes = {"test": 1, "validation": int(self._task.dataset.validation is not None)}
+        sizes = {"test": 1, "validation": int(bool(self._task.validating_splits))}
         return held_out_from(self.form, self.form.blank(), sizes)
 
     @cached_property

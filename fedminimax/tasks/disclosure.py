@@ -17,6 +17,8 @@ class Disclosure:
     evaluation: str = ""
     # What the game itself shows of a single site, even under masks.
     unmasked: tuple[str, ...] = ()
+    # Whether the statistics of the validation rows may take in the training rows.
+    out_of_fold: bool = False
 
     def with_kind(self, kind: type[Statistic[Any]]) -> Self:
         return replace(self, held_out=(*self.held_out, kind))
@@ -25,7 +27,10 @@ class Disclosure:
         if self.evaluation:
             return [self.evaluation]
         kinds = self.held_out + self.training if counts_training_rows else self.held_out
-        return [kind.describe(fewest_rows) for kind in kinds]
+        told = [kind.describe(fewest_rows) for kind in kinds]
+        if self.out_of_fold:
+            told.append("where the study has few rows or few positives, the training rows count as validation rows too")
+        return told
 
     def noisy(self) -> list[str]:
         return list(filter(None, (kind.describe_noisy() for kind in self.held_out + self.training)))

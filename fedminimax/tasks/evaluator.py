@@ -71,7 +71,7 @@ class Evaluator:
     def saved_facts(self) -> dict[str, Any]:
         """Return what to save with the model as it now stands."""
         task = self._task
-        is_calibrated = task.decisions_from(None) and task.dataset.validation is not None
+        is_calibrated = task.decisions_from(None) and task.validating_splits
         held_out = self.holder.held_out() if is_calibrated else None
         return task.facts_of(task.decisions_from(held_out and held_out.validation)) | self._doubt()
 
@@ -151,17 +151,16 @@ class LocalRows(Holder):
 
     @torch.no_grad()
     def evaluate_all(self) -> Evaluation:
-        dataset = self._task.dataset
-        test = self._evaluate(dataset.test)
-        if dataset.validation is None:
+        test = self._evaluate(self._task.dataset.test)
+        if self._task.validation_rows is None:
             return test
-        validation = self._evaluate(dataset.validation)
+        validation = self._evaluate(self._task.validation_rows)
         metrics = {metric_name(name, "validation"): value for name, value in validation.metrics.items()}
         undefined = (metric_name(name, "validation") for name in validation.undefined)
         return replace(test, metrics=test.metrics | metrics, undefined=(*test.undefined, *undefined))
 
     def held_out(self, in_slices: bool = False) -> HeldOut:
-        task, test, validation = self._task, self._task.dataset.test, self._task.dataset.validation
+        task, test, validation = self._task, self._task.dataset.test, self._task.validation_rows
         statistics = all_statistics(task)
         values = task.values_on(test, statistics)
         return HeldOut(

@@ -95,7 +95,7 @@ class Regress(Task):
 
     def can_choose(self) -> bool:
         """Each row's error tells more than a right or wrong answer does."""
-        return len(self.dataset.validation or ()) >= FEWEST_OF_A_SIDE
+        return sum(map(len, self.validating_splits)) >= FEWEST_OF_A_SIDE
 
     def _scaled(self, targets: Tensor) -> Tensor:
         return (targets.reshape(len(targets), -1).double() - self.mean) / self.deviation

@@ -20,10 +20,11 @@ from fedminimax.distributed.communicator import Communicator, SingleProcess
 from fedminimax.errors import InputError
 from fedminimax.metrics.binary import Decision, Roc
 from fedminimax.models.building import ModelSpec
+from fedminimax.models.ensemble import blend_of
 from fedminimax.statistics.absence import Absent
 from fedminimax.statistics.mean import Mean
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Scored, Statistic, Statistics, Values
-from fedminimax.tasks import shortfalls
+from fedminimax.tasks import cross_fitting, shortfalls
 from fedminimax.tasks.added_metrics import AddedMetrics
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.correction import Correction
@@ -141,7 +142,8 @@ class Task(ABC):
     """A game: its players, their losses, and how a model is judged.
 
     A subclass's `__init__(config, dataset, **task_args)` calls this one, and sets `primal`, `dual` and `model`. You may
-    also subclass a built-in task, as in `from fedminimax.tasks import Auc`, and it then keeps that one's defaults.
+    also subclass a built-in task, as in `from fedminimax.tasks import Auc`, and it then keeps that one's defaults,
+    but for a table's network, which is `table-net`.
 
     Attributes:
         config: The run's `Config`.
@@ -218,6 +220,8 @@ class Task(ABC):
     statistics: tuple[str, ...] = ()
     # The mean and deviation that take the model's outputs to the targets' units. Every saved model has them.
     output_scaling: TargetScaling | None = None
+    # Whether the training rows validate too, each by the members of an ensemble that leave it out.
+    validates_out_of_fold: bool = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -232,6 +236,8 @@ class Task(ABC):
         self._check_settings(config, dataset)
         self.config = config
         self.dataset = dataset
+        # The rows by which models are chosen and calibrated, where they lie here.
+        self.validation_rows = dataset.validation
         self.warnings = list(dataset.warnings)
         self.added_metrics = AddedMetrics(config.metrics if "metrics" in self.settings else ())
         if dataset.train.is_remote:
@@ -265,7 +271,8 @@ class Task(ABC):
     @classmethod
     def disclosure(cls, config: Config) -> Disclosure:
         """Return what the task tells of a site's rows. A site consents to that before the task is built."""
-        return Disclosure(held_out=(Mean,))
+        out_of_fold = config.model == "table-ensemble" and cross_fitting.may_validate_out_of_fold(config)
+        return Disclosure(held_out=(Mean,), out_of_fold=out_of_fold)
 
     @classmethod
     def for_study(cls, config: Config, has_begun: bool) -> Config:
@@ -280,6 +287,28 @@ class Task(ABC):
         """For the settings that were left out and that the game or the data settles. The run stores them."""
         is_foreign = self.loss_names and config.loss not in self.loss_names and "loss" not in config.given
         return {"loss": self.loss_names[0]} if is_foreign else {}
+
+    def take_rows(self, dataset: Dataset) -> None:
+        """Train the networks, which are built by now, on these rows, and judge them by these."""
+        self.dataset, self.validation_rows = dataset, dataset.validation
+        blend = blend_of(self.model)
+        if not (blend and cross_fitting.may_leave_rows_out(self.config)):
+            return
+        # A task's own `evaluate` might run the whole model on the training rows.
+        may_validate = type(self).evaluate is Task.evaluate and cross_fitting.may_validate_out_of_fold(self.config)
+        self.validates_out_of_fold = may_validate and blend.folds > 1
+        if dataset.train.is_remote:
+            return
+        train = cross_fitting.with_folds(dataset.train, blend.folds)
+        self.dataset = replace(dataset, train=train)
+        if self.validates_out_of_fold:
+            self.validation_rows = cross_fitting.beside_held_out(train, dataset.validation, blend.folds)
+
+    @property
+    def validating_splits(self) -> list[Samples]:
+        """The splits that make up the `validation_rows`. A study's coordinator knows their sizes and labels."""
+        splits = [self.dataset.validation, self.dataset.train if self.validates_out_of_fold else None]
+        return [split for split in splits if split]
 
     def check_rows(self) -> None:  # noqa: B027 - most games take any values
         """Refuse inputs that the game cannot use. It is called wherever rows lie, once the task has them."""
@@ -351,6 +380,10 @@ class Task(ABC):
 
     def outputs(self, network: nn.Module, samples: Samples) -> Tensor:
         """The network's outputs on all the samples: [samples, outputs]. Each rank computes its share."""
+        if samples is self.validation_rows and self.validates_out_of_fold and (blend := blend_of(network)):
+            with blend.keeping_folds_apart():
+                blends = predict(network, samples, self.communicator).unflatten(1, (blend.folds, -1))
+            return cross_fitting.out_of_fold(blends, samples)
         is_held_out = samples is self.dataset.test or samples is self.dataset.validation
         return predict(network, samples, self.communicator, self.shortcuts.get(network) if is_held_out else None)
 
@@ -389,7 +422,7 @@ class Task(ABC):
 
     def can_choose(self) -> bool:
         """Whether there are enough validation rows to prefer an earlier model to the last."""
-        return len(self.dataset.validation or ()) >= FEWEST_TO_CHOOSE
+        return sum(map(len, self.validating_splits)) >= FEWEST_TO_CHOOSE
 
     def relapse(self, history: Sequence[Mapping[str, float]]) -> str:
         """How the last of these evaluations has lost what an earlier one had, if that makes it a collapse."""

@@ -112,10 +112,10 @@ class TwoClasses(Task):
         return validation.fitted(self.config.max_fpr)
 
     def can_choose(self) -> bool:
-        validation = self.dataset.validation
-        if validation is None or not self.labels.count:
+        splits = self.validating_splits
+        if not (splits and self.labels.count):
             return super().can_choose()
-        fewest = min(int(self.labels.rows_with(side, validation).sum()) for side in (0, 1))
+        fewest = min(sum(int(self.labels.rows_with(side, split).sum()) for split in splits) for side in (0, 1))
         return super().can_choose() and fewest >= FEWEST_OF_A_SIDE
 
     def shortfall(self, first: Mapping[str, float], final: Mapping[str, float], report: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from fedminimax.config.aggregation import is_robust, versions_kept
 from fedminimax.config.input_scaling import fits_scale
 from fedminimax.data import Partition
 from fedminimax.federation.aggregators.strata import Strata, StrataSpec, stratify
+from fedminimax.models.ensemble import blend_of
 from fedminimax.tasks import Task
 from fedminimax.utils.text import counted
 
@@ -70,6 +71,14 @@ def _describe_scale(task: Task) -> dict[str, str]:
     return {}
 
 
+def _describe_ensemble(task: Task) -> list[str]:
+    blend = blend_of(task.model)
+    if not blend:
+        return []
+    validating = "; the training rows validate too, out of fold" if task.validates_out_of_fold else ""
+    return [f"an ensemble of {blend.members} members in {counted(blend.folds, 'fold')}{validating}"]
+
+
 def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = "") -> str:
     task = engine.game.task
     config, data = task.config, task.dataset
@@ -85,7 +94,7 @@ def describe_run(engine: Engine, partition: Partition, ranks: int, noise: str = 
         "together" if engine.steps_together else "one by one" + (engine.why_apart and f", since {engine.why_apart}")
     )
     form = ", ".join(part.name for part in data.train.parts) or f"shape {data.train.shape}"
-    notes = task.network_builder.tuning.notes
+    notes = [*_describe_ensemble(task), *task.network_builder.tuning.notes]
     lines = {
         "task": "; ".join(filter(None, (Path(config.task).name, task.summary))),
         "data": f"{Path(config.dataset).name}; {len(data.train):,} training{validating} and "

@@ -4,9 +4,11 @@ import math
 
 from torch import nn
 
+from fedminimax.config.catalog import TABLE_MODELS
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Partition
 from fedminimax.errors import InputError, OneClassError
+from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.groups import TooFewGroupsError
 from fedminimax.tasks.task import Task, is_a_metric
 from fedminimax.training.access import Answers, access_in, answers_in
@@ -20,9 +22,12 @@ def finish(task: Task, partition: Partition) -> None:
     _introduce(task, partition)
     _check_parts(task)
     _check_statistics(task)
+    if covers_statistics(task.config):
+        _check_noisy_metrics(task)
     _gather_directions(task)
     task.network_builder.finish(task.model, {**task.primal, **task.dual})
     _check_fine_tuning(task)
+    task.take_rows(task.dataset)
     found = against_overfitting(task).items()
     task.config = task.config.settled(**{name: value for name, value in found if name not in task.config.given})
 
@@ -62,6 +67,21 @@ def _check_statistics(task: Task) -> None:
             raise InputError(f"{name}'s statistic {key} is a {type(statistic).__name__}. Make it a Mean.")
 
 
+def _check_noisy_metrics(task: Task) -> None:
+    """The metrics follow from noisy sums only once ε is spent, which is too late to learn that they cannot."""
+    statistics = task.held_out_statistics()
+    form = NoisySums(statistics)
+    try:
+        task.metrics_from(form.values(form.blank(), "test"))
+    except KeyError as error:
+        if error.args[0] not in statistics:
+            raise
+        raise InputError(
+            f"{type(task).__name__}.metrics_from reads {error.args[0]}, which has no bounds, so no noise can hide a "
+            "row in it. Give that Mean its bounds, or read it only if `values` has it."
+        ) from None
+
+
 def _gather_directions(task: Task) -> None:
     """Add to the task's `directions` those of its means and of --metrics."""
     statistics = task.held_out_statistics().items()
@@ -85,15 +105,17 @@ def _check_fine_tuning(task: Task) -> None:
             raise InputError(f"--freeze leaves the {key} nothing to train. Name fewer layers.")
 
 
-def against_overfitting(task: Task) -> dict[str, float]:
+def against_overfitting(task: Task, highest_loss: float = math.log(2)) -> dict[str, float]:
     """Return a table's penalty and patience. Under --dp, the noise does their work.
 
     The fewer the rows, the nearer the penalty keeps the network to a linear model.
     """
     config = task.config
-    if not (config.model == "table-net" and config.recipe == "tuned" and config.dp == "none"):
+    if not (config.model in TABLE_MODELS and config.recipe == "tuned" and config.dp == "none"):
         return {}
-    found = {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY * task.loss_scale.constant / len(task.dataset.train))}
+    # With more classes the loss is higher, but no weight has more to gain.
+    loss_of_a_row = min(task.loss_scale.constant, highest_loss)
+    found = {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY * loss_of_a_row / len(task.dataset.train))}
     # A corrected model's figures swing, so a stretch without a better one does not show that training is over.
     if task.can_choose() and not task.correction.found:
         found["patience"] = math.ceil(PATIENT_ROUNDS / config.eval_every)

@@ -4,6 +4,8 @@ A resumed run takes every stored setting as given. Its parts have other rows and
 themselves what the run once did, such as a table's penalty. They are then the same whether or not it was stopped.
 """
 
+import math
+
 from fedminimax.config import Config
 from fedminimax.config.settings import SETTINGS
 from fedminimax.runs.storage.folder import RunFolder
@@ -36,7 +38,8 @@ def origins_of(asked: Config, assembled: Config) -> Origins:
 def _likely_origins(task: Task) -> Origins:
     """For a run that has no record. A value is taken to be settled if it is the one that the rows would settle."""
     config = task.config
-    settled = [name for name, value in against_overfitting(task).items() if getattr(config, name) == value]
+    found = against_overfitting(task, highest_loss=math.inf)  # Such a run's penalty grew with its classes.
+    settled = [name for name, value in found.items() if getattr(config, name) == value]
     unknotted = config.settled(model_args={key: value for key, value in config.model_args.items() if key != "knots"})
     is_usual = for_table(unknotted, task.dataset) == {"model_args": config.model_args}
     added = ["knots", "numbers"] if is_usual else ["numbers"] if config.model == "table-net" else []

@@ -12,7 +12,7 @@ import pytest
 
 from fedminimax import Config
 from fedminimax.experiments.entry import planned
-from fedminimax.experiments.sweeps.first_format import implied_by_the_rate
+from fedminimax.experiments.sweeps.earlier_formats import implied_by_the_rate
 from fedminimax.experiments.sweeps.plan import config_of
 from fedminimax.experiments.sweeps.trials import read_manifest, write_manifest
 from fedminimax.runs.storage.resume import refuse_changes, stored_settings
@@ -50,6 +50,16 @@ def test_only_a_sweep_that_began_with_scaled_arrays_scales_them(format):
     np.savez("rows.npz", x=np.eye(2), y=[0, 1])
     plan = planned({"dataset": "rows.npz"}, {}, "sweep")
     assert {config_of(settings).scale_inputs for settings in plan.settings.values()} == {format == 3}
+
+
+@pytest.mark.parametrize(
+    ("format", "model", "rules"), [(1, "table-net", 1), (2, "table-net", 1), (3, "table-ensemble", 2)]
+)
+def test_a_sweep_of_tables_keeps_its_model_and_its_reading_of_cells(format, model, rules):
+    shutil.copytree(HERE / f"sweep-{format}", "sweep")
+    Path("table.csv").write_text("x,y\n1,0\n2,1\n")
+    plan = planned({"dataset": "table.csv"}, {}, "sweep")
+    assert {(each.model, each.cell_rules) for each in map(config_of, plan.settings.values())} == {(model, rules)}
 
 
 @pytest.mark.parametrize(

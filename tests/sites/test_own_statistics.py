@@ -9,11 +9,11 @@ import pytest
 from scipy.special import xlogy
 from sklearn.metrics import mean_poisson_deviance, recall_score, zero_one_loss
 
-from fedminimax import Evaluation, Mean, load
+from fedminimax import Evaluation, InputError, Mean, load
 from fedminimax.cli import main
 from fedminimax.tasks import Classify
 from tests.sites.support import NAMES, UNMASKED, invite, log, simulate, write_sites
-from tests.support import CHECKOUT, metrics
+from tests.support import CHECKOUT, build, metrics
 
 COUNTS = ["--task", f"{CHECKOUT}/examples/counts.py:Counts"]
 SPLIT = ["--split-column", "split", "--validation-share", 0]
@@ -30,6 +30,11 @@ class Cautious(Classify):
     def evaluate(self, samples):
         found = super().evaluate(samples).metrics
         return Evaluation(found | {"accuracy": found["accuracy"] / 2})
+
+
+class Unbounded(Classify):
+    def metrics_from(self, values):
+        return {"loss": values["test_loss"].mean}
 
 
 def write_visits(rows):
@@ -138,3 +143,8 @@ def test_a_private_run_keeps_its_budget_of_false_alerts_and_its_exact_metrics_to
     shared, exact = metrics("simulated")[-1], metrics("simulated/private")[-1]
     assert exact.keys() - shared.keys() >= {"of_all_rows", "test_loss"}
     assert 0 < abs(shared["errors"] - exact["errors"]) < 0.01
+
+
+def test_a_metric_that_needs_a_mean_without_bounds_is_refused_before_a_private_run():
+    with pytest.raises(InputError, match="reads test_loss, which has no bounds"):
+        build(task=Unbounded, dp="example", epsilon=3)

@@ -54,7 +54,7 @@ def test_the_embedding_is_linear_interpolation_between_knots():
 def test_the_default_network_is_fused_beats_a_linear_model_and_exports(table):
     parts = build(dataset=table)
     assert parts.engine.takes_padding
-    assert parts.config.model_args["knots"] == 5
+    assert parts.config.model_args["knots"] == 24
     data = parts.task.dataset
     linear = LogisticRegression().fit(data.train.values, data.train.labels).decision_function(data.test.values)
     train(Config(dataset=table, rounds=40, out="run", **SHORT))

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fedminimax.compute.fusion import thin
 from fedminimax.compute.fusion.layouts import Layout, stacked
+from fedminimax.models.ensemble import Blend, Dense
 from fedminimax.models.int8 import (
     FoldedNorm1d,
     FoldedNorm2d,
@@ -162,7 +163,7 @@ def _is_usual_batch_norm(layer: Any) -> bool:
 
 
 USUAL_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
-USUAL_TENSORS |= {"input_ranges", "singular_vector"}
+USUAL_TENSORS |= {"input_ranges", "singular_vector", "gates", "shares", "log_scale"}
 ELEMENTWISE = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Tanh, nn.Sigmoid, nn.Identity)
 RULES: dict[type[nn.Module], Rule] = {
     nn.Linear: Rule("stacked", _linear),
@@ -187,6 +188,8 @@ RULES |= {
     SpectralLinear: Rule("stacked", _spectrally(_linear)),
     SpectralConv2d: Rule("side by side", _spectrally(_convolution), RULES[nn.Conv2d].supports),
     Knots: Rule("stacked", _as_it_is),
+    Dense: Rule("stacked", Dense.of_clients),
+    Blend: Rule("stacked", Blend.of_clients),
     FoldedNorm1d: RULES[nn.BatchNorm1d],
     FoldedNorm2d: RULES[nn.BatchNorm2d],
 }

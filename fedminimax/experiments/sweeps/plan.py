@@ -15,13 +15,12 @@ from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
 from fedminimax.config.catalog import ALGORITHMS, TASKS
 from fedminimax.config.code_digests import digest_of, is_own
-from fedminimax.config.input_scaling import fits_scale
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, check_honoured, with_role
 from fedminimax.config.user_code import load, load_class
 from fedminimax.data.images.files import files_below
 from fedminimax.errors import InputError
-from fedminimax.experiments.sweeps.first_format import implied_by_the_rate
+from fedminimax.experiments.sweeps.earlier_formats import implied_by_format
 from fedminimax.experiments.sweeps.grids import Axes, Grid
 from fedminimax.experiments.sweeps.trials import Trial, format_of, spelled
 from fedminimax.tasks import Task
@@ -92,9 +91,7 @@ class Plan:
             raise InputError("each trial is one run. Add its folds to [compare], as in fold = [1, 2, 3].")
         uses = self._uses(config)
         parts = (config.task, config.dataset if uses("dataset") else "", config.algorithm)
-        implied = implied_by_the_rate(config) if self._format == 1 else {}
-        if self._format < 3 and fits_scale(vars(config)):  # Its finished runs took their inputs as given.
-            implied["scale_inputs"] = False
+        implied = implied_by_format(self._format, config)
         defaults = DEFAULTS | {name: value for name, value in implied.items() if uses(name)}
         for seed in grid.seeds:
             varied = compared | tuned | {"seed": seed}

@@ -161,7 +161,10 @@ class RowsAtSites(Holder):
             self._dispatcher.journal.note("an evaluation", "is rejected", f"the sites sent {error}")
 
     def _read(self, proxy: ClientProxy, answer: Message[pb.Answer]) -> Figures:
-        return self._checked(answer.message.figures, {part: proxy.rows(part) for part in PARTS})
+        sizes = {part: proxy.rows(part) for part in PARTS}
+        if self._task.validates_out_of_fold:
+            sizes["validation"] += proxy.rows("train")
+        return self._checked(answer.message.figures, sizes)
 
     def _checked(self, message: pb.Figures, sizes: Mapping[str, int]) -> Figures:
         round, questionnaire = self._server.round, self._questionnaire

@@ -55,7 +55,8 @@ class Work:
         self.task, self._game, budget = components.task, components.engine.game, components.worker.budget
         communicator = components.server.channel.communicator
         self.questionnaire, self.rows = Questionnaire(self.task), LocalRows(self.task)
-        self.dataset, self.task.dataset = dataset, _held_by(site, dataset).to(communicator.device)
+        self.dataset = dataset
+        self.task.take_rows(_held_by(site, dataset).to(communicator.device))
         self.task.check_rows()
         self.task.prepare(communicator)
         self.accountant: PrivacyAccountant | None = None
@@ -200,12 +201,13 @@ class Work:
 
 
 def _held_by(site: str, dataset: Dataset) -> Dataset:
-    """With the site named as the client of its held-out rows."""
+    """With the site named as the client of its rows, as in a simulation of the study."""
 
     def owned(part: Samples) -> Samples:
         return replace(part, owners=np.full(len(part), site))
 
-    return replace(dataset, test=owned(dataset.test), validation=dataset.validation and owned(dataset.validation))
+    validation = dataset.validation and owned(dataset.validation)
+    return replace(dataset, train=owned(dataset.train), test=owned(dataset.test), validation=validation)
 
 
 def _name(number: int) -> str:
