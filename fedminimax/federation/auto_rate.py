@@ -212,6 +212,11 @@ class AutoRate:
     def rate(self) -> float:
         return 2 ** (round(RATES_PER_DOUBLING * math.log2(self.wanted)) / RATES_PER_DOUBLING)
 
+    @property
+    def is_rising(self) -> bool:
+        """Whether only its greatest growth has held it back in the last round. The grid may hide a step of that."""
+        return self.rate > GROWTH * self.last / 2 ** (1 / RATES_PER_DOUBLING)
+
     def observe(self, load: float, round: int, schedule: float) -> None:
         """`schedule` was the round's multiplier on the rate. The rate does not grow to make up for it."""
         self.steepness = MEMORY * self.steepness + load / self.rate

@@ -22,6 +22,7 @@ from fedminimax.statistics.sums import NoisySums, Sums, held_out_from
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.added_metrics import PREFIX
 from fedminimax.tasks.correction import Ask
+from fedminimax.tasks.linear_check import behind_linear
 from fedminimax.tasks.periods import periods_of
 from fedminimax.tasks.task import Evaluation, Inspection, Task, checked_figures, metric_name
 
@@ -58,6 +59,10 @@ class Holder(Protocol):
 
     def shortfall(self, first: Figures, final: Figures, report: Mapping[str, Any]) -> str:
         """Say how the model is no better than knowing nothing, as far as these rows' figures can show."""
+
+    def behind_linear(self) -> str:
+        """Say how the model is clearly behind a linear one. Only those who have the rows can fit that."""
+        return ""
 
 
 class Evaluator:
@@ -175,6 +180,10 @@ class LocalRows(Holder):
 
     def shortfall(self, first: Figures, final: Figures, report: Mapping[str, Any]) -> str:
         return self._task.shortfall(first, final, report)
+
+    @torch.no_grad()
+    def behind_linear(self) -> str:
+        return behind_linear(self._task)
 
     def _evaluate(self, samples: Samples) -> Evaluation:
         """Return the task's evaluation, followed by the metrics that the settings add. Those may be undefined."""

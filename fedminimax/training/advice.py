@@ -1,6 +1,7 @@
 """What to change when training has failed."""
 
 from fedminimax.config.aggregation import is_robust, why_equal_weights
+from fedminimax.config.code_digests import is_own
 from fedminimax.config.settings import Config
 from fedminimax.config.values import AUTO
 from fedminimax.errors import InputError, flag
@@ -11,11 +12,33 @@ from fedminimax.training.build import Components
 
 # With these, a run has the rules that need no tuning.
 SELF_TUNING = {"primal_lr": AUTO, "dual_lr": AUTO}
+TOO_SHORT = "The automatic rate was still rising, so the run was too short for it. Try more --rounds."
 
 
 def advice(components: Components, dual_ran_away: bool = False) -> str:
     """A run's settings cannot change, so any of this takes a new run."""
     return f"In a new run, {_change(components.config, dual_ran_away)}.{_other_cause(components)}"
+
+
+def is_comparable(config: Config) -> bool:
+    """Whether the shared model should be as good as a linear one. Noise costs some of that, as do personal layers."""
+    return config.dp == "none" and not config.personal
+
+
+def with_remedy(finding: str, components: Components) -> str:
+    """Return how a model falls short, followed by what to try, unless the finding has such a sentence of its own."""
+    if ". " in finding:
+        return f"{finding}."
+    config, auto_rate = components.config, components.server.auto_rate
+    if auto_rate and auto_rate.is_rising:
+        remedy = TOO_SHORT
+    elif config.primal_lr != AUTO and config.task_kind != "saddle":
+        remedy = "Try more --rounds, or --primal-lr auto in a new run."
+    elif is_own(config.model) and not config.init:
+        remedy = "Try more --rounds, or check your model and the scale of its inputs."
+    else:
+        remedy = "Try more --rounds, or another --model or --algorithm in a new run."
+    return f"{finding}. {remedy}{_other_cause(components)}"
 
 
 def _change(config: Config, dual_ran_away: bool) -> str:

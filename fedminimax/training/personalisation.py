@@ -13,6 +13,8 @@ from fedminimax.training.build import Components
 from fedminimax.training.own_models import PERSONAL_FIGURE, Model
 from fedminimax.training.simulated_owners import SimulatedOwners
 
+REMEDY = "Try more --rounds, or a lower --primal-lr in a new run."
+
 
 class Personalisation:
     """Under --dp, only `shared` returns something that ε covers. All else here is exact, and is kept private."""
@@ -65,4 +67,4 @@ class Personalisation:
         how = shortfalls.against_start(name, start, {name: reached}, self._task.should_rise(metric))
         if math.isnan(reached) and not math.isnan(first.get(name, math.nan)):
             how = f"its {name} is no longer a number"
-        return how and f"the clients' own models fall short: {how.replace('its', 'their', 1)}."
+        return how and f"the clients' own models fall short: {how.replace('its', 'their', 1)}. {REMEDY}"

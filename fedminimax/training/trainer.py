@@ -22,7 +22,7 @@ from fedminimax.statistics.absence import HELD_OUT, OWN_MODELS, TRAINING_ROWS, U
 from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.evaluator import all_statistics
 from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED, Evaluation, metric_name
-from fedminimax.training.advice import advice
+from fedminimax.training.advice import TOO_SHORT, advice, is_comparable, with_remedy
 from fedminimax.training.build import Components
 from fedminimax.training.callbacks import Callbacks
 from fedminimax.training.checkpoint_policy import CheckpointPolicy, StopDecision
@@ -251,7 +251,7 @@ class Trainer:
         """Save the last model and the best, and report on the one that the run delivers. That one stays shown."""
         if self.metrics[-1]["round"] < self.server.round:
             self.evaluate(self.server.ledger.take_means())
-        last, best = self.server.round, self.best
+        last, best, auto_rate = self.server.round, self.best, self.server.auto_rate
         models = {LAST: (last, self._corrected or self._averaged())}
         if best.round is not None and best.model:
             # Written again, since an earlier launch may have done so after the checkpoint from which this one began.
@@ -275,8 +275,12 @@ class Trainer:
             report["absent_sites"] = absent_from_report
         start = self._start_for(absent, HELD_OUT, HELD_OUT)
         how = "" if facts[chosen] else inspection.shortfall or holder.shortfall(start, metrics, report)
+        if state == "finished" and not (how or facts[chosen]):
+            with self.stopwatch("evaluation"):
+                how = holder.behind_linear() if is_comparable(self.config) else ""
         if how:
-            shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}."
+            how = with_remedy(how, self.components)
+            shortfall = facts[chosen]["shortfall"] = f"the model of round {round} falls short: {how}"
         if self.personal and state == "finished":
             with self.stopwatch("evaluation"):
                 finals, files = self.personal.finish(model.z, model.buffers)
@@ -292,7 +296,8 @@ class Trainer:
                 at_first = OWN_MODELS if self.personal.has_own_layers else HELD_OUT
                 start = self._start_for(absent_from_finals, OWN_MODELS, at_first)
                 # Only the shared model keeps a task's limits, so its shortfall stands.
-                shortfall = (shortfall if self.task.correction.found else "") or self.personal.shortfall(start, metrics)
+                of_own = self.personal.shortfall(start, metrics)
+                shortfall = (shortfall if self.task.correction.found else "") or of_own
                 absent = {**absent, **absent_from_finals}
         for name in sorted(models, key=lambda name: name == chosen):
             self._show(models[name][1])
@@ -312,6 +317,7 @@ class Trainer:
             is_personalised=self.components.is_personalised,
             absent=absent,
             have_sites_changed=self.attendance.has_changed,
+            note=TOO_SHORT if auto_rate and auto_rate.is_rising and not (reason or shortfall) else "",
         )
 
     def _start_for(self, absent: Absent, kind: str, kind_at_first: str) -> Row:

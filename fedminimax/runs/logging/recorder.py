@@ -39,7 +39,7 @@ class Ending(NamedTuple):
     metrics: Mapping[str, float] = {}
     model: str | None = None
     model_round: int | None = None
-    # A sentence, if that model is no better than knowing nothing.
+    # A sentence, if that model is no better than knowing nothing, or is behind a linear one. What to try follows it.
     shortfall: str = ""
     # As in `Inspection`.
     private_images: Tensor | None = None
@@ -48,6 +48,8 @@ class Ending(NamedTuple):
     # The sites that `metrics` lack, and whether some evaluations lacked other sites than the rest.
     absent: Mapping[str, list[str]] = {}
     have_sites_changed: bool = False
+    # What else the user should know of a run that has no shortfall.
+    note: str = ""
 
     @property
     def headline(self) -> Row:

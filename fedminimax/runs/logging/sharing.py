@@ -100,7 +100,8 @@ class SharingRecorder(Recorder):
         metrics, report, facts = evaluator.evaluate_all().metrics, evaluator.report(), evaluator.saved_facts()
         how = evaluator.holder.shortfall({}, metrics, report)
         if how:
-            facts["shortfall"] = f"the model of round {self._round} falls short: {how}."
+            remedy = "" if ". " in how else " The noise may be too much: try a higher --epsilon in a new run."
+            facts["shortfall"] = f"the model of round {self._round} falls short: {how}.{remedy}"
         return Release(metrics, report, facts)
 
     def end(self, ending: Ending) -> None:

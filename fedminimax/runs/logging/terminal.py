@@ -74,6 +74,8 @@ class Terminal:
             print(f"Best by validation: round {ending.best_round}, in {BEST}. {delivered}".strip())
             if ending.have_sites_changed:
                 print("The comparison began again whenever other sites answered, since their rows differ.")
+        if ending.note:
+            print(ending.note)
         if method:
             print(f"Scored with: {method}")
         print(f"Run folder: {self._folder}\nTo see it: tensorboard --logdir {folder}", flush=True)

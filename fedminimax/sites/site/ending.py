@@ -29,6 +29,7 @@ from fedminimax.statistics.absence import TRAINING_ROWS
 from fedminimax.statistics.statistic import HeldOut
 from fedminimax.tasks.evaluator import report_of
 from fedminimax.tasks.task import Inspection
+from fedminimax.training.advice import is_comparable
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import csv_file, shown
 
@@ -81,6 +82,8 @@ def conclude(work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[s
         shortfall = f"the model falls short at this site: {inspection.shortfall}."
     else:
         shortfall = read_model_file(folder.path / LAST)[1].get("shortfall", "")
+    if not shortfall and is_comparable(work.task.config) and (how := work.rows.behind_linear()):
+        shortfall = f"the model falls short at this site: {how}. Try a study with more --rounds, or with --personal."
     folder.note("finished", concluding=False, shortfall=shortfall or None)
     own_model = own_models_in(folder.path)
     if own_model:
