@@ -17,7 +17,7 @@ def losses_at(game: Game, point: Point, batch: Batch) -> Losses:
         return _checked(game, point, batch)
     blend, *_ = game.blends.values()
     weights = _weights(blend, batch).to(game.dtype)
-    primal, dual, logged = _checked(game, _OfMembers(point, game.blends), _repeated(batch, weights.shape[-1]))
+    primal, dual, logged = _checked(game, _OfMembers(point, game.blends), batch.for_members(weights.shape[-1]))
 
     def mean(losses: Tensor) -> Tensor:
         return (losses.unflatten(1, weights.shape[1:]) * weights).sum(-1)
@@ -72,12 +72,3 @@ def _weights(blend: Blend, batch: Batch) -> Tensor:
         of_members = torch.ones(*batch.labels.shape[:2], blend.folds, device=batch.labels.device)
         of_blends = torch.zeros_like(of_members)
     return torch.cat([*[of_members] * (blend.members // blend.folds), of_blends], -1) / (blend.members + 1)
-
-
-def _repeated(batch: Batch, times: int) -> Batch:
-    """The inputs stay as they are, since the ensemble itself gives so many outputs for each."""
-    tensors = batch.tensors()
-    inputs = tensors.pop("inputs")
-    tensors = {name: each.repeat_interleave(times, 1) for name, each in tensors.items()} | {"inputs": inputs}
-    whose_and_when = batch.clients, batch.run_seed, batch.place, batch.examples
-    return Batch.of_tensors(tensors, *whose_and_when, samples=batch.samples, origin=batch.origin)

@@ -121,6 +121,21 @@ class Batch:
         clients, examples = 2 * self.clients, self.examples and 2 * self.examples
         return Batch.of_tensors(tensors, clients, self.run_seed, self.place, examples, samples=2 * self.samples)
 
+    def for_members(self, count: int) -> Self:
+        """Return the batch with each sample so many times in a row, but for its inputs, which all members share."""
+
+        def repeated(tensor: Tensor) -> Tensor:
+            return tensor.repeat_interleave(count, 1)
+
+        changes = {
+            "labels": repeated(self.labels),
+            "subgroups": None if self.subgroups is None else repeated(self.subgroups),
+            "padding": self.padding and self.padding._replace(weights=repeated(self.padding.weights)),
+            "fields": {name: repeated(tensor) for name, tensor in self.fields.items()},
+        }
+        # `replace` would read whose batch this is, which that of a CUDA graph does not say.
+        return type(self)(**vars(self) | changes)
+
     def streams(self, purpose: str) -> list[np.random.Generator]:
         """A generator for each client. Noise drawn from them belongs to the batch: every use of it sees the same."""
         owners = zip(self.clients, *[self.examples] if self.examples else [], strict=True)

@@ -20,15 +20,10 @@ def parts_for(folds: int) -> int:
     return folds if folds > 1 else PARTS_FOR_ONE_FOLD
 
 
-def may_leave_rows_out(config: Config) -> bool:
-    """A model that starts trained may know any row. Under privacy, folds would let one row move the others."""
-    return not config.init and config.dp == "none"
-
-
 def may_validate_out_of_fold(config: Config) -> bool:
     """Rows that the user has chosen, or the latest ones, stand for other data than the training rows do."""
     is_at_random = config.validation_share > 0 and not (config.split_column or config.time_column)
-    return is_at_random and may_leave_rows_out(config)
+    return is_at_random and not config.init
 
 
 def with_folds(train: Samples, folds: int) -> Samples:

@@ -29,7 +29,7 @@ class Disclosure:
         kinds = self.held_out + self.training if counts_training_rows else self.held_out
         told = [kind.describe(fewest_rows) for kind in kinds]
         if self.out_of_fold:
-            told.append("where the study has few rows or few positives, the training rows count as validation rows too")
+            told.append("where the study has few rows or few positives, its training rows validate too")
         return told
 
     def noisy(self) -> list[str]:

@@ -220,6 +220,8 @@ class Task(ABC):
     statistics: tuple[str, ...] = ()
     # The mean and deviation that take the model's outputs to the targets' units. Every saved model has them.
     output_scaling: TargetScaling | None = None
+    # Whether an ensemble's members may each leave a fold of the training rows out. The run's builder sets it.
+    may_leave_rows_out: bool = False
     # Whether the training rows validate too, each by the members of an ensemble that leave it out.
     validates_out_of_fold: bool = False
 
@@ -292,7 +294,7 @@ class Task(ABC):
         """Train the networks, which are built by now, on these rows, and judge them by these."""
         self.dataset, self.validation_rows = dataset, dataset.validation
         blend = blend_of(self.model)
-        if not (blend and cross_fitting.may_leave_rows_out(self.config)):
+        if not (blend and self.may_leave_rows_out):
             return
         # A task's own `evaluate` might run the whole model on the training rows.
         may_validate = type(self).evaluate is Task.evaluate and cross_fitting.may_validate_out_of_fold(self.config)

@@ -35,6 +35,8 @@ def finish(task: Task, partition: Partition) -> None:
 def _introduce(task: Task, partition: Partition) -> None:
     """Tell the task who holds the training rows, and what they will answer."""
     task.correction.access = access_in(task.config, partition)
+    # A model that starts trained may know any row. Under privacy, folds would let one row move the others.
+    task.may_leave_rows_out = not task.config.init and task.config.dp == "none"
     if task.correction.found and answers_in(task.config) is Answers.NONE:
         task.warnings.append("the training rows may not be counted, so the game alone approaches the limits.")
     try:

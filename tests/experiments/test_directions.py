@@ -148,6 +148,7 @@ def test_a_group_with_another_metric_does_not_inherit_the_direction():
 def test_a_built_in_task_declares_every_metric_that_it_gives(settings):
     Path("rows.csv").write_text("x,z,a,b\n" + "".join(f"{i / 7},{i % 9},{i % 2},{i // 2 % 2}\n" for i in range(80)))
     task = build(**settings).task
+    task.model.eval()
     assert {
         name for name in Evaluator(task).evaluate_all().metrics if not name.startswith("val_")
     } <= task.directions.keys()

@@ -49,7 +49,7 @@ def assert_scikit_learns(record, truth, score, probability, called, specificity=
 
 def test_a_tables_figures_are_scikit_learns_overall_and_by_subgroup():
     for out, seed in (("run", 0), ("other", 1)):
-        trained(dataset=write_customers("old.csv", 400, 0), positive="yes", seed=seed, primal_lr=1, out=out)
+        trained(dataset=write_customers("old.csv", 400, 0), positive="yes", seed=seed, primal_lr=0.3, out=out)
     new = write_customers("new.csv", 300, 1)
     records, evaluation = evaluated(new, "--by", "job,age", "--specificity", "0.8", "--against", "other")
     rival, scores = numbers(predicted(new, run="other")["score"]), predicted(new)

@@ -16,6 +16,7 @@ SETTINGS |= {
     "positive_share": 0.5,
     "batch_size": 10,
     "dataset": CLIENTS,
+    "scale_inputs": False,
 }
 PRIVATE = SETTINGS | {"dp": "client", "epsilon": 3, "statistics_epsilon": 0}
 

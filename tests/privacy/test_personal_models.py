@@ -123,7 +123,7 @@ def test_under_dp_client_one_client_moves_the_whole_shared_model_by_at_most_its_
 @pytest.mark.parametrize("algorithm", ["Local_SGDA", "CDMA_ONE", "Extra_Step_Local_SGD"])
 @pytest.mark.parametrize("dp", ["example", "client"])
 def test_without_noise_or_clipping_the_own_layers_are_those_of_a_run_without_privacy(dp, algorithm):
-    common = {"algorithm": algorithm, "weighting": "equal"}
+    common = {"algorithm": algorithm, "weighting": "equal", "scale_inputs": False}
     private, plain = build(**PRIVATE, **common, dp=dp, clip=1e6), build(**SETTINGS, **common)
     shared = plain.worker.personal.shared_places
     assert gap(play(private).z[shared], play(plain).z[shared]) < 1e-5

@@ -26,7 +26,8 @@ def write_table(rows=900, signal=1.0, share=0.4, columns=30, path="rows.csv"):
     frame = pl.DataFrame(x.round(3)).with_columns(split=split, y=(risk > np.quantile(risk, 1 - share)).astype(int))
     frame.write_csv(path)
     frame.filter(split="test").write_csv("test.csv")
-    return {"dataset": path, "split_column": "split", "positive": "1", "algorithm": "CDMA_NC", "clients": 4}
+    quick = {"model": "table-net", "algorithm": "CDMA_NC", "clients": 4}
+    return {"dataset": path, "split_column": "split", "positive": "1", **quick}
 
 
 def test_a_run_stands_for_the_model_that_validation_chose(capsys):

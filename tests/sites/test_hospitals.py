@@ -63,6 +63,7 @@ def rows_of(path):
 def test_a_run_equals_its_simulation(algorithm, programs):
     # Between two trained models, bucketed scores might choose another than exact ones do.
     compare, words = algorithm == "CODASCA", ["--algorithm", algorithm, "--rounds", 10, "--eval-every", 10]
+    words += ["--model", "table-net"]  # Over so many steps, rounding would flip some of an ensemble's many ReLUs.
     serve(programs, *words, *UNMASKED)  # Masks would leave out the gaps that one hospital alone has.
     for name in HOSPITALS:
         join(programs, name, compare=compare)

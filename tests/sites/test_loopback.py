@@ -182,7 +182,7 @@ def test_strangers_and_bad_messages_are_refused_while_the_invited_sites_train_on
     Path("former.invitation").write_bytes(Path("federation/former.invitation").read_bytes())
     assert main(["invite", "--revoke", "former"]) == main(["invite", "east", "--federation", "other"]) == 0
     Path("hold").write_text("1")
-    programs.serve(*FLAGS, "--algorithm", "FedAvg", "--ema", 0, "--quorum", 2, *UNMASKED)
+    programs.serve(*FLAGS, "--algorithm", "FedAvg", "--ema", 0, "--quorum", 2, "--model", "table-net", *UNMASKED)
     for site, changes in zip(NAMES, ([children.holding], [], [children.rogue]), strict=True):
         programs.join(site, changes=changes)
     wait_until(Path("held-at-1").exists)
@@ -210,7 +210,8 @@ def test_strangers_and_bad_messages_are_refused_while_the_invited_sites_train_on
         assert event in Path("run/sites.log").read_text()
     assert metrics("run")[-1]["dropped_replies"] == 3
     # The model is that of a simulation in which west never answers.
-    parts = build(dataset="data", algorithm="FedAvg", primal_lr=0.2, dual_lr=0.2, local_steps=3, rounds=5, study=True)
+    steps = {"algorithm": "FedAvg", "primal_lr": 0.2, "dual_lr": 0.2, "local_steps": 3, "rounds": 5}
+    parts = build(dataset="data", model="table-net", **steps, study=True)
     deliver = parts.server.channel.transport.deliver
     parts.server.channel.transport.deliver = lambda request, cohort: deliver(request, cohort[:2])
     play(parts)

@@ -118,9 +118,9 @@ def test_a_sum_that_overflows_is_noticed_and_asked_for_again(programs):
     simulated = simulate(*FLAGS)
     programs.finish()
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING
-    assert sum("(train" in entry["sum"].question and entry["kind"] == "ask" for entry in spies.received()) == 3 * (
-        4 + 1
-    )
+    # The scale rises sixteenfold in a round, which is too little here, so each of the four is asked twice.
+    asked = sum("(train" in entry["sum"].question and entry["kind"] == "ask" for entry in spies.received())
+    assert asked == 3 * 4 * 2
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,8 @@ def test_an_honest_coordinator_opens_only_what_the_study_needs_and_no_sites_own_
         assert evaluation["tensors"] == ["test/scores", "validation/scores"]
         # Beside the sizes, there are only the rows and the total loss of each split.
         test_rows, validation_rows, *losses = evaluation["numbers"]
-        assert [test_rows, validation_rows] == [sum(rows), sum(rows_at_each_site("validation"))]
+        assert test_rows == sum(rows)
+        assert validation_rows == sum(rows_at_each_site("validation")) + sum(rows_at_each_site("train"))
         counted, total, counted_in_validation, _ = map(floating, losses)
         assert [counted, counted_in_validation] == [test_rows, validation_rows]
         assert total == pytest.approx(np.dot(rows, [each["test_loss"] for each in own]), abs=3 * 2**-15)

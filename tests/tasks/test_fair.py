@@ -151,7 +151,8 @@ def test_a_convex_game_ends_where_an_independent_solver_does(settings, tolerance
     below = {"type": "ineq", "fun": lambda v: v[-1] - objectives(v[:-1])}
     best = minimize(lambda v: v[-1], np.ones(4), constraints=below, method="SLSQP", tol=1e-12).fun
     on_average = minimize(lambda w: objectives(w).mean(), np.zeros(3)).x
-    parts = build(**LOGISTIC, **settings, dataset="convex.npz", fair_groups="clients", l2=l2, batch_size=30)
+    data = {"dataset": "convex.npz", "scale_inputs": False}
+    parts = build(**LOGISTIC, **settings, **data, fair_groups="clients", l2=l2, batch_size=30)
     z = play(parts).z.double().numpy()
     assert objectives(z[:3]).max() == pytest.approx(best, abs=tolerance)
     assert objectives(on_average).max() > best + 0.05

@@ -15,35 +15,35 @@ from tests.support import status
 QUICK = {"partition": "iid", "clients": 4, "rounds": 15, "charts": False, "out": "run"}
 
 
-class FirstColumn(nn.Module):
-    """It learns, but from one of the columns that matter."""
+class TwoColumns(nn.Module):
+    """It learns, but from only two of the columns that matter."""
 
     def __init__(self, input_shape, outputs):
         super().__init__()
-        self.layer = nn.Linear(1, outputs)
+        self.layer = nn.Linear(2, outputs)
 
     def forward(self, x):
-        return self.layer(x[:, :1])
+        return self.layer(x[:, :2])
 
 
 def rows_for(task, columns):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(3000, 3)).astype("f")
+    x = rng.normal(size=(3000, 6)).astype("f")
     signal = x[:, :columns].sum(1) + rng.normal(size=3000)
     return {"x": x, "y": signal if task == "regress" else signal > 0}
 
 
-# With a signal of variance 3 and noise of variance 1, the best R² is 3/4, and the best accuracy 1/2 + asin(√3/2)/π.
-@pytest.mark.parametrize(("task", "metric", "best"), [("regress", "r2", 0.75), ("classify", "accuracy", 5 / 6)])
+# With a signal of variance 6 and noise of variance 1, the best R² is 6/7, and the best accuracy 1/2 + asin(R)/π.
+@pytest.mark.parametrize(("task", "metric", "best"), [("regress", "r2", 6 / 7), ("classify", "accuracy", 0.877)])
 def test_a_model_that_misses_columns_is_told_what_a_linear_one_reaches(task, metric, best):
-    train(Config(dataset=rows_for(task, columns=3), task=task, model=FirstColumn, **QUICK))
+    train(Config(dataset=rows_for(task, columns=6), task=task, model=TwoColumns, **QUICK))
     said = re.search(rf"its {metric} of \S+ is clearly behind the (\S+) of a linear .*Try", status("run")["shortfall"])
     assert float(said[1]) == pytest.approx(best, abs=0.05)
 
 
-@pytest.mark.parametrize(("columns", "is_behind"), [(3, True), (1, False)])
+@pytest.mark.parametrize(("columns", "is_behind"), [(6, True), (2, False)])
 def test_a_model_that_is_as_good_is_not_accused(columns, is_behind):
-    train(Config(dataset=rows_for("auc", columns), model=FirstColumn, **QUICK))
+    train(Config(dataset=rows_for("auc", columns), model=TwoColumns, **QUICK))
     assert ("behind" in (status("run")["shortfall"] or "")) == is_behind
 
 
@@ -63,5 +63,5 @@ def test_the_linear_model_is_ridge_regression_at_the_penalty_of_least_generalise
 
 @pytest.mark.parametrize(("rounds", "is_too_short"), [(3, True), (60, False)])
 def test_a_run_says_if_it_was_too_short_for_its_rate(rounds, is_too_short, capsys):
-    train(Config(dataset=rows_for("regress", 3), task="regress", model="linear", **QUICK | {"rounds": rounds}))
+    train(Config(dataset=rows_for("regress", 6), task="regress", model="linear", **QUICK | {"rounds": rounds}))
     assert ("too short" in "".join(capsys.readouterr())) == is_too_short

@@ -59,7 +59,7 @@ def test_an_auc_over_one_class_is_undefined_and_no_divergence(capsys):
 
 @pytest.mark.slow
 def test_baselines_are_the_runs_that_one_would_make_by_hand():
-    config = Config(dataset="sites.npz", rounds=15, batch_size=8)
+    config = Config(dataset="sites.npz", rounds=15, batch_size=8, scale_inputs=False)
     train(config.replace(baselines=True, out="run"))
     data = read_data(config)
     own = data.train.select(np.flatnonzero(data.train.owners == "north"))
