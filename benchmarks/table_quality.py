@@ -26,6 +26,8 @@ from fedminimax.training.references import references
 
 Settings = dict[str, Any]
 LOSSES = {"square": {}, "cross-entropy": {"task": "classify"}, "partial AUC": {"loss": "partial_auc"}}
+# One plain network keeps the thirty runs short.
+FOR_RECALL = {"max_fpr": 0.05, "model": "table-net"}
 
 
 def tables_in(folder: Path, cards: Path | None) -> dict[str, Settings]:
@@ -69,7 +71,7 @@ def quality(tables: dict[str, Settings], seeds: range, apply: Any) -> Iterator[l
 
 def recall(tables: dict[str, Settings], seeds: range, apply: Any) -> Iterator[list[object]]:
     for name, own in tables.items():
-        runs = [own | loss | {"max_fpr": 0.05, "seed": seed} for loss in LOSSES.values() for seed in seeds]
+        runs = [own | loss | FOR_RECALL | {"seed": seed} for loss in LOSSES.values() for seed in seeds]
         recalls = np.reshape(apply(federated, runs), (len(LOSSES), len(seeds), -1))[..., 2]
         yield [name, *(f"{each.mean():.3f} ± {each.std():.3f}" for each in recalls)]
 
