@@ -127,7 +127,7 @@ class Batch:
         def repeated(tensor: Tensor) -> Tensor:
             return tensor.repeat_interleave(count, 1)
 
-        changes = {
+        changes: dict[str, Any] = {
             "labels": repeated(self.labels),
             "subgroups": None if self.subgroups is None else repeated(self.subgroups),
             "padding": self.padding and self.padding._replace(weights=repeated(self.padding.weights)),
