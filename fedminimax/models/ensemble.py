@@ -31,7 +31,11 @@ class Kind(NamedTuple):
 
     def widths_for(self, inputs: int, embedded: int, hidden: Sequence[int], outputs: int) -> list[int]:
         """`embedded` is the number of inputs that the knots add."""
-        by_depth = ([], [math.ceil(hidden[0] / 2)], hidden if len(hidden) > 1 else [*hidden, *hidden])
+        by_depth: tuple[Sequence[int], ...] = (
+            [],
+            [math.ceil(hidden[0] / 2)],
+            hidden if len(hidden) > 1 else [*hidden, *hidden],
+        )
         return [inputs + embedded * self.has_knots, *by_depth[self.depth], outputs]
 
 
@@ -46,6 +50,8 @@ KINDS = (
 GATE_GAIN, SHARE_GAIN, SCALE_GAIN = 3, 2, 0.3
 # First weights lie within these over √inputs. He's bound keeps a signal's size, and a member starts by saying little.
 HIDDEN_REACH, LAST_REACH = math.sqrt(6), 0.3
+# The loss is the steeper in a last layer the wider that is. A wider one steps as if it had so many inputs.
+STEEPEST_WIDTH = 8
 
 
 class Dense(nn.Module):
@@ -54,12 +60,15 @@ class Dense(nn.Module):
     Gates scale whole inputs, so the layer soon learns to ignore the columns that say nothing.
     """
 
-    def __init__(self, folds: int, inputs: int, outputs: int, reach: float, penalty: float, has_gates: bool) -> None:
+    def __init__(self, folds: int, inputs: int, outputs: int, kind: Kind, is_first: bool, is_last: bool) -> None:
         super().__init__()
-        self.penalty, bound = penalty, 1 / math.sqrt(inputs)
-        self.weight = nn.Parameter(torch.empty(folds, outputs, inputs).uniform_(-reach * bound, reach * bound))
+        # The weights count times this, and so step at its square times the rate.
+        self.gain = min(1, math.sqrt(STEEPEST_WIDTH / inputs)) if is_last and not is_first else 1
+        self.penalty, bound = kind.penalty * self.gain**2, 1 / math.sqrt(inputs)
+        reach = (LAST_REACH if is_last else HIDDEN_REACH) * bound / self.gain
+        self.weight = nn.Parameter(torch.empty(folds, outputs, inputs).uniform_(-reach, reach))
         self.bias = nn.Parameter(torch.empty(folds, outputs).uniform_(-bound, bound))
-        self.gates = nn.Parameter(torch.zeros(folds, inputs)) if has_gates else None
+        self.gates = nn.Parameter(torch.zeros(folds, inputs)) if kind.has_gates and is_first else None
 
     def forward(self, x: Tensor) -> Tensor:
         gates = None if self.gates is None else self.gates[None]
@@ -67,6 +76,8 @@ class Dense(nn.Module):
 
     def of_clients(self, x: Tensor, weight: Tensor, bias: Tensor, gates: Tensor | None = None) -> Tensor:
         """Each tensor has a first dimension of clients. Rows come last in memory, so the next layer needs no copy."""
+        if self.gain != 1:
+            weight = weight * self.gain
         if gates is not None:
             weight = weight * (1 + GATE_GAIN * gates).unsqueeze(2)
         if x.dim() == 3:
@@ -141,10 +152,9 @@ class Ensemble(nn.Module):
 
 def _members(kind: Kind, folds: int, widths: Sequence[int]) -> nn.Sequential:
     layers: list[nn.Module] = []
-    *hidden, last = pairwise(widths)
-    for sides in hidden:
-        layers += [Dense(folds, *sides, HIDDEN_REACH, kind.penalty, kind.has_gates and not layers), nn.ReLU()]
-    return nn.Sequential(*layers, Dense(folds, *last, LAST_REACH, kind.penalty, has_gates=False))
+    for place, sides in enumerate(pairwise(widths)):
+        layers += [Dense(folds, *sides, kind, is_first=place == 0, is_last=place == len(widths) - 2), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
 
 
 def table_ensemble(

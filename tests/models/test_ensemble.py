@@ -19,7 +19,7 @@ from fedminimax.tasks.cross_fitting import FOLD
 from tests.support import CHECKOUT, build
 
 QUIET = {"quiet": True, "charts": False, "label": "y"}
-SMALL = {"model_args": {"hidden": 8, "folds": 3, "knots": 0}, "clients": 2, "local_steps": 4}
+SMALL = {"model_args": {"hidden": 16, "folds": 3, "knots": 0}, "clients": 2, "local_steps": 4}
 PENALTIES = {"linear": 0.03, "shallow": 1, "gated": 0.05, "embedded": 0.1}
 
 
@@ -30,13 +30,19 @@ def table(rows=400, columns=4, share=0.5, signal=1.0):
     return pl.DataFrame(x).with_columns(y=(risk > np.quantile(risk, 1 - share)).astype(int))
 
 
+def gain_of(key):
+    """Only the last layers of the deep members have over eight inputs."""
+    return (8 / 16) ** 0.5 if ".4" in key else 1
+
+
 def plain_member(weights, kind, fold, x):
     """One member as an ordinary network, on tensors or arrays."""
     layers = sorted({key.split(".")[2] for key in weights if key.startswith(f"members.{kind}.")})
     if kind == "gated":
         x = x * (1 + 3 * weights["members.gated.0.gates"][fold])
     for layer in layers:
-        x = x @ weights[f"members.{kind}.{layer}.weight"][fold].T + weights[f"members.{kind}.{layer}.bias"][fold]
+        key = f"members.{kind}.{layer}"
+        x = gain_of(key) * x @ weights[f"{key}.weight"][fold].T + weights[f"{key}.bias"][fold]
         x = x if layer == layers[-1] else x * (x > 0)
     return x
 
@@ -61,7 +67,7 @@ def test_a_member_descends_its_own_loss_outside_its_fold_and_the_blend_within(fu
         blend = sum(share * each.detach() for share, each in zip(shares, members, strict=True))
         total += cross_entropy(blend[left_out], y[left_out], reduction="sum") / 60
     for key, weight in weights.items():
-        total += 0.01 * PENALTIES.get(key.split(".")[1], 0) * weight.square().sum() / 2
+        total += 0.01 * PENALTIES.get(key.split(".")[1], 0) * (gain_of(key) * weight).square().sum() / 2
     torch.testing.assert_close(field, torch.autograd.grad(total, z)[0], atol=1e-5, rtol=1e-4)
 
 
@@ -142,3 +148,10 @@ def test_the_head_is_every_members_last_layer_and_the_blend():
 def test_impossible_arguments_are_refused(arguments, said):
     with pytest.raises(InputError, match=said):
         build(dataset=table(), model_args=arguments, **QUIET)
+
+
+def test_a_rate_that_suits_a_plain_network_suits_the_ensemble():
+    x = np.random.default_rng(0).normal(size=1500)
+    rows = pl.DataFrame({"x": x, "y": x + np.sin(3 * x)})
+    result = train(Config(dataset=rows, task="regress", primal_lr=0.05, rounds=3, **QUIET))
+    assert result.metrics[-1]["r2"] > 0.5

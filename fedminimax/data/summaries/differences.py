@@ -7,7 +7,7 @@ from fedminimax.data.schema import Summary
 from fedminimax.data.summaries.columns import KINDS, ColumnSummary
 from fedminimax.data.summaries.entries import entries_of, outline_of, summary_of, with_zeros, without
 from fedminimax.data.summaries.pooling import Pooling, commonest
-from fedminimax.data.tabular.units import MONEY, can_be_pooled, dimension_of, in_unit
+from fedminimax.data.tabular.units import MONEY, TIME, can_be_pooled, dimension_of, in_unit
 from fedminimax.utils.text import as_typed, quoted
 
 OTHERS = "the rest of the study"
@@ -23,9 +23,12 @@ def kind_mismatch(column: str, site: str, own: ColumnSummary, usual: str, kind: 
             f"alike, or have the coordinator name {as_typed(column)} in --categorical, --numeric or --drop-columns."
         )
     if own.kind and not can_be_pooled(own.unit, unit):
+        how = (
+            "with its hours, as in 0:38:31," if dimension_of(unit) == dimension_of(own.unit) == TIME else "in one unit"
+        )
         return (
             f"the column {quoted(column)} holds numbers {in_unit(own.unit)} at {site}, and {in_unit(unit)} at {usual}. "
-            f"Write it in one unit at every site, or have the coordinator give --drop-columns {as_typed(column)}."
+            f"Write it {how} at every site, or have the coordinator give --drop-columns {as_typed(column)}."
         )
     return ""
 

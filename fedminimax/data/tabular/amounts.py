@@ -51,6 +51,11 @@ ISO_PARTS = (YEAR, YEAR / 12, WEEK, DAY, HOUR, MINUTE, 1)
 ISO_DURATION = re.compile(
     "P(?=.)(?:(#)Y)?(?:(#)M)?(?:(#)W)?(?:(#)D)?(?:T(?=.)(?:(#)H)?(?:(#)M)?(?:(#)S)?)?".replace("#", DECIMAL)
 )
+FEET_AND_INCHES = re.compile(
+    rf"(\d+) ?(?:['’′]|ft\.?|feet|foot),? ?-? ?({DECIMAL}) ?(?:[\"”″]|''|in\.?|inch|inches)", re.I
+)
+WHOLE_FEET = re.compile(r"(\d)['’′]()")
+DECADE = re.compile(r"(?:1[5-9]|20)\d0'?s", re.I)
 TERM = re.compile(rf"({DECIMAL}) ?([a-z]+)\.?,? ?(?:and )?", re.I)
 
 
@@ -75,13 +80,23 @@ class Amount(NamedTuple):
 
 
 def amount_of(text: str) -> Amount:
+    if height := _in_feet_and_inches(text):
+        return height
     if BARE_NUMBER.fullmatch(text):
         return Amount(BARE, Evidence.STRONG, text)
-    if len(text) > LONGEST_CELL or ORDINAL.match(text):
+    if len(text) > LONGEST_CELL or ORDINAL.match(text) or DECADE.fullmatch(text):
         return Amount(WORD)
     if currency := CURRENCY.search(text):
         return _with_currency(name_of(currency[0]), text.replace(currency[0], "", 1).strip())
-    readers = (_on_a_half_day, _with_colons, _in_iso_8601, _in_terms, _with_unit_after, _with_unit_before)
+    readers = (
+        _on_a_half_day,
+        _with_colons,
+        _in_iso_8601,
+        _in_terms,
+        _in_feet_and_inches,
+        _with_unit_after,
+        _with_unit_before,
+    )
     return next(filter(None, (read(text) for read in readers)), Amount(WORD))
 
 
@@ -136,6 +151,12 @@ def _in_terms(text: str) -> Amount | None:
     seconds = sum(_decimal(number) * part for (number, _), part in zip(terms, parts, strict=True))
     evidence = Evidence.WEAK if text.isupper() and text.isalnum() else Evidence.STRONG
     return Amount(_duration_down_to(min(parts)), evidence, factor=-seconds if text[0] == "-" else seconds)
+
+
+def _in_feet_and_inches(text: str) -> Amount | None:
+    if not (match := FEET_AND_INCHES.fullmatch(text)):
+        return None
+    return Amount(name_of("inch"), Evidence.STRONG, factor=12 * int(match[1]) + _decimal(match[2]))
 
 
 def _with_unit_after(text: str) -> Amount | None:

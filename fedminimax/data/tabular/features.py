@@ -17,7 +17,7 @@ from fedminimax.data.tabular.centuries import with_centuries
 from fedminimax.data.tabular.encoding import Encoding, common_values
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.parsing import Floats, NotationError, Parsed
-from fedminimax.data.tabular.quantities import FEW_NUMBERS, Amounts, may_hold_amounts
+from fedminimax.data.tabular.quantities import FEW_NUMBERS, NEARLY_ALL, Amounts, may_hold_amounts
 from fedminimax.data.tabular.units import SECONDS
 from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
@@ -157,7 +157,10 @@ def infer_quantity(rows: Rows, name: str, used: NDArray[np.bool_], is_forced: bo
             if is_forced:
                 amounts.warn_of_units(used & rows.parse(name, "number").stray)
             return None
-        return _in_unit(amounts, name, unit, used, is_forced)
+        column = _in_unit(amounts, name, unit, used, is_forced)
+        # What stands before the unit may be no number after all, as in 1.2.3 kg.
+        is_unread = np.isnan(np.asarray(column.values))[used & amounts.have_units]
+        return None if is_unread.mean() > 1 - NEARLY_ALL and not is_forced else column
     except NotationError as doubt:
         if is_forced:
             raise
