@@ -52,7 +52,7 @@ ISO_DURATION = re.compile(
     "P(?=.)(?:(#)Y)?(?:(#)M)?(?:(#)W)?(?:(#)D)?(?:T(?=.)(?:(#)H)?(?:(#)M)?(?:(#)S)?)?".replace("#", DECIMAL)
 )
 FEET_AND_INCHES = re.compile(
-    rf"(\d+) ?(?:['’′]|ft\.?|feet|foot),? ?-? ?({DECIMAL}) ?(?:[\"”″]|''|in\.?|inch|inches)", re.I
+    rf"(\d{{1,3}}) ?(?:['’′]|ft\.?|feet|foot),? ?-? ?({DECIMAL}) ?(?:[\"”″]|''|in\.?|inch|inches)", re.I
 )
 WHOLE_FEET = re.compile(r"(\d)['’′]()")
 DECADE = re.compile(r"(?:1[5-9]|20)\d0'?s", re.I)
@@ -88,15 +88,7 @@ def amount_of(text: str) -> Amount:
         return Amount(WORD)
     if currency := CURRENCY.search(text):
         return _with_currency(name_of(currency[0]), text.replace(currency[0], "", 1).strip())
-    readers = (
-        _on_a_half_day,
-        _with_colons,
-        _in_iso_8601,
-        _in_terms,
-        _in_feet_and_inches,
-        _with_unit_after,
-        _with_unit_before,
-    )
+    readers = (_on_a_half_day, _with_colons, _in_iso_8601, _in_terms, _with_unit_after, _with_unit_before)
     return next(filter(None, (read(text) for read in readers)), Amount(WORD))
 
 
@@ -154,7 +146,7 @@ def _in_terms(text: str) -> Amount | None:
 
 
 def _in_feet_and_inches(text: str) -> Amount | None:
-    if not (match := FEET_AND_INCHES.fullmatch(text)):
+    if not (match := FEET_AND_INCHES.fullmatch(text) or WHOLE_FEET.fullmatch(text)):
         return None
     return Amount(name_of("inch"), Evidence.STRONG, factor=12 * int(match[1]) + _decimal(match[2]))
 

@@ -60,6 +60,19 @@ def test_a_number_with_one_unit_gives_the_plain_numbers_inputs(forms, unit):
     assert f"x ({unit}" in dataset.description
 
 
+@pytest.mark.parametrize("form", ["{}'{}\"", "{}' {}''", "{} ft {} in", "{} feet, {} inches"])
+def test_feet_and_inches_are_inches(form):
+    inches = [54 + count % 24 for count in COUNTS]
+    dataset = read(table(["6'" if each == 72 else form.format(*divmod(each, 12)) for each in inches]))
+    assert same(dataset, read(table(inches)))
+    assert unit_of(dataset) == "in"
+
+
+@pytest.mark.parametrize("form", ["1.{}.3 kg", "{}0s"])
+def test_cells_that_only_look_like_amounts_stay_categories(form):
+    assert kinds(read(table([form.format(180 + count % 20) for count in COUNTS])))["x"] == "category"
+
+
 def test_a_unit_goes_with_the_files_decimal_mark():
     cells = [f"{count / 10} kg".replace(".", ",") for count in COUNTS]
     assert same(read(table(cells, delimiter=";")), read(table([count / 10 for count in COUNTS])))
