@@ -34,7 +34,7 @@ MOST_SECONDS = 240
 
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("case", choices=["many", "large", "heart"], help="heart has the size of that table's model")
+    flags.add_argument("case", choices=["many", "large", "heart"], help="heart has the size of an MLP for that table")
     flags.add_argument("--sites", type=int, help="default: 50 for many, 2 for large")
     flags.add_argument("--rounds", type=int, help="default: 200 for many, 5 for large")
     flags.add_argument("--secure-aggregation", default="false")

@@ -35,7 +35,7 @@ def race(case: Case, team_of: Callable[[Side], Team], folder: Path, repeats: int
     teams = {side: team_of(side) for ratio in case.ratios for side in (*ratio.slow, *ratio.fast)}
     moves = {}
     for side, team in teams.items():
-        team.ask("start", side.kind, {**case.settings, **dict([side.switch] if side.switch else []), "device": device})
+        team.ask("start", side.kind, side.settings_for({**case.settings, "device": device}))
         team.ask("play", 1)
         if not case.is_noisy and team.ask("save_move", str(folder / "move"))[0]:
             moves[side] = load_file(folder / "move")["move"]

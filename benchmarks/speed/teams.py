@@ -21,6 +21,14 @@ class Side(NamedTuple):
     # Another checkout, whose code runs in the place of this one's.
     checkout: Path | None = None
 
+    def settings_for(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """An earlier checkout lacks the newer settings. The race notices if it then does other work."""
+        settings = settings | dict([self.switch] if self.switch else [])
+        if not self.checkout:
+            return settings
+        declared = (self.checkout / "fedminimax/config/settings.py").read_text("utf-8")
+        return {name: value for name, value in settings.items() if f"    {name}: " in declared}
+
     def __str__(self) -> str:
         name = {"ours": "fedminimax", "plain": "plain loop"}.get(self.kind, self.kind)
         if self.checkout:

@@ -100,6 +100,7 @@ def scripted(monkeypatch):
 
         monkeypatch.setattr(Trainer, "evaluate", noting_the_round)
         monkeypatch.setattr(LocalRows, "evaluate_all", as_scripted)
+        monkeypatch.setattr(LocalRows, "behind_linear", lambda _: "")  # A coordinator has no rows to fit one on.
         absent = lambda _: {"held_out": ["west"]} if now.get("away") else {}  # noqa: E731
         monkeypatch.setattr(LocalRows, "absent_sites", absent, raising=False)
         usual = {"task": "classify", "model": "linear", "clients": 2, "local_steps": 1, "validation_share": 0.2}
