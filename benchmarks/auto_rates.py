@@ -24,6 +24,9 @@ from fedminimax import Config, DivergedError, train
 # The middle one of a cell's five fixed rates is its own.
 MULTIPLES = (0.1, 0.3, 1, 3, 10)
 RESNET, CIFAR = "timm/resnet18.a1_in1k", "cifar10-sample"
+INPUTS = Path(__file__).with_name("rate_inputs.py")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+METRICS = ("auc", "robust_accuracy", "worst_accuracy", "accuracy", "r2")
 
 
 class Cell(NamedTuple):
@@ -55,6 +58,8 @@ DATA: dict[str, dict[str, Any]] = {
     "mammography": {"dataset": "tables/mammography.csv", "validation_share": 0.2},
     "phishing": {"dataset": "tables/phishing.libsvm"},
     "heart": {"dataset": "heart", "positive": "1,2,3,4", "validation_share": 0.2, "baselines": False},
+    "docstrings": {"dataset": f"{INPUTS}:docstrings", "validation_share": 0.2, "clients": 14, "clients_per_round": 4},
+    "diabetes": {"dataset": f"{INPUTS}:diabetes", "validation_share": 0.2, "clients": 4},
 }
 SPLITS: dict[str, dict[str, Any]] = {
     "iid": {"partition": "iid"},
@@ -73,8 +78,13 @@ MODELS: dict[str, dict[str, Any]] = {
     "CIFAR net": {"model": "cifar-net"},
     "pretrained": {"init": RESNET, "clients": 2, "batch_size": 24},
     "frozen pretrained": {"init": RESNET, "freeze": "backbone", "clients": 2, "batch_size": 24},
+    "LoRA": {"model": f"{INPUTS}:lora", "batch_size": 8},
+    "transformer": {"model": f"{INPUTS}:Transformer"},
 }
 UNBOUNDED = {"radius": 0, "perturbation_penalty": 0.15}
+FULL_BATCHES = {"batch_size": 1000, "clients": 4}
+# A task of one's own is not averaged unless it asks.
+OWN_TASK = {"primal_lr": "auto", "ema": 0.99}
 ANIMALS = {"positive": "bird,cat,deer,dog,frog,horse"}
 # Settings like these were tried while the rule was shaped.
 SHAPING = [
@@ -106,6 +116,11 @@ HELD_OUT = [
     Cell("Fashion-MNIST", "Dirichlet", "deep MLP", "FedAvg", 30, 60, task="classify"),
     Cell("Fashion-MNIST", "iid", "MLP", "Local_SGDA", 12, 150, task="fair"),
     Cell("MNIST", "one class each", "LeNet", "SAGDA", 5, 80, more={"loss": "auc_margin"}),
+    Cell("docstrings", "iid", "LoRA", "FedAvg", 2, 50, 0.3, task="classify"),
+    Cell("digits", "Dirichlet", "transformer", "FedAvg", 4, 100, task="classify"),
+    Cell("diabetes", "iid", "linear", "FedAvg", 2, 300, task="regress", more=FULL_BATCHES),
+    Cell("digits", "Dirichlet", "MLP", "SCAFFOLD", 4, 100, 0.3, task="classify", more=FULL_BATCHES),
+    Cell("digits", "Dirichlet", "MLP", "Local_SGDA", 12, 100, task=f"{EXAMPLES}/task.py:HardestClasses", more=OWN_TASK),
 ]
 
 
@@ -133,7 +148,7 @@ def outcome(settings: dict[str, Any]) -> Outcome | None:
     row = next(row for row in rows if row["round"] == round)
     if settings["task"] == "classify" and "test" in report:  # With two classes, accuracy says little.
         return Outcome("auc", report["test"]["auc"], -row["val_loss"], rows[-1]["seconds"])
-    metric = next(name for name in ("auc", "robust_accuracy", "worst_accuracy", "accuracy") if name in row)
+    metric = next(name for name in METRICS if name in row)
     return Outcome(metric, row[metric], row[f"val_{metric}"], rows[-1]["seconds"])
 
 
