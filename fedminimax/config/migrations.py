@@ -139,7 +139,16 @@ def _checkpoint(manifest: Content, found: int) -> Content:
         identity["clients"] = ""
     if state["recorder"]:
         state["recorder"] = {"collapse": ""} | state["recorder"]
+    if found < 3 and "auto_rate" in state["server"]:
+        state["server"] = state["server"] | {"auto_rate": _auto_rate(state["server"]), "outcome": None}
     return {"metrics": None} | manifest | {"identity": identity, "state": state}
+
+
+def _auto_rate(server: Content) -> Content:
+    """The rate goes on from where it stood. The earlier rule's memory of the loads has no counterpart."""
+    stored = server["auto_rate"]
+    kept = {name: stored[name] for name in ("wanted", "highest", "ceiling", "last", "undone", "undone_in_a_row")}
+    return kept | {"rounds": server["round"] - stored["undone"]}
 
 
 def _account(account: Content, found: int) -> Content:
@@ -148,7 +157,8 @@ def _account(account: Content, found: int) -> Content:
 
 CONFIG = Format(2, _config)
 STATUS = Format(1, _status)
-CHECKPOINT = Format(2, _checkpoint)
+# One of format 3 has what the automatic rate knows of the outcome.
+CHECKPOINT = Format(3, _checkpoint)
 # One of format 2 leaves out a frozen base, and says where to find it. One of format 3 scales its inputs.
 MODEL = Format(3)
 PERSONAL_MODELS = Format(1)

@@ -29,10 +29,10 @@ from fedminimax.federation.aggregators.mean import MeanAggregator
 from fedminimax.federation.aggregators.robust import RobustAggregator
 from fedminimax.federation.aggregators.strata import Strata
 from fedminimax.federation.aggregators.summed import SECURE_AGGREGATION, SummedAggregator
-from fedminimax.federation.auto_rate import RateSpec
 from fedminimax.federation.capabilities import Capability
 from fedminimax.federation.channel import Channel
 from fedminimax.federation.group import ClientSpec
+from fedminimax.federation.load import RateSpec
 from fedminimax.federation.local_optimiser import OptimiserSpec, RateSchedule
 from fedminimax.federation.messages import Replies, Request, Transport
 from fedminimax.federation.sampling import Sampling

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fedminimax.compute.game import Buffers
 from fedminimax.errors import InputError
-from fedminimax.federation.auto_rate import Overshoot
 from fedminimax.federation.field import Field, mean_of_each
 from fedminimax.federation.group import Group
+from fedminimax.federation.load import Overshoot
 from fedminimax.federation.local_optimiser import LocalOptimiser
 from fedminimax.federation.messages import Rates, Replies, Reply
 from fedminimax.federation.noise import Noise

@@ -14,9 +14,9 @@ from torch.nn.functional import pad
 
 from fedminimax.compute.game import Buffers, Measurement
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.auto_rate import LOAD, START_LOSS, Overshoot
 from fedminimax.federation.group import Group
 from fedminimax.federation.grouping import size_classes
+from fedminimax.federation.load import LOAD, START_LOSS, Overshoot
 from fedminimax.federation.messages import Replies, Reply
 from fedminimax.tasks import Batch
 from fedminimax.utils.memory import upload

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedminimax.compute.game import Game
 from fedminimax.config.specs import Spec
-from fedminimax.federation.auto_rate import Overshoot
+from fedminimax.federation.load import Overshoot
 from fedminimax.federation.messages import Rates
 from fedminimax.federation.noise import Noise
 

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,10 +20,12 @@ from fedminimax.errors import InputError
 from fedminimax.federation import sampling
 from fedminimax.federation.aggregators import Aggregator
 from fedminimax.federation.aggregators.strata import Strata
-from fedminimax.federation.auto_rate import RUNAWAY_LOAD, TOLD, AutoRate, LoadMeter, Phase, RateSpec
+from fedminimax.federation.auto_rate import RUNAWAY_LOAD, AutoRate
 from fedminimax.federation.channel import Channel
+from fedminimax.federation.load import START_LOSS, TOLD, LoadMeter, Phase, RateSpec
 from fedminimax.federation.local_optimiser import RateSchedule
 from fedminimax.federation.messages import Argument, Cohort, Memory, Rates, Reply, Request
+from fedminimax.federation.outcome import Outcome, Start, Verdict
 from fedminimax.federation.sampling import Sampling, Weighting
 from fedminimax.privacy.budget import Budget
 from fedminimax.tasks.task import logged
@@ -141,7 +143,9 @@ class Server:
         self._total_weight = int(self.weighting.in_objective.sum())
         self._asked: Counter[str] = Counter()
         self._velocity: Tensor | float = 0
-        self._load_of = LoadMeter(spec.rate, game)
+        self._load_of, self._outcome = LoadMeter(spec.rate, game), Outcome(game)
+        # A GAN's loss is not meant to fall, privacy hides the loss, and an attacker decides what becomes of it.
+        self._has_outcome = not (game.task.is_adversarial or spec.rate.dp != "none" or spec.rate.is_undefended)
         self._phases: list[Phase] = []
         self._parts = [aggregator, *channel.interferences]
 
@@ -243,7 +247,7 @@ class Server:
 
     def state_dict(self) -> dict[str, Any]:
         own = {"round": self.round, "buffers": self.buffers, "ledger": vars(self.ledger), "velocity": self._velocity}
-        own |= {"auto_rate": vars(self.auto_rate)} if self.auto_rate else {}
+        own |= {"auto_rate": vars(self.auto_rate), "outcome": self._outcome.state_dict()} if self.auto_rate else {}
         pool = {name: value for part in self._parts for name, value in part.state_dict().items()}
         return own | {
             "pool": pool | {"previous": self.channel.memory},
@@ -260,24 +264,39 @@ class Server:
         self._velocity = state["velocity"]
         if self.auto_rate:
             self.auto_rate = AutoRate(**state["auto_rate"])
+            if state["outcome"]:
+                self._outcome.load_state_dict(state["outcome"])
 
     def _steered(self, auto_rate: AutoRate, code: ServerCode, state: Any) -> Any:
         """A round that sets the next one's rate. If it runs away it is undone, but for the bytes and ε that it cost."""
         before, memory = copy.deepcopy(state), dict(self.channel.memory)  # An algorithm may change tensors in place.
+        start = Start(self.round, before.z, self.buffers)
         kept = self.buffers, self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
         state, factor = code.round(state, self), self._spec.schedule.at(self.round, code.rate_scale(self.round))
-        loads = (self._load_of(phase, factor * auto_rate.rate) for phase in self._phases)
+        if losses := [phase.told[START_LOSS] for phase in self._phases if START_LOSS in phase.told]:
+            self._outcome.note(float(losses[0]))
+        loads = (self._load_of(phase, factor * auto_rate.rate, self._outcome) for phase in self._phases)
         load = max(loads, default=0) if state.z.sum().isfinite() else math.inf
         auto_rate.last = auto_rate.rate
-        if load < RUNAWAY_LOAD:
-            if load > 0:  # A refused update says nothing of the rate.
-                auto_rate.observe(load, self.round, factor)
+        if not load < RUNAWAY_LOAD:
+            auto_rate.back_off()
+            self.buffers, self._velocity, self.ledger.sums, self.ledger.counts = kept
+            self._remember(memory)
+            self.channel.transport.undo()
+            return before
+        if not load:  # A refused update says nothing of the rate.
             return state
-        auto_rate.back_off()
-        self.buffers, self._velocity, self.ledger.sums, self.ledger.counts = kept
-        self._remember(memory)
-        self.channel.transport.undo()
-        return before
+        verdict = self._outcome.judge(start, state.z) if self._has_outcome else Verdict()
+        if verdict.back_to:
+            auto_rate.back_off(rounds=self.round + 1 - verdict.back_to.round)
+            return self._returned(state, verdict.back_to)
+        auto_rate.observe(load, verdict, factor)
+        return state
+
+    def _returned(self, state: Any, best: Start) -> Any:
+        """Only x returns. The rest of the state must go on fitting what the clients keep."""
+        self.buffers, self._velocity = best.buffers, 0
+        return replace(state, z=self.game.join(self.game.x(best.z), self.game.y(state.z)))
 
     def _remember(self, memory: Memory) -> None:
         self.channel.memory.clear()

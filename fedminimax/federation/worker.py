@@ -16,11 +16,11 @@ from fedminimax.compute.store import ClientStore, Shape, StateLayout
 from fedminimax.config.step_counts import step_range
 from fedminimax.data import Partition
 from fedminimax.data.dataset import Indices
-from fedminimax.federation.auto_rate import Overshoot
 from fedminimax.federation.clients import Clients
 from fedminimax.federation.field import ExactField, Field
 from fedminimax.federation.group import Blur, ClientSpec, Group
 from fedminimax.federation.grouping import groups, takes_unequal_steps
+from fedminimax.federation.load import Overshoot
 from fedminimax.federation.messages import Rates, Replies, Reply, Request
 from fedminimax.federation.personal import PersonalField
 from fedminimax.federation.private_examples import NoiselessField, PrivateField

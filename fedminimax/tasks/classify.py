@@ -33,6 +33,7 @@ class Classify(TwoClasses):
     settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, *SETTINGS_OF_SIDES, "loss", "quantize")
     loss_names: ClassVar[tuple[str, ...]] = ("cross_entropy", "squared_error")
     directions: Mapping[str, str] = {"accuracy": "max", "top5_accuracy": "max"}
+    loss_scale: LossScale
     uncalibrated = Decision()
     # The accuracy that must beat always saying the commonest class.
     accuracy_metric: ClassVar[str] = "accuracy"

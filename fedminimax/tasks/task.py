@@ -211,7 +211,8 @@ class Task(ABC):
     model: nn.Module
     # A line that tells the user what the task made of the data.
     summary: str = ""
-    loss_scale: LossScale = LossScale()
+    # Without it, the automatic rate goes by the first loss, or by 1 in a game.
+    loss_scale: LossScale | None = None
     # The backward passes that one sample's losses take.
     gradients_per_sample: int = 1
     # Whether the losses depend on the labels.

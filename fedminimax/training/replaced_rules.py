@@ -16,6 +16,8 @@ def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
         changes.append("the two players' fields are clipped apart, and an automatic rate may be higher")
     if engine.game.clipping.weights and "flips_labels" not in saved["server"]["budget"]:
         changes.append("the limits may train a row towards the other label, and an automatic dual rate is higher")
+    if "auto_rate" in saved["server"] and not saved["server"]["outcome"]:
+        changes.append("the automatic rate goes on from where it stood under a new rule")
     if not changes:
         return []
     return [f"an earlier release began this run. From here on, {'; '.join(changes)}."]

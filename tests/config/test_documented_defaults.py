@@ -12,6 +12,7 @@ from fedminimax.cli import main
 from fedminimax.config.catalog import TASKS
 from fedminimax.config.settings import SETTINGS
 from fedminimax.federation.auto_rate import RATES_PER_DOUBLING, AutoRate
+from fedminimax.federation.outcome import Verdict
 from tests.sites.support import write_sites
 from tests.support import CHECKOUT, build, gap
 
@@ -83,8 +84,8 @@ def test_the_automatic_dual_rate_is_as_stated(settings, expected):
 
 def test_a_gans_automatic_rate_stops_at_its_bound_however_low_the_load():
     rule = AutoRate.starting(Config(), is_adversarial=True)
-    for round in range(100):
-        rule.observe(load=1e-9, round=round, schedule=1)
+    for _ in range(100):
+        rule.observe(load=1e-9, verdict=Verdict(), schedule=1)
     assert abs(math.log2(rule.rate / 0.05)) <= 0.5 / RATES_PER_DOUBLING
 
 

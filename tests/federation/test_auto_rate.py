@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from fedminimax import Config, DivergedError, train
-from fedminimax.federation.auto_rate import LOAD, AutoRate, Overshoot
+from fedminimax.federation.auto_rate import AutoRate
+from fedminimax.federation.load import LOAD, Overshoot
 from fedminimax.federation.messages import Request
+from fedminimax.federation.outcome import Verdict
 from tests.support import CHECKOUT, NETWORKS, assert_same_run, build, final_metrics, metrics, play
 
 
@@ -34,8 +36,8 @@ def test_the_overshoot_is_that_of_the_formula():
 
 def test_the_rate_settles_where_the_load_meets_its_aim():
     rule = AutoRate.starting(Config())
-    for round in range(301):
-        rule.observe(load=rule.rate / 0.2, round=round, schedule=1)
+    for _ in range(301):
+        rule.observe(load=rule.rate / 0.2, verdict=Verdict(), schedule=1)
     assert rule.rate == pytest.approx(0.2 / np.sqrt(1 + 300 / 100), rel=0.03)
 
 
@@ -43,7 +45,7 @@ def test_the_rate_does_not_make_up_for_a_decay():
     rule = AutoRate.starting(Config())
     for round in range(200):
         factor = 1 if round < 50 else 0.1
-        rule.observe(load=factor * rule.rate / 0.2, round=round, schedule=factor)
+        rule.observe(load=factor * rule.rate / 0.2, verdict=Verdict(), schedule=factor)
     assert rule.rate < 0.2
 
 
@@ -145,15 +147,26 @@ def test_rates_that_are_given_are_the_servers():
     assert (Config().primal_lr, Config().dual_lr) == ("auto", "auto")
 
 
-def test_a_loss_that_vanishes_does_not_raise_the_rate_without_end():
+def test_the_rate_does_not_grow_unless_that_helps_but_still_falls():
     rule = AutoRate.starting(Config())
-    for round in range(801):
-        rule.observe(load=rule.rate / 0.2 if round < 200 else 1e-9, round=round, schedule=1)
-    assert rule.rate == pytest.approx(2 * 0.2 * np.sqrt(200 / 800), rel=0.1)
+    first = rule.rate
+    rule.observe(load=1e-9, verdict=Verdict(help=0), schedule=1)
+    assert (rule.rate, rule.is_rising) == (first, False)
+    rule.observe(load=3, verdict=Verdict(help=0), schedule=1)
+    assert rule.rate < first / 2
+
+
+def test_half_a_harmful_rate_is_a_ceiling_that_stays_once_the_loss_has_settled():
+    rule = AutoRate(wanted=1, highest=100, ceiling=100, last=1, rounds=10)
+    rule.back_off()
+    for has_settled, ceiling in ((True, 0.5), (False, 0.5 * 1.02**100)):
+        for _ in range(100):
+            rule.observe(load=1e-9, verdict=Verdict(has_settled=has_settled), schedule=1)
+        assert rule.rate == pytest.approx(ceiling, rel=0.03)
 
 
 def test_the_rate_stays_positive_however_high_the_loads():
     rule = AutoRate.starting(Config())
-    for round in range(2000):
-        rule.observe(load=29, round=round, schedule=1)
+    for _ in range(2000):
+        rule.observe(load=29, verdict=Verdict(), schedule=1)
     assert rule.rate > 0

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fedminimax import Config, DivergedError, train
 from fedminimax.federation.aggregators import rules
 from fedminimax.federation.aggregators.defence import Defence
-from fedminimax.federation.auto_rate import winsorised
+from fedminimax.federation.load import winsorised
 from fedminimax.federation.simulation.transport import Simulation
 from tests.federation.aggregators.test_rules import aggregated, updates
 from tests.federation.test_strata import write_sites

@@ -34,7 +34,7 @@ def check_equals_a_group_for_each_count(monkeypatch, **settings):
     assert mixed.server.ledger.totals() == apart.server.ledger.totals()
     assert mixed.server.ledger.take_means() == pytest.approx(apart.server.ledger.take_means(), rel=1e-6)
     torch.testing.assert_close(mixed.server.buffers, apart.server.buffers, rtol=1e-9, atol=1e-12)
-    assert mixed.server.auto_rate.steepness == pytest.approx(apart.server.auto_rate.steepness, rel=1e-9)
+    assert mixed.server.auto_rate.wanted == pytest.approx(apart.server.auto_rate.wanted, rel=1e-9)
 
 
 @pytest.mark.parametrize("algorithm", WITH_OWN_STEPS)

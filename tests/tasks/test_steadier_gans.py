@@ -8,7 +8,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from fedminimax import Config, InputError, train
 from fedminimax.cli import main
-from fedminimax.federation import auto_rate
+from fedminimax.federation import load
 from fedminimax.models import gans
 from fedminimax.models.spectral_norm import normalise_spectrally
 from fedminimax.tasks.diff_augment import diff_augment
@@ -142,7 +142,7 @@ def test_a_discriminator_has_won_once_the_generators_loss_is_high_and_its_images
 
 
 def test_the_automatic_rate_holds_the_generators_move_to_a_share_of_its_length(monkeypatch):
-    monkeypatch.setattr(auto_rate, "ADVERSARIAL_MOVE", 1e-4)
+    monkeypatch.setattr(load, "ADVERSARIAL_MOVE", 1e-4)
     parts = build(task="gan", algorithm="Local_SGDA", local_steps=4)
     game, state, moves = parts.server.game, parts.algorithm.start(parts.server.game.read()[0]), []
     length = game.x(state.z).norm()

@@ -17,8 +17,8 @@ from fedminimax.federation.aggregators import Aggregate, Aggregator, rules
 from fedminimax.federation.aggregators.defence import Defence
 from fedminimax.federation.aggregators.filters import Screening
 from fedminimax.federation.aggregators.strata import Strata
-from fedminimax.federation.auto_rate import TOLD, winsorised
 from fedminimax.federation.channel import COUNTERS, Channel, Gathered, Mask, rows_of
+from fedminimax.federation.load import TOLD, winsorised
 from fedminimax.federation.messages import Cohort, Memory, Request
 from fedminimax.utils.memory import upload
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fedminimax.config.step_counts import usual_steps
 from fedminimax.config.values import AUTO
-from fedminimax.federation.auto_rate import HIGHEST_PRIVATE_LOAD, LOAD
 from fedminimax.federation.capabilities import Capability, Feature
+from fedminimax.federation.load import HIGHEST_PRIVATE_LOAD, LOAD
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.noise import Noise, clipping
 from fedminimax.federation.transforms import ReplyTransform, Senders

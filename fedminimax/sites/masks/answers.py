@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fedminimax.federation.auto_rate import TOLD
+from fedminimax.federation.load import TOLD
 from fedminimax.federation.messages import Replies, Request
 from fedminimax.federation.transforms.privacy import ClientPrivacy
 from fedminimax.federation.worker import Worker

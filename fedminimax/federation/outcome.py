@@ -1,0 +1,114 @@
+"""What the rounds have done for the loss, judged by the loss that the clients report at each round's start.
+
+One round's loss depends on who is drawn, so a few rounds are judged together. Their level is the highest of their
+losses, which no lucky draw can lower. The best point is the latest whose level was the lowest, up to the noise.
+"""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from fedminimax.compute.game import Buffers, Game
+from fedminimax.tasks.task import LossScale
+
+# The rounds that are judged together. The noise is measured over the square of this.
+WINDOW = 5
+# A change of the loss is clear from this share of its scale. Harm must exceed that by so many times the noise.
+CLEAR_SHARE, NOISE_MARGIN = 0.1, 3
+
+
+class Start(NamedTuple):
+    """The point from which a round began."""
+
+    round: int
+    z: Tensor
+    buffers: Buffers
+
+
+class Verdict(NamedTuple):
+    # From 0 to 1, how sure it is that longer steps would help.
+    help: float = 1
+    # Whether the loss has all but stopped changing.
+    has_settled: bool = False
+    # The best point, if the rounds since have done clear harm.
+    back_to: Start | None = None
+
+
+class Outcome:
+    def __init__(self, game: Game) -> None:
+        self._game = game
+        self._losses: list[float] = []
+        self._first_loss = 0.0
+        self._best: Start | None = None
+        self._best_level = math.inf
+        self._last_move: Tensor | None = None
+
+    @property
+    def loss(self) -> float:
+        """The present loss, or 0 where the clients report none."""
+        return fmean(self._losses[-WINDOW:] or [0])
+
+    @property
+    def scale(self) -> LossScale:
+        """The first loss stands in if the task states none. A game's does not, since it may well be near 0."""
+        task, first = self._game.task, abs(self._first_loss)
+        return LossScale(first, first) if first and not (task.loss_scale or task.dual) else self._game.loss_scale
+
+    def note(self, loss: float) -> None:
+        if math.isfinite(loss):
+            self._losses = [*self._losses, loss][-(WINDOW**2) :]
+            self._first_loss = self._first_loss or loss
+
+    def judge(self, start: Start, z: Tensor) -> Verdict:
+        """Judge a round that has led from `start` to z, and whose loss has been noted."""
+        help = self._agreement(self._game.at_primal_rate(z - start.z))
+        recent = self._losses[-WINDOW:]
+        if len(recent) < WINDOW:
+            return Verdict(help, has_settled=True)
+        level, noise = max(recent), median(abs(later - earlier) for earlier, later in pairwise(self._losses))
+        if self._is_harmed(recent, noise):
+            return Verdict(back_to=self._take_best())
+        if level <= self._best_level + noise:
+            self._best = start
+        if level < self._best_level:
+            self._best_level, help = level, 1
+        return Verdict(help, has_settled=noise * WINDOW**2 < CLEAR_SHARE * self.scale.constant)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "losses": self._losses,
+            "first_loss": self._first_loss,
+            "best": self._best and self._best._asdict(),
+            "best_level": self._best_level,
+            "last_move": self._last_move,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._losses, self._first_loss, self._last_move = state["losses"], state["first_loss"], state["last_move"]
+        self._best = state["best"] and Start(**state["best"])
+        self._best_level = state["best_level"]
+
+    def _agreement(self, move: Tensor) -> float:
+        """If a round goes on the way that the last one went, a longer step would have lowered the loss further."""
+        last, self._last_move = self._last_move, move
+        if last is None:
+            return 1
+        cosine = float(cosine_similarity(move, last, dim=0, eps=1e-30))
+        return (1 + cosine) / 2 if cosine > 0 else 0
+
+    def _is_harmed(self, recent: list[float], noise: float) -> bool:
+        bound = self._best_level + NOISE_MARGIN * noise
+        if self._game.task.dual:  # Its loss also swings with the other player, so only a wreck can be told.
+            return min(recent) > bound + self.scale.constant / 2
+        return median(recent) > bound + CLEAR_SHARE * self.scale.constant
+
+    def _take_best(self) -> Start | None:
+        """Its level is measured afresh, since the clients or the other player may have changed in the meantime."""
+        best, self._best, self._best_level = self._best, None, math.inf
+        self._losses, self._last_move = [], None
+        return best
