@@ -13,7 +13,7 @@ from typing import Self
 from fedminimax.federation.load import RateSpec
 from fedminimax.federation.outcome import Verdict
 
-FIRST_RATE, LOWEST_RATE = 0.01, 1e-30
+FIRST_RATE, LOWEST_RATE = 0.02, 1e-30
 # The load is near 0 until a discriminator has learnt something, so only a bound keeps the first rounds short.
 HIGHEST_IF_ADVERSARIAL = 0.05
 # The aim is 1/√(1 + round/this), to calm the noise. It does not depend on --rounds, so a run can be made longer.
@@ -62,16 +62,16 @@ class AutoRate:
         if not verdict.has_settled:
             self.ceiling = min(RECOVERY * self.ceiling, self.highest)
         # The rate's inverse is a running mean of the strain for each unit of rate. It forgets fast at first.
-        weight = 1 / math.sqrt(2 + self.rounds)
+        weight = (2 + self.rounds) ** (-2 / 3)
         before = self.rate
         self.wanted = max(LOWEST_RATE, min(self.wanted / (1 - weight + weight * strain), self.ceiling))
         self.is_rising = self.rate > before and (self.is_rising or not self.rounds)
         self.rounds, self.undone_in_a_row = self.rounds + 1, 0
 
-    def back_off(self, rounds: int = 1) -> None:
-        """So many rounds have been undone."""
+    def back_off(self, rounds: int = 1, earlier_rate: float = 0) -> None:
+        """So many rounds have been undone. They began at `earlier_rate`, which the load may since have cut."""
         # Before any round has held, nothing says that the right rate is near.
-        self.wanted = max(self.rate / (2 if self.rounds else 10), LOWEST_RATE)
+        self.wanted = max(max(self.rate, earlier_rate) / (2 if self.rounds else 10), LOWEST_RATE)
         if not self.undone_in_a_row:  # Further ones may be due to the point that they start from.
             self.ceiling = self.wanted
         self.is_rising = False

@@ -3,7 +3,7 @@
 A step η·G promises to lower the loss by η·‖G‖². Steps that promise more than there is to gain are too long, whatever
 the network's size or the inputs' scale, which is the idea of Polyak's step size. So the load is the larger of
 
-    at the clients:  their mean overshoot, Σ η·‖Gₖ − Gₖ₊₁‖²/2, over (2 + K/10) times the loss of a constant model
+    at the clients:  their mean overshoot, Σ η·‖Gₖ − Gₖ₊₁‖²/2, over (3 + K/30) times the loss of a constant model
     at the server:   the promise of the mean update, ‖update‖²/(K·η), over a share of the loss of an untrained one
 
 The overshoot is what noise and curvature take back of the steps' promises. A straight path has little, however long.
@@ -28,11 +28,9 @@ from fedminimax.utils.memory import upload
 
 # What clients report for the rate: their load, and their loss at the round's start.
 TOLD = LOAD, START_LOSS = "load", "start_loss"
-OVERSHOOT_A_ROUND, OVERSHOOT_A_STEP = 2, 0.1
+OVERSHOOT_A_ROUND, OVERSHOOT_A_STEP = 3, 1 / 30
 # A round may promise this share of an untrained model's loss. In a game, the dual player takes some of it back.
 PROMISE, PROMISE_IN_A_GAME = 0.25, 0.6
-# The tighter bound at the server leaves the clients so many times the room.
-LEEWAY_WITHOUT_A_DUAL = 1.5
 HIGHEST_PRIVATE_LOAD = 2
 # Under --dp example, a round's update may be this share of the weights. Fewer than a small layer has count as so long.
 PRIVATE_MOVE, SHORTEST_WEIGHTS = 0.05, 5
@@ -132,8 +130,6 @@ class LoadMeter:
         if self._spec.dp == "client":  # Noise must not pass for a round that ran away, or for an idle one.
             return min(max(told, 0.1), HIGHEST_PRIVATE_LOAD)
         allowed = max(outcome.scale.constant, PROMISE * abs(outcome.loss))
-        if not self._game.task.dual:
-            allowed *= LEEWAY_WITHOUT_A_DUAL
         return told * self._game.loss_scale.constant / allowed
 
     def _at_server(self, update: Tensor, steps: float, rate: float, outcome: Outcome) -> float:

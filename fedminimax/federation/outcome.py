@@ -18,14 +18,18 @@ from fedminimax.tasks.task import LossScale
 
 # The rounds that are judged together. The noise is measured over the square of this.
 WINDOW = 5
-# A change of the loss is clear from this share of its scale. Harm must exceed that by so many times the noise.
+# A change of the loss is clear from this share of its scale, and from half of it in a game. Harm must exceed that by
+# so many times the noise.
 CLEAR_SHARE, NOISE_MARGIN = 0.1, 3
+# A round that adds this share to what has been gained shows that no higher rate is needed.
+NEGLIGIBLE_SHARE = 1e-4
 
 
 class Start(NamedTuple):
     """The point from which a round began."""
 
     round: int
+    rate: float
     z: Tensor
     buffers: Buffers
 
@@ -69,15 +73,22 @@ class Outcome:
         help = self._agreement(self._game.at_primal_rate(z - start.z))
         recent = self._losses[-WINDOW:]
         if len(recent) < WINDOW:
-            return Verdict(help, has_settled=True)
-        level, noise = max(recent), median(abs(later - earlier) for earlier, later in pairwise(self._losses))
-        if self._is_harmed(recent, noise):
+            return Verdict(help)
+        # A game's loss also swings with the other player, so there each of the rounds must show the harm.
+        if self._shows_harm(min(recent) if self._game.task.dual else median(recent)):
             return Verdict(back_to=self._take_best())
-        if level <= self._best_level + noise:
+        level = max(recent)
+        if level <= self._best_level + _noise(recent):
             self._best = start
         if level < self._best_level:
             self._best_level, help = level, 1
-        return Verdict(help, has_settled=noise * WINDOW**2 < CLEAR_SHARE * self.scale.constant)
+        has_settled = _noise(self._losses) * WINDOW**2 < CLEAR_SHARE * self.scale.constant
+        return Verdict(0 if self._has_converged() else help, has_settled)
+
+    def judge_runaway(self) -> Verdict:
+        """A round may have run away because its start was wrecked already. One loss is then proof enough."""
+        is_wrecked = self._best and self._shows_harm(self._losses[-1])
+        return Verdict(back_to=self._take_best() if is_wrecked else None)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -101,14 +112,22 @@ class Outcome:
         cosine = float(cosine_similarity(move, last, dim=0, eps=1e-30))
         return (1 + cosine) / 2 if cosine > 0 else 0
 
-    def _is_harmed(self, recent: list[float], noise: float) -> bool:
-        bound = self._best_level + NOISE_MARGIN * noise
-        if self._game.task.dual:  # Its loss also swings with the other player, so only a wreck can be told.
-            return min(recent) > bound + self.scale.constant / 2
-        return median(recent) > bound + CLEAR_SHARE * self.scale.constant
+    def _has_converged(self) -> bool:
+        """A flat loss that has not yet fallen is no convergence, but calls for a higher rate."""
+        gain = min(self._first_loss - self._losses[-1], self.scale.constant)
+        return abs(self._losses[-1] - self._losses[-2]) < NEGLIGIBLE_SHARE * gain
+
+    def _shows_harm(self, loss: float) -> bool:
+        share = 1 / 2 if self._game.task.dual else CLEAR_SHARE
+        return loss > self._best_level + NOISE_MARGIN * _noise(self._losses) + share * self.scale.constant
 
     def _take_best(self) -> Start | None:
         """Its level is measured afresh, since the clients or the other player may have changed in the meantime."""
         best, self._best, self._best_level = self._best, None, math.inf
         self._losses, self._last_move = [], None
         return best
+
+
+def _noise(losses: list[float]) -> float:
+    """The usual change from one round to the next. A few wild rounds do not move it."""
+    return median(abs(later - earlier) for earlier, later in pairwise(losses))

@@ -270,28 +270,32 @@ class Server:
     def _steered(self, auto_rate: AutoRate, code: ServerCode, state: Any) -> Any:
         """A round that sets the next one's rate. If it runs away it is undone, but for the bytes and ε that it cost."""
         before, memory = copy.deepcopy(state), dict(self.channel.memory)  # An algorithm may change tensors in place.
-        start = Start(self.round, before.z, self.buffers)
-        kept = self.buffers, self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
+        start = Start(self.round, auto_rate.rate, before.z, self.buffers)
+        kept = self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
         state, factor = code.round(state, self), self._spec.schedule.at(self.round, code.rate_scale(self.round))
-        if losses := [phase.told[START_LOSS] for phase in self._phases if START_LOSS in phase.told]:
-            self._outcome.note(float(losses[0]))
-        loads = (self._load_of(phase, factor * auto_rate.rate, self._outcome) for phase in self._phases)
-        load = max(loads, default=0) if state.z.sum().isfinite() else math.inf
-        auto_rate.last = auto_rate.rate
-        if not load < RUNAWAY_LOAD:
-            auto_rate.back_off()
-            self.buffers, self._velocity, self.ledger.sums, self.ledger.counts = kept
-            self._remember(memory)
-            self.channel.transport.undo()
-            return before
+        load = self._load(factor * start.rate) if state.z.sum().isfinite() else math.inf
+        auto_rate.last = start.rate
         if not load:  # A refused update says nothing of the rate.
             return state
-        verdict = self._outcome.judge(start, state.z) if self._has_outcome else Verdict()
-        if verdict.back_to:
-            auto_rate.back_off(rounds=self.round + 1 - verdict.back_to.round)
-            return self._returned(state, verdict.back_to)
-        auto_rate.observe(load, verdict, factor)
-        return state
+        if load < RUNAWAY_LOAD:
+            verdict = self._outcome.judge(start, state.z) if self._has_outcome else Verdict()
+            if not verdict.back_to:
+                auto_rate.observe(load, verdict, factor)
+                return state
+        else:
+            state, self.buffers, verdict = before, start.buffers, self._outcome.judge_runaway()
+            self._velocity, self.ledger.sums, self.ledger.counts = kept
+            self._remember(memory)
+            self.channel.transport.undo()
+        back_to = verdict.back_to or start
+        auto_rate.back_off(self.round + 1 - back_to.round, back_to.rate)
+        return state if back_to is start else self._returned(state, back_to)
+
+    def _load(self, rate: float) -> float:
+        """Return the round's load. The loss at its start is noted first, since the load is measured against it."""
+        if losses := [phase.told[START_LOSS] for phase in self._phases if START_LOSS in phase.told]:
+            self._outcome.note(float(losses[0]))
+        return max((self._load_of(phase, rate, self._outcome) for phase in self._phases), default=0)
 
     def _returned(self, state: Any, best: Start) -> Any:
         """Only x returns. The rest of the state must go on fitting what the clients keep."""

@@ -31,7 +31,7 @@ def test_the_overshoot_is_that_of_the_formula():
         overshoot.note_field(field)
         overshoot.note_step(field, field)
     entropy = np.log(10)  # The digits are about equally common.
-    assert overshoot.load().item() == pytest.approx(0.5 * (16 + 9 + 4 / 8) / 2 / (entropy * (2 + 0.1 * 3)), rel=1e-3)
+    assert overshoot.load().item() == pytest.approx(0.5 * (16 + 9 + 4 / 8) / 2 / (entropy * (3 + 3 / 30)), rel=1e-3)
 
 
 def test_the_rate_settles_where_the_load_meets_its_aim():

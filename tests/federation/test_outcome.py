@@ -46,7 +46,7 @@ def returns_in(losses, task="classify"):
     outcome, z, found = Outcome(game), game.read()[0], []
     for round, loss in enumerate(losses):
         outcome.note(loss * game.loss_scale.constant)
-        if best := outcome.judge(Start(round, z, {}), z + 1).back_to:
+        if best := outcome.judge(Start(round, 0.1, z, {}), z + 1).back_to:
             found.append((round, best.round))
     return found
 

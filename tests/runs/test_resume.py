@@ -175,10 +175,10 @@ def test_with_no_whole_checkpoint_nothing_is_touched(during):
 
 def test_a_checkpoint_from_a_later_release_is_refused(during):
     config, path = crashed_run(during), Path("run/checkpoint/round-000006.json")
-    content = json.loads(path.read_text()) | {"format": 3}
+    content = json.loads(path.read_text()) | {"format": 99}
     del content["crc32"]
     path.write_text(json.dumps(content | {"crc32": zlib.crc32(json.dumps(content).encode())}))
-    with pytest.raises(InputError, match=r"has format 3.*Upgrade"):
+    with pytest.raises(InputError, match=r"has format 99.*Upgrade"):
         train(config)
 
 
