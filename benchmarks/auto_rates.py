@@ -86,8 +86,8 @@ FULL_BATCHES = {"batch_size": 1000, "clients": 4}
 # A task of one's own is not averaged unless it asks.
 OWN_TASK = {"primal_lr": "auto", "ema": 0.99}
 ANIMALS = {"positive": "bird,cat,deer,dog,frog,horse"}
-# Settings like these were tried while the rule was shaped.
-SHAPING = [
+# The rule was shaped on these cells' validation rows, with other seeds.
+CELLS = [
     Cell("digits", "one class each", "MLP", "CODASCA", 12, 100),
     Cell("digits", "one class each", "MLP", "CDMA_ONE", 12, 100),
     Cell("digits", "one class each", "deep MLP", "CDMA_NC", 12, 100, 0.3),
@@ -104,9 +104,6 @@ SHAPING = [
     Cell("Fashion-MNIST", "one class each", "LeNet", "CODASCA", 12, 100),
     Cell("Fashion-MNIST", "one class each", "LeNet", "CDMA_NC", 12, 100),
     Cell("CIFAR sample", "iid", "pretrained", "CODASCA", 2, 15, 0.03, more={"positive": "cat"}),
-]
-# These were first run when it was settled.
-HELD_OUT = [
     Cell("adult", "by education", "deep MLP", "SCAFFOLD", 20, 60, 0.3),
     Cell("mammography", "one class each", "MLP", "CODASCA", 12, 100),
     Cell("phishing", "unequal sizes", "linear", "FedProx", 1, 200, 0.3, task="classify"),
@@ -176,7 +173,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=2)
     options = parse(parser, cells=[6], rounds=3, jobs=1)
-    cells = [cell._replace(rounds=options.rounds or cell.rounds) for cell in (*SHAPING, *HELD_OUT)]
+    cells = [cell._replace(rounds=options.rounds or cell.rounds) for cell in CELLS]
     numbers = options.cells or range(1, len(cells) + 1)
     header = ["", "Data", "Split", "Model", "Task", "Algorithm", "K", "Metric", "Auto", "Best fixed", "Gap", "Time"]
     with tempfile.TemporaryDirectory() as unpacked, parallel_map(options.jobs) as mapped:

@@ -63,5 +63,5 @@ def test_the_linear_model_is_ridge_regression_at_the_penalty_of_least_generalise
 
 @pytest.mark.parametrize(("rounds", "is_too_short"), [(3, True), (60, False)])
 def test_a_run_says_if_it_was_too_short_for_its_rate(rounds, is_too_short, capsys):
-    train(Config(dataset=rows_for("regress", 6), task="regress", model="linear", **QUICK | {"rounds": rounds}))
+    train(Config(dataset=rows_for("classify", 6), task="classify", model="linear", **QUICK | {"rounds": rounds}))
     assert ("too short" in "".join(capsys.readouterr())) == is_too_short
