@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     help: float = 1
     # Whether the loss has all but stopped changing.
     has_settled: bool = False
-    # The best point, if the rounds since have done clear harm.
+    # The best point, if the rounds since have done clear harm, or only swing to and fro.
     back_to: Start | None = None
 
 
@@ -51,6 +51,7 @@ class Outcome:
         self._best: Start | None = None
         self._best_level = math.inf
         self._last_move: Tensor | None = None
+        self._reversals_in_a_row = 0
 
     @property
     def loss(self) -> float:
@@ -70,12 +71,16 @@ class Outcome:
 
     def judge(self, start: Start, z: Tensor) -> Verdict:
         """Judge a round that has led from `start` to z, and whose loss has been noted."""
-        help = self._agreement(self._game.at_primal_rate(z - start.z))
+        cosine = self._turn(self._game.at_primal_rate(z - start.z))
+        # If a round goes on the way that the last one went, a longer step would have lowered the loss further.
+        help = (1 + cosine) / 2 if cosine > 0 else 0
         recent = self._losses[-WINDOW:]
         if len(recent) < WINDOW:
             return Verdict(help)
         # A game's loss also swings with the other player, so there each of the rounds must show the harm.
-        if self._shows_harm(min(recent) if self._game.task.dual else median(recent)):
+        is_harmed = self._shows_harm(min(recent) if self._game.task.dual else median(recent))
+        is_swinging = self._best and self._reversals_in_a_row >= WINDOW and not self._has_converged()
+        if is_harmed or is_swinging:
             return Verdict(back_to=self._take_best())
         level = max(recent)
         if level <= self._best_level + _noise(recent):
@@ -97,20 +102,20 @@ class Outcome:
             "best": self._best and self._best._asdict(),
             "best_level": self._best_level,
             "last_move": self._last_move,
+            "reversals_in_a_row": self._reversals_in_a_row,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._losses, self._first_loss, self._last_move = state["losses"], state["first_loss"], state["last_move"]
         self._best = state["best"] and Start(**state["best"])
-        self._best_level = state["best_level"]
+        self._best_level, self._reversals_in_a_row = state["best_level"], state["reversals_in_a_row"]
 
-    def _agreement(self, move: Tensor) -> float:
-        """If a round goes on the way that the last one went, a longer step would have lowered the loss further."""
+    def _turn(self, move: Tensor) -> float:
+        """Return the cosine between this move and the last. Below −½, steps pass the minimum even amid noise."""
         last, self._last_move = self._last_move, move
-        if last is None:
-            return 1
-        cosine = float(cosine_similarity(move, last, dim=0, eps=1e-30))
-        return (1 + cosine) / 2 if cosine > 0 else 0
+        cosine = 1 if last is None else float(cosine_similarity(move, last, dim=0, eps=1e-30))
+        self._reversals_in_a_row = self._reversals_in_a_row + 1 if cosine < -1 / 2 else 0
+        return cosine
 
     def _has_converged(self) -> bool:
         """A flat loss that has not yet fallen is no convergence, but calls for a higher rate."""

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_diabetes
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.preprocessing import scale
 
 from fedminimax import Config, train
@@ -97,6 +99,20 @@ def test_least_squares_settles_at_its_solution(seed):
         state = server.play(code, state)
         losses.append(server.peek(code.survey, start=state.z)["train_loss"])
     assert losses[-200:] == pytest.approx([residual / len(y) / 2] * 200, rel=0.02)
+
+
+@pytest.mark.parametrize("algorithm", ["CDMA_ONE", "SCAFFOLD"])
+def test_logistic_regression_stops_swinging(algorithm):
+    """Too high a rate does not blow this loss up, so only the reversals show it."""
+    rng = np.random.default_rng(0)
+    x = scale(rng.normal(size=(1000, 4)) + rng.normal(size=(1000, 1)) * 2).astype("f")
+    y = (x[:, 0] - x[:, 1] + rng.logistic(size=1000) > 1).astype(int)
+    data = {"dataset": {"x": x, "y": y, "x_test": x, "y_test": y}, "validation_share": 0, "partition": "iid"}
+    model = {"task": "classify", "model": "linear", "l2": 0, "ema": 0, "patience": 0}
+    steps = {"algorithm": algorithm, "clients": 4, "batch_size": 250, "local_steps": 3, "rounds": 150}
+    rows = train(Config(**data, **model, **steps, scaling="standard", eval_every=1, charts=False)).metrics
+    best = log_loss(y, LogisticRegression(C=1e9, tol=1e-10).fit(x, y).predict_proba(x))
+    assert [row["test_loss"] for row in rows[-50:]] == pytest.approx([best] * 50, abs=1e-3)
 
 
 def test_a_run_that_has_returned_resumes_to_the_bit():
