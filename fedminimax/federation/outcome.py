@@ -44,8 +44,8 @@ class Verdict(NamedTuple):
 
 
 class Outcome:
-    def __init__(self, game: Game) -> None:
-        self._game = game
+    def __init__(self, game: Game, draws_clients: bool) -> None:
+        self._game, self._draws_clients = game, draws_clients
         self._losses: list[float] = []
         self._first_loss = 0.0
         self._best: Start | None = None
@@ -71,7 +71,8 @@ class Outcome:
 
     def judge(self, start: Start, z: Tensor) -> Verdict:
         """Judge a round that has led from `start` to z, and whose loss has been noted."""
-        cosine = self._turn(self._game.at_primal_rate(z - start.z))
+        # The other player turns a game's rounds at any rate, so their direction says nothing.
+        cosine = 1 if self._game.task.dual else self._turn(self._game.at_primal_rate(z - start.z))
         # If a round goes on the way that the last one went, a longer step would have lowered the loss further.
         help = (1 + cosine) / 2 if cosine > 0 else 0
         recent = self._losses[-WINDOW:]
@@ -114,7 +115,8 @@ class Outcome:
         """Return the cosine between this move and the last. Below −½, steps pass the minimum even amid noise."""
         last, self._last_move = self._last_move, move
         cosine = 1 if last is None else float(cosine_similarity(move, last, dim=0, eps=1e-30))
-        self._reversals_in_a_row = self._reversals_in_a_row + 1 if cosine < -1 / 2 else 0
+        is_reversal = cosine < -1 / 2 and not self._draws_clients  # Other clients may pull the other way at any rate.
+        self._reversals_in_a_row = self._reversals_in_a_row + 1 if is_reversal else 0
         return cosine
 
     def _has_converged(self) -> bool:

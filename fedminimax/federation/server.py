@@ -143,7 +143,8 @@ class Server:
         self._total_weight = int(self.weighting.in_objective.sum())
         self._asked: Counter[str] = Counter()
         self._velocity: Tensor | float = 0
-        self._load_of, self._outcome = LoadMeter(spec.rate, game), Outcome(game)
+        self._load_of = LoadMeter(spec.rate, game)
+        self._outcome = Outcome(game, draws_clients=spec.sampling.clients_per_round < len(spec.sizes))
         # A GAN's loss is not meant to fall, privacy hides the loss, and an attacker decides what becomes of it.
         self._has_outcome = not (game.task.is_adversarial or spec.rate.dp != "none" or spec.rate.is_undefended)
         self._phases: list[Phase] = []

@@ -45,7 +45,7 @@ def least_squares(**settings):
 def returns_in(losses, task="classify"):
     """Return the rounds that call for a return, each with the round to return to. Losses are shares of the scale."""
     game = build(task=task, model="linear").server.game
-    outcome, z, found = Outcome(game), game.read()[0], []
+    outcome, z, found = Outcome(game, draws_clients=True), game.read()[0], []
     for round, loss in enumerate(losses):
         outcome.note(loss * game.loss_scale.constant)
         if best := outcome.judge(Start(round, 0.1, z, {}), z + 1).back_to:
@@ -63,6 +63,18 @@ def test_harm_calls_for_a_return_to_the_point_before_it():
 def test_noise_alone_hardly_ever_calls_for_a_return(deviation):
     losses = 0.5 + deviation * np.random.default_rng(0).normal(size=2000)
     assert len(returns_in(losses)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("task", "draws_clients", "is_swing"), [("classify", False, True), ("classify", True, False), ("auc", False, False)]
+)
+def test_reversals_count_only_where_the_rate_alone_can_explain_them(task, draws_clients, is_swing):
+    game = build(task=task, model="linear").server.game
+    outcome, z, verdicts = Outcome(game, draws_clients), game.read()[0], []
+    for round in range(20):
+        outcome.note(0.5 + 0.001 * (-1) ** round)
+        verdicts.append(outcome.judge(Start(round, 0.1, z, {}), z + (-1) ** round))
+    assert any(verdict.back_to for verdict in verdicts) == is_swing
 
 
 def test_one_hard_batch_calls_for_no_return():

@@ -76,7 +76,8 @@ def test_a_batch_size_of_one_is_refused_under_batch_norm():
 
 def test_both_terms_of_a_correction_see_the_same_dropout_mask():
     # With one step the two batch terms cancel, so the batch size cannot matter.
-    ends = [play(build(model=NORMALISED, rounds=2, local_steps=1, batch_size=size)).z for size in (4, 9)]
+    settings = {"model": NORMALISED, "rounds": 2, "local_steps": 1, "primal_lr": 0.1}
+    ends = [play(build(**settings, batch_size=size)).z for size in (4, 9)]
     assert torch.equal(*ends)
 
 
