@@ -86,7 +86,7 @@ FULL_BATCHES = {"batch_size": 1000, "clients": 4}
 # A task of one's own is not averaged unless it asks.
 OWN_TASK = {"primal_lr": "auto", "ema": 0.99}
 ANIMALS = {"positive": "bird,cat,deer,dog,frog,horse"}
-# The rule was shaped on these cells' validation rows, with other seeds.
+# The rule was shaped on most of these, so they are no test on unseen data.
 CELLS = [
     Cell("digits", "one class each", "MLP", "CODASCA", 12, 100),
     Cell("digits", "one class each", "MLP", "CDMA_ONE", 12, 100),

@@ -58,7 +58,8 @@ class AutoRate:
         """`schedule` was the round's multiplier on the rate. The rate does not grow to make up for it."""
         strain = load * math.sqrt(1 + self.rounds / PATIENT_ROUNDS)
         if strain < 1:
-            strain = min(1, max(strain / min(1, schedule), 1 - verdict.help))
+            unscheduled = strain / min(1, schedule) if strain < schedule else 1
+            strain = max(unscheduled, 1 - verdict.help)
         if not verdict.has_settled:
             self.ceiling = min(RECOVERY * self.ceiling, self.highest)
         # The rate's inverse is a running mean of the strain for each unit of rate. It forgets fast at first.
