@@ -108,7 +108,7 @@ def test_a_rare_feature_of_a_libsvm_file_is_not_named():
     rng = np.random.default_rng(0)
     lines = [f"{int(x > 50)} 1:{x:.2f} 3:{rng.integers(2)}" for x in rng.normal(50, 5, 3000)]
     Path("rows.libsvm").write_text("\n".join([*(f"{line} 7777:1" for line in lines[:3]), *lines[3:]]))
-    train(Config(**PRIVATE, dataset="rows.libsvm", out="run"))
+    train(Config(**PRIVATE, privacy_seed="1", dataset="rows.libsvm", out="run"))
     encoding = facts_of("run")["encoding"]
     assert (encoding["indices"], encoding["last"]) == ([1, 3], 3)
     assert (encoding["mean"][0], encoding["scale"][0]) == pytest.approx((50, 5), abs=1.5)
