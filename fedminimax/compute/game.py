@@ -78,7 +78,7 @@ class Game:
     def loss_scale(self) -> LossScale:
         """What all the networks have to gain. In an ensemble, each member gains by itself."""
         copies = sum(blend.members for blend in self.blends.values()) or 1
-        return LossScale(*(copies * each for each in self.task.loss_scale or LossScale()))
+        return LossScale(*(copies * each for each in self.task.assumed_loss_scale))
 
     def computing(self) -> AbstractContextManager[object]:
         """Within it, networks run at --precision."""

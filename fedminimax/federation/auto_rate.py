@@ -14,6 +14,8 @@ from fedminimax.federation.load import RateSpec
 from fedminimax.federation.outcome import Verdict
 
 FIRST_RATE, LOWEST_RATE = 0.02, 1e-30
+# A rate that has a low bound starts at this share of it, so that the load can stop it on the way up.
+FIRST_SHARE = 1 / 30
 # The load is near 0 until a discriminator has learnt something, so only a bound keeps the first rounds short.
 HIGHEST_IF_ADVERSARIAL = 0.05
 # The aim is 1/√(1 + round/this), to calm the noise. It does not depend on --rounds, so a run can be made longer.
@@ -47,7 +49,7 @@ class AutoRate:
             highest = min(highest, max(3e-3, spec.adam_epsilon))
         if spec.dp == "example":  # No load shows the local steps, so none may be much longer than 1.
             highest = min(highest, 2 / spec.clip)
-        first = min(FIRST_RATE, highest / RUNAWAY_LOAD)
+        first = min(FIRST_RATE, FIRST_SHARE * highest)
         return cls(first, highest, ceiling=highest, last=first)
 
     @property

@@ -44,8 +44,10 @@ class Verdict(NamedTuple):
 
 
 class Outcome:
-    def __init__(self, game: Game, draws_clients: bool) -> None:
+    def __init__(self, game: Game, draws_clients: bool, trusts_losses: bool = True) -> None:
         self._game, self._draws_clients = game, draws_clients
+        # A GAN's loss is not meant to fall.
+        self._can_judge = trusts_losses and not game.task.is_adversarial
         self._losses: list[float] = []
         self._first_loss = 0.0
         self._best: Start | None = None
@@ -71,8 +73,9 @@ class Outcome:
 
     def judge(self, start: Start, z: Tensor) -> Verdict:
         """Judge a round that has led from `start` to z, and whose loss has been noted."""
-        # The other player turns a game's rounds at any rate, so their direction says nothing.
-        cosine = 1 if self._game.task.dual else self._turn(self._game.at_primal_rate(z - start.z))
+        if not self._can_judge:
+            return Verdict()
+        cosine = self._turn(self._game.at_primal_rate(z - start.z)) if self._game.task.is_a_descent else 1
         # If a round goes on the way that the last one went, a longer step would have lowered the loss further.
         help = (1 + cosine) / 2 if cosine > 0 else 0
         recent = self._losses[-WINDOW:]

@@ -25,7 +25,7 @@ from fedminimax.federation.channel import Channel
 from fedminimax.federation.load import START_LOSS, TOLD, LoadMeter, Phase, RateSpec
 from fedminimax.federation.local_optimiser import RateSchedule
 from fedminimax.federation.messages import Argument, Cohort, Memory, Rates, Reply, Request
-from fedminimax.federation.outcome import Outcome, Start, Verdict
+from fedminimax.federation.outcome import Outcome, Start
 from fedminimax.federation.sampling import Sampling, Weighting
 from fedminimax.privacy.budget import Budget
 from fedminimax.tasks.task import logged
@@ -144,9 +144,12 @@ class Server:
         self._asked: Counter[str] = Counter()
         self._velocity: Tensor | float = 0
         self._load_of = LoadMeter(spec.rate, game)
-        self._outcome = Outcome(game, draws_clients=spec.sampling.clients_per_round < len(spec.sizes))
-        # A GAN's loss is not meant to fall, privacy hides the loss, and an attacker decides what becomes of it.
-        self._has_outcome = not (game.task.is_adversarial or spec.rate.dp != "none" or spec.rate.is_undefended)
+        self._outcome = Outcome(
+            game,
+            draws_clients=spec.sampling.clients_per_round < len(spec.sizes),
+            # Privacy hides the loss, and an attacker decides what becomes of it.
+            trusts_losses=spec.rate.dp == "none" and not spec.rate.is_undefended,
+        )
         self._phases: list[Phase] = []
         self._parts = [aggregator, *channel.interferences]
 
@@ -270,27 +273,37 @@ class Server:
 
     def _steered(self, auto_rate: AutoRate, code: ServerCode, state: Any) -> Any:
         """A round that sets the next one's rate. If it runs away it is undone, but for the bytes and ε that it cost."""
-        before, memory = copy.deepcopy(state), dict(self.channel.memory)  # An algorithm may change tensors in place.
+        before, undo = copy.deepcopy(state), self._undoing()  # An algorithm may change tensors in place.
         start = Start(self.round, auto_rate.rate, before.z, self.buffers)
-        kept = self._velocity, dict(self.ledger.sums), dict(self.ledger.counts)
         state, factor = code.round(state, self), self._spec.schedule.at(self.round, code.rate_scale(self.round))
         load = self._load(factor * start.rate) if state.z.sum().isfinite() else math.inf
         auto_rate.last = start.rate
         if not load:  # A refused update says nothing of the rate.
             return state
-        if load < RUNAWAY_LOAD:
-            verdict = self._outcome.judge(start, state.z) if self._has_outcome else Verdict()
-            if not verdict.back_to:
-                auto_rate.observe(load, verdict, factor)
-                return state
-        else:
-            state, self.buffers, verdict = before, start.buffers, self._outcome.judge_runaway()
-            self._velocity, self.ledger.sums, self.ledger.counts = kept
+        if not load < RUNAWAY_LOAD:
+            undo()
+            if best := self._outcome.judge_runaway().back_to:
+                return self._returned(auto_rate, before, best)
+            auto_rate.back_off()
+            return before
+        verdict = self._outcome.judge(start, state.z)
+        if verdict.back_to:
+            return self._returned(auto_rate, state, verdict.back_to)
+        auto_rate.observe(load, verdict, factor)
+        return state
+
+    def _undoing(self) -> Callable[[], None]:
+        """Return what puts the server and the clients back as they are now."""
+        buffers, velocity, memory = self.buffers, self._velocity, dict(self.channel.memory)
+        sums, counts = dict(self.ledger.sums), dict(self.ledger.counts)
+
+        def undo() -> None:
+            self.buffers, self._velocity = buffers, velocity
+            self.ledger.sums, self.ledger.counts = sums, counts
             self._remember(memory)
             self.channel.transport.undo()
-        back_to = verdict.back_to or start
-        auto_rate.back_off(self.round + 1 - back_to.round, back_to.rate)
-        return state if back_to is start else self._returned(state, back_to)
+
+        return undo
 
     def _load(self, rate: float) -> float:
         """Return the round's load. The loss at its start is noted first, since the load is measured against it."""
@@ -298,8 +311,9 @@ class Server:
             self._outcome.note(float(losses[0]))
         return max((self._load_of(phase, rate, self._outcome) for phase in self._phases), default=0)
 
-    def _returned(self, state: Any, best: Start) -> Any:
+    def _returned(self, auto_rate: AutoRate, state: Any, best: Start) -> Any:
         """Only x returns. The rest of the state must go on fitting what the clients keep."""
+        auto_rate.back_off(self.round + 1 - best.round, best.rate)
         self.buffers, self._velocity = best.buffers, 0
         return replace(state, z=self.game.join(self.game.x(best.z), self.game.y(state.z)))
 

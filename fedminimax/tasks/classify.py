@@ -59,6 +59,11 @@ class Classify(TwoClasses):
             found["positive"] = default_positive(dataset)
         return found
 
+    @property
+    def is_a_descent(self) -> bool:
+        """The games that build on this task only reweigh or perturb its loss."""
+        return True
+
     def _loss_scale(self) -> LossScale:
         targets, shares, logits = self.labels.prior()
         guesses = (torch.zeros_like(logits), logits)

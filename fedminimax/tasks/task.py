@@ -334,6 +334,15 @@ class Task(ABC):
         return primal_rate
 
     @property
+    def is_a_descent(self) -> bool:
+        """Whether the rounds keep their direction at a low rate. A dual player may turn them at any rate."""
+        return not self.dual
+
+    @property
+    def assumed_loss_scale(self) -> LossScale:
+        return self.loss_scale or LossScale()
+
+    @property
     def is_constrained(self) -> bool:
         return type(self).project is not Task.project
 

@@ -10,7 +10,7 @@ from fedminimax.data import Partition
 from fedminimax.errors import InputError, OneClassError
 from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.groups import TooFewGroupsError
-from fedminimax.tasks.task import LossScale, Task, is_a_metric
+from fedminimax.tasks.task import Task, is_a_metric
 from fedminimax.training.access import Answers, access_in, answers_in
 
 # A table's penalty weighs as much as the loss of so many rows does.
@@ -116,7 +116,7 @@ def against_overfitting(task: Task, highest_loss: float = math.log(2)) -> dict[s
     if not (config.model in TABLE_MODELS and config.recipe == "tuned" and config.dp == "none"):
         return {}
     # With more classes the loss is higher, but no weight has more to gain.
-    loss_of_a_row = min((task.loss_scale or LossScale()).constant, highest_loss)
+    loss_of_a_row = min(task.assumed_loss_scale.constant, highest_loss)
     found = {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY * loss_of_a_row / len(task.dataset.train))}
     # A corrected model's figures swing, so a stretch without a better one does not show that training is over.
     if task.can_choose() and not task.correction.found:
