@@ -124,7 +124,7 @@ _CLASSIFIERS = (
     (
         "table-ensemble",
         "ensemble:table_ensemble",
-        "linear, shallow and deep members, blended on rows that they leave out; arguments: hidden, folds, knots",
+        "linear, shallow and deep members, blended on left-out rows; arguments: hidden, folds, knots, pieces",
     ),
     (
         "table-net",

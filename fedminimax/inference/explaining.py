@@ -14,6 +14,7 @@ from fedminimax.data.tabular.encoding import width
 from fedminimax.errors import InputError
 from fedminimax.inference.scores import calls_one_class, label_names, score_of, scores_of
 from fedminimax.metrics.predictions import Predictions
+from fedminimax.models.curves import straightened
 from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.runs.storage.saved import SavedModel
 
@@ -94,7 +95,8 @@ def _effects(model: SavedModel, inputs: Tensor, places: Tensor) -> Tensor:
     for rows, own_places in zip(inputs.split(ROWS_AT_A_TIME), places.split(ROWS_AT_A_TIME), strict=True):
         rows = rows.to(weight)
         path = (shares[:, None, None] * rows).flatten(0, 1).requires_grad_()
-        with torch.enable_grad(), differentiable(recurrent_layers(model.network)):
+        ends = rows.repeat(STEPS_ON_THE_PATH, 1)
+        with torch.enable_grad(), differentiable(recurrent_layers(model.network)), straightened(model.network, ends):
             outputs = model.network(path).reshape(len(path), -1)
             scores = score_of(model, outputs, own_places.repeat(STEPS_ON_THE_PATH))
             (gradients,) = torch.autograd.grad(scores.sum(), path)

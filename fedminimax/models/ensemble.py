@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fedminimax.errors import InputError
 from fedminimax.models.classifiers import Shape, widths_of
+from fedminimax.models.curves import Curves
 from fedminimax.models.tabular import Knots, knots_of
 
 
@@ -39,10 +40,11 @@ class Kind(NamedTuple):
         return [inputs + embedded * self.has_knots, *by_depth[self.depth], outputs]
 
 
+GATED = Kind("gated", depth=2, penalty=0.05, has_gates=True)
 KINDS = (
     Kind("linear", depth=0, penalty=0.03),
     Kind("shallow", depth=1, penalty=1),
-    Kind("gated", depth=2, penalty=0.05, has_gates=True),
+    GATED,
     Kind("embedded", depth=2, penalty=0.1, has_knots=True),
 )
 # Gates and shares move so many times as far as their weights, so that they settle within a run. The loss is steep in
@@ -128,9 +130,12 @@ class Blend(nn.Module):
 
 
 class Ensemble(nn.Module):
-    def __init__(self, inputs: int, outputs: int, hidden: Sequence[int], folds: int, knots: Knots | None) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, hidden: Sequence[int], folds: int, knots: Knots | None, curves: Curves | None
+    ) -> None:
+        """The curves add to the outputs of the gated members."""
         super().__init__()
-        self.knots = knots
+        self.knots, self.curves = knots, curves
         embedded = knots.width if knots else 0
         self.members = nn.ModuleDict(
             {kind.name: _members(kind, folds, kind.widths_for(inputs, embedded, hidden, outputs)) for kind in KINDS}
@@ -140,8 +145,10 @@ class Ensemble(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.flatten(1)
         embedded = self.knots(x) if self.knots else x
-        members = [self.members[kind.name](embedded if kind.has_knots else x) for kind in KINDS]
-        outputs: Tensor = self.blend(torch.cat([each.flatten(1) for each in members], 1))
+        members = {kind: self.members[kind.name](embedded if kind.has_knots else x) for kind in KINDS}
+        if self.curves:
+            members[GATED] = members[GATED] + self.curves(x)
+        outputs: Tensor = self.blend(torch.cat([each.flatten(1) for each in members.values()], 1))
         return outputs
 
     def heads(self) -> list[str]:
@@ -163,14 +170,19 @@ def table_ensemble(
     hidden: int | Sequence[int] = 64,
     folds: int = 1,
     knots: int = 0,
+    pieces: int = 0,
     numbers: int | Sequence[int] = (),
 ) -> nn.Module:
-    """`numbers` are the places of the inputs to embed."""
+    """`numbers` are the places of the inputs that get knots, and curves of so many pieces."""
     if not (widths := widths_of(hidden)):
         raise InputError("--model-args: an ensemble needs a hidden width. For none, give --model linear.")
     if not isinstance(folds, int) or folds < 1:
         raise InputError(f"--model-args: folds takes a whole number from 1 up; got {folds!r}.")
-    return Ensemble(math.prod(input_shape), outputs, widths, folds, knots_of(numbers, knots))
+    if not isinstance(pieces, int) or pieces < 0 or pieces % 2:
+        raise InputError(f"--model-args: pieces takes 0, or an even number above it; got {pieces!r}.")
+    numbers = [numbers] if isinstance(numbers, int) else numbers
+    curves = Curves(numbers, pieces, folds, outputs, GATED.penalty) if pieces and numbers else None
+    return Ensemble(math.prod(input_shape), outputs, widths, folds, knots_of(numbers, knots, is_scaled=True), curves)
 
 
 def blend_of(network: nn.Module) -> Blend | None:
@@ -179,7 +191,7 @@ def blend_of(network: nn.Module) -> Blend | None:
 
 def penalty_factors(network: nn.Module) -> dict[Tensor, float]:
     """Return the factor on the penalties of each weight that has one."""
-    layers = (layer for layer in network.modules() if isinstance(layer, Dense | Blend))
+    layers = (layer for layer in network.modules() if isinstance(layer, Dense | Blend | Curves))
     return {weight: layer.penalty for layer in layers for weight in layer.parameters()}
 
 

@@ -17,27 +17,31 @@ from fedminimax.models.classifiers import Shape, mlp
 # The outermost knots lie so many deviations from a column's mean.
 REACH = 3
 MOST_KNOTS, MOST_KNOTS_IN_ALL, FEWEST_KNOTS = 24, 512, 4
+KNOTS_AT_UNIT_GAIN = 3
 
 
 class Knots(nn.Module):
     """The inputs as they are, and after them each number's weight on each knot."""
 
-    def __init__(self, numbers: Sequence[int], count: int) -> None:
+    def __init__(self, numbers: Sequence[int], count: int, gain: float = 1) -> None:
         super().__init__()
-        self.numbers, self.count = list(numbers), count
+        self.numbers, self.count, self.gain = list(numbers), count, gain
         # Of what it adds to the inputs.
         self.width = count * len(numbers)
-        self._spans = _spans(numbers)
+        self._spans = spans_of(numbers)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Indexing by the list would upload it at each pass, which stalls a GPU and which a CUDA graph forbids.
-        numbers = torch.cat([x.narrow(-1, start, length) for start, length in self._spans], -1)
-        places = (numbers.clamp(-REACH, REACH) + REACH) * ((self.count - 1) / (2 * REACH))
+        places = (taken(x, self._spans).clamp(-REACH, REACH) + REACH) * ((self.count - 1) / (2 * REACH))
         distances = places.unsqueeze(-1) - torch.arange(self.count, dtype=x.dtype, device=x.device)
-        return torch.cat([x, (1 - distances.abs()).relu().flatten(-2)], -1)
+        return torch.cat([x, (self.gain * (1 - distances.abs())).relu().flatten(-2)], -1)
 
 
-def _spans(places: Sequence[int]) -> list[tuple[int, int]]:
+def taken(x: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor:
+    """Indexing by a list would upload it at each pass, which stalls a GPU and which a CUDA graph forbids."""
+    return torch.cat([x.narrow(-1, start, length) for start, length in spans], -1)
+
+
+def spans_of(places: Sequence[int]) -> list[tuple[int, int]]:
     """Return the start and the length of each stretch of consecutive places."""
     spans: list[tuple[int, int]] = []
     for place in places:
@@ -64,12 +68,16 @@ def table_net(
     return network
 
 
-def knots_of(numbers: int | Sequence[int], count: int) -> Knots | None:
-    """Return the embedding that a model's arguments ask for, if they ask for one."""
+def knots_of(numbers: int | Sequence[int], count: int, is_scaled: bool = False) -> Knots | None:
+    """Return the embedding that a model's arguments ask for, if they ask for one.
+
+    The more knots there are, the fewer rows teach each. Scaling their weights up makes them learn as fast.
+    """
     numbers = [numbers] if isinstance(numbers, int) else numbers
     if not isinstance(count, int) or count < 0 or count == 1:
         raise InputError(f"--model-args: knots takes 0, or a whole number from 2 up; got {count!r}.")
-    return Knots(numbers, count) if count and numbers else None
+    gain = math.sqrt(count / KNOTS_AT_UNIT_GAIN) if is_scaled else 1
+    return Knots(numbers, count, gain) if count and numbers else None
 
 
 def knots_for(wanted: int, numbers: int) -> int:

@@ -7,7 +7,7 @@ from fedminimax.config import Config
 from fedminimax.config.catalog import TABLE_MODELS
 from fedminimax.data import Dataset
 from fedminimax.models.ensemble import weights_in_a_fold
-from fedminimax.models.tabular import knots_for
+from fedminimax.models.tabular import MOST_KNOTS, knots_for
 
 # An ensemble's blend can turn down the members that overfit, so it has more knots than a single network.
 ROWS_FOR_A_KNOT = {"table-net": 500, "table-ensemble": 100}
@@ -20,6 +20,8 @@ OF_MANY_ROWS = ((1, 128), (1, 96), (1, 64), (1, 48), (1, 32), (1, 16))
 MOST_WEIGHTS, ROWS_THAT_DOUBLE_THE_WORK = 80_000, 30_000
 # A hidden layer has a unit for so many rows, but no fewer than this.
 ROWS_FOR_A_UNIT, NARROWEST = 10, 8
+# A number's curve has a piece for so many rows. All the curves together have at most so many weights.
+ROWS_FOR_A_PIECE, MOST_PIECES, MOST_WEIGHTS_IN_CURVES = 100, 256, 10_000
 
 
 def for_table(config: Config, dataset: Dataset) -> dict[str, Any]:
@@ -33,7 +35,20 @@ def for_table(config: Config, dataset: Dataset) -> dict[str, Any]:
     arguments = {name: value for name, value in config.model_args.items() if name != "numbers"}
     if config.model == "table-ensemble":
         arguments = _size_of_ensemble(dataset, usual_knots * len(numbers)) | arguments
-    return {"model_args": arguments | {"knots": knots} | ({"numbers": numbers} if knots and numbers else {})}
+        arguments.setdefault("pieces", _pieces(dataset, len(numbers)) if arguments["folds"] == 1 else 0)
+    takes_numbers = numbers and (knots or arguments.get("pieces"))
+    return {"model_args": arguments | {"knots": knots} | ({"numbers": numbers} if takes_numbers else {})}
+
+
+def _pieces(dataset: Dataset, numbers: int) -> int:
+    """Return 0 unless the curves would be finer than any knots."""
+    affordable = MOST_WEIGHTS_IN_CURVES // max(1, numbers * _outputs(dataset))
+    pieces = min(MOST_PIECES, len(dataset.train) // ROWS_FOR_A_PIECE, affordable) // 2 * 2
+    return pieces if numbers and pieces > MOST_KNOTS else 0
+
+
+def _outputs(dataset: Dataset) -> int:
+    return len(dataset.multilabel or dataset.classes)
 
 
 def _size_of_ensemble(dataset: Dataset, embedded: int) -> dict[str, int]:
@@ -41,7 +56,7 @@ def _size_of_ensemble(dataset: Dataset, embedded: int) -> dict[str, int]:
     rows, inputs = len(dataset.train), math.prod(dataset.train.shape)
     rarer_rows = rows if dataset.has_targets else rows - max(dataset.class_sizes())
     choices = OF_FEW_ROWS if rows < MANY_ROWS or rarer_rows < MANY_RARER_ROWS else OF_MANY_ROWS
-    outputs, most = len(dataset.multilabel or dataset.classes), MOST_WEIGHTS / (1 + rows / ROWS_THAT_DOUBLE_THE_WORK)
+    outputs, most = _outputs(dataset), MOST_WEIGHTS / (1 + rows / ROWS_THAT_DOUBLE_THE_WORK)
     for folds, widest in choices:
         hidden = min(widest, max(NARROWEST, rows // ROWS_FOR_A_UNIT))
         if folds * weights_in_a_fold(inputs, embedded, hidden, outputs) <= most:

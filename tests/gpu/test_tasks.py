@@ -8,6 +8,7 @@ import fedminimax
 from fedminimax import Config, train
 from fedminimax.compute import graphs
 from fedminimax.config.catalog import TASKS
+from fedminimax.models.ensemble import table_ensemble
 from fedminimax.models.tabular import table_net
 from fedminimax.tasks import adversary
 from tests.support import TO_ROUNDING, build, gap, needs_gpus, play_without_waiting, weights
@@ -50,6 +51,10 @@ def embedding(input_shape, outputs):
     return table_net(input_shape, outputs, hidden=8, knots=4, numbers=[0, 2, 3])
 
 
+def ensemble(input_shape, outputs):
+    return table_ensemble(input_shape, outputs, hidden=8, knots=4, pieces=8, numbers=[0, 2, 3])
+
+
 SETTINGS_OF = {
     "auc": lambda: {"dataset": table(), **EMBEDDED},
     "gan": lambda: {"dataset": images(), "model": "small-gan", "width": 4, "score_samples": 20},
@@ -57,7 +62,7 @@ SETTINGS_OF = {
     "fair": lambda: {"dataset": arrays()},
     "constrained": lambda: {"dataset": table(), "constraint": "demographic_parity", "protected": "group"},
     "classify": lambda: {"dataset": arrays(), "model": embedding},
-    "regress": lambda: {"dataset": arrays(real_valued=True)},
+    "regress": lambda: {"dataset": arrays(real_valued=True), "model": ensemble},
     "saddle": lambda: {},
 }
 

@@ -125,7 +125,7 @@ def test_parity_holds_on_new_rows_that_lack_the_column_though_each_client_has_on
         run = train(Config(dataset=table, client_column="group", slack=slack, rounds=rounds, **limits, **SHORT)).folder
         called = (answers := load(run).predict(new.drop("group", "good")))["prediction"].cast(int).to_numpy()
         gaps.append(abs(called[new["group"] == "b"].mean() - called.mean()))
-    assert gaps[0] > 0.07
+    assert gaps[0] > 0.07  # The best rule's gap is 0.096.
     assert gaps[1] < 0.05
     assert roc_auc_score(new["good"], answers["score"]) > 0.7
 

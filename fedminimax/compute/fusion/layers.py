@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fedminimax.compute.fusion import thin
 from fedminimax.compute.fusion.layouts import Layout, stacked
+from fedminimax.models.curves import Curves
 from fedminimax.models.ensemble import Blend, Dense
 from fedminimax.models.int8 import (
     FoldedNorm1d,
@@ -189,6 +190,7 @@ RULES |= {
     SpectralConv2d: Rule("side by side", _spectrally(_convolution), RULES[nn.Conv2d].supports),
     Knots: Rule("stacked", _as_it_is),
     Dense: Rule("stacked", Dense.of_clients),
+    Curves: Rule("stacked", Curves.of_clients),
     Blend: Rule("stacked", Blend.of_clients),
     FoldedNorm1d: RULES[nn.BatchNorm1d],
     FoldedNorm2d: RULES[nn.BatchNorm2d],

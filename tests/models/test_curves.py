@@ -1,0 +1,59 @@
+"""The fine curves of a large table's ensemble. All the tables are synthetic."""
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from sklearn.metrics import r2_score
+
+from fedminimax import Config, InputError, load, train
+from fedminimax.cli import main
+from fedminimax.models.curves import Curves
+from tests.support import build
+
+QUIET = {"quiet": True, "charts": False, "label": "y", "task": "regress"}
+
+
+def fees(rows, seed=0):
+    """Each of 60 amounts has an effect of its own, which explains nine tenths of the variance."""
+    effects, rng = np.random.default_rng(60).normal(size=60), np.random.default_rng(seed)
+    amount = rng.integers(60, size=rows)
+    y = effects[amount] + rng.normal(scale=effects.std() / 3, size=rows)
+    return pl.DataFrame({"amount": 1.5 * amount, "other": rng.normal(size=rows), "y": y})
+
+
+def test_the_output_is_a_sum_of_interpolations_through_zero():
+    curves, rng = Curves([0, 2], pieces=64, folds=3, outputs=2, penalty=1).double(), np.random.default_rng(0)
+    weights, x = rng.normal(size=(2, 65, 3, 2)), np.r_[2 * rng.normal(size=(200, 3)), [[0, 1, 3], [-3, 1, 0]]]
+    curves.weight.data.copy_(torch.from_numpy(weights))
+    weights[:, 32] = 0
+    knots = np.linspace(-3, 3, 65)
+    expected = 2 * (np.interp(x[:, 0], knots, weights[0, :, 1, 0]) + np.interp(x[:, 2], knots, weights[1, :, 1, 0]))
+    np.testing.assert_allclose(curves(torch.from_numpy(x))[:, 1, 0].detach(), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(("rows", "pieces"), [(3000, 0), (10_000, 72), (40_000, 256)])
+def test_a_large_table_gets_a_piece_for_every_hundred_rows(rows, pieces):
+    parts = build(dataset=fees(rows), **QUIET)
+    assert parts.config.model_args["pieces"] == pieces
+    assert parts.engine.steps_together
+
+
+@pytest.mark.slow
+def test_effects_at_single_amounts_are_learnt_exported_and_explained():
+    arguments = {"hidden": 8, "folds": 1, "knots": 0, "pieces": 256}
+    train(Config(dataset=fees(5000), model_args=arguments, clients=4, rounds=60, out="run", **QUIET))
+    new = fees(500, seed=1)
+    assert r2_score(new["y"], load("run").predict(new.drop("y"))["estimate"]) > 0.8
+    assert main(["export", "run"]) == 0
+
+    new.write_csv("new.csv")
+    assert main(["predict", "run", "new.csv", "--reasons", "2"]) == 0
+    scores = pl.read_csv("scores.csv")
+    # The effects add up to the estimate, less that of the path's start.
+    assert (scores["estimate"] - scores["effect_1"] - scores["effect_2"]).std() < 0.01
+
+
+def test_an_odd_number_of_pieces_is_refused():
+    with pytest.raises(InputError, match="an even number"):
+        build(dataset=fees(100), model_args={"pieces": 7}, **QUIET)
