@@ -81,6 +81,27 @@ def test_one_hard_batch_calls_for_no_return():
     assert not returns_in([*[0.3] * 20, 50, *[0.3] * 20])
 
 
+@pytest.mark.parametrize(("task", "may_grow"), [("classify", False), ("fair", False), ("robust", False), ("auc", True)])
+def test_a_round_that_turns_back_stops_the_growth_unless_the_dual_player_may_have_turned_it(task, may_grow):
+    game = build(task=task, model="linear").server.game
+    outcome, z = Outcome(game, draws_clients=True), game.read()[0]
+    first, second = (outcome.judge(Start(round, 0.1, z, {}), z + move) for round, move in enumerate((1, -1)))
+    assert (first.help, second.help) == (1, may_grow)
+
+
+@pytest.mark.slow
+def test_a_loss_that_vanishes_does_not_wreck_a_long_run():
+    """Its gradients vanish too, so the load alone would let the rate grow without end."""
+    x = np.random.default_rng(0).normal(size=(400, 5)).astype("f")
+    x[:, 0] += np.sign(x[:, 0])
+    data = {"dataset": {"x": x, "y": x[:, 0] > 0}, "partition": "iid", "clients": 4, "task": "classify"}
+    steps = {"algorithm": "FedAvg", "local_steps": 2, "rounds": 1500, "eval_every": 50}
+    rows = train(Config(**data, **steps, model="mlp", model_args={"hidden": 8}, l2=0, ema=0, charts=False)).metrics
+    assert rows[-1]["round"] == 1500
+    assert all(row["accuracy"] == 1 for row in rows[1:])
+    assert rows[-1]["train_loss"] < 1e-3
+
+
 @pytest.mark.parametrize("algorithm", ["FedAvg", "SCAFFOLD", "CDMA_ADA"])
 def test_a_wrecked_model_returns_to_its_best_point_at_half_the_rate(algorithm):
     parts = build(task="classify", algorithm=algorithm, partition="iid", clients=4, clients_per_round=4)
