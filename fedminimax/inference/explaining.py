@@ -19,7 +19,9 @@ from fedminimax.models.recurrent import differentiable, recurrent_layers
 from fedminimax.runs.storage.saved import SavedModel
 
 MOST_ROWS_SHUFFLED, SHUFFLES = 20_000, 3
-STEPS_ON_THE_PATH, ROWS_AT_A_TIME = 64, 256
+# A row's path gets more steps while its effects miss the change of its score by this share of their sizes.
+STEPS_ON_THE_PATH, TOLERANCE = (64, 256, 1024, 4096), 0.01
+POINTS_AT_A_TIME = 16_384
 
 
 def inputs_by_column(model: SavedModel) -> dict[str, slice]:
@@ -89,17 +91,27 @@ def _effects(model: SavedModel, inputs: Tensor, places: Tensor) -> Tensor:
 
     Their path starts from a row with mean numbers and no categories.
     """
-    weight = next(model.network.parameters())
-    shares = ((torch.arange(STEPS_ON_THE_PATH) + 0.5) / STEPS_ON_THE_PATH).to(weight)
-    parts = []
-    for rows, own_places in zip(inputs.split(ROWS_AT_A_TIME), places.split(ROWS_AT_A_TIME), strict=True):
-        rows = rows.to(weight)
-        path = (shares[:, None, None] * rows).flatten(0, 1).requires_grad_()
-        ends = rows.repeat(STEPS_ON_THE_PATH, 1)
-        with torch.enable_grad(), differentiable(recurrent_layers(model.network)), straightened(model.network, ends):
-            outputs = model.network(path).reshape(len(path), -1)
-            scores = score_of(model, outputs, own_places.repeat(STEPS_ON_THE_PATH))
-            (gradients,) = torch.autograd.grad(scores.sum(), path)
-        parts.append((gradients.view(STEPS_ON_THE_PATH, *rows.shape).mean(0) * rows).cpu())
-    by_input = torch.cat(parts)
-    return torch.stack([by_input[:, own].sum(1) for own in inputs_by_column(model).values()], 1)
+    by_input, rough = torch.zeros(inputs.shape, dtype=torch.float64), torch.arange(len(inputs))
+    for steps in STEPS_ON_THE_PATH:
+        missed = torch.zeros(len(inputs), dtype=torch.float64)
+        for rows in rough.split(POINTS_AT_A_TIME // steps):
+            by_input[rows], missed[rows] = _along_the_path(model, inputs[rows], places[rows], steps)
+        rough = (missed.abs() > TOLERANCE * by_input.abs().sum(1)).nonzero().flatten()
+        if not len(rough):
+            break
+    return torch.stack([by_input[:, own].sum(1) for own in inputs_by_column(model).values()], 1).float()
+
+
+def _along_the_path(model: SavedModel, rows: Tensor, places: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """Return each input's effect by the midpoint rule, and what of each row's change of score they leave out."""
+    rows = rows.to(next(model.network.parameters()))
+    midpoints = (torch.arange(steps) + 0.5) / steps
+    shares = torch.cat([midpoints, torch.tensor([0, 1])]).to(rows)
+    path, ends = (shares[:, None, None] * rows).flatten(0, 1).requires_grad_(), rows.repeat(len(shares), 1)
+    with torch.enable_grad(), differentiable(recurrent_layers(model.network)), straightened(model.network, ends):
+        outputs = model.network(path).reshape(len(path), -1)
+        scores = score_of(model, outputs, places.repeat(len(shares)))
+        (gradients,) = torch.autograd.grad(scores.sum(), path)
+    effects = gradients.view(len(shares), *rows.shape)[:steps].mean(0) * rows
+    first, last = scores.detach().view(len(shares), -1)[steps:]
+    return effects.cpu().double(), (last - first - effects.sum(1)).cpu().double()

@@ -33,7 +33,7 @@ from fedminimax.tasks.classify import Classify
 from fedminimax.tasks.disclosure import Disclosure
 from fedminimax.tasks.grouped import GROUPS, Grouped
 from fedminimax.tasks.groups import Classes, ClientGroups, ColumnValues, Groups
-from fedminimax.tasks.task import Clipping, Losses, Point
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Clipping, Losses, Point
 from fedminimax.utils.memory import upload
 from fedminimax.utils.text import counted
 
@@ -127,6 +127,12 @@ class Fair(Grouped):
         """The groups have been counted at a score of 0, which does not show their accuracy at another threshold."""
         moved = super().metrics_at_threshold(values, validation)
         return moved | {"worst_accuracy": np.nan} if moved and GROUPS in values else moved
+
+    def can_choose(self) -> bool:
+        """The worst accuracy rests on one group's validation rows, and is as often as not the smallest group's."""
+        groups = self.groups if self.groups.are_counted else Classes(self.dataset, self.target_of)
+        share = sum(map(len, self.validating_splits)) / len(self.dataset.train)
+        return super().can_choose() and share * int(groups.sizes[groups.sizes > 0].min()) >= FEWEST_OF_A_SIDE
 
     def against_majority(self, final: Mapping[str, float]) -> str:
         gives_way = self.config.fair_groups == "classes" and final["worst_accuracy"] > 0  # To its rare classes.

@@ -8,6 +8,8 @@ from sklearn.metrics import r2_score
 
 from fedminimax import Config, InputError, load, train
 from fedminimax.cli import main
+from fedminimax.inference.explaining import reasons
+from fedminimax.inference.scores import scores_of
 from fedminimax.models.curves import Curves
 from tests.support import build
 
@@ -52,6 +54,18 @@ def test_effects_at_single_amounts_are_learnt_exported_and_explained():
     scores = pl.read_csv("scores.csv")
     # The effects add up to the estimate, less that of the path's start.
     assert (scores["estimate"] - scores["effect_1"] - scores["effect_2"]).std() < 0.01
+
+
+def test_the_effects_of_a_rough_model_add_up_row_by_row():
+    train(Config(dataset=fees(500), model_args={"folds": 1, "knots": 24}, clients=2, rounds=1, out="run", **QUIET))
+    model, draws = load("run")._saved, torch.Generator().manual_seed(0)
+    model.network.members["embedded"][0].weight.data.normal_(generator=draws)
+    inputs = torch.randn(100, 2, generator=draws)
+    with torch.no_grad():
+        outputs, at_the_start = model.network(inputs), model.network(0 * inputs)
+    change = (scores_of(model, outputs) - scores_of(model, at_the_start)).flatten().numpy()
+    effects = reasons(model, inputs, outputs, 2).select("effect_1", "effect_2").to_numpy()
+    assert (np.abs(effects.sum(1) - change) <= 0.011 * np.abs(effects).sum(1)).mean() > 0.95
 
 
 def test_an_odd_number_of_pieces_is_refused():

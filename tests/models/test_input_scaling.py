@@ -179,3 +179,14 @@ def test_a_stored_model_of_format_3_scales_as_its_file_says():
     inputs = np.column_stack([((x - mean) / scale).clip(-6, 6) * (x != -999), x[:, 3] == -999])
     expected = network[1](torch.from_numpy(inputs).float())
     torch.testing.assert_close(network(torch.from_numpy(awkward_rows(20)[0])), expected, atol=1e-4, rtol=0)
+
+
+def test_an_offset_that_float32_cannot_hold_is_refused_but_not_a_rounded_constant():
+    rng = np.random.default_rng(0)
+    shares = rng.dirichlet(np.ones(7), 300)
+    x = np.column_stack([shares.sum(1), 1.7e9 + 3e7 * rng.random(300), 1.7e9 + 60 * rng.random(300)])
+    y = np.arange(300) % 2
+    assert x[:, 0].std() > 0
+    assert has_scaling(build(dataset=as_dataset(x[:, :2], y), **LINEAR).task.model)
+    with pytest.raises(InputError, match=r"input 2 of x varies by .* around 1\.7e\+09.* Subtract the offset"):
+        build(dataset=as_dataset(x, y), **LINEAR)

@@ -274,3 +274,11 @@ def test_with_two_classes_the_groups_accuracies_are_those_of_the_delivered_predi
     for ward, told in json.loads(Path("run/report.json").read_text())["groups"].items():
         own = tested.filter(ward=ward)
         assert told["accuracy"] == pytest.approx((own["prediction"] == own["ill"]).mean())
+
+
+@pytest.mark.parametrize(("rare_rows", "can_choose"), [(100, False), (400, True)])
+def test_a_few_validation_rows_of_one_group_do_not_choose_the_model(rare_rows, can_choose):
+    y = np.repeat([0, 1, 2], [1000, 1000, rare_rows])
+    x = np.random.default_rng(0).normal(size=(len(y), 2))
+    parts = build(dataset={"x": x, "y": y}, task="fair", validation_share=0.1, clients=4, partition="iid")
+    assert parts.task.can_choose() == can_choose

@@ -28,6 +28,9 @@ SUFFIXES = {"train": "", "validation": "_val", "test": "_test"}
 SPELLINGS = {"x_train": "x", "y_train": "y", "clients": "client"}
 LARGE_INPUT = 100
 DARKEST_IMAGE = 16
+# Rounding may be this share of an input's spread. A spread of this share of its level is a constant's own rounding.
+MOST_ROUNDING, ROUNDING_OF_DOUBLES = 0.1, 1e-13
+ROWS_TO_CHECK = 500
 # For a user's task, floats with more different values than this are no classes, though they are whole.
 MOST_WHOLE_FLOATS = 1000
 # What missing values turn into under .astype(str).
@@ -88,11 +91,28 @@ def from_splits(
             "the Dataset gives other inputs from the same seeds, so no run could be repeated or resumed. Let its "
             "transforms draw from the global generators of torch, numpy or random."
         )
+    if spec.fits_scale and isinstance(x := splits["train"].x, np.ndarray):
+        _check_offsets(x)
     if not (spec.fits_scale or scaling_of(spec.init)):
         warnings += _of_unscaled(values)
     if unseen := _only_in(dataset.test, dataset.train, dataset.classes):
         warnings.append(f"no training row has the test label {unseen}.")
     return replace(dataset, warnings=tuple(f"{source}: {warning}" for warning in warnings))
+
+
+def _check_offsets(x: Array) -> None:
+    """A network scales its inputs only once they are float32, which keeps about seven digits."""
+    rows = x[:: len(x) // ROWS_TO_CHECK + 1]
+    rows = rows.reshape(len(rows), -1).astype(np.float64)
+    levels, spreads = rows.mean(0), rows.std(0)
+    is_constant = spreads <= ROUNDING_OF_DOUBLES * np.abs(levels)
+    is_lost = ((rows - rows.astype(np.float32)).std(0) > MOST_ROUNDING * spreads) & ~is_constant
+    if is_lost.any():
+        place = is_lost.argmax()
+        raise InputError(
+            f"input {place} of x varies by {spreads[place]:.3g} around {levels[place]:.3g}, and float32 has too few "
+            "digits for that. Subtract the offset from it, here and in any new rows."
+        )
 
 
 def _of_unscaled(values: Tensor) -> list[str]:

@@ -120,6 +120,9 @@ class Amounts:
         is_whole = units[unit] == total and (is_strong or are_many)
         if not (is_forced or is_whole or (units[unit] >= NEARLY_ALL * total and are_many and not is_money)):
             return ""
+        # One odd cell may be a slip, but several amounts under another word are in a second unit.
+        if not is_forced and any(self._has_several_values(other, is_marked) for other in list(units)[1:]):
+            raise self._mixed(list(units), is_marked)
         return SECONDS_OF_MINUTES if unit == SECONDS and self._has_pairs_without_hours(used) else unit
 
     @property
@@ -204,6 +207,9 @@ class Amounts:
 
     def _have(self, *forms: str) -> Flags:
         return np.logical_or.reduce([np.zeros(len(self.forms), bool), *(self.forms == form for form in forms)])
+
+    def _has_several_values(self, form: str, used: Flags) -> bool:
+        return len(np.unique(self._places[used & (self.forms == form)])) > 1
 
     def _has_pairs_without_hours(self, used: Flags) -> bool:
         """Among minutes and seconds, the cells that do name hours would otherwise be among the shortest."""

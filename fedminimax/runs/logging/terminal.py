@@ -137,5 +137,5 @@ def _which_is_delivered(ending: Ending, round: int) -> str:
         return "The last model is delivered."
     if ending.is_personalised:
         return "The last model is delivered, because the clients' own models go with that one."
-    needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side"
+    needed = f"{FEWEST_TO_CHOOSE} rows, and {FEWEST_OF_A_SIDE} of the rarer side or of each group"
     return f"The last model is delivered, because the validation rows are too few to go by. That takes {needed}."

@@ -197,6 +197,16 @@ def test_mixed_units_are_refused_by_name_and_the_advice_works(usual, other, name
     assert list(kinds(read(path, numeric=numeric, drop_columns=value))) == ["other"]
 
 
+@pytest.mark.parametrize(("usual", "other"), [("million", "billion"), ("kg", "quintal")])
+def test_a_second_word_is_a_second_unit_unless_a_single_cell_has_it(usual, other):
+    def with_odd(rows):
+        return table([f"{count} {other if row in rows else usual}" for row, count in enumerate(COUNTS)])
+
+    with pytest.raises(InputError, match=f"mixes the units '{usual}', '{other}'"):
+        read(with_odd({7, 8}))
+    assert "counts as missing" in read(with_odd({7})).warnings[0]
+
+
 def test_the_files_of_a_folder_must_have_one_unit():
     table([f"{count} kg" for count in COUNTS], "sites/east.csv")
     table([f"{count} lb" for count in COUNTS], "sites/west.csv")
