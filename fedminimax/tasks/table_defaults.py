@@ -20,8 +20,9 @@ OF_MANY_ROWS = ((1, 128), (1, 96), (1, 64), (1, 48), (1, 32), (1, 16))
 MOST_WEIGHTS, ROWS_THAT_DOUBLE_THE_WORK = 80_000, 30_000
 # A hidden layer has a unit for so many rows, but no fewer than this.
 ROWS_FOR_A_UNIT, NARROWEST = 10, 8
-# A number's curve has a piece for so many rows. All the curves together have at most so many weights.
-ROWS_FOR_A_PIECE, MOST_PIECES, MOST_WEIGHTS_IN_CURVES = 100, 256, 10_000
+# A piece of a number's curve needs so many rows, and so many outside the commonest class.
+ROWS_FOR_A_PIECE, RARER_ROWS_FOR_A_PIECE = 100, 25
+MOST_PIECES, MOST_WEIGHTS_IN_CURVES = 256, 10_000
 
 
 def for_table(config: Config, dataset: Dataset) -> dict[str, Any]:
@@ -43,8 +44,13 @@ def for_table(config: Config, dataset: Dataset) -> dict[str, Any]:
 def _pieces(dataset: Dataset, numbers: int) -> int:
     """Return 0 unless the curves would be finer than any knots."""
     affordable = MOST_WEIGHTS_IN_CURVES // max(1, numbers * _outputs(dataset))
-    pieces = min(MOST_PIECES, len(dataset.train) // ROWS_FOR_A_PIECE, affordable) // 2 * 2
+    learnable = min(len(dataset.train) // ROWS_FOR_A_PIECE, _rarer_rows(dataset) // RARER_ROWS_FOR_A_PIECE)
+    pieces = min(MOST_PIECES, learnable, affordable) // 2 * 2
     return pieces if numbers and pieces > MOST_KNOTS else 0
+
+
+def _rarer_rows(dataset: Dataset) -> int:
+    return len(dataset.train) - (0 if dataset.has_targets else max(dataset.class_sizes()))
 
 
 def _outputs(dataset: Dataset) -> int:
@@ -54,8 +60,7 @@ def _outputs(dataset: Dataset) -> int:
 def _size_of_ensemble(dataset: Dataset, embedded: int) -> dict[str, int]:
     """Return the largest that a round can afford, or else the smallest."""
     rows, inputs = len(dataset.train), math.prod(dataset.train.shape)
-    rarer_rows = rows if dataset.has_targets else rows - max(dataset.class_sizes())
-    choices = OF_FEW_ROWS if rows < MANY_ROWS or rarer_rows < MANY_RARER_ROWS else OF_MANY_ROWS
+    choices = OF_FEW_ROWS if rows < MANY_ROWS or _rarer_rows(dataset) < MANY_RARER_ROWS else OF_MANY_ROWS
     outputs, most = _outputs(dataset), MOST_WEIGHTS / (1 + rows / ROWS_THAT_DOUBLE_THE_WORK)
     for folds, widest in choices:
         hidden = min(widest, max(NARROWEST, rows // ROWS_FOR_A_UNIT))

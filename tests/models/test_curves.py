@@ -41,6 +41,12 @@ def test_a_large_table_gets_a_piece_for_every_hundred_rows(rows, pieces):
     assert parts.engine.steps_together
 
 
+def test_rare_positives_get_no_curves_to_learn_by_heart():
+    rows = fees(40_000).with_columns(y=pl.col("y") > pl.col("y").quantile(0.985))
+    arguments = build(dataset=rows, **QUIET | {"task": "auc"}).config.model_args
+    assert (arguments["folds"], arguments["pieces"]) == (1, 0)
+
+
 @pytest.mark.slow
 def test_effects_at_single_amounts_are_learnt_exported_and_explained():
     arguments = {"hidden": 8, "folds": 1, "knots": 0, "pieces": 256}
