@@ -11,7 +11,7 @@ from fedminimax.tasks.classify import Classify
 from fedminimax.training.build import assemble_dealt
 
 TOLD = np.array([[500, 20], [400, 80]])
-SCHEMA = Schema((1, 8, 8), True, ("0", "1"), np.array([TOLD.sum(0), [90, 30], [180, 20]]))
+SCHEMA = Schema((1, 8, 8), True, ("0", "1"), np.array([TOLD.sum(0), [190, 30], [180, 20]]))
 
 
 def built(**settings):
