@@ -1,9 +1,14 @@
-"""The fine curves of a large table's ensemble. All the tables are synthetic."""
+"""The fine curves of a large table's ensemble.
+
+All the tables are synthetic, and tests/runs/ensemble-with-curves never changes.
+"""
 
 import numpy as np
 import polars as pl
 import pytest
 import torch
+from safetensors.numpy import load_file
+from scipy.special import softmax
 from sklearn.metrics import r2_score
 
 from fedminimax import Config, InputError, load, train
@@ -11,7 +16,7 @@ from fedminimax.cli import main
 from fedminimax.inference.explaining import reasons
 from fedminimax.inference.scores import scores_of
 from fedminimax.models.curves import Curves
-from tests.support import build
+from tests.support import CHECKOUT, build
 
 QUIET = {"quiet": True, "charts": False, "label": "y", "task": "regress"}
 
@@ -32,6 +37,30 @@ def test_the_output_is_a_sum_of_interpolations_through_zero():
     knots = np.linspace(-3, 3, 65)
     expected = 2 * (np.interp(x[:, 0], knots, weights[0, :, 1, 0]) + np.interp(x[:, 2], knots, weights[1, :, 1, 0]))
     np.testing.assert_allclose(curves(torch.from_numpy(x))[:, 1, 0].detach(), expected, atol=1e-9)
+
+
+def test_a_stored_ensemble_has_its_curves_and_its_scaled_knots():
+    folder = CHECKOUT / "tests/runs/ensemble-with-curves"
+    weights, x = load_file(folder / "best.safetensors"), 2 * np.random.default_rng(0).normal(size=(50, 2))
+
+    def member(kind, x):
+        layers = sorted({key.rpartition(".")[0] for key in weights if key.startswith(f"members.{kind}.")})
+        for layer in layers:
+            x = x @ weights[f"{layer}.weight"][0].T + weights[f"{layer}.bias"][0]
+            x = x if layer == layers[-1] else x.clip(min=0)
+        return x[:, 0]
+
+    def interpolated(number, heights):
+        return np.interp(x[:, number], np.linspace(-3, 3, len(heights)), heights)
+
+    heights = np.where(np.arange(33) == 16, 0, weights["curves.weight"][..., 0, 0])
+    curves = 2**0.5 * sum(interpolated(number, heights[number]) for number in range(2))
+    knots = 2**0.5 * np.column_stack([interpolated(number, unit) for number in range(2) for unit in np.eye(6)])
+    gated = member("gated", x * (1 + 3 * weights["members.gated.0.gates"])) + curves
+    members = [member("linear", x), member("shallow", x), gated, member("embedded", np.c_[x, knots])]
+    shares = softmax(2 * weights["blend.shares"]) * np.exp(0.3 * weights["blend.log_scale"])
+    outputs = load(folder).network(torch.from_numpy(x).float()).detach()
+    np.testing.assert_allclose(outputs[:, 0], shares @ members, atol=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "pieces"), [(3000, 0), (10_000, 72), (40_000, 256)])

@@ -102,11 +102,13 @@ def from_splits(
 
 def _check_offsets(x: Array) -> None:
     """A network scales its inputs only once they are float32, which keeps about seven digits."""
+    if np.can_cast(x.dtype, np.float32):
+        return
     rows = x[:: len(x) // ROWS_TO_CHECK + 1]
     rows = rows.reshape(len(rows), -1).astype(np.float64)
     levels, spreads = rows.mean(0), rows.std(0)
-    is_constant = spreads <= ROUNDING_OF_DOUBLES * np.abs(levels)
-    is_lost = ((rows - rows.astype(np.float32)).std(0) > MOST_ROUNDING * spreads) & ~is_constant
+    has_offset = (ROUNDING_OF_DOUBLES * np.abs(levels) < spreads) & (spreads < MOST_ROUNDING * np.abs(levels))
+    is_lost = has_offset & ((rows - rows.astype(np.float32)).std(0) > MOST_ROUNDING * spreads)
     if is_lost.any():
         place = is_lost.argmax()
         raise InputError(
