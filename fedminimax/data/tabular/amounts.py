@@ -170,14 +170,18 @@ def _with_unit_after(text: str) -> Amount | None:
 
 
 def _with_unit_before(text: str) -> Amount | None:
-    if not (match := UNIT_BEFORE.fullmatch(text)):
+    if not (match := UNIT_BEFORE.match(text)):
         return None
     spelling, gap, number = match.groups()
     unit = name_of(spelling)
+    if gap and dimension_of(unit) == MONEY:
+        return _with_currency(unit, text[match.start(3) :])
+    if match.end() < len(text):
+        return None
     # Ward 12, C 12 and rs1234 name things.
     if not (gap and len(spelling) > 1 and dimension_of(unit)):
         return Amount(unit, Evidence.NONE, number)
-    return Amount(unit, Evidence.STRONG if dimension_of(unit) == MONEY else Evidence.WEAK, number)
+    return Amount(unit, Evidence.WEAK, number)
 
 
 def _duration_down_to(seconds: float) -> str:

@@ -27,18 +27,19 @@ from fedminimax.data.tabular.units import (
     SECONDS,
     SECONDS_OF_MINUTES,
     TIME,
-    are_of_one_quantity,
     dimension_of,
     in_unit,
 )
 from fedminimax.data.tabular.words import NO_NUMBER, categories, tidied
 from fedminimax.errors import InputError
-from fedminimax.utils.text import as_typed, counted, quoted, some
+from fedminimax.utils.text import as_typed, counted, quoted
 
 # Up to this many different numbers beside words, such as 1, 2 and 3+, lose nothing as categories.
 FEW_NUMBERS = 10
 # The share of a column's cells that makes it a quantity.
 NEARLY_ALL = 0.9
+# A quantity is written in a few units at most. The words of addresses and postcodes are many more.
+MOST_UNITS = 5
 SAMPLE_CELLS = 200
 # It has a digit, and something that no plain number has.
 MARKED_NUMBER = r"\d.*[^-+\d.,%eE]|[^-+\d.,%eE].*\d"
@@ -87,7 +88,7 @@ class Amounts:
             for each, kind in zip(zip(*different, strict=True), (object, int, object, float, bool), strict=True)
         )
         # What `may_hold_amounts` would pass over is no amount here either, or one cell could decide for the others.
-        self.forms[self.have_units & ~cells.str.contains(MARKED_NUMBER).fill_null(False).to_numpy()] = WORD
+        self.forms[self.have_units & ~self._match(MARKED_NUMBER)] = WORD
         is_typed = np.array([table.columns[name].dtype == pl.Duration for table in rows.tables])[rows.files]
         self.forms[is_typed & (self.forms == BARE)] = SHORT_DURATION
 
@@ -102,27 +103,18 @@ class Amounts:
         is_money = dimension_of(unit) == MONEY
         bare = 0 if is_money else int((is_bare & (self.values(is_bare) != 0)).sum())
         words = int((used & ~is_marked & ~is_bare & (self.forms != MISSING)).sum())
-        total, are_many = is_marked.sum() + bare + words, len(np.unique(self._places[is_marked])) > FEW_NUMBERS
-        known = [each for each in units if dimension_of(each)]
+        total, are_many = is_marked.sum() + bare + words, self._different(is_marked) > FEW_NUMBERS
 
         if is_forced and bare > is_marked.sum():
             return ""
-        if len(known) > 1 or (known and unit not in known):
-            is_plain = are_of_one_quantity(known) and sum(units[each] for each in known) >= NEARLY_ALL * total
-            if is_forced or (is_plain and (are_many or is_money)):
-                raise self._mixed(list(units) if is_forced else known, is_marked)
+        if self._are_in_several_units(used, is_marked, total, is_forced):
             return ""
         if units[unit] < fewest_rows and is_bare.any():  # The model's unit would rest on those few rows.
             return ""
-        if is_forced and units[unit] < NEARLY_ALL * is_marked.sum():
-            raise self._mixed(list(units), is_marked)
         is_strong = 2 * (self.evidence[is_marked] == Evidence.STRONG).sum() > is_marked.sum()
         is_whole = units[unit] == total and (is_strong or are_many)
         if not (is_forced or is_whole or (units[unit] >= NEARLY_ALL * total and are_many and not is_money)):
             return ""
-        # One odd cell may be a slip, but several amounts under another word are in a second unit.
-        if not is_forced and any(self._has_several_values(other, is_marked) for other in list(units)[1:]):
-            raise self._mixed(list(units), is_marked)
         return SECONDS_OF_MINUTES if unit == SECONDS and self._has_pairs_without_hours(used) else unit
 
     @property
@@ -208,22 +200,45 @@ class Amounts:
     def _have(self, *forms: str) -> Flags:
         return np.logical_or.reduce([np.zeros(len(self.forms), bool), *(self.forms == form for form in forms)])
 
-    def _has_several_values(self, form: str, used: Flags) -> bool:
-        return len(np.unique(self._places[used & (self.forms == form)])) > 1
+    def _match(self, pattern: str) -> Flags:
+        return self._rows.text(self._name).str.contains(pattern).fill_null(False).to_numpy()
+
+    def _different(self, cells: Flags) -> int:
+        return len(np.unique(self._places[cells]))
+
+    def _are_in_several_units(self, used: Flags, is_marked: Flags, total: int, is_forced: bool) -> bool:
+        """Return whether codes or a few categories have several endings. Amounts that do are refused."""
+        # Alone, 300K may be a code. Beside 1.5M it is an amount.
+        has_unit = is_marked | (used & self.have_units & self._match(r"^\d+\p{L}+$"))
+        rows = by_unit(Counter(self.forms[has_unit]))
+        usual, *others = list(rows)[:MOST_UNITS]
+        # An unknown word in one odd cell may be a slip.
+        others = [each for each in others if dimension_of(each) or self._different(has_unit & (self.forms == each)) > 1]
+        if not others:
+            return False
+        is_quantity = (
+            sum(rows[unit] for unit in (usual, *others)) >= NEARLY_ALL * total
+            and (self._different(has_unit) > FEW_NUMBERS or dimension_of(usual) == MONEY)
+            and (is_marked & ~self._match(r"^\d+\p{L}$")).any()
+        )
+        if is_quantity or is_forced:
+            raise self._mixed([usual, *others], has_unit, is_forced)
+        return True
 
     def _has_pairs_without_hours(self, used: Flags) -> bool:
         """Among minutes and seconds, the cells that do name hours would otherwise be among the shortest."""
-        is_triple = self._rows.text(self._name).str.contains(r"^\d+:\d+:").fill_null(False).to_numpy()
-        pairs, triples = self._factors[used & self._is_pair], self._factors[used & is_triple]
+        pairs, triples = self._factors[used & self._is_pair], self._factors[used & self._match(r"^\d+:\d+:")]
         if not (len(pairs) and len(triples)):
             return False
         return bool(pairs.max() < MINUTE**3 and np.median(triples) < np.median(pairs) / 2)
 
-    def _mixed(self, units: list[str], is_marked: Flags) -> InputError:
+    def _mixed(self, units: list[str], has_unit: Flags, is_forced: bool) -> InputError:
+        column = as_typed(self._name)
+        as_names = "" if is_forced else f" If the cells are names, give --categorical {column}."
         is_usual = self._have(*TIMES) if units[0] == SECONDS else self.forms == units[0]
         return InputError(
-            f"{self._first(is_marked & ~is_usual)} is not {in_unit(units[0])}, and the column mixes the units "
-            f"{some(map(quoted, units), 5)}. Convert it to one of them, or give --drop-columns {as_typed(self._name)}."
+            f"{self._first(has_unit & ~is_usual)} is not {in_unit(units[0])}, and the column mixes the units "
+            f"{', '.join(map(quoted, units))}. Convert it to one of them, or give --drop-columns {column}.{as_names}"
         )
 
     def _first(self, cells: NDArray[np.bool_]) -> str:

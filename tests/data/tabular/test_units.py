@@ -165,7 +165,13 @@ def test_times_that_never_come_near_midnight_keep_their_order():
         [f"Ward {n}" for n in range(20)],
         [f"rs{1000 + n}" for n in range(20)],
         [f"E11.{n}" for n in range(20)],
-        [f"{1000 + n} {letters}" for n in range(5) for letters in ("KG", "LB", "AB", "XZ")],
+        [f"{1000 + n} {letters}" for n in range(5) for letters in ("KG", "LB", "AB", "XZ", "CM", "PE", "TR")],
+        [
+            f"{n} {street}"
+            for n in range(5)
+            for street in ("Broadway", "Bowery", "Strand", "Mall", "Kingsway", "Poultry")
+        ],
+        [f"{n}{sex}" for n in range(30, 40) for sex in "MF"],
         [*(f"{n}-{n + 4} years" for n in range(0, 65, 5)), "65+ years"],
         [f"{n}:00-{n + 1}:00" for n in range(20)],
         [f"{half}H{year}" for half in (1, 2) for year in range(15, 25)],
@@ -174,7 +180,7 @@ def test_times_that_never_come_near_midnight_keep_their_order():
         ["1 star", "2 stars", "3 stars"],
         ["1:10", "1:20", "1:40"],
         ["256 GB", "512 GB", "1 TB"],
-        [*(f"{n} mg" for n in range(10)), *(f"{n} ml" for n in range(10))],
+        ["250 mg", "500 mg", "5 ml", "10 ml"],
     ],
     ids=lambda values: values[-1],
 )
@@ -192,9 +198,29 @@ def test_mixed_units_are_refused_by_name_and_the_advice_works(usual, other, name
     path = table([(other if row == 7 else usual).format(count) for row, count in enumerate(COUNTS)])
     with pytest.raises(InputError, match=f"line 9, column 'x'.* mixes the units {re.escape(names)}") as refusal:
         read(path, numeric=numeric)
-    flag, value = shlex.split(re.fullmatch(r".* or give (.*)\.", str(refusal.value))[1])
+    flag, value = shlex.split(re.fullmatch(r".* or give (\S+ \w+)\..*", str(refusal.value))[1])
     assert flag == "--drop-columns"
     assert list(kinds(read(path, numeric=numeric, drop_columns=value))) == ["other"]
+
+
+@pytest.mark.parametrize("every", [2, 4, 8, 30])
+@pytest.mark.parametrize(
+    ("usual", "other", "names"),
+    [
+        ("{} Lakh", "{} Cr", "'lakh', 'cr'"),
+        ("Rs. {}.5 Lakh", "Rs. {} Cr", "'₹ lakh', '₹ cr'"),
+        ("₹{} Lac", "₹{} Crore", "'₹ lac', '₹ crore'"),
+        ("{} sq. ft.", "{} Marla", "'ft2', 'marla'"),
+        ("{} tablets", "{} capsules", "'tablet', 'capsule'"),
+        ("{} mg", "{} ml", "'mg', 'ml'"),
+        ("{}.5M", "{}K", "'m', 'k'"),
+    ],
+)
+def test_two_units_are_refused_whatever_their_words_and_shares(usual, other, names, every):
+    path = table([(other if row % every == 1 else usual).format(row % 13) for row in range(ROWS + 1)])
+    with pytest.raises(InputError, match=f"line 3, column 'x'.* mixes the units {names}.* --categorical x"):
+        read(path)
+    assert kinds(read(path, categorical="x"))["x"] == "category"
 
 
 @pytest.mark.parametrize(("usual", "other"), [("million", "billion"), ("kg", "quintal")])
