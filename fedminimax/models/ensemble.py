@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fedminimax.errors import InputError
 from fedminimax.models.classifiers import Shape, widths_of
 from fedminimax.models.curves import Curves
-from fedminimax.models.tabular import Knots, knots_of
+from fedminimax.models.tabular import Knots, as_places, knots_of
 
 
 class Kind(NamedTuple):
@@ -180,7 +180,7 @@ def table_ensemble(
         raise InputError(f"--model-args: folds takes a whole number from 1 up; got {folds!r}.")
     if not isinstance(pieces, int) or pieces < 0 or pieces % 2:
         raise InputError(f"--model-args: pieces takes 0, or an even number above it; got {pieces!r}.")
-    numbers = [numbers] if isinstance(numbers, int) else numbers
+    numbers = as_places(numbers)
     curves = Curves(numbers, pieces, folds, outputs, GATED.penalty) if pieces and numbers else None
     return Ensemble(math.prod(input_shape), outputs, widths, folds, knots_of(numbers, knots, is_scaled=True), curves)
 

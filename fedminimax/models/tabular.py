@@ -33,7 +33,8 @@ class Knots(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         places = (taken(x, self._spans).clamp(-REACH, REACH) + REACH) * ((self.count - 1) / (2 * REACH))
         distances = places.unsqueeze(-1) - torch.arange(self.count, dtype=x.dtype, device=x.device)
-        return torch.cat([x, (self.gain * (1 - distances.abs())).relu().flatten(-2)], -1)
+        weights = (1 - distances.abs()).relu().flatten(-2)
+        return torch.cat([x, weights if self.gain == 1 else self.gain * weights], -1)
 
 
 def taken(x: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor:
@@ -61,19 +62,23 @@ def table_net(
     numbers: int | Sequence[int] = (),
 ) -> nn.Module:
     """`numbers` are the places of the inputs to embed. Without any, it is `mlp`."""
-    embedding = knots_of(numbers, knots)
+    embedding = knots_of(as_places(numbers), knots)
     network = mlp((math.prod(input_shape) + (embedding.width if embedding else 0),), outputs, hidden)
     if embedding:
         network.set_submodule("0", embedding)
     return network
 
 
-def knots_of(numbers: int | Sequence[int], count: int, is_scaled: bool = False) -> Knots | None:
+def as_places(numbers: int | Sequence[int]) -> Sequence[int]:
+    """A list of one reaches a model from the command line as a bare number."""
+    return [numbers] if isinstance(numbers, int) else numbers
+
+
+def knots_of(numbers: Sequence[int], count: int, is_scaled: bool = False) -> Knots | None:
     """Return the embedding that a model's arguments ask for, if they ask for one.
 
     The more knots there are, the fewer rows teach each. Scaling their weights up makes them learn as fast.
     """
-    numbers = [numbers] if isinstance(numbers, int) else numbers
     if not isinstance(count, int) or count < 0 or count == 1:
         raise InputError(f"--model-args: knots takes 0, or a whole number from 2 up; got {count!r}.")
     gain = math.sqrt(count / KNOTS_AT_UNIT_GAIN) if is_scaled else 1

@@ -30,6 +30,8 @@ LARGE_INPUT = 100
 DARKEST_IMAGE = 16
 # Rounding may be this share of an input's spread. A spread of this share of its level is a constant's own rounding.
 MOST_ROUNDING, ROUNDING_OF_DOUBLES = 0.1, 1e-13
+# An input has an offset if its spread is under this share of its level.
+SPREAD_OF_AN_OFFSET = 0.1
 ROWS_TO_CHECK = 500
 # For a user's task, floats with more different values than this are no classes, though they are whole.
 MOST_WHOLE_FLOATS = 1000
@@ -107,7 +109,7 @@ def _check_offsets(x: Array) -> None:
     rows = x[:: len(x) // ROWS_TO_CHECK + 1]
     rows = rows.reshape(len(rows), -1).astype(np.float64)
     levels, spreads = rows.mean(0), rows.std(0)
-    has_offset = (ROUNDING_OF_DOUBLES * np.abs(levels) < spreads) & (spreads < MOST_ROUNDING * np.abs(levels))
+    has_offset = (ROUNDING_OF_DOUBLES * np.abs(levels) < spreads) & (spreads < SPREAD_OF_AN_OFFSET * np.abs(levels))
     is_lost = has_offset & ((rows - rows.astype(np.float32)).std(0) > MOST_ROUNDING * spreads)
     if is_lost.any():
         place = is_lost.argmax()
