@@ -39,6 +39,7 @@ BY_WORD = {
     **dict.fromkeys(("share", "imratio"), "SHARE"),
     **dict.fromkeys(("folds", "steps", "seed"), "N"),
     **dict.fromkeys(("factor", "momentum"), "NUMBER"),
+    "recode": "COLUMN:OLD=NEW,…",
     "header": "LINE",
     "init": "NAME|PATH",
 }

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 CHECK = """\
 Show what the data holds, without training. A table is checked for sites that differ in units, in
-numbers that stand for no value or in the direction of the label, and for a column that gives the
-label away. The sites are a folder's files, or the values of --client-column."""
+spellings, in blank columns, in numbers that stand for no value or in the direction of the label, and for a
+column that gives the label away. The sites are a folder's files, or the values of --client-column."""
 
 CHECK_GROUPS = (settings.data.title, settings.table.title)
 CHECK_SETTINGS = [name for name, setting in SETTINGS.items() if setting.group in CHECK_GROUPS and name != "dataset"]

@@ -86,10 +86,12 @@ def serve(words: list[str]) -> None:
     for name in with_role(Role.ROWS):
         if name in given:
             raise InputError(f"the coordinator holds no rows. Leave {flag(name)} out: each site gives its own to join.")
+    if "recode" in given:
+        raise InputError("--recode is for one site's spellings. Leave it out, and give it to that site's join.")
     _check_one_process("serve")
     join_time = own.deadline if own.join_time is None else own.join_time
     # A simulation's config.toml names its data, which is not here.
-    config = config_from(given | {"dataset": "table-at-sites", "test_data": None, "baselines": None})
+    config = config_from(given | {"dataset": "table-at-sites", "test_data": None, "baselines": None, "recode": None})
 
     from fedminimax.sites.invitations import Address, Federation
 

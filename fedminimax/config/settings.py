@@ -35,6 +35,7 @@ from fedminimax.config.conditions import (
 from fedminimax.config.constraints import KINDS_OF_CONSTRAINT
 from fedminimax.config.declaration import NOT_GIVEN, Group, Setting, read_flag
 from fedminimax.config.privacy import check_privacy, fits_columns, usual_statistics_epsilon
+from fedminimax.config.recodings import recodings
 from fedminimax.config.roles import Role
 from fedminimax.config.step_counts import count_or_range
 from fedminimax.config.values import (
@@ -425,6 +426,12 @@ class Config:
     )
     missing: Sequence[str] = table(
         (), several(values.text), "more values that mean missing, as in -999,chol=0", roles=Role.WORDS | Role.READING
+    )
+    recode: Sequence[str] = table(
+        (),
+        recodings,
+        "this file's spellings as the others have them, as in sex:M=Male,F=Female",
+        roles=Role.READING | Role.LOCAL | Role.STORED_IF_SET | Role.UNORDERED,
     )
     header: str = table(
         "auto", values.header, "yes, none, or the line that holds the column names", when=needs.GRID, roles=Role.READING

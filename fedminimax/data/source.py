@@ -73,6 +73,10 @@ class NewRows(Spec):
     choose: Callable[["pl.DataFrame"], Flags] | None = None
     # Whether the cells must hold the rows' labels.
     labelled: bool = False
+    # Whether these are a site's rows, which may lack a column.
+    may_lack: bool = False
+    # The columns that are not to be read.
+    hidden: Sequence[str] = ()
     # The rest is what the model was trained on.
     encoding: Encoding | None
     shape: tuple[int, ...] = ()
@@ -127,6 +131,10 @@ class Source(ABC):
     @abstractmethod
     def encode(self, schema: Schema) -> Dataset:
         """The rows as the model's inputs, still in the classes of their own summary."""
+
+    def findings(self, known: Sequence[Encoding]) -> list[str]:
+        """Return what a site's dry run finds odd in the summarised rows. `known` are the study's columns, if any."""
+        return []
 
     @classmethod
     def pooling(cls) -> type["Pooling"]:

@@ -27,6 +27,7 @@ class Reading(Spec):
     """The flags that say how files are written, and what other files have shown."""
 
     missing: Sequence[str]
+    recode: Sequence[str]
     header: str
     delimiter: str
     decimal: str

@@ -18,9 +18,9 @@ def quoted(text: str) -> str:
     return f"'{shown(text)}'"
 
 
-def as_typed(text: str) -> str:
+def as_typed(text: str, most: int = 80) -> str:
     """As it is written after a flag."""
-    return shlex.quote(shown(text, 80))
+    return shlex.quote(shown(text, most))
 
 
 def as_item(text: str) -> str:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from fedminimax.data.schema import Summary
 from fedminimax.data.summaries.columns import KINDS, ColumnSummary
 from fedminimax.data.summaries.entries import entries_of, outline_of, summary_of, with_zeros, without
-from fedminimax.data.summaries.pooling import Pooling, commonest
+from fedminimax.data.summaries.pooling import OTHERS, Pooling, commonest
 from fedminimax.data.tabular.units import MONEY, TIME, can_be_pooled, dimension_of, in_unit
 from fedminimax.utils.text import as_typed, quoted
 
-OTHERS = "the rest of the study"
 # Of a tally that this site alone has told, no more noise than this is left when its own is taken off the sum.
 ROUNDING = 1e-3
 

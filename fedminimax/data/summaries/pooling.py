@@ -20,6 +20,7 @@ from fedminimax.data.summaries.tallies import HIDDEN
 from fedminimax.data.summaries.targets import moments_in, target_names
 from fedminimax.data.tabular import subgroups
 from fedminimax.data.tabular.checks.all_checks import findings_in_summaries, first_few
+from fedminimax.data.tabular.checks.spellings import unlike_sites
 from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.data.tabular.features import Fitted, kept_and_dropped
 from fedminimax.data.tabular.labels import classes_of
@@ -29,6 +30,8 @@ from fedminimax.utils.text import shown, some
 
 # With more rare labels than this, the column holds something else.
 MOST_RARE_LABELS = 10
+# Stands for the sum of the other sites, beside one site's own summary.
+OTHERS = "the rest of the study"
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,10 @@ class Pooling:
             return f"{site} has y of shape {own}, and {usual} of {theirs}. Prepare them alike."
         own, theirs = (f"{'uint8' if each.is_pixels else 'float'} {tuple(each.shape)}" for each in (layout, wanted))
         return f"{site} has samples of {own}, and {usual} of {theirs}. Prepare them alike." if own != theirs else ""
+
+    def layout_warnings(self, layouts: Mapping[str, Layout]) -> list[str]:
+        """Say what the sites lack whose layouts fit the survey."""
+        return []
 
     def is_feature(self, name: str) -> bool:
         """Whether a summary may have this column though no layout names it."""
@@ -268,4 +275,6 @@ def _column_warnings(columns: Sequence[Encoding], summaries: Mapping[str, Summar
     for column in columns:
         told = {name: own.columns.get(column["name"]) for name, own in summaries.items()}
         found += findings_in_summaries(column, {name: own.bins for name, own in told.items() if own})
+        if OTHERS not in told:  # A masked site goes by the model's categories, since the sum lacks its own.
+            found += unlike_sites(column["name"], {name: own.categories for name, own in told.items() if own})
     return first_few(found)

@@ -7,7 +7,9 @@ An encoding is saved with the model, so every later release must read it and giv
     header         whether those names were in the file
     label          the label's column
     reading        missing, delimiter, decimal, date_order, text_encoding, sheet: how that file was written;
-                   and missing_in, where there are any: for a column's name, more values that mean missing in it
+                   and missing_in, where there are any: for a column's name, more values that mean missing in it;
+                   recode, likewise: for a column's name, the new spelling of each folded old one;
+                   lacks, likewise: the columns that a training file lacked, and that new rows may lack too
     centuries      "nearest", if there are dates (`centuries.py`); without it, a year of two digits is 1969 to 2068
     columns        the columns that give inputs, in order, each with `name`, `kind` and `flag_missing`, and
         number     mean, scale, words_are_missing: one input, (value − mean) / scale within ±100,000; 0 if missing

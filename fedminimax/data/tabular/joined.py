@@ -40,7 +40,8 @@ class Rows:
 
     def is_nominal(self, column: str) -> bool:
         """Whether the files declare that the column holds categories."""
-        return all(table.columns[column].dtype == pl.Categorical for table in self.tables)
+        parts = [table.columns[column] for table in self.tables]
+        return {cells.dtype == pl.Categorical for cells in parts if cells.count()} == {True}
 
     def parse(self, column: str, kind: str) -> Parsed:
         parts = [parser.parse(column, kind) for parser in self.parsers]
@@ -65,12 +66,22 @@ def _nulls(count: int) -> pl.Series:
     return pl.Series(dtype=pl.String).extend_constant(None, count)
 
 
-def usual_columns(tables: list[Table]) -> tuple[Table, list[str]]:
+def usual_columns(tables: list[Table], dropped: Collection[str] = ()) -> tuple[Table, list[str]]:
     """The file whose columns are those of most files, and their names."""
     tables = [table for table in tables if table.has_header] or tables
     layouts = [tuple(map(name_key, _without_padding(table))) for table in tables]
     usual = tables[layouts.index(Counter(layouts).most_common(1)[0][0])]
+    usual = with_further_columns(usual, tables, dropped)
     return usual, _without_padding(usual)
+
+
+def with_further_columns(usual: Table, tables: list[Table], dropped: Collection[str]) -> Table:
+    """Return a file with more columns than `usual`, if at least half of the files have each and it is not dropped."""
+    keys = [{*map(name_key, table.columns)} - {INDEX} for table in tables]
+    holders, own = Counter(key for each in keys for key in each), {*map(name_key, usual.columns)} - {INDEX}
+    wanted = own | {key for key in holders.keys() - {*map(name_key, dropped)} if 2 * holders[key] >= len(tables)}
+    wider = (table for table, each in zip(tables, keys, strict=True) if each >= wanted > own and table.has_header)
+    return min(wider, key=lambda table: len(table.columns), default=usual)
 
 
 def _without_padding(table: Table) -> list[str]:

@@ -13,9 +13,18 @@ from fedminimax.data.specs import ColumnSpec, Reading
 from fedminimax.data.tabular import frames, listed_images
 from fedminimax.data.tabular.centuries import reading_for
 from fedminimax.data.tabular.checks.distance import distance_warnings
+from fedminimax.data.tabular.checks.spellings import counts_of, unlike_the_model
 from fedminimax.data.tabular.encoding import Encoding, Scaling, encode
 from fedminimax.data.tabular.features import values_under
 from fedminimax.data.tabular.files import read_tables
+from fedminimax.data.tabular.harmonising import (
+    lacking_in,
+    recoded,
+    recodings_in,
+    unused_recodings,
+    with_blank,
+    without_columns,
+)
 from fedminimax.data.tabular.joined import Rows, check_columns, matched
 from fedminimax.data.tabular.missing import by_column
 from fedminimax.data.tabular.parsing import Floats
@@ -60,12 +69,12 @@ class ChosenRows:
 def encoded_rows(new: NewRows, encoding: Encoding) -> Inputs:
     """Columns that the training file had are named as they were there, so the label is under `encoding["label"]`."""
     columns = encoding["columns"]
-    rows, warnings = _rows_like(new, encoding, [column["name"] for column in columns]), list[str]()
+    (rows, as_written), warnings = _rows_like(new, encoding, [column["name"] for column in columns]), list[str]()
     inputs = encode(columns, (_values(rows, column, warnings) for column in columns), len(rows))
     warnings = rows.warnings() + warnings
     if len(warnings) > 20:
         warnings[20:] = [f"{len(warnings) - 20:,} more warnings of these kinds are not shown."]
-    cells, chosen = new.select(_cells_of(rows, new.path))
+    cells, chosen = new.select(_cells_of(rows if new.labelled else as_written, new.path))
     if not chosen.all():
         cells, inputs = cells.filter(chosen), inputs[np.flatnonzero(chosen)]
     return Inputs(cells, inputs, warnings, READING_SETTINGS, table=ChosenRows(rows, chosen))
@@ -78,7 +87,7 @@ def listed_rows(new: NewRows) -> Inputs:
         column = find_column(new.image_column, list(rows.tables[0].columns), "--image-column")
     elif new.encoding:
         column = new.encoding["image"]
-        rows = _rows_like(new, new.encoding, [column])
+        rows, _ = _rows_like(new, new.encoding, [column])
     else:
         raise InputError(
             f"the run trained on images or arrays, and {new.path.name} is neither. Give a folder or an .npz, or "
@@ -101,8 +110,8 @@ def _tables(new: NewRows, reading: Reading) -> list[Table]:
     return read_tables(new.path, reading) if new.objects is None else frames.tables_of(new.objects)
 
 
-def _rows_like(new: NewRows, encoding: Encoding, needed: list[str]) -> Rows:
-    """Read as the training file was, with its columns named as they were there."""
+def _rows_like(new: NewRows, encoding: Encoding, needed: list[str]) -> tuple[Rows, Rows]:
+    """Read as the training file was, with its columns named as they were there. The second rows are not recoded."""
     names, remembered, flags = encoding["names"], encoding["reading"], new.reading
     reading = replace(
         reading_for(encoding, flags),
@@ -113,15 +122,23 @@ def _rows_like(new: NewRows, encoding: Encoding, needed: list[str]) -> Rows:
         remembered=remembered,
     )
     layouts = [names, [name for name in names if name != encoding["label"]], needed]
-    tables = []
+    as_written, tables = [], []
     for table in _tables(new, reading):
+        table = without_columns(new.hidden, table)
         # Names such as "column 3" are those that predictions for a file without a header are written under.
         named = encoding["header"] or (table.has_header and set(needed) <= set(table.columns))
-        tables.append(matched(table, names, named, layouts))
+        table = matched(table, names, named, layouts)
+        lacking = lacking_in(table, needed, names) if new.may_lack else ()
+        as_written.append(table)
+        tables.append(with_blank(table, [*lacking, *(name for name in remembered.get("lacks", ()) if name in needed)]))
         with doubting_code_pages([table]):
             check_columns(tables[-1], needed, "the model needs")
     given = by_column(replace(reading, missing=flags.missing), names, tables)
-    return Rows(tables, replace(given, missing=[*remembered["missing"], *given.missing]))
+    reading = replace(given, missing=[*remembered["missing"], *given.missing])
+    typed = recodings_in(flags.recode, list(dict.fromkeys(name for table in tables for name in table.columns)))
+    rows = Rows([recoded(table, remembered.get("recode", {}) | typed) for table in tables], reading)
+    rows.notes += unused_recodings(tables, typed)
+    return rows, Rows(as_written, reading)
 
 
 def _cells_of(rows: Rows, path: Path) -> dict[str, pl.Series]:
@@ -136,6 +153,7 @@ def _values(rows: Rows, encoding: Encoding, warnings: list[str]) -> Floats | pl.
     if isinstance(values, pl.Series):
         missing, unseen = values.null_count(), values.filter(~values.is_in(encoding["values"]))
         if len(unseen):
+            warnings += unlike_the_model(name, counts_of(values), encoding["values"])
             examples = some(map(quoted, unseen.unique(maintain_order=True)), 3)
             warnings.append(
                 f"{quoted(name)} has categories that were rare or absent in training, in "

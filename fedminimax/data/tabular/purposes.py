@@ -37,6 +37,11 @@ class Purposes:
         """The columns of a labelled row."""
         return [*([self.image] if self.image else self.candidates), self.label, *self.multilabel]
 
+    @property
+    def optional(self) -> list[str]:
+        """The columns that a site may lack, since they are inputs and nothing else."""
+        return [] if self.image else [name for name in self.candidates if name not in (self.time, *self.subgroups)]
+
     def forced(self, name: str) -> str:
         """Return the kind that a flag has set for the column, if any."""
         return "category" if name in self.categorical else "number" if name in self.numeric else ""

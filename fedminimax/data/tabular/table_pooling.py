@@ -20,7 +20,8 @@ from fedminimax.data.tabular import description, missing
 from fedminimax.data.tabular.centuries import has_dates
 from fedminimax.data.tabular.encoding import FORMAT_WITH_UNITS, FORMATS, Encoding, Scaling, width
 from fedminimax.data.tabular.features import Fitted, how_to_keep, kept_and_dropped
-from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns
+from fedminimax.data.tabular.harmonising import describe_lacking, lacking_in, with_blank
+from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns, with_further_columns
 from fedminimax.data.tabular.limits import MOST_COLUMNS
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
 from fedminimax.data.tabular.table import Table
@@ -45,7 +46,10 @@ class TablePooling(Pooling):
         # A header counts for more than none, but not that of one site with the wrong file.
         count = Counter(len(layout.names) for layout in layouts.values()).most_common(1)[0][0]
         alike = [_as_table(site, layout) for site, layout in layouts.items() if len(layout.names) == count]
+        tables = [_as_table(site, layout) for site, layout in layouts.items()]
         table, names = usual_columns(alike)
+        if (wider := with_further_columns(table, tables, spec.columns.drop_columns)) is not table:
+            table, names = wider, list(wider.columns)
         named = {name for layout in layouts.values() if layout.has_header for name in layout.names}
         usual, elsewhere = table.path.name, sorted(named - set(names))
         try:
@@ -88,12 +92,22 @@ class TablePooling(Pooling):
         needed = filter(None, (*purposes.needed, purposes.group, purposes.split, *purposes.subgroups))
         try:
             table = matched(_as_table(site, layout), wanted.names, wanted.has_header, [wanted.names])
-            check_columns(table, dict.fromkeys(needed), f"{usual} has")
+            check_columns(with_blank(table, self._lacking(table)), dict.fromkeys(needed), f"{usual} has")
             if not self.image:
                 check_no_others(table, {*wanted.names, *purposes.withheld}, _as_table(usual, wanted))
         except InputError as error:
             return str(error)
         return super().mismatch(site, layout, usual)
+
+    def layout_warnings(self, layouts: Mapping[str, Layout]) -> list[str]:
+        wanted = self.survey.layout
+        tables = (
+            matched(_as_table(*each), wanted.names, wanted.has_header, [wanted.names]) for each in layouts.items()
+        )
+        return [describe_lacking(table.name, lacking) for table in tables if (lacking := self._lacking(table))]
+
+    def _lacking(self, table: Table) -> list[str]:
+        return lacking_in(table, self._purposes.optional, {*self.survey.layout.names, *self._purposes.withheld})
 
     def columns_asked(self, told: Iterable[str]) -> list[str]:
         return [*(self.input_names if self.image else self._purposes.candidates), *self.targets]

@@ -22,7 +22,14 @@ from fedminimax.data.summaries.columns import fit_by_site, fit_pooled
 from fedminimax.data.summaries.summariser import Members, Summariser
 from fedminimax.data.summaries.targets import moments_by_site
 from fedminimax.data.tabular import description, frames, kept, listed_images, missing, splits, subgroups
-from fedminimax.data.tabular.checks.all_checks import findings_at_site, findings_in, name_wild_cells, targets_of
+from fedminimax.data.tabular.checks.all_checks import (
+    findings_at_site,
+    findings_in,
+    first_few,
+    name_wild_cells,
+    oddities,
+    targets_of,
+)
 from fedminimax.data.tabular.encoding import FORMAT_WITH_UNITS, Encoding, encode
 from fedminimax.data.tabular.features import (
     Cells,
@@ -40,6 +47,14 @@ from fedminimax.data.tabular.features import (
 )
 from fedminimax.data.tabular.files import read_tables, short_names
 from fedminimax.data.tabular.group_names import name_digests
+from fedminimax.data.tabular.harmonising import (
+    lacking_in,
+    recoded,
+    recodings_in,
+    unused_recodings,
+    with_blank,
+    without_columns,
+)
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.labels import (
     UNLABELLED,
@@ -54,7 +69,7 @@ from fedminimax.data.tabular.labels import (
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
-from fedminimax.data.tabular.table import Table, doubting_code_pages, find_column
+from fedminimax.data.tabular.table import Table, doubting_code_pages
 from fedminimax.data.tabular.table_pooling import TablePooling, encoding_of, fit_columns, with_description
 from fedminimax.data.tabular.times import Times, times_in
 from fedminimax.errors import InputError
@@ -73,7 +88,7 @@ class TableSource(Source):
         if site:
             tables = [_without(site.hidden, *tables)]
         self._spec, self._tables, self._site = spec, tables, site.name if site else ""
-        self._usual, names = usual_columns(tables)
+        self._usual, names = usual_columns(tables, spec.columns.drop_columns)
         self.layout = Layout(names, self._usual.has_header)
 
     @classmethod
@@ -123,7 +138,9 @@ class TableSource(Source):
         if not self._purposes.image:
             features = Features(columns, [values_under(column, self._rows, used) for column in columns])
             inputs, notes = self._inputs(features)
-            notes += findings_at_site(list(zip(columns, features.values, strict=True)), self._targets())
+            notes += findings_at_site(
+                list(zip(columns, features.values, strict=True)), self._targets(), self._may_be_blank()
+            )
         elif self._own_images[0].shape[1:] == schema.shape:
             inputs, notes = self._own_images
         else:
@@ -137,6 +154,13 @@ class TableSource(Source):
             own = [places.get(name, places[RARE_GROUP]) for name in names]
             samples = replace(samples, subgroups=torch.tensor(own), subgroup_names=np.array(names))
         return replace(self._dataset(samples, schema.encoding, notes), subgroups=[*schema.subgroups])
+
+    def findings(self, known: Sequence[Encoding]) -> list[str]:
+        by_name, found = {column["name"]: column for column in known}, self._rows.warnings()
+        for cells in () if self._purposes.image else self._columns():
+            name = cells.column.name
+            found += oddities(by_name.get(name, {"name": name}), cells.seen, self._may_be_blank())
+        return first_few(found)
 
     def _pooled(self) -> Dataset:
         spec, usual, names = self._spec, self._usual, list(self.layout.names)
@@ -201,13 +225,19 @@ class TableSource(Source):
             tables = [matched(table, names, layout.has_header, [names]) for table in tables]
         purposes = self._purposes = purposes_of(spec.columns, names, elsewhere)
         reading = missing.by_column(spec.reading, [*names, *elsewhere], tables)
+        self._lacking = [lacking_in(table, purposes.optional, {*names, *purposes.withheld}) for table in tables]
+        tables = list(map(with_blank, tables, self._lacking))
         for table in tables:
             special = filter(None, (purposes.client, purposes.group, purposes.split))
             check_columns(table, dict.fromkeys([*purposes.needed, *special]), f"{whose} has")
             if not (purposes.image or self._site):  # Of a site's table, the coordinator judges this.
                 check_no_others(table, {*names, *purposes.withheld}, self._usual)
         usual = replace(self._usual, has_header=layout.has_header)
-        self._rows = Rows(tables + _test_tables(spec, reading, usual, names, purposes), reading)
+        lacked = [name for each in self._lacking for name in each]
+        every_table = tables + _test_tables(spec, reading, usual, names, purposes, lacked)
+        self._recodings = recodings_in(reading.recode, [*names, *elsewhere])
+        self._rows = Rows([recoded(table, self._recodings) for table in every_table], reading)
+        self._rows.notes += unused_recodings(every_table, self._recodings)
         self._is_test = self._rows.files >= len(tables)
 
     def _split_rows(self, strata: Indices, owners: Names) -> splits.Split:
@@ -287,7 +317,9 @@ class TableSource(Source):
             raise InputError(f"no column is left to learn from: {reasons}. {fix}")
         inputs, wild = self._inputs(exact)
         own = None if owners is None else owners[used]
-        notes += wild + _checked(exact, self._targets(), inputs, own, int(self._is_test[used].sum()))
+        notes += wild + _checked(
+            exact, self._targets(), inputs, own, int(self._is_test[used].sum()), self._may_be_blank()
+        )
 
         # Where they are replaced, the exact features have served the checks, which only the rows' owner sees.
         if lent:
@@ -326,12 +358,21 @@ class TableSource(Source):
         lacking = [table.name for table in self._rows.tables if group and group not in table.columns]
         return [f"{name} has no column {quoted(group)}, so its rows count as independent." for name in lacking]
 
+    def _harmonised(self) -> Encoding:
+        """Return what new rows from the same source will need too."""
+        found = {"recode": self._recodings, "lacks": sorted({name for each in self._lacking for name in each})}
+        return {name: value for name, value in found.items() if value}
+
+    def _may_be_blank(self) -> set[str]:
+        """Return the columns of which it is known already that a site may have no value."""
+        return {*self._rows.reading.missing_in, *(name for each in self._lacking for name in each)}
+
     def _dataset(self, samples: Samples, encoding: Encoding, notes: list[str]) -> Dataset:
         split, labelled = self._split, self._labelled
         if group := self._purposes.group:
             samples = replace(samples, group_names=name_digests(self._rows.known(group))[split.used])
         train, validation, test = by_role(samples, split.roles[split.used])
-        encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec)}
+        encoding = encoding | {"reading": _how_written(self._rows, self._usual, self._spec) | self._harmonised()}
         if labelled.numbers:
             notes = notes + wild_target_warnings(self._rows, self._purposes.label, labelled.numbers.targets)
         warnings = (*self._rows.warnings(), *split.warnings, *notes, *self._without_groups())
@@ -344,31 +385,35 @@ class TableSource(Source):
 
 
 def _without(hidden: Sequence[str], table: Table) -> Table:
-    names = {find_column(typed, list(table.columns), "--drop-columns") for typed in hidden}
-    table = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in names})
+    table = without_columns(hidden, table)
     if len(table.columns) < 2:
         raise InputError(f"{table.name} has no label and feature apart. Check --dataset, or give --delimiter.")
     return table
 
 
-def _test_tables(spec: DataSpec, reading: Reading, usual: Table, names: list[str], purposes: Purposes) -> list[Table]:
+def _test_tables(
+    spec: DataSpec, reading: Reading, usual: Table, names: list[str], purposes: Purposes, lacked: list[str]
+) -> list[Table]:
+    """`lacked` are the columns that some of the training files lack."""
     tables = frames.tables_of(load(spec.dataset), "test") if spec.dataset in GIVEN_AS_OBJECTS else []
     if spec.test_data:
         if Path(spec.dataset).exists() and Path(spec.test_data).samefile(spec.dataset):
             raise InputError("--test-data is the training data itself. Name other rows, or leave it out.")
         tables += read_tables(Path(spec.test_data), replace(reading, known_names={name_key(name) for name in names}))
-    tables = [matched(table, names, usual.has_header, [names]) for table in tables]
+    tables = [with_blank(matched(table, names, usual.has_header, [names]), lacked) for table in tables]
     for table in tables:
         check_columns(table, dict.fromkeys(purposes.needed), f"{usual.name} has")
     return tables
 
 
-def _checked(features: Features, targets: dict[str, Indices], inputs: Tensor, owners: Names, others: int) -> list[str]:
+def _checked(
+    features: Features, targets: dict[str, Indices], inputs: Tensor, owners: Names, others: int, may_be_blank: set[str]
+) -> list[str]:
     """The last so many rows are `others`: those of --test-data, which need not belong to a site."""
     end = len(inputs) - others
     columns = [(column, values[:end]) for column, values in zip(features.encodings, features.values, strict=True)]
     targets = {name: marks[:end] for name, marks in targets.items()}
-    return findings_in(columns, targets, inputs[:end], None if owners is None else owners[:end])
+    return findings_in(columns, targets, inputs[:end], None if owners is None else owners[:end], may_be_blank)
 
 
 def _owners(spec: DataSpec, rows: Rows, sites: int, column: str) -> tuple[Names, bool]:

@@ -10,7 +10,7 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,12 @@ from fedminimax.data.tabular.amounts import BARE, WORD, amount_of
 from fedminimax.data.tabular.encoding import Encoding, Scaling, scalings_of, width
 from fedminimax.data.tabular.parsing import date_readings, sentinels
 from fedminimax.data.tabular.units import TIME, dimension_of
-from fedminimax.data.tabular.words import missing_words
+from fedminimax.data.tabular.words import folded, missing_words
 
 OUTPUT = "encoded"
 # The first with RegexFullMatch. StringNormalizer, the older way to ignore case, needs a locale on the system.
 OPSET = 20
+NOTHING = r"[^\s\S]"
 SPACE = r"[\s\p{Z}\p{Cc}\x{200b}\x{feff}]"
 
 
@@ -64,8 +65,12 @@ def table_graph(encoding: Encoding) -> ModelProto:
         blocks, total = _features(graph, encoding), sum(scaling.width for scaling in scalings_of(encoding))
     else:
         columns = encoding["columns"]
+        recodings = encoding["reading"].get("recode", {})
         blocks = [
-            (_category if "values" in each else _number)(graph, each, _missing(encoding, each)) for each in columns
+            (_category if "values" in each else _number)(
+                graph, each, _missing(encoding, each), recodings.get(each["name"], {})
+            )
+            for each in columns
         ]
         total = sum(map(width, columns))
     graph.nodes.append(helper.make_node("Concat", blocks, [OUTPUT], "encoding/output", axis=1))
@@ -136,8 +141,13 @@ def _features(graph: Graph, encoding: Encoding) -> list[str]:
     return [levels, graph.add("Cast", graph.add("Equal", repeated, graph.constant(spikes)), to=TensorProto.FLOAT)]
 
 
-def _number(graph: Graph, column: Encoding, missing: list[str]) -> str:
+def _number(graph: Graph, column: Encoding, missing: list[str], changes: Mapping[str, str]) -> str:
     values, scaling = graph.input(column["name"], TensorProto.DOUBLE, unit=column.get("unit", "")), Scaling.of(column)
+    given = values
+    for old, new in changes.items():
+        for number in sentinels([old]):  # A word cannot come in as a number.
+            replacement = graph.constant([*sentinels([new]), np.nan][0])
+            values = graph.add("Where", graph.add("Equal", given, graph.constant(number)), replacement, values)
     is_sentinel = [graph.add("Equal", values, graph.constant(sentinel)) for sentinel in sentinels(missing)]
     is_missing = _any_of(graph, [graph.add("IsNaN", values), *is_sentinel])
     is_present = graph.add("Not", is_missing)
@@ -149,13 +159,17 @@ def _number(graph: Graph, column: Encoding, missing: list[str]) -> str:
     return graph.side_by_side([*inputs, is_missing] if column["flag_missing"] else inputs)
 
 
-def _category(graph: Graph, column: Encoding, missing: list[str]) -> str:
+def _category(graph: Graph, column: Encoding, missing: list[str], changes: Mapping[str, str]) -> str:
     # Each different text is matched once, however many rows have it.
     texts, _, places = graph.add_with(3, "Unique", graph.input(column["name"], TensorProto.STRING))
     choices = [[value] for value in column["values"]]
     if column["flag_missing"]:
         choices.append(missing_words(missing))
-    matches = [graph.add("RegexFullMatch", texts, pattern=_pattern(words)) for words in choices]
+    recoded = dict(zip(changes, folded(pl.Series(list(changes.values()), dtype=pl.String)), strict=True))
+    choices = [
+        [word for word in dict.fromkeys([*words, *recoded]) if recoded.get(word, word) in words] for words in choices
+    ]
+    matches = [graph.add("RegexFullMatch", texts, pattern=_pattern(words) if words else NOTHING) for words in choices]
     return graph.add("Gather", graph.side_by_side(matches), places, axis=0)
 
 

@@ -56,8 +56,12 @@ class Handshake:
         if not self._agreement:
             invited = self._manager.invited()
             self._manager.journal.say(f"Waiting for {counted(len(invited), 'site')}: {some(sorted(invited))}.")
-            draft = self._draft(self._gather(lambda proxy: proxy.layout, self._layout_mismatches))[1]
+            proxies = self._gather(lambda proxy: proxy.layout, self._layout_mismatches)
+            draft = self._draft(proxies)[1]
             check(draft)
+            layouts = {name: proxy.layout for name, proxy in proxies.items() if proxy.layout}
+            for warning in pooling_of(draft, self._terms(draft.kind).data).layout_warnings(layouts):
+                self._manager.journal.say(warning, warning=True)
             self._agreement = draft
             self._manager.wake_all()
             proxies = self._gather(lambda proxy: proxy.summary, lambda told: kind_mismatches(_summaries(told)))

@@ -85,7 +85,7 @@ def test_a_site_with_other_columns_is_named():
     with pytest.raises(InputError, match=r"clinic_west_2024\.csv has the column 'ward'.*--drop-columns ward"):
         read("sites")
     assert list(kinds(read("sites", drop_columns="ward"))) == ["age", "balance", "city", "joined"]
-    del west["age"]
+    west["years"] = west.pop("age")
     write(west, "sites/clinic_west_2024.csv")
     with pytest.raises(InputError, match=r"clinic_west_2024\.csv has no column 'age'"):
         read("sites")

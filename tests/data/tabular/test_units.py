@@ -203,7 +203,7 @@ def test_mixed_units_are_refused_by_name_and_the_advice_works(usual, other, name
     assert list(kinds(read(path, numeric=numeric, drop_columns=value))) == ["other"]
 
 
-@pytest.mark.parametrize("every", [3, 8, 30])
+@pytest.mark.parametrize("every", [2, 3, 8, 30])
 @pytest.mark.parametrize(
     ("usual", "other", "names"),
     [
@@ -217,9 +217,10 @@ def test_mixed_units_are_refused_by_name_and_the_advice_works(usual, other, name
     ],
 )
 def test_two_units_are_refused_whatever_their_words_and_shares(usual, other, names, every):
-    path = table([(other if row % every == 1 else usual).format(row % 13) for row in range(ROWS)])
-    with pytest.raises(InputError, match=f"line 3, column 'x'.* mixes the units {names}.* --categorical x"):
+    path = table([(other if row // 2 % every == 0 else usual).format(row % 13) for row in range(ROWS)])
+    with pytest.raises(InputError, match=r"column 'x'.* mixes the units .* --categorical x") as refusal:
         read(path)
+    assert all(name in str(refusal.value) for name in names.split(", "))
     assert kinds(read(path, categorical="x"))["x"] == "category"
 
 

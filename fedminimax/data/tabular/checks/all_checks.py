@@ -1,7 +1,7 @@
 """All the checks of a table that is about to be trained on."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,15 @@ from fedminimax.data.summaries.histogram import Bin
 from fedminimax.data.tabular.checks.distance import lies_far, wild_warnings
 from fedminimax.data.tabular.checks.giveaway import Giveaway
 from fedminimax.data.tabular.checks.sites import Sites, differences, reversed_sites
+from fedminimax.data.tabular.checks.spellings import (
+    blank_sites,
+    counts_by_site,
+    counts_of,
+    describe_blank,
+    unlike_sites,
+    unlike_the_model,
+    unlike_within,
+)
 from fedminimax.data.tabular.encoding import Encoding, Scaling
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.labels import named_classes
@@ -34,30 +43,57 @@ def targets_of(labels: Indices, classes: Sequence[str], positive: Sequence[str |
 
 
 def findings_in(
-    columns: Columns, targets: Mapping[str, Indices], inputs: Tensor, owners: NDArray[Any] | None
+    columns: Columns,
+    targets: Mapping[str, Indices],
+    inputs: Tensor,
+    owners: NDArray[Any] | None,
+    may_be_blank: Collection[str] = (),
 ) -> list[str]:
     """`targets` has each row's target under the name of its label, negative where it is unknown."""
     found = _giveaways(columns, targets)
+    words = {column["name"]: values for column, values in columns if isinstance(values, pl.Series)}
     if owners is None or len(sites := Sites.of(owners)) < 2:
-        return found
+        return found + first_few([each for name in words for each in unlike_within(name, counts_of(words[name]))])
     for label, marks in targets.items():
         if marks.max() == 1:
             found += reversed_sites(label, marks, inputs, sites)
     unlike: list[str] = []
     for column, values in columns:
+        name = column["name"]
         if column["kind"] == "number":
-            unlike += differences(column["name"], np.asarray(values), sites, Scaling.of(column))
+            unlike += differences(name, np.asarray(values), sites, Scaling.of(column))
+        if name in words:
+            between = list(unlike_sites(name, counts_by_site(words[name], sites)))
+            unlike += between or unlike_within(name, counts_of(words[name]))
+        if name not in may_be_blank:
+            unlike += blank_sites(name, _is_present(values), sites)
     return found + first_few(unlike)
 
 
-def findings_at_site(columns: Columns, targets: Mapping[str, Indices]) -> list[str]:
+def findings_at_site(columns: Columns, targets: Mapping[str, Indices], may_be_blank: Collection[str]) -> list[str]:
     """A real site has only its own rows, and the encoding that all sites' rows gave."""
     far = [
         f"{quoted(column['name'])} lies far from its values over all sites. Check its units, and see --missing."
         for column, values in columns
         if column["kind"] == "number" and lies_far(np.asarray(values), Scaling.of(column))
     ]
-    return _giveaways(columns, targets) + first_few(far)
+    odd = [each for column, values in columns for each in oddities(column, values, may_be_blank)]
+    return _giveaways(columns, targets) + first_few(far) + first_few(odd)
+
+
+def oddities(column: Encoding, values: Floats | pl.Series, may_be_blank: Collection[str]) -> list[str]:
+    """Return what a site can see of one column by itself. `column` is its encoding, or has only its name."""
+    name = column["name"]
+    if not _is_present(values).any():
+        return [] if name in may_be_blank else [describe_blank(name, "here")]
+    if not isinstance(values, pl.Series):
+        return []
+    counts = counts_of(values)
+    return list(unlike_the_model(name, counts, column.get("values", ()))) or list(unlike_within(name, counts))
+
+
+def _is_present(values: Floats | pl.Series) -> NDArray[np.bool_]:
+    return values.is_not_null().to_numpy() if isinstance(values, pl.Series) else ~np.isnan(values)
 
 
 def findings_in_summaries(column: Encoding, bins: Mapping[str, Sequence[Bin]]) -> Iterator[str]:
