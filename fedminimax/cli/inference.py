@@ -83,7 +83,7 @@ def evaluate(words: list[str]) -> None:
     flags = Parser("evaluate RUN DATA [--by COLUMN] [--against RUN] [--out DIR]", EVALUATE)
     flags.add("run", "RUN", RUN, path)
     flags.add("data", "DATA", "a table, a LIBSVM file, an .npz or a folder of images by class", path)
-    flags.add("--by", "COLUMN", "the columns of the subgroups, as in site,sex", default="")
+    flags.add("--by", "COLUMN", "the columns of the subgroups, as in site,sex,age:40:60", default="")
     flags.add("--client", "NAME", CLIENT)
     flags.add("--against", "RUN", "another run, for the paired difference in the main figure", path)
     flags.add("--rows", "WHICH", "all, or COLUMN=VALUE [the test rows if marked, and none trained on]")
@@ -97,6 +97,7 @@ def evaluate(words: list[str]) -> None:
     from fedminimax.data.specs import ColumnSpec
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference import evaluating
+    from fedminimax.inference.labelled import Question
     from fedminimax.inference.writing import training_data
 
     device = local_device(config.device)
@@ -106,7 +107,7 @@ def evaluate(words: list[str]) -> None:
     asked = {"by": own.by, "rows": own.rows or "auto", "specificity": own.specificity, "resamples": own.resamples}
     positive = config.positive if "positive" in config.given else ()  # Not that of the default dataset.
     columns = ColumnSpec.of(config, positive=positive)
-    question = evaluating.Question.of(config, **asked, against=other, columns=columns, flags=_reading(config))
+    question = Question.of(config, **asked, against=other, columns=columns, flags=_reading(config))
     evaluation = evaluating.evaluate(model, data, question)
     for warning in evaluation["warnings"]:
         warn(warning)
@@ -208,6 +209,8 @@ def _opened(run: Path, device: "torch.device", client: str | None = None) -> "Sa
     model = open_model(run, device, client)
     if model.client != client:
         print(f"Using the own model of the site {model.client}. For the shared one, give {model.path}.")
+    elif model.has_own_threshold:
+        print(f"Using this site's own calibration and threshold. For the study's, give {model.path}.")
     return model
 
 

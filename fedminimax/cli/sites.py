@@ -19,7 +19,8 @@ Make an invitation for each site, and the first time also the federation's certi
 An invitation is a token for one use: send it by a way that you trust. The site makes its own keys."""
 SERVE = """\
 Coordinate training across the invited sites. It takes the flags of training, without the data,
-and writes the usual run folder. The same command with the same --out resumes."""
+and writes the usual run folder. The same command with the same --out resumes.
+With --validate, the sites score all their rows with a finished model, and the folder gets the files of `evaluate`."""
 JOIN = """\
 Take part in a study with rows that stay here. The coordinator gives the settings; the flags below
 say how this site's file is written, and what the site allows. The same command resumes."""
@@ -42,7 +43,7 @@ JOIN_FLAGS = {
     "aggregator": "likewise, of its aggregator",
     "compress": "likewise, of its compressor",
     "metrics": "likewise, of its added metrics",
-    "init": "likewise, of the weights that it starts from",
+    "init": "the site's folder from the study that this one builds on, if it is not found",
     "feature_network": "the timm/NAME that the study scores a GAN with, to allow its download",
     "baselines": "false skips training alone at the end [true]",
 }
@@ -81,6 +82,10 @@ def serve(words: list[str]) -> None:
     flags.add("--quorum", "N", "replies with which a round may go on", _quorum, "all")
     flags.add("--deadline", "TIME", "how long each phase waits for the rest", values.duration, "5m")
     flags.add("--join-time", "TIME", "how long the start waits for the rest [--deadline]", values.duration)
+    flags.add("--validate", "RUN", "train nothing, and judge this model on all the rows of the sites", path)
+    flags.add("--by", "COLUMN", "with --validate, the columns of the subgroups, as in sex,age:40:60")
+    flags.add("--specificity", "SHARE", "with --validate, at which to give the sensitivity [0.9]", values.share)
+    flags.add("--resamples", "N", "with --validate, of the bootstrap [2000]", values.whole(100, 100_000))
     flags.add_settings(SETTINGS)
     own, given = flags.read(words)
     for name in with_role(Role.ROWS):
@@ -88,6 +93,9 @@ def serve(words: list[str]) -> None:
             raise InputError(f"the coordinator holds no rows. Leave {flag(name)} out: each site gives its own to join.")
     if "recode" in given:
         raise InputError("--recode is for one site's spellings. Leave it out, and give it to that site's join.")
+    for name in ("by", "specificity", "resamples"):
+        if getattr(own, name) is not None and not own.validate:
+            raise InputError(f"{flag(name)} is for a validation. Give --validate RUN, or leave it out.")
     _check_one_process("serve")
     join_time = own.deadline if own.join_time is None else own.join_time
     # A simulation's config.toml names its data, which is not here.
@@ -99,9 +107,16 @@ def serve(words: list[str]) -> None:
     address = read_flag("listen", partial(Address.read, port=federation.address.port), own.listen or "127.0.0.1")
 
     from fedminimax.sites.coordinator import serve as serving
+    from fedminimax.sites.coordinator import validating
     from fedminimax.sites.coordinator.client_manager import Rules
 
-    serving.serve(config, federation, address, Rules(own.quorum, own.deadline, join_time, own.join_time is not None))
+    rules = Rules(own.quorum, own.deadline, join_time, own.join_time is not None)
+    if own.validate:
+        specificity = 0.9 if own.specificity is None else own.specificity
+        request = validating.Request(own.validate, own.by or "", specificity, own.resamples or 2000)
+        validating.validate(config, request, federation, address, rules)
+    else:
+        serving.serve(config, federation, address, rules)
 
 
 def join(words: list[str]) -> None:

@@ -163,14 +163,16 @@ CHECKPOINT = Format(3, _checkpoint)
 MODEL = Format(3)
 PERSONAL_MODELS = Format(1)
 FOR_SITES = Format(1)
+OWN_THRESHOLD = Format(1)
 # The digests of a run's rows, and their roles. One of format 1 lacks their groups, and any may lack sketches.
 ROW_RECORD = Format(2)
 # A private run's account of the sums that it has released, of the held-out rows or of the training rows.
 RELEASES = Format(1)
 # A site's account of the ε that it has spent.
 ACCOUNT = Format(1, _account)
-# What the ends of a study have agreed on. One of format 1 has neither masks nor an id.
-AGREEMENT = Format(2)
+# What the ends of a study have agreed on. One of format 1 has neither masks nor an id. Only one whose
+# coordinator sends a trained model, to start from or to validate, has format 3.
+AGREEMENT = Format(3)
 # Invitations and their register. An invitation of format 1 is no token: the site connects with it.
 INVITATION = Format(2)
 # A site's own keys and its data's account; the keys that it has seen, and the sums that it has helped to open.

@@ -7,6 +7,8 @@ from typing import Any
 LAST, BEST = "model.safetensors", "best.safetensors"
 # Each client's own weights, and how they do beside the shared model.
 PERSONAL, PERSONAL_FIGURES = "personal.safetensors", "personal.csv"
+# A site's own calibration and threshold for the shared model.
+OWN_THRESHOLD = "own-threshold.json"
 # What the sites of a finished study make their own models from.
 FOR_SITES = "for-sites.safetensors"
 

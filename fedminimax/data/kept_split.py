@@ -73,7 +73,8 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
     roles, known = rows.roles, seen.found.rows
     is_tainted = (roles == TEST) & (earlier < TEST)
     if not is_tainted.any():
-        return Kept(roles, [])
+        may_move = spec.keeps_test_rows and spec.keep_split and spec.split.stratified and not rows.own_test
+        return Kept(np.where((earlier == TEST) & (roles != UNUSED), TEST, roles) if may_move else roles, [])
 
     fault = learnt_from([seen], is_tainted, _test_rows(roles))
     doubt = doubt_about_groups([seen], is_tainted)

@@ -114,6 +114,8 @@ class Source(ABC):
     # Whether `read` applies --folds and --validation-share, as it must if an encoding is fitted on training rows.
     splits_itself = False
     layout = Layout()
+    # How many rows a site has, if that is known before they are summarised.
+    rows = 0
 
     @classmethod
     @abstractmethod
@@ -169,6 +171,7 @@ class ArraySource(Source):
             raise InputError(
                 'the labels are numbers, and sites must all know that. Give the task label_kind = "number".'
             )
+        self.rows = len(train) + len(data.validation or ()) + len(data.test)
         is_pixels = train.dtype == torch.uint8
         self.layout = Layout(shape=train.shape, is_pixels=is_pixels, target_shape=tuple(train.targets.shape[1:]))
 

@@ -149,6 +149,8 @@ class DataSpec(Spec):
     keep_split: bool
     # The rows of the runs that --init goes back to.
     earlier: Sequence["SeenRows"] = ()
+    # Whether their test rows stay test rows even where the usual split tests on nothing that was learnt.
+    keeps_test_rows: bool = False
     # Those that have gone into --init without a record.
     gaps: Sequence["Gap"] = ()
     given: frozenset[str]

@@ -12,12 +12,14 @@ from matplotlib.figure import Figure
 from fedminimax.config.model_files import model_of
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.errors import InputError
+from fedminimax.inference.card_for_boards import Stored, at_a_glance, by_chance, shortfalls, withheld
 from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections
 from fedminimax.inference.identity import check_evaluation
 from fedminimax.inference.protection import protection
 from fedminimax.runs.logging.rendering import as_page
 from fedminimax.runs.logging.sections import Block, Cell, Gallery, Paragraph, Picture, Section, Table, merged
-from fedminimax.runs.logging.summary import RESULT, SITES, report_sections
+from fedminimax.runs.logging.sent import sent_sections
+from fedminimax.runs.logging.summary import BASELINES, RESULT, SITES, report_sections
 from fedminimax.runs.storage.resume import is_private_part, status_of, stored_settings
 from fedminimax.runs.storage.saved import own_models_in, read_model_file
 from fedminimax.statistics.absence import describe_absent
@@ -41,6 +43,10 @@ def page(run: Path, evaluation: Path | None) -> str:
     status = status_of(run)
     if status.get("state") != "finished":
         raise InputError(f"{run} holds no finished run. Give the folder of one.")
+    if "validates" in status and not evaluation:  # A coordinator's folder of a validation stands for its model.
+        return page(Path(status["validates"]).parent, run)
+    if status.get("site") and not evaluation and (run / "evaluation.json").exists():
+        evaluation = run
     # A site's private part has its exact figures of the model in the folder above.
     home = run.resolve().parent if status.get("site") and is_private_part(run.resolve()) else run
     settings = stored_settings(home)
@@ -50,16 +56,21 @@ def page(run: Path, evaluation: Path | None) -> str:
     rounds = _rows(run / "metrics.csv")
     judged = _checked_evaluation(evaluation, home) if evaluation else {}
     training = Table(["setting", "value"], [*_named(settings, TRAINING), ["chosen round", facts["round"]]])
+    stored = Stored(settings, facts, status, report, _json(home / "agreement.json"), judged)
     sections = [
+        Section("At a glance", [at_a_glance(stored)]),
+        Section("Shortfalls", shortfalls(stored)),
         Section(RESULT, _result(report, facts, rounds, status)),
         Section("Data", [_data(settings, facts)]),
         Section("Curves", _curves(report.get("curves", {}))),
         Section(SITES, _study(home, shows_results=bool(rounds))),
         *report_sections(report),
         *_evaluation(judged),
-        Section("Baselines", _baselines(run, settings, report)),
+        Section(BASELINES, [*by_chance(report), *_baselines(run, settings, report)]),
+        Section("What was withheld", [withheld(stored)]),
         Section("Privacy", [_privacy(run, settings, rounds, judged)]),
         Section("Training", [training]),
+        *sent_sections(home),
     ]
     return as_page(f"The model {run.resolve().name}", merged(sections), "card")
 
@@ -73,10 +84,7 @@ def _checked_evaluation(folder: Path, run: Path) -> Json:
 
 
 def _result(report: Json, facts: Json, rounds: Sequence[Json], status: Json) -> Iterator[Block]:
-    """Yield the model's faults, and its logged figures if the report has none."""
-    for fault in ("collapse", "shortfall"):
-        if fault in facts:
-            yield Paragraph(f"Warning: {facts[fault]}", "warning")
+    """Yield the model's logged figures, if the report has none."""
     if "test" not in report and "figures" not in report:
         # Validation may have chosen an earlier model than the last.
         chosen = next((row for row in rounds if int(row["round"]) == facts["round"]), {})
@@ -144,17 +152,20 @@ def _baselines(run: Path, settings: Json, report: Json) -> Iterator[Block]:
 def _evaluation(judged: Json) -> list[Section]:
     if not judged:
         return []
-    subgroups, columns = evaluation_sections(judged)
+    subgroups, drift, columns = evaluation_sections(judged)
     warnings = [Paragraph(f"Warning: {warning}", "warning") for warning in judged["warnings"]]
     title, curves = f"The calibration on {Path(judged['data']).name}", judged["calibration"]
     plots = [Gallery([Picture(title, calibration_picture(curves))])] if curves else []
-    return [subgroups, Section(subgroups.title, warnings), Section(title, plots), columns]
+    return [subgroups, Section(subgroups.title, warnings), Section(title, plots), drift, columns]
 
 
 def _privacy(run: Path, settings: Json, rounds: Sequence[Json], judged: Json) -> Paragraph:
     spent = _number(rounds[-1].get("epsilon", "")) if rounds else None
-    has_exact_figures = bool(judged) or is_private_part(run.resolve())
-    return Paragraph(" ".join(protection(settings, spent, has_exact_figures)))
+    has_exact_figures = bool(judged and not judged.get("epsilon")) or is_private_part(run.resolve())
+    sentences = [*protection(settings, spent, has_exact_figures)]
+    if judged.get("epsilon"):
+        sentences.append(f"The validation has spent a further ε = {judged['epsilon']:g} of each of its rows.")
+    return Paragraph(" ".join(sentences))
 
 
 def _named(settings: Json, names: Sequence[str]) -> list[list[Any]]:

@@ -4,36 +4,35 @@ import io
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
-from torch import Tensor
 
-from fedminimax.config.specs import Spec
 from fedminimax.config.spellings import name_key
 from fedminimax.data.dataset import Indices
-from fedminimax.data.source import Flags, Inputs
-from fedminimax.data.specs import ColumnSpec, Reading
+from fedminimax.data.source import Flags
 from fedminimax.data.tabular.listed_images import PERSON
-from fedminimax.data.tabular.missing import blanked, by_column
-from fedminimax.data.tabular.purposes import columns_named
-from fedminimax.data.tabular.splits import groups_in
-from fedminimax.data.tabular.table import find_column
-from fedminimax.errors import InputError, flag
+from fedminimax.data.tabular.splits import NO_CLIENT, groups_in
+from fedminimax.errors import InputError
 from fedminimax.inference import explaining
+from fedminimax.inference.drift import drift_of, profile_of
 from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections
 from fedminimax.inference.identity import model_digest
+from fedminimax.inference.labelled import LabelledRows, Question
 from fedminimax.inference.own_metrics import OwnMetrics
 from fedminimax.inference.predicting import outputs_of
-from fedminimax.inference.rows import read_rows, rows_for
-from fedminimax.inference.scores import has_own_scale, label_names, predicts_numbers
-from fedminimax.inference.subgroups import Choice, column_of_run, periods, subgroups
-from fedminimax.inference.truth import predictions_of, truth_in
-from fedminimax.inference.unseen import rows_to_judge
+from fedminimax.inference.subgroups import (
+    column_of_run,
+    periods,
+    range_names,
+    ranges_of,
+    slicings_named,
+    subgroups,
+)
 from fedminimax.inference.writing import as_csv
 from fedminimax.metrics.assessment import assess
 from fedminimax.metrics.predictions import ALL, MACRO, Predictions
@@ -57,70 +56,40 @@ Evaluation = Mapping[str, Any]
 Parts = dict[tuple[str, str], Flags]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Question(Spec):
-    by: str
-    rows: str
-    specificity: float
-    resamples: int
-    against: SavedModel | None
-    seed: int
-    # Where and how this data has its labels, groups and times, if not as the training data did.
-    columns: ColumnSpec
-    # The given ones of NEW_ROW_SETTINGS.
-    flags: Mapping[str, Any]
-
-
 def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any]:
     """Return the content of evaluation.json."""
-    choice, typed = Choice(question.rows, model), question.columns
-    reading = rows_for(model, path, question.flags).reading
-    rows, outputs = _scored(model, path, question.flags, choice)
-    warnings = [*rows.warnings, *filter(None, [model.warning])]
-    cleaned = replace(rows, cells=_without_missing(rows.cells, model, reading))
-    missing = [*model.settings.get("missing", ()), *reading.missing]
-    unlabelled = f"no row of {path.name} has a label. Name the column of the labels with --label."
-    truth = truth_in(cleaned, model, typed.label, typed.positive, missing)
-    if np.isnan(list(truth.values())).all():
-        raise InputError(unlabelled)
-    predictions = predictions_of(model, outputs, truth, question.specificity)
+    return evaluation_of(LabelledRows(model, path, question))
 
-    scored, rival, other = [(model, rows)], None, question.against
-    if other:
-        other_rows, other_outputs = _scored(other, path, question.flags, choice)
-        _check_comparable(model, other)
-        if len(other_outputs) != len(outputs):
-            raise InputError(f"the two runs find different rows in {path.name}. Say how it is written, with --header.")
-        rival = predictions_of(other, other_outputs, truth, question.specificity)
-        warnings += [*other_rows.warnings, *filter(None, [other.warning]), *_other_label(model, other)]
-        scored.append((other, other_rows))
 
-    read = partial(_read, path, question.flags, choice)
-    group_column = _column(rows.cells, model, "group_column", typed.group_column)
-    is_judged, doubts = rows_to_judge(scored, path, read, group_column, question.rows == "auto")
-    warnings += doubts
-    cells, inputs = cleaned.cells, rows.values
+def evaluation_of(rows: LabelledRows, slices: Parts | None = None) -> dict[str, Any]:
+    """`slices` take the place of the question's subgroups and periods, for rows of which none is left out."""
+    model, question, predictions, rival = rows.model, rows.question, rows.predictions, rows.rival
+    is_judged, doubts = rows.to_judge(leaves_out=question.rows == "auto")
+    warnings, chosen = [*rows.warnings, *doubts], rows.choice.description or "all"
+    cells, inputs = rows.cells, rows.inputs.values
     if not is_judged.all():
         cells, inputs = cells.filter(is_judged), inputs[np.flatnonzero(is_judged)]
         predictions, rival = predictions.of(is_judged), rival and rival.of(is_judged)
-        choice.description = "those that are not known to have been trained on"
+        chosen = "those that are not known to have been trained on"
     if not predictions.labelled.any():
-        raise InputError(unlabelled)
+        raise rows.unlabelled()
 
-    group_column, groups = _groups(cells, group_column, warnings)
-    parts = _subgroups(cells, question.by) | _periods(rows, is_judged, model, typed, warnings)
-    warnings += rows.table.warnings() if rows.table else []
-    records = _records(predictions, rival, parts, groups, question)
-    warnings += _caveats(records, predictions, "groups" if group_column else "rows")
+    group_column, groups = _groups(cells, rows.column("group_column"), warnings)
+    if slices is None:
+        slices = _subgroups(rows, is_judged) | _periods(rows, is_judged, warnings)
+    warnings += rows.inputs.table.warnings() if rows.inputs.table else []
+    records = _records(predictions, rival, {(ALL, ALL): np.ones(len(cells), bool)} | slices, groups, question)
+    warnings += [*_caveats(records, predictions, "groups" if group_column else "rows"), *rows.reversals()]
     run = partial(outputs_of, model.network)
-    return {
+    evaluation = {
         "format": FORMAT,
         "model": str(model.path),
         "client": model.client,
-        "against": other and str(other.path),
+        "own_threshold": model.has_own_threshold,
+        "against": question.against and str(question.against.path),
         "model_digest": model_digest(model.path),
-        "data": str(path),
-        "rows": choice.description or "all",
+        "data": str(rows.path),
+        "rows": chosen,
         "group_column": group_column or None,
         "specificity": question.specificity,
         "resamples": question.resamples,
@@ -132,39 +101,34 @@ def evaluate(model: SavedModel, path: Path, question: Question) -> dict[str, Any
         "importance": explaining.importances(model, run, inputs, predictions, question.seed),
         "warnings": list(dict.fromkeys(warnings)),
     }
+    if profile := profile_of(model):
+        evaluation["drift"] = drift_of(model, profile, profile.of_inputs(inputs[np.flatnonzero(predictions.labelled)]))
+    return evaluation
 
 
-def _scored(model: SavedModel, path: Path, flags: Mapping[str, Any], choice: Choice) -> tuple[Inputs, Tensor]:
-    if model.sampler:
-        raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
-    rows = _read(path, flags, choice, model)
-    choice.description = choice.description or rows.part
-    outputs = outputs_of(model.network, rows.values)
-    if lost := int((~outputs.isfinite().all(1)).sum()):
-        raise InputError(
-            f"{model.path}'s output is not finite for {counted(lost, 'row')}. Look for extreme values in them."
-        )
-    return rows, outputs
-
-
-def _subgroups(cells: pl.DataFrame, by: str) -> Parts:
-    parts = {(ALL, ALL): np.ones(len(cells), bool)}
-    for column in columns_named(by, cells.columns, "--by"):
-        parts |= {(column, name): members for name, members in subgroups(cells.get_column(column)).items()}
+def _subgroups(rows: LabelledRows, is_judged: Flags) -> Parts:
+    parts: Parts = {}
+    for column, cuts in slicings_named(rows.question.by, rows.cells.columns):
+        if cuts:
+            names = ranges_of(rows.numbers(column), cuts)[is_judged]
+            found = {name: names == name for name in (*range_names(cuts), NO_CLIENT)}
+        else:
+            found = subgroups(rows.cells.get_column(column).filter(is_judged))
+        parts |= {(column, name): members for name, members in found.items()}
     return parts
 
 
-def _periods(rows: Inputs, is_judged: Flags, model: SavedModel, typed: ColumnSpec, warnings: list[str]) -> Parts:
+def _periods(rows: LabelledRows, is_judged: Flags, warnings: list[str]) -> Parts:
     """Return the periods of --time-column. The run's own column may be absent or unreadable, since nobody asked."""
-    column = _column(rows.cells, model, "time_column", typed.time_column)
-    if typed.time_column and not rows.table:
+    model, table, typed, column = rows.model, rows.inputs.table, rows.question.columns, rows.column("time_column")
+    if typed.time_column and not table:
         raise InputError("--time-column names a column of a table, and this data is none. Use --by.")
-    if not rows.table or column not in rows.cells.columns:
+    if not table or column not in rows.cells.columns:
         return {}
     is_as_trained = typed.time_format == "auto" and column == column_of_run(model, "time_column")
     spec = replace(typed, time_format=model.settings.get("time_format", "auto")) if is_as_trained else typed
     try:
-        times = rows.table.times(column, is_judged, spec)
+        times = table.times(column, is_judged, spec)
     except InputError as error:
         if typed.time_column:
             raise
@@ -203,51 +167,6 @@ def _caveats(records: Sequence[Mapping[str, Any]], predictions: Predictions, uni
 
 def _subgroups_of(records: Sequence[Mapping[str, Any]]) -> str:
     return some(dict.fromkeys(shown(record["subgroup"]) for record in records))
-
-
-def _without_missing(cells: pl.DataFrame, model: SavedModel, reading: Reading) -> pl.DataFrame:
-    """--missing may name the label's column, or a subgroup's."""
-    remembered = (model.encoding or {}).get("reading", {}).get("missing_in", {})
-    missing_in = by_column(replace(reading, missing_in=remembered), cells.columns).missing_in
-    return pl.DataFrame([blanked(column, missing_in.get(column.name, ())) for column in cells])
-
-
-def _read(path: Path, flags: Mapping[str, Any], choice: Choice, model: SavedModel) -> Inputs:
-    return read_rows(replace(rows_for(model, path, flags), choose=choice, labelled=True), flags)
-
-
-def _other_label(model: SavedModel, other: SavedModel) -> list[str]:
-    """Two findings that are both written as 1 and 0 look alike in all but their columns' names."""
-    own, theirs = ((each.encoding or {}).get("label") for each in (model, other))
-    if model.multilabel or not (own and theirs) or name_key(own) == name_key(theirs):
-        return []
-    return [f"--against {other.path.parent.name} learnt {quoted(theirs)}, and is judged on the run's {quoted(own)}."]
-
-
-def _check_comparable(model: SavedModel, other: SavedModel) -> None:
-    own, theirs = label_names(model), label_names(other)
-    if predicts_numbers(model) or predicts_numbers(other):
-        if _what_of(model) != _what_of(other):
-            raise InputError(
-                f"--against {other.path.parent} predicts {_what_of(other)}, and the run predicts {_what_of(model)}. "
-                "Give a run of the same task and label."
-            )
-    elif not set(own) <= set(theirs):
-        raise InputError(
-            f"--against {other.path.parent} scores {some(map(quoted, theirs))}, and the run scores "
-            f"{some(map(quoted, own))}. Give a run with the same positive labels."
-        )
-
-
-def _what_of(model: SavedModel) -> str:
-    if has_own_scale(model):
-        return f"a number under the task {model.settings['task'].rpartition(':')[2]}"
-    return counted(model.outcomes, "number") if model.targets else "classes"
-
-
-def _column(cells: pl.DataFrame, model: SavedModel, setting: str, typed: str) -> str:
-    """Return the column that was typed for this setting, or else the run's."""
-    return find_column(typed, cells.columns, flag(setting)) if typed else column_of_run(model, setting)
 
 
 def _groups(cells: pl.DataFrame, name: str, warnings: list[str]) -> tuple[str, Indices]:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from fedminimax.metrics.predictions import ALL
 from fedminimax.runs.logging.rendering import shown
 from fedminimax.runs.logging.sections import Block, Cell, Paragraph, Section, Table
+from fedminimax.utils.text import counted, some
 
 MOST_PANELS, PANELS_A_ROW = 20, 4
 # The figures of each table. Its rows are the records that have the first.
@@ -40,7 +41,26 @@ def evaluation_sections(evaluation: Json, most_columns: int | None = None) -> li
     importance = list(evaluation.get("importance", {}).items())[:most_columns]
     main = _main_figure(evaluation)
     header = ["column", f"{IMPORTANCE.get(main, f'worsening of {main}')} if it is shuffled"]
-    return [Section("Subgroups", _subgroups(evaluation)), Section("Columns that matter", [Table(header, importance)])]
+    return [
+        Section("Subgroups", _subgroups(evaluation)),
+        Section("Drift since training", _drift(evaluation.get("drift", {}))),
+        Section("Columns that matter", [Table(header, importance)]),
+    ]
+
+
+def _drift(drift: Json) -> Iterator[Block]:
+    if not drift:
+        return
+    found, checked = drift["columns"], counted(drift["checked"], "column")
+    yield Paragraph(
+        f"Of {checked}, {len(found) or 'none'} {'have' if len(found) > 1 else 'has'} clearly drifted since training."
+    )
+    yield Table(["column", "against the training rows"], list(found.items()))
+    if drift["not_compared"]:
+        names = some(map(shown, drift["not_compared"]))
+        yield Paragraph(
+            f"The model's run has kept no shares of the categories of {names}, so those are not compared.", "note"
+        )
 
 
 def _main_figure(evaluation: Json) -> str:
@@ -59,14 +79,23 @@ def _subgroups(evaluation: Json) -> Iterator[Block]:
 
     group = evaluation["group_column"]
     drawn = f"the groups of {shown(group)}" if group else "the rows"
-    yield Paragraph(f"In brackets: 95% intervals from {evaluation['resamples']:,} resamples of {drawn}.", "note")
+    if evaluation.get("epsilon"):
+        yield Paragraph(
+            f"The figures have privacy noise, at ε = {evaluation['epsilon']:g}. In brackets: 95% intervals.", "note"
+        )
+    elif "sites" in evaluation:
+        yield Paragraph("The figures follow from sums over the sites. In brackets: 95% intervals.", "note")
+    else:
+        yield Paragraph(f"In brackets: 95% intervals from {evaluation['resamples']:,} resamples of {drawn}.", "note")
     if main == "accuracy":
         yield Paragraph("Each class stands against the rest. PPV is among the rows where it is the likeliest.", "note")
     elif _any_has(records, "ppv") and evaluation.get("client"):
         yield Paragraph("PPV is at this model's own threshold, or at a score of 0 if it has none.", "note")
+    elif _any_has(records, "ppv") and evaluation.get("own_threshold"):
+        yield Paragraph("PPV is at this site's own threshold.", "note")
     elif _any_has(records, "ppv"):
         yield Paragraph("PPV is at the run's threshold.", "note")
-    elif main == "auc":
+    elif main == "auc" and not evaluation.get("epsilon"):
         yield Paragraph("No PPV: the run had too few validation rows to choose a threshold.", "note")
     if evaluation["against"]:
         other = Path(evaluation["against"]).parent

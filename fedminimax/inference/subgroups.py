@@ -1,11 +1,14 @@
 """Which rows of labelled data a model is judged on, and the subgroups and periods into which they fall."""
 
+import re
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 import torch
 
+from fedminimax.config.spellings import name_key
 from fedminimax.data import Samples
 from fedminimax.data.splitting import TEST, VALIDATION
 from fedminimax.data.tabular.splits import NO_CLIENT, SPELLINGS, clients_in
@@ -59,6 +62,7 @@ class Choice:
 # A column of numbers with more values than this, such as an age, is cut at its quartiles.
 MOST_NUMBERS = 30
 MOST_SUBGROUPS = 200
+WITH_CUTS = re.compile(r"(.+?)((?::-?\d+(?:\.\d+)?)+)")
 
 
 def subgroups(column: pl.Series) -> dict[str, Flags]:
@@ -78,6 +82,39 @@ def subgroups(column: pl.Series) -> dict[str, Flags]:
         )
     order = np.argsort(numbers.to_numpy()[firsts] if is_numeric else different == NO_CLIENT, kind="stable")
     return {str(name): names == name for name in different[order]}
+
+
+def slicings_named(typed: str, names: Sequence[str], may_be_new: bool = False) -> list[tuple[str, list[float]]]:
+    """Return the columns of --by, each with the cuts that follow it, as in age:40:60.
+
+    With `may_be_new`, a column need not be among the `names`.
+    """
+    is_one = any(name_key(name) == name_key(typed) for name in names)
+    found: dict[str, list[float]] = {}
+    for word in [typed] if is_one else filter(None, map(str.strip, typed.split(","))):
+        match = None if is_one or word in names else WITH_CUTS.fullmatch(word)
+        word, cuts = (match[1], sorted({float(cut) for cut in match[2].split(":")[1:]})) if match else (word, [])
+        try:
+            word = find_column(word, names, "--by")
+        except InputError:
+            if not may_be_new:
+                raise
+        if word in found or len(cuts) >= MOST_SUBGROUPS:
+            raise InputError(
+                f"--by names {quoted(word)} twice, or with over {MOST_SUBGROUPS} ranges. Name it once, with fewer."
+            )
+        found[word] = cuts
+    return list(found.items())
+
+
+def range_names(cuts: Sequence[float]) -> list[str]:
+    """Return the names of the ranges between the cuts, of which each begins at its cut."""
+    marks = [f"{cut:.10g}" for cut in cuts]
+    return [f"under {marks[0]}", *(f"{low} to under {high}" for low, high in pairwise(marks)), f"{marks[-1]} or more"]
+
+
+def ranges_of(values: np.ndarray, cuts: Sequence[float]) -> np.ndarray:
+    return np.where(np.isnan(values), NO_CLIENT, np.array(range_names(cuts))[np.searchsorted(cuts, values, "right")])
 
 
 def _quarters(values: np.ndarray) -> dict[str, Flags]:

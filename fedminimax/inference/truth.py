@@ -62,12 +62,16 @@ def predictions_of(model: SavedModel, outputs: Tensor, truth: Mapping[str, Score
     labels = label_names(model)
     # A label that only this model has gets no positive rows, and so no figures.
     sides = np.stack([truth.get(name, np.zeros(len(scores))) for name in labels], 1)
+    return (Classes if calls_one_class(model) else TwoSided)(labels, scores, sides, decisions_of(model), specificity)
+
+
+def decisions_of(model: SavedModel) -> list[Decision | None]:
+    """Return the calibration and the threshold of each of a classifier's labels, where it has them."""
     usual = Decision() if model.settings.get("base_task", model.settings["task"]) in WITH_PROBABILITIES else None
     if calls_one_class(model):
-        return Classes(labels, scores, sides, [usual] * len(labels), specificity)
+        return [usual] * len(label_names(model))
     saved = model.multilabel.values() if model.multilabel else [model.decision]
-    decisions = [Decision(each.slope, each.intercept, each.threshold) if each else usual for each in saved]
-    return TwoSided(labels, scores, sides, decisions, specificity)
+    return [Decision(each.slope, each.intercept, each.threshold) if each else usual for each in saved]
 
 
 def columns_of_labels(model: SavedModel) -> list[str]:

@@ -16,36 +16,26 @@ from fedminimax.data.splitting import TEST
 from fedminimax.data.tabular.group_names import group_column_of, name_digests
 from fedminimax.data.tabular.missing import blanked
 from fedminimax.errors import InputError
-from fedminimax.runs.storage.row_record import history_of
+from fedminimax.runs.storage.row_record import History, history_of
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.text import counted
 
 # Reads the chosen rows as the inputs of a model.
 Reader = Callable[[SavedModel], Inputs]
+# Some models, each with the rows as its inputs.
+Scored = Sequence[tuple[SavedModel, Inputs]]
 
 
 def rows_to_judge(
-    scored: Sequence[tuple[SavedModel, Inputs]], path: Path, read: Reader, group_column: str, leaves_out: bool
+    scored: Scored, path: Path, read: Reader, group_column: str, leaves_out: bool, known: History | None = None
 ) -> tuple[Flags, list[str]]:
-    """Return the rows to judge on, and warnings. Rows that a model has learnt from are left out, or else counted."""
-    count = len(scored[0][1].cells)
-    seen, warnings = [], []
-    for model, rows in scored:
-        history = history_of(str(model.path.absolute()), str(path.absolute()))
-        name = model.path.parent.name
-        by_run = [_seen_by(run, model, rows, read, group_column) for run in history.runs]
-        # The model's own split says what it is meant for, whatever the splits of the runs that it started from.
-        is_parted = bool(by_run) and (by_run[0] or history.runs[0]).parts_groups
-        own = [each._replace(parts_groups=is_parted) for each in by_run if each]
-        for gap in history.gaps:
-            known = gap.known and _seen_by(gap.known, model, rows, read, group_column)
-            if not known or NEW in known._replace(parts_groups=is_parted).roles:
-                warnings.append(gap.warning(name))
-        seen += own
+    """Return the rows to judge on, and warnings. Rows that a model has learnt from are left out, or else counted.
 
-    is_learnt = np.zeros(count, bool)
-    for each in seen:
-        is_learnt |= each.is_learnt
+    `known` takes the place of the history that lies beside the models.
+    """
+    count = len(scored[0][1].cells)
+    seen, warnings = _seen(scored, path, read, group_column, known)
+    is_learnt = _learnt(seen, count)
     is_judged = ~is_learnt if leaves_out else np.ones(count, bool)
     these_rows = f"these {counted(count, 'row')}"
     if is_learnt.any():
@@ -56,6 +46,33 @@ def rows_to_judge(
             )
         warnings.append(f"{fault}, {'so those are left out' if leaves_out else 'which flatter it'}.{doubt}")
     return is_judged, warnings + notes_on(seen, ~is_learnt, these_rows, "row")
+
+
+def learnt_rows(scored: Scored, path: Path, read: Reader, group_column: str, known: History | None) -> Flags:
+    return _learnt(_seen(scored, path, read, group_column, known)[0], len(scored[0][1].cells))
+
+
+def _learnt(seen: Sequence[Seen], count: int) -> Flags:
+    return np.logical_or.reduce([np.zeros(count, bool), *(each.is_learnt for each in seen)])
+
+
+def _seen(
+    scored: Scored, path: Path, read: Reader, group_column: str, given: History | None
+) -> tuple[list[Seen], list[str]]:
+    seen, warnings = [], []
+    for model, rows in scored:
+        history = given or history_of(str(model.path.absolute()), str(path.absolute()))
+        name = model.path.parent.name
+        by_run = [_seen_by(run, model, rows, read, group_column) for run in history.runs]
+        # The model's own split says what it is meant for, whatever the splits of the runs that it started from.
+        is_parted = bool(by_run) and (by_run[0] or history.runs[0]).parts_groups
+        own = [each._replace(parts_groups=is_parted) for each in by_run if each]
+        for gap in history.gaps:
+            known = gap.known and _seen_by(gap.known, model, rows, read, group_column)
+            if not known or NEW in known._replace(parts_groups=is_parted).roles:
+                warnings.append(gap.warning(name))
+        seen += own
+    return seen, warnings
 
 
 def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group_column: str) -> Seen | None:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -40,6 +40,10 @@ class BinaryScores:
         """`counts` has the negative and the positive rows at each of `logits`."""
         whole = counts.astype(np.int64)
         return cls(np.repeat(np.tile(logits, 2), whole.flatten()), np.repeat([False, True], whole.sum(1)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["BinaryScores"]) -> Self:
+        return cls(np.concatenate([each.logits for each in parts]), np.concatenate([each.positive for each in parts]))
 
     def of(self, rows: Flags | NDArray[np.int64]) -> "BinaryScores":
         return BinaryScores(self.logits[rows], self.positive[rows], None if self.groups is None else self.groups[rows])

@@ -93,12 +93,21 @@ def estimates(
 
 
 def _estimate(value: float, resampled: Scores, groups: int, bounds: Range) -> Estimate:
-    """A figure at an end of its range gets no interval: that all resamples agree shows few rows, not certainty."""
+    if groups < 2 or np.isnan(resampled).mean() > MOST_UNDEFINED:
+        return Estimate(value)
+    return estimate_within(bounds, value, float(np.nanstd(resampled, ddof=1)), groups)
+
+
+def estimate_within(bounds: Range, value: float, deviation: float, groups: int) -> Estimate:
+    """Return the interval of a figure that has this deviation over resamples of so many groups.
+
+    A figure at an end of its range gets none: that all resamples agree shows few rows, not certainty.
+    """
     margin = 1e-9 if bounds == SHARE else 0
     is_inside = bounds.low + margin < value < bounds.high - margin
-    if groups < 2 or np.isnan(resampled).mean() > MOST_UNDEFINED or not is_inside:
+    if groups < 2 or not is_inside:
         return Estimate(value)
-    half_width = float(student_quantile(groups) * np.nanstd(resampled, ddof=1) * np.sqrt(groups / (groups - 1)))
+    half_width = float(student_quantile(groups) * deviation * np.sqrt(groups / (groups - 1)))
     if bounds == SHARE:
         return Estimate(value, *logit_interval(value, half_width))
     if bounds == Range():

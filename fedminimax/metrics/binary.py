@@ -1,6 +1,7 @@
 """Judging scores for two classes: the ROC curve and its area, precision, calibration and a threshold."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -126,6 +127,10 @@ class Decision(NamedTuple):
             log_odds = np.log(self.threshold) - np.log1p(-self.threshold)
         return float((log_odds - self.intercept) / self.slope)
 
+    def at_cut(self, cut: float) -> "Decision":
+        """Return this calibration with the threshold that calls the logits from `cut` up."""
+        return self._replace(threshold=float(self.probability(np.array([cut]))[0]))
+
     def probability(self, logits: Scores) -> Scores:
         return _sigmoid(self.slope * logits + self.intercept)
 
@@ -142,6 +147,12 @@ class Decision(NamedTuple):
             "brier_score": (np.square(probability - positive).sum(), len(positive)),
         }
         return {name: float(part / whole) if whole else None for name, (part, whole) in ratios.items()}
+
+
+def decisions_in(facts: Mapping[str, Any]) -> list[Decision | None]:
+    """Return each label's calibration and threshold, as the facts of a model file have them."""
+    saved = facts["findings"]["labels"].values() if "findings" in facts else [facts.get("decision")]
+    return [Decision(*(each[name] for name in Decision._fields)) if each else None for each in saved]
 
 
 def _platt(logits: Scores, positive: Flags) -> tuple[float, float]:

@@ -52,6 +52,8 @@ class FineTuning:
         self._replaced: set[str] = set()
         # Whether the model of --init was held to limits on its rates.
         self.start_had_limits = False
+        # The facts of that model, if the network starts as it: with all its weights, on inputs that are encoded alike.
+        self.start_as_trained: dict[str, Any] = {}
 
     def apply(self, network: nn.Module, examples: Tensor | None = None) -> None:
         """A network that comes without examples is no classifier, and has no head."""
@@ -105,7 +107,10 @@ class FineTuning:
         weights = self._without_leftovers(under_keys_of(own, weights), own)
         self._fit_grey(weights, own)
         name = max(sorted(head), key=lambda key: own[key].dim(), default="")
-        if reason := name and self._why_a_new_head(name, weights, own, facts):
+        reason = name and self._why_a_new_head(name, weights, own, facts)
+        if not reason and _columns_of(facts.get("encoding")) == _columns_of(self._encoding):
+            self.start_as_trained = facts
+        if reason:
             self.notes.append(
                 f"a new head {name.rpartition('.')[0] or name} of shape {tuple(own[name].shape)}, since {reason}"
             )
@@ -176,6 +181,11 @@ def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
     if facts := facts_of(path):
         migrations.MODEL.check(facts["format"], path)
     return load_file(path), facts
+
+
+def _columns_of(encoding: dict[str, Any] | None) -> Any:
+    """Return what turns values into inputs, without how a file is written."""
+    return [(encoding or {}).get(name) for name in ("columns", "indices", "mean", "scale")]
 
 
 def _last_layer(network: nn.Module, examples: Tensor) -> str:

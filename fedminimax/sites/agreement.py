@@ -27,6 +27,7 @@ from fedminimax.utils.text import counted
 
 FILE = "agreement.json"
 PARTS = ("train", "validation", "test")
+WITHOUT_START_FORMAT = 2
 # Over all sites.
 MOST_ROWS = 50_000_000
 MOST_VALUES_IN_A_ROW = 1 << 24
@@ -34,6 +35,11 @@ MOST_VALUES_IN_A_ROW = 1 << 24
 
 def as_json(agreement: pb.Agreement) -> bytes:
     return json_format.MessageToJson(agreement, preserving_proto_field_name=True, sort_keys=True).encode() + b"\n"
+
+
+def format_for(study: pb.Study) -> int:
+    """Return the lowest format that holds the study, so that as many releases as possible can read it."""
+    return migrations.AGREEMENT.number if study.HasField("start") else WITHOUT_START_FORMAT
 
 
 def digest_of(study: pb.Study, survey: pb.Survey, plan: pb.Plan | None = None) -> str:
@@ -49,6 +55,8 @@ def read_agreement(folder: Path) -> pb.Agreement | None:
     except (OSError, ValueError, json_format.ParseError):
         raise InputError(f"{path} is damaged. Restore it, or choose another --out.") from None
     migrations.AGREEMENT.check(agreement.format, path)
+    if agreement.study.HasField("validation"):
+        return agreement
     rows = {label.name: label.train for label in agreement.plan.classes}
     agreement.study.settings.update(settings_as_begun(agreement.study.settings, agreement.kind, rows))
     return agreement

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Agreement(_message.Message):
-    __slots__ = ["delivered", "dropped", "format", "founders", "kind", "plan", "study", "survey"]
+    __slots__ = ["delivered", "dropped", "format", "founders", "kind", "plan", "pooled", "study", "survey", "validate", "warnings"]
     class DeliveredEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -35,20 +35,36 @@ class Agreement(_message.Message):
     FOUNDERS_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     STUDY_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
+    VALIDATE_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     delivered: _containers.ScalarMap[str, int]
     dropped: _containers.ScalarMap[str, str]
     format: int
     founders: _containers.MessageMap[str, Summary]
     kind: str
     plan: Plan
+    pooled: Summary
     study: Study
     survey: Survey
-    def __init__(self, format: _Optional[int] = ..., kind: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., founders: _Optional[_Mapping[str, Summary]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., delivered: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    validate: Validate
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, format: _Optional[int] = ..., kind: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., founders: _Optional[_Mapping[str, Summary]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., delivered: _Optional[_Mapping[str, int]] = ..., pooled: _Optional[_Union[Summary, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., validate: _Optional[_Union[Validate, _Mapping]] = ...) -> None: ...
+
+class Ancestor(_message.Message):
+    __slots__ = ["sites", "study", "weights"]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    sites: _containers.RepeatedScalarFieldContainer[str]
+    study: str
+    weights: str
+    def __init__(self, study: _Optional[str] = ..., weights: _Optional[str] = ..., sites: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ["census_keys", "figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "sealed", "seeds", "summary", "training_sums"]
+    __slots__ = ["census_keys", "figures", "goodbye", "hello", "layout", "number", "ready", "refusal", "reply", "rows", "sealed", "seeds", "summary", "training_sums"]
     CENSUS_KEYS_FIELD_NUMBER: _ClassVar[int]
     FIGURES_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +74,7 @@ class Answer(_message.Message):
     READY_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     SEALED_FIELD_NUMBER: _ClassVar[int]
     SEEDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -71,11 +88,12 @@ class Answer(_message.Message):
     ready: Ready
     refusal: Refusal
     reply: Reply
+    rows: int
     sealed: _containers.RepeatedScalarFieldContainer[bytes]
     seeds: Seeds
     summary: Summary
     training_sums: TrainingSums
-    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ..., census_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., figures: _Optional[_Union[Figures, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., seeds: _Optional[_Union[Seeds, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ..., census_keys: _Optional[_Iterable[bytes]] = ..., rows: _Optional[int] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ["kept_round", "kept_states", "method", "phase", "rate", "round", "scalars", "state"]
@@ -285,38 +303,44 @@ class Hello(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., release: _Optional[str] = ..., key: _Optional[bytes] = ..., connection_key: _Optional[bytes] = ..., shares_figures: bool = ..., pooled_with: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Instruction(_message.Message):
-    __slots__ = ["ask", "evaluate", "finish", "number", "own_model", "plan", "pool", "release", "roster", "state", "study", "sum", "survey", "training_sums", "unmask"]
+    __slots__ = ["ask", "evaluate", "finish", "known", "number", "own_model", "plan", "pool", "release", "roster", "sites", "state", "study", "sum", "survey", "training_sums", "unmask", "validate"]
     ASK_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OWN_MODEL_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     STUDY_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
     TRAINING_SUMS_FIELD_NUMBER: _ClassVar[int]
     UNMASK_FIELD_NUMBER: _ClassVar[int]
+    VALIDATE_FIELD_NUMBER: _ClassVar[int]
     ask: Ask
     evaluate: Evaluate
     finish: Finish
+    known: _containers.RepeatedCompositeFieldContainer[Feature]
     number: int
     own_model: OwnModel
     plan: Plan
     pool: Pool
     release: str
     roster: _containers.RepeatedCompositeFieldContainer[Member]
+    sites: int
     state: int
     study: Study
     sum: Sum
     survey: Survey
     training_sums: TrainingSums
     unmask: Unmask
-    def __init__(self, number: _Optional[int] = ..., release: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., own_model: _Optional[_Union[OwnModel, _Mapping]] = ..., state: _Optional[int] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., roster: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    validate: Validate
+    def __init__(self, number: _Optional[int] = ..., release: _Optional[str] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., training_sums: _Optional[_Union[TrainingSums, _Mapping]] = ..., own_model: _Optional[_Union[OwnModel, _Mapping]] = ..., validate: _Optional[_Union[Validate, _Mapping]] = ..., sites: _Optional[int] = ..., known: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., state: _Optional[int] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., roster: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
 
 class Label(_message.Message):
     __slots__ = ["name", "test", "train", "validation"]
@@ -506,8 +530,28 @@ class Seeds(_message.Message):
     parts: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
+class Slicing(_message.Message):
+    __slots__ = ["column", "cuts", "names", "unit"]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    CUTS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
+    column: str
+    cuts: _containers.RepeatedScalarFieldContainer[float]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    unit: str
+    def __init__(self, column: _Optional[str] = ..., cuts: _Optional[_Iterable[float]] = ..., unit: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ["lineage", "sha256"]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    lineage: _containers.RepeatedCompositeFieldContainer[Ancestor]
+    sha256: str
+    def __init__(self, sha256: _Optional[str] = ..., lineage: _Optional[_Iterable[_Union[Ancestor, _Mapping]]] = ...) -> None: ...
+
 class Study(_message.Message):
-    __slots__ = ["given", "id", "settings"]
+    __slots__ = ["given", "id", "settings", "start", "validation"]
     class SettingsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -518,10 +562,14 @@ class Study(_message.Message):
     GIVEN_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
     given: _containers.RepeatedScalarFieldContainer[str]
     id: str
     settings: _containers.ScalarMap[str, str]
-    def __init__(self, settings: _Optional[_Mapping[str, str]] = ..., given: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ...) -> None: ...
+    start: Start
+    validation: Validation
+    def __init__(self, settings: _Optional[_Mapping[str, str]] = ..., given: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., validation: _Optional[_Union[Validation, _Mapping]] = ...) -> None: ...
 
 class Sum(_message.Message):
     __slots__ = ["agreement", "attempt", "cells", "connection_keys", "exponents", "key_numbers", "members", "question", "request", "roster", "round", "sizes", "states", "weights"]
@@ -628,3 +676,30 @@ class Unmask(_message.Message):
     sealed: _containers.RepeatedScalarFieldContainer[bytes]
     sum: Sum
     def __init__(self, sum: _Optional[_Union[Sum, _Mapping]] = ..., sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Validate(_message.Message):
+    __slots__ = ["slicings"]
+    SLICINGS_FIELD_NUMBER: _ClassVar[int]
+    slicings: _containers.RepeatedCompositeFieldContainer[Slicing]
+    def __init__(self, slicings: _Optional[_Iterable[_Union[Slicing, _Mapping]]] = ...) -> None: ...
+
+class Validation(_message.Message):
+    __slots__ = ["by", "counts_learnt_rows", "model_settings", "time_column", "training_shares"]
+    class ModelSettingsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    BY_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_LEARNT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    TIME_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_SHARES_FIELD_NUMBER: _ClassVar[int]
+    by: _containers.RepeatedCompositeFieldContainer[Slicing]
+    counts_learnt_rows: bool
+    model_settings: _containers.ScalarMap[str, str]
+    time_column: str
+    training_shares: str
+    def __init__(self, model_settings: _Optional[_Mapping[str, str]] = ..., by: _Optional[_Iterable[_Union[Slicing, _Mapping]]] = ..., time_column: _Optional[str] = ..., counts_learnt_rows: bool = ..., training_shares: _Optional[str] = ...) -> None: ...

@@ -56,7 +56,10 @@ def study_of(config: Config) -> pb.Study:
 def extended(study: pb.Study, later: pb.Study) -> pb.Study:
     """Return the same study, with what a resumed one may change as it is in `later`."""
     changes = {name: later.settings[name] for name in with_role(Role.EXTENSIBLE) if name in later.settings}
-    return pb.Study(settings={**study.settings, **changes}, given=study.given, id=study.id)
+    same = pb.Study()
+    same.CopyFrom(study)
+    same.settings.update(changes)
+    return same
 
 
 def settings_of(agreement: pb.Agreement, config: Config) -> Config:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,13 @@ class NoisyScores(BinaryScores):
     margin: float = 0
     # That of the noise on each count.
     deviation: float = 0
+    # The counts as they were released, of [negative and positive, buckets].
+    counts: Floats = field(default_factory=lambda: np.zeros((2, COARSE.buckets)))
+
+    @property
+    def is_faint(self) -> bool:
+        """Whether there are counts, but the noise hides a side's."""
+        return bool(self.counts.any()) and not len(self.logits)
 
     def compute(self, decision: Decision | None = None) -> Figures:
         figures = super().compute(decision)
@@ -207,16 +214,17 @@ def has_rare_side(positive: Flags, fewest_rows: int) -> bool:
 
 
 def _noisy_scores(noisy: Floats, deviation: float) -> NoisyScores:
+    blank = NoisyScores(deviation=deviation, counts=noisy)
     if not noisy.any():
-        return NoisyScores()
+        return blank
     counts = _denoised(noisy, deviation)
     if counts.sum(1).min() <= ROWS_FOR_A_DEVIATION * deviation:
-        return NoisyScores()
+        return blank
     margin = _margin(counts, deviation)
     if not margin <= WIDEST_MARGIN:
-        return NoisyScores()
+        return blank
     scores = BinaryScores.of_counts(COARSE.middles, counts)
-    return NoisyScores(scores.logits, scores.positive, margin=margin, deviation=deviation)
+    return NoisyScores(scores.logits, scores.positive, margin=margin, deviation=deviation, counts=noisy)
 
 
 def _denoised(counts: Floats, deviation: float) -> Floats:

@@ -48,8 +48,8 @@ def held_out_from(form: Form, sums: Sums, sizes: Sizes) -> HeldOut:
 
 
 class ExactSums(Form):
-    def __init__(self, statistics: Statistics) -> None:
-        self._statistics = statistics
+    def __init__(self, statistics: Statistics, parts: Sequence[str] = PARTS) -> None:
+        self._statistics, self.parts = statistics, parts
 
     def without_few_rows(self, values: Values, fewest_rows: int) -> Values:
         return {name: each.without_few_rows(values[name], fewest_rows) for name, each in self._statistics.items()}
@@ -61,17 +61,20 @@ class ExactSums(Form):
         return figures
 
     def blank(self) -> Sums:
-        return {f"{part}/{name}": each.blank() for part in PARTS for name, each in self._statistics.items()}
+        return {f"{part}/{name}": each.blank() for part in self.parts for name, each in self._statistics.items()}
 
     def of(self, held_out: HeldOut) -> Sums:
+        return self.of_parts({part: measured.values for part, measured in held_out.parts.items()})
+
+    def of_parts(self, parts: Mapping[str, Values]) -> Sums:
         sums = dict(self.blank())
-        for part, measured in held_out.parts.items():
-            sums |= {f"{part}/{name}": each.as_sum(measured.values[name]) for name, each in self._statistics.items()}
+        for part, values in parts.items():
+            sums |= {f"{part}/{name}": each.as_sum(values[name]) for name, each in self._statistics.items()}
         return sums
 
     def can_be(self, sums: Sums, sizes: Sizes) -> bool:
         statistics = self._statistics.items()
-        return all(each.can_be(sums[f"{part}/{name}"], sizes[part]) for part in PARTS for name, each in statistics)
+        return all(each.can_be(sums[f"{part}/{name}"], sizes[part]) for part in self.parts for name, each in statistics)
 
     def values(self, sums: Sums, part: str) -> Values:
         return {name: each.from_sum(sums[f"{part}/{name}"]) for name, each in self._statistics.items()}

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
 from fedminimax.errors import InputError
-from fedminimax.metrics.binary import Decision
+from fedminimax.metrics.binary import Decision, decisions_in
 from fedminimax.statistics.absence import Absent
 from fedminimax.statistics.statistic import HeldOut, LocalValues, Measured, Statistics, Values
 from fedminimax.statistics.sums import NoisySums, Sums, held_out_from
@@ -76,9 +77,9 @@ class Evaluator:
     def saved_facts(self) -> dict[str, Any]:
         """Return what to save with the model as it now stands."""
         task = self._task
-        is_calibrated = task.decisions_from(None) and task.validating_splits
+        is_calibrated = task.decisions_from(None) and (task.validating_splits or covers_statistics(task.config))
         held_out = self.holder.held_out() if is_calibrated else None
-        return task.facts_of(task.decisions_from(held_out and held_out.validation)) | self._doubt()
+        return task.facts_of(task.decisions_from(held_out and task.calibrating(held_out))) | self._doubt()
 
     def report(self) -> Mapping[str, Any]:
         return self.inspect().report
@@ -88,7 +89,7 @@ class Evaluator:
         """Return a closer look at the final model, with the whole of its report."""
         task = self._task
         held_out = self.holder.held_out(in_slices=True) if all_statistics(task) else None
-        report = report_of(task, held_out, task.decisions_from(held_out.validation)) if held_out else {}
+        report = report_of(task, held_out, task.decisions_from(task.calibrating(held_out))) if held_out else {}
         found = self.holder.inspect()
         return found._replace(report={**report, **found.report, **(self._doubt() if report else {})})
 
@@ -115,6 +116,16 @@ def report_of(task: Task, held_out: HeldOut, decisions: Sequence[Decision | None
     return report
 
 
+def figures_of_start(task: Task, held_out: HeldOut | None) -> dict[str, Any]:
+    """Return the test figures of the model of --init, which the task holds, at the threshold that it was saved with."""
+    facts = task.network_builder.tuning.start_as_trained
+    if not (facts and held_out and all_statistics(task)):
+        return {}
+    decisions = decisions_in(facts)[: len(task.decisions_from(None))]
+    report = report_of(task, HeldOut(held_out.test), decisions)
+    return dict(report.get("test") or report.get("figures", {}).get("test", {}))
+
+
 def _metrics_by_part(task: Task, held_out: HeldOut) -> dict[str, Any]:
     def figures(measured: Measured) -> dict[str, float | None]:
         metrics = all_metrics_from(task, measured.values).items()
@@ -133,7 +144,7 @@ def metrics_of(task: Task, held_out: HeldOut, whole: HeldOut | None = None) -> d
 
     Where these rows are one site's part of a `whole`, the threshold is that of the whole.
     """
-    validation = (whole or held_out).validation
+    validation = task.calibrating(whole or held_out)
     metrics: dict[str, float] = {}
     for part, measured in held_out.parts.items():
         own = all_metrics_from(task, measured.values) | task.metrics_at_threshold(measured.values, validation)

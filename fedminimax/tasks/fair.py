@@ -26,6 +26,7 @@ from fedminimax.data.needs import Columns, RowNeeds
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import Decision
+from fedminimax.metrics.local_decision import cut_for_false_alerts
 from fedminimax.statistics.groups import Standings
 from fedminimax.statistics.statistic import HeldOut, Measured, Values
 from fedminimax.tasks.batch import Batch
@@ -140,6 +141,10 @@ class Fair(Grouped):
 
     def decision_from(self, validation: BinaryScores) -> Decision | None:
         return validation.fitted(self.config.max_fpr) if self.config.max_fpr else super().decision_from(validation)
+
+    def cut_at_site(self, pooled: Decision, validation: BinaryScores) -> float:
+        max_fpr = self.config.max_fpr
+        return cut_for_false_alerts(pooled, validation, max_fpr) if max_fpr else pooled.cut
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         report = super().report_of(held_out, decisions)

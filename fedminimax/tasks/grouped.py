@@ -76,7 +76,11 @@ class Grouped(Classify):
         return fitted and self.at_the_cut(fitted)
 
     def at_the_cut(self, decision: Decision) -> Decision:
-        return decision._replace(threshold=float(decision.probability(np.array([self.cut]))[0]))
+        return decision.at_cut(self.cut)
+
+    def cut_at_site(self, pooled: Decision, validation: BinaryScores) -> float:
+        """The groups were judged, and any limits hold, at the study's cut alone."""
+        return pooled.cut
 
     def report_of(self, held_out: HeldOut, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         of_groups = self.report_of_groups(held_out.test) if GROUPS in held_out.test.values else {}

@@ -1,7 +1,8 @@
 """Whether a model is clearly behind a linear one on the rows that lie here.
 
-That model is ridge regression on standardised inputs, which has a closed form and so needs no rate. For classes it fits
-their indicators. A logistic model is often a little better, so the check errs towards silence.
+That model is ridge regression on standardised inputs, which has a closed form and so needs no rate. For two sides it
+fits their indicators. A logistic model is often a little better, so the check errs towards silence. Among more classes,
+least squares lets the outer ones mask those between them, so there the model is logistic.
 """
 
 import math
@@ -9,12 +10,12 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from fedminimax.data import Samples
 from fedminimax.data.dataset import WEIGHT
 from fedminimax.data.labels import UNKNOWN
-from fedminimax.statistics.statistic import LocalValues
+from fedminimax.statistics.statistic import Floats, LocalValues
 from fedminimax.tasks.scoring import is_continuous
 from fedminimax.tasks.task import Task
 from fedminimax.tasks.two_classes import TwoClasses
@@ -24,6 +25,7 @@ from fedminimax.utils.randomness import stream
 PLAIN_TASKS, METRICS = ("auc", "classify", "regress"), ("auc", "accuracy", "r2")
 # These keep the fit under a second.
 MOST_INPUTS, MOST_ROWS = 1024, 10_000
+MOST_PRODUCTS, LOGISTIC_STEPS = 10**8, 50
 # A gap is clear if it is this large, and so many standard errors by a jackknife over so many parts of the test rows.
 LEAST_GAP, ERRORS, PARTS = 0.02, 3, 10
 
@@ -66,9 +68,13 @@ def _linear_outputs(task: Task) -> Tensor:
     x, targets = train.inputs(slice(None)).flatten(1).cpu().double(), _targets(task, train).cpu().double()
     mean, deviation = x.mean(0), x.std(0, correction=0)
     scale = deviation.where(deviation > 0, math.inf)
-    weights = ridge((x - mean) / scale, targets - targets.mean(0)) / scale[:, None]
+    if isinstance(task, TwoClasses) and not task.labels.count:
+        weights, offsets = logistic((x - mean) / scale, targets)
+    else:
+        weights, offsets = ridge((x - mean) / scale, targets - targets.mean(0)), targets.mean(0)
+    weights = weights / scale[:, None]
     pieces = (test.inputs(slice(start, start + MOST_ROWS)) for start in range(0, len(test), MOST_ROWS))
-    outputs = torch.cat([(piece.flatten(1).cpu().double() - mean) @ weights for piece in pieces]) + targets.mean(0)
+    outputs = torch.cat([(piece.flatten(1).cpu().double() - mean) @ weights for piece in pieces]) + offsets
     return outputs.to(task.device)
 
 
@@ -80,6 +86,25 @@ def _targets(task: Task, train: Samples) -> Tensor:
     if targets.dim() == 1:
         return one_hot(targets, task.labels.outputs)
     return (2 * targets - 1) * (targets != UNKNOWN)
+
+
+def logistic(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights and the offsets for centred rows and their indicators, under a standard normal prior."""
+    from scipy.optimize import minimize  # torch.optim takes seconds to import.
+
+    step = math.ceil(x.numel() * y.shape[1] / MOST_PRODUCTS)
+    x, y = pad(x[::step], (0, 1), value=1), y[::step]
+
+    def loss(flat: Floats) -> tuple[float, Floats]:
+        weights = torch.from_numpy(flat).view(x.shape[1], -1)
+        logs, penalised = (x @ weights).log_softmax(1), pad(weights[:-1], (0, 0, 0, 1))
+        gradient = x.T @ (logs.exp() - y) + penalised
+        return float(penalised.square().sum() / 2 - (logs * y).sum()), gradient.flatten().numpy()
+
+    start = np.zeros(x.shape[1] * y.shape[1])
+    found = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": LOGISTIC_STEPS}).x
+    weights = torch.from_numpy(found).view(x.shape[1], -1)
+    return weights[:-1], weights[-1]
 
 
 def ridge(x: Tensor, y: Tensor) -> Tensor:

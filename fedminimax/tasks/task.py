@@ -407,6 +407,24 @@ class Task(ABC):
         """Return the calibration and threshold of each label that the task scores, where these rows give them."""
         return []
 
+    def calibrating(self, held_out: HeldOut) -> Measured | None:
+        """Return what `decisions_from` is to go by."""
+        return held_out.validation
+
+    def decisions_at_site(
+        self, pooled: Sequence[Decision | None], validation: Measured | None
+    ) -> list[Decision | None]:
+        """Return a site's own decisions, given the study's and the site's validation rows."""
+        return []
+
+    def reversals(self) -> list[str]:
+        """Warn of labels that the model ranks the wrong way round on all the rows that lie here."""
+        return []
+
+    def forecast(self) -> str:
+        """Warn of what a private run will not be able to release, by its noisy counts."""
+        return ""
+
     def metrics_at_threshold(self, values: Values, validation: Measured | None) -> dict[str, float]:
         """Return the metrics that differ from `metrics_from` at the threshold that the `validation` rows choose."""
         return {}

@@ -7,9 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedminimax.config import Config
+from fedminimax.config.data_kinds import AT_SITES
+from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
@@ -17,13 +20,19 @@ from fedminimax.data.splitting import kept_at_ratio
 from fedminimax.errors import InputError
 from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report, multilabel_report
 from fedminimax.metrics.binary import Decision
-from fedminimax.statistics.scores import Scores
+from fedminimax.metrics.local_decision import calibrated_here, cut_for_false_alerts, cut_towards
+from fedminimax.metrics.reversal import reversal
+from fedminimax.privacy import forecast
+from fedminimax.privacy.mechanism import PrivacySpec
+from fedminimax.statistics.faint_scores import FaintScores, Part, Posterior, Share
+from fedminimax.statistics.scores import NoisyScores, Scores
 from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
 from fedminimax.tasks import shortfalls
 from fedminimax.tasks.disclosure import Disclosure
-from fedminimax.tasks.label_kinds import labels_of
+from fedminimax.tasks.label_kinds import OneLabel, SeveralLabels, labels_of
 from fedminimax.tasks.scoring import default_positive, positive_classes
 from fedminimax.tasks.task import FEWEST_OF_A_SIDE, Evaluation, Task
+from fedminimax.utils.text import quoted
 
 # What a task with two sides adds to the settings that it uses.
 SETTINGS_OF_SIDES = ("positive", "imratio", "max_fpr", "choose_by")
@@ -126,6 +135,75 @@ class TwoClasses(Task):
             return [None] * self.labels.count
         return [self.decision_from(scores) for scores in validation.values[SCORES]]
 
+    def calibrating(self, held_out: HeldOut) -> Measured | None:
+        """Where the noise hides the validation rows, or there are none, what is left gives an estimate."""
+        estimated = {label: self._estimated(held_out, label) for label in range(self.labels.count)}
+        if not any(estimated.values()):
+            return held_out.validation
+        own = held_out.validation.values[SCORES] if held_out.validation else ()
+        return Measured(held_out.test.rows, {SCORES: [each or own[label] for label, each in estimated.items()]})
+
+    def _estimated(self, held_out: HeldOut, label: int) -> BinaryScores | None:
+        if not self._needs_estimate(held_out, label):
+            return None
+        test, *validation = _parts(held_out, label)
+        # The test rows' labels help only where they give no figure at the threshold, which they would flatter.
+        labelled = [test, *validation] if test.scores.is_faint else validation
+        return FaintScores(posterior=Posterior([test, *validation], labelled, self._noisy_share(label)))
+
+    def _needs_estimate(self, held_out: HeldOut, label: int) -> bool:
+        scores = (held_out.validation or held_out.test).values[SCORES][label]
+        return isinstance(scores, NoisyScores) and (
+            scores.is_faint if held_out.validation else bool(scores.counts.any())
+        )
+
+    def _noisy_share(self, label: int) -> Share:
+        """Return the positives' share by the training side's noisy counts, and the deviation of its noise."""
+        assert isinstance(self.labels, OneLabel | SeveralLabels)
+        config, share = self.config, float(torch.as_tensor(self.labels.positive_share()).flatten()[label])
+        deviation = PrivacySpec.of(config).for_labels().deviation * math.sqrt(
+            self._sources_of_noise * self.labels.count
+        )
+        return Share(share, deviation / (config.clients if config.dp == "client" else len(self.dataset.train)))
+
+    def decisions_at_site(
+        self, pooled: Sequence[Decision | None], validation: Measured | None
+    ) -> list[Decision | None]:
+        if validation is None or not self.labels.count:
+            return []
+        return [
+            calibrated_here(shared, own).at_cut(self.cut_at_site(shared, own)) if shared and len(own.logits) else shared
+            for shared, own in zip(pooled, validation.values[SCORES], strict=True)
+        ]
+
+    def cut_at_site(self, pooled: Decision, validation: BinaryScores) -> float:
+        if self.config.max_fpr:
+            return cut_for_false_alerts(pooled, validation, self.config.max_fpr)
+        return cut_towards(pooled, self.decision_from(validation), validation)
+
+    def reversals(self) -> list[str]:
+        if not self.labels.count:
+            return []
+        data = self.dataset
+        splits = [split for split in (data.train, data.validation, data.test) if split]
+        by_split = [self.values_on(split, self.held_out_statistics())[SCORES] for split in splits]
+        names = [f"the label {quoted(name)}" for name in self.labels.names] or ["the label"]
+        found = (reversal(name, BinaryScores.joined(own)) for name, *own in zip(names, *by_split, strict=True))
+        return list(filter(None, found))
+
+    def forecast(self) -> str:
+        if not (self.labels.count and covers_statistics(self.config)):
+            return ""
+        shares = (self._noisy_share(label).value for label in range(self.labels.count))
+        rarer_rows = len(self.dataset.test) * min(min(share, 1 - share) for share in shares)
+        statistics = {**self.held_out_statistics(), **self.added_metrics.statistics}.values()
+        releases = self.labels.count * sum(bool(each.bounded_size) for each in statistics)
+        return forecast.shortage(PrivacySpec.of(self.config), self._sources_of_noise, releases, rarer_rows)
+
+    @property
+    def _sources_of_noise(self) -> int:
+        return self.config.clients if self.config.dataset in AT_SITES else 1
+
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         """The report's threshold is saved even without a calibration, unless it might break --max-fpr."""
         fallback = None if self.config.max_fpr else self.uncalibrated
@@ -150,7 +228,12 @@ class TwoClasses(Task):
     def _label_report(self, held_out: HeldOut, label: int, decision: Decision | None) -> Figures:
         clients = {name: self._figures(measured, label, decision) for name, measured in held_out.clients.items()}
         clients = {name: figures for name, figures in clients.items() if figures["rows"]}
-        return label_report(self._figures(held_out.test, label, decision), decision, clients)
+        report = label_report(self._figures(held_out.test, label, decision), decision, clients)
+        scores = held_out.test.values[SCORES][label]
+        if isinstance(scores, NoisyScores) and scores.is_faint:
+            parts = _parts(held_out, label)
+            report["test"]["auc_range"] = Posterior(parts, parts, self._noisy_share(label)).auc_range()
+        return report | ({"estimated": True} if self._needs_estimate(held_out, label) else {})
 
     def _figures(self, measured: Measured, label: int, decision: Decision | None) -> Figures:
         scores: BinaryScores = measured.values[SCORES][label]
@@ -164,6 +247,10 @@ class TwoClasses(Task):
             # Counts of scores do not show the groups, and an interval over their rows would be too narrow.
             figures |= {"groups": None, "auc_interval": None}
         return figures
+
+
+def _parts(held_out: HeldOut, label: int) -> list[Part]:
+    return [Part(measured.rows, measured.values[SCORES][label]) for measured in held_out.parts.values()]
 
 
 def _thinned(dataset: Dataset, imratio: float, named: Sequence[str | int]) -> Dataset:

@@ -102,7 +102,7 @@ class Components:
         asked = config.given - {name for name in unmet_needs(config) if not asks_for(config, name)}
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in asked]
         warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings]
-        warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused])]
+        warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused, task.forecast()])]
         for fault in filter(None, (self.untrained.fault, _shown_combinations(task))):
             warnings.append(f"{fault} That takes a new run, since this one has begun.")
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):

@@ -20,7 +20,7 @@ from fedminimax.runs.storage.checkpoints import Checkpoints
 from fedminimax.runs.storage.logged import COLLAPSE
 from fedminimax.statistics.absence import HELD_OUT, OWN_MODELS, TRAINING_ROWS, UNRECORDED, Absent, Attendance
 from fedminimax.statistics.sums import NoisySums
-from fedminimax.tasks.evaluator import all_statistics
+from fedminimax.tasks.evaluator import all_statistics, figures_of_start
 from fedminimax.tasks.task import COMMON_COLUMNS, LOGGED, Evaluation, metric_name
 from fedminimax.training.advice import TOO_SHORT, advice, is_comparable, with_remedy
 from fedminimax.training.build import Components
@@ -61,6 +61,7 @@ class Trainer:
         self.metrics: list[Row] = []
         # How the model had collapsed or blown up at the last evaluation, if it had.
         self._collapse = ""
+        self._of_start: dict[str, Any] = {}
         self._saved_round: int | None = None
         self._last_finite_move: Tensor | None = None
 
@@ -92,6 +93,18 @@ class Trainer:
             self.recorder.begin(opening)
         if not saved:
             self.evaluate(server.peek(components.algorithm.survey, start=self.state.z))
+            self._of_start = self._judge_start()
+
+    @torch.no_grad()
+    def _judge_start(self) -> dict[str, Any]:
+        """Return the figures of the model that the run starts from, before any correction, and who is absent."""
+        if not (self.task.network_builder.tuning.start_as_trained and all_statistics(self.task)):
+            return {}
+        holder = self.components.evaluator.holder
+        with self.stopwatch("evaluation"):
+            self._show(self._averaged())
+            figures = figures_of_start(self.task, holder.held_out())
+        return {"figures": figures, "absent": holder.absent_sites().get(HELD_OUT, [])} if figures else {}
 
     def run(self, policy: CheckpointPolicy) -> Ending:
         server, decision = self.server, StopDecision()
@@ -174,6 +187,8 @@ class Trainer:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best")}
         parts |= self.recorder.state_dict() | {"collapse": self._collapse, "attendance": self.attendance.changes}
+        if self._of_start:
+            parts["start"] = self._of_start
         if self._corrected:
             parts["corrected"] = self._corrected._asdict()
         return {"algorithm": vars(self.state), "metrics": self.metrics, "seconds": self.stopwatch.seconds, **parts}
@@ -182,7 +197,7 @@ class Trainer:
         for name in ("server", "average", "best"):
             getattr(self, name).load_state_dict(saved[name])
         self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
-        self._collapse = saved["collapse"]
+        self._collapse, self._of_start = saved["collapse"], saved.get("start", {})
         if saved["attendance"] is not None:
             self.attendance = Attendance(saved["attendance"])
         elif self.components.evaluator.holder.has_quorum:
@@ -273,6 +288,8 @@ class Trainer:
         absent_from_report = _only(HELD_OUT, holder.absent_sites()) | _only(TRAINING_ROWS, absent)
         if report and absent_from_report:
             report["absent_sites"] = absent_from_report
+        if report and self._of_start.get("absent") == absent_from_report.get(HELD_OUT, []):
+            report["earlier_model"] = self._of_start["figures"]
         start = self._start_for(absent, HELD_OUT, HELD_OUT)
         how = "" if facts[chosen] else inspection.shortfall or holder.shortfall(start, metrics, report)
         if state == "finished" and not (how or facts[chosen]):

@@ -13,7 +13,7 @@ from fedminimax.cli import main
 from fedminimax.config.catalog import TRANSFORMS
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
-from fedminimax.sites.coordinator import handshake, serve
+from fedminimax.sites.coordinator import reception, serve
 from fedminimax.sites.site.connection import Connection
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message
@@ -65,7 +65,7 @@ def sending_signs(put=setattr):
 
 
 def quick_to_tell():
-    handshake.SECONDS_BEFORE_TELLING = 0
+    reception.SECONDS_BEFORE_TELLING = 0
 
 
 def all_late_at_the_end():

@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from torch import nn
 
 from fedminimax import Config, train
-from fedminimax.tasks.linear_check import ridge
+from fedminimax.tasks.linear_check import logistic, ridge
 from tests.support import status
 
 QUICK = {"partition": "iid", "clients": 4, "rounds": 15, "charts": False, "out": "run"}
@@ -45,6 +45,17 @@ def test_a_model_that_misses_columns_is_told_what_a_linear_one_reaches(task, met
 def test_a_model_that_is_as_good_is_not_accused(columns, is_behind):
     train(Config(dataset=rows_for("auc", columns), model=TwoColumns, **QUICK))
     assert ("behind" in (status("run")["shortfall"] or "")) == is_behind
+
+
+def test_the_linear_model_of_several_classes_is_logistic_and_finds_those_in_the_middle():
+    rng = np.random.default_rng(0)
+    y = rng.integers(5, size=500)
+    x = np.stack([y + rng.normal(0, 0.2, 500), rng.normal(size=500)], 1)
+    x = (x - x.mean(0)) / x.std(0)
+    weights, offsets = logistic(torch.from_numpy(x), torch.eye(5).double()[y])
+    found = (torch.from_numpy(x) @ weights + offsets).softmax(1).numpy()
+    np.testing.assert_allclose(found, LogisticRegression(tol=1e-8).fit(x, y).predict_proba(x), atol=0.01)
+    assert (found.argmax(1) == y).mean() > 0.95
 
 
 def test_the_linear_model_is_ridge_regression_at_the_penalty_of_least_generalised_error():

@@ -219,7 +219,7 @@ class Pooling:
         return Pooled(names, counts, labels, columns, dropped, shape, groups, moments, warnings)
 
     def columns_of_init(self, own: list[Encoding]) -> list[Encoding]:
-        """Return the columns of the model that --init names, if its weights expect other inputs than `own` give."""
+        """Return the columns of the model that --init names, if they are to take the place of `own`."""
         return []
 
     def with_inputs_of_init(self, pooled: Pooled) -> Pooled:
@@ -228,6 +228,11 @@ class Pooling:
         names = {column["name"] for column in columns}
         unused = {column["name"]: "no input of --init" for column in pooled.columns}
         dropped = {name: reason for name, reason in (pooled.dropped | unused).items() if name not in names}
+        known = {column["name"]: column.get("values", ()) for column in columns}
+        for column in pooled.columns:
+            new = [value for value in column.get("values", ()) if value not in known.get(column["name"], [value])]
+            if new:
+                dropped[f"{column['name']}: {some(new, 3)}"] = "new since --init, which has no input for it"
         return replace(pooled, columns=columns, dropped=dropped)
 
     def trial_columns(self) -> list[Encoding] | None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fedminimax.data.tabular.centuries import with_centuries
 from fedminimax.data.tabular.encoding import Encoding, common_values
 from fedminimax.data.tabular.joined import Rows
-from fedminimax.data.tabular.parsing import Floats, NotationError, Parsed
+from fedminimax.data.tabular.parsing import Floats, NotationError, Parsed, looks_like_values
 from fedminimax.data.tabular.quantities import FEW_NUMBERS, NEARLY_ALL, Amounts, may_hold_amounts
 from fedminimax.data.tabular.units import SECONDS
 from fedminimax.data.tabular.words import categories
@@ -24,6 +24,8 @@ from fedminimax.errors import InputError
 from fedminimax.utils.text import as_item, as_typed, counted, quoted
 
 FEW_WORDS = 20
+# A column is text if under this share of its different cells look like numbers or dates.
+FEW_AMONG_TEXT = 0.1
 
 IDENTIFIER, FREE_TEXT = "identifier", "free text"
 # Up to this many values, a column such as site_id is a feature like any other.
@@ -177,7 +179,13 @@ def infer_column(rows: Rows, name: str, used: NDArray[np.bool_], earlier: Encodi
     """Return the column as what its `used` cells are. Where they leave a doubt, the encoding of --init decides."""
     if not rows.is_nominal(name) and any(parser.may_hold_values(name) for parser in rows.parsers):
         for kind in ("number", "date"):
-            parsed = rows.parse(name, kind)
+            try:
+                parsed = rows.parse(name, kind)
+            except InputError:
+                # Among titles, one such as 3% or 01/02/03 raises no doubt about how values are written.
+                if looks_like_values(rows.text(name).drop_nulls().unique()).to_numpy().mean() < FEW_AMONG_TEXT:
+                    break
+                raise
             stray = parsed.stray & used
             if not stray.any():
                 return _parsed_column(

@@ -45,11 +45,11 @@ class ChosenRows:
         """Return those that reading the further columns has added."""
         return [warning for warning in self.rows.warnings() if warning not in self._first_warnings]
 
-    def numbers(self, column: str) -> Floats:
-        """Return a column of labels that are numbers, with NaN where one is missing."""
+    def numbers(self, column: str, words_are_missing: bool = False) -> Floats:
+        """Return a column of numbers, with NaN where one is missing."""
         parsed = self._having(column).parse(column, "number")
         stray = parsed.stray & self.chosen
-        if stray.any():
+        if stray.any() and not words_are_missing:
             raise InputError(f"{self.rows.cell(int(stray.argmax()), column)} is no number. See --label or --missing.")
         return parsed.values[self.chosen]
 

@@ -236,9 +236,11 @@ class Amounts:
         column = as_typed(self._name)
         as_names = "" if is_forced else f" If the cells are names, give --categorical {column}."
         is_usual = self._have(*TIMES) if units[0] == SECONDS else self.forms == units[0]
+        usual = "a time" if units[0] == SECONDS else in_unit(units[0])
+        names = ", ".join("a time" if unit == SECONDS else quoted(unit) for unit in units)
         return InputError(
-            f"{self._first(has_unit & ~is_usual)} is not {in_unit(units[0])}, and the column mixes the units "
-            f"{', '.join(map(quoted, units))}. Convert it to one of them, or give --drop-columns {column}.{as_names}"
+            f"{self._first(has_unit & ~is_usual)} is not {usual}, and the column mixes the units {names}. Convert it "
+            f"to one of them, or give --drop-columns {column}.{as_names}"
         )
 
     def _first(self, cells: NDArray[np.bool_]) -> str:

@@ -196,7 +196,8 @@ def leaks(assigned: Indices, owners: Names, groups: Names, identifiers: list[Col
         if count := _spanning(column.values, assigned):
             warnings.append(
                 f"{quoted(column.name)} looks like an identifier, and has {counted(count, 'value')} in more than one "
-                f"split. If rows that share one belong together, give --group-column {as_typed(column.name)}."
+                f"split. If rows that share one belong together, give --group-column {as_typed(column.name)}. "
+                "If it holds categories, name it in --categorical."
             )
     return warnings
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedminimax.config.starting import inputs_of
 from fedminimax.data.dataset import Dataset
 from fedminimax.data.schema import Layout, Summary, Survey
 from fedminimax.data.sources.image_folder import ImageFolderSource
@@ -117,7 +116,7 @@ class TablePooling(Pooling):
 
     def columns_of_init(self, own: list[Encoding]) -> list[Encoding]:
         start = self.spec.encoding_of_init("table")
-        if not start or inputs_of(start) == inputs_of({"columns": own}):
+        if not start:
             return []
         return [
             column if column["kind"] == "category" else column | Scaling.of(column).stored()

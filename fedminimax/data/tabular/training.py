@@ -89,7 +89,7 @@ class TableSource(Source):
             tables = [_without(site.hidden, *tables)]
         self._spec, self._tables, self._site = spec, tables, site.name if site else ""
         self._usual, names = usual_columns(tables, spec.columns.drop_columns)
-        self.layout = Layout(names, self._usual.has_header)
+        self.layout, self.rows = Layout(names, self._usual.has_header), sum(map(len, tables))
 
     @classmethod
     def read(cls, spec: DataSpec) -> Dataset:

@@ -142,7 +142,8 @@ def _features(graph: Graph, encoding: Encoding) -> list[str]:
 
 
 def _number(graph: Graph, column: Encoding, missing: list[str], changes: Mapping[str, str]) -> str:
-    values, scaling = graph.input(column["name"], TensorProto.DOUBLE, unit=column.get("unit", "")), Scaling.of(column)
+    unit = "seconds since 1970" if column["kind"] == "date" else column.get("unit", "")
+    values, scaling = graph.input(column["name"], TensorProto.DOUBLE, unit=unit), Scaling.of(column)
     given = values
     for old, new in changes.items():
         for number in sentinels([old]):  # A word cannot come in as a number.

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 from fedminimax.config.model_files import LAST
 from fedminimax.errors import InputError
+from fedminimax.metrics.binary import decisions_in
 from fedminimax.privacy.mechanism import Mechanism
 from fedminimax.runs.logging.csv_logs import MetricsLog
 from fedminimax.runs.logging.events import Board
 from fedminimax.runs.logging.folder_recorder import RecorderSpec
 from fedminimax.runs.logging.recorder import Ending, Opening, Recorder, Row
-from fedminimax.runs.logging.summary import describe_bounds, figures
+from fedminimax.runs.logging.summary import ESTIMATED, describe_auc_range, describe_bounds, figures
 from fedminimax.runs.logging.terminal import Terminal
 from fedminimax.runs.storage.folder import RunFolder, state_of
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.private_part import mark, released
-from fedminimax.runs.storage.saved import decisions_in, model_file, read_model_file
+from fedminimax.runs.storage.saved import model_file, read_model_file
 from fedminimax.statistics.statistic import HeldOut
 from fedminimax.statistics.sums import NoisySums, Sums
 from fedminimax.tasks import Evaluation, Task
@@ -115,8 +116,12 @@ class SharingRecorder(Recorder):
         self._terminal.say(f"The run folder may be shared, but for {self._private.path.name}/ and this text.{noisy}")
         if report.get("bounds"):
             self._terminal.say(describe_bounds(report["bounds"]))
+        if "auc_range" in report.get("test", {}):
+            self._terminal.say(describe_auc_range(report["test"]["auc_range"]))
+        if report.get("estimated"):
+            self._terminal.say(f"The shared model's calibration and threshold are {ESTIMATED}.")
         if ending.report.get("calibrated") and not report.get("calibrated"):
-            warn("the shared model has no calibration, since the noise would swamp it. The private one has.")
+            warn("the shared model has no calibration, since its held-out rows release nothing. The private one has.")
 
     def fail(self, error: BaseException) -> None:
         with suppress(InputError):  # The disk may be full.

@@ -1,7 +1,7 @@
 """The sections that follow from a run's report.json. The terminal and the card print the same ones."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedminimax.runs.logging.limits import describe_limits, rates_table, threshold_origin
@@ -10,9 +10,22 @@ from fedminimax.runs.logging.sections import Block, Paragraph, Section, Table
 from fedminimax.statistics.absence import TRAINING_ROWS, describe_absent
 from fedminimax.utils.text import counted
 
-__all__ = ["RESULT", "SITES", "describe_bounds", "describe_report", "figures", "report_sections", "shown", "table"]
+__all__ = [
+    "BASELINES",
+    "ESTIMATED",
+    "RESULT",
+    "SITES",
+    "describe_auc_range",
+    "describe_bounds",
+    "describe_report",
+    "figures",
+    "report_sections",
+    "shown",
+    "table",
+]
 
-RESULT, SITES = "Result", "Sites"
+RESULT, BASELINES, SITES = "Result", "Baselines", "Sites"
+ESTIMATED = "estimated from the noisy spread of the scores and the positives' share, so only rough"
 MOST_ROWS_ON_A_TERMINAL = 20
 # The columns of a table of two-sided scores, by their keys in report.json.
 SCORE_COLUMNS = {
@@ -44,6 +57,7 @@ def report_sections(report: Json, most_rows: int | None = None) -> list[Section]
     """Return a section for each part of the report. A table of clients or groups is cut after `most_rows`."""
     return [
         Section(RESULT, _result(report)),
+        Section(BASELINES, _earlier_model(report)),
         Section(SITES, _clients(report, most_rows)),
         Section("Periods", [_parts_table(report, "period")]),
         Section("Limits on rates", _limits(report)),
@@ -55,6 +69,13 @@ def describe_bounds(bounds: Json) -> str:
     """Say how a private run has capped the numbers behind its figures, which may make a model look better."""
     spans = ", ".join(f"{name} from {low:g} to {high:g}" for name, (low, high) in bounds.items())
     return f"In the noisy figures, each row counts only within these bounds: {spans}."
+
+
+def describe_auc_range(ends: Sequence[float]) -> str:
+    return (
+        f"One side has too few held-out rows to show above the privacy noise, which leaves the AUC between "
+        f"{ends[0]:.2f} and {ends[1]:.2f} (95%)."
+    )
 
 
 def figures(metrics: Mapping[str, float]) -> str:
@@ -73,6 +94,7 @@ def _result(report: Json) -> Iterator[Block]:
         yield from _several_labels(report)
     elif "test" in report:
         yield from _two_sides(report)
+    yield from _own_threshold(report)
     if "figures" in report:
         yield from _own_figures(report["figures"]["test"])
     if lack := describe_absent(report.get("absent_sites", {})):
@@ -106,6 +128,13 @@ def _own_figures(test: Json) -> Iterator[Block]:
 def _two_sides(report: Json) -> Iterator[Block]:
     test = report["test"]
     in_groups = f" in {counted(test['groups'], 'group')}" if test.get("groups") else ""
+    if "auc_range" in test:
+        yield Paragraph(f"Test set: {counted(test['rows'], 'row')}. {describe_auc_range(test['auc_range'])}")
+        if report["threshold"] is not None:
+            yield Paragraph(
+                f"A row is called from probability {report['threshold']:.3g} ({_threshold_origin(report)})."
+            )
+        return
     yield Paragraph(
         f"Test set: {counted(test['rows'], 'row')}{in_groups}, {shown(test['positives'])} positive. "
         f"AUC {_auc(test)}, average precision {shown(test['average_precision'])}."
@@ -115,13 +144,50 @@ def _two_sides(report: Json) -> Iterator[Block]:
         recall = shown(test["recall_at_fpr"])
         yield Paragraph(f"Recall where {test['max_fpr']:g} of these negatives are called: {recall}.")
     if report["threshold"] is not None:
-        rates = (f"{name} {shown(test[name.lower()])}" for name in ("sensitivity", "specificity", "precision", "F1"))
-        yield Paragraph(f"At probability {report['threshold']:.3g} ({_threshold_origin(report)}): {', '.join(rates)}.")
+        yield Paragraph(f"At probability {report['threshold']:.3g} ({_threshold_origin(report)}): {_rates(test)}.")
     elif "max_fpr" in test:
         yield Paragraph("The validation rows gave no threshold for --max-fpr, so the model scores rows and calls none.")
     if "noise" in test:
         moved = (f"the {name} by {shown(margin)}" for name, margin in test["noise"].items())
         yield Paragraph(f"The privacy noise may have moved {' and '.join(moved)} (95%).")
+
+
+def _rates(test: Json) -> str:
+    return ", ".join(
+        f"{name} {shown(test[name.lower()])}" for name in ("sensitivity", "specificity", "precision", "F1")
+    )
+
+
+def _own_threshold(report: Json) -> Iterator[Block]:
+    own = report.get("own_threshold")
+    if not own:
+        return
+    origin = f"fitted on {counted(own['fitted_on'], 'row')} here, and drawn towards the study's"
+    if "labels" in own:
+        yield Paragraph(f"With this site's own calibrations and thresholds ({origin}):")
+        yield _figures_table("label", {name: each["test"] for name, each in own["labels"].items()}, LABEL_COLUMNS)
+    else:
+        yield Paragraph(f"At this site's own threshold, {own['threshold']:.3g} ({origin}): {_rates(own['test'])}.")
+
+
+def _earlier_model(report: Json) -> Iterator[Block]:
+    earlier = report.get("earlier_model")
+    if not earlier:
+        return
+    now = report.get("test") or report["figures"]["test"]
+    titles = SCORE_COLUMNS | {"precision": "precision", "brier_score": "Brier score"} if "test" in report else {}
+    keys = [key for key in titles or earlier if key in earlier and key in now and key not in ("rows", "positives")]
+    rows = [
+        [
+            titles.get(key, key),
+            earlier[key],
+            now[key],
+            None if None in (earlier[key], now[key]) else now[key] - earlier[key],
+        ]
+        for key in keys
+    ]
+    yield Paragraph("The model that the run started from, on the same test rows and at its own threshold:")
+    yield Table(["figure", "earlier model", "this model", "change"], rows)
 
 
 def _threshold_origin(report: Json) -> str:
@@ -130,6 +196,8 @@ def _threshold_origin(report: Json) -> str:
         return origin if report["calibrated"] else f"{origin}, uncalibrated"
     if report.get("threshold_by") == "groups":
         return "where the groups are judged" + ("" if report["calibrated"] else ", uncalibrated")
+    if report.get("estimated"):
+        return ESTIMATED
     return "calibrated and chosen on validation rows" if report["calibrated"] else "uncalibrated"
 
 
@@ -210,4 +278,6 @@ def _abridged(whole: Table, most_rows: int | None) -> Iterator[Block]:
 
 def _auc(own: Json) -> str:
     interval = own.get("auc_interval")
+    if "auc_range" in own:
+        return "{:.2f} to {:.2f}".format(*own["auc_range"])
     return shown(own.get("auc")) + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fedminimax.config.code_digests import digests_of
-from fedminimax.config.model_files import BEST, FOR_SITES, LAST, PERSONAL, PERSONAL_FIGURES
+from fedminimax.config.model_files import BEST, FOR_SITES, LAST, OWN_THRESHOLD, PERSONAL, PERSONAL_FIGURES
 from fedminimax.config.privacy import PRIVATE, has_private_part
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import with_role
@@ -20,7 +20,7 @@ RELEASES = "releases.json"
 TRAINING_RELEASES = "training-releases.json"
 NEAREST = "nearest.png"
 ROW_RECORD = "rows.safetensors"
-SENT = "sent.jsonl"
+SENT, SENT_PAGE = "sent.jsonl", "sent.html"
 CHECKPOINT = "checkpoint"
 SECRET = f"{CHECKPOINT}/privacy.secret"
 # What a site has spent and has helped to open. No command removes these.
@@ -48,6 +48,7 @@ RESULTS = (
     PERSONAL_FIGURES,
     PERSONAL,
     FOR_SITES,
+    OWN_THRESHOLD,
     "classes.png",
     NEAREST,
 )

@@ -175,6 +175,10 @@ class RunFolder:
             "files": ownership.listed_names(self._manifest),
             "code": sorted({*self.found.get("code", ()), *self.spec.code}),  # A resumed run may have had several.
         }
+        if self.kept and "finished" in self.found:  # A run that is only opened again keeps its date and its release.
+            status["finished"] = self.found["finished"]
+        elif status["state"] == "finished" and not self.kept:
+            status["finished"] = {"date": time.strftime("%Y-%m-%d"), "release": __version__}
         if self.origins:
             status["origins"] = self.origins
         if self.kept and status["state"] != "finished":  # This launch may stop early, as in its baselines.

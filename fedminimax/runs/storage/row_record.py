@@ -73,7 +73,7 @@ def with_earlier_rows(spec: DataSpec) -> DataSpec:
 
 def history_of(model: str, dataset: str) -> History:
     """`model` is a model file, or whatever else --init takes. `dataset` names the data that it is about to meet."""
-    lineage = _lineage(model)
+    lineage = lineage_of(model)
     records, is_in_doubt = list(map(_recorded, lineage)), False
     if lineage and not records[0]:
         is_its_data = may_have_had(lineage[0].parent, dataset)
@@ -110,7 +110,7 @@ def _gaps(model: str, lineage: Sequence[Path], records: Sequence[SeenRows | None
     return gaps
 
 
-def _lineage(model: str) -> list[Path]:
+def lineage_of(model: str) -> list[Path]:
     """The model, the one that its run started from, and so on for as long as their folders are there."""
     found: list[Path] = []
     while model and not is_hub_name(model):

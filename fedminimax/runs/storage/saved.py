@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from fedminimax.config import Config, migrations, stored
 from fedminimax.config.catalog import TASKS
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.model_files import BEST, LAST, PERSONAL, model_of
+from fedminimax.config.model_files import BEST, LAST, OWN_THRESHOLD, PERSONAL, model_of
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS, with_role
@@ -26,7 +26,6 @@ from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset, Samples
 from fedminimax.data.dataset import TargetScaling
 from fedminimax.errors import InputError, OneClassError, describe, suggestion
-from fedminimax.metrics.binary import Decision
 from fedminimax.models.adapters import conversions_of, take_named, under_keys_of
 from fedminimax.models.building import ModelSpec, build_gan, rebuild_classifier
 from fedminimax.models.copying import deep_copy
@@ -41,6 +40,7 @@ from fedminimax.models.trials import as_input
 from fedminimax.runs.storage.behaviour import behaviour_of, check_behaviour
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.resume import status_of
+from fedminimax.runs.storage.training_shares import shares_in
 from fedminimax.tasks import Task
 from fedminimax.tasks.label_kinds import FINDINGS_FORMAT
 from fedminimax.utils.inputs import Part
@@ -91,6 +91,8 @@ class SavedModel:
     client: str | None = None
     # The same two of a task that has learnt a number in its own way, and whose outputs they may not concern.
     target_scaling: dict[str, list[float]] | None = None
+    # Whether its calibration and threshold are those of a site, in the place of the study's.
+    has_own_threshold: bool = False
 
     def check_sound(self) -> None:
         if self.collapse:
@@ -118,7 +120,7 @@ def open_gan(run: Path, device: torch.device) -> SavedGan:
 def open_model(run: Path, device: torch.device, client: str | None = None, **code: Any) -> SavedModel:
     """`code` is the `model` or the `task`, where the one that the settings name cannot be imported.
 
-    A site's folder stands for that site's own model, if it has one.
+    A site's folder stands for that site's own model if it has one, and else for the shared one as calibrated there.
     """
     if not names_a_run(run):
         raise InputError(
@@ -140,6 +142,36 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
         if own_facts["round"] != facts["round"]:
             raise InputError(f"{run} has gone on since it saved its clients' models. Let it finish.")
         facts = _without_calibration(facts) | own_facts
+    own_threshold = _own_threshold(run, facts["round"]) if client is None and run.is_dir() else {}
+    is_handed = code.get("model") is not None
+    model = _built(run, path, settings, weights, facts | own_threshold, device, is_handed, own)
+    caveats = []
+    if own and settings.get("dp", "none") != "none":
+        caveats.append(f"ε does not cover the model of client {client}, which is for that client alone.")
+    if own_threshold and settings.get("dp", "none") != "none":
+        caveats.append(f"ε does not cover this site's own calibration. To share a model, use {path}.")
+    if own and "correction" in facts:
+        caveats.append(f"the run's limits were set for its shared model, and may not hold for that of {client}.")
+    warning = " ".join(filter(None, [model.warning, *caveats]))
+    return replace(model, warning=warning, client=client, has_own_threshold=bool(own_threshold))
+
+
+def open_file(path: Path, settings: dict[str, Any], device: torch.device) -> SavedModel:
+    """Open a model file that has come without its run's folder, but with these of its settings."""
+    return _built(path, path, settings, *read_model_file(path), device, is_handed=False, own={})
+
+
+def _built(
+    run: Path,
+    path: Path,
+    settings: dict[str, Any],
+    weights: dict[str, Tensor],
+    facts: dict[str, Any],
+    device: torch.device,
+    is_handed: bool,
+    own: dict[str, Tensor],
+) -> SavedModel:
+    """`own` are a client's weights. If the model `is_handed` over, it is not the code that the settings named."""
     config = _model_config(settings, path)
     shape, classes = tuple(facts["input_shape"]), tuple(facts["classes"])
     parts = tuple(Part(name, dtype, tuple(shape)) for name, dtype, shape in facts.get("input_parts", ()))
@@ -154,18 +186,12 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
     if not facts.get("unmerged"):
         network.eval()  # The file has the weights as they are in evaluation, so nothing is to be merged into them.
     _load(network, weights, config, run)
-    is_handed = code.get("model") is not None
     check_behaviour(network.to(device), _made_up_rows(facts, parts), config, facts, run, is_handed)
     if own:
         _load(network, weights | own, config, run)
     network.eval()
     decision = SavedDecision(**facts["decision"]) if facts.get("decision") else None
     multilabel = _multilabel(facts["findings"], path) if "findings" in facts else None
-    caveats = list(_caveats(path, facts))
-    if own and settings.get("dp", "none") != "none":
-        caveats.append(f"ε does not cover the model of client {client}, which is for that client alone.")
-    if own and "correction" in facts:
-        caveats.append(f"the run's limits were set for its shared model, and may not hold for that of {client}.")
     return SavedModel(
         path,
         {name: stored.plain(value) for name, value in settings.items()},
@@ -177,13 +203,12 @@ def open_model(run: Path, device: torch.device, client: str | None = None, **cod
         facts["encoding"],
         decision,
         sampler,
-        " ".join(caveats),
+        " ".join(_caveats(path, facts)),
         multilabel,
         facts.get("collapse", ""),
         parts,
         facts.get("targets"),
-        client,
-        facts.get("target_scaling"),
+        target_scaling=facts.get("target_scaling"),
     )
 
 
@@ -272,6 +297,18 @@ def own_models_in(run: Path) -> Path | None:
     return next(filter(os.path.exists, (run / PERSONAL, run / PRIVATE / PERSONAL)), None)
 
 
+def _own_threshold(run: Path, round: int) -> dict[str, Any]:
+    """Return the facts by which a site has calibrated the model of this round. Under --dp they are private."""
+    path = next(filter(os.path.exists, (run / OWN_THRESHOLD, run / PRIVATE / OWN_THRESHOLD)), None)
+    if not path:
+        return {}
+    try:
+        facts = migrations.OWN_THRESHOLD.read(json.loads(path.read_bytes()), path)
+        return facts if facts["round"] == round else {}
+    except (OSError, ValueError, TypeError, KeyError):
+        raise InputError(f"{path} is damaged. Restore it, or give {run / LAST} for the study's threshold.") from None
+
+
 def _model_of_client(client: str, run: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the weights that are the client's own, and their round and any calibration as a model file has those."""
     file = own_models_in(run)
@@ -353,6 +390,8 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "encoding": dataset.encoding,
     }
     data |= {"input_scaling": scales} if scales else {}
+    if not is_withheld and task.config.dp == "none" and (shares := shares_in(dataset)):
+        data["shares"] = shares
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     if scaling := task.output_scaling:
         data["targets"] = _as_lists(scaling)
@@ -376,12 +415,6 @@ def _as_lists(scaling: TargetScaling) -> dict[str, list[float]]:
 def correction_in(facts: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return what the task's correction had found when the model was saved."""
     return {name: torch.from_numpy(np.array(values)) for name, values in facts.get("correction", {}).items()}
-
-
-def decisions_in(facts: Mapping[str, Any]) -> list[Decision | None]:
-    """Return each label's calibration and threshold, as they were saved."""
-    saved = facts["findings"]["labels"].values() if "findings" in facts else [facts.get("decision")]
-    return [Decision(*(each[name] for name in Decision._fields)) if each else None for each in saved]
 
 
 def read_model_file(path: Path, kind: migrations.Format = migrations.MODEL) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -21,7 +21,7 @@ Talk = Generator[bytes, None, T]
 
 ANSWERS = {"study": "layout", "survey": "summary", "plan": "ready"}
 ANSWERS |= {"ask": "reply", "evaluate": "figures", "finish": "goodbye", "pool": "summary", "unmask": "seeds"}
-ANSWERS |= {"training_sums": "training_sums", "own_model": "figures"}
+ANSWERS |= {"training_sums": "training_sums", "own_model": "figures", "validate": "figures"}
 MOST_STALE_IN_A_ROW = 8
 
 
@@ -48,6 +48,8 @@ class ClientProxy:
         self.greeting = pb.Hello()
         self.layout: Layout | None = None
         self.summary: Summary | None = None
+        # Only a private study and a validation ask for this.
+        self.all_rows = 0
         # Under masks: its line of the roster, and a digest of the roster that it is known to have.
         self.member: pb.Member | None = None
         self.roster = b""

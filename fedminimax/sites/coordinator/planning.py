@@ -1,5 +1,6 @@
 """From the sites' summaries to the plan, and whether a site that comes later fits it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -47,12 +48,22 @@ def with_plan(
     founders = {name: pb.Summary(labels=as_labels(pooled.classes, own)) for name, own in pooled.counts.items()}
     agreement = pb.Agreement(plan=plan, founders=founders, dropped=pooling.withheld | pooled.dropped)
     agreement.MergeFrom(draft)
+    if not terms.has_masks:
+        agreement.pooled.columns.extend(_without_numbers(column["name"], summaries) for column in pooled.columns)
     train = counts[:, 0]
     if terms.needs_mean_shares and not are_even(train.sum(1)):
         agreement.plan.mean_shares.extend((train / train.sum(1, keepdims=True)).mean(0))
     if terms.data.columns.needs.client_sizes:
         agreement.plan.sizes.extend(partition_of(agreement).sizes.tolist())
     return agreement, pooled.warnings
+
+
+def _without_numbers(name: str, summaries: Mapping[str, Summary]) -> pb.Column:
+    """Return the sum of a column's categories and gaps."""
+    told = [each.columns[name] for each in summaries.values() if name in each.columns]
+    present, missing = sum(each.present for each in told), sum(each.missing for each in told)
+    categories = sum((Counter(each.categories) for each in told), Counter[str]())
+    return pb.Column(name=name, present=present, missing=missing, categories=categories)
 
 
 def with_pooled_plan(

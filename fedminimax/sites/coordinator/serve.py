@@ -1,35 +1,39 @@
 """`fedminimax serve`, from listening to handing out the final model."""
 
-import signal
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fedminimax.config import Config
 from fedminimax.config.aggregation import is_robust
-from fedminimax.config.catalog import TASKS
+from fedminimax.config.catalog import TASKS, is_hub_name
 from fedminimax.config.model_files import model_of
-from fedminimax.config.settings import EVERY_CLIENT
+from fedminimax.config.privacy import covers_statistics
+from fedminimax.config.roles import Role
+from fedminimax.config.settings import EVERY_CLIENT, with_role
+from fedminimax.config.spellings import name_key
+from fedminimax.config.starting import facts_of
 from fedminimax.config.user_code import load_class
 from fedminimax.distributed.rank import Launch
 from fedminimax.distributed.signals import Interrupted
-from fedminimax.errors import DiskError, DivergedError, InputError, ReportedError
+from fedminimax.errors import InputError, flag
 from fedminimax.federation import compatibility
+from fedminimax.metrics.binary import decisions_in
+from fedminimax.privacy import forecast
+from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import DECIDING, check_out
 from fedminimax.runs.storage.resume import amendments_for, status_of, stored_settings
-from fedminimax.runs.storage.saved import correction_in, decisions_in, read_model_file
+from fedminimax.runs.storage.saved import correction_in, read_model_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.coordinator.client_manager import ClientManager, Rules
-from fedminimax.sites.coordinator.client_proxy import AdjournedError, DismissedError, instruction
+from fedminimax.sites.coordinator.client_proxy import AdjournedError, instruction
 from fedminimax.sites.coordinator.coordination import Coordination, check_counts
 from fedminimax.sites.coordinator.dispatcher import AbandonedError, Dispatcher, Poll
-from fedminimax.sites.coordinator.grpc_server import listening
 from fedminimax.sites.coordinator.handshake import Handshake
-from fedminimax.sites.coordinator.journal import Journal
+from fedminimax.sites.coordinator.listening import serving
 from fedminimax.sites.coordinator.preflight import check_with_layout, preflight
-from fedminimax.sites.coordinator.presence import telling_presence
 from fedminimax.sites.coordinator.site_owners import last_orders
 from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import FEWEST_SITES
@@ -41,9 +45,18 @@ from fedminimax.training.build import amended
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some
 
+# The settings that say what is learnt from which columns. Privacy is for each study to ask for anew.
+OF_THE_PROBLEM = [
+    name
+    for name in with_role(Role.SUMMARISED | Role.YARDSTICK | Role.NEVER_TUNED)
+    if name not in ("delta", "statistics_epsilon", "keep_split")
+]
+
 
 def serve(config: Config, federation: Federation, address: Address, rules: Rules) -> None:
     config, agreement = _carried_on(config)
+    if not agreement:
+        config = _with_terms_of_init(config)
     if not agreement and "secure_aggregation" not in config.given:
         config = config.replace(secure_aggregation=len(federation.sites) >= FEWEST_SITES and not is_robust(config))
     if not agreement and "clients_per_round" not in config.given:  # Sums over unlike sites show their differences.
@@ -57,28 +70,13 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
         preflight(config, sorted(federation.sites))
     manager = ClientManager(federation, rules)
     manager.folder, dispatcher = str(config.out or ""), Dispatcher(manager)
-    handshake = Handshake(dispatcher, lambda kind: Terms.of(_for_kind(config, kind)), agreement)
-    with (
-        telling_presence(manager),
-        listening(address, federation, manager, handshake.greet, dispatcher.serve) as address,
-    ):
-        try:
-            _announce(address, federation, manager.journal)
-            is_finished = _hold_study(config, dispatcher, handshake)
-        except BaseException as error:
-            manager.close(_ending_of(error, handshake.has_begun))
-            raise
+    handshake = Handshake(dispatcher, lambda kind: Terms.of(_for_kind(config, kind)), agreement, config.init)
+    with serving(address, manager, handshake.greet, dispatcher, lambda: handshake.has_begun):
+        if covers_statistics(config) and not agreement:
+            manager.journal.say(forecast.for_any_size(PrivacySpec.of(config), len(federation.sites)))
+        is_finished = _hold_study(config, dispatcher, handshake)
         unfinished, finished = "it has reached its --time-limit", "the study has finished, but this site missed its end"
         manager.close(AdjournedError(finished if is_finished else unfinished))
-
-
-def _announce(address: Address, federation: Federation, journal: Journal) -> None:
-    journal.say(f"Listening on {address}.")
-    if address.is_loopback and not federation.address.is_loopback:
-        hint = f"--listen 0.0.0.0:{federation.address.port}"
-        journal.say(f"the invitations name {federation.address}. For other machines, give {hint}.", warning=True)
-    elif federation.address.is_loopback and address.port != federation.address.port:
-        journal.say(f"The invitations name {federation.address}, so join needs --address with this port.")
 
 
 def _hold_study(config: Config, dispatcher: Dispatcher, handshake: Handshake) -> bool:
@@ -104,21 +102,10 @@ def _hold_study(config: Config, dispatcher: Dispatcher, handshake: Handshake) ->
     return outcome.finished
 
 
-def _ending_of(error: BaseException, has_begun: bool) -> AdjournedError | DismissedError:
-    """What the sites are told. They wait wherever a restart can go on from here."""
-    if isinstance(error, KeyboardInterrupt):
-        return AdjournedError(f"it got {signal.Signals(error.args[0] if error.args else signal.SIGINT).name}")
-    if isinstance(error, DiskError) or not isinstance(error, ReportedError):  # Its files are its own affair.
-        reason = f"the coordinator failed with {type(error).__name__}, and its own terminal says more"
-    else:
-        reason = str(error)
-    if has_begun and not isinstance(error, DivergedError):
-        return AdjournedError(reason)
-    return DismissedError(f"the study has ended, since {reason}")
-
-
 def _carried_on(config: Config) -> tuple[Config, pb.Agreement | None]:
     agreement = agreed.read_agreement(Path(config.out)) if config.out else None
+    if agreement and agreement.study.HasField("validation"):
+        raise InputError(f"{config.out} holds a validation. Give its --validate, or choose another --out.")
     if agreement and not agreement.founders:
         raise InputError(f"{config.out} is a site's folder. Choose another --out.")
     if agreement and not config.overwrite:
@@ -126,6 +113,27 @@ def _carried_on(config: Config) -> tuple[Config, pb.Agreement | None]:
     else:
         agreement = None
     return amended(config, amendments_for(config, Launch())), agreement
+
+
+def _with_terms_of_init(config: Config) -> Config:
+    """A study that starts from another reads the rows and plays the game as that one did, unless it says how."""
+    folder = Path(config.init).parent
+    earlier = agreed.read_agreement(folder) if config.init and not is_hub_name(config.init) else None
+    if not earlier:
+        return config
+    stored = stored_settings(folder)
+    label = (facts_of(Path(config.init))["encoding"] or {}).get("label", "")
+    has_other_label = config.label and name_key(config.label) not in map(name_key, (stored.get("label", ""), label))
+    if has_other_label or ("task" in config.given and config.task != stored["task"]):
+        return config
+    lent = {
+        name: stored[name]
+        for name in OF_THE_PROBLEM
+        if name in earlier.study.given and name in stored and name not in config.given
+    }
+    if lent:
+        print(f"As in {folder.name}: {', '.join(map(flag, lent))}.", flush=True)
+    return config.replace(**lent)
 
 
 def _for_kind(config: Config, kind: str) -> Config:

@@ -30,7 +30,7 @@ from fedminimax.utils.digest import digest
 # Of two sites, each could work out the other's answer.
 FEWEST_SITES = 3
 KEY_BYTES, SEED_BYTES, SEALED_BYTES = 32, 16, 32
-SUMMARY = "the summary"
+SUMMARY, VALIDATION = "the summary", "the validation"
 
 
 def threshold(members: int) -> int:
@@ -47,6 +47,8 @@ def request_of(instruction: pb.Instruction, tensors: Mapping[str, Tensor]) -> tu
     if instruction.HasField("own_model"):
         order = digest(instruction.own_model.SerializeToString(deterministic=True).hex(), *parts)
         return f"the own models of {order}", order
+    if instruction.HasField("validate"):
+        return VALIDATION, digest(instruction.validate.SerializeToString(deterministic=True).hex())
     if not instruction.HasField("ask"):
         pool = instruction.pool
         # Each census has a key of its own, so its digests cannot be matched with those of another.

@@ -1,7 +1,7 @@
 """Setting a site up by the coordinator's instructions, and its answer to each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from fedminimax.config import Config, migrations
+from fedminimax.config import Config
 from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.catalog import TASKS
 from fedminimax.config.data_kinds import AT_SITES, kind_of
@@ -23,9 +23,12 @@ from fedminimax.data.summaries.entries import outline_of
 from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.data.summaries.shared_summary import Holdings, warnings_of
 from fedminimax.distributed.connect import connect
+from fedminimax.distributed.devices import local_device
 from fedminimax.errors import DivergedError, InputError, OneClassError
+from fedminimax.inference.scores import label_column
 from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.storage.contents import FolderSpec
+from fedminimax.runs.storage.saved import open_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import figures as told_figures
 from fedminimax.sites import protocol_pb2 as pb
@@ -36,11 +39,13 @@ from fedminimax.sites.masks.census import holders_by
 from fedminimax.sites.site import addends, consent, ending
 from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.site.data_account import DataAccount
-from fedminimax.sites.site.disclosure import disclosure
+from fedminimax.sites.site.disclosure import disclosure, validation_disclosure
+from fedminimax.sites.site.earlier import Earlier, earlier_at, keep_received, register
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.masker import Masker
 from fedminimax.sites.site.own_model import OwnModel
 from fedminimax.sites.site.rows import OwnRows
+from fedminimax.sites.site.validator import Validator
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.summaries import as_message, digest_of_counts, summary_in
 from fedminimax.sites.wire import MalformedError, Message
@@ -54,6 +59,11 @@ from fedminimax.utils.text import quoted, shown, some
 NOT_POOLED = (
     "the study's encoding rests on the other sites' rows alone, since their statistics were added up without this "
     "site's. A category that only this site has counts as none of the known ones."
+)
+NO_EARLIER_ROWS = (
+    "the site has trained the model that this study starts from, and finds no record of the rows that it had then, so "
+    "it might test on them. Give join that study's folder as --init, as the same user. If flattering test figures do "
+    "no harm, give serve --keep-split false."
 )
 
 
@@ -83,18 +93,23 @@ class SiteClient:
         self._told = self._agreed = ""
         self._left_out: list[str] = []
         self.work: Work | None = None
+        self._validator: Validator | None = None
+        # What it was told would leave it.
+        self._screen = ""
 
     def answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
+        if instruction.kind == "study":
+            return Message(self.open(instruction))
+        if self._validator:
+            return self._validator.answer(instruction)
         message, has_masks = instruction.message, self._config.secure_aggregation and self._summary is not None
-        if has_masks and message.roster and instruction.kind != "study":
+        if has_masks and message.roster:
             self.masker.meet(message.roster, self._own_summary().sizes[0])
         match instruction.kind:
             case "pool" | "ask" | "evaluate" | "training_sums" | "own_model" if has_masks:
                 return self._masked(instruction)
             case "unmask" if has_masks:
                 return Message(pb.Answer(seeds=self.masker.unmask(message.unmask)))
-            case "study":
-                return Message(pb.Answer(layout=self.study(message.study)))
             case "survey" if self._rows:
                 summary = self._survey(self._rows, message.survey)
                 if self._config.secure_aggregation:
@@ -177,52 +192,118 @@ class SiteClient:
         assert self._summary is not None
         return summary_in(self._summary)
 
-    def try_rows(self) -> str:
-        """For a dry run: what the site would find on being surveyed, were all sites laid out like it."""
+    def try_rows(self, known: Sequence[pb.Feature]) -> str:
+        """For a dry run: what the site would find on being surveyed, were all sites laid out like it.
+
+        `known` are the columns that the other sites have agreed on, if they have.
+        """
+        if self._validator:
+            return f"{self._validator.rows:,} with a label"
         assert self._rows is not None
         told = summary_in(self._rows.summary(pb.Survey(layout=self._rows.layout)))
+        of_init = data_spec(self._config).encoding_of_init("table") or {}
+        columns = [{"name": each.name, "values": list(each.values)} for each in known] or of_init.get("columns", ())
+        for finding in self._rows.findings(columns):
+            warn(finding)
         train, validation, test = told.sizes
         labels = some(map(quoted, told.labels))
         return f"{train:,} training, {validation:,} validation and {test:,} test rows; labels {labels}"
 
     def recall(self, agreement: pb.Agreement) -> None:
         """Get to work with no coordinator."""
-        for step in ("study", "survey", "plan"):
+        for step in ("study",) if agreement.study.HasField("validation") else ("study", "survey", "plan"):
             self.answer(Message(pb.Instruction(**{step: getattr(agreement, step)})))
 
-    def conclude(self, work: Work) -> None:
-        ending.conclude(work, self.folder, partial(self._train_alone, work) if self._compares else None)
+    @property
+    def has_begun(self) -> bool:
+        """Whether the site is at work on a study or a validation."""
+        return bool(self.work or self._validator)
+
+    def conclude(self) -> None:
+        if self._validator:
+            self._validator.conclude()
+            ending.finish(self.folder, self._screen)
+        elif self.work:
+            register(self.folder, self._state_dir)
+            train_alone = partial(self._train_alone, self.work) if self._compares else None
+            ending.conclude(self.work, self.folder, train_alone, self._screen)
 
     def close(self) -> None:
         self.folder.close()
 
-    def study(self, study: pb.Study) -> pb.Layout:
-        if not self._rows or study != self._draft.study:
-            config, bound = consent.config_for(study, self._own, self.kind), self.folder.agreement
-            if bound and bound.study.id != study.id and self.folder.state == "finished" and not self._rows:
+    def open(self, opening: Message[pb.Instruction]) -> pb.Answer:
+        """Consent to a study, unless the site has done so already, and say how its rows are laid out."""
+        study, bound = opening.message.study, self.folder.agreement
+        if not (self._rows or self._validator) or study != self._draft.study:
+            is_new = not (self._rows or self._validator)
+            if bound and bound.study.id != study.id and self.folder.state == "finished" and is_new:
                 raise NextStudyError
             self._insist(not bound or terms.extended(bound.study, study) == study)
-            config = load_class(TASKS, config.task, Task).for_study(config, has_begun=True)
-            consent.check_masks(config, self._own, self._insists)
-            if config.dp != "none":
-                limit = self._insists.total_epsilon or self._own.epsilon or config.epsilon
-                self._account = DataAccount(self._state_dir, self._own.dataset, self.folder.status["entry"], limit)
-                if not bound:
-                    self._account.check(config.epsilon)
-            if not bound:
-                consent.check_data(config, self._own)
-                consent.check_statistics(config, self._own)
-            print(disclosure(config, self._own, self.kind, self._insists.share_figures), flush=True)
-            self._rows = self._summary = self.work = None
-            self._config = config
-            self._draft = pb.Agreement(format=migrations.AGREEMENT.number, kind=self.kind, study=study)
-            spec = data_spec(config, self.folder.keep_apart() if covers_statistics(config) else "")
-            if not bound:
-                spec = spec.for_a_new_run()
-            self._rows = OwnRows(replace(spec, dataset=self._own.dataset), self._site, self._own.drop_columns)
-            if names := self._rows.pooling.show_layout():
-                print(names, flush=True)
-        return self._rows.layout
+            self._rows = self._summary = self.work = self._validator = self._account = None
+            self._draft = pb.Agreement(format=agreed.format_for(study), kind=self.kind, study=study)
+            (self._open_validation if study.HasField("validation") else self._open_study)(opening)
+        if self._validator:
+            return pb.Answer(layout=pb.Layout(), rows=self._validator.rows)
+        assert self._rows is not None
+        return pb.Answer(layout=self._rows.layout, rows=self._rows.count if covers_statistics(self._config) else 0)
+
+    def _open_study(self, opening: Message[pb.Instruction]) -> None:
+        study, own, bound = opening.message.study, self._own, self.folder.agreement
+        earlier = self._earlier(opening)
+        if earlier and not own.init:
+            own = own.replace(init=earlier.model or self.folder.start)
+        config = consent.config_for(study, own, self.kind)
+        config = load_class(TASKS, config.task, Task).for_study(config, has_begun=True)
+        self._consent_to(config)
+        if not bound:
+            consent.check_data(config, own)
+            consent.check_statistics(config, own)
+        if earlier and earlier.has_gap and config.keep_split:
+            raise RefusalError(NO_EARLIER_ROWS)
+        self._show_screen(disclosure(config, own, self.kind, self._insists.share_figures, opening.message.sites))
+        spec = data_spec(config, self.folder.keep_apart() if covers_statistics(config) else "")
+        if not bound:
+            spec = spec.for_a_new_run()
+        if earlier:
+            spec = replace(spec, earlier=earlier.rows, keeps_test_rows=True)
+        self._rows = OwnRows(replace(spec, dataset=own.dataset), self._site, own.drop_columns)
+        if names := self._rows.pooling.show_layout():
+            print(names, flush=True)
+
+    def _open_validation(self, opening: Message[pb.Instruction]) -> None:
+        study, own, folder = opening.message.study, self._own, self.folder
+        agreed_to = consent.consent_to_validate(study, own, self.kind)
+        config, earlier = agreed_to.config, self._earlier(opening)
+        if not earlier:
+            raise MalformedError("a validation without a model")
+        self._consent_to(config)
+        model = open_file(folder.start, agreed_to.model_settings, local_device(own.device))
+        consent.check_label(config.label or label_column(model), own)
+        shares_figures, sites = self._insists.share_figures, opening.message.sites
+        self._show_screen(validation_disclosure(config, study.validation, model, shares_figures, sites))
+        self._validator = Validator(
+            folder.agreement or self._draft, agreed_to, model, earlier, folder, self.masker, self._account
+        )
+
+    def _earlier(self, opening: Message[pb.Instruction]) -> Earlier | None:
+        """Keep the model that comes with the study, if one does, and find what the site has of its training."""
+        if not opening.message.study.HasField("start"):
+            return None
+        keep_received(opening, self.folder, self._own)
+        return earlier_at(self._site, opening.message.study.start, self.folder, self._state_dir, self._own)
+
+    def _consent_to(self, config: Config) -> None:
+        consent.check_masks(config, self._own, self._insists)
+        if config.dp != "none":
+            limit = self._insists.total_epsilon or self._own.epsilon or config.epsilon
+            self._account = DataAccount(self._state_dir, self._own.dataset, self.folder.status["entry"], limit)
+            if not self.folder.agreement:
+                self._account.check(config.epsilon)
+        self._config = config
+
+    def _show_screen(self, screen: str) -> None:
+        self._screen = screen
+        print(screen, flush=True)
 
     def _survey(self, rows: OwnRows, survey: pb.Survey) -> pb.Summary:
         self._insist(not self.folder.agreement or self.folder.agreement.survey == survey)

@@ -1,7 +1,7 @@
 """Which studies a site takes part in."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedminimax.config import Config, migrations
@@ -14,6 +14,7 @@ from fedminimax.errors import InputError, flag
 from fedminimax.federation import compatibility
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
+from fedminimax.sites.validation import terms as validation_terms
 from fedminimax.sites.wire import MalformedError
 from fedminimax.training.build import bases_of
 from fedminimax.utils.text import quoted, shown
@@ -37,6 +38,15 @@ class Insistence(NamedTuple):
     total_epsilon: float = 0
 
 
+class Consent(NamedTuple):
+    """What a site has agreed to in a validation."""
+
+    config: Config
+    # The site's own flags.
+    own: Config
+    model_settings: dict[str, Any]
+
+
 def check_masks(config: Config, own: Config, insists: Insistence) -> None:
     if (own.secure_aggregation or insists.roster or insists.fewest_sites) and not config.secure_aggregation:
         raise RefusalError(
@@ -47,14 +57,7 @@ def check_masks(config: Config, own: Config, insists: Insistence) -> None:
 
 def config_for(study: pb.Study, own: Config, kind: str) -> Config:
     """The study's settings, if the site's own flags allow them."""
-    try:
-        settings: dict[str, Any] = {name: json.loads(value) for name, value in study.settings.items()}
-    except (ValueError, RecursionError):
-        raise MalformedError("settings that are no JSON") from None
-    if unknown := settings.keys() - {*terms.SHARED}:
-        name = min(unknown)
-        raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
-    settings = migrations.completed(settings)
+    settings = migrations.completed(_settings_in(study.settings, terms.SHARED))
     settings |= {name: _part(name, str(settings.get(name, "")), own) for name in terms.PARTS}
     settings["metrics"] = _metrics(settings.get("metrics", []), own)
     if code := [name for name in terms.NO_CODE if is_own(settings.get(name))]:
@@ -74,6 +77,40 @@ def config_for(study: pb.Study, own: Config, kind: str) -> Config:
         raise RefusalError(f"the study's settings do not work here: {shown(str(error), 400)}") from None
     _check_privacy(config, own)
     return config
+
+
+def consent_to_validate(study: pb.Study, own: Config, kind: str) -> Consent:
+    """The validation's settings and the model's, if the site's own flags allow them."""
+    settings, dataset = _settings_in(study.settings, validation_terms.SHARED), f"{kind}-at-sites"
+    of_model = _settings_in(study.validation.model_settings, validation_terms.OF_MODEL)
+    of_model |= {name: _part(name, str(of_model.get(name, "")), own) for name in ("model", "task")}
+    try:
+        config = Config(**{name: settings[name] for name in settings.keys() & study.given}, dataset=dataset)
+        config = config.settled(**settings)
+        validation_terms.check(config)
+    except InputError as error:
+        raise RefusalError(f"the validation's settings do not work here: {shown(str(error), 400)}") from None
+    _check_privacy(config, own.replace(label=None))
+    return Consent(config, own, of_model | {"dataset": dataset})
+
+
+def check_label(label: str, own: Config) -> None:
+    if own.label and name_key(own.label) != name_key(label):
+        raise RefusalError(
+            f"the study's label is {shown(label or 'the last column')}, and the site insists on another. "
+            "Give the same --label at both ends."
+        )
+
+
+def _settings_in(told: Mapping[str, str], allowed: Collection[str]) -> dict[str, Any]:
+    try:
+        settings: dict[str, Any] = {name: json.loads(value) for name, value in told.items()}
+    except (ValueError, RecursionError):
+        raise MalformedError("settings that are no JSON") from None
+    if unknown := settings.keys() - {*allowed}:
+        name = min(unknown)
+        raise RefusalError(f"the site takes no setting {quoted(name)} from a study. Use the same release at both ends.")
+    return settings
 
 
 def check_data(config: Config, own: Config) -> None:
@@ -135,11 +172,7 @@ def _part(name: str, wanted: str, own: Config) -> Any:
 
 
 def _check_privacy(config: Config, own: Config) -> None:
-    if own.label and name_key(own.label) != name_key(config.label):
-        raise RefusalError(
-            f"the study's label is {shown(config.label or 'the last column')}, and the site insists on another. "
-            "Give the same --label at both ends."
-        )
+    check_label(config.label, own)
     if config.fewest_rows < own.fewest_rows:
         raise RefusalError(
             f"the study asks for categories of {config.fewest_rows} rows, and the site names none of fewer than "

@@ -1,6 +1,7 @@
 """The screen that tells a site what will leave it."""
 
 import textwrap
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,14 +14,23 @@ from fedminimax.config.values import AUTO
 from fedminimax.data.schema import Survey
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.summaries.pooling import Pooling, pooling_for
+from fedminimax.inference.drift import profile_of
+from fedminimax.inference.measures import measure_for
+from fedminimax.inference.scores import label_column
+from fedminimax.privacy import forecast
+from fedminimax.privacy.mechanism import PrivacySpec
+from fedminimax.runs.storage.saved import SavedModel
+from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.masks import FEWEST_SITES
+from fedminimax.sites.validation import terms as validation_terms
+from fedminimax.sites.validation.slices import columns_of
 from fedminimax.tasks import Task
 from fedminimax.training.access import Answers, answers_in
 from fedminimax.utils.text import shown
 
 
-def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = False) -> str:
-    """`own` holds the site's flags, and `kind` is that of its data."""
+def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = False, sites: int = 0) -> str:
+    """`own` holds the site's flags, and `kind` is that of its data. So many `sites` are invited."""
     task: type[Task] = load_class(TASKS, config.task, Task)
     parts = ", ".join(Path(stored.plain(getattr(config, name))).name for name in ("algorithm", "model"))
     pooling = pooling_for(kind)(DataSpec.of(config), Survey())
@@ -35,6 +45,54 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
         "masks": _masks(config, pooling, task, shares_figures),
         "beware": _caveat(config),
     }
+    if covers_statistics(config) and sites:
+        lines["size"] = forecast.for_any_size(PrivacySpec.of(config), sites)
+    return _screen(lines)
+
+
+def validation_disclosure(
+    config: Config, asked: pb.Validation, model: SavedModel, shares_figures: bool, sites: int
+) -> str:
+    is_noisy, fewest = config.dp != "none", config.fewest_rows
+    kinds = [type(each) for each in (*measure_for(model).statistics.values(), profile_of(model)) if each]
+    told = dict.fromkeys(kind.describe_noisy() if is_noisy else kind.describe(fewest) for kind in kinds)
+    columns = [*(each.column for each in asked.by), *filter(None, [asked.time_column])]
+    columns += ["whether the model was trained on a row"] * asked.counts_learnt_rows
+    size = "that show above the noise" if is_noisy else f"of {fewest} or more rows"
+    lines = {
+        "study": f"validating a finished model on all rows; the label is {config.label or label_column(model)}",
+        "leaves": "no row; but the number of labelled rows, and",
+        "  scores": "; ".join(told).replace("held-out ", ""),
+        "  slices": f"by {', '.join(columns)}: the names and sizes of the slices {size}, and the same scores for each"
+        if columns
+        else "",
+        "masks": "none: the coordinator sees this site's own sums",
+    }
+    if config.secure_aggregation:
+        own = ", and by --share-figures this site's own scores" if shares_figures else ""
+        lone = (
+            "A slice that this site alone has is hidden only by the noise"
+            if is_noisy
+            else ("If the coordinator counts holders honestly, a slice that this site alone reports is left out")
+        )
+        lines["masks"] = (
+            f"the coordinator sees the number of rows{own}. It learns all else only as a sum over "
+            f"{FEWEST_SITES} or more sites. {lone}"
+        )
+    if is_noisy:
+        lines["privacy"] = (
+            f"all of that has noise added here, within ε = {config.epsilon:g} and δ = {config.delta:g} for each row"
+        )
+        lines["size"] = validation_terms.forecast(config, sites, len(columns_of(asked))) if sites else ""
+        lines["beware"] = _caveat(config)
+    else:
+        lines["beware"] = (
+            "without --dp example, a model that is made for the purpose can show much about rows in its scores"
+        )
+    return _screen(lines)
+
+
+def _screen(lines: Mapping[str, str]) -> str:
     fill = partial(textwrap.fill, width=120, subsequent_indent=" " * 9, break_on_hyphens=False)
     return "\n".join(fill(shown(line, 2000), initial_indent=f"{title:<9}") for title, line in lines.items() if line)
 

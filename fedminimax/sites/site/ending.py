@@ -12,22 +12,26 @@ import torch
 from torch import Tensor, nn
 
 from fedminimax.config.model_files import LAST, PERSONAL_FIGURES
-from fedminimax.metrics.binary import Decision
+from fedminimax.metrics.binary import Decision, decisions_in
+from fedminimax.models.fine_tuning import read_init
 from fedminimax.runs.logging.headline import compared_metric, headline_of, why_no_comparison
 from fedminimax.runs.logging.pictures import keep_private_images
+from fedminimax.runs.logging.sent import sent_page
 from fedminimax.runs.logging.summary import describe_report, table
+from fedminimax.runs.storage.contents import SENT, SENT_PAGE
 from fedminimax.runs.storage.logged import FORMAT
 from fedminimax.runs.storage.private_part import keep_apart
 from fedminimax.runs.storage.row_record import record_rows
-from fedminimax.runs.storage.saved import correction_in, decisions_in, model_file, own_models_in, read_model_file
+from fedminimax.runs.storage.saved import correction_in, model_file, own_models_in, read_model_file
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.site.folder import SiteFolder
 from fedminimax.sites.site.own_model import OwnModel
+from fedminimax.sites.site.own_threshold import keep_own_threshold
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message, check_like, out_of, under, without
 from fedminimax.statistics.absence import TRAINING_ROWS
 from fedminimax.statistics.statistic import HeldOut
-from fedminimax.tasks.evaluator import report_of
+from fedminimax.tasks.evaluator import figures_of_start, report_of
 from fedminimax.tasks.task import Inspection
 from fedminimax.training.advice import is_comparable
 from fedminimax.utils.meter import warn
@@ -69,8 +73,10 @@ def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instructi
     folder.note("running", round=finish.round, concluding=True)
 
 
-def conclude(work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[str, float]] | None) -> None:
-    """None of this leaves the site."""
+def conclude(
+    work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[str, float]] | None, screen: str
+) -> None:
+    """None of this leaves the site. `screen` is what it was told would."""
     inspection = _inspect_final_model(work, folder)
     evaluation = work.rows.evaluate_all()
     folder.scored_with = evaluation.method
@@ -84,13 +90,27 @@ def conclude(work: Work, folder: SiteFolder, train_alone: Callable[[], Mapping[s
         shortfall = read_model_file(folder.path / LAST)[1].get("shortfall", "")
     if not shortfall and is_comparable(work.task.config) and (how := work.rows.behind_linear()):
         shortfall = f"the model falls short at this site: {how}. Try a study with more --rounds, or with --personal."
-    folder.note("finished", concluding=False, shortfall=shortfall or None)
+    with torch.no_grad():
+        reversals = work.task.reversals()
+    for warning in reversals:
+        warn(warning)
+    folder.reversals = reversals
     own_model = own_models_in(folder.path)
     if own_model:
         print(_describe_own(own_model))
-    print(f"The final model is in {folder.path}, and all that left this site is listed in its sent.jsonl.", flush=True)
+    finish(folder, screen, shortfall=shortfall or None)
     if shortfall:
         warn(f"of the shared model: {shortfall}" if own_model else shortfall)
+
+
+def finish(folder: SiteFolder, screen: str, **status: Any) -> None:
+    folder.write(SENT_PAGE, sent_page(folder.path, folder.status["site"], screen).encode())
+    folder.note("finished", concluding=False, **status)
+    print(
+        f"The final model is in {folder.path}. All that left this site is listed in its {SENT}, and summed up in "
+        f"{SENT_PAGE}.",
+        flush=True,
+    )
 
 
 def _compare(
@@ -118,17 +138,33 @@ def _describe_own(file: Path) -> str:
     )
 
 
+def _of_earlier_model(work: Work) -> dict[str, Any]:
+    """Return the figures that the model of --init has on the site's test rows."""
+    task = work.task
+    if not task.network_builder.tuning.start_as_trained:
+        return {}
+    with work.components.engine.game.unmerged():
+        task.model.load_state_dict(read_init(task.config.init)[0], strict=False)
+    work.components.engine.game.evaluate()
+    return figures_of_start(task, HeldOut(work.rows.held_out().test))
+
+
 @torch.no_grad()
 def _inspect_final_model(work: Work, folder: SiteFolder) -> Inspection:
     """Judge the final model on the site's own test rows, and keep the report."""
     task = work.task
     weights, facts = read_model_file(folder.path / LAST)
+    earlier = _of_earlier_model(work)
     with work.components.engine.game.unmerged():
         task.model.load_state_dict(weights, strict=False)
     task.correction.found = correction_in(facts) or task.correction.found
     report = report_of(task, HeldOut(work.rows.held_out().test), decisions_in(facts))
     inspection = task.inspect()
     report.update(inspection.report)
+    if not work.components.is_personalised:  # A model of its own has its own calibration.
+        report |= keep_own_threshold(work, folder, decisions_in(facts), facts["round"])
+    if earlier:
+        report["earlier_model"] = earlier
     if report:
         report["site"] = work.site
         if "absent_sites" in facts:

@@ -11,6 +11,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from fedminimax.config.model_files import LAST
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import BusyError, InputError
@@ -24,6 +25,7 @@ from fedminimax.sites.wire import VERSION, Message, bytes_of
 from fedminimax.utils.files import writing_to
 
 SECONDS_BETWEEN_NOTES = 10
+START = "start"
 
 
 class SiteFolder:
@@ -49,6 +51,8 @@ class SiteFolder:
         self.status |= {"site": site, "entry": found.get("entry") or secrets.token_hex(16)}
         # How the site's figures were measured. It may count rows, so it goes only where exact figures do.
         self.scored_with = ""
+        # Warnings of labels that seem reversed, which are exact too.
+        self.reversals: list[str] = self.private.found.get("reversals", [])
         self.state = found.get("state", "running")
         self.agreement = agreed.read_agreement(self.path)
         self._last_row = math.inf
@@ -65,7 +69,9 @@ class SiteFolder:
         if self.private is not self._run:
             self._run.write_status(state_of(state), **self.status)
         scored_with = self.scored_with or self.private.found.get("scored_with")
-        self.private.write_status(state, **self.status, **self.digests, scored_with=scored_with)
+        self.private.write_status(
+            state, **self.status, **self.digests, scored_with=scored_with, reversals=self.reversals
+        )
 
     def keep_apart(self) -> str:
         """Open a private study's private part, before any row is read. Return the key of its statistics' noise."""
@@ -76,6 +82,17 @@ class SiteFolder:
         key = key_in(self.private.path)
         self.private.keep_secret(key)
         return key
+
+    @property
+    def start(self) -> Path:
+        """The model that the coordinator has sent, to start from or to validate."""
+        return self.path / START / LAST
+
+    def keep_start(self, content: bytes) -> None:
+        with writing_to(self.path):
+            subfolder = self._run.add_subfolder(START)
+            subfolder.folder.mkdir(exist_ok=True)
+            subfolder.write(LAST, content, locked=True)
 
     def keep_digests(self, **digests: str) -> None:
         self.digests |= digests

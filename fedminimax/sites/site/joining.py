@@ -8,6 +8,7 @@ from pathlib import Path
 from fedminimax.config import Config
 from fedminimax.errors import InputError, describe
 from fedminimax.sites import protocol_pb2 as pb
+from fedminimax.sites import start
 from fedminimax.sites.invitations import Invitation
 from fedminimax.sites.masks import fingerprint
 from fedminimax.sites.site.client import NextStudyError, SiteClient
@@ -55,12 +56,12 @@ def _take_part(visits: "Visits", client: SiteClient, dry_run: bool) -> None:
                 print(f"{folder.path} has its final model. Only a longer study will need this site again.")
             with exact_kernels():
                 visits.go_on()
-        if client.work:
-            client.conclude(client.work)
+        if client.has_begun and not dry_run:
+            client.conclude()
         elif folder.state == "running":
             folder.note("interrupted")
     except BaseException as error:
-        if folder.state != "finished" or client.work:
+        if folder.state != "finished" or client.has_begun:
             with suppress(InputError):
                 folder.note(error)
         if isinstance(error, KeyboardInterrupt):
@@ -107,12 +108,12 @@ class Visits:
         hello = Message(pb.Answer(hello=self._client.masker.hello()))
         hello.message.hello.kind, hello.message.hello.release = self._client.kind, __version__
         connection.send(hello)
-        instruction, client, has_refused = connection.receive(0), self._client, False
+        instruction, client, has_refused = connection.receive(start.MOST_BYTES), self._client, False
         self._folder.log(hello, None)  # Only now is it known to have left.
         self._is_connected = True
         print(f"Connected to {self._invitation.address} as {self._invitation.site}.", flush=True)
         if self._dry_run:
-            return self._rehearse(instruction.message)
+            return self._rehearse(instruction)
         while True:
             try:
                 self._send(connection, self._answer(instruction), instruction)
@@ -140,11 +141,12 @@ class Visits:
             del instruction  # It may hold a large model.
             instruction = connection.receive(client.work.most_tensor_bytes if client.work else 0)
 
-    def _rehearse(self, opening: pb.Instruction) -> None:
-        self._client.study(opening.study)
+    def _rehearse(self, instruction: Message[pb.Instruction]) -> None:
+        self._client.open(instruction)
+        opening = instruction.message
         there = shown(opening.release) or "an earlier one"
         same = "at both ends" if opening.release == __version__ else f"here, and {there} at the coordinator"
-        print(f"{'release':<8} {__version__} {same}\n{'rows':<8} {self._client.try_rows()}")
+        print(f"{'release':<8} {__version__} {same}\n{'rows':<8} {self._client.try_rows(opening.known)}")
         if absent := [shown(member.name) for member in opening.roster if not member.key]:
             print(f"{'roster':<8} not yet whole, since the coordinator has not heard from {some(absent)}")
         elif keys := {member.name: member.key for member in opening.roster}:

@@ -26,9 +26,11 @@ from fedminimax.utils.text import quoted, some
 
 class OwnRows:
     def __init__(self, spec: DataSpec, site: str, hidden: Sequence[str] = ()) -> None:
-        """`hidden` are the columns that the site keeps to itself."""
+        """`hidden` are the columns that the site keeps to itself. The spec may bring the rows of earlier studies."""
         self._spec = spec
-        self._source: Source = SOURCES.load(kind_of(spec.dataset))(with_earlier_rows(spec), Site(site, hidden, _read))
+        seen = spec if spec.earlier else with_earlier_rows(spec)
+        self._source: Source = SOURCES.load(kind_of(spec.dataset))(seen, Site(site, hidden, _read))
+        self.count, self.findings = self._source.rows, self._source.findings
         self.layout = pb.Layout(**vars(self._source.layout))
         # Until the study's survey comes, it is that of sites which are all laid out like this one.
         self.pooling = self._source.pooling()(spec, Survey(self._source.layout))

@@ -275,6 +275,12 @@ def test_new_rows_in_another_unit_are_refused(form, new):
         inputs_for(new, dataset)
 
 
+@pytest.mark.parametrize("odd", [("678", "3%"), ("678", "1.234"), ("678", "01/02/2003")])
+def test_a_few_titles_that_look_like_numbers_leave_their_column_text(odd):
+    titles = [*odd, *(f"The {first}{second} story" for first in "abcdefghijkl" for second in "abcdefghij")]
+    assert list(kinds(read(table(titles, delimiter=";")))) == ["other"]
+
+
 def test_a_column_named_as_a_code_is_no_quantity():
     path = write({"PostCode": [f"{10_115 + row % 15} Berlin" for row in range(ROWS)], "y": LABELS})
     assert kinds(read(path)) == {"PostCode": "category"}

@@ -38,8 +38,8 @@ def are_alike(one: str, other: str) -> bool:
     if long.endswith(short) and long.removesuffix(short) in NEGATIONS:
         return False
     words, other_words = (re.findall(r"[^\W_]+", each) for each in (one, other))
-    initials = {"".join(word[0] for word in each) for each in (words, other_words)}
-    if long.startswith(short) or short in initials:
+    initials = "".join(word[0] for word in max(words, other_words, key=len))
+    if long.startswith(short) or (short == initials and len(short) > 1):
         return True
     pairs = zip(words, other_words, strict=False)
     return len(words) == len(other_words) and all(
@@ -64,7 +64,7 @@ def respellings(own: Collection[str], others: Collection[str]) -> dict[str, str]
 def unlike_sites(column: str, by_site: Mapping[str, Counts]) -> Iterator[str]:
     """Yield a warning for each way of writing the column that differs from that of most rows."""
     total = sum((Counter(own) for own in by_site.values()), Counter[str]())
-    if len(total) > MOST_CATEGORIES:
+    if not 0 < len(total) <= MOST_CATEGORIES:
         return
     sites_by_changes: dict[tuple[tuple[str, str], ...], list[str]] = {}
     for site, own in by_site.items():

@@ -1,0 +1,72 @@
+"""`serve --init`, when the data has grown."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from fedminimax import load
+from fedminimax.data.splitting import TEST
+from fedminimax.runs.storage.row_record import history_of
+from tests.privacy.planted import facts_of
+from tests.sites.consortium import first_study, hold, read_json, write_year
+from tests.sites.support import NAMES, invite, log
+from tests.support import gap, weights
+
+EVERYONE = (*NAMES, "south")
+
+
+def roles(folder):
+    """Return each row's role, in the order of the site's file."""
+    return history_of(str(Path(folder, "model.safetensors").absolute()), "").runs[0].roles
+
+
+def test_a_grown_consortium_retrains_from_the_coordinators_model(programs):
+    write_year()
+    invite(*NAMES)
+    first_study(programs, "--max-fpr", 0.2)
+
+    def with_new_ward(site, rows):
+        return rows.with_columns(ward=pl.when(pl.col("dose") > 5.5).then(pl.lit("stroke unit")).otherwise("ward"))
+
+    write_year(EVERYONE, 2025, with_new_ward, older=5)
+    invite("south")
+    hold(programs, "--init", "run", "--rounds", 4, sites=EVERYONE, out="second")
+
+    assert facts_of("second")["encoding"]["columns"] == facts_of("run")["encoding"]["columns"]
+    assert "stroke unit (new since --init" in " ".join(log("serve").split())
+    assert "As in run: --label, --drop-columns, --max-fpr." in log("serve")
+    assert gap(weights("runs/south"), weights("runs/east-2")) == 0
+    tests = []
+    for site in EVERYONE:
+        folder = "runs/south" if site == "south" else f"runs/{site}-2"
+        if site in NAMES:
+            assert np.array_equal(roles(folder)[:400] == TEST, roles(f"runs/{site}") == TEST)
+        table = load("run").predict(f"data/{site}.csv").filter(roles(folder) == TEST)
+        own = read_json(f"{folder}/report.json")["earlier_model"]
+        assert own["auc"] == pytest.approx(roc_auc_score(table["ill"].cast(int), table["score"]), abs=1e-6)
+        tests.append(table)
+    table, earlier = pl.concat(tests), read_json("second/report.json")["earlier_model"]
+    assert earlier["auc"] == pytest.approx(roc_auc_score(table["ill"].cast(int), table["score"]), abs=0.003)
+    assert earlier["sensitivity"] == pytest.approx((table.filter(ill="1")["prediction"] == "1").mean(), abs=0.02)
+    assert "earlier model" in log("serve")
+
+
+def test_a_site_without_its_earlier_folder_is_told_where_to_point(programs):
+    write_year()
+    invite(*NAMES)
+    first_study(programs)
+    shutil.move("runs/east", "archive")
+    write_year(year=2025)
+    programs.serve("--init", "run", "--rounds", 2, out="second")
+    for site in NAMES:
+        programs.join(site)
+    assert programs.status("east") == 2
+    assert "Give join that study's folder as --init" in log("east")
+    programs.join("east", "--init", "archive")
+    programs.finish()
+    assert np.array_equal(roles("runs/east")[:400] == TEST, roles("archive") == TEST)
+    assert Path("second/report.json").exists()
