@@ -23,9 +23,9 @@ BUILDERS = (
     "runs/storage/behaviour.py",
     "training/origins.py",
     # They set up the two ends of a study, and send or show its settings.
-    *(f"sites/coordinator/{name}.py" for name in ("serve", "preflight", "coordination")),
+    *(f"sites/coordinator/{name}.py" for name in ("serve", "preflight", "coordination", "validating")),
     *("sites/terms.py", "sites/site/client.py", "sites/site/consent.py", "sites/site/joining.py"),
-    "sites/site/disclosure.py",
+    *("sites/site/disclosure.py", "sites/site/validator.py", "sites/validation/terms.py"),
 )
 
 

@@ -61,6 +61,12 @@ def inputs_of(encoding: dict[str, Any] | None) -> Any:
     return list(map(_meaning, columns)) or (encoding or {}).get("indices")
 
 
+def scales_in(encoding: dict[str, Any] | None) -> list[Any]:
+    """Return what `inputs_of` leaves out: how each number is scaled."""
+    holders = (encoding or {}).get("columns") or [encoding or {}]
+    return [(each.get("mean"), each.get("scale"), each.get("knee") or 0) for each in holders]
+
+
 def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
     extras = (
         column.get("level", True),

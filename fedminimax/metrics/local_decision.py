@@ -7,7 +7,7 @@ from fedminimax.metrics.binary import Decision
 
 # The prior's deviations: of the shift in the log-odds, and of the factor on their spread. Sites differ far more in how
 # common the outcome is than in how well the model ranks.
-SHIFT_DEVIATION, FACTOR_DEVIATION = 1.5, 0.2
+SHIFT_DEVIATION, FACTOR_DEVIATION = 1.0, 0.2
 LEAST_FACTOR = 0.05
 # A site's own cut counts as much as the study's if it rests on so many false alerts, or on so many of the rarer side.
 FALSE_ALERTS_FOR_HALF, ROWS_FOR_HALF = 0.5, 20

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedminimax.config import migrations
 from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.specs import Spec
-from fedminimax.config.starting import facts_of, inputs_of
+from fedminimax.config.starting import facts_of, inputs_of, scales_in
 from fedminimax.errors import InputError, describe, suggestion
 from fedminimax.models import hub
 from fedminimax.models.adapters import uncompiled_name, under_keys_of
@@ -108,7 +108,7 @@ class FineTuning:
         self._fit_grey(weights, own)
         name = max(sorted(head), key=lambda key: own[key].dim(), default="")
         reason = name and self._why_a_new_head(name, weights, own, facts)
-        if not reason and _columns_of(facts.get("encoding")) == _columns_of(self._encoding):
+        if not reason and scales_in(facts.get("encoding")) == scales_in(self._encoding):
             self.start_as_trained = facts
         if reason:
             self.notes.append(
@@ -181,11 +181,6 @@ def read_init(init: str) -> tuple[Weights, dict[str, Any]]:
     if facts := facts_of(path):
         migrations.MODEL.check(facts["format"], path)
     return load_file(path), facts
-
-
-def _columns_of(encoding: dict[str, Any] | None) -> Any:
-    """Return what turns values into inputs, without how a file is written."""
-    return [(encoding or {}).get(name) for name in ("columns", "indices", "mean", "scale")]
 
 
 def _last_layer(network: nn.Module, examples: Tensor) -> str:

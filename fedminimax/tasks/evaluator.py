@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Samples
 from fedminimax.data.dataset import Indices
 from fedminimax.distributed.communicator import Communicator
@@ -77,7 +76,7 @@ class Evaluator:
     def saved_facts(self) -> dict[str, Any]:
         """Return what to save with the model as it now stands."""
         task = self._task
-        is_calibrated = task.decisions_from(None) and (task.validating_splits or covers_statistics(task.config))
+        is_calibrated = task.decisions_from(None) and (task.validating_splits or task.noise_on_shares)
         held_out = self.holder.held_out() if is_calibrated else None
         return task.facts_of(task.decisions_from(held_out and task.calibrating(held_out))) | self._doubt()
 

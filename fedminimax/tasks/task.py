@@ -225,6 +225,8 @@ class Task(ABC):
     may_leave_rows_out: bool = False
     # Whether the training rows validate too, each by the members of an ensemble that leave it out.
     validates_out_of_fold: bool = False
+    # The deviation of any noise on a class's share of the training rows. The run's builder sets it.
+    noise_on_shares: float = 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -421,9 +423,9 @@ class Task(ABC):
         """Warn of labels that the model ranks the wrong way round on all the rows that lie here."""
         return []
 
-    def forecast(self) -> str:
-        """Warn of what a private run will not be able to release, by its noisy counts."""
-        return ""
+    def rarest_share(self) -> float | None:
+        """Return the share of the training rows on the rarest side of any label that the task scores."""
+        return None
 
     def metrics_at_threshold(self, values: Values, validation: Measured | None) -> dict[str, float]:
         """Return the metrics that differ from `metrics_from` at the threshold that the `validation` rows choose."""

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from fedminimax.config import Config
-from fedminimax.config.data_kinds import AT_SITES
-from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Dataset, Partition, Samples, read_dataset
 from fedminimax.data.labels import affirmative
 from fedminimax.data.specs import DataSpec
@@ -22,8 +20,6 @@ from fedminimax.metrics.accumulators import BinaryScores, Figures, label_report,
 from fedminimax.metrics.binary import Decision
 from fedminimax.metrics.local_decision import calibrated_here, cut_for_false_alerts, cut_towards
 from fedminimax.metrics.reversal import reversal
-from fedminimax.privacy import forecast
-from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.statistics.faint_scores import FaintScores, Part, Posterior, Share
 from fedminimax.statistics.scores import NoisyScores, Scores
 from fedminimax.statistics.statistic import HeldOut, Measured, Scored, Statistics, Values
@@ -160,11 +156,12 @@ class TwoClasses(Task):
     def _noisy_share(self, label: int) -> Share:
         """Return the positives' share by the training side's noisy counts, and the deviation of its noise."""
         assert isinstance(self.labels, OneLabel | SeveralLabels)
-        config, share = self.config, float(torch.as_tensor(self.labels.positive_share()).flatten()[label])
-        deviation = PrivacySpec.of(config).for_labels().deviation * math.sqrt(
-            self._sources_of_noise * self.labels.count
-        )
-        return Share(share, deviation / (config.clients if config.dp == "client" else len(self.dataset.train)))
+        share = float(torch.as_tensor(self.labels.positive_share()).flatten()[label])
+        return Share(share, self.noise_on_shares * math.sqrt(self.labels.count))
+
+    def rarest_share(self) -> float | None:
+        shares = (self._noisy_share(label).value for label in range(self.labels.count))
+        return min((min(share, 1 - share) for share in shares), default=None)
 
     def decisions_at_site(
         self, pooled: Sequence[Decision | None], validation: Measured | None
@@ -190,19 +187,6 @@ class TwoClasses(Task):
         names = [f"the label {quoted(name)}" for name in self.labels.names] or ["the label"]
         found = (reversal(name, BinaryScores.joined(own)) for name, *own in zip(names, *by_split, strict=True))
         return list(filter(None, found))
-
-    def forecast(self) -> str:
-        if not (self.labels.count and covers_statistics(self.config)):
-            return ""
-        shares = (self._noisy_share(label).value for label in range(self.labels.count))
-        rarer_rows = len(self.dataset.test) * min(min(share, 1 - share) for share in shares)
-        statistics = {**self.held_out_statistics(), **self.added_metrics.statistics}.values()
-        releases = self.labels.count * sum(bool(each.bounded_size) for each in statistics)
-        return forecast.shortage(PrivacySpec.of(self.config), self._sources_of_noise, releases, rarer_rows)
-
-    @property
-    def _sources_of_noise(self) -> int:
-        return self.config.clients if self.config.dataset in AT_SITES else 1
 
     def facts_of(self, decisions: Sequence[Decision | None]) -> dict[str, Any]:
         """The report's threshold is saved even without a calibration, unless it might break --max-fpr."""

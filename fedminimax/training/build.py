@@ -47,6 +47,7 @@ from fedminimax.tasks.evaluator import Evaluator
 from fedminimax.tasks.task import Clipping
 from fedminimax.training.access import outside_epsilon
 from fedminimax.training.finishing import finish
+from fedminimax.training.forecast import shortage
 from fedminimax.training.own_models import Owners
 from fedminimax.utils.digest import digest
 from fedminimax.utils.randomness import borrowed_generators, exact_kernels, seed_for
@@ -102,7 +103,7 @@ class Components:
         asked = config.given - {name for name in unmet_needs(config) if not asks_for(config, name)}
         warnings = [f"{flag(name)} is ignored: {why}." for name, why in unused if name in asked]
         warnings += [*dealing_caveats(config.partition, task.dataset), *task.warnings]
-        warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused, task.forecast()])]
+        warnings += [*compatibility.caveats(config), *filter(None, [self.untrained.unused, shortage(task)])]
         for fault in filter(None, (self.untrained.fault, _shown_combinations(task))):
             warnings.append(f"{fault} That takes a new run, since this one has begun.")
         if config.scaling == "exact" and "scaling" not in dict(unused) and not covers_statistics(config):

@@ -12,6 +12,7 @@ from fedminimax.statistics.sums import NoisySums
 from fedminimax.tasks.groups import TooFewGroupsError
 from fedminimax.tasks.task import Task, is_a_metric
 from fedminimax.training.access import Answers, access_in, answers_in
+from fedminimax.training.forecast import noise_on_shares
 
 # A table's penalty weighs as much as the loss of so many rows does.
 ROWS_IN_THE_PENALTY, HIGHEST_PENALTY = 30, 0.02
@@ -37,6 +38,7 @@ def _introduce(task: Task, partition: Partition) -> None:
     task.correction.access = access_in(task.config, partition)
     # A model that starts trained may know any row. Under privacy, folds would let one row move the others.
     task.may_leave_rows_out = not task.config.init and task.config.dp == "none"
+    task.noise_on_shares = noise_on_shares(task) if covers_statistics(task.config) else 0
     if task.correction.found and answers_in(task.config) is Answers.NONE:
         task.warnings.append("the training rows may not be counted, so the game alone approaches the limits.")
     try:

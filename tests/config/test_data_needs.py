@@ -24,6 +24,7 @@ HONOURED = {
     **dict.fromkeys(("client_column", "group_column", "split_column", "time_column"), ("x", TABLES)),
     **dict.fromkeys(("image_column", "drop_columns", "protected", "missing"), ("x", TABLES)),
     **dict.fromkeys(("categorical", "numeric"), ("x", "csv parquet xlsx frame")),
+    "recode": ("x:1=2", TABLES),
     "decimal": ("comma", TABLES),
     "date_order": ("dmy", TABLES),
     "centuries": ("posix", TABLES),

@@ -204,7 +204,9 @@ def test_a_model_without_a_calibration_makes_the_calls_that_its_report_has(task)
     assert report["test"]["sensitivity"] == pytest.approx(called[y[100:] == 1].mean())
     assert report["test"]["specificity"] == pytest.approx(1 - called[y[100:] == 0].mean())
 
-    # A threshold of one half might break this limit.
+    # A threshold of one half might break this limit, so a private run estimates one.
     noisy = {"validation_share": 0.2, "dp": "example", "epsilon": 0.5, "privacy_seed": "1"}
     train(Config(**settings | noisy, max_fpr=0.01, out="limited"))
-    assert "prediction" not in load("limited").predict(x[100:]).columns
+    called = load("limited").predict(x[100:])["prediction"].cast(int).to_numpy()
+    assert called[y[100:] == 0].mean() < 0.1
+    assert json.loads(Path("limited/report.json").read_text())["estimated"]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ from fedminimax.config.catalog import TRANSFORMS
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import wire
 from fedminimax.sites.coordinator import reception, serve
+from fedminimax.sites.coordinator.dispatcher import Dispatcher
+from fedminimax.sites.site.client import SiteClient
 from fedminimax.sites.site.connection import Connection
 from fedminimax.sites.site.work import Work
 from fedminimax.sites.wire import Message
@@ -161,3 +164,42 @@ def weighing_replies():
         send(self, iter(frames))
 
     Connection.send_frames = weighed
+
+
+def _die_once_at(step):
+    deaths = Path("deaths")
+    if step not in (deaths.read_text().splitlines() if deaths.exists() else ()):
+        with deaths.open("a") as file:
+            print(step, file=file)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def site_dying_at_each_step():
+    answer, conclude = SiteClient.answer, SiteClient.conclude
+
+    def answering(self, instruction):
+        _die_once_at(f"site before {instruction.kind}")
+        found = answer(self, instruction)
+        if instruction.kind != "finish":  # That step ends in `concluding`.
+            _die_once_at(f"site after {instruction.kind}")
+        return found
+
+    def concluding(self):
+        _die_once_at("site before its last work")
+        conclude(self)
+
+    SiteClient.answer, SiteClient.conclude = answering, concluding
+
+
+def coordinator_dying_at_each_step():
+    gather = Dispatcher.gather
+
+    def gathering(self, poll, *arguments, **options):
+        kinds = sorted({each.kind for each in poll.open.values()})
+        step = f"{kinds} in {poll.title.rstrip('0123456789')[:40]}"
+        _die_once_at(f"coordinator before {step}")
+        found = gather(self, poll, *arguments, **options)
+        _die_once_at(f"coordinator after {step}")
+        return found
+
+    Dispatcher.gather = gathering

@@ -34,7 +34,7 @@ def begin():
             members[name] = stack.enter_context(
                 closing(SiteClient(own, name, X25519PrivateKey.generate(), Path(), Insistence()))
             )
-        layouts = {name: agreed.layout_of(each.study(study)) for name, each in members.items()}
+        layouts = {name: agreed.layout_of(each.open(instruction(study=study)).layout) for name, each in members.items()}
         survey = pb.Survey(layout=vars(TablePooling.survey_of(layouts, spec)[1].layout))
         told = {name: each.answer(instruction(survey=survey)).message.summary for name, each in members.items()}
         summaries = {name: summary_in(summary) for name, summary in told.items()}

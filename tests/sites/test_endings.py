@@ -16,7 +16,6 @@ from fedminimax.distributed.rank import Launch
 from fedminimax.privacy import accounting
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import RunFolder
-from fedminimax.sites.coordinator import serve
 from tests.sites.support import NAMES, children, invite, log, write_sites
 from tests.support import wait_until
 
@@ -45,7 +44,7 @@ def federation(monkeypatch):
     def listening(*_):
         raise ListeningError
 
-    monkeypatch.setattr(serve, "listening", listening)  # Only in this process.
+    monkeypatch.setattr("fedminimax.sites.coordinator.listening.listening", listening)  # Only in this process.
     write_sites(SITES)
     invite(*SITES)
     Path("own.py").write_text(OWN_CODE)

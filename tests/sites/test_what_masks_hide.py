@@ -251,7 +251,7 @@ class WaitingError(BaseException):
 
 @pytest.fixture
 def study_of(monkeypatch):
-    def stop(dispatcher, terms, agreement):
+    def stop(dispatcher, terms, agreement, init):
         raise WaitingError(terms("table").study)
 
     def served(*words):

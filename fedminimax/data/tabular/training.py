@@ -156,6 +156,7 @@ class TableSource(Source):
         return replace(self._dataset(samples, schema.encoding, notes), subgroups=[*schema.subgroups])
 
     def findings(self, known: Sequence[Encoding]) -> list[str]:
+        known = known or (self._spec.encoding_of_init("table") or {}).get("columns", ())
         by_name, found = {column["name"]: column for column in known}, self._rows.warnings()
         for cells in () if self._purposes.image else self._columns():
             name = cells.column.name

@@ -13,7 +13,6 @@ from fedminimax.data.schema import Summary
 from fedminimax.data.summaries.differences import kind_mismatches
 from fedminimax.data.summaries.pooling import commonest, pooling_for
 from fedminimax.errors import InputError
-from fedminimax.privacy import forecast
 from fedminimax.sites import masks
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import checked_layout_in, digest_of, format_for, pooling_of
@@ -27,6 +26,7 @@ from fedminimax.sites.coordinator.summary_sum import after_census, pooled_plan
 from fedminimax.sites.start import start_of
 from fedminimax.sites.summaries import checked_summary_in
 from fedminimax.sites.terms import Terms, extended
+from fedminimax.training import forecast
 
 CELLS_FOR_A_COLUMN = 64
 

@@ -18,7 +18,6 @@ from fedminimax.distributed.signals import Interrupted
 from fedminimax.errors import InputError, flag
 from fedminimax.federation import compatibility
 from fedminimax.metrics.binary import decisions_in
-from fedminimax.privacy import forecast
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.contents import FolderSpec
 from fedminimax.runs.storage.folder import DECIDING, check_out
@@ -41,6 +40,7 @@ from fedminimax.sites.terms import Terms
 from fedminimax.sites.wire import under
 from fedminimax.statistics.absence import TRAINING_ROWS
 from fedminimax.tasks import Task
+from fedminimax.training import forecast
 from fedminimax.training.build import amended
 from fedminimax.utils.files import write_atomically, writing_to
 from fedminimax.utils.text import some

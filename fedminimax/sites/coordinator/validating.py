@@ -34,7 +34,7 @@ from fedminimax.sites.coordinator.reception import Reception
 from fedminimax.sites.coordinator.secure_sum import Question, SecureSum
 from fedminimax.sites.coordinator.sum_store import SumStore
 from fedminimax.sites.coordinator.summary_sum import after_census
-from fedminimax.sites.coordinator.validation_report import Heard, evaluation_of
+from fedminimax.sites.coordinator.validation_report import Heard, ReportSpec, evaluation_of
 from fedminimax.sites.figures import Figures, figures_in
 from fedminimax.sites.invitations import Address, Federation
 from fedminimax.sites.masks import figures as masked
@@ -171,7 +171,7 @@ class Validation:
         request = self._request
         resampling = Asked(request.specificity, request.resamples, self._config.seed)
         evaluation = evaluation_of(
-            self._model, self._config, agreement, sheet, heard, resampling, self._manager.invited()
+            self._model, ReportSpec.of(self._config), agreement, sheet, heard, resampling, self._manager.invited()
         )
         evaluating.write(evaluation, self._outputs)
         self._is_finished = True

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fedminimax.config import Config
+from fedminimax.config.specs import Spec
 from fedminimax.inference import evaluating
 from fedminimax.inference.drift import drift_of
 from fedminimax.inference.identity import model_digest
@@ -22,6 +23,15 @@ from fedminimax.utils.text import counted, quoted, some
 SITE = "(site)"
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReportSpec(Spec):
+    secure_aggregation: bool
+    group_column: str
+    dp: str
+    epsilon: float
+    privacy_seed: str
+
+
 class Heard(NamedTuple):
     total: Sums
     # The sites that have answered, with their rows. Those of a site that has left before a restart are not known.
@@ -33,7 +43,7 @@ class Heard(NamedTuple):
 
 def evaluation_of(
     model: SavedModel,
-    config: Config,
+    spec: ReportSpec,
     agreement: pb.Agreement,
     sheet: Sheet,
     heard: Heard,
@@ -46,8 +56,7 @@ def evaluation_of(
         rows = round(values[ROWS].rows) if ROWS in values else rows
         found = sheet.measure.records(values, asked) if rows != 0 else []
         return [
-            _finished({"by": by, "subgroup": subgroup, "label": "", "rows": rows} | each, rows, config)
-            for each in found
+            _finished({"by": by, "subgroup": subgroup, "label": "", "rows": rows} | each, rows, spec) for each in found
         ]
 
     whole = sheet.values(heard.total, WHOLE)
@@ -63,7 +72,7 @@ def evaluation_of(
             )
     for site, sums in heard.own.items():
         figures += records(SITE, site, sheet.values(sums, WHOLE), heard.sites[site])
-    warnings += _caveats(config, agreement, heard, invited, figures, sheet.measure.main_figure)
+    warnings += _caveats(spec, agreement, heard, invited, figures, sheet.measure.main_figure)
     evaluation = {
         "format": evaluating.FORMAT,
         "model": str(model.path),
@@ -72,8 +81,8 @@ def evaluation_of(
         "model_digest": model_digest(model.path),
         "data": counted(len(heard.sites), "site"),
         "sites": dict(heard.sites),
-        "has_masks": config.secure_aggregation,
-        "epsilon": config.epsilon or None,
+        "has_masks": spec.secure_aggregation,
+        "epsilon": spec.epsilon or None,
         "rows": "all",
         "group_column": None,
         **asked._asdict(),
@@ -89,13 +98,13 @@ def evaluation_of(
     return evaluation
 
 
-def _finished(record: Record, rows: int | None, config: Config) -> Record:
+def _finished(record: Record, rows: int | None, spec: ReportSpec) -> Record:
     """Counts do not show which rows are of one group, and an interval over the rows would be too narrow."""
-    if config.group_column:
+    if spec.group_column:
         record |= {name: None for name in record if name.endswith(("_low", "_high"))}
-    if config.dp != "none" and rows and "positives" in record:
+    if spec.dp != "none" and rows and "positives" in record:
         record["rows"] = rows  # Noisy counts miss the number of rows, which is public.
-    record["groups"] = None if config.group_column else record["rows"]
+    record["groups"] = None if spec.group_column else record["rows"]
     return {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in record.items()}
 
 
@@ -114,26 +123,26 @@ def _of_slicing(slicing: pb.Slicing, sizes: Mapping[str, int], rows: int) -> Ite
 
 
 def _caveats(
-    config: Config, agreement: pb.Agreement, heard: Heard, invited: Collection[str], figures: list[Record], main: str
+    spec: ReportSpec, agreement: pb.Agreement, heard: Heard, invited: Collection[str], figures: list[Record], main: str
 ) -> Iterator[str]:
     if absent := sorted(set(invited) - heard.sites.keys()):
         yield f"the figures lack the rows of {some(absent)}, which did not answer."
     lineage, is_sliced = agreement.study.start.lineage, any(each["by"] == slices.TRAINING for each in figures)
     trainers = sorted({site for each in lineage for site in each.sites} & heard.sites.keys())
     if trainers and not is_sliced:
-        how = "ε does not allow for counting them" if config.dp != "none" else "no two sites report any"
+        how = "ε does not allow for counting them" if spec.dp != "none" else "no two sites report any"
         yield f"{some(trainers)} trained the model. Rows that it has learnt from would flatter it, and {how}."
     if not lineage:
         yield "the model is not from a study, so it is not known whether it has learnt from any of these rows."
-    if config.group_column:
+    if spec.group_column:
         yield (
-            f"there are no intervals, since sums do not show which rows share a {quoted(config.group_column)}. Each "
+            f"there are no intervals, since sums do not show which rows share a {quoted(spec.group_column)}. Each "
             "site's own figures have them."
         )
-    if config.dp != "none":
+    if spec.dp != "none":
         if hidden := [each["subgroup"] for each in figures if each.get(main, 0) is None]:
             yield f"the privacy noise hides the figures of {some(dict.fromkeys(hidden))}, which need more rows."
         if main == "rms_error":
             yield f"under the noise, an error counts up to {LARGEST_ERROR} deviations of the training targets."
-        if config.privacy_seed:
+        if spec.privacy_seed:
             yield "the figures are not private, since whoever knows --privacy-seed can take the noise off."

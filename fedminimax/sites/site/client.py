@@ -201,8 +201,7 @@ class SiteClient:
             return f"{self._validator.rows:,} with a label"
         assert self._rows is not None
         told = summary_in(self._rows.summary(pb.Survey(layout=self._rows.layout)))
-        of_init = data_spec(self._config).encoding_of_init("table") or {}
-        columns = [{"name": each.name, "values": list(each.values)} for each in known] or of_init.get("columns", ())
+        columns = [{"name": each.name, "values": list(each.values)} for each in known]
         for finding in self._rows.findings(columns):
             warn(finding)
         train, validation, test = told.sizes
@@ -289,8 +288,9 @@ class SiteClient:
         """Keep the model that comes with the study, if one does, and find what the site has of its training."""
         if not opening.message.study.HasField("start"):
             return None
-        keep_received(opening, self.folder, self._own)
-        return earlier_at(self._site, opening.message.study.start, self.folder, self._state_dir, self._own)
+        own = self._own
+        keep_received(opening, self.folder, allowed=(own.init, own.model))
+        return earlier_at(self._site, opening.message.study.start, self.folder, self._state_dir, own.init, own.dataset)
 
     def _consent_to(self, config: Config) -> None:
         consent.check_masks(config, self._own, self._insists)

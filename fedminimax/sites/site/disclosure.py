@@ -17,7 +17,6 @@ from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.inference.drift import profile_of
 from fedminimax.inference.measures import measure_for
 from fedminimax.inference.scores import label_column
-from fedminimax.privacy import forecast
 from fedminimax.privacy.mechanism import PrivacySpec
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.sites import protocol_pb2 as pb
@@ -25,6 +24,7 @@ from fedminimax.sites.masks import FEWEST_SITES
 from fedminimax.sites.validation import terms as validation_terms
 from fedminimax.sites.validation.slices import columns_of
 from fedminimax.tasks import Task
+from fedminimax.training import forecast
 from fedminimax.training.access import Answers, answers_in
 from fedminimax.utils.text import shown
 

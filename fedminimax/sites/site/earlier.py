@@ -1,13 +1,13 @@
 """The model that a study starts from or validates, and the site's own folders from the studies that made it."""
 
 import hashlib
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError
 
-from fedminimax.config import Config
 from fedminimax.config.model_files import LAST
 from fedminimax.config.starting import facts_of
 from fedminimax.data.seen_rows import SeenRows
@@ -40,8 +40,11 @@ def register(folder: SiteFolder, state_dir: Path) -> None:
     keep_state(state_dir / REGISTER / f"{folder.status['entry']}.json", {"path": str(folder.path)})
 
 
-def keep_received(opening: Message[pb.Instruction], folder: SiteFolder, own: Config) -> None:
-    """Keep the model file that has come with a study. A site that recalls its study has it already."""
+def keep_received(opening: Message[pb.Instruction], folder: SiteFolder, allowed: Collection[object]) -> None:
+    """Keep the model file that has come with a study. A site that recalls its study has it already.
+
+    It may need a base from the hub only if that is among the `allowed` ones.
+    """
     path = folder.start
     content = bytes_of(opening.tensors[starts.TENSOR]).tobytes() if starts.TENSOR in opening.tensors else None
     stored = path.read_bytes() if path.exists() else None
@@ -50,15 +53,15 @@ def keep_received(opening: Message[pb.Instruction], folder: SiteFolder, own: Con
     if content and content != stored:
         folder.keep_start(content)
     base = facts_of(path).get("base", {})
-    if base.get("is_named") and base["name"] not in (own.init, own.model):
+    if base.get("is_named") and base["name"] not in allowed:
         name = shown(str(base["name"]), 80)
         raise RefusalError(f"the model needs {name}, and a site fetches only what it names. Give join --model {name}.")
 
 
-def earlier_at(site: str, start: pb.Start, folder: SiteFolder, state_dir: Path, own: Config) -> Earlier:
+def earlier_at(site: str, start: pb.Start, folder: SiteFolder, state_dir: Path, init: str, dataset: str) -> Earlier:
     """Look beside the site's folder, in its register, and where its own --init points."""
     registered = (Path(read_state(path)["path"]) for path in sorted((state_dir / REGISTER).glob("*.json")))
-    named = [Path(own.init).parent] if own.init else []
+    named = [Path(init).parent] if init else []
     places = dict.fromkeys(path.resolve() for path in (*named, *sorted(folder.path.parent.iterdir()), *registered))
     studies = {path: found for path in places if path != folder.path.resolve() and (found := _study_in(path, site))}
     model, rows, has_gap = None, [], False
@@ -67,7 +70,7 @@ def earlier_at(site: str, start: pb.Start, folder: SiteFolder, state_dir: Path, 
             path for path, (id, weights) in studies.items() if weights == ancestor.weights or id == ancestor.study != ""
         )
         path = next(matches, None)
-        runs = history_of(str(path / LAST), own.dataset).runs if path else []
+        runs = history_of(str(path / LAST), dataset).runs if path else []
         rows += runs
         has_gap |= site in ancestor.sites and not runs
         if path and not place and studies[path][1] == ancestor.weights:

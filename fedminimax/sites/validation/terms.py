@@ -9,12 +9,12 @@ from fedminimax.config.roles import Role
 from fedminimax.config.settings import with_role
 from fedminimax.errors import InputError, flag
 from fedminimax.privacy.accounting import gaussian_multiplier
-from fedminimax.privacy.forecast import rows_needed_at
 from fedminimax.privacy.mechanism import FOR_THRESHOLDS, Mechanism
 from fedminimax.privacy.secret import Secret
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.validation.sheet import FOR_SLICES, FOR_WHOLE, part_of
+from fedminimax.training.forecast import rows_needed_at
 
 # Those that travel to the sites.
 PRIVACY = ("fewest_rows", "secure_aggregation", "dp", "epsilon", "delta", "privacy_seed")

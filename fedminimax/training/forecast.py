@@ -2,8 +2,11 @@
 
 import math
 
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.privacy.mechanism import Mechanism, PrivacySpec
 from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION
+from fedminimax.tasks import Task
+from fedminimax.tasks.evaluator import all_statistics
 
 # Just above the least number of rows, the noise still hides a figure about every other time.
 SAFETY = 1.25
@@ -39,9 +42,25 @@ def for_rows(spec: PrivacySpec, sites: int, rows: int) -> str:
     )
 
 
-def shortage(spec: PrivacySpec, sites: int, statistics: int, rarer_rows: float) -> str:
+def noise_on_shares(task: Task) -> float:
+    """Return the deviation of the noise on a class's share of the training rows."""
+    config = task.config
+    protected = config.clients if config.dp == "client" else len(task.dataset.train)
+    return PrivacySpec.of(config).for_labels().deviation * math.sqrt(_sources_of_noise(task)) / protected
+
+
+def _sources_of_noise(task: Task) -> int:
+    return task.config.clients if task.config.dataset in AT_SITES else 1
+
+
+def shortage(task: Task) -> str:
     """Return a warning if the test rows of the rarer side, as the noisy counts have them, will not give figures."""
-    needed = rows_needed(spec, sites, statistics)
+    share = task.rarest_share() if task.noise_on_shares else None
+    if share is None:
+        return ""
+    releases = len(task.decisions_from(None)) * sum(bool(each.bounded_size) for each in all_statistics(task).values())
+    needed = rows_needed(PrivacySpec.of(task.config), _sources_of_noise(task), releases)
+    rarer_rows = share * len(task.dataset.test)
     if rarer_rows >= needed:
         return ""
     return (
