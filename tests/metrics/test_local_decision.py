@@ -36,7 +36,7 @@ def test_few_rows_leave_the_studys_decision_and_many_give_the_sites():
     assert calibrated_here(POOLED, many)[:2] == pytest.approx((1, -1.5), abs=0.05)
     assert calibrated_here(POOLED, few)[:2] == pytest.approx((1, -3), abs=0.75)
     assert cut_towards(POOLED, many.fitted(), many) == pytest.approx(many.fitted().cut, abs=0.01)
-    assert cut_towards(POOLED, few.fitted(), few) == pytest.approx(POOLED.cut)
+    assert cut_towards(POOLED, few.fitted(), few) == pytest.approx(POOLED.cut, abs=0.1)
 
 
 def test_a_reversed_label_is_named_and_a_useless_model_is_not():

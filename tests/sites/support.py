@@ -59,7 +59,7 @@ class Programs:
         if line == "wait":
             self.finish()
         elif words[0] == "serve":
-            self.serve(*words[1:], "--rounds", 2)
+            self.serve(*words[1:], *(["--resamples", 100] if "--validate" in words else ["--rounds", 2]))
         else:
             self.start(Path(words[1]).stem, *words, "--address", self.address)
 
