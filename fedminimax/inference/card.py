@@ -9,6 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.config.model_files import model_of
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.errors import InputError
@@ -97,7 +98,11 @@ def _result(report: Json, facts: Json, rounds: Sequence[Json], status: Json) -> 
 
 
 def _data(settings: Json, facts: Json) -> Table:
-    rows = [["data", Path(str(settings.get("dataset"))).name], *_named(settings, SPLITTING)]
+    data = str(settings.get("dataset"))
+    rows = [
+        ["data", f"each site's own {AT_SITES[data]} data" if data in AT_SITES else Path(data).name],
+        *_named(settings, SPLITTING),
+    ]
     columns = (facts.get("encoding") or {}).get("columns", ())
     for kind in ("number", "date", "category"):
         own = [column for column in columns if column["kind"] == kind]

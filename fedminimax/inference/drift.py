@@ -33,64 +33,79 @@ def profile_of(model: SavedModel) -> Profile | None:
 
 def drift_of(model: SavedModel, profile: Profile, spread: Spread) -> dict[str, Any]:
     """Return how each column that has drifted has done so, and the columns that lack something to be compared with."""
-    shares, by_name = training_shares(model.path), {each["name"]: each for each in (model.encoding or {})["columns"]}
-    found = {}
-    for column in profile.columns:
-        counts, trained = spread.by_column[column.name], shares.get(column.name, {})
-        changes = [*(_of_numbers if column.limit else _of_categories)(by_name[column.name], counts, trained, spread)]
-        if "missing" in trained and _differs(counts[MISSING], spread.rows, trained["missing"], spread.noise):
-            changes.append(
-                f"{_percent(counts[MISSING], spread.rows)} of its cells are missing, against {trained['missing']:.0%}"
-            )
-        if changes:
-            found[column.name] = "; ".join(changes)
-    uncompared = [column.name for column in profile.columns if not (column.limit or column.name in shares)]
+    shares, found = training_shares(model.path), {}
+    for column in (model.encoding or {})["columns"]:
+        name = column["name"]
+        if name in spread.by_column:
+            comparison = Comparison(column, shares.get(name, {}), spread)
+            if changes := list(comparison.changes()):
+                found[name] = "; ".join(changes)
+    uncompared = [
+        each.name for each in profile.columns if not (each.limit or "categories" in shares.get(each.name, {}))
+    ]
     return {"columns": found, "checked": len(profile.columns), "not_compared": uncompared}
 
 
-def _of_numbers(column: Mapping[str, Any], counts: Floats, trained: Mapping[str, Any], spread: Spread) -> Iterator[str]:
-    known = counts[KNOWN]
-    if known > max(1, ERRORS * spread.noise):
-        shift, error = counts[OWN] / known, math.hypot(math.sqrt(known), REACH * spread.noise) / known
-        if abs(shift) >= max(LEAST_SHIFT, ERRORS * error):
-            yield f"its mean is {abs(shift):.2f} deviations {'higher' if shift > 0 else 'lower'}"
-    if _differs(counts[FAR], spread.rows, 0, spread.noise):
-        yield f"{_percent(counts[FAR], spread.rows)} of its values lie {LIMIT:g} or more deviations out"
-    absent = spread.rows - counts[:OWN].sum()
-    if not (column["flag_missing"] or column.get("spikes")) and _differs(absent, spread.rows, 0, 2 * spread.noise):
-        yield f"{_percent(absent, spread.rows)} of its cells are missing, which the model has no input for"
+class Comparison:
+    """One column of some new rows, beside its shares in training."""
 
+    def __init__(self, column: Mapping[str, Any], trained: Mapping[str, Any], spread: Spread) -> None:
+        self._column, self._trained, self._counts = column, trained, spread.by_column[column["name"]]
+        self._rows, self._noise, self._known = spread.rows, spread.noise, self._counts[KNOWN]
+        # The training rows were a sample too.
+        self._widening = 1 + spread.rows / trained.get("rows", math.inf)
 
-def _of_categories(
-    column: Mapping[str, Any], counts: Floats, trained: Mapping[str, Any], spread: Spread
-) -> Iterator[str]:
-    known, unknown = counts[KNOWN], spread.rows - counts[:OWN].sum()
-    if (
-        _differs(unknown, spread.rows, trained.get("unknown", 0), 2 * spread.noise)
-        and unknown > trained.get("unknown", 0) * spread.rows
-    ):
-        yield f"{_percent(unknown, spread.rows)} of its cells hold what the model has no input for"
-    if "categories" not in trained or known <= max(1, ERRORS * spread.noise):
-        return
-    before = np.array(trained["categories"])
-    gaps, errors = counts[OWN:] / known - before, _error(known, before, spread.noise)
-    # The total variation distance, less what chance and the noise would give.
-    if np.abs(gaps).sum() / 2 - errors.sum() / 2 >= LEAST_SHARE and (np.abs(gaps) >= ERRORS * errors).any():
-        most = int(np.abs(gaps).argmax())
-        name = quoted(column["values"][most])
-        yield f"{name} is {_percent(counts[OWN + most], known)} of it, against {before[most]:.0%}"
+    def changes(self) -> Iterator[str]:
+        if self._rows <= 1:
+            return
+        yield from self._of_categories() if self._column["kind"] == "category" else self._of_numbers()
+        before = self._trained.get("missing")
+        if before is not None and self._differs(self._counts[MISSING], before):
+            yield f"{self._percent(self._counts[MISSING])} of its cells are missing, against {before:.0%}"
 
+    def _of_numbers(self) -> Iterator[str]:
+        if self._has_values:
+            shift = self._counts[OWN] / self._known
+            error = math.hypot(math.sqrt(self._widening * self._known), REACH * self._noise) / self._known
+            if abs(shift) >= max(LEAST_SHIFT, ERRORS * error):
+                yield f"its mean is {abs(shift):.2f} deviations {'higher' if shift > 0 else 'lower'}"
+        if self._differs(self._counts[FAR], 0):
+            yield f"{self._percent(self._counts[FAR])} of its values lie {LIMIT:g} or more deviations out"
+        if not (self._column["flag_missing"] or self._column.get("spikes")) and self._differs(self._uncounted, 0):
+            yield f"{self._percent(self._uncounted)} of its cells are missing, which the model has no input for"
 
-def _differs(count: float, rows: float, before: float, noise: float) -> bool:
-    return rows > 1 and bool(
-        abs(count / rows - before) >= max(LEAST_SHARE, ERRORS * float(_error(rows, before, noise)))
-    )
+    def _of_categories(self) -> Iterator[str]:
+        # A long tail is longer in new rows than in those from which the categories were chosen.
+        unknown = self._trained.get("unknown", 0)
+        if self._uncounted > 2 * unknown * self._rows and self._differs(self._uncounted, unknown):
+            yield f"{self._percent(self._uncounted)} of its cells hold what the model has no input for"
+        if "categories" not in self._trained or not self._has_values:
+            return
+        before, now = np.array(self._trained["categories"]), self._counts[OWN:] / self._known
+        gaps, errors = np.abs(now - before), self._error(self._known, before)
+        # The total variation distance, less what chance and the noise would give.
+        if (gaps.sum() - errors.sum()) / 2 >= LEAST_SHARE and (gaps >= ERRORS * errors).any():
+            most = int(gaps.argmax())
+            yield f"{quoted(self._column['values'][most])} is {now[most].clip(0, 1):.0%} of it, against {before[most]:.0%}"
 
+    @property
+    def _has_values(self) -> bool:
+        return bool(self._known > max(1, ERRORS * self._noise))
 
-def _error(rows: float, share: Floats | float, noise: float) -> Floats:
-    """Return the standard error of a share of so many rows. One that was 0 in training may have been one row's."""
-    return np.asarray(np.sqrt(rows * share * (1 - share) + 1 + noise**2) / rows)
+    @property
+    def _uncounted(self) -> float:
+        return float(self._rows - self._counts[:OWN].sum())
 
+    def _differs(self, count: float, before: float) -> bool:
+        return bool(
+            abs(count / self._rows - before) >= max(LEAST_SHARE, ERRORS * float(self._error(self._rows, before)))
+        )
 
-def _percent(count: float, rows: float) -> str:
-    return f"{min(1, max(0, count / rows)):.0%}"
+    def _error(self, rows: float, share: Floats | float) -> Floats:
+        """Return the standard error of a share of so many rows. A count that is found by subtraction has most noise."""
+        return np.asarray(
+            np.sqrt(self._widening * (rows * share * (1 - share) + 1) + (OWN + 1) * self._noise**2) / rows
+        )
+
+    def _percent(self, count: float) -> str:
+        return f"{min(1, max(0, count / self._rows)):.0%}"

@@ -42,7 +42,7 @@ def evaluation_sections(evaluation: Json, most_columns: int | None = None) -> li
     main = _main_figure(evaluation)
     header = ["column", f"{IMPORTANCE.get(main, f'worsening of {main}')} if it is shuffled"]
     return [
-        Section("Subgroups", _subgroups(evaluation)),
+        Section("Validation across sites" if "sites" in evaluation else "Subgroups", _subgroups(evaluation)),
         Section("Drift since training", _drift(evaluation.get("drift", {}))),
         Section("Columns that matter", [Table(header, importance)]),
     ]

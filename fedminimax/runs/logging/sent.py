@@ -34,7 +34,7 @@ def sent_page(folder: Path, site: str, screen: str) -> str:
     """`screen` is what the site was told beforehand."""
     lines = screen.replace("\n" + " " * 9, " ").splitlines()
     promised = Table(["", "what the site was told would leave"], [[line[:9].strip(), line[9:]] for line in lines])
-    return as_page(f"What left {site}", [*sent_sections(folder), Section("Consent", [promised])], "join")
+    return as_page(f"The site {site}", [*sent_sections(folder), Section("Consent", [promised])], "join")
 
 
 def sent_sections(folder: Path) -> list[Section]:

@@ -33,7 +33,7 @@ def shares_in(dataset: Dataset) -> Shares:
         own, start = totals[start : start + width(column)], start + width(column)
         missing = own[-1] if column["flag_missing"] else 0
         found[column["name"]] = _shares(column, own[: len(column.get("values", ()))], missing, len(dataset.train))
-    return {name: shares for name, shares in found.items() if shares}
+    return found
 
 
 def training_shares(model: Path) -> Shares:
@@ -56,7 +56,7 @@ def _of_study(columns: Sequence[Mapping[str, Any]], summed: Mapping[str, Mapping
         counts = np.array([told.get("categories", {}).get(value, 0) for value in column.get("values", ())], float)
         if rows := told.get("present", 0) + told.get("missing", 0):
             found[column["name"]] = _shares(column, counts, told.get("missing", 0) * column["flag_missing"], rows)
-    return {name: shares for name, shares in found.items() if shares}
+    return found
 
 
 def _shares(column: Mapping[str, Any], counts: np.ndarray, missing: float, rows: int) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def _shares(column: Mapping[str, Any], counts: np.ndarray, missing: float, rows:
     def rounded(share: float) -> float:
         return round(min(1, step * round(float(share) / step)), 4)
 
-    shares: dict[str, Any] = {"missing": rounded(missing / rows)} if column["flag_missing"] else {}
+    shares: dict[str, Any] = {"rows": rows} | ({"missing": rounded(missing / rows)} if column["flag_missing"] else {})
     if counts.any():
         shares["categories"] = [rounded(count / counts.sum()) for count in counts]
         shares["unknown"] = rounded(1 - (counts.sum() + missing) / rows)
