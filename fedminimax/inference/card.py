@@ -27,6 +27,7 @@ from fedminimax.statistics.absence import describe_absent
 
 # Every card begins in this way, which tells it from a user's own file.
 OPENING = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="fedminimax card">'
+AS_RECEIVED = "The card of the study that trained this model says how it is protected. Any figure here is exact."
 TRAINING = ("task", "loss", "algorithm", "model", "clients", "clients_per_round", "rounds", "seed")
 SPLITTING = ("label", "positive", "client_column", "group_column", "time_column", "split_column", "protected")
 COSTS = ("round", "seconds", "bytes_up", "bytes_down", "gradients", "primal_lr", "undone_rounds")
@@ -69,7 +70,10 @@ def page(run: Path, evaluation: Path | None) -> str:
         *_evaluation(judged),
         Section(BASELINES, [*by_chance(report), *_baselines(run, settings, report)]),
         Section("What was withheld", [withheld(stored)]),
-        Section("Privacy", [_privacy(run, settings, rounds, judged)]),
+        Section(
+            "Privacy",
+            [Paragraph(AS_RECEIVED) if stored.is_of_a_validation else _privacy(run, settings, rounds, judged)],
+        ),
         Section("Training", [training]),
         *sent_sections(home),
     ]

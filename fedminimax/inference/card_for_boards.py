@@ -28,13 +28,23 @@ class Stored(NamedTuple):
     def is_coordinators(self) -> bool:
         return bool(self.agreement.get("founders"))
 
+    @property
+    def is_of_a_validation(self) -> bool:
+        """Whether it is the folder of a site, which has been sent the model in order to validate it."""
+        return "validation" in self.agreement.get("study", {})
+
 
 def at_a_glance(run: Stored) -> Table:
     finished, sites = run.status.get("finished", {}), run.agreement.get("plan", {}).get("sites")
     rows: list[list[Cell]] = [["outcome", _outcome(run)]]
     if sites or run.report.get("clients"):
         rows.append(["sites", some(sites or run.report["clients"], MOST_LISTED) + ("" if sites else " (simulated)")])
-    rows.append(["finished on", finished.get("date", "not recorded by that release")])
+    rows.append(
+        [
+            "validated on" if run.is_of_a_validation else "finished on",
+            finished.get("date", "not recorded by that release"),
+        ]
+    )
     rows.append(["release", f"fedminimax {finished.get('release') or run.status['versions']['fedminimax']}"])
     if validated := run.evaluation.get("sites"):
         rows.append(["validated at", some(validated, MOST_LISTED)])

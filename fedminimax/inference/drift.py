@@ -86,7 +86,8 @@ class Comparison:
         # The total variation distance, less what chance and the noise would give.
         if (gaps.sum() - errors.sum()) / 2 >= LEAST_SHARE and (gaps >= ERRORS * errors).any():
             most = int(gaps.argmax())
-            yield f"{quoted(self._column['values'][most])} is {now[most].clip(0, 1):.0%} of it, against {before[most]:.0%}"
+            name = quoted(self._column["values"][most])
+            yield f"{name} is {now[most].clip(0, 1):.0%} of it, against {before[most]:.0%}"
 
     @property
     def _has_values(self) -> bool:

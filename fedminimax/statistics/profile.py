@@ -69,11 +69,18 @@ class Profile(Statistic[Spread]):
         kept = {}
         for column in self.columns:
             counts = value.by_column[column.name]
-            kept[column.name] = np.where(counts >= fewest_rows, counts, 0)
+            own = kept[column.name] = np.where(counts >= fewest_rows, counts, 0)
             if column.limit:
-                kept[column.name][OWN] = counts[OWN] if counts[KNOWN] >= fewest_rows else 0
-            else:  # Otherwise a subtraction would show a count that was too small.
-                kept[column.name][KNOWN] = kept[column.name][OWN:].sum()
+                own[OWN] = counts[OWN] if own[KNOWN] else 0
+            else:
+                own[KNOWN] = own[OWN:].sum()
+            # A subtraction would show the few rows that are left, so they count with the most.
+            rest = value.rows - own[:OWN].sum()
+            if rest < fewest_rows:
+                largest = int(own[:OWN].argmax())
+                own[largest] += rest
+                if largest == KNOWN and not column.limit:
+                    own[OWN + own[OWN:].argmax()] += rest
         return value._replace(by_column=kept)
 
     def blank(self) -> Sum:

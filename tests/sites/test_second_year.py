@@ -173,6 +173,31 @@ def test_a_kill_at_each_step_loses_nothing(job, programs):
         assert read_json("again/east/own-threshold.json") == read_json("runs/east-2/own-threshold.json")
 
 
+def test_a_stored_validation_goes_on_and_a_stored_threshold_is_used(programs):
+    """The validation was stopped before its figures were written."""
+    for stored in (STORED, STORED.with_name("format-3")):
+        shutil.copytree(stored, ".", dirs_exist_ok=True)
+    table = load("runs/east").predict("data/east.csv")
+    expected = 1 / (1 + np.exp(-(1.8864527238754003 * table["score"].to_numpy() + 0.7380878459597707)))
+    np.testing.assert_allclose(table["probability"], expected)
+    assert (table["prediction"] == "yes").to_list() == (expected >= 0.2844370146003613).tolist()
+
+    fill_in_keys(Path("federation"))
+    study = read_json("validation/agreement.json")["study"]["id"]
+    hold(programs, "--validate", "run", "--resamples", 100, sites=SITES, out="validation")
+    assert read_json("runs/east-2/agreement.json")["study"]["id"] == study
+    assert next(iter(records("validation").values()))["rows"] == 280
+
+
+def test_a_stored_model_that_is_fetched_again_predicts_as_it_did(programs):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    fill_in_keys(Path("federation"))
+    before = load("runs/east").predict("data/east.csv")
+    hold(programs, "--join-time", "1m", sites=SITES)
+    assert Path("runs/east/sent.html").exists()
+    assert load("runs/east").predict("data/east.csv").equals(before)
+
+
 def test_a_study_of_the_first_release_is_validated_and_retrained(programs):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     fill_in_keys(Path("federation"))

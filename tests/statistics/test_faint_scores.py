@@ -43,6 +43,14 @@ def test_the_estimates_are_near_the_truth_whatever_the_scores_scale(scale, offse
     assert brier < 0.93 * share * (1 - share)
 
 
+def test_no_count_of_a_few_rows_shows_in_a_profile_even_by_subtraction():
+    profile = Profile([Watched("number", slice(0, 2), 6, True), Watched("word", slice(2, 5), 0, True)])
+    usual = [[0.5, 0, 1, 0, 0]] * 30 + [[-0.5, 0, 0, 1, 0]] * 10
+    told = profile.without_few_rows(profile.of_inputs(torch.tensor([*usual, [6, 0, 0, 0, 0], [0, 1, 0, 0, 1]])), 5)
+    assert told.by_column["number"].tolist() == [42, 0, 0, 10]
+    assert told.by_column["word"].tolist() == [42, 0, 0, 32, 10]
+
+
 def test_no_row_has_more_than_its_part_in_a_noisy_profile():
     profile = Profile([Watched("number", slice(0, 2), 6, True), Watched("word", slice(2, 5), 0, True)])
     for number in ([5.9, 0], [-6, 0], [0, 1], [0.1, 0]):

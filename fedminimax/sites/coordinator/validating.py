@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fedminimax.config import Config, migrations
+from fedminimax.config import Config
 from fedminimax.config.model_files import model_of
 from fedminimax.distributed.devices import CPU
 from fedminimax.distributed.rank import Launch
@@ -88,8 +88,9 @@ class Validation:
         self._folder = RunFolder(FolderSpec.of(config), Launch())
         if config.overwrite:
             self._folder.clear()
-        study.id = earlier.study.id if earlier else secrets.token_hex(16)
-        self._agreement = earlier or pb.Agreement(format=migrations.AGREEMENT.number, study=study)
+        study.id = secrets.token_hex(16)
+        self._agreement = earlier or pb.Agreement(format=agreed.format_for(study), study=study)
+        study = self._agreement.study
         self._reception, self._sums = Reception(manager, tensors), SecureSum(self.dispatcher)
         self._sums.agreement = agreed.digest_of(study, pb.Survey())
         self._sums.store = SumStore(self._folder.path, study.id)
@@ -249,16 +250,18 @@ class Validation:
 def _check_same(earlier: pb.Agreement | None, study: pb.Study, out: Path, overwrite: bool) -> None:
     """Refuse a folder that holds anything but this very validation."""
     if earlier and earlier.study.HasField("validation"):
-        stored = pb.Study()
-        stored.CopyFrom(earlier.study)
-        stored.ClearField("id")
-        if stored != study:
+        if _as_asked(earlier.study) != _as_asked(study):
             raise InputError(
                 f"{out} holds a validation of another model, or with other flags. Repeat its command, choose another "
                 "--out, or add --overwrite to replace it."
             )
     elif holds_a_run(out) and not overwrite:
         raise InputError(f"{out} holds a run. Choose another --out.")
+
+
+def _as_asked(study: pb.Study) -> tuple[object, ...]:
+    """Return what the command has said. All else follows from the model, and stays as the sites were first told."""
+    return study.start.sha256, dict(study.settings), list(study.validation.by), study.validation.time_column
 
 
 def _slices_in(_: ClientProxy, answer: Message[pb.Answer]) -> list[tuple[tuple[int | str, ...], int]]:

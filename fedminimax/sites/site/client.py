@@ -28,6 +28,7 @@ from fedminimax.errors import DivergedError, InputError, OneClassError
 from fedminimax.inference.scores import label_column
 from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.storage.contents import FolderSpec
+from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.runs.storage.saved import open_file
 from fedminimax.sites import agreement as agreed
 from fedminimax.sites import figures as told_figures
@@ -249,7 +250,7 @@ class SiteClient:
     def _open_study(self, opening: Message[pb.Instruction]) -> None:
         study, own, bound = opening.message.study, self._own, self.folder.agreement
         earlier = self._earlier(opening)
-        if earlier and not own.init:
+        if earlier:
             own = own.replace(init=earlier.model or self.folder.start)
         config = consent.config_for(study, own, self.kind)
         config = load_class(TASKS, config.task, Task).for_study(config, has_begun=True)
@@ -263,9 +264,12 @@ class SiteClient:
         spec = data_spec(config, self.folder.keep_apart() if covers_statistics(config) else "")
         if not bound:
             spec = spec.for_a_new_run()
+        # The weights may be the coordinator's, but only what lies here knows the site's rows.
+        seen = with_earlier_rows(replace(spec, dataset=own.dataset, init=self._own.init))
+        spec = replace(seen, init=spec.init)
         if earlier:
-            spec = replace(spec, earlier=earlier.rows, keeps_test_rows=True)
-        self._rows = OwnRows(replace(spec, dataset=own.dataset), self._site, own.drop_columns)
+            spec = replace(spec, earlier=[*seen.earlier, *earlier.rows], keeps_test_rows=True)
+        self._rows = OwnRows(spec, self._site, own.drop_columns)
         if names := self._rows.pooling.show_layout():
             print(names, flush=True)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from fedminimax.config.model_files import LAST
+from fedminimax.config.model_files import LAST, OWN_THRESHOLD
 from fedminimax.config.privacy import PRIVATE
 from fedminimax.distributed.rank import Launch
 from fedminimax.errors import BusyError, InputError
@@ -54,6 +54,10 @@ class SiteFolder:
         # Warnings of labels that seem reversed, which are exact too.
         self.reversals: list[str] = self.private.found.get("reversals", [])
         self.state = found.get("state", "running")
+        # A model that was delivered with the study's threshold alone goes on predicting so, if it is fetched again.
+        has_own = any((folder / OWN_THRESHOLD).exists() for folder in (self.path, self.path / PRIVATE))
+        is_as_shared = self.state == "finished" and not has_own
+        self.round_without_own_threshold = found.get("round") if is_as_shared else None
         self.agreement = agreed.read_agreement(self.path)
         self._last_row = math.inf
         self._noted = -math.inf

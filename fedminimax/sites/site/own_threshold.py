@@ -18,7 +18,7 @@ def keep_own_threshold(work: Work, folder: SiteFolder, pooled: Sequence[Decision
     """Fit and save the site's decisions for the model that its task holds, and return their part of the report."""
     task, held_out = work.task, work.rows.held_out()
     own = task.decisions_at_site(pooled, held_out.validation)
-    if not held_out.validation or not any(own):
+    if not held_out.validation or not any(own) or round == folder.round_without_own_threshold:
         return {}
     facts = {"format": migrations.OWN_THRESHOLD.number, "round": round, **task.facts_of(own)}
     content = json.dumps(facts, indent=2).encode() + b"\n"

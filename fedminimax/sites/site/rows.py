@@ -14,7 +14,6 @@ from fedminimax.data.source import Site, Source
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.summaries.classes import without_rare_labels
 from fedminimax.errors import InputError
-from fedminimax.runs.storage.row_record import with_earlier_rows
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites.agreement import survey_of
 from fedminimax.sites.site.consent import RefusalError
@@ -26,10 +25,9 @@ from fedminimax.utils.text import quoted, some
 
 class OwnRows:
     def __init__(self, spec: DataSpec, site: str, hidden: Sequence[str] = ()) -> None:
-        """`hidden` are the columns that the site keeps to itself. The spec may bring the rows of earlier studies."""
+        """`hidden` are the columns that the site keeps to itself."""
         self._spec = spec
-        seen = spec if spec.earlier else with_earlier_rows(spec)
-        self._source: Source = SOURCES.load(kind_of(spec.dataset))(seen, Site(site, hidden, _read))
+        self._source: Source = SOURCES.load(kind_of(spec.dataset))(spec, Site(site, hidden, _read))
         self.count, self.findings = self._source.rows, self._source.findings
         self.layout = pb.Layout(**vars(self._source.layout))
         # Until the study's survey comes, it is that of sites which are all laid out like this one.

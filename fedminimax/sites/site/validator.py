@@ -70,7 +70,7 @@ class Validator:
             raise InputError(f"the site has {self.rows} labelled rows, and needs {self._config.fewest_rows}. Add rows.")
         for slicing in (*self._asked.by, *slices.offered(self._asked)):
             self._names_under(slicing)  # What cannot be read is found before anything leaves.
-        for warning in dict.fromkeys([*self._rows.warnings, *self._rows.reversals(), *self._lacking()]):
+        for warning in dict.fromkeys([*self._rows.warnings, *self._rows.reversals(), *self._left_out()]):
             warn(warning)
 
     def answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
@@ -121,9 +121,12 @@ class Validator:
         """Return the site's name for a column, or nothing if it lacks that or keeps it to itself."""
         return next((own for own in self._rows.cells.columns if name_key(own) == name_key(name)), "")
 
-    def _lacking(self) -> list[str]:
+    def _left_out(self) -> list[str]:
         names = [*(each.column for each in self._asked.by), *filter(None, [self._asked.time_column])]
-        return [f"the rows have no column {quoted(name)} to be sliced by." for name in names if not self._column(name)]
+        found = [f"the rows have no column {quoted(name)} to be sliced by." for name in names if not self._column(name)]
+        return found + ["--test-data is ignored: a validation scores the rows of --dataset."] * bool(
+            self._own.test_data
+        )
 
     @cached_property
     def _times(self) -> Times | None:

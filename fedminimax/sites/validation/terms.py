@@ -33,7 +33,6 @@ OF_MODEL = {
     "missing",
     "scale_inputs",
 }
-OF_MODEL |= {"dp", "epsilon", "delta", "statistics_epsilon"}
 
 
 def check(config: Config) -> None:
