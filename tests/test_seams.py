@@ -25,7 +25,7 @@ BUILDERS = (
     # They set up the two ends of a study, and send or show its settings.
     *(f"sites/coordinator/{name}.py" for name in ("serve", "preflight", "coordination", "validating")),
     *("sites/terms.py", "sites/site/client.py", "sites/site/consent.py", "sites/site/joining.py"),
-    *("sites/site/disclosure.py", "sites/site/validator.py", "sites/validation/terms.py"),
+    *("sites/site/disclosure.py", "sites/site/validator.py", "sites/site/alone.py", "sites/validation/terms.py"),
 )
 
 

@@ -10,12 +10,11 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedminimax.config import Config
-from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.catalog import TASKS
 from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.user_code import load_class
-from fedminimax.data import Dataset, Partition
+from fedminimax.data import Dataset
 from fedminimax.data.schema import Schema, SitePartition, Summary
 from fedminimax.data.summaries.classes import MARKS
 from fedminimax.data.summaries.differences import against_the_others, without_own
@@ -24,7 +23,7 @@ from fedminimax.data.summaries.pooling import Pooling, pooling_for
 from fedminimax.data.summaries.shared_summary import Holdings, warnings_of
 from fedminimax.distributed.connect import connect
 from fedminimax.distributed.devices import local_device
-from fedminimax.errors import DivergedError, InputError, OneClassError
+from fedminimax.errors import InputError
 from fedminimax.inference.scores import label_column
 from fedminimax.runs.logging.summary import figures
 from fedminimax.runs.storage.contents import FolderSpec
@@ -38,6 +37,7 @@ from fedminimax.sites.agreement import model_digest
 from fedminimax.sites.masks import state_in
 from fedminimax.sites.masks.census import holders_by
 from fedminimax.sites.site import addends, consent, ending
+from fedminimax.sites.site.alone import train_alone
 from fedminimax.sites.site.consent import Insistence, RefusalError
 from fedminimax.sites.site.data_account import DataAccount
 from fedminimax.sites.site.disclosure import disclosure, validation_disclosure
@@ -52,8 +52,6 @@ from fedminimax.sites.summaries import as_message, digest_of_counts, summary_in
 from fedminimax.sites.wire import MalformedError, Message
 from fedminimax.tasks import Task
 from fedminimax.training.build import Components, assemble_dealt, data_spec
-from fedminimax.training.launch import Job
-from fedminimax.training.origins import origins_of, unsettled
 from fedminimax.utils.meter import warn
 from fedminimax.utils.text import quoted, shown, some
 
@@ -225,8 +223,8 @@ class SiteClient:
             ending.finish(self.folder, self._screen)
         elif self.work:
             register(self.folder, self._state_dir)
-            train_alone = partial(self._train_alone, self.work) if self._compares else None
-            ending.conclude(self.work, self.folder, train_alone, self._screen)
+            alone = partial(train_alone, self._config, self.work, self.folder) if self._compares else None
+            ending.conclude(self.work, self.folder, alone, self._screen)
 
     def close(self) -> None:
         self.folder.close()
@@ -381,25 +379,6 @@ class SiteClient:
         schema = replace(schema, classes=dataset.classes, multilabel=dataset.multilabel)
         return assemble_dealt(config, connect(config.device), schema.without_rows(), partition)
 
-    def _train_alone(self, work: Work) -> dict[str, float]:
-        """The test figures, or none if no model can be trained alone, which is itself a finding."""
-        study = work.components.config
-        # The site's own rows settle such things as a table's penalty, but not which label is positive.
-        config = unsettled(self._config.replace(**work.components.stored_settings()), origins_of(self._config, study))
-        settings = PEACEFUL | {"clients": 1, "clients_per_round": 1, "positive": study.positive or None}
-        settings |= {"out": self.folder.private.path / "alone", "overwrite": True}
-        settings |= {"charts": False, "checkpoints": False, "patience": 0, "personal": (), "fine_tune_steps": 0}
-        if self._config.dp != "none":  # A site needs no noise against itself.
-            settings |= {"dp": "none", "epsilon": 0, "clip": 0}
-        config = config.replace(**settings)
-        self.folder.private.add_part("alone")
-        print("Training on this site's rows alone, for comparison.", flush=True)
-        try:
-            return Alone(config, work.dataset, self._site).run(config, "alone").headline
-        except (OneClassError, DivergedError) as error:
-            print(f"alone: {'the site holds one class only' if isinstance(error, OneClassError) else 'diverged'}")
-            return {}
-
     def _check(self, plan: pb.Plan, pooling: Pooling) -> None:
         assert self._summary is not None
         told = {column.name for column in self._summary.columns}
@@ -451,13 +430,3 @@ def _kind_at_site(own: Config) -> str:
         raise InputError(f"--dataset {own.dataset} names no rows. Give this site's own file.")
     pooling_for(kind).check_site(own.dataset)
     return kind
-
-
-class Alone(Job):
-    def __init__(self, config: Config, dataset: Dataset, site: str) -> None:
-        super().__init__(config)
-        self._dataset = dataset
-        self._partition = replace(Partition.of_owners(np.zeros(len(dataset.train), np.int64)), names=np.array([site]))
-
-    def assemble(self, config: Config) -> Components:
-        return assemble_dealt(config, self.communicator, self._dataset, self._partition)

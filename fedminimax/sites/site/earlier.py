@@ -66,16 +66,18 @@ def earlier_at(site: str, start: pb.Start, folder: SiteFolder, state_dir: Path, 
     studies = {path: found for path in places if path != folder.path.resolve() and (found := _study_in(path, site))}
     model, rows, has_gap = None, [], False
     for place, ancestor in enumerate(start.lineage):
-        matches = (
-            path for path, (id, weights) in studies.items() if weights == ancestor.weights or id == ancestor.study != ""
-        )
-        path = next(matches, None)
+        path = next((path for path, own in studies.items() if _is_of(ancestor, *own)), None)
         runs = history_of(str(path / LAST), dataset).runs if path else []
         rows += runs
         has_gap |= site in ancestor.sites and not runs
         if path and not place and studies[path][1] == ancestor.weights:
             model = path / LAST
     return Earlier(model, rows, has_gap)
+
+
+def _is_of(ancestor: pb.Ancestor, study: str, weights: str) -> bool:
+    """A study of the first release has no id."""
+    return weights == ancestor.weights or (bool(study) and study == ancestor.study)
 
 
 def _study_in(path: Path, site: str) -> tuple[str, str] | None:
