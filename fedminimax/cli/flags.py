@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedminimax.config import Config, values
-from fedminimax.config.declaration import Setting, read_named
+from fedminimax.config.declaration import read_flag, read_named
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.rank import this_rank
@@ -19,6 +19,8 @@ WIDEST = 120
 # Where the flags' descriptions start.
 COLUMN = 29
 
+# Warnings print these flags for one column at a time, so a second one adds to the first.
+ADDING_UP = {"recode", "missing", "drop_columns", "categorical", "numeric"}
 BY_TYPE = {bool: "BOOL", int: "N", float: "NUMBER", Sequence[str]: "NAME,…", Sequence[int]: "N,…"}
 BY_READER = {
     values.keywords: "NAME=VALUE…",
@@ -83,7 +85,7 @@ class Parser(argparse.ArgumentParser):
             title = setting.group if len(names) == len(SETTINGS) else "settings"  # A few need no headings.
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
-            groups[title].add_argument(flag(name), metavar=metavar(name), help=described(name), **_shape(setting))
+            groups[title].add_argument(flag(name), metavar=metavar(name), help=described(name), **_shape(name))
 
     def parse(self, words: list[str]) -> dict[str, Any]:
         parsed, unknown = self.parse_known_args([_with_dashes(word) for word in words])
@@ -93,7 +95,10 @@ class Parser(argparse.ArgumentParser):
             raise InputError(f"unknown flag {typed}.{hint}")
         if unknown:
             raise InputError(f"{unknown[0]!r} belongs to no flag. Join a list with commas, and put a command first.")
-        return vars(parsed)
+        found = vars(parsed)
+        for name in found.keys() & ADDING_UP:
+            found[name] = [item for typed in found[name] for item in read_flag(name, SETTINGS[name].reader, typed)]
+        return found
 
     def read(self, words: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         """The command's own arguments, of which one that is left out and has no default is None, and the settings."""
@@ -129,7 +134,10 @@ def _with_dashes(word: str) -> str:
     return name.lower().replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _shape(setting: Setting) -> dict[str, Any]:
+def _shape(name: str) -> dict[str, Any]:
+    setting = SETTINGS[name]
+    if name in ADDING_UP:
+        return {"action": "append"}
     if setting.reader is values.boolean:
         return {"nargs": "?", "const": True}
     if setting.reader is values.keywords:

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 from functools import partial
 
-from fedminimax.cli.flags import Parser, config_from, metavar, path
+from fedminimax.cli.flags import ADDING_UP, Parser, config_from, metavar, path
 from fedminimax.config import values
 from fedminimax.config.declaration import read_flag
 from fedminimax.config.roles import Role
@@ -132,7 +132,9 @@ def join(words: list[str]) -> None:
     )
     flags.add("--state-dir", "DIR", "for the site's keys and its data's ε [~/.local/state/fedminimax]", path)
     for name, help in JOIN_FLAGS.items():
-        flags.add_argument(flag(name), metavar=metavar(name), help=help)
+        flags.add_argument(
+            flag(name), metavar=metavar(name), help=help, action="append" if name in ADDING_UP else "store"
+        )
     flags.add_settings([name for name in with_role(Role.READING | Role.SITES_OWN) if name not in JOIN_FLAGS])
     arguments, given = flags.read(words)
     _check_one_process("join")

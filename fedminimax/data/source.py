@@ -40,6 +40,8 @@ class Site:
     hidden: Sequence[str]
     # Reads a dataset as the study's task does.
     read: Callable[[DataSpec], Dataset]
+    # If its table has grown since an earlier study, the labelled rows that it had then. 0 reads them all.
+    first_rows: int = 0
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ def page(run: Path, evaluation: Path | None) -> str:
         Section("Training", [training]),
         *sent_sections(home),
     ]
-    return as_page(f"The model {run.resolve().name}", merged(sections), "card")
+    name = f"{run.resolve().parent.name}/{PRIVATE}" if is_private_part(run.resolve()) else run.resolve().name
+    return as_page(f"The model {name}", merged(sections), "card")
 
 
 def _checked_evaluation(folder: Path, run: Path) -> Json:

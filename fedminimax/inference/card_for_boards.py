@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from fedminimax.inference.evaluation_report import false_alerts_beyond
 from fedminimax.runs.logging.rendering import shown
 from fedminimax.runs.logging.sections import Block, Cell, Paragraph, Table
 from fedminimax.statistics.absence import describe_absent
@@ -113,11 +114,12 @@ def _worst(by_site: Mapping[str, float | None], metric: str, should_rise: bool, 
 def shortfalls(run: Stored) -> Iterator[Block]:
     """Yield all that the run and its evaluation have found wrong. A simulation's other warnings may quote rows."""
     found = [run.facts.get("collapse"), run.facts.get("shortfall"), run.status.get("shortfall")]
-    found += run.status.get("reversals", ())
+    found += run.status.get("findings", ())
     found += run.status.get("warnings", ()) if run.is_coordinators else ()
     found += run.agreement.get("warnings", ())
     if drifted := run.evaluation.get("drift", {}).get("columns"):
         found.append(f"these columns have drifted since training: {some(drifted, MOST_LISTED)}.")
+    found += false_alerts_beyond(run.settings.get("max_fpr", 0), run.evaluation.get("figures", ()))
     if broken := run.report.get("constraint", {}).get("broken"):
         found.append(f"the limit on rates is broken for {some(broken, MOST_LISTED)}.")
     if run.report.get("may_flatter"):

@@ -11,7 +11,7 @@ from fedminimax.data.tabular.robust import LIMIT
 from fedminimax.inference.explaining import inputs_by_column
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.runs.storage.training_shares import training_shares
-from fedminimax.statistics.profile import FAR, KNOWN, MISSING, OWN, REACH, Profile, Spread, Watched
+from fedminimax.statistics.profile import FAR, KNOWN, MISSING, OWN, Profile, Spread, Watched
 from fedminimax.statistics.statistic import Floats
 from fedminimax.utils.text import quoted
 
@@ -32,18 +32,31 @@ def profile_of(model: SavedModel) -> Profile | None:
 
 
 def drift_of(model: SavedModel, profile: Profile, spread: Spread) -> dict[str, Any]:
-    """Return how each column that has drifted has done so, and the columns that lack something to be compared with."""
-    shares, found = training_shares(model.path), {}
+    """Return how each column that has drifted has done so, and the columns that lack something to be compared with.
+
+    Cells for which the model has no input are drift only if it is known that the training rows had fewer.
+    """
+    shares, found, without_input = training_shares(model.path), {}, {}
     for column in (model.encoding or {})["columns"]:
         name = column["name"]
         if name in spread.by_column:
             comparison = Comparison(column, shares.get(name, {}), spread)
-            if changes := list(comparison.changes()):
+            changes, lost = list(comparison.changes()), comparison.without_input()
+            if lost and comparison.knows_all_cells:
+                changes.append(lost)
+            elif lost:
+                without_input[name] = lost
+            if changes:
                 found[name] = "; ".join(changes)
     uncompared = [
         each.name for each in profile.columns if not (each.limit or "categories" in shares.get(each.name, {}))
     ]
-    return {"columns": found, "checked": len(profile.columns), "not_compared": uncompared}
+    return {
+        "columns": found,
+        "without_input": without_input,
+        "checked": len(profile.columns),
+        "not_compared": uncompared,
+    }
 
 
 class Comparison:
@@ -55,30 +68,45 @@ class Comparison:
         # The training rows were a sample too.
         self._widening = 1 + spread.rows / trained.get("rows", math.inf)
 
+    @property
+    def knows_all_cells(self) -> bool:
+        return bool(self._trained) and "unaccounted" not in self._trained
+
+    def without_input(self) -> str:
+        """Say how many cells count as nothing, if they are clearly more than are known to have in training."""
+        # A long tail is longer in new rows than in those from which the categories were chosen.
+        before = self._trained.get("unknown", 0) if self.knows_all_cells else 0
+        is_more = (
+            self._rows > 1 and self._uncounted > 2 * before * self._rows and self._differs(self._uncounted, before)
+        )
+        if not is_more or self._column.get("spikes"):
+            return ""
+        what = "hold what" if self._column["kind"] == "category" else "are missing, which"
+        return f"{self._percent(self._uncounted)} of its cells {what} the model has no input for"
+
     def changes(self) -> Iterator[str]:
         if self._rows <= 1:
             return
         yield from self._of_categories() if self._column["kind"] == "category" else self._of_numbers()
-        before = self._trained.get("missing")
-        if before is not None and self._differs(self._counts[MISSING], before):
-            yield f"{self._percent(self._counts[MISSING])} of its cells are missing, against {before:.0%}"
+        if "missing" in self._trained:
+            least, missing = self._trained["missing"], self._counts[MISSING]
+            most = least + self._trained.get("unaccounted", 0)
+            nearest = min(max(missing / self._rows, least), most)
+            if self._differs(missing, nearest):
+                before = f"{least:.0%}" if most - least < 0.01 else f"{least:.0%} to {most:.0%}"
+                yield f"{self._percent(missing)} of its cells are missing, against {before}"
 
     def _of_numbers(self) -> Iterator[str]:
         if self._has_values:
             shift = self._counts[OWN] / self._known
-            error = math.hypot(math.sqrt(self._widening * self._known), REACH * self._noise) / self._known
+            error = math.hypot(math.sqrt(self._widening * self._known), LIMIT * self._noise) / self._known
             if abs(shift) >= max(LEAST_SHIFT, ERRORS * error):
-                yield f"its mean is {abs(shift):.2f} deviations {'higher' if shift > 0 else 'lower'}"
+                scale = ", on a log scale" if self._column.get("knee") else ""
+                yield f"its mean is {abs(shift):.2f} deviations {'higher' if shift > 0 else 'lower'}{scale}"
         if self._differs(self._counts[FAR], 0):
             yield f"{self._percent(self._counts[FAR])} of its values lie {LIMIT:g} or more deviations out"
-        if not (self._column["flag_missing"] or self._column.get("spikes")) and self._differs(self._uncounted, 0):
-            yield f"{self._percent(self._uncounted)} of its cells are missing, which the model has no input for"
 
     def _of_categories(self) -> Iterator[str]:
-        # A long tail is longer in new rows than in those from which the categories were chosen.
-        unknown = self._trained.get("unknown", 0)
-        if self._uncounted > 2 * unknown * self._rows and self._differs(self._uncounted, unknown):
-            yield f"{self._percent(self._uncounted)} of its cells hold what the model has no input for"
         if "categories" not in self._trained or not self._has_values:
             return
         before, now = np.array(self._trained["categories"]), self._counts[OWN:] / self._known

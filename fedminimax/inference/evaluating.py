@@ -20,7 +20,7 @@ from fedminimax.data.tabular.splits import NO_CLIENT, groups_in
 from fedminimax.errors import InputError
 from fedminimax.inference import explaining
 from fedminimax.inference.drift import drift_of, profile_of
-from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections
+from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections, false_alerts_beyond
 from fedminimax.inference.identity import model_digest
 from fedminimax.inference.labelled import LabelledRows, Question
 from fedminimax.inference.own_metrics import OwnMetrics
@@ -80,6 +80,7 @@ def evaluation_of(rows: LabelledRows, slices: Parts | None = None) -> dict[str, 
     warnings += rows.inputs.table.warnings() if rows.inputs.table else []
     records = _records(predictions, rival, {(ALL, ALL): np.ones(len(cells), bool)} | slices, groups, question)
     warnings += [*_caveats(records, predictions, "groups" if group_column else "rows"), *rows.reversals()]
+    warnings += false_alerts_beyond(model.settings.get("max_fpr", 0), records)
     run = partial(outputs_of, model.network)
     evaluation = {
         "format": FORMAT,

@@ -56,11 +56,21 @@ def _drift(drift: Json) -> Iterator[Block]:
         f"Of {checked}, {len(found) or 'none'} {'have' if len(found) > 1 else 'has'} clearly drifted since training."
     )
     yield Table(["column", "against the training rows"], list(found.items()))
+    yield Table(["column", "and perhaps as in training"], list(drift["without_input"].items()))
     if drift["not_compared"]:
         names = some(map(shown, drift["not_compared"]))
         yield Paragraph(
             f"The model's run has kept no shares of the categories of {names}, so those are not compared.", "note"
         )
+
+
+def false_alerts_beyond(max_fpr: float, records: Sequence[Json]) -> list[str]:
+    """Warn if all the rows together clearly have more false alerts than the model's run was told to allow."""
+    overall: Json = next(iter(records), {})
+    highest = overall.get("specificity_high") or overall.get("specificity")
+    if not max_fpr or highest is None or 1 - highest <= max_fpr:
+        return []
+    return [f"{1 - overall['specificity']:.1%} of the negatives raise an alert, where --max-fpr was {max_fpr:g}."]
 
 
 def _main_figure(evaluation: Json) -> str:
@@ -77,6 +87,10 @@ def _subgroups(evaluation: Json) -> Iterator[Block]:
     for figure, *beside in [own] if own else TABLES:
         yield _table(evaluation, figure, beside)
 
+    overall: Json = next(iter(records), {})
+    if _have_one_label(records) and not own and overall.get("specificity") is not None:
+        rates = (f"{name} {_with_interval(overall, name)}" for name in ("sensitivity", "specificity"))
+        yield Paragraph(f"All the rows at the threshold: {', '.join(rates)}.")
     group = evaluation["group_column"]
     drawn = f"the groups of {shown(group)}" if group else "the rows"
     if evaluation.get("epsilon"):

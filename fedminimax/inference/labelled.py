@@ -22,7 +22,7 @@ from fedminimax.inference.rows import read_rows, rows_for
 from fedminimax.inference.scores import calls_one_class, has_own_scale, label_names, predicts_numbers
 from fedminimax.inference.subgroups import Choice, column_of_run
 from fedminimax.inference.truth import predictions_of, truth_in
-from fedminimax.inference.unseen import learnt_rows, rows_to_judge
+from fedminimax.inference.unseen import Reader, Scored, learnt_rows, rows_to_judge
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.reversal import reversal
 from fedminimax.runs.storage.row_record import History
@@ -91,11 +91,32 @@ class LabelledRows:
 
     def to_judge(self, leaves_out: bool) -> tuple[Flags, list[str]]:
         """Return the rows to judge on, and warnings of those that a model has learnt from."""
-        group_column = self.column("group_column")
-        return rows_to_judge(self._of_models, self.path, self._read, group_column, leaves_out, self.question.history)
+        is_judged, search = np.ones(len(self.cells), bool), self._search()
+        is_judged[self._may_be_learnt], warnings = rows_to_judge(*search, leaves_out, self.question.history)
+        return is_judged, warnings
 
     def learnt(self) -> Flags:
-        return learnt_rows(self._of_models, self.path, self._read, self.column("group_column"), self.question.history)
+        is_learnt = np.zeros(len(self.cells), bool)
+        is_learnt[self._may_be_learnt] = learnt_rows(*self._search(), self.question.history)
+        return is_learnt
+
+    @property
+    def _may_be_learnt(self) -> Flags:
+        """A run leaves out a table's rows without a label, so those must not pass for learnt rows that they equal."""
+        return self.predictions.labelled if self.inputs.table else np.ones(len(self.cells), bool)
+
+    def _search(self) -> tuple[Scored, Path, Reader, str]:
+        kept = self._may_be_learnt
+
+        def narrowed(rows: Inputs) -> Inputs:
+            return (
+                rows
+                if kept.all()
+                else replace(rows, cells=rows.cells.filter(kept), values=rows.values[np.flatnonzero(kept)])
+            )
+
+        scored = [(model, narrowed(rows)) for model, rows in self._of_models]
+        return scored, self.path, lambda model: narrowed(self._read(model)), self.column("group_column")
 
     def reversals(self) -> list[str]:
         if predicts_numbers(self.model) or calls_one_class(self.model):

@@ -18,5 +18,5 @@ def reversal(label: str, scores: BinaryScores) -> str:
         return ""
     return (
         f"{label} seems reversed here: the model's AUC on this site's rows is {auc:.2f}, so rows that would be "
-        "positive elsewhere are negative. Check how the site codes it. --recode can trade two values, as in y:0=1,1=0."
+        "positive elsewhere are negative. Check how the site codes it. --recode COLUMN:0=1,1=0 trades two values."
     )

@@ -250,7 +250,7 @@ class Figures(_message.Message):
     def __init__(self, metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., collapsed: bool = ..., rows: _Optional[_Union[Label, _Mapping]] = ..., sums: _Optional[_Mapping[str, Cells]] = ..., exact: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ["decisions", "own", "round", "shortfall", "uncounted"]
+    __slots__ = ["decisions", "estimated", "own", "round", "shortfall", "uncounted"]
     class DecisionsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -259,16 +259,18 @@ class Finish(_message.Message):
         value: Decision
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATED_FIELD_NUMBER: _ClassVar[int]
     OWN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     SHORTFALL_FIELD_NUMBER: _ClassVar[int]
     UNCOUNTED_FIELD_NUMBER: _ClassVar[int]
     decisions: _containers.MessageMap[int, Decision]
+    estimated: bool
     own: OwnModel
     round: int
     shortfall: str
     uncounted: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, round: _Optional[int] = ..., shortfall: _Optional[str] = ..., decisions: _Optional[_Mapping[int, Decision]] = ..., uncounted: _Optional[_Iterable[str]] = ..., own: _Optional[_Union[OwnModel, _Mapping]] = ...) -> None: ...
+    def __init__(self, round: _Optional[int] = ..., shortfall: _Optional[str] = ..., decisions: _Optional[_Mapping[int, Decision]] = ..., uncounted: _Optional[_Iterable[str]] = ..., estimated: bool = ..., own: _Optional[_Union[OwnModel, _Mapping]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ["message_bytes", "piece", "tensors", "version"]

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from fedminimax.statistics.statistic import Floats, Scored, Statistic, Sum
 
-# Under noise, a level counts up to so many deviations.
-REACH = 3
 # The counts that each column has: of rows with a value that the model has an input for, that are marked as missing, and
 # that lie at the limit of the scale. Then comes the total of a number's levels, or each category's count.
 KNOWN, MISSING, FAR, OWN = range(4)
@@ -46,7 +44,7 @@ class Profile(Statistic[Spread]):
         # In each column a row adds 1 to one count, and at most 1 to a category's count or to the scaled total.
         self._scale = np.full(self._ends[-1], math.sqrt(1 + 2 * len(columns)))
         for column, start in zip(columns, self._ends, strict=False):
-            self._scale[start + OWN] *= REACH if column.limit else 1
+            self._scale[start + OWN] *= column.limit or 1
 
     @classmethod
     def describe(cls, fewest_rows: int) -> str:
@@ -113,4 +111,4 @@ def _counts(column: Watched, inputs: Any) -> Iterator[float]:
         return
     level = own[:, 0]
     is_far, has_level = np.abs(level) >= column.limit, level != 0
-    yield from ((has_level & ~is_far).sum(), missing, is_far.sum(), level[~is_far].clip(-REACH, REACH).sum())
+    yield from ((has_level & ~is_far).sum(), missing, is_far.sum(), level[~is_far].sum())

@@ -78,7 +78,8 @@ class Evaluator:
         task = self._task
         is_calibrated = task.decisions_from(None) and (task.validating_splits or task.noise_on_shares)
         held_out = self.holder.held_out() if is_calibrated else None
-        return task.facts_of(task.decisions_from(held_out and task.calibrating(held_out))) | self._doubt()
+        facts = task.facts_of(task.decisions_from(held_out and task.calibrating(held_out))) | self._doubt()
+        return facts | ({"estimated": True} if held_out and task.is_estimated(held_out) else {})
 
     def report(self) -> Mapping[str, Any]:
         return self.inspect().report

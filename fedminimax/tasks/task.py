@@ -413,6 +413,10 @@ class Task(ABC):
         """Return what `decisions_from` is to go by."""
         return held_out.validation
 
+    def is_estimated(self, held_out: HeldOut) -> bool:
+        """Whether that is an estimate, in the place of the validation rows."""
+        return False
+
     def decisions_at_site(
         self, pooled: Sequence[Decision | None], validation: Measured | None
     ) -> list[Decision | None]:

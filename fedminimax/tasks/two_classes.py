@@ -139,6 +139,9 @@ class TwoClasses(Task):
         own = held_out.validation.values[SCORES] if held_out.validation else ()
         return Measured(held_out.test.rows, {SCORES: [each or own[label] for label, each in estimated.items()]})
 
+    def is_estimated(self, held_out: HeldOut) -> bool:
+        return any(self._needs_estimate(held_out, label) for label in range(self.labels.count))
+
     def _estimated(self, held_out: HeldOut, label: int) -> BinaryScores | None:
         if not self._needs_estimate(held_out, label):
             return None

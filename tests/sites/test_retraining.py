@@ -53,6 +53,7 @@ def test_a_grown_consortium_retrains_from_the_coordinators_model(programs):
     assert earlier["auc"] == pytest.approx(roc_auc_score(table["ill"].cast(int), table["score"]), abs=0.003)
     assert earlier["sensitivity"] == pytest.approx((table.filter(ill="1")["prediction"] == "1").mean(), abs=0.02)
     assert "earlier model" in log("serve")
+    assert "flatter" not in log("serve") + log("east")
 
 
 def test_a_site_without_its_earlier_folder_is_told_where_to_point(programs):
@@ -70,3 +71,14 @@ def test_a_site_without_its_earlier_folder_is_told_where_to_point(programs):
     programs.finish()
     assert np.array_equal(roles("runs/east")[:400] == TEST, roles("archive") == TEST)
     assert Path("second/report.json").exists()
+
+
+def test_both_ends_say_if_the_test_rows_may_have_been_trained_on(programs):
+    write_year()
+    invite(*NAMES)
+    first_study(programs)
+    shutil.rmtree("runs/east")
+    hold(programs, "--init", "run", "--rounds", 2, "--keep-split", "false", out="second")
+    for folder, name in (("second", "serve"), ("runs/east", "east")):
+        assert read_json(f"{folder}/report.json")["may_flatter"]
+        assert "may flatter the model" in log(name)

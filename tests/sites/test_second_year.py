@@ -115,6 +115,8 @@ def test_a_small_private_study_says_so_first_and_still_has_a_threshold(programs)
     assert (table.filter(ill="0")["prediction"] == "1").mean() == pytest.approx(0.2, abs=0.12)
     assert Path("runs/east/private/own-threshold.json").exists()
     assert not Path("runs/east/own-threshold.json").exists()
+    assert "so only rough" in log("east")
+    assert "findings" not in read_json("runs/east/status.json")
 
 
 @pytest.mark.slow
@@ -198,12 +200,19 @@ def test_a_stored_model_that_is_fetched_again_predicts_as_it_did(programs):
     assert load("runs/east").predict("data/east.csv").equals(before)
 
 
-def test_a_study_of_the_first_release_is_validated_and_retrained(programs):
+def test_a_study_of_the_first_release_is_validated_and_retrained_on_grown_files(programs):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     fill_in_keys(Path("federation"))
+    for site in SITES:
+        rows = pl.read_csv(f"data/{site}.csv")
+        pl.concat([rows, rows.head(50).with_columns(pl.col("age") + 7, pl.col("patient") + "-new")]).write_csv(
+            f"data/{site}.csv"
+        )
     before = load("runs/east").predict("data/east.csv")
     hold(programs, "--validate", "run", "--resamples", 100, sites=SITES, out="validation")
-    assert next(iter(records("validation").values()))["rows"] == 280
+    sizes = {key[1]: each["rows"] for key, each in records("validation").items()}
+    tested = read_json("run/report.json")["test"]["rows"]
+    assert (sizes["(all)"], sizes["trained on"]) == (380, 280 - tested)
     hold(programs, "--init", "run", "--rounds", 2, sites=SITES, out="second")
     assert "earlier_model" in read_json("second/report.json")
     assert load("runs/east").predict("data/east.csv").equals(before)

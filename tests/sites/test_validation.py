@@ -115,6 +115,29 @@ def test_sites_that_differ_learn_so_and_what_one_alone_has_stays_there(programs)
     assert ages == pytest.approx([300] * 4, abs=70)
 
 
+def test_the_training_files_have_not_drifted_whatever_the_masks_have_hidden_of_them(programs):
+    def change(site, rows):
+        rows = rows.with_columns(dose=pl.when(pl.int_range(pl.len()) % 20 > 0).then("dose"))
+        if site == "east":
+            return rows.drop("dose").with_columns(ward=pl.lit("east wing"))
+        return rows.with_columns(age=pl.when(pl.int_range(pl.len()) % 2 > 0).then("age")) if site == "west" else rows
+
+    write_year(change=change)
+    invite(*NAMES)
+    first_study(programs)
+    hold(programs, "--validate", "run", *FAST, out="again")
+    drift = read_json("again/evaluation.json")["drift"]
+    assert (drift["columns"], set(drift["without_input"])) == ({}, {"age", "ward"})
+
+
+def test_rows_without_a_label_do_not_pass_for_the_learnt_ones_that_they_equal():
+    rows = patients(0, 600).with_columns(pl.col("age") // 10, pl.col("dose").round())
+    model = trained(rows=rows.with_columns(ill=pl.when(pl.int_range(pl.len()) % 3 > 0).then("ill")))
+    assert main(["evaluate", model, "elsewhere.csv", "--resamples", "100"]) == 0
+    overall, test = records("evaluation")["(all)", "(all)", "1"], read_json("model/report.json")["test"]
+    assert (overall["rows"], overall["auc"]) == (test["rows"], pytest.approx(test["auc"]))
+
+
 def test_a_private_validation_is_near_the_truth_and_is_paid_for(programs):
     model = trained()
     write_year(rows=1500)
@@ -155,12 +178,13 @@ def test_mistakes_are_refused_before_any_site_is_kept_waiting(words, message, ca
 
 
 def test_drift_names_the_columns_that_have_moved_and_no_other():
-    model = trained()
+    model = trained(max_fpr=0.1)
     rows = patients(1, 2000)
     ward = np.where(np.arange(2000) % 2, "surgery", rows["ward"])
-    rows.with_columns(dose=pl.col("dose") + 0.5, ward=pl.Series(ward)).write_csv("moved.csv")
+    rows.with_columns(dose=pl.col("dose") + 2.5, ward=pl.Series(ward)).write_csv("moved.csv")
     assert main(["evaluate", model, "moved.csv", "--resamples", "100"]) == 0
     found = read_json("evaluation/evaluation.json")["drift"]["columns"]
     assert set(found) == {"dose", "ward"}
-    assert float(found["dose"].split()[3]) == pytest.approx(0.5, abs=0.1)
+    assert float(found["dose"].split()[3]) == pytest.approx(2.5, abs=0.1)
     assert found["ward"].startswith("'surgery' is 6")
+    assert "where --max-fpr was 0.1" in read_json("evaluation/evaluation.json")["warnings"][-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
@@ -45,6 +45,11 @@ class Table:
     @property
     def name(self) -> str:
         return shown(self.path.name, 80)
+
+    def head(self, rows: int) -> "Table":
+        return replace(
+            self, columns={name: cells[:rows] for name, cells in self.columns.items()}, lines=self.lines[:rows]
+        )
 
     def text(self, column: str) -> pl.Series:
         cells = self.columns[column]

@@ -88,6 +88,7 @@ class TableSource(Source):
         if site:
             tables = [_without(site.hidden, *tables)]
         self._spec, self._tables, self._site = spec, tables, site.name if site else ""
+        self._first_rows = site.first_rows if site else 0
         self._usual, names = usual_columns(tables, spec.columns.drop_columns)
         self.layout, self.rows = Layout(names, self._usual.has_header), sum(map(len, tables))
 
@@ -111,6 +112,10 @@ class TableSource(Source):
             self._match(survey.layout, survey.elsewhere, "the study")
         rows, purposes = self._rows, self._purposes
         self._labelled, strata = spellings_of(rows, purposes, spec.columns)
+        labelled = np.flatnonzero(strata != UNLABELLED)
+        if 0 < self._first_rows < len(labelled):
+            self._tables, self._first_rows = [self._tables[0].head(labelled[self._first_rows])], 0
+            return self.summarise(survey)
         split = self._split_rows(strata, np.full(len(rows), self._site))
         self._split = splits.thinned(split, self._labelled, spec.imratio, spec.columns.positive)
         summary = Summary.of(self._labelled, self._split.roles)

@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from fedminimax.data.source import Site
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.runs.storage import checkpoint_files
+from fedminimax.runs.storage.contents import SENT
 from fedminimax.runs.storage.resume import status_of, stored_settings
 from fedminimax.tasks import Task
 
@@ -48,7 +50,23 @@ def table_of(run: Path) -> str:
 
 
 def replayed(model: Path, dataset: str) -> SeenRows | None:
-    """Return the rows of the model's run, or None if `dataset` does not give the very rows that the run had."""
+    """Return the rows of the model's run, or None if `dataset` does not give the very rows that the run had.
+
+    A site's table may have gained rows at its end, since the site's log says how many it had.
+    """
+    rows_then = _rows_told(model.parent) if _stored_digests(model.parent) else 0
+    return _replayed(model, dataset, 0) or (_replayed(model, dataset, rows_then) if rows_then else None)
+
+
+def _rows_told(run: Path) -> int:
+    with suppress(OSError, ValueError), (run / SENT).open(encoding="utf-8") as log:
+        summaries = (json.loads(line).get("summary", {}).get("labels") for line in log)
+        labels = next(filter(None, summaries), ())
+        return sum(label.get(part, 0) for label in labels for part in ("train", "validation", "test"))
+    return 0
+
+
+def _replayed(model: Path, dataset: str, first_rows: int) -> SeenRows | None:
     run, facts = model.parent, facts_of(model)
     settings = {name: value for name, value in stored_settings(run).items() if name not in NOT_FOR_READING}
     site = status_of(run).get("site")
@@ -56,7 +74,7 @@ def replayed(model: Path, dataset: str) -> SeenRows | None:
         # As its own start, the model lends the encoding wherever a second fit would give another.
         config = Config(dataset=dataset).settled(**settings | {"dataset": dataset, "init": str(model)})
         spec, read = DataSpec.of(config), load_class(TASKS, config.task, Task).read
-        data = _at_site(run, facts, spec, Site(site, (), read)) if site else read(spec)
+        data = _at_site(run, facts, spec, Site(site, (), read, first_rows)) if site else read(spec)
     except InputError:
         return None
     # A run on one client alone has a digest of that client's rows.

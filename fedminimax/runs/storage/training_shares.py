@@ -45,17 +45,22 @@ def training_shares(model: Path) -> Shares:
         if sent := agreement["study"].get("validation", {}).get("training_shares"):
             return dict(json.loads(sent))
         summed = (agreement.get("pooled") or agreement.get("plan", {}).get("pooled", {})).get("columns", ())
-        return _of_study((facts["encoding"] or {}).get("columns", ()), {each["name"]: each for each in summed})
+        columns = (facts["encoding"] or {}).get("columns", ())
+        return _of_study(columns, {each["name"]: each for each in summed}, has_masks="pooled" not in agreement)
     return {}
 
 
-def _of_study(columns: Sequence[Mapping[str, Any]], summed: Mapping[str, Mapping[str, Any]]) -> Shares:
+def _of_study(columns: Sequence[Mapping[str, Any]], summed: Mapping[str, Mapping[str, Any]], has_masks: bool) -> Shares:
     found = {}
     for column in columns:
         told = summed.get(column["name"], {})
         counts = np.array([told.get("categories", {}).get(value, 0) for value in column.get("values", ())], float)
         if rows := told.get("present", 0) + told.get("missing", 0):
             found[column["name"]] = _shares(column, counts, told.get("missing", 0) * column["flag_missing"], rows)
+            if has_masks:
+                # What one site alone has is not in the sum, so the rows that it does not account for may be gaps.
+                named = sum(told.get("categories", {}).values()) + sum(each["rows"] for each in told.get("bins", ()))
+                found[column["name"]]["unaccounted"] = (told.get("present", 0) - named) / rows
     return found
 
 

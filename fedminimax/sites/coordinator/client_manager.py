@@ -112,7 +112,8 @@ class ClientManager:
             yield
         finally:
             proxy.release()
-            if self._remove(proxy):
+            # A site that only looks whether this is still its earlier study has not joined.
+            if self._remove(proxy) and (proxy.layout or proxy.all_rows):
                 self.journal.note(proxy.name, "has left", warning=False)
 
     def _remove(self, proxy: ClientProxy) -> bool:

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from fedminimax.config import Config
+from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.settings import EVERY_CLIENT
+from fedminimax.config.starting import facts_of
 from fedminimax.data.specs import DataSpec
 from fedminimax.errors import InputError
 from fedminimax.federation import compatibility
@@ -54,6 +57,8 @@ class Coordination(Job):
             return self.transport
 
         dataset = dataset_of(self.agreement, DataSpec.of(config))
+        if doubt := _doubt_about_start(config, self.agreement):
+            dataset = replace(dataset, may_flatter=True, warnings=(*dataset.warnings, doubt))
         components = assemble_dealt(config, self.communicator, dataset, partition, connect)
         check_quorum(components.config, components.server.strata, self.dispatcher.manager.rules.quorum)
         self.rows = RowsAtSites(self.dispatcher, components, self.transport, sums)
@@ -80,6 +85,16 @@ class Coordination(Job):
             assert claim.folder is not None
             self.folder = claim.folder
             yield claim
+
+
+def _doubt_about_start(config: Config, agreement: pb.Agreement) -> str:
+    """Say why the sites may test on rows that --init has learnt from. Weights that no run wrote are of other rows."""
+    if not config.init or is_hub_name(config.init) or not facts_of(Path(config.init)):
+        return ""
+    if config.keep_split and agreement.study.start.lineage:
+        return ""
+    why = "it is not known on which rows it was trained" if config.keep_split else "--keep-split is false"
+    return f"the test figures may flatter the model, since --init may have learnt from those rows: {why}."
 
 
 def check_counts(config: Config, sites: int, quorum: int) -> None:

@@ -154,6 +154,7 @@ def _hand_out(folder: Path, agreement: pb.Agreement, dispatcher: Dispatcher, wai
     weights |= under("correction", correction_in(facts))
     decisions = {label: pb.Decision(**each._asdict()) for label, each in enumerate(decisions_in(facts)) if each}
     finish = pb.Finish(round=facts["round"], decisions=decisions, shortfall=facts.get("shortfall"))
+    finish.estimated = facts.get("estimated", False)
     status = status_of(folder)
     finish.uncounted.extend(status.get("absent_sites", {}).get(TRAINING_ROWS, ()))
     states: Mapping[str, int] = {}

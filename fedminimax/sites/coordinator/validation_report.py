@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fedminimax.config.specs import Spec
 from fedminimax.inference import evaluating
 from fedminimax.inference.drift import drift_of
+from fedminimax.inference.evaluation_report import false_alerts_beyond
 from fedminimax.inference.identity import model_digest
 from fedminimax.inference.measures import LARGEST_ERROR, Asked, Record
 from fedminimax.metrics.predictions import ALL
@@ -73,6 +74,7 @@ def evaluation_of(
     for site, sums in heard.own.items():
         figures += records(SITE, site, sheet.values(sums, WHOLE), heard.sites[site])
     warnings += _caveats(spec, agreement, heard, invited, figures, sheet.measure.main_figure)
+    warnings += false_alerts_beyond(model.settings.get("max_fpr", 0), figures)
     evaluation = {
         "format": evaluating.FORMAT,
         "model": str(model.path),
@@ -111,10 +113,8 @@ def _finished(record: Record, rows: int | None, spec: ReportSpec) -> Record:
 def _of_slicing(slicing: pb.Slicing, sizes: Mapping[str, int], rows: int) -> Iterator[str]:
     if slicing.column == slices.TRAINING:
         learnt = sum(count for name, count in sizes.items() if name != slices.NOT_LEARNT)
-        yield (
-            f"the model was, or may have been, trained on {learnt:,} of these {rows:,} rows, which flatter it. Go by "
-            f"the figures of those that are {slices.NOT_LEARNT}."
-        )
+        advice = f" Go by the figures of those that are {slices.NOT_LEARNT}." if sizes.get(slices.NOT_LEARNT) else ""
+        yield f"the model was, or may have been, trained on {learnt:,} of the {rows:,} rows, which flatter it.{advice}"
     if left_out := rows - sum(sizes.values()):
         yield (
             f"the figures by {quoted(slicing.column)} leave out {counted(left_out, 'row')}, whose slices are too small "

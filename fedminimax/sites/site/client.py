@@ -61,8 +61,12 @@ NOT_POOLED = (
 )
 NO_EARLIER_ROWS = (
     "the site has trained the model that this study starts from, and finds no record of the rows that it had then, so "
-    "it might test on them. Give join that study's folder as --init, as the same user. If flattering test figures do "
-    "no harm, give serve --keep-split false."
+    "it might test on them. Give join that study's folder as --init, as the same user. If an earlier release wrote "
+    "that, the file must begin with the rows of then, as they were. If flattering test figures do no harm, give serve "
+    "--keep-split false."
+)
+MAY_FLATTER = (
+    "the site has no record of the rows that --init has learnt from, so its test figures may flatter the model."
 )
 
 
@@ -95,6 +99,8 @@ class SiteClient:
         self._validator: Validator | None = None
         # What it was told would leave it.
         self._screen = ""
+        # Whether it has trained the model that the study starts from, and does not know on which rows.
+        self._has_gap = False
 
     def answer(self, instruction: Message[pb.Instruction]) -> Message[pb.Answer]:
         if instruction.kind == "study":
@@ -256,7 +262,8 @@ class SiteClient:
         if not bound:
             consent.check_data(config, own)
             consent.check_statistics(config, own)
-        if earlier and earlier.has_gap and config.keep_split:
+        self._has_gap = bool(earlier and earlier.has_gap)
+        if self._has_gap and config.keep_split:
             raise RefusalError(NO_EARLIER_ROWS)
         self._show_screen(disclosure(config, own, self.kind, self._insists.share_figures, opening.message.sites))
         spec = data_spec(config, self.folder.keep_apart() if covers_statistics(config) else "")
@@ -348,6 +355,8 @@ class SiteClient:
         self._agreed = agreed.digest_of(draft.study, draft.survey, plan)
         schema = agreed.schema_of(draft, data_spec(self._config))
         dataset = rows.dataset(schema)
+        if self._has_gap:
+            dataset = replace(dataset, may_flatter=True, warnings=(*dataset.warnings, MAY_FLATTER))
         differences = self._differences(plan, rows.pooling) if plan.HasField("pooled") else []
         folder.bind(draft, data=dataset.digest(), summary=self._told)
         self.work = Work(self._assemble(schema, dataset), dataset, self._site, folder, self._own.epsilon, self._account)

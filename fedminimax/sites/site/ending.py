@@ -60,6 +60,10 @@ def keep_model(work: Work, folder: SiteFolder, instruction: Message[pb.Instructi
     facts |= task.facts_of([Decision(each.slope, each.intercept, each.threshold) if each else None for each in told])
     if finish.shortfall:
         facts["shortfall"] = shown(finish.shortfall, 1000)
+    if finish.estimated:
+        facts["estimated"] = True
+    if work.dataset.may_flatter:
+        facts["may_flatter"] = True
     if finish.uncounted:
         facts["absent_sites"] = {TRAINING_ROWS: [shown(name) for name in finish.uncounted]}
     folder.private.forget_results()
@@ -91,16 +95,25 @@ def conclude(
     if not shortfall and is_comparable(work.task.config) and (how := work.rows.behind_linear()):
         shortfall = f"the model falls short at this site: {how}. Try a study with more --rounds, or with --personal."
     with torch.no_grad():
-        reversals = work.task.reversals()
-    for warning in reversals:
+        folder.findings = work.task.reversals() or _at_chance(inspection.report)
+    for warning in folder.findings:
         warn(warning)
-    folder.reversals = reversals
     own_model = own_models_in(folder.path)
     if own_model:
         print(_describe_own(own_model))
     finish(folder, screen, shortfall=shortfall or None)
     if shortfall:
         warn(f"of the shared model: {shortfall}" if own_model else shortfall)
+
+
+def _at_chance(report: Mapping[str, Any]) -> list[str]:
+    """A site's few test rows seldom show clearly that a model is good, so only an AUC of a half or less is named."""
+    auc = report.get("test", {}).get("auc")
+    return (
+        [f"the model's AUC on this site's test rows is {auc:.3f}, which is no better than chance."]
+        if auc is not None and auc <= 0.5
+        else []
+    )
 
 
 def finish(folder: SiteFolder, screen: str, **status: Any) -> None:
@@ -167,8 +180,7 @@ def _inspect_final_model(work: Work, folder: SiteFolder) -> Inspection:
         report["earlier_model"] = earlier
     if report:
         report["site"] = work.site
-        if "absent_sites" in facts:
-            report["absent_sites"] = facts["absent_sites"]
+        report |= {name: facts[name] for name in ("absent_sites", "estimated", "may_flatter") if name in facts}
         content = json.dumps({"format": FORMAT, "round": facts["round"], **report}, indent=2)
         folder.private.write("report.json", content.encode() + b"\n")
         print(describe_report(report))

@@ -51,8 +51,8 @@ class SiteFolder:
         self.status |= {"site": site, "entry": found.get("entry") or secrets.token_hex(16)}
         # How the site's figures were measured. It may count rows, so it goes only where exact figures do.
         self.scored_with = ""
-        # Warnings of labels that seem reversed, which are exact too.
-        self.reversals: list[str] = self.private.found.get("reversals", [])
+        # What the site has found wrong with the model on its own rows, which is exact too.
+        self.findings: list[str] = self.private.found.get("findings", [])
         self.state = found.get("state", "running")
         # A model that was delivered with the study's threshold alone goes on predicting so, if it is fetched again.
         has_own = any((folder / OWN_THRESHOLD).exists() for folder in (self.path, self.path / PRIVATE))
@@ -73,9 +73,7 @@ class SiteFolder:
         if self.private is not self._run:
             self._run.write_status(state_of(state), **self.status)
         scored_with = self.scored_with or self.private.found.get("scored_with")
-        self.private.write_status(
-            state, **self.status, **self.digests, scored_with=scored_with, reversals=self.reversals
-        )
+        self.private.write_status(state, **self.status, **self.digests, scored_with=scored_with, findings=self.findings)
 
     def keep_apart(self) -> str:
         """Open a private study's private part, before any row is read. Return the key of its statistics' noise."""

@@ -102,7 +102,7 @@ class Validator:
         evaluation = evaluating.evaluation_of(self._rows, self._own_slices())
         print(f"This site's own figures:\n{evaluating.describe(evaluation)}")
         written = evaluating.write(evaluation, evaluating.checked_folder(folder.private.path, []))
-        folder.reversals = self._rows.reversals()
+        folder.findings = self._rows.reversals()
         print(f"Wrote {', '.join(written)} to {folder.private.path}", flush=True)
 
     def _question(self) -> Question:

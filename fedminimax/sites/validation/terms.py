@@ -32,6 +32,7 @@ OF_MODEL = {
     "positive",
     "missing",
     "scale_inputs",
+    "max_fpr",
 }
 
 

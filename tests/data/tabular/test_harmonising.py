@@ -162,6 +162,14 @@ def test_the_printed_flag_reads_back(changes):
     assert list(map(parts_of, recodings(typed))) == [("my column", *pair) for pair in changes.items()]
 
 
+def test_flags_that_are_printed_for_one_column_each_add_up():
+    path = write(patients(0, ("M", "F")) | {"smokes": ["Y", "N"] * 75})
+    words = ["--recode", "sex:M=Male", "--recode", "smokes:Y=yes", "--drop-columns", "age", "--drop-columns", "bmi"]
+    assert main(["--dataset", path, "--label", "ill", "--rounds", "0", "--charts", "no", "--out", "run", *words]) == 0
+    settings = load("run").settings
+    assert [*settings["recode"], *settings["drop_columns"]] == ["sex:M=Male", "smokes:Y=yes", "age", "bmi"]
+
+
 def test_mistakes_in_the_flag_are_named():
     path = write(patients(0))
     for typed, message in (("M=Male", "COLUMN:OLD=NEW"), ("sx:M=Male", "not a column"), ("sex:M=a,m=b", "two ways")):
