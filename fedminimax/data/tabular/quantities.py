@@ -216,6 +216,9 @@ class Amounts:
         others = [each for each in others if dimension_of(each) or self._different(has_unit & (self.forms == each)) > 1]
         if not others:
             return False
+        # One text in the place of an amount, such as "on request", is no sign that the others are codes.
+        is_word = used & (self.forms == WORD)
+        total -= int(is_word.sum()) * (self._different(is_word) == 1)
         is_quantity = (
             sum(rows[unit] for unit in (usual, *others)) >= NEARLY_ALL * total
             and (self._different(has_unit) > FEW_NUMBERS or dimension_of(usual) == MONEY)

@@ -281,7 +281,13 @@ class TableSource(Source):
         may_have_unit = spec.reading.cell_rules > 1 and not earlier and forced != "category"
         if may_have_unit and (column := infer_quantity(rows, name, used, bool(forced), spec.summary.fewest_rows)):
             return column
-        return read_column(rows, name, forced)[0] if forced else infer_column(rows, name, used, earlier.get(name))
+        if not forced:
+            return infer_column(rows, name, used, earlier.get(name))
+        column, stray = read_column(rows, name, forced)
+        if (stray & used).any() and np.isnan(np.asarray(column.values)[used]).all():
+            first = rows.cell(int((stray & used).argmax()), name)
+            rows.notes.append(f"{first} is no number, and nor is any other cell there, so --numeric leaves it empty.")
+        return column
 
     def _subgroups_in(self, used: np.ndarray) -> tuple[list[str], Tensor]:
         found = splits.subgroups_in(self._rows, self._purposes.subgroups, used, self._spec.summariser.spelt)

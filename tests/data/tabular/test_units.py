@@ -281,6 +281,19 @@ def test_a_few_titles_that_look_like_numbers_leave_their_column_text(odd):
     assert list(kinds(read(table(titles, delimiter=";")))) == ["other"]
 
 
+def test_a_placeholder_does_not_hide_mixed_units():
+    cells = [
+        ("Varies with device", f"{count}.5M", f"{count}M", f"{count}k")[row % 4] for row, count in enumerate(COUNTS)
+    ]
+    with pytest.raises(InputError, match="mixes the units 'm', 'k'"):
+        read(table(cells))
+
+
+def test_numeric_says_if_it_finds_no_number():
+    (warning,) = read(table([f"{count} mAh Battery" for count in COUNTS]), numeric="x").warnings
+    assert "--numeric leaves it empty" in warning
+
+
 def test_a_column_named_as_a_code_is_no_quantity():
     path = write({"PostCode": [f"{10_115 + row % 15} Berlin" for row in range(ROWS)], "y": LABELS})
     assert kinds(read(path)) == {"PostCode": "category"}
