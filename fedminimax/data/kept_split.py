@@ -72,9 +72,11 @@ def _with_their_groups(seen: Seen, rows: SplitRows) -> Indices:
 def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, seen: Seen) -> Kept:
     roles, known = rows.roles, seen.found.rows
     is_tainted = (roles == TEST) & (earlier < TEST)
+    keeps_tests = spec.keeps_test_rows and spec.keep_split and not rows.own_test
+    if keeps_tests and not spec.split.stratified:
+        return Kept(_by_place(spec, rows, known.roles), [])
     if not is_tainted.any():
-        may_move = spec.keeps_test_rows and spec.keep_split and spec.split.stratified and not rows.own_test
-        return Kept(np.where((earlier == TEST) & (roles != UNUSED), TEST, roles) if may_move else roles, [])
+        return Kept(np.where((earlier == TEST) & (roles != UNUSED), TEST, roles) if keeps_tests else roles, [])
 
     fault = learnt_from([seen], is_tainted, _test_rows(roles))
     doubt = doubt_about_groups([seen], is_tainted)
@@ -100,6 +102,25 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
     if TEST not in kept:
         raise InputError(f"{fault}, and no other row is left to test on. {way_out}")
     return Kept(kept, warnings, may_flatter=GUESSED_GROUPS in warnings)
+
+
+def _by_place(spec: DataSpec, rows: SplitRows, known: Indices) -> Indices:
+    """Under privacy, no row's values may decide where another goes. So the earlier rows must stand where they stood."""
+    used = np.flatnonzero(rows.roles != UNUSED)
+    if (known[used] == NEW).all():
+        return rows.roles
+    for run in sorted(spec.earlier, key=lambda run: -len(run.roles)):
+        first = used[: len(run.roles)]
+        if np.array_equal(known[first], run.roles):
+            earlier = np.full(len(known), NEW)
+            earlier[first] = run.roles
+            return _as_before(
+                rows.roles, earlier if rows.groups is None else lowest_by_key(rows.groups, rows.groups, earlier)
+            )
+    raise InputError(
+        "the file has rows that --init has seen, and a private study cannot choose its split by the rows' values. "
+        "Begin the file with the rows of then, in their order, or give the new rows alone."
+    )
 
 
 def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:

@@ -120,6 +120,8 @@ def shortfalls(run: Stored) -> Iterator[Block]:
     if drifted := run.evaluation.get("drift", {}).get("columns"):
         found.append(f"these columns have drifted since training: {some(drifted, MOST_LISTED)}.")
     found += false_alerts_beyond(run.settings.get("max_fpr", 0), run.evaluation.get("figures", ()))
+    if absent := run.evaluation.get("absent_sites"):
+        found.append(f"the validation lacks {some(absent, MOST_LISTED)}.")
     if broken := run.report.get("constraint", {}).get("broken"):
         found.append(f"the limit on rates is broken for {some(broken, MOST_LISTED)}.")
     if run.report.get("may_flatter"):
@@ -143,7 +145,7 @@ def _withheld(run: Stored) -> Iterator[tuple[str, str]]:
     if inputs and (others := [name for name in encoding["names"] if name not in {*inputs, *labels, *dropped}]):
         yield (
             f"from the model: {some(others, MOST_LISTED)}",
-            "they name clients or groups, or the run has left them out",
+            "the run has left them out, or they only name clients or groups",
         )
     if encoding.get("columns") and settings.get("fewest_rows"):
         yield (
@@ -155,7 +157,7 @@ def _withheld(run: Stored) -> Iterator[tuple[str, str]]:
             yield "from the model: what one site alone has", "a sum would not hide such a category or gap"
         if hidden := sorted(set(run.agreement["plan"]["sites"]) - _sites_with_figures(report)):
             yield (
-                f"the own figures of {some(hidden, MOST_LISTED)}",
+                f"the study's test figures at {some(hidden, MOST_LISTED)}",
                 "masks hide them, unless a site gives --share-figures",
             )
     if run.is_coordinators:
@@ -170,7 +172,7 @@ def _withheld(run: Stored) -> Iterator[tuple[str, str]]:
     if "auc_range" in report.get("test", {}):
         yield (
             "the test figures, but for a range of the AUC",
-            "one side has too few rows to show above the privacy noise",
+            "the held-out rows are too few for the privacy noise",
         )
 
 

@@ -49,7 +49,9 @@ def drift_of(model: SavedModel, profile: Profile, spread: Spread) -> dict[str, A
             if changes:
                 found[name] = "; ".join(changes)
     uncompared = [
-        each.name for each in profile.columns if not (each.limit or "categories" in shares.get(each.name, {}))
+        each.name
+        for each in profile.columns
+        if ("level" if each.limit else "categories") not in shares.get(each.name, {})
     ]
     return {
         "columns": found,
@@ -70,7 +72,7 @@ class Comparison:
 
     @property
     def knows_all_cells(self) -> bool:
-        return bool(self._trained) and "unaccounted" not in self._trained
+        return "rows" in self._trained and "unaccounted" not in self._trained
 
     def without_input(self) -> str:
         """Say how many cells count as nothing, if they are clearly more than are known to have in training."""
@@ -97,13 +99,15 @@ class Comparison:
                 yield f"{self._percent(missing)} of its cells are missing, against {before}"
 
     def _of_numbers(self) -> Iterator[str]:
+        if "level" not in self._trained:
+            return
         if self._has_values:
-            shift = self._counts[OWN] / self._known
+            shift = self._counts[OWN] / self._known - self._trained["level"]
             error = math.hypot(math.sqrt(self._widening * self._known), LIMIT * self._noise) / self._known
             if abs(shift) >= max(LEAST_SHIFT, ERRORS * error):
                 scale = ", on a log scale" if self._column.get("knee") else ""
                 yield f"its mean is {abs(shift):.2f} deviations {'higher' if shift > 0 else 'lower'}{scale}"
-        if self._differs(self._counts[FAR], 0):
+        if self._differs(self._counts[FAR], self._trained["far"]):
             yield f"{self._percent(self._counts[FAR])} of its values lie {LIMIT:g} or more deviations out"
 
     def _of_categories(self) -> Iterator[str]:

@@ -51,7 +51,7 @@ def evaluation_sections(evaluation: Json, most_columns: int | None = None) -> li
 def _drift(drift: Json) -> Iterator[Block]:
     if not drift:
         return
-    found, checked = drift["columns"], counted(drift["checked"], "column")
+    found, checked = drift["columns"], counted(drift["checked"] - len(drift["not_compared"]), "compared column")
     yield Paragraph(
         f"Of {checked}, {len(found) or 'none'} {'have' if len(found) > 1 else 'has'} clearly drifted since training."
     )
@@ -59,9 +59,7 @@ def _drift(drift: Json) -> Iterator[Block]:
     yield Table(["column", "and perhaps as in training"], list(drift["without_input"].items()))
     if drift["not_compared"]:
         names = some(map(shown, drift["not_compared"]))
-        yield Paragraph(
-            f"The model's run has kept no shares of the categories of {names}, so those are not compared.", "note"
-        )
+        yield Paragraph(f"The model's run has kept nothing to compare these with: {names}.", "note")
 
 
 def false_alerts_beyond(max_fpr: float, records: Sequence[Json]) -> list[str]:

@@ -6,7 +6,7 @@ Each kind of label has its own. They are taken of a model's scores, as `Predicti
 import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +21,12 @@ from fedminimax.inference.scores import calls_one_class, has_own_scale, label_na
 from fedminimax.inference.truth import decisions_of
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.assessment import Estimate, assess, estimate_within
-from fedminimax.metrics.binary import Decision
+from fedminimax.metrics.binary import Decision, wilson_interval
 from fedminimax.metrics.predictions import ALL, MACRO, RANGES, SHARE, Predictions, TwoSided
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.statistics.mean import Mean
-from fedminimax.statistics.scores import NoisyScores, Scores
-from fedminimax.statistics.statistic import Scored, Statistics, Values
+from fedminimax.statistics.scores import AllScores, NoisyScores
+from fedminimax.statistics.statistic import Scored, Statistics, Values, widened
 
 Record = dict[str, Any]
 
@@ -34,6 +34,7 @@ Record = dict[str, Any]
 FARTHEST_CUT = 100
 # Under noise, an error counts up to so many deviations of the training targets.
 LARGEST_ERROR = 3
+CALLS_FOR_A_DEVIATION = 10
 
 
 class Asked(NamedTuple):
@@ -75,7 +76,7 @@ class OfSides(Measure):
             for each, cut in zip(decisions, cuts.tolist(), strict=True)
         ]
         shifts, count = torch.from_numpy(cuts), len(self.labels)
-        self.statistics = {"scores": Scores(count, lambda scores: scores - shifts, bool(model.multilabel))}
+        self.statistics = {"scores": AllScores(count, lambda scores: scores - shifts, bool(model.multilabel))}
 
     def scored(self, predictions: Predictions, inputs: Tensor) -> Scored:
         rows = super().scored(predictions, inputs)
@@ -214,14 +215,29 @@ def _ranked(label: str, scores: BinaryScores, decision: Decision | None, asked: 
     (record,) = assess(predictions, None, rows, asked.resamples, asked.seed)
     if not isinstance(scores, NoisyScores):
         return record
-    # Resamples know nothing of the noise, so only the AUC keeps an interval, which is widened for it.
+    # Resamples know nothing of the noise, so their intervals give way to wider ones, or to none.
     figures = scores.compute(decision)
     record |= {name: math.nan for name in record if name.endswith(("_low", "_high"))}
     record |= _named("auc", Estimate(figures["auc"], *figures["auc_interval"]))
     record |= {"sensitivity_at_specificity": scores.recall_at(1 - asked.specificity)}
     if decision and figures["sensitivity"] is None:
         record |= dict.fromkeys(("sensitivity", "specificity", "ppv", "npv"), math.nan)
+    elif decision:
+        record |= _rates_under_noise(record, scores, decision, figures["noise"])
     return record | {"average_precision": figures["average_precision"]}
+
+
+def _rates_under_noise(record: Record, scores: NoisyScores, decision: Decision, margins: Mapping[str, float]) -> Record:
+    """Return the rates with intervals that allow for the noise. A predictive value needs enough such calls."""
+    found: Record = {}
+    for name, side in (("sensitivity", scores.positive), ("specificity", ~scores.positive)):
+        rate, rows = record[name], int(side.sum())
+        found |= _named(name, Estimate(rate, *widened(rate, wilson_interval(rate * rows, rows), margins[name])))
+    called = decision.probability(scores.logits) >= decision.threshold
+    for name, calls in (("ppv", called), ("npv", ~called)):
+        noise = scores.deviation * math.sqrt(len(np.unique(scores.logits[calls])))
+        found |= {} if calls.sum() >= CALLS_FOR_A_DEVIATION * noise else {name: math.nan}
+    return found
 
 
 def _named(figure: str, estimate: Estimate) -> Record:

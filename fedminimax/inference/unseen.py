@@ -62,20 +62,20 @@ def _seen(
     seen, warnings = [], []
     for model, rows in scored:
         history = given or history_of(str(model.path.absolute()), str(path.absolute()))
-        name = model.path.parent.name
-        by_run = [_seen_by(run, model, rows, read, group_column) for run in history.runs]
+        name = "the model" if given else model.path.parent.name
+        by_run = [_seen_by(run, model, rows, read, group_column, name) for run in history.runs]
         # The model's own split says what it is meant for, whatever the splits of the runs that it started from.
         is_parted = bool(by_run) and (by_run[0] or history.runs[0]).parts_groups
         own = [each._replace(parts_groups=is_parted) for each in by_run if each]
         for gap in history.gaps:
-            known = gap.known and _seen_by(gap.known, model, rows, read, group_column)
+            known = gap.known and _seen_by(gap.known, model, rows, read, group_column, name)
             if not known or NEW in known._replace(parts_groups=is_parted).roles:
                 warnings.append(gap.warning(name))
         seen += own
     return seen, warnings
 
 
-def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group_column: str) -> Seen | None:
+def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group_column: str, name: str) -> Seen | None:
     """`run` is the model's own, or one that it started from, which may have encoded the rows in another way."""
     if (run.shape, run.encoding) != (model.input_shape, model.encoding):
         try:
@@ -91,7 +91,7 @@ def _seen_by(run: SeenRows, model: SavedModel, rows: Inputs, read: Reader, group
         # A row that is only guessed to be learnt shows nothing of its group.
         is_guess = found.rows.is_guessed & (found.rows.roles < TEST)
         is_parted = parts_named_groups(groups, np.where(is_guess, NEW, found.rows.roles))
-    return Seen(model.path.parent.name, found, is_parted)
+    return Seen(name, found, is_parted)
 
 
 def _groups(run: SeenRows, rows: Inputs, group_column: str) -> Groups | None:

@@ -209,6 +209,17 @@ class Scores(Statistic[Sequence[BinaryScores]]):
         return grid._replace(cut=self._cut())
 
 
+class AllScores(Scores):
+    """No label is withheld for having few rows on a side, so a sum over sites never comes down to one site's."""
+
+    @classmethod
+    def describe(cls, fewest_rows: int) -> str:
+        return f"for each label or class, the scores of its two sides as counts in {FINE.buckets:,} buckets"
+
+    def without_few_rows(self, value: Sequence[BinaryScores], fewest_rows: int) -> Sequence[BinaryScores]:
+        return value
+
+
 def has_rare_side(positive: Flags, fewest_rows: int) -> bool:
     return any(0 < side.sum() < fewest_rows for side in (positive, ~positive))
 

@@ -138,9 +138,10 @@ class SeveralLabels(Labels):
                 "or leave it out of --label."
             )
         self.warnings = [
-            f"no {part} row is {side} for {name!r}, so the {part} AUC is the mean over the other labels."
+            _without_a_side(part, name, side, samples.is_remote)
             for part, samples in (("test", dataset.test), ("validation", dataset.validation))
-            for name, side in (self._lacking_sides(samples) if samples else ())
+            if samples
+            for name, side in self._lacking_sides(samples)
         ]
         words = [re.sub(r"[^\w.@-]+", "_", name) for name in self.names]
         distinct = len(set(words)) == len(words)
@@ -202,6 +203,12 @@ def labels_of(dataset: Dataset, positive: Sequence[str | int]) -> Labels:
         return OneLabel(dataset, positive_classes(dataset, positive))
     classes = torch.arange(len(dataset.classes), device=dataset.train.device)
     return OneLabel(dataset, classes.bool()) if len(classes) == 2 else Labels(dataset, classes)
+
+
+def _without_a_side(part: str, label: str, side: str, is_at_sites: bool) -> str:
+    if is_at_sites:  # A site does not report a few such rows.
+        return f"the sites report no {part} row that is {side} for {label!r}, so the {part} AUC may lack that label."
+    return f"no {part} row is {side} for {label!r}, so the {part} AUC is the mean over the other labels."
 
 
 def _places(chosen: Tensor) -> list[int]:

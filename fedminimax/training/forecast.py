@@ -1,6 +1,7 @@
 """What a private run will be able to release, said before its ε is spent."""
 
 import math
+from typing import NamedTuple
 
 from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.privacy.mechanism import Mechanism, PrivacySpec
@@ -8,38 +9,48 @@ from fedminimax.statistics.statistic import ROWS_FOR_A_DEVIATION
 from fedminimax.tasks import Task
 from fedminimax.tasks.evaluator import all_statistics
 
-# Just above the least number of rows, the noise still hides a figure about every other time.
-SAFETY = 1.25
+# With so many rows of each side for a deviation of the noise, it leaves an AUC its interval even where the scores are
+# widely spread and rank poorly. A good model needs fewer.
+ROWS_FOR_ANY_SCORES = 80
 USUAL_TEST_SHARE = 0.2
 
 
-def rows_needed(spec: PrivacySpec, sites: int, statistics: int = 1) -> int:
-    """Return the test rows of a kind that a figure needs. Each site adds its own noise to each of the `statistics`."""
-    return rows_needed_at(spec.for_held_out().part(0.5), sites * statistics)
+class Needed(NamedTuple):
+    """Rows of each class: with fewer than the `least` there is no figure, and with `enough` there nearly always is."""
 
+    least: int
+    enough: int
 
-def rows_needed_at(mechanism: Mechanism, sources: int) -> int:
-    return math.ceil(SAFETY * ROWS_FOR_A_DEVIATION * mechanism.deviation * math.sqrt(sources))
+    @classmethod
+    def at(cls, mechanism: Mechanism, sources: int) -> "Needed":
+        """Each site adds its own noise, and so many statistics share the precision as if they were sites too."""
+        deviation = mechanism.deviation * math.sqrt(sources)
+        return cls(math.ceil(ROWS_FOR_A_DEVIATION * deviation), math.ceil(ROWS_FOR_ANY_SCORES * deviation))
+
+    @classmethod
+    def for_a_run(cls, spec: PrivacySpec, sources: int) -> "Needed":
+        return cls.at(spec.for_held_out().part(0.5), sources)
+
+    def __str__(self) -> str:
+        return f"{self.least:,} to {self.enough:,}"
 
 
 def for_any_size(spec: PrivacySpec, sites: int) -> str:
-    needed = rows_needed(spec, sites)
     return (
-        f"At ε = {spec.epsilon:g}, the test figures of {sites} sites take about {needed:,} test rows of each class "
-        f"over all of them, which is about {round(needed / USUAL_TEST_SHARE):,} rows of the rarer class in their "
-        "files. With fewer, a model of two sides gets only a range for its AUC, and an estimated calibration and "
-        "threshold."
+        f"At ε = {spec.epsilon:g}, the test figures of {sites} sites take {Needed.for_a_run(spec, sites)} test rows of "
+        "each class over all of them, and the more the worse the model ranks. A fifth of the rows usually test. With "
+        "fewer, a model of two sides gets only a range for its AUC, and an estimated calibration and threshold."
     )
 
 
 def for_rows(spec: PrivacySpec, sites: int, rows: int) -> str:
     """The sites' numbers of rows are public, and their numbers of positives are not."""
-    share = rows_needed(spec, sites) / (USUAL_TEST_SHARE * max(1, rows))
-    if share > 0.5:
-        return f"The sites have {rows:,} rows, which is too few for test figures at this ε."
-    return (
-        f"The sites have {rows:,} rows, so there will be test figures if the rarer class is over {share:.1%} of them."
-    )
+    least, enough = (each / (USUAL_TEST_SHARE * max(1, rows)) for each in Needed.for_a_run(spec, sites))
+    opening = f"The sites have {rows:,} rows"
+    if least > 0.5:
+        return f"{opening}, which is too few for test figures at this ε."
+    outlook = f"and they are likely from {enough:.1%} on" if enough <= 0.5 else "and even then they are in doubt"
+    return f"{opening}. Test figures need the rarer class to be over {least:.1%} of them, {outlook}."
 
 
 def noise_on_shares(task: Task) -> float:
@@ -54,17 +65,17 @@ def _sources_of_noise(task: Task) -> int:
 
 
 def shortage(task: Task) -> str:
-    """Return a warning if the test rows of the rarer side, as the noisy counts have them, will not give figures."""
+    """Return a warning if the test rows of the rarer side, as the noisy counts have them, may not give figures."""
     share = task.rarest_share() if task.noise_on_shares else None
     if share is None:
         return ""
     releases = len(task.decisions_from(None)) * sum(bool(each.bounded_size) for each in all_statistics(task).values())
-    needed = rows_needed(PrivacySpec.of(task.config), _sources_of_noise(task), releases)
+    needed = Needed.for_a_run(PrivacySpec.of(task.config), _sources_of_noise(task) * releases)
     rarer_rows = share * len(task.dataset.test)
-    if rarer_rows >= needed:
+    if rarer_rows >= needed.enough:
         return ""
     return (
-        f"about {rarer_rows:,.0f} test rows are of the rarer side, and figures take about {needed:,} at this ε. The "
-        "run may release only a range for its AUC, and an estimated calibration and threshold. For more, add rows or "
-        "raise --epsilon."
+        f"about {rarer_rows:,.0f} test rows are of the rarer side, and figures take {needed} at this ε. The run "
+        f"{'is likely to' if rarer_rows < needed.least else 'may'} release only a range for its AUC, and an estimated "
+        "calibration and threshold. For more, add rows or raise --epsilon."
     )

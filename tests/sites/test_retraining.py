@@ -32,7 +32,7 @@ def test_a_grown_consortium_retrains_from_the_coordinators_model(programs):
     def with_new_ward(site, rows):
         return rows.with_columns(ward=pl.when(pl.col("dose") > 5.5).then(pl.lit("stroke unit")).otherwise("ward"))
 
-    write_year(EVERYONE, 2025, with_new_ward, older=5)
+    write_year(EVERYONE, 2025, with_new_ward, older=15)
     invite("south")
     hold(programs, "--init", "run", "--rounds", 4, sites=EVERYONE, out="second")
 
@@ -54,6 +54,10 @@ def test_a_grown_consortium_retrains_from_the_coordinators_model(programs):
     assert earlier["sensitivity"] == pytest.approx((table.filter(ill="1")["prediction"] == "1").mean(), abs=0.02)
     assert "earlier model" in log("serve")
     assert "flatter" not in log("serve") + log("east")
+
+    hold(programs, "--validate", "second", "--resamples", 100, sites=EVERYONE, out="validation")
+    drift = read_json("validation/evaluation.json")["drift"]
+    assert (drift["columns"], drift["not_compared"], list(drift["without_input"])) == ({}, [], ["ward"])
 
 
 def test_a_site_without_its_earlier_folder_is_told_where_to_point(programs):
@@ -82,3 +86,22 @@ def test_both_ends_say_if_the_test_rows_may_have_been_trained_on(programs):
     for folder, name in (("second", "serve"), ("runs/east", "east")):
         assert read_json(f"{folder}/report.json")["may_flatter"]
         assert "may flatter the model" in log(name)
+
+
+def test_a_private_study_keeps_its_split_by_the_rows_places_or_is_refused(programs):
+    private = ["--dp", "example", "--epsilon", 8, "--privacy-seed", "1"]
+    write_year(rows=1000)
+    invite(*NAMES)
+    first_study(programs, *private)
+    write_year(year=2025)
+    grown = pl.read_csv("data/east.csv")
+    grown.reverse().write_csv("reversed.csv")
+    programs.serve("--init", "run", "--rounds", 2, *private, out="second")
+    for site in NAMES:
+        programs.join(site, "--total-epsilon", 16, file="reversed.csv" if site == "east" else None)
+    assert programs.status("east") == 2
+    assert "give the new rows alone" in log("east")
+    programs.join("east", "--total-epsilon", 16)
+    programs.finish()
+    for site in NAMES:
+        assert np.array_equal(roles(f"runs/{site}-2")[:1000], roles(f"runs/{site}"))

@@ -36,7 +36,9 @@ def assert_alike(found, expected):
             elif name in ("auc", "average_precision", "brier_score"):
                 assert found[key][name] == pytest.approx(value, abs=0.003 if name == "auc" else 0.01), (key, name)
             elif name.endswith(("_low", "_high")) and found[key].get(name) is not None and value is not None:
-                assert found[key][name] == pytest.approx(value, rel=0.05, abs=0.04), (key, name)
+                figure = name.rsplit("_", 1)[0]
+                chance = 0.15 * (record[f"{figure}_high"] - record[f"{figure}_low"])  # Both are ends of resamples.
+                assert found[key][name] == pytest.approx(value, rel=0.05, abs=max(0.04, chance)), (key, name)
         assert record.keys() - found[key].keys() == set(), key
 
 
@@ -82,7 +84,7 @@ def test_old_and_new_sites_give_the_figures_of_the_pooled_rows(masks, programs):
 )
 def test_every_kind_of_label_gives_the_figures_of_the_pooled_rows(label, task, programs):
     def with_second_label(site, rows):
-        again = pl.when(pl.int_range(pl.len()) % 7 > 0).then((pl.col("stay") > 2).cast(int))
+        again = pl.when(pl.int_range(pl.len()) % 7 > 0).then((pl.col("stay") > 4.5).cast(int))
         return rows.with_columns(again=again) if "," in label else rows
 
     model = trained(label, with_second_label("", patients(99, 1500)), task=task)
@@ -113,6 +115,14 @@ def test_sites_that_differ_learn_so_and_what_one_alone_has_stays_there(programs)
     # Ages have a mean of 60 and a deviation of 12, so each range holds about a quarter of the rows.
     ages = [each["rows"] for key, each in records("run").items() if key[0] == "age"]
     assert ages == pytest.approx([300] * 4, abs=70)
+
+
+def test_a_range_that_one_site_alone_has_stays_there(programs):
+    model = trained()
+    write_year(change=lambda site, rows: rows.with_columns(age=pl.col("age") // 10) if site == "east" else rows)
+    invite(*NAMES)
+    hold(programs, "--validate", model, "--by", "age:15", *FAST)
+    assert [key[1] for key in records("run")] == ["(all)", "15 or more"]
 
 
 def test_the_training_files_have_not_drifted_whatever_the_masks_have_hidden_of_them(programs):

@@ -5,9 +5,12 @@ import pytest
 import torch
 
 from fedminimax.metrics.accumulators import BinaryScores
+from fedminimax.privacy.mechanism import Mechanism
+from fedminimax.privacy.secret import Secret
 from fedminimax.statistics.faint_scores import Part, Posterior, Share
 from fedminimax.statistics.profile import Profile, Watched
 from fedminimax.statistics.scores import Scores
+from fedminimax.training.forecast import Needed
 
 DEVIATION = 3
 
@@ -41,6 +44,25 @@ def test_the_estimates_are_near_the_truth_whatever_the_scores_scale(scale, offse
     assert width < 0.6
     assert 0.88 < specificity < 0.95
     assert brier < 0.93 * share * (1 - share)
+
+
+@pytest.mark.parametrize(("scale", "lead", "negatives"), [(2, 0.3, 1), (3, 1, 1), (0.3, 0.7, 5), (1, 2, 2)])
+def test_the_rows_that_the_forecast_calls_enough_give_figures_and_fewer_than_its_least_do_not(scale, lead, negatives):
+    statistic = Scores(1, lambda outputs: outputs, has_several_labels=False)
+
+    def share_with_figures(count):
+        found = []
+        for seed in range(10):
+            rng, positive = np.random.default_rng(seed), np.arange(count * (1 + negatives)) < count
+            exact = statistic.as_bounded_sum(
+                [BinaryScores(scale * (rng.normal(size=len(positive)) + lead * positive), positive)]
+            )
+            found += statistic.from_noisy_sum(exact + rng.normal(0, DEVIATION, exact.shape), DEVIATION)
+        return np.mean([not each.is_faint for each in found])
+
+    needed = Needed.at(Mechanism(Secret("1"), DEVIATION), sources=1)
+    assert share_with_figures(needed.enough) >= 0.9
+    assert share_with_figures(needed.least // 2) <= 0.1
 
 
 def test_no_count_of_a_few_rows_shows_in_a_profile_even_by_subtraction():

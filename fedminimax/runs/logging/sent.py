@@ -58,7 +58,8 @@ def _overview(entries: Sequence[Entry]) -> Iterator[Block]:
     first, last = (each["time"][:16].replace("T", " at ") for each in (entries[0], entries[-1]))
     size = in_bytes(sum(each["bytes"] for each in entries))
     yield Paragraph(
-        f"The site sent {counted(len(entries), 'message')} of {size} in all, from {first} to {last}. {SENT} lists each."
+        f"When this page was made, the site had sent {counted(len(entries), 'message')} of {size} in all, from "
+        f"{first} to {last}. {SENT} lists each."
     )
     rows: list[list[Cell]] = []
     for kind, content in KINDS.items():

@@ -73,7 +73,7 @@ def describe_bounds(bounds: Json) -> str:
 
 def describe_auc_range(ends: Sequence[float]) -> str:
     return (
-        f"One side has too few held-out rows to show above the privacy noise, which leaves the AUC between "
+        f"The held-out rows are too few for the privacy noise, which leaves the AUC between "
         f"{ends[0]:.2f} and {ends[1]:.2f} (95%)."
     )
 

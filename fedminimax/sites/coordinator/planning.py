@@ -49,7 +49,7 @@ def with_plan(
     agreement = pb.Agreement(plan=plan, founders=founders, dropped=pooling.withheld | pooled.dropped)
     agreement.MergeFrom(draft)
     if not terms.has_masks:
-        agreement.pooled.columns.extend(_without_numbers(column["name"], summaries) for column in pooled.columns)
+        agreement.pooled.columns.extend(_summed(column["name"], summaries) for column in pooled.columns)
     train = counts[:, 0]
     if terms.needs_mean_shares and not are_even(train.sum(1)):
         agreement.plan.mean_shares.extend((train / train.sum(1, keepdims=True)).mean(0))
@@ -58,12 +58,13 @@ def with_plan(
     return agreement, pooled.warnings
 
 
-def _without_numbers(name: str, summaries: Mapping[str, Summary]) -> pb.Column:
-    """Return the sum of a column's categories and gaps."""
+def _summed(name: str, summaries: Mapping[str, Summary]) -> pb.Column:
+    """Return the sum of a column's categories, bins and gaps."""
     told = [each.columns[name] for each in summaries.values() if name in each.columns]
     present, missing = sum(each.present for each in told), sum(each.missing for each in told)
     categories = sum((Counter(each.categories) for each in told), Counter[str]())
-    return pb.Column(name=name, present=present, missing=missing, categories=categories)
+    bins = [own._asdict() for each in told for own in each.bins]
+    return pb.Column(name=name, present=present, missing=missing, categories=categories, bins=bins)
 
 
 def with_pooled_plan(

@@ -107,7 +107,7 @@ class Validation:
         study.start.CopyFrom(start)
         asked = study.validation
         for column, cuts in slicings_named(self._request.by, names, may_be_new=True):
-            asked.by.add(column=column, cuts=cuts)
+            asked.by.extend(slices.ways_to_slice(column, cuts, self._model.encoding))
         if config.time_column:
             ((asked.time_column, _),) = slicings_named(config.time_column, names, may_be_new=True)
         # Whether a row was learnt from may depend on other rows, which ε does not allow for.
@@ -159,7 +159,7 @@ class Validation:
         rows = {name: proxy.all_rows for name, proxy in present.items()}
         if not agreement.HasField("validate"):
             named = self._named(sorted(rows)) if slices.offered(asked) else {}
-            slicings, warnings = slices.chosen(asked, named, sum(rows.values()), self._model.encoding)
+            slicings, warnings = slices.chosen(asked, named, sum(rows.values()))
             agreement.validate.CopyFrom(pb.Validate(slicings=slicings))
             agreement.warnings.extend(warnings)
             self._save()

@@ -83,6 +83,7 @@ def evaluation_of(
         "model_digest": model_digest(model.path),
         "data": counted(len(heard.sites), "site"),
         "sites": dict(heard.sites),
+        "absent_sites": sorted(set(invited) - heard.sites.keys()),
         "has_masks": spec.secure_aggregation,
         "epsilon": spec.epsilon or None,
         "rows": "all",
@@ -118,7 +119,7 @@ def _of_slicing(slicing: pb.Slicing, sizes: Mapping[str, int], rows: int) -> Ite
     if left_out := rows - sum(sizes.values()):
         yield (
             f"the figures by {quoted(slicing.column)} leave out {counted(left_out, 'row')}, whose slices are too small "
-            "at a site, or under masks one site's alone."
+            "at a site, or under masks one site's alone, as where it lacks the column."
         )
 
 

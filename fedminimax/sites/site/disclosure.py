@@ -56,7 +56,7 @@ def validation_disclosure(
     is_noisy, fewest = config.dp != "none", config.fewest_rows
     kinds = [type(each) for each in (*measure_for(model).statistics.values(), profile_of(model)) if each]
     told = dict.fromkeys(kind.describe_noisy() if is_noisy else kind.describe(fewest) for kind in kinds)
-    columns = [*(each.column for each in asked.by), *filter(None, [asked.time_column])]
+    columns = [*dict.fromkeys(each.column for each in asked.by), *filter(None, [asked.time_column])]
     columns += ["whether the model was trained on a row"] * asked.counts_learnt_rows
     size = "that show above the noise" if is_noisy else f"of {fewest} or more rows"
     lines = {

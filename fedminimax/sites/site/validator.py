@@ -68,7 +68,7 @@ class Validator:
         self.rows = int(self._is_labelled.sum())
         if self.rows < self._config.fewest_rows:
             raise InputError(f"the site has {self.rows} labelled rows, and needs {self._config.fewest_rows}. Add rows.")
-        for slicing in (*self._asked.by, *slices.offered(self._asked)):
+        for slicing in slices.offered(self._asked):
             self._names_under(slicing)  # What cannot be read is found before anything leaves.
         for warning in dict.fromkeys([*self._rows.warnings, *self._rows.reversals(), *self._left_out()]):
             warn(warning)
@@ -228,7 +228,7 @@ class Validator:
     def _digest(self) -> str:
         """Of all that the site's answers depend on."""
         rows = self._rows
-        asked = ["\0".join(self._names_under(each)) for each in (*self._asked.by, *slices.offered(self._asked))]
+        asked = ["\0".join(self._names_under(each)) for each in slices.offered(self._asked)]
         return digest(rows.inputs.values, torch.from_numpy(rows.predictions.truth), *asked)
 
     def _bind(self) -> None:

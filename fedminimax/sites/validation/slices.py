@@ -33,9 +33,18 @@ Names = NDArray[np.str_]
 Named = Mapping[int, Mapping[str, float]]
 
 
+def ways_to_slice(column: str, cuts: Sequence[float], encoding: Encoding | None) -> list[pb.Slicing]:
+    """Return a column's slicings, the finest first. A numeric input may have too many values to go by each."""
+    if cuts:
+        return [pb.Slicing(column=column, cuts=cuts)]
+    own: Encoding = next((each for each in (encoding or {}).get("columns", ()) if each["name"] == column), {})
+    quartiles = _quartiles(own)
+    return [pb.Slicing(column=column), *([pb.Slicing(column=column, cuts=quartiles)] if quartiles else [])]
+
+
 def offered(validation: pb.Validation) -> list[pb.Slicing]:
-    """Return the slicings whose names only the rows can tell."""
-    slicings = [pb.Slicing(column=each.column) for each in validation.by if not each.cuts]
+    """Return all the slicings whose slices the sites are asked to name."""
+    slicings = list(validation.by)
     if validation.time_column:
         slicings += [pb.Slicing(column=PERIOD, unit=unit) for unit in (*UNITS, AS_NUMBERS)]
     return slicings + ([pb.Slicing(column=TRAINING)] if validation.counts_learnt_rows else [])
@@ -43,7 +52,7 @@ def offered(validation: pb.Validation) -> list[pb.Slicing]:
 
 def columns_of(validation: pb.Validation) -> list[str]:
     """Return the columns of the slicings, of which each may be asked for once."""
-    return list(dict.fromkeys(each.column for each in (*validation.by, *offered(validation))))
+    return list(dict.fromkeys(each.column for each in offered(validation)))
 
 
 def words_in(cells: pl.Series) -> Names:
@@ -59,22 +68,19 @@ def periods_in(times: Times, unit: str) -> Names:
     return times.values.astype(np.int64).astype("datetime64[s]").astype(f"datetime64[{unit}]").astype(str)
 
 
-def chosen(
-    validation: pb.Validation, named: Named, rows: int, encoding: Encoding | None
-) -> tuple[list[pb.Slicing], list[str]]:
+def chosen(validation: pb.Validation, named: Named, rows: int) -> tuple[list[pb.Slicing], list[str]]:
     """Return the slicings to ask for, and a warning for each that cannot be had. The sites have so many `rows`."""
-    names = {(each.column, each.unit): named.get(place, {}) for place, each in enumerate(offered(validation))}
-    inputs = {column["name"]: column for column in (encoding or {}).get("columns", ())}
+    found = [(each, named.get(place, {})) for place, each in enumerate(offered(validation))]
+    names = {(each.column, each.unit): own for each, own in found}
     slicings, warnings = [], []
-    for column, cuts in ((each.column, list(each.cuts)) for each in validation.by):
-        own = names.get((column, ""), {})
-        is_too_fine = len(own) > MOST_NUMBERS or sum(own.values()) < MOST_ROWS * rows
-        if not cuts and is_too_fine:
-            cuts = _quartiles(inputs.get(column, {}))
-        if cuts:
-            slicings.append(pb.Slicing(column=column, cuts=cuts, names=[*range_names(cuts), NO_CLIENT]))
-        elif 0 < len(own) <= MOST_SUBGROUPS and own.keys() != {NO_CLIENT}:
-            slicings.append(pb.Slicing(column=column, names=sorted(own, key=_order)))
+    for column in dict.fromkeys(each.column for each in validation.by):
+        ways = [(each, own) for each, own in found if each.column == column]
+        slicing, own = ways[0]
+        if len(own) > MOST_NUMBERS or sum(own.values()) < MOST_ROWS * rows:
+            slicing, own = ways[-1]
+        if 0 < len(own) <= MOST_SUBGROUPS and own.keys() != {NO_CLIENT}:
+            order = [*range_names(slicing.cuts), NO_CLIENT] if slicing.cuts else sorted(own, key=_order)
+            slicings.append(pb.Slicing(column=column, cuts=slicing.cuts, names=[name for name in order if name in own]))
         else:
             warnings.append(
                 f"there are no figures by {quoted(column)}, since too few sites or rows share its values. If it holds "

@@ -14,7 +14,7 @@ from fedminimax.privacy.secret import Secret
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.sites import terms
 from fedminimax.sites.validation.sheet import FOR_SLICES, FOR_WHOLE, part_of
-from fedminimax.training.forecast import rows_needed_at
+from fedminimax.training.forecast import Needed
 
 # Those that travel to the sites.
 PRIVACY = ("fewest_rows", "secure_aggregation", "dp", "epsilon", "delta", "privacy_seed")
@@ -62,10 +62,10 @@ def mechanism_of(config: Config, key: str) -> Mechanism:
 
 def forecast(config: Config, sites: int, columns: int) -> str:
     whole, each = (
-        rows_needed_at(part_of(mechanism_of(config, ""), share, columns), sites) for share in (FOR_WHOLE, FOR_SLICES)
+        Needed.at(part_of(mechanism_of(config, ""), share, columns), sites) for share in (FOR_WHOLE, FOR_SLICES)
     )
-    of_slices = f", and those of a subgroup or period about {each:,}" if columns else ""
+    of_slices = f", and those of a subgroup or period {each}" if columns else ""
     return (
-        f"At ε = {config.epsilon:g}, the figures of {sites} sites take about {whole:,} rows of each class over all of "
+        f"At ε = {config.epsilon:g}, the figures of {sites} sites take {whole} rows of each class over all of "
         f"them{of_slices}."
     )
