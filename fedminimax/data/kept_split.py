@@ -10,7 +10,7 @@ import numpy as np
 from fedminimax.data.dataset import UNLABELLED, Dataset, Indices, Samples
 from fedminimax.data.group_matching import Groups, lowest_by_key
 from fedminimax.data.near_copies import Sketched
-from fedminimax.data.row_matching import NEW, Match, RowDigests, match
+from fedminimax.data.row_matching import NEARLY_ALL, NEW, Flags, Match, RowDigests, match
 from fedminimax.data.seen_notes import GUESSED_GROUPS, Seen, doubt_about_groups, learnt_from, notes_on
 from fedminimax.data.seen_rows import FileRows, Finding, SeenRows, label_digests, parts_groups, parts_named_groups
 from fedminimax.data.specs import DataSpec
@@ -74,7 +74,7 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
     is_tainted = (roles == TEST) & (earlier < TEST)
     keeps_tests = spec.keeps_test_rows and spec.keep_split and not rows.own_test
     if keeps_tests and not spec.split.stratified:
-        return Kept(_by_place(spec, rows, known.roles), [])
+        return _by_place(spec, rows, known.roles, is_learnt=earlier < TEST)
     if not is_tainted.any():
         return Kept(np.where((earlier == TEST) & (roles != UNUSED), TEST, roles) if keeps_tests else roles, [])
 
@@ -104,23 +104,31 @@ def _without_learnt_tests(spec: DataSpec, rows: SplitRows, earlier: Indices, see
     return Kept(kept, warnings, may_flatter=GUESSED_GROUPS in warnings)
 
 
-def _by_place(spec: DataSpec, rows: SplitRows, known: Indices) -> Indices:
-    """Under privacy, no row's values may decide where another goes. So the earlier rows must stand where they stood."""
-    used = np.flatnonzero(rows.roles != UNUSED)
-    if (known[used] == NEW).all():
-        return rows.roles
-    for run in sorted(spec.earlier, key=lambda run: -len(run.roles)):
-        first = used[: len(run.roles)]
-        if np.array_equal(known[first], run.roles):
-            earlier = np.full(len(known), NEW)
-            earlier[first] = run.roles
-            return _as_before(
-                rows.roles, earlier if rows.groups is None else lowest_by_key(rows.groups, rows.groups, earlier)
-            )
-    raise InputError(
-        "the file has rows that --init has seen, and a private study cannot choose its split by the rows' values. "
-        "Begin the file with the rows of then, in their order, or give the new rows alone."
-    )
+def _by_place(spec: DataSpec, rows: SplitRows, known: Indices, is_learnt: Flags) -> Kept:
+    """Under privacy, no row's values may decide where another goes. So earlier files must stand at the start, whole."""
+    earlier, rest = np.full(len(known), NEW), np.flatnonzero(rows.roles != UNUSED)
+    while (roles := _roles_at_start(spec.earlier, known[rest])) is not None:
+        earlier[rest[: len(roles)]], rest = roles, rest[len(roles) :]
+    if rows.groups is not None:
+        earlier = lowest_by_key(rows.groups, rows.groups, earlier)
+    kept = _as_before(rows.roles, earlier) if (earlier != NEW).any() else rows.roles
+    is_tainted = is_learnt[kept == TEST]
+    # A few new rows may equal learnt ones by chance.
+    if is_tainted.sum() > (1 - NEARLY_ALL) * len(is_tainted):
+        raise InputError(
+            "--init has learnt from rows or groups in this file, and a private study cannot choose its split by the "
+            "rows' values. Begin the file with the rows of then, in their order, or give the new rows alone. If those "
+            "only equal earlier ones, give serve --keep-split false."
+        )
+    warning = f"--init may have learnt from {is_tainted.sum():,} of {_test_rows(kept)}, which privacy keeps in place."
+    return Kept(kept, [warning] if is_tainted.any() else [])
+
+
+def _roles_at_start(runs: Sequence[SeenRows], known: Indices) -> Indices | None:
+    """Return the roles of the largest run with whose rows these begin. A few may have been corrected since."""
+    fitting = (run.roles for run in runs if 0 < len(run.roles) <= len(known))
+    alike = (roles for roles in fitting if (known[: len(roles)] == roles).mean() >= NEARLY_ALL)
+    return max(alike, key=len, default=None)
 
 
 def with_kept_split(dataset: Dataset, spec: DataSpec) -> Dataset:

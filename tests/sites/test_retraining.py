@@ -12,7 +12,7 @@ from fedminimax import load
 from fedminimax.data.splitting import TEST
 from fedminimax.runs.storage.row_record import history_of
 from tests.privacy.planted import facts_of
-from tests.sites.consortium import first_study, hold, read_json, write_year
+from tests.sites.consortium import first_study, hold, patients, read_json, write_year
 from tests.sites.support import NAMES, invite, log
 from tests.support import gap, weights
 
@@ -105,3 +105,18 @@ def test_a_private_study_keeps_its_split_by_the_rows_places_or_is_refused(progra
     programs.finish()
     for site in NAMES:
         assert np.array_equal(roles(f"runs/{site}-2")[:1000], roles(f"runs/{site}"))
+
+
+def test_a_private_study_finds_several_earlier_files_in_one(programs):
+    private = ["--dp", "example", "--epsilon", 8, "--privacy-seed", "1"]
+    write_year()
+    invite(*NAMES)
+    first_study(programs, *private)
+    years = {site: [pl.read_csv(f"data/{site}.csv")] for site in NAMES}
+    for year, start, out in ((2025, "run", "second"), (2026, "second", "third")):
+        for seed, (site, files) in enumerate(years.items()):
+            files.append(patients(seed, year=year))
+            pl.concat(files if out == "third" else files[1:]).write_csv(f"data/{site}.csv")
+        hold(programs, "--init", start, "--rounds", 2, *private, out=out, of_site=lambda _: ["--total-epsilon", 30])
+    assert np.array_equal(roles("runs/east-3")[:800], np.concatenate([roles("runs/east"), roles("runs/east-2")]))
+    assert "may have learnt" not in log("east")
