@@ -40,12 +40,8 @@ def at_a_glance(run: Stored) -> Table:
     rows: list[list[Cell]] = [["outcome", _outcome(run)]]
     if sites or run.report.get("clients"):
         rows.append(["sites", some(sites or run.report["clients"], MOST_LISTED) + ("" if sites else " (simulated)")])
-    rows.append(
-        [
-            "validated on" if run.is_of_a_validation else "finished on",
-            finished.get("date", "not recorded by that release"),
-        ]
-    )
+    event = "validated on" if run.is_of_a_validation else "finished on"
+    rows.append([event, finished.get("date", "not recorded by that release")])
     rows.append(["release", f"fedminimax {finished.get('release') or run.status['versions']['fedminimax']}"])
     if validated := run.evaluation.get("sites"):
         rows.append(["validated at", some(validated, MOST_LISTED)])
@@ -83,22 +79,15 @@ def _worst_site(run: Stored) -> str:
         return ""
     everyone = len(run.agreement.get("plan", {}).get("sites", ()))
     if run.report.get("clients"):
-        return _worst(
-            {name: own["auc"] for name, own in run.report["clients"].items()}, "AUC", True, "on its test rows", everyone
-        )
+        by_site = {name: own["auc"] for name, own in run.report["clients"].items()}
+        return _worst(by_site, "AUC", True, "on its test rows", everyone)
     clients = run.report.get("figures", {}).get("clients", {})
     metric = next((name for own in clients.values() for name in own if name != "rows"), "")
     if metric:
-        direction = run.status.get("directions", {}).get(
-            metric, "max" if run.status.get("higher_is_better", True) else "min"
-        )
-        return _worst(
-            {name: own.get(metric) for name, own in clients.items()},
-            metric,
-            direction == "max",
-            "on its test rows",
-            everyone,
-        )
+        usual = "max" if run.status.get("higher_is_better", True) else "min"
+        should_rise = run.status.get("directions", {}).get(metric, usual) == "max"
+        by_site = {name: own.get(metric) for name, own in clients.items()}
+        return _worst(by_site, metric, should_rise, "on its test rows", everyone)
     return "not known here, since masks hide each site's figures" if run.settings.get("secure_aggregation") else ""
 
 

@@ -109,11 +109,9 @@ class LabelledRows:
         kept = self._may_be_learnt
 
         def narrowed(rows: Inputs) -> Inputs:
-            return (
-                rows
-                if kept.all()
-                else replace(rows, cells=rows.cells.filter(kept), values=rows.values[np.flatnonzero(kept)])
-            )
+            if kept.all():
+                return rows
+            return replace(rows, cells=rows.cells.filter(kept), values=rows.values[np.flatnonzero(kept)])
 
         scored = [(model, narrowed(rows)) for model, rows in self._of_models]
         return scored, self.path, lambda model: narrowed(self._read(model)), self.column("group_column")

@@ -39,11 +39,9 @@ def sent_page(folder: Path, site: str, screen: str) -> str:
 
 def sent_sections(folder: Path) -> list[Section]:
     entries = _entries(folder / SENT)
-    return (
-        [Section(TITLE, _overview(entries)), Section("What the coordinator could read", _in_the_clear(entries))]
-        if entries
-        else []
-    )
+    if not entries:
+        return []
+    return [Section(TITLE, _overview(entries)), Section("What the coordinator could read", _in_the_clear(entries))]
 
 
 def _entries(path: Path) -> list[Entry]:

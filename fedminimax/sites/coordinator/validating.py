@@ -164,11 +164,8 @@ class Validation:
             agreement.warnings.extend(warnings)
             self._save()
         sheet = Sheet(self._model, agreement.validate.slicings, self._is_noisy)
-        heard = (
-            self._hear_masked(sheet, sorted(rows))
-            if self._config.secure_aggregation
-            else self._hear(sheet, sorted(rows))
-        )
+        hear = self._hear_masked if self._config.secure_aggregation else self._hear
+        heard = hear(sheet, sorted(rows))
         request = self._request
         resampling = Asked(request.specificity, request.resamples, self._config.seed)
         evaluation = evaluation_of(
@@ -206,10 +203,8 @@ class Validation:
         body, blank = {"validate": self._agreement.validate}, sheet.blank()
         question = Question(masks.VALIDATION, 0, sites, {}, lambda _: body, masked.like(blank), "figures", CELLS)
         total = self._sums.total(question)
-        figures, roster = (
-            masked.figures_in(total.addend, blank),
-            {each.name: each.rows for each in self._manager.roster()},
-        )
+        figures = masked.figures_in(total.addend, blank)
+        roster = {each.name: each.rows for each in self._manager.roster()}
         if not sheet.can_be(figures.sums, figures.sizes["test"]):
             raise InputError("the sites' figures add up to none that rows can have. Check their releases.")
         own: dict[str, Sums] = {}
@@ -230,10 +225,9 @@ class Validation:
                 "the end of the validation", {name: instruction(finish=pb.Finish()) for name in names}, lambda *_: True
             )
 
+        answered = set[str]()
         if waiting:
-            answered = {*self.dispatcher.gather(offer({*lacking}), len(lacking), manager.rules.join_time).answers}
-        else:
-            answered = set()
+            answered |= {*self.dispatcher.gather(offer({*lacking}), len(lacking), manager.rules.join_time).answers}
         answered |= {*self.dispatcher.gather(offer(manager.proxies().keys() - answered), quorum=0).answers}
         delivered.update(dict.fromkeys(answered, 0))
         self._save()

@@ -70,11 +70,9 @@ def validation_disclosure(
     }
     if config.secure_aggregation:
         own = ", and by --share-figures this site's own scores" if shares_figures else ""
-        lone = (
-            "A slice that this site alone has is hidden only by the noise"
-            if is_noisy
-            else ("If the coordinator counts holders honestly, a slice that this site alone reports is left out")
-        )
+        lone = "If the coordinator counts holders honestly, a slice that this site alone reports is left out"
+        if is_noisy:
+            lone = "A slice that this site alone has is hidden only by the noise"
         lines["masks"] = (
             f"the coordinator sees the number of rows{own}. It learns all else only as a sum over "
             f"{FEWEST_SITES} or more sites. {lone}"

@@ -109,11 +109,9 @@ def conclude(
 def _at_chance(report: Mapping[str, Any]) -> list[str]:
     """A site's few test rows seldom show clearly that a model is good, so only an AUC of a half or less is named."""
     auc = report.get("test", {}).get("auc")
-    return (
-        [f"the model's AUC on this site's test rows is {auc:.3f}, which is no better than chance."]
-        if auc is not None and auc <= 0.5
-        else []
-    )
+    if auc is None or auc > 0.5:
+        return []
+    return [f"the model's AUC on this site's test rows is {auc:.3f}, which is no better than chance."]
 
 
 def finish(folder: SiteFolder, screen: str, **status: Any) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -124,9 +123,9 @@ class Validator:
     def _left_out(self) -> list[str]:
         names = [*(each.column for each in self._asked.by), *filter(None, [self._asked.time_column])]
         found = [f"the rows have no column {quoted(name)} to be sliced by." for name in names if not self._column(name)]
-        return found + ["--test-data is ignored: a validation scores the rows of --dataset."] * bool(
-            self._own.test_data
-        )
+        if self._own.test_data:
+            found.append("--test-data is ignored: a validation scores the rows of --dataset.")
+        return found
 
     @cached_property
     def _times(self) -> Times | None:
@@ -158,11 +157,8 @@ class Validator:
         """Return the slices of the study, and those by training even where the study has none."""
         slicings = [each for each in self._agreement.validate.slicings if each.column != slices.TRAINING]
         if self._is_learnt.any():
-            slicings.append(
-                pb.Slicing(
-                    column=slices.TRAINING, names=sorted(set(self._names_under(pb.Slicing(column=slices.TRAINING))))
-                )
-            )
+            names = self._names_under(pb.Slicing(column=slices.TRAINING))
+            slicings.append(pb.Slicing(column=slices.TRAINING, names=sorted(set(names))))
         places, parts = np.flatnonzero(self._is_labelled), {}
         for slicing in slicings:
             for name, members in zip(slicing.names, self._members(slicing), strict=True):
@@ -192,11 +188,11 @@ class Validator:
             return addends.masked_census_key(masker, sum, pool)
         if pool.step == pb.Pool.HOLDERS:
             return addends.masked_presence(masker, sum, pool, named)
-        holders: Callable[..., int] = (
-            (lambda _: 1) if self._noise else holders_by(pool.holders, masker.census_key(pool, sum))
-        )
-        entries = {key: (rows,) for key, rows in named.items() if holders(key)}
-        return masker.masked(pb.Answer(summary=pb.Summary()), Addend(entries=dict(entries.items())), 1, sum)
+        if not self._noise:
+            holders = holders_by(pool.holders, masker.census_key(pool, sum))
+            named = {key: rows for key, rows in named.items() if holders(key)}
+        addend = Addend(entries={key: (rows,) for key, rows in named.items()})
+        return masker.masked(pb.Answer(summary=pb.Summary()), addend, 1, sum)
 
     def _figures(self, request: pb.Validate, sum: pb.Sum) -> Message[pb.Answer]:
         if not slices.is_allowed(self._asked, request.slicings):
@@ -207,10 +203,8 @@ class Validator:
             )
         self._agreement.validate.CopyFrom(request)
         self._bind()
-        sheet, members = (
-            Sheet(self._model, request.slicings, bool(self._noise)),
-            list(map(self._members, request.slicings)),
-        )
+        sheet = Sheet(self._model, request.slicings, bool(self._noise))
+        members = list(map(self._members, request.slicings))
         inputs = self._rows.inputs.values[torch.from_numpy(self._is_labelled)]
         rows = sheet.measure.scored(self._rows.predictions.of(self._is_labelled), inputs)
         if self._noise:
