@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fedminimax.inference.evaluation_report import false_alerts_beyond
 from fedminimax.runs.logging.rendering import shown
 from fedminimax.runs.logging.sections import Block, Cell, Paragraph, Table
+from fedminimax.runs.logging.summary import ESTIMATED
 from fedminimax.statistics.absence import describe_absent
 from fedminimax.utils.text import counted, quoted, some
 
@@ -113,7 +114,9 @@ def shortfalls(run: Stored) -> Iterator[Block]:
         found.append(f"the validation lacks {some(absent, MOST_LISTED)}.")
     if broken := run.report.get("constraint", {}).get("broken"):
         found.append(f"the limit on rates is broken for {some(broken, MOST_LISTED)}.")
-    if run.report.get("may_flatter"):
+    if run.facts.get("estimated"):
+        found.append(f"the shared model's calibration and threshold are {ESTIMATED}.")
+    if run.report.get("may_flatter") or run.facts.get("may_flatter"):
         found.append("the starting model may have learnt from some of the test rows.")
     for each in dict.fromkeys(filter(None, found)):
         yield Paragraph(f"Warning: {each}", "warning")

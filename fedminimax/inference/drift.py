@@ -58,6 +58,7 @@ def drift_of(model: SavedModel, profile: Profile, spread: Spread) -> dict[str, A
         "without_input": without_input,
         "checked": len(profile.columns),
         "not_compared": uncompared,
+        "dates": [column["name"] for column in (model.encoding or {})["columns"] if column["kind"] == "date"],
     }
 
 

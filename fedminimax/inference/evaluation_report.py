@@ -12,9 +12,12 @@ from matplotlib.figure import Figure
 from fedminimax.metrics.predictions import ALL
 from fedminimax.runs.logging.rendering import shown
 from fedminimax.runs.logging.sections import Block, Cell, Paragraph, Section, Table
-from fedminimax.utils.text import counted, some
+from fedminimax.utils.text import counted, quoted, some
 
 MOST_PANELS, PANELS_A_ROW = 20, 4
+# Stands in the place of a column for the subgroups by what the model has learnt from.
+TRAINING = "(training)"
+LEARNT, NOT_LEARNT, IN_DOUBT = "trained on", "not known to be trained on", "perhaps trained on"
 # The figures of each table. Its rows are the records that have the first.
 TABLES = (
     ("accuracy", "balanced_accuracy", "log_loss"),
@@ -51,24 +54,30 @@ def evaluation_sections(evaluation: Json, most_columns: int | None = None) -> li
 def _drift(drift: Json) -> Iterator[Block]:
     if not drift:
         return
-    found, checked = drift["columns"], counted(drift["checked"] - len(drift["not_compared"]), "compared column")
-    yield Paragraph(
-        f"Of {checked}, {len(found) or 'none'} {'have' if len(found) > 1 else 'has'} clearly drifted since training."
-    )
+    found, compared = drift["columns"], drift["checked"] - len(drift["not_compared"])
+    if compared:
+        drifted = f"{len(found) or 'none'} {'have' if len(found) > 1 else 'has'} clearly drifted since training"
+        yield Paragraph(f"Of {counted(compared, 'compared column')}, {drifted}.")
     yield Table(["column", "against the training rows"], list(found.items()))
     yield Table(["column", "and perhaps as in training"], list(drift["without_input"].items()))
     if drift["not_compared"]:
         names = some(map(shown, drift["not_compared"]))
         yield Paragraph(f"The model's run has kept nothing to compare these with: {names}.", "note")
+    if drift["dates"]:
+        yield Paragraph(f"Dates are not compared: {some(map(shown, drift['dates']))}.", "note")
 
 
 def false_alerts_beyond(max_fpr: float, records: Sequence[Json]) -> list[str]:
-    """Warn if all the rows together clearly have more false alerts than the model's run was told to allow."""
-    overall: Json = next(iter(records), {})
-    highest = overall.get("specificity_high") or overall.get("specificity")
-    if not max_fpr or highest is None or 1 - highest <= max_fpr:
-        return []
-    return [f"{1 - overall['specificity']:.1%} of the negatives raise an alert, where --max-fpr was {max_fpr:g}."]
+    """Warn of each label that clearly has more false alerts than its run allowed. Learnt rows would hide some."""
+    unseen = [each for each in records if (each["by"], each["subgroup"]) == (TRAINING, NOT_LEARNT)]
+    judged, warnings = unseen or [each for each in records if each["by"] == ALL], []
+    for record in judged:
+        highest = record.get("specificity_high") or record.get("specificity")
+        if max_fpr and highest is not None and 1 - highest > max_fpr:
+            which = f" of {quoted(record['label'])}" * (len(judged) > 1) + f" that are {NOT_LEARNT}" * bool(unseen)
+            share = 1 - record["specificity"]
+            warnings.append(f"{share:.1%} of the negatives{which} raise an alert, where --max-fpr was {max_fpr:g}.")
+    return warnings
 
 
 def _main_figure(evaluation: Json) -> str:

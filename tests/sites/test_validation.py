@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedminimax import Config, load, train
 from fedminimax.cli import main
+from fedminimax.inference.evaluation_report import false_alerts_beyond
 from tests.sites.consortium import evaluated_pooled, first_study, hold, patients, read_json, records, write_year
 from tests.sites.support import NAMES, UNMASKED, invite, log
 
@@ -198,3 +199,15 @@ def test_drift_names_the_columns_that_have_moved_and_no_other():
     assert float(found["dose"].split()[3]) == pytest.approx(2.5, abs=0.1)
     assert found["ward"].startswith("'surgery' is 6")
     assert "where --max-fpr was 0.1" in read_json("evaluation/evaluation.json")["warnings"][-1]
+
+
+def test_false_alerts_are_judged_for_each_label_on_the_rows_that_were_not_trained_on():
+    def record(by, subgroup, label, specificity):
+        return {"by": by, "subgroup": subgroup, "label": label, "specificity": specificity}
+
+    whole = [record("(all)", "(all)", "ill", 0.95), record("(all)", "(all)", "again", 0.85)]
+    assert false_alerts_beyond(0.1, whole) == [
+        "15.0% of the negatives of 'again' raise an alert, where --max-fpr was 0.1."
+    ]
+    (warning,) = false_alerts_beyond(0.1, [whole[0], record("(training)", "not known to be trained on", "ill", 0.75)])
+    assert warning.startswith("25.0% of the negatives that are not known to be trained on")

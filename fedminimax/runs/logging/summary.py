@@ -167,7 +167,8 @@ def _own_threshold(report: Json) -> Iterator[Block]:
         yield Paragraph(f"With this site's own calibrations and thresholds ({origin}):")
         yield _figures_table("label", {name: each["test"] for name, each in own["labels"].items()}, LABEL_COLUMNS)
     else:
-        yield Paragraph(f"At this site's own threshold, {own['threshold']:.3g} ({origin}): {_rates(own['test'])}.")
+        threshold = f"{own['threshold']:.3g} on its own calibration"
+        yield Paragraph(f"At this site's own threshold, {threshold} ({origin}): {_rates(own['test'])}.")
 
 
 def _earlier_model(report: Json) -> Iterator[Block]:

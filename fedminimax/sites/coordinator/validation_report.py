@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from fedminimax.config.specs import Spec
 from fedminimax.inference import evaluating
 from fedminimax.inference.drift import drift_of
-from fedminimax.inference.evaluation_report import false_alerts_beyond
+from fedminimax.inference.evaluation_report import NOT_LEARNT, TRAINING, false_alerts_beyond
 from fedminimax.inference.identity import model_digest
 from fedminimax.inference.measures import LARGEST_ERROR, Asked, Record
 from fedminimax.metrics.predictions import ALL
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.sites.validation import slices
 from fedminimax.sites.validation.sheet import PROFILE, ROWS, WHOLE, Sheet
 from fedminimax.statistics.statistic import Values
 from fedminimax.statistics.sums import Sums
@@ -112,9 +111,9 @@ def _finished(record: Record, rows: int | None, spec: ReportSpec) -> Record:
 
 
 def _of_slicing(slicing: pb.Slicing, sizes: Mapping[str, int], rows: int) -> Iterator[str]:
-    if slicing.column == slices.TRAINING:
-        learnt = sum(count for name, count in sizes.items() if name != slices.NOT_LEARNT)
-        advice = f" Go by the figures of those that are {slices.NOT_LEARNT}." if sizes.get(slices.NOT_LEARNT) else ""
+    if slicing.column == TRAINING:
+        learnt = sum(count for name, count in sizes.items() if name != NOT_LEARNT)
+        advice = f" Go by the figures of those that are {NOT_LEARNT}." if sizes.get(NOT_LEARNT) else ""
         yield f"the model was, or may have been, trained on {learnt:,} of the {rows:,} rows, which flatter it.{advice}"
     if left_out := rows - sum(sizes.values()):
         yield (
@@ -128,7 +127,7 @@ def _caveats(
 ) -> Iterator[str]:
     if absent := sorted(set(invited) - heard.sites.keys()):
         yield f"the figures lack the rows of {some(absent)}, which did not answer."
-    lineage, is_sliced = agreement.study.start.lineage, any(each["by"] == slices.TRAINING for each in figures)
+    lineage, is_sliced = agreement.study.start.lineage, any(each["by"] == TRAINING for each in figures)
     trainers = sorted({site for each in lineage for site in each.sites} & heard.sites.keys())
     if trainers and not is_sliced:
         how = "ε does not allow for counting them" if spec.dp != "none" else "no two sites report any"

@@ -106,7 +106,9 @@ def _replies(config: Config, own: Config) -> str:
     if config.dp != "none":
         epsilon = own.epsilon or config.epsilon  # The site stops there, whatever the study plans.
         unit = "all of the site's rows together" if config.dp == "client" else "each row"
-        return f"model updates with noise added here, within ε = {epsilon:g} and δ = {config.delta:g} for {unit}"
+        within = f"within ε = {epsilon:g} and δ = {config.delta:g} for {unit}"
+        plan = f", of which the study plans to spend ε = {config.epsilon:g}" if config.epsilon < epsilon else ""
+        return f"model updates with noise added here, {within}{plan}"
     replies = "model updates, gradients or changes of variates, changes of running statistics, and the mean loss"
     if not config.secure_aggregation:
         replies += " and length of the gradient"

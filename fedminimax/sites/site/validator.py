@@ -19,6 +19,7 @@ from fedminimax.data.tabular.times import Times
 from fedminimax.errors import InputError
 from fedminimax.inference import evaluating
 from fedminimax.inference.evaluating import PERIOD
+from fedminimax.inference.evaluation_report import IN_DOUBT, LEARNT, NOT_LEARNT, TRAINING
 from fedminimax.inference.labelled import LabelledRows, Question
 from fedminimax.inference.subgroups import MOST_SUBGROUPS, ranges_of
 from fedminimax.runs.storage.row_record import History
@@ -140,9 +141,9 @@ class Validator:
         """Return the slice of each labelled row."""
         if slicing.column == PERIOD:
             return slices.periods_in(self._times, slicing.unit) if self._times else np.full(self.rows, "")
-        if slicing.column == slices.TRAINING:
-            others = slices.IN_DOUBT if self._earlier.has_gap else slices.NOT_LEARNT
-            return np.where(self._is_learnt, slices.LEARNT, others)
+        if slicing.column == TRAINING:
+            others = IN_DOUBT if self._earlier.has_gap else NOT_LEARNT
+            return np.where(self._is_learnt, LEARNT, others)
         if not (column := self._column(slicing.column)):
             return np.full(self.rows, NO_CLIENT)
         if slicing.cuts:
@@ -155,10 +156,10 @@ class Validator:
 
     def _own_slices(self) -> evaluating.Parts:
         """Return the slices of the study, and those by training even where the study has none."""
-        slicings = [each for each in self._agreement.validate.slicings if each.column != slices.TRAINING]
+        slicings = [each for each in self._agreement.validate.slicings if each.column != TRAINING]
         if self._is_learnt.any():
-            names = self._names_under(pb.Slicing(column=slices.TRAINING))
-            slicings.append(pb.Slicing(column=slices.TRAINING, names=sorted(set(names))))
+            names = self._names_under(pb.Slicing(column=TRAINING))
+            slicings.append(pb.Slicing(column=TRAINING, names=sorted(set(names))))
         places, parts = np.flatnonzero(self._is_labelled), {}
         for slicing in slicings:
             for name, members in zip(slicing.names, self._members(slicing), strict=True):

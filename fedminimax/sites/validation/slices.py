@@ -13,14 +13,12 @@ from fedminimax.data.tabular.splits import NO_CLIENT
 from fedminimax.data.tabular.times import Times
 from fedminimax.data.tabular.words import categories
 from fedminimax.inference.evaluating import PERIOD
+from fedminimax.inference.evaluation_report import NOT_LEARNT, TRAINING
 from fedminimax.inference.subgroups import MOST_NUMBERS, MOST_SUBGROUPS, range_names
 from fedminimax.sites import protocol_pb2 as pb
 from fedminimax.tasks.periods import MOST_PERIODS, UNITS
 from fedminimax.utils.text import as_typed, quoted
 
-# Stands in the place of a column for the slices by what the model has learnt from.
-TRAINING = "(training)"
-LEARNT, NOT_LEARNT, IN_DOUBT = "trained on", "not known to be trained on", "perhaps trained on"
 # The unit of periods that are numbers.
 AS_NUMBERS = "number"
 # Named slices must hold this share of the rows, or else coarser ones are taken.
