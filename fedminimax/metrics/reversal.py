@@ -1,4 +1,7 @@
-"""Whether some rows' labels seem to be coded the other way round than those that a model has learnt."""
+"""Whether some rows' labels seem to be coded otherwise than those that a model has learnt, as if reversed."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from fedminimax.metrics.accumulators import BinaryScores
 from fedminimax.metrics.binary import has_both
@@ -20,3 +23,11 @@ def reversal(label: str, scores: BinaryScores) -> str:
         f"{label} seems reversed here: the model's AUC on this site's rows is {auc:.2f}, so rows that would be "
         "positive elsewhere are negative. Check how the site codes it. --recode COLUMN:0=1,1=0 trades two values."
     )
+
+
+def at_chance(report: Mapping[str, Any]) -> list[str]:
+    """A site's few test rows seldom show clearly that a model is good, so only an AUC of a half or less is named."""
+    auc = report.get("test", {}).get("auc")
+    if auc is None or auc > 0.5:
+        return []
+    return [f"the model's AUC on this site's test rows is {auc:.3f}, which is no better than chance."]

@@ -107,7 +107,7 @@ class Validation:
         study.start.CopyFrom(start)
         asked = study.validation
         for column, cuts in slicings_named(self._request.by, names, may_be_new=True):
-            asked.by.extend(slices.ways_to_slice(column, cuts, self._model.encoding))
+            asked.by.extend(slices.ways_to_slice(column, cuts, self._model))
         if config.time_column:
             ((asked.time_column, _),) = slicings_named(config.time_column, names, may_be_new=True)
         # Whether a row was learnt from may depend on other rows, which ε does not allow for.

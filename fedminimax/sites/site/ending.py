@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedminimax.config.model_files import LAST, PERSONAL_FIGURES
 from fedminimax.metrics.binary import Decision, decisions_in
+from fedminimax.metrics.reversal import at_chance
 from fedminimax.models.fine_tuning import read_init
 from fedminimax.runs.logging.headline import compared_metric, headline_of, why_no_comparison
 from fedminimax.runs.logging.pictures import keep_private_images
@@ -95,7 +96,7 @@ def conclude(
     if not shortfall and is_comparable(work.task.config) and (how := work.rows.behind_linear()):
         shortfall = f"the model falls short at this site: {how}. Try a study with more --rounds, or with --personal."
     with torch.no_grad():
-        folder.findings = work.task.reversals() or _at_chance(inspection.report)
+        folder.findings = work.task.reversals() or at_chance(inspection.report)
     for warning in folder.findings:
         warn(warning)
     own_model = own_models_in(folder.path)
@@ -104,14 +105,6 @@ def conclude(
     finish(folder, screen, shortfall=shortfall or None)
     if shortfall:
         warn(f"of the shared model: {shortfall}" if own_model else shortfall)
-
-
-def _at_chance(report: Mapping[str, Any]) -> list[str]:
-    """A site's few test rows seldom show clearly that a model is good, so only an AUC of a half or less is named."""
-    auc = report.get("test", {}).get("auc")
-    if auc is None or auc > 0.5:
-        return []
-    return [f"the model's AUC on this site's test rows is {auc:.3f}, which is no better than chance."]
 
 
 def finish(folder: SiteFolder, screen: str, **status: Any) -> None:

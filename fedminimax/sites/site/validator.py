@@ -11,17 +11,15 @@ import torch
 
 from fedminimax.config.model_files import LAST
 from fedminimax.config.settings import NEW_ROW_SETTINGS
-from fedminimax.config.spellings import name_key
 from fedminimax.data.dataset import Indices
 from fedminimax.data.specs import ColumnSpec
-from fedminimax.data.tabular.splits import NO_CLIENT
-from fedminimax.data.tabular.times import Times
 from fedminimax.errors import InputError
 from fedminimax.inference import evaluating
 from fedminimax.inference.evaluating import PERIOD
 from fedminimax.inference.evaluation_report import IN_DOUBT, LEARNT, NOT_LEARNT, TRAINING
 from fedminimax.inference.labelled import LabelledRows, Question
-from fedminimax.inference.subgroups import MOST_SUBGROUPS, ranges_of
+from fedminimax.inference.slicing import Names, Slicer
+from fedminimax.inference.subgroups import MOST_SUBGROUPS
 from fedminimax.runs.storage.row_record import History
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.sites import agreement as agreed
@@ -64,6 +62,7 @@ class Validator:
         self._earlier, self._folder, self._masker, self._account = earlier, folder, masker, account
         self._noise = terms.mechanism_of(self._config, folder.keep_apart()) if account else None
         self._rows = LabelledRows(self._model, Path(self._own.dataset), self._question())
+        self._slicer = Slicer(self._rows, self._asked.time_column)
         self._is_labelled = self._rows.predictions.labelled
         self.rows = int(self._is_labelled.sum())
         if self.rows < self._config.fewest_rows:
@@ -117,38 +116,26 @@ class Validator:
         history = History(self._earlier.rows, [])
         return Question.of(config, **asked, columns=columns, flags=flags, hidden=own.drop_columns, history=history)
 
-    def _column(self, name: str) -> str:
-        """Return the site's name for a column, or nothing if it lacks that or keeps it to itself."""
-        return next((own for own in self._rows.cells.columns if name_key(own) == name_key(name)), "")
-
     def _left_out(self) -> list[str]:
         names = [*(each.column for each in self._asked.by), *filter(None, [self._asked.time_column])]
-        found = [f"the rows have no column {quoted(name)} to be sliced by." for name in names if not self._column(name)]
+        lacking = [name for name in names if not self._slicer.column(name)]
+        found = [f"the rows have no column {quoted(name)} to be sliced by." for name in lacking]
         if self._own.test_data:
             found.append("--test-data is ignored: a validation scores the rows of --dataset.")
         return found
 
     @cached_property
-    def _times(self) -> Times | None:
-        column, table = self._column(self._asked.time_column), self._rows.inputs.table
-        return table.times(column, self._is_labelled, self._rows.question.columns) if column and table else None
-
-    @cached_property
     def _is_learnt(self) -> np.ndarray:
         return self._rows.learnt()[self._is_labelled]
 
-    def _names_under(self, slicing: pb.Slicing) -> slices.Names:
+    def _names_under(self, slicing: pb.Slicing) -> Names:
         """Return the slice of each labelled row."""
         if slicing.column == PERIOD:
-            return slices.periods_in(self._times, slicing.unit) if self._times else np.full(self.rows, "")
+            return self._slicer.by_period(slicing.unit)
         if slicing.column == TRAINING:
             others = IN_DOUBT if self._earlier.has_gap else NOT_LEARNT
             return np.where(self._is_learnt, LEARNT, others)
-        if not (column := self._column(slicing.column)):
-            return np.full(self.rows, NO_CLIENT)
-        if slicing.cuts:
-            return ranges_of(self._rows.numbers(column), list(slicing.cuts))[self._is_labelled]
-        return slices.words_in(self._rows.cells.get_column(column))[self._is_labelled]
+        return self._slicer.by_column(slicing.column, list(slicing.cuts))
 
     def _members(self, slicing: pb.Slicing) -> list[Indices]:
         names = self._names_under(slicing)

@@ -1,42 +1,30 @@
-"""The ways to slice the sites' rows: which are offered, which the coordinator chooses, and each row's slice."""
+"""The ways to slice the sites' rows: which are offered, and which the coordinator chooses."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from fedminimax.data.dataset import DATE
-from fedminimax.data.tabular.encoding import Encoding, Scaling
-from fedminimax.data.tabular.splits import NO_CLIENT
-from fedminimax.data.tabular.times import Times
-from fedminimax.data.tabular.words import categories
 from fedminimax.inference.evaluating import PERIOD
 from fedminimax.inference.evaluation_report import NOT_LEARNT, TRAINING
+from fedminimax.inference.slicing import AS_NUMBERS, BLANK, MOST_PERIODS, UNITS, quartiles_in_training
 from fedminimax.inference.subgroups import MOST_NUMBERS, MOST_SUBGROUPS, range_names
+from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.sites import protocol_pb2 as pb
-from fedminimax.tasks.periods import MOST_PERIODS, UNITS
 from fedminimax.utils.text import as_typed, quoted
 
-# The unit of periods that are numbers.
-AS_NUMBERS = "number"
 # Named slices must hold this share of the rows, or else coarser ones are taken.
 MOST_ROWS = 0.8
-# The quartiles of a normal distribution, in deviations.
-QUARTILES = np.array([-0.6745, 0, 0.6745])
 
-Names = NDArray[np.str_]
 # The rows of each named slice, for each of the offered slicings by its place.
 Named = Mapping[int, Mapping[str, float]]
 
 
-def ways_to_slice(column: str, cuts: Sequence[float], encoding: Encoding | None) -> list[pb.Slicing]:
+def ways_to_slice(column: str, cuts: Sequence[float], model: SavedModel) -> list[pb.Slicing]:
     """Return a column's slicings, the finest first. A numeric input may have too many values to go by each."""
     if cuts:
         return [pb.Slicing(column=column, cuts=cuts)]
-    own: Encoding = next((each for each in (encoding or {}).get("columns", ()) if each["name"] == column), {})
-    quartiles = _quartiles(own)
+    quartiles = quartiles_in_training(model, column)
     return [pb.Slicing(column=column), *([pb.Slicing(column=column, cuts=quartiles)] if quartiles else [])]
 
 
@@ -44,26 +32,13 @@ def offered(validation: pb.Validation) -> list[pb.Slicing]:
     """Return all the slicings whose slices the sites are asked to name."""
     slicings = list(validation.by)
     if validation.time_column:
-        slicings += [pb.Slicing(column=PERIOD, unit=unit) for unit in (*UNITS, AS_NUMBERS)]
+        slicings += [pb.Slicing(column=PERIOD, unit=unit) for unit in UNITS]
     return slicings + ([pb.Slicing(column=TRAINING)] if validation.counts_learnt_rows else [])
 
 
 def columns_of(validation: pb.Validation) -> list[str]:
     """Return the columns of the slicings, of which each may be asked for once."""
     return list(dict.fromkeys(each.column for each in offered(validation)))
-
-
-def words_in(cells: pl.Series) -> Names:
-    """In lower case, so that the sites' spellings meet."""
-    return np.asarray(categories(cells).fill_null(NO_CLIENT).to_numpy(), str)
-
-
-def periods_in(times: Times, unit: str) -> Names:
-    if (times.field == DATE) == (unit == AS_NUMBERS):
-        return np.full(len(times.values), "")
-    if unit == AS_NUMBERS:
-        return np.char.mod("from %.12g", times.values)
-    return times.values.astype(np.int64).astype("datetime64[s]").astype(f"datetime64[{unit}]").astype(str)
 
 
 def chosen(validation: pb.Validation, named: Named, rows: int) -> tuple[list[pb.Slicing], list[str]]:
@@ -76,8 +51,8 @@ def chosen(validation: pb.Validation, named: Named, rows: int) -> tuple[list[pb.
         slicing, own = ways[0]
         if len(own) > MOST_NUMBERS or sum(own.values()) < MOST_ROWS * rows:
             slicing, own = ways[-1]
-        if 0 < len(own) <= MOST_SUBGROUPS and own.keys() != {NO_CLIENT}:
-            order = [*range_names(slicing.cuts), NO_CLIENT] if slicing.cuts else sorted(own, key=_order)
+        if 0 < len(own) <= MOST_SUBGROUPS and own.keys() != {BLANK}:
+            order = [*range_names(slicing.cuts), BLANK] if slicing.cuts else sorted(own, key=_order)
             slicings.append(pb.Slicing(column=column, cuts=slicing.cuts, names=[name for name in order if name in own]))
         else:
             warnings.append(
@@ -98,31 +73,21 @@ def chosen(validation: pb.Validation, named: Named, rows: int) -> tuple[list[pb.
 def _periods(by_unit: Mapping[str, Mapping[str, float]], rows: int) -> Iterator[pb.Slicing]:
     """Yield the slicings that are few enough and hold most rows, the finest first."""
     for unit, own in by_unit.items():
-        is_coarsest = unit in (UNITS[-1], AS_NUMBERS)
+        is_coarsest = unit in ("Y", AS_NUMBERS)
         if own and len(own) <= MOST_PERIODS and (is_coarsest or sum(own.values()) >= MOST_ROWS * rows):
             yield pb.Slicing(column=PERIOD, unit=unit, names=sorted(own, key=lambda name: _order(name.split()[-1])))
 
 
-def _quartiles(column: Encoding) -> list[float]:
-    """Return round cuts near the training rows' quartiles. The model's scaling gives them, so no row is asked."""
-    scaling = Scaling.of(column)
-    if column.get("kind") != "number" or "unit" in column or not scaling.level:
-        return []
-    levels = scaling.mean + scaling.scale * QUARTILES
-    cuts = scaling.knee * np.sinh(levels) if scaling.knee else levels
-    return sorted(set(cuts.round(-math.floor(math.log10(np.diff(cuts).min() / 2))).tolist()))
-
-
 def _order(name: str) -> tuple[bool, float, str]:
     number = pl.Series([name]).cast(pl.Float64, strict=False).fill_nan(None)[0]
-    return name == NO_CLIENT, math.inf if number is None else number, name
+    return name == BLANK, math.inf if number is None else number, name
 
 
 def is_allowed(validation: pb.Validation, slicings: Sequence[pb.Slicing]) -> bool:
     """Whether a row is in at most one slice for each column that the site has agreed to. Its ε counts on that."""
     columns = [each.column for each in slicings]
     are_distinct = all(len(set(each.names)) == len(each.names) <= MOST_SUBGROUPS + 1 for each in slicings)
-    are_known = all(each.unit in (*UNITS, AS_NUMBERS) for each in slicings if each.column == PERIOD)
+    are_known = all(each.unit in UNITS for each in slicings if each.column == PERIOD)
     return (
         are_distinct and are_known and len(set(columns)) == len(columns) and set(columns) <= set(columns_of(validation))
     )
