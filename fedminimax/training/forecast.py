@@ -11,7 +11,7 @@ from fedminimax.tasks.evaluator import all_statistics
 
 # With so many rows of each side for a deviation of the noise, it leaves an AUC its interval even where the scores are
 # widely spread and rank poorly. A good model needs fewer.
-ROWS_FOR_ANY_SCORES = 80
+ROWS_FOR_ANY_SCORES = 100
 USUAL_TEST_SHARE = 0.2
 
 

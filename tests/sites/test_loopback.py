@@ -134,7 +134,7 @@ def test_rounds_that_a_restart_repeats_cost_no_epsilon_and_a_longer_study_needs_
 
 
 @pytest.mark.slow
-def test_fine_tuning_starts_from_each_sites_own_copy_of_the_weights(programs):
+def test_fine_tuning_starts_from_the_coordinators_weights_unless_a_site_names_others(programs):
     for name, seed in (("start", 1), ("other", 2)):
         Path(simulate("--rounds", 1, "--seed", seed)).rename(name)
     words = [*FLAGS, "--init", "start", "--freeze", "backbone", "--loss", "auc_margin"]
@@ -142,8 +142,8 @@ def test_fine_tuning_starts_from_each_sites_own_copy_of_the_weights(programs):
     for site, init in zip(NAMES, ("start", "start", "other"), strict=True):
         programs.join(site, "--init", init)
     assert programs.status("west") == 2
-    assert "builds another model" in log("west")
-    programs.join("west", "--init", "start")
+    assert "neither the model that the coordinator sends" in log("west")
+    programs.join("west")
     simulated = simulate(*words)
     programs.finish()
     assert gap(weights("run"), weights(simulated)) < TO_ROUNDING

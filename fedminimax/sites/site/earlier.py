@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError
 
+from fedminimax.config.catalog import is_hub_name
 from fedminimax.config.model_files import LAST
 from fedminimax.config.starting import facts_of
 from fedminimax.data.seen_rows import SeenRows
@@ -61,7 +62,7 @@ def keep_received(opening: Message[pb.Instruction], folder: SiteFolder, allowed:
 def earlier_at(site: str, start: pb.Start, folder: SiteFolder, state_dir: Path, init: str, dataset: str) -> Earlier:
     """Look beside the site's folder, in its register, and where its own --init points."""
     registered = (Path(read_state(path)["path"]) for path in sorted((state_dir / REGISTER).glob("*.json")))
-    named = [Path(init).parent] if init else []
+    named = [Path(init).parent.resolve()] if init and not is_hub_name(init) else []
     places = dict.fromkeys(path.resolve() for path in (*named, *sorted(folder.path.parent.iterdir()), *registered))
     studies = {path: found for path in places if path != folder.path.resolve() and (found := _study_in(path, site))}
     model, rows, has_gap = None, [], False
@@ -72,7 +73,21 @@ def earlier_at(site: str, start: pb.Start, folder: SiteFolder, state_dir: Path, 
         has_gap |= site in ancestor.sites and not runs
         if path and not place and studies[path][1] == ancestor.weights:
             model = path / LAST
+    if named and not _has_gone_into(start, folder.start, Path(init), studies.get(named[0])):
+        raise RefusalError(
+            "the site's --init is neither the model that the coordinator sends, nor a folder from a study behind it. "
+            "Give join the right one, or leave --init out to take the coordinator's."
+        )
     return Earlier(model, rows, has_gap)
+
+
+def _has_gone_into(start: pb.Start, received: Path, init: Path, study: tuple[str, str] | None) -> bool:
+    """`study` is that of the folder in which `init` lies, if it is the site's own."""
+    if study and any(_is_of(ancestor, *study) for ancestor in start.lineage):
+        return True
+    with suppress(OSError, SafetensorError):
+        return starts.weights_digest(init) == starts.weights_digest(received)
+    return False
 
 
 def _is_of(ancestor: pb.Ancestor, study: str, weights: str) -> bool:
