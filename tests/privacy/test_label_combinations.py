@@ -28,11 +28,16 @@ def test_a_private_generator_is_not_conditional_on_the_combinations_that_occur()
     write_scans(findings=3)
     with pytest.raises(InputError, match=r"combination of several labels.*Name one label"):
         build(**GAN, conditional=True)
-    assert build(**GAN).task.sampler.class_sizes == ()
-    assert sorted(build(**GAN, conditional=True, statistics_epsilon=0).task.sampler.class_sizes) == [1, 19, 20, 20]
+    assert build(**GAN).task.medium.sampler.class_sizes == ()
+    assert sorted(build(**GAN, conditional=True, statistics_epsilon=0).task.medium.sampler.class_sizes) == [
+        1,
+        19,
+        20,
+        20,
+    ]
 
     write_scans(findings=1)
-    assert sum(build(**GAN, conditional=True).task.sampler.class_sizes) == 60
+    assert sum(build(**GAN, conditional=True).task.medium.sampler.class_sizes) == 60
 
 
 def test_such_a_run_that_has_begun_goes_on_and_saves_no_exact_size(monkeypatch, capsys):
