@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedminimax.cli.flags import Parser, config_from, path
 from fedminimax.config import Config, values
 from fedminimax.config.settings import NEW_ROW_SETTINGS
+from fedminimax.errors import InputError
 from fedminimax.utils.files import result_file
 from fedminimax.utils.meter import warn
 from fedminimax.utils.outputs import check_apart, check_replaceable, head
@@ -28,7 +29,9 @@ the accuracy of several classes, or a regression's errors. Each has an interval 
 --time-column and --image-column are the run's unless you give them."""
 CARD = "Write one HTML page about a finished model, to hand to a reviewer. It needs no other file."
 EXPORT = "Write a trained classifier or generator, with its preprocessing, as one ONNX file."
-SAMPLE = "Draw images from a finished GAN. A conditional one goes through its classes in turn."
+SAMPLE = """\
+Draw synthetic rows, points, signals or images from a finished run of --task gan. A conditional
+GAN goes through its classes in turn."""
 SCORE = """\
 FID, Inception Score, KID, precision and recall of the images A against the reference B.
 
@@ -154,22 +157,45 @@ def export(words: list[str]) -> None:
 
 
 def sample(words: list[str]) -> None:
-    flags = Parser("sample RUN [--count N] [--out PATH]", SAMPLE)
+    flags = Parser("sample RUN [--count N] [--out PATH] [--hold COLUMN=VALUE]", SAMPLE)
     flags.add("run", "RUN", RUN, Path)
-    flags.add("--count", "N", "how many images", values.whole(1, 1_000_000), 100)
-    flags.add("--out", "PATH", "a .png grid, an .npz file, or a folder", path, "samples.png")
-    flags.add_settings(["seed", "device"])
+    flags.add("--count", "N", "how many", values.whole(1, 1_000_000), 100)
+    where = "of rows a .csv or .parquet file, of arrays an .npz, and of images that, a .png grid or a folder"
+    flags.add("--out", "PATH", f"{where} [samples.csv, .npz or .png]", path)
+    flags.add("--hold", "COLUMN=VALUE", "only rows with this cell; may be repeated", _cells, action="append")
+    flags.add_settings(["seed", "device", "cache_dir"])
     own, given = flags.read(words)
-    config, count, out = config_from(given), own.count, own.out
+    config = config_from(given)
 
     from fedminimax.distributed.devices import local_device
     from fedminimax.inference.samples import write_samples
-    from fedminimax.runs.storage.saved import open_gan
+    from fedminimax.inference.synthetic import NO_COLUMNS, write_rows
+    from fedminimax.inference.writing import training_data
+    from fedminimax.models.row_sampler import RowSampler
+    from fedminimax.models.sampler import ArraySampler
+    from fedminimax.runs.storage.saved import open_model
 
-    gan = open_gan(own.run, local_device(config.device))
-    check_apart(out, [gan.settings.get("dataset")])
-    write_samples(gan.sampler, count, config.seed, out)
-    print(f"Wrote {counted(count, 'image')} to {out}")
+    model = open_model(own.run, local_device(config.device))
+    sampler = model.generator()
+    noun, suffix = {RowSampler: ("row", "csv"), ArraySampler: ("sample", "npz")}.get(type(sampler), ("image", "png"))
+    out = own.out or path(f"samples.{suffix}")
+    check_apart(out, training_data(model))
+    if isinstance(sampler, RowSampler):
+        write_rows(sampler, own.count, config.seed, own.hold or {}, out, Path(config.cache_dir))
+    elif own.hold:
+        raise InputError(NO_COLUMNS)
+    else:
+        write_samples(sampler, own.count, config.seed, out)
+    if model.warning:
+        warn(model.warning)
+    print(f"Wrote {counted(own.count, noun)} to {out}")
+
+
+def _cells(words: list[str]) -> dict[str, str]:
+    pairs = [word.partition("=") for word in words]
+    if not all(name and equals for name, equals, _ in pairs) or len({name for name, *_ in pairs}) < len(pairs):
+        raise InputError("write COLUMN=VALUE, and name each column once.")
+    return {name: value for name, _, value in pairs}
 
 
 def score(words: list[str]) -> None:

@@ -40,7 +40,7 @@ COMMANDS = {
     "check": ("preparation:check", "what the data holds and where sites differ, without training"),
     "partition": ("preparation:partition", "show how the data is dealt to clients, without training"),
     "download": ("preparation:download", "fetch a dataset or trained weights ahead of time"),
-    "sample": ("inference:sample", "draw images from a finished GAN"),
+    "sample": ("inference:sample", "draw synthetic rows, arrays or images from a generator"),
     "score": ("inference:score", "FID and its kin between runs, folders or datasets"),
     "predict": ("inference:predict", "score a file's rows with a trained model"),
     "evaluate": ("inference:evaluate", "judge a trained model on labelled rows, also by subgroup"),

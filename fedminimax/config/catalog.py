@@ -84,7 +84,7 @@ TASKS = Catalog(
     "task",
     "tasks",
     ("auc", "auc:Auc", "AUC maximisation as a minimax game"),
-    ("gan", "gan:Gan", "a generative adversarial network, scored by FID and Inception Score"),
+    ("gan", "gan:Gan", "a generator of images, of a table's rows, or of points or signals"),
     ("robust", "robust:Robust", "a classifier against a perturbation of its inputs"),
     ("fair", "fair:Fair", "a classifier for its worst class, client or subgroup"),
     ("constrained", "constrained:Constrained", "a classifier under limits on its rates, overall or by group"),
@@ -144,6 +144,13 @@ _CLASSIFIERS = (
     ("mobilenet-v2", "classifiers:mobilenet_v2", "torchvision's MobileNetV2, untrained"),
 )
 _GANS = (
+    (
+        "table-chain",
+        "chain:table_chain",
+        "a table's columns, each from those before it, with no discriminator; arguments: hidden=64",
+    ),
+    ("dense-gan", "row_gans:dense_gan", "a GAN with two dense hidden layers a side, for tables, points and signals"),
+    ("point-gan", "row_gans:point_gan", "a GAN whose generator is a mixture, for points of a few dimensions"),
     ("small-gan", "gans:small_gan", "a GAN with one dense hidden layer a side, for tiny images"),
     ("narrow-dcgan", "gans:narrow_dcgan", "a DCGAN that two cores can train; arguments: hidden=128"),
     ("dcgan", "gans:dcgan", "Radford et al.'s GAN, for any size that halves; arguments: discriminator_norm=true"),
@@ -153,6 +160,9 @@ _GANS = (
 MODELS = Catalog("model", "models", *_CLASSIFIERS)
 GANS = Catalog("model", "models", *_GANS)
 ALL_MODELS = Catalog("model", "models", *_CLASSIFIERS, *_GANS)
+CHAIN = "table-chain"
+# For each generator that makes no images, what it makes.
+GENERATED_BY = {CHAIN: ["tables"], "dense-gan": ["tables", "points", "signals"], "point-gan": ["points"]}
 FEATURE_NETWORKS = ("auto", "classifier", "random", "inception", "dinov2")
 DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
 PARTITIONS = Catalog(

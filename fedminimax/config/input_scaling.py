@@ -27,3 +27,9 @@ def why_as_given(settings: Mapping[str, Any]) -> str:
 
 def fits_scale(settings: Mapping[str, Any]) -> bool:
     return settings["scale_inputs"] and not why_as_given(settings) and has_any_units(settings)
+
+
+def may_be_points(settings: Mapping[str, Any]) -> bool:
+    """Whether a generator's rows may be points or signals, whose scale is fitted wherever that may be taken."""
+    is_free = settings["dp"] == "none" and not settings["init"]
+    return is_free and kind_of(settings["dataset"]) in ("npz", "code")

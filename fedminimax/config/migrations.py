@@ -160,7 +160,8 @@ STATUS = Format(1, _status)
 # One of format 3 has what the automatic rate knows of the outcome.
 CHECKPOINT = Format(3, _checkpoint)
 # One of format 2 leaves out a frozen base, and says where to find it. One of format 3 scales its inputs.
-MODEL = Format(3)
+# One of format 4 generates a table's rows, points or signals.
+MODEL = Format(4)
 PERSONAL_MODELS = Format(1)
 FOR_SITES = Format(1)
 OWN_THRESHOLD = Format(1)

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 PRIVATE = "private"
 # Of --epsilon. Gaussian releases add up in squares, so a third costs the training some 7% more noise.
 FOR_COLUMNS_AND_LABELS, FOR_LABELS_ALONE = 1 / 3, 1 / 10
-# A run with limits also counts its groups and its calls. With this, its encoding is as good as that of any other.
-WITH_LIMITS = 1 / 2
+# A run with limits also counts its groups and its calls, and a generator its spellings. With this, their encodings are
+# as good as any other.
+WITH_FURTHER_COUNTS = 1 / 2
 
 
 class Coverage(Protocol):
@@ -51,8 +52,9 @@ def usual_statistics_epsilon(settings: Mapping[str, Any]) -> float:
     if settings["dp"] == "none":
         return 0
     share = FOR_COLUMNS_AND_LABELS if fits_columns(settings) else FOR_LABELS_ALONE
-    if "constrained" in (settings["task"], settings["base_task"]):
-        share = WITH_LIMITS
+    tasks = (settings["task"], settings["base_task"])
+    if "constrained" in tasks or ("gan" in tasks and fits_columns(settings)):
+        share = WITH_FURTHER_COUNTS
     return float(f"{settings['epsilon'] * share:.3g}")
 
 

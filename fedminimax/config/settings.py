@@ -288,7 +288,11 @@ class Config:
         roles=Role.WEIGHTS | Role.LOCAL | Role.SITES_OWN,
     )
     score_samples: int = gan(
-        5000, whole(10, 200_000), "generated images, and at most as many real, to score", "task", roles=Role.YARDSTICK
+        5000,
+        whole(10, 200_000),
+        "generated rows or images to score; real images are as many",
+        "task",
+        roles=Role.YARDSTICK,
     )
 
     dataset: str = data(

@@ -68,6 +68,8 @@ def scales_in(encoding: dict[str, Any] | None) -> list[Any]:
 
 
 def _meaning(column: dict[str, Any]) -> tuple[Any, ...]:
+    if "shares" in column:  # A generator's weights depend on all that its column holds.
+        return tuple(sorted(column.items()))
     extras = (
         column.get("level", True),
         bool(column.get("knee")),

@@ -27,6 +27,8 @@ SPLIT_SEED = 20230207
 WEIGHT, TARGET = "weight", "target"
 # The label of a row that has none.
 UNLABELLED = -1
+# In a generator's table, the code of a cell that is too rare to have one.
+NO_CODE = -1
 # A token becomes so many values in a network, at the least.
 VALUES_OF_A_TOKEN = 32
 # The fields that --time-column gives: a number, or seconds since 1970.

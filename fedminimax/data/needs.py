@@ -38,6 +38,8 @@ class RowNeeds:
     mean_class_shares: bool = False
     # Whether the training rows are counted under a model, in order to correct it.
     for_correction: bool = False
+    # Whether the task makes such rows. A table then gives a code for each cell, the label's too, and needs no label.
+    generates: bool = False
 
     @property
     def has_subgroups(self) -> bool:

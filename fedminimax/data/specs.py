@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedminimax.config.catalog import TASKS, is_hub_name
-from fedminimax.config.input_scaling import fits_scale
+from fedminimax.config.input_scaling import fits_scale, may_be_points
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.specs import Spec
 from fedminimax.config.starting import facts_of
@@ -81,6 +81,8 @@ class SummarySpec(Spec):
     scaling: str
     # Whether the date of an event is an input itself. Under a split by time, every test row's is later than training's.
     date_levels: bool = False
+    # Whether a histogram counts every value that enough rows share by itself, and not only those that fill a cell.
+    tells_repeats: bool = False
 
     @classmethod
     def of(cls, config: Any, **resolved: Any) -> Self:
@@ -164,7 +166,9 @@ class DataSpec(Spec):
 
     @classmethod
     def of(cls, config: Any, **resolved: Any) -> Self:
-        return super().of(config, **{"fits_scale": fits_scale(vars(config))} | resolved)
+        generates = load_part(TASKS, config.task).row_needs(config).generates
+        fits = fits_scale(vars(config)) or (generates and may_be_points(vars(config)))
+        return super().of(config, **{"fits_scale": fits} | resolved)
 
     @property
     def summariser(self) -> "Summariser":

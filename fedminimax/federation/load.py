@@ -113,7 +113,7 @@ class LoadMeter:
         self._most_stretch = 1 / spec.adam_epsilon if spec.optimiser == "adam" else _amplification(spec.momentum)
         self._most_stretch *= _amplification(spec.worker_momentum)
         move = PRIVATE_MOVE if game.clipping.dual_bounds is None else MOVE_BESIDE_A_DUAL
-        self._private_move = move * _weights_length(game) if spec.dp == "example" else 0
+        self._private_move = game.clipping.pace * move * _weights_length(game) if spec.dp == "example" else 0
         self._first_length = game.x(game.read()[0]).norm() if game.task.is_adversarial else None
 
     def __call__(self, phase: Phase, rate: float, outcome: Outcome) -> float:

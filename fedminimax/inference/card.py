@@ -17,6 +17,7 @@ from fedminimax.inference.card_for_boards import Stored, at_a_glance, by_chance,
 from fedminimax.inference.evaluation_report import calibration_picture, evaluation_sections
 from fedminimax.inference.identity import check_evaluation
 from fedminimax.inference.protection import protection
+from fedminimax.runs.logging.likeness import pictures_of
 from fedminimax.runs.logging.rendering import as_page
 from fedminimax.runs.logging.sections import Block, Cell, Gallery, Paragraph, Picture, Section, Table, merged
 from fedminimax.runs.logging.sent import sent_sections
@@ -65,6 +66,7 @@ def page(run: Path, evaluation: Path | None) -> str:
         Section(RESULT, _result(report, facts, rounds, status)),
         Section("Data", [_data(settings, facts)]),
         Section("Curves", _curves(report.get("curves", {}))),
+        Section("Real beside generated", _likeness(report)),
         Section(SITES, _study(home, shows_results=bool(rounds))),
         *report_sections(report),
         *_evaluation(judged),
@@ -113,7 +115,7 @@ def _data(settings: Json, facts: Json) -> Table:
         own = [column for column in columns if column["kind"] == kind]
         names = [each["name"] + (f" ({each['unit']})" if "unit" in each else "") for each in own]
         if names:
-            rows.append([f"inputs: {kind}", ", ".join(names)])
+            rows.append([f"{'generated' if 'generates' in facts else 'inputs'}: {kind}", ", ".join(names)])
     return Table(["", "what the model was trained on"], rows)
 
 
@@ -131,6 +133,12 @@ def _curves(curves: Json) -> Iterator[Block]:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=140)
     yield Gallery([Picture("The ROC curve and the calibration on the test rows", png.getvalue())])
+
+
+def _likeness(report: Json) -> Iterator[Block]:
+    if "likeness" in report:
+        for name, png in pictures_of(report["likeness"]).items():
+            yield Gallery([Picture(f"The {name} of the test rows beside those of generated rows", png)])
 
 
 def _study(run: Path, shows_results: bool) -> Iterator[Block]:

@@ -54,6 +54,10 @@ def at_a_glance(run: Stored) -> Table:
 def _outcome(run: Stored) -> str:
     facts, label = run.facts, (run.facts.get("encoding") or {}).get("label")
     name = quoted(label) if label else "the label"
+    if facts.get("generates") == "table":
+        return f"none: it generates synthetic rows of {counted(len(facts['encoding']['columns']), 'column')}"
+    if "generates" in facts:
+        return f"none: it generates synthetic arrays of shape {tuple(facts['input_shape'])}"
     if "latent_size" in run.settings:
         return "none: it generates images"
     if "findings" in facts:
@@ -84,6 +88,8 @@ def _worst_site(run: Stored) -> str:
         return _worst(by_site, "AUC", True, "on its test rows", everyone)
     clients = run.report.get("figures", {}).get("clients", {})
     metric = next((name for own in clients.values() for name in own if name != "rows"), "")
+    if "likeness" in run.report:  # A site's distances show how it differs from the whole, and no fault of the model.
+        metric = next((name for own in clients.values() for name in own if name.startswith("utility")), "")
     if metric:
         usual = "max" if run.status.get("higher_is_better", True) else "min"
         should_rise = run.status.get("directions", {}).get(metric, usual) == "max"

@@ -127,7 +127,9 @@ class LabelledRows:
 
     def _scored(self, model: SavedModel) -> tuple[Inputs, Tensor]:
         if model.sampler:
-            raise InputError(f"{model.path.parent} trained a GAN, which predicts nothing. Use `fedminimax score`.")
+            raise InputError(
+                f"{model.path.parent} trained a GAN, which predicts nothing. See its card, or `fedminimax score`."
+            )
         rows = self._read(model)
         self.choice.description = self.choice.description or rows.part
         outputs = outputs_of(model.network, rows.values)

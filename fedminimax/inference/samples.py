@@ -1,4 +1,4 @@
-"""Generated images as files."""
+"""Generated images, points and signals as files."""
 
 import io
 import zipfile
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedminimax.errors import InputError
-from fedminimax.models.sampler import Sampler
+from fedminimax.models.sampler import ArraySampler, Sampler
 from fedminimax.runs.logging.pictures import grid_picture
 from fedminimax.utils.capacity import check_disk, check_memory
 from fedminimax.utils.files import write_atomically
@@ -23,6 +23,8 @@ ARCHIVE_COMMENT = b"fedminimax sample"
 
 def write_samples(sampler: Sampler, count: int, seed: int, out: Path) -> None:
     labels, kind = sampler.in_turn(count), "" if out.is_dir() else out.suffix.lower()
+    if isinstance(sampler, ArraySampler) and kind != ".npz":
+        raise InputError(f"--out {out.name}: points and signals go to an .npz file.")
     if kind not in ("", ".png", ".npz"):
         raise InputError(f"--out {out.name}: images go to a .png file, an .npz file, or a folder with no suffix.")
     if kind == ".png" and count > MOST_IN_A_GRID:
@@ -48,7 +50,7 @@ def write_samples(sampler: Sampler, count: int, seed: int, out: Path) -> None:
 
 
 def _check_room(sampler: Sampler, count: int, out: Path, in_one_file: bool) -> None:
-    first, work = next(sampler.pieces(sampler.in_turn(1), seed=0)), f"writing {count:,} images"
+    first, work = next(sampler.pieces(sampler.in_turn(1), seed=0)), f"writing {count:,} samples"
     if in_one_file:
         check_memory(work, 2 * count * first.nbytes, "Lower --count, or make --out a folder.")
     else:

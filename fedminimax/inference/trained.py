@@ -8,14 +8,18 @@ from types import MappingProxyType
 from typing import Any
 
 import polars as pl
+import torch
 from torch import nn
 
 from fedminimax.config import values
-from fedminimax.config.declaration import read_flag
+from fedminimax.config.declaration import read_flag, read_named
 from fedminimax.config.settings import SETTINGS
 from fedminimax.distributed.devices import local_device
+from fedminimax.errors import InputError
 from fedminimax.inference.onnx.exporting import export
 from fedminimax.inference.predicting import predictions
+from fedminimax.inference.synthetic import MOST_SAMPLES, NO_COLUMNS, synthetic_rows
+from fedminimax.models.row_sampler import RowSampler
 from fedminimax.runs.storage.saved import SavedModel, open_model
 
 
@@ -34,6 +38,8 @@ class TrainedModel:
         predict(rows, **reading): Returns the table of `fedminimax predict` as a polars `DataFrame`, with no cell
             altered. `rows` is a path, or any object that `dataset` takes. `reading` takes that command's flags, as
             in `delimiter=";"`.
+        sample(count, seed=0, hold=None): Of a generator. Returns a table's rows as a polars `DataFrame`, or points,
+            signals or images as a NumPy array. `hold` has a value for some columns, as in `{"sex": "F"}`.
         export(path): Writes one ONNX file of opset 20. A model that branches on its values cannot be exported.
 
     A prediction has a row for each input row, in order. It starts with a table's own columns, an image's `file`, an
@@ -100,6 +106,20 @@ class TrainedModel:
         table, notes = predictions(self._saved, rows, reading)
         _warn(notes)
         return table
+
+    def sample(self, count: int, /, *, seed: int = 0, hold: Mapping[str, object] | None = None) -> Any:
+        """What `fedminimax sample` draws: a data frame of a table's rows, or else an array."""
+        count, seed = (
+            read_named("count", values.whole(1, MOST_SAMPLES), count),
+            read_named("seed", values.whole(0), seed),
+        )
+        sampler = self._saved.generator()
+        _warn([self._saved.warning] if self._saved.warning else [])
+        if isinstance(sampler, RowSampler):
+            return synthetic_rows(sampler, count, seed, hold or {}, as_text=False)
+        if hold:
+            raise InputError(NO_COLUMNS)
+        return torch.cat(list(sampler.pieces(sampler.in_turn(count), seed))).numpy()
 
     def export(self, path: str | os.PathLike[str], /) -> None:
         """Write the model with its preprocessing as one ONNX file."""

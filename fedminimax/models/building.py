@@ -1,7 +1,7 @@
 """From `--model` and `--model-args` to a module that is known to fit the data."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedminimax.config import user_code
-from fedminimax.config.catalog import GANS, MODELS, Catalog, is_hub_name
+from fedminimax.config.catalog import CHAIN, GANS, MODELS, Catalog, is_hub_name
 from fedminimax.config.code_digests import is_own
 from fedminimax.config.specs import Spec
 from fedminimax.errors import InputError, describe
@@ -144,13 +144,18 @@ def build_gan(spec: ModelSpec, image_shape: tuple[int, ...], classes: int) -> nn
     return pair
 
 
+def build_chain(spec: ModelSpec, widths: Sequence[int], codes: int) -> nn.Module:
+    """Return a table's generator that needs no discriminator. See `table_chain` for the sizes."""
+    return built_if_it_fits(_named(spec), partial(_call, spec, _factory(spec, GANS), widths, codes, **spec.model_args))
+
+
 def check_model(spec: ModelSpec) -> None:
     """Refuse what is wrong with --model and --model-args whatever the data is. Nothing is built."""
     if is_hub_name(spec.model):
         check_name(str(spec.model))
     is_gan = spec.task_kind == "gan"
     arguments = {name: value for name, value in spec.model_args.items() if name != "outputs"}
-    if is_gan:
+    if is_gan and spec.model != CHAIN:
         arguments["latent_size"] = spec.latent_size
     _check_call(spec, _factory(spec, GANS if is_gan else MODELS), (), 0, **arguments)
 

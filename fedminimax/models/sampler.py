@@ -1,4 +1,4 @@
-"""Drawing images from a generator, with or without classes."""
+"""Drawing images, points or signals from a generator, with or without classes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fedminimax.models.false_warnings import without_gradients
 from fedminimax.utils.capacity import check_memory
+from fedminimax.utils.memory import upload
 from fedminimax.utils.meter import metered
 from fedminimax.utils.randomness import stream
 
@@ -43,14 +44,18 @@ class Sampler:
         @without_gradients()
         def compute(rows: slice) -> Tensor:
             inputs = generator_input(torch.from_numpy(noise[rows]), labels[rows], len(self.class_sizes))
-            return as_pixels(self.generator(inputs.to(weight)))
+            return self.finished(self.generator(inputs.to(weight)))
 
         return compute
+
+    def finished(self, outputs: Tensor) -> Tensor:
+        """Return the generator's outputs in the data's own form."""
+        return as_pixels(outputs)
 
     def pieces(self, labels: Tensor, seed: int) -> Iterator[Tensor]:
         compute = self.images(labels, seed)
         slices = (slice(start, start + IMAGES_PER_PASS) for start in range(0, len(labels), IMAGES_PER_PASS))
-        return metered((compute(rows).cpu() for rows in slices), "Drawing images", len(labels))
+        return metered((compute(rows).cpu() for rows in slices), "Drawing samples", len(labels))
 
     def in_turn(self, count: int) -> Tensor:
         """Labels that go through the classes in turn."""
@@ -65,3 +70,25 @@ class Sampler:
         """A near-square grid in which a column holds one class, where the classes are few enough."""
         side, classes = math.ceil(math.sqrt(count)), len(self.class_sizes)
         return classes * math.ceil(side / classes) if 0 < classes <= 2 * side else side
+
+
+@dataclass(frozen=True)
+class ArraySampler(Sampler):
+    """Its generator gives points or signals in standard units."""
+
+    # Those of each value of a point or each channel of a signal, or one for all.
+    means: tuple[float, ...]
+    deviations: tuple[float, ...]
+
+    def finished(self, outputs: Tensor) -> Tensor:
+        means, deviations = self._moments_for(outputs, outputs.dim() - 1)
+        return outputs * deviations + means
+
+    def standardised(self, samples: Tensor, dimensions: int) -> Tensor:
+        """The last so many `dimensions` are those of one sample."""
+        means, deviations = self._moments_for(samples, dimensions)
+        return (samples - means) / deviations
+
+    def _moments_for(self, samples: Tensor, dimensions: int) -> Tensor:
+        moments = upload(np.array([self.means, self.deviations]), samples.device, samples.dtype)
+        return moments.view(2, -1, *[1] * (dimensions - 1))

@@ -192,34 +192,50 @@ class Evaluate(_message.Message):
     def __init__(self, round: _Optional[int] = ..., again: bool = ...) -> None: ...
 
 class Feature(_message.Message):
-    __slots__ = ["cycles", "flag_missing", "kind", "knee", "level", "limit", "mean", "name", "scale", "spikes", "unit", "values", "words_are_missing"]
+    __slots__ = ["blank", "cycles", "flag_missing", "highs", "kind", "knee", "knots", "level", "limit", "lows", "mean", "name", "notation", "scale", "shares", "spellings", "spikes", "step", "unit", "values", "words_are_missing"]
+    BLANK_FIELD_NUMBER: _ClassVar[int]
     CYCLES_FIELD_NUMBER: _ClassVar[int]
     FLAG_MISSING_FIELD_NUMBER: _ClassVar[int]
+    HIGHS_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     KNEE_FIELD_NUMBER: _ClassVar[int]
+    KNOTS_FIELD_NUMBER: _ClassVar[int]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    LOWS_FIELD_NUMBER: _ClassVar[int]
     MEAN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    NOTATION_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    SPELLINGS_FIELD_NUMBER: _ClassVar[int]
     SPIKES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     WORDS_ARE_MISSING_FIELD_NUMBER: _ClassVar[int]
+    blank: str
     cycles: _containers.RepeatedScalarFieldContainer[int]
     flag_missing: bool
+    highs: _containers.RepeatedScalarFieldContainer[float]
     kind: str
     knee: float
+    knots: int
     level: bool
     limit: float
+    lows: _containers.RepeatedScalarFieldContainer[float]
     mean: float
     name: str
+    notation: str
     scale: float
+    shares: _containers.RepeatedScalarFieldContainer[float]
+    spellings: _containers.RepeatedScalarFieldContainer[str]
     spikes: _containers.RepeatedScalarFieldContainer[float]
+    step: float
     unit: str
     values: _containers.RepeatedScalarFieldContainer[str]
     words_are_missing: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ..., unit: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., flag_missing: bool = ..., mean: _Optional[float] = ..., scale: _Optional[float] = ..., words_are_missing: bool = ..., values: _Optional[_Iterable[str]] = ..., limit: _Optional[float] = ..., knee: _Optional[float] = ..., level: bool = ..., cycles: _Optional[_Iterable[int]] = ..., spikes: _Optional[_Iterable[float]] = ..., unit: _Optional[str] = ..., shares: _Optional[_Iterable[float]] = ..., spellings: _Optional[_Iterable[str]] = ..., lows: _Optional[_Iterable[float]] = ..., highs: _Optional[_Iterable[float]] = ..., step: _Optional[float] = ..., notation: _Optional[str] = ..., blank: _Optional[str] = ..., knots: _Optional[int] = ...) -> None: ...
 
 class Figures(_message.Message):
     __slots__ = ["collapsed", "exact", "metrics", "rows", "sums"]

@@ -30,7 +30,7 @@ MARKS = "marks"
 
 
 class Classify(TwoClasses):
-    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, *SETTINGS_OF_SIDES, "loss", "quantize")
+    settings: tuple[str, ...] = (*LEARNING_SETTINGS, *SETTINGS_OF_SIDES, "loss", "quantize")
     loss_names: ClassVar[tuple[str, ...]] = ("cross_entropy", "squared_error")
     directions: Mapping[str, str] = {"accuracy": "max", "top5_accuracy": "max"}
     loss_scale: LossScale

@@ -95,6 +95,8 @@ class Clipping(NamedTuple):
     # Clipping would undo a weight in a row's loss, so this gives each clipped primal field a weight from 0 to 1. It
     # takes the dual player's values, with a line for each row, and the batch of those rows.
     weights: Callable[[Tensor, Batch], Tensor] | None = None
+    # How many times as far as usual the automatic rate lets a round move the weights.
+    pace: float = 1
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,8 @@ class Evaluation:
     collapse: str = ""
     # Generated images as bytes, and how many of them make a row of their grid.
     samples: tuple[Tensor, int] | None = None
+    # Generated points or signals.
+    arrays: Tensor | None = None
     # Each class's share of the generated and of the real images.
     class_shares: dict[str, tuple[float, float]] = field(default_factory=dict)
     # How the metrics were measured, where they mean nothing without it.
@@ -136,6 +140,8 @@ class Inspection(NamedTuple):
     shortfall: str = ""
     # Images as bytes that show training rows, and so may not be shared.
     private_images: Tensor | None = None
+    # Real points or signals, which may not be shared either, and as many generated ones.
+    private_arrays: tuple[Tensor, Tensor] | None = None
 
 
 class Task(ABC):
@@ -192,7 +198,7 @@ class Task(ABC):
     """
 
     # Which of the settings that only some tasks use are used by this one.
-    settings: ClassVar[tuple[str, ...]] = (*LEARNING_SETTINGS, "dual_lr")
+    settings: tuple[str, ...] = (*LEARNING_SETTINGS, "dual_lr")
     label_kind: ClassVar[LabelKind] = "any"
     # What --loss may be, if the task has a choice.
     loss_names: ClassVar[tuple[str, ...]] = ()
@@ -206,7 +212,7 @@ class Task(ABC):
     # The last of the primal parts, if they are to step at the dual player's rate.
     at_dual_rate: tuple[str, ...] = ()
     # Whether two networks keep each other's losses from falling. The automatic rate then goes by the steps of both.
-    is_adversarial: ClassVar[bool] = False
+    is_adversarial: bool = False
     # What the run saves.
     model: nn.Module
     # A line that tells the user what the task made of the data.

@@ -65,7 +65,8 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone{which}.")
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
-        if kind_of(config.dataset) in TABULAR and not config.image_column and parent.folder:
+        predicts = "likeness" not in federated.report
+        if kind_of(config.dataset) in TABULAR and not config.image_column and predicts and parent.folder:
             _publish_references(parent, config.replace(positive=common["positive"]), federated)
         if federated.shortfall and parent.folder and not title:  # The baselines' lines have buried it.
             warn(federated.shortfall)

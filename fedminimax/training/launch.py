@@ -72,6 +72,7 @@ class Result:
             hostile mean and the aggregate, the cosines between them, the spreads, and rank 0's timings.
         personal.safetensors, personal.csv: Under `--personal` or `--fine-tune-steps`, each client's own weights, with a
             first dimension for the clients, and how its own model and the shared one do on its test rows.
+        columns.png, pairs.png: The test rows beside generated ones, where those are no images.
         partition.png, classes.png: Each client's classes, and the classes of a GAN's images beside the real ones.
         private/: What can give training rows away, so do not share it. `rows.safetensors` is encrypted. It has a
             digest and the role of each row, by which `--init` and `evaluate` know what was trained on.

@@ -331,6 +331,7 @@ class Trainer:
             round,
             shortfall,
             private_images=inspection.private_images,
+            private_arrays=inspection.private_arrays,
             is_personalised=self.components.is_personalised,
             absent=absent,
             have_sites_changed=self.attendance.has_changed,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedminimax.config import Config
-from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
+from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, GENERATED_BY, TASKS
 from fedminimax.config.roles import Role
 from fedminimax.config.settings import with_role
 
@@ -30,7 +30,7 @@ def for_any_data(config: Config) -> Config:
         changes |= {"task": "auc", "task_args": {}, "loss": "auc_square"}
         if config.algorithm not in ALGORITHMS:  # It may need that very task.
             changes |= {"algorithm": "Local_SGDA", "algorithm_args": {}}
-    if config.task not in TASKS or str(config.model) not in ALL_MODELS:
+    if config.task not in TASKS or str(config.model) not in ALL_MODELS or config.model in GENERATED_BY:
         changes |= {"model": "small-gan" if "latent_size" in used else "linear", "model_args": {}}
     # --init is left out, but not the network that it names.
     return config.replace(**{name: getattr(config, name) for name in with_role(Role.LENT)} | changes)

@@ -20,7 +20,7 @@ def _with_methods(*names: str) -> set[Any]:
 
 
 ELEMENTWISE = _with_methods("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "softplus", "tanh", "sigmoid")
-ELEMENTWISE |= _with_methods("add", "sub", "mul", "div", "truediv", "neg", "abs", "contiguous")
+ELEMENTWISE |= _with_methods("add", "sub", "mul", "div", "truediv", "neg", "abs", "exp", "sin", "contiguous")
 POOLS = _with_methods("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d")
 RESHAPES = _with_methods("view", "reshape", "flatten", "squeeze", "unsqueeze")
 # These take a `dim` second, which must not be that of the samples.

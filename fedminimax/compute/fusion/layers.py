@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fedminimax.compute.fusion import thin
 from fedminimax.compute.fusion.layouts import Layout, stacked
+from fedminimax.models.chain import Span
 from fedminimax.models.curves import Curves
 from fedminimax.models.ensemble import Blend, Dense
 from fedminimax.models.int8 import (
@@ -23,6 +24,7 @@ from fedminimax.models.int8 import (
     observe,
     snapped_weight,
 )
+from fedminimax.models.row_gans import Component
 from fedminimax.models.spectral_norm import SpectralConv2d, SpectralLinear, normalised
 from fedminimax.models.tabular import Knots
 
@@ -189,6 +191,8 @@ RULES |= {
     SpectralLinear: Rule("stacked", _spectrally(_linear)),
     SpectralConv2d: Rule("side by side", _spectrally(_convolution), RULES[nn.Conv2d].supports),
     Knots: Rule("stacked", _as_it_is),
+    Component: Rule("stacked", _as_it_is),
+    Span: Rule("stacked", _as_it_is),
     Dense: Rule("stacked", Dense.of_clients),
     Curves: Rule("stacked", Curves.of_clients),
     Blend: Rule("stacked", Blend.of_clients),

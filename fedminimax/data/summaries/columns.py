@@ -135,7 +135,8 @@ def summarise(cells: Cells, spec: SummarySpec) -> ColumnSummary:
         summary = replace(summary, categories={value: -rows for rows, value in heapq.nsmallest(MOST_NAMED, common)})
     elif spec.scaling == "robust":
         is_timed = column.is_clock or (column.kind == "date" and _is_timed(np.asarray(seen)))
-        summary = replace(summary, bins=Histogram.of(np.asarray(seen), fewest_rows).bins(), timed=int(is_timed))
+        histogram = Histogram.of(np.asarray(seen), fewest_rows, spec.tells_repeats)
+        summary = replace(summary, bins=histogram.bins(), timed=int(is_timed))
     elif not is_exact:
         summary = replace(summary, moments=common_moments(np.asarray(seen), fewest_rows))
     elif exact.present >= FEWEST_SUMMED:
@@ -166,9 +167,8 @@ def _fit_without_unit(
     name: str, kind: str, summaries: Sequence[ColumnSummary], forced: bool, spec: SummarySpec
 ) -> Encoding | str:
     present = sum(each.present for each in summaries)
-    verdicts: Counter[str] = sum((Counter({each.unfit: each.present}) for each in summaries if each.unfit), Counter())
-    if 2 * verdicts.total() > present:
-        return verdicts.most_common(1)[0][0]
+    if reason := unfit_at_most(summaries):
+        return reason
     if spec.scaling == "robust" and kind != "category" and present:
         return _fit_histograms(name, kind, summaries, forced, spec.date_levels)
     told = ColumnSummary.added(summaries)
@@ -180,14 +180,30 @@ def _fit_without_unit(
     return told.encoding(name, kind, words_are_missing=forced)
 
 
+def unfit_at_most(summaries: Sequence[ColumnSummary]) -> str:
+    """Return why the sites that hold most of a column's values would leave it out, if they would."""
+    verdicts: Counter[str] = sum((Counter({each.unfit: each.present}) for each in summaries if each.unfit), Counter())
+    return verdicts.most_common(1)[0][0] if 2 * verdicts.total() > sum(each.present for each in summaries) else ""
+
+
 def as_stored(fields: Mapping[str, Any], scaling: str) -> Encoding:
     """Return a column's encoding from a record that has the fields of every kind and format."""
     column = {name: fields[name] for name in ("name", "kind", "flag_missing")}
+    if fields["shares"]:
+        return column | _codes_in(fields)
     if column["kind"] == "category":
         return column | {"values": list(fields["values"])}
     column |= Scaling.of(fields).stored() if scaling == "robust" else {name: fields[name] for name in ("mean", "scale")}
     unit = {"unit": fields["unit"]} if fields["unit"] else {}
     return column | {"words_are_missing": fields["words_are_missing"]} | unit
+
+
+def _codes_in(fields: Mapping[str, Any]) -> Encoding:
+    lists, others = ["shares", "values", "spellings"], ["blank"]
+    if fields["kind"] != "category":
+        lists = ["shares", "lows", "highs"]
+        others += ["step", "notation", "mean", "scale", "knots", "words_are_missing", *["unit"] * bool(fields["unit"])]
+    return {name: list(fields[name]) for name in lists} | {name: fields[name] for name in others}
 
 
 def fit_pooled(cells: Cells) -> Encoding | str:

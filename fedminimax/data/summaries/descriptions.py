@@ -27,6 +27,10 @@ class Asked:
     fewest_rows: int
     has_masks: bool
 
+    @property
+    def is_a_generators_table(self) -> bool:
+        return self.needs.generates and self.has_columns
+
 
 def of_plain(asked: Asked) -> list[Description]:
     return [*_columns(asked), *_labels(asked), *_groups(asked), *_shares(asked)]
@@ -34,7 +38,9 @@ def of_plain(asked: Asked) -> list[Description]:
 
 def of_noisy(asked: Asked) -> list[Description]:
     needs, histogram, with_noise = asked.needs, {"slot", "variance"}, "with noise, within the same ε,"
-    if needs.label == "number":
+    if asked.is_a_generators_table:
+        said = [({"label", "place"}, "the size of each split")]
+    elif needs.label == "number":
         said = [({"label", "place"}, "the size of each split"), (histogram, f"{with_noise} a histogram of each target")]
     else:
         told = f"the labels that {asked.fewest_rows} or more rows have or that --positive gives"
@@ -42,7 +48,10 @@ def of_noisy(asked: Asked) -> list[Description]:
             ({"place"}, f"the names of {told}, and the size of each split"),
             ({"label"}, f"{with_noise} each label's share"),
         ]
-    if asked.has_columns and asked.has_fixed_columns:
+    if asked.is_a_generators_table:
+        common = "its common cells as they are spelt, and its common units and notations"
+        said.append(({"word", *histogram}, f"{with_noise} a histogram of each column, {common}"))
+    elif asked.has_columns and asked.has_fixed_columns:
         said.append(
             ({"word", *histogram}, "with noise, a histogram of each column, and its common categories and units")
         )
@@ -62,7 +71,7 @@ def _columns(asked: Asked) -> list[Description]:
     if not (asked.has_columns or asked.fits_scale):
         return []
     fewest = asked.fewest_rows
-    if asked.scaling == "robust":
+    if asked.scaling == "robust" or asked.is_a_generators_table:
         kinds = {"bin", "value"}
         numbers = (
             f"a histogram (the count, mean and deviation of bins of {fewest} or more rows, some of which are one "
@@ -73,21 +82,28 @@ def _columns(asked: Asked) -> list[Description]:
         numbers = f"the mean and deviation (of {FEWEST_SUMMED if asked.scaling == 'exact' else fewest} or more values)"
     if asked.fits_scale:
         columns = "each input of a flat row, or else of the rows' own means and deviations in each channel"
-        return [({"rows", "kind", *kinds}, f"to scale the inputs, of {columns}, {numbers}")]
+        what = "any points or signals" if asked.needs.generates else "the inputs"
+        return [({"rows", "kind", *kinds}, f"to scale {what}, of {columns}, {numbers}")]
     if not asked.has_fixed_columns:
         return [
             ({"rows", "kind"}, f"the features that {fewest} or more training rows have"),
             (kinds, f"of each, {numbers}"),
         ]
+    words = "categories"
+    if asked.is_a_generators_table:
+        words = "categories, spellings and notations"
+        numbers += f", with the values that {fewest} or more rows share and a round bound on all but the outermost"
     return [
         ({"rows", "kind"}, "each column's kind, its unit and its missing training cells"),
         (kinds, f"of numbers, {numbers}"),
-        ({"word"}, f"the categories that {fewest} or more rows have, counted"),
+        ({"word"}, f"the {words} that {fewest} or more rows have, counted"),
     ]
 
 
 def _labels(asked: Asked) -> list[Description]:
     enough = f"{asked.fewest_rows} or more rows"
+    if asked.is_a_generators_table:
+        return [({"label", "place"}, "the size of each split")]
     if asked.needs.label == "number":
         target = f"a histogram of each target (the count, mean and deviation of bins of {enough})"
         if asked.has_masks:

@@ -80,7 +80,8 @@ def _entries(summary: Summary) -> Iterator[tuple[Key, Sequence[Any]]]:
             yield key_of_bin(name, each), _sums(each) if each.deviation else (each.rows,)
     for name, tally in summary.tallies.items():
         yield ("variance", name), (fixed(tally.deviation**2),)
-        yield from ((("slot", name, slot), list(map(fixed, sums))) for slot, sums in enumerate(tally.sums.T.tolist()))
+        slots = enumerate(tally.sums.T.tolist())
+        yield from ((("slot", name, slot), list(map(fixed, sums))) for slot, sums in slots if any(sums))
         yield from ((("word", name, word), (fixed(rows),)) for word, rows in tally.words.items())
 
 
@@ -197,6 +198,7 @@ def with_zeros(column: ColumnSummary, rows: int) -> ColumnSummary:
 
 
 def _tally(slots: Told, words: Told, variance: int) -> tallies.Tally:
-    sums = np.array([list(map(floating, slots[slot,])) for slot in range(tallies.SHAPE[1])]).T
+    told = (slots.get((slot,), [0] * tallies.SHAPE[0]) for slot in range(tallies.SHAPE[1]))
+    sums = np.array([list(map(floating, each)) for each in told]).T
     common = {word: floating(rows) for (word,), (rows, *_) in sorted(words.items()) if floating(rows) > 0.5}
     return tallies.Tally(sums, common, math.sqrt(max(0.0, floating(variance))))

@@ -18,6 +18,7 @@ from fedminimax.data.tabular.parsing import Floats
 
 # Beside a value that fills this much of a cell, the cell's mean and deviation could give a lone other value away.
 DOMINANT = 0.25
+MOST_REPEATS = 100
 # Below the exponent of any float, so that cells ascend with their values.
 LOWEST_EXPONENT = -1100
 
@@ -46,13 +47,18 @@ class Histogram:
     deviations: Floats
 
     @classmethod
-    def of(cls, column: Floats, fewest_rows: int) -> Self:
+    def of(cls, column: Floats, fewest_rows: int, tells_repeats: bool = False) -> Self:
         """Thin cells join their neighbours until each bin rests on `fewest_rows`. Rare wild values are left out."""
         values, counts = np.unique(column[~np.isnan(column)] + 0.0, return_counts=True)  # −0.0 becomes 0.0.
         kept = (counts >= fewest_rows) | ~are_wild(values, int(counts.sum()))
         each = cls(counts.astype(float), values, np.zeros(len(values)))[kept]
         cells = _cells(each.means)
-        repeated = _repeated(cells, each.rows, fewest_rows)
+        repeats = np.zeros(len(each), bool)
+        if tells_repeats:
+            repeats[np.argsort(-each.rows, kind="stable")[:MOST_REPEATS]] = True
+            repeats[:1] = repeats[-1:] = True
+            repeats &= each.rows >= fewest_rows
+        repeated = _repeated(cells, np.where(repeats, 0, each.rows), fewest_rows)
         rest = each[~repeated]
         return each[repeated].beside(rest._merged(_starts(cells[~repeated], rest.rows, fewest_rows)))
 

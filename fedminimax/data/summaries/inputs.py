@@ -45,12 +45,16 @@ class InputColumns:
 
     @property
     def names(self) -> list[str]:
+        if self.spec.columns.needs.generates and len(self.shape) > 2:  # Generated images are pixels, at any scale.
+            return []
         if self.is_flat:
             return [f"x[{place}]" for place in range(self.shape[0])]
         return [f"{moment} of x[{channel}]" for channel in range(self._channels) for moment in ("mean", "deviation")]
 
     def added_to(self, summary: Summary, samples: Samples, rows: Indices) -> Summary:
         """Return the summary with the columns of these training rows."""
+        if not self.names:
+            return summary
         pieces = torch.from_numpy(rows).split(max(1, VALUES_IN_A_PIECE // samples.row_size))
         table = torch.cat([self._cells(samples.inputs(piece)) for piece in pieces]).numpy()
         columns = (Cells.of_numbers(name, own.astype(float)) for name, own in zip(self.names, table.T, strict=True))
@@ -70,7 +74,9 @@ class InputColumns:
 
     @property
     def _channels(self) -> int:
-        return self.shape[0] if len(self.shape) > 2 and self.shape[0] <= MOST_APART else 1
+        # A classifier's rows of two dimensions may have their steps first.
+        has_channels = len(self.shape) > 2 or (len(self.shape) == 2 and self.spec.columns.needs.generates)
+        return self.shape[0] if has_channels and self.shape[0] <= MOST_APART else 1
 
     def _cells(self, inputs: Tensor) -> Tensor:
         if self.is_flat:
@@ -86,6 +92,9 @@ class InputColumns:
 
     def _of_input(self, name: str, summaries: Sequence[Summary]) -> Scaling:
         """A table would drop a column that is constant or too rare. Here it is kept within the limit."""
+        if self.spec.columns.needs.generates:  # Its scale must have an inverse.
+            mean, deviation = moments_in(summaries, name)
+            return Scaling(mean, deviation or 1.0)
         fitted = self.spec.summariser.fit(name, summaries, "number")
         return BLIND if isinstance(fitted, str) else Scaling.of(fitted)
 

@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from fedminimax.data.noisy_groups import common_subgroups, rows_by_name
 from fedminimax.data.noisy_labels import apportioned, weights_as_dealt
 from fedminimax.data.schema import RARE_GROUP, Summary
-from fedminimax.data.summaries import descriptions
+from fedminimax.data.summaries import descriptions, for_generators
 from fedminimax.data.summaries.descriptions import Asked, Description
+from fedminimax.data.summaries.for_generators import FORMS, SPELLINGS, with_companions
 from fedminimax.data.summaries.group_sketch import sketch_of
 from fedminimax.data.summaries.summariser import Fit, Listed, Members, ReadFeatures, Summariser
 from fedminimax.data.summaries.tallies import Tally
 from fedminimax.data.summaries.targets import tallies_of_targets
+from fedminimax.data.tabular.codes.fitting import Counts
 from fedminimax.data.tabular.encoding import Encoding, Scaling
-from fedminimax.data.tabular.features import IDENTIFIER, Cells, Features
+from fedminimax.data.tabular.features import IDENTIFIER, Cells, Features, is_named_as_identifier
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.robust import BLIND
 from fedminimax.data.tabular.units import can_be_pooled, dimension_of
@@ -30,6 +32,8 @@ from fedminimax.utils.text import as_typed, quoted, some
 FAINT = 0.1
 # A row of a sparse file lists at most so many features.
 MOST_INDICES = 2**31
+# How a generator's column shares its precision among its tally, its spellings and its forms. Few forms hold most rows.
+SHARES_TO_GENERATE = (0.4, 0.5, 0.1)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,30 @@ class NoisySummariser(Summariser):
 
     def with_columns(self, summary: Summary, columns: Iterable[Cells], count: int) -> Summary:
         return self._with_tallies(summary, columns, count, self.spec.privacy.for_encoding())
+
+    def with_columns_to_generate(self, summary: Summary, columns: Iterable[Cells], count: int) -> Summary:
+        """No cell decides what another is, so every cell counts as a spelling. Those show repeated numbers too."""
+        weights, whole = self._weights(summary.sizes[0]), self.spec.privacy.for_encoding()
+        of_tallies, of_spellings, of_forms = (whole.part(share / count) for share in SHARES_TO_GENERATE)
+        tallies = {}
+        for cells in columns:
+            (numbers, dates, words), amounts, name = cells.as_every_kind(), cells.as_amounts(), cells.name
+            tallies[name] = Tally.of(name, numbers, dates, words, weights, of_tallies, amounts)
+            spellings = for_generators.spellings(cells, words.is_not_null())
+            tallies[name + SPELLINGS] = Tally.of_words(name + SPELLINGS, spellings, weights, of_spellings)
+            numbers = np.where(np.isnan(amounts[0]), numbers, amounts[0]) if amounts else numbers
+            forms = for_generators.forms(cells, numbers, dates, words.is_null())
+            tallies[name + FORMS] = Tally.of_words(name + FORMS, forms, weights, of_forms)
+        assert len(tallies) == 3 * count, "each column has spent an equal share of ε"
+        return replace(summary, tallies=tallies)
+
+    def counts(self, name: str, summaries: Sequence[Summary], forced: str) -> Counts | str:
+        tally, spellings, forms = (
+            Tally.added([each.tallies[own] for each in summaries]) for own in with_companions([name])
+        )
+        if is_named_as_identifier(name) and not forced:
+            return IDENTIFIER
+        return tally.to_generate(spellings.words, forms.words, forced)
 
     def with_features(self, summary: Summary, listed: Listed, read: ReadFeatures) -> Summary:
         """The file does not say how many features there are, so half of the budget goes to finding the common ones."""

@@ -1,23 +1,29 @@
 """Summaries without noise, in which nothing rests on fewer than --fewest-rows rows."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import RARE_GROUP, SIDES, Summary
-from fedminimax.data.summaries import descriptions
-from fedminimax.data.summaries.columns import ColumnSummary, fit_summaries, summarise
+from fedminimax.data.summaries import descriptions, for_generators
+from fedminimax.data.summaries.columns import RARE, ColumnSummary, fit_summaries, summarise, unfit_at_most
 from fedminimax.data.summaries.descriptions import Asked, Description
+from fedminimax.data.summaries.for_generators import FORMS, SPELLINGS, as_cells, capped, with_companions
+from fedminimax.data.summaries.histogram import Histogram
 from fedminimax.data.summaries.summariser import Fit, Listed, Members, ReadFeatures, Summariser
 from fedminimax.data.summaries.targets import summary_of_target
+from fedminimax.data.tabular.codes.fitting import Counts
 from fedminimax.data.tabular.encoding import Encoding
-from fedminimax.data.tabular.features import Cells
+from fedminimax.data.tabular.features import Cells, unfit
 from fedminimax.data.tabular.parsing import Floats
 from fedminimax.data.tabular.subgroups import groups_by_themselves
+from fedminimax.data.tabular.words import folded
 
 
 class PlainSummariser(Summariser):
@@ -48,6 +54,30 @@ class PlainSummariser(Summariser):
     def with_columns(self, summary: Summary, columns: Iterable[Cells], count: int) -> Summary:
         return replace(summary, columns={cells.name: summarise(cells, self.spec.summary) for cells in columns})
 
+    def with_columns_to_generate(self, summary: Summary, columns: Iterable[Cells], count: int) -> Summary:
+        spec = replace(self.spec.summary, scaling="robust", tells_repeats=True)
+        told = {each.name: summarise(each, spec) for cells in columns for each in _to_generate(cells, spec.fewest_rows)}
+        return replace(summary, columns=told)
+
+    def counts(self, name: str, summaries: Sequence[Summary], forced: str) -> Counts | str:
+        told = [each.columns[name] for each in summaries]
+        if reason := unfit_at_most(told):
+            return reason
+        words, spellings, forms = (
+            sum((Counter(each.columns[own].categories) for each in summaries), Counter[str]())
+            for own in with_companions([name])
+        )
+        # Under masks, sites that share a word may share no spelling of it.
+        spelt = {*folded(pl.Series([*spellings], dtype=pl.String))}
+        spellings.update({word: rows for word, rows in words.items() if word not in spelt})
+        histogram = Histogram.added(own for each in told for own in each.bins)
+        present, missing = sum(each.present for each in told), sum(each.missing for each in told)
+        if not (spellings or len(histogram)) and (present or not missing):
+            return RARE
+        kind = next((each.kind for each in told if each.kind), "category")
+        unit = next((each.unit for each in told if each.unit), "")
+        return Counts(kind, unit, present + missing, missing, histogram, spellings, forms)
+
     def with_features(self, summary: Summary, listed: Listed, read: ReadFeatures) -> Summary:
         indices, rows = np.unique(listed.indices[listed.values != 0], return_counts=True)
         common = indices[rows >= self._fewest_rows].tolist()
@@ -67,6 +97,26 @@ class PlainSummariser(Summariser):
 
     def can_fit_again(self, encoding: Encoding) -> bool:
         return not encoding.get("noisy")
+
+
+def _to_generate(cells: Cells, fewest_rows: int) -> Iterator[Cells]:
+    """Yield a column with its ends capped, and then its spellings and its forms."""
+    column, seen = cells.column, cells.seen
+    reason = "" if cells.forced else unfit(column, seen, ColumnSummary.of(seen).categories or {"": 1})
+    numbers = dates = np.full(len(seen), np.nan)
+    if isinstance(seen, pl.Series):
+        is_missing = seen.is_null()
+    else:
+        is_missing = pl.Series(np.isnan(seen))
+        numbers, dates = (numbers, seen) if column.kind == "date" else (seen, dates)
+    if isinstance(seen, pl.Series) or reason:
+        yield cells
+    else:  # Capped numbers repeat, so they would no longer show that they are identifiers.
+        yield Cells(replace(column, values=capped(seen, fewest_rows)), np.ones(len(seen), bool), column.kind)
+    is_word = ~is_missing & (column.kind == "category" and not reason)
+    yield as_cells(cells.name + SPELLINGS, for_generators.spellings(cells, is_word))
+    own_forms = for_generators.forms(cells, numbers, dates, is_missing)
+    yield as_cells(cells.name + FORMS, own_forms.clear(len(seen)) if reason else own_forms)
 
 
 def without_small_sides(counts: Indices, fewest_rows: int) -> Indices:

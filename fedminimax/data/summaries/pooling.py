@@ -204,6 +204,7 @@ class Pooling:
                 raise InputError(mismatch)
         classed = {site: classes.by_class(summary) for site, summary in summaries.items()}
         is_written, label = self.has_columns and not (labels or targets), self.label or "the first field"
+        is_written &= not self.spec.columns.needs.generates
         names = classes.written_classes(label, classed, self.spec) if is_written else classes.joined_classes(classed)
         counts = {site: self.counts_in(summary, names) for site, summary in summaries.items()}
 

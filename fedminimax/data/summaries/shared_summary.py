@@ -12,6 +12,7 @@ from fedminimax.data.dataset import Indices, Subgroup
 from fedminimax.data.schema import RARE_GROUP, Summary
 from fedminimax.data.summaries import shared_columns
 from fedminimax.data.summaries.columns import RARE, ColumnSummary
+from fedminimax.data.summaries.for_generators import FORMS, SPELLINGS
 from fedminimax.data.summaries.histogram import Histogram
 from fedminimax.data.summaries.pooling import Pooling
 from fedminimax.data.summaries.shared_columns import Holders
@@ -70,7 +71,9 @@ class Holdings:
             if name in self.targets:
                 columns[name] = _as_moments(column)
                 continue
-            shared, left_out[f"the column {quoted(name)}"] = shared_columns.shared_part(name, column, holders)
+            shared, lost = shared_columns.shared_part(name, column, holders)
+            if not name.endswith((SPELLINGS, FORMS)):  # The column's own line says what is lost.
+                left_out[f"the column {quoted(name)}"] = lost
             if shared.present or self.has_fixed_columns:
                 columns[name] = shared
         summary = replace(self._relabelled(labels), columns=columns, subgroups=self._shared_groups(labels, holders))

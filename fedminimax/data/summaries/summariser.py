@@ -14,6 +14,7 @@ from fedminimax.data.schema import Summary
 from fedminimax.data.specs import DataSpec
 from fedminimax.data.splitting import Names
 from fedminimax.data.summaries.descriptions import Asked, Description
+from fedminimax.data.tabular.codes.fitting import Counts
 from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.data.tabular.features import Cells, Features
 from fedminimax.data.tabular.parsing import Floats
@@ -67,6 +68,14 @@ class Summariser(ABC):
     @abstractmethod
     def with_columns(self, summary: Summary, columns: Iterable[Cells], count: int) -> Summary:
         """Add so many columns, which every site has."""
+
+    @abstractmethod
+    def with_columns_to_generate(self, summary: Summary, columns: Iterable[Cells], count: int) -> Summary:
+        """Add so many columns, each followed by its spellings and its forms (`for_generators.py`)."""
+
+    @abstractmethod
+    def counts(self, name: str, summaries: Sequence[Summary], forced: str) -> Counts | str:
+        """Return what such summaries show of a column, or why it cannot be generated."""
 
     @abstractmethod
     def with_features(self, summary: Summary, listed: Listed, read: ReadFeatures) -> Summary:

@@ -7,9 +7,10 @@ as a number, as a word, and under its unit, which is told only as a common word 
 """
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -18,8 +19,10 @@ from numpy.typing import NDArray
 
 from fedminimax.data.specs import SummarySpec
 from fedminimax.data.summaries.columns import BRIEF
-from fedminimax.data.summaries.histogram import Histogram
+from fedminimax.data.summaries.histogram import Bin, Histogram
 from fedminimax.data.tabular.amounts import CLOCK
+from fedminimax.data.tabular.codes.fitting import Counts
+from fedminimax.data.tabular.codes.notation import BLANK
 from fedminimax.data.tabular.encoding import DAY, YEAR, Encoding
 from fedminimax.data.tabular.features import IDENTIFIER, is_named_as_identifier
 from fedminimax.data.tabular.limits import MOST_CATEGORIES
@@ -50,6 +53,8 @@ FORM = "\t"
 # In deviations of the noise: a slot that surely holds rows, and one that likely does, next to such a slot.
 SURE, LIKELY = 5, 2
 MOST_GRADES = 16
+# If a range has under this share of its rows left beside its repeated values, that is taken for noise.
+FAINT_REST = 0.1
 HIDDEN = "no value shows above the privacy noise"
 
 
@@ -102,6 +107,14 @@ class Tally:
         return cls(mechanism.noisy(name, exact), common, mechanism.deviation)
 
     @classmethod
+    def of_words(cls, name: str, words: pl.Series, weights: Floats, mechanism: Mechanism) -> Self:
+        """Return only the noisy counts of the common words, for cells of which no more is needed."""
+        counts = pl.DataFrame({"word": words, "weight": weights}).drop_nulls()
+        counts = counts.group_by("word").agg(pl.col("weight").sum().round(6))
+        common = mechanism.common(name, dict(counts.iter_rows()), round(1 / weights.min()))
+        return cls(np.zeros(SHAPE), common, mechanism.deviation)
+
+    @classmethod
     def added(cls, tallies: Sequence[Self]) -> Self:
         words = sum((Counter(each.words) for each in tallies), Counter[str]())
         deviation = math.hypot(*(each.deviation for each in tallies))
@@ -143,6 +156,27 @@ class Tally:
         else:
             fitted = fit_clock(name, histogram) if set(self._forms()) == {CLOCK} else fit_number(histogram)
         return column | fitted.stored() if fitted.width else BRIEF
+
+    def to_generate(self, spellings: Mapping[str, float], forms: Mapping[str, float], forced: str) -> Counts | str:
+        """Return what a generator goes by, or why there is nothing. `spellings` and `forms` are the common ones."""
+        numbers, (dates, _), words = self.numbers(), self.dates(), self.rows_in(WORDS)
+        kind, histogram = ("date", dates) if dates.rows.sum() > numbers.rows.sum() else ("number", numbers)
+        units = self._units(sum(spellings.values()), bool(forced))
+        if len(units) > 1:
+            return f"in several units: {some(map(shown, units))}"
+        # A gap that is written in a common way is surely there, and any other only if it shows above the noise.
+        blanks = sum(rows for form, rows in forms.items() if form.startswith(BLANK))
+        missing = self.rows_in(MISSING, LIKELY if blanks else SURE)
+        amounts = sum(self._forms().values()) / AMOUNT_WEIGHT
+        if forced == "category" or (words + amounts > histogram.rows.sum() and not (forced or units)):
+            rows = missing + max(words + amounts + histogram.rows.sum(), sum(spellings.values()))
+            return Counts("category", "", rows, missing, histogram, spellings, forms) if spellings else HIDDEN
+        if not len(histogram):
+            return HIDDEN
+        rows = histogram.rows.sum() / (AMOUNT_WEIGHT if units else 1) + missing + words
+        if kind == "number" and not units:
+            histogram = _with_repeats(histogram, spellings)
+        return Counts(kind, units[0] if units else "", rows, missing + words, histogram, {}, forms)
 
     def _forms(self) -> dict[str, float]:
         """Return the weighted rows of each form of amount that is common enough to be told."""
@@ -200,6 +234,18 @@ def _located(values: Floats, edges: Floats) -> tuple[NDArray[np.intp], Floats]:
     """Each value's range, and its place there from −1 to 1."""
     ranges = (edges.searchsorted(values, "right") - 1).clip(0, len(edges) - 2)
     return ranges, (2 * (values - edges[ranges]) / np.diff(edges)[ranges] - 1).clip(-1, 1)
+
+
+def _with_repeats(histogram: Histogram, spellings: Mapping[str, float]) -> Histogram:
+    """Take the whole numbers among the common spellings out of their ranges, and give each a bin of its own."""
+    rows, repeats = histogram.rows.copy(), list[Bin]()
+    cells = np.where(histogram.repeated, -1, NUMBER_EDGES.searchsorted(histogram.means, "right"))
+    for spelling, count in sorted(spellings.items()):
+        if re.fullmatch(r"-?\d{1,15}", spelling) and float(spelling) not in histogram.means[histogram.repeated]:
+            repeats.append(Bin(math.ceil(count), float(spelling), 0.0))
+            rows[cells == NUMBER_EDGES.searchsorted(float(spelling), "right")] -= count
+    rest = replace(histogram, rows=rows)[rows > FAINT_REST * histogram.rows]
+    return rest.beside(Histogram.added(repeats))
 
 
 def _grades(numbers: Histogram) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from fedminimax.data.dataset import DATE, Dataset, Indices
 from fedminimax.data.labels import affirmative
 from fedminimax.data.splitting import TEST, TRAIN, VALIDATION
-from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Encoding, Scaling
+from fedminimax.data.tabular.encoding import DAY, WEEK, YEAR, Encoding, Scaling, has_codes
 from fedminimax.data.tabular.labels import named_classes
 from fedminimax.data.tabular.times import Times
 from fedminimax.utils.text import counted, shown, some
@@ -63,8 +63,10 @@ def describe_columns(encodings: Sequence[Encoding], dropped: Mapping[str, str]) 
     for name, reason in dropped.items():
         reasons[reason].append(shown(name))
     flagged = some((shown(column["name"]) for column in encodings if column["flag_missing"]), MOST_LISTED)
-    return {title: some(kinds[kind], MOST_LISTED) for kind, title in TITLES.items()} | {
-        "missing": flagged and f"filled and flagged in {flagged}",
+    is_generated = any(map(has_codes, encodings))
+    titles = TITLES | {"category": "words"} if is_generated else TITLES
+    return {title: some(kinds[kind], MOST_LISTED) for kind, title in titles.items()} | {
+        "missing": flagged and f"{'generated' if is_generated else 'filled and flagged'} in {flagged}",
         "dropped": "; ".join(f"{some(names, MOST_LISTED // 2)} ({reason})" for reason, names in reasons.items()),
     }
 

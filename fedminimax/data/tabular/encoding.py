@@ -33,6 +33,8 @@ The level and the cycles are 0 where the cell is missing or a spike. A LIBSVM fi
 
 A table's encoding has format 3 if any of its numbers has a `unit` (`units.py`). Such a column's cells are read as
 amounts in that unit (`amounts.py`), and its other fields are those of format 1 or 2.
+
+A generator's has format 4, with one input for each column, which is its code (`codes/column.py`).
 """
 
 import heapq
@@ -47,6 +49,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedminimax.data.tabular.codes.column import codes_of
 from fedminimax.data.tabular.limits import MOST_CATEGORIES, check_size
 from fedminimax.data.tabular.parsing import Floats
 
@@ -59,7 +62,7 @@ Encoding = dict[str, Any]
 
 # For each --scaling.
 FORMATS = {"exact": 1, "standard": 1, "robust": 2}
-FORMAT_WITH_UNITS = 3
+FORMAT_WITH_UNITS, FORMAT_WITH_CODES = 3, 4
 # A category that a single row has teaches nothing.
 FEWEST_ROWS = 2
 
@@ -119,7 +122,13 @@ def common_values(counts: Mapping[str, int]) -> list[str]:
     return sorted(value for _, value in heapq.nsmallest(MOST_CATEGORIES, frequent))
 
 
+def has_codes(column: Encoding) -> bool:
+    return "shares" in column
+
+
 def width(column: Encoding) -> int:
+    if has_codes(column):
+        return 1
     own = len(column["values"]) if column["kind"] == "category" else Scaling.of(column).width
     return own + column["flag_missing"]
 
@@ -144,6 +153,10 @@ def encode(columns: list[Encoding], values: Iterable[Floats | pl.Series], rows: 
     check_size("the encoded table", rows, total)
     inputs, start = np.zeros((rows, total), np.float32), 0
     for column, cells in zip(columns, values, strict=True):
+        if has_codes(column):
+            inputs[:, start] = codes_of(column, cells)
+            start += 1
+            continue
         if isinstance(cells, pl.Series):
             known = column["values"]
             places = cells.replace_strict(known, range(len(known)), default=-1, return_dtype=pl.Int64).to_numpy()

@@ -23,6 +23,8 @@ from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted, shown, some
 
 MOST_FRACTIONS = 20
+MOST_STRATA = 100
+ALL_ROWS, OTHER_ROWS = "(all)", "(other)"
 SEPARATOR = re.compile(r"[|;]")
 FINDING = ("-1", "0", "1")
 
@@ -153,6 +155,27 @@ def wild_target_warnings(rows: Rows, column: str, targets: Floats) -> list[str]:
         f"{rows.cell(int(wild[0]), column)} lies far from the other labels, and may wreck the training.{others} "
         "Correct what is wrong, or leave such cells blank."
     ]
+
+
+def strata_to_generate(rows: Rows, purposes: Purposes, fewest_rows: int) -> Labelled:
+    """Return the sets by which a generator's rows are split and dealt: the label's classes, if it has a few.
+
+    Rare and missing labels make one set, so that no row is left out and no rare value is named.
+    """
+    cells = rows.known(purposes.label)
+    keys = label_keys(cells, rows.reading.missing)
+    counts = keys.drop_nulls().alias("key").value_counts().sort("key")
+    common = counts.filter(pl.col("count") >= fewest_rows)["key"]
+    if not 2 <= len(common) <= len(counts) <= MOST_STRATA:
+        return all_alike(len(rows))
+    codes = keys.replace_strict(common, range(len(common)), default=len(common), return_dtype=pl.Int64)
+    spellings = commonest_spellings(cells, keys)
+    names = (*(spellings[key] for key in common), *[OTHER_ROWS] * (len(common) in codes))
+    return Labelled(codes.to_numpy(writable=True), names)
+
+
+def all_alike(rows: int) -> Labelled:
+    return Labelled(np.zeros(rows, np.int64), (ALL_ROWS,))
 
 
 def labels_of(rows: Rows, purposes: Purposes, spec: ColumnSpec) -> Labelled:

@@ -16,6 +16,7 @@ MOST_COLUMNS = 50_000
 MOST_VALUES = 2_000_000_000
 MOST_CATEGORIES = 100
 MOST_CLASSES = 1000
+MOST_GENERATED_COLUMNS = 200
 
 # The least that reading takes: copies of the file's text, and bytes for a cell of text and for an encoded value.
 COPIES_OF_TEXT, CELL_BYTES, VALUE_BYTES = 3, 32, 4

@@ -7,6 +7,7 @@ from typing import Any
 from fedminimax.config.spellings import name_key
 from fedminimax.data.needs import Columns
 from fedminimax.data.specs import ColumnSpec
+from fedminimax.data.tabular.encoding import has_codes
 from fedminimax.data.tabular.table import INDEX, find_column
 from fedminimax.errors import InputError, flag
 from fedminimax.utils.text import as_typed, quoted
@@ -31,6 +32,8 @@ class Purposes:
     # The columns whose values make the task's subgroups. They may have any other purpose too.
     subgroups: Sequence[str] = ()
     time: str = ""
+    # Whether the label is among the candidates, as it is for a generator.
+    generates: bool = False
 
     @property
     def needed(self) -> list[str]:
@@ -40,7 +43,8 @@ class Purposes:
     @property
     def optional(self) -> list[str]:
         """The columns that a site may lack, since they are inputs and nothing else."""
-        return [] if self.image else [name for name in self.candidates if name not in (self.time, *self.subgroups)]
+        special = (self.time, *self.subgroups, *([self.label, self.client] if self.generates else ()))
+        return [] if self.image else [name for name in self.candidates if name not in special]
 
     def forced(self, name: str) -> str:
         """Return the kind that a flag has set for the column, if any."""
@@ -76,6 +80,15 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
     time = spec.time_column and find_column(spec.time_column, names, "--time-column")
     last = -2 if candidates[-1:] == [time] and len(candidates) > 1 and spec.conventions > 1 else -1
     label, multilabel = label or candidates.pop(last), labels if len(labels) > 1 else ()
+    if spec.needs.generates:
+        if multilabel:
+            raise InputError("a generator makes every column, and is judged by one label. Name one with --label.")
+        if client not in (*dropped, group):
+            withheld.pop(client, None)
+        candidates = [name for name in names if name not in withheld]
+        return Purposes(
+            label, client, group, split, categorical, numeric, withheld, candidates, time=time, generates=True
+        )
     column = spec.needs.subgroup_column
     subgroups = [find_column(column.typed, names, column.flag)] if column else protected
     return Purposes(
@@ -85,8 +98,12 @@ def purposes_of(spec: ColumnSpec, names: list[str], elsewhere: Sequence[str]) ->
 
 def check_columns_of_init(encoding: Mapping[str, Any], purposes: Purposes) -> None:
     """Refuse a table that does not give --init, which has this `encoding`, all of its inputs."""
-    for name in (column["name"] for column in encoding.get("columns", ())):
-        if name == purposes.label:
+    for column in encoding.get("columns", ()):
+        name = column["name"]
+        if purposes.generates != has_codes(column):
+            kind = "generator" if has_codes(column) else "model that predicts"
+            raise InputError(f"--init is a {kind}, and this run trains none. Give another, or leave --init out.")
+        if name == purposes.label and not purposes.generates:
             label = as_typed(encoding["label"])
             raise InputError(
                 f"--init takes {quoted(name)} as an input, and here it is the label. Give --label {label}."

@@ -13,15 +13,25 @@ from fedminimax.data.dataset import Dataset
 from fedminimax.data.schema import Layout, Summary, Survey
 from fedminimax.data.sources.image_folder import ImageFolderSource
 from fedminimax.data.specs import DataSpec
+from fedminimax.data.summaries.for_generators import with_companions
 from fedminimax.data.summaries.pooling import Pooling, check_some_are_kept
 from fedminimax.data.summaries.summariser import Summariser
 from fedminimax.data.tabular import description, missing
 from fedminimax.data.tabular.centuries import has_dates
-from fedminimax.data.tabular.encoding import FORMAT_WITH_UNITS, FORMATS, Encoding, Scaling, width
-from fedminimax.data.tabular.features import Fitted, how_to_keep, kept_and_dropped
+from fedminimax.data.tabular.codes.fitting import fit_codes
+from fedminimax.data.tabular.encoding import (
+    FORMAT_WITH_CODES,
+    FORMAT_WITH_UNITS,
+    FORMATS,
+    Encoding,
+    Scaling,
+    has_codes,
+    width,
+)
+from fedminimax.data.tabular.features import Cells, Fitted, how_to_keep, kept_and_dropped
 from fedminimax.data.tabular.harmonising import describe_lacking, lacking_in, with_blank
 from fedminimax.data.tabular.joined import check_columns, check_no_others, matched, usual_columns, with_further_columns
-from fedminimax.data.tabular.limits import MOST_COLUMNS
+from fedminimax.data.tabular.limits import MOST_COLUMNS, MOST_GENERATED_COLUMNS
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
 from fedminimax.data.tabular.table import Table
 from fedminimax.errors import InputError
@@ -109,6 +119,8 @@ class TablePooling(Pooling):
         return lacking_in(table, self._purposes.optional, {*self.survey.layout.names, *self._purposes.withheld})
 
     def columns_asked(self, told: Iterable[str]) -> list[str]:
+        if self._purposes.generates:
+            return with_companions(self._purposes.candidates)
         return [*(self.input_names if self.image else self._purposes.candidates), *self.targets]
 
     def fit(self, summaries: Mapping[str, Summary]) -> Fitted:
@@ -119,7 +131,7 @@ class TablePooling(Pooling):
         if not start:
             return []
         return [
-            column if column["kind"] == "category" else column | Scaling.of(column).stored()
+            column if column["kind"] == "category" or has_codes(column) else column | Scaling.of(column).stored()
             for column in start["columns"]
         ]
 
@@ -127,6 +139,9 @@ class TablePooling(Pooling):
         if self.image:
             return None
         check_columns_of_init(self.spec.encoding_of_init("table") or {}, self._purposes)
+        if self._purposes.generates:
+            check_width_to_generate(self._purposes)
+            return None
         return [{"name": name, "kind": "number", **Scaling().stored()} for name in self._purposes.candidates]
 
     def encoding(self, columns: list[Encoding], label: str, image: str) -> tuple[Encoding, tuple[int, ...]]:
@@ -143,16 +158,38 @@ class TablePooling(Pooling):
 
 
 def fit_columns(summaries: Sequence[Summary], purposes: Purposes, summariser: Summariser) -> Fitted:
-    fitted = {name: summariser.fit(name, summaries, purposes.forced(name)) for name in purposes.candidates}
+    def fit(name: str) -> Encoding | str:
+        if not purposes.generates:
+            return summariser.fit(name, summaries, purposes.forced(name))
+        counts = summariser.counts(name, summaries, purposes.forced(name))
+        is_lenient = bool(purposes.forced(name) or summariser.noted)  # The noise may hide words among numbers.
+        return counts if isinstance(counts, str) else fit_codes(name, counts, is_lenient, len(purposes.candidates))
+
+    fitted = {name: fit(name) for name in purposes.candidates}
     _, dropped = kept_and_dropped(fitted)
     check_some_are_kept(fitted, summariser, how_to_keep(list(dropped.values())))
     return fitted
+
+
+def with_columns(summary: Summary, columns: Iterable[Cells], purposes: Purposes, summariser: Summariser) -> Summary:
+    """Return the summary with all that the task needs to know of these columns."""
+    add = summariser.with_columns_to_generate if purposes.generates else summariser.with_columns
+    return add(summary, columns, len(purposes.candidates))
+
+
+def check_width_to_generate(purposes: Purposes) -> None:
+    if (count := len(purposes.candidates)) > MOST_GENERATED_COLUMNS:
+        raise InputError(
+            f"a generator makes at most {MOST_GENERATED_COLUMNS} columns, and the table has {count:,}. Leave some out "
+            "with --drop-columns, or save the numbers as x in an .npz."
+        )
 
 
 def encoding_of(
     layout: Layout, label: str, image: str, reading: Encoding, columns: list[Encoding], spec: DataSpec
 ) -> Encoding:
     number = FORMAT_WITH_UNITS if any("unit" in column for column in columns) else FORMATS[spec.summary.scaling]
+    number = FORMAT_WITH_CODES if any(map(has_codes, columns)) else number
     encoding = {"kind": "table", "format": number, "names": list(layout.names)}
     encoding |= {"header": layout.has_header, "label": label, "reading": reading, "columns": columns}
     encoding |= spec.summariser.noted
@@ -171,7 +208,8 @@ def with_description(
         lines["images"] = f"listed in {shown(encoding['image'])}; the model sees no other column"
     else:
         lines |= description.describe_columns(encoding["columns"], dropped)
-    lines |= description.describe_labels(encoding["label"], dataset, positive)
+    if encoding["format"] != FORMAT_WITH_CODES:
+        lines |= description.describe_labels(encoding["label"], dataset, positive)
     said = filter(None, (description.described(lines), dataset.description))
     return replace(dataset, description="\n".join(said))
 

@@ -14,11 +14,13 @@ from fedminimax.config.starting import inputs_of
 from fedminimax.config.user_code import load
 from fedminimax.data.dataset import Dataset, Indices, Samples
 from fedminimax.data.images.decoding import Shape
+from fedminimax.data.labels import Labelled
 from fedminimax.data.schema import RARE_GROUP, Layout, Schema, Summary, Survey
-from fedminimax.data.source import Inputs, NewRows, Site, Source, with_targets
+from fedminimax.data.source import Flags, Inputs, NewRows, Site, Source, with_targets
 from fedminimax.data.specs import DataSpec, Reading
 from fedminimax.data.splitting import TEST, TRAIN, Names, by_role
 from fedminimax.data.summaries.columns import fit_by_site, fit_pooled
+from fedminimax.data.summaries.plain import PlainSummariser
 from fedminimax.data.summaries.summariser import Members, Summariser
 from fedminimax.data.summaries.targets import moments_by_site
 from fedminimax.data.tabular import description, frames, kept, listed_images, missing, splits, subgroups
@@ -30,7 +32,8 @@ from fedminimax.data.tabular.checks.all_checks import (
     oddities,
     targets_of,
 )
-from fedminimax.data.tabular.encoding import FORMAT_WITH_UNITS, Encoding, encode
+from fedminimax.data.tabular.codes.column import uncoded_warnings
+from fedminimax.data.tabular.encoding import FORMAT_WITH_CODES, Encoding, encode
 from fedminimax.data.tabular.features import (
     Cells,
     Column,
@@ -58,19 +61,28 @@ from fedminimax.data.tabular.harmonising import (
 from fedminimax.data.tabular.joined import Rows, check_columns, check_no_others, matched, usual_columns
 from fedminimax.data.tabular.labels import (
     UNLABELLED,
+    all_alike,
     check_answers,
     check_files_agree,
     label_warnings,
     labels_of,
     named_classes,
     spellings_of,
+    strata_to_generate,
     wild_target_warnings,
 )
 from fedminimax.data.tabular.new_rows import encoded_rows, listed_rows
 from fedminimax.data.tabular.parsing import SETTING
 from fedminimax.data.tabular.purposes import Purposes, check_columns_of_init, purposes_of
 from fedminimax.data.tabular.table import Table, doubting_code_pages
-from fedminimax.data.tabular.table_pooling import TablePooling, encoding_of, fit_columns, with_description
+from fedminimax.data.tabular.table_pooling import (
+    TablePooling,
+    check_width_to_generate,
+    encoding_of,
+    fit_columns,
+    with_columns,
+    with_description,
+)
 from fedminimax.data.tabular.times import Times, times_in
 from fedminimax.errors import InputError
 from fedminimax.utils.text import counted, quoted, shown, some
@@ -79,7 +91,7 @@ from fedminimax.utils.text import counted, quoted, shown, some
 class TableSource(Source):
     """The one table of a site, or without a site the tables that are all the data."""
 
-    format, splits_itself = FORMAT_WITH_UNITS, True
+    format, splits_itself = FORMAT_WITH_CODES, True
     _times: Times | None
 
     def __init__(self, spec: DataSpec, site: Site | None = None) -> None:
@@ -111,7 +123,10 @@ class TableSource(Source):
         with doubting_code_pages(self._tables):
             self._match(survey.layout, survey.elsewhere, "the study")
         rows, purposes = self._rows, self._purposes
-        self._labelled, strata = spellings_of(rows, purposes, spec.columns)
+        if purposes.generates:  # The label is a column like any other, so the study is told no classes.
+            self._labelled, strata = all_alike(len(rows)), self._strata_to_generate().strata
+        else:
+            self._labelled, strata = spellings_of(rows, purposes, spec.columns)
         labelled = np.flatnonzero(strata != UNLABELLED)
         if 0 < self._first_rows < len(labelled):
             self._tables, self._first_rows = [self._tables[0].head(labelled[self._first_rows])], 0
@@ -132,7 +147,7 @@ class TableSource(Source):
                 images = self._labelled.samples(self._own_images[0], used)
                 summary = TablePooling(spec, survey).inputs.added_to(summary, images, np.flatnonzero(training[used]))
         else:
-            summary = spec.summariser.with_columns(summary, self._columns(), len(purposes.candidates))
+            summary = with_columns(summary, self._columns(), purposes, spec.summariser)
         if numbers := self._labelled.numbers:
             return with_targets(summary, numbers.targets[training], spec, purposes.label)
         return summary
@@ -143,9 +158,10 @@ class TableSource(Source):
         if not self._purposes.image:
             features = Features(columns, [values_under(column, self._rows, used) for column in columns])
             inputs, notes = self._inputs(features)
-            notes += findings_at_site(
-                list(zip(columns, features.values, strict=True)), self._targets(), self._may_be_blank()
-            )
+            if not self._purposes.generates:
+                notes += findings_at_site(
+                    list(zip(columns, features.values, strict=True)), self._targets(), self._may_be_blank()
+                )
         elif self._own_images[0].shape[1:] == schema.shape:
             inputs, notes = self._own_images
         else:
@@ -173,12 +189,12 @@ class TableSource(Source):
         sites = self._tables = [matched(table, names, usual.has_header, [names]) for table in self._tables]
         self._match(self.layout, sorted({name for table in sites for name in table.columns} - set(names)), usual.name)
         rows, purposes = self._rows, self._purposes
-        self._labelled = labels_of(rows, purposes, spec.columns)
+        self._labelled = self._strata_to_generate() if purposes.generates else labels_of(rows, purposes, spec.columns)
         labels, classes, multilabel, numbers = self._labelled
         if spec.columns.has_sides and not multilabel:
             positive = named_classes(classes, spec.columns.positive)
             check_files_agree(labels, rows.files, [table.name for table in rows.tables], classes, positive)
-        if spec.strict and not multilabel:
+        if spec.strict and not (multilabel or purposes.generates):
             check_answers(purposes.label, classes, named_classes(classes, spec.columns.positive))
         owners, test_has_owners = _owners(spec, rows, len(sites), purposes.client)
         split = self._split = self._split_rows(self._labelled.strata, owners)
@@ -191,6 +207,10 @@ class TableSource(Source):
             inputs, notes = self._images(spec.images.image_size)
             identifiers = listed_images.identifiers_beside(rows, purposes.image, purposes.candidates, used)
             features = Features(identifiers=identifiers)
+        elif purposes.generates:
+            lent = spec.encoding_of_init("table")
+            features = self._coded(owners, lent)
+            inputs, notes = self._inputs(features)
         else:
             features, inputs, notes = self._fitted(owners, lent)
             start = spec.encoding_of_init("table")
@@ -204,7 +224,7 @@ class TableSource(Source):
         samples = self._labelled.samples(inputs, used, owners=owners, groups=groups, subgroups=places, fields=times)
         if split.own_test and not test_has_owners:
             owners = None
-        notes += [] if multilabel or numbers else label_warnings(labels, split.training, classes)
+        notes += [] if multilabel or numbers or purposes.generates else label_warnings(labels, split.training, classes)
         notes += splits.leaks(split.roles[used], owners, groups, features.identifiers, purposes.group)
         if len(usual.columns) > len(names) and not spec.columns.label:
             notes.append(f"the last column of {usual.name} is empty, so {quoted(purposes.label)} is the label.")
@@ -230,6 +250,8 @@ class TableSource(Source):
         if self._site:
             tables = [matched(table, names, layout.has_header, [names]) for table in tables]
         purposes = self._purposes = purposes_of(spec.columns, names, elsewhere)
+        if purposes.generates:
+            check_width_to_generate(purposes)
         reading = missing.by_column(spec.reading, [*names, *elsewhere], tables)
         self._lacking = [lacking_in(table, purposes.optional, {*names, *purposes.withheld}) for table in tables]
         tables = list(map(with_blank, tables, self._lacking))
@@ -307,6 +329,8 @@ class TableSource(Source):
     def _inputs(self, features: Features) -> tuple[Tensor, list[str]]:
         used = self._split.used
         inputs = encode(features.encodings, features.values, int(used.sum()))
+        if self._purposes.generates:
+            return inputs, uncoded_warnings(features.encodings, inputs.numpy())
         is_robust = self._spec.summary.scaling == "robust"
         return inputs, name_wild_cells(self._rows, used, features.encodings, features.values) if is_robust else []
 
@@ -345,6 +369,34 @@ class TableSource(Source):
         notes += () if lent else spec.summariser.losses(exact, features)
         return features, encode(features.encodings, features.values, int(used.sum())), notes
 
+    def _strata_to_generate(self) -> Labelled:
+        spec = self._spec
+        if not spec.split.stratified:
+            return all_alike(len(self._rows))
+        return strata_to_generate(self._rows, self._purposes, spec.summary.fewest_rows)
+
+    def _coded(self, owners: Names, lent: Encoding | None) -> Features:
+        """Return a generator's columns. Files that stand for sites tell no more of their rows than real sites would."""
+        spec, purposes, used = self._spec, self._purposes, self._split.used
+        columns = list(self._columns())
+        identifiers = features_of(columns, used, self._fit).identifiers
+        if lent:
+            check_columns_of_init(lent, purposes)
+            fitted: Fitted = {column["name"]: column for column in lent["columns"]}
+        else:
+            sites = self._rows.files * (not purposes.client)
+            summaries = [
+                self._summary_of_site(columns, sites == site) for site in np.unique(sites[self._split.training])
+            ]
+            exact = fit_columns(summaries, purposes, PlainSummariser(spec))
+            fitted = spec.summariser.shareable(exact, self._fit_as_study, self._members(owners))
+        return replace(features_under(fitted, self._rows, used), identifiers=identifiers)
+
+    def _summary_of_site(self, columns: Sequence[Cells], is_own: Flags) -> Summary:
+        own = (replace(cells, training=cells.training & is_own) for cells in columns)
+        summary = Summary.of(self._labelled, np.where(is_own, self._split.roles, TEST))
+        return with_columns(summary, own, self._purposes, PlainSummariser(self._spec))
+
     def _fit(self, cells: Cells) -> Encoding | str:
         summary = self._spec.summary
         if cells.column.kind == "date" and splits.is_by_time(self._split, np.asarray(cells.column.values)):
@@ -357,7 +409,7 @@ class TableSource(Source):
     def _fit_as_study(self, summariser: Summariser) -> Fitted:
         """Return the fit of a study whose only site has these rows."""
         purposes, summary = self._purposes, Summary.of(self._labelled, self._split.roles)
-        summary = summariser.with_columns(summary, self._columns(), len(purposes.candidates))
+        summary = with_columns(summary, self._columns(), purposes, summariser)
         return fit_columns([summary], purposes, summariser)
 
     def _members(self, owners: Names) -> Members:

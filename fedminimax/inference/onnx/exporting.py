@@ -8,6 +8,8 @@ from fedminimax.data.reading import check_encoding
 from fedminimax.errors import InputError
 from fedminimax.inference.writing import check_target
 from fedminimax.models.copying import deep_copy
+from fedminimax.models.row_sampler import RowSampler
+from fedminimax.models.sampler import ArraySampler
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.utils.files import result_file
 from fedminimax.utils.outputs import check_replaceable, head
@@ -33,6 +35,8 @@ def export(model: SavedModel, out: Path) -> Exported:
         raise InputError(f'export needs {", ".join(missing)}. In the checkout, run: pip install ".[onnx]"')
     check_versions("onnx")
     model.check_sound()
+    if isinstance(model.sampler, RowSampler | ArraySampler):
+        raise InputError("of generators, only those of images can be exported. Draw rows with `fedminimax sample`.")
     check_encoding(model.encoding)
     check_target(out, ".onnx")
     check_replaceable(out, "export", is_own=lambda path: PRODUCER in head(path, 32))

@@ -26,7 +26,7 @@ from fedminimax.inference.predicting import answers, clear_of, prediction_names
 from fedminimax.models.copying import deep_copy
 from fedminimax.models.false_warnings import without_gradients
 from fedminimax.models.int8 import Int8Layer, Int8Linear, QuantizationGrid
-from fedminimax.models.sampler import as_pixels, generator_input
+from fedminimax.models.sampler import Sampler, as_pixels, generator_input
 from fedminimax.runs.storage.saved import SavedModel
 from fedminimax.version import __version__
 
@@ -44,7 +44,7 @@ class Pipeline(nn.Module, ABC):
     def __init__(self, model: SavedModel) -> None:
         super().__init__()
         self.model = model
-        self.network = model.sampler.generator if model.sampler else model.network
+        self.network = model.sampler.generator if isinstance(model.sampler, Sampler) else model.network
 
     @abstractmethod
     def examples(self, count: int, rng: torch.Generator) -> dict[str, Tensor]:
@@ -86,7 +86,7 @@ class ClassifyingFrames(Classifying):
 
 class Generating(Pipeline):
     def examples(self, count: int, rng: torch.Generator) -> dict[str, Tensor]:
-        assert self.model.sampler is not None
+        assert isinstance(self.model.sampler, Sampler)
         noise = torch.rand(count, self.model.sampler.latent_size, generator=rng) * 2 - 1
         return {"noise": noise} | ({"class": self.model.sampler.in_turn(count)} if self._classes else {})
 
@@ -96,7 +96,7 @@ class Generating(Pipeline):
 
     @property
     def _classes(self) -> int:
-        return len(self.model.sampler.class_sizes) if self.model.sampler else 0
+        return len(self.model.sampler.class_sizes) if isinstance(self.model.sampler, Sampler) else 0
 
 
 def pipeline_of(model: SavedModel) -> Pipeline:

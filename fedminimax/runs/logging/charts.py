@@ -42,7 +42,7 @@ def partition_picture(partition: Partition, dataset: Dataset) -> bytes:
     )
     for text in legend.get_texts():
         text.set_parse_math(False)  # A label with dollar signs is not a formula.
-    return _png(figure)
+    return as_png(figure)
 
 
 def roc_picture(roc: Roc) -> bytes:
@@ -52,7 +52,7 @@ def roc_picture(roc: Roc) -> bytes:
     axes.plot([0, 1], [0, 1], color="0.7", linestyle="--")
     axes.plot(roc.false_positive_rate, roc.true_positive_rate)
     axes.set(xlabel="false positive rate", ylabel="true positive rate", title=f"test AUC {roc.auc:.4f}")
-    return _png(figure)
+    return as_png(figure)
 
 
 def class_histogram(shares: Mapping[str, tuple[float, float]]) -> bytes:
@@ -66,14 +66,14 @@ def class_histogram(shares: Mapping[str, tuple[float, float]]) -> bytes:
     if len(shares) <= MOST_CLASSES_DRAWN:
         axes.set_xticks(range(len(shares)), [name[:12] for name in shares], parse_math=False)
     figure.legend(loc="outside upper center", ncols=2)
-    return _png(figure)
+    return as_png(figure)
 
 
 def _band_name(classes: Sequence[str]) -> str:
     return classes[0][:24] if len(classes) == 1 else f"{classes[0][:12]} – {classes[-1][:12]}"
 
 
-def _png(figure: Figure) -> bytes:
+def as_png(figure: Figure) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=100)
     return content.getvalue()

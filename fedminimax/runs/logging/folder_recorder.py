@@ -140,7 +140,14 @@ class FolderRecorder(Recorder):
         elif ending.report:
             report = {"format": FORMAT, "round": ending.model_round, **ending.report}
             self._folder.write("report.json", json.dumps(report, indent=2).encode() + b"\n")
-        keep_private_images(self._folder, ending.private_images)
+        keep_private_images(self._folder, ending.private_images, ending.private_arrays if self._spec.charts else None)
+        if self._spec.charts and "likeness" in ending.report and self._board:
+            from fedminimax.runs.logging import likeness
+
+            for name, picture in likeness.pictures_of(ending.report["likeness"]).items():
+                self._folder.write(f"{name}.png", picture)
+                with writing_to(self._folder.path):
+                    self._board.add_picture(name, self._round, picture)
         self._close()
         handed_over: dict[str, Any] = {
             "best_round": ending.best_round,
@@ -177,6 +184,12 @@ class FolderRecorder(Recorder):
             self._last_picture = round
             if evaluation.roc:
                 board.add_picture("roc", round, charts.roc_picture(evaluation.roc))
+            if evaluation.arrays is not None:
+                from fedminimax.runs.logging import likeness
+
+                picture = likeness.arrays_picture({"generated": evaluation.arrays})
+                self._folder.write(f"samples-{round:06}.png", picture)
+                board.add_picture("samples", round, picture)
             if evaluation.class_shares:
                 histogram = charts.class_histogram(evaluation.class_shares)
                 self._folder.write("classes.png", histogram)

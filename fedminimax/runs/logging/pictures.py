@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from fedminimax.runs.storage.contents import NEAREST
+from fedminimax.runs.storage.contents import BESIDE, NEAREST
 from fedminimax.runs.storage.folder import RunFolder
 from fedminimax.runs.storage.private_part import keep_apart
 from fedminimax.utils.outputs import signed_png
@@ -14,9 +14,13 @@ from fedminimax.utils.outputs import signed_png
 PAIR_COLUMNS = 8
 
 
-def keep_private_images(folder: RunFolder, images: Tensor | None) -> None:
+def keep_private_images(folder: RunFolder, images: Tensor | None, arrays: tuple[Tensor, Tensor] | None) -> None:
     if images is not None:
         keep_apart(folder, NEAREST, signed_png(grid_picture(images, PAIR_COLUMNS), "train"))
+    if arrays is not None:
+        from fedminimax.runs.logging.likeness import arrays_picture  # It imports matplotlib.
+
+        keep_apart(folder, BESIDE, arrays_picture(dict(zip(("real", "generated"), arrays, strict=True))))
 
 
 def grid_picture(images: Tensor, columns: int) -> bytes:

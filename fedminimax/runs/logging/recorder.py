@@ -43,6 +43,7 @@ class Ending(NamedTuple):
     shortfall: str = ""
     # As in `Inspection`.
     private_images: Tensor | None = None
+    private_arrays: tuple[Tensor, Tensor] | None = None
     # Whether the clients have models of their own, which go with the last shared one.
     is_personalised: bool = False
     # The sites that `metrics` lack, and whether some evaluations lacked other sites than the rest.

@@ -97,6 +97,7 @@ def _result(report: Json) -> Iterator[Block]:
     yield from _own_threshold(report)
     if "figures" in report:
         yield from _own_figures(report["figures"]["test"])
+    yield from _likeness(report)
     if lack := describe_absent(report.get("absent_sites", {})):
         yield Paragraph(f"Warning: not every site answered, so {lack}.", "warning")
     if report.get("may_flatter"):
@@ -123,6 +124,18 @@ def _own_figures(test: Json) -> Iterator[Block]:
     if test.get("rows") is not None:
         yield Paragraph(f"Test set: {counted(round(test['rows']), 'row')}.")
     yield Table(["figure", "value"], [[name, value] for name, value in test.items() if name != "rows"])
+
+
+def _likeness(report: Json) -> Iterator[Block]:
+    """Yield what a generator's figures are to be held against."""
+    if likeness := report.get("likeness"):
+        floors = " and ".join(f"{name} {shown(value)}" for name, value in likeness["by_chance"].items())
+        generated = counted(likeness["generated"], "generated row")
+        yield Paragraph(f"The figures are of {generated}. By chance alone, a perfect generator would have {floors}.")
+        furthest = max(likeness["columns"], key=lambda column: column["distance"])
+        yield Paragraph(f"The column that differs most is {shown(furthest['name'])}, at {shown(furthest['distance'])}.")
+    for name, value in report.get("trees_on_real_rows", {}).items():
+        yield Paragraph(f"The same trees, trained on real rows, have {name} {shown(value)}.")
 
 
 def _two_sides(report: Json) -> Iterator[Block]:

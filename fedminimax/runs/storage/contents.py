@@ -18,7 +18,7 @@ CONFIG = "config.toml"
 NOTICE = "DO-NOT-SHARE.txt"
 RELEASES = "releases.json"
 TRAINING_RELEASES = "training-releases.json"
-NEAREST = "nearest.png"
+NEAREST, BESIDE = "nearest.png", "beside.png"
 ROW_RECORD = "rows.safetensors"
 SENT, SENT_PAGE = "sent.jsonl", "sent.html"
 CHECKPOINT = "checkpoint"
@@ -50,7 +50,10 @@ RESULTS = (
     FOR_SITES,
     OWN_THRESHOLD,
     "classes.png",
+    "columns.png",
+    "pairs.png",
     NEAREST,
+    BESIDE,
 )
 FILES = (*OPENINGS, *RESULTS, LAST, BEST, "partition.png", NOTICE, RELEASES, TRAINING_RELEASES, ROW_RECORD)
 

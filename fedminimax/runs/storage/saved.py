@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import safetensors.torch
@@ -28,6 +29,7 @@ from fedminimax.data.dataset import TargetScaling
 from fedminimax.errors import InputError, OneClassError, describe, suggestion
 from fedminimax.models.adapters import conversions_of, take_named, under_keys_of
 from fedminimax.models.building import ModelSpec, build_gan, rebuild_classifier
+from fedminimax.models.codebook import Codebook
 from fedminimax.models.copying import deep_copy
 from fedminimax.models.false_warnings import without_gradients
 from fedminimax.models.fitting import Form
@@ -35,12 +37,13 @@ from fedminimax.models.frozen_base import Base
 from fedminimax.models.input_scaling import has_scaling
 from fedminimax.models.made_up import candidates
 from fedminimax.models.modes import Modes, overrides_train
-from fedminimax.models.sampler import Sampler
+from fedminimax.models.row_sampler import RowSampler
+from fedminimax.models.sampler import ArraySampler, Sampler
 from fedminimax.models.trials import as_input
 from fedminimax.runs.storage.behaviour import behaviour_of, check_behaviour
 from fedminimax.runs.storage.folder import holds_a_run
 from fedminimax.runs.storage.resume import status_of
-from fedminimax.runs.storage.training_shares import shares_in
+from fedminimax.runs.storage.training_shares import Shares, shares_in
 from fedminimax.tasks import Task
 from fedminimax.tasks.label_kinds import FINDINGS_FORMAT
 from fedminimax.utils.inputs import Part
@@ -49,7 +52,8 @@ from fedminimax.utils.randomness import borrowed_generators
 # These name files or code that may be gone.
 NOT_FOR_REBUILDING = set(with_role(Role.CODE | Role.ROWS | Role.WEIGHTS)) - {"task", "model"}
 # A file has the lowest format that can hold it, so that as many releases as possible can read it.
-WHOLE_FORMAT, WITHOUT_BASE_FORMAT, SCALING_FORMAT = 1, 2, 3
+WHOLE_FORMAT, WITHOUT_BASE_FORMAT, SCALING_FORMAT, ROWS_FORMAT = 1, 2, 3, 4
+_SHARES: WeakKeyDictionary[Task, Shares] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class SavedModel:
     encoding: dict[str, Any] | None
     decision: SavedDecision | None
     # A GAN's; a classifier has none.
-    sampler: Sampler | None
+    sampler: Sampler | RowSampler | None
     # What the user should know before relying on it.
     warning: str
     # Where the network has a logit for each of several labels, their names and decisions.
@@ -93,6 +97,12 @@ class SavedModel:
     target_scaling: dict[str, list[float]] | None = None
     # Whether its calibration and threshold are those of a site, in the place of the study's.
     has_own_threshold: bool = False
+
+    def generator(self) -> Sampler | RowSampler:
+        if self.sampler is None:
+            run, task = self.path.parent, self.settings["task"]
+            raise InputError(f"{run} trained --task {task}, and has no generator. Give a GAN's run.")
+        return self.sampler
 
     def check_sound(self) -> None:
         if self.collapse:
@@ -111,10 +121,12 @@ def names_a_run(path: Path) -> bool:
 
 
 def open_gan(run: Path, device: torch.device) -> SavedGan:
+    """Open a generator of images."""
     model = open_model(run, device)
-    if model.sampler is None:
-        raise InputError(f"{run} trained --task {model.settings['task']}, and has no generator. Give a GAN's run.")
-    return SavedGan(model.settings, model.sampler)
+    sampler = model.generator()
+    if isinstance(sampler, RowSampler | ArraySampler):
+        raise InputError(f"{run} generates no images. Its scores are in its report.json and on its card.")
+    return SavedGan(model.settings, sampler)
 
 
 def open_model(run: Path, device: torch.device, client: str | None = None, **code: Any) -> SavedModel:
@@ -177,7 +189,7 @@ def _built(
     parts = tuple(Part(name, dtype, tuple(shape)) for name, dtype, shape in facts.get("input_parts", ()))
     outcomes = facts["outcomes"] or len(classes)
     with borrowed_generators(0, device):
-        network, sampler = _rebuilt(settings, config, facts, parts)
+        network, sampler = _rebuilt(settings, config, facts, parts, device)
         if is_own(config.model):
             _warm_up(network, facts, parts)
     network.train()  # A module that was handed over in evaluation mode may have merged its adapters.
@@ -241,19 +253,25 @@ def _load(network: nn.Module, weights: dict[str, Tensor], config: Config, run: P
 
 
 def _rebuilt(
-    settings: dict[str, Any], config: Config, facts: dict[str, Any], parts: tuple[Part, ...]
-) -> tuple[nn.Module, Sampler | None]:
+    settings: dict[str, Any], config: Config, facts: dict[str, Any], parts: tuple[Part, ...], device: torch.device
+) -> tuple[nn.Module, Sampler | RowSampler | None]:
     """Its weights mean nothing, but for a base that the user's own code or module brings."""
     task, shape = settings["task"], tuple(facts["input_shape"])
     kind = settings.get("base_task", "") if is_own(task) else task
     # Given to Config, the arguments would be mixed with those of the default dataset's recipe.
     spec = ModelSpec.of(config, task=task, task_kind=kind, model_args=settings.get("model_args", {}))
     examples, scales = _made_up_rows(facts, parts), facts.get("input_scaling", ())
+    if facts.get("generates") == "table":
+        rows = RowSampler.built(spec, Codebook(facts["encoding"], device))
+        return rows.model, rows
     # Only a task that trains a GAN uses, and so stores, a latent size.
     if "latent_size" in settings:
         class_sizes = tuple(facts["class_sizes"]) if config.conditional else ()
         network = build_gan(spec, shape, len(class_sizes))
-        return network, Sampler(network.get_submodule("generator"), config.latent_size, class_sizes)
+        drawing = (network.get_submodule("generator"), config.latent_size, class_sizes)
+        if moments := facts.get("moments"):
+            return network, ArraySampler(*drawing, tuple(moments["means"]), tuple(moments["deviations"]))
+        return network, Sampler(*drawing)
     if facts["outcomes"]:
         are_logits = "targets" not in facts
         form = Form(parts, lambda: True, "findings" in facts, are_logits, are_made_up=True, scales=scales)
@@ -390,7 +408,7 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
         "encoding": dataset.encoding,
     }
     data |= {"input_scaling": scales} if scales else {}
-    if not is_withheld and task.config.dp == "none" and (shares := shares_in(dataset)):
+    if not is_withheld and task.config.dp == "none" and (shares := _shares_of(task)):
         data["shares"] = shares
     data |= {"input_parts": dataset.train.parts} if dataset.train.parts else {}
     if scaling := task.output_scaling:
@@ -404,8 +422,16 @@ def model_file(task: Task, facts: dict[str, Any]) -> bytes:
     data |= {"unmerged": True} if any(map(overrides_train, task.model.modules())) else {}
     data |= {"conversions": conversions} if (conversions := conversions_of(task.model)) else {}
     data |= behaviour_of(task)
+    data |= {"format": ROWS_FORMAT} if "generates" in facts else {}
     # Loaders expect "format" to name the framework.
     return safetensors.torch.save(tensors, {"format": "pt", "fedminimax": json.dumps(data | facts)})
+
+
+def _shares_of(task: Task) -> Shares:
+    """They take a pass over the training rows, and a run saves many models."""
+    if task not in _SHARES:
+        _SHARES[task] = shares_in(task.dataset)
+    return _SHARES[task]
 
 
 def _as_lists(scaling: TargetScaling) -> dict[str, list[float]]:

@@ -29,9 +29,11 @@ def shares_in(dataset: Dataset) -> Shares:
     """Return those of the training rows, which lie here."""
     if (dataset.encoding or {}).get("kind") != "table":
         return {}
-    from fedminimax.data.tabular.encoding import width  # It imports polars.
+    from fedminimax.data.tabular.encoding import has_codes, width  # It imports polars.
 
     assert dataset.encoding is not None
+    if any(map(has_codes, dataset.encoding["columns"])):  # A generator meets no new rows.
+        return {}
     totals, start, found = dataset.train.values.sum(0).double().cpu().numpy(), 0, {}
     for column in dataset.encoding["columns"]:
         own, first = totals[start : start + width(column)], dataset.train.values[:, start]

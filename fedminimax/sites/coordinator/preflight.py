@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
-from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, TASKS
+from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, GENERATED_BY, TASKS
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.connect import connect
@@ -59,7 +59,8 @@ def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str])
     agreement.kind = draft.kind
     agreement.survey.CopyFrom(draft.survey)
     # Otherwise the data chooses the model, or the trial would have another in its place.
-    if "model" in config.given and str(config.model) in ALL_MODELS and config.task in TASKS:
+    is_tried = str(config.model) in ALL_MODELS and config.model not in GENERATED_BY
+    if "model" in config.given and is_tried and config.task in TASKS:
         _build(for_any_data(config).replace(freeze=config.freeze, personal=config.personal), agreement)
 
 

@@ -175,5 +175,5 @@ def _inspect_final_model(work: Work, folder: SiteFolder) -> Inspection:
         content = json.dumps({"format": FORMAT, "round": facts["round"], **report}, indent=2)
         folder.private.write("report.json", content.encode() + b"\n")
         print(describe_report(report))
-    keep_private_images(folder.private, inspection.private_images)
+    keep_private_images(folder.private, inspection.private_images, inspection.private_arrays)
     return inspection._replace(report=report)

@@ -23,7 +23,7 @@ from fedminimax.statistics.statistic import Values
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.diff_augment import DRAWS, diff_augment
 from fedminimax.tasks.gan.adversarial import AdversarialGame
-from fedminimax.tasks.gan.medium import Figures, Medium
+from fedminimax.tasks.gan.medium import EVALUATION_SEED, Figures, Medium
 from fedminimax.tasks.scoring import constant_outputs
 from fedminimax.tasks.task import Evaluation, Inspection, Losses, Point, Task
 
@@ -35,7 +35,6 @@ MOST_SEARCHED = 2000  # Of the generated and of the held-out images, for their n
 LEAST_RECALL = 0.01
 # At this loss of the generator's, the discriminator gives its images a chance of about e⁻¹⁰.
 HOPELESS_LOSS = 10
-EVALUATION_SEED = 0  # Every run is scored and drawn on the same noise.
 
 
 class ImageMedium(Medium):

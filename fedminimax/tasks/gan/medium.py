@@ -6,12 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from fedminimax.data import Samples
-from fedminimax.statistics.statistic import Values
+from fedminimax.config import Config
+from fedminimax.data import Dataset, Samples
+from fedminimax.statistics.statistic import HeldOut, Scored, Statistics, Values
 from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.task import Evaluation, Inspection, Losses, Point, Task
 
 Figures = Mapping[str, float]
+
+# Every run is scored and drawn on the same noise.
+EVALUATION_SEED = 0
 
 
 class Medium(ABC):
@@ -23,14 +27,35 @@ class Medium(ABC):
     def __init__(self, task: Task) -> None:
         self.task = task
 
+    @classmethod
+    def defaults(cls, config: Config, dataset: Dataset) -> dict[str, Any]:
+        return {}
+
     @abstractmethod
     def check_rows(self) -> None: ...
 
     @abstractmethod
     def losses(self, point: Point, batch: Batch) -> Losses: ...
 
-    @abstractmethod
-    def prepare(self) -> None: ...
+    def prepare(self) -> None:
+        return
+
+    def statistics(self) -> Statistics:
+        return {}
+
+    def scored(self, samples: Samples) -> Scored:
+        """Return held-out rows in the form that the `statistics` take."""
+        raise NotImplementedError
+
+    def metrics_from(self, values: Values) -> dict[str, float]:
+        return {}
+
+    def report(self, held_out: HeldOut) -> dict[str, Any]:
+        return {}
+
+    def may_be_chosen(self, metrics: Figures) -> bool:
+        """Whether validation may choose a generator that has these metrics."""
+        return True
 
     @abstractmethod
     def evaluate(self, samples: Samples) -> Evaluation: ...
@@ -45,8 +70,8 @@ class Medium(ABC):
     @abstractmethod
     def inspect(self) -> Inspection: ...
 
-    @abstractmethod
-    def relapse(self, history: Sequence[Figures]) -> str: ...
+    def relapse(self, history: Sequence[Figures]) -> str:
+        return ""
 
     @abstractmethod
     def shortfall(self, final: Figures) -> str: ...

@@ -1,0 +1,71 @@
+"""Fit another library's synthesiser to pooled rows, and write as many rows. It runs in an environment of its own."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+DELTA = 1e-5
+BINS = 20
+
+
+def by_ctgan(name: str, rows: pd.DataFrame) -> pd.DataFrame:
+    """CTGAN or TVAE with their defaults. They take no gaps, so a number gets a flag for those, as in SDV."""
+    import ctgan
+
+    numbers = rows.select_dtypes("number")
+    flags = numbers.isna().loc[:, numbers.isna().any()].add_suffix(" is missing")
+    filled = rows.fillna(numbers.mean()).fillna("").join(flags)
+    model = getattr(ctgan, name)()
+    model.set_random_state(0)
+    model.fit(filled, [column for column in filled if column not in numbers])
+    made = model.sample(len(rows))
+    for column, real in numbers.items():
+        made[column] = made[column].clip(real.min(), real.max()).round(_decimals(real.dropna()))
+        made[column] = made[column].mask(made.get(f"{column} is missing", np.zeros(len(made), bool)))
+    return made[rows.columns]
+
+
+def by_marginals(name: str, rows: pd.DataFrame, epsilon: float) -> pd.DataFrame:
+    """MST or AIM from SmartNoise. In their favour, the categories and the bins of each number cost no ε."""
+    from snsynth import Synthesizer
+
+    rng, coded, edges = np.random.default_rng(0), rows.fillna(""), {}
+    for column, real in rows.select_dtypes("number").items():
+        if real.nunique() > BINS:
+            edges[column] = _edges(real.to_numpy())
+            coded[column] = np.searchsorted(edges[column], real, "right") - 1
+    model = Synthesizer.create(name.lower(), epsilon=epsilon, delta=DELTA)
+    model.fit(coded, categorical_columns=list(coded))
+    made = model.sample(len(rows))
+    for column, ends in edges.items():
+        bins = made[column].to_numpy(int)
+        made[column] = rng.integers(ends[bins], ends[bins + 1])
+    return made
+
+
+def _edges(values: np.ndarray) -> np.ndarray:
+    """Return the edges of bins of whole numbers. The commonest value has a bin of its own."""
+    different, counts = np.unique(values, return_counts=True)
+    commonest = different[counts.argmax()]
+    quantiles = np.quantile(values[values != commonest], np.arange(BINS - 2) / (BINS - 2), method="lower")
+    return np.unique([*quantiles, commonest, commonest + 1, values.max() + 1])
+
+
+def _decimals(values: pd.Series) -> int:
+    return next((places for places in range(15) if values.round(places).equals(values)), 15)
+
+
+def main(name: str, source: str, out: str, epsilon: str = "") -> None:
+    torch.set_num_threads(1)
+    rows, start = pd.read_csv(source), time.process_time()
+    made = by_marginals(name, rows, float(epsilon)) if epsilon else by_ctgan(name, rows)
+    Path(out).with_suffix(".seconds").write_text(f"{time.process_time() - start:.0f}")
+    made.to_csv(out, index=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
