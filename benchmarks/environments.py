@@ -1,6 +1,6 @@
-"""An environment of its own for pfl, which needs an older dp-accounting than the extra `privacy` allows.
+"""Environments of their own for the libraries that are compared with, whose requirements clash with ours.
 
-It borrows every package that suits pfl from the active environment, so all contenders run on the same PyTorch.
+Each borrows every package that suits it from the active environment, so all contenders run on the same PyTorch.
 """
 
 import functools
@@ -10,26 +10,29 @@ import sys
 import venv
 from pathlib import Path
 
-FOLDER = Path(__file__).absolute().parents[2] / ".venv-pfl"
-REQUIREMENT = "pfl>=0.6"
+CHECKOUT = Path(__file__).absolute().parents[1]
+# pfl needs an older dp-accounting than the extra `privacy` allows, and SmartNoise an older Opacus.
+REQUIREMENTS = {"pfl": ["pfl>=0.6"], "synthesisers": ["ctgan>=0.12", "smartnoise-synth>=1.0.8"]}
 
 
 @functools.cache
-def python() -> Path:
+def python(name: str) -> Path:
     """Return the environment's Python. The first call installs what is missing."""
-    program = FOLDER / "bin/python"
-    venv.create(FOLDER, symlinks=True)
+    folder = CHECKOUT / f".venv-{name}"
+    program = folder / "bin/python"
+    venv.create(folder, symlinks=True)
     packages = _output(program, "import sysconfig; print(sysconfig.get_path('purelib'))")
     Path(packages, "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    # pip's warning that the borrowed packages want a newer dp-accounting is the reason for this environment.
+    # pip's warning that the borrowed packages want other versions is the reason for this environment.
     install = [sys.executable, "-m", "pip", "--python", program, "install", "--quiet", "--no-warn-conflicts"]
-    if subprocess.run([*install, REQUIREMENT], stdout=sys.stderr).returncode:
-        raise SystemExit(f"cannot install {REQUIREMENT} into {FOLDER}")
+    if subprocess.run([*install, *REQUIREMENTS[name]], stdout=sys.stderr).returncode:
+        raise SystemExit(f"cannot install {' and '.join(REQUIREMENTS[name])} into {folder}")
     return program
 
 
-def version() -> str:
-    return _output(python(), "from importlib.metadata import version; print(version('pfl'))")
+def version(name: str) -> str:
+    """Return that of the package after which an environment is named."""
+    return _output(python(name), f"from importlib.metadata import version; print(version({name!r}))")
 
 
 def _output(program: Path, code: str) -> str:

@@ -44,7 +44,7 @@ SHORTCUTS = {
     r"": "--rounds 2 --charts no",
 }
 # These need a process of their own.
-FORKING = ("benchmarks.sites", "benchmarks.flamby", "benchmarks.site_thresholds")
+FORKING = ("benchmarks.sites", "benchmarks.flamby", "benchmarks.site_thresholds", "benchmarks.synthetic")
 # Other tests start eight ranks.
 REPLACED = {
     "--nproc_per_node=8": "--standalone --nproc_per_node=1",

@@ -10,8 +10,9 @@ from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks import environments
 from benchmarks.options import parse
-from benchmarks.speed import page, pfl_environment, scaling
+from benchmarks.speed import page, scaling
 from benchmarks.speed.cases import GPU_CASES, GROUPS, Case, beside_checkout, write_synthetic_data
 from benchmarks.speed.racing import Line, race
 from benchmarks.speed.teams import Side, Team
@@ -77,7 +78,7 @@ def main() -> None:
                 print(page.row(line), flush=True)
                 lines.append(line)
     if not (options.groups or options.only or options.quick or options.against):
-        versions = f"torch {version('torch')}, pfl {pfl_environment.version()}, opacus {version('opacus')}"
+        versions = f"torch {version('torch')}, pfl {environments.version('pfl')}, opacus {version('opacus')}"
         page.write_page(lines, f"{len(os.sched_getaffinity(0))} cores, {versions}, {options.repeats} timings each.")
 
 

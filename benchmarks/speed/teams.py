@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.speed import pfl_environment
+from benchmarks import environments
 from fedminimax.errors import flag
 
 
@@ -44,7 +44,7 @@ class Team:
             port = listener.getsockname()[1]
         checkout = str(side.checkout or Path(__file__).absolute().parents[2])
         if side.kind == "pfl":
-            python, search_path = str(pfl_environment.python()), checkout
+            python, search_path = str(environments.python("pfl")), checkout
         else:
             python, search_path = sys.executable, os.pathsep.join([checkout, *sys.path[1:]])
         shared = os.environ | {"OMP_NUM_THREADS": str(side.threads), "PYTHONPATH": search_path}

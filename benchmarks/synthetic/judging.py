@@ -13,7 +13,7 @@ def judged(made: pd.DataFrame, train: pd.DataFrame, test: pd.DataFrame) -> tuple
 
 
 def utility(rows: pd.DataFrame, test: pd.DataFrame) -> float:
-    both = _typed(pd.concat([rows[test.columns], test], ignore_index=True))
+    both = _typed(pd.concat([rows, test], ignore_index=True)[test.columns])
     inputs, is_positive = both.iloc[:, :-1], both.iloc[:, -1] == test.iloc[:, -1].value_counts().idxmin()
     if is_positive[: len(rows)].nunique() < 2:
         return 0.5
@@ -21,7 +21,7 @@ def utility(rows: pd.DataFrame, test: pd.DataFrame) -> float:
 
 
 def detection(made: pd.DataFrame, real: pd.DataFrame) -> float:
-    both = _typed(pd.concat([made[real.columns], real], ignore_index=True))
+    both = _typed(pd.concat([made, real], ignore_index=True))
     is_made = np.arange(len(both)) < len(made)
     return _auc(*train_test_split(both, is_made, test_size=0.3, random_state=0, stratify=is_made))
 

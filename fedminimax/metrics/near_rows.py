@@ -23,7 +23,8 @@ def excess_of_copies(
         is_nearest = (distances[near] <= least[near]).float()
         votes += (is_nearest / is_nearest.sum(1, keepdim=True)).sum(0) / len(generated)
     own, others = votes.split([len(train), len(held_out)])
-    variance = len(train) * own.var(correction=0) + len(train) ** 2 / len(held_out) * others.var(correction=0)
+    # Chance goes by the held-out rows alone, or many copies of one row would pass for luck.
+    variance = len(train) * (1 + len(train) / len(held_out)) * others.var(correction=0)
     return float(own.sum() - len(train) * others.mean()), float(variance)
 
 

@@ -32,5 +32,7 @@ def for_any_data(config: Config) -> Config:
             changes |= {"algorithm": "Local_SGDA", "algorithm_args": {}}
     if config.task not in TASKS or str(config.model) not in ALL_MODELS or config.model in GENERATED_BY:
         changes |= {"model": "small-gan" if "latent_size" in used else "linear", "model_args": {}}
+    if "latent_size" in used and ("model" in changes or "model" not in config.given):
+        changes |= {"batch_norm": "group"}  # The generator that the data calls for may have no BatchNorm.
     # --init is left out, but not the network that it names.
     return config.replace(**{name: getattr(config, name) for name in with_role(Role.LENT)} | changes)

@@ -4,8 +4,8 @@ Its spellings and its forms travel as two further columns of words. So the rule 
 cover them as they cover any category.
 """
 
-import math
 from collections.abc import Iterable
+from decimal import ROUND_CEILING, Context
 
 import numpy as np
 import polars as pl
@@ -53,11 +53,8 @@ def _roundest(low: float, high: float) -> float:
     """Return the lowest of the numbers from `low` to `high` that have the fewest digits."""
     if low <= 0 <= high:
         return 0.0
-    first = -math.floor(math.log10(max(abs(low), abs(high))))
-    rounded = (
-        round(math.ceil(round(low * 10.0**places, 6)) / 10.0**places, places) for places in range(first, first + 16)
-    )
-    return next((each for each in rounded if low <= each <= high), float(low))
+    rounded = (float(Context(digits, ROUND_CEILING).create_decimal(repr(float(low)))) for digits in range(1, 18))
+    return next(each for each in rounded if each <= high)
 
 
 def _text(cells: Cells) -> pl.Series:

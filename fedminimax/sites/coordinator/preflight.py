@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fedminimax.algorithms import Algorithm
 from fedminimax.config import Config
-from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, GENERATED_BY, TASKS
+from fedminimax.config.catalog import ALGORITHMS, ALL_MODELS, GANS, GENERATED_BY, TASKS
 from fedminimax.config.user_code import check_call, load, load_class
 from fedminimax.data.specs import DataSpec
 from fedminimax.distributed.connect import connect
@@ -59,9 +59,10 @@ def check_with_layout(config: Config, draft: pb.Agreement, sites: Sequence[str])
     agreement.kind = draft.kind
     agreement.survey.CopyFrom(draft.survey)
     # Otherwise the data chooses the model, or the trial would have another in its place.
-    is_tried = str(config.model) in ALL_MODELS and config.model not in GENERATED_BY
-    if "model" in config.given and is_tried and config.task in TASKS:
-        _build(for_any_data(config).replace(freeze=config.freeze, personal=config.personal), agreement)
+    is_settled = "model" in config.given or (config.model in GANS and len(draft.survey.layout.shape) == 3)
+    if is_settled and str(config.model) in ALL_MODELS and config.model not in GENERATED_BY and config.task in TASKS:
+        own = {name: getattr(config, name) for name in ("freeze", "personal", "batch_norm")}
+        _build(for_any_data(config).replace(**own), agreement)
 
 
 def _build(config: Config, agreement: pb.Agreement) -> None:

@@ -98,7 +98,7 @@ class ArrayMedium(CountedMedium):
 
     def completed(self, evaluation: Evaluation, values: Values) -> Evaluation:
         generated = self.sampler.finished(self.drawn.rows[:MOST_DRAWN])
-        evaluation = replace(super().completed(evaluation, values), arrays=generated)
+        evaluation = replace(evaluation, arrays=generated)
         if not generated.isfinite().all():  # Bins would hide that it has diverged.
             return replace(evaluation, metrics=dict.fromkeys(evaluation.metrics, math.inf))
         return replace(evaluation, collapse=constant_outputs(self.drawn.rows))

@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -27,6 +26,8 @@ from fedminimax.utils.digest import digest
 
 KINDS = (CellCounts, Scores, Mean, Copies)
 COPIES, LOSS = "copies", "test_loss"
+# The statistic that the copies follow from.
+EXCESS = "excess"
 MOST_SEARCHED = 2000
 # A share of copies counts only as far as it is so many standard errors above none.
 ERRORS = 3
@@ -114,7 +115,7 @@ class CountedMedium(Medium):
     def statistics(self) -> Statistics:
         loss = {LOSS: Mean(lambda outputs, _: outputs[:, 1], direction="min")} if self.has_likelihood else {}
         of_trees = self.utility.statistics() if self.utility else {}
-        return {**self.likeness.statistics(), **of_trees, COPIES: Copies(self._copies_beside), **loss}
+        return {**self.likeness.statistics(), **of_trees, EXCESS: Copies(self._copies_beside), **loss}
 
     def scored(self, samples: Samples) -> Scored:
         """The outputs are each row's prediction, its loss, its fine bins and its coarse bins."""
@@ -130,9 +131,9 @@ class CountedMedium(Medium):
         if self.utility:
             metrics[self.utility.name] = self.utility.figure(values)
             terms += [] if math.isnan(metrics[self.utility.name]) else [1 - metrics[self.utility.name]]
-        if COPIES not in values:  # A private release has only some of the terms.
+        if EXCESS not in values:  # A private release has only some of the terms.
             return metrics
-        metrics[COPIES] = _clear_share(values[COPIES])
+        metrics[COPIES] = _clear_share(values[EXCESS])
         if LOSS in values:
             metrics[LOSS] = values[LOSS].mean
             terms.append(metrics[LOSS])
@@ -142,7 +143,7 @@ class CountedMedium(Medium):
         return Task.evaluate(self.task, samples)
 
     def completed(self, evaluation: Evaluation, values: Values) -> Evaluation:
-        return replace(evaluation, undefined=tuple(name for name in evaluation.undefined if name != LOSS))
+        return evaluation
 
     def report(self, held_out: HeldOut) -> dict[str, Any]:
         compared = self.likeness.report(held_out.test.values, self.drawn.tables, self.axes())

@@ -96,7 +96,8 @@ def notation_in(forms: Mapping[str, float], kind: str, unit: str) -> Notation:
     before, after = max(sorted(affixes), key=affixes.__getitem__)
     digits = max(number.digits for number in numbers.values())
     needed = max(number.needed for number in numbers.values())
-    always = min(number.needed + number.zeros for number in numbers.values())
+    is_padded = any(number.zeros for number in numbers.values())
+    always = min(number.needed + number.zeros for number in numbers.values()) if is_padded else 0
     usual = _Number(before, digits, 0, always, after)
     is_rounded = needed <= MOST_DECIMALS and not (forms.keys() & {EXPONENT, MINUTES, SECONDS} and not unit)
     return Notation(usual.form, usual.factor(unit) / 10**needed if is_rounded else 0)
