@@ -36,6 +36,8 @@ def dates(pattern):
         ([f"{x:.2f}" for x in RNG.gamma(2, 30, ROWS)], r"\d+\.\d\d", pl.Float64),
         ([f"{x:.3f}".rstrip("0").rstrip(".") for x in RNG.random(ROWS)], r"0(\.\d{0,2}[1-9])?", pl.Float64),
         ([f"{x:.2f}".replace(".", ",") for x in RNG.gamma(2, 30, ROWS)], r"\d+\.\d\d", pl.Float64),
+        ([f"{25 * x}" for x in RNG.integers(100, 260, ROWS)], r"\d\d(00|25|50|75)", pl.Int64),
+        ([f"{x / 2:g}" for x in RNG.integers(1, 400, ROWS)], r"\d+(\.5)?", pl.Float64),
         ([f"{x:,}" for x in RNG.integers(500, 9_000_000, ROWS)], r"\d{3,7}", pl.Int64),
         ([f"{x:.3e}" for x in RNG.lognormal(-20, 1, ROWS)], r"0\.0{6}\d+", pl.Float64),
         ([f"€{x:.2f}" for x in RNG.gamma(2, 30, ROWS)], r"€\d+\.\d\d", pl.String),

@@ -23,6 +23,8 @@ def compared_metric(headline: Mapping[str, float], report: Json) -> str:
     """Return the name of the figure in the headline that tells which of two models is better."""
     if "test_images" in report:  # The usual FID is against training images, which differ between the models.
         return "test_fid"
+    if "likeness" in report:  # A site's own generator is nearest to that site's rows, however little it has learnt.
+        return next((name for name in headline if name.startswith("utility")), next(iter(headline)))
     return "auc" if "test" in report and "groups" not in report else next(iter(headline))
 
 

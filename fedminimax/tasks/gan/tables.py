@@ -5,6 +5,7 @@ code is drawn for each cell by the straight-through Gumbel-softmax, and its disc
 sees the features of real and of drawn codes alike.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ from fedminimax.tasks.gan.adversarial import AdversarialGame
 from fedminimax.tasks.gan.counted import CountedMedium
 from fedminimax.tasks.gan.likeness import COARSE, FINE, Axis, Binned
 from fedminimax.tasks.gan.utility import MOST_CLASSES, Utility
-from fedminimax.tasks.task import Losses, Point, Task
+from fedminimax.tasks.task import FEWEST_TO_CHOOSE, Losses, Point, Task
 from fedminimax.utils.text import quoted
 
 # A row is a near copy if no more than this share of its cells have another code.
@@ -39,9 +40,14 @@ NEAR = 0.1
 TEMPERATURE = 0.5
 # Beside the mean over all columns, the label's loss has this weight. That moves no optimum, and teaches it sooner.
 LABEL_WEIGHT = 0.4
-# A chain's penalty weighs as much as so many rows.
-ROWS_IN_THE_PENALTY, HIGHEST_PENALTY = 5, 0.02
+# Each of a chain's penalties weighs as much as the loss of so many cells. L1 spares the few strong dependences.
+CELLS_IN_THE_PENALTY = 5
+# The penalties are so many times as high where they must also take noise out of the weights.
+AGAINST_NOISE = 5
+PATIENT_ROUNDS = 90
 OTHERS = "(others)"
+# A bin is named by both its ends if they have no more characters than this.
+SHORT_ENDS = 14
 
 Column = Mapping[str, Any]
 
@@ -51,10 +57,15 @@ class TableMedium(CountedMedium):
 
     @classmethod
     def defaults(cls, config: Config, dataset: Dataset) -> dict[str, Any]:
-        """The fewer the rows, the nearer a penalty keeps a chain to columns that depend on nothing."""
+        """The fewer the rows, the nearer the penalties keep a chain to columns that depend on nothing."""
         if config.model != CHAIN or config.recipe != "tuned":
             return {}
-        return {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY / len(dataset.train))}
+        penalty = CELLS_IN_THE_PENALTY / (len(dataset.train) * dataset.train.shape[0])
+        penalty *= 1 if config.dp == "none" else AGAINST_NOISE
+        may_stop = config.dp == "none" and len(dataset.validation or ()) >= FEWEST_TO_CHOOSE
+        return {"l1": penalty, "l2": penalty} | (
+            {"patience": math.ceil(PATIENT_ROUNDS / config.eval_every)} if may_stop else {}
+        )
 
     def __init__(self, task: Task) -> None:
         config, encoding = task.config, task.dataset.encoding
@@ -183,5 +194,8 @@ def _names_of_bins(column: Column, bins: Indices) -> Sequence[str]:
     for number in range(bins[:-1].max() + 1):
         own = np.flatnonzero(bins[:-1] == number)
         low, high = ends[own[0]][0], ends[own[-1]][1]
-        names.append(low if low == high else OTHERS if column["kind"] == "category" else f"{low} to {high}")
+        if low == high or column["kind"] == "category":
+            names.append(low if low == high else OTHERS)
+        else:
+            names.append(f"{low} to {high}" if len(low + high) <= SHORT_ENDS else f"from {low}")
     return names

@@ -30,7 +30,7 @@ from fedminimax.tasks.scoring import is_continuous
 from fedminimax.tasks.task import LEARNING_SETTINGS, Clipping, Evaluation, Inspection, Losses, LossScale, Point, Task
 
 # A chain starts from zeros, so it has far to go. The more rows there are, the less of a round's move is noise.
-ROWS_FOR_A_PACE, FASTEST_PACE = 3000, 10
+ROWS_FOR_A_PACE, FASTEST_PACE = 300, 10
 OF_IMAGES = ("diff_augment", "feature_network", "inception_weights")
 OF_A_DISCRIMINATOR = ("dual_lr", "loss", "width", "latent_size", "conditional", "r1", "r2", "spectral_norm")
 
@@ -127,7 +127,7 @@ class Gan(Task):
     def under_clipping(self) -> Clipping:
         if self.is_adversarial:
             return Clipping()
-        return Clipping(pace=min(max(len(self.dataset.train) / ROWS_FOR_A_PACE, 1), FASTEST_PACE))
+        return Clipping(pace=min(math.sqrt(len(self.dataset.train) / ROWS_FOR_A_PACE), FASTEST_PACE))
 
     def prepare(self, communicator: Communicator) -> None:
         super().prepare(communicator)

@@ -2,6 +2,7 @@
 
     $0.#0 kg     a number: its affixes, a 0 for each digit that it is padded to, and then a # for each decimal that
                  counts and a 0 for each trailing zero
+    0|25         the same, with the coarsest of the usual grids on which the number lies
     h:mm         a time of day or a duration; also h:mm:ss
     e            a number with an exponent, or in any other form
     @%d.%m.%Y    a date, as strftime has it
@@ -13,7 +14,7 @@ A column's notation is one such form, without its mark. That of a number has onl
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,10 +31,13 @@ MINUTES, SECONDS, EXPONENT = "h:mm", "h:mm:ss", "e"
 ISO_DATE = "%Y-%m-%d"
 # A float that was never rounded has more decimals than this.
 MOST_DECIMALS = 12
+# In quarters. Prices, weights and ratings are often multiples of one of these.
+GRIDS = (1, 2, 4, 20, 40, 100, 200, 400, 4000)
+ON_GRID = "|"
 
 NUMBER = (
-    r"^[-+−(]?(?<before>[^\d#.,()+−-]{0,8})[-+−]?(?<whole>(?:\d[\d.,'’ ]*?)?)(?:[.,](?<decimals>\d*))?"
-    r"(?<after>(?:[^\d#.,()][^\d#()]{0,15}[23]?)?)\)?$"
+    r"^[-+−(]?(?<before>[^\d#|?@.,()+−-]{0,8})[-+−]?(?<whole>(?:\d[\d.,'’ ]*?)?)(?:[.,](?<decimals>\d*))?"
+    r"(?<after>(?:[^\d#|.,()][^\d#|()]{0,15}[23]?)?)\)?$"
 )
 FORM_OF_A_NUMBER = re.compile(r"([^\d#]*)(0+)(?:\.(#*)(0*))?(.*)")
 DAYS = (
@@ -82,7 +86,7 @@ def notation_in(forms: Mapping[str, float], kind: str, unit: str) -> Notation:
         of_dates = {form.removeprefix(DATE): rows for form, rows in forms.items() if form.startswith(DATE)}
         known = _commonest({form: rows for form, rows in of_dates.items() if _is_a_date_form(form)}) or ISO_DATE
         return Notation(known, 1 if "%S" in known else MINUTE if "%M" in known else DAY)
-    numbers = {form: _Number.of(form) for form in forms if form[0] not in (DATE, BLANK) and "0" in form}
+    numbers = {form: _Number.of(form) for form in forms if form[:1] not in (DATE, BLANK) and "0" in form}
     factors = {number.factor(unit) for number in numbers.values()}
     if dimension_of(unit) == TIME and (len(factors) != 1 or forms.keys() & {MINUTES, SECONDS}):
         is_in_minutes = SECONDS not in forms and min(factors, default=MINUTE) >= MINUTE
@@ -100,7 +104,8 @@ def notation_in(forms: Mapping[str, float], kind: str, unit: str) -> Notation:
     always = min(number.needed + number.zeros for number in numbers.values()) if is_padded else 0
     usual = _Number(before, digits, 0, always, after)
     is_rounded = needed <= MOST_DECIMALS and not (forms.keys() & {EXPONENT, MINUTES, SECONDS} and not unit)
-    return Notation(usual.form, usual.factor(unit) / 10**needed if is_rounded else 0)
+    step = usual.factor(unit) / 10**needed if is_rounded else 0
+    return Notation(usual.form, max(step, _common_grid(numbers)) if step and factors == {1} else step)
 
 
 def typed(column: Encoding, values: Floats) -> pl.Series:
@@ -111,7 +116,7 @@ def typed(column: Encoding, values: Floats) -> pl.Series:
         return moments if "%M" in notation else moments.dt.date()
     if notation in (MINUTES, SECONDS) or not _Number.of(notation).is_bare:
         return written(column, values)
-    is_whole = column["step"] == 1 and "." not in notation and not (np.abs(values) >= 2**63).any()
+    is_whole = column["step"] >= 1 and "." not in notation and not (np.abs(values) >= 2**63).any()
     return cells.cast(pl.Int64) if is_whole else cells.round(_decimals(column["step"])) if column["step"] else cells
 
 
@@ -138,7 +143,7 @@ class _Number(NamedTuple):
 
     @classmethod
     def of(cls, form: str) -> "_Number":
-        match = FORM_OF_A_NUMBER.fullmatch(form)
+        match = FORM_OF_A_NUMBER.fullmatch(form.partition(ON_GRID)[0])
         before, digits, needed, zeros, after = match.groups("") if match else ("", "0", "", "", "")
         return cls(before, len(digits), len(needed), len(zeros), after)
 
@@ -168,7 +173,7 @@ class _Number(NamedTuple):
 
 
 def _of_numbers(text: pl.Series, values: Floats) -> pl.Series:
-    cells = text.str.extract_groups(NUMBER).struct.unnest().with_columns(size=np.abs(values))
+    cells = text.str.extract_groups(NUMBER).struct.unnest().with_columns(size=np.abs(values), grid=_grids(values))
     size, whole, decimals = pl.col("size"), pl.col("whole"), pl.col("decimals").fill_null("")
     are_thousands = (decimals.str.len_chars() == 3) & (size >= 1000) & (size == size.floor())
     decimals = pl.when(are_thousands & ~whole.str.contains(r"\d{4}$")).then(pl.lit("")).otherwise(decimals)
@@ -176,11 +181,24 @@ def _of_numbers(text: pl.Series, values: Floats) -> pl.Series:
     zeros = decimals.str.slice(needed.str.len_chars())
     point = pl.when(decimals == "").then(pl.lit("")).otherwise(pl.lit("."))
     digits = pl.when(whole.str.contains(r"^0\d+$")).then(whole.str.replace_all(r"\d", "0")).otherwise(pl.lit("0"))
-    plain = pl.concat_str("before", digits, point, needed.str.replace_all(r"\d", "#"), zeros, "after")
+    plain = pl.concat_str("before", digits, point, needed.str.replace_all(r"\d", "#"), zeros, "after", "grid")
     on_a_clock = pl.when(size % MINUTE == 0).then(pl.lit(MINUTES)).otherwise(pl.lit(SECONDS))
     other = pl.when(pl.lit(text).str.contains(r"\d[eE][-+]?\d")).then(pl.lit(EXPONENT)).otherwise(on_a_clock)
     is_plain = whole.is_not_null() & ~pl.col("after").str.contains(r"(?i)^ ?[ap]\.? ?m\.?$|^e[-+]?\d")
     return cells.select(pl.when(is_plain).then(plain).otherwise(other)).to_series()
+
+
+def _grids(values: Floats) -> pl.Series:
+    quarters = np.select([np.fmod(4 * values, grid) == 0 for grid in reversed(GRIDS)], GRIDS[::-1], np.nan)
+    quarters[values == 0] = 0  # It lies on any grid.
+    return (ON_GRID + (pl.Series(quarters, nan_to_null=True) / 4).cast(pl.String).str.strip_suffix(".0")).fill_null("")
+
+
+def _common_grid(forms: Iterable[str]) -> float:
+    """Return the coarsest grid on which numbers of all these forms lie, or 0."""
+    quarters = {f"{grid / 4:g}": grid for grid in (0, *GRIDS)}
+    grids = [quarters.get(form.partition(ON_GRID)[2], -1) for form in forms]
+    return 0 if -1 in grids else math.gcd(*grids) / 4
 
 
 def _of_dates(text: pl.Series, seconds: Floats) -> pl.Series:
@@ -214,7 +232,7 @@ def _on_a_clock(seconds: float, notation: str) -> str:
 
 
 def _decimals(step: float) -> int:
-    return max(0, round(-math.log10(step)))
+    return len(np.format_float_positional(step, precision=MOST_DECIMALS + 2, trim="-").partition(".")[2])
 
 
 def _commonest(counts: Mapping[str, float]) -> str:
