@@ -153,7 +153,8 @@ def _baselines(run: Path, settings: Json, report: Json) -> Iterator[Block]:
     yield _csv_table(run / "references.csv")
     compared = _csv_table(run / "baselines.csv")
     if compared.rows and "test_images" in report:
-        yield Paragraph("Each figure is a test_fid, and all are against the same test images.")
+        method = report["test_images"]["scored_with"]
+        yield Paragraph(f"Each figure is a test_fid, and all are against the same test images. They are by {method}.")
     elif compared.rows and "latent_size" in settings:  # An earlier release compared these generators.
         yield Paragraph("Each figure is an FID against training images, which favours a model trained on those alone.")
     yield compared

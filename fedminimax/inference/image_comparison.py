@@ -83,6 +83,7 @@ def compare(
         for warning in dict.fromkeys(warnings[0] + warnings[1]):
             warn(warning)
     network = FeatureNetwork(replace(spec.features, dataset=name), labelled, communicator)
+    network.announce(sum(map(len, images)), "both sets")
     scorer = Scorer(network, images[1], Path(sources[1].word).name, spec.images.cache_dir, communicator)
     return scorer.score(Images.of(images[0]), KID_SUBSETS)
 

@@ -1,5 +1,6 @@
 """FID, Inception Score, KID, precision and recall: features from all ranks, and torch-fidelity's results."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +20,13 @@ from fedminimax.metrics.hub_features import HubFeatures
 from fedminimax.metrics.manifolds import Manifold, precision_and_recall
 from fedminimax.metrics.random_features import RandomFeatures
 from fedminimax.utils.digest import digest
+from fedminimax.utils.meter import say
 from fedminimax.utils.randomness import exact_kernels
+from fedminimax.utils.text import counted
 
 INCEPTION_CLASSES = 1008
+# For an image on one core.
+INCEPTION_SECONDS = 0.2
 KID_SUBSET_SIZE = 1000
 # A class is covered when it has this much of the share that it has among the real images.
 COVERED = 0.25
@@ -67,6 +72,10 @@ class FeatureSpec(Spec):
         by_default = self.feature_network == "auto" and has_labels and not self.inception_weights
         return self.feature_network == "classifier" or by_default
 
+    def falls_to_inception(self, has_labels: bool) -> bool:
+        """Whether Inception is the network only for want of classes, and not by the user's choice."""
+        return self.feature_network == "auto" and not (has_labels or self.inception_weights)
+
     def network_for_all(self) -> str:
         """Return a --feature-network that learns nothing from the data, so that scores on other data compare."""
         if self.feature_network not in ("auto", "classifier"):
@@ -86,12 +95,22 @@ class FeatureSpec(Spec):
             )
 
 
+def inception_cost(images: int, communicator: Communicator) -> str:
+    """Say roughly what it takes to pass so many images through Inception."""
+    if communicator.device.type != "cpu":
+        return f"{images:,} images on the GPU"
+    cores = torch.get_num_threads() * communicator.world_size
+    minutes = math.ceil(images * INCEPTION_SECONDS / cores / 60)
+    return f"about {counted(minutes, 'minute')} for {images:,} images on {counted(cores, 'core')}"
+
+
 class FeatureNetwork:
     def __init__(self, spec: FeatureSpec, labelled: Dataset | None, communicator: Communicator) -> None:
         """The classifier is trained on `labelled`, which is `spec.dataset`. None means another network. Collective."""
         self._communicator = communicator
         self.classes = labelled.classes if labelled else ()
         self.module: nn.Module
+        self._is_inception = False
         if labelled:
             self.module = trained_classifier(labelled, spec.cache_dir, communicator)
             name, self._logit_count = f"classifier {{}} trained on {Path(spec.dataset).name}", len(self.classes)
@@ -109,9 +128,16 @@ class FeatureNetwork:
                 path = inception.weights_path(spec.inception_weights, spec.cache_dir)
                 self.module = inception.Inception(path).to(communicator.device).eval()
             name, self._logit_count = "Inception-v3 {}", INCEPTION_CLASSES
+            self._is_inception = True
         self.digest = digest(*self.module.state_dict().values())
         self.name = name.replace("{}", self.digest[:8], 1)
+        self.short_name = self.name.partition(" trained on ")[0]
         self._images_per_pass = 250 if labelled or spec.feature_network == "random" else 25
+
+    def announce(self, images: int, occasion: str) -> None:
+        """Say what so many images will cost, if the wait could pass for a hang."""
+        if self._is_inception and self._communicator.is_leader:
+            say(f"Inception-v3 scores {occasion}, which takes {inception_cost(images, self._communicator)}.")
 
     @torch.no_grad()
     @exact_kernels()

@@ -118,6 +118,8 @@ class Evaluation:
     class_shares: dict[str, tuple[float, float]] = field(default_factory=dict)
     # How the metrics were measured, where they mean nothing without it.
     method: str = ""
+    # The words of the method that name its feature network, if it has one.
+    network: str = ""
     # The metrics that these samples cannot give, such as an AUC over one class. They are NaN.
     undefined: tuple[str, ...] = ()
     # The sites of a study that the metrics lack. The training loop fills it in.
@@ -125,6 +127,9 @@ class Evaluation:
 
     def is_finite(self) -> bool:
         return all(math.isfinite(value) for name, value in self.metrics.items() if name not in self.undefined)
+
+    def compares_with(self, earlier_method: str) -> bool:
+        return not earlier_method or self.network in earlier_method
 
 
 class Inspection(NamedTuple):
@@ -136,6 +141,8 @@ class Inspection(NamedTuple):
     shortfall: str = ""
     # Images as bytes that show training rows, and so may not be shared.
     private_images: Tensor | None = None
+    # Returns further parts of report.json, which take so long that only a finished run's own model gets them.
+    costly_report: Callable[[], Mapping[str, Any]] | None = None
 
 
 class Task(ABC):

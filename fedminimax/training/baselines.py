@@ -10,7 +10,7 @@ from fedminimax.config.aggregation import PEACEFUL
 from fedminimax.config.catalog import TABULAR
 from fedminimax.config.data_kinds import kind_of
 from fedminimax.errors import DivergedError, OneClassError
-from fedminimax.runs.logging.headline import compared_metric, why_no_comparison
+from fedminimax.runs.logging.headline import compared_metric, compared_title, why_no_comparison
 from fedminimax.runs.logging.summary import shown
 from fedminimax.training import references
 from fedminimax.training.build import read_data
@@ -62,7 +62,8 @@ def run_with_baselines(job: Job, config: Config, title: str = "") -> Outcome:
         overall = {"alone": statistics.fmean(alone_on_all or [math.nan]), "pooled": _figure(pooled)}
         where = "each client's own test rows, and then on all of them" if by_client else "all the test rows"
         which = "" if len(alone_on_all) == len(alone) else f", over the {len(alone_on_all)} that gave a figure"
-        parent.say(f"{_metric(federated)} on {where}. The last line has the mean of the models trained alone{which}.")
+        compared = compared_title(federated.headline, federated.report)
+        parent.say(f"{compared} on {where}. The last line has the mean of the models trained alone{which}.")
         rows.append(["(all)", _figure(federated), *overall.values()])
         parent.publish("baselines.csv", ["client", "federated", "alone", "pooled"], rows)
         if kind_of(config.dataset) in TABULAR and not config.image_column and parent.folder:
@@ -88,7 +89,7 @@ def _baseline(job: Job, parent: Parent, config: Config, name: str) -> Outcome | 
     """Return None if that model cannot be trained, which is itself a finding."""
     title = f"{shown(config.only_client)} alone" if config.only_client else name
     try:
-        outcome = job.run(config, title, calls_back=False)
+        outcome = job.run(config, title, is_baseline=True)
     except (OneClassError, DivergedError) as error:
         parent.say(f"{title}: {'its labels are all alike' if isinstance(error, OneClassError) else 'diverged'}")
         return None

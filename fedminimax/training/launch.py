@@ -181,7 +181,7 @@ class Job:
             if folder:
                 folder.close()
 
-    def run(self, config: Config, title: str = "", calls_back: bool = True) -> Outcome:
+    def run(self, config: Config, title: str = "", is_baseline: bool = False) -> Outcome:
         """A run with a `title` is part of a larger one, and says little."""
         communicator, stopwatch = self.communicator, Stopwatch()
         with stopwatch("setup"):
@@ -219,8 +219,8 @@ class Job:
                 if budget and self._key:
                     self._fix_secret(budget, identity)
                 recorder = Recorders(recorders | self.observers(components))
-                trainer = Trainer(components, communicator, recorder, checkpoints, stopwatch)
-                callbacks = Callbacks(self._callbacks if calls_back else (), claim.path, communicator)
+                trainer = Trainer(components, communicator, recorder, checkpoints, stopwatch, is_baseline)
+                callbacks = Callbacks(() if is_baseline else self._callbacks, claim.path, communicator)
                 trainer.begin(saved, callbacks)
                 del saved
                 with communicator.waiting_at_most(config.timeout):

@@ -30,6 +30,7 @@ from fedminimax.training.description import describe_run
 from fedminimax.training.model_selection import Average, Best, Model
 from fedminimax.training.personalisation import Personalisation
 from fedminimax.training.replaced_rules import replaced_rules
+from fedminimax.training.yardstick import Yardstick
 from fedminimax.utils.digest import digest
 
 RATE_COLUMNS = ("primal_lr", "undone_rounds")
@@ -45,15 +46,17 @@ class Trainer:
         recorder: Recorder,
         checkpoints: Checkpoints,
         stopwatch: Stopwatch,
+        is_baseline: bool = False,
     ) -> None:
         self.components, self.communicator, self.recorder = components, communicator, recorder
-        self.checkpoints, self.stopwatch = checkpoints, stopwatch
+        self.checkpoints, self.stopwatch, self.is_baseline = checkpoints, stopwatch, is_baseline
         self.config, self.task, self.server = components.config, components.task, components.server
         self.game = components.server.game
         self.state = components.algorithm.start(self.game.project(self.game.read()[0]))
         self.average = Average(self.game, self.config.ema)
         self.best = Best()
         self.attendance = Attendance([])
+        self.yardstick = Yardstick()
         # The model of the last evaluation, where the task has corrected it.
         self._corrected: Model | None = None
         self.callbacks = Callbacks((), Path(), communicator)
@@ -157,6 +160,9 @@ class Trainer:
         evaluation = replace(evaluation, metrics=metrics, undefined=undefined, absent=absent)
         if not evaluation.is_finite():
             raise self._diverged()
+        if self.yardstick.note(server.round, evaluation):
+            self.best = Best()
+        evaluation = self.yardstick.qualified(evaluation)
         row = {"round": server.round, "seconds": self.stopwatch.seconds["training"], **server.ledger.totals()}
         row |= {"train_loss": reports.pop("train_loss", math.nan), **evaluation.metrics, **server.figures()}
         rates = self.components.worker.rates(server.last_rates, max(0, server.round - 1))
@@ -187,6 +193,8 @@ class Trainer:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best")}
         parts |= self.recorder.state_dict() | {"collapse": self._collapse, "attendance": self.attendance.changes}
+        if self.yardstick.method:
+            parts["yardstick"] = vars(self.yardstick)
         if self._of_start:
             parts["start"] = self._of_start
         if self._corrected:
@@ -198,6 +206,7 @@ class Trainer:
             getattr(self, name).load_state_dict(saved[name])
         self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
         self._collapse, self._of_start = saved["collapse"], saved.get("start", {})
+        self.yardstick = Yardstick(**saved.get("yardstick", {}))
         if saved["attendance"] is not None:
             self.attendance = Attendance(saved["attendance"])
         elif self.components.evaluator.holder.has_quorum:
@@ -219,13 +228,15 @@ class Trainer:
 
     def _collapse_in(self, evaluation: Evaluation) -> str:
         """Say how the model of the last row of metrics has collapsed or blown up, if it has."""
+        since = self.yardstick.since
+        history = [row for row in self.metrics if row["round"] >= since] if since else self.metrics
         if not self.attendance.has_changed:  # All the rows are alike, and a long run need not sift them each time.
-            return self._fall_in(self.metrics, evaluation)
+            return self._fall_in(history, evaluation)
         absent_in = self.attendance.absent_in
-        alike = [row for row in self.metrics if absent_in(int(row["round"])) == evaluation.absent]
+        alike = [row for row in history if absent_in(int(row["round"])) == evaluation.absent]
         found = self._fall_in(alike, evaluation)
         # Sites that have seen no sound model cannot show a fall, so a change of sites alone does not end a collapse.
-        if self._collapse and not found and self._fall_in(self.metrics, evaluation):
+        if self._collapse and not found and self._fall_in(history, evaluation):
             return self._collapse
         return found
 
@@ -321,6 +332,9 @@ class Trainer:
             self._save_model(name, models[name][0], **facts[name])
         if state == "finished" and has_private_part(self.config, self.config.dataset):
             self._share(model)
+        if state == "finished" and inspection.costly_report and self._wants_costly_report():
+            with self.stopwatch("evaluation"):  # The models are on disk by now, whatever becomes of this.
+                report |= inspection.costly_report()
         return Ending(
             state,
             reason,
@@ -337,11 +351,14 @@ class Trainer:
             note=TOO_SHORT if auto_rate and auto_rate.is_rising and not (reason or shortfall) else "",
         )
 
+    def _wants_costly_report(self) -> bool:
+        return not (self.is_baseline or self.communicator.json_from_leader(self.recorder.keeps_report))
+
     def _start_for(self, absent: Absent, kind: str, kind_at_first: str) -> Row:
-        """Return the metrics of round 0, or none if they are of other sites than the figures of this kind."""
+        """Return the metrics of round 0, or none if their sites or their network are not those of this kind."""
         at_first = self.attendance.absent_in(0)
         is_alike = at_first != UNRECORDED and at_first.get(kind_at_first) == absent.get(kind)
-        return self._metrics_of(0) if is_alike else {}
+        return self._metrics_of(0) if is_alike and not self.yardstick.since else {}
 
     def _share(self, model: Model) -> None:
         # Held-out rows that belong to a protected client would be a second release of it.

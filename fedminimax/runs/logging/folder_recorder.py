@@ -93,6 +93,12 @@ class FolderRecorder(Recorder):
                 self._board.add_study(round, study)
 
     def evaluated(self, row: Row, extras: Row, evaluation: Evaluation) -> None:
+        if not evaluation.compares_with(self._method):
+            self._warnings.append(
+                f"earlier rounds were scored with {self._method}. From round {self._round} on, the scores are by "
+                f"{evaluation.network}, and the best model and a collapse are judged by those alone."
+            )
+            warn(self._warnings[-1])
         round, board, self._method = self._round, self._board, evaluation.method
         assert board is not None
         with writing_to(self._folder.path):
@@ -105,7 +111,7 @@ class FolderRecorder(Recorder):
             own = {name: value for name, value in row.items() if LOGGED + name not in extras}
             board.add_scalars(round, own | extras, metric=next(iter(evaluation.metrics), ""))
         shown = {**evaluation.metrics, "train_loss": row["train_loss"]}
-        self._terminal.evaluated(round, shown, evaluation.method, evaluation.absent)
+        self._terminal.evaluated(round, shown, evaluation)
         if round and evaluation.collapse and not self._collapse:
             self._collapse = f"{COLLAPSE} by round {round}: {evaluation.collapse}. {self._spec.advice}"
             self._warnings.append(self._collapse)
@@ -133,8 +139,11 @@ class FolderRecorder(Recorder):
         else:
             keep_apart(self._folder, name, content)
 
+    def keeps_report(self) -> bool:
+        return "report.json" in self._folder.kept
+
     def end(self, ending: Ending) -> None:
-        if "report.json" in self._folder.kept:
+        if self.keeps_report():
             with suppress(ValueError):  # A damaged one cannot be shown.
                 ending = ending._replace(report=json.loads((self._folder.path / "report.json").read_bytes()))
         elif ending.report:

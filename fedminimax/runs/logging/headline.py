@@ -26,6 +26,12 @@ def compared_metric(headline: Mapping[str, float], report: Json) -> str:
     return "auc" if "test" in report and "groups" not in report else next(iter(headline))
 
 
+def compared_title(headline: Mapping[str, float], report: Json) -> str:
+    """Return that name, with how the figure was scored where it means nothing without that."""
+    method = report.get("test_images", {}).get("scored_with")
+    return compared_metric(headline, report) + (f" (by {method})" if method else "")
+
+
 def why_no_comparison(report: Json) -> str:
     """Return a sentence if no baseline is worth training, since its figure could not be had."""
     images = report.get("test_images")

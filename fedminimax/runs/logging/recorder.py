@@ -84,6 +84,10 @@ class Recorder:
         The `sums` are those of the `exact` held-out rows that may be released, once they have their noise.
         """
 
+    def keeps_report(self) -> bool:
+        """Whether the report of an earlier launch stands, since the run has not gone on."""
+        return False
+
     def end(self, ending: Ending) -> None: ...
 
     def fail(self, error: BaseException) -> None: ...
@@ -129,6 +133,9 @@ class Recorders(Recorder):
     def share(self, task: Task, model: str, exact: HeldOut, sums: Sums | None, costs: Row) -> None:
         for recorder in self._all:
             recorder.share(task, model, exact, sums, costs)
+
+    def keeps_report(self) -> bool:
+        return any(recorder.keeps_report() for recorder in self._all)
 
     def end(self, ending: Ending) -> None:
         for recorder in reversed(self._all):

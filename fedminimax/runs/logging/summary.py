@@ -78,9 +78,10 @@ def describe_auc_range(ends: Sequence[float]) -> str:
     )
 
 
-def figures(metrics: Mapping[str, float]) -> str:
+def figures(metrics: Mapping[str, float], scored_by: str = "") -> str:
     """Return the metrics on one line."""
-    return "  ".join(f"{name} {_figure(value)}" for name, value in metrics.items())
+    line = "  ".join(f"{name} {_figure(value)}" for name, value in metrics.items())
+    return f"{line}  (by {scored_by})" if scored_by else line
 
 
 def _figure(value: float) -> str:
@@ -111,11 +112,20 @@ def _result(report: Json) -> Iterator[Block]:
         yield Paragraph(f"Under attack on all {attack['rows']:,} test rows: accuracy {attack['robust_accuracy']:.3f}.")
     if "test_fid" in (images := report.get("test_images", {})):
         yield Paragraph(f"FID against test images (test_fid): {shown(images['test_fid'])}, by {images['scored_with']}.")
+    if final := report.get("final_scores"):
+        yield _final_scores(final)
     if "memorised" in report:
         yield Paragraph(
             f"Memorisation: {report['memorised']:.1%} of the generated images are closer to a training image than 99% "
             "of the held-out ones are. The nearest pairs are in private/nearest.png."
         )
+
+
+def _final_scores(final: Json) -> Paragraph:
+    if "missing" in final:
+        return Paragraph(f"Warning: {final['missing']}", "warning")
+    scores = ", ".join(f"{name} {_figure(value)}" for name, value in final["metrics"].items())
+    return Paragraph(f"Final scores: {scores}, by {final['scored_with']}.")
 
 
 def _own_figures(test: Json) -> Iterator[Block]:

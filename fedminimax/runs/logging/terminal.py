@@ -13,7 +13,7 @@ from fedminimax.config.model_files import BEST
 from fedminimax.runs.logging.recorder import Ending, Opening, Row
 from fedminimax.runs.logging.summary import describe_report, figures
 from fedminimax.statistics.absence import Absent, describe_absent
-from fedminimax.tasks.task import FEWEST_OF_A_SIDE, FEWEST_TO_CHOOSE
+from fedminimax.tasks.task import FEWEST_OF_A_SIDE, FEWEST_TO_CHOOSE, Evaluation
 from fedminimax.utils.meter import warn
 
 LAYOUT = "{percentage:3.0f}%|{bar}| round {n}/{total}, {remaining} left{postfix}"
@@ -24,6 +24,8 @@ class Terminal:
         self._folder, self._rounds = folder, rounds
         self._command = "the same `fedminimax serve`, with" if serving else "fedminimax"
         self._bar = tqdm(disable=True)
+        # That of this launch's scores, once it has any.
+        self._network = ""
         # A private run delivers the threshold that noisy counts give. These parts of the report are exact, at that one.
         self.of_shared_model: dict[str, Any] = {}
 
@@ -40,10 +42,11 @@ class Terminal:
     def round_done(self) -> None:
         self._bar.update()
 
-    def evaluated(self, round: int, metrics: Row, method: str, absent: Absent) -> None:
-        if method and not round:
-            tqdm.write(f"{'scores':<8} {method}", file=sys.stdout)
-        shown = _with_absent(metrics, absent)
+    def evaluated(self, round: int, metrics: Row, evaluation: Evaluation) -> None:
+        if evaluation.method and (not round or evaluation.network != self._network):
+            tqdm.write(f"{'scores':<8} {evaluation.method}", file=sys.stdout)
+        self._network = evaluation.network
+        shown = _with_absent(metrics, evaluation.absent, self._network)
         if not self._bar.disable:
             self._bar.set_postfix_str(shown)
             return
@@ -64,7 +67,7 @@ class Terminal:
         if ending.state == "finished":
             early = f", {ending.reason}" if ending.reason else ""
             chosen = f". In round {ending.model_round}" if ending.model_round != round else ""
-            shown = _with_absent(ending.metrics, ending.absent)
+            shown = _with_absent(ending.metrics, ending.absent, self._network or method)
             print(f"Finished round {round} after {seconds:.1f} s of training{early}{chosen}: {shown}")
         elif ending.state == "interrupted":
             resume = f" To go on: {self._command} --out {folder}" if resumable else ""
@@ -98,11 +101,12 @@ class BriefTerminal(Terminal):
     def begin(self, opening: Opening, warnings: list[str]) -> None:
         self._open_bar(opening.round, leave=False)
 
-    def evaluated(self, round: int, metrics: Row, method: str, absent: Absent) -> None: ...
+    def evaluated(self, round: int, metrics: Row, evaluation: Evaluation) -> None:
+        self._network = evaluation.network
 
     def end(self, ending: Ending, round: int, seconds: float, method: str, resumable: bool) -> None:
         if ending.state == "finished":
-            print(f"{self._title}: {figures(ending.headline)}", flush=True)
+            print(f"{self._title}: {_headline(ending, self._network or method)}", flush=True)
         if ending.shortfall:
             warn(f"{self._title}: {ending.shortfall}")
 
@@ -123,9 +127,18 @@ class QuietTerminal(BriefTerminal):
             warn(f"in round {ending.model_round}, {lack}.")
 
 
-def _with_absent(metrics: Mapping[str, float], absent: Absent) -> str:
-    lack = describe_absent(absent)
-    return f"{figures(metrics)}  ({lack})" if lack else figures(metrics)
+def _with_absent(metrics: Mapping[str, float], absent: Absent, network: str) -> str:
+    shown, lack = figures(metrics, network), describe_absent(absent)
+    return f"{shown}  ({lack})" if lack else shown
+
+
+def _headline(ending: Ending, network: str) -> str:
+    """A generator's test_fid may be by another network than its other scores."""
+    headline = ending.headline
+    if "test_fid" not in headline:
+        return figures(headline, network)
+    on_test = figures({"test_fid": headline.pop("test_fid")}, ending.report["test_images"]["scored_with"])
+    return f"{figures(headline, network)}  {on_test}"
 
 
 def _which_is_delivered(ending: Ending, round: int) -> str:

@@ -190,7 +190,7 @@ class SiteClient:
         if self._config.personal:
             order = pb.OwnModel(round=evaluate.round)
             metrics = metrics | OwnModel(work, order, instruction.message.state, instruction.tensors).metrics()
-        self._show(work, evaluate.round, metrics)
+        self._show(work, evaluate.round, metrics, evaluation.network)
         return figures
 
     def _own_summary(self) -> Summary:
@@ -412,10 +412,10 @@ class SiteClient:
                 "that one, or give join another --out for the new one."
             )
 
-    def _show(self, work: Work, round: int, metrics: dict[str, float]) -> None:
+    def _show(self, work: Work, round: int, metrics: dict[str, float], network: str = "") -> None:
         metrics = metrics | ({"epsilon": work.accountant.spent()} if work.accountant else {})
         rounds = self._config.rounds
-        print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics)}", flush=True)
+        print(f"round {round:>{len(str(rounds))}}/{rounds}  {figures(metrics, network)}", flush=True)
         self.folder.evaluated(round, metrics)
 
 

@@ -15,7 +15,7 @@ from fedminimax.config.model_files import LAST, PERSONAL_FIGURES
 from fedminimax.metrics.binary import Decision, decisions_in
 from fedminimax.metrics.reversal import at_chance
 from fedminimax.models.fine_tuning import read_init
-from fedminimax.runs.logging.headline import compared_metric, headline_of, why_no_comparison
+from fedminimax.runs.logging.headline import compared_metric, compared_title, headline_of, why_no_comparison
 from fedminimax.runs.logging.pictures import keep_private_images
 from fedminimax.runs.logging.sent import sent_page
 from fedminimax.runs.logging.summary import describe_report, table
@@ -129,7 +129,8 @@ def _compare(
     headline = headline_of(metrics, report)
     metric = compared_metric(headline, report)
     row = [folder.status["site"], headline[metric], train_alone().get(metric, math.nan)]
-    print(f"{metric} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
+    title = compared_title(headline, report)
+    print(f"{title} on this site's test rows:\n{table(['site', 'federated', 'alone'], [row])}")
     folder.private.write("baselines.csv", csv_file([["client", "federated", "alone"], row]))
 
 

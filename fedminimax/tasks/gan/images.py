@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedminimax.data import Samples
 from fedminimax.errors import InputError
-from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer
+from fedminimax.metrics.image_scores import FeatureNetwork, FeatureSpec, Images, Scorer, inception_cost
 from fedminimax.metrics.memorisation import FEWEST_HELD_OUT, copying, memorisation
 from fedminimax.metrics.real_images import check_range, check_shape, real_images
 from fedminimax.models.building import ModelSpec, batch_norms, build_gan, may_give_probabilities
@@ -48,7 +48,11 @@ class ImageMedium(Medium):
         class_sizes = dataset.class_sizes() if config.conditional else ()
         self.classes = len(class_sizes)
         self.game = AdversarialGame.of(config, classes=self.classes)
-        self.uses_classifier = FeatureSpec.of(config).uses_classifier(has_labels=len(dataset.classes) > 1)
+        features, has_labels = FeatureSpec.of(config), len(dataset.classes) > 1
+        self.uses_classifier = features.uses_classifier(has_labels)
+        # On a processor, Inception at each evaluation would take many times as long as the training.
+        self._defers_inception = config.recipe == "tuned" and features.falls_to_inception(has_labels)
+        self._features = replace(features, feature_network="random") if self._defers_inception else features
         self.model = build_gan(ModelSpec.of(config), dataset.train.shape, self.classes)
         generator = self.model.get_submodule("generator")
         latent, is_own = (config.latent_size + self.classes,), may_give_probabilities(ModelSpec.of(config))
@@ -77,9 +81,14 @@ class ImageMedium(Medium):
         return self.game.losses(point, batch, batch.inputs, self.game.generated(point, batch), view)
 
     def prepare(self) -> None:
-        dataset = self.task.dataset
+        dataset, communicator = self.task.dataset, self.task.communicator
         labelled = dataset if self.uses_classifier else None
-        self._network = FeatureNetwork(FeatureSpec.of(self.task.config), labelled, self.task.communicator)
+        self._network = FeatureNetwork(self._features, labelled, communicator)
+        if not self.task.config.quiet:
+            self._network.announce(self.task.config.score_samples * (2 if dataset.validation else 1), "each evaluation")
+        if self._defers_inception:
+            cost = inception_cost(self._images_at_the_end(), communicator)
+            self.task.summary += f"; Inception-v3 scores the finished model, which takes {cost}"
         # The usual FID is against the training images, so those take the test set's place.
         self.scorer = self._scorer(self._network, dataset.train, "training")
         validation = dataset.validation
@@ -89,9 +98,12 @@ class ImageMedium(Medium):
         real = real_images(samples.values, self.task.config.score_samples)
         return Scorer(network, real, f"the {part} images", self.task.config.cache_dir, self.task.communicator)
 
-    def evaluate(self, samples: Samples) -> Evaluation:
+    def _generated(self) -> Images:
         sampler, count = self.sampler, self.task.config.score_samples
-        generated = Images(count, sampler.images(sampler.as_in_the_data(count), EVALUATION_SEED))
+        return Images(count, sampler.images(sampler.as_in_the_data(count), EVALUATION_SEED))
+
+    def evaluate(self, samples: Samples) -> Evaluation:
+        generated = self._generated()
         if self.validation_scorer and samples is self.task.dataset.validation:
             return Evaluation({"fid": self.validation_scorer.fid(generated)})
         scores = self.scorer.score(generated, KID_SUBSETS)
@@ -102,24 +114,27 @@ class ImageMedium(Medium):
             samples=(grid, columns),
             class_shares=scores.class_shares,
             method=scores.method,
+            network=self._network.short_name,
         )
 
     def completed(self, evaluation: Evaluation, values: Values) -> Evaluation:
         """Only a study's coordinator gets here, whose metrics are the means of its sites' own."""
-        method = self._method_at_sites() if evaluation.metrics else ""
-        return replace(evaluation, samples=self.sample_grid(), method=method)
-
-    def _method_at_sites(self) -> str:
-        name = self.task.config.feature_network
+        evaluation = replace(evaluation, samples=self.sample_grid())
+        if not evaluation.metrics:
+            return evaluation
         if self.uses_classifier:  # The study began when sites could still do so.
-            network = "each by a classifier of its own, so that the terms do not compare"
+            network = "a classifier of its own"
+            whose = f"each by {network}, so that the terms do not compare"
         else:
-            network = f"all by the {'inception' if name == 'auto' else name} network"
-        return (
-            f"the mean of the sites' scores, weighed by their held-out rows, {network}. Each scores "
+            name = self._features.feature_network
+            network = f"the {'inception' if name == 'auto' else name} network"
+            whose = f"all by {network}"
+        method = (
+            f"the mean of the sites' scores, weighed by their held-out rows, {whose}. Each scores "
             f"{self.task.config.score_samples:,} images against its own training images, so this is not a score "
             "against the pooled images"
         )
+        return replace(evaluation, method=method, network=network)
 
     def facts(self) -> dict[str, Any]:
         """At a site, these are the classes' sizes in the whole study, by which the generator draws them."""
@@ -128,14 +143,31 @@ class ImageMedium(Medium):
     def inspect(self) -> Inspection:
         data, sampler, count = self.task.dataset, self.sampler, min(self.task.config.score_samples, MOST_SEARCHED)
         test_images: dict[str, Any] = {"rows": len(data.test)}
+        at_the_end = self._scores_by_inception if self._defers_inception else None
         if len(data.test) < FEWEST_HELD_OUT:
-            return Inspection({"test_images": test_images})
+            return Inspection({"test_images": test_images}, costly_report=at_the_end)
         generated = torch.cat(list(sampler.pieces(sampler.as_in_the_data(count), EVALUATION_SEED)))
         scorer = self._scorer(self._network_for_comparison(), data.test, "test")
         test_images |= {"test_fid": scorer.fid(Images.of(generated)), "scored_with": scorer.method(count)}
         held_out = real_images(data.test.values, MOST_SEARCHED).cpu()
         share, nearest_pairs = memorisation(generated, held_out, data.train.values, self.task.communicator)
-        return Inspection({"test_images": test_images, "memorised": share}, copying(share), nearest_pairs)
+        return Inspection({"test_images": test_images, "memorised": share}, copying(share), nearest_pairs, at_the_end)
+
+    def _scores_by_inception(self) -> dict[str, Any]:
+        config = self.task.config
+        try:
+            network = FeatureNetwork(FeatureSpec.of(config), None, self.task.communicator)
+        except InputError as error:  # The model is no worse for that.
+            missing = f"the model has no final scores. {error} Then `fedminimax score` gives them."
+            return {"final_scores": {"missing": missing}}
+        if not config.quiet:
+            network.announce(self._images_at_the_end(), "the finished model now")
+        scores = self._scorer(network, self.task.dataset.train, "training").score(self._generated(), KID_SUBSETS)
+        return {"final_scores": {"metrics": scores.metrics, "scored_with": scores.method}}
+
+    def _images_at_the_end(self) -> int:
+        count = self.task.config.score_samples
+        return count + min(count, len(self.task.dataset.train))
 
     def _network_for_comparison(self) -> FeatureNetwork:
         """A baseline has other training images, and so would have another classifier."""
