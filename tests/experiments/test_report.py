@@ -162,6 +162,16 @@ def test_the_tables_warn_of_lines_that_measure_different_things(positive, is_war
         assert ("differ in positive (0 for FedAvg; 8 for CODASCA)" in text) == is_warned
 
 
+@pytest.mark.parametrize(("network", "is_warned"), [("random network 1", False), ("Inception-v3 2", True)])
+def test_the_tables_warn_of_runs_that_different_networks_scored(network, is_warned):
+    for algorithm, name in (("CODASCA", "random network 1"), ("FedAvg", network)):
+        write_run(f"runs/{algorithm}", [9, 5], metric="fid", task="gan", algorithm=algorithm)
+        path = Path("runs", algorithm, "status.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"scored_with": f"{name}, 20 images"}))
+    table = tables.ResultsTable.of(gather([Path("runs")])[0])
+    assert ("scored by different networks" in table.markdown()) == is_warned
+
+
 def test_the_table_says_when_a_rival_of_the_chosen_settings_has_not_finished():
     panel = sweep_of([({"prox": 1.0}, 0.6, 0.6), ({"prox": 2.0}, 0.9, 0.9, "interrupted")])
     assert tables.ResultsTable.of(panel).rows[0][-2:] == ["prox=1", "tuning unfinished"]

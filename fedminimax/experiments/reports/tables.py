@@ -83,6 +83,10 @@ def _unlike_yardsticks(panel: Panel) -> Iterator[str]:
         if len(one_each) > 1:
             examples = "; ".join(f"{value} for {label}" for value, label in sorted(one_each.items()))
             yield f"{panel.title}: the lines differ in {key} ({examples}), so their figures measure different things."
+    methods = (run.status.get("scored_with") for line in panel.lines for run in line.runs)
+    networks = sorted({method.partition(", ")[0] for method in methods if method})
+    if len(networks) > 1:  # The same settings may stand for another network in another release.
+        yield f"{panel.title}: the runs were scored by different networks ({'; '.join(networks)}), so do not rank them."
 
 
 def _edges(line: Line, chosen: Candidate) -> Iterator[str]:
