@@ -46,6 +46,8 @@ class AutoRate:
     def starting(cls, spec: RateSpec, is_adversarial: bool = False) -> Self:
         highest = HIGHEST_IF_ADVERSARIAL if is_adversarial else 100.0
         if spec.optimiser == "adam":  # Its steps are as long as the rate in each coordinate, unless ε damps them.
+            if is_adversarial:  # An ε over 1 divides every step, so the same steps take a higher rate.
+                highest *= max(1, spec.adam_epsilon)
             highest = min(highest, max(3e-3, spec.adam_epsilon))
         if spec.dp == "example":  # No load shows the local steps, so none may be much longer than 1.
             highest = min(highest, 2 / spec.clip)

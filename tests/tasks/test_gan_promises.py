@@ -6,6 +6,7 @@ from torch import nn
 
 from fedminimax import Config, InputError
 from fedminimax.config.catalog import GANS
+from fedminimax.federation.auto_rate import HIGHEST_IF_ADVERSARIAL
 from fedminimax.models.building import ModelSpec, batch_norms, build_gan
 from tests.support import build
 
@@ -34,6 +35,11 @@ def test_a_private_gan_needs_group_norm_and_then_has_it():
 
 def test_a_gans_adam_has_no_momentum_and_fedgans_is_damped_unless_it_is_as_published():
     fedgan, published = (Config(task="gan", algorithm="FedGAN", recipe=recipe) for recipe in ("tuned", "published"))
-    assert (fedgan.optimiser, fedgan.beta1, fedgan.adam_epsilon) == ("adam", 0, 1)
+    assert (fedgan.optimiser, fedgan.beta1, fedgan.adam_epsilon) == ("adam", 0, 4)
     assert (published.optimiser, published.adam_epsilon) == ("adam", 1e-8)
     assert Config(task="gan", algorithm="FedAdam").server_beta1 == 0 < Config(algorithm="FedAdam").server_beta1
+
+
+def test_fedgans_damping_does_not_shorten_its_longest_steps():
+    parts = build(task="gan", algorithm="FedGAN")
+    assert parts.server.auto_rate.highest / parts.config.adam_epsilon == pytest.approx(HIGHEST_IF_ADVERSARIAL)
