@@ -139,7 +139,9 @@ def _checkpoint(manifest: Content, found: int) -> Content:
         identity["clients"] = ""
     if state["recorder"]:
         state["recorder"] = {"collapse": ""} | state["recorder"]
-        state.setdefault("yardstick", {"method": state["recorder"]["method"]})
+    # The release that first stored a yardstick also brought the penalty on a generator's spread.
+    state["predates_spread"] = "yardstick" not in state
+    state.setdefault("yardstick", {"method": state["recorder"]["method"] if state["recorder"] else ""})
     if found < 3 and "auto_rate" in state["server"]:
         state["server"] = state["server"] | {"auto_rate": _auto_rate(state["server"]), "outcome": None}
     return {"metrics": None} | manifest | {"identity": identity, "state": state}

@@ -7,6 +7,7 @@ from fedminimax.compute.engine import Engine
 from fedminimax.config.code_digests import is_own
 from fedminimax.models.adapters import conversions_of
 from fedminimax.models.modes import overrides_train
+from fedminimax.tasks.gan.spread import keeps_spread
 
 
 def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
@@ -18,6 +19,8 @@ def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
         changes.append("the limits may train a row towards the other label, and an automatic dual rate is higher")
     if "auto_rate" in saved["server"] and not saved["server"]["outcome"]:
         changes.append("the automatic rate goes on from where it stood under a new rule")
+    if keeps_spread(engine.game.task.config) and saved["predates_spread"]:
+        changes.append("the generator is penalised when its images vary less than a client's own")
     if not changes:
         return []
     return [f"an earlier release began this run. From here on, {'; '.join(changes)}."]

@@ -193,8 +193,7 @@ class Trainer:
         """With the client store, all that the rest of the run depends on. Rates and draws follow from the round."""
         parts = {name: getattr(self, name).state_dict() for name in ("server", "average", "best")}
         parts |= self.recorder.state_dict() | {"collapse": self._collapse, "attendance": self.attendance.changes}
-        if self.yardstick.method:
-            parts["yardstick"] = vars(self.yardstick)
+        parts["yardstick"] = vars(self.yardstick)
         if self._of_start:
             parts["start"] = self._of_start
         if self._corrected:
@@ -206,7 +205,7 @@ class Trainer:
             getattr(self, name).load_state_dict(saved[name])
         self.state, self.metrics = replace(self.state, **saved["algorithm"]), saved["metrics"]
         self._collapse, self._of_start = saved["collapse"], saved.get("start", {})
-        self.yardstick = Yardstick(**saved.get("yardstick", {}))
+        self.yardstick = Yardstick(**saved["yardstick"])
         if saved["attendance"] is not None:
             self.attendance = Attendance(saved["attendance"])
         elif self.components.evaluator.holder.has_quorum:

@@ -107,7 +107,7 @@ def test_a_run_that_inception_has_scored_so_far_goes_on_and_compares_no_scores_a
     assert judged == [3, 3]
     assert status("run")["best_round"] >= 3
     assert "before round 3, another network" in status("run")["scored_with"]
-    assert "than at the start" not in (status("run")["shortfall"] or "")
+    assert "in round 0" not in (status("run")["shortfall"] or "")
 
 
 def _without(state, name):

@@ -24,6 +24,7 @@ from fedminimax.tasks.batch import Batch
 from fedminimax.tasks.diff_augment import DRAWS, diff_augment
 from fedminimax.tasks.gan.adversarial import AdversarialGame
 from fedminimax.tasks.gan.medium import Figures, Medium
+from fedminimax.tasks.gan.spread import keeps_spread, spread_penalty
 from fedminimax.tasks.scoring import constant_outputs
 from fedminimax.tasks.task import Evaluation, Inspection, Losses, Point, Task
 
@@ -78,7 +79,11 @@ class ImageMedium(Medium):
         view = None
         if self.task.config.diff_augment:
             view = partial(diff_augment, draws=batch.uniform("diff_augment", DRAWS))
-        return self.game.losses(point, batch, batch.inputs, self.game.generated(point, batch), view)
+        fakes = self.game.generated(point, batch)
+        losses = self.game.losses(point, batch, batch.inputs, fakes, view)
+        if keeps_spread(self.task.config):
+            return losses._replace(primal=losses.primal + spread_penalty(fakes, batch))
+        return losses
 
     def prepare(self) -> None:
         dataset, communicator = self.task.dataset, self.task.communicator
