@@ -83,10 +83,16 @@ def _unlike_yardsticks(panel: Panel) -> Iterator[str]:
         if len(one_each) > 1:
             examples = "; ".join(f"{value} for {label}" for value, label in sorted(one_each.items()))
             yield f"{panel.title}: the lines differ in {key} ({examples}), so their figures measure different things."
-    methods = (run.status.get("scored_with") for line in panel.lines for run in line.runs)
-    networks = sorted({method.partition(", ")[0] for method in methods if method})
-    if len(networks) > 1:  # The same settings may stand for another network in another release.
-        yield f"{panel.title}: the runs were scored by different networks ({'; '.join(networks)}), so do not rank them."
+    # The same settings may stand for another network in another release. Seeds may each have their own classifier.
+    networks = list(filter(None, map(_networks, panel.lines)))
+    if networks and not set.intersection(*networks):
+        names = "; ".join(sorted(set.union(*networks)))
+        yield f"{panel.title}: the lines were scored by different networks ({names}), so their figures do not compare."
+
+
+def _networks(line: Line) -> set[str]:
+    methods = (run.status.get("scored_with") for run in line.runs)
+    return {method.partition(", ")[0] for method in methods if method}
 
 
 def _edges(line: Line, chosen: Candidate) -> Iterator[str]:
