@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from fedminimax.config.catalog import TABLE_MODELS
+from fedminimax.config.catalog import CHAIN, TABLE_MODELS
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.data import Partition
 from fedminimax.errors import InputError, OneClassError
@@ -17,6 +17,8 @@ from fedminimax.training.forecast import noise_on_shares
 # A table's penalty weighs as much as the loss of so many rows does.
 ROWS_IN_THE_PENALTY, HIGHEST_PENALTY = 30, 0.02
 PATIENT_ROUNDS = 80
+# Each of a chain's penalties weighs as much as the loss of so many cells, and more where it must also take out noise.
+CELLS_IN_THE_PENALTY, CELLS_UNDER_NOISE = 5, 25
 
 
 def finish(task: Task, partition: Partition) -> None:
@@ -115,6 +117,8 @@ def against_overfitting(task: Task, highest_loss: float = math.log(2)) -> dict[s
     The fewer the rows, the nearer the penalty keeps the network to a linear model.
     """
     config = task.config
+    if config.model == CHAIN and config.recipe == "tuned":
+        return _for_a_chain(task)
     if not (config.model in TABLE_MODELS and config.recipe == "tuned" and config.dp == "none"):
         return {}
     # With more classes the loss is higher, but no weight has more to gain.
@@ -122,5 +126,15 @@ def against_overfitting(task: Task, highest_loss: float = math.log(2)) -> dict[s
     found = {"l2": min(HIGHEST_PENALTY, ROWS_IN_THE_PENALTY * loss_of_a_row / len(task.dataset.train))}
     # A corrected model's figures swing, so a stretch without a better one does not show that training is over.
     if task.can_choose() and not task.correction.found:
+        found["patience"] = math.ceil(PATIENT_ROUNDS / config.eval_every)
+    return found
+
+
+def _for_a_chain(task: Task) -> dict[str, float]:
+    """L1 keeps the many weak dependences between columns out, and spares the few strong ones."""
+    config, train = task.config, task.dataset.train
+    cells = CELLS_IN_THE_PENALTY if config.dp == "none" else CELLS_UNDER_NOISE
+    found = dict.fromkeys(("l1", "l2"), cells / (len(train) * train.shape[0]))
+    if config.dp == "none" and task.can_choose():
         found["patience"] = math.ceil(PATIENT_ROUNDS / config.eval_every)
     return found

@@ -19,7 +19,7 @@ def replaced_rules(engine: Engine, saved: Mapping[str, Any]) -> list[str]:
         changes.append("the limits may train a row towards the other label, and an automatic dual rate is higher")
     if "auto_rate" in saved["server"] and not saved["server"]["outcome"]:
         changes.append("the automatic rate goes on from where it stood under a new rule")
-    if keeps_spread(engine.game.task.config) and saved["predates_spread"]:
+    if keeps_spread(engine.game.task.config) and engine.game.task.config.dp != "example" and saved["predates_spread"]:
         changes.append("the generator is penalised when its images vary less than a client's own")
     if not changes:
         return []

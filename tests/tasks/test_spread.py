@@ -52,7 +52,6 @@ def test_a_single_image_costs_nothing_and_padding_does_not_count():
         {"recipe": "published"},
         {"conditional": True},
         {"model": "dcgan"},
-        {"dp": "example", "epsilon": 8},
     ],
 )
 def test_only_the_narrow_dcgan_without_r1_has_it(other):
@@ -85,3 +84,11 @@ def test_a_run_that_began_without_it_is_told_once(images, monkeypatch):
     for rounds, is_told in ((2, True), (3, False)):
         train(Config(out="run", rounds=rounds))
         assert any("vary less than" in warning for warning in status("run")["warnings"]) == is_told
+
+
+def test_examples_that_are_clipped_one_by_one_have_no_penalty():
+    fakes = torch.rand(5, 1, 1, 4, 4, requires_grad=True)
+    batch = Batch(torch.rand(5, 1, 1, 4, 4), torch.zeros(5, 1), [0] * 5, 0, (0, "train", 0))
+    penalty = spread.spread_penalty(fakes, batch).sum()
+    assert penalty == 0
+    assert not torch.autograd.grad(penalty, fakes)[0].any()

@@ -17,9 +17,9 @@ TINY_VARIANCE = 1e-8
 
 
 def keeps_spread(config: Config) -> bool:
-    """It stands in for narrow-dcgan's R1. Under --dp example, no example's loss may depend on another."""
+    """It stands in for narrow-dcgan's R1. A batch of one image, as where examples are clipped, has no penalty."""
     is_unsteadied = config.model == "narrow-dcgan" and not (config.r1 or config.conditional)
-    return is_unsteadied and config.recipe == "tuned" and config.dp != "example"
+    return is_unsteadied and config.recipe == "tuned"
 
 
 def spread_penalty(fakes: Tensor, batch: Batch) -> Tensor:

@@ -5,7 +5,6 @@ code is drawn for each cell by the straight-through Gumbel-softmax, and its disc
 sees the features of real and of drawn codes alike.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedminimax.config import Config
 from fedminimax.config.catalog import CHAIN
-from fedminimax.data import Dataset, Samples
+from fedminimax.data import Samples
 from fedminimax.data.dataset import NO_CODE
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.tabular.codes.writing import names_of_codes
@@ -32,7 +30,7 @@ from fedminimax.tasks.gan.adversarial import AdversarialGame
 from fedminimax.tasks.gan.counted import CountedMedium
 from fedminimax.tasks.gan.likeness import COARSE, FINE, Axis, Binned
 from fedminimax.tasks.gan.utility import MOST_CLASSES, Utility
-from fedminimax.tasks.task import FEWEST_TO_CHOOSE, Losses, Point, Task
+from fedminimax.tasks.task import Losses, Point, Task
 from fedminimax.utils.text import quoted
 
 # A row is a near copy if no more than this share of its cells have another code.
@@ -40,11 +38,6 @@ NEAR = 0.1
 TEMPERATURE = 0.5
 # Beside the mean over all columns, the label's loss has this weight. That moves no optimum, and teaches it sooner.
 LABEL_WEIGHT = 0.4
-# Each of a chain's penalties weighs as much as the loss of so many cells. L1 spares the few strong dependences.
-CELLS_IN_THE_PENALTY = 5
-# The penalties are so many times as high where they must also take noise out of the weights.
-AGAINST_NOISE = 5
-PATIENT_ROUNDS = 90
 OTHERS = "(others)"
 # A bin is named by both its ends if they have no more characters than this.
 SHORT_ENDS = 14
@@ -54,18 +47,6 @@ Column = Mapping[str, Any]
 
 class TableMedium(CountedMedium):
     norm = 0
-
-    @classmethod
-    def defaults(cls, config: Config, dataset: Dataset) -> dict[str, Any]:
-        """The fewer the rows, the nearer the penalties keep a chain to columns that depend on nothing."""
-        if config.model != CHAIN or config.recipe != "tuned":
-            return {}
-        penalty = CELLS_IN_THE_PENALTY / (len(dataset.train) * dataset.train.shape[0])
-        penalty *= 1 if config.dp == "none" else AGAINST_NOISE
-        may_stop = config.dp == "none" and len(dataset.validation or ()) >= FEWEST_TO_CHOOSE
-        return {"l1": penalty, "l2": penalty} | (
-            {"patience": math.ceil(PATIENT_ROUNDS / config.eval_every)} if may_stop else {}
-        )
 
     def __init__(self, task: Task) -> None:
         config, encoding = task.config, task.dataset.encoding

@@ -76,8 +76,6 @@ class Gan(Task):
     @classmethod
     def for_study(cls, config: Config, has_begun: bool) -> Config:
         """The sites' scores are averaged, so all of them must use one feature network."""
-        if _makes_a_table(config):
-            return config
         spec = FeatureSpec.of(config)
         spec.check_published()
         if has_begun:
@@ -106,6 +104,8 @@ class Gan(Task):
         self.medium = _medium_for(dataset)(self)
         self.model = self.medium.model
         generator, unused = self.model.get_submodule("generator"), _unused_by(self.medium)
+        if dataset.train.is_remote:  # A study names its network before it knows that it needs none.
+            unused -= {"feature_network"}
         self.settings = tuple(name for name in self.settings if name not in unused)
         if isinstance(self.model, TableChain):
             self.primal, self.dual = {"generator": generator, "offsets": self.model.offsets}, {}
@@ -199,7 +199,7 @@ def _check_model(config: Config, dataset: Dataset) -> None:
         )
 
 
-def _unused_by(medium: Medium) -> tuple[str, ...]:
+def _unused_by(medium: Medium) -> set[str]:
     if isinstance(medium, ImageMedium):
-        return ()
-    return (*OF_IMAGES, *OF_A_DISCRIMINATOR) if isinstance(medium.model, TableChain) else OF_IMAGES
+        return set()
+    return {*OF_IMAGES, *OF_A_DISCRIMINATOR} if isinstance(medium.model, TableChain) else {*OF_IMAGES}
