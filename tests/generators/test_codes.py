@@ -39,6 +39,8 @@ def dates(pattern):
         ([f"{25 * x}" for x in RNG.integers(100, 260, ROWS)], r"\d\d(00|25|50|75)", pl.Int64),
         ([f"{x / 2:g}" for x in RNG.integers(1, 400, ROWS)], r"\d+(\.5)?", pl.Float64),
         ([f"{x:,}" for x in RNG.integers(500, 9_000_000, ROWS)], r"\d{3,7}", pl.Int64),
+        ([f"{x:,}".replace(",", "\u202f") for x in RNG.integers(500, 9_000_000, ROWS)], r"\d{3,7}", pl.Int64),
+        ([f"{x:.4E}" for x in RNG.integers(100, 999, ROWS) / 10], r"\d\d(\.\d)?", pl.Float64),
         ([f"{x:.3e}" for x in RNG.lognormal(-20, 1, ROWS)], r"0\.0{6}\d+", pl.Float64),
         ([f"€{x:.2f}" for x in RNG.gamma(2, 30, ROWS)], r"€\d+\.\d\d", pl.String),
         ([f"{x:.1f}%" for x in RNG.uniform(10, 99, ROWS)], r"\d\d\.\d%", pl.String),

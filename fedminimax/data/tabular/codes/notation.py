@@ -3,8 +3,7 @@
     $0.#0 kg     a number: its affixes, a 0 for each digit that it is padded to, and then a # for each decimal that
                  counts and a 0 for each trailing zero
     0|25         the same, with the coarsest of the usual grids on which the number lies
-    h:mm         a time of day or a duration; also h:mm:ss
-    e            a number with an exponent, or in any other form
+    h:mm         a time of day, a duration or any other number, if it is whole minutes; else h:mm:ss
     @%d.%m.%Y    a date, as strftime has it
     ?NA          a missing cell, as it is spelt
 
@@ -27,7 +26,7 @@ from fedminimax.data.tabular.units import TIME, dimension_of
 from fedminimax.data.tabular.words import NO_NUMBER, by_value, tidied
 
 DATE, BLANK = "@", "?"
-MINUTES, SECONDS, EXPONENT = "h:mm", "h:mm:ss", "e"
+MINUTES, SECONDS = "h:mm", "h:mm:ss"
 ISO_DATE = "%Y-%m-%d"
 # A float that was never rounded has more decimals than this.
 MOST_DECIMALS = 12
@@ -103,7 +102,7 @@ def notation_in(forms: Mapping[str, float], kind: str, unit: str) -> Notation:
     is_padded = any(number.zeros for number in numbers.values())
     always = min(number.needed + number.zeros for number in numbers.values()) if is_padded else 0
     usual = _Number(before, digits, 0, always, after)
-    is_rounded = needed <= MOST_DECIMALS and not (forms.keys() & {EXPONENT, MINUTES, SECONDS} and not unit)
+    is_rounded = needed <= MOST_DECIMALS
     step = usual.factor(unit) / 10**needed if is_rounded else 0
     return Notation(usual.form, max(step, _common_grid(numbers)) if step and factors == {1} else step)
 
@@ -173,6 +172,9 @@ class _Number(NamedTuple):
 
 
 def _of_numbers(text: pl.Series, values: Floats) -> pl.Series:
+    text = text.str.normalize("NFKC")
+    if len(rows := text.str.contains(r"\d[eE][-+]?\d+$").arg_true()):
+        text = text.scatter(rows, [np.format_float_positional(value, trim="-") for value in values[rows]])
     cells = text.str.extract_groups(NUMBER).struct.unnest().with_columns(size=np.abs(values), grid=_grids(values))
     size, whole, decimals = pl.col("size"), pl.col("whole"), pl.col("decimals").fill_null("")
     are_thousands = (decimals.str.len_chars() == 3) & (size >= 1000) & (size == size.floor())
@@ -183,9 +185,8 @@ def _of_numbers(text: pl.Series, values: Floats) -> pl.Series:
     digits = pl.when(whole.str.contains(r"^0\d+$")).then(whole.str.replace_all(r"\d", "0")).otherwise(pl.lit("0"))
     plain = pl.concat_str("before", digits, point, needed.str.replace_all(r"\d", "#"), zeros, "after", "grid")
     on_a_clock = pl.when(size % MINUTE == 0).then(pl.lit(MINUTES)).otherwise(pl.lit(SECONDS))
-    other = pl.when(pl.lit(text).str.contains(r"\d[eE][-+]?\d")).then(pl.lit(EXPONENT)).otherwise(on_a_clock)
-    is_plain = whole.is_not_null() & ~pl.col("after").str.contains(r"(?i)^ ?[ap]\.? ?m\.?$|^e[-+]?\d")
-    return cells.select(pl.when(is_plain).then(plain).otherwise(other)).to_series()
+    is_plain = whole.is_not_null() & ~pl.col("after").str.contains(r"(?i)^ ?[ap]\.? ?m\.?$")
+    return cells.select(pl.when(is_plain).then(plain).otherwise(on_a_clock)).to_series()
 
 
 def _grids(values: Floats) -> pl.Series:
