@@ -77,4 +77,4 @@ def _codes_with(held: Sequence[Held], sampler: RowSampler, count: int, seed: int
                 )
             yield kept
 
-    return np.concatenate(list(metered(pieces(), "Drawing rows", count)))
+    return np.concatenate(list(metered(pieces(), "Drawing rows", count, "rows")))

@@ -55,7 +55,7 @@ class Sampler:
     def pieces(self, labels: Tensor, seed: int) -> Iterator[Tensor]:
         compute = self.images(labels, seed)
         slices = (slice(start, start + IMAGES_PER_PASS) for start in range(0, len(labels), IMAGES_PER_PASS))
-        return metered((compute(rows).cpu() for rows in slices), "Drawing samples", len(labels))
+        return metered((compute(rows).cpu() for rows in slices), "Drawing samples", len(labels), "samples")
 
     def in_turn(self, count: int) -> Tensor:
         """Labels that go through the classes in turn."""

@@ -41,8 +41,8 @@ class Meter:
             say(tqdm.format_meter(self.done, elapsed=now - self._start, ncols=0, prefix=self._label, **self._style))
 
 
-def metered(blocks: Iterable[Block], label: str, images: int) -> Iterator[Block]:
-    with Meter(label, images, " images") as meter:
+def metered(blocks: Iterable[Block], label: str, total: int, unit: str = "images") -> Iterator[Block]:
+    with Meter(label, total, f" {unit}") as meter:
         for block in blocks:
             yield block
             meter.update(len(block))

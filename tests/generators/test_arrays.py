@@ -77,3 +77,9 @@ def test_a_model_for_other_data_is_refused():
         build(task="gan", dataset=write_signals(), model="point-gan")
     with pytest.raises(InputError, match="dense-gan cannot generate images"):
         build(task="gan", model="dense-gan")
+
+
+def test_bytes_that_are_no_images_are_refused():
+    np.savez("bytes.npz", x=np.arange(600).reshape(100, 6).astype(np.uint8))
+    with pytest.raises(InputError, match="Save x as floats"):
+        build(task="gan", dataset="bytes.npz")

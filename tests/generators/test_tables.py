@@ -170,6 +170,11 @@ def test_any_column_may_be_the_label_and_no_row_is_left_out(label, metric):
     assert json.loads(Path("run/report.json").read_text())["figures"]["test"]["rows"] == pytest.approx(120, abs=3)
 
 
+def test_identifiers_in_the_last_column_name_no_class():
+    trained(admissions().with_columns(customer_id=pl.format("C-{}", pl.int_range(600) % 40)), rounds=0)
+    assert b"C-17" not in Path("run/model.safetensors").read_bytes()
+
+
 def test_the_client_column_is_generated_and_a_group_column_is_not():
     trained(admissions(), client_column="ward", group_column="patient_id", clients=None, rounds=0)
     assert load("run").sample(5).columns == GENERATED

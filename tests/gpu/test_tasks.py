@@ -85,6 +85,18 @@ def test_a_task_gives_the_processors_model_with_and_without_graphs(task, monkeyp
     assert gap(weights("graphs"), weights("cpu")) < TO_ROUNDING
 
 
+@pytest.mark.filterwarnings("ignore:.*falls short")
+@pytest.mark.parametrize(("rows", "model"), [(table, "table-chain"), (table, "dense-gan"), (arrays, "point-gan")])
+def test_a_generator_of_rows_is_the_processors_and_draws_on_a_gpu(rows, model, monkeypatch):
+    pytest.importorskip("polars")
+    monkeypatch.setattr(graphs, "PASSES_BEFORE_RECORDING", 1)
+    settings = {"task": "gan", "dataset": rows(), "model": model, "score_samples": 50, **SHORT}
+    train(Config(**settings, device="cpu", out="cpu"))
+    train(Config(**settings, device="cuda", cuda_graphs=True, out="gpu"))
+    assert gap(weights("gpu"), weights("cpu")) < TO_ROUNDING
+    assert len(fedminimax.load("gpu", device="cuda").sample(5)) == 5
+
+
 def test_a_round_on_embedded_numbers_never_waits_for_the_gpu():
     parts = build(**SHORT, dataset=arrays(), model=embedding, primal_lr=0.05, device="cuda")
     assert play_without_waiting(parts).z.isfinite().all()

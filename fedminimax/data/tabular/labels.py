@@ -14,6 +14,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, as_numbers, combined, expanded, split_synonyms
 from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.summaries.histogram import are_wild
+from fedminimax.data.tabular.features import Column, unfit
 from fedminimax.data.tabular.joined import Rows
 from fedminimax.data.tabular.limits import MOST_CLASSES
 from fedminimax.data.tabular.parsing import Floats, sentinels
@@ -160,13 +161,15 @@ def wild_target_warnings(rows: Rows, column: str, targets: Floats) -> list[str]:
 def strata_to_generate(rows: Rows, purposes: Purposes, fewest_rows: int) -> Labelled:
     """Return the sets by which a generator's rows are split and dealt: the label's classes, if it has a few.
 
-    Rare and missing labels make one set, so that no row is left out and no rare value is named.
+    Rare and missing labels make one set, so that no row is left out. No rare value and no identifier is named.
     """
     cells = rows.known(purposes.label)
     keys = label_keys(cells, rows.reading.missing)
     counts = keys.drop_nulls().alias("key").value_counts().sort("key")
     common = counts.filter(pl.col("count") >= fewest_rows)["key"]
     if not 2 <= len(common) <= len(counts) <= MOST_STRATA:
+        return all_alike(len(rows))
+    if unfit(Column(purposes.label, "category", keys), keys, dict(counts.iter_rows())):
         return all_alike(len(rows))
     codes = keys.replace_strict(common, range(len(common)), default=len(common), return_dtype=pl.Int64)
     spellings = commonest_spellings(cells, keys)

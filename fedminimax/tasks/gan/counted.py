@@ -93,7 +93,7 @@ class CountedMedium(Medium):
     @property
     def drawn(self) -> Drawn:
         weights = (each for each in self.model.state_dict().values() if isinstance(each, Tensor))
-        model = digest(*weights, str(id(self.task.dataset)))
+        model = digest(*weights)
         if not (self._drawn and self._drawn.model == model):
             self._drawn = Drawn(self, model)
         return self._drawn

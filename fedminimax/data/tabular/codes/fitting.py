@@ -18,7 +18,7 @@ from fedminimax.data.tabular.words import folded
 # Of one column: the values that have a code to themselves, and the ranges among which all others fall.
 MOST_VALUES, FEWEST_RANGES, MOST_RANGES = 100, 8, 128
 ROWS_FOR_A_RANGE = 50
-FEWEST_KNOTS, MOST_KNOTS, KNOTS_IN_A_TABLE = 4, 24, 800
+FEWEST_KNOTS, MOST_KNOTS, KNOTS_IN_A_TABLE = 4, 24, 400
 # An even spread ends so many deviations from its mean.
 REACH = math.sqrt(3)
 PLACES = 4096

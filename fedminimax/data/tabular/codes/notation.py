@@ -102,8 +102,7 @@ def notation_in(forms: Mapping[str, float], kind: str, unit: str) -> Notation:
     is_padded = any(number.zeros for number in numbers.values())
     always = min(number.needed + number.zeros for number in numbers.values()) if is_padded else 0
     usual = _Number(before, digits, 0, always, after)
-    is_rounded = needed <= MOST_DECIMALS
-    step = usual.factor(unit) / 10**needed if is_rounded else 0
+    step = usual.factor(unit) / 10**needed if needed <= MOST_DECIMALS else 0
     return Notation(usual.form, max(step, _common_grid(numbers)) if step and factors == {1} else step)
 
 
@@ -115,8 +114,9 @@ def typed(column: Encoding, values: Floats) -> pl.Series:
         return moments if "%M" in notation else moments.dt.date()
     if notation in (MINUTES, SECONDS) or not _Number.of(notation).is_bare:
         return written(column, values)
-    is_whole = column["step"] >= 1 and "." not in notation and not (np.abs(values) >= 2**63).any()
-    return cells.cast(pl.Int64) if is_whole else cells.round(_decimals(column["step"])) if column["step"] else cells
+    if column["step"] >= 1 and "." not in notation and not (np.abs(values) >= 2**63).any():
+        return cells.cast(pl.Int64)
+    return cells.round(_decimals(column["step"])) if column["step"] else cells
 
 
 def written(column: Encoding, values: Floats) -> pl.Series:
