@@ -41,7 +41,10 @@ def main() -> None:
     options.work.mkdir(parents=True, exist_ok=True)
     settings = {"task": "gan"} | ({"model": options.model} if options.model else {}) | (QUICK if options.quick else {})
     if options.case == "ring":
-        table(["Seed", "Modes covered", "Within three deviations", "Seconds"], _ring(options, settings))
+        table(
+            ["Seed", "Modes covered", "Within three deviations", "Their spread over the real one", "Seconds"],
+            _ring(options, settings),
+        )
     else:
         table(HEADER, (_private if options.case == "private" else _tables)(options, settings))
 
@@ -101,7 +104,8 @@ def _ring(options: argparse.Namespace, settings: dict[str, Any]) -> Iterator[lis
             distances = np.linalg.norm(load(out).sample(POINTS)[:, None] - centres, axis=2)
         is_near = distances.min(1) < 3 * DEVIATION
         counts = np.bincount(distances.argmin(1)[is_near], minlength=MODES)
-        yield [seed, int((counts >= POINTS / MODES / 4).sum()), float(is_near.mean()), seconds]
+        spread = float(np.sqrt(np.square(distances.min(1)[is_near]).sum() / max(1, 2 * is_near.sum())) / DEVIATION)
+        yield [seed, int((counts >= POINTS / MODES / 4).sum()), float(is_near.mean()), spread, seconds]
 
 
 def _trained(settings: dict[str, Any], dataset: Path, seed: int, out: str) -> int:

@@ -162,7 +162,7 @@ def sample(words: list[str]) -> None:
     flags.add("--count", "N", "how many", values.whole(1, 1_000_000), 100)
     where = "of rows a .csv or .parquet file, of arrays an .npz, and of images that, a .png grid or a folder"
     flags.add("--out", "PATH", f"{where} [samples.csv, .npz or .png]", path)
-    flags.add("--hold", "COLUMN=VALUE", "only rows with this cell; may be repeated", _cells, action="append")
+    flags.add("--hold", "COLUMN=VALUE", "only rows with this cell; may be repeated", list, action="append")
     flags.add_settings(["seed", "device", "cache_dir"])
     own, given = flags.read(words)
     config = config_from(given)
@@ -181,7 +181,7 @@ def sample(words: list[str]) -> None:
     out = own.out or path(f"samples.{suffix}")
     check_apart(out, training_data(model))
     if isinstance(sampler, RowSampler):
-        write_rows(sampler, own.count, config.seed, own.hold or {}, out, Path(config.cache_dir))
+        write_rows(sampler, own.count, config.seed, own.hold or [], out, Path(config.cache_dir))
     elif own.hold:
         raise InputError(NO_COLUMNS)
     else:
@@ -189,13 +189,6 @@ def sample(words: list[str]) -> None:
     if model.warning:
         warn(model.warning)
     print(f"Wrote {counted(own.count, noun)} to {out}")
-
-
-def _cells(words: list[str]) -> dict[str, str]:
-    pairs = [word.partition("=") for word in words]
-    if not all(name and equals for name, equals, _ in pairs) or len({name for name, *_ in pairs}) < len(pairs):
-        raise InputError("write COLUMN=VALUE, and name each column once.")
-    return {name: value for name, _, value in pairs}
 
 
 def score(words: list[str]) -> None:

@@ -21,6 +21,8 @@ from fedminimax.utils.text import as_typed, quoted, some
 UNKNOWN = -1
 # The one class of labels that are numbers.
 NUMBER = "(number)"
+# That of a generator's table, whose label is a column like any other.
+ALL_ROWS = "(all)"
 
 
 class Numbers(NamedTuple):

@@ -149,6 +149,7 @@ class DataSpec(Spec):
     strict: bool
     init: str
     keep_split: bool
+    secure_aggregation: bool
     # The rows of the runs that --init goes back to.
     earlier: Sequence["SeenRows"] = ()
     # Whether their test rows stay test rows even where the usual split tests on nothing that was learnt.

@@ -145,7 +145,9 @@ def _withheld(run: Stored) -> Iterator[tuple[str, str]]:
             f"from the model: {some(others, MOST_LISTED)}",
             "the run has left them out, or they only name clients or groups",
         )
-    if encoding.get("columns") and settings.get("fewest_rows"):
+    if encoding.get("columns") and encoding.get("noisy"):
+        yield "from the model: rare categories", "one is named only if its noisy count is too high to be one row's"
+    elif encoding.get("columns") and settings.get("fewest_rows"):
         yield (
             "from the model: rare categories",
             f"no statistic rests on fewer than {counted(settings['fewest_rows'], 'row')}",

@@ -19,6 +19,7 @@ from fedminimax.utils.files import result_file
 from fedminimax.utils.meter import metered
 from fedminimax.utils.outputs import check_replaceable
 from fedminimax.utils.randomness import stream
+from fedminimax.utils.text import shown
 
 MOST_SAMPLES = 1_000_000
 # Rows are drawn until enough have the held cells. After the first so many, it is clear whether that will end in time.
@@ -36,14 +37,14 @@ def synthetic_rows(
     return table_of(columns, codes, stream(seed, "places").random(codes.shape), held, as_text)
 
 
-def write_rows(sampler: RowSampler, count: int, seed: int, hold: Mapping[str, str], out: Path, cache: Path) -> None:
+def write_rows(sampler: RowSampler, count: int, seed: int, hold: Sequence[str], out: Path, cache: Path) -> None:
     """Synthetic rows look just like real ones, so a file is replaced only if the `cache` has a note of it."""
     suffix = out.suffix.lower()
     if suffix not in (".csv", ".parquet"):
         raise InputError(f"--out {out.name}: a table's rows go to a .csv or a .parquet file.")
     check_target(out, suffix)
     check_replaceable(out, "sample", lambda path: _note_of(path, cache).exists())
-    rows = synthetic_rows(sampler, count, seed, hold, as_text=suffix == ".csv")
+    rows = synthetic_rows(sampler, count, seed, _cells(hold, sampler), as_text=suffix == ".csv")
     with result_file(out) as file:
         if suffix == ".csv":
             as_csv(rows, file)
@@ -53,6 +54,17 @@ def write_rows(sampler: RowSampler, count: int, seed: int, hold: Mapping[str, st
         note = _note_of(out, cache)
         note.parent.mkdir(parents=True, exist_ok=True)
         note.touch()
+
+
+def _cells(words: Sequence[str], sampler: RowSampler) -> dict[str, str]:
+    """Read words such as COLUMN=VALUE, in which either side may have an equals sign of its own."""
+    names, cells = [column["name"] for column in sampler.codebook.columns], {}
+    for word in words:
+        name = max((name for name in names if word.startswith(f"{name}=")), key=len, default=word.partition("=")[0])
+        if "=" not in word or name in cells:
+            raise InputError(f"--hold {shown(word)}: write COLUMN=VALUE, and name each column once.")
+        cells[name] = word[len(name) + 1 :]
+    return cells
 
 
 def _note_of(path: Path, cache: Path) -> Path:

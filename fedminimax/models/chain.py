@@ -70,6 +70,7 @@ class TableChain(nn.Module):
         super().__init__()
         self.generator = Chain(widths, hidden)
         self.offsets = nn.Parameter(torch.zeros(codes))
+        self.sharpness = nn.Parameter(torch.zeros(len(widths)))
 
 
 def table_chain(widths: Sequence[int], codes: int, hidden: int = 64) -> TableChain:

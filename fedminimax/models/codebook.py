@@ -5,10 +5,11 @@ numbers, and their products with the rows, added to the logarithms of the codes'
 network that gives zeros draws each column by itself, in the shares that the summaries show.
 
 A category's basis is its centred indicators. A number's is cosines of its rank, which fade as they get finer, so that
-a few rows teach a trend and many teach detail. A common value, and a missing one, have an indicator too. Stored models
-depend on all of this.
+a few rows teach a trend and many teach detail. A common value, and a missing one, have an indicator too. Its last
+feature is its level: the value in standard units. Stored models depend on all of this.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -25,6 +26,11 @@ RARE_SHARE = 0.05
 COMMON_SHARE = 0.1
 # A cosine's size falls with this power of its frequency.
 FADING = 0.75
+# In deviations.
+FARTHEST_LEVEL = 4
+# The pull towards an estimate is a Student's t. Its precision is learnt as a logarithm, and only its change counts.
+TAIL_POWER = 3
+FIRST_SHARPNESS, HIGHEST_SHARPNESS, PACE_OF_SHARPNESS = -1, 12, 3
 
 
 class Codebook:
@@ -47,8 +53,17 @@ class Codebook:
         self._offset_scales = on_device(np.concatenate([_offset_scales(column) for column in columns]))
         # A cell without a code has the features of an average one, which are zeros.
         self._lookups = [functional.pad(basis, (0, 0, 1, 0)) for basis in self._bases]
+        self.has_level = [_is_ordered(column) for column in columns]
+        self._has_gaps = [column["flag_missing"] for column in columns]
         self.widths = [basis.shape[1] for basis in self._bases]
         self.starts = list(accumulate(self.widths, initial=0))
+        # For each level that a chain estimates: its feature, its column, and the code of a missing cell there.
+        levels = [
+            (self.starts[step + 1] - 1, place, len(self.columns[place]["lows"]))
+            for step, place in enumerate(self.order)
+            if step and self.has_level[step]
+        ]
+        self._levels = torch.tensor(levels, dtype=torch.int64).view(-1, 3).T.contiguous().to(device)
 
     @property
     def width(self) -> int:
@@ -69,6 +84,32 @@ class Codebook:
     def logits(self, step: int, outputs: Tensor) -> Tensor:
         return outputs @ self._bases[step].T.to(outputs.dtype) + self._priors[step]
 
+    def chain_logits(self, step: int, outputs: Tensor, offsets: Tensor, sharpness: Tensor) -> Tensor:
+        """A chain's last output for a number estimates its level, and codes far from that estimate lose.
+
+        Weights alone would have to grow huge for a column that all but follows from others, as a total does.
+        """
+        if not (step and self.has_level[step]):
+            return self.logits(step, outputs) + offsets
+        basis, prior = self._bases[step].to(outputs.dtype), self._priors[step]
+        # The estimate learns by least squares, since its gradient here would grow with the sharpness.
+        errors = basis[:, -1] - outputs[..., -1:].detach()
+        precision = (PACE_OF_SHARPNESS * sharpness + FIRST_SHARPNESS).clamp(max=HIGHEST_SHARPNESS).exp()
+        at_first = (math.exp(FIRST_SHARPNESS) * basis[:, -1].square()).log1p()
+        pull = TAIL_POWER * (at_first - (precision * errors.square()).log1p())
+        if self._has_gaps[step]:  # The pull leaves the chance of a missing cell as it is.
+            among_values = (pull[..., :-1] + prior[:-1].log_softmax(0)).logsumexp(-1, keepdim=True)
+            pull = torch.cat([pull[..., :-1], among_values], -1) - among_values
+        return outputs[..., :-1] @ basis[:, :-1].T + prior + offsets + pull
+
+    def level_errors(self, outputs: Tensor, features: Tensor, codes: Tensor) -> Tensor:
+        """Return the sum of each row's errors in the estimates of its levels. `outputs` are as wide as `features`."""
+        places, steps, gaps = self._levels
+        cells = codes.index_select(-1, steps)
+        estimates, levels = (each.index_select(-1, places) for each in (outputs, features))
+        errors = functional.huber_loss(estimates, levels, reduction="none")
+        return (errors * ((cells >= 0) & (cells != gaps))).sum(-1)
+
     def offsets(self, weights: Tensor) -> tuple[Tensor, ...]:
         """Return, for each column, what these learnt `weights` add to its logits whatever the other cells are."""
         return (weights * self._offset_scales).split(self.sizes, -1)
@@ -80,7 +121,7 @@ def _basis(column: Mapping[str, Any]) -> NDArray[np.float64]:
     values = len(shares) - column["flag_missing"]
     if len(shares) <= 2:
         basis = indicators[:, -1:]
-    elif column["kind"] == "category" or values <= 2:
+    elif not _is_ordered(column):
         basis = indicators
     else:
         spans = shares[:values].clip(max=COMMON_SHARE) + 0.2 / values
@@ -91,8 +132,18 @@ def _basis(column: Mapping[str, Any]) -> NDArray[np.float64]:
             : len(shares)
         ]
         stands_out[values:] = True
-        basis = np.hstack([np.pad(waves, [(0, len(shares) - values), (0, 0)]), indicators[:, stands_out]])
+        waves, levels = (np.pad(each, [(0, len(shares) - values), (0, 0)]) for each in (waves, _levels(column)))
+        basis = np.hstack([waves, indicators[:, stands_out], levels])
     return basis - shares @ basis
+
+
+def _is_ordered(column: Mapping[str, Any]) -> bool:
+    return len(column.get("lows", ())) > 2
+
+
+def _levels(column: Mapping[str, Any]) -> NDArray[np.float64]:
+    middles = (np.array(column["lows"]) + column["highs"]) / 2
+    return ((middles - column["mean"]) / column["scale"]).clip(-FARTHEST_LEVEL, FARTHEST_LEVEL)[:, None]
 
 
 def _offset_scales(column: Mapping[str, Any]) -> NDArray[np.float64]:

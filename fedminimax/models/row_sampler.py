@@ -56,7 +56,8 @@ class RowSampler:
         for step, link in enumerate([None, *chain.generator.links]):
             if link is not None:
                 outputs, state = link(features, state)
-            columns.append(_chosen(book.logits(step, outputs) + offsets[step], choices[:, step]))
+            logits = book.chain_logits(step, outputs, offsets[step], chain.sharpness[step])
+            columns.append(_chosen(logits, choices[:, step]))
             features[:, book.starts[step] : book.starts[step + 1]] = book.features_of(step, columns[-1])
         return columns
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -79,6 +79,7 @@ class ArraySampler(Sampler):
     # Those of each value of a point or each channel of a signal, or one for all.
     means: tuple[float, ...]
     deviations: tuple[float, ...]
+    _uploaded: dict[tuple[torch.device, torch.dtype], Tensor] = field(default_factory=dict, init=False)
 
     def finished(self, outputs: Tensor) -> Tensor:
         means, deviations = self._moments_for(outputs, outputs.dim() - 1)
@@ -90,5 +91,7 @@ class ArraySampler(Sampler):
         return (samples - means) / deviations
 
     def _moments_for(self, samples: Tensor, dimensions: int) -> Tensor:
-        moments = upload(np.array([self.means, self.deviations]), samples.device, samples.dtype)
-        return moments.view(2, -1, *[1] * (dimensions - 1))
+        kind = (samples.device, samples.dtype)
+        if kind not in self._uploaded:  # A CUDA graph can take in no upload.
+            self._uploaded[kind] = upload(np.array([self.means, self.deviations]), *kind)
+        return self._uploaded[kind].view(2, -1, *[1] * (dimensions - 1))

@@ -19,6 +19,8 @@ class Disclosure:
     unmasked: tuple[str, ...] = ()
     # Whether the statistics of the validation rows may take in the training rows.
     out_of_fold: bool = False
+    # What the trained model lets its holders do, where a site might not expect that.
+    model: str = ""
 
     def with_kind(self, kind: type[Statistic[Any]]) -> Self:
         return replace(self, held_out=(*self.held_out, kind))

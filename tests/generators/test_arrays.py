@@ -30,11 +30,12 @@ def write_signals(rows=300, length=25):
 
 @pytest.mark.slow
 def test_a_ring_with_one_mode_at_each_client_is_covered_in_its_own_units():
-    settings = QUICK | {"rounds": 400, "eval_every": 400, "clients": 8}
+    settings = QUICK | {"rounds": 600, "eval_every": 600, "clients": 8}
     result = train(Config(dataset=write_ring(scale=100, offset=5000), out="run", **settings))
     distances = np.linalg.norm((load("run").sample(4000)[:, None] - 5000) / 100 - CENTRES, axis=2)
     is_near = distances.min(1) < 3 * 0.05
     assert is_near.mean() > 0.8
+    assert np.sqrt(np.mean(distances.min(1)[is_near] ** 2) / 2) == pytest.approx(0.05, rel=0.4)
     assert np.bincount(distances.argmin(1)[is_near], minlength=8).min() > 4000 / 8 / 4
     assert result.metrics[-1]["pair_distance"] < result.metrics[0]["pair_distance"]
     assert not status("run")["shortfall"]
@@ -77,9 +78,3 @@ def test_a_model_for_other_data_is_refused():
         build(task="gan", dataset=write_signals(), model="point-gan")
     with pytest.raises(InputError, match="dense-gan cannot generate images"):
         build(task="gan", model="dense-gan")
-
-
-def test_bytes_that_are_no_images_are_refused():
-    np.savez("bytes.npz", x=np.arange(600).reshape(100, 6).astype(np.uint8))
-    with pytest.raises(InputError, match="Save x as floats"):
-        build(task="gan", dataset="bytes.npz")

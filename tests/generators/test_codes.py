@@ -50,6 +50,8 @@ def dates(pattern):
         (dates("%Y-%m-%d"), r"202\d-\d\d-\d\d", pl.Date),
         (dates("%-m/%-d/%Y"), r"[1-9]\d?/[1-9]\d?/202\d", pl.Date),
         (dates("%d-%b-%y"), r"\d\d-[A-Z][a-z]{2}-2\d", pl.Date),
+        (dates("%-d-%b-%y"), r"[1-9]\d?-[A-Z][a-z]{2}-2\d", pl.Date),
+        ([f"${x}.99" if x < 50 else "0" for x in RNG.integers(1, 150, ROWS)], r"\$\d+(\.\d+)?", pl.String),
         (dates("%Y-%m-%dT%H:%M:%SZ"), r"202\d-\d\d-\d\dT\d\d:\d\d:\d\dZ", pl.Datetime),
         (["true", "false"] * (ROWS // 2), "true|false", pl.Boolean),
         (["New York", "new york", "New York", "ÅRHUS"] * (ROWS // 4), "New York|ÅRHUS", pl.String),
@@ -92,6 +94,17 @@ def test_numbers_stay_within_the_real_range_and_on_its_grid(shape, power, offset
 def test_a_value_that_rows_share_comes_back_exactly():
     cells = np.where(np.arange(ROWS) % 10 == 0, 15_024, RNG.integers(1000, 99_000, ROWS))
     assert (round_trip(cells, as_text=False)[1] == 15_024).mean() == pytest.approx(0.1, abs=0.03)
+
+
+def test_no_range_runs_across_the_values_that_rows_share():
+    cells = RNG.normal(10, 2.8, 4000).round(1)
+    column, _ = round_trip(cells)
+    assert (
+        max(
+            ((low <= cells) & (cells <= high)).mean() for low, high in zip(column["lows"], column["highs"], strict=True)
+        )
+        < 0.1
+    )
 
 
 def test_nothing_in_the_encoding_is_of_fewer_than_five_rows():

@@ -72,6 +72,11 @@ def test_a_generator_that_replays_rows_is_flagged_and_never_chosen(different, mo
     assert json.loads(Path("run/report.json").read_text())["figures"]["test"]["copies"] > 0.9
 
 
+def test_test_rows_of_a_later_time_make_no_copies_of_fresh_rows():
+    result = trained(admissions(2000).select("admitted", "ward", "outcome"), time_column="admitted", rounds=0)
+    assert result.metrics[0]["copies"] == 0
+
+
 def test_validation_chooses_the_generator_before_it_learns_its_rows_by_heart():
     rng = np.random.default_rng(0)
     rows = pl.DataFrame(rng.integers(10, size=(700, 8))).cast(pl.String).select(pl.all() + "x")

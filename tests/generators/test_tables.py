@@ -127,9 +127,24 @@ def test_the_card_and_the_folder_show_real_rows_beside_generated_ones(run, capsy
         assert main(command) == 2
 
 
+def test_a_column_that_follows_from_another_does_so_in_the_synthetic_rows():
+    rng = np.random.default_rng(0)
+    minutes = rng.normal(200, 50, 2000).round(1)
+    charges = pl.Series(0.17 * minutes).round(2).scatter(range(0, 2000, 10), None)
+    trained(
+        pl.DataFrame({"minutes": minutes, "charge": charges, "plan": rng.choice(["a", "b"], 2000)}),
+        rounds=40,
+        eval_every=40,
+    )
+    rows = load("run").sample(4000)
+    assert (rows["charge"] - 0.17 * rows["minutes"]).std() < 0.15 * charges.std()
+    assert rows["charge"].null_count() == pytest.approx(400, abs=100)
+
+
 def test_the_chain_draws_each_row_as_often_as_its_likelihood_says():
     rng = np.random.default_rng(0)
-    pl.DataFrame({name: rng.choice(["x", "y", "z"], 300) for name in "abc"}).write_csv("rows.csv")
+    cells = {"a": ["x", "y", "z"], "b": ["x", "y", "z"], "c": ["1", "2", "9"]}
+    pl.DataFrame({name: rng.choice(values, 300) for name, values in cells.items()}).write_csv("rows.csv")
     medium = build(task="gan", dataset="rows.csv", label="a").task.medium
     torch.manual_seed(0)
     for weight in medium.model.parameters():

@@ -42,6 +42,16 @@ def test_a_study_without_masks_is_its_simulation(programs):
     assert "mismatch on this site's test rows" in log("east")
 
 
+def test_a_tail_is_kept_beyond_the_last_value_that_masked_sites_share(programs):
+    Path("data").mkdir()
+    for seed, site in enumerate(NAMES):
+        rng = np.random.default_rng(seed)
+        weights = np.where(rng.random(900) < 0.1, 85, rng.normal(75 + seed, 12, 900).round(2))
+        pl.DataFrame({"weight": weights, "ill": rng.integers(2, size=900)}).write_csv(f"data/{site}.csv")
+    hold_study(programs, "--rounds", 2)
+    assert (load("run").sample(5000)["weight"] > 90).mean() == pytest.approx(0.9 * 0.122, abs=0.04)
+
+
 def test_masked_sites_make_a_table_that_none_of_them_has(programs):
     def own_part(site, rows):
         """Each site lacks one ward, and writes the outcomes in its own way."""
@@ -55,10 +65,20 @@ def test_masked_sites_make_a_table_that_none_of_them_has(programs):
     assert rows.equals(load(f"run/{status('run')['model']}").sample(2000))
     assert (set(rows["ward"]), set(rows["outcome"])) == ({"Surgery", "ICU", "Day Clinic"}, {"Ill", "Well"})
     assert rows["fee"].str.contains(r"^\$\d+\.\d\d$").all()
+    real = (
+        pl.concat(admissions(500, seed) for seed in range(3))["weight"]
+        .str.strip_suffix(" kg")
+        .cast(float, strict=False)
+    )
+    made = rows["weight"].str.strip_suffix(" kg").cast(float)
+    assert [made.quantile(q) for q in (0.02, 0.5, 0.97)] == pytest.approx(
+        [real.quantile(q) for q in (0.02, 0.5, 0.97)], abs=4
+    )
     assert metrics("run")[-1]["utility_auc"] > 0.85
     assert metrics("run")[-1]["copies"] == 0
     screen = " ".join(log("east").split())
-    assert all(words in screen for words in ("spellings and notations", "pairs of columns", "beside a training row"))
+    told = ("any holder can draw", "spellings and notations", "pairs of columns", "beside a training row")
+    assert all(words in screen for words in told)
     assert main(["card", "run", "--out", "card.html"]) == main(["card", "runs/east", "--out", "east.html"]) == 0
 
 

@@ -24,7 +24,7 @@ from fedminimax.models.int8 import (
     observe,
     snapped_weight,
 )
-from fedminimax.models.row_gans import Component
+from fedminimax.models.row_gans import Component, Spread
 from fedminimax.models.spectral_norm import SpectralConv2d, SpectralLinear, normalised
 from fedminimax.models.tabular import Knots
 
@@ -192,6 +192,7 @@ RULES |= {
     SpectralConv2d: Rule("side by side", _spectrally(_convolution), RULES[nn.Conv2d].supports),
     Knots: Rule("stacked", _as_it_is),
     Component: Rule("stacked", _as_it_is),
+    Spread: Rule("stacked", _as_it_is),
     Span: Rule("stacked", _as_it_is),
     Dense: Rule("stacked", Dense.of_clients),
     Curves: Rule("stacked", Curves.of_clients),

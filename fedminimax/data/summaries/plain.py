@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fedminimax.config.data_kinds import AT_SITES
 from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import RARE_GROUP, SIDES, Summary
@@ -76,7 +77,9 @@ class PlainSummariser(Summariser):
             return RARE
         kind = next((each.kind for each in told if each.kind), "category")
         unit = next((each.unit for each in told if each.unit), "")
-        return Counts(kind, unit, present + missing, missing, histogram, spellings, forms)
+        # A bound that one site alone has stays out of a masked sum.
+        has_ends = not (self.spec.secure_aggregation and self.spec.dataset in AT_SITES)
+        return Counts(kind, unit, present + missing, missing, histogram, spellings, forms, has_ends)
 
     def with_features(self, summary: Summary, listed: Listed, read: ReadFeatures) -> Summary:
         indices, rows = np.unique(listed.indices[listed.values != 0], return_counts=True)

@@ -11,7 +11,7 @@ import polars as pl
 
 from fedminimax.data.dataset import UNLABELLED as UNLABELLED
 from fedminimax.data.dataset import Indices
-from fedminimax.data.labels import MARKS, UNKNOWN, Labelled, as_numbers, combined, expanded, split_synonyms
+from fedminimax.data.labels import ALL_ROWS, MARKS, UNKNOWN, Labelled, as_numbers, combined, expanded, split_synonyms
 from fedminimax.data.specs import ColumnSpec
 from fedminimax.data.summaries.histogram import are_wild
 from fedminimax.data.tabular.features import Column, unfit
@@ -25,7 +25,7 @@ from fedminimax.utils.text import quoted, shown, some
 
 MOST_FRACTIONS = 20
 MOST_STRATA = 100
-ALL_ROWS, OTHER_ROWS = "(all)", "(other)"
+OTHER_ROWS = "(other)"
 SEPARATOR = re.compile(r"[|;]")
 FINDING = ("-1", "0", "1")
 

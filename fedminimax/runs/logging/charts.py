@@ -1,6 +1,7 @@
 """The charts of a run, drawn without pyplot so that a notebook's own plots are left alone."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -75,5 +76,7 @@ def _band_name(classes: Sequence[str]) -> str:
 
 def as_png(figure: Figure) -> bytes:
     content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=100)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # The font shows a box for a letter that it lacks.
+        figure.savefig(content, format="png", dpi=100)
     return content.getvalue()

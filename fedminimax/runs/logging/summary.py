@@ -144,6 +144,8 @@ def _likeness(report: Json) -> Iterator[Block]:
         yield Paragraph(f"The figures are of {generated}. By chance alone, a perfect generator would have {floors}.")
         furthest = max(likeness["columns"], key=lambda column: column["distance"])
         yield Paragraph(f"The column that differs most is {shown(furthest['name'])}, at {shown(furthest['distance'])}.")
+        if any(name.startswith("utility") and value is None for name, value in report["figures"]["test"].items()):
+            yield Paragraph("Too few held-out rows show the label's values for a utility, or privacy noise hides them.")
     for name, value in report.get("trees_on_real_rows", {}).items():
         yield Paragraph(f"The same trees, trained on real rows, have {name} {shown(value)}.")
 

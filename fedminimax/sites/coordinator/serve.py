@@ -72,7 +72,8 @@ def serve(config: Config, federation: Federation, address: Address, rules: Rules
     manager.folder, dispatcher = str(config.out or ""), Dispatcher(manager)
     handshake = Handshake(dispatcher, lambda kind: Terms.of(_for_kind(config, kind)), agreement, config.init)
     with serving(address, manager, handshake.greet, dispatcher, lambda: handshake.has_begun):
-        if covers_statistics(config) and not agreement:
+        generates = load_class(TASKS, config.task, Task).row_needs(config).generates
+        if covers_statistics(config) and not (agreement or generates):
             manager.journal.say(forecast.for_any_size(PrivacySpec.of(config), len(federation.sites)))
         is_finished = _hold_study(config, dispatcher, handshake)
         unfinished, finished = "it has reached its --time-limit", "the study has finished, but this site missed its end"

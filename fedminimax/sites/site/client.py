@@ -15,6 +15,7 @@ from fedminimax.config.data_kinds import AT_SITES, kind_of
 from fedminimax.config.privacy import covers_statistics
 from fedminimax.config.user_code import load_class
 from fedminimax.data import Dataset
+from fedminimax.data.labels import ALL_ROWS
 from fedminimax.data.schema import Schema, SitePartition, Summary
 from fedminimax.data.summaries.classes import MARKS
 from fedminimax.data.summaries.differences import against_the_others, without_own
@@ -210,8 +211,8 @@ class SiteClient:
         for finding in self._rows.findings(columns):
             warn(finding)
         train, validation, test = told.sizes
-        labels = some(map(quoted, told.labels))
-        return f"{train:,} training, {validation:,} validation and {test:,} test rows; labels {labels}"
+        sizes = f"{train:,} training, {validation:,} validation and {test:,} test rows"
+        return f"{sizes}; labels {some(map(quoted, told.labels))}" if told.labels != [ALL_ROWS] else sizes
 
     def recall(self, agreement: pb.Agreement) -> None:
         """Get to work with no coordinator."""

@@ -37,6 +37,7 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
     study = f"{Path(config.task).name} by {parts}; {config.rounds:,} rounds, batch {config.batch_size}"
     lines = {
         "study": "; ".join(filter(None, [study, pooling.describe_label()])),
+        "model": task.disclosure(config).model,
         "leaves": "no row, and nothing of the model that is trained alone; but",
         "  once": _summary(config, pooling),
         "  rounds": _replies(config, own),
@@ -45,7 +46,7 @@ def disclosure(config: Config, own: Config, kind: str, shares_figures: bool = Fa
         "masks": _masks(config, pooling, task, shares_figures),
         "beware": _caveat(config),
     }
-    if covers_statistics(config) and sites:
+    if covers_statistics(config) and sites and not pooling.spec.columns.needs.generates:
         lines["size"] = forecast.for_any_size(PrivacySpec.of(config), sites)
     return _screen(lines)
 

@@ -17,7 +17,6 @@ from torch import Tensor
 from fedminimax.config import Config
 from fedminimax.config.starting import facts_of
 from fedminimax.data import Dataset, Samples
-from fedminimax.errors import InputError
 from fedminimax.models.building import ModelSpec, build_gan
 from fedminimax.models.sampler import ArraySampler
 from fedminimax.statistics.cells import Indices
@@ -53,11 +52,6 @@ class ArrayMedium(CountedMedium):
     def __init__(self, task: Task) -> None:
         config, dataset = task.config, task.dataset
         self.shape = dataset.train.shape
-        if dataset.train.dtype == torch.uint8:
-            raise InputError(
-                f"bytes are taken for pixels, and samples of shape {self.shape} are no images. Save x as floats, or in "
-                "the shape (rows, channels, height, width)."
-            )
         super().__init__(task, len(self._names()))
         class_sizes = dataset.class_sizes() if config.conditional else ()
         self.model = build_gan(ModelSpec.of(config), self.shape, len(class_sizes))

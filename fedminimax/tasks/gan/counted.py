@@ -25,14 +25,14 @@ from fedminimax.tasks.task import Evaluation, Inspection, Task
 from fedminimax.utils.digest import digest
 
 KINDS = (CellCounts, Scores, Mean, Copies)
+# Two metrics, and the statistics that they follow from.
 COPIES, LOSS = "copies", "test_loss"
-# The statistic that the copies follow from.
-EXCESS = "excess"
+EXCESS, LOSSES = "excess", "losses"
 MOST_SEARCHED = 2000
 # A share of copies counts only as far as it is so many standard errors above none.
 ERRORS = 3
 DIRECTIONS = {
-    **dict.fromkeys(("mismatch", "column_distance", "pair_distance", COPIES), "min"),
+    **dict.fromkeys(("mismatch", "column_distance", "pair_distance", COPIES, LOSS), "min"),
     **dict.fromkeys(("utility_auc", "utility_accuracy", "utility_r2"), "max"),
 }
 
@@ -86,6 +86,10 @@ class CountedMedium(Medium):
     def for_trees(self, rows: Tensor) -> Floats:
         """Return what the label is predicted from."""
 
+    def for_copies(self, rows: Tensor) -> Tensor:
+        """Return the values by which rows count as near."""
+        return rows.flatten(1)
+
     def held_out_losses(self, rows: Tensor) -> Tensor:
         """Return each real row's loss, if the generator `has_likelihood`."""
         return torch.zeros(len(rows))
@@ -113,7 +117,7 @@ class CountedMedium(Medium):
             )
 
     def statistics(self) -> Statistics:
-        loss = {LOSS: Mean(lambda outputs, _: outputs[:, 1], direction="min")} if self.has_likelihood else {}
+        loss = {LOSSES: Mean(lambda outputs, _: outputs[:, 1])} if self.has_likelihood else {}
         of_trees = self.utility.statistics() if self.utility else {}
         return {**self.likeness.statistics(), **of_trees, EXCESS: Copies(self._copies_beside), **loss}
 
@@ -134,8 +138,8 @@ class CountedMedium(Medium):
         if EXCESS not in values:  # A private release has only some of the terms.
             return metrics
         metrics[COPIES] = _clear_share(values[EXCESS])
-        if LOSS in values:
-            metrics[LOSS] = values[LOSS].mean
+        if LOSSES in values:
+            metrics[LOSS] = values[LOSSES].mean
             terms.append(metrics[LOSS])
         return {"mismatch": sum(terms)} | metrics
 
@@ -176,8 +180,8 @@ class CountedMedium(Medium):
         samples = held_out.samples
         if len(samples) < FEWEST_HELD_OUT or not samples.values.numel():
             return Excess()
-        train, others = (self.read(part)[0].flatten(1) for part in (self.task.dataset.train, samples))
-        generated = self.drawn.rows[:MOST_SEARCHED].flatten(1)
+        train, others = (self.for_copies(self.read(part)[0]) for part in (self.task.dataset.train, samples))
+        generated = self.for_copies(self.drawn.rows[:MOST_SEARCHED])
         share, variance = excess_of_copies(generated, train, others, self.radius, self.norm)
         return Excess(share, variance, len(samples))
 

@@ -18,6 +18,7 @@ from fedminimax.data import Samples
 from fedminimax.data.dataset import NO_CODE
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.tabular.codes.writing import names_of_codes
+from fedminimax.data.tabular.table import find_column
 from fedminimax.errors import InputError
 from fedminimax.models.building import ModelSpec
 from fedminimax.models.chain import TableChain
@@ -72,9 +73,10 @@ class TableMedium(CountedMedium):
     def losses(self, point: Point, batch: Batch) -> Losses:
         book, features = self.codebook, self.codebook.features(batch.inputs).to(batch.inputs.dtype)
         if self.has_likelihood:
-            outputs = point.run("generator", features)
-            losses = self._losses(outputs, point["offsets"][:, None], batch.inputs)
-            return Losses(losses.mean(-1) + self._label_weight * losses[..., -1])
+            outputs = self._for_all_columns(point.run("generator", features))
+            losses = self._losses(outputs, point["offsets"][:, None], point["sharpness"][:, None], batch.inputs)
+            errors = book.level_errors(outputs, features, batch.inputs) / len(book.columns)
+            return Losses(losses.mean(-1) + self._label_weight * losses[..., -1] + errors)
         outputs = self.game.generated(point, batch).split(book.widths, -1)
         gumbels = -(-batch.uniform("codes", sum(book.sizes)).clamp(min=1e-10).log()).log()
         fakes = []
@@ -84,24 +86,33 @@ class TableMedium(CountedMedium):
             fakes.append(book.mixed(step, hard + soft - soft.detach()))
         return self.game.losses(point, batch, features, torch.cat(fakes, -1))
 
-    def _losses(self, outputs: Tensor, offsets: Tensor, codes: Tensor) -> Tensor:
+    def _for_all_columns(self, outputs: Tensor) -> Tensor:
+        return functional.pad(outputs, (self.codebook.widths[0], 0))
+
+    def _losses(self, outputs: Tensor, offsets: Tensor, sharpness: Tensor, codes: Tensor) -> Tensor:
         """Return each cell's negative log-likelihood, in the chain's order. That of a cell without a code is 0."""
-        book, cells = self.codebook, codes.long().unbind(-1)
-        by_column = functional.pad(outputs, (book.widths[0], 0)).split(book.widths, -1)
-        losses = []
-        for step, (own, offset) in enumerate(zip(by_column, book.offsets(offsets), strict=True)):
-            logits, targets = (book.logits(step, own) + offset).flatten(0, -2), cells[book.order[step]].flatten()
+        book, cells, losses = self.codebook, codes.long().unbind(-1), []
+        by_column = zip(outputs.split(book.widths, -1), book.offsets(offsets), sharpness.split(1, -1), strict=True)
+        for step, own in enumerate(by_column):
+            logits, targets = book.chain_logits(step, *own).flatten(0, -2), cells[book.order[step]].flatten()
             losses.append(functional.cross_entropy(logits, targets, ignore_index=NO_CODE, reduction="none"))
         return torch.stack(losses, -1).view(codes.shape)
 
+    @torch.no_grad()
     def held_out_losses(self, rows: Tensor) -> Tensor:
-        chain = self.model
+        chain, losses = self.model, []
         if not isinstance(chain, TableChain):
             return super().held_out_losses(rows)
-        pieces = (piece.to(self.task.device) for piece in rows.split(ROWS_PER_PASS))
-        with torch.no_grad():
-            losses = [self._losses(chain.generator(self.codebook.features(x)), chain.offsets, x) for x in pieces]
-        return torch.cat(losses).mean(1).cpu()
+        for codes in rows.to(self.task.device).split(ROWS_PER_PASS):
+            outputs = self._for_all_columns(chain.generator(self.codebook.features(codes)))
+            losses.append(self._losses(outputs, chain.offsets, chain.sharpness, codes).mean(1))
+        return torch.cat(losses).cpu()
+
+    def for_copies(self, rows: Tensor) -> Tensor:
+        """Where time splits the rows, no held-out row has a training row's time, so that would show no chance."""
+        typed, names = self.task.config.time_column, [column["name"] for column in self.codebook.columns]
+        time = typed and find_column(typed, (self.task.dataset.encoding or {})["names"], "--time-column")
+        return rows[:, [name != time for name in names]]
 
     def draw(self, count: int, seed: int) -> tuple[Tensor, Indices]:
         codes = self.sampler.codes(count, seed)
@@ -174,7 +185,10 @@ def _names_of_bins(column: Column, bins: Indices) -> Sequence[str]:
     ends, names = names_of_codes(dict(column)), []
     for number in range(bins[:-1].max() + 1):
         own = np.flatnonzero(bins[:-1] == number)
-        low, high = ends[own[0]][0], ends[own[-1]][1]
+        first, last = own[0], own[-1]
+        if "lows" in column and last < len(column["lows"]):  # A range may reach past the single values beside it.
+            first, last = min(own, key=column["lows"].__getitem__), max(own, key=column["highs"].__getitem__)
+        low, high = ends[first][0], ends[last][1]
         if low == high or column["kind"] == "category":
             names.append(low if low == high else OTHERS)
         else:

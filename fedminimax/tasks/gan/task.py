@@ -66,12 +66,13 @@ class Gan(Task):
     def disclosure(cls, config: Config) -> Disclosure:
         """Only the rows will show whether arrays are images."""
         of_images, counts = "the generator's scores against the training and validation images here", counted.KINDS
+        told = Disclosure(held_out=counts, model="a generator, from which any holder can draw data like the sites' own")
         if _makes_a_table(config):
-            return Disclosure(held_out=counts)
+            return replace(told, model=f"{told.model}, but for identifiers and free text")
         if kind_of(config.dataset) not in ("npz", "code"):
-            return replace(super().disclosure(config), evaluation=of_images)
+            return replace(super().disclosure(config), evaluation=of_images, model=told.model)
         of_arrays = "; ".join(kind.describe(config.fewest_rows) for kind in counts)
-        return Disclosure(held_out=counts, evaluation=f"{of_images}; or, of points and signals, {of_arrays}")
+        return replace(told, evaluation=f"{of_images}; or, of points and signals, {of_arrays}")
 
     @classmethod
     def for_study(cls, config: Config, has_begun: bool) -> Config:
@@ -108,7 +109,8 @@ class Gan(Task):
             unused -= {"feature_network"}
         self.settings = tuple(name for name in self.settings if name not in unused)
         if isinstance(self.model, TableChain):
-            self.primal, self.dual = {"generator": generator, "offsets": self.model.offsets}, {}
+            self.primal = {"generator": generator, "offsets": self.model.offsets, "sharpness": self.model.sharpness}
+            self.dual = {}
             self.is_adversarial, self.loss_scale = False, LossScale()
         else:
             self.primal = {"generator": generator}

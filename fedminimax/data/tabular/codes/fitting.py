@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from fedminimax.data.summaries.histogram import Histogram
 from fedminimax.data.tabular.codes.notation import blank_in, notation_in
@@ -19,9 +20,13 @@ from fedminimax.data.tabular.words import folded
 MOST_VALUES, FEWEST_RANGES, MOST_RANGES = 100, 8, 128
 ROWS_FOR_A_RANGE = 50
 FEWEST_KNOTS, MOST_KNOTS, KNOTS_IN_A_TABLE = 4, 24, 400
-# An even spread ends so many deviations from its mean.
-REACH = math.sqrt(3)
+# Where a column's ends are not told, they are taken to lie so many deviations beyond its outermost bins.
+REACH = 2.5
 PLACES = 4096
+# In rows. Training can raise the share of a range only if it has one.
+FEWEST_IN_A_RANGE = 0.1
+
+Ends = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Counts:
     # The rows of each category as it is spelt, and of each form (`notation.py`).
     spellings: Mapping[str, float]
     forms: Mapping[str, float]
+    # Whether the histogram's outermost bins are the bounds to which the sites have capped their values.
+    has_ends: bool = False
 
 
 def fit_codes(name: str, counts: Counts, is_forced: bool, columns: int) -> Encoding:
@@ -73,10 +80,10 @@ def _of_numbers(counts: Counts) -> Encoding:
     commonest = np.argsort(-histogram.rows * histogram.repeated, kind="stable")[:MOST_VALUES]
     is_single = np.isin(np.arange(len(histogram)), commonest) & histogram.repeated
     singles = zip(_on_grid(histogram.means[is_single], step).tolist(), histogram.rows[is_single], strict=True)
-    rows: dict[tuple[float, float], float] = {}
+    rows: dict[Ends, float] = {}
     cells = [((value, value), count) for value, count in singles]
     if not is_single.all():
-        cells += _ranges(histogram[~is_single], *_ends(histogram), step)
+        cells += _ranges(counts, is_single, step)
     for ends, count in cells:
         rows[ends] = rows.get(ends, 0) + float(count)
     ordered = sorted(rows, key=lambda ends: (sum(ends), ends))
@@ -92,40 +99,57 @@ def _of_numbers(counts: Counts) -> Encoding:
     }
 
 
-def _ends(histogram: Histogram) -> tuple[float, float]:
-    """Return the lowest and the highest value. They are exact where a site's capped ends have reached the sum."""
-    first, last = histogram.means[[0, -1]]
-    low, high = first - REACH * histogram.deviations[0], last + REACH * histogram.deviations[-1]
-    return max(low, 0) if first > 0 else low, min(high, 0) if last < 0 else high
+def _ends(counts: Counts) -> tuple[float, float]:
+    """Return the lowest and the highest value. An estimate keeps the sign of the outermost bin."""
+    means, reach = counts.histogram.means, (0 if counts.has_ends else REACH) * counts.histogram.deviations
+    low, high = (means - reach).min(), (means + reach).max()
+    return max(low, 0) if means[0] >= 0 else low, min(high, 0) if means[-1] <= 0 else high
 
 
-def _ranges(histogram: Histogram, low: float, high: float, step: float) -> list[tuple[tuple[float, float], float]]:
-    """Return the ends and the rows of ranges that hold about as many rows each, but fewer in the tails.
+def _edges(histogram: Histogram, low: float, high: float, step: float) -> Floats:
+    """Return the edges of ranges that hold about as many rows each, but fewer in the tails.
 
-    Each bin stands for a normal distribution with its mean and deviation.
+    Repeated values count too, or a range would run across all of them. None counts for more than a range's rows.
     """
-    from scipy.special import ndtr  # Only a generator's run should wait for it.
-
-    total = histogram.rows.sum()
-    spreads = np.maximum(histogram.deviations, max(step / 4, 1e-9 * (high - low), 1e-300))
-
-    def rows_below(values: Floats) -> Floats:
-        return ndtr((values[:, None] - histogram.means) / spreads) @ histogram.rows
-
+    weighed = replace(
+        histogram, rows=np.where(histogram.repeated, histogram.rows.clip(max=ROWS_FOR_A_RANGE), histogram.rows)
+    )
+    spreads = _spreads(histogram, low, high, step)
     around = np.linspace(-3, 3, max(7, PLACES // len(histogram)))
     places = np.unique((histogram.means[:, None] + spreads[:, None] * around).clip(low, high))
-    below, count = rows_below(places), int(np.clip(total // ROWS_FOR_A_RANGE, FEWEST_RANGES, MOST_RANGES))
+    below = _rows_below(places, weighed, spreads)
+    count = int(np.clip(weighed.rows.sum() // ROWS_FOR_A_RANGE, FEWEST_RANGES, MOST_RANGES))
     levels = (1 - np.cos(np.linspace(0, np.pi, count + 1))) / 2
     edges = np.interp(below[0] + levels * (below[-1] - below[0]), below, places)
     if step:
         inner = np.ceil(edges[0] / step - 1e-6) * step, np.floor(edges[-1] / step + 1e-6) * step
         edges = _on_grid(np.append(edges[:-1].clip(*inner), inner[1] + step), step)
-    edges = np.unique(edges)
+    return np.unique(edges)
+
+
+def _ranges(counts: Counts, is_single: NDArray[np.bool_], step: float) -> list[tuple[Ends, float]]:
+    """Return the ends and the rows of the ranges, for the values that have no code to themselves."""
+    rest, singles, (low, high) = counts.histogram[~is_single], counts.histogram.means[is_single], _ends(counts)
+    edges = _edges(counts.histogram, low, high, step)
     if len(edges) == 1:
-        return [((float(edges[0]), float(edges[0])), total)]
-    rows = np.diff(rows_below(edges - step / 2), axis=0).clip(min=0.5)
-    ends = zip(edges[:-1].tolist(), _on_grid(edges[1:] - step, step).tolist(), strict=True)
-    return list(zip(ends, (rows * total / rows.sum()).tolist(), strict=True))
+        return [((float(edges[0]), float(edges[0])), rest.rows.sum())]
+    rows = np.diff(_rows_below(edges - step / 2, rest, _spreads(rest, low, high, step))).clip(min=FEWEST_IN_A_RANGE)
+    lows, highs = edges[:-1], _on_grid(edges[1:] - step, step)
+    taken = np.diff(singles.searchsorted(edges - step / 2))
+    has_room = taken < np.rint(np.diff(edges) / step) if step else np.ones(len(rows), bool)
+    ends = zip(lows[has_room].tolist(), highs[has_room].tolist(), strict=True)
+    return list(zip(ends, (rows[has_room] * rest.rows.sum() / rows[has_room].sum()).tolist(), strict=True))
+
+
+def _spreads(histogram: Histogram, low: float, high: float, step: float) -> Floats:
+    return np.maximum(histogram.deviations, max(step / 4, 1e-9 * (high - low), 1e-300))
+
+
+def _rows_below(values: Floats, histogram: Histogram, spreads: Floats) -> Floats:
+    """Each bin stands for a normal distribution around its mean."""
+    from scipy.special import ndtr  # Only a generator's run should wait for it.
+
+    return ndtr((values[:, None] - histogram.means) / spreads) @ histogram.rows
 
 
 def _on_grid(values: Floats, step: float) -> Floats:

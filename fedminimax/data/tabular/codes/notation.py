@@ -48,7 +48,18 @@ DAYS = (
         for mark in "/.-"
         for year in "Yy"
     ),
-    *("%d-%b-%Y", "%d-%b-%y", "%-d-%b-%y", "%d%b%Y", "%d %b %Y", "%-d %b %Y", "%-d %B %Y", "%b %-d, %Y", "%B %-d, %Y"),
+    *(
+        "%d-%b-%Y",
+        "%d-%b-%y",
+        "%-d-%b-%Y",
+        "%-d-%b-%y",
+        "%d%b%Y",
+        "%d %b %Y",
+        "%-d %b %Y",
+        "%-d %B %Y",
+        "%b %-d, %Y",
+        "%B %-d, %Y",
+    ),
 )
 CLOCKS = (
     *("", " %H:%M", " %H:%M:%S", "T%H:%M", "T%H:%M:%S", "T%H:%M:%SZ"),
@@ -82,8 +93,7 @@ def blank_in(forms: Mapping[str, float], kind: str) -> str:
 
 def notation_in(forms: Mapping[str, float], kind: str, unit: str) -> Notation:
     if kind == "date":
-        of_dates = {form.removeprefix(DATE): rows for form, rows in forms.items() if form.startswith(DATE)}
-        known = _commonest({form: rows for form, rows in of_dates.items() if _is_a_date_form(form)}) or ISO_DATE
+        known = _date_form_in(forms)
         return Notation(known, 1 if "%S" in known else MINUTE if "%M" in known else DAY)
     numbers = {form: _Number.of(form) for form in forms if form[:1] not in (DATE, BLANK) and "0" in form}
     factors = {number.factor(unit) for number in numbers.values()}
@@ -95,12 +105,13 @@ def notation_in(forms: Mapping[str, float], kind: str, unit: str) -> Notation:
 
     affixes = Counter[tuple[str, str]]()
     for form, number in numbers.items():
-        affixes[number.before, number.after] += math.ceil(forms[form])
+        is_zero = form.endswith(f"{ON_GRID}0")  # It is often written without its unit.
+        affixes[number.before, number.after] += 0 if is_zero else math.ceil(forms[form])
     before, after = max(sorted(affixes), key=affixes.__getitem__)
     digits = max(number.digits for number in numbers.values())
     needed = max(number.needed for number in numbers.values())
-    is_padded = any(number.zeros for number in numbers.values())
-    always = min(number.needed + number.zeros for number in numbers.values()) if is_padded else 0
+    lengths = {number.needed + number.zeros for number in numbers.values()}
+    always = min(lengths) if len(lengths) == 1 or any(number.zeros for number in numbers.values()) else 0
     usual = _Number(before, digits, 0, always, after)
     step = usual.factor(unit) / 10**needed if needed <= MOST_DECIMALS else 0
     return Notation(usual.form, max(step, _common_grid(numbers)) if step and factors == {1} else step)
@@ -215,6 +226,15 @@ def _of_dates(text: pl.Series, seconds: Floats) -> pl.Series:
             forms[rows[fits]] = DATE + day + clock
             left, rows = np.setdiff1d(left, rows[fits], assume_unique=True), rows[~fits]
     return pl.Series(forms.tolist(), dtype=pl.String)
+
+
+def _date_form_in(forms: Mapping[str, float]) -> str:
+    """The 17th of a month does not show whether the 7th is padded, so any form without padding speaks for the rest."""
+    told = {form.removeprefix(DATE): rows for form, rows in forms.items() if form.startswith(DATE)}
+    told = {form: rows for form, rows in told.items() if _is_a_date_form(form)}
+    usual = _commonest(told).replace("%-", "%")
+    alike = (form for form in sorted(told) if form.replace("%-", "%") == usual)
+    return max(alike, key=lambda form: form.count("%-"), default=ISO_DATE)
 
 
 def _is_a_date_form(form: str) -> bool:
