@@ -39,7 +39,7 @@ def test_a_study_without_masks_is_its_simulation(programs):
     assert ours["test_loss"] == pytest.approx(theirs["test_loss"], rel=1e-5)
     assert ours["utility_auc"] == pytest.approx(theirs["utility_auc"], abs=0.003)
     assert ours["column_distance"] == pytest.approx(theirs["column_distance"], abs=0.04)
-    assert "mismatch on this site's test rows" in log("east")
+    assert "utility_auc on this site's test rows" in log("east")
 
 
 def test_a_tail_is_kept_beyond_the_last_value_that_masked_sites_share(programs):
