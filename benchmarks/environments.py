@@ -11,8 +11,8 @@ import venv
 from pathlib import Path
 
 CHECKOUT = Path(__file__).absolute().parents[1]
-# pfl needs an older dp-accounting than the extra `privacy` allows, and SmartNoise an older Opacus.
-REQUIREMENTS = {"pfl": ["pfl>=0.6"], "synthesisers": ["ctgan>=0.12", "smartnoise-synth>=1.0.8"]}
+# pfl needs an older dp-accounting than the extra `privacy` allows, and dpmm an older NumPy.
+REQUIREMENTS = {"pfl": "pfl>=0.6", "ctgan": "ctgan>=0.12", "dpmm": "dpmm>=0.1.9"}
 
 
 @functools.cache
@@ -25,8 +25,8 @@ def python(name: str) -> Path:
     Path(packages, "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     # pip's warning that the borrowed packages want other versions is the reason for this environment.
     install = [sys.executable, "-m", "pip", "--python", program, "install", "--quiet", "--no-warn-conflicts"]
-    if subprocess.run([*install, *REQUIREMENTS[name]], stdout=sys.stderr).returncode:
-        raise SystemExit(f"cannot install {' and '.join(REQUIREMENTS[name])} into {folder}")
+    if subprocess.run([*install, REQUIREMENTS[name]], stdout=sys.stderr).returncode:
+        raise SystemExit(f"cannot install {REQUIREMENTS[name]} into {folder}")
     return program
 
 

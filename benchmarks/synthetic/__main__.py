@@ -122,7 +122,7 @@ def _rows_of(run: str, count: int) -> pd.DataFrame:
 def _of_peer(peer: str, name: str, files: tables.Files, *epsilon: str) -> list[Any]:
     out = files.train.with_name(f"{name}-{peer}.csv")
     if not out.exists():
-        program = [environments.python("synthesisers"), Path(__file__).with_name("peer.py")]
+        program = [environments.python("dpmm" if epsilon else "ctgan"), Path(__file__).with_name("peer.py")]
         subprocess.run([*program, peer, files.train, out, *epsilon], check=True, stdout=subprocess.DEVNULL)
     figures = judged(*map(pd.read_csv, (out, *files)))
     return [name, f"{peer}, pooled", *figures, out.with_suffix(".seconds").read_text()]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 DELTA = 1e-5
 BINS = 20
@@ -15,7 +14,9 @@ BINS = 20
 def by_ctgan(name: str, rows: pd.DataFrame) -> pd.DataFrame:
     """CTGAN or TVAE with their defaults. They take no gaps, so a number gets a flag for those, as in SDV."""
     import ctgan
+    import torch
 
+    torch.set_num_threads(1)
     numbers = rows.select_dtypes("number")
     flags = numbers.isna().loc[:, numbers.isna().any()].add_suffix(" is missing")
     filled = rows.fillna(numbers.mean()).fillna("").join(flags)
@@ -30,21 +31,23 @@ def by_ctgan(name: str, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def by_marginals(name: str, rows: pd.DataFrame, epsilon: float) -> pd.DataFrame:
-    """MST or AIM from SmartNoise. In their favour, the categories and the bins of each number cost no ε."""
-    from snsynth import Synthesizer
+    """MST or AIM from dpmm. In their favour, the categories and the bins of each number cost no ε."""
+    from dpmm.models import aim, mst
 
-    rng, coded, edges = np.random.default_rng(0), rows.fillna(""), {}
-    for column, real in rows.select_dtypes("number").items():
-        if real.nunique() > BINS:
+    codes, values, edges = {}, {}, {}
+    for column, real in rows.items():
+        if real.dtype.kind == "i" and real.nunique() > BINS:
             edges[column] = _edges(real.to_numpy())
-            coded[column] = np.searchsorted(edges[column], real, "right") - 1
-    model = Synthesizer.create(name.lower(), epsilon=epsilon, delta=DELTA)
-    model.fit(coded, categorical_columns=list(coded))
-    made = model.sample(len(rows))
-    for column, ends in edges.items():
-        bins = made[column].to_numpy(int)
-        made[column] = rng.integers(ends[bins], ends[bins + 1])
-    return made
+            codes[column] = np.searchsorted(edges[column], real, "right") - 1
+        else:
+            codes[column], values[column] = pd.factorize(real, use_na_sentinel=False)
+    sizes = {column: int(own.max()) + 1 for column, own in codes.items()}
+    model = {"MST": mst.MSTGM, "AIM": aim.AIMGM}[name](epsilon=epsilon, delta=DELTA, domain=sizes, n_jobs=1)
+    model.fit(pd.DataFrame(codes))
+    made, rng = model.generate(len(rows)).astype(int), np.random.default_rng(0)
+    cells = {column: own[made[column]] for column, own in values.items()}
+    cells |= {column: rng.integers(own[made[column]], own[made[column] + 1]) for column, own in edges.items()}
+    return pd.DataFrame(cells)[rows.columns]
 
 
 def _edges(values: np.ndarray) -> np.ndarray:
@@ -60,7 +63,6 @@ def _decimals(values: pd.Series) -> int:
 
 
 def main(name: str, source: str, out: str, epsilon: str = "") -> None:
-    torch.set_num_threads(1)
     rows, start = pd.read_csv(source), time.process_time()
     made = by_marginals(name, rows, float(epsilon)) if epsilon else by_ctgan(name, rows)
     Path(out).with_suffix(".seconds").write_text(f"{time.process_time() - start:.0f}")

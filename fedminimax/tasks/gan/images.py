@@ -155,7 +155,9 @@ class ImageMedium(Medium):
         test_images |= {"test_fid": scorer.fid(Images.of(generated)), "scored_with": scorer.method(count)}
         held_out = real_images(data.test.values, MOST_SEARCHED).cpu()
         share, nearest_pairs = memorisation(generated, held_out, data.train.values, self.task.communicator)
-        return Inspection({"test_images": test_images, "memorised": share}, copying(share), nearest_pairs, at_the_end)
+        return Inspection(
+            {"test_images": test_images, "memorised": share}, copying(share), nearest_pairs, costly_report=at_the_end
+        )
 
     def _scores_by_inception(self) -> dict[str, Any]:
         config = self.task.config
