@@ -160,7 +160,7 @@ def sample(words: list[str]) -> None:
     flags = Parser("sample RUN [--count N] [--out PATH] [--hold COLUMN=VALUE]", SAMPLE)
     flags.add("run", "RUN", RUN, Path)
     flags.add("--count", "N", "how many", values.whole(1, 1_000_000), 100)
-    where = "of rows a .csv or .parquet file, of arrays an .npz, and of images that, a .png grid or a folder"
+    where = "rows: .csv or .parquet; arrays: .npz; images: a .png grid, .npz or a folder"
     flags.add("--out", "PATH", f"{where} [samples.csv, .npz or .png]", path)
     flags.add("--hold", "COLUMN=VALUE", "only rows with this cell; may be repeated", list, action="append")
     flags.add_settings(["seed", "device", "cache_dir"])

@@ -290,7 +290,7 @@ class Config:
     score_samples: int = gan(
         5000,
         whole(10, 200_000),
-        "generated rows or images to score; real images are as many",
+        "generated rows or images to score, and at most as many real images",
         "task",
         roles=Role.YARDSTICK,
     )

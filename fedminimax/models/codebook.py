@@ -128,10 +128,8 @@ def _basis(column: Mapping[str, Any]) -> NDArray[np.float64]:
         ranks = (spans.cumsum() - spans / 2) / spans.sum()
         frequencies = np.arange(1, min(values - 1, column["knots"]) + 1)
         waves = np.cos(np.pi * ranks[:, None] * frequencies) * np.sqrt(2) * frequencies**-FADING
-        stands_out = (shares >= COMMON_SHARE) & np.append(np.equal(column["lows"], column["highs"]), True)[
-            : len(shares)
-        ]
-        stands_out[values:] = True
+        stands_out = np.ones(len(shares), bool)
+        stands_out[:values] = np.equal(column["lows"], column["highs"]) & (shares[:values] >= COMMON_SHARE)
         waves, levels = (np.pad(each, [(0, len(shares) - values), (0, 0)]) for each in (waves, _levels(column)))
         basis = np.hstack([waves, indicators[:, stands_out], levels])
     return basis - shares @ basis

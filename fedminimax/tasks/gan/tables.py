@@ -1,8 +1,8 @@
 """A generator of a table's rows. Each cell is one of its column's codes, and the label is a column like any other.
 
 A chain descends the rows' negative log-likelihood. Any other model is a GAN. Its generator gives logits, from which a
-code is drawn for each cell by the straight-through Gumbel-softmax, and its discriminator
-sees the features of real and of drawn codes alike.
+code is drawn for each cell by the straight-through Gumbel-softmax, and its discriminator sees the features of real and
+of drawn codes alike.
 """
 
 from collections.abc import Mapping, Sequence
