@@ -1,4 +1,4 @@
-"""Synthetic tables beside those of CTGAN, TVAE, MST and AIM on the pooled rows, and a ring of Gaussians."""
+"""Synthetic tables beside those of CTGAN, TVAE and MST on the pooled rows, and a ring of Gaussians."""
 
 import argparse
 import contextlib
@@ -81,8 +81,8 @@ def _private(options: argparse.Namespace, settings: dict[str, Any]) -> Iterator[
         for seed in options.seeds:
             made = _rows_of(f"{folder}/{seed}/run", len(real))
             yield [name, f"ours, seed {seed}", *judged(made, real, test), seconds[seed]]
-    for peer in () if options.quick else ("MST", "AIM"):
-        yield _of_peer(peer, name, files, str(EPSILON))
+    if not options.quick:
+        yield _of_peer("MST", name, files, str(EPSILON))
 
 
 def _skewed(rows: pd.DataFrame, seed: int) -> list[pd.DataFrame]:

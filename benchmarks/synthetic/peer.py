@@ -30,9 +30,9 @@ def by_ctgan(name: str, rows: pd.DataFrame) -> pd.DataFrame:
     return made[rows.columns]
 
 
-def by_marginals(name: str, rows: pd.DataFrame, epsilon: float) -> pd.DataFrame:
-    """MST or AIM from dpmm. In their favour, the categories and the bins of each number cost no ε."""
-    from dpmm.models import aim, mst
+def by_marginals(rows: pd.DataFrame, epsilon: float) -> pd.DataFrame:
+    """MST from dpmm. In its favour, the categories and the bins of each number cost no ε."""
+    from dpmm.models import mst
 
     codes, values, edges = {}, {}, {}
     for column, real in rows.items():
@@ -42,7 +42,7 @@ def by_marginals(name: str, rows: pd.DataFrame, epsilon: float) -> pd.DataFrame:
         else:
             codes[column], values[column] = pd.factorize(real, use_na_sentinel=False)
     sizes = {column: int(own.max()) + 1 for column, own in codes.items()}
-    model = {"MST": mst.MSTGM, "AIM": aim.AIMGM}[name](epsilon=epsilon, delta=DELTA, domain=sizes, n_jobs=1)
+    model = mst.MSTGM(epsilon=epsilon, delta=DELTA, domain=sizes, n_jobs=1)
     model.fit(pd.DataFrame(codes))
     made, rng = model.generate(len(rows)).astype(int), np.random.default_rng(0)
     cells = {column: own[made[column]] for column, own in values.items()}
@@ -64,7 +64,7 @@ def _decimals(values: pd.Series) -> int:
 
 def main(name: str, source: str, out: str, epsilon: str = "") -> None:
     rows, start = pd.read_csv(source), time.process_time()
-    made = by_marginals(name, rows, float(epsilon)) if epsilon else by_ctgan(name, rows)
+    made = by_marginals(rows, float(epsilon)) if epsilon else by_ctgan(name, rows)
     Path(out).with_suffix(".seconds").write_text(f"{time.process_time() - start:.0f}")
     made.to_csv(out, index=False)
 

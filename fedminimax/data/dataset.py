@@ -298,7 +298,11 @@ class Dataset:
         return self.stand_ins or self.train
 
     def with_stand_ins(self) -> Self:
-        return replace(self, stand_ins=self.train.probes())
+        rows = self.train.probes()
+        if any("shares" in column for column in (self.encoding or {}).get("columns", ())):
+            # These are a generator's codes, and a column may have only one.
+            rows = replace(rows, values=torch.zeros_like(rows.values))
+        return replace(self, stand_ins=rows)
 
     def visible_weights(self) -> Tensor | None:
         """Return the training rows' weights, if they have any and a task may look at them."""

@@ -96,6 +96,7 @@ def test_a_held_column_brings_the_others_that_go_with_it(run):
         (["--hold", "ward=Morgue"], "has no 'Morgue' in 'ward'. Hold it at one of: 'Day Clinic', 'ICU', 'Surgery'"),
         (["--hold", "age=140"], "Its values go from 18 to 89"),
         (["--hold", "age=40.5"], "has no '40.5' in 'age'"),
+        (["--hold", "fee=€1234.56"], "has no '€1234.56' in 'fee'"),
         (["--hold", "age="], "leaves no cell of 'age' missing"),
         (["--hold", "patient_id=1"], "--hold patient_id is not a column"),
         (["--hold", "ward"], "write COLUMN=VALUE"),

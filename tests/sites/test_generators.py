@@ -1,6 +1,7 @@
 """Synthetic rows from real sites."""
 
 import json
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,23 @@ def test_a_tail_is_kept_beyond_the_last_value_that_masked_sites_share(programs):
         pl.DataFrame({"weight": weights, "ill": rng.integers(2, size=900)}).write_csv(f"data/{site}.csv")
     hold_study(programs, "--rounds", 2)
     assert (load("run").sample(5000)["weight"] > 90).mean() == pytest.approx(0.9 * 0.122, abs=0.04)
+
+
+def test_masked_sites_keep_the_bounds_that_they_share_and_their_constant_columns(programs):
+    Path("data").mkdir()
+    for seed, site in enumerate(NAMES):
+        rng = np.random.default_rng(seed)
+        ago = pl.Series(rng.exponential(300, 600).astype(int))
+        rows = pl.DataFrame({"ago": ago, "free": rng.triangular(0, 365, 365, 600).round(1), "ill": ago % 2})
+        seen = date(2024, 12, 28 - seed) - pl.duration(days="ago")
+        rows.select(seen=seen, free="free", country=pl.lit("Canada"), licence=None, ill="ill").write_csv(
+            f"data/{site}.csv"
+        )
+    hold_study(programs, "--rounds", 2)
+    rows = load("run").sample(5000)
+    assert date(2024, 12, 1) < rows["seen"].max() <= date(2024, 12, 31)
+    assert 355 < rows["free"].max() <= 370
+    assert (set(rows["country"]), set(rows["licence"])) == ({"Canada"}, {None})
 
 
 def test_masked_sites_make_a_table_that_none_of_them_has(programs):

@@ -92,7 +92,7 @@ def _columns(asked: Asked) -> list[Description]:
     words = "categories"
     if asked.is_a_generators_table:
         words = "categories, spellings and notations"
-        numbers += f", with the values that {fewest} or more rows share and a round bound on all but the outermost"
+        numbers += f", with the values that {fewest} or more rows share and round bounds on all but the outermost"
     return [
         ({"rows", "kind"}, "each column's kind, its unit and its missing training cells"),
         (kinds, f"of numbers, {numbers}"),

@@ -1,7 +1,7 @@
 """What a generator needs to know of a column beyond a classifier's summary.
 
 Its spellings and its forms travel as two further columns of words. So the rule on few rows, the masks and the noise
-cover them as they cover any category.
+cover them as they cover any category. A number has no spellings, so its bounds take their place (`bounds.py`).
 """
 
 from collections.abc import Iterable

@@ -13,6 +13,7 @@ from fedminimax.data.dataset import Indices
 from fedminimax.data.labels import UNKNOWN
 from fedminimax.data.schema import RARE_GROUP, SIDES, Summary
 from fedminimax.data.summaries import descriptions, for_generators
+from fedminimax.data.summaries.bounds import bounds_told, common_bounds
 from fedminimax.data.summaries.columns import RARE, ColumnSummary, fit_summaries, summarise, unfit_at_most
 from fedminimax.data.summaries.descriptions import Asked, Description
 from fedminimax.data.summaries.for_generators import FORMS, SPELLINGS, as_cells, capped, with_companions
@@ -68,6 +69,10 @@ class PlainSummariser(Summariser):
             sum((Counter(each.columns[own].categories) for each in summaries), Counter[str]())
             for own in with_companions([name])
         )
+        kind = next((each.kind for each in told if each.kind), "category")
+        bounds = common_bounds(spellings)
+        if kind != "category":
+            spellings.clear()
         # Under masks, sites that share a word may share no spelling of it.
         spelt = {*folded(pl.Series([*spellings], dtype=pl.String))}
         spellings.update({word: rows for word, rows in words.items() if word not in spelt})
@@ -75,11 +80,11 @@ class PlainSummariser(Summariser):
         present, missing = sum(each.present for each in told), sum(each.missing for each in told)
         if not (spellings or len(histogram)) and (present or not missing):
             return RARE
-        kind = next((each.kind for each in told if each.kind), "category")
         unit = next((each.unit for each in told if each.unit), "")
-        # A bound that one site alone has stays out of a masked sum.
-        has_ends = not (self.spec.secure_aggregation and self.spec.dataset in AT_SITES)
-        return Counts(kind, unit, present + missing, missing, histogram, spellings, forms, has_ends)
+        counts = Counts(kind, unit, present + missing, missing, histogram, spellings, forms)
+        if self.spec.secure_aggregation and self.spec.dataset in AT_SITES:
+            return replace(counts, bounds=bounds)
+        return replace(counts, has_ends=True)
 
     def with_features(self, summary: Summary, listed: Listed, read: ReadFeatures) -> Summary:
         indices, rows = np.unique(listed.indices[listed.values != 0], return_counts=True)
@@ -112,12 +117,14 @@ def _to_generate(cells: Cells, fewest_rows: int) -> Iterator[Cells]:
     else:
         is_missing = pl.Series(np.isnan(seen))
         numbers, dates = (numbers, seen) if column.kind == "date" else (seen, dates)
+    words = for_generators.spellings(cells, ~is_missing & (column.kind == "category" and not reason))
     if isinstance(seen, pl.Series) or reason:
         yield cells
     else:  # Capped numbers repeat, so they would no longer show that they are identifiers.
-        yield Cells(replace(column, values=capped(seen, fewest_rows)), np.ones(len(seen), bool), column.kind)
-    is_word = ~is_missing & (column.kind == "category" and not reason)
-    yield as_cells(cells.name + SPELLINGS, for_generators.spellings(cells, is_word))
+        values = capped(seen, fewest_rows)
+        yield Cells(replace(column, values=values), np.ones(len(seen), bool), column.kind)
+        words = bounds_told(values, column.kind, fewest_rows)
+    yield as_cells(cells.name + SPELLINGS, words)
     own_forms = for_generators.forms(cells, numbers, dates, is_missing)
     yield as_cells(cells.name + FORMS, own_forms.clear(len(seen)) if reason else own_forms)
 

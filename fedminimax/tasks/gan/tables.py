@@ -32,7 +32,7 @@ from fedminimax.tasks.gan.counted import CountedMedium
 from fedminimax.tasks.gan.likeness import COARSE, FINE, Axis, Binned
 from fedminimax.tasks.gan.utility import MOST_CLASSES, Utility
 from fedminimax.tasks.task import Losses, Point, Task
-from fedminimax.utils.text import quoted
+from fedminimax.utils.text import quoted, some
 
 # A row is a near copy if no more than this share of its cells have another code.
 NEAR = 0.1
@@ -69,6 +69,8 @@ class TableMedium(CountedMedium):
         task.summary = f"{len(book.columns):,} columns, {how}"
         if self.utility:
             task.summary += f"; judged by how well its rows teach {quoted(encoding['label'])}"
+        if constant := [quoted(column["name"]) for column in book.columns if len(column["shares"]) == 1]:
+            task.summary += f"; every row will have the same {some(constant)}"
 
     def losses(self, point: Point, batch: Batch) -> Losses:
         book, features = self.codebook, self.codebook.features(batch.inputs).to(batch.inputs.dtype)

@@ -44,6 +44,8 @@ class Counts:
     forms: Mapping[str, float]
     # Whether the histogram's outermost bins are the bounds to which the sites have capped their values.
     has_ends: bool = False
+    # No value lies beyond these.
+    bounds: Ends = (-math.inf, math.inf)
 
 
 def fit_codes(name: str, counts: Counts, is_forced: bool, columns: int) -> Encoding:
@@ -102,7 +104,7 @@ def _of_numbers(counts: Counts) -> Encoding:
 def _ends(counts: Counts) -> tuple[float, float]:
     """Return the lowest and the highest value. An estimate keeps the sign of the outermost bin."""
     means, reach = counts.histogram.means, (0 if counts.has_ends else REACH) * counts.histogram.deviations
-    low, high = (means - reach).min(), (means + reach).max()
+    low, high = np.clip([(means - reach).min(), (means + reach).max()], *counts.bounds)
     return max(low, 0) if means[0] >= 0 else low, min(high, 0) if means[-1] <= 0 else high
 
 

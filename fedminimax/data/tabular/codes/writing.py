@@ -8,12 +8,13 @@ import numpy as np
 import polars as pl
 
 from fedminimax.data.dataset import NO_CODE, Indices
-from fedminimax.data.tabular.amounts import amount_of
+from fedminimax.data.tabular.amounts import BARE, amount_of
 from fedminimax.data.tabular.codes import notation
 from fedminimax.data.tabular.codes.column import codes_of, missing_code, numbers_for
 from fedminimax.data.tabular.encoding import Encoding
 from fedminimax.data.tabular.parsing import Floats, number_readings
 from fedminimax.data.tabular.table import find_column
+from fedminimax.data.tabular.units import TIME, dimension_of
 from fedminimax.data.tabular.words import categories
 from fedminimax.errors import InputError
 from fedminimax.utils.text import quoted, some
@@ -79,9 +80,10 @@ def _held(place: int, column: Encoding, value: object) -> Held:
     if column["kind"] == "category":
         if (code := int(codes_of(column, word)[0])) == NO_CODE:
             known = some(map(quoted, column["spellings"]), 20)
-            raise InputError(f"the generator has no {quoted(text[0])} in {name}. Hold it at one of: {known}.")
+            fix = f"Hold it at one of: {known}." if known else "It leaves every cell there missing."
+            raise InputError(f"the generator has no {quoted(text[0])} in {name}. {fix}")
         return Held(place, code)
-    number = _as_date(value) if column["kind"] == "date" else _as_number(text[0])
+    number = _as_date(value) if column["kind"] == "date" else _as_number(text[0], column.get("unit", ""))
     ranges = zip(column["lows"], column["highs"], strict=True)
     if column["step"] and np.isfinite(number):
         is_on_grid = abs(number / column["step"] - round(number / column["step"])) < 1e-6
@@ -94,8 +96,10 @@ def _held(place: int, column: Encoding, value: object) -> Held:
     return Held(place, int(codes_of(column, np.array([number]))[0]), number)
 
 
-def _as_number(text: str) -> float:
+def _as_number(text: str, unit: str) -> float:
     amount = amount_of(text)
+    if amount.form not in (BARE, unit) and not dimension_of(amount.form) == dimension_of(unit) == TIME:
+        return np.nan
     if amount.number is None:
         return amount.factor if amount.evidence else np.nan
     return amount.factor * float(number_readings(pl.Series([amount.number]))["point"][0])
