@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 VALUES_PER_TILE = 1 << 22
+# Held-out rows that get few votes by luck also show too little variance, so that of so many more votes is added.
+DOUBTFUL_VOTES = 2
 
 
 def excess_of_copies(
@@ -25,6 +27,7 @@ def excess_of_copies(
     own, others = votes.split([len(train), len(held_out)])
     # Chance goes by the held-out rows alone, or many copies of one row would pass for luck.
     variance = len(train) * (1 + len(train) / len(held_out)) * others.var(correction=0)
+    variance += DOUBTFUL_VOTES * (len(real) / len(held_out) / len(generated)) ** 2
     return float(own.sum() - len(train) * others.mean()), float(variance)
 
 

@@ -69,6 +69,10 @@ class Codebook:
     def width(self) -> int:
         return self.starts[-1]
 
+    @property
+    def estimates_levels(self) -> bool:
+        return any(self.has_level[1:])
+
     def features(self, codes: Tensor) -> Tensor:
         cells = codes.long().unbind(-1)
         return torch.cat([self.features_of(step, cells[place]) for step, place in enumerate(self.order)], -1)

@@ -31,7 +31,11 @@ class RowSampler:
             return cls(codebook, build_gan(spec, (codebook.width,), classes=0), spec.latent_size)
         if len(codebook.widths) < 2:
             raise InputError("only one column is left to generate, and that takes no model. Keep more columns.")
-        return cls(codebook, build_chain(spec, codebook.widths, sum(codebook.sizes)), 0)
+        chain = build_chain(spec, codebook.widths, sum(codebook.sizes))
+        if not codebook.estimates_levels:  # As a parameter, it would be warned of for never training.
+            del chain.sharpness
+            chain.sharpness = torch.zeros(len(codebook.widths))
+        return cls(codebook, chain, 0)
 
     def codes(self, count: int, seed: int) -> Tensor:
         """Return [count, columns]. The same seed gives the same rows, and more of them begin with the fewer."""

@@ -55,7 +55,7 @@ def inputs(own_folder_and_no_network, shelf, monkeypatch):
     """Two runs, a sweep's file and a federation. Pictures are blank, and nothing listens or connects."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(shelf / "cache"))
     monkeypatch.setattr(pictures, "curves_picture", lambda *_: Figure((1, 1)))
-    monkeypatch.setattr(evaluating, "calibration_picture", lambda _: charts._png(Figure((1, 1))))
+    monkeypatch.setattr(evaluating, "calibration_picture", lambda _: charts.as_png(Figure((1, 1))))
     monkeypatch.setattr("fedminimax.sites.coordinator.listening.listening", lambda *_: pytest.fail("it listens"))
     monkeypatch.setattr("fedminimax.sites.site.joining.Connection", lambda *_: pytest.fail("it connects"))
 

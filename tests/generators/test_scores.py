@@ -49,6 +49,14 @@ def test_fresh_rows_are_no_copies_however_many_equal_a_training_row(columns):
     assert abs(share) <= 3 * variance**0.5 < 0.15
 
 
+def test_held_out_rows_that_get_no_vote_by_luck_show_no_copies():
+    """Of 20 rows that fall evenly among 1,000, all miss the 100 held-out ones 12% of the time."""
+    train, held_out = torch.arange(1000)[:, None].split([900, 100])
+    share, variance = excess_of_copies(train[:20], train, held_out, radius=0, p=0)
+    assert share == pytest.approx(1)
+    assert share < 3 * variance**0.5
+
+
 def test_copies_are_counted_where_their_rows_lie_and_add_up():
     rows = torch.randint(9, (3000, 20), generator=torch.manual_seed(0))
     fresh, east, west, held_out = rows.split([600, 1000, 1000, 400])

@@ -191,6 +191,12 @@ def test_identifiers_in_the_last_column_name_no_class():
     assert b"C-17" not in Path("run/model.safetensors").read_bytes()
 
 
+def test_a_table_of_categories_alone_trains_without_a_doubt_about_its_weights(capsys):
+    trained(admissions().select("ward", "country", "outcome"))
+    assert "trial batch" not in capsys.readouterr().err
+    assert load("run").sample(5).columns == ["ward", "country", "outcome"]
+
+
 def test_the_client_column_is_generated_and_a_group_column_is_not():
     trained(admissions(), client_column="ward", group_column="patient_id", clients=None, rounds=0)
     assert load("run").sample(5).columns == GENERATED

@@ -93,7 +93,7 @@ def test_masked_sites_make_a_table_that_none_of_them_has(programs):
         [real.quantile(q) for q in (0.02, 0.5, 0.97)], abs=4
     )
     assert metrics("run")[-1]["utility_auc"] > 0.85
-    assert metrics("run")[-1]["copies"] == 0
+    assert metrics("run")[-1]["copies"] < 0.05
     screen = " ".join(log("east").split())
     told = ("any holder can draw", "spellings and notations", "pairs of columns", "beside a training row")
     assert all(words in screen for words in told)

@@ -76,7 +76,8 @@ class TableMedium(CountedMedium):
         book, features = self.codebook, self.codebook.features(batch.inputs).to(batch.inputs.dtype)
         if self.has_likelihood:
             outputs = self._for_all_columns(point.run("generator", features))
-            losses = self._losses(outputs, point["offsets"][:, None], point["sharpness"][:, None], batch.inputs)
+            sharpness = point["sharpness"][:, None] if book.estimates_levels else torch.zeros(len(book.columns))
+            losses = self._losses(outputs, point["offsets"][:, None], sharpness, batch.inputs)
             errors = book.level_errors(outputs, features, batch.inputs) / len(book.columns)
             return Losses(losses.mean(-1) + self._label_weight * losses[..., -1] + errors)
         outputs = self.game.generated(point, batch).split(book.widths, -1)

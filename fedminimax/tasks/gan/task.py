@@ -109,7 +109,7 @@ class Gan(Task):
             unused -= {"feature_network"}
         self.settings = tuple(name for name in self.settings if name not in unused)
         if isinstance(self.model, TableChain):
-            self.primal = {"generator": generator, "offsets": self.model.offsets, "sharpness": self.model.sharpness}
+            self.primal = {"generator": generator, **dict(self.model.named_parameters(recurse=False))}
             self.dual = {}
             self.is_adversarial, self.loss_scale = False, LossScale()
         else:

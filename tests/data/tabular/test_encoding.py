@@ -171,4 +171,4 @@ def test_an_encoding_of_format_1_keeps_its_meaning():
     inputs = encoded_by(json.loads(saved), "new.csv")[1]
     assert inputs.tolist() == [[2, 0, 2, 1, 0, 0], [0, 1, 0, 0, 0, 1], [1e5, 0, 0, 0, 1, 0]]
     with pytest.raises(InputError, match="Upgrade"):
-        encoded_by(json.loads(saved) | {"format": 4}, "new.csv")
+        encoded_by(json.loads(saved) | {"format": 5}, "new.csv")
