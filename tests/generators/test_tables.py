@@ -86,6 +86,7 @@ def test_a_held_column_brings_the_others_that_go_with_it(run):
     assert ill["age"].mean() > free["age"].mean() + 10
     held = load(run).sample(5, hold={"fee": 1234.56, "admitted": date(2022, 5, 17), "weight": None})
     assert held.select("fee", "admitted", "weight").unique().rows() == [("$1234.56", date(2022, 5, 17), None)]
+    assert set(load(run).sample(5, hold={"at": free["at"][0]})["at"]) == {free["at"][0]}
     assert sample(run, "--hold", "ward=icu", "--hold", "oxygen=90%") == 0
     assert as_text("synthetic.csv").select("ward", "oxygen").unique().rows() == [("ICU", "90%")]
 

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedminimax.data.dataset import NO_CODE, Indices
-from fedminimax.data.tabular.amounts import BARE, amount_of
+from fedminimax.data.tabular.amounts import BARE, TIMES, amount_of
 from fedminimax.data.tabular.codes import notation
 from fedminimax.data.tabular.codes.column import codes_of, missing_code, numbers_for
 from fedminimax.data.tabular.encoding import Encoding
@@ -98,7 +98,7 @@ def _held(place: int, column: Encoding, value: object) -> Held:
 
 def _as_number(text: str, unit: str) -> float:
     amount = amount_of(text)
-    if amount.form not in (BARE, unit) and not dimension_of(amount.form) == dimension_of(unit) == TIME:
+    if amount.form not in (BARE, *(TIMES if dimension_of(unit) == TIME else [unit])):
         return np.nan
     if amount.number is None:
         return amount.factor if amount.evidence else np.nan
