@@ -84,7 +84,7 @@ TASKS = Catalog(
     "task",
     "tasks",
     ("auc", "auc:Auc", "AUC maximisation as a minimax game"),
-    ("gan", "gan:Gan", "a generator of images, of a table's rows, or of points or signals"),
+    ("gan", "gan.task:Gan", "a generator of images, of a table's rows, or of points or signals"),
     ("robust", "robust:Robust", "a classifier against a perturbation of its inputs"),
     ("fair", "fair:Fair", "a classifier for its worst class, client or subgroup"),
     ("constrained", "constrained:Constrained", "a classifier under limits on its rates, overall or by group"),
