@@ -36,8 +36,3 @@ def test_dates_are_bounded_by_years_months_or_days():
 
     ranges = (at(1931, 3, 4), at(2024, 2, 11)), (at(1931, 9, 9), at(2024, 1, 20))
     assert agreed("date", *ranges) == (at(1931, 1, 1), at(2024, 2, 29, 23, 59, 59))
-
-
-def test_rows_that_one_site_has_spread_over_its_words_change_no_bound():
-    """Three sites tell five rows each, and one adds seven or eight. Only two sites tell 360."""
-    assert common_bounds({"any": 23, "up to 370.0": 22, "up to 400.0": 23, "up to 360.0": 18})[1] == 370

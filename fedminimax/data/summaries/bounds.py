@@ -18,28 +18,25 @@ DIGITS, PERIODS = (1, 2, 3), ("Y", "M", "D")
 STEPS = 3
 # Every site tells this word, so its count shows how many sites there are.
 ANY, FROM, UP_TO = "any", "from ", "up to "
-# Under masks a site may spread its lone words' rows over its others, whose counts then differ by up to so many rows.
-SLACK = 1
 
 
 def bounds_told(values: Floats, kind: str, fewest_rows: int) -> pl.Series:
     """Return a word or a null for each of the capped values.
 
-    Each word has as many rows, so that its sum shows how many sites tell it and not which.
+    Each word has `fewest_rows`, so that its sum shows how many sites tell it and not which.
     """
-    known, words, rows = values[~np.isnan(values)], list[str](), max(fewest_rows, 2 * SLACK + 1)
-    if len(known) >= rows * (1 + 2 * STEPS * len(DIGITS)):
+    known, words = values[~np.isnan(values)], list[str]()
+    if len(known) >= fewest_rows * (1 + 2 * STEPS * len(DIGITS)):
         rounded = _to_periods if kind == "date" else _to_digits
         lows, highs = rounded(float(known.min()), -1), rounded(float(known.max()), 1)
         words = sorted({ANY, *(f"{FROM}{low!r}" for low in lows), *(f"{UP_TO}{high!r}" for high in highs)})
-    cells = pl.Series(words * rows, dtype=pl.String)
+    cells = pl.Series(words * fewest_rows, dtype=pl.String)
     return cells.extend_constant(None, len(values) - len(cells))
 
 
 def common_bounds(words: Mapping[str, float]) -> tuple[float, float]:
     """Return the tightest bounds that every site has told."""
-    fewest = words.get(ANY, math.inf) - SLACK
-    common = pl.Series([word for word, rows in words.items() if rows >= fewest], dtype=pl.String)
+    common = pl.Series([word for word, rows in words.items() if rows >= words.get(ANY, math.inf)], dtype=pl.String)
     lows, highs = (common.str.strip_prefix(side).cast(float, strict=False).drop_nulls() for side in (FROM, UP_TO))
     return max(lows, default=-math.inf), min(highs, default=math.inf)
 

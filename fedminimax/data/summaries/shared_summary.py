@@ -72,12 +72,18 @@ class Holdings:
                 columns[name] = _as_moments(column)
                 continue
             shared, lost = shared_columns.shared_part(name, column, holders)
+            if self._holds_bounds(name):  # Their counts stand for sites, so no lone word's rows are spread over them.
+                shared = replace(shared, categories={word: column.categories[word] for word in shared.categories})
             if not name.endswith((SPELLINGS, FORMS)):  # The column's own line says what is lost.
                 left_out[f"the column {quoted(name)}"] = lost
             if shared.present or self.has_fixed_columns:
                 columns[name] = shared
         summary = replace(self._relabelled(labels), columns=columns, subgroups=self._shared_groups(labels, holders))
         return summary, [f"of {what}, {some(lost)}" for what, lost in left_out.items() if lost]
+
+    def _holds_bounds(self, name: str) -> bool:
+        owner = self.summary.columns.get(name.removesuffix(SPELLINGS))
+        return name.endswith(SPELLINGS) and owner is not None and owner.kind in ("number", "date")
 
     def _labels(self) -> Words:
         labels = list(self.summary.labels)
